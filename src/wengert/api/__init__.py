@@ -1,0 +1,1 @@
+"""The public functions: those on arrays, and the transforms over cells."""

@@ -1,0 +1,107 @@
+"""What the eager transforms share: running a user's function in a frame, and taking its results back out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+from wengert.core import tree
+from wengert.core.shapes import as_ints
+from wengert.core.values import Level, Value
+from wengert.tensors import boundary
+from wengert.tensors.frames import Frame, here
+from wengert.tensors.number import as_cell
+from wengert.tensors.operands import is_array
+from wengert.tensors.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., object])
+ArgNums = int | Sequence[int]
+
+
+def wraps(f: object, caller: str) -> Callable[[F], F]:
+    """Check that `f` is a function, and give its name and docstring to the transformed one."""
+    if not callable(f):
+        raise TypeError(f"{caller}: the first argument must be a function, not {type(f).__name__}")
+    return cast("Callable[[F], F]", functools.wraps(f, updated=()))
+
+
+def positions(argnums: ArgNums, count: int, caller: str) -> list[int]:
+    wanted = as_ints(argnums, caller, "argnums")
+    if any(not -count <= position < count for position in wanted):
+        raise TypeError(f"{caller}: argnums is {argnums}, but the call has {count} positional arguments")
+    found = [position % count for position in wanted]
+    if len(set(found)) < len(found):
+        raise ValueError(f"{caller}: argnums {argnums} names an argument twice")
+    return found
+
+
+class Leaves:
+    """A tree taken apart, with its arrays and numbers as tensors. `what` is its name in messages."""
+
+    def __init__(self, data: object, caller: str, what: str, strict: bool = True) -> None:
+        self.caller, self.what = caller, what
+        self.leaves, self.structure = tree.flatten(data)
+        self.positions = [n for n, leaf in enumerate(self.leaves) if is_array(leaf)]
+        if strict and len(self.positions) < len(self.leaves):
+            n = next(n for n, leaf in enumerate(self.leaves) if not is_array(leaf))
+            raise TypeError(
+                f"{caller}: {self.name(n)} must be a tensor or a number, not {type(self.leaves[n]).__name__}"
+            )
+        if not strict:  # what is only passed along keeps its Python numbers
+            self.positions = [n for n in self.positions if isinstance(self.leaves[n], Tensor)]
+        self.cells = [as_cell(self.leaves[n], caller) for n in self.positions]
+
+    def name(self, position: int) -> str:
+        return self.what + self.structure.paths()[position]
+
+    def require_floats(self) -> Leaves:
+        for position, cell in zip(self.positions, self.cells, strict=True):
+            if cell.dtype.kind != "f":
+                raise TypeError(
+                    f"{self.caller}: {self.name(position)} has dtype {cell.dtype}, but only floats have derivatives; "
+                    "write 1.0 for 1, or convert with astype"
+                )
+        return self
+
+    def with_cells(self, cells: Sequence[object]) -> object:
+        leaves = list(self.leaves)
+        for position, cell in zip(self.positions, cells, strict=True):
+            leaves[position] = cell
+        return tree.build(self.structure, iter(leaves))
+
+    def with_values(self, values: Sequence[Value]) -> object:
+        """The tree with new tensors of these values, in the running frame."""
+        home = here.frame.home
+        return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
+
+    def exported(self, frame: Frame) -> list[Value]:
+        return [boundary.exported(frame, cell) for cell in self.cells]
+
+
+def differentiating(level: Level) -> Frame:
+    """A frame for a transform that takes derivatives, which no outer `no_grad` switches off."""
+    outer = here.frame
+    return Frame(outer, level, outer.mode._replace(recording=True, differentiator=level.name, transform=level.name))
+
+
+def split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, Leaves]:
+    if not has_aux:
+        return result, Leaves(None, caller, "aux")
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"{caller}: with has_aux=True the function must return a pair, not {tree.flatten(result)[1]}")
+    return result[0], Leaves(result[1], caller, "aux", strict=False)
+
+
+def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Callable[[], None]:
+    """Collect a frame's changes to outside cells while it is open. The result commits them once it has closed."""
+    found, values = boundary.changes(frame)
+    values = list(map(unwrap, [change.position for change in found if boundary.carries_value(change)], values))
+
+    def commit() -> None:
+        if found and frame.level is not None:
+            cells = [loan.outer for loan in frame.loans.values()]
+            boundary.check(here.frame, cells, found, frame.level.name)
+            boundary.commit(here.frame, cells, found, values)
+
+    return commit

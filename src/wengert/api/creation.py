@@ -1,0 +1,176 @@
+"""Functions that make tensors. With `requires_grad=True`, each returns a new leaf."""
+
+import math
+
+import numpy as np
+
+from wengert.core.dtypes import DType, DTypeLike, canonical, float64
+from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to
+from wengert.core.values import Value
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.pointwise import cast, where
+from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
+from wengert.tensors.reading import only_element, refuse_unseen_cut
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.recording import detached
+
+
+def _chosen(dtype: DTypeLike | None, caller: str) -> DType | None:
+    return None if dtype is None else canonical(dtype, caller)
+
+
+def _made(value: Value, requires_grad: bool) -> Tensor:
+    return wrap(detached(value)).requires_grad_() if requires_grad else wrap(value)
+
+
+def tensor(data: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A new tensor with a copy of `data`. Python floats become float32 and ints int64; NumPy's dtypes are kept.
+
+    Tensors in `data` keep their history, unless `requires_grad` makes the result a leaf.
+
+    >>> wg.tensor([[1, 2], [3, 4.5]])
+    Tensor([[1. , 2. ],
+            [3. , 4.5]], dtype=float32)
+    """
+    value = to_value(data, "tensor", _chosen(dtype, "tensor"))
+    return _made(ew.positive(value) if isinstance(data, Tensor) else value, requires_grad)
+
+
+def asarray(obj: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Like `tensor`, but a tensor that is already what was asked for is returned as it is."""
+    chosen = _chosen(dtype, "asarray")
+    if isinstance(obj, Tensor) and obj._weak is None and (chosen or obj.dtype) == obj.dtype:
+        return obj if obj.requires_grad or not requires_grad else _made(to_value(obj, "asarray"), True)
+    return _made(to_value(obj, "asarray", chosen), requires_grad)
+
+
+def _full(caller: str, shape: Ints, fill: ArrayLike, dtype: DTypeLike | None, requires_grad: bool) -> Tensor:
+    sizes, value = as_shape(shape, caller), to_value(fill, caller, _chosen(dtype, caller))
+    if not broadcasts_to(value.shape, sizes):
+        raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
+    if not isinstance(value, np.ndarray):
+        return _made(broadcast(ew.positive(value), sizes), requires_grad)
+    is_zero = not any(value.tobytes())  # fresh pages are zero already
+    return _made(np.zeros(sizes, value.dtype) if is_zero else np.full(sizes, value), requires_grad)
+
+
+def zeros(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A tensor of zeros."""
+    return _full("zeros", shape, 0.0, dtype, requires_grad)
+
+
+def ones(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A tensor of ones."""
+    return _full("ones", shape, 1.0, dtype, requires_grad)
+
+
+def empty(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A tensor to be filled in. It starts as zeros."""
+    return _full("empty", shape, 0.0, dtype, requires_grad)
+
+
+def full(shape: Ints, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A tensor in which every element is `fill_value`."""
+    return _full("full", shape, fill_value, dtype, requires_grad)
+
+
+def _full_like(caller: str, x: ArrayLike, fill: ArrayLike, dtype: DTypeLike | None, requires_grad: bool) -> Tensor:
+    like = as_tensor(x, caller)
+    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, requires_grad)
+
+
+def zeros_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Zeros with the shape and dtype of `x`."""
+    return _full_like("zeros_like", x, 0, dtype, requires_grad)
+
+
+def ones_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """Ones with the shape and dtype of `x`."""
+    return _full_like("ones_like", x, 1, dtype, requires_grad)
+
+
+def empty_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A tensor to be filled in, with the shape and dtype of `x`. It starts as zeros."""
+    return _full_like("empty_like", x, 0, dtype, requires_grad)
+
+
+def full_like(
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False
+) -> Tensor:
+    """`fill_value` with the shape and dtype of `x`."""
+    return _full_like("full_like", x, fill_value, dtype, requires_grad)
+
+
+def _number(x: object, caller: str, argument: str) -> float:
+    if isinstance(x, Tensor):
+        refuse_unseen_cut(x, caller)
+        return only_element(x, caller)
+    if not isinstance(x, int | float | np.integer | np.floating) or not math.isfinite(x):
+        error = ValueError if isinstance(x, float) else TypeError
+        raise error(f"{caller}: {argument} must be a finite number, not {x!r}")
+    return x if isinstance(x, int | float) else x.item()
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    requires_grad: bool = False,
+) -> Tensor:
+    """The numbers from `start` up to but without `stop`, or from 0 up to `start`.
+
+    >>> wg.arange(3)
+    Tensor([0, 1, 2], dtype=int64)
+    """
+    given = (0, start, step) if stop is None else (start, stop, step)
+    first, last, stride = [_number(x, "arange", name) for x, name in zip(given, ("start", "stop", "step"), strict=True)]
+    if stride == 0:
+        raise ValueError("arange: step must not be zero")
+    chosen = _chosen(dtype, "arange") or result_dtype("arange", (first, last, stride))
+    return _made(cast(np.arange(first, last, stride), chosen), requires_grad)
+
+
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: int,
+    dtype: DTypeLike | None = None,
+    *,
+    endpoint: bool = True,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, differentiable in both.
+
+    >>> wg.linspace(0, 1, 5)
+    Tensor([0.  , 0.25, 0.5 , 0.75, 1.  ], dtype=float32)
+    """
+    count = as_int(num, "linspace", "num")
+    if count < 0:
+        raise ValueError(f"linspace: num must not be negative, but is {count}")
+    first, last = to_value(start, "linspace", float64), to_value(stop, "linspace", float64)
+    steps = max(count - bool(endpoint), 1)
+    ticks = np.arange(count, dtype=float64).reshape(count, *[1] * max(first.ndim, last.ndim))
+    points = ew.add(ew.multiply(ticks, ew.divide(ew.subtract(last, first), steps)), first)
+    chosen = _chosen(dtype, "linspace") or result_dtype("linspace", (start, stop, 0.0))
+    points = where(ticks == steps, last, points)
+    return _made(cast(points if chosen.kind == "f" else ew.floor(points), chosen), requires_grad)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Ones on the diagonal that lies `k` above the main one, and zeros elsewhere."""
+    rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
+    matrix = np.eye(rows, columns, as_int(k, "eye", "k"), _chosen(dtype, "eye") or default_float())
+    return _made(matrix, requires_grad)

@@ -1,0 +1,56 @@
+"""Forward mode as a function."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from wengert.api.calling import Leaves, differentiating, finish, split_aux, wraps
+from wengert.core import tree
+from wengert.core.values import Value
+from wengert.ops.linear import zeros_like
+from wengert.tensors.boundary import entered
+from wengert.tensors.operands import to_value
+from wengert.transforms.forward import Forward
+
+
+def jvp(
+    f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
+) -> tuple[object, ...]:
+    """The result of `f(*primals)`, and its derivative in the direction `tangents`.
+
+    With `has_aux`, `f` returns a pair whose second part is returned third.
+
+    >>> wg.jvp(lambda x: x * x, (3.0,), (1.0,))
+    (Tensor(9., dtype=float32), Tensor(6., dtype=float32))
+    """
+    wraps(f, "jvp")
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("jvp: primals and tangents must be tuples with an entry for each argument, such as (x,)")
+    return push_forward("jvp", f, tuple(primals), tuple(tangents), has_aux)
+
+
+def push_forward(
+    caller: str, f: Callable[..., object], primals: tuple[object, ...], tangents: tuple[object, ...], has_aux: bool
+) -> tuple[object, ...]:
+    inputs = Leaves(primals, caller, "primals").require_floats()
+    given = tree.subtrees(inputs.structure, tangents, f"{caller}: tangents does not match primals")
+    directions: list[Value] = []
+    for position, (cell, tangent) in enumerate(zip(inputs.cells, given, strict=True)):
+        directions.append(to_value(tangent, caller, cell._value.dtype))
+        if directions[-1].shape != cell.shape:
+            raise ValueError(
+                f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
+            )
+    level = Forward(caller)
+    frame = differentiating(level)
+    with entered(frame):
+        twins = [frame.admit(x, partial(level.wrap, tangent=t)) for x, t in zip(inputs.cells, directions, strict=True)]
+        args = inputs.with_cells(twins)
+        assert isinstance(args, tuple)
+        result, aux = split_aux(f(*args), has_aux, caller)
+        outputs = Leaves(result, caller, "the result")
+        values, aux_values = outputs.exported(frame), aux.exported(frame)
+        commit = finish(frame, lambda _, value: level.beneath(value))
+    commit()
+    slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
+    pair = outputs.with_values([level.beneath(value) for value in values]), outputs.with_values(slopes)
+    return (*pair, aux.with_values([level.beneath(value) for value in aux_values])) if has_aux else pair

@@ -1,0 +1,108 @@
+"""Whole Jacobians and Hessians: one derivative pass, batched over a basis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from wengert.api.calling import ArgNums, Leaves, positions, wraps
+from wengert.api.forward import push_forward
+from wengert.api.reverse import Linearized
+from wengert.api.vmap import map_over
+from wengert.core import tree
+from wengert.core.shapes import Shape
+from wengert.ops.shaping import reshape
+from wengert.ops.slicing import slice_axis
+from wengert.tensors.frames import here
+from wengert.tensors.tensor import Tensor, wrap
+
+
+def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
+    """A batch of trees with a single 1 each, and for each leaf the part of the batch in which it has the 1."""
+    runs = list(itertools.pairwise(itertools.accumulate((x.size for x in leaves.cells), initial=0)))
+    if not runs:
+        raise ValueError(f"{leaves.caller}: {leaves.what} holds no tensor, so there is no Jacobian")
+    total = runs[-1][1]
+    blocks = [
+        wrap(np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape))
+        for x, (start, _) in zip(leaves.cells, runs, strict=True)
+    ]
+    return leaves.with_cells(blocks), runs
+
+
+def _block(batch: object, axis: int, run: tuple[int, int], shape: Shape) -> Tensor:
+    """The part of a batch that belongs to one leaf, with that leaf's shape in place of the batch axis."""
+    assert isinstance(batch, Tensor)
+    value, axis = here.frame.read(batch), axis % batch.ndim
+    return wrap(reshape(slice_axis(value, axis, *run), value.shape[:axis] + shape + value.shape[axis + 1 :]))
+
+
+def _by_argnums(argnums: ArgNums, per_argument: object) -> object:
+    assert isinstance(per_argument, tuple)
+    return per_argument if isinstance(argnums, Sequence) else per_argument[0]
+
+
+def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+    """The function that computes the Jacobian of `f` in forward mode, which suits few inputs and many outputs.
+
+    It has the structure of the result, with that of the argument at each leaf. Each block has the shape of the output
+    followed by that of the input. `argnums` and `has_aux` are as for `grad`.
+
+    >>> wg.jacfwd(lambda x: x * x)(wg.tensor([1.0, 2.0]))
+    Tensor([[2., 0.],
+            [0., 4.]], dtype=float32)
+    """
+
+    @wraps(f, "jacfwd")
+    def jacobian(*args: object, **kwargs: object) -> object:
+        chosen = positions(argnums, len(args), "jacfwd")
+        for n in chosen:
+            Leaves(args[n], "jacfwd", f"argument {n}").require_floats()
+        primals = tuple(args[n] for n in chosen)
+        inputs = Leaves(primals, "jacfwd", "the argument")
+        basis, runs = _basis(inputs)
+        aux: list[Leaves] = []
+
+        def of_chosen(*values: object) -> object:
+            given = dict(zip(chosen, values, strict=True))
+            return f(*[given.get(n, arg) for n, arg in enumerate(args)], **kwargs)
+
+        def column(tangents: tuple[object, ...]) -> object:
+            _, slopes, *rest = push_forward("jacfwd", of_chosen, primals, tangents, has_aux)
+            aux.append(Leaves(tuple(rest), "jacfwd", "aux", strict=False))
+            return slopes, aux[0].cells
+
+        found = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None))
+        assert isinstance(found, tuple)
+        columns, structure = tree.flatten(found[0])
+        rows = [[_block(y, -1, run, x.shape) for x, run in zip(inputs.cells, runs, strict=True)] for y in columns]
+        result = tree.unflatten(structure, [_by_argnums(argnums, inputs.with_cells(row)) for row in rows])
+        return (result, _by_argnums(0, aux[0].with_cells(found[1]))) if has_aux else result
+
+    return jacobian
+
+
+def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+    """Like `jacfwd`, but in reverse mode, which suits many inputs and few outputs."""
+
+    @wraps(f, "jacrev")
+    def jacobian(*args: object, **kwargs: object) -> object:
+        linear = Linearized("jacrev", f, args, kwargs, positions(argnums, len(args), "jacrev"), has_aux)
+        outputs = linear.outputs.require_floats()
+        basis, runs = _basis(outputs)
+        batches, structure = tree.flatten(_by_argnums(argnums, map_over("jacrev", linear.pull_tree, (basis,), {})))
+        pairs = zip(outputs.cells, runs, strict=True)
+        result = outputs.with_cells(
+            [tree.unflatten(structure, [_block(x, 0, run, y.shape) for x in batches]) for y, run in pairs]
+        )
+        return (result, linear.aux) if has_aux else result
+
+    return jacobian
+
+
+def hessian(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+    """The function that computes the Hessian of `f`: `jacfwd` of `jacrev`."""
+    wraps(f, "hessian")
+    return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

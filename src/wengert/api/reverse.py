@@ -1,0 +1,184 @@
+"""Reverse mode as functions: `grad`, `vjp`, `gradients` and `watch`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
+from wengert.core import tree
+from wengert.core.values import Value
+from wengert.ops.cotangents import dense
+from wengert.ops.linear import filled
+from wengert.tensors import history
+from wengert.tensors.boundary import entered
+from wengert.tensors.frames import here
+from wengert.tensors.operands import ArrayLike, is_array_like
+from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
+from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.recording import Node, Recorder, detached
+from wengert.transforms.reverse import Filter, always, pull_back
+
+
+class Linearized:
+    """One run of a function, recorded so that it can be pulled back to the arguments at `chosen`."""
+
+    def __init__(
+        self,
+        caller: str,
+        f: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        chosen: Sequence[int],
+        has_aux: bool,
+    ) -> None:
+        self.inputs = [Leaves(args[n], caller, f"argument {n}").require_floats() for n in chosen]
+        self.sources: list[Node] = []
+        level = Recorder(caller)
+
+        def track(value: Value) -> Value:
+            tracked = level.track(value)
+            self.sources.append(tracked.node)
+            return tracked
+
+        frame, args = differentiating(level), list(args)
+        with entered(frame):
+            for n, leaves in zip(chosen, self.inputs, strict=True):
+                args[n] = leaves.with_cells([frame.admit(cell, track) for cell in leaves.cells])
+            result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
+            self.outputs = Leaves(result, caller, "the result")
+            values, aux_values = self.outputs.exported(frame), aux.exported(frame)
+            commit = finish(frame, lambda _, value: level.beneath(value))
+        commit()
+        self.ends = [level.node_of(value) for value in values]
+        self.result = self.outputs.with_values([level.beneath(value) for value in values])
+        self.aux = aux.with_values([level.beneath(value) for value in aux_values])
+
+    def pull(self, seeds: Sequence[Value], frees: Filter | None = None) -> tuple[object, ...]:
+        found = pull_back(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
+        pairs = zip(found, self.sources, strict=True)
+        values = iter([filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs])
+        if not here.frame.mode.recording:
+            values = map(detached, values)
+        return tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
+
+    def pull_tree(self, cotangent: object) -> tuple[object, ...]:
+        """The arguments' cotangents, for one that has the result's structure."""
+        caller = self.outputs.caller
+        parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
+        return self.pull([_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)])
+
+
+def _seed(cell: Tensor, cotangent: object, caller: str) -> Value:
+    return history.seed_for(cell, filled(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller)
+
+
+def _value_and_grad(
+    caller: str, f: Callable[..., object], argnums: ArgNums, has_aux: bool
+) -> Callable[..., tuple[object, object, object]]:
+    def run(*args: object, **kwargs: object) -> tuple[object, object, object]:
+        linear = Linearized(caller, f, args, kwargs, positions(argnums, len(args), caller), has_aux)
+        loss = linear.result
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"{caller}: the function must return one scalar, not {linear.outputs.structure}; "
+                "to return more, give the loss first in a pair and pass has_aux=True"
+            )
+        if loss.shape or loss.dtype.kind != "f":
+            raise TypeError(
+                f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
+                "sum it, or use jacrev for a Jacobian"
+            )
+        grads = linear.pull([filled((), 1, loss._value.dtype)], always)
+        return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
+
+    return run
+
+
+def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+    """The function that computes the gradient of `f`, which returns a float scalar.
+
+    Args:
+        f: The function. Python control flow in it is followed as it runs.
+        argnums: The argument to differentiate by, a tree of floats; or a tuple of them, for a tuple of gradients.
+        has_aux: `f` returns `(loss, aux)`, and the new function `(gradient, aux)`.
+
+    >>> wg.grad(lambda x: x**3)(2.0)
+    Tensor(12., dtype=float32)
+    """
+    run = _value_and_grad("grad", f, argnums, has_aux)
+
+    @wraps(f, "grad")
+    def gradient(*args: object, **kwargs: object) -> object:
+        _, aux, grads = run(*args, **kwargs)
+        return (grads, aux) if has_aux else grads
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
+) -> Callable[..., tuple[object, object]]:
+    """Like `grad`, but the new function returns `(value, gradient)`, or with `has_aux` `((value, aux), gradient)`."""
+    run = _value_and_grad("value_and_grad", f, argnums, has_aux)
+
+    @wraps(f, "value_and_grad")
+    def both(*args: object, **kwargs: object) -> tuple[object, object]:
+        value, aux, grads = run(*args, **kwargs)
+        return (value, aux) if has_aux else value, grads
+
+    return both
+
+
+def vjp(
+    f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
+) -> tuple[object, ...]:
+    """Run `f`, and return its result and a function from a cotangent of that to a tuple with those of the arguments.
+
+    `argnums` chooses the arguments, by default all. With `has_aux`, `f` returns a pair whose second part is returned
+    third. The function may be called any number of times.
+
+    >>> y, pull = wg.vjp(wg.sin, wg.zeros(2))
+    >>> pull(wg.tensor([1.0, 5.0]))
+    (Tensor([1., 5.], dtype=float32),)
+    """
+    wraps(f, "vjp")
+    chosen = range(len(primals)) if argnums is None else positions(argnums, len(primals), "vjp")
+    linear = Linearized("vjp", f, primals, {}, chosen, has_aux)
+    return (linear.result, linear.pull_tree, linear.aux) if has_aux else (linear.result, linear.pull_tree)
+
+
+def gradients(
+    y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False
+) -> object:
+    """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
+
+    Args:
+        y: A tensor with history, or a tree of them whose gradients are summed.
+        xs: A tensor or a list of them, which give a tuple; or another tree, which gives its like.
+        v: The cotangent of `y`. A tensor of one element needs none.
+        retain_graph: Keep the values that the pass used, so that another can follow.
+        create_graph: Give the gradients history, so that they can be differentiated.
+    """
+    outputs, structure = tensors_of(y, "gradients", "y")
+    cotangents = [None] * len(outputs) if v is None else tree.subtrees(structure, v, "gradients: v does not match y")
+    xs = (xs,) if isinstance(xs, Tensor) else tuple(xs) if isinstance(xs, list) else xs
+    inputs, structure = tensors_of(xs, "gradients", "xs")
+    return gradient_tree(structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph))
+
+
+def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
+    """A tensor with the values of `x` by which one can differentiate. `x` itself is not changed.
+
+    That is `x` if it requires grad already, or if a `tape` is given, which then watches it; otherwise a new leaf.
+    """
+    if not is_array_like(x):
+        raise ValueError(f"watch: expected a tensor, an array or a number, not {type(x).__name__}")
+    if not isinstance(tape, GradientTape | None):
+        raise TypeError(f"watch: tape must be a GradientTape, not {type(tape).__name__}")
+    tensor = as_tensor(x, "watch")
+    if tape is not None:
+        tape.watch(tensor)
+    if tape is not None or tensor.requires_grad:
+        return tensor
+    frame = here.frame
+    return tensor._like(frame.recorder.beneath(frame.read(tensor)), frame.home).requires_grad_()

@@ -1,0 +1,109 @@
+"""Functions that rearrange, join and convert tensors. A view is live: it sees its base's writes, and its own reach it."""
+
+from collections.abc import Sequence
+
+from wengert.core.dtypes import DTypeLike
+from wengert.core.shapes import Ints, as_axes, as_axis, as_shape, broadcasts_to
+from wengert.core.values import Value
+from wengert.ops import shaping, slicing
+from wengert.ops.broadcasting import Broadcast
+from wengert.tensors.cell import Reshaping, Transposing
+from wengert.tensors.operands import ArrayLike, promoted, to_value
+from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
+
+
+def astype(x: ArrayLike, dtype: DTypeLike, /) -> Tensor:
+    """A snapshot of `x` in another dtype. Between floats it keeps the history."""
+    return as_tensor(x, "astype").astype(dtype)
+
+
+def reshape(x: ArrayLike, /, shape: Ints) -> Tensor:
+    """A view of `x` in another shape. One size may be -1."""
+    return as_tensor(x, "reshape").reshape(shape)
+
+
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
+    """A view of `x` without the given axes of size 1, by default all of them."""
+    return as_tensor(x, "squeeze").squeeze(axis)
+
+
+def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> Tensor:
+    """A view of `x` with an axis of size 1 at each given position of the result."""
+    x = as_tensor(x, "expand_dims")
+    return x._view(Reshaping(shaping.expanded(x.shape, axis, "expand_dims")))
+
+
+def permute_dims(x: ArrayLike, /, axes: Ints) -> Tensor:
+    """A view whose axis `i` is axis `axes[i]` of `x`."""
+    x = as_tensor(x, "permute_dims")
+    return x._view(Transposing(shaping.permutation(axes, x.ndim, "permute_dims")))
+
+
+def moveaxis(x: ArrayLike, /, source: Ints, destination: Ints) -> Tensor:
+    """A view of `x` with the `source` axes at `destination`, and the others in their order."""
+    x = as_tensor(x, "moveaxis")
+    old, new = as_axes(source, x.ndim, "moveaxis", "source"), as_axes(destination, x.ndim, "moveaxis", "destination")
+    if len(old) != len(new):
+        raise ValueError(f"moveaxis: source {source} and destination {destination} must name equally many axes")
+    return x._view(Transposing(shaping.moved(x.ndim, old, new)))
+
+
+def matrix_transpose(x: ArrayLike, /) -> Tensor:
+    """A view of `x` with its last two axes swapped."""
+    return as_tensor(x, "matrix_transpose").mT
+
+
+def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
+    """A view of `x` that runs backwards along `axis`, by default along all axes."""
+    x = as_tensor(x, "flip")
+    axes = as_axes(axis, x.ndim, "flip")
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+
+def broadcast_to(x: ArrayLike, /, shape: Ints) -> Tensor:
+    """A snapshot of `x`, repeated to fill `shape`."""
+    value, sizes = to_value(x, "broadcast_to"), as_shape(shape, "broadcast_to")
+    if not broadcasts_to(value.shape, sizes):
+        raise ValueError(
+            f"broadcast_to: shape {value.shape} does not broadcast to {sizes}; "
+            "aligned from the right, each size must be the new one or 1"
+        )
+    return wrap(Broadcast(sizes)(value))
+
+
+def _parts(arrays: Sequence[ArrayLike], caller: str) -> list[Value]:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{caller}: pass a list or tuple of tensors, not {type(arrays).__name__}")
+    if not arrays:
+        raise ValueError(f"{caller}: the list is empty; pass at least one tensor")
+    return promoted(caller, arrays)
+
+
+def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have. With `axis=None` they are flattened first."""
+    parts = _parts(arrays, "concat")
+    if axis is None:
+        parts = [shaping.reshape(part, (part.size,)) for part in parts]
+    first = parts[0].shape
+    at = 0 if axis is None else as_axis(axis, len(first), "concat")
+    for position, shape in enumerate(part.shape for part in parts):
+        if len(shape) != len(first) or shape[:at] + shape[at + 1 :] != first[:at] + first[at + 1 :]:
+            raise ValueError(f"concat: shapes {first} and {shape} (item {position}) may differ only along axis {at}")
+    return wrap(slicing.concat(parts, at))
+
+
+def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    parts = _parts(arrays, "stack")
+    first = parts[0].shape
+    for position, part in enumerate(parts):
+        if part.shape != first:
+            raise ValueError(f"stack: shapes {first} and {part.shape} (item {position}) differ; they must be equal")
+    return wrap(slicing.stack(parts, as_axis(axis, len(first) + 1, "stack")))
+
+
+def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along an axis."""
+    x = as_tensor(x, "unstack")
+    at = as_axis(axis, x.ndim, "unstack")
+    return tuple(x[(*[slice(None)] * at, i)] for i in range(x.shape[at]))

@@ -1,0 +1,234 @@
+"""Tracing a function on cells into a program, and doing again what it did to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from wengert.core import tree
+from wengert.core.dtypes import DType
+from wengert.core.op import highest_level
+from wengert.core.program import Program
+from wengert.core.values import Value, type_of
+from wengert.tensors import boundary
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import Frame, Loan, here
+from wengert.tensors.number import Number, as_cell
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.call import Call
+from wengert.transforms.recording import Node, Recorded, detached
+from wengert.transforms.reverse import ancestry
+from wengert.transforms.staging import Stager
+
+
+def is_traced(leaf: object) -> bool:
+    """Whether a leaf of the arguments becomes an input. A bool is static: it mostly picks a path."""
+    return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float)
+
+
+def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
+    """All that a trace may assume about a cell, whose value in `frame` is `value`."""
+    if type(value) is not Recorded or value.level is not frame.recorder:
+        return value.shape, value.dtype, cell._weak
+    notes = value.node.notes
+    return value.shape, value.dtype, cell._weak, frame.is_leaf(cell), notes and tuple(notes.hooks)
+
+
+def _aliases(cells: Sequence[Cell]) -> list[int] | None:
+    """Where some cells are the same, the position at which each first appears."""
+    if len(set(map(id, cells))) == len(cells):
+        return None
+    first: dict[int, int] = {}
+    return [first.setdefault(id(cell), position) for position, cell in enumerate(cells)]
+
+
+class GradOf(NamedTuple):
+    """The `.grad` of an earlier input."""
+
+    position: int
+
+
+class Input(NamedTuple):
+    """A leaf of the result that is one of the inputs itself."""
+
+    position: int
+
+
+class Output(NamedTuple):
+    """A leaf of the result that the program computes. It is `spent` if a backward pass has freed its history."""
+
+    position: int
+    weak: DType | None
+    spent: bool
+
+
+class Spent(Node):
+    __slots__ = ()
+    name = "jit"
+
+
+class TracingFrame(Frame):
+    """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
+
+    def __init__(self, parent: Frame, stager: Stager) -> None:
+        super().__init__(parent, stager, parent.mode._replace(staging=True))
+        self.stager = stager
+        self.origins: list[Cell | GradOf] = []
+        self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
+        self._staged: dict[int, Cell] = {}
+
+    def stage(self, cell: Cell) -> Cell:
+        """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""
+        twin = self.admit(cell, lambda value: self.stager.input(type_of(value)))
+        return self._staged.setdefault(id(self.outside().local(cell)), twin)
+
+    def borrow(self, cell: Cell) -> Cell:
+        if id(cell) not in self.twins:
+            self.twins[id(cell)] = self.stage(cell)
+            self.origins.append(cell)
+        return self.twins[id(cell)]
+
+    def fetch_grad(self, loan: Loan) -> Cell | None:
+        if (grad := super().fetch_grad(loan)) is None:
+            self.without_grad.append(loan.position)
+            return None
+        self.origins.append(GradOf(loan.position))
+        return self.stage(grad)
+
+
+class Trace:
+    """One run of a function as a program, with what it assumed of the cells that it reached and what it did to them.
+
+    `args` has None in place of the `static` arguments.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        f: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        static: Mapping[int, object],
+    ) -> None:
+        outer, stager = here.frame, Stager(caller)
+        leaves, structure = tree.flatten((args, kwargs))
+        cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
+        frame = TracingFrame(outer, stager)
+        with boundary.entered(frame):
+            given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
+            passed = cast("tuple[tuple[object, ...], dict[str, object]]", tree.unflatten(structure, given))
+            result = f(*[static.get(n, arg) for n, arg in enumerate(passed[0])], **passed[1])
+            _refuse_changed_containers(caller, passed, given, structure)
+            boundary.refuse_idle_hooks(frame)
+            converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
+            values = self._describe_result(frame, result, converted)
+            self.changes, written = boundary.changes(frame)
+            self.has_history = any(map(frame.recorder.node_of, values)) or any(
+                action is boundary.Action.WRITE or (action is boundary.Action.SET_GRAD and _grad_has_history(frame, n))
+                for n, action in self.changes
+            )
+            self.call = Call(stager.finish([*map(frame.recorder.beneath, values), *written]).pruned())
+        self.caller, self.count, self.closure = caller, len(values), list(stager.closure)
+        self.origins, self.without_grad = frame.origins, frame.without_grad
+        reached = [loan.outer for loan in frame.loans.values()]
+        self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
+        self.aliases = _aliases(reached)
+
+    def _describe_result(self, frame: Frame, result: object, converted: set[int]) -> list[Value]:
+        """Note how to rebuild `result`, and return the values that the program must compute for that."""
+        leaves, self.structure = tree.flatten(result)
+        computed: dict[int, Cell] = {}
+        plans: dict[int, object] = {}
+        for leaf in leaves:
+            if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in plans:
+                cell = frame.local(as_cell(leaf, "the result"))
+                if (loan := frame.loans.get(id(cell))) and id(loan.outer) not in converted:
+                    plans[id(leaf)] = Input(loan.position)
+                else:
+                    computed[id(leaf)] = cell
+        values = [frame.peek(cell) for cell in computed.values()]
+        spent = set() if frame.mode.taping or frame.mode.differentiator else _spent_nodes(frame, values)
+        for position, (key, cell) in enumerate(computed.items()):
+            plans[key] = Output(position, cell._weak, frame.recorder.node_of(values[position]) in spent)
+        self.leaves = [plans.get(id(leaf), leaf) for leaf in leaves]
+        self.outputs = [plan for plan in plans.values() if isinstance(plan, Output)]
+        return [detached(value) if plan.spent else value for plan, value in zip(self.outputs, values, strict=True)]
+
+    def listing(self) -> Program:
+        """The program, with results that are inputs among its outputs too."""
+        program = self.call.program
+        sources = [(program.inputs if type(leaf) is Input else program.outputs, leaf) for leaf in self.leaves]
+        returned = [atoms[leaf.position] for atoms, leaf in sources if isinstance(leaf, Input | Output)]
+        return Program(program.inputs, program.equations, (*returned, *program.outputs[self.count :]))
+
+    def reach(self, frame: Frame, cells: list[Cell], values: list[Value]) -> tuple[list[Cell], list[Value]] | None:
+        """The arguments and then all other inputs, unless something that the trace assumed no longer holds."""
+        if self.origins:
+            cells, values = list(cells), list(values)
+            for origin, expected in zip(self.origins, self.signatures, strict=True):
+                cell = frame.grad_of(cells[origin.position]) if isinstance(origin, GradOf) else origin
+                if cell is None:
+                    return None
+                cells.append(cell := frame.local(cell))
+                values.append(value := frame.peek(cell))
+                if signature(frame, cell, value) != expected:
+                    return None
+        for position in self.without_grad:
+            if frame.grad_of(cells[position]) is not None:
+                return None
+        return (cells, values) if _aliases(cells) == self.aliases else None
+
+    def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
+        """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
+        if self.changes:
+            boundary.check(frame, cells, self.changes, self.caller)
+        mode, inputs = frame.mode, values + self.closure
+        traced = highest_level(inputs) is not None
+        if traced and not (mode.recording and (self.has_history or self.closure or mode.taping or mode.differentiator)):
+            inputs = [detached(value) for value in inputs]
+            traced = highest_level(inputs) is not None
+        if traced:
+            for position in borrowed:  # history may keep them
+                inputs[position] = np.array(inputs[position])
+            results = self.call(*inputs)
+        else:
+            results = self.call.executable(cast("list[np.ndarray]", inputs))
+        home, made = frame.home, []
+        for position, weak, spent in self.outputs:
+            value = results[position]
+            if spent and mode.recording:
+                parents = [frame.recorder.node_of(x) for x in values]
+                value = Recorded(frame.recorder, value, Spent(None, parents, None, value.shape, value.dtype))
+            made.append(Tensor._new(value, home) if weak is None else Number.holding(value, home, weak))
+        if self.changes:
+            boundary.commit(frame, cells, self.changes, results[self.count :])
+        leaves = [
+            made[leaf.position] if type(leaf) is Output else cells[leaf.position] if type(leaf) is Input else leaf
+            for leaf in self.leaves
+        ]
+        return leaves[0] if self.structure is tree.LEAF else tree.build(self.structure, iter(leaves))
+
+
+def _grad_has_history(frame: Frame, position: int) -> bool:
+    grad = list(frame.loans.values())[position].inner._grad
+    return grad is not None and frame.node_of(grad) is not None
+
+
+def _spent_nodes(frame: Frame, values: Sequence[Value]) -> set[Node]:
+    """The ancestors of `values` through which no backward pass can go any more."""
+    spent: set[Node] = set()
+    for node in ancestry(filter(None, map(frame.recorder.node_of, values))):
+        if node.saved is None or not spent.isdisjoint(node.parents):
+            spent.add(node)
+    return spent
+
+
+def _refuse_changed_containers(caller: str, passed: object, given: list[object], structure: tree.Structure) -> None:
+    leaves, now = tree.flatten(passed)
+    if now != structure or any(a is not b for a, b in zip(leaves, given, strict=True)):
+        raise RuntimeError(
+            f"{caller}: the function changed a list, dict or other container among its arguments, which the caller "
+            "would not see; return the new values, or write into the tensors with assign"
+        )

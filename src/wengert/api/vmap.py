@@ -1,0 +1,170 @@
+"""Mapping a function over an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar, cast
+
+from wengert.api.calling import Leaves, finish, wraps
+from wengert.core import tree
+from wengert.core.shapes import as_axis, as_int
+from wengert.core.values import Value
+from wengert.ops import slicing
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.shaping import moveaxis
+from wengert.tensors.boundary import entered, refuse_idle_hooks
+from wengert.tensors.frames import Frame, here
+from wengert.tensors.operands import is_array
+from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.batching import Batcher
+
+T = TypeVar("T")
+
+
+def vmap(
+    f: Callable[..., T],
+    in_axes: object = 0,
+    out_axes: object = 0,
+    axis_name: Hashable = None,
+    chunk_size: int | None = None,
+) -> Callable[..., T]:
+    """The function that applies `f`, which is written for one example, to a whole batch in batched ops.
+
+    Args:
+        f: The function.
+        in_axes: The axis of the batch in the arguments: one for all, or a tuple with an entry for each. An entry is an
+            integer, None for an argument that all examples share, or a tree of those. Keyword arguments use axis 0.
+        out_axes: Where the results get the axis, in the same way. None suits a result that all examples share.
+        axis_name: A name for the axis, by which `psum` and `pmean` reach across it.
+        chunk_size: Map this many examples at a time, which bounds the memory in use.
+
+    >>> wg.vmap(wg.dot, in_axes=(0, None))(wg.eye(2), wg.tensor([3.0, 4.0]))
+    Tensor([3., 4.], dtype=float32)
+    """
+    if chunk_size is not None and as_int(chunk_size, "vmap", "chunk_size") < 1:
+        raise ValueError(f"vmap: chunk_size must be at least 1, not {chunk_size}")
+    if chunk_size is not None and axis_name is not None:
+        raise ValueError("vmap: a collective over a named axis needs every example at once, so drop chunk_size")
+
+    @wraps(f, "vmap")
+    def mapped(*args: object, **kwargs: object) -> T:
+        return cast("T", map_over("vmap", f, args, kwargs, in_axes, out_axes, axis_name, chunk_size))
+
+    return mapped
+
+
+def map_over(
+    caller: str,
+    f: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    in_axes: object = 0,
+    out_axes: object = 0,
+    axis_name: Hashable = None,
+    chunk_size: int | None = None,
+) -> object:
+    leaves, structure = tree.flatten((args, kwargs))
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    axes = tree.spread(in_axes, args, f"{caller}: the arguments do not match in_axes")
+    batches = _batches(caller, leaves, axes + [0] * (len(leaves) - len(axes)), structure)
+    size = next(x.shape[axis] for x, axis in batches.values())
+
+    def call(twins: Mapping[int, object]) -> object:
+        both = tree.build(structure, (twins.get(n, leaf) for n, leaf in enumerate(leaves)))
+        positional, named = cast("tuple[tuple[object, ...], dict[str, object]]", both)
+        return f(*positional, **named)
+
+    if chunk_size is None or size <= chunk_size:
+        outputs, places, values = _run(caller, call, batches, size, out_axes, axis_name)
+        return outputs.with_values(values)
+    chunks = []
+    for start in range(0, size, chunk_size):
+        part = slice(start, start + chunk_size)
+        views = {n: (x[(*[slice(None)] * axis, part)], axis) for n, (x, axis) in batches.items()}
+        outputs, places, values = _run(caller, call, views, min(chunk_size, size - start), out_axes, axis_name)
+        chunks.append(values)
+    columns = zip(zip(*chunks, strict=True), places, strict=True)
+    return outputs.with_values([parts[0] if axis is None else slicing.concat(parts, axis) for parts, axis in columns])
+
+
+def _batches(
+    caller: str, leaves: Sequence[object], axes: Sequence[object], structure: tree.Structure
+) -> dict[int, tuple[Tensor, int]]:
+    """The mapped leaves by their position, each with its axis."""
+
+    def name(position: int) -> str:
+        return "argument " + structure.paths()[position][3:]
+
+    batches = {}
+    for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
+        if axis is None:
+            continue
+        if not is_array(leaf):
+            raise TypeError(
+                f"{caller}: {name(position)} is a {type(leaf).__name__}, not a tensor; give it in_axes None"
+            )
+        x = as_tensor(leaf, caller)
+        if not x.ndim:
+            raise ValueError(f"{caller}: {name(position)} has shape (), so no axis to map; give it in_axes None")
+        is_plain = type(axis) is int and -x.ndim <= axis < x.ndim
+        where = caller if is_plain else f"{caller}, {name(position)} of shape {x.shape}"
+        batches[position] = x, as_axis(axis, x.ndim, where, "in_axes")
+    if not batches:
+        raise ValueError(f"{caller}: no argument is mapped, so the batch has no size; give one an axis in in_axes")
+    sizes = {x.shape[axis]: position for position, (x, axis) in reversed(batches.items())}
+    if len(sizes) > 1:
+        found = [f"{size} in {name(n)} of shape {batches[n][0].shape}" for size, n in reversed(sizes.items())]
+        raise ValueError(f"{caller}: the mapped axes differ in size: {', '.join(found)}; check in_axes")
+    return batches
+
+
+def _run(
+    caller: str,
+    call: Callable[[Mapping[int, object]], object],
+    batches: Mapping[int, tuple[Tensor, int]],
+    size: int,
+    out_axes: object,
+    axis_name: Hashable,
+) -> tuple[Leaves, list[int | None], list[Value]]:
+    """Map once. Returns the results, and for each the axis of the batch and the value."""
+    outer, level = here.frame, Batcher(caller, axis_name)
+    if axis_name is not None and axis_name in dict(outer.mode.axes):
+        raise ValueError(f"{caller}: the axis name {axis_name!r} is taken by an enclosing map; choose another")
+    named = outer.mode.axes if axis_name is None else (*outer.mode.axes, (axis_name, size))
+    frame = Frame(outer, level, outer.mode._replace(transform=caller, axes=named))
+    distinct = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
+    in_axes = [axis for _, axis in distinct.values()]
+
+    def lanes(axis: int, value: Value) -> Value:
+        return level.wrap(moveaxis(value, axis, 0))
+
+    def stacked(value: Value, axis: int) -> Value:
+        return moveaxis(level.beneath(value) if level.owns(value) else broadcast(value, (size, *value.shape)), 0, axis)
+
+    def written(position: int, value: Value) -> Value:
+        if position < len(in_axes):
+            return stacked(value, in_axes[position])
+        if level.owns(value):
+            raise RuntimeError(
+                f"{caller}: each example writes its own values to a tensor of shape {value.shape} that all of them "
+                "share; return the values, or pass a tensor with one for each example as a mapped argument"
+            )
+        return value
+
+    with entered(frame):
+        twins = {key: frame.admit(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
+        result = call({position: twins[id(x), axis] for position, (x, axis) in batches.items()})
+        outputs = Leaves(result, caller, "the result")
+        wanted = tree.spread(out_axes, result, f"{caller}: the result does not match out_axes")
+        places: list[int | None] = []
+        values = outputs.exported(frame)
+        for position, (value, axis) in enumerate(zip(values, wanted, strict=True)):
+            if axis is None and level.owns(value):
+                raise ValueError(f"{caller}: {outputs.name(position)} differs by example, so out_axes cannot be None")
+            places.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
+        values = [value if axis is None else stacked(value, axis) for value, axis in zip(values, places, strict=True)]
+        refuse_idle_hooks(frame)
+        commit = finish(frame, written)
+    commit()
+    return outputs, places, values

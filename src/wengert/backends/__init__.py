@@ -1,0 +1,1 @@
+"""Renderers of kernels, and their runtimes."""

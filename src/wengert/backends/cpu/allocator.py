@@ -1,0 +1,68 @@
+"""Memory for the results and workspaces of compiled programs. Fresh pages are slow, so large blocks are used again."""
+
+import os
+import sys
+import threading
+from collections import deque
+
+import numpy as np
+
+from wengert.compiler.memory import ALIGNMENT
+from wengert.core.dtypes import DType
+from wengert.core.shapes import Shape
+
+SMALLEST = 1 << 16  # bytes; the system's allocator keeps smaller blocks well enough
+CAPACITY = 1 << 30  # the most bytes that are remembered, whether in use or not
+_MOST_OF_A_SIZE = 256
+
+
+class Block:
+    def __init__(self, nbytes: int) -> None:
+        self.memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+        self.start = -self.memory.ctypes.data % ALIGNMENT
+
+    def holders(self) -> int:
+        """Every array in the block, and every view of one, holds `memory` as its base."""
+        return sys.getrefcount(self.memory)
+
+
+_FREE = Block(0).holders()
+
+
+class Allocator:
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.capacity, self.total = capacity, 0
+        self.blocks: dict[int, deque[Block]] = {}  # by size; the size that was used longest ago comes first
+        self.lock = threading.RLock()
+
+    def empty(self, shape: Shape, dtype: DType, nbytes: int) -> np.ndarray:
+        with self.lock:
+            blocks = self.blocks[nbytes] = self.blocks.pop(nbytes, None) or deque()
+            for block in reversed(blocks):
+                if block.holders() == _FREE:
+                    break
+            else:
+                self._make_room(nbytes)
+                block = Block(nbytes)
+                if nbytes <= self.capacity:
+                    blocks.append(block)
+                    self.total += nbytes
+            return np.ndarray(shape, dtype, block.memory, block.start)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Forget old blocks. One that is still in use goes when its arrays do."""
+        if len(self.blocks[nbytes]) == _MOST_OF_A_SIZE:
+            self.blocks[nbytes].popleft()
+            self.total -= nbytes
+        for size in list(self.blocks) if self.total + nbytes > self.capacity else ():
+            while self.blocks[size] and self.total + nbytes > self.capacity:
+                self.blocks[size].popleft()
+                self.total -= size
+            if not self.blocks[size] and size != nbytes:
+                del self.blocks[size]
+
+
+allocator = Allocator()
+if hasattr(os, "register_at_fork"):
+    _release = allocator.lock.release
+    os.register_at_fork(before=allocator.lock.acquire, after_in_parent=_release, after_in_child=_release)

@@ -1,0 +1,145 @@
+"""A program, compiled: the table of its steps, and the call that runs it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from wengert.backends.cpu import gemm, loops, machine, schedule, threads
+from wengert.backends.cpu.allocator import SMALLEST, allocator
+from wengert.backends.cpu.machine import Library, Target
+from wengert.backends.cpu.runtime import UNFIT, Argument, Row, runtime, table
+from wengert.compiler import memory
+from wengert.compiler.fuse import fuse
+from wengert.compiler.kernels import Access, Buffer, Kernel, Plan, Product, Step, Verify, buffers
+from wengert.compiler.lower import lower
+from wengert.compiler.narrow import narrow
+from wengert.compiler.simplify import simplify
+from wengert.core.dtypes import DType, int64, uint8
+from wengert.core.program import Program
+from wengert.core.values import ArrayType
+
+_BRIEF = 1 << 14  # elements: a program that touches fewer is over before another thread could use the GIL
+
+
+@dataclass
+class Code:
+    library: Library
+    address: int
+    tasks: int
+
+
+# Equal kernels are compiled once, and their code lives as long as a program that uses it.
+_compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+
+
+def _compile(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Code]:
+    keys = {kernel: (target, loops.identity(kernel)) for kernel in kernels}
+    found = {key: code for key in keys.values() if (code := _compiled.get(key))}
+    missing = {key: kernel for kernel, key in keys.items() if key not in found}
+    rendered = [loops.render(kernel, f"kernel{n}", target) for n, kernel in enumerate(missing.values())]
+    if rendered:
+        library = machine.load([function for function, _ in rendered])
+        for key, (function, tasks) in zip(missing, rendered, strict=True):
+            found[key] = _compiled[key] = Code(library, library[function.name], tasks)
+    return {kernel: found[key] for kernel, key in keys.items()}
+
+
+@cache
+def _gemm(dtype: DType, target: Target) -> Library:
+    return machine.load([gemm.Gemm("gemm", dtype, target).f])
+
+
+def plan_for(program: Program) -> Plan:
+    return fuse(lower(simplify(narrow(simplify(program)), schedule.rewrite)))
+
+
+def _maker(type: ArrayType) -> Callable[[], np.ndarray]:
+    nbytes = type.size * type.dtype.itemsize
+    return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)
+
+
+class Executable:
+    """The arrays of a call are the inputs that are used, then the outputs, then the workspace if there is one."""
+
+    def __init__(self, program: Program) -> None:
+        self.plan = plan = plan_for(program)
+        touched = {buffer for step in plan.steps for buffer in buffers(step)}
+        self.used = [n for n, buffer in enumerate(plan.inputs) if buffer in touched]
+        self.uses_all = len(self.used) == len(plan.inputs)
+        passed = [*[plan.inputs[n] for n in self.used], *plan.outputs]
+        self.offsets, scratch = memory.place(plan)
+        self.places: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed, 1)}
+        self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in self.offsets.items()}
+        self.scratch = len(passed) + 1, scratch
+        has_products = any(isinstance(step, Product) for step in plan.steps)
+        workspace = scratch + has_products * threads.count() * gemm.SCRATCH
+        types = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
+        self.makers, self.has_workspace = list(map(_maker, types)), workspace > 0
+        self.constants: list[np.ndarray] = []
+        with machine.lock:
+            self.launch = runtime().launch
+            self.code = _compile([step for step in plan.steps if isinstance(step, Kernel)], machine.host())
+            rows = list(map(self._row, plan.steps))
+            if any(row.tasks > 1 for row in rows):
+                runtime().start_workers()
+            self.table = table(rows, releases_gil=sum(map(_work, plan.steps)) > _BRIEF)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = inputs if self.uses_all else [inputs[n] for n in self.used]
+        made = [make() for make in self.makers]
+        if status := self.launch(self.table, *given, *made):
+            if status == UNFIT:
+                status = self.launch(self.table, *[np.require(x, requirements="CAE") for x in given], *made)
+            if status:
+                self._fail(self.plan.steps[status - 1], made[-1])
+        if self.has_workspace:
+            made.pop()
+        return made
+
+    def _fail(self, step: Step, workspace: np.ndarray) -> None:
+        assert isinstance(step, Verify)
+        least, greatest = (np.frombuffer(workspace.data, int64, 1, self.offsets[x.buffer]).item() for x in step.reads())
+        step.check.verify(least, greatest)
+
+    def _address(self, data: np.ndarray) -> Argument:
+        self.constants.append(data)
+        return 0, data.ctypes.data
+
+    def _argument(self, buffer: Buffer, offset: int) -> Argument:
+        array, start = self.places[buffer] if buffer.data is None else self._address(buffer.data)
+        return array, start + offset * buffer.dtype.itemsize
+
+    def _row(self, step: Step) -> Row:
+        if isinstance(step, Kernel):
+            code = self.code[step]
+            return Row(code.address, code.tasks, [self._argument(*pointer) for pointer in loops.pointers(step)])
+        arguments = [self._argument(access.buffer, access.offset) for access in (*step.reads(), *step.writes())]
+        if isinstance(step, Verify):
+            return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
+        assert isinstance(step, Product)
+        *stack, m, n = step.shape
+        dtype, strides, target = step.out.buffer.dtype, [*step.a.strides[-2:], *step.b.strides[-2:]], machine.host()
+        numbers, tasks = gemm.tiling(math.prod(stack), (m, n, step.depth), strides, dtype, target, threads.count())
+        starts = np.stack([_starts(access, stack) for access in (step.a, step.b)], axis=1) * dtype.itemsize
+        arguments += [self.scratch, self._address(starts), *[(0, number) for number in numbers]]
+        return Row(_gemm(dtype, target)["gemm"], tasks, arguments)
+
+
+def _starts(access: Access, stack: Sequence[int]) -> np.ndarray:
+    """The offset of each matrix of a stack."""
+    starts = np.zeros(1, int64)
+    for size, stride in zip(stack, access.strides, strict=False):
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    return starts
+
+
+def _work(step: Step) -> int:
+    if isinstance(step, Product):
+        return math.prod(step.shape) * step.depth // 8
+    return sum(nest.size for nest in step.nests) if isinstance(step, Kernel) else 0

@@ -1,0 +1,260 @@
+"""Renders a kernel as an LLVM function `i64 (ptr arguments, i64 task, i64 thread)`.
+
+The last loop of each nest runs on vectors. What is left over at its end runs once more, on a shorter vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from wengert.backends.cpu import instructions, schedule
+from wengert.backends.cpu.builder import INT, POINTER, Function, Operand, Register, Variable, vector
+from wengert.backends.cpu.instructions import in_memory, operate
+from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.mathlib import POLYNOMIALS
+from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Store, access_of
+from wengert.core.dtypes import DType, Scalar, float32, float64
+from wengert.core.scalar import Expr, rewrite, walk
+
+Pointer = tuple[Buffer, int]  # a buffer and an offset in elements
+
+
+def pointers(kernel: Kernel) -> list[Pointer]:
+    """The kernel's arguments. Offsets are not in the code, so kernels on different slices can share it."""
+    return list(dict.fromkeys((access.buffer, access.offset) for access in (*kernel.writes(), *kernel.reads())))
+
+
+def identity(kernel: Kernel) -> Hashable:
+    """Equal for kernels that render to the same code."""
+    places: dict[Hashable, int] = {pointer: n for n, pointer in enumerate(pointers(kernel))}
+    local = {buffer: (n, size) for n, (buffer, size) in enumerate(kernel.locals.items())}
+
+    def describe(access: Access) -> Hashable:
+        place = places.get((access.buffer, access.offset), (local.get(access.buffer), access.offset))
+        return place, access.strides
+
+    key: list[Hashable] = []
+    for nest in kernel.nests:
+        numbers: dict[Expr | None, int] = {None: -1}
+        for node in nest.nodes():
+            numbers[node], access = len(numbers), access_of(node)
+            key.append(
+                (node.opcode, node.dtype, describe(access) if access else node.detail, *map(numbers.get, node.args))
+            )
+        key += [(describe(x.access), numbers[x.value], x.combine, numbers[x.shift]) for x in nest.stores]
+        key.append((nest.shape, nest.reduced))
+    return tuple(key)
+
+
+def render(kernel: Kernel, name: str, target: Target) -> tuple[Function, int]:
+    """The function, and the number of tasks that make up the kernel."""
+    f = Function(name, INT, [POINTER, INT, INT])
+    arguments, task, _ = f.parameters
+    bases = {pointer: (arguments + 8 * n).load(POINTER) for n, pointer in enumerate(pointers(kernel))}
+    rooms = {buffer: f.reserve(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()}
+    first, split = kernel.nests[0], schedule.split(kernel, target)
+    bounds: dict[int, tuple[Operand, Operand]] = {}
+    if split is not None:
+        start = task * split.chunk
+        bounds[split.axis] = start, f.least(start + split.chunk, first.shape[split.axis])
+
+    def base(access: Access) -> Register:
+        if access.buffer in rooms:
+            return rooms[access.buffer] + access.offset * access.buffer.dtype.itemsize
+        return bases[access.buffer, access.offset]
+
+    def within_row(access: Access) -> Access:
+        return access.restrided((0, *access.strides[1:])) if access.buffer in rooms else access
+
+    if len(kernel.nests) == 1:
+        Loops(f, first, schedule.lanes(first, target), base, bounds, {}).run()
+    else:
+        with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
+            for nest in kernel.nests:
+                lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
+                Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row}).run()
+    f.give(0)
+    return f, 1 if split is None else split.tasks
+
+
+class Loops:
+    """Emits one nest: its free loops outside, and inside them its reduced loops with their running totals."""
+
+    def __init__(
+        self,
+        f: Function,
+        nest: Nest,
+        lanes: int,
+        base: Callable[[Access], Register],
+        bounds: dict[int, tuple[Operand, Operand]],
+        counters: dict[int, Register],
+    ) -> None:
+        self.f, self.nest, self.lanes, self.base, self.bounds, self.counters = f, nest, lanes, base, bounds, counters
+        self.stores = nest.with_roots(rewrite(nest.roots(), _expanded))
+        self.nodes = walk(root for store in self.stores for root in (store.value, store.shift) if root is not None)
+        self.axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
+        self.last = self.axes[-1] if self.axes else None
+        self.uniform: set[Expr] = set()  # the nodes that are the same in every lane
+        for node in self.nodes:
+            if self.uniform.issuperset(node.args) and not ((access := access_of(node)) and self.stride(access)):
+                self.uniform.add(node)
+        self.hoisted: dict[Expr, Register] = {}
+
+    def stride(self, access: Access) -> int:
+        return 0 if self.last is None else access.strides[self.last]
+
+    def run(self) -> None:
+        self.loop([axis for axis in self.axes if axis not in self.nest.reduced], 1, self.reduce)
+
+    def loop(self, axes: Sequence[int], lanes: int, body: Callable[[int], None]) -> None:
+        """Emit `body` inside the loops `axes`. It is told how many lanes it has."""
+        if not axes:
+            body(lanes)
+            return
+        f, axis, extent = self.f, axes[0], self.nest.shape[axes[0]]
+        start, stop = self.bounds.get(axis, (0, extent))
+        step = self.lanes if axis == self.last else 1
+        if axis == self.last and not self.nest.is_ordered and (axis in self.nest.reduced or not self.nest.reduced):
+            self.hoisted = self.evaluate([node for node in self.nodes if node in self.uniform], 1, {})
+        even = extent - extent % step
+        if even:
+            with f.loop(start, stop if even == extent else f.least(stop, even), step) as self.counters[axis]:
+                self.loop(axes[1:], step if axis == self.last else lanes, body)
+        if even < extent:
+            with f.when(f.value(stop).equals(extent)):
+                self.counters[axis] = f.value(even)
+                self.loop(axes[1:], extent - even, body)
+        self.counters.pop(axis)
+
+    def reduce(self, lanes: int) -> None:
+        f, across = self.f, self.last in self.nest.reduced
+        width = self.lanes if across else lanes
+        folds = [(store, _total_dtype(store)) for store in self.stores if store.combine]
+        starts = [instructions.constant(f, _neutral(store, dtype), dtype, width) for store, dtype in folds]
+        totals = [Variable(f, start) for start in starts]
+
+        def step(lanes: int) -> None:
+            values = self.evaluate(self.nodes, lanes, dict(self.hoisted))
+            for store in self.stores:
+                if store.combine is None:
+                    self.store(
+                        store.access, self.spread(values[store.value], lanes), store.shift and values[store.shift]
+                    )
+            for (store, dtype), start, total in zip(folds, starts, totals, strict=True):
+                term = instructions.cast(f, self.spread(values[store.value], lanes), store.value.dtype, dtype)
+                if lanes < width:
+                    padding = instructions.constant(f, _neutral(store, dtype), dtype, lanes)
+                    term = f.shuffle(term, padding, [min(lane, lanes) for lane in range(start.lanes)])
+                total.set(operate(f, str(store.combine), dtype, [total.get(), term]))
+
+        self.loop([axis for axis in self.axes if axis in self.nest.reduced], lanes, step)
+        for (store, dtype), total in zip(folds, totals, strict=True):
+            value = total.get()
+            while across and (half := value.lanes // 2):
+                halves = [f.shuffle(value, None, range(at, at + half)) for at in (0, half)]
+                value = operate(f, str(store.combine), dtype, halves)
+            self.store(store.access, instructions.cast(f, value, dtype, store.value.dtype), None)
+
+    # Expressions
+
+    def spread(self, x: Register, lanes: int) -> Register:
+        if x.lanes == lanes:
+            return x
+        if x.name.startswith("splat"):
+            return self.f.constant(vector(x.element, lanes), x.name)
+        return self.f.shuffle(x, None, [0] * lanes)
+
+    def evaluate(self, nodes: Sequence[Expr], lanes: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
+        for node in nodes:
+            if node not in values:
+                values[node] = self.compute(node, 1 if node in self.uniform else lanes, [values[x] for x in node.args])
+        return values
+
+    def compute(self, node: Expr, lanes: int, args: list[Register]) -> Register:
+        f, dtype = self.f, node.dtype
+        if (number := node.number) is not None:
+            return instructions.constant(f, number, dtype, 1)
+        if (access := access_of(node)) is not None:
+            if node.opcode == "load":
+                return self.load(access, lanes, args[0] if args else None)
+            return f.splat(self.position(access) + access.offset, lanes) + self.ramp(self.stride(access), lanes)
+        args = [self.spread(arg, lanes) for arg in args]
+        match node.opcode:
+            case "cast":
+                return instructions.cast(f, args[0], node.args[0].dtype, dtype)
+            case "bitcast":
+                return args[0].convert("bitcast", vector(instructions.element(dtype), lanes))
+            case "rarely":
+                condition, x, usual = args
+                result = Variable(f, usual)
+                with f.when(condition.convert("bitcast", f"i{lanes}").differs(0)):
+                    result.set(f.select(condition, instructions.library_call(f, str(node.detail), [x]), usual))
+                return result.get()
+        return operate(f, node.opcode, node.args[-1].dtype, args)
+
+    # Memory
+
+    def position(self, access: Access) -> Register:
+        terms = [counter * access.strides[axis] for axis, counter in self.counters.items() if access.strides[axis]]
+        return sum(terms[1:], terms[0]) if terms else self.f.value(0)
+
+    def ramp(self, stride: int, lanes: int) -> Register:
+        return self.f.constant(vector(INT, lanes), f"<{', '.join(f'i64 {stride * lane}' for lane in range(lanes))}>")
+
+    def address(self, access: Access, shift: Register | None) -> Register:
+        """Of the first lane. A shift that differs by lane is left out."""
+        position = self.position(access)
+        if shift is not None and shift.lanes == 1:
+            position = position + self.f.lane(shift, 0)
+        return self.base(access) + position * access.buffer.dtype.itemsize
+
+    def load(self, access: Access, lanes: int, shift: Register | None) -> Register:
+        f, dtype, stride = self.f, access.buffer.dtype, self.stride(access)
+        type, size, first = vector(in_memory(dtype), lanes), dtype.itemsize, self.address(access, shift)
+        varies = shift is not None and shift.lanes > 1
+        if lanes == 1 or (stride == 1 and not varies):
+            value = first.load(type)
+        elif stride == -1 and not varies:
+            value = f.shuffle((first + (1 - lanes) * size).load(type), None, range(lanes)[::-1])
+        else:
+            value = f.constant(type, "poison")
+            for lane in range(lanes):
+                place = first + lane * stride * size
+                place = place + f.lane(shift, lane) * size if shift is not None and varies else place
+                value = f.with_lane(value, lane, place.load(value.element))
+        if dtype.kind == "b":
+            return value.apply("icmp ne", f.constant(type, "zeroinitializer"), vector("i1", lanes))
+        return value
+
+    def store(self, access: Access, value: Register, shift: Register | None) -> None:
+        f, dtype, stride, first = self.f, access.buffer.dtype, self.stride(access), self.address(access, shift)
+        if dtype.kind == "b":
+            value = value.convert("zext", vector("i8", value.lanes))
+        if stride == 1:
+            first.store(value)
+        else:
+            for lane in range(value.lanes):
+                (first + lane * stride * dtype.itemsize).store(f.lane(value, lane))
+
+
+def _expanded(node: Expr) -> Expr:
+    return POLYNOMIALS[node.opcode](*node.args) if node.opcode in POLYNOMIALS else node
+
+
+def _total_dtype(store: Store) -> DType:
+    """A long sum would lose its later terms in float32."""
+    return float64 if store.combine == "add" and store.value.dtype == float32 else store.value.dtype
+
+
+def _neutral(store: Store, dtype: DType) -> Scalar:
+    if store.combine == "add":
+        return 0
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return int(limits.min if store.combine == "maximum" else limits.max)
+    if dtype.kind == "b":
+        return store.combine == "minimum"
+    return -math.inf if store.combine == "maximum" else math.inf

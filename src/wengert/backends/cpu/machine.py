@@ -1,0 +1,90 @@
+"""The processor that code is made for, and the step from LLVM text to loaded machine code."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import llvmlite.binding as llvm
+
+from wengert.backends.cpu.builder import Function, module
+
+# Held while compiling, and across a fork, so that a child never inherits LLVM in the middle of a change.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_library_numbers = itertools.count()
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+
+
+@cache
+def host() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems do not say, and then the name of the processor decides
+        features = ""
+    present = features.split(",")
+    vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
+    registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
+    return Target(triple, llvm.get_host_cpu_name(), features, vector_bytes, registers)
+
+
+class Library(Protocol):
+    """Loaded code, with the address of each function. It is unloaded with this object."""
+
+    def __getitem__(self, name: str) -> int: ...
+
+
+class Toolchain:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        )
+
+    def assemble(self, functions: Sequence[Function]) -> bytes:
+        """Object code. The text is vector code already, so one pass is enough: the one that puts slots in registers."""
+        bits = 8 * self.target.vector_bytes
+        text = module(functions, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+        with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+            parsed.triple, parsed.data_layout = self.target.triple, str(self.machine.target_data)
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.run(parsed, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(0)))
+            code: bytes = self.machine.emit_object(parsed)
+            return code
+
+
+toolchain = cache(Toolchain)
+
+
+@cache
+def _linker() -> object:
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
+    """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
+    with lock:
+        builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()
+        for name, address in (symbols or {}).items():
+            builder.import_symbol(name, address)
+        for function in functions:
+            builder.export_symbol(function.name)
+        library: Library = builder.link(_linker(), f"wengert{next(_library_numbers)}")
+        return library

@@ -1,0 +1,109 @@
+"""Decisions that suit a CPU: which ops to compute another way, how wide the vectors are, and how work is shared out."""
+
+import math
+from typing import NamedTuple
+
+from wengert.backends.cpu.instructions import is_library_call
+from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.mathlib import POLYNOMIALS
+from wengert.compiler.kernels import Kernel, Nest, access_of, cost
+from wengert.core.op import Op
+from wengert.core.scalar import walk
+from wengert.core.values import Value
+from wengert.ops.broadcasting import Reduction, Sum
+from wengert.ops.contraction import Matmul
+from wengert.ops.elementwise import multiply
+from wengert.ops.reductions import ArgExtremum
+from wengert.ops.shaping import reshape
+from wengert.ops.slicing import concat, slice_axis
+
+_TASK_WORK = 1 << 17  # instructions on single elements: some microseconds, which pays for handing the task over
+_MOST_TASKS = 64
+_LONG_REDUCTION = 1 << 16
+_TINY_PRODUCT = 512  # multiplications
+
+
+def rewrite(op: Op, args: list[Value]) -> Value | None:
+    if isinstance(op, Matmul):
+        return _as_sum(*args)
+    if isinstance(op, Reduction) and not isinstance(op, ArgExtremum):
+        return _in_two_stages(op, *args)
+    return None
+
+
+def _as_sum(a: Value, b: Value) -> Value | None:
+    """A product that would not fill the tiles of the GEMM becomes loops, which fuse with their neighbours."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if a.dtype.kind == "f" and min(m, k, n) > 1 and m * k * n > _TINY_PRODUCT:
+        return None
+    terms = multiply(reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, k, n)))
+    total = Sum((a.ndim - 1,))
+    staged = _in_two_stages(total, terms)
+    return total(terms) if staged is None else staged
+
+
+def _in_two_stages(op: Reduction, x: Value) -> Value | None:
+    """Folds stretches of a long axis and then their results, for threads to share and to walk memory in order.
+
+    The stretches depend on the shape alone, so the number of threads changes no rounding.
+    """
+    count = op.count(x.shape)
+    if x.size < _LONG_REDUCTION or count < 64:
+        return None
+    last = max(axis for axis, size in enumerate(x.shape) if size > 1)
+    if last in op.axes and x.size // count >= 16:
+        return None
+    axis = next((axis for axis in op.axes if x.shape[axis] >= 16), max(op.axes, key=x.shape.__getitem__))
+    size = x.shape[axis]
+    most = min(_MOST_TASKS, size, count // 32, x.size // (_LONG_REDUCTION // 4))
+    stretches = next((n for n in range(most, most // 2, -1) if size % n == 0), most)
+    even, kind = size - size % stretches, type(op)
+    cut = reshape(slice_axis(x, axis, 0, even), (*x.shape[:axis], stretches, even // stretches, *x.shape[axis + 1 :]))
+    kept = op.kept_shape(x.shape)
+    parts = kind(tuple(n + (n >= axis) for n in op.axes))(cut)
+    parts = reshape(parts, (*kept[:axis], stretches, *kept[axis + 1 :]))
+    if even < size:
+        parts = concat([parts, kind(op.axes, keepdims=True)(slice_axis(x, axis, even, size))], axis)
+    return op(parts)
+
+
+def lanes(nest: Nest, target: Target) -> int:
+    """How many steps of the last loop run at once. Several registers' worth hides the latency of each instruction."""
+    nodes = nest.nodes()
+    if not nest.shape:
+        return 1
+    shifts = walk(store.shift for store in nest.stores if store.shift is not None)
+    if nest.is_ordered and (
+        any(a.strides[-1] for a in map(access_of, shifts) if a) or not nest.writes()[0].strides[-1]
+    ):
+        return 1  # two lanes might write the same element
+    floats = [node.dtype.itemsize for node in nodes if node.dtype.kind == "f"]
+    native = target.vector_bytes // max(floats or [node.dtype.itemsize for node in nodes])
+    work = cost(nodes)
+    calls = any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nodes)
+    jumps = any(abs(access.strides[-1]) > 1 for access in nest.accesses()) or any(
+        x.opcode == "load" and x.args for x in nodes
+    )
+    unroll = 1 if calls or jumps or nest.size < 4096 or work > 120 else 2 if work > 40 or len(nest.stores) > 2 else 4
+    return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
+
+
+class Split(NamedTuple):
+    """Each of `tasks` runs `chunk` steps of the loop `axis`."""
+
+    axis: int
+    chunk: int
+    tasks: int
+
+
+def split(kernel: Kernel, target: Target) -> Split | None:
+    first = kernel.nests[0]
+    wanted = min(sum(nest.size * (2 + cost(nest.nodes())) for nest in kernel.nests) // _TASK_WORK, _MOST_TASKS)
+    free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
+    if wanted < 2 or not free or first.is_ordered:
+        return None
+    grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}
+    steps = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in free}
+    axis = max(free, key=lambda axis: min(steps[axis], 8))
+    chunk = math.ceil(steps[axis] / wanted) * grain[axis]
+    return Split(axis, chunk, math.ceil(first.shape[axis] / chunk))

@@ -1,0 +1,55 @@
+"""Finds, before anything is lowered, how each variable of a program is going to be used."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from wengert.core.program import Atom, Program
+from wengert.ops.broadcasting import Broadcast
+from wengert.ops.contraction import Matmul
+from wengert.ops.gathering import Gather, Scatter
+from wengert.ops.pointwise import Elementwise
+from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.slicing import Assemble, Slice, Update
+
+_MOST_PLACES = 8  # in which one expression is inlined
+
+
+class Demand:
+    """What the users of each variable need.
+
+    Attributes:
+        stored: Variables that some user needs in memory.
+        repeated: Variables whose elements would be computed more than once if every user inlined them.
+        disposable: Variables that are built in a buffer of their own, which their only user may overwrite.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.stored: set[Atom] = set(program.outputs)
+        self.repeated: set[Atom] = set()
+        strided: set[Atom] = set()  # needed in memory, but in any layout
+        # For each variable, the places (a kernel, and the way it is indexed there) and the evaluations in each.
+        places: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
+        for op, args, (result, *_) in reversed(program.equations):
+            moves = isinstance(op, Reshape | Transpose | Slice | Broadcast)
+            if isinstance(op, Reshape) and result in self.stored:
+                self.stored.update(args)
+            if moves and result in strided and not isinstance(op, Slice):
+                strided.update(args)
+            if isinstance(op, Matmul | Gather):
+                strided.update(args if isinstance(op, Matmul) else args[:1])
+            here, size = places.pop(result, {}), result.type.size
+            if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):
+                self.repeated.add(result)
+            inlined = moves or isinstance(op, Elementwise | Gather)
+            if not inlined or result in self.repeated or result in self.stored or result in strided:
+                here = {result: size}
+            for arg in args:
+                for place, count in here.items():
+                    if not inlined:
+                        places[arg][place, arg] = arg.type.size
+                    else:
+                        places[arg][(place, op, result.type.shape) if moves else place] = count
+        self.stored |= strided
+        users = Counter([*program.outputs, *[arg for equation in program.equations for arg in equation.args]])
+        built = [results[0] for op, _, results in program.equations if isinstance(op, Update | Scatter | Assemble)]
+        self.disposable: set[Atom] = {var for var in built if users[var] == 1}

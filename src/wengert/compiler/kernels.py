@@ -1,0 +1,193 @@
+"""The kernel IR: loop nests that load from buffers, do scalar math, and store or reduce into buffers.
+
+It adds two opcodes to scalar expressions, both with an `Access` as their detail: `load`, whose operand, if it has one,
+is added to the position; and `position`, which is the position itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from wengert.core.dtypes import DType, int64
+from wengert.core.scalar import Expr, rewrite, walk
+from wengert.core.shapes import Shape, row_major_strides
+from wengert.ops.gathering import Check
+
+# Opcodes that take about one instruction. The others divide, or are functions of the math library.
+LIGHT = frozenset(
+    ["add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "less", "less_equal", "equal", "not_equal", "where", "cast", "bitcast", "fma", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "position", "load"]
+)
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: DType
+    size: int
+    data: np.ndarray | None = None  # of a constant
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+NOWHERE = Buffer(int64, 0)  # the buffer of a `position`
+
+
+class Access(NamedTuple):
+    """The element of `buffer` at `offset` plus each loop's counter times its stride. A loop of one step has stride 0."""
+
+    buffer: Buffer
+    offset: int
+    strides: tuple[int, ...]
+
+    def restrided(self, strides: Iterable[int]) -> Access:
+        return Access(self.buffer, self.offset, tuple(strides))
+
+
+def dense_access(buffer: Buffer, shape: Shape) -> Access:
+    return Access(buffer, 0, tuple(0 if n == 1 else s for n, s in zip(shape, row_major_strides(shape), strict=True)))
+
+
+def load(access: Access, shift: Expr | None = None) -> Expr:
+    return Expr("load", () if shift is None else (shift,), access.buffer.dtype, access)
+
+
+def access_of(node: Expr) -> Access | None:
+    return node.detail if isinstance(node.detail, Access) else None
+
+
+def remap(roots: list[Expr], move: Callable[[Access], Access]) -> list[Expr]:
+    """The expressions in other loops, into which `move` translates each access."""
+
+    def change(node: Expr) -> Expr:
+        access = access_of(node)
+        return node if access is None else Expr(node.opcode, node.args, node.dtype, move(access))
+
+    return rewrite(roots, change)
+
+
+def cost(nodes: Iterable[Expr]) -> int:
+    """A rough count of instructions."""
+    return sum(0 if node.opcode == "constant" else 1 if node.opcode in LIGHT else 16 for node in nodes)
+
+
+class Store(NamedTuple):
+    """Writes `value`, `shift` elements further if that is given; or with `combine`, its fold over the reduced loops."""
+
+    access: Access
+    value: Expr
+    combine: str | None = None
+    shift: Expr | None = None
+
+
+@dataclass(eq=False)
+class Nest:
+    """Loops over `shape`. They may run in any order and at once, unless a store has a shift.
+
+    A nest is `fresh` if it alone writes its buffers, so that moving it cannot overwrite what another step reads.
+    """
+
+    shape: Shape
+    stores: list[Store]
+    reduced: frozenset[int] = frozenset()
+    fresh: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(store.shift is not None for store in self.stores)
+
+    def roots(self) -> list[Expr]:
+        return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
+
+    def nodes(self) -> list[Expr]:
+        return walk(self.roots())
+
+    def reads(self) -> list[Access]:
+        return [access for node in self.nodes() if node.opcode == "load" and (access := access_of(node))]
+
+    def writes(self) -> list[Access]:
+        return [store.access for store in self.stores]
+
+    def accesses(self) -> list[Access]:
+        return [*self.writes(), *filter(None, map(access_of, self.nodes()))]
+
+    def with_roots(self, roots: Iterable[Expr]) -> list[Store]:
+        new = iter(roots)
+        return [store._replace(value=next(new), shift=store.shift and next(new)) for store in self.stores]
+
+    def moved(self, shape: Shape, reduced: Iterable[int], move: Callable[[Access], Access]) -> Nest:
+        """The same work in other loops."""
+        stores = [store._replace(access=move(store.access)) for store in self.with_roots(remap(self.roots(), move))]
+        return Nest(shape, stores, frozenset(reduced), self.fresh)
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nests that share their first loop, and run one after the other in each step of it.
+
+    `locals` are the buffers that live for only one such step, with the number of elements that each then holds.
+    """
+
+    nests: list[Nest]
+    locals: dict[Buffer, int] = field(default_factory=dict)
+
+    def reads(self) -> list[Access]:
+        return [access for nest in self.nests for access in nest.reads() if access.buffer not in self.locals]
+
+    def writes(self) -> list[Access]:
+        return [access for nest in self.nests for access in nest.writes() if access.buffer not in self.locals]
+
+
+@dataclass(eq=False)
+class Product:
+    """`out[..., i, j] = sum(a[..., i, k] * b[..., k, j])` for `shape = (..., i, j)` and `k` up to `depth`."""
+
+    shape: Shape
+    depth: int
+    a: Access
+    b: Access
+    out: Access
+
+    def reads(self) -> list[Access]:
+        return [self.a, self.b]
+
+    def writes(self) -> list[Access]:
+        return [self.out]
+
+
+@dataclass(eq=False)
+class Verify:
+    """Ends the run with the error of `check`, unless the two stored numbers are within its bounds."""
+
+    least: Access
+    greatest: Access
+    check: Check
+
+    def reads(self) -> list[Access]:
+        return [self.least, self.greatest]
+
+    def writes(self) -> list[Access]:
+        return []
+
+
+Step: TypeAlias = Nest | Kernel | Product | Verify
+
+
+@dataclass
+class Plan:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Step]
+
+
+def buffers(step: Step) -> Iterator[Buffer]:
+    return (access.buffer for access in (*step.reads(), *step.writes()))

@@ -1,0 +1,274 @@
+"""Lowers a program to steps, fusing as it goes.
+
+Each variable is a scalar expression whose loads are strided like the variable's own axes. An elementwise op extends the
+expression, a reshape or a slice changes the strides, and only what must be in memory becomes a loop nest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wengert.compiler.demand import Demand
+from wengert.compiler.kernels import (
+    NOWHERE,
+    Access,
+    Buffer,
+    Nest,
+    Plan,
+    Product,
+    Step,
+    Store,
+    Verify,
+    access_of,
+    cost,
+    dense_access,
+    load,
+    remap,
+)
+from wengert.core import scalar
+from wengert.core.dtypes import int64
+from wengert.core.program import Atom, Equation, Literal, Program
+from wengert.core.scalar import Expr, literal, select, walk
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType
+from wengert.ops.broadcasting import Broadcast, Reduction
+from wengert.ops.contraction import Matmul
+from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
+from wengert.ops.pointwise import Elementwise
+from wengert.ops.reductions import ArgExtremum
+from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.slicing import Assemble, Slice, Update, Window
+
+_DEEPEST = 48  # expression; the code generator's time grows faster than a kernel's length
+_CHEAP = 10  # the cost up to which computing an element again beats storing it
+_MEMORY = 3  # what a load costs beyond its instruction
+
+
+class Lazy(NamedTuple):
+    expr: Expr
+    shape: Shape
+
+    @property
+    def access(self) -> Access | None:
+        """Where it is, if it is just a view of memory."""
+        return access_of(self.expr) if self.expr.opcode == "load" and not self.expr.args else None
+
+    def moved(self, shape: Shape, move: Callable[[Access], Access]) -> Lazy:
+        return Lazy(remap([self.expr], move)[0], shape)
+
+    def broadcast(self, shape: Shape, trailing: int = 0) -> Lazy:
+        """Repeated to `shape`, of which the last `trailing` axes are new."""
+        if self.shape == shape:
+            return self
+        before = (0,) * (len(shape) - trailing - len(self.shape))
+        return self.moved(shape, lambda access: access.restrided(before + access.strides + (0,) * trailing))
+
+
+def lower(program: Program) -> Plan:
+    return Lowering(program).plan
+
+
+class Lowering:
+    def __init__(self, program: Program) -> None:
+        self.demand = Demand(program)
+        self.steps: list[Step] = []
+        self.temporaries: set[Buffer] = set()
+        self.values: dict[Atom, Lazy] = {}
+        inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
+        for var, buffer in zip(program.inputs, inputs, strict=True):
+            self.values[var] = _view(buffer, var.type.shape)
+        for equation in program.equations:
+            (result,) = equation.results
+            shape, dtype = result.type
+            value = self.lower(equation) if result.type.size else Lazy(literal(0, dtype), shape)
+            is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
+            if is_costly or result in self.demand.stored or value.expr.depth > _DEEPEST:
+                value = self.in_memory(value)
+            self.values[result] = value
+        outputs = [self.owned(self.read(atom)) for atom in program.outputs]
+        self.plan = Plan(inputs, outputs, self.steps)
+
+    def read(self, atom: Atom) -> Lazy:
+        if isinstance(atom, Literal) and atom not in self.values:
+            shape, dtype = atom.type
+            if not shape:
+                return Lazy(literal(atom.value, dtype), ())
+            self.values[atom] = _view(Buffer(dtype, atom.type.size, np.require(atom.value, requirements="CA")), shape)
+        return self.values[atom]
+
+    def lower(self, equation: Equation) -> Lazy:
+        op, atoms, (result,) = equation
+        args, shape = [self.read(atom) for atom in atoms], result.type.shape
+        match op:
+            case Elementwise():
+                return Lazy(op.expression(*[x.broadcast(shape).expr for x in args]), shape)
+            case Broadcast():
+                return args[0].broadcast(shape)
+            case Transpose():
+                return args[0].moved(shape, lambda access: access.restrided(access.strides[axis] for axis in op.axes))
+            case Slice():
+                return args[0].moved(shape, lambda access: _windowed(access, op.window))
+            case Reshape():
+                return self.reshaped(args[0], shape)
+            case ArgExtremum():
+                return self.reshaped(self.first_extremum(op, args[0]), shape)
+            case Reduction():
+                return self.reshaped(self.reduced(args[0], op.axes, op.combine), shape)
+            case Matmul():
+                a, b = map(self.strided, args)
+                out = self.allocate(result.type)
+                self.steps.append(Product(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
+                return _view(out, shape)
+            case Assemble():
+                return self.assembled(op, args, result.type)
+            case Update():
+                target = self.writable(atoms[0])
+                self.write(_windowed(dense_access(target, shape), op.window), args[1])
+                return _view(target, shape)
+            case Gather():
+                place, shift = _indexed(self.strided(args[0]), args[0].shape, args[1:], shape)
+                return Lazy(load(place, shift), shape)
+            case Scatter():
+                target, parts = self.writable(atoms[0]), args[1]
+                place, shift = _indexed(dense_access(target, shape), shape, args[2:], parts.shape)
+                self.write(place, parts, shift, add=isinstance(op, ScatterAdd))
+                return _view(target, shape)
+            case Check():
+                ends = [self.reduced(args[0], range(len(shape)), way) for way in ("minimum", "maximum")]
+                least, greatest = (dense_access(self.copied(self.reshaped(end, ())), ()) for end in ends)
+                self.steps.append(Verify(least, greatest, op))
+                return args[0]
+        raise AssertionError(f"no lowering for {op.name}")
+
+    # Memory
+
+    def allocate(self, type: ArrayType) -> Buffer:
+        buffer = Buffer(type.dtype, type.size)
+        self.temporaries.add(buffer)
+        return buffer
+
+    def copied(self, x: Lazy, fresh: bool = True) -> Buffer:
+        buffer = self.allocate(ArrayType(x.shape, x.expr.dtype))
+        if buffer.size:
+            self.steps.append(Nest(x.shape, [Store(dense_access(buffer, x.shape), x.expr)], fresh=fresh))
+        return buffer
+
+    def in_memory(self, x: Lazy) -> Lazy:
+        return x if x.access else _view(self.copied(x), x.shape)
+
+    def strided(self, x: Lazy) -> Access:
+        access = self.in_memory(x).access
+        assert access is not None
+        return access
+
+    def whole_temporary(self, x: Lazy) -> Buffer | None:
+        access = x.access
+        if access and access.buffer in self.temporaries and access.buffer.size == math.prod(x.shape):
+            return access.buffer if access == dense_access(access.buffer, x.shape) else None
+        return None
+
+    def owned(self, x: Lazy) -> Buffer:
+        """A buffer with the elements of `x` in order, which no other output has."""
+        buffer = self.whole_temporary(x) or self.copied(x)
+        self.temporaries.remove(buffer)
+        return buffer
+
+    def writable(self, atom: Atom) -> Buffer:
+        """A buffer with the elements of `atom` that may be overwritten. A chain of updates keeps using the same."""
+        x = self.read(atom)
+        return (self.whole_temporary(x) if atom in self.demand.disposable else None) or self.copied(x, fresh=False)
+
+    def write(self, place: Access, x: Lazy, shift: Expr | None = None, add: bool = False) -> None:
+        if math.prod(x.shape):
+            value = load(place, shift) + x.expr if add else x.expr
+            self.steps.append(Nest(x.shape, [Store(place, value, shift=shift)], fresh=False))
+
+    # Ops
+
+    def reshaped(self, x: Lazy, shape: Shape) -> Lazy:
+        if x.shape == shape:
+            return x
+        found = {a.strides: _restride(a.strides, x.shape, shape) for a in map(access_of, walk([x.expr])) if a}
+        strides = {old: new for old, new in found.items() if new is not None}
+        if len(strides) < len(found):
+            return _view(self.copied(x), shape)
+        return x.moved(shape, lambda access: access.restrided(strides[access.strides]))
+
+    def reduced(self, x: Lazy, axes: Sequence[int], combine: str) -> Lazy:
+        """The fold, with the axes kept at size 1."""
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        if not math.prod(x.shape):
+            return Lazy(literal(0, x.expr.dtype), kept)
+        if kept == x.shape:
+            return x
+        out = self.allocate(ArrayType(kept, x.expr.dtype))
+        reduced = frozenset(axis for axis in axes if x.shape[axis] > 1)
+        self.steps.append(Nest(x.shape, [Store(dense_access(out, kept), x.expr, combine)], reduced))
+        return _view(out, kept)
+
+    def first_extremum(self, op: ArgExtremum, x: Lazy) -> Lazy:
+        x, (axis,) = self.in_memory(x), op.axes  # both passes must see the very same numbers
+        best = self.reduced(x, op.axes, op.combine).broadcast(x.shape)
+        strides = tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape))
+        position = Expr("position", (), int64, Access(NOWHERE, 0, strides))
+        found = select(scalar.equal(x.expr, best.expr) | scalar.isnan(x.expr), position, x.shape[axis])
+        return self.reduced(Lazy(found, x.shape), op.axes, "minimum")
+
+    def assembled(self, op: Assemble, parts: Sequence[Lazy], type: ArrayType) -> Lazy:
+        out = self.allocate(type) if op.tiles else self.copied(Lazy(literal(0, type.dtype), op.shape), fresh=False)
+        for window, part in zip(op.windows, parts, strict=True):
+            self.write(_windowed(dense_access(out, op.shape), window), part, add=not op.tiles)
+        return _view(out, op.shape)
+
+
+def _view(buffer: Buffer, shape: Shape) -> Lazy:
+    return Lazy(load(dense_access(buffer, shape)), shape)
+
+
+def _cost(x: Lazy) -> int:
+    nodes, size = walk([x.expr]), math.prod(x.shape)
+    streams = [a for a in map(access_of, nodes) if a and a.buffer.size >= size]
+    return cost(nodes) + _MEMORY * len(streams)
+
+
+def _windowed(access: Access, window: Window) -> Access:
+    pairs = list(zip(window, access.strides, strict=True))
+    offset = sum(stride * (run if isinstance(run, int) else run.start) for run, stride in pairs)
+    strides = tuple(stride * run.step if len(run) > 1 else 0 for run, stride in pairs if isinstance(run, range))
+    return Access(access.buffer, access.offset + offset, strides)
+
+
+def _indexed(x: Access, sizes: Shape, indices: Sequence[Lazy], shape: Shape) -> tuple[Access, Expr]:
+    """The access and the shift with which loops over `shape` reach the elements of `x` that `indices` pick."""
+    rest = x.strides[len(indices) :]
+    positions = [index.broadcast(shape, trailing=len(rest)).expr for index in indices]
+    first, *others = [
+        select(i < 0, i + size, i) * step for i, size, step in zip(positions, sizes, x.strides, strict=False)
+    ]
+    return x.restrided((0,) * (len(shape) - len(rest)) + rest), sum(others, first)
+
+
+def _restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ...] | None:
+    """The strides that walk the same elements in the new shape, if there are any."""
+    runs: list[list[int]] = []  # stretches of evenly spaced elements, as a count and a stride
+    for size, stride in zip(old, strides, strict=True):
+        if runs and runs[-1][1] == size * stride and size > 1:
+            runs[-1] = [runs[-1][0] * size, stride]
+        elif size > 1:
+            runs.append([size, stride])
+    found = []
+    for size in reversed(new):
+        if size == 1:
+            found.append(0)
+            continue
+        count, stride = runs.pop()
+        if count % size:
+            return None
+        found.append(stride)
+        if count > size:
+            runs.append([count // size, stride * size])
+    return tuple(reversed(found))

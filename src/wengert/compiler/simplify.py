@@ -1,0 +1,39 @@
+"""Removes dead work, repeated work and identities, and folds constants."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from wengert.core.op import MultiOp, Op
+from wengert.core.program import Atom, Program, Var
+from wengert.core.values import ArrayType, Value
+from wengert.ops.elementwise import positive, reassign, stop_gradient
+from wengert.transforms.staging import Stager, trace
+
+# Computes an op's result in another way, or returns None to leave the op as it is.
+Rewrite = Callable[[Op, list[Value]], Value | None]
+
+
+class Sharing(Stager):
+    """Writes each distinct equation once."""
+
+    def __init__(self) -> None:
+        super().__init__("jit")
+        self.known: dict[Hashable, tuple[Var, ...]] = {}
+
+    def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
+        if (op, args) not in self.known:
+            self.known[op, args] = super().write(op, args, types)
+        return self.known[op, args]
+
+
+def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
+    """Replays the program, which evaluates every op whose arguments are all constants."""
+
+    def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        if isinstance(op, MultiOp):
+            return op(*args)
+        if op in (stop_gradient, positive, reassign):
+            return args[-1:]
+        other = None if rewrite is None else rewrite(op, args)
+        return [op(*args) if other is None else other]
+
+    return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()).pruned()

@@ -1,0 +1,1 @@
+"""What every layer shares: dtypes, values, ops, trees, the program IR and scalar expressions."""

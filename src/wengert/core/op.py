@@ -1,0 +1,153 @@
+"""What an op must say about itself, and the one way in which ops are applied."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, Level, Tracer, Value, settle, type_of
+
+_silenced = contextvars.Context()
+_silenced.run(np.seterr, all="ignore")
+# `quiet().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of np.errstate.
+quiet = _silenced.copy
+
+
+class Masked:
+    """A cotangent that is zero wherever `mask` is False because those elements were not selected.
+
+    Unlike a computed zero, it stays zero when it meets NaN or inf. The mask broadcasts to the value.
+    """
+
+    __slots__ = ("mask", "value")
+
+    def __init__(self, value: Value, mask: Value) -> None:
+        self.value, self.mask = value, mask
+
+
+class Deferred:
+    """A cotangent that is a sum of parts, each for some elements, and is put together only when it is read."""
+
+    def add(self, other: Cotangent) -> Deferred:
+        """The sum, for which both terms are given up."""
+        raise NotImplementedError
+
+    def resolve(self, with_mask: bool) -> Value | Masked:
+        raise NotImplementedError
+
+
+Cotangent: TypeAlias = Value | Masked | Deferred
+Pullback: TypeAlias = Callable[[Sequence[Cotangent | None], Sequence[bool]], list[Cotangent | None]]
+RESULT = -1  # the position of an op's result, after its arguments, among the values that a rule reads
+
+
+class Operation:
+    """What a line of a program applies. Parameters are fields, so equal operations compare and hash equal."""
+
+    __slots__ = ()
+    checks = False  # it can fail on values, so it runs even if its result is unused
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def describe(self) -> str:
+        """The name with the parameters that the types of a program's line do not show."""
+        return self.name
+
+
+class Op(Operation):
+    """A primitive with one result. Its rules are written on values, so they serve every order and nesting."""
+
+    __slots__ = ()
+    protects = False  # whether `vjp_masked` makes use of a mask
+    makes_view = False
+
+    def __call__(self, *args: Value) -> Value:
+        return bind(self, args)
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        """The result's type. Raises if the arguments do not fit."""
+        raise NotImplementedError
+
+    def reads(self, index: int) -> tuple[int, ...] | None:
+        """The positions of the values that `vjp` needs for argument `index`; None if that has no derivative."""
+        return None
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        """The result's tangent. None stands for zero, and at least one tangent is given."""
+        raise NotImplementedError
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        """The cotangent of argument `index`, which has `shape`. `saved` is valid at the positions that it `reads`."""
+        raise NotImplementedError
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return self.vjp(index, g.value, saved, shape)
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        """The op on a batch. Batched arguments, and the result, have the batch as their first axis."""
+        raise NotImplementedError
+
+
+class MultiOp(Operation):
+    """An operation with any number of results, such as a call of a compiled program."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Value) -> list[Value]:
+        level = highest_level(args)
+        if level is None:
+            return list(self.evaluate([np.asarray(arg) for arg in args]))
+        return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        raise NotImplementedError
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        raise NotImplementedError
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        raise NotImplementedError
+
+    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+        """The results, which of them depend on the `wanted` arguments, and the backward pass.
+
+        That takes the results' cotangents, and for each argument whether a mask on its cotangent would be of use.
+        """
+        raise NotImplementedError
+
+    def batch(
+        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
+    ) -> tuple[list[Value], Sequence[bool]]:
+        """The results for a batch whose axis has this name, and which of them are batched."""
+        raise NotImplementedError
+
+
+def highest_level(args: Sequence[Value]) -> Level | None:
+    top = None
+    for arg in args:
+        if isinstance(arg, Tracer) and (top is None or arg.level.rank > top.rank):
+            top = arg.level
+    return top
+
+
+def bind(op: Op, args: Sequence[Value]) -> Value:
+    """Hand `op` to the highest level among its arguments, or evaluate it if there is none."""
+    level = highest_level(args)
+    if level is not None:
+        return bind(op, [settle(arg) for arg in args]) if level.closed else level.apply(op, args)
+    evaluate: Callable[..., np.ndarray] = op.evaluate
+    try:
+        return quiet().run(evaluate, *args)
+    except ValueError as error:
+        failure = error
+    op.infer(*map(type_of, args))  # says what is wrong in our words
+    raise failure

@@ -1,0 +1,101 @@
+"""The program IR: a typed list of operations, each result assigned once."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from wengert.core.op import MultiOp, Op
+from wengert.core.values import ArrayType, Value, type_of
+
+
+class Var:
+    __slots__ = ("type",)
+
+    def __init__(self, type: ArrayType) -> None:
+        self.type = type
+
+
+class Literal:
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.value, self.type = value, type_of(value)
+
+
+Atom: TypeAlias = Var | Literal
+
+
+class Equation(NamedTuple):
+    op: Op | MultiOp
+    args: tuple[Atom, ...]
+    results: tuple[Var, ...]
+
+
+def _apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+    return [op(*args)] if isinstance(op, Op) else op(*args)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A traced function. `str` gives its listing."""
+
+    inputs: tuple[Var, ...]
+    equations: tuple[Equation, ...]
+    outputs: tuple[Atom, ...]
+
+    def replay(
+        self, args: Sequence[Value], apply: Callable[[Op | MultiOp, list[Value]], list[Value]] = _apply
+    ) -> list[Value]:
+        """Apply the operations to `args` one by one. On tracers, this is how a program is transformed."""
+        values = dict(zip(self.inputs, args, strict=True))
+
+        def read(atom: Atom) -> Value:
+            return atom.value if isinstance(atom, Literal) else values[atom]
+
+        for op, atoms, results in self.equations:
+            values.update(zip(results, apply(op, [read(atom) for atom in atoms]), strict=True))
+        return [read(atom) for atom in self.outputs]
+
+    def pruned(self, with_checks: bool = True) -> Program:
+        """Without the equations that no output needs, and those whose results have been made inputs."""
+        given, needed, kept = set(self.inputs), set(self.outputs), []
+        for equation in reversed(self.equations):
+            wanted = any(var in needed and var not in given for var in equation.results)
+            if wanted or (with_checks and equation.op.checks):
+                needed.update(equation.args)
+                kept.append(equation)
+        return Program(self.inputs, tuple(reversed(kept)), self.outputs)
+
+    def __repr__(self) -> str:
+        names: dict[Atom, str] = {}
+        lines = []
+
+        def declare(atom: Atom) -> str:
+            names[atom] = _letters(len(names))
+            return f"{names[atom]}: {atom.type}"
+
+        def mention(atom: Atom) -> str:
+            if isinstance(atom, Literal) and atom not in names:
+                if not atom.type.shape:
+                    return str(atom.value[()])
+                shown = atom.value.tolist() if atom.value.size <= 6 else "..."
+                lines.append(f"  {declare(atom)} = constant({shown})")
+            return names[atom]
+
+        lines.append(f"program({', '.join(map(declare, self.inputs))}):")
+        for op, args, results in self.equations:
+            operands = ", ".join(map(mention, args))
+            lines.append(f"  {', '.join(map(declare, results))} = {op.describe()}({operands})")
+        returned = ", ".join(map(mention, self.outputs))
+        return "\n".join([*lines, f"  return {returned}".rstrip()])
+
+
+def _letters(index: int) -> str:
+    """a to z, then aa, ab and so on."""
+    rest, last = divmod(index, 26)
+    return (_letters(rest - 1) if rest else "") + string.ascii_lowercase[last]

@@ -1,0 +1,69 @@
+"""Sums of cotangents, which may be dense, masked or deferred."""
+
+from typing import Generic, TypeVar
+
+from wengert.core.dtypes import bool_
+from wengert.core.op import Cotangent, Deferred, Masked
+from wengert.core.shapes import Shape
+from wengert.core.values import Value
+from wengert.ops.linear import filled, full_mask
+
+Place = TypeVar("Place")
+
+
+class Parts(Deferred, Generic[Place]):
+    """The cotangent of an array that was indexed. Keeping the parts makes `x[i]` in a loop cost only its own size."""
+
+    def __init__(self, shape: Shape, place: Place, part: Value | Masked) -> None:
+        self.shape, self.places, self.parts = shape, [place], [part]
+        self.rest: Cotangent | None = None  # all terms of another kind
+
+    def assemble(self, parts: list[Value]) -> Value:
+        """Zeros with each of `parts` added at its place."""
+        raise NotImplementedError
+
+    def covers(self) -> bool:
+        """Whether the places are known to reach every element."""
+        return False
+
+    def add(self, other: Cotangent) -> Deferred:
+        rest: Cotangent | None = other
+        if isinstance(other, Parts) and type(other) is type(self):
+            self.places += other.places
+            self.parts += other.parts
+            rest = other.rest
+        if rest is not None:
+            self.rest = rest if self.rest is None else accumulate(self.rest, rest)
+        return self
+
+    def resolve(self, with_mask: bool) -> Value | Masked:
+        rest = None if self.rest is None else resolve(self.rest, with_mask)
+        total: Value | Masked = self.assemble([dense(part) for part in self.parts])
+        some_masked = any(isinstance(part, Masked) for part in self.parts)
+        if with_mask and (rest is None or isinstance(rest, Masked)) and (some_masked or not self.covers()):
+            total = Masked(dense(total), self.assemble([mask_of(part) for part in self.parts]))
+        return total if rest is None else resolve(accumulate(total, rest), with_mask)
+
+
+def resolve(g: Cotangent, with_mask: bool) -> Value | Masked:
+    return g.resolve(with_mask) if isinstance(g, Deferred) else g
+
+
+def dense(g: Cotangent) -> Value:
+    g = resolve(g, with_mask=False)
+    return g.value if isinstance(g, Masked) else g
+
+
+def mask_of(g: Value | Masked) -> Value:
+    return full_mask(g) if isinstance(g, Masked) else filled(g.shape, True, bool_)
+
+
+def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
+    """The sum of two cotangents. An element stays unselected only if it is so in both."""
+    if isinstance(a, Deferred):
+        return a.add(b)
+    if isinstance(b, Deferred):
+        return b.add(a)
+    if isinstance(a, Masked):
+        return Masked(a.value + b.value, a.mask | b.mask) if isinstance(b, Masked) else a.value + b
+    return a + (b.value if isinstance(b, Masked) else b)

@@ -1,0 +1,161 @@
+"""NumPy's indexing in terms of slices and gathers, for reading and for writing."""
+
+import operator
+from collections.abc import Sequence
+from typing import SupportsIndex
+
+import numpy as np
+
+from wengert.core.shapes import Shape, broadcast_shapes
+from wengert.core.values import Tracer, Value
+from wengert.ops.gathering import Scatter, checked, gather
+from wengert.ops.shaping import inverse, moved, reshape, transpose
+from wengert.ops.slicing import Slice, Update, Window, shape_of, to_index, whole
+
+
+class Selection:
+    """The elements that an index picks out of an array of a known shape.
+
+    It takes a window, adds the new axes, and gathers along those axes that the index has arrays for.
+    """
+
+    def __init__(self, shape: Shape, index: Sequence[object]) -> None:
+        window: list[int | range] = []
+        spread: list[int] = []  # the window's shape with the new axes
+        self.axes: list[int] = []
+        self.indices: list[Value] = []
+        items = _spelled_out(shape, index)
+        any_array = any(isinstance(item, np.ndarray | Tracer) for item in items)
+        for item in items:
+            axis = len(window)
+            if item is None:
+                spread.append(1)
+            elif isinstance(item, slice):
+                window.append(run := _run(item, shape[axis]))
+                spread.append(len(run))
+            elif isinstance(item, int) and not any_array:
+                window.append(_position(item, shape, axis))
+            elif isinstance(item, int | np.ndarray | Tracer):
+                window.append(range(shape[axis]))
+                self.axes.append(len(spread))
+                self.indices.append(_positions(item, shape, axis))
+                spread.append(shape[axis])
+        self.window: Window = tuple(window)
+        self.spread = self.shape = tuple(spread)
+        # An index of single positions, even traced ones, picks a part that can be a live view.
+        self.is_basic = not any(i.ndim for i in self.indices)
+        if self.indices:
+            self._plan_gather(items)
+
+    def _plan_gather(self, items: Sequence[object]) -> None:
+        try:
+            places = broadcast_shapes("index", *[i.shape for i in self.indices])
+        except ValueError as error:
+            raise IndexError(*error.args) from None
+        rest = tuple(size for axis, size in enumerate(self.spread) if axis not in self.axes)
+        # NumPy leaves the picked axes in place only if nothing, not even an empty `...`, stands between them.
+        turns = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer)]
+        start = self.axes[0] if turns[-1] - turns[0] < len(turns) else 0
+        self.before = moved(len(self.spread), self.axes, range(len(self.axes)))
+        self.after = moved(len(places + rest), range(len(places)), range(start, start + len(places)))
+        self.shape = rest[:start] + places + rest[start:]
+
+    def _windowed(self, x: Value) -> Value:
+        is_all = self.indices and self.window == whole(x.shape)
+        return reshape(x if is_all else Slice(self.window)(x), self.spread)
+
+    def get(self, x: Value) -> Value:
+        part = self._windowed(x)
+        return transpose(gather(transpose(part, self.before), self.indices), self.after) if self.indices else part
+
+    def put(self, x: Value, part: Value) -> Value:
+        """`x` with `part`, which has the selection's shape, in its place."""
+        if self.indices:
+            target = transpose(self._windowed(x), self.before)
+            target = Scatter(len(self.indices))(target, transpose(part, inverse(self.after)), *self.indices)
+            part = transpose(target, inverse(self.before))
+        part = reshape(part, shape_of(self.window))
+        return reshape(part, x.shape) if self.window == whole(x.shape) else Update(self.window)(x, part)
+
+    def put_in_place(self, x: np.ndarray, part: np.ndarray) -> bool:
+        """Overwrite the selection in an array that nothing else holds, unless an index is traced."""
+        indices = [i for i in self.indices if not isinstance(i, Tracer)]
+        if len(indices) < len(self.indices):
+            return False
+        target = x[(*to_index(self.window), ...)].reshape(self.spread)  # only adds axes, so it is a view
+        if indices:
+            Scatter(len(indices)).write(target.transpose(self.before), part.transpose(inverse(self.after)), indices)
+        else:
+            target[...] = part
+        return True
+
+
+def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
+    """The index with masks as positions and every axis named. A `...` that stood in it stays as a separator."""
+    items = [_item(item) for item in index]
+    used = sum(_axes_used(item) for item in items)
+    dots = [n for n, item in enumerate(items) if item is Ellipsis]
+    if len(dots) > 1:
+        raise IndexError("index: only one `...` is allowed")
+    if used > len(shape):
+        raise IndexError(f"index: {used} indices are too many for shape {shape}")
+    at = dots[0] if dots else len(items)
+    items[at:at] = [slice(None)] * (len(shape) - used)
+    spelled: list[object] = []
+    axis = 0
+    for item in items:
+        if isinstance(item, np.ndarray) and item.dtype.kind == "b":
+            if item.shape != shape[axis : axis + item.ndim]:
+                raise IndexError(f"index: a mask of shape {item.shape} does not fit axis {axis} of shape {shape}")
+            spelled += item.nonzero()
+        else:
+            spelled.append(item)
+        axis += _axes_used(item)
+    return spelled
+
+
+def _axes_used(item: object) -> int:
+    if isinstance(item, np.ndarray) and item.dtype.kind == "b":
+        return item.ndim
+    return item is not None and item is not Ellipsis
+
+
+def _item(item: object) -> object:
+    if type(item) in (int, slice) or item is None or item is Ellipsis:
+        return item
+    if isinstance(item, np.ndarray | np.generic | Tracer | bool):
+        array = item if isinstance(item, Tracer) else np.asarray(item)
+        if array.dtype.kind in "iu":
+            return int(array) if isinstance(array, np.ndarray) and not array.ndim else array
+        if array.dtype.kind == "b" and isinstance(array, Tracer):
+            raise TypeError(
+                f"index: inside {array.level.name} a mask would give a size that depends on values; "
+                "use wg.where(mask, x, other) instead"
+            )
+        if array.dtype.kind == "b" and array.ndim:
+            return array
+        raise IndexError(f"index: an array must hold integers, or be a mask with axes, not {array.dtype} {array.shape}")
+    if isinstance(item, SupportsIndex):
+        return operator.index(item)
+    raise IndexError(f"index: use integers, slices, None, `...` or arrays, not {type(item).__name__} {item!r}")
+
+
+def _run(part: slice, size: int) -> range:
+    run = range(size)[part]
+    return run if len(run) > 1 else range(run.start, run.start + 1) if run else range(0)
+
+
+def _out_of_range(shape: Shape, axis: int) -> str:
+    return f"index: {{}} is out of range for axis {axis} of shape {shape}"
+
+
+def _position(index: int, shape: Shape, axis: int) -> int:
+    if not -shape[axis] <= index < shape[axis]:
+        raise IndexError(_out_of_range(shape, axis).format(index))
+    return index % shape[axis]
+
+
+def _positions(index: int | Value, shape: Shape, axis: int) -> Value:
+    if isinstance(index, int):
+        return np.asarray(_position(index, shape, axis), np.int64)
+    return checked(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range(shape, axis))

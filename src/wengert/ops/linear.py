@@ -1,0 +1,46 @@
+"""The family of linear ops, which state their transpose and get both derivative modes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.shapes import Shape
+from wengert.core.values import Value
+
+
+def filled(shape: Shape, number: object, dtype: np.dtype) -> np.ndarray:
+    """An array of one repeated number that takes no memory."""
+    return np.ndarray(shape, dtype, np.array(number, dtype), strides=(0,) * len(shape))
+
+
+def zeros_like(x: Value) -> np.ndarray:
+    return filled(x.shape, 0, x.dtype)
+
+
+class Linear(Op):
+    """An op that is linear in all its arguments together."""
+
+    __slots__ = ()
+    protects = True
+
+    def transpose(self, index: int, g: Value, shape: Shape) -> Value:
+        """The adjoint for argument `index`. It also takes a mask, on which adding means "or"."""
+        raise NotImplementedError
+
+    def reads(self, index: int) -> tuple[int, ...] | None:
+        return ()
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        return self(*[zeros_like(x) if t is None else t for x, t in zip(args, tangents, strict=True)])
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return self.transpose(index, g, shape)
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return Masked(self.transpose(index, g.value, shape), self.transpose(index, full_mask(g), shape))
+
+
+def full_mask(g: Masked) -> Value:
+    """The mask of `g` in the shape of its value."""
+    return g.mask if g.mask.shape == g.value.shape else g.mask | filled(g.value.shape, False, g.mask.dtype)

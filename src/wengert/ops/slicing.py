@@ -1,0 +1,176 @@
+"""Ops on windows that are known when tracing: read one, overwrite one, and put arrays together from them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from wengert.core.dtypes import bool_
+from wengert.core.op import Cotangent, Masked
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, Value
+from wengert.ops.broadcasting import as_batches
+from wengert.ops.cotangents import Parts
+from wengert.ops.linear import Linear, filled
+
+# For each axis, the positions that are taken. An integer takes one and drops the axis.
+Window: TypeAlias = tuple[int | range, ...]
+
+
+def whole(shape: Shape) -> tuple[range, ...]:
+    return tuple(map(range, shape))
+
+
+def shape_of(window: Window) -> Shape:
+    return tuple([len(part) for part in window if isinstance(part, range)])
+
+
+def to_index(window: Window) -> tuple[int | slice, ...]:
+    return tuple([part if isinstance(part, int) else _to_slice(part) for part in window])
+
+
+def _to_slice(part: range) -> slice:
+    return slice(part.start, None if part.stop < 0 else part.stop, part.step) if part else slice(0)
+
+
+def _show(window: Window) -> str:
+    def show(part: int | slice) -> str:
+        if isinstance(part, int):
+            return str(part)
+        step = "" if part.step in (1, None) else f":{part.step}"
+        return f"{part.start or 0}:{'' if part.stop is None else part.stop}{step}"
+
+    return f"[{', '.join(map(show, to_index(window)))}]"
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Slice(Linear):
+    window: Window
+    makes_view = True
+
+    def describe(self) -> str:
+        return f"slice{_show(self.window)}"
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return args[0][to_index(self.window)]
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return ArrayType(shape_of(self.window), args[0].dtype)
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return Patches(shape, self.window, g)
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return Patches(shape, self.window, g)
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        (x,) = args
+        return Slice((range(x.shape[0]), *self.window))(x)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Assemble(Linear):
+    """Zeros of `shape`, with each argument added to its window. Where the windows tile it, they are simply written."""
+
+    shape: Shape
+    windows: tuple[Window, ...]
+    tiles: bool
+
+    def describe(self) -> str:
+        return "assemble" + "".join(map(_show, self.windows))
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        result = (np.empty if self.tiles else np.zeros)(self.shape, args[0].dtype)
+        for window, part in zip(self.windows, args, strict=True):
+            if self.tiles:
+                result[to_index(window)] = part
+            else:
+                result[to_index(window)] += part
+        return result
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return ArrayType(self.shape, args[0].dtype)
+
+    def transpose(self, index: int, g: Value, shape: Shape) -> Value:
+        return Slice(self.windows[index])(g)
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        parts = as_batches(args, batched)
+        size = parts[0].shape[0]
+        return Assemble((size, *self.shape), tuple((range(size), *w) for w in self.windows), self.tiles)(*parts)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Update(Linear):
+    """The first argument, with the second in place of its window."""
+
+    window: Window
+
+    def describe(self) -> str:
+        return f"update{_show(self.window)}"
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        result = np.array(args[0], order="C")
+        result[to_index(self.window)] = args[1]
+        return result
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]
+
+    def transpose(self, index: int, g: Value, shape: Shape) -> Value:
+        return Slice(self.window)(g) if index else self(g, filled(shape_of(self.window), 0, g.dtype))
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        if index:
+            return self.transpose(index, g, shape)
+        return self.vjp_masked(index, Masked(g, filled(shape, True, bool_)), saved, shape)
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        x, part = as_batches(args, batched)
+        return Update((range(x.shape[0]), *self.window))(x, part)
+
+
+class Patches(Parts[Window]):
+    """The cotangent of an array that was sliced."""
+
+    def assemble(self, parts: list[Value]) -> Value:
+        return Assemble(self.shape, tuple(self.places), self.covers())(*parts)
+
+    def covers(self) -> bool:
+        return _tile(self.places, self.shape)
+
+
+def _tile(windows: Sequence[Window], shape: Shape) -> bool:
+    """Whether the windows cut one axis into adjacent runs, and take all of the others."""
+    runs = [[range(part, part + 1) if isinstance(part, int) else part for part in window] for window in windows]
+    cut = {axis for window in runs for axis, part in enumerate(window) if part != range(shape[axis])}
+    if len(cut) != 1:
+        return not cut and len(windows) == 1
+    (axis,) = cut
+    end = 0
+    for part in sorted((window[axis] for window in runs), key=lambda part: part.start):
+        if part != range(end, end + len(part)):
+            return False
+        end += len(part)
+    return end == shape[axis]
+
+
+def along(shape: Shape, axis: int, part: int | range) -> Window:
+    return (*whole(shape[:axis]), part, *whole(shape[axis + 1 :]))
+
+
+def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
+    return Slice(along(x.shape, axis, range(start, stop)))(x)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
+    shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
+    return Assemble(shape, tuple(along(shape, axis, range(*run)) for run in itertools.pairwise(ends)), True)(*parts)
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    shape = (*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:])
+    return Assemble(shape, tuple(along(shape, axis, i) for i in range(len(parts))), True)(*parts)

@@ -1,0 +1,1 @@
+"""The mutable side: cells that hold values, views, `.grad` and tapes."""

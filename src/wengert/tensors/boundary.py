@@ -1,0 +1,111 @@
+"""The start and the end of a transform's frame, and how changes to cells cross it."""
+
+import enum
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from wengert.core.values import Value
+from wengert.tensors.cell import Cell, root_of
+from wengert.tensors.frames import Frame, here
+from wengert.transforms.recording import detached
+
+
+class Action(enum.Enum):
+    WRITE = enum.auto()  # with history
+    ASSIGN = enum.auto()
+    SET_GRAD = enum.auto()
+    CLEAR_GRAD = enum.auto()
+    REQUIRE_GRAD = enum.auto()
+    FREEZE = enum.auto()
+
+
+_WRITES = (Action.WRITE, Action.ASSIGN)
+
+
+class Change(NamedTuple):
+    """Something done to the cell at `position` among a frame's loans."""
+
+    position: int
+    action: Action
+
+
+@contextmanager
+def entered(frame: Frame) -> Iterator[None]:
+    """Run in `frame`. Its levels close at the end, also after an error."""
+    assert frame.parent is not None
+    assert frame.level is not None
+    here.frame = frame
+    try:
+        yield
+    finally:
+        here.frame = frame.parent
+        frame.level.closed = frame.recorder.closed = True
+
+
+def exported(frame: Frame, cell: Cell) -> Value:
+    """The value of `cell`, without the history that is private to the frame."""
+    return frame.recorder.beneath(frame.peek(cell))
+
+
+def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
+    """What was done to cells from outside, and a value for each write and each new `.grad`."""
+    found, values = [], []
+    for position, loan in enumerate(list(frame.loans.values())):
+        is_leaf = frame.is_leaf(loan.inner)
+        if loan.was_leaf and not is_leaf:
+            found.append(Change(position, Action.FREEZE))
+        if loan.tracked_write is not None:
+            value = exported(frame, loan.inner)
+            found.append(Change(position, Action.WRITE if loan.tracked_write else Action.ASSIGN))
+            values.append(detached(value) if is_leaf else value)
+        if is_leaf and not loan.was_leaf:
+            found.append(Change(position, Action.REQUIRE_GRAD))
+        if loan.grad_set:
+            grad = loan.inner._grad
+            found.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
+            values += [] if grad is None else [exported(frame, grad)]
+    return found, values
+
+
+def carries_value(change: Change) -> bool:
+    return change.action in (*_WRITES, Action.SET_GRAD)
+
+
+def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], transform: str) -> None:
+    """Raise before anything changes, if the changes cannot all be made or were not seen by every reader."""
+    written = [(cells[position], action) for position, action in found if action in _WRITES]
+    if not written:
+        return
+    sharers = Counter(id(root_of(cell)) for cell in cells)
+    for cell, action in written:
+        if sharers[id(root_of(cell))] > 1:
+            raise RuntimeError(
+                f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
+                "reaches through another argument or a view made outside; pass the base once and take views inside"
+            )
+        if action is Action.WRITE:
+            frame.check_writable(cell)
+
+
+def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values: Sequence[Value]) -> None:
+    """Make the changes to `cells`, which are the outer ones of the loans, in the frame around the transform."""
+    rest = iter(values)
+    for position, action in found:
+        cell = cells[position]
+        if action in _WRITES:
+            frame.write(cell, next(rest), tracked=action is Action.WRITE)
+        elif action in (Action.SET_GRAD, Action.CLEAR_GRAD):
+            frame.set_grad(cell, cell._like(next(rest), frame.home) if action is Action.SET_GRAD else None)
+        else:
+            frame.set_requires_grad(cell, action is Action.REQUIRE_GRAD)
+
+
+def refuse_idle_hooks(frame: Frame) -> None:
+    """Call at the end of a transform through which an outer backward pass would go without running the hooks."""
+    if frame.idle_hooks and frame.level is not None:
+        raise RuntimeError(
+            f"register_hook: a hook that is registered inside {frame.level.name} runs only in a backward pass inside "
+            "it, and none reached this one; register it outside, on an argument or a result"
+        )

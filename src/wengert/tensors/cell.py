@@ -1,0 +1,143 @@
+"""A cell holds a value, or is a live view of part of another cell."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from wengert.core.dtypes import DType
+from wengert.core.shapes import Shape
+from wengert.core.values import Value
+from wengert.ops.indexing import Selection
+from wengert.ops.linear import zeros_like
+from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
+from wengert.transforms.recording import Recorder
+
+
+class Home:
+    """Where a cell's value is valid: the top level, or one run of a transform. Its recorder keeps history there."""
+
+    def __init__(self, outer: Home | None, recorder: Recorder) -> None:
+        self.outer, self.recorder = outer, recorder
+
+
+TOP = Home(None, Recorder("history"))
+
+
+class Cell:
+    """The state of a tensor. A frame reads and writes it."""
+
+    __slots__ = ("__weakref__", "_grad", "_home", "_value", "_views")
+    _value: Value
+    _home: Home | Lens
+    _grad: Cell | None
+    _views: set[weakref.ref[Cell]] | None  # those whose cached value is current
+    _weak: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
+
+    def _like(self, value: Value, home: Home) -> Cell:
+        """A cell for something of this one's type, such as its gradient."""
+        raise NotImplementedError
+
+    def _twin(self, value: Value, home: Home) -> Self:
+        """A cell that stands in for this one inside a transform."""
+        return self._new(value, home)
+
+    @classmethod
+    def _new(cls, value: Value, home: Home | Lens) -> Self:
+        cell = object.__new__(cls)
+        cell._value, cell._home, cell._grad, cell._views = value, home, None, None
+        return cell
+
+
+class Step(Protocol):
+    """A way to take part of a value, and to put a changed part back."""
+
+    def get(self, x: Value) -> Value: ...
+    def put(self, x: Value, part: Value) -> Value: ...
+
+
+@dataclass(slots=True)
+class Reshaping:
+    shape: Shape
+
+    def get(self, x: Value) -> Value:
+        return Reshape(self.shape)(x)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return reshape(part, x.shape)
+
+
+@dataclass(slots=True)
+class Transposing:
+    axes: tuple[int, ...]
+
+    def get(self, x: Value) -> Value:
+        return Transpose(self.axes)(x)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return transpose(part, inverse(self.axes))
+
+
+class Lens:
+    """Makes a cell a view: its value is `step.get` of that of `base`, and is cached until `root` is written."""
+
+    __slots__ = ("base", "home", "recording", "root", "stale", "step")
+
+    def __init__(self, base: Cell, step: Step, home: Home, recording: bool) -> None:
+        self.base, self.step, self.home, self.recording = base, step, home, recording
+        self.root = root_of(base)
+        self.stale = False
+
+    def cache(self, view: Cell, value: Value) -> None:
+        view._value, self.stale = value, False
+        if (views := self.root._views) is None:
+            views = self.root._views = set()
+        views.add(weakref.ref(view, views.discard))
+
+
+def root_of(cell: Cell) -> Cell:
+    return cell._home.root if isinstance(cell._home, Lens) else cell
+
+
+def home_of(cell: Cell) -> Home:
+    return cell._home.home if isinstance(cell._home, Lens) else cell._home
+
+
+def forget_views(root: Cell) -> None:
+    """Make the views of `root` derive their values again, and let go of its array."""
+    views, root._views = root._views, None
+    while views:
+        view = views.pop()()
+        if view is not None and isinstance(view._home, Lens):
+            view._value, view._home.stale = zeros_like(view._value), True
+
+
+def _holders(cell: Cell) -> int:
+    return sys.getrefcount(cell._value)
+
+
+_SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
+
+
+def write_in_place(root: Cell, steps: Sequence[Step], part: np.ndarray) -> bool:
+    """Write into the array of `root` if nobody could tell, because nothing else holds that array."""
+    if _holders(root) != _SOLE_HOLDER:
+        return False
+    array = root._value
+    if not (isinstance(array, np.ndarray) and array.flags.owndata and array.flags.writeable):
+        return False
+    *leading, last = steps
+    target: Value = array
+    for step in leading if isinstance(last, Selection) else steps:
+        target = step.get(target)
+    if not isinstance(target, np.ndarray) or not np.may_share_memory(target, array):
+        return False  # an index is traced, or a reshape had to copy
+    if isinstance(last, Selection):
+        return last.put_in_place(target, part)
+    target[...] = part
+    return True

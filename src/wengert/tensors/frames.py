@@ -1,0 +1,267 @@
+"""Frames: how the running thread reads and writes cells, at the top level or inside a transform.
+
+Inside a transform, a cell from outside is represented by a twin that is made when it is first used. Changes go to the
+twin, and reach the cell itself when the transform has ended without an error.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from wengert.core.dtypes import DType, float32
+from wengert.core.values import Level, Tracer, Value, settle
+from wengert.ops.elementwise import reassign
+from wengert.tensors.cell import TOP, Cell, Home, Lens, Step, forget_views, home_of, root_of, write_in_place
+from wengert.transforms.recording import Node, Recorded, Recorder, detached
+
+
+class Mode(NamedTuple):
+    """The settings under which a function runs. With its inputs, they decide what a trace of it holds."""
+
+    recording: bool = True  # False under no_grad
+    default_float: DType = float32
+    taping: bool = False  # a tape is open
+    differentiator: str | None = None  # the innermost transform that takes derivatives
+    transform: str | None = None  # the innermost transform other than jit
+    staging: bool = False  # a function is being traced
+    axes: tuple[tuple[Hashable, int], ...] = ()  # the named axes, with their sizes
+
+
+class Tape(Protocol):
+    def _sees(self, node: Node) -> bool: ...
+
+
+@dataclass(eq=False)
+class Watch:
+    """The source node that tapes give to a cell without history."""
+
+    cell: Cell
+    node: Node
+
+
+@dataclass(eq=False)
+class Loan:
+    """A cell from outside the frame, and its twin inside."""
+
+    position: int
+    outer: Cell
+    inner: Cell
+    was_leaf: bool
+    tracked_write: bool | None = None  # None until it is written
+    grad_known: bool = False  # the twin's `.grad` has been fetched or set
+    grad_set: bool = False
+
+
+class Frame:
+    def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
+        self.parent, self.level = parent, level
+        # Its recorder opens after the level and so ranks above it: under vmap, a tape sees single examples.
+        self.home = TOP if parent is None else Home(parent.home, Recorder("history"))
+        self.recorder = self.home.recorder
+        self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self.open_tapes: dict[Tape, dict[int, Watch]] = {}  # each with what it watches, by the id of the cell
+        self.watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+        self.watched: dict[int, Watch] = {}  # those of the open tapes
+        self.loans: dict[int, Loan] = {}  # by the id of the twin
+        self.twins: dict[int, Cell] = {}  # by the id of the outer cell
+        self.borrowed: dict[Node, Cell] = {}  # sources whose history goes on outside, and the outer cell of each
+        self.idle_hooks: set[object] = set()
+        self.set_mode(mode or Mode())
+
+    def set_mode(self, mode: Mode) -> None:
+        self.mode = mode
+        # A cell with this home can be read without calling `read`.
+        self.direct = self.home if mode.recording and not self.watched else None
+
+    def tapes_changed(self) -> None:
+        self.watched = {key: watch for watches in self.open_tapes.values() for key, watch in watches.items()}
+        taping = bool(self.open_tapes) or (self.parent is not None and self.parent.mode.taping)
+        self.set_mode(self.mode._replace(taping=taping))
+
+    def stack(self) -> list[Frame]:
+        """This frame and those around it."""
+        return [self, *(self.parent.stack() if self.parent else ())]
+
+    # Reading
+
+    def read(self, cell: Cell) -> Value:
+        value = self.peek(cell)
+        return value if self.mode.recording else detached(value)
+
+    def peek(self, cell: Cell) -> Value:
+        """The value with its history, even under `no_grad`."""
+        if cell._home is not self.home:
+            cell = self.local(cell)
+        value = cell._value
+        if self.watched and (watch := self.watched.get(id(cell))) and not self.recorder.node_of(value):
+            return Recorded(self.recorder, value, watch.node)
+        return value
+
+    def local(self, cell: Cell) -> Cell:
+        """The cell that stands for `cell` here, with its value up to date."""
+        if cell._home is self.home:
+            return cell
+        if home_of(cell).recorder.closed:
+            _adopt(cell)
+        if home_of(cell) is not self.home:
+            return self.borrow(cell)
+        stale = []
+        view = cell
+        while isinstance(lens := view._home, Lens) and lens.stale:
+            stale.append((view, lens))
+            view = lens.base
+        for view, lens in reversed(stale):
+            base = self.peek(lens.base)
+            lens.cache(view, lens.step.get(base if lens.recording else detached(base)))
+        return cell
+
+    def node_of(self, cell: Cell) -> Node | None:
+        return self.recorder.node_of(self.peek(cell))
+
+    def is_leaf(self, cell: Cell) -> bool:
+        """Whether `cell` requires grad for its own sake, and not because of what it was computed from."""
+        return _leaf_node(self.local(cell), self.recorder) is not None
+
+    # Writing
+
+    def view(self, cell: Cell, step: Step, cls: type[Cell]) -> Cell:
+        base = self.local(cell)
+        lens, value = Lens(base, step, self.home, self.mode.recording), step.get(self.read(base))
+        view = cls._new(value, lens)
+        lens.cache(view, value)
+        return view
+
+    def check_writable(self, cell: Cell) -> None:
+        if self.is_leaf(root_of(self.local(cell))):
+            raise RuntimeError(
+                "a leaf that requires grad cannot be changed while history is recorded; "
+                "use assign, assign_add or assign_sub, or change it under wg.no_grad()"
+            )
+
+    def write(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
+        """Replace the value of `cell`, or what `step` takes of it. What is written untracked is a constant."""
+        if tracked:
+            self.check_writable(cell)
+        else:
+            part = detached(part)
+        root = self.local(cell)
+        path = [] if step is None else [(root, step)]
+        while isinstance(lens := root._home, Lens):
+            root = lens.base
+            path.append((root, lens.step))
+        forget_views(root)
+        plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
+        if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
+            for base, way in path:
+                part = way.put(self.peek(base), part)
+            self._store(root, part)
+        if loan := self.loans.get(id(root)):
+            loan.tracked_write = tracked or bool(loan.tracked_write)
+
+    def _store(self, cell: Cell, value: Value) -> None:
+        if leaf := _leaf_node(cell, self.recorder):
+            old, value = self.recorder.beneath(cell._value), detached(value)
+            # Seen from outside this frame too, what follows depends on the same leaf.
+            value = Recorded(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, leaf)
+        cell._value = value
+        forget_views(cell)
+
+    def set_requires_grad(self, cell: Cell, wanted: bool) -> None:
+        cell = self.local(cell)
+        if self.recorder.node_of(cell._value) is None:
+            if not wanted:
+                return
+            cell._home = self.home  # a view parts from its base, which would otherwise overwrite the leaf
+            cell._value = _as_leaf(cell, cell._value, self.recorder)
+        elif wanted:
+            return
+        elif self.is_leaf(cell):
+            cell._value = detached(cell._value) if id(cell) in self.loans else self.recorder.beneath(cell._value)
+        else:
+            raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() on a computed tensor")
+        forget_views(cell)
+
+    def grad_of(self, cell: Cell) -> Cell | None:
+        cell = self.local(cell)
+        if (loan := self.loans.get(id(cell))) and not loan.grad_known:
+            cell._grad, loan.grad_known = self.fetch_grad(loan), True
+        return cell._grad
+
+    def set_grad(self, cell: Cell, grad: Cell | None) -> None:
+        cell = self.local(cell)
+        cell._grad = grad
+        if loan := self.loans.get(id(cell)):
+            loan.grad_known = loan.grad_set = True
+
+    # Cells from outside
+
+    def outside(self) -> Frame:
+        if self.parent is None:
+            raise RuntimeError("a tensor that belongs to a running transform was used outside it, or by another thread")
+        return self.parent
+
+    def borrow(self, cell: Cell) -> Cell:
+        outer = self.outside().local(cell)
+        if (twin := self.twins.get(id(outer))) is None:
+            twin = self.twins[id(outer)] = self.admit(outer, lambda value: value)
+        return twin
+
+    def fetch_grad(self, loan: Loan) -> Cell | None:
+        return self.outside().grad_of(loan.outer)
+
+    def admit(self, cell: Cell, convert: Callable[[Value], Value]) -> Cell:
+        """A new twin of `cell`, holding its converted value. It requires grad if the cell does."""
+        parent = self.outside()
+        cell = parent.local(cell)
+        outside = parent.node_of(cell)
+        twin = cell._twin(convert(parent.read(cell)), self.home)
+        loan = self.loans[id(twin)] = Loan(len(self.loans), cell, twin, was_leaf=parent.is_leaf(cell))
+        if outside is not None:
+            twin._value = value = self.recorder.track(twin._value)
+            if outside.notes is not None:
+                value.node.noted().hooks = dict(outside.notes.hooks)
+            if loan.was_leaf:
+                value.node.noted().owner = weakref.ref(twin)
+            else:
+                self.borrowed[value.node] = cell
+        return twin
+
+
+def _leaf_node(cell: Cell, recorder: Recorder) -> Node | None:
+    node = recorder.node_of(cell._value)
+    is_leaf = node and not node.parents and node.notes and node.notes.owner and node.notes.owner() is cell
+    return node if is_leaf else None
+
+
+def _as_leaf(cell: Cell, value: Value, recorder: Recorder) -> Recorded:
+    leaf = recorder.track(value)
+    leaf.node.noted().owner = weakref.ref(cell)
+    return leaf
+
+
+def _adopt(cell: Cell) -> None:
+    """Move a cell that outlived its transform to the nearest home that is still open."""
+    home = born = home_of(cell)
+    while home.recorder.closed and home.outer is not None:
+        home = home.outer
+    if isinstance(lens := cell._home, Lens) and lens.stale:
+        _adopt(lens.base)
+        cell._value = lens.step.get(lens.base._value)
+    value = settle(cell._value)
+    if _leaf_node(cell, born.recorder) and not home.recorder.node_of(value):
+        value = _as_leaf(cell, value, home.recorder)
+    cell._value, cell._home = value, home
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.frame = Frame()
+
+
+here = _Here()

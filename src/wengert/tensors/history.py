@@ -1,0 +1,161 @@
+"""Backward passes over the history of cells, and hooks on it."""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from wengert.core.values import Value
+from wengert.ops.cotangents import dense
+from wengert.ops.elementwise import add
+from wengert.ops.linear import filled
+from wengert.tensors.cell import Cell, Lens, home_of
+from wengert.tensors.frames import Frame, here
+from wengert.tensors.operands import to_value
+from wengert.transforms.recording import Hook, Node, Recorded, detached
+from wengert.transforms.reverse import Filter, Pass, ancestry
+from wengert.transforms.staging import Stager
+
+
+def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
+    """`cotangent`, checked against `cell`. None means ones."""
+    shape, dtype = cell._value.shape, cell._value.dtype
+    if cotangent is None:
+        return filled(shape, 1, dtype)
+    value = to_value(cotangent, caller, dtype)
+    if value.shape != shape:
+        raise ValueError(f"{caller}: the cotangent has shape {value.shape}, but it must have the result's, {shape}")
+    return value
+
+
+def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[Node, Value]:
+    if (node := frame.node_of(cell)) is None:
+        raise RuntimeError(
+            f"{caller}: the tensor has no history; compute it, outside no_grad, from a tensor with requires_grad=True "
+            "(and from a gradient only after create_graph=True)"
+        )
+    if cotangent is None and cell._value.size != 1:
+        raise ValueError(
+            f"{caller}: a tensor of shape {node.shape} is not a scalar; sum it, or pass a cotangent of that shape"
+        )
+    return node, seed_for(cell, cotangent, caller)
+
+
+def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool) -> dict[Node, Value]:
+    """Run a pass over the frame's history. With `record`, the gradients have history there too."""
+    tapes = list(frame.unspent_tapes)
+    frees: Filter | None = None if retain or record else lambda node: not any(tape._sees(node) for tape in tapes)
+    if not record:
+        seeds = [(node, frame.recorder.beneath(seed)) for node, seed in seeds]
+    return {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}
+
+
+def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> None:
+    """Raise if a pass reaches one of `nodes`, behind which lies history that it cannot follow from here."""
+    for node in nodes:
+        assert frame.level is not None
+        kind = "view" if isinstance(frame.borrowed[node]._home, Lens) else "tensor"
+        raise RuntimeError(
+            f"{caller}: inside {frame.level.name} the gradient reaches a {kind} of shape {node.shape} whose history "
+            "lies outside; compute it inside the function, or detach() it"
+        )
+
+
+def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) -> None:
+    frame = here.frame
+    if frame.mode.transform is not None:
+        raise RuntimeError(
+            f"backward: .grad cannot be accumulated inside {frame.mode.transform}; use wg.grad or a GradientTape"
+        )
+    end, seed = _seeded(frame, cell, cotangent, "backward")
+    nodes = ancestry([end])
+    if frame.borrowed:
+        refuse_cut_history(frame, frame.borrowed.keys() & nodes, "backward")
+    owners = {node: node.notes.owner() for node in nodes if node.notes is not None and node.notes.owner is not None}
+    found = run(frame, Pass(nodes, owners), [(end, seed if create_graph else detached(seed))], retain, create_graph)
+    for node, g in found.items():
+        owner = owners[node]
+        if isinstance(owner, Cell) and frame.node_of(owner) is node:
+            earlier = frame.grad_of(owner)
+            total = g if earlier is None else add(frame.peek(earlier), g)
+            frame.set_grad(owner, owner._like(total if create_graph else detached(total), frame.home))
+
+
+def frame_of(cells: Sequence[Cell], caller: str) -> Frame:
+    """The innermost frame in which one of `cells` was computed. That is where their history is."""
+    homes = {home_of(cell) for cell in cells}
+    frames = here.frame.stack()
+    return reachable(next((frame for frame in frames if frame.home in homes), frames[0]), caller)
+
+
+def reachable(frame: Frame, caller: str) -> Frame:
+    """`frame`, if the running one may make a backward pass over its history."""
+    for inner in here.frame.stack():
+        if inner.home is frame.home:
+            return frame
+        if isinstance(inner.level, Stager):
+            raise RuntimeError(
+                f"{caller}: what was recorded outside {inner.level.name} cannot be differentiated inside it; "
+                "move the computation, and any tape, into the function"
+            )
+    assert frame.level is not None
+    raise RuntimeError(f"{caller}: the tape was opened inside {frame.level.name}, so ask it there too")
+
+
+def gradients(
+    outputs: Sequence[Cell], cotangents: Sequence[object], inputs: Sequence[Cell], retain: bool, create_graph: bool
+) -> list[Value | None]:
+    frame = frame_of(outputs, "gradients")
+    seeds = [_seeded(frame, y, v, "gradients") for y, v in zip(outputs, cotangents, strict=True)]
+    sources = []
+    for position, x in enumerate(inputs):
+        if (node := frame.node_of(x)) is None:
+            raise RuntimeError(f"gradients: input {position} does not require grad; compute from wg.watch(x) instead")
+        sources.append(node)
+    oldest = min((node.time for node in sources), default=0)
+    nodes = ancestry((node for node, _ in seeds), lambda node: node.time > oldest)
+    if any(id(frame.local(x)) in frame.loans for x in inputs):
+        refuse_cut_history(frame, (frame.borrowed.keys() & nodes) - set(sources), "gradients")
+    found = run(frame, Pass(nodes, set(sources)), seeds, retain, create_graph)
+    return [(found[node] if create_graph else detached(found[node])) if node in found else None for node in sources]
+
+
+def retain_grad(cell: Cell) -> None:
+    frame = here.frame
+    if (node := frame.node_of(cell)) is None:
+        raise RuntimeError("retain_grad: the tensor has no history, so no gradient will reach it")
+    node.noted().owner = weakref.ref(frame.local(cell))
+
+
+@dataclass(eq=False)
+class HookHandle:
+    _tables: list[dict[object, Hook]]
+    _idle: set[object]
+
+    def remove(self) -> None:
+        """Stop the hook from running."""
+        self._idle.discard(self)
+        for table in self._tables:
+            table.pop(self, None)
+
+
+def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
+    if not callable(hook):
+        raise TypeError(f"register_hook: the hook must be a function, not {type(hook).__name__}")
+    frame = here.frame
+    value, blank = frame.peek(cell), cell._like(filled(cell._value.shape, 0, cell._value.dtype), frame.home)
+    handle = HookHandle([], frame.idle_hooks)
+
+    def on_values(g: Value) -> Value | None:
+        handle._idle.discard(handle)
+        changed = hook(blank._like(g, here.frame.home))
+        return None if changed is None else seed_for(blank, changed, "the result of a hook")
+
+    while isinstance(value, Recorded):  # every reverse pass that goes through this tensor runs the hook
+        handle._tables.append(value.node.noted().hooks)
+        handle._tables[-1][handle] = on_values
+        value = value.value
+    if not handle._tables:
+        raise RuntimeError("register_hook: the tensor has no history, so no gradient will reach it")
+    if frame.parent is not None:
+        frame.idle_hooks.add(handle)
+    return handle

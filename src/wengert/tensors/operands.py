@@ -1,0 +1,198 @@
+"""Turns what users pass (tensors, NumPy arrays, lists, numbers) into values, and gives operands a common dtype."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TypeAlias
+
+import numpy as np
+
+from wengert.core import dtypes
+from wengert.core.dtypes import OF_SCALAR, DType, Scalar, bool_, canonical, promote, promote_weak
+from wengert.core.op import bind, quiet
+from wengert.core.values import Value
+from wengert.ops import elementwise as ew
+from wengert.ops.gathering import checked
+from wengert.ops.pointwise import BOOLS, FLOATS, Elementwise, cast
+from wengert.ops.slicing import stack
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import here
+
+ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
+
+_KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats"}
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, Cell | np.ndarray | np.generic | int | float)
+
+
+def is_array_like(x: object) -> bool:
+    return is_array(x) or isinstance(x, list | tuple | range) or _converts_itself(x)
+
+
+def is_weak(x: object) -> bool:
+    return type(x) in OF_SCALAR or (isinstance(x, Cell) and x._weak is not None)
+
+
+def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
+    """`x` as a value of `dtype`, by default its natural one. NumPy data is copied."""
+    if isinstance(x, Cell):
+        return cast(here.frame.read(x), dtype or x._weak or x._value.dtype)
+    if isinstance(x, bool | int | float) and type(x) in OF_SCALAR:
+        dtype = dtype or promote_weak(None, OF_SCALAR[type(x)], here.frame.mode.default_float)
+        return _from_python(x, dtype, caller)
+    if isinstance(x, list | tuple | range):
+        return _from_sequence(x, caller, dtype)
+    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError(f"{caller}: a masked array would lose its mask; pass x.filled(...)")
+    if isinstance(x, np.ndarray | np.generic | int | float | memoryview) or _converts_itself(x):
+        array = np.asarray(x)
+        natural = canonical(array.dtype, caller)
+        copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
+        return copy
+    raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
+
+
+def _converts_itself(x: object) -> bool:
+    return hasattr(x, "__array__") and not isinstance(x, type)
+
+
+def _describe(x: object) -> str:
+    return f"{type(x).__name__} {x!r:.40}"
+
+
+def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
+    try:
+        return quiet().run(np.array, data, dtype)
+    except OverflowError:
+        raise OverflowError(f"{caller}: {data!r:.60} does not fit {dtype}; use a wider dtype") from None
+
+
+def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
+    found = set(map(type, items))
+    if any(issubclass(kind, list | tuple | range) for kind in found):
+        if depth > 64:
+            raise ValueError("a list is nested more than 64 deep, or contains itself")
+        found = {kind for kind in found if not issubclass(kind, list | tuple | range)}
+        for item in items:
+            if isinstance(item, list | tuple | range):
+                found |= _element_types(item, depth + 1)
+    return found
+
+
+def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) -> Value:
+    kinds = _element_types(items)
+    if kinds <= OF_SCALAR.keys():
+        widest = float if float in kinds or not kinds else int if int in kinds else bool
+        try:
+            return _from_python(items, dtype or promote_weak(None, OF_SCALAR[widest], default_float()), caller)
+        except ValueError as error:
+            if "inhomogeneous" not in str(error):
+                raise
+    dtype = dtype or result_dtype(caller, _elements(items))
+    parts = [to_value(item, caller, dtype) for item in items]
+    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+        raise ValueError(
+            f"{caller}: the list is ragged, with items of shapes {shapes[0]} and {shapes[1]}; pad them to one shape"
+        )
+    return stack(parts, 0) if parts else np.empty(0, dtype)
+
+
+def _elements(items: Sequence[object]) -> list[object]:
+    """The contents of nested lists. Of one that holds only Python numbers, one number of each type."""
+    found: list[object] = []
+    for item in items:
+        if not isinstance(item, list | tuple | range):
+            found.append(item)
+        elif (kinds := _element_types(item)) <= OF_SCALAR.keys():
+            found += [kind() for kind in kinds]
+        else:
+            found += _elements(item)
+    return found
+
+
+def default_float() -> DType:
+    return here.frame.mode.default_float
+
+
+def result_dtype(caller: str, operands: Sequence[object]) -> DType:
+    """The dtype in which `operands` are combined. Python numbers, in lists too, adapt to the arrays."""
+    strong: list[DType] = []
+    weak: list[DType] = []
+    fallback = default_float()
+    for x in _elements(operands):
+        if type(x) in OF_SCALAR:
+            weak.append(OF_SCALAR[type(x)])
+        elif isinstance(x, Cell) and x._weak is not None:
+            weak.append(x._value.dtype)
+            fallback = promote(fallback, x._weak)
+        elif isinstance(x, Cell):
+            strong.append(x._value.dtype)
+        else:
+            strong.append(canonical(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype)
+    found = reduce(promote, strong) if strong else None
+    for dtype in set(weak):
+        found = promote_weak(found, dtype, fallback)
+    return found or fallback
+
+
+def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
+    dtype = result_dtype(caller, operands)
+    return [to_value(x, caller, dtype) for x in operands]
+
+
+def floating(x: object, caller: str) -> Value:
+    value = to_value(x, caller)
+    return value if value.dtype.kind == "f" else cast(value, default_float())
+
+
+def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) -> Value:
+    """`op` on operands of any kind. Numbers that are combined `exactly` keep their 64 bits."""
+    dtype = result_dtype(op.name, operands)
+    if op.takes == BOOLS:
+        dtype = bool_
+    elif op.takes == FLOATS and dtype.kind != "f":
+        dtype = default_float()
+    elif op.gives == bool_ and len(operands) == 2:
+        dtype = _for_comparison(dtype, operands, op.name)
+    if exactly and (dtype.kind != "b" or op in _ARITHMETIC):
+        dtype = dtypes.float64 if dtype.kind == "f" else dtypes.int64
+    if dtype.kind not in op.takes:
+        accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.takes))
+        raise TypeError(f"{op.name}: dtype {dtype} is not supported, only {accepted} are; convert with astype")
+    values = [to_value(x, op.name, dtype) for x in operands]
+    if op is ew.pow and dtype.kind == "i":
+        message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
+        values[1] = cast(checked(values[1], 0, None, ValueError, message), dtype)
+    return bind(op, values)
+
+
+_ARITHMETIC = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)
+
+
+def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> DType:
+    """A number is compared with integers as it is, even where it does not fit their dtype."""
+    strong = [x for x in operands if not is_weak(x)]
+    if len(strong) != 1 or result_dtype(caller, strong).kind not in "iu":
+        return dtype
+    if dtype.kind == "f":
+        return dtypes.float64
+    limits = np.iinfo(dtype)
+    numbers = [x for x in operands if isinstance(x, int)]
+    if numbers and limits.min <= numbers[0] <= limits.max:
+        return dtype
+    if dtype == dtypes.uint64 or any(not -(2**63) <= number < 2**63 for number in numbers):
+        return dtypes.float64 if numbers else dtype
+    return dtypes.int64
+
+
+def to_index(index: object) -> list[object]:
+    """The parts of an index, with tensors and lists as values."""
+    parts: list[object] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, list | tuple | range):
+            value = to_value(part, "index")
+            parts.append(value if value.size else cast(value, dtypes.int64))
+        else:
+            parts.append(to_value(part, "index") if isinstance(part, Cell | np.ndarray) else part)
+    return parts

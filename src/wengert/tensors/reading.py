@@ -1,0 +1,68 @@
+"""Taking a cell's values out to Python and NumPy."""
+
+import numpy as np
+
+from wengert.core.op import quiet
+from wengert.core.values import Tracer, Value, type_of
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import here
+from wengert.transforms.forward import Dual
+from wengert.transforms.recording import Recorded
+
+
+def concrete(value: Value) -> np.ndarray:
+    """The array beneath all tracers. Raises under a transform in which there is none."""
+    while isinstance(value, Tracer):
+        value = value.lower()
+    return np.asarray(value)
+
+
+def to_numpy(cell: Cell) -> np.ndarray:
+    array = concrete(here.frame.peek(cell))
+    # A view counts as a holder of the array, so the tensor's next write will go to a copy.
+    view: np.ndarray = array.view() if cell._weak is None else quiet().run(array.astype, cell._weak)
+    view.flags.writeable = False
+    return view
+
+
+def only_element(cell: Cell, caller: str, remedy: str = "index it, or use tolist()") -> float:
+    if cell._value.size != 1:
+        raise ValueError(f"{caller}: a tensor of shape {cell._value.shape} is not one number; {remedy}")
+    number: float = concrete(here.frame.peek(cell)).item()
+    return number
+
+
+def refuse_unseen_cut(cell: Cell, caller: str) -> None:
+    """Raise if leaving for plain numbers would drop a derivative that a running transform is taking."""
+    frame = here.frame
+    if frame.mode.differentiator is None:
+        return
+    value, histories = frame.read(cell), [outer.recorder for outer in frame.stack()]
+    while isinstance(value, Recorded | Dual):
+        if not value.level.closed and value.level not in histories:
+            raise TypeError(
+                f"{caller} inside {value.level.name} would cut the derivative without a sign; use wengert's functions "
+                "instead of those of math or NumPy, or .item() or .numpy() if a constant is what you want"
+            )
+        value = value.value
+
+
+def formatted(cell: Cell, spec: str) -> str:
+    return format(only_element(cell, "format"), spec) if spec else str(cell)
+
+
+def show(cell: Cell, kind: str, *extra: str) -> str:
+    frame = here.frame
+    value = frame.peek(cell)
+    node = frame.recorder.node_of(value)
+    notes = [f"dtype={cell._weak or value.dtype}", *extra]
+    if node is not None:
+        notes.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
+    while isinstance(value, Recorded | Dual):
+        value = value.value
+    if isinstance(value, Tracer):
+        body = f"<{type_of(value)} inside {value.level.name}>"
+    else:
+        body = np.array2string(to_numpy(cell), separator=", ", prefix=f"{kind}(")
+        notes[:0] = [f"shape={value.shape}"] if not value.size or "..." in body else []
+    return f"{kind}({', '.join([body, *notes])})"

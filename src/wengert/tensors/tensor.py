@@ -1,0 +1,492 @@
+"""The tensor, with its operators and methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Self, cast
+
+import numpy as np
+
+from wengert.core.dtypes import DType, DTypeLike, canonical
+from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
+from wengert.core.values import Value
+from wengert.ops import contraction, pointwise, reductions, shaping
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.indexing import Selection
+from wengert.ops.pointwise import Elementwise
+from wengert.tensors import history, operands, reading
+from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
+from wengert.tensors.frames import here
+from wengert.tensors.operands import ArrayLike, floating, promoted, to_value
+from wengert.transforms.recording import Node, detached
+
+Axes = Ints | None
+
+
+class Tensor(Cell):
+    """An array that can be differentiated. Make one with `wg.tensor`, `wg.asarray`, `wg.zeros` and the like.
+
+    It is a mutable cell that holds an immutable value: history keeps the old value when the tensor is changed.
+
+    >>> x = wg.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    Tensor([2., 4.], dtype=float32)
+    """
+
+    __slots__ = ()
+    __array_priority__ = 100  # makes a NumPy array on the left of an operator hand over to us
+    __hash__ = object.__hash__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("Tensor is not called directly; use wg.tensor(data)")
+
+    def _like(self, value: Value, home: Home) -> Tensor:
+        return Tensor._new(value, home)
+
+    # What it is
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._value.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._value.size
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: a tensor without axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: ArrayLike) -> bool:
+        return bool(binary(ew.equal, self, item).any())
+
+    def __repr__(self) -> str:
+        return reading.show(self, "Tensor")
+
+    # Reading its values
+
+    def numpy(self) -> np.ndarray:
+        """The values as a read-only NumPy array, without history. Later writes to the tensor do not change it."""
+        return reading.to_numpy(self)
+
+    def item(self) -> float:
+        """The only element as a Python number, without history."""
+        return reading.only_element(self, "item")
+
+    def tolist(self) -> object:
+        """The values as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def block_until_ready(self) -> Self:
+        """Wait until the values are computed, which on the CPU they are at once. Call it when timing."""
+        return self
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        reading.refuse_unseen_cut(self, "np.asarray")
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(reading.only_element(self, "bool", "use any() or all()"))
+
+    def __int__(self) -> int:
+        return int(reading.only_element(self, "int"))
+
+    def __float__(self) -> float:
+        reading.refuse_unseen_cut(self, "float()")
+        return float(reading.only_element(self, "float"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return reading.formatted(self, spec)
+
+    # History
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether what is computed from this tensor has history."""
+        frame = here.frame
+        return frame.recorder.node_of(frame.local(self)._value) is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Make this tensor a leaf that requires grad, or stop it being one. A view stops sharing its base's values."""
+        if requires_grad and self.dtype.kind != "f":
+            raise TypeError(f"requires_grad: only floats have gradients, not {self.dtype}; pass dtype=wg.float32")
+        here.frame.set_requires_grad(self, bool(requires_grad))
+        return self
+
+    @property
+    def grad_fn(self) -> Node | None:
+        """The op that computed this tensor, if it has history."""
+        node = here.frame.node_of(self)
+        return node if node and node.parents else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients from `backward` since it was last set to None."""
+        return cast("Tensor | None", here.frame.grad_of(self))
+
+    @grad.setter
+    def grad(self, grad: ArrayLike | None) -> None:
+        frame = here.frame
+        frame.set_grad(self, None if grad is None else self._like(history.seed_for(self, grad, "grad"), frame.home))
+
+    def backward(
+        self, gradient: ArrayLike | None = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `.grad` of every leaf that it was computed from.
+
+        Args:
+            gradient: The cotangent, of this tensor's shape. A tensor of one element needs none.
+            retain_graph: Keep the values that the pass used, so that another can follow.
+            create_graph: Give the gradients history, so that they can be differentiated.
+        """
+        history.backward(self, gradient, retain_graph, create_graph)
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill the `.grad` of this computed tensor, as it does for leaves."""
+        history.retain_grad(self)
+
+    def register_hook(self, hook: Callable[[Tensor], ArrayLike | None]) -> history.HookHandle:
+        """Call `hook` on this tensor's gradient in each backward pass. What it returns replaces the gradient.
+
+        The result's `remove()` takes the hook off again.
+        """
+        return history.register_hook(self, cast("Callable[[Cell], object]", hook))
+
+    def detach(self) -> Tensor:
+        """A snapshot that is a constant to every derivative."""
+        frame = here.frame
+        return self._like(detached(frame.peek(self)), frame.home)
+
+    def clone(self) -> Tensor:
+        """A snapshot that keeps its history."""
+        frame = here.frame
+        return self._like(ew.positive(frame.read(self)), frame.home)
+
+    # Writing
+
+    def _fitted(self, value: ArrayLike, shape: Shape, caller: str) -> Value:
+        part = to_value(value, caller, self._value.dtype)
+        if isinstance(part, np.ndarray) and part.base is not None:
+            part = part.copy()  # it might be a view that keeps our own array from being written in place
+        extra = part.ndim - len(shape)
+        fitted = shaping.reshape(part, part.shape[extra:]) if extra > 0 and set(part.shape[:extra]) == {1} else part
+        if not broadcasts_to(fitted.shape, shape):
+            raise ValueError(f"{caller}: a value of shape {part.shape} does not broadcast to shape {shape}")
+        return broadcast(fitted, shape)
+
+    def __setitem__(self, index: object, value: ArrayLike) -> None:
+        frame, selection = here.frame, Selection(self.shape, operands.to_index(index))
+        frame.write(self, self._fitted(value, selection.shape, "setitem"), frame.mode.recording, selection)
+
+    def _update(self, caller: str, result: Tensor, tracked: bool) -> Self:
+        if result.shape != self.shape:
+            raise ValueError(f"{caller}: the result has shape {result.shape}, but the tensor has {self.shape}")
+        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{caller}: a {result.dtype} result does not fit a {self.dtype} tensor; convert it first")
+        here.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
+        return self
+
+    def _in_place(self, op: Elementwise, other: ArrayLike) -> Tensor:
+        return self._update(f"in-place {op.name}", binary(op, self, other), here.frame.mode.recording)
+
+    def assign(self, value: ArrayLike) -> Self:
+        """Replace the values, without recording anything. `value` has this tensor's shape, or is one number."""
+        new = to_value(value, "assign", self._value.dtype)
+        if new.shape and new.shape != self.shape:
+            raise ValueError(f"assign: the value has shape {new.shape}, but the tensor has {self.shape}")
+        here.frame.write(self, broadcast(new, self.shape), tracked=False)
+        return self
+
+    def assign_add(self, value: ArrayLike) -> Self:
+        """Add `value`, without recording anything."""
+        return self._update("assign_add", binary(ew.add, self.detach(), value), tracked=False)
+
+    def assign_sub(self, value: ArrayLike) -> Self:
+        """Subtract `value`, without recording anything."""
+        return self._update("assign_sub", binary(ew.subtract, self.detach(), value), tracked=False)
+
+    def zero_(self) -> Self:
+        """Set every element to zero, without recording anything."""
+        return self.assign(0)
+
+    # Views
+
+    def _view(self, step: Step) -> Tensor:
+        return cast("Tensor", here.frame.view(self, step, Tensor))
+
+    def __getitem__(self, index: object) -> Tensor:
+        selection = Selection(self.shape, operands.to_index(index))
+        if selection.is_basic and selection.shape:
+            return self._view(selection)
+        return wrap(selection.get(to_value(self, "index")))
+
+    def reshape(self, *shape: Ints) -> Tensor:
+        """A view in another shape, given as a tuple or as separate sizes. One size may be -1."""
+        return self._view(Reshaping(fill_in(shape[0] if len(shape) == 1 else shape, self.shape)))
+
+    def flatten(self) -> Tensor:
+        """A snapshot with one axis."""
+        return wrap(shaping.Reshape((self.size,))(to_value(self, "flatten")))
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        """A view without the given axes of size 1, by default all of them."""
+        return self._view(Reshaping(shaping.squeezed(self.shape, axis)))
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """A view with the axes reversed."""
+        return self._view(Transposing(tuple(reversed(range(self.ndim)))))
+
+    @property
+    def mT(self) -> Tensor:  # noqa: N802
+        """A view with the last two axes swapped."""
+        if (n := self.ndim) < 2:
+            raise ValueError(f"mT: shape {self.shape} needs at least two axes")
+        return self._view(Transposing((*range(n - 2), n - 1, n - 2)))
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        """A snapshot in another dtype. Between floats it keeps the history."""
+        target = canonical(dtype, "astype")
+        value = here.frame.read(self)
+        return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
+
+    # Reductions. Each is described at the function of the same name.
+
+    def sum(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+        target = None if dtype is None else canonical(dtype, "sum")
+        return wrap(reductions.total(to_value(self, "sum"), axis, keepdims, target))
+
+    def prod(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+        target = None if dtype is None else canonical(dtype, "prod")
+        return wrap(ew.positive(reductions.product(to_value(self, "prod"), axis, keepdims, target)))
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.mean(floating(self, "mean"), axis, keepdims))
+
+    def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.variance(floating(self, "var"), axis, keepdims, correction))
+
+    def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.deviation(floating(self, "std"), axis, keepdims, correction))
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.extremum(reductions.Max, to_value(self, "max"), axis, keepdims))
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.extremum(reductions.Min, to_value(self, "min"), axis, keepdims))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.arg_extremum(reductions.ArgMax, to_value(self, "argmax"), axis, keepdims))
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.arg_extremum(reductions.ArgMin, to_value(self, "argmin"), axis, keepdims))
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.any_true(to_value(self, "any"), axis, keepdims))
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return wrap(reductions.all_true(to_value(self, "all"), axis, keepdims))
+
+    # Operators
+
+    def __matmul__(self, other: ArrayLike) -> Tensor:
+        return wrap(contraction.matmul(*promoted("matmul", (self, other))))
+
+    def __rmatmul__(self, other: ArrayLike) -> Tensor:
+        return wrap(contraction.matmul(*promoted("matmul", (other, self))))
+
+    def __imatmul__(self, other: ArrayLike) -> Self:
+        return self._update("in-place matmul", self @ other, here.frame.mode.recording)
+
+    def __neg__(self) -> Tensor:
+        return self._unary(ew.negative)
+
+    def __pos__(self) -> Tensor:
+        return self._unary(ew.positive)
+
+    def __abs__(self) -> Tensor:
+        return self._unary(ew.abs_)
+
+    def __invert__(self) -> Tensor:
+        return self._unary(ew.bitwise_invert)
+
+    def __add__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.add, self, other)
+
+    def __radd__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.add, other, self)
+
+    def __iadd__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.add, other)
+
+    def __sub__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.subtract, self, other)
+
+    def __rsub__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.subtract, other, self)
+
+    def __isub__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.subtract, other)
+
+    def __mul__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.multiply, self, other)
+
+    def __rmul__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.multiply, other, self)
+
+    def __imul__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.multiply, other)
+
+    def __truediv__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.divide, self, other)
+
+    def __rtruediv__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.divide, other, self)
+
+    def __itruediv__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.divide, other)
+
+    def __floordiv__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.floor_divide, self, other)
+
+    def __rfloordiv__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.floor_divide, other, self)
+
+    def __ifloordiv__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.floor_divide, other)
+
+    def __mod__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.remainder, self, other)
+
+    def __rmod__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.remainder, other, self)
+
+    def __imod__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.remainder, other)
+
+    def __pow__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.pow, self, other)
+
+    def __rpow__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.pow, other, self)
+
+    def __ipow__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.pow, other)
+
+    def __and__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_and, self, other)
+
+    def __rand__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_and, other, self)
+
+    def __iand__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.bitwise_and, other)
+
+    def __or__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_or, self, other)
+
+    def __ror__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_or, other, self)
+
+    def __ior__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.bitwise_or, other)
+
+    def __xor__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_xor, self, other)
+
+    def __rxor__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_xor, other, self)
+
+    def __ixor__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.bitwise_xor, other)
+
+    def __lshift__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_left_shift, self, other)
+
+    def __rlshift__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_left_shift, other, self)
+
+    def __ilshift__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.bitwise_left_shift, other)
+
+    def __rshift__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_right_shift, self, other)
+
+    def __rrshift__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.bitwise_right_shift, other, self)
+
+    def __irshift__(self, other: ArrayLike) -> Tensor:
+        return self._in_place(ew.bitwise_right_shift, other)
+
+    def __lt__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.less, self, other)
+
+    def __le__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.less_equal, self, other)
+
+    def __gt__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.greater, self, other)
+
+    def __ge__(self, other: ArrayLike) -> Tensor:
+        return self._binary(ew.greater_equal, self, other)
+
+    # Elementwise equality is not the bool that `object` promises, in any array library.
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._binary(ew.equal, self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._binary(ew.not_equal, self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
+
+    def _unary(self, op: Elementwise) -> Tensor:
+        return unary(op, self)
+
+    @staticmethod
+    def _binary(op: Elementwise, a: object, b: object) -> Tensor:
+        if type(a).__module__ != "builtins" and not operands.is_array_like(a):
+            return NOT_IMPLEMENTED
+        if type(b).__module__ != "builtins" and not operands.is_array_like(b):
+            return NOT_IMPLEMENTED
+        return binary(op, a, b)
+
+
+NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
+
+
+def wrap(value: Value) -> Tensor:
+    return Tensor._new(value, here.frame.home)
+
+
+def unary(op: Elementwise, x: object) -> Tensor:
+    return wrap(operands.apply(op, (x,)))
+
+
+def binary(op: Elementwise, a: object, b: object) -> Tensor:
+    return wrap(operands.apply(op, (a, b)))
+
+
+def as_tensor(x: object, caller: str) -> Tensor:
+    return x if isinstance(x, Tensor) else wrap(to_value(x, caller))

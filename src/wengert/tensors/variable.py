@@ -1,0 +1,44 @@
+"""A tensor that is a model's parameter or state."""
+
+from typing import Self
+
+from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.values import Value
+from wengert.tensors import reading
+from wengert.tensors.cell import Home
+from wengert.tensors.frames import here
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.recording import detached
+
+
+class Variable(Tensor):
+    """A tensor that requires grad, so that tapes watch it. With `trainable=False`, or of integers, it is plain state.
+
+    >>> w = wg.Variable([1.0, 2.0], name="w")
+    >>> w.assign_sub(0.5)
+    Variable([0.5, 1.5], dtype=float32, name='w', requires_grad=True)
+    """
+
+    __slots__ = ("name",)
+
+    def __init__(
+        self, value: ArrayLike, trainable: bool = True, name: str | None = None, *, dtype: DTypeLike | None = None
+    ) -> None:
+        if not isinstance(trainable, bool) or not isinstance(name, str | None):
+            raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
+        self._value = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
+        self._home, self._grad, self._views, self.name = here.frame.home, None, None, name
+        self.requires_grad_(trainable and self.dtype.kind == "f")
+
+    @property
+    def trainable(self) -> bool:
+        return here.frame.is_leaf(self)
+
+    def _twin(self, value: Value, home: Home) -> Self:
+        twin = self._new(value, home)
+        twin.name = self.name
+        return twin
+
+    def __repr__(self) -> str:
+        return reading.show(self, "Variable", *([] if self.name is None else [f"name={self.name!r}"]))

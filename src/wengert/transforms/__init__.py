@@ -1,0 +1,1 @@
+"""The transforms: each a level that interprets ops, on values only."""

@@ -1,0 +1,50 @@
+"""Batching: a level whose values each stand for one lane of a batch."""
+
+from collections.abc import Hashable, Sequence
+
+from wengert.core.op import MultiOp, Op
+from wengert.core.values import Level, Tracer, Value, escaped
+from wengert.ops.collectives import PSum
+
+
+class Lane(Tracer):
+    """One example. `batch` holds them all along its first axis."""
+
+    __slots__ = ("batch",)
+
+    def __init__(self, level: Level, batch: Value) -> None:
+        self.level, self.batch = level, batch
+        self.shape, self.dtype = batch.shape[1:], batch.dtype
+
+    def lower(self) -> Value:
+        if self.level.closed:
+            raise escaped(self.level)
+        raise TypeError(
+            f"inside {self.level.name} a tensor has a value for each example, so Python and NumPy cannot read one; "
+            "use wg.where instead of `if`, and wengert's functions instead of NumPy's"
+        )
+
+
+class Batcher(Level):
+    def __init__(self, name: str, axis_name: Hashable = None) -> None:
+        super().__init__(name)
+        self.axis_name = axis_name
+
+    def wrap(self, value: Value, batched: bool = True) -> Value:
+        return Lane(self, value) if batched else value
+
+    def owns(self, x: Value) -> bool:
+        return isinstance(x, Lane) and x.level is self
+
+    def beneath(self, x: Value) -> Value:
+        return x.batch if isinstance(x, Lane) and x.level is self else x
+
+    def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        values = [self.beneath(x) for x in args]
+        if isinstance(op, PSum) and op.axis_name == self.axis_name:
+            return Lane(self, op.across(*values))
+        return Lane(self, op.batch(values, [self.owns(x) for x in args]))
+
+    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        values, batched = [self.beneath(x) for x in args], [self.owns(x) for x in args]
+        return list(map(self.wrap, *op.batch(values, batched, self.axis_name)))

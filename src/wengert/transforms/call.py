@@ -1,0 +1,187 @@
+"""A compiled program as an operation. Its derivatives and batched forms are compiled programs too, made when needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property, partial
+from itertools import compress
+from typing import TypeVar
+
+import numpy as np
+
+from wengert.core.backend import Executable, compile_program
+from wengert.core.dtypes import bool_
+from wengert.core.op import Cotangent, Masked, MultiOp, Op, Pullback
+from wengert.core.program import Program, Var
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.ops.broadcasting import Broadcast
+from wengert.ops.cotangents import mask_of, resolve
+from wengert.ops.pointwise import Elementwise
+from wengert.transforms.batching import Batcher
+from wengert.transforms.forward import Forward
+from wengert.transforms.recording import Recorder
+from wengert.transforms.reverse import pull_back
+from wengert.transforms.staging import Stager, trace
+
+T = TypeVar("T")
+R = TypeVar("R")
+Flags = tuple[bool, ...]
+# For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
+Layout = tuple[int, ...]
+
+
+class Call(MultiOp):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.types = [var.type for var in program.inputs]
+        self._jvps: dict[Flags, tuple[Call, Flags]] = {}
+        self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
+        self._splits: dict[Flags, Split] = {}
+
+    @property
+    def name(self) -> str:
+        return "jit"
+
+    @cached_property
+    def executable(self) -> Executable:
+        return compile_program(self.program)
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return self.executable(args)
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        return [atom.type for atom in self.program.outputs]
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        call, moving = _once(self._jvps, _present(tangents), self._derive_jvp)
+        results = call(*args, *[tangent for tangent in tangents if tangent is not None])
+        return results[: len(moving)], _spread(moving, results[len(moving) :])
+
+    def _derive_jvp(self, moving: Flags) -> tuple[Call, Flags]:
+        found: list[Value | None] = []
+
+        def pushed(values: list[Value]) -> list[Value]:
+            level, count = Forward("jvp"), len(moving)
+            results = self.program.replay(list(map(level.wrap, values[:count], _spread(moving, values[count:]))))
+            found.extend(map(level.tangent_of, results))
+            return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
+
+        return Call(trace(pushed, [*self.types, *compress(self.types, moving)])), _present(found)
+
+    def batch(
+        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
+    ) -> tuple[list[Value], Sequence[bool]]:
+        key = tuple(batched), args[batched.index(True)].shape[0], axis_name
+        call, results_batched = _once(self._batches, key, partial(self._derive_batch, list(map(type_of, args))))
+        return call(*args), results_batched
+
+    def _derive_batch(self, types: list[ArrayType], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
+        batched, _, axis_name = key
+        found: list[bool] = []
+
+        def mapped(values: list[Value]) -> list[Value]:
+            level = Batcher("vmap", axis_name)
+            results = self.program.replay(list(map(level.wrap, values, batched)))
+            found.extend(map(level.owns, results))
+            return list(map(level.beneath, results))
+
+        return Call(trace(mapped, types)), tuple(found)
+
+    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+        split = _once(self._splits, tuple(wanted), partial(Split, self))
+        results = split.forward(*args)
+        count = len(split.depends)
+        return results[:count], split.depends, partial(split.pull, [*args, *results[count:]])
+
+
+class Split:
+    """A program cut in two for reverse mode.
+
+    The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the backward
+    half computes again from them and the arguments, where it fuses into kernels that run anyway.
+    """
+
+    def __init__(self, call: Call, wanted: Flags) -> None:
+        self.program, self.types, self.wanted = call.program, call.types, wanted
+        self._backwards: dict[tuple[Layout, Flags], tuple[Call, Layout]] = {}
+        stager, recorder = Stager("jit"), Recorder("grad")
+        args = [stager.input(type) for type in self.types]
+        results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
+        self.depends = _present(map(recorder.node_of, results))
+        forward = stager.finish(list(map(recorder.beneath, results)))
+
+        # Every trace of both halves starts with these same equations, so a residual is known by its position.
+        self.positions = [n for n, equation in enumerate(forward.equations) if _is_costly(equation.op)]
+        general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
+        used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
+        self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(args) :]]))
+        outputs = (*forward.outputs, *self._residuals(forward))
+        self.forward = Call(Program(forward.inputs, forward.equations, outputs)) if self.positions else call
+
+    def _residuals(self, program: Program) -> list[Var]:
+        return [program.equations[position].results[0] for position in self.positions]
+
+    def _backward(self, layout: Layout, with_masks: Flags) -> tuple[Program, Layout]:
+        """The program from the arguments, the residuals and the results' cotangents to those of the arguments."""
+        count, found = len(self.types), list[int]()
+
+        def both_halves(values: list[Value]) -> list[Value]:
+            recorder = Recorder("grad")
+            args = [recorder.track(x) if on else x for x, on in zip(values, self.wanted, strict=False)]
+            ends = map(recorder.node_of, self.program.replay(args))
+            seeds = [(end, g) for end, g in zip(ends, _unpack(layout, values[count:]), strict=True) if g is not None]
+            parts = pull_back(seeds, [node for node in map(recorder.node_of, args) if node is not None])
+            arrays, found[:] = _pack(_spread(self.wanted, parts), with_masks)
+            return arrays
+
+        outputs = zip(self.program.outputs, layout, strict=True)
+        seeds = [type for atom, n in outputs for type in (atom.type, ArrayType(atom.type.shape, bool_))[:n]]
+        joint = trace(both_halves, self.types + seeds)
+        inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
+        return Program(inputs, joint.equations, joint.outputs).pruned(with_checks=False), tuple(found)
+
+    def _derive(self, key: tuple[Layout, Flags]) -> tuple[Call, Layout]:
+        program, layout = self._backward(*key)
+        return Call(program), layout
+
+    def pull(
+        self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
+    ) -> list[Cotangent | None]:
+        arrays, layout = _pack(seeds, [True] * len(seeds))
+        call, found = _once(self._backwards, (layout, tuple(with_masks)), self._derive)
+        return _unpack(found, call(*saved, *arrays))
+
+
+def _is_costly(op: Op | MultiOp) -> bool:
+    return isinstance(op, Op) and not (op.makes_view or op.checks or isinstance(op, Elementwise | Broadcast))
+
+
+def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:
+    if key not in cache:
+        cache[key] = derive(key)
+    return cache[key]
+
+
+def _present(items: Iterable[object]) -> Flags:
+    return tuple([item is not None for item in items])
+
+
+def _spread(present: Flags, items: Iterable[T]) -> list[T | None]:
+    rest = iter(items)
+    return [next(rest) if flag else None for flag in present]
+
+
+def _pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:
+    groups: list[list[Value]] = []
+    for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
+        g = None if cotangent is None else resolve(cotangent, with_mask)
+        if isinstance(g, Masked):
+            groups.append([g.value, mask_of(g)] if with_mask else [g.value])
+        else:
+            groups.append([] if g is None else [g])
+    return [array for group in groups for array in group], tuple(map(len, groups))
+
+
+def _unpack(layout: Layout, arrays: Iterable[Value]) -> list[Cotangent | None]:
+    rest = iter(arrays)
+    return [Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]

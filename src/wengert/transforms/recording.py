@@ -1,0 +1,216 @@
+"""The forward half of reverse mode: a level that records each op as a node of a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from wengert.core.dtypes import DType
+from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind
+from wengert.core.shapes import Shape
+from wengert.core.values import Level, Tracer, Value
+from wengert.ops.cotangents import resolve
+from wengert.ops.elementwise import stop_gradient
+
+# Numbers the nodes of all graphs as they are made, so that every node comes after its parents.
+clock = itertools.count()
+
+UNSAVED = np.empty(0)  # stands among the saved values for one that no rule reads
+NOTHING: tuple[Value, ...] = ()
+Hook = Callable[[Value], Value | None]
+
+
+class Node:
+    """How a value came about. A source has no op. `saved` is None once a backward pass has freed it."""
+
+    __slots__ = ("dtype", "notes", "op", "parents", "saved", "shape", "time")
+
+    def __init__(
+        self,
+        op: Op | None,
+        parents: Sequence[Node | None],
+        saved: Sequence[Value] | None,
+        shape: Shape,
+        dtype: DType,
+    ) -> None:
+        self.op, self.parents, self.saved, self.shape, self.dtype = op, parents, saved, shape, dtype
+        self.time = next(clock)
+        self.notes: Notes | None = None
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else "source"
+
+    @property
+    def protects(self) -> bool:
+        """Whether a mask on this node's cotangent would be of use."""
+        return self.op is not None and self.op.protects
+
+    def noted(self) -> Notes:
+        self.notes = self.notes or Notes()
+        return self.notes
+
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+        """The cotangents of the `needed` parents. With `again`, their computation is itself recorded there."""
+        op, saved = self.op, self.saved
+        assert op is not None
+        assert saved is not None
+        if again is not None and saved:
+            saved = again.attach(saved, [*self.parents, self])
+        if isinstance(g, Deferred):
+            g = g.resolve(op.protects)
+        for index, parent in enumerate(self.parents):
+            if parent is not None and parent in needed:
+                if isinstance(g, Masked):
+                    yield parent, op.vjp_masked(index, g, saved, parent.shape)
+                else:
+                    yield parent, op.vjp(index, g, saved, parent.shape)
+
+    def free(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+class Notes:
+    """What few nodes have: hooks on their cotangent, and the holder of a `.grad` to which it is added."""
+
+    __slots__ = ("hooks", "owner")
+
+    def __init__(self) -> None:
+        self.hooks: dict[object, Hook] = {}
+        self.owner: Callable[[], object] | None = None
+
+
+def source(value: Value) -> Node:
+    return Node(None, (), NOTHING, value.shape, value.dtype)
+
+
+class Joint(Node):
+    """An operation with several results. Its cotangent is the bundle of theirs."""
+
+    __slots__ = ("count", "multi_op", "pullback")
+
+    def __init__(
+        self, op: MultiOp, parents: Sequence[Node | None], args: Sequence[Value], pullback: Pullback, count: int
+    ) -> None:
+        super().__init__(None, parents, args, (), np.dtype(bool))
+        self.multi_op, self.count = op, count
+        self.pullback: Pullback | None = pullback
+
+    @property
+    def name(self) -> str:
+        return self.multi_op.name
+
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+        assert isinstance(g, Bundle)
+        assert self.saved is not None
+        assert self.pullback is not None
+        pullback = self.pullback
+        if again is not None:  # the residuals have no history, so compute them anew
+            wanted = [parent is not None for parent in self.parents]
+            pullback = self.multi_op.linearize(again.attach(self.saved, self.parents), wanted)[2]
+        with_masks = [parent is not None and parent.protects for parent in self.parents]
+        parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
+        for parent, part in zip(self.parents, parts, strict=True):
+            if parent is not None and part is not None and parent in needed:
+                yield parent, part
+
+    def free(self) -> None:
+        self.saved = self.pullback = None
+
+
+class Outlet(Node):
+    """One result of a `Joint`."""
+
+    __slots__ = ("index", "joint")
+
+    def __init__(self, joint: Joint, index: int, value: Value) -> None:
+        super().__init__(None, (joint,), NOTHING, value.shape, value.dtype)
+        self.joint, self.index = joint, index
+
+    @property
+    def name(self) -> str:
+        return self.joint.name
+
+    @property
+    def protects(self) -> bool:
+        return True
+
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+        yield self.joint, Bundle({self.index: resolve(g, with_mask=True)})
+
+
+class Bundle(Deferred):
+    def __init__(self, parts: dict[int, Cotangent]) -> None:
+        self.parts = parts
+
+    def add(self, other: Cotangent) -> Deferred:
+        assert isinstance(other, Bundle)
+        self.parts.update(other.parts)
+        return self
+
+
+class Recorded(Tracer):
+    __slots__ = ("node", "value")
+
+    def __init__(self, level: Level, value: Value, node: Node) -> None:
+        self.level, self.value, self.node = level, value, node
+        self.shape, self.dtype = node.shape, node.dtype
+
+    def lower(self) -> Value:
+        return self.value
+
+
+class Recorder(Level):
+    def node_of(self, value: Value) -> Node | None:
+        return value.node if type(value) is Recorded and value.level is self else None
+
+    def beneath(self, value: Value) -> Value:
+        return value.value if type(value) is Recorded and value.level is self else value
+
+    def attach(self, values: Sequence[Value], nodes: Sequence[Node | None]) -> list[Value]:
+        pairs = zip(values, nodes, strict=True)
+        return [x if node is None or x is UNSAVED else Recorded(self, x, node) for x, node in pairs]
+
+    def track(self, value: Value) -> Recorded:
+        """`value` as a new source."""
+        return Recorded(self, value, source(value))
+
+    def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        values = list(args)
+        kept: tuple[int, ...] = ()
+        parents: list[Node | None] = [None] * len(args)
+        for index, arg in enumerate(args):
+            if type(arg) is Recorded and arg.level is self:
+                values[index] = arg.value
+                if (reads := op.reads(index)) is not None:
+                    parents[index] = arg.node
+                    kept += reads
+        result = bind(op, values)
+        if not any(parents):
+            return result
+        saved: Sequence[Value] = NOTHING
+        if kept:
+            values.append(result)
+            saved = slots = [UNSAVED] * len(values)
+            for position in kept:
+                slots[position] = values[position]
+        return Recorded(self, result, Node(op, tuple(parents), tuple(saved), result.shape, result.dtype))
+
+    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        values, parents = [self.beneath(arg) for arg in args], [self.node_of(arg) for arg in args]
+        results, depends, pullback = op.linearize(values, [parent is not None for parent in parents])
+        joint = Joint(op, parents, values, pullback, len(results))
+        return self.attach(results, [Outlet(joint, i, x) if depends[i] else None for i, x in enumerate(results)])
+
+
+def detached(value: Value) -> Value:
+    """`value` as a constant to every derivative."""
+    while type(value) is Recorded:
+        value = value.value
+    return stop_gradient(value) if isinstance(value, Tracer) and value.dtype.kind == "f" else value

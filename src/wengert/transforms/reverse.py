@@ -1,0 +1,92 @@
+"""The backward half of reverse mode: the one engine behind `.backward()`, tapes and `grad`."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
+
+import numpy as np
+
+from wengert.core.op import Cotangent
+from wengert.ops.cotangents import accumulate, dense
+from wengert.transforms.recording import Node, Recorder
+
+Filter = Callable[[Node], bool]
+
+
+def ancestry(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
+    """The `ends` and all that they were computed from, oldest first. Only nodes that `follows` accepts are passed."""
+    seen = set(ends)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        if follows is None or follows(node):
+            for parent in node.parents:
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    stack.append(parent)
+    return sorted(seen, key=attrgetter("time"))
+
+
+class Pass:
+    """A backward pass from some nodes to the `targets` among their ancestors. It visits only what lies between."""
+
+    def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: Filter | None = None) -> None:
+        self.targets = targets
+        self.needed: set[Node] = set()
+        self.passed: set[Node] = set()
+        self.order: list[Node] = []
+        for node in nodes:
+            if not self.needed.isdisjoint(node.parents) and (follows is None or follows(node)):
+                if node.saved is None:
+                    raise RuntimeError(
+                        f"the values that the derivative of {node.name} needs were freed by an earlier backward pass; "
+                        "give that pass retain_graph=True (a tape: persistent=True), or compute the result again"
+                    )
+                self.passed.add(node)
+            elif node not in targets:
+                continue
+            self.needed.add(node)
+            self.order.append(node)
+
+    def run(
+        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
+    ) -> dict[Node, Cotangent]:
+        """The cotangent of each target that the seeds reach.
+
+        Nodes that `frees` accepts give up their saved values. With `again`, the pass is recorded there.
+        """
+        pending: dict[Node, Cotangent] = {}
+        found: dict[Node, Cotangent] = {}
+        needed, passed, targets = self.needed, self.passed, self.targets
+        for node, seed in seeds:
+            pending[node] = accumulate(pending[node], seed) if node in pending else seed
+        with np.errstate(all="ignore"):
+            for node in reversed(self.order):
+                g = pending.pop(node, None)
+                if g is None:
+                    continue
+                if node.notes is not None:
+                    for hook in list(node.notes.hooks.values()):
+                        changed = hook(dense(g))
+                        g = g if changed is None else changed
+                if node in targets:
+                    found[node] = dense(g) if node in passed else g
+                if node in passed:
+                    for parent, part in node.pull(g, needed, again):
+                        earlier = pending.get(parent)
+                        pending[parent] = part if earlier is None else accumulate(earlier, part)
+                    if frees is not None and frees(node):
+                        node.free()
+        return found
+
+
+def pull_back(
+    seeds: Sequence[tuple[Node | None, Cotangent]], sources: Sequence[Node], frees: Filter | None = None
+) -> list[Cotangent | None]:
+    """The cotangents of `sources`, None for one that no seed depends on."""
+    live = [(node, seed) for node, seed in seeds if node is not None]
+    found = Pass(ancestry(node for node, _ in live), set(sources)).run(live, frees)
+    return [found.get(node) for node in sources]
+
+
+def always(node: Node) -> bool:
+    return True
