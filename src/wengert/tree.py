@@ -7,14 +7,14 @@ part of the structure, not a leaf.
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from wengert.core.tree import Structure, flatten, flatten_like, register, subtrees, unflatten
+from wengert.core.tree import Structure, Tree, flatten, flatten_like, register, subtrees, unflatten
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 
 T = TypeVar("T")
 
 
-def leaves(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[object]:
+def leaves(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[Tree]:
     """The leaves of `tree`, those of a dict in the order of its sorted keys.
 
     >>> wg.tree.leaves({"b": [1, None], "a": 2})

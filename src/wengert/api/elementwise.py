@@ -1,6 +1,7 @@
 """Functions on each element. Their arguments broadcast and are promoted to one dtype."""
 
 from wengert.core.dtypes import bool_
+from wengert.core.shapes import broadcast_shapes
 from wengert.ops import elementwise as ew
 from wengert.ops import pointwise
 from wengert.tensors.operands import ArrayLike, promoted, to_value
@@ -19,6 +20,7 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
     """`x`, held between the bounds that are given. At a bound, the derivative goes to the bound."""
     value, *bounds = promoted("clip", [x, *[bound for bound in (min, max) if bound is not None]])
+    broadcast_shapes("clip", value.shape, *[bound.shape for bound in bounds])
     for beyond, bound in zip([ew.less_equal] * (min is not None) + [ew.greater_equal], bounds, strict=False):
         value = pointwise.where(beyond(value, bound) | ew.isnan(bound), bound, value)
     return wrap(value if bounds else ew.positive(value))

@@ -5,6 +5,7 @@ from functools import partial
 
 from wengert.api.calling import Leaves, differentiating, finish, split_aux, wraps
 from wengert.core import tree
+from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.linear import zeros_like
 from wengert.tensors.boundary import entered
@@ -14,7 +15,7 @@ from wengert.transforms.forward import Forward
 
 def jvp(
     f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
-) -> tuple[object, ...]:
+) -> tuple[Tree, ...]:
     """The result of `f(*primals)`, and its derivative in the direction `tangents`.
 
     With `has_aux`, `f` returns a pair whose second part is returned third.

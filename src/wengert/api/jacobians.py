@@ -13,6 +13,7 @@ from wengert.api.reverse import Linearized
 from wengert.api.vmap import map_over
 from wengert.core import tree
 from wengert.core.shapes import Shape
+from wengert.core.tree import Tree
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 from wengert.tensors.frames import here
@@ -44,7 +45,7 @@ def _by_argnums(argnums: ArgNums, per_argument: object) -> object:
     return per_argument if isinstance(argnums, Sequence) else per_argument[0]
 
 
-def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """The function that computes the Jacobian of `f` in forward mode, which suits few inputs and many outputs.
 
     It has the structure of the result, with that of the argument at each leaf. Each block has the shape of the output
@@ -84,7 +85,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     return jacobian
 
 
-def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """Like `jacfwd`, but in reverse mode, which suits many inputs and few outputs."""
 
     @wraps(f, "jacrev")
@@ -102,7 +103,7 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     return jacobian
 
 
-def hessian(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+def hessian(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """The function that computes the Hessian of `f`: `jacfwd` of `jacrev`."""
     wraps(f, "hessian")
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

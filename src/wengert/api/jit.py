@@ -25,8 +25,8 @@ T = TypeVar("T")
 def jit(f: Callable[P, T], static_argnums: ArgNums = ()) -> Callable[P, T]:
     """`f`, traced once for each signature and compiled to native code.
 
-    Tensors, NumPy arrays and Python numbers among the arguments are inputs, and so are the tensors that `f` closes over.
-    The signature is their shapes and dtypes, and the values of all other arguments and of those in `static_argnums`.
+    Tensors, NumPy arrays and Python numbers among the arguments are inputs, and so are the tensors that `f` closes
+    over. The signature is their shapes and dtypes, and the values of all other arguments and those in `static_argnums`.
 
     >>> f = wg.jit(lambda x: (x * x).sum())
     >>> f(wg.arange(4.0))
@@ -44,7 +44,11 @@ def jit(f: Callable[P, T], static_argnums: ArgNums = ()) -> Callable[P, T]:
         if frame.mode.staging:
             return _inline(f, args, kwargs, static)
         leaves: list[object] = []
-        key = [frame.mode, tree.fingerprint(args, leaves), tree.fingerprint(kwargs, leaves) if kwargs else None]
+        key: list[object] = [
+            frame.mode,
+            tree.fingerprint(args, leaves),
+            tree.fingerprint(kwargs, leaves) if kwargs else None,
+        ]
         if static:
             key.append(tree.exact(tuple(static.items())))
         cells, values, borrowed = _inputs(frame, leaves, key)
@@ -86,7 +90,7 @@ def _inline(
     return f(*[static.get(n, arg) for n, arg in enumerate(args)], **kwargs)
 
 
-def _inputs(frame: Frame, leaves: list[object], key: list[Hashable]) -> tuple[list[Cell], list[Value], list[int]]:
+def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> tuple[list[Cell], list[Value], list[int]]:
     """The traced leaves as cells and values, and which of those are the user's arrays. Adds every leaf to `key`."""
     cells: list[Cell] = []
     values, borrowed = [], []
@@ -136,9 +140,9 @@ def make_program(f: Callable[..., object], static_argnums: ArgNums = ()) -> Call
 
     >>> wg.make_program(wg.grad(lambda x: wg.sin(x).sum()))(wg.ones(3))
     program(a: f32[3]):
-      b: f32[3] = broadcast(1.0)
-      c: f32[3] = cos(a)
-      d: f32[3] = multiply(b, c)
+      b: f32[3] = cos(a)
+      c: f32[3] = broadcast(1.0)
+      d: f32[3] = multiply(c, b)
       return d
     """
     fixed = as_ints(static_argnums, "make_program", "static_argnums")

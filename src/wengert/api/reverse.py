@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
 from wengert.core import tree
+from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import filled
@@ -94,7 +95,7 @@ def _value_and_grad(
     return run
 
 
-def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., object]:
+def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """The function that computes the gradient of `f`, which returns a float scalar.
 
     Args:
@@ -117,7 +118,7 @@ def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) 
 
 def value_and_grad(
     f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
-) -> Callable[..., tuple[object, object]]:
+) -> Callable[..., tuple[Tree, Tree]]:
     """Like `grad`, but the new function returns `(value, gradient)`, or with `has_aux` `((value, aux), gradient)`."""
     run = _value_and_grad("value_and_grad", f, argnums, has_aux)
 
@@ -131,7 +132,7 @@ def value_and_grad(
 
 def vjp(
     f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
-) -> tuple[object, ...]:
+) -> tuple[Tree, ...]:
     """Run `f`, and return its result and a function from a cotangent of that to a tuple with those of the arguments.
 
     `argnums` chooses the arguments, by default all. With `has_aux`, `f` returns a pair whose second part is returned
@@ -147,9 +148,7 @@ def vjp(
     return (linear.result, linear.pull_tree, linear.aux) if has_aux else (linear.result, linear.pull_tree)
 
 
-def gradients(
-    y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False
-) -> object:
+def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
     """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
 
     Args:
@@ -169,7 +168,7 @@ def gradients(
 def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
     """A tensor with the values of `x` by which one can differentiate. `x` itself is not changed.
 
-    That is `x` if it requires grad already, or if a `tape` is given, which then watches it; otherwise a new leaf.
+    That is `x` if it is tracked already, or if a `tape` is given, which then watches it; otherwise a new leaf.
     """
     if not is_array_like(x):
         raise ValueError(f"watch: expected a tensor, an array or a number, not {type(x).__name__}")
@@ -178,7 +177,7 @@ def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
     tensor = as_tensor(x, "watch")
     if tape is not None:
         tape.watch(tensor)
-    if tape is not None or tensor.requires_grad:
-        return tensor
     frame = here.frame
-    return tensor._like(frame.recorder.beneath(frame.read(tensor)), frame.home).requires_grad_()
+    if frame.node_of(tensor) is not None or tape is not None:
+        return tensor
+    return tensor._like(frame.read(tensor), frame.home).requires_grad_()

@@ -1,4 +1,4 @@
-"""Functions that rearrange, join and convert tensors. A view is live: it sees its base's writes, and its own reach it."""
+"""Functions that rearrange, join and convert tensors. A view is live: writes to it or its base show in both."""
 
 from collections.abc import Sequence
 

@@ -183,12 +183,13 @@ class Trace:
     def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
         """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
         if self.changes:
-            boundary.check(frame, cells, self.changes, self.caller)
+            boundary.check(frame, cells, self.changes, self.caller, merged=True)
         mode, inputs = frame.mode, values + self.closure
         traced = highest_level(inputs) is not None
         if traced and not (mode.recording and (self.has_history or self.closure or mode.taping or mode.differentiator)):
             inputs = [detached(value) for value in inputs]
             traced = highest_level(inputs) is not None
+        results: Sequence[Value]
         if traced:
             for position in borrowed:  # history may keep them
                 inputs[position] = np.array(inputs[position])

@@ -85,9 +85,10 @@ def _tidied(nest: Nest) -> Nest:
     for axis, extent in enumerate(nest.shape):
         if extent == 1:
             continue
-        if loops and ((outer := loops[-1][0]) in nest.reduced) == (axis in nest.reduced):
-            if all(access.strides[outer] == access.strides[axis] * extent for access in accesses):
-                extent *= loops.pop()[1]
+        outer = loops[-1][0] if loops else axis
+        follows_on = all(access.strides[outer] == access.strides[axis] * extent for access in accesses)
+        if loops and follows_on and (outer in nest.reduced) == (axis in nest.reduced):
+            extent *= loops.pop()[1]
         loops.append((axis, extent))
 
     def jumps(loop: tuple[int, int]) -> int:

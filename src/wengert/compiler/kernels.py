@@ -14,13 +14,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
-from wengert.core.scalar import Expr, rewrite, walk
+from wengert.core.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.ops.gathering import Check
 
 # Opcodes that take about one instruction. The others divide, or are functions of the math library.
-LIGHT = frozenset(
-    ["add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "less", "less_equal", "equal", "not_equal", "where", "cast", "bitcast", "fma", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "position", "load"]
+LIGHT = COMPARISONS.union(
+    ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "bitcast", "fma"),
+    ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"),
+    ("position", "load"),
 )
 
 
@@ -39,7 +41,7 @@ NOWHERE = Buffer(int64, 0)  # the buffer of a `position`
 
 
 class Access(NamedTuple):
-    """The element of `buffer` at `offset` plus each loop's counter times its stride. A loop of one step has stride 0."""
+    """The element of `buffer` at `offset` plus each loop's counter times its stride. A single step has stride 0."""
 
     buffer: Buffer
     offset: int

@@ -97,7 +97,9 @@ class Lowering:
             shape, dtype = atom.type
             if not shape:
                 return Lazy(literal(atom.value, dtype), ())
-            self.values[atom] = _view(Buffer(dtype, atom.type.size, np.require(atom.value, requirements="CA")), shape)
+            self.values[atom] = _view(
+                Buffer(dtype, atom.type.size, np.require(atom.value, requirements=("C", "A"))), shape
+            )
         return self.values[atom]
 
     def lower(self, equation: Equation) -> Lazy:

@@ -141,7 +141,10 @@ def highest_level(args: Sequence[Value]) -> Level | None:
 
 def bind(op: Op, args: Sequence[Value]) -> Value:
     """Hand `op` to the highest level among its arguments, or evaluate it if there is none."""
-    level = highest_level(args)
+    level = None
+    for arg in args:  # `highest_level`, without the cost of a call
+        if isinstance(arg, Tracer) and (level is None or arg.level.rank > level.rank):
+            level = arg.level
     if level is not None:
         return bind(op, [settle(arg) for arg in args]) if level.closed else level.apply(op, args)
     evaluate: Callable[..., np.ndarray] = op.evaluate

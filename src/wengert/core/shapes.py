@@ -12,6 +12,8 @@ Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
 def as_int(number: object, caller: str, argument: str) -> int:
+    if type(number) is int:
+        return number
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     return operator.index(number)
@@ -20,7 +22,7 @@ def as_int(number: object, caller: str, argument: str) -> int:
 def as_ints(numbers: object, caller: str, argument: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     if isinstance(numbers, tuple | list | range) or (isinstance(numbers, np.ndarray) and numbers.ndim):
-        return tuple([n if type(n) is int else as_int(n, caller, f"each entry of {argument}") for n in numbers])
+        return tuple([as_int(n, caller, argument) for n in numbers])
     return (as_int(numbers, caller, argument),)
 
 

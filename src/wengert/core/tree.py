@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cache
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
+
+# What a public function returns where the structure follows from its arguments in a way that types cannot express.
+Tree: TypeAlias = Any
 
 T = TypeVar("T")
 Meta = TypeVar("Meta", bound=Hashable)
@@ -89,7 +91,7 @@ LEAF = Structure()
 
 def _add(cls: type[T], kind: Kind[T, Meta]) -> None:
     _registered[cls] = cast("_AnyKind", kind)
-    _kind_of.cache_clear()
+    _kinds.clear()
 
 
 def register(
@@ -126,7 +128,6 @@ def _dataclass_kind(cls: type) -> _AnyKind:
     return cast("_AnyKind", Kind(cls.__name__, split, join, lambda _: _attribute_labels(traced)))
 
 
-@cache
 def _kind_of(cls: type) -> _AnyKind | None:
     if cls in _registered:
         return _registered[cls]
@@ -138,7 +139,17 @@ def _kind_of(cls: type) -> _AnyKind | None:
     return _dataclass_kind(cls) if dataclasses.is_dataclass(cls) else None
 
 
-def _sorted(keys: Iterable[Hashable]) -> list[Hashable]:
+class _Kinds(dict[type, _AnyKind | None]):
+    """The kind of each class met so far. None is a leaf."""
+
+    def __missing__(self, cls: type) -> _AnyKind | None:
+        return self.setdefault(cls, _kind_of(cls))
+
+
+_kinds = _Kinds()
+
+
+def _sorted(keys: Iterable[Hashable]) -> Sequence[Hashable]:
     """Keys in an order that does not depend on the dict's, so that leaves of equal dicts pair up."""
     try:
         return sorted(cast("Iterable[str]", keys))
@@ -167,12 +178,13 @@ def _add_mapping(cls: type[dict[Hashable, object]]) -> None:
 _add(list, Kind("list", lambda x: (x, None), lambda _, children: children))
 _add(tuple, Kind("tuple", lambda x: (x, None), lambda _, children: tuple(children)))
 _add(type(None), Kind("None", lambda _: ((), None), lambda *_: None))
-for _cls in (dict, OrderedDict, defaultdict):
-    _add_mapping(_cls)
+_add_mapping(dict)
+_add_mapping(OrderedDict)
+_add_mapping(defaultdict)
 
 
 def _gather(tree: object, leaves: list[object], is_leaf: Callable[[object], bool] | None) -> Structure:
-    kind = _kind_of(type(tree))
+    kind = _kinds[type(tree)]
     if kind is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return LEAF
@@ -180,7 +192,7 @@ def _gather(tree: object, leaves: list[object], is_leaf: Callable[[object], bool
     return Structure(kind, meta, tuple([_gather(child, leaves, is_leaf) for child in children]))
 
 
-def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[object], Structure]:
+def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Tree], Structure]:
     """The leaves of `tree`, those of a dict in the order of its sorted keys, and its structure."""
     leaves: list[object] = []
     return leaves, _gather(tree, leaves, is_leaf)
@@ -188,14 +200,14 @@ def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tu
 
 def fingerprint(tree: object, leaves: list[object]) -> Hashable:
     """Append the leaves to `leaves`, and return a cache key for all else, down to the order of a dict."""
-    kind = _kind_of(type(tree))
+    kind = _kinds[type(tree)]
     if kind is None:
         leaves.append(tree)
         return None
     children, meta = kind.split(tree)
     key = [kind, meta if meta is None else exact(meta)]
     for child in children:
-        if _kind_of(type(child)) is None:  # most are leaves, and this saves a call for each
+        if _kinds[type(child)] is None:  # most are leaves, and this saves a call for each
             leaves.append(child)
             key.append(None)
         else:
@@ -208,7 +220,7 @@ def build(structure: Structure, leaves: Iterator[object]) -> object:
     return next(leaves) if kind is None else kind.join(meta, [build(child, leaves) for child in children])
 
 
-def unflatten(structure: Structure, leaves: Iterable[object]) -> object:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     """The tree of `structure` with these leaves."""
     if not isinstance(structure, Structure):
         raise TypeError(f"tree.unflatten: the first argument must come from tree.flatten, not be {structure!r}")
@@ -226,7 +238,7 @@ def subtrees(structure: Structure, tree: object, complaint: str, path: str = "")
     """The parts of `tree` that stand where `structure` has its leaves. `complaint` opens the error if they differ."""
     if structure.kind is None:
         return [tree]
-    kind = _kind_of(type(tree))
+    kind = _kinds[type(tree)]
     if kind is structure.kind:
         parts, meta = kind.split(tree)
         children = list(parts)

@@ -53,7 +53,7 @@ class Level:
         raise NotImplementedError
 
 
-class Tracer(Arithmetic["Value | Scalar", "Value"]):
+class Tracer(Arithmetic["Value | float", "Value"]):
     __slots__ = ("dtype", "level", "shape")
     level: Level
     shape: Shape

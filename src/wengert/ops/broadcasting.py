@@ -74,8 +74,8 @@ class Sum(Reduction, Linear):
         # NumPy sums pairwise only along contiguous memory. Elsewhere a float32 total would stop growing.
         naive = x.size > _FEW and x.dtype == float32 and self.count(x.shape) > _FEW
         if naive and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes)):
-            return np.asarray(np.add.reduce(x, self.axes, float64, keepdims=self.keepdims), float32)
-        total: np.ndarray = np.add.reduce(x, self.axes, x.dtype, keepdims=self.keepdims)
+            return np.asarray(x.sum(self.axes, float64, keepdims=self.keepdims), float32)
+        total: np.ndarray = x.sum(self.axes, x.dtype, keepdims=self.keepdims)
         return total
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:

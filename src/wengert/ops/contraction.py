@@ -22,7 +22,9 @@ class Matmul(Op):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         # BLAS takes no repeated rows or columns, and NumPy's own loop is slow.
-        a, b = [np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args]
+        a, b = args
+        if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
+            a, b = (np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args)
         product: np.ndarray = a @ b
         return product
 

@@ -173,6 +173,7 @@ def _pow_by_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
 
 
 pow = Elementwise("pow", np.power, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
+pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")  # a signed exponent is checked first
 
 # Exponentials and logarithms
 
@@ -199,12 +200,12 @@ sigmoid = Elementwise("sigmoid", _sigmoid, lambda g, out: g * (out * (1 - out)),
 
 # Trigonometric and hyperbolic functions
 
-sin = Elementwise("sin", np.sin, lambda g, x: g * cos(x))
-cos = Elementwise("cos", np.cos, lambda g, x: -g * sin(x))
+sin: Elementwise = Elementwise("sin", np.sin, lambda g, x: g * cos(x))
+cos: Elementwise = Elementwise("cos", np.cos, lambda g, x: -g * sin(x))
 tan = Elementwise("tan", np.tan, lambda g, out: g * (1 + out * out))
 asin = Elementwise("asin", np.arcsin, lambda g, x: g / sqrt((1 - x) * (1 + x)))
 acos = Elementwise("acos", np.arccos, lambda g, x: -g / sqrt((1 - x) * (1 + x)))
 atan = Elementwise("atan", np.arctan, lambda g, x: g / (1 + x * x))
-sinh = Elementwise("sinh", np.sinh, lambda g, x: g * cosh(x))
-cosh = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
+sinh: Elementwise = Elementwise("sinh", np.sinh, lambda g, x: g * cosh(x))
+cosh: Elementwise = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))

@@ -66,7 +66,8 @@ class Gather(Op):
     protects = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        return args[0][args[1:]]
+        picked: np.ndarray = args[0][args[1:]]
+        return picked
 
     def infer(self, *args: ArrayType) -> ArrayType:
         x, *indices = args

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from wengert.core import dtypes, scalar
-from wengert.core.dtypes import DType, Scalar, bool_, constant
+from wengert.core.dtypes import DType, Scalar, bool_, constant, float64
 from wengert.core.op import RESULT, Cotangent, Masked, Op, bind
 from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
@@ -47,8 +47,13 @@ class Elementwise(Op):
     ) -> None:
         self._name, self.function, self.partials, self.takes, self.gives = name, function, partials, takes, gives
         self.expression = expression or partial(scalar.call, name)
-        self.dtypes = frozenset(dtype for dtype in dtypes.ALL if dtype.kind in takes)
+        self.dtypes = frozenset(dtype for dtype in dtypes.ALL if dtype.kind in takes)  # those that need no preparing
         self._reads = {index: _values_named_by(rule) for index, rule in enumerate(partials) if rule}
+        # What history keeps, by the bit set of arguments that have any. Only for an op that is differentiable in all.
+        self.saves = [
+            frozenset(position for index, read in self._reads.items() if bits >> index & 1 for position in read)
+            for bits in range(1 << len(self._reads))
+        ]
         ELEMENTWISE.setdefault(name, self)
 
     @property
@@ -70,7 +75,8 @@ class Elementwise(Op):
     def times_partial(self, index: int, g: Value, values: Sequence[Value]) -> Value:
         rule = self.partials[index]
         assert rule is not None
-        return rule(g, *[values[position] for position in self._reads[index]])
+        reads = self._reads[index]
+        return rule(g, values[reads[0]]) if len(reads) == 1 else rule(g, *map(values.__getitem__, reads))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         first, *rest = [self.times_partial(i, t, [*args, result]) for i, t in enumerate(tangents) if t is not None]
@@ -97,9 +103,8 @@ def _values_named_by(rule: Callable[..., Value]) -> tuple[int, ...]:
 
 
 def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
-    # NumPy's float64 scalar is a Python float too, so go by the attribute.
-    dtype = getattr(args[0], "dtype", None) or getattr(args[-1], "dtype")  # noqa: B009
-    return [constant(x, dtype) if isinstance(x, int | float) and not hasattr(x, "dtype") else x for x in args]
+    dtype = getattr(args[0], "dtype", None) or getattr(args[-1], "dtype", float64)
+    return [constant(x, dtype) if isinstance(x, int | float) else x for x in args]
 
 
 def _unbroadcast_masked(g: Masked, shape: Shape) -> Masked:

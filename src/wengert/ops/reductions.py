@@ -83,12 +83,13 @@ class ArgMin(ArgExtremum):
 
 
 def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
-    return tuple(sorted(as_axes(axis, x.ndim, caller)))
+    return tuple(range(x.ndim) if axis is None else sorted(as_axes(axis, x.ndim, caller)))
 
 
 def _widened(x: Value, dtype: DType | None) -> Value:
     """Small integers would overflow in a sum or a product."""
-    return cast(x, dtype or {"f": x.dtype, "u": uint64}.get(x.dtype.kind, int64))
+    kind = x.dtype.kind
+    return x if dtype is None and kind == "f" else cast(x, dtype or (uint64 if kind == "u" else int64))
 
 
 def _refuse_empty(op: Reduction, x: Value) -> None:

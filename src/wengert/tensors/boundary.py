@@ -73,12 +73,15 @@ def carries_value(change: Change) -> bool:
     return change.action in (*_WRITES, Action.SET_GRAD)
 
 
-def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], transform: str) -> None:
-    """Raise before anything changes, if the changes cannot all be made or were not seen by every reader."""
+def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], transform: str, merged: bool = False) -> None:
+    """Raise before anything changes, if the changes cannot all be made or were not seen by every reader.
+
+    `merged` says that a cell which came several times had one twin.
+    """
     written = [(cells[position], action) for position, action in found if action in _WRITES]
     if not written:
         return
-    sharers = Counter(id(root_of(cell)) for cell in cells)
+    sharers = Counter(id(root_of(cell)) for cell in ({id(cell): cell for cell in cells}.values() if merged else cells))
     for cell, action in written:
         if sharers[id(root_of(cell))] > 1:
             raise RuntimeError(

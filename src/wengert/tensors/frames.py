@@ -62,7 +62,7 @@ class Frame:
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
         self.parent, self.level = parent, level
         # Its recorder opens after the level and so ranks above it: under vmap, a tape sees single examples.
-        self.home = TOP if parent is None else Home(parent.home, Recorder("history"))
+        self.home: Home = TOP if parent is None else Home(parent.home, Recorder("history"))
         self.recorder = self.home.recorder
         self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self.open_tapes: dict[Tape, dict[int, Watch]] = {}  # each with what it watches, by the id of the cell
@@ -91,6 +91,8 @@ class Frame:
     # Reading
 
     def read(self, cell: Cell) -> Value:
+        if cell._home is self.direct:
+            return cell._value
         value = self.peek(cell)
         return value if self.mode.recording else detached(value)
 

@@ -14,7 +14,7 @@ from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, as_tensor, wrap
 
 
 class Number(Tensor):
-    """A tensor that acts as the number would: it keeps 64 bits, takes the dtype of the array it meets, and is immutable."""
+    """A tensor that acts as the number would: it keeps 64 bits, adapts to the array it meets, and is immutable."""
 
     __slots__ = ("_weak",)
     _weak: DType
@@ -42,16 +42,15 @@ class Number(Tensor):
     def _unary(self, op: Elementwise) -> Tensor:
         return _exactly(op, self)
 
-    @staticmethod
-    def _binary(op: Elementwise, a: object, b: object) -> Tensor:
+    def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         if operands.is_weak(a) and operands.is_weak(b):
             return _exactly(op, a, b)
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             return NOT_IMPLEMENTED  # `[x] * n` repeats a list
-        return Tensor._binary(op, a, b)
+        return super()._infix(op, a, b)
 
     def _in_place(self, op: Elementwise, other: object) -> Tensor:
-        return self._binary(op, self, other)
+        return self._infix(op, self, other)
 
 
 def _exactly(op: Elementwise, *numbers: object) -> Number:

@@ -37,7 +37,8 @@ def is_weak(x: object) -> bool:
 def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
     """`x` as a value of `dtype`, by default its natural one. NumPy data is copied."""
     if isinstance(x, Cell):
-        return cast(here.frame.read(x), dtype or x._weak or x._value.dtype)
+        value, dtype = here.frame.read(x), dtype or x._weak
+        return value if dtype is None else cast(value, dtype)
     if isinstance(x, bool | int | float) and type(x) in OF_SCALAR:
         dtype = dtype or promote_weak(None, OF_SCALAR[type(x)], here.frame.mode.default_float)
         return _from_python(x, dtype, caller)
@@ -137,6 +138,9 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
 
 
 def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
+    cells = [x for x in operands if isinstance(x, Cell) and x._weak is None]
+    if len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1:
+        return list(map(here.frame.read, cells))
     dtype = result_dtype(caller, operands)
     return [to_value(x, caller, dtype) for x in operands]
 

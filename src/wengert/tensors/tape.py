@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from wengert.core import tree
+from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
@@ -110,7 +111,7 @@ class GradientTape:
             self._watches[id(cell)] = frame.watches.setdefault(id(cell), Watch(cell, source(cell._value)))
         frame.tapes_changed()
 
-    def gradient(self, target: object, sources: object, output_gradients: object = None) -> object:
+    def gradient(self, target: object, sources: object, output_gradients: object = None) -> Tree:
         """The gradient of `target` for each tensor in the tree `sources`, or None where the tape saw no connection.
 
         A target that is not a scalar, or is a tree, is summed, after being weighted by `output_gradients`.
@@ -123,7 +124,7 @@ class GradientTape:
         cells, structure = tensors_of(sources, "gradient", "sources")
         return gradient_tree(structure, cells, self._pull("gradient", targets, seeds, cells))
 
-    def jacobian(self, target: Tensor, sources: object) -> object:
+    def jacobian(self, target: Tensor, sources: object) -> Tree:
         """The derivative of each element of `target` by each of a source, with the shapes of the two side by side."""
         _one_tensor(target, "jacobian", "target")
         cells, structure = tensors_of(sources, "jacobian", "sources")
@@ -158,7 +159,7 @@ class GradientTape:
     def _source_node(self, frame: Frame, x: Tensor) -> Node | None:
         cell = frame.local(x)
         watch = self._watches.get(id(cell))
-        return frame.recorder.node_of(cell._value) or (watch and watch.node)
+        return frame.recorder.node_of(cell._value) or (watch.node if watch else None)
 
     def _pull(
         self, caller: str, targets: list[Tensor], seeds: list[Value], sources: list[Tensor]

@@ -7,8 +7,11 @@ from typing import Self, cast
 
 import numpy as np
 
-from wengert.core.dtypes import DType, DTypeLike, canonical
+from wengert.core import dtypes
+from wengert.core.dtypes import DType, DTypeLike, canonical, constant
+from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
+from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops import contraction, pointwise, reductions, shaping
 from wengert.ops import elementwise as ew
@@ -88,7 +91,7 @@ class Tensor(Cell):
         """The only element as a Python number, without history."""
         return reading.only_element(self, "item")
 
-    def tolist(self) -> object:
+    def tolist(self) -> Tree:
         """The values as nested lists of Python numbers."""
         return self.numpy().tolist()
 
@@ -335,157 +338,188 @@ class Tensor(Cell):
         return self._unary(ew.bitwise_invert)
 
     def __add__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.add, self, other)
+        return binary(ew.add, self, other, True)
 
     def __radd__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.add, other, self)
+        return binary(ew.add, other, self, True)
 
     def __iadd__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.add, other)
 
     def __sub__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.subtract, self, other)
+        return binary(ew.subtract, self, other, True)
 
     def __rsub__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.subtract, other, self)
+        return binary(ew.subtract, other, self, True)
 
     def __isub__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.subtract, other)
 
     def __mul__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.multiply, self, other)
+        return binary(ew.multiply, self, other, True)
 
     def __rmul__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.multiply, other, self)
+        return binary(ew.multiply, other, self, True)
 
     def __imul__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.multiply, other)
 
     def __truediv__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.divide, self, other)
+        return binary(ew.divide, self, other, True)
 
     def __rtruediv__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.divide, other, self)
+        return binary(ew.divide, other, self, True)
 
     def __itruediv__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.divide, other)
 
     def __floordiv__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.floor_divide, self, other)
+        return binary(ew.floor_divide, self, other, True)
 
     def __rfloordiv__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.floor_divide, other, self)
+        return binary(ew.floor_divide, other, self, True)
 
     def __ifloordiv__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.floor_divide, other)
 
     def __mod__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.remainder, self, other)
+        return binary(ew.remainder, self, other, True)
 
     def __rmod__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.remainder, other, self)
+        return binary(ew.remainder, other, self, True)
 
     def __imod__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.remainder, other)
 
     def __pow__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.pow, self, other)
+        return binary(ew.pow, self, other, True)
 
     def __rpow__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.pow, other, self)
+        return binary(ew.pow, other, self, True)
 
     def __ipow__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.pow, other)
 
     def __and__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_and, self, other)
+        return binary(ew.bitwise_and, self, other, True)
 
     def __rand__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_and, other, self)
+        return binary(ew.bitwise_and, other, self, True)
 
     def __iand__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_and, other)
 
     def __or__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_or, self, other)
+        return binary(ew.bitwise_or, self, other, True)
 
     def __ror__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_or, other, self)
+        return binary(ew.bitwise_or, other, self, True)
 
     def __ior__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_or, other)
 
     def __xor__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_xor, self, other)
+        return binary(ew.bitwise_xor, self, other, True)
 
     def __rxor__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_xor, other, self)
+        return binary(ew.bitwise_xor, other, self, True)
 
     def __ixor__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_xor, other)
 
     def __lshift__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_left_shift, self, other)
+        return binary(ew.bitwise_left_shift, self, other, True)
 
     def __rlshift__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_left_shift, other, self)
+        return binary(ew.bitwise_left_shift, other, self, True)
 
     def __ilshift__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_left_shift, other)
 
     def __rshift__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_right_shift, self, other)
+        return binary(ew.bitwise_right_shift, self, other, True)
 
     def __rrshift__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.bitwise_right_shift, other, self)
+        return binary(ew.bitwise_right_shift, other, self, True)
 
     def __irshift__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_right_shift, other)
 
     def __lt__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.less, self, other)
+        return binary(ew.less, self, other, True)
 
     def __le__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.less_equal, self, other)
+        return binary(ew.less_equal, self, other, True)
 
     def __gt__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.greater, self, other)
+        return binary(ew.greater, self, other, True)
 
     def __ge__(self, other: ArrayLike) -> Tensor:
-        return self._binary(ew.greater_equal, self, other)
+        return binary(ew.greater_equal, self, other, True)
 
     # Elementwise equality is not the bool that `object` promises, in any array library.
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return self._binary(ew.equal, self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
+        return binary(ew.equal, self, other, True) if operands.is_array_like(other) else NOT_IMPLEMENTED
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return self._binary(ew.not_equal, self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
+        return binary(ew.not_equal, self, other, True) if operands.is_array_like(other) else NOT_IMPLEMENTED
 
     def _unary(self, op: Elementwise) -> Tensor:
         return unary(op, self)
 
-    @staticmethod
-    def _binary(op: Elementwise, a: object, b: object) -> Tensor:
-        if type(a).__module__ != "builtins" and not operands.is_array_like(a):
+    def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
+        """An operator, of which this tensor is an operand. Another library's type gets its own turn."""
+        if any(type(x).__module__ != "builtins" and not operands.is_array_like(x) for x in (a, b)):
             return NOT_IMPLEMENTED
-        if type(b).__module__ != "builtins" and not operands.is_array_like(b):
-            return NOT_IMPLEMENTED
-        return binary(op, a, b)
+        return wrap(operands.apply(op, (a, b)))
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
+_CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in dtypes.ALL]])
+_allocate = object.__new__
 
 
 def wrap(value: Value) -> Tensor:
     return Tensor._new(value, here.frame.home)
 
 
-def unary(op: Elementwise, x: object) -> Tensor:
-    return wrap(operands.apply(op, (x,)))
+# Small eager programs spend their time in the next two functions. So these take the common case, operands that need
+# no promotion, in as few calls as they can, and leave all else to `operands.apply`.
 
 
-def binary(op: Elementwise, a: object, b: object) -> Tensor:
-    return wrap(operands.apply(op, (a, b)))
+def unary(op: Elementwise, a: object) -> Tensor:
+    frame = here.frame
+    if not (isinstance(a, Tensor) and a._weak is None and a._value.dtype in op.dtypes):
+        return wrap(operands.apply(op, (a,)))
+    x = a._value if a._home is frame.direct else frame.read(a)
+    result = _allocate(Tensor)
+    result._value = quiet().run(op.function, x) if type(x) in _CONCRETE else bind(op, (x,))
+    result._home, result._grad, result._views = frame.home, None, None
+    return result
+
+
+def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor:
+    frame, x, y = here.frame, None, None
+    if isinstance(a, Tensor) and a._weak is None:
+        x = a._value if a._home is frame.direct else frame.read(a)
+    if isinstance(b, Tensor) and b._weak is None:
+        y = b._value if b._home is frame.direct else frame.read(b)
+        if (type(a) is float or type(a) is int) and y.dtype.kind == "f":
+            x = constant(a, y.dtype)
+    elif x is not None and (type(b) is float or type(b) is int) and x.dtype.kind == "f":
+        y = constant(b, x.dtype)
+    if x is None or y is None or x.dtype is not y.dtype or x.dtype not in op.dtypes:
+        owner = a if isinstance(a, Tensor) else b
+        return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
+    result = _allocate(Tensor)
+    try:
+        result._value = (
+            quiet().run(op.function, x, y) if type(x) in _CONCRETE and type(y) in _CONCRETE else bind(op, (x, y))
+        )
+    except ValueError:
+        return wrap(operands.apply(op, (a, b)))  # which says what is wrong
+    result._home, result._grad, result._views = frame.home, None, None
+    return result
 
 
 def as_tensor(x: object, caller: str) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from wengert.core.op import MultiOp, Op
-from wengert.core.values import Level, Tracer, Value, escaped
+from wengert.core.values import Level, Tracer, Value, escaped, type_of
 from wengert.ops.collectives import PSum
 
 
@@ -40,6 +40,7 @@ class Batcher(Level):
         return x.batch if isinstance(x, Lane) and x.level is self else x
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        op.infer(*map(type_of, args))  # so that an error shows the shapes of one example
         values = [self.beneath(x) for x in args]
         if isinstance(op, PSum) and op.axis_name == self.axis_name:
             return Lane(self, op.across(*values))

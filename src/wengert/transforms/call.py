@@ -97,8 +97,8 @@ class Call(MultiOp):
 class Split:
     """A program cut in two for reverse mode.
 
-    The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the backward
-    half computes again from them and the arguments, where it fuses into kernels that run anyway.
+    The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the
+    backward half computes again from them and the arguments, where it fuses into kernels that run anyway.
     """
 
     def __init__(self, call: Call, wanted: Flags) -> None:

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from wengert.core.dtypes import DType
-from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind
+from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
 from wengert.core.values import Level, Tracer, Value
 from wengert.ops.cotangents import resolve
 from wengert.ops.elementwise import stop_gradient
+from wengert.ops.pointwise import Elementwise
 
 # Numbers the nodes of all graphs as they are made, so that every node comes after its parents.
 clock = itertools.count()
 
-UNSAVED = np.empty(0)  # stands among the saved values for one that no rule reads
+UNSAVED: Value = np.empty(0)  # stands among the saved values for one that no rule reads
 NOTHING: tuple[Value, ...] = ()
 Hook = Callable[[Value], Value | None]
 
@@ -35,7 +36,11 @@ class Node:
         shape: Shape,
         dtype: DType,
     ) -> None:
-        self.op, self.parents, self.saved, self.shape, self.dtype = op, parents, saved, shape, dtype
+        self.op = op
+        self.parents = parents
+        self.saved = saved
+        self.shape = shape
+        self.dtype = dtype
         self.time = next(clock)
         self.notes: Notes | None = None
 
@@ -159,8 +164,11 @@ class Recorded(Tracer):
     __slots__ = ("node", "value")
 
     def __init__(self, level: Level, value: Value, node: Node) -> None:
-        self.level, self.value, self.node = level, value, node
-        self.shape, self.dtype = node.shape, node.dtype
+        self.level = level
+        self.value = value
+        self.node = node
+        self.shape = node.shape
+        self.dtype = node.dtype
 
     def lower(self) -> Value:
         return self.value
@@ -182,6 +190,8 @@ class Recorder(Level):
         return Recorded(self, value, source(value))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        if type(op) is Elementwise and len(op.saves) == 1 << len(args):
+            return self._unary(op, args[0]) if len(args) == 1 else self._binary(op, args[0], args[1])
         values = list(args)
         kept: tuple[int, ...] = ()
         parents: list[Node | None] = [None] * len(args)
@@ -201,6 +211,27 @@ class Recorder(Level):
             for position in kept:
                 slots[position] = values[position]
         return Recorded(self, result, Node(op, tuple(parents), tuple(saved), result.shape, result.dtype))
+
+    # Most nodes are elementwise. These two do what `apply` does for them, in half the time.
+
+    def _unary(self, op: Elementwise, x: Value) -> Value:
+        assert type(x) is Recorded
+        value = x.value
+        result = bind(op, (value,)) if isinstance(value, Tracer) else quiet().run(op.function, value)
+        keeps = op.saves[1]
+        saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
+        return Recorded(self, result, Node(op, (x.node,), saved, x.shape, x.dtype))
+
+    def _binary(self, op: Elementwise, x: Value, y: Value) -> Value:
+        first = second = None
+        if type(x) is Recorded and x.level is self:
+            first, x = x.node, x.value
+        if type(y) is Recorded and y.level is self:
+            second, y = y.node, y.value
+        result, saved = bind(op, (x, y)), NOTHING
+        if keeps := op.saves[(first is not None) + 2 * (second is not None)]:
+            saved = (x if 0 in keeps else UNSAVED, y if 1 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED)
+        return Recorded(self, result, Node(op, (first, second), saved, result.shape, result.dtype))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         values, parents = [self.beneath(arg) for arg in args], [self.node_of(arg) for arg in args]

@@ -37,7 +37,7 @@ class Allocator:
 
     def empty(self, shape: Shape, dtype: DType, nbytes: int) -> np.ndarray:
         with self.lock:
-            blocks = self.blocks[nbytes] = self.blocks.pop(nbytes, None) or deque()
+            blocks = self.blocks[nbytes] = self.blocks.pop(nbytes) if nbytes in self.blocks else deque()
             for block in reversed(blocks):
                 if block.holders() == _FREE:
                     break

@@ -95,7 +95,7 @@ class Executable:
         made = [make() for make in self.makers]
         if status := self.launch(self.table, *given, *made):
             if status == UNFIT:
-                status = self.launch(self.table, *[np.require(x, requirements="CAE") for x in given], *made)
+                status = self.launch(self.table, *[np.require(x, requirements=("C", "A", "E")) for x in given], *made)
             if status:
                 self._fail(self.plan.steps[status - 1], made[-1])
         if self.has_workspace:

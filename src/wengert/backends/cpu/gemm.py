@@ -149,7 +149,7 @@ class Gemm:
         return lines
 
     def rows_of_a(self, a: Register, depth: Register, height: Register) -> list[Register]:
-        """Where to read six rows, and their two strides. Those of a transposed A lie far apart, and are packed first."""
+        """Where to read six rows, and their two strides. A transposed A has them far apart, and is packed first."""
         f, size, row, column = self.f, self.size, self.given["a_row"], self.given["a_column"]
         packs, packed = row.equals(size) & height.equals(ROWS), self.panels + DEPTH * _TILE_BYTES
         with f.when(packs), f.loop(0, depth) as k:

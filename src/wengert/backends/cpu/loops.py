@@ -141,7 +141,9 @@ class Loops:
             for store in self.stores:
                 if store.combine is None:
                     self.store(
-                        store.access, self.spread(values[store.value], lanes), store.shift and values[store.shift]
+                        store.access,
+                        self.spread(values[store.value], lanes),
+                        None if store.shift is None else values[store.shift],
                     )
             for (store, dtype), start, total in zip(folds, starts, totals, strict=True):
                 term = instructions.cast(f, self.spread(values[store.value], lanes), store.value.dtype, dtype)

@@ -1,0 +1,28 @@
+# Every target installs what it needs into a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-examples
+	@$(BIN)/python examples/digits.py
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	$(BIN)/python benchmarks/compare.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

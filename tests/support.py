@@ -1,0 +1,50 @@
+"""Assertions and oracles that the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import wengert as wg
+
+eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+
+
+def normal(*shape, seed=0, dtype=np.float64):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def close(actual, expected, tol=1e-6):
+    """The same shape and, within `tol`, the same values. NaN equals only NaN."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=tol, atol=tol)
+
+
+def same(actual, expected, tol=None):
+    """Two trees with the same dtypes and, up to the rounding of those, the same values."""
+    for a, b in zip(wg.tree.leaves(actual), wg.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert a.dtype == b.dtype
+        if a.dtype.kind == "f":
+            close(a, b, tol or 100 * np.finfo(a.dtype).eps)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
+
+
+def slope(f, x, step=1e-6):
+    """The gradient of a scalar function of a float64 array, by central differences."""
+    x = np.asarray(x)
+    basis = np.eye(x.size).reshape(x.size, *x.shape) * step
+    return np.reshape([(float(f(x + e)) - float(f(x - e))) / (2 * step) for e in basis], x.shape)
+
+
+def python(source, **env):
+    """What a program prints in a new interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env={**os.environ, **env})
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,164 @@
+"""Bad input gets the class of error that NumPy would use and a message in the user's terms, and harms nothing."""
+
+import math
+
+import numpy as np
+import pytest
+from support import close
+
+import wengert as wg
+from wengert.tensors.frames import here
+
+AxisError = np.exceptions.AxisError
+
+# Each takes a float32 tensor of shape (2, 3), and is also tried inside each transform.
+ON_A_TENSOR = [
+    (lambda x: x + wg.ones(4), ValueError, r"add.*\(2, 3\) and \(4,\).*broadcast"),
+    (lambda x: wg.where(x > 0, x, wg.ones(4)), ValueError, r"where.*\(2, 3\).*\(4,\)"),
+    (lambda x: wg.clip(x, wg.ones(4)), ValueError, r"clip.*\(2, 3\).*\(4,\)"),
+    (lambda x: x @ x, ValueError, r"matmul.*\(2, 3\) and \(2, 3\)"),
+    (lambda x: x @ 2, ValueError, r"matmul.*\(\).*\*"),
+    (lambda x: wg.dot(x, wg.ones(2)), ValueError, r"dot.*\(2, 3\) and \(2,\)"),
+    (lambda x: x[:, None] @ wg.ones((4, 3, 1)), ValueError, r"matmul.*\(2, 1, 3\) and \(4, 3, 1\)"),
+    (lambda x: x * "text", TypeError, "multiply.*str 'text'"),
+    (lambda x: wg.maximum(x, None), TypeError, "maximum.*None"),
+    (lambda x: x & x, TypeError, "bitwise_and.*float32.*astype"),
+    (lambda x: -(x > 0), TypeError, "negative.*bool"),
+    (lambda x: x.astype(wg.int8) + 300, OverflowError, "add.*300.*int8"),
+    (lambda x: x.astype(wg.int8) ** -1, ValueError, "pow.*negative power -1"),
+    (lambda x: x.astype("text"), TypeError, "astype.*'text'"),
+    (lambda x: x.sum(2), AxisError, "sum.*axis 2.*-2 to 1"),
+    (lambda x: x.mean((0, -2)), ValueError, "mean.*twice"),
+    (lambda x: x.max(1.0), TypeError, "max.*axis.*float"),
+    (lambda x: x[:0].max(0), ValueError, r"max.*\(0, 3\)"),
+    (lambda x: wg.nn.softmax(x, 5), AxisError, "softmax.*axis 5"),
+    (lambda x: x.reshape(4, -1), ValueError, r"reshape.*\(2, 3\).*\(4, -1\)"),
+    (lambda x: x.reshape(-1, -1), ValueError, "reshape"),
+    (lambda x: x.reshape(-2, -3), ValueError, "reshape"),
+    (lambda x: x.squeeze(0), ValueError, r"squeeze.*\(2, 3\)"),
+    (lambda x: wg.permute_dims(x, (0,)), ValueError, "permute_dims.*2 axes"),
+    (lambda x: wg.moveaxis(x, (0, 1), 0), ValueError, "moveaxis"),
+    (lambda x: wg.broadcast_to(x, (3,)), ValueError, r"broadcast_to.*\(2, 3\).*\(3,\)"),
+    (lambda x: wg.concat([x, x.T]), ValueError, r"concat.*\(2, 3\) and \(3, 2\)"),
+    (lambda x: wg.stack([x, x[0]]), ValueError, r"stack.*\(2, 3\) and \(3,\)"),
+    (lambda x: wg.concat(x), TypeError, "concat.*list"),
+    (lambda x: wg.asarray([x, x[0]]), ValueError, r"ragged.*\(2, 3\) and \(3,\)"),
+    (lambda x: x[2], IndexError, r"2 is out of range for axis 0 of shape \(2, 3\)"),
+    (lambda x: x[:, [0, -4]], IndexError, r"-4 is out of range for axis 1"),
+    (lambda x: x[0, 0, 0], IndexError, "too many"),
+    (lambda x: x[0.5], IndexError, "float"),
+    (lambda x: x["a"], IndexError, "str"),
+    (lambda x: x[x], IndexError, "float32"),
+    (lambda x: x[[0, 1], [0, 1, 2]], IndexError, r"\(2,\) and \(3,\)"),
+    (lambda x: x[[True]], IndexError, r"mask of shape \(1,\)"),
+    (lambda x: x.__setitem__(0, wg.ones(2)), ValueError, r"\(2,\).*\(3,\)"),
+    (lambda x: x[0].__iadd__(x), ValueError, r"in-place add.*\(2, 3\).*\(3,\)"),
+    (lambda x: x.astype(wg.int32).__imul__(0.5), TypeError, "float32.*int32"),
+    (lambda x: x.assign(wg.ones(3)), ValueError, r"assign.*\(3,\).*\(2, 3\)"),
+    (lambda x: bool(x), ValueError, r"\(2, 3\).*any"),
+    (lambda x: wg.nn.cross_entropy(x, wg.ones(2)), TypeError, "cross_entropy.*float32"),
+    (lambda x: wg.nn.cross_entropy(x, [0, 1, 2]), ValueError, r"cross_entropy.*\(2, 3\).*\(3,\)"),
+    (lambda x: wg.nn.cross_entropy(x, (x[:, 0] * 3).astype(wg.int64)), IndexError, "label 3.*3 classes"),
+    (lambda x: wg.nn.cross_entropy(x, [0, -1]), IndexError, "label -1"),
+]
+
+TRANSFORMS = {
+    "eager": lambda f: f,
+    "jit": wg.jit,
+    "grad": wg.grad,
+    "jvp": lambda f: lambda x: wg.jvp(f, (x,), (x,)),
+    "vmap": lambda f: lambda x: wg.vmap(f)(wg.stack([x] * 5)),
+}
+
+
+def leaf():
+    return wg.ones(3, requires_grad=True)
+
+
+def used_tape():
+    with wg.GradientTape() as tape:
+        pass
+    return tape
+
+
+OTHERS = [
+    (lambda: wg.tensor([[1, 2], [3]]), ValueError, r"tensor.*ragged.*\(2,\) and \(1,\)"),
+    (lambda: wg.tensor([1, [2]]), ValueError, "ragged"),
+    (lambda: wg.tensor("1.5"), TypeError, "tensor.*str"),
+    (lambda: wg.tensor([1, "2"], wg.float32), TypeError, "tensor.*str"),
+    (lambda: wg.tensor([None]), TypeError, "None"),
+    (lambda: wg.tensor(np.array(["a"])), TypeError, "tensor.*dtype"),
+    (lambda: wg.tensor(np.ma.masked_array([1.0], [True])), TypeError, "mask"),
+    (lambda: wg.tensor(2**70), OverflowError, "int64"),
+    (lambda: wg.tensor([1], requires_grad=True), TypeError, "int64"),
+    (lambda: wg.Tensor([1.0]), TypeError, r"wg\.tensor"),
+    (lambda: wg.zeros(-1), ValueError, r"zeros.*\(-1,\)"),
+    (lambda: wg.zeros(2, 3), TypeError, "zeros.*3 is not a dtype"),
+    (lambda: wg.ones((2.0,)), TypeError, "ones.*shape.*float"),
+    (lambda: wg.arange(0, 5, 0), ValueError, "arange.*step"),
+    (lambda: wg.arange(math.inf), ValueError, "arange.*stop"),
+    (lambda: wg.default_dtype(wg.int32).__enter__(), TypeError, "default_dtype.*int32"),
+    (lambda: wg.ones(1).backward(), RuntimeError, "requires_grad=True"),
+    (lambda: leaf().backward(), ValueError, r"\(3,\) is not a scalar"),
+    (lambda: leaf().backward(wg.ones(2)), ValueError, r"\(2,\).*\(3,\)"),
+    (lambda: setattr(leaf(), "grad", wg.ones(2)), ValueError, r"grad.*\(2,\).*\(3,\)"),
+    (lambda: (leaf() * 2).requires_grad_(False), RuntimeError, "detach"),
+    (lambda: wg.gradients(leaf().sum(), [wg.ones(1)]), RuntimeError, "input 0.*watch"),
+    (lambda: wg.GradientTape().gradient(leaf(), leaf()), RuntimeError, "recorded nothing"),
+    (lambda: used_tape().gradient(leaf(), [np.ones(3)]), TypeError, "sources.*ndarray"),
+    (lambda: used_tape().watch(wg.arange(2)), TypeError, "watch.*int64"),
+    (lambda: used_tape().batch_jacobian(leaf(), wg.ones(2)), ValueError, r"\(3,\).*\(2,\)"),
+    (lambda: wg.grad(3), TypeError, "grad.*function"),
+    (lambda: wg.grad(wg.sin)(1), TypeError, "argument 0.*int64.*1.0"),
+    (lambda: wg.grad(wg.sin, 1)(1.0), TypeError, "argnums is 1.*1 positional"),
+    (lambda: wg.grad(len)({"w": "text"}), TypeError, r"argument 0\['w'\].*str"),
+    (lambda: wg.grad(lambda x: (x, x))(1.0), TypeError, "has_aux"),
+    (lambda: wg.grad(lambda x: None)(1.0), TypeError, "scalar.*None"),
+    (lambda: wg.grad(wg.sin, has_aux=True)(1.0), TypeError, "pair"),
+    (lambda: wg.grad(lambda x: leaf().sum().backward())(1.0), RuntimeError, "backward.*inside grad"),
+    (lambda: wg.jvp(math.sin, (1.0,), (1.0,)), TypeError, "inside jvp.*item"),
+    (lambda: wg.grad(lambda x: np.asarray(x * leaf()))(1.0), TypeError, "inside grad"),
+    (lambda: wg.jvp(wg.sin, wg.ones(1), wg.ones(1)), TypeError, "tuples"),
+    (lambda: wg.jvp(wg.sin, (wg.ones(2),), (wg.ones(3),)), ValueError, r"primals\[0\].*\(2,\).*\(3,\)"),
+    (lambda: wg.jvp(len, ({"a": 1.0},), ({"b": 1.0},)), ValueError, r"at \[0\].*'a'.*'b'"),
+    (lambda: wg.vjp(wg.sin, wg.ones(2))[1](wg.ones(3)), ValueError, r"vjp.*\(3,\).*\(2,\)"),
+    (lambda: wg.vmap(wg.add)(wg.ones(2), wg.ones((3, 2))), ValueError, r"2 in argument \[0\].*3 in argument \[1\]"),
+    (lambda: wg.vmap(wg.add)(wg.ones(2), 1.0), ValueError, r"argument \[1\].*None"),
+    (lambda: wg.vmap(wg.add, (0,))(wg.ones(2), wg.ones(2)), ValueError, "in_axes"),
+    (lambda: wg.vmap(wg.sin, 1)(wg.ones(2)), AxisError, r"\(2,\).*in_axes 1"),
+    (lambda: wg.vmap(wg.sin, None)(wg.ones(2)), ValueError, "no argument is mapped"),
+    (lambda: wg.vmap(wg.sin, out_axes=None)(wg.ones(2)), ValueError, "out_axes"),
+    (lambda: wg.vmap(wg.sin, chunk_size=0), ValueError, "chunk_size"),
+    (lambda: wg.vmap(lambda x: x if x else -x)(wg.ones(2)), TypeError, "vmap.*where"),
+    (lambda: wg.vmap(lambda x: x[x > 0])(wg.ones((2, 2))), TypeError, "vmap.*where"),
+    (lambda: wg.vmap(lambda x: wg.psum(x, "typo"), axis_name="batch")(wg.ones(2)), NameError, "typo.*batch"),
+    (lambda: wg.jit(lambda x: x if x else -x)(1.0), TypeError, "jit.*where.*static_argnums"),
+    (lambda: wg.jit(len, static_argnums=0)([1]), TypeError, "argument 0.*hashable.*list"),
+    (lambda: wg.jit(len)({"a": {1}}), TypeError, r"argument 0\['a'\].*hashable.*set"),
+    (lambda: wg.jit(len, static_argnums=0)(wg.ones(2)), TypeError, "tensor.*static_argnums"),
+    (lambda: wg.tree.map(max, {"a": [1, 2]}, {"a": [1]}), ValueError, r"at \['a'\].*list\(\*, \*\).*list\(\*\)"),
+    (lambda: wg.tree.map(max, [1], [[1]]), ValueError, "differs"),
+    (lambda: wg.tree.unflatten(wg.tree.structure([1, 2]), [1]), ValueError, "2 leaves.*1"),
+    (lambda: wg.tree.register(list, len, len), ValueError, "already"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _the_library_keeps_working():
+    before = here.frame, here.frame.mode
+    yield
+    assert (here.frame, here.frame.mode) == before
+    close(wg.grad(wg.sin)(0.0), 1)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(("f", "error", "message"), ON_A_TENSOR, ids=[row[2] for row in ON_A_TENSOR])
+def test_an_op_fails_alike_under_every_transform(transform, f, error, message):
+    with pytest.raises(error, match=message):
+        TRANSFORMS[transform](f)(wg.ones((2, 3)))
+
+
+@pytest.mark.parametrize(("f", "error", "message"), OTHERS, ids=[row[2] for row in OTHERS])
+def test_misuse_is_named(f, error, message):
+    with pytest.raises(error, match=message):
+        f()

@@ -1,0 +1,178 @@
+"""Every check on every row of the op table."""
+
+import inspect
+import itertools
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+from op_table import NOT_OPS, ROWS
+from support import close, same
+
+import wengert as wg
+from wengert.core.op import Op
+from wengert.core.values import ELEMENTWISE
+
+every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+
+
+def rows(condition):
+    return pytest.mark.parametrize("row", list(filter(condition, ROWS)), ids=lambda row: row.name)
+
+
+def draw(row, shapes, dtype, salt=0):
+    rng = np.random.default_rng([zlib.crc32(row.name.encode()), salt])
+    low, high = row.domain
+    if dtype == "bool":
+        return [np.asarray(rng.random(shape) < 0.5) for shape in shapes]
+    low = max(low, 0) if dtype.startswith("u") else low
+    return [np.asarray(rng.uniform(low, high, shape)).astype(dtype) for shape in shapes]
+
+
+def scattered(x):
+    """The same values as a tensor whose memory is neither contiguous nor in order."""
+    if not x.ndim:
+        return wg.asarray(x)
+    return wg.asarray(np.repeat(x.T[::-1], 2, axis=-1))[::-1, ..., ::2].T if x.ndim > 1 else wg.asarray(x[::-1])[::-1]
+
+
+def reference(row, args):
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return row.reference(*args)
+
+
+def extremes(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype.startswith("float"):
+        info = np.finfo(dtype)
+        sizes = [0, info.smallest_subnormal, info.tiny, 1e-9, 0.5, 1, 1.5, 2, 3, 88, 100, 709, 1e6, info.max, np.inf]
+        return np.array([np.nan, *sizes, *[-size for size in map(float, sizes)]], dtype)
+    info = np.iinfo(dtype)
+    numbers = [info.min, info.min + 1, -7, -2, -1, 0, 1, 2, 7, info.bits - 1, info.bits, info.max - 1, info.max]
+    return np.array([n for n in numbers if n >= info.min], dtype)
+
+
+@every_row
+def test_values_match_numpy(row):
+    for dtype, shapes in itertools.product(row.dtypes, row.cases):
+        args = draw(row, shapes, dtype)
+        for convert in (wg.asarray, scattered):
+            same(row.ours(*map(convert, args)), reference(row, args))
+
+
+@every_row
+def test_jit_matches_eager(row):
+    for dtype in row.dtypes:
+        cases = [draw(row, shapes, dtype) for shapes in row.cases]
+        compiled = wg.jit(lambda cases: [row.ours(*args) for args in cases])
+        eager = [row.ours(*map(wg.asarray, args)) for args in cases]
+        same(compiled(cases), eager)
+        same(compiled(wg.tree.map(scattered, cases)), eager)
+
+
+@rows(lambda row: row.pointwise)
+def test_extreme_values_match_numpy(row):
+    for dtype in row.dtypes:
+        args = np.meshgrid(*[extremes(dtype)] * len(row.cases[0]))
+        expected = reference(row, args)
+        for actual in (row.ours(*args).numpy(), wg.jit(row.ours)(*args).numpy()):
+            assert actual.dtype == expected.dtype
+            if actual.dtype.kind != "f":
+                np.testing.assert_array_equal(actual, expected)
+                continue
+            info = np.finfo(dtype)
+            np.testing.assert_allclose(actual, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal)
+            if row.name not in ("maximum", "minimum", "relu"):  # NumPy's own zeros differ by processor there
+                zeros = expected == 0
+                np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
+
+
+def is_differentiable(row):
+    return "float64" in row.dtypes and reference(row, draw(row, row.cases[0], "float64")).dtype.kind == "f"
+
+
+def inner(xs, ys):
+    return sum(float((x * y).sum()) for x, y in zip(xs, ys, strict=True))
+
+
+def check_derivatives(f, args, order, rng):
+    """Both modes of `f`, which gives a list, against central differences; then the same for both derivatives."""
+    step, tangents = 1e-6, [rng.standard_normal(x.shape) for x in args]
+    ahead, behind = (f(*[wg.asarray(x + s * t) for x, t in zip(args, tangents, strict=True)]) for s in (step, -step))
+    slopes = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
+    cotangents = [rng.standard_normal(slope.shape) for slope in slopes]
+    forward = lambda *xs: wg.jvp(f, xs, tangents)[1]
+    reverse = lambda *xs: list(wg.vjp(f, *xs)[1](cotangents))
+    for actual, expected in zip(forward(*args), slopes, strict=True):
+        close(actual, expected, 1e-6)
+    close(inner(reverse(*args), tangents), inner(cotangents, slopes), 1e-6)
+    if order > 1:
+        check_derivatives(forward, args, order - 1, rng)
+        check_derivatives(reverse, args, order - 1, rng)
+
+
+@rows(is_differentiable)
+def test_derivatives_match_finite_differences(row):
+    # The sine makes the cotangent depend on the input, so that linear ops have a second order too.
+    f = lambda *xs: [wg.sin(row.ours(*xs))]
+    check_derivatives(f, draw(row, row.cases[0], "float64"), 2, np.random.default_rng(0))
+
+
+@rows(is_differentiable)
+def test_compiled_derivatives_match_eager(row):
+    def derivatives(f, args):
+        y, pull = wg.vjp(f, *args)
+        return pull(wg.cos(y)), wg.jvp(f, args, args)[1]
+
+    for shapes in row.cases[:3]:
+        args = draw(row, shapes, "float64")
+        eager = derivatives(row.ours, args)
+        assert [g.shape for g in eager[0]] == shapes
+        same(wg.jit(lambda args: derivatives(row.ours, args))(args), eager, 1e-11)
+    same(derivatives(wg.jit(row.ours), args), eager, 1e-11)
+
+
+@every_row
+def test_vmap_matches_a_loop(row):
+    dtype = "float64" if "float64" in row.dtypes else row.dtypes[0]
+    functions = [row.ours]
+    if is_differentiable(row):
+        functions.append(wg.grad(lambda *xs: wg.sin(row.ours(*xs)).sum(), tuple(range(len(row.cases[0])))))
+    for f, shapes in itertools.product(functions, row.cases[:3]):
+        examples = [draw(row, shapes, dtype, salt) for salt in range(3)]
+        for axes in itertools.product((0, -1, None), repeat=len(shapes)):
+            if set(axes) == {None}:
+                continue
+            columns = [
+                [c[0]] * 3 if axis is None else c for c, axis in zip(zip(*examples, strict=True), axes, strict=True)
+            ]
+            looped = [f(*map(wg.asarray, args)) for args in zip(*columns, strict=True)]
+            batches = [
+                wg.asarray(c[0]) if axis is None else np.stack(c, axis) for c, axis in zip(columns, axes, strict=True)
+            ]
+            same(wg.vmap(f, axes)(*batches), wg.tree.map(lambda *ys: np.stack(ys), *looped), 1e-11)
+
+
+def test_every_public_function_has_a_row():
+    public = [(name, getattr(module, name)) for module in (wg, wg.nn) for name in module.__all__]
+    functions = {name for name, value in public if inspect.isfunction(value)}
+    assert functions - NOT_OPS - {row.name.split()[0] for row in ROWS} == set()
+
+
+def test_every_primitive_is_reached_by_a_row():
+    def leaves(cls):
+        return [cls] * ("evaluate" in dir(cls) and not cls.__subclasses__()) + [
+            leaf for subclass in cls.__subclasses__() for leaf in leaves(subclass)
+        ]
+
+    reached = set()
+    for row in ROWS:
+        functions = [row.ours, *[wg.grad(lambda *xs, row=row: row.ours(*xs).sum())] * is_differentiable(row)]
+        for f in functions:
+            args = draw(row, row.cases[0], "float64" if "float64" in row.dtypes else row.dtypes[0])
+            reached |= {equation.op.name for equation in wg.make_program(f)(*args).equations}
+    declared = {*ELEMENTWISE, *[cls.__name__.lower() for cls in leaves(Op)]}
+    assert declared - NOT_OPS - reached == set()
