@@ -2,7 +2,9 @@
 
 import gc
 import math
+import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,8 +96,33 @@ class TestBackward:
         wg.floor(x).backward()
         close(x.grad, [0])
 
-    def test_no_grad_decorates(self):
-        assert not wg.no_grad()(lambda x: x * 2)(leaf(1.0)).requires_grad
+    @pytest.mark.parametrize("decorator", [wg.no_grad, wg.no_grad()])
+    def test_no_grad_decorates(self, decorator):
+        assert not decorator(lambda x: x * 2)(leaf(1.0)).requires_grad
+
+    def test_retain_grad_follows_a_write(self):
+        h = leaf([1.0, 2.0]) * 1
+        h.retain_grad()
+        h *= 3
+        (h * h).sum().backward()
+        close(h.grad, [6, 12])
+
+    def test_threads_lose_no_gradient(self):
+        w = leaf(np.ones(50_000))
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: w.sum().backward(), range(600)))
+        assert float(w.grad[0]) == 600
+
+    def test_slices_in_a_loop_do_not_pile_up_their_gradients(self):
+        w, h = leaf(np.ones((200, 200))), wg.ones(200, wg.float64)
+        for _ in range(100):
+            h = h @ w[:200] / 200
+        tracemalloc.start()
+        h.sum().backward()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 12 * w.numpy().nbytes
+        close(w.grad, np.full((200, 200), 0.5))
 
     def test_a_deep_graph_needs_no_recursion(self):
         source = """
@@ -152,7 +179,7 @@ class TestGradients:
         w = leaf(2.0)
         h = w * w
         with pytest.raises(RuntimeError, match="outside"):
-            wg.vmap(lambda x: wg.gradients(h * w * x, w))(wg.ones(2))
+            wg.vmap(lambda x: wg.gradients(x * h * w, w))(wg.ones(2))
         with pytest.raises(RuntimeError, match="outside"):
             wg.jit(lambda: (h * w).backward())()
 

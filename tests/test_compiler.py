@@ -119,6 +119,18 @@ def test_a_chain_of_writes_keeps_one_buffer():
     close(wg.jit(f)(wg.ones(100)), np.arange(50.0)[:, None] * np.ones(100))
 
 
+def test_a_recurrence_of_writes_copies_nothing():
+    def f(x):
+        x = x * 1
+        for i in range(1, 60):
+            x[i] = x[i - 1][::-1] + x[i]
+        return x
+
+    x = normal(60, 100)
+    assert sum(nest.size for step in plan(f, x).steps for nest in step.nests) < 5 * x.size
+    same(wg.jit(f)(x), f(x))
+
+
 def test_a_write_does_not_disturb_an_earlier_reader():
     def f(x):
         y = wg.concat([x, x])

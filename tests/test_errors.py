@@ -93,7 +93,7 @@ OTHERS = [
     (lambda: wg.tensor([1], requires_grad=True), TypeError, "int64"),
     (lambda: wg.Tensor([1.0]), TypeError, r"wg\.tensor"),
     (lambda: wg.zeros(-1), ValueError, r"zeros.*\(-1,\)"),
-    (lambda: wg.zeros(2, 3), TypeError, "zeros.*3 is not a dtype"),
+    (lambda: wg.zeros(2, 3), TypeError, "zeros.*3 is not a dtype.*tuple"),
     (lambda: wg.ones((2.0,)), TypeError, "ones.*shape.*float"),
     (lambda: wg.arange(0, 5, 0), ValueError, "arange.*step"),
     (lambda: wg.arange(math.inf), ValueError, "arange.*stop"),

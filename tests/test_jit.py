@@ -143,7 +143,7 @@ class TestCapturedTensors:
     def test_the_backward_half_does_not_repeat_a_product(self):
         w = wg.Variable(normal(20, 20))
         node = wg.jit(lambda x: wg.tanh(x @ w).sum())(normal(20, 20)).grad_fn
-        split = node.joint.pullback.func.__self__
+        split = node.pullback.func.__self__
         program = split._derive(((1,), (False, False)))[0].program
         assert [line.op.name for line in program.equations].count("matmul") == 1
 
@@ -234,6 +234,83 @@ class TestState:
         wg.jit(lambda x: kept.append(x * 2))(wg.ones(2))
         with pytest.raises(RuntimeError, match="after jit ended"):
             kept[0] + 1
+
+
+def features_and_loss(wrap, x):
+    h, loss = wrap(lambda x: (h := x * 2, (h * h).sum()))(x)
+    h.retain_grad()
+    (loss + h.sum()).backward()
+    return h.grad, x.grad
+
+
+def a_written_argument_feeds_the_result(wrap, x):
+    y = x * 1
+    return wg.gradients(wrap(lambda y: (y.__imul__(2) ** 2).sum())(y), y)
+
+
+def independent_results(wrap, x):
+    spent = x * x
+    spent.sum().backward()
+    for y in wrap(lambda x, _: ((x**3).sum(), wg.exp(x).sum()))(x, spent):
+        y.backward()
+    return x.grad
+
+
+def a_partial_write_of_constants(wrap, x):
+    y = x * 2
+    wrap(lambda y: y[:1].zero_())(y)
+    with wg.no_grad():
+        wrap(lambda y: y.__setitem__(1, 5))(y)
+    return wg.gradients((y * y).sum(), x)
+
+
+def an_assign_to_a_watched_tensor(wrap, x):
+    x = x.detach()
+    with wg.GradientTape() as tape:
+        tape.watch(x)
+        y = wrap(lambda x: (x.assign(x * 2) ** 2).sum())(x)
+    return tape.gradient(y, x), x.requires_grad
+
+
+def leaves_that_are_made_or_frozen_inside(wrap, x):
+    plain = x.detach()
+    made, y = wrap(lambda a, b: (wg.Variable(a.requires_grad_(False).__iadd__(1)), b.requires_grad_() ** 2))(x, plain)
+    (made * y).sum().backward()
+    return made.grad, plain.grad, x, x.requires_grad, isinstance(made, wg.Variable)
+
+
+def a_compiled_pullback_of_a_compiled_call(wrap, x):
+    return wrap(wg.vjp(wrap(wg.multiply), x, x)[1])(x)
+
+
+def a_sum_of_what_all_lanes_share(wrap, x):
+    return wg.vmap(wg.grad(wrap(lambda y: (wg.psum(y, "i") + wg.psum(x, "i")).sum())), axis_name="i")(x)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        features_and_loss,
+        a_written_argument_feeds_the_result,
+        independent_results,
+        a_partial_write_of_constants,
+        an_assign_to_a_watched_tensor,
+        leaves_that_are_made_or_frozen_inside,
+        a_compiled_pullback_of_a_compiled_call,
+        a_sum_of_what_all_lanes_share,
+    ],
+)
+def test_history_across_a_call_is_the_eager_one(scenario):
+    eager, compiled = (scenario(wrap, wg.tensor([1.0, 2, 3], requires_grad=True)) for wrap in (lambda f: f, wg.jit))
+    assert wg.tree.structure(compiled) == wg.tree.structure(eager)
+    same(compiled, eager)
+
+
+def test_a_traced_integer_does_not_wrap_into_a_narrow_dtype():
+    f, x = wg.jit(lambda x, n: x + n), wg.ones(1, wg.uint8)
+    assert f(x, 254).tolist() == [255]
+    with pytest.raises(OverflowError, match=r"300.*uint8"):
+        f(x, 300)
 
 
 def test_a_program_prints_as_a_typed_listing():

@@ -76,7 +76,32 @@ def test_a_view_from_before_the_tape_is_live():
         w.assign_add(1)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+def test_a_view_keeps_its_identity_when_its_base_is_assigned():
+    w = wg.Variable([1.0, 2.0])
+    view = w[:1]
+    view.register_hook(lambda g: 10 * g)
+    for value in (1, 2):
+        with wg.GradientTape() as tape:
+            with tape.stop_recording():
+                float(view)
+            y = view * view
+        w.assign_add(1)
+        close(wg.concat(tape.gradient(y, [view, w])), [20 * value, 20 * value, 0])
+
+
+def test_views_follow_the_watch_on_their_base():
+    x = wg.ones(3)
+    early = x[:2]
+    for _ in range(2):
+        with wg.GradientTape() as tape:
+            tape.watch(x)
+            late = x[1:]
+            y = early.sum() + late.sum()
+        close(wg.concat(tape.gradient(y, [x, late])), [1, 2, 1, 1, 1])
+        assert not late.requires_grad
+
+
+@eager_and_jit
 def test_three_nested_tapes(wrap):
     close(wrap(slope_by_tape(slope_by_tape(slope_by_tape(lambda x: x**4))))(wg.tensor(2.0)), 48)
 

@@ -197,6 +197,8 @@ class TestVmap:
         total = wg.zeros(())
         with pytest.raises(RuntimeError, match=r"vmap.*share"):
             wg.vmap(total.assign_add)(wg.ones(3))
+        with pytest.raises(RuntimeError, match="chunk"):
+            wg.vmap(lambda x: x + total.assign_add(1), chunk_size=2)(wg.ones(3))
         close(total, 0)
 
     @pytest.mark.parametrize("inner", [lambda f: f, wg.jit], ids=["eager", "jit"])

@@ -76,7 +76,7 @@ class Leaves:
         return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
 
     def exported(self, frame: Frame) -> list[Value]:
-        return [boundary.exported(frame, cell) for cell in self.cells]
+        return [frame.recorder.beneath(frame.read(cell)) for cell in self.cells]
 
 
 def differentiating(level: Level) -> Frame:

@@ -1,18 +1,29 @@
 """Settings that hold for a block of code, in the running thread."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import _GeneratorContextManager, contextmanager
+from typing import TypeVar, overload
 
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.tensors.frames import here
 
+F = TypeVar("F", bound=Callable[..., object])
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+
+@overload
+def no_grad() -> _GeneratorContextManager[None]: ...
+@overload
+def no_grad(f: F, /) -> F: ...
+def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
     """Compute without history: inside the block every tensor is a constant to every derivative.
 
-    It also decorates a function, as `@wg.no_grad()`. A `grad` or `jvp` that is called inside it works as usual.
+    It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
     """
+    return _not_recording() if f is None else _not_recording()(f)
+
+
+@contextmanager
+def _not_recording() -> Iterator[None]:
     frame = here.frame
     before = frame.mode.recording
     frame.set_mode(frame.mode._replace(recording=False))

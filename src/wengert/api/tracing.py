@@ -8,14 +8,14 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.dtypes import DType
 from wengert.core.op import highest_level
 from wengert.core.program import Program
 from wengert.core.values import Value, type_of
+from wengert.ops.linear import zeros_like
 from wengert.tensors import boundary
-from wengert.tensors.cell import Cell
+from wengert.tensors.cell import TOP, Cell
 from wengert.tensors.frames import Frame, Loan, here
-from wengert.tensors.number import Number, as_cell
+from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.recording import Node, Recorded, detached
@@ -33,7 +33,7 @@ def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     if type(value) is not Recorded or value.level is not frame.recorder:
         return value.shape, value.dtype, cell._weak
     notes = value.node.notes
-    return value.shape, value.dtype, cell._weak, frame.is_leaf(cell), notes and tuple(notes.hooks)
+    return value.shape, value.dtype, cell._weak, frame.is_leaf(cell), value is cell._value, notes and tuple(notes.hooks)
 
 
 def _aliases(cells: Sequence[Cell]) -> list[int] | None:
@@ -57,11 +57,12 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A leaf of the result that the program computes. It is `spent` if a backward pass has freed its history."""
+    """A leaf of the result that the program computes: a cell like `blank`."""
 
     position: int
-    weak: DType | None
-    spent: bool
+    blank: Cell
+    is_leaf: bool
+    spent: bool  # a backward pass has freed its history
 
 
 class Spent(Node):
@@ -125,12 +126,10 @@ class Trace:
             converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
             values = self._describe_result(frame, result, converted)
             self.changes, written = boundary.changes(frame)
-            self.has_history = any(map(frame.recorder.node_of, values)) or any(
-                action is boundary.Action.WRITE or (action is boundary.Action.SET_GRAD and _grad_has_history(frame, n))
-                for n, action in self.changes
-            )
+            self.has_history = any(map(frame.recorder.node_of, values)) or boundary.leaves_history(frame)
             self.call = Call(stager.finish([*map(frame.recorder.beneath, values), *written]).pruned())
         self.caller, self.count, self.closure = caller, len(values), list(stager.closure)
+        self.new_leaves = [n for n, action in self.changes if action is boundary.Action.REQUIRE_GRAD]
         self.origins, self.without_grad = frame.origins, frame.without_grad
         reached = [loan.outer for loan in frame.loans.values()]
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
@@ -151,10 +150,14 @@ class Trace:
         values = [frame.peek(cell) for cell in computed.values()]
         spent = set() if frame.mode.taping or frame.mode.differentiator else _spent_nodes(frame, values)
         for position, (key, cell) in enumerate(computed.items()):
-            plans[key] = Output(position, cell._weak, frame.recorder.node_of(values[position]) in spent)
+            blank = cell._twin(zeros_like(cell._value), TOP)
+            plans[key] = Output(position, blank, frame.is_leaf(cell), frame.recorder.node_of(values[position]) in spent)
         self.leaves = [plans.get(id(leaf), leaf) for leaf in leaves]
         self.outputs = [plan for plan in plans.values() if isinstance(plan, Output)]
-        return [detached(value) if plan.spent else value for plan, value in zip(self.outputs, values, strict=True)]
+        return [
+            detached(value) if plan.spent or plan.is_leaf else value
+            for plan, value in zip(self.outputs, values, strict=True)
+        ]
 
     def listing(self) -> Program:
         """The program, with results that are inputs among its outputs too."""
@@ -185,8 +188,11 @@ class Trace:
         if self.changes:
             boundary.check(frame, cells, self.changes, self.caller, merged=True)
         mode, inputs = frame.mode, values + self.closure
+        for position in self.new_leaves:  # the results depend on them already
+            frame.set_requires_grad(cells[position], True)
+            inputs[position] = frame.peek(cells[position])
         traced = highest_level(inputs) is not None
-        if traced and not (mode.recording and (self.has_history or self.closure or mode.taping or mode.differentiator)):
+        if traced and not (self.has_history or self.closure or mode.taping or mode.differentiator):
             inputs = [detached(value) for value in inputs]
             traced = highest_level(inputs) is not None
         results: Sequence[Value]
@@ -197,12 +203,14 @@ class Trace:
         else:
             results = self.call.executable(cast("list[np.ndarray]", inputs))
         home, made = frame.home, []
-        for position, weak, spent in self.outputs:
+        for position, blank, is_leaf, spent in self.outputs:
             value = results[position]
             if spent and mode.recording:
                 parents = [frame.recorder.node_of(x) for x in values]
                 value = Recorded(frame.recorder, value, Spent(None, parents, None, value.shape, value.dtype))
-            made.append(Tensor._new(value, home) if weak is None else Number.holding(value, home, weak))
+            made.append(blank._twin(value, home))
+            if is_leaf:
+                frame.set_requires_grad(made[-1], True)
         if self.changes:
             boundary.commit(frame, cells, self.changes, results[self.count :])
         leaves = [
@@ -210,11 +218,6 @@ class Trace:
             for leaf in self.leaves
         ]
         return leaves[0] if self.structure is tree.LEAF else tree.build(self.structure, iter(leaves))
-
-
-def _grad_has_history(frame: Frame, position: int) -> bool:
-    grad = list(frame.loans.values())[position].inner._grad
-    return grad is not None and frame.node_of(grad) is not None
 
 
 def _spent_nodes(frame: Frame, values: Sequence[Value]) -> set[Node]:

@@ -82,7 +82,7 @@ def map_over(
     for start in range(0, size, chunk_size):
         part = slice(start, start + chunk_size)
         views = {n: (x[(*[slice(None)] * axis, part)], axis) for n, (x, axis) in batches.items()}
-        outputs, places, values = _run(caller, call, views, min(chunk_size, size - start), out_axes, axis_name)
+        outputs, places, values = _run(caller, call, views, min(chunk_size, size - start), out_axes, axis_name, True)
         chunks.append(values)
     columns = zip(zip(*chunks, strict=True), places, strict=True)
     return outputs.with_values([parts[0] if axis is None else slicing.concat(parts, axis) for parts, axis in columns])
@@ -126,6 +126,7 @@ def _run(
     size: int,
     out_axes: object,
     axis_name: Hashable,
+    is_chunk: bool = False,
 ) -> tuple[Leaves, list[int | None], list[Value]]:
     """Map once. Returns the results, and for each the axis of the batch and the value."""
     outer, level = here.frame, Batcher(caller, axis_name)
@@ -149,6 +150,11 @@ def _run(
             raise RuntimeError(
                 f"{caller}: each example writes its own values to a tensor of shape {value.shape} that all of them "
                 "share; return the values, or pass a tensor with one for each example as a mapped argument"
+            )
+        if is_chunk:
+            raise RuntimeError(
+                f"{caller}: with chunk_size, a write to a shared tensor of shape {value.shape} would happen once for "
+                "each chunk; write to it outside"
             )
         return value
 

@@ -1,15 +1,15 @@
 """Finds, before anything is lowered, how each variable of a program is going to be used."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 
 from wengert.core.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.contraction import Matmul
-from wengert.ops.gathering import Gather, Scatter
+from wengert.ops.gathering import Gather
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.shaping import Reshape, Transpose
-from wengert.ops.slicing import Assemble, Slice, Update
+from wengert.ops.slicing import Slice
 
 _MOST_PLACES = 8  # in which one expression is inlined
 
@@ -20,7 +20,7 @@ class Demand:
     Attributes:
         stored: Variables that some user needs in memory.
         repeated: Variables whose elements would be computed more than once if every user inlined them.
-        disposable: Variables that are built in a buffer of their own, which their only user may overwrite.
+        last_use: The position of the last equation that names each variable. The outputs come after all.
     """
 
     def __init__(self, program: Program) -> None:
@@ -50,6 +50,5 @@ class Demand:
                     else:
                         places[arg][(place, op, result.type.shape) if moves else place] = count
         self.stored |= strided
-        users = Counter([*program.outputs, *[arg for equation in program.equations for arg in equation.args]])
-        built = [results[0] for op, _, results in program.equations if isinstance(op, Update | Scatter | Assemble)]
-        self.disposable: set[Atom] = {var for var in built if users[var] == 1}
+        named = [*[equation.args for equation in program.equations], program.outputs]
+        self.last_use = {atom: position for position, atoms in enumerate(named) for atom in atoms}

@@ -22,7 +22,7 @@ from wengert.ops.gathering import Check
 LIGHT = COMPARISONS.union(
     ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "bitcast", "fma"),
     ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"),
-    ("position", "load"),
+    ("floor", "ceil", "trunc", "rint", "copysign", "position", "load"),
 )
 
 

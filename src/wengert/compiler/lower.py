@@ -7,6 +7,7 @@ expression, a reshape or a slice changes the strides, and only what must be in m
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -78,10 +79,11 @@ class Lowering:
         self.steps: list[Step] = []
         self.temporaries: set[Buffer] = set()
         self.values: dict[Atom, Lazy] = {}
+        self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
         inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
         for var, buffer in zip(program.inputs, inputs, strict=True):
             self.values[var] = _view(buffer, var.type.shape)
-        for equation in program.equations:
+        for self.position, equation in enumerate(program.equations):
             (result,) = equation.results
             shape, dtype = result.type
             value = self.lower(equation) if result.type.size else Lazy(literal(0, dtype), shape)
@@ -89,6 +91,8 @@ class Lowering:
             if is_costly or result in self.demand.stored or value.expr.depth > _DEEPEST:
                 value = self.in_memory(value)
             self.values[result] = value
+            for buffer in _sources(value):
+                self.readers[buffer].append(result)
         outputs = [self.owned(self.read(atom)) for atom in program.outputs]
         self.plan = Plan(inputs, outputs, self.steps)
 
@@ -128,15 +132,16 @@ class Lowering:
             case Assemble():
                 return self.assembled(op, args, result.type)
             case Update():
-                target = self.writable(atoms[0])
-                self.write(_windowed(dense_access(target, shape), op.window), args[1])
+                target = self.writable(atoms)
+                self.write(_windowed(dense_access(target, shape), op.window), self.read(atoms[1]))
                 return _view(target, shape)
             case Gather():
                 place, shift = _indexed(self.strided(args[0]), args[0].shape, args[1:], shape)
                 return Lazy(load(place, shift), shape)
             case Scatter():
-                target, parts = self.writable(atoms[0]), args[1]
-                place, shift = _indexed(dense_access(target, shape), shape, args[2:], parts.shape)
+                target = self.writable(atoms)
+                parts, *indices = map(self.read, atoms[1:])
+                place, shift = _indexed(dense_access(target, shape), shape, indices, parts.shape)
                 self.write(place, parts, shift, add=isinstance(op, ScatterAdd))
                 return _view(target, shape)
             case Check():
@@ -179,10 +184,24 @@ class Lowering:
         self.temporaries.remove(buffer)
         return buffer
 
-    def writable(self, atom: Atom) -> Buffer:
-        """A buffer with the elements of `atom` that may be overwritten. A chain of updates keeps using the same."""
-        x = self.read(atom)
-        return (self.whole_temporary(x) if atom in self.demand.disposable else None) or self.copied(x, fresh=False)
+    def writable(self, atoms: Sequence[Atom]) -> Buffer:
+        """A buffer with the elements of the first atom, to be overwritten. A chain of updates keeps using the same.
+
+        Whatever has yet to read the old elements is computed first, unless that is more work than a copy.
+        """
+        first, last_use = atoms[0], self.demand.last_use
+        x = self.read(first)
+        if last_use[first] == self.position and first not in atoms[1:] and (buffer := self.whole_temporary(x)):
+            live = [
+                atom for atom in self.readers[buffer] if atom is not first and last_use.get(atom, 0) >= self.position
+            ]
+            if sum(atom.type.size for atom in live) < buffer.size:
+                for atom in live:
+                    self.values[atom] = _view(saved := self.copied(self.values[atom]), atom.type.shape)
+                    self.readers[saved].append(atom)
+                del self.readers[buffer]
+                return buffer
+        return self.copied(x, fresh=False)
 
     def write(self, place: Access, x: Lazy, shift: Expr | None = None, add: bool = False) -> None:
         if math.prod(x.shape):
@@ -229,6 +248,10 @@ class Lowering:
 
 def _view(buffer: Buffer, shape: Shape) -> Lazy:
     return Lazy(load(dense_access(buffer, shape)), shape)
+
+
+def _sources(x: Lazy) -> set[Buffer]:
+    return {access.buffer for access in map(access_of, walk([x.expr])) if access}
 
 
 def _cost(x: Lazy) -> int:

@@ -34,6 +34,7 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         if op in (stop_gradient, positive, reassign):
             return args[-1:]
         other = None if rewrite is None else rewrite(op, args)
+        other = op.expand(*args) if other is None else other
         return [op(*args) if other is None else other]
 
     return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()).pruned()

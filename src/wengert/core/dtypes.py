@@ -34,7 +34,8 @@ def canonical(dtype: DTypeLike, caller: str) -> DType:
     try:
         parsed = np.dtype(dtype)
     except TypeError:
-        raise TypeError(f"{caller}: {dtype!r} is not a dtype; pass one such as wg.float32") from None
+        remedy = "give a shape as one tuple" if isinstance(dtype, int) else "pass one such as wg.float32"
+        raise TypeError(f"{caller}: {dtype!r} is not a dtype; {remedy}") from None
     found = _BY_LAYOUT.get((parsed.kind, parsed.itemsize))
     if found is None:
         raise TypeError(f"{caller}: dtype {parsed} is not supported; use one of {', '.join(map(str, ALL))}")

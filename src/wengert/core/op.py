@@ -77,6 +77,10 @@ class Op(Operation):
         """The result's type. Raises if the arguments do not fit."""
         raise NotImplementedError
 
+    def expand(self, *args: Value) -> Value | None:
+        """The result by way of other ops, for a primitive that the compiler does not know."""
+        return None
+
     def reads(self, index: int) -> tuple[int, ...] | None:
         """The positions of the values that `vjp` needs for argument `index`; None if that has no derivative."""
         return None
@@ -113,6 +117,14 @@ class MultiOp(Operation):
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         raise NotImplementedError
+
+    def expand(self, args: Sequence[Value]) -> list[Value] | None:
+        """The results by way of other operations, if this one is not to stand in a program itself."""
+        return None
+
+    def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
+        """Where one result is computed from another, the same in several steps, so that history shows it."""
+        return None
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -93,6 +94,29 @@ class Program:
             lines.append(f"  {', '.join(map(declare, results))} = {op.describe()}({operands})")
         returned = ", ".join(map(mention, self.outputs))
         return "\n".join([*lines, f"  return {returned}".rstrip()])
+
+
+def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[Var, ...]]]:
+    """The program as stages, in none of which anything is computed from a float among `cuts` that the same stage makes.
+
+    Each stage comes with its outputs, which are the variables that later stages or the program's outputs name.
+    """
+    ends = {atom for atom in cuts if atom.type.dtype.kind not in "biu"}
+    made_in: dict[Atom, int] = {}
+    groups: defaultdict[int, list[Equation]] = defaultdict(list)
+    wanted = set(program.outputs)
+    for equation in program.equations:
+        stage = max([made_in[arg] + (arg in ends) for arg in equation.args if arg in made_in], default=0)
+        wanted.update(arg for arg in equation.args if made_in.get(arg, stage) < stage)
+        made_in.update(dict.fromkeys(equation.results, stage))
+        groups[stage].append(equation)
+    stages = []
+    for stage, equations in sorted(groups.items()):
+        args = dict.fromkeys(arg for equation in equations for arg in equation.args)
+        inputs = tuple(arg for arg in args if isinstance(arg, Var) and made_in.get(arg) != stage)
+        outputs = tuple(var for equation in equations for var in equation.results if var in wanted)
+        stages.append((Program(inputs, tuple(equations), outputs), outputs))
+    return stages
 
 
 def _letters(index: int) -> str:

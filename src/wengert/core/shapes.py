@@ -16,6 +16,8 @@ def as_int(number: object, caller: str, argument: str) -> int:
         return number
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
+    if shape := getattr(number, "shape", ()):
+        raise TypeError(f"{caller}: {argument} must be an integer, not an array of shape {shape}")
     return operator.index(number)
 
 

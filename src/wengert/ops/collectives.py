@@ -8,6 +8,7 @@ import numpy as np
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum, broadcast
+from wengert.ops.elementwise import multiply
 from wengert.ops.linear import Linear
 
 
@@ -22,9 +23,11 @@ class PSum(Linear):
         return f"psum[{self.axis_name!r}]"
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(self.expand(*args))
+
+    def expand(self, *args: Value) -> Value:
         """What gets past the axis's level is the same in every lane."""
-        (x,) = args
-        return x if x.dtype.kind == "b" else x * self.size
+        return multiply(args[0], self.size)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]

@@ -1,5 +1,6 @@
 """Sums of cotangents, which may be dense, masked or deferred."""
 
+import math
 from typing import Generic, TypeVar
 
 from wengert.core.dtypes import bool_
@@ -16,6 +17,7 @@ class Parts(Deferred, Generic[Place]):
 
     def __init__(self, shape: Shape, place: Place, part: Value | Masked) -> None:
         self.shape, self.places, self.parts = shape, [place], [part]
+        self.held = dense(part).size
         self.rest: Cotangent | None = None  # all terms of another kind
 
     def assemble(self, parts: list[Value]) -> Value:
@@ -29,6 +31,10 @@ class Parts(Deferred, Generic[Place]):
     def add(self, other: Cotangent) -> Deferred:
         rest: Cotangent | None = other
         if isinstance(other, Parts) and type(other) is type(self):
+            if self.held > 2 * math.prod(self.shape):  # the sum is now smaller than its terms
+                self.rest = self.resolve(with_mask=True)
+                self.places, self.parts, self.held = [], [], 0
+            self.held += other.held
             self.places += other.places
             self.parts += other.parts
             rest = other.rest

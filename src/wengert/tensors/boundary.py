@@ -59,7 +59,7 @@ def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
         if loan.tracked_write is not None:
             value = exported(frame, loan.inner)
             found.append(Change(position, Action.WRITE if loan.tracked_write else Action.ASSIGN))
-            values.append(detached(value) if is_leaf else value)
+            values.append(detached(value) if frame.keeps_node(loan.inner) else value)
         if is_leaf and not loan.was_leaf:
             found.append(Change(position, Action.REQUIRE_GRAD))
         if loan.grad_set:
@@ -67,6 +67,13 @@ def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
             found.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
             values += [] if grad is None else [exported(frame, grad)]
     return found, values
+
+
+def leaves_history(frame: Frame) -> bool:
+    """Whether a cell from outside, or its `.grad`, has been given history that the frame recorded."""
+    written = [x.inner for x in frame.loans.values() if x.tracked_write is not None and not frame.keeps_node(x.inner)]
+    grads = [loan.inner._grad for loan in frame.loans.values() if loan.grad_set]
+    return any(cell is not None and frame.node_of(cell) for cell in written + grads)
 
 
 def carries_value(change: Change) -> bool:
@@ -78,17 +85,18 @@ def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], transfor
 
     `merged` says that a cell which came several times had one twin.
     """
-    written = [(cells[position], action) for position, action in found if action in _WRITES]
+    written = [(position, action) for position, action in found if action in _WRITES]
     if not written:
         return
     sharers = Counter(id(root_of(cell)) for cell in ({id(cell): cell for cell in cells}.values() if merged else cells))
-    for cell, action in written:
+    for position, action in written:
+        cell = cells[position]
         if sharers[id(root_of(cell))] > 1:
             raise RuntimeError(
                 f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
                 "reaches through another argument or a view made outside; pass the base once and take views inside"
             )
-        if action is Action.WRITE:
+        if action is Action.WRITE and Change(position, Action.FREEZE) not in found:
             frame.check_writable(cell)
 
 
@@ -98,7 +106,7 @@ def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values:
     for position, action in found:
         cell = cells[position]
         if action in _WRITES:
-            frame.write(cell, next(rest), tracked=action is Action.WRITE)
+            frame.put(cell, next(rest), tracked=action is Action.WRITE)
         elif action in (Action.SET_GRAD, Action.CLEAR_GRAD):
             frame.set_grad(cell, cell._like(next(rest), frame.home) if action is Action.SET_GRAD else None)
         else:

@@ -16,7 +16,7 @@ from wengert.core.values import Value
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
-from wengert.transforms.recording import Recorder
+from wengert.transforms.recording import Node, Recorder
 
 
 class Home:
@@ -86,12 +86,15 @@ class Transposing:
 class Lens:
     """Makes a cell a view: its value is `step.get` of that of `base`, and is cached until `root` is written."""
 
-    __slots__ = ("base", "home", "recording", "root", "stale", "step")
+    __slots__ = ("base", "home", "node", "parent", "recording", "root", "stale", "step")
 
     def __init__(self, base: Cell, step: Step, home: Home, recording: bool) -> None:
         self.base, self.step, self.home, self.recording = base, step, home, recording
         self.root = root_of(base)
         self.stale = False
+        # The last nodes that the view and its base had.
+        self.node: Node | None = None
+        self.parent: Node | None = None
 
     def cache(self, view: Cell, value: Value) -> None:
         view._value, self.stale = value, False

@@ -18,7 +18,7 @@ from wengert.core.dtypes import DType, float32
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.ops.elementwise import reassign
 from wengert.tensors.cell import TOP, Cell, Home, Lens, Step, forget_views, home_of, root_of, write_in_place
-from wengert.transforms.recording import Node, Recorded, Recorder, detached
+from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
 
 
 class Mode(NamedTuple):
@@ -53,6 +53,7 @@ class Loan:
     outer: Cell
     inner: Cell
     was_leaf: bool
+    watched: bool  # it has history only because a tape outside watches it
     tracked_write: bool | None = None  # None until it is written
     grad_known: bool = False  # the twin's `.grad` has been fetched or set
     grad_set: bool = False
@@ -80,9 +81,21 @@ class Frame:
         self.direct = self.home if mode.recording and not self.watched else None
 
     def tapes_changed(self) -> None:
+        before = self.watched
         self.watched = {key: watch for watches in self.open_tapes.values() for key, watch in watches.items()}
+        for key in before.keys() ^ self.watched.keys():
+            forget_views(root_of((before.get(key) or self.watched[key]).cell))
         taping = bool(self.open_tapes) or (self.parent is not None and self.parent.mode.taping)
         self.set_mode(self.mode._replace(taping=taping))
+
+    def watch(self, cell: Cell, tape: Tape) -> Watch:
+        """The watch on a local cell, which all tapes share."""
+        watch = self.watches.setdefault(id(cell), Watch(cell, source(cell._value)))
+        if tape in self.open_tapes and id(cell) not in self.watched:
+            self.watched[id(cell)] = watch
+            forget_views(root_of(cell))
+            self.set_mode(self.mode)
+        return watch
 
     def stack(self) -> list[Frame]:
         """This frame and those around it."""
@@ -119,9 +132,20 @@ class Frame:
             stale.append((view, lens))
             view = lens.base
         for view, lens in reversed(stale):
-            base = self.peek(lens.base)
-            lens.cache(view, lens.step.get(base if lens.recording else detached(base)))
+            self._derive(view, lens)
         return cell
+
+    def _derive(self, view: Cell, lens: Lens) -> None:
+        """Bring a view up to date. It keeps its node, and so its hooks and its place on tapes, while its base does."""
+        base = self.peek(lens.base) if lens.recording else detached(self.peek(lens.base))
+        parent = self.recorder.node_of(base)
+        if parent is not None and parent is lens.parent and lens.node is not None and lens.node.saved is not None:
+            value: Value = Recorded(self.recorder, lens.step.get(self.recorder.beneath(base)), lens.node)
+        else:
+            value = lens.step.get(base)
+        if parent is not None:
+            lens.parent, lens.node = parent, self.recorder.node_of(value)
+        lens.cache(view, value)
 
     def node_of(self, cell: Cell) -> Node | None:
         return self.recorder.node_of(self.peek(cell))
@@ -134,9 +158,9 @@ class Frame:
 
     def view(self, cell: Cell, step: Step, cls: type[Cell]) -> Cell:
         base = self.local(cell)
-        lens, value = Lens(base, step, self.home, self.mode.recording), step.get(self.read(base))
-        view = cls._new(value, lens)
-        lens.cache(view, value)
+        lens = Lens(base, step, self.home, self.mode.recording)
+        view = cls._new(base._value, lens)
+        self._derive(view, lens)
         return view
 
     def check_writable(self, cell: Cell) -> None:
@@ -150,8 +174,9 @@ class Frame:
         """Replace the value of `cell`, or what `step` takes of it. What is written untracked is a constant."""
         if tracked:
             self.check_writable(cell)
-        else:
-            part = detached(part)
+        self.put(cell, part if tracked else detached(part), tracked, step)
+
+    def put(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
         root = self.local(cell)
         path = [] if step is None else [(root, step)]
         while isinstance(lens := root._home, Lens):
@@ -162,15 +187,23 @@ class Frame:
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
                 part = way.put(self.peek(base), part)
-            self._store(root, part)
+            self._store(root, part, tracked)
         if loan := self.loans.get(id(root)):
             loan.tracked_write = tracked or bool(loan.tracked_write)
 
-    def _store(self, cell: Cell, value: Value) -> None:
-        if leaf := _leaf_node(cell, self.recorder):
+    def keeps_node(self, cell: Cell) -> bool:
+        """Whether `cell` stays the same source when constants are written to it: it is a leaf, or watched outside."""
+        loan = self.loans.get(id(cell))
+        return self.is_leaf(cell) or (loan is not None and loan.watched and not loan.tracked_write)
+
+    def _store(self, cell: Cell, value: Value, tracked: bool) -> None:
+        node = self.recorder.node_of(cell._value)
+        if node and not tracked and self.keeps_node(cell):
             old, value = self.recorder.beneath(cell._value), detached(value)
             # Seen from outside this frame too, what follows depends on the same leaf.
-            value = Recorded(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, leaf)
+            value = Recorded(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, node)
+        elif node and _is_owner(cell, node) and (successor := self.recorder.node_of(value)):
+            successor.noted().owner = weakref.ref(cell)  # retain_grad goes on
         cell._value = value
         forget_views(cell)
 
@@ -222,8 +255,10 @@ class Frame:
         parent = self.outside()
         cell = parent.local(cell)
         outside = parent.node_of(cell)
-        twin = cell._twin(convert(parent.read(cell)), self.home)
-        loan = self.loans[id(twin)] = Loan(len(self.loans), cell, twin, was_leaf=parent.is_leaf(cell))
+        watched = outside is not None and (parent.recorder.node_of(cell._value) is None or parent.keeps_node(cell))
+        # A frame that is itself under no_grad detaches what it reads, and must keep what it does not overwrite.
+        twin = cell._twin(convert(parent.read(cell) if self.mode.recording else parent.peek(cell)), self.home)
+        loan = self.loans[id(twin)] = Loan(len(self.loans), cell, twin, parent.is_leaf(cell), watched)
         if outside is not None:
             twin._value = value = self.recorder.track(twin._value)
             if outside.notes is not None:
@@ -235,10 +270,13 @@ class Frame:
         return twin
 
 
+def _is_owner(cell: Cell, node: Node) -> bool:
+    return node.notes is not None and node.notes.owner is not None and node.notes.owner() is cell
+
+
 def _leaf_node(cell: Cell, recorder: Recorder) -> Node | None:
     node = recorder.node_of(cell._value)
-    is_leaf = node and not node.parents and node.notes and node.notes.owner and node.notes.owner() is cell
-    return node if is_leaf else None
+    return node if node and not node.parents and _is_owner(cell, node) else None
 
 
 def _as_leaf(cell: Cell, value: Value, recorder: Recorder) -> Recorded:

@@ -1,5 +1,6 @@
 """Backward passes over the history of cells, and hooks on it."""
 
+import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from wengert.transforms.recording import Hook, Node, Recorded, detached
 from wengert.transforms.reverse import Filter, Pass, ancestry
 from wengert.transforms.staging import Stager
 
+_accumulating = threading.RLock()  # threads may add to one `.grad`
+
 
 def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
     """`cotangent`, checked against `cell`. None means ones."""
@@ -23,7 +26,7 @@ def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
         return filled(shape, 1, dtype)
     value = to_value(cotangent, caller, dtype)
     if value.shape != shape:
-        raise ValueError(f"{caller}: the cotangent has shape {value.shape}, but it must have the result's, {shape}")
+        raise ValueError(f"{caller}: the gradient has shape {value.shape}, but it must have its tensor's, {shape}")
     return value
 
 
@@ -75,9 +78,10 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
     for node, g in found.items():
         owner = owners[node]
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
-            earlier = frame.grad_of(owner)
-            total = g if earlier is None else add(frame.peek(earlier), g)
-            frame.set_grad(owner, owner._like(total if create_graph else detached(total), frame.home))
+            with _accumulating:
+                earlier = frame.grad_of(owner)
+                total = g if earlier is None else add(frame.peek(earlier), g)
+                frame.set_grad(owner, owner._like(total if create_graph else detached(total), frame.home))
 
 
 def frame_of(cells: Sequence[Cell], caller: str) -> Frame:
@@ -111,7 +115,7 @@ def gradients(
         if (node := frame.node_of(x)) is None:
             raise RuntimeError(f"gradients: input {position} does not require grad; compute from wg.watch(x) instead")
         sources.append(node)
-    oldest = min((node.time for node in sources), default=0)
+    oldest = 0 if frame.borrowed else min((node.time for node in sources), default=0)
     nodes = ancestry((node for node, _ in seeds), lambda node: node.time > oldest)
     if any(id(frame.local(x)) in frame.loans for x in inputs):
         refuse_cut_history(frame, (frame.borrowed.keys() & nodes) - set(sources), "gradients")

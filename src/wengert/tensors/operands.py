@@ -38,6 +38,8 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
     """`x` as a value of `dtype`, by default its natural one. NumPy data is copied."""
     if isinstance(x, Cell):
         value, dtype = here.frame.read(x), dtype or x._weak
+        if x._weak is not None and dtype is not None and value.dtype.kind == "i" and dtype.kind in "iu":
+            value = _fitting(value, dtype, caller)
         return value if dtype is None else cast(value, dtype)
     if isinstance(x, bool | int | float) and type(x) in OF_SCALAR:
         dtype = dtype or promote_weak(None, OF_SCALAR[type(x)], here.frame.mode.default_float)
@@ -52,6 +54,14 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
+
+
+def _fitting(number: Value, dtype: DType, caller: str) -> Value:
+    """A traced Python integer, which may no more wrap around than a plain one."""
+    if dtype == number.dtype:
+        return number
+    limits, message = np.iinfo(dtype), f"{caller}: {{}} does not fit {dtype}; use a wider dtype"
+    return checked(number, limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
 
 
 def _converts_itself(x: object) -> bool:

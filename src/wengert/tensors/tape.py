@@ -19,7 +19,7 @@ from wengert.tensors.cell import Lens, home_of, root_of
 from wengert.tensors.frames import Frame, Watch, here
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.batching import Batcher
-from wengert.transforms.recording import Node, clock, detached, source
+from wengert.transforms.recording import Node, clock, detached
 from wengert.transforms.reverse import Pass, ancestry
 
 
@@ -83,8 +83,8 @@ class GradientTape:
         for start, stop in self._spans:
             if start < node.time < stop:
                 return True
-        # A view from before the tape is live, and so is as good as the tensor that it shows.
-        return node.time < self._spans[0][0] and node.op is not None and node.op.makes_view and bool(node.shape)
+        # A view is live, and so is as good as the tensor that it shows, whenever it was made.
+        return node.op is not None and node.op.makes_view and bool(node.shape)
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
@@ -108,8 +108,7 @@ class GradientTape:
             if x.dtype.kind != "f":
                 raise TypeError(f"watch: only floats have gradients, not {x.dtype}; convert with astype")
             cell = frame.local(x)
-            self._watches[id(cell)] = frame.watches.setdefault(id(cell), Watch(cell, source(cell._value)))
-        frame.tapes_changed()
+            self._watches[id(cell)] = frame.watch(cell, self)
 
     def gradient(self, target: object, sources: object, output_gradients: object = None) -> Tree:
         """The gradient of `target` for each tensor in the tree `sources`, or None where the tape saw no connection.
@@ -158,8 +157,11 @@ class GradientTape:
 
     def _source_node(self, frame: Frame, x: Tensor) -> Node | None:
         cell = frame.local(x)
-        watch = self._watches.get(id(cell))
-        return frame.recorder.node_of(cell._value) or (watch.node if watch else None)
+        if node := frame.recorder.node_of(cell._value):
+            return node
+        if watch := self._watches.get(id(cell)):
+            return watch.node
+        return cell._home.node if isinstance(cell._home, Lens) else None  # a view of a tensor that was watched
 
     def _pull(
         self, caller: str, targets: list[Tensor], seeds: list[Value], sources: list[Tensor]
@@ -206,7 +208,7 @@ def _one_tensor(x: object, caller: str, argument: str) -> Tensor:
 
 
 def tensors_of(items: object, caller: str, argument: str) -> tuple[list[Tensor], tree.Structure]:
-    leaves, structure = tree.flatten(items)
+    leaves, structure = tree.flatten(list(items) if isinstance(items, Iterator) else items)
     return [_one_tensor(x, caller, argument) for x in leaves], structure
 
 

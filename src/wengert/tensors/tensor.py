@@ -253,7 +253,7 @@ class Tensor(Cell):
 
     def flatten(self) -> Tensor:
         """A snapshot with one axis."""
-        return wrap(shaping.Reshape((self.size,))(to_value(self, "flatten")))
+        return wrap(ew.positive(shaping.reshape(to_value(self, "flatten"), (self.size,))))
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         """A view without the given axes of size 1, by default all of them."""
@@ -444,6 +444,13 @@ class Tensor(Cell):
 
     def __irshift__(self, other: ArrayLike) -> Tensor:
         return self._in_place(ew.bitwise_right_shift, other)
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __round__(self, ndigits: int = 0) -> Tensor:
+        scale = 10.0**ndigits
+        return (self * scale)._unary(ew.round) / scale if ndigits else self._unary(ew.round)
 
     def __lt__(self, other: ArrayLike) -> Tensor:
         return binary(ew.less, self, other, True)

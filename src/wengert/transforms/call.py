@@ -12,7 +12,7 @@ import numpy as np
 from wengert.core.backend import Executable, compile_program
 from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, Masked, MultiOp, Op, Pullback
-from wengert.core.program import Program, Var
+from wengert.core.program import Equation, Program, Var, cut_at
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.cotangents import mask_of, resolve
@@ -31,8 +31,10 @@ Layout = tuple[int, ...]
 
 
 class Call(MultiOp):
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """Only the first `visible` results reach the user, by default all of them."""
+
+    def __init__(self, program: Program, visible: int | None = None) -> None:
+        self.program, self.visible = program, len(program.outputs) if visible is None else visible
         self.types = [var.type for var in program.inputs]
         self._jvps: dict[Flags, tuple[Call, Flags]] = {}
         self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
@@ -52,6 +54,20 @@ class Call(MultiOp):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [atom.type for atom in self.program.outputs]
 
+    def expand(self, args: Sequence[Value]) -> list[Value]:
+        return self.program.replay(args)
+
+    def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
+        return None if self._stages is None else self._stages.replay
+
+    @cached_property
+    def _stages(self) -> Program | None:
+        stages = cut_at(self.program, self.program.outputs[: self.visible])
+        if len(stages) < 2:
+            return None
+        lines = [Equation(Call(stage, visible=0), stage.inputs, results) for stage, results in stages]
+        return Program(self.program.inputs, tuple(lines), self.program.outputs)
+
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         call, moving = _once(self._jvps, _present(tangents), self._derive_jvp)
         results = call(*args, *[tangent for tangent in tangents if tangent is not None])
@@ -66,7 +82,7 @@ class Call(MultiOp):
             found.extend(map(level.tangent_of, results))
             return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
 
-        return Call(trace(pushed, [*self.types, *compress(self.types, moving)])), _present(found)
+        return Call(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), _present(found)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -85,7 +101,7 @@ class Call(MultiOp):
             found.extend(map(level.owns, results))
             return list(map(level.beneath, results))
 
-        return Call(trace(mapped, types)), tuple(found)
+        return Call(trace(mapped, types), self.visible), tuple(found)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         split = _once(self._splits, tuple(wanted), partial(Split, self))
@@ -116,7 +132,9 @@ class Split:
         used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
         self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(args) :]]))
         outputs = (*forward.outputs, *self._residuals(forward))
-        self.forward = Call(Program(forward.inputs, forward.equations, outputs)) if self.positions else call
+        self.forward = (
+            Call(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call
+        )
 
     def _residuals(self, program: Program) -> list[Var]:
         return [program.equations[position].results[0] for position in self.positions]
@@ -142,7 +160,7 @@ class Split:
 
     def _derive(self, key: tuple[Layout, Flags]) -> tuple[Call, Layout]:
         program, layout = self._backward(*key)
-        return Call(program), layout
+        return Call(program, visible=0), layout
 
     def pull(
         self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]

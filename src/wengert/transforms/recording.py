@@ -96,63 +96,59 @@ def source(value: Value) -> Node:
 
 
 class Joint(Node):
-    """An operation with several results. Its cotangent is the bundle of theirs."""
+    """An operation with several results. Its outlets hold what it saved, so that each can be freed by itself."""
 
-    __slots__ = ("count", "multi_op", "pullback")
+    __slots__ = ("count", "multi_op")
 
-    def __init__(
-        self, op: MultiOp, parents: Sequence[Node | None], args: Sequence[Value], pullback: Pullback, count: int
-    ) -> None:
-        super().__init__(None, parents, args, (), np.dtype(bool))
+    def __init__(self, op: MultiOp, parents: Sequence[Node | None], count: int) -> None:
+        super().__init__(None, parents, NOTHING, (), np.dtype(bool))
         self.multi_op, self.count = op, count
-        self.pullback: Pullback | None = pullback
-
-    @property
-    def name(self) -> str:
-        return self.multi_op.name
 
     def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
         assert isinstance(g, Bundle)
-        assert self.saved is not None
-        assert self.pullback is not None
-        pullback = self.pullback
+        pullback = g.pullback
         if again is not None:  # the residuals have no history, so compute them anew
             wanted = [parent is not None for parent in self.parents]
-            pullback = self.multi_op.linearize(again.attach(self.saved, self.parents), wanted)[2]
+            pullback = self.multi_op.linearize(again.attach(g.args, self.parents), wanted)[2]
         with_masks = [parent is not None and parent.protects for parent in self.parents]
         parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
         for parent, part in zip(self.parents, parts, strict=True):
             if parent is not None and part is not None and parent in needed:
                 yield parent, part
 
-    def free(self) -> None:
-        self.saved = self.pullback = None
-
 
 class Outlet(Node):
     """One result of a `Joint`."""
 
-    __slots__ = ("index", "joint")
+    __slots__ = ("index", "joint", "pullback")
 
-    def __init__(self, joint: Joint, index: int, value: Value) -> None:
-        super().__init__(None, (joint,), NOTHING, value.shape, value.dtype)
+    def __init__(self, joint: Joint, index: int, value: Value, args: Sequence[Value], pullback: Pullback) -> None:
+        super().__init__(None, (joint,), args, value.shape, value.dtype)
         self.joint, self.index = joint, index
+        self.pullback: Pullback | None = pullback
 
     @property
     def name(self) -> str:
-        return self.joint.name
+        return self.joint.multi_op.name
 
     @property
     def protects(self) -> bool:
         return True
 
     def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
-        yield self.joint, Bundle({self.index: resolve(g, with_mask=True)})
+        assert self.saved is not None
+        assert self.pullback is not None
+        yield self.joint, Bundle({self.index: resolve(g, with_mask=True)}, self.saved, self.pullback)
+
+    def free(self) -> None:
+        self.saved = self.pullback = None
 
 
 class Bundle(Deferred):
-    def __init__(self, parts: dict[int, Cotangent]) -> None:
-        self.parts = parts
+    """The cotangent of a `Joint`: those of its results, with what is needed to pull them back."""
+
+    def __init__(self, parts: dict[int, Cotangent], args: Sequence[Value], pullback: Pullback) -> None:
+        self.parts, self.args, self.pullback = parts, args, pullback
 
     def add(self, other: Cotangent) -> Deferred:
         assert isinstance(other, Bundle)
@@ -234,10 +230,13 @@ class Recorder(Level):
         return Recorded(self, result, Node(op, (first, second), saved, result.shape, result.dtype))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        if (in_stages := op.in_stages()) is not None:
+            return in_stages(args)
         values, parents = [self.beneath(arg) for arg in args], [self.node_of(arg) for arg in args]
         results, depends, pullback = op.linearize(values, [parent is not None for parent in parents])
-        joint = Joint(op, parents, values, pullback, len(results))
-        return self.attach(results, [Outlet(joint, i, x) if depends[i] else None for i, x in enumerate(results)])
+        joint = Joint(op, parents, len(results))
+        outlets = [Outlet(joint, n, x, values, pullback) if depends[n] else None for n, x in enumerate(results)]
+        return self.attach(results, outlets)
 
 
 def detached(value: Value) -> Value:

@@ -69,6 +69,8 @@ class Stager(Level):
         return Staged(self, self.write(op, tuple(map(self.atom, args)), [type])[0])
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        if (results := op.expand(args)) is not None:
+            return results
         types = op.infer([type_of(arg) for arg in args])
         return [Staged(self, var) for var in self.write(op, tuple(map(self.atom, args)), types)]
 
