@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 from wengert.core import tree
+from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_ints
 from wengert.core.values import Level, Value
 from wengert.tensors import boundary
@@ -57,7 +58,7 @@ class Leaves:
 
     def require_floats(self) -> Leaves:
         for position, cell in zip(self.positions, self.cells, strict=True):
-            if cell.dtype.kind != "f":
+            if not is_inexact(cell.dtype):
                 raise TypeError(
                     f"{self.caller}: {self.name(position)} has dtype {cell.dtype}, but only floats have derivatives; "
                     "write 1.0 for 1, or convert with astype"

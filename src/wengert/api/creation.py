@@ -1,10 +1,12 @@
 """Functions that make tensors. With `requires_grad=True`, each returns a new leaf."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 
-from wengert.core.dtypes import DType, DTypeLike, canonical, float64
+from wengert.core.devices import DeviceLike, check_device
+from wengert.core.dtypes import DType, DTypeLike, canonical, is_inexact, widest
 from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
@@ -20,11 +22,14 @@ def _chosen(dtype: DTypeLike | None, caller: str) -> DType | None:
     return None if dtype is None else canonical(dtype, caller)
 
 
-def _made(value: Value, requires_grad: bool) -> Tensor:
+def _made(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
+    check_device(device, caller)
     return wrap(detached(value)).requires_grad_() if requires_grad else wrap(value)
 
 
-def tensor(data: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """A new tensor with a copy of `data`. Python floats become float32 and ints int64; NumPy's dtypes are kept.
 
     Tensors in `data` keep their history, unless `requires_grad` makes the result a leaf.
@@ -34,72 +39,141 @@ def tensor(data: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad:
             [3. , 4.5]], dtype=float32)
     """
     value = to_value(data, "tensor", _chosen(dtype, "tensor"))
-    return _made(ew.positive(value) if isinstance(data, Tensor) else value, requires_grad)
+    return _made("tensor", ew.positive(value) if isinstance(data, Tensor) else value, device, requires_grad)
 
 
-def asarray(obj: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
-    """Like `tensor`, but a tensor that is already what was asked for is returned as it is."""
+def asarray(
+    obj: ArrayLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `tensor`, but a tensor that is already what was asked for is returned as it is, unless `copy` is True.
+
+    With `copy=False` the result shares the memory of a NumPy array, and what would need a copy raises `ValueError`.
+    """
     chosen = _chosen(dtype, "asarray")
-    if isinstance(obj, Tensor) and obj._weak is None and (chosen or obj.dtype) == obj.dtype:
-        return obj if obj.requires_grad or not requires_grad else _made(to_value(obj, "asarray"), True)
-    return _made(to_value(obj, "asarray", chosen), requires_grad)
+    check_device(device, "asarray")
+    is_wanted = (
+        isinstance(obj, Tensor) and (chosen or obj.dtype) == obj.dtype and (obj.requires_grad or not requires_grad)
+    )
+    if isinstance(obj, Tensor) and is_wanted and not copy and (obj._weak is None or copy is False):
+        return obj
+    if copy is not False:
+        return tensor(obj, chosen, requires_grad=requires_grad)
+    array = np.asarray(obj) if isinstance(obj, np.ndarray | memoryview) else None
+    if array is None or array.dtype != (chosen or canonical(array.dtype, "asarray")):
+        raise ValueError(f"asarray: copy is False, but this {type(obj).__name__} would have to be copied or converted")
+    return _made("asarray", _sharing(array), device, requires_grad)
 
 
-def _full(caller: str, shape: Ints, fill: ArrayLike, dtype: DTypeLike | None, requires_grad: bool) -> Tensor:
+def _sharing(array: np.ndarray) -> np.ndarray:
+    """An array on the same memory whose base is no array, by which a tensor knows to write through it."""
+    if array.dtype.kind == "V":
+        return array.view()
+    return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__, owner=array))
+
+
+def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares the memory of another library's array, unless `copy` is True."""
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use asarray")
+    array = np.from_dlpack(x, copy=copy)
+    return _made(
+        "from_dlpack",
+        array.view(canonical(array.dtype, "from_dlpack")) if array.dtype.char in "qQ" else array,
+        device,
+        False,
+    )
+
+
+def _full(
+    caller: str, shape: Ints, fill: ArrayLike, dtype: DTypeLike | None, device: DeviceLike, requires_grad: bool
+) -> Tensor:
     sizes, value = as_shape(shape, caller), to_value(fill, caller, _chosen(dtype, caller))
     if not broadcasts_to(value.shape, sizes):
         raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
     if not isinstance(value, np.ndarray):
-        return _made(broadcast(ew.positive(value), sizes), requires_grad)
+        return _made(caller, broadcast(ew.positive(value), sizes), device, requires_grad)
     is_zero = not any(value.tobytes())  # fresh pages are zero already
-    return _made(np.zeros(sizes, value.dtype) if is_zero else np.full(sizes, value), requires_grad)
+    return _made(caller, np.zeros(sizes, value.dtype) if is_zero else np.full(sizes, value), device, requires_grad)
 
 
-def zeros(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def zeros(
+    shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of zeros."""
-    return _full("zeros", shape, 0.0, dtype, requires_grad)
+    return _full("zeros", shape, 0.0, dtype, device, requires_grad)
 
 
-def ones(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def ones(
+    shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of ones."""
-    return _full("ones", shape, 1.0, dtype, requires_grad)
+    return _full("ones", shape, 1.0, dtype, device, requires_grad)
 
 
-def empty(shape: Ints, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def empty(
+    shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor to be filled in. It starts as zeros."""
-    return _full("empty", shape, 0.0, dtype, requires_grad)
+    return _full("empty", shape, 0.0, dtype, device, requires_grad)
 
 
-def full(shape: Ints, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def full(
+    shape: Ints,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """A tensor in which every element is `fill_value`."""
-    return _full("full", shape, fill_value, dtype, requires_grad)
+    return _full("full", shape, fill_value, dtype, device, requires_grad)
 
 
-def _full_like(caller: str, x: ArrayLike, fill: ArrayLike, dtype: DTypeLike | None, requires_grad: bool) -> Tensor:
+def _full_like(
+    caller: str, x: ArrayLike, fill: ArrayLike, dtype: DTypeLike | None, device: DeviceLike, requires_grad: bool
+) -> Tensor:
     like = as_tensor(x, caller)
-    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, requires_grad)
+    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, device, requires_grad)
 
 
-def zeros_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def zeros_like(
+    x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """Zeros with the shape and dtype of `x`."""
-    return _full_like("zeros_like", x, 0, dtype, requires_grad)
+    return _full_like("zeros_like", x, 0, dtype, device, requires_grad)
 
 
-def ones_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def ones_like(
+    x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """Ones with the shape and dtype of `x`."""
-    return _full_like("ones_like", x, 1, dtype, requires_grad)
+    return _full_like("ones_like", x, 1, dtype, device, requires_grad)
 
 
-def empty_like(x: ArrayLike, /, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def empty_like(
+    x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor to be filled in, with the shape and dtype of `x`. It starts as zeros."""
-    return _full_like("empty_like", x, 0, dtype, requires_grad)
+    return _full_like("empty_like", x, 0, dtype, device, requires_grad)
 
 
 def full_like(
-    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False
+    x: ArrayLike,
+    /,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`fill_value` with the shape and dtype of `x`."""
-    return _full_like("full_like", x, fill_value, dtype, requires_grad)
+    return _full_like("full_like", x, fill_value, dtype, device, requires_grad)
 
 
 def _number(x: object, caller: str, argument: str) -> float:
@@ -119,6 +193,7 @@ def arange(
     step: float = 1,
     dtype: DTypeLike | None = None,
     *,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """The numbers from `start` up to but without `stop`, or from 0 up to `start`.
@@ -131,7 +206,7 @@ def arange(
     if stride == 0:
         raise ValueError("arange: step must not be zero")
     chosen = _chosen(dtype, "arange") or result_dtype("arange", (first, last, stride))
-    return _made(cast(np.arange(first, last, stride), chosen), requires_grad)
+    return _made("arange", cast(np.arange(first, last, stride), chosen), device, requires_grad)
 
 
 def linspace(
@@ -142,6 +217,7 @@ def linspace(
     dtype: DTypeLike | None = None,
     *,
     endpoint: bool = True,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`, differentiable in both.
@@ -152,13 +228,14 @@ def linspace(
     count = as_int(num, "linspace", "num")
     if count < 0:
         raise ValueError(f"linspace: num must not be negative, but is {count}")
-    first, last = to_value(start, "linspace", float64), to_value(stop, "linspace", float64)
+    natural = result_dtype("linspace", (start, stop, 0.0))
+    first, last = (to_value(end, "linspace", widest(natural)) for end in (start, stop))
     steps = max(count - bool(endpoint), 1)
-    ticks = np.arange(count, dtype=float64).reshape(count, *[1] * max(first.ndim, last.ndim))
+    ticks = np.arange(count, dtype=first.dtype).reshape(count, *[1] * max(first.ndim, last.ndim))
     points = ew.add(ew.multiply(ticks, ew.divide(ew.subtract(last, first), steps)), first)
-    chosen = _chosen(dtype, "linspace") or result_dtype("linspace", (start, stop, 0.0))
-    points = where(ticks == steps, last, points)
-    return _made(cast(points if chosen.kind == "f" else ew.floor(points), chosen), requires_grad)
+    chosen = _chosen(dtype, "linspace") or natural
+    points = where(ticks == steps, last, where(ticks == 0, first, points))
+    return _made("linspace", cast(points if is_inexact(chosen) else ew.floor(points), chosen), device, requires_grad)
 
 
 def eye(
@@ -168,9 +245,10 @@ def eye(
     k: int = 0,
     dtype: DTypeLike | None = None,
     *,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """Ones on the diagonal that lies `k` above the main one, and zeros elsewhere."""
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
     matrix = np.eye(rows, columns, as_int(k, "eye", "k"), _chosen(dtype, "eye") or default_float())
-    return _made(matrix, requires_grad)
+    return _made("eye", matrix, device, requires_grad)

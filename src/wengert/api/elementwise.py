@@ -1,11 +1,13 @@
 """Functions on each element. Their arguments broadcast and are promoted to one dtype."""
 
-from wengert.core.dtypes import bool_
+import numpy as np
+
+from wengert.core.dtypes import bool_, is_half
 from wengert.core.shapes import broadcast_shapes
 from wengert.ops import elementwise as ew
 from wengert.ops import pointwise
-from wengert.tensors.operands import ArrayLike, promoted, to_value
-from wengert.tensors.tensor import Tensor, binary, unary, wrap
+from wengert.tensors.operands import ArrayLike, promoted, result_dtype, to_value
+from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 
 
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -19,7 +21,13 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
     """`x`, held between the bounds that are given. At a bound, the derivative goes to the bound."""
-    value, *bounds = promoted("clip", [x, *[bound for bound in (min, max) if bound is not None]])
+    given = [bound for bound in (min, max) if bound is not None]
+    if (dtype := result_dtype("clip", [x, *given])).kind in "iu":  # a bound beyond the dtype's range holds nothing back
+        ends = np.iinfo(dtype)
+        given = [sorted((ends.min, bound, ends.max))[1] if type(bound) is int else bound for bound in given]
+    if dtype.kind == "c":
+        raise TypeError("clip: complex numbers have no order; clip the real and imaginary parts")
+    value, *bounds = promoted("clip", [x, *given])
     broadcast_shapes("clip", value.shape, *[bound.shape for bound in bounds])
     for beyond, bound in zip([ew.less_equal] * (min is not None) + [ew.greater_equal], bounds, strict=False):
         value = pointwise.where(beyond(value, bound) | ew.isnan(bound), bound, value)
@@ -294,3 +302,65 @@ def bitwise_left_shift(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 def bitwise_right_shift(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 >> x2`."""
     return binary(ew.bitwise_right_shift, x1, x2)
+
+
+def asinh(x: ArrayLike, /) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return unary(ew.asinh, x)
+
+
+def acosh(x: ArrayLike, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return unary(ew.acosh, x)
+
+
+def atanh(x: ArrayLike, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return unary(ew.atanh, x)
+
+
+def signbit(x: ArrayLike, /) -> Tensor:
+    """Whether the sign bit is set, as it is for -0.0."""
+    return unary(ew.signbit, x)
+
+
+def atan2(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The angle of the point with y-coordinate `x1` and x-coordinate `x2`."""
+    return binary(ew.atan2, x1, x2)
+
+
+def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow. Its slope at the origin is 0."""
+    return binary(ew.hypot, x1, x2)
+
+
+def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The size of `x1` with the sign of `x2`."""
+    return binary(ew.copysign, x1, x2)
+
+
+def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    return binary(ew.logaddexp, x1, x2)
+
+
+def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The float that follows `x1` in the direction of `x2`."""
+    if is_half(dtype := result_dtype("nextafter", (x1, x2))):
+        raise TypeError(f"nextafter: arithmetic on {dtype} is done in float32, so it has no step of its own")
+    return binary(ew.nextafter, x1, x2)
+
+
+def real(x: ArrayLike, /) -> Tensor:
+    """The real part."""
+    return as_tensor(x, "real").real
+
+
+def imag(x: ArrayLike, /) -> Tensor:
+    """The imaginary part."""
+    return as_tensor(x, "imag").imag
+
+
+def conj(x: ArrayLike, /) -> Tensor:
+    """The complex conjugate."""
+    return as_tensor(x, "conj").conj()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
 from wengert.core import tree
+from wengert.core.dtypes import kind
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.cotangents import dense
@@ -84,7 +85,7 @@ def _value_and_grad(
                 f"{caller}: the function must return one scalar, not {linear.outputs.structure}; "
                 "to return more, give the loss first in a pair and pass has_aux=True"
             )
-        if loss.shape or loss.dtype.kind != "f":
+        if loss.shape or kind(loss.dtype) != "f":
             raise TypeError(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"

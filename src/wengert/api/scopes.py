@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import _GeneratorContextManager, contextmanager
 from typing import TypeVar, overload
 
-from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.dtypes import DTypeLike, canonical, kind
 from wengert.tensors.frames import here
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -42,7 +42,7 @@ def default_dtype(dtype: DTypeLike) -> Iterator[None]:
     dtype('float64')
     """
     chosen, frame = canonical(dtype, "default_dtype"), here.frame
-    if chosen.kind != "f":
+    if kind(chosen) != "f":
         raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
     before = frame.mode.default_float
     frame.set_mode(frame.mode._replace(default_float=chosen))

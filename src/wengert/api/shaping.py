@@ -1,9 +1,11 @@
 """Functions that rearrange, join and convert tensors. A view is live: writes to it or its base show in both."""
 
+import itertools
 from collections.abc import Sequence
 
-from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Ints, as_axes, as_axis, as_shape, broadcasts_to
+from wengert.core.devices import DeviceLike
+from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, as_shape, broadcast_shapes, broadcasts_to
 from wengert.core.values import Value
 from wengert.ops import shaping, slicing
 from wengert.ops.broadcasting import Broadcast
@@ -12,14 +14,16 @@ from wengert.tensors.operands import ArrayLike, promoted, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 
-def astype(x: ArrayLike, dtype: DTypeLike, /) -> Tensor:
-    """A snapshot of `x` in another dtype. Between floats it keeps the history."""
-    return as_tensor(x, "astype").astype(dtype)
+def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
+    """A snapshot of `x` in another dtype, or without `copy` `x` itself if it has that. Floats keep their history."""
+    x = as_tensor(x, "astype").to_device(device)
+    return x if not copy and x._weak is None and x.dtype == canonical(dtype, "astype") else x.astype(dtype)
 
 
-def reshape(x: ArrayLike, /, shape: Ints) -> Tensor:
-    """A view of `x` in another shape. One size may be -1."""
-    return as_tensor(x, "reshape").reshape(shape)
+def reshape(x: ArrayLike, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
+    """A view of `x` in another shape, or with `copy` a snapshot. One size may be -1."""
+    view = as_tensor(x, "reshape").reshape(shape)
+    return view.clone() if copy else view
 
 
 def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
@@ -107,3 +111,23 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     x = as_tensor(x, "unstack")
     at = as_axis(axis, x.ndim, "unstack")
     return tuple(x[(*[slice(None)] * at, i)] for i in range(x.shape[at]))
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
+    """Snapshots of the arrays, each repeated to their common shape."""
+    tensors = [as_tensor(x, "broadcast_arrays") for x in arrays]
+    shape = broadcast_shapes("broadcast_arrays", *[x.shape for x in tensors])
+    return tuple(broadcast_to(x, shape) for x in tensors)
+
+
+def split(x: ArrayLike, /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
+    """Views that cut `x` along an axis: into so many equal parts, or at the given positions."""
+    x = as_tensor(x, "split")
+    at, cuts = as_axis(axis, x.ndim, "split"), as_ints(indices_or_sections, "split", "indices_or_sections")
+    if not (isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0)):
+        if cuts[0] < 1 or x.shape[at] % cuts[0]:
+            raise ValueError(
+                f"split: axis {at} of shape {x.shape} has no {cuts[0]} equal parts; pass positions instead"
+            )
+        cuts = tuple(n * x.shape[at] // cuts[0] for n in range(1, cuts[0]))
+    return [x[(*[slice(None)] * at, slice(*run))] for run in itertools.pairwise((None, *cuts, None))]

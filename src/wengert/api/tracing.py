@@ -25,7 +25,7 @@ from wengert.transforms.staging import Stager
 
 def is_traced(leaf: object) -> bool:
     """Whether a leaf of the arguments becomes an input. A bool is static: it mostly picks a path."""
-    return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float)
+    return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float, complex)
 
 
 def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:

@@ -13,13 +13,29 @@ from wengert.core.values import Value
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis
-from wengert.tensors.boundary import entered, refuse_idle_hooks
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.boundary import entered, refuse_idle_hooks, running
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import Frame, Mode, here
 from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.batching import Batcher
 
 T = TypeVar("T")
+
+
+class ExamplesFrame(Frame):
+    def __init__(self, parent: Frame, level: Batcher, mode: Mode, size: int) -> None:
+        super().__init__(parent, level, mode)
+        self.batcher, self.size = level, size
+
+    def borrow(self, cell: Cell) -> Cell:
+        outer = self.outside().local(cell)
+        if id(outer) not in self.twins:
+            with running(self.outside()):
+                each = outer._for_each_lane(self.size)
+            if each is not None:  # what the examples do to theirs stays with them
+                self.twins[id(outer)] = outer._twin(self.batcher.wrap(self.outside().read(each)), self.home)
+        return super().borrow(cell)
 
 
 def vmap(
@@ -133,7 +149,9 @@ def _run(
     if axis_name is not None and axis_name in dict(outer.mode.axes):
         raise ValueError(f"{caller}: the axis name {axis_name!r} is taken by an enclosing map; choose another")
     named = outer.mode.axes if axis_name is None else (*outer.mode.axes, (axis_name, size))
-    frame = Frame(outer, level, outer.mode._replace(transform=caller, axes=named))
+    mode = outer.mode._replace(transform=caller, axes=named)
+    # The lanes of a Jacobian are directions, not examples: they all see one run of the function.
+    frame = ExamplesFrame(outer, level, mode, size) if caller == "vmap" else Frame(outer, level, mode)
     distinct = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
     in_axes = [axis for _, axis in distinct.values()]
 

@@ -5,9 +5,11 @@ from collections.abc import Hashable
 
 from wengert.core.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast
-from wengert.ops.contraction import Matmul
+from wengert.ops.contraction import Bilinear
 from wengert.ops.gathering import Gather
+from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
+from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Slice
 
@@ -35,15 +37,15 @@ class Demand:
                 self.stored.update(args)
             if moves and result in strided and not isinstance(op, Slice):
                 strided.update(args)
-            if isinstance(op, Matmul | Gather):
-                strided.update(args if isinstance(op, Matmul) else args[:1])
+            if isinstance(op, Bilinear | Routine | Gather):
+                strided.update(args[:1] if isinstance(op, Gather) else args)
             here, size = places.pop(result, {}), result.type.size
             if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):
                 self.repeated.add(result)
-            inlined = moves or isinstance(op, Elementwise | Gather)
+            inlined = moves or isinstance(op, Elementwise | Gather | Count)
             if not inlined or result in self.repeated or result in self.stored or result in strided:
                 here = {result: size}
-            for arg in args:
+            for arg in () if isinstance(op, Count) else args:
                 for place, count in here.items():
                     if not inlined:
                         places[arg][place, arg] = arg.type.size

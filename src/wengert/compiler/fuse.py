@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable
 
-from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Plan, Step, Verify, access_of, buffers
+from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Plan, Repeat, Step, Verify, access_of, buffers
 from wengert.core.scalar import Expr, rewrite
 
 _REACH = 12  # steps that a nest may move up to join another
@@ -15,9 +15,13 @@ _MOST_NESTS = 8
 
 
 def fuse(plan: Plan) -> Plan:
-    steps = _without_dead_stores(_merge_siblings(plan.steps), plan.outputs)
-    steps = [_tidied(step) if isinstance(step, Nest) else step for step in steps]
-    return Plan(plan.inputs, plan.outputs, _share_rows(steps, plan.outputs))
+    return Plan(plan.inputs, plan.outputs, _fused(plan.steps, plan.outputs))
+
+
+def _fused(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
+    steps = [Repeat(x.carry, _fused(x.body, x.carry)) if isinstance(x, Repeat) else x for x in steps]
+    steps = _without_dead_stores(_merge_siblings(steps), outputs)
+    return _share_rows([_tidied(step) if isinstance(step, Nest) else step for step in steps], outputs)
 
 
 def _merge_siblings(steps: list[Step]) -> list[Step]:

@@ -14,15 +14,17 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
+from wengert.core.op import MultiOp
 from wengert.core.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.shapes import Shape, row_major_strides
+from wengert.core.values import ArrayType
 from wengert.ops.gathering import Check
 
 # Opcodes that take about one instruction. The others divide, or are functions of the math library.
 LIGHT = COMPARISONS.union(
     ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "bitcast", "fma"),
     ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"),
-    ("floor", "ceil", "trunc", "rint", "copysign", "position", "load"),
+    ("real", "imag", "complex", "floor", "ceil", "trunc", "rint", "copysign", "position", "load"),
 )
 
 
@@ -181,7 +183,58 @@ class Verify:
         return []
 
 
-Step: TypeAlias = Nest | Kernel | Product | Verify
+@dataclass(eq=False)
+class Sort:
+    """Writes to `out` the positions that put each row of int64 `keys` in stable order. It overwrites `keys` and `spare`."""
+
+    rows: int
+    length: int
+    keys: Access
+    spare: Access
+    out: Access
+
+    def reads(self) -> list[Access]:
+        return [self.keys]
+
+    def writes(self) -> list[Access]:
+        return [self.spare, self.out]
+
+
+class Strided(NamedTuple):
+    access: Access
+    type: ArrayType
+
+
+@dataclass(eq=False)
+class HostCall:
+    """Leaves compiled code to evaluate `op`."""
+
+    op: MultiOp
+    args: list[Strided]
+    results: list[Strided]
+
+    def reads(self) -> list[Access]:
+        return [x.access for x in self.args]
+
+    def writes(self) -> list[Access]:
+        return [x.access for x in self.results]
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs `body` while the bool in the first buffer of `carry` holds. The body ends by overwriting the carry."""
+
+    carry: list[Buffer]
+    body: list[Step]
+
+    def reads(self) -> list[Access]:
+        return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.reads()]]
+
+    def writes(self) -> list[Access]:
+        return [access for step in self.body for access in step.writes()]
+
+
+Step: TypeAlias = Nest | Kernel | Product | Verify | Sort | HostCall | Repeat
 
 
 @dataclass
@@ -189,6 +242,14 @@ class Plan:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps, and after each loop those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from flattened(step.body)
 
 
 def buffers(step: Step) -> Iterator[Buffer]:

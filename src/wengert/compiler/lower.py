@@ -18,11 +18,15 @@ from wengert.compiler.kernels import (
     NOWHERE,
     Access,
     Buffer,
+    HostCall,
     Nest,
     Plan,
     Product,
+    Repeat,
+    Sort,
     Step,
     Store,
+    Strided,
     Verify,
     access_of,
     cost,
@@ -31,18 +35,24 @@ from wengert.compiler.kernels import (
     remap,
 )
 from wengert.core import scalar
-from wengert.core.dtypes import int64
+from wengert.core.dtypes import float64, int64, is_inexact, uint64, widest, working
+from wengert.core.op import MultiOp
 from wengert.core.program import Atom, Equation, Literal, Program
 from wengert.core.scalar import Expr, literal, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
+from wengert.ops.correlation import Correlate
+from wengert.ops.cumulative import Cumulative
 from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
+from wengert.ops.ordering import ArgSort, Count
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.reductions import ArgExtremum
+from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, Window
+from wengert.transforms.loop import Loop
 
 _DEEPEST = 48  # expression; the code generator's time grows faster than a kernel's length
 _CHEAP = 10  # the cost up to which computing an element again beats storing it
@@ -70,31 +80,30 @@ class Lazy(NamedTuple):
 
 
 def lower(program: Program) -> Plan:
-    return Lowering(program).plan
+    inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
+    lowering = Lowering(
+        program, [_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
+    )
+    return Plan(inputs, lowering.outputs, lowering.steps)
 
 
 class Lowering:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Lazy]) -> None:
         self.demand = Demand(program)
         self.steps: list[Step] = []
         self.temporaries: set[Buffer] = set()
-        self.values: dict[Atom, Lazy] = {}
+        self.values: dict[Atom, Lazy] = dict(zip(program.inputs, inputs, strict=True))
         self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
-        inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
-        for var, buffer in zip(program.inputs, inputs, strict=True):
-            self.values[var] = _view(buffer, var.type.shape)
         for self.position, equation in enumerate(program.equations):
-            (result,) = equation.results
-            shape, dtype = result.type
-            value = self.lower(equation) if result.type.size else Lazy(literal(0, dtype), shape)
-            is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
-            if is_costly or result in self.demand.stored or value.expr.depth > _DEEPEST:
-                value = self.in_memory(value)
-            self.values[result] = value
-            for buffer in _sources(value):
-                self.readers[buffer].append(result)
-        outputs = [self.owned(self.read(atom)) for atom in program.outputs]
-        self.plan = Plan(inputs, outputs, self.steps)
+            found = self.lower_multi(equation) if isinstance(equation.op, MultiOp) else [self.lower(equation)]
+            for result, value in zip(equation.results, found, strict=True):
+                is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
+                if is_costly or result in self.demand.stored or value.expr.depth > _DEEPEST:
+                    value = self.in_memory(value)
+                self.values[result] = value
+                for buffer in _sources(value):
+                    self.readers[buffer].append(result)
+        self.outputs = [self.owned(self.read(atom)) for atom in program.outputs]
 
     def read(self, atom: Atom) -> Lazy:
         if isinstance(atom, Literal) and atom not in self.values:
@@ -109,6 +118,8 @@ class Lowering:
     def lower(self, equation: Equation) -> Lazy:
         op, atoms, (result,) = equation
         args, shape = [self.read(atom) for atom in atoms], result.type.shape
+        if not result.type.size:
+            return Lazy(literal(0, result.type.dtype), shape)
         match op:
             case Elementwise():
                 return Lazy(op.expression(*[x.broadcast(shape).expr for x in args]), shape)
@@ -149,7 +160,40 @@ class Lowering:
                 least, greatest = (dense_access(self.copied(self.reshaped(end, ())), ()) for end in ends)
                 self.steps.append(Verify(least, greatest, op))
                 return args[0]
+            case Count():
+                return Lazy(_position(dense_access(NOWHERE, shape).strides), shape)
+            case Cumulative():
+                return self.running(args[0], op.combine)
+            case ArgSort():
+                keys = dense_access(self.copied(Lazy(_sort_key(args[0].expr), shape), fresh=False), shape)
+                spare, out = self.allocate(ArrayType((2, *shape), int64)), self.allocate(result.type)
+                self.steps.append(
+                    Sort(math.prod(shape[:-1]), shape[-1], keys, Access(spare, 0, ()), Access(out, 0, ()))
+                )
+                return _view(out, shape)
+            case Correlate():
+                (x, w), joint = map(self.strided, args), (*shape, args[1].shape[-1])
+                sliding = x.restrided([*x.strides[:-1], *[x.strides[-1] * (n > 1) for n in joint[-2:]]])
+                terms = load(sliding) * load(w.restrided([*w.strides[:-1], 0, w.strides[-1]]))
+                return self.reshaped(self.reduced(Lazy(terms, joint), [len(shape)], "add"), shape)
         raise AssertionError(f"no lowering for {op.name}")
+
+    def lower_multi(self, equation: Equation) -> list[Lazy]:
+        op, atoms, results = equation
+        args = [self.read(atom) for atom in atoms]
+        if isinstance(op, Loop):
+            carry = [self.copied(x, fresh=False) for x in args[: op.carried]]
+            views = [_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
+            body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])])
+            for old, new in zip(carry, body.outputs, strict=True):
+                body.write(dense_access(old, (old.size,)), _view(new, (new.size,)))
+            self.steps.append(Repeat(carry, body.steps))
+            return views
+        assert isinstance(op, Routine)
+        given = [Strided(self.strided(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
+        made = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
+        self.steps.append(HostCall(op, given, made))
+        return [Lazy(load(access), type.shape) for access, type in made]
 
     # Memory
 
@@ -226,16 +270,25 @@ class Lowering:
             return Lazy(literal(0, x.expr.dtype), kept)
         if kept == x.shape:
             return x
+        dtype, x = x.expr.dtype, Lazy(x.expr.cast(working(x.expr.dtype)), x.shape)
         out = self.allocate(ArrayType(kept, x.expr.dtype))
         reduced = frozenset(axis for axis in axes if x.shape[axis] > 1)
         self.steps.append(Nest(x.shape, [Store(dense_access(out, kept), x.expr, combine)], reduced))
-        return _view(out, kept)
+        return Lazy(_view(out, kept).expr.cast(dtype), kept)
+
+    def running(self, x: Lazy, combine: str) -> Lazy:
+        """Each element along the last axis, combined with those before it."""
+        dtype, (*rows, n) = x.expr.dtype, x.shape
+        out = self.copied(Lazy(x.expr.cast(widest(dtype)), x.shape), fresh=False)
+        before = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
+        here, step = before._replace(offset=1), _position((*[0] * len(rows), int(n > 2)))
+        self.write(here, Lazy(scalar.call(combine, load(before, step), load(here, step)), (*rows, n - 1)), step)
+        return Lazy(_view(out, x.shape).expr.cast(dtype), x.shape)
 
     def first_extremum(self, op: ArgExtremum, x: Lazy) -> Lazy:
         x, (axis,) = self.in_memory(x), op.axes  # both passes must see the very same numbers
         best = self.reduced(x, op.axes, op.combine).broadcast(x.shape)
-        strides = tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape))
-        position = Expr("position", (), int64, Access(NOWHERE, 0, strides))
+        position = _position(tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape)))
         found = select(scalar.equal(x.expr, best.expr) | scalar.isnan(x.expr), position, x.shape[axis])
         return self.reduced(Lazy(found, x.shape), op.axes, "minimum")
 
@@ -248,6 +301,20 @@ class Lowering:
 
 def _view(buffer: Buffer, shape: Shape) -> Lazy:
     return Lazy(load(dense_access(buffer, shape)), shape)
+
+
+def _position(strides: tuple[int, ...]) -> Expr:
+    return Expr("position", (), int64, Access(NOWHERE, 0, strides))
+
+
+def _sort_key(x: Expr) -> Expr:
+    """An int64 that is ordered as `x` is, with the zeros equal and NaN last."""
+    if x.dtype == uint64:
+        return x.cast(int64) ^ -(2**63)
+    if not is_inexact(x.dtype):
+        return x.cast(int64)
+    bits = (x.cast(float64) + 0).bitcast(int64)
+    return select(scalar.isnan(x), 2**63 - 1, select(bits < 0, bits ^ (2**63 - 1), bits))
 
 
 def _sources(x: Lazy) -> set[Buffer]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from wengert.core.op import MultiOp, Op
+from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value
 from wengert.ops.elementwise import positive, reassign, stop_gradient
+from wengert.transforms.loop import Loop
 from wengert.transforms.staging import Stager, trace
 
 # Computes an op's result in another way, or returns None to leave the op as it is.
@@ -30,11 +31,12 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
-            return op(*args)
+            return (Loop(simplify(op.body, rewrite)) if isinstance(op, Loop) else op)(*args)
         if op in (stop_gradient, positive, reassign):
             return args[-1:]
         other = None if rewrite is None else rewrite(op, args)
-        other = op.expand(*args) if other is None else other
+        if other is None and highest_level(args) is not None:
+            other = op.expand(*args)
         return [op(*args) if other is None else other]
 
     return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()).pruned()

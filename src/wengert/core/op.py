@@ -109,7 +109,7 @@ class MultiOp(Operation):
     def __call__(self, *args: Value) -> list[Value]:
         level = highest_level(args)
         if level is None:
-            return list(self.evaluate([np.asarray(arg) for arg in args]))
+            return list(quiet().run(self.evaluate, [np.asarray(arg) for arg in args]))
         return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

@@ -7,12 +7,13 @@ The operands of an opcode share one dtype. The opcodes are:
 - `less`, `less_equal`, `equal`, `not_equal`, `where`
 - `bitwise_and`, `bitwise_or`, `bitwise_xor`, `bitwise_invert`, and the two shifts, by less than the width
 - `constant`, `cast`, `bitcast`, `fma`
-- any other name: the function of that name in C's math library, on floats
+- `real`, `imag` and `complex`, which take complex numbers apart and make them
+- any other name: the function of that name in C's math library, on floats or complex numbers
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Expr(Arithmetic["Expr | Scalar", "Expr"]):
 
 
 def literal(number: Scalar | np.ndarray, dtype: DType) -> Expr:
-    array = constant(number, dtype) if isinstance(number, int | float) else number
+    array = constant(number, dtype) if isinstance(number, int | float | complex) else number
     return Expr("constant", (), dtype, array.tobytes())
 
 
@@ -73,6 +74,14 @@ def equal(x: Expr, y: Expr | Scalar) -> Expr:
 
 def isnan(x: Expr) -> Expr:
     return call("not_equal", x, x)
+
+
+def polynomial(x: Expr, coefficients: Sequence[float], fused: bool = False) -> Expr:
+    """With the constant term first."""
+    total = literal(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = call("fma", total, x, coefficient) if fused else total * x + coefficient
+    return total
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

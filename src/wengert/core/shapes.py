@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsIndex, TypeAlias
 
 import numpy as np
@@ -23,7 +23,7 @@ def as_int(number: object, caller: str, argument: str) -> int:
 
 def as_ints(numbers: object, caller: str, argument: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(numbers, tuple | list | range) or (isinstance(numbers, np.ndarray) and numbers.ndim):
+    if isinstance(numbers, tuple | list | range) or (isinstance(numbers, Iterable) and getattr(numbers, "ndim", False)):
         return tuple([as_int(n, caller, argument) for n in numbers])
     return (as_int(numbers, caller, argument),)
 

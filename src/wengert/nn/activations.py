@@ -1,6 +1,7 @@
 """Activation functions."""
 
 from wengert.api.elementwise import exp, log
+from wengert.api.precision import rounded_once
 from wengert.core.shapes import Ints, as_axes
 from wengert.ops import elementwise as ew
 from wengert.tensors.operands import ArrayLike, floating
@@ -24,6 +25,7 @@ def _shifted(x: ArrayLike, axis: Ints, caller: str) -> Tensor:
     return scores - scores.detach().max(axis, keepdims=True) if scores.size else scores
 
 
+@rounded_once
 def softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 over `axis`.
 
@@ -34,6 +36,7 @@ def softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     return weights / weights.sum(axis, keepdims=True)
 
 
+@rounded_once
 def log_softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     """The logarithm of `softmax`, finite where that rounds to 0."""
     scores = _shifted(x, axis, "log_softmax")

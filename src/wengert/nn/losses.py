@@ -3,6 +3,7 @@
 import numpy as np
 
 from wengert.api.elementwise import where
+from wengert.api.precision import rounded_once
 from wengert.core.dtypes import int64
 from wengert.nn.activations import log_softmax
 from wengert.ops.gathering import checked
@@ -10,6 +11,7 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
+@rounded_once
 def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, reduction: str = "mean") -> Tensor:
     """The negative log probability that `softmax(logits)` gives to the right class.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import float32, float64
+from wengert.core.dtypes import is_half, widest
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
@@ -71,10 +71,11 @@ class Sum(Reduction, Linear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        # NumPy sums pairwise only along contiguous memory. Elsewhere a float32 total would stop growing.
-        naive = x.size > _FEW and x.dtype == float32 and self.count(x.shape) > _FEW
-        if naive and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes)):
-            return np.asarray(x.sum(self.axes, float64, keepdims=self.keepdims), float32)
+        # NumPy sums pairwise only along contiguous memory. Elsewhere a narrow total would stop growing.
+        is_long = x.size > _FEW and self.count(x.shape) > _FEW
+        is_naive = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))
+        if is_naive or is_half(x.dtype):
+            return np.asarray(x.sum(self.axes, widest(x.dtype), keepdims=self.keepdims), x.dtype)
         total: np.ndarray = x.sum(self.axes, x.dtype, keepdims=self.keepdims)
         return total
 

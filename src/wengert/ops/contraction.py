@@ -10,12 +10,27 @@ from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import multiply
+from wengert.ops.pointwise import conj
 from wengert.ops.shaping import moveaxis, reshape, swap_last
 
 _THIN = 16  # columns: below this, many small products lose to one large one on transposed operands
 
 
-class Matmul(Op):
+class Bilinear(Op):
+    """An op that is linear in each of its two arguments."""
+
+    __slots__ = ()
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (1 - index,)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        (a, b), (da, db) = args, tangents
+        first, *rest = [self(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+        return sum(rest, first)
+
+
+class Matmul(Bilinear):
     """Stacks of matrices with the same leading axes, multiplied pair by pair."""
 
     __slots__ = ()
@@ -32,22 +47,19 @@ class Matmul(Op):
         a, b = args
         return ArrayType(a.shape[:-1] + b.shape[-1:], a.dtype)
 
-    def reads(self, index: int) -> tuple[int, ...]:
-        return (1 - index,)
-
-    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        (a, b), (da, db) = args, tangents
-        first, *rest = [self(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        return sum(rest, first)
-
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self(swap_last(saved[0]), g) if index else self(g, swap_last(saved[1]))
+        return self(adjoint(saved[0]), g) if index else self(g, adjoint(saved[1]))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return matmul(*args)
 
 
 _product = Matmul()
+
+
+def adjoint(a: Value) -> Value:
+    """The conjugate transpose of each matrix."""
+    return swap_last(conj(a))
 
 
 def _mismatch(caller: str, a: Value, b: Value) -> ValueError:

@@ -8,7 +8,23 @@ import numpy as np
 from wengert.core import scalar
 from wengert.core.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value
-from wengert.ops.pointwise import ALL, BITS, BOOLS, INTEGERS, NUMBERS, Elementwise, flat, predicate, where
+from wengert.ops.pointwise import (
+    ALL,
+    BITS,
+    BOOLS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    ORDERED,
+    REALS,
+    Elementwise,
+    flat,
+    imag,
+    join,
+    predicate,
+    real,
+    where,
+)
 
 # Identities. They differ in what they pass on to derivatives, and compile to nothing.
 
@@ -19,15 +35,26 @@ reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, takes=ALL,
 
 # Comparison and logic
 
-equal = predicate("equal", np.equal)
-not_equal = predicate("not_equal", np.not_equal)
+equal = predicate("equal", np.equal, takes=ALL)
+not_equal = predicate("not_equal", np.not_equal, takes=ALL)
 less = predicate("less", np.less)
 less_equal = predicate("less_equal", np.less_equal)
 greater = predicate("greater", np.greater, lambda x, y: x > y)
 greater_equal = predicate("greater_equal", np.greater_equal, lambda x, y: x >= y)
-isnan = predicate("isnan", np.isnan, scalar.isnan)
-isinf = predicate("isinf", np.isinf, lambda x: scalar.equal(abs(x), math.inf) if x.dtype.kind == "f" else x < x)
-isfinite = predicate("isfinite", np.isfinite, lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x <= x)
+isnan = predicate("isnan", np.isnan, scalar.isnan, ALL)
+isinf: Elementwise = predicate(
+    "isinf",
+    np.isinf,
+    lambda x: scalar.equal(abs(x), math.inf) if x.dtype.kind == "f" else x < x,
+    on_complex=lambda z: isinf(real(z)) | isinf(imag(z)),
+)
+isfinite: Elementwise = predicate(
+    "isfinite",
+    np.isfinite,
+    lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x <= x,
+    on_complex=lambda z: isfinite(real(z)) & isfinite(imag(z)),
+)
+signbit = predicate("signbit", np.signbit, lambda x: call("copysign", 1, x) < 0, FLOATS)
 
 logical_and = Elementwise("logical_and", np.logical_and, takes=BOOLS, expression=lambda x, y: x & y)
 logical_or = Elementwise("logical_or", np.logical_or, takes=BOOLS, expression=lambda x, y: x | y)
@@ -57,28 +84,45 @@ bitwise_right_shift = Elementwise("bitwise_right_shift", np.right_shift, takes=I
 # Steps and kinks. At a kink the slope is the subgradient of least norm.
 
 
-def _rounding(name: str, function: np.ufunc) -> Elementwise:
+def _rounding(name: str, function: np.ufunc, on_complex: Callable[[Value], Value] | None = None) -> Elementwise:
     return Elementwise(
         name,
         lambda x: function(x) if x.dtype.kind == "f" else x,
         flat,
-        takes=ALL,
+        takes=ORDERED,
         expression=lambda x: call(function.__name__, x) if x.dtype.kind == "f" else x,
+        on_complex=on_complex,
     )
 
 
 floor = _rounding("floor", np.floor)
 ceil = _rounding("ceil", np.ceil)
 trunc = _rounding("trunc", np.trunc)
-round = _rounding("round", np.rint)
+round: Elementwise = _rounding("round", np.rint, lambda z: join(round(real(z)), round(imag(z))))
+
+
+def _modulus(z: Value) -> Value:
+    return hypot(real(z), imag(z))
+
+
+def _direction(z: Value) -> Value:
+    size = _modulus(z)
+    return where(equal(size, 0), 0, join(divide(real(z), size), divide(imag(z), size)))
+
+
 sign = Elementwise(
     "sign",
     np.sign,
     flat,
-    takes=NUMBERS,
+    takes=REALS,
     expression=lambda x: select(scalar.isnan(x), x, (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)),
+    on_complex=_direction,
 )
-abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), takes=ALL)
+abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), takes=ORDERED, on_complex=_modulus)
+copysign: Elementwise = Elementwise(
+    "copysign", np.copysign, lambda g, x, y: g * (sign(x) * copysign(1, y)), flat, takes=FLOATS
+)
+nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, flat, takes=FLOATS)
 
 
 def _share(g: Value, loses: Value, ties: Value) -> Value:
@@ -90,20 +134,20 @@ maximum = Elementwise(
     np.maximum,
     lambda g, x, y: _share(g, x < y, equal(x, y)),
     lambda g, x, y: _share(g, y < x, equal(x, y)),
-    takes=ALL,
+    takes=ORDERED,
 )
 minimum = Elementwise(
     "minimum",
     np.minimum,
     lambda g, x, y: _share(g, x > y, equal(x, y)),
     lambda g, x, y: _share(g, y > x, equal(x, y)),
-    takes=ALL,
+    takes=ORDERED,
 )
 relu = Elementwise(
     "relu",
     lambda x: np.maximum(x, 0),
     lambda g, out: where(out <= 0, 0, g),
-    takes=NUMBERS,
+    takes=REALS,
     expression=lambda x: select(x <= 0, 0, x),
 )
 
@@ -138,26 +182,28 @@ def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
 
 
 floor_divide = Elementwise(
-    "floor_divide", np.floor_divide, flat, flat, takes=NUMBERS, expression=lambda x, y: _divmod(x, y)[0]
+    "floor_divide", np.floor_divide, flat, flat, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
 )
 remainder = Elementwise(
     "remainder",
     np.remainder,
     lambda g: g,
     lambda g, x, y: -g * floor_divide(x, y),
-    takes=NUMBERS,
+    takes=REALS,
     expression=lambda x, y: _divmod(x, y)[1],
 )
 
 
 def _pow_expression(x: Expr, y: Expr) -> Expr:
     exponent, one = y.number, scalar.literal(1, x.dtype)
-    if exponent in (0, 1, 2, 3, 4):
-        return {0: one, 1: x, 2: x * x, 3: x * x * x, 4: (x * x) * (x * x)}[int(exponent or 0)]
-    if x.dtype.kind == "f":
-        return call("sqrt", x) if exponent == 0.5 else 1 / x if exponent == -1 else call("pow", x, y)
+    for n, power in enumerate([one, x, x * x, x * x * x, (x * x) * (x * x)]):
+        if exponent == n:
+            return power
+    if x.dtype.kind in "fc":
+        general = select(scalar.equal(y, 0), one, call("pow", x, y))
+        return call("sqrt", x) if exponent == 0.5 else 1 / x if exponent == -1 else general
     result = one
-    for bit in range(8 * x.dtype.itemsize if exponent is None else int(exponent).bit_length()):
+    for bit in range(exponent.bit_length() if isinstance(exponent, int) else 8 * x.dtype.itemsize):
         result, x = select(scalar.equal(y >> bit & 1, 1), result * x, result), x * x
     return result
 
@@ -169,7 +215,7 @@ def _pow_by_base(g: Value, x: Value, y: Value) -> Value:
 
 
 def _pow_by_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
-    return g * (out * log(where(equal(x, 0) & (y > 0), 1, x)))  # 0**y is flat for positive y
+    return g * (out * log(where(equal(x, 0) & (real(y) > 0), 1, x)))  # 0**y is flat for positive y
 
 
 pow = Elementwise("pow", np.power, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
@@ -196,7 +242,29 @@ def _sigmoid_expression(x: Expr) -> Expr:
     return select(x >= 0, 1, small) / (1 + small)
 
 
-sigmoid = Elementwise("sigmoid", _sigmoid, lambda g, out: g * (out * (1 - out)), expression=_sigmoid_expression)
+sigmoid = Elementwise(
+    "sigmoid", _sigmoid, lambda g, out: g * (out * (1 - out)), takes=FLOATS, expression=_sigmoid_expression
+)
+
+
+def _logaddexp_expression(x: Expr, y: Expr) -> Expr:
+    gap = select(scalar.equal(x, y), 0, abs(x - y))  # of two equal infinities too
+    return call("maximum", x, y) + call("log1p", call("exp", -gap))
+
+
+def _weight(x: Value, y: Value) -> Value:
+    """The share of `exp(x)` in `exp(x) + exp(y)`."""
+    return sigmoid(where(equal(x, y) & isinf(x), 0, x - y))
+
+
+logaddexp = Elementwise(
+    "logaddexp",
+    np.logaddexp,
+    lambda g, x, y: g * _weight(x, y),
+    lambda g, x, y: g * _weight(y, x),
+    takes=FLOATS,
+    expression=_logaddexp_expression,
+)
 
 # Trigonometric and hyperbolic functions
 
@@ -209,3 +277,23 @@ atan = Elementwise("atan", np.arctan, lambda g, x: g / (1 + x * x))
 sinh: Elementwise = Elementwise("sinh", np.sinh, lambda g, x: g * cosh(x))
 cosh: Elementwise = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))
+
+
+def _cosine(side: Value, length: Value) -> Value:
+    return where(equal(length, 0), 0, side / length)
+
+
+hypot = Elementwise(
+    "hypot", np.hypot, lambda g, x, out: g * _cosine(x, out), lambda g, y, out: g * _cosine(y, out), takes=FLOATS
+)
+# Dividing twice by the radius keeps its square from under- and overflowing.
+atan2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    lambda g, x, y: g * (y / (radius := hypot(x, y)) / radius),
+    lambda g, x, y: -g * (x / (radius := hypot(x, y)) / radius),
+    takes=FLOATS,
+)
+asinh = Elementwise("asinh", np.arcsinh, lambda g, x: g / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)))
+acosh = Elementwise("acosh", np.arccosh, lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))
+atanh = Elementwise("atanh", np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))

@@ -177,6 +177,12 @@ def gather(x: Value, indices: Sequence[Value]) -> Value:
     return Gather(len(indices))(x, *indices)
 
 
+def take_along_last(x: Value, indices: Value) -> Value:
+    """`x[..., indices[..., k]]` for checked indices whose leading axes broadcast with those of `x`."""
+    rows = [np.arange(n, dtype=int64).reshape(n, *[1] * (x.ndim - 1 - axis)) for axis, n in enumerate(x.shape[:-1])]
+    return gather(x, [*rows, indices])
+
+
 def _batch_indices(indices: Sequence[Value], batched: Sequence[bool], size: int) -> list[Value]:
     """The number of each lane, then the indices, all broadcasting with the batch first."""
     ndim = max(i.ndim - is_batch for i, is_batch in zip(indices, batched, strict=True))

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import Tracer, Value
 from wengert.ops.gathering import Scatter, checked, gather
+from wengert.ops.pointwise import where
 from wengert.ops.shaping import inverse, moved, reshape, transpose
 from wengert.ops.slicing import Slice, Update, Window, shape_of, to_index, whole
 
@@ -25,7 +26,7 @@ class Selection:
         self.axes: list[int] = []
         self.indices: list[Value] = []
         items = _spelled_out(shape, index)
-        any_array = any(isinstance(item, np.ndarray | Tracer) for item in items)
+        any_array = any(isinstance(item, np.ndarray | Tracer | _Flag) for item in items)
         for item in items:
             axis = len(window)
             if item is None:
@@ -33,6 +34,10 @@ class Selection:
             elif isinstance(item, slice):
                 window.append(run := _run(item, shape[axis]))
                 spread.append(len(run))
+            elif isinstance(item, _Flag):
+                self.axes.append(len(spread))
+                self.indices.append(np.zeros(int(item.picks), np.int64))
+                spread.append(1)
             elif isinstance(item, int) and not any_array:
                 window.append(_position(item, shape, axis))
             elif isinstance(item, int | np.ndarray | Tracer):
@@ -54,7 +59,7 @@ class Selection:
             raise IndexError(*error.args) from None
         rest = tuple(size for axis, size in enumerate(self.spread) if axis not in self.axes)
         # NumPy leaves the picked axes in place only if nothing, not even an empty `...`, stands between them.
-        turns = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer)]
+        turns = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer | _Flag)]
         start = self.axes[0] if turns[-1] - turns[0] < len(turns) else 0
         self.before = moved(len(self.spread), self.axes, range(len(self.axes)))
         self.after = moved(len(places + rest), range(len(places)), range(start, start + len(places)))
@@ -90,6 +95,40 @@ class Selection:
         return True
 
 
+class Masking:
+    """Writes the same part wherever a traced mask holds, which needs no size that depends on values."""
+
+    def __init__(self, shape: Shape, mask: object) -> None:
+        assert isinstance(mask, Tracer)
+        _check_mask(mask.shape, shape, 0)
+        self.shape = shape[mask.ndim :]
+        self.mask = reshape(mask, mask.shape + (1,) * len(self.shape))
+
+    def get(self, x: Value) -> Value:
+        return where(self.mask, x, 0)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return where(self.mask, part, x)
+
+
+def is_traced_mask(index: Sequence[object]) -> bool:
+    return len(index) == 1 and isinstance(index[0], Tracer) and index[0].dtype.kind == "b"
+
+
+def _check_mask(mask: Shape, shape: Shape, axis: int) -> None:
+    # As in NumPy, an axis of a mask that is empty fits any.
+    if len(mask) > len(shape) - axis or any(
+        size not in (0, wanted) for size, wanted in zip(mask, shape[axis:], strict=False)
+    ):
+        raise IndexError(f"index: a mask of shape {mask} does not fit axis {axis} of shape {shape}")
+
+
+class _Flag(NamedTuple):
+    """A bool as an index: it adds an axis, and picks its one position or none."""
+
+    picks: bool
+
+
 def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
     """The index with masks as positions and every axis named. A `...` that stood in it stays as a separator."""
     items = [_item(item) for item in index]
@@ -105,9 +144,8 @@ def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
     axis = 0
     for item in items:
         if isinstance(item, np.ndarray) and item.dtype.kind == "b":
-            if item.shape != shape[axis : axis + item.ndim]:
-                raise IndexError(f"index: a mask of shape {item.shape} does not fit axis {axis} of shape {shape}")
-            spelled += item.nonzero()
+            _check_mask(item.shape, shape, axis)
+            spelled += item.nonzero() if item.ndim else [_Flag(bool(item))]
         else:
             spelled.append(item)
         axis += _axes_used(item)
@@ -132,9 +170,9 @@ def _item(item: object) -> object:
                 f"index: inside {array.level.name} a mask would give a size that depends on values; "
                 "use wg.where(mask, x, other) instead"
             )
-        if array.dtype.kind == "b" and array.ndim:
+        if array.dtype.kind == "b":
             return array
-        raise IndexError(f"index: an array must hold integers, or be a mask with axes, not {array.dtype} {array.shape}")
+        raise IndexError(f"index: an array must hold integers or bools, not {array.dtype}")
     if isinstance(item, SupportsIndex):
         return operator.index(item)
     raise IndexError(f"index: use integers, slices, None, `...` or arrays, not {type(item).__name__} {item!r}")

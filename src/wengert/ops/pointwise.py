@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 
 from wengert.core import dtypes, scalar
-from wengert.core.dtypes import DType, Scalar, bool_, constant, float64
+from wengert.core.dtypes import DType, Scalar, bool_, complex_of, constant, float64, is_inexact, real_of, working
+from wengert.core.interpret import interpreted
 from wengert.core.op import RESULT, Cotangent, Masked, Op, bind
 from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
@@ -15,9 +17,11 @@ from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
 
-# The kinds of dtype that an op takes. One that takes only floats turns integers into the default float.
-FLOATS, NUMBERS, INTEGERS, BITS, BOOLS, ALL = "f", "iuf", "iu", "biu", "b", "biuf"
+# The kinds of dtype that an op takes. One that takes floats but no integers turns those into the default float.
+FLOATS, INEXACT, REALS, NUMBERS, ORDERED, ALL = "f", "fc", "iuf", "iufc", "biuf", "biufc"
+INTEGERS, BITS, BOOLS = "iu", "biu", "b"
 
+P = ParamSpec("P")
 _POSITIONS = {"x": 0, "y": 1, "out": RESULT}
 
 
@@ -26,12 +30,13 @@ class Elementwise(Op):
 
     Args:
         name: The public name, and the scalar opcode unless `expression` is given.
-        function: The op on NumPy arrays.
+        function: The op on NumPy arrays, or None to evaluate `expression` there.
         partials: For each argument, `g` times the partial derivative. After `g`, a rule names the values that it
             needs out of the arguments `x` and `y` and the result `out`; history keeps only those.
         takes: The kinds of dtype on which it is defined.
         gives: The result's dtype, if it is not that of the arguments.
         expression: The op on scalar expressions.
+        on_complex: The op on complex values in terms of other ops, if it is not holomorphic.
     """
 
     protects = True
@@ -39,15 +44,17 @@ class Elementwise(Op):
     def __init__(
         self,
         name: str,
-        function: Callable[..., np.ndarray],
+        function: Callable[..., np.ndarray] | None,
         *partials: Callable[..., Value] | None,
-        takes: str = FLOATS,
+        takes: str = INEXACT,
         gives: DType | None = None,
         expression: Callable[..., Expr] | None = None,
+        on_complex: Callable[..., Value] | None = None,
     ) -> None:
-        self._name, self.function, self.partials, self.takes, self.gives = name, function, partials, takes, gives
+        self._name, self.partials, self.takes, self.gives, self.on_complex = name, partials, takes, gives, on_complex
         self.expression = expression or partial(scalar.call, name)
-        self.dtypes = frozenset(dtype for dtype in dtypes.ALL if dtype.kind in takes)  # those that need no preparing
+        self.function = function or interpreted(self.expression)
+        self.dtypes = frozenset(d for d in dtypes.ALL if d.kind in takes and not dtypes.is_half(d))  # taken as they are
         self._reads = {index: _values_named_by(rule) for index, rule in enumerate(partials) if rule}
         # What history keeps, by the bit set of arguments that have any. Only for an op that is differentiable in all.
         self.saves = [
@@ -78,16 +85,21 @@ class Elementwise(Op):
         reads = self._reads[index]
         return rule(g, values[reads[0]]) if len(reads) == 1 else rule(g, *map(values.__getitem__, reads))
 
+    def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
+        if g.dtype.kind == "c" and self._reads[index]:
+            return conj(self.times_partial(index, conj(g), values))
+        return self.times_partial(index, g, values)
+
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         first, *rest = [self.times_partial(i, t, [*args, result]) for i, t in enumerate(tangents) if t is not None]
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        g = self.times_partial(index, g, saved)
+        g = self.times_adjoint(index, g, saved)
         return g if g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        value = self.times_partial(index, g.value, saved)
+        value = self.times_adjoint(index, g.value, saved)
         if self._reads[index]:  # a partial that reads no value is finite
             value = where(g.mask, value, 0)
         return _unbroadcast_masked(Masked(value, g.mask), shape)
@@ -104,7 +116,7 @@ def _values_named_by(rule: Callable[..., Value]) -> tuple[int, ...]:
 
 def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
     dtype = getattr(args[0], "dtype", None) or getattr(args[-1], "dtype", float64)
-    return [constant(x, dtype) if isinstance(x, int | float) else x for x in args]
+    return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
 
 
 def _unbroadcast_masked(g: Masked, shape: Shape) -> Masked:
@@ -136,21 +148,90 @@ class Where(Elementwise):
 where = Where()
 
 
-class Cast(Elementwise):
-    def __init__(self, source: DType, target: DType) -> None:
-        partials = (
-            [lambda g: cast(g, target if g.dtype == source else source)] if source.kind == target.kind == "f" else []
-        )
-        super().__init__(
-            "cast", lambda x: x.astype(target), *partials, takes=ALL, gives=target, expression=lambda x: x.cast(target)
-        )
+class Conversion(Elementwise):
+    """An op that is linear over the reals and changes the dtype, so it states the way back to each argument too."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., np.ndarray],
+        expression: Callable[..., Expr],
+        gives: DType,
+        *rules: tuple[Callable[[Value], Value], Callable[[Value], Value]],
+    ) -> None:
+        super().__init__(name, function, *[forth for forth, _ in rules], takes=ALL, gives=gives, expression=expression)
+        self.adjoints = [back for _, back in rules]
+
+    def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
+        return self.adjoints[index](g)
 
 
-_cast_op = cache(Cast)
+@cache
+def _cast_op(source: DType, target: DType) -> Conversion:
+    def convert(x: np.ndarray) -> np.ndarray:
+        return (x.real if source.kind == "c" and target.kind not in "bc" else x).astype(target)
+
+    rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] * (is_inexact(source) and is_inexact(target))
+    return Conversion("cast", convert, lambda x: x.cast(target), target, *rules)
 
 
 def cast(x: Value, dtype: DType) -> Value:
+    """`x` in another dtype. From complex to real it takes the real part."""
     return x if x.dtype == dtype else _cast_op(x.dtype, dtype)(x)
+
+
+def real(z: Value) -> Value:
+    return cast(z, real_of(z.dtype))
+
+
+@cache
+def _imag_op(part: DType) -> Conversion:
+    rules = (lambda g: imag(g), lambda g: join(zeros_like(g), g))
+    return Conversion("imag", lambda z: z.imag, lambda z: Expr("imag", (z,), part), part, rules)
+
+
+def imag(z: Value) -> Value:
+    return _imag_op(real_of(z.dtype))(z) if z.dtype.kind == "c" else zeros_like(z)
+
+
+@cache
+def _join_op(dtype: DType) -> Conversion:
+    def evaluate(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        z = np.empty(np.broadcast(x, y).shape, dtype)
+        z.real, z.imag = x, y
+        return z
+
+    rules = (lambda g: cast(g, dtype), real), (lambda g: join(zeros_like(g), g), imag)
+    return Conversion("complex", evaluate, lambda x, y: Expr("complex", (x, y), dtype), dtype, *rules)
+
+
+def join(x: Value, y: Value) -> Value:
+    """The complex numbers with these real and imaginary parts."""
+    return _join_op(complex_of(x.dtype))(x, y)
+
+
+def _conj_expression(z: Expr) -> Expr:
+    part = real_of(z.dtype)
+    return Expr("complex", (Expr("real", (z,), part), -Expr("imag", (z,), part)), z.dtype)
+
+
+_conj_op = Elementwise("conj", np.conj, lambda g: conj(g), takes="c", expression=_conj_expression)
+
+
+def conj(z: Value) -> Value:
+    return _conj_op(z) if z.dtype.kind == "c" else z
+
+
+def in_float32(f: Callable[Concatenate[Value, P], Value]) -> Callable[Concatenate[Value, P], Value]:
+    """Makes a function of one value compute in float32 where that is a half, and round only its result."""
+
+    def widened(x: Value, /, *args: P.args, **kwargs: P.kwargs) -> Value:
+        if (dtype := working(x.dtype)) is x.dtype:
+            return f(x, *args, **kwargs)
+        result = f(cast(x, dtype), *args, **kwargs)
+        return cast(result, x.dtype) if result.dtype == dtype else result
+
+    return widened
 
 
 def flat(g: Value) -> Value:
@@ -158,5 +239,11 @@ def flat(g: Value) -> Value:
     return zeros_like(g)
 
 
-def predicate(name: str, function: np.ufunc, expression: Callable[..., Expr] | None = None) -> Elementwise:
-    return Elementwise(name, function, takes=ALL, gives=bool_, expression=expression)
+def predicate(
+    name: str,
+    function: np.ufunc,
+    expression: Callable[..., Expr] | None = None,
+    takes: str = ORDERED,
+    on_complex: Callable[..., Value] | None = None,
+) -> Elementwise:
+    return Elementwise(name, function, takes=takes, gives=bool_, expression=expression, on_complex=on_complex)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import DType, bool_, int64, uint64
+from wengert.core.dtypes import DType, bool_, constant, int64, is_inexact, limits, real_of, uint64
 from wengert.core.op import RESULT, Cotangent, Masked
 from wengert.core.shapes import Shape, as_axes, as_axis
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
-from wengert.ops.linear import filled, full_mask
-from wengert.ops.pointwise import cast, where
-from wengert.ops.shaping import moved, reshape, transpose
-from wengert.ops.slicing import concat, slice_axis
+from wengert.ops.cumulative import prod
+from wengert.ops.linear import full_mask
+from wengert.ops.pointwise import cast, imag, in_float32, join, real, where
+from wengert.ops.shaping import reshape, to_end, transpose
 
 
 class Extremum(Reduction):
@@ -86,46 +86,51 @@ def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
     return tuple(range(x.ndim) if axis is None else sorted(as_axes(axis, x.ndim, caller)))
 
 
-def _widened(x: Value, dtype: DType | None) -> Value:
+def widened(x: Value, dtype: DType | None) -> Value:
     """Small integers would overflow in a sum or a product."""
-    kind = x.dtype.kind
-    return x if dtype is None and kind == "f" else cast(x, dtype or (uint64 if kind == "u" else int64))
+    if dtype is None and is_inexact(x.dtype):
+        return x
+    return cast(x, dtype or (uint64 if x.dtype.kind == "u" else int64))
 
 
-def _refuse_empty(op: Reduction, x: Value) -> None:
+def _require_order(op: Reduction, x: Value) -> None:
+    if x.dtype.kind == "c":
+        raise TypeError(f"{op.name}: complex numbers have no order; take abs or real first")
     if not op.count(x.shape):
         raise ValueError(f"{op.name}: shape {x.shape} has no element along axes {op.axes}, so there is no {op.name}")
 
 
-def total(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
-    return Sum(_axes(x, axis, "sum"), keepdims)(_widened(x, dtype))
-
-
-def product(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
-    """Multiplies halves until one element is left, so that every derivative is right at zeros too."""
-    over = Reduction(_axes(x, axis, "prod"), keepdims)
-    x, n = _widened(x, dtype), over.count(x.shape)
-    shape = over.infer(ArrayType(x.shape, x.dtype)).shape
-    if n == 0:
-        return filled(shape, 1, x.dtype)
-    x = reshape(transpose(x, moved(x.ndim, over.axes, range(len(over.axes)))), (n, math.prod(shape)))
-    while (n := x.shape[0]) > 1:
-        pairs = ew.multiply(slice_axis(x, 0, 0, n // 2), slice_axis(x, 0, n // 2, n - n % 2))
-        x = concat([pairs, slice_axis(x, 0, n - 1, n)], 0) if n % 2 else pairs
-    return reshape(x, shape)
-
-
-def extremum(kind: type[Extremum], x: Value, axis: object, keepdims: bool) -> Value:
-    op = kind(_axes(x, axis, kind.__name__.lower()), keepdims)
-    _refuse_empty(op, x)
+@in_float32
+def _sum(x: Value, op: Sum) -> Value:
     return op(x)
 
 
-def arg_extremum(kind: type[ArgExtremum], x: Value, axis: object, keepdims: bool) -> Value:
+def total(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
+    return _sum(widened(x, dtype), Sum(_axes(x, axis, "sum"), keepdims))
+
+
+def product(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
+    over = Reduction(_axes(x, axis, "prod"), keepdims)
+    x, n = widened(x, dtype), over.count(x.shape)
+    shape = over.infer(ArrayType(x.shape, x.dtype)).shape
+    if n == 0:
+        return ew.add(_sum(x, Sum(over.axes, keepdims)), 1)
+    return in_float32(prod)(reshape(transpose(x, to_end(x.ndim, over.axes)), (*shape, n)))
+
+
+@in_float32
+def extremum(x: Value, kind: type[Extremum], axis: object, keepdims: bool) -> Value:
+    op = kind(_axes(x, axis, kind.__name__.lower()), keepdims)
+    _require_order(op, x)
+    return op(x)
+
+
+@in_float32
+def arg_extremum(x: Value, kind: type[ArgExtremum], axis: object, keepdims: bool) -> Value:
     if axis is None:
-        return reshape(arg_extremum(kind, reshape(x, (x.size,)), 0, False), (1,) * x.ndim if keepdims else ())
+        return reshape(arg_extremum(reshape(x, (x.size,)), kind, 0, False), (1,) * x.ndim if keepdims else ())
     op = kind((as_axis(axis, x.ndim, kind.__name__.lower()),), keepdims)
-    _refuse_empty(op, x)
+    _require_order(op, x)
     return op(x)
 
 
@@ -137,19 +142,52 @@ def all_true(x: Value, axis: object, keepdims: bool) -> Value:
     return ew.logical_not(Sum(_axes(x, axis, "all"), keepdims)(ew.logical_not(cast(x, bool_))))
 
 
+@in_float32
 def mean(x: Value, axis: object, keepdims: bool) -> Value:
     op = Sum(_axes(x, axis, "mean"), keepdims)
-    return ew.divide(op(x), op.count(x.shape))
+    return _divided(op(x), op.count(x.shape))
 
 
-def variance(x: Value, axis: object, keepdims: bool, correction: float, caller: str = "var") -> Value:
+def _divided(x: Value, count: float) -> Value:
+    """Part by part, since complex division would turn an infinite part into NaN."""
+    return join(ew.divide(real(x), count), ew.divide(imag(x), count)) if x.dtype.kind == "c" else ew.divide(x, count)
+
+
+def squared_modulus(x: Value) -> Value:
+    return ew.add(ew.square(real(x)), ew.square(imag(x))) if x.dtype.kind == "c" else ew.square(x)
+
+
+def _deviations(x: Value, axis: object, correction: float, caller: str) -> tuple[Value, tuple[int, ...], float]:
+    """The distances from the mean, the axes, and the degrees of freedom."""
     if not isinstance(correction, int | float):
         raise TypeError(f"{caller}: correction must be a number, not {type(correction).__name__}")
-    op = Sum(_axes(x, axis, caller), keepdims)
-    squares = ew.square(ew.subtract(x, mean(x, op.axes, keepdims=True)))
-    return ew.divide(op(squares), max(op.count(x.shape) - correction, 0))
+    op = Sum(_axes(x, axis, caller))
+    freedom = op.count(x.shape) - correction
+    return ew.subtract(x, mean(x, op.axes, True)), op.axes, freedom if freedom > 0 and op.count(x.shape) else math.nan
 
 
+@in_float32
+def variance(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
+    distances, axes, freedom = _deviations(x, axis, correction, "var")
+    return ew.divide(Sum(axes, keepdims)(squared_modulus(distances)), freedom)
+
+
+@in_float32
 def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
-    spread = variance(x, axis, keepdims, correction, "std")
-    return where(ew.equal(spread, 0), 0, ew.sqrt(spread))  # equal values are a kink, with slope 0
+    distances, axes, freedom = _deviations(x, axis, correction, "std")
+    return length(distances, axes, keepdims, freedom)
+
+
+def length(x: Value, axes: tuple[int, ...], keepdims: bool, divisor: float = 1) -> Value:
+    """The root of the sum of squares over `divisor`. No square under- or overflows, and its slope at 0 is 0."""
+    op = Sum(axes, keepdims)
+    scale: Value = constant(1, real_of(x.dtype))
+    if op.count(x.shape):
+        sizes = ew.maximum(ew.abs_(real(x)), ew.abs_(imag(x))) if x.dtype.kind == "c" else ew.abs_(x)
+        largest, bound = Max(axes, keepdims=True)(ew.stop_gradient(sizes)), 2.0 ** (limits(x.dtype).maxexp // 4)
+        # Scaling by a power of two rounds nothing.
+        scale = where(largest > bound, constant(bound**-3, scale.dtype), where(largest < 1 / bound, bound**3, scale))
+    squares = op(squared_modulus(ew.multiply(x, cast(scale, x.dtype))))
+    squares = squares if divisor == 1 else ew.divide(squares, divisor)
+    root = where(ew.equal(squares, 0), 0, ew.sqrt(squares))
+    return ew.divide(root, reshape(scale, root.shape) if scale.shape else scale)

@@ -76,6 +76,10 @@ def moved(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tup
     return tuple(order)
 
 
+def to_end(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
+    return moved(ndim, axes, range(ndim - len(axes), ndim))
+
+
 def moveaxis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, moved(x.ndim, [source], [destination]))
 

@@ -165,6 +165,10 @@ def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
     return Slice(along(x.shape, axis, range(start, stop)))(x)
 
 
+def flip(x: Value, axis: int) -> Value:
+    return Slice(along(x.shape, axis, range(x.shape[axis])[::-1]))(x) if x.shape[axis] > 1 else x
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])

@@ -32,15 +32,23 @@ class Change(NamedTuple):
 
 
 @contextmanager
+def running(frame: Frame) -> Iterator[None]:
+    before, here.frame = here.frame, frame
+    try:
+        yield
+    finally:
+        here.frame = before
+
+
+@contextmanager
 def entered(frame: Frame) -> Iterator[None]:
-    """Run in `frame`. Its levels close at the end, also after an error."""
-    assert frame.parent is not None
+    """Run in a transform's frame. Its levels close at the end, also after an error."""
     assert frame.level is not None
     here.frame = frame
     try:
         yield
     finally:
-        here.frame = frame.parent
+        here.frame = frame.outside()
         frame.level.closed = frame.recorder.closed = True
 
 

@@ -47,6 +47,10 @@ class Cell:
         """A cell that stands in for this one inside a transform."""
         return self._new(value, home)
 
+    def _for_each_lane(self, size: int) -> Cell | None:
+        """For a cell that the examples of a `vmap` must not share, a value of their own for each of them."""
+        return None
+
     @classmethod
     def _new(cls, value: Value, home: Home | Lens) -> Self:
         cell = object.__new__(cls)
@@ -127,18 +131,28 @@ def _holders(cell: Cell) -> int:
 _SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
 
 
+def owns_array(cell: Cell) -> bool:
+    """Whether nothing of ours but `cell` holds its array. The views of an array without an array as its base hold it."""
+    if _holders(cell) != _SOLE_HOLDER:
+        return False
+    array = cell._value
+    return isinstance(array, np.ndarray) and not isinstance(array.base, np.ndarray) and array.flags.writeable
+
+
+def is_shared(cell: Cell) -> bool:
+    """Whether the memory of `cell` belongs to another library."""
+    return isinstance(cell._value, np.ndarray) and not isinstance(cell._value.base, np.ndarray | None)
+
+
 def write_in_place(root: Cell, steps: Sequence[Step], part: np.ndarray) -> bool:
     """Write into the array of `root` if nobody could tell, because nothing else holds that array."""
-    if _holders(root) != _SOLE_HOLDER:
+    if not owns_array(root):
         return False
-    array = root._value
-    if not (isinstance(array, np.ndarray) and array.flags.owndata and array.flags.writeable):
-        return False
-    *leading, last = steps
+    array, last = root._value, steps[-1] if steps else None
     target: Value = array
-    for step in leading if isinstance(last, Selection) else steps:
+    for step in steps[:-1] if isinstance(last, Selection) else steps:
         target = step.get(target)
-    if not isinstance(target, np.ndarray) or not np.may_share_memory(target, array):
+    if not isinstance(target, np.ndarray) or not np.may_share_memory(target, np.asarray(array)):
         return False  # an index is traced, or a reshape had to copy
     if isinstance(last, Selection):
         return last.put_in_place(target, part)

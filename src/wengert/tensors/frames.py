@@ -17,7 +17,7 @@ import numpy as np
 from wengert.core.dtypes import DType, float32
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.ops.elementwise import reassign
-from wengert.tensors.cell import TOP, Cell, Home, Lens, Step, forget_views, home_of, root_of, write_in_place
+from wengert.tensors.cell import TOP, Cell, Home, Lens, Step, forget_views, home_of, is_shared, root_of, write_in_place
 from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
 
 
@@ -183,7 +183,7 @@ class Frame:
             root = lens.base
             path.append((root, lens.step))
         forget_views(root)
-        plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
+        plain = (path or is_shared(root)) and not isinstance(part, Tracer) and id(root) not in self.watched
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
                 part = way.put(self.peek(base), part)

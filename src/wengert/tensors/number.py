@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from wengert.core.dtypes import OF_SCALAR, DType, promote_weak
+from wengert.core.dtypes import OF_SCALAR, DType, promote_weak, real_of
 from wengert.core.values import Value
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
@@ -22,7 +22,7 @@ class Number(Tensor):
     @classmethod
     def holding(cls, value: Value, home: Home, default_float: DType) -> Self:
         number = cls._new(value, home)
-        number._weak = promote_weak(None, value.dtype, default_float)
+        number._weak = promote_weak(None, value.dtype, real_of(default_float))
         return number
 
     @property
@@ -54,13 +54,13 @@ class Number(Tensor):
 
 
 def _exactly(op: Elementwise, *numbers: object) -> Number:
-    default_float = operands.result_dtype(op.name, (*numbers, 0.0))
+    default_float = real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
     return Number.holding(operands.apply(op, numbers, exactly=True), here.frame.home, default_float)
 
 
 def as_cell(x: object, caller: str) -> Tensor:
     """A leaf of a transform's argument or result as a tensor. A Python number stays weak."""
-    if isinstance(x, int | float) and type(x) in OF_SCALAR:
+    if isinstance(x, int | float | complex) and type(x) in OF_SCALAR:
         frame = here.frame
         value = operands.to_value(x, caller, OF_SCALAR[type(x)])
         return Number.holding(value, frame.home, frame.mode.default_float)

@@ -1,29 +1,40 @@
 """Turns what users pass (tensors, NumPy arrays, lists, numbers) into values, and gives operands a common dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.dtypes import OF_SCALAR, DType, Scalar, bool_, canonical, promote, promote_weak
+from wengert.core.dtypes import (
+    OF_SCALAR,
+    DType,
+    Scalar,
+    bool_,
+    canonical,
+    is_inexact,
+    promote,
+    promote_weak,
+    real_of,
+    working,
+)
 from wengert.core.op import bind, quiet
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import checked
-from wengert.ops.pointwise import BOOLS, FLOATS, Elementwise, cast
+from wengert.ops.pointwise import BOOLS, Elementwise, cast
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
 
-_KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats"}
+_KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, Cell | np.ndarray | np.generic | int | float)
+    return isinstance(x, Cell | np.ndarray | np.generic | int | float | complex)
 
 
 def is_array_like(x: object) -> bool:
@@ -40,20 +51,30 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         value, dtype = here.frame.read(x), dtype or x._weak
         if x._weak is not None and dtype is not None and value.dtype.kind == "i" and dtype.kind in "iu":
             value = _fitting(value, dtype, caller)
-        return value if dtype is None else cast(value, dtype)
-    if isinstance(x, bool | int | float) and type(x) in OF_SCALAR:
+        if dtype is None or dtype is value.dtype:
+            return value
+        refuse_lost_imaginary(value.dtype, dtype, caller)
+        return cast(value, dtype)
+    if isinstance(x, int | float | complex) and type(x) in OF_SCALAR:
         dtype = dtype or promote_weak(None, OF_SCALAR[type(x)], here.frame.mode.default_float)
         return _from_python(x, dtype, caller)
     if isinstance(x, list | tuple | range):
         return _from_sequence(x, caller, dtype)
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError(f"{caller}: a masked array would lose its mask; pass x.filled(...)")
-    if isinstance(x, np.ndarray | np.generic | int | float | memoryview) or _converts_itself(x):
+    if isinstance(x, np.ndarray | np.generic | int | float | complex | memoryview) or _converts_itself(x):
         array = np.asarray(x)
         natural = canonical(array.dtype, caller)
+        if dtype is not None:
+            refuse_lost_imaginary(natural, dtype, caller)
         copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
+
+
+def refuse_lost_imaginary(source: DType, target: DType, caller: str) -> None:
+    if source.kind == "c" and target.kind not in "bc":
+        raise TypeError(f"{caller}: {source} does not fit {target}; take wg.real or wg.abs first")
 
 
 def _fitting(number: Value, dtype: DType, caller: str) -> Value:
@@ -75,6 +96,8 @@ def _describe(x: object) -> str:
 def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
     try:
         return quiet().run(np.array, data, dtype)
+    except TypeError:
+        raise TypeError(f"{caller}: {data!r:.60} does not fit {dtype}; take its real part first") from None
     except OverflowError:
         raise OverflowError(f"{caller}: {data!r:.60} does not fit {dtype}; use a wider dtype") from None
 
@@ -94,7 +117,7 @@ def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
 def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) -> Value:
     kinds = _element_types(items)
     if kinds <= OF_SCALAR.keys():
-        widest = float if float in kinds or not kinds else int if int in kinds else bool
+        widest = next((kind for kind in (complex, float, int, bool) if kind in kinds), float)
         try:
             return _from_python(items, dtype or promote_weak(None, OF_SCALAR[widest], default_float()), caller)
         except ValueError as error:
@@ -136,13 +159,13 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
             weak.append(OF_SCALAR[type(x)])
         elif isinstance(x, Cell) and x._weak is not None:
             weak.append(x._value.dtype)
-            fallback = promote(fallback, x._weak)
+            fallback = promote(fallback, real_of(x._weak))
         elif isinstance(x, Cell):
             strong.append(x._value.dtype)
         else:
             strong.append(canonical(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype)
     found = reduce(promote, strong) if strong else None
-    for dtype in set(weak):
+    for dtype in dict.fromkeys(weak):
         found = promote_weak(found, dtype, fallback)
     return found or fallback
 
@@ -157,7 +180,7 @@ def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
 
 def floating(x: object, caller: str) -> Value:
     value = to_value(x, caller)
-    return value if value.dtype.kind == "f" else cast(value, default_float())
+    return value if is_inexact(value.dtype) else cast(value, default_float())
 
 
 def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) -> Value:
@@ -165,20 +188,31 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
     dtype = result_dtype(op.name, operands)
     if op.takes == BOOLS:
         dtype = bool_
-    elif op.takes == FLOATS and dtype.kind != "f":
+    elif "f" in op.takes and "i" not in op.takes and not is_inexact(dtype):
         dtype = default_float()
     elif op.gives == bool_ and len(operands) == 2:
         dtype = _for_comparison(dtype, operands, op.name)
     if exactly and (dtype.kind != "b" or op in _ARITHMETIC):
-        dtype = dtypes.float64 if dtype.kind == "f" else dtypes.int64
-    if dtype.kind not in op.takes:
+        dtype = dtypes.widest(dtype) if is_inexact(dtype) else dtypes.int64
+    wide = working(dtype)
+    if wide.kind == "c" and op.on_complex is not None:
+        return op.on_complex(*[to_value(x, op.name, dtype) for x in operands])
+    if wide.kind not in op.takes:
         accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.takes))
         raise TypeError(f"{op.name}: dtype {dtype} is not supported, only {accepted} are; convert with astype")
-    values = [to_value(x, op.name, dtype) for x in operands]
+    # A number is compared with a half as the half that it would be stored as, but enters arithmetic whole.
+    values = [cast(to_value(x, op.name, dtype if op.gives else wide), wide) for x in operands]
     if op is ew.pow and dtype.kind == "i":
         message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
         values[1] = cast(checked(values[1], 0, None, ValueError, message), dtype)
-    return bind(op, values)
+    result = bind(op, values)
+    return result if op.gives else cast(result, dtype)
+
+
+def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b: object) -> Value:
+    x, y = promoted(caller, (a, b))
+    wide = working(x.dtype)
+    return f(x, y) if wide is x.dtype else cast(f(cast(x, wide), cast(y, wide)), x.dtype)
 
 
 _ARITHMETIC = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)
@@ -189,8 +223,8 @@ def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> DT
     strong = [x for x in operands if not is_weak(x)]
     if len(strong) != 1 or result_dtype(caller, strong).kind not in "iu":
         return dtype
-    if dtype.kind == "f":
-        return dtypes.float64
+    if is_inexact(dtype):
+        return dtypes.widest(dtype)
     limits = np.iinfo(dtype)
     numbers = [x for x in operands if isinstance(x, int)]
     if numbers and limits.min <= numbers[0] <= limits.max:

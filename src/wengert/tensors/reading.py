@@ -3,7 +3,7 @@
 import numpy as np
 
 from wengert.core.op import quiet
-from wengert.core.values import Tracer, Value, type_of
+from wengert.core.values import Tracer, Value, settle, type_of
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
 from wengert.transforms.forward import Dual
@@ -66,3 +66,13 @@ def show(cell: Cell, kind: str, *extra: str) -> str:
         body = np.array2string(to_numpy(cell), separator=", ", prefix=f"{kind}(")
         notes[:0] = [f"shape={value.shape}"] if not value.size or "..." in body else []
     return f"{kind}({', '.join([body, *notes])})"
+
+
+def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
+    """The values, for a function whose result's size depends on them."""
+    value = settle(here.frame.peek(cell))
+    while isinstance(value, Recorded | Dual):
+        value = settle(value.value)
+    if isinstance(value, Tracer):
+        raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
+    return np.asarray(value)

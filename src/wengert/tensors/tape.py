@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from wengert.core import tree
+from wengert.core.dtypes import is_inexact
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.broadcasting import broadcast
@@ -105,7 +106,7 @@ class GradientTape:
         for x in tree.flatten(tensors)[0]:
             if not isinstance(x, Tensor):
                 raise ValueError(f"watch: expected a tensor, not {type(x).__name__}; convert it with wg.asarray")
-            if x.dtype.kind != "f":
+            if not is_inexact(x.dtype):
                 raise TypeError(f"watch: only floats have gradients, not {x.dtype}; convert with astype")
             cell = frame.local(x)
             self._watches[id(cell)] = frame.watch(cell, self)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Self, cast
 
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.dtypes import DType, DTypeLike, canonical, constant
+from wengert.core.devices import CPU, Device, DeviceLike, check_device
+from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
 from wengert.core.tree import Tree
@@ -16,12 +18,12 @@ from wengert.core.values import Value
 from wengert.ops import contraction, pointwise, reductions, shaping
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.indexing import Selection
+from wengert.ops.indexing import Masking, Selection, is_traced_mask
 from wengert.ops.pointwise import Elementwise
-from wengert.tensors import history, operands, reading
+from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
-from wengert.tensors.operands import ArrayLike, floating, promoted, to_value
+from wengert.tensors.operands import ArrayLike, floating, to_value
 from wengert.transforms.recording import Node, detached
 
 Axes = Ints | None
@@ -39,7 +41,6 @@ class Tensor(Cell):
     """
 
     __slots__ = ()
-    __array_priority__ = 100  # makes a NumPy array on the left of an operator hand over to us
     __hash__ = object.__hash__
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -66,6 +67,27 @@ class Tensor(Cell):
     def size(self) -> int:
         """The number of elements."""
         return self._value.size
+
+    @property
+    def device(self) -> Device:
+        return CPU
+
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Self:
+        check_device(device, "to_device")
+        return self
+
+    @property
+    def real(self) -> Tensor:
+        """A snapshot of the real part."""
+        return wrap(ew.positive(pointwise.real(to_value(self, "real"))))
+
+    @property
+    def imag(self) -> Tensor:
+        """A snapshot of the imaginary part."""
+        return wrap(pointwise.imag(to_value(self, "imag")))
+
+    def conj(self) -> Tensor:
+        return wrap(ew.positive(pointwise.conj(to_value(self, "conj"))))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -113,6 +135,10 @@ class Tensor(Cell):
         reading.refuse_unseen_cut(self, "float()")
         return float(reading.only_element(self, "float"))
 
+    def __complex__(self) -> complex:
+        reading.refuse_unseen_cut(self, "complex()")
+        return complex(reading.only_element(self, "complex"))
+
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.shape:
             raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
@@ -120,6 +146,51 @@ class Tensor(Cell):
 
     def __format__(self, spec: str) -> str:
         return reading.formatted(self, spec)
+
+    # Protocols of NumPy, the Array API standard and Python
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> object:
+        return interop.dispatch(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        return interop.dispatch(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        return interop.namespace(api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        array = interop.shareable(self, copy)
+        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle holds the values, whether they require grad, and `.grad`; not history."""
+        reading.refuse_unseen_cut(self, "pickle")
+        return _unpickled, (self.numpy(), here.frame.is_leaf(self), self.grad)
+
+    def __copy__(self) -> Tensor:
+        """A copy of a leaf is a new leaf. That of another tensor keeps its history, as `clone` does."""
+        frame = here.frame
+        if not frame.is_leaf(self):
+            return self._twin(ew.positive(frame.read(self)), frame.home)
+        copy = self._twin(frame.recorder.beneath(frame.read(self)), frame.home).requires_grad_()
+        copy.grad = self.grad
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.__copy__()
 
     # History
 
@@ -135,7 +206,7 @@ class Tensor(Cell):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Make this tensor a leaf that requires grad, or stop it being one. A view stops sharing its base's values."""
-        if requires_grad and self.dtype.kind != "f":
+        if requires_grad and not is_inexact(self.dtype):
             raise TypeError(f"requires_grad: only floats have gradients, not {self.dtype}; pass dtype=wg.float32")
         here.frame.set_requires_grad(self, bool(requires_grad))
         return self
@@ -202,13 +273,14 @@ class Tensor(Cell):
         return broadcast(fitted, shape)
 
     def __setitem__(self, index: object, value: ArrayLike) -> None:
-        frame, selection = here.frame, Selection(self.shape, operands.to_index(index))
-        frame.write(self, self._fitted(value, selection.shape, "setitem"), frame.mode.recording, selection)
+        frame, parts = here.frame, operands.to_index(index)
+        step = Masking(self.shape, parts[0]) if is_traced_mask(parts) else Selection(self.shape, parts)
+        frame.write(self, self._fitted(value, step.shape, "setitem"), frame.mode.recording, step)
 
     def _update(self, caller: str, result: Tensor, tracked: bool) -> Self:
         if result.shape != self.shape:
             raise ValueError(f"{caller}: the result has shape {result.shape}, but the tensor has {self.shape}")
-        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+        if not np.can_cast(dtypes.working(result.dtype), dtypes.working(self.dtype), "same_kind"):
             raise TypeError(f"{caller}: a {result.dtype} result does not fit a {self.dtype} tensor; convert it first")
         here.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
         return self
@@ -275,6 +347,7 @@ class Tensor(Cell):
         """A snapshot in another dtype. Between floats it keeps the history."""
         target = canonical(dtype, "astype")
         value = here.frame.read(self)
+        operands.refuse_lost_imaginary(value.dtype, target, "astype")
         return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
 
     # Reductions. Each is described at the function of the same name.
@@ -285,10 +358,12 @@ class Tensor(Cell):
 
     def prod(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
         target = None if dtype is None else canonical(dtype, "prod")
-        return wrap(ew.positive(reductions.product(to_value(self, "prod"), axis, keepdims, target)))
+        return wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.mean(floating(self, "mean"), axis, keepdims))
+        if not is_inexact(self.dtype):  # float32 would round large integers before they are added
+            return self.astype(dtypes.float64).mean(axis, keepdims=keepdims).astype(operands.default_float())
+        return wrap(reductions.mean(to_value(self, "mean"), axis, keepdims))
 
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
         return wrap(reductions.variance(floating(self, "var"), axis, keepdims, correction))
@@ -297,16 +372,16 @@ class Tensor(Cell):
         return wrap(reductions.deviation(floating(self, "std"), axis, keepdims, correction))
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.extremum(reductions.Max, to_value(self, "max"), axis, keepdims))
+        return wrap(reductions.extremum(to_value(self, "max"), reductions.Max, axis, keepdims))
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.extremum(reductions.Min, to_value(self, "min"), axis, keepdims))
+        return wrap(reductions.extremum(to_value(self, "min"), reductions.Min, axis, keepdims))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.arg_extremum(reductions.ArgMax, to_value(self, "argmax"), axis, keepdims))
+        return wrap(reductions.arg_extremum(to_value(self, "argmax"), reductions.ArgMax, axis, keepdims))
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.arg_extremum(reductions.ArgMin, to_value(self, "argmin"), axis, keepdims))
+        return wrap(reductions.arg_extremum(to_value(self, "argmin"), reductions.ArgMin, axis, keepdims))
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return wrap(reductions.any_true(to_value(self, "any"), axis, keepdims))
@@ -317,10 +392,10 @@ class Tensor(Cell):
     # Operators
 
     def __matmul__(self, other: ArrayLike) -> Tensor:
-        return wrap(contraction.matmul(*promoted("matmul", (self, other))))
+        return wrap(operands.matrix_product(contraction.matmul, "matmul", self, other))
 
     def __rmatmul__(self, other: ArrayLike) -> Tensor:
-        return wrap(contraction.matmul(*promoted("matmul", (other, self))))
+        return wrap(operands.matrix_product(contraction.matmul, "matmul", other, self))
 
     def __imatmul__(self, other: ArrayLike) -> Self:
         return self._update("in-place matmul", self @ other, here.frame.mode.recording)
@@ -486,6 +561,12 @@ _CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in dtypes.ALL]])
 _allocate = object.__new__
 
 
+def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor:
+    tensor = as_tensor(values, "pickle").requires_grad_(is_leaf)
+    tensor.grad = grad
+    return tensor
+
+
 def wrap(value: Value) -> Tensor:
     return Tensor._new(value, here.frame.home)
 
@@ -531,3 +612,14 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
 
 def as_tensor(x: object, caller: str) -> Tensor:
     return x if isinstance(x, Tensor) else wrap(to_value(x, caller))
+
+
+def as_inexact(x: object, caller: str) -> Tensor:
+    """`x` as a tensor of floats or complex numbers. Integers become the default float."""
+    return x if isinstance(x, Tensor) and x._weak is None and is_inexact(x.dtype) else wrap(floating(x, caller))
+
+
+def together(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
+    """The arrays as tensors of one dtype."""
+    dtype = operands.result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
+    return [wrap(to_value(x, caller, dtype)) for x in arrays]

@@ -2,7 +2,8 @@
 
 from typing import Self
 
-from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.devices import DeviceLike, check_device
+from wengert.core.dtypes import DTypeLike, canonical, is_inexact
 from wengert.core.values import Value
 from wengert.tensors import reading
 from wengert.tensors.cell import Home
@@ -23,13 +24,20 @@ class Variable(Tensor):
     __slots__ = ("name",)
 
     def __init__(
-        self, value: ArrayLike, trainable: bool = True, name: str | None = None, *, dtype: DTypeLike | None = None
+        self,
+        value: ArrayLike,
+        trainable: bool = True,
+        name: str | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
     ) -> None:
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
+        check_device(device, "Variable")
         self._value = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
         self._home, self._grad, self._views, self.name = here.frame.home, None, None, name
-        self.requires_grad_(trainable and self.dtype.kind == "f")
+        self.requires_grad_(trainable and is_inexact(self.dtype))
 
     @property
     def trainable(self) -> bool:
@@ -39,6 +47,10 @@ class Variable(Tensor):
         twin = self._new(value, home)
         twin.name = self.name
         return twin
+
+    def __reduce__(self) -> tuple[object, ...]:
+        reading.refuse_unseen_cut(self, "pickle")
+        return type(self), (self.numpy(), self.trainable, self.name), (None, {"grad": self.grad})
 
     def __repr__(self) -> str:
         return reading.show(self, "Variable", *([] if self.name is None else [f"name={self.name!r}"]))

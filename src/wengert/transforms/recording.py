@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import DType
+from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
 from wengert.core.values import Level, Tracer, Value
-from wengert.ops.cotangents import resolve
+from wengert.ops.cotangents import dense, resolve
 from wengert.ops.elementwise import stop_gradient
+from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import Elementwise
+from wengert.ops.routine import Routine
+from wengert.transforms.reverse import pull_back
 
 # Numbers the nodes of all graphs as they are made, so that every node comes after its parents.
 clock = itertools.count()
@@ -109,7 +112,7 @@ class Joint(Node):
         pullback = g.pullback
         if again is not None:  # the residuals have no history, so compute them anew
             wanted = [parent is not None for parent in self.parents]
-            pullback = self.multi_op.linearize(again.attach(g.args, self.parents), wanted)[2]
+            pullback = _linearize(self.multi_op, again.attach(g.args, self.parents), wanted)[2]
         with_masks = [parent is not None and parent.protects for parent in self.parents]
         parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
         for parent, part in zip(self.parents, parts, strict=True):
@@ -233,14 +236,35 @@ class Recorder(Level):
         if (in_stages := op.in_stages()) is not None:
             return in_stages(args)
         values, parents = [self.beneath(arg) for arg in args], [self.node_of(arg) for arg in args]
-        results, depends, pullback = op.linearize(values, [parent is not None for parent in parents])
+        results, depends, pullback = _linearize(op, values, [parent is not None for parent in parents])
         joint = Joint(op, parents, len(results))
         outlets = [Outlet(joint, n, x, values, pullback) if depends[n] else None for n, x in enumerate(results)]
         return self.attach(results, outlets)
+
+
+def _linearize(
+    op: MultiOp, args: Sequence[Value], wanted: Sequence[bool]
+) -> tuple[list[Value], Sequence[bool], Pullback]:
+    if not isinstance(op, Routine):
+        return op.linearize(args, wanted)
+    results = op(*args)
+
+    def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+        if len(seeds) == 1 and seeds[0] is not None and (stated := op.cotangents(args, results, dense(seeds[0]))):
+            return list(stated)
+        # The tangents are linear in those of the arguments, so a backward pass through them, at zero, transposes them.
+        recorder = Recorder("grad")
+        starts = [recorder.track(zeros_like(x)) if on else None for x, on in zip(args, wanted, strict=True)]
+        pairs = zip(op.tangents(args, results, starts), seeds, strict=True)
+        ends = [(recorder.node_of(tangent), g) for tangent, g in pairs if tangent is not None and g is not None]
+        found = iter(pull_back(ends, [start.node for start in starts if start is not None]))
+        return [next(found) if on else None for on in wanted]
+
+    return results, [is_inexact(x.dtype) for x in results], pullback
 
 
 def detached(value: Value) -> Value:
     """`value` as a constant to every derivative."""
     while type(value) is Recorded:
         value = value.value
-    return stop_gradient(value) if isinstance(value, Tracer) and value.dtype.kind == "f" else value
+    return stop_gradient(value) if isinstance(value, Tracer) and is_inexact(value.dtype) else value

@@ -1,15 +1,20 @@
 """The backward half of reverse mode: the one engine behind `.backward()`, tapes and `grad`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wengert.core.op import Cotangent
 from wengert.ops.cotangents import accumulate, dense
-from wengert.transforms.recording import Node, Recorder
 
-Filter = Callable[[Node], bool]
+if TYPE_CHECKING:
+    from wengert.transforms.recording import Node, Recorder
+
+Filter = Callable[["Node"], bool]
 
 
 def ancestry(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:

@@ -12,11 +12,27 @@ import numpy as np
 
 from wengert.backends.cpu import gemm, loops, machine, schedule, threads
 from wengert.backends.cpu.allocator import SMALLEST, allocator
+from wengert.backends.cpu.host import Callback
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import UNFIT, Argument, Row, runtime, table
+from wengert.backends.cpu.sorting import sort_rows
 from wengert.compiler import memory
 from wengert.compiler.fuse import fuse
-from wengert.compiler.kernels import Access, Buffer, Kernel, Plan, Product, Step, Verify, buffers
+from wengert.compiler.kernels import (
+    Access,
+    Buffer,
+    HostCall,
+    Kernel,
+    Plan,
+    Product,
+    Repeat,
+    Sort,
+    Step,
+    Verify,
+    buffers,
+    flattened,
+)
+from wengert.compiler.legalize import legalize
 from wengert.compiler.lower import lower
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import simplify
@@ -55,8 +71,13 @@ def _gemm(dtype: DType, target: Target) -> Library:
     return machine.load([gemm.Gemm("gemm", dtype, target).f])
 
 
+@cache
+def _sort() -> Library:
+    return machine.load([sort_rows()])
+
+
 def plan_for(program: Program) -> Plan:
-    return fuse(lower(simplify(narrow(simplify(program)), schedule.rewrite)))
+    return fuse(legalize(lower(simplify(narrow(simplify(program)), schedule.rewrite))))
 
 
 def _maker(type: ArrayType) -> Callable[[], np.ndarray]:
@@ -68,7 +89,8 @@ class Executable:
     """The arrays of a call are the inputs that are used, then the outputs, then the workspace if there is one."""
 
     def __init__(self, program: Program) -> None:
-        self.plan = plan = plan_for(program)
+        plan = plan_for(program)
+        steps = list(flattened(plan.steps))
         touched = {buffer for step in plan.steps for buffer in buffers(step)}
         self.used = [n for n, buffer in enumerate(plan.inputs) if buffer in touched]
         self.uses_all = len(self.used) == len(plan.inputs)
@@ -77,18 +99,20 @@ class Executable:
         self.places: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed, 1)}
         self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in self.offsets.items()}
         self.scratch = len(passed) + 1, scratch
-        has_products = any(isinstance(step, Product) for step in plan.steps)
+        has_products = any(isinstance(step, Product) for step in steps)
         workspace = scratch + has_products * threads.count() * gemm.SCRATCH
         types = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
         self.makers, self.has_workspace = list(map(_maker, types)), workspace > 0
         self.constants: list[np.ndarray] = []
         with machine.lock:
             self.launch = runtime().launch
-            self.code = _compile([step for step in plan.steps if isinstance(step, Kernel)], machine.host())
-            rows = list(map(self._row, plan.steps))
+            self.code = _compile([step for step in steps if isinstance(step, Kernel)], machine.host())
+            self.callbacks = {step: Callback(step) for step in steps if isinstance(step, HostCall)}
+            self.steps: list[Step] = []  # the one behind each row
+            rows = self._rows(plan.steps)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
-            self.table = table(rows, releases_gil=sum(map(_work, plan.steps)) > _BRIEF)
+            self.table = table(rows, releases_gil=sum(map(_work, steps)) > _BRIEF)
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = inputs if self.uses_all else [inputs[n] for n in self.used]
@@ -97,12 +121,14 @@ class Executable:
             if status == UNFIT:
                 status = self.launch(self.table, *[np.require(x, requirements=("C", "A", "E")) for x in given], *made)
             if status:
-                self._fail(self.plan.steps[status - 1], made[-1])
+                self._fail(self.steps[status - 1], made[-1])
         if self.has_workspace:
             made.pop()
         return made
 
     def _fail(self, step: Step, workspace: np.ndarray) -> None:
+        if isinstance(step, HostCall):
+            self.callbacks[step].reraise()
         assert isinstance(step, Verify)
         least, greatest = (np.frombuffer(workspace.data, int64, 1, self.offsets[x.buffer]).item() for x in step.reads())
         step.check.verify(least, greatest)
@@ -115,6 +141,19 @@ class Executable:
         array, start = self.places[buffer] if buffer.data is None else self._address(buffer.data)
         return array, start + offset * buffer.dtype.itemsize
 
+    def _rows(self, steps: Sequence[Step]) -> list[Row]:
+        rows = []
+        for step in steps:
+            top = len(self.steps)
+            self.steps.append(step)
+            if isinstance(step, Repeat):
+                body = self._rows(step.body)
+                self.steps.append(step)
+                rows += [Row(len(self.steps), 0, [self._argument(step.carry[0], 0)]), *body, Row(top, 0, [])]
+            else:
+                rows.append(self._row(step))
+        return rows
+
     def _row(self, step: Step) -> Row:
         if isinstance(step, Kernel):
             code = self.code[step]
@@ -122,6 +161,12 @@ class Executable:
         arguments = [self._argument(access.buffer, access.offset) for access in (*step.reads(), *step.writes())]
         if isinstance(step, Verify):
             return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
+        if isinstance(step, HostCall):
+            return Row(self.callbacks[step].address, 1, arguments)
+        if isinstance(step, Sort):
+            chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
+            sizes = [(0, step.rows), (0, step.length), (0, chunk)]
+            return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments + sizes)
         assert isinstance(step, Product)
         *stack, m, n = step.shape
         dtype, strides, target = step.out.buffer.dtype, [*step.a.strides[-2:], *step.b.strides[-2:]], machine.host()
@@ -142,4 +187,6 @@ def _starts(access: Access, stack: Sequence[int]) -> np.ndarray:
 def _work(step: Step) -> int:
     if isinstance(step, Product):
         return math.prod(step.shape) * step.depth // 8
-    return sum(nest.size for nest in step.nests) if isinstance(step, Kernel) else 0
+    if isinstance(step, Kernel):
+        return sum(nest.size for nest in step.nests)
+    return 0 if isinstance(step, Verify) else _BRIEF + 1

@@ -60,7 +60,7 @@ def suffix(type: Register) -> str:
 
 
 def constant(f: Function, number: Scalar, dtype: DType, lanes: int) -> Register:
-    text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number))
+    text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number.real))
     return f.constant(vector(element(dtype), lanes), f"splat ({element(dtype)} {text})")
 
 
@@ -97,6 +97,16 @@ def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
         numbers = [f.emit(x.element, f"extractelement {arg}, {lane}") for arg in args]
         number = f.call(x.element, name + "f" * (x.element == "float"), *numbers)
         result.set(f.emit(x.type, f"insertelement {result.get()}, {number}, {lane}"))
+    return result.get()
+
+
+def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) -> Register:
+    """One part of a function of C's complex math library, which takes and returns its doubles in pairs of registers."""
+    result = Variable(f, args[0])
+    with f.loop(0, args[0].lanes) as lane:
+        pair = f.call("{double, double}", name, *[f.emit("double", f"extractelement {arg}, {lane}") for arg in args])
+        number = f.emit("double", f"extractvalue {pair}, {part}")
+        result.set(f.emit(result.type, f"insertelement {result.get()}, {number}, {lane}"))
     return result.get()
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -189,6 +190,9 @@ class Loops:
                 return instructions.cast(f, args[0], node.args[0].dtype, dtype)
             case "bitcast":
                 return args[0].convert("bitcast", vector(instructions.element(dtype), lanes))
+            case "complex_library":
+                name, part = cast("tuple[str, int]", node.detail)
+                return instructions.complex_call(f, name, part, args)
             case "rarely":
                 condition, x, usual = args
                 result = Variable(f, usual)

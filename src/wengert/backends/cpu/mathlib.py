@@ -4,13 +4,14 @@ Each reduces its argument to a small interval and sums enough of a Taylor series
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
 from wengert.core.dtypes import DType, int32
-from wengert.core.scalar import Expr, call, equal, literal, select
+from wengert.core.scalar import Expr, call, equal, literal, polynomial, select
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615390820314")
@@ -47,11 +48,7 @@ class Format:
         return ((exponent + self.bias) << self.mantissa).bitcast(self.dtype)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = literal(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = call("fma", total, x, coefficient)
-    return total
+_polynomial = partial(polynomial, fused=True)
 
 
 def _at_most(x: Expr, bound: float) -> Expr:

@@ -1,14 +1,17 @@
 """The native entry point: a CPython built-in that runs a whole table of steps without coming back to Python.
 
-`launch(table, *arrays)` returns 0, or `UNFIT` if an array is not contiguous, or the number of the step that failed.
-A table of 64-bit words is: the pool, whether to release the GIL, the most arguments of a step, the number of steps, and
-for each step its function, its tasks, its number of arguments, and each argument as an array's number and an offset in
-bytes. Array 0 is the null pointer, so an offset from it is a plain number or an address.
+`launch(table, *arrays)` returns 0, or `UNFIT` if an array is not contiguous, or the number from 1 of the row that failed.
+A table of 64-bit words is: the pool, whether to release the GIL, the most arguments of a row, its own size in bytes, and
+for each row its number, its function, its tasks, its number of arguments, and each argument as an array's number and an
+offset in bytes. Array 0 is the null pointer, so an offset from it is a plain number or an address.
+
+A row without tasks is a jump, unless it has an argument that points to a true bool. Its "function" is where it leads.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -36,9 +39,12 @@ class Row(NamedTuple):
 
 
 def table(rows: Sequence[Row], releases_gil: bool) -> np.ndarray:
-    words = [runtime().pool.address, releases_gil, max((len(row.arguments) for row in rows), default=0), len(rows)]
-    for function, tasks, arguments in rows:
-        words += [function, tasks, len(arguments), *[word for argument in arguments for word in argument]]
+    """A jump among `rows` names the position of the row that it leads to."""
+    starts = list(itertools.accumulate((32 + 16 * len(row.arguments) for row in rows), initial=32))
+    words = [runtime().pool.address, releases_gil, max((len(row.arguments) for row in rows), default=0), starts[-1]]
+    for number, (function, tasks, arguments) in enumerate(rows, 1):
+        words += [number, function if tasks else starts[function], tasks, len(arguments)]
+        words += [word for argument in arguments for word in argument]
     return np.array(words, np.int64)
 
 
@@ -49,19 +55,23 @@ def _words(f: Function, count: Register) -> Register:
 def _run_steps() -> Function:
     f = Function("run_steps", INT, [POINTER, POINTER])
     words, arrays = f.parameters
-    arguments, cursor = _words(f, (words + 16).load()), Variable(f, words + 32)
-    with f.loop(0, (words + 24).load()) as step:
-        row = cursor.get()
-        function, tasks, count = row.load(POINTER), (row + 8).load(), (row + 16).load()
+    arguments, cursor = _words(f, (words + 16).load() + 1), Variable(f, 32)
+    with f.forever():
+        with f.when(cursor.get().equals((words + 24).load())):
+            f.give(0)
+        row = words + cursor.get()
+        function, tasks, count = (row + 8).load(POINTER), (row + 16).load(), (row + 24).load()
         with f.loop(0, count) as n:
-            pair = row + 24 + n * 16
+            pair = row + 32 + n * 16
             (arguments + n * 8).store((arrays + pair.load() * 8).load() + (pair + 8).load())
-        cursor.set(row + 24 + count * 16)
+        following = cursor.get() + 32 + count * 16
+        cursor.set(f.select(tasks.equals(0), (row + 8).load(), following))
+        with f.when(tasks.equals(0) & count.equals(1)), f.when(arguments.load(POINTER).load("i8").differs(0)):
+            cursor.set(following)
         with f.when(tasks > 1):
             f.call("void", "parallel", words.load(POINTER), function, arguments, tasks)
         with f.when(tasks.equals(1)), f.when(f.call(INT, function, arguments, 0, 0).differs(0)):
-            f.give(step + 1)
-    f.give(0)
+            f.give(row.load())
     return f
 
 

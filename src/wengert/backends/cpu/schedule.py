@@ -7,12 +7,14 @@ from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Kernel, Nest, access_of, cost
+from wengert.core.dtypes import is_half
 from wengert.core.op import Op
 from wengert.core.scalar import walk
 from wengert.core.values import Value
 from wengert.ops.broadcasting import Reduction, Sum
-from wengert.ops.contraction import Matmul
-from wengert.ops.elementwise import multiply
+from wengert.ops.contraction import Matmul, matmul
+from wengert.ops.elementwise import add, multiply, subtract
+from wengert.ops.pointwise import imag, join, real
 from wengert.ops.reductions import ArgExtremum
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
@@ -25,10 +27,19 @@ _TINY_PRODUCT = 512  # multiplications
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, Matmul):
-        return _as_sum(*args)
+        return _by_parts(*args) if args[0].dtype.kind == "c" else _as_sum(*args)
     if isinstance(op, Reduction) and not isinstance(op, ArgExtremum):
         return _in_two_stages(op, *args)
     return None
+
+
+def _by_parts(x: Value, y: Value) -> Value:
+    def product(a: Value, b: Value) -> Value:
+        small = _as_sum(a, b)
+        return matmul(a, b) if small is None else small
+
+    a, b, c, d = real(x), imag(x), real(y), imag(y)
+    return join(subtract(product(a, c), product(b, d)), add(product(a, d), product(b, c)))
 
 
 def _as_sum(a: Value, b: Value) -> Value | None:
@@ -48,7 +59,7 @@ def _in_two_stages(op: Reduction, x: Value) -> Value | None:
     The stretches depend on the shape alone, so the number of threads changes no rounding.
     """
     count = op.count(x.shape)
-    if x.size < _LONG_REDUCTION or count < 64:
+    if x.size < _LONG_REDUCTION or count < 64 or is_half(x.dtype):
         return None
     last = max(axis for axis, size in enumerate(x.shape) if size > 1)
     if last in op.axes and x.size // count >= 16:

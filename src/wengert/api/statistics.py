@@ -1,0 +1,81 @@
+"""Reductions that are composed of others."""
+
+import math
+
+from wengert.api.elementwise import clip, exp, floor, isfinite, isnan, log, where
+from wengert.api.indexing import take
+from wengert.api.precision import rounded_once
+from wengert.api.shaping import moveaxis, permute_dims
+from wengert.api.sorting import sort
+from wengert.core.dtypes import float64, int64
+from wengert.core.shapes import as_axes
+from wengert.ops.gathering import checked
+from wengert.ops.shaping import to_end
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Axes, Tensor, as_inexact, as_tensor, wrap
+
+
+@rounded_once
+def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` over `axis`, without overflow.
+
+    >>> wg.logsumexp(wg.tensor([1000.0, -wg.inf]))
+    Tensor(1000., dtype=float32)
+    """
+    x = as_inexact(x, "logsumexp")
+    axes, sizes = as_axes(axis, x.ndim, "logsumexp"), x.detach().real
+    top = sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
+    top = where(isfinite(top), top, 0)
+    # Selecting keeps a row of -inf, whose slope is 0 / 0, out of the gradient.
+    total = log(where(sizes == -math.inf, 0, exp(x - top)).sum(axes, keepdims=True)) + top
+    return total if keepdims else total.squeeze(axes).clone()
+
+
+def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over `axis` of the elements that are not NaN."""
+    x = as_tensor(x, "nansum")
+    return where(isnan(x), False, x).sum(as_axes(axis, x.ndim, "nansum"), keepdims=keepdims)
+
+
+@rounded_once
+def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over `axis` of the elements that are not NaN."""
+    x = as_inexact(x, "nanmean")
+    axes = as_axes(axis, x.ndim, "nanmean")
+    return nansum(x, axes, keepdims=keepdims) / (~isnan(x)).sum(axes, keepdims=keepdims)
+
+
+def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: str) -> Tensor:
+    x, levels = as_inexact(x, caller), wrap(to_value(q, caller, float64))
+    axes = as_axes(axis, x.ndim, caller)
+    kept, n = [size for at, size in enumerate(x.shape) if at not in axes], math.prod(x.shape[at] for at in axes)
+    shape = (*levels.shape, *([1 if at in axes else size for at, size in enumerate(x.shape)] if keepdims else kept))
+    lines = permute_dims(x, to_end(x.ndim, axes)).reshape(*kept, n)
+    lines = sort(lines) if n else (lines.sum(-1, keepdims=True) + math.nan)
+    last = lines.shape[-1] - 1
+    is_outside = to_value(~((levels >= 0) & (levels <= 1)), caller)
+    places = levels.reshape(-1) * last + wrap(
+        checked(is_outside, 0, 0, ValueError, f"{caller}: q must lie from 0 to 1")
+    ).reshape(-1)
+    below = clip(floor(places.detach()).astype(int64), 0, max(last - 1, 0))
+    low, high, weight = (
+        take(lines, below, -1),
+        take(lines, clip(below + 1, 0, last), -1),
+        (places - below).astype(x.dtype),
+    )
+    between = where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
+    beside_infinity = where(weight == 0, low, where(weight == 1, high, low * (1 - weight) + high * weight))
+    found = where(isnan(lines[..., -1:]), lines[..., -1:], where(isfinite(high - low), between, beside_infinity))
+    return moveaxis(found, -1, 0).reshape(shape).clone()
+
+
+@rounded_once
+def quantile(x: ArrayLike, q: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The value below which the share `q` of the elements lies, interpolated linearly. The axes of `q` come first."""
+    return _quantile(x, q, axis, keepdims, "quantile")
+
+
+@rounded_once
+def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The middle element over `axis`, or the mean of the two middle ones."""
+    return _quantile(x, 0.5, axis, keepdims, "median")

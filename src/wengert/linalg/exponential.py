@@ -1,0 +1,93 @@
+"""The matrix exponential, by scaling and squaring with the Padé approximant of degree 13 (Higham, 2005)."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from wengert.api.precision import rounded_once
+from wengert.core.op import Cotangent, Op
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, Value
+from wengert.linalg.operands import matrices
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import Sum
+from wengert.ops.contraction import adjoint, matmul
+from wengert.ops.factoring import Solve
+from wengert.ops.linear import zeros_like
+from wengert.ops.matrices import columns, largest, magnitude, rows
+from wengert.ops.pointwise import cast, where
+from wengert.ops.slicing import concat
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.loop import repeat
+
+_DEGREE = 13
+_REACH = 5.37  # the 1-norm up to which the approximant is exact in float64
+_PADE = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGREE + 1)]
+
+
+class Expm(Op):
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(self.expand(*args))
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]
+
+    def expand(self, *args: Value) -> Value:
+        (a,) = args
+        norm = largest(Sum((a.ndim - 2,), keepdims=True)(magnitude(a)))
+        halvings = where(ew.isfinite(norm) & (norm > _REACH), ew.ceil(ew.log2(ew.divide(norm, _REACH))), 0)
+        a = ew.multiply(a, cast(ew.pow(0.5, halvings), a.dtype))
+        square = matmul(a, a)
+        fourth = matmul(square, square)
+        powers = [np.eye(a.shape[-1], dtype=a.dtype), square, fourth, matmul(fourth, square)]
+
+        def series(weights: Sequence[float]) -> Value:
+            low, high = (
+                reduce(ew.add, map(ew.multiply, *pair)) for pair in ((powers, weights), (powers[1:], weights[4:]))
+            )
+            return ew.add(low, matmul(powers[-1], high))
+
+        even, odd = series(_PADE[::2]), matmul(a, series(_PADE[1::2]))
+        (root,) = Solve()(ew.subtract(even, odd), ew.add(even, odd))
+        return repeat(_square, [_any(halvings > 0), halvings, root])[-1]
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (0,)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        assert tangents[0] is not None
+        return _derivative(args[0], tangents[0])
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return _derivative(adjoint(saved[0]), g)
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        return self(*args)
+
+
+def _any(flags: Value) -> Value:
+    return Sum(tuple(range(flags.ndim)))(flags)
+
+
+def _square(carry: list[Value]) -> list[Value]:
+    _, left, a = carry
+    return [_any(left > 1), left - 1, where(left > 0, matmul(a, a), a)]
+
+
+def _derivative(a: Value, direction: Value) -> Value:
+    """It is the upper right block of the exponential of `[[a, direction], [0, a]]`."""
+    size, n, last = largest(direction), a.shape[-1], a.ndim - 1
+    scale = cast(where(size > 0, size, 1), a.dtype)  # a large direction would force needless squarings
+    blocks = concat([concat([a, direction / scale], last), concat([zeros_like(a), a], last)], last - 1)
+    return columns(rows(Expm()(blocks), 0, n), n) * scale
+
+
+@rounded_once
+def expm(x: ArrayLike, /) -> Tensor:
+    """The matrix exponential."""
+    return wrap(Expm()(to_value(matrices(x, "expm", square=True), "expm")))

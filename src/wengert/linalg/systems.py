@@ -1,0 +1,127 @@
+"""Linear systems, inverses and determinants. A singular system gives NaN for that matrix alone."""
+
+from typing import NamedTuple
+
+from wengert.api.arranging import tril, triu
+from wengert.api.creation import eye
+from wengert.api.elementwise import where
+from wengert.api.precision import rounded_once
+from wengert.api.shaping import broadcast_to
+from wengert.core.dtypes import bool_, limits, real_of
+from wengert.core.shapes import as_int, broadcasts_to
+from wengert.linalg.factorisations import svdvals
+from wengert.linalg.operands import as_columns, matrices, run
+from wengert.ops.determinants import Det, PInv, SlogDet
+from wengert.ops.factoring import Solve, inverse
+from wengert.ops.reductions import squared_modulus
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor, as_tensor, together, wrap
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class LstsqResult(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+def _solved(form: str, a: Tensor, b: Tensor, caller: str) -> Tensor:
+    (x,) = run(Solve(form), *as_columns(a, b, caller))
+    return x[..., 0].clone() if b.ndim == 1 else x
+
+
+@rounded_once
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The `x` for which `x1 @ x` is `x2`, a vector or a stack of matrices.
+
+    >>> wg.linalg.solve([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
+    Tensor([1., 2.], dtype=float32)
+    """
+    a, b = together("solve", x1, x2, inexact=True)
+    return _solved("full", matrices(a, "solve", square=True), b, "solve")
+
+
+@rounded_once
+def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
+    """Like `solve`, reading only the upper or `lower` triangle of `a`, and with `unit_diagonal` not its diagonal."""
+    a, b = together("solve_triangular", a, b, inexact=True)
+    a = (tril if lower else triu)(matrices(a, "solve_triangular", square=True))
+    a = where(eye(a.shape[-1], dtype=bool_), 1, a) if unit_diagonal else a
+    return _solved("lower" if lower else "upper", a, b, "solve_triangular")
+
+
+@rounded_once
+def inv(x: ArrayLike, /) -> Tensor:
+    """The inverse."""
+    return wrap(inverse(to_value(matrices(x, "inv", square=True), "inv")))
+
+
+@rounded_once
+def det(x: ArrayLike, /) -> Tensor:
+    """The determinant. Its first and second derivatives are right for singular matrices too."""
+    return run(Det(), matrices(x, "det", square=True))[0]
+
+
+@rounded_once
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    return SlogdetResult(*run(SlogDet(), matrices(x, "slogdet", square=True)))
+
+
+def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
+    given = max(a.shape[-2:]) * float(limits(a.dtype).eps) if rtol is None else rtol
+    tolerance = wrap(to_value(given, caller, real_of(a.dtype))).detach()
+    if not broadcasts_to(tolerance.shape, a.shape[:-2]):
+        raise ValueError(f"{caller}: rtol of shape {tolerance.shape} does not broadcast to the stack {a.shape[:-2]}")
+    return broadcast_to(tolerance, a.shape[:-2])
+
+
+@rounded_once
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as 0; by default `max(m, n) * eps`."""
+    a = matrices(x, "pinv")
+    return run(PInv(), a, _tolerance(a, rtol, "pinv"))[0]
+
+
+def _rank(values: Tensor, tolerance: Tensor) -> Tensor:
+    return (values > tolerance[..., None] * values[..., :1]).sum(-1)
+
+
+@rounded_once
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
+    """The number of singular values that `pinv` would not count as 0."""
+    a = matrices(x, "matrix_rank").detach()
+    return _rank(svdvals(a), _tolerance(a, rtol, "matrix_rank"))
+
+
+@rounded_once
+def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
+    """The shortest `x` that minimises the length of `a @ x - b`. `rcond` is the `rtol` of `pinv`.
+
+    Also gives the sum of squared residuals of each column, whatever the rank; the rank; and the singular values.
+    """
+    a, b = together("lstsq", a, b, inexact=True)
+    columns = as_columns(matrices(a, "lstsq"), b, "lstsq")[1]
+    x, values = pinv(a, rtol=rcond) @ columns, svdvals(a)
+    residuals = wrap(squared_modulus(to_value(a @ x - columns, "lstsq"))).sum(-2)
+    return LstsqResult(
+        x[..., 0].clone() if b.ndim == 1 else x, residuals, _rank(values, _tolerance(a, rcond, "lstsq")), values
+    )
+
+
+@rounded_once
+def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
+    """The product of `n` copies of a square matrix, or of `-n` copies of its inverse."""
+    a, count = as_tensor(x, "matrix_power"), as_int(n, "matrix_power", "n")
+    matrices(a, "matrix_power", square=True)
+    if count == 0:
+        return broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
+    result = a = inv(a) if count < 0 else a.clone()
+    for digit in f"{abs(count):b}"[1:]:
+        result = result @ result @ a if digit == "1" else result @ result
+    return result

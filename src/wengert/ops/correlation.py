@@ -1,0 +1,50 @@
+"""Sliding one sequence along another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wengert.core.op import Cotangent
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, Value
+from wengert.ops.broadcasting import as_batches
+from wengert.ops.contraction import Bilinear
+from wengert.ops.linear import filled
+from wengert.ops.pointwise import conj
+from wengert.ops.slicing import concat, flip
+
+
+class Correlate(Bilinear):
+    """`out[..., i] = sum(x[..., i + k] * w[..., k])` wherever `w` lies within `x`. The leading axes are the same."""
+
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        x, w = args
+        result = np.empty((*x.shape[:-1], x.shape[-1] - w.shape[-1] + 1), x.dtype)
+        for index in np.ndindex(x.shape[:-1]):
+            result[index] = np.convolve(x[index], w[index][::-1], "valid")
+        return result
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        x, w = args
+        return ArrayType((*x.shape[:-1], x.shape[-1] - w.shape[-1] + 1), x.dtype)
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        other = conj(saved[1 - index])
+        if index:
+            return self(other, g)
+        short, long = sorted((g, other), key=lambda x: x.shape[-1])
+        return self(padded(long, short.shape[-1] - 1), flip(short, short.ndim - 1))
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        return self(*as_batches(args, batched))
+
+
+correlate = Correlate()
+
+
+def padded(x: Value, count: int) -> Value:
+    """With `count` zeros at each end of the last axis."""
+    zeros = filled((*x.shape[:-1], count), 0, x.dtype)
+    return concat([zeros, x, zeros], x.ndim - 1)

@@ -1,0 +1,74 @@
+"""Discrete Fourier transforms along the last axis, without any scaling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wengert.core.dtypes import complex_of, real_of
+from wengert.core.values import ArrayType, Value
+from wengert.ops.linear import filled
+from wengert.ops.pointwise import cast, real
+from wengert.ops.routine import Routine
+from wengert.ops.slicing import concat
+
+
+class Fourier(Routine):
+    __slots__ = ()
+
+    def tangents(
+        self, args: Sequence[Value], results: Sequence[Value], given: Sequence[Value | None]
+    ) -> list[Value | None]:
+        return [x if x is None else self(x)[0] for x in given]
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class FFT(Fourier):
+    inverse: bool
+
+    def describe(self) -> str:
+        return "ifft" if self.inverse else "fft"
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.fft.ifft(args[0], norm="forward") if self.inverse else np.fft.fft(args[0])]
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        return list(args)
+
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
+        return FFT(not self.inverse)(g)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class RFFT(Fourier):
+    """Of real numbers: the half of the spectrum that determines the rest."""
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.fft.rfft(args[0])]
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        ((shape, dtype),) = args
+        return [ArrayType((*shape[:-1], shape[-1] // 2 + 1), complex_of(dtype))]
+
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
+        zeros = filled((*g.shape[:-1], args[0].shape[-1] - g.shape[-1]), 0, g.dtype)
+        return [real(FFT(inverse=True)(concat([g, zeros], g.ndim - 1))[0])]
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class IRFFT(Fourier):
+    """From half a spectrum to `n` real numbers."""
+
+    n: int
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.fft.irfft(args[0], self.n, norm="forward")]
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        ((shape, dtype),) = args
+        return [ArrayType((*shape[:-1], self.n), real_of(dtype))]
+
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
+        (spectrum,) = RFFT()(g)
+        is_mirrored = 2 * np.arange(self.n // 2 + 1) % self.n > 0  # such a term stands for two
+        return [spectrum * cast(1 + is_mirrored, spectrum.dtype)]

@@ -1,0 +1,55 @@
+"""Dense linear algebra on stacks of NumPy matrices, where a failure gives NaN for that matrix alone."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from wengert.core.values import ArrayType
+
+_BLOCK = 64  # rows of a triangular system that are solved at once
+
+
+def each_matrix(
+    f: Callable[..., np.ndarray | Sequence[np.ndarray]], args: Sequence[np.ndarray], types: Sequence[ArrayType]
+) -> list[np.ndarray]:
+    """The results of `f`, which have `types`. It never sees NaN or inf in its first argument, on which LAPACK may hang."""
+
+    def attempt(*arrays: np.ndarray) -> Sequence[np.ndarray] | None:
+        try:
+            found = f(*arrays) if np.isfinite(arrays[0]).all() else None
+        except np.linalg.LinAlgError:
+            return None
+        return found if found is None or isinstance(found, Sequence) else [found]
+
+    if (found := attempt(*args)) is not None:
+        return [np.asarray(x, type.dtype) for x, type in zip(found, types, strict=True)]
+    results = [
+        np.full(shape, complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype) for shape, dtype in types
+    ]
+    for index in np.ndindex(args[0].shape[:-2]):
+        for result, part in zip(results, attempt(*[x[index] for x in args]) or (), strict=False):
+            result[index] = part
+    return results
+
+
+def solve_upper(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Back substitution, by halves. On a small block, elimination finds nothing to pivot or to eliminate."""
+    if (n := a.shape[-1]) <= _BLOCK:
+        return np.linalg.solve(a, b)
+    top, bottom = slice(n // 2), slice(n // 2, n)
+    last = solve_upper(a[..., bottom, bottom], b[..., bottom, :])
+    return np.concat([solve_upper(a[..., top, top], b[..., top, :] - a[..., top, bottom] @ last), last], axis=-2)
+
+
+def cofactors(a: np.ndarray) -> np.ndarray:
+    """The derivative of the determinant. The inverse is the quick way to it, and the SVD the one that always works."""
+    determinant = np.asarray(np.linalg.det(a))[..., None, None]
+    if np.all(np.isfinite(determinant) & (abs(determinant) > np.finfo(a.dtype).tiny)):
+        quick: np.ndarray = determinant * np.linalg.inv(a).mT
+        if np.isfinite(quick).all():
+            return quick
+    u, s, vh = np.linalg.svd(a)
+    others = np.where(np.eye(a.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
+    phase = np.asarray(np.linalg.det(u) * np.linalg.det(vh))[..., None, None]
+    found: np.ndarray = phase * ((u * others[..., None, :]) @ vh).conj()
+    return found

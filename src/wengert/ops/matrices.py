@@ -1,0 +1,69 @@
+"""Small operations on stacks of matrices, in which the rules of linear algebra are written."""
+
+import numpy as np
+
+from wengert.core.dtypes import int64, limits
+from wengert.core.values import Value
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import Sum
+from wengert.ops.pointwise import where
+from wengert.ops.reductions import Max
+from wengert.ops.shaping import reshape
+from wengert.ops.slicing import slice_axis
+
+
+def offsets(a: Value) -> np.ndarray:
+    """For each element of a matrix, how far above the diagonal it lies."""
+    rows, columns = a.shape[-2:]
+    above: np.ndarray = np.arange(columns, dtype=int64) - np.arange(rows, dtype=int64)[:, None]
+    return above
+
+
+def diagonal(a: Value) -> Value:
+    """Of square matrices."""
+    return Sum((a.ndim - 1,))(where(offsets(a) == 0, a, 0))
+
+
+def as_row(x: Value) -> Value:
+    return reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+
+
+def as_column(x: Value) -> Value:
+    return reshape(x, (*x.shape, 1))
+
+
+def columns(a: Value, start: int, stop: int | None = None) -> Value:
+    return slice_axis(a, a.ndim - 1, start, a.shape[-1] if stop is None else stop)
+
+
+def rows(a: Value, start: int, stop: int | None = None) -> Value:
+    return slice_axis(a, a.ndim - 2, start, a.shape[-2] if stop is None else stop)
+
+
+def summed(a: Value) -> Value:
+    return Sum((a.ndim - 2, a.ndim - 1))(a)
+
+
+def magnitude(x: Value) -> Value:
+    return ew.abs_.on_complex(x) if x.dtype.kind == "c" and ew.abs_.on_complex else ew.abs_(x)
+
+
+def largest(a: Value) -> Value:
+    """The greatest modulus in each matrix, as a constant with the matrix's axes."""
+    sizes, axes = magnitude(ew.stop_gradient(a)), (a.ndim - 2, a.ndim - 1)
+    return (Max if a.shape[-1] * a.shape[-2] else Sum)(axes, keepdims=True)(sizes)
+
+
+def epsilon(a: Value) -> float:
+    return float(limits(a.dtype).eps)
+
+
+def safe_reciprocal(x: Value, scale: Value) -> Value:
+    """NaN where `x` is only the rounding error of numbers of the size `scale`. Dividing by that would give noise."""
+    return 1 / where(magnitude(x) > 16 * epsilon(x) * scale, x, np.nan)
+
+
+def inverse_gaps(values: Value) -> Value:
+    """`1 / (values[j] - values[i])` at `[i, j]`, and 0 on the diagonal."""
+    gaps = as_row(values) - as_column(values)
+    return where(offsets(gaps) == 0, 0, safe_reciprocal(gaps, largest(as_row(values))))

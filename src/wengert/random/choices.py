@@ -1,0 +1,99 @@
+"""Random picks and orders."""
+
+import math
+
+from wengert.api import elementwise as ew
+from wengert.api.creation import arange
+from wengert.api.indexing import take
+from wengert.api.sequences import cumulative_sum
+from wengert.api.sorting import argsort, searchsorted, top_k
+from wengert.core.dtypes import DType, DTypeLike, int64, limits, uint32, working
+from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
+from wengert.ops.gathering import checked
+from wengert.random.distributions import between, float_dtype, randint, shape_for, unit
+from wengert.random.keys import as_key, bits, children, compiled_if_large
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor, as_inexact, as_tensor, wrap
+
+
+@compiled_if_large
+def _gumbel(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    return -ew.log(-ew.log(between(key, shape, dtype, float(limits(dtype).tiny), 1.0)))
+
+
+def _required(condition: Tensor, message: str) -> Tensor:
+    """0, once the condition is known to hold everywhere."""
+    return wrap(checked(to_value(~condition.all(), "random"), 0, 0, ValueError, message))
+
+
+def categorical(
+    key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Ints | None = None, dtype: DTypeLike = int64
+) -> Tensor:
+    """Classes, drawn with the probabilities `softmax(logits, axis)`. `shape` may add draws before the other axes."""
+    scores, chosen = as_inexact(logits, "categorical").detach(), float_dtype(dtype, "categorical", "iu")
+    at, scores = as_axis(axis, scores.ndim, "categorical"), scores.astype(working(scores.dtype))
+    if not scores.shape[at]:
+        raise ValueError(f"categorical: logits of shape {scores.shape} have no class along axis {at}")
+    best = scores.max(at)
+    sizes = list(shape_for(shape, "categorical", best))
+    sizes.insert(len(sizes) - best.ndim + at, scores.shape[at])
+    noisy = _gumbel(as_key(key, "categorical"), tuple(sizes), scores.dtype) + scores
+    zero = _required(best > -math.inf, "categorical: each row of logits needs one above -inf, and no NaN")
+    return (noisy.argmax(at - scores.ndim) + zero).astype(chosen)
+
+
+def _items(x: ArrayLike, axis: int, caller: str) -> tuple[Tensor, int]:
+    if not as_tensor(x, caller).ndim:
+        return arange(as_shape(as_int(x, caller, "a count"), caller)[0]), 0
+    return as_tensor(x, caller), as_axis(axis, as_tensor(x, caller).ndim, caller)
+
+
+def _shuffled(key: Tensor, count: int) -> Tensor:
+    """Sorts by random bits, often enough that a tie in every round is unlikely."""
+    order = arange(count)
+    for _ in range(math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))):
+        key, spent = children(key, (2,))
+        order = take(order, argsort(bits(spent, (count,), uint32)))
+    return order
+
+
+def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The slices of `x` along `axis` in a random order. An integer stands for `arange` of it."""
+    items, at = _items(x, axis, "permutation")
+    return take(items, _shuffled(as_key(key, "permutation"), items.shape[at]), at).astype(
+        items.dtype if dtype is None else dtype
+    )
+
+
+def choice(
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: Ints = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Random slices of `a` along `axis`, with probabilities in proportion to `p`. An integer stands for `arange` of it."""
+    key, sizes, (items, at) = as_key(key, "choice"), as_shape(shape, "choice"), _items(a, axis, "choice")
+    count, draws = items.shape[at], math.prod(sizes)
+    if draws > count and not (replace and count):
+        raise ValueError(f"choice: {draws} draws need more than {count} items{'' if replace else ', or replace=True'}")
+    if p is None or not draws:
+        picks = randint(key, sizes, 0, max(count, 1)) if replace else _shuffled(key, count)[:draws]
+    else:
+        picks = _weighted(key, as_inexact(p, "choice").detach(), count, sizes, replace)
+    return take(items, picks.reshape(sizes), at).astype(items.dtype if dtype is None else dtype)
+
+
+def _weighted(key: Tensor, weights: Tensor, count: int, shape: Shape, replace: bool) -> Tensor:
+    if weights.shape != (count,):
+        raise ValueError(f"choice: p must have shape ({count},), a weight for each item, not {weights.shape}")
+    weights, needed = weights.astype(working(weights.dtype)), 1 if replace else math.prod(shape)
+    is_usable = ((weights >= 0) & ew.isfinite(weights)).all() & ((weights > 0).sum() >= needed)
+    zero = _required(is_usable, f"choice: p must be finite and not negative, and at least {needed} of it positive")
+    if not replace:
+        return top_k(_gumbel(key, (count,), weights.dtype) + ew.log(weights), needed).indices + zero
+    running = cumulative_sum(weights)
+    return searchsorted(running, running[-1] * (1 - unit(key, shape, weights.dtype))) + zero

@@ -1,0 +1,90 @@
+"""Keys, and the bits that they stand for. A key is a uint32 tensor of shape (2,)."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from wengert.api.indexing import integers
+from wengert.api.jit import jit
+from wengert.api.shaping import stack
+from wengert.core.dtypes import DType, uint32, uint64
+from wengert.core.shapes import Ints, Shape, as_shape
+from wengert.ops.ordering import Count
+from wengert.ops.threefry import threefry
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
+
+F = TypeVar("F", bound=Callable[..., Tensor])
+_LARGE = 1 << 16  # elements, from which a draw repays compiling it
+
+
+def as_key(key: ArrayLike, caller: str) -> Tensor:
+    found = as_tensor(key, caller)
+    if found.shape != (2,) or found.dtype != uint32:
+        raise TypeError(
+            f"{caller}: the first argument must be one key, not {found.dtype} of shape {found.shape}; "
+            "make one with wg.random.key(seed) or wg.random.next_key(), and use vmap for several"
+        )
+    return found
+
+
+def _words(x: Tensor) -> list[Tensor]:
+    return [(x >> 32).astype(uint32), x.astype(uint32)]
+
+
+def _encrypted(key: Tensor, high: Tensor | int, low: Tensor | int, dtype: DType) -> Tensor:
+    return wrap(threefry(dtype)(*[to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]))
+
+
+def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Random unsigned integers, each from the key and its own position. The axes of a stack of keys come first."""
+    count = wrap(Count(shape)(to_value(key, "random")))
+    high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
+    keys = key.reshape(*key.shape[:-1], *[1] * len(shape), 2)
+    return _encrypted(keys, high, low, uint64 if dtype == uint64 else uint32).astype(dtype)
+
+
+def children(key: Tensor, shape: Shape) -> Tensor:
+    return stack(_words(bits(key, shape, uint64)), -1)
+
+
+def compiled_if_large(draw: F) -> F:
+    """For a function of a key, a shape, a dtype and then tensors."""
+    compiled = jit(draw, static_argnums=(1, 2))
+
+    @functools.wraps(draw)
+    def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
+        return (compiled if math.prod(shape) >= _LARGE else draw)(key, shape, *rest)
+
+    return cast("F", either)
+
+
+def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
+    if isinstance(number, int) and not -(2**63) <= number < 2**64:
+        raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {number}")
+    value = to_value(number % 2**64, caller, uint64) if isinstance(number, int) else integers(number, caller, argument)
+    if value.shape:
+        raise TypeError(f"{caller}: {argument} must be one integer, not of shape {value.shape}; use vmap for several")
+    return wrap(value).astype(uint64)
+
+
+def key(seed: ArrayLike, /) -> Tensor:
+    """The key for an integer seed. Using a key twice gives the same numbers twice, so `split` it first."""
+    return stack(_words(_as_uint64(seed, "key", "seed")))
+
+
+def split(key: ArrayLike, num: Ints = 2) -> Tensor:
+    """`num` new keys, or an array of them of that shape, which are independent of each other.
+
+    >>> first, second = wg.random.split(wg.random.key(0))
+    >>> first
+    Tensor([1797259609, 2579123966], dtype=uint32)
+    """
+    return children(as_key(key, "split"), as_shape(num, "split"))
+
+
+def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
+    """A new key from a key and an integer, such as the number of a step."""
+    high, low = _words(_as_uint64(data, "fold_in", "data"))
+    return stack(_words(_encrypted(as_key(key, "fold_in"), high, low, uint64)))

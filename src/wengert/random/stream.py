@@ -1,0 +1,39 @@
+"""The global stream of keys."""
+
+import os
+import threading
+
+import numpy as np
+
+from wengert.core.dtypes import uint32
+from wengert.random import keys
+from wengert.tensors.cell import TOP
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor
+
+_advancing = threading.RLock()
+
+
+class Stream(Tensor):
+    """The key from which the next ones are split. Like any captured tensor, it is live under `jit`."""
+
+    __slots__ = ()
+
+    def _for_each_lane(self, size: int) -> Tensor:
+        return keys.split(next_key(), size)
+
+
+_stream = Stream._new(np.frombuffer(os.urandom(8), uint32).copy(), TOP)
+
+
+def seed(seed: ArrayLike, /) -> None:
+    """Restart the stream. Until this is called, it starts from the system's entropy."""
+    _stream.assign(keys.key(seed))
+
+
+def next_key() -> Tensor:
+    """A new key from the stream. Under `vmap`, each example gets its own."""
+    with _advancing:
+        following, key = keys.split(_stream)
+        _stream.assign(following)
+    return key.clone()
