@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,15 +18,21 @@ LIBRARIES = ("wengert", "torch", "jax")
 WORKLOADS = {}
 
 
+def keyed(module):
+    return lambda shape: partial(module.jit(module.random.normal, static_argnums=1), module.random.key(0), shape)
+
+
 def library(name):
     if name == "wengert":
         import wengert as wg
 
-        return SimpleNamespace(xp=wg, nn=wg.nn, array=wg.asarray, jit=wg.jit, grad=wg.grad)
+        return SimpleNamespace(xp=wg, nn=wg.nn, array=wg.asarray, jit=wg.jit, grad=wg.grad, normal=keyed(wg))
     if name == "jax":
         import jax
 
-        return SimpleNamespace(xp=jax.numpy, nn=jax.nn, array=jax.numpy.asarray, jit=jax.jit, grad=jax.grad)
+        return SimpleNamespace(
+            xp=jax.numpy, nn=jax.nn, array=jax.numpy.asarray, jit=jax.jit, grad=jax.grad, normal=keyed(jax)
+        )
     import torch
 
     def grad(f):  # faster than torch.func.grad
@@ -35,7 +42,14 @@ def library(name):
 
         return gradient
 
-    return SimpleNamespace(xp=torch, nn=torch.nn.functional, array=torch.from_numpy, jit=lambda f: f, grad=grad)
+    return SimpleNamespace(
+        xp=torch,
+        nn=torch.nn.functional,
+        array=torch.from_numpy,
+        jit=lambda f: f,
+        grad=grad,
+        normal=lambda shape: partial(torch.randn, shape),
+    )
 
 
 def workload(title, *shapes):
@@ -88,6 +102,11 @@ def _(lib):
 def _(lib):
     loss = lambda params, x: -lib.nn.log_softmax(lib.nn.relu(x @ params[0] / 28) @ params[1] / 16, -1)[:, 0].mean()
     return lib.jit(lambda x, *params: sum(g.sum(0)[:10] for g in lib.grad(loss)(params, x)))
+
+
+@workload("jit: 25M normal draws")
+def _(lib):
+    return lib.normal((5000, 5000))
 
 
 def measure(name, make, shapes):

@@ -24,13 +24,13 @@ def close(actual, expected, tol=1e-6):
     np.testing.assert_allclose(actual, expected, rtol=tol, atol=tol)
 
 
-def same(actual, expected, tol=None):
+def same(actual, expected, tol=None, epsilons=100):
     """Two trees with the same dtypes and, up to the rounding of those, the same values."""
     for a, b in zip(wg.tree.leaves(actual), wg.tree.leaves(expected), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         assert a.dtype == b.dtype
-        if a.dtype.kind == "f":
-            close(a, b, tol or 100 * np.finfo(a.dtype).eps)
+        if a.dtype.kind in "fc":
+            close(a, b, tol or epsilons * np.finfo(a.dtype).eps)
         else:
             np.testing.assert_array_equal(a, b, strict=True)
 

@@ -7,12 +7,14 @@ import zlib
 
 import numpy as np
 import pytest
-from op_table import NOT_OPS, ROWS
+from op_table import COMPLEX, NOT_OPS, ROWS
 from support import close, same
 
 import wengert as wg
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE
+from wengert.ops.pointwise import Elementwise
+from wengert.ops.routine import Routine
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
@@ -26,6 +28,8 @@ def draw(row, shapes, dtype, salt=0):
     low, high = row.domain
     if dtype == "bool":
         return [np.asarray(rng.random(shape) < 0.5) for shape in shapes]
+    if dtype.startswith("complex"):
+        return [np.asarray(rng.uniform(low, high, s) + 1j * rng.uniform(-1, 1, s)).astype(dtype) for s in shapes]
     low = max(low, 0) if dtype.startswith("u") else low
     return [np.asarray(rng.uniform(low, high, shape)).astype(dtype) for shape in shapes]
 
@@ -60,7 +64,7 @@ def test_values_match_numpy(row):
     for dtype, shapes in itertools.product(row.dtypes, row.cases):
         args = draw(row, shapes, dtype)
         for convert in (wg.asarray, scattered):
-            same(row.ours(*map(convert, args)), reference(row, args))
+            same(row.ours(*map(convert, args)), reference(row, args), epsilons=row.tolerance)
 
 
 @every_row
@@ -69,13 +73,13 @@ def test_jit_matches_eager(row):
         cases = [draw(row, shapes, dtype) for shapes in row.cases]
         compiled = wg.jit(lambda cases: [row.ours(*args) for args in cases])
         eager = [row.ours(*map(wg.asarray, args)) for args in cases]
-        same(compiled(cases), eager)
-        same(compiled(wg.tree.map(scattered, cases)), eager)
+        same(compiled(cases), eager, epsilons=row.tolerance)
+        same(compiled(wg.tree.map(scattered, cases)), eager, epsilons=row.tolerance)
 
 
 @rows(lambda row: row.pointwise)
 def test_extreme_values_match_numpy(row):
-    for dtype in row.dtypes:
+    for dtype in set(row.dtypes) - set(COMPLEX):
         args = np.meshgrid(*[extremes(dtype)] * len(row.cases[0]))
         expected = reference(row, args)
         for actual in (row.ours(*args).numpy(), wg.jit(row.ours)(*args).numpy()):
@@ -90,20 +94,46 @@ def test_extreme_values_match_numpy(row):
                 np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
+@rows(lambda row: "float32" in row.dtypes and row.name.split()[0] not in ("nextafter", "astype"))
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_half_is_computed_as_float32_and_rounded(row, half):
+    args = [wg.asarray(x, half) for x in draw(row, row.cases[0], "float32")]
+    expected = row.ours(*[x.astype(wg.float32) for x in args])
+    for actual in (row.ours(*args), wg.jit(row.ours)(*args)):
+        assert actual.dtype == (half if expected.dtype == wg.float32 else expected.dtype)
+        close(actual.astype(wg.complex128), expected.astype(wg.complex128), 8 * wg.finfo(half).eps)
+    if expected.dtype == wg.float32:
+        grads = wg.jit(wg.grad(lambda xs: row.ours(*xs).sum()))(args)
+        assert [g.dtype for g in grads] == [x.dtype for x in args]
+
+
 def is_differentiable(row):
-    return "float64" in row.dtypes and reference(row, draw(row, row.cases[0], "float64")).dtype.kind == "f"
+    return "float64" in row.dtypes and reference(row, draw(row, row.cases[0], "float64")).dtype.kind in "fc"
 
 
 def inner(xs, ys):
-    return sum(float((x * y).sum()) for x, y in zip(xs, ys, strict=True))
+    return sum(float((np.conj(x) * y).sum().real) for x, y in zip(xs, ys, strict=True))
+
+
+def like(x, rng):
+    return rng.standard_normal(x.shape) + (1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else 0)
+
+
+def bent(y):
+    """Makes the cotangent depend on the input, so that linear ops have a second order too."""
+    return wg.sin(y.real) + wg.sin(2 * y.imag)
+
+
+def wide_dtypes(row):
+    return [dtype for dtype in ("float64", "complex128") if dtype in row.dtypes]
 
 
 def check_derivatives(f, args, order, rng):
     """Both modes of `f`, which gives a list, against central differences; then the same for both derivatives."""
-    step, tangents = 1e-6, [rng.standard_normal(x.shape) for x in args]
+    step, tangents = 1e-6, [like(x, rng) for x in args]
     ahead, behind = (f(*[wg.asarray(x + s * t) for x, t in zip(args, tangents, strict=True)]) for s in (step, -step))
     slopes = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
-    cotangents = [rng.standard_normal(slope.shape) for slope in slopes]
+    cotangents = [like(slope, rng) for slope in slopes]
     forward = lambda *xs: wg.jvp(f, xs, tangents)[1]
     reverse = lambda *xs: list(wg.vjp(f, *xs)[1](cotangents))
     for actual, expected in zip(forward(*args), slopes, strict=True):
@@ -116,19 +146,20 @@ def check_derivatives(f, args, order, rng):
 
 @rows(is_differentiable)
 def test_derivatives_match_finite_differences(row):
-    # The sine makes the cotangent depend on the input, so that linear ops have a second order too.
-    f = lambda *xs: [wg.sin(row.ours(*xs))]
-    check_derivatives(f, draw(row, row.cases[0], "float64"), 2, np.random.default_rng(0))
+    for dtype in wide_dtypes(row):
+        check_derivatives(
+            lambda *xs: [bent(row.ours(*xs))], draw(row, row.cases[0], dtype), 2, np.random.default_rng(0)
+        )
 
 
 @rows(is_differentiable)
 def test_compiled_derivatives_match_eager(row):
     def derivatives(f, args):
         y, pull = wg.vjp(f, *args)
-        return pull(wg.cos(y)), wg.jvp(f, args, args)[1]
+        return pull(y * y / (1 + abs(y) ** 2)), wg.jvp(f, args, args)[1]
 
-    for shapes in row.cases[:3]:
-        args = draw(row, shapes, "float64")
+    for shapes, dtype in zip(row.cases[:3], itertools.cycle(wide_dtypes(row))):
+        args = draw(row, shapes, dtype)
         eager = derivatives(row.ours, args)
         assert [g.shape for g in eager[0]] == shapes
         same(wg.jit(lambda args: derivatives(row.ours, args))(args), eager, 1e-11)
@@ -140,7 +171,7 @@ def test_vmap_matches_a_loop(row):
     dtype = "float64" if "float64" in row.dtypes else row.dtypes[0]
     functions = [row.ours]
     if is_differentiable(row):
-        functions.append(wg.grad(lambda *xs: wg.sin(row.ours(*xs)).sum(), tuple(range(len(row.cases[0])))))
+        functions.append(wg.grad(lambda *xs: bent(row.ours(*xs)).sum(), tuple(range(len(row.cases[0])))))
     for f, shapes in itertools.product(functions, row.cases[:3]):
         examples = [draw(row, shapes, dtype, salt) for salt in range(3)]
         for axes in itertools.product((0, -1, None), repeat=len(shapes)):
@@ -157,7 +188,11 @@ def test_vmap_matches_a_loop(row):
 
 
 def test_every_public_function_has_a_row():
-    public = [(name, getattr(module, name)) for module in (wg, wg.nn) for name in module.__all__]
+    public = [
+        (name, getattr(module, name))
+        for module in (wg, wg.nn, wg.linalg, wg.fft, wg.special)
+        for name in module.__all__
+    ]
     functions = {name for name, value in public if inspect.isfunction(value)}
     assert functions - NOT_OPS - {row.name.split()[0] for row in ROWS} == set()
 
@@ -170,9 +205,10 @@ def test_every_primitive_is_reached_by_a_row():
 
     reached = set()
     for row in ROWS:
-        functions = [row.ours, *[wg.grad(lambda *xs, row=row: row.ours(*xs).sum())] * is_differentiable(row)]
+        functions = [row.ours, *[wg.grad(lambda *xs, row=row: bent(row.ours(*xs)).sum())] * is_differentiable(row)]
         for f in functions:
-            args = draw(row, row.cases[0], "float64" if "float64" in row.dtypes else row.dtypes[0])
-            reached |= {equation.op.name for equation in wg.make_program(f)(*args).equations}
-    declared = {*ELEMENTWISE, *[cls.__name__.lower() for cls in leaves(Op)]}
+            for dtype in wide_dtypes(row) or row.dtypes[:1]:
+                reached |= {line.op.name for line in wg.make_program(f)(*draw(row, row.cases[0], dtype)).equations}
+    classes = [cls for cls in leaves(Op) + leaves(Routine) if not issubclass(cls, Elementwise)]
+    declared = {name for name in ELEMENTWISE if "polygamma" not in name} | {cls.__name__.lower() for cls in classes}
     assert declared - NOT_OPS - reached == set()

@@ -10,9 +10,10 @@ import numpy as np
 
 from wengert.api.arranging import pad, roll
 from wengert.api.creation import asarray
+from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, complex_of, working
+from wengert.core.dtypes import DTypeLike, complex_of
 from wengert.core.shapes import Ints, as_axes, as_axis, as_int, as_ints
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
@@ -63,6 +64,7 @@ def _lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, from_half: bo
     return list(zip(found, lengths, strict=True))
 
 
+@rounded_once
 def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: Norm) -> Tensor:
     """The name says which: "i" for the inverse, "r" for real samples, "h" for a real spectrum."""
     x, inverse = as_inexact(x, name), name.startswith("i")
@@ -73,7 +75,7 @@ def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: No
         raise TypeError(f"{name}: the input must be real, not {x.dtype}; use fft")
     plan = _lengths(name, x, sizes, axes, to_real)
     divisor = math.prod(n for _, n in plan) ** (1 - _DIVISIONS[norm] if inverse else _DIVISIONS[norm])
-    x = (x.conj() if name == "hfft" else x).astype(working(x.dtype))
+    x = x.conj() if name == "hfft" else x
     if (from_real or to_real) and not plan:
         raise ValueError(f"{name}: name at least one axis of shape {x.shape}")
     if from_real:

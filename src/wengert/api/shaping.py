@@ -124,7 +124,7 @@ def split(x: ArrayLike, /, indices_or_sections: Ints, axis: int = 0) -> list[Ten
     """Views that cut `x` along an axis: into so many equal parts, or at the given positions."""
     x = as_tensor(x, "split")
     at, cuts = as_axis(axis, x.ndim, "split"), as_ints(indices_or_sections, "split", "indices_or_sections")
-    if not (isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0)):
+    if not (isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", False)):
         if cuts[0] < 1 or x.shape[at] % cuts[0]:
             raise ValueError(
                 f"split: axis {at} of shape {x.shape} has no {cuts[0]} equal parts; pass positions instead"

@@ -93,14 +93,6 @@ def _parts(node: Expr, pairs: list[Pair]) -> Pair:
         case "log2" | "log10":
             scale = 1 / math.log(int(node.opcode[3:]))
             return _library("log", 0, [(a, b)]) * scale, _library("log", 1, [(a, b)]) * scale
-        case "expm1":
-            half = call("sin", b / 2)
-            return call("expm1", a) * call("cos", b) - 2 * half * half, select(
-                equal(b, 0), b, call("exp", a) * call("sin", b)
-            )
-        case "log1p":
-            near = 0.5 * call("log1p", a * (2 + a) + b * b)
-            return select(abs(a) + abs(b) < 0.5, near, call("log", call("hypot", 1 + a, b))), call("atan2", b, 1 + a)
     return _library(node.opcode, 0, pairs), _library(node.opcode, 1, pairs)
 
 

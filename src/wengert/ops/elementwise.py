@@ -178,11 +178,19 @@ def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     whole, rest = select(overshot, whole - 1, whole), select(overshot, rest + y, rest)
     if x.dtype.kind != "f":
         return select(by_zero, 0, whole), rest
-    return select(by_zero, x / y, call("copysign", whole, x / y)), select(exact, call("copysign", 0, y), rest)
+    return select(by_zero | scalar.equal(abs(x), math.inf), x / y, call("copysign", whole, x / y)), select(
+        exact, call("copysign", 0, y), rest
+    )
+
+
+def _floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """An infinity stays one, as the Array API standard has it. NumPy gives NaN."""
+    whole: np.ndarray = np.floor_divide(x, y)
+    return np.where(np.isinf(x), x / y, whole) if x.dtype.kind == "f" and np.isinf(x).any() else whole
 
 
 floor_divide = Elementwise(
-    "floor_divide", np.floor_divide, flat, flat, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
+    "floor_divide", _floor_divide, flat, flat, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
 )
 remainder = Elementwise(
     "remainder",
@@ -224,9 +232,23 @@ pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")  # a 
 # Exponentials and logarithms
 
 exp = Elementwise("exp", np.exp, lambda g, out: g * out)
-expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x))
+
+
+def _complex_expm1(z: Value) -> Value:
+    x, y = real(z), imag(z)
+    near = join(subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2))))), multiply(exp(x), sin(y)))
+    return where((abs_(x) < 1) & isfinite(y), near, subtract(exp(z), 1))
+
+
+def _complex_log1p(z: Value) -> Value:
+    x, y = real(z), imag(z)
+    near = divide(log1p(add(multiply(x, add(x, 2)), square(y))), 2)
+    return where((abs_(x) < 0.5) & (abs_(y) < 0.5), join(near, atan2(y, add(x, 1))), log(join(add(x, 1), y)))
+
+
+expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x), takes=FLOATS, on_complex=_complex_expm1)
 log = Elementwise("log", np.log, lambda g, x: g / x)
-log1p = Elementwise("log1p", np.log1p, lambda g, x: g / (1 + x))
+log1p = Elementwise("log1p", np.log1p, lambda g, x: g / (1 + x), takes=FLOATS, on_complex=_complex_log1p)
 log2 = Elementwise("log2", np.log2, lambda g, x: g / (x * math.log(2)))
 log10 = Elementwise("log10", np.log10, lambda g, x: g / x / math.log(10))
 

@@ -36,7 +36,7 @@ class Elementwise(Op):
         takes: The kinds of dtype on which it is defined.
         gives: The result's dtype, if it is not that of the arguments.
         expression: The op on scalar expressions.
-        on_complex: The op on complex values in terms of other ops, if it is not holomorphic.
+        on_complex: The op on complex values in terms of other ops, if its own rules do not serve those.
     """
 
     protects = True

@@ -126,7 +126,12 @@ def truncated_normal(
     low, high = _parameters("truncated_normal", working(chosen), lower, upper)
     is_central = isinstance(lower, int | float) and isinstance(upper, int | float) and lower <= _FAR and upper >= -_FAR
     return _truncated(
-        as_key(key, "truncated_normal"), shape_for(shape, "truncated_normal", low, high), chosen, low, high, not is_central
+        as_key(key, "truncated_normal"),
+        shape_for(shape, "truncated_normal", low, high),
+        chosen,
+        low,
+        high,
+        not is_central,
     )
 
 

@@ -8,8 +8,9 @@ from types import ModuleType
 import numpy as np
 
 from wengert.core import tree
+from wengert.core.values import Tracer
 from wengert.tensors import reading
-from wengert.tensors.cell import Cell, Lens, forget_views, owns_array
+from wengert.tensors.cell import Cell, forget_views, owns_array, root_of
 from wengert.tensors.frames import here
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -46,16 +47,22 @@ def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
     """The array to hand out through DLPack. Whoever gets it may write, which no snapshot or history must see."""
     reading.refuse_unseen_cut(cell, "DLPack")
     frame = here.frame
-    cell = frame.local(cell)
-    if isinstance(cell._value, np.ndarray | np.generic) and not isinstance(cell._home, Lens) and cell._weak is None:
-        forget_views(cell)
-        if not copy and not (owns_array(cell) or id(cell._value) in _exported):
-            cell._value = np.array(cell._value)
-        if not copy:
-            _exported[id(cell._value)] = cell._value
-        return cell._value
+    root = root_of(cell := frame.local(cell))
+    if not copy and not isinstance(root._value, Tracer) and cell._weak is None:
+        forget_views(root)
+        if not (owns_array(root) or id(root._value) in _exported):
+            root._value = np.array(root._value)
+        whole = _exported[id(root._value)] = np.asarray(root._value)
+        part = frame.peek(cell)
+        # PyTorch aborts on a negative stride.
+        if (
+            isinstance(part, np.ndarray)
+            and min(part.strides, default=0) >= 0
+            and (not part.size or np.may_share_memory(part, whole))
+        ):
+            return part
     if copy is False:
         raise BufferError(
-            "DLPack: a view, or a tensor with history, cannot share its memory; detach() it, or allow a copy"
+            "DLPack: a tensor with history, or a view that runs backwards, cannot share its memory; allow a copy"
         )
     return np.array(reading.to_numpy(cell))
