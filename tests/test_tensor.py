@@ -270,7 +270,22 @@ class TestWrites:
         assert [x.requires_grad for x in (wg.Variable(1.0), wg.Variable(1.0, False), wg.Variable(1))] == [1, 0, 0]
 
 
-def test_import_leaves_the_compiler_unloaded():
+def test_every_public_name_can_be_the_first_that_is_used():
+    source = """
+        import sys, numpy, wengert
+        for name in {home: name for name, home in wengert._HOMES.items()}.values():
+            for loaded in [m for m in sys.modules if m.startswith("wengert")]:
+                del sys.modules[loaded]
+            getattr(__import__("wengert"), name)
+        from wengert import *
+        print(float(sin(zeros(()))), bool)"""
+    assert python(source) == "0.0 bool"
+
+
+def test_eager_code_leaves_the_compiler_unloaded():
     assert (
-        python("import sys, wengert; print([m for m in sys.modules if 'llvm' in m or 'wengert.compiler' in m])") == "[]"
+        python(
+            "import sys, wengert; wengert.grad(wengert.sin)(1.0); print([m for m in sys.modules if 'llvm' in m or 'ml_dtypes' in m or 'wengert.compiler' in m])"
+        )
+        == "[]"
     )

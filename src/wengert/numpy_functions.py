@@ -21,7 +21,7 @@ from wengert.api import (
     sorting,
     statistics,
 )
-from wengert.tensors.interop import NUMPY_FUNCTIONS
+from wengert.tensors.interop import Answer
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor, as_tensor
 
@@ -56,7 +56,8 @@ def _signature(ours: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(ours)
 
 
-def _answer(theirs: object, ours: Callable[..., object], parameters: str | None = None) -> None:
+def _answer(theirs: object, ours: Callable[..., object], parameters: str | None = None) -> Answer:
+    """`ours`, called as `theirs` would be. It returns NotImplemented for arguments that it does not take."""
     positional, _, named = (part.split() for part in (parameters or "").partition("/"))
 
     def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
@@ -80,7 +81,7 @@ def _answer(theirs: object, ours: Callable[..., object], parameters: str | None 
                 return NotImplemented
         return ours(*args, **kwargs)
 
-    NUMPY_FUNCTIONS[theirs] = call
+    return call
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -147,7 +148,7 @@ def _public(module: ModuleType) -> dict[str, Callable[..., object]]:
     return {name: f for name, f in found.items() if module is linalg or f.__module__ == module.__name__}
 
 
-def register() -> None:
+def answers() -> dict[object, Answer]:
     parameters = {name: listed for names, listed in _PARAMETERS.items() for name in names.split()}
     modules = (
         arranging,
@@ -162,10 +163,10 @@ def register() -> None:
         sorting,
         statistics,
     )
-    for name, ours in ({name: f for module in modules for name, f in _public(module).items()} | _OTHERS).items():
-        if hasattr(np, name):
-            _answer(getattr(np, name), ours, parameters.get(name))
-    for theirs, module in ((np.linalg, linalg), (np.fft, fft)):
-        for name, ours in _public(module).items():
-            if hasattr(theirs, name):
-                _answer(getattr(theirs, name), ours)
+    main = {name: f for module in modules for name, f in _public(module).items()} | _OTHERS
+    return {
+        function: _answer(function, ours, parameters.get(name) if theirs is np else None)
+        for theirs, functions in ((np, main), (np.linalg, _public(linalg)), (np.fft, _public(fft)))
+        for name, ours in functions.items()
+        if (function := getattr(theirs, name, None)) is not None
+    }

@@ -4,8 +4,7 @@ import numpy as np
 
 from wengert.core.dtypes import bool_, is_half
 from wengert.core.shapes import broadcast_shapes
-from wengert.ops import elementwise as ew
-from wengert.ops import pointwise
+from wengert.ops import elementwise as ew, pointwise
 from wengert.tensors.operands import ArrayLike, promoted, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core import dtypes
-from wengert.core import shapes as shape_rules
+from wengert.core import dtypes, shapes as shape_rules
 from wengert.core.devices import CPU, Device, DeviceLike, check_device
 from wengert.core.dtypes import DType, DTypeLike, canonical
 from wengert.core.shapes import Ints, Shape

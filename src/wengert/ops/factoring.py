@@ -7,8 +7,7 @@ import numpy as np
 
 from wengert.core.dtypes import complex_of, real_of
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops import elementwise as ew
-from wengert.ops import lapack
+from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.linear import zeros_like

@@ -10,8 +10,7 @@ from wengert.core import scalar
 from wengert.core.dtypes import float64
 from wengert.core.scalar import Expr, call, equal, literal, polynomial, select
 from wengert.core.values import Value
-from wengert.ops import elementwise as ew
-from wengert.ops import fits
+from wengert.ops import elementwise as ew, fits
 from wengert.ops.pointwise import FLOATS, Elementwise, where
 
 _TWO_BY_ROOT_PI = 2 / math.sqrt(math.pi)

@@ -1,8 +1,10 @@
 """Tensors in the hands of NumPy and of other libraries."""
 
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import ModuleType
 
 import numpy as np
@@ -15,10 +17,16 @@ from wengert.tensors.frames import here
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
-# Our version of each NumPy function. It returns NotImplemented for arguments that it does not take.
-NUMPY_FUNCTIONS: dict[object, Callable[[Sequence[object], Mapping[str, object]], object]] = {}
+Answer = Callable[[Sequence[object], Mapping[str, object]], object]
 
 _exported: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+@cache
+def _answers() -> Mapping[object, Answer]:
+    """Our version of each NumPy function. They lie in a higher layer, which is loaded when NumPy first asks."""
+    answers: Mapping[object, Answer] = importlib.import_module("wengert.numpy_functions").answers()
+    return answers
 
 
 def namespace(api_version: str | None) -> ModuleType:
@@ -29,7 +37,7 @@ def namespace(api_version: str | None) -> ModuleType:
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """Call our version of a NumPy function, or failing that NumPy's own on the plain values."""
-    if (ours := NUMPY_FUNCTIONS.get(function)) is not None and (result := ours(args, kwargs)) is not NotImplemented:
+    if (ours := _answers().get(function)) is not None and (result := ours(args, kwargs)) is not NotImplemented:
         return result
     name = f"np.{getattr(function, '__name__', function)}"
     if any(isinstance(x, Cell) for x in tree.flatten(kwargs.get("out"))[0]):

@@ -15,8 +15,7 @@ from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
 from wengert.core.tree import Tree
 from wengert.core.values import Value
-from wengert.ops import contraction, pointwise, reductions, shaping
-from wengert.ops import elementwise as ew
+from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, Selection, is_traced_mask
 from wengert.ops.pointwise import Elementwise
