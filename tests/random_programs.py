@@ -41,7 +41,7 @@ def step(rng, pool):
     x = rng.choice(pool[-3:] if rng.random() < 0.7 else pool)
     kind = rng.choice(["unary", "binary", "binary", "where", "reduce", "normalise", "slice", "move", "reshape", "more"])
     if kind == "more":
-        kind = rng.choice(["matmul", "matmul", "concat", "write", "gather", "scatter"])
+        kind = rng.choice(["matmul", "matmul", "concat", "write", "gather", "scatter", "running", "complex", "host"])
     axis = rng.randrange(x.ndim) if x.ndim else None
     if kind == "unary" or (not x.size and kind not in ("binary", "move")):
         return rng.choice([wg.sin, wg.tanh, wg.negative, wg.nn.sigmoid, lambda x: x * 0.5 + 1, lambda x: x * x / 4])(x)
@@ -71,6 +71,16 @@ def step(rng, pool):
         if x.ndim < 2 or x.size // x.shape[-1] * x.shape[-2] > LARGEST:
             return wg.flip(x, axis)
         return x @ wg.sin(x).mT / x.shape[-1]
+    if kind == "running":
+        return (
+            wg.cumulative_sum(x, axis=axis) / x.shape[axis]
+            if rng.random() < 0.7
+            else wg.cumulative_prod(wg.cos(x), axis)
+        )
+    if kind == "complex":
+        return (wg.exp(1j * x) / (2 + 1j * partner(rng, x, pool))).mean(axis - x.ndim).imag
+    if kind == "host":
+        return wg.fft.irfft(wg.fft.rfft(x, axis=axis) * 0.5j, x.shape[axis], axis)
     if kind == "concat":
         return (
             wg.concat([x[(*[slice(None)] * axis, slice(None, None, 2))], wg.tanh(x)], axis) if x.size < LARGEST else -x

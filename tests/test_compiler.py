@@ -19,7 +19,7 @@ def check_random_program(seed):
     expected = wg.grad(loss, (0, 1, 2))(*args)
     compiled = wg.jit(wg.grad(loss, (0, 1, 2))) if seed % 2 else wg.grad(wg.jit(loss), (0, 1, 2))
     for actual, wanted in zip(compiled(*args), expected, strict=True):
-        scale = max(1, np.abs(wanted).max(initial=0))
+        scale = max(1, np.abs(wanted.numpy()).max(initial=0))
         close(actual / scale, wanted / scale, 1e-9)
 
 

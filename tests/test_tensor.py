@@ -155,6 +155,24 @@ class TestPromotion:
         assert wg.ones(1) != None  # noqa: E711
 
 
+def test_inspection():
+    x, info = wg.ones(2, wg.complex64), wg.__array_namespace_info__()
+    assert x.__array_namespace__() is wg
+    assert x.to_device("cpu").device is info.default_device() is info.devices()[0]
+    assert (wg.finfo(x).dtype, wg.finfo(wg.bfloat16).eps, wg.iinfo(wg.int8).min) == (wg.float32, 2**-7, -128)
+    assert [wg.isdtype(wg.bfloat16, kind) for kind in ("real floating", ["integral", wg.bfloat16], "bool")] == [1, 1, 0]
+    assert [wg.result_type(*args).name for args in [(x, wg.float64), (wg.float16, wg.bfloat16), (wg.float64, 1j)]] == [
+        "complex128",
+        "float32",
+        "complex128",
+    ]
+    assert (wg.can_cast(wg.int8, wg.int16), wg.can_cast(x, wg.float64)) == (True, False)
+    assert wg.broadcast_shapes((2, 1), [3]) == (2, 3)
+    assert list(info.dtypes(kind="complex floating")) == ["complex64", "complex128"]
+    with wg.default_dtype(wg.float64):
+        assert info.default_dtypes()["complex floating"] == wg.tensor(1j).dtype == wg.complex128
+
+
 class TestReading:
     def test_repr(self):
         x = wg.tensor([1.0, 2.0], requires_grad=True)
@@ -283,9 +301,8 @@ def test_every_public_name_can_be_the_first_that_is_used():
 
 
 def test_eager_code_leaves_the_compiler_unloaded():
-    assert (
-        python(
-            "import sys, wengert; wengert.grad(wengert.sin)(1.0); print([m for m in sys.modules if 'llvm' in m or 'ml_dtypes' in m or 'wengert.compiler' in m])"
-        )
-        == "[]"
-    )
+    source = """
+        import sys, wengert as wg
+        wg.grad(wg.sin)(1.0)
+        print(sys.modules.keys() & {"llvmlite", "ml_dtypes", "opt_einsum", "wengert.compiler"})"""
+    assert python(source) == "set()"

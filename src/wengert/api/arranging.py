@@ -74,7 +74,8 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         raise TypeError(f"pad: pad_width must be integers, not {pad_width!r}")
     if (widths < 0).any() or not all(broadcasts_to(given.shape, (x.ndim, 2)) for given in (widths, fills)):
         raise ValueError(
-            f"pad: for shape {x.shape}, give widths that are not negative, and values, as one number, a pair, or {x.ndim} pairs"
+            f"pad: for shape {x.shape}, give widths that are not negative, and values, "
+            f"as one number, a pair, or {x.ndim} pairs"
         )
     fills = broadcast_to(fills, (x.ndim, 2))
     for axis, pair in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):

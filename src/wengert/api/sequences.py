@@ -41,7 +41,7 @@ def cumulative_sum(
 def cumulative_prod(
     x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
-    """The running product along `axis`, which with `include_initial` starts at 1. Its derivatives are right at zeros."""
+    """The running product along `axis`, which with `include_initial` starts at 1."""
     return _running("cumulative_prod", cumprod, x, axis, dtype, include_initial)
 
 
@@ -85,7 +85,7 @@ def interp(
 
 @rounded_once
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
-    """The convolution of two vectors: all of it ("full"), its middle ("same"), or where they overlap whole ("valid")."""
+    """The convolution of two vectors: all ("full"), its middle ("same"), or where they overlap whole ("valid")."""
     short, long = sorted(together("convolve", v, a), key=lambda x: x.size)
     if short.ndim > 1 or long.ndim > 1 or not short.size:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")

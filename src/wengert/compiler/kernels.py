@@ -185,7 +185,7 @@ class Verify:
 
 @dataclass(eq=False)
 class Sort:
-    """Writes to `out` the positions that put each row of int64 `keys` in stable order. It overwrites `keys` and `spare`."""
+    """Writes to `out` the positions that sort each row of int64 `keys`, stably. It overwrites `keys` and `spare`."""
 
     rows: int
     length: int

@@ -1,6 +1,6 @@
 """Rewrites a plan so that backends meet no half and no complex number.
 
-A half becomes its 16 bits, and is converted with integer ops: LLVM's own conversions may call routines that are missing.
+A half becomes its 16 bits, and is converted with integer ops: LLVM's conversions may call missing routines.
 A complex number becomes two floats. `complex_library` is then the part `detail[1]` of the function `detail[0]` of C's
 complex math library, whose operands are pairs of float64.
 """

@@ -27,7 +27,7 @@ class SVDResult(NamedTuple):
 
 @rounded_once
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
-    """The lower triangular `L` for which `L @ L.mT.conj()` is the Hermitian part of `x`, or with `upper` its adjoint."""
+    """The lower triangular `L` whose `L @ L.mT.conj()` is the Hermitian part of `x`; with `upper`, its adjoint."""
     (lower,) = run(Cholesky(), hermitian_part(matrices(x, "cholesky", square=True)))
     return lower.mT.conj() if upper else lower
 

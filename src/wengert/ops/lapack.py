@@ -12,7 +12,7 @@ _BLOCK = 64  # rows of a triangular system that are solved at once
 def each_matrix(
     f: Callable[..., np.ndarray | Sequence[np.ndarray]], args: Sequence[np.ndarray], types: Sequence[ArrayType]
 ) -> list[np.ndarray]:
-    """The results of `f`, which have `types`. It never sees NaN or inf in its first argument, on which LAPACK may hang."""
+    """The results of `f`, which have `types`. Its first argument never holds NaN or inf, which can hang LAPACK."""
 
     def attempt(*arrays: np.ndarray) -> Sequence[np.ndarray] | None:
         try:

@@ -32,7 +32,7 @@ argsort = ArgSort()
 
 @dataclass(slots=True, unsafe_hash=True)
 class Count(Op):
-    """0, 1, 2 and so on in `shape`. The argument is not read: it only takes the op to its level, where it costs no memory."""
+    """0, 1, 2 and so on in `shape`. The argument only takes the op to its level, where it costs no memory."""
 
     shape: Shape
 

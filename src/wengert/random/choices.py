@@ -75,7 +75,7 @@ def choice(
     *,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """Random slices of `a` along `axis`, with probabilities in proportion to `p`. An integer stands for `arange` of it."""
+    """Random slices of `a` along `axis`, with chances in proportion to `p`. An integer stands for `arange` of it."""
     key, sizes, (items, at) = as_key(key, "choice"), as_shape(shape, "choice"), _items(a, axis, "choice")
     count, draws = items.shape[at], math.prod(sizes)
     if draws > count and not (replace and count):

@@ -89,7 +89,7 @@ def _log_tail(x: Tensor) -> Tensor:
 
 
 def _far_tail(share: Tensor, near: Tensor, far: Tensor) -> Tensor:
-    """Inverts the distribution beyond `near`, where erf is too close to 1 for that, by Newton's method on its logarithm."""
+    """Inverts the distribution beyond `near`, where erf is too close to 1, by Newton's method on its logarithm."""
     start, end = _log_tail(near), ew.where(ew.isinf(far), -math.inf, _log_tail(far))
     target, x = start + ew.log(1 - share + share * ew.exp(end - start)), near
     for _ in range(8):

@@ -132,7 +132,7 @@ _SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
 
 
 def owns_array(cell: Cell) -> bool:
-    """Whether nothing of ours but `cell` holds its array. The views of an array without an array as its base hold it."""
+    """Whether nothing of ours but `cell` holds its array. Views hold it too, unless its own base is an array."""
     if _holders(cell) != _SOLE_HOLDER:
         return False
     array = cell._value

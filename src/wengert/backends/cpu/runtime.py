@@ -1,9 +1,9 @@
 """The native entry point: a CPython built-in that runs a whole table of steps without coming back to Python.
 
-`launch(table, *arrays)` returns 0, or `UNFIT` if an array is not contiguous, or the number from 1 of the row that failed.
-A table of 64-bit words is: the pool, whether to release the GIL, the most arguments of a row, its own size in bytes, and
-for each row its number, its function, its tasks, its number of arguments, and each argument as an array's number and an
-offset in bytes. Array 0 is the null pointer, so an offset from it is a plain number or an address.
+`launch(table, *arrays)` returns 0, or `UNFIT` if an array is not contiguous, or the number of the row that failed.
+A table of 64-bit words is: the pool, whether to release the GIL, the most arguments of a row, and its own size in
+bytes. Then for each row: its number from 1, its function, its tasks, its number of arguments, and each argument as an
+array's number and an offset in bytes. Array 0 is the null pointer, so an offset from it is a number or an address.
 
 A row without tasks is a jump, unless it has an argument that points to a true bool. Its "function" is where it leads.
 """
