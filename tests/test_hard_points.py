@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.linalg
 from support import close, eager_and_jit, normal, same, slope
 
 import wengert as wg
@@ -26,6 +27,8 @@ SLOPES = {
     "a huge length": (la.vector_norm, [3e200, 4e200], [0.6, 0.8]),
     "a 3-norm at zero": (lambda x: la.vector_norm(x, ord=3), [0, 0], [0, 0]),
     "a huge 3-norm": (lambda x: la.vector_norm(x, ord=3), [1e200, 0], [1, 0]),
+    "a tiny length, squared": (lambda x: la.vector_norm(x) ** 2, [3e-100, 4e-100], [6e-100, 8e-100]),
+    "a huge deviation, squared": (lambda x: x.std() ** 2, [1e100, 3e100], [-1e100, 1e100]),
     "a tiny deviation": (wg.std, [1e-200, 3e-200], [-0.5, 0.5]),
     "the nuclear norm at zero": (lambda a: la.matrix_norm(a, ord="nuc"), np.zeros((2, 2)), np.zeros((2, 2))),
     "the spectral norm at a tie": (lambda a: la.matrix_norm(a, ord=2), np.eye(2), np.eye(2) / 2),
@@ -73,6 +76,7 @@ CURVATURES = {
     "powers at zero": (lambda x: (x ** np.arange(4.0)).sum(), 0, 2),
     "a power at a zero exponent": (lambda x: x[0] ** x[1], [2, 0], [[0, 0.5], [0.5, math.log(2) ** 2]]),
     "logsumexp beside -inf": (wg.logsumexp, [-inf, 0, 0], [[0, 0, 0], [0, 0.25, -0.25], [0, -0.25, 0.25]]),
+    "a modulus at zero has none": (lambda x: abs(x * 1j) ** 2, 0, nan),
     "the variance of equals": (wg.var, [2, 2], [[0.5, -0.5], [-0.5, 0.5]]),
     "complex log1p at zero": (lambda x: wg.log1p(1j * x).real, 0, 1),
 }
@@ -95,6 +99,49 @@ def test_the_determinant_of_a_singular_matrix_in_any_order(wrap, size, rank):
         # The determinant is linear in each entry, so a step of any size gives its slope.
         close(first(a), slope(np.linalg.det, a, 0.5), 1e-10)
         close(second(a)[0, -1], slope(lambda a: slope(np.linalg.det, a, 0.5)[0, -1], a, 0.5), 1e-10)
+
+
+@eager_and_jit
+def test_the_third_derivative_of_the_determinant_at_the_identity(wrap):
+    close(wrap(wg.grad(wg.grad(wg.grad(lambda t: la.det((1 + t) * np.eye(3))))))(np.float64(0)), 6)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("a", [[[-1e8, 0], [0, -1]], [[1, 1e8], [0, -1]], [[-50, 1], [0, -60]]])
+def test_expm_of_stiff_matrices(wrap, a):
+    np.testing.assert_allclose(wrap(la.expm)(np.float32(a)), scipy.linalg.expm(np.float64(a)), rtol=1e-4)
+
+
+def test_pinv_of_an_ill_conditioned_matrix_has_the_slope_of_inv():
+    slopes = [wg.grad(lambda a, f=f: f(a).sum())(scipy.linalg.hilbert(8)) for f in (la.pinv, la.inv)]
+    np.testing.assert_allclose(*slopes, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda a: la.eigh(a[:2] @ a[:2].mT.conj())[1], lambda a: la.svd(a, False).U, lambda a: la.svd(a.T, False).Vh]
+)
+def test_complex_vectors_keep_the_phase_that_they_come_with(f):
+    loss = lambda x: f(x[0] + 1j * wg.asarray(x[1])).real.sum()
+    close(wg.grad(loss)(normal(2, 3, 2)), slope(loss, normal(2, 3, 2)))
+
+
+@eager_and_jit
+def test_large_integers_keep_their_differences(wrap):
+    t = wg.arange(10) + 1_700_000_000
+    close(
+        wrap(lambda t: [t.var(), wg.interp(t[1], t[:3:2], [0.0, 1.0]), wg.searchsorted(t, 1_700_000_004.0)])(t),
+        [8.25, 0.5, 4],
+    )
+    same(wrap(lambda t: round(t * 5, -1))(t), np.round(t.numpy() * 5, -1))
+
+
+@eager_and_jit
+def test_small_terms_are_not_swamped(wrap):
+    np.testing.assert_allclose(wrap(wg.logsumexp)(np.array([0.0, -40])), math.exp(-40))
+    np.testing.assert_allclose(wrap(wg.grad(wg.grad(wg.asin)))(np.float32(3e-13)), 3e-13, rtol=1e-6)
+    assert (
+        0.45 < wrap(lambda x: wg.random.categorical(wg.random.key(0), x, shape=(2000,)).mean())(wg.full(2, 1e8)) < 0.55
+    )
 
 
 def rebuilt(a):
@@ -141,10 +188,13 @@ def test_long_float32_totals(wrap):
             wg.cumulative_sum(x)[-1],
             wg.segment_sum(x, wg.zeros(x.size, wg.int8), 1)[0],
             wg.vecdot(x, x) * 10,
+            wg.dot(x, x) * 10,
+            wg.convolve(x, x, "valid")[0] * 10,
+            wg.grad(lambda w: (w[wg.zeros(x.size, wg.int8)] * x).sum())(x[:1])[0],
             la.vector_norm(x) ** 2 * 10,
         ]
     )(x)
-    close(totals, [300_000] * 4)
+    close(totals, [300_000] * 7, 1e-5)
 
 
 @eager_and_jit
@@ -162,6 +212,9 @@ class TestHalves:
             expected = x.astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(wrap(lambda x: wg.astype(x, wg.float32))(every), wide)
         np.testing.assert_array_equal(wrap(lambda x: wg.astype(x, dtype))(x).astype(wg.float32), expected)
+
+    def test_repeated_reads_add_up_in_float32(self, wrap, half):
+        assert float(wrap(wg.grad(lambda w: w[np.zeros(4096, int)].sum()))(wg.ones(1, half))[0]) == 4096
 
     def test_arithmetic_is_in_float32(self, wrap, half):
         x = wg.full(100_000, 300, half)

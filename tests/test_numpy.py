@@ -48,6 +48,15 @@ CALLS = [
     "np.diff(x, 1, 0)",
     "np.cross(x, x[::-1] ** 2)",
     "np.take(x, [4, 1])",
+    "np.mean(a=x, dtype=np.float64) + np.percentile(x, 30)",
+    "np.linalg.eigvalsh(x) * np.linalg.eigh(x, UPLO='U')[0]",
+    "np.linalg.cholesky(x + 9 * np.eye(3))",
+    "np.linalg.svd(x, compute_uv=False) + np.linalg.pinv(x, 1e-9)",
+    "np.linspace(x[0], 5, 4, False)",
+    "np.stack(x, 1) + np.concatenate(x[None])",
+    "np.column_stack([x[0], x, np.append(x[0, :2], 1)])",
+    "np.kron(x[0], x) + np.vdot(x, x)",
+    "np.inner(x, x[:2]) + np.angle(np.fft.fft2(x))[1, 1]",
     "np.mean(x) * np.size(x) * np.ndim(x) * np.shape(x)[0] + np.zeros_like(x)",
     "np.round(x, 1) * x",
 ]
@@ -66,7 +75,7 @@ def test_numpy_functions_give_numpy_values_and_keep_the_gradient(wrap, call):
 @pytest.mark.parametrize(
     "call",
     ["np.cbrt(x)", "np.add.reduce(x)", "np.reshape(x, -1, order='F')", "np.sum(x, where=x > 0)", "np.histogram(x)[0]",
-     "np.where(x > 0)[0]", "np.linalg.svd(x, compute_uv=False)", "np.add(1, x, out=np.zeros((3, 3)))"],
+     "np.where(x > 0)[0]", "np.nanmax(x)", "np.add(1, x, out=np.zeros((3, 3)))"],
 )  # fmt: skip
 def test_what_we_lack_runs_on_plain_values_but_never_inside_grad(call):
     f, x = lambda x: eval(call, {"np": np, "x": x}), normal(3, 3)
@@ -79,6 +88,17 @@ def test_what_we_lack_runs_on_plain_values_but_never_inside_grad(call):
 def test_a_tensor_is_no_out_argument():
     with pytest.raises(TypeError, match="out"):
         np.cbrt(np.ones(2), out=wg.ones(2))
+    with pytest.raises(TypeError, match="scatter_add"):
+        np.add.at(wg.ones(2), [0], 1)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: np.pad(x, 1, "mean"), lambda x: np.linalg.qr(x, "r"), lambda x: np.sort(x * 1j)]
+)
+def test_a_form_that_we_lack_runs_in_numpy_unless_it_would_lose_history(f):
+    same(f(wg.asarray(normal(2, 2))), f(normal(2, 2)))
+    with pytest.raises((TypeError, ValueError)):
+        f(wg.tensor(normal(2, 2), requires_grad=True))
 
 
 class TestCopies:
@@ -112,8 +132,29 @@ class TestSharedMemory:
         x = share(array)
         array[0] = 1
         x[1] = 2
-        x += 1
-        close([array, x], [[2, 3, 1]] * 2)
+        kept = x.numpy()
+        wg.jit(lambda x: x.assign_add(1))(x)
+        close([array, x, kept], [[2, 3, 1]] * 3)
+
+    def test_snapshots_and_history_have_no_part_in_it(self):
+        array, w = np.ones(2), wg.ones(2, wg.float64, requires_grad=True)
+        x = wg.asarray(array, copy=False)
+        snapshots = [
+            x.clone(),
+            x.detach(),
+            wg.tensor(x),
+            copy.deepcopy(x),
+            wg.Variable(x),
+            x[[0, 1]],
+            wg.broadcast_to(x, 2),
+        ]
+        y, view = (w * x).sum(), x[::-1]
+        array[0] = 7
+        y.backward()
+        close([*snapshots, w.grad], np.ones((8, 2)))
+        for snapshot in snapshots:
+            snapshot.zero_()
+        close([array, view], [[7, 1], [1, 7]])
 
     def test_history_keeps_its_value_through_a_write(self):
         x, w = wg.asarray(np.ones(2), copy=False), wg.ones(2, wg.float64, requires_grad=True)
@@ -128,7 +169,8 @@ class TestSharedMemory:
         first[0] = 1
         close([x, second, snapshot], [[1, 0], [1, 0], [0, 0]])
         np.from_dlpack(x[1:], copy=False)[0] = 2
-        close(x, [1, 2])
+        x[0] += 2
+        close([x, first], [[3, 2]] * 2)
         close(np.from_dlpack(wg.arange(3)[::-1]), [2, 1, 0])
 
     @pytest.mark.parametrize(
@@ -153,7 +195,9 @@ def test_matplotlib_draws_tensors_with_history(tmp_path):
     assert list(counts) == [3, 3, 3]
 
 
-@pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "CG", "SLSQP", "Newton-CG", "trust-exact", "trust-constr"])
+@pytest.mark.parametrize(
+    "method", ["BFGS", "L-BFGS-B", "CG", "SLSQP", "TNC", "Newton-CG", "trust-exact", "trust-constr"]
+)
 def test_scipy_minimises_with_our_results_as_they_are(method):
     valley = lambda x: (10 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
     second = {"hess": wg.jit(wg.hessian(valley))} if method.startswith(("N", "t")) else {}

@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from types import ModuleType
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from wengert.api import (
     arranging,
     creation,
     einsum,
-    elementwise,
+    elementwise as ew,
     indexing,
     products,
     reductions,
@@ -21,87 +20,73 @@ from wengert.api import (
     sorting,
     statistics,
 )
+from wengert.core.dtypes import DTypeLike
 from wengert.tensors.interop import Answer
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor, as_tensor
 
-# NumPy's parameters in order, where they are not simply ours. Those before the slash go on by position.
-_PARAMETERS = {
-    "sum prod mean nansum nanmean": "a / axis dtype out keepdims",
-    "max min amax amin any all": "a / axis out keepdims",
-    "argmax argmin": "a / axis out",
-    "var std": "a / axis dtype out ddof keepdims",
-    "median": "a / axis out overwrite_input keepdims",
-    "quantile": "a q / axis out overwrite_input method keepdims",
-    "cumsum cumprod": "a / axis dtype out",
-    "clip": "a / a_min a_max out",
-    "round": "a / decimals out",
-    "sort argsort": "a / axis kind order",
-    "take": "a indices / axis out mode",
-    "reshape": "a / shape order",
-    "ravel": "a / order",
-    "concat stack": "arrays / axis out",
-    "zeros_like ones_like empty_like": "a / dtype order",
-    "trace": "a / offset axis1 axis2 dtype out",
-    "diagonal": "a / offset axis1 axis2",
-    "dot outer": "a b / out",
+Ours = Callable[..., object]
+
+# Those whose arguments, as far as ours go, have NumPy's order and meaning. So have all ufuncs.
+_ALIKE: list[Ours] = [
+    *(
+        arranging.meshgrid,
+        arranging.pad,
+        arranging.repeat,
+        arranging.roll,
+        arranging.tile,
+        arranging.tril,
+        arranging.triu,
+    ),
+    *(creation.empty_like, creation.full_like, creation.ones_like, creation.zeros_like, einsum.einsum),
+    *(ew.imag, ew.real, ew.where, indexing.take, indexing.take_along_axis, products.dot, products.tensordot),
+    *(reductions.all, reductions.any, reductions.argmax, reductions.argmin, reductions.max, reductions.min),
+    *(sequences.convolve, sequences.cumulative_prod, sequences.cumulative_sum, sequences.diff, sequences.interp),
+    *(shaping.astype, shaping.broadcast_arrays, shaping.broadcast_to, shaping.expand_dims, shaping.flip, shaping.split),
+    *(shaping.matrix_transpose, shaping.moveaxis, shaping.reshape, shaping.squeeze, shaping.unstack),
+    *(sorting.count_nonzero, sorting.isin, sorting.nonzero, sorting.searchsorted, sorting.unique_all),
+    *(sorting.unique_counts, sorting.unique_inverse, sorting.unique_values),
+    *(statistics.median, statistics.nanmean, statistics.nansum, statistics.quantile),
+]
+# Keywords that we do not take, with the values at which they change nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "order": (None, "C"),
+    "method": ("linear",),
+    "mode": ("raise",),
+    "optimize": (False, True, "greedy", "optimal"),
+    "overwrite_input": (False, True),
+    "hermitian": (False,),
 }
-_RENAMED = {"ddof": "correction", "a_min": "min", "a_max": "max"}
-_WITHOUT_EFFECT = {"kind", "optimize", "overwrite_input"}
-_DEFAULTS = {"order": "C", "method": "linear", "mode": "raise", "decimals": 0, "casting": "same_kind"}
 
 
-@cache
-def _signature(ours: Callable[..., object]) -> inspect.Signature:
-    return inspect.signature(ours)
+def _tensor(x: object, ndim: int = 0) -> Tensor:
+    """With at least `ndim` axes."""
+    found = as_tensor(x, "NumPy")
+    return found if found.ndim >= ndim else found[(None,) * (ndim - found.ndim)]
 
 
-def _answer(theirs: object, ours: Callable[..., object], parameters: str | None = None) -> Answer:
-    """`ours`, called as `theirs` would be. It returns NotImplemented for arguments that it does not take."""
-    positional, _, named = (part.split() for part in (parameters or "").partition("/"))
-
-    def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        if parameters is not None and len(args) > len(positional):
-            args, kwargs = (
-                args[: len(positional)],
-                dict(zip(named, args[len(positional) :], strict=False)) | dict(kwargs),
-            )
-        if kwargs or not isinstance(theirs, np.ufunc):
-            taken = _signature(ours).parameters
-            kwargs = {
-                _RENAMED.get(name, name): value
-                for name, value in kwargs.items()
-                if name in taken or not (value is None or name in _WITHOUT_EFFECT or _is_default(name, value))
-            }
-            if kwargs.get("axis", 0) is None and "axis" in taken and taken["axis"].default == -1:
-                args, kwargs = [as_tensor(args[0], "axis").reshape(-1), *args[1:]], kwargs | {"axis": -1}
-            try:
-                _signature(ours).bind(*args, **kwargs)
-            except TypeError:
-                return NotImplemented
-        return ours(*args, **kwargs)
-
-    return call
+def _flat(a: object) -> Tensor:
+    return _tensor(a).reshape(-1)
 
 
-def _is_default(name: str, value: object) -> bool:
-    return isinstance(value, str | int) and _DEFAULTS.get(name) == value
+def _cast(a: object, dtype: DTypeLike | None) -> Tensor:
+    return _tensor(a) if dtype is None else _tensor(a).astype(dtype)
 
 
-def _tensor(x: ArrayLike) -> Tensor:
-    return as_tensor(x, "NumPy")
+def _along(f: Callable[..., Tensor], a: object, axis: int | None, **options: object) -> Tensor:
+    return f(_flat(a), 0, **options) if axis is None else f(a, axis, **options)
 
 
-def _running(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda a, axis=None, dtype=None: f(_tensor(a).reshape(-1) if axis is None else a, axis, dtype=dtype)
+def _reduction(f: Callable[..., Tensor]) -> Ours:
+    return lambda a, axis=None, dtype=None, out=None, keepdims=False: f(
+        _cast(a, dtype), axis, keepdims=keepdims, **({"dtype": dtype} if f is not reductions.mean else {})
+    )
 
 
-def _transpose(a: Tensor, axes: Axes = None) -> Tensor:
-    return a.T if axes is None else shaping.permute_dims(a, axes)
-
-
-def _at_least(x: ArrayLike, ndim: int) -> Tensor:
-    return _tensor(x)[(None,) * (ndim - _tensor(x).ndim) + (...,)]
+def _spread(f: Callable[..., Tensor]) -> Ours:
+    return lambda a, axis=None, dtype=None, out=None, ddof=0, keepdims=False, correction=0: f(
+        _cast(a, dtype), axis, correction=ddof or correction, keepdims=keepdims
+    )
 
 
 def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
@@ -112,61 +97,113 @@ def _diag(v: Tensor, k: int = 0) -> Tensor:
     if v.ndim != 1:
         return _diagonal(v, k)
     columns = arranging.pad(v, (max(k, 0), max(-k, 0)))
-    return elementwise.where(np.eye(columns.size, k=k, dtype=bool), columns, False)
+    return ew.where(np.eye(columns.size, k=k, dtype=bool), columns, False)
 
 
-# Those that we have under another name, or that are a step away from ours.
-_OTHERS: dict[str, Callable[..., object]] = {
-    "shape": lambda a: a.shape,
-    "ndim": lambda a: a.ndim,
-    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
-    "amax": reductions.max,
-    "amin": reductions.min,
-    "fabs": elementwise.abs,
-    "rint": elementwise.round,
-    "round": lambda a, decimals=0: round(a, decimals),
-    "copy": lambda a: a.clone(),
-    "ravel": lambda a: a.reshape(-1),
-    "transpose": _transpose,
-    "swapaxes": lambda a, axis1, axis2: (
+def _kron(a: ArrayLike, b: ArrayLike) -> Tensor:
+    x, y = _tensor(a, _tensor(b).ndim), _tensor(b, _tensor(a).ndim)
+    product = x.reshape([n for size in x.shape for n in (size, 1)]) * y.reshape(
+        [n for size in y.shape for n in (1, size)]
+    )
+    return product.reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
+
+
+def _mirrored(a: Tensor, triangle: str) -> Tensor:
+    """The Hermitian matrix of which NumPy reads only one triangle."""
+    side, k = {"L": (arranging.tril, -1), "U": (arranging.triu, 1)}[triangle.upper()]
+    return side(a) + side(a, k).mT.conj()
+
+
+def _transpose(a: Tensor, axes: Axes = None) -> Tensor:
+    return a.T if axes is None else shaping.permute_dims(a, axes)
+
+
+# The others, each with NumPy's parameters. `atleast_1d` and its kin must stay NumPy's: SciPy converts with them.
+_ADAPTED: dict[object, Ours] = {
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.sum: _reduction(reductions.sum),
+    np.prod: _reduction(reductions.prod),
+    np.mean: _reduction(reductions.mean),
+    np.var: _spread(reductions.var),
+    np.std: _spread(reductions.std),
+    np.amax: reductions.max,
+    np.amin: reductions.min,
+    np.percentile: lambda a, q, axis=None, *, keepdims=False: statistics.quantile(
+        a, np.divide(q, 100), axis, keepdims=keepdims
+    ),
+    np.cumsum: lambda a, axis=None, dtype=None: _along(sequences.cumulative_sum, a, axis, dtype=dtype),
+    np.cumprod: lambda a, axis=None, dtype=None: _along(sequences.cumulative_prod, a, axis, dtype=dtype),
+    np.sort: lambda a, axis=-1, kind=None, *, stable=None: _along(sorting.sort, a, axis),
+    np.argsort: lambda a, axis=-1, kind=None, *, stable=None: _along(sorting.argsort, a, axis),
+    np.fabs: ew.abs,
+    np.rint: ew.round,
+    np.round: lambda a, decimals=0: round(a, decimals),
+    np.angle: lambda z: ew.atan2(z.imag, z.real),
+    np.clip: lambda a, a_min=None, a_max=None, *, min=None, max=None: ew.clip(
+        a, min if a_min is None else a_min, max if a_max is None else a_max
+    ),
+    np.linspace: lambda start, stop, num=50, endpoint=True, *, dtype=None: creation.linspace(
+        start, stop, num, dtype, endpoint=endpoint
+    ),
+    np.copy: lambda a: a.clone(),
+    np.ravel: _flat,
+    np.transpose: _transpose,
+    np.swapaxes: lambda a, axis1, axis2: (
         shaping.moveaxis(a, (axis1, axis2), (axis2, axis1)) if (axis1 - axis2) % a.ndim else a
     ),
-    "cumsum": _running(sequences.cumulative_sum),
-    "cumprod": _running(sequences.cumulative_prod),
-    "vstack": lambda tup: shaping.concat([_at_least(x, 2) for x in tup]),
-    "hstack": lambda tup: shaping.concat([_at_least(x, 1) for x in tup], int(_tensor(tup[0]).ndim > 1)),
-    "outer": lambda a, b: linalg.outer(_tensor(a).reshape(-1), _tensor(b).reshape(-1)),
-    "diag": _diag,
-    "diagonal": _diagonal,
-    "trace": lambda a, offset=0, axis1=0, axis2=1, dtype=None: _diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype),
-    "cross": linalg.cross,
+    np.concatenate: lambda arrays, axis=0: shaping.concat(list(arrays), axis),
+    np.stack: lambda arrays, axis=0: shaping.stack(list(arrays), axis),
+    np.vstack: lambda tup: shaping.concat([_tensor(x, 2) for x in tup]),
+    np.hstack: lambda tup: shaping.concat([_tensor(x, 1) for x in tup], int(_tensor(tup[0]).ndim > 1)),
+    np.column_stack: lambda tup: shaping.concat([x if np.ndim(x) > 1 else _tensor(x, 2).T for x in tup], 1),
+    np.append: lambda arr, values, axis=None: shaping.concat([arr, values], axis),
+    np.diag: _diag,
+    np.diagonal: _diagonal,
+    np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: _diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype),
+    np.outer: lambda a, b: linalg.outer(_flat(a), _flat(b)),
+    np.inner: lambda a, b: products.tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
+    np.vdot: lambda a, b: products.vecdot(_flat(a), _flat(b)),
+    np.kron: _kron,
+    np.cross: linalg.cross,
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
+    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO)),  # noqa: N803
+    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO)),  # noqa: N803
+    np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (
+        linalg.svd(a, full_matrices) if compute_uv else linalg.svdvals(a)
+    ),
+    np.linalg.pinv: lambda a, rcond=None, *, rtol=None: linalg.pinv(a, rtol=rtol if rcond is None else rcond),
+    np.linalg.multi_dot: lambda arrays: reduce(products.dot, arrays),
+    np.fft.fft2: partial(fft.fftn, axes=(-2, -1)),
+    np.fft.ifft2: partial(fft.ifftn, axes=(-2, -1)),
+    np.fft.rfft2: partial(fft.rfftn, axes=(-2, -1)),
+    np.fft.irfft2: partial(fft.irfftn, axes=(-2, -1)),
 }
 
 
-def _public(module: ModuleType) -> dict[str, Callable[..., object]]:
-    found = {name: f for name, f in vars(module).items() if inspect.isfunction(f) and not name.startswith("_")}
-    return {name: f for name, f in found.items() if module is linalg or f.__module__ == module.__name__}
+def _is_neutral(name: str, value: object) -> bool:
+    return value is None or (isinstance(value, str | int) and value in _NEUTRAL.get(name, ()))
+
+
+def _answer(ours: Ours) -> Answer:
+    """`ours` for the calls that fit its parameters. For the others, and for any with `out`, NotImplemented."""
+    signature = inspect.signature(ours)
+
+    def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        given = {name: x for name, x in kwargs.items() if name in signature.parameters or not _is_neutral(name, x)}
+        try:
+            fits = signature.bind(*args, **given).arguments.get("out") is None
+        except TypeError:
+            fits = False
+        return ours(*args, **given) if fits else NotImplemented
+
+    return call
 
 
 def answers() -> dict[object, Answer]:
-    parameters = {name: listed for names, listed in _PARAMETERS.items() for name in names.split()}
-    modules = (
-        arranging,
-        creation,
-        einsum,
-        elementwise,
-        indexing,
-        products,
-        reductions,
-        sequences,
-        shaping,
-        sorting,
-        statistics,
-    )
-    main = {name: f for module in modules for name, f in _public(module).items()} | _OTHERS
-    return {
-        function: _answer(function, ours, parameters.get(name) if theirs is np else None)
-        for theirs, functions in ((np, main), (np.linalg, _public(linalg)), (np.fft, _public(fft)))
-        for name, ours in functions.items()
-        if (function := getattr(theirs, name, None)) is not None
-    }
+    ufuncs = [f for name, f in vars(ew).items() if isinstance(getattr(np, name, None), np.ufunc)]
+    alike = {getattr(np, f.__name__, None): f for f in (*ufuncs, products.matmul, products.vecdot, *_ALIKE)}
+    for theirs, module in ((np.linalg, linalg), (np.fft, fft)):
+        alike |= {getattr(theirs, name): getattr(module, name) for name in module.__all__ if hasattr(theirs, name)}
+    return {function: _answer(ours) for function, ours in (alike | _ADAPTED).items()}

@@ -8,7 +8,7 @@ from wengert.api.elementwise import where
 from wengert.api.indexing import integers, take
 from wengert.api.shaping import broadcast_to, concat
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
-from wengert.ops.matrices import offsets
+from wengert.ops.ordering import Count
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.reading import known
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
@@ -95,7 +95,8 @@ def _triangle(x: ArrayLike, k: int, caller: str, side: int) -> Tensor:
     x = as_tensor(x, caller)
     if x.ndim < 2:
         raise ValueError(f"{caller}: shape {x.shape} needs at least two axes")
-    return where(side * offsets(x._value) >= side * as_int(k, caller, "k"), x, False)
+    rows, columns = (wrap(Count((size,))(to_value(x, caller))) for size in x.shape[-2:])
+    return where(side * columns >= side * (rows[:, None] + as_int(k, caller, "k")), x, False)
 
 
 def tril(x: ArrayLike, /, k: int = 0) -> Tensor:

@@ -1,7 +1,6 @@
 """Functions that make tensors. With `requires_grad=True`, each returns a new leaf."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.pointwise import cast, where
+from wengert.tensors.cell import share
+from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.reading import only_element, refuse_unseen_cut
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -67,27 +68,26 @@ def asarray(
     array = np.asarray(obj) if isinstance(obj, np.ndarray | memoryview) else None
     if array is None or array.dtype != (chosen or canonical(array.dtype, "asarray")):
         raise ValueError(f"asarray: copy is False, but this {type(obj).__name__} would have to be copied or converted")
-    return _made("asarray", _sharing(array), device, requires_grad)
+    return _sharing(array).requires_grad_(requires_grad)
 
 
-def _sharing(array: np.ndarray) -> np.ndarray:
-    """An array on the same memory whose base is no array, by which a tensor knows to write through it."""
-    if array.dtype.kind == "V":
-        return array.view()
-    return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__, owner=array))
+def _sharing(array: np.ndarray) -> Tensor:
+    array = array.view(canonical(array.dtype, "asarray"))
+    shared = wrap(array)
+    share(shared, array, here.frame.home)
+    return shared
 
 
 def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of another library's array, unless `copy` is True."""
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use asarray")
-    array = np.from_dlpack(x, copy=copy)
-    return _made(
-        "from_dlpack",
-        array.view(canonical(array.dtype, "from_dlpack")) if array.dtype.char in "qQ" else array,
-        device,
-        False,
-    )
+    check_device(device, "from_dlpack")
+    try:
+        array = np.from_dlpack(x, copy=copy)
+    except RuntimeError as error:
+        raise BufferError(f"from_dlpack: {error} Bring it to the CPU, and convert bfloat16 to float32.") from None
+    return tensor(array) if copy else _sharing(array)
 
 
 def _full(

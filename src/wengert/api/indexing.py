@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.api.precision import rounded_once
-from wengert.core.dtypes import int64, is_inexact, widest
+from wengert.core.dtypes import int64
 from wengert.core.shapes import Ints, as_axis, as_int, as_shape, broadcast_shapes, broadcasts_to
 from wengert.core.values import Tracer, Value
-from wengert.ops import elementwise as ew
+from wengert.ops import elementwise as ew, gathering
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.gathering import ScatterAdd, checked, gather
+from wengert.ops.gathering import checked, gather
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast, where
@@ -77,10 +76,9 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: i
         shape = (*value.shape[:at], *places.shape, *value.shape[at + 1 :])
     if not broadcasts_to(parts.shape, shape):
         raise ValueError(f"scatter_add: updates of shape {parts.shape} do not broadcast to those picked, {shape}")
-    return wrap(ScatterAdd(len(index))(value, broadcast(parts, shape), *index))
+    return wrap(gathering.scatter_add(value, broadcast(parts, shape), index))
 
 
-@rounded_once
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | None = None) -> Tensor:
     """Row `i` is the sum of the rows of `data` whose id is `i`. Under a transform, `num_segments` must be given."""
     value, ids = to_value(data, "segment_sum"), integers(segment_ids, "segment_sum", "segment_ids")
@@ -89,10 +87,9 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
     if num_segments is None:
         num_segments = int(known(wrap(ids), "segment_sum", "pass num_segments").astype(int64).max(initial=-1)) + 1
     shape = (*as_shape(as_int(num_segments, "segment_sum", "num_segments"), "segment_sum"), *value.shape[ids.ndim :])
-    # Sums are kept as wide as `sum` keeps them, so that a long segment loses nothing.
-    wide = cast(widened(value, None), widest(widened(value, None).dtype))
-    sums = ScatterAdd(1)(filled(shape, 0, wide.dtype), wide, _within(ids, shape, 0, "segment_sum", lowest=0))
-    return wrap(cast(sums, value.dtype) if is_inexact(value.dtype) else sums)
+    value = widened(value, None)
+    places = _within(ids, shape, 0, "segment_sum", lowest=0)
+    return wrap(gathering.scatter_add(filled(shape, 0, value.dtype), value, [places]))
 
 
 def _window(shape: tuple[int, ...], starts: Sequence[ArrayLike], sizes: tuple[int, ...], caller: str) -> Selection:

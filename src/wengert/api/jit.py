@@ -108,7 +108,7 @@ def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> tuple[list
                 cell = Tensor._new(leaf, frame.home)
             else:
                 cell = as_cell(leaf, "jit")
-        value = frame.peek(cell) if frame.watched else cell._value
+        value = cell._value if cell._home is frame.direct else frame.peek(cell)
         key.append(signature(frame, cell, value))
         cells.append(cell)
         values.append(value)

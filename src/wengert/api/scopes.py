@@ -5,7 +5,7 @@ from contextlib import _GeneratorContextManager, contextmanager
 from typing import TypeVar, overload
 
 from wengert.core.dtypes import DTypeLike, canonical, kind
-from wengert.tensors.frames import here
+from wengert.tensors.frames import Mode, here
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -19,34 +19,29 @@ def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
 
     It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
     """
-    return _not_recording() if f is None else _not_recording()(f)
+    scope = _changed(lambda mode: mode._replace(recording=False))
+    return scope if f is None else scope(f)
 
 
 @contextmanager
-def _not_recording() -> Iterator[None]:
+def _changed(change: Callable[[Mode], Mode]) -> Iterator[None]:
     frame = here.frame
-    before = frame.mode.recording
-    frame.set_mode(frame.mode._replace(recording=False))
+    before = frame.mode
+    frame.set_mode(change(before))
     try:
         yield
-    finally:
-        frame.set_mode(frame.mode._replace(recording=before))
+    finally:  # a tape may have opened or closed meanwhile
+        frame.set_mode(before._replace(taping=frame.mode.taping))
 
 
-@contextmanager
-def default_dtype(dtype: DTypeLike) -> Iterator[None]:
+def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     """Make Python floats, and new tensors that are given no dtype, `dtype` instead of float32.
 
     >>> with wg.default_dtype(wg.float64):
     ...     wg.ones(2).dtype
     dtype('float64')
     """
-    chosen, frame = canonical(dtype, "default_dtype"), here.frame
+    chosen = canonical(dtype, "default_dtype")
     if kind(chosen) != "f":
         raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
-    before = frame.mode.default_float
-    frame.set_mode(frame.mode._replace(default_float=chosen))
-    try:
-        yield
-    finally:
-        frame.set_mode(frame.mode._replace(default_float=before))
+    return _changed(lambda mode: mode._replace(default_float=chosen))

@@ -1,10 +1,10 @@
 """Functions that treat an axis as a sequence: running totals, differences, interpolation and convolution."""
 
 from wengert.api.arranging import pad, run_of
-from wengert.api.elementwise import clip, isfinite, where
+from wengert.api.elementwise import clip, isfinite, isnan, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, concat, flip
-from wengert.api.sorting import searchsorted
+from wengert.api.sorting import comparable, searchsorted
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
@@ -68,15 +68,16 @@ def interp(
 ) -> Tensor:
     """The straight lines through the points `(xp, fp)`, at `x`. `xp` increases; outside it are `left` and `right`."""
     heights = together("interp", fp, x, xp, inexact=True)[0]
-    x, knots = (wrap(to_value(given, "interp", heights.real.dtype)) for given in (x, xp))
+    # Positions such as timestamps would lose their differences in float32.
+    x, knots = comparable("interp", x, xp, inexact=True)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ValueError(
             f"interp: xp and fp must be vectors of one length, not of shapes {knots.shape} and {heights.shape}"
         )
     upper = clip(searchsorted(knots, x, "right"), min(1, knots.size - 1), knots.size - 1)
     lower = clip(upper - 1, 0)
-    low, high, width = heights[lower], heights[upper], knots[upper] - knots[lower]
-    weight = where(width == 0, 1, (x - knots[lower]) / width)
+    low, high, width = heights[lower], heights[upper], knots[upper] / 2 - knots[lower] / 2
+    weight = where((width == 0) & ~isnan(x), 1, (x / 2 - knots[lower] / 2) / width).astype(heights.real.dtype)
     beside_infinity = where(weight == 0, low, where(weight == 1, high, low * (1 - weight) + high * weight))
     inside = where(isfinite(high - low), low + (high - low) * weight, beside_infinity)
     before, after = heights[0] if left is None else left, heights[-1] if right is None else right

@@ -7,14 +7,14 @@ import numpy as np
 from wengert.api.elementwise import isnan, where
 from wengert.api.indexing import integers, take, take_along_axis
 from wengert.api.shaping import flip, moveaxis
-from wengert.core.dtypes import bool_, int64, working
+from wengert.core.dtypes import bool_, int64, is_inexact, widest, working
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import ordering
 from wengert.ops.gathering import gather
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.operands import ArrayLike, is_weak, result_dtype, to_value
 from wengert.tensors.reading import known
-from wengert.tensors.tensor import Axes, Tensor, as_tensor, together, wrap
+from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 
 class TopK(NamedTuple):
@@ -37,6 +37,13 @@ class UniqueCounts(NamedTuple):
 class UniqueInverse(NamedTuple):
     values: Tensor
     inverse_indices: Tensor
+
+
+def comparable(caller: str, *arrays: ArrayLike, inexact: bool = False) -> list[Tensor]:
+    """In one dtype, which is a wide one where an array of integers becomes floats."""
+    dtype = result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
+    has_integers = any(not is_weak(x) and not is_inexact(result_dtype(caller, [x])) for x in arrays)
+    return [wrap(to_value(x, caller, widest(dtype) if has_integers else dtype)) for x in arrays]
 
 
 def _keys(x: Tensor, caller: str) -> Tensor:
@@ -75,7 +82,7 @@ def top_k(x: ArrayLike, k: int, /, axis: int = -1) -> TopK:
 
 def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None) -> Tensor:
     """Where each of `x2` would go in the sorted vector `x1`: to the "left" or the "right" of its equals."""
-    line, items = (_keys(x, "searchsorted") for x in together("searchsorted", x1, x2))
+    line, items = (_keys(x, "searchsorted") for x in comparable("searchsorted", x1, x2))
     if line.ndim != 1 or side not in ("left", "right"):
         raise ValueError(f'searchsorted: pass a vector and side "left" or "right", not shape {line.shape} and {side!r}')
     line = line if sorter is None else take(line, wrap(integers(sorter, "searchsorted", "sorter")))
@@ -98,7 +105,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
 
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` is among those of `x2`."""
-    items, pool = (x.detach() for x in together("isin", x1, x2))
+    items, pool = (x.detach() for x in comparable("isin", x1, x2))
     if pool.size <= 16 or pool.dtype.kind == "c":
         found = (items[..., None] == pool.reshape(-1)).any(-1)
     else:

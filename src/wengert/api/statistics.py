@@ -2,7 +2,7 @@
 
 import math
 
-from wengert.api.elementwise import clip, exp, floor, isfinite, isnan, log, where
+from wengert.api.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.api.indexing import take
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, permute_dims
@@ -26,8 +26,11 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     axes, sizes = as_axes(axis, x.ndim, "logsumexp"), x.detach().real
     top = sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
     top = where(isfinite(top), top, 0)
-    # Selecting keeps a row of -inf, whose slope is 0 / 0, out of the gradient.
-    total = log(where(sizes == -math.inf, 0, exp(x - top)).sum(axes, keepdims=True)) + top
+    # The 1 of the greatest term stays out of the sum, which it would swamp. Selecting keeps a row of -inf, whose slope
+    # is 0 / 0, out of the gradient.
+    is_top = sizes == top
+    terms = where(is_top, expm1(x - top), where(sizes == -math.inf, 0, exp(x - top)))
+    total = log1p(terms.sum(axes, keepdims=True) + (is_top.sum(axes, keepdims=True) - 1)) + top
     return total if keepdims else total.squeeze(axes).clone()
 
 

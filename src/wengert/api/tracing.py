@@ -33,7 +33,14 @@ def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     if type(value) is not Recorded or value.level is not frame.recorder:
         return value.shape, value.dtype, cell._weak
     notes = value.node.notes
-    return value.shape, value.dtype, cell._weak, frame.is_leaf(cell), value is cell._value, notes and tuple(notes.hooks)
+    return (
+        value.shape,
+        value.dtype,
+        cell._weak,
+        frame.is_leaf(cell),
+        frame.recorder.node_of(cell._value) is None,
+        notes and tuple(notes.hooks),
+    )
 
 
 def _aliases(cells: Sequence[Cell]) -> list[int] | None:

@@ -197,7 +197,7 @@ class Sort:
         return [self.keys]
 
     def writes(self) -> list[Access]:
-        return [self.spare, self.out]
+        return [self.keys, self.spare, self.out]
 
 
 class Strided(NamedTuple):

@@ -15,9 +15,11 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.factoring import Solve
-from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import columns, largest, magnitude, rows
+from wengert.ops.linear import filled, zeros_like
+from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows
 from wengert.ops.pointwise import cast, where
+from wengert.ops.reductions import any_true
+from wengert.ops.shaping import swap_last
 from wengert.ops.slicing import concat
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -53,8 +55,10 @@ class Expm(Op):
             return ew.add(low, matmul(powers[-1], high))
 
         even, odd = series(_PADE[::2]), matmul(a, series(_PADE[1::2]))
-        (root,) = Solve()(ew.subtract(even, odd), ew.add(even, odd))
-        return repeat(_square, [_any(halvings > 0), halvings, root])[-1]
+        (growth,) = Solve()(ew.subtract(even, odd), ew.multiply(odd, 2))
+        carry = [any_true(halvings > 0, None, False), halvings, filled((*a.shape[:-1], 1), 1, a.dtype), growth]
+        *_, ones, rest = repeat(_square, carry)
+        return where(offsets(a) == 0, ew.add(rest, ones), rest)
 
     def reads(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -70,13 +74,13 @@ class Expm(Op):
         return self(*args)
 
 
-def _any(flags: Value) -> Value:
-    return Sum(tuple(range(flags.ndim)))(flags)
-
-
 def _square(carry: list[Value]) -> list[Value]:
-    _, left, a = carry
-    return [_any(left > 1), left - 1, where(left > 0, matmul(a, a), a)]
+    """Squares `diag(ones) + rest`. A diagonal entry near 1 keeps that 1 apart, which would swamp its digits."""
+    _, left, ones, rest = carry
+    moved = where(magnitude(as_column(diagonal(rest))) > 0.5, ones, 0)
+    ones, rest = ones - moved, where(offsets(rest) == 0, rest + moved, rest)
+    squared = where(ew.equal(ones + swap_last(ones), 0), 0, (ones + swap_last(ones)) * rest) + matmul(rest, rest)
+    return [any_true(left > 1, None, False), left - 1, ones, where(left > 0, squared, rest)]
 
 
 def _derivative(a: Value, direction: Value) -> Value:

@@ -5,7 +5,7 @@ import math
 from wengert.api.elementwise import isfinite, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
-from wengert.core.dtypes import limits
+from wengert.core.dtypes import float64, limits
 from wengert.core.shapes import as_axes
 from wengert.linalg.factorisations import svdvals
 from wengert.linalg.operands import matrices
@@ -30,7 +30,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     if ord == 2:
         return wrap(length(to_value(x, "vector_norm"), axes, keepdims))
     sizes = abs(x)
-    if ord in (0, 1) or not x.size:
+    if ord in (0, 1) or (ord > 0 and not x.size):
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axes, keepdims=keepdims)
     if math.isinf(ord):
         return _extreme(sizes, axes, keepdims, ord)
@@ -50,7 +50,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
         norms = vector_norm(a, axis=(-2, -1))
     elif ord in ("nuc", 2, -2):
         values = svdvals(a)
-        values = where(values > float(limits(a.dtype).eps) * values[..., :1], values, values.detach())  # a kink
+        values = where(values > float(limits(float64).eps) * values[..., :1], values, values.detach())  # a kink
         norms = values.sum(-1) if isinstance(ord, str) else _extreme(values, -1, False, ord)
     elif not isinstance(ord, str) and abs(ord) in (1, math.inf):
         norms = _extreme(abs(a).sum(-2 if abs(ord) == 1 else -1), -1, False, ord)

@@ -78,6 +78,7 @@ def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
     tolerance = wrap(to_value(given, caller, real_of(a.dtype))).detach()
     if not broadcasts_to(tolerance.shape, a.shape[:-2]):
         raise ValueError(f"{caller}: rtol of shape {tolerance.shape} does not broadcast to the stack {a.shape[:-2]}")
+    tolerance = where(tolerance < 0, float(limits(a.dtype).eps), tolerance)  # NumPy's way to ask for that
     return broadcast_to(tolerance, a.shape[:-2])
 
 

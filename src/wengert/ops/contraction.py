@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.dtypes import widest
 from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
@@ -13,6 +14,7 @@ from wengert.ops.elementwise import multiply
 from wengert.ops.pointwise import conj
 from wengert.ops.shaping import moveaxis, reshape, swap_last
 
+_LONG = 1 << 13
 _THIN = 16  # columns: below this, many small products lose to one large one on transposed operands
 
 
@@ -40,6 +42,9 @@ class Matmul(Bilinear):
         a, b = args
         if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
             a, b = (np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args)
+        if a.shape[-1] > _LONG and widest(a.dtype) != a.dtype:  # a float32 total would lose its later terms
+            parts = (a[..., n : n + _LONG] @ b[..., n : n + _LONG, :] for n in range(0, a.shape[-1], _LONG))
+            return np.asarray(sum(part.astype(widest(a.dtype)) for part in parts), a.dtype)
         product: np.ndarray = a @ b
         return product
 

@@ -10,7 +10,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum
 from wengert.ops.linear import Linear, filled
-from wengert.ops.pointwise import conj
+from wengert.ops.pointwise import cast, conj
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import Slice, along, concat, flip, slice_axis
 
@@ -110,7 +110,8 @@ def shifted(x: Value, first: int) -> Value:
 
 def others(x: Value) -> Value:
     """For each element, the product of all others along the last axis."""
-    return cumprod(shifted(x, 1)) * _backwards(cumprod(shifted(_backwards(x), 1)))
+    wide = cast(x, widest(x.dtype))
+    return cast(cumprod(shifted(wide, 1)) * _backwards(cumprod(shifted(_backwards(wide), 1))), x.dtype)
 
 
 def _recurrence(a: Value, b: Value) -> Value:

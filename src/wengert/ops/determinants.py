@@ -11,12 +11,14 @@ from wengert.ops import lapack
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.cumulative import others
-from wengert.ops.factoring import SVD, Factorisation, Tangents, inverse, only
+from wengert.ops.elementwise import not_equal, stop_gradient
+from wengert.ops.factoring import SVD, Factorisation, SingularValues, Tangents, inverse, only
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_row, diagonal, epsilon, largest, offsets, summed
+from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, offsets, summed
 from wengert.ops.pointwise import cast, conj, imag, join, real, where
+from wengert.ops.reductions import all_true
 from wengert.ops.routine import Routine
-from wengert.ops.shaping import reshape, swap_last
+from wengert.ops.shaping import swap_last
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -40,15 +42,27 @@ class Cofactors(Factorisation):
         return list(args)
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        """Between the singular vectors the matrix is diagonal, and there the derivative needs no division."""
-        u, s, vh = SVD(full=False)(*args)
-        change = matmul(matmul(adjoint(u), only(given)), adjoint(vh))
-        is_diagonal = offsets(change) == 0
-        without_pair = cast(where(is_diagonal, 0, others(where(is_diagonal, 1, as_row(s)))), u.dtype)
-        along = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(change)))
-        inner = where(is_diagonal, along, -without_pair * swap_last(change))
-        phase = Det()(u)[0] * Det()(vh)[0]
-        return [reshape(phase, (*phase.shape, 1, 1)) * matmul(matmul(conj(u), inner), conj(vh))]
+        """Through the inverse where that is accurate, since it has derivatives of every order."""
+        (a,), da = args, only(given)
+        values = as_row(SingularValues()(stop_gradient(a))[0])
+        is_regular = all_true(values > epsilon(a) ** 0.25 * largest(values), -1, True) & not_equal(
+            as_row(as_column(Det()(stop_gradient(a))[0])), 0
+        )
+        regular = where(is_regular, a, np.eye(a.shape[-1], dtype=a.dtype))
+        growth, cofactors = swap_last(matmul(inverse(regular), da)), self(regular)[0]
+        usual = cofactors * as_row(as_column(summed(where(offsets(a) == 0, growth, 0)))) - matmul(cofactors, growth)
+        return [where(is_regular, usual, _singular_tangent(where(is_regular, stop_gradient(a), a), da))]
+
+
+def _singular_tangent(a: Value, da: Value) -> Value:
+    """Between the singular vectors the matrix is diagonal, and there the cofactors' derivative needs no division."""
+    u, s, vh = SVD(full=False)(a)
+    change = matmul(matmul(adjoint(u), da), adjoint(vh))
+    is_diagonal = offsets(change) == 0
+    without_pair = cast(where(is_diagonal, 0, others(where(is_diagonal, 1, as_row(s)))), u.dtype)
+    along = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(change)))
+    inner = where(is_diagonal, along, -without_pair * swap_last(change))
+    return as_row(as_column(Det()(u)[0] * Det()(vh)[0])) * matmul(matmul(conj(u), inner), conj(vh))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -81,8 +95,12 @@ class PInv(Factorisation):
         a, (p,), da = args[0], results, given[0]
         if da is None:
             return [None]
-        left, right = matmul(matmul(p, adjoint(p)), adjoint(da)), matmul(adjoint(da), matmul(adjoint(p), p))
-        change = left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right)) - matmul(matmul(p, da), p)
+        (m, n), rank = a.shape[-2:], as_row(as_column(real(summed(p * swap_last(a)))))
+        left, right = matmul(p, adjoint(matmul(da, p))), matmul(adjoint(matmul(p, da)), p)
+        # At full rank a projection vanishes, and computing it would only magnify rounding.
+        left = where(rank < m - 0.5, left - matmul(matmul(left, a), p), 0)
+        right = where(rank < n - 0.5, right - matmul(p, matmul(a, right)), 0)
+        change = left + right - matmul(matmul(p, da), p)
         # The formula is that for a constant rank. It does not hold if more than rounding was cut off.
-        is_exact = largest(a - matmul(matmul(a, p), a)) <= epsilon(a) ** 0.5 * largest(a)
+        is_exact = (rank > min(m, n) - 0.5) | (largest(a - matmul(matmul(a, p), a)) <= epsilon(a) ** 0.5 * largest(a))
         return [change * where(is_exact, np.ones((), a.dtype), np.nan)]

@@ -290,23 +290,34 @@ logaddexp = Elementwise(
 
 # Trigonometric and hyperbolic functions
 
+
+def _one_less_square(x: Value) -> Value:
+    """In the form in which neither it nor its derivative cancels."""
+    return where(abs_(real(x)) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
 sin: Elementwise = Elementwise("sin", np.sin, lambda g, x: g * cos(x))
 cos: Elementwise = Elementwise("cos", np.cos, lambda g, x: -g * sin(x))
 tan = Elementwise("tan", np.tan, lambda g, out: g * (1 + out * out))
-asin = Elementwise("asin", np.arcsin, lambda g, x: g / sqrt((1 - x) * (1 + x)))
-acos = Elementwise("acos", np.arccos, lambda g, x: -g / sqrt((1 - x) * (1 + x)))
+asin = Elementwise("asin", np.arcsin, lambda g, x: g / sqrt(_one_less_square(x)))
+acos = Elementwise("acos", np.arccos, lambda g, x: -g / sqrt(_one_less_square(x)))
 atan = Elementwise("atan", np.arctan, lambda g, x: g / (1 + x * x))
 sinh: Elementwise = Elementwise("sinh", np.sinh, lambda g, x: g * cosh(x))
 cosh: Elementwise = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))
 
 
-def _cosine(side: Value, length: Value) -> Value:
-    return where(equal(length, 0), 0, side / length)
-
-
+# x / y for a side and the length that it is part of. At the origin that is 0, and has no derivative of its own.
+cosine: Elementwise = Elementwise(
+    "cosine",
+    lambda x, y: np.where(y == 0, 0, x / y),
+    lambda g, y: g / y,
+    lambda g, y, out: -g * (out / y),
+    takes=FLOATS,
+    expression=lambda x, y: select(scalar.equal(y, 0), 0, x / y),
+)
 hypot = Elementwise(
-    "hypot", np.hypot, lambda g, x, out: g * _cosine(x, out), lambda g, y, out: g * _cosine(y, out), takes=FLOATS
+    "hypot", np.hypot, lambda g, x, out: g * cosine(x, out), lambda g, y, out: g * cosine(y, out), takes=FLOATS
 )
 # Dividing twice by the radius keeps its square from under- and overflowing.
 atan2 = Elementwise(
@@ -318,4 +329,4 @@ atan2 = Elementwise(
 )
 asinh = Elementwise("asinh", np.arcsinh, lambda g, x: g / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)))
 acosh = Elementwise("acosh", np.arccosh, lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))
-atanh = Elementwise("atanh", np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
+atanh = Elementwise("atanh", np.arctanh, lambda g, x: g / _one_less_square(x))

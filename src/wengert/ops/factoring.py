@@ -20,6 +20,7 @@ from wengert.ops.matrices import (
     inverse_gaps,
     largest,
     magnitude,
+    noise,
     offsets,
     rows,
     safe_reciprocal,
@@ -96,6 +97,18 @@ class Cholesky(Factorisation):
         return [matmul(lower, where(above < 0, inner, where(above == 0, 0.5 * inner, 0)))]
 
 
+def _in_phase(bases: list[Value], changes: list[Value]) -> list[Value]:
+    """Complex vectors may turn in phase together. One of them has a real first entry, which these keep real."""
+    if bases[0].dtype.kind != "c" or not bases[0].size:
+        return changes
+    turn: Value = np.zeros((), real_of(bases[0].dtype))
+    for basis, change in zip(bases[::-1], changes[::-1], strict=True):
+        first = rows(basis, 0, 1)
+        is_fixed = ew.equal(imag(first), 0) & (magnitude(first) > epsilon(first) ** 0.5)
+        turn = where(is_fixed, imag(rows(change, 0, 1)) / where(is_fixed, real(first), 1), turn)
+    return [change - basis * join(zeros_like(turn), turn) for basis, change in zip(bases, changes, strict=True)]
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class EigH(Factorisation):
     vectors: bool = True
@@ -112,7 +125,8 @@ class EigH(Factorisation):
         inner = matmul(adjoint(v), matmul(only(given), v))
         if not self.vectors:
             return [real(diagonal(inner))]
-        return [real(diagonal(inner)), matmul(v, cast(inverse_gaps(w), v.dtype) * inner)]
+        dv = matmul(v, cast(inverse_gaps(w), v.dtype) * inner)
+        return [real(diagonal(inner)), *_in_phase([v], [dv])]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -154,7 +168,7 @@ class SVD(Factorisation):
     full: bool
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
-        return np.linalg.svd(args[0], self.full)
+        return lapack.svd(args[0], self.full)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         (*stack, m, n), dtype = args[0]
@@ -177,6 +191,7 @@ class SVD(Factorisation):
             du = du + (matmul(da, v) - matmul(u, inner)) * by_size
         if n > k:
             dv = dv + (matmul(adjoint(da), u) - matmul(v, adjoint(inner))) * by_size
+        dv, du = _in_phase([v, u], [dv, du])
         return [_completed(results[0], du), real(diagonal(inner)), adjoint(_completed(adjoint(results[2]), dv))]
 
 
@@ -208,7 +223,9 @@ class QR(Factorisation):
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         a, da, k = args[0], only(given), min(args[0].shape[-2:])
         q, r = columns(results[0], 0, k), columns(rows(results[1], 0, k), 0, k)
-        is_lost = (offsets(r) == 0) & (magnitude(r) <= 16 * epsilon(r) * largest(r))  # the columns are dependent
+        is_lost = (offsets(r) == 0) & (
+            magnitude(r) <= noise(r) * Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
+        )  # the columns are dependent
         scaled = adjoint(Solve("lower")(adjoint(where(is_lost, 0, r)), adjoint(columns(da, 0, k)))[0])
         inner, above = matmul(adjoint(q), scaled), offsets(r)
         lower = where(above < 0, inner, where(above == 0, 0.5 * inner, 0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import bool_, int64
+from wengert.core.dtypes import bool_, int64, widest, working
 from wengert.core.op import Cotangent, Masked, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
@@ -19,6 +19,7 @@ from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
 
 _LARGEST = 2**63 - 1
+_MANY = 1 << 13
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -160,7 +161,7 @@ class Picks(Parts[Sequence[Value]]):
             if len(group) > 1:
                 flat = [_flattened(*member) for member in group]
                 group = [tuple(concat(column, 0) for column in zip(*flat, strict=True))]
-            total = ScatterAdd(count)(total, *group[0])
+            total = scatter_add(total, group[0][0], group[0][1:])
         return total
 
 
@@ -173,14 +174,15 @@ def _flattened(part: Value, *indices: Value) -> list[Value]:
     ]
 
 
+def scatter_add(x: Value, parts: Value, indices: Sequence[Value]) -> Value:
+    """In a wider dtype where so many parts might meet in one place that the total would stop growing."""
+    is_long = math.prod(broadcast_shapes("index", *[i.shape for i in indices])) > _MANY
+    dtype = widest(x.dtype) if is_long else working(x.dtype)
+    return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(parts, dtype), *indices), x.dtype)
+
+
 def gather(x: Value, indices: Sequence[Value]) -> Value:
     return Gather(len(indices))(x, *indices)
-
-
-def take_along_last(x: Value, indices: Value) -> Value:
-    """`x[..., indices[..., k]]` for checked indices whose leading axes broadcast with those of `x`."""
-    rows = [np.arange(n, dtype=int64).reshape(n, *[1] * (x.ndim - 1 - axis)) for axis, n in enumerate(x.shape[:-1])]
-    return gather(x, [*rows, indices])
 
 
 def _batch_indices(indices: Sequence[Value], batched: Sequence[bool], size: int) -> list[Value]:

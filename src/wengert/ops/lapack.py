@@ -41,6 +41,19 @@ def solve_upper(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concat([solve_upper(a[..., top, top], b[..., top, :] - a[..., top, bottom] @ last), last], axis=-2)
 
 
+def svd(a: np.ndarray, full: bool) -> Sequence[np.ndarray]:
+    """With a real first entry in one of each pair of singular vectors, which LAPACK does not always leave."""
+    u, s, vh = np.linalg.svd(a, full)
+    if a.dtype.kind == "c" and a.size:
+        k = s.shape[-1]
+        is_free = (u[..., 0, :k].imag != 0) & (vh[..., :k, 0].imag != 0)
+        phase = np.where(is_free, np.sign(vh[..., :k, 0]), 1)
+        u[..., :k] *= phase[..., None, :]
+        vh[..., :k, :] *= phase.conj()[..., None]
+        vh[..., :k, 0] = np.where(is_free, vh[..., :k, 0].real, vh[..., :k, 0])
+    return u, s, vh
+
+
 def cofactors(a: np.ndarray) -> np.ndarray:
     """The derivative of the determinant. The inverse is the quick way to it, and the SVD the one that always works."""
     determinant = np.asarray(np.linalg.det(a))[..., None, None]

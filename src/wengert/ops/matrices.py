@@ -6,7 +6,7 @@ from wengert.core.dtypes import int64, limits
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
-from wengert.ops.pointwise import where
+from wengert.ops.pointwise import imag, real, where
 from wengert.ops.reductions import Max
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
@@ -45,7 +45,7 @@ def summed(a: Value) -> Value:
 
 
 def magnitude(x: Value) -> Value:
-    return ew.abs_.on_complex(x) if x.dtype.kind == "c" and ew.abs_.on_complex else ew.abs_(x)
+    return ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else ew.abs_(x)
 
 
 def largest(a: Value) -> Value:
@@ -58,9 +58,14 @@ def epsilon(a: Value) -> float:
     return float(limits(a.dtype).eps)
 
 
+def noise(a: Value) -> float:
+    """The relative error of a factorisation. NumPy does those of float32 in float64, and only rounds them."""
+    return epsilon(a) * (16 if epsilon(a) < 1e-10 else 2)
+
+
 def safe_reciprocal(x: Value, scale: Value) -> Value:
     """NaN where `x` is only the rounding error of numbers of the size `scale`. Dividing by that would give noise."""
-    return 1 / where(magnitude(x) > 16 * epsilon(x) * scale, x, np.nan)
+    return 1 / where(magnitude(x) > noise(x) * scale, x, np.nan)
 
 
 def inverse_gaps(values: Value) -> Value:

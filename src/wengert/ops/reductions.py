@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import DType, bool_, constant, int64, is_inexact, limits, real_of, uint64
+from wengert.core.dtypes import DType, bool_, constant, int64, is_inexact, limits, uint64
 from wengert.core.op import RESULT, Cotangent, Masked
 from wengert.core.shapes import Shape, as_axes, as_axis
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
+from wengert.ops.cotangents import dense
 from wengert.ops.cumulative import prod
 from wengert.ops.linear import full_mask
 from wengert.ops.pointwise import cast, imag, in_float32, join, real, where
@@ -80,6 +81,44 @@ class ArgMax(ArgExtremum):
 class ArgMin(ArgExtremum):
     __slots__ = ()
     combine = "minimum"
+
+
+class Length(Reduction):
+    """The root of the sum of squares. No square under- or overflows, and its slope at 0 is 0."""
+
+    __slots__ = ()
+    protects = True
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(self.expand(*args))
+
+    def expand(self, *args: Value) -> Value:
+        (x,), add = args, Sum(self.axes, self.keepdims)
+        if not self.count(x.shape):
+            return add(x)
+        largest, bound = Max(self.axes, keepdims=True)(ew.abs_(x)), 2.0 ** (limits(x.dtype).maxexp // 4)
+        # Scaling by a power of two rounds nothing.
+        scale = where(
+            largest > bound, constant(bound**-3, x.dtype), where(largest < 1 / bound, bound**3, constant(1, x.dtype))
+        )
+        root = ew.sqrt(add(ew.square(ew.multiply(x, scale))))
+        return ew.divide(root, reshape(scale, root.shape))
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (0, RESULT)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        assert tangents[0] is not None
+        direction = ew.cosine(args[0], reshape(result, self.kept_shape(args[0].shape)))
+        return Sum(self.axes, self.keepdims)(tangents[0] * direction)
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        kept = self.kept_shape(shape)
+        return reshape(g, kept) * ew.cosine(saved[0], reshape(saved[RESULT], kept))
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        mask = reshape(full_mask(g), self.kept_shape(shape))
+        return Masked(where(mask, dense(self.vjp(index, g.value, saved, shape)), 0), mask)
 
 
 def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
@@ -175,19 +214,10 @@ def variance(x: Value, axis: object, keepdims: bool, correction: float) -> Value
 @in_float32
 def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
     distances, axes, freedom = _deviations(x, axis, correction, "std")
-    return length(distances, axes, keepdims, freedom)
+    if Sum(axes).count(x.shape) == 1:  # the distance is always 0, which is no kink
+        return ew.divide(Sum(axes, keepdims)(real(distances)), math.sqrt(freedom))
+    return ew.divide(length(distances, axes, keepdims), math.sqrt(freedom))
 
 
-def length(x: Value, axes: tuple[int, ...], keepdims: bool, divisor: float = 1) -> Value:
-    """The root of the sum of squares over `divisor`. No square under- or overflows, and its slope at 0 is 0."""
-    op = Sum(axes, keepdims)
-    scale: Value = constant(1, real_of(x.dtype))
-    if op.count(x.shape):
-        sizes = ew.maximum(ew.abs_(real(x)), ew.abs_(imag(x))) if x.dtype.kind == "c" else ew.abs_(x)
-        largest, bound = Max(axes, keepdims=True)(ew.stop_gradient(sizes)), 2.0 ** (limits(x.dtype).maxexp // 4)
-        # Scaling by a power of two rounds nothing.
-        scale = where(largest > bound, constant(bound**-3, scale.dtype), where(largest < 1 / bound, bound**3, scale))
-    squares = op(squared_modulus(ew.multiply(x, cast(scale, x.dtype))))
-    squares = squares if divisor == 1 else ew.divide(squares, divisor)
-    root = where(ew.equal(squares, 0), 0, ew.sqrt(squares))
-    return ew.divide(root, reshape(scale, root.shape) if scale.shape else scale)
+def length(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    return Length(axes, keepdims)(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)

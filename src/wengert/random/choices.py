@@ -6,11 +6,12 @@ from wengert.api import elementwise as ew
 from wengert.api.creation import arange
 from wengert.api.indexing import take
 from wengert.api.sequences import cumulative_sum
+from wengert.api.shaping import expand_dims
 from wengert.api.sorting import argsort, searchsorted, top_k
 from wengert.core.dtypes import DType, DTypeLike, int64, limits, uint32, working
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import checked
-from wengert.random.distributions import between, float_dtype, randint, shape_for, unit
+from wengert.random.distributions import between, dtype_for, randint, shape_for, unit
 from wengert.random.keys import as_key, bits, children, compiled_if_large
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, as_inexact, as_tensor, wrap
@@ -30,14 +31,15 @@ def categorical(
     key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Ints | None = None, dtype: DTypeLike = int64
 ) -> Tensor:
     """Classes, drawn with the probabilities `softmax(logits, axis)`. `shape` may add draws before the other axes."""
-    scores, chosen = as_inexact(logits, "categorical").detach(), float_dtype(dtype, "categorical", "iu")
+    scores, chosen = as_inexact(logits, "categorical").detach(), dtype_for(dtype, "categorical", "iu")
     at, scores = as_axis(axis, scores.ndim, "categorical"), scores.astype(working(scores.dtype))
     if not scores.shape[at]:
         raise ValueError(f"categorical: logits of shape {scores.shape} have no class along axis {at}")
     best = scores.max(at)
     sizes = list(shape_for(shape, "categorical", best))
     sizes.insert(len(sizes) - best.ndim + at, scores.shape[at])
-    noisy = _gumbel(as_key(key, "categorical"), tuple(sizes), scores.dtype) + scores
+    offset = ew.where(ew.isfinite(best) & (abs(best) > 100), best, 0)  # beside large logits the noise would round away
+    noisy = _gumbel(as_key(key, "categorical"), tuple(sizes), scores.dtype) + (scores - expand_dims(offset, at))
     zero = _required(best > -math.inf, "categorical: each row of logits needs one above -inf, and no NaN")
     return (noisy.argmax(at - scores.ndim) + zero).astype(chosen)
 

@@ -18,7 +18,7 @@ from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_
 from wengert.tensors.tensor import Tensor, unary, wrap
 
 
-def float_dtype(dtype: DTypeLike | None, caller: str, kinds: str = "f") -> DType:
+def dtype_for(dtype: DTypeLike | None, caller: str, kinds: str = "f") -> DType:
     chosen = default_float() if dtype is None else canonical(dtype, caller)
     if kind(chosen) not in kinds:
         raise TypeError(
@@ -58,7 +58,7 @@ def uniform(
     key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Tensor:
     """Uniform from `minval` up to `maxval`."""
-    chosen = float_dtype(dtype, "uniform")
+    chosen = dtype_for(dtype, "uniform")
     bounds = _parameters("uniform", chosen, minval, maxval)
     return between(as_key(key, "uniform"), shape_for(shape, "uniform", *bounds), chosen, *bounds)
 
@@ -81,7 +81,7 @@ def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> 
     >>> print(f"{wg.random.normal(wg.random.key(0)):.4f}")
     1.6226
     """
-    return gaussian(as_key(key, "normal"), as_shape(shape, "normal"), float_dtype(dtype, "normal", "fc"))
+    return gaussian(as_key(key, "normal"), as_shape(shape, "normal"), dtype_for(dtype, "normal", "fc"))
 
 
 def _log_tail(x: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def truncated_normal(
     key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Ints | None = None, dtype: DTypeLike | None = None
 ) -> Tensor:
     """Standard normal, given that it lies between `lower` and `upper`. It is NaN where nothing does."""
-    chosen = float_dtype(dtype, "truncated_normal")
+    chosen = dtype_for(dtype, "truncated_normal")
     low, high = _parameters("truncated_normal", working(chosen), lower, upper)
     is_central = isinstance(lower, int | float) and isinstance(upper, int | float) and lower <= _FAR and upper >= -_FAR
     return _truncated(
@@ -142,7 +142,7 @@ def _exponential(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 def exponential(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
     """Exponential with mean 1."""
-    return _exponential(as_key(key, "exponential"), as_shape(shape, "exponential"), float_dtype(dtype, "exponential"))
+    return _exponential(as_key(key, "exponential"), as_shape(shape, "exponential"), dtype_for(dtype, "exponential"))
 
 
 @compiled_if_large
@@ -152,7 +152,7 @@ def _bernoulli(key: Tensor, shape: Shape, dtype: DType, p: Tensor) -> Tensor:
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dtype: DTypeLike = bool_) -> Tensor:
     """True with probability `p`."""
-    (chance,) = _parameters("bernoulli", working(float_dtype(result_dtype("bernoulli", (p, 0.0)), "bernoulli")), p)
+    (chance,) = _parameters("bernoulli", working(dtype_for(result_dtype("bernoulli", (p, 0.0)), "bernoulli")), p)
     return _bernoulli(
         as_key(key, "bernoulli"), shape_for(shape, "bernoulli", chance), canonical(dtype, "bernoulli"), chance
     )
@@ -173,7 +173,7 @@ def randint(
 
     Without a `dtype` they are int64, and are drawn as int32 wherever the bounds fit that, as JAX's are.
     """
-    key, chosen = as_key(key, "randint"), float_dtype(int64 if dtype is None else dtype, "randint", "iu")
+    key, chosen = as_key(key, "randint"), dtype_for(int64 if dtype is None else dtype, "randint", "iu")
     limits, joint = np.iinfo(chosen), uint64 if chosen == uint64 else int64
     # The last value fits the dtype even where the bound above it does not.
     top = maxval - 1 if isinstance(maxval, int) else wrap(integers(maxval, "randint", "maxval")).astype(joint) - 1

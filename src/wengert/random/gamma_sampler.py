@@ -14,7 +14,7 @@ from wengert.ops.broadcasting import Sum
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
 from wengert.ops.shaping import reshape
 from wengert.ops.special import polygamma
-from wengert.random.distributions import float_dtype, gaussian, shape_for, unit
+from wengert.random.distributions import dtype_for, gaussian, shape_for, unit
 from wengert.random.keys import as_key, children, compiled_if_large
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -100,6 +100,6 @@ def gamma(key: ArrayLike, a: ArrayLike, shape: Ints | None = None, dtype: DTypeL
 
     The derivative by `a` is that of the quantile function, so its mean is the derivative of the mean.
     """
-    chosen = float_dtype(dtype, "gamma")
+    chosen = dtype_for(dtype, "gamma")
     alpha = wrap(to_value(a, "gamma", working(chosen)))
     return _gamma(as_key(key, "gamma"), shape_for(shape, "gamma", alpha), chosen, alpha)

@@ -23,12 +23,20 @@ class Stream(Tensor):
         return keys.split(next_key(), size)
 
 
-_stream = Stream._new(np.frombuffer(os.urandom(8), uint32).copy(), TOP)
+def _entropy() -> np.ndarray:
+    return np.frombuffer(os.urandom(8), uint32).copy()
+
+
+_stream = Stream._new(_entropy(), TOP)
+_seeded = threading.Event()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _seeded.is_set() or _stream.assign(_entropy()))
 
 
 def seed(seed: ArrayLike, /) -> None:
-    """Restart the stream. Until this is called, it starts from the system's entropy."""
+    """Restart the stream. Until this is called, each process starts it from the system's entropy."""
     _stream.assign(keys.key(seed))
+    _seeded.set()
 
 
 def next_key() -> Tensor:

@@ -102,13 +102,49 @@ class Lens:
 
     def cache(self, view: Cell, value: Value) -> None:
         view._value, self.stale = value, False
-        if (views := self.root._views) is None:
-            views = self.root._views = set()
+        root = root_of(self.root)
+        if (views := root._views) is None:
+            views = root._views = set()
         views.add(weakref.ref(view, views.discard))
 
 
+class Memory(Cell):
+    """The hidden base of tensors that share `array` with another library.
+
+    Either side may change it at any time, so reading copies the part that is read, and writing goes into the array.
+    """
+
+    __slots__ = ("array",)
+    array: np.ndarray
+
+
+def share(cell: Cell, array: np.ndarray, home: Home) -> None:
+    """Make `cell` a view of all of `array`."""
+    forget_views(cell)
+    memory = Memory._new(array, home)
+    memory.array = cell._value = array
+    cell._home = Lens(memory, Reshaping(array.shape), home, recording=True)
+    cell._home.stale = True
+
+
+def shared_part(cell: Cell) -> np.ndarray | None:
+    """What `cell` shows of another library's array, if that is where its values are."""
+    root, steps = root_of(cell), []
+    if type(root) is not Memory or root._value is not root.array:
+        return None
+    while isinstance(lens := cell._home, Lens):
+        steps.append(lens.step)
+        cell = lens.base
+    part: Value = root.array
+    for step in reversed(steps):
+        part = step.get(part)
+    return np.asarray(part) if cell is root else None
+
+
 def root_of(cell: Cell) -> Cell:
-    return cell._home.root if isinstance(cell._home, Lens) else cell
+    while isinstance(cell._home, Lens):  # more than once only if a root has been shared since
+        cell = cell._home.root
+    return cell
 
 
 def home_of(cell: Cell) -> Home:
@@ -131,22 +167,17 @@ def _holders(cell: Cell) -> int:
 _SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
 
 
-def owns_array(cell: Cell) -> bool:
-    """Whether nothing of ours but `cell` holds its array. Views hold it too, unless its own base is an array."""
-    if _holders(cell) != _SOLE_HOLDER:
+def _may_overwrite(root: Cell) -> bool:
+    if type(root) is Memory:
+        return root._value is root.array and root.array.flags.writeable
+    if _holders(root) != _SOLE_HOLDER:  # its views hold it too
         return False
-    array = cell._value
-    return isinstance(array, np.ndarray) and not isinstance(array.base, np.ndarray) and array.flags.writeable
-
-
-def is_shared(cell: Cell) -> bool:
-    """Whether the memory of `cell` belongs to another library."""
-    return isinstance(cell._value, np.ndarray) and not isinstance(cell._value.base, np.ndarray | None)
+    return isinstance(root._value, np.ndarray) and root._value.flags.owndata and root._value.flags.writeable
 
 
 def write_in_place(root: Cell, steps: Sequence[Step], part: np.ndarray) -> bool:
-    """Write into the array of `root` if nobody could tell, because nothing else holds that array."""
-    if not owns_array(root):
+    """Write into the array of `root` if that is shared, or if nobody could tell because nothing else holds it."""
+    if not _may_overwrite(root):
         return False
     array, last = root._value, steps[-1] if steps else None
     target: Value = array

@@ -17,7 +17,19 @@ import numpy as np
 from wengert.core.dtypes import DType, float32
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.ops.elementwise import reassign
-from wengert.tensors.cell import TOP, Cell, Home, Lens, Step, forget_views, home_of, is_shared, root_of, write_in_place
+from wengert.tensors.cell import (
+    TOP,
+    Cell,
+    Home,
+    Lens,
+    Memory,
+    Step,
+    forget_views,
+    home_of,
+    root_of,
+    shared_part,
+    write_in_place,
+)
 from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
 
 
@@ -113,8 +125,12 @@ class Frame:
         """The value with its history, even under `no_grad`."""
         if cell._home is not self.home:
             cell = self.local(cell)
-        value = cell._value
-        if self.watched and (watch := self.watched.get(id(cell))) and not self.recorder.node_of(value):
+            if not isinstance(cell._value, Tracer) and (part := shared_part(cell)) is not None:
+                return self._watched(cell, part.copy())
+        return self._watched(cell, cell._value) if self.watched else cell._value
+
+    def _watched(self, cell: Cell, value: Value) -> Value:
+        if (watch := self.watched.get(id(cell))) and not self.recorder.node_of(value):
             return Recorded(self.recorder, value, watch.node)
         return value
 
@@ -137,7 +153,9 @@ class Frame:
 
     def _derive(self, view: Cell, lens: Lens) -> None:
         """Bring a view up to date. It keeps its node, and so its hooks and its place on tapes, while its base does."""
-        base = self.peek(lens.base) if lens.recording else detached(self.peek(lens.base))
+        base: Value | None = None if self.watched else shared_part(lens.base)
+        if base is None:
+            base = self.peek(lens.base) if lens.recording else detached(self.peek(lens.base))
         parent = self.recorder.node_of(base)
         if parent is not None and parent is lens.parent and lens.node is not None and lens.node.saved is not None:
             value: Value = Recorded(self.recorder, lens.step.get(self.recorder.beneath(base)), lens.node)
@@ -183,11 +201,14 @@ class Frame:
             root = lens.base
             path.append((root, lens.step))
         forget_views(root)
-        plain = (path or is_shared(root)) and not isinstance(part, Tracer) and id(root) not in self.watched
+        plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
                 part = way.put(self.peek(base), part)
-            self._store(root, part, tracked)
+            if type(root) is Memory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
+                forget_views(root)
+            else:
+                self._store(root, part, tracked)
         if loan := self.loans.get(id(root)):
             loan.tracked_write = tracked or bool(loan.tracked_write)
 
@@ -212,6 +233,7 @@ class Frame:
         if self.recorder.node_of(cell._value) is None:
             if not wanted:
                 return
+            cell._value = self.recorder.beneath(self.peek(cell))
             cell._home = self.home  # a view parts from its base, which would otherwise overwrite the leaf
             cell._value = _as_leaf(cell, cell._value, self.recorder)
         elif wanted:

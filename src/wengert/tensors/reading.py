@@ -4,7 +4,7 @@ import numpy as np
 
 from wengert.core.op import quiet
 from wengert.core.values import Tracer, Value, settle, type_of
-from wengert.tensors.cell import Cell
+from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import here
 from wengert.transforms.forward import Dual
 from wengert.transforms.recording import Recorded
@@ -17,8 +17,15 @@ def concrete(value: Value) -> np.ndarray:
     return np.asarray(value)
 
 
+def shared_values(cell: Cell) -> np.ndarray | None:
+    """The values of a tensor at the top level that shares another library's memory, without copying them."""
+    frame = here.frame
+    return shared_part(cell) if frame.parent is None and not frame.watched else None
+
+
 def to_numpy(cell: Cell) -> np.ndarray:
-    array = concrete(here.frame.peek(cell))
+    array = shared_values(cell)
+    array = concrete(here.frame.peek(cell)) if array is None else array
     # A view counts as a holder of the array, so the tensor's next write will go to a copy.
     view: np.ndarray = array.view() if cell._weak is None else quiet().run(array.astype, cell._weak)
     view.flags.writeable = False

@@ -149,6 +149,10 @@ class Tensor(Cell):
     # Protocols of NumPy, the Array API standard and Python
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> object:
+        if method == "at" and isinstance(args[0], Tensor):  # NumPy would write through the read-only array
+            raise TypeError(
+                f"np.{ufunc.__name__}.at cannot write into a tensor; use wg.scatter_add, or index assignment"
+            )
         return interop.dispatch(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
 
     def __array_function__(
@@ -316,7 +320,8 @@ class Tensor(Cell):
         selection = Selection(self.shape, operands.to_index(index))
         if selection.is_basic and selection.shape:
             return self._view(selection)
-        return wrap(selection.get(to_value(self, "index")))
+        shared = reading.shared_values(self)  # spares a copy of all that is not picked
+        return wrap(selection.get(to_value(self, "index")) if shared is None else _copy_of(selection.get(shared)))
 
     def reshape(self, *shape: Ints) -> Tensor:
         """A view in another shape, given as a tuple or as separate sizes. One size may be -1."""
@@ -359,16 +364,20 @@ class Tensor(Cell):
         target = None if dtype is None else canonical(dtype, "prod")
         return wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
 
+    def _statistic(self, reduce: Callable[..., Value], *options: object) -> Tensor:
+        if is_inexact(self.dtype):
+            return wrap(reduce(to_value(self, "mean"), *options))
+        # float32 would round large integers before they are added
+        return wrap(pointwise.cast(reduce(to_value(self, "mean", dtypes.float64), *options), operands.default_float()))
+
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        if not is_inexact(self.dtype):  # float32 would round large integers before they are added
-            return self.astype(dtypes.float64).mean(axis, keepdims=keepdims).astype(operands.default_float())
-        return wrap(reductions.mean(to_value(self, "mean"), axis, keepdims))
+        return self._statistic(reductions.mean, axis, keepdims)
 
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.variance(floating(self, "var"), axis, keepdims, correction))
+        return self._statistic(reductions.variance, axis, keepdims, correction)
 
     def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-        return wrap(reductions.deviation(floating(self, "std"), axis, keepdims, correction))
+        return self._statistic(reductions.deviation, axis, keepdims, correction)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return wrap(reductions.extremum(to_value(self, "max"), reductions.Max, axis, keepdims))
@@ -523,6 +532,10 @@ class Tensor(Cell):
         return self // other, self % other
 
     def __round__(self, ndigits: int = 0) -> Tensor:
+        if ndigits and not is_inexact(self.dtype):
+            step: int = 10 ** max(-ndigits, 0)
+            whole, rest = divmod(self, step)
+            return (whole + ((rest > step - rest) | ((rest == step - rest) & (whole % 2 == 1)))) * step
         scale = 10.0**ndigits
         return (self * scale)._unary(ew.round) / scale if ndigits else self._unary(ew.round)
 
@@ -558,6 +571,10 @@ class Tensor(Cell):
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
 _CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in dtypes.ALL]])
 _allocate = object.__new__
+
+
+def _copy_of(value: Value) -> Value:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor:

@@ -16,6 +16,7 @@ from wengert.core.program import Equation, Program, Var, cut_at
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.cotangents import mask_of, resolve
+from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
 from wengert.transforms.batching import Batcher
 from wengert.transforms.forward import Forward
@@ -127,7 +128,8 @@ class Split:
         forward = stager.finish(list(map(recorder.beneath, results)))
 
         # Every trace of both halves starts with these same equations, so a residual is known by its position.
-        self.positions = [n for n, equation in enumerate(forward.equations) if _is_costly(equation.op)]
+        costly = [(n, line) for n, line in enumerate(forward.equations) if _is_costly(line.op)]
+        self.positions = [(n, k) for n, line in costly for k in range(len(line.results))]
         general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
         used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
         self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(args) :]]))
@@ -137,7 +139,7 @@ class Split:
         )
 
     def _residuals(self, program: Program) -> list[Var]:
-        return [program.equations[position].results[0] for position in self.positions]
+        return [program.equations[n].results[k] for n, k in self.positions]
 
     def _backward(self, layout: Layout, with_masks: Flags) -> tuple[Program, Layout]:
         """The program from the arguments, the residuals and the results' cotangents to those of the arguments."""
@@ -171,7 +173,9 @@ class Split:
 
 
 def _is_costly(op: Op | MultiOp) -> bool:
-    return isinstance(op, Op) and not (op.makes_view or op.checks or isinstance(op, Elementwise | Broadcast))
+    return isinstance(op, MultiOp) or not (
+        op.makes_view or op.checks or isinstance(op, Elementwise | Broadcast | Count)
+    )
 
 
 def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:

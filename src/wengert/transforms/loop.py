@@ -7,22 +7,23 @@ import numpy as np
 from wengert.core.op import MultiOp
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops.broadcasting import Sum, as_batches, broadcast
+from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.pointwise import where
+from wengert.ops.reductions import any_true
 from wengert.ops.shaping import reshape
 from wengert.transforms.batching import Batcher
-from wengert.transforms.recording import detached
 from wengert.transforms.staging import trace
 
 
 class Loop(MultiOp):
-    """Runs `body` while the first of its arguments, a bool, holds. It has no derivative.
+    """Runs `body` while the first of its arguments, a bool, holds. It has no derivative, so pass it constants.
 
     The body's outputs are the next values of the leading arguments, the carry. The other arguments stay as they are.
     """
 
     def __init__(self, body: Program) -> None:
         self.body, self.carried = body, len(body.outputs)
+        self.checks = any(equation.op.checks for equation in body.equations)
 
     def describe(self) -> str:
         return "loop{" + str(self.body).replace("\n", "\n    ") + "}"
@@ -39,7 +40,7 @@ class Loop(MultiOp):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        """Goes on while any lane does, and leaves the others as they are."""
+        """Goes on while any lane does. The others still run the body, and its results for them are dropped."""
         carry, flags = as_batches(args, batched)[: self.carried], [*[True] * self.carried, *batched[self.carried :]]
 
         def step(values: list[Value]) -> list[Value]:
@@ -50,11 +51,11 @@ class Loop(MultiOp):
                 where(reshape(running, running.shape + (1,) * (old.ndim - 1)), new, old)
                 for new, old in zip(lanes, values[1:], strict=False)
             ]
-            return [Sum((0,))(kept[0]), *kept]
+            return [any_true(kept[0], 0, False), *kept]
 
-        return repeat(step, [Sum((0,))(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
+        return repeat(step, [any_true(carry[0], 0, False), *carry, *args[self.carried :]])[1:], [True] * self.carried
 
 
 def repeat(step: Callable[[list[Value]], Sequence[Value]], args: Sequence[Value]) -> list[Value]:
     """The last carry of a `Loop` over `step`, which closes over no tracer."""
-    return Loop(trace(step, [type_of(x) for x in args]))(*map(detached, args))
+    return Loop(trace(step, [type_of(x) for x in args]))(*args)

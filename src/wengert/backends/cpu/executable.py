@@ -166,7 +166,7 @@ class Executable:
         if isinstance(step, Sort):
             chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]
-            return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments + sizes)
+            return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
         assert isinstance(step, Product)
         *stack, m, n = step.shape
         dtype, strides, target = step.out.buffer.dtype, [*step.a.strides[-2:], *step.b.strides[-2:]], machine.host()

@@ -15,7 +15,7 @@ from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.elementwise import add, multiply, subtract
 from wengert.ops.pointwise import imag, join, real
-from wengert.ops.reductions import ArgExtremum
+from wengert.ops.reductions import Extremum
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
 
@@ -28,7 +28,7 @@ _TINY_PRODUCT = 512  # multiplications
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, Matmul):
         return _by_parts(*args) if args[0].dtype.kind == "c" else _as_sum(*args)
-    if isinstance(op, Reduction) and not isinstance(op, ArgExtremum):
+    if isinstance(op, Sum | Extremum):
         return _in_two_stages(op, *args)
     return None
 
