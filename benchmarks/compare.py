@@ -113,7 +113,7 @@ def measure(name, make, shapes):
     lib, rng = library(name), np.random.default_rng(0)
     f, args = make(lib), [lib.array(rng.standard_normal(shape, np.float32)) for shape in shapes]
     run = (lambda: f(*args).block_until_ready()) if name == "jax" else lambda: f(*args)
-    check, samples, repeats = float(abs(run()).sum()), [], 1
+    check, samples, repeats = float(abs(run()).mean()), [], 1
     while len(samples) < 15:
         start = time.perf_counter()
         for _ in range(repeats):

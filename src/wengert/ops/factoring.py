@@ -98,14 +98,12 @@ class Cholesky(Factorisation):
 
 
 def _in_phase(bases: list[Value], changes: list[Value]) -> list[Value]:
-    """Complex vectors may turn in phase together. One of them has a real first entry, which these keep real."""
+    """Complex vectors may turn in phase together. Those of the first basis have a real first entry, which stays so."""
     if bases[0].dtype.kind != "c" or not bases[0].size:
         return changes
-    turn: Value = np.zeros((), real_of(bases[0].dtype))
-    for basis, change in zip(bases[::-1], changes[::-1], strict=True):
-        first = rows(basis, 0, 1)
-        is_fixed = ew.equal(imag(first), 0) & (magnitude(first) > epsilon(first) ** 0.5)
-        turn = where(is_fixed, imag(rows(change, 0, 1)) / where(is_fixed, real(first), 1), turn)
+    first = real(rows(bases[0], 0, 1))
+    is_fixed = abs(first) > epsilon(first) ** 0.5
+    turn = where(is_fixed, imag(rows(changes[0], 0, 1)) / first, 0)
     return [change - basis * join(zeros_like(turn), turn) for basis, change in zip(bases, changes, strict=True)]
 
 

@@ -42,15 +42,14 @@ def solve_upper(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def svd(a: np.ndarray, full: bool) -> Sequence[np.ndarray]:
-    """With a real first entry in one of each pair of singular vectors, which LAPACK does not always leave."""
+    """With a real first entry in each right singular vector, which LAPACK leaves only for tall matrices."""
     u, s, vh = np.linalg.svd(a, full)
     if a.dtype.kind == "c" and a.size:
         k = s.shape[-1]
-        is_free = (u[..., 0, :k].imag != 0) & (vh[..., :k, 0].imag != 0)
-        phase = np.where(is_free, np.sign(vh[..., :k, 0]), 1)
+        first = vh[..., :k, 0]
+        phase = np.where(first == 0, 1, np.sign(np.where(first.real < 0, -first, first)))
         u[..., :k] *= phase[..., None, :]
         vh[..., :k, :] *= phase.conj()[..., None]
-        vh[..., :k, 0] = np.where(is_free, vh[..., :k, 0].real, vh[..., :k, 0])
     return u, s, vh
 
 
