@@ -80,12 +80,12 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: i
 
 
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | None = None) -> Tensor:
-    """Row `i` is the sum of the rows of `data` whose id is `i`. Under a transform, `num_segments` must be given."""
+    """Row `i` is the sum of the rows of `data` whose id is `i`. Under `vmap`, `num_segments` must be given."""
     value, ids = to_value(data, "segment_sum"), integers(segment_ids, "segment_sum", "segment_ids")
     if ids.shape != value.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} must match the first axes of {value.shape}")
     if num_segments is None:
-        num_segments = int(known(wrap(ids), "segment_sum", "pass num_segments").astype(int64).max(initial=-1)) + 1
+        num_segments = int(known(wrap(ids).max(), "segment_sum", "pass num_segments")) + 1 if ids.size else 0
     shape = (*as_shape(as_int(num_segments, "segment_sum", "num_segments"), "segment_sum"), *value.shape[ids.ndim :])
     value = widened(value, None)
     places = _within(ids, shape, 0, "segment_sum", lowest=0)

@@ -45,3 +45,8 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     if kind(chosen) != "f":
         raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
     return _changed(lambda mode: mode._replace(default_float=chosen))
+
+
+def no_jit() -> _GeneratorContextManager[None]:
+    """Run every jitted function eagerly inside the block, so that `print` and pdb see values."""
+    return _changed(lambda mode: mode._replace(inlining=True))

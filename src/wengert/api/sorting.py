@@ -6,14 +6,15 @@ import numpy as np
 
 from wengert.api.elementwise import isnan, where
 from wengert.api.indexing import integers, take, take_along_axis
-from wengert.api.shaping import flip, moveaxis
+from wengert.api.shaping import concat, flip, moveaxis
 from wengert.core.dtypes import bool_, int64, is_inexact, widest, working
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import ordering
+from wengert.ops.cumulative import cumsum
 from wengert.ops.gathering import gather
+from wengert.ops.indexing import true_positions
 from wengert.tensors.operands import ArrayLike, is_weak, result_dtype, to_value
-from wengert.tensors.reading import known
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 
@@ -124,15 +125,22 @@ def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     x = as_tensor(x, "nonzero")
     if not x.ndim:
         raise ValueError("nonzero: a tensor without axes has no positions; use bool(x)")
-    return tuple(wrap(np.array(indices, int64)) for indices in known(x, "nonzero").nonzero())
+    return tuple(map(wrap, true_positions(to_value(x.astype(bool_), "nonzero"), "nonzero")))
 
 
 def _unique(x: ArrayLike, caller: str) -> UniqueAll:
     x = as_tensor(x, caller)
-    values = known(x, caller).astype(working(x.dtype))
-    _, *rest = np.unique(values.ravel(), return_index=True, return_inverse=True, return_counts=True, equal_nan=False)
-    indices, inverse, counts = (np.asarray(part, int64) for part in rest)
-    return UniqueAll(take(x, indices), wrap(indices), wrap(inverse.reshape(x.shape)), wrap(counts))
+    flat = x.detach().reshape(-1)
+    order = argsort(flat.imag) if x.dtype.kind == "c" else None
+    order = argsort(flat) if order is None else order[argsort(flat.real[order])]
+    line = flat[order]
+    is_new = concat([np.ones(min(x.size, 1), bool), line[1:] != line[:-1]])
+    starts = wrap(true_positions(to_value(is_new, caller), caller)[0])
+    inverse, indices = wrap(np.zeros(x.size, int64)), order[starts]
+    inverse[order] = wrap(cumsum(to_value(is_new, caller, int64))) - 1
+    return UniqueAll(
+        take(x, indices), indices, inverse.reshape(x.shape).clone(), concat([starts, [x.size]])[1:] - starts
+    )
 
 
 def unique_all(x: ArrayLike, /) -> UniqueAll:

@@ -7,25 +7,35 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from wengert.api.bindings import Bindings
 from wengert.core import tree
 from wengert.core.op import highest_level
 from wengert.core.program import Program
-from wengert.core.values import Value, type_of
+from wengert.core.values import Value
 from wengert.ops.linear import zeros_like
 from wengert.tensors import boundary
-from wengert.tensors.cell import TOP, Cell
+from wengert.tensors.cell import TOP, Cell, home_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
+from wengert.transforms.guards import Guard, GuardingStager
 from wengert.transforms.recording import Node, Recorded, detached
 from wengert.transforms.reverse import ancestry
-from wengert.transforms.staging import Stager
 
 
 def is_traced(leaf: object) -> bool:
     """Whether a leaf of the arguments becomes an input. A bool is static: it mostly picks a path."""
     return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float, complex)
+
+
+def call_with(
+    f: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], static: Mapping[int | str, object]
+) -> object:
+    """Call `f` with the static arguments back in their places."""
+    return f(
+        *[static.get(n, arg) for n, arg in enumerate(args)], **{key: static.get(key, x) for key, x in kwargs.items()}
+    )
 
 
 def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
@@ -80,8 +90,8 @@ class Spent(Node):
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
-    def __init__(self, parent: Frame, stager: Stager) -> None:
-        super().__init__(parent, stager, parent.mode._replace(staging=True))
+    def __init__(self, parent: Frame, stager: GuardingStager) -> None:
+        super().__init__(parent, stager, parent.mode._replace(inlining=True))
         self.stager = stager
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
@@ -89,7 +99,7 @@ class TracingFrame(Frame):
 
     def stage(self, cell: Cell) -> Cell:
         """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""
-        twin = self.admit(cell, lambda value: self.stager.input(type_of(value)))
+        twin = self.admit(cell, self.stager.input_like)
         return self._staged.setdefault(id(self.outside().local(cell)), twin)
 
     def borrow(self, cell: Cell) -> Cell:
@@ -118,16 +128,29 @@ class Trace:
         f: Callable[..., object],
         args: tuple[object, ...],
         kwargs: dict[str, object],
-        static: Mapping[int, object],
+        static: Mapping[int | str, object],
+        path: Sequence[int] = (),
     ) -> None:
-        outer, stager = here.frame, Stager(caller)
+        outer, stager = here.frame, GuardingStager(caller, path)
         leaves, structure = tree.flatten((args, kwargs))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
         frame = TracingFrame(outer, stager)
+        roots = {"f": f, **{f"argument {key}": x for key, x in static.items()}}
+        roots |= {
+            f"argument {path[3:]}": x for path, x in zip(structure.paths(), leaves, strict=True) if not is_traced(x)
+        }
+        self.bindings = Bindings(roots)
         with boundary.entered(frame):
             given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
             passed = cast("tuple[tuple[object, ...], dict[str, object]]", tree.unflatten(structure, given))
-            result = f(*[static.get(n, arg) for n, arg in enumerate(passed[0])], **passed[1])
+            result = call_with(f, *passed, static)
+            # A trace that changes Python's state is right for this call alone.
+            self.spoiler = self.bindings.after_tracing()
+            kept = [x for x in Bindings(roots).tensors if home_of(x) is frame.home] if self.spoiler else []
+            self.kept = [
+                *kept,
+                *[x._grad for x in kept if isinstance(x._grad, Tensor) and home_of(x._grad) is frame.home],
+            ]
             _refuse_changed_containers(caller, passed, given, structure)
             boundary.refuse_idle_hooks(frame)
             converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
@@ -135,6 +158,8 @@ class Trace:
             self.changes, written = boundary.changes(frame)
             self.has_history = any(map(frame.recorder.node_of, values)) or boundary.leaves_history(frame)
             self.call = Call(stager.finish([*map(frame.recorder.beneath, values), *written]).pruned())
+        stager.release()
+        self.outcomes = stager.outcomes
         self.caller, self.count, self.closure = caller, len(values), list(stager.closure)
         self.new_leaves = [n for n, action in self.changes if action is boundary.Action.REQUIRE_GRAD]
         self.origins, self.without_grad = frame.origins, frame.without_grad
@@ -147,8 +172,13 @@ class Trace:
         leaves, self.structure = tree.flatten(result)
         computed: dict[int, Cell] = {}
         plans: dict[int, object] = {}
+        computed.update((id(x), frame.local(x)) for x in self.kept)
         for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in plans:
+            if (
+                isinstance(leaf, Tensor | np.ndarray | np.generic)
+                and id(leaf) not in plans
+                and id(leaf) not in computed
+            ):
                 cell = frame.local(as_cell(leaf, "the result"))
                 if (loan := frame.loans.get(id(cell))) and id(loan.outer) not in converted:
                     plans[id(leaf)] = Input(loan.position)
@@ -166,6 +196,11 @@ class Trace:
             for plan, value in zip(self.outputs, values, strict=True)
         ]
 
+    def drop_guards(self) -> None:
+        program = self.call.program
+        lines = tuple(line for line in program.equations if not isinstance(line.op, Guard))
+        self.call = Call(Program(program.inputs, lines, program.outputs))
+
     def listing(self) -> Program:
         """The program, with results that are inputs among its outputs too."""
         program = self.call.program
@@ -175,6 +210,11 @@ class Trace:
 
     def reach(self, frame: Frame, cells: list[Cell], values: list[Value]) -> tuple[list[Cell], list[Value]] | None:
         """The arguments and then all other inputs, unless something that the trace assumed no longer holds."""
+        if not self.bindings.hold():
+            return None
+        return self.gather(frame, cells, values)
+
+    def gather(self, frame: Frame, cells: list[Cell], values: list[Value]) -> tuple[list[Cell], list[Value]] | None:
         if self.origins:
             cells, values = list(cells), list(values)
             for origin, expected in zip(self.origins, self.signatures, strict=True):
@@ -216,6 +256,9 @@ class Trace:
                 parents = [frame.recorder.node_of(x) for x in values]
                 value = Recorded(frame.recorder, value, Spent(None, parents, None, value.shape, value.dtype))
             made.append(blank._twin(value, home))
+            if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
+                made[-1] = kept = self.kept[position]
+                kept._value, kept._home, kept._views = value, home, None
             if is_leaf:
                 frame.set_requires_grad(made[-1], True)
         if self.changes:

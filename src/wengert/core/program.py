@@ -105,8 +105,10 @@ def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[
     made_in: dict[Atom, int] = {}
     groups: defaultdict[int, list[Equation]] = defaultdict(list)
     wanted = set(program.outputs)
+    checked = 0
     for equation in program.equations:
-        stage = max([made_in[arg] + (arg in ends) for arg in equation.args if arg in made_in], default=0)
+        stage = max([checked, *[made_in[arg] + (arg in ends) for arg in equation.args if arg in made_in]])
+        checked = stage if equation.op.checks else checked  # nothing runs ahead of a check that stood before it
         wanted.update(arg for arg in equation.args if made_in.get(arg, stage) < stage)
         made_in.update(dict.fromkeys(equation.results, stage))
         groups[stage].append(equation)

@@ -108,6 +108,10 @@ def register(
     _add(cls, Kind(cls.__name__, flatten, unflatten))
 
 
+def is_registered(x: object) -> bool:
+    return type(x) in _registered
+
+
 def _attribute_labels(names: Sequence[str]) -> list[str]:
     return [f".{name}" for name in names]
 

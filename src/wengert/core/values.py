@@ -74,12 +74,20 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         """The value beneath this one. Raises where there is none: one lane of a batch, or a value not yet computed."""
         raise NotImplementedError
 
+    def observed(self) -> np.ndarray:
+        """The value of a tracer of one element, for Python to act on."""
+        return observe(self.lower())
+
 
 Value: TypeAlias = np.ndarray | Tracer
 
 
 def type_of(value: Value) -> ArrayType:
     return ArrayType(value.shape, value.dtype)
+
+
+def observe(value: Value) -> np.ndarray:
+    return value.observed() if isinstance(value, Tracer) else np.asarray(value)
 
 
 def settle(value: Value) -> Value:

@@ -6,12 +6,18 @@ from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
-from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.values import Tracer, Value
+from wengert.core.dtypes import int64
+from wengert.core.shapes import Shape, broadcast_shapes, row_major_strides
+from wengert.core.values import Tracer, Value, observe
+from wengert.ops.broadcasting import Sum
+from wengert.ops.cumulative import cumsum
+from wengert.ops.elementwise import floor_divide, remainder
 from wengert.ops.gathering import Scatter, checked, gather
-from wengert.ops.pointwise import where
+from wengert.ops.linear import filled
+from wengert.ops.ordering import Count
+from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import inverse, moved, reshape, transpose
-from wengert.ops.slicing import Slice, Update, Window, shape_of, to_index, whole
+from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_index, whole
 
 
 class Selection:
@@ -98,8 +104,7 @@ class Selection:
 class Masking:
     """Writes the same part wherever a traced mask holds, which needs no size that depends on values."""
 
-    def __init__(self, shape: Shape, mask: object) -> None:
-        assert isinstance(mask, Tracer)
+    def __init__(self, shape: Shape, mask: Tracer) -> None:
         _check_mask(mask.shape, shape, 0)
         self.shape = shape[mask.ndim :]
         self.mask = reshape(mask, mask.shape + (1,) * len(self.shape))
@@ -111,8 +116,23 @@ class Masking:
         return where(self.mask, part, x)
 
 
-def is_traced_mask(index: Sequence[object]) -> bool:
-    return len(index) == 1 and isinstance(index[0], Tracer) and index[0].dtype.kind == "b"
+def true_positions(mask: Value, caller: str) -> list[Value]:
+    """NumPy's `nonzero`. Of a traced mask, only the count is observed."""
+    if not isinstance(mask, Tracer):
+        return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
+    flat = reshape(mask, (mask.size,))
+    ranks = cumsum(cast(flat, int64))
+    try:
+        count = int(observe(Sum((0,))(cast(flat, int64))))
+    except TypeError:
+        raise TypeError(
+            f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
+        ) from None
+    # The positions that are not wanted all land on one spare element.
+    found = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, ranks - 1, count))
+    found = slice_axis(found, 0, 0, count)
+    strides = row_major_strides(mask.shape)
+    return [remainder(floor_divide(found, stride), size) for stride, size in zip(strides, mask.shape, strict=True)]
 
 
 def _check_mask(mask: Shape, shape: Shape, axis: int) -> None:
@@ -143,9 +163,9 @@ def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
     spelled: list[object] = []
     axis = 0
     for item in items:
-        if isinstance(item, np.ndarray) and item.dtype.kind == "b":
+        if isinstance(item, np.ndarray | Tracer) and item.dtype.kind == "b":
             _check_mask(item.shape, shape, axis)
-            spelled += item.nonzero() if item.ndim else [_Flag(bool(item))]
+            spelled += true_positions(item, "index") if item.ndim else [_Flag(bool(observe(item)))]
         else:
             spelled.append(item)
         axis += _axes_used(item)
@@ -153,7 +173,7 @@ def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
 
 
 def _axes_used(item: object) -> int:
-    if isinstance(item, np.ndarray) and item.dtype.kind == "b":
+    if isinstance(item, np.ndarray | Tracer) and item.dtype.kind == "b":
         return item.ndim
     return item is not None and item is not Ellipsis
 
@@ -165,11 +185,6 @@ def _item(item: object) -> object:
         array = item if isinstance(item, Tracer) else np.asarray(item)
         if array.dtype.kind in "iu":
             return int(array) if isinstance(array, np.ndarray) and not array.ndim else array
-        if array.dtype.kind == "b" and isinstance(array, Tracer):
-            raise TypeError(
-                f"index: inside {array.level.name} a mask would give a size that depends on values; "
-                "use wg.where(mask, x, other) instead"
-            )
         if array.dtype.kind == "b":
             return array
         raise IndexError(f"index: an array must hold integers or bools, not {array.dtype}")

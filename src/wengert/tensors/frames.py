@@ -41,7 +41,7 @@ class Mode(NamedTuple):
     taping: bool = False  # a tape is open
     differentiator: str | None = None  # the innermost transform that takes derivatives
     transform: str | None = None  # the innermost transform other than jit
-    staging: bool = False  # a function is being traced
+    inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     axes: tuple[tuple[Hashable, int], ...] = ()  # the named axes, with their sizes
 
 

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import quiet
-from wengert.core.values import Tracer, Value, settle, type_of
+from wengert.core.values import Tracer, Value, observe, settle, type_of
+from wengert.ops.pointwise import cast
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import here
 from wengert.transforms.forward import Dual
 from wengert.transforms.recording import Recorded
+from wengert.transforms.staging import Staged
 
 
 def concrete(value: Value) -> np.ndarray:
@@ -32,11 +35,22 @@ def to_numpy(cell: Cell) -> np.ndarray:
     return view
 
 
-def only_element(cell: Cell, caller: str, remedy: str = "index it, or use tolist()") -> float:
+def _require_one_element(cell: Cell, caller: str, remedy: str) -> None:
     if cell._value.size != 1:
         raise ValueError(f"{caller}: a tensor of shape {cell._value.shape} is not one number; {remedy}")
-    number: float = concrete(here.frame.peek(cell)).item()
+
+
+def only_element(cell: Cell, caller: str) -> float:
+    _require_one_element(cell, caller, "index it, or use tolist()")
+    number: float = observe(here.frame.peek(cell)).item()
     return number
+
+
+def truth(cell: Cell) -> bool:
+    """Under `jit` only the outcome is guarded, not the number."""
+    _require_one_element(cell, "bool", "use any() or all()")
+    value = here.frame.peek(cell)
+    return bool(observe(cast(value, bool_) if isinstance(value, Tracer) else value))
 
 
 def refuse_unseen_cut(cell: Cell, caller: str) -> None:
@@ -44,14 +58,19 @@ def refuse_unseen_cut(cell: Cell, caller: str) -> None:
     frame = here.frame
     if frame.mode.differentiator is None:
         return
-    value, histories = frame.read(cell), [outer.recorder for outer in frame.stack()]
-    while isinstance(value, Recorded | Dual):
-        if not value.level.closed and value.level not in histories:
-            raise TypeError(
-                f"{caller} inside {value.level.name} would cut the derivative without a sign; use wengert's functions "
-                "instead of those of math or NumPy, or .item() or .numpy() if a constant is what you want"
-            )
+    frames = frame.stack()
+    value, histories, taker = frame.read(cell), [outer.recorder for outer in frames], None
+    while taker is None and isinstance(value, Recorded | Dual):
+        taker = None if value.level.closed or value.level in histories else value.level.name
         value = value.value
+    if taker is None and isinstance(value, Staged) and is_inexact(value.dtype):
+        # A trace does not know which of its inputs a transform around it differentiates by.
+        taker = next((outer.mode.differentiator for outer in frames if outer.level is value.level), None)
+    if taker is not None:
+        raise TypeError(
+            f"{caller} inside {taker} would cut the derivative without a sign; use wengert's functions instead of "
+            "those of math or NumPy, or .item() or .numpy() if a constant is what you want"
+        )
 
 
 def formatted(cell: Cell, spec: str) -> str:
@@ -80,6 +99,8 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
     value = settle(here.frame.peek(cell))
     while isinstance(value, Recorded | Dual):
         value = settle(value.value)
+    if isinstance(value, Staged) and value.size == 1:
+        return observe(value)
     if isinstance(value, Tracer):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
     return np.asarray(value)

@@ -14,10 +14,10 @@ from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexac
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
 from wengert.core.tree import Tree
-from wengert.core.values import Value
+from wengert.core.values import Tracer, Value
 from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.indexing import Masking, Selection, is_traced_mask
+from wengert.ops.indexing import Masking, Selection
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
@@ -125,7 +125,7 @@ class Tensor(Cell):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        return bool(reading.only_element(self, "bool", "use any() or all()"))
+        return reading.truth(self)
 
     def __int__(self) -> int:
         return int(reading.only_element(self, "int"))
@@ -277,7 +277,9 @@ class Tensor(Cell):
 
     def __setitem__(self, index: object, value: ArrayLike) -> None:
         frame, parts = here.frame, operands.to_index(index)
-        step = Masking(self.shape, parts[0]) if is_traced_mask(parts) else Selection(self.shape, parts)
+        mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
+        is_uniform = mask is not None and mask.ndim + as_tensor(value, "setitem").ndim <= self.ndim
+        step = Masking(self.shape, mask) if mask is not None and is_uniform else Selection(self.shape, parts)
         frame.write(self, self._fitted(value, step.shape, "setitem"), frame.mode.recording, step)
 
     def _update(self, caller: str, result: Tensor, tracked: bool) -> Self:

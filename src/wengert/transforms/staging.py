@@ -21,9 +21,13 @@ class Staged(Tracer):
         if self.level.closed:
             raise escaped(self.level)
         raise TypeError(
-            f"inside {self.level.name} a tensor or a Python number has no value yet, so Python and NumPy cannot read "
-            "it; use wg.where instead of `if`, or name the argument that it comes from in static_argnums"
+            f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
+            "use wengert's functions, or name the argument that it comes from in static_argnums"
         )
+
+    def observed(self) -> np.ndarray:
+        assert isinstance(self.level, Stager)
+        return super().observed() if self.level.closed else self.level.observe(self)
 
 
 class Stager(Level):
@@ -39,6 +43,9 @@ class Stager(Level):
     def input(self, type: ArrayType) -> Staged:
         self.inputs.append(Var(type))
         return Staged(self, self.inputs[-1])
+
+    def observe(self, x: Staged) -> np.ndarray:
+        raise TypeError(f"inside {self.name} Python cannot read a traced value; use wg.where instead of `if`")
 
     def atom(self, value: Value) -> Atom:
         value = settle(value)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from wengert.backends.cpu import disk
 from wengert.backends.cpu.builder import Function, module
 
 # Held while compiling, and across a fork, so that a child never inherits LLVM in the middle of a change.
@@ -18,6 +22,7 @@ lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
+_OWN_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # all else that shapes the code is in its text
 _library_numbers = itertools.count()
 
 
@@ -61,6 +66,12 @@ class Toolchain:
         """Object code. The text is vector code already, so one pass is enough: the one that puts slots in registers."""
         bits = 8 * self.target.vector_bytes
         text = module(functions, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+        key = hashlib.sha256(f"{llvmlite.__version__} {self.target} {_OWN_SOURCE} {text}".encode()).hexdigest()
+        if (code := disk.read(key)) is None:
+            disk.write(key, code := self._compile(text))
+        return code
+
+    def _compile(self, text: str) -> bytes:
         with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
             parsed.triple, parsed.data_layout = self.target.triple, str(self.machine.target_data)
             passes = llvm.create_new_module_pass_manager()

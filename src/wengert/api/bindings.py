@@ -1,0 +1,205 @@
+"""What a function can reach by name, noted so that a trace of it can tell when it has gone stale."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import pickle
+import random
+import sys
+import sysconfig
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import NamedTuple
+
+from wengert.core.tree import exact, is_registered
+from wengert.tensors.tensor import Tensor
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_ATOMS = (bool, int, float, complex, str, bytes, type(None))
+_REFLECTION = {"getattr", "vars", "__dict__"}  # code that uses these may read any attribute
+_MISSING = object()
+
+
+class Binding(NamedTuple):
+    name: str
+    read: Callable[[], object]
+    value: object
+
+    def holds(self) -> bool:
+        try:
+            now = self.read()
+        except (LookupError, ValueError):  # a list has shrunk, or a closure's variable is deleted
+            return False
+        return now is self.value or (isinstance(now, _ATOMS) and exact(now) == exact(self.value))
+
+
+class Bindings:
+    """The globals, closure variables, attributes and items that are reachable from `roots` through the user's code.
+
+    Only attributes whose names that code mentions are followed.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self.found: list[Binding] = []
+        self.lengths: list[Binding] = []  # of lists, which a function may append to as a side effect
+        self.tensors: list[Tensor] = []
+        self._generators: list[object] = [getattr(random.random, "__self__", None)]
+        self._names: set[str] = set()
+        self._owners: list[tuple[str, object, set[str]]] = []  # each with the attributes that have been followed
+        self._seen: dict[int, object] = {}
+        self._own_packages = {_package(getattr(root, "__module__", None)) for root in roots.values()} - {"wengert"}
+        self._pending = list(roots.items())
+        while self._pending:
+            while self._pending:
+                self._visit(*self._pending.pop())
+            for owner in self._owners:  # more code may have brought more names
+                self._follow_attributes(*owner)
+        self._random_states = self._states()
+        self._seen.clear()
+        self._owners.clear()
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._all = self.found + self.lengths
+        self._reads, self._values = [x.read for x in self._all], [x.value for x in self._all]
+
+    def hold(self) -> bool:
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return True
+        except (LookupError, ValueError):
+            return False
+        return self.changed() is None
+
+    def changed(self) -> str | None:
+        """The name of a binding that no longer holds."""
+        return next((binding.name for binding in self._all if not binding.holds()), None)
+
+    def after_tracing(self) -> str | None:
+        """Why the trace that has just run cannot stand for later calls, if it cannot."""
+        self.lengths = [binding for binding in self.lengths if binding.holds()]
+        self._prepare()
+        if (name := self.changed()) is not None:
+            return f"it rebinds `{name}`; keep such state in a Variable and assign to that"
+        if self._states() != self._random_states:
+            return "it draws from `random` or `np.random`; use wg.random"
+        return None
+
+    def _states(self) -> list[object]:
+        legacy = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []
+        return [_state(generator) for generator in self._generators + legacy]
+
+    def _bind(self, name: str, read: Callable[[], object]) -> None:
+        try:
+            self.found.append(Binding(name, read, value := read()))
+        except ValueError:  # a closure's variable that has no value yet
+            return
+        if not isinstance(value, _ATOMS):
+            self._pending.append((name, value))
+
+    def _is_users(self, module_name: str | None) -> bool:
+        path = getattr(sys.modules.get(module_name or ""), "__file__", None)
+        if _package(module_name) in sys.stdlib_module_names or _package(module_name) == "wengert":
+            return False
+        return path is None or not path.startswith(_LIBRARIES) or _package(module_name) in self._own_packages
+
+    def _visit(self, name: str, x: object) -> None:
+        if id(x) in self._seen:
+            return
+        self._seen[id(x)] = x
+        if isinstance(x, Tensor):
+            self.tensors.append(x)
+        elif isinstance(x, FunctionType):
+            self._visit_function(name, x)
+        elif isinstance(x, MethodType):
+            self._pending += [("self", x.__self__), (name, x.__func__)]
+        elif isinstance(x, partial):
+            self._pending += [(name, x.func), (name, x.args), (name, x.keywords)]
+        elif isinstance(x, property | staticmethod | classmethod):
+            self._pending.append((name, x.fget if isinstance(x, property) else x.__func__))
+        elif _state(x) is not None:
+            self._generators.append(x)
+        elif isinstance(x, ModuleType | type):
+            if self._is_users(x.__name__ if isinstance(x, ModuleType) else x.__module__):
+                self._owners.append((name, x, set()))
+                self._pending += [(base.__name__, base) for base in getattr(x, "__bases__", ())]
+        else:
+            self._visit_items(name, x)
+            if isinstance(x, SimpleNamespace | Namespace) or self._is_users(type(x).__module__):
+                self._owners.append((name, x, set()))
+                self._pending.append((name, type(x)))
+                self._bind(f"the attributes of {name}", partial(len, getattr(x, "__dict__", ())))
+            elif callable(x) and (inner := getattr(x, "__wrapped__", None)):
+                self._pending.append((name, inner))
+
+    def _visit_function(self, name: str, f: FunctionType) -> None:
+        if inner := getattr(f, "__wrapped__", None):
+            self._pending.append((name, inner))
+        if not self._is_users(f.__globals__.get("__name__")):
+            return
+        self._names |= (names := set(_names_in(f.__code__)))
+        self._pending += [(name, f.__defaults__), (name, f.__kwdefaults__)]
+        self._owners.append((name, f, set()))
+        for variable, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
+            self._bind(variable, partial(getattr, cell, "cell_contents"))
+        for variable in names & f.__globals__.keys():
+            self._bind(variable, partial(f.__globals__.get, variable, _MISSING))
+
+    def _visit_items(self, name: str, x: object) -> None:
+        if isinstance(x, tuple):
+            self._pending += [(f"{name}[{n}]", item) for n, item in enumerate(x) if not isinstance(item, _ATOMS)]
+        elif isinstance(x, list | deque):
+            self.lengths.append(Binding(f"the length of {name}", x.__len__, len(x)))
+            for n in range(len(x)):
+                self._bind(f"{name}[{n}]", partial(x.__getitem__, n))
+        elif isinstance(x, dict):
+            self._bind(f"the keys of {name}", x.__len__)
+            for key in x:
+                self._bind(f"{name}[{key!r:.40}]", partial(x.get, key, _MISSING))
+        elif isinstance(x, set):
+            self._bind(name, partial(operator.eq, x, frozenset(x)))
+
+    def _follow_attributes(self, name: str, owner: object, followed: set[str]) -> None:
+        namespace: Mapping[str, object] = getattr(owner, "__dict__", {})
+        is_instance = not isinstance(owner, ModuleType | type | FunctionType)
+        classes = type(owner).__mro__ if is_instance else ()
+        slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
+        takes_all = is_instance and (
+            self._names & _REFLECTION or dataclasses.is_dataclass(owner) or is_registered(owner)
+        )
+        for key in (namespace.keys() | slots) - followed:
+            is_special_method = (
+                isinstance(owner, type) and key.startswith("__") and key != "__init__" and callable(namespace[key])
+            )
+            if takes_all or key in self._names or is_special_method:
+                followed.add(key)
+                read = partial(getattr, owner, key, _MISSING) if key in slots else partial(namespace.get, key, _MISSING)
+                self._bind(f"{name}.{key}", read)
+
+
+def _package(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+def _names_in(code: CodeType) -> Iterable[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _state(x: object) -> object:
+    """Of a random generator, or else None."""
+    if isinstance(x, random.Random):
+        return None if isinstance(x, random.SystemRandom) else x.getstate()
+    module = sys.modules.get("numpy.random")
+    if module is not None and isinstance(x, module.Generator | module.RandomState):
+        state = x.bit_generator.state if isinstance(x, module.Generator) else x.get_state(legacy=False)
+        return pickle.dumps(state)
+    return None

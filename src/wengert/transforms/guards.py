@@ -1,0 +1,102 @@
+"""Guards let Python act on a staged value: the program then checks that the value is still the one that Python saw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wengert.core.dtypes import float64, int64, is_inexact, widest
+from wengert.core.op import Op
+from wengert.core.program import Atom, Equation, Literal, Var
+from wengert.core.values import Tracer, Value, type_of
+from wengert.ops.gathering import Check
+from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
+from wengert.transforms.recording import detached
+from wengert.transforms.staging import Staged, Stager
+
+# By bits, so that NaN is like itself and the zeros are unlike.
+_bits = Elementwise("bits", None, takes=FLOATS, gives=int64, expression=lambda x: x.bitcast(int64))
+
+
+class Deviation(Exception):  # noqa: N818 - it is no error
+    """Guard number `position` found `outcome`, for which the function takes another path."""
+
+    def __init__(self, position: int, outcome: int) -> None:
+        self.position, self.outcome = position, outcome
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Guard(Check):
+    position: int = 0
+
+    def describe(self) -> str:
+        return f"guard[{self.low}]"
+
+    def verify(self, least: int, greatest: int) -> None:
+        if not least == greatest == self.low:
+            raise Deviation(self.position, greatest if least == self.low else least)
+
+
+class GuardingStager(Stager):
+    """Knows the values of its inputs, and so can work out any staged value on demand.
+
+    The first guards take their outcomes from `path`: compiled code has found those, and may round otherwise than NumPy.
+    """
+
+    def __init__(self, name: str, path: Sequence[int] = ()) -> None:
+        super().__init__(name)
+        self.path = path
+        self.outcomes: list[int] = []
+        self._known: dict[Atom, Value] = {}
+        self._makers: dict[Atom, Equation] = {}
+        self._indexed = 0
+
+    def input_like(self, example: Value) -> Staged:
+        staged = self.input(type_of(example))
+        self._known[staged.var] = example
+        return staged
+
+    def observe(self, x: Staged) -> np.ndarray:
+        found = self._evaluate(x.var)
+        start = len(self.outcomes)
+        for staged, known in zip(_as_integers(detached(x)), _as_integers(found), strict=True):
+            position = len(self.outcomes)
+            outcome = self.path[position] if position < len(self.path) else np.asarray(known).item()
+            Guard(outcome, outcome, Deviation, "", position)(staged)
+            self.outcomes.append(outcome)
+        words = np.array(self.outcomes[start:], int64)
+        return np.asarray(cast(words.view(widest(x.dtype)) if is_inexact(x.dtype) else words, x.dtype)).reshape(x.shape)
+
+    def _evaluate(self, wanted: Var) -> np.ndarray:
+        """Computes only what `wanted` needs and has not been computed for an earlier guard."""
+        self._makers.update((var, line) for line in self.equations[self._indexed :] for var in line.results)
+        self._known.update((var, tracer) for tracer, var in self.closure.items())
+        self._indexed = len(self.equations)
+        stack: list[Atom] = [wanted]
+        while stack:
+            if stack[-1] in self._known:
+                stack.pop()
+                continue
+            op, args, results = self._makers[stack[-1]]
+            if missing := [arg for arg in args if isinstance(arg, Var) and arg not in self._known]:
+                stack += missing
+            else:
+                values = [self._array(arg) for arg in args]
+                self._known.update(zip(results, [op(*values)] if isinstance(op, Op) else op(*values), strict=True))
+        return self._array(wanted)
+
+    def _array(self, atom: Atom) -> np.ndarray:
+        value = atom.value if isinstance(atom, Literal) else self._known[atom]
+        while isinstance(value, Tracer):
+            value = value.lower()
+        return np.asarray(value)
+
+    def release(self) -> None:
+        """Let go of the examples, which a cached trace must not keep alive."""
+        self._known.clear()
+
+
+def _as_integers(x: Value) -> Sequence[Value]:
+    if not is_inexact(x.dtype):
+        return [cast(x, int64)]
+    return [_bits(cast(part, float64)) for part in ((real(x), imag(x)) if x.dtype.kind == "c" else (x,))]
