@@ -515,7 +515,25 @@ NOT_OPS = {
     *("zeros", "ones", "empty", "zeros_like", "ones_like", "empty_like", "arange", "eye", "from_dlpack"),
     *("finfo", "iinfo", "isdtype", "result_type", "can_cast", "broadcast_shapes", "__array_namespace_info__"),
     *("grad", "value_and_grad", "vjp", "jvp", "jacfwd", "jacrev", "hessian", "gradients", "watch"),
-    *("jit", "make_program", "vmap", "psum", "pmean", "no_grad", "no_jit", "bits", "default_dtype", "reassign"),
+    *(
+        "jit",
+        "make_program",
+        "vmap",
+        "psum",
+        "pmean",
+        "no_grad",
+        "remat",
+        "stop_gradient",
+        "scan",
+        "cond",
+        "switch",
+        "while_loop",
+        "fori_loop",
+        "no_jit",
+        "bits",
+        "default_dtype",
+        "reassign",
+    ),
 }
 # Those whose result has a size that depends on values are in test_arrays.py. The random ones have a table of their own.
 NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}

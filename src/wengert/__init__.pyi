@@ -13,6 +13,14 @@ from wengert.api.arranging import (
 from wengert.api.brain_float import bfloat16 as bfloat16
 from wengert.api.collectives import pmean as pmean, psum as psum
 from wengert.api.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
+from wengert.api.control import (
+    cond as cond,
+    fori_loop as fori_loop,
+    remat as remat,
+    scan as scan,
+    switch as switch,
+    while_loop as while_loop,
+)
 from wengert.api.creation import (
     arange as arange,
     asarray as asarray,
@@ -137,6 +145,7 @@ from wengert.api.reductions import (
 from wengert.api.reverse import (
     grad as grad,
     gradients as gradients,
+    stop_gradient as stop_gradient,
     value_and_grad as value_and_grad,
     vjp as vjp,
     watch as watch,

@@ -141,7 +141,7 @@ class Compiled(Generic[P, T]):
         self._traces.clear()
         warnings.warn(
             f"jit: {self._name} has taken more than {_MOST_PATHS} paths through Python's `if`, `while`, `float` or "
-            "masks, and runs eagerly from now on; use wg.where, and keep numbers as tensors",
+            "masks, and runs eagerly from now on; use wg.cond, wg.while_loop or wg.where instead",
             stacklevel=3,
         )
         return _inline(self._f, args, kwargs, static)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
+from wengert import tree as trees
 from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
 from wengert.core import tree
 from wengert.core.dtypes import kind
@@ -19,6 +21,8 @@ from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.recording import Node, Recorder, detached
 from wengert.transforms.reverse import Filter, always, pull_back
+
+T = TypeVar("T")
 
 
 class Linearized:
@@ -164,6 +168,11 @@ def gradients(y: object, xs: object, v: object = None, retain_graph: bool = Fals
     xs = (xs,) if isinstance(xs, Tensor) else tuple(xs) if isinstance(xs, list) else xs
     inputs, structure = tensors_of(xs, "gradients", "xs")
     return gradient_tree(structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph))
+
+
+def stop_gradient(x: T) -> T:
+    """The tree `x` with each tensor detached."""
+    return trees.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, x)
 
 
 def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:

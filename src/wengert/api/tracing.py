@@ -119,7 +119,7 @@ class TracingFrame(Frame):
 class Trace:
     """One run of a function as a program, with what it assumed of the cells that it reached and what it did to them.
 
-    `args` has None in place of the `static` arguments.
+    `args` has None in place of the `static` arguments. The first guards follow `path`; with None, none is allowed.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class Trace:
         args: tuple[object, ...],
         kwargs: dict[str, object],
         static: Mapping[int | str, object],
-        path: Sequence[int] = (),
+        path: Sequence[int] | None = (),
     ) -> None:
         outer, stager = here.frame, GuardingStager(caller, path)
         leaves, structure = tree.flatten((args, kwargs))

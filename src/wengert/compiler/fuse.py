@@ -4,7 +4,19 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable
 
-from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Plan, Repeat, Step, Verify, access_of, buffers
+from wengert.compiler.kernels import (
+    Access,
+    Buffer,
+    Kernel,
+    Nest,
+    Plan,
+    Repeat,
+    Step,
+    Verify,
+    access_of,
+    buffers,
+    flattened,
+)
 from wengert.core.scalar import Expr, rewrite
 
 _REACH = 12  # steps that a nest may move up to join another
@@ -42,7 +54,7 @@ def _merge_siblings(steps: list[Step]) -> list[Step]:
                     break
         if position == len(merged):
             merged.append(step)
-        checked = position if isinstance(step, Verify) else checked
+        checked = position if isinstance(step, Verify | Repeat) else checked
         written.update((access.buffer, position) for access in step.writes())
     return merged
 
@@ -73,7 +85,9 @@ def _without_dead_stores(steps: list[Step], outputs: list[Buffer]) -> list[Step]
             stores = [store for store in step.stores if store.access.buffer in needed]
             reduced = step.reduced if any(store.combine for store in stores) else frozenset()
             step = Nest(step.shape, stores, reduced, step.fresh)
-        if isinstance(step, Verify) or any(access.buffer in needed for access in step.writes()):
+        if any(isinstance(x, Verify) for x in flattened([step])) or any(
+            access.buffer in needed for access in step.writes()
+        ):
             needed.update(access.buffer for access in step.reads())
             kept.append(step)
     return kept[::-1]

@@ -231,7 +231,7 @@ class Repeat:
         return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.reads()]]
 
     def writes(self) -> list[Access]:
-        return [access for step in self.body for access in step.writes()]
+        return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.writes()]]
 
 
 Step: TypeAlias = Nest | Kernel | Product | Verify | Sort | HostCall | Repeat

@@ -88,12 +88,15 @@ def lower(program: Program) -> Plan:
 
 
 class Lowering:
-    def __init__(self, program: Program, inputs: Sequence[Lazy]) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Lazy], carry: Sequence[Buffer] = ()) -> None:
+        """The `carry` of a loop's body may be overwritten, and is where its outputs end up."""
         self.demand = Demand(program)
         self.steps: list[Step] = []
-        self.temporaries: set[Buffer] = set()
+        self.temporaries: set[Buffer] = set(carry)
         self.values: dict[Atom, Lazy] = dict(zip(program.inputs, inputs, strict=True))
         self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
+        for buffer, var in zip(carry, program.inputs, strict=False):
+            self.readers[buffer].append(var)
         for self.position, equation in enumerate(program.equations):
             found = self.lower_multi(equation) if isinstance(equation.op, MultiOp) else [self.lower(equation)]
             for result, value in zip(equation.results, found, strict=True):
@@ -103,7 +106,16 @@ class Lowering:
                 self.values[result] = value
                 for buffer in _sources(value):
                     self.readers[buffer].append(result)
-        self.outputs = [self.owned(self.read(atom)) for atom in program.outputs]
+        results = [self.read(atom) for atom in program.outputs]
+        self.outputs = self.carried_on(results, carry) if carry else list(map(self.owned, results))
+
+    def carried_on(self, results: Sequence[Lazy], carry: Sequence[Buffer]) -> list[Buffer]:
+        """Every new value is complete before any old one is overwritten."""
+        changed = [(old, new) for old, new in zip(carry, results, strict=True) if self.whole_temporary(new) is not old]
+        self.temporaries -= set(carry)
+        for old, new in [(old, self.whole_temporary(new) or self.copied(new)) for old, new in changed]:
+            self.write(dense_access(old, (old.size,)), _view(new, (new.size,)))
+        return list(carry)
 
     def read(self, atom: Atom) -> Lazy:
         if isinstance(atom, Literal) and atom not in self.values:
@@ -184,9 +196,7 @@ class Lowering:
         if isinstance(op, Loop):
             carry = [self.copied(x, fresh=False) for x in args[: op.carried]]
             views = [_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
-            body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])])
-            for old, new in zip(carry, body.outputs, strict=True):
-                body.write(dense_access(old, (old.size,)), _view(new, (new.size,)))
+            body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])], carry)
             self.steps.append(Repeat(carry, body.steps))
             return views
         assert isinstance(op, Routine)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.program import Atom, Program, Var
-from wengert.core.values import ArrayType, Value
+from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.elementwise import positive, reassign, stop_gradient
-from wengert.transforms.loop import Loop
+from wengert.transforms.loop import Loop, Nested
 from wengert.transforms.staging import Stager, trace
 
 # Computes an op's result in another way, or returns None to leave the op as it is.
@@ -31,7 +31,11 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
-            return (Loop(simplify(op.body, rewrite)) if isinstance(op, Loop) else op)(*args)
+            if isinstance(op, Loop):
+                return Loop(simplify(op.body, rewrite))(*args)
+            if highest_level(args) is not None and isinstance(op, Nested):
+                return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
+            return op(*args)
         if op in (stop_gradient, positive, reassign):
             return args[-1:]
         other = None if rewrite is None else rewrite(op, args)

@@ -21,7 +21,7 @@ class Lane(Tracer):
             raise escaped(self.level)
         raise TypeError(
             f"inside {self.level.name} a tensor has a value for each example, so Python and NumPy cannot read one; "
-            "use wg.where instead of `if`, and wengert's functions instead of NumPy's"
+            "use wg.where or wg.cond instead of `if`, and wengert's functions instead of NumPy's"
         )
 
 

@@ -19,6 +19,7 @@ from wengert.ops.cotangents import mask_of, resolve
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
 from wengert.transforms.batching import Batcher
+from wengert.transforms.bodies import present, spread
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
 from wengert.transforms.reverse import pull_back
@@ -70,20 +71,20 @@ class Call(MultiOp):
         return Program(self.program.inputs, tuple(lines), self.program.outputs)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        call, moving = _once(self._jvps, _present(tangents), self._derive_jvp)
+        call, moving = _once(self._jvps, tuple(present(tangents)), self._derive_jvp)
         results = call(*args, *[tangent for tangent in tangents if tangent is not None])
-        return results[: len(moving)], _spread(moving, results[len(moving) :])
+        return results[: len(moving)], spread(results[len(moving) :], moving)
 
     def _derive_jvp(self, moving: Flags) -> tuple[Call, Flags]:
         found: list[Value | None] = []
 
         def pushed(values: list[Value]) -> list[Value]:
             level, count = Forward("jvp"), len(moving)
-            results = self.program.replay(list(map(level.wrap, values[:count], _spread(moving, values[count:]))))
+            results = self.program.replay(list(map(level.wrap, values[:count], spread(values[count:], moving))))
             found.extend(map(level.tangent_of, results))
             return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
 
-        return Call(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), _present(found)
+        return Call(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), tuple(present(found))
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -124,7 +125,7 @@ class Split:
         stager, recorder = Stager("jit"), Recorder("grad")
         args = [stager.input(type) for type in self.types]
         results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
-        self.depends = _present(map(recorder.node_of, results))
+        self.depends = present(map(recorder.node_of, results))
         forward = stager.finish(list(map(recorder.beneath, results)))
 
         # Every trace of both halves starts with these same equations, so a residual is known by its position.
@@ -151,7 +152,7 @@ class Split:
             ends = map(recorder.node_of, self.program.replay(args))
             seeds = [(end, g) for end, g in zip(ends, _unpack(layout, values[count:]), strict=True) if g is not None]
             parts = pull_back(seeds, [node for node in map(recorder.node_of, args) if node is not None])
-            arrays, found[:] = _pack(_spread(self.wanted, parts), with_masks)
+            arrays, found[:] = _pack(spread(parts, self.wanted), with_masks)
             return arrays
 
         outputs = zip(self.program.outputs, layout, strict=True)
@@ -182,15 +183,6 @@ def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:
     if key not in cache:
         cache[key] = derive(key)
     return cache[key]
-
-
-def _present(items: Iterable[object]) -> Flags:
-    return tuple([item is not None for item in items])
-
-
-def _spread(present: Flags, items: Iterable[T]) -> list[T | None]:
-    rest = iter(items)
-    return [next(rest) if flag else None for flag in present]
 
 
 def _pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:

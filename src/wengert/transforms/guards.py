@@ -43,7 +43,7 @@ class GuardingStager(Stager):
     The first guards take their outcomes from `path`: compiled code has found those, and may round otherwise than NumPy.
     """
 
-    def __init__(self, name: str, path: Sequence[int] = ()) -> None:
+    def __init__(self, name: str, path: Sequence[int] | None = ()) -> None:
         super().__init__(name)
         self.path = path
         self.outcomes: list[int] = []
@@ -57,6 +57,8 @@ class GuardingStager(Stager):
         return staged
 
     def observe(self, x: Staged) -> np.ndarray:
+        if self.path is None:
+            return super().observe(x)
         found = self._evaluate(x.var)
         start = len(self.outcomes)
         for staged, known in zip(_as_integers(detached(x)), _as_integers(found), strict=True):

@@ -1,38 +1,64 @@
 """A loop whose number of steps depends on values, as one operation."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import repeat as endlessly
 
 import numpy as np
 
-from wengert.core.op import MultiOp
+from wengert.core.dtypes import int64
+from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
-from wengert.ops.pointwise import where
+from wengert.ops.gathering import Check, Scatter, gather
+from wengert.ops.linear import zeros_like
+from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import any_true
-from wengert.ops.shaping import reshape
-from wengert.transforms.batching import Batcher
+from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, pushed, reached, spread
+from wengert.transforms.call import Call
 from wengert.transforms.staging import trace
 
+SHORT = 32  # steps that run eagerly before it pays to compile the rest
+_CHECKPOINTS = 34  # one for each bit of the count of steps, one for the start, and a spare
+ZERO = np.zeros((), int64)
 
-class Loop(MultiOp):
-    """Runs `body` while the first of its arguments, a bool, holds. It has no derivative, so pass it constants.
+
+class Nested(MultiOp):
+    """An operation that holds programs."""
+
+    def __init__(self, *programs: Program) -> None:
+        self.programs = programs
+        self.checks = any(equation.op.checks for program in programs for equation in program.equations)
+
+    def describe(self) -> str:
+        return self.name + "".join("{" + str(program).replace("\n", "\n    ") + "}" for program in self.programs)
+
+    def lowered(self, args: Sequence[Value]) -> list[Value]:
+        """The results by way of `Loop`, which is all that the compiler knows."""
+        raise NotImplementedError
+
+    def compiled(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return Call(trace(lambda values: self(*values), [type_of(x) for x in args])).evaluate(args)
+
+
+class Loop(Nested):
+    """Runs `body` while the first of its arguments, a bool, holds.
 
     The body's outputs are the next values of the leading arguments, the carry. The other arguments stay as they are.
     """
 
     def __init__(self, body: Program) -> None:
+        super().__init__(body)
         self.body, self.carried = body, len(body.outputs)
-        self.checks = any(equation.op.checks for equation in body.equations)
-
-    def describe(self) -> str:
-        return "loop{" + str(self.body).replace("\n", "\n    ") + "}"
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         values = list(args)
-        while values[0]:
+        for _ in range(SHORT):
+            if not values[0]:
+                return values[: self.carried]
             values[: self.carried] = map(np.asarray, self.body.replay(values))
-        return values[: self.carried]
+        return self.compiled(values)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.carried])
@@ -40,22 +66,99 @@ class Loop(MultiOp):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        """Goes on while any lane does. The others still run the body, and its results for them are dropped."""
+        """Goes on while any lane does, and leaves the others as they are."""
         carry, flags = as_batches(args, batched)[: self.carried], [*[True] * self.carried, *batched[self.carried :]]
 
-        def step(values: list[Value]) -> list[Value]:
-            level, running = Batcher("vmap", axis_name), values[1]
-            results = self.body.replay(list(map(level.wrap, values[1:], flags)))
-            lanes = [broadcast(level.beneath(new), old.shape) for new, old in zip(results, values[1:], strict=False)]
-            kept = [
-                where(reshape(running, running.shape + (1,) * (old.ndim - 1)), new, old)
-                for new, old in zip(lanes, values[1:], strict=False)
+        def lane(values: list[Value]) -> list[Value]:
+            return [
+                where(values[0], new, old)
+                for new, old in zip(replay_if(values[0], self.body, values), values, strict=False)
             ]
+
+        def step(values: list[Value]) -> list[Value]:
+            kept = mapped(lane, values[1:], flags, (axis_name, carry[0].shape[0]), endlessly(True))
             return [any_true(kept[0], 0, False), *kept]
 
         return repeat(step, [any_true(carry[0], 0, False), *carry, *args[self.carried :]])[1:], [True] * self.carried
 
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        moving, moves = reached(self.body, present(tangents), self.carried)
+        counts = self.carried, sum(moves), len(args) - self.carried
 
-def repeat(step: Callable[[list[Value]], Sequence[Value]], args: Sequence[Value]) -> list[Value]:
+        def step(values: list[Value]) -> list[Value]:
+            carry, slopes, rest, other_slopes = cut(values, *counts)
+            results, slopes = pushed(self.body.replay, carry + rest, spread(slopes + other_slopes, moving), moves)
+            return results + slopes
+
+        slopes, other_slopes = cut(or_zeros(tangents, args, moving), sum(moves))
+        results = repeat(step, [*args[: self.carried], *slopes, *args[self.carried :], *other_slopes])
+        return results[: self.carried], spread(results[self.carried :], moves)
+
+    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+        def counting(values: list[Value]) -> list[Value]:
+            carry, (steps,), rest = cut(values, self.carried, 1)
+            return [*self.body.replay(carry + rest), steps + 1]
+
+        *results, steps = repeat(counting, [*args[: self.carried], ZERO, *args[self.carried :]])
+        moving, moves = reached(self.body, wanted, self.carried)
+        return results, moves, partial(self._pull, args, steps, moving)
+
+    def _pull(
+        self,
+        args: Sequence[Value],
+        steps: Value,
+        moving: list[bool],
+        seeds: Sequence[Cotangent | None],
+        _: Sequence[bool],
+    ) -> list[Cotangent | None]:
+        """Goes back step by step, computing each carry again from the nearest checkpoint.
+
+        The checkpoints are at the steps whose numbers are binary prefixes of the current one, so that a stack of fixed
+        size serves any length, and n steps cost n log n.
+        """
+        n, count = self.carried, sum(moving[: self.carried])
+
+        def advance(values: list[Value]) -> list[Value]:
+            (_, position, depth), carry, stacks, (target,), rest = cut(values, 3, n, n, 1)
+            carry, position = self.body.replay(carry + rest), position + 1
+            is_prefix = target - position < (position & -position)
+            depth = depth + cast(is_prefix, int64)
+            slot = where(is_prefix, depth, _CHECKPOINTS - 1)
+            return [position < target, position, depth, *carry, *map(Scatter(1), stacks, carry, endlessly(slot))]
+
+        def retreat(values: list[Value]) -> list[Value]:
+            (_, target, start, depth), stacks, gs, totals, rest = cut(values, 4, n, count, sum(moving) - count)
+            carry = [gather(stack, [depth]) for stack in stacks]
+            (_, _, depth), carry, stacks = cut(
+                repeat(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
+            )
+            gs, parts = cut(pulled(self.body.replay, carry + rest, moving, spread(gs, moving[:n])), count)
+            counters = target > 0, target - 1, target & (target - 1), where(depth > 0, depth - 1, 0)
+            return [*counters, *stacks, *gs, *[total + part for total, part in zip(totals, parts, strict=True)]]
+
+        last = (
+            Check(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(steps) - 1
+        )
+        stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
+        starts = [*or_zeros(seeds, args, moving), *map(zeros_like, chosen(args[n:], moving[n:]))]
+        return list(
+            spread(repeat(retreat, [last >= 0, last, ZERO, ZERO, *stacks, *starts, *args[n:]])[4 + n :], moving)
+        )
+
+
+def repeat(step: Function, args: Sequence[Value]) -> list[Value]:
     """The last carry of a `Loop` over `step`, which closes over no tracer."""
     return Loop(trace(step, [type_of(x) for x in args]))(*args)
+
+
+def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
+    """For a lane that may be idle, and must then neither fail a check nor enter a loop."""
+
+    def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
+        if isinstance(op, Check):
+            values = [where(is_active, values[0], op.low)]
+        if isinstance(op, Loop):
+            values = [values[0] & is_active, *values[1:]]
+        return [op(*values)] if isinstance(op, Op) else op(*values)
+
+    return program.replay(args, apply)

@@ -45,7 +45,9 @@ class Stager(Level):
         return Staged(self, self.inputs[-1])
 
     def observe(self, x: Staged) -> np.ndarray:
-        raise TypeError(f"inside {self.name} Python cannot read a traced value; use wg.where instead of `if`")
+        raise TypeError(
+            f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`"
+        )
 
     def atom(self, value: Value) -> Atom:
         value = settle(value)

@@ -149,7 +149,9 @@ class Executable:
             if isinstance(step, Repeat):
                 body = self._rows(step.body)
                 self.steps.append(step)
-                rows += [Row(len(self.steps), 0, [self._argument(step.carry[0], 0)]), *body, Row(top, 0, [])]
+                work = sum(_work(inner) + 100 for inner in flattened(step.body) if not isinstance(inner, Repeat))
+                back = Row(top, 0, [(0, work + 100), (0, 0)])
+                rows += [Row(len(self.steps), 0, [self._argument(step.carry[0], 0)]), *body, back]
             else:
                 rows.append(self._row(step))
         return rows

@@ -6,6 +6,7 @@ bytes. Then for each row: its number from 1, its function, its tasks, its number
 array's number and an offset in bytes. Array 0 is the null pointer, so an offset from it is a number or an address.
 
 A row without tasks is a jump, unless it has an argument that points to a true bool. Its "function" is where it leads.
+The jump back at the end of a loop has two arguments, of which the first is the work of one round.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from wengert.backends.cpu import machine, threads
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
 from wengert.backends.cpu.machine import Target
 
-UNFIT = -1
+UNFIT, _RAISED = -1, -2
+_PATIENCE = 1 << 26  # the work, in elements, after which a loop lets Python handle signals such as Ctrl-C
 _METH_FASTCALL = 0x80
 # Byte offsets in an array object, which NumPy's binary interface fixes.
 _DATA = object.__basicsize__
@@ -56,6 +58,7 @@ def _run_steps() -> Function:
     f = Function("run_steps", INT, [POINTER, POINTER])
     words, arrays = f.parameters
     arguments, cursor = _words(f, (words + 16).load() + 1), Variable(f, 32)
+    patience = Variable(f, _PATIENCE)
     with f.forever():
         with f.when(cursor.get().equals((words + 24).load())):
             f.give(0)
@@ -68,6 +71,15 @@ def _run_steps() -> Function:
         cursor.set(f.select(tasks.equals(0), (row + 8).load(), following))
         with f.when(tasks.equals(0) & count.equals(1)), f.when(arguments.load(POINTER).load("i8").differs(0)):
             cursor.set(following)
+        with f.when(tasks.equals(0) & count.equals(2)):
+            patience.set(patience.get() - arguments.load())
+            with f.when(patience.get() < 0):
+                patience.set(_PATIENCE)
+                state = f.call("i32", "PyGILState_Ensure")
+                raised = f.call("i32", "PyErr_CheckSignals")
+                f.call("void", "PyGILState_Release", state)
+                with f.when(raised.differs(0)):
+                    f.give(_RAISED)
         with f.when(tasks > 1):
             f.call("void", "parallel", words.load(POINTER), function, arguments, tasks)
         with f.when(tasks.equals(1)), f.when(f.call(INT, function, arguments, 0, 0).differs(0)):
@@ -92,6 +104,8 @@ def _launch() -> Function:
     state = f.call(POINTER, "PyEval_SaveThread")
     status = f.call(INT, "run_steps", words, arrays)
     f.call("void", "PyEval_RestoreThread", state)
+    with f.when(status.equals(_RAISED)):
+        f.give(f.constant(POINTER, "null"))
     f.give(f.call(POINTER, "PyLong_FromLongLong", status))
     return f
 

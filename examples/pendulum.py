@@ -1,0 +1,49 @@
+"""Fit a damped pendulum to noisy measurements, by differentiating through its integrator."""
+
+from matplotlib.figure import Figure
+
+import wengert as wg
+
+STEP, STEPS = 0.002, 2000
+TRUTH, GUESS = (9.8, 0.3), (8.0, 1.0)  # stiffness and damping
+
+
+@wg.jit
+def swing(parameters):
+    """The angle at each step of the semi-implicit Euler method, after release from 1 radian."""
+    stiffness, damping = parameters
+
+    def advance(state, _):
+        angle, speed = state
+        speed = speed - STEP * (stiffness * wg.sin(angle) + damping * speed)
+        return (angle + STEP * speed, speed), angle
+
+    return wg.scan(advance, (1.0, 0.0), length=STEPS)[1]
+
+
+@wg.jit
+def improved(parameters, measured):
+    """Half a Gauss-Newton step."""
+    return parameters + 0.5 * wg.linalg.lstsq(wg.jacfwd(swing)(parameters), measured - swing(parameters)).solution
+
+
+def main():
+    measured = swing(wg.tensor(TRUTH)) + 0.05 * wg.random.normal(wg.random.key(0), STEPS)
+    parameters = wg.tensor(GUESS)
+    for _ in range(25):
+        parameters = improved(parameters, measured)
+
+    figure, times = Figure(figsize=(8, 4), layout="constrained"), STEP * wg.arange(STEPS)
+    axes = figure.subplots()
+    axes.plot(times, measured, ".", color="silver", markersize=2, label="measured")
+    axes.plot(times, swing(wg.tensor(GUESS)), "--", label="first guess")
+    axes.plot(times, swing(parameters), label="fitted")
+    axes.set(xlabel="time (s)", ylabel="angle (rad)")
+    axes.legend()
+    figure.savefig("pendulum.png")
+    print("saved pendulum.png")
+    print(f"stiffness {parameters[0]:.3f}, damping {parameters[1]:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Transforms of the programs inside loops and branches, as functions on lists of values."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate, compress, pairwise
+from typing import TypeVar
+
+from wengert.core.dtypes import is_inexact
+from wengert.core.op import Cotangent, Op
+from wengert.core.program import Atom, Program
+from wengert.core.values import Value
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.cotangents import dense
+from wengert.ops.linear import zeros_like
+from wengert.transforms.batching import Batcher
+from wengert.transforms.forward import Forward
+from wengert.transforms.recording import Recorder
+from wengert.transforms.reverse import pull_back
+
+T = TypeVar("T")
+Function = Callable[[list[Value]], Sequence[Value]]
+
+
+def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Runs of these lengths, and then the rest."""
+    return [list(items[start:stop]) for start, stop in pairwise((*accumulate(counts, initial=0), len(items)))]
+
+
+def chosen(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
+    return list(compress(items, flags))
+
+
+def spread(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
+    """The inverse of `chosen`, with None for what was left out."""
+    rest = iter(items)
+    return [next(rest) if flag else None for flag in flags]
+
+
+def present(items: Iterable[object]) -> list[bool]:
+    return [item is not None for item in items]
+
+
+def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
+    """The flagged tangents or cotangents, with zeros for those that are missing."""
+    return [zeros_like(x) if g is None else dense(g) for g, x, flag in zip(given, like, flags, strict=False) if flag]
+
+
+def reached(
+    program: Program, inputs: Sequence[bool], carried: int = 0, by_derivative: bool = True
+) -> tuple[list[bool], list[bool]]:
+    """Which inputs and outputs may depend on the flagged inputs, if the first `carried` outputs are fed back."""
+    flags = list(inputs)
+    while True:
+        marked: set[Atom] = set(compress(program.inputs, flags))
+        for op, args, results in program.equations:
+            open_ways = [
+                arg for n, arg in enumerate(args) if not (by_derivative and isinstance(op, Op) and op.reads(n) is None)
+            ]
+            if not marked.isdisjoint(open_ways):
+                marked.update(var for var in results if not by_derivative or is_inexact(var.type.dtype))
+        outputs = [atom in marked for atom in program.outputs]
+        joined = [a or b for a, b in zip(flags[:carried], outputs, strict=False)]
+        if joined == flags[:carried]:
+            return flags, joined + outputs[carried:]
+        flags[:carried] = joined
+
+
+def pushed(
+    f: Function, args: Sequence[Value], tangents: Sequence[Value | None], wanted: Sequence[bool]
+) -> tuple[list[Value], list[Value]]:
+    """The results, and the tangents of the `wanted` ones."""
+    level = Forward("jvp")
+    results = f(list(map(level.wrap, args, tangents)))
+    values = list(map(level.beneath, results))
+    return values, or_zeros(map(level.tangent_of, results), values, wanted)
+
+
+def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]) -> list[Value]:
+    """The cotangents of the `wanted` arguments."""
+    level = Recorder("grad")
+    starts = [level.track(x) for x in compress(args, wanted)]
+    results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
+    ends = [(level.node_of(y), seed) for y, seed in zip(results, seeds, strict=True) if seed is not None]
+    return or_zeros(pull_back(ends, [start.node for start in starts]), compress(args, wanted), [True] * len(starts))
+
+
+def mapped(
+    f: Function, args: Sequence[Value], batched: Sequence[bool], axis: tuple[Hashable, int], wanted: Iterable[bool]
+) -> list[Value]:
+    """`f` for each lane of the axis with this name and size. The `wanted` results are batches, and no others are."""
+    level = Batcher("vmap", axis[0])
+    pairs = zip(f(list(map(level.wrap, args, batched))), wanted, strict=False)
+    return [broadcast(level.beneath(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]

@@ -1,0 +1,134 @@
+"""A loop of known length that runs along the first axis of its inputs and stacks its outputs."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+import numpy as np
+
+from wengert.core.op import Cotangent, Pullback
+from wengert.core.program import Program
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.cotangents import dense
+from wengert.ops.gathering import Scatter, gather
+from wengert.ops.linear import filled, zeros_like
+from wengert.ops.shaping import moveaxis
+from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, pushed, reached, spread
+from wengert.transforms.loop import SHORT, ZERO, Nested, repeat
+from wengert.transforms.staging import trace
+
+
+class Scan(Nested):
+    """Its arguments are the carry, the `scanned` sequences, and the rest. Its results are the carry and sequences."""
+
+    def __init__(self, body: Program, carried: int, scanned: int, length: int, reverse: bool) -> None:
+        super().__init__(body)
+        self.body, self.carried, self.scanned, self.length, self.reverse = body, carried, scanned, length, reverse
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        stacked = [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.carried :]]
+        return [*args[: self.carried], *stacked]
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        if self.length > SHORT:
+            return self.compiled(args)
+        carry, xs, rest = cut(args, self.carried, self.scanned)
+        stacks = [np.empty(*type) for type in self.infer([type_of(x) for x in args])[self.carried :]]
+        for n in range(self.length)[:: -1 if self.reverse else 1]:
+            carry, ys = cut(list(map(np.asarray, self.body.replay([*carry, *[x[n] for x in xs], *rest]))), self.carried)
+            for stack, y in zip(stacks, ys, strict=True):
+                stack[n] = y
+        return carry + stacks
+
+    def lowered(self, args: Sequence[Value]) -> list[Value]:
+        types = self.infer([type_of(x) for x in args])[self.carried :]
+        starts = [*args[: self.carried], *[filled(shape, 0, dtype) for shape, dtype in types]]
+
+        def step(values: list[Value]) -> list[Value]:
+            (_, done), carry, stacks, xs, rest = cut(values, 2, self.carried, len(types), self.scanned)
+            position = self.length - 1 - done if self.reverse else done
+            carry, ys = cut(self.body.replay([*carry, *[gather(x, [position]) for x in xs], *rest]), self.carried)
+            stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
+            return [done + 1 < self.length, done + 1, *carry, *stacks]
+
+        return repeat(step, [np.array(True), ZERO, *starts, *args[self.carried :]])[2:] if self.length else starts
+
+    def _like(self, step: Function, carry: list[Value], xs: list[Value], rest: list[Value]) -> list[Value]:
+        return scan(step, carry, xs, rest, self.length, self.reverse)
+
+    def batch(
+        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
+    ) -> tuple[list[Value], Sequence[bool]]:
+        size = args[batched.index(True)].shape[0]
+        inputs, outputs = reached(self.body, batched, self.carried, by_derivative=False)
+        carry, xs, rest = cut(args, self.carried, self.scanned)
+        carry = [
+            broadcast(x, (size, *x.shape)) if now and not was else x
+            for x, now, was in zip(carry, inputs, batched, strict=False)
+        ]
+        step = partial(mapped, self.body.replay, batched=inputs, axis=(axis_name, size), wanted=outputs)
+        carry, ys = cut(self._like(step, carry, _swapped(xs, inputs[self.carried :]), rest), self.carried)
+        return carry + _swapped(ys, outputs[self.carried :]), outputs
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        moving, moves = reached(self.body, present(tangents), self.carried)
+        n, m, _ = map(sum, cut(moving, self.carried, self.scanned))
+
+        def step(values: list[Value]) -> list[Value]:
+            carry, dcarry, xs, dxs, rest, drest = cut(
+                values, self.carried, n, self.scanned, m, len(args) - self.carried - self.scanned
+            )
+            results, slopes = pushed(self.body.replay, carry + xs + rest, spread(dcarry + dxs + drest, moving), moves)
+            return results[: self.carried] + slopes[:n] + results[self.carried :] + slopes[n:]
+
+        (carry, xs, rest), (dcarry, dxs, drest) = (
+            cut(args, self.carried, self.scanned),
+            cut(or_zeros(tangents, args, moving), n, m),
+        )
+        results = self._like(step, carry + dcarry, xs + dxs, rest + drest)
+        carry, dcarry, ys, dys = cut(results, self.carried, n, len(moves) - self.carried)
+        return carry + ys, spread(dcarry + dys, moves)
+
+    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+        """It keeps only the carry of each step, and the backward pass runs each step again."""
+        moving, moves = reached(self.body, wanted, self.carried)
+        keeping = lambda values: [*self.body.replay(values), *values[: self.carried]]
+        results, history = cut(self._like(keeping, *cut(args, self.carried, self.scanned)), len(moves))
+        return results, moves, partial(self._pull, args, history, moving)
+
+    def _pull(
+        self,
+        args: Sequence[Value],
+        history: list[Value],
+        moving: list[bool],
+        seeds: Sequence[Cotangent | None],
+        _: Sequence[bool],
+    ) -> list[Cotangent | None]:
+        (carry, xs, rest), seeded = cut(args, self.carried, self.scanned), present(seeds[self.carried :])
+        n, m, k = map(sum, cut(moving, self.carried, self.scanned))
+
+        def step(values: list[Value]) -> list[Value]:
+            gs, totals, inputs, gys, others = cut(values, n, k, self.carried + self.scanned, sum(seeded))
+            ends = spread(gs, moving[: self.carried]) + spread(gys, seeded)
+            gs, gxs, parts = cut(pulled(self.body.replay, inputs + others, moving, ends), n, m)
+            return [*gs, *[total + part for total, part in zip(totals, parts, strict=True)], *gxs]
+
+        starts = [
+            *or_zeros(seeds, carry, moving),
+            *map(zeros_like, chosen(rest, moving[self.carried + self.scanned :])),
+        ]
+        sequences = [*history, *xs, *[dense(seed) for seed in seeds[self.carried :] if seed is not None]]
+        gs, totals, gxs = cut(scan(step, starts, sequences, rest, self.length, not self.reverse), n, k)
+        return list(spread(gs + gxs + totals, moving))
+
+
+def _swapped(sequences: list[Value], batched: Sequence[bool]) -> list[Value]:
+    return [moveaxis(x, 0, 1) if is_batch else x for x, is_batch in zip(sequences, batched, strict=False)]
+
+
+def scan(
+    step: Function, carry: list[Value], xs: list[Value], rest: list[Value], length: int, reverse: bool
+) -> list[Value]:
+    """`step` takes the carry, an element of each of `xs` and the `rest`. It closes over no tracer."""
+    types = [*map(type_of, carry), *[ArrayType(x.shape[1:], x.dtype) for x in xs], *map(type_of, rest)]
+    return Scan(trace(step, types), len(carry), len(xs), length, reverse)(*carry, *xs, *rest)
