@@ -6,6 +6,7 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -58,9 +59,20 @@ class Program:
         def read(atom: Atom) -> Value:
             return atom.value if isinstance(atom, Literal) else values[atom]
 
-        for op, atoms, results in self.equations:
+        for (op, atoms, results), spent in zip(self.equations, self._last_uses, strict=True):
             values.update(zip(results, apply(op, [read(atom) for atom in atoms]), strict=True))
+            for var in spent:
+                del values[var]
         return [read(atom) for atom in self.outputs]
+
+    @cached_property
+    def _last_uses(self) -> list[list[Var]]:
+        """For each equation, the variables that nothing names after it."""
+        later, found = set(self.outputs), []
+        for _, args, results in reversed(self.equations):
+            found.append([x for x in {*args, *results} if isinstance(x, Var) and x not in later])
+            later.update(args, results)
+        return found[::-1]
 
     def pruned(self, with_checks: bool = True) -> Program:
         """Without the equations that no output needs, and those whose results have been made inputs."""

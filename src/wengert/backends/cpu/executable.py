@@ -40,6 +40,7 @@ from wengert.core.dtypes import DType, int64, uint8
 from wengert.core.program import Program
 from wengert.core.values import ArrayType
 
+_SPELL = 1 << 20  # elements of work that a tight loop does before it comes back to the table
 _BRIEF = 1 << 14  # elements: a program that touches fewer is over before another thread could use the GIL
 
 
@@ -64,6 +65,14 @@ def _compile(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Code]:
         for key, (function, tasks) in zip(missing, rendered, strict=True):
             found[key] = _compiled[key] = Code(library, library[function.name], tasks)
     return {kernel: found[key] for kernel, key in keys.items()}
+
+
+def _compile_tight(tight: Sequence[Repeat], target: Target) -> dict[Repeat, Code]:
+    functions = [loops.render_tight(loop, f"loop{n}", target) for n, loop in enumerate(tight)]
+    if not functions:
+        return {}
+    library = machine.load(functions)
+    return {loop: Code(library, library[function.name], 1) for loop, function in zip(tight, functions, strict=True)}
 
 
 @cache
@@ -106,7 +115,10 @@ class Executable:
         self.constants: list[np.ndarray] = []
         with machine.lock:
             self.launch = runtime().launch
-            self.code = _compile([step for step in steps if isinstance(step, Kernel)], machine.host())
+            tight = [step for step in steps if isinstance(step, Repeat) and loops.is_tight(step, machine.host())]
+            inlined = {kernel for loop in tight for kernel in loop.body}
+            self.code = _compile([x for x in steps if isinstance(x, Kernel) and x not in inlined], machine.host())
+            self.tight = _compile_tight(tight, machine.host())
             self.callbacks = {step: Callback(step) for step in steps if isinstance(step, HostCall)}
             self.steps: list[Step] = []  # the one behind each row
             rows = self._rows(plan.steps)
@@ -147,10 +159,16 @@ class Executable:
             top = len(self.steps)
             self.steps.append(step)
             if isinstance(step, Repeat):
-                body = self._rows(step.body)
+                work = 100 + sum(_work(x) + 100 for x in flattened(step.body) if not isinstance(x, Repeat))
+                if step in self.tight:
+                    rounds = 1 + _SPELL // work
+                    arguments = [*[self._argument(buffer, 0) for buffer in loops.loop_buffers(step)], (0, rounds)]
+                    body, work = [Row(self.tight[step].address, 1, arguments)], work * rounds
+                    self.steps.append(step)
+                else:
+                    body = self._rows(step.body)
                 self.steps.append(step)
-                work = sum(_work(inner) + 100 for inner in flattened(step.body) if not isinstance(inner, Repeat))
-                back = Row(top, 0, [(0, work + 100), (0, 0)])
+                back = Row(top, 0, [(0, work), (0, 0)])
                 rows += [Row(len(self.steps), 0, [self._argument(step.carry[0], 0)]), *body, back]
             else:
                 rows.append(self._row(step))

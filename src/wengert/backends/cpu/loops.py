@@ -16,10 +16,11 @@ from wengert.backends.cpu.builder import INT, POINTER, Function, Operand, Regist
 from wengert.backends.cpu.instructions import in_memory, operate
 from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Store, access_of
+from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Repeat, Store, access_of, buffers
 from wengert.core.dtypes import DType, Scalar, float32, float64
 from wengert.core.scalar import Expr, rewrite, walk
 
+_TIGHT_KERNELS = 64
 Pointer = tuple[Buffer, int]  # a buffer and an offset in elements
 
 
@@ -55,30 +56,73 @@ def render(kernel: Kernel, name: str, target: Target) -> tuple[Function, int]:
     f = Function(name, INT, [POINTER, INT, INT])
     arguments, task, _ = f.parameters
     bases = {pointer: (arguments + 8 * n).load(POINTER) for n, pointer in enumerate(pointers(kernel))}
-    rooms = {buffer: f.reserve(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()}
-    first, split = kernel.nests[0], schedule.split(kernel, target)
     bounds: dict[int, tuple[Operand, Operand]] = {}
-    if split is not None:
+    if (split := schedule.split(kernel, target)) is not None:
         start = task * split.chunk
-        bounds[split.axis] = start, f.least(start + split.chunk, first.shape[split.axis])
+        bounds[split.axis] = start, f.least(start + split.chunk, kernel.nests[0].shape[split.axis])
+    _emit(f, kernel, target, lambda access: bases[access.buffer, access.offset], bounds)
+    f.give(0)
+    return f, 1 if split is None else split.tasks
+
+
+def is_tight(loop: Repeat, target: Target) -> bool:
+    """Whether the loop's body is a few small kernels, which cost less than going through the table would."""
+    is_small = all(isinstance(step, Kernel) and schedule.split(step, target) is None for step in loop.body)
+    return is_small and len(loop.body) <= _TIGHT_KERNELS
+
+
+def loop_buffers(loop: Repeat) -> list[Buffer]:
+    return list(dict.fromkeys(buffers(loop)))
+
+
+def render_tight(loop: Repeat, name: str, target: Target) -> Function:
+    """Runs the loop, but for at most as many rounds as its last argument says. Its scalars stay in registers."""
+    f, used = Function(name, INT, [POINTER, INT, INT]), loop_buffers(loop)
+    homes = {buffer: (f.parameters[0] + 8 * n).load(POINTER) for n, buffer in enumerate(used)}
+    scalars = {buffer: vector(in_memory(buffer.dtype), 1) for buffer in used if buffer.size == 1}
+    places = homes | {buffer: f.reserve(type) for buffer, type in scalars.items()}
+    for buffer, type in scalars.items():
+        places[buffer].store(homes[buffer].load(type))
+    rounds = Variable(f, (f.parameters[0] + 8 * len(used)).load())
+    with f.forever() as leave:
+        for kernel in loop.body:
+            assert isinstance(kernel, Kernel)
+            _emit(f, kernel, target, lambda x: places[x.buffer] + x.offset * x.buffer.dtype.itemsize, {})
+        rounds.set(rounds.get() - 1)
+        with f.when(rounds.get().equals(0) | places[loop.carry[0]].load("i8").equals(0)):
+            leave()
+    for buffer in loop.carry:
+        if buffer in scalars:
+            homes[buffer].store(places[buffer].load(scalars[buffer]))
+    f.give(0)
+    return f
+
+
+def _emit(
+    f: Function,
+    kernel: Kernel,
+    target: Target,
+    outside: Callable[[Access], Register],
+    bounds: dict[int, tuple[Operand, Operand]],
+) -> None:
+    rooms = {buffer: f.reserve(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()}
+    first = kernel.nests[0]
 
     def base(access: Access) -> Register:
         if access.buffer in rooms:
             return rooms[access.buffer] + access.offset * access.buffer.dtype.itemsize
-        return bases[access.buffer, access.offset]
+        return outside(access)
 
     def within_row(access: Access) -> Access:
         return access.restrided((0, *access.strides[1:])) if access.buffer in rooms else access
 
     if len(kernel.nests) == 1:
         Loops(f, first, schedule.lanes(first, target), base, bounds, {}).run()
-    else:
-        with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
-            for nest in kernel.nests:
-                lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
-                Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row}).run()
-    f.give(0)
-    return f, 1 if split is None else split.tasks
+        return
+    with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
+        for nest in kernel.nests:
+            lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
+            Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row}).run()
 
 
 class Loops:
