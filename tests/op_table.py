@@ -523,6 +523,8 @@ NOT_OPS = {
         "pmean",
         "no_grad",
         "remat",
+        "custom_vjp",
+        "custom_jvp",
         "stop_gradient",
         "scan",
         "cond",

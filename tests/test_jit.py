@@ -225,8 +225,24 @@ class TestState:
         with pytest.raises(RuntimeError, match="container"):
             wg.jit(lambda state: state.update(w=state["w"] + 1))({"w": x})
         with pytest.raises(RuntimeError, match="view"):
-            wg.jit(lambda base, row: base.assign(1) + row)(x, x[0])
+            wg.vmap(lambda base, row: base.assign(1) + row)(x, x[0])
         close(x, np.zeros((2, 2)))
+
+    def test_views_that_are_passed_or_captured_beside_their_base_stay_live(self):
+        def run(wrap):
+            x, other = wg.arange(4.0).reshape(2, 2).clone(), wg.ones(2)
+            column = x.T[1]
+
+            def f(base, row):
+                before = column * 1
+                base[0] += 10
+                row *= 2
+                return before + column + base.sum()
+
+            f = wrap(f)
+            return [f(x, row) for row in (other, x[0], x[1], other)], x, other
+
+        same(run(wg.jit), run(lambda f: f))
 
     def test_a_traced_value_that_escapes_is_refused(self):
         kept = []

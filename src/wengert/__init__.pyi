@@ -37,6 +37,7 @@ from wengert.api.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from wengert.api.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp
 from wengert.api.einsum import einsum as einsum
 from wengert.api.elementwise import (
     abs as abs,

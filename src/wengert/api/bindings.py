@@ -133,8 +133,8 @@ class Bindings:
                 self._owners.append((name, x, set()))
                 self._pending.append((name, type(x)))
                 self._bind(f"the attributes of {name}", partial(len, getattr(x, "__dict__", ())))
-            elif callable(x) and (inner := getattr(x, "__wrapped__", None)):
-                self._pending.append((name, inner))
+            elif callable(x):
+                self._pending += [(name, getattr(x, key, None)) for key in ("__wrapped__", "_derivative_rules")]
 
     def _visit_function(self, name: str, f: FunctionType) -> None:
         if inner := getattr(f, "__wrapped__", None):

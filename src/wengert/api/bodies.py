@@ -40,7 +40,8 @@ class Body:
         reached = trace.gather(frame, list(blanks), [x._value for x in blanks])
         assert reached is not None
         cells, values = reached
-        boundary.check(frame, cells, trace.changes, caller, merged=True)
+        boundary.refuse_overlap(cells, trace.changes, caller, merged=True)
+        boundary.check(frame, cells, trace.changes)
         self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]
         self.state: State = dict(zip(self.keys, [*values[len(blanks) :], *trace.closure], strict=True))
         self.written = {id(cells[position]): (cells[position], action) for position, action in trace.changes}

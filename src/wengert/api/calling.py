@@ -102,7 +102,8 @@ def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Callable[[], 
     def commit() -> None:
         if found and frame.level is not None:
             cells = [loan.outer for loan in frame.loans.values()]
-            boundary.check(here.frame, cells, found, frame.level.name)
+            boundary.refuse_overlap(cells, found, frame.level.name)
+            boundary.check(here.frame, cells, found)
             boundary.commit(here.frame, cells, found, values)
 
     return commit

@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast, overload
 
@@ -18,6 +19,7 @@ from wengert.core import dtypes, tree
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value, type_of
+from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.number import as_cell
@@ -101,9 +103,12 @@ class Compiled(Generic[P, T]):
             known = self._traces.setdefault(tuple(key), [])
         except TypeError:
             raise _unhashable(positional, named, static) from None
+        is_entangled = False
         path: list[int] = []  # the outcomes of guards that are known by now
         for trace in known.copy():
             if (not path or trace.outcomes[: len(path)] == path) and (reached := trace.reach(frame, cells, values)):
+                if is_entangled := trace.overlaps(reached[0]):
+                    break
                 try:
                     return cast("T", trace.run(frame, *reached, borrowed))
                 except Deviation as deviation:
@@ -111,16 +116,36 @@ class Compiled(Generic[P, T]):
         reason = _reason(known, path)
         if path and sum(trace.bindings.hold() for trace in known) >= _MOST_PATHS:
             return cast("T", self._give_up(positional, named, static))
-        trace = Trace("jit", self._f, positional, named, static, path)
-        self._remember(known, trace, f"({', '.join(str(type_of(x)) for x in values)}): {reason}")
-        reached = trace.gather(frame, cells, values)
-        assert reached is not None
+        story = f"({', '.join(str(type_of(x)) for x in values)}): {reason}"
+        retrace = partial(Trace, "jit", self._f, positional, named, static, path)
+        trace, reached = self._new_trace(retrace, is_entangled, known, story, cells, values)
         try:
             return cast("T", trace.run(frame, *reached, borrowed))
         except Deviation:  # compiled code rounds a guarded number differently than NumPy did when tracing
             once = copy.copy(trace)
             once.drop_guards()
             return cast("T", once.run(frame, *reached, borrowed))
+
+    def _new_trace(
+        self,
+        retrace: Callable[[bool], Trace],
+        links_views: bool,
+        known: list[Trace],
+        story: str,
+        cells: list[Cell],
+        values: list[Value],
+    ) -> tuple[Trace, tuple[list[Cell], list[Value]]]:
+        trace = retrace(links_views)
+        reached = trace.gather(here.frame, cells, values)
+        assert reached is not None
+        if links_views:
+            trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
+        elif trace.spoiler is not None:  # it has changed Python's state, so it cannot run a second time
+            refuse_overlap(reached[0], trace.changes, "jit", merged=True)
+        self._remember(known, trace, story)
+        if not links_views and trace.overlaps(reached[0]):
+            return self._new_trace(retrace, True, known, story, cells, values)
+        return trace, reached
 
     def _remember(self, known: list[Trace], trace: Trace, story: str) -> None:
         if trace.spoiler is None:

@@ -14,7 +14,7 @@ from wengert.core.program import Program
 from wengert.core.values import Value
 from wengert.ops.linear import zeros_like
 from wengert.tensors import boundary
-from wengert.tensors.cell import TOP, Cell, home_of
+from wengert.tensors.cell import TOP, Cell, Lens, home_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
@@ -90,9 +90,9 @@ class Spent(Node):
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
-    def __init__(self, parent: Frame, stager: GuardingStager) -> None:
+    def __init__(self, parent: Frame, stager: GuardingStager, links_views: bool) -> None:
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
-        self.stager = stager
+        self.stager, self.links_views = stager, links_views
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
         self._staged: dict[int, Cell] = {}
@@ -102,11 +102,18 @@ class TracingFrame(Frame):
         twin = self.admit(cell, self.stager.input_like)
         return self._staged.setdefault(id(self.outside().local(cell)), twin)
 
+    def linked(self, cell: Cell) -> Cell | None:
+        """With `links_views`, a view from outside is made anew from the twin of its base, and so stays live."""
+        lens = self.outside().local(cell)._home
+        return self.view(lens.base, lens.step, Tensor) if self.links_views and isinstance(lens, Lens) else None
+
     def borrow(self, cell: Cell) -> Cell:
+        if id(cell) not in self.twins and (view := self.linked(cell)) is not None:
+            self.twins[id(cell)] = view
         if id(cell) not in self.twins:
             self.twins[id(cell)] = self.stage(cell)
             self.origins.append(cell)
-        return self.twins[id(cell)]
+        return self.local(self.twins[id(cell)])
 
     def fetch_grad(self, loan: Loan) -> Cell | None:
         if (grad := super().fetch_grad(loan)) is None:
@@ -130,11 +137,12 @@ class Trace:
         kwargs: dict[str, object],
         static: Mapping[int | str, object],
         path: Sequence[int] | None = (),
+        links_views: bool = False,
     ) -> None:
         outer, stager = here.frame, GuardingStager(caller, path)
         leaves, structure = tree.flatten((args, kwargs))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
-        frame = TracingFrame(outer, stager)
+        frame = TracingFrame(outer, stager, links_views)
         roots = {"f": f, **{f"argument {key}": x for key, x in static.items()}}
         roots |= {
             f"argument {path[3:]}": x for path, x in zip(structure.paths(), leaves, strict=True) if not is_traced(x)
@@ -142,6 +150,9 @@ class Trace:
         self.bindings = Bindings(roots)
         with boundary.entered(frame):
             given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
+            for n, cell in cells.items():
+                view = frame.linked(cell)
+                given[n] = given[n] if view is None else view
             passed = cast("tuple[tuple[object, ...], dict[str, object]]", tree.unflatten(structure, given))
             result = call_with(f, *passed, static)
             # A trace that changes Python's state is right for this call alone.
@@ -196,6 +207,10 @@ class Trace:
             for plan, value in zip(self.outputs, values, strict=True)
         ]
 
+    def overlaps(self, cells: Sequence[Cell]) -> bool:
+        """Whether the program writes to elements that it also reads as another input."""
+        return bool(self.changes) and boundary.overlapping(cells, self.changes, merged=True) is not None
+
     def drop_guards(self) -> None:
         program = self.call.program
         lines = tuple(line for line in program.equations if not isinstance(line.op, Guard))
@@ -233,7 +248,7 @@ class Trace:
     def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
         """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
         if self.changes:
-            boundary.check(frame, cells, self.changes, self.caller, merged=True)
+            boundary.check(frame, cells, self.changes)
         mode, inputs = frame.mode, values + self.closure
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)

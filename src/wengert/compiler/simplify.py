@@ -6,6 +6,7 @@ from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.elementwise import positive, reassign, stop_gradient
+from wengert.transforms.custom import Custom
 from wengert.transforms.loop import Loop, Nested
 from wengert.transforms.staging import Stager, trace
 
@@ -33,7 +34,7 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
                 return Loop(simplify(op.body, rewrite))(*args)
-            if highest_level(args) is not None and isinstance(op, Nested):
+            if highest_level(args) is not None and isinstance(op, Nested | Custom):
                 return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
         if op in (stop_gradient, positive, reassign):

@@ -88,24 +88,25 @@ def carries_value(change: Change) -> bool:
     return change.action in (*_WRITES, Action.SET_GRAD)
 
 
-def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], transform: str, merged: bool = False) -> None:
-    """Raise before anything changes, if the changes cannot all be made or were not seen by every reader.
-
-    `merged` says that a cell which came several times had one twin.
-    """
-    written = [(position, action) for position, action in found if action in _WRITES]
-    if not written:
-        return
+def overlapping(cells: Sequence[Cell], found: Sequence[Change], merged: bool) -> Cell | None:
+    """A written cell whose elements another of `cells` shows too. With `merged`, a repeated cell had one twin."""
     sharers = Counter(id(root_of(cell)) for cell in ({id(cell): cell for cell in cells}.values() if merged else cells))
-    for position, action in written:
-        cell = cells[position]
-        if sharers[id(root_of(cell))] > 1:
-            raise RuntimeError(
-                f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
-                "reaches through another argument or a view made outside; pass the base once and take views inside"
-            )
+    return next((cells[n] for n, action in found if action in _WRITES and sharers[id(root_of(cells[n]))] > 1), None)
+
+
+def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change]) -> None:
+    """Raise before anything changes, if the changes cannot all be made."""
+    for position, action in found:
         if action is Action.WRITE and Change(position, Action.FREEZE) not in found:
-            frame.check_writable(cell)
+            frame.check_writable(cells[position])
+
+
+def refuse_overlap(cells: Sequence[Cell], found: Sequence[Change], transform: str, merged: bool = False) -> None:
+    if (cell := overlapping(cells, found, merged)) is not None:
+        raise RuntimeError(
+            f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
+            "reaches through another argument or a view made outside; pass the base once and take views inside"
+        )
 
 
 def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values: Sequence[Value]) -> None:
