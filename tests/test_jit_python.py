@@ -1,6 +1,8 @@
 """Ordinary Python under `jit`: branches on values, names that are rebound, and state."""
 
+import collections
 import functools
+import itertools
 import math
 import random
 import warnings
@@ -204,3 +206,42 @@ def test_no_jit_shows_values():
     with wg.no_jit():
         wg.jit(wg.grad(wg.jit(lambda x: seen.append(x.numpy().tolist()) or x.sum())))(wg.ones(2))
     assert seen == [[1, 1]]
+
+
+def test_a_traced_number_is_a_key_and_a_text_as_the_number_is():
+    f = wg.jit(lambda x, n: x * {1: 2.0}.get(n, 0.0) + {"l2": 5.0}.get(f"l{n}", 0.0))
+    assert [float(f(1.0, n)) for n in (1, 2, 1)] == [2, 5, 2]
+
+
+def test_a_variable_that_is_born_in_a_call_never_silently_misses_its_gradient():
+    state = SimpleNamespace(w=None)
+
+    @wg.jit
+    def f(x):
+        state.w = wg.Variable(3.0) if state.w is None else state.w
+        return state.w * x
+
+    with pytest.raises(RuntimeError, match="same call"):
+        f(2.0).backward()
+    f(2.0).backward()
+    close(state.w.grad, 2)
+
+
+def test_constructors_mappings_subclasses_and_iterators_do_not_go_stale():
+    config, table, numbers = SimpleNamespace(k=1.0), collections.UserDict(a=1.0), itertools.count(1)
+
+    class Base:
+        gain = 1.0
+
+        def __init__(self):
+            self.k = config.k
+
+    class Derived(Base):
+        pass
+
+    f, g = wg.jit(lambda x: x * Derived().k * Derived.gain * table["a"]), wg.jit(lambda x: x * next(numbers))
+    seen = [float(f(1.0))]
+    for change in (lambda: setattr(config, "k", 2), lambda: table.update(a=3), lambda: setattr(Derived, "gain", 5)):
+        change()
+        seen.append(float(f(1.0)))
+    assert (seen, [float(g(1.0)) for _ in range(3)]) == ([1, 2, 6, 30], [1, 2, 3])

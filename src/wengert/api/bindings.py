@@ -8,9 +8,10 @@ import pickle
 import random
 import sys
 import sysconfig
+import threading
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class Bindings:
         self.tensors: list[Tensor] = []
         self._generators: list[object] = [getattr(random.random, "__self__", None)]
         self._names: set[str] = set()
+        self._iterator: str | None = None
         self._owners: list[tuple[str, object, set[str]]] = []  # each with the attributes that have been followed
         self._seen: dict[int, object] = {}
         self._own_packages = {_package(getattr(root, "__module__", None)) for root in roots.values()} - {"wengert"}
@@ -85,6 +87,8 @@ class Bindings:
         self._prepare()
         if (name := self.changed()) is not None:
             return f"it rebinds `{name}`; keep such state in a Variable and assign to that"
+        if self._iterator is not None and "next" in self._names:
+            return f"it takes items from the iterator `{self._iterator}`; pass them as arguments"
         if self._states() != self._random_states:
             return "it draws from `random` or `np.random`; use wg.random"
         return None
@@ -100,6 +104,8 @@ class Bindings:
             return
         if not isinstance(value, _ATOMS):
             self._pending.append((name, value))
+        if isinstance(value, type):  # a class that is named may be instantiated
+            self._pending += [(name, vars(cls).get("__init__")) for cls in value.__mro__]
 
     def _is_users(self, module_name: str | None) -> bool:
         path = getattr(sys.modules.get(module_name or ""), "__file__", None)
@@ -126,15 +132,21 @@ class Bindings:
         elif isinstance(x, ModuleType | type):
             if self._is_users(x.__name__ if isinstance(x, ModuleType) else x.__module__):
                 self._owners.append((name, x, set()))
+                if isinstance(x, type):
+                    self._bind(f"the attributes of {name}", vars(x).__len__)
                 self._pending += [(base.__name__, base) for base in getattr(x, "__bases__", ())]
         else:
             self._visit_items(name, x)
-            if isinstance(x, SimpleNamespace | Namespace) or self._is_users(type(x).__module__):
+            if isinstance(x, SimpleNamespace | Namespace | threading.local) or self._is_users(type(x).__module__):
                 self._owners.append((name, x, set()))
                 self._pending.append((name, type(x)))
                 self._bind(f"the attributes of {name}", partial(len, getattr(x, "__dict__", ())))
             elif callable(x):
-                self._pending += [(name, getattr(x, key, None)) for key in ("__wrapped__", "_derivative_rules")]
+                for key in {"__wrapped__", "_jvp", "_vjp"} & getattr(
+                    x, "__dict__", {}
+                ).keys():  # wrappers, custom rules
+                    self._bind(name, partial(getattr, x, key))
+                self._pending.append((name, getattr(x, "__self__", None)))
 
     def _visit_function(self, name: str, f: FunctionType) -> None:
         if inner := getattr(f, "__wrapped__", None):
@@ -146,6 +158,7 @@ class Bindings:
         self._owners.append((name, f, set()))
         for variable, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
             self._bind(variable, partial(getattr, cell, "cell_contents"))
+        self._pending += [(module, sys.modules[module]) for module in names & sys.modules.keys()]  # imports inside it
         for variable in names & f.__globals__.keys():
             self._bind(variable, partial(f.__globals__.get, variable, _MISSING))
 
@@ -156,12 +169,16 @@ class Bindings:
             self.lengths.append(Binding(f"the length of {name}", x.__len__, len(x)))
             for n in range(len(x)):
                 self._bind(f"{name}[{n}]", partial(x.__getitem__, n))
-        elif isinstance(x, dict):
+        elif isinstance(x, Mapping):
             self._bind(f"the keys of {name}", x.__len__)
-            for key in x:
+            for key in list(x):
+                self._pending.append((f"a key of {name}", key))
                 self._bind(f"{name}[{key!r:.40}]", partial(x.get, key, _MISSING))
         elif isinstance(x, set):
             self._bind(name, partial(operator.eq, x, frozenset(x)))
+            self._pending += [(f"a member of {name}", member) for member in x]
+        elif isinstance(x, Iterator):
+            self._iterator = name
 
     def _follow_attributes(self, name: str, owner: object, followed: set[str]) -> None:
         namespace: Mapping[str, object] = getattr(owner, "__dict__", {})

@@ -170,10 +170,6 @@ class WithRules(Generic[P, T]):
         self._jvp: Callable[[Tree, Tree], object] | None = None
         self._vjp: tuple[Callable[..., object], Callable[[Tree, Tree], object]] | None = None
 
-    @property
-    def _derivative_rules(self) -> tuple[object, ...]:
-        return self._jvp, self._vjp
-
     def defjvp(self, rule: Callable[[Tree, Tree], object]) -> Callable[[Tree, Tree], object]:
         """`rule(primals, tangents)` returns the result and its tangent. Without `defvjp` it serves reverse mode too."""
         wraps(rule, "defjvp")

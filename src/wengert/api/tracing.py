@@ -87,6 +87,16 @@ class Spent(Node):
     name = "jit"
 
 
+class Unborn(Spent):
+    __slots__ = ()
+
+    def excuse(self) -> str:
+        return (
+            "this result depends on a Variable that was made in the same call of jit, by which it cannot be "
+            "differentiated outside; make the Variable beforehand, or call the function again"
+        )
+
+
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
@@ -196,7 +206,11 @@ class Trace:
                 else:
                     computed[id(leaf)] = cell
         values = [frame.peek(cell) for cell in computed.values()]
-        spent = set() if frame.mode.taping or frame.mode.differentiator else _spent_nodes(frame, values)
+        born = {frame.node_of(x) for x in self.kept if frame.is_leaf(x) and not frame.mode.differentiator}
+        spent = (
+            _spent_nodes(frame, values, born) if born or not (frame.mode.taping or frame.mode.differentiator) else set()
+        )
+        self.cut_off = Unborn if born else Spent
         for position, (key, cell) in enumerate(computed.items()):
             blank = cell._twin(zeros_like(cell._value), TOP)
             plans[key] = Output(position, blank, frame.is_leaf(cell), frame.recorder.node_of(values[position]) in spent)
@@ -264,12 +278,13 @@ class Trace:
             results = self.call(*inputs)
         else:
             results = self.call.executable(cast("list[np.ndarray]", inputs))
-        home, made = frame.home, []
+        home = frame.home
+        made: list[Cell] = []
         for position, blank, is_leaf, spent in self.outputs:
             value = results[position]
             if spent and mode.recording:
-                parents = [frame.recorder.node_of(x) for x in values]
-                value = Recorded(frame.recorder, value, Spent(None, parents, None, value.shape, value.dtype))
+                parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
+                value = Recorded(frame.recorder, value, self.cut_off(None, parents, None, value.shape, value.dtype))
             made.append(blank._twin(value, home))
             if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
                 made[-1] = kept = self.kept[position]
@@ -285,11 +300,11 @@ class Trace:
         return leaves[0] if self.structure is tree.LEAF else tree.build(self.structure, iter(leaves))
 
 
-def _spent_nodes(frame: Frame, values: Sequence[Value]) -> set[Node]:
+def _spent_nodes(frame: Frame, values: Sequence[Value], born: set[Node | None]) -> set[Node]:
     """The ancestors of `values` through which no backward pass can go any more."""
     spent: set[Node] = set()
     for node in ancestry(filter(None, map(frame.recorder.node_of, values))):
-        if node.saved is None or not spent.isdisjoint(node.parents):
+        if node.saved is None or not spent.isdisjoint(node.parents) or any(x and x in born for x in node.parents):
             spent.add(node)
     return spent
 

@@ -36,6 +36,12 @@ class Number(Tensor):
     def _twin(self, value: Value, home: Home) -> Self:
         return self.holding(value, home, self._weak)
 
+    def __hash__(self) -> int:
+        return hash(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec)
+
     def _view(self, step: Step) -> Tensor:
         return wrap(step.get(operands.to_value(self, "index")))
 

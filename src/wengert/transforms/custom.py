@@ -17,7 +17,6 @@ from wengert.ops.broadcasting import Sum
 from wengert.transforms.batching import Lane
 from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, spread
 from wengert.transforms.forward import Dual
-from wengert.transforms.recording import Recorded
 from wengert.transforms.staging import trace
 
 
@@ -125,6 +124,6 @@ class Custom(MultiOp):
 
 
 def _has_tangent(x: Value) -> bool:
-    while isinstance(x, Recorded | Lane):
-        x = x.value if isinstance(x, Recorded) else x.batch
+    while isinstance(x, Lane):
+        x = x.batch
     return isinstance(x, Dual)

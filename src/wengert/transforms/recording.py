@@ -80,6 +80,13 @@ class Node:
         if self.saved:
             self.saved = None
 
+    def excuse(self) -> str:
+        """Why a backward pass cannot go through this node, whose `saved` is None."""
+        return (
+            f"the values that the derivative of {self.name} needs were freed by an earlier backward pass; "
+            "give that pass retain_graph=True (a tape: persistent=True), or compute the result again"
+        )
+
     def __repr__(self) -> str:
         return f"<{self.name}>"
 

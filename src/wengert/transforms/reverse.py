@@ -72,20 +72,13 @@ class Pass:
                     found[node] = dense(g) if node in passed else g
                 if node in passed:
                     if node.saved is None:
-                        raise _freed(node)
+                        raise RuntimeError(node.excuse())
                     for parent, part in node.pull(g, needed, again):
                         earlier = pending.get(parent)
                         pending[parent] = part if earlier is None else accumulate(earlier, part)
                     if frees is not None and frees(node):
                         node.free()
         return found
-
-
-def _freed(node: Node) -> RuntimeError:
-    return RuntimeError(
-        f"the values that the derivative of {node.name} needs were freed by an earlier backward pass; "
-        "give that pass retain_graph=True (a tape: persistent=True), or compute the result again"
-    )
 
 
 def pull_back(
