@@ -532,6 +532,7 @@ NOT_OPS = {
         "while_loop",
         "fori_loop",
         "no_jit",
+        "callback",
         "bits",
         "default_dtype",
         "reassign",

@@ -11,6 +11,7 @@ from wengert.api.arranging import (
     triu as triu,
 )
 from wengert.api.brain_float import bfloat16 as bfloat16
+from wengert.api.callback import callback as callback
 from wengert.api.collectives import pmean as pmean, psum as psum
 from wengert.api.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
 from wengert.api.control import (

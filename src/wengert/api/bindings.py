@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import operator
 import pickle
 import random
@@ -11,9 +12,9 @@ import sysconfig
 import threading
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 from wengert.core.tree import exact, is_registered
@@ -30,6 +31,13 @@ class Binding(NamedTuple):
     read: Callable[[], object]
     value: object
 
+    @property
+    def place(self) -> tuple[Hashable, ...]:
+        """Equal for bindings that read the same thing, by whatever name it was reached."""
+        function, args = (self.read.func, self.read.args) if isinstance(self.read, partial) else (self.read, ())
+        owner = id(getattr(function, "__self__", None))
+        return owner, function.__name__, *[x if isinstance(x, _ATOMS) else id(x) for x in args]
+
     def holds(self) -> bool:
         try:
             now = self.read()
@@ -41,10 +49,12 @@ class Binding(NamedTuple):
 class Bindings:
     """The globals, closure variables, attributes and items that are reachable from `roots` through the user's code.
 
-    Only attributes whose names that code mentions are followed.
+    Only attributes whose names that code mentions are followed. The code of `callbacks` is left out.
+    A library's callable holds the user's code as `__wrapped__`, or in the attributes that its `_user_code` names.
     """
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
+    def __init__(self, roots: Mapping[str, object], callbacks: Iterable[object] = ()) -> None:
+        self._opaque = {code for f in callbacks if (code := _code_of(f))}
         self.found: list[Binding] = []
         self.lengths: list[Binding] = []  # of lists, which a function may append to as a side effect
         self.tensors: list[Tensor] = []
@@ -81,8 +91,15 @@ class Bindings:
         """The name of a binding that no longer holds."""
         return next((binding.name for binding in self._all if not binding.holds()), None)
 
-    def after_tracing(self) -> str | None:
+    def after_tracing(self, roots: Mapping[str, object], callbacks: Sequence[object]) -> str | None:
         """Why the trace that has just run cannot stand for later calls, if it cannot."""
+        if callbacks:  # they run on every call, so what they alone reach cannot go stale
+            narrow = Bindings(roots, callbacks)
+            theirs = {x.place for x in Bindings(roots)._all} - {x.place for x in narrow._all}
+            filled = {id(f.__self__) for f in callbacks if isinstance(f, BuiltinMethodType)}  # as by `log.append`
+            theirs |= {x.place for x in self._all if x.place[0] in filled}
+            self.found, self.lengths = ([x for x in xs if x.place not in theirs] for xs in (self.found, self.lengths))
+            self._iterator = narrow._iterator if "next" in narrow._names else None
         self.lengths = [binding for binding in self.lengths if binding.holds()]
         self._prepare()
         if (name := self.changed()) is not None:
@@ -142,22 +159,21 @@ class Bindings:
                 self._pending.append((name, type(x)))
                 self._bind(f"the attributes of {name}", partial(len, getattr(x, "__dict__", ())))
             elif callable(x):
-                for key in {"__wrapped__", "_jvp", "_vjp"} & getattr(
-                    x, "__dict__", {}
-                ).keys():  # wrappers, custom rules
+                for key in {"__wrapped__", *getattr(x, "_user_code", ())} & getattr(x, "__dict__", {}).keys():
                     self._bind(name, partial(getattr, x, key))
                 self._pending.append((name, getattr(x, "__self__", None)))
 
     def _visit_function(self, name: str, f: FunctionType) -> None:
         if inner := getattr(f, "__wrapped__", None):
             self._pending.append((name, inner))
-        if not self._is_users(f.__globals__.get("__name__")):
+        if f.__code__ in self._opaque or not self._is_users(f.__globals__.get("__name__")):
             return
-        self._names |= (names := set(_names_in(f.__code__)))
+        self._names |= (names := set(_names_in(f.__code__, self._opaque)))
         self._pending += [(name, f.__defaults__), (name, f.__kwdefaults__)]
         self._owners.append((name, f, set()))
         for variable, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
-            self._bind(variable, partial(getattr, cell, "cell_contents"))
+            if not self._opaque or _uses(f.__code__, variable, self._opaque):
+                self._bind(variable, partial(getattr, cell, "cell_contents"))
         self._pending += [(module, sys.modules[module]) for module in names & sys.modules.keys()]  # imports inside it
         for variable in names & f.__globals__.keys():
             self._bind(variable, partial(f.__globals__.get, variable, _MISSING))
@@ -202,13 +218,27 @@ def _package(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
 
-def _names_in(code: CodeType) -> Iterable[str]:
+def _code_of(f: object) -> CodeType | None:
+    while isinstance(f, partial | MethodType):
+        f = f.func if isinstance(f, partial) else f.__func__
+    code: CodeType | None = getattr(f if isinstance(f, FunctionType) else type(f).__call__, "__code__", None)
+    return code
+
+
+def _names_in(code: CodeType, opaque: set[CodeType]) -> Iterable[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+        if isinstance(constant, CodeType) and constant not in opaque:
+            yield from _names_in(constant, opaque)
         elif isinstance(constant, str):
             yield constant
+
+
+def _uses(code: CodeType, variable: str, opaque: set[CodeType]) -> bool:
+    """Whether the code reads or writes a closure's variable, and does not only hand it on to `opaque` code."""
+    inner = [x for x in code.co_consts if isinstance(x, CodeType) and x not in opaque]
+    own = any(x.opname.endswith("DEREF") and x.argval == variable for x in dis.get_instructions(code))
+    return own or any(_uses(x, variable, opaque) for x in inner)
 
 
 def _state(x: object) -> object:

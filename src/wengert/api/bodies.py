@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.api.calling import Leaves, wraps
-from wengert.api.tracing import Trace
+from wengert.api.tracing import Arguments, Trace
 from wengert.core.values import Value
 from wengert.ops.linear import filled
 from wengert.tensors import boundary
@@ -32,14 +32,13 @@ class Body:
 
         frame = here.frame
         blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.home) for x in examples]
-        self.trace = trace = Trace(caller, traced, tuple(blanks), {}, {}, path=None)
+        self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
         if trace.spoiler is not None:
             raise RuntimeError(f"{caller}: the function runs only once, to be traced, but {trace.spoiler}")
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
-        reached = trace.gather(frame, list(blanks), [x._value for x in blanks])
-        assert reached is not None
-        cells, values = reached
+        cells, values = list[Cell](blanks), [x._value for x in blanks]
+        trace.gather(frame, cells, values)
         boundary.refuse_overlap(cells, trace.changes, caller, merged=True)
         boundary.check(frame, cells, trace.changes)
         self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]

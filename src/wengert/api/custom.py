@@ -164,6 +164,7 @@ class WithRules(Generic[P, T]):
     """A function whose derivatives come from the rules that it is given, in every style and under every transform."""
 
     __wrapped__: Callable[..., T]
+    _user_code = ("_jvp", "_vjp")
 
     def __init__(self, f: Callable[P, T], caller: str) -> None:
         wraps(f, caller)(self)

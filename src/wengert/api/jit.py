@@ -6,19 +6,20 @@ import copy
 import inspect
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 
 from wengert.api.calling import ArgNums, wraps
-from wengert.api.tracing import Trace, call_with, is_traced, signature
+from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree
+from wengert.core.backend import compiler
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
-from wengert.core.values import Value, type_of
+from wengert.core.values import Value
+from wengert.ops.callback import Journal, attempt
 from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, here
@@ -33,7 +34,10 @@ T = TypeVar("T")
 _MOST_PATHS = 32  # of one signature, beyond which the function runs eagerly
 _MOST_TRACES = 64  # beyond which it warns
 _MOST_SIGNATURES = 256  # that are remembered
+_NONE: Mapping[int | str, object] = {}
 ArgNames = str | Sequence[str]
+# The traced leaves of the arguments as cells and as values, and the positions of those that are the user's own arrays.
+Inputs = tuple[list[Cell], list[Value], list[int]]
 
 
 class Statics:
@@ -54,17 +58,14 @@ class Statics:
                 self.numbers.add(position)
                 self.names.add(x.name)
 
-    def split(
-        self, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[tuple[object, ...], dict[str, object], dict[int | str, object]]:
-        """The arguments with None in place of the static ones, and those."""
+    def split(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
         static: dict[int | str, object] = {n % len(args): args[n] for n in self.numbers if -len(args) <= n < len(args)}
         static |= {name: x for name, x in kwargs.items() if name in self.names}
         for key, arg in static.items():
             if isinstance(arg, Tensor):
                 raise TypeError(f"{self.caller}: argument {key} is a tensor, so it cannot be in static_argnums")
         args = tuple(None if n in static else arg for n, arg in enumerate(args))
-        return args, {name: None if name in static else x for name, x in kwargs.items()}, static
+        return Arguments(args, {name: None if name in static else x for name, x in kwargs.items()}, static)
 
 
 class Compiled(Generic[P, T]):
@@ -73,7 +74,9 @@ class Compiled(Generic[P, T]):
     def __init__(self, f: Callable[P, T], numbers: ArgNums, names: ArgNames) -> None:
         wraps(f, "jit")(self)
         self._f, self._statics = f, Statics(f, numbers, names, "jit")
-        self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the newest first
+        compiler()  # loaded now, so that the first call pays only for its own program
+        self._has_statics = bool(self._statics.numbers or self._statics.names)
+        self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
         self._count = 0
         self._is_eager = False
@@ -83,69 +86,74 @@ class Compiled(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = here.frame
-        positional: tuple[object, ...] = args
-        named: dict[str, object] = kwargs
-        static: dict[int | str, object] = {}
-        if self._statics.numbers or self._statics.names:
-            positional, named, static = self._statics.split(args, kwargs)
+        positional, named, static = self._statics.split(args, kwargs) if self._has_statics else (args, kwargs, _NONE)
         if frame.mode.inlining or self._is_eager:
-            return cast("T", _inline(self._f, positional, named, static))
+            return cast("T", _inline(self._f, Arguments(positional, named, static)))
         leaves: list[object] = []
         key: list[object] = [
             frame.mode,
             tree.fingerprint(positional, leaves),
             tree.fingerprint(named, leaves) if named else None,
+            tree.exact(tuple(static.items())) if static else None,
         ]
-        if static:
-            key.append(tree.exact(tuple(static.items())))
-        cells, values, borrowed = _inputs(frame, leaves, key)
+        inputs = cells, values, borrowed = _inputs(frame, leaves, key)
         try:
             known = self._traces.setdefault(tuple(key), [])
         except TypeError:
-            raise _unhashable(positional, named, static) from None
-        is_entangled = False
+            raise _unhashable(Arguments(positional, named, static)) from None
+        for trace in known[:1]:  # the usual call, which has no guard
+            if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
+                return cast("T", trace.run(frame, cells, values, borrowed))
+        return cast("T", self._search(known, Arguments(positional, named, static), inputs))
+
+    def _search(self, known: list[Trace], arguments: Arguments, inputs: Inputs) -> object:
+        """Try the known paths, each failed guard ruling out some of them, and then trace a new one."""
+        frame, (cells, values, _), journal = here.frame, inputs, Journal()
         path: list[int] = []  # the outcomes of guards that are known by now
+        is_entangled = False
         for trace in known.copy():
-            if (not path or trace.outcomes[: len(path)] == path) and (reached := trace.reach(frame, cells, values)):
-                if is_entangled := trace.overlaps(reached[0]):
+            if trace.outcomes[: len(path)] == path and trace.fits(frame, cells, values):
+                if is_entangled := trace.overlaps(cells):
                     break
                 try:
-                    return cast("T", trace.run(frame, *reached, borrowed))
+                    result = _attempt(trace, inputs, journal)
                 except Deviation as deviation:
                     path = [*trace.outcomes[: deviation.position], deviation.outcome]
-        reason = _reason(known, path)
+                    continue
+                known[:] = [trace, *[other for other in known if other is not trace]]  # likely the next call's too
+                return result
         if path and sum(trace.bindings.hold() for trace in known) >= _MOST_PATHS:
-            return cast("T", self._give_up(positional, named, static))
-        story = f"({', '.join(str(type_of(x)) for x in values)}): {reason}"
-        retrace = partial(Trace, "jit", self._f, positional, named, static, path)
-        trace, reached = self._new_trace(retrace, is_entangled, known, story, cells, values)
+            with attempt(journal):
+                return self._give_up(arguments)
+        trace = self._new_trace(known, arguments, inputs, journal, path, is_entangled)
         try:
-            return cast("T", trace.run(frame, *reached, borrowed))
+            return _attempt(trace, inputs, journal)
         except Deviation:  # compiled code rounds a guarded number differently than NumPy did when tracing
-            once = copy.copy(trace)
-            once.drop_guards()
-            return cast("T", once.run(frame, *reached, borrowed))
+            trace = copy.copy(trace)
+            trace.drop_guards()
+            return _attempt(trace, inputs, journal)
 
     def _new_trace(
         self,
-        retrace: Callable[[bool], Trace],
-        links_views: bool,
         known: list[Trace],
-        story: str,
-        cells: list[Cell],
-        values: list[Value],
-    ) -> tuple[Trace, tuple[list[Cell], list[Value]]]:
-        trace = retrace(links_views)
-        reached = trace.gather(here.frame, cells, values)
-        assert reached is not None
+        arguments: Arguments,
+        inputs: Inputs,
+        journal: Journal,
+        path: list[int],
+        links_views: bool,
+    ) -> Trace:
+        (cells, values, _), reason = inputs, _reason(known, path)
+        with attempt(journal):
+            trace = Trace("jit", self._f, arguments, path, links_views)
+        trace.gather(here.frame, cells, values)
         if links_views:
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
         elif trace.spoiler is not None:  # it has changed Python's state, so it cannot run a second time
-            refuse_overlap(reached[0], trace.changes, "jit", merged=True)
-        self._remember(known, trace, story)
-        if not links_views and trace.overlaps(reached[0]):
-            return self._new_trace(retrace, True, known, story, cells, values)
-        return trace, reached
+            refuse_overlap(cells, trace.changes, "jit", merged=True)
+        self._remember(known, trace, f"{_types(trace)}: {reason}")
+        if not links_views and trace.overlaps(cells):
+            return self._new_trace(known, arguments, inputs, journal, path, True)
+        return trace
 
     def _remember(self, known: list[Trace], trace: Trace, story: str) -> None:
         if trace.spoiler is None:
@@ -158,31 +166,44 @@ class Compiled(Generic[P, T]):
             warnings.warn(
                 f"jit: {self._name} has been traced {self._count} times, lastly for {self._history[-1]}. Pad arrays "
                 "to a few shapes, and pass what changes as an argument; explain() lists each trace",
-                stacklevel=3,
+                stacklevel=5,
             )
 
-    def _give_up(self, args: tuple[object, ...], kwargs: dict[str, object], static: dict[int | str, object]) -> object:
+    def _give_up(self, arguments: Arguments) -> object:
         self._is_eager = True
         self._traces.clear()
         warnings.warn(
             f"jit: {self._name} has taken more than {_MOST_PATHS} paths through Python's `if`, `while`, `float` or "
             "masks, and runs eagerly from now on; use wg.cond, wg.while_loop or wg.where instead",
-            stacklevel=3,
+            stacklevel=4,
         )
-        return _inline(self._f, args, kwargs, static)
+        return _inline(self._f, arguments)
 
     @property
     def _name(self) -> str:
         return getattr(self._f, "__name__", "the function")
 
     def explain(self) -> str:
-        """How many signatures and paths the function has, and why it was traced each time."""
-        paths = sum(map(len, self._traces.values()))
-        state = "runs eagerly" if self._is_eager else f"{len(self._traces)} signatures, {paths} paths"
+        """The function's signatures and paths, why it was traced each time, and the kernels of each path."""
+        traces = [trace for known in list(self._traces.values()) for trace in known]
+        state = "runs eagerly" if self._is_eager else f"{len(self._traces)} signatures, {len(traces)} paths"
         first = self._count - len(self._history) + 1
-        return "\n".join(
-            [f"{self._name}: {state}", *[f"  trace {n} {story}" for n, story in enumerate(self._history, first)]]
-        )
+        lines = [f"{self._name}: {state}", *[f"  trace {n} {story}" for n, story in enumerate(self._history, first)]]
+        for trace in traces:
+            lines.append(f"  kernels for {_types(trace)}" + f" with guards {trace.outcomes}" * bool(trace.outcomes))
+            lines += [f"    {line}" for line in trace.call.executable.listing()]
+        return "\n".join(lines)
+
+
+def _attempt(trace: Trace, inputs: Inputs, journal: Journal) -> object:
+    if not trace.call.effects or not (trace.outcomes or journal.entries):
+        return trace.run(here.frame, *inputs)
+    with attempt(journal):
+        return trace.run(here.frame, *inputs)
+
+
+def _types(trace: Trace) -> str:
+    return f"({', '.join(map(str, trace.call.types[: trace.arity]))})"
 
 
 def _reason(known: Sequence[Trace], path: Sequence[int]) -> str:
@@ -217,19 +238,18 @@ def jit(
     return Compiled(f, static_argnums, static_argnames)
 
 
-def _inline(
-    f: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], static: dict[int | str, object]
-) -> object:
+def _inline(f: Callable[..., object], arguments: Arguments) -> object:
     """Simply call `f`. Inside another trace, that adds its ops to it."""
-    leaves, structure = tree.flatten((args, kwargs))
+    leaves, structure = tree.flatten((arguments.args, arguments.kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves):
         leaves = [as_cell(leaf, "jit") if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         args, kwargs = tree.unflatten(structure, leaves)
-    return call_with(f, args, kwargs, static)
+        arguments = Arguments(args, kwargs, arguments.static)
+    return arguments.passed_to(f)
 
 
-def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> tuple[list[Cell], list[Value], list[int]]:
-    """The traced leaves as cells and values, and which of those are the user's arrays. Adds every leaf to `key`."""
+def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
+    """Adds every leaf to `key`."""
     cells: list[Cell] = []
     values, borrowed = [], []
     cell: Cell
@@ -253,13 +273,8 @@ def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> tuple[list
     return cells, values, borrowed
 
 
-def _unhashable(args: tuple[object, ...], kwargs: dict[str, object], static: dict[int | str, object]) -> TypeError:
-    named = {f"argument {n}": arg for n, arg in static.items()}
-    for name, arg in [*enumerate(args), *kwargs.items()]:
-        leaves, structure = tree.flatten(arg)
-        paths = zip(structure.paths(), leaves, strict=True)
-        named |= {f"argument {name}{path}": leaf for path, leaf in paths if not is_traced(leaf)}
-    for name, leaf in named.items():
+def _unhashable(arguments: Arguments) -> TypeError:
+    for name, leaf in arguments.untraced().items():
         try:
             hash(leaf)
         except TypeError:
@@ -289,6 +304,6 @@ def make_program(
 
     @wraps(f, "make_program")
     def program(*args: object, **kwargs: object) -> Program:
-        return Trace("make_program", f, *statics.split(args, kwargs)).listing()
+        return Trace("make_program", f, statics.split(args, kwargs)).listing()
 
     return program

@@ -2,40 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from wengert.api.bindings import Bindings
+from wengert.api.results import Input, Output, Results
 from wengert.core import tree
-from wengert.core.op import highest_level
+from wengert.core.op import effects_to, highest_level, staging
 from wengert.core.program import Program
 from wengert.core.values import Value
-from wengert.ops.linear import zeros_like
 from wengert.tensors import boundary
-from wengert.tensors.cell import TOP, Cell, Lens, home_of
+from wengert.tensors.boundary import Action
+from wengert.tensors.cell import Cell, Lens, home_of, is_expendable
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
-from wengert.transforms.recording import Node, Recorded, detached
-from wengert.transforms.reverse import ancestry
+from wengert.transforms.recording import Recorded, detached
 
 
 def is_traced(leaf: object) -> bool:
     """Whether a leaf of the arguments becomes an input. A bool is static: it mostly picks a path."""
     return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float, complex)
-
-
-def call_with(
-    f: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], static: Mapping[int | str, object]
-) -> object:
-    """Call `f` with the static arguments back in their places."""
-    return f(
-        *[static.get(n, arg) for n, arg in enumerate(args)], **{key: static.get(key, x) for key, x in kwargs.items()}
-    )
 
 
 def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
@@ -67,34 +58,25 @@ class GradOf(NamedTuple):
     position: int
 
 
-class Input(NamedTuple):
-    """A leaf of the result that is one of the inputs itself."""
+class Arguments(NamedTuple):
+    """Those of one call. `args` and `kwargs` have None in place of the `static` ones."""
 
-    position: int
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    static: Mapping[int | str, object]
 
+    def passed_to(self, f: Callable[..., object]) -> object:
+        args = [self.static.get(n, x) for n, x in enumerate(self.args)]
+        return f(*args, **{name: self.static.get(name, x) for name, x in self.kwargs.items()})
 
-class Output(NamedTuple):
-    """A leaf of the result that the program computes: a cell like `blank`."""
-
-    position: int
-    blank: Cell
-    is_leaf: bool
-    spent: bool  # a backward pass has freed its history
-
-
-class Spent(Node):
-    __slots__ = ()
-    name = "jit"
-
-
-class Unborn(Spent):
-    __slots__ = ()
-
-    def excuse(self) -> str:
-        return (
-            "this result depends on a Variable that was made in the same call of jit, by which it cannot be "
-            "differentiated outside; make the Variable beforehand, or call the function again"
-        )
+    def untraced(self) -> dict[str, object]:
+        """What is static, by the name that a message gives it."""
+        found = {f"argument {key}": x for key, x in self.static.items()}
+        for key, arg in [*enumerate(self.args), *self.kwargs.items()]:
+            leaves, structure = tree.flatten(arg)
+            places = zip(structure.paths(), leaves, strict=True)
+            found |= {f"argument {key}{place}": leaf for place, leaf in places if not is_traced(leaf)}
+        return found
 
 
 class TracingFrame(Frame):
@@ -105,6 +87,7 @@ class TracingFrame(Frame):
         self.stager, self.links_views = stager, links_views
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
+        self.callbacks: list[object] = []  # the functions that the program calls when it runs
         self._staged: dict[int, Cell] = {}
 
     def stage(self, cell: Cell) -> Cell:
@@ -136,90 +119,51 @@ class TracingFrame(Frame):
 class Trace:
     """One run of a function as a program, with what it assumed of the cells that it reached and what it did to them.
 
-    `args` has None in place of the `static` arguments. The first guards follow `path`; with None, none is allowed.
+    The first guards follow `path`; with None, none is allowed.
     """
 
     def __init__(
         self,
         caller: str,
         f: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        static: Mapping[int | str, object],
+        arguments: Arguments,
         path: Sequence[int] | None = (),
         links_views: bool = False,
     ) -> None:
         outer, stager = here.frame, GuardingStager(caller, path)
-        leaves, structure = tree.flatten((args, kwargs))
+        leaves, structure = tree.flatten((arguments.args, arguments.kwargs))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
-        frame = TracingFrame(outer, stager, links_views)
-        roots = {"f": f, **{f"argument {key}": x for key, x in static.items()}}
-        roots |= {
-            f"argument {path[3:]}": x for path, x in zip(structure.paths(), leaves, strict=True) if not is_traced(x)
-        }
+        frame, roots = TracingFrame(outer, stager, links_views), {"f": f, **arguments.untraced()}
         self.bindings = Bindings(roots)
-        with boundary.entered(frame):
+        with boundary.entered(frame), effects_to(stager):
             given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
             for n, cell in cells.items():
-                view = frame.linked(cell)
-                given[n] = given[n] if view is None else view
-            passed = cast("tuple[tuple[object, ...], dict[str, object]]", tree.unflatten(structure, given))
-            result = call_with(f, *passed, static)
+                given[n] = given[n] if (view := frame.linked(cell)) is None else view
+            passed = tree.unflatten(structure, given)
+            result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
             # A trace that changes Python's state is right for this call alone.
-            self.spoiler = self.bindings.after_tracing()
-            kept = [x for x in Bindings(roots).tensors if home_of(x) is frame.home] if self.spoiler else []
-            self.kept = [
-                *kept,
-                *[x._grad for x in kept if isinstance(x._grad, Tensor) and home_of(x._grad) is frame.home],
-            ]
+            self.spoiler = self.bindings.after_tracing(roots, frame.callbacks)
             _refuse_changed_containers(caller, passed, given, structure)
             boundary.refuse_idle_hooks(frame)
+            self.results = Results(_made_in(frame, Bindings(roots).tensors) if self.spoiler else [])
             converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
-            values = self._describe_result(frame, result, converted)
-            self.changes, written = boundary.changes(frame)
-            self.has_history = any(map(frame.recorder.node_of, values)) or boundary.leaves_history(frame)
-            self.call = Call(stager.finish([*map(frame.recorder.beneath, values), *written]).pruned())
+            self._finish(frame, self.results.describe(frame, result, converted))
         stager.release()
-        self.outcomes = stager.outcomes
-        self.caller, self.count, self.closure = caller, len(values), list(stager.closure)
-        self.new_leaves = [n for n, action in self.changes if action is boundary.Action.REQUIRE_GRAD]
-        self.origins, self.without_grad = frame.origins, frame.without_grad
         reached = [loan.outer for loan in frame.loans.values()]
+        self.arity, self.origins, self.without_grad = len(cells), frame.origins, frame.without_grad
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
         self.aliases = _aliases(reached)
 
-    def _describe_result(self, frame: Frame, result: object, converted: set[int]) -> list[Value]:
-        """Note how to rebuild `result`, and return the values that the program must compute for that."""
-        leaves, self.structure = tree.flatten(result)
-        computed: dict[int, Cell] = {}
-        plans: dict[int, object] = {}
-        computed.update((id(x), frame.local(x)) for x in self.kept)
-        for leaf in leaves:
-            if (
-                isinstance(leaf, Tensor | np.ndarray | np.generic)
-                and id(leaf) not in plans
-                and id(leaf) not in computed
-            ):
-                cell = frame.local(as_cell(leaf, "the result"))
-                if (loan := frame.loans.get(id(cell))) and id(loan.outer) not in converted:
-                    plans[id(leaf)] = Input(loan.position)
-                else:
-                    computed[id(leaf)] = cell
-        values = [frame.peek(cell) for cell in computed.values()]
-        born = {frame.node_of(x) for x in self.kept if frame.is_leaf(x) and not frame.mode.differentiator}
-        spent = (
-            _spent_nodes(frame, values, born) if born or not (frame.mode.taping or frame.mode.differentiator) else set()
-        )
-        self.cut_off = Unborn if born else Spent
-        for position, (key, cell) in enumerate(computed.items()):
-            blank = cell._twin(zeros_like(cell._value), TOP)
-            plans[key] = Output(position, blank, frame.is_leaf(cell), frame.recorder.node_of(values[position]) in spent)
-        self.leaves = [plans.get(id(leaf), leaf) for leaf in leaves]
-        self.outputs = [plan for plan in plans.values() if isinstance(plan, Output)]
-        return [
-            detached(value) if plan.spent or plan.is_leaf else value
-            for plan, value in zip(self.outputs, values, strict=True)
-        ]
+    def _finish(self, frame: TracingFrame, values: list[Value]) -> None:
+        """The program's outputs are the `count` values of the result, and then those of the changes."""
+        self.changes, written = boundary.changes(frame)
+        self.has_history = any(map(frame.recorder.node_of, values)) or boundary.leaves_history(frame)
+        program = frame.stager.finish([*map(frame.recorder.beneath, values), *written]).pruned()
+        with_values = enumerate(filter(boundary.carries_value, self.changes), len(values))
+        updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
+        self.call = Call(program, updates=updates)
+        self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
+        self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
 
     def overlaps(self, cells: Sequence[Cell]) -> bool:
         """Whether the program writes to elements that it also reads as another input."""
@@ -233,36 +177,35 @@ class Trace:
     def listing(self) -> Program:
         """The program, with results that are inputs among its outputs too."""
         program = self.call.program
-        sources = [(program.inputs if type(leaf) is Input else program.outputs, leaf) for leaf in self.leaves]
+        sources = [(program.inputs if type(leaf) is Input else program.outputs, leaf) for leaf in self.results.leaves]
         returned = [atoms[leaf.position] for atoms, leaf in sources if isinstance(leaf, Input | Output)]
         return Program(program.inputs, program.equations, (*returned, *program.outputs[self.count :]))
 
-    def reach(self, frame: Frame, cells: list[Cell], values: list[Value]) -> tuple[list[Cell], list[Value]] | None:
-        """The arguments and then all other inputs, unless something that the trace assumed no longer holds."""
-        if not self.bindings.hold():
-            return None
-        return self.gather(frame, cells, values)
+    def fits(self, frame: Frame, cells: list[Cell], values: list[Value]) -> bool:
+        """Whether all that the trace assumed still holds. It puts its other inputs after the arguments."""
+        return self.bindings.hold() and self.gather(frame, cells, values)
 
-    def gather(self, frame: Frame, cells: list[Cell], values: list[Value]) -> tuple[list[Cell], list[Value]] | None:
-        if self.origins:
-            cells, values = list(cells), list(values)
-            for origin, expected in zip(self.origins, self.signatures, strict=True):
-                cell = frame.grad_of(cells[origin.position]) if isinstance(origin, GradOf) else origin
-                if cell is None:
-                    return None
-                cells.append(cell := frame.local(cell))
-                values.append(value := frame.peek(cell))
-                if signature(frame, cell, value) != expected:
-                    return None
+    def gather(self, frame: Frame, cells: list[Cell], values: list[Value]) -> bool:
+        del cells[self.arity :], values[self.arity :]
+        for origin, expected in zip(self.origins, self.signatures, strict=True) if self.origins else ():
+            cell = frame.grad_of(cells[origin.position]) if type(origin) is GradOf else origin
+            if not isinstance(cell, Cell):
+                return False
+            cells.append(cell := frame.local(cell))
+            values.append(value := frame.peek(cell))
+            if signature(frame, cell, value) != expected:
+                return False
         for position in self.without_grad:
             if frame.grad_of(cells[position]) is not None:
-                return None
-        return (cells, values) if _aliases(cells) == self.aliases else None
+                return False
+        return _aliases(cells) == self.aliases
 
     def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
         """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
+        spare: Collection[int] = ()
         if self.changes:
             boundary.check(frame, cells, self.changes)
+            spare = {n for n in self.call.updates.values() if is_expendable(cells[n], frame.home, listed=1)}
         mode, inputs = frame.mode, values + self.closure
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
@@ -271,42 +214,23 @@ class Trace:
         if traced and not (self.has_history or self.closure or mode.taping or mode.differentiator):
             inputs = [detached(value) for value in inputs]
             traced = highest_level(inputs) is not None
-        results: Sequence[Value]
-        if traced:
+        found: Sequence[Value]
+        if traced or (self.call.effects and staging.level is not None):
             for position in borrowed:  # history may keep them
                 inputs[position] = np.array(inputs[position])
-            results = self.call(*inputs)
+            found = self.call(*inputs)
         else:
-            results = self.call.executable(cast("list[np.ndarray]", inputs))
-        home = frame.home
-        made: list[Cell] = []
-        for position, blank, is_leaf, spent in self.outputs:
-            value = results[position]
-            if spent and mode.recording:
-                parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
-                value = Recorded(frame.recorder, value, self.cut_off(None, parents, None, value.shape, value.dtype))
-            made.append(blank._twin(value, home))
-            if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
-                made[-1] = kept = self.kept[position]
-                kept._value, kept._home, kept._views = value, home, None
-            if is_leaf:
-                frame.set_requires_grad(made[-1], True)
+            found = self.call.executable(cast("list[np.ndarray]", inputs), spare)
+        result = self.results.build(frame, cells, values, found)
         if self.changes:
-            boundary.commit(frame, cells, self.changes, results[self.count :])
-        leaves = [
-            made[leaf.position] if type(leaf) is Output else cells[leaf.position] if type(leaf) is Input else leaf
-            for leaf in self.leaves
-        ]
-        return leaves[0] if self.structure is tree.LEAF else tree.build(self.structure, iter(leaves))
+            boundary.commit(frame, cells, self.changes, found[self.count :])
+        return result
 
 
-def _spent_nodes(frame: Frame, values: Sequence[Value], born: set[Node | None]) -> set[Node]:
-    """The ancestors of `values` through which no backward pass can go any more."""
-    spent: set[Node] = set()
-    for node in ancestry(filter(None, map(frame.recorder.node_of, values))):
-        if node.saved is None or not spent.isdisjoint(node.parents) or any(x and x in born for x in node.parents):
-            spent.add(node)
-    return spent
+def _made_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
+    """Those of `tensors` that were made in `frame`, and their `.grad`."""
+    made = [x for x in tensors if home_of(x) is frame.home]
+    return [*made, *[x._grad for x in made if x._grad is not None and home_of(x._grad) is frame.home]]
 
 
 def _refuse_changed_containers(caller: str, passed: object, given: list[object], structure: tree.Structure) -> None:

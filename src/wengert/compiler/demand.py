@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from wengert.core.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast
+from wengert.ops.callback import Callback
 from wengert.ops.contraction import Bilinear
 from wengert.ops.gathering import Gather
 from wengert.ops.ordering import Count
@@ -37,7 +38,7 @@ class Demand:
                 self.stored.update(args)
             if moves and result in strided and not isinstance(op, Slice):
                 strided.update(args)
-            if isinstance(op, Bilinear | Routine | Gather):
+            if isinstance(op, Bilinear | Routine | Callback | Gather):
                 strided.update(args[:1] if isinstance(op, Gather) else args)
             here, size = places.pop(result, {}), result.type.size
             if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):

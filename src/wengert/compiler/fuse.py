@@ -15,7 +15,7 @@ from wengert.compiler.kernels import (
     Verify,
     access_of,
     buffers,
-    flattened,
+    is_observable,
 )
 from wengert.core.scalar import Expr, rewrite
 
@@ -85,9 +85,7 @@ def _without_dead_stores(steps: list[Step], outputs: list[Buffer]) -> list[Step]
             stores = [store for store in step.stores if store.access.buffer in needed]
             reduced = step.reduced if any(store.combine for store in stores) else frozenset()
             step = Nest(step.shape, stores, reduced, step.fresh)
-        if any(isinstance(x, Verify) for x in flattened([step])) or any(
-            access.buffer in needed for access in step.writes()
-        ):
+        if is_observable(step) or any(access.buffer in needed for access in step.writes()):
             needed.update(access.buffer for access in step.reads())
             kept.append(step)
     return kept[::-1]

@@ -254,3 +254,8 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
 
 def buffers(step: Step) -> Iterator[Buffer]:
     return (access.buffer for access in (*step.reads(), *step.writes()))
+
+
+def is_observable(step: Step) -> bool:
+    """Whether it must run even if nothing reads what it writes."""
+    return any(isinstance(x, Verify) or (isinstance(x, HostCall) and x.op.effects) for x in flattened([step]))

@@ -42,6 +42,7 @@ from wengert.core.scalar import Expr, literal, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
+from wengert.ops.callback import Callback
 from wengert.ops.contraction import Matmul
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
@@ -199,7 +200,7 @@ class Lowering:
             body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])], carry)
             self.steps.append(Repeat(carry, body.steps))
             return views
-        assert isinstance(op, Routine)
+        assert isinstance(op, Routine | Callback)
         given = [Strided(self.strided(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
         made = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
         self.steps.append(HostCall(op, given, made))

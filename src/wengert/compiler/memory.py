@@ -2,8 +2,9 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from wengert.compiler.kernels import Buffer, Plan, buffers
+from wengert.compiler.kernels import Buffer, HostCall, Kernel, Plan, Repeat, Step, Verify, access_of, buffers
 
 ALIGNMENT = 64
 
@@ -38,18 +39,68 @@ class Arena:
         self.holes.insert(at, (start, end))
 
 
+def _last_uses(steps: Sequence[Step]) -> tuple[list[list[Buffer]], dict[Buffer, int]]:
+    """The buffers of each step, those in loops included, and the position of the last step that needs each buffer."""
+    used: list[list[Buffer]] = []
+    last: dict[Buffer, int] = {}
+
+    def visit(steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                # What comes from before the loop is needed again in the next round.
+                lasting = [*step.carry, *[buffer for buffer in buffers(step) if buffer in last]]
+                used.append(step.carry)
+                last.update(dict.fromkeys(step.carry, len(used) - 1))
+                visit(step.body)
+            else:
+                used.append(lasting := list(buffers(step)))
+            last.update(dict.fromkeys(lasting, len(used) - 1))
+
+    visit(steps)
+    return used, last
+
+
 def place(plan: Plan) -> tuple[dict[Buffer, int], int]:
     """The offset in bytes of each temporary, and the size of the workspace."""
-    outside = {*plan.inputs, *plan.outputs}
-    used = [[b for b in dict.fromkeys(buffers(step)) if b not in outside and b.data is None] for step in plan.steps]
-    dying = defaultdict(list)
-    for buffer, last in {buffer: n for n, group in enumerate(used) for buffer in group}.items():
-        dying[last].append(buffer)
-    arena, offsets = Arena(), dict[Buffer, int]()
+    outside, (used, last) = {*plan.inputs, *plan.outputs}, _last_uses(plan.steps)
+    arena, offsets, dying = Arena(), dict[Buffer, int](), defaultdict(list)
     for n, group in enumerate(used):
         for buffer in group:
-            if buffer not in offsets:
+            if buffer not in offsets and buffer not in outside and buffer.data is None:
                 offsets[buffer] = arena.take(aligned(max(buffer.nbytes, 1)))
+                dying[last[buffer]].append(buffer)
         for buffer in dying[n]:
             arena.give_back(offsets[buffer], aligned(max(buffer.nbytes, 1)))
     return offsets, arena.size
+
+
+def in_place(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
+    """Those `updates`, from output to input, for which the two may be the same memory.
+
+    The output is first written after the last step that can fail, and the input is not read after that.
+    """
+    born: dict[Buffer, int] = {}
+    last_read: dict[Buffer, int] = {}
+    last_risk = -1
+    for n, step in enumerate(plan.steps if updates else ()):
+        last_read.update((access.buffer, n) for access in step.reads())
+        for access in step.writes():
+            born.setdefault(access.buffer, n)
+        last_risk = n if isinstance(step, Verify | HostCall | Repeat) else last_risk  # Ctrl-C can end a loop
+
+    def is_safe(new: Buffer, old: Buffer) -> bool:
+        first, last = born.get(new, -1), last_read.get(old, -1)
+        return first > last_risk and (last < first or (last == first and _keeps_step(plan.steps[first], new, old)))
+
+    return {new: old for new, old in updates.items() if is_safe(plan.outputs[new], plan.inputs[old])}
+
+
+def _keeps_step(step: Step, new: Buffer, old: Buffer) -> bool:
+    """Whether each element of `old` is read only where that of `new` is computed."""
+    if not isinstance(step, Kernel) or len(step.nests) > 1:
+        return False
+    (nest,) = step.nests
+    store, *others = [store for store in nest.stores if store.access.buffer is new]
+    loads = [node for node in nest.nodes() if (access := access_of(node)) and access.buffer is old]
+    is_plain = not others and store.combine is None and not nest.is_ordered
+    return is_plain and all(not node.args and node.detail == store.access._replace(buffer=old) for node in loads)

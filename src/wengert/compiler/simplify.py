@@ -22,7 +22,7 @@ class Sharing(Stager):
         self.known: dict[Hashable, tuple[Var, ...]] = {}
 
     def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
-        if (op, args) not in self.known:
+        if op.effects or (op, args) not in self.known:
             self.known[op, args] = super().write(op, args, types)
         return self.known[op, args]
 
@@ -34,7 +34,7 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
                 return Loop(simplify(op.body, rewrite))(*args)
-            if highest_level(args) is not None and isinstance(op, Nested | Custom):
+            if (op.effects or highest_level(args) is not None) and isinstance(op, Nested | Custom):
                 return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
         if op in (stop_gradient, positive, reassign):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +17,23 @@ _silenced = contextvars.Context()
 _silenced.run(np.seterr, all="ignore")
 # `quiet().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of np.errstate.
 quiet = _silenced.copy
+
+
+class _Staging(threading.local):
+    level: Level | None = None  # the innermost one that is writing a program
+
+
+staging = _Staging()
+
+
+@contextmanager
+def effects_to(level: Level | None) -> Iterator[None]:
+    """Have `level` write effects into its program. With None they happen at once."""
+    before, staging.level = staging.level, level
+    try:
+        yield
+    finally:
+        staging.level = before
 
 
 class Masked:
@@ -50,6 +69,7 @@ class Operation:
 
     __slots__ = ()
     checks = False  # it can fail on values, so it runs even if its result is unused
+    effects = False  # it acts outside the program, so it also runs each time, even on constants
 
     @property
     def name(self) -> str:
@@ -108,6 +128,8 @@ class MultiOp(Operation):
 
     def __call__(self, *args: Value) -> list[Value]:
         level = highest_level(args)
+        if self.effects and staging.level is not None and (level is None or level.rank < staging.level.rank):
+            level = staging.level
         if level is None:
             return list(quiet().run(self.evaluate, [np.asarray(arg) for arg in args]))
         return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
@@ -121,6 +143,10 @@ class MultiOp(Operation):
     def expand(self, args: Sequence[Value]) -> list[Value] | None:
         """The results by way of other operations, if this one is not to stand in a program itself."""
         return None
+
+    def for_rerun(self) -> MultiOp:
+        """The same results, with only those effects that they depend on: a backward pass computes them again."""
+        return self
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         """Where one result is computed from another, the same in several steps, so that history shows it."""

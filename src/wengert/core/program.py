@@ -84,6 +84,22 @@ class Program:
                 kept.append(equation)
         return Program(self.inputs, tuple(reversed(kept)), self.outputs)
 
+    @cached_property
+    def checks(self) -> bool:
+        return any(equation.op.checks for equation in self.equations)
+
+    @cached_property
+    def effects(self) -> bool:
+        return any(equation.op.effects for equation in self.equations)
+
+    def for_rerun(self) -> Program:
+        """Without the effects that no output depends on."""
+        if not self.effects:
+            return self
+        lines = self.pruned(with_checks=False).equations
+        muted = [line._replace(op=line.op.for_rerun()) if isinstance(line.op, MultiOp) else line for line in lines]
+        return Program(self.inputs, tuple(muted), self.outputs)
+
     def __repr__(self) -> str:
         names: dict[Atom, str] = {}
         lines = []

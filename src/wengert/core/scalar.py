@@ -14,6 +14,7 @@ The operands of an opcode share one dtype. The opcodes are:
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -84,12 +85,12 @@ def polynomial(x: Expr, coefficients: Sequence[float], fused: bool = False) -> E
     return total
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
+def walk(roots: Iterable[Expr], operands: Callable[[Expr], Sequence[Expr]] = attrgetter("args")) -> list[Expr]:
     """Every node once, operands first."""
     order: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        missing = [arg for arg in reversed(stack[-1].args) if arg not in order]
+        missing = [arg for arg in reversed(operands(stack[-1])) if arg not in order]
         if missing:
             stack += missing
         else:

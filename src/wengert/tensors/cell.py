@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from wengert.core.values import Value
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
-from wengert.transforms.recording import Node, Recorder
+from wengert.transforms.recording import Node, Recorded, Recorder
 
 
 class Home:
@@ -165,6 +165,21 @@ def _holders(cell: Cell) -> int:
 
 
 _SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
+
+
+def _array_holders(cell: Cell) -> int:
+    return sys.getrefcount(cast("Recorded", cell._value).value)
+
+
+def is_expendable(cell: Cell, home: Home, listed: int) -> bool:
+    """Whether nothing but the cell holds its array, apart from `listed` references that the caller has to its value."""
+    if cell._home is not home:
+        return False
+    if cell._views:
+        forget_views(cell)
+    if _holders(cell) != _SOLE_HOLDER + listed:
+        return False
+    return type(cell._value) is not Recorded or _array_holders(cell) == _SOLE_HOLDER
 
 
 def _may_overwrite(root: Cell) -> bool:

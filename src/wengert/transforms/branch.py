@@ -88,7 +88,7 @@ class Branch(Nested):
             def backward(program: Program, values: list[Value]) -> list[Value]:
                 return pulled(program.replay, values[:count], wanted[1:], spread(values[count:], present(seeds)))
 
-            each = [partial(backward, program) for program in self.programs]
+            each = [partial(backward, program) for program in self.for_rerun().programs]
             return list(spread(branch(each, args[0], [*args[1:], *or_zeros(seeds, results, present(seeds))]), wanted))
 
         return results, self._moves(wanted[1:]), pullback

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import compress
 from typing import TypeVar
 
 import numpy as np
 
-from wengert.core.backend import Executable, compile_program
+from wengert.core.backend import Executable, compiler
 from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, Masked, MultiOp, Op, Pullback
 from wengert.core.program import Equation, Program, Var, cut_at
@@ -23,7 +23,7 @@ from wengert.transforms.bodies import present, spread
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
 from wengert.transforms.reverse import pull_back
-from wengert.transforms.staging import Stager, trace
+from wengert.transforms.staging import trace
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,11 +33,16 @@ Layout = tuple[int, ...]
 
 
 class Call(MultiOp):
-    """Only the first `visible` results reach the user, by default all of them."""
+    """Only the first `visible` results reach the user, by default all of them.
 
-    def __init__(self, program: Program, visible: int | None = None) -> None:
+    `updates` has, for some outputs, the input that each will replace.
+    """
+
+    def __init__(self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None) -> None:
+        self.updates = updates or {}
         self.program, self.visible = program, len(program.outputs) if visible is None else visible
         self.types = [var.type for var in program.inputs]
+        self.effects = program.effects
         self._jvps: dict[Flags, tuple[Call, Flags]] = {}
         self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
         self._splits: dict[Flags, Split] = {}
@@ -48,7 +53,7 @@ class Call(MultiOp):
 
     @cached_property
     def executable(self) -> Executable:
-        return compile_program(self.program)
+        return compiler()(self.program, self.updates)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self.executable(args)
@@ -58,6 +63,13 @@ class Call(MultiOp):
 
     def expand(self, args: Sequence[Value]) -> list[Value]:
         return self.program.replay(args)
+
+    def for_rerun(self) -> MultiOp:
+        return self._rerun if self.effects else self
+
+    @cached_property
+    def _rerun(self) -> Call:
+        return Call(self.program.for_rerun(), self.visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return None if self._stages is None else self._stages.replay
@@ -122,18 +134,22 @@ class Split:
     def __init__(self, call: Call, wanted: Flags) -> None:
         self.program, self.types, self.wanted = call.program, call.types, wanted
         self._backwards: dict[tuple[Layout, Flags], tuple[Call, Layout]] = {}
-        stager, recorder = Stager("jit"), Recorder("grad")
-        args = [stager.input(type) for type in self.types]
-        results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
-        self.depends = present(map(recorder.node_of, results))
-        forward = stager.finish(list(map(recorder.beneath, results)))
+        self.depends: list[bool] = []
+
+        def recorded(args: list[Value]) -> list[Value]:
+            recorder = Recorder("grad")
+            results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
+            self.depends = present(map(recorder.node_of, results))
+            return list(map(recorder.beneath, results))
+
+        forward = trace(recorded, self.types)
 
         # Every trace of both halves starts with these same equations, so a residual is known by its position.
         costly = [(n, line) for n, line in enumerate(forward.equations) if _is_costly(line.op)]
         self.positions = [(n, k) for n, line in costly for k in range(len(line.results))]
         general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
         used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
-        self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(args) :]]))
+        self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(wanted) :]]))
         outputs = (*forward.outputs, *self._residuals(forward))
         self.forward = (
             Call(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call

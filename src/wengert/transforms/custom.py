@@ -51,7 +51,7 @@ class Custom(MultiOp):
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         self.program = self.program or trace(self.rules.primal, args)
-        self.checks = any(equation.op.checks for equation in self.program.equations)
+        self.checks, self.effects = self.program.checks, self.program.effects
         return [atom.type for atom in self.program.outputs]
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:

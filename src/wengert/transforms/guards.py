@@ -1,12 +1,13 @@
 """Guards let Python act on a staged value: the program then checks that the value is still the one that Python saw."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from wengert.core.dtypes import float64, int64, is_inexact, widest
-from wengert.core.op import Op
+from wengert.core.op import Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Var
 from wengert.core.values import Tracer, Value, type_of
 from wengert.ops.gathering import Check
@@ -50,6 +51,8 @@ class GuardingStager(Stager):
         self._known: dict[Atom, Value] = {}
         self._makers: dict[Atom, Equation] = {}
         self._indexed = 0
+        self._checks: deque[Equation] = deque()  # those that have yet to be evaluated
+        self._done: set[int] = set()  # the ids of the equations that have been
 
     def input_like(self, example: Value) -> Staged:
         staged = self.input(type_of(example))
@@ -71,20 +74,28 @@ class GuardingStager(Stager):
 
     def _evaluate(self, wanted: Var) -> np.ndarray:
         """Computes only what `wanted` needs and has not been computed for an earlier guard."""
-        self._makers.update((var, line) for line in self.equations[self._indexed :] for var in line.results)
+        lines, self._indexed = self.equations[self._indexed :], len(self.equations)
+        self._makers.update((var, line) for line in lines for var in line.results)
         self._known.update((var, tracer) for tracer, var in self.closure.items())
-        self._indexed = len(self.equations)
-        stack: list[Atom] = [wanted]
+        self._checks.extend(line for line in lines if line.op.checks and not isinstance(line.op, Guard))
+        stack, done = [self._makers[wanted]] if wanted not in self._known else [], self._done
         while stack:
-            if stack[-1] in self._known:
+            op, args, results = line = stack[-1]
+            missing = [self._makers[arg] for arg in args if isinstance(arg, Var) and arg not in self._known]
+            while self._checks and id(self._checks[0]) in done:
+                self._checks.popleft()
+            if id(line) in done:
                 stack.pop()
-                continue
-            op, args, results = self._makers[stack[-1]]
-            if missing := [arg for arg in args if isinstance(arg, Var) and arg not in self._known]:
+            elif op.effects and self._checks[0] is not line:  # effects keep their order, and wait for earlier checks
+                stack.append(self._checks[0])
+            elif missing:
                 stack += missing
             else:
                 values = [self._array(arg) for arg in args]
-                self._known.update(zip(results, [op(*values)] if isinstance(op, Op) else op(*values), strict=True))
+                with effects_to(None):
+                    found = [op(*values)] if isinstance(op, Op) else op(*values)
+                self._known.update(zip(results, found, strict=True))
+                done.add(id(line))
         return self._array(wanted)
 
     def _array(self, atom: Atom) -> np.ndarray:

@@ -1,8 +1,10 @@
 """A loop whose number of steps depends on values, as one operation."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import repeat as endlessly
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
+from wengert.ops.callback import Callback
 from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast, where
@@ -25,11 +28,23 @@ ZERO = np.zeros((), int64)
 
 
 class Nested(MultiOp):
-    """An operation that holds programs."""
+    """An operation that holds programs. Arguments that are added at its end become their last inputs."""
 
     def __init__(self, *programs: Program) -> None:
         self.programs = programs
-        self.checks = any(equation.op.checks for program in programs for equation in program.equations)
+        self.checks, self.effects = any(x.checks for x in programs), any(x.effects for x in programs)
+
+    @property
+    def body(self) -> Program:
+        return self.programs[0]
+
+    def with_programs(self, change: Callable[[Program], Program]) -> Self:
+        changed = copy.copy(self)
+        Nested.__init__(changed, *map(change, self.programs))
+        return changed
+
+    def for_rerun(self) -> Self:
+        return self.with_programs(Program.for_rerun) if self.effects else self
 
     def describe(self) -> str:
         return self.name + "".join("{" + str(program).replace("\n", "\n    ") + "}" for program in self.programs)
@@ -50,7 +65,7 @@ class Loop(Nested):
 
     def __init__(self, body: Program) -> None:
         super().__init__(body)
-        self.body, self.carried = body, len(body.outputs)
+        self.carried = len(body.outputs)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         values = list(args)
@@ -101,7 +116,7 @@ class Loop(Nested):
 
         *results, steps = repeat(counting, [*args[: self.carried], ZERO, *args[self.carried :]])
         moving, moves = reached(self.body, wanted, self.carried)
-        return results, moves, partial(self._pull, args, steps, moving)
+        return results, moves, partial(self.for_rerun()._pull, args, steps, moving)
 
     def _pull(
         self,
@@ -152,13 +167,19 @@ def repeat(step: Function, args: Sequence[Value]) -> list[Value]:
 
 
 def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
-    """For a lane that may be idle, and must then neither fail a check nor enter a loop."""
+    """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
+
+    def gated(inner: Program) -> Program:
+        types = [*[var.type for var in inner.inputs], type_of(is_active)]
+        return trace(lambda values: replay_if(values[-1], inner, values[:-1]), types)
 
     def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
         if isinstance(op, Check):
             values = [where(is_active, values[0], op.low)]
-        if isinstance(op, Loop):
+        elif isinstance(op, Loop | Callback):
             values = [values[0] & is_active, *values[1:]]
+        elif isinstance(op, Nested):
+            op, values = op.with_programs(gated), [*values, is_active]
         return [op(*values)] if isinstance(op, Op) else op(*values)
 
     return program.replay(args, apply)

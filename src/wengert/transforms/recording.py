@@ -119,7 +119,7 @@ class Joint(Node):
         pullback = g.pullback
         if again is not None:  # the residuals have no history, so compute them anew
             wanted = [parent is not None for parent in self.parents]
-            pullback = _linearize(self.multi_op, again.attach(g.args, self.parents), wanted)[2]
+            pullback = _linearize(self.multi_op.for_rerun(), again.attach(g.args, self.parents), wanted)[2]
         with_masks = [parent is not None and parent.protects for parent in self.parents]
         parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
         for parent, part in zip(self.parents, parts, strict=True):

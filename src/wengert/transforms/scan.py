@@ -23,7 +23,7 @@ class Scan(Nested):
 
     def __init__(self, body: Program, carried: int, scanned: int, length: int, reverse: bool) -> None:
         super().__init__(body)
-        self.body, self.carried, self.scanned, self.length, self.reverse = body, carried, scanned, length, reverse
+        self.carried, self.scanned, self.length, self.reverse = carried, scanned, length, reverse
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         stacked = [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.carried :]]
@@ -94,7 +94,7 @@ class Scan(Nested):
         moving, moves = reached(self.body, wanted, self.carried)
         keeping = lambda values: [*self.body.replay(values), *values[: self.carried]]
         results, history = cut(self._like(keeping, *cut(args, self.carried, self.scanned)), len(moves))
-        return results, moves, partial(self._pull, args, history, moving)
+        return results, moves, partial(self.for_rerun()._pull, args, history, moving)
 
     def _pull(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from wengert.core.op import MultiOp, Op
+from wengert.core.op import MultiOp, Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Program, Var
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped, settle, type_of
 from wengert.ops.broadcasting import Broadcast
@@ -104,6 +104,7 @@ def trace(
     """The program of a function on values that closes over no tracer."""
     stager = stager or Stager("jit")
     try:
-        return stager.finish(f([stager.input(type) for type in types]))
+        with effects_to(stager):
+            return stager.finish(f([stager.input(type) for type in types]))
     finally:
         stager.closed = True

@@ -49,6 +49,12 @@ class Allocator:
                     self.total += nbytes
             return np.ndarray(shape, dtype, block.memory, block.start)
 
+    def is_only_user(self, array: np.ndarray) -> bool:
+        """Whether `array` fills one of the blocks, and no other array shows any of it."""
+        with self.lock:
+            blocks = self.blocks.get(array.nbytes, ())
+            return any(block.memory is array.base and block.holders() == _FREE + 1 for block in blocks)
+
     def _make_room(self, nbytes: int) -> None:
         """Forget old blocks. One that is still in use goes when its arrays do."""
         if len(self.blocks[nbytes]) == _MOST_OF_A_SIZE:

@@ -36,9 +36,16 @@ class Register:
         name = other.name if isinstance(other, Register) else other
         return self.function.emit(type or self.type, f"{instruction} {self}, {name}")
 
+    @property
+    def known(self) -> int | None:
+        """The value of an integer constant. Addresses made of those let LLVM keep stack slots in registers."""
+        return int(self.name) if self.type == INT and not self.name.startswith("%") else None
+
     def __add__(self, other: Operand) -> Register:
-        if isinstance(other, int) and other == 0:
+        if (amount := self.function.value(other).known) == 0:
             return self
+        if self.known is not None and amount is not None:
+            return self.function.value(self.known + amount)
         if self.type == POINTER:
             return self.function.emit(POINTER, f"getelementptr i8, {self}, {self.function.value(other)}")
         return self.apply("add", other)
@@ -47,6 +54,8 @@ class Register:
         return self.apply("sub", other)
 
     def __mul__(self, other: Operand) -> Register:
+        if self.known is not None and isinstance(other, int):
+            return self.function.value(self.known * other)
         return self.apply("mul", other)
 
     def __floordiv__(self, other: Operand) -> Register:
@@ -181,11 +190,23 @@ class Function:
         self._lines += ["ret void" if value is None else f"ret {self.value(value)}", f"{self._label()}:"]
 
     @contextmanager
-    def when(self, condition: Register) -> Iterator[None]:
+    def when(self, condition: Register, is_rare: bool = False) -> Iterator[None]:
         inside, after = self._label(), self._label()
-        self._lines += [f"br {condition}, label %{inside}, label %{after}", f"{inside}:"]
+        odds = ', !prof !{!"branch_weights", i32 1, i32 2000}' * is_rare
+        self._lines += [f"br {condition}, label %{inside}, label %{after}{odds}", f"{inside}:"]
         yield
         self._jump(after, after)
+
+    def choose(self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]) -> Register:
+        """Like `select`, but only one side is computed."""
+        labels, after, incoming = (self._label(), self._label()), self._label(), []
+        self._lines += [f"br {condition}, label %{labels[0]}, label %{labels[1]}", f"{labels[0]}:"]
+        for side, following in ((if_true, labels[1]), (if_false, after)):
+            value, end = side(), self._label()
+            self._jump(end, end)
+            self._jump(after, following)
+            incoming.append(f"[{value.name}, %{end}]")
+        return self.emit(value.type, f"phi {value.type} {', '.join(incoming)}")
 
     def unless(self, condition: Register) -> AbstractContextManager[None]:
         return self.when(condition.equals(0))
@@ -200,6 +221,10 @@ class Function:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Register]:
+        first, last = self.value(start).known, self.value(stop).known
+        if first is not None and last is not None and isinstance(step, int) and first < last <= first + step:
+            yield self.value(start)
+            return
         counter, top, after = Variable(self, start), self._label(), self._label()
         entered = self.value(start) < stop
         self._lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:"]

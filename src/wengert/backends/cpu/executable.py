@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from wengert.backends.cpu import gemm, loops, machine, schedule, threads
 from wengert.backends.cpu.allocator import SMALLEST, allocator
-from wengert.backends.cpu.host import Callback
+from wengert.backends.cpu.host import HostFunction
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import UNFIT, Argument, Row, runtime, table
 from wengert.backends.cpu.sorting import sort_rows
@@ -33,6 +33,7 @@ from wengert.compiler.kernels import (
     flattened,
 )
 from wengert.compiler.legalize import legalize
+from wengert.compiler.listing import listing
 from wengert.compiler.lower import lower
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import simplify
@@ -94,11 +95,17 @@ def _maker(type: ArrayType) -> Callable[[], np.ndarray]:
     return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)
 
 
+def _is_whole(x: np.ndarray) -> bool:
+    """Whether `x` has its memory to itself, laid out as a result's is."""
+    return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
+
+
 class Executable:
     """The arrays of a call are the inputs that are used, then the outputs, then the workspace if there is one."""
 
-    def __init__(self, program: Program) -> None:
-        plan = plan_for(program)
+    def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
+        self.plan = plan = plan_for(program)
+        self.in_place = memory.in_place(plan, updates)
         steps = list(flattened(plan.steps))
         touched = {buffer for step in plan.steps for buffer in buffers(step)}
         self.used = [n for n, buffer in enumerate(plan.inputs) if buffer in touched]
@@ -119,16 +126,20 @@ class Executable:
             inlined = {kernel for loop in tight for kernel in loop.body}
             self.code = _compile([x for x in steps if isinstance(x, Kernel) and x not in inlined], machine.host())
             self.tight = _compile_tight(tight, machine.host())
-            self.callbacks = {step: Callback(step) for step in steps if isinstance(step, HostCall)}
+            self.callbacks = {step: HostFunction(step) for step in steps if isinstance(step, HostCall)}
             self.steps: list[Step] = []  # the one behind each row
             rows = self._rows(plan.steps)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
             self.table = table(rows, releases_gil=sum(map(_work, steps)) > _BRIEF)
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[np.ndarray], spare: Collection[int] = ()) -> list[np.ndarray]:
         given = inputs if self.uses_all else [inputs[n] for n in self.used]
-        made = [make() for make in self.makers]
+        if spare:
+            free = {new: inputs[old] for new, old in self.in_place.items() if old in spare and _is_whole(inputs[old])}
+            made = [free[n] if n in free else make() for n, make in enumerate(self.makers)]
+        else:
+            made = [make() for make in self.makers]
         if status := self.launch(self.table, *given, *made):
             if status == UNFIT:
                 status = self.launch(self.table, *[np.require(x, requirements=("C", "A", "E")) for x in given], *made)
@@ -137,6 +148,11 @@ class Executable:
         if self.has_workspace:
             made.pop()
         return made
+
+    def listing(self) -> list[str]:
+        notes = [f"workspace of {self.scratch[1]} bytes"] * bool(self.scratch[1])
+        notes += [f"{len(self.in_place)} updates in place"] * bool(self.in_place)
+        return [*listing(self.plan.steps), *notes]
 
     def _fail(self, step: Step, workspace: np.ndarray) -> None:
         if isinstance(step, HostCall):

@@ -16,10 +16,12 @@ def _array(address: int, place: Strided, is_input: bool) -> np.ndarray:
     (shape, dtype), size = place.type, place.access.buffer.dtype.itemsize
     strides = tuple(stride * size for stride in place.access.strides)
     layout = {"version": 3, "data": (address, is_input), "typestr": dtype.str, "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=layout)) if place.type.size else np.empty(shape, dtype)
+    if not place.type.size:
+        return np.empty(shape, dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=layout)).view(dtype)  # bfloat16 has no typestr
 
 
-class Callback:
+class HostFunction:
     """A native function that evaluates the step. An exception cannot cross native frames, so it waits in `failure`."""
 
     def __init__(self, step: HostCall) -> None:

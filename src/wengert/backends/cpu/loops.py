@@ -18,9 +18,11 @@ from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, Buffer, Kernel, Nest, Repeat, Store, access_of, buffers
 from wengert.core.dtypes import DType, Scalar, float32, float64
-from wengert.core.scalar import Expr, rewrite, walk
+from wengert.core.scalar import Expr, rewrite, select, walk
 
 _TIGHT_KERNELS = 64
+_FEW = 8  # elements
+_BRANCHES = ("either", "shortcut")
 Pointer = tuple[Buffer, int]  # a buffer and an offset in elements
 
 
@@ -56,6 +58,10 @@ def render(kernel: Kernel, name: str, target: Target) -> tuple[Function, int]:
     f = Function(name, INT, [POINTER, INT, INT])
     arguments, task, _ = f.parameters
     bases = {pointer: (arguments + 8 * n).load(POINTER) for n, pointer in enumerate(pointers(kernel))}
+    if _is_copy(kernel):  # as before an indexed write, which then costs little where it is made in place
+        target_base, source_base = bases.values()
+        with f.when(target_base.equals(source_base)):
+            f.give(0)
     bounds: dict[int, tuple[Operand, Operand]] = {}
     if (split := schedule.split(kernel, target)) is not None:
         start = task * split.chunk
@@ -63,6 +69,13 @@ def render(kernel: Kernel, name: str, target: Target) -> tuple[Function, int]:
     _emit(f, kernel, target, lambda access: bases[access.buffer, access.offset], bounds)
     f.give(0)
     return f, 1 if split is None else split.tasks
+
+
+def _is_copy(kernel: Kernel) -> bool:
+    (access, value, combine, shift), *others = [store for nest in kernel.nests for store in nest.stores]
+    source = access_of(value) if value.opcode == "load" and not value.args else None
+    is_plain = not others and combine is None and shift is None and len(pointers(kernel)) == 2
+    return is_plain and source is not None and source.strides == access.strides
 
 
 def is_tight(loop: Repeat, target: Target) -> bool:
@@ -76,12 +89,12 @@ def loop_buffers(loop: Repeat) -> list[Buffer]:
 
 
 def render_tight(loop: Repeat, name: str, target: Target) -> Function:
-    """Runs the loop, but for at most as many rounds as its last argument says. Its scalars stay in registers."""
+    """Runs the loop, but for at most as many rounds as its last argument says. Small arrays stay in registers."""
     f, used = Function(name, INT, [POINTER, INT, INT]), loop_buffers(loop)
     homes = {buffer: (f.parameters[0] + 8 * n).load(POINTER) for n, buffer in enumerate(used)}
-    scalars = {buffer: vector(in_memory(buffer.dtype), 1) for buffer in used if buffer.size == 1}
-    places = homes | {buffer: f.reserve(type) for buffer, type in scalars.items()}
-    for buffer, type in scalars.items():
+    small = {buffer: vector(in_memory(buffer.dtype), buffer.size) for buffer in used if 0 < buffer.size <= _FEW}
+    places = homes | {buffer: f.reserve(type) for buffer, type in small.items()}
+    for buffer, type in small.items():
         places[buffer].store(homes[buffer].load(type))
     rounds = Variable(f, (f.parameters[0] + 8 * len(used)).load())
     with f.forever() as leave:
@@ -92,8 +105,8 @@ def render_tight(loop: Repeat, name: str, target: Target) -> Function:
         with f.when(rounds.get().equals(0) | places[loop.carry[0]].load("i8").equals(0)):
             leave()
     for buffer in loop.carry:
-        if buffer in scalars:
-            homes[buffer].store(places[buffer].load(scalars[buffer]))
+        if buffer in small:
+            homes[buffer].store(places[buffer].load(small[buffer]))
     f.give(0)
     return f
 
@@ -138,12 +151,13 @@ class Loops:
         counters: dict[int, Register],
     ) -> None:
         self.f, self.nest, self.lanes, self.base, self.bounds, self.counters = f, nest, lanes, base, bounds, counters
-        self.stores = nest.with_roots(rewrite(nest.roots(), _expanded))
-        self.nodes = walk(root for store in self.stores for root in (store.value, store.shift) if root is not None)
+        roots = rewrite(nest.roots(), _expanded)
+        roots = roots if lanes == 1 else rewrite(roots, _without_branches)
+        self.stores, self.nodes = nest.with_roots(roots), walk(roots, _always_needed)
         self.axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.last = self.axes[-1] if self.axes else None
         self.uniform: set[Expr] = set()  # the nodes that are the same in every lane
-        for node in self.nodes:
+        for node in walk(roots):
             if self.uniform.issuperset(node.args) and not ((access := access_of(node)) and self.stride(access)):
                 self.uniform.add(node)
         self.hoisted: dict[Expr, Register] = {}
@@ -216,9 +230,18 @@ class Loops:
 
     def evaluate(self, nodes: Sequence[Expr], lanes: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
         for node in nodes:
-            if node not in values:
+            if node in values:
+                continue
+            if node.opcode in _BRANCHES:
+                values[node] = self.branch(node, values)
+            else:
                 values[node] = self.compute(node, 1 if node in self.uniform else lanes, [values[x] for x in node.args])
         return values
+
+    def branch(self, node: Expr, values: dict[Expr, Register]) -> Register:
+        condition, if_true, if_false = node.args
+        side = lambda x: lambda: self.evaluate(walk([x], _always_needed), 1, dict(values))[x]
+        return self.f.choose(self.f.lane(values[condition], 0), side(if_true), side(if_false))
 
     def compute(self, node: Expr, lanes: int, args: list[Register]) -> Register:
         f, dtype = self.f, node.dtype
@@ -240,7 +263,7 @@ class Loops:
             case "rarely":
                 condition, x, usual = args
                 result = Variable(f, usual)
-                with f.when(condition.convert("bitcast", f"i{lanes}").differs(0)):
+                with f.when(condition.convert("bitcast", f"i{lanes}").differs(0), is_rare=True):
                     result.set(f.select(condition, instructions.library_call(f, str(node.detail), [x]), usual))
                 return result.get()
         return operate(f, node.opcode, node.args[-1].dtype, args)
@@ -292,6 +315,14 @@ class Loops:
 
 def _expanded(node: Expr) -> Expr:
     return POLYNOMIALS[node.opcode](*node.args) if node.opcode in POLYNOMIALS else node
+
+
+def _without_branches(node: Expr) -> Expr:
+    return node.args[2] if node.opcode == "shortcut" else select(*node.args) if node.opcode == "either" else node
+
+
+def _always_needed(node: Expr) -> Sequence[Expr]:
+    return node.args[:1] if node.opcode in _BRANCHES else node.args
 
 
 def _total_dtype(store: Store) -> DType:

@@ -112,22 +112,29 @@ def log1p(x: Expr) -> Expr:
     return select(equal(rounded, 1), x, log(rounded) + lost)
 
 
+def _near_zero(r: Expr, name: str) -> Expr:
+    """The sine or cosine of up to an eighth of a turn."""
+    square, terms = r * r, range(1, 6 if Format(r.dtype).is_single else 10)
+    if name == "cos":
+        return call("fma", square, _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1)
+    return call("fma", r * square, _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms[:-1]]), r)
+
+
 def _wave(x: Expr, name: str) -> Expr:
     form = Format(x.dtype)
     multiples, quadrant = form.nearest(x, 2 / math.pi)
     r = form.reduce(x, multiples, _HALF_PI, 3)
-    square, terms = r * r, range(1, 6 if form.is_single else 10)
-    odd = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms[:-1]])
-    sine = call("fma", r * square, odd, r)
-    cosine = call("fma", square, _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1)
     quadrant = quadrant + 1 if name == "cos" else quadrant
-    size = select(equal(quadrant & 1, 0), sine, cosine)
+    size = Expr("either", (equal(quadrant & 1, 0), _near_zero(r, "sin"), _near_zero(r, "cos")), x.dtype)
     result = select(equal(quadrant & 2, 0), size, -size)
     result = select(equal(x, 0), x, result) if name == "sin" else result
-    return Expr("rarely", (abs(x) > (1e5 if form.is_single else 1e9), x, result), x.dtype, name)
+    result = Expr("rarely", (abs(x) > (1e5 if form.is_single else 1e9), x, result), x.dtype, name)
+    return Expr("shortcut", ((abs(x) > 0) & (abs(x) < 0.785), _near_zero(x, name), result), x.dtype)
 
 
 # `rarely(condition, x, usual)` is the math library's function of x, named by its detail, where the condition holds.
+# `either` is `where`, and so is `shortcut`, whose two values are equal where its condition holds. Scalar code, which
+# waits for each result, branches on both and computes one side.
 POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {
     "exp": exp,
     "expm1": expm1,

@@ -1,0 +1,182 @@
+"""Python code that compiled programs call."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import scipy.special
+from support import close, eager_and_jit, normal
+
+import wengert as wg
+
+
+@eager_and_jit
+def test_it_computes_with_scipy_on_trees(wrap):
+    def host(pair, order, label):
+        assert (type(pair["x"]), type(order), label) == (np.ndarray, float, "j")
+        return scipy.special.jv(order, pair["x"]), {"count": pair["x"].size}
+
+    f = wrap(lambda x, order: wg.callback(host, (x, {"count": 0}), {"x": x.T.T * 2}, order, "j"))
+    for seed in range(2):
+        values, extra = f(wg.asarray(x := normal(3, 4, seed=seed)), 1.0 + seed)
+        close(values, scipy.special.jv(1 + seed, 2 * x))
+        assert (extra["count"].item(), extra["count"].dtype) == (12, wg.int64)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "bfloat16", "complex64"])
+def test_every_kind_of_dtype_passes_both_ways(dtype):
+    x = wg.arange(6).astype(getattr(wg, dtype))
+    assert wg.jit(lambda x: wg.callback(np.flip, x[::2], x[::2]))(x).tolist() == x[4::-2].tolist()
+
+
+def test_it_runs_on_every_call_in_order_without_arguments_or_users_and_traces_once():
+    log, traces, state = [], [], {"ticks": 0}
+
+    def tick():
+        state["ticks"] += 1
+        return state["ticks"]
+
+    @wg.jit
+    def f(x):
+        traces.append(1)
+        wg.callback(log.append, None, x)
+        wg.callback(lambda: log.append(label), None)
+        return wg.callback(tick, 0) - wg.callback(tick, 0)
+
+    for label in "abc":  # noqa: B007 - the callback reads it
+        assert f(wg.tensor(ord(label))).item() == -1
+    assert log == [97, "a", 98, "b", 99, "c"]
+    assert (state["ticks"], len(traces)) == (6, 1)
+
+
+def test_a_name_that_the_traced_code_reads_too_is_still_guarded():
+    f = wg.jit(lambda x: wg.callback(lambda a: a * scale[0], x, x) + scale[0])
+    for scale in ([1.0], [3.0]):
+        close(f(wg.tensor(2.0)), 3 * scale[0])
+
+
+def test_guards_repeat_no_call():
+    def run(wrap):
+        log, draws = [], iter([3, 1, 4, 1, 5, 9, 2, 6] * 9)
+
+        @wrap
+        def f(x):
+            wg.callback(log.append, None, x)
+            if x > 1:
+                x = x + wg.callback(lambda: next(draws), 0)
+            while x % 3 != 0:
+                wg.callback(log.append, None, -x)
+                x = x + 1
+            return x
+
+        return [f(wg.tensor(n % 5)).item() for n in range(20)], log
+
+    assert run(wg.jit) == run(lambda f: f)
+
+
+def test_giving_up_on_paths_repeats_no_call():
+    log = []
+    f = wg.jit(lambda x: wg.callback(log.append, None, x) or float(x))
+    with pytest.warns(UserWarning, match="eagerly"):
+        assert [f(wg.tensor(n)) for n in range(40)] == log == list(range(40))
+
+
+@eager_and_jit
+@pytest.mark.parametrize("steps", [3, 50])
+def test_it_runs_once_a_step_and_not_again_in_the_backward_pass(wrap, steps):
+    log = []
+
+    def step(x, n):
+        wg.cond(n % 2 == 0, lambda: wg.callback(log.append, None, n), lambda: None)
+        return wg.remat(lambda x: wg.callback(log.append, None, -1) or x * 1.01)(x), None
+
+    f = wrap(wg.grad(lambda x: wg.scan(step, x, wg.arange(steps))[0]))
+    close(f(1.0), 1.01**steps, 1e-5)
+    assert log == [entry for n in range(steps) for entry in [n, -1][n % 2 :]]
+
+
+def test_derivatives_of_a_compiled_call_repeat_no_call():
+    log = []
+    f = wg.jit(lambda x: wg.callback(log.append, None, x) or wg.sin(x) ** 3)
+    x = wg.tensor(0.5, requires_grad=True)
+    (slope,) = wg.gradients(f(x), [x], create_graph=True)
+    slope.backward()
+    close(x.grad, wg.grad(wg.grad(f))(0.5))
+    assert log == [0.5, 0.5]
+
+
+@eager_and_jit
+def test_under_vmap_only_the_examples_that_reach_it_call(wrap):
+    log = []
+
+    def noted(x):
+        return wg.scan(lambda x, _: (wg.callback(lambda a: log.append(a) or a + 1, x, x), None), x, length=2)[0]
+
+    close(wrap(wg.vmap(lambda x: wg.cond(x > 0, noted, lambda x: x, x)))(wg.tensor([1, -5, 10])), [3, -5, 12])
+    assert sorted(log) == [1, 2, 10, 11]
+
+
+def test_its_exception_reaches_the_caller_and_no_state_changes():
+    w = wg.Variable(wg.ones(3))
+    f = wg.jit(lambda n: w.assign_add(1.0).sum() + wg.callback(lambda n: 1 // n, 0, n))
+    with pytest.raises(ZeroDivisionError):
+        f(0)
+    close(f(1), 7)
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("result", "error", "words"),
+    [
+        ({"y": np.ones(3)}, ValueError, r"result_like\['y'\].*\(2,\).*\(3,\)"),
+        ({"y": np.ones(2) * 1j}, TypeError, "float32.*complex128"),
+        ({"y": None}, TypeError, "returned None"),
+        (np.ones(2), ValueError, "does not match result_like"),
+    ],
+)
+def test_a_wrong_result_is_named(wrap, result, error, words):
+    with pytest.raises(error, match=words):
+        wrap(lambda x: wg.callback(lambda _: result, {"y": x}, x))(wg.ones(2))
+
+
+@eager_and_jit
+def test_a_derivative_through_it_is_refused_and_one_beside_it_is_not(wrap):
+    f = wrap(lambda x: (x * x, wg.callback(np.exp, x, x)))
+    close(wg.grad(lambda x: f(x)[0])(wg.tensor(3.0)), 6)
+    for derivative in (wg.grad, wg.jacfwd):
+        with pytest.raises(TypeError, match="custom_vjp"):
+            derivative(lambda x: f(x)[1])(wg.tensor(3.0))
+
+
+@eager_and_jit
+def test_a_custom_rule_gives_it_derivatives(wrap):
+    def bessel(order):
+        f = wg.custom_jvp(lambda x: wg.callback(scipy.special.jv, x, order, x))
+        f.defjvp(lambda xs, ts: (f(*xs), (bessel(order - 1)(*xs) - bessel(order + 1)(*xs)) / 2 * ts[0]))
+        return f
+
+    x = normal(4)
+    close(wrap(wg.vmap(wg.grad(wg.grad(bessel(1)))))(x), scipy.special.jvp(1, x, 2))
+
+
+def test_it_may_keep_and_change_its_arguments_and_use_tensors():
+    kept, w = [], wg.tensor(10.0)
+
+    def host(x):
+        kept.append(x)
+        x += 1
+        return wg.jit(lambda x: x * w)(x)
+
+    f = wg.jit(lambda x: wg.callback(host, x, x * 2) + x * 2)
+    close([f(wg.tensor(1.0)), f(wg.tensor(2.0))], [32, 54])
+    assert kept == [3, 5]
+
+
+def test_a_compiled_function_keeps_no_argument_alive():
+    f, x = wg.jit(lambda x: wg.callback(np.sort, x, x)), wg.ones(3)
+    f(x)
+    alive = weakref.ref(x._value)
+    del x
+    gc.collect()
+    assert alive() is None
