@@ -44,7 +44,7 @@ def test_it_runs_on_every_call_in_order_without_arguments_or_users_and_traces_on
         wg.callback(lambda: log.append(label), None)
         return wg.callback(tick, 0) - wg.callback(tick, 0)
 
-    for label in "abc":  # noqa: B007 - the callback reads it
+    for label in "abc":
         assert f(wg.tensor(ord(label))).item() == -1
     assert log == [97, "a", 98, "b", 99, "c"]
     assert (state["ticks"], len(traces)) == (6, 1)

@@ -36,7 +36,7 @@ HOLDERS = {
     "detach": lambda w: w.detach(),
     "clone": lambda w: w.clone(),
     "a view's snapshot": lambda w: w.reshape(-1, 1).detach(),
-    "a constant": lambda w: wg.jit(lambda array=w.numpy(): wg.asarray(array) * 1),
+    "a constant": lambda w: (lambda array: wg.jit(lambda: wg.asarray(array) * 1))(w.numpy()),
     "history": lambda w: wg.vjp(lambda x: x * w, wg.ones(w.shape))[1],
 }
 

@@ -197,7 +197,9 @@ class Function:
         yield
         self._jump(after, after)
 
-    def choose(self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]) -> Register:
+    def choose(
+        self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]
+    ) -> Register:
         """Like `select`, but only one side is computed."""
         labels, after, incoming = (self._label(), self._label()), self._label(), []
         self._lines += [f"br {condition}, label %{labels[0]}, label %{labels[1]}", f"{labels[0]}:"]
