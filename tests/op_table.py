@@ -543,3 +543,4 @@ NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_
 NOT_OPS |= {"count", "threefry", "unit_float", "gamma_sample"}
 # Only jit's own tracing makes guards, and test_jit_python.py takes every path through them.
 NOT_OPS |= {"guard"}
+NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py

@@ -180,3 +180,69 @@ def test_a_compiled_function_keeps_no_argument_alive():
     del x
     gc.collect()
     assert alive() is None
+
+
+def test_a_snapshot_that_it_takes_stays_one():
+    w, saved = wg.zeros(3), []
+    step = wg.jit(lambda: (wg.callback(lambda: saved.append(w.numpy()), None), w.assign_add(1.0)))
+    for _ in range(4):
+        step()
+    assert [x[0] for x in saved] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "compose", [wg.value_and_grad, lambda f: wg.jit(wg.value_and_grad(f)), lambda f: wg.value_and_grad(wg.jit(f))]
+)
+def test_custom_rules_call_once_each(compose):
+    log = []
+    f = wg.custom_vjp(lambda x: wg.callback(lambda a: log.append("there") or np.exp(a), x, x))
+    f.defvjp(lambda x: (f(x),) * 2, lambda y, g: (wg.callback(log.append, None, "back") or y * g,))
+    close(compose(f)(wg.tensor(1.0)), [np.e, np.e])
+    assert log == ["there", "back"]
+
+
+def test_a_custom_function_in_a_body_calls_once_a_step_and_only_in_active_lanes():
+    log = []
+    f = wg.custom_jvp(lambda x: wg.callback(log.append, None, x) or 2 * x)
+    f.defjvp(lambda xs, ts: (f(*xs), 3 * ts[0]))
+    close(wg.grad(lambda x: wg.scan(lambda x, _: (f(x), None), x, length=3)[0])(1.0), 27)
+    close(wg.vmap(wg.grad(lambda x: wg.cond(x > 0, f, wg.negative, x)))(wg.tensor([5.0, -5.0])), [3, -1])
+    assert log == [1, 2, 4, 5]
+
+
+def test_what_is_called_directly_too_or_read_beside_it_is_guarded():
+    def energy(x):
+        return scale * (x * x).sum()
+
+    history = [1.0]
+    f = wg.jit(lambda x: (energy(x), wg.callback(energy, 0.0, x)))
+    g = wg.jit(lambda x: (history[0] * len(history), wg.callback(history.append, None, x))[0] * x)
+    for n, scale in enumerate([1.0, 5.0, 7.0], 1):
+        history[0] = scale
+        close([*f(wg.ones(1)), g(wg.tensor(1.0))], [scale, scale, scale * n])
+
+
+def test_one_that_draws_for_a_guard_traces_once():
+    rng, traces = np.random.default_rng(0), []
+    f = wg.jit(lambda: traces.append(1) or (n if (n := wg.callback(rng.standard_normal, 0.0)) > -100 else None))
+    close([f() for _ in range(4)], np.random.default_rng(0).standard_normal(4))
+    assert len(traces) == 1
+
+
+def test_it_cannot_change_what_the_call_reads():
+    rate, buffer = wg.tensor(1.0), np.ones(2)
+    with pytest.raises(RuntimeError, match="was written"):
+        wg.jit(lambda: wg.callback(lambda: rate.assign(0.5), None) or rate * 2)()
+    close(wg.jit(lambda x: wg.callback(buffer.fill, None, 9) or x * 2)(buffer), [2, 2])
+
+
+def test_a_second_derivative_is_refused_where_the_first_meets_a_zero():
+    with pytest.raises(TypeError, match="custom_vjp"):
+        wg.grad(wg.grad(lambda x: wg.callback(np.sin, x, x) ** 2))(0.0)
+
+
+def test_a_named_tuple_fits_a_tuple_and_a_large_integer_does_not_wrap():
+    values, _ = wg.callback(np.linalg.eigh, (wg.zeros(2), wg.eye(2)), 3 * wg.eye(2))
+    close(values, [3, 3])
+    with pytest.raises(OverflowError, match="int32"):
+        wg.callback(lambda: 2**40, np.int32(0))

@@ -205,3 +205,40 @@ def test_a_signal_stops_a_compiled_loop():
         except KeyboardInterrupt:
             print(float(forever(3.0)))"""
     assert python(source) == "3.0"
+
+
+def test_a_view_and_its_base_in_different_bodies_are_refused():
+    w = wg.zeros(3)
+    view = w[:1]
+    with pytest.raises(RuntimeError, match="view"):
+        wg.cond(True, lambda: w.assign(5.0).sum(), lambda: view.assign(7.0).sum())
+    with pytest.raises(RuntimeError, match="view"):
+        wg.while_loop(lambda n: (view[0] < 3) & (n < 9), lambda n: n + 1 + 0 * w.assign_add(1.0).argmax(), 0)
+    close(w, [0, 0, 0])
+
+
+@eager_and_jit
+def test_remat_keeps_unselected_nan_out_and_passes_writes_on(wrap):
+    f = lambda x: wg.where(x > 0, wg.remat(wg.log)(wg.sqrt(x)), 0).sum()
+    close(wrap(wg.grad(f))(wg.tensor([0.0, 2.0, -1.0])), [0, 0.25, 0])
+    x = wg.ones(2)
+    wrap(wg.remat(lambda x: x.assign_add(1.0)))(x)
+    close(x, [2, 2])
+
+
+def test_an_idle_lane_fails_no_check_inside_a_scan_or_a_custom_function():
+    table = wg.arange(3.0)
+    custom = wg.custom_jvp(lambda i: table[i])
+    custom.defjvp(lambda xs, ts: (custom(*xs), 0.0))
+    for lookup in (custom, lambda i: wg.scan(lambda c, _: (table[i], None), wg.tensor(0.0), length=2)[0]):
+        close(wg.vmap(lambda i, f=lookup: wg.cond(i < 3, f, lambda i: -1.0, i))(wg.tensor([2, 7])), [2, -1])
+
+
+def test_under_no_jit_python_sees_every_step():
+    seen = []
+    note = lambda x: seen.append(x.item()) or x + 1
+    with wg.no_jit():
+        last, ys = wg.scan(lambda c, x: (note(c), x * c), 1, wg.arange(3), reverse=True)
+        assert wg.while_loop(lambda x: x < 6, note, last).item() == 6
+        assert wg.cond(last > 0, note, note, last).item() == 5
+    assert (seen, ys.tolist()) == ([1, 2, 3, 4, 5, 4], [0, 2, 2])

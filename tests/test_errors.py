@@ -135,7 +135,7 @@ OTHERS = [
     (lambda: wg.scan(lambda c, x: (c if x else -c, x), 0.0, wg.ones(3)), TypeError, r"scan.*wg\.cond"),
     (lambda: wg.while_loop(lambda x: x > 0, wg.sin, wg.ones(2)), TypeError, r"while_loop.*\(2,\)"),
     (lambda: wg.fori_loop(0, 2.5, max, 0), TypeError, "fori_loop.*2.5"),
-    (lambda: wg.cond(True, lambda: (1.0, 2.0), lambda: [1.0]), ValueError, "true_fun.*tuple.*false_fun.*list"),
+    (lambda: wg.cond(True, lambda: (1.0, 2.0), lambda: [1.0]), ValueError, "false_fun.*true_fun.*tuple.*list"),
     (lambda: wg.cond(True, lambda: [wg.ones(2)], lambda: [wg.ones(3)]), ValueError, r"result\[0\].*\(2,\).*\(3,\)"),
     (lambda: wg.jit(lambda n: wg.switch(n, [wg.sin], 1.0))(1), IndexError, "no branch 1"),
     (lambda: wg.zeros(-1), ValueError, r"zeros.*\(-1,\)"),

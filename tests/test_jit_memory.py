@@ -1,6 +1,8 @@
 """Which memory a compiled call takes, and which it leaves alone."""
 
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -123,3 +125,35 @@ def test_remat_halves_the_peak_of_a_compiled_gradient():
     (plain, expected), (saving, total) = (map(float, python(program, REMAT=flag).split()) for flag in ("", "yes"))
     assert saving < plain / 2
     assert total == pytest.approx(expected, 1e-5)
+
+
+def test_ctrl_c_during_a_step_leaves_no_half_of_it():
+    program = """
+        import signal, wengert as wg
+        w, t, x = wg.zeros(3), wg.zeros(3), wg.ones((1200, 1200))
+        step = wg.jit(lambda: (w.assign_add((x @ x @ x)[::7].max() > 0), t.assign_add(1.0)))
+        step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            while True:
+                snapshot = t.clone()
+                step()
+        except KeyboardInterrupt:
+            print(w.tolist() == t.tolist())
+    """
+    assert python(program) == "True"
+
+
+def test_a_snapshot_from_another_thread_never_changes():
+    w = wg.Variable(wg.zeros(2_000_000))
+    step = wg.jit(lambda: w.assign_add(1.0))
+    with ThreadPoolExecutor(1) as pool:
+        steps = pool.submit(lambda: [step() for _ in range(200)])
+        while not steps.done():
+            snapshot = w.numpy()
+            first = snapshot[0].item()
+            assert snapshot.min() == snapshot.max() == first
+            del snapshot
+            time.sleep(0.001)
+    assert w.min() == len(steps.result())

@@ -1,9 +1,11 @@
 """Ordinary Python under `jit`: branches on values, names that are rebound, and state."""
 
 import collections
+import copy
 import functools
 import itertools
 import math
+import pickle
 import random
 import warnings
 from types import SimpleNamespace
@@ -245,3 +247,31 @@ def test_constructors_mappings_subclasses_and_iterators_do_not_go_stale():
         change()
         seen.append(float(f(1.0)))
     assert (seen, [float(g(1.0)) for _ in range(3)]) == ([1, 2, 6, 30], [1, 2, 3])
+
+
+def test_a_name_that_is_first_bound_in_a_call_does_not_go_stale():
+    def count():
+        count.calls = getattr(count, "calls", 0) + 1
+        return count.calls
+
+    space = {}
+    exec("def count():\n global calls\n calls = globals().get('calls', 0) + 1\n return calls", space)
+    items = iter(range(9))
+    for source in (count, space["count"], lambda: sum(itertools.islice(items, 1)) + 1):
+        f = wg.jit(lambda x, source=source: x * source())
+        assert [f(wg.tensor(1)).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_compiled_function_can_be_copied_and_pickled():
+    f = wg.jit(wg.sin)
+    expected = f(wg.ones(2))
+    for other in (copy.deepcopy(f), pickle.loads(pickle.dumps(f))):
+        close(other(wg.ones(2)), expected)
+
+
+def test_explain_gives_reasons_and_kernels():
+    f = wg.jit(lambda x: wg.tanh(x @ x).sum() if x[0, 0] > 0 else x)
+    for x in (wg.ones((9, 9)), -wg.ones((9, 9))):
+        f(x)
+    for words in ("2 paths", "a new signature", "guard 1 had another outcome", "matmul [9, 9]", "tanh, reduce by add"):
+        assert words in f.explain()

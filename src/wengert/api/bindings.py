@@ -12,7 +12,8 @@ import sysconfig
 import threading
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -31,7 +32,17 @@ from wengert.tensors.tensor import Tensor
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _REFLECTION = {"getattr", "vars", "__dict__"}  # code that uses these may read any attribute
+_DRAWING = {"next", "__next__", "islice", "send"}  # code that uses these may advance any iterator
 _MISSING = object()
+
+
+class Watched:
+    """A class of ours whose instances hold the user's code or state, so that all their attributes are followed."""
+
+    _overridable: tuple[str, ...] = ()  # the methods of a user's subclass that our code calls
+
+
+_NAMESPACES = (Watched, SimpleNamespace, Namespace, threading.local)
 
 
 class Binding(NamedTuple):
@@ -46,6 +57,12 @@ class Binding(NamedTuple):
         owner = id(getattr(function, "__self__", None))
         return owner, function.__name__, *[x if isinstance(x, _ATOMS) else id(x) for x in args]
 
+    def is_bound(self) -> bool:
+        try:
+            return self.read() is not _MISSING
+        except ValueError:
+            return False
+
     def holds(self) -> bool:
         try:
             now = self.read()
@@ -57,18 +74,20 @@ class Binding(NamedTuple):
 class Bindings:
     """The globals, closure variables, attributes and items that are reachable from `roots` through the user's code.
 
-    Only attributes whose names that code mentions are followed. The code of `callbacks` is left out.
-    A library's callable holds the user's code as `__wrapped__`, or in the attributes that its `_user_code` names.
+    Only attributes whose names that code mentions are followed. The `opaque` code is left out.
     """
 
-    def __init__(self, roots: Mapping[str, object], callbacks: Iterable[object] = ()) -> None:
-        self._opaque = {code for f in callbacks if (code := _code_of(f))}
+    def __init__(self, roots: Mapping[str, object], opaque: Collection[CodeType] = ()) -> None:
+        self._opaque = opaque
+        self._ran: set[CodeType] | None = None
+        self._has_drawn = False
         self.found: list[Binding] = []
         self.lengths: list[Binding] = []  # of lists, which a function may append to as a side effect
         self.tensors: list[Tensor] = []
         self._generators: list[object] = [getattr(random.random, "__self__", None)]
         self._names: set[str] = set()
-        self._iterator: str | None = None
+        self._iterators: list[tuple[str, Iterator[object], int]] = []  # each with its hint of what is left
+        self._unbound: list[Binding] = []  # names that the code might bind for the first time
         self._owners: list[tuple[str, object, set[str]]] = []  # each with the attributes that have been followed
         self._seen: dict[int, object] = {}
         self._own_packages = {_package(getattr(root, "__module__", None)) for root in roots.values()} - {"wengert"}
@@ -99,22 +118,53 @@ class Bindings:
         """The name of a binding that no longer holds."""
         return next((binding.name for binding in self._all if not binding.holds()), None)
 
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Where there may be callbacks, note which code runs: that of a callback may be called directly too."""
+        if "callback" not in self._names or sys.getprofile() is not None:
+            yield
+            return
+        ran = self._ran = set()
+        sys.setprofile(lambda frame, event, arg: ran.add(frame.f_code))
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a callback that runs while tracing, because a guard needs its result."""
+        ran = set(self._ran or ())
+        self._has_drawn |= self._states() != self._random_states
+        yield
+        self._random_states = self._states()
+        if self._ran is not None:
+            self._ran &= ran
+
+    def _leave_to(self, callbacks: Sequence[object], roots: Mapping[str, object]) -> None:
+        """They run on every call, so what they alone reach cannot go stale."""
+        codes = set() if self._ran is None else set(filter(None, map(_code_of, callbacks))) - self._ran
+        narrow = Bindings(roots, codes)
+        theirs = {x.place for x in Bindings(roots)._all} - {x.place for x in narrow._all}
+        if "len" not in narrow._names:  # a list that is only filled, as by `log.append`
+            filled = {id(f.__self__) for f in callbacks if isinstance(f, BuiltinMethodType)}
+            theirs |= {x.place for x in self.lengths if x.place[0] in filled}
+        self.found, self.lengths = ([x for x in xs if x.place not in theirs] for xs in (self.found, self.lengths))
+        self._iterators = [x for x in self._iterators if x[0] in [name for name, *_ in narrow._iterators]]
+
     def after_tracing(self, roots: Mapping[str, object], callbacks: Sequence[object]) -> str | None:
         """Why the trace that has just run cannot stand for later calls, if it cannot."""
-        if callbacks:  # they run on every call, so what they alone reach cannot go stale
-            narrow = Bindings(roots, callbacks)
-            theirs = {x.place for x in Bindings(roots)._all} - {x.place for x in narrow._all}
-            filled = {id(f.__self__) for f in callbacks if isinstance(f, BuiltinMethodType)}  # as by `log.append`
-            theirs |= {x.place for x in self._all if x.place[0] in filled}
-            self.found, self.lengths = ([x for x in xs if x.place not in theirs] for xs in (self.found, self.lengths))
-            self._iterator = narrow._iterator if "next" in narrow._names else None
+        if callbacks:
+            self._leave_to(callbacks, roots)
         self.lengths = [binding for binding in self.lengths if binding.holds()]
         self._prepare()
-        if (name := self.changed()) is not None:
+        born = next((x.name for x in self._unbound if x.is_bound()), None)
+        if (name := self.changed() or born) is not None:
             return f"it rebinds `{name}`; keep such state in a Variable and assign to that"
-        if self._iterator is not None and "next" in self._names:
-            return f"it takes items from the iterator `{self._iterator}`; pass them as arguments"
-        if self._states() != self._random_states:
+        for name, iterator, left in self._iterators:
+            if self._names & _DRAWING or operator.length_hint(iterator) != left:
+                return f"it takes items from the iterator `{name}`; pass them as arguments"
+        if self._has_drawn or self._states() != self._random_states:
             return "it draws from `random` or `np.random`; use wg.random"
         return None
 
@@ -126,6 +176,7 @@ class Bindings:
         try:
             self.found.append(Binding(name, read, value := read()))
         except ValueError:  # a closure's variable that has no value yet
+            self._unbound.append(Binding(name, read, _MISSING))
             return
         if not isinstance(value, _ATOMS):
             self._pending.append((name, value))
@@ -158,17 +209,18 @@ class Bindings:
             if self._is_users(x.__name__ if isinstance(x, ModuleType) else x.__module__):
                 self._owners.append((name, x, set()))
                 if isinstance(x, type):
+                    self._names.update(x._overridable if issubclass(x, Watched) else ())
                     self._bind(f"the attributes of {name}", vars(x).__len__)
                 self._pending += [(base.__name__, base) for base in getattr(x, "__bases__", ())]
         else:
             self._visit_items(name, x)
-            if isinstance(x, SimpleNamespace | Namespace | threading.local) or self._is_users(type(x).__module__):
+            if isinstance(x, _NAMESPACES) or self._is_users(type(x).__module__):
                 self._owners.append((name, x, set()))
                 self._pending.append((name, type(x)))
                 self._bind(f"the attributes of {name}", partial(len, getattr(x, "__dict__", ())))
             elif callable(x):
-                for key in {"__wrapped__", *getattr(x, "_user_code", ())} & getattr(x, "__dict__", {}).keys():
-                    self._bind(name, partial(getattr, x, key))
+                if "__wrapped__" in getattr(x, "__dict__", {}):
+                    self._bind(name, partial(getattr, x, "__wrapped__"))
                 self._pending.append((name, getattr(x, "__self__", None)))
 
     def _visit_function(self, name: str, f: FunctionType) -> None:
@@ -185,6 +237,8 @@ class Bindings:
         self._pending += [(module, sys.modules[module]) for module in names & sys.modules.keys()]  # imports inside it
         for variable in names & f.__globals__.keys():
             self._bind(variable, partial(f.__globals__.get, variable, _MISSING))
+        for space in (f.__globals__, vars(f)):
+            self._unbound += [Binding(key, partial(space.get, key, _MISSING), _MISSING) for key in names - space.keys()]
 
     def _visit_items(self, name: str, x: object) -> None:
         if isinstance(x, tuple):
@@ -202,16 +256,15 @@ class Bindings:
             self._bind(name, partial(operator.eq, x, frozenset(x)))
             self._pending += [(f"a member of {name}", member) for member in x]
         elif isinstance(x, Iterator):
-            self._iterator = name
+            self._iterators.append((name, x, operator.length_hint(x)))
 
     def _follow_attributes(self, name: str, owner: object, followed: set[str]) -> None:
         namespace: Mapping[str, object] = getattr(owner, "__dict__", {})
         is_instance = not isinstance(owner, ModuleType | type | FunctionType)
         classes = type(owner).__mro__ if is_instance else ()
         slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
-        takes_all = is_instance and (
-            self._names & _REFLECTION or dataclasses.is_dataclass(owner) or is_registered(owner)
-        )
+        is_record = isinstance(owner, Watched) or dataclasses.is_dataclass(owner) or is_registered(owner)
+        takes_all = is_instance and (is_record or self._names & _REFLECTION)
         for key in (namespace.keys() | slots) - followed:
             is_special_method = (
                 isinstance(owner, type) and key.startswith("__") and key != "__init__" and callable(namespace[key])
@@ -233,7 +286,7 @@ def _code_of(f: object) -> CodeType | None:
     return code
 
 
-def _names_in(code: CodeType, opaque: set[CodeType]) -> Iterable[str]:
+def _names_in(code: CodeType, opaque: Collection[CodeType]) -> Iterable[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType) and constant not in opaque:
@@ -242,7 +295,7 @@ def _names_in(code: CodeType, opaque: set[CodeType]) -> Iterable[str]:
             yield constant
 
 
-def _uses(code: CodeType, variable: str, opaque: set[CodeType]) -> bool:
+def _uses(code: CodeType, variable: str, opaque: Collection[CodeType]) -> bool:
     """Whether the code reads or writes a closure's variable, and does not only hand it on to `opaque` code."""
     inner = [x for x in code.co_consts if isinstance(x, CodeType) and x not in opaque]
     own = any(x.opname.endswith("DEREF") and x.argval == variable for x in dis.get_instructions(code))

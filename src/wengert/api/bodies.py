@@ -32,15 +32,18 @@ class Body:
 
         frame = here.frame
         blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.home) for x in examples]
-        self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
+        for _ in range(2):  # the first run may make state, as a layer does that learns its size
+            self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
+            if trace.spoiler is None or trace.results.kept:
+                break
         if trace.spoiler is not None:
-            raise RuntimeError(f"{caller}: the function runs only once, to be traced, but {trace.spoiler}")
+            raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
         cells, values = list[Cell](blanks), [x._value for x in blanks]
         trace.gather(frame, cells, values)
-        boundary.refuse_overlap(cells, trace.changes, caller, merged=True)
         boundary.check(frame, cells, trace.changes)
+        self.caller, self.cells = caller, cells
         self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]
         self.state: State = dict(zip(self.keys, [*values[len(blanks) :], *trace.closure], strict=True))
         self.written = {id(cells[position]): (cells[position], action) for position, action in trace.changes}
@@ -57,6 +60,9 @@ class Outside:
 
     def __init__(self, *bodies: Body) -> None:
         self.writes: dict[int, tuple[Cell, Action]] = {key: x for body in bodies for key, x in body.written.items()}
+        reached = [cell for body in bodies for cell in body.cells]
+        for body in bodies:
+            boundary.refuse_overlap(body.cells + reached, body.trace.changes, body.caller, merged=True)
         state = {key: value for body in bodies for key, value in body.state.items()}
         self.keys = [*self.writes, *[key for key in state if key not in self.writes]]
         self.carried, self.read = cut([state[key] for key in self.keys], len(self.writes))

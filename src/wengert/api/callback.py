@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
-from wengert.api.calling import Leaves, wraps
+from wengert.api.calling import Leaves, require_callable
 from wengert.api.tracing import TracingFrame
 from wengert.core import dtypes, tree
 from wengert.core.tree import Tree
@@ -28,13 +29,13 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     >>> f(wg.tensor([1.0, 8.0]))
     Tensor([2., 4.], dtype=float32)
     """
-    wraps(f, "callback")
-    for frame in here.frame.stack():
-        if isinstance(frame, TracingFrame):
-            frame.callbacks.append(f)
+    require_callable(f, "callback")
+    for frame in _tracing():
+        frame.callbacks.append(f)
     inputs, model = Leaves(args, "callback", "args", strict=False), Leaves(result_like, "callback", "result_like")
     types = [ArrayType(x.shape, x.dtype) for x in model.cells]
     names, structure = [model.name(n) for n in model.positions], model.structure
+    sequence = next((cls for cls in (tuple, list) if type(result_like) is cls), None)
     values, are_numbers = list(map(here.frame.read, inputs.cells)), [x._weak is not None for x in inputs.cells]
     # A program keeps this function, which must not keep the first call's tensors.
     template = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
@@ -44,15 +45,23 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         leaves = template.copy()
         for position, array, is_number in zip(positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array
-        with running(Frame(mode=mode)):
+        with ExitStack() as scopes:
+            for scope in [*[frame.bindings.aside() for frame in _tracing()], running(Frame(mode=mode))]:
+                scopes.enter_context(scope)
             result = f(*tree.unflatten(layout, leaves))
             if not types:
                 return []
+            if isinstance(result, tuple | list) and sequence is not None:  # such as a named tuple from NumPy
+                result = sequence(result)
             parts = tree.subtrees(structure, result, "callback: the function's result does not match result_like")
             return list(map(_fitted, parts, types, names))
 
-    _, *results = Callback(on_arrays, types)(np.array(True), *values)
+    _, *results = Callback(on_arrays, types, getattr(f, "__qualname__", type(f).__name__))(np.array(True), *values)
     return model.with_cells(list(map(wrap, results)))
+
+
+def _tracing() -> list[TracingFrame]:
+    return [frame for frame in here.frame.stack() if isinstance(frame, TracingFrame)]
 
 
 def _fitted(part: object, type: ArrayType, name: str) -> np.ndarray:
@@ -65,4 +74,6 @@ def _fitted(part: object, type: ArrayType, name: str) -> np.ndarray:
         raise (ValueError if fits else TypeError)(
             f"callback: {name} is {type.dtype} of shape {type.shape}, but the function returned {found}"
         )
+    if type.dtype.kind in "iu" and (array.astype(type.dtype) != array).any():
+        raise OverflowError(f"callback: {name} is {type.dtype}, which {part!r:.60} does not fit")
     return array

@@ -20,11 +20,15 @@ F = TypeVar("F", bound=Callable[..., object])
 ArgNums = int | Sequence[int]
 
 
+def require_callable(f: object, caller: str, argument: str = "the first argument") -> Callable[..., object]:
+    if not callable(f):
+        raise TypeError(f"{caller}: {argument} must be a function, not {type(f).__name__}")
+    return f
+
+
 def wraps(f: object, caller: str) -> Callable[[F], F]:
     """Check that `f` is a function, and give its name and docstring to the transformed one."""
-    if not callable(f):
-        raise TypeError(f"{caller}: the first argument must be a function, not {type(f).__name__}")
-    return cast("Callable[[F], F]", functools.wraps(f, updated=()))
+    return cast("Callable[[F], F]", functools.wraps(require_callable(f, caller), updated=()))
 
 
 def positions(argnums: ArgNums, count: int, caller: str) -> list[int]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import ParamSpec, TypeVar, cast
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
+from wengert import tree as trees
 from wengert.api.bodies import Body, Outside, State
-from wengert.api.calling import Leaves, wraps
+from wengert.api.calling import Leaves, require_callable, wraps
+from wengert.api.shaping import stack
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, int64, promote
 from wengert.core.shapes import as_int
 from wengert.core.tree import Tree
-from wengert.core.values import Value, type_of
+from wengert.core.values import Tracer, Value, type_of
 from wengert.ops import pointwise
 from wengert.ops.gathering import checked
 from wengert.ops.linear import filled
@@ -23,7 +26,9 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms import scan as scanning
 from wengert.transforms.bodies import cut
 from wengert.transforms.branch import branch
+from wengert.transforms.forward import Dual
 from wengert.transforms.loop import repeat
+from wengert.transforms.recording import Recorded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,6 +41,17 @@ def _as(x: Tensor, like: Tensor, caller: str) -> Tensor:
     if like._weak is None:
         return wrap(to_value(x, caller, result_dtype(caller, (x, like))))
     return x._like(pointwise.cast(here.frame.read(x), promote(x._value.dtype, like._value.dtype)), here.frame.home)
+
+
+def _known(x: Value) -> int | None:
+    """Under `no_jit`, the number on which Python itself can branch, unless it differs by example."""
+    while isinstance(x, Recorded | Dual):
+        x = x.value
+    return int(x) if here.frame.mode.eager and not isinstance(x, Tracer) else None
+
+
+def _as_result(caller: str, leaf: object) -> Tensor:
+    return as_cell(leaf, caller).clone()
 
 
 def _kind(x: Tensor) -> tuple[DType, bool]:
@@ -91,9 +107,16 @@ def _scan(
     def step(state: Tree, elements: list[Tensor]) -> tuple[object, object]:
         result = f(state, sequences.with_cells(elements))
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"{caller}: the function must return a pair (carry, y), not {tree.flatten(result)[1]}")
+            raise TypeError(f"{caller}: the function must return a pair (carry, y), not {reprlib.repr(result)}")
         return result[0], result[1]
 
+    ((steps,),) = lengths
+    if here.frame.mode.eager and steps:
+        state, outputs, order = init, [], -1 if reverse else 1
+        for n in range(steps)[::order]:
+            state, y = step(trees.map(partial(_as_result, caller), state), [x[n].clone() for x in sequences.cells])
+            outputs.append(trees.map(partial(_as_result, caller), y))
+        return trees.map(partial(_as_result, caller), state), trees.map(lambda *ys: stack(ys[::order]), *outputs)
     body = _stable(caller, f, carry, [wrap(filled(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
     outside, count, read = Outside(body), len(carry.cells), here.frame.read
 
@@ -102,7 +125,7 @@ def _scan(
         results, after = body(state + elements, outside.state(written + rest))
         return [*results[:count], *outside.written(after), *results[count:]]
 
-    starts, ((steps,),) = [*map(read, carry.cells), *outside.carried], lengths
+    starts = [*map(read, carry.cells), *outside.carried]
     found = scanning.scan(on_values, starts, list(map(read, sequences.cells)), outside.read, steps, reverse)
     last, written, stacks = cut(found, count, len(outside.carried))
     outside.commit(written)
@@ -124,7 +147,7 @@ def scan(
     >>> wg.scan(lambda total, x: (total + x, total), 0.0, wg.arange(4.0))
     (Tensor(6., dtype=float32), Tensor([0., 0., 1., 3.], dtype=float32))
     """
-    wraps(f, "scan")
+    require_callable(f, "scan")
     return _scan("scan", f, init, xs, length, bool(reverse))
 
 
@@ -136,6 +159,13 @@ def _flag(x: object, caller: str, argument: str) -> Value:
 
 
 def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree], object], init: object) -> Tree:
+    while here.frame.mode.eager:
+        init = trees.map(partial(_as_result, caller), init)
+        if (goes_on := _known(_flag(condition(init), caller, "the condition"))) is None:
+            break
+        if not goes_on:
+            return init
+        init = f(init)
     carry = Leaves(init, caller, "carry")
     body = _stable(caller, f, carry, [], lambda state, _: (f(state), None))
     test = Body(
@@ -165,23 +195,30 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
     >>> wg.while_loop(lambda x: x < 100, lambda x: x * 3, wg.tensor(1))
     Tensor(243, dtype=int64)
     """
-    wraps(cond_fun, "while_loop")
-    wraps(body_fun, "while_loop")
+    require_callable(cond_fun, "while_loop", "cond_fun")
+    require_callable(body_fun, "while_loop", "body_fun")
     last: T = _while("while_loop", cond_fun, body_fun, init_val)
     return last
 
 
+class _Counted(NamedTuple):
+    i: Tree
+    value: Tree
+
+
 def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T], T], init_val: T) -> T:
     """`for i in range(lower, upper): x = body_fun(i, x)`, from `init_val`, a tree. The bounds may be traced."""
-    wraps(body_fun, "fori_loop")
+    require_callable(body_fun, "fori_loop", "body_fun")
     if any(x.shape or x.dtype.kind not in "iu" for x in (as_tensor(lower, "fori_loop"), as_tensor(upper, "fori_loop"))):
         raise TypeError(f"fori_loop: lower and upper must be integers, not {lower!r} and {upper!r}")
 
     @wraps(body_fun, "fori_loop")
-    def step(state: Tree) -> object:
-        return {"i": state["i"] + 1, "value": body_fun(state["i"], state["value"])}
+    def step(state: _Counted) -> object:
+        value, structure = body_fun(state.i, state.value), tree.flatten(state.value)[1]
+        tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")
+        return _Counted(state.i + 1, value)
 
-    start = {"i": lower, "value": init_val}
+    start = _Counted(lower, init_val)
     if isinstance(lower, int) and isinstance(upper, int):
         last = _scan(
             "fori_loop",
@@ -192,22 +229,21 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
             False,
         )[0]
     else:
-        last = _while("fori_loop", lambda state: state["i"] < upper, step, start)
-    return cast("T", last["value"])
+        last = _while("fori_loop", lambda state: state.i < upper, step, start)
+    return cast("T", last.value)
 
 
 def _switch(
     caller: str, index: Value, branches: Mapping[str, Callable[..., object]], operands: tuple[object, ...]
 ) -> Tree:
-    args = Leaves(operands, caller, "operands", strict=False)
-    call = lambda f, cells: f(*cast("tuple[object, ...]", args.with_cells(cells)))
-    bodies = {name: Body(caller, f, partial(call, f), args.cells) for name, f in branches.items()}
+    if (known := _known(index)) is not None:
+        return trees.map(partial(_as_result, caller), list(branches.values())[known](*operands))
+    # The bodies capture the operands, so that a write to one reaches the caller.
+    bodies = {name: Body(caller, f, partial(lambda f, _: f(*operands), f), []) for name, f in branches.items()}
     (first_name, first), *others = bodies.items()
     for name, other in others:
-        if other.results.structure != first.results.structure:
-            raise ValueError(
-                f"{caller}: {first_name} returns {first.results.structure}, but {name} {other.results.structure}"
-            )
+        complaint = f"{caller}: the result of {name} differs from that of {first_name}"
+        tree.flatten_like(first.results.structure, other.results.with_cells(other.results.cells), complaint)
     blanks = []
     for position, column in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
         blank = [x._like(filled(x.shape, 0, x._value.dtype), here.frame.home) for x in column]
@@ -222,10 +258,10 @@ def _switch(
     outside = Outside(*bodies.values())
 
     def on_values(body: Body, values: list[Value]) -> list[Value]:
-        results, after = body(values[: len(args.cells)], outside.state(values[len(args.cells) :]))
+        results, after = body([], outside.state(values))
         return [*map(pointwise.cast, results, [x._value.dtype for x in blanks]), *outside.written(after)]
 
-    inputs = [*map(here.frame.read, args.cells), *outside.carried, *outside.read]
+    inputs = [*outside.carried, *outside.read]
     results, written = cut(branch([partial(on_values, body) for body in bodies.values()], index, inputs), len(blanks))
     outside.commit(written)
     return first.results.with_cells([x._like(value, here.frame.home) for x, value in zip(blanks, results, strict=True)])
@@ -237,8 +273,8 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
     >>> wg.vmap(wg.grad(lambda x: wg.cond(x > 0, wg.log, wg.negative, x)))(wg.tensor([4.0, 0.0]))
     Tensor([ 0.25, -1.  ], dtype=float32)
     """
-    wraps(true_fun, "cond")
-    wraps(false_fun, "cond")
+    require_callable(true_fun, "cond", "true_fun")
+    require_callable(false_fun, "cond", "false_fun")
     index = pointwise.cast(~_flag(pred, "cond", "pred"), int64)
     result: T = _switch("cond", index, {"true_fun": true_fun, "false_fun": false_fun}, operands)
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import reprlib
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast
@@ -10,8 +11,8 @@ from typing import Generic, ParamSpec, TypeVar, cast
 import numpy as np
 
 from wengert import tree as trees
-from wengert.api.bindings import Bindings
-from wengert.api.calling import Leaves, wraps
+from wengert.api.bindings import Bindings, Watched
+from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.core import tree
 from wengert.core.op import highest_level
 from wengert.core.tree import Tree
@@ -103,7 +104,7 @@ class Invocation:
 
     def _pair(self, result: object, rule: str) -> tuple[object, object]:
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"{self.name}: {rule} must return a pair, not {tree.flatten(result)[1]}")
+            raise TypeError(f"{self.name}: {rule} must return a pair, not {reprlib.repr(result)}")
         return result[0], result[1]
 
     def primal(self, values: list[Value]) -> list[Value]:
@@ -160,27 +161,28 @@ class Invocation:
                 )
 
 
-class WithRules(Generic[P, T]):
+class WithRules(Watched, Generic[P, T]):
     """A function whose derivatives come from the rules that it is given, in every style and under every transform."""
 
     __wrapped__: Callable[..., T]
-    _user_code = ("_jvp", "_vjp")
 
     def __init__(self, f: Callable[P, T], caller: str) -> None:
         wraps(f, caller)(self)
         self._jvp: Callable[[Tree, Tree], object] | None = None
         self._vjp: tuple[Callable[..., object], Callable[[Tree, Tree], object]] | None = None
+        if isinstance(f, WithRules):
+            self.__wrapped__, self._jvp, self._vjp = f.__wrapped__, f._jvp, f._vjp
 
     def defjvp(self, rule: Callable[[Tree, Tree], object]) -> Callable[[Tree, Tree], object]:
         """`rule(primals, tangents)` returns the result and its tangent. Without `defvjp` it serves reverse mode too."""
-        wraps(rule, "defjvp")
+        require_callable(rule, "defjvp", "rule")
         self._jvp = rule
         return rule
 
     def defvjp(self, fwd: Callable[..., object], bwd: Callable[[Tree, Tree], object]) -> None:
         """`fwd(*args)` returns the result and residuals; `bwd(residuals, g)` a gradient or None for each argument."""
-        wraps(fwd, "defvjp")
-        wraps(bwd, "defvjp")
+        require_callable(fwd, "defvjp", "fwd")
+        require_callable(bwd, "defvjp", "bwd")
         self._vjp = fwd, bwd
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
@@ -209,9 +211,9 @@ def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
     >>> wg.grad(lambda x: 7 * clipped(x))(2.0)
     Tensor(1., dtype=float32)
     """
-    return f if isinstance(f, WithRules) else WithRules(f, "custom_vjp")
+    return WithRules(f, "custom_vjp")
 
 
 def custom_jvp(f: Callable[P, T]) -> WithRules[P, T]:
     """`f`, ready to be given its own rule with `defjvp`, which serves both modes."""
-    return f if isinstance(f, WithRules) else WithRules(f, "custom_jvp")
+    return WithRules(f, "custom_jvp")

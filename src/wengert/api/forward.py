@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from wengert.api.calling import Leaves, differentiating, finish, split_aux, wraps
+from wengert.api.calling import Leaves, differentiating, finish, require_callable, split_aux
 from wengert.core import tree
 from wengert.core.tree import Tree
 from wengert.core.values import Value
@@ -23,7 +23,7 @@ def jvp(
     >>> wg.jvp(lambda x: x * x, (3.0,), (1.0,))
     (Tensor(9., dtype=float32), Tensor(6., dtype=float32))
     """
-    wraps(f, "jvp")
+    require_callable(f, "jvp")
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp: primals and tangents must be tuples with an entry for each argument, such as (x,)")
     return push_forward("jvp", f, tuple(primals), tuple(tangents), has_aux)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wengert.api.calling import ArgNums, Leaves, positions, wraps
+from wengert.api.calling import ArgNums, Leaves, positions, require_callable, wraps
 from wengert.api.forward import push_forward
 from wengert.api.reverse import Linearized
 from wengert.api.vmap import map_over
@@ -105,5 +105,5 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 
 def hessian(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """The function that computes the Hessian of `f`: `jacfwd` of `jacrev`."""
-    wraps(f, "hessian")
+    require_callable(f, "hessian")
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

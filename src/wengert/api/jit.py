@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
+import reprlib
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,11 +20,11 @@ from wengert.core import dtypes, tree
 from wengert.core.backend import compiler
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
-from wengert.core.values import Value
+from wengert.core.values import Value, type_of
 from wengert.ops.callback import Journal, attempt
 from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.frames import Frame, Mode, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.guards import Deviation
@@ -53,6 +55,9 @@ class Statics:
         unknown = self.names - {x.name for x in parameters}
         if unknown and all(x.kind is not x.VAR_KEYWORD for x in parameters):
             raise ValueError(f"{caller}: static_argnames has {sorted(unknown)}, which the function does not take")
+        beyond = [n for n in self.numbers if not -len(parameters) <= n < len(parameters)]
+        if beyond and all(x.kind is not x.VAR_POSITIONAL for x in parameters):
+            raise ValueError(f"{caller}: static_argnums has {beyond}, but there are {len(parameters)} parameters")
         for position, x in enumerate(parameters):
             if x.kind is x.POSITIONAL_OR_KEYWORD and (position in self.numbers or x.name in self.names):
                 self.numbers.add(position)
@@ -80,6 +85,13 @@ class Compiled(Generic[P, T]):
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
         self._count = 0
         self._is_eager = False
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """A copy has no traces. A function that its module holds by name is pickled by that, as any function is."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), (self._f, tuple(self._statics.numbers), tuple(self._statics.names))
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
         return self if instance is None else MethodType(self, instance)
@@ -150,7 +162,7 @@ class Compiled(Generic[P, T]):
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
         elif trace.spoiler is not None:  # it has changed Python's state, so it cannot run a second time
             refuse_overlap(cells, trace.changes, "jit", merged=True)
-        self._remember(known, trace, f"{_types(trace)}: {reason}")
+        self._remember(known, trace, f"{_described(arguments, inputs, trace.arity)}: {reason}")
         if not links_views and trace.overlaps(cells):
             return self._new_trace(known, arguments, inputs, journal, path, True)
         return trace
@@ -200,6 +212,15 @@ def _attempt(trace: Trace, inputs: Inputs, journal: Journal) -> object:
         return trace.run(here.frame, *inputs)
     with attempt(journal):
         return trace.run(here.frame, *inputs)
+
+
+def _described(arguments: Arguments, inputs: Inputs, arity: int) -> str:
+    """All that makes up a signature."""
+    frame, usual = here.frame, Mode()._asdict()
+    parts = [str(type_of(x)) + " with history" * bool(frame.recorder.node_of(x)) for x in inputs[1][:arity]]
+    parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
+    parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != usual[name]]
+    return f"({', '.join(parts)})"
 
 
 def _types(trace: Trace) -> str:
@@ -274,13 +295,15 @@ def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
 
 
 def _unhashable(arguments: Arguments) -> TypeError:
-    for name, leaf in arguments.untraced().items():
+    inside = [(name, *tree.flatten(x)) for name, x in arguments.untraced().items()]
+    parts = [(name + path, x) for name, xs, structure in inside for path, x in zip(structure.paths(), xs, strict=True)]
+    for name, leaf in [*parts, *arguments.untraced().items()]:
         try:
             hash(leaf)
         except TypeError:
             return TypeError(
                 f"jit: {name} is static, so it must be hashable, but is a {type(leaf).__name__}; "
-                "pass a tuple or a frozen dataclass, or make its class a tree with wg.tree.register"
+                "use tuples throughout or a frozen dataclass, or make its class a tree with wg.tree.register"
             )
     return TypeError("jit: a static field of a tree among the arguments is not hashable; make it a tuple")
 

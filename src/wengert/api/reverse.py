@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from wengert import tree as trees
-from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
+from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, require_callable, split_aux, wraps
 from wengert.core import tree
 from wengert.core.dtypes import kind
 from wengert.core.tree import Tree
@@ -147,7 +147,7 @@ def vjp(
     >>> pull(wg.tensor([1.0, 5.0]))
     (Tensor([1., 5.], dtype=float32),)
     """
-    wraps(f, "vjp")
+    require_callable(f, "vjp")
     chosen = range(len(primals)) if argnums is None else positions(argnums, len(primals), "vjp")
     linear = Linearized("vjp", f, primals, {}, chosen, has_aux)
     return (linear.result, linear.pull_tree, linear.aux) if has_aux else (linear.result, linear.pull_tree)

@@ -48,5 +48,5 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
 
 
 def no_jit() -> _GeneratorContextManager[None]:
-    """Run every jitted function eagerly inside the block, so that `print` and pdb see values."""
-    return _changed(lambda mode: mode._replace(inlining=True))
+    """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
+    return _changed(lambda mode: mode._replace(inlining=True, eager=True))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -10,18 +11,20 @@ import numpy as np
 from wengert.api.bindings import Bindings
 from wengert.api.results import Input, Output, Results
 from wengert.core import tree
-from wengert.core.op import effects_to, highest_level, staging
+from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
 from wengert.core.values import Value
 from wengert.tensors import boundary
 from wengert.tensors.boundary import Action
-from wengert.tensors.cell import Cell, Lens, home_of, is_expendable
+from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
 from wengert.transforms.recording import Recorded, detached
+
+Arrays = list[np.ndarray]
 
 
 def is_traced(leaf: object) -> bool:
@@ -82,9 +85,9 @@ class Arguments(NamedTuple):
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
-    def __init__(self, parent: Frame, stager: GuardingStager, links_views: bool) -> None:
+    def __init__(self, parent: Frame, stager: GuardingStager, bindings: Bindings, links_views: bool) -> None:
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
-        self.stager, self.links_views = stager, links_views
+        self.stager, self.bindings, self.links_views = stager, bindings, links_views
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
         self.callbacks: list[object] = []  # the functions that the program calls when it runs
@@ -133,14 +136,15 @@ class Trace:
         outer, stager = here.frame, GuardingStager(caller, path)
         leaves, structure = tree.flatten((arguments.args, arguments.kwargs))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
-        frame, roots = TracingFrame(outer, stager, links_views), {"f": f, **arguments.untraced()}
-        self.bindings = Bindings(roots)
+        self.bindings = Bindings(roots := {"f": f, **arguments.untraced()})
+        frame = TracingFrame(outer, stager, self.bindings, links_views)
         with boundary.entered(frame), effects_to(stager):
             given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
             for n, cell in cells.items():
                 given[n] = given[n] if (view := frame.linked(cell)) is None else view
             passed = tree.unflatten(structure, given)
-            result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
+            with self.bindings.tracing():
+                result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
             # A trace that changes Python's state is right for this call alone.
             self.spoiler = self.bindings.after_tracing(roots, frame.callbacks)
             _refuse_changed_containers(caller, passed, given, structure)
@@ -161,7 +165,7 @@ class Trace:
         program = frame.stager.finish([*map(frame.recorder.beneath, values), *written]).pruned()
         with_values = enumerate(filter(boundary.carries_value, self.changes), len(values))
         updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
-        self.call = Call(program, updates=updates)
+        self.call = Call(program, updates={} if program.effects else updates)  # a callback may take a snapshot
         self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
         self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
 
@@ -202,29 +206,58 @@ class Trace:
 
     def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
         """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
-        spare: Collection[int] = ()
+        found: list[Value] = []
         if self.changes:
             boundary.check(frame, cells, self.changes)
-            spare = {n for n in self.call.updates.values() if is_expendable(cells[n], frame.home, listed=1)}
-        mode, inputs = frame.mode, values + self.closure
+        try:
+            self._compute(frame, cells, values, borrowed, found)
+            result = self.results.build(frame, cells, values, found)
+            if self.changes:
+                boundary.commit(frame, cells, self.changes, found[self.count :])
+        except KeyboardInterrupt:
+            if found:  # buffers may be overwritten, so the call counts as having ended just before
+                boundary.commit(frame, cells, self.changes, found[self.count :])
+            raise
+        return result
+
+    def _compute(
+        self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int], found: list[Value]
+    ) -> None:
+        call, mode = self.call, frame.mode
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
-            inputs[position] = frame.peek(cells[position])
-        traced = highest_level(inputs) is not None
-        if traced and not (self.has_history or self.closure or mode.taping or mode.differentiator):
-            inputs = [detached(value) for value in inputs]
-            traced = highest_level(inputs) is not None
-        found: Sequence[Value]
-        if traced or (self.call.effects and staging.level is not None):
-            for position in borrowed:  # history may keep them
-                inputs[position] = np.array(inputs[position])
-            found = self.call(*inputs)
-        else:
-            found = self.call.executable(cast("list[np.ndarray]", inputs), spare)
-        result = self.results.build(frame, cells, values, found)
-        if self.changes:
-            boundary.commit(frame, cells, self.changes, found[self.count :])
-        return result
+            values[position] = frame.peek(cells[position])
+        needs_history = self.has_history or self.closure or mode.taping or mode.differentiator
+        if call.updates and frame.parent is None and not needs_history:
+            with Lent(frame.home, [cells[n] for n in call.updates.values()]) as lent:
+                spare = {n for n in call.updates.values() if lent.is_expendable(cells[n], listed=1)}
+                if highest_level(inputs := list(map(detached, values))) is None:
+                    return call.executable.update(cast("Arrays", inputs), spare, cast("Arrays", found))
+        given = values + self.closure
+        if (has_tracers := highest_level(given) is not None) and not needs_history:
+            given = [detached(value) for value in given]
+            has_tracers = highest_level(given) is not None
+        if not (has_tracers or call.effects):
+            return found.extend(call.executable(cast("Arrays", given)))
+        for position in borrowed:  # history may keep them, and a callback change them
+            given[position] = np.array(given[position])
+        with _unchanged(cells) if call.effects else nullcontext():
+            results = call(*given)
+        return found.extend(results)
+
+
+@contextmanager
+def _unchanged(cells: Sequence[Cell]) -> Iterator[None]:
+    before = [root_of(cell)._value for cell in cells]
+    try:
+        yield
+    finally:
+        for cell, old in zip(cells, before, strict=True):
+            if root_of(cell)._value is not old:
+                raise RuntimeError(
+                    f"callback: a tensor of shape {old.shape} that the compiled function uses was written while that "
+                    "ran; return the new values from the callback, and assign them in the function"
+                )
 
 
 def _made_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:

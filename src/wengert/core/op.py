@@ -148,6 +148,10 @@ class MultiOp(Operation):
         """The same results, with only those effects that they depend on: a backward pass computes them again."""
         return self
 
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
+        return self(*args)
+
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         """Where one result is computed from another, the same in several steps, so that history shows it."""
         return None

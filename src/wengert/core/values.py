@@ -100,5 +100,6 @@ def settle(value: Value) -> Value:
 def escaped(level: Level) -> RuntimeError:
     return RuntimeError(
         f"a tensor that was computed inside {level.name} is used after {level.name} ended; "
-        "return it from the function, or assign it to a Variable that was made outside"
+        "return it from the function, assign it to a Variable that was made outside, or give it to a callback as an "
+        "argument"
     )

@@ -5,18 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 import numpy as np
 
-from wengert.core.dtypes import is_inexact
+from wengert.core.dtypes import float64, is_inexact
 from wengert.core.op import Cotangent, MultiOp, Pullback
+from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.cotangents import dense
-from wengert.ops.elementwise import not_equal
+from wengert.ops.elementwise import add, not_equal
 from wengert.ops.gathering import checked
-from wengert.ops.pointwise import cast
-from wengert.ops.reductions import any_true
+from wengert.ops.linear import Linear
+from wengert.ops.pointwise import cast, real
+from wengert.ops.reductions import total
 
 _NO_DERIVATIVE = (
     "callback: the function has no derivative; give it one with wg.custom_vjp or wg.custom_jvp, or detach() its "
@@ -28,14 +31,20 @@ class Journal:
     """What the callbacks of one call have returned. A call that starts over, on another path, does not repeat them."""
 
     def __init__(self) -> None:
-        self.entries: list[list[np.ndarray]] = []
+        self.entries: list[tuple[str, list[np.ndarray]]] = []
         self.position = 0
 
-    def recall(self, run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+    def recall(self, label: str, run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
         if self.position == len(self.entries):
-            self.entries.append(run())
+            self.entries.append((label, run()))
+        earlier, results = self.entries[self.position]
+        if earlier != label:
+            raise RuntimeError(
+                f"callback: {earlier} has changed something that decides which callbacks the compiled function makes; "
+                "return that from the callback instead"
+            )
         self.position += 1
-        return self.entries[self.position - 1]
+        return results
 
 
 class _Current(threading.local):
@@ -65,8 +74,10 @@ class Callback(MultiOp):
 
     checks = effects = True
 
-    def __init__(self, function: Callable[[list[np.ndarray]], list[np.ndarray]], types: Sequence[ArrayType]) -> None:
-        self.function, self.types = function, types
+    def __init__(
+        self, function: Callable[[list[np.ndarray]], list[np.ndarray]], types: Sequence[ArrayType], label: str
+    ) -> None:
+        self.function, self.types, self.label = function, types, label
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [args[0], *[ArrayType(args[0].shape + shape, dtype) for shape, dtype in self.types]]
@@ -81,7 +92,10 @@ class Callback(MultiOp):
                         result[lane] = part
             return [active.copy(), *results]
 
-        return run() if _current.journal is None else _current.journal.recall(run)
+        return run() if _current.journal is None else _current.journal.recall(self.label, run)
+
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        return self(args[0] & is_active, *args[1:])
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -90,19 +104,43 @@ class Callback(MultiOp):
         return results, [True] * len(results)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        if any(is_inexact(dtype) for _, dtype in self.types):
-            raise TypeError(_NO_DERIVATIVE)
-        return self(*args), [None] * (1 + len(self.types))
+        results = self(*args)
+        return results, _zeros_if_zeros(tangents, results, [is_inexact(y.dtype) for y in results])
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        """Programs derive backward passes that may never run, so this one fails when it gets anything but zeros."""
         results = self(*args)
-
-        def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
-            reaches: Value = np.array(False)
-            for seed in seeds:
-                reaches = reaches if seed is None else reaches | any_true(not_equal(dense(seed), 0), None, False)
-            zero = checked(reaches, 0, 0, TypeError, _NO_DERIVATIVE)
-            return [broadcast(cast(zero, x.dtype), x.shape) if on else None for x, on in zip(args, wanted, strict=True)]
-
+        pullback: Pullback = lambda seeds, _: list(_zeros_if_zeros(seeds, args, wanted))
         return results, [is_inexact(y.dtype) for y in results], pullback
+
+
+class OnlyZero(Linear):
+    """Passes on zeros, and raises for anything else."""
+
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(self.expand(*args))
+
+    def expand(self, *args: Value) -> Value:
+        (x,) = args
+        return cast(checked(not_equal(x, 0), 0, 0, TypeError, _NO_DERIVATIVE), x.dtype)
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]
+
+    def transpose(self, index: int, g: Value, shape: Shape) -> Value:
+        return self(g) if is_inexact(g.dtype) else g
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        return self(*args)
+
+
+def _zeros_if_zeros(
+    given: Sequence[Cotangent | None], like: Sequence[Value], wanted: Sequence[bool]
+) -> list[Value | None]:
+    """Programs derive passes that never run, or run on zeros. So the lack of a derivative raises only when it tells."""
+    if not any(wanted):
+        return [None] * len(like)
+    parts = [cast(real(total(OnlyZero()(dense(g)), None, False)), float64) for g in given if g is not None]
+    zero = reduce(add, parts) if parts else np.zeros(())
+    return [broadcast(cast(zero, x.dtype), x.shape) if on else None for x, on in zip(like, wanted, strict=True)]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol, Self, cast
 
@@ -171,15 +174,42 @@ def _array_holders(cell: Cell) -> int:
     return sys.getrefcount(cast("Recorded", cell._value).value)
 
 
-def is_expendable(cell: Cell, home: Home, listed: int) -> bool:
-    """Whether nothing but the cell holds its array, apart from `listed` references that the caller has to its value."""
-    if cell._home is not home:
-        return False
-    if cell._views:
+class Lent(Home):
+    """The home of cells whose arrays compiled code may be overwriting. Another thread that reads one waits."""
+
+    def __init__(self, home: Home, cells: Sequence[Cell]) -> None:
+        super().__init__(home.outer, home.recorder)
+        self.home, self.cells = home, cells
+        self.lock, self.process = threading.RLock(), os.getpid()
+
+    def __enter__(self) -> Self:
+        self.lock.acquire()
+        for cell in self.cells:
+            if cell._home is self.home:
+                cell._home = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            for cell in self.cells:
+                if cell._home is self:
+                    cell._home = self.home
+        finally:
+            self.lock.release()
+
+    def wait_for(self, cell: Cell) -> None:
+        with self.lock if self.process == os.getpid() else nullcontext():  # the lender does not survive a fork
+            if cell._home is self:
+                cell._home = self.home
+
+    def is_expendable(self, cell: Cell, listed: int) -> bool:
+        """Whether nothing but the cell holds its array, apart from the caller's `listed` references to its value."""
+        if cell._home is not self:
+            return False
         forget_views(cell)
-    if _holders(cell) != _SOLE_HOLDER + listed:
-        return False
-    return type(cell._value) is not Recorded or _array_holders(cell) == _SOLE_HOLDER
+        if _holders(cell) != _SOLE_HOLDER + listed:
+            return False
+        return type(cell._value) is not Recorded or _array_holders(cell) == _SOLE_HOLDER
 
 
 def _may_overwrite(root: Cell) -> bool:

@@ -22,6 +22,7 @@ from wengert.tensors.cell import (
     Cell,
     Home,
     Lens,
+    Lent,
     Memory,
     Step,
     forget_views,
@@ -42,6 +43,7 @@ class Mode(NamedTuple):
     differentiator: str | None = None  # the innermost transform that takes derivatives
     transform: str | None = None  # the innermost transform other than jit
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
+    eager: bool = False  # under no_jit, where loops and branches are Python's too
     axes: tuple[tuple[Hashable, int], ...] = ()  # the named axes, with their sizes
 
 
@@ -136,6 +138,8 @@ class Frame:
 
     def local(self, cell: Cell) -> Cell:
         """The cell that stands for `cell` here, with its value up to date."""
+        while type(cell._home) is Lent:
+            cell._home.wait_for(cell)
         if cell._home is self.home:
             return cell
         if home_of(cell).recorder.closed:

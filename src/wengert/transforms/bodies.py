@@ -1,16 +1,18 @@
 """Transforms of the programs inside loops and branches, as functions on lists of values."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, compress, pairwise, repeat as endlessly
 from typing import TypeVar
 
 from wengert.core.dtypes import is_inexact
-from wengert.core.op import Cotangent, Op
+from wengert.core.op import Cotangent, Masked, MultiOp, Op
 from wengert.core.program import Atom, Program
 from wengert.core.values import Value
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import dense, mask_of, resolve
+from wengert.ops.gathering import Check
 from wengert.ops.linear import zeros_like
+from wengert.ops.pointwise import where
 from wengert.transforms.batching import Batcher
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
@@ -18,6 +20,8 @@ from wengert.transforms.reverse import pull_back
 
 T = TypeVar("T")
 Function = Callable[[list[Value]], Sequence[Value]]
+# For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
+Layout = tuple[int, ...]
 
 
 def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
@@ -75,12 +79,18 @@ def pushed(
 
 
 def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]) -> list[Value]:
-    """The cotangents of the `wanted` arguments."""
+    """The cotangents of the `wanted` arguments, as plain values."""
+    return or_zeros(cotangents(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
+
+
+def cotangents(
+    f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Cotangent | None]
+) -> list[Cotangent | None]:
     level = Recorder("grad")
     starts = [level.track(x) for x in compress(args, wanted)]
     results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
     ends = [(level.node_of(y), seed) for y, seed in zip(results, seeds, strict=True) if seed is not None]
-    return or_zeros(pull_back(ends, [start.node for start in starts]), compress(args, wanted), [True] * len(starts))
+    return pull_back(ends, [start.node for start in starts])
 
 
 def mapped(
@@ -90,3 +100,30 @@ def mapped(
     level = Batcher("vmap", axis[0])
     pairs = zip(f(list(map(level.wrap, args, batched))), wanted, strict=False)
     return [broadcast(level.beneath(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]
+
+
+def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
+    """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
+
+    def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
+        if isinstance(op, MultiOp):
+            return op.call_if(is_active, values)
+        return [op(where(is_active, values[0], op.low)) if isinstance(op, Check) else op(*values)]
+
+    return program.replay(args, apply)
+
+
+def pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:
+    groups: list[list[Value]] = []
+    for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
+        g = None if cotangent is None else resolve(cotangent, with_mask)
+        if isinstance(g, Masked):
+            groups.append([g.value, mask_of(g)] if with_mask else [g.value])
+        else:
+            groups.append([] if g is None else [g])
+    return [array for group in groups for array in group], tuple(map(len, groups))
+
+
+def unpack(layout: Layout, arrays: Iterable[Value]) -> list[Cotangent | None]:
+    rest = iter(arrays)
+    return [Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]

@@ -6,15 +6,29 @@ from itertools import repeat as endlessly
 
 import numpy as np
 
-from wengert.core.dtypes import is_inexact
+from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import Cotangent, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.elementwise import equal
-from wengert.ops.linear import filled
+from wengert.ops.linear import filled, zeros_like
 from wengert.ops.pointwise import where
-from wengert.transforms.bodies import Function, cut, mapped, or_zeros, present, pulled, pushed, reached, spread
-from wengert.transforms.loop import Nested, repeat, replay_if
+from wengert.transforms.bodies import (
+    Function,
+    chosen,
+    cotangents,
+    cut,
+    mapped,
+    or_zeros,
+    pack,
+    present,
+    pushed,
+    reached,
+    replay_if,
+    spread,
+    unpack,
+)
+from wengert.transforms.loop import Nested, repeat
 from wengert.transforms.recording import detached
 from wengert.transforms.staging import trace
 
@@ -84,14 +98,25 @@ class Branch(Nested):
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         results, count = self(*args), len(args) - 1
 
-        def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
+        def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+            arrays, layout = pack(seeds, [True] * len(seeds))
+            # All programs must give the same arrays, so masks come out only if one went in.
+            found = tuple(on + (on and masked and 2 in layout) for on, masked in zip(wanted, with_masks, strict=True))
+
             def backward(program: Program, values: list[Value]) -> list[Value]:
-                return pulled(program.replay, values[:count], wanted[1:], spread(values[count:], present(seeds)))
+                parts = cotangents(program.replay, values[:count], wanted[1:], unpack(layout, values[count:]))
+                triples = zip(parts, chosen(args, wanted), chosen(found, wanted), strict=True)
+                return [array for g, x, n in triples for array in _with_mask(g, x)[:n]]
 
             each = [partial(backward, program) for program in self.for_rerun().programs]
-            return list(spread(branch(each, args[0], [*args[1:], *or_zeros(seeds, results, present(seeds))]), wanted))
+            return unpack(found, branch(each, args[0], [*args[1:], *arrays]))
 
         return results, self._moves(wanted[1:]), pullback
+
+
+def _with_mask(g: Cotangent | None, like: Value) -> list[Value]:
+    arrays, _ = pack([g], [True])
+    return [*(arrays or [zeros_like(like)]), filled(like.shape, g is not None, bool_)][:2]
 
 
 def branch(functions: Sequence[Function], index: Value, args: Sequence[Value]) -> list[Value]:

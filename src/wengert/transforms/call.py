@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import compress
 from typing import TypeVar
@@ -11,15 +11,14 @@ import numpy as np
 
 from wengert.core.backend import Executable, compiler
 from wengert.core.dtypes import bool_
-from wengert.core.op import Cotangent, Masked, MultiOp, Op, Pullback
+from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Equation, Program, Var, cut_at
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Broadcast
-from wengert.ops.cotangents import mask_of, resolve
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
 from wengert.transforms.batching import Batcher
-from wengert.transforms.bodies import present, spread
+from wengert.transforms.bodies import Layout, pack, present, spread, unpack
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
 from wengert.transforms.reverse import pull_back
@@ -28,8 +27,6 @@ from wengert.transforms.staging import trace
 T = TypeVar("T")
 R = TypeVar("R")
 Flags = tuple[bool, ...]
-# For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
-Layout = tuple[int, ...]
 
 
 class Call(MultiOp):
@@ -145,6 +142,7 @@ class Split:
         forward = trace(recorded, self.types)
 
         # Every trace of both halves starts with these same equations, so a residual is known by its position.
+        self.length = len(forward.equations)
         costly = [(n, line) for n, line in enumerate(forward.equations) if _is_costly(line.op)]
         self.positions = [(n, k) for n, line in costly for k in range(len(line.results))]
         general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
@@ -166,16 +164,18 @@ class Split:
             recorder = Recorder("grad")
             args = [recorder.track(x) if on else x for x, on in zip(values, self.wanted, strict=False)]
             ends = map(recorder.node_of, self.program.replay(args))
-            seeds = [(end, g) for end, g in zip(ends, _unpack(layout, values[count:]), strict=True) if g is not None]
+            seeds = [(end, g) for end, g in zip(ends, unpack(layout, values[count:]), strict=True) if g is not None]
             parts = pull_back(seeds, [node for node in map(recorder.node_of, args) if node is not None])
-            arrays, found[:] = _pack(spread(parts, self.wanted), with_masks)
+            arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
             return arrays
 
         outputs = zip(self.program.outputs, layout, strict=True)
         seeds = [type for atom, n in outputs for type in (atom.type, ArrayType(atom.type.shape, bool_))[:n]]
         joint = trace(both_halves, self.types + seeds)
         inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
-        return Program(inputs, joint.equations, joint.outputs).pruned(with_checks=False), tuple(found)
+        effects = [var for line in joint.equations[self.length :] if line.op.effects for var in line.results]
+        lines = Program(inputs, joint.equations, (*joint.outputs, *effects)).pruned(with_checks=False).equations
+        return Program(inputs, lines, joint.outputs), tuple(found)
 
     def _derive(self, key: tuple[Layout, Flags]) -> tuple[Call, Layout]:
         program, layout = self._backward(*key)
@@ -184,9 +184,9 @@ class Split:
     def pull(
         self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
     ) -> list[Cotangent | None]:
-        arrays, layout = _pack(seeds, [True] * len(seeds))
+        arrays, layout = pack(seeds, [True] * len(seeds))
         call, found = _once(self._backwards, (layout, tuple(with_masks)), self._derive)
-        return _unpack(found, call(*saved, *arrays))
+        return unpack(found, call(*saved, *arrays))
 
 
 def _is_costly(op: Op | MultiOp) -> bool:
@@ -199,19 +199,3 @@ def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:
     if key not in cache:
         cache[key] = derive(key)
     return cache[key]
-
-
-def _pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:
-    groups: list[list[Value]] = []
-    for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
-        g = None if cotangent is None else resolve(cotangent, with_mask)
-        if isinstance(g, Masked):
-            groups.append([g.value, mask_of(g)] if with_mask else [g.value])
-        else:
-            groups.append([] if g is None else [g])
-    return [array for group in groups for array in group], tuple(map(len, groups))
-
-
-def _unpack(layout: Layout, arrays: Iterable[Value]) -> list[Cotangent | None]:
-    rest = iter(arrays)
-    return [Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]

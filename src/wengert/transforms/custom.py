@@ -12,12 +12,17 @@ import numpy as np
 from wengert.core.dtypes import is_inexact
 from wengert.core.op import Cotangent, MultiOp, Pullback, highest_level
 from wengert.core.program import Program
-from wengert.core.values import ArrayType, Value
+from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Sum
 from wengert.transforms.batching import Lane
-from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, spread
+from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, replay_if, spread
 from wengert.transforms.forward import Dual
+from wengert.transforms.recording import detached
 from wengert.transforms.staging import trace
+
+Forward = Callable[[list[Value]], tuple[list[Value], list[Value], Function]]
+# Calls a function on its values, and has further values at hand.
+Runner = Callable[[Function, list[Value], list[Value]], Sequence[Value]]
 
 
 class Rules(NamedTuple):
@@ -31,7 +36,7 @@ class Rules(NamedTuple):
     arity: int
     primal: Function
     push: Function | None
-    forward: Callable[[list[Value]], tuple[list[Value], list[Value], Function]] | None
+    forward: Forward | None
     # Raises if the function has read an argument after the first `arity` whose flag is set.
     refuse: Callable[[Sequence[bool]], None]
 
@@ -57,6 +62,39 @@ class Custom(MultiOp):
     def lowered(self, args: Sequence[Value]) -> list[Value]:
         return list(self.rules.primal(list(args)) if self.program is None else self.program.replay(args))
 
+    def _around(self, count: int, run: Runner, back: Runner, primal: Runner | None = None) -> Custom:
+        """With further arguments after the `count` that it has. Its functions are called through these runners."""
+        name, arity, old_primal, push, forward, refuse = self.rules
+
+        def through(runner: Runner, f: Function, extra: int) -> Function:
+            return lambda values: runner(f, values[:count] + values[count + extra :], values[count : count + extra])
+
+        def new_forward(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
+            assert forward is not None
+            extra = len(values) - count
+            results, residuals, backward = _flat(forward, lambda f: through(run, f, extra)(values))
+            return results, residuals, through(back, backward, extra)
+
+        rules = Rules(
+            name,
+            arity,
+            lambda values: through(primal or run, old_primal, len(values) - count)(values),
+            push and (lambda values: through(run, push, len(values) - count - arity)(values)),
+            forward and new_forward,
+            lambda flags: refuse(flags[:count]),
+        )
+        return Custom(rules)
+
+    def for_rerun(self) -> Custom:
+        if self.program is None or not self.effects:
+            return self
+        muted: Runner = lambda f, values, _: _traced(f, values).for_rerun().replay(values)
+        return self._around(len(self.program.inputs), muted, _directly)
+
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        gated: Runner = lambda f, values, extras: replay_if(extras[0], _traced(f, values), values)
+        return self._around(len(args), gated, gated)(*args, is_active)
+
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         name, count, _, push, _, refuse = self.rules
         if push is None:
@@ -72,7 +110,8 @@ class Custom(MultiOp):
         results, residuals, backward = (self(*args), [], None) if forward is None else forward(list(args))
         # The levels below need the rules too. Only a forward-mode one that has no rule goes through `forward` instead.
         if forward and highest_level(args) is not None and (push is not None or not any(map(_has_tangent, args))):
-            results = self(*args)
+            known: Runner = lambda f, values, extras: extras
+            results = self._around(len(args), _directly, _directly, known)(*args, *map(detached, results))
 
         def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
             refuse(wanted)
@@ -94,20 +133,13 @@ class Custom(MultiOp):
         each = partial(mapped, axis=(axis_name, args[batched.index(True)].shape[0]), wanted=endlessly(True))
 
         def forward_each(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
-            noted: list[tuple[int, Function]] = []
-
-            def lane(values: list[Value]) -> list[Value]:
-                assert forward is not None
-                results, residuals, backward = forward(values)
-                noted.append((len(results), backward))
-                return results + residuals
+            assert forward is not None
+            results, residuals, backward = _flat(forward, lambda f: each(f, values, batched))
 
             def backward_each(values: list[Value]) -> list[Value]:
-                parts = each(noted[0][1], values, [*batched, *[True] * (len(values) - len(batched))])
+                parts = each(backward, values, [*batched, *[True] * (len(values) - len(batched))])
                 return [g if is_batch else Sum((0,))(g) for g, is_batch in zip(parts, batched, strict=False)]
 
-            found = each(lane, values, batched)
-            results, residuals = cut(found, noted[0][0])
             return results, residuals, backward_each
 
         pushes = None if push is None else partial(each, push, batched=[*batched, *batched[:count]])
@@ -121,6 +153,27 @@ class Custom(MultiOp):
         )
         results = Custom(rules)(*args)
         return results, [True] * len(results)
+
+
+def _flat(forward: Forward, call: Callable[[Function], Sequence[Value]]) -> tuple[list[Value], list[Value], Function]:
+    """What `forward` gives, if `call` runs it as a function that returns values alone."""
+    noted: list[tuple[int, Function]] = []
+
+    def on_values(values: list[Value]) -> list[Value]:
+        results, residuals, backward = forward(values)
+        noted.append((len(results), backward))
+        return results + residuals
+
+    results, residuals = cut(call(on_values), noted[0][0])
+    return results, residuals, noted[0][1]
+
+
+def _directly(f: Function, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+    return f(values)
+
+
+def _traced(f: Function, values: list[Value]) -> Program:
+    return trace(f, list(map(type_of, values)))
 
 
 def _has_tangent(x: Value) -> bool:

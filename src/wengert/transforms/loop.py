@@ -9,16 +9,27 @@ from typing import Self
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.op import Cotangent, MultiOp, Op, Pullback
+from wengert.core.op import Cotangent, MultiOp, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
-from wengert.ops.callback import Callback
 from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import any_true
-from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, pushed, reached, spread
+from wengert.transforms.bodies import (
+    Function,
+    chosen,
+    cut,
+    mapped,
+    or_zeros,
+    present,
+    pulled,
+    pushed,
+    reached,
+    replay_if,
+    spread,
+)
 from wengert.transforms.call import Call
 from wengert.transforms.staging import trace
 
@@ -45,6 +56,13 @@ class Nested(MultiOp):
 
     def for_rerun(self) -> Self:
         return self.with_programs(Program.for_rerun) if self.effects else self
+
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        def gated(program: Program) -> Program:
+            types = [*[var.type for var in program.inputs], type_of(is_active)]
+            return trace(lambda values: replay_if(values[-1], program, values[:-1]), types)
+
+        return self.with_programs(gated)(*args, is_active)
 
     def describe(self) -> str:
         return self.name + "".join("{" + str(program).replace("\n", "\n    ") + "}" for program in self.programs)
@@ -77,6 +95,9 @@ class Loop(Nested):
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.carried])
+
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        return self(args[0] & is_active, *args[1:])
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -164,22 +185,3 @@ class Loop(Nested):
 def repeat(step: Function, args: Sequence[Value]) -> list[Value]:
     """The last carry of a `Loop` over `step`, which closes over no tracer."""
     return Loop(trace(step, [type_of(x) for x in args]))(*args)
-
-
-def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
-    """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
-
-    def gated(inner: Program) -> Program:
-        types = [*[var.type for var in inner.inputs], type_of(is_active)]
-        return trace(lambda values: replay_if(values[-1], inner, values[:-1]), types)
-
-    def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
-        if isinstance(op, Check):
-            values = [where(is_active, values[0], op.low)]
-        elif isinstance(op, Loop | Callback):
-            values = [values[0] & is_active, *values[1:]]
-        elif isinstance(op, Nested):
-            op, values = op.with_programs(gated), [*values, is_active]
-        return [op(*values)] if isinstance(op, Op) else op(*values)
-
-    return program.replay(args, apply)

@@ -22,7 +22,8 @@ class Staged(Tracer):
             raise escaped(self.level)
         raise TypeError(
             f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
-            "use wengert's functions, or name the argument that it comes from in static_argnums"
+            "use wengert's functions and index only tensors with it, use wg.callback, or name the argument that it "
+            "comes from in static_argnums"
         )
 
     def observed(self) -> np.ndarray:
@@ -46,7 +47,8 @@ class Stager(Level):
 
     def observe(self, x: Staged) -> np.ndarray:
         raise TypeError(
-            f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`"
+            f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`, "
+            "index a tensor instead of a list, and use wg.dynamic_slice for a slice"
         )
 
     def atom(self, value: Value) -> Atom:

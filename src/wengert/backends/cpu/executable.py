@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -95,6 +96,10 @@ def _maker(type: ArrayType) -> Callable[[], np.ndarray]:
     return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)
 
 
+def _fitting(x: np.ndarray) -> np.ndarray:
+    return np.require(x, requirements=("C", "A", "E"))
+
+
 def _is_whole(x: np.ndarray) -> bool:
     """Whether `x` has its memory to itself, laid out as a result's is."""
     return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
@@ -133,21 +138,32 @@ class Executable:
                 runtime().start_workers()
             self.table = table(rows, releases_gil=sum(map(_work, steps)) > _BRIEF)
 
-    def __call__(self, inputs: Sequence[np.ndarray], spare: Collection[int] = ()) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = inputs if self.uses_all else [inputs[n] for n in self.used]
-        if spare:
-            free = {new: inputs[old] for new, old in self.in_place.items() if old in spare and _is_whole(inputs[old])}
-            made = [free[n] if n in free else make() for n, make in enumerate(self.makers)]
-        else:
-            made = [make() for make in self.makers]
+        made = [make() for make in self.makers]
         if status := self.launch(self.table, *given, *made):
             if status == UNFIT:
-                status = self.launch(self.table, *[np.require(x, requirements=("C", "A", "E")) for x in given], *made)
+                status = self.launch(self.table, *map(_fitting, given), *made)
             if status:
                 self._fail(self.steps[status - 1], made[-1])
         if self.has_workspace:
             made.pop()
         return made
+
+    def update(self, inputs: Sequence[np.ndarray], spare: Collection[int], outputs: list[np.ndarray]) -> None:
+        given = inputs if self.uses_all else [inputs[n] for n in self.used]
+        free = {new: inputs[old] for new, old in self.in_place.items() if old in spare and _is_whole(inputs[old])}
+        made = [free[n] if n in free else make() for n, make in enumerate(self.makers)]
+        statuses, results = list[int](), made[: len(self.plan.outputs)]
+        try:  # a signal that came meanwhile raises as soon as Python runs again, so C must store the status
+            statuses += itertools.starmap(self.launch, [(self.table, *given, *made)])
+            if statuses == [UNFIT]:
+                statuses += itertools.starmap(self.launch, [(self.table, *map(_fitting, given), *made)])
+        finally:
+            if 0 in statuses:
+                outputs += results
+        if statuses[-1]:
+            self._fail(self.steps[statuses[-1] - 1], made[-1])
 
     def listing(self) -> list[str]:
         notes = [f"workspace of {self.scratch[1]} bytes"] * bool(self.scratch[1])

@@ -240,8 +240,11 @@ class Loops:
 
     def branch(self, node: Expr, values: dict[Expr, Register]) -> Register:
         condition, if_true, if_false = node.args
-        side = lambda x: lambda: self.evaluate(walk([x], _always_needed), 1, dict(values))[x]
-        return self.f.choose(self.f.lane(values[condition], 0), side(if_true), side(if_false))
+
+        def side(x: Expr) -> Register:
+            return self.evaluate(walk([x], _always_needed), 1, dict(values))[x]
+
+        return self.f.choose(self.f.lane(values[condition], 0), lambda: side(if_true), lambda: side(if_false))
 
     def compute(self, node: Expr, lanes: int, args: list[Register]) -> Register:
         f, dtype = self.f, node.dtype
