@@ -128,10 +128,11 @@ def with_state(rng, f, x, y):
 
 
 def guarded(rng, f, x, y):
+    flag = sign(rng, y)
     try:
-        is_taken = bool(sign(rng, y))
+        is_taken = bool(flag)
     except TypeError:  # inside vmap or a traced body
-        return wg.remat(f)(x, y)
+        return wg.cond(flag, f, lambda x, y: -x, x, y)
     return f(x, y) if is_taken else -x
 
 

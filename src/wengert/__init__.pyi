@@ -1,6 +1,15 @@
 # The list of public names. Type checkers and editors read it, and so does `__init__.py`.
 
-from wengert import fft as fft, linalg as linalg, nn as nn, random as random, special as special, tree as tree
+from wengert import (
+    data as data,
+    fft as fft,
+    linalg as linalg,
+    nn as nn,
+    optim as optim,
+    random as random,
+    special as special,
+    tree as tree,
+)
 from wengert.api.arranging import (
     meshgrid as meshgrid,
     pad as pad,
@@ -218,3 +227,5 @@ from wengert.tensors.variable import Variable as Variable
 
 __version__: str
 __array_api_version__: str
+from wengert.checkpoint.files import load as load, save as save
+from wengert.checkpoint.training import Checkpoint as Checkpoint, latest_checkpoint as latest_checkpoint

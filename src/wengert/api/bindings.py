@@ -247,7 +247,7 @@ class Bindings:
             self.lengths.append(Binding(f"the length of {name}", x.__len__, len(x)))
             for n in range(len(x)):
                 self._bind(f"{name}[{n}]", partial(x.__getitem__, n))
-        elif isinstance(x, Mapping):
+        elif isinstance(x, Mapping) and not isinstance(x, Watched):
             self._bind(f"the keys of {name}", x.__len__)
             for key in list(x):
                 self._pending.append((f"a key of {name}", key))

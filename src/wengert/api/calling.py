@@ -60,9 +60,15 @@ class Leaves:
     def name(self, position: int) -> str:
         return self.what + self.structure.paths()[position]
 
+    @functools.cached_property
+    def constants(self) -> list[bool]:
+        """For each cell, whether its tree keeps derivatives from it, as a module does from its state."""
+        flags = self.structure.constants()
+        return [flags[position] for position in self.positions]
+
     def require_floats(self) -> Leaves:
-        for position, cell in zip(self.positions, self.cells, strict=True):
-            if not is_inexact(cell.dtype):
+        for position, cell, is_constant in zip(self.positions, self.cells, self.constants, strict=True):
+            if not (is_inexact(cell.dtype) or is_constant):
                 raise TypeError(
                     f"{self.caller}: {self.name(position)} has dtype {cell.dtype}, but only floats have derivatives; "
                     "write 1.0 for 1, or convert with astype"

@@ -44,7 +44,10 @@ def push_forward(
     level = Forward(caller)
     frame = differentiating(level)
     with entered(frame):
-        twins = [frame.admit(x, partial(level.wrap, tangent=t)) for x, t in zip(inputs.cells, directions, strict=True)]
+        triples = zip(inputs.cells, directions, inputs.constants, strict=True)
+        twins = [
+            frame.admit(x, partial(level.wrap, tangent=None if is_constant else t)) for x, t, is_constant in triples
+        ]
         args = inputs.with_cells(twins)
         assert isinstance(args, tuple)
         result, aux = split_aux(f(*args), has_aux, caller)

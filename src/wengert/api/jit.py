@@ -74,12 +74,12 @@ class Statics:
 
 
 class Compiled(Generic[P, T]):
-    """A function under `jit`."""
+    """A function under `jit`. One of our own has `warns` off, as its many shapes are nothing that a user can mend."""
 
-    def __init__(self, f: Callable[P, T], numbers: ArgNums, names: ArgNames) -> None:
+    def __init__(self, f: Callable[P, T], numbers: ArgNums = (), names: ArgNames = (), warns: bool = True) -> None:
         wraps(f, "jit")(self)
         self._f, self._statics = f, Statics(f, numbers, names, "jit")
-        compiler()  # loaded now, so that the first call pays only for its own program
+        self._warns = warns
         self._has_statics = bool(self._statics.numbers or self._statics.names)
         self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
@@ -102,12 +102,14 @@ class Compiled(Generic[P, T]):
         if frame.mode.inlining or self._is_eager:
             return cast("T", _inline(self._f, Arguments(positional, named, static)))
         leaves: list[object] = []
-        key: list[object] = [
-            frame.mode,
-            tree.fingerprint(positional, leaves),
-            tree.fingerprint(named, leaves) if named else None,
-            tree.exact(tuple(static.items())) if static else None,
-        ]
+        key: list[object] = [frame.mode]
+        try:
+            key += tree.fingerprint(positional, leaves), tree.fingerprint(named, leaves) if named else None
+        except tree.UnbuiltError:
+            positional, named, static = _with_unbuilt_static(Arguments(positional, named, static))
+            key.append(tree.fingerprint((positional, named), leaves := []))
+        if static:
+            key.append(tree.exact(tuple(static.items())))
         inputs = cells, values, borrowed = _inputs(frame, leaves, key)
         try:
             known = self._traces.setdefault(tuple(key), [])
@@ -174,7 +176,7 @@ class Compiled(Generic[P, T]):
             self._traces.pop(stale, None)
         self._history.append(story if trace.spoiler is None else f"{story}, and is not kept because {trace.spoiler}")
         self._count += 1
-        if self._count == _MOST_TRACES + 1:
+        if self._count == _MOST_TRACES + 1 and self._warns:
             warnings.warn(
                 f"jit: {self._name} has been traced {self._count} times, lastly for {self._history[-1]}. Pad arrays "
                 "to a few shapes, and pass what changes as an argument; explain() lists each trace",
@@ -254,6 +256,7 @@ def jit(
     >>> f(wg.arange(4.0))
     Tensor(14., dtype=float32)
     """
+    compiler()  # loaded now, so that the first call pays only for its own program
     if f is None:
         return lambda f: Compiled(f, static_argnums, static_argnames)
     return Compiled(f, static_argnums, static_argnames)
@@ -261,12 +264,32 @@ def jit(
 
 def _inline(f: Callable[..., object], arguments: Arguments) -> object:
     """Simply call `f`. Inside another trace, that adds its ops to it."""
-    leaves, structure = tree.flatten((arguments.args, arguments.kwargs))
-    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
-        leaves = [as_cell(leaf, "jit") if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-        args, kwargs = tree.unflatten(structure, leaves)
-        arguments = Arguments(args, kwargs, arguments.static)
-    return arguments.passed_to(f)
+
+    def converted(arg: object) -> object:
+        leaves, structure = tree.flatten(arg)
+        if not any(isinstance(x, np.ndarray) for x in leaves):
+            return arg
+        return tree.unflatten(structure, [as_cell(x, "jit") if isinstance(x, np.ndarray) else x for x in leaves])
+
+    args, kwargs, static = _with_unbuilt_static(arguments)
+    return Arguments(tuple(map(converted, args)), {key: converted(x) for key, x in kwargs.items()}, static).passed_to(f)
+
+
+def _with_unbuilt_static(arguments: Arguments) -> Arguments:
+    """An argument that gets its tensors only in the call, as a new model does, is passed as the object that it is."""
+    static = dict(arguments.static)
+
+    def unless_unbuilt(key: int | str, arg: object) -> object:
+        try:
+            tree.flatten(arg)
+        except tree.UnbuiltError:
+            if not isinstance(arg, Hashable):
+                raise
+            static[key], arg = arg, None
+        return arg
+
+    args = tuple(unless_unbuilt(n, arg) for n, arg in enumerate(arguments.args))
+    return Arguments(args, {name: unless_unbuilt(name, arg) for name, arg in arguments.kwargs.items()}, static)
 
 
 def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from wengert import tree as trees
@@ -41,15 +42,16 @@ class Linearized:
         self.sources: list[Node] = []
         level = Recorder(caller)
 
-        def track(value: Value) -> Value:
+        def track(is_constant: bool, value: Value) -> Value:
             tracked = level.track(value)
             self.sources.append(tracked.node)
-            return tracked
+            return value if is_constant else tracked
 
         frame, args = differentiating(level), list(args)
         with entered(frame):
             for n, leaves in zip(chosen, self.inputs, strict=True):
-                args[n] = leaves.with_cells([frame.admit(cell, track) for cell in leaves.cells])
+                pairs = zip(leaves.cells, leaves.constants, strict=True)
+                args[n] = leaves.with_cells([frame.admit(cell, partial(track, flag)) for cell, flag in pairs])
             result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
             self.outputs = Leaves(result, caller, "the result")
             values, aux_values = self.outputs.exported(frame), aux.exported(frame)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -134,9 +135,11 @@ class Trace:
         links_views: bool = False,
     ) -> None:
         outer, stager = here.frame, GuardingStager(caller, path)
-        leaves, structure = tree.flatten((arguments.args, arguments.kwargs))
+        classes: set[type] = set()  # those of trees among the arguments have code that `f` may call
+        leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
-        self.bindings = Bindings(roots := {"f": f, **arguments.untraced()})
+        roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
+        self.bindings = Bindings(roots)
         frame = TracingFrame(outer, stager, self.bindings, links_views)
         with boundary.entered(frame), effects_to(stager):
             given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
@@ -260,6 +263,11 @@ def _unchanged(cells: Sequence[Cell]) -> Iterator[None]:
                 )
 
 
+def _note_class(classes: set[type], x: object) -> bool:
+    classes.add(type(x))
+    return False
+
+
 def _made_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
     """Those of `tensors` that were made in `frame`, and their `.grad`."""
     made = [x for x in tensors if home_of(x) is frame.home]
@@ -268,8 +276,12 @@ def _made_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
 
 def _refuse_changed_containers(caller: str, passed: object, given: list[object], structure: tree.Structure) -> None:
     leaves, now = tree.flatten(passed)
-    if now != structure or any(a is not b for a, b in zip(leaves, given, strict=True)):
+    if (
+        now != structure
+        or now.metas() != structure.metas()
+        or any(a is not b for a, b in zip(leaves, given, strict=True))
+    ):
         raise RuntimeError(
-            f"{caller}: the function changed a list, dict or other container among its arguments, which the caller "
-            "would not see; return the new values, or write into the tensors with assign"
+            f"{caller}: the function changed a list, dict, module or other container among its arguments, which the "
+            "caller would not see; return the new values, write into the tensors with assign, or change it outside"
         )

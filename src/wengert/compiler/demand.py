@@ -7,6 +7,7 @@ from wengert.core.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.callback import Callback
 from wengert.ops.contraction import Bilinear
+from wengert.ops.convolution import Windows
 from wengert.ops.gathering import Gather
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
@@ -38,12 +39,12 @@ class Demand:
                 self.stored.update(args)
             if moves and result in strided and not isinstance(op, Slice):
                 strided.update(args)
-            if isinstance(op, Bilinear | Routine | Callback | Gather):
+            if isinstance(op, Bilinear | Routine | Callback | Gather | Windows):
                 strided.update(args[:1] if isinstance(op, Gather) else args)
             here, size = places.pop(result, {}), result.type.size
             if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):
                 self.repeated.add(result)
-            inlined = moves or isinstance(op, Elementwise | Gather | Count)
+            inlined = moves or isinstance(op, Elementwise | Gather | Count | Windows)
             if not inlined or result in self.repeated or result in self.stored or result in strided:
                 here = {result: size}
             for arg in () if isinstance(op, Count) else args:

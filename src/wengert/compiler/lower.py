@@ -44,6 +44,7 @@ from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.callback import Callback
 from wengert.ops.contraction import Matmul
+from wengert.ops.convolution import Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
 from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
@@ -142,6 +143,9 @@ class Lowering:
                 return args[0].moved(shape, lambda access: access.restrided(access.strides[axis] for axis in op.axes))
             case Slice():
                 return args[0].moved(shape, lambda access: _windowed(access, op.window))
+            case Windows():
+                x = self.strided(args[0])
+                return Lazy(load(x.restrided(op.strides(x.strides, shape))), shape)
             case Reshape():
                 return self.reshaped(args[0], shape)
             case ArgExtremum():

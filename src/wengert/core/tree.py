@@ -26,7 +26,10 @@ def exact(value: object) -> Hashable:
 
 
 class Kind(Generic[T, Meta]):
-    """How one class of container comes apart and goes together again. Its meta is all but its children."""
+    """How one class of container comes apart and goes together again. Its meta is all but its children.
+
+    `constants` flags the children by which nothing is differentiated. A class's `_tree_kind` serves its subclasses too.
+    """
 
     def __init__(
         self,
@@ -35,8 +38,14 @@ class Kind(Generic[T, Meta]):
         join: Callable[[Meta, list[object]], T],
         labels: Callable[[Meta], Sequence[str]] | None = None,
         identity: Callable[[Meta], Hashable] = lambda meta: meta,
+        constants: Callable[[Meta], Sequence[bool]] | None = None,
     ) -> None:
-        self.name, self.split, self.join, self.labels, self.identity = name, split, join, labels, identity
+        self.name, self.split, self.join, self.labels = name, split, join, labels
+        self.identity, self.constants = identity, constants
+
+
+class UnbuiltError(RuntimeError):
+    """A tree does not know its leaves yet."""
 
 
 _AnyKind = Kind[object, Hashable]
@@ -74,6 +83,16 @@ class Structure(NamedTuple):
         return [
             label + path for label, child in zip(self.labels(), self.children, strict=True) for path in child.paths()
         ]
+
+    def constants(self) -> list[bool]:
+        """For each leaf, whether derivatives treat it as a constant."""
+        if self.kind is None:
+            return [False]
+        own = self.kind.constants(self.meta) if self.kind.constants else [False] * len(self.children)
+        return [outer or inner for outer, child in zip(own, self.children, strict=True) for inner in child.constants()]
+
+    def metas(self) -> list[Hashable]:
+        return [self.meta] * (self.meta is not None) + [meta for child in self.children for meta in child.metas()]
 
     def __repr__(self) -> str:
         if self.kind is None or self.kind.name == "None":
@@ -135,6 +154,8 @@ def _dataclass_kind(cls: type) -> _AnyKind:
 def _kind_of(cls: type) -> _AnyKind | None:
     if cls in _registered:
         return _registered[cls]
+    if isinstance(own := getattr(cls, "_tree_kind", None), Kind):
+        return own
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         labels = _attribute_labels(cls._fields)
         kind: Kind[tuple[object, ...], None]
@@ -151,6 +172,10 @@ class _Kinds(dict[type, _AnyKind | None]):
 
 
 _kinds = _Kinds()
+
+
+def kind_of(x: object) -> _AnyKind | None:
+    return _kinds[type(x)]
 
 
 def _sorted(keys: Iterable[Hashable]) -> Sequence[Hashable]:
@@ -249,7 +274,9 @@ def subtrees(structure: Structure, tree: object, complaint: str, path: str = "")
         if len(children) == len(structure.children) and kind.identity(meta) == kind.identity(structure.meta):
             rows = zip(structure.children, children, structure.labels(), strict=True)
             return [part for inner, child, label in rows for part in subtrees(inner, child, complaint, path + label)]
-    raise ValueError(f"{complaint}{path and ' at '}{path}: expected {structure}, got {flatten(tree)[1]}")
+    found = repr(flatten(tree)[1])
+    found = "the same leaves with other classes or settings" if found == repr(structure) else found
+    raise ValueError(f"{complaint}{path and ' at '}{path}: expected {structure}, got {found}")
 
 
 def flatten_like(structure: Structure, tree: object, complaint: str) -> list[object]:

@@ -1,11 +1,14 @@
 """Activation functions."""
 
-from wengert.api.elementwise import exp, log
+import math
+
+from wengert.api.elementwise import exp, expm1, isinf, log, logaddexp, tanh, where
 from wengert.api.precision import rounded_once
 from wengert.core.shapes import Ints, as_axes
 from wengert.ops import elementwise as ew
+from wengert.special import erfc
 from wengert.tensors.operands import ArrayLike, floating
-from wengert.tensors.tensor import Tensor, unary, wrap
+from wengert.tensors.tensor import Tensor, as_inexact, unary, wrap
 
 
 def relu(x: ArrayLike, /) -> Tensor:
@@ -16,6 +19,60 @@ def relu(x: ArrayLike, /) -> Tensor:
 def sigmoid(x: ArrayLike, /) -> Tensor:
     """`1 / (1 + exp(-x))`, without overflow."""
     return unary(ew.sigmoid, x)
+
+
+@rounded_once
+def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    x = as_inexact(x, "leaky_relu")
+    return where(x > 0, x, negative_slope * x)
+
+
+@rounded_once
+def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = as_inexact(x, "elu")
+    return where(x > 0, x, alpha * expm1(x))
+
+
+@rounded_once
+def selu(x: ArrayLike, /) -> Tensor:
+    """The `elu` that is scaled to keep a mean of 0 and a variance of 1."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    """`x * gate`, which at the infinities is `relu`."""
+    return where(isinf(x), relu(x), x * gate)
+
+
+@rounded_once
+def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
+    """`x` times the standard normal distribution function of `x`. With `approximate`, by the formula with `tanh`."""
+    x = as_inexact(x, "gelu")
+    if not isinstance(approximate, bool):
+        raise TypeError(f"gelu: approximate must be True or False, not {approximate!r}")
+    if not approximate:
+        return _gated(x, 0.5 * erfc(x * -math.sqrt(0.5)))
+    near = where(abs(x) < 100, x, 100 * unary(ew.sign, x))  # the cube must not overflow, where tanh is flat anyway
+    return _gated(x, 0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * near * (1 + 0.044715 * near * near)))
+
+
+@rounded_once
+def silu(x: ArrayLike, /) -> Tensor:
+    """`x * sigmoid(x)`, also called swish."""
+    x = as_inexact(x, "silu")
+    return _gated(x, sigmoid(x))
+
+
+def softplus(x: ArrayLike, /) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return logaddexp(as_inexact(x, "softplus"), 0)
+
+
+def log_sigmoid(x: ArrayLike, /) -> Tensor:
+    """The logarithm of `sigmoid`, finite where that rounds to 0."""
+    return -softplus(-as_inexact(x, "log_sigmoid"))
 
 
 def _shifted(x: ArrayLike, axis: Ints, caller: str) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from wengert.api.indexing import integers
-from wengert.api.jit import jit
+from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
@@ -51,7 +51,7 @@ def children(key: Tensor, shape: Shape) -> Tensor:
 
 def compiled_if_large(draw: F) -> F:
     """For a function of a key, a shape, a dtype and then tensors."""
-    compiled = jit(draw, static_argnums=(1, 2))
+    compiled = Compiled(draw, (1, 2), warns=False)
 
     @functools.wraps(draw)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 
+from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
 from wengert.random import keys
 from wengert.tensors.cell import TOP
@@ -45,3 +46,13 @@ def next_key() -> Tensor:
         following, key = keys.split(_stream)
         _stream.assign(following)
     return key.clone()
+
+
+def state() -> Tensor:
+    return _stream.clone()
+
+
+def prepare_load(saved: Tensor | None, where: str) -> list[Commit]:
+    if saved is None:
+        raise ValueError(f"{where}: the saved state lacks the random stream")
+    return [assignment(_stream, saved, "the random stream", where), _seeded.set]

@@ -3,11 +3,11 @@
 import enum
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from wengert.core.values import Value
-from wengert.tensors.cell import Cell, root_of
+from wengert.tensors.cell import Cell, home_of, root_of
 from wengert.tensors.frames import Frame, here
 from wengert.transforms.recording import detached
 
@@ -38,6 +38,12 @@ def running(frame: Frame) -> Iterator[None]:
         yield
     finally:
         here.frame = before
+
+
+def beside(cell: Cell) -> AbstractContextManager[None]:
+    """Run in the frame that `cell` was made in. State that is made there for it outlives the transforms in between."""
+    frames = here.frame.stack()
+    return running(next((frame for frame in frames if frame.home is home_of(cell)), frames[-1]))
 
 
 @contextmanager

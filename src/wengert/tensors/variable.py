@@ -21,7 +21,7 @@ class Variable(Tensor):
     Variable([0.5, 1.5], dtype=float32, name='w', requires_grad=True)
     """
 
-    __slots__ = ("name",)
+    __slots__ = ("_is_state", "name")
 
     def __init__(
         self,
@@ -37,7 +37,8 @@ class Variable(Tensor):
         check_device(device, "Variable")
         self._value = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
         self._home, self._grad, self._views, self.name = here.frame.home, None, None, name
-        self.requires_grad_(trainable and is_inexact(self.dtype))
+        self._is_state = not (trainable and is_inexact(self.dtype))  # unlike a parameter that is frozen later
+        self.requires_grad_(not self._is_state)
 
     @property
     def trainable(self) -> bool:
@@ -45,12 +46,16 @@ class Variable(Tensor):
 
     def _twin(self, value: Value, home: Home) -> Self:
         twin = self._new(value, home)
-        twin.name = self.name
+        twin.name, twin._is_state = self.name, self._is_state
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:
         reading.refuse_unseen_cut(self, "pickle")
-        return type(self), (self.numpy(), self.trainable, self.name), (None, {"grad": self.grad})
+        return (
+            type(self),
+            (self.numpy(), self.trainable, self.name),
+            (None, {"grad": self.grad, "_is_state": self._is_state}),
+        )
 
     def __repr__(self) -> str:
         return reading.show(self, "Variable", *([] if self.name is None else [f"name={self.name!r}"]))

@@ -1,0 +1,1 @@
+"""Tensors in files, and checkpoints of a whole training run."""

@@ -1,0 +1,6 @@
+"""Data sets, and downloads."""
+
+from wengert.data.dataset import Dataset
+from wengert.data.download import get_file
+
+__all__ = ["Dataset", "get_file"]

@@ -1,0 +1,123 @@
+"""Arrays in memory as the source of a data set, and the making of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wengert.api.shaping import stack
+from wengert.core import tree
+from wengert.core.dtypes import canonical
+from wengert.core.tree import Tree
+from wengert.tensors.operands import is_array, result_dtype, to_value
+from wengert.tensors.reading import concrete
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
+
+_TEXT = (str, bytes)
+
+
+def _is_column(x: object) -> bool:
+    """A list is data, as it is for NumPy. Tuples and dicts are structure."""
+    return isinstance(x, list | range)
+
+
+class Columns:
+    """A snapshot of a tree of arrays of one length."""
+
+    def __init__(self, data: object) -> None:
+        caller, (leaves, self.structure) = "from_tensor_slices", tree.flatten(data, _is_column)
+        names = [f"data{path}" for path in self.structure.paths()]
+        self.arrays = [_column(leaf, f"{caller}: {name}") for leaf, name in zip(leaves, names, strict=True)]
+        lengths = {x.shape[:1]: f"{name} has shape {x.shape}" for name, x in zip(names, self.arrays, strict=True)}
+        if len(lengths) != 1 or () in lengths:
+            raise ValueError(
+                f"{caller}: the arrays need one first axis, but {' and '.join(lengths.values()) or 'there are none'}"
+            )
+        self.length = len(self.arrays[0])
+
+    def row(self, position: int) -> Tree:
+        parts = [x[position] if x.dtype == object else wrap(np.array(x[position])) for x in self.arrays]
+        return tree.build(self.structure, iter(parts))
+
+    def rows(self, positions: Sequence[int]) -> Tree:
+        picked = [x.take(positions, 0) for x in self.arrays]
+        return tree.build(self.structure, (x.tolist() if x.dtype == object else wrap(x) for x in picked))
+
+
+def _column(leaf: object, where: str) -> np.ndarray:
+    if isinstance(leaf, list | np.ndarray) or hasattr(leaf, "iloc"):
+        items = leaf if isinstance(leaf, list) else np.asarray(leaf)
+        if (not isinstance(items, np.ndarray) or items.ndim == 1) and len(items) and _holds_text(items):
+            return np.array(items if isinstance(items, list) else items.tolist(), object)
+    try:
+        value = to_value(leaf.detach() if isinstance(leaf, Tensor) else leaf, where)
+    except ValueError as error:
+        raise ValueError(f"{error}. For arrays side by side use a tuple, and for unequal ones from_generator") from None
+    return concrete(value)
+
+
+def _holds_text(items: Sequence[object] | np.ndarray) -> bool:
+    return all(isinstance(x, _TEXT) or hasattr(x, "__fspath__") for x in items)
+
+
+def _is_vector(x: object) -> bool:
+    return isinstance(x, list) and all(isinstance(item, int | float | np.number) or _is_vector(item) for item in x)
+
+
+def _transposed(elements: Sequence[object], caller: str) -> tuple[list[list[object]], tree.Structure]:
+    """For each leaf, its values in all the elements. A list of numbers is one leaf."""
+    first, structure = tree.flatten(elements[0], _is_vector)
+    complaint = f"{caller}: an element differs from the first of its batch"
+    rows = [first, *[tree.subtrees(structure, element, complaint) for element in elements[1:]]]
+    return list(map(list, zip(*rows, strict=True))), structure
+
+
+def _is_data(x: object) -> bool:
+    return (is_array(x) or isinstance(x, list)) and not isinstance(x, _TEXT)
+
+
+def stacked(elements: Sequence[object]) -> Tree:
+    """Arrays and numbers become one tensor. Other leaves, such as strings, become a list."""
+    columns, structure = _transposed(elements, "batch")
+
+    def join(column: list[Tree], path: str) -> object:
+        if not _is_data(column[0]):
+            return column
+        if all(isinstance(x, int | float) for x in column):
+            return as_tensor(column, "batch")
+        parts = [as_tensor(x, "batch") for x in column]
+        if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+            found = " and ".join(map(str, list(shapes)[:3]))
+            raise ValueError(f"batch: element{path} has the shapes {found}; use padded_batch")
+        return stack(parts)
+
+    return tree.build(structure, map(join, columns, structure.paths()))
+
+
+def padded(elements: Sequence[object], padding_values: object, multiple: int) -> Tree:
+    caller = "padded_batch"
+    columns, structure = _transposed(elements, caller)
+    like = tree.unflatten(structure, [0] * len(columns))
+    fills = tree.spread(padding_values, like, f"{caller}: padding_values does not match the elements")
+
+    def join(column: list[Tree], fill: Tree, path: str) -> object:
+        if not _is_data(column[0]):
+            return column
+        parts = [as_tensor(x, caller).detach() for x in column]
+        if len({x.ndim for x in parts}) > 1:
+            raise ValueError(f"{caller}: element{path} has {' and '.join({str(x.ndim) for x in parts})} axes")
+        # An empty list has no dtype to speak of.
+        dtype = canonical(result_dtype(caller, [x for x in parts if x.size] or parts), caller)
+        sizes = [max(sizes) for sizes in zip(*[x.shape for x in parts], strict=True)]
+        if sizes:
+            sizes[0] = -(-sizes[0] // multiple) * multiple
+        value = concrete(to_value((fill or 0) if sizes else 0, caller, dtype))
+        if dtype.kind in "biu" and sizes and value != (fill or 0):
+            raise ValueError(f"{caller}: element{path} is {dtype}, which the padding value {fill} does not fit")
+        batch = np.full((len(parts), *sizes), value)
+        for n, x in enumerate(parts):
+            batch[n, ...][tuple(slice(size) for size in x.shape)] = x.numpy()
+        return wrap(batch)
+
+    return tree.build(structure, map(join, columns, fills, structure.paths()))

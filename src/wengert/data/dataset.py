@@ -1,0 +1,282 @@
+"""Data sets, and iterators over them that can be saved."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from wengert.api.calling import require_callable
+from wengert.api.creation import asarray
+from wengert.api.state import Commit, Restorable, fitted, require_names
+from wengert.core.dtypes import int64
+from wengert.core.shapes import as_int
+from wengert.core.tree import Tree
+from wengert.core.values import ArrayType
+from wengert.data import stages
+from wengert.data.columns import Columns, padded, stacked
+from wengert.data.stages import Stage
+from wengert.data.table import Table, Wanted
+from wengert.data.text import Paths, as_paths, check_encoding, lines_of
+from wengert.nn.layer import positive
+from wengert.random.stream import next_key
+from wengert.tensors.tensor import Tensor
+
+
+def _count(number: object, caller: str, argument: str = "count") -> int:
+    if (whole := as_int(number, caller, argument)) < 0:
+        raise ValueError(f"{caller}: {argument} must not be negative, but is {whole}")
+    return whole
+
+
+def _on_element(f: Callable[..., object], caller: str) -> Callable[[Tree], object]:
+    """A tuple is spread over the parameters of `f`, unless that takes only one."""
+    try:
+        kinds = [
+            x.kind for x in inspect.signature(require_callable(f, caller)).parameters.values() if x.default is x.empty
+        ]
+    except ValueError:  # a built-in without a signature
+        return f
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    if sum(map(kinds.count, positional)) == 1 and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        return f
+    return lambda element: f(*element) if isinstance(element, tuple) else f(element)
+
+
+class Place:
+    """Where a pass began, and how far it has come."""
+
+    def __init__(self, stage: Stage, position: int = 0) -> None:
+        self.shuffles, self.position = [(x.seed, x.passes) for x in stage.shuffles], position
+        self.is_over = False
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            "position": asarray(self.position, int64),
+            "shuffles": asarray(np.array(self.shuffles, int64).reshape(-1, 2)),
+        }
+
+
+def _prepared(stage: Stage, state: Mapping[str, Tensor], where: str) -> Callable[[], Place]:
+    require_names(state, ["position", "shuffles"], where)
+    position = int(fitted(state["position"], ArrayType((), int64), "position", where))
+    shuffles = fitted(state["shuffles"], ArrayType((len(stage.shuffles), 2), int64), "shuffles", where).tolist()
+    if position < 0 or (stage.length is not None and position > stage.length):
+        raise ValueError(f"{where}: it was saved at element {position}, but here the data set has {stage.length}")
+
+    def rewind() -> Place:
+        for shuffle, (seed, passes) in zip(stage.shuffles, shuffles, strict=True):
+            shuffle.seed, shuffle.passes = seed, passes
+        return Place(stage, position)
+
+    return rewind
+
+
+class DatasetIterator(Iterator[Tree], Restorable):
+    """One pass over a data set."""
+
+    def __init__(self, stage: Stage, place: Place | None = None) -> None:
+        self._stage = stage
+        self._begin(place or Place(stage))
+
+    def _begin(self, place: Place) -> None:
+        self._place, self._elements = place, self._stage.values(place.position)
+
+    def __next__(self) -> Tree:
+        try:
+            element = next(self._elements)
+        except StopIteration:
+            self._place.is_over = True
+            raise
+        self._place.position += 1
+        return element
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The seeds of the order, and how many elements have been taken."""
+        return self._place.state()
+
+    def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        rewind = _prepared(self._stage, state, where)
+        return [lambda: self._begin(rewind())]
+
+
+class Dataset(Restorable):
+    """A sequence of examples that can be passed over any number of times. Each method returns a new one.
+
+    >>> data = wg.data.Dataset.from_tensor_slices((wg.arange(5), ["a", "b", "c", "d", "e"]))
+    >>> [(numbers.tolist(), letters) for numbers, letters in data.skip(1).batch(3)]
+    [([1, 2, 3], ['b', 'c', 'd']), ([4], ['e'])]
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        if not isinstance(stage, Stage):
+            raise TypeError("Dataset is not called directly; use Dataset.from_tensor_slices or another from_ method")
+        self._stage = stage
+        self._latest: Place | None = None
+        self._resumed: DatasetIterator | None = None
+
+    @staticmethod
+    def from_tensor_slices(data: object) -> Dataset:
+        """The slices along the first axis of an array, or of a tuple or dict of arrays, as they are now.
+
+        A list counts as an array, and may hold strings.
+        """
+        return Dataset(stages.Slices(Columns(data)))
+
+    @staticmethod
+    def from_generator(generate: Callable[[], Iterable[object]]) -> Dataset:
+        """What `generate()` yields. It is called anew for each pass."""
+        if isinstance(generate, Iterable) and not callable(generate):
+            raise TypeError("from_generator: pass the function, not its result, which could serve only one pass")
+        require_callable(generate, "from_generator")
+        return Dataset(stages.Generated(generate))
+
+    @staticmethod
+    def from_text_lines(paths: Paths, *, encoding: str | None = None) -> Dataset:
+        """The lines of one file or several, without their ends. The encoding and gzip are recognised."""
+        files, encoding = as_paths(paths, "from_text_lines"), check_encoding(encoding)
+        return Dataset.from_generator(lambda: (x.rstrip("\r\n") for file in files for x in lines_of(file, encoding)))
+
+    @staticmethod
+    def from_csv(
+        paths: Paths,
+        columns: Wanted | None = None,
+        *,
+        defaults: Mapping[str, object] | None = None,
+        names: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+    ) -> Dataset:
+        """The rows of one file or several, each as a dict of Python values.
+
+        Args:
+            paths: The files, which may be gzipped.
+            columns: For each wanted column `str`, `int`, `float`, `bool`, or a function of the text. Case and spaces in
+                the names do not matter. By default all columns, as text.
+            defaults: For some columns, what an empty cell stands for. In others, only text may be empty.
+            names: The names of all columns, for a file without a header.
+            delimiter: By default whichever of comma, semicolon, tab and bar gives the header.
+            decimal: "." or ",". By default it follows from the numbers.
+            encoding: By default UTF-8, UTF-16 or Windows-1252, whichever fits.
+        """
+        files = as_paths(paths, "from_csv")
+        table = Table(columns, defaults or {}, names, delimiter, decimal, check_encoding(encoding))
+        return Dataset.from_generator(lambda: (row for file in files for row in table.rows(file)))
+
+    def __iter__(self) -> DatasetIterator:
+        iterator, self._resumed = self._resumed or DatasetIterator(self._stage), None
+        self._latest = iterator._place
+        return iterator
+
+    def __len__(self) -> int:
+        if self._stage.length is None:
+            reason = "it is endless" if self._stage.is_endless else "it is not known before a whole pass"
+            raise TypeError(f"len: this data set has no length, because {reason}")
+        return self._stage.length
+
+    def __bool__(self) -> bool:
+        return self._stage.length != 0
+
+    def __repr__(self) -> str:
+        length = self._stage.length
+        return f"<Dataset of {'endless' if self._stage.is_endless else 'some' if length is None else length} elements>"
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The place of the latest pass, or if that has ended, the start of the next. A load resumes there."""
+        return (Place(self._stage) if self._latest is None or self._latest.is_over else self._latest).state()
+
+    def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        rewind = _prepared(self._stage, state, where)
+
+        def commit() -> None:
+            self._resumed = DatasetIterator(self._stage, place := rewind())
+            self._latest = place
+
+        return [commit]
+
+    def _part(self, caller: str, first: int, stop: int | None) -> Dataset:
+        if self._stage.reshuffles:
+            warnings.warn(
+                f"{caller} after shuffle picks other elements in each pass, so a split made this way leaks; "
+                "split first, or shuffle with reshuffle_each_iteration=False",
+                stacklevel=3,
+            )
+        return Dataset(stages.Window(self._stage, first, stop))
+
+    def take(self, count: int) -> Dataset:
+        """At most the first `count` elements."""
+        return self._part("take", 0, _count(count, "take"))
+
+    def skip(self, count: int) -> Dataset:
+        """All but the first `count` elements."""
+        return self._part("skip", _count(count, "skip"), None)
+
+    def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
+        """Every `num_shards`-th element, from `index` on. With `drop_remainder` all shards are equally long."""
+        if not 0 <= as_int(index, "shard", "index") < positive(num_shards, "shard", "num_shards"):
+            raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
+        if drop_remainder:
+            return Dataset(stages.EqualShard(self._stage, num_shards, index))
+        return Dataset(stages.Window(self._stage, index, None, num_shards))
+
+    def map(self, f: Callable[..., object]) -> Dataset:
+        """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one."""
+        return Dataset(stages.Map(self._stage, _on_element(f, "map")))
+
+    def filter(self, predicate: Callable[..., object]) -> Dataset:
+        """The elements for which `predicate`, called as in `map`, is true."""
+        return Dataset(stages.Filter(self._stage, _on_element(predicate, "filter")))
+
+    def shuffle(
+        self, buffer_size: int | None = None, seed: int | None = None, *, reshuffle_each_iteration: bool = True
+    ) -> Dataset:
+        """In random order: each element is drawn from the next `buffer_size`, by default from all.
+
+        Without a `seed`, one is drawn from the random stream.
+        """
+        if buffer_size is None and self._stage.is_endless:
+            raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")
+        size = None if buffer_size is None else positive(buffer_size, "shuffle", "buffer_size")
+        number = int.from_bytes(next_key().numpy().tobytes()) if seed is None else as_int(seed, "shuffle", "seed")
+        return Dataset(stages.Shuffle(self._stage, size, number % 2**63, bool(reshuffle_each_iteration)))
+
+    def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
+        """Runs of elements, stacked. Numbers become tensors, and strings lists. The last batch may be smaller."""
+        join = stacked if self._stage.columns is None else self._stage.columns.rows
+        return Dataset(stages.Batch(self._stage, positive(batch_size, "batch", "batch_size"), drop_remainder, join))
+
+    def padded_batch(
+        self, batch_size: int, *, padding_values: object = 0, pad_to_multiple: int = 1, drop_remainder: bool = False
+    ) -> Dataset:
+        """Like `batch`, with arrays padded at the end of each axis to the largest in their batch.
+
+        Args:
+            batch_size: The number of elements.
+            padding_values: One number, or a tree like the elements.
+            pad_to_multiple: The first axis of each array is rounded up to a multiple of it, so few shapes compile.
+            drop_remainder: Leave out a smaller last batch.
+        """
+        size, multiple = (
+            positive(batch_size, "padded_batch", "batch_size"),
+            positive(pad_to_multiple, "padded_batch", "pad_to_multiple"),
+        )
+        join = partial(padded, padding_values=padding_values, multiple=multiple)
+        return Dataset(stages.Batch(stages.Map(self._stage, lambda element: element), size, drop_remainder, join))
+
+    def repeat(self, count: int | None = None) -> Dataset:
+        """`count` passes in a row, by default without end."""
+        return Dataset(stages.Repeat(self._stage, None if count is None else _count(count, "repeat")))
+
+    def cache(self) -> Dataset:
+        """Keeps the elements of the first whole pass in memory, in its order, for all later ones."""
+        if self._stage.is_endless:
+            raise ValueError("cache: the data set is endless; cache before repeat")
+        return Dataset(stages.Cache(self._stage))
+
+    def prefetch(self, buffer_size: int = 2) -> Dataset:
+        """Computes up to `buffer_size` elements ahead, in a thread. What that raises reaches the loop."""
+        return Dataset(stages.Prefetch(self._stage, positive(buffer_size, "prefetch", "buffer_size")))

@@ -1,0 +1,224 @@
+"""Layers that standardise their input, whose last axis holds the features. `weight` starts at 1 and `bias` at 0."""
+
+from __future__ import annotations
+
+import math
+
+from wengert.api.elementwise import sqrt
+from wengert.api.precision import rounded_once
+from wengert.core.dtypes import DTypeLike, working
+from wengert.nn import initializers
+from wengert.nn.layer import Spec, Weighted, positive
+from wengert.nn.module import MisfitError
+from wengert.tensors.frames import here
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.tensor import Tensor, as_inexact, wrap
+
+
+def _features(x: ArrayLike, caller: str, least: int = 1) -> Tensor:
+    x = as_inexact(x, caller)
+    if x.ndim < least:
+        raise ValueError(
+            f"{caller}: the input must be ({'batch, ' * (least > 1)}..., features), not of shape {x.shape}"
+        )
+    return x
+
+
+def _each(values: ArrayLike, x: Tensor, caller: str, argument: str) -> Tensor:
+    """One value for each feature of `x`."""
+    found = wrap(to_value(values, caller, x.dtype))
+    if found.shape != x.shape[-1:]:
+        raise ValueError(f"{caller}: for shape {x.shape}, {argument} must have shape {x.shape[-1:]}, not {found.shape}")
+    return found
+
+
+def _affine(x: Tensor, weight: ArrayLike | None, bias: ArrayLike | None, caller: str) -> Tensor:
+    x = x if weight is None else x * _each(weight, x, caller, "weight")
+    return x if bias is None else x + _each(bias, x, caller, "bias")
+
+
+def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the variance."""
+    centred = x - (mean := x.mean(axes, keepdims=True))
+    variance = (centred * centred).mean(axes, keepdims=True)
+    return centred * (1 / sqrt(variance + eps)), mean, variance
+
+
+@rounded_once
+def layer_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
+    return _affine(_standardised(_features(x, "layer_norm"), (-1,), eps)[0], weight, bias, "layer_norm")
+
+
+@rounded_once
+def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6) -> Tensor:
+    """`x` over the root of its mean square along the last axis, times `weight`."""
+    x = _features(x, "rms_norm")
+    return _affine(x * (1 / sqrt((x * x).mean(-1, keepdims=True) + eps)), weight, None, "rms_norm")
+
+
+@rounded_once
+def group_norm(
+    x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    """`(batch, ..., channels)`, standardised within each example and each of `groups` runs of channels."""
+    x = _features(x, "group_norm", 2)
+    if x.shape[-1] % positive(groups, "group_norm", "groups"):
+        raise ValueError(f"group_norm: the channels of shape {x.shape} cannot be cut into {groups} groups")
+    parts = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    return _affine(_standardised(parts, (1, 3), eps)[0].reshape(x.shape), weight, bias, "group_norm")
+
+
+def batch_norm(
+    x: ArrayLike,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`(batch, ..., channels)`, with each channel standardised by the running statistics.
+
+    With `training` it uses those of the batch instead, and moves the running ones toward them by the share `momentum`.
+    """
+    caller = "batch_norm"
+    given = _features(x, caller, 2)
+    x, count = given.astype(working(given.dtype)), math.prod(given.shape[:-1])
+    old_mean, old_variance = (
+        _each(running_mean, x, caller, "running_mean"),
+        _each(running_var, x, caller, "running_var"),
+    )
+    if not training:
+        return _affine((x - old_mean) * (1 / sqrt(old_variance + eps)), weight, bias, caller).astype(given.dtype)
+    if count < 2:
+        raise ValueError(f"{caller}: training needs more than one value for each channel, but the shape is {x.shape}")
+    y, mean, variance = _standardised(x, tuple(range(x.ndim - 1)), eps)
+    y = _affine(y, weight, bias, caller)
+    running_mean.assign((1 - momentum) * old_mean + momentum * mean.detach().flatten())
+    running_var.assign((1 - momentum) * old_variance + momentum * count / (count - 1) * variance.detach().flatten())
+    return y.astype(given.dtype)
+
+
+class Normalization(Weighted):
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def _configure(self, eps: float, has_weight: bool, has_bias: bool) -> None:
+        if not eps >= 0:
+            raise ValueError(f"{self._caller}: eps must not be negative, but is {eps}")
+        self.eps, self._has_weight, self._has_bias = eps, has_weight, has_bias
+
+    def _specs(self, size: int) -> dict[str, Spec | None]:
+        return {
+            "weight": Spec((size,), initializers.ones) if self._has_weight else None,
+            "bias": Spec((size,), initializers.zeros) if self._has_bias else None,
+        }
+
+
+class LayerNorm(Normalization):
+    """`layer_norm` as a layer. Without `affine` it has no weights."""
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        input_size: int | None = None,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self._configure(eps, affine, affine and bias)
+        super().__init__(input_size, name, dtype)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return layer_norm(self._sized(x, "...", "features"), self.weight, self.bias, eps=self.eps)
+
+
+class RMSNorm(Normalization):
+    """`rms_norm` as a layer."""
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-6,
+        affine: bool = True,
+        input_size: int | None = None,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self._configure(eps, affine, False)
+        super().__init__(input_size, name, dtype)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return rms_norm(self._sized(x, "...", "features"), self.weight, eps=self.eps)
+
+
+class GroupNorm(Normalization):
+    """`group_norm` as a layer."""
+
+    def __init__(
+        self,
+        groups: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        input_size: int | None = None,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.groups = positive(groups, "GroupNorm", "groups")
+        self._configure(eps, affine, affine)
+        super().__init__(input_size, name, dtype)
+
+    def _refuse(self, size: int) -> str | None:
+        return f"{size} channels cannot be cut into {self.groups} groups" if size % self.groups else None
+
+    def _settings(self) -> str:
+        return str(self.groups)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return group_norm(self._sized(x, "...", "batch", "channels"), self.groups, self.weight, self.bias, eps=self.eps)
+
+
+class BatchNorm(Normalization):
+    """`batch_norm` as a layer, whose state is `running_mean` and `running_var`.
+
+    `momentum` is the share of each batch in them, as in PyTorch. Keras's 0.99 is 0.01 here.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self,
+        *,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        affine: bool = True,
+        input_size: int | None = None,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"BatchNorm: momentum must lie from 0 to 1, not {momentum}")
+        self.momentum = momentum
+        self._configure(eps, affine, affine)
+        super().__init__(input_size, name, dtype)
+
+    def _specs(self, size: int) -> dict[str, Spec | None]:
+        mean, variance = Spec((size,), initializers.zeros, False), Spec((size,), initializers.ones, False)
+        return super()._specs(size) | {"running_mean": mean, "running_var": variance}
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        x = self._sized(x, "...", "batch", "channels")
+        is_training = self.training and here.frame.mode.transform != "build"
+        if is_training and x.size < 2 * x.shape[-1]:
+            raise MisfitError(self, f"got an input of shape {x.shape}, but wants more than one example; or call eval()")
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return batch_norm(x, *state, training=is_training, momentum=self.momentum, eps=self.eps)

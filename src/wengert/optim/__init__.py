@@ -1,0 +1,23 @@
+"""Optimizers, schedules for their learning rate, and gradient clipping."""
+
+from wengert.optim.clipping import clip_by_global_norm, clip_grad_norm_
+from wengert.optim.first_order import SGD, Adagrad, Adam, AdamW, RMSprop
+from wengert.optim.lbfgs import LBFGS
+from wengert.optim.optimizer import Optimizer
+from wengert.optim.schedules import cosine_decay, exponential_decay, linear_schedule, piecewise_constant
+
+__all__ = [
+    "LBFGS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "RMSprop",
+    "clip_by_global_norm",
+    "clip_grad_norm_",
+    "cosine_decay",
+    "exponential_decay",
+    "linear_schedule",
+    "piecewise_constant",
+]

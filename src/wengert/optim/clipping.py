@@ -1,0 +1,54 @@
+"""Scaling gradients down so that their joint norm has a bound."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from wengert import tree
+from wengert.api.creation import zeros
+from wengert.api.elementwise import sqrt, where
+from wengert.api.jit import Compiled
+from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
+from wengert.optim.members import members_of
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor, as_tensor
+
+T = TypeVar("T")
+
+
+def _scaled(gradients: Sequence[Tensor], bound: ArrayLike) -> tuple[list[Tensor], Tensor]:
+    # Exploding gradients are the very case, and their squares overflow float32.
+    squares = [(abs(g.astype(widest(g.dtype))) ** 2).sum() for g in gradients if is_inexact(g.dtype)]
+    norm = sqrt(sum(squares, zeros((), dtype=float64)))
+    scale = where(norm <= bound, 1, bound / norm)
+    is_wide = any(real_of(g.dtype) == float64 for g in gradients)
+    return [(g * scale).astype(g.dtype) for g in gradients], norm if is_wide else norm.astype(float32)
+
+
+_compiled = Compiled(_scaled, warns=False)
+
+
+def _checked(max_norm: float, caller: str) -> float:
+    if not isinstance(max_norm, Tensor) and not max_norm > 0:
+        raise ValueError(f"{caller}: max_norm must be positive, not {max_norm}")
+    return max_norm
+
+
+def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
+    """The tree of `gradients`, scaled to a joint Euclidean norm of at most `max_norm`; and the norm that it had.
+
+    >>> wg.optim.clip_by_global_norm([wg.tensor(3.0), wg.tensor(4.0)], 2.5)
+    ([Tensor(1.5, dtype=float32), Tensor(2., dtype=float32)], Tensor(5., dtype=float32))
+    """
+    caller, (leaves, structure) = "clip_by_global_norm", tree.flatten(gradients)
+    scaled, norm = _compiled([as_tensor(leaf, caller) for leaf in leaves], _checked(max_norm, caller))
+    return tree.unflatten(structure, scaled), norm
+
+
+def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
+    """Does the same to the `.grad` of `parameters`, and returns the norm that they had."""
+    caller = "clip_grad_norm_"
+    pairs = [(x.tensor, g) for x in members_of(parameters, caller) if (g := x.tensor.grad) is not None]
+    scaled, norm = _compiled([g.detach() for _, g in pairs], _checked(max_norm, caller))
+    for (x, _), g in zip(pairs, scaled, strict=True):
+        x.grad = g
+    return norm

@@ -1,0 +1,291 @@
+"""Optimizers that update each element by its own gradient, with PyTorch's formulas and defaults.
+
+A whole group is updated in one compiled call, which overwrites the old buffers where it may.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from wengert.api.elementwise import clip, maximum, sqrt, where
+from wengert.api.jit import Compiled
+from wengert.api.shaping import stack
+from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
+from wengert.core.tree import Tree
+from wengert.core.values import ArrayType
+from wengert.ops.pointwise import join
+from wengert.optim.clipping import clip_by_global_norm
+from wengert.optim.groups import Group, Rate
+from wengert.optim.optimizer import Blanks, Optimizer, Slots, Update
+from wengert.tensors.operands import to_value
+from wengert.tensors.tensor import Tensor, wrap
+
+
+class Options(NamedTuple):
+    """Those of all rules. The numbers are traced, but one that is 0 is None, and so leaves no trace in the program."""
+
+    lr: Tensor
+    weight_decay: float | None = None
+    momentum: float | None = None
+    eps: float | None = None
+    alpha: float | None = None
+    lr_decay: float | None = None
+    initial_accumulator_value: float | None = None
+    betas: tuple[float, float] = (0, 0)
+    nesterov: bool = False
+    amsgrad: bool = False
+    centered: bool = False
+
+
+Rule = Callable[[Tensor, Tensor, Slots, Options], Tensor]  # gives the new weights, and assigns the slots
+
+
+def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor, Tensor, Slots]], steps: Tree) -> None:
+    for x, gradient, slots in rows:
+        old, g = x.detach(), gradient.detach().astype(working(x.dtype))
+        if "master" in slots:  # it is out of date where the weights have been assigned since
+            old = where(slots["master"].astype(x.dtype) == old, slots["master"], old.astype(float32))
+        if x.dtype.kind == "c":
+            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, Options(**options))
+            new = wrap(join(*[to_value(part, "step") for part in parts]))
+        else:
+            new = rule(old, g, slots, Options(**options))
+        if "master" in slots:
+            slots["master"].assign(new)
+        x.assign(new)
+    if steps is not None:
+        steps.assign_add(1)
+
+
+_compiled = Compiled(_update, 0, warns=False)
+
+
+class FirstOrder(Optimizer):
+    _rule: staticmethod[[Tensor, Tensor, Slots, Options], Tensor]
+
+    def __init__(self, params: object, clip_norm: float | None, clip_value: float | None, **defaults: object) -> None:
+        super().__init__(params, **defaults)
+        if not all(bound is None or bound > 0 for bound in (clip_norm, clip_value)):
+            raise ValueError(
+                f"{self._caller}: clip_norm and clip_value must be positive, not {clip_norm}, {clip_value}"
+            )
+        self.clip_norm, self.clip_value = clip_norm, clip_value
+
+    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        """The slots that these options need, with their first values. "step" is a count."""
+        raise NotImplementedError
+
+    def _blanks(self, group: Group, x: Tensor) -> Blanks:
+        like = ArrayType((2, *x.shape) if x.dtype.kind == "c" else x.shape, real_of(working(x.dtype)))
+        starts = self._starts(group.options) | ({"master": 0} if is_half(x.dtype) else {})
+        return {name: (ArrayType((), int64) if name == "step" else like, first) for name, first in starts.items()}
+
+    def _advance(self, updates: list[Update]) -> None:
+        gradients = [g for *_, g in updates]
+        if self.clip_value is not None:
+            gradients = [clip(g.detach(), -self.clip_value, self.clip_value) for g in gradients]
+        if self.clip_norm is not None:
+            gradients, _ = clip_by_global_norm([g.detach() for g in gradients], self.clip_norm)
+        rows = [
+            (group, (x.tensor, g, self._slots_of(group, x)))
+            for (group, x, _), g in zip(updates, gradients, strict=True)
+        ]
+        rates = [group.rate() for group in self.param_groups]
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            options = {name: x or None for name, x in group.options.items()} | {"lr": rate}
+            steps = self._steps if group is self.param_groups[-1] else None
+            _compiled(self._rule, options, [row for owner, row in rows if owner is group], steps)
+
+
+def _decayed(x: Tensor, g: Tensor, options: Options) -> Tensor:
+    return g if options.weight_decay is None else g + options.weight_decay * x
+
+
+def _mixed(average: Tensor, new: Tensor, keep: float | None) -> Tensor:
+    return average.assign(new if keep is None else keep * average + (1 - keep) * new)
+
+
+def _with_eps(x: Tensor, options: Options) -> Tensor:
+    return x if options.eps is None else x + options.eps
+
+
+def _sgd(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    g = _decayed(x, g, options)
+    if options.momentum is not None:
+        speed = slots["momentum"].assign(options.momentum * slots["momentum"] + g)
+        g = g + options.momentum * speed if options.nesterov else speed
+    return x - g * options.lr
+
+
+class SGD(FirstOrder):
+    """Gradient descent, with optional momentum.
+
+    Like all first-order optimizers it can clip each element of the gradients to `clip_value`, and then their joint norm
+    to `clip_norm`.
+
+    >>> w = wg.Variable(3.0)
+    >>> wg.optim.SGD(w, lr=0.25).minimize(lambda: w * w), w.item()
+    (Tensor(9., dtype=float32), 1.5)
+    """
+
+    _rule = staticmethod(_sgd)
+
+    def __init__(
+        self,
+        params: object,
+        lr: Rate = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, clip_norm, clip_value, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
+        )
+        if nesterov and not any(group["momentum"] for group in self.param_groups):
+            raise ValueError("SGD: nesterov needs a momentum")
+
+    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        return {"momentum": 0} if options["momentum"] else {}
+
+
+def _adaptive(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    count, (first, second) = slots["step"].assign_add(1).astype(float64), options.betas
+    mean, square = _mixed(slots["mean"], g, first), _mixed(slots["square"], g * g, second)
+    if options.amsgrad:
+        square = slots["greatest"].assign(maximum(slots["greatest"], square))
+    size, scale = (options.lr / (1 - first**count)).astype(x.dtype), (1 / sqrt(1 - second**count)).astype(x.dtype)
+    return x - size * (mean / _with_eps(sqrt(square) * scale, options))
+
+
+def _adam(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    return _adaptive(x, _decayed(x, g, options), slots, options)
+
+
+def _adamw(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    return _adaptive(
+        x if options.weight_decay is None else x * (1 - options.lr * options.weight_decay), g, slots, options
+    )
+
+
+class Adam(FirstOrder):
+    """Steps along the running mean of the gradient, over the root of its running mean square.
+
+    `weight_decay` is added to the gradient. `amsgrad` divides by the greatest mean square so far.
+    """
+
+    _rule = staticmethod(_adam)
+
+    def __init__(
+        self,
+        params: object,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        amsgrad: bool = False,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, clip_norm, clip_value, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+        )
+
+    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        return dict.fromkeys(["step", "mean", "square", *["greatest"] * options["amsgrad"]], 0)
+
+
+class AdamW(Adam):
+    """Adam, with the weights shrunk by `lr * weight_decay` in each step."""
+
+    _rule = staticmethod(_adamw)
+
+    def __init__(
+        self,
+        params: object,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        amsgrad: bool = False,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad=amsgrad, clip_norm=clip_norm, clip_value=clip_value
+        )
+
+
+def _rmsprop(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    g = _decayed(x, g, options)
+    square = _mixed(slots["square"], g * g, options.alpha)
+    if options.centered:
+        square = maximum(square - _mixed(slots["mean"], g, options.alpha) ** 2, 0)  # rounding may make it negative
+    g = g / _with_eps(sqrt(square), options)
+    if options.momentum is not None:
+        g = slots["momentum"].assign(options.momentum * slots["momentum"] + g)
+    return x - g * options.lr
+
+
+class RMSprop(FirstOrder):
+    """Steps along the gradient, over the root of its running mean square, or with `centered` of its variance."""
+
+    _rule = staticmethod(_rmsprop)
+
+    def __init__(
+        self,
+        params: object,
+        lr: Rate = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        *,
+        centered: bool = False,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
+        super().__init__(params, clip_norm, clip_value, lr=lr, **options)
+
+    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        return dict.fromkeys(["square", *["mean"] * options["centered"], *["momentum"] * bool(options["momentum"])], 0)
+
+
+def _adagrad(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
+    g, rate = _decayed(x, g, options), options.lr
+    count = slots["step"].assign_add(1).astype(float64)
+    if options.lr_decay is not None:
+        rate = (rate / (1 + (count - 1) * options.lr_decay)).astype(x.dtype)
+    return x - g / _with_eps(sqrt(slots["total"].assign_add(g * g)), options) * rate
+
+
+class Adagrad(FirstOrder):
+    """Steps along the gradient, over the root of the sum of all its squares so far."""
+
+    _rule = staticmethod(_adagrad)
+
+    def __init__(
+        self,
+        params: object,
+        lr: Rate = 0.01,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        options = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
+        super().__init__(
+            params, clip_norm, clip_value, lr=lr, initial_accumulator_value=initial_accumulator_value, **options
+        )
+
+    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        return {"step": 0, "total": options["initial_accumulator_value"]}

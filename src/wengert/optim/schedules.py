@@ -1,0 +1,70 @@
+"""Schedules: functions from the number of steps made so far to a learning rate. Pass one as an optimizer's `lr`."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from wengert.api.creation import asarray
+from wengert.api.elementwise import clip, cos, floor, where
+from wengert.core.dtypes import float64
+from wengert.nn.layer import positive
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor
+
+Schedule = Callable[[ArrayLike], Tensor]
+
+
+def _progress(step: ArrayLike, start: int, stop: int) -> Tensor:
+    return clip((asarray(step, float64) - start) / (stop - start), 0, 1)
+
+
+def linear_schedule(start: float, end: float, steps: int) -> Schedule:
+    """From `start` to `end` in `steps` steps, and then `end`."""
+    steps = positive(steps, "linear_schedule", "steps")
+    return lambda step: start + (end - start) * _progress(step, 0, steps)
+
+
+def cosine_decay(peak: float, steps: int, *, warmup_steps: int = 0, end: float = 0.0) -> Schedule:
+    """Up from 0 to `peak` in `warmup_steps`, then down half a cosine to reach `end` after `steps` in all.
+
+    >>> [round(wg.optim.cosine_decay(1.0, 6, warmup_steps=2)(n).item(), 2) for n in range(8)]
+    [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
+    """
+    if not 0 <= warmup_steps < positive(steps, "cosine_decay", "steps"):
+        raise ValueError(f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}, not {warmup_steps}")
+
+    def schedule(step: ArrayLike) -> Tensor:
+        rate = end + (peak - end) * (1 + cos(math.pi * _progress(step, warmup_steps, steps))) / 2
+        return rate * _progress(step, 0, warmup_steps) if warmup_steps else rate
+
+    return schedule
+
+
+def exponential_decay(start: float, steps: int, factor: float, *, staircase: bool = False) -> Schedule:
+    """`start * factor ** (step / steps)`. With `staircase` the exponent is rounded down."""
+    steps = positive(steps, "exponential_decay", "steps")
+    if not factor > 0:
+        raise ValueError(f"exponential_decay: factor must be positive, not {factor}")
+
+    def schedule(step: ArrayLike) -> Tensor:
+        exponent = asarray(step, float64) / steps
+        return start * factor ** (floor(exponent) if staircase else exponent)
+
+    return schedule
+
+
+def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
+    """`values[0]`, and from each step in `boundaries` on the next value."""
+    if len(values) != len(boundaries) + 1 or any(a >= b for a, b in pairwise(boundaries)):
+        raise ValueError(
+            f"piecewise_constant: give rising boundaries and one value more than those, not {boundaries} and {values}"
+        )
+    first, pieces = values[0], tuple(zip(boundaries, values[1:], strict=True))
+
+    def schedule(step: ArrayLike) -> Tensor:
+        rate = asarray(first, float64)
+        for boundary, value in pieces:
+            rate = where(asarray(step) >= boundary, value, rate)
+        return rate
+
+    return schedule
