@@ -511,6 +511,109 @@ ROWS += [
 ]
 
 # Public names that are not ops on tensors, and the primitives that only these reach. Each has tests of its own.
+
+
+def network(name, call, reference, cases, domain=(-1.5, 1.5)):
+    """A row of `nn`. `reference` takes PyTorch's tensors."""
+
+    def on_arrays(*args):
+        import torch  # slow, and few rows need it
+
+        return reference(torch.nn.functional, *map(torch.tensor, args)).numpy()
+
+    return Row(name, lambda *args: call(getattr(wg.nn, name.split()[0]), *args), on_arrays, cases, FLOATS, domain, 300)
+
+
+def first(f, x, *rest):
+    """With the channels where PyTorch has them."""
+    return f(x.movedim(-1, 1), *rest).movedim(1, -1)
+
+
+def kernel(w):
+    return w.movedim((-1, -2), (0, 1))
+
+
+def gated_step(_, x, h, u, w):
+    import torch
+
+    return torch.lstm_cell(x, (h, h / 2), u.T, w.T)[1] if w.shape[1] == 4 * len(w) else torch.gru_cell(x, h, u.T, w.T)
+
+
+PLAIN = lambda f, *args: f(*args)
+ROWS += [
+    *[
+        network(name, PLAIN, lambda f, x, name=name: getattr(f, name.replace("log_", "log"))(x), UNARY, (-6, 6))
+        for name in ("leaky_relu", "elu", "selu", "gelu", "silu", "softplus", "log_sigmoid")
+    ],
+    network("gelu by tanh", lambda f, x: f(x, True), lambda f, x: f.gelu(x, approximate="tanh"), UNARY, (-6, 6)),
+    *[
+        network(name, PLAIN, lambda f, x, y, name=name: getattr(f, name)(x, y), [[(2, 3), (2, 3)], [(), ()]], domain)
+        for name, domain in {
+            "mse_loss": (-2, 2),
+            "huber_loss": (-2, 2),
+            "binary_cross_entropy": (0.1, 0.9),
+            "binary_cross_entropy_with_logits": (0.1, 0.9),
+        }.items()
+    ],
+    network("dense", PLAIN, lambda f, x, w, b: f.linear(x, w.T, b), [[(2, 4, 3), (3, 5), (5,)]]),
+    network("embedding", lambda f, w: f([[2, 0], [2, 1]], w), lambda f, w: w[[[2, 0], [2, 1]], :], [[(3, 4)]]),
+    network("layer_norm", PLAIN, lambda f, x, w, b: f.layer_norm(x, (5,), w, b), [[(2, 3, 5), (5,), (5,)]]),
+    network("rms_norm", PLAIN, lambda f, x, w: f.rms_norm(x, (5,), w, 1e-6), [[(2, 3, 5), (5,)]]),
+    network(
+        "group_norm", lambda f, x, w: f(x, 2, w), lambda f, x, w: first(f.group_norm, x, 2, w), [[(2, 3, 4), (4,)]]
+    ),
+    network("batch_norm", PLAIN, lambda f, *xs: first(f.batch_norm, *xs), [[(2, 3, 4), (4,), (4,), (4,)]], (0.5, 2)),
+    network(
+        "conv1d",
+        lambda f, x, w, b: f(x, w, b, padding="same", dilation=2),
+        lambda f, x, w, b: first(f.conv1d, x, kernel(w), b, 1, "same", 2),
+        [[(2, 6, 2), (3, 2, 3), (3,)], [(0, 6, 2), (3, 2, 3), (3,)], [(3, 40, 9), (5, 9, 17), (17,)]],
+    ),
+    network(
+        "conv2d",
+        lambda f, x, w: f(x, w, stride=(2, 1), padding=1, groups=2),
+        lambda f, x, w: first(f.conv2d, x, kernel(w), None, (2, 1), 1, 1, 2),
+        [[(2, 4, 3, 4), (3, 2, 2, 2)], [(1, 5, 5, 2), (1, 1, 1, 2)], [(2, 9, 8, 6), (3, 3, 3, 20)]],
+    ),
+    network(
+        "conv_transpose1d",
+        lambda f, x, w: f(x, w, stride=3, padding=1, output_padding=2),
+        lambda f, x, w: first(f.conv_transpose1d, x, kernel(w), None, 3, 1, 2),
+        [[(2, 4, 2), (4, 3, 2)]],
+    ),
+    network(
+        "conv_transpose2d",
+        lambda f, x, w: f(x, w, stride=2, dilation=(1, 2), groups=2),
+        lambda f, x, w: first(f.conv_transpose2d, x, kernel(w), None, 2, 0, 0, 2, (1, 2)),
+        [[(1, 2, 3, 4), (2, 2, 3, 4)]],
+    ),
+    network("max_pool1d", lambda f, x: f(x, 2), lambda f, x: first(f.max_pool1d, x, 2), [[(2, 7, 3)]]),
+    network("avg_pool1d", lambda f, x: f(x, 3), lambda f, x: first(f.avg_pool1d, x, 3), [[(2, 7, 3)]]),
+    network(
+        "max_pool2d",
+        lambda f, x: f(x, 3, stride=2, padding=1),
+        lambda f, x: first(f.max_pool2d, x, 3, 2, 1),
+        [[(2, 5, 4, 2)], [(1, 9, 9, 19)]],
+    ),
+    network(
+        "avg_pool2d",
+        lambda f, x: f(x, 3, stride=1, padding="same"),
+        lambda f, x: first(f.avg_pool2d, x, 3, 1, 1, False, False),
+        [[(2, 5, 4, 2)]],
+    ),
+    network(
+        "scaled_dot_product_attention",
+        lambda f, *xs: f(*xs, causal=True),
+        lambda f, *xs: f.scaled_dot_product_attention(*xs, is_causal=True),
+        [[(2, 3, 4), (2, 3, 4), (2, 3, 2)]],
+    ),
+    network(
+        "lstm_cell", lambda f, x, h, *ws: f(x, (h, h / 2), *ws)[1][1], gated_step, [[(2, 3), (2, 2), (3, 8), (2, 8)]]
+    ),
+    network("gru_cell", lambda f, *xs: f(*xs)[0], gated_step, [[(2, 3), (2, 2), (3, 6), (2, 6)]]),
+    Row("one_hot", lambda i: wg.nn.one_hot(i, 3), lambda i: np.eye(3, dtype="f")[i], UNARY, INTEGERS, (0, 3)),
+]
+
 NOT_OPS = {
     *("zeros", "ones", "empty", "zeros_like", "ones_like", "empty_like", "arange", "eye", "from_dlpack"),
     *("finfo", "iinfo", "isdtype", "result_type", "can_cast", "broadcast_shapes", "__array_namespace_info__"),
@@ -544,3 +647,4 @@ NOT_OPS |= {"count", "threefry", "unit_float", "gamma_sample"}
 # Only jit's own tracing makes guards, and test_jit_python.py takes every path through them.
 NOT_OPS |= {"guard"}
 NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py
+NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}

@@ -1,9 +1,21 @@
+import gzip
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, folder, *args, typed=""):
+    """What the example prints. It must save its picture."""
+    command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, args)]
+    done = subprocess.run(command, cwd=folder, input=typed, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    return done.stdout
 
 
 def test_digits_are_learned_without_any_program_on_the_path(tmp_path):
@@ -15,11 +27,32 @@ def test_digits_are_learned_without_any_program_on_the_path(tmp_path):
 
 
 def test_the_pendulum_is_fitted(tmp_path):
-    done = subprocess.run(
-        [sys.executable, EXAMPLES / "pendulum.py"], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
-    stiffness, damping = map(
-        float, re.fullmatch(r"stiffness (\S+), damping (\S+)", done.stdout.splitlines()[-1]).groups()
-    )
+    stiffness, damping = map(float, re.search(r"stiffness (\S+), damping (\S+)\n$", run("pendulum", tmp_path)).groups())
     assert (round(stiffness, 1), round(damping, 1)) == (9.8, 0.3)
-    assert (tmp_path / "pendulum.png").exists()
+
+
+def test_the_line_ignores_the_outliers(tmp_path):
+    slopes = re.findall(r"slope (\S+),", run("robust_regression", tmp_path, "--points", 256, "--epochs", 6))
+    np.testing.assert_allclose(list(map(float, slopes[:4])), [3] * 4, atol=0.25)
+
+
+def test_colorbot_learns_resumes_and_answers(tmp_path):
+    colours = {"red": "255,0,0", "sea": "0,0,255", "$ink^$": "0,0,0"}
+    (tmp_path / "few.csv").write_text("name,red,green,blue\n" + "".join(f"{x},{y}\n" for x, y in colours.items()) * 64)
+    options = "--train", "few.csv", "--test", "few.csv", "--checkpoints", "saved"
+    assert "resumed" not in run("colorbot", tmp_path, *options, "--epochs", 1)
+    printed = run("colorbot", tmp_path, *options, "--epochs", 8, typed="Red\nこん\n")
+    assert re.search(r"resumed after epoch 1\nbest test mse: 0.00\d", printed)
+    (red, *others), _ = (map(int, x) for x in re.findall(r"rgb\((\d+), (\d+), (\d+)\) \x1b\[48", printed))
+    assert red > 200 > 50 > max(others)
+
+
+def test_the_cnn_tells_bars_apart(tmp_path):
+    labels = np.arange(600, dtype=np.uint8) % 8
+    images = np.random.default_rng(0).integers(99, size=(600, 28, 28), dtype=np.uint8)
+    images[np.arange(600), 3 * labels] = 255
+    for part in ("train", "t10k"):
+        for kind, x in {"images-idx3": images, "labels-idx1": labels}.items():
+            content = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.tobytes()
+            (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+    assert float(run("fashion_cnn", tmp_path, "--data", ".", "--epochs", 5).split()[-1]) > 0.9

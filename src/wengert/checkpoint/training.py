@@ -106,7 +106,6 @@ class Checkpoint:
         if missing := [name for name in self._parts if name not in saved_parts]:
             raise ValueError(f"{where}: it has {', '.join(saved_parts)}, but no {', '.join(missing)}")
         state = tensors_of(contents)
-        # The stream comes last, since a data set may draw from it on the way to its place.
         for commit in [*self._prepare(state, where), *stream.prepare_load(state.get(_STREAM), where)]:
             commit()
         return True

@@ -8,13 +8,13 @@ import numpy as np
 
 from wengert.api.shaping import stack
 from wengert.core import tree
-from wengert.core.dtypes import canonical
 from wengert.core.tree import Tree
 from wengert.tensors.operands import is_array, result_dtype, to_value
 from wengert.tensors.reading import concrete
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 _TEXT = (str, bytes)
+_PADDED = "padded_batch"
 
 
 def _is_column(x: object) -> bool:
@@ -95,29 +95,44 @@ def stacked(elements: Sequence[object]) -> Tree:
     return tree.build(structure, map(join, columns, structure.paths()))
 
 
-def padded(elements: Sequence[object], padding_values: object, multiple: int) -> Tree:
-    caller = "padded_batch"
-    columns, structure = _transposed(elements, caller)
-    like = tree.unflatten(structure, [0] * len(columns))
-    fills = tree.spread(padding_values, like, f"{caller}: padding_values does not match the elements")
+class Padder:
+    """Makes padded batches. It remembers which axes have varied, since only those are rounded up."""
 
-    def join(column: list[Tree], fill: Tree, path: str) -> object:
-        if not _is_data(column[0]):
-            return column
-        parts = [as_tensor(x, caller).detach() for x in column]
-        if len({x.ndim for x in parts}) > 1:
-            raise ValueError(f"{caller}: element{path} has {' and '.join({str(x.ndim) for x in parts})} axes")
-        # An empty list has no dtype to speak of.
-        dtype = canonical(result_dtype(caller, [x for x in parts if x.size] or parts), caller)
-        sizes = [max(sizes) for sizes in zip(*[x.shape for x in parts], strict=True)]
-        if sizes:
-            sizes[0] = -(-sizes[0] // multiple) * multiple
-        value = concrete(to_value((fill or 0) if sizes else 0, caller, dtype))
-        if dtype.kind in "biu" and sizes and value != (fill or 0):
-            raise ValueError(f"{caller}: element{path} is {dtype}, which the padding value {fill} does not fit")
-        batch = np.full((len(parts), *sizes), value)
-        for n, x in enumerate(parts):
-            batch[n, ...][tuple(slice(size) for size in x.shape)] = x.numpy()
-        return wrap(batch)
+    def __init__(self, padding_values: object, multiple: int) -> None:
+        self.padding_values, self.multiple = padding_values, multiple
+        self.lengths: dict[tuple[str, int], int | None] = {}  # by leaf and axis: its one size so far, or None
 
-    return tree.build(structure, map(join, columns, fills, structure.paths()))
+    def __call__(self, elements: Sequence[object]) -> Tree:
+        columns, structure = _transposed(elements, _PADDED)
+        like = tree.unflatten(structure, [0] * len(columns))
+        fills = tree.spread(self.padding_values, like, f"{_PADDED}: padding_values does not match the elements")
+        arrays = {n: [as_tensor(x, _PADDED).detach() for x in xs] for n, xs in enumerate(columns) if _is_data(xs[0])}
+        is_alone = sum(parts[0].ndim > 0 for parts in arrays.values()) == 1
+        leaves: list[object] = list(columns)
+        for n, path in enumerate(structure.paths()):
+            if n in arrays:
+                leaves[n] = _filled(arrays[n], self._sizes(arrays[n], path, is_alone), fills[n] or 0, path)
+        return tree.build(structure, iter(leaves))
+
+    def _sizes(self, parts: Sequence[Tensor], path: str, is_alone: bool) -> list[int]:
+        if len(counts := {x.ndim for x in parts}) > 1:
+            raise ValueError(f"{_PADDED}: element{path} has {' and '.join(map(str, counts))} axes")
+        found = []
+        for axis, sizes in enumerate(zip(*[x.shape for x in parts], strict=True)):
+            if set(sizes) != {self.lengths.setdefault((path, axis), sizes[0])}:
+                self.lengths[path, axis] = None
+            is_sequence = self.lengths[path, axis] is None or (is_alone and len(parts[0].shape) == 1)
+            found.append(-(-max(sizes) // self.multiple) * self.multiple if is_sequence else max(sizes))
+        return found
+
+
+def _filled(parts: Sequence[Tensor], sizes: list[int], fill: Tree, path: str) -> Tensor:
+    dtype = result_dtype(_PADDED, [x for x in parts if x.size] or parts)  # an empty list has no dtype to speak of
+    fill = fill if any(list(x.shape) != sizes for x in parts) else 0
+    value = concrete(to_value(fill, _PADDED, dtype))
+    if dtype.kind in "biu" and value != fill:
+        raise ValueError(f"{_PADDED}: element{path} is {dtype}, which the padding value {fill} does not fit")
+    batch = np.full((len(parts), *sizes), value)
+    for n, x in enumerate(parts):
+        batch[n, ...][tuple(slice(size) for size in x.shape)] = x.numpy()
+    return wrap(batch)

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
-
+from wengert.api.bindings import Watched
 from wengert.api.calling import require_callable
-from wengert.api.creation import asarray
-from wengert.api.state import Commit, Restorable, fitted, require_names
-from wengert.core.dtypes import int64
+from wengert.api.state import Commit, Restorable
 from wengert.core.shapes import as_int
 from wengert.core.tree import Tree
-from wengert.core.values import ArrayType
 from wengert.data import stages
-from wengert.data.columns import Columns, padded, stacked
+from wengert.data.columns import Columns, Padder, stacked
+from wengert.data.iterator import DatasetIterator, Place, drawn_seed, saved_place
 from wengert.data.stages import Stage
 from wengert.data.table import Table, Wanted
 from wengert.data.text import Paths, as_paths, check_encoding, lines_of
 from wengert.nn.layer import positive
-from wengert.random.stream import next_key
 from wengert.tensors.tensor import Tensor
 
 
@@ -46,64 +41,7 @@ def _on_element(f: Callable[..., object], caller: str) -> Callable[[Tree], objec
     return lambda element: f(*element) if isinstance(element, tuple) else f(element)
 
 
-class Place:
-    """Where a pass began, and how far it has come."""
-
-    def __init__(self, stage: Stage, position: int = 0) -> None:
-        self.shuffles, self.position = [(x.seed, x.passes) for x in stage.shuffles], position
-        self.is_over = False
-
-    def state(self) -> dict[str, Tensor]:
-        return {
-            "position": asarray(self.position, int64),
-            "shuffles": asarray(np.array(self.shuffles, int64).reshape(-1, 2)),
-        }
-
-
-def _prepared(stage: Stage, state: Mapping[str, Tensor], where: str) -> Callable[[], Place]:
-    require_names(state, ["position", "shuffles"], where)
-    position = int(fitted(state["position"], ArrayType((), int64), "position", where))
-    shuffles = fitted(state["shuffles"], ArrayType((len(stage.shuffles), 2), int64), "shuffles", where).tolist()
-    if position < 0 or (stage.length is not None and position > stage.length):
-        raise ValueError(f"{where}: it was saved at element {position}, but here the data set has {stage.length}")
-
-    def rewind() -> Place:
-        for shuffle, (seed, passes) in zip(stage.shuffles, shuffles, strict=True):
-            shuffle.seed, shuffle.passes = seed, passes
-        return Place(stage, position)
-
-    return rewind
-
-
-class DatasetIterator(Iterator[Tree], Restorable):
-    """One pass over a data set."""
-
-    def __init__(self, stage: Stage, place: Place | None = None) -> None:
-        self._stage = stage
-        self._begin(place or Place(stage))
-
-    def _begin(self, place: Place) -> None:
-        self._place, self._elements = place, self._stage.values(place.position)
-
-    def __next__(self) -> Tree:
-        try:
-            element = next(self._elements)
-        except StopIteration:
-            self._place.is_over = True
-            raise
-        self._place.position += 1
-        return element
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The seeds of the order, and how many elements have been taken."""
-        return self._place.state()
-
-    def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        rewind = _prepared(self._stage, state, where)
-        return [lambda: self._begin(rewind())]
-
-
-class Dataset(Restorable):
+class Dataset(Watched, Restorable):
     """A sequence of examples that can be passed over any number of times. Each method returns a new one.
 
     >>> data = wg.data.Dataset.from_tensor_slices((wg.arange(5), ["a", "b", "c", "d", "e"]))
@@ -116,7 +54,7 @@ class Dataset(Restorable):
             raise TypeError("Dataset is not called directly; use Dataset.from_tensor_slices or another from_ method")
         self._stage = stage
         self._latest: Place | None = None
-        self._resumed: DatasetIterator | None = None
+        self._resumes = False
 
     @staticmethod
     def from_tensor_slices(data: object) -> Dataset:
@@ -168,9 +106,12 @@ class Dataset(Restorable):
         return Dataset.from_generator(lambda: (row for file in files for row in table.rows(file)))
 
     def __iter__(self) -> DatasetIterator:
-        iterator, self._resumed = self._resumed or DatasetIterator(self._stage), None
-        self._latest = iterator._place
-        return iterator
+        place = self._latest if self._resumes and self._latest else Place(self._stage)
+        self._note(place)
+        return DatasetIterator(place, self._note)
+
+    def _note(self, place: Place, resumes: bool = False) -> None:
+        self._latest, self._resumes = place, resumes
 
     def __len__(self) -> int:
         if self._stage.length is None:
@@ -190,13 +131,8 @@ class Dataset(Restorable):
         return (Place(self._stage) if self._latest is None or self._latest.is_over else self._latest).state()
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        rewind = _prepared(self._stage, state, where)
-
-        def commit() -> None:
-            self._resumed = DatasetIterator(self._stage, place := rewind())
-            self._latest = place
-
-        return [commit]
+        rewind = saved_place(self._stage, state, where)
+        return [lambda: self._note(rewind(), resumes=True)]
 
     def _part(self, caller: str, first: int, stop: int | None) -> Dataset:
         if self._stage.reshuffles:
@@ -224,7 +160,10 @@ class Dataset(Restorable):
         return Dataset(stages.Window(self._stage, index, None, num_shards))
 
     def map(self, f: Callable[..., object]) -> Dataset:
-        """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one."""
+        """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one.
+
+        What `f` draws from the random stream depends only on the pass and the element's position in it.
+        """
         return Dataset(stages.Map(self._stage, _on_element(f, "map")))
 
     def filter(self, predicate: Callable[..., object]) -> Dataset:
@@ -241,13 +180,14 @@ class Dataset(Restorable):
         if buffer_size is None and self._stage.is_endless:
             raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")
         size = None if buffer_size is None else positive(buffer_size, "shuffle", "buffer_size")
-        number = int.from_bytes(next_key().numpy().tobytes()) if seed is None else as_int(seed, "shuffle", "seed")
+        number = drawn_seed() if seed is None else as_int(seed, "shuffle", "seed")
         return Dataset(stages.Shuffle(self._stage, size, number % 2**63, bool(reshuffle_each_iteration)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         """Runs of elements, stacked. Numbers become tensors, and strings lists. The last batch may be smaller."""
-        join = stacked if self._stage.columns is None else self._stage.columns.rows
-        return Dataset(stages.Batch(self._stage, positive(batch_size, "batch", "batch_size"), drop_remainder, join))
+        size, columns = positive(batch_size, "batch", "batch_size"), self._stage.columns
+        join = stacked if columns is None else columns.rows
+        return Dataset(stages.Batch(self._stage, size, drop_remainder, join, by_number=columns is not None))
 
     def padded_batch(
         self, batch_size: int, *, padding_values: object = 0, pad_to_multiple: int = 1, drop_remainder: bool = False
@@ -257,15 +197,16 @@ class Dataset(Restorable):
         Args:
             batch_size: The number of elements.
             padding_values: One number, or a tree like the elements.
-            pad_to_multiple: The first axis of each array is rounded up to a multiple of it, so few shapes compile.
+            pad_to_multiple: Round sizes up to a multiple of this, so that few shapes compile. That is done for the axes
+                whose size has varied so far, so a label of fixed size keeps it, and for an element's only vector.
             drop_remainder: Leave out a smaller last batch.
         """
         size, multiple = (
             positive(batch_size, "padded_batch", "batch_size"),
             positive(pad_to_multiple, "padded_batch", "pad_to_multiple"),
         )
-        join = partial(padded, padding_values=padding_values, multiple=multiple)
-        return Dataset(stages.Batch(stages.Map(self._stage, lambda element: element), size, drop_remainder, join))
+        join = Padder(padding_values, multiple)
+        return Dataset(stages.Batch(self._stage, size, drop_remainder, join))
 
     def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes in a row, by default without end."""

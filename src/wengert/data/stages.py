@@ -1,20 +1,21 @@
 """The stages of a data set.
 
-A stage gives its elements from some position on, which is how an iterator is restored. While they are rows of arrays in
-memory it gives only their numbers, and a batch then takes all its rows at once.
+What a stage gives depends only on the `Pass`, and it can start at any position: that is how an iterator is restored.
+While the elements are rows of arrays in memory it gives only their numbers, and a batch takes all its rows at once.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from wengert.core.tree import Tree
 from wengert.data.columns import Columns
 from wengert.data.prefetch import prefetched
+from wengert.random.stream import Side
 from wengert.tensors.tensor import Tensor
 from wengert.tree import map as each
 
@@ -22,10 +23,12 @@ Elements: TypeAlias = Iterator[Tree]
 _DRAWS = 1024  # random numbers that a shuffle takes at a time
 
 
-def _from(elements: Elements, start: int) -> Elements:
-    """What is passed over is computed at once, so that it draws from the random stream before that is restored."""
-    next(itertools.islice(elements, start, start), None)
-    return elements
+class Pass(NamedTuple):
+    """All that is random about one pass."""
+
+    key: int  # for the user's functions
+    shuffles: Mapping[Shuffle, tuple[int, int]]  # the seed of each, and how many passes it has begun before
+    rounds: tuple[int, ...] = ()  # of the repeats downstream
 
 
 class Stage:
@@ -33,18 +36,20 @@ class Stage:
     is_endless = False
     columns: Columns | None = None  # if the elements are numbers of its rows
     reshuffles = False  # each pass has another order
+    functions = 0  # the user's, up to here
 
     def __init__(self, source: Stage | None = None) -> None:
         self.shuffles: list[Shuffle] = [] if source is None else source.shuffles
         if source is not None:
             self.source, self.length, self.is_endless = source, source.length, source.is_endless
-            self.columns, self.reshuffles = source.columns, source.reshuffles
+            self.columns, self.reshuffles, self.functions = source.columns, source.reshuffles, source.functions
 
-    def elements(self, start: int) -> Elements:
+    def elements(self, run: Pass, start: int) -> Elements:
         raise NotImplementedError
 
-    def values(self, start: int) -> Elements:
-        return self.elements(start) if self.columns is None else map(self.columns.row, self.elements(start))
+    def values(self, run: Pass, start: int) -> Elements:
+        elements = self.elements(run, start)
+        return elements if self.columns is None else map(self.columns.row, elements)
 
 
 class Slices(Stage):
@@ -52,7 +57,7 @@ class Slices(Stage):
         super().__init__()
         self.columns, self.length, self.numbers = columns, columns.length, range(columns.length)
 
-    def elements(self, start: int) -> Elements:
+    def elements(self, run: Pass, start: int) -> Elements:
         return iter(self.numbers[start:])
 
 
@@ -61,8 +66,8 @@ class Generated(Stage):
         super().__init__()
         self.generate = generate
 
-    def elements(self, start: int) -> Elements:
-        return _from(iter(self.generate()), start)
+    def elements(self, run: Pass, start: int) -> Elements:
+        return itertools.islice(self.generate(), start, None)
 
 
 class Window(Stage):
@@ -71,68 +76,70 @@ class Window(Stage):
     def __init__(self, source: Stage, first: int, stop: int | None, step: int = 1) -> None:
         super().__init__(source)
         self.first, self.stop, self.step = first, stop, step
-        if source.length is not None or (source.is_endless and stop is not None):
-            self.length = len(range(stop or 0 if source.length is None else source.length)[first:stop:step])
+        most = stop if source.is_endless else source.length
+        self.length = None if most is None else len(range(most)[first:stop:step])
         self.is_endless = source.is_endless and stop is None
 
-    def elements(self, start: int) -> Elements:
+    def elements(self, run: Pass, start: int) -> Elements:
         first = self.first + start * self.step
         count = None if self.stop is None else max(self.stop - first, 0)
-        return itertools.islice(self.source.elements(first), 0, count, self.step)
+        return itertools.islice(self.source.elements(run, first), 0, count, self.step)
 
 
 class EqualShard(Stage):
-    """Element `index` of each whole run of `count`."""
+    """Element `index` of each whole group of `count`."""
 
     def __init__(self, source: Stage, count: int, index: int) -> None:
         super().__init__(source)
         self.count, self.index, self.length = count, index, source.length and source.length // count
 
-    def elements(self, start: int) -> Elements:
-        runs = _runs(self.source.elements(start * self.count), self.count)
-        return (run[self.index] for run in runs if len(run) == self.count)
+    def elements(self, run: Pass, start: int) -> Elements:
+        groups = _groups(self.source.elements(run, start * self.count), self.count)
+        return (group[self.index] for group in groups if len(group) == self.count)
 
 
-def _runs(elements: Elements, size: int) -> Iterator[list[Tree]]:
+def _groups(elements: Elements, size: int) -> Iterator[list[Tree]]:
     return iter(lambda: list(itertools.islice(elements, size)), [])
 
 
-def _apply_each(f: Callable[[Tree], object], elements: Elements) -> Elements:
-    """Unlike `map`, a generator does not let a `StopIteration` from `f` end the data unseen."""
-    for element in elements:
-        yield f(element)
+class Calling(Stage):
+    """Calls the user's function, with a random stream that depends on the pass and the element alone."""
 
-
-class Map(Stage):
     def __init__(self, source: Stage, f: Callable[[Tree], object]) -> None:
         super().__init__(source)
-        self.f, self.columns = f, None
+        self.f, self.columns, self.functions, self.stream = f, None, source.functions + 1, Side()
 
-    def elements(self, start: int) -> Elements:
-        return _apply_each(self.f, self.source.values(start))
+    def calls(self, run: Pass, start: int) -> Iterator[tuple[Tree, object]]:
+        """Unlike `map`, a generator does not let a `StopIteration` from the function end the data unseen."""
+        (seed,) = np.random.SeedSequence([run.key, self.functions, *run.rounds]).generate_state(1, np.uint64).tolist()
+        for position, element in enumerate(self.source.values(run, start), start):
+            yield element, self.stream.call(seed + position, self.f, element)
 
 
-class Filter(Stage):
-    def __init__(self, source: Stage, keeps: Callable[[Tree], object]) -> None:
-        super().__init__(source)
-        self.keeps, self.columns, self.length, self.is_endless = keeps, None, None, False
+class Map(Calling):
+    def elements(self, run: Pass, start: int) -> Elements:
+        return (result for _, result in self.calls(run, start))
 
-    def elements(self, start: int) -> Elements:
-        return _from((x for x in self.source.values(0) if self.keeps(x)), start)
+
+class Filter(Calling):
+    def __init__(self, source: Stage, f: Callable[[Tree], object]) -> None:
+        super().__init__(source, f)
+        self.length, self.is_endless = None, False
+
+    def elements(self, run: Pass, start: int) -> Elements:
+        return itertools.islice((element for element, is_kept in self.calls(run, 0) if is_kept), start, None)
 
 
 class Shuffle(Stage):
-    """The order is decided by the seed and the number of passes that have begun."""
-
-    def __init__(self, source: Stage, size: int | None, seed: int, reshuffles: bool) -> None:
+    def __init__(self, source: Stage, size: int | None, seed: int, varies: bool) -> None:
         super().__init__(source)
-        self.size, self.seed, self.passes, self.counts = size, seed, 0, reshuffles
-        self.shuffles, self.reshuffles = [*source.shuffles, self], source.reshuffles or reshuffles
+        self.size, self.seed, self.passes, self.varies = size, seed, 0, varies
+        self.shuffles, self.reshuffles = [*source.shuffles, self], source.reshuffles or varies
 
-    def elements(self, start: int) -> Elements:
-        rng = np.random.default_rng([self.seed, self.passes])
-        self.passes += self.counts
-        return _from(self._mixed(self.source.elements(0), rng), start)
+    def elements(self, run: Pass, start: int) -> Elements:
+        seed, passes = run.shuffles[self]
+        rng = np.random.default_rng([seed, passes, *run.rounds] if self.varies else seed)
+        return itertools.islice(self._mixed(self.source.elements(run, 0), rng), start, None)
 
     def _mixed(self, elements: Elements, rng: np.random.Generator) -> Elements:
         waiting = list(itertools.islice(elements, self.size))
@@ -144,14 +151,19 @@ class Shuffle(Stage):
 
 
 class Batch(Stage):
-    def __init__(self, source: Stage, size: int, drops: bool, join: Callable[[Sequence[Tree]], object]) -> None:
+    """`join` takes elements, or with `by_number` the numbers of rows."""
+
+    def __init__(
+        self, source: Stage, size: int, drops: bool, join: Callable[[Sequence[Tree]], object], by_number: bool = False
+    ) -> None:
         super().__init__(source)
         self.size, self.least, self.join, self.columns = size, size if drops else 1, join, None
+        self.read = source.elements if by_number else source.values
         self.length = source.length and (source.length + size - self.least) // size
 
-    def elements(self, start: int) -> Elements:
-        runs = _runs(self.source.elements(start * self.size), self.size)
-        return (self.join(run) for run in runs if len(run) >= self.least)
+    def elements(self, run: Pass, start: int) -> Elements:
+        groups = _groups(self.read(run, start * self.size), self.size)
+        return (self.join(group) for group in groups if len(group) >= self.least)
 
 
 class Repeat(Stage):
@@ -159,23 +171,19 @@ class Repeat(Stage):
         super().__init__(source)
         self.count, self.reshuffles = count, False  # to take from it is to bound the steps, not to split the data
         self.length = 0 if 0 in (count, source.length) else count and source.length and count * source.length
-        self.is_endless = self.length != 0 and (source.is_endless or (count is None and source.length is not None))
+        self.is_endless = self.length != 0 and (source.is_endless or count is None)
 
-    def elements(self, start: int) -> Elements:
+    def elements(self, run: Pass, start: int) -> Elements:
         if not self.source.length:
-            return _from(self._rounds(0, iter(())), start)
-        done, rest = divmod(min(start, self.length or start), self.source.length)
-        for _ in range(done):  # the shuffles count the passes
-            self.source.elements(0)
-        return self._rounds(done + 1, self.source.elements(rest)) if rest else self._rounds(done, iter(()))
+            return itertools.islice(self._rounds(run, 0, 0), start, None)
+        return self._rounds(run, *divmod(start, self.source.length))
 
-    def _rounds(self, done: int, begun: Elements) -> Elements:
-        yield from begun
-        for _ in itertools.count() if self.count is None else range(done, self.count):
-            elements = self.source.elements(0)
-            if not (first := list(itertools.islice(elements, 1))):
+    def _rounds(self, run: Pass, first: int, start: int) -> Elements:
+        for n in itertools.count(first) if self.count is None else range(first, self.count):
+            elements = self.source.elements(run._replace(rounds=(*run.rounds, n)), start if n == first else 0)
+            if not (head := list(itertools.islice(elements, 1))):
                 return
-            yield from itertools.chain(first, elements)
+            yield from itertools.chain(head, elements)
 
 
 class Cache(Stage):
@@ -184,14 +192,12 @@ class Cache(Stage):
         self.kept: list[Tree] | None = None
         self.reshuffles = False
 
-    def elements(self, start: int) -> Elements:
+    def elements(self, run: Pass, start: int) -> Elements:
         if self.kept is not None:
             return map(_snapshot, self.kept[start:])
-        counts = [shuffle.passes for shuffle in self.shuffles]
-        elements = self._keeping(self.source.elements(0))
-        for shuffle, count in zip(self.shuffles, counts, strict=True):  # a restored run must keep the same order
-            shuffle.passes = count
-        return _from(elements, start)
+        # Whichever pass fills it, in a restored run too, has the order of the first.
+        first = Pass(run.key, {shuffle: (seed, 0) for shuffle, (seed, _) in run.shuffles.items()})
+        return itertools.islice(self._keeping(self.source.elements(first, 0)), start, None)
 
     def _keeping(self, elements: Elements) -> Elements:
         kept = []
@@ -211,5 +217,5 @@ class Prefetch(Stage):
         super().__init__(source)
         self.size, self.columns = size, None
 
-    def elements(self, start: int) -> Elements:
-        return prefetched(self.source.values(start), self.size)
+    def elements(self, run: Pass, start: int) -> Elements:
+        return prefetched(self.source.values(run, start), self.size)

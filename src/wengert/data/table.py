@@ -71,7 +71,7 @@ class Table:
         if columns is not None and not (
             isinstance(columns, Mapping) and columns and all(map(callable, columns.values()))
         ):
-            raise TypeError(f'from_csv: columns must be a dict such as {{"name": str, "size": float}}, not {columns!r}')
+            raise TypeError(f'from_csv: columns must be a dict like {{"name": str, "size": float}}, not {columns!r}')
         if (delimiter is not None and len(delimiter) != 1) or decimal not in (None, ".", ","):
             raise ValueError(
                 f'from_csv: delimiter must be one character and decimal "." or ",", not {delimiter, decimal}'
@@ -98,8 +98,8 @@ class Table:
         for line, cells in itertools.chain(sample, rows):
             if len(cells) != width and (len(cells) < width or _width(cells) > width):
                 raise ValueError(
-                    f"{path}, line {line}, column {min(len(cells), width) + 1}: the row has {len(cells)} cells, but the "
-                    f"header {width}; a cell that holds {header.delimiter!r} needs quotes"
+                    f"{path}, line {line}, column {min(len(cells), width) + 1}: the row has {len(cells)} cells, but "
+                    f"the header {width}; a cell that holds {header.delimiter!r} needs quotes"
                 )
             row = {}
             for name, place, convert in fields:
@@ -136,9 +136,9 @@ class Table:
         tables = {mark: [(n, cells) for n, x in lines if _width(cells := _cells(x, mark))] for mark in delimiters}
         usual = {mark: _usual_width(rows) for mark, rows in tables.items()}
         if self.names is not None:
-            return Header(
-                min(delimiters, key=lambda mark: abs(usual[mark][1] - len(self.names or ()))), is_hint, self.names
-            )
+            # Of two that fit, the comma is the decimal mark.
+            misfit = lambda mark: (abs(usual[mark][1] - len(self.names or ())), -usual[mark][0], mark == ",")
+            return Header(min(delimiters, key=misfit), is_hint, self.names)
         if not any(tables.values()):
             raise ValueError(f"{path} is empty, without even a header")
         keys = set(map(_key, self.columns or ()))

@@ -27,7 +27,7 @@ def as_padding(padding: Padding, count: int, caller: str) -> Widths | str:
         if padding not in ("same", "valid"):
             raise ValueError(f'{caller}: padding must be "valid", "same" or widths, not {padding!r}')
         return padding if padding == "same" else ((0, 0),) * count
-    entries = list(padding) if isinstance(padding, Sequence) else [as_int(padding, caller, "padding")] * count
+    entries = padding if isinstance(padding, list | tuple) else [as_int(padding, caller, "padding")] * count
     if len(entries) != count:
         raise ValueError(f"{caller}: padding needs a width or a pair of widths for each of {count} axes, not {padding}")
     return tuple(for_each_axis(entry, 2, caller, "padding", least=0) for entry in entries)

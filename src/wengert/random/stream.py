@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,9 +11,12 @@ from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
 from wengert.random import keys
 from wengert.tensors.cell import TOP
+from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
+T = TypeVar("T")
+R = TypeVar("R")
 _advancing = threading.RLock()
 
 
@@ -22,6 +27,24 @@ class Stream(Tensor):
 
     def _for_each_lane(self, size: int) -> Tensor:
         return keys.split(next_key(), size)
+
+
+class Side:
+    """A stream for work whose draws must not depend on when, or in which thread, it is done."""
+
+    def __init__(self) -> None:
+        self.cell, self.lock = Stream._new(np.zeros(2, uint32), TOP), threading.RLock()
+
+    def call(self, seed: int, f: Callable[[T], R], argument: T) -> R:
+        frame = here.frame
+        before = frame.mode
+        with self.lock:
+            self.cell._value = np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
+            frame.set_mode(before._replace(stream=self))
+            try:
+                return f(argument)
+            finally:
+                frame.set_mode(frame.mode._replace(stream=before.stream))
 
 
 def _entropy() -> np.ndarray:
@@ -42,9 +65,11 @@ def seed(seed: ArrayLike, /) -> None:
 
 def next_key() -> Tensor:
     """A new key from the stream. Under `vmap`, each example gets its own."""
+    side = here.frame.mode.stream
+    stream = side.cell if isinstance(side, Side) else _stream
     with _advancing:
-        following, key = keys.split(_stream)
-        _stream.assign(following)
+        following, key = keys.split(stream)
+        stream.assign(following)
     return key.clone()
 
 

@@ -44,6 +44,7 @@ class Mode(NamedTuple):
     transform: str | None = None  # the innermost transform other than jit
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
+    stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[tuple[Hashable, int], ...] = ()  # the named axes, with their sizes
 
 

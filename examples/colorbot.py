@@ -1,0 +1,138 @@
+"""Learn colours from their names with character LSTMs, and then answer names that you type."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from tqdm import trange
+
+import wengert as wg
+from wengert import nn, optim
+from wengert.data import Dataset
+
+DATA = Path(__file__).with_name("xkcd_colors.csv")  # from Randall Munroe's colour survey: see README.md
+CHANNELS = ("red", "green", "blue")
+
+
+class Colorbot(nn.Module):
+    def __init__(self):
+        self.readers = [nn.LSTM(256), nn.LSTM(128)]
+        self.dropout = nn.Dropout(0.1)
+        self.mixer = nn.Dense(3, nn.sigmoid)
+
+    def forward(self, letters, lengths):
+        x = nn.one_hot(letters, 256)
+        for reader in self.readers:
+            x, (last, _) = reader(x, lengths=lengths)
+            x = self.dropout(x)
+        return self.mixer(self.dropout(last))
+
+
+def intensity(text):
+    if not 0 <= (value := int(text)) <= 255:
+        raise ValueError("a channel lies from 0 to 255")
+    return value / 255
+
+
+def spelled(name):
+    letters = list(name.lower().encode(errors="replace"))
+    return letters, len(letters)
+
+
+def batches(rows):
+    encoded = rows.map(lambda row: (*spelled(row["name"]), [row[channel] for channel in CHANNELS]))
+    return encoded.padded_batch(64, pad_to_multiple=8)
+
+
+def load(train, test):
+    """Without a file for testing, a tenth of the rows is held out."""
+    read = lambda path: list(Dataset.from_csv(path, {"name": str} | dict.fromkeys(CHANNELS, intensity)))
+    rows = read(train)
+    training, testing = (rows, read(test)) if test else ([x for n, x in enumerate(rows) if n % 10], rows[::10])
+    if not (training and testing):
+        raise ValueError("there are too few colours to train and test on")
+    return Dataset.from_generator(lambda: training), Dataset.from_generator(lambda: testing)
+
+
+def train(model, training, testing, epochs, folder):
+    """Returns the least error on the test set after any epoch."""
+    optimizer, training = optim.Adam(model.parameters(), lr=0.005, clip_norm=1.0), batches(training.shuffle())
+    epoch, best = wg.Variable(0), wg.Variable(math.inf, trainable=False)
+    checkpoint = wg.Checkpoint(model=model, optimizer=optimizer, data=training, epoch=epoch, best=best)
+    if checkpoint.restore(wg.latest_checkpoint(folder)):
+        print(f"resumed after epoch {epoch.item()}")
+
+    @wg.jit
+    def step(letters, lengths, colours):
+        return optimizer.minimize(lambda: nn.mse_loss(model(letters, lengths), colours))
+
+    for _ in (progress := trange(epoch.item(), epochs, desc="training", unit="epoch")):
+        model.train()
+        for batch in training:
+            step(*batch)
+        model.eval()
+        with wg.no_grad():
+            error = wg.concat([(model(x, n) - rgb) ** 2 for x, n, rgb in batches(testing)]).mean()
+        progress.set_postfix(test_mse=f"{error:.4f}")
+        best.assign(wg.minimum(best, error))
+        epoch.assign_add(1)
+        checkpoint.save(folder, keep=2)
+    model.eval()
+    return best.item()
+
+
+def guess(model, name):
+    letters, length = spelled(name)
+    with wg.no_grad():
+        return model([letters + [0] * (8 - length % 8)], [length])[0].tolist()
+
+
+def draw(path, model, testing):
+    rows, figure = list(testing.take(24)), Figure(figsize=(12, 6), layout="constrained")
+    figure.suptitle("Held-out colours: the true one on the left, the guess on the right")
+    for n, row in enumerate(rows, 1):
+        axes = figure.add_subplot(4, 6, n)
+        axes.imshow([[[row[channel] for channel in CHANNELS], guess(model, row["name"])]])
+        axes.set_title(row["name"][:26], fontsize=9, parse_math=False)
+        axes.axis("off")
+    figure.savefig(path)
+
+
+def converse(model):
+    while True:
+        try:
+            name = input("a colour's name, or nothing to stop> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            name = ""
+        if not name:
+            return print()
+        red, green, blue = (round(255 * x) for x in guess(model, name))
+        print(f"rgb({red}, {green}, {blue}) \x1b[48;2;{red};{green};{blue}m{' ' * 12}\x1b[0m")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", type=Path, default=DATA, help="a CSV file with name, red, green and blue")
+    parser.add_argument("--test", type=Path, help="another; by default a tenth of the first is held out")
+    parser.add_argument("--epochs", type=int, default=12, help="in all, counting those of a resumed run")
+    parser.add_argument("--checkpoints", type=Path, default=Path("colorbot_checkpoints"), metavar="DIR")
+    parser.add_argument("--picture", type=Path, default=Path("colorbot.png"))
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    try:
+        training, testing = load(options.train, options.test)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    wg.random.seed(options.seed)
+    model = Colorbot()
+    print(f"best test mse: {train(model, training, testing, options.epochs, options.checkpoints):.3f}")
+    draw(options.picture, model, testing)
+    print(f"saved {options.picture}")
+    converse(model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Generate text with a pretrained GPT-2, after fine-tuning it on a text file if one is given."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from matplotlib.figure import Figure
+from tokenizers import Tokenizer
+from tqdm import tqdm, trange
+
+import wengert as wg
+from wengert import nn, optim
+from wengert.data import Dataset
+
+MODEL = "distilbert/distilgpt2"
+RENAMED = {  # from the names in the file
+    "wte": "words",
+    "wpe": "places",
+    "h": "blocks",
+    "ln_1": "first_norm",
+    "attn.c_attn": "asking",
+    "attn.c_proj": "answering",
+    "ln_2": "second_norm",
+    "mlp.c_fc": "widening",
+    "mlp.c_proj": "narrowing",
+    "ln_f": "last_norm",
+}
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        self.heads, self.dropout = heads, nn.Dropout(0.1)
+        self.first_norm, self.asking, self.answering = nn.LayerNorm(), nn.Dense(3 * width), nn.Dense(width)
+        self.second_norm, self.widening, self.narrowing = nn.LayerNorm(), nn.Dense(4 * width), nn.Dense(width)
+
+    def forward(self, x, positions, cache):
+        """`x` is (batch, tokens, width). `cache` has the keys and values of earlier positions, and gets these."""
+        parts = self.asking(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        queries, memory = wg.moveaxis(parts[:, :, 0], 1, 2), wg.moveaxis(parts[:, :, 1:], 1, 0)
+        if cache is not None:
+            cache[positions] = memory
+            memory = cache
+        keys, values = wg.permute_dims(memory, (2, 1, 3, 0, 4))
+        mixed = nn.scaled_dot_product_attention(
+            queries, keys, values, mask=wg.arange(len(memory)) <= positions[:, None]
+        )
+        x = x + self.dropout(self.answering(wg.moveaxis(mixed, 1, 2).reshape(x.shape)))
+        return x + self.dropout(self.narrowing(nn.gelu(self.widening(self.second_norm(x)), approximate=True)))
+
+
+class GPT2(nn.Module):
+    def __init__(self, config):
+        width, blank = config["n_embd"], nn.initializers.zeros
+        self.words = nn.Embedding(config["vocab_size"], width, weight_init=blank)
+        self.places = nn.Embedding(config["n_positions"], width, weight_init=blank)
+        self.blocks = [Block(width, config["n_head"]) for _ in range(config["n_layer"])]
+        self.last_norm = nn.LayerNorm()
+
+    def forward(self, tokens, start=0, caches=None):
+        """The logits of the token after each of `tokens`, which stand at the positions from `start` on."""
+        positions = start + wg.arange(tokens.shape[1])
+        x = self.words(tokens) + self.places(positions)
+        for n, block in enumerate(self.blocks):
+            x = block(x, positions, caches and caches[n])
+        return self.last_norm(x) @ self.words.weight.T
+
+    def empty_caches(self, length):
+        return [wg.zeros((length, 1, 2, x.heads, self.words.size // x.heads)) for x in self.blocks]
+
+
+def pretrained(name=MODEL):
+    model = GPT2(json.loads(Path(hf_hub_download(name, "config.json")).read_text()))
+    pattern, state = "|".join(rf"\b{re.escape(old)}\b" for old in RENAMED), {}
+    for key, value in wg.load(hf_hub_download(name, "model.safetensors")).items():
+        if not key.endswith(".attn.bias"):  # a causal mask, not a weight
+            state[re.sub(pattern, lambda match: RENAMED[match[0]], key.removeprefix("transformer."))] = value
+    model.load_state_dict(state)
+    return model.build(wg.zeros((1, 1), dtype=wg.int64)).eval()
+
+
+def generate(model, prompt, count, temperature):
+    """Yields tokens with their probabilities. One trace serves the prompt, and one all the tokens after it."""
+    caches, tokens, start = model.empty_caches(len(prompt) + count), prompt, 0
+    advance = wg.jit(lambda tokens, start: model(tokens, start, caches)[0, -1])
+    for _ in range(count):
+        with wg.no_grad():
+            logits = advance(wg.tensor([tokens]), start)
+        best, choices = wg.top_k(logits, 40)
+        token = choices[wg.random.categorical(wg.random.next_key(), best / temperature) if temperature else 0].item()
+        yield token, nn.softmax(logits)[token].item()
+        tokens, start = [token], start + len(tokens)
+
+
+def fine_tune(model, tokens, steps, length):
+    """Returns the loss of each step."""
+    if len(tokens) <= length:
+        sys.exit(f"the text has {len(tokens)} tokens, but needs more than --length, {length}")
+    passages = [tokens[n : n + length + 1] for n in range(0, len(tokens) - length, length)]
+    batches = Dataset.from_tensor_slices(passages).shuffle().repeat().batch(2).take(steps)
+    optimizer = optim.AdamW(model.parameters(), lr=5e-5, clip_norm=1.0)
+    step = wg.jit(lambda batch: optimizer.minimize(lambda: nn.cross_entropy(model(batch[:, :-1]), batch[:, 1:])))
+    model.train()
+    losses = [step(batch).item() for batch in tqdm(batches, desc="fine-tuning", unit="step")]
+    model.eval()
+    return losses
+
+
+def draw(path, losses, words, probabilities):
+    figure = Figure(figsize=(12, 6 if losses else 3.5), layout="constrained")
+    *upper, lower = figure.subplots(2 if losses else 1, squeeze=False)[:, 0]
+    for axes in upper:
+        axes.plot(losses)
+        axes.set(xlabel="step", ylabel="cross-entropy", title="Fine-tuning")
+    lower.bar(range(len(words)), probabilities)
+    lower.set_xticks(range(len(words)), [ascii(word)[1:-1] for word in words], rotation=90, parse_math=False)
+    lower.set(ylabel="probability", title="The first tokens that were generated")
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompt", default="The derivative of a function is")
+    parser.add_argument("--tokens", type=int, default=60, help="how many to generate")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
+    parser.add_argument("--fine-tune", type=Path, metavar="FILE", help="a text file to learn from first")
+    parser.add_argument("--steps", type=int, default=30, help="of fine-tuning")
+    parser.add_argument("--length", type=int, default=64, help="the tokens in one passage of fine-tuning")
+    parser.add_argument("--picture", type=Path, default=Path("gpt2.png"))
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    wg.random.seed(options.seed)
+    model, tokenizer, losses = pretrained(), Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile(), []
+    prompt, context = tokenizer.encode(options.prompt or "<|endoftext|>").ids, len(model.places.weight)
+    if not 0 < options.tokens <= context - len(prompt):
+        parser.error(f"after this prompt, --tokens must lie from 1 to {context - len(prompt)}")
+    if options.fine_tune:
+        text = "\n".join(Dataset.from_text_lines(options.fine_tune))
+        losses = fine_tune(model, tokenizer.encode(text).ids, options.steps, options.length)
+        print("loss:", *[f"{loss:.2f}" for loss in losses])
+    drawn = generate(model, prompt, options.tokens, options.temperature)
+    tokens, probabilities = zip(*[next(drawn) for _ in trange(options.tokens, desc="generating")], strict=True)
+    draw(options.picture, losses, [tokenizer.decode_tokens([token]) for token in tokens[:60]], probabilities[:60])
+    print(f"saved {options.picture}")
+    print(tokenizer.decode_tokens([*prompt, *tokens]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""Saved tensors and checkpoints."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from support import close, eager_and_jit, normal, python, same
+
+import wengert as wg
+from wengert import nn, optim
+from wengert.core import dtypes
+from wengert.data import Dataset
+
+FORMAT_1 = Path(__file__).with_name("format_1")  # written by the first release; never to be written again
+
+
+def test_every_dtype_layout_and_container_comes_back(tmp_path):
+    arrays = [wg.arange(6).astype(dtype).reshape(2, 3).T[::-1] for dtype in (*dtypes.ALL, wg.bfloat16)]
+    arrays += [wg.tensor(1j, dtype=wg.complex128), wg.zeros((0, 2)), wg.broadcast_to(wg.tensor(2.0), (3,))]
+    data = {"a": arrays, "a.0": np.float32(7), 5: (None, "é", 1.5, float("inf"), True, {}), "__metadata__": wg.ones(1)}
+    for saved in (data, arrays[3], []):
+        wg.save(saved, tmp_path / "x")
+        loaded = wg.load(str(tmp_path / "x"))
+        assert wg.tree.structure(loaded) == wg.tree.structure(saved)
+        for a, b in zip(wg.tree.leaves(loaded), wg.tree.leaves(saved), strict=True):
+            assert (a.dtype, a.shape, a.tolist()) == (b.dtype, b.shape, b.tolist()) if hasattr(b, "dtype") else a == b
+
+
+def test_files_pass_to_and_from_pytorch(tmp_path):
+    theirs = {str(x): torch.tensor([1.5, -2]).to(x) for x in (torch.bfloat16, torch.float8_e4m3fn, torch.float64)}
+    safetensors.torch.save_file(theirs, tmp_path / "theirs", {"format": "pt"})
+    assert python(
+        f"import wengert as wg; print([x.tolist() for x in wg.load({str(tmp_path / 'theirs')!r}).values()])"
+    ) == str([[1.5, -2.0]] * 3)
+    wg.save({"w": wg.tensor([1.5, -2], dtype=wg.bfloat16)}, tmp_path / "ours")
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "ours")["w"], theirs["torch.bfloat16"])
+
+
+def test_damage_pickles_and_later_formats_are_refused_by_name(tmp_path):
+    path = tmp_path / "w.safetensors"
+    wg.save({"w": wg.ones(9)}, path)
+    good = path.read_bytes()
+    torch.save({}, path)
+    later = safetensors.numpy.save({}, {"wengert.format": "2"})
+    for content, words in [
+        (path.read_bytes(), "pickle"),
+        (good[:-1] + b"\0", "checksum"),
+        (b"", "damaged"),
+        (later, "upgrade"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=rf"w\.safetensors.*{words}"):
+            wg.load(path)
+    with pytest.raises(TypeError, match="state_dict"):
+        wg.save({"model": nn.Flatten()}, path)
+
+
+class Run:
+    def __init__(self, seed, wrap=lambda f: f):
+        wg.random.seed(seed)
+        self.model = nn.Sequential(nn.Dense(3), nn.BatchNorm(), nn.Dropout(0.3), nn.Dense(1, dtype=wg.bfloat16))
+        self.optimizer, self.epoch = optim.Adam(self.model, lr=optim.cosine_decay(0.1, 20)), wg.Variable(0)
+        noisy = lambda x: x + wg.random.normal(wg.random.next_key(), x.shape)
+        self.data = Dataset.from_tensor_slices(normal(12, 2)).map(noisy).shuffle(5).batch(4)
+        self.checkpoint = wg.Checkpoint(model=self.model, optimizer=self.optimizer, data=self.data, counts=[self.epoch])
+        self.step = wrap(lambda x: self.optimizer.minimize(lambda: (self.model(x) ** 2).mean()))
+
+    def finish(self, folder):
+        paths = []
+        while self.epoch < 3:
+            for x in self.data:
+                self.step(x)
+                paths.append(self.checkpoint.save(folder))
+            self.epoch.assign_add(1)
+        return paths
+
+
+@eager_and_jit
+def test_a_run_resumes_bit_for_bit_from_any_step_built_or_not(wrap, tmp_path):
+    first = Run(0, wrap)
+    paths = first.finish(tmp_path)
+    expected = wg.load(paths[-1])
+    for n, run in [(0, Run(1, wrap)), (2, Run(2, wrap)), (4, Run(3, wrap)), (3, first)]:
+        assert run.checkpoint.restore(paths[n]) is True
+        found = wg.load(run.finish(tmp_path / str(n))[-1])
+        assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in expected.items()}
+
+
+def test_format_1_opens_whole():
+    path, run = FORMAT_1 / "checkpoint-000005.safetensors", Run(9)
+    run.checkpoint.restore(wg.latest_checkpoint(FORMAT_1))
+    saved = safetensors.torch.load_file(path)
+    assert wg.random.stream.state().tolist() == saved["random stream"].tolist()
+    run.model.build(wg.zeros((2, 2)))
+    found = {
+        f"{name}/{key}": x
+        for name in ("model", "optimizer", "data")
+        for key, x in getattr(run, name).state_dict().items()
+    }
+    assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in saved.items() if "/" in key}
+    assert (run.epoch.item(), run.optimizer.steps.item(), len(list(run.data))) == (1, 5, 1)
+    tree = wg.load(FORMAT_1 / "tree.safetensors")
+    assert (tree["z"].tolist(), tree[3][0].tolist(), tree[3][1:]) == ([1 + 2j], [[True]], (None, "é", [0.5]))
+
+
+def test_a_failed_restore_changes_nothing(tmp_path):
+    path, run = Run(0).finish(tmp_path)[-1], Run(1)
+    run.step(next(iter(run.data)))
+    state = lambda: [
+        run.model.state_dict(),
+        run.optimizer.state_dict(),
+        run.data.state_dict(),
+        wg.random.stream.state(),
+    ]
+    before = state()
+    parts = {"model": run.model, "optimizer": run.optimizer, "data": run.data}
+    for extra, words in [
+        ({"counts": [wg.Variable(0.5)]}, r"counts\[0\].*int64.*float32"),
+        ({"counts": [wg.Variable(0), wg.Variable(0)]}, r"lacks counts\[1\]"),
+        ({"other": wg.Variable(0)}, "no other"),
+        ({"optimizer": optim.SGD(run.model, momentum=0.5)}, "optimizer.*no use for"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            wg.Checkpoint(**parts | extra).restore(path)
+        same(state(), before)
+    assert wg.Checkpoint(model=run.model).restore(None) is False
+    assert wg.Checkpoint(model=run.model).restore(path)
+
+
+def test_keep_deletes_only_older_checkpoints_and_what_a_kill_left(tmp_path):
+    others = [tmp_path / "notes.txt", tmp_path / "checkpoint-best.safetensors"]
+    for path in [
+        *others,
+        tmp_path / "checkpoint-999999.safetensors",
+        tmp_path / ".checkpoint-1000000.safetensors.ab.partial",
+    ]:
+        path.touch()
+    paths = [wg.Checkpoint(w=wg.ones(1)).save(tmp_path, keep=2) for _ in range(3)]
+    assert set(tmp_path.iterdir()) == {*others, *paths[1:]}
+    assert wg.latest_checkpoint(str(tmp_path)) == paths[-1]
+    assert paths[-1].stat().st_mode == others[0].stat().st_mode
+
+
+def test_a_checkpoint_in_a_subfolder_warns(tmp_path):
+    assert wg.latest_checkpoint(tmp_path / "none") is None
+    wg.Checkpoint(w=wg.ones(1)).save(tmp_path / "run")
+    with pytest.warns(UserWarning, match="subfolder.*run"):
+        assert wg.latest_checkpoint(tmp_path) is None
+
+
+def test_the_file_is_synced_before_it_gets_its_name_and_the_folder_after(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda _: seen.append(wg.latest_checkpoint(tmp_path)))
+    path = wg.Checkpoint(w=wg.ones(1)).save(tmp_path)
+    assert seen == [None, path]
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    path = wg.Checkpoint(w=wg.ones(10_000)).save(tmp_path)
+    program = f"""
+        import pathlib, resource, wengert as wg
+        path = pathlib.Path({str(path)!r})
+        checkpoint = wg.Checkpoint(w=wg.zeros(10_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        for save in (lambda: checkpoint.save(path.parent, keep=1), lambda: wg.save(wg.zeros(9999), path)):
+            try:
+                save()
+            except OSError as error:
+                print("could not write" in str(error))
+    """
+    assert python(program).split() == ["True", "True"]
+    assert list(tmp_path.iterdir()) == [path]
+    close(wg.load(path)["w"], np.ones(10_000))
+
+
+def test_what_cannot_be_restored_in_place_is_refused():
+    with pytest.raises(TypeError, match=r"epoch.*Variable"):
+        wg.Checkpoint(epoch=3)

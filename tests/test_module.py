@@ -1,0 +1,234 @@
+"""Modules: what they find, how they come apart as trees, and how they learn their sizes."""
+
+import copy
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+from support import close, eager_and_jit, normal, same
+
+import wengert as wg
+from wengert import nn
+
+X = normal(6, 3, dtype=np.float32)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        shared = nn.Dense(3, wg.tanh, name="twice")
+        self.body = [shared, nn.BatchNorm(), {"again": shared, "drop": nn.Dropout(0.0)}]
+        self.scale, self.calls = wg.Variable(2.0), wg.Variable(0)
+        self.head, self.offset, self.sizes = nn.Dense(1), wg.tensor(0.5), [1, 2]
+
+    def forward(self, x):
+        self.calls.assign_add(1)
+        return self.head(self.body[2]["again"](self.body[1](self.body[0](x))))[:, 0] * self.scale + self.offset
+
+
+def built(seed=0):
+    wg.random.seed(seed)
+    return Net().build(X)
+
+
+def loss(model):
+    return (model(X) ** 2).mean()
+
+
+def test_it_finds_each_variable_once_and_keeps_state_apart():
+    model, weights = built(), ["body.0.weight", "body.0.bias", "body.1.weight", "body.1.bias", "scale"]
+    assert [name for name, _ in model.named_parameters()] == [*weights, "head.weight", "head.bias"]
+    assert model.state_dict().keys() - dict(model.named_parameters()) == {
+        "body.1.running_mean",
+        "body.1.running_var",
+        "calls",
+    }
+    model.requires_grad_(False).requires_grad_()
+    assert [model.scale.trainable, model.body[1].running_mean.trainable] == [True, False]
+
+
+def test_a_cycle_and_a_dataclass_are_fine():
+    @dataclasses.dataclass
+    class Tied(nn.Module):
+        inner: nn.Module
+
+    model = Tied(nn.Dense(2, input_size=1))
+    model.inner.parent, model.tied = model, model.inner.weight
+    doubled = wg.tree.map(lambda x: 2 * x, model)
+    assert len(model.parameters()) == 2
+    assert doubled.inner.parent is doubled
+    assert doubled.tied is doubled.inner.weight
+
+
+def test_build_changes_no_statistics_and_not_the_stream():
+    wg.random.seed(0)
+    model = nn.Sequential(Net(), nn.Dropout())
+    expected = wg.random.stream.state()
+    model.build(X[:1])
+    same([wg.random.stream.state(), model[0].calls, model[0].body[1].running_mean], [expected, 0, np.zeros(3, "f")])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: wg.jit(lambda: model(X))(),
+        lambda model: wg.jit(lambda model: model(X))(model),
+        lambda model: wg.jit(model)(X),
+        lambda model: wg.vmap(model.eval())(X[None]),
+        lambda model: wg.grad(lambda x: model(x).sum())(X),
+        lambda model: wg.scan(lambda _, x: (None, model(x)), None, X[None]),
+        lambda model: wg.remat(model)(X),
+        wg.no_grad()(lambda model: model(X)),
+    ],
+)
+def test_the_weights_are_the_same_wherever_the_first_call_comes(call):
+    wg.random.seed(0)
+    call(model := Net())
+    same(model.parameters(), built().parameters())
+    assert model.calls == 1
+    loss(model).backward()
+    assert all(x.grad is not None for x in model.parameters())
+
+
+def test_backward_goes_through_the_compiled_call_that_built_it():
+    wg.random.seed(0)
+    model = Net()
+    wg.jit(loss)(model).backward()
+    same([x.grad for x in model.parameters()], wg.grad(loss)(built()).parameters(), 1e-4)
+
+
+@pytest.mark.parametrize("use", [wg.tree.leaves, pickle.dumps, lambda m: len(m.parameters()), lambda m: m.head.weight])
+def test_an_unbuilt_module_names_build(use):
+    with pytest.raises((RuntimeError, AttributeError), match="build"):
+        use(Net())
+
+
+@eager_and_jit
+def test_the_gradient_is_a_module_with_zeros_for_state_and_frozen_leaves(wrap):
+    model = built().eval()
+    model.head.requires_grad_(False)
+    gradients = wrap(wg.grad(loss))(model)
+    loss(model).backward()
+    for (_, x), (_, g) in zip(model.named_parameters(), gradients.named_parameters(), strict=True):
+        close(g, np.zeros(x.shape) if x.grad is None else x.grad, 1e-5)
+    assert model.head.weight.grad is None
+    assert not any(x.any() for x in (gradients.body[1].running_var, gradients.calls, gradients.offset))
+    assert model.calls == 2
+
+
+def test_a_mapped_module_is_differentiable_to_second_order():
+    def adapted_loss(model):
+        return loss(wg.tree.map(lambda p, g: p - 0.1 * g, model, wg.grad(loss)(model)))
+
+    with wg.default_dtype(wg.float64):
+        model = nn.Sequential(nn.Dense(4, wg.tanh), nn.BatchNorm(), nn.Dense(1)).build(X).eval()
+    gradient = wg.jit(wg.grad(adapted_loss))(model)
+    moved = lambda step: adapted_loss(wg.tree.map(lambda p, g: p + step * g, model, gradient))
+    close((moved(1e-6) - moved(-1e-6)) / 2e-6, sum((g * g).sum() for g in wg.tree.leaves(gradient)))
+
+
+def test_modules_of_one_structure_share_a_trace_and_see_their_mode():
+    make = lambda: nn.Sequential(nn.Dense(4, input_size=3), lambda x: x * 2, nn.Dropout(1.0)).eval()
+    traces = []
+    f = wg.jit(lambda model: traces.append(1) or model(X))
+    for model in (make(), make(), copy.deepcopy(make()), *[wg.tree.map(lambda x: x * 3, make()) for _ in range(3)]):
+        close(f(model), model(X))
+    assert len(traces) == 2
+    assert not f(model.train()).any()
+
+
+def test_jit_sees_what_the_forward_of_an_argument_reads():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * factor * self.options["sign"]
+
+    f, model = wg.jit(lambda model: model(wg.tensor(1.0))), Scaled()
+    model.options = {}
+    for factor, model.options["sign"] in [(2, 1), (3, 1), (3, -1)]:
+        assert f(model) == factor * model.options["sign"]
+
+
+def test_a_change_of_mode_inside_jit_is_not_lost_unseen():
+    with pytest.raises(RuntimeError, match="module"):
+        wg.jit(lambda model: model.eval()(X))(built())
+
+
+def test_leaves_may_become_anything():
+    shapes = wg.tree.map(lambda x: x.shape, layer := nn.Dense(2, input_size=3))
+    assert (shapes.weight, wg.tree.leaves(shapes)) == ((3, 2), [3, 2, 2])
+    axes = wg.tree.map(lambda x: 0 if x.ndim == 1 else None, layer)
+    layer.bias = wg.Variable(wg.eye(2))
+    close(wg.vmap(lambda layer: layer(X), (axes,))(layer)[1], X @ layer.weight + [0, 1])
+
+
+def test_modules_with_other_settings_do_not_pair_up():
+    with pytest.raises(ValueError, match="settings"):
+        wg.tree.map(wg.add, nn.Dense(2, wg.tanh, input_size=3), nn.Dense(2, input_size=3))
+
+
+def test_an_ensemble_can_be_made_under_vmap_and_keeps_its_own_statistics():
+    models = wg.vmap(lambda _: nn.Sequential(nn.Dense(2), nn.BatchNorm(momentum=1.0)).build(X))(wg.arange(4))
+    wg.vmap(lambda model: model(X))(models)
+    assert len(wg.unique_values(models[0].weight)) == 24
+    close(models[1].running_mean, X.mean(0) @ models[0].weight, 1e-5)
+
+
+def test_a_state_dict_is_a_snapshot_and_loads_whole_or_not_at_all():
+    model, other = built(), built(1)
+    state, before = model.state_dict(), other.state_dict()
+    model.scale.assign(7.0)
+    for wrong, words in [
+        (state | {"head.bias": wg.zeros(2)}, r"head.bias.*\(2,\).*\(1,\)"),
+        (state | {"calls": wg.tensor(1.5)}, "calls.*float32.*int64"),
+        (state | {"extra": 1}, "no use for extra"),
+        ({}, "lacks body.0.weight"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            other.load_state_dict(wrong)
+        same(other.state_dict(), before)
+    other.load_state_dict({"scale": np.float64(5), "extra": 1}, strict=False)
+    assert other.scale == 5
+    for target in (other, Net()):
+        target.load_state_dict(state)
+        close(target(X), built()(X))
+
+
+def test_a_load_that_does_not_fit_an_unbuilt_layer_raises_at_each_call():
+    model = Net()
+    model.load_state_dict(built().state_dict())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"Dense 'twice' at body.0.*weight.*\(3, 3\).*\(2, 3\)"):
+            model(X[:, :2])
+
+
+@pytest.mark.parametrize("dtype", [wg.float64, "bfloat16"])
+def test_to_converts_in_place_and_layers_cast_their_input(dtype):
+    model = built()
+    weight, expected = model.head.weight, model.eval()(X)
+    for converted in (model.to(dtype).to("cpu"), Net().to(dtype)):
+        assert converted(X.astype(np.float16)).dtype == converted.head.weight.dtype == np.dtype(dtype)
+    assert model.head.weight is weight
+    assert (weight.trainable, model.calls.dtype) == (True, wg.int64)
+    close(model(X).astype(wg.float32), expected, 0.05)
+
+
+def test_copies_are_independent_and_keep_what_is_shared_or_frozen():
+    model = built()
+    model.head.requires_grad_(False)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.scale.assign(9.0)
+        assert other.body[0] is other.body[2]["again"]
+        assert wg.tree.structure(other) == wg.tree.structure(model)
+        assert (model.scale.item(), other.head.weight.trainable, len(other.parameters())) == (2, False, 7)
+
+
+def test_it_prints_shapes_and_counts():
+    model = nn.Sequential(nn.Dense(1000, name="wide"), nn.relu, nn.BatchNorm())
+    assert "not built" in str(model)
+    assert str(model.build(X)).splitlines() == [
+        "Sequential",
+        "  layers.0: Dense(1000, name='wide')  weight (3, 1000), bias (1000,)" + " " * 43 + "4,000",
+        "  layers.2: BatchNorm                 "
+        "weight (1000,), bias (1000,), running_mean (1000,), running_var (1000,)  4,000",
+        "6,000 trainable, 2,000 of state",
+    ]

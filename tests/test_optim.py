@@ -1,0 +1,251 @@
+"""Optimizers beside PyTorch's, and the ways of giving them parameters and gradients."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+from support import close, eager_and_jit, normal, same
+
+import wengert as wg
+from wengert import nn, optim
+
+X = normal(8, 3, dtype=np.float32)
+SETTINGS = [
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ("SGD", {"momentum": 0.5, "nesterov": True}),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True, "betas": (0.5, 0.6)}),
+    ("Adam", {"betas": (0.0, 0.9), "eps": 0.0}),
+    ("AdamW", {}),
+    ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+]
+
+
+@eager_and_jit
+@pytest.mark.parametrize(("name", "options"), SETTINGS)
+def test_the_numbers_are_pytorchs_with_groups_complex_weights_and_missing_gradients(wrap, name, options):
+    def run(library, wrap):
+        arrays = normal(2, 3), normal(2, seed=1), normal(2) + 1j * normal(2, seed=2)
+        a, b, c = weights = [library.tensor(x, requires_grad=True) for x in arrays]
+        optimizer = getattr(library.optim, name)([{"params": [a, c]}, {"params": [b], "lr": 0.1}], lr=0.01, **options)
+
+        @wrap
+        def step(with_b):
+            optimizer.zero_grad()
+            ((a**4).sum() + (abs(c) ** 3).sum() + ((b**2).sum() if with_b else 0)).backward()
+            optimizer.step()
+
+        for n in range(9):
+            optimizer.param_groups[0]["lr"] *= 0.9
+            step(n % 3 > 0)
+        return [x.detach().numpy() for x in weights]
+
+    same(run(wg, wrap), run(torch, lambda f: f), 1e-12)
+
+
+def model_and_loss():
+    wg.random.seed(0)
+    return nn.Sequential(
+        nn.Dense(4, wg.tanh), nn.BatchNorm(), nn.Dense(1)
+    ), lambda model: (model(X) - 1).var() + model(X).mean() ** 2
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda model: model,
+        lambda model: model[2].parameters(),
+        lambda model: [{"params": model[0].parameters(), "lr": 0.5}, {"params": model[1:]}],
+        lambda model: (x for name, x in model.named_parameters() if "bias" in name),
+    ],
+)
+def test_a_module_of_gradients_finds_its_parameters_among_any_choice(wrap, choose):
+    def run(step):
+        model, loss = model_and_loss()
+        model.build(X)[1].bias.requires_grad_(False)
+        optimizer = optim.SGD(choose(model), lr=0.1, momentum=0.5, weight_decay=0.1)
+        for _ in range(3):
+            step(model, optimizer, loss)
+        return model.state_dict()
+
+    expected = run(lambda model, optimizer, loss: optimizer.minimize(lambda: loss(model)))
+    same(run(wrap(lambda model, optimizer, loss: optimizer.step(wg.grad(loss)(model)))), expected, 1e-5)
+    assert not expected["layers.1.bias"].any()
+
+
+@eager_and_jit
+def test_plain_tensors_in_a_dict_learn_from_a_dict_of_gradients(wrap):
+    weights = {"b": wg.tensor([1.0, 2.0]), "a": wg.tensor(3.0)}
+    optimizer, loss = optim.SGD(weights, lr=0.25), lambda w: w["a"] ** 2 + w["b"].sum()
+    wrap(lambda: optimizer.step(wg.grad(loss)(weights)))()
+    wrap(lambda: optimizer.minimize(lambda: loss(weights), [weights["a"]]))()
+    optimizer.step({"a": None, "b": np.array([1, 0])})
+    same(weights, {"a": np.float32(0.75), "b": np.float32([0.5, 1.75])})
+    assert weights["a"].grad is None
+    assert optimizer.steps == 3
+
+
+def test_a_stacked_ensemble_trains_like_its_members():
+    loss, models = (
+        model_and_loss()[1],
+        [nn.Sequential(nn.Dense(2, input_size=3), nn.BatchNorm(input_size=2)) for _ in range(2)],
+    )
+    stacked = wg.tree.map(lambda *xs: wg.stack(xs), *models).requires_grad_()
+    for model, gradient in [(stacked, wg.vmap(wg.grad(loss))), (models[1], wg.grad(loss))]:
+        optimizer = optim.SGD(model, lr=0.1, momentum=0.5)
+        for _ in range(2):
+            optimizer.step(gradient(model))
+    same(wg.tree.map(lambda x: x[1], stacked), models[1], 1e-5)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_small_steps_add_up_in_half_precision_and_an_assignment_wins(wrap, dtype):
+    w = wg.Variable([1.0, 1.0], dtype=dtype)
+    optimizer = optim.Adam(w, lr=1e-4)
+    step = wrap(lambda: optimizer.minimize(lambda: w.sum()))
+    for n in range(400):
+        step()
+        if n == 199:
+            w[1:].assign(2.0)
+    close(w.astype(wg.float32), [0.96, 1.98], 0.003)
+    assert {x.dtype for name, x in optimizer.state_dict().items() if x.ndim} == {wg.float32}
+
+
+def test_schedules_and_a_rate_that_is_set_inside_compile_nothing():
+    w, v, traces = wg.Variable(0.0), wg.Variable(0.0), []
+    scheduled, halving = optim.SGD(w, lr=optim.piecewise_constant([2, 4], [1, 10, 100])), optim.SGD(v, lr=1.0)
+
+    @wg.jit
+    def step():
+        traces.append(1)
+        scheduled.minimize(lambda: -w)
+        halving.minimize(lambda: -v)
+        halving.lr /= 2
+
+    for _ in range(5):
+        step()
+    assert (w.item(), scheduled.lr, v.item(), halving.lr, len(traces)) == (122, 100, 1.9375, 1 / 32, 1)
+
+
+def test_schedules():
+    for schedule, expected in [
+        (optim.linear_schedule(1, 0.5, 2), [1, 0.75, 0.5, 0.5]),
+        (optim.exponential_decay(1, 2, 0.25), [1, 0.5, 0.25, 0.125]),
+        (optim.exponential_decay(1, 2, 0.25, staircase=True), [1, 1, 0.25, 0.25]),
+        (optim.cosine_decay(3, 2, end=1), [3, 2, 1, 1]),
+    ]:
+        close([schedule(n) for n in range(4)], expected)
+
+
+@eager_and_jit
+def test_clipping_survives_squares_that_overflow(wrap):
+    a, b = wg.Variable(0.0), wg.Variable([0.0])
+    loss = lambda: 3e30 * a + 4e30 * b.sum()
+    loss().backward()
+    close(wrap(lambda: optim.clip_grad_norm_([a, b, a], 1.0))(), 5e30)
+    close([a.grad, b.grad[0]], [0.6, 0.8])
+    for options, expected in [({"clip_norm": 5.0}, [-3, -4]), ({"clip_value": 2.0}, [-5, -6])]:
+        optimizer = optim.SGD([a, b], lr=1.0, **options)
+        wrap(lambda optimizer=optimizer: optimizer.minimize(loss))()
+        close([a, b[0]], expected)
+    close(optim.clip_by_global_norm({"x": wg.zeros(2)}, 1.0)[0]["x"], [0, 0])
+
+
+@eager_and_jit
+def test_lbfgs_finds_the_minimum_of_rosenbrock_across_calls(wrap):
+    head, tail = wg.Variable(np.float64(-1.2)), wg.Variable(np.ones((2, 2)))
+
+    def loss():
+        x = wg.concat([head[None], tail.flatten()])
+        return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+    optimizer = optim.LBFGS([head, tail], max_iter=15)
+    step = wrap(lambda: optimizer.minimize(loss))
+    close(step(), scipy.optimize.rosen([-1.2, 1, 1, 1, 1]))
+    for _ in range(5):
+        step()
+    assert np.abs(scipy.optimize.rosen_der(np.r_[head.item(), tail.numpy().ravel()])).max() < 1e-5
+
+
+def test_lbfgs_backs_away_from_nan_and_takes_python_branches():
+    w = wg.Variable(0.5)
+    optim.LBFGS(w, lr=50.0).minimize(lambda: 10 * w - wg.log(w) if w < 9 else w)
+    close(w, 0.1, 1e-3)
+
+
+def test_its_state_resumes_a_run_before_the_model_is_built():
+    (model, loss), (other, _) = model_and_loss(), model_and_loss()
+    optimizer, resumed = optim.Adam(model, lr=0.1), optim.Adam(other)
+    optimizer.minimize(lambda: loss(model))
+    other.load_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    optimizer.minimize(lambda: loss(model))
+    resumed.minimize(lambda: loss(other))
+    same([other.state_dict(), resumed.state_dict()], [model.state_dict(), optimizer.state_dict()], 1e-30)
+    with pytest.raises(ValueError, match=r"lacks slots.0.layers.0.weight.momentum|no use"):
+        optim.SGD(other, momentum=0.5).load_state_dict(optimizer.state_dict())
+
+
+@eager_and_jit
+def test_training_holds_on_to_nothing(wrap):
+    (model, loss), average = model_and_loss(), wg.Variable(wg.zeros((3, 4)), trainable=False)
+    optimizer = optim.Adam(model.build(X)[1:])
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+        weight = model[0].weight
+        weight.assign_sub(0.01 * weight.grad).grad = None
+        average.assign(0.9 * average + 0.1 * weight)
+
+    def held_after(steps):
+        for _ in range(steps):
+            step()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(3)
+    tracemalloc.start()
+    before, after = held_after(20), held_after(200)
+    tracemalloc.stop()
+    assert after - before < 200 * 40
+
+
+W = wg.Variable([1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "words"),
+    [
+        (lambda: optim.SGD([]), ValueError, "no parameters"),
+        (lambda: optim.SGD(nn.Flatten()).step(), ValueError, "no parameters"),
+        (lambda: optim.SGD([W * 2]), ValueError, "computed from"),
+        (lambda: optim.SGD([np.ones(2)]), TypeError, r"params\[0\].*ndarray"),
+        (lambda: optim.SGD(W, lr=-1), ValueError, "lr"),
+        (lambda: optim.Adam(W, betas=(0.9, 1.0)), ValueError, "betas"),
+        (lambda: optim.SGD([{"params": W, "rate": 1}]), TypeError, "rate"),
+        (lambda: optim.SGD([{"params": W}, {"params": [W]}]), ValueError, "two groups"),
+        (lambda: optim.SGD(nn.Dense(1)).step(), RuntimeError, "build"),
+        (lambda: optim.SGD([W]).step([W, W]), ValueError, "laid out"),
+        (lambda: optim.SGD([W]).step([wg.ones(1)]), ValueError, r"\(2,\).*\(1,\)"),
+        (lambda: optim.SGD(W).step(nn.Dense(7, input_size=1)), ValueError, "no Dense"),
+        (lambda: optim.SGD(W).apply_gradients([(W, W.clone())]), ValueError, "not among"),
+        (lambda: optim.SGD(W).minimize(W.sum()), TypeError, "function"),
+        (lambda: optim.SGD(W).minimize(lambda: W), TypeError, "one element"),
+        (lambda: optim.SGD(W).minimize(lambda: W.detach().sum()), ValueError, "no gradient"),
+        (lambda: optim.LBFGS(W).step(), TypeError, "minimize"),
+    ],
+)
+def test_misuse_is_named_and_changes_nothing(misuse, error, words):
+    with pytest.raises(error, match=words):
+        misuse()
+    close(W, [1, 2])
