@@ -143,9 +143,9 @@ def main():
         print("loss:", *[f"{loss:.2f}" for loss in losses])
     drawn = generate(model, prompt, options.tokens, options.temperature)
     tokens, probabilities = zip(*[next(drawn) for _ in trange(options.tokens, desc="generating")], strict=True)
-    draw(options.picture, losses, [tokenizer.decode_tokens([token]) for token in tokens[:60]], probabilities[:60])
+    draw(options.picture, losses, [tokenizer.decode([token]) for token in tokens[:60]], probabilities[:60])
     print(f"saved {options.picture}")
-    print(tokenizer.decode_tokens([*prompt, *tokens]))
+    print(tokenizer.decode([*prompt, *tokens]))
 
 
 if __name__ == "__main__":
