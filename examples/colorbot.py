@@ -43,7 +43,7 @@ def spelled(name):
 
 def batches(rows):
     encoded = rows.map(lambda row: (*spelled(row["name"]), [row[channel] for channel in CHANNELS]))
-    return encoded.padded_batch(64, pad_to_multiple=8)
+    return encoded.padded_batch(64, pad_to_multiple=(8, 1, 1))
 
 
 def load(train, test):

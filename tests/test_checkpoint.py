@@ -65,17 +65,16 @@ class Run:
         self.model = nn.Sequential(nn.Dense(3), nn.BatchNorm(), nn.Dropout(0.3), nn.Dense(1, dtype=wg.bfloat16))
         self.optimizer, self.epoch = optim.Adam(self.model, lr=optim.cosine_decay(0.1, 20)), wg.Variable(0)
         noisy = lambda x: x + wg.random.normal(wg.random.next_key(), x.shape)
-        self.data = Dataset.from_tensor_slices(normal(12, 2)).map(noisy).shuffle(5).batch(4)
+        self.data = iter(Dataset.from_tensor_slices(normal(12, 2)).map(noisy).shuffle(5).batch(4).repeat(3).prefetch())
         self.checkpoint = wg.Checkpoint(model=self.model, optimizer=self.optimizer, data=self.data, counts=[self.epoch])
         self.step = wrap(lambda x: self.optimizer.minimize(lambda: (self.model(x) ** 2).mean()))
 
     def finish(self, folder):
         paths = []
-        while self.epoch < 3:
-            for x in self.data:
-                self.step(x)
-                paths.append(self.checkpoint.save(folder))
-            self.epoch.assign_add(1)
+        for x in self.data:
+            self.step(x)
+            self.epoch.assign(self.optimizer.steps // 3)
+            paths.append(self.checkpoint.save(folder))
         return paths
 
 
@@ -102,7 +101,7 @@ def test_format_1_opens_whole():
         for key, x in getattr(run, name).state_dict().items()
     }
     assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in saved.items() if "/" in key}
-    assert (run.epoch.item(), run.optimizer.steps.item(), len(list(run.data))) == (1, 5, 1)
+    assert (run.epoch.item(), run.optimizer.steps.item(), len(list(run.data))) == (1, 5, 4)
     tree = wg.load(FORMAT_1 / "tree.safetensors")
     assert (tree["z"].tolist(), tree[3][0].tolist(), tree[3][1:]) == ([1 + 2j], [[True]], (None, "é", [0.5]))
 
@@ -119,8 +118,8 @@ def test_a_failed_restore_changes_nothing(tmp_path):
     before = state()
     parts = {"model": run.model, "optimizer": run.optimizer, "data": run.data}
     for extra, words in [
-        ({"counts": [wg.Variable(0.5)]}, r"counts\[0\].*int64.*float32"),
-        ({"counts": [wg.Variable(0), wg.Variable(0)]}, r"lacks counts\[1\]"),
+        ({"counts": [wg.Variable(0.5)]}, r"counts.0.*int64.*float32"),
+        ({"counts": [wg.Variable(0), wg.Variable(0)]}, r"lacks counts.1"),
         ({"other": wg.Variable(0)}, "no other"),
         ({"optimizer": optim.SGD(run.model, momentum=0.5)}, "optimizer.*no use for"),
     ]:
@@ -180,3 +179,12 @@ def test_a_full_disk_loses_nothing(tmp_path):
 def test_what_cannot_be_restored_in_place_is_refused():
     with pytest.raises(TypeError, match=r"epoch.*Variable"):
         wg.Checkpoint(epoch=3)
+    with pytest.raises(TypeError, match="snapshot"):
+        wg.Checkpoint(model=nn.Dense(1, input_size=1).state_dict())
+
+
+def test_a_changed_number_among_the_notes_is_damage(tmp_path):
+    wg.save({"epoch": 1234}, path := tmp_path / "x")
+    path.write_bytes(path.read_bytes().replace(b"1234", b"1235"))
+    with pytest.raises(ValueError, match="checksum"):
+        wg.load(path)

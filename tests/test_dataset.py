@@ -72,13 +72,12 @@ def test_any_pipeline_resumes_at_its_place(in_memory, pipeline, epochs, taken, b
     for _ in range(epochs):
         list(data)
     iterator = iter(data)
-    has_ended = len(list(itertools.islice(iterator, taken))) < taken
+    list(itertools.islice(iterator, taken))
     if by_iterator:
         (other := iter(resumed)).load_state_dict(iterator.state_dict())
         assert plain(other) == plain(iterator)
     else:
         resumed.load_state_dict(data.state_dict())
-        assert has_ended or plain(resumed) == plain(iterator)
     assert plain(resumed) == plain(data)
 
 
@@ -107,6 +106,9 @@ def test_a_split_after_a_shuffle_warns():
         with pytest.warns(UserWarning, match="leaks") as caught:
             split(numbers(9).shuffle().map(abs), 3)
         assert caught[0].filename == __file__
+    (data := numbers(9).shuffle(seed=0).repeat(1)).shard(2, 0)
+    with pytest.warns(UserWarning, match="second shard"):
+        data.shard(2, 1)
 
 
 def test_slices_are_a_snapshot_of_any_tree_and_batches_take_them_at_once(monkeypatch):
@@ -116,7 +118,7 @@ def test_slices_are_a_snapshot_of_any_tree_and_batches_take_them_at_once(monkeyp
     tensor.assign(0)
     first["x"][0].assign(9)
     monkeypatch.setattr(wg.data.columns.Columns, "row", None)
-    (batch,) = data.shuffle(1).repeat(2).take(3).batch(5)
+    (batch,) = data.shuffle(1).repeat().take(3).batch(5)
     assert (plain(batch["x"]), batch["name"], batch["n"].shape) == (
         [[[0, 1], [2, 3], [4, 5]], [1, 2, 3]],
         list("abc"),
@@ -139,7 +141,32 @@ def test_padding_rounds_up_only_what_varies():
     data = Dataset.from_generator(lambda: rows)
     first, last = data.padded_batch(2, padding_values={"x": -1, "y": 0, "s": None}, pad_to_multiple=4)
     assert (first["x"].tolist(), first["x"].dtype, first["s"]) == ([[1, 2, 3, -1], [-1] * 4], wg.int64, ["a", "b"])
-    assert (last["x"].shape, first["y"].tolist()) == ((1, 4), [[0.5, 1], [2, 3]])
+    assert (last["y"].shape, first["y"].tolist()) == ((1, 2), [[0.5, 1], [2, 3]])
+    _, last = data.padded_batch(2, pad_to_multiple={"x": 4, "y": 1, "s": None})
+    assert (last["x"].shape, last["y"].shape) == ((1, 4), (1, 2))
+    assert [x.shape for x in data.map(lambda row: row["x"]).padded_batch(2, pad_to_multiple=4)] == [(2, 4), (1, 4)]
+
+
+def test_a_generator_may_use_its_buffer_again_and_an_error_does_not_end_a_pass():
+    buffer, faults = np.zeros(1), [KeyError()]
+
+    def generate():
+        for buffer[0] in range(4):
+            if buffer[0] == 2 and faults:
+                raise faults.pop()
+            yield buffer
+
+    iterator = iter(Dataset.from_generator(generate).batch(2))
+    assert next(iterator).tolist() == [[0], [1]]
+    with pytest.raises(KeyError):
+        next(iterator)
+    assert plain(iterator) == [[[2], [3]]]
+
+
+def test_jit_does_not_freeze_a_pass():
+    data = numbers(50).shuffle(seed=0).batch(50)
+    f = wg.jit(lambda: sum(data))
+    assert f().tolist() != f().tolist()
 
 
 def test_a_cache_keeps_only_a_whole_pass_and_its_own_copy():
@@ -174,6 +201,8 @@ def test_a_prefetching_thread_keeps_the_default_dtype_runs_little_ahead_and_ends
         (lambda: len(numbers(3).repeat()), TypeError, "endless"),
         (lambda: numbers(3).repeat().shuffle(), ValueError, "buffer_size"),
         (lambda: numbers(3).shard(2, 2), ValueError, "index"),
+        (lambda: numbers(3).repeat().filter(bool).cache(), ValueError, "endless"),
+        (lambda: iter(numbers(8).batch(4)).load_state_dict(iter(numbers(8).batch(2)).state_dict()), ValueError, "of 4"),
         (lambda: numbers(3).batch(0), ValueError, "batch_size"),
         (lambda: list(numbers(3).map(wg.arange).batch(3)), ValueError, "padded_batch"),
         (lambda: list(numbers(3).map(wg.arange).padded_batch(3, padding_values=0.5)), ValueError, "0.5"),

@@ -49,7 +49,9 @@ def test_it_fetches_once_with_progress_and_again_if_the_copy_is_damaged(server, 
 
 
 def test_each_address_has_its_own_file_inside_the_cache(server, tmp_path):
-    paths = {get_file(server[0] + end, cache_dir=tmp_path) for end in ("/a/x", "/b/x", "/..%2F..%2Fx", "/", "/moved")}
+    paths = {
+        get_file(server[0] + end, cache_dir=tmp_path) for end in ("/a/x", "/b/x", "/..%2F..%2Fx", "/grün 2", "/moved")
+    }
     assert paths == set(tmp_path.iterdir())
     assert [path.read_bytes() for path in paths] == [CONTENT] * 5
 

@@ -42,6 +42,15 @@ def test_batch_norm_gathers_the_statistics_that_pytorch_does(wrap):
     assert ours.running_var.grad_fn is None
 
 
+def test_statistics_do_not_stall_in_half_precision():
+    for layer in (nn.BatchNorm(1, momentum=0.01).to(wg.bfloat16), nn.BatchNorm(momentum=0.01, dtype=wg.bfloat16)):
+        step = wg.jit(layer)
+        for _ in range(800):
+            y = step(np.array([[9.0], [11]]))
+        close(layer.running_mean, [10], 1e-3)
+        assert y.dtype == wg.bfloat16
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_recurrent_layers_and_their_gradients_ignore_padding(kind, reverse):

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import pickle
+from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -153,6 +155,55 @@ def test_a_change_of_mode_inside_jit_is_not_lost_unseen():
         wg.jit(lambda model: model.eval()(X))(built())
 
 
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda model: model.run,
+        lambda model: wg.jit(model.run),
+        lambda model: wg.remat(model.layer),
+        lambda model: (lambda layers: lambda x: layers[0](x))([model.layer]),
+        lambda model: partial(nn.dense, weight=model.layer.weight),
+        lambda model: nn.Sequential(wg.vmap(vars(model).pop("layer"))),
+        lambda model: wg.jit(vars(model).pop("layer")),
+    ],
+)
+def test_a_stored_function_follows_the_module_that_it_is_in(store):
+    class Holder(nn.Module):
+        def __init__(self):
+            self.layer = nn.Dense(2, input_size=3, bias=False)
+            self.f = store(self)
+
+        def run(self, x):
+            return self.layer(x)
+
+        def forward(self, x):
+            return self.f(x)
+
+    model = Holder()
+    loss(model).backward()
+    for gradient in (wg.grad(loss), wg.jit(wg.grad(loss))):
+        same(gradient(model).parameters(), [model.parameters()[0].grad], 1e-5)
+    other = copy.deepcopy(model)
+    other.parameters()[0].zero_()
+    assert loss(other) == loss(wg.tree.map(wg.subtract, model, model)) == 0 != loss(model)
+    assert wg.tree.structure(other) == wg.tree.structure(model) == wg.tree.structure(Holder())
+
+
+def test_no_weight_drops_out_unseen():
+    model = nn.Dense(2, input_size=3)
+    model.extra = model.again = wg.ones(1, requires_grad=True)
+    assert list(model.requires_grad_(False).state_dict()) == ["weight", "bias", "extra"]
+    assert model.requires_grad_().extra.requires_grad
+    with pytest.raises(TypeError, match="assign"):
+        model.weight = model.weight / 2
+    tied = nn.Dense(2)
+    tied.weight = model.weight
+    assert tied.build(X).weight is model.weight
+    model.hidden = deque([tied])
+    with pytest.raises(TypeError, match="hidden is a deque"):
+        model.state_dict()
+
+
 def test_leaves_may_become_anything():
     shapes = wg.tree.map(lambda x: x.shape, layer := nn.Dense(2, input_size=3))
     assert (shapes.weight, wg.tree.leaves(shapes)) == ((3, 2), [3, 2, 2])
@@ -186,7 +237,7 @@ def test_a_state_dict_is_a_snapshot_and_loads_whole_or_not_at_all():
         with pytest.raises(ValueError, match=words):
             other.load_state_dict(wrong)
         same(other.state_dict(), before)
-    other.load_state_dict({"scale": np.float64(5), "extra": 1}, strict=False)
+    assert other.load_state_dict({"scale": np.float64(5), "extra": 1}, strict=False).unexpected_keys == ["extra"]
     assert other.scale == 5
     for target in (other, Net()):
         target.load_state_dict(state)

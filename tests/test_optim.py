@@ -91,6 +91,36 @@ def test_plain_tensors_in_a_dict_learn_from_a_dict_of_gradients(wrap):
     assert optimizer.steps == 3
 
 
+@eager_and_jit
+def test_of_twin_models_the_right_one_moves_or_the_step_raises(wrap):
+    loss, a, b = lambda model: model(X).sum(), nn.Dense(1, input_size=3), nn.Dense(1, input_size=3)
+    optimizer, halved = optim.SGD({"b": b, "a": a}, lr=1.0), wg.jit(lambda g: wg.tree.map(lambda x: x / 2, g))
+    wrap(lambda model: optimizer.step(wg.grad(loss)(model)))(b)
+    optimizer.step(wrap(lambda: wg.grad(loss)(b))())
+    halved(wg.grad(loss)(a))
+    optimizer.step({"b": halved(wg.grad(loss)(b))})
+    for unknown in (halved(wg.grad(loss)(b)), wg.jit(wg.grad(loss))(b)):
+        with pytest.raises(ValueError, match="2 Dense"):
+            optimizer.step(unknown)
+    assert (a.bias.item(), b.bias.item()) == (0, -20)
+
+
+def test_its_state_loads_after_a_change_of_dtype_or_options_and_names_other_slots_early():
+    model = nn.Dense(1, dtype=wg.float16)
+    optimizer = optim.SGD(model, lr=(rate := wg.Variable(0.5)), momentum=0.5)
+    optimizer.minimize(lambda: model(X).mean())
+    with pytest.raises(ValueError, match="momentum"):
+        optim.Adam(nn.Dense(1)).load_state_dict(optimizer.state_dict())
+    in_half = optimizer.state_dict()
+    model.to(dtype=wg.float32)
+    optimizer.load_state_dict(in_half)
+    optimizer.param_groups[0]["momentum"] = 0
+    optimizer.load_state_dict(optimizer.state_dict())
+    rate.assign(2.0)
+    optimizer.minimize(lambda: model(X).mean())
+    assert model.bias == -2.5
+
+
 def test_a_stacked_ensemble_trains_like_its_members():
     loss, models = (
         model_and_loss()[1],
@@ -229,7 +259,7 @@ W = wg.Variable([1.0, 2.0])
         (lambda: optim.SGD([]), ValueError, "no parameters"),
         (lambda: optim.SGD(nn.Flatten()).step(), ValueError, "no parameters"),
         (lambda: optim.SGD([W * 2]), ValueError, "computed from"),
-        (lambda: optim.SGD([np.ones(2)]), TypeError, r"params\[0\].*ndarray"),
+        (lambda: optim.SGD([np.ones(2)]), TypeError, r"parameter 0.*ndarray"),
         (lambda: optim.SGD(W, lr=-1), ValueError, "lr"),
         (lambda: optim.Adam(W, betas=(0.9, 1.0)), ValueError, "betas"),
         (lambda: optim.SGD([{"params": W, "rate": 1}]), TypeError, "rate"),
@@ -242,6 +272,7 @@ W = wg.Variable([1.0, 2.0])
         (lambda: optim.SGD(W).minimize(W.sum()), TypeError, "function"),
         (lambda: optim.SGD(W).minimize(lambda: W), TypeError, "one element"),
         (lambda: optim.SGD(W).minimize(lambda: W.detach().sum()), ValueError, "no gradient"),
+        (lambda: setattr(optim.SGD(W), "learning_rate", 1), AttributeError, "optimizer.lr"),
         (lambda: optim.LBFGS(W).step(), TypeError, "minimize"),
     ],
 )

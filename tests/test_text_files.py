@@ -98,6 +98,27 @@ def test_what_is_wrong_or_ambiguous_is_named_with_its_place(read, content, words
         read(content)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,name,\n1,x,note\n2,y,note\n",
+        "text\nhello, you\nbye, now\n",
+        "Sales, 2024\nname,score\nann,1\n",
+        "1,2\n3,4\n",
+    ],
+)
+def test_without_columns_a_doubtful_header_is_not_guessed(read, content):
+    with pytest.raises(ValueError, match=r"line \d.*header"):
+        read(content, None)
+
+
+def test_wrapped_headers_lone_columns_and_bare_quotes(read):
+    assert read('"a\n(kg)",b\n1,2\n', {"a (kg)": float}) == [(1,)]
+    assert read('"a\n(kg)",b\n1,2\n', None) == [("1", "2")]
+    assert read("a\n1,5\n\uff12,5\n", {"a": float}) == [(1.5,), (2.5,)]
+    assert read('a\tb\n"Hi" he said\t1\n', {"a": str}, quoted=False) == [('"Hi" he said',)]
+
+
 def test_a_missing_file_is_reported_at_once(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         Dataset.from_csv(tmp_path / "absent")

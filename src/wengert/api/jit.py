@@ -93,6 +93,9 @@ class Compiled(Generic[P, T]):
             return name
         return type(self), (self._f, tuple(self._statics.numbers), tuple(self._statics.names))
 
+    def _around(self, f: Callable[P, T]) -> Compiled[P, T]:
+        return Compiled(f, tuple(self._statics.numbers), tuple(self._statics.names))
+
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
         return self if instance is None else MethodType(self, instance)
 

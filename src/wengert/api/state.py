@@ -1,13 +1,26 @@
 """What everything that can be saved and restored has in common."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
+from wengert.core import tree
 from wengert.core.dtypes import is_inexact, kind
 from wengert.core.values import ArrayType
 from wengert.tensors.operands import is_array_like
 from wengert.tensors.tensor import Tensor, as_tensor
 
 Commit = Callable[[], object]
+
+
+class Snapshot(dict[str, Tensor]):
+    """What `state_dict` returns: a dict, which a checkpoint can tell from one of live tensors."""
+
+    _tree_kind = tree.kind_of({})
+
+
+class Mismatch(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Restorable:
@@ -20,10 +33,16 @@ class Restorable:
         """Raise if `state` does not fit, with `where` before the message. The results do the load, and cannot fail."""
         raise NotImplementedError
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> object:
         """Take on what `state_dict` returned. If any of it does not fit, nothing changes."""
         for commit in self._prepare_load(as_state(state, "load_state_dict"), "load_state_dict"):
             commit()
+        return None
+
+
+def dotted(steps: Sequence[str]) -> str:
+    """The name that a place in a tree has in a state: `body.0.weight`."""
+    return ".".join(step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in steps)
 
 
 def as_state(state: Mapping[str, object], caller: str) -> dict[str, Tensor]:

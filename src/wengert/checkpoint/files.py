@@ -25,7 +25,9 @@ def _plan(data: object, path: tuple[object, ...], arrays: dict[str, np.ndarray])
             name += "'"
         arrays[name] = as_tensor(data, f"save: {name}").numpy()
         return {"tensor": name}
-    if data is None or isinstance(data, bool | int | float | str):
+    if isinstance(data, float):
+        return {"float": repr(data)}  # JSON has no infinity and no NaN
+    if data is None or isinstance(data, bool | int | str):
         return {"value": data}
     if isinstance(data, list | tuple):
         items = [_plan(x, (*path, n), arrays) for n, x in enumerate(data)]
@@ -47,7 +49,7 @@ def _built(plan: Tree, arrays: Mapping[str, Tensor]) -> object:
     if kind in ("list", "tuple"):
         items = [_built(x, arrays) for x in content]
         return items if kind == "list" else tuple(items)
-    return arrays[content] if kind == "tensor" else plan["value"]
+    return arrays[content] if kind == "tensor" else float(content) if kind == "float" else plan["value"]
 
 
 def tensors_of(contents: format.Contents) -> dict[str, Tensor]:

@@ -26,8 +26,8 @@ class Contents(NamedTuple):
     notes: dict[str, object]  # empty for a file that another library wrote
 
 
-def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
-    total = 0
+def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    total = zlib.crc32(text.encode())
     for name in sorted(arrays):
         total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
     return f"{total:08x}"
@@ -38,10 +38,11 @@ def write(path: Path, contents: Contents) -> None:
     arrays = {name: np.require(x, requirements="C") for name, x in contents.arrays.items()}
     pairs = [name for name, x in arrays.items() if x.dtype == complex128]
     arrays |= {name: arrays[name].reshape(-1).view(float64).reshape(*arrays[name].shape, 2) for name in pairs}
-    notes = {**contents.notes, "complex128": pairs, "crc32": _checksum(arrays)}
+    text = json.dumps({**contents.notes, "complex128": pairs}, allow_nan=False)
+    metadata = {"wengert.format": str(VERSION), "wengert": text, "wengert.crc32": _checksum(text, arrays)}
     with replacing(path) as partial:
         try:
-            safetensors.numpy.save_file(arrays, partial, {"wengert.format": str(VERSION), "wengert": json.dumps(notes)})
+            safetensors.numpy.save_file(arrays, partial, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
 
@@ -61,7 +62,7 @@ def read(path: Path) -> Contents:
             arrays = _with_eight_bits(path) if kinds & _EIGHT_BITS.keys() else {}
             arrays = {name: arrays[name] if name in arrays else opened.get_tensor(name) for name in names}
         notes = json.loads(metadata["wengert"]) if "wengert.format" in metadata else {}
-        if notes and notes["crc32"] != _checksum(arrays):
+        if notes and metadata["wengert.crc32"] != _checksum(metadata["wengert"], arrays):
             raise ValueError(f"{path} is damaged: its checksum does not match")
         for name in notes.get("complex128", ()):
             arrays[name] = arrays[name].view(complex128)[..., 0]

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from wengert.api.state import Commit, Restorable, assignment, require_names
+from wengert.api.state import Commit, Restorable, Snapshot, assignment, dotted, require_names
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
 from wengert.core.files import PARTIAL
-from wengert.nn.layer import positive
+from wengert.core.shapes import positive
 from wengert.random import stream
 from wengert.tensors.tensor import Tensor
 
@@ -57,14 +57,18 @@ class Checkpoint:
     def _targets(self) -> dict[str, Tensor | Restorable]:
         targets: dict[str, Tensor | Restorable] = {}
         for name, part in self._parts.items():
-            leaves, structure = tree.flatten(part, lambda x: isinstance(x, Restorable))
-            for path, leaf in zip(structure.paths(), leaves, strict=True):
+            leaves, structure = tree.flatten(part, lambda x: isinstance(x, Restorable | Snapshot))
+            for steps, leaf in zip(structure.steps(), leaves, strict=True):
+                key = dotted([f".{name}", *steps])
+                if isinstance(leaf, Snapshot):
+                    raise TypeError(f"Checkpoint: {key} is a state_dict(), which is only a snapshot; pass its owner")
                 if not isinstance(leaf, Tensor | Restorable):
                     raise TypeError(
-                        f"Checkpoint: {name}{path} is of type {type(leaf).__name__}, which cannot be restored in "
-                        "place; keep numbers and arrays in a wg.Variable"
+                        f"Checkpoint: {key} is of type {type(leaf).__name__}, which cannot be restored in place; "
+                        "keep numbers and arrays in a wg.Variable"
                     )
-                targets[name + path] = leaf
+                if targets.setdefault(key, leaf) is not leaf:
+                    raise ValueError(f"Checkpoint: two parts have the name {key}; change a dict's key")
         return targets
 
     def save(self, folder: PathLike, keep: int | None = None) -> Path:
@@ -111,7 +115,7 @@ class Checkpoint:
         return True
 
     def _prepare(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        rest = {name: x for name, x in state.items() if name != _STREAM and re.split(r"[./\[]", name)[0] in self._parts}
+        rest = {name: x for name, x in state.items() if name != _STREAM and re.split("[./]", name)[0] in self._parts}
         targets, commits = self._targets(), list[Commit]()
         for name, x in targets.items():
             if isinstance(x, Restorable):

@@ -21,6 +21,12 @@ def as_int(number: object, caller: str, argument: str) -> int:
     return operator.index(number)
 
 
+def positive(number: object, caller: str, argument: str) -> int:
+    if (whole := as_int(number, caller, argument)) < 1:
+        raise ValueError(f"{caller}: {argument} must be at least 1, not {whole}")
+    return whole
+
+
 def as_ints(numbers: object, caller: str, argument: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     if isinstance(numbers, tuple | list | range) or (isinstance(numbers, Iterable) and getattr(numbers, "ndim", False)):

@@ -78,11 +78,13 @@ class Structure(NamedTuple):
 
     def paths(self) -> list[str]:
         """Where each leaf is, as one would write it: `[0].weight`."""
+        return list(map("".join, self.steps()))
+
+    def steps(self) -> list[tuple[str, ...]]:
         if self.kind is None:
-            return [""]
-        return [
-            label + path for label, child in zip(self.labels(), self.children, strict=True) for path in child.paths()
-        ]
+            return [()]
+        pairs = zip(self.labels(), self.children, strict=True)
+        return [(label, *steps) for label, child in pairs for steps in child.steps()]
 
     def constants(self) -> list[bool]:
         """For each leaf, whether derivatives treat it as a constant."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from wengert.api.shaping import stack
 from wengert.core import tree
+from wengert.core.shapes import positive
 from wengert.core.tree import Tree
 from wengert.tensors.operands import is_array, result_dtype, to_value
 from wengert.tensors.reading import concrete
@@ -95,35 +96,29 @@ def stacked(elements: Sequence[object]) -> Tree:
     return tree.build(structure, map(join, columns, structure.paths()))
 
 
-class Padder:
-    """Makes padded batches. It remembers which axes have varied, since only those are rounded up."""
+def padded(elements: Sequence[object], padding_values: object, multiples: object) -> Tree:
+    columns, structure = _transposed(elements, _PADDED)
+    like = tree.unflatten(structure, [0] * len(columns))
+    fills = tree.spread(padding_values, like, f"{_PADDED}: padding_values does not match the elements")
+    steps = tree.spread(multiples, like, f"{_PADDED}: pad_to_multiple does not match the elements")
+    arrays = {n: [as_tensor(x, _PADDED).detach() for x in xs] for n, xs in enumerate(columns) if _is_data(xs[0])}
+    is_meant = tree.kind_of(multiples) is not None or sum(parts[0].ndim > 0 for parts in arrays.values()) == 1
+    leaves: list[object] = list(columns)
+    for n, path in enumerate(structure.paths()):
+        if n in arrays:
+            sizes = _sizes(
+                arrays[n], positive(1 if steps[n] is None else steps[n], _PADDED, "pad_to_multiple"), is_meant, path
+            )
+            leaves[n] = _filled(arrays[n], sizes, fills[n] or 0, path)
+    return tree.build(structure, iter(leaves))
 
-    def __init__(self, padding_values: object, multiple: int) -> None:
-        self.padding_values, self.multiple = padding_values, multiple
-        self.lengths: dict[tuple[str, int], int | None] = {}  # by leaf and axis: its one size so far, or None
 
-    def __call__(self, elements: Sequence[object]) -> Tree:
-        columns, structure = _transposed(elements, _PADDED)
-        like = tree.unflatten(structure, [0] * len(columns))
-        fills = tree.spread(self.padding_values, like, f"{_PADDED}: padding_values does not match the elements")
-        arrays = {n: [as_tensor(x, _PADDED).detach() for x in xs] for n, xs in enumerate(columns) if _is_data(xs[0])}
-        is_alone = sum(parts[0].ndim > 0 for parts in arrays.values()) == 1
-        leaves: list[object] = list(columns)
-        for n, path in enumerate(structure.paths()):
-            if n in arrays:
-                leaves[n] = _filled(arrays[n], self._sizes(arrays[n], path, is_alone), fills[n] or 0, path)
-        return tree.build(structure, iter(leaves))
-
-    def _sizes(self, parts: Sequence[Tensor], path: str, is_alone: bool) -> list[int]:
-        if len(counts := {x.ndim for x in parts}) > 1:
-            raise ValueError(f"{_PADDED}: element{path} has {' and '.join(map(str, counts))} axes")
-        found = []
-        for axis, sizes in enumerate(zip(*[x.shape for x in parts], strict=True)):
-            if set(sizes) != {self.lengths.setdefault((path, axis), sizes[0])}:
-                self.lengths[path, axis] = None
-            is_sequence = self.lengths[path, axis] is None or (is_alone and len(parts[0].shape) == 1)
-            found.append(-(-max(sizes) // self.multiple) * self.multiple if is_sequence else max(sizes))
-        return found
+def _sizes(parts: Sequence[Tensor], step: int, is_meant: bool, path: str) -> list[int]:
+    if len(counts := {x.ndim for x in parts}) > 1:
+        raise ValueError(f"{_PADDED}: element{path} has {' and '.join(map(str, counts))} axes")
+    axes = list(map(set, zip(*[x.shape for x in parts], strict=True)))
+    rounded = [n for n, sizes in enumerate(axes) if len(sizes) > 1] or [0] * is_meant
+    return [-(-max(sizes) // step) * step if n in rounded else max(sizes) for n, sizes in enumerate(axes)]
 
 
 def _filled(parts: Sequence[Tensor], sizes: list[int], fill: Tree, path: str) -> Tensor:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from wengert.api.bindings import Watched
 from wengert.api.calling import require_callable
-from wengert.api.state import Commit, Restorable
-from wengert.core.shapes import as_int
+from wengert.api.state import Commit, Restorable, Snapshot, require_names
+from wengert.core.shapes import as_int, positive
 from wengert.core.tree import Tree
 from wengert.data import stages
-from wengert.data.columns import Columns, Padder, stacked
-from wengert.data.iterator import DatasetIterator, Place, drawn_seed, saved_place
+from wengert.data.columns import Columns, padded, stacked
+from wengert.data.iterator import DatasetIterator, as_table, drawn_seed, next_orders, saved_orders, set_orders
 from wengert.data.stages import Stage
 from wengert.data.table import Table, Wanted
 from wengert.data.text import Paths, as_paths, check_encoding, lines_of
-from wengert.nn.layer import positive
 from wengert.tensors.tensor import Tensor
 
 
@@ -53,8 +53,7 @@ class Dataset(Watched, Restorable):
         if not isinstance(stage, Stage):
             raise TypeError("Dataset is not called directly; use Dataset.from_tensor_slices or another from_ method")
         self._stage = stage
-        self._latest: Place | None = None
-        self._resumes = False
+        self._passes, self._is_sharded = 0, False
 
     @staticmethod
     def from_tensor_slices(data: object) -> Dataset:
@@ -70,13 +69,13 @@ class Dataset(Watched, Restorable):
         if isinstance(generate, Iterable) and not callable(generate):
             raise TypeError("from_generator: pass the function, not its result, which could serve only one pass")
         require_callable(generate, "from_generator")
-        return Dataset(stages.Generated(generate))
+        return Dataset(stages.Generated(lambda: map(stages.snapshot, generate())))  # it may use a buffer again
 
     @staticmethod
     def from_text_lines(paths: Paths, *, encoding: str | None = None) -> Dataset:
         """The lines of one file or several, without their ends. The encoding and gzip are recognised."""
         files, encoding = as_paths(paths, "from_text_lines"), check_encoding(encoding)
-        return Dataset.from_generator(lambda: (x.rstrip("\r\n") for file in files for x in lines_of(file, encoding)))
+        return Dataset(stages.Generated(lambda: (x.rstrip("\r\n") for f in files for x in lines_of(f, encoding))))
 
     @staticmethod
     def from_csv(
@@ -86,6 +85,7 @@ class Dataset(Watched, Restorable):
         defaults: Mapping[str, object] | None = None,
         names: Sequence[str] | None = None,
         delimiter: str | None = None,
+        quoted: bool = True,
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> Dataset:
@@ -98,20 +98,17 @@ class Dataset(Watched, Restorable):
             defaults: For some columns, what an empty cell stands for. In others, only text may be empty.
             names: The names of all columns, for a file without a header.
             delimiter: By default whichever of comma, semicolon, tab and bar gives the header.
+            quoted: False for a file in which quotation marks are only text, as in many of tab-separated sentences.
             decimal: "." or ",". By default it follows from the numbers.
             encoding: By default UTF-8, UTF-16 or Windows-1252, whichever fits.
         """
         files = as_paths(paths, "from_csv")
-        table = Table(columns, defaults or {}, names, delimiter, decimal, check_encoding(encoding))
-        return Dataset.from_generator(lambda: (row for file in files for row in table.rows(file)))
+        table = Table(columns, defaults or {}, names, delimiter, quoted, decimal, check_encoding(encoding))
+        return Dataset(stages.Generated(lambda: (row for file in files for row in table.rows(file))))
 
     def __iter__(self) -> DatasetIterator:
-        place = self._latest if self._resumes and self._latest else Place(self._stage)
-        self._note(place)
-        return DatasetIterator(place, self._note)
-
-    def _note(self, place: Place, resumes: bool = False) -> None:
-        self._latest, self._resumes = place, resumes
+        self._passes += 1  # which also tells a trace that it has drawn from outside
+        return DatasetIterator(self._stage)
 
     def __len__(self) -> int:
         if self._stage.length is None:
@@ -127,34 +124,38 @@ class Dataset(Watched, Restorable):
         return f"<Dataset of {'endless' if self._stage.is_endless else 'some' if length is None else length} elements>"
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The place of the latest pass, or if that has ended, the start of the next. A load resumes there."""
-        return (Place(self._stage) if self._latest is None or self._latest.is_over else self._latest).state()
+        """What decides the order of the passes that have yet to begin. An iterator's has its place too."""
+        return Snapshot(shuffles=as_table(next_orders(self._stage)))
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        rewind = saved_place(self._stage, state, where)
-        return [lambda: self._note(rewind(), resumes=True)]
+        require_names(state, ["shuffles"], where)
+        return [partial(set_orders, saved_orders(self._stage, state, where), begun=False)]
 
-    def _part(self, caller: str, first: int, stop: int | None) -> Dataset:
+    def _warn_of_leak(self, caller: str) -> None:
         if self._stage.reshuffles:
             warnings.warn(
                 f"{caller} after shuffle picks other elements in each pass, so a split made this way leaks; "
                 "split first, or shuffle with reshuffle_each_iteration=False",
                 stacklevel=3,
             )
-        return Dataset(stages.Window(self._stage, first, stop))
 
     def take(self, count: int) -> Dataset:
         """At most the first `count` elements."""
-        return self._part("take", 0, _count(count, "take"))
+        self._warn_of_leak("take")
+        return Dataset(stages.Window(self._stage, 0, _count(count, "take")))
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` elements."""
-        return self._part("skip", _count(count, "skip"), None)
+        self._warn_of_leak("skip")
+        return Dataset(stages.Window(self._stage, _count(count, "skip"), None))
 
     def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
         """Every `num_shards`-th element, from `index` on. With `drop_remainder` all shards are equally long."""
         if not 0 <= as_int(index, "shard", "index") < positive(num_shards, "shard", "num_shards"):
             raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
+        if self._is_sharded:  # shards in processes of their own make the same passes, but here each makes another
+            self._warn_of_leak("a second shard")
+        self._is_sharded = True
         if drop_remainder:
             return Dataset(stages.EqualShard(self._stage, num_shards, index))
         return Dataset(stages.Window(self._stage, index, None, num_shards))
@@ -190,22 +191,20 @@ class Dataset(Watched, Restorable):
         return Dataset(stages.Batch(self._stage, size, drop_remainder, join, by_number=columns is not None))
 
     def padded_batch(
-        self, batch_size: int, *, padding_values: object = 0, pad_to_multiple: int = 1, drop_remainder: bool = False
+        self, batch_size: int, *, padding_values: object = 0, pad_to_multiple: object = 1, drop_remainder: bool = False
     ) -> Dataset:
         """Like `batch`, with arrays padded at the end of each axis to the largest in their batch.
 
         Args:
             batch_size: The number of elements.
             padding_values: One number, or a tree like the elements.
-            pad_to_multiple: Round sizes up to a multiple of this, so that few shapes compile. That is done for the axes
-                whose size has varied so far, so a label of fixed size keeps it, and for an element's only vector.
+            pad_to_multiple: Round sizes up to a multiple of this, so that few shapes compile. It applies to the axes
+                that vary in the batch, so a label of fixed size keeps it; and to the first axis of an element's only
+                array. A tree like the elements applies to the first axis of each array.
             drop_remainder: Leave out a smaller last batch.
         """
-        size, multiple = (
-            positive(batch_size, "padded_batch", "batch_size"),
-            positive(pad_to_multiple, "padded_batch", "pad_to_multiple"),
-        )
-        join = Padder(padding_values, multiple)
+        size = positive(batch_size, "padded_batch", "batch_size")
+        join = partial(padded, padding_values=padding_values, multiples=pad_to_multiple)
         return Dataset(stages.Batch(self._stage, size, drop_remainder, join))
 
     def repeat(self, count: int | None = None) -> Dataset:

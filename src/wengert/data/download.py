@@ -6,6 +6,7 @@ import hashlib
 import http.client
 import os
 import re
+import string
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -42,7 +43,8 @@ def get_file(
     if path.is_file() and (sha256 is None or _digest(path) == sha256.lower()):
         return path
     with replacing(path) as partial:
-        _download(url, partial, name, timeout)
+        encoded = [urllib.parse.quote(part, safe=string.punctuation) for part in address[2:]]
+        _download(urllib.parse.urlunsplit([*address[:2], *encoded]), partial, name, timeout)
         if sha256 is not None and (found := _digest(partial)) != sha256.lower():
             raise ValueError(f"get_file: {url} has the sha256 {found}, not {sha256}")
     return path

@@ -8,6 +8,7 @@ from decimal import Decimal
 _PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?|nan)", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([., '])\d{3}(?:\2\d{3})*)(?:(?!\2)([.,])(\d*))?", re.ASCII)
 _SPELLINGS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_SPELLINGS |= {0xFEE0 + ord(x): x for x in "0123456789+-.,"}  # their full-width forms
 _NAMES = {".": "point", ",": "comma"}
 
 

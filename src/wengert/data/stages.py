@@ -124,7 +124,7 @@ class Map(Calling):
 class Filter(Calling):
     def __init__(self, source: Stage, f: Callable[[Tree], object]) -> None:
         super().__init__(source, f)
-        self.length, self.is_endless = None, False
+        self.length = None
 
     def elements(self, run: Pass, start: int) -> Elements:
         return itertools.islice((element for element, is_kept in self.calls(run, 0) if is_kept), start, None)
@@ -169,7 +169,8 @@ class Batch(Stage):
 class Repeat(Stage):
     def __init__(self, source: Stage, count: int | None) -> None:
         super().__init__(source)
-        self.count, self.reshuffles = count, False  # to take from it is to bound the steps, not to split the data
+        self.count = count
+        self.reshuffles &= count is not None  # to take from an endless one is to bound the steps, not to split the data
         self.length = 0 if 0 in (count, source.length) else count and source.length and count * source.length
         self.is_endless = self.length != 0 and (source.is_endless or count is None)
 
@@ -194,7 +195,7 @@ class Cache(Stage):
 
     def elements(self, run: Pass, start: int) -> Elements:
         if self.kept is not None:
-            return map(_snapshot, self.kept[start:])
+            return map(snapshot, self.kept[start:])
         # Whichever pass fills it, in a restored run too, has the order of the first.
         first = Pass(run.key, {shuffle: (seed, 0) for shuffle, (seed, _) in run.shuffles.items()})
         return itertools.islice(self._keeping(self.source.elements(first, 0)), start, None)
@@ -202,13 +203,13 @@ class Cache(Stage):
     def _keeping(self, elements: Elements) -> Elements:
         kept = []
         for element in elements:
-            kept.append(_snapshot(element))
+            kept.append(snapshot(element))
             yield element
         self.kept, self.length = kept, len(kept)
 
 
-def _snapshot(element: object) -> object:
-    """So that a write to an element does not reach the later passes."""
+def snapshot(element: object) -> object:
+    """A copy that no later write reaches."""
     return each(lambda x: x.clone() if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x, element)
 
 

@@ -9,10 +9,10 @@ from wengert.api.elementwise import exp, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, moveaxis
 from wengert.core.dtypes import DTypeLike, is_inexact
-from wengert.core.shapes import broadcasts_to
+from wengert.core.shapes import broadcasts_to, positive
 from wengert.nn import basic, initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted, positive
+from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, as_tensor, together

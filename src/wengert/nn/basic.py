@@ -11,10 +11,11 @@ from wengert import random
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
 from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.shapes import positive
 from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation, positive
+from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation
 from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather

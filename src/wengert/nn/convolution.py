@@ -7,11 +7,11 @@ from typing import ClassVar
 from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Ints
+from wengert.core.shapes import Ints, positive
 from wengert.core.values import Value
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Spec, Weighted, checked_activation, positive
+from wengert.nn.layer import Activation, Spec, Weighted, checked_activation
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import IMAGE, Convolve

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from wengert.api.state import Commit, fitted
-from wengert.core.dtypes import DType, DTypeLike, canonical, kind
-from wengert.core.shapes import Shape, as_int
+from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
+from wengert.core.shapes import Shape, positive
 from wengert.core.values import ArrayType
 from wengert.nn.initializers import Initializer
 from wengert.nn.layout import Walk
@@ -20,12 +20,6 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
 
 Activation = Callable[[Tensor], Tensor] | None
-
-
-def positive(number: object, caller: str, argument: str) -> int:
-    if (whole := as_int(number, caller, argument)) < 1:
-        raise ValueError(f"{caller}: {argument} must be at least 1, not {whole}")
-    return whole
 
 
 def checked_activation(activation: Activation, caller: str) -> Activation:
@@ -58,6 +52,10 @@ class Layer(Module):
 
     def _input(self, x: object, *axes: str | int) -> Tensor:
         """`x` in the layer's dtype, if it has these axes: each is a name or a size, and the first may be "..."."""
+        if isinstance(x, tuple) and any(isinstance(part, Tensor) for part in x):
+            raise MisfitError(
+                self, "got a tuple, but wants one tensor; after a recurrent layer, pick its outputs with [0]"
+            )
         given = x if isinstance(x, Tensor) and x._weak is None else wrap(to_value(x, self._caller, None))
         fixed = axes[1:] if axes[:1] == ("...",) else axes
         sizes = zip(reversed(given.shape), reversed(fixed), strict=False)
@@ -128,27 +126,39 @@ class Weighted(Layer):
         made = {}
         with beside(plans.key):
             for n, (name, spec) in enumerate(specs.items()):
-                if spec is not None:
-                    value = self._initial(name, spec, fold_in(plans.key, n), plans.loaded.get(name))
-                    made[name] = Variable(value, spec.trainable, name, dtype=dtype)
+                if spec is not None and name in vars(self):
+                    made[name] = self._tied(name, spec)
+                elif spec is not None:
+                    type = ArrayType(spec.shape, dtype if spec.trainable else working(dtype))
+                    value = self._initial(name, spec.initializer, type, fold_in(plans.key, n), plans.loaded.get(name))
+                    made[name] = Variable(value, spec.trainable, name, dtype=type.dtype)
                     made[name].requires_grad_(spec.trainable and plans.learns)
-        vars(self).update({name: made.get(name) for name in specs}, input_size=size, _names=tuple(made), _plans=None)
+        weights = tuple(name for name, spec in specs.items() if spec is not None and spec.trainable)
+        vars(self).update({name: made.get(name) for name in specs}, input_size=size, _names=weights, _plans=None)
         vars(self).pop("_weight_init", None)  # layers that differ only in how they began are the same kind of tree
 
-    def _initial(self, name: str, spec: Spec, key: Tensor, loaded: Tensor | None) -> Tensor:
-        assert self._dtype is not None
+    def _tied(self, name: str, spec: Spec) -> Variable:
+        """One that the user has set before the layer was built."""
+        given = vars(self)[name]
+        if not isinstance(given, Variable) or given.shape != spec.shape:
+            raise MisfitError(self, f"{name} must be a Variable of shape {spec.shape}, but was set to {given!r:.80}")
+        return given
+
+    def _initial(
+        self, name: str, initializer: Initializer, type: ArrayType, key: Tensor, loaded: Tensor | None
+    ) -> Tensor:
         if loaded is not None:
             try:
-                return fitted(loaded, ArrayType(spec.shape, self._dtype), name, "the restored state does not fit")
+                return fitted(loaded, type, name, "the restored state does not fit")
             except ValueError as error:
                 raise MisfitError(self, str(error)) from None
-        value = as_tensor(spec.initializer(key, spec.shape, self._dtype), self._caller)
-        if value.shape != spec.shape:
-            raise MisfitError(self, f"the initializer of {name} gave shape {value.shape}, not {spec.shape}")
+        value = as_tensor(initializer(key, *type), self._caller)
+        if value.shape != type.shape:
+            raise MisfitError(self, f"the initializer of {name} gave shape {value.shape}, not {type.shape}")
         return value
 
     def _awaited(self) -> Sequence[str]:
-        return [name for name, spec in self._specs(1).items() if spec is not None]
+        return [name for name, spec in self._specs(1).items() if spec is not None and name not in vars(self)]
 
     def _postpone(self, state: Mapping[str, Tensor]) -> Commit:
         plans = self._plans
@@ -160,7 +170,7 @@ class Weighted(Layer):
             self._plans.learns = learns
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy of an unbuilt layer would look like a copy of weights, and be none."""
+        """A pickle of an unbuilt layer would look like a copy of weights, and be none."""
         Walk(self).built()
         return vars(self)
 

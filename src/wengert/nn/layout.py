@@ -6,20 +6,25 @@ A module is taken apart as a whole, with those inside it, so that what they shar
 from __future__ import annotations
 
 import enum
+import inspect
+import weakref
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from types import FunctionType
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from wengert.api.bindings import Watched
+from wengert.api.state import dotted
+from wengert.api.tracing import TracingFrame
 from wengert.core import tree
+from wengert.nn.statics import ATOMS, Static, substituted
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
+Origin = weakref.ref[Tensor] | None  # the parameter that a leaf was computed for, as a gradient is
 Path = tuple[str, ...]  # the steps to a place, as one writes them: ".body", "[0]", ".weight"
-_ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 
 
 class Role(enum.Enum):
@@ -32,8 +37,11 @@ class Role(enum.Enum):
 class Slot:
     """Marks a place in a rebuilt module as a leaf, whatever it holds now. Places that share a leaf share its slot."""
 
-    def __init__(self, role: Role) -> None:
-        self.role = role
+    def __init__(self, role: Role, origin: Origin = None) -> None:
+        self.role, self.origin = role, origin
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Slot, (self.role,)
 
 
 class Composite(Watched):
@@ -47,37 +55,6 @@ class Composite(Watched):
         return True
 
 
-class Static(Watched):
-    """An attribute without tensors. Equal ones may stand for each other."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return hash(self.value if type(self.value) in _ATOMS else type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and _are_alike(self.value, other.value)
-
-
-def _are_alike(a: object, b: object) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    if isinstance(a, FunctionType) and isinstance(b, FunctionType):  # each instance may have made its own lambda
-        first, second = (
-            [f.__defaults__, f.__kwdefaults__, *[x.cell_contents for x in f.__closure__ or ()]] for f in (a, b)
-        )
-        is_same = lambda x, y: x is y or (not callable(x) and _are_alike(x, y))
-        return a.__code__ is b.__code__ and a.__globals__ is b.__globals__ and all(map(is_same, first, second))
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_are_alike, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return _are_alike(list(a.items()), list(b.items()))
-    return not isinstance(a, Tensor) and (tree.exact(a) == tree.exact(b)) is True
-
-
 class Leaf(NamedTuple):
     position: int
 
@@ -87,6 +64,23 @@ class Again(NamedTuple):
 
     position: int
     cls: type
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Stands inside a function for a part of the module that the function holds."""
+
+    part: Leaf | Again
+
+    def __call__(self) -> None:
+        """Wrappers check that what they wrap can be called."""
+
+
+class Function(NamedTuple):
+    """With the module that it wraps, as `wg.remat(layer)` does, if it wraps one."""
+
+    wrapped: tuple[Skeleton, ...]
+    template: Static
 
 
 class Node(NamedTuple):
@@ -102,7 +96,7 @@ class Container(NamedTuple):
     parts: tuple[Skeleton, ...]
 
 
-Skeleton: TypeAlias = Leaf | Again | Node | Container | Static
+Skeleton: TypeAlias = Leaf | Again | Node | Container | Function | Static
 
 
 class Walk:
@@ -113,8 +107,18 @@ class Walk:
         self.paths: list[Path] = []
         self.roles: list[Role] = []
         self.modules: list[tuple[Path, Composite]] = []
-        self._seen: dict[Hashable, Skeleton] = {}
-        self.skeleton = self._module(root, ())
+        self.origins: list[Origin] = []
+        self.places: list[tuple[Composite, Path, int]] = []  # every one that holds a leaf, with the leaf's position
+        self._seen: dict[Hashable, Leaf | Again] = {}
+        self._functions: list[Static] = []
+        self._skeleton = self._module(root, ())
+
+    def skeleton(self) -> Skeleton:
+        owned = self._seen | {id(x): Leaf(n) for n, x in enumerate(self.leaves) if isinstance(x, Tensor)}
+        while self._functions:
+            f = self._functions.pop()
+            f.value = substituted(f.value, lambda x: Reference(owned[id(x)]) if id(x) in owned else None)
+        return self._skeleton
 
     def built(self) -> Walk:
         for path, module in self.modules:
@@ -139,23 +143,45 @@ class Walk:
         parts = [self._visit(x, (*path, f".{name}"), module, len(path)) for name, x in items.items()]
         return Node(type(module), tuple(items), tuple(parts))
 
+    def _leaf(self, x: object, path: Path, slot: Slot | None, owner: Composite, depth: int) -> Leaf | Again:
+        key = (id(slot), id(x)) if slot is not None and not isinstance(x, Variable) else id(x)
+        if key not in self._seen:
+            self._seen[key] = Leaf(len(self.leaves))
+            self.leaves.append(x)
+            self.paths.append(path)
+            self.roles.append(_role(x, slot))
+            origin = None if slot is None else slot.origin
+            if isinstance(x, Tensor) and (slot is None or isinstance(x, Variable) or here.frame.is_leaf(x)):
+                origin = weakref.ref(x)
+            self.origins.append(origin)
+        self.places.append((owner, path[depth:], self._seen[key].position))
+        return self._seen[key]
+
+    def _opaque(self, x: object, path: Path) -> Skeleton:
+        if callable(x):
+            self._functions.append(template := Static(x))
+            inner = inspect.unwrap(x) if hasattr(x, "__wrapped__") else None
+            return Function((self._module(inner, path),) if isinstance(inner, Composite) else (), template)
+        inside = vars(x).values() if isinstance(x, SimpleNamespace) else x if isinstance(x, set | deque) else ()
+        if any(isinstance(item, Composite | Variable) for item in inside):
+            raise TypeError(
+                f"{dotted(path)} is a {type(x).__name__}, in which no weights are found; use a list or dict"
+            )
+        return Static(x)
+
     def _visit(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
         slot = owner._slots.get(path[depth:]) if owner._slots else None
         if slot is not None or isinstance(x, Tensor):
-            key = (id(slot), id(x)) if slot is not None and not isinstance(x, Variable) else id(x)
-            if key not in self._seen:
-                self._seen[key] = Leaf(len(self.leaves))
-                self.leaves.append(x)
-                self.paths.append(path)
-                self.roles.append(_role(x, slot))
-            return self._seen[key]
+            return self._leaf(x, path, slot, owner, depth)
+        if type(x) in ATOMS:
+            return Static(x)
         if isinstance(x, Composite):
             return self._module(x, path)
-        if type(x) in _ATOMS or (kind := tree.kind_of(x)) is None:
-            return Static(x)
+        if (kind := tree.kind_of(x)) is None:
+            return self._opaque(x, path)
         found, meta = kind.split(x)
         children = list(found)
-        if not owner._slots and _ATOMS.issuperset(map(type, children)):
+        if not owner._slots and ATOMS.issuperset(map(type, children)):
             return Static(x)
         labels = tuple(kind.labels(meta) if kind.labels else [f"[{n}]" for n in range(len(children))])
         parts = [
@@ -173,11 +199,6 @@ def _role(x: object, slot: Slot | None) -> Role:
     return Role.CONSTANT if not isinstance(x, Variable) else Role.STATE if x._is_state else Role.FROZEN
 
 
-def dotted(path: Path) -> str:
-    """The name in a state dict: `body.0.weight`."""
-    return ".".join(step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in path)
-
-
 def title(module: Composite, path: Path = ()) -> str:
     return type(module).__name__ + f" {module.name!r}" * bool(module.name) + f" at {dotted(path)}" * bool(path)
 
@@ -188,14 +209,14 @@ class Layout(NamedTuple):
     skeleton: Skeleton
     paths: tuple[Path, ...]
     roles: tuple[Role, ...]
-    settings: tuple[tuple[bool, str | None], ...]  # of each module: whether it is training, and its name
+    settings: tuple[tuple[type[Composite], bool, str | None], ...]  # of each module: its class, mode and name
 
 
 class Meta(Watched):
     """A layout that `tree.exact` does not look into, which would be slow."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, origins: Sequence[Origin]) -> None:
+        self.layout, self.origins = layout, origins
 
     def __hash__(self) -> int:
         return hash(self.layout.paths)
@@ -206,13 +227,24 @@ class Meta(Watched):
 
 def _split(module: Composite) -> tuple[list[object], Meta]:
     walk = Walk(module).built()
-    settings = tuple((module.training, module.name) for _, module in walk.modules)
-    return walk.leaves, Meta(Layout(walk.skeleton, tuple(walk.paths), tuple(walk.roles), settings))
+    settings = tuple((type(module), module.training, module.name) for _, module in walk.modules)
+    return walk.leaves, Meta(Layout(walk.skeleton(), tuple(walk.paths), tuple(walk.roles), settings), walk.origins)
 
 
 def _join(meta: Meta, leaves: Sequence[object]) -> Composite:
-    layout, modules = meta.layout, list[Composite]()
-    slots = list(map(Slot, layout.roles))
+    layout, frame = meta.layout, here.frame
+    modules = [object.__new__(cls) for cls, *_ in layout.settings]
+    unfilled = zip(modules, layout.settings, strict=True)
+    # A trace serves other arguments than those that it was made for.
+    is_input = [isinstance(frame, TracingFrame) and id(x) in frame.loans for x in leaves]
+    slots = [
+        Slot(role, None if flag else x) for role, x, flag in zip(layout.roles, meta.origins, is_input, strict=True)
+    ]
+
+    def referred(x: object) -> object:
+        if not isinstance(x, Reference):
+            return None
+        return (leaves if isinstance(x.part, Leaf) else modules)[x.part.position]
 
     def build(part: Skeleton, path: Path, marks: dict[Path, Slot]) -> object:
         match part:
@@ -224,9 +256,12 @@ def _join(meta: Meta, leaves: Sequence[object]) -> Composite:
             case Container():
                 pairs = zip(part.labels, part.parts, strict=True)
                 return part.kind.join(part.meta, [build(inner, (*path, label), marks) for label, inner in pairs])
+            case Function():
+                for inner in part.wrapped:
+                    build(inner, path, marks)
+                return substituted(part.template.value, referred)
             case Node():
-                module, (training, name) = object.__new__(part.cls), layout.settings[len(modules)]
-                modules.append(module)
+                module, (_, training, name) = next(unfilled)
                 vars(module).update(training=training, name=name, _slots=(marks := {}))
                 for key, inner in zip(part.names, part.parts, strict=True):
                     vars(module)[key] = build(inner, (f".{key}",), marks)

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self, overload
+from typing import Self, TypeGuard, overload
 
 import numpy as np
 
 from wengert.api.bindings import Watched
-from wengert.api.state import Commit, Restorable, as_state, assignment, require_names
+from wengert.api.state import Commit, Mismatch, Restorable, Snapshot, as_state, assignment, dotted, require_names
 from wengert.core import tree
-from wengert.core.devices import Device, DeviceLike, check_device
-from wengert.core.dtypes import DType, DTypeLike, canonical, kind
+from wengert.core.devices import DeviceLike, check_device
+from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.tree import Tree
 from wengert.core.values import Level
 from wengert.nn import summary
-from wengert.nn.layout import KIND, Composite, Role, Walk, dotted, title
+from wengert.nn.layout import KIND, Composite, Role, Slot, Walk, title
+from wengert.nn.statics import substituted
 from wengert.ops.pointwise import cast
 from wengert.tensors.boundary import entered
 from wengert.tensors.cell import forget_views
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.tensor import Tensor
+from wengert.tensors.variable import Variable
 
 _PARAMETERS = (Role.PARAMETER, Role.FROZEN)
 _SAVED = (*_PARAMETERS, Role.STATE)
-
-# Those that users made, by id. An optimizer looks here for the model that a module of gradients belongs to.
-living: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 class MisfitError(ValueError):
@@ -64,15 +63,32 @@ class Module(Composite, Restorable):
     _overridable = ("forward",)
     forward: Callable[..., Tree]
 
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        module = super().__new__(cls)
-        living[id(module)] = module
-        return module
-
     def __init__(self, *, name: str | None = None) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"{type(self).__name__}: name must be a string, not {name!r}")
         self.name = name
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if (
+            isinstance(vars(self).get(name), Variable)
+            and isinstance(value, Tensor | np.ndarray)
+            and not isinstance(value, Variable)
+        ):
+            raise TypeError(
+                f"{title(self)}: {name} is a Variable, and a plain tensor in its place would be neither trained nor "
+                f"saved; use {name}.assign(...), or give it a new Variable"
+            )
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        """Functions among the attributes that hold parts of the module hold those of the copy."""
+        originals = [module for _, module in Walk(self).built().modules if id(module) not in memo]
+        memo.update((id(module), object.__new__(type(module))) for module in originals)
+        states = [copy.deepcopy(vars(module), memo) for module in originals]
+        copied = lambda x: memo.get(id(x)) if isinstance(x, Composite | Tensor) else None
+        for module, state in zip(originals, states, strict=True):
+            vars(memo[id(module)]).update({name: substituted(x, copied) for name, x in state.items()})
+        return memo[id(self)]
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
@@ -83,6 +99,8 @@ class Module(Composite, Restorable):
 
     def build(self, *example: object, **kwargs: object) -> Self:
         """Let every layer learn its size from a call on `example`. No statistics change, nor does the random stream."""
+        if any(type(x) is tuple and x and all(n is None or type(n) is int for n in x) for x in example):
+            raise TypeError("build: pass an example of the input, not its shape; wg.zeros(shape) will do")
         outer = here.frame
         with entered(
             Frame(outer, Level("build"), outer.mode._replace(inlining=True, transform="build"))
@@ -100,15 +118,20 @@ class Module(Composite, Restorable):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of the weights and the state, by name."""
-        return {name: x.detach() for name, x in self._saved(Walk(self).built()).items()}
+        return Snapshot({name: x.detach() for name, x in self._saved(Walk(self).built()).items()})
 
-    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> Mismatch:
         """Assign the weights and the state. If any of them does not fit, nothing changes.
 
-        A layer that is not built yet takes its part when it is. Without `strict`, names may be missing or unknown.
+        A layer that is not built yet takes its part when it is. Without `strict`, names may be missing or unknown, and
+        the result lists them as `missing_keys` and `unexpected_keys`.
         """
-        for commit in self._prepare_load(as_state(state, "load_state_dict"), "load_state_dict", strict):
+        commits, wanted = self._loads(as_state(state, "load_state_dict"), "load_state_dict")
+        if strict:
+            require_names(state, wanted, "load_state_dict")
+        for commit in commits:
             commit()
+        return Mismatch([name for name in wanted if name not in state], [name for name in state if name not in wanted])
 
     def _saved(self, walk: Walk) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -117,7 +140,13 @@ class Module(Composite, Restorable):
                 raise ValueError(f"{title(self)}: two of its Variables have the name {name}; change a dict's key")
         return found
 
-    def _prepare_load(self, state: Mapping[str, Tensor], where: str, strict: bool = True) -> list[Commit]:
+    def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        commits, wanted = self._loads(state, where)
+        require_names(state, wanted, where)
+        return commits
+
+    def _loads(self, state: Mapping[str, Tensor], where: str) -> tuple[list[Commit], list[str]]:
+        """Those for the names that `state` has, and all the names that it should have."""
         walk = Walk(self)
         targets, awaited = self._saved(walk), list[str]()
         commits = [assignment(x, state[name], name, where) for name, x in targets.items() if name in state]
@@ -126,9 +155,7 @@ class Module(Composite, Restorable):
                 names = {key: dotted((*path, f".{key}")) for key in module._awaited()}
                 awaited += names.values()
                 commits.append(module._postpone({key: state[name] for key, name in names.items() if name in state}))
-        if strict:
-            require_names(state, [*targets, *awaited], where)
-        return commits
+        return commits, [*targets, *awaited]
 
     def _awaited(self) -> Sequence[str]:
         """The names of the Variables that it will have once it is built."""
@@ -154,9 +181,12 @@ class Module(Composite, Restorable):
         walk = Walk(self)
         for _, x in walk.tensors(*_PARAMETERS):
             (x if x.grad_fn is None else x.assign(x)).requires_grad_(requires_grad)
+        # A plain tensor cannot show by itself that it is frozen.
+        slots = [Slot(_PARAMETERS[not requires_grad]) for _ in walk.leaves]
+        for owner, place, n in walk.places:
+            if walk.roles[n] in _PARAMETERS and not isinstance(walk.leaves[n], Variable):
+                owner._slots = (owner._slots or {}) | {place: slots[n]}
         for _, module in walk.modules:
-            for slot in (module._slots or {}).values():
-                slot.role = _PARAMETERS[not requires_grad] if slot.role in _PARAMETERS else slot.role
             if isinstance(module, Module):
                 module._will_learn(requires_grad)
         return self
@@ -164,22 +194,37 @@ class Module(Composite, Restorable):
     def _will_learn(self, learns: bool) -> None:
         """For a module whose weights are yet to be made."""
 
-    def to(self, target: DeviceLike | DTypeLike) -> Self:
-        """Move to a device, or convert all floats to a dtype. The Variables stay the same objects."""
-        dtype = _dtype_among(target)
+    def zero_grad(self) -> None:
+        """Set the `.grad` of every weight to None."""
+        for _, x in Walk(self).tensors(*_PARAMETERS):
+            x.grad = None
+
+    def to(
+        self, target: DeviceLike | DTypeLike = None, /, *, device: DeviceLike = None, dtype: DTypeLike | None = None
+    ) -> Self:
+        """Move to a device, or convert all floats to a dtype. `target` is either. Variables stay the same objects."""
+        if _is_dtype(target):
+            return self.to(device=device, dtype=target)
+        check_device(target or device, "to")
         if dtype is None:
-            check_device(target, "to")
             return self
+        if kind(dtype := canonical(dtype, "to")) != "f":
+            raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
         frame, walk = here.frame, Walk(self)
         tensors = [x for _, x in walk.tensors(*Role) if kind(x.dtype) == "f" and x.dtype != dtype]
         if any(frame.local(x) is not x or id(x) in frame.loans for x in tensors):
             raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
+        wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
         for x in tensors:
-            _convert(x, dtype)
+            _convert(x, working(dtype) if id(x) in wide else dtype)
         for _, module in walk.modules:
             if isinstance(module, Module):
                 module._will_be(dtype)
         return self
+
+    def _averages(self) -> Sequence[Tensor]:
+        """Running averages, which would stall in half precision."""
+        return ()
 
     def _will_be(self, dtype: DType) -> None:
         """For a module that has a dtype apart from its tensors."""
@@ -192,14 +237,8 @@ class Module(Composite, Restorable):
         return summary.table(Walk(self), lambda module: module._settings() if isinstance(module, Module) else "")
 
 
-def _dtype_among(target: object) -> DType | None:
-    if not isinstance(target, np.dtype | type | str) or isinstance(target, Device):
-        return None
-    if isinstance(target, str) and "float" not in target and "int" not in target:
-        return None
-    if kind(dtype := canonical(target, "to")) != "f":
-        raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
-    return dtype
+def _is_dtype(target: object) -> TypeGuard[DTypeLike]:
+    return isinstance(target, np.dtype | type) or (isinstance(target, str) and ("float" in target or "int" in target))
 
 
 def _convert(x: Tensor, dtype: DType) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from wengert.api.elementwise import sqrt
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import DTypeLike, working
+from wengert.core.shapes import positive
 from wengert.nn import initializers
-from wengert.nn.layer import Spec, Weighted, positive
+from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
@@ -125,11 +127,11 @@ class LayerNorm(Normalization):
 
     def __init__(
         self,
+        input_size: int | None = None,
         *,
         eps: float = 1e-5,
         affine: bool = True,
         bias: bool = True,
-        input_size: int | None = None,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -145,10 +147,10 @@ class RMSNorm(Normalization):
 
     def __init__(
         self,
+        input_size: int | None = None,
         *,
         eps: float = 1e-6,
         affine: bool = True,
-        input_size: int | None = None,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -165,10 +167,10 @@ class GroupNorm(Normalization):
     def __init__(
         self,
         groups: int,
+        input_size: int | None = None,
         *,
         eps: float = 1e-5,
         affine: bool = True,
-        input_size: int | None = None,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -187,7 +189,7 @@ class GroupNorm(Normalization):
 
 
 class BatchNorm(Normalization):
-    """`batch_norm` as a layer, whose state is `running_mean` and `running_var`.
+    """`batch_norm` as a layer, whose state is `running_mean` and `running_var`, in at least float32.
 
     `momentum` is the share of each batch in them, as in PyTorch. Keras's 0.99 is 0.01 here.
     """
@@ -197,11 +199,11 @@ class BatchNorm(Normalization):
 
     def __init__(
         self,
+        input_size: int | None = None,
         *,
         momentum: float = 0.1,
         eps: float = 1e-5,
         affine: bool = True,
-        input_size: int | None = None,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -214,6 +216,9 @@ class BatchNorm(Normalization):
     def _specs(self, size: int) -> dict[str, Spec | None]:
         mean, variance = Spec((size,), initializers.zeros, False), Spec((size,), initializers.ones, False)
         return super()._specs(size) | {"running_mean": mean, "running_var": variance}
+
+    def _averages(self) -> Sequence[Tensor]:
+        return (self.running_mean, self.running_var) if self._is_built() else ()
 
     def forward(self, x: ArrayLike) -> Tensor:
         x = self._sized(x, "...", "batch", "channels")

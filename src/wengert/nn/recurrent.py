@@ -12,13 +12,13 @@ from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
 from wengert.api.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Shape
+from wengert.core.shapes import Shape, positive
 from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.activations import sigmoid
 from wengert.nn.basic import dense
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted, positive
+from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.ops.gathering import checked
 from wengert.tensors.operands import ArrayLike, to_value

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from wengert.nn.layout import Composite, Path, Role, Walk, dotted
+from wengert.api.state import dotted
+from wengert.nn.layout import Composite, Path, Role, Walk
 from wengert.tensors.tensor import Tensor
 
 

@@ -17,7 +17,7 @@ from wengert.core.values import ArrayType
 from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import Group, Rate
-from wengert.optim.optimizer import Blanks, Optimizer, Slots, Update
+from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
 
@@ -44,15 +44,15 @@ Rule = Callable[[Tensor, Tensor, Slots, Options], Tensor]  # gives the new weigh
 def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor, Tensor, Slots]], steps: Tree) -> None:
     for x, gradient, slots in rows:
         old, g = x.detach(), gradient.detach().astype(working(x.dtype))
-        if "master" in slots:  # it is out of date where the weights have been assigned since
-            old = where(slots["master"].astype(x.dtype) == old, slots["master"], old.astype(float32))
+        if MASTER in slots:  # it is out of date where the weights have been assigned since
+            old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if x.dtype.kind == "c":
             parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, Options(**options))
             new = wrap(join(*[to_value(part, "step") for part in parts]))
         else:
             new = rule(old, g, slots, Options(**options))
-        if "master" in slots:
-            slots["master"].assign(new)
+        if MASTER in slots:
+            slots[MASTER].assign(new)
         x.assign(new)
     if steps is not None:
         steps.assign_add(1)
@@ -78,7 +78,7 @@ class FirstOrder(Optimizer):
 
     def _blanks(self, group: Group, x: Tensor) -> Blanks:
         like = ArrayType((2, *x.shape) if x.dtype.kind == "c" else x.shape, real_of(working(x.dtype)))
-        starts = self._starts(group.options) | ({"master": 0} if is_half(x.dtype) else {})
+        starts = self._starts(group.options) | ({MASTER: 0} if is_half(x.dtype) else {})
         return {name: (ArrayType((), int64) if name == "step" else like, first) for name, first in starts.items()}
 
     def _advance(self, updates: list[Update]) -> None:

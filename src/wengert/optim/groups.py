@@ -14,9 +14,20 @@ from wengert.tensors.frames import here
 from wengert.tensors.number import Number, as_cell
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor
+from wengert.tensors.variable import Variable
 
 Rate = float | Tensor | Callable[[Tensor], ArrayLike]
 _BELOW_ONE = ("betas", "alpha")
+
+
+class _Following(Watched):
+    """The schedule that a Variable is."""
+
+    def __init__(self, rate: Variable) -> None:
+        self.rate = rate
+
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.rate.detach()
 
 
 class Group(Mapping[str, Tree], Watched):
@@ -48,7 +59,9 @@ class Group(Mapping[str, Tree], Watched):
         return self.params if name == "params" else self.options[name]
 
     def __setitem__(self, name: str, value: object) -> None:
-        if name == "lr":
+        if name == "lr" and isinstance(value, Variable):
+            self.schedule = _Following(value)
+        elif name == "lr":
             if not callable(value):
                 self.cell.assign(value if isinstance(value, Tensor) else self._number(name, value))
             self.schedule = value if callable(value) else None

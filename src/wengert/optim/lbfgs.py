@@ -13,8 +13,8 @@ from wengert.api.creation import asarray, zeros_like
 from wengert.api.elementwise import isinf, minimum, where
 from wengert.api.shaping import concat
 from wengert.core.dtypes import float64, int64
+from wengert.core.shapes import positive
 from wengert.core.values import ArrayType
-from wengert.nn.layer import positive
 from wengert.optim.groups import Group
 from wengert.optim.members import as_tree
 from wengert.optim.optimizer import Blanks, Optimizer, Update

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence, ValuesView
 from typing import NamedTuple
 
+from wengert.api.state import dotted
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
-from wengert.nn.layout import Role, Walk, dotted
-from wengert.nn.module import Module, Parameters, living
+from wengert.nn.layout import Origin, Role, Walk
+from wengert.nn.module import Module, Parameters
+from wengert.tensors.cell import home_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
@@ -31,64 +33,67 @@ def as_tree(parameters: object) -> object:
     return list(parameters) if isinstance(parameters, Iterator | ValuesView) else parameters
 
 
-def _is_whole(x: object) -> bool:
-    return isinstance(x, Module | Parameters)
+def _parts(data: object) -> dict[str, object]:
+    """The modules and the other leaves, by name."""
+    leaves, structure = tree.flatten(as_tree(data), lambda x: x is None or isinstance(x, Module | Parameters))
+    modules = [x.module if isinstance(x, Parameters) else x for x in leaves]
+    return dict(zip(map(dotted, structure.steps()), modules, strict=True))
 
 
 def members_of(parameters: object, caller: str, so_far: bool = False) -> list[Member]:
     """Each tensor once. With `so_far`, unbuilt layers are passed over."""
-    leaves, structure = tree.flatten(as_tree(parameters), _is_whole)
     found: dict[int, Member] = {}
-    for path, leaf in zip(structure.paths(), leaves, strict=True):
-        if isinstance(leaf, Module | Parameters):
-            walk = Walk(leaf if isinstance(leaf, Module) else leaf.module)
-            walk = walk if so_far else walk.built()
-            for place, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
+    for name, part in _parts(parameters).items():
+        if isinstance(part, Module):
+            walk = Walk(part) if so_far else Walk(part).built()
+            for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
                 if isinstance(x, Tensor) and role is not Role.CONSTANT:
-                    found.setdefault(id(x), Member(path + dotted(place), x, role is Role.PARAMETER))
-        elif not isinstance(leaf, Tensor) or not (is_inexact(leaf.dtype) or isinstance(leaf, Variable)):
-            kind = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(f"{caller}: params{path} must be a tensor of floats or a module, not {kind}")
-        else:
-            found.setdefault(id(leaf), Member(path or "[0]", leaf, not isinstance(leaf, Variable) or leaf.trainable))
+                    found.setdefault(id(x), Member(f"{name}.{dotted(path)}".lstrip("."), x, role is Role.PARAMETER))
+        elif isinstance(part, Variable) or (isinstance(part, Tensor) and is_inexact(part.dtype)):
+            found.setdefault(id(part), Member(name or "0", part, not isinstance(part, Variable) or part.trainable))
+        elif part is not None:
+            kind = part.dtype if isinstance(part, Tensor) else type(part).__name__
+            raise TypeError(f"{caller}: parameter {name or 0} must be a tensor of floats or a module, not {kind}")
     return list(found.values())
 
 
 def paired(gradients: object, parameters: object, members: Sequence[Member]) -> list[Pair]:
-    """A module of gradients finds its model by itself. Any other tree must be laid out like `parameters`."""
-    leaves, structure = tree.flatten(as_tree(gradients), lambda x: x is None or isinstance(x, Module))
-    if leaves and all(isinstance(leaf, Module) for leaf in leaves):
-        given = tree.flatten(parameters, _is_whole)[0]
-        known = [x.module if isinstance(x, Parameters) else x for x in given if _is_whole(x)]
-        own = {id(x.tensor) for x in members}
-        pairs: list[Pair] = []
-        for module in leaves:
-            pairs += _by_model(Walk(module), known, own)
-        return pairs
-    variables, expected = tree.flatten(parameters, lambda x: x is None)
-    leaves, structure = tree.flatten(tree.unflatten(structure, leaves), lambda x: x is None)
-    if structure.paths() != expected.paths():
-        raise ValueError(f"step: the gradients must be laid out like the parameters, {expected}, not as {structure}")
-    return [(g, x) for g, x in zip(leaves, variables, strict=True) if x is not None]
+    """A module of gradients mostly knows its model. Any other tree must be laid out like `parameters`."""
+    given = _parts(gradients)
+    if not any(isinstance(part, Module) for part in given.values()):
+        variables, expected = tree.flatten(parameters, lambda x: x is None)
+        if list(given) != list(map(dotted, expected.steps())):
+            found = tree.flatten(as_tree(gradients))[1]
+            raise ValueError(f"step: the gradients must be laid out like the parameters, {expected}, not as {found}")
+        return [(g, x) for g, x in zip(given.values(), variables, strict=True) if x is not None]
+    own, parts, pairs = {identity(x.tensor) for x in members}, _parts(parameters), list[Pair]()
+    for name, g in given.items():
+        if isinstance(g, Module):
+            walk = Walk(g)
+            by_origin = [
+                (leaf, x) for leaf, x in zip(walk.leaves, map(_alive, walk.origins), strict=True) if x is not None
+            ]
+            pairs += [pair for pair in by_origin if identity(pair[1]) in own] or _by_structure(walk, name, parts, own)
+        elif g is not None:
+            pairs.append((g, parts.get(name)))
+    return pairs
 
 
-def _by_model(gradients: Walk, known: list[Module], own: set[int]) -> list[Pair]:
-    """The model is the next of the `known` ones that fits, or else one that holds the parameters as a part."""
+def _alive(origin: Origin) -> Tensor | None:
+    x = None if origin is None else origin()
+    return None if x is None or home_of(x).recorder.closed else x
+
+
+def _by_structure(gradients: Walk, name: str, parts: dict[str, object], own: set[int]) -> list[Pair]:
+    """The model is the one in the same place among the parameters, or else the only one like it."""
     kind = type(gradients.modules[0][1])
-
-    def pairs_with(model: Module) -> list[Pair]:
-        if type(model) is not kind or (walk := Walk(model)).paths != gradients.paths:
-            return []
-        return [(g, x) for g, x in zip(gradients.leaves, walk.leaves, strict=True) if id(x) in own]
-
-    for n, model in enumerate(known):
-        if pairs := pairs_with(model):
-            del known[n]
-            return pairs
-    options = {tuple(id(x) for _, x in pairs): pairs for pairs in map(pairs_with, list(living.values())) if pairs}
-    if len(options) != 1:
+    walks = {key: Walk(x) for key, x in parts.items() if isinstance(x, Module) and type(x) is kind}
+    fitting = {key: walk for key, walk in walks.items() if walk.paths == gradients.paths}
+    if name not in fitting and len(fitting) != 1:
         raise ValueError(
-            f"step: {'several' if options else 'no'} {kind.__name__} with the structure of these gradients "
-            f"hold{'' if options else 's'} parameters of this optimizer; pair them up with apply_gradients"
+            f"step: the optimizer has {len(fitting) or 'no'} {kind.__name__} like that of these gradients; lay them "
+            "out like its parameters, or pair them up with apply_gradients"
         )
-    return options.popitem()[1]
+    model = fitting.get(name) or fitting.popitem()[1]
+    pairs = zip(gradients.leaves, model.leaves, strict=True)
+    return [(g, x) for g, x in pairs if isinstance(x, Tensor) and identity(x) in own]

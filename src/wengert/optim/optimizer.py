@@ -8,7 +8,7 @@ from functools import partial
 from wengert.api.bindings import Watched
 from wengert.api.calling import require_callable
 from wengert.api.creation import full, zeros
-from wengert.api.state import Commit, Restorable, assignment, fitted, require_names
+from wengert.api.state import Commit, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.core import tree
 from wengert.core.dtypes import float64, int64
 from wengert.core.values import ArrayType
@@ -20,6 +20,7 @@ from wengert.tensors.operands import to_value
 from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
 
+MASTER = "master"  # the slot of a half-precision weight in float32, which a restore can do without
 Slots = dict[str, Tensor]
 Blanks = dict[str, tuple[ArrayType, float]]  # the type and the first value of each slot
 Entry = tuple[Group, Member]
@@ -27,7 +28,7 @@ Update = tuple[Group, Member, Tensor]  # with the gradient
 
 
 class Optimizer(Watched, Restorable):
-    """The base class of optimizers.
+    """What the optimizers have in common. It is public as a type, not to be subclassed.
 
     `params` is a module, `module.parameters()`, a tensor, or a tree of those; or a list of groups, each a dict of
     `params` and of options that differ for them. `lr` is a number, or a function of the number of steps made so far.
@@ -55,6 +56,12 @@ class Optimizer(Watched, Restorable):
                     f"{self._caller}: {member.name} was computed from other tensors, so it gets no gradient of its "
                     "own; pass those, or make it a leaf with detach() or its module's requires_grad_()"
                 )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        groups = vars(self).get("param_groups", ())
+        if name == "learning_rate" or any(name in group.options for group in groups):
+            raise AttributeError(f"{self._caller}: set optimizer.lr, or another option in optimizer.param_groups[n]")
+        super().__setattr__(name, value)
 
     @property
     def lr(self) -> float:
@@ -193,14 +200,14 @@ class Optimizer(Watched, Restorable):
         for group, member in self._entries():
             prefix, blanks = self._prefix(group, member), self._blanks(group, member.tensor)
             if any(prefix + name in state for name in blanks):  # a parameter that never had a gradient has none
-                wanted += [prefix + name for name in blanks]
+                wanted += [prefix + name for name in blanks if name != MASTER]
                 with beside(member.tensor):
                     found[member.tensor] = {
                         name: fitted(state[prefix + name], type, prefix + name, where)
                         for name, (type, _) in blanks.items()
                         if prefix + name in state
                     }
-        require_names(state, wanted, where)
+        require_names([name for name in state if not name.endswith(f".{MASTER}")], wanted, where)
         return found
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -208,9 +215,10 @@ class Optimizer(Watched, Restorable):
         state: dict[str, Tensor] = {"steps": self.steps, **self._loaded}
         state |= {f"lr.{n}": wrap(to_value(x.rate(), "lr", float64)) for n, x in enumerate(self.param_groups)}
         for group, member in self._entries():
-            slots = self._slots.get(member.tensor, {})
-            state |= {self._prefix(group, member) + name: x.detach() for name, x in slots.items()}
-        return state
+            if member.tensor in self._slots:
+                slots, names = self._slots_of(group, member), self._blanks(group, member.tensor)
+                state |= {self._prefix(group, member) + name: slots[name].detach() for name in names}
+        return Snapshot(state)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
         rates = {f"lr.{n}": group for n, group in enumerate(self.param_groups)}
@@ -223,7 +231,9 @@ class Optimizer(Watched, Restorable):
         try:
             slots, saved = self._restored(saved, where), {}
         except tree.UnbuiltError:
-            slots = {}
+            slots, kinds = {}, {name.rpartition(".")[2] for name in saved} - {MASTER}
+            known = {name for group in self.param_groups for name in self._blanks(group, zeros(()))}
+            require_names(sorted(kinds), sorted(kinds & known), f"{where}, among the slots")
         return [*commits, lambda: vars(self).update(_slots=slots, _loaded=saved)]
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, cos, floor, where
 from wengert.core.dtypes import float64
-from wengert.nn.layer import positive
+from wengert.core.shapes import positive
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
