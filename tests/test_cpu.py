@@ -13,7 +13,7 @@ from support import close, normal, python, same
 from test_compiler import check_random_program
 
 import wengert as wg
-from wengert.backends.cpu import executable, gemm, loops, machine, runtime, threads
+from wengert.backends.cpu import executable, gemm, loops, machine, runtime, sweeps, threads
 from wengert.backends.cpu.allocator import Allocator
 
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
@@ -82,7 +82,11 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     llvm.initialize_all_asmprinters()
     target = machine.Target(triple, cpu, "", vector_bytes, 32)
     (kernel,) = executable.plan_for(wg.make_program(lambda x: wg.nn.log_softmax(wg.sin(x)))(wg.ones((99, 99)))).steps
-    functions = [loops.render(kernel, "kernel", target)[0], gemm.Gemm("gemm", wg.float32, target).f]
+    functions = [
+        loops.render(kernel, "kernel", target)[0],
+        gemm.Gemm("gemm", wg.float32, 2, target).f,
+        sweeps.column_sums(wg.float32, 4),
+    ]
     code = machine.Toolchain(target).assemble(functions + runtime.functions(target))
     assert (
         int.from_bytes(code[18:20], "little") == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]

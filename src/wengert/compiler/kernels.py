@@ -20,6 +20,8 @@ from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType
 from wengert.ops.gathering import Check
 
+Axes: TypeAlias = list[tuple[int, int]]  # each as its size and its stride
+
 # Opcodes that take about one instruction. The others divide, or are functions of the math library.
 LIGHT = COMPARISONS.union(
     ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "bitcast", "fma"),
@@ -153,13 +155,17 @@ class Kernel:
 
 @dataclass(eq=False)
 class Product:
-    """`out[..., i, j] = sum(a[..., i, k] * b[..., k, j])` for `shape = (..., i, j)` and `k` up to `depth`."""
+    """`out[..., i, j] = sum(a[..., i, k] * b[..., k, j])` for `shape = (..., i, j)` and `k` up to `depth`.
+
+    With `folds`, `i` and `k` each stand for several axes of `a`, whose own strides are then only those of the stack.
+    """
 
     shape: Shape
     depth: int
     a: Access
     b: Access
     out: Access
+    folds: tuple[Axes, Axes] | None = None
 
     def reads(self) -> list[Access]:
         return [self.a, self.b]

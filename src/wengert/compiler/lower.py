@@ -17,6 +17,7 @@ from wengert.compiler.demand import Demand
 from wengert.compiler.kernels import (
     NOWHERE,
     Access,
+    Axes,
     Buffer,
     HostCall,
     Nest,
@@ -44,7 +45,7 @@ from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.callback import Callback
 from wengert.ops.contraction import Matmul
-from wengert.ops.convolution import Windows
+from wengert.ops.convolution import Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
 from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
@@ -156,6 +157,14 @@ class Lowering:
                 a, b = map(self.strided, args)
                 out = self.allocate(result.type)
                 self.steps.append(Product(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
+                return _view(out, shape)
+            case Folded():
+                (a, b), sizes = map(self.strided, args), args[0].shape
+                out, cut = self.allocate(result.type), 1 + op.rows
+                rows, depth = (
+                    _runs(sizes[part], a.strides[part]) or [(1, 0)] for part in (slice(1, cut), slice(cut, None))
+                )
+                self.steps.append(Product(shape, args[1].shape[1], a, b, dense_access(out, shape), (rows, depth)))
                 return _view(out, shape)
             case Assemble():
                 return self.assembled(op, args, result.type)
@@ -359,14 +368,20 @@ def _indexed(x: Access, sizes: Shape, indices: Sequence[Lazy], shape: Shape) -> 
     return x.restrided((0,) * (len(shape) - len(rest)) + rest), sum(others, first)
 
 
+def _runs(shape: Shape, strides: Sequence[int]) -> Axes:
+    """The fewest axes that walk the same elements."""
+    runs: Axes = []
+    for size, stride in zip(shape, strides, strict=True):
+        if runs and runs[-1][1] == size * stride and size > 1:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size > 1:
+            runs.append((size, stride))
+    return runs
+
+
 def _restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ...] | None:
     """The strides that walk the same elements in the new shape, if there are any."""
-    runs: list[list[int]] = []  # stretches of evenly spaced elements, as a count and a stride
-    for size, stride in zip(old, strides, strict=True):
-        if runs and runs[-1][1] == size * stride and size > 1:
-            runs[-1] = [runs[-1][0] * size, stride]
-        elif size > 1:
-            runs.append([size, stride])
+    runs = _runs(old, strides)
     found = []
     for size in reversed(new):
         if size == 1:
@@ -377,5 +392,5 @@ def _restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ..
             return None
         found.append(stride)
         if count > size:
-            runs.append([count // size, stride * size])
+            runs.append((count // size, stride * size))
     return tuple(reversed(found))

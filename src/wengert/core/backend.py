@@ -1,12 +1,14 @@
 """The one hook through which the lower layers reach a backend. It is filled on first use, to keep imports quick."""
 
 import importlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cache
 from typing import Protocol, cast
 
 import numpy as np
 
 from wengert.core.program import Program
+from wengert.core.values import Value
 
 
 class Executable(Protocol):
@@ -25,3 +27,19 @@ class Executable(Protocol):
 
 def compiler() -> type[Executable]:
     return cast("type[Executable]", importlib.import_module("wengert.backends.cpu.executable").Executable)
+
+
+LARGE = 1 << 15  # elements, from which an eager op runs in a kernel
+
+
+class Kernels(Protocol):
+    """Each gives None where NumPy is to do the work."""
+
+    def pointwise(self, key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None: ...
+    def column_sums(self, x: np.ndarray, rows: int) -> np.ndarray | None: ...
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None: ...
+
+
+@cache
+def kernels() -> Kernels:
+    return cast("Kernels", importlib.import_module("wengert.backends.cpu.eager"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.backend import LARGE, kernels
 from wengert.core.dtypes import is_half, widest
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
@@ -71,6 +72,10 @@ class Sum(Reduction, Linear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
+        if x.size >= LARGE and self.axes == tuple(range(len(self.axes))) and len(self.axes) < x.ndim:
+            sums = kernels().column_sums(x, self.count(x.shape))
+            if sums is not None:
+                return sums.astype(x.dtype).reshape(self.infer(ArrayType(x.shape, x.dtype)).shape)
         # NumPy sums pairwise only along contiguous memory. Elsewhere a narrow total would stop growing.
         is_long = x.size > _FEW and self.count(x.shape) > _FEW
         is_naive = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.backend import LARGE, kernels
 from wengert.core.dtypes import widest
 from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
@@ -38,8 +39,10 @@ class Matmul(Bilinear):
     __slots__ = ()
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        # BLAS takes no repeated rows or columns, and NumPy's own loop is slow.
         a, b = args
+        if a.size * b.shape[-1] >= 8 * LARGE and (result := kernels().product(a, b)) is not None:
+            return result
+        # BLAS takes no repeated rows or columns, and NumPy's own loop is slow.
         if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
             a, b = (np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args)
         if a.shape[-1] > _LONG and widest(a.dtype) != a.dtype:  # a float32 total would lose its later terms

@@ -6,18 +6,19 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from wengert.core.op import Cotangent
+from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches
 from wengert.ops.contraction import Bilinear, matmul
 from wengert.ops.linear import Linear, filled
-from wengert.ops.shaping import moveaxis, reshape, swap_last
-from wengert.ops.slicing import Assemble, Slice, Update, Window, whole
+from wengert.ops.shaping import moveaxis, reshape, swap_last, transpose
+from wengert.ops.slicing import Assemble, Slice, Update, Window, flip, whole
 
 
 class Sliding(NamedTuple):
@@ -94,7 +95,28 @@ def windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
     return Windows(geometry)(x if shape == x.shape else Update(inside)(filled(shape, fill, x.dtype), x))
 
 
+@dataclass(slots=True, unsafe_hash=True)
+class Folded(Op):
+    """A stack of matrix products. After the stack's axis, the first argument has `rows` axes of rows and then columns.
+
+    That spares a copy of a view which is no matrix. It appears only once all derivatives have been taken.
+    """
+
+    rows: int
+
+    def as_matrices(self, a: Value) -> Value:
+        return _matrices(a, a.ndim - 1 - self.rows)
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(matmul(self.as_matrices(args[0]), args[1]))
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        a, b = args
+        return ArrayType((a.shape[0], math.prod(a.shape[1 : 1 + self.rows]), b.shape[-1]), a.dtype)
+
+
 IMAGE, WEIGHT, OUTPUT = range(3)
+_FEW_CHANNELS = 8  # which would leave most of each vector of a product unused
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -131,11 +153,26 @@ class Convolve(Bilinear):
         (a, b), geometry = args, self.geometry
         shape = self.infer(*[ArrayType(x.shape, x.dtype) for x in args]).shape
         if self.gives == IMAGE:
-            padded, inside = _interior(shape, geometry)
-            rows = reshape(matmul(_matrices(b), swap_last(_matrices(a))), b.shape[:-1] + a.shape[1:-1])
-            return Slice(inside)(Windows(geometry).transpose(0, rows, padded))
-        rows = _matrices(windows(a, geometry), len(geometry) + 1)
-        return reshape(matmul(rows if self.gives == OUTPUT else swap_last(rows), _matrices(b)), shape)
+            return self._image(a, b, shape)
+        view, half = windows(a, geometry), len(geometry) + 1
+        if self.gives == WEIGHT:
+            view = transpose(view, (0, *range(1 + half, view.ndim), *range(1, 1 + half)))
+        return reshape(Folded(half)(view, _matrices(b)), shape)
+
+    def _image(self, weight: Value, output: Value, shape: Shape) -> Value:
+        geometry = self.geometry
+        if shape[-1] >= _FEW_CHANNELS and all(x.stride == 1 and max(x.before, x.after) < x.span for x in geometry):
+            # Then it is a convolution itself, by the flipped weight.
+            back = [
+                x._replace(size=x.places, before=x.span - 1 - x.before, after=x.span - 1 - x.after) for x in geometry
+            ]
+            flipped = reduce(flip, range(1, 1 + len(geometry)), swap_last(weight))
+            return Convolve(tuple(back)).expand(output, flipped)
+        padded, inside = _interior(shape, geometry)
+        rows = matmul(_matrices(output), swap_last(_matrices(weight)))
+        return Slice(inside)(
+            Windows(geometry).transpose(0, reshape(rows, output.shape[:-1] + weight.shape[1:-1]), padded)
+        )
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         op, known = Convolve(self.geometry, self.takes[index]), {self.gives: g, self.takes[1 - index]: saved[1 - index]}

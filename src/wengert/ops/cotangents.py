@@ -3,10 +3,11 @@
 import math
 from typing import Generic, TypeVar
 
+from wengert.core.backend import LARGE
 from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, Deferred, Masked
 from wengert.core.shapes import Shape
-from wengert.core.values import Value
+from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import filled, full_mask
 
 Place = TypeVar("Place")
@@ -70,6 +71,6 @@ def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
         return a.add(b)
     if isinstance(b, Deferred):
         return b.add(a)
-    if isinstance(a, Masked):
-        return Masked(a.value + b.value, a.mask | b.mask) if isinstance(b, Masked) else a.value + b
-    return a + (b.value if isinstance(b, Masked) else b)
+    x, y = (a.value if isinstance(a, Masked) else a), (b.value if isinstance(b, Masked) else b)
+    total = x + y if x.size < LARGE else ELEMENTWISE["add"](x, y)
+    return Masked(total, a.mask | b.mask) if isinstance(a, Masked) and isinstance(b, Masked) else total

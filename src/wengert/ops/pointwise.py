@@ -7,12 +7,13 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from wengert.core import dtypes, scalar
+from wengert.core.backend import LARGE, kernels
 from wengert.core.dtypes import DType, Scalar, bool_, complex_of, constant, float64, is_inexact, real_of, working
 from wengert.core.interpret import interpreted
 from wengert.core.op import RESULT, Cotangent, Masked, Op, bind
 from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.values import ELEMENTWISE, ArrayType, Value
+from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
@@ -71,6 +72,9 @@ class Elementwise(Op):
         return bind(self, _typed(args))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        for x in args:
+            if x.size >= LARGE and (result := kernels().pointwise(self, self, args)) is not None:
+                return result
         return self.function(*args)
 
     def infer(self, *args: ArrayType) -> ArrayType:
@@ -95,14 +99,32 @@ class Elementwise(Op):
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        g = self.times_adjoint(index, g, saved)
+        fused = self._in_one_pass(index, saved, g) if g.size >= LARGE else None
+        g = self.times_adjoint(index, g, saved) if fused is None else fused
         return g if g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        value = self.times_adjoint(index, g.value, saved)
-        if self._reads[index]:  # a partial that reads no value is finite
-            value = where(g.mask, value, 0)
+        value = self._in_one_pass(index, saved, g.value, g.mask) if g.value.size >= LARGE else None
+        if value is None:
+            value = self._selected(index, saved, g.value, g.mask)
         return _unbroadcast_masked(Masked(value, g.mask), shape)
+
+    def _selected(self, index: int, saved: Sequence[Value], g: Value, mask: Value | None = None) -> Value:
+        value = self.times_adjoint(index, g, saved)
+        return where(mask, value, 0) if mask is not None and self._reads[index] else value  # else it is finite
+
+    def _in_one_pass(self, index: int, saved: Sequence[Value], *cotangent: Value) -> Value | None:
+        """The rule for large arrays, as one kernel."""
+        reads, count = self._reads[index], len(saved)
+        arrays = [x for x in (*[saved[n] for n in reads], *cotangent) if not isinstance(x, Tracer)]
+        if len(arrays) < len(reads) + len(cotangent):
+            return None
+
+        def rule(*args: Value) -> Value:
+            known = dict(zip([n % count for n in reads], args, strict=False))
+            return self._selected(index, [known.get(n, args[0]) for n in range(count)], *args[len(reads) :])
+
+        return kernels().pointwise((self, index, len(cotangent)), rule, arrays)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         ndim = max(x.ndim - is_batch for x, is_batch in zip(args, batched, strict=True))

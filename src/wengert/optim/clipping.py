@@ -8,7 +8,7 @@ from wengert.api.creation import zeros
 from wengert.api.elementwise import sqrt, where
 from wengert.api.jit import Compiled
 from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
-from wengert.optim.members import members_of
+from wengert.optim.members import members_of, parts_of
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, as_tensor
 
@@ -47,7 +47,7 @@ def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
 def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
     """Does the same to the `.grad` of `parameters`, and returns the norm that they had."""
     caller = "clip_grad_norm_"
-    pairs = [(x.tensor, g) for x in members_of(parameters, caller) if (g := x.tensor.grad) is not None]
+    pairs = [(x.tensor, g) for x in members_of(parts_of(parameters), caller) if (g := x.tensor.grad) is not None]
     scaled, norm = _compiled([g.detach() for _, g in pairs], _checked(max_norm, caller))
     for (x, _), g in zip(pairs, scaled, strict=True):
         x.grad = g

@@ -18,6 +18,7 @@ from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import Group, Rate
 from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
+from wengert.tensors.frames import here
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
 
@@ -43,7 +44,8 @@ Rule = Callable[[Tensor, Tensor, Slots, Options], Tensor]  # gives the new weigh
 
 def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor, Tensor, Slots]], steps: Tree) -> None:
     for x, gradient, slots in rows:
-        old, g = x.detach(), gradient.detach().astype(working(x.dtype))
+        old, g = x.detach(), gradient.detach()
+        g = g if g.dtype == working(x.dtype) else g.astype(working(x.dtype))
         if MASTER in slots:  # it is out of date where the weights have been assigned since
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if x.dtype.kind == "c":
@@ -55,10 +57,11 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
             slots[MASTER].assign(new)
         x.assign(new)
     if steps is not None:
-        steps.assign_add(1)
+        here.frame.put(steps, here.frame.read(steps) + 1, tracked=False)
 
 
 _compiled = Compiled(_update, 0, warns=False)
+_FEW, _TINY = 6, 4096  # so few updates of so few elements are over sooner than a compiled call
 
 
 class FirstOrder(Optimizer):
@@ -95,7 +98,11 @@ class FirstOrder(Optimizer):
         for group, rate in zip(self.param_groups, rates, strict=True):
             options = {name: x or None for name, x in group.options.items()} | {"lr": rate}
             steps = self._steps if group is self.param_groups[-1] else None
-            _compiled(self._rule, options, [row for owner, row in rows if owner is group], steps)
+            own = [row for owner, row in rows if owner is group]
+            if here.frame.parent is None and sum(1 + 3 * len(slots) + x.size // _TINY for x, _, slots in own) <= _FEW:
+                _update(self._rule, options | {"lr": rate.item()}, own, steps)
+            else:
+                _compiled(self._rule, options, own, steps)
 
 
 def _decayed(x: Tensor, g: Tensor, options: Options) -> Tensor:

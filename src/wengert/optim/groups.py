@@ -9,7 +9,7 @@ from numbers import Real
 from wengert.api.bindings import Watched
 from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
-from wengert.optim.members import as_tree
+from wengert.optim.members import as_tree, parts_of
 from wengert.tensors.frames import here
 from wengert.tensors.number import Number, as_cell
 from wengert.tensors.operands import ArrayLike, default_float, to_value
@@ -37,6 +37,7 @@ class Group(Mapping[str, Tree], Watched):
         if unknown := given.keys() - defaults.keys() - {"params"}:
             raise TypeError(f"{caller}: a group has {sorted(unknown)}, but the options are {sorted(defaults)}")
         self.caller, self.steps, self.params, self.has_own_rate = caller, steps, as_tree(given["params"]), "lr" in given
+        self.parts = parts_of(self.params)
         self.cell = as_cell(0.0, caller)  # so that a new rate is no new program
         self.schedule: Callable[[Tensor], ArrayLike] | None = None
         self.options: dict[str, Tree] = {name: x for name, x in defaults.items() if name != "lr"}

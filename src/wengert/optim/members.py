@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, ValuesView
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from typing import NamedTuple
 
 from wengert.api.state import dotted
@@ -33,17 +33,17 @@ def as_tree(parameters: object) -> object:
     return list(parameters) if isinstance(parameters, Iterator | ValuesView) else parameters
 
 
-def _parts(data: object) -> dict[str, object]:
+def parts_of(data: object) -> dict[str, object]:
     """The modules and the other leaves, by name."""
     leaves, structure = tree.flatten(as_tree(data), lambda x: x is None or isinstance(x, Module | Parameters))
     modules = [x.module if isinstance(x, Parameters) else x for x in leaves]
     return dict(zip(map(dotted, structure.steps()), modules, strict=True))
 
 
-def members_of(parameters: object, caller: str, so_far: bool = False) -> list[Member]:
+def members_of(parts: Mapping[str, object], caller: str, so_far: bool = False) -> list[Member]:
     """Each tensor once. With `so_far`, unbuilt layers are passed over."""
     found: dict[int, Member] = {}
-    for name, part in _parts(parameters).items():
+    for name, part in parts.items():
         if isinstance(part, Module):
             walk = Walk(part) if so_far else Walk(part).built()
             for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
@@ -59,14 +59,14 @@ def members_of(parameters: object, caller: str, so_far: bool = False) -> list[Me
 
 def paired(gradients: object, parameters: object, members: Sequence[Member]) -> list[Pair]:
     """A module of gradients mostly knows its model. Any other tree must be laid out like `parameters`."""
-    given = _parts(gradients)
+    given = parts_of(gradients)
     if not any(isinstance(part, Module) for part in given.values()):
         variables, expected = tree.flatten(parameters, lambda x: x is None)
         if list(given) != list(map(dotted, expected.steps())):
             found = tree.flatten(as_tree(gradients))[1]
             raise ValueError(f"step: the gradients must be laid out like the parameters, {expected}, not as {found}")
         return [(g, x) for g, x in zip(given.values(), variables, strict=True) if x is not None]
-    own, parts, pairs = {identity(x.tensor) for x in members}, _parts(parameters), list[Pair]()
+    own, parts, pairs = {identity(x.tensor) for x in members}, parts_of(parameters), list[Pair]()
     for name, g in given.items():
         if isinstance(g, Module):
             walk = Walk(g)

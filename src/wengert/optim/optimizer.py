@@ -13,7 +13,7 @@ from wengert.core import tree
 from wengert.core.dtypes import float64, int64
 from wengert.core.values import ArrayType
 from wengert.optim.groups import Group, Rate
-from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired
+from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired, parts_of
 from wengert.tensors.boundary import beside
 from wengert.tensors.frames import here
 from wengert.tensors.operands import to_value
@@ -48,7 +48,7 @@ class Optimizer(Watched, Restorable):
         self.param_groups = tuple(Group(self._caller, self._steps, group, defaults) for group in groups)
         self._slots: dict[Tensor, Slots] = {}
         self._loaded: dict[str, Tensor] = {}  # slots that wait for their layers to be built
-        if not tree.flatten([group.params for group in self.param_groups], lambda x: hasattr(x, "_tree_kind"))[0]:
+        if all(part is None for group in self.param_groups for part in group.parts.values()):
             raise ValueError(f"{self._caller}: there are no parameters to optimise")
         for _, member in self._entries(so_far=True):
             if member.tensor.grad_fn is not None:
@@ -85,7 +85,7 @@ class Optimizer(Watched, Restorable):
         return self._steps.clone()
 
     def _entries(self, so_far: bool = False) -> list[Entry]:
-        entries = [(group, x) for group in self.param_groups for x in members_of(group.params, self._caller, so_far)]
+        entries = [(group, x) for group in self.param_groups for x in members_of(group.parts, self._caller, so_far)]
         if len(self.param_groups) > 1:
             first: dict[int, Group] = {}
             for group, member in entries:
@@ -138,7 +138,7 @@ class Optimizer(Watched, Restorable):
             found = f"shape {loss.shape}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"minimize: the function must return a tensor of one element, not {found}")
         entries = self._entries()
-        chosen = [x for _, x in entries] if var_list is None else members_of(var_list, "minimize")
+        chosen = [x for _, x in entries] if var_list is None else members_of(parts_of(var_list), "minimize")
         variables = [x.tensor for x in chosen if x.learns]
         updates = self._updates(list(zip(tape.gradient(loss, variables), variables, strict=True)), entries, "minimize")
         if not updates:

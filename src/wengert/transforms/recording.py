@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from wengert.core.backend import LARGE
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
@@ -223,7 +224,9 @@ class Recorder(Level):
     def _unary(self, op: Elementwise, x: Value) -> Value:
         assert type(x) is Recorded
         value = x.value
-        result = bind(op, (value,)) if isinstance(value, Tracer) else quiet().run(op.function, value)
+        result = (
+            bind(op, (value,)) if isinstance(value, Tracer) or value.size >= LARGE else quiet().run(op.function, value)
+        )
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
         return Recorded(self, result, Node(op, (x.node,), saved, x.shape, x.dtype))

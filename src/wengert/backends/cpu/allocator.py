@@ -4,12 +4,15 @@ import os
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType
 
 SMALLEST = 1 << 16  # bytes; the system's allocator keeps smaller blocks well enough
 CAPACITY = 1 << 30  # the most bytes that are remembered, whether in use or not
@@ -29,6 +32,12 @@ class Block:
 _FREE = Block(0).holders()
 
 
+def _rounded(nbytes: int) -> int:
+    """Up by at most an eighth, so that arrays of like sizes take the same blocks."""
+    unit = 1 << max(nbytes.bit_length() - 4, 0)
+    return -(-nbytes // unit) * unit
+
+
 class Allocator:
     def __init__(self, capacity: int = CAPACITY) -> None:
         self.capacity, self.total = capacity, 0
@@ -36,6 +45,7 @@ class Allocator:
         self.lock = threading.RLock()
 
     def empty(self, shape: Shape, dtype: DType, nbytes: int) -> np.ndarray:
+        nbytes = _rounded(nbytes)
         with self.lock:
             blocks = self.blocks[nbytes] = self.blocks.pop(nbytes) if nbytes in self.blocks else deque()
             for block in reversed(blocks):
@@ -50,9 +60,9 @@ class Allocator:
             return np.ndarray(shape, dtype, block.memory, block.start)
 
     def is_only_user(self, array: np.ndarray) -> bool:
-        """Whether `array` fills one of the blocks, and no other array shows any of it."""
+        """Whether `array` lies in one of the blocks, and no other array shows any of it."""
         with self.lock:
-            blocks = self.blocks.get(array.nbytes, ())
+            blocks = self.blocks.get(_rounded(array.nbytes), ())
             return any(block.memory is array.base and block.holders() == _FREE + 1 for block in blocks)
 
     def _make_room(self, nbytes: int) -> None:
@@ -72,3 +82,8 @@ allocator = Allocator()
 if hasattr(os, "register_at_fork"):
     _release = allocator.lock.release
     os.register_at_fork(before=allocator.lock.acquire, after_in_parent=_release, after_in_child=_release)
+
+
+def maker(type: ArrayType) -> Callable[[], np.ndarray]:
+    nbytes = type.size * type.dtype.itemsize
+    return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)

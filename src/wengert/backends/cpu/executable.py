@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from wengert.backends.cpu import gemm, loops, machine, schedule, threads
-from wengert.backends.cpu.allocator import SMALLEST, allocator
+from wengert.backends.cpu.allocator import allocator, maker
 from wengert.backends.cpu.host import HostFunction
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import UNFIT, Argument, Row, runtime, table
@@ -20,7 +20,6 @@ from wengert.backends.cpu.sorting import sort_rows
 from wengert.compiler import memory
 from wengert.compiler.fuse import fuse
 from wengert.compiler.kernels import (
-    Access,
     Buffer,
     HostCall,
     Kernel,
@@ -38,7 +37,7 @@ from wengert.compiler.listing import listing
 from wengert.compiler.lower import lower
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import simplify
-from wengert.core.dtypes import DType, int64, uint8
+from wengert.core.dtypes import int64, uint8
 from wengert.core.program import Program
 from wengert.core.values import ArrayType
 
@@ -78,11 +77,6 @@ def _compile_tight(tight: Sequence[Repeat], target: Target) -> dict[Repeat, Code
 
 
 @cache
-def _gemm(dtype: DType, target: Target) -> Library:
-    return machine.load([gemm.Gemm("gemm", dtype, target).f])
-
-
-@cache
 def _sort() -> Library:
     return machine.load([sort_rows()])
 
@@ -91,13 +85,9 @@ def plan_for(program: Program) -> Plan:
     return fuse(legalize(lower(simplify(narrow(simplify(program)), schedule.rewrite))))
 
 
-def _maker(type: ArrayType) -> Callable[[], np.ndarray]:
-    nbytes = type.size * type.dtype.itemsize
-    return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)
-
-
 def _fitting(x: np.ndarray) -> np.ndarray:
-    return np.require(x, requirements=("C", "A", "E"))
+    array = np.asarray(x, order="C")
+    return array if array.flags.aligned else array.copy()
 
 
 def _is_whole(x: np.ndarray) -> bool:
@@ -123,7 +113,7 @@ class Executable:
         has_products = any(isinstance(step, Product) for step in steps)
         workspace = scratch + has_products * threads.count() * gemm.SCRATCH
         types = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
-        self.makers, self.has_workspace = list(map(_maker, types)), workspace > 0
+        self.makers, self.has_workspace = list(map(maker, types)), workspace > 0
         self.constants: list[np.ndarray] = []
         with machine.lock:
             self.launch = runtime().launch
@@ -220,20 +210,9 @@ class Executable:
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]
             return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
         assert isinstance(step, Product)
-        *stack, m, n = step.shape
-        dtype, strides, target = step.out.buffer.dtype, [*step.a.strides[-2:], *step.b.strides[-2:]], machine.host()
-        numbers, tasks = gemm.tiling(math.prod(stack), (m, n, step.depth), strides, dtype, target, threads.count())
-        starts = np.stack([_starts(access, stack) for access in (step.a, step.b)], axis=1) * dtype.itemsize
-        arguments += [self.scratch, self._address(starts), *[(0, number) for number in numbers]]
-        return Row(_gemm(dtype, target)["gemm"], tasks, arguments)
-
-
-def _starts(access: Access, stack: Sequence[int]) -> np.ndarray:
-    """The offset of each matrix of a stack."""
-    starts = np.zeros(1, int64)
-    for size, stride in zip(stack, access.strides, strict=False):
-        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
-    return starts
+        job = gemm.job(step, machine.host(), threads.count())
+        arguments += [self.scratch, *map(self._address, job.tables), *[(0, number) for number in job.numbers]]
+        return Row(job.function, job.tasks, arguments)
 
 
 def _work(step: Step) -> int:

@@ -13,6 +13,7 @@ from wengert.core.scalar import walk
 from wengert.core.values import Value
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
+from wengert.ops.convolution import Folded
 from wengert.ops.elementwise import add, multiply, subtract
 from wengert.ops.pointwise import imag, join, real
 from wengert.ops.reductions import Extremum
@@ -28,6 +29,9 @@ _TINY_PRODUCT = 512  # multiplications
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, Matmul):
         return _by_parts(*args) if args[0].dtype.kind == "c" else _as_sum(*args)
+    if isinstance(op, Folded):
+        (a, b), rows = args, math.prod(args[0].shape[1 : 1 + op.rows])
+        return _as_sum(op.as_matrices(a), b) if _is_thin(rows, *b.shape[1:]) else None
     if isinstance(op, Sum | Extremum):
         return _in_two_stages(op, *args)
     return None
@@ -42,10 +46,14 @@ def _by_parts(x: Value, y: Value) -> Value:
     return join(subtract(product(a, c), product(b, d)), add(product(a, d), product(b, c)))
 
 
+def _is_thin(*sizes: int) -> bool:
+    return min(sizes) < 2 or math.prod(sizes) <= _TINY_PRODUCT
+
+
 def _as_sum(a: Value, b: Value) -> Value | None:
     """A product that would not fill the tiles of the GEMM becomes loops, which fuse with their neighbours."""
     (m, k), n = a.shape[-2:], b.shape[-1]
-    if a.dtype.kind == "f" and min(m, k, n) > 1 and m * k * n > _TINY_PRODUCT:
+    if a.dtype.kind == "f" and not _is_thin(m, k, n):
         return None
     terms = multiply(reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, k, n)))
     total = Sum((a.ndim - 1,))
@@ -107,9 +115,13 @@ class Split(NamedTuple):
     tasks: int
 
 
+def tasks_for(work: int) -> int:
+    return max(min(work // _TASK_WORK, _MOST_TASKS), 1)
+
+
 def split(kernel: Kernel, target: Target) -> Split | None:
     first = kernel.nests[0]
-    wanted = min(sum(nest.size * (2 + cost(nest.nodes())) for nest in kernel.nests) // _TASK_WORK, _MOST_TASKS)
+    wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes())) for nest in kernel.nests))
     free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
     if wanted < 2 or not free or first.is_ordered:
         return None
