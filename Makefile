@@ -19,6 +19,8 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/end_to_end.py
+	$(BIN)/python benchmarks/memory.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

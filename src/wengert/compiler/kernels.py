@@ -93,7 +93,7 @@ class Store(NamedTuple):
 
 @dataclass(eq=False)
 class Nest:
-    """Loops over `shape`. They may run in any order and at once, unless a store has a shift.
+    """Loops over `shape`. They may run in any order and at once, except those along which a store's shift varies.
 
     A nest is `fresh` if it alone writes its buffers, so that moving it cannot overwrite what another step reads.
     """

@@ -20,10 +20,12 @@ class Sharing(Stager):
     def __init__(self) -> None:
         super().__init__("jit")
         self.known: dict[Hashable, tuple[Var, ...]] = {}
+        self.makers: dict[Var, Op | MultiOp] = {}
 
     def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
         if op.effects or (op, args) not in self.known:
             self.known[op, args] = super().write(op, args, types)
+            self.makers.update(dict.fromkeys(self.known[op, args], op))
         return self.known[op, args]
 
 

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from wengert.core.op import Cotangent, Pullback
+from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.contraction import Bilinear
 from wengert.ops.cotangents import dense
+from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
 from wengert.ops.linear import filled, zeros_like
 from wengert.ops.shaping import moveaxis
@@ -90,11 +92,26 @@ class Scan(Nested):
         return carry + ys, spread(dcarry + dys, moves)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        """It keeps only the carry of each step, and the backward pass runs each step again."""
+        """It keeps the carry and the matrix products of each step, and the backward pass computes the rest again."""
         moving, moves = reached(self.body, wanted, self.carried)
-        keeping = lambda values: [*self.body.replay(values), *values[: self.carried]]
-        results, history = cut(self._like(keeping, *cut(args, self.carried, self.scanned)), len(moves))
-        return results, moves, partial(self.for_rerun()._pull, args, history, moving)
+        rerun = self.for_rerun()
+        products = [line.results[0] for line in rerun.body.equations if isinstance(line.op, Bilinear)]
+        keeping = Program(
+            self.body.inputs, self.body.equations, (*self.body.outputs, *self.body.inputs[: self.carried], *products)
+        )
+        results, history = cut(self._like(keeping.replay, *cut(args, self.carried, self.scanned)), len(moves))
+        return results, moves, partial(rerun._pull, args, history, moving)
+
+    def _recalling(self, products: Sequence[Value], values: list[Value]) -> list[Value]:
+        """The body. Its products are computed only to be differentiated, and the compiler drops that."""
+        known = iter(products)
+
+        def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+            if isinstance(op, MultiOp):
+                return op(*args)
+            return [reassign(op(*args), next(known)) if isinstance(op, Bilinear) else op(*args)]
+
+        return self.body.replay(values, apply)
 
     def _pull(
         self,
@@ -108,9 +125,12 @@ class Scan(Nested):
         n, m, k = map(sum, cut(moving, self.carried, self.scanned))
 
         def step(values: list[Value]) -> list[Value]:
-            gs, totals, inputs, gys, others = cut(values, n, k, self.carried + self.scanned, sum(seeded))
+            counts = n, k, self.carried, len(history) - self.carried, self.scanned, sum(seeded)
+            gs, totals, state, products, elements, gys, others = cut(values, *counts)
             ends = spread(gs, moving[: self.carried]) + spread(gys, seeded)
-            gs, gxs, parts = cut(pulled(self.body.replay, inputs + others, moving, ends), n, m)
+            gs, gxs, parts = cut(
+                pulled(partial(self._recalling, products), state + elements + others, moving, ends), n, m
+            )
             return [*gs, *[total + part for total, part in zip(totals, parts, strict=True)], *gxs]
 
         starts = [

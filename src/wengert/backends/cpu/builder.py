@@ -158,6 +158,10 @@ class Function:
         chosen = self.value(if_true)
         return self.emit(chosen.type, f"select {condition}, {chosen}, {self.value(if_false)}")
 
+    def prefetch(self, place: Register) -> None:
+        for_reading, into_every_level, as_data = (self.constant("i32", n) for n in "031")
+        self.call("void", "llvm.prefetch.p0", place, for_reading, into_every_level, as_data)
+
     def least(self, a: Operand, b: Operand) -> Register:
         return self.select(self.value(a) < b, a, b)
 

@@ -143,7 +143,8 @@ def _expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
         if not isinstance(op, Elementwise):
             return None
         known[results[0]] = op.expression(*map(read, args))
-    return read(program.outputs[0]) if program.equations else None
+    result = read(program.outputs[0])
+    return None if result in inputs else result  # which needs no copy
 
 
 # Sums and products

@@ -28,6 +28,7 @@ from wengert.core.dtypes import DType, int64
 ROWS = 6
 DEPTH = 288  # the longest stretch of the inner axis
 _TILE_BYTES = 1024  # the widest row of a tile
+_AHEAD = 4  # rows of B that are asked for before they are packed
 _TASK_WORK = 1 << 18  # multiplications
 
 # For each thread: the panels of B, then six rows of A with a vector's room to spare.
@@ -197,6 +198,7 @@ class Gemm:
             return self.panels + (left * depth + k * width) * size
 
         with f.when(by_rows), f.loop(0, depth) as k, f.loop(0, full, width) as left:
+            f.prefetch(b + (k + _AHEAD) * row + left * size)
             place(k, left).store((b + k * row + left * size).load(vector(self.element, width)))
         blocks = depth - depth % self.lanes
         with f.when(by_columns), f.loop(0, full, self.lanes) as j, f.loop(0, blocks, self.lanes) as k:
@@ -242,9 +244,8 @@ class Gemm:
         sums = [
             [Variable(f, instructions.constant(f, 0, self.dtype, self.lanes)) for _ in vectors] for _ in range(ROWS)
         ]
-        keep, data = f.constant("i32", "3"), f.constant("i32", "1")
         for n in range(ROWS):
-            f.call("void", "llvm.prefetch.p0", out + self.given["n"] * (n * self.size), data, keep, data)
+            f.prefetch(out + self.given["n"] * (n * self.size))
         with self.along(block, depth, self.width * self.size) as (k, at):
             line = [(panel + k + n * self.lanes * self.size).load(self.vector) for n in vectors]
             for offset, row in zip(block.offsets, sums, strict=True):

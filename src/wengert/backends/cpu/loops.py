@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -157,16 +158,25 @@ class Loops:
         self.axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.last = self.axes[-1] if self.axes else None
         self.uniform: set[Expr] = set()  # the nodes that are the same in every lane
+        self.steady: set[Expr] = set()  # those of them that no store of this nest can change
+        written = {access.buffer for access in nest.writes()}
         for node in walk(roots):
             if self.uniform.issuperset(node.args) and not ((access := access_of(node)) and self.stride(access)):
                 self.uniform.add(node)
+                if self.steady.issuperset(node.args) and not (access and access.buffer in written):
+                    self.steady.add(node)
+        self.folds = [(store, _total_dtype(store)) for store in self.stores if store.combine]
         self.hoisted: dict[Expr, Register] = {}
 
     def stride(self, access: Access) -> int:
         return 0 if self.last is None else access.strides[self.last]
 
     def run(self) -> None:
-        self.loop([axis for axis in self.axes if axis not in self.nest.reduced], 1, self.reduce)
+        free = [axis for axis in self.axes if axis not in self.nest.reduced]
+        if self.last in free and schedule.sums_by_rows(self.nest, self.lanes):
+            self.loop(free[:-1], 1, self.reduce_by_rows)
+        else:
+            self.loop(free, 1, self.reduce)
 
     def loop(self, axes: Sequence[int], lanes: int, body: Callable[[int], None]) -> None:
         """Emit `body` inside the loops `axes`. It is told how many lanes it has."""
@@ -176,8 +186,8 @@ class Loops:
         f, axis, extent = self.f, axes[0], self.nest.shape[axes[0]]
         start, stop = self.bounds.get(axis, (0, extent))
         step = self.lanes if axis == self.last else 1
-        if axis == self.last and not self.nest.is_ordered and (axis in self.nest.reduced or not self.nest.reduced):
-            self.hoisted = self.evaluate([node for node in self.nodes if node in self.uniform], 1, {})
+        if axis == self.last and (axis in self.nest.reduced or not self.nest.reduced):
+            self.hoisted = self.evaluate([node for node in self.nodes if node in self.steady], 1, {})
         even = extent - extent % step
         if even:
             with f.loop(start, stop if even == extent else f.least(stop, even), step) as self.counters[axis]:
@@ -189,31 +199,65 @@ class Loops:
         self.counters.pop(axis)
 
     def reduce(self, lanes: int) -> None:
-        f, across = self.f, self.last in self.nest.reduced
-        width = self.lanes if across else lanes
-        folds = [(store, _total_dtype(store)) for store in self.stores if store.combine]
-        starts = [instructions.constant(f, _neutral(store, dtype), dtype, width) for store, dtype in folds]
-        totals = [Variable(f, start) for start in starts]
+        across = self.last in self.nest.reduced
+        totals = [Variable(self.f, start) for start in self.neutrals(self.lanes if across else lanes)]
+        self.loop([axis for axis in self.axes if axis in self.nest.reduced], lanes, partial(self.step, totals))
+        self.finish([total.get() for total in totals], across)
 
-        def step(lanes: int) -> None:
-            values = self.evaluate(self.nodes, lanes, dict(self.hoisted))
-            for store in self.stores:
-                if store.combine is None:
-                    self.store(
-                        store.access,
-                        self.spread(values[store.value], lanes),
-                        None if store.shift is None else values[store.shift],
-                    )
-            for (store, dtype), start, total in zip(folds, starts, totals, strict=True):
-                term = instructions.cast(f, self.spread(values[store.value], lanes), store.value.dtype, dtype)
-                if lanes < width:
-                    padding = instructions.constant(f, _neutral(store, dtype), dtype, lanes)
-                    term = f.shuffle(term, padding, [min(lane, lanes) for lane in range(start.lanes)])
-                total.set(operate(f, str(store.combine), dtype, [total.get(), term]))
+    def reduce_by_rows(self, _: int) -> None:
+        """Keeps the totals of a block of columns on the stack, and adds a few rows at a time, which lie in order."""
+        f, last, outer_bounds = self.f, self.axes[-1], self.bounds
+        *others, inner = [axis for axis in self.axes if axis in self.nest.reduced]
+        rooms = [f.reserve(f"[{schedule.COLUMNS * dtype.itemsize} x i8]") for _, dtype in self.folds]
+        start, stop = outer_bounds.get(last, (0, self.nest.shape[last]))
 
-        self.loop([axis for axis in self.axes if axis in self.nest.reduced], lanes, step)
-        for (store, dtype), total in zip(folds, totals, strict=True):
-            value = total.get()
+        def places() -> list[Register]:
+            return [
+                room + (self.counters[last] - left) * x.itemsize for room, (_, x) in zip(rooms, self.folds, strict=True)
+            ]
+
+        def keep(values: Sequence[Register]) -> None:
+            for place, value in zip(places(), values, strict=True):
+                place.store(value)
+
+        def kept(lanes: int) -> list[Register]:
+            return [place.load(like.type) for place, like in zip(places(), self.neutrals(lanes), strict=True)]
+
+        def add_rows(lanes: int) -> None:
+            totals = [Variable(f, value) for value in kept(lanes)]
+            self.loop([inner], lanes, partial(self.step, totals))
+            keep([total.get() for total in totals])
+
+        def all_rows(_: int) -> None:
+            with f.loop(0, self.nest.shape[inner], schedule.ROWS) as top:
+                self.bounds[inner] = top, f.least(top + schedule.ROWS, self.nest.shape[inner])
+                self.loop([last], 1, add_rows)
+
+        with f.loop(start, stop, schedule.COLUMNS) as left:
+            self.bounds = outer_bounds | {last: (left, f.least(left + schedule.COLUMNS, stop))}
+            self.loop([last], 1, lambda lanes: keep(self.neutrals(lanes)))
+            self.loop(others, 1, all_rows)
+            self.loop([last], 1, lambda lanes: self.finish(kept(lanes), across=False))
+        self.bounds = outer_bounds
+
+    def neutrals(self, lanes: int) -> list[Register]:
+        return [instructions.constant(self.f, _neutral(store, dtype), dtype, lanes) for store, dtype in self.folds]
+
+    def step(self, totals: Sequence[Variable], lanes: int) -> None:
+        f, values = self.f, self.evaluate(self.nodes, lanes, dict(self.hoisted))
+        for store in self.stores:
+            if store.combine is None:
+                shift = None if store.shift is None else values[store.shift]
+                self.store(store.access, self.spread(values[store.value], lanes), shift)
+        for (store, dtype), padding, total in zip(self.folds, self.neutrals(lanes), totals, strict=True):
+            term = instructions.cast(f, self.spread(values[store.value], lanes), store.value.dtype, dtype)
+            if lanes < (before := total.get()).lanes:
+                term = f.shuffle(term, padding, [min(lane, lanes) for lane in range(before.lanes)])
+            total.set(operate(f, str(store.combine), dtype, [before, term]))
+
+    def finish(self, totals: Sequence[Register], across: bool) -> None:
+        f = self.f
+        for (store, dtype), value in zip(self.folds, totals, strict=True):
             while across and (half := value.lanes // 2):
                 halves = [f.shuffle(value, None, range(at, at + half)) for at in (0, half)]
                 value = operate(f, str(store.combine), dtype, halves)
