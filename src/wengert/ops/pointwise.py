@@ -23,6 +23,7 @@ FLOATS, INEXACT, REALS, NUMBERS, ORDERED, ALL = "f", "fc", "iuf", "iufc", "biuf"
 INTEGERS, BITS, BOOLS = "iu", "biu", "b"
 
 P = ParamSpec("P")
+_SLOW_IN_NUMPY = ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "logaddexp")
 _POSITIONS = {"x": 0, "y": 1, "out": RESULT}
 
 
@@ -55,6 +56,8 @@ class Elementwise(Op):
         self._name, self.partials, self.takes, self.gives, self.on_complex = name, partials, takes, gives, on_complex
         self.expression = expression or partial(scalar.call, name)
         self.function = function or interpreted(self.expression)
+        # What NumPy does in several passes, or element by element, repays a kernel sooner.
+        self.large = LARGE if isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY else LARGE // 4
         self.dtypes = frozenset(d for d in dtypes.ALL if d.kind in takes and not dtypes.is_half(d))  # taken as they are
         self._reads = {index: _values_named_by(rule) for index, rule in enumerate(partials) if rule}
         # What history keeps, by the bit set of arguments that have any. Only for an op that is differentiable in all.
@@ -73,7 +76,7 @@ class Elementwise(Op):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         for x in args:
-            if x.size >= LARGE and (result := kernels().pointwise(self, self, args)) is not None:
+            if x.size >= self.large and (result := kernels().pointwise(self, self, args)) is not None:
                 return result
         return self.function(*args)
 

@@ -9,7 +9,6 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.backend import LARGE
 from wengert.core.devices import CPU, Device, DeviceLike, check_device
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.op import bind, quiet
@@ -600,7 +599,7 @@ def unary(op: Elementwise, a: object) -> Tensor:
         return wrap(operands.apply(op, (a,)))
     x = a._value if a._home is frame.direct else frame.read(a)
     result = _allocate(Tensor)
-    result._value = quiet().run(op.function, x) if type(x) in _CONCRETE and x.size < LARGE else bind(op, (x,))
+    result._value = quiet().run(op.function, x) if type(x) in _CONCRETE and x.size < op.large else bind(op, (x,))
     result._home, result._grad, result._views = frame.home, None, None
     return result
 
@@ -620,7 +619,7 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
     result = _allocate(Tensor)
     try:
-        is_plain = type(x) in _CONCRETE and type(y) in _CONCRETE and x.size + y.size < LARGE
+        is_plain = type(x) in _CONCRETE and type(y) in _CONCRETE and x.size + y.size < op.large
         result._value = quiet().run(op.function, x, y) if is_plain else bind(op, (x, y))
     except ValueError:
         return wrap(operands.apply(op, (a, b)))  # which says what is wrong

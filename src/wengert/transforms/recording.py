@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from wengert.core.backend import LARGE
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
@@ -225,7 +224,9 @@ class Recorder(Level):
         assert type(x) is Recorded
         value = x.value
         result = (
-            bind(op, (value,)) if isinstance(value, Tracer) or value.size >= LARGE else quiet().run(op.function, value)
+            bind(op, (value,))
+            if isinstance(value, Tracer) or value.size >= op.large
+            else quiet().run(op.function, value)
         )
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING

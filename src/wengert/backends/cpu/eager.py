@@ -29,6 +29,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.transforms.staging import trace
 
 Formula = Callable[..., Value]
+_WORTH_A_COPY = 16  # instructions for each element
 _REMEMBERED = 1024  # tables, which hold no code
 
 
@@ -65,19 +66,18 @@ def _dense(x: np.ndarray) -> np.ndarray | None:
 
 def pointwise(key: Hashable, f: Formula, args: Sequence[np.ndarray]) -> np.ndarray | None:
     """`f(*args)` in one pass, if that is made of elementwise ops. `key` stands for `f`."""
-    arrays = [array for x in args if (array := _dense(x)) is not None]
-    if len(arrays) < len(args):
-        return None
+    arrays = list(map(_dense, args))
     _formulas.setdefault(key, f)
-    launch = _sweep(key, *[(x.shape, y.shape, x.dtype) for x, y in zip(args, arrays, strict=True)])
-    return None if launch is None else launch(arrays)
+    operands = [(x.shape, (x if y is None else y).shape, x.dtype) for x, y in zip(args, arrays, strict=True)]
+    launch = _sweep(key, any(y is None for y in arrays), *operands)
+    return launch and launch([np.array(x, order="C") if y is None else y for x, y in zip(args, arrays, strict=True)])
 
 
 _formulas: dict[Hashable, Formula] = {}
 
 
 @lru_cache(_REMEMBERED)
-def _sweep(key: Hashable, *operands: tuple[Shape, Shape, DType]) -> Launch | None:
+def _sweep(key: Hashable, needs_copy: bool, *operands: tuple[Shape, Shape, DType]) -> Launch | None:
     """Each operand comes with its shape, and the shape that it has in memory."""
     shape = np.broadcast_shapes(*[shape for shape, _, _ in operands])
     dtypes = tuple(dtype for *_, dtype in operands)
@@ -91,6 +91,8 @@ def _sweep(key: Hashable, *operands: tuple[Shape, Shape, DType]) -> Launch | Non
         return None
     (rows, by_row), (length, by_column) = [(1, (False,) * len(operands)), *loops][-2:]
     if (kernel := _sweep_kernel(key, dtypes, by_column, machine.host())) is None or length < kernel.lanes:
+        return None
+    if needs_copy and kernel.work < _WORTH_A_COPY:
         return None
     pitches = [
         down * (length if across else 1) * x.itemsize for down, across, x in zip(by_row, by_column, dtypes, strict=True)
