@@ -223,11 +223,8 @@ class Recorder(Level):
     def _unary(self, op: Elementwise, x: Value) -> Value:
         assert type(x) is Recorded
         value = x.value
-        result = (
-            bind(op, (value,))
-            if isinstance(value, Tracer) or value.size >= op.large
-            else quiet().run(op.function, value)
-        )
+        is_plain = not isinstance(value, Tracer) and value.size < op.large
+        result = quiet().run(op.function, value) if is_plain else bind(op, (value,))
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
         return Recorded(self, result, Node(op, (x.node,), saved, x.shape, x.dtype))
