@@ -275,3 +275,31 @@ def test_explain_gives_reasons_and_kernels():
         f(x)
     for words in ("2 paths", "a new signature", "guard 1 had another outcome", "matmul [9, 9]", "tanh, reduce by add"):
         assert words in f.explain()
+
+
+def test_a_call_after_several_like_it_still_notices_every_difference():
+    scale = 2.0
+    f = wg.jit(lambda x, y=None: (x * scale + (1 if y is None else y), x.sum() + wg.ones(())))
+    x = wg.arange(3.0)
+
+    def check(*args, **kwargs):
+        with wg.no_jit():
+            expected = f(*args, **kwargs)
+        for _ in range(3):
+            same(found := f(*args, **kwargs), expected)
+        assert found[0].requires_grad == expected[0].requires_grad
+
+    for args in [(x[::-1],), (x[:2],), (x.astype(wg.int8),), (wg.Variable(x),), (x, x), (x.numpy(),), (x, 5)]:
+        check(x)
+        check(*args)
+    check(x)
+    check(x, y=x)
+    scale = 3.0
+    check(x)
+    with wg.default_dtype(wg.float64):
+        check(x)
+    check(x)
+    with wg.GradientTape() as tape:
+        tape.watch(x)
+        y = f(x)[0]
+    close(tape.gradient(y, x), [3, 3, 3])

@@ -88,7 +88,7 @@ def test_options(read):
         ("name;unit price;count\na;1,5;1\nb;2.5;1\n", "line 3, column 2.*comma.*1,5"),
         (TABLE.encode() + "é,1,1\n".encode("cp1252"), "line 6, column 1.*Windows-1252.*line 2"),
         (TABLE.encode("utf-16")[:-1], "line 5.*utf-16"),
-        (gzip.compress(TABLE.encode())[:-9], "line.*cut short"),
+        (gzip.compress(TABLE.encode(), mtime=0)[:-9], "line.*cut short"),
         (b"PK\x03\x04\x00", "Excel"),
         ("", "empty"),
     ],

@@ -108,7 +108,7 @@ class Bindings:
 
     def hold(self) -> bool:
         try:
-            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+            if not self._reads or all(map(operator.is_, map(operator.call, self._reads), self._values)):
                 return True
         except (LookupError, ValueError):
             return False

@@ -15,6 +15,7 @@ from typing import Generic, ParamSpec, TypeVar, cast, overload
 import numpy as np
 
 from wengert.api.calling import ArgNums, wraps
+from wengert.api.shortcut import Shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree
 from wengert.core.backend import compiler
@@ -84,6 +85,8 @@ class Compiled(Generic[P, T]):
         self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
         self._count = 0
+        self._last: Trace | None = None
+        self._shortcut: Shortcut | None = None
         self._is_eager = False
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -101,6 +104,10 @@ class Compiled(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = here.frame
+        if self._shortcut is not None and not kwargs:
+            result: T | None = self._shortcut(frame, args)
+            if result is not None:
+                return result
         positional, named, static = self._statics.split(args, kwargs) if self._has_statics else (args, kwargs, _NONE)
         if frame.mode.inlining or self._is_eager:
             return cast("T", _inline(self._f, Arguments(positional, named, static)))
@@ -120,6 +127,9 @@ class Compiled(Generic[P, T]):
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
+                if trace is not self._last and not (kwargs or static) and Shortcut.serves(trace, args):
+                    self._shortcut = Shortcut(trace, frame)
+                self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))
         return cast("T", self._search(known, Arguments(positional, named, static), inputs))
 
@@ -189,6 +199,7 @@ class Compiled(Generic[P, T]):
     def _give_up(self, arguments: Arguments) -> object:
         self._is_eager = True
         self._traces.clear()
+        self._last = self._shortcut = None
         warnings.warn(
             f"jit: {self._name} has taken more than {_MOST_PATHS} paths through Python's `if`, `while`, `float` or "
             "masks, and runs eagerly from now on; use wg.cond, wg.while_loop or wg.where instead",

@@ -3,6 +3,8 @@
 import math
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from wengert.core.backend import LARGE
 from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, Deferred, Masked
@@ -67,6 +69,9 @@ def mask_of(g: Value | Masked) -> Value:
 
 def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
     """The sum of two cotangents. An element stays unselected only if it is so in both."""
+    if type(a) is np.ndarray and type(b) is np.ndarray and a.size < LARGE:
+        total: Value = a + b
+        return total
     if isinstance(a, Deferred):
         return a.add(b)
     if isinstance(b, Deferred):

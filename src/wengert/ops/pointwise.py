@@ -10,7 +10,7 @@ from wengert.core import dtypes, scalar
 from wengert.core.backend import LARGE, kernels
 from wengert.core.dtypes import DType, Scalar, bool_, complex_of, constant, float64, is_inexact, real_of, working
 from wengert.core.interpret import interpreted
-from wengert.core.op import RESULT, Cotangent, Masked, Op, bind
+from wengert.core.op import RESULT, Cotangent, Masked, Op, bind, quiet
 from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
@@ -72,6 +72,8 @@ class Elementwise(Op):
         return self._name
 
     def __call__(self, *args: Value | Scalar) -> Value:
+        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large:  # as in most backward rules
+            return quiet().run(self.function, x)
         return bind(self, _typed(args))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
@@ -93,9 +95,13 @@ class Elementwise(Op):
         return rule(g, values[reads[0]]) if len(reads) == 1 else rule(g, *map(values.__getitem__, reads))
 
     def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
-        if g.dtype.kind == "c" and self._reads[index]:
+        rule, reads = self.partials[index], self._reads[index]
+        assert rule is not None
+        if not reads:
+            return rule(g)
+        if g.dtype.kind == "c":
             return conj(self.times_partial(index, conj(g), values))
-        return self.times_partial(index, g, values)
+        return rule(g, values[reads[0]]) if len(reads) == 1 else self.times_partial(index, g, values)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         first, *rest = [self.times_partial(i, t, [*args, result]) for i, t in enumerate(tangents) if t is not None]

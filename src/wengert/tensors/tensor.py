@@ -23,7 +23,7 @@ from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, floating, to_value
-from wengert.transforms.recording import Node, detached
+from wengert.transforms.recording import Node, Recorded, detached
 
 Axes = Ints | None
 
@@ -619,8 +619,16 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
     result = _allocate(Tensor)
     try:
-        is_plain = type(x) in _CONCRETE and type(y) in _CONCRETE and x.size + y.size < op.large
-        result._value = quiet().run(op.function, x, y) if is_plain else bind(op, (x, y))
+        if type(x) in _CONCRETE and type(y) in _CONCRETE and x.size + y.size < op.large:
+            result._value = quiet().run(op.function, x, y)
+        elif (
+            type(x) is Recorded
+            and x.level is frame.recorder
+            and (type(y) is np.ndarray or (type(y) is Recorded and y.level is x.level))
+        ):
+            result._value = x.level.apply(op, (x, y))
+        else:
+            result._value = bind(op, (x, y))
     except ValueError:
         return wrap(operands.apply(op, (a, b)))  # which says what is wrong
     result._home, result._grad, result._views = frame.home, None, None

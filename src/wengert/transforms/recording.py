@@ -235,7 +235,13 @@ class Recorder(Level):
             first, x = x.node, x.value
         if type(y) is Recorded and y.level is self:
             second, y = y.node, y.value
-        result, saved = bind(op, (x, y)), NOTHING
+        is_plain = (
+            type(x) is np.ndarray
+            and type(y) is np.ndarray
+            and x.size + y.size < op.large
+            and (x.shape == y.shape or not y.ndim)
+        )
+        result, saved = quiet().run(op.function, x, y) if is_plain else bind(op, (x, y)), NOTHING
         if keeps := op.saves[(first is not None) + 2 * (second is not None)]:
             saved = (x if 0 in keeps else UNSAVED, y if 1 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED)
         return Recorded(self, result, Node(op, (first, second), saved, result.shape, result.dtype))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -130,7 +131,7 @@ class Executable:
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = inputs if self.uses_all else [inputs[n] for n in self.used]
-        made = [make() for make in self.makers]
+        made = list(map(operator.call, self.makers))
         if status := self.launch(self.table, *given, *made):
             if status == UNFIT:
                 status = self.launch(self.table, *map(_fitting, given), *made)

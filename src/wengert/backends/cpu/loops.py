@@ -134,9 +134,11 @@ def _emit(
         Loops(f, first, schedule.lanes(first, target), base, bounds, {}).run()
         return
     with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
+        busiest, wanted = schedule.ahead(kernel)
         for nest in kernel.nests:
             lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
-            Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row}).run()
+            loops = Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row})
+            loops.run(wanted if nest is busiest else ())
 
 
 class Loops:
@@ -171,7 +173,9 @@ class Loops:
     def stride(self, access: Access) -> int:
         return 0 if self.last is None else access.strides[self.last]
 
-    def run(self) -> None:
+    def run(self, ahead: Sequence[tuple[Access, int]] = ()) -> None:
+        """Along the way it fetches into the cache what lies so many bytes beyond each access `ahead`."""
+        self.ahead = ahead
         free = [axis for axis in self.axes if axis not in self.nest.reduced]
         if self.last in free and schedule.sums_by_rows(self.nest, self.lanes):
             self.loop(free[:-1], 1, self.reduce_by_rows)
@@ -245,6 +249,9 @@ class Loops:
 
     def step(self, totals: Sequence[Variable], lanes: int) -> None:
         f, values = self.f, self.evaluate(self.nodes, lanes, dict(self.hoisted))
+        for access, distance in self.ahead:
+            for line in range(0, lanes * access.buffer.dtype.itemsize, 64):
+                f.prefetch(self.address(access, None) + (distance + line))
         for store in self.stores:
             if store.combine is None:
                 shift = None if store.shift is None else values[store.shift]

@@ -7,7 +7,7 @@ from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.compiler.kernels import Kernel, Nest, access_of, cost
+from wengert.compiler.kernels import Access, Kernel, Nest, access_of, cost
 from wengert.compiler.simplify import Sharing
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
@@ -27,6 +27,7 @@ _TASK_WORK = 1 << 17  # instructions on single elements: some microseconds, whic
 _MOST_TASKS = 64
 _LONG_REDUCTION = 1 << 16
 ROWS, COLUMNS = 8, 1024  # that a long reduction of columns takes at a time
+_BEYOND_CACHE = 1 << 19  # elements
 _TINY_PRODUCT = 512  # multiplications
 
 
@@ -124,6 +125,18 @@ def sums_by_rows(nest: Nest, lanes: int) -> bool:
     rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
     return rows > 2 * ROWS and nest.shape[-1] > 2 * lanes and nest.size >= _LONG_REDUCTION and not has_bools
+
+
+def ahead(kernel: Kernel) -> tuple[Nest, list[tuple[Access, int]]]:
+    """Of nests that run row by row, the one that computes most; and the memory that would keep the others waiting.
+
+    That is the next row of what is read, and this row of what is written.
+    """
+    busiest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes()))
+    if busiest.size < _BEYOND_CACHE or len(busiest.shape) != 2:
+        return busiest, []
+    wanted = {x: x.strides[0] * x.buffer.dtype.itemsize for x in kernel.reads()} | dict.fromkeys(kernel.writes(), 0)
+    return busiest, [(x, bytes) for x, bytes in wanted.items() if x.strides == (busiest.shape[1], 1)]
 
 
 class Split(NamedTuple):
