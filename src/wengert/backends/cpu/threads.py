@@ -19,6 +19,8 @@ from wengert.backends.cpu.machine import Target
 
 _MOST_THREADS = 1024
 _SPINS = 4000  # of some tens of nanoseconds each
+_BETWEEN_YIELDS = 64
+_IDLE_SPINS = 50_000  # before a worker sleeps: more than the gaps between the ops of eager code
 
 # Byte offsets in the pool's state. What different threads write lies in different cache lines.
 _BUSY, _WORKERS, _UNCLAIMED, _FUNCTION, _ARGUMENTS, _FINISHED, _SEATS = 0, 8, 64, 72, 80, 128, 192
@@ -75,6 +77,10 @@ def _pause(f: Function, target: Target) -> None:
         f.call("void", "llvm.aarch64.isb", f.constant("i32", "15"))
 
 
+def _yield(f: Function, target: Target) -> None:
+    f.call("i32", "SwitchToThread" if "windows" in target.triple else "sched_yield")
+
+
 def _ends(unclaimed: Register) -> tuple[Register, Register]:
     return unclaimed.apply("lshr", 32), unclaimed & 0xFFFFFFFF
 
@@ -114,7 +120,10 @@ def _worker(target: Target) -> Function:
             idle.set(0)
         _pause(f, target)
         idle.set(idle.get() + 1)
-        with f.when(idle.get() > _SPINS):
+        # On a busy machine it should lose its processor now, and not in a task for which the caller would wait.
+        with f.when((idle.get() % _BETWEEN_YIELDS).equals(0)):
+            _yield(f, target)
+        with f.when(idle.get() > _IDLE_SPINS):
             _change(f, "xchg", seat + _ASLEEP, 1)
             sleeps = Variable(f, 1)
             with f.when(_has_work(f, pool)):  # whoever clears the flag first decides whether the alarm rings
@@ -149,7 +158,7 @@ def _parallel(target: Target) -> Function:
         _pause(f, target)
         waited.set(waited.get() + 1)
         with f.when(waited.get() > _SPINS):  # the worker may need this very processor
-            f.call("i32", "SwitchToThread" if "windows" in target.triple else "sched_yield")
+            _yield(f, target)
     _change(f, "xchg", pool + _BUSY, 0)
     f.give()
     return f
