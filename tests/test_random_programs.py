@@ -1,6 +1,6 @@
 """Random programs from the op table, with control flow and nested transforms, compiled and eager.
 
-`WENGERT_PROGRAMS=20000 WENGERT_SEED=1 pytest tests/test_random_programs.py` makes a long run of it.
+`WENGERT_PROGRAMS=20000 WENGERT_SEED=1 pytest tests/test_random_programs.py` makes a long run, of about 40 minutes.
 """
 
 import math

@@ -270,7 +270,7 @@ def jit(
     >>> f(wg.arange(4.0))
     Tensor(14., dtype=float32)
     """
-    compiler()  # loaded now, so that the first call pays only for its own program
+    compiler().prepare()  # so that the first call pays only for its own program
     if f is None:
         return lambda f: Compiled(f, static_argnums, static_argnames)
     return Compiled(f, static_argnums, static_argnames)

@@ -15,6 +15,10 @@ class Executable(Protocol):
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
         """`updates` has, for some outputs, the input that each will replace."""
 
+    @staticmethod
+    def prepare() -> None:
+        """Make the code that is the same for all programs."""
+
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Arrays that nothing else holds. The inputs are left alone."""
 

@@ -129,6 +129,12 @@ class Executable:
                 runtime().start_workers()
             self.table = table(rows, releases_gil=sum(map(_work, steps)) > _BRIEF)
 
+    @staticmethod
+    def prepare() -> None:
+        with machine.lock:
+            runtime()
+            gemm.usual(machine.host())
+
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = inputs if self.uses_all else [inputs[n] for n in self.used]
         made = list(map(operator.call, self.makers))

@@ -23,7 +23,7 @@ from wengert.backends.cpu import instructions, machine
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, vector
 from wengert.backends.cpu.machine import Library, Target
 from wengert.compiler.kernels import Axes, Product
-from wengert.core.dtypes import DType, int64
+from wengert.core.dtypes import DType, float32, int64
 
 ROWS = 6
 DEPTH = 288  # the longest stretch of the inner axis
@@ -73,7 +73,7 @@ def job(step: Product, target: Target, threads: int) -> Job:
     pairs = np.stack([_offsets(list(zip(stack, x.strides, strict=False))) for x in (step.a, step.b)], axis=1)
     a_row, table = (rows[0][1], runs[:1]) if len(rows) == 1 and rows[0][1] else (0, _offsets(rows))
     lanes = target.vector_bytes // dtype.itemsize
-    vectors = min(4 if target.vector_registers >= 32 else 2, 1 << (math.ceil(n / lanes) - 1).bit_length())
+    vectors = min(_most_vectors(target), 1 << (math.ceil(n / lanes) - 1).bit_length())
     height, width, tiles, per_task = _tiling(len(pairs), (m, n, k), vectors * lanes, dtype, threads)
     a_row, a_column, b_row, b_column = (x * dtype.itemsize for x in (a_row, a_column, *step.b.strides[-2:]))
     numbers = Arguments(m, n, k, a_row, a_column, piece, b_row, b_column, height, width, stretch, tiles, per_task)
@@ -86,6 +86,15 @@ def _offsets(axes: Axes) -> np.ndarray:
     for size, stride in axes:
         offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
     return offsets
+
+
+def _most_vectors(target: Target) -> int:
+    return 4 if target.vector_registers >= 32 else 2
+
+
+def usual(target: Target) -> Library:
+    """The function that most products use."""
+    return _library(float32, _most_vectors(target), target)
 
 
 @cache
@@ -163,9 +172,8 @@ class Gemm:
             runs = self.runs + start // given["run"] * 8
             with f.loop(0, rows, ROWS) as top:
                 height = f.least(ROWS, rows - top)
-                offsets = [
-                    self.row_offset(table, top + f.least(n, height - 1)) for n in range(ROWS)
-                ]  # repeats the last
+                # Past the end, the last row is repeated.
+                offsets = [self.row_offset(table, top + f.least(n, height - 1)) for n in range(ROWS)]
                 block = self.packed(Block(a, offsets, runs, given["run"], given["a_column"]), depth)
                 with f.loop(0, columns, self.width) as left:
                     corner = out + (top * given["n"] + left) * self.size
