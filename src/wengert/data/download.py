@@ -12,9 +12,9 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-import platformdirs
 from tqdm.auto import tqdm
 
+from wengert.core.cache import cache_folder
 from wengert.core.files import replacing
 
 _CHUNK = 1 << 16
@@ -36,7 +36,7 @@ def get_file(
         raise ValueError(f"get_file: expected an http or https address, not {url!r}")
     if sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
         raise ValueError(f"get_file: sha256 must be 64 hexadecimal digits, not {sha256!r}")
-    usual = Path(os.environ.get("WENGERT_CACHE") or platformdirs.user_cache_dir("wengert")) / "downloads"
+    usual = cache_folder() / "downloads"
     name = re.sub(r"[^\w.-]", "_", urllib.parse.unquote(address.path.rpartition("/")[2]), flags=re.ASCII)[-100:]
     # Two addresses may end in the same name.
     path = Path(cache_dir or usual).expanduser() / f"{hashlib.sha256(url.encode()).hexdigest()[:12]}-{name or 'file'}"

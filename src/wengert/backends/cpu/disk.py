@@ -9,7 +9,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-import platformdirs
+from wengert.core.cache import cache_folder
 
 CAPACITY = 256 << 20  # bytes
 _DIGEST = hashlib.sha256().digest_size
@@ -18,7 +18,7 @@ _SUFFIX = ".code"
 
 def folder() -> Path | None:
     """The cache, unless someone else could write to it: what lies there is run as machine code."""
-    path = Path(os.environ.get("WENGERT_CACHE") or platformdirs.user_cache_dir("wengert")) / "kernels"
+    path = cache_folder() / "kernels"
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
         status = path.stat()
