@@ -280,3 +280,12 @@ def test_misuse_is_named_and_changes_nothing(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
     close(W, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("tree_of", "name"), [(lambda a, b: {"a.b": a, "a": {"b": b}}, "a.b"), (lambda a, b: {1: a, "1": b}, "1")]
+)
+def test_parameters_of_one_name_are_refused_so_that_neither_goes_untrained(tree_of, name):
+    a, b = wg.tensor([1.0], requires_grad=True), wg.tensor([2.0], requires_grad=True)
+    with pytest.raises(ValueError, match=f"both named '{name}'"):
+        optim.SGD(tree_of(a, b), lr=0.1)

@@ -36,8 +36,12 @@ def as_tree(parameters: object) -> object:
 def parts_of(data: object) -> dict[str, object]:
     """The modules and the other leaves, by name."""
     leaves, structure = tree.flatten(as_tree(data), lambda x: x is None or isinstance(x, Module | Parameters))
-    modules = [x.module if isinstance(x, Parameters) else x for x in leaves]
-    return dict(zip(map(dotted, structure.steps()), modules, strict=True))
+    parts: dict[str, object] = {}
+    for name, x in zip(map(dotted, structure.steps()), leaves, strict=True):
+        if name in parts:
+            raise ValueError(f"two parameters are both named {name!r}; give one of them another key")
+        parts[name] = x.module if isinstance(x, Parameters) else x
+    return parts
 
 
 def members_of(parts: Mapping[str, object], caller: str, so_far: bool = False) -> list[Member]:
