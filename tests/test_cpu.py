@@ -13,7 +13,7 @@ from support import close, normal, python, same
 from test_compiler import check_random_program
 
 import wengert as wg
-from wengert.backends.cpu import executable, gemm, loops, machine, runtime, sweeps, threads
+from wengert.backends.cpu import executable, gemm, machine, render, runtime, sweeps, threads
 from wengert.backends.cpu.allocator import Allocator
 
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
@@ -83,7 +83,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     target = machine.Target(triple, cpu, "", vector_bytes, 32)
     (kernel,) = executable.plan_for(wg.make_program(lambda x: wg.nn.log_softmax(wg.sin(x)))(wg.ones((99, 99)))).steps
     functions = [
-        loops.render(kernel, "kernel", target)[0],
+        render.render(kernel, "kernel", target)[0],
         gemm.Gemm("gemm", wg.float32, 2, target).f,
         sweeps.column_sums(wg.float32, 4),
     ]

@@ -15,7 +15,7 @@ from typing import Generic, ParamSpec, TypeVar, cast, overload
 import numpy as np
 
 from wengert.api.calling import ArgNums, wraps
-from wengert.api.shortcut import Shortcut
+from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree
 from wengert.core.backend import compiler
@@ -127,8 +127,8 @@ class Compiled(Generic[P, T]):
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and not (kwargs or static) and Shortcut.serves(trace, args):
-                    self._shortcut = Shortcut(trace, frame)
+                if trace is not self._last and not (kwargs or static):
+                    self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))
         return cast("T", self._search(known, Arguments(positional, named, static), inputs))

@@ -1,6 +1,7 @@
 """Fuses loop nests with each other: first those with the same loops, then those that work on the same rows."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable
 
@@ -16,8 +17,10 @@ from wengert.compiler.kernels import (
     access_of,
     buffers,
     is_observable,
+    restride,
 )
 from wengert.core.scalar import Expr, rewrite
+from wengert.core.shapes import Shape
 
 _REACH = 12  # steps that a nest may move up to join another
 _MOST_NODES = 200
@@ -59,7 +62,18 @@ def _merge_siblings(steps: list[Step]) -> list[Step]:
     return merged
 
 
+def _in_shape(nest: Nest, shape: Shape) -> Nest:
+    """The nest in other loops over as many elements, if strides can walk those."""
+    if nest.shape == shape or nest.size != math.prod(shape) or nest.reduced:
+        return nest
+    found = {x.strides: restride(x.strides, nest.shape, shape) for x in nest.accesses()}
+    strides = {old: new for old, new in found.items() if new is not None}
+    return nest.moved(shape, (), lambda x: x.restrided(strides[x.strides])) if strides == found else nest
+
+
 def _merged(first: Nest, second: Nest) -> Nest | None:
+    if {x.buffer for x in first.writes()} & {x.buffer for x in second.reads()}:
+        second = _in_shape(second, first.shape)
     if (
         not first.fresh
         or first.shape != second.shape

@@ -7,7 +7,7 @@ is added to the position; and `position`, which is the position itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -57,6 +57,34 @@ class Access(NamedTuple):
 
 def dense_access(buffer: Buffer, shape: Shape) -> Access:
     return Access(buffer, 0, tuple(0 if n == 1 else s for n, s in zip(shape, row_major_strides(shape), strict=True)))
+
+
+def runs_of(shape: Shape, strides: Sequence[int]) -> Axes:
+    """The fewest axes that walk the same elements."""
+    runs: Axes = []
+    for size, stride in zip(shape, strides, strict=True):
+        if runs and runs[-1][1] == size * stride and size > 1:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size > 1:
+            runs.append((size, stride))
+    return runs
+
+
+def restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ...] | None:
+    """The strides that walk the same elements in the new shape, if there are any."""
+    runs = runs_of(old, strides)
+    found = []
+    for size in reversed(new):
+        if size == 1:
+            found.append(0)
+            continue
+        count, stride = runs.pop()
+        if count % size:
+            return None
+        found.append(stride)
+        if count > size:
+            runs.append((count // size, stride * size))
+    return tuple(reversed(found))
 
 
 def load(access: Access, shift: Expr | None = None) -> Expr:
@@ -158,6 +186,7 @@ class Product:
     """`out[..., i, j] = sum(a[..., i, k] * b[..., k, j])` for `shape = (..., i, j)` and `k` up to `depth`.
 
     With `folds`, `i` and `k` each stand for several axes of `a`, whose own strides are then only those of the stack.
+    If it `adds`, the sums are added to what `out` holds.
     """
 
     shape: Shape
@@ -166,9 +195,10 @@ class Product:
     b: Access
     out: Access
     folds: tuple[Axes, Axes] | None = None
+    adds: bool = False
 
     def reads(self) -> list[Access]:
-        return [self.a, self.b]
+        return [self.a, self.b, *[self.out] * self.adds]
 
     def writes(self) -> list[Access]:
         return [self.out]

@@ -16,7 +16,7 @@ def listing(steps: Sequence[Step]) -> Iterator[str]:
             case Kernel():
                 yield "; then ".join(map(_nest, step.nests))
             case Product():
-                yield f"matmul {list(step.shape)} over {step.depth}"
+                yield f"matmul {list(step.shape)} over {step.depth}" + ", added in place" * step.adds
             case Sort():
                 yield f"sort [{step.rows}, {step.length}]"
             case Verify():

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wengert.compiler.accumulate import accumulate
 from wengert.compiler.demand import Demand
 from wengert.compiler.kernels import (
     NOWHERE,
     Access,
-    Axes,
     Buffer,
     HostCall,
     Nest,
@@ -34,6 +34,8 @@ from wengert.compiler.kernels import (
     dense_access,
     load,
     remap,
+    restride,
+    runs_of,
 )
 from wengert.core import scalar
 from wengert.core.dtypes import float64, int64, is_inexact, uint64, widest, working
@@ -44,7 +46,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.callback import Callback
-from wengert.ops.contraction import Matmul
+from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.convolution import Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
@@ -93,6 +95,7 @@ def lower(program: Program) -> Plan:
 class Lowering:
     def __init__(self, program: Program, inputs: Sequence[Lazy], carry: Sequence[Buffer] = ()) -> None:
         """The `carry` of a loop's body may be overwritten, and is where its outputs end up."""
+        program = accumulate(program, len(carry))
         self.demand = Demand(program)
         self.steps: list[Step] = []
         self.temporaries: set[Buffer] = set(carry)
@@ -158,11 +161,15 @@ class Lowering:
                 out = self.allocate(result.type)
                 self.steps.append(Product(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
                 return _view(out, shape)
+            case AddProduct():
+                out, (a, b) = self.writable(atoms), map(self.strided, map(self.read, atoms[1:]))
+                self.steps.append(Product(shape, args[1].shape[-1], a, b, dense_access(out, shape), adds=True))
+                return _view(out, shape)
             case Folded():
                 (a, b), sizes = map(self.strided, args), args[0].shape
                 out, cut = self.allocate(result.type), 1 + op.rows
                 rows, depth = (
-                    _runs(sizes[part], a.strides[part]) or [(1, 0)] for part in (slice(1, cut), slice(cut, None))
+                    runs_of(sizes[part], a.strides[part]) or [(1, 0)] for part in (slice(1, cut), slice(cut, None))
                 )
                 self.steps.append(Product(shape, args[1].shape[1], a, b, dense_access(out, shape), (rows, depth)))
                 return _view(out, shape)
@@ -281,7 +288,7 @@ class Lowering:
     def reshaped(self, x: Lazy, shape: Shape) -> Lazy:
         if x.shape == shape:
             return x
-        found = {a.strides: _restride(a.strides, x.shape, shape) for a in map(access_of, walk([x.expr])) if a}
+        found = {a.strides: restride(a.strides, x.shape, shape) for a in map(access_of, walk([x.expr])) if a}
         strides = {old: new for old, new in found.items() if new is not None}
         if len(strides) < len(found):
             return _view(self.copied(x), shape)
@@ -366,31 +373,3 @@ def _indexed(x: Access, sizes: Shape, indices: Sequence[Lazy], shape: Shape) -> 
         select(i < 0, i + size, i) * step for i, size, step in zip(positions, sizes, x.strides, strict=False)
     ]
     return x.restrided((0,) * (len(shape) - len(rest)) + rest), sum(others, first)
-
-
-def _runs(shape: Shape, strides: Sequence[int]) -> Axes:
-    """The fewest axes that walk the same elements."""
-    runs: Axes = []
-    for size, stride in zip(shape, strides, strict=True):
-        if runs and runs[-1][1] == size * stride and size > 1:
-            runs[-1] = runs[-1][0] * size, stride
-        elif size > 1:
-            runs.append((size, stride))
-    return runs
-
-
-def _restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ...] | None:
-    """The strides that walk the same elements in the new shape, if there are any."""
-    runs = _runs(old, strides)
-    found = []
-    for size in reversed(new):
-        if size == 1:
-            found.append(0)
-            continue
-        count, stride = runs.pop()
-        if count % size:
-            return None
-        found.append(stride)
-        if count > size:
-            runs.append((count // size, stride * size))
-    return tuple(reversed(found))

@@ -6,6 +6,7 @@ from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.elementwise import positive, reassign, stop_gradient
+from wengert.ops.slicing import Assemble, Slice, whole
 from wengert.transforms.custom import Custom
 from wengert.transforms.loop import Loop, Nested
 from wengert.transforms.staging import Stager, trace
@@ -39,7 +40,7 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
             if (op.effects or highest_level(args) is not None) and isinstance(op, Nested | Custom):
                 return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
-        if op in (stop_gradient, positive, reassign):
+        if _is_identity(op, args):
             return args[-1:]
         other = None if rewrite is None else rewrite(op, args)
         if other is None and highest_level(args) is not None:
@@ -47,3 +48,11 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         return [op(*args) if other is None else other]
 
     return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()).pruned()
+
+
+def _is_identity(op: Op, args: Sequence[Value]) -> bool:
+    if isinstance(op, Slice):
+        return op.window == whole(args[0].shape)
+    if isinstance(op, Assemble):
+        return op.tiles and op.windows == (whole(op.shape),)
+    return op in (stop_gradient, positive, reassign)

@@ -10,8 +10,13 @@ import numpy as np
 from wengert.core.program import Program
 from wengert.core.values import Value
 
+# From a program's inputs to its outputs, or to None if those are not arrays of the right types.
+Runner = Callable[[Sequence[object]], list[np.ndarray] | None]
+
 
 class Executable(Protocol):
+    run: Runner  # a call, with no Python in between
+
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
         """`updates` has, for some outputs, the input that each will replace."""
 

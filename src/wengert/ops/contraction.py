@@ -11,9 +11,11 @@ from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.cotangents import Parts
 from wengert.ops.elementwise import multiply
 from wengert.ops.pointwise import conj
 from wengert.ops.shaping import moveaxis, reshape, swap_last
+from wengert.ops.slicing import concat
 
 _LONG = 1 << 13
 _THIN = 16  # columns: below this, many small products lose to one large one on transposed operands
@@ -56,13 +58,42 @@ class Matmul(Bilinear):
         return ArrayType(a.shape[:-1] + b.shape[-1:], a.dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self(adjoint(saved[0]), g) if index else self(g, adjoint(saved[1]))
+        if not index:
+            return self(g, adjoint(saved[1]))
+        is_shallow = saved[0].size + g.size < math.prod(shape) >= LARGE
+        return Factors(shape, saved[0], g) if is_shallow else self(adjoint(saved[0]), g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return matmul(*args)
 
 
 _product = Matmul()
+
+
+class Factors(Parts[Value]):
+    """The cotangent of a large matrix that few rows were multiplied by: the rows, and their results' cotangents.
+
+    A recurrent layer does that in each step. One product of all the rows then spares a sum of large matrices.
+    """
+
+    def assemble(self, parts: list[Value]) -> Value:
+        rows, g = (concat(xs, len(self.shape) - 2) if len(xs) > 1 else xs[0] for xs in (self.places, parts))
+        return _product(adjoint(rows), g)
+
+    def covers(self) -> bool:
+        return True
+
+
+class AddProduct(Op):
+    """The first argument plus the product of the others. It appears only once all derivatives have been taken."""
+
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(args[0] + _product(*args[1:]))
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]
 
 
 def adjoint(a: Value) -> Value:

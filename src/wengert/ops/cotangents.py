@@ -16,7 +16,10 @@ Place = TypeVar("Place")
 
 
 class Parts(Deferred, Generic[Place]):
-    """The cotangent of an array that was indexed. Keeping the parts makes `x[i]` in a loop cost only its own size."""
+    """The cotangent of an array that small results came from, as a part for each and the place that it is for.
+
+    Keeping the parts makes `x[i]` in a loop cost only its own size.
+    """
 
     def __init__(self, shape: Shape, place: Place, part: Value | Masked) -> None:
         self.shape, self.places, self.parts = shape, [place], [part]

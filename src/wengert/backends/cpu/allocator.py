@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -19,17 +18,17 @@ CAPACITY = 1 << 30  # the most bytes that are remembered, whether in use or not
 _MOST_OF_A_SIZE = 256
 
 
-class Block:
-    def __init__(self, nbytes: int) -> None:
-        self.memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-        self.start = -self.memory.ctypes.data % ALIGNMENT
-
-    def holders(self) -> int:
-        """Every array in the block, and every view of one, holds `memory` as its base."""
-        return sys.getrefcount(self.memory)
+# An array, and where its first aligned byte is. Every array in it, and every view of one, holds it as its base.
+Block = tuple[np.ndarray, int]
 
 
-_FREE = Block(0).holders()
+def _new_block(nbytes: int) -> Block:
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return memory, -memory.ctypes.data % ALIGNMENT
+
+
+# The count of references to a block that is free, as a loop over blocks sees it.
+(_FREE,) = [sys.getrefcount(memory) for memory, _ in [_new_block(0)]]
 
 
 def _rounded(nbytes: int) -> int:
@@ -41,41 +40,39 @@ def _rounded(nbytes: int) -> int:
 class Allocator:
     def __init__(self, capacity: int = CAPACITY) -> None:
         self.capacity, self.total = capacity, 0
-        self.blocks: dict[int, deque[Block]] = {}  # by size; the size that was used longest ago comes first
+        self.blocks: dict[int, list[Block]] = {}  # by size, in the order in which the sizes last needed a new one
         self.lock = threading.RLock()
 
     def empty(self, shape: Shape, dtype: DType, nbytes: int) -> np.ndarray:
-        nbytes = _rounded(nbytes)
+        """`nbytes` is rounded. No lock is needed: a thread that looks at a block holds it, so no other takes it."""
+        for memory, start in self.blocks.get(nbytes, ()):
+            if sys.getrefcount(memory) == _FREE:
+                return np.ndarray(shape, dtype, memory, start)
         with self.lock:
-            blocks = self.blocks[nbytes] = self.blocks.pop(nbytes) if nbytes in self.blocks else deque()
-            for block in reversed(blocks):
-                if block.holders() == _FREE:
-                    break
-            else:
-                self._make_room(nbytes)
-                block = Block(nbytes)
-                if nbytes <= self.capacity:
-                    blocks.append(block)
-                    self.total += nbytes
-            return np.ndarray(shape, dtype, block.memory, block.start)
+            self._make_room(nbytes)
+            memory, start = block = _new_block(nbytes)
+            if nbytes <= self.capacity:
+                self.blocks[nbytes] = [*self.blocks.pop(nbytes, ()), block]
+                self.total += nbytes
+        return np.ndarray(shape, dtype, memory, start)
 
     def is_only_user(self, array: np.ndarray) -> bool:
         """Whether `array` lies in one of the blocks, and no other array shows any of it."""
-        with self.lock:
-            blocks = self.blocks.get(_rounded(array.nbytes), ())
-            return any(block.memory is array.base and block.holders() == _FREE + 1 for block in blocks)
+        blocks = self.blocks.get(_rounded(array.nbytes), ())
+        return any(memory is array.base and sys.getrefcount(memory) == _FREE + 1 for memory, _ in blocks)
 
     def _make_room(self, nbytes: int) -> None:
         """Forget old blocks. One that is still in use goes when its arrays do."""
-        if len(self.blocks[nbytes]) == _MOST_OF_A_SIZE:
-            self.blocks[nbytes].popleft()
-            self.total -= nbytes
-        for size in list(self.blocks) if self.total + nbytes > self.capacity else ():
-            while self.blocks[size] and self.total + nbytes > self.capacity:
-                self.blocks[size].popleft()
-                self.total -= size
-            if not self.blocks[size] and size != nbytes:
-                del self.blocks[size]
+        if len(self.blocks.get(nbytes, ())) == _MOST_OF_A_SIZE:
+            self._forget_one(nbytes)
+        while self.blocks and self.total + nbytes > self.capacity:
+            self._forget_one(next(iter(self.blocks)))
+
+    def _forget_one(self, size: int) -> None:
+        self.total -= size
+        del self.blocks[size][0]
+        if not self.blocks[size]:
+            del self.blocks[size]
 
 
 allocator = Allocator()
@@ -86,4 +83,4 @@ if hasattr(os, "register_at_fork"):
 
 def maker(type: ArrayType) -> Callable[[], np.ndarray]:
     nbytes = type.size * type.dtype.itemsize
-    return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, nbytes)
+    return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, _rounded(nbytes))

@@ -91,6 +91,10 @@ class Register:
     def store(self, value: Operand) -> None:
         self.function.do(f"store {self.function.value(value)}, {self}, align 1")
 
+    def stream(self, value: Register) -> None:
+        """Store a vector at the start of a cache line, without first reading that. Needs a `fence`."""
+        self.function.do(f"store {value}, {self}, align 64, !nontemporal !{{i32 1}}")
+
 
 Operand = Register | int
 
@@ -161,6 +165,9 @@ class Function:
     def prefetch(self, place: Register) -> None:
         for_reading, into_every_level, as_data = (self.constant("i32", n) for n in "031")
         self.call("void", "llvm.prefetch.p0", place, for_reading, into_every_level, as_data)
+
+    def fence(self) -> None:
+        self.do("fence seq_cst")
 
     def least(self, a: Operand, b: Operand) -> Register:
         return self.select(self.value(a) < b, a, b)

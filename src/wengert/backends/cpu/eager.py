@@ -8,57 +8,54 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from operator import attrgetter, mul
 from typing import NamedTuple
 
 import numpy as np
 
 from wengert.backends.cpu import gemm, machine, schedule, sweeps, threads
 from wengert.backends.cpu.allocator import maker
-from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.machine import Library
-from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.backends.cpu.runtime import Row, runtime, table
+from wengert.backends.cpu.runtime import Row, runner, runtime, table
 from wengert.compiler.kernels import Access, Buffer, Nest, Product, Store, cost, dense_access, load
+from wengert.core.backend import Runner
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
 from wengert.core.program import Atom, Literal, Program
 from wengert.core.scalar import Expr, literal
-from wengert.core.shapes import Shape
+from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType, Value
 from wengert.ops.pointwise import Elementwise
 from wengert.transforms.staging import trace
 
 Formula = Callable[..., Value]
+Sweep = Callable[[Sequence[np.ndarray]], np.ndarray]
 _WORTH_A_COPY = 16  # instructions for each element
 _REMEMBERED = 1024  # tables, which hold no code
 
 
-class Launch(NamedTuple):
-    table: np.ndarray
-    makers: Sequence[Callable[[], np.ndarray]]  # of the result, and of any workspace
-    held: object = None  # what the table points to
+Layout = tuple[Shape, Shape, DType]  # a shape, its strides in bytes, and a dtype
+_layout = attrgetter("shape", "strides", "dtype")
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        made = [make() for make in self.makers]
-        status = runtime().launch(self.table, *arrays, *made)
-        assert not status
-        return made[0]
+
+@dataclass(slots=True)
+class Launch:
+    run: Runner
+    held: object  # what its table points to
+
+    def __call__(self, arrays: Sequence[np.ndarray], /) -> np.ndarray:
+        results = self.run(arrays)
+        assert results
+        return results[0]
 
 
 def _launch(row: Row, types: Sequence[ArrayType], held: object = None) -> Launch:
+    """Of `types`, the first is the result's, and a second that of a workspace."""
     with machine.lock:
         if row.tasks > 1:
             runtime().start_workers()
-        return Launch(table([row], releases_gil=True), list(map(maker, types)), held)
-
-
-def _dense(x: np.ndarray) -> np.ndarray | None:
-    """`x` without the repeats of a broadcast, if that is contiguous."""
-    if type(x) is not np.ndarray:
-        return np.asarray(x)
-    if not x.flags.c_contiguous:
-        x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
-    return x if x.flags.c_contiguous and x.flags.aligned else None
+        return Launch(runner(table([row], releases_gil=True, results=1), list(map(maker, types))), held)
 
 
 # Elementwise
@@ -66,41 +63,58 @@ def _dense(x: np.ndarray) -> np.ndarray | None:
 
 def pointwise(key: Hashable, f: Formula, args: Sequence[np.ndarray]) -> np.ndarray | None:
     """`f(*args)` in one pass, if that is made of elementwise ops. `key` stands for `f`."""
-    arrays = list(map(_dense, args))
-    _formulas.setdefault(key, f)
-    operands = [(x.shape, (x if y is None else y).shape, x.dtype) for x, y in zip(args, arrays, strict=True)]
-    launch = _sweep(key, any(y is None for y in arrays), *operands)
-    return launch and launch([np.array(x, order="C") if y is None else y for x, y in zip(args, arrays, strict=True)])
+    _formulas[key] = f
+    sweep = _sweep(key, *map(_layout, args))
+    return None if sweep is None else sweep(args)
 
 
 _formulas: dict[Hashable, Formula] = {}
 
 
-@lru_cache(_REMEMBERED)
-def _sweep(key: Hashable, needs_copy: bool, *operands: tuple[Shape, Shape, DType]) -> Launch | None:
-    """Each operand comes with its shape, and the shape that it has in memory."""
-    shape = np.broadcast_shapes(*[shape for shape, _, _ in operands])
-    dtypes = tuple(dtype for *_, dtype in operands)
-    stored = [(1,) * (len(shape) - len(own)) + own for _, own, _ in operands]
-    loops: list[tuple[int, tuple[bool, ...]]] = []  # each with the operands that move along it
-    for axis, size in enumerate(shape):
-        moving = tuple(own[axis] > 1 for own in stored)
-        if size > 1:
-            loops.append((size * loops.pop()[0] if loops and loops[-1][1] == moving else size, moving))
-    if not 0 < len(loops) <= 2 or 0 in shape:
-        return None
-    (rows, by_row), (length, by_column) = [(1, (False,) * len(operands)), *loops][-2:]
-    if (kernel := _sweep_kernel(key, dtypes, by_column, machine.host())) is None or length < kernel.lanes:
-        return None
-    if needs_copy and kernel.work < _WORTH_A_COPY:
-        return None
-    pitches = [
-        down * (length if across else 1) * x.itemsize for down, across, x in zip(by_row, by_column, dtypes, strict=True)
+def _as_matrix(shape: Shape, operands: Sequence[Layout]) -> list[tuple[int, list[int]]] | None:
+    """Rows and columns, each with the strides of the operands, if those then lie in order or repeat along a row."""
+    padded = [
+        (0,) * (len(shape) - len(own)) + tuple(map(mul, steps, [n > 1 for n in own])) for own, steps, _ in operands
     ]
+    loops = [(1, [0] * len(operands))]
+    for size, *strides in zip(shape, *padded, strict=True):
+        if size > 1:
+            follows_on = len(loops) > 1 and loops[-1][1] == [stride * size for stride in strides]
+            loops.append((size * loops.pop()[0] if follows_on else size, strides))
+    in_order = all(stride in (0, dtype.itemsize) for stride, (*_, dtype) in zip(loops[-1][1], operands, strict=True))
+    return loops[-2:] if in_order and len(loops) in (2, 3) else None
+
+
+@lru_cache(_REMEMBERED)
+def _sweep(key: Hashable, *operands: Layout) -> Sweep | None:
+    shape, dtypes = np.broadcast_shapes(*[shape for shape, _, _ in operands]), tuple(x for *_, x in operands)
+    if 0 in shape:
+        return None
+    if (loops := _as_matrix(shape, operands)) is None:
+        return _after_copying(key, shape, operands)
+    (rows, pitches), (length, steps) = loops
+    moving = tuple(map(bool, steps))
+    if (kernel := _sweep_kernel(key, dtypes, moving, False, machine.host())) is None or length < kernel.lanes:
+        return None
+    pitch, traffic = length * kernel.dtype.itemsize, sum(math.prod(own) * x.itemsize for own, _, x in operands)
+    if length % kernel.lanes == 0 and schedule.outgrows_cache(
+        rows * pitch, traffic, kernel.lanes * kernel.dtype.itemsize
+    ):
+        kernel = _sweep_kernel(key, dtypes, moving, True, machine.host()) or kernel
     numbers, tasks = sweeps.sharing(rows, length, kernel.lanes, schedule.tasks_for(rows * length * kernel.work))
-    arrays = [(n, 0) for n in range(1, len(operands) + 2)]
-    arguments = arrays + [(0, n) for n in (*pitches, length * kernel.dtype.itemsize, *numbers)]
+    arguments = [(n, 0) for n in range(1, len(operands) + 2)] + [(0, n) for n in (*pitches, pitch, *numbers)]
     return _launch(Row(kernel.library["sweep"], tasks, arguments), [ArrayType(shape, kernel.dtype)], kernel)
+
+
+def _after_copying(key: Hashable, shape: Shape, operands: Sequence[Layout]) -> Sweep | None:
+    """The sweep over dense copies of the operands, for a formula that is costly enough."""
+    dense = [(own, tuple(n * dtype.itemsize for n in row_major_strides(own)), dtype) for own, _, dtype in operands]
+    if (loops := _as_matrix(shape, dense)) is None:
+        return None
+    kernel = _sweep_kernel(key, tuple(x for *_, x in operands), tuple(map(bool, loops[-1][1])), False, machine.host())
+    if kernel is None or kernel.work < _WORTH_A_COPY or (sweep := _sweep(key, *dense)) is None:
+        return None
+    return lambda args: sweep([np.asarray(x, order="C") for x in args])
 
 
 class SweepKernel(NamedTuple):
@@ -112,7 +126,7 @@ class SweepKernel(NamedTuple):
 
 @cache
 def _sweep_kernel(
-    key: Hashable, dtypes: tuple[DType, ...], moving: tuple[bool, ...], target: machine.Target
+    key: Hashable, dtypes: tuple[DType, ...], moving: tuple[bool, ...], streams: bool, target: machine.Target
 ) -> SweepKernel | None:
     buffers = [Buffer(dtype, 1) for dtype in dtypes]
     if any(dtype.kind == "c" or is_half(dtype) for dtype in dtypes):
@@ -123,15 +137,10 @@ def _sweep_kernel(
         return None
     out = Buffer(value.dtype, 1)
     nest = Nest((1 << 20,), [Store(Access(out, 0, (1,)), value)])
-    for x in nest.nodes():
-        if (
-            x.dtype.kind == "c"
-            or is_half(x.dtype)
-            or (is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS)
-        ):
-            return None
+    if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes()):
+        return None
     lanes = min(schedule.lanes(nest, target), 2 * target.vector_bytes // 4)
-    library = machine.load([sweeps.elementwise(nest.stores[0], [*buffers, out], lanes)])
+    library = machine.load([sweeps.elementwise(nest.stores[0], [*buffers, out], lanes, streams)])
     return SweepKernel(library, value.dtype, lanes, 2 + cost(nest.nodes()))
 
 
@@ -154,11 +163,9 @@ def _expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
 
 def column_sums(x: np.ndarray, rows: int) -> np.ndarray | None:
     """In float64, of `x` taken as a matrix with that many rows."""
-    if (
-        x.dtype not in (float32, float64)
-        or _dense(x) is not x
-        or (launch := _sums(rows, x.size // rows, x.dtype)) is None
-    ):
+    if x.dtype not in (float32, float64) or not x.flags.c_contiguous:
+        return None
+    if (launch := _sums(rows, x.size // rows, x.dtype)) is None:
         return None
     total: np.ndarray = launch([x]).sum(0)
     return total
@@ -182,27 +189,19 @@ def _sums_kernel(dtype: DType, lanes: int, target: machine.Target) -> Library:
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     """BLAS would bring a second pool of spinning threads."""
-    if a.dtype not in (float32, float64) or min(*a.shape[-2:], b.shape[-1]) < 2:
-        return None
-    (x, a_strides), (y, b_strides) = _in_memory_order(a), _in_memory_order(b)
-    return _product(a.shape, b.shape[-1], a_strides, b_strides, a.dtype)([x, y])
-
-
-def _in_memory_order(x: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
-    """A contiguous array with the elements of `x`, and the strides of `x` in it."""
-    if not x.flags.c_contiguous:
-        order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-        if (core := _dense(x.transpose(order))) is not None and 0 not in x.strides[-2:]:
-            return core, x.strides
-    x = x if _dense(x) is x else np.require(x, requirements=("C", "A", "E"))
-    return x, x.strides
+    launch = _product(_layout(a), _layout(b))
+    return None if launch is None else launch((a, b))
 
 
 @lru_cache(_REMEMBERED)
-def _product(shape: Shape, columns: int, a_strides: Shape, b_strides: Shape, dtype: DType) -> Launch:
-    result, buffer = (*shape[:-1], columns), Buffer(dtype, 1)
-    a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
-    job = gemm.job(Product(result, shape[-1], a, b, dense_access(buffer, result)), machine.host(), threads.count())
+def _product(*operands: Layout) -> Launch | None:
+    ((*rows, depth), _, dtype), ((*_, columns), _, _) = operands
+    is_aligned = not any(n % dtype.itemsize for _, strides, _ in operands for n in strides)
+    if dtype not in (float32, float64) or min(rows[-1], depth, columns) < 2 or not is_aligned:
+        return None
+    result, buffer = (*rows, columns), Buffer(dtype, 1)
+    a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for _, strides, _ in operands)
+    job = gemm.job(Product(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.count())
     arguments = [(n, 0) for n in range(1, 5)] + [(0, n) for n in (*[x.ctypes.data for x in job.tables], *job.numbers)]
     scratch = ArrayType((threads.count() * gemm.SCRATCH,), uint8)
     return _launch(Row(job.function, job.tasks, arguments), [ArrayType(result, dtype), scratch], job)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, loops, machine, schedule, threads
+from wengert.backends.cpu import gemm, machine, render, rewrites, schedule, threads
 from wengert.backends.cpu.allocator import allocator, maker
 from wengert.backends.cpu.host import HostFunction
 from wengert.backends.cpu.machine import Library, Target
-from wengert.backends.cpu.runtime import UNFIT, Argument, Row, runtime, table
+from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
 from wengert.backends.cpu.sorting import sort_rows
 from wengert.compiler import memory
 from wengert.compiler.fuse import fuse
@@ -57,11 +57,15 @@ class Code:
 _compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
 
-def _compile(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Code]:
-    keys = {kernel: (target, loops.identity(kernel)) for kernel in kernels}
+def _compile(kernels: Sequence[Kernel], reused: set[Buffer], target: Target) -> dict[Kernel, Code]:
+    """The `reused` buffers may be the memory of an input."""
+    streams = {x: bool(schedule.streamed(x, target)) and reused.isdisjoint(buffers(x)) for x in kernels}
+    keys = {kernel: (target, streams[kernel], render.identity(kernel)) for kernel in kernels}
     found = {key: code for key in keys.values() if (code := _compiled.get(key))}
     missing = {key: kernel for kernel, key in keys.items() if key not in found}
-    rendered = [loops.render(kernel, f"kernel{n}", target) for n, kernel in enumerate(missing.values())]
+    rendered = [
+        render.render(kernel, f"kernel{n}", target, streams[kernel]) for n, kernel in enumerate(missing.values())
+    ]
     if rendered:
         library = machine.load([function for function, _ in rendered])
         for key, (function, tasks) in zip(missing, rendered, strict=True):
@@ -70,7 +74,7 @@ def _compile(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Code]:
 
 
 def _compile_tight(tight: Sequence[Repeat], target: Target) -> dict[Repeat, Code]:
-    functions = [loops.render_tight(loop, f"loop{n}", target) for n, loop in enumerate(tight)]
+    functions = [render.render_tight(loop, f"loop{n}", target) for n, loop in enumerate(tight)]
     if not functions:
         return {}
     library = machine.load(functions)
@@ -83,12 +87,7 @@ def _sort() -> Library:
 
 
 def plan_for(program: Program) -> Plan:
-    return fuse(legalize(lower(simplify(narrow(simplify(program)), schedule.rewrite))))
-
-
-def _fitting(x: np.ndarray) -> np.ndarray:
-    array = np.asarray(x, order="C")
-    return array if array.flags.aligned else array.copy()
+    return fuse(legalize(lower(simplify(narrow(simplify(program)), rewrites.rewrite))))
 
 
 def _is_whole(x: np.ndarray) -> bool:
@@ -96,38 +95,53 @@ def _is_whole(x: np.ndarray) -> bool:
     return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
 
 
+@dataclass
+class Failures:
+    """Raises the error of a row. It is apart from the executable, which a cycle would otherwise keep alive."""
+
+    steps: list[Step]  # the one behind each row
+    offsets: Mapping[Buffer, int]
+    callbacks: Mapping[HostCall, HostFunction]
+
+    def __call__(self, row: int, arrays: list[np.ndarray]) -> None:
+        if isinstance(step := self.steps[row - 1], HostCall):
+            self.callbacks[step].reraise()
+        assert isinstance(step, Verify)
+        workspace = arrays[-1].data
+        step.check.verify(*[np.frombuffer(workspace, int64, 1, self.offsets[x.buffer]).item() for x in step.reads()])
+
+
 class Executable:
-    """The arrays of a call are the inputs that are used, then the outputs, then the workspace if there is one."""
+    """The arrays of a call are the inputs, then the outputs, then the workspace if there is one."""
 
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
         self.plan = plan = plan_for(program)
         self.in_place = memory.in_place(plan, updates)
-        steps = list(flattened(plan.steps))
-        touched = {buffer for step in plan.steps for buffer in buffers(step)}
-        self.used = [n for n, buffer in enumerate(plan.inputs) if buffer in touched]
-        self.uses_all = len(self.used) == len(plan.inputs)
-        passed = [*[plan.inputs[n] for n in self.used], *plan.outputs]
-        self.offsets, scratch = memory.place(plan)
+        steps, passed = list(flattened(plan.steps)), [*plan.inputs, *plan.outputs]
+        offsets, scratch = memory.place(plan)
         self.places: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed, 1)}
-        self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in self.offsets.items()}
+        self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in offsets.items()}
         self.scratch = len(passed) + 1, scratch
         has_products = any(isinstance(step, Product) for step in steps)
         workspace = scratch + has_products * threads.count() * gemm.SCRATCH
-        types = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
-        self.makers, self.has_workspace = list(map(maker, types)), workspace > 0
+        made = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
+        self.types, self.makers = [var.type for var in program.inputs], list(map(maker, made))
         self.constants: list[np.ndarray] = []
         with machine.lock:
-            self.launch = runtime().launch
-            tight = [step for step in steps if isinstance(step, Repeat) and loops.is_tight(step, machine.host())]
+            tight = [step for step in steps if isinstance(step, Repeat) and render.is_tight(step, machine.host())]
             inlined = {kernel for loop in tight for kernel in loop.body}
-            self.code = _compile([x for x in steps if isinstance(x, Kernel) and x not in inlined], machine.host())
+            kernels = [x for x in steps if isinstance(x, Kernel) and x not in inlined]
+            self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
             self.tight = _compile_tight(tight, machine.host())
-            self.callbacks = {step: HostFunction(step) for step in steps if isinstance(step, HostCall)}
-            self.steps: list[Step] = []  # the one behind each row
+            callbacks = {step: HostFunction(step) for step in steps if isinstance(step, HostCall)}
+            self.failures = Failures([], offsets, callbacks)
             rows = self._rows(plan.steps)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
-            self.table = table(rows, releases_gil=sum(map(_work, steps)) > _BRIEF)
+            touched = {buffer for step in plan.steps for buffer in buffers(step)}
+            used = {n for n, buffer in enumerate(plan.inputs) if buffer in touched}
+            self.table = table(rows, sum(map(_work, steps)) > _BRIEF, len(plan.outputs), self.types, used)
+            self.run = runner(self.table, self.makers, self.failures)
 
     @staticmethod
     def prepare() -> None:
@@ -136,43 +150,23 @@ class Executable:
             gemm.usual(machine.host())
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        given = inputs if self.uses_all else [inputs[n] for n in self.used]
-        made = list(map(operator.call, self.makers))
-        if status := self.launch(self.table, *given, *made):
-            if status == UNFIT:
-                status = self.launch(self.table, *map(_fitting, given), *made)
-            if status:
-                self._fail(self.steps[status - 1], made[-1])
-        if self.has_workspace:
-            made.pop()
-        return made
+        outputs = self.run(inputs)
+        assert outputs is not None
+        return outputs
 
     def update(self, inputs: Sequence[np.ndarray], spare: Collection[int], outputs: list[np.ndarray]) -> None:
-        given = inputs if self.uses_all else [inputs[n] for n in self.used]
-        free = {new: inputs[old] for new, old in self.in_place.items() if old in spare and _is_whole(inputs[old])}
-        made = [free[n] if n in free else make() for n, make in enumerate(self.makers)]
-        statuses, results = list[int](), made[: len(self.plan.outputs)]
-        try:  # a signal that came meanwhile raises as soon as Python runs again, so C must store the status
-            statuses += itertools.starmap(self.launch, [(self.table, *given, *made)])
-            if statuses == [UNFIT]:
-                statuses += itertools.starmap(self.launch, [(self.table, *map(_fitting, given), *made)])
-        finally:
-            if 0 in statuses:
-                outputs += results
-        if statuses[-1]:
-            self._fail(self.steps[statuses[-1] - 1], made[-1])
+        makers = self.makers.copy()
+        for new, old in self.in_place.items():
+            if old in spare and _is_whole(inputs[old]):
+                makers[new] = partial(np.asarray, inputs[old])
+        run = cast("Callable[[object], list[np.ndarray]]", runner(self.table, makers, self.failures))
+        # A signal that came meanwhile raises as soon as Python runs again, so C must store the results.
+        outputs += itertools.chain.from_iterable(map(run, [inputs]))
 
     def listing(self) -> list[str]:
         notes = [f"workspace of {self.scratch[1]} bytes"] * bool(self.scratch[1])
         notes += [f"{len(self.in_place)} updates in place"] * bool(self.in_place)
         return [*listing(self.plan.steps), *notes]
-
-    def _fail(self, step: Step, workspace: np.ndarray) -> None:
-        if isinstance(step, HostCall):
-            self.callbacks[step].reraise()
-        assert isinstance(step, Verify)
-        least, greatest = (np.frombuffer(workspace.data, int64, 1, self.offsets[x.buffer]).item() for x in step.reads())
-        step.check.verify(least, greatest)
 
     def _address(self, data: np.ndarray) -> Argument:
         self.constants.append(data)
@@ -185,20 +179,20 @@ class Executable:
     def _rows(self, steps: Sequence[Step]) -> list[Row]:
         rows = []
         for step in steps:
-            top = len(self.steps)
-            self.steps.append(step)
+            top = len(self.failures.steps)
+            self.failures.steps.append(step)
             if isinstance(step, Repeat):
                 work = 100 + sum(_work(x) + 100 for x in flattened(step.body) if not isinstance(x, Repeat))
                 if step in self.tight:
                     rounds = 1 + _SPELL // work
-                    arguments = [*[self._argument(buffer, 0) for buffer in loops.loop_buffers(step)], (0, rounds)]
+                    arguments = [*[self._argument(buffer, 0) for buffer in render.loop_buffers(step)], (0, rounds)]
                     body, work = [Row(self.tight[step].address, 1, arguments)], work * rounds
-                    self.steps.append(step)
+                    self.failures.steps.append(step)
                 else:
                     body = self._rows(step.body)
-                self.steps.append(step)
+                self.failures.steps.append(step)
                 back = Row(top, 0, [(0, work), (0, 0)])
-                rows += [Row(len(self.steps), 0, [self._argument(step.carry[0], 0)]), *body, back]
+                rows += [Row(len(self.failures.steps), 0, [self._argument(step.carry[0], 0)]), *body, back]
             else:
                 rows.append(self._row(step))
         return rows
@@ -206,18 +200,19 @@ class Executable:
     def _row(self, step: Step) -> Row:
         if isinstance(step, Kernel):
             code = self.code[step]
-            return Row(code.address, code.tasks, [self._argument(*pointer) for pointer in loops.pointers(step)])
+            return Row(code.address, code.tasks, [self._argument(*pointer) for pointer in render.pointers(step)])
         arguments = [self._argument(access.buffer, access.offset) for access in (*step.reads(), *step.writes())]
         if isinstance(step, Verify):
             return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
         if isinstance(step, HostCall):
-            return Row(self.callbacks[step].address, 1, arguments)
+            return Row(self.failures.callbacks[step].address, 1, arguments)
         if isinstance(step, Sort):
             chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]
             return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
         assert isinstance(step, Product)
         job = gemm.job(step, machine.host(), threads.count())
+        arguments = [self._argument(x.buffer, x.offset) for x in (step.a, step.b, step.out)]
         arguments += [self.scratch, *map(self._address, job.tables), *[(0, number) for number in job.numbers]]
         return Row(job.function, job.tasks, arguments)
 

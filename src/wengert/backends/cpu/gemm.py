@@ -11,8 +11,7 @@ where they lie in the image.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import and_
 from typing import NamedTuple
@@ -28,11 +27,15 @@ from wengert.core.dtypes import DType, float32, int64
 ROWS = 6
 DEPTH = 288  # the longest stretch of the inner axis
 _TILE_BYTES = 1024  # the widest row of a tile
-_AHEAD = 4  # rows of B that are asked for before they are packed
+_TALL = 384  # rows of a tile, beside which packing B costs next to nothing
+_UNROLL = 4
+_GROUP = 8  # blocks of a transposed A that are packed together, so that each cache line is fetched once
+_AHEAD = 6  # steps of the inner axis that are asked for before they are packed
+_LINE = 64  # bytes
 _TASK_WORK = 1 << 18  # multiplications
 
-# For each thread: the panels of B, then six rows of A with a vector's room to spare.
-SCRATCH = DEPTH * (_TILE_BYTES + ROWS * 8) + 64
+_BLOCK_BYTES = DEPTH * ROWS * 8 + _LINE
+SCRATCH = DEPTH * _TILE_BYTES + _GROUP * _BLOCK_BYTES  # for each thread: the panels of B, then blocks of A
 
 
 class Arguments(NamedTuple):
@@ -51,6 +54,7 @@ class Arguments(NamedTuple):
     stretch: int
     tiles: int
     tiles_per_task: int
+    adds: bool
 
 
 class Job(NamedTuple):
@@ -76,7 +80,9 @@ def job(step: Product, target: Target, threads: int) -> Job:
     vectors = min(_most_vectors(target), 1 << (math.ceil(n / lanes) - 1).bit_length())
     height, width, tiles, per_task = _tiling(len(pairs), (m, n, k), vectors * lanes, dtype, threads)
     a_row, a_column, b_row, b_column = (x * dtype.itemsize for x in (a_row, a_column, *step.b.strides[-2:]))
-    numbers = Arguments(m, n, k, a_row, a_column, piece, b_row, b_column, height, width, stretch, tiles, per_task)
+    numbers = Arguments(
+        m, n, k, a_row, a_column, piece, b_row, b_column, height, width, stretch, tiles, per_task, step.adds
+    )
     tables = [x * dtype.itemsize for x in (pairs, table, runs)]
     return Job(_library(dtype, vectors, target)["gemm"], math.ceil(tiles / per_task), tables, numbers)
 
@@ -108,6 +114,8 @@ def _tiling(count: int, sizes: tuple[int, int, int], width: int, dtype: DType, t
     work = count * m * n * k
     workers = threads if work >= 2 * _TASK_WORK else 1
     down, across = 1, math.ceil(n * dtype.itemsize / _TILE_BYTES)
+    if workers > 1:  # with more tiles than threads, a slow one holds up the others less
+        down = max(1, min(m // _TALL, 8 * workers // (count * across)))
     while (tiles := count * down * across) % workers and tiles < 8 * workers:
         if n / across >= max(2 * width, m / down / 4):  # a cut between columns packs nothing twice
             across += 1
@@ -131,6 +139,13 @@ class Block(NamedTuple):
     column: Register
 
 
+class Shelf(NamedTuple):
+    """The packed blocks of A that have yet to be used."""
+
+    first: Variable
+    left: Variable
+
+
 class Gemm:
     """Emits `i64 (ptr arguments, i64 task, i64 thread)`.
 
@@ -149,6 +164,7 @@ class Gemm:
         self.no_offset = f.reserve(INT)
         self.no_offset.store(0)
         self.panels = scratch + thread * SCRATCH
+        self.blocks = self.panels + DEPTH * _TILE_BYTES
         m, n, rows, columns = given["m"], given["n"], given["tile_rows"], given["tile_columns"]
         down, across = (m + rows - 1) // rows, (n + columns - 1) // columns
         first = task * given["tiles_per_task"]
@@ -165,62 +181,72 @@ class Gemm:
         f.give(0)
 
     def tile(self, a: Register, table: Register, b: Register, out: Register, rows: Register, columns: Register) -> None:
-        f, given = self.f, self.given
+        f, given, pitch = self.f, self.given, self.given["n"] * self.size
         with f.loop(0, given["k"], given["stretch"]) as start:
             depth = f.least(given["stretch"], given["k"] - start)
             self.pack_b(b + start * given["b_row"], depth, columns)
-            runs = self.runs + start // given["run"] * 8
+            runs, adds = self.runs + start // given["run"] * 8, (start | given["adds"]).differs(0)
+            shelf = Shelf(Variable(f, self.blocks), Variable(f, 0))
             with f.loop(0, rows, ROWS) as top:
-                height = f.least(ROWS, rows - top)
-                # Past the end, the last row is repeated.
-                offsets = [self.row_offset(table, top + f.least(n, height - 1)) for n in range(ROWS)]
-                block = self.packed(Block(a, offsets, runs, given["run"], given["a_column"]), depth)
+                # Past the end, the last row is computed and stored again.
+                numbers = [f.least(top + n, rows - 1) for n in range(ROWS)]
+                lying = Block(a, [self.row_offset(table, n) for n in numbers], runs, given["run"], given["a_column"])
+                block = self.packed(lying, depth, shelf, (rows - top) // ROWS)
                 with f.loop(0, columns, self.width) as left:
-                    corner = out + (top * given["n"] + left) * self.size
-                    sums = self.multiply(block, self.panels + left * depth * self.size, depth, corner)
-                    self.write(sums, corner, height, f.least(self.width, columns - left), start > 0)
+                    places = [out + n * pitch + left * self.size for n in numbers]
+                    for place in places:
+                        f.prefetch(place)
+                    sums = self.multiply(block, self.panels + left * depth * self.size, depth)
+                    self.write(sums, places, columns - left, adds)
 
     def row_offset(self, table: Register, row: Register) -> Register:
         pitch = self.given["a_row"]
         return row * pitch + self.f.select(pitch.equals(0), table + row * 8, self.no_offset).load()
 
-    @contextmanager
-    def along(self, block: Block, depth: Register, step: int) -> Iterator[tuple[Register, Register]]:
-        """A loop over the inner axis, with its counter times `step`, and where the block's column is."""
+    def along(self, block: Block, depth: Register, unroll: int, body: Callable[[Register], None]) -> None:
+        """Emit `body` for each step of the inner axis. It is told where the block's column is."""
         f, entry = self.f, Variable(self.f, block.runs)
-        with f.loop(0, depth * step, block.run * step) as first:
-            at = Variable(f, block.start + entry.get().load())
+        with f.loop(0, depth, block.run) as first:
+            at, left = Variable(f, block.start + entry.get().load()), f.least(block.run, depth - first)
             entry.set(entry.get() + 8)
-            with f.loop(first, f.least(first + block.run * step, depth * step), step) as k:
-                yield k, at.get()
-                at.set(at.get() + block.column)
+            for times, count in [(unroll, left // unroll), (1, left % unroll)][:unroll]:
+                with f.loop(0, count):
+                    for _ in range(times):
+                        body(at.get())
+                        at.set(at.get() + block.column)
 
     def pack_b(self, b: Register, depth: Register, columns: Register) -> None:
-        """Copy B into panels of `width` columns, row after row, with zeros past its last column."""
-        f, size, width = self.f, self.size, self.width
-        row, column = self.given["b_row"], self.given["b_column"]
-        full = columns - columns % width
-        by_rows, by_columns = column.equals(size), row.equals(size) & column.differs(size)
+        """Copy B into panels of `width` columns, row after row. What lies past its last column is never stored."""
+        f, size, width, lanes = self.f, self.size, self.width, self.lanes
+        row, column, line = self.given["b_row"], self.given["b_column"], vector(self.element, self.width)
+        full, padded = columns - columns % width, (columns + (width - 1)) // width * width
+        by_rows = column.equals(size)
+        by_columns = row.equals(size) & column.differs(size) & (depth > lanes - 1)
 
-        def place(k: Register, left: Register) -> Register:
-            return self.panels + (left * depth + k * width) * size
+        def place(k: Register, j: Register) -> Register:
+            return self.panels + ((j - j % width) * depth + k * width + j % width) * size
 
-        with f.when(by_rows), f.loop(0, depth) as k, f.loop(0, full, width) as left:
-            f.prefetch(b + (k + _AHEAD) * row + left * size)
-            place(k, left).store((b + k * row + left * size).load(vector(self.element, width)))
-        blocks = depth - depth % self.lanes
-        with f.when(by_columns), f.loop(0, full, self.lanes) as j, f.loop(0, blocks, self.lanes) as k:
-            block = [(b + (j + n) * column + k * size).load(self.vector) for n in range(self.lanes)]
-            corner = place(k, j - j % width) + j % width * size
-            for n, line in enumerate(self.transposed(block)):
-                (corner + n * width * size).store(line)
-        with f.loop(0, columns, width) as left:
-            done = f.select(left < full, f.select(by_rows, depth, f.select(by_columns, blocks, 0)), 0)
-            with f.loop(done, depth) as k:
-                line = place(k, left)
-                line.store(instructions.constant(f, 0, self.dtype, width))
-                with f.loop(0, f.least(width, columns - left)) as j:
-                    (line + j * size).store((b + k * row + (left + j) * column).load(self.element))
+        def start_of(j: Register) -> Register:
+            return b + f.least(j, columns - 1) * column
+
+        with f.when(by_rows), f.loop(0, depth) as k:
+            with f.loop(0, full, width) as left:
+                for ahead in range(0, width * size, _LINE):
+                    f.prefetch(b + (k + _AHEAD) * row + left * size + ahead)
+                (self.panels + (left * depth + k * width) * size).store((b + k * row + left * size).load(line))
+            with f.when(full < columns):
+                place(k, full).store(instructions.load_first(f, b + k * row + full * size, line, columns - full))
+        with f.when(by_columns), f.loop(0, padded, lanes) as j:
+            starts = [start_of(j + n) for n in range(lanes)]
+            with f.loop(0, depth, lanes) as k:
+                k = f.least(k, depth - lanes)  # the last square overlaps the one before it
+                corner = place(k, j)
+                for n, part in enumerate(self.transposed([(x + k * size).load(self.vector) for x in starts])):
+                    (corner + n * width * size).store(part)
+        with f.unless(by_rows | by_columns), f.loop(0, padded) as j:
+            source, target = start_of(j), place(f.value(0), j)
+            with f.loop(0, depth) as k:
+                (target + k * (width * size)).store((source + k * row).load(self.element))
 
     def transposed(self, lines: list[Register]) -> list[Register]:
         """Swaps the off-diagonal blocks of ever larger squares."""
@@ -232,13 +258,27 @@ class Gemm:
             span *= 2
         return lines
 
-    def packed(self, block: Block, depth: Register) -> Block:
+    def packed(self, block: Block, depth: Register, shelf: Shelf, whole_blocks: Register) -> Block:
         """The rows of a transposed A lie side by side and its columns far apart, so it is copied first."""
-        f, size, room = self.f, self.size, self.panels + DEPTH * _TILE_BYTES
-        first, *others = block.offsets
+        f, size, (first, *others) = self.f, self.size, block.offsets
         packs = reduce(and_, [(offset - first).equals(n * size) for n, offset in enumerate(others, 1)])
-        with f.when(packs), self.along(block, depth, ROWS * size) as (k, at):
-            (room + k).store((at + first).load(vector(self.element, ROWS)))
+        with f.when(packs & shelf.left.get().equals(0)):
+            count = f.select(self.given["a_row"].equals(size), f.least(whole_blocks, _GROUP), 1)
+            target = Variable(f, self.blocks)
+
+            def copy(at: Register) -> None:
+                with f.loop(0, count) as n:
+                    source = at + first + n * (ROWS * size)
+                    f.prefetch(source + block.column * _AHEAD)
+                    (target.get() + n * _BLOCK_BYTES).store(source.load(vector(self.element, ROWS)))
+                target.set(target.get() + ROWS * size)
+
+            self.along(block, depth, 1, copy)
+            shelf.first.set(self.blocks)
+            shelf.left.set(count)
+        room = shelf.first.get()
+        shelf.first.set(room + _BLOCK_BYTES)
+        shelf.left.set(shelf.left.get() - packs.convert("zext", INT))
         return Block(
             f.select(packs, room, block.start + first),
             [f.value(0), *[offset - first for offset in others]],
@@ -247,41 +287,42 @@ class Gemm:
             f.select(packs, ROWS * size, block.column),
         )
 
-    def multiply(self, block: Block, panel: Register, depth: Register, out: Register) -> list[list[Register]]:
-        f, vectors = self.f, range(self.width // self.lanes)
-        sums = [
-            [Variable(f, instructions.constant(f, 0, self.dtype, self.lanes)) for _ in vectors] for _ in range(ROWS)
-        ]
-        for n in range(ROWS):
-            f.prefetch(out + self.given["n"] * (n * self.size))
-        with self.along(block, depth, self.width * self.size) as (k, at):
-            line = [(panel + k + n * self.lanes * self.size).load(self.vector) for n in vectors]
+    def multiply(self, block: Block, panel: Register, depth: Register) -> list[list[Variable]]:
+        f, starts = self.f, range(0, self.width * self.size, self.lanes * self.size)
+        sums = [[Variable(f, instructions.constant(f, 0, self.dtype, self.lanes)) for _ in starts] for _ in range(ROWS)]
+        cursor = Variable(f, panel)
+
+        def step(at: Register) -> None:
+            line = [(cursor.get() + start).load(self.vector) for start in starts]
+            cursor.set(cursor.get() + self.width * self.size)
             for offset, row in zip(block.offsets, sums, strict=True):
                 factor = f.splat((at + offset).load(self.element), self.lanes)
                 for part, total in zip(line, row, strict=True):
-                    total.set(
-                        f.call(self.vector, f"llvm.fmuladd.{instructions.suffix(part)}", factor, part, total.get())
-                    )
-        return [[total.get() for total in row] for row in sums]
+                    total.set(instructions.multiply_add(f, factor, part, total.get()))
 
-    def write(
-        self, sums: list[list[Register]], out: Register, height: Register, width: Register, adds: Register
-    ) -> None:
-        """Store the sums or add them to the result. A block at the edge goes through the stack."""
-        f, size, pitch = self.f, self.size, self.given["n"] * self.size
-        whole, spare = height.equals(ROWS) & width.equals(self.width), f.reserve(f"[{ROWS * self.width * size} x i8]")
-        corner, stride = f.select(whole, out, spare), f.select(whole, pitch, self.width * size)
-        places = [corner + stride * i + n * self.lanes * size for i, row in enumerate(sums) for n in range(len(row))]
-        totals = [Variable(f, total) for row in sums for total in row]
-        with f.when(whole & adds):
-            for place, total in zip(places, totals, strict=True):
+        self.along(block, depth, _UNROLL, step)
+        return sums
+
+    def write(self, sums: list[list[Variable]], rows: list[Register], room: Register, adds: Register) -> None:
+        """Store the sums or add them to the result, where that has `room` for so many more columns.
+
+        At its edge they go through the stack. Rows may repeat, so all are read before any is written.
+        """
+        f, size, line = self.f, self.size, vector(self.element, self.width)
+        spare, is_edge = f.reserve(f"[{ROWS} x {line}]"), room < self.width
+        spares = [spare + n * self.width * size for n in range(ROWS)]
+        targets = [f.select(is_edge, *pair) for pair in zip(spares, rows, strict=True)]
+        places = [
+            (x + n * self.lanes * size, y) for x, row in zip(targets, sums, strict=True) for n, y in enumerate(row)
+        ]
+        with f.when(adds):
+            with f.when(is_edge, is_rare=True):
+                for place, row in zip(spares, rows, strict=True):
+                    place.store(instructions.load_first(f, row, line, room))
+            for place, total in places:
                 total.set(total.get().apply("fadd", place.load(self.vector)))
-        for place, total in zip(places, totals, strict=True):
+        for place, total in places:
             place.store(total.get())
-        even = width - width % self.lanes
-        with f.unless(whole), f.loop(0, height) as i:
-            for start, stop, lanes in ((f.value(0), even, self.lanes), (even, width, 1)):
-                with f.loop(start, stop, lanes) as j:
-                    type, place = vector(self.element, lanes), out + i * pitch + j * size
-                    value = (spare + (i * self.width + j) * size).load(type)
-                    place.store(f.select(adds, value.apply("fadd", place.load(type)), value))
+        with f.when(is_edge, is_rare=True), f.loop(0, room, self.lanes) as j:
+            for place, row in zip(spares, rows, strict=True):
+                instructions.store_first(f, row + j * size, (place + j * size).load(self.vector), room - j)

@@ -89,6 +89,26 @@ def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) ->
     return f.select(operate(f, "not_equal", dtype, [x, x]), x, chosen) if dtype.kind == "f" else chosen
 
 
+def multiply_add(f: Function, x: Register, y: Register, z: Register) -> Register:
+    """Rounded once where the processor has an instruction for it."""
+    return f.call(x.type, f"llvm.fmuladd.{suffix(x)}", x, y, z)
+
+
+def _first(f: Function, count: Register, lanes: int) -> Register:
+    ramp = f.constant(vector("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
+    return ramp.apply("icmp slt", f.splat(count.convert("trunc", "i32"), lanes), vector("i1", lanes))
+
+
+def load_first(f: Function, place: Register, type: str, count: Register) -> Register:
+    """A vector with zeros after `count` elements, beyond which no memory is touched."""
+    zeros, alignment = f.constant(type, "zeroinitializer"), f.constant("i32", "1")
+    return f.call(type, f"llvm.masked.load.{suffix(zeros)}.p0", place, alignment, _first(f, count, zeros.lanes), zeros)
+
+
+def store_first(f: Function, place: Register, x: Register, count: Register) -> None:
+    f.call("void", f"llvm.masked.store.{suffix(x)}.p0", x, place, f.constant("i32", "1"), _first(f, count, x.lanes))
+
+
 def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
     """A function of C's math library, called for one lane after another."""
     x = args[0]

@@ -23,6 +23,7 @@ class Format:
     def __init__(self, dtype: DType) -> None:
         info = np.finfo(dtype)
         self.dtype, self.integer = dtype, np.dtype(f"int{info.bits}")
+        self.unsigned = np.dtype(f"uint{info.bits}")
         self.mantissa, self.bias, self.is_single = info.nmant, info.maxexp - 1, info.bits == 32
 
     def pieces(self, number: Fraction, count: int) -> list[float]:
@@ -32,11 +33,14 @@ class Format:
             found.append(float(np.array(float(number - sum(map(Fraction, found))), self.dtype)))
         return found
 
-    def nearest(self, x: Expr, scale: float) -> tuple[Expr, Expr]:
-        """`x * scale`, rounded, as a float and as an integer. Adding a large constant leaves it in the low bits."""
-        large = literal(1.5 * 2**self.mantissa, self.dtype)
+    def nearest(self, x: Expr, scale: float, offset: int = 0) -> tuple[Expr, Expr]:
+        """`x * scale`, rounded: as a float, and plus `offset` in the low bits of an integer.
+
+        Adding a large constant leaves it there.
+        """
+        large = literal(1.5 * 2**self.mantissa + offset, self.dtype)
         shifted = call("fma", x, scale, large)
-        return shifted - large, shifted.bitcast(self.integer) - large.bitcast(self.integer)
+        return shifted - large, shifted.bitcast(self.unsigned)
 
     def reduce(self, x: Expr, multiples: Expr, unit: Fraction, pieces: int) -> Expr:
         """`x - multiples * unit`, without the rounding error of that product."""
@@ -44,8 +48,9 @@ class Format:
             x = call("fma", multiples, -piece, x)
         return x
 
-    def power_of_two(self, exponent: Expr) -> Expr:
-        return ((exponent + self.bias) << self.mantissa).bitcast(self.dtype)
+    def power_of_two(self, biased: Expr) -> Expr:
+        """For an exponent with its bias in the low bits."""
+        return (biased << self.mantissa).bitcast(self.dtype)
 
 
 _polynomial = partial(polynomial, fused=True)
@@ -59,9 +64,9 @@ def _at_least(x: Expr, bound: float) -> Expr:
     return select(x < bound, bound, x)
 
 
-def _split_exp(x: Expr, form: Format) -> tuple[Expr, Expr]:
-    """The integer n and the small q for which `exp(x) = 2**n * (1 + q)`."""
-    multiples, n = form.nearest(x, 1 / math.log(2))
+def _split_exp(x: Expr, form: Format, offset: int) -> tuple[Expr, Expr]:
+    """The integer n, plus `offset`, and the small q for which `exp(x) = 2**n * (1 + q)`."""
+    multiples, n = form.nearest(x, 1 / math.log(2), offset)
     r = form.reduce(x, multiples, _LN2, 2)
     series = [1 / math.factorial(k) for k in range(2, 8 if form.is_single else 14)]
     return n, call("fma", r * r, _polynomial(r, series), r)
@@ -69,7 +74,8 @@ def _split_exp(x: Expr, form: Format) -> tuple[Expr, Expr]:
 
 def exp(x: Expr) -> Expr:
     form = Format(x.dtype)
-    n, q = _split_exp(_at_least(_at_most(x, 89 if form.is_single else 710), -104 if form.is_single else -746), form)
+    x = _at_least(_at_most(x, 89 if form.is_single else 710), -104 if form.is_single else -746)
+    n, q = _split_exp(x, form, 2 * form.bias)
     half = n >> 1  # in two factors, the scale reaches both infinity and the subnormal numbers
     scale = form.power_of_two(half)
     return call("fma", q, scale, scale) * form.power_of_two(n - half)
@@ -77,14 +83,14 @@ def exp(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     form = Format(x.dtype)
-    n, q = _split_exp(_at_least(_at_most(x, 89 if form.is_single else 710), -40), form)
-    half = form.power_of_two(n - 1)
+    n, q = _split_exp(_at_least(_at_most(x, 89 if form.is_single else 710), -40), form, form.bias - 1)
+    half = form.power_of_two(n)
     return select(abs(x) < 1e-20, x, 2 * call("fma", half, q, half - 0.5))
 
 
 def tanh(x: Expr) -> Expr:
     form = Format(x.dtype)
-    n, q = _split_exp(_at_most(2 * abs(x), 40), form)
+    n, q = _split_exp(_at_most(2 * abs(x), 40), form, form.bias)
     scale = form.power_of_two(n)
     grown = call("fma", scale, q, scale - 1)
     return call("copysign", grown / (grown + 2), x)

@@ -22,7 +22,7 @@ def sharing(rows: int, length: int, lanes: int, wanted: int) -> tuple[tuple[int,
     return (rows, length, height, width, pieces), math.ceil(rows / height) * pieces
 
 
-def elementwise(store: Store, buffers: Sequence[Buffer], lanes: int) -> Function:
+def elementwise(store: Store, buffers: Sequence[Buffer], lanes: int, streams: bool) -> Function:
     """Takes a pointer for each buffer, the bytes between the rows of each, and what `sharing` gives."""
     f, count = Function("sweep", INT, [POINTER, INT, INT]), len(buffers)
     arguments, task, _ = f.parameters
@@ -38,7 +38,9 @@ def elementwise(store: Store, buffers: Sequence[Buffer], lanes: int) -> Function
             def base(access: Access) -> Register:
                 return starts[access.buffer] + at * (access.strides[0] * access.buffer.dtype.itemsize)
 
-            Loops(f, Nest((lanes,), [store]), lanes, base, {}, {}).run()
+            Loops(f, Nest((lanes,), [store]), lanes, base, {}, {}, [store.access] * streams).run()
+    if streams:
+        f.fence()
     f.give(0)
     return f
 
