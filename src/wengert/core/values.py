@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.arithmetic import Arithmetic
-from wengert.core.dtypes import DType, short_name
+from wengert.core.dtypes import ALL, DType, short_name
 from wengert.core.shapes import Shape
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class Tracer(Arithmetic["Value | float", "Value"]):
 
 
 Value: TypeAlias = np.ndarray | Tracer
+CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])  # NumPy gives a scalar for an array without axes
 
 
 def type_of(value: Value) -> ArrayType:

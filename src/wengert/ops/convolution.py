@@ -18,7 +18,7 @@ from wengert.ops.broadcasting import as_batches
 from wengert.ops.contraction import Bilinear, matmul
 from wengert.ops.linear import Linear, filled
 from wengert.ops.shaping import moveaxis, reshape, swap_last, transpose
-from wengert.ops.slicing import Assemble, Slice, Update, Window, flip, whole
+from wengert.ops.slicing import Assemble, Slice, flip, shape_of, whole
 
 
 class Sliding(NamedTuple):
@@ -83,7 +83,7 @@ class Windows(Linear):
         return self(*args)
 
 
-def _interior(shape: Shape, geometry: Geometry) -> tuple[Shape, Window]:
+def _interior(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range, ...]]:
     """The padded shape of an array like `shape`, and the array's place in it."""
     leading, channels = shape[: -1 - len(geometry)], shape[-1]
     inside = [range(axis.before, axis.before + axis.size) for axis in geometry]
@@ -92,7 +92,14 @@ def _interior(shape: Shape, geometry: Geometry) -> tuple[Shape, Window]:
 
 def windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
     shape, inside = _interior(x.shape, geometry)
-    return Windows(geometry)(x if shape == x.shape else Update(inside)(filled(shape, fill, x.dtype), x))
+    borders = [
+        (*inside[:axis], run, *whole(shape[axis + 1 :]))
+        for axis, part in enumerate(inside)
+        for run in (range(part.start), range(part.stop, shape[axis]))
+        if run
+    ]
+    parts = [filled(shape_of(border), fill, x.dtype) for border in borders]
+    return Windows(geometry)(Assemble(shape, (inside, *borders), tiles=True)(x, *parts) if borders else x)
 
 
 @dataclass(slots=True, unsafe_hash=True)

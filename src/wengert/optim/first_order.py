@@ -61,6 +61,7 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
 
 
 _compiled = Compiled(_update, 0, warns=False)
+_COUNT = ArrayType((), int64)
 _FEW, _TINY = 6, 4096  # so few updates of so few elements are over sooner than a compiled call
 
 
@@ -80,9 +81,13 @@ class FirstOrder(Optimizer):
         raise NotImplementedError
 
     def _blanks(self, group: Group, x: Tensor) -> Blanks:
-        like = ArrayType((2, *x.shape) if x.dtype.kind == "c" else x.shape, real_of(working(x.dtype)))
-        starts = self._starts(group.options) | ({MASTER: 0} if is_half(x.dtype) else {})
-        return {name: (ArrayType((), int64) if name == "step" else like, first) for name, first in starts.items()}
+        dtype, starts = x.dtype, self._starts(group.options)
+        if is_half(dtype):
+            starts[MASTER] = 0
+        if not starts:
+            return {}
+        like = ArrayType((2, *x.shape) if dtype.kind == "c" else x.shape, real_of(working(dtype)))
+        return {name: (_COUNT if name == "step" else like, first) for name, first in starts.items()}
 
     def _advance(self, updates: list[Update]) -> None:
         gradients = [g for *_, g in updates]

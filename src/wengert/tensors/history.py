@@ -13,7 +13,7 @@ from wengert.tensors.cell import Cell, Lens, home_of
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import to_value
 from wengert.transforms.recording import Hook, Node, Recorded, detached
-from wengert.transforms.reverse import Filter, Pass, ancestry
+from wengert.transforms.reverse import Filter, Pass, always, ancestry
 from wengert.transforms.staging import Stager
 
 _accumulating = threading.RLock()  # threads may add to one `.grad`
@@ -46,7 +46,8 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
 def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool) -> dict[Node, Value]:
     """Run a pass over the frame's history. With `record`, the gradients have history there too."""
     tapes = list(frame.unspent_tapes)
-    frees: Filter | None = None if retain or record else lambda node: not any(tape._sees(node) for tape in tapes)
+    is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else always
+    frees = None if retain or record else is_unseen
     if not record:
         seeds = [(node, frame.recorder.beneath(seed)) for node, seed in seeds]
     return {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}

@@ -14,7 +14,7 @@ from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexac
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
 from wengert.core.tree import Tree
-from wengert.core.values import Tracer, Value
+from wengert.core.values import CONCRETE, Tracer, Value
 from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, Selection
@@ -571,7 +571,6 @@ class Tensor(Cell):
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
-_CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in dtypes.ALL]])
 _allocate = object.__new__
 
 
@@ -599,7 +598,12 @@ def unary(op: Elementwise, a: object) -> Tensor:
         return wrap(operands.apply(op, (a,)))
     x = a._value if a._home is frame.direct else frame.read(a)
     result = _allocate(Tensor)
-    result._value = quiet().run(op.function, x) if type(x) in _CONCRETE and x.size < op.large else bind(op, (x,))
+    if type(x) in CONCRETE and x.size < op.large:
+        result._value = quiet().run(op.function, x)
+    elif type(x) is Recorded and x.level is frame.recorder and op.arity == 1:
+        result._value = frame.recorder.unary(op, x)
+    else:
+        result._value = bind(op, (x,))
     result._home, result._grad, result._views = frame.home, None, None
     return result
 
@@ -619,14 +623,15 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
     result = _allocate(Tensor)
     try:
-        if type(x) in _CONCRETE and type(y) in _CONCRETE and x.size + y.size < op.large:
+        if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large:
             result._value = quiet().run(op.function, x, y)
         elif (
             type(x) is Recorded
             and x.level is frame.recorder
-            and (type(y) is np.ndarray or (type(y) is Recorded and y.level is x.level))
+            and op.arity == 2
+            and (type(y) in CONCRETE or (type(y) is Recorded and y.level is x.level))
         ):
-            result._value = x.level.apply(op, (x, y))
+            result._value = frame.recorder.binary(op, x, y)
         else:
             result._value = bind(op, (x, y))
     except ValueError:

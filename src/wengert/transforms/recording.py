@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
-from wengert.core.values import Level, Tracer, Value
+from wengert.core.values import CONCRETE, Level, Tracer, Value
 from wengert.ops.cotangents import dense, resolve
 from wengert.ops.elementwise import stop_gradient
 from wengert.ops.linear import zeros_like
@@ -60,7 +60,7 @@ class Node:
         self.notes = self.notes or Notes()
         return self.notes
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         """The cotangents of the `needed` parents. With `again`, their computation is itself recorded there."""
         op, saved = self.op, self.saved
         assert op is not None
@@ -69,12 +69,14 @@ class Node:
             saved = again.attach(saved, [*self.parents, self])
         if isinstance(g, Deferred):
             g = g.resolve(op.protects)
+        parts = []
         for index, parent in enumerate(self.parents):
             if parent is not None and parent in needed:
                 if isinstance(g, Masked):
-                    yield parent, op.vjp_masked(index, g, saved, parent.shape)
+                    parts.append((parent, op.vjp_masked(index, g, saved, parent.shape)))
                 else:
-                    yield parent, op.vjp(index, g, saved, parent.shape)
+                    parts.append((parent, op.vjp(index, g, saved, parent.shape)))
+        return parts
 
     def free(self) -> None:
         if self.saved:
@@ -114,7 +116,7 @@ class Joint(Node):
         super().__init__(None, parents, NOTHING, (), np.dtype(bool))
         self.multi_op, self.count = op, count
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         assert isinstance(g, Bundle)
         pullback = g.pullback
         if again is not None:  # the residuals have no history, so compute them anew
@@ -122,9 +124,8 @@ class Joint(Node):
             pullback = _linearize(self.multi_op.for_rerun(), again.attach(g.args, self.parents), wanted)[2]
         with_masks = [parent is not None and parent.protects for parent in self.parents]
         parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
-        for parent, part in zip(self.parents, parts, strict=True):
-            if parent is not None and part is not None and parent in needed:
-                yield parent, part
+        pairs = zip(self.parents, parts, strict=True)
+        return [(parent, part) for parent, part in pairs if parent and part is not None and parent in needed]
 
 
 class Outlet(Node):
@@ -145,10 +146,10 @@ class Outlet(Node):
     def protects(self) -> bool:
         return True
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> Iterator[tuple[Node, Cotangent]]:
+    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         assert self.saved is not None
         assert self.pullback is not None
-        yield self.joint, Bundle({self.index: resolve(g, with_mask=True)}, self.saved, self.pullback)
+        return [(self.joint, Bundle({self.index: resolve(g, with_mask=True)}, self.saved, self.pullback))]
 
     def free(self) -> None:
         self.saved = self.pullback = None
@@ -196,8 +197,8 @@ class Recorder(Level):
         return Recorded(self, value, source(value))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
-        if type(op) is Elementwise and len(op.saves) == 1 << len(args):
-            return self._unary(op, args[0]) if len(args) == 1 else self._binary(op, args[0], args[1])
+        if type(op) is Elementwise and op.arity == len(args):
+            return self.unary(op, args[0]) if len(args) == 1 else self.binary(op, args[0], args[1])
         values = list(args)
         kept: tuple[int, ...] = ()
         parents: list[Node | None] = [None] * len(args)
@@ -220,24 +221,24 @@ class Recorder(Level):
 
     # Most nodes are elementwise. These two do what `apply` does for them, in half the time.
 
-    def _unary(self, op: Elementwise, x: Value) -> Value:
+    def unary(self, op: Elementwise, x: Value) -> Value:
         assert type(x) is Recorded
         value = x.value
-        is_plain = not isinstance(value, Tracer) and value.size < op.large
+        is_plain = type(value) in CONCRETE and value.size < op.large
         result = quiet().run(op.function, value) if is_plain else bind(op, (value,))
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
         return Recorded(self, result, Node(op, (x.node,), saved, x.shape, x.dtype))
 
-    def _binary(self, op: Elementwise, x: Value, y: Value) -> Value:
+    def binary(self, op: Elementwise, x: Value, y: Value) -> Value:
         first = second = None
         if type(x) is Recorded and x.level is self:
             first, x = x.node, x.value
         if type(y) is Recorded and y.level is self:
             second, y = y.node, y.value
         is_plain = (
-            type(x) is np.ndarray
-            and type(y) is np.ndarray
+            type(x) in CONCRETE
+            and type(y) in CONCRETE
             and x.size + y.size < op.large
             and (x.shape == y.shape or not y.ndim)
         )

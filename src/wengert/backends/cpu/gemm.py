@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from operator import and_
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +24,8 @@ from wengert.compiler.kernels import Axes, Product
 from wengert.core.dtypes import DType, float32, int64
 
 ROWS = 6
-DEPTH = 288  # the longest stretch of the inner axis
-_TILE_BYTES = 1024  # the widest row of a tile
+DEPTH = 576  # the longest stretch of the inner axis
+_TILE_BYTES = 512  # the widest row of a tile
 _TALL = 384  # rows of a tile, beside which packing B costs next to nothing
 _UNROLL = 4
 _GROUP = 8  # blocks of a transposed A that are packed together, so that each cache line is fetched once
@@ -261,9 +260,9 @@ class Gemm:
     def packed(self, block: Block, depth: Register, shelf: Shelf, whole_blocks: Register) -> Block:
         """The rows of a transposed A lie side by side and its columns far apart, so it is copied first."""
         f, size, (first, *others) = self.f, self.size, block.offsets
-        packs = reduce(and_, [(offset - first).equals(n * size) for n, offset in enumerate(others, 1)])
+        packs = self.given["a_row"].equals(size) & (whole_blocks > 0)
         with f.when(packs & shelf.left.get().equals(0)):
-            count = f.select(self.given["a_row"].equals(size), f.least(whole_blocks, _GROUP), 1)
+            count = f.least(whole_blocks, _GROUP)
             target = Variable(f, self.blocks)
 
             def copy(at: Register) -> None:

@@ -76,7 +76,7 @@ class Loops:
     def run(self, ahead: Sequence[tuple[Access, int]] = ()) -> None:
         """Along the way it fetches into the cache what lies so many bytes beyond each access `ahead`."""
         self.ahead = ahead
-        if self.last in self.free and schedule.sums_by_rows(self.nest, self.lanes):
+        if self.last in self.free and schedule.sums_by_rows(self.nest):
             self.loop(self.free[:-1], 1, self.reduce_by_rows)
         elif self.free and schedule.folds_abreast(self.nest):
             self.loop(self.free[:-1], 1, self.reduce_abreast)
@@ -120,7 +120,7 @@ class Loops:
 
     def reduce_abreast(self, _: int) -> None:
         """Folds several rows at once. Memory then has more requests in flight, and what they share is loaded once."""
-        f, axis, count = self.f, self.free[-1], schedule.ABREAST
+        f, axis, count = self.f, self.free[-1], schedule.abreast(self.nest)
         start, stop = map(f.value, self.range_of(axis))
         share = (stop - start + (count - 1)) // count
         with f.loop(start, start + share) as first:
@@ -135,10 +135,13 @@ class Loops:
             for_each_row(self.finish, 1)
 
     def reduce_by_rows(self, _: int) -> None:
-        """Keeps the totals of a block of columns on the stack, and adds a few rows at a time, which lie in order."""
+        """Keeps the totals of a block of columns on the stack, and adds a few rows at a time.
+
+        Those lie far apart, so that each goes on where one of the step before ended, as the prefetcher expects.
+        """
         f, last, outer_bounds, (*others, inner) = self.f, self.free[-1], self.bounds, self.reduced
-        rooms = [f.reserve(f"[{schedule.COLUMNS} x i64]") for _ in self.folds]
-        start, stop = self.range_of(last)
+        (start, stop), rows, count = self.range_of(last), self.nest.shape[inner], schedule.abreast(self.nest)
+        rooms = [f.reserve(f"[{min(self.nest.shape[last], schedule.COLUMNS)} x i64]") for _ in self.folds]
 
         def place(room: Register, total: Total) -> Register:
             return room + (self.counters[last] - left) * total.dtype.itemsize
@@ -153,18 +156,23 @@ class Loops:
                 total.variable.set(place(room, total).load(total.variable.type))
             return totals
 
-        def add_rows(lanes: int) -> None:
+        def add_rows(numbers: Sequence[Register], lanes: int) -> None:
             parts = [Total(f, store, _SHORT, lanes) for store in self.folds]
-            self.loop([inner], lanes, partial(self.step, parts))
+            for self.counters[inner] in numbers:
+                self.step(parts, lanes)
+            del self.counters[inner]
             totals = kept(lanes)
             for total, part in zip(totals, parts, strict=True):
                 total.take(part.variable.get(), part.dtype)
             keep(totals)
 
         def all_rows(_: int) -> None:
-            with f.loop(0, self.nest.shape[inner], _SHORT) as top:
-                self.bounds[inner] = top, f.least(top + _SHORT, self.nest.shape[inner])
-                self.loop([last], 1, add_rows)
+            share = rows // count
+            with f.loop(0, share) as first:
+                self.loop([last], 1, partial(add_rows, [first + share * n for n in range(count)]))
+            if rows % count:
+                with f.loop(share * count, rows) as row:
+                    self.loop([last], 1, partial(add_rows, [row]))
 
         with f.loop(start, stop, schedule.COLUMNS) as left:
             self.bounds = outer_bounds | {last: (left, f.least(left + schedule.COLUMNS, stop))}

@@ -115,7 +115,7 @@ def _in_two_stages(op: Reduction, x: Value) -> Value | None:
     if x.size < LONG_REDUCTION or count < 64 or is_half(x.dtype):
         return None
     last = max(axis for axis, size in enumerate(x.shape) if size > 1)
-    if x.size // count >= (16 if last in op.axes else 4 * COLUMNS):  # results enough to share out
+    if x.size // count >= (16 if last in op.axes else 8 * COLUMNS):  # results enough to share out
         return None
     axis = next((axis for axis in op.axes if x.shape[axis] >= 16), max(op.axes, key=x.shape.__getitem__))
     size = x.shape[axis]

@@ -12,11 +12,10 @@ from wengert.compiler.kernels import Access, Kernel, Nest, access_of, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.scalar import walk
 
-_TASK_WORK = 1 << 17  # instructions on single elements: some microseconds, which pays for handing the task over
+_TASK_WORK = 1 << 16  # instructions on single elements: some microseconds, which pays for handing the task over
 MOST_TASKS = 64
 LONG_REDUCTION = 1 << 16
-COLUMNS = 1024  # that a long reduction of columns takes at a time
-ABREAST = 4  # rows that a long reduction of rows takes at a time
+COLUMNS = 4096  # that a long reduction of columns takes at a time
 _BEYOND_CACHE = 1 << 19  # elements
 _LAST_CACHE = 24 << 20  # bytes that a kernel can expect to keep in the outermost cache
 
@@ -44,28 +43,28 @@ def lanes(nest: Nest, target: Target) -> int:
     jumps = any(abs(access.strides[-1]) > 1 for access in nest.accesses()) or any(
         any(a.strides[-1] for a in map(access_of, walk(x.args)) if a) for x in nodes if x.opcode == "load"
     )
-    unroll = (
-        1
-        if calls_library(nest) or jumps or nest.size < 4096 or work > 120
-        else 2
-        if work > 40 or len(nest.stores) > 2
-        else 4
-    )
+    is_heavy = calls_library(nest) or jumps or nest.size < 4096 or work > 120
+    unroll = 1 if is_heavy else 2 if len(nest.stores) > 2 else 4
     return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
 
 
-def sums_by_rows(nest: Nest, lanes: int) -> bool:
-    """Whether a reduction whose last loop is free would jump through memory if it took one vector at a time."""
+def sums_by_rows(nest: Nest) -> bool:
+    """Whether a reduction whose last loop is free is long enough to add several rows at a time."""
     rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
-    return rows > 16 and nest.shape[-1] > 2 * lanes and nest.size >= LONG_REDUCTION and not has_bools
+    return rows > 16 and nest.shape[-1] >= 8 and nest.size >= LONG_REDUCTION and not has_bools
+
+
+def abreast(nest: Nest) -> int:
+    """How many rows a long reduction takes at a time. Only one that computes little gains from several."""
+    return 4 if cost(nest.nodes()) <= 12 else 1
 
 
 def folds_abreast(nest: Nest) -> bool:
     """Whether it folds along its last loop, and waits for memory more than it computes."""
     only_folds = len(nest.stores) == 1 and len(nest.shape) - 1 in nest.reduced and nest.stores[0].combine is not None
     in_order = all(abs(x.strides[-1]) <= 1 for x in nest.reads())
-    return only_folds and in_order and nest.size >= _BEYOND_CACHE and cost(nest.nodes()) <= 8
+    return only_folds and in_order and nest.size >= _BEYOND_CACHE and abreast(nest) > 1
 
 
 def outgrows_cache(written: int, read: int, step: int) -> bool:
@@ -121,8 +120,8 @@ def split(kernel: Kernel, target: Target) -> Split | None:
     if wanted < 2 or not free:
         return None
     grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}
-    if len(kernel.nests) == 1 and free[-1] == len(first.shape) - 1 and sums_by_rows(first, grain[free[-1]]):
-        grain[free[-1]] = COLUMNS // 2
+    if len(kernel.nests) == 1 and free[-1] == len(first.shape) - 1 and sums_by_rows(first):
+        grain[free[-1]] = COLUMNS
     steps = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in free}
     axis = max(free, key=lambda axis: min(steps[axis], 8))
     chunk = math.ceil(steps[axis] / wanted) * grain[axis]
