@@ -646,6 +646,6 @@ NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_
 NOT_OPS |= {"count", "threefry", "unit_float", "gamma_sample"}
 # Only jit's own tracing makes guards, and test_jit_python.py takes every path through them.
 NOT_OPS |= {"guard"}
-NOT_OPS |= {"folded"}  # what a convolution becomes in the compiler
+NOT_OPS |= {"folded", "addproduct"}  # what a convolution becomes in the compiler
 NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}

@@ -90,7 +90,7 @@ def test_a_slice_moves_past_products_reductions_and_shared_values():
 
 def test_a_costly_value_is_computed_once():
     found = plan(lambda x, y: wg.exp(x)[:, None] * y, wg.ones(500), wg.ones(400))
-    sizes = [nest.size for step in found.steps for nest in step.nests if "exp" in [x.opcode for x in nest.nodes()]]
+    sizes = [nest.size for step in found.steps for nest in step.nests if "exp" in [x.opcode for x in nest.nodes]]
     assert sizes == [500]
 
 

@@ -46,7 +46,7 @@ def check_products(sizes, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_of_every_edge_and_layout(dtype):
-    check_products(itertools.product([2, 6, 13, 130], [7, 288, 601], [3, 16, 65, 530]), dtype)
+    check_products(itertools.product([2, 6, 13, 130], [7, 576, 601], [3, 16, 65, 530]), dtype)
 
 
 @pytest.mark.parametrize(

@@ -12,23 +12,23 @@ PROGRAM = """
     from wengert.backends.cpu.machine import Toolchain
     compiled, original = [], Toolchain._compile
     Toolchain._compile = lambda *args: compiled.append(1) or original(*args)
-    print(float(wg.jit(lambda x: (x @ x + 1).sum())(wg.ones((30, 30)))), len(compiled))"""
+    print(float(wg.jit(lambda x: (x @ x + 1).sum())(wg.ones((64, 64)))), len(compiled))"""
 
 
 def test_a_second_run_compiles_nothing_and_damage_costs_only_time(tmp_path):
     run = lambda _=None: python(PROGRAM, WENGERT_CACHE=str(tmp_path))
     with ThreadPoolExecutor(3) as pool:
-        assert {line.split()[0] for line in pool.map(run, range(3))} == {"27900.0"}
-    assert run() == "27900.0 0"
+        assert {line.split()[0] for line in pool.map(run, range(3))} == {"266240.0"}
+    assert run() == "266240.0 0"
     first, second, third = sorted(tmp_path.rglob("*.code"))
     first.write_bytes(first.read_bytes()[:-1] + b"?")
     second.write_bytes(third.read_bytes())
-    assert [run(), run()] == ["27900.0 2", "27900.0 0"]
+    assert [run(), run()] == ["266240.0 2", "266240.0 0"]
 
 
 def test_a_cache_that_cannot_be_made_costs_only_time(tmp_path):
     (tmp_path / "file").touch()
-    assert python(PROGRAM, WENGERT_CACHE=str(tmp_path / "file")) == "27900.0 3"
+    assert python(PROGRAM, WENGERT_CACHE=str(tmp_path / "file")) == "266240.0 3"
 
 
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")

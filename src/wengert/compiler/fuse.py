@@ -48,7 +48,7 @@ def _merge_siblings(steps: list[Step]) -> list[Step]:
         position = len(merged)
         if isinstance(step, Nest) and step.fresh:
             earliest = max([position - _REACH, 0, *[written.get(access.buffer, 0) for access in step.reads()]])
-            if any(node.opcode == "load" and node.args for node in step.nodes()):
+            if any(node.opcode == "load" and node.args for node in step.nodes):
                 earliest = max(earliest, checked + 1)  # no index is used before it is verified
             for candidate in reversed(range(earliest, position)):
                 host = merged[candidate]
@@ -83,10 +83,10 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     ours, theirs = set(buffers(first)), set(buffers(second))
     if ours.isdisjoint(theirs) or len(ours | theirs) > _MOST_BUFFERS:
         return None
-    nodes, outputs = second.nodes(), {access.buffer for access in first.writes()}
+    nodes, outputs = second.nodes, {access.buffer for access in first.writes()}
     stored: dict[Hashable, Expr] = {store.access: store.value for store in first.stores if store.combine is None}
     loads = [node for node in nodes if (access := access_of(node)) and access.buffer in outputs]
-    if len(first.nodes()) + len(nodes) > _MOST_NODES or any(node.args or node.detail not in stored for node in loads):
+    if len(first.nodes) + len(nodes) > _MOST_NODES or any(node.args or node.detail not in stored for node in loads):
         return None
     roots = rewrite(second.roots(), lambda node: stored.get(node.detail, node) if node.opcode == "load" else node)
     return Nest(first.shape, first.stores + second.with_roots(roots), first.reduced or second.reduced)
@@ -167,7 +167,7 @@ def _by_rows(nest: Nest, kernel: Kernel) -> Nest | None:
     if nest.shape[0] != rows:
         return None
     inside = {access.buffer for access in kernel.writes()}
-    loads = [(node, access) for node in nest.nodes() if (access := access_of(node)) and access.buffer in inside]
+    loads = [(node, access) for node in nest.nodes if (access := access_of(node)) and access.buffer in inside]
     if not loads or any(node.args or not _stays_in_row(access, nest) for node, access in loads):
         return None
     return nest if all(_stays_in_row(access, x) for x in (first, nest) for access in x.writes()) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -119,7 +120,7 @@ class Store(NamedTuple):
     shift: Expr | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Nest:
     """Loops over `shape`. They may run in any order and at once, except those along which a store's shift varies.
 
@@ -142,17 +143,18 @@ class Nest:
     def roots(self) -> list[Expr]:
         return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
 
-    def nodes(self) -> list[Expr]:
+    @cached_property
+    def nodes(self) -> Sequence[Expr]:
         return walk(self.roots())
 
     def reads(self) -> list[Access]:
-        return [access for node in self.nodes() if node.opcode == "load" and (access := access_of(node))]
+        return [access for node in self.nodes if node.opcode == "load" and (access := access_of(node))]
 
     def writes(self) -> list[Access]:
         return [store.access for store in self.stores]
 
     def accesses(self) -> list[Access]:
-        return [*self.writes(), *filter(None, map(access_of, self.nodes()))]
+        return [*self.writes(), *filter(None, map(access_of, self.nodes))]
 
     def with_roots(self, roots: Iterable[Expr]) -> list[Store]:
         new = iter(roots)

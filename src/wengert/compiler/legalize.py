@@ -7,27 +7,47 @@ complex math library, whose operands are pairs of float64.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from wengert.compiler.kernels import Access, HostCall, Nest, Plan, Store, Strided, access_of, buffers, flattened
+from wengert.compiler.kernels import (
+    Access,
+    HostCall,
+    Nest,
+    Plan,
+    Repeat,
+    Step,
+    Store,
+    Strided,
+    access_of,
+    buffers,
+    flattened,
+)
 from wengert.core.dtypes import DType, float16, float32, float64, is_half, real_of, uint16, uint32
 from wengert.core.scalar import Expr, call, equal, isnan, literal, rewrite, select
 
 Pair = tuple[Expr, Expr]
 
 
-def legalize(plan: Plan) -> Plan:
-    """Changes the plan in place."""
-    steps = list(flattened(plan.steps))
-    for step in steps:
-        if isinstance(step, Nest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes()):
-            step.stores = [part for store in step.with_roots(rewrite(step.roots(), _split)) for part in _stores(store)]
-            step.stores = step.with_roots(_as_bits(step.roots()))
-        if isinstance(step, HostCall):
+def _rewrite_steps(steps: list[Step]) -> None:
+    for position, step in enumerate(steps):
+        if isinstance(step, Nest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes):
+            parts = [part for store in step.with_roots(rewrite(step.roots(), _split)) for part in _stores(store)]
+            nest = replace(step, stores=parts)
+            steps[position] = replace(nest, stores=nest.with_roots(_as_bits(nest.roots())))
+        elif isinstance(step, HostCall):
             step.args, step.results = (
                 [Strided(_part(x, 0), type) for x, type in xs] for xs in (step.args, step.results)
             )
+        elif isinstance(step, Repeat):
+            _rewrite_steps(step.body)
+
+
+def legalize(plan: Plan) -> Plan:
+    """Changes the plan in place."""
+    _rewrite_steps(plan.steps)
+    steps = list(flattened(plan.steps))
     for buffer in {buffer for step in steps for buffer in buffers(step)}:
         if buffer.dtype.kind == "c":
             buffer.dtype, buffer.size = real_of(buffer.dtype), 2 * buffer.size

@@ -26,6 +26,6 @@ def listing(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def _nest(nest: Nest) -> str:
-    opcodes = [node.opcode for node in nest.nodes() if node.opcode not in _PLUMBING]
+    opcodes = [node.opcode for node in nest.nodes if node.opcode not in _PLUMBING]
     folds = [f"reduce by {store.combine}" for store in nest.stores if store.combine]
     return f"loop {list(nest.shape)}: {', '.join(dict.fromkeys(opcodes + folds)) or 'copy'}"

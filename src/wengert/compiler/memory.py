@@ -101,6 +101,6 @@ def _keeps_step(step: Step, new: Buffer, old: Buffer) -> bool:
         return False
     (nest,) = step.nests
     store, *others = [store for store in nest.stores if store.access.buffer is new]
-    loads = [node for node in nest.nodes() if (access := access_of(node)) and access.buffer is old]
+    loads = [node for node in nest.nodes if (access := access_of(node)) and access.buffer is old]
     is_plain = not others and store.combine is None and not nest.is_ordered
     return is_plain and all(not node.args and node.detail == store.access._replace(buffer=old) for node in loads)

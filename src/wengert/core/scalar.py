@@ -13,7 +13,7 @@ The operands of an opcode share one dtype. The opcodes are:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -88,13 +88,18 @@ def polynomial(x: Expr, coefficients: Sequence[float], fused: bool = False) -> E
 def walk(roots: Iterable[Expr], operands: Callable[[Expr], Sequence[Expr]] = attrgetter("args")) -> list[Expr]:
     """Every node once, operands first."""
     order: dict[Expr, None] = {}
-    stack = list(roots)[::-1]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        missing = [arg for arg in reversed(operands(stack[-1])) if arg not in order]
-        if missing:
-            stack += missing
+        for arg in stack[-1][1]:
+            if arg in order:
+                continue
+            if below := operands(arg):
+                stack.append((arg, iter(below)))
+                break
+            order[arg] = None
         else:
-            order[stack.pop()] = None
+            if (node := stack.pop()[0]) is not None:
+                order[node] = None
     return list(order)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
@@ -14,8 +15,13 @@ T = TypeVar("T")
 Meta = TypeVar("Meta", bound=Hashable)
 
 
+_PLAIN = frozenset([str, int, bool, type(None), types.FunctionType])
+
+
 def exact(value: object) -> Hashable:
     """A key that tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if type(value) in _PLAIN:
+        return type(value), value
     if isinstance(value, tuple):
         return type(value), *map(exact, value)
     if isinstance(value, frozenset):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, SupportsIndex
 
 import numpy as np
@@ -99,6 +100,27 @@ class Selection:
         else:
             target[...] = part
         return True
+
+
+def selection(shape: Shape, index: Sequence[object]) -> Selection:
+    """A loop mostly takes the same slices again, so those are remembered."""
+    key: list[int | tuple[int | None, ...]] = []
+    for part in index:
+        if type(part) is int:
+            key.append(part)
+        elif type(part) is slice and _PLAIN.issuperset(map(type, ends := (part.start, part.stop, part.step))):
+            key.append(ends)
+        else:
+            return Selection(shape, index)
+    return _sliced(shape, *key)
+
+
+_PLAIN = frozenset([int, type(None)])
+
+
+@lru_cache(1024)
+def _sliced(shape: Shape, *parts: int | tuple[int | None, ...]) -> Selection:
+    return Selection(shape, [slice(*part) if isinstance(part, tuple) else part for part in parts])
 
 
 class Masking:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -27,6 +28,7 @@ def shape_of(window: Window) -> Shape:
     return tuple([len(part) for part in window if isinstance(part, range)])
 
 
+@lru_cache(1024)
 def to_index(window: Window) -> tuple[int | slice, ...]:
     return tuple([part if isinstance(part, int) else _to_slice(part) for part in window])
 
@@ -139,10 +141,11 @@ class Patches(Parts[Window]):
         return Assemble(self.shape, tuple(self.places), self.covers())(*parts)
 
     def covers(self) -> bool:
-        return _tile(self.places, self.shape)
+        return _tile(tuple(self.places), self.shape)
 
 
-def _tile(windows: Sequence[Window], shape: Shape) -> bool:
+@lru_cache(256)
+def _tile(windows: tuple[Window, ...], shape: Shape) -> bool:
     """Whether the windows cut one axis into adjacent runs, and take all of the others."""
     runs = [[range(part, part + 1) if isinstance(part, int) else part for part in window] for window in windows]
     cut = {axis for window in runs for axis, part in enumerate(window) if part != range(shape[axis])}

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from wengert.core.values import Value
-from wengert.tensors.cell import Cell, home_of, root_of
+from wengert.tensors.cell import Cell, Lens, home_of, root_of
 from wengert.tensors.frames import Frame, here
 from wengert.transforms.recording import detached
 
@@ -96,6 +96,8 @@ def carries_value(change: Change) -> bool:
 
 def overlapping(cells: Sequence[Cell], found: Sequence[Change], merged: bool) -> Cell | None:
     """A written cell whose elements another of `cells` shows too. With `merged`, a repeated cell had one twin."""
+    if not any(isinstance(cell._home, Lens) for cell in cells) and (merged or len(set(map(id, cells))) == len(cells)):
+        return None
     sharers = Counter(id(root_of(cell)) for cell in ({id(cell): cell for cell in cells}.values() if merged else cells))
     return next((cells[n] for n, action in found if action in _WRITES and sharers[id(root_of(cells[n]))] > 1), None)
 

@@ -238,7 +238,9 @@ def to_index(index: object) -> list[object]:
     """The parts of an index, with tensors and lists as values."""
     parts: list[object] = []
     for part in index if isinstance(index, tuple) else (index,):
-        if isinstance(part, list | tuple | range):
+        if type(part) is slice or type(part) is int:
+            parts.append(part)
+        elif isinstance(part, list | tuple | range):
             value = to_value(part, "index")
             parts.append(value if value.size else cast(value, dtypes.int64))
         else:

@@ -17,7 +17,7 @@ from wengert.core.tree import Tree
 from wengert.core.values import CONCRETE, Tracer, Value
 from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.indexing import Masking, Selection
+from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
@@ -279,7 +279,7 @@ class Tensor(Cell):
         frame, parts = here.frame, operands.to_index(index)
         mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
         is_uniform = mask is not None and mask.ndim + as_tensor(value, "setitem").ndim <= self.ndim
-        step = Masking(self.shape, mask) if mask is not None and is_uniform else Selection(self.shape, parts)
+        step = Masking(self.shape, mask) if mask is not None and is_uniform else selection(self.shape, parts)
         frame.write(self, self._fitted(value, step.shape, "setitem"), frame.mode.recording, step)
 
     def _update(self, caller: str, result: Tensor, tracked: bool) -> Self:
@@ -319,11 +319,11 @@ class Tensor(Cell):
         return cast("Tensor", here.frame.view(self, step, Tensor))
 
     def __getitem__(self, index: object) -> Tensor:
-        selection = Selection(self.shape, operands.to_index(index))
-        if selection.is_basic and selection.shape:
-            return self._view(selection)
+        part = selection(self.shape, operands.to_index(index))
+        if part.is_basic and part.shape:
+            return self._view(part)
         shared = reading.shared_values(self)  # spares a copy of all that is not picked
-        return wrap(selection.get(to_value(self, "index")) if shared is None else _copy_of(selection.get(shared)))
+        return wrap(part.get(to_value(self, "index")) if shared is None else _copy_of(part.get(shared)))
 
     def reshape(self, *shape: Ints) -> Tensor:
         """A view in another shape, given as a tuple or as separate sizes. One size may be -1."""

@@ -137,11 +137,11 @@ def _sweep_kernel(
         return None
     out = Buffer(value.dtype, 1)
     nest = Nest((1 << 20,), [Store(Access(out, 0, (1,)), value)])
-    if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes()):
+    if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes):
         return None
     lanes = min(schedule.lanes(nest, target), 2 * target.vector_bytes // 4)
     library = machine.load([sweeps.elementwise(nest.stores[0], [*buffers, out], lanes, streams)])
-    return SweepKernel(library, value.dtype, lanes, 2 + cost(nest.nodes()))
+    return SweepKernel(library, value.dtype, lanes, 2 + cost(nest.nodes))
 
 
 def _expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:

@@ -34,7 +34,7 @@ def identity(kernel: Kernel) -> Hashable:
     key: list[Hashable] = []
     for nest in kernel.nests:
         numbers: dict[Expr | None, int] = {None: -1}
-        for node in nest.nodes():
+        for node in nest.nodes:
             numbers[node], access = len(numbers), access_of(node)
             key.append(
                 (node.opcode, node.dtype, describe(access) if access else node.detail, *map(numbers.get, node.args))

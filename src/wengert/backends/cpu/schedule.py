@@ -27,12 +27,12 @@ def _is_apart(nest: Nest, axis: int) -> bool:
 
 
 def calls_library(nest: Nest) -> bool:
-    return any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nest.nodes())
+    return any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nest.nodes)
 
 
 def lanes(nest: Nest, target: Target) -> int:
     """How many steps of the last loop run at once. Several registers' worth hides the latency of each instruction."""
-    nodes = nest.nodes()
+    nodes = nest.nodes
     if not nest.shape:
         return 1
     if nest.is_ordered and not _is_apart(nest, len(nest.shape) - 1):
@@ -44,7 +44,8 @@ def lanes(nest: Nest, target: Target) -> int:
         any(a.strides[-1] for a in map(access_of, walk(x.args)) if a) for x in nodes if x.opcode == "load"
     )
     is_heavy = calls_library(nest) or jumps or nest.size < 4096 or work > 120
-    unroll = 1 if is_heavy else 2 if len(nest.stores) > 2 else 4
+    repays_compiling = work <= 40 or nest.size >= _BEYOND_CACHE
+    unroll = 1 if is_heavy else 4 if repays_compiling and len(nest.stores) <= 2 else 2
     return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
 
 
@@ -57,7 +58,7 @@ def sums_by_rows(nest: Nest) -> bool:
 
 def abreast(nest: Nest) -> int:
     """How many rows a long reduction takes at a time. Only one that computes little gains from several."""
-    return 4 if cost(nest.nodes()) <= 12 else 1
+    return 4 if cost(nest.nodes) <= 12 else 1
 
 
 def folds_abreast(nest: Nest) -> bool:
@@ -91,7 +92,7 @@ def ahead(kernel: Kernel, streamed: Sequence[Access]) -> tuple[Nest, list[tuple[
 
     That is the next row of what is read, and this row of what is written.
     """
-    busiest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes()))
+    busiest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes))
     if busiest.size < _BEYOND_CACHE or len(busiest.shape) != 2:
         return busiest, []
     wanted = {x: x.strides[0] * x.buffer.dtype.itemsize for x in kernel.reads()}
@@ -113,7 +114,7 @@ def tasks_for(work: int) -> int:
 
 def split(kernel: Kernel, target: Target) -> Split | None:
     first = kernel.nests[0]
-    wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes())) for nest in kernel.nests))
+    wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes)) for nest in kernel.nests))
     free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
     if first.is_ordered:  # each task goes through all the indices
         free, wanted = [axis for axis in free if _is_apart(first, axis)], min(wanted, threads.count())
