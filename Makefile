@@ -19,6 +19,7 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/memory.py
 

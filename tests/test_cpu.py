@@ -85,7 +85,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     functions = [
         render.render(kernel, "kernel", target)[0],
         gemm.Gemm("gemm", wg.float32, 2, target).f,
-        sweeps.column_sums(wg.float32, 4),
+        sweeps.Folds("add", wg.float32, 4).f,
     ]
     code = machine.Toolchain(target).assemble(functions + runtime.functions(target))
     assert (

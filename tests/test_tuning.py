@@ -1,5 +1,7 @@
 """Each way in which the CPU backend departs from the plain program, beside NumPy or PyTorch."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -159,3 +161,32 @@ class TestRepeatedCalls:
         f = self.warmed(lambda x, i: x[i], wg.ones(2), wg.tensor([1]))
         with pytest.raises(IndexError, match="2"):
             f(wg.ones(2), wg.tensor([2]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "shape", [(1, 70_001, 1), (9001, 5, 1), (3, 4001, 3), (300, 33, 37), (2, 1, 20_000), (5, 999, 64)]
+)
+def test_eager_reductions_of_every_proportion(every_width, shape, dtype):
+    x = normal(*shape, dtype=dtype) - 9
+    x[-1, -1, -1] = np.nan
+    f = lambda x: [y for axes in (0, 1, 2, (0, 1), (1, 2)) for y in (x.sum(axes), x.max(axes), (-x).min(axes))]
+    same(f(wg.asarray(x)), [y.astype(dtype) for y in f(x.astype(float))])
+
+
+@pytest.mark.parametrize("other", [(7, 1, 1), (5, 1, 1, 70), (5, 1, 30, 1)])
+def test_eager_broadcasts_that_need_three_loops_or_more(other):
+    x, y = normal(5, 7, 30, 70), normal(*other, seed=1)
+    same(wg.asarray(x) * wg.asarray(y), x * y)
+
+
+def test_the_deferred_rows_of_a_tall_weight_are_not_all_copied():
+    x, w = wg.ones((1, 20_000)), wg.ones((20_000, 2))
+    gradient = wg.grad(lambda w: sum((x @ w).sum() for _ in range(300)))
+    gradient(w)
+    tracemalloc.start()
+    try:
+        close(gradient(w), np.full(w.shape, 300))
+        assert tracemalloc.get_traced_memory()[1] < 100 * 4 * x.size
+    finally:
+        tracemalloc.stop()

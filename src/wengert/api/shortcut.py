@@ -39,11 +39,13 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
         if frame.mode is not mode or frame.watched or not holds():
             return None
         if not is_flat:
+            leaves: list[object] = []
             try:
-                if tree.fingerprint(args, args := []) != layout:
+                if tree.fingerprint(args, leaves) != layout:
                     return None
             except tree.UnbuiltError:
                 return None
+            args = leaves
         home, values = frame.home, []
         for x in (*args, *captured) if captured else args:
             if type(x) is not Tensor or x._home is not home:

@@ -15,7 +15,7 @@ Runner = Callable[[Sequence[object]], list[np.ndarray] | None]
 
 
 class Executable(Protocol):
-    run: Runner  # a call, with no Python in between
+    run: Runner  # a call, with no Python in between; valid as long as the executable lives
 
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
         """`updates` has, for some outputs, the input that each will replace."""
@@ -45,7 +45,7 @@ class Kernels(Protocol):
     """Each gives None where NumPy is to do the work."""
 
     def pointwise(self, key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None: ...
-    def column_sums(self, x: np.ndarray, rows: int) -> np.ndarray | None: ...
+    def fold(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None: ...
     def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None: ...
 
 

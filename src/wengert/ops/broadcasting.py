@@ -57,6 +57,10 @@ class Reduction(Op):
     def count(self, shape: Shape) -> int:
         return math.prod([shape[axis] for axis in self.axes])
 
+    def in_kernel(self, x: np.ndarray) -> np.ndarray | None:
+        result = kernels().fold(self.combine, x, self.axes)
+        return None if result is None else result.reshape(self.infer(ArrayType(x.shape, x.dtype)).shape)
+
     def infer(self, *args: ArrayType) -> ArrayType:
         ((shape, dtype),) = args
         dropped = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
@@ -72,10 +76,8 @@ class Sum(Reduction, Linear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if x.size >= LARGE and self.axes == tuple(range(len(self.axes))) and len(self.axes) < x.ndim:
-            sums = kernels().column_sums(x, self.count(x.shape))
-            if sums is not None:
-                return sums.astype(x.dtype).reshape(self.infer(ArrayType(x.shape, x.dtype)).shape)
+        if x.size >= LARGE and (result := self.in_kernel(x)) is not None:
+            return result
         # NumPy sums pairwise only along contiguous memory. Elsewhere a narrow total would stop growing.
         is_long = x.size > _FEW and self.count(x.shape) > _FEW
         is_naive = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))

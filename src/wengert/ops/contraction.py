@@ -60,7 +60,8 @@ class Matmul(Bilinear):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         if not index:
             return self(g, adjoint(saved[1]))
-        is_shallow = saved[0].size + g.size < math.prod(shape) >= LARGE
+        size = math.prod(shape)
+        is_shallow = size >= LARGE and saved[0].size + g.size < size
         return Factors(shape, saved[0], g) if is_shallow else self(adjoint(saved[0]), g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -75,6 +76,10 @@ class Factors(Parts[Value]):
 
     A recurrent layer does that in each step. One product of all the rows then spares a sum of large matrices.
     """
+
+    def __init__(self, shape: Shape, rows: Value, g: Value) -> None:
+        super().__init__(shape, rows, g)
+        self.held += rows.size
 
     def assemble(self, parts: list[Value]) -> Value:
         rows, g = (concat(xs, len(self.shape) - 2) if len(xs) > 1 else xs[0] for xs in (self.places, parts))

@@ -65,7 +65,8 @@ class Elementwise(Op):
             frozenset(position for index, read in self._reads.items() if bits >> index & 1 for position in read)
             for bits in range(1 << len(self._reads))
         ]
-        self.arity = len(self._reads) if type(self) is Elementwise and all(partials) else 0  # if `saves` serves
+        # How many arguments, if all are so by these rules alone.
+        self.differentiable = len(self._reads) if type(self) is Elementwise and all(partials) else 0
         ELEMENTWISE.setdefault(name, self)
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.backend import LARGE
 from wengert.core.dtypes import DType, bool_, constant, int64, is_inexact, limits, uint64
 from wengert.core.op import RESULT, Cotangent, Masked
 from wengert.core.shapes import Shape, as_axes, as_axis
@@ -25,8 +26,10 @@ class Extremum(Reduction):
     protects = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        result: np.ndarray = getattr(np, self.combine).reduce(args[0], self.axes, keepdims=self.keepdims)
-        return result
+        (x,) = args
+        if x.size >= LARGE and (result := self.in_kernel(x)) is not None:
+            return result
+        return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
 
     def reads(self, index: int) -> tuple[int, ...]:
         return (0, RESULT)

@@ -83,7 +83,7 @@ class FirstOrder(Optimizer):
     def _blanks(self, group: Group, x: Tensor) -> Blanks:
         dtype, starts = x.dtype, self._starts(group.options)
         if is_half(dtype):
-            starts[MASTER] = 0
+            starts = starts | {MASTER: 0}
         if not starts:
             return {}
         like = ArrayType((2, *x.shape) if dtype.kind == "c" else x.shape, real_of(working(dtype)))

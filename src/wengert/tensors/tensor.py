@@ -600,7 +600,7 @@ def unary(op: Elementwise, a: object) -> Tensor:
     result = _allocate(Tensor)
     if type(x) in CONCRETE and x.size < op.large:
         result._value = quiet().run(op.function, x)
-    elif type(x) is Recorded and x.level is frame.recorder and op.arity == 1:
+    elif type(x) is Recorded and x.level is frame.recorder and op.differentiable == 1:
         result._value = frame.recorder.unary(op, x)
     else:
         result._value = bind(op, (x,))
@@ -628,7 +628,7 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         elif (
             type(x) is Recorded
             and x.level is frame.recorder
-            and op.arity == 2
+            and op.differentiable == 2
             and (type(y) in CONCRETE or (type(y) is Recorded and y.level is x.level))
         ):
             result._value = frame.recorder.binary(op, x, y)

@@ -197,7 +197,7 @@ class Recorder(Level):
         return Recorded(self, value, source(value))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
-        if type(op) is Elementwise and op.arity == len(args):
+        if type(op) is Elementwise and op.differentiable == len(args):
             return self.unary(op, args[0]) if len(args) == 1 else self.binary(op, args[0], args[1])
         values = list(args)
         kept: tuple[int, ...] = ()

@@ -70,7 +70,7 @@ class Allocator:
 
     def _forget_one(self, size: int) -> None:
         self.total -= size
-        del self.blocks[size][0]
+        self.blocks[size] = self.blocks[size][1:]  # a new list: a thread that is counting references holds the old one
         if not self.blocks[size]:
             del self.blocks[size]
 

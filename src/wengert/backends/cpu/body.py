@@ -134,7 +134,7 @@ class Body:
         f, dtype, stride, first = self.f, access.buffer.dtype, self.stride(access), self.address(access, shift)
         if dtype.kind == "b":
             value = value.convert("zext", vector("i8", value.lanes))
-        if access in self.streamed and (value.lanes * dtype.itemsize) % 16 == 0:
+        if access in self.streamed and (value.lanes * dtype.itemsize) % 16 == 0:  # no narrower store can skip the cache
             first.stream(value)
         elif stride == 1:
             first.store(value)

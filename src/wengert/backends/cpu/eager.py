@@ -19,7 +19,9 @@ from wengert.backends.cpu import gemm, machine, schedule, sweeps, threads
 from wengert.backends.cpu.allocator import maker
 from wengert.backends.cpu.machine import Library
 from wengert.backends.cpu.runtime import Row, runner, runtime, table
+from wengert.backends.cpu.totals import total_dtype
 from wengert.compiler.kernels import Access, Buffer, Nest, Product, Store, cost, dense_access, load
+from wengert.compiler.memory import ALIGNMENT
 from wengert.core.backend import Runner
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
 from wengert.core.program import Atom, Literal, Program
@@ -32,6 +34,7 @@ from wengert.transforms.staging import trace
 Formula = Callable[..., Value]
 Sweep = Callable[[Sequence[np.ndarray]], np.ndarray]
 _WORTH_A_COPY = 16  # instructions for each element
+_FEWEST_ROWS = 64  # that a task folds, beside which its totals cost little
 _REMEMBERED = 1024  # tables, which hold no code
 
 
@@ -71,18 +74,18 @@ def pointwise(key: Hashable, f: Formula, args: Sequence[np.ndarray]) -> np.ndarr
 _formulas: dict[Hashable, Formula] = {}
 
 
-def _as_matrix(shape: Shape, operands: Sequence[Layout]) -> list[tuple[int, list[int]]] | None:
-    """Rows and columns, each with the strides of the operands, if those then lie in order or repeat along a row."""
+def _as_matrices(shape: Shape, operands: Sequence[Layout]) -> list[tuple[int, list[int]]] | None:
+    """Matrices, rows and columns with the operands' strides, if each then lies in order or repeats along a row."""
     padded = [
         (0,) * (len(shape) - len(own)) + tuple(map(mul, steps, [n > 1 for n in own])) for own, steps, _ in operands
     ]
-    loops = [(1, [0] * len(operands))]
+    loops = [(1, [0] * len(operands))] * 2
     for size, *strides in zip(shape, *padded, strict=True):
         if size > 1:
-            follows_on = len(loops) > 1 and loops[-1][1] == [stride * size for stride in strides]
+            follows_on = len(loops) > 2 and loops[-1][1] == [stride * size for stride in strides]
             loops.append((size * loops.pop()[0] if follows_on else size, strides))
     in_order = all(stride in (0, dtype.itemsize) for stride, (*_, dtype) in zip(loops[-1][1], operands, strict=True))
-    return loops[-2:] if in_order and len(loops) in (2, 3) else None
+    return loops[-3:] if in_order and 2 < len(loops) <= 5 else None
 
 
 @lru_cache(_REMEMBERED)
@@ -90,26 +93,26 @@ def _sweep(key: Hashable, *operands: Layout) -> Sweep | None:
     shape, dtypes = np.broadcast_shapes(*[shape for shape, _, _ in operands]), tuple(x for *_, x in operands)
     if 0 in shape:
         return None
-    if (loops := _as_matrix(shape, operands)) is None:
+    if (loops := _as_matrices(shape, operands)) is None:
         return _after_copying(key, shape, operands)
-    (rows, pitches), (length, steps) = loops
-    moving = tuple(map(bool, steps))
+    (count, gaps), (period, pitches), (length, steps) = loops
+    rows, moving = count * period, tuple(map(bool, steps))
     if (kernel := _sweep_kernel(key, dtypes, moving, False, machine.host())) is None or length < kernel.lanes:
         return None
     pitch, traffic = length * kernel.dtype.itemsize, sum(math.prod(own) * x.itemsize for own, _, x in operands)
-    if length % kernel.lanes == 0 and schedule.outgrows_cache(
-        rows * pitch, traffic, kernel.lanes * kernel.dtype.itemsize
-    ):
+    is_aligned = length % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
+    if is_aligned and schedule.outgrows_cache(rows * pitch, traffic):
         kernel = _sweep_kernel(key, dtypes, moving, True, machine.host()) or kernel
     numbers, tasks = sweeps.sharing(rows, length, kernel.lanes, schedule.tasks_for(rows * length * kernel.work))
-    arguments = [(n, 0) for n in range(1, len(operands) + 2)] + [(0, n) for n in (*pitches, pitch, *numbers)]
+    numbers = (*gaps, period * pitch, *pitches, pitch, period, *numbers)
+    arguments = [(n, 0) for n in range(1, len(operands) + 2)] + [(0, n) for n in numbers]
     return _launch(Row(kernel.library["sweep"], tasks, arguments), [ArrayType(shape, kernel.dtype)], kernel)
 
 
 def _after_copying(key: Hashable, shape: Shape, operands: Sequence[Layout]) -> Sweep | None:
     """The sweep over dense copies of the operands, for a formula that is costly enough."""
     dense = [(own, tuple(n * dtype.itemsize for n in row_major_strides(own)), dtype) for own, _, dtype in operands]
-    if (loops := _as_matrix(shape, dense)) is None:
+    if (loops := _as_matrices(shape, dense)) is None:
         return None
     kernel = _sweep_kernel(key, tuple(x for *_, x in operands), tuple(map(bool, loops[-1][1])), False, machine.host())
     if kernel is None or kernel.work < _WORTH_A_COPY or (sweep := _sweep(key, *dense)) is None:
@@ -158,33 +161,34 @@ def _expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
     return None if result in inputs else result  # which needs no copy
 
 
-# Sums and products
+# Reductions and products
 
 
-def column_sums(x: np.ndarray, rows: int) -> np.ndarray | None:
-    """In float64, of `x` taken as a matrix with that many rows."""
-    if x.dtype not in (float32, float64) or not x.flags.c_contiguous:
+def fold(combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
+    """Along adjacent axes. The result has one axis."""
+    if not x.flags.c_contiguous or (launch := _fold(combine, x.shape, x.dtype, axes)) is None:
         return None
-    if (launch := _sums(rows, x.size // rows, x.dtype)) is None:
-        return None
-    total: np.ndarray = launch([x]).sum(0)
-    return total
+    parts = launch([x])
+    total = parts[0] if len(parts) == 1 else getattr(np, combine).reduce(parts)
+    return np.asarray(total, x.dtype)
 
 
 @lru_cache(_REMEMBERED)
-def _sums(rows: int, length: int, dtype: DType) -> Launch | None:
-    target = machine.host()
-    if length < (lanes := target.vector_bytes // 4):
+def _fold(combine: str, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> Launch | None:
+    if dtype not in (float32, float64) or not axes or axes[-1] - axes[0] >= len(axes):
         return None
-    chunk = max(math.ceil(rows / schedule.tasks_for(4 * rows * length)), 64)
-    tasks, library = math.ceil(rows / chunk), _sums_kernel(dtype, lanes, target)
-    row = Row(library["sums"], tasks, [(1, 0), (2, 0), (0, rows), (0, length), (0, chunk)])
-    return _launch(row, [ArrayType((tasks, length), float64)])
+    count, rows, length = map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]))
+    wanted = schedule.tasks_for(4 * math.prod(shape))
+    chunk, group = max(math.ceil(rows / max(wanted // count, 1)), _FEWEST_ROWS), math.ceil(count / wanted)
+    parts, library = math.ceil(rows / chunk), _fold_kernel(combine, dtype, machine.host())
+    arguments = [(1, 0), (2, 0), *[(0, n) for n in (count, rows, length, chunk, group)]]
+    row = Row(library["folds"], parts * math.ceil(count / group), arguments)
+    return _launch(row, [ArrayType((parts, count * length), total_dtype(combine, dtype))])
 
 
 @cache
-def _sums_kernel(dtype: DType, lanes: int, target: machine.Target) -> Library:
-    return machine.load([sweeps.column_sums(dtype, lanes)])
+def _fold_kernel(combine: str, dtype: DType, target: machine.Target) -> Library:
+    return machine.load([sweeps.Folds(combine, dtype, target.vector_bytes // 4).f])
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:

@@ -107,7 +107,9 @@ def _library(dtype: DType, vectors: int, target: Target) -> Library:
     return machine.load([Gemm("gemm", dtype, vectors, target).f])
 
 
-def _tiling(count: int, sizes: tuple[int, int, int], width: int, dtype: DType, threads: int) -> tuple[int, ...]:
+def _tiling(
+    count: int, sizes: tuple[int, int, int], width: int, dtype: DType, threads: int
+) -> tuple[int, int, int, int]:
     """For `count` products: the rows and columns of a tile, the number of tiles, and how many make a task."""
     m, n, k = sizes
     work = count * m * n * k
@@ -157,6 +159,7 @@ class Gemm:
         self.lanes = target.vector_bytes // self.size
         self.width = vectors * self.lanes
         self.vector = vector(self.element, self.lanes)
+        self.zeros = instructions.constant(f, 0, dtype, self.width)
         arguments, task, thread = f.parameters
         a, b, out, scratch, offsets, rows_of_a, self.runs = ((arguments + 8 * n).load(POINTER) for n in range(7))
         self.given = given = {name: (arguments + 8 * n).load() for n, name in enumerate(Arguments._fields, 7)}
@@ -208,7 +211,7 @@ class Gemm:
         with f.loop(0, depth, block.run) as first:
             at, left = Variable(f, block.start + entry.get().load()), f.least(block.run, depth - first)
             entry.set(entry.get() + 8)
-            for times, count in [(unroll, left // unroll), (1, left % unroll)][:unroll]:
+            for times, count in [(unroll, left // unroll), (1, left % unroll)] if unroll > 1 else [(1, left)]:
                 with f.loop(0, count):
                     for _ in range(times):
                         body(at.get())
@@ -234,7 +237,7 @@ class Gemm:
                     f.prefetch(b + (k + _AHEAD) * row + left * size + ahead)
                 (self.panels + (left * depth + k * width) * size).store((b + k * row + left * size).load(line))
             with f.when(full < columns):
-                place(k, full).store(instructions.load_first(f, b + k * row + full * size, line, columns - full))
+                place(k, full).store(instructions.load_first(f, b + k * row + full * size, self.zeros, columns - full))
         with f.when(by_columns), f.loop(0, padded, lanes) as j:
             starts = [start_of(j + n) for n in range(lanes)]
             with f.loop(0, depth, lanes) as k:
@@ -317,7 +320,7 @@ class Gemm:
         with f.when(adds):
             with f.when(is_edge, is_rare=True):
                 for place, row in zip(spares, rows, strict=True):
-                    place.store(instructions.load_first(f, row, line, room))
+                    place.store(instructions.load_first(f, row, self.zeros, room))
             for place, total in places:
                 total.set(total.get().apply("fadd", place.load(self.vector)))
         for place, total in places:

@@ -99,10 +99,10 @@ def _first(f: Function, count: Register, lanes: int) -> Register:
     return ramp.apply("icmp slt", f.splat(count.convert("trunc", "i32"), lanes), vector("i1", lanes))
 
 
-def load_first(f: Function, place: Register, type: str, count: Register) -> Register:
-    """A vector with zeros after `count` elements, beyond which no memory is touched."""
-    zeros, alignment = f.constant(type, "zeroinitializer"), f.constant("i32", "1")
-    return f.call(type, f"llvm.masked.load.{suffix(zeros)}.p0", place, alignment, _first(f, count, zeros.lanes), zeros)
+def load_first(f: Function, place: Register, rest: Register, count: Register) -> Register:
+    """A vector that is like `rest` after `count` elements, beyond which no memory is touched."""
+    mask, alignment = _first(f, count, rest.lanes), f.constant("i32", "1")
+    return f.call(rest.type, f"llvm.masked.load.{suffix(rest)}.p0", place, alignment, mask, rest)
 
 
 def store_first(f: Function, place: Register, x: Register, count: Register) -> None:

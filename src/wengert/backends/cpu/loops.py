@@ -9,46 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
-from wengert.backends.cpu import instructions, schedule
+from wengert.backends.cpu import schedule
 from wengert.backends.cpu.body import Body
-from wengert.backends.cpu.builder import Function, Operand, Register, Variable
-from wengert.backends.cpu.instructions import operate
+from wengert.backends.cpu.builder import Function, Operand, Register
+from wengert.backends.cpu.totals import SHORT, Total, total_dtype
 from wengert.compiler.kernels import Access, Nest, Store
-from wengert.core.dtypes import DType, Scalar, float32, float64
 from wengert.core.scalar import Expr
 
 Bounds = dict[int, tuple[Operand, Operand]]  # of the loops that run only in part
-_SHORT = 8  # terms, which may be added one after the other in float32
-
-
-class Total:
-    """The running fold of a store's values. A long float32 sum is kept in float64, or it would lose its later terms."""
-
-    def __init__(self, f: Function, store: Store, terms: int, lanes: int) -> None:
-        self.f, self.store, self.combine = f, store, str(store.combine)
-        self.dtype = _total_dtype(store, terms)
-        self.variable = Variable(f, _neutral(f, store, self.dtype, lanes))
-
-    def narrowed(self, x: Register, dtype: DType, lanes: int) -> Register:
-        """`x` in so many lanes, by folding its halves."""
-        f, whole = self.f, max(1 << (x.lanes - 1).bit_length(), lanes)
-        if x.lanes not in (lanes, whole):
-            x = f.shuffle(x, _neutral(f, self.store, dtype, x.lanes), [min(lane, x.lanes) for lane in range(whole)])
-        while x.lanes > lanes:
-            half = x.lanes // 2
-            x = operate(f, self.combine, dtype, [f.shuffle(x, None, range(at, at + half)) for at in (0, half)])
-        return x
-
-    def take(self, term: Register, dtype: DType) -> None:
-        before = self.variable.get()
-        term = instructions.cast(self.f, self.narrowed(term, dtype, before.lanes), dtype, self.dtype)
-        self.variable.set(operate(self.f, self.combine, self.dtype, [before, term]))
-
-    def result(self, lanes: int) -> Register:
-        value = self.narrowed(self.variable.get(), self.dtype, lanes)
-        return instructions.cast(self.f, value, self.dtype, self.store.value.dtype)
 
 
 class Loops:
@@ -72,6 +40,7 @@ class Loops:
         self.folds = [store for store in self.body.stores if store.combine]
         self.terms = math.prod(nest.shape[axis] for axis in self.reduced)
         self.hoisted: dict[Expr, Register] = {}
+        self.ahead: Sequence[tuple[Access, int]] = ()
 
     def run(self, ahead: Sequence[tuple[Access, int]] = ()) -> None:
         """Along the way it fetches into the cache what lies so many bytes beyond each access `ahead`."""
@@ -105,13 +74,22 @@ class Loops:
                 self.loop(axes[1:], extent - even, body)
         self.counters.pop(axis)
 
+    def total(self, store: Store, terms: int, lanes: int) -> Total:
+        combine, dtype = str(store.combine), store.value.dtype
+        return Total(self.f, combine, total_dtype(combine, dtype, terms), dtype, lanes)
+
     def totals(self, lanes: int) -> list[Total]:
         """For `lanes` results. Where the last loop is reduced, a vector's terms are first folded among themselves."""
         if self.last not in self.reduced:
-            return [Total(self.f, store, self.terms, lanes) for store in self.folds]
+            return [self.total(store, self.terms, lanes) for store in self.folds]
         steps = math.ceil(self.nest.shape[-1] / self.lanes) * self.terms // self.nest.shape[-1]
-        widths = [self.lanes // (4 if _total_dtype(store, steps) == store.value.dtype else 8) for store in self.folds]
-        return [Total(self.f, x, steps, max(n, min(self.lanes, 4))) for x, n in zip(self.folds, widths, strict=True)]
+
+        def in_one_register(store: Store) -> Total:
+            """Of the four that a step has at most. Float64 needs twice the room."""
+            is_widened = total_dtype(str(store.combine), store.value.dtype, steps) != store.value.dtype
+            return self.total(store, steps, max(self.lanes // (8 if is_widened else 4), min(self.lanes, 4)))
+
+        return list(map(in_one_register, self.folds))
 
     def reduce(self, lanes: int) -> None:
         totals = self.totals(lanes)
@@ -127,7 +105,8 @@ class Loops:
             rows = [(f.least(first + share * n, stop - 1), self.totals(1)) for n in range(count)]
 
             def for_each_row(emit: Callable[[list[Total], int], None], lanes: int) -> None:
-                for self.counters[axis], totals in rows:
+                for row, totals in rows:
+                    self.counters[axis] = row
                     emit(totals, lanes)
                 del self.counters[axis]
 
@@ -157,8 +136,9 @@ class Loops:
             return totals
 
         def add_rows(numbers: Sequence[Register], lanes: int) -> None:
-            parts = [Total(f, store, _SHORT, lanes) for store in self.folds]
-            for self.counters[inner] in numbers:
+            parts = [self.total(store, SHORT, lanes) for store in self.folds]
+            for row in numbers:
+                self.counters[inner] = row
                 self.step(parts, lanes)
             del self.counters[inner]
             totals = kept(lanes)
@@ -191,22 +171,9 @@ class Loops:
             if store.combine is None:
                 shift = None if store.shift is None else values[store.shift]
                 body.store(store.access, body.spread(values[store.value], lanes), shift)
-        for total in totals:
-            total.take(body.spread(values[total.store.value], lanes), total.store.value.dtype)
+        for store, total in zip(self.folds, totals, strict=True):
+            total.take(body.spread(values[store.value], lanes), store.value.dtype)
 
     def finish(self, totals: Sequence[Total], lanes: int) -> None:
-        for total in totals:
-            self.body.store(total.store.access, total.result(lanes), None)
-
-
-def _total_dtype(store: Store, terms: int) -> DType:
-    return float64 if store.combine == "add" and store.value.dtype == float32 and terms > _SHORT else store.value.dtype
-
-
-def _neutral(f: Function, store: Store, dtype: DType, lanes: int) -> Register:
-    number: Scalar = 0
-    if store.combine != "add" and dtype.kind in "iu":
-        number = int(np.iinfo(dtype).min if store.combine == "maximum" else np.iinfo(dtype).max)
-    elif store.combine != "add":
-        number = store.combine == "minimum" if dtype.kind == "b" else math.inf * (-1) ** (store.combine == "maximum")
-    return instructions.constant(f, number, dtype, lanes)
+        for store, total in zip(self.folds, totals, strict=True):
+            self.body.store(store.access, total.result(lanes), None)

@@ -26,18 +26,7 @@ _DEEP, _MOST_PARTS = 2048, 16  # the least depth of a part of a product, and the
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, Matmul):
-        (a, b), depth = args, args[0].shape[-1]
-        if a.dtype.kind == "c":
-            return _by_parts(a, b)
-        if (
-            (small := _as_sum(a, b)) is not None
-            or a.ndim > 2
-            or (n := _parts(a.shape[0], depth, b.shape[1], depth)) < 2
-        ):
-            return small
-        return Sum((0,))(
-            op(moveaxis(reshape(a, (a.shape[0], n, depth // n)), 1, 0), reshape(b, (n, depth // n, b.shape[1])))
-        )
+        return _by_parts(*args) if args[0].dtype.kind == "c" else _product(op, *args)
     if isinstance(op, Folded):
         return _folded(op, *args)
     if isinstance(op, Sum | Extremum):
@@ -49,6 +38,15 @@ def _parts(rows: int, depth: int, columns: int, divisible: int) -> int:
     """Into how many a product is cut along its depth, because its result is too small for threads to share."""
     most = min(depth // max(_DEEP, 4 * rows, 4 * columns), _MOST_PARTS)
     return next((n for n in range(most, 1, -1) if divisible % n == 0), 1)
+
+
+def _product(op: Matmul, a: Value, b: Value) -> Value | None:
+    if (loops := _as_sum(a, b)) is not None or a.ndim > 2:
+        return loops
+    (rows, depth), columns = a.shape, b.shape[1]
+    if (n := _parts(rows, depth, columns, depth)) < 2:
+        return None
+    return Sum((0,))(op(moveaxis(reshape(a, (rows, n, depth // n)), 1, 0), reshape(b, (n, depth // n, columns))))
 
 
 def _folded(op: Folded, a: Value, b: Value) -> Value | None:
@@ -97,6 +95,7 @@ def _as_sum(a: Value, b: Value) -> Value | None:
         return None
     terms = multiply(reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, k, n)))
     total = Sum((a.ndim - 1,))
+    # With `b` transposed each result is a sum along memory, so threads share out the results.
     staged = None if m * n >= 16 and _is_transposed(b) else _in_two_stages(total, terms)
     return total(terms) if staged is None else staged
 

@@ -16,7 +16,10 @@ _TASK_WORK = 1 << 16  # instructions on single elements: some microseconds, whic
 MOST_TASKS = 64
 LONG_REDUCTION = 1 << 16
 COLUMNS = 4096  # that a long reduction of columns takes at a time
-_BEYOND_CACHE = 1 << 19  # elements
+_BEYOND_CACHE = 1 << 19  # elements that no longer fit the cache of one core
+_WORTH_UNROLLING = 4096  # elements; for fewer, the longer code costs more to compile than it ever saves
+# Instructions for each element, up to which a kernel waits for memory, is quick to compile, and has registers to spare.
+_IDLE, _LIGHT, _ROOMY = 12, 40, 120
 _LAST_CACHE = 24 << 20  # bytes that a kernel can expect to keep in the outermost cache
 
 
@@ -43,8 +46,8 @@ def lanes(nest: Nest, target: Target) -> int:
     jumps = any(abs(access.strides[-1]) > 1 for access in nest.accesses()) or any(
         any(a.strides[-1] for a in map(access_of, walk(x.args)) if a) for x in nodes if x.opcode == "load"
     )
-    is_heavy = calls_library(nest) or jumps or nest.size < 4096 or work > 120
-    repays_compiling = work <= 40 or nest.size >= _BEYOND_CACHE
+    is_heavy = calls_library(nest) or jumps or nest.size < _WORTH_UNROLLING or work > _ROOMY
+    repays_compiling = work <= _LIGHT or nest.size >= _BEYOND_CACHE
     unroll = 1 if is_heavy else 4 if repays_compiling and len(nest.stores) <= 2 else 2
     return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
 
@@ -58,7 +61,7 @@ def sums_by_rows(nest: Nest) -> bool:
 
 def abreast(nest: Nest) -> int:
     """How many rows a long reduction takes at a time. Only one that computes little gains from several."""
-    return 4 if cost(nest.nodes) <= 12 else 1
+    return 4 if cost(nest.nodes) <= _IDLE else 1
 
 
 def folds_abreast(nest: Nest) -> bool:
@@ -68,22 +71,22 @@ def folds_abreast(nest: Nest) -> bool:
     return only_folds and in_order and nest.size >= _BEYOND_CACHE and abreast(nest) > 1
 
 
-def outgrows_cache(written: int, read: int, step: int) -> bool:
-    """Whether a result, whose vectors start at multiples of `step` bytes, is better written past the cache.
+def outgrows_cache(written: int, read: int) -> bool:
+    """Whether a result of so many bytes is better written past the cache. A small one never is, whatever is read.
 
     It would be pushed out before it is read, and an ordinary store first fetches the line that it overwrites.
     """
-    return written + min(read, 2 * written) > _LAST_CACHE and step % ALIGNMENT == 0
+    return written + min(read, 2 * written) > _LAST_CACHE
 
 
 def streamed(kernel: Kernel, target: Target) -> list[Access]:
-    """The results for which that holds. Each is written in whole, aligned vectors."""
+    """The results for which that holds. Each is written in whole vectors, which the allocator has aligned."""
     read, found = {x.buffer for x in kernel.reads()}, []
     traffic = sum(buffer.nbytes for buffer in read)
     for nest in [nest for nest in kernel.nests if nest.size >= _BEYOND_CACHE and not (nest.reduced or nest.is_ordered)]:
         for x in [x for x in nest.writes() if x.strides[-1] == 1 and x.buffer not in read.union(kernel.locals)]:
             size, step = x.buffer.dtype.itemsize, math.gcd(x.offset, lanes(nest, target), *x.strides[:-1])
-            found += [x] * outgrows_cache(nest.size * size, traffic, step * size)
+            found += [x] * (step * size % ALIGNMENT == 0 and outgrows_cache(nest.size * size, traffic))
     return found
 
 
