@@ -162,9 +162,9 @@ class Function:
         chosen = self.value(if_true)
         return self.emit(chosen.type, f"select {condition}, {chosen}, {self.value(if_false)}")
 
-    def prefetch(self, place: Register) -> None:
-        for_reading, into_every_level, as_data = (self.constant("i32", n) for n in "031")
-        self.call("void", "llvm.prefetch.p0", place, for_reading, into_every_level, as_data)
+    def prefetch(self, place: Register, level: int = 1) -> None:
+        for_reading, nearness, as_data = (self.constant("i32", str(n)) for n in (0, 4 - level, 1))
+        self.call("void", "llvm.prefetch.p0", place, for_reading, nearness, as_data)
 
     def fence(self) -> None:
         self.do("fence seq_cst")

@@ -147,6 +147,13 @@ class Shelf(NamedTuple):
     left: Variable
 
 
+class Strip(NamedTuple):
+    """Some columns of the B that is packed next, which a block asks for while it computes."""
+
+    start: Register
+    pitch: Register
+
+
 class Gemm:
     """Emits `i64 (ptr arguments, i64 task, i64 thread)`.
 
@@ -159,6 +166,7 @@ class Gemm:
         self.lanes = target.vector_bytes // self.size
         self.width = vectors * self.lanes
         self.vector = vector(self.element, self.lanes)
+        self.strip = max(self.width * self.size // 2, _LINE)  # bytes
         self.zeros = instructions.constant(f, 0, dtype, self.width)
         arguments, task, thread = f.parameters
         a, b, out, scratch, offsets, rows_of_a, self.runs = ((arguments + 8 * n).load(POINTER) for n in range(7))
@@ -188,6 +196,10 @@ class Gemm:
             depth = f.least(given["stretch"], given["k"] - start)
             self.pack_b(b + start * given["b_row"], depth, columns)
             runs, adds = self.runs + start // given["run"] * 8, (start | given["adds"]).differs(0)
+            is_last, row_bytes = (start + depth).equals(given["k"]), columns * self.size
+            coming = f.select(is_last, b + row_bytes, b + (start + depth) * given["b_row"])
+            waits_for_b = given["b_column"].equals(self.size) & (rows < _TALL // 2)
+            asked = Variable(f, f.select(waits_for_b, 0, row_bytes))
             shelf = Shelf(Variable(f, self.blocks), Variable(f, 0))
             with f.loop(0, rows, ROWS) as top:
                 # Past the end, the last row is computed and stored again.
@@ -198,7 +210,9 @@ class Gemm:
                     places = [out + n * pitch + left * self.size for n in numbers]
                     for place in places:
                         f.prefetch(place)
-                    sums = self.multiply(block, self.panels + left * depth * self.size, depth)
+                    strip = Strip(coming + asked.get(), f.select(asked.get() < row_bytes, given["b_row"], 0))
+                    asked.set(f.least(asked.get() + self.strip, row_bytes))
+                    sums = self.multiply(block, self.panels + left * depth * self.size, depth, strip)
                     self.write(sums, places, columns - left, adds)
 
     def row_offset(self, table: Register, row: Register) -> Register:
@@ -289,14 +303,17 @@ class Gemm:
             f.select(packs, ROWS * size, block.column),
         )
 
-    def multiply(self, block: Block, panel: Register, depth: Register) -> list[list[Variable]]:
+    def multiply(self, block: Block, panel: Register, depth: Register, strip: Strip) -> list[list[Variable]]:
         f, starts = self.f, range(0, self.width * self.size, self.lanes * self.size)
         sums = [[Variable(f, instructions.constant(f, 0, self.dtype, self.lanes)) for _ in starts] for _ in range(ROWS)]
-        cursor = Variable(f, panel)
+        cursor, wanted = Variable(f, panel), Variable(f, strip.start)
 
         def step(at: Register) -> None:
             line = [(cursor.get() + start).load(self.vector) for start in starts]
             cursor.set(cursor.get() + self.width * self.size)
+            for ahead in range(0, self.strip, _LINE):
+                f.prefetch(wanted.get() + ahead, level=2)
+            wanted.set(wanted.get() + strip.pitch)
             for offset, row in zip(block.offsets, sums, strict=True):
                 factor = f.splat((at + offset).load(self.element), self.lanes)
                 for part, total in zip(line, row, strict=True):
