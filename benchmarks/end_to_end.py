@@ -61,6 +61,17 @@ def colorbot(in_torch):
     return train
 
 
+def cnn_in_torch():
+    import torch
+    from torch import nn
+
+    return nn.Sequential(
+        *[nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
+        *[nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)],
+        *[nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)],
+    ).to(memory_format=torch.channels_last)
+
+
 def cnn(in_torch):
     ours = example("fashion_cnn")
     batches = ours["load"](ours["DATA"], "train", None).shuffle().batch(100)
@@ -69,11 +80,7 @@ def cnn(in_torch):
     import torch
     from torch import nn
 
-    model = nn.Sequential(
-        *[nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)],
-    ).to(memory_format=torch.channels_last)
+    model = cnn_in_torch()
     loss = lambda x, labels: nn.functional.cross_entropy(model(x.movedim(-1, 1) / 255), labels)
     return partial(steps, model, torch.optim.Adam(model.parameters(), 2e-3), batches, loss)
 

@@ -647,5 +647,8 @@ NOT_OPS |= {"count", "threefry", "unit_float", "gamma_sample"}
 # Only jit's own tracing makes guards, and test_jit_python.py takes every path through them.
 NOT_OPS |= {"guard"}
 NOT_OPS |= {"folded", "addproduct"}  # what a convolution becomes in the compiler
+# Collectives need an open axis, and are in test_parallel.py. What goes between ranks is in test_distributed.py.
+NOT_OPS |= {"pmap", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "axis_index", "allgather", "alltoall"}
+NOT_OPS |= {"devices", "agree"}
 NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,3 +49,9 @@ def python(source, **env):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, env={**os.environ, **env})
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def mpiexec(ranks, *args, **options):
+    """Runs Python as an MPI job. This launcher opens no listener."""
+    command = [Path(sys.executable).with_name("mpiexec.gforker"), "-n", ranks, sys.executable, *args]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)

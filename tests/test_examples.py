@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from support import mpiexec
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -56,3 +57,10 @@ def test_the_cnn_tells_bars_apart(tmp_path):
             content = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.tobytes()
             (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
     assert float(run("fashion_cnn", tmp_path, "--data", ".", "--epochs", 5).split()[-1]) > 0.9
+
+
+def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
+    first, second = (mpiexec(n, EXAMPLES / "data_parallel.py", "--epochs", n + 1, cwd=tmp_path) for n in (2, 3))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert second.stdout.startswith("resumed after epoch 3\nepoch 4")
+    assert float(re.search(r"test accuracy: (\S+)\n$", second.stdout)[1]) >= 0.9

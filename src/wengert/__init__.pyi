@@ -2,6 +2,7 @@
 
 from wengert import (
     data as data,
+    distributed as distributed,
     fft as fft,
     linalg as linalg,
     nn as nn,
@@ -21,7 +22,16 @@ from wengert.api.arranging import (
 )
 from wengert.api.brain_float import bfloat16 as bfloat16
 from wengert.api.callback import callback as callback
-from wengert.api.collectives import pmean as pmean, psum as psum
+from wengert.api.collectives import (
+    all_gather as all_gather,
+    all_to_all as all_to_all,
+    axis_index as axis_index,
+    pmax as pmax,
+    pmean as pmean,
+    pmin as pmin,
+    ppermute as ppermute,
+    psum as psum,
+)
 from wengert.api.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
 from wengert.api.control import (
     cond as cond,
@@ -139,6 +149,7 @@ from wengert.api.inspection import (
 )
 from wengert.api.jacobians import hessian as hessian, jacfwd as jacfwd, jacrev as jacrev
 from wengert.api.jit import jit as jit, make_program as make_program
+from wengert.api.pmap import pmap as pmap
 from wengert.api.products import dot as dot, matmul as matmul, tensordot as tensordot, vecdot as vecdot
 from wengert.api.reductions import (
     all as all,
@@ -206,6 +217,7 @@ from wengert.api.statistics import (
     quantile as quantile,
 )
 from wengert.api.vmap import vmap as vmap
+from wengert.core.devices import devices as devices
 from wengert.core.dtypes import (
     complex64 as complex64,
     complex128 as complex128,

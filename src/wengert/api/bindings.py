@@ -114,6 +114,10 @@ class Bindings:
             return False
         return self.changed() is None
 
+    def mention(self, functions: Collection[Callable[..., object]]) -> bool:
+        """Whether the code names one of them, or holds it under another name."""
+        return any(f.__name__ in self._names or any(x.value is f for x in self.found) for f in functions)
+
     def changed(self) -> str | None:
         """The name of a binding that no longer holds."""
         return next((binding.name for binding in self._all if not binding.holds()), None)

@@ -11,12 +11,15 @@ from typing import Generic, ParamSpec, TypeVar, cast
 import numpy as np
 
 from wengert import tree as trees
+from wengert.api import collectives
+from wengert.api.axes import index_cell
 from wengert.api.bindings import Bindings, Watched
 from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.core import tree
 from wengert.core.op import highest_level
 from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
+from wengert.core.world import Axis
 from wengert.ops.linear import zeros_like
 from wengert.tensors.boundary import entered
 from wengert.tensors.cell import Cell, Step, root_of
@@ -33,9 +36,9 @@ T = TypeVar("T")
 class SealedFrame(Frame):
     """A rule may run long after the call, and inside other transforms. It sees captured tensors as the call did."""
 
-    def __init__(self, name: str, captured: Sequence[Cell], values: Sequence[Value]) -> None:
+    def __init__(self, name: str, captured: Sequence[Cell], values: Sequence[Value], axes: tuple[Axis, ...]) -> None:
         outer = here.frame
-        super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name))
+        super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name, axes=axes))
         self.name, self.read_cells = name, set[int]()
         self.twins = {id(cell): cell._twin(value, self.home) for cell, value in zip(captured, values, strict=True)}
 
@@ -60,7 +63,10 @@ class Invocation:
         args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
         self.inputs = Leaves(args, self.name, "argument ", strict=False)
         roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
-        self.captured = Bindings(roots).tensors
+        bindings, self.axes = Bindings(roots), here.frame.mode.axes
+        self.captured = bindings.tensors
+        if self.axes and bindings.mention(collectives.ALL):  # only then, as the results come to differ by lane
+            self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]
         self.arity, self.read_cells = len(self.inputs.cells), set[int]()
         self.outputs: Leaves | None = None
 
@@ -70,7 +76,7 @@ class Invocation:
 
     def _run(self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_primal: bool = True) -> list[Value]:
         own, captured = cut(values, self.arity, len(self.captured))[:2]
-        frame = SealedFrame(self.name, self.captured, captured)
+        frame = SealedFrame(self.name, self.captured, captured, self.axes)
         with entered(frame):
             found = [frame.recorder.beneath(value) for value in body(self.inputs.with_values(own))]
         self.read_cells |= frame.read_cells if is_primal else set()

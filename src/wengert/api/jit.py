@@ -22,7 +22,7 @@ from wengert.core.backend import compiler
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value, type_of
-from wengert.ops.callback import Journal, attempt
+from wengert.ops.effects import Journal, attempt
 from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, here
@@ -127,7 +127,7 @@ class Compiled(Generic[P, T]):
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and not (kwargs or static):
+                if trace is not self._last and frame.parent is None and not (kwargs or static):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))
@@ -217,7 +217,7 @@ class Compiled(Generic[P, T]):
         state = "runs eagerly" if self._is_eager else f"{len(self._traces)} signatures, {len(traces)} paths"
         first = self._count - len(self._history) + 1
         lines = [f"{self._name}: {state}", *[f"  trace {n} {story}" for n, story in enumerate(self._history, first)]]
-        for trace in traces:
+        for trace in [trace for trace in traces if not trace.is_one_lane]:
             lines.append(f"  kernels for {_types(trace)}" + f" with guards {trace.outcomes}" * bool(trace.outcomes))
             lines += [f"    {line}" for line in trace.call.executable.listing()]
         return "\n".join(lines)

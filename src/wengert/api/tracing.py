@@ -92,7 +92,13 @@ class TracingFrame(Frame):
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
         self.callbacks: list[object] = []  # the functions that the program calls when it runs
+        self.branch: str | None = None  # the name of the one that is being traced
         self._staged: dict[int, Cell] = {}
+
+    def path(self) -> list[str]:
+        """The choices that have led to the line that is being traced."""
+        guards = [f"guard {n} found {outcome}" for n, outcome in enumerate(self.stager.outcomes, 1)]
+        return [self.branch, *guards] if self.branch else guards
 
     def stage(self, cell: Cell) -> Cell:
         """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""
@@ -160,6 +166,7 @@ class Trace:
         self.arity, self.origins, self.without_grad = len(cells), frame.origins, frame.without_grad
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
         self.aliases = _aliases(reached)
+        self.is_one_lane = bool(outer.mode.axes)  # then only its batched form may be compiled
 
     def _finish(self, frame: TracingFrame, values: list[Value]) -> None:
         """The program's outputs are the `count` values of the result, and then those of the changes."""
@@ -168,7 +175,7 @@ class Trace:
         program = frame.stager.finish([*map(frame.recorder.beneath, values), *written]).pruned()
         with_values = enumerate(filter(boundary.carries_value, self.changes), len(values))
         updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
-        self.call = Call(program, updates={} if program.effects else updates)  # a callback may take a snapshot
+        self.call = Call(program, updates={} if frame.callbacks else updates)  # one may take a snapshot
         self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
         self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
 

@@ -6,36 +6,50 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
+
+from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
 from wengert.core import tree
+from wengert.core.dtypes import int64, is_inexact
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
+from wengert.core.world import ALONE, Axis, Intent, World
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.exchange import Adopt, Agree, Meet
 from wengert.ops.shaping import moveaxis
 from wengert.tensors.boundary import entered, refuse_idle_hooks, running
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, here
 from wengert.tensors.operands import is_array
-from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.batching import Batcher
 
 T = TypeVar("T")
 
 
 class ExamplesFrame(Frame):
-    def __init__(self, parent: Frame, level: Batcher, mode: Mode, size: int) -> None:
+    def __init__(self, parent: Frame, level: Batcher, mode: Mode, axis: Axis) -> None:
         super().__init__(parent, level, mode)
-        self.batcher, self.size = level, size
+        self.batcher, self.axis = level, axis
 
     def borrow(self, cell: Cell) -> Cell:
-        outer = self.outside().local(cell)
+        outer, axis = self.outside().local(cell), self.axis
         if id(outer) not in self.twins:
             with running(self.outside()):
-                each = outer._for_each_lane(self.size)
-            if each is not None:  # what the examples do to theirs stays with them
+                is_index = axis.name is not None and cell is index_cell(axis.name)
+                each = wrap(np.arange(axis.size, dtype=int64)[axis.own]) if is_index else outer._for_each_lane(axis)
+            if each is None:
+                self.twins[id(outer)] = self.admit(outer, partial(self.between_ranks, Adopt))
+            else:  # what the examples do to theirs stays with them
                 self.twins[id(outer)] = outer._twin(self.batcher.wrap(self.outside().read(each)), self.home)
         return super().borrow(cell)
+
+    def between_ranks(self, op: type[Adopt], x: Value) -> Value:
+        """Marks where a value that all lanes share comes in or goes out."""
+        is_marked = self.axis.world.size > 1 and is_inexact(x.dtype)
+        return op(self.axis.world, Intent("a tensor that the shards of pmap share"))(x) if is_marked else x
 
 
 def vmap(
@@ -52,7 +66,7 @@ def vmap(
         in_axes: The axis of the batch in the arguments: one for all, or a tuple with an entry for each. An entry is an
             integer, None for an argument that all examples share, or a tree of those. Keyword arguments use axis 0.
         out_axes: Where the results get the axis, in the same way. None suits a result that all examples share.
-        axis_name: A name for the axis, by which `psum` and `pmean` reach across it.
+        axis_name: A name for the axis, by which `psum` and the other collectives reach across it.
         chunk_size: Map this many examples at a time, which bounds the memory in use.
 
     >>> wg.vmap(wg.dot, in_axes=(0, None))(wg.eye(2), wg.tensor([3.0, 4.0]))
@@ -79,6 +93,7 @@ def map_over(
     out_axes: object = 0,
     axis_name: Hashable = None,
     chunk_size: int | None = None,
+    world: World = ALONE,
 ) -> object:
     leaves, structure = tree.flatten((args, kwargs))
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
@@ -92,13 +107,13 @@ def map_over(
         return f(*positional, **named)
 
     if chunk_size is None or size <= chunk_size:
-        outputs, places, values = _run(caller, call, batches, size, out_axes, axis_name)
+        outputs, places, values = _run(caller, call, batches, Axis(axis_name, size, world), out_axes)
         return outputs.with_values(values)
     chunks = []
     for start in range(0, size, chunk_size):
         part = slice(start, start + chunk_size)
         views = {n: (x[(*[slice(None)] * axis, part)], axis) for n, (x, axis) in batches.items()}
-        outputs, places, values = _run(caller, call, views, min(chunk_size, size - start), out_axes, axis_name, True)
+        outputs, places, values = _run(caller, call, views, Axis(None, min(chunk_size, size - start)), out_axes, True)
         chunks.append(values)
     columns = zip(zip(*chunks, strict=True), places, strict=True)
     return outputs.with_values([parts[0] if axis is None else slicing.concat(parts, axis) for parts, axis in columns])
@@ -135,23 +150,31 @@ def _batches(
     return batches
 
 
+def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
+    """The open axes, with this one among them if collectives can reach it or ranks share it."""
+    before = here.frame.mode.axes
+    if axis.name is not None and any(axis.name == x.name for x in before):
+        raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")
+    if axis.world is not ALONE:
+        if any(x.world is not ALONE for x in before):
+            raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
+        Meet(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).of(np.array(True))
+    return before if axis.name is None and axis.world is ALONE else (*before, axis)
+
+
 def _run(
     caller: str,
     call: Callable[[Mapping[int, object]], object],
     batches: Mapping[int, tuple[Tensor, int]],
-    size: int,
+    mapped: Axis,
     out_axes: object,
-    axis_name: Hashable,
     is_chunk: bool = False,
 ) -> tuple[Leaves, list[int | None], list[Value]]:
     """Map once. Returns the results, and for each the axis of the batch and the value."""
-    outer, level = here.frame, Batcher(caller, axis_name)
-    if axis_name is not None and axis_name in dict(outer.mode.axes):
-        raise ValueError(f"{caller}: the axis name {axis_name!r} is taken by an enclosing map; choose another")
-    named = outer.mode.axes if axis_name is None else (*outer.mode.axes, (axis_name, size))
-    mode = outer.mode._replace(transform=caller, axes=named)
+    outer, level, size = here.frame, Batcher(caller, mapped.name), mapped.lanes
+    mode = outer.mode._replace(transform=caller, axes=_opened(caller, mapped))
     # The lanes of a Jacobian are directions, not examples: they all see one run of the function.
-    frame = ExamplesFrame(outer, level, mode, size) if caller == "vmap" else Frame(outer, level, mode)
+    frame = ExamplesFrame(outer, level, mode, mapped) if caller in ("vmap", "pmap") else Frame(outer, level, mode)
     distinct = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
     in_axes = [axis for _, axis in distinct.values()]
 
@@ -160,6 +183,9 @@ def _run(
 
     def stacked(value: Value, axis: int) -> Value:
         return moveaxis(level.beneath(value) if level.owns(value) else broadcast(value, (size, *value.shape)), 0, axis)
+
+    def shared(value: Value) -> Value:
+        return frame.between_ranks(Agree, value) if isinstance(frame, ExamplesFrame) else value
 
     def written(position: int, value: Value) -> Value:
         if position < len(in_axes):
@@ -174,7 +200,7 @@ def _run(
                 f"{caller}: with chunk_size, a write to a shared tensor of shape {value.shape} would happen once for "
                 "each chunk; write to it outside"
             )
-        return value
+        return shared(value)
 
     with entered(frame):
         twins = {key: frame.admit(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
@@ -187,7 +213,7 @@ def _run(
             if axis is None and level.owns(value):
                 raise ValueError(f"{caller}: {outputs.name(position)} differs by example, so out_axes cannot be None")
             places.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
-        values = [value if axis is None else stacked(value, axis) for value, axis in zip(values, places, strict=True)]
+        values = [shared(x) if axis is None else stacked(x, axis) for x, axis in zip(values, places, strict=True)]
         refuse_idle_hooks(frame)
         commit = finish(frame, written)
     commit()

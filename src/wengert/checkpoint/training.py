@@ -14,6 +14,7 @@ from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
 from wengert.core.files import PARTIAL
 from wengert.core.shapes import positive
+from wengert.core.world import job
 from wengert.random import stream
 from wengert.tensors.tensor import Tensor
 
@@ -71,12 +72,14 @@ class Checkpoint:
                     raise ValueError(f"Checkpoint: two parts have the name {key}; change a dict's key")
         return targets
 
-    def save(self, folder: PathLike, keep: int | None = None) -> Path:
+    def save(self, folder: PathLike, keep: int | None = None) -> Path | None:
         """Write the next numbered file in `folder`, and return its path. Then delete all but the last `keep`.
 
-        The file appears only once it is whole and on the disk.
+        The file appears only once it is whole and on the disk. In a job only rank 0 writes, and the others get None.
         """
         folder, count = Path(folder).expanduser(), None if keep is None else positive(keep, "save", "keep")
+        if job.world.rank:
+            return None
         state = {_STREAM: stream.state()}
         for name, x in self._targets().items():
             state |= {name: x} if isinstance(x, Tensor) else {f"{name}/{key}": y for key, y in x.state_dict().items()}

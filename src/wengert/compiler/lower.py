@@ -45,11 +45,11 @@ from wengert.core.scalar import Expr, literal, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
-from wengert.ops.callback import Callback
 from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.convolution import Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
+from wengert.ops.effects import Effect
 from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
 from wengert.ops.ordering import ArgSort, Count
 from wengert.ops.pointwise import Elementwise
@@ -220,7 +220,7 @@ class Lowering:
             body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])], carry)
             self.steps.append(Repeat(carry, body.steps))
             return views
-        assert isinstance(op, Routine | Callback)
+        assert isinstance(op, Routine | Effect)
         given = [Strided(self.strided(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
         made = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
         self.steps.append(HostCall(op, given, made))

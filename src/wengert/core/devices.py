@@ -21,3 +21,13 @@ DeviceLike: TypeAlias = Device | str | None
 def check_device(device: object, caller: str) -> None:
     if device is not None and device is not CPU and not (isinstance(device, str) and device == "cpu"):
         raise ValueError(f'{caller}: there is no device {device!r}; use "cpu"')
+
+
+def devices(kind: str | None = None, /) -> list[Device]:
+    """The devices that are present, or those of one kind.
+
+    >>> wg.devices()
+    [cpu]
+    """
+    check_device(kind, "devices")
+    return [CPU]

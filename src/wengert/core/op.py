@@ -101,6 +101,10 @@ class Op(Operation):
         """The result by way of other ops, for a primitive that the compiler does not know."""
         return None
 
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> Value:
+        """For a lane that may be idle, and must then not fail a check."""
+        return self(*args)
+
     def reads(self, index: int) -> tuple[int, ...] | None:
         """The positions of the values that `vjp` needs for argument `index`; None if that has no derivative."""
         return None

@@ -12,6 +12,7 @@ from wengert.api.calling import require_callable
 from wengert.api.state import Commit, Restorable, Snapshot, require_names
 from wengert.core.shapes import as_int, positive
 from wengert.core.tree import Tree
+from wengert.core.world import job
 from wengert.data import stages
 from wengert.data.columns import Columns, padded, stacked
 from wengert.data.iterator import DatasetIterator, as_table, drawn_seed, next_orders, saved_orders, set_orders
@@ -149,14 +150,18 @@ class Dataset(Watched, Restorable):
         self._warn_of_leak("skip")
         return Dataset(stages.Window(self._stage, _count(count, "skip"), None))
 
-    def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
-        """Every `num_shards`-th element, from `index` on. With `drop_remainder` all shards are equally long."""
+    def shard(self, num_shards: int, index: int, *, drop_remainder: bool | None = None) -> Dataset:
+        """Every `num_shards`-th element, from `index` on.
+
+        With `drop_remainder` all shards are equally long. That is the default in a job of several ranks, which must all
+        take the same number of steps.
+        """
         if not 0 <= as_int(index, "shard", "index") < positive(num_shards, "shard", "num_shards"):
             raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
         if self._is_sharded:  # shards in processes of their own make the same passes, but here each makes another
             self._warn_of_leak("a second shard")
         self._is_sharded = True
-        if drop_remainder:
+        if job.world.size > 1 if drop_remainder is None else drop_remainder:
             return Dataset(stages.EqualShard(self._stage, num_shards, index))
         return Dataset(stages.Window(self._stage, index, None, num_shards))
 

@@ -13,14 +13,15 @@ from wengert.core.dtypes import int64
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.data.stages import Pass, Shuffle, Stage
-from wengert.random.stream import next_key
+from wengert.random.stream import shared_key
 from wengert.tensors.tensor import Tensor
 
 Shuffles = dict[Shuffle, tuple[int, int]]
 
 
 def drawn_seed() -> int:
-    return int.from_bytes(next_key().numpy().astype(">u4").tobytes()) % 2**63
+    """The same on all ranks, so that their shards of a shuffled data set do not overlap."""
+    return int.from_bytes(shared_key().numpy().astype(">u4").tobytes()) % 2**63
 
 
 def next_orders(stage: Stage) -> Shuffles:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
 import numpy as np
 
 from wengert.core.dtypes import float64, is_inexact
-from wengert.core.op import Cotangent, MultiOp, Pullback
+from wengert.core.op import Cotangent, Pullback
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.cotangents import dense
+from wengert.ops.effects import Effect, attempt
 from wengert.ops.elementwise import add, not_equal
 from wengert.ops.gathering import checked
 from wengert.ops.linear import Linear
@@ -27,72 +26,32 @@ _NO_DERIVATIVE = (
 )
 
 
-class Journal:
-    """What the callbacks of one call have returned. A call that starts over, on another path, does not repeat them."""
-
-    def __init__(self) -> None:
-        self.entries: list[tuple[str, list[np.ndarray]]] = []
-        self.position = 0
-
-    def recall(self, label: str, run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
-        if self.position == len(self.entries):
-            self.entries.append((label, run()))
-        earlier, results = self.entries[self.position]
-        if earlier != label:
-            raise RuntimeError(
-                f"callback: {earlier} has changed something that decides which callbacks the compiled function makes; "
-                "return that from the callback instead"
-            )
-        self.position += 1
-        return results
-
-
-class _Current(threading.local):
-    journal: Journal | None = None
-
-
-_current = _Current()
-
-
-@contextmanager
-def attempt(journal: Journal | None) -> Iterator[None]:
-    """Read `journal` from its start."""
-    before, _current.journal = _current.journal, journal
-    if journal is not None:
-        journal.position = 0
-    try:
-        yield
-    finally:
-        _current.journal = before
-
-
-class Callback(MultiOp):
+class Callback(Effect):
     """Calls `function` for each element of its first argument that is True, on the same element of the others.
 
     That argument is one bool, or has the axes of a batch. It is the first result too, so that there always is one.
     """
 
-    checks = effects = True
-
     def __init__(
         self, function: Callable[[list[np.ndarray]], list[np.ndarray]], types: Sequence[ArrayType], label: str
     ) -> None:
-        self.function, self.types, self.label = function, types, label
+        self.function, self.types, self._label = function, types, label
+
+    @property
+    def label(self) -> str:
+        return self._label
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [args[0], *[ArrayType(args[0].shape + shape, dtype) for shape, dtype in self.types]]
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        def run() -> list[np.ndarray]:
-            active, *inputs = args
-            results = [np.zeros(active.shape + shape, dtype) for shape, dtype in self.types]
-            with attempt(None):
-                for lane in filter(active.__getitem__, np.ndindex(active.shape)):
-                    for result, part in zip(results, self.function([np.array(x[lane]) for x in inputs]), strict=True):
-                        result[lane] = part
-            return [active.copy(), *results]
-
-        return run() if _current.journal is None else _current.journal.recall(self.label, run)
+    def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        active, *inputs = args
+        results = [np.zeros(active.shape + shape, dtype) for shape, dtype in self.types]
+        with attempt(None):
+            for lane in filter(active.__getitem__, np.ndindex(active.shape)):
+                for result, part in zip(results, self.function([np.array(x[lane]) for x in inputs]), strict=True):
+                    result[lane] = part
+        return [active.copy(), *results]
 
     def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         return self(args[0] & is_active, *args[1:])

@@ -35,6 +35,9 @@ class Check(Op):
     def describe(self) -> str:
         return f"check[{self.low}..{self.high}]"
 
+    def call_if(self, is_active: Value, args: Sequence[Value]) -> Value:
+        return self(where(is_active, args[0], self.low))
+
     def verify(self, least: int, greatest: int) -> None:
         if least < self.low or greatest > self.high:
             raise self.error(self.message.format(least if least < self.low else greatest))

@@ -75,6 +75,7 @@ class FirstOrder(Optimizer):
                 f"{self._caller}: clip_norm and clip_value must be positive, not {clip_norm}, {clip_value}"
             )
         self.clip_norm, self.clip_value = clip_norm, clip_value
+        self._averaged: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None  # over the ranks
 
     def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
         """The slots that these options need, with their first values. "step" is a count."""
@@ -91,6 +92,9 @@ class FirstOrder(Optimizer):
 
     def _advance(self, updates: list[Update]) -> None:
         gradients = [g for *_, g in updates]
+        if self._averaged is not None:
+            named = {self._place(group, x): g.detach() for group, x, g in updates}
+            gradients = list(map(self._averaged(named).__getitem__, named))
         if self.clip_value is not None:
             gradients = [clip(g.detach(), -self.clip_value, self.clip_value) for g in gradients]
         if self.clip_norm is not None:

@@ -191,8 +191,11 @@ class Optimizer(Watched, Restorable):
                 self._slots[member.tensor] = slots = {name: x.assign(slots.get(name, x)) for name, x in new.items()}
         return slots
 
+    def _place(self, group: Group, member: Member) -> str:
+        return f"{next(n for n, x in enumerate(self.param_groups) if x is group)}.{member.name}"
+
     def _prefix(self, group: Group, member: Member) -> str:
-        return f"slots.{next(n for n, x in enumerate(self.param_groups) if x is group)}.{member.name}."
+        return f"slots.{self._place(group, member)}."
 
     def _restored(self, state: Mapping[str, Tensor], where: str) -> dict[Tensor, Slots]:
         found: dict[Tensor, Slots] = {}
@@ -214,7 +217,7 @@ class Optimizer(Watched, Restorable):
         """A snapshot of the count of steps, the learning rates and the slots. The other options are not state."""
         state: dict[str, Tensor] = {"steps": self.steps, **self._loaded}
         state |= {f"lr.{n}": wrap(to_value(x.rate(), "lr", float64)) for n, x in enumerate(self.param_groups)}
-        for group, member in self._entries():
+        for group, member in self._entries(so_far=True):
             if member.tensor in self._slots:
                 slots, names = self._slots_of(group, member), self._blanks(group, member.tensor)
                 state |= {self._prefix(group, member) + name: slots[name].detach() for name in names}

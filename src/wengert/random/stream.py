@@ -9,11 +9,12 @@ import numpy as np
 
 from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
+from wengert.core.world import Axis
 from wengert.random import keys
 from wengert.tensors.cell import TOP
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.tensor import Tensor
+from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,8 +26,18 @@ class Stream(Tensor):
 
     __slots__ = ()
 
-    def _for_each_lane(self, size: int) -> Tensor:
-        return keys.split(next_key(), size)
+    def _for_each_lane(self, axis: Axis) -> Tensor:
+        return keys.split(next_key() if axis.world.size == 1 else shared_key(), axis.size)[axis.own]
+
+
+class Salt(Tensor):
+    """What sets a rank's keys apart. All ranks keep the same stream, so one checkpoint serves any number of them."""
+
+    __slots__ = ()
+
+    def _for_each_lane(self, axis: Axis) -> Tensor | None:
+        """A shard draws the same numbers whichever rank it is on."""
+        return None if axis.world.size == 1 else wrap(np.zeros((axis.lanes, 2), uint32))
 
 
 class Side:
@@ -52,6 +63,7 @@ def _entropy() -> np.ndarray:
 
 
 _stream = Stream._new(_entropy(), TOP)
+_salt = Salt._new(np.zeros(2, uint32), TOP)
 _seeded = threading.Event()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _seeded.is_set() or _stream.assign(_entropy()))
@@ -63,14 +75,29 @@ def seed(seed: ArrayLike, /) -> None:
     _seeded.set()
 
 
+def join(key: Tensor, rank: int) -> None:
+    """Go on from `key`, which all ranks are given. Rank 0 draws as a process on its own does."""
+    _stream.assign(key)
+    _salt.assign(keys.fold_in(keys.key(0), rank) if rank else 0)
+
+
 def next_key() -> Tensor:
-    """A new key from the stream. Under `vmap`, each example gets its own."""
+    """A new key from the stream. Each example of `vmap`, each shard and each rank gets its own."""
+    return shared_key() ^ _salt
+
+
+def shared_key() -> Tensor:
+    """A new key that is the same on all ranks."""
     side = here.frame.mode.stream
     stream = side.cell if isinstance(side, Side) else _stream
     with _advancing:
         following, key = keys.split(stream)
         stream.assign(following)
-    return key.clone()
+    return key
+
+
+def cell() -> Tensor:
+    return _stream
 
 
 def state() -> Tensor:

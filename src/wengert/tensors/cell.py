@@ -16,6 +16,7 @@ import numpy as np
 from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
+from wengert.core.world import Axis
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
@@ -50,7 +51,7 @@ class Cell:
         """A cell that stands in for this one inside a transform."""
         return self._new(value, home)
 
-    def _for_each_lane(self, size: int) -> Cell | None:
+    def _for_each_lane(self, axis: Axis) -> Cell | None:
         """For a cell that the examples of a `vmap` must not share, a value of their own for each of them."""
         return None
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from wengert.core.dtypes import DType, float32
 from wengert.core.values import Level, Tracer, Value, settle
+from wengert.core.world import Axis
 from wengert.ops.elementwise import reassign
 from wengert.tensors.cell import (
     TOP,
@@ -45,7 +46,7 @@ class Mode(NamedTuple):
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
     stream: Hashable = None  # what stands in for the global random stream
-    axes: tuple[tuple[Hashable, int], ...] = ()  # the named axes, with their sizes
+    axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
 
 
 class Tape(Protocol):

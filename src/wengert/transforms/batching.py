@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import Level, Tracer, Value, escaped, type_of
-from wengert.ops.collectives import PSum
+from wengert.ops.broadcasting import as_batches
+from wengert.ops.collectives import Collective
 
 
 class Lane(Tracer):
@@ -41,10 +42,10 @@ class Batcher(Level):
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         op.infer(*map(type_of, args))  # so that an error shows the shapes of one example
-        values = [self.beneath(x) for x in args]
-        if isinstance(op, PSum) and op.axis_name == self.axis_name:
-            return Lane(self, op.across(*values))
-        return Lane(self, op.batch(values, [self.owns(x) for x in args]))
+        values, batched = [self.beneath(x) for x in args], [self.owns(x) for x in args]
+        if isinstance(op, Collective) and op.axis.name == self.axis_name:
+            return self.wrap(op.across(as_batches(values, batched)[0]), not op.is_shared)
+        return Lane(self, op.batch(values, batched))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         values, batched = [self.beneath(x) for x in args], [self.owns(x) for x in args]

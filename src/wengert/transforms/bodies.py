@@ -7,16 +7,15 @@ from typing import TypeVar
 from wengert.core.dtypes import is_inexact
 from wengert.core.op import Cotangent, Masked, MultiOp, Op
 from wengert.core.program import Atom, Program
-from wengert.core.values import Value
+from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense, mask_of, resolve
-from wengert.ops.gathering import Check
 from wengert.ops.linear import zeros_like
-from wengert.ops.pointwise import where
 from wengert.transforms.batching import Batcher
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
 from wengert.transforms.reverse import pull_back
+from wengert.transforms.staging import trace
 
 T = TypeVar("T")
 Function = Callable[[list[Value]], Sequence[Value]]
@@ -48,24 +47,44 @@ def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: It
     return [zeros_like(x) if g is None else dense(g) for g, x, flag in zip(given, like, flags, strict=False) if flag]
 
 
-def reached(
-    program: Program, inputs: Sequence[bool], carried: int = 0, by_derivative: bool = True
+def settled(
+    follow: Callable[[list[bool]], list[bool]], inputs: Sequence[bool], carried: int
 ) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs may depend on the flagged inputs, if the first `carried` outputs are fed back."""
+    """The flags of the inputs, and those that `follow` gives the outputs, if the first `carried` are fed back."""
     flags = list(inputs)
     while True:
-        marked: set[Atom] = set(compress(program.inputs, flags))
-        for op, args, results in program.equations:
-            open_ways = [
-                arg for n, arg in enumerate(args) if not (by_derivative and isinstance(op, Op) and op.reads(n) is None)
-            ]
-            if not marked.isdisjoint(open_ways):
-                marked.update(var for var in results if not by_derivative or is_inexact(var.type.dtype))
-        outputs = [atom in marked for atom in program.outputs]
+        outputs = follow(flags)
         joined = [a or b for a, b in zip(flags[:carried], outputs, strict=False)]
         if joined == flags[:carried]:
             return flags, joined + outputs[carried:]
         flags[:carried] = joined
+
+
+def reached(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple[list[bool], list[bool]]:
+    """Which inputs and outputs may have a derivative with respect to the flagged inputs."""
+
+    def follow(flags: list[bool]) -> list[bool]:
+        marked: set[Atom] = set(compress(program.inputs, flags))
+        for op, args, results in program.equations:
+            if any(x in marked and not (isinstance(op, Op) and op.reads(n) is None) for n, x in enumerate(args)):
+                marked.update(var for var in results if is_inexact(var.type.dtype))
+        return [atom in marked for atom in program.outputs]
+
+    return settled(follow, inputs, carried)
+
+
+def varying(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
+    """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
+    found: list[bool] = []
+
+    def note(values: list[Value]) -> list[Value]:
+        level = Batcher("vmap", axis[0])
+        found.extend(map(level.owns, program.replay(list(map(level.wrap, values, batched)))))
+        return []
+
+    pairs = zip(program.inputs, batched, strict=True)
+    trace(note, [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs])
+    return found
 
 
 def pushed(
@@ -106,9 +125,7 @@ def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list
     """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
 
     def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
-        if isinstance(op, MultiOp):
-            return op.call_if(is_active, values)
-        return [op(where(is_active, values[0], op.low)) if isinstance(op, Check) else op(*values)]
+        return op.call_if(is_active, values) if isinstance(op, MultiOp) else [op.call_if(is_active, values)]
 
     return program.replay(args, apply)
 

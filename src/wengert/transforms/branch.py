@@ -27,6 +27,7 @@ from wengert.transforms.bodies import (
     replay_if,
     spread,
     unpack,
+    varying,
 )
 from wengert.transforms.loop import Nested, repeat
 from wengert.transforms.recording import detached
@@ -63,12 +64,10 @@ class Branch(Nested):
         axis = axis_name, args[batched.index(True)].shape[0]
         if batched[0]:
             results = mapped(self._all_and_select, args, batched, axis, endlessly(True))
-        else:
-            each = [
-                partial(mapped, x.replay, batched=batched[1:], axis=axis, wanted=endlessly(True)) for x in self.programs
-            ]
-            results = branch(each, args[0], args[1:])
-        return results, [True] * len(results)
+            return results, [True] * len(results)
+        wanted = list(map(any, zip(*[varying(x, axis, batched[1:]) for x in self.programs], strict=True)))
+        each = [partial(mapped, x.replay, batched=batched[1:], axis=axis, wanted=wanted) for x in self.programs]
+        return branch(each, args[0], args[1:]), wanted
 
     def _all_and_select(self, args: list[Value]) -> list[Value]:
         results: list[Value] = []

@@ -15,7 +15,20 @@ from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
 from wengert.ops.linear import filled, zeros_like
 from wengert.ops.shaping import moveaxis
-from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, pushed, reached, spread
+from wengert.transforms.bodies import (
+    Function,
+    chosen,
+    cut,
+    mapped,
+    or_zeros,
+    present,
+    pulled,
+    pushed,
+    reached,
+    settled,
+    spread,
+    varying,
+)
 from wengert.transforms.loop import SHORT, ZERO, Nested, repeat
 from wengert.transforms.staging import trace
 
@@ -62,7 +75,7 @@ class Scan(Nested):
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         size = args[batched.index(True)].shape[0]
-        inputs, outputs = reached(self.body, batched, self.carried, by_derivative=False)
+        inputs, outputs = settled(partial(varying, self.body, (axis_name, size)), batched, self.carried)
         carry, xs, rest = cut(args, self.carried, self.scanned)
         carry = [
             broadcast(x, (size, *x.shape)) if now and not was else x

@@ -205,7 +205,7 @@ def _product(*operands: Layout) -> Launch | None:
         return None
     result, buffer = (*rows, columns), Buffer(dtype, 1)
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for _, strides, _ in operands)
-    job = gemm.job(Product(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.count())
+    job = gemm.job(Product(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.in_use())
     arguments = [(n, 0) for n in range(1, 5)] + [(0, n) for n in (*[x.ctypes.data for x in job.tables], *job.numbers)]
     scratch = ArrayType((threads.count() * gemm.SCRATCH,), uint8)
     return _launch(Row(job.function, job.tasks, arguments), [ArrayType(result, dtype), scratch], job)

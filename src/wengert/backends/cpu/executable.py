@@ -211,7 +211,7 @@ class Executable:
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]
             return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
         assert isinstance(step, Product)
-        job = gemm.job(step, machine.host(), threads.count())
+        job = gemm.job(step, machine.host(), threads.in_use())
         arguments = [self._argument(x.buffer, x.offset) for x in (step.a, step.b, step.out)]
         arguments += [self.scratch, *map(self._address, job.tables), *[(0, number) for number in job.numbers]]
         return Row(job.function, job.tasks, arguments)

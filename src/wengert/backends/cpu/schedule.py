@@ -120,7 +120,7 @@ def split(kernel: Kernel, target: Target) -> Split | None:
     wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes)) for nest in kernel.nests))
     free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
     if first.is_ordered:  # each task goes through all the indices
-        free, wanted = [axis for axis in free if _is_apart(first, axis)], min(wanted, threads.count())
+        free, wanted = [axis for axis in free if _is_apart(first, axis)], min(wanted, threads.in_use())
     if wanted < 2 or not free:
         return None
     grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}

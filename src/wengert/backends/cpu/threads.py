@@ -9,8 +9,11 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+from collections.abc import Sequence
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -27,15 +30,35 @@ _BUSY, _WORKERS, _UNCLAIMED, _FUNCTION, _ARGUMENTS, _FINISHED, _SEATS = 0, 8, 64
 _SEAT, _ASLEEP, _ALARM, _NUMBER = 64, 0, 8, 16  # the size and the fields of one worker's part
 
 
+def processors() -> frozenset[int]:
+    """Those that this process may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _setting() -> int | None:
+    if not (setting := os.environ.get("WENGERT_THREADS", "").strip()):
+        return None
+    if not (setting.isascii() and setting.isdigit() and 1 <= int(setting) <= _MOST_THREADS):
+        raise ValueError(f"WENGERT_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {setting!r}")
+    return int(setting)
+
+
 @cache
 def count() -> int:
-    """WENGERT_THREADS, or else the number of processors that this process may use."""
-    if setting := os.environ.get("WENGERT_THREADS", "").strip():
-        if not (setting.isascii() and setting.isdigit() and 1 <= int(setting) <= _MOST_THREADS):
-            raise ValueError(f"WENGERT_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {setting!r}")
-        return int(setting)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(allowed, quota(), _MOST_THREADS)))
+    """The most threads that ever run: WENGERT_THREADS, or else the number of processors that this process may use."""
+    return _setting() or max(1, int(min(len(processors()), quota(), _MOST_THREADS)))
+
+
+def in_use() -> int:
+    return min(count(), Pool.allowance)
+
+
+def share(ranks: Sequence[frozenset[int]]) -> None:
+    """Keep to a fair part of the host, given the processors of each rank on it, this one's included."""
+    fair = sum(Fraction(1, sum(number in other for other in ranks)) for number in processors())
+    Pool.allowance = _setting() or max(1, int(min(float(fair), quota() / len(ranks))))
+    for pool in Pool.made:  # the workers beyond that are woken no more
+        pool.state[_WORKERS // 8] = min(pool.state[_WORKERS // 8], in_use() - 1)
 
 
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
@@ -171,11 +194,15 @@ def functions(target: Target) -> list[Function]:
 class Pool:
     """The state that the threads share. They start when first needed, and again in the child of a fork."""
 
+    allowance = _MOST_THREADS
+    made: ClassVar[list[Pool]] = []
+
     def __init__(self) -> None:
         room = np.zeros((_SEATS + _SEAT * count()) // 8 + 8, np.int64)
         self.state = room[-room.ctypes.data % 64 // 8 :]
         self.address: int = self.state.ctypes.data
         self.entry = 0
+        self.made.append(self)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._restart)
 
@@ -190,7 +217,7 @@ class Pool:
         launch = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
             ("PyThread_start_new_thread", ctypes.pythonapi)
         )
-        for number in range(1, count()):
+        for number in range(1, in_use()):
             seat, alarm = _SEATS + (number - 1) * _SEAT, new_lock()
             acquire(alarm, 1)
             self.state[(seat + _ALARM) // 8], self.state[(seat + _NUMBER) // 8] = alarm, number

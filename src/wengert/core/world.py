@@ -1,0 +1,83 @@
+"""The processes of a job, and the named axes that may span them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+Pairs = tuple[tuple[int, int], ...]  # each a source and a target
+
+
+class Intent(NamedTuple):
+    """What a rank is about to do together with the others. All must mean the same, and have come the same way."""
+
+    what: str
+    details: tuple[str, ...] = ()
+    path: tuple[str, ...] | None = None  # the branches that compiled code has taken; unknown in eager code
+    load: str = ""  # the type of what is sent, which a map around the collective changes
+
+
+class Link(Protocol):
+    """Moves arrays between ranks. Each move follows a `meet`."""
+
+    def meet(self, intent: Intent) -> None:
+        """Wait for all ranks, and raise in all if their intents differ."""
+
+    def total(self, x: np.ndarray) -> np.ndarray: ...
+
+    def swap(self, x: np.ndarray) -> np.ndarray:
+        """`x` has a row for each rank, and the result a row from each."""
+
+    def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+        """Rows, which are numbered through all ranks, go from source to target. One that gets nothing is zero."""
+
+    def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Those of rank 0."""
+
+
+class World:
+    """The processes of a job. `wg.distributed.init()` gives it.
+
+    Attributes:
+        rank: The number of this process, from 0.
+        size: How many there are.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
+        self.rank, self.size, self._link = rank, size, link
+
+    def barrier(self) -> None:
+        """Wait until every rank has come to a barrier."""
+        if self._link is not None:
+            self._link.meet(Intent("barrier"))
+
+    def __repr__(self) -> str:
+        return f"<rank {self.rank} of {self.size}>"
+
+
+ALONE = World()  # of an axis that was given no world
+
+
+class _Job:
+    world = ALONE  # until `init` is called
+
+
+job = _Job()
+
+
+class Axis(NamedTuple):
+    """A mapped axis, of which each rank of `world` holds so many `lanes`."""
+
+    name: Hashable
+    lanes: int
+    world: World = ALONE
+
+    @property
+    def size(self) -> int:
+        return self.lanes * self.world.size
+
+    @property
+    def own(self) -> slice:
+        return slice(self.lanes * self.world.rank, self.lanes * (self.world.rank + 1))

@@ -1,0 +1,80 @@
+"""The mean of the ranks' gradients."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar, cast
+
+from wengert.api.axes import intent
+from wengert.core import tree
+from wengert.core.dtypes import DType, bool_, is_inexact, working
+from wengert.core.values import Value
+from wengert.core.world import job
+from wengert.ops import exchange, pointwise
+from wengert.ops.elementwise import divide
+from wengert.ops.linear import filled
+from wengert.ops.shaping import reshape
+from wengert.ops.slicing import concat, slice_axis
+from wengert.optim.first_order import FirstOrder
+from wengert.optim.members import as_tree
+from wengert.optim.optimizer import Optimizer
+from wengert.tensors.frames import here
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.tensors.variable import Variable
+
+T = TypeVar("T")
+_CALLER = "average_gradients"
+BUCKET = 32 << 20  # bytes: so large that latency does not count, and so small that the copy does not
+
+
+def average_gradients(x: T, /) -> T:
+    """Average gradients over the ranks, in a few large messages. It works under `jit` too.
+
+    Args:
+        x: Gradients in a tree, as from `grad` or a tape, whose means are returned. Or a model or its parameters, after
+            `backward`, whose `.grad` is replaced. Or an optimizer, which from now on averages before each step.
+    """
+    if isinstance(x, Optimizer):
+        if not isinstance(x, FirstOrder):
+            raise TypeError(f"{_CALLER}: {type(x).__name__} needs the loss of all ranks; take its pmean in a pmap")
+        x._averaged = _means
+        return x
+    leaves, structure = tree.flatten(as_tree(x))
+    names = [f"the gradient{' of ' * bool(path)}{path}" for path in structure.paths()]
+    tensors = {name: as_tensor(leaf, _CALLER) for name, leaf in zip(names, leaves, strict=True)}
+    if not any(isinstance(leaf, Variable) or here.frame.is_leaf(leaf) for leaf in tensors.values()):
+        means = _means({name: g for name, g in tensors.items() if is_inexact(g.dtype)})
+        return cast("T", tree.unflatten(structure, map(means.get, names, leaves)))
+    if not (gradients := {name: g for name, leaf in tensors.items() if (g := leaf.grad) is not None}):
+        raise ValueError(f"{_CALLER}: no parameter has a .grad; call backward first, or pass the gradients themselves")
+    for name, mean in _means(gradients).items():
+        tensors[name].grad = mean
+    return x
+
+
+def _means(gradients: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if (world := job.world).size == 1:
+        return gradients
+    values = {name: here.frame.read(g) for name, g in gradients.items()}
+    plan = intent(world, _CALLER, tuple(f"{name}: {g.dtype} of shape {g.shape}" for name, g in values.items()))
+    means = {}
+    if not values:  # other ranks may have some
+        exchange.Meet(world, plan)(filled((), 0, bool_))
+    for dtype, bucket in _buckets(values):
+        joint = concat([reshape(pointwise.cast(g, dtype), (g.size,)) for g in bucket.values()], 0)
+        joint, start = divide(exchange.summed(joint, world, plan), world.size), 0
+        for name, g in bucket.items():
+            means[name] = wrap(pointwise.cast(reshape(slice_axis(joint, 0, start, start + g.size), g.shape), g.dtype))
+            start += g.size
+    return means
+
+
+def _buckets(values: Mapping[str, Value]) -> Iterator[tuple[DType, dict[str, Value]]]:
+    """Runs of gradients that are summed in the same dtype."""
+    for dtype in dict.fromkeys(working(g.dtype) for g in values.values()):
+        bucket, size = dict[str, Value](), 0
+        for name, g in values.items():
+            if working(g.dtype) == dtype:
+                if bucket and (size + g.size) * dtype.itemsize > BUCKET:
+                    yield dtype, bucket
+                    bucket, size = {}, 0
+                bucket[name], size = g, size + g.size
+        yield dtype, bucket

@@ -1,0 +1,38 @@
+"""What to tell the user when ranks mean different things."""
+
+from collections.abc import Sequence
+
+from wengert.core.world import Intent
+
+ENDED = Intent("the end of its program")
+_LONGEST = 200  # characters of one detail
+
+
+def disagreement(intents: Sequence[Intent]) -> str | None:
+    """Both sides of the first difference, given the intent of each rank."""
+    first = intents[0]
+    for rank, other in enumerate(intents):
+        if other._replace(path=None) != first._replace(path=None):
+            remedy = "make the same collectives, in the same order, on the same shapes and dtypes"
+            if ENDED in (first, other):
+                remedy = "take the same number of steps, as Dataset.shard ensures"
+            return _sides((0, _apart(first, other)), (rank, _apart(other, first)), remedy)
+    paths = [(rank, intent.path) for rank, intent in enumerate(intents) if intent.path is not None]
+    for rank, path in paths:
+        if path != paths[0][1]:
+            a, b = [(n, f"{first.what}, after {', '.join(way) or 'no branch'}") for n, way in (paths[0], (rank, path))]
+            return _sides(a, b, "take the same branches before it; decide by a value that all share, such as a psum")
+    return None
+
+
+def _apart(intent: Intent, other: Intent) -> str:
+    """With what tells it from the other."""
+    own = [detail[:_LONGEST] for detail in intent.details if detail not in other.details]
+    if not own and intent.what == other.what:
+        own = [f"without {x[:_LONGEST]}" for x in other.details if x not in intent.details] or [intent.load]
+    return ", ".join([intent.what, *own[:3]])
+
+
+def _sides(first: tuple[int, str], second: tuple[int, str], remedy: str) -> str:
+    lines = [f"  rank {rank} has come to {text}" for rank, text in (first, second)]
+    return "\n".join(["the ranks disagree:", *lines, f"All must {remedy}."])

@@ -1,0 +1,94 @@
+"""The link between ranks. Only this file knows MPI."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from wengert.core.world import Intent
+from wengert.distributed.disagreement import disagreement
+
+T = TypeVar("T")
+_EAGER, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def _wait(*requests: MPI.Request, patience: float = float("inf")) -> None:
+    """MPI's own waiting would keep a core from a rank that shares it, and would not notice Ctrl-C."""
+    start = time.monotonic()
+    while not MPI.Request.Testall(requests):
+        if time.monotonic() - start < patience:
+            _give_way()
+        else:
+            time.sleep(_NAP)
+
+
+@lru_cache(1024)
+def _digest(intent: Intent) -> tuple[int, int]:
+    """And its negative, so that one maximum over the ranks gives both the greatest and the least."""
+    number = int.from_bytes(hashlib.blake2b(repr(intent).encode(), digest_size=7).digest())
+    return number, -number
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    return x.reshape(-1).view(np.uint8)
+
+
+class MPILink:
+    def __init__(self) -> None:
+        self.comm = MPI.COMM_WORLD.Dup()  # apart from the user's own messages
+        self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
+
+    def meet(self, intent: Intent) -> None:
+        ends = np.array(_digest(intent), np.int64)
+        _wait(self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX), patience=_EAGER)
+        if ends[0] != -ends[1] and (complaint := disagreement(self.comm.allgather(intent))):
+            raise RuntimeError(complaint)
+
+    def total(self, x: np.ndarray) -> np.ndarray:
+        result = np.empty_like(x)
+        _wait(self.comm.Iallreduce(x.reshape(-1), result.reshape(-1), MPI.LOR if x.dtype.kind == "b" else MPI.SUM))
+        return result
+
+    def swap(self, x: np.ndarray) -> np.ndarray:
+        result = np.empty_like(x)
+        _wait(self.comm.Ialltoall(_bytes(x), _bytes(result)))
+        return result
+
+    def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+        result, requests = np.zeros_like(x), list[MPI.Request]()
+        for source, target in pairs:  # messages between two ranks arrive in the order in which they were sent
+            (sender, row), (receiver, place) = divmod(source, len(x)), divmod(target, len(x))
+            if receiver == self.rank:
+                requests.append(self.comm.Irecv(_bytes(result[place, ...]), sender))
+            if sender == self.rank:
+                requests.append(self.comm.Isend(_bytes(x[row, ...]), receiver))
+        _wait(*requests)
+        return result
+
+    def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        types = self.comm.bcast({name: (x.shape, x.dtype) for name, x in arrays.items()})
+        shared = {
+            name: np.empty(*type) if self.rank else np.asarray(arrays[name], order="C") for name, type in types.items()
+        }
+        for x in shared.values():
+            _wait(self.comm.Ibcast(_bytes(x)))
+        return shared
+
+    def on_this_host(self, own: T) -> list[T]:
+        """What each rank here has passed."""
+        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        assert isinstance(host, MPI.Intracomm)
+        found: list[T] = host.allgather(own)
+        host.Free()
+        return found
+
+    def abort(self, status: int) -> None:
+        MPI.COMM_WORLD.Abort(status)

@@ -1,0 +1,251 @@
+"""Real MPI jobs on this host. The oracle is the same program in one process, which test_parallel.py checks."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import mpiexec, python, same
+
+import wengert as wg
+from wengert.backends.cpu import threads
+from wengert.distributed import averaging
+
+JOBS = Path(__file__).with_name("jobs")
+STYLES = ["backward", "tape", "grad", "minimize", "jit-backward", "jit-tape", "jit-minimize", "jit-pmap"]
+
+
+def succeed(ranks, *args):
+    done = mpiexec(ranks, *args)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def job(tmp_path):
+    def run(source, ranks=2):
+        head = "import sys, time, numpy as np, wengert as wg\nworld = wg.distributed.init()\n"
+        head += "pmap = lambda f: wg.pmap(f, 'i', devices=world)\n"
+        (tmp_path / "job.py").write_text(head + textwrap.dedent(source).strip())
+        return mpiexec(ranks, tmp_path / "job.py", tmp_path)
+
+    return run
+
+
+def passes(done):
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    subprocess.run([sys.executable, JOBS / "collectives.py", folder], check=True)
+    subprocess.run([sys.executable, JOBS / "training.py", folder, "backward"], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_values_and_derivatives_do_not_depend_on_the_number_of_ranks(alone, tmp_path, ranks):
+    succeed(ranks, JOBS / "collectives.py", tmp_path)
+    found = [wg.load(tmp_path / f"{ranks}-{rank}") for rank in range(ranks)]
+    for name, expected in wg.load(alone / "1-0").items():
+        assert all(wg.isfinite(x).all() for x in wg.tree.leaves(expected))
+        same(wg.tree.map(lambda *xs: wg.concat(xs), *[x[name]["own"] for x in found]), expected["own"], 1e-9)
+        for x in found:
+            same(x[name]["shared"], expected["shared"], 1e-9)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_every_style_trains_the_same_weights(alone, tmp_path, ranks):
+    succeed(ranks, JOBS / "training.py", tmp_path, *STYLES)
+    for style in STYLES:
+        first, *others = [wg.load(tmp_path / f"{style}-{rank}") for rank in range(ranks)]
+        same(first, wg.load(alone / "backward-0"), 1e-5)
+        for other in others:
+            same(other, first, 1e-30)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, ranks):
+    assert mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2).returncode
+    assert wg.latest_checkpoint(tmp_path / "tape").name == "checkpoint-000002.safetensors"
+    succeed(ranks, JOBS / "training.py", tmp_path, "tape")
+    same(wg.load(tmp_path / "tape-0"), wg.load(alone / "backward-0"), 1e-5)
+
+
+def test_a_restarted_job_draws_the_same_numbers_on_every_rank(tmp_path):
+    arguments = "jit-tape", "--dropout", 0.5
+    succeed(2, JOBS / "training.py", tmp_path / "whole", *arguments)
+    assert mpiexec(2, JOBS / "training.py", tmp_path / "cut", *arguments, "--kill", 1).returncode
+    succeed(2, JOBS / "training.py", tmp_path / "cut", *arguments)
+    same(wg.load(tmp_path / "cut/jit-tape-1"), wg.load(tmp_path / "whole/jit-tape-1"), 1e-30)
+
+
+def test_ranks_draw_apart_but_shuffle_alike(job):
+    passes(job("""
+        everyones = lambda x: pmap(lambda x: wg.all_gather(x, "i"))(x[None])[0].tolist()
+        draw = lambda: wg.random.normal(wg.random.next_key())
+        data = wg.data.Dataset.from_tensor_slices(np.arange(14)).shuffle().shard(world.size, world.rank)
+        assert len(set(sum(everyones(wg.stack(list(data))), []))) == 12 == 3 * len(data)
+        assert len(set(everyones(draw()))) == 3
+        wg.random.seed(0)
+        assert len(set(everyones(wg.jit(draw)()))) == 3
+        assert (wg.Checkpoint().save(sys.argv[1]) is None) == (world.rank > 0)
+        world.barrier()
+        assert wg.Checkpoint().restore(wg.latest_checkpoint(sys.argv[1]))
+        assert len(set(everyones(draw()))) == 3
+    """, 3))  # fmt: skip
+
+
+def test_broadcast_carries_a_checkpoint_that_only_rank_0_can_read(job):
+    passes(job("""
+        def parts():
+            model = wg.nn.Sequential(wg.nn.Dense(2), wg.nn.BatchNorm())
+            return dict(model=model, optimizer=wg.optim.Adam(model), steps=wg.Variable(world.rank))
+        def step(model, optimizer, steps):
+            optimizer.minimize(lambda: (model(wg.eye(3)) ** 3).sum())
+            state = [model.state_dict(), optimizer.state_dict(), steps]
+            return wg.concat([x.flatten().astype(float) for x in wg.tree.leaves(state)])
+        old, new = parts(), parts()
+        if world.rank == 0:
+            step(**old)
+            wg.Checkpoint(**new).restore(wg.Checkpoint(**old).save(sys.argv[1]))
+        wg.distributed.broadcast(wg.Checkpoint(**new))
+        assert (step(**new) == wg.distributed.broadcast(step(**old))).all()
+    """))  # fmt: skip
+
+
+def test_gradients_of_mixed_dtypes_in_small_buckets(job):
+    passes(job("""
+        wg.distributed.averaging.BUCKET = 64
+        shapes = [((3, 4), "f"), ((), "d"), ((9,), "e"), ((0,), "f"), ((40,), "f"), ((2,), "F"), ((2,), "i")]
+        make = lambda k: {n: (np.arange(np.prod(s)).reshape(s) * k).astype(t) for n, (s, t) in enumerate(shapes)}
+        found = wg.distributed.average_gradients([make(2 * world.rank), None])[0]
+        for n, expected in (make(1) | {6: make(2 * world.rank)[6]}).items():
+            np.testing.assert_array_equal(np.asarray(found[n]), expected, strict=True)
+    """))  # fmt: skip
+
+
+def test_buckets_are_few_and_bounded(monkeypatch):
+    monkeypatch.setattr(averaging, "BUCKET", 400)
+    values = {str(n): np.zeros(size, "f") for n, size in enumerate([60, 30, 20, 500, 1])}
+    assert [list(bucket) for _, bucket in averaging._buckets(values)] == [["0", "1"], ["2"], ["3"], ["4"]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "others", "status", "words"),
+    [
+        ("raise OSError('no such shard')", "time.sleep(999)", 1, "no such shard"),
+        ("sys.exit(3)", "time.sleep(999)", 3, "rank 1 of 2 failed with status 3"),
+        ("exit('out of disk')", "world.barrier()", 1, "out of disk"),
+        ("raise SystemExit(3)", "world.barrier()", None, "rank 1 has come to the end"),
+        ("pass", "pmap(wg.sin)(wg.ones(1))", 1, "rank 0 has come to pmap.*rank 1 has come to the end"),
+    ],
+)
+def test_one_failing_rank_ends_the_job(job, fault, others, status, words):
+    done = job(f"if world.rank:\n    {fault}\nelse:\n    {others}")
+    assert done.returncode == status if status else done.returncode
+    assert re.search(words, done.stderr, re.DOTALL), done.stderr
+
+
+def test_a_rank_may_end_early_or_catch_its_own_exit(job):
+    done = job("""
+        try:
+            sys.exit(3)
+        except SystemExit as error:
+            assert error.code == 3
+        if world.rank:
+            sys.exit()
+        time.sleep(1)
+        print("done")
+    """)
+    assert (done.returncode, done.stdout) == (0, "done\n")
+
+
+DISAGREEMENTS = {
+    'pmap(lambda x: wg.psum(x, "i"))(wg.ones((1, 3 + rank)))': r"psum over 'i' at job.py:\d+.*\(3,\).*\(4,\)",
+    'pmap(lambda x: wg.psum(x, "i"))(wg.ones(1, dtype=["float32", "int32"][rank]))': "float32.*int32",
+    'pmap(lambda x: wg.axis_index("i"))(wg.ones(1 + rank))': "with 1 shards.*with 2 shards",
+    'pmap(lambda x: [wg.psum, wg.pmax][rank](x, "i"))(wg.ones(1))': "psum.*pmax",
+    'pmap(lambda x: wg.ppermute(x, "i", [(0, rank)]))(wg.ones(1))': r"\(0, 0\).*\(0, 1\)",
+    'pmap(lambda x: wg.psum(x if flag else -x, "i"))(wg.ones(1))': "guard 1 found 0.*guard 1 found 1",
+    "pmap(lambda x: wg.cond(flag, total, total, x))(wg.ones(1))": "false_fun of cond.*true_fun of cond",
+    "pmap(lambda x: wg.cond(x > 0, total, wg.sin, x))(flag[None] * 1.0)": "1 of the 2 shards",
+    'wg.distributed.average_gradients({"a": wg.ones(2), "b": wg.ones(2) if rank else None})': r"without.*'b'.*'b'",
+    "wg.vmap(pmap(total))(wg.ones((2 + rank, 1)))": r"sending float32 of shape \(2,\).*\(3,\)",
+    "wg.distributed.broadcast(wg.ones(1)) if rank else world.barrier()": "barrier.*broadcast",
+}
+
+
+def test_ranks_that_disagree_all_see_both_sides_and_can_go_on(job):
+    passes(job(f"""
+        import pytest
+        rank, flag, total = world.rank, wg.tensor(bool(world.rank)), lambda x: wg.psum(x, "i")
+        for source, words in {DISAGREEMENTS!r}.items():
+            with pytest.raises(RuntimeError, match="(?s)" + words):
+                eval(compile(source, "job.py", "eval"))
+        assert pmap(total)(wg.ones(1)) == 2
+    """))  # fmt: skip
+
+
+def test_a_rank_that_starts_over_after_a_guard_does_not_repeat_its_collectives(job):
+    passes(job("""
+        @wg.jit
+        def step(x, sign):
+            mean = wg.distributed.average_gradients(x)
+            return mean if sign > 0 else -mean
+        for n, sign in enumerate([[1, 1], [1, -1], [-1, -1], [1, -1]]):
+            assert step(wg.tensor(n + 2.0 * world.rank), sign[world.rank]) == sign[world.rank] * (n + 1)
+    """))  # fmt: skip
+
+
+def test_ranks_on_one_host_divide_its_cores(job):
+    passes(job("""
+        from wengert.backends.cpu import threads
+        assert threads.in_use() == max(1, threads.count() // 2)
+    """))  # fmt: skip
+
+
+@pytest.mark.parametrize(("others", "expected"), [([], 8), ([range(8)] * 3, 2), ([range(8, 16)], 8), ([range(4)], 6)])
+def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
+    monkeypatch.delenv("WENGERT_THREADS", raising=False)
+    for name, value in {"processors": frozenset(range(8)), "quota": np.inf, "count": 8}.items():
+        monkeypatch.setattr(threads, name, lambda value=value: value)
+    monkeypatch.setattr(threads.Pool, "allowance", 8)
+    monkeypatch.setattr(threads.Pool, "made", [])
+    threads.share([frozenset(range(8)), *map(frozenset, others)])
+    assert threads.in_use() == expected
+
+
+def test_without_mpi_it_is_a_world_of_one_unless_several_were_started():
+    source = """
+        import sys, wengert as wg
+        sys.modules["mpi4py"] = None
+        try:
+            print(wg.distributed.init())
+        except ImportError as error:
+            print(error)"""
+    assert python(source) == "<rank 0 of 1>"
+    assert "wengert[mpi]" in python(source, SLURM_STEP_NUM_TASKS="2")
+
+
+def test_a_launcher_that_mpi_does_not_know_is_an_error():
+    with pytest.raises(AssertionError, match="MPI sees each alone"):
+        python("import wengert as wg; wg.distributed.init()", OMPI_COMM_WORLD_SIZE="2")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: wg.distributed.broadcast({"epoch": 3}), TypeError, r"x\['epoch'\] is of type int"),
+        (lambda: wg.jit(wg.distributed.broadcast)(wg.ones(1)), RuntimeError, "outside"),
+        (lambda: wg.distributed.average_gradients([wg.Variable(1.0)]), ValueError, "call backward"),
+        (lambda: wg.distributed.average_gradients(wg.optim.LBFGS(wg.Variable(1.0))), TypeError, "pmean"),
+    ],
+)
+def test_errors(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
