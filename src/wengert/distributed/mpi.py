@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from typing import TypeVar
 import numpy as np
 from mpi4py import MPI
 
+from wengert.backends.cpu.allocator import maker
+from wengert.core.values import type_of
 from wengert.core.world import Intent
 from wengert.distributed.disagreement import disagreement
 
@@ -20,14 +23,24 @@ _EAGER, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-def _wait(*requests: MPI.Request, patience: float = float("inf")) -> None:
+_in_flight: list[Sequence[np.ndarray]] = []  # MPI holds no reference, and may go on writing after an interrupted wait
+
+
+def _wait(requests: Sequence[MPI.Request], *buffers: np.ndarray, patience: float = math.inf) -> None:
     """MPI's own waiting would keep a core from a rank that shares it, and would not notice Ctrl-C."""
+    _in_flight.append(buffers)
     start = time.monotonic()
     while not MPI.Request.Testall(requests):
         if time.monotonic() - start < patience:
             _give_way()
         else:
             time.sleep(_NAP)
+    _in_flight.pop()
+
+
+def _like(x: np.ndarray) -> np.ndarray:
+    """From the pool: fresh pages would cost several times what the message does."""
+    return maker(type_of(x))()
 
 
 @lru_cache(1024)
@@ -48,29 +61,30 @@ class MPILink:
 
     def meet(self, intent: Intent) -> None:
         ends = np.array(_digest(intent), np.int64)
-        _wait(self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX), patience=_EAGER)
+        _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_EAGER)
         if ends[0] != -ends[1] and (complaint := disagreement(self.comm.allgather(intent))):
             raise RuntimeError(complaint)
 
     def total(self, x: np.ndarray) -> np.ndarray:
-        result = np.empty_like(x)
-        _wait(self.comm.Iallreduce(x.reshape(-1), result.reshape(-1), MPI.LOR if x.dtype.kind == "b" else MPI.SUM))
+        result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM
+        _wait([self.comm.Iallreduce(x.reshape(-1), result.reshape(-1), op)], x, result)
         return result
 
     def swap(self, x: np.ndarray) -> np.ndarray:
-        result = np.empty_like(x)
-        _wait(self.comm.Ialltoall(_bytes(x), _bytes(result)))
+        result = _like(x)
+        _wait([self.comm.Ialltoall(_bytes(x), _bytes(result))], x, result)
         return result
 
     def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-        result, requests = np.zeros_like(x), list[MPI.Request]()
+        result, requests = _like(x), list[MPI.Request]()
+        result.fill(0)
         for source, target in pairs:  # messages between two ranks arrive in the order in which they were sent
             (sender, row), (receiver, place) = divmod(source, len(x)), divmod(target, len(x))
             if receiver == self.rank:
                 requests.append(self.comm.Irecv(_bytes(result[place, ...]), sender))
             if sender == self.rank:
                 requests.append(self.comm.Isend(_bytes(x[row, ...]), receiver))
-        _wait(*requests)
+        _wait(requests, x, result)
         return result
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -79,7 +93,7 @@ class MPILink:
             name: np.empty(*type) if self.rank else np.asarray(arrays[name], order="C") for name, type in types.items()
         }
         for x in shared.values():
-            _wait(self.comm.Ibcast(_bytes(x)))
+            _wait([self.comm.Ibcast(_bytes(x))], x)
         return shared
 
     def on_this_host(self, own: T) -> list[T]:
