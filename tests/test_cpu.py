@@ -187,3 +187,15 @@ def test_code_is_shared_between_functions_and_freed_with_them():
 def test_an_impossible_result_is_a_memory_error():
     with pytest.raises(MemoryError):
         wg.jit(lambda x: x[:, None, None] + x[:, None] + x)(wg.ones(200_000))
+
+
+def test_threads_that_all_need_a_new_kernel_get_the_same_one():
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        import wengert as wg
+        from wengert.backends.cpu import eager, gemm, machine
+        with ThreadPoolExecutor(4) as pool:
+            for load in (lambda _: eager._fold_kernel("add", wg.float32, host), lambda _: gemm.usual(host)):
+                host = machine.host()
+                print(len(set(map(id, list(pool.map(load, range(4)))))))"""
+    assert python(source).split() == ["1", "1"]

@@ -27,7 +27,7 @@ def succeed(ranks, *args):
 @pytest.fixture
 def job(tmp_path):
     def run(source, ranks=2):
-        head = "import sys, time, numpy as np, wengert as wg\nworld = wg.distributed.init()\n"
+        head = "import sys, threading, time, numpy as np, wengert as wg\nworld = wg.distributed.init()\n"
         head += "pmap = lambda f: wg.pmap(f, 'i', devices=world)\n"
         (tmp_path / "job.py").write_text(head + textwrap.dedent(source).strip())
         return mpiexec(ranks, tmp_path / "job.py", tmp_path)
@@ -70,7 +70,7 @@ def test_every_style_trains_the_same_weights(alone, tmp_path, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, ranks):
-    assert mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2).returncode
+    assert "Killed" in mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2).stderr
     assert wg.latest_checkpoint(tmp_path / "tape").name == "checkpoint-000002.safetensors"
     succeed(ranks, JOBS / "training.py", tmp_path, "tape")
     same(wg.load(tmp_path / "tape-0"), wg.load(alone / "backward-0"), 1e-5)
@@ -79,7 +79,7 @@ def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, rank
 def test_a_restarted_job_draws_the_same_numbers_on_every_rank(tmp_path):
     arguments = "jit-tape", "--dropout", 0.5
     succeed(2, JOBS / "training.py", tmp_path / "whole", *arguments)
-    assert mpiexec(2, JOBS / "training.py", tmp_path / "cut", *arguments, "--kill", 1).returncode
+    assert "Killed" in mpiexec(2, JOBS / "training.py", tmp_path / "cut", *arguments, "--kill", 1).stderr
     succeed(2, JOBS / "training.py", tmp_path / "cut", *arguments)
     same(wg.load(tmp_path / "cut/jit-tape-1"), wg.load(tmp_path / "whole/jit-tape-1"), 1e-30)
 
@@ -121,10 +121,10 @@ def test_broadcast_carries_a_checkpoint_that_only_rank_0_can_read(job):
 def test_gradients_of_mixed_dtypes_in_small_buckets(job):
     passes(job("""
         wg.distributed.averaging.BUCKET = 64
-        shapes = [((3, 4), "f"), ((), "d"), ((9,), "e"), ((0,), "f"), ((40,), "f"), ((2,), "F"), ((2,), "i")]
+        shapes = [((3, 4), "f"), ((), "d"), ((9,), "e"), ((0,), "f"), ((40,), "f"), ((2,), "F")]
         make = lambda k: {n: (np.arange(np.prod(s)).reshape(s) * k).astype(t) for n, (s, t) in enumerate(shapes)}
         found = wg.distributed.average_gradients([make(2 * world.rank), None])[0]
-        for n, expected in (make(1) | {6: make(2 * world.rank)[6]}).items():
+        for n, expected in make(1).items():
             np.testing.assert_array_equal(np.asarray(found[n]), expected, strict=True)
     """))  # fmt: skip
 
@@ -140,6 +140,8 @@ def test_buckets_are_few_and_bounded(monkeypatch):
     [
         ("raise OSError('no such shard')", "time.sleep(999)", 1, "no such shard"),
         ("sys.exit(3)", "time.sleep(999)", 3, "rank 1 of 2 failed with status 3"),
+        ("threading.Timer(999, print).start(); sys.exit(3)", "time.sleep(999)", 3, "status 3"),
+        ("sys.excepthook = print; 1 / 0", "time.sleep(999)", 1, "rank 1 of 2 failed"),
         ("exit('out of disk')", "world.barrier()", 1, "out of disk"),
         ("raise SystemExit(3)", "world.barrier()", None, "rank 1 has come to the end"),
         ("pass", "pmap(wg.sin)(wg.ones(1))", 1, "rank 0 has come to pmap.*rank 1 has come to the end"),
@@ -171,10 +173,13 @@ DISAGREEMENTS = {
     'pmap(lambda x: wg.axis_index("i"))(wg.ones(1 + rank))': "with 1 shards.*with 2 shards",
     'pmap(lambda x: [wg.psum, wg.pmax][rank](x, "i"))(wg.ones(1))': "psum.*pmax",
     'pmap(lambda x: wg.ppermute(x, "i", [(0, rank)]))(wg.ones(1))': r"\(0, 0\).*\(0, 1\)",
-    'pmap(lambda x: wg.psum(x if flag else -x, "i"))(wg.ones(1))': "guard 1 found 0.*guard 1 found 1",
+    'pmap(lambda x: wg.psum(x if flag else -x, "i"))(wg.ones(1))': "False at job.py:1.*True at job.py:1",
     "pmap(lambda x: wg.cond(flag, total, total, x))(wg.ones(1))": "false_fun of cond.*true_fun of cond",
     "pmap(lambda x: wg.cond(x > 0, total, wg.sin, x))(flag[None] * 1.0)": "1 of the 2 shards",
     'wg.distributed.average_gradients({"a": wg.ones(2), "b": wg.ones(2) if rank else None})': r"without.*'b'.*'b'",
+    "pmap(lambda x: wg.while_loop(lambda n: n < 2, lambda n: n + 1 + 0 * total(n), x))(flag[None] * 1)": "1 of the 2",
+    "list(rows.shuffle(seed=rank).shard(2, rank)), world.barrier()": "seed 0 in pass 1.*seed 1 in pass 1.*overlap",
+    "[list(x) for x in [rows.shuffle().shard(2, rank)] * (1 + rank)], world.barrier()": "pass 1.*pass 2",
     "wg.vmap(pmap(total))(wg.ones((2 + rank, 1)))": r"sending float32 of shape \(2,\).*\(3,\)",
     "wg.distributed.broadcast(wg.ones(1)) if rank else world.barrier()": "barrier.*broadcast",
 }
@@ -184,6 +189,7 @@ def test_ranks_that_disagree_all_see_both_sides_and_can_go_on(job):
     passes(job(f"""
         import pytest
         rank, flag, total = world.rank, wg.tensor(bool(world.rank)), lambda x: wg.psum(x, "i")
+        rows = wg.data.Dataset.from_tensor_slices(np.arange(8))
         for source, words in {DISAGREEMENTS!r}.items():
             with pytest.raises(RuntimeError, match="(?s)" + words):
                 eval(compile(source, "job.py", "eval"))
@@ -199,6 +205,21 @@ def test_a_rank_that_starts_over_after_a_guard_does_not_repeat_its_collectives(j
             return mean if sign > 0 else -mean
         for n, sign in enumerate([[1, 1], [1, -1], [-1, -1], [1, -1]]):
             assert step(wg.tensor(n + 2.0 * world.rank), sign[world.rank]) == sign[world.rank] * (n + 1)
+    """))  # fmt: skip
+
+
+def test_what_ranks_may_do_differently(job):
+    passes(job("""
+        masked = wg.jit(lambda x: wg.distributed.average_gradients(x[x > 1.5].sum()))
+        assert masked(wg.arange(3.0) + world.rank) == (2 + 5) / 2
+        data = wg.data.Dataset.from_tensor_slices(np.arange(8)).shuffle(seed=0).shard(2, world.rank)
+        if world.rank:
+            list(data)
+        wg.distributed.broadcast(data)
+        list(data)
+        world.barrier()
+        from mpi4py import MPI
+        MPI.Finalize()
     """))  # fmt: skip
 
 
@@ -241,6 +262,9 @@ def test_a_launcher_that_mpi_does_not_know_is_an_error():
     ("call", "error", "words"),
     [
         (lambda: wg.distributed.broadcast({"epoch": 3}), TypeError, r"x\['epoch'\] is of type int"),
+        (wg.jit(lambda: wg.distributed.World().barrier()), RuntimeError, "barrier.*outside"),
+        (lambda: wg.distributed.average_gradients({"n": 3}), TypeError, "psum"),
+        (lambda: wg.distributed.average_gradients(wg.nn.Dense(1, input_size=1).state_dict()), TypeError, "state_dict"),
         (lambda: wg.jit(wg.distributed.broadcast)(wg.ones(1)), RuntimeError, "outside"),
         (lambda: wg.distributed.average_gradients([wg.Variable(1.0)]), ValueError, "call backward"),
         (lambda: wg.distributed.average_gradients(wg.optim.LBFGS(wg.Variable(1.0))), TypeError, "pmean"),

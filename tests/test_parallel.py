@@ -210,3 +210,11 @@ def test_a_custom_rule_may_use_a_collective_that_its_function_does_not():
     shard, x = lambda x: copied(x) ** 2, np.arange(3.0)
     close(wg.pmap(wg.grad(shard), "i")(x), [6, 6, 6])
     close(wg.grad(lambda x: wg.pmap(shard, "i")(x).sum())(x), [6, 6, 6])
+
+
+def test_python_can_use_the_number_of_shards_anywhere():
+    def shift(x, _):
+        size = wg.psum(1, "i")
+        return wg.ppermute(x, "i", [(n, (n + 1) % size) for n in range(size)]), None
+
+    assert wg.vmap(lambda x: wg.scan(shift, x, length=2)[0], axis_name="i")(wg.arange(3)).tolist() == [1, 2, 0]

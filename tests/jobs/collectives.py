@@ -36,12 +36,18 @@ def derivatives(f):
         wg.grad(lambda x: (wg.grad(whole)(x) * v).sum())(x),
         wg.vmap(pmap(f), -1, -1)(np.stack([x, v], -1)),
     ]
-    return {"own": own, "shared": w.grad}
+    return {"own": own, "shared": wg.distributed.average_gradients(w.grad) * world.size}
 
 
 def in_other_dtypes(x):
     xs = [x > 0, (9 * x).astype(wg.int8), x.astype(wg.float16), x.astype(wg.bfloat16), x * 1j, x[:0]]
     return [[wg.psum(y, "i"), wg.all_gather(y, "i")] for y in xs]
+
+
+def loss(w):
+    """The same on all ranks. The weights and a shared result meet a rank's own data, outside the map too."""
+    mean = pmap(lambda x: wg.pmean(x * w, "i"), out_axes=None)(x * w)
+    return pmap(lambda x: wg.pmean(wg.sin(x @ w).sum(), "i"), out_axes=None)(x - mean)
 
 
 def guarded(x):
@@ -55,18 +61,22 @@ def looping(x):
 
 
 found = {name: derivatives(f) for name, f in COLLECTIVES.items()}
-loss = lambda w: pmap(lambda x: wg.pmean(((x @ w) ** 2).sum(), "i"), out_axes=None)(x)
 wg.random.seed(0)
+is_last = world.rank == world.size - 1
+converging = lambda y: wg.psum((y * y).sum(), "i") > 1, lambda y: (y + wg.pmean(y, "i")) / 3
 with_guard, with_nan = pmap(guarded), np.abs(x) * [1, -1, 1]
 found["others"] = {
     "own": [
         wg.tree.map(lambda y: y.astype(wg.complex128), pmap(in_other_dtypes)(x)),
         pmap(lambda _: wg.random.normal(wg.random.next_key()))(x),
         pmap(wg.pmap(lambda y: wg.psum(y, ("i", "j")) * wg.axis_index(("j", "i")), "j"))(x),
+        wg.vmap(pmap(lambda _: wg.random.normal(wg.random.next_key())), 1, 1)(x),
+        wg.grad(lambda x: pmap(lambda x: x * wg.psum(x, "i"))(x)[: -1 if is_last else None].sum())(x),
+        wg.grad(lambda x: pmap(lambda x: wg.while_loop(*converging, x))(x).sum())(x),
         [with_guard(sign * x) for sign in (1, -1, 1, -1)],
         wg.grad(lambda x: pmap(looping)(x).sum())(x),
         wg.grad(lambda x: pmap(lambda x: wg.psum(wg.sqrt(x), "i")[:, 0])(x).sum())(with_nan),
     ],
-    "shared": [loss(w), wg.grad(loss)(w), wg.hessian(loss)(w)],
+    "shared": [loss(w), wg.distributed.average_gradients(wg.grad(loss)(w))],
 }
 wg.save(found, f"{sys.argv[1]}/{world.size}-{world.rank}")

@@ -1,16 +1,14 @@
 """The named axes that are open, and what ranks tell each other about a collective over one."""
 
 import itertools
-import sys
 from collections.abc import Hashable
 from functools import cache
-from pathlib import Path
-from types import FrameType
 
 import numpy as np
 
 from wengert.api.tracing import TracingFrame
 from wengert.core.dtypes import int64
+from wengert.core.lines import users_line
 from wengert.core.values import Value
 from wengert.core.world import Axis, Intent, World
 from wengert.tensors.cell import TOP
@@ -21,7 +19,7 @@ from wengert.tensors.tensor import Tensor
 def named(axis_name: Hashable, caller: str) -> list[Axis]:
     if isinstance(axis_name, list):
         raise TypeError(f"{caller}: several names must be a tuple, not a list")
-    known = {axis.name: axis for axis in here.frame.mode.axes}
+    known = {axis.name: axis for axis in here.frame.mode.axes if axis.name is not None}
     names = axis_name if isinstance(axis_name, tuple) and axis_name not in known else (axis_name,)
     for name in names:
         if name not in known:
@@ -46,13 +44,5 @@ def intent(world: World, what: str, details: tuple[str, ...] = ()) -> Intent:
     if world.size == 1:
         return Intent(what)
     traces = [frame for frame in reversed(here.frame.stack()) if isinstance(frame, TracingFrame)]
-    path = tuple(itertools.chain.from_iterable(frame.path() for frame in traces))
-    return Intent(f"{what} at {_users_line()}", details, path if traces else None)
-
-
-def _users_line() -> str:
-    """Without the folder, which may differ from host to host."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("wengert", "contextlib"):
-        frame = frame.f_back
-    return "the top" if frame is None else f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    path = tuple(itertools.chain.from_iterable(frame.stager.branches for frame in traces))
+    return Intent(f"{what} at {users_line()}", details, path if traces else None)

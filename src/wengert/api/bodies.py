@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.api.calling import Leaves, wraps
-from wengert.api.tracing import Arguments, Trace
+from wengert.api.tracing import Arguments, Trace, TracingFrame
 from wengert.core.values import Value
 from wengert.ops.linear import filled
 from wengert.tensors import boundary
@@ -22,11 +22,18 @@ class Body:
     """`f`, which calls the `user`'s function, traced on tensors like `examples` and then callable on values."""
 
     def __init__(
-        self, caller: str, user: Callable[..., object], f: Callable[[list[Tensor]], object], examples: Sequence[Tensor]
+        self,
+        caller: str,
+        user: Callable[..., object],
+        f: Callable[[list[Tensor]], object],
+        examples: Sequence[Tensor],
+        branch: str | None = None,
     ) -> None:
         @wraps(user, caller)  # so that the trace can tell what the user's function rebinds
         def traced(*args: Tensor) -> list[Tensor]:
             here.frame.set_mode(here.frame.mode._replace(transform=caller))
+            if branch is not None and isinstance(here.frame, TracingFrame):
+                here.frame.stager.branches.append(f"{branch} of {caller}")
             self.results = Leaves(f([x.clone() for x in args]), caller, "the result")
             return [y.clone() for y in self.results.cells]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial, reduce
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -96,7 +96,10 @@ def psum(x: T, axis_name: Hashable) -> T:
     >>> wg.pmap(lambda x: x / wg.psum(x, "i"), axis_name="i")(wg.tensor([1.0, 3.0]))
     Tensor([0.25, 0.75], dtype=float32)
     """
-    return Across("psum", axis_name).each(tree.map(lambda leaf: _counted(leaf, "psum", "b"), x), Across.total)
+    call = Across("psum", axis_name)
+    if type(x) is int and x == 1:  # the number of shards, which Python may need
+        return cast("T", call.size)
+    return call.each(tree.map(lambda leaf: _counted(leaf, "psum", "b"), x), Across.total)
 
 
 def pmean(x: T, axis_name: Hashable) -> T:

@@ -11,7 +11,6 @@ from wengert import tree as trees
 from wengert.api.bodies import Body, Outside, State
 from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.api.shaping import stack
-from wengert.api.tracing import TracingFrame
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, int64, promote
 from wengert.core.shapes import as_int
@@ -239,12 +238,8 @@ def _switch(
 ) -> Tree:
     if (known := _known(index)) is not None:
         return trees.map(partial(_as_result, caller), list(branches.values())[known](*operands))
-
-    def take(name: str, _: object) -> object:
-        cast("TracingFrame", here.frame).branch = f"{name} of {caller}"
-        return branches[name](*operands)  # captured, so that a write to one reaches the caller
-
-    bodies = {name: Body(caller, f, partial(take, name), []) for name, f in branches.items()}
+    # The bodies capture the operands, so that a write to one reaches the caller.
+    bodies = {name: Body(caller, f, partial(lambda f, _: f(*operands), f), [], name) for name, f in branches.items()}
     (first_name, first), *others = bodies.items()
     for name, other in others:
         complaint = f"{caller}: the result of {name} differs from that of {first_name}"

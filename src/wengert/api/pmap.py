@@ -34,8 +34,8 @@ def pmap(
     Tensor([-1.,  0.,  1.], dtype=float32)
     """
     if not (devices is None or isinstance(devices, World)):
-        if not isinstance(devices, list | tuple) or not devices:
-            raise TypeError(f"pmap: devices must be a list of devices or wg.distributed.init(), not {devices!r}")
+        if not isinstance(devices, list | tuple) or not devices or any(isinstance(x, World) for x in devices):
+            raise TypeError(f"pmap: devices must be a list of devices, or the world itself, not {devices!r}")
         for device in devices:
             check_device(device, "pmap")
     world = devices if isinstance(devices, World) else ALONE

@@ -92,13 +92,7 @@ class TracingFrame(Frame):
         self.origins: list[Cell | GradOf] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
         self.callbacks: list[object] = []  # the functions that the program calls when it runs
-        self.branch: str | None = None  # the name of the one that is being traced
         self._staged: dict[int, Cell] = {}
-
-    def path(self) -> list[str]:
-        """The choices that have led to the line that is being traced."""
-        guards = [f"guard {n} found {outcome}" for n, outcome in enumerate(self.stager.outcomes, 1)]
-        return [self.branch, *guards] if self.branch else guards
 
     def stage(self, cell: Cell) -> Cell:
         """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""

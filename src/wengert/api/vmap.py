@@ -11,13 +11,13 @@ import numpy as np
 from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
 from wengert.core import tree
-from wengert.core.dtypes import int64, is_inexact
+from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
 from wengert.core.world import ALONE, Axis, Intent, World
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.exchange import Adopt, Agree, Meet
+from wengert.ops.exchange import Exchange
 from wengert.ops.shaping import moveaxis
 from wengert.tensors.boundary import entered, refuse_idle_hooks, running
 from wengert.tensors.cell import Cell
@@ -40,16 +40,9 @@ class ExamplesFrame(Frame):
             with running(self.outside()):
                 is_index = axis.name is not None and cell is index_cell(axis.name)
                 each = wrap(np.arange(axis.size, dtype=int64)[axis.own]) if is_index else outer._for_each_lane(axis)
-            if each is None:
-                self.twins[id(outer)] = self.admit(outer, partial(self.between_ranks, Adopt))
-            else:  # what the examples do to theirs stays with them
+            if each is not None:  # what the examples do to theirs stays with them
                 self.twins[id(outer)] = outer._twin(self.batcher.wrap(self.outside().read(each)), self.home)
         return super().borrow(cell)
-
-    def between_ranks(self, op: type[Adopt], x: Value) -> Value:
-        """Marks where a value that all lanes share comes in or goes out."""
-        is_marked = self.axis.world.size > 1 and is_inexact(x.dtype)
-        return op(self.axis.world, Intent("a tensor that the shards of pmap share"))(x) if is_marked else x
 
 
 def vmap(
@@ -158,7 +151,7 @@ def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
     if axis.world is not ALONE:
         if any(x.world is not ALONE for x in before):
             raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
-        Meet(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).of(np.array(True))
+        Exchange(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).apply(np.array(True))
     return before if axis.name is None and axis.world is ALONE else (*before, axis)
 
 
@@ -184,9 +177,6 @@ def _run(
     def stacked(value: Value, axis: int) -> Value:
         return moveaxis(level.beneath(value) if level.owns(value) else broadcast(value, (size, *value.shape)), 0, axis)
 
-    def shared(value: Value) -> Value:
-        return frame.between_ranks(Agree, value) if isinstance(frame, ExamplesFrame) else value
-
     def written(position: int, value: Value) -> Value:
         if position < len(in_axes):
             return stacked(value, in_axes[position])
@@ -200,7 +190,7 @@ def _run(
                 f"{caller}: with chunk_size, a write to a shared tensor of shape {value.shape} would happen once for "
                 "each chunk; write to it outside"
             )
-        return shared(value)
+        return value
 
     with entered(frame):
         twins = {key: frame.admit(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
@@ -213,7 +203,7 @@ def _run(
             if axis is None and level.owns(value):
                 raise ValueError(f"{caller}: {outputs.name(position)} differs by example, so out_axes cannot be None")
             places.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
-        values = [shared(x) if axis is None else stacked(x, axis) for x, axis in zip(values, places, strict=True)]
+        values = [x if axis is None else stacked(x, axis) for x, axis in zip(values, places, strict=True)]
         refuse_idle_hooks(frame)
         commit = finish(frame, written)
     commit()

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from wengert.core.op import staging
+
 Pairs = tuple[tuple[int, int], ...]  # each a source and a target
 
 
@@ -17,6 +19,7 @@ class Intent(NamedTuple):
     details: tuple[str, ...] = ()
     path: tuple[str, ...] | None = None  # the branches that compiled code has taken; unknown in eager code
     load: str = ""  # the type of what is sent, which a map around the collective changes
+    orders: tuple[tuple[str, str], ...] = ()  # those of `job.orders`
 
 
 class Link(Protocol):
@@ -50,6 +53,8 @@ class World:
 
     def barrier(self) -> None:
         """Wait until every rank has come to a barrier."""
+        if staging.level is not None:
+            raise RuntimeError("barrier: a compiled function would wait only while it is traced; call it outside")
         if self._link is not None:
             self._link.meet(Intent("barrier"))
 
@@ -61,7 +66,10 @@ ALONE = World()  # of an axis that was given no world
 
 
 class _Job:
-    world = ALONE  # until `init` is called
+    def __init__(self) -> None:
+        self.world = ALONE  # until `init` is called
+        # How the passes that have begun since the ranks last met are shuffled, by the line that shards them.
+        self.orders: dict[str, str] = {}
 
 
 job = _Job()

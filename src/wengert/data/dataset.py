@@ -10,6 +10,7 @@ from functools import partial
 from wengert.api.bindings import Watched
 from wengert.api.calling import require_callable
 from wengert.api.state import Commit, Restorable, Snapshot, require_names
+from wengert.core.lines import users_line
 from wengert.core.shapes import as_int, positive
 from wengert.core.tree import Tree
 from wengert.core.world import job
@@ -161,9 +162,13 @@ class Dataset(Watched, Restorable):
         if self._is_sharded:  # shards in processes of their own make the same passes, but here each makes another
             self._warn_of_leak("a second shard")
         self._is_sharded = True
-        if job.world.size > 1 if drop_remainder is None else drop_remainder:
-            return Dataset(stages.EqualShard(self._stage, num_shards, index))
-        return Dataset(stages.Window(self._stage, index, None, num_shards))
+        is_in_job = job.world.size > 1
+        stage: Stage = stages.Window(self._stage, index, None, num_shards)
+        if is_in_job if drop_remainder is None else drop_remainder:
+            stage = stages.EqualShard(self._stage, num_shards, index)
+        if is_in_job and stage.shuffles:
+            stage.deals = {**stage.deals, users_line(): stage.shuffles}
+        return Dataset(stage)
 
     def map(self, f: Callable[..., object]) -> Dataset:
         """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one.

@@ -12,6 +12,7 @@ from wengert.api.state import Commit, Restorable, Snapshot, fitted, require_name
 from wengert.core.dtypes import int64
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
+from wengert.core.world import job
 from wengert.data.stages import Pass, Shuffle, Stage
 from wengert.random.stream import shared_key
 from wengert.tensors.tensor import Tensor
@@ -54,6 +55,8 @@ class DatasetIterator(Iterator[Tree], Restorable):
 
     def __next__(self) -> Tree:
         if self._elements is None:
+            for line, shuffles in self._stage.deals.items():
+                job.orders[line] = ", ".join(x.describe(*self._orders[x]) for x in shuffles)
             self._elements = self._stage.values(Pass(self._key, self._orders), self._position)
         try:
             element = next(self._elements)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,12 +38,14 @@ class Stage:
     columns: Columns | None = None  # if the elements are numbers of its rows
     reshuffles = False  # each pass has another order
     functions = 0  # the user's, up to here
+    deals: Mapping[str, Sequence[Shuffle]] = MappingProxyType({})  # by its line, what comes before each shard for ranks
 
     def __init__(self, source: Stage | None = None) -> None:
         self.shuffles: list[Shuffle] = [] if source is None else source.shuffles
         if source is not None:
             self.source, self.length, self.is_endless = source, source.length, source.is_endless
             self.columns, self.reshuffles, self.functions = source.columns, source.reshuffles, source.functions
+            self.deals = source.deals
 
     def elements(self, run: Pass, start: int) -> Elements:
         raise NotImplementedError
@@ -140,6 +143,9 @@ class Shuffle(Stage):
         seed, passes = run.shuffles[self]
         rng = np.random.default_rng([seed, passes, *run.rounds] if self.varies else seed)
         return itertools.islice(self._mixed(self.source.elements(run, 0), rng), start, None)
+
+    def describe(self, seed: int, passes: int) -> str:
+        return f"seed {seed}" + f" in pass {passes + 1}" * self.varies
 
     def _mixed(self, elements: Elements, rng: np.random.Generator) -> Elements:
         waiting = list(itertools.islice(elements, self.size))

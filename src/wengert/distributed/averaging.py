@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar, cast
 
 from wengert.api.axes import intent
+from wengert.api.state import Snapshot
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, is_inexact, working
 from wengert.core.values import Value
@@ -37,13 +38,18 @@ def average_gradients(x: T, /) -> T:
             raise TypeError(f"{_CALLER}: {type(x).__name__} needs the loss of all ranks; take its pmean in a pmap")
         x._averaged = _means
         return x
-    leaves, structure = tree.flatten(as_tree(x))
+    leaves, structure = tree.flatten(as_tree(x), lambda part: isinstance(part, Snapshot))
+    if any(isinstance(leaf, Snapshot | Optimizer) for leaf in leaves):
+        raise TypeError(f"{_CALLER}: pass gradients, a model or one optimizer; not a state_dict(), nor several")
     names = [f"the gradient{' of ' * bool(path)}{path}" for path in structure.paths()]
-    tensors = {name: as_tensor(leaf, _CALLER) for name, leaf in zip(names, leaves, strict=True)}
+    entries = zip(names, leaves, structure.constants(), strict=True)
+    tensors = {name: as_tensor(leaf, _CALLER) for name, leaf, is_constant in entries if not is_constant}
     if not any(isinstance(leaf, Variable) or here.frame.is_leaf(leaf) for leaf in tensors.values()):
-        means = _means({name: g for name, g in tensors.items() if is_inexact(g.dtype)})
-        return cast("T", tree.unflatten(structure, map(means.get, names, leaves)))
-    if not (gradients := {name: g for name, leaf in tensors.items() if (g := leaf.grad) is not None}):
+        for name, g in tensors.items():
+            if not is_inexact(g.dtype):
+                raise TypeError(f"{_CALLER}: {name} is {g.dtype}, but must be a float; add up counts with psum")
+        return cast("T", tree.unflatten(structure, map(_means(tensors).get, names, leaves)))
+    if not (gradients := {name: leaf.grad for name, leaf in tensors.items() if leaf.grad is not None}):
         raise ValueError(f"{_CALLER}: no parameter has a .grad; call backward first, or pass the gradients themselves")
     for name, mean in _means(gradients).items():
         tensors[name].grad = mean
@@ -57,10 +63,10 @@ def _means(gradients: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     plan = intent(world, _CALLER, tuple(f"{name}: {g.dtype} of shape {g.shape}" for name, g in values.items()))
     means = {}
     if not values:  # other ranks may have some
-        exchange.Meet(world, plan)(filled((), 0, bool_))
+        exchange.Exchange(world, plan)(filled((), 0, bool_))
     for dtype, bucket in _buckets(values):
         joint = concat([reshape(pointwise.cast(g, dtype), (g.size,)) for g in bucket.values()], 0)
-        joint, start = divide(exchange.summed(joint, world, plan), world.size), 0
+        joint, start = divide(exchange.Total(world, plan).apply(joint), world.size), 0
         for name, g in bucket.items():
             means[name] = wrap(pointwise.cast(reshape(slice_axis(joint, 0, start, start + g.size), g.shape), g.dtype))
             start += g.size

@@ -8,13 +8,17 @@ ENDED = Intent("the end of its program")
 _LONGEST = 200  # characters of one detail
 
 
+class DisagreementError(RuntimeError):
+    """All ranks raise it at the same point, so they can go on."""
+
+
 def disagreement(intents: Sequence[Intent]) -> str | None:
     """Both sides of the first difference, given the intent of each rank."""
     first = intents[0]
     for rank, other in enumerate(intents):
-        if other._replace(path=None) != first._replace(path=None):
+        if (other.what, other.details, other.load) != (first.what, first.details, first.load):
             remedy = "make the same collectives, in the same order, on the same shapes and dtypes"
-            if ENDED in (first, other):
+            if ENDED.what in (first.what, other.what):
                 remedy = "take the same number of steps, as Dataset.shard ensures"
             return _sides((0, _apart(first, other)), (rank, _apart(other, first)), remedy)
     paths = [(rank, intent.path) for rank, intent in enumerate(intents) if intent.path is not None]
@@ -22,6 +26,17 @@ def disagreement(intents: Sequence[Intent]) -> str | None:
         if path != paths[0][1]:
             a, b = [(n, f"{first.what}, after {', '.join(way) or 'no branch'}") for n, way in (paths[0], (rank, path))]
             return _sides(a, b, "take the same branches before it; decide by a value that all share, such as a psum")
+    return None if first.what == ENDED.what else _overlap(intents)
+
+
+def _overlap(intents: Sequence[Intent]) -> str | None:
+    seen: dict[str, tuple[int, str]] = {}
+    for rank, intent in enumerate(intents):
+        for line, order in intent.orders:
+            side = rank, f"the shard at {line} with {order}"
+            if seen.setdefault(line, side)[1] != side[1]:
+                remedy = "shuffle alike, or their shards overlap: give shuffle a seed, and make the same passes"
+                return _sides(seen[line], side, f"{remedy}; or broadcast the data set")
     return None
 
 

@@ -15,11 +15,11 @@ from mpi4py import MPI
 
 from wengert.backends.cpu.allocator import maker
 from wengert.core.values import type_of
-from wengert.core.world import Intent
-from wengert.distributed.disagreement import disagreement
+from wengert.core.world import Intent, job
+from wengert.distributed.disagreement import DisagreementError, disagreement
 
 T = TypeVar("T")
-_EAGER, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
+_AWAKE, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -60,10 +60,12 @@ class MPILink:
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
 
     def meet(self, intent: Intent) -> None:
+        if job.orders:
+            intent, job.orders = intent._replace(orders=tuple(job.orders.items())), {}
         ends = np.array(_digest(intent), np.int64)
-        _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_EAGER)
+        _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_AWAKE)
         if ends[0] != -ends[1] and (complaint := disagreement(self.comm.allgather(intent))):
-            raise RuntimeError(complaint)
+            raise DisagreementError(complaint)
 
     def total(self, x: np.ndarray) -> np.ndarray:
         result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM
@@ -103,6 +105,11 @@ class MPILink:
         found: list[T] = host.allgather(own)
         host.Free()
         return found
+
+    @property
+    def is_open(self) -> bool:
+        """False once the user has shut MPI down."""
+        return not MPI.Is_finalized()
 
     def abort(self, status: int) -> None:
         MPI.COMM_WORLD.Abort(status)

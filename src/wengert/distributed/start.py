@@ -52,7 +52,7 @@ def init() -> World:
                 "the library that mpi4py loads, or give srun its --mpi option"
             )
         return _alone()
-    faults.watch(link)
+    faults.Watch(link)
     link.meet(Intent("distributed.init"))
     threads.share(link.on_this_host(threads.processors()))
     stream.join(wrap(link.share({"key": stream.state().numpy()})["key"]), link.rank)

@@ -14,7 +14,7 @@ from wengert.core.values import ArrayType, Value
 from wengert.core.world import Axis, Intent, Pairs
 from wengert.ops import exchange
 from wengert.ops.broadcasting import Sum, broadcast
-from wengert.ops.exchange import backward
+from wengert.ops.exchange import for_gradient
 from wengert.ops.gathering import Scatter, checked, gather
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.pointwise import cast, in_float32, where
@@ -36,7 +36,7 @@ class Collective(Op):
         raise NotImplementedError
 
     def adjoint(self, g: Value, index: Value) -> Value:
-        return type(self)(self.axis, backward(self.intent))(g, index)
+        return type(self)(self.axis, for_gradient(self.intent))(g, index)
 
     def describe(self) -> str:
         return f"{self.name}[{self.axis.name!r}]"
@@ -86,7 +86,7 @@ class PSum(Collective):
     is_shared = True
 
     def across(self, lanes: Value) -> Value:
-        return in_float32(lambda x: exchange.summed(Sum((0,))(x), self.axis.world, self.intent))(lanes)
+        return in_float32(lambda x: exchange.Total(self.axis.world, self.intent).apply(Sum((0,))(x)))(lanes)
 
 
 class AllToAll(Collective):
@@ -97,7 +97,7 @@ class AllToAll(Collective):
     def across(self, lanes: Value) -> Value:
         (_, count, world), rest = self.axis, lanes.shape[2:]
         by_rank = reshape(moveaxis(lanes, 1, 0), (world.size, count, count, *rest))
-        return reshape(moveaxis(exchange.Swap(world, self.intent).of(by_rank), 0, 1), lanes.shape)
+        return reshape(moveaxis(exchange.Swap(world, self.intent).apply(by_rank), 0, 1), lanes.shape)
 
 
 class AllGather(Collective):
@@ -111,11 +111,11 @@ class AllGather(Collective):
 
     def across(self, lanes: Value) -> Value:
         world = self.axis.world
-        by_rank = exchange.Swap(world, self.intent).of(broadcast(lanes, (world.size, *lanes.shape)))
+        by_rank = exchange.Swap(world, self.intent).apply(broadcast(lanes, (world.size, *lanes.shape)))
         return reshape(by_rank, (self.axis.size, *lanes.shape[1:]))
 
     def adjoint(self, g: Value, index: Value) -> Value:
-        return Sum((0,))(AllToAll(self.axis, backward(self.intent))(g, index))
+        return Sum((0,))(AllToAll(self.axis, for_gradient(self.intent))(g, index))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -126,9 +126,9 @@ class PPermute(Collective):
 
     def across(self, lanes: Value) -> Value:
         if self.axis.world.size > 1:
-            return exchange.Route(self.axis.world, self.intent, self.pairs).of(lanes)
+            return exchange.Route(self.axis.world, self.intent, self.pairs).apply(lanes)
         sources, targets = np.array(self.pairs, int64).reshape(-1, 2).T
         return Scatter(1)(zeros_like(lanes), gather(lanes, [sources]), targets)
 
     def adjoint(self, g: Value, index: Value) -> Value:
-        return PPermute(self.axis, backward(self.intent), exchange.reverse(self.pairs))(g, index)
+        return PPermute(self.axis, for_gradient(self.intent), exchange.turned(self.pairs))(g, index)

@@ -27,7 +27,7 @@ class Stream(Tensor):
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor:
-        return keys.split(next_key() if axis.world.size == 1 else shared_key(), axis.size)[axis.own]
+        return keys.split(shared_key(), axis.size)[axis.own]
 
 
 class Salt(Tensor):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import float64, int64, is_inexact, widest
+from wengert.core.lines import users_line
 from wengert.core.op import Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Var
 from wengert.core.values import Tracer, Value, type_of
@@ -48,6 +49,7 @@ class GuardingStager(Stager):
         super().__init__(name)
         self.path = path
         self.outcomes: list[int] = []
+        self.branches: list[str] = []  # the choices that have led to what is being traced, in words
         self._known: dict[Atom, Value] = {}
         self._makers: dict[Atom, Equation] = {}
         self._indexed = 0
@@ -69,6 +71,8 @@ class GuardingStager(Stager):
             outcome = self.path[position] if position < len(self.path) else np.asarray(known).item()
             Guard(outcome, outcome, Deviation, "", position)(staged)
             self.outcomes.append(outcome)
+        if x.dtype.kind == "b":
+            self.branches.append(f"{bool(self.outcomes[-1])} at {users_line()}")
         words = np.array(self.outcomes[start:], int64)
         return np.asarray(cast(words.view(widest(x.dtype)) if is_inexact(x.dtype) else words, x.dtype)).reshape(x.shape)
 

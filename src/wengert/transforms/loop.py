@@ -1,7 +1,7 @@
 """A loop whose number of steps depends on values, as one operation."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import repeat as endlessly
 from typing import Self
@@ -13,6 +13,8 @@ from wengert.core.op import Cotangent, MultiOp, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
+from wengert.ops.collectives import Collective
+from wengert.ops.exchange import Total
 from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast, where
@@ -31,6 +33,7 @@ from wengert.transforms.bodies import (
     spread,
 )
 from wengert.transforms.call import Call
+from wengert.transforms.custom import Custom
 from wengert.transforms.staging import trace
 
 SHORT = 32  # steps that run eagerly before it pays to compile the rest
@@ -113,9 +116,15 @@ class Loop(Nested):
 
         def step(values: list[Value]) -> list[Value]:
             kept = mapped(lane, values[1:], flags, (axis_name, carry[0].shape[0]), endlessly(True))
-            return [any_true(kept[0], 0, False), *kept]
+            return [in_any(kept[0]), *kept]
 
-        return repeat(step, [any_true(carry[0], 0, False), *carry, *args[self.carried :]])[1:], [True] * self.carried
+        def in_any(goes_on: Value) -> Value:
+            """With a collective in the body, the lanes of all ranks go round together."""
+            flag = any_true(goes_on, 0, False)
+            return flag if spanning is None else Total(spanning.axis.world, spanning.intent).apply(flag)
+
+        spanning = next((op for op in _collectives(self.body) if op.axis.name == axis_name), None)
+        return repeat(step, [in_any(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         moving, moves = reached(self.body, present(tangents), self.carried)
@@ -180,6 +189,14 @@ class Loop(Nested):
         return list(
             spread(repeat(retreat, [last >= 0, last, ZERO, ZERO, *stacks, *starts, *args[n:]])[4 + n :], moving)
         )
+
+
+def _collectives(program: Program) -> Iterator[Collective]:
+    for op, _, _ in program.equations:
+        if isinstance(op, Collective):
+            yield op
+        for inner in op.programs if isinstance(op, Nested) else [op.program] if isinstance(op, Custom) else []:
+            yield from _collectives(inner) if inner else ()
 
 
 def repeat(step: Function, args: Sequence[Value]) -> list[Value]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import attrgetter, mul
 from typing import NamedTuple
 
@@ -127,7 +127,7 @@ class SweepKernel(NamedTuple):
     work: int  # for each element
 
 
-@cache
+@machine.once
 def _sweep_kernel(
     key: Hashable, dtypes: tuple[DType, ...], moving: tuple[bool, ...], streams: bool, target: machine.Target
 ) -> SweepKernel | None:
@@ -186,7 +186,7 @@ def _fold(combine: str, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> La
     return _launch(row, [ArrayType((parts, count * length), total_dtype(combine, dtype))])
 
 
-@cache
+@machine.once
 def _fold_kernel(combine: str, dtype: DType, target: machine.Target) -> Library:
     return machine.load([sweeps.Folds(combine, dtype, target.vector_bytes // 4).f])
 

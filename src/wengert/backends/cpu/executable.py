@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -81,7 +81,7 @@ def _compile_tight(tight: Sequence[Repeat], target: Target) -> dict[Repeat, Code
     return {loop: Code(library, library[function.name], 1) for loop, function in zip(tight, functions, strict=True)}
 
 
-@cache
+@machine.once
 def _sort() -> Library:
     return machine.load([sort_rows()])
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +101,7 @@ def usual(target: Target) -> Library:
     return _library(float32, _most_vectors(target), target)
 
 
-@cache
+@machine.once
 def _library(dtype: DType, vectors: int, target: Target) -> Library:
     return machine.load([Gemm("gemm", dtype, vectors, target).f])
 

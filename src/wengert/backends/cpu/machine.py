@@ -6,16 +6,18 @@ import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, wraps
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from wengert.backends.cpu import disk
 from wengert.backends.cpu.builder import Function, module
+
+T = TypeVar("T")
 
 # Held while compiling, and across a fork, so that a child never inherits LLVM in the middle of a change.
 lock = threading.RLock()
@@ -24,6 +26,18 @@ if hasattr(os, "register_at_fork"):
 
 _OWN_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # all else that shapes the code is in its text
 _library_numbers = itertools.count()
+
+
+def once(load: Callable[..., T]) -> Callable[..., T]:
+    """A cache for loaded code. With `functools.cache` two threads could each load it, and one copy be freed in use."""
+    cached = cache(load)
+
+    @wraps(load)
+    def locked(*args: Hashable) -> T:
+        with lock:
+            return cached(*args)
+
+    return locked
 
 
 class Target(NamedTuple):
