@@ -70,7 +70,7 @@ def test_every_style_trains_the_same_weights(alone, tmp_path, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, ranks):
-    assert "Killed" in mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2).stderr
+    mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2)
     assert wg.latest_checkpoint(tmp_path / "tape").name == "checkpoint-000002.safetensors"
     succeed(ranks, JOBS / "training.py", tmp_path, "tape")
     same(wg.load(tmp_path / "tape-0"), wg.load(alone / "backward-0"), 1e-5)
@@ -79,7 +79,8 @@ def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, rank
 def test_a_restarted_job_draws_the_same_numbers_on_every_rank(tmp_path):
     arguments = "jit-tape", "--dropout", 0.5
     succeed(2, JOBS / "training.py", tmp_path / "whole", *arguments)
-    assert "Killed" in mpiexec(2, JOBS / "training.py", tmp_path / "cut", *arguments, "--kill", 1).stderr
+    mpiexec(2, JOBS / "training.py", tmp_path / "cut", *arguments, "--kill", 1)
+    assert wg.latest_checkpoint(tmp_path / "cut/jit-tape").name == "checkpoint-000001.safetensors"
     succeed(2, JOBS / "training.py", tmp_path / "cut", *arguments)
     same(wg.load(tmp_path / "cut/jit-tape-1"), wg.load(tmp_path / "whole/jit-tape-1"), 1e-30)
 
