@@ -55,3 +55,13 @@ def mpiexec(ranks, *args, **options):
     """Runs Python as an MPI job. This launcher opens no listener."""
     command = [Path(sys.executable).with_name("mpiexec.gforker"), "-n", ranks, sys.executable, *args]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+
+
+def gpu():
+    """In CI a missing adapter is a failure."""
+    try:
+        return wg.devices("webgpu")[0]
+    except RuntimeError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

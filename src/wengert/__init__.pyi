@@ -172,7 +172,7 @@ from wengert.api.reverse import (
     vjp as vjp,
     watch as watch,
 )
-from wengert.api.scopes import default_dtype as default_dtype, no_grad as no_grad, no_jit as no_jit
+from wengert.api.scopes import default_dtype as default_dtype, device as device, no_grad as no_grad, no_jit as no_jit
 from wengert.api.sequences import (
     convolve as convolve,
     cumulative_prod as cumulative_prod,

@@ -16,6 +16,7 @@ from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
 from wengert.core.shapes import Ints, as_axes, as_axis, as_int, as_ints
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
+from wengert.tensors.number import as_cell
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_inexact, as_tensor, wrap
 
@@ -143,7 +144,9 @@ def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, devic
     if (count := as_int(n, name, "n")) < 1:
         raise ValueError(f"{name}: n must be at least 1, not {count}")
     cycles = np.arange(count // 2 + 1) if name == "rfftfreq" else (np.arange(count) + count // 2) % count - count // 2
-    return asarray(wrap(cycles / count) / d, result_dtype(name, (d, 0.0)) if dtype is None else dtype, device=device)
+    return asarray(
+        cycles / count / as_cell(d, name), result_dtype(name, (d, 0.0)) if dtype is None else dtype, device=device
+    )
 
 
 def fftfreq(n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike = None) -> Tensor:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from wengert.core.devices import DeviceLike, check_device
+from wengert.core.devices import CPU, DeviceLike, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, canonical, is_inexact, widest
 from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to
 from wengert.core.values import Value
@@ -14,6 +14,7 @@ from wengert.ops.pointwise import cast, where
 from wengert.tensors.cell import share
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
+from wengert.tensors.placing import placed
 from wengert.tensors.reading import only_element, refuse_unseen_cut
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.recording import detached
@@ -24,8 +25,9 @@ def _chosen(dtype: DTypeLike | None, caller: str) -> DType | None:
 
 
 def _made(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
-    check_device(device, caller)
-    return wrap(detached(value)).requires_grad_() if requires_grad else wrap(value)
+    value = placed(value, device, caller)
+    made = Tensor._new(detached(value) if requires_grad else value, here.frame.home)
+    return made.requires_grad_() if requires_grad else made
 
 
 def tensor(
@@ -57,16 +59,23 @@ def asarray(
     With `copy=False` the result shares the memory of a NumPy array, and what would need a copy raises `ValueError`.
     """
     chosen = _chosen(dtype, "asarray")
-    check_device(device, "asarray")
+    if isinstance(obj, Tensor) and device is not None:
+        if (moved := obj.to(device)) is not obj and copy is False:
+            raise ValueError(f"asarray: copy is False, but the tensor is on {obj.device.name}")
+        obj = moved
     is_wanted = (
         isinstance(obj, Tensor) and (chosen or obj.dtype) == obj.dtype and (obj.requires_grad or not requires_grad)
     )
     if isinstance(obj, Tensor) and is_wanted and not copy and (obj._weak is None or copy is False):
         return obj
     if copy is not False:
-        return tensor(obj, chosen, requires_grad=requires_grad)
+        return tensor(obj, chosen, device=device, requires_grad=requires_grad)
     array = np.asarray(obj) if isinstance(obj, np.ndarray | memoryview) else None
-    if array is None or array.dtype != (chosen or canonical(array.dtype, "asarray")):
+    if (
+        array is None
+        or as_device(device or CPU, "asarray") is not CPU
+        or array.dtype != (chosen or canonical(array.dtype, "asarray"))
+    ):
         raise ValueError(f"asarray: copy is False, but this {type(obj).__name__} would have to be copied or converted")
     return _sharing(array).requires_grad_(requires_grad)
 
@@ -82,12 +91,14 @@ def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = 
     """A tensor that shares the memory of another library's array, unless `copy` is True."""
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use asarray")
-    check_device(device, "from_dlpack")
+    is_moved = as_device(device or CPU, "from_dlpack") is not CPU
+    if is_moved and copy is False:
+        raise ValueError("from_dlpack: copy is False, but only memory on the CPU can be shared")
     try:
         array = np.from_dlpack(x, copy=copy)
     except RuntimeError as error:
         raise BufferError(f"from_dlpack: {error} Bring it to the CPU, and convert bfloat16 to float32.") from None
-    return tensor(array) if copy else _sharing(array)
+    return tensor(array, device=device) if copy or is_moved else _sharing(array)
 
 
 def _full(
@@ -96,7 +107,7 @@ def _full(
     sizes, value = as_shape(shape, caller), to_value(fill, caller, _chosen(dtype, caller))
     if not broadcasts_to(value.shape, sizes):
         raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value := placed(value, device, caller), np.ndarray):
         return _made(caller, broadcast(ew.positive(value), sizes), device, requires_grad)
     is_zero = not any(value.tobytes())  # fresh pages are zero already
     return _made(caller, np.zeros(sizes, value.dtype) if is_zero else np.full(sizes, value), device, requires_grad)
@@ -139,7 +150,8 @@ def _full_like(
     caller: str, x: ArrayLike, fill: ArrayLike, dtype: DTypeLike | None, device: DeviceLike, requires_grad: bool
 ) -> Tensor:
     like = as_tensor(x, caller)
-    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, device, requires_grad)
+    where = device or (device_of(like._value) if isinstance(x, Tensor) else None)
+    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, where, requires_grad)
 
 
 def zeros_like(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core import dtypes, shapes as shape_rules
-from wengert.core.devices import CPU, Device, DeviceLike, check_device
+from wengert.core.devices import CPU, Device, DeviceLike, as_device, devices
 from wengert.core.dtypes import DType, DTypeLike, canonical
 from wengert.core.shapes import Ints, Shape
+from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype
 from wengert.tensors.tensor import Tensor
 
@@ -104,13 +105,13 @@ class Info:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
-        return CPU
+        return here.frame.mode.device or CPU
 
     def devices(self) -> tuple[Device, ...]:
-        return (CPU,)
+        return tuple(devices())
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
-        check_device(device, "default_dtypes")
+        as_device(device or CPU, "default_dtypes")
         real, whole = default_float(), dtypes.int64
         return {
             "real floating": real,
@@ -121,7 +122,7 @@ class Info:
 
     def dtypes(self, *, device: DeviceLike = None, kind: Kind | None = None) -> dict[str, DType]:
         """Those that the standard names, which the halves are not."""
-        check_device(device, "dtypes")
+        as_device(device or CPU, "dtypes")
         return {x.name: x for x in dtypes.ALL if not dtypes.is_half(x) and (kind is None or isdtype(x, kind))}
 
 

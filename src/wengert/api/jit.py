@@ -14,11 +14,13 @@ from typing import Generic, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 
+from wengert.api import scopes
 from wengert.api.calling import ArgNums, wraps
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree
 from wengert.core.backend import compiler
+from wengert.core.devices import CPU, in_use
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value, type_of
@@ -27,6 +29,7 @@ from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, here
 from wengert.tensors.number import as_cell
+from wengert.tensors.placing import common_device
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.guards import Deviation
 
@@ -121,13 +124,18 @@ class Compiled(Generic[P, T]):
         if static:
             key.append(tree.exact(tuple(static.items())))
         inputs = cells, values, borrowed = _inputs(frame, leaves, key)
+        if in_use or frame.mode.device:
+            own = [x for x in leaves if isinstance(x, Tensor)]
+            if (device := common_device(self._name, own)) and device not in (frame.mode.device, CPU):
+                with scopes.device(device):  # so that the function makes its tensors there
+                    return self(*args, **kwargs)
         try:
             known = self._traces.setdefault(tuple(key), [])
         except TypeError:
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and frame.parent is None and not (kwargs or static):
+                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.device):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from wengert.api.calling import wraps
 from wengert.api.jit import Compiled
 from wengert.api.vmap import map_over
-from wengert.core.devices import Device, check_device
+from wengert.core.devices import CPU, Device, as_device
 from wengert.core.world import ALONE, World
 
 T = TypeVar("T")
@@ -36,8 +36,8 @@ def pmap(
     if not (devices is None or isinstance(devices, World)):
         if not isinstance(devices, list | tuple) or not devices or any(isinstance(x, World) for x in devices):
             raise TypeError(f"pmap: devices must be a list of devices, or the world itself, not {devices!r}")
-        for device in devices:
-            check_device(device, "pmap")
+        if any(as_device(device, "pmap") is not CPU for device in devices):
+            raise ValueError("pmap: devices can name only the CPU; for one GPU, leave it out and move the arguments")
     world = devices if isinstance(devices, World) else ALONE
 
     @wraps(f, "pmap")

@@ -1,11 +1,13 @@
 """Settings that hold for a block of code, in the running thread."""
 
 from collections.abc import Callable, Iterator
-from contextlib import _GeneratorContextManager, contextmanager
+from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
 from typing import TypeVar, overload
 
+from wengert.core.devices import Device, as_device, device_of, in_use
 from wengert.core.dtypes import DTypeLike, canonical, kind
 from wengert.tensors.frames import Mode, here
+from wengert.tensors.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -50,3 +52,19 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
 def no_jit() -> _GeneratorContextManager[None]:
     """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
     return _changed(lambda mode: mode._replace(inlining=True, eager=True))
+
+
+def device(device: Device | str) -> _GeneratorContextManager[None]:
+    """Make new tensors on `device`, and refuse to compute on those of another."""
+    chosen = as_device(device, "device")
+    return _changed(lambda mode: mode._replace(device=chosen))
+
+
+def where_it_lies(x: Tensor) -> AbstractContextManager[None]:
+    """A scope for the tensors that are made to go with `x`."""
+    return device(x.device) if in_use and device_of(x._value) is not None else nullcontext()
+
+
+def anywhere() -> _GeneratorContextManager[None]:
+    """Suspends `device`, for work that is done wherever its operands lie."""
+    return _changed(lambda mode: mode._replace(device=None))

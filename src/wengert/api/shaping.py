@@ -16,7 +16,8 @@ from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
     """A snapshot of `x` in another dtype, or without `copy` `x` itself if it has that. Floats keep their history."""
-    x = as_tensor(x, "astype").to_device(device)
+    x = as_tensor(x, "astype")
+    x = x if device is None else x.to(device)
     return x if not copy and x._weak is None and x.dtype == canonical(dtype, "astype") else x.astype(dtype)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from wengert.api.tracing import Trace
 from wengert.core import tree
 from wengert.core.tree import Tree
+from wengert.core.values import Tracer
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
 
@@ -32,6 +33,8 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
     layout, captured = tree.fingerprint(example, cells), trace.origins
     is_flat = list(map(id, cells)) == list(map(id, example))
     if not _only_computes(trace) or any(type(x) is not Tensor or frame.node_of(x) for x in (*cells, *captured)):
+        return None
+    if any(isinstance(x._value, Tracer) for x in captured if isinstance(x, Tensor)):
         return None
     mode, holds, structure, executable = frame.mode, trace.bindings.hold, trace.results.structure, trace.call.executable
 

@@ -2,6 +2,7 @@
 
 import math
 
+from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.api.indexing import take
 from wengert.api.precision import rounded_once
@@ -49,7 +50,8 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Te
 
 
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: str) -> Tensor:
-    x, levels = as_inexact(x, caller), wrap(to_value(q, caller, float64))
+    x = as_inexact(x, caller)
+    levels = asarray(wrap(to_value(q, caller, float64)), device=x.device)
     axes = as_axes(axis, x.ndim, caller)
     kept, n = [size for at, size in enumerate(x.shape) if at not in axes], math.prod(x.shape[at] for at in axes)
     shape = (*levels.shape, *([1 if at in axes else size for at, size in enumerate(x.shape)] if keepdims else kept))

@@ -12,14 +12,17 @@ import numpy as np
 from wengert.api.bindings import Bindings
 from wengert.api.results import Input, Output, Results
 from wengert.core import tree
+from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
-from wengert.core.values import Value
+from wengert.core.values import Tracer, Value
+from wengert.ops.transfer import move
 from wengert.tensors import boundary
 from wengert.tensors.boundary import Action
 from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
+from wengert.tensors.placing import common_device
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
@@ -228,6 +231,12 @@ class Trace:
         self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int], found: list[Value]
     ) -> None:
         call, mode = self.call, frame.mode
+        if in_use or mode.device:
+            device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
+            if device is not CPU and all(device_of(x) is CPU for x in values):
+                if highest_level(values) is None:
+                    return found.extend(device._level.apply_multi(call, values))
+                values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
             values[position] = frame.peek(cells[position])

@@ -34,7 +34,7 @@ def fuse(plan: Plan) -> Plan:
 
 
 def _fused(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    steps = [Repeat(x.carry, _fused(x.body, x.carry)) if isinstance(x, Repeat) else x for x in steps]
+    steps = [Repeat(x.carry, _fused(x.body, x.carry), x.rounds) if isinstance(x, Repeat) else x for x in steps]
     steps = _without_dead_stores(_merge_siblings(steps), outputs)
     return _share_rows([_tidied(step) if isinstance(step, Nest) else step for step in steps], outputs)
 

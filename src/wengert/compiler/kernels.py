@@ -111,6 +111,14 @@ def cost(nodes: Iterable[Expr]) -> int:
     return sum(0 if node.opcode == "constant" else 1 if node.opcode in LIGHT else 16 for node in nodes)
 
 
+def neutral(combine: str, dtype: DType) -> np.ndarray:
+    """What a fold starts from."""
+    if combine == "add":
+        return np.zeros((), dtype)
+    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-math.inf, math.inf)
+    return np.array(combine == "minimum" if dtype.kind == "b" else ends[combine == "minimum"], dtype)
+
+
 class Store(NamedTuple):
     """Writes `value`, `shift` elements further if that is given; or with `combine`, its fold over the reduced loops."""
 
@@ -139,6 +147,11 @@ class Nest:
     @property
     def is_ordered(self) -> bool:
         return any(store.shift is not None for store in self.stores)
+
+    def is_apart(self, axis: int) -> bool:
+        """Whether, whatever the indices of an ordered nest are, no two steps of this loop write the same element."""
+        shifts = walk(store.shift for store in self.stores if store.shift is not None)
+        return bool(self.writes()[0].strides[axis]) and not any(x.strides[axis] for x in map(access_of, shifts) if x)
 
     def roots(self) -> list[Expr]:
         return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
@@ -264,6 +277,7 @@ class Repeat:
 
     carry: list[Buffer]
     body: list[Step]
+    rounds: int | None = None  # if that is known
 
     def reads(self) -> list[Access]:
         return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.reads()]]

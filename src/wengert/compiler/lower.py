@@ -218,7 +218,7 @@ class Lowering:
             carry = [self.copied(x, fresh=False) for x in args[: op.carried]]
             views = [_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
             body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])], carry)
-            self.steps.append(Repeat(carry, body.steps))
+            self.steps.append(Repeat(carry, body.steps, op.rounds))
             return views
         assert isinstance(op, Routine | Effect)
         given = [Strided(self.strided(x), atom.type) for x, atom in zip(args, atoms, strict=True)]

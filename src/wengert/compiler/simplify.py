@@ -36,7 +36,7 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
-                return Loop(simplify(op.body, rewrite))(*args)
+                return Loop(simplify(op.body, rewrite), op.rounds)(*args)
             if (op.effects or highest_level(args) is not None) and isinstance(op, Nested | Custom):
                 return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)

@@ -18,6 +18,7 @@ from wengert.core.dtypes import ALL, DType, short_name
 from wengert.core.shapes import Shape
 
 if TYPE_CHECKING:
+    from wengert.core.devices import Device
     from wengert.core.op import MultiOp, Op
 
 # The elementwise ops by name. Each enters itself when it is declared.
@@ -73,6 +74,9 @@ class Tracer(Arithmetic["Value | float", "Value"]):
     def lower(self) -> Value:
         """The value beneath this one. Raises where there is none: one lane of a batch, or a value not yet computed."""
         raise NotImplementedError
+
+    def lies_on(self) -> Device | None:
+        return None
 
     def observed(self) -> np.ndarray:
         """The value of a tracer of one element, for Python to act on."""

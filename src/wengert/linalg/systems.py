@@ -51,7 +51,7 @@ def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, lower: bool = False, unit
     """Like `solve`, reading only the upper or `lower` triangle of `a`, and with `unit_diagonal` not its diagonal."""
     a, b = together("solve_triangular", a, b, inexact=True)
     a = (tril if lower else triu)(matrices(a, "solve_triangular", square=True))
-    a = where(eye(a.shape[-1], dtype=bool_), 1, a) if unit_diagonal else a
+    a = where(eye(a.shape[-1], dtype=bool_, device=a.device), 1, a) if unit_diagonal else a
     return _solved("lower" if lower else "upper", a, b, "solve_triangular")
 
 
@@ -121,7 +121,7 @@ def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     a, count = as_tensor(x, "matrix_power"), as_int(n, "matrix_power", "n")
     matrices(a, "matrix_power", square=True)
     if count == 0:
-        return broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
+        return broadcast_to(eye(a.shape[-1], dtype=a.dtype, device=a.device), a.shape)
     result = a = inv(a) if count < 0 else a.clone()
     for digit in f"{abs(count):b}"[1:]:
         result = result @ result @ a if digit == "1" else result @ result

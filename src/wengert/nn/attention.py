@@ -8,6 +8,7 @@ from wengert.api.creation import arange
 from wengert.api.elementwise import exp, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, moveaxis
+from wengert.core.devices import Device
 from wengert.core.dtypes import DTypeLike, is_inexact
 from wengert.core.shapes import broadcasts_to, positive
 from wengert.nn import basic, initializers
@@ -20,12 +21,12 @@ from wengert.tensors.tensor import Tensor, as_tensor, together
 _CALLER = "scaled_dot_product_attention"
 
 
-def _allowed(mask: Tensor | None, causal: bool, queries: int, keys: int) -> Tensor | None:
+def _allowed(mask: Tensor | None, causal: bool, queries: int, keys: int, device: Device) -> Tensor | None:
     """Which pairs may attend, if not all."""
     allowed = None if mask is None else mask != -math.inf if is_inexact(mask.dtype) else mask
     if not causal:
         return allowed
-    is_past = arange(keys) <= arange(keys - queries, keys)[:, None]
+    is_past = arange(keys, device=device) <= arange(keys - queries, keys, device=device)[:, None]
     return is_past if allowed is None else allowed & is_past
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from wengert import random
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
+from wengert.api.scopes import where_it_lies
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.core.shapes import positive
 from wengert.core.tree import Tree
@@ -134,7 +135,8 @@ def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: Arra
     x = as_inexact(x, "dropout")
     if not checked_rate(rate, "dropout") or not training:
         return x
-    is_kept = random.bernoulli(random.next_key() if key is None else key, 1 - rate, x.shape)
+    with where_it_lies(x):
+        is_kept = random.bernoulli(random.next_key() if key is None else key, 1 - rate, x.shape)
     return where(is_kept, x / ((1 - rate) or 1), 0)
 
 

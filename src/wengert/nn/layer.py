@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
+from wengert.api.scopes import device
 from wengert.api.state import Commit, fitted
+from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.shapes import Shape, positive
 from wengert.core.values import ArrayType
@@ -114,17 +117,17 @@ class Weighted(Layer):
         """Like `_input`. The last axis is the one whose size the layer learns."""
         given = self._input(x, *axes[:-1], self.input_size or axes[-1])
         if self._plans is not None:
-            self._build(given.shape[-1])
+            self._build(given.shape[-1], given.device)
         return given
 
-    def _build(self, size: int) -> None:
+    def _build(self, size: int, where: Device | None = None) -> None:
         plans, dtype, specs = self._plans, self._dtype, self._specs(size)
         assert plans is not None
         assert dtype is not None
         if complaint := "its input has no elements on the last axis" if not size else self._refuse(size):
             raise MisfitError(self, complaint)
         made = {}
-        with beside(plans.key):
+        with beside(plans.key), nullcontext() if where is None else device(where):
             for n, (name, spec) in enumerate(specs.items()):
                 if spec is not None and name in vars(self):
                     made[name] = self._tied(name, spec)

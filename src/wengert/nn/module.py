@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Self, TypeGuard, overload
 
 import numpy as np
@@ -11,14 +12,15 @@ import numpy as np
 from wengert.api.bindings import Watched
 from wengert.api.state import Commit, Mismatch, Restorable, Snapshot, as_state, assignment, dotted, require_names
 from wengert.core import tree
-from wengert.core.devices import DeviceLike, check_device
+from wengert.core.devices import Device, DeviceLike, as_device
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.tree import Tree
-from wengert.core.values import Level
+from wengert.core.values import Level, Value
 from wengert.nn import summary
 from wengert.nn.layout import KIND, Composite, Role, Slot, Walk, title
 from wengert.nn.statics import substituted
 from wengert.ops.pointwise import cast
+from wengert.ops.transfer import move
 from wengert.tensors.boundary import entered
 from wengert.tensors.cell import forget_views
 from wengert.tensors.frames import Frame, here
@@ -205,7 +207,8 @@ class Module(Composite, Restorable):
         """Move to a device, or convert all floats to a dtype. `target` is either. Variables stay the same objects."""
         if _is_dtype(target):
             return self.to(device=device, dtype=target)
-        check_device(target or device, "to")
+        if (where := target or device) is not None:
+            self._move(as_device(where, "to"))
         if dtype is None:
             return self
         if kind(dtype := canonical(dtype, "to")) != "f":
@@ -216,11 +219,18 @@ class Module(Composite, Restorable):
             raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
         wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
         for x in tensors:
-            _convert(x, working(dtype) if id(x) in wide else dtype)
+            _convert(x, partial(cast, dtype=working(dtype) if id(x) in wide else dtype))
         for _, module in walk.modules:
             if isinstance(module, Module):
                 module._will_be(dtype)
         return self
+
+    def _move(self, device: Device) -> None:
+        if here.frame.parent is not None:
+            raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
+        for _, x in Walk(self).tensors(*Role):
+            if x.device is not device:
+                _convert(x, partial(move, target=device))
 
     def _averages(self) -> Sequence[Tensor]:
         """Running averages, which would stall in half precision."""
@@ -241,12 +251,12 @@ def _is_dtype(target: object) -> TypeGuard[DTypeLike]:
     return isinstance(target, np.dtype | type) or (isinstance(target, str) and ("float" in target or "int" in target))
 
 
-def _convert(x: Tensor, dtype: DType) -> None:
+def _convert(x: Tensor, change: Callable[[Value], Value]) -> None:
     frame = here.frame
     is_leaf, grad = frame.is_leaf(x), x.grad
     value = frame.peek(x.requires_grad_(False) if is_leaf else x)
     forget_views(x)
-    x._value, x._home = cast(value, dtype), frame.home
+    x._value, x._home = change(value), frame.home
     if is_leaf:
         x.requires_grad_().grad = grad
 

@@ -141,7 +141,7 @@ class Recurrent(Weighted):
     def _state(self, given: Tree, batch: Shape) -> list[Tensor]:
         shape, count = (*batch, self.units), 1 + self._is_lstm
         if given is None:
-            return [zeros(shape, dtype=self.dtype) for _ in range(count)]
+            return [zeros(shape, dtype=self.dtype, device=self.hidden_weight.device) for _ in range(count)]
         parts = given if self._is_lstm and isinstance(given, tuple | list) else [given]
         state = [wrap(to_value(part, self._caller, self.dtype)) for part in parts]
         if (shapes := [part.shape for part in state]) != [shape] * count:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from wengert.api.elementwise import clip, maximum, sqrt, where
 from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
+from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
@@ -108,7 +109,11 @@ class FirstOrder(Optimizer):
             options = {name: x or None for name, x in group.options.items()} | {"lr": rate}
             steps = self._steps if group is self.param_groups[-1] else None
             own = [row for owner, row in rows if owner is group]
-            if here.frame.parent is None and sum(1 + 3 * len(slots) + x.size // _TINY for x, _, slots in own) <= _FEW:
+            if (
+                here.frame.parent is None
+                and not in_use
+                and sum(1 + 3 * len(slots) + x.size // _TINY for x, _, slots in own) <= _FEW
+            ):
                 _update(self._rule, options | {"lr": rate.item()}, own, steps)
             else:
                 _compiled(self._rule, options, own, steps)

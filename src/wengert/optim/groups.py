@@ -55,8 +55,7 @@ class Group(Mapping[str, Tree], Watched):
 
     def __getitem__(self, name: str) -> Tree:
         if name == "lr":
-            mode = here.frame.mode
-            return self.rate().clone() if mode.inlining and not mode.eager else self.rate().item()
+            return self.rate().clone() if here.frame.mode.is_tracing else self.rate().item()
         return self.params if name == "params" else self.options[name]
 
     def __setitem__(self, name: str, value: object) -> None:

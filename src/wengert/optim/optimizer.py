@@ -10,7 +10,8 @@ from wengert.api.calling import require_callable
 from wengert.api.creation import full, zeros
 from wengert.api.state import Commit, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.core import tree
-from wengert.core.dtypes import float64, int64
+from wengert.core.devices import CPU, Device, in_use
+from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import ArrayType
 from wengert.optim.groups import Group, Rate
 from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired, parts_of
@@ -40,7 +41,7 @@ class Optimizer(Watched, Restorable):
 
     def __init__(self, params: object, **defaults: object) -> None:
         self._caller, params = type(self).__name__, as_tree(params)
-        self._steps = zeros((), dtype=int64)
+        self._steps = zeros((), dtype=int64, device=CPU)
         is_group = lambda x: isinstance(x, Mapping) and "params" in x
         groups = params if isinstance(params, list | tuple) and any(map(is_group, params)) else [{"params": params}]
         if not all(map(is_group, groups)):
@@ -185,9 +186,14 @@ class Optimizer(Watched, Restorable):
         if self._loaded:
             self._slots, self._loaded = self._restored(self._loaded, f"{self._caller}: the restored state"), {}
         blanks, slots = self._blanks(group, member.tensor), self._slots.get(member.tensor, {})
-        if any(name not in slots or slots[name].dtype != type.dtype for name, (type, _) in blanks.items()):
+        if any(name not in slots or slots[name].dtype != type.dtype for name, (type, _) in blanks.items()) or (
+            in_use and _are_elsewhere(slots, member.tensor)
+        ):
             with beside(member.tensor):
-                new = {name: full(shape, first, dtype=dtype) for name, ((shape, dtype), first) in blanks.items()}
+                new = {
+                    name: full(shape, first, dtype=dtype, device=_home_of(dtype, member.tensor))
+                    for name, ((shape, dtype), first) in blanks.items()
+                }
                 self._slots[member.tensor] = slots = {name: x.assign(slots.get(name, x)) for name, x in new.items()}
         return slots
 
@@ -241,3 +247,13 @@ class Optimizer(Watched, Restorable):
 
     def __repr__(self) -> str:
         return f"{self._caller}({', '.join(map(repr, self.param_groups))})"
+
+
+def _home_of(dtype: DType, parameter: Tensor) -> Device:
+    """Counts stay on the host, which works out what depends on them in float64."""
+    return CPU if dtype == int64 else parameter.device
+
+
+def _are_elsewhere(slots: Slots, parameter: Tensor) -> bool:
+    with beside(parameter):
+        return any(x.device is not _home_of(x.dtype, parameter) for x in slots.values())

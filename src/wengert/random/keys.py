@@ -7,12 +7,16 @@ from typing import TypeVar, cast
 
 from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
+from wengert.api.scopes import anywhere
 from wengert.api.shaping import stack
+from wengert.core.devices import CPU
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
+from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placing import placed
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 F = TypeVar("F", bound=Callable[..., Tensor])
@@ -39,12 +43,14 @@ def _encrypted(key: Tensor, high: Tensor | int, low: Tensor | int, dtype: DType)
 
 def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """Random unsigned integers, each from the key and its own position. The axes of a stack of keys come first."""
+    key = wrap(placed(to_value(key, "random"), None, "random"))
     count = wrap(Count(shape)(to_value(key, "random")))
     high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
     keys = key.reshape(*key.shape[:-1], *[1] * len(shape), 2)
     return _encrypted(keys, high, low, uint64 if dtype == uint64 else uint32).astype(dtype)
 
 
+@anywhere()
 def children(key: Tensor, shape: Shape) -> Tensor:
     return stack(_words(bits(key, shape, uint64)), -1)
 
@@ -55,7 +61,8 @@ def compiled_if_large(draw: F) -> F:
 
     @functools.wraps(draw)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        return (compiled if math.prod(shape) >= _LARGE else draw)(key, shape, *rest)
+        is_slow_eagerly = math.prod(shape) >= _LARGE or here.frame.mode.device not in (None, CPU)
+        return (compiled if is_slow_eagerly or key.device is not CPU else draw)(key, shape, *rest)
 
     return cast("F", either)
 
@@ -69,6 +76,7 @@ def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
     return wrap(value).astype(uint64)
 
 
+@anywhere()
 def key(seed: ArrayLike, /) -> Tensor:
     """The key for an integer seed. Using a key twice gives the same numbers twice, so `split` it first."""
     return stack(_words(_as_uint64(seed, "key", "seed")))
@@ -84,6 +92,7 @@ def split(key: ArrayLike, num: Ints = 2) -> Tensor:
     return children(as_key(key, "split"), as_shape(num, "split"))
 
 
+@anywhere()
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     """A new key from a key and an integer, such as the number of a step."""
     high, low = _words(_as_uint64(data, "fold_in", "data"))

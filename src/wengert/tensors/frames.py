@@ -14,10 +14,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from wengert.core.devices import Device, device_of, in_use
 from wengert.core.dtypes import DType, float32
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.core.world import Axis
 from wengert.ops.elementwise import reassign
+from wengert.ops.transfer import move
 from wengert.tensors.cell import (
     TOP,
     Cell,
@@ -45,8 +47,13 @@ class Mode(NamedTuple):
     transform: str | None = None  # the innermost transform other than jit
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
+    device: Device | None = None  # that `wg.device` has chosen
     stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
+
+    @property
+    def is_tracing(self) -> bool:
+        return self.inlining and not self.eager
 
 
 class Tape(Protocol):
@@ -206,6 +213,8 @@ class Frame:
         while isinstance(lens := root._home, Lens):
             root = lens.base
             path.append((root, lens.step))
+        if in_use:
+            part = move(part, device_of(root._value))
         forget_views(root)
         plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):

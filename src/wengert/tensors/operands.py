@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core import dtypes
+from wengert.core.devices import in_use
 from wengert.core.dtypes import (
     OF_SCALAR,
     DType,
@@ -27,6 +28,7 @@ from wengert.ops.pointwise import BOOLS, Elementwise, cast
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
+from wengert.tensors.placing import common_device
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
 
@@ -151,6 +153,8 @@ def default_float() -> DType:
 
 def result_dtype(caller: str, operands: Sequence[object]) -> DType:
     """The dtype in which `operands` are combined. Python numbers, in lists too, adapt to the arrays."""
+    if in_use:
+        common_device(caller, _elements(operands))
     strong: list[DType] = []
     weak: list[DType] = []
     fallback = default_float()
@@ -172,7 +176,7 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
 
 def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
     cells = [x for x in operands if isinstance(x, Cell) and x._weak is None]
-    if len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1:
+    if not in_use and len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1:
         return list(map(here.frame.read, cells))
     dtype = result_dtype(caller, operands)
     return [to_value(x, caller, dtype) for x in operands]

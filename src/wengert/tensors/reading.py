@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from wengert.core.devices import Placed
 from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import quiet
 from wengert.core.values import Tracer, Value, observe, settle, type_of
@@ -86,7 +87,9 @@ def show(cell: Cell, kind: str, *extra: str) -> str:
         notes.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
     while isinstance(value, Recorded | Dual):
         value = value.value
-    if isinstance(value, Tracer):
+    if isinstance(value, Placed):
+        notes.insert(1, f"device={value.device.name!r}")
+    if isinstance(value, Tracer) and not isinstance(value, Placed):
         body = f"<{type_of(value)} inside {value.level.name}>"
     else:
         body = np.array2string(to_numpy(cell), separator=", ", prefix=f"{kind}(")
@@ -101,6 +104,6 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
         value = settle(value.value)
     if isinstance(value, Staged) and value.size == 1:
         return observe(value)
-    if isinstance(value, Tracer):
+    if isinstance(value, Tracer) and not isinstance(value, Placed):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
-    return np.asarray(value)
+    return concrete(value)

@@ -9,7 +9,7 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.devices import CPU, Device, DeviceLike, check_device
+from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
@@ -19,10 +19,12 @@ from wengert.ops import contraction, elementwise as ew, pointwise, reductions, s
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
+from wengert.ops.transfer import move
 from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, floating, to_value
+from wengert.tensors.placing import common_device, placed, roams
 from wengert.transforms.recording import Node, Recorded, detached
 
 Axes = Ints | None
@@ -69,11 +71,21 @@ class Tensor(Cell):
 
     @property
     def device(self) -> Device:
-        return CPU
+        frame = here.frame
+        own = device_of(frame.peek(self)) if in_use else CPU
+        is_anywhere = own is None or (own is CPU and frame.mode.is_tracing)  # as a constant of a program is
+        return (frame.mode.device if is_anywhere else own) or CPU
 
-    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Self:
-        check_device(device, "to_device")
-        return self
+    def to(self, device: Device | str, /) -> Tensor:
+        """This tensor if it is on `device`, and else a copy there, through which gradients come back."""
+        target, frame = as_device(device, "to"), here.frame
+        if (source := device_of(frame.peek(self))) is None and target is not (frame.mode.device or CPU):
+            raise ValueError(f"to: a compiled function runs on one device; move the tensor to {target.name} outside it")
+        return self if source in (None, target) else wrap(move(to_value(self, "to"), target))
+
+    def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
+        """`to`, by its name in the Array API standard."""
+        return self.to(device)
 
     @property
     def real(self) -> Tensor:
@@ -83,7 +95,8 @@ class Tensor(Cell):
     @property
     def imag(self) -> Tensor:
         """A snapshot of the imaginary part."""
-        return wrap(pointwise.imag(to_value(self, "imag")))
+        value = to_value(self, "imag")
+        return wrap(move(pointwise.imag(value), device_of(value)))
 
     def conj(self) -> Tensor:
         return wrap(ew.positive(pointwise.conj(to_value(self, "conj"))))
@@ -118,6 +131,7 @@ class Tensor(Cell):
 
     def block_until_ready(self) -> Self:
         """Wait until the values are computed, which on the CPU they are at once. Call it when timing."""
+        self.device._wait()
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -228,7 +242,8 @@ class Tensor(Cell):
     @grad.setter
     def grad(self, grad: ArrayLike | None) -> None:
         frame = here.frame
-        frame.set_grad(self, None if grad is None else self._like(history.seed_for(self, grad, "grad"), frame.home))
+        value = None if grad is None else move(history.seed_for(self, grad, "grad"), device_of(self._value))
+        frame.set_grad(self, None if value is None else self._like(value, frame.home))
 
     def backward(
         self, gradient: ArrayLike | None = None, retain_graph: bool = False, create_graph: bool = False
@@ -585,7 +600,10 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 
 def wrap(value: Value) -> Tensor:
-    return Tensor._new(value, here.frame.home)
+    frame = here.frame
+    if frame.mode.device is not None and device_of(value) is CPU and not roams(value):
+        value = placed(value, None, "device")
+    return Tensor._new(value, frame.home)
 
 
 # Small eager programs spend their time in the next two functions. So these take the common case, operands that need
@@ -594,6 +612,8 @@ def wrap(value: Value) -> Tensor:
 
 def unary(op: Elementwise, a: object) -> Tensor:
     frame = here.frame
+    if in_use:
+        common_device(op.name, (a,))
     if not (isinstance(a, Tensor) and a._weak is None and a._value.dtype in op.dtypes):
         return wrap(operands.apply(op, (a,)))
     x = a._value if a._home is frame.direct else frame.read(a)
@@ -610,6 +630,8 @@ def unary(op: Elementwise, a: object) -> Tensor:
 
 def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor:
     frame, x, y = here.frame, None, None
+    if in_use:
+        common_device(op.name, (a, b))
     if isinstance(a, Tensor) and a._weak is None:
         x = a._value if a._home is frame.direct else frame.read(a)
     if isinstance(b, Tensor) and b._weak is None:

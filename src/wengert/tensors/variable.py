@@ -2,13 +2,14 @@
 
 from typing import Self
 
-from wengert.core.devices import DeviceLike, check_device
+from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, canonical, is_inexact
 from wengert.core.values import Value
 from wengert.tensors import reading
 from wengert.tensors.cell import Home
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placing import placed
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.recording import detached
 
@@ -34,8 +35,8 @@ class Variable(Tensor):
     ) -> None:
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
-        check_device(device, "Variable")
-        self._value = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
+        start = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
+        self._value = placed(start, device, "Variable")
         self._home, self._grad, self._views, self.name = here.frame.home, None, None, name
         self._is_state = not (trainable and is_inexact(self.dtype))  # unlike a parameter that is frozen later
         self.requires_grad_(not self._is_state)

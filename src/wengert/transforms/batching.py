@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from wengert.core.devices import Device, device_of
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import Level, Tracer, Value, escaped, type_of
 from wengert.ops.broadcasting import as_batches
@@ -16,6 +17,9 @@ class Lane(Tracer):
     def __init__(self, level: Level, batch: Value) -> None:
         self.level, self.batch = level, batch
         self.shape, self.dtype = batch.shape[1:], batch.dtype
+
+    def lies_on(self) -> Device | None:
+        return device_of(self.batch)
 
     def lower(self) -> Value:
         if self.level.closed:

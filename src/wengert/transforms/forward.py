@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from wengert.core.devices import Device, device_of
 from wengert.core.op import MultiOp, Op, bind, quiet
 from wengert.core.values import Level, Tracer, Value
 
@@ -15,6 +16,9 @@ class Dual(Tracer):
 
     def lower(self) -> Value:
         return self.value
+
+    def lies_on(self) -> Device | None:
+        return device_of(self.value)
 
 
 class Forward(Level):

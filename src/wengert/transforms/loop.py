@@ -84,9 +84,10 @@ class Loop(Nested):
     The body's outputs are the next values of the leading arguments, the carry. The other arguments stay as they are.
     """
 
-    def __init__(self, body: Program) -> None:
+    def __init__(self, body: Program, rounds: int | None = None) -> None:
+        """A known number of `rounds` spares a device the wait for the flag."""
         super().__init__(body)
-        self.carried = len(body.outputs)
+        self.carried, self.rounds = len(body.outputs), rounds
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         values = list(args)
@@ -100,7 +101,7 @@ class Loop(Nested):
         return list(args[: self.carried])
 
     def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        return self(args[0] & is_active, *args[1:])
+        return Loop(self.body)(args[0] & is_active, *args[1:])
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -199,6 +200,6 @@ def _collectives(program: Program) -> Iterator[Collective]:
             yield from _collectives(inner) if inner else ()
 
 
-def repeat(step: Function, args: Sequence[Value]) -> list[Value]:
+def repeat(step: Function, args: Sequence[Value], rounds: int | None = None) -> list[Value]:
     """The last carry of a `Loop` over `step`, which closes over no tracer."""
-    return Loop(trace(step, [type_of(x) for x in args]))(*args)
+    return Loop(trace(step, [type_of(x) for x in args]), rounds)(*args)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wengert.core import devices
+from wengert.core.devices import Device, Placed, device_of
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
@@ -96,15 +98,19 @@ class Node:
 class Notes:
     """What few nodes have: hooks on their cotangent, and the holder of a `.grad` to which it is added."""
 
-    __slots__ = ("hooks", "owner")
+    __slots__ = ("device", "hooks", "owner")
 
     def __init__(self) -> None:
         self.hooks: dict[object, Hook] = {}
+        self.device: Device | None = None  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
 
 
 def source(value: Value) -> Node:
-    return Node(None, (), NOTHING, value.shape, value.dtype)
+    node = Node(None, (), NOTHING, value.shape, value.dtype)
+    if devices.in_use:
+        node.noted().device = device_of(value)
+    return node
 
 
 class Joint(Node):
@@ -179,6 +185,9 @@ class Recorded(Tracer):
 
     def lower(self) -> Value:
         return self.value
+
+    def lies_on(self) -> Device | None:
+        return device_of(self.value)
 
 
 class Recorder(Level):
@@ -282,4 +291,8 @@ def detached(value: Value) -> Value:
     """`value` as a constant to every derivative."""
     while type(value) is Recorded:
         value = value.value
-    return stop_gradient(value) if isinstance(value, Tracer) and is_inexact(value.dtype) else value
+    return (
+        stop_gradient(value)
+        if isinstance(value, Tracer) and type(value) is not Placed and is_inexact(value.dtype)
+        else value
+    )

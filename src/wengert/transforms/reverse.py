@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wengert.core.op import Cotangent
-from wengert.ops.cotangents import accumulate, dense
+from wengert.core.devices import Device
+from wengert.core.op import Cotangent, Masked
+from wengert.core.values import Value
+from wengert.ops.cotangents import accumulate, dense, resolve
+from wengert.ops.transfer import move
 
 if TYPE_CHECKING:
     from wengert.transforms.recording import Node, Recorder
@@ -65,6 +68,8 @@ class Pass:
                 if g is None:
                     continue
                 if node.notes is not None:
+                    if node.notes.device is not None:
+                        g = _moved(resolve(g, with_mask=True), node.notes.device)
                     for hook in list(node.notes.hooks.values()):
                         changed = hook(dense(g))
                         g = g if changed is None else changed
@@ -92,3 +97,7 @@ def pull_back(
 
 def always(node: Node) -> bool:
     return True
+
+
+def _moved(g: Value | Masked, device: Device) -> Value | Masked:
+    return Masked(move(g.value, device), g.mask) if isinstance(g, Masked) else move(g, device)

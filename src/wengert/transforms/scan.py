@@ -66,7 +66,11 @@ class Scan(Nested):
             stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
             return [done + 1 < self.length, done + 1, *carry, *stacks]
 
-        return repeat(step, [np.array(True), ZERO, *starts, *args[self.carried :]])[2:] if self.length else starts
+        return (
+            repeat(step, [np.array(True), ZERO, *starts, *args[self.carried :]], self.length)[2:]
+            if self.length
+            else starts
+        )
 
     def _like(self, step: Function, carry: list[Value], xs: list[Value], rest: list[Value]) -> list[Value]:
         return scan(step, carry, xs, rest, self.length, self.reverse)

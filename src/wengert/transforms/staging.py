@@ -63,7 +63,7 @@ class Stager(Level):
         """A literal, or the broadcast of a smaller one: zeros then cost no memory traffic."""
         if (known := self._constants.get(id(array))) is not None:
             return known[1]
-        core = _without_repeats(array)
+        core = without_repeats(array)
         key = (core.dtype, core.shape, core.tobytes()) if core.size <= 64 else id(array)
         atom = self._constants.setdefault(key, (array, Literal(core)))[1]
         if core.shape != array.shape:
@@ -90,7 +90,7 @@ class Stager(Level):
         return Program((*self.inputs, *self.closure.values()), tuple(self.equations), atoms)
 
 
-def _without_repeats(array: np.ndarray) -> np.ndarray:
+def without_repeats(array: np.ndarray) -> np.ndarray:
     if not array.ndim or not array.size:
         return array
     core = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]

@@ -18,8 +18,7 @@ from wengert.backends.cpu.host import HostFunction
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
 from wengert.backends.cpu.sorting import sort_rows
-from wengert.compiler import memory
-from wengert.compiler.fuse import fuse
+from wengert.compiler import memory, pipeline
 from wengert.compiler.kernels import (
     Buffer,
     HostCall,
@@ -33,11 +32,7 @@ from wengert.compiler.kernels import (
     buffers,
     flattened,
 )
-from wengert.compiler.legalize import legalize
 from wengert.compiler.listing import listing
-from wengert.compiler.lower import lower
-from wengert.compiler.narrow import narrow
-from wengert.compiler.simplify import simplify
 from wengert.core.dtypes import int64, uint8
 from wengert.core.program import Program
 from wengert.core.values import ArrayType
@@ -87,7 +82,7 @@ def _sort() -> Library:
 
 
 def plan_for(program: Program) -> Plan:
-    return fuse(legalize(lower(simplify(narrow(simplify(program)), rewrites.rewrite))))
+    return pipeline.plan_for(program, rewrites.rewrite)
 
 
 def _is_whole(x: np.ndarray) -> bool:

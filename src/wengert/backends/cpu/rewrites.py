@@ -5,6 +5,7 @@ import math
 from functools import reduce
 
 from wengert.backends.cpu.schedule import COLUMNS, LONG_REDUCTION, MOST_TASKS
+from wengert.compiler import products
 from wengert.compiler.simplify import Sharing
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
@@ -12,8 +13,7 @@ from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import Folded
-from wengert.ops.elementwise import add, multiply, subtract
-from wengert.ops.pointwise import imag, join, real
+from wengert.ops.elementwise import add
 from wengert.ops.reductions import Extremum
 from wengert.ops.shaping import Transpose, moveaxis, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
@@ -26,7 +26,7 @@ _DEEP, _MOST_PARTS = 2048, 16  # the least depth of a part of a product, and the
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, Matmul):
-        return _by_parts(*args) if args[0].dtype.kind == "c" else _product(op, *args)
+        return products.by_parts(_real_product, *args) if args[0].dtype.kind == "c" else _product(op, *args)
     if isinstance(op, Folded):
         return _folded(op, *args)
     if isinstance(op, Sum | Extremum):
@@ -75,13 +75,9 @@ def _term_by_term(op: Reduction, x: Value) -> Value | None:
     return reshape(total, op.infer(type_of(x)).shape)
 
 
-def _by_parts(x: Value, y: Value) -> Value:
-    def product(a: Value, b: Value) -> Value:
-        small = _as_sum(a, b)
-        return matmul(a, b) if small is None else small
-
-    a, b, c, d = real(x), imag(x), real(y), imag(y)
-    return join(subtract(product(a, c), product(b, d)), add(product(a, d), product(b, c)))
+def _real_product(a: Value, b: Value) -> Value:
+    loops = _as_sum(a, b)
+    return matmul(a, b) if loops is None else loops
 
 
 def _is_thin(*sizes: int) -> bool:
@@ -93,7 +89,7 @@ def _as_sum(a: Value, b: Value) -> Value | None:
     (m, k), n = a.shape[-2:], b.shape[-1]
     if a.dtype.kind == "f" and not _is_thin(m, k, n):
         return None
-    terms = multiply(reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, k, n)))
+    terms = products.terms(a, b)
     total = Sum((a.ndim - 1,))
     # With `b` transposed each result is a sum along memory, so threads share out the results.
     staged = None if m * n >= 16 and _is_transposed(b) else _in_two_stages(total, terms)

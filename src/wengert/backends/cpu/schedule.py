@@ -23,12 +23,6 @@ _IDLE, _LIGHT, _ROOMY = 12, 40, 120
 _LAST_CACHE = 24 << 20  # bytes that a kernel can expect to keep in the outermost cache
 
 
-def _is_apart(nest: Nest, axis: int) -> bool:
-    """Whether, whatever the indices of an ordered nest are, no two steps of this loop write the same element."""
-    shifts = walk(store.shift for store in nest.stores if store.shift is not None)
-    return bool(nest.writes()[0].strides[axis]) and not any(x.strides[axis] for x in map(access_of, shifts) if x)
-
-
 def calls_library(nest: Nest) -> bool:
     return any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nest.nodes)
 
@@ -38,7 +32,7 @@ def lanes(nest: Nest, target: Target) -> int:
     nodes = nest.nodes
     if not nest.shape:
         return 1
-    if nest.is_ordered and not _is_apart(nest, len(nest.shape) - 1):
+    if nest.is_ordered and not nest.is_apart(len(nest.shape) - 1):
         return 1
     floats = [node.dtype.itemsize for node in nodes if node.dtype.kind == "f"]
     native = target.vector_bytes // max(floats or [node.dtype.itemsize for node in nodes])
@@ -120,7 +114,7 @@ def split(kernel: Kernel, target: Target) -> Split | None:
     wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes)) for nest in kernel.nests))
     free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
     if first.is_ordered:  # each task goes through all the indices
-        free, wanted = [axis for axis in free if _is_apart(first, axis)], min(wanted, threads.in_use())
+        free, wanted = [axis for axis in free if first.is_apart(axis)], min(wanted, threads.in_use())
     if wanted < 2 or not free:
         return None
     grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}

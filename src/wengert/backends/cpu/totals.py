@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
-
 from wengert.backends.cpu import instructions
 from wengert.backends.cpu.builder import Function, Register, Variable
 from wengert.backends.cpu.instructions import operate
-from wengert.core.dtypes import DType, Scalar, float32, float64
+from wengert.compiler import kernels
+from wengert.core.dtypes import DType, float32, float64
 
 SHORT = 8  # terms, which may be added one after the other in float32
 
@@ -18,12 +17,7 @@ def total_dtype(combine: str, dtype: DType, terms: float = math.inf) -> DType:
 
 
 def neutral(f: Function, combine: str, dtype: DType, lanes: int) -> Register:
-    number: Scalar = 0
-    if combine != "add" and dtype.kind in "iu":
-        number = int(np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max)
-    elif combine != "add":
-        number = combine == "minimum" if dtype.kind == "b" else math.inf * (-1) ** (combine == "maximum")
-    return instructions.constant(f, number, dtype, lanes)
+    return instructions.constant(f, kernels.neutral(combine, dtype).item(), dtype, lanes)
 
 
 class Total:

@@ -1,0 +1,74 @@
+"""The adapters of this machine, as devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+
+import numpy as np
+import wgpu
+
+from wengert.backends.webgpu import scalars
+from wengert.backends.webgpu.executable import Executable
+from wengert.backends.webgpu.queue import Memory, Queue
+from wengert.core.devices import Device, Placed, in_use
+from wengert.core.program import Program
+from wengert.core.values import type_of
+from wengert.transforms.placement import Accelerator
+
+_BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_DRIVERS = ("Vulkan", "Metal", "D3D12")
+
+
+class WebGPU(Accelerator):
+    """It is opened when first used. `limits` may lower some of the adapter's."""
+
+    def __init__(self, name: str, adapter: wgpu.GPUAdapter, limits: Mapping[str, int] | None = None) -> None:
+        super().__init__(name)
+        self._adapter, self._limits = adapter, {**adapter.limits, **(limits or {})}
+
+    @cached_property
+    def _queue(self) -> Queue:
+        return Queue(self._adapter, self._limits)
+
+    def _description(self) -> str:
+        info = self._adapter.info
+        return f"{info['device']} on {info['backend_type']}{', in software' if info['adapter_type'] == 'CPU' else ''}"
+
+    def _upload(self, array: np.ndarray) -> Placed:
+        in_use.add(self)
+        with self._queue.working():
+            return Placed(self, self._queue.upload(scalars.to_words(array)), type_of(array))
+
+    def _download(self, x: Placed) -> np.ndarray:
+        with self._queue.working():
+            return scalars.from_words(self._queue.download(_memory(x)), x.dtype).reshape(x.shape)
+
+    def _wait(self) -> None:
+        with self._queue.working():
+            self._queue.wait()
+
+    def _compile(self, program: Program) -> Callable[[Sequence[Placed]], list[Placed]]:
+        with self._queue.working():
+            executable, types = Executable(self._queue, program), [atom.type for atom in program.outputs]
+
+        def run(inputs: Sequence[Placed]) -> list[Placed]:
+            with self._queue.working():
+                outputs = executable(list(map(_memory, inputs)))
+            return [Placed(self, memory, type) for memory, type in zip(outputs, types, strict=True)]
+
+        return run
+
+
+def _memory(x: Placed) -> Memory:
+    assert isinstance(x.memory, Memory)
+    return x.memory
+
+
+@cache
+def found() -> list[Device]:
+    """Those of one driver, since another may show the same hardware again."""
+    adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _DRIVERS]
+    adapters.sort(key=lambda x: (_BEST_FIRST.index(x.info["adapter_type"]), _DRIVERS.index(x.info["backend_type"])))
+    same_driver = [x for x in adapters if x.info["backend_type"] == adapters[0].info["backend_type"]]
+    return [WebGPU(f"webgpu:{n}", adapter) for n, adapter in enumerate(same_driver)]
