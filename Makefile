@@ -23,6 +23,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -112,7 +112,7 @@ def converse(model):
         print(f"rgb({red}, {green}, {blue}) \x1b[48;2;{red};{green};{blue}m{' ' * 12}\x1b[0m")
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, default=DATA, help="a CSV file with name, red, green and blue")
     parser.add_argument("--test", type=Path, help="another; by default a tenth of the first is held out")
@@ -120,8 +120,11 @@ def main():
     parser.add_argument("--checkpoints", type=Path, default=Path("colorbot_checkpoints"), metavar="DIR")
     parser.add_argument("--picture", type=Path, default=Path("colorbot.png"))
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     try:
         training, testing = load(options.train, options.test)
     except (OSError, ValueError) as error:
@@ -135,4 +138,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

@@ -45,13 +45,16 @@ def train(model, rows, epochs, folder):
             print(f"epoch {epoch.item()}: loss {loss:.4f} on rank 0 of {world.size}", flush=True)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=10, help="in all, counting those of a resumed run")
     parser.add_argument("--checkpoints", type=Path, default=Path("data_parallel_checkpoints"), metavar="DIR")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     world = distributed.init()
     wg.random.seed(options.seed)
     training, (images, labels) = load(np.random.default_rng(options.seed))
@@ -62,4 +65,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

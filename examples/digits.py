@@ -72,13 +72,16 @@ def draw(path, losses, images, labels, guesses):
     figure.savefig(path)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, default=Path("digits.png"), help="where to save the picture")
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     rng = np.random.default_rng(options.seed)
     training, (images, labels) = load(rng)
     layers = initial_layers(rng)
@@ -91,4 +94,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

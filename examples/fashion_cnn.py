@@ -70,15 +70,18 @@ def draw(path, losses, images, labels, guesses):
     figure.savefig(path)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA, help="the folder with the four gzipped IDX files")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--limit", type=int, help="use only this many images of each file")
     parser.add_argument("--picture", type=Path, default=Path("fashion_cnn.png"))
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     try:
         training, testing = (load(options.data, part, options.limit) for part in ("train", "t10k"))
     except OSError as error:
@@ -97,4 +100,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

@@ -120,7 +120,7 @@ def draw(path, losses, words, probabilities):
     figure.savefig(path)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt", default="The derivative of a function is")
     parser.add_argument("--tokens", type=int, default=60, help="how many to generate")
@@ -130,13 +130,16 @@ def main():
     parser.add_argument("--length", type=int, default=64, help="the tokens in one passage of fine-tuning")
     parser.add_argument("--picture", type=Path, default=Path("gpt2.png"))
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     wg.random.seed(options.seed)
     model, tokenizer, losses = pretrained(), Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile(), []
     prompt, context = tokenizer.encode(options.prompt or "<|endoftext|>").ids, len(model.places.weight)
     if not 0 < options.tokens <= context - len(prompt):
-        parser.error(f"after this prompt, --tokens must lie from 1 to {context - len(prompt)}")
+        sys.exit(f"after this prompt, --tokens must lie from 1 to {context - len(prompt)}")
     if options.fine_tune:
         text = "\n".join(Dataset.from_text_lines(options.fine_tune))
         losses = fine_tune(model, tokenizer.encode(text).ids, options.steps, options.length)
@@ -149,4 +152,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

@@ -1,5 +1,7 @@
 """Fit a damped pendulum to noisy measurements, by differentiating through its integrator."""
 
+import argparse
+
 from matplotlib.figure import Figure
 
 import wengert as wg
@@ -46,4 +48,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    with wg.device(parser.parse_args().device):
+        main()

@@ -67,13 +67,16 @@ def draw(path, x, y, line, single, batched):
     figure.savefig(path)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=1024)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--picture", type=Path, default=Path("robust_regression.png"))
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    return parser.parse_args()
 
+
+def main(options):
     x, y = noisy_points(options.points, np.random.default_rng(0))
     examples = Dataset.from_tensor_slices((x, y)).shuffle(seed=0)
     line, single = fit(examples, lambda guess, y: huber(guess - y), options.epochs, 0.02, "one at a time")
@@ -88,4 +91,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    options = parse()
+    with wg.device(options.device):
+        main(options)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from support import mpiexec
+from support import gpu, mpiexec
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -64,3 +64,8 @@ def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert second.stdout.startswith("resumed after epoch 3\nepoch 4")
     assert float(re.search(r"test accuracy: (\S+)\n$", second.stdout)[1]) >= 0.9
+
+
+def test_digits_are_learned_on_a_gpu(tmp_path):
+    gpu()
+    assert float(run("digits", tmp_path, "--epochs", 1, "--device", "gpu").split()[-1]) >= 0.85

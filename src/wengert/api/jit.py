@@ -124,7 +124,7 @@ class Compiled(Generic[P, T]):
         if static:
             key.append(tree.exact(tuple(static.items())))
         inputs = cells, values, borrowed = _inputs(frame, leaves, key)
-        if in_use or frame.mode.device:
+        if in_use:
             own = [x for x in leaves if isinstance(x, Tensor)]
             if (device := common_device(self._name, own)) and device not in (frame.mode.device, CPU):
                 with scopes.device(device):  # so that the function makes its tensors there
@@ -135,7 +135,11 @@ class Compiled(Generic[P, T]):
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.device):
+                if (
+                    trace is not self._last
+                    and frame.parent is None
+                    and not (kwargs or static or frame.mode.device in in_use)
+                ):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
 from typing import TypeVar, overload
 
-from wengert.core.devices import Device, as_device, device_of, in_use
+from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DTypeLike, canonical, kind
 from wengert.tensors.frames import Mode, here
 from wengert.tensors.tensor import Tensor
@@ -56,7 +56,8 @@ def no_jit() -> _GeneratorContextManager[None]:
 
 def device(device: Device | str) -> _GeneratorContextManager[None]:
     """Make new tensors on `device`, and refuse to compute on those of another."""
-    chosen = as_device(device, "device")
+    if (chosen := as_device(device, "device")) is not CPU:
+        in_use.add(chosen)
     return _changed(lambda mode: mode._replace(device=chosen))
 
 

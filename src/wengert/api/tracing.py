@@ -231,7 +231,7 @@ class Trace:
         self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int], found: list[Value]
     ) -> None:
         call, mode = self.call, frame.mode
-        if in_use or mode.device:
+        if in_use:
             device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
             if device is not CPU and all(device_of(x) is CPU for x in values):
                 if highest_level(values) is None:

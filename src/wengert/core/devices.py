@@ -53,7 +53,7 @@ class Placed(Tracer):
 
 CPU = Device("cpu")
 DeviceLike: TypeAlias = Device | str | None
-in_use: set[Device] = set()  # the others that have had an array. While there is none, no op asks where its operands are
+in_use: set[Device] = set()  # the others that have been used. While there is none, no op asks where its operands are
 _KINDS = ("cpu", "gpu", "webgpu")
 
 

@@ -601,7 +601,7 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 def wrap(value: Value) -> Tensor:
     frame = here.frame
-    if frame.mode.device is not None and device_of(value) is CPU and not roams(value):
+    if in_use and device_of(value) is CPU and not roams(value):
         value = placed(value, None, "device")
     return Tensor._new(value, frame.home)
 
