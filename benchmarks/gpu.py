@@ -1,4 +1,4 @@
-"""Count the dispatches of training steps on a GPU, and time the tiled product beside a naive shader. Prints Markdown."""
+"""Count the dispatches of training steps on a GPU, and time the tiled product beside a naive shader."""
 
 import math
 import runpy

@@ -127,6 +127,13 @@ class TestArithmetic:
         x = (single(20_000) * 10.0 ** np.random.default_rng(0).integers(-5, 37, 20_000)).astype("f")
         np.testing.assert_allclose(wg.sin(wg.asarray(x, device=device)), np.sin(x.astype(float)), rtol=1e-6)
 
+    def test_logarithms_in_float64(self, device):
+        x = np.concatenate([np.exp(normal(3000) * 200), 1 + normal(3000) / 9, normal(3000) * 1e-9, [0, -1, np.inf]])
+        with np.errstate(all="ignore"):
+            for name in ("log", "log1p"):
+                found = getattr(wg, name)(wg.asarray(x, device=device))
+                np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15)
+
     def test_what_float64_lacks_is_refused(self, device):
         with pytest.raises(TypeError, match="exp in float64"):
             wg.exp(wg.ones(2, wg.float64, device=device))

@@ -195,7 +195,7 @@ def test_shards_that_part_ways_before_a_collective(over, f):
         (lambda x: wg.ppermute(x, "i", [(4, 1)]), ValueError, "source.*0 to 3"),
         (lambda x: wg.ppermute(x, "i", [0, 1]), TypeError, "pairs"),
         (lambda x: wg.pmap(wg.sin, "i")(x), ValueError, "taken"),
-        (lambda x: wg.pmap(wg.sin, devices=["gpu"]), ValueError, "gpu"),
+        (lambda x: wg.pmap(wg.sin, devices=["abacus"]), ValueError, "abacus"),
         (lambda x: wg.pmap(wg.sin, devices=2), TypeError, "devices"),
     ],
 )

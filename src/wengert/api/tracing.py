@@ -233,9 +233,9 @@ class Trace:
         call, mode = self.call, frame.mode
         if in_use:
             device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
-            if device is not CPU and all(device_of(x) is CPU for x in values):
+            if device._members or (device is not CPU and all(device_of(x) is CPU for x in values)):
                 if highest_level(values) is None:
-                    return found.extend(device._level.apply_multi(call, values))
+                    return found.extend(device._level.apply_multi(call, values + self.closure))
                 values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)

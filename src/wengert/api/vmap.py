@@ -11,10 +11,9 @@ import numpy as np
 from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
 from wengert.core import tree
-from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
-from wengert.core.world import ALONE, Axis, Intent, World
+from wengert.core.world import ALONE, Axis, Intent, World, job
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.exchange import Exchange
@@ -39,7 +38,7 @@ class ExamplesFrame(Frame):
         if id(outer) not in self.twins:
             with running(self.outside()):
                 is_index = axis.name is not None and cell is index_cell(axis.name)
-                each = wrap(np.arange(axis.size, dtype=int64)[axis.own]) if is_index else outer._for_each_lane(axis)
+                each = wrap(axis.own()) if is_index else outer._for_each_lane(axis)
             if each is not None:  # what the examples do to theirs stays with them
                 self.twins[id(outer)] = outer._twin(self.batcher.wrap(self.outside().read(each)), self.home)
         return super().borrow(cell)
@@ -89,9 +88,7 @@ def map_over(
     world: World = ALONE,
 ) -> object:
     leaves, structure = tree.flatten((args, kwargs))
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    axes = tree.spread(in_axes, args, f"{caller}: the arguments do not match in_axes")
-    batches = _batches(caller, leaves, axes + [0] * (len(leaves) - len(axes)), structure)
+    batches = mapped_leaves(caller, args, leaves, structure, in_axes)
     size = next(x.shape[axis] for x, axis in batches.values())
 
     def call(twins: Mapping[int, object]) -> object:
@@ -112,10 +109,13 @@ def map_over(
     return outputs.with_values([parts[0] if axis is None else slicing.concat(parts, axis) for parts, axis in columns])
 
 
-def _batches(
-    caller: str, leaves: Sequence[object], axes: Sequence[object], structure: tree.Structure
+def mapped_leaves(
+    caller: str, args: tuple[object, ...], leaves: Sequence[object], structure: tree.Structure, in_axes: object
 ) -> dict[int, tuple[Tensor, int]]:
-    """The mapped leaves by their position, each with its axis."""
+    """The mapped leaves of the arguments, named ones included, by their position and each with its axis."""
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    axes = tree.spread(in_axes, args, f"{caller}: the arguments do not match in_axes")
+    axes += [0] * (len(leaves) - len(axes))
 
     def name(position: int) -> str:
         return "argument " + structure.paths()[position][3:]
@@ -148,9 +148,9 @@ def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
     before = here.frame.mode.axes
     if axis.name is not None and any(axis.name == x.name for x in before):
         raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")
-    if axis.world is not ALONE:
-        if any(x.world is not ALONE for x in before):
-            raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
+    if axis.world is not ALONE and any(x.world is not ALONE for x in before):
+        raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
+    if axis.world is job.world:
         Exchange(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).apply(np.array(True))
     return before if axis.name is None and axis.world is ALONE else (*before, axis)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Device:
     """Where tensors are kept and computed. `wg.devices()` lists them."""
 
     _level: Level  # runs the ops on its arrays
+    _members: tuple[Device, ...] = ()  # of a mesh
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,6 +50,31 @@ class Placed(Tracer):
 
     def lies_on(self) -> Device:
         return self.device
+
+
+class Sharded(Placed):
+    """An array that came from a mesh and still has a part on each device: some of its rows, or a copy.
+
+    It counts as lying on the first, and its rows are brought together there when an op needs them.
+    """
+
+    __slots__ = ("is_cut", "mesh", "parts")
+
+    def __init__(self, mesh: Device, parts: tuple[Placed, ...], is_cut: bool) -> None:
+        (first, *_), self.mesh, self.parts, self.is_cut = parts, mesh, parts, is_cut
+        shape = (len(parts) * first.shape[0], *first.shape[1:]) if is_cut else first.shape
+        super().__init__(first.device, first.memory, ArrayType(shape, first.dtype))
+        if is_cut:
+            del self.memory
+
+    def lower(self) -> Value:
+        return np.concat([np.asarray(part.lower()) for part in self.parts]) if self.is_cut else super().lower()
+
+    def __getattr__(self, name: str) -> object:
+        if name != "memory":
+            raise AttributeError(name)
+        self.memory = cast("Placed", self.device._upload(np.asarray(self.lower()))).memory
+        return self.memory
 
 
 CPU = Device("cpu")

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from wengert.core.op import staging
+from wengert.core.values import Value
 
 Pairs = tuple[tuple[int, int], ...]  # each a source and a target
 
@@ -50,6 +51,7 @@ class World:
 
     def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
         self.rank, self.size, self._link = rank, size, link
+        self._position: Value = np.array(rank, np.int64)  # on a mesh, each device has its own
 
     def barrier(self) -> None:
         """Wait until every rank has come to a barrier."""
@@ -86,6 +88,6 @@ class Axis(NamedTuple):
     def size(self) -> int:
         return self.lanes * self.world.size
 
-    @property
-    def own(self) -> slice:
-        return slice(self.lanes * self.world.rank, self.lanes * (self.world.rank + 1))
+    def own(self) -> Value:
+        """The numbers of this rank's lanes."""
+        return self.world._position * self.lanes + np.arange(self.lanes, dtype=np.int64)

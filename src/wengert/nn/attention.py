@@ -21,7 +21,7 @@ from wengert.tensors.tensor import Tensor, as_tensor, together
 _CALLER = "scaled_dot_product_attention"
 
 
-def _allowed(mask: Tensor | None, causal: bool, queries: int, keys: int, device: Device) -> Tensor | None:
+def _allowed(mask: Tensor | None, causal: bool, device: Device, queries: int, keys: int) -> Tensor | None:
     """Which pairs may attend, if not all."""
     allowed = None if mask is None else mask != -math.inf if is_inexact(mask.dtype) else mask
     if not causal:
@@ -66,7 +66,7 @@ def scaled_dot_product_attention(
         if not broadcasts_to(given.shape, scores.shape):
             raise ValueError(f"{_CALLER}: a mask of shape {given.shape} does not broadcast to {scores.shape}")
         scores = scores + given.astype(scores.dtype) if is_inexact(given.dtype) else scores
-    if (allowed := _allowed(given, causal, *scores.shape[-2:], q.device)) is not None:
+    if (allowed := _allowed(given, causal, q.device, *scores.shape[-2:])) is not None:
         scores = where(allowed, scores, -math.inf)
     if not scores.size:
         return scores @ v
@@ -169,5 +169,5 @@ class MultiHeadAttention(Weighted):
         )
         if given is None and pairs[-1] >= (pairs[-2] if causal else 1):
             return y
-        allowed = _allowed(given, causal, *pairs[-2:], mixed.device)
+        allowed = _allowed(given, causal, mixed.device, *pairs[-2:])
         return where(broadcast_to(False if allowed is None else allowed, each_head).any((-3, -1))[..., None], y, 0)

@@ -87,6 +87,11 @@ def log_ndtr(x: Value) -> Value:
 # The gamma function's logarithm and its derivatives
 
 
+def _sin_pi(x: Expr) -> Expr:
+    """Of up to a half."""
+    return x * polynomial(x * x, [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)])
+
+
 def _gammaln(x: Expr) -> Expr:
     size = abs(x)
     u = size - call("minimum", call("floor", size), 2)
@@ -97,7 +102,7 @@ def _gammaln(x: Expr) -> Expr:
     series = polynomial(1 / z / z, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z
     large = (z - 0.5) * (call("log", z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series - call("log", skipped)
     positive = select(size < 3, small, large)
-    sine = abs(call("sin", math.pi * (x - call("rint", x))))
+    sine = abs(_sin_pi(x - call("rint", x)))
     reflected = math.log(math.pi) - call("log", sine) - call("log", size) - positive
     return select(x < 0, select(equal(size, math.inf), size, reflected), positive)
 
@@ -116,8 +121,8 @@ def _polygamma(n: int, x: Expr) -> Expr:
     cotangent = np.polynomial.Polynomial([0, 1])  # its derivatives are polynomials in itself
     for _ in range(n):
         cotangent = -np.polynomial.Polynomial([1, 0, 1]) * cotangent.deriv()
-    angle = math.pi * (x - call("rint", x))
-    wave = math.pi ** (n + 1) * polynomial(call("cos", angle) / call("sin", angle), cotangent.coef.real.tolist())
+    angle = x - call("rint", x)
+    wave = math.pi ** (n + 1) * polynomial(_sin_pi(0.5 - abs(angle)) / _sin_pi(angle), cotangent.coef.real.tolist())
     reflected = select(equal(angle, 0), math.inf if n % 2 else math.nan, -total - wave)
     return select(x < 0, reflected, sign * total)
 

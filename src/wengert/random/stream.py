@@ -10,10 +10,11 @@ import numpy as np
 from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
 from wengert.core.world import Axis
+from wengert.ops.gathering import gather
 from wengert.random import keys
 from wengert.tensors.cell import TOP
 from wengert.tensors.frames import here
-from wengert.tensors.operands import ArrayLike
+from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")
@@ -27,7 +28,8 @@ class Stream(Tensor):
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor:
-        return keys.split(shared_key(), axis.size)[axis.own]
+        everyones = keys.split(shared_key(), axis.size)
+        return everyones if axis.world.size == 1 else wrap(gather(to_value(everyones, "pmap"), [axis.own()]))
 
 
 class Salt(Tensor):

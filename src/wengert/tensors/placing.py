@@ -20,6 +20,8 @@ def common_device(caller: str, operands: Iterable[object]) -> Device | None:
     """That of the tensors among them and of the scope, which must be one."""
     frame = here.frame
     found = scope = frame.mode.device
+    if scope is not None and scope._members:  # a mesh takes copies from anywhere
+        return scope
     for x in () if frame.mode.is_tracing else operands:  # where the values on the host are constants
         if isinstance(x, Cell) and not roams(root_of(x)._value) and (device := device_of(frame.peek(x))) is not None:
             if scope is not None and device is not scope:

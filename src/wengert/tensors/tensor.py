@@ -9,7 +9,7 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.devices import CPU, Device, as_device, device_of, in_use
+from wengert.core.devices import CPU, Device, Sharded, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
@@ -76,6 +76,13 @@ class Tensor(Cell):
         is_anywhere = own is None or (own is CPU and frame.mode.is_tracing)  # as a constant of a program is
         return (frame.mode.device if is_anywhere else own) or CPU
 
+    @property
+    def shards(self) -> list[Tensor]:
+        """Snapshots of the parts that `pmap` has left on its devices. Any other tensor is its own one shard."""
+        value = detached(here.frame.peek(self))
+        parts = value.parts if isinstance(value, Sharded) else [value]
+        return [Tensor._new(part, here.frame.home) for part in parts]
+
     def to(self, device: Device | str, /) -> Tensor:
         """This tensor if it is on `device`, and else a copy there, through which gradients come back."""
         target, frame = as_device(device, "to"), here.frame
@@ -131,7 +138,8 @@ class Tensor(Cell):
 
     def block_until_ready(self) -> Self:
         """Wait until the values are computed, which on the CPU they are at once. Call it when timing."""
-        self.device._wait()
+        for shard in self.shards if in_use else ():
+            shard.device._wait()
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

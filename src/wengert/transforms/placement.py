@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from wengert.core import devices
-from wengert.core.devices import Device, Placed
+from wengert.core.devices import Device, Placed, Sharded
 from wengert.core.op import MultiOp, Op
 from wengert.core.program import Atom, Equation, Literal, Program, Var
 from wengert.core.values import ArrayType, Level, Value, type_of
@@ -110,9 +110,13 @@ class OnDevice(Level):
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         x = args[-1]
         if isinstance(op, Transfer):
-            return op.target._upload(self.device._download(_placed(x)))
+            return op.perform(x)
         if isinstance(x, Placed) and (isinstance(op, Reshape) or op in (positive, stop_gradient, reassign)):
-            return Placed(self.device, x.memory, op.infer(*map(type_of, args)))
+            return (
+                x
+                if isinstance(x, Sharded) and not isinstance(op, Reshape)
+                else Placed(self.device, x.memory, op.infer(*map(type_of, args)))
+            )
         return self._run(self._single, op, args)[0]
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
@@ -125,8 +129,3 @@ class OnDevice(Level):
             stay = [new for new, old in op.updates.items() if on_host[old]]
             compiled[on_host] = Hosted(self.device, op.program, on_host, stay)
         return compiled[on_host](args)
-
-
-def _placed(x: Value) -> Placed:
-    assert isinstance(x, Placed)
-    return x

@@ -139,6 +139,40 @@ fn rint_f64(x: vec2u) -> vec2u {
     return select(x, copysign_f64(nearest, x), less_u64(abs_f64(x), no_fraction));
 }
 
+// The logarithm, within a few units in the last place. It is twice the series of atanh, for digits near 1.
+
+fn one_f64() -> vec2u { return vec2u(0u, 0x3FF00000u); }
+
+fn log_f64(x: vec2u) -> vec2u {
+    if iszero_f64(x) || top_bit(x) == 1u || isinf_f64(x) || isnan_f64(x) {
+        return select(select(x, nan_f64(), top_bit(x) == 1u), infinity_f64(1u), iszero_f64(x));
+    }
+    let a = parts_f64(x);
+    let halves = i32(a.digits.y > 0x5A827999u);  // the root of 2
+    let rest = packed(0u, -halves, a.digits);
+    let s = divide_f64(subtract_f64(rest, one_f64()), add_f64(rest, one_f64()));
+    let square = multiply_f64(s, s);
+    var series = array(  // 2 / 21, 2 / 19, and so on
+        vec2u(0x18618618u, 0x3FB86186u), vec2u(0xBCA1AF28u, 0x3FBAF286u), vec2u(0x1E1E1E1Eu, 0x3FBE1E1Eu),
+        vec2u(0x11111111u, 0x3FC11111u), vec2u(0x13B13B14u, 0x3FC3B13Bu), vec2u(0x745D1746u, 0x3FC745D1u),
+        vec2u(0x1C71C71Cu, 0x3FCC71C7u), vec2u(0x92492492u, 0x3FD24924u), vec2u(0x9999999Au, 0x3FD99999u),
+        vec2u(0x55555555u, 0x3FE55555u), vec2u(0x00000000u, 0x40000000u),
+    );
+    var total = vec2u();
+    for (var n = 0; n < 11; n++) {
+        total = add_f64(multiply_f64(total, square), series[n]);
+    }
+    let twos = multiply_f64(i64_to_f64(widen_signed(a.exponent + halves)), vec2u(0xFEFA39EFu, 0x3FE62E42u));
+    return add_f64(twos, multiply_f64(s, total));
+}
+
+fn log1p_f64(x: vec2u) -> vec2u {
+    let sum = add_f64(one_f64(), x);
+    let lost = divide_f64(subtract_f64(x, subtract_f64(sum, one_f64())), sum);
+    let total = add_f64(log_f64(sum), select(lost, vec2u(), isnan_f64(lost)));
+    return select(total, x, equal_u64(sum, one_f64()));
+}
+
 // Conversions
 
 fn f32_to_f64(x: f32) -> vec2u {

@@ -15,7 +15,7 @@ from wengert.core.scalar import Expr, rewrite, walk
 _TERMS = 64  # that one thread folds
 _BUSY = 1 << 14  # threads, which keep a GPU at work
 # Some drivers end a thread's loops without a sign after 65,535 rounds in all, those inside functions included.
-_ROUNDS, _LOOPING, _ROUNDS_OF_ONE = 1 << 15, ("divide", "fmod", "sqrt", "pow"), 64
+_ROUNDS, _LOOPING, _ROUNDS_OF_ONE = 1 << 15, ("divide", "fmod", "sqrt", "pow", "log", "log1p"), 140
 
 
 def dispatches(nest: Nest, limits: Limits) -> Iterator[Dispatch]:

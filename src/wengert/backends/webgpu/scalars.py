@@ -98,7 +98,7 @@ def operate(opcode: str, dtype: DType, args: Sequence[str]) -> str:
 
 def refusal(what: str) -> TypeError:
     return TypeError(
-        f"WebGPU has no {what} in float64, which complex functions and some special ones need too; use float32, or "
+        f"WebGPU has no {what} in float64, which complex functions need too; use float32, or "
         'move the tensor with .to("cpu")'
     )
 

@@ -1,0 +1,81 @@
+"""pmap over several logical devices of one adapter, beside the same pmap on the CPU."""
+
+import numpy as np
+import pytest
+from support import close, gpu, normal, same
+from test_parallel import each_collective
+
+import wengert as wg
+
+X = normal(4, 4, 8, dtype=np.float32)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    first = gpu()
+    return [first, type(first)("webgpu:1", first._adapter)]
+
+
+@each_collective
+def test_values_and_gradients(pair, f):
+    def run(devices):
+        w, x = wg.Variable(X[0]), wg.Variable(X)
+        mapped = wg.pmap(lambda x: wg.sin(f(wg, x * w, "i")), "i", devices=devices)
+        y = mapped(x)
+        (y * y).sum().backward()
+        return y, x.grad, w.grad, wg.jvp(mapped, (X,), (X,))[1]
+
+    same(run(pair), run(None), 1e-4)
+
+
+def test_shards_stay_on_their_devices(pair):
+    double = wg.pmap(lambda x: 2 * x, devices=pair)
+    y = double(double(X))
+    before = [device._queue.counts.copy() for device in pair]
+    y = double(y).block_until_ready()
+    spent = [device._queue.counts - counts for device, counts in zip(pair, before, strict=True)]
+    assert [(x["uploads"], x["downloads"]) for x in spent] == [(0, 0)] * 2
+    assert [(shard.device, shard.shape) for shard in y.shards] == [(device, (2, 4, 8)) for device in pair]
+    close(y, 8 * X)
+    close((y + 1).sum(0), (8 * X + 1).sum(0), 1e-5)
+
+
+def test_other_axes_shared_results_and_maps_around(pair):
+    f = lambda x, y: (x @ y, wg.psum(x.sum() * y, "i"))
+    ours, theirs = (wg.pmap(f, "i", in_axes=(1, None), out_axes=(-1, None), devices=x) for x in (pair, None))
+    same(ours(X, X[0].T), theirs(X, X[0].T), 1e-4)
+    loss = lambda g: wg.vmap(wg.grad(lambda x, y: (g(x, y)[1] ** 2).mean(), (0, 1)), (0, None))
+    same(loss(ours)(np.stack([X, -X]), X[0].T), loss(theirs)(np.stack([X, -X]), X[0].T), 1e-3)
+
+
+def test_training_with_dropout_and_a_write_to_an_argument(pair):
+    def train(devices):
+        wg.random.seed(0)
+        model, seen = wg.nn.Sequential(wg.nn.Dropout(0.3), wg.nn.Dense(2, input_size=8)), wg.zeros(4)
+        optimizer = wg.optim.Adam(model.to(devices[0]), 0.1)
+
+        def step(x, seen):
+            optimizer.step(wg.pmean(wg.grad(lambda model: (model(x) ** 2).mean())(model), "i"))
+            seen += len(x)
+
+        step = wg.pmap(step, "i", devices=devices)
+        for _ in range(3):
+            step(X, seen)
+        return model.state_dict(), seen
+
+    same(train(pair), train(["cpu"]), 1e-4)
+
+
+def test_errors_leave_the_devices_usable(pair):
+    with pytest.raises(ValueError, match="size 3, which 2 devices"):
+        wg.pmap(wg.sin, devices=pair)(X[:3])
+    with pytest.raises(ValueError, match="all differ"):
+        wg.pmap(wg.sin, devices=pair[:1] * 2)
+    with pytest.raises(ValueError, match="outside"):
+        wg.jit(wg.pmap(wg.sin, devices=pair))(X)
+    with pytest.raises(TypeError, match="cond"):
+        wg.pmap(lambda x: x if wg.psum(x.sum(), "i") > 0 else -x, "i", devices=pair)(X)
+    pick = wg.pmap(lambda x, n: wg.psum(x[n], "i"), "i", out_axes=None, devices=pair)
+    with pytest.raises(IndexError, match="9"):
+        pick(X, np.array([0, 0, 0, 9])).numpy()
+    close(pick(X, np.zeros(4, int)), X[:, 0].sum(0))
