@@ -262,3 +262,77 @@ class TestTraining:
         for model, optimizer in ((there, first), (here, second)):
             optimizer.minimize(lambda model=model: (model(wg.eye(3, device=device)) ** 2).sum())
         same(here.state_dict(), there.state_dict())
+
+
+@pytest.mark.parametrize(
+    "f",
+    [lambda x: x / 0, lambda x: x * 0, lambda x: x - x, lambda x: x / x, lambda x: x + -x, lambda x: x + 1e8 - 1e8],
+)
+def test_the_shader_compiler_folds_nothing(device, f):
+    x = np.float32([1, 0, -2, np.nan, np.inf])
+    with np.errstate(all="ignore"):
+        same(wg.jit(f)(wg.asarray(x, device=device)), f(x))
+
+
+def hooked(x):
+    y = (x := x.detach().requires_grad_()) * 2
+    y.register_hook(lambda g: g * x.detach())
+    y.sum().backward()
+    return x.grad
+
+
+WITHOUT_A_SCOPE = {
+    "unused argument": lambda x: wg.grad(lambda a, b: b.sum())(x, x),
+    "flat tangent": lambda x: wg.jvp(wg.floor, (x,), (x,))[1],
+    "constant jacobian": wg.jacfwd(lambda x: 2 * x),
+    "constant hessian": wg.hessian(wg.sum),
+    "hook": hooked,
+    "number as carry": lambda x: wg.scan(lambda total, v: (total + v, None), 0.0, x)[0],
+    "pad": lambda x: wg.pad(x, 1),
+    "convolve": lambda x: wg.convolve(x, [1.0, 2.0]),
+    "diff": lambda x: wg.diff(x, prepend=0.0),
+    "median": wg.median,
+    "array as target": lambda x: nn.mse_loss(x, np.float32([1, 2, 4])),
+    "array as labels": lambda x: nn.cross_entropy(x[None], np.array([1])),
+    "array as input": lambda x: nn.Dense(2, input_size=3, weight_init=nn.initializers.ones).to(x.device)(np.ones(3)),
+    "bernoulli": lambda x: wg.random.bernoulli(wg.random.key(0), x / 4),
+    "categorical": lambda x: wg.random.categorical(wg.random.key(0), x),
+    "out of range": lambda x: (x * 1e10).astype(wg.int32),
+}
+
+
+@pytest.mark.parametrize("f", WITHOUT_A_SCOPE.values(), ids=WITHOUT_A_SCOPE)
+def test_a_result_is_where_its_argument_is(device, f):
+    x = wg.tensor([1.0, 2.0, 3.0])
+    found = f(x.to(device))
+    assert found.device is device
+    same(found, f(x))
+
+
+def test_a_named_device_is_obeyed_or_refused(device):
+    x = wg.ones(3, device=device)
+    with wg.device(device):
+        assert x.to("cpu").device.name == "cpu"
+    with pytest.raises(ValueError, match="one device"):
+        wg.jit(lambda: wg.ones(3, device=device))()
+
+
+def test_a_variable_from_before_the_first_upload_gets_its_gradient_on_the_host(device):
+    source = """
+        import wengert as wg
+        w = wg.Variable([1.0, 2.0])
+        (w.sum() * wg.ones(3, device="gpu")).sum().backward()
+        print(w.grad.device, w.grad.tolist())"""
+    assert python(source) == "cpu [3.0, 3.0]"
+
+
+def test_a_compiled_function_of_numbers_on_the_host_keeps_its_state(device):
+    def f(s, given):
+        kept.assign(given)
+        return wg.ones(3) * s.requires_grad_()
+
+    s, kept, given = wg.tensor(2.0), wg.tensor(0.0), np.array(5, np.float32)
+    with wg.device(device):
+        wg.jit(f)(s, given).sum().backward()
+    given[...] = 9
+    assert (s.grad.item(), kept.item()) == (3, 5)

@@ -83,7 +83,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
             before, after = (
                 broadcast_to(fills[axis, n], (*x.shape[:axis], pair[n], *x.shape[axis + 1 :])) for n in (0, 1)
             )
-            x = concat([before, x, after], axis)
+            x = concat([before.to(x.device), x, after.to(x.device)], axis)
         elif any(pair):
             if not x.shape[axis]:
                 raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 from wengert.core import tree
+from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_ints
 from wengert.core.values import Level, Value
+from wengert.ops.transfer import move
 from wengert.tensors import boundary
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.number import as_cell
@@ -84,6 +86,9 @@ class Leaves:
     def with_values(self, values: Sequence[Value]) -> object:
         """The tree with new tensors of these values, in the running frame."""
         home = here.frame.home
+        if in_use and not here.frame.mode.is_tracing:  # a derivative that is constant has been worked out on the host
+            homes = [device_of(cell._value) for cell in self.cells]
+            values = [move(x, at) if device_of(x) is CPU else x for x, at in zip(values, homes, strict=True)]
         return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
 
     def exported(self, frame: Frame) -> list[Value]:

@@ -17,6 +17,7 @@ from wengert.core.tree import Tree
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 from wengert.tensors.frames import here
+from wengert.tensors.placing import placed
 from wengert.tensors.tensor import Tensor, wrap
 
 
@@ -27,7 +28,7 @@ def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
         raise ValueError(f"{leaves.caller}: {leaves.what} holds no tensor, so there is no Jacobian")
     total = runs[-1][1]
     blocks = [
-        wrap(np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape))
+        wrap(placed(np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape), x.device, leaves.caller))
         for x, (start, _) in zip(leaves.cells, runs, strict=True)
     ]
     return leaves.with_cells(blocks), runs

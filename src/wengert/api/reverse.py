@@ -14,6 +14,7 @@ from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import filled
+from wengert.ops.shaping import reshape
 from wengert.tensors import history
 from wengert.tensors.boundary import entered
 from wengert.tensors.frames import here
@@ -96,7 +97,7 @@ def _value_and_grad(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"
             )
-        grads = linear.pull([filled((), 1, loss._value.dtype)], always)
+        grads = linear.pull([reshape(history.ones_for(loss), ())], always)
         return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
 
     return run

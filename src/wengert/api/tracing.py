@@ -231,17 +231,16 @@ class Trace:
         self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int], found: list[Value]
     ) -> None:
         call, mode = self.call, frame.mode
-        if in_use:
-            device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
-            if device._members or (device is not CPU and all(device_of(x) is CPU for x in values)):
-                if highest_level(values) is None:
-                    return found.extend(device._level.apply_multi(call, values + self.closure))
-                values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
             values[position] = frame.peek(cells[position])
+        device = CPU
+        if in_use:
+            device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
+            if device._members or (device is not CPU and all(device_of(x) is CPU for x in values)):
+                values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
         needs_history = self.has_history or self.closure or mode.taping or mode.differentiator
-        if call.updates and frame.parent is None and not needs_history:
+        if call.updates and frame.parent is None and device is CPU and not needs_history:
             with Lent(frame.home, [cells[n] for n in call.updates.values()]) as lent:
                 spare = {n for n in call.updates.values() if lent.is_expendable(cells[n], listed=1)}
                 if highest_level(inputs := list(map(detached, values))) is None:
@@ -250,12 +249,12 @@ class Trace:
         if (has_tracers := highest_level(given) is not None) and not needs_history:
             given = [detached(value) for value in given]
             has_tracers = highest_level(given) is not None
-        if not (has_tracers or call.effects):
+        if device is CPU and not (has_tracers or call.effects):
             return found.extend(call.executable(cast("Arrays", given)))
         for position in borrowed:  # history may keep them, and a callback change them
             given[position] = np.array(given[position])
         with _unchanged(cells) if call.effects else nullcontext():
-            results = call(*given)
+            results = call(*given) if has_tracers or device is CPU else device._level.apply_multi(call, given)
         return found.extend(results)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from wengert.api.scopes import device
 from wengert.api.state import Commit, fitted
-from wengert.core.devices import Device
+from wengert.core.devices import Device, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.shapes import Shape, positive
 from wengert.core.values import ArrayType
@@ -116,6 +116,8 @@ class Weighted(Layer):
     def _sized(self, x: object, *axes: str) -> Tensor:
         """Like `_input`. The last axis is the one whose size the layer learns."""
         given = self._input(x, *axes[:-1], self.input_size or axes[-1])
+        if in_use and not isinstance(x, Tensor) and self._names:
+            given = given.to(getattr(self, self._names[0]).device)
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
         return given

@@ -9,7 +9,7 @@ from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, as_tensor, wrap
+from wengert.tensors.tensor import Tensor, as_inexact, going_with, wrap
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
@@ -21,7 +21,7 @@ def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
 def _paired(predictions: ArrayLike, targets: ArrayLike, caller: str) -> tuple[Tensor, Tensor]:
     """The targets take the dtype of the predictions. Broadcasting a column with a row would be a silent mistake."""
     x = as_inexact(predictions, caller)
-    y = wrap(to_value(targets, caller, x.dtype))
+    y = going_with(x, targets, caller, x.dtype)
     if y.shape not in (x.shape, ()):
         raise ValueError(f"{caller}: predictions of shape {x.shape} need targets of the same shape, not {y.shape}")
     return x, y
@@ -30,7 +30,7 @@ def _paired(predictions: ArrayLike, targets: ArrayLike, caller: str) -> tuple[Te
 def _weights(weight: ArrayLike | None, like: Tensor, caller: str, argument: str) -> Tensor | int:
     if weight is None:
         return 1
-    weights = wrap(to_value(weight, caller, like.dtype))
+    weights = going_with(like, weight, caller, like.dtype)
     if not broadcasts_to(weights.shape, like.shape):
         raise ValueError(f"{caller}: {argument} of shape {weights.shape} does not broadcast to shape {like.shape}")
     return weights
@@ -118,7 +118,8 @@ def cross_entropy(
     Tensor(0.6931472, dtype=float32)
     """
     caller = "cross_entropy"
-    scores, targets = as_inexact(logits, caller), as_tensor(labels, caller)
+    scores = as_inexact(logits, caller)
+    targets = going_with(scores, labels, caller)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{caller}: label_smoothing must lie from 0 to 1, not {label_smoothing}")
     are_shares = is_inexact(targets.dtype) and targets.shape == scores.shape and ignore_index is None
@@ -133,7 +134,7 @@ def cross_entropy(
             f"{targets.shape}; the last axis of the logits holds the classes"
         )
     classes, costs = scores.shape[-1], -log_softmax(scores)
-    weights = None if weight is None else wrap(to_value(weight, caller, scores.dtype))
+    weights = None if weight is None else going_with(scores, weight, caller, scores.dtype)
     if weights is not None:
         if weights.shape != (classes,):
             raise ValueError(f"{caller}: weight must have shape {(classes,)}, one for each class, not {weights.shape}")

@@ -39,7 +39,9 @@ def categorical(
     sizes = list(shape_for(shape, "categorical", best))
     sizes.insert(len(sizes) - best.ndim + at, scores.shape[at])
     offset = ew.where(ew.isfinite(best) & (abs(best) > 100), best, 0)  # beside large logits the noise would round away
-    noisy = _gumbel(as_key(key, "categorical"), tuple(sizes), scores.dtype) + (scores - expand_dims(offset, at))
+    noisy = _gumbel(as_key(key, "categorical").to(scores.device), tuple(sizes), scores.dtype) + (
+        scores - expand_dims(offset, at)
+    )
     zero = _required(best > -math.inf, "categorical: each row of logits needs one above -inf, and no NaN")
     return (noisy.argmax(at - scores.ndim) + zero).astype(chosen)
 
@@ -96,6 +98,6 @@ def _weighted(key: Tensor, weights: Tensor, count: int, shape: Shape, replace: b
     is_usable = ((weights >= 0) & ew.isfinite(weights)).all() & ((weights > 0).sum() >= needed)
     zero = _required(is_usable, f"choice: p must be finite and not negative, and at least {needed} of it positive")
     if not replace:
-        return top_k(_gumbel(key, (count,), weights.dtype) + ew.log(weights), needed).indices + zero
+        return top_k(_gumbel(key.to(weights.device), (count,), weights.dtype) + ew.log(weights), needed).indices + zero
     running = cumulative_sum(weights)
     return searchsorted(running, running[-1] * (1 - unit(key, shape, weights.dtype))) + zero

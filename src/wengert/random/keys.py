@@ -9,14 +9,13 @@ from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
 from wengert.api.scopes import anywhere
 from wengert.api.shaping import stack
-from wengert.core.devices import CPU
+from wengert.core.devices import CPU, in_use
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
-from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placing import placed
+from wengert.tensors.placing import common_device, placed
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 F = TypeVar("F", bound=Callable[..., Tensor])
@@ -61,8 +60,8 @@ def compiled_if_large(draw: F) -> F:
 
     @functools.wraps(draw)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        is_slow_eagerly = math.prod(shape) >= _LARGE or here.frame.mode.device not in (None, CPU)
-        return (compiled if is_slow_eagerly or key.device is not CPU else draw)(key, shape, *rest)
+        is_elsewhere = in_use and common_device("random", (key, *rest)) not in (None, CPU)
+        return (compiled if math.prod(shape) >= _LARGE or is_elsewhere else draw)(key, shape, *rest)
 
     return cast("F", either)
 

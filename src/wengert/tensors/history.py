@@ -5,10 +5,13 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.values import Value
+from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import filled
+from wengert.ops.transfer import move
 from wengert.tensors.cell import Cell, Lens, home_of
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import to_value
@@ -19,11 +22,19 @@ from wengert.transforms.staging import Stager
 _accumulating = threading.RLock()  # threads may add to one `.grad`
 
 
+def ones_for(cell: Cell) -> Value:
+    """On its device, or the backward pass would start on the host."""
+    shape, dtype = cell._value.shape, cell._value.dtype
+    if not in_use or here.frame.mode.is_tracing or (device := device_of(cell._value)) in (CPU, None):
+        return filled(shape, 1, dtype)
+    return broadcast(move(filled((), 1, dtype), device), shape)
+
+
 def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
     """`cotangent`, checked against `cell`. None means ones."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if cotangent is None:
-        return filled(shape, 1, dtype)
+        return ones_for(cell)
     value = to_value(cotangent, caller, dtype)
     if value.shape != shape:
         raise ValueError(f"{caller}: the gradient has shape {value.shape}, but it must have its tensor's, {shape}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from wengert.core import devices
 from wengert.core.devices import CPU, Device, DeviceLike, as_device, device_of
 from wengert.core.dtypes import uint32
@@ -12,8 +14,9 @@ from wengert.tensors.frames import here
 
 
 def roams(x: Value) -> bool:
-    """One number, or keys, may stay on the host whatever it meets."""
-    return device_of(x) is CPU and (not x.shape or (x.shape[-1] == 2 and x.dtype == uint32))
+    """One number, even if it is repeated, or keys, may stay on the host whatever they meet."""
+    is_repeated = isinstance(x, np.ndarray) and x.size > 1 and not any(x.strides)
+    return device_of(x) is CPU and (not x.shape or is_repeated or (x.shape[-1] == 2 and x.dtype == uint32))
 
 
 def common_device(caller: str, operands: Iterable[object]) -> Device | None:
@@ -23,11 +26,13 @@ def common_device(caller: str, operands: Iterable[object]) -> Device | None:
     if scope is not None and scope._members:  # a mesh takes copies from anywhere
         return scope
     for x in () if frame.mode.is_tracing else operands:  # where the values on the host are constants
-        if isinstance(x, Cell) and not roams(root_of(x)._value) and (device := device_of(frame.peek(x))) is not None:
+        if isinstance(x, Cell) and (device := device_of(value := root_of(x)._value)) is not None:
+            if device is CPU and roams(value):
+                continue
             if scope is not None and device is not scope:
                 raise ValueError(
-                    f"{caller}: a tensor is on {device.name}, but wg.device has chosen {scope.name}; move it with "
-                    f".to({scope.name!r})"
+                    f"{caller}: a tensor is on {device.name}, but the scope or compiled function is on {scope.name}; "
+                    f"move it with .to({scope.name!r})"
                 )
             if found is not None and device is not found:
                 raise devices.mixed(caller, *sorted([found, device], key=lambda x: x is not CPU))
@@ -39,4 +44,15 @@ def placed(x: Value, device: DeviceLike, caller: str) -> Value:
     """A new tensor's value, on `device` or else that of the scope. In a trace it is a constant of the program."""
     mode = here.frame.mode
     target = mode.device if device is None else as_device(device, caller)
-    return x if mode.is_tracing else move(x, target)
+    if not mode.is_tracing:
+        return move(x, target)
+    if device is not None and target is not (mode.device or CPU) and not (target is CPU and roams(x)):
+        raise elsewhere(caller, as_device(device, caller))
+    return x
+
+
+def elsewhere(caller: str, target: Device) -> ValueError:
+    return ValueError(
+        f"{caller}: a compiled function runs on one device, and this one is traced for "
+        f"{(here.frame.mode.device or CPU).name}; do that outside, or call it inside wg.device({target.name!r})"
+    )

@@ -24,7 +24,7 @@ from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, floating, to_value
-from wengert.tensors.placing import common_device, placed, roams
+from wengert.tensors.placing import common_device, elsewhere, placed, roams
 from wengert.transforms.recording import Node, Recorded, detached
 
 Axes = Ints | None
@@ -87,8 +87,8 @@ class Tensor(Cell):
         """This tensor if it is on `device`, and else a copy there, through which gradients come back."""
         target, frame = as_device(device, "to"), here.frame
         if (source := device_of(frame.peek(self))) is None and target is not (frame.mode.device or CPU):
-            raise ValueError(f"to: a compiled function runs on one device; move the tensor to {target.name} outside it")
-        return self if source in (None, target) else wrap(move(to_value(self, "to"), target))
+            raise elsewhere("to", target)
+        return self if source in (None, target) else Tensor._new(move(to_value(self, "to"), target), frame.home)
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
         """`to`, by its name in the Array API standard."""
@@ -679,7 +679,15 @@ def as_inexact(x: object, caller: str) -> Tensor:
     return x if isinstance(x, Tensor) and x._weak is None and is_inexact(x.dtype) else wrap(floating(x, caller))
 
 
+def going_with(like: Tensor, x: object, caller: str, dtype: DType | None = None) -> Tensor:
+    """`x` as a tensor. Data that is none yet is put where `like` is."""
+    value = to_value(x, caller, dtype)
+    is_free = in_use and not (isinstance(x, Tensor) or here.frame.mode.is_tracing)
+    return wrap(move(value, like.device) if is_free else value)
+
+
 def together(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
-    """The arrays as tensors of one dtype."""
+    """The arrays as tensors of one dtype, on one device."""
     dtype = operands.result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
-    return [wrap(to_value(x, caller, dtype)) for x in arrays]
+    device = common_device(caller, arrays) if in_use and not here.frame.mode.is_tracing else None
+    return [wrap(move(to_value(x, caller, dtype), device)) for x in arrays]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from wengert.core import devices
-from wengert.core.devices import Device, Placed, device_of
+from wengert.core.devices import CPU, Device, Placed, device_of
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
@@ -102,7 +102,7 @@ class Notes:
 
     def __init__(self) -> None:
         self.hooks: dict[object, Hook] = {}
-        self.device: Device | None = None  # of a source, where its cotangent must end up
+        self.device: Device | None = CPU  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
 
 

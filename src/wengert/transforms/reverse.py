@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wengert.core.devices import Device
+from wengert.core.devices import CPU, Device, in_use
 from wengert.core.op import Cotangent, Masked
 from wengert.core.values import Value
 from wengert.ops.cotangents import accumulate, dense, resolve
@@ -67,9 +67,9 @@ class Pass:
                 g = pending.pop(node, None)
                 if g is None:
                     continue
+                if in_use and not node.parents:
+                    g = _moved(resolve(g, with_mask=True), CPU if node.notes is None else node.notes.device)
                 if node.notes is not None:
-                    if node.notes.device is not None:
-                        g = _moved(resolve(g, with_mask=True), node.notes.device)
                     for hook in list(node.notes.hooks.values()):
                         changed = hook(dense(g))
                         g = g if changed is None else changed
@@ -99,5 +99,5 @@ def always(node: Node) -> bool:
     return True
 
 
-def _moved(g: Value | Masked, device: Device) -> Value | Masked:
+def _moved(g: Value | Masked, device: Device | None) -> Value | Masked:
     return Masked(move(g.value, device), g.mask) if isinstance(g, Masked) else move(g, device)

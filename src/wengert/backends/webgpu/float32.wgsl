@@ -1,6 +1,14 @@
 // C's math library for float32. A shader may assume that no number is NaN or infinite, so those are found by their
 // bits; and the built-in functions need be accurate only in a part of their range, so few of them are used.
 
+// The same number, which a compiler can know nothing of: `unknown` is zero, but only at run time. It would otherwise
+// fold x - x and x * 0, drop a division by zero, and reorder sums.
+fn hidden(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + unknown); }
+fn add_f32(x: f32, y: f32) -> f32 { return hidden(x + hidden(y)); }
+fn subtract_f32(x: f32, y: f32) -> f32 { return hidden(x - hidden(y)); }
+fn multiply_f32(x: f32, y: f32) -> f32 { return hidden(x * y); }
+fn divide_f32(x: f32, y: f32) -> f32 { return hidden(x / hidden(y)); }
+
 fn number(bits: u32) -> f32 { return bitcast<f32>(bits); }
 fn size_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7FFFFFFFu; }
 fn sign_bit(x: f32) -> u32 { return bitcast<u32>(x) & 0x80000000u; }

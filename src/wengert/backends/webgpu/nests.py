@@ -13,6 +13,8 @@ from wengert.core.dtypes import int32
 from wengert.core.scalar import Expr, rewrite, walk
 
 _TERMS = 64  # that one thread folds
+_FEW_PARTS = 16
+_MOST = 2**31 - 2**24  # so that no index overflows
 _BUSY = 1 << 14  # threads, which keep a GPU at work
 # Some drivers end a thread's loops without a sign after 65,535 rounds in all, those inside functions included.
 _ROUNDS, _LOOPING, _ROUNDS_OF_ONE = 1 << 15, ("divide", "fmod", "sqrt", "pow", "log", "log1p"), 140
@@ -97,6 +99,10 @@ def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
     """A team of threads folds each part of the terms of a result. If there are several, another nest folds those."""
     free, reduced = ({n: x for n, x in enumerate(nest.shape) if (n in nest.reduced) == on} for on in (False, True))
     results, terms, each = math.prod(free.values()), math.prod(reduced.values()), min(_TERMS, _most_steps(nest))
+    if max(results, terms) > _MOST:
+        raise ValueError(f"WebGPU folds at most {_MOST:,} terms into one result, not {terms:,}; reduce axis by axis")
+    if results >= _BUSY:  # more parts would only take memory
+        each = min(max(each, math.ceil(terms / _FEW_PARTS)), _most_steps(nest))
     lies_along = len(nest.shape) - 1 in nest.reduced  # so neighbouring threads should take neighbouring terms
     wanted = terms // 4 if lies_along or results < _BUSY else 1
     team = min(

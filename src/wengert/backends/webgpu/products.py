@@ -10,10 +10,12 @@ from wengert.compiler.kernels import Axes, Buffer, Nest, Product, Store, dense_a
 
 _SIDE = 16  # threads along each side of a tile, and the depth that is copied at a time
 _DEEPEST = 2048  # part of a product. More would lose terms, and leave one with a small result to few threads
+_MOST_PARTIAL, _LOOPS_ALLOW = 1 << 24, 1 << 15  # elements of all parts, beyond which they get deeper, up to the second
 
 
 def dispatches(step: Product, limits: Limits) -> Iterator[Dispatch]:
-    size, parts = math.prod(step.shape), math.ceil(step.depth / _DEEPEST)
+    size = math.prod(step.shape)
+    parts = max(min(math.ceil(step.depth / _DEEPEST), _MOST_PARTIAL // size), math.ceil(step.depth / _LOOPS_ALLOW))
     out = Buffer(step.out.buffer.dtype, parts * size) if parts > 1 else step.out.buffer
     yield _tiled(step, out, parts, limits)
     if parts > 1:
@@ -28,6 +30,7 @@ def dispatches(step: Product, limits: Limits) -> Iterator[Dispatch]:
 def _tiled(step: Product, out: Buffer, parts: int, limits: Limits) -> Dispatch:
     (*stack, m, n), k, shader = step.shape, step.depth, Shader(limits)
     rows, depth = step.folds or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
+    deep = math.ceil(k / parts / _SIDE) * _SIDE
     tall, wide = (min(math.ceil(size / _SIDE), 4) for size in (m, n))  # the results of one thread
     grid = [parts, math.prod(stack), math.ceil(m / tall / _SIDE), math.ceil(n / wide / _SIDE)]
     part, product, down, across = (name for _, name in sorted(shader.unravel("group", dict(enumerate(grid))).items()))
@@ -43,8 +46,8 @@ def _tiled(step: Product, out: Buffer, parts: int, limits: Limits) -> Dispatch:
         counters = shader.unravel(index, {n: size for n, (size, _) in enumerate(axes)})
         return shader.let(" + ".join(f"{counters[n]} * {stride}" for n, (_, stride) in enumerate(axes)))
 
-    row_starts, stop = [offset(row, rows) for row in own_rows], shader.let(f"min({k}, ({part} + 1) * {_DEEPEST})")
-    with shader.block(f"for (var start = {part} * {_DEEPEST}; start < {stop}; start += {_SIDE})"):
+    row_starts, stop = [offset(row, rows) for row in own_rows], shader.let(f"min({k}, ({part} + 1) * {deep})")
+    with shader.block(f"for (var start = {part} * {deep}; start < {stop}; start += {_SIDE})"):
         # Indices past an edge wrap around. Only those past the depth matter, and give zeros on both sides.
         along, under = offset(f"start + {x}", depth), offset(f"start + {y}", [(k, step.b.strides[-2])])
         for i, row in enumerate(row_starts):

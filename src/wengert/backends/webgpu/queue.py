@@ -71,7 +71,7 @@ class Queue:
             except wgpu.GPUOutOfMemoryError as error:
                 raise MemoryError(f"the GPU is out of memory: {error}") from None
             except wgpu.GPUError as error:
-                raise RuntimeError(f"the GPU has failed, or was lost: {error}") from None
+                raise RuntimeError(f"the GPU has refused the work, or was lost: {error}") from None
 
     # Memory
 

@@ -45,11 +45,11 @@ def stored(x: str, dtype: DType) -> str:
 
 
 def constant(array: np.ndarray) -> str:
-    """Through a function, where the shader's compiler would refuse infinity or an overflow among constants."""
+    """Hidden from the shader's compiler, which would refuse infinity or an overflow among constants."""
     bits = [f"{word:#x}u" for word in to_words(array).tolist()]
     if array.dtype.kind == "b":
         return str(bool(array)).lower()
-    return f"vec2u({', '.join(bits)})" if len(bits) == 2 else loaded(f"wide({bits[0]}).x", array.dtype)
+    return f"vec2u({', '.join(bits)})" if len(bits) == 2 else loaded(f"{bits[0]} + unknown", array.dtype)
 
 
 def _wrapped(x: str, dtype: DType) -> str:
@@ -113,7 +113,8 @@ def cast(x: str, source: DType, target: DType) -> str:
     if source.kind == "f" and target.kind == "f":
         return f"f32_to_f64({x})" if target == float64 else f"f64_to_f32({x})"
     if source.kind == "f":
-        return cast(f"f64_to_i64({cast(x, source, float64)})", int64, target)
+        whole = f"f64_to_i64({cast(x, source, float64)})"
+        return f"i64_to_i32({whole})" if target == int32 else cast(whole, int64, target)
     if source.itemsize == 8:
         if target.kind == "f":
             return f"{source.kind}64_to_f{8 * target.itemsize}({x})"

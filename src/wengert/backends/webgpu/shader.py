@@ -138,9 +138,11 @@ class Shader:
                 f"{self.limits.bindings}; use smaller tensors"
             )
         head = [
+            "var<private> unknown: u32;",
             f"@compute @workgroup_size({THREADS})",
             "fn main(@builtin(workgroup_id) place: vec3u, @builtin(num_workgroups) grid: vec3u,",
             "        @builtin(local_invocation_index) within: u32) {",
+            "unknown = place.z;",
             "let group = i32(place.x + place.y * grid.x);",
             "let thread = i32(within);",
             f"if group >= {groups} {{ return; }}",
