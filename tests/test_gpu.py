@@ -336,3 +336,20 @@ def test_a_compiled_function_of_numbers_on_the_host_keeps_its_state(device):
         wg.jit(f)(s, given).sum().backward()
     given[...] = 9
     assert (s.grad.item(), kept.item()) == (3, 5)
+
+
+def test_a_layer_remembers_its_device_until_it_is_built(device):
+    assert nn.Dense(2).to(device)(np.ones(3)).device is device
+
+
+def test_a_lost_device_is_an_exception(device):
+    source = """
+        import wengert as wg
+        x = wg.ones(3, device="gpu") + 1
+        x.device._queue.device.destroy()
+        for use in (lambda: (x + 1).numpy(), x.numpy, lambda: wg.sin(x).numpy()):
+            try:
+                use()
+            except RuntimeError as error:
+                print("lost" in str(error))"""
+    assert python(source).split() == ["True"] * 3

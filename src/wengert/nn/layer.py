@@ -82,6 +82,7 @@ class Plans:
         # Drawn now, so that the weights do not depend on when, or inside which transform, the first call comes.
         self.key = next_key()
         self.learns = True
+        self.device: Device | None = None  # or else that of the first input
         self.loaded: Mapping[str, Tensor] = {}
 
 
@@ -116,10 +117,10 @@ class Weighted(Layer):
     def _sized(self, x: object, *axes: str) -> Tensor:
         """Like `_input`. The last axis is the one whose size the layer learns."""
         given = self._input(x, *axes[:-1], self.input_size or axes[-1])
-        if in_use and not isinstance(x, Tensor) and self._names:
-            given = given.to(getattr(self, self._names[0]).device)
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
+        if in_use and not isinstance(x, Tensor) and self._names:
+            return given.to(getattr(self, self._names[0]).device)
         return given
 
     def _build(self, size: int, where: Device | None = None) -> None:
@@ -129,6 +130,7 @@ class Weighted(Layer):
         if complaint := "its input has no elements on the last axis" if not size else self._refuse(size):
             raise MisfitError(self, complaint)
         made = {}
+        where = plans.device or where
         with beside(plans.key), nullcontext() if where is None else device(where):
             for n, (name, spec) in enumerate(specs.items()):
                 if spec is not None and name in vars(self):
@@ -169,6 +171,10 @@ class Weighted(Layer):
         plans = self._plans
         assert plans is not None
         return lambda: setattr(plans, "loaded", {**plans.loaded, **state})
+
+    def _will_lie_on(self, device: Device) -> None:
+        if self._plans is not None:
+            self._plans.device = device
 
     def _will_learn(self, learns: bool) -> None:
         if self._plans is not None:

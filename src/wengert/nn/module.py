@@ -231,6 +231,12 @@ class Module(Composite, Restorable):
         for _, x in Walk(self).tensors(*Role):
             if x.device is not device:
                 _convert(x, partial(move, target=device))
+        for _, module in Walk(self).modules:
+            if isinstance(module, Module):
+                module._will_lie_on(device)
+
+    def _will_lie_on(self, device: Device) -> None:
+        """For a module whose weights are yet to be made."""
 
     def _averages(self) -> Sequence[Tensor]:
         """Running averages, which would stall in half precision."""
