@@ -79,3 +79,29 @@ def test_errors_leave_the_devices_usable(pair):
     with pytest.raises(IndexError, match="9"):
         pick(X, np.array([0, 0, 0, 9])).numpy()
     close(pick(X, np.zeros(4, int)), X[:, 0].sum(0))
+
+
+def test_weights_that_the_first_call_makes_get_the_whole_gradient(pair):
+    def gradients(devices):
+        wg.random.seed(0)
+        model = wg.nn.Dense(2)
+        wg.pmap(model, devices=devices)(X).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    same(gradients(pair), gradients(None), 1e-5)
+
+
+def test_an_argument_is_one_tensor_of_its_own_kind(pair):
+    def f(x, y):
+        assert isinstance(x, wg.Variable)
+        x *= 2
+        y += 1
+        return y
+
+    x, mapped = wg.Variable(X, trainable=False), wg.pmap(f, devices=pair)
+    same([mapped(x, x), x], [2 * X + 1] * 2)
+    with pytest.raises(RuntimeError, match="also reaches"):
+        mapped(x, x[::-1])
+    with pytest.raises(RuntimeError, match="also reaches"):
+        wg.pmap(lambda y: y.assign(x[0]), devices=pair)(x)
+    same(x, 2 * X + 1)

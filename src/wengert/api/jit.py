@@ -223,6 +223,11 @@ class Compiled(Generic[P, T]):
     def _name(self) -> str:
         return getattr(self._f, "__name__", "the function")
 
+    def _captured(self) -> set[Cell]:
+        """The tensors that any of its traces reaches outside the arguments."""
+        traces = [trace for known in list(self._traces.values()) for trace in known]
+        return {x for trace in traces for x in trace.origins if isinstance(x, Cell)}
+
     def explain(self) -> str:
         """The function's signatures and paths, why it was traced each time, and the kernels of each path."""
         traces = [trace for known in list(self._traces.values()) for trace in known]

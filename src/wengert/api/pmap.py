@@ -1,7 +1,7 @@
 """A compiled map, whose axis spans the cores of this process or of all ranks."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import TypeVar, cast
 
 from wengert.api import scopes
@@ -15,8 +15,9 @@ from wengert.core.values import Value
 from wengert.core.world import ALONE, World
 from wengert.ops.shaping import moveaxis
 from wengert.ops.transfer import Collect, Spread, Way, move
+from wengert.tensors.cell import root_of
 from wengert.tensors.frames import here
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.tensor import Tensor
 from wengert.transforms.mesh import Mesh, mesh_of
 from wengert.transforms.placement import Accelerator
 
@@ -53,7 +54,9 @@ def pmap(
         return cast("T", map_over("pmap", f, args, kwargs, in_axes, out_axes, axis_name, world=world))
 
     compiled = Compiled(mapped)
-    return compiled if mesh is None else wraps(f, "pmap")(partial(_on_mesh, mesh, compiled, in_axes, out_axes))
+    if mesh is None:
+        return compiled
+    return wraps(f, "pmap")(lambda *args, **kwargs: _on_mesh(mesh, compiled, in_axes, out_axes, *args, **kwargs))
 
 
 def _mesh(devices: Sequence[Device | str]) -> Mesh | None:
@@ -68,7 +71,7 @@ def _mesh(devices: Sequence[Device | str]) -> Mesh | None:
 
 
 def _on_mesh(
-    mesh: Mesh, compiled: Callable[..., T], in_axes: object, out_axes: object, /, *args: object, **kwargs: object
+    mesh: Mesh, compiled: Compiled[..., T], in_axes: object, out_axes: object, /, *args: object, **kwargs: object
 ) -> T:
     """Gives each device its rows of the mapped arguments, and leaves it those of the results."""
     frame, count = here.frame, len(mesh.members)
@@ -82,19 +85,30 @@ def _on_mesh(
             return move(frame.read(y), mesh.members[0])
         return moveaxis(Collect(mesh, mesh.members[0], Way.ROWS)(moveaxis(frame.read(y), axis, 0)), 0, axis)
 
+    originals = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
     parts = {}
-    for position, (x, axis) in batches.items():
+    for key, (x, axis) in originals.items():
         if x.shape[axis] % count:
             raise ValueError(f"pmap: the mapped axis has size {x.shape[axis]}, which {count} devices cannot share")
         rows = Spread(x.device, mesh, Way.ROWS)(moveaxis(frame.read(x), axis, 0))
-        leaves[position] = part = wrap(moveaxis(rows, 0, axis))
-        parts[position] = part, part._value
-    positional, named = tree.unflatten(structure, leaves)
+        parts[key] = x._twin(moveaxis(rows, 0, axis), frame.home)
+    given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
+    positional, named = tree.unflatten(structure, given)
+    before = {key: (part._value, root_of(originals[key][0])._value) for key, part in parts.items()}
     with scopes.device(mesh):
         result = compiled(*positional, **named)
-    for (part, before), (x, axis) in zip(parts.values(), batches.values(), strict=True):
-        if part._value is not before:
-            frame.write(x, collected(part, axis), tracked=part.grad_fn is not None)
+    reached = [*[x for x, _ in originals.values()], *given, *compiled._captured()]
+    sharers = Counter(id(root_of(x)) for x in reached if isinstance(x, Tensor))
+    written = [key for key, part in parts.items() if part._value is not before[key][0]]
+    for key, (x, _) in originals.items():
+        if root_of(x)._value is not before[key][1] or (key in written and sharers[id(root_of(x))] > 1):
+            raise RuntimeError(
+                f"pmap: the function writes to a tensor of shape {x.shape} whose elements it also reaches in another "
+                "way; pass it once, and take views inside"
+            )
+    for key in written:
+        x, axis = originals[key]
+        frame.write(x, collected(parts[key], axis), tracked=parts[key].grad_fn is not None)
     outputs, wanted = Leaves(result, "pmap", "the result"), tree.spread(out_axes, result, "pmap: out_axes")
     places = [
         None if axis is None else as_axis(axis, y.ndim, "pmap") for y, axis in zip(outputs.cells, wanted, strict=True)

@@ -20,6 +20,11 @@ class Device:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    @property
+    def _keeper(self) -> Device:
+        """Where a lasting tensor is made. On a mesh, its copies would each get their own gradient."""
+        return self._members[0] if self._members else self
+
     def _upload(self, array: np.ndarray) -> Value:
         return array
 

@@ -131,7 +131,7 @@ class Weighted(Layer):
             raise MisfitError(self, complaint)
         made = {}
         where = plans.device or where
-        with beside(plans.key), nullcontext() if where is None else device(where):
+        with beside(plans.key), nullcontext() if where is None else device(where._keeper):
             for n, (name, spec) in enumerate(specs.items()):
                 if spec is not None and name in vars(self):
                     made[name] = self._tied(name, spec)

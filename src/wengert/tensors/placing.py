@@ -45,7 +45,7 @@ def placed(x: Value, device: DeviceLike, caller: str) -> Value:
     mode = here.frame.mode
     target = mode.device if device is None else as_device(device, caller)
     if not mode.is_tracing:
-        return move(x, target)
+        return move(x, target and target._keeper)
     if device is not None and target is not (mode.device or CPU) and not (target is CPU and roams(x)):
         raise elsewhere(caller, as_device(device, caller))
     return x
