@@ -223,14 +223,16 @@ class Compiled(Generic[P, T]):
     def _name(self) -> str:
         return getattr(self._f, "__name__", "the function")
 
+    def _all_traces(self) -> list[Trace]:
+        return [trace for known in list(self._traces.values()) for trace in known]
+
     def _captured(self) -> set[Cell]:
         """The tensors that any of its traces reaches outside the arguments."""
-        traces = [trace for known in list(self._traces.values()) for trace in known]
-        return {x for trace in traces for x in trace.origins if isinstance(x, Cell)}
+        return {x for trace in self._all_traces() for x in trace.origins if isinstance(x, Cell)}
 
     def explain(self) -> str:
         """The function's signatures and paths, why it was traced each time, and the kernels of each path."""
-        traces = [trace for known in list(self._traces.values()) for trace in known]
+        traces = self._all_traces()
         state = "runs eagerly" if self._is_eager else f"{len(self._traces)} signatures, {len(traces)} paths"
         first = self._count - len(self._history) + 1
         lines = [f"{self._name}: {state}", *[f"  trace {n} {story}" for n, story in enumerate(self._history, first)]]

@@ -228,10 +228,11 @@ class Module(Composite, Restorable):
     def _move(self, device: Device) -> None:
         if here.frame.parent is not None:
             raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
-        for _, x in Walk(self).tensors(*Role):
+        walk = Walk(self)
+        for _, x in walk.tensors(*Role):
             if x.device is not device:
                 _convert(x, partial(move, target=device))
-        for _, module in Walk(self).modules:
+        for _, module in walk.modules:
             if isinstance(module, Module):
                 module._will_lie_on(device)
 
