@@ -24,6 +24,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/xla.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,14 @@
 """Keeps the tests out of the user's cache, and lets the examples in docstrings and docs use `wg` and `np`."""
 
+import os
+
 import numpy as np
 import pytest
 
 import wengert as wg
+
+# Eight devices on XLA's CPU client, which reads this when it starts.
+os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.fixture(autouse=True, scope="session")

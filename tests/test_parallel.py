@@ -1,4 +1,4 @@
-"""pmap and the collectives in one process, beside JAX, NumPy and finite differences."""
+"""pmap and the collectives on the cores and on XLA's devices, beside JAX, NumPy and finite differences."""
 
 import jax
 import numpy as np
@@ -23,8 +23,15 @@ COLLECTIVES = {
     "ppermute": lambda p, x, i: p.ppermute(x, i, RING),
 }
 each_collective = pytest.mark.parametrize("f", COLLECTIVES.values(), ids=COLLECTIVES)
-each_map = pytest.mark.parametrize("over", [wg.pmap, wg.vmap])
 X = normal(4, 4, 8)
+
+
+def on_xla(f, axis_name=None, **options):
+    return wg.pmap(f, axis_name, devices=wg.devices("xla"), **options)
+
+
+each_pmap = pytest.mark.parametrize("pmap", [wg.pmap, on_xla])
+each_map = pytest.mark.parametrize("over", [wg.pmap, wg.vmap, on_xla])
 
 
 def in_jax(f, x):
@@ -39,38 +46,42 @@ def test_values(over, f):
 
 
 @each_collective
-def test_two_axes_are_numbered_as_one(f):
-    found = wg.pmap(wg.vmap(lambda x: f(wg, x, ("a", "b")), axis_name="b"), "a")(X.reshape(2, 2, 4, 8))
+@each_pmap
+def test_two_axes_are_numbered_as_one(pmap, f):
+    found = pmap(wg.vmap(lambda x: f(wg, x, ("a", "b")), axis_name="b"), "a")(X.reshape(2, 2, 4, 8))
     same(found.reshape(4, *found.shape[2:]), in_jax(f, X))
 
 
 @each_collective
-def test_an_operand_that_all_shards_share(f):
-    found = wg.pmap(lambda _, x: f(wg, x, "i"), "i", in_axes=(0, None))(X, X[0])
+@each_pmap
+def test_an_operand_that_all_shards_share(pmap, f):
+    found = pmap(lambda _, x: f(wg, x, "i"), "i", in_axes=(0, None))(X, X[0])
     same(found, in_jax(f, X[[0] * 4]))
 
 
 @each_collective
-def test_other_maps_inside_and_around(f):
+@each_pmap
+def test_other_maps_inside_and_around(pmap, f):
     x, g = normal(3, 4, 4, 8), lambda x: f(wg, x, "i")
     expected = np.stack([in_jax(f, part) for part in x])
-    same(wg.vmap(wg.pmap(g, "i"))(x), expected)
-    same(wg.pmap(wg.vmap(g), "i", in_axes=1, out_axes=1)(x), expected)
+    same(wg.vmap(pmap(g, "i"))(x), expected)
+    same(pmap(wg.vmap(g), "i", in_axes=1, out_axes=1)(x), expected)
 
 
+@each_pmap
 @each_collective
-def test_derivatives_are_those_of_the_sum_over_all_shards(f):
+def test_derivatives_are_those_of_the_sum_over_all_shards(pmap, f):
     shard = lambda x: wg.sin(f(wg, x * x, "i") * x[0, 0]).sum()
-    whole = lambda x: wg.pmap(shard, "i")(x).sum()
-    compiled, v = wg.jit(whole), normal(*X.shape, seed=1)
+    whole = lambda x: pmap(shard, "i")(x).sum()
+    compiled, v = wg.jit(lambda x: wg.pmap(shard, "i")(x).sum()), normal(*X.shape, seed=1)
     expected = slope(compiled, X)
     close(wg.grad(whole)(X), expected, 1e-5)
-    close(wg.pmap(wg.grad(shard), "i")(X), expected, 1e-5)
+    close(pmap(wg.grad(shard), "i")(X), expected, 1e-5)
     close(wg.jvp(whole, (X,), (v,))[1], (expected * v).sum(), 1e-5)
-    close(wg.pmap(lambda x, v: wg.jvp(shard, (x,), (v,))[1], "i")(X, v).sum(), (expected * v).sum(), 1e-5)
-    gradient = wg.pmap(wg.grad(shard), "i")
+    close(pmap(lambda x, v: wg.jvp(shard, (x,), (v,))[1], "i")(X, v).sum(), (expected * v).sum(), 1e-5)
+    gradient = pmap(wg.grad(shard), "i")
     curvature = (gradient(X + 1e-6 * v) - gradient(X - 1e-6 * v)) / 2e-6
-    close(wg.pmap(wg.grad(lambda x, v: (wg.grad(shard)(x) * v).sum()), "i")(X, v), curvature, 1e-4)
+    close(pmap(wg.grad(lambda x, v: (wg.grad(shard)(x) * v).sum()), "i")(X, v), curvature, 1e-4)
 
 
 def through_custom_rule(g, x):
@@ -108,25 +119,29 @@ def test_a_jitted_function_sees_the_index_of_each_map_that_calls_it():
     assert "2 signatures" in index.explain()
 
 
-def test_a_shard_that_is_no_target_gets_zeros():
+@each_pmap
+def test_a_shard_that_is_no_target_gets_zeros(pmap):
     x = np.array([1.0, np.nan, 3, 4])
-    close(wg.pmap(lambda x: wg.ppermute(x, "i", PARTIAL), "i")(x), [0, 0, 1, 4])
-    close(wg.pmap(wg.pmap(lambda x: wg.ppermute(x, ("a", "b"), PARTIAL), "b"), "a")(x.reshape(2, 2)), [[0, 0], [1, 4]])
-    close(wg.pmap(lambda x: wg.ppermute(x, "i", []), "i")(x), [0, 0, 0, 0])
+    close(pmap(lambda x: wg.ppermute(x, "i", PARTIAL), "i")(x), [0, 0, 1, 4])
+    close(pmap(pmap(lambda x: wg.ppermute(x, ("a", "b"), PARTIAL), "b"), "a")(x.reshape(2, 2)), [[0, 0], [1, 4]])
+    close(pmap(lambda x: wg.ppermute(x, "i", []), "i")(x), [0, 0, 0, 0])
 
 
-def test_tied_maxima_share_the_derivative():
-    close(wg.pmap(wg.grad(lambda x: wg.pmax(x, "i")), "i")(np.array([2.0, 1, 2, 0])), [2, 0, 2, 0])
+@each_pmap
+def test_tied_maxima_share_the_derivative(pmap):
+    close(pmap(wg.grad(lambda x: wg.pmax(x, "i")), "i")(np.array([2.0, 1, 2, 0])), [2, 0, 2, 0])
 
 
-def test_what_no_shard_selects_stays_out_of_the_gradient():
+@each_pmap
+def test_what_no_shard_selects_stays_out_of_the_gradient(pmap):
     f = lambda x: wg.psum(wg.sqrt(x), "i")[0]
     x = np.array([[1.0, -1], [4, -1]])
-    close(wg.pmap(wg.grad(f), "i")(x), [[1, 0], [0.5, 0]])
-    close(wg.grad(lambda x: wg.pmap(f, "i")(x).sum())(x), [[1, 0], [0.5, 0]])
+    close(pmap(wg.grad(f), "i")(x), [[1, 0], [0.5, 0]])
+    close(wg.grad(lambda x: pmap(f, "i")(x).sum())(x), [[1, 0], [0.5, 0]])
 
 
-def test_dtypes():
+@each_pmap
+def test_dtypes(pmap):
     f = lambda x: [
         wg.psum(x > 0, "i"),
         wg.pmean(x, "i"),
@@ -134,16 +149,18 @@ def test_dtypes():
         wg.psum(1, "i"),
         wg.pmean(x.astype("e"), "i"),
     ]
-    found = wg.pmap(f, "i", out_axes=None)(np.full(1000, 100, np.int8))
+    found = pmap(f, "i", out_axes=None)(np.full(1000, 100, np.int8))
     same(found, [np.int64(1000), np.float32(100), np.int8(100), np.int64(1000), np.float16(100)])
 
 
-def test_python_may_branch_on_what_all_shards_share():
-    f = wg.pmap(lambda x: x if wg.psum(x, "i") > 0 else -x, "i")
+@each_pmap
+def test_python_may_branch_on_what_all_shards_share(pmap):
+    f = pmap(lambda x: x if wg.psum(x, "i") > 0 else -x, "i")
     assert [f(wg.tensor(x)).tolist() for x in ([3, -1], [1, -3])] == [[3, -1], [-1, 3]]
 
 
-def test_a_training_loop_keeps_its_weights_shared():
+@each_pmap
+def test_a_training_loop_keeps_its_weights_shared(pmap):
     x, w = normal(4, 5, 3), wg.Variable(normal(3, seed=1))
     expected, optimizer = w.numpy(), wg.optim.SGD(w, lr=0.1)
 
@@ -151,20 +168,22 @@ def test_a_training_loop_keeps_its_weights_shared():
         optimizer.step(wg.pmean(wg.grad(lambda w: ((batch @ w) ** 2).mean())(w), "i"))
         return None, None
 
-    wg.pmap(lambda x: wg.scan(step, None, x[:, None]), "i")(x)
+    pmap(lambda x: wg.scan(step, None, x[:, None]), "i")(x)
     for n in range(5):
         expected = expected - 0.1 * 2 * x[:, n].T @ (x[:, n] @ expected) / 4
     close(w, expected)
 
 
-def test_backward_goes_through_what_it_closes_over():
+@each_pmap
+def test_backward_goes_through_what_it_closes_over(pmap):
     w = wg.Variable(2.0)
-    wg.pmap(lambda x: x * w)(wg.arange(4.0)).sum().backward()
+    pmap(lambda x: x * w)(wg.arange(4.0)).sum().backward()
     assert w.grad == 6
 
 
-def test_each_shard_and_each_call_draws_its_own_numbers():
-    draw = wg.pmap(lambda _: wg.random.normal(wg.random.next_key()))
+@each_pmap
+def test_each_shard_and_each_call_draws_its_own_numbers(pmap):
+    draw = pmap(lambda _: wg.random.normal(wg.random.next_key()))
     assert len({*draw(wg.ones(5)).tolist(), *draw(wg.ones(5)).tolist()}) == 10
 
 
@@ -204,12 +223,13 @@ def test_errors(f, error, words):
         wg.pmap(f, "i")(X)
 
 
-def test_a_custom_rule_may_use_a_collective_that_its_function_does_not():
+@each_pmap
+def test_a_custom_rule_may_use_a_collective_that_its_function_does_not(pmap):
     copied = wg.custom_vjp(lambda x: x)
     copied.defvjp(lambda x: (x, None), lambda _, g: (wg.psum(g, "i"),))
     shard, x = lambda x: copied(x) ** 2, np.arange(3.0)
-    close(wg.pmap(wg.grad(shard), "i")(x), [6, 6, 6])
-    close(wg.grad(lambda x: wg.pmap(shard, "i")(x).sum())(x), [6, 6, 6])
+    close(pmap(wg.grad(shard), "i")(x), [6, 6, 6])
+    close(wg.grad(lambda x: pmap(shard, "i")(x).sum())(x), [6, 6, 6])
 
 
 def test_python_can_use_the_number_of_shards_anywhere():

@@ -3,6 +3,7 @@
 from wengert import (
     data as data,
     distributed as distributed,
+    export as export,
     fft as fft,
     linalg as linalg,
     nn as nn,

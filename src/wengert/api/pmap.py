@@ -1,20 +1,24 @@
-"""A compiled map, whose axis spans the cores of this process or of all ranks."""
+"""A compiled map, whose axis spans the cores of this process, several devices, or all ranks."""
 
+from __future__ import annotations
+
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar, cast
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 
 from wengert.api import scopes
-from wengert.api.calling import Leaves, wraps
+from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.api.jit import Compiled
 from wengert.api.vmap import map_over, mapped_leaves
 from wengert.core import tree
 from wengert.core.devices import CPU, Device, as_device
+from wengert.core.dtypes import bool_
 from wengert.core.shapes import as_axis
-from wengert.core.values import Value
 from wengert.core.world import ALONE, World
-from wengert.ops.shaping import moveaxis
-from wengert.ops.transfer import Collect, Spread, Way, move
+from wengert.ops.linear import filled
+from wengert.ops.transfer import Collect, Spread, Way, Ways, move
 from wengert.tensors.cell import root_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
@@ -22,6 +26,31 @@ from wengert.transforms.mesh import Mesh, mesh_of
 from wengert.transforms.placement import Accelerator
 
 T = TypeVar("T")
+Members = tuple[Accelerator, ...]
+
+
+class Map(NamedTuple):
+    axis_name: Hashable
+    in_axes: object
+    out_axes: object
+
+
+class Nest(NamedTuple):
+    """Maps that are applied directly to each other, the outermost first, and then to `f`."""
+
+    maps: tuple[Map, ...]
+    f: Callable[..., object]
+    members: Members = ()
+
+    def over(self, worlds: Sequence[World]) -> Compiled[..., object]:
+        def around(f: Callable[..., object], one: Map, world: World) -> Callable[..., object]:
+            run = partial(map_over, "pmap", in_axes=one.in_axes, out_axes=one.out_axes, axis_name=one.axis_name)
+            return wraps(f, "pmap")(lambda *args, **kwargs: run(f, args, kwargs, world=world))
+
+        f = self.f
+        for one, world in reversed(list(zip(self.maps, worlds, strict=True))):
+            f = around(f, one, world)
+        return Compiled(f)
 
 
 def pmap(
@@ -35,82 +64,124 @@ def pmap(
     """The compiled function that applies `f`, which is written for one shard, to all of them in parallel.
 
     Args:
-        f: The function.
+        f: The function. If it is a `pmap` itself, the two axes share the devices.
         axis_name: The name by which `psum` and the other collectives reach across the shards.
         in_axes: As for `vmap`. The axis may have any size.
         out_axes: As for `vmap`.
         devices: What `wg.distributed.init()` returned: each rank then passes its own shards and gets their results, and
-            the named axis spans those of all ranks. Or several GPUs, which share the axis equally. By default,
-            the cores of this process or the GPU that holds the arguments.
+            the named axis spans those of all ranks. Or several devices, which share the axis equally. By default,
+            the cores of this process or the device that holds the arguments.
 
     >>> wg.pmap(lambda x: x - wg.pmean(x, "i"), axis_name="i")(wg.arange(3.0))
     Tensor([-1.,  0.,  1.], dtype=float32)
     """
-    mesh = None if devices is None or isinstance(devices, World) else _mesh(devices)
-    world = mesh.world if mesh else devices if isinstance(devices, World) else ALONE
+    own = Map(axis_name, in_axes, out_axes)
+    if isinstance(devices, World):
+        return cast("Callable[..., T]", Nest((own,), require_callable(f, "pmap")).over([devices]))
+    inner, members = getattr(f, "_nest", None), _members(devices)
+    if not isinstance(inner, Nest):
+        inner = Nest((), require_callable(f, "pmap"))
+    if members and inner.members and members != inner.members:
+        raise ValueError("pmap: nested maps share one list of devices; give it to the outer one alone")
+    nest = Nest((own, *inner.maps), inner.f, members or inner.members)
+    mapped = OnMesh(nest) if nest.members else nest.over([ALONE] * len(nest.maps))
+    vars(mapped)["_nest"] = nest
+    return cast("Callable[..., T]", mapped)
 
-    @wraps(f, "pmap")
-    def mapped(*args: object, **kwargs: object) -> T:
-        return cast("T", map_over("pmap", f, args, kwargs, in_axes, out_axes, axis_name, world=world))
 
-    compiled = Compiled(mapped)
-    if mesh is None:
-        return compiled
-    return wraps(f, "pmap")(lambda *args, **kwargs: _on_mesh(mesh, compiled, in_axes, out_axes, *args, **kwargs))
-
-
-def _mesh(devices: Sequence[Device | str]) -> Mesh | None:
+def _members(devices: Sequence[Device | str] | None) -> Members:
+    if devices is None:
+        return ()
     if not isinstance(devices, list | tuple) or not devices or any(isinstance(x, World) for x in devices):
         raise TypeError(f"pmap: devices must be a list of devices, or the world itself, not {devices!r}")
     chosen = [as_device(device, "pmap") for device in devices]
-    if set(chosen) == {CPU}:
-        return None
-    if len(set(members := [x for x in chosen if isinstance(x, Accelerator)])) < len(chosen):
+    members = tuple(x for x in chosen if isinstance(x, Accelerator))
+    if set(chosen) != {CPU} and len(set(members)) < len(chosen):
         raise ValueError(f"pmap: devices must be the CPU, or other devices that all differ, not {devices!r}")
-    return mesh_of(tuple(members))
+    return members
 
 
-def _on_mesh(
-    mesh: Mesh, compiled: Compiled[..., T], in_axes: object, out_axes: object, /, *args: object, **kwargs: object
-) -> T:
-    """Gives each device its rows of the mapped arguments, and leaves it those of the results."""
-    frame, count = here.frame, len(mesh.members)
-    if frame.mode.inlining:
-        raise ValueError("pmap: inside jit or a loop a program has one device; call a pmap over several outside")
-    leaves, structure = tree.flatten((args, kwargs))
-    batches = mapped_leaves("pmap", args, leaves, structure, in_axes)
+def _mesh_for(sizes: Sequence[int], members: Members) -> Mesh:
+    """Few shards get a device each. Otherwise every device gets as many, and the outer axes are cut first."""
+    if 0 < math.prod(sizes) <= len(members):
+        return mesh_of(members[: math.prod(sizes)], tuple(sizes))
+    counts: list[int] = []
+    for size in sizes:
+        counts.append(math.gcd(size, len(members) // math.prod(counts)))
+    if math.prod(counts) < len(members):
+        axes = f"axis has size {sizes[0]}" if len(sizes) == 1 else f"axes have sizes {tuple(sizes)}"
+        raise ValueError(f"pmap: the mapped {axes}, which {len(members)} devices cannot share")
+    return mesh_of(members, tuple(counts))
 
-    def collected(y: Tensor, axis: int | None) -> Value:
-        if axis is None:
-            return move(frame.read(y), mesh.members[0])
-        return moveaxis(Collect(mesh, mesh.members[0], Way.ROWS)(moveaxis(frame.read(y), axis, 0)), 0, axis)
 
-    originals = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
-    parts = {}
-    for key, (x, axis) in originals.items():
-        if x.shape[axis] % count:
-            raise ValueError(f"pmap: the mapped axis has size {x.shape[axis]}, which {count} devices cannot share")
-        rows = Spread(x.device, mesh, Way.ROWS)(moveaxis(frame.read(x), axis, 0))
-        parts[key] = x._twin(moveaxis(rows, 0, axis), frame.home)
-    given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
-    positional, named = tree.unflatten(structure, given)
-    before = {key: (part._value, root_of(originals[key][0])._value) for key, part in parts.items()}
-    with scopes.device(mesh):
-        result = compiled(*positional, **named)
-    reached = [*[x for x, _ in originals.values()], *given, *compiled._captured()]
-    sharers = Counter(id(root_of(x)) for x in reached if isinstance(x, Tensor))
-    written = [key for key, part in parts.items() if part._value is not before[key][0]]
-    for key, (x, _) in originals.items():
-        if root_of(x)._value is not before[key][1] or (key in written and sharers[id(root_of(x))] > 1):
-            raise RuntimeError(
-                f"pmap: the function writes to a tensor of shape {x.shape} whose elements it also reaches in another "
-                "way; pass it once, and take views inside"
-            )
-    for key in written:
-        x, axis = originals[key]
-        frame.write(x, collected(parts[key], axis), tracked=parts[key].grad_fn is not None)
-    outputs, wanted = Leaves(result, "pmap", "the result"), tree.spread(out_axes, result, "pmap: out_axes")
-    places = [
-        None if axis is None else as_axis(axis, y.ndim, "pmap") for y, axis in zip(outputs.cells, wanted, strict=True)
-    ]
-    return cast("T", outputs.with_values(list(map(collected, outputs.cells, places))))
+def _ways(axes: Sequence[object], ndim: int, otherwise: Way) -> Ways:
+    """Each map counts axes without those of the maps around it."""
+    left = list(range(ndim))
+    return tuple(otherwise if axis is None else left.pop(as_axis(axis, len(left), "pmap")) for axis in axes)
+
+
+class OnMesh:
+    """Gives each device its part of the mapped arguments, and leaves it that of the results."""
+
+    def __init__(self, nest: Nest) -> None:
+        wraps(nest.f, "pmap")(self)
+        self._nest, self._compiled = nest, dict[Mesh, Compiled[..., object]]()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
+        return self if instance is None else partial(self, instance)
+
+    def _mapped(
+        self, args: tuple[object, ...], leaves: list[object], structure: tree.Structure
+    ) -> tuple[dict[int, tuple[Tensor, Ways]], list[int]]:
+        """The mapped leaves by position, and the size of each map."""
+        found: dict[int, tuple[Tensor, list[int | None]]] = {}
+        sizes, seen = [], list(leaves)
+        for depth, one in enumerate(self._nest.maps):
+            for n, (x, axis) in mapped_leaves("pmap", args, seen, structure, one.in_axes).items():
+                found.setdefault(n, (x, [None] * len(self._nest.maps)))[1][depth] = axis
+                seen[n] = Tensor._new(filled(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), here.frame.home)
+                size = x.shape[axis]
+            sizes.append(size)
+        return {n: (x, _ways(axes, x.ndim, Way.ALL)) for n, (x, axes) in found.items()}, sizes
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        frame = here.frame
+        if frame.mode.inlining:
+            raise ValueError("pmap: inside jit or a loop a program has one device; call a pmap over several outside")
+        leaves, structure = tree.flatten((args, kwargs))
+        batches, sizes = self._mapped(args, leaves, structure)
+        mesh = _mesh_for(sizes, self._nest.members)
+        if mesh not in self._compiled:
+            self._compiled[mesh] = self._nest.over(mesh.axes)
+        originals = {(id(x), ways): x for x, ways in batches.values()}  # a tensor that is passed twice is one cell
+        parts = {
+            key: x._twin(Spread(x.device, mesh, key[1])(frame.read(x)), frame.home) for key, x in originals.items()
+        }
+        given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
+        positional, named = tree.unflatten(structure, given)
+        before = {key: (part._value, root_of(originals[key])._value) for key, part in parts.items()}
+        with scopes.device(mesh):
+            result = self._compiled[mesh](*positional, **named)
+        written = [key for key, part in parts.items() if part._value is not before[key][0]]
+        reached = [*originals.values(), *given, *(self._compiled[mesh]._captured() if written else ())]
+        sharers = Counter(id(root_of(x)) for x in reached if isinstance(x, Tensor))
+        for key, x in originals.items():
+            if root_of(x)._value is not before[key][1] or (key in written and sharers[id(root_of(x))] > 1):
+                raise RuntimeError(
+                    f"pmap: the function writes to a tensor of shape {x.shape} whose elements it also reaches in "
+                    "another way; pass it once, and take views inside"
+                )
+        for key in written:
+            ways = tuple(Way.FIRST if way is Way.ALL else way for way in key[1])
+            whole = Collect(mesh, mesh._keeper, ways)(frame.read(parts[key]))
+            frame.write(originals[key], whole, tracked=parts[key].grad_fn is not None)
+        return self._collected(mesh, result)
+
+    def _collected(self, mesh: Mesh, result: object) -> object:
+        frame, outputs = here.frame, Leaves(result, "pmap", "the result")
+        wanted = zip(*[tree.spread(one.out_axes, result, "pmap: out_axes") for one in self._nest.maps], strict=True)
+        values = [
+            Collect(mesh, mesh._keeper, _ways(axes, y.ndim, Way.FIRST))(move(frame.read(y), mesh))
+            for y, axes in zip(outputs.cells, wanted, strict=True)
+        ]
+        return outputs.with_values(values)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from wengert.api.tracing import Trace
 from wengert.core import tree
+from wengert.core.devices import Placed
 from wengert.core.tree import Tree
-from wengert.core.values import Tracer
+from wengert.core.values import Tracer, Value
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.call import Call
+from wengert.transforms.placement import Accelerator
 
 Shortcut = Callable[[Frame, Sequence[object]], Tree]  # gives None for a call of another kind
 _allocate = object.__new__
@@ -24,6 +28,15 @@ def _only_computes(trace: Trace) -> bool:
     return bool(outputs) and are_new and in_order and not (has_state or trace.aliases or trace.has_history)
 
 
+def _run_on(device: Accelerator, call: Call, values: list[Value]) -> list[Value] | None:
+    if len(values) != len(call.types):
+        return None
+    for x, expected in zip(values, call.types, strict=True):
+        if type(x) is not Placed or x.device is not device or (x.shape, x.dtype) != expected:
+            return None
+    return device._level.call(call, values, ())
+
+
 def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut | None:
     """For a function of plain tensors alone that changes nothing, given the arguments of a call that `trace` fits.
 
@@ -34,12 +47,21 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
     is_flat = list(map(id, cells)) == list(map(id, example))
     if not _only_computes(trace) or any(type(x) is not Tensor or frame.node_of(x) for x in (*cells, *captured)):
         return None
-    if any(isinstance(x._value, Tracer) for x in captured if isinstance(x, Tensor)):
+    mode, holds, structure = frame.mode, trace.bindings.hold, trace.results.structure
+    values = [x._value for x in (*cells, *captured) if isinstance(x, Tensor)]
+    run: Callable[[list[Value]], Sequence[Value] | None]
+    if isinstance(device := mode.device, Accelerator):
+        if device._members or not all(type(x) is Placed for x in values):
+            return None
+        run = partial(_run_on, device, trace.call)
+    elif any(isinstance(x, Tracer) for x in values):
         return None
-    mode, holds, structure, executable = frame.mode, trace.bindings.hold, trace.results.structure, trace.call.executable
+    else:
+        run = trace.call.executable.run
+    also = [mode, mode._replace(device=None)] if cells else [mode]  # the arguments then name the device
 
     def call(frame: Frame, args: Sequence[object]) -> Tree:
-        if frame.mode is not mode or frame.watched or not holds():
+        if (frame.mode is not mode and frame.mode not in also) or frame.watched or not holds():
             return None
         if not is_flat:
             leaves: list[object] = []
@@ -55,7 +77,7 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
                 return None
             values.append(x._value)
         made = []
-        for value in executable.run(values) or ():
+        for value in run(values) or ():
             result = _allocate(Tensor)
             result._value, result._home, result._grad, result._views = value, home, None, None
             if structure is tree.LEAF:

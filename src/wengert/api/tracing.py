@@ -12,11 +12,12 @@ import numpy as np
 from wengert.api.bindings import Bindings
 from wengert.api.results import Input, Output, Results
 from wengert.core import tree
-from wengert.core.devices import CPU, device_of, in_use
+from wengert.core.devices import CPU, Device, Placed, device_of, in_use
+from wengert.core.interrupts import interrupts_held
 from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
 from wengert.core.values import Tracer, Value
-from wengert.ops.transfer import move
+from wengert.ops.transfer import move, owns_memory
 from wengert.tensors import boundary
 from wengert.tensors.boundary import Action
 from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
@@ -26,6 +27,7 @@ from wengert.tensors.placing import common_device
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
+from wengert.transforms.placement import Accelerator
 from wengert.transforms.recording import Recorded, detached
 
 Arrays = list[np.ndarray]
@@ -174,6 +176,7 @@ class Trace:
         updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
         self.call = Call(program, updates={} if frame.callbacks else updates)  # one may take a snapshot
         self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
+        self.closes_over_history = not all(isinstance(x, Placed) for x in self.closure)
         self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
 
     def overlaps(self, cells: Sequence[Cell]) -> bool:
@@ -234,28 +237,35 @@ class Trace:
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
             values[position] = frame.peek(cells[position])
-        device = CPU
-        if in_use:
-            device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) or CPU
-            if device._members or (device is not CPU and all(device_of(x) is CPU for x in values)):
-                values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
-        needs_history = self.has_history or self.closure or mode.taping or mode.differentiator
-        if call.updates and frame.parent is None and device is CPU and not needs_history:
+        device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) if in_use else None
+        needs_history = self.has_history or self.closes_over_history or mode.taping or mode.differentiator
+        may_overwrite = call.updates and frame.parent is None and not needs_history
+        if may_overwrite:
             with Lent(frame.home, [cells[n] for n in call.updates.values()]) as lent:
                 spare = {n for n in call.updates.values() if lent.is_expendable(cells[n], listed=1)}
-                if highest_level(inputs := list(map(detached, values))) is None:
+                inputs = list(map(detached, values))
+                if isinstance(device, Accelerator):
+                    spare = {n for n in spare if isinstance(x := inputs[n], Placed) and owns_memory(x)}
+                    with interrupts_held():
+                        return found.extend(device._level.call(call, self._given(inputs, device, borrowed), spare))
+                if highest_level(inputs) is None:
                     return call.executable.update(cast("Arrays", inputs), spare, cast("Arrays", found))
         given = values + self.closure
         if (has_tracers := highest_level(given) is not None) and not needs_history:
             given = [detached(value) for value in given]
             has_tracers = highest_level(given) is not None
-        if device is CPU and not (has_tracers or call.effects):
+        if not (has_tracers or call.effects or isinstance(device, Accelerator)):
             return found.extend(call.executable(cast("Arrays", given)))
-        for position in borrowed:  # history may keep them, and a callback change them
-            given[position] = np.array(given[position])
+        given = self._given(given[: len(values)], device or CPU, borrowed)
         with _unchanged(cells) if call.effects else nullcontext():
-            results = call(*given) if has_tracers or device is CPU else device._level.apply_multi(call, given)
-        return found.extend(results)
+            is_stranded = isinstance(device, Accelerator) and not has_tracers
+            return found.extend(device._level.apply_multi(call, given) if device and is_stranded else call(*given))
+
+    def _given(self, values: list[Value], device: Device, borrowed: Sequence[int]) -> list[Value]:
+        """All arguments of the call. The user's own arrays are copied: history may keep them, or a callback write."""
+        if device._members or (device is not CPU and all(device_of(x) is CPU for x in values)):
+            values = [move(x, device) if isinstance(x, Tracer) else x for x in values]
+        return [*[np.array(x) if n in borrowed else x for n, x in enumerate(values)], *self.closure]
 
 
 @contextmanager

@@ -148,7 +148,7 @@ def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
     before = here.frame.mode.axes
     if axis.name is not None and any(axis.name == x.name for x in before):
         raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")
-    if axis.world is not ALONE and any(x.world is not ALONE for x in before):
+    if axis.world is not ALONE and any(x.world is not ALONE and not x.world._crosses(axis.world) for x in before):
         raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
     if axis.world is job.world:
         Exchange(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).apply(np.array(True))

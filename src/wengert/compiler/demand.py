@@ -5,9 +5,9 @@ from collections.abc import Hashable
 
 from wengert.core.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast
-from wengert.ops.callback import Callback
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import Folded, Windows
+from wengert.ops.effects import Effect
 from wengert.ops.gathering import Gather
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
@@ -39,7 +39,7 @@ class Demand:
                 self.stored.update(args)
             if moves and result in strided and not isinstance(op, Slice):
                 strided.update(args)
-            if isinstance(op, Bilinear | AddProduct | Routine | Callback | Gather | Windows | Folded):
+            if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | Folded):
                 strided.update(args[:1] if isinstance(op, Gather) else args)
             here, size = places.pop(result, {}), result.type.size
             if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):

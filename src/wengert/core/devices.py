@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from typing import TypeAlias, cast
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core.values import ArrayType, Level, Tracer, Value
+from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
 
 
 class Device:
     """Where tensors are kept and computed. `wg.devices()` lists them."""
 
     _level: Level  # runs the ops on its arrays
-    _members: tuple[Device, ...] = ()  # of a mesh
+    _members: tuple[Device, ...] = ()  # of a mesh, in row-major order
+    _sizes: tuple[int, ...] = ()  # of a mesh's axes
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -31,8 +35,14 @@ class Device:
     def _download(self, x: Placed) -> np.ndarray:
         raise NotImplementedError
 
-    def _wait(self) -> None:
-        """Until all work is done. It raises the error of a check that has failed."""
+    def _receive(self, x: Value) -> Value:
+        """An array of the host or of any device, here."""
+        if isinstance(x, Placed) and x.device is self:
+            return Placed(self, x.memory, type_of(x))
+        return self._upload(np.asarray(x.lower() if isinstance(x, Placed) else x))
+
+    def _wait(self, x: Placed) -> None:
+        """Until `x` is computed. It raises the error of a check that has failed."""
 
     def __repr__(self) -> str:
         return self.name
@@ -57,35 +67,9 @@ class Placed(Tracer):
         return self.device
 
 
-class Sharded(Placed):
-    """An array that came from a mesh and still has a part on each device: some of its rows, or a copy.
-
-    It counts as lying on the first, and its rows are brought together there when an op needs them.
-    """
-
-    __slots__ = ("is_cut", "mesh", "parts")
-
-    def __init__(self, mesh: Device, parts: tuple[Placed, ...], is_cut: bool) -> None:
-        (first, *_), self.mesh, self.parts, self.is_cut = parts, mesh, parts, is_cut
-        shape = (len(parts) * first.shape[0], *first.shape[1:]) if is_cut else first.shape
-        super().__init__(first.device, first.memory, ArrayType(shape, first.dtype))
-        if is_cut:
-            del self.memory
-
-    def lower(self) -> Value:
-        return np.concat([np.asarray(part.lower()) for part in self.parts]) if self.is_cut else super().lower()
-
-    def __getattr__(self, name: str) -> object:
-        if name != "memory":
-            raise AttributeError(name)
-        self.memory = cast("Placed", self.device._upload(np.asarray(self.lower()))).memory
-        return self.memory
-
-
 CPU = Device("cpu")
 DeviceLike: TypeAlias = Device | str | None
 in_use: set[Device] = set()  # the others that have been used. While there is none, no op asks where its operands are
-_KINDS = ("cpu", "gpu", "webgpu")
 
 
 def device_of(x: Value) -> Device | None:
@@ -95,7 +79,7 @@ def device_of(x: Value) -> Device | None:
 
 def _webgpu() -> list[Device]:
     if importlib.util.find_spec("wgpu") is None:
-        raise RuntimeError("GPUs need WebGPU; run `pip install 'wengert[gpu]'`")
+        raise RuntimeError("WebGPU is not installed; run `pip install 'wengert[gpu]'`")
     found: list[Device] = importlib.import_module("wengert.backends.webgpu.device").found()
     if not found:
         raise RuntimeError(
@@ -105,22 +89,53 @@ def _webgpu() -> list[Device]:
     return found
 
 
+def _xla(platform: str | None = None) -> list[Device]:
+    if importlib.util.find_spec("jax") is None:
+        raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
+    found: list[Device] = importlib.import_module("wengert.backends.xla.device").found(platform)
+    if not found:
+        plugin = "tpu" if platform == "tpu" else "cuda13"
+        raise RuntimeError(f"XLA finds no {platform}; run `pip install 'jax[{plugin}]'`, and check JAX_PLATFORMS")
+    return found
+
+
+@cache
+def _best_gpus() -> list[Device]:
+    reasons = []
+    for find in (partial(_xla, "gpu"), _webgpu):
+        try:
+            return find()
+        except RuntimeError as error:
+            reasons.append(str(error))
+    raise RuntimeError(f"there is no way to a GPU. {'. '.join(reversed(reasons))}")
+
+
+_KINDS: dict[str, Callable[[], list[Device]]] = {
+    "cpu": lambda: [CPU],
+    "gpu": _best_gpus,
+    "tpu": partial(_xla, "tpu"),
+    "webgpu": _webgpu,
+    "xla": _xla,
+}
+
+
 def devices(kind: str | None = None, /) -> list[Device]:
     """All devices that are present, or those of one kind, which raises if there is none.
 
-    The kinds are "cpu", "webgpu", and "gpu" for the best way to a GPU. The best device comes first.
+    The kinds are "cpu", "webgpu", "xla", "tpu", and "gpu" for XLA's GPUs or else WebGPU's. The best device comes first.
 
     >>> wg.devices("cpu")
     [cpu]
     """
     if kind is None:
-        try:
-            return [CPU, *_webgpu()]
-        except (RuntimeError, OSError, ImportError):
-            return [CPU]
-    if kind not in _KINDS:
+        found = [CPU]
+        for find in (_xla, _webgpu):
+            with suppress(RuntimeError, OSError, ImportError):
+                found += find()
+        return found
+    if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"devices: the kinds of device are {', '.join(map(repr, _KINDS))}, not {kind!r}")
-    return [CPU] if kind == "cpu" else list(_webgpu())
+    return list(_KINDS[kind]())
 
 
 def as_device(device: object, caller: str) -> Device:

@@ -53,6 +53,10 @@ class World:
         self.rank, self.size, self._link = rank, size, link
         self._position: Value = np.array(rank, np.int64)  # on a mesh, each device has its own
 
+    def _crosses(self, other: World) -> bool:
+        """Whether the two run along different axes of one mesh."""
+        return False
+
     def barrier(self) -> None:
         """Wait until every rank has come to a barrier."""
         if staging.level is not None:

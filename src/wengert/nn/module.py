@@ -207,12 +207,13 @@ class Module(Composite, Restorable):
         """Move to a device, or convert all floats to a dtype. `target` is either. Variables stay the same objects."""
         if _is_dtype(target):
             return self.to(device=device, dtype=target)
+        if dtype is not None and kind(canonical(dtype, "to")) != "f":
+            raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
         if (where := target or device) is not None:
             self._move(as_device(where, "to"))
         if dtype is None:
             return self
-        if kind(dtype := canonical(dtype, "to")) != "f":
-            raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
+        dtype = canonical(dtype, "to")
         frame, walk = here.frame, Walk(self)
         tensors = [x for _, x in walk.tensors(*Role) if kind(x.dtype) == "f" and x.dtype != dtype]
         if any(frame.local(x) is not x or id(x) in frame.loans for x in tensors):

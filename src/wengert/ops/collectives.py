@@ -110,8 +110,7 @@ class AllGather(Collective):
         return ArrayType((self.axis.size, *args[0].shape), args[0].dtype)
 
     def across(self, lanes: Value) -> Value:
-        world = self.axis.world
-        by_rank = exchange.Swap(world, self.intent).apply(broadcast(lanes, (world.size, *lanes.shape)))
+        by_rank = exchange.Stack(self.axis.world, self.intent).apply(lanes)
         return reshape(by_rank, (self.axis.size, *lanes.shape[1:]))
 
     def adjoint(self, g: Value, index: Value) -> Value:

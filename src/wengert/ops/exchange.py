@@ -10,9 +10,10 @@ import numpy as np
 from wengert.core.op import Cotangent, Masked, Pullback
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, Link, Pairs, World
+from wengert.ops.broadcasting import Sum
 from wengert.ops.cotangents import dense, mask_of, resolve
 from wengert.ops.effects import Effect
-from wengert.ops.shaping import moveaxis
+from wengert.ops.shaping import moveaxis, reshape
 
 
 def for_gradient(intent: Intent) -> Intent:
@@ -65,8 +66,8 @@ class Exchange(Effect):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        last = args[0].ndim - 1
-        return [moveaxis(self.apply(moveaxis(args[0], 0, last)), last, 0)], [True]
+        result = self.apply(moveaxis(args[0], 0, args[0].ndim - 1))
+        return [moveaxis(result, result.ndim - 1, 0)], [True]
 
 
 class Total(Exchange):
@@ -77,6 +78,22 @@ class Total(Exchange):
 class Swap(Exchange):
     def move(self, link: Link, x: np.ndarray) -> np.ndarray:
         return link.swap(x)
+
+
+class Stack(Exchange):
+    """Every rank gets the arrays of all, along a new first axis."""
+
+    def apply(self, x: Value) -> Value:
+        return self(x)[0] if self.world.size > 1 else reshape(x, (1, *x.shape))
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        return [ArrayType((self.world.size, *shape), dtype) for shape, dtype in args]
+
+    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
+        return link.swap(np.stack([x] * self.world.size))
+
+    def adjoint(self, g: Value) -> Value:
+        return Sum((0,))(Swap(self.world, for_gradient(self.intent)).apply(g))
 
 
 @dataclass(frozen=True)

@@ -141,23 +141,29 @@ class Patches(Parts[Window]):
         return Assemble(self.shape, tuple(self.places), self.covers())(*parts)
 
     def covers(self) -> bool:
-        return _tile(tuple(self.places), self.shape)
+        places = tuple(self.places)
+        return places == (whole(self.shape),) or cut_axis(places, self.shape) is not None
 
 
 @lru_cache(256)
-def _tile(windows: tuple[Window, ...], shape: Shape) -> bool:
-    """Whether the windows cut one axis into adjacent runs, and take all of the others."""
-    runs = [[range(part, part + 1) if isinstance(part, int) else part for part in window] for window in windows]
+def cut_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
+    """The axis that the windows cut into adjacent runs, if there is one and they take all of the others."""
+    runs = list(map(as_runs, windows))
     cut = {axis for window in runs for axis, part in enumerate(window) if part != range(shape[axis])}
     if len(cut) != 1:
-        return not cut and len(windows) == 1
+        return 0 if shape and not cut and len(windows) == 1 else None
     (axis,) = cut
     end = 0
     for part in sorted((window[axis] for window in runs), key=lambda part: part.start):
         if part != range(end, end + len(part)):
-            return False
+            return None
         end += len(part)
-    return end == shape[axis]
+    return axis if end == shape[axis] else None
+
+
+def as_runs(window: Window) -> tuple[range, ...]:
+    """The same elements, with no axis dropped."""
+    return tuple(range(part, part + 1) if isinstance(part, int) else part for part in window)
 
 
 def along(shape: Shape, axis: int, part: int | range) -> Window:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import cast
 
 import numpy as np
 
-from wengert.core.devices import Device, Placed, Sharded, device_of
+from wengert.core.devices import CPU, Device, Placed, device_of
 from wengert.core.op import bind
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops.linear import Linear
+from wengert.ops.linear import Linear, zeros_like
 from wengert.ops.shaping import moveaxis
-
-
-def _on_host(x: Value) -> np.ndarray:
-    return np.asarray(x.lower() if isinstance(x, Placed) else x)
+from wengert.ops.slicing import Assemble, Slice, Window, whole
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -29,7 +26,7 @@ class Transfer(Linear):
 
     def perform(self, x: Value) -> Value:
         """On an array of the host or of a device."""
-        return self.target._upload(_on_host(x))
+        return self.target._receive(x)
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return cast("np.ndarray", self.perform(args[0]))
@@ -46,46 +43,121 @@ class Transfer(Linear):
 
 
 class Way(enum.Enum):
-    """What the devices of a mesh hold of an array that is spread, and so what is collected of theirs."""
+    """What the devices along an axis of a mesh hold of an array that is not cut there."""
 
-    ROWS = enum.auto()
     ALL = enum.auto()  # each a copy; collecting sums them
     FIRST = enum.auto()  # and the others zeros
 
 
+# For each axis of a mesh, the array's axis that is cut along it, or the way in which none is.
+Ways = tuple[int | Way, ...]
+
+
+def _windows(mesh: Device, ways: Ways, shape: Shape) -> Iterator[Window | None]:
+    """For each device its part of an array of `shape`, or None if it has none."""
+    for seat in np.ndindex(mesh._sizes):
+        window = list(whole(shape))
+        for way, position, count in zip(ways, seat, mesh._sizes, strict=True):
+            if isinstance(way, int):
+                window[way] = range(position * shape[way] // count, (position + 1) * shape[way] // count)
+        yield None if any(n and way is Way.FIRST for way, n in zip(ways, seat, strict=True)) else tuple(window)
+
+
+def _whole_shape(x: Placed, ways: Ways) -> Shape:
+    counts = dict(zip(ways, x.device._sizes, strict=True))
+    return tuple(size * counts.get(axis, 1) for axis, size in enumerate(x.shape))
+
+
+def parts_of(x: Placed) -> tuple[Placed, ...]:
+    """Of an array on a mesh."""
+    return cast("tuple[Placed, ...]", x.memory)
+
+
+def _joined(x: Placed, ways: Ways, target: Device) -> Value:
+    shape = _whole_shape(x, ways)
+    pairs = zip(_windows(x.device, ways, shape), parts_of(x), strict=True)
+    windows, parts = zip(
+        *[(window, target._receive(part)) for window, part in pairs if window is not None], strict=True
+    )
+    return parts[0] if len(parts) == 1 else Assemble(shape, windows, tiles=Way.ALL not in ways)(*parts)
+
+
+class Sharded(Placed):
+    """An array that came from a mesh, and whose parts are still there.
+
+    It counts as lying on the first device, and is brought together there when an op needs it.
+    """
+
+    __slots__ = ("forms", "ways")
+
+    def __init__(self, spread: Placed, ways: Ways) -> None:
+        self.forms, self.ways = [spread], ways  # on the mesh, and then perhaps in one piece
+        super().__init__(spread.device._members[0], None, ArrayType(_whole_shape(spread, ways), spread.dtype))
+        del self.memory
+
+    @property
+    def parts(self) -> tuple[Placed, ...]:
+        return parts_of(self.forms[0])
+
+    def lower(self) -> Value:
+        return _joined(self.forms[0], self.ways, CPU)
+
+    def __getattr__(self, name: str) -> object:
+        if name != "memory":
+            raise AttributeError(name)
+        if all(way is Way.FIRST for way in self.ways):
+            return self.parts[0].memory
+        if len(self.forms) == 1:
+            self.forms.append(cast("Placed", _joined(self.forms[0], self.ways, self.device)))
+        return self.forms[1].memory
+
+
+def owns_memory(x: Placed) -> bool:
+    """Whether no other array shows the memory of `x`."""
+
+    def are_private(xs: Sequence[Placed]) -> bool:
+        return all(sys.getrefcount(xs[n]) == 2 and owns_memory(xs[n]) for n in range(len(xs)))
+
+    if isinstance(x, Sharded):
+        return are_private(x.forms)
+    return sys.getrefcount(x.memory) == 2 and (not x.device._members or are_private(parts_of(x)))
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Spread(Transfer):
-    way: Way
+    ways: Ways
 
     def perform(self, x: Value) -> Value:
-        members, is_cut = self.target._members, self.way is Way.ROWS
-        if isinstance(x, Sharded) and x.mesh is self.target and x.is_cut == is_cut and self.way is not Way.FIRST:
-            return Placed(self.target, x.parts, type_of(x.parts[0]))
-        array = _on_host(x)
-        others = array if self.way is Way.ALL else np.zeros_like(array)
-        pieces = np.split(array, len(members)) if is_cut else [array, *[others] * (len(members) - 1)]
-        parts = tuple(device._upload(piece) for device, piece in zip(members, pieces, strict=True))
-        return Placed(self.target, parts, type_of(parts[0]))
+        mesh, copies = self.target, tuple(Way.ALL if way is Way.FIRST else way for way in getattr(x, "ways", ()))
+        if isinstance(x, Sharded) and x.forms[0].device is mesh and copies == self.ways:
+            return x.forms[0]
+        windows = list(_windows(mesh, self.ways, x.shape))
+        pieces = {
+            window: x if window == whole(x.shape) else Slice(window)(x) for window in windows if window is not None
+        }
+        blank = zeros_like(next(iter(pieces.values())))
+        parts = [
+            device._receive(blank if window is None else pieces[window])
+            for device, window in zip(mesh._members, windows, strict=True)
+        ]
+        return Placed(mesh, tuple(parts), type_of(blank))
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Collect(self.target, self.source, self.way)(g)
+        return Collect(self.target, self.source, self.ways)(g)
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Collect(Transfer):
-    way: Way
+    ways: Ways
 
     def perform(self, x: Value) -> Value:
-        spread = x if isinstance(x, Placed) else self.source._upload(_on_host(x))
-        given = cast("tuple[Placed, ...]", cast("Placed", spread).memory)
-        parts = tuple(Placed(part.device, part.memory, type_of(x)) for part in given)  # a reshape leaves them alone
-        if self.way is Way.ALL:
-            return self.target._upload(np.asarray(reduce(np.add, map(_on_host, parts))))
-        whole = Sharded(self.source, parts, is_cut=self.way is Way.ROWS)
-        return whole if whole.device is self.target else self.target._upload(_on_host(whole))
+        spread = cast("Placed", x if isinstance(x, Placed) else self.source._upload(np.asarray(x)))
+        if self.target is self.source._members[0] and Way.ALL not in self.ways:
+            return Sharded(spread, self.ways)
+        return _joined(spread, self.ways, self.target)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Spread(self.target, self.source, self.way)(g)
+        return Spread(self.target, self.source, self.ways)(g)
 
 
 def move(x: Value, target: Device | None) -> Value:
@@ -94,5 +166,6 @@ def move(x: Value, target: Device | None) -> Value:
     if source is None or target is None or source is target:
         return x
     if source._members:
-        return Collect(source, target, Way.FIRST)(x)
-    return bind(Spread(source, target, Way.ALL) if target._members else Transfer(source, target), (x,))
+        return move(Collect(source, source._keeper, (Way.FIRST,) * len(source._sizes))(x), target)
+    op = Spread(source, target, (Way.ALL,) * len(target._sizes)) if target._members else Transfer(source, target)
+    return bind(op, (x,))

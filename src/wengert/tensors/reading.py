@@ -7,6 +7,7 @@ from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import quiet
 from wengert.core.values import Tracer, Value, observe, settle, type_of
 from wengert.ops.pointwise import cast
+from wengert.ops.transfer import Sharded
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import here
 from wengert.transforms.forward import Dual
@@ -107,3 +108,11 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
     if isinstance(value, Tracer) and not isinstance(value, Placed):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
     return concrete(value)
+
+
+def wait_for(cell: Cell) -> None:
+    value = here.frame.peek(cell)
+    while isinstance(value, Recorded | Dual):
+        value = value.value
+    for part in value.parts if isinstance(value, Sharded) else [value] if isinstance(value, Placed) else []:
+        part.device._wait(part)

@@ -9,7 +9,7 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.devices import CPU, Device, Sharded, as_device, device_of, in_use
+from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
@@ -19,7 +19,7 @@ from wengert.ops import contraction, elementwise as ew, pointwise, reductions, s
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
-from wengert.ops.transfer import move
+from wengert.ops.transfer import Sharded, move
 from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
@@ -138,8 +138,8 @@ class Tensor(Cell):
 
     def block_until_ready(self) -> Self:
         """Wait until the values are computed, which on the CPU they are at once. Call it when timing."""
-        for shard in self.shards if in_use else ():
-            shard.device._wait()
+        if in_use:
+            reading.wait_for(self)
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

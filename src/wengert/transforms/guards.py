@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.devices import Placed, device_of
 from wengert.core.dtypes import float64, int64, is_inexact, widest
 from wengert.core.lines import users_line
 from wengert.core.op import Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Var
-from wengert.core.values import Tracer, Value, type_of
+from wengert.core.values import Tracer, Value, observe, type_of
+from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import Check
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
+from wengert.ops.transfer import move
 from wengert.transforms.recording import detached
 from wengert.transforms.staging import Staged, Stager
 
@@ -96,15 +99,20 @@ class GuardingStager(Stager):
                 stack += missing
             else:
                 values = [self._array(arg) for arg in args]
+                if isinstance(op, Exchange):
+                    values = [move(x, device_of(op.world._position)) for x in values]
                 with effects_to(None):
                     found = [op(*values)] if isinstance(op, Op) else op(*values)
                 self._known.update(zip(results, found, strict=True))
                 done.add(id(line))
-        return self._array(wanted)
+        return observe(self._array(wanted))
 
-    def _array(self, atom: Atom) -> np.ndarray:
+    def _array(self, atom: Atom) -> Value:
+        """On the host, unless it differs among the devices of a mesh."""
         value = atom.value if isinstance(atom, Literal) else self._known[atom]
         while isinstance(value, Tracer):
+            if isinstance(value, Placed) and value.device._members:
+                return value
             value = value.lower()
         return np.asarray(value)
 

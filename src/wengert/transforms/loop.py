@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.op import Cotangent, MultiOp, Pullback
+from wengert.core.op import Cotangent, MultiOp, Operation, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
@@ -124,7 +124,8 @@ class Loop(Nested):
             flag = any_true(goes_on, 0, False)
             return flag if spanning is None else Total(spanning.axis.world, spanning.intent).apply(flag)
 
-        spanning = next((op for op in _collectives(self.body) if op.axis.name == axis_name), None)
+        inside = (op for op in operations(self.body) if isinstance(op, Collective))
+        spanning = next((op for op in inside if op.axis.name == axis_name), None)
         return repeat(step, [in_any(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
@@ -192,12 +193,16 @@ class Loop(Nested):
         )
 
 
-def _collectives(program: Program) -> Iterator[Collective]:
+def programs_in(op: Operation) -> Sequence[Program]:
+    return op.programs if isinstance(op, Nested) else [op.program] if isinstance(op, Custom) and op.program else []
+
+
+def operations(program: Program) -> Iterator[Operation]:
+    """Those inside its loops, branches and custom functions too."""
     for op, _, _ in program.equations:
-        if isinstance(op, Collective):
-            yield op
-        for inner in op.programs if isinstance(op, Nested) else [op.program] if isinstance(op, Custom) else []:
-            yield from _collectives(inner) if inner else ()
+        yield op
+        for inner in programs_in(op):
+            yield from operations(inner)
 
 
 def repeat(step: Function, args: Sequence[Value], rounds: int | None = None) -> list[Value]:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
 from wengert.core import devices
-from wengert.core.devices import Device, Placed, Sharded
+from wengert.core.devices import Device, Placed
 from wengert.core.op import MultiOp, Op
 from wengert.core.program import Atom, Equation, Literal, Program, Var
+from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Level, Value, type_of
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import positive, reassign, stop_gradient
@@ -29,10 +31,14 @@ from wengert.transforms.staging import trace, without_repeats
 _FEW = 16  # elements
 _REMEMBERED = 4096  # programs of single ops
 Flags = tuple[bool, ...]
+# From a program's inputs, and the positions of those whose memory it may take over, to its outputs.
+Run = Callable[[Sequence[Placed], Collection[int]], list[Placed]]
 
 
 class Accelerator(Device):
     """A backend says how arrays get there and back, and how a program is compiled."""
+
+    _level: OnDevice
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -41,17 +47,26 @@ class Accelerator(Device):
     def _description(self) -> str:
         raise NotImplementedError
 
-    def _compile(self, program: Program) -> Callable[[Sequence[Placed]], list[Placed]]:
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
+        """`updates` has, for some outputs, the input that each will replace."""
         raise NotImplementedError
+
+    def _compile_for(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Run | None:
+        """One executable for a whole mesh, of which this is the first device, if the backend can make it."""
+        return None
+
+    def _reshaped(self, x: Placed, shape: Shape) -> Placed | None:
+        """The same memory in another shape, if that needs no program."""
+        return None
 
     def __repr__(self) -> str:
         return f"{self.name} ({self._description()})"
 
 
 class Hosted:
-    """A program, cut in a part for the host and the rest. Its outputs are on the device, unless they `stay`."""
+    """A program, cut in a part for the host and the rest. An output is on the device, unless it updates the host."""
 
-    def __init__(self, device: Accelerator, program: Program, on_host: Flags, stay: Sequence[int] = ()) -> None:
+    def __init__(self, device: Accelerator, program: Program, on_host: Flags, updates: Mapping[int, int]) -> None:
         here = {var for var, is_here in zip(program.inputs, on_host, strict=True) if is_here}
         known: set[Atom] = {var for var in here if var.type.size <= _FEW}
         first: list[Equation] = []
@@ -62,20 +77,28 @@ class Hosted:
             if is_small and is_known and isinstance(line.op, Op) and not line.op.checks:
                 known.update(line.results)
             (first if known.issuperset(line.results) else rest).append(line)
-        self.kept = {n: atom for n in stay if (atom := program.outputs[n]) in known}
-        outputs = tuple(atom for n, atom in enumerate(program.outputs) if n not in self.kept)
+        self.kept = {n: atom for n in sorted(updates) if on_host[updates[n]] and (atom := program.outputs[n]) in known}
+        made_there = [n for n in range(len(program.outputs)) if n not in self.kept]
+        outputs = tuple(program.outputs[n] for n in made_there)
         rest = list(Program((), tuple(rest), outputs).pruned().equations)
         made = {var for line in rest for var in line.results}
         used = [*[x for line in rest for x in line.args], *outputs]
         sent = tuple(dict.fromkeys(x for x in used if isinstance(x, Var) and x not in made))
         self.first = Program(program.inputs, tuple(first), (*sent, *self.kept.values())).pruned()
-        self.device, self.count, self.run = device, len(sent), device._compile(Program(sent, tuple(rest), outputs))
+        self.device, self.count = device, len(sent)
+        given = {var: n for n, var in enumerate(program.inputs)}
+        self.sources = [given[var] for var in sent if var in given]  # all of them, if the host has no work
+        places = {var: n for n, var in enumerate(sent)}
+        self.places = {old: places[var] for old in updates.values() if (var := program.inputs[old]) in places}
+        replaced = {k: self.places[updates[n]] for k, n in enumerate(made_there) if updates.get(n) in self.places}
+        self.run = device._compile(Program(sent, tuple(rest), outputs), replaced)
 
-    def __call__(self, args: Sequence[Value]) -> list[Value]:
-        values = self.first.replay(args)
+    def __call__(self, args: Sequence[Value], spare: Collection[int] = ()) -> list[Value]:
+        values = self.first.replay(args) if self.first.equations or self.kept else [args[n] for n in self.sources]
         inputs = [x if isinstance(x, Placed) else self.device._upload(np.asarray(x)) for x in values[: self.count]]
-        results: list[Value] = list(self.run([x for x in inputs if isinstance(x, Placed)]))
-        for position, value in sorted(zip(self.kept, values[self.count :], strict=True), key=lambda pair: pair[0]):
+        free = {self.places[n] for n in spare if n in self.places}
+        results: list[Value] = list(self.run(cast("list[Placed]", inputs), free))
+        for position, value in zip(self.kept, values[self.count :], strict=True):
             results.insert(position, value)
         return results
 
@@ -100,7 +123,7 @@ class OnDevice(Level):
             args = [broadcast(x, whole.shape) for x, (_, whole) in zip(values, types, strict=True)]
             return [op(*args)] if isinstance(op, Op) else op(*args)
 
-        return Hosted(self.device, trace(single, [given for given, _ in types]), on_host)
+        return Hosted(self.device, trace(single, [given for given, _ in types]), on_host, {})
 
     def _run(self, compile: Callable[..., Hosted], op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
         cores = [x if isinstance(x, Placed) else without_repeats(np.asarray(x)) for x in args]
@@ -111,12 +134,10 @@ class OnDevice(Level):
         x = args[-1]
         if isinstance(op, Transfer):
             return op.perform(x)
-        if isinstance(x, Placed) and (isinstance(op, Reshape) or op in (positive, stop_gradient, reassign)):
-            return (
-                x
-                if isinstance(x, Sharded) and not isinstance(op, Reshape)
-                else Placed(self.device, x.memory, op.infer(*map(type_of, args)))
-            )
+        if isinstance(x, Placed) and op in (positive, stop_gradient, reassign):
+            return x
+        if isinstance(x, Placed) and isinstance(op, Reshape) and (view := self.device._reshaped(x, op.shape)):
+            return view
         return self._run(self._single, op, args)[0]
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
@@ -124,8 +145,11 @@ class OnDevice(Level):
             return op.lowered(args)
         if not isinstance(op, Call):
             return self._run(self._single if isinstance(op, Routine) else self._compile, op, args)
+        return self.call(op, args, ())
+
+    def call(self, op: Call, args: Sequence[Value], spare: Collection[int]) -> list[Value]:
+        """It may take over the memory of the `spare` arguments, which then show the values that replace them."""
         on_host, compiled = self._on_host(op.name, args), self._calls.setdefault(op, {})
         if on_host not in compiled:
-            stay = [new for new, old in op.updates.items() if on_host[old]]
-            compiled[on_host] = Hosted(self.device, op.program, on_host, stay)
-        return compiled[on_host](args)
+            compiled[on_host] = Hosted(self.device, op.program, on_host, op.updates)
+        return compiled[on_host](args, spare)

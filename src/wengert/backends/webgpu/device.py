@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache, cached_property
 
 import numpy as np
@@ -13,8 +13,9 @@ from wengert.backends.webgpu.executable import Executable
 from wengert.backends.webgpu.queue import Memory, Queue
 from wengert.core.devices import Device, Placed, in_use
 from wengert.core.program import Program
-from wengert.core.values import type_of
-from wengert.transforms.placement import Accelerator
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, type_of
+from wengert.transforms.placement import Accelerator, Run
 
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _DRIVERS = ("Vulkan", "Metal", "D3D12")
@@ -44,15 +45,18 @@ class WebGPU(Accelerator):
         with self._queue.working():
             return scalars.from_words(self._queue.download(_memory(x)), x.dtype).reshape(x.shape)
 
-    def _wait(self) -> None:
+    def _wait(self, x: Placed) -> None:
         with self._queue.working():
             self._queue.wait()
 
-    def _compile(self, program: Program) -> Callable[[Sequence[Placed]], list[Placed]]:
+    def _reshaped(self, x: Placed, shape: Shape) -> Placed:
+        return Placed(self, x.memory, ArrayType(shape, x.dtype))
+
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
         with self._queue.working():
             executable, types = Executable(self._queue, program), [atom.type for atom in program.outputs]
 
-        def run(inputs: Sequence[Placed]) -> list[Placed]:
+        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
             with self._queue.working():
                 outputs = executable(list(map(_memory, inputs)))
             return [Placed(self, memory, type) for memory, type in zip(outputs, types, strict=True)]

@@ -1,4 +1,4 @@
-"""pmap over several logical devices of one adapter, beside the same pmap on the CPU."""
+"""pmap over several devices of XLA, or logical ones of a WebGPU adapter, beside the same pmap on the CPU."""
 
 import numpy as np
 import pytest
@@ -10,10 +10,16 @@ import wengert as wg
 X = normal(4, 4, 8, dtype=np.float32)
 
 
-@pytest.fixture(scope="module")
-def pair():
-    first = gpu()
-    return [first, type(first)("webgpu:1", first._adapter)]
+@pytest.fixture(scope="module", params=["webgpu", "xla"])
+def four(request):
+    if request.param == "xla":
+        return wg.devices("xla")[:4]
+    return [first := gpu(), *[type(first)(f"webgpu:{n}", first._adapter) for n in (1, 2, 3)]]
+
+
+@pytest.fixture
+def pair(four):
+    return four[:2]
 
 
 @each_collective
@@ -28,13 +34,13 @@ def test_values_and_gradients(pair, f):
     same(run(pair), run(None), 1e-4)
 
 
-def test_shards_stay_on_their_devices(pair):
+def test_shards_stay_on_their_devices(pair, monkeypatch):
     double = wg.pmap(lambda x: 2 * x, devices=pair)
     y = double(double(X))
-    before = [device._queue.counts.copy() for device in pair]
-    y = double(y).block_until_ready()
-    spent = [device._queue.counts - counts for device, counts in zip(pair, before, strict=True)]
-    assert [(x["uploads"], x["downloads"]) for x in spent] == [(0, 0)] * 2
+    with monkeypatch.context() as patch:
+        for way in ("_upload", "_download", "_receive"):
+            patch.setattr(type(pair[0]), way, None)
+        y = double(y).block_until_ready()
     assert [(shard.device, shard.shape) for shard in y.shards] == [(device, (2, 4, 8)) for device in pair]
     close(y, 8 * X)
     close((y + 1).sum(0), (8 * X + 1).sum(0), 1e-5)
@@ -73,8 +79,6 @@ def test_errors_leave_the_devices_usable(pair):
         wg.pmap(wg.sin, devices=pair[:1] * 2)
     with pytest.raises(ValueError, match="outside"):
         wg.jit(wg.pmap(wg.sin, devices=pair))(X)
-    with pytest.raises(TypeError, match="cond"):
-        wg.pmap(lambda x: x if wg.psum(x.sum(), "i") > 0 else -x, "i", devices=pair)(X)
     pick = wg.pmap(lambda x, n: wg.psum(x[n], "i"), "i", out_axes=None, devices=pair)
     with pytest.raises(IndexError, match="9"):
         pick(X, np.array([0, 0, 0, 9])).numpy()
@@ -105,3 +109,45 @@ def test_an_argument_is_one_tensor_of_its_own_kind(pair):
     with pytest.raises(RuntimeError, match="also reaches"):
         wg.pmap(lambda y: y.assign(x[0]), devices=pair)(x)
     same(x, 2 * X + 1)
+
+
+def test_python_may_branch_on_a_collective(pair):
+    f = wg.pmap(lambda x: x if wg.psum(x * wg.psum(2, "i"), "i") > 0 else -x, "i", devices=pair)
+    assert [f(wg.tensor(x)).tolist() for x in ([3, -1], [1, -3], [-1, 2])] == [[3, -1], [-1, 3], [-1, 2]]
+
+
+def test_few_shards_get_a_device_each(four):
+    y = wg.pmap(lambda x: wg.psum(x, "i") - x, "i", devices=four)(wg.arange(3))
+    assert (y.tolist(), [shard.device for shard in y.shards]) == ([3, 2, 1], four[:3])
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 6), (8, 3), (1, 4)])
+def test_nested_maps_share_the_devices(four, shape):
+    def shard(x, row, column):
+        ring = [(n, (n + 1) % shape[1]) for n in range(shape[1])]
+        mixed = wg.psum(x * row, "i") * wg.ppermute(x + column, "j", ring) + wg.axis_index(("i", "j"))
+        return wg.sin(mixed), wg.pmean(x * w, "j"), wg.random.uniform(wg.random.next_key())
+
+    def run(devices):
+        wg.random.seed(0)
+        w.grad, args = None, [wg.Variable(y) for y in (x, x[:, :, 0], x[0])]
+        inner = wg.pmap(shard, "j", in_axes=(1, None, 1), out_axes=(-1, None, 0))
+        ys = wg.pmap(inner, "i", in_axes=(0, 0, None), devices=devices)(*args)
+        assert len({part.device for part in ys[0].shards}) == len(devices)
+        sum((y * y).sum() for y in ys).backward()
+        return ys, w.grad, [arg.grad for arg in args]
+
+    x, w = normal(shape[0], 5, shape[1], dtype=np.float32), wg.Variable(2.0)
+    same(run(four), run(["cpu"]), 1e-3)
+
+
+def test_nested_maps_that_do_not_fit(four):
+    with pytest.raises(ValueError, match=r"sizes \(2, 3\), which 4"):
+        wg.pmap(wg.pmap(wg.sin), devices=four)(wg.ones((2, 3)))
+    with pytest.raises(ValueError, match="one list"):
+        wg.pmap(wg.pmap(wg.sin, devices=four[:2]), devices=four)
+
+
+def test_work_on_the_host_between_collectives(pair):
+    f = lambda x: wg.psum(wg.linalg.inv(wg.pmean(x @ x.T, "i") + x[:, :4]), "i")
+    same(wg.pmap(f, "i", devices=pair)(X), wg.pmap(f, "i")(X), 1e-4)

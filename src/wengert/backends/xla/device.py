@@ -1,0 +1,108 @@
+"""The devices of XLA's clients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import cast
+
+import numpy as np
+
+from wengert.backends.xla import pjrt
+from wengert.backends.xla.executable import Buffer, Executable
+from wengert.backends.xla.render import expanded, needs_host
+from wengert.backends.xla.visits import in_stretches
+from wengert.core.devices import Device, Placed, in_use
+from wengert.core.dtypes import DType
+from wengert.core.program import Program
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.ops.transfer import parts_of
+from wengert.transforms.loop import operations
+from wengert.transforms.mesh import Mesh
+from wengert.transforms.placement import Accelerator, Run
+
+
+class XLA(Accelerator):
+    def __init__(self, name: str, chip: pjrt.Chip) -> None:
+        super().__init__(name)
+        self._chip = chip
+        self._number = lru_cache(256)(self._upload_number)  # eager code sends the same few again and again
+
+    def _description(self) -> str:
+        return "XLA on the CPU" if self._chip.platform == "cpu" else f"{self._chip.device_kind} through XLA"
+
+    def _copy(self, x: np.ndarray | pjrt.Array) -> Buffer:
+        with pjrt.errors:
+            return Buffer(pjrt.copy_to(x, self._chip))
+
+    def _upload_number(self, bits: bytes, dtype: DType) -> Buffer:
+        return self._copy(np.frombuffer(bits, dtype).reshape(()))
+
+    def _upload(self, array: np.ndarray) -> Placed:
+        in_use.add(self)
+        return Placed(
+            self, self._copy(array) if array.ndim else self._number(array.tobytes(), array.dtype), type_of(array)
+        )
+
+    def _download(self, x: Placed) -> np.ndarray:
+        with pjrt.errors:
+            return pjrt.to_numpy(_buffer(x, type_of(x)).array)
+
+    def _shares_client(self, other: Device) -> bool:
+        return isinstance(other, XLA) and other._chip.client is self._chip.client
+
+    def _receive(self, x: Value) -> Value:
+        if isinstance(x, Placed) and x.device is not self and self._shares_client(x.device):
+            in_use.add(self)
+            return Placed(self, self._copy(_buffer(x, type_of(x)).array), type_of(x))
+        return super()._receive(x)
+
+    def _wait(self, x: Placed) -> None:
+        with pjrt.errors:
+            _buffer(x, type_of(x)).array.block_until_ready()
+
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
+        program = expanded(program)
+        if any(needs_host(op, replicated=False) for op in operations(program)):
+            return in_stretches(self, program)
+        executable, types = Executable(program, updates, (self._chip,)), [atom.type for atom in program.outputs]
+
+        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+            buffers = [(_buffer(x, type),) for x, type in zip(inputs, executable.types, strict=True)]
+            return [Placed(self, y, type) for (y,), type in zip(executable(buffers, spare), types, strict=True)]
+
+        return run
+
+    def _compile_for(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Run | None:
+        assert isinstance(mesh, Mesh)
+        program = expanded(program)
+        if not all(map(self._shares_client, mesh.members)) or any(needs_host(op, True) for op in operations(program)):
+            return None
+        chips = tuple(cast("XLA", device)._chip for device in mesh.members)
+        executable, types = Executable(program, updates, chips, mesh.axes), [atom.type for atom in program.outputs]
+
+        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+            pairs = zip(inputs, executable.types, strict=True)
+            results = executable([[_buffer(part, type) for part in parts_of(x)] for x, type in pairs], spare)
+            return [
+                Placed(mesh, tuple(map(Placed, mesh.members, buffers, [type] * len(chips))), type)
+                for buffers, type in zip(results, types, strict=True)
+            ]
+
+        return run
+
+
+def _buffer(x: Placed, expected: ArrayType) -> Buffer:
+    """PJRT compares only the sizes in bytes."""
+    if (x.shape, x.dtype) != expected:
+        raise TypeError(f"XLA: a program takes {expected}, not {type_of(x)}")
+    return cast("Buffer", x.memory)
+
+
+@cache
+def _all() -> list[XLA]:
+    return [XLA(f"xla:{n}", chip) for n, chip in enumerate(pjrt.chips())]
+
+
+def found(platform: str | None) -> list[Device]:
+    return [device for device in _all() if platform in (None, device._chip.platform)]

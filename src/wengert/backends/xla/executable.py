@@ -1,0 +1,72 @@
+"""A program as one XLA executable, on one device or replicated over several."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from wengert.backends.xla import pjrt
+from wengert.backends.xla.render import Renderer
+from wengert.backends.xla.text import Hlo
+from wengert.core.program import Program
+from wengert.core.values import Value
+from wengert.core.world import World
+from wengert.ops.pointwise import where
+from wengert.ops.slicing import stack
+
+
+class Buffer:
+    """The memory of an array on one device. A call that takes it over puts its successor here."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: pjrt.Array) -> None:
+        self.array = array
+
+
+Buffers = Sequence[Buffer]  # one on each device
+
+
+class Executable:
+    """A call that can fail waits for its checks. If one has failed, what it took over still has the old values."""
+
+    def __init__(
+        self, program: Program, updates: Mapping[int, int], chips: tuple[pjrt.Chip, ...], worlds: Sequence[World] = ()
+    ) -> None:
+        self.types, self.chips = [var.type for var in program.inputs], chips
+        self.updates = {new: old for new, old in updates.items() if self.types[old].size}
+        renderer = Renderer(hoists=True)
+
+        def body(*args: Hlo) -> list[Value]:
+            results = renderer.render(program, args)
+            if not renderer.checks:
+                return results
+            if self.updates:
+                failed = renderer.has_failed(worlds)
+                for new, old in self.updates.items():
+                    results[new] = where(failed, args[old], results[new])
+            return [*results, stack(renderer.failure, 0)]
+
+        self.text = renderer.module(self.types, body, {old: new for new, old in self.updates.items()}, len(chips))
+        self.checks = renderer.checks
+        with pjrt.errors:
+            self.launch = pjrt.compiled(self.text, chips)
+            self.constants = [[pjrt.copy_to(x, chip) for chip in chips] for x, _ in renderer.hoisted.values()]
+
+    def __call__(self, inputs: Sequence[Buffers], spare: Collection[int]) -> list[Buffers]:
+        args = [[buffer.array for buffer in buffers] for buffers in inputs]
+        with pjrt.errors:
+            for old in self.updates.values():
+                if old not in spare:
+                    args[old] = list(map(pjrt.copy_to, args[old], self.chips))
+            found = self.launch([*args, *self.constants])
+            results: list[Buffers] = [list(map(Buffer, arrays)) for arrays in found]
+            for new, old in self.updates.items():
+                if old in spare:
+                    results[new] = inputs[old]
+                    for buffer, array in zip(inputs[old], found[new], strict=True):
+                        buffer.array = array
+            failures = [pjrt.to_numpy(x.array).tolist() for x in results.pop()] if self.checks else []
+        if failed := [failure for failure in failures if failure[0]]:
+            number, least, greatest = min(failed)
+            self.checks[number - 1].verify(least, greatest)
+        return results

@@ -1,0 +1,85 @@
+"""All that is used of JAX: its PJRT clients. These calls carry no promise of stability, so the version is checked."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from importlib.metadata import version
+from typing import TypeAlias, cast
+
+import jax
+import numpy as np
+from jax.extend import backend
+
+Array: TypeAlias = jax.Array
+Chip: TypeAlias = jax.Device
+# From an array for each parameter and device, to one for each result and device.
+Launch = Callable[[Sequence[Sequence[Array]]], Sequence[Sequence[Array]]]
+
+_OLDEST, _NEWEST = (0, 10), (0, 12)  # of jaxlib. The tests have passed on 0.10.2 and 0.12.1
+_EVERYWHERE = cast("Callable[[], jax.P]", jax.P)()
+_REMEMBERED = 512  # executables
+
+
+def chips() -> list[Chip]:
+    """Those of the default platform, and then any other accelerators that JAX_PLATFORMS allows."""
+    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:2])) <= _NEWEST:
+        oldest, newest = ("{}.{}".format(*x) for x in (_OLDEST, _NEWEST))
+        raise RuntimeError(
+            f"XLA needs a jaxlib from {oldest} to {newest}, not {version('jaxlib')}; run `pip install 'wengert[xla]'`"
+        )
+    try:
+        first = backend.get_backend()
+    except (RuntimeError, AssertionError) as error:
+        raise RuntimeError(f"XLA cannot start; check JAX_PLATFORMS. {error}") from None
+    others = [client for client in backend.backends().values() if client is not first and client.platform != "cpu"]
+    return [chip for client in (first, *others) for chip in client.local_devices()]
+
+
+class _Errors:
+    """Around every other call: it turns XLA's errors into Python's own."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, jax.errors.JaxRuntimeError):
+            is_memory = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+            raise (MemoryError if is_memory else RuntimeError)(f"XLA: {error}") from None
+
+
+errors = _Errors()
+
+
+def copy_to(x: np.ndarray | Array, chip: Chip) -> Array:
+    """64-bit types are on only here, and so never for the user's own JAX, which may even be tracing."""
+    with jax.enable_x64(), jax.ensure_compile_time_eval():
+        copy: Array = jax.device_put(np.array(x) if isinstance(x, np.ndarray) else x, chip, may_alias=False)
+    return copy
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    """A copy, since a view would keep the buffer from being donated."""
+    return np.array(x.block_until_ready())  # viewing the result of a failed run would abort the process
+
+
+@lru_cache(_REMEMBERED)
+def compiled(text: str, targets: tuple[Chip, ...]) -> Launch:
+    """One replica for each target."""
+    options = backend.get_compile_options(len(targets), 1, [chip.id for chip in targets], detailed_logging=False)
+    options.env_option_overrides = [("xla_allow_excess_precision", False)]  # or it may skip rounding to a half
+    executable = targets[0].client.compile_and_load(text, list(targets), options)
+    mesh = jax.sharding.Mesh(np.array(targets), ("replicas",))
+    sharding = jax.sharding.NamedSharding(mesh, _EVERYWHERE)
+
+    def joined(parts: Sequence[Array]) -> Array:
+        with jax.enable_x64():
+            return jax.make_array_from_single_device_arrays(parts[0].shape, sharding, list(parts))
+
+    def launch(args: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array]]:
+        arrays = [parts[0] if len(parts) == 1 else joined(parts) for parts in args]
+        results: list[list[Array]] = executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
+        return results
+
+    return launch

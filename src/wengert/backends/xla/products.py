@@ -1,0 +1,142 @@
+"""Products, convolutions, FFTs and triangular systems, for which vendors have tuned kernels."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from wengert.backends.xla.text import Hlo, dense, integer, integers, listed
+from wengert.compiler.products import by_parts
+from wengert.core.dtypes import int32, int64, working
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.ops.broadcasting import Sum
+from wengert.ops.contraction import Matmul
+from wengert.ops.convolution import IMAGE, OUTPUT, WEIGHT, Convolve, Sliding
+from wengert.ops.correlation import Correlate, correlate
+from wengert.ops.elementwise import equal, isfinite, multiply
+from wengert.ops.factoring import Cholesky, Solve
+from wengert.ops.fourier import FFT, IRFFT, Fourier
+from wengert.ops.gathering import gather
+from wengert.ops.linear import filled
+from wengert.ops.ordering import Count
+from wengert.ops.pointwise import cast, imag, join, real, where
+from wengert.ops.reductions import all_true
+from wengert.ops.shaping import moveaxis, reshape
+from wengert.ops.slicing import flip
+
+# Without it a GPU rounds float32 operands to 11 bits, and a TPU to 8.
+_IN_FULL = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
+
+def _zeros(type: ArrayType) -> Value:
+    return filled(type.shape, 0, type.dtype)
+
+
+def product(op: Matmul, a: Hlo, b: Hlo) -> Value:
+    type, stack = op.infer(type_of(a), type_of(b)), listed(range(a.ndim - 2))
+    if not a.size:
+        return _zeros(type)
+    if (wide := int32 if a.dtype.kind == "b" else working(a.dtype)) != a.dtype:
+        return cast(op(cast(a, wide), cast(b, wide)), a.dtype)
+    numbers = (
+        f"#stablehlo.dot<lhs_batching_dimensions = {stack}, rhs_batching_dimensions = {stack}, "
+        f"lhs_contracting_dimensions = [{a.ndim - 1}], rhs_contracting_dimensions = [{a.ndim - 2}]>"
+    )
+    return a.then("dot_general", b, gives=type, dot_dimension_numbers=numbers, precision_config=_IN_FULL)
+
+
+def _merged(x: Value, axis: int) -> Value:
+    """With the groups, which come first, folded into a later axis."""
+    shape = list(x.shape)
+    shape[axis] *= shape[0]
+    return reshape(moveaxis(x, 0, axis % x.ndim - 1), tuple(shape[1:]))
+
+
+def _moves(way: Sliding, gives: int) -> tuple[int, int, int, int, int]:
+    """Along one axis: the stride, the dilations of the two operands, and the padding at both ends."""
+    reach = (way.places - 1) * way.stride + 1
+    if gives == IMAGE:
+        return 1, way.stride, way.dilation, way.span - 1 - way.before, way.size + way.before - reach
+    if gives == WEIGHT:
+        return way.dilation, 1, way.stride, way.before, way.span + reach - 1 - way.size - way.before
+    return way.stride, 1, way.dilation, way.before, way.after
+
+
+_LAYOUTS = {
+    OUTPUT: "[b, {0}, f]x[{0}, i, o]->[b, {0}, f]",
+    IMAGE: "[b, {0}, f]x[{0}, o, i]->[b, {0}, f]",
+    WEIGHT: "[f, {0}, b]x[i, {0}, o]->[{0}, b, f]",
+}
+
+
+def convolution(op: Convolve, a: Hlo, b: Hlo) -> Value:
+    type, axes = op.infer(type_of(a), type_of(b)), range(len(op.geometry))
+    if not (a.size and b.size):
+        return _zeros(type)
+    groups, *inner, last = type.shape
+    if op.gives == IMAGE:
+        operands = [_merged(b, -1), reduce(flip, axes, _merged(a, -2))]
+    else:
+        operands = [_merged(a, -1), _merged(b, -1)]
+    strides, left, right, *padding = zip(*[_moves(way, op.gives) for way in op.geometry], strict=True)
+    (result,) = a.level.emit(
+        "convolution",
+        operands,
+        [a.shaped([*inner, groups * last])],
+        window_strides=integers(strides),
+        lhs_dilation=integers(left),
+        rhs_dilation=integers(right),
+        padding=dense(np.array(padding, int64).T),
+        dimension_numbers=f"#stablehlo.conv<{_LAYOUTS[op.gives].format(listed(axes)[1:-1])}>",
+        feature_group_count=integer(1 if op.gives == WEIGHT else groups),
+        batch_group_count=integer(groups if op.gives == WEIGHT else 1),
+        precision_config=_IN_FULL,
+    )
+    return moveaxis(reshape(result, (*inner, groups, last)), len(inner), 0)
+
+
+def correlation(op: Correlate, x: Hlo, w: Hlo) -> Value:
+    shape, size, window = op.infer(type_of(x), type_of(w)).shape, x.shape[-1], w.shape[-1]
+    if x.dtype.kind == "c":
+        return by_parts(correlate, x, w)
+    if x.dtype.kind != "f":  # GPUs convolve only floats
+        terms = gather(moveaxis(x, x.ndim - 1, 0), [Count((shape[-1], 1))(x) + Count((window,))(x)])
+        return moveaxis(Sum((1,))(multiply(terms, moveaxis(w, w.ndim - 1, 0))), 0, x.ndim - 1)
+    groups, sliding = math.prod(shape[:-1]), Sliding(size, window, 1, 1, 0, 0)
+    return reshape(Convolve((sliding,))(reshape(x, (groups, 1, size, 1)), reshape(w, (groups, window, 1, 1))), shape)
+
+
+def spectrum(op: Fourier, x: Hlo) -> Sequence[Value]:
+    (type,), kind = op.infer([type_of(x)]), op.describe().upper()
+    length = (type if isinstance(op, IRFFT) else x).shape[-1]
+    y = x.then("fft", gives=type, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=integers([length]))
+    if isinstance(op, FFT) and op.inverse:  # StableHLO scales the inverses, and our ops do not
+        return [join(real(y) * length, imag(y) * length)]
+    return [y * length if isinstance(op, IRFFT) else y]
+
+
+def _offsets(a: Value) -> Value:
+    return Count(a.shape[-1:])(a) - Count((a.shape[-2], 1))(a)
+
+
+def _or_nan(is_sound: Value, x: Value) -> Value:
+    """NaN for each matrix of which some element is not sound."""
+    nan = np.array(complex(np.nan, np.nan) if x.dtype.kind == "c" else np.nan, x.dtype)
+    return where(all_true(is_sound, (-2, -1), True), x, nan)
+
+
+def _is_finite(x: Value) -> Value:
+    return isfinite(real(x)) & isfinite(imag(x))
+
+
+def cholesky(op: Cholesky, a: Hlo) -> Sequence[Value]:
+    above = _offsets(a)
+    lower = where(above <= 0, a.then("cholesky", lower="true"), 0)
+    return [_or_nan(_is_finite(a) & _is_finite(lower) & (~equal(above, 0) | (real(lower) > 0)), lower)]
+
+
+def triangular(op: Solve, a: Hlo, b: Hlo) -> Sequence[Value]:
+    options = {"left_side": "true", "unit_diagonal": "false", "transpose_a": "#stablehlo<transpose NO_TRANSPOSE>"}
+    x = a.then("triangular_solve", b, gives=type_of(b), lower=str(op.form == "lower").lower(), **options)
+    return [_or_nan(_is_finite(a) & ~(equal(_offsets(a), 0) & equal(a, 0)), x)]

@@ -1,0 +1,214 @@
+"""A program as StableHLO. The renderer is a level, so a rule may be written in terms of other ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from wengert.backends.xla import collectives, folds, moves, products, scalars
+from wengert.backends.xla.text import Hlo, Writer
+from wengert.core.dtypes import int32, int64
+from wengert.core.op import MultiOp, Op, Operation, effects_to
+from wengert.core.program import Program
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.world import Intent, World
+from wengert.ops import exchange
+from wengert.ops.broadcasting import Broadcast, Sum, broadcast
+from wengert.ops.contraction import Matmul
+from wengert.ops.convolution import Convolve, Windows
+from wengert.ops.correlation import Correlate
+from wengert.ops.cumulative import Cumulative, Prod
+from wengert.ops.effects import Effect
+from wengert.ops.elementwise import equal
+from wengert.ops.factoring import Cholesky, Solve
+from wengert.ops.fourier import Fourier
+from wengert.ops.gathering import Check, Gather, Scatter
+from wengert.ops.linear import filled
+from wengert.ops.ordering import ArgSort, Count
+from wengert.ops.pointwise import Elementwise, cast, where
+from wengert.ops.reductions import ArgExtremum, Extremum, Max, Min
+from wengert.ops.routine import Routine
+from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.slicing import Assemble, Slice, Update
+from wengert.transforms.branch import Branch
+from wengert.transforms.custom import Custom
+from wengert.transforms.loop import Loop, Nested, operations
+from wengert.transforms.mesh import MeshAxis
+from wengert.transforms.staging import trace
+
+_RULES: Mapping[type, Callable[..., Value]] = {
+    Reshape: moves.reshaped,
+    Transpose: moves.transposed,
+    Broadcast: moves.repeated,
+    Slice: moves.sliced,
+    Update: moves.updated,
+    Assemble: moves.assembled,
+    Windows: moves.windows,
+    Gather: moves.gathered,
+    Scatter: moves.scattered,
+    Sum: folds.reduction,
+    Extremum: folds.reduction,
+    ArgExtremum: folds.first_extremum,
+    Prod: folds.product,
+    Cumulative: folds.running,
+    ArgSort: folds.order,
+    Count: folds.count,
+    Matmul: products.product,
+    Convolve: products.convolution,
+    Correlate: products.correlation,
+}
+_MULTI_RULES: Mapping[type, Callable[..., Sequence[Value]]] = {
+    Fourier: products.spectrum,
+    Cholesky: products.cholesky,
+    Solve: products.triangular,
+    exchange.Total: collectives.total,
+    exchange.Swap: collectives.swapped,
+    exchange.Stack: collectives.stacked,
+    exchange.Route: collectives.routed,
+}
+_NO_FAILURE: list[Value] = [np.zeros((), int64)] * 3
+
+
+def _family(op: Operation, rules: Mapping[type, object]) -> type:
+    """The class under which its rule stands, or else `object`."""
+    return next((cls for cls in type(op).__mro__ if cls in rules), object)
+
+
+def needs_host(op: Operation, replicated: bool) -> bool:
+    """Whether StableHLO has nothing for it: Python code, most of LAPACK, and messages that leave the executable."""
+    if isinstance(op, exchange.Exchange):
+        return not (replicated and isinstance(op.world, MeshAxis))
+    if isinstance(op, Solve):
+        return op.form == "full"
+    return isinstance(op, Routine | Effect) and _family(op, _MULTI_RULES) is object
+
+
+def _is_composite(op: Operation) -> bool:
+    is_known = not isinstance(op, Op) or isinstance(op, Elementwise | Check) or _family(op, _RULES) is not object
+    return isinstance(op, Custom) or not is_known
+
+
+def expanded(program: Program) -> Program:
+    """With only the ops that have a rule or need the host. A composite op may turn out to need it."""
+
+    def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        if isinstance(op, MultiOp) and not isinstance(op, Custom):
+            return (op.with_programs(expanded) if isinstance(op, Nested) else op)(*args)
+        if isinstance(op, Op) and not _is_composite(op):
+            return [op(*args)]
+        parts = trace(op.lowered if isinstance(op, Custom) else partial(_expansion, op), list(map(type_of, args)))
+        return parts.replay(args, apply)
+
+    if not any(map(_is_composite, operations(program))):
+        return program
+    return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
+
+
+def _expansion(op: Op, args: list[Value]) -> list[Value]:
+    if (result := op.expand(*args)) is None:
+        raise TypeError(f"{op.name} cannot be written as StableHLO")
+    return [result]
+
+
+class Renderer(Writer):
+    """Writes programs that are `expanded` and do not need the host. One goes on after a failed check, but no loop does.
+
+    Attributes:
+        checks: Those that have been written, numbered from 1.
+        failure: The number of the first that failed, or 0, and the least and the greatest value that it saw.
+    """
+
+    def __init__(self, hoists: bool) -> None:
+        super().__init__(hoists)
+        self.checks: list[Check] = []
+        self.failure = _NO_FAILURE
+
+    def render(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        with effects_to(self):
+            return program.replay(list(map(self.lifted, args)))
+
+    def has_failed(self, worlds: Sequence[World] = ()) -> Value:
+        """On this device, or on any that it reaches through `worlds`."""
+        own = ~equal(self.failure[0], 0)
+        with effects_to(self):
+            return reduce(lambda failed, world: exchange.Total(world, Intent("check")).apply(failed), worlds, own)
+
+    def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        shape, dtype = op.infer(*map(type_of, args))
+        result: Value
+        if 0 in shape:
+            result = filled(shape, 0, dtype)
+        elif isinstance(op, Elementwise):
+            result = broadcast(self.lifted(scalars.rendered(self, op.expression, args)), shape)
+        elif isinstance(op, Check):
+            result = self._checked(op, *args)
+        else:
+            result = _RULES[_family(op, _RULES)](op, *map(self.lifted, args))
+        return self.lifted(result)
+
+    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        given, types = list(map(self.lifted, args)), op.infer([type_of(x) for x in args])
+        if isinstance(op, Loop):
+            results = self._loop(op, given)
+        elif isinstance(op, Branch):
+            results = self._branch(op, given[0], given[1:], types)
+        elif isinstance(op, Nested):
+            results = op.lowered(given)
+        elif not all(type.size for type in types):
+            results = [filled(shape, 0, dtype) for shape, dtype in types]
+        else:
+            assert not needs_host(op, replicated=True)
+            results = list(_MULTI_RULES[_family(op, _MULTI_RULES)](op, *given))
+        return list(map(self.lifted, results))
+
+    def _checked(self, check: Check, x: Value) -> Value:
+        self.checks.append(check)
+        least, greatest = (fold(tuple(range(x.ndim)))(x) if x.ndim else x for fold in (Min, Max))
+        is_first = ((least < check.low) | (greatest > check.high)) & equal(self.failure[0], 0)
+        found = [np.array(len(self.checks), int64), least, greatest]
+        self.failure = [where(is_first, new, old) for new, old in zip(found, self.failure, strict=True)]
+        return x
+
+    def _loop(self, op: Loop, args: list[Hlo]) -> list[Value]:
+        """After the carry come the failure, if the body can fail, and the number of rounds, if that is known."""
+        before, carried = self.failure, op.carried
+        starts = [*args[:carried], *before * op.checks, *[np.zeros((), int64)] * (op.rounds is not None)]
+        # Devices that meet in the body must leave it together.
+        worlds = list(dict.fromkeys(x.world for x in operations(op.body) if isinstance(x, exchange.Exchange)))
+
+        def enter(state: Sequence[Value]) -> None:
+            self.failure = list(state[carried : carried + 3]) if op.checks else before
+
+        def goes_on(*state: Hlo) -> list[Value]:
+            enter(state)
+            if op.rounds is not None:
+                return [state[-1] < op.rounds]
+            return [state[0] & ~self.has_failed(worlds) if self.checks or op.checks else state[0]]
+
+        def step(*state: Hlo) -> list[Value]:
+            enter(state)
+            carry = self.render(op.body, [*state[:carried], *args[carried:]])
+            return [*carry, *self.failure * op.checks, *([] if op.rounds is None else [state[-1] + 1])]
+
+        types = list(map(type_of, starts))
+        ends = self.emit("while", starts, types, [self.region(types, goes_on), self.region(types, step)])
+        enter(ends)
+        return list(ends[:carried])
+
+    def _branch(self, op: Branch, index: Hlo, args: list[Hlo], types: list[ArrayType]) -> list[Value]:
+        if len(op.programs) == 1:  # `remat`, whose second run XLA would otherwise merge with the first
+            return self.render(
+                op.body, self.emit("optimization_barrier", args, list(map(type_of, args))) if args else []
+            )
+        before = self.failure
+
+        def region(program: Program) -> str:
+            self.failure = before
+            return self.region([], lambda: [*self.render(program, args), *self.failure * op.checks])
+
+        kept = [ArrayType((), int64)] * 3 * op.checks
+        results = self.emit("case", [cast(index, int32)], [*types, *kept], list(map(region, op.programs)))
+        self.failure = list(results[len(types) :]) if op.checks else before
+        return list(results[: len(types)])

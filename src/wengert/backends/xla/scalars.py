@@ -1,0 +1,77 @@
+"""Scalar expressions as StableHLO ops on whole arrays."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from wengert.backends.xla import mathlib
+from wengert.backends.xla.text import Hlo, Writer
+from wengert.core.dtypes import real_of
+from wengert.core.scalar import Expr, call, literal, walk
+from wengert.core.shapes import broadcast_shapes
+from wengert.core.values import ArrayType, Value
+from wengert.ops.broadcasting import broadcast
+
+_NAMES = {
+    "negative": "negate",
+    "fmod": "remainder",
+    "pow": "power",
+    "rint": "round_nearest_even",
+    "exp": "exponential",
+    "expm1": "exponential_minus_one",
+    "log1p": "log_plus_one",
+    "sin": "sine",
+    "cos": "cosine",
+    "where": "select",
+    "cast": "convert",
+    "bitcast": "bitcast_convert",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "bitwise_invert": "not",
+    "bitwise_left_shift": "shift_left",
+}
+_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_DIRECTIONS = {"less": "LT", "less_equal": "LE", "equal": "EQ", "not_equal": "NE"}
+
+
+def _expansion(node: Expr) -> Callable[..., Expr] | None:
+    """The node in terms of others, where StableHLO has no op for it."""
+    source, target = node.args[0].dtype, node.dtype
+    if node.opcode == "abs" and source.kind in "bu":
+        return lambda x: x
+    if node.opcode == "cast" and target.kind == "b":
+        return lambda x: call("not_equal", x, 0)
+    if node.opcode == "cast" and source.kind == "c" and target.kind != "c":
+        return lambda z: Expr("real", (z,), real_of(source)).cast(target)
+    if node.opcode == "cast" and target.kind == "c" and source.kind != "c":
+        return lambda x: Expr("complex", (x.cast(real_of(target)), literal(0, real_of(target))), target)
+    return (mathlib.COMPLEX if source.kind == "c" else mathlib.REAL).get(node.opcode)
+
+
+def _instruction(writer: Writer, node: Expr, args: list[Value]) -> Value:
+    if isinstance(node.detail, bytes):
+        return np.frombuffer(node.detail, node.dtype).reshape(())
+    if (expansion := _expansion(node)) is not None:
+        return rendered(writer, expansion, args)
+    opcode, kind, shape = node.opcode, args[-1].dtype.kind, broadcast_shapes(node.opcode, *[x.shape for x in args])
+    first, *others = [writer.lifted(broadcast(writer.lifted(x), shape)) for x in args]
+    gives = ArrayType(shape, node.dtype)
+    if opcode in _DIRECTIONS:
+        direction = f"#stablehlo<comparison_direction {_DIRECTIONS[opcode]}>"
+        return first.then("compare", *others, gives=gives, comparison_direction=direction)
+    if opcode == "bitwise_right_shift":
+        opcode = "shift_right_arithmetic" if kind == "i" else "shift_right_logical"
+    return first.then((kind == "b" and _ON_BOOLS.get(opcode)) or _NAMES.get(opcode, opcode), *others, gives=gives)
+
+
+def rendered(writer: Writer, expression: Callable[..., Expr], args: Sequence[Value]) -> Value:
+    """Its shape is that of the arguments which the expression uses."""
+    inputs = [
+        Expr("input", (), x.dtype) if isinstance(x, Hlo) or x.shape else literal(np.asarray(x), x.dtype) for x in args
+    ]
+    values, root = dict(zip(inputs, args, strict=True)), expression(*inputs)
+    for node in walk([root]):
+        if node not in values:
+            values[node] = _instruction(writer, node, [values[arg] for arg in node.args])
+    return values[root]
