@@ -120,7 +120,7 @@ def parse():
     parser.add_argument("--checkpoints", type=Path, default=Path("colorbot_checkpoints"), metavar="DIR")
     parser.add_argument("--picture", type=Path, default=Path("colorbot.png"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

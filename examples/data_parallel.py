@@ -50,7 +50,7 @@ def parse():
     parser.add_argument("--epochs", type=int, default=10, help="in all, counting those of a resumed run")
     parser.add_argument("--checkpoints", type=Path, default=Path("data_parallel_checkpoints"), metavar="DIR")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

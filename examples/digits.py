@@ -77,7 +77,7 @@ def parse():
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, default=Path("digits.png"), help="where to save the picture")
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

@@ -77,7 +77,7 @@ def parse():
     parser.add_argument("--limit", type=int, help="use only this many images of each file")
     parser.add_argument("--picture", type=Path, default=Path("fashion_cnn.png"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

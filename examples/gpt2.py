@@ -130,7 +130,7 @@ def parse():
     parser.add_argument("--length", type=int, default=64, help="the tokens in one passage of fine-tuning")
     parser.add_argument("--picture", type=Path, default=Path("gpt2.png"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

@@ -49,6 +49,6 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     with wg.device(parser.parse_args().device):
         main()

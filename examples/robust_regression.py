@@ -72,7 +72,7 @@ def parse():
     parser.add_argument("--points", type=int, default=1024)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--picture", type=Path, default=Path("robust_regression.png"))
-    parser.add_argument("--device", default="cpu", help='"cpu" or "gpu"')
+    parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
     return parser.parse_args()
 
 

@@ -53,11 +53,6 @@ class TestState:
         step()
         assert (held.tolist(), total.tolist()) == ([0, 1, 2, 3], [1, 2, 3, 4])
 
-    def test_nor_a_number_that_is_shared(self, xla):
-        first, second = wg.tensor(7.0), wg.tensor(7.0)
-        wg.jit(lambda: first.assign_add(1))()
-        assert (first.item(), second.item(), wg.tensor(7.0).item()) == (8, 7, 7)
-
     def test_history_keeps_the_old_weights(self, xla):
         w = wg.Variable([1.0, 2.0])
         loss = (w * w).sum()

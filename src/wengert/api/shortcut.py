@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from wengert.api.tracing import Trace
 from wengert.core import tree
@@ -28,13 +27,17 @@ def _only_computes(trace: Trace) -> bool:
     return bool(outputs) and are_new and in_order and not (has_state or trace.aliases or trace.has_history)
 
 
-def _run_on(device: Accelerator, call: Call, values: list[Value]) -> list[Value] | None:
-    if len(values) != len(call.types):
-        return None
-    for x, expected in zip(values, call.types, strict=True):
-        if type(x) is not Placed or x.device is not device or (x.shape, x.dtype) != expected:
+def _run_on(device: Accelerator, call: Call) -> Callable[[list[Value]], list[Placed] | None]:
+    hosted = device._level.compiled(call, (False,) * len(call.types))
+    expected = [(device, *type) for type in call.types]
+
+    def run(values: list[Value]) -> list[Placed] | None:
+        arrays = [x for x in values if type(x) is Placed]
+        if len(arrays) < len(values) or [(x.device, x.shape, x.dtype) for x in arrays] != expected:
             return None
-    return device._level.call(call, values, ())
+        return hosted.run([arrays[n] for n in hosted.sources], ())
+
+    return run
 
 
 def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut | None:
@@ -53,7 +56,7 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
     if isinstance(device := mode.device, Accelerator):
         if device._members or not all(type(x) is Placed for x in values):
             return None
-        run = partial(_run_on, device, trace.call)
+        run = _run_on(device, trace.call)
     elif any(isinstance(x, Tracer) for x in values):
         return None
     else:

@@ -71,12 +71,17 @@ class Hosted:
         known: set[Atom] = {var for var in here if var.type.size <= _FEW}
         first: list[Equation] = []
         rest: list[Equation] = []
+        constant: set[Atom] = set()  # these each side computes for itself
         for line in program.equations:
             is_small = all(var.type.size <= _FEW for var in line.results)
-            is_known = all(x in known or isinstance(x, Literal) for x in line.args)
-            if is_small and is_known and isinstance(line.op, Op) and not line.op.checks:
+            variables = [x for x in line.args if not isinstance(x, Literal)]
+            if is_small and known.issuperset(variables) and isinstance(line.op, Op) and not line.op.checks:
+                first.append(line)
                 known.update(line.results)
-            (first if known.issuperset(line.results) else rest).append(line)
+                if not constant.issuperset(variables):
+                    continue
+                constant.update(line.results)
+            rest.append(line)
         self.kept = {n: atom for n in sorted(updates) if on_host[updates[n]] and (atom := program.outputs[n]) in known}
         made_there = [n for n in range(len(program.outputs)) if n not in self.kept]
         outputs = tuple(program.outputs[n] for n in made_there)
@@ -149,7 +154,10 @@ class OnDevice(Level):
 
     def call(self, op: Call, args: Sequence[Value], spare: Collection[int]) -> list[Value]:
         """It may take over the memory of the `spare` arguments, which then show the values that replace them."""
-        on_host, compiled = self._on_host(op.name, args), self._calls.setdefault(op, {})
-        if on_host not in compiled:
-            compiled[on_host] = Hosted(self.device, op.program, on_host, op.updates)
-        return compiled[on_host](args, spare)
+        return self.compiled(op, self._on_host(op.name, args))(args, spare)
+
+    def compiled(self, op: Call, on_host: Flags) -> Hosted:
+        known = self._calls.setdefault(op, {})
+        if on_host not in known:
+            known[on_host] = Hosted(self.device, op.program, on_host, op.updates)
+        return known[on_host]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import cast
 
 import numpy as np
@@ -13,7 +13,6 @@ from wengert.backends.xla.executable import Buffer, Executable
 from wengert.backends.xla.render import expanded, needs_host
 from wengert.backends.xla.visits import in_stretches
 from wengert.core.devices import Device, Placed, in_use
-from wengert.core.dtypes import DType
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.transfer import parts_of
@@ -26,7 +25,6 @@ class XLA(Accelerator):
     def __init__(self, name: str, chip: pjrt.Chip) -> None:
         super().__init__(name)
         self._chip = chip
-        self._number = lru_cache(256)(self._upload_number)  # eager code sends the same few again and again
 
     def _description(self) -> str:
         return "XLA on the CPU" if self._chip.platform == "cpu" else f"{self._chip.device_kind} through XLA"
@@ -35,14 +33,9 @@ class XLA(Accelerator):
         with pjrt.errors:
             return Buffer(pjrt.copy_to(x, self._chip))
 
-    def _upload_number(self, bits: bytes, dtype: DType) -> Buffer:
-        return self._copy(np.frombuffer(bits, dtype).reshape(()))
-
     def _upload(self, array: np.ndarray) -> Placed:
         in_use.add(self)
-        return Placed(
-            self, self._copy(array) if array.ndim else self._number(array.tobytes(), array.dtype), type_of(array)
-        )
+        return Placed(self, self._copy(array), type_of(array))
 
     def _download(self, x: Placed) -> np.ndarray:
         with pjrt.errors:
@@ -68,7 +61,7 @@ class XLA(Accelerator):
         executable, types = Executable(program, updates, (self._chip,)), [atom.type for atom in program.outputs]
 
         def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
-            buffers = [(_buffer(x, type),) for x, type in zip(inputs, executable.types, strict=True)]
+            buffers = list(zip(map(_buffer, inputs, executable.types), strict=True))
             return [Placed(self, y, type) for (y,), type in zip(executable(buffers, spare), types, strict=True)]
 
         return run

@@ -11,6 +11,7 @@ from typing import TypeAlias, cast
 import jax
 import numpy as np
 from jax.extend import backend
+from jaxlib.xla_client import batched_device_put
 
 Array: TypeAlias = jax.Array
 Chip: TypeAlias = jax.Device
@@ -54,9 +55,11 @@ errors = _Errors()
 
 def copy_to(x: np.ndarray | Array, chip: Chip) -> Array:
     """64-bit types are on only here, and so never for the user's own JAX, which may even be tracing."""
+    if isinstance(x, np.ndarray):  # `jax.device_put` would take ten times as long for a small one
+        type, sharding = jax.core.ShapedArray(x.shape, x.dtype), jax.sharding.make_single_device_sharding(chip)
+        return cast("Array", batched_device_put(type, sharding, [np.array(x)], [chip], enable_x64=True))
     with jax.enable_x64(), jax.ensure_compile_time_eval():
-        copy: Array = jax.device_put(np.array(x) if isinstance(x, np.ndarray) else x, chip, may_alias=False)
-    return copy
+        return cast("Array", jax.device_put(x, chip, may_alias=False))
 
 
 def to_numpy(x: Array) -> np.ndarray:
