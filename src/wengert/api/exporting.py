@@ -57,7 +57,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
         )
     cells: list[Cell] = [leaf for leaf in leaves if isinstance(leaf, Cell)]
     trace.gather(here.frame, cells, values := list(map(here.frame.peek, cells)))
-    renderer, weights = Renderer(hoists=False), list(map(concrete, values[trace.arity :]))
+    renderer, weights = Renderer(platform=None), list(map(concrete, values[trace.arity :]))
 
     def body(*args: Value) -> list[Value]:
         results = renderer.render(program, [*args, *weights])

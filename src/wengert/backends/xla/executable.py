@@ -34,7 +34,7 @@ class Executable:
     ) -> None:
         self.types, self.chips = [var.type for var in program.inputs], chips
         self.updates = {new: old for new, old in updates.items() if self.types[old].size}
-        renderer = Renderer(hoists=True)
+        renderer = Renderer(chips[0].platform)
 
         def body(*args: Hlo) -> list[Value]:
             results = renderer.render(program, args)

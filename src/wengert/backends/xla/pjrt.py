@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from typing import TypeAlias, cast
 
@@ -19,7 +19,6 @@ Chip: TypeAlias = jax.Device
 Launch = Callable[[Sequence[Sequence[Array]]], Sequence[Sequence[Array]]]
 
 _OLDEST, _NEWEST = (0, 10), (0, 12)  # of jaxlib. The tests have passed on 0.10.2 and 0.12.1
-_EVERYWHERE = cast("Callable[[], jax.P]", jax.P)()
 _REMEMBERED = 512  # executables
 
 
@@ -53,10 +52,16 @@ class _Errors:
 errors = _Errors()
 
 
+@cache
+def _on_each(targets: tuple[Chip, ...]) -> jax.NamedSharding:
+    uncut = cast("Callable[[], jax.P]", jax.P)()
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(targets), ("replicas",)), uncut)
+
+
 def copy_to(x: np.ndarray | Array, chip: Chip) -> Array:
     """64-bit types are on only here, and so never for the user's own JAX, which may even be tracing."""
     if isinstance(x, np.ndarray):  # `jax.device_put` would take ten times as long for a small one
-        type, sharding = jax.core.ShapedArray(x.shape, x.dtype), jax.sharding.make_single_device_sharding(chip)
+        type, sharding = jax.core.ShapedArray(x.shape, x.dtype), _on_each((chip,))
         return cast("Array", batched_device_put(type, sharding, [np.array(x)], [chip], enable_x64=True))
     with jax.enable_x64(), jax.ensure_compile_time_eval():
         return cast("Array", jax.device_put(x, chip, may_alias=False))
@@ -73,12 +78,10 @@ def compiled(text: str, targets: tuple[Chip, ...]) -> Launch:
     options = backend.get_compile_options(len(targets), 1, [chip.id for chip in targets], detailed_logging=False)
     options.env_option_overrides = [("xla_allow_excess_precision", False)]  # or it may skip rounding to a half
     executable = targets[0].client.compile_and_load(text, list(targets), options)
-    mesh = jax.sharding.Mesh(np.array(targets), ("replicas",))
-    sharding = jax.sharding.NamedSharding(mesh, _EVERYWHERE)
 
     def joined(parts: Sequence[Array]) -> Array:
         with jax.enable_x64():
-            return jax.make_array_from_single_device_arrays(parts[0].shape, sharding, list(parts))
+            return jax.make_array_from_single_device_arrays(parts[0].shape, _on_each(targets), list(parts))
 
     def launch(args: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array]]:
         arrays = [parts[0] if len(parts) == 1 else joined(parts) for parts in args]

@@ -27,6 +27,7 @@ from wengert.ops.slicing import flip
 
 # Without it a GPU rounds float32 operands to 11 bits, and a TPU to 8.
 _IN_FULL = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+_WIDE = 64  # columns
 
 
 def _zeros(type: ArrayType) -> Value:
@@ -39,6 +40,8 @@ def product(op: Matmul, a: Hlo, b: Hlo) -> Value:
         return _zeros(type)
     if (wide := int32 if a.dtype.kind == "b" else working(a.dtype)) != a.dtype:
         return cast(op(cast(a, wide), cast(b, wide)), a.dtype)
+    if a.level.platform == "cpu" and a.opcode == "transpose" and a.ndim == 2 and b.shape[-1] >= _WIDE:
+        a = a.then("optimization_barrier")  # the fast kernel takes no transposed left side, and repays a copy
     numbers = (
         f"#stablehlo.dot<lhs_batching_dimensions = {stack}, rhs_batching_dimensions = {stack}, "
         f"lhs_contracting_dimensions = [{a.ndim - 1}], rhs_contracting_dimensions = [{a.ndim - 2}]>"

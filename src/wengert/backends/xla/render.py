@@ -120,8 +120,8 @@ class Renderer(Writer):
         failure: The number of the first that failed, or 0, and the least and the greatest value that it saw.
     """
 
-    def __init__(self, hoists: bool) -> None:
-        super().__init__(hoists)
+    def __init__(self, platform: str | None) -> None:
+        super().__init__(platform)
         self.checks: list[Check] = []
         self.failure = _NO_FAILURE
 

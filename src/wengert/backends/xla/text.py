@@ -52,11 +52,11 @@ def dense(array: np.ndarray) -> str:
 class Hlo(Tracer):
     """A value of the function that is being written."""
 
-    __slots__ = ("name",)
+    __slots__ = ("name", "opcode")
     level: Writer
 
-    def __init__(self, level: Writer, name: str, type: ArrayType) -> None:
-        self.level, self.name = level, name
+    def __init__(self, level: Writer, name: str, type: ArrayType, opcode: str) -> None:
+        self.level, self.name, self.opcode = level, name, opcode
         self.shape, self.dtype = type
 
     def then(self, opcode: str, *others: Value, gives: ArrayType | None = None, **attributes: str) -> Hlo:
@@ -68,18 +68,21 @@ class Hlo(Tracer):
 
 
 class Writer(Level):
-    """Writes one function. If it `hoists`, large constants become its last parameters and are listed in `hoisted`."""
+    """Writes one function, for a `platform` of XLA or else to stand alone.
 
-    def __init__(self, hoists: bool) -> None:
+    For a platform, large constants become its last parameters, and are listed in `hoisted`.
+    """
+
+    def __init__(self, platform: str | None) -> None:
         super().__init__("StableHLO")
-        self.hoists = hoists
+        self.platform = platform
         self.hoisted: dict[int, tuple[np.ndarray, Hlo]] = {}
         self._numbers = itertools.count()
         self._lines: list[str] = []
         self._constants: dict[Hashable, tuple[np.ndarray, Hlo]] = {}  # of the open region
 
-    def fresh(self, type: ArrayType) -> Hlo:
-        return Hlo(self, f"%v{next(self._numbers)}", type)
+    def fresh(self, type: ArrayType, opcode: str = "parameter") -> Hlo:
+        return Hlo(self, f"%v{next(self._numbers)}", type, opcode)
 
     def emit(
         self,
@@ -90,7 +93,7 @@ class Writer(Level):
         /,
         **attributes: str,
     ) -> list[Hlo]:
-        args, results = list(map(self.lifted, operands)), list(map(self.fresh, types))
+        args, results = list(map(self.lifted, operands)), [self.fresh(type, opcode) for type in types]
         line = f'"{opcode if "." in opcode else "stablehlo." + opcode}"({", ".join(x.name for x in args)})'
         line += f" ({', '.join(regions)})" * bool(regions)
         line += f" {{{', '.join(f'{key} = {value}' for key, value in attributes.items())}}}" * bool(attributes)
@@ -106,7 +109,7 @@ class Writer(Level):
             return known[1]
         if (core := without_repeats(array)).shape != array.shape:
             return self.lifted(Broadcast(array.shape)(self.lifted(core)))
-        if self.hoists and array.size > _LARGE:
+        if self.platform and array.size > _LARGE:
             return self.hoisted.setdefault(id(array), (array, self.fresh(type_of(array))))[1]
         key = id(array) if array.ndim else (array.dtype, array.tobytes())
         if key not in self._constants:
