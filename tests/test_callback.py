@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import scipy.special
-from support import close, eager_and_jit, normal
+from support import close, eager_and_jit, normal, python
 
 import wengert as wg
 
@@ -246,3 +246,18 @@ def test_a_named_tuple_fits_a_tuple_and_a_large_integer_does_not_wrap():
     close(values, [3, 3])
     with pytest.raises(OverflowError, match="int32"):
         wg.callback(lambda: 2**40, np.int32(0))
+
+
+def test_ctrl_c_ends_a_loop_that_mostly_calls_back():
+    source = """
+        import os, signal, threading, wengert as wg
+        step = lambda x: wg.linalg.inv(x @ x.T + 1)
+        forever = wg.jit(lambda x, n: wg.fori_loop(0, n, lambda _, x: step(x), x))
+        forever(wg.eye(2), 1)
+        for _ in range(20):
+            try:
+                threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+                forever(wg.eye(2), 2**62)
+            except KeyboardInterrupt:
+                print("stopped")"""
+    assert python(source).split() == ["stopped"] * 20

@@ -1,5 +1,7 @@
 """pmap and the collectives on the cores and on XLA's devices, beside JAX, NumPy and finite differences."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -238,3 +240,8 @@ def test_python_can_use_the_number_of_shards_anywhere():
         return wg.ppermute(x, "i", [(n, (n + 1) % size) for n in range(size)]), None
 
     assert wg.vmap(lambda x: wg.scan(shift, x, length=2)[0], axis_name="i")(wg.arange(3)).tolist() == [1, 2, 0]
+
+
+def test_a_decorator_between_two_maps_is_kept():
+    inner = wg.pmap(wg.negative)
+    assert wg.pmap(functools.wraps(inner)(lambda x: 100 * inner(x)))(wg.ones((1, 1))).item() == -100

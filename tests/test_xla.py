@@ -86,14 +86,23 @@ class TestState:
     def test_ctrl_c_leaves_a_whole_step(self, xla, monkeypatch):
         def interrupted(text, chips):
             launch = compiled(text, chips)
-            return lambda args: (launch(args), signal.raise_signal(signal.SIGINT))[0]
+            return lambda args: (launch(args), signals and signal.raise_signal(signals.pop()))[0]
 
-        first, second, compiled = wg.zeros(3), wg.zeros((), device="cpu"), pjrt.compiled
-        with monkeypatch.context() as patch:
-            patch.setattr(pjrt, "compiled", interrupted)
+        first, second, compiled, signals = wg.zeros(3), wg.zeros((), device="cpu"), pjrt.compiled, []
+        monkeypatch.setattr(pjrt, "compiled", interrupted)
+        step = wg.jit(lambda: (first.assign_add(1), second.assign_add(1)))
+        for total in (0, 2):  # the first run takes over nothing, and so can simply stop
+            signals.append(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
-                wg.jit(lambda: (first.assign_add(1), second.assign_add(1)))()
-        assert (first.tolist(), second.item()) == ([1, 1, 1], 1)
+                step()
+            assert (first.tolist(), second.item()) == ([total] * 3, total)
+            step()
+
+    def test_a_step_that_does_not_fit_keeps_the_weights(self, xla):
+        w = wg.ones(1 << 20)
+        with pytest.raises(MemoryError):
+            wg.jit(lambda: w.assign(wg.sort(w[:, None] * w)[:, 0]))()
+        assert w.sum() == 1 << 20
 
 
 class TestPrograms:
@@ -117,6 +126,50 @@ class TestPrograms:
         f = wg.pmap(meet, "i", devices=wg.devices("xla")) if spread else wg.jit(wg.vmap(count))
         with pytest.raises(IndexError, match="4 is out"):
             f(np.array([0, 2]))
+
+    def test_so_does_one_that_stands_before_the_check(self, xla):
+        def step(n, i):
+            return table[i] + wg.while_loop(lambda k: k != 0, lambda k: k - 2, n), None
+
+        table = wg.tensor([2, 1])
+        with pytest.raises(IndexError, match="9"):
+            wg.jit(lambda xs: wg.scan(step, wg.tensor(0), xs))(wg.tensor([0, 9, 0]))
+
+    def test_a_failure_on_one_device_leaves_no_other_waiting(self):
+        def f(i):
+            picked = table[i]
+            shared = wg.while_loop(lambda n: n < 3, lambda n: n + 1, wg.psum(picked, "i") * 0)
+            return wg.cond(shared == 3, lambda: wg.psum(picked, "i"), lambda: wg.pmax(picked, "i"))
+
+        table = wg.arange(4, device="xla")
+        with pytest.raises(IndexError, match="9"):
+            wg.pmap(f, "i", devices=wg.devices("xla"))(np.array([0, 9]))
+
+    def test_a_long_loop_stops_there_too(self, xla):
+        table = wg.arange(4.0)
+        with pytest.raises(IndexError, match="4"):
+            wg.jit(lambda: wg.fori_loop(0, 10**11, lambda k, total: total + table[k], wg.zeros(())))()
+
+    @pytest.mark.parametrize("dtype", ["f", "d"])
+    def test_large_arrays_keep_their_nan(self, xla, dtype):
+        x = np.ones((300, 300), dtype)
+        x[3, 4] = np.nan
+        f = lambda xp, x: [x.max(), x.min(0), xp.maximum(x, 0).sum(1), xp.minimum(2 * x, x.T), xp.exp(x).max(1)]
+        same(wg.jit(lambda x: f(wg, x))(wg.asarray(x)), f(np, x))
+
+    def test_a_product_is_rounded_before_its_maximum_is_subtracted(self, xla):
+        assert wg.jit(lambda x: nn.softmax(x * 1e10))(wg.tensor([1.1, 2.3])).tolist() == [0, 1]
+
+    def test_a_division_by_one_number_is_exact(self, xla):
+        x = wg.arange(2000, dtype=wg.float64)
+        assert (49 * x / 49 == x).all()
+        assert (wg.jit(lambda x: x / 49)(49 * x) == x).all()
+        assert wg.jit(lambda x: x / x.max())(wg.tensor([3e38, 1.5e38])).tolist() == [1, 0.5]
+
+    def test_halves_reach_the_product_as_they_are(self, xla, modules):
+        x = wg.asarray(normal(3, 300), wg.bfloat16)
+        close(wg.jit(lambda x: (x @ x.T).astype(float))(x), (y := x.numpy().astype(float)) @ y.T, 1e-2)
+        assert "(tensor<3x300xbf16>, tensor<300x3xbf16>) -> (tensor<3x3xf32>)" in modules[-1][0]
 
     def test_a_branch_that_is_not_taken_checks_nothing(self, xla):
         table = wg.arange(3.0)
@@ -195,9 +248,9 @@ class TestDevices:
             ("os.environ['JAX_PLATFORMS'] = 'cpu'", "tpu", "jax[tpu]"),
             ("os.environ['JAX_PLATFORMS'] = 'abacus'", "xla", "JAX_PLATFORMS"),
             (
-                "from wengert.backends.xla import pjrt; pjrt.version = lambda _: '0.99.0'",
+                "from wengert.backends.xla import finding; finding.version = lambda _: '0.99.0'",
                 "xla",
-                "0.10 to 0.12, not 0.99",
+                "0.10.2 to 0.12, not 0.99",
             ),
         ],
     )
@@ -218,7 +271,7 @@ class TestDevices:
             from wengert.backends.xla import pjrt
             pjrt.chips = lambda: [SimpleNamespace(platform=name, device_kind=name.upper()) for name in ("tpu", "gpu")]
             print(wg.devices("gpu"), wg.devices("tpu"))"""
-        assert python(source) == "[xla:1 (GPU through XLA)] [xla:0 (TPU through XLA)]"
+        assert python(source) == "[gpu:0 (GPU through XLA)] [tpu:0 (TPU through XLA)]"
 
 
 def in_iree(text, *args):
@@ -262,6 +315,12 @@ class TestExport:
         text = wg.export.stablehlo(f, batch)
         same(in_iree(text, *batch.values()), f(batch), 1e-4)
         assert all(np.isnan(y).all() for y in in_iree(text, batch["image"], batch["words"] + 2))
+
+    def test_a_loop_until_convergence_in_iree(self):
+        text = wg.export.stablehlo(
+            lambda x: wg.while_loop(lambda y: abs(y).sum() < 500, lambda y: 2 * y, x), wg.ones(3)
+        )
+        close(in_iree(text, np.float32([1, -2, 3])), [[128, -256, 384]])
 
     def test_each_example_is_an_argument_of_its_own(self):
         x = wg.ones(2)

@@ -24,7 +24,8 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     """The text of a StableHLO module whose function `main` computes `f` on arguments like these.
 
     `main` takes the arrays and numbers among the arguments, and returns the tensors of the result, both in the order
-    of `wg.tree.leaves`. The tensors that `f` closes over are in it as constants. It cannot raise, so after an index out
+    of `wg.tree.leaves`. Bools, other static arguments and the tensors that `f` closes over are in it as constants.
+    It cannot raise, so after an index out
     of range its results are NaN, or the least value of their dtype.
 
     >>> print(wg.export.stablehlo(wg.tanh, wg.ones(3)))
@@ -57,7 +58,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
         )
     cells: list[Cell] = [leaf for leaf in leaves if isinstance(leaf, Cell)]
     trace.gather(here.frame, cells, values := list(map(here.frame.peek, cells)))
-    renderer, weights = Renderer(platform=None), list(map(concrete, values[trace.arity :]))
+    renderer, weights = Renderer(None, program.checks), list(map(concrete, values[trace.arity :]))
 
     def body(*args: Value) -> list[Value]:
         results = renderer.render(program, [*args, *weights])

@@ -13,7 +13,7 @@ from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.api.jit import Compiled
 from wengert.api.vmap import map_over, mapped_leaves
 from wengert.core import tree
-from wengert.core.devices import CPU, Device, as_device
+from wengert.core.devices import CPU, Device, as_device, devices as of_kind
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import as_axis
 from wengert.core.world import ALONE, World
@@ -35,6 +35,10 @@ class Map(NamedTuple):
     out_axes: object
 
 
+class Mapped(Compiled[..., object]):
+    _nest: Nest | None = None  # if a map around it may join it
+
+
 class Nest(NamedTuple):
     """Maps that are applied directly to each other, the outermost first, and then to `f`."""
 
@@ -42,7 +46,7 @@ class Nest(NamedTuple):
     f: Callable[..., object]
     members: Members = ()
 
-    def over(self, worlds: Sequence[World]) -> Compiled[..., object]:
+    def over(self, worlds: Sequence[World]) -> Mapped:
         def around(f: Callable[..., object], one: Map, world: World) -> Callable[..., object]:
             run = partial(map_over, "pmap", in_axes=one.in_axes, out_axes=one.out_axes, axis_name=one.axis_name)
             return wraps(f, "pmap")(lambda *args, **kwargs: run(f, args, kwargs, world=world))
@@ -50,7 +54,7 @@ class Nest(NamedTuple):
         f = self.f
         for one, world in reversed(list(zip(self.maps, worlds, strict=True))):
             f = around(f, one, world)
-        return Compiled(f)
+        return Mapped(f)
 
 
 def pmap(
@@ -59,7 +63,7 @@ def pmap(
     *,
     in_axes: object = 0,
     out_axes: object = 0,
-    devices: World | Sequence[Device | str] | None = None,
+    devices: World | Sequence[Device | str] | str | None = None,
 ) -> Callable[..., T]:
     """The compiled function that applies `f`, which is written for one shard, to all of them in parallel.
 
@@ -69,7 +73,8 @@ def pmap(
         in_axes: As for `vmap`. The axis may have any size.
         out_axes: As for `vmap`.
         devices: What `wg.distributed.init()` returned: each rank then passes its own shards and gets their results, and
-            the named axis spans those of all ranks. Or several devices, which share the axis equally. By default,
+            the named axis spans those of all ranks. Or a list or kind of devices, which share the axis equally.
+            By default,
             the cores of this process or the device that holds the arguments.
 
     >>> wg.pmap(lambda x: x - wg.pmean(x, "i"), axis_name="i")(wg.arange(3.0))
@@ -78,20 +83,23 @@ def pmap(
     own = Map(axis_name, in_axes, out_axes)
     if isinstance(devices, World):
         return cast("Callable[..., T]", Nest((own,), require_callable(f, "pmap")).over([devices]))
-    inner, members = getattr(f, "_nest", None), _members(devices)
-    if not isinstance(inner, Nest):
-        inner = Nest((), require_callable(f, "pmap"))
+    members = _members(devices)
+    inner = (f._nest if isinstance(f, Mapped | OnMesh) else None) or Nest((), require_callable(f, "pmap"))
     if members and inner.members and members != inner.members:
         raise ValueError("pmap: nested maps share one list of devices; give it to the outer one alone")
     nest = Nest((own, *inner.maps), inner.f, members or inner.members)
-    mapped = OnMesh(nest) if nest.members else nest.over([ALONE] * len(nest.maps))
-    vars(mapped)["_nest"] = nest
+    if nest.members:
+        return cast("Callable[..., T]", OnMesh(nest))
+    mapped = nest.over([ALONE] * len(nest.maps))
+    mapped._nest = nest
     return cast("Callable[..., T]", mapped)
 
 
-def _members(devices: Sequence[Device | str] | None) -> Members:
+def _members(devices: Sequence[Device | str] | str | None) -> Members:
     if devices is None:
         return ()
+    if isinstance(devices, str) and ":" not in devices:
+        devices = of_kind(devices)
     if not isinstance(devices, list | tuple) or not devices or any(isinstance(x, World) for x in devices):
         raise TypeError(f"pmap: devices must be a list of devices, or the world itself, not {devices!r}")
     chosen = [as_device(device, "pmap") for device in devices]
@@ -125,7 +133,7 @@ class OnMesh:
 
     def __init__(self, nest: Nest) -> None:
         wraps(nest.f, "pmap")(self)
-        self._nest, self._compiled = nest, dict[Mesh, Compiled[..., object]]()
+        self._nest, self._compiled = nest, dict[Mesh, Mapped]()
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         return self if instance is None else partial(self, instance)
@@ -147,7 +155,10 @@ class OnMesh:
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         frame = here.frame
         if frame.mode.inlining:
-            raise ValueError("pmap: inside jit or a loop a program has one device; call a pmap over several outside")
+            raise ValueError(
+                "pmap: a traced function (under jit, remat, export or a loop) has one device; call a pmap over several "
+                "outside it"
+            )
         leaves, structure = tree.flatten((args, kwargs))
         batches, sizes = self._mapped(args, leaves, structure)
         mesh = _mesh_for(sizes, self._nest.members)

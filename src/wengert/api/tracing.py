@@ -11,9 +11,8 @@ import numpy as np
 
 from wengert.api.bindings import Bindings
 from wengert.api.results import Input, Output, Results
-from wengert.core import tree
+from wengert.core import interrupts, tree
 from wengert.core.devices import CPU, Device, Placed, device_of, in_use
-from wengert.core.interrupts import interrupts_held
 from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
 from wengert.core.values import Tracer, Value
@@ -246,7 +245,7 @@ class Trace:
                 inputs = list(map(detached, values))
                 if isinstance(device, Accelerator):
                     spare = {n for n in spare if isinstance(x := inputs[n], Placed) and owns_memory(x)}
-                    with interrupts_held():
+                    with interrupts.released():
                         return found.extend(device._level.call(call, self._given(inputs, device, borrowed), spare))
                 if highest_level(inputs) is None:
                     return call.executable.update(cast("Arrays", inputs), spare, cast("Arrays", found))
@@ -258,8 +257,9 @@ class Trace:
             return found.extend(call.executable(cast("Arrays", given)))
         given = self._given(given[: len(values)], device or CPU, borrowed)
         with _unchanged(cells) if call.effects else nullcontext():
-            is_stranded = isinstance(device, Accelerator) and not has_tracers
-            return found.extend(device._level.apply_multi(call, given) if device and is_stranded else call(*given))
+            if isinstance(device, Accelerator) and not has_tracers:  # no argument would bring the call there
+                return found.extend(device._level.call(call, given, ()))
+            return found.extend(call(*given))
 
     def _given(self, values: list[Value], device: Device, borrowed: Sequence[int]) -> list[Value]:
         """All arguments of the call. The user's own arrays are copied: history may keep them, or a callback write."""

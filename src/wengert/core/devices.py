@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -89,31 +90,38 @@ def _webgpu() -> list[Device]:
     return found
 
 
-def _xla(platform: str | None = None) -> list[Device]:
+def _xla() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
-    found: list[Device] = importlib.import_module("wengert.backends.xla.device").found(platform)
-    if not found:
-        plugin = "tpu" if platform == "tpu" else "cuda13"
-        raise RuntimeError(f"XLA finds no {platform}; run `pip install 'jax[{plugin}]'`, and check JAX_PLATFORMS")
+    found: list[Device] = importlib.import_module("wengert.backends.xla.finding").found()
+    return found
+
+
+def _tpus() -> list[Device]:
+    if not (found := [device for device in _xla() if device.name.startswith("tpu")]):
+        raise RuntimeError("XLA finds no TPU; run `pip install 'jax[tpu]'`, and check JAX_PLATFORMS")
     return found
 
 
 @cache
 def _best_gpus() -> list[Device]:
-    reasons = []
-    for find in (partial(_xla, "gpu"), _webgpu):
-        try:
-            return find()
-        except RuntimeError as error:
-            reasons.append(str(error))
-    raise RuntimeError(f"there is no way to a GPU. {'. '.join(reversed(reasons))}")
+    try:
+        found = (
+            [device for device in _xla() if device.name.startswith("gpu")] if importlib.util.find_spec("jax") else []
+        )
+    except RuntimeError as error:
+        warnings.warn(f'"gpu" means WebGPU, because {error}', stacklevel=2)
+        found = []
+    try:
+        return found or _webgpu()
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}. For a CUDA GPU, run `pip install 'wengert[xla]' 'jax[cuda13]'`") from None
 
 
 _KINDS: dict[str, Callable[[], list[Device]]] = {
     "cpu": lambda: [CPU],
     "gpu": _best_gpus,
-    "tpu": partial(_xla, "tpu"),
+    "tpu": _tpus,
     "webgpu": _webgpu,
     "xla": _xla,
 }

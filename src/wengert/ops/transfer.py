@@ -112,15 +112,19 @@ class Sharded(Placed):
         return self.forms[1].memory
 
 
+_PROBE = [object()]
+_ALONE = sys.getrefcount(_PROBE[0])  # the count of what one container holds
+
+
 def owns_memory(x: Placed) -> bool:
     """Whether no other array shows the memory of `x`."""
 
     def are_private(xs: Sequence[Placed]) -> bool:
-        return all(sys.getrefcount(xs[n]) == 2 and owns_memory(xs[n]) for n in range(len(xs)))
+        return all(sys.getrefcount(xs[n]) == _ALONE and owns_memory(xs[n]) for n in range(len(xs)))
 
     if isinstance(x, Sharded):
         return are_private(x.forms)
-    return sys.getrefcount(x.memory) == 2 and (not x.device._members or are_private(parts_of(x)))
+    return sys.getrefcount(x.memory) == _ALONE and (not x.device._members or are_private(parts_of(x)))
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -78,7 +78,7 @@ class Tensor(Cell):
 
     @property
     def shards(self) -> list[Tensor]:
-        """Snapshots of the parts that `pmap` has left on its devices. Any other tensor is its own one shard."""
+        """The parts that `pmap` has left on its devices, detached. Any other tensor is its own one shard."""
         value = detached(here.frame.peek(self))
         parts = value.parts if isinstance(value, Sharded) else [value]
         return [Tensor._new(part, here.frame.home) for part in parts]

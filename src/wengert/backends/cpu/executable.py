@@ -12,9 +12,8 @@ from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, machine, render, rewrites, schedule, threads
+from wengert.backends.cpu import gemm, host, machine, render, rewrites, schedule, threads
 from wengert.backends.cpu.allocator import allocator, maker
-from wengert.backends.cpu.host import HostFunction
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
 from wengert.backends.cpu.sorting import sort_rows
@@ -96,11 +95,9 @@ class Failures:
 
     steps: list[Step]  # the one behind each row
     offsets: Mapping[Buffer, int]
-    callbacks: Mapping[HostCall, HostFunction]
 
     def __call__(self, row: int, arrays: list[np.ndarray]) -> None:
-        if isinstance(step := self.steps[row - 1], HostCall):
-            self.callbacks[step].reraise()
+        step = self.steps[row - 1]
         assert isinstance(step, Verify)
         workspace = arrays[-1].data
         step.check.verify(*[np.frombuffer(workspace, int64, 1, self.offsets[x.buffer]).item() for x in step.reads()])
@@ -121,15 +118,14 @@ class Executable:
         workspace = scratch + has_products * threads.count() * gemm.SCRATCH
         made = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
         self.types, self.makers = [var.type for var in program.inputs], list(map(maker, made))
-        self.constants: list[np.ndarray] = []
+        self.constants: list[object] = []  # what the table points to
         with machine.lock:
             tight = [step for step in steps if isinstance(step, Repeat) and render.is_tight(step, machine.host())]
             inlined = {kernel for loop in tight for kernel in loop.body}
             kernels = [x for x in steps if isinstance(x, Kernel) and x not in inlined]
             self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
             self.tight = _compile_tight(tight, machine.host())
-            callbacks = {step: HostFunction(step) for step in steps if isinstance(step, HostCall)}
-            self.failures = Failures([], offsets, callbacks)
+            self.failures = Failures([], offsets)
             rows = self._rows(plan.steps)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
@@ -167,6 +163,10 @@ class Executable:
         self.constants.append(data)
         return 0, data.ctypes.data
 
+    def _python(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Row:
+        self.constants.append(function)
+        return Row(runtime().library["python"], 1, [(0, id(function)), *arguments])
+
     def _argument(self, buffer: Buffer, offset: int) -> Argument:
         array, start = self.places[buffer] if buffer.data is None else self._address(buffer.data)
         return array, start + offset * buffer.dtype.itemsize
@@ -200,7 +200,7 @@ class Executable:
         if isinstance(step, Verify):
             return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
         if isinstance(step, HostCall):
-            return Row(self.failures.callbacks[step].address, 1, arguments)
+            return self._python(partial(host.perform, step), arguments)
         if isinstance(step, Sort):
             chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]

@@ -121,8 +121,8 @@ def _run_steps() -> Function:
                     f.give(_RAISED)
         with f.when(tasks > 1):
             f.call("void", "parallel", _field(words, "pool", POINTER), function, arguments, tasks)
-        with f.when(tasks.equals(1)), f.when(f.call(INT, function, arguments, 0, 0).differs(0)):
-            f.give(row.load())
+        with f.when(tasks.equals(1)), f.when((status := f.call(INT, function, arguments, 0, 0)).differs(0)):
+            f.give(f.select(status.equals(_RAISED), status, row.load()))
     return f
 
 
@@ -221,8 +221,24 @@ def _verify() -> Function:
     return f
 
 
+def _python() -> Function:
+    """A step that calls the object at its first argument with the address of the others.
+
+    A ctypes callback would swallow a Ctrl-C that arrives as it is entered, and the program would go on without it.
+    """
+    f = Function("python", INT, [POINTER, INT, INT])
+    state, arguments = f.call("i32", "PyGILState_Ensure"), f.parameters[0]
+    address = f.call(POINTER, "PyLong_FromVoidPtr", arguments + 8)
+    result = f.call(POINTER, "PyObject_CallOneArg", arguments.load(POINTER), address)
+    f.call("void", "Py_DecRef", address)
+    f.call("void", "Py_DecRef", result)
+    f.call("void", "PyGILState_Release", state)
+    f.give(result.equals(f.constant(POINTER, "null")).convert("sext", INT))
+    return f
+
+
 def functions(target: Target) -> list[Function]:
-    return [_Launch().f, _run_steps(), _verify(), *threads.functions(target)]
+    return [_Launch().f, _run_steps(), _verify(), _python(), *threads.functions(target)]
 
 
 class _MethodDef(ctypes.Structure):

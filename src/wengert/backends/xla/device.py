@@ -93,9 +93,9 @@ def _buffer(x: Placed, expected: ArrayType) -> Buffer:
 
 
 @cache
-def _all() -> list[XLA]:
-    return [XLA(f"xla:{n}", chip) for n, chip in enumerate(pjrt.chips())]
-
-
-def found(platform: str | None) -> list[Device]:
-    return [device for device in _all() if platform in (None, device._chip.platform)]
+def found() -> list[Device]:
+    """An accelerator is named by its kind, so that a name means the same on every machine."""
+    chips = pjrt.chips()
+    kinds = [chip.platform if chip.platform in ("gpu", "tpu") else "xla" for chip in chips]
+    numbers = [n if kind == "xla" else kinds[:n].count(kind) for n, kind in enumerate(kinds)]
+    return [XLA(f"{kind}:{n}", chip) for kind, n, chip in zip(kinds, numbers, chips, strict=True)]

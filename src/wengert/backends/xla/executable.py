@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.render import Renderer
 from wengert.backends.xla.text import Hlo
+from wengert.core import interrupts
 from wengert.core.program import Program
 from wengert.core.values import Value
 from wengert.core.world import World
@@ -34,7 +35,7 @@ class Executable:
     ) -> None:
         self.types, self.chips = [var.type for var in program.inputs], chips
         self.updates = {new: old for new, old in updates.items() if self.types[old].size}
-        renderer = Renderer(chips[0].platform)
+        renderer = Renderer(chips[0].platform, program.checks)
 
         def body(*args: Hlo) -> list[Value]:
             results = renderer.render(program, args)
@@ -46,19 +47,27 @@ class Executable:
                     results[new] = where(failed, args[old], results[new])
             return [*results, stack(renderer.failure, 0)]
 
-        self.text = renderer.module(self.types, body, {old: new for new, old in self.updates.items()}, len(chips))
-        self.checks = renderer.checks
+        text = renderer.module(self.types, body, {old: new for new, old in self.updates.items()}, len(chips))
+        self.checks, self.has_run = renderer.checks, False
         with pjrt.errors:
-            self.launch = pjrt.compiled(self.text, chips)
+            self.launch = pjrt.compiled(text, chips)
             self.constants = [[pjrt.copy_to(x, chip) for chip in chips] for x, _ in renderer.hoisted.values()]
 
     def __call__(self, inputs: Sequence[Buffers], spare: Collection[int]) -> list[Buffers]:
+        # A run that lacks memory loses what it took over. Mostly that is the first, so the first takes over nothing.
+        spare = spare if self.has_run else ()
         args = [[buffer.array for buffer in buffers] for buffers in inputs]
         with pjrt.errors:
             for old in self.updates.values():
                 if old not in spare:
                     args[old] = list(map(pjrt.copy_to, args[old], self.chips))
+            if spare:
+                interrupts.hold()
             found = self.launch([*args, *self.constants])
+            if self.updates and not self.has_run:
+                for array in found[next(iter(self.updates))]:
+                    array.block_until_ready()
+                self.has_run = True
             results: list[Buffers] = [list(map(Buffer, arrays)) for arrays in found]
             for new, old in self.updates.items():
                 if old in spare:

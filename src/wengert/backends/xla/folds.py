@@ -40,6 +40,9 @@ def _folded(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:
 
 
 def reduction(op: Reduction, x: Hlo) -> Value:
+    if op.combine != "add" and x.origin.opcode == "multiply" and is_inexact(x.dtype):
+        # In `x - max(x)` a fused multiply-add would use the unrounded product. XLA's own barrier does not stop that.
+        x = x.level.replace(x, where(isnan(x), np.nan, x))
     return reshape(_folded(x, op.axes, op.combine), op.infer(type_of(x)).shape)
 
 

@@ -1,11 +1,9 @@
-"""All that is used of JAX: its PJRT clients. These calls carry no promise of stability, so the version is checked."""
+"""All that is used of JAX: its PJRT clients. They promise no stability, so `finding` checks the version."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from importlib.metadata import version
 from typing import TypeAlias, cast
 
 import jax
@@ -18,17 +16,11 @@ Chip: TypeAlias = jax.Device
 # From an array for each parameter and device, to one for each result and device.
 Launch = Callable[[Sequence[Sequence[Array]]], Sequence[Sequence[Array]]]
 
-_OLDEST, _NEWEST = (0, 10), (0, 12)  # of jaxlib. The tests have passed on 0.10.2 and 0.12.1
-_REMEMBERED = 512  # executables
+_REMEMBERED = 64  # executables, so that a loop which eager code traces again and again compiles once
 
 
 def chips() -> list[Chip]:
     """Those of the default platform, and then any other accelerators that JAX_PLATFORMS allows."""
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:2])) <= _NEWEST:
-        oldest, newest = ("{}.{}".format(*x) for x in (_OLDEST, _NEWEST))
-        raise RuntimeError(
-            f"XLA needs a jaxlib from {oldest} to {newest}, not {version('jaxlib')}; run `pip install 'wengert[xla]'`"
-        )
     try:
         first = backend.get_backend()
     except (RuntimeError, AssertionError) as error:

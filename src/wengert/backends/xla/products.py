@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.backends.xla.text import Hlo, dense, integer, integers, listed
 from wengert.compiler.products import by_parts
-from wengert.core.dtypes import int32, int64, working
+from wengert.core.dtypes import float32, int32, int64, is_half, working
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import Matmul
@@ -34,13 +34,30 @@ def _zeros(type: ArrayType) -> Value:
     return filled(type.shape, 0, type.dtype)
 
 
+def _half(x: Hlo) -> Hlo | None:
+    """The same numbers as halves, if they have only been widened and moved since they were."""
+    opcode, operands, attributes = x.origin
+    if opcode == "convert":
+        return operands[0] if is_half(operands[0].dtype) else None
+    if opcode in ("reshape", "transpose", "reverse", "broadcast_in_dim") and (half := _half(operands[0])):
+        return x.level.emit(opcode, [half], [half.shaped(x.shape)], **attributes)[0]
+    return None
+
+
+def _narrowed(a: Hlo, b: Hlo) -> tuple[Hlo, Hlo]:
+    """Tensor cores multiply halves exactly, and add in float32."""
+    x, y = (_half(a), _half(b)) if a.dtype == float32 else (None, None)
+    return (x, y) if x and y and x.dtype == y.dtype else (a, b)
+
+
 def product(op: Matmul, a: Hlo, b: Hlo) -> Value:
     type, stack = op.infer(type_of(a), type_of(b)), listed(range(a.ndim - 2))
     if not a.size:
         return _zeros(type)
     if (wide := int32 if a.dtype.kind == "b" else working(a.dtype)) != a.dtype:
         return cast(op(cast(a, wide), cast(b, wide)), a.dtype)
-    if a.level.platform == "cpu" and a.opcode == "transpose" and a.ndim == 2 and b.shape[-1] >= _WIDE:
+    a, b = _narrowed(a, b)
+    if a.level.platform == "cpu" and a.origin.opcode == "transpose" and a.ndim == 2 and b.shape[-1] >= _WIDE:
         a = a.then("optimization_barrier")  # the fast kernel takes no transposed left side, and repays a copy
     numbers = (
         f"#stablehlo.dot<lhs_batching_dimensions = {stack}, rhs_batching_dimensions = {stack}, "
@@ -85,7 +102,7 @@ def convolution(op: Convolve, a: Hlo, b: Hlo) -> Value:
     strides, left, right, *padding = zip(*[_moves(way, op.gives) for way in op.geometry], strict=True)
     (result,) = a.level.emit(
         "convolution",
-        operands,
+        _narrowed(*map(a.level.lifted, operands)),
         [a.shaped([*inner, groups * last])],
         window_strides=integers(strides),
         lhs_dilation=integers(left),

@@ -112,16 +112,25 @@ def _expansion(op: Op, args: list[Value]) -> list[Value]:
     return [result]
 
 
+def _worlds(op: Nested) -> list[World]:
+    """Those whose devices meet inside it, and so must go the same way even if one of them has failed."""
+    inside = [x for program in op.programs for x in operations(program)]
+    return list(dict.fromkeys(x.world for x in inside if isinstance(x, exchange.Exchange)))
+
+
 class Renderer(Writer):
-    """Writes programs that are `expanded` and do not need the host. One goes on after a failed check, but no loop does.
+    """Writes programs that are `expanded` and do not need the host.
+
+    After a failed check the program goes on, but leaves its loops, and skips branches in which devices meet.
 
     Attributes:
         checks: Those that have been written, numbered from 1.
         failure: The number of the first that failed, or 0, and the least and the greatest value that it saw.
     """
 
-    def __init__(self, platform: str | None) -> None:
+    def __init__(self, platform: str | None, can_fail: bool) -> None:
         super().__init__(platform)
+        self.can_fail = can_fail
         self.checks: list[Check] = []
         self.failure = _NO_FAILURE
 
@@ -175,8 +184,6 @@ class Renderer(Writer):
         """After the carry come the failure, if the body can fail, and the number of rounds, if that is known."""
         before, carried = self.failure, op.carried
         starts = [*args[:carried], *before * op.checks, *[np.zeros((), int64)] * (op.rounds is not None)]
-        # Devices that meet in the body must leave it together.
-        worlds = list(dict.fromkeys(x.world for x in operations(op.body) if isinstance(x, exchange.Exchange)))
 
         def enter(state: Sequence[Value]) -> None:
             self.failure = list(state[carried : carried + 3]) if op.checks else before
@@ -184,8 +191,10 @@ class Renderer(Writer):
         def goes_on(*state: Hlo) -> list[Value]:
             enter(state)
             if op.rounds is not None:
-                return [state[-1] < op.rounds]
-            return [state[0] & ~self.has_failed(worlds) if self.checks or op.checks else state[0]]
+                flag, may_stop = state[-1] < op.rounds, op.checks  # a plain count spares a GPU the wait for the flag
+            else:  # IREE's compiler crashes on a condition that is the carried flag itself
+                flag, may_stop = equal(cast(state[0], int32), 1), self.can_fail
+            return [flag & ~self.has_failed(_worlds(op)) if may_stop else flag]
 
         def step(*state: Hlo) -> list[Value]:
             enter(state)
@@ -202,13 +211,16 @@ class Renderer(Writer):
             return self.render(
                 op.body, self.emit("optimization_barrier", args, list(map(type_of, args))) if args else []
             )
-        before = self.failure
+        before, arms = self.failure, [partial(self.render, program, args) for program in op.programs]
+        if self.can_fail and (worlds := _worlds(op)):
+            index = self.lifted(where(self.has_failed(worlds), len(arms), index))
+            arms.append(partial(list, [filled(shape, 0, dtype) for shape, dtype in types]))
 
-        def region(program: Program) -> str:
+        def region(arm: Callable[[], list[Value]]) -> str:
             self.failure = before
-            return self.region([], lambda: [*self.render(program, args), *self.failure * op.checks])
+            return self.region([], lambda: [*arm(), *self.failure * op.checks])
 
         kept = [ArrayType((), int64)] * 3 * op.checks
-        results = self.emit("case", [cast(index, int32)], [*types, *kept], list(map(region, op.programs)))
+        results = self.emit("case", [cast(index, int32)], [*types, *kept], list(map(region, arms)))
         self.failure = list(results[len(types) :]) if op.checks else before
         return list(results[: len(types)])

@@ -7,10 +7,12 @@ import numpy as np
 from wengert.backends.xla import mathlib
 from wengert.backends.xla.text import Hlo, Writer
 from wengert.core.dtypes import real_of
-from wengert.core.scalar import Expr, call, literal, walk
+from wengert.core.scalar import Expr, call, literal, select, walk
 from wengert.core.shapes import broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.elementwise import isnan
+from wengert.ops.pointwise import where
 
 _NAMES = {
     "negative": "negate",
@@ -32,12 +34,16 @@ _NAMES = {
     "bitwise_left_shift": "shift_left",
 }
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_REPEATED = ("broadcast_in_dim", "constant")
 _DIRECTIONS = {"less": "LT", "less_equal": "LE", "equal": "EQ", "not_equal": "NE"}
 
 
-def _expansion(node: Expr) -> Callable[..., Expr] | None:
+def _expansion(node: Expr, platform: str | None) -> Callable[..., Expr] | None:
     """The node in terms of others, where StableHLO has no op for it."""
     source, target = node.args[0].dtype, node.dtype
+    if node.opcode in ("maximum", "minimum") and source.kind == "f" and platform == "cpu":
+        # XLA would know the plain op, and give a large array to a library that drops NaN.
+        return lambda x, y: select((x > y if node.opcode == "maximum" else x < y) | call("not_equal", x, x), x, y)
     if node.opcode == "abs" and source.kind in "bu":
         return lambda x: x
     if node.opcode == "cast" and target.kind == "b":
@@ -52,11 +58,14 @@ def _expansion(node: Expr) -> Callable[..., Expr] | None:
 def _instruction(writer: Writer, node: Expr, args: list[Value]) -> Value:
     if isinstance(node.detail, bytes):
         return np.frombuffer(node.detail, node.dtype).reshape(())
-    if (expansion := _expansion(node)) is not None:
+    if (expansion := _expansion(node, writer.platform)) is not None:
         return rendered(writer, expansion, args)
     opcode, kind, shape = node.opcode, args[-1].dtype.kind, broadcast_shapes(node.opcode, *[x.shape for x in args])
     first, *others = [writer.lifted(broadcast(writer.lifted(x), shape)) for x in args]
     gives = ArrayType(shape, node.dtype)
+    if opcode == "divide" and kind == "f" and writer.platform and others[0].origin.opcode in _REPEATED:
+        # XLA would multiply by the reciprocal, and 49 / 49 would not be 1.
+        others = [writer.lifted(where(isnan(first), first, others[0]))]
     if opcode in _DIRECTIONS:
         direction = f"#stablehlo<comparison_direction {_DIRECTIONS[opcode]}>"
         return first.then("compare", *others, gives=gives, comparison_direction=direction)

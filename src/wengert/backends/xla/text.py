@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,14 +50,23 @@ def dense(array: np.ndarray) -> str:
     return f"dense<{body}> : {spelled(type_of(array))}"
 
 
+class Origin(NamedTuple):
+    opcode: str = "parameter"
+    operands: Sequence[Hlo] = ()
+    attributes: Mapping[str, str] = {}
+
+
+_PARAMETER = Origin()
+
+
 class Hlo(Tracer):
     """A value of the function that is being written."""
 
-    __slots__ = ("name", "opcode")
+    __slots__ = ("name", "origin")
     level: Writer
 
-    def __init__(self, level: Writer, name: str, type: ArrayType, opcode: str) -> None:
-        self.level, self.name, self.opcode = level, name, opcode
+    def __init__(self, level: Writer, name: str, type: ArrayType, origin: Origin) -> None:
+        self.level, self.name, self.origin = level, name, origin
         self.shape, self.dtype = type
 
     def then(self, opcode: str, *others: Value, gives: ArrayType | None = None, **attributes: str) -> Hlo:
@@ -79,10 +89,10 @@ class Writer(Level):
         self.hoisted: dict[int, tuple[np.ndarray, Hlo]] = {}
         self._numbers = itertools.count()
         self._lines: list[str] = []
-        self._constants: dict[Hashable, tuple[np.ndarray, Hlo]] = {}  # of the open region
+        self._known: dict[Hashable, tuple[Value, Hlo]] = {}  # what stands for a value in the open region
 
-    def fresh(self, type: ArrayType, opcode: str = "parameter") -> Hlo:
-        return Hlo(self, f"%v{next(self._numbers)}", type, opcode)
+    def fresh(self, type: ArrayType, origin: Origin = _PARAMETER) -> Hlo:
+        return Hlo(self, f"%v{next(self._numbers)}", type, origin)
 
     def emit(
         self,
@@ -93,7 +103,8 @@ class Writer(Level):
         /,
         **attributes: str,
     ) -> list[Hlo]:
-        args, results = list(map(self.lifted, operands)), [self.fresh(type, opcode) for type in types]
+        args = list(map(self.lifted, operands))
+        results = [self.fresh(type, Origin(opcode, args, attributes)) for type in types]
         line = f'"{opcode if "." in opcode else "stablehlo." + opcode}"({", ".join(x.name for x in args)})'
         line += f" ({', '.join(regions)})" * bool(regions)
         line += f" {{{', '.join(f'{key} = {value}' for key, value in attributes.items())}}}" * bool(attributes)
@@ -103,25 +114,30 @@ class Writer(Level):
 
     def lifted(self, x: Value) -> Hlo:
         if isinstance(x, Hlo):
-            return x
+            return self._known.get(id(x), (x, x))[1]
         array = np.asarray(x)
-        if (known := self._constants.get(id(x)) or self.hoisted.get(id(x))) is not None:
+        if (known := self._known.get(id(x)) or self.hoisted.get(id(x))) is not None:
             return known[1]
         if (core := without_repeats(array)).shape != array.shape:
             return self.lifted(Broadcast(array.shape)(self.lifted(core)))
         if self.platform and array.size > _LARGE:
             return self.hoisted.setdefault(id(array), (array, self.fresh(type_of(array))))[1]
         key = id(array) if array.ndim else (array.dtype, array.tobytes())
-        if key not in self._constants:
-            self._constants[key] = array, self.emit("constant", [], [type_of(array)], value=dense(array))[0]
-        return self._constants[key][1]
+        if key not in self._known:
+            self._known[key] = array, self.emit("constant", [], [type_of(array)], value=dense(array))[0]
+        return self._known[key][1]
+
+    def replace(self, x: Hlo, new: Value) -> Hlo:
+        """Have all later ops of this region take `new` for `x`."""
+        self._known[id(x)] = x, self.lifted(new)
+        return self.lifted(x)
 
     def _block(self, args: list[Hlo], body: Callable[..., Sequence[Value]], ending: str) -> tuple[str, list[Hlo]]:
-        outer, self._lines, self._constants = (self._lines, self._constants), [], {}
+        outer, self._lines, self._known = (self._lines, self._known), [], {}
         results = list(map(self.lifted, body(*args)))
         self.emit(ending, results, [])
         text = "\n".join(self._lines)
-        self._lines, self._constants = outer
+        self._lines, self._known = outer
         return "  " + text.replace("\n", "\n  "), results
 
     def region(self, types: Sequence[ArrayType], body: Callable[..., Sequence[Value]]) -> str:
