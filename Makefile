@@ -25,6 +25,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/xla.py
+	$(BIN)/python benchmarks/sparse.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

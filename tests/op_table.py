@@ -649,6 +649,7 @@ NOT_OPS |= {"guard"}
 NOT_OPS |= {"folded", "addproduct"}  # what a convolution becomes in the compiler
 # Collectives need an open axis, and are in test_parallel.py. What goes between ranks is in test_distributed.py.
 NOT_OPS |= {"pmap", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "axis_index", "allgather", "alltoall"}
+NOT_OPS |= {"root", "sparse_jacobian", "sparse_hessian"}
 NOT_OPS |= {"devices", "device", "spread", "collect"}
 NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}

@@ -69,3 +69,7 @@ def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
 def test_digits_are_learned_on_a_gpu(tmp_path):
     gpu()
     assert float(run("digits", tmp_path, "--epochs", 1, "--device", "gpu").split()[-1]) >= 0.85
+
+
+def test_bratu_reaches_the_known_height(tmp_path):
+    assert abs(float(run("bratu", tmp_path, "--points", 49).split()[-1]) - 0.7971) < 1e-3

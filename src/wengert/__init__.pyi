@@ -2,6 +2,7 @@
 
 from wengert import (
     data as data,
+    debug as debug,
     distributed as distributed,
     export as export,
     fft as fft,
@@ -240,5 +241,7 @@ from wengert.tensors.variable import Variable as Variable
 
 __version__: str
 __array_api_version__: str
+from wengert.api.roots import root as root
 from wengert.checkpoint.files import load as load, save as save
 from wengert.checkpoint.training import Checkpoint as Checkpoint, latest_checkpoint as latest_checkpoint
+from wengert.sparsity.jacobians import sparse_hessian as sparse_hessian, sparse_jacobian as sparse_jacobian

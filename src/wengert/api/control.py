@@ -13,9 +13,10 @@ from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.api.shaping import stack
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, int64, promote
+from wengert.core.lines import transform
 from wengert.core.shapes import as_int
 from wengert.core.tree import Tree
-from wengert.core.values import Tracer, Value, type_of
+from wengert.core.values import Tracer, Value, type_of, unwrapped
 from wengert.ops import pointwise
 from wengert.ops.gathering import checked
 from wengert.ops.linear import filled
@@ -26,9 +27,7 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms import scan as scanning
 from wengert.transforms.bodies import cut
 from wengert.transforms.branch import branch
-from wengert.transforms.forward import Dual
 from wengert.transforms.loop import repeat
-from wengert.transforms.recording import Recorded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,8 +44,7 @@ def _as(x: Tensor, like: Tensor, caller: str) -> Tensor:
 
 def _known(x: Value) -> int | None:
     """Under `no_jit`, the number on which Python itself can branch, unless it differs by example."""
-    while isinstance(x, Recorded | Dual):
-        x = x.value
+    x = unwrapped(x)
     return int(x) if here.frame.mode.eager and not isinstance(x, Tracer) else None
 
 
@@ -133,6 +131,7 @@ def _scan(
     return carry.with_values(last), ys
 
 
+@transform
 def scan(
     f: Callable[[T, Tree], tuple[T, object]],
     init: T,
@@ -189,6 +188,7 @@ def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree],
     return carry.with_values(last)
 
 
+@transform
 def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
     """`while cond_fun(x): x = body_fun(x)`, from `init_val`, a tree. Under `vmap` each example takes its own steps.
 
@@ -206,6 +206,7 @@ class _Counted(NamedTuple):
     value: Tree
 
 
+@transform
 def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T], T], init_val: T) -> T:
     """`for i in range(lower, upper): x = body_fun(i, x)`, from `init_val`, a tree. The bounds may be traced."""
     require_callable(body_fun, "fori_loop", "body_fun")
@@ -267,6 +268,7 @@ def _switch(
     return first.results.with_cells([x._like(value, here.frame.home) for x, value in zip(blanks, results, strict=True)])
 
 
+@transform
 def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object) -> T:
     """`true_fun(*operands) if pred else false_fun(*operands)`. Both are traced, and must return the same kind of tree.
 
@@ -280,6 +282,7 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
     return result
 
 
+@transform
 def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: object) -> T:
     """`branches[index](*operands)`. An index from outside 0 to the last raises `IndexError`."""
     chosen = to_value(index, "switch")
@@ -297,6 +300,7 @@ def remat(f: Callable[P, T]) -> Callable[P, T]:
     """
 
     @wraps(f, "remat")
+    @transform
     def again(*args: P.args, **kwargs: P.kwargs) -> T:
         only = wraps(f, "remat")(lambda args, kwargs: f(*args, **kwargs))
         result: T = _switch("remat", filled((), 0, int64), {"f": only}, (args, kwargs))

@@ -16,6 +16,7 @@ from wengert.api.axes import index_cell
 from wengert.api.bindings import Bindings, Watched
 from wengert.api.calling import Leaves, require_callable, wraps
 from wengert.core import tree
+from wengert.core.lines import transform
 from wengert.core.op import highest_level
 from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
@@ -194,6 +195,7 @@ class WithRules(Watched, Generic[P, T]):
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
         return self if instance is None else MethodType(self, instance)
 
+    @transform
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if self._jvp is None and self._vjp is None:
             raise TypeError(f"{getattr(self, '__name__', 'the function')} has no rule yet; call defvjp or defjvp first")

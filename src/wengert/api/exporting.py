@@ -9,6 +9,7 @@ from wengert.api.tracing import Arguments, Trace, is_traced
 from wengert.backends.xla.render import Renderer, expanded, needs_host
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
+from wengert.core.lines import transform
 from wengert.core.values import Value
 from wengert.ops.pointwise import where
 from wengert.tensors.cell import Cell
@@ -20,6 +21,7 @@ from wengert.transforms.loop import operations
 _CALLER = "export.stablehlo"
 
 
+@transform
 def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     """The text of a StableHLO module whose function `main` computes `f` on arguments like these.
 

@@ -5,14 +5,17 @@ from functools import partial
 
 from wengert.api.calling import Leaves, differentiating, finish, require_callable, split_aux
 from wengert.core import tree
+from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.linear import zeros_like
+from wengert.tensors import history
 from wengert.tensors.boundary import entered
 from wengert.tensors.operands import to_value
 from wengert.transforms.forward import Forward
 
 
+@transform
 def jvp(
     f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
 ) -> tuple[Tree, ...]:
@@ -54,7 +57,8 @@ def push_forward(
         outputs = Leaves(result, caller, "the result")
         values, aux_values = outputs.exported(frame), aux.exported(frame)
         commit = finish(frame, lambda _, value: level.beneath(value))
-    commit()
     slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
+    history.deliver(f"a result of {caller}", values + slopes)
+    commit()
     pair = outputs.with_values([level.beneath(value) for value in values]), outputs.with_values(slopes)
     return (*pair, aux.with_values([level.beneath(value) for value in aux_values])) if has_aux else pair

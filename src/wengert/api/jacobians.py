@@ -12,10 +12,12 @@ from wengert.api.forward import push_forward
 from wengert.api.reverse import Linearized
 from wengert.api.vmap import map_over
 from wengert.core import tree
+from wengert.core.lines import transform
 from wengert.core.shapes import Shape
 from wengert.core.tree import Tree
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
+from wengert.tensors import history
 from wengert.tensors.frames import here
 from wengert.tensors.placing import placed
 from wengert.tensors.tensor import Tensor, wrap
@@ -38,6 +40,7 @@ def _block(batch: object, axis: int, run: tuple[int, int], shape: Shape) -> Tens
     """The part of a batch that belongs to one leaf, with that leaf's shape in place of the batch axis."""
     assert isinstance(batch, Tensor)
     value, axis = here.frame.read(batch), axis % batch.ndim
+    history.deliver("a Jacobian", [value])
     return wrap(reshape(slice_axis(value, axis, *run), value.shape[:axis] + shape + value.shape[axis + 1 :]))
 
 
@@ -58,6 +61,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     """
 
     @wraps(f, "jacfwd")
+    @transform
     def jacobian(*args: object, **kwargs: object) -> object:
         chosen = positions(argnums, len(args), "jacfwd")
         for n in chosen:
@@ -90,6 +94,7 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     """Like `jacfwd`, but in reverse mode, which suits many inputs and few outputs."""
 
     @wraps(f, "jacrev")
+    @transform
     def jacobian(*args: object, **kwargs: object) -> object:
         linear = Linearized("jacrev", f, args, kwargs, positions(argnums, len(args), "jacrev"), has_aux)
         outputs = linear.outputs.require_floats()

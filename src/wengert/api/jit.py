@@ -6,7 +6,6 @@ import copy
 import inspect
 import reprlib
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
@@ -18,9 +17,10 @@ from wengert.api import scopes
 from wengert.api.calling import ArgNums, wraps
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
-from wengert.core import dtypes, tree
+from wengert.core import dtypes, tree, watching
 from wengert.core.backend import compiler
 from wengert.core.devices import CPU, in_use
+from wengert.core.lines import hide_our_frames, transform, warn
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value, type_of
@@ -78,12 +78,15 @@ class Statics:
 
 
 class Compiled(Generic[P, T]):
-    """A function under `jit`. One of our own has `warns` off, as its many shapes are nothing that a user can mend."""
+    """A function under `jit`.
 
-    def __init__(self, f: Callable[P, T], numbers: ArgNums = (), names: ArgNames = (), warns: bool = True) -> None:
+    One of `ours` has that name in graphs and profiles. It does not warn, as no user can mend its shapes.
+    """
+
+    def __init__(self, f: Callable[P, T], numbers: ArgNums = (), names: ArgNames = (), ours: str | None = None) -> None:
         wraps(f, "jit")(self)
         self._f, self._statics = f, Statics(f, numbers, names, "jit")
-        self._warns = warns
+        self._ours = ours
         self._has_statics = bool(self._statics.numbers or self._statics.names)
         self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
@@ -107,10 +110,14 @@ class Compiled(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         frame = here.frame
-        if self._shortcut is not None and not kwargs:
-            result: T | None = self._shortcut(frame, args)
-            if result is not None:
-                return result
+        try:
+            result: T | None = None if self._shortcut is None or kwargs else self._shortcut(frame, args)
+            return self._call(frame, args, kwargs) if result is None else result
+        except Exception as error:  # `transform`, without the cost of a call
+            hide_our_frames(error)
+            raise
+
+    def _call(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> T:
         positional, named, static = self._statics.split(args, kwargs) if self._has_statics else (args, kwargs, _NONE)
         if frame.mode.inlining or self._is_eager:
             return cast("T", _inline(self._f, Arguments(positional, named, static)))
@@ -123,19 +130,19 @@ class Compiled(Generic[P, T]):
             key.append(tree.fingerprint((positional, named), leaves := []))
         if static:
             key.append(tree.exact(tuple(static.items())))
-        inputs = cells, values, borrowed = _inputs(frame, leaves, key)
+        inputs = cells, values, borrowed = inputs_of(frame, leaves, key)
         if in_use:
             own = [x for x in leaves if isinstance(x, Tensor)]
             if (device := common_device(self._name, own)) and device not in (frame.mode.device, CPU):
                 with scopes.device(device):  # so that the function makes its tensors there
-                    return self(*args, **kwargs)
+                    return self._call(frame, args, kwargs)
         try:
             known = self._traces.setdefault(tuple(key), [])
         except TypeError:
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and frame.parent is None and not (kwargs or static):
+                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.checked):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))
@@ -178,8 +185,9 @@ class Compiled(Generic[P, T]):
         links_views: bool,
     ) -> Trace:
         (cells, values, _), reason = inputs, _reason(known, path)
-        with attempt(journal):
+        with attempt(journal), watching.phase("tracing"):
             trace = Trace("jit", self._f, arguments, path, links_views)
+        trace.call.label = self._ours
         trace.gather(here.frame, cells, values)
         if links_views:
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
@@ -197,21 +205,19 @@ class Compiled(Generic[P, T]):
             self._traces.pop(stale, None)
         self._history.append(story if trace.spoiler is None else f"{story}, and is not kept because {trace.spoiler}")
         self._count += 1
-        if self._count == _MOST_TRACES + 1 and self._warns:
-            warnings.warn(
+        if self._count == _MOST_TRACES + 1 and not self._ours:
+            warn(
                 f"jit: {self._name} has been traced {self._count} times, lastly for {self._history[-1]}. Pad arrays "
                 "to a few shapes, and pass what changes as an argument; explain() lists each trace",
-                stacklevel=5,
             )
 
     def _give_up(self, arguments: Arguments) -> object:
         self._is_eager = True
         self._traces.clear()
         self._last = self._shortcut = None
-        warnings.warn(
+        warn(
             f"jit: {self._name} has taken more than {_MOST_PATHS} paths through Python's `if`, `while`, `float` or "
             "masks, and runs eagerly from now on; use wg.cond, wg.while_loop or wg.where instead",
-            stacklevel=4,
         )
         return _inline(self._f, arguments)
 
@@ -321,7 +327,7 @@ def _with_unbuilt_static(arguments: Arguments) -> Arguments:
     return Arguments(args, {name: unless_unbuilt(name, arg) for name, arg in arguments.kwargs.items()}, static)
 
 
-def _inputs(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
+def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
     """Adds every leaf to `key`."""
     cells: list[Cell] = []
     values, borrowed = [], []
@@ -378,6 +384,7 @@ def make_program(
     statics = Statics(f, static_argnums, static_argnames, "make_program")
 
     @wraps(f, "make_program")
+    @transform
     def program(*args: object, **kwargs: object) -> Program:
         return Trace("make_program", f, statics.split(args, kwargs)).listing()
 

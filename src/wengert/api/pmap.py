@@ -15,6 +15,7 @@ from wengert.api.vmap import map_over, mapped_leaves
 from wengert.core import tree
 from wengert.core.devices import CPU, Device, as_device, devices as of_kind
 from wengert.core.dtypes import bool_
+from wengert.core.lines import transform
 from wengert.core.shapes import as_axis
 from wengert.core.world import ALONE, World
 from wengert.ops.linear import filled
@@ -152,6 +153,7 @@ class OnMesh:
             sizes.append(size)
         return {n: (x, _ways(axes, x.ndim, Way.ALL)) for n, (x, axes) in found.items()}, sizes
 
+    @transform
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         frame = here.frame
         if frame.mode.inlining:

@@ -10,6 +10,7 @@ from wengert import tree as trees
 from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, require_callable, split_aux, wraps
 from wengert.core import tree
 from wengert.core.dtypes import kind
+from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.cotangents import dense
@@ -57,6 +58,7 @@ class Linearized:
             self.outputs = Leaves(result, caller, "the result")
             values, aux_values = self.outputs.exported(frame), aux.exported(frame)
             commit = finish(frame, lambda _, value: level.beneath(value))
+        history.deliver(f"the result of {caller}'s function", values)
         commit()
         self.ends = [level.node_of(value) for value in values]
         self.result = self.outputs.with_values([level.beneath(value) for value in values])
@@ -65,11 +67,12 @@ class Linearized:
     def pull(self, seeds: Sequence[Value], frees: Filter | None = None) -> tuple[object, ...]:
         found = pull_back(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
         pairs = zip(found, self.sources, strict=True)
-        values = iter([filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs])
-        if not here.frame.mode.recording:
-            values = map(detached, values)
+        gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
+        history.deliver("a gradient", gradients)
+        values = iter(gradients) if here.frame.mode.recording else map(detached, gradients)
         return tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
 
+    @transform
     def pull_tree(self, cotangent: object) -> tuple[object, ...]:
         """The arguments' cotangents, for one that has the result's structure."""
         caller = self.outputs.caller
@@ -114,9 +117,16 @@ def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) 
     >>> wg.grad(lambda x: x**3)(2.0)
     Tensor(12., dtype=float32)
     """
-    run = _value_and_grad("grad", f, argnums, has_aux)
+    return gradient_of("grad", f, argnums, has_aux)
 
-    @wraps(f, "grad")
+
+def gradient_of(
+    caller: str, f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
+) -> Callable[..., Tree]:
+    run = _value_and_grad(caller, f, argnums, has_aux)
+
+    @wraps(f, caller)
+    @transform
     def gradient(*args: object, **kwargs: object) -> object:
         _, aux, grads = run(*args, **kwargs)
         return (grads, aux) if has_aux else grads
@@ -131,6 +141,7 @@ def value_and_grad(
     run = _value_and_grad("value_and_grad", f, argnums, has_aux)
 
     @wraps(f, "value_and_grad")
+    @transform
     def both(*args: object, **kwargs: object) -> tuple[object, object]:
         value, aux, grads = run(*args, **kwargs)
         return (value, aux) if has_aux else value, grads
@@ -138,6 +149,7 @@ def value_and_grad(
     return both
 
 
+@transform
 def vjp(
     f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
 ) -> tuple[Tree, ...]:
@@ -156,6 +168,7 @@ def vjp(
     return (linear.result, linear.pull_tree, linear.aux) if has_aux else (linear.result, linear.pull_tree)
 
 
+@transform
 def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
     """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
 

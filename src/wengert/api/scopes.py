@@ -21,12 +21,12 @@ def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
 
     It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
     """
-    scope = _changed(lambda mode: mode._replace(recording=False))
+    scope = changed(lambda mode: mode._replace(recording=False))
     return scope if f is None else scope(f)
 
 
 @contextmanager
-def _changed(change: Callable[[Mode], Mode]) -> Iterator[None]:
+def changed(change: Callable[[Mode], Mode]) -> Iterator[None]:
     frame = here.frame
     before = frame.mode
     frame.set_mode(change(before))
@@ -46,19 +46,19 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     chosen = canonical(dtype, "default_dtype")
     if kind(chosen) != "f":
         raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
-    return _changed(lambda mode: mode._replace(default_float=chosen))
+    return changed(lambda mode: mode._replace(default_float=chosen))
 
 
 def no_jit() -> _GeneratorContextManager[None]:
     """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
-    return _changed(lambda mode: mode._replace(inlining=True, eager=True))
+    return changed(lambda mode: mode._replace(inlining=True, eager=True))
 
 
 def device(device: Device | str) -> _GeneratorContextManager[None]:
     """Make new tensors on `device`, and refuse to compute on those of another."""
     if (chosen := as_device(device, "device")) is not CPU:
         in_use.add(chosen)
-    return _changed(lambda mode: mode._replace(device=chosen))
+    return changed(lambda mode: mode._replace(device=chosen))
 
 
 def where_it_lies(x: Tensor) -> AbstractContextManager[None]:
@@ -68,4 +68,4 @@ def where_it_lies(x: Tensor) -> AbstractContextManager[None]:
 
 def anywhere() -> _GeneratorContextManager[None]:
     """Suspends `device`, for work that is done wherever its operands lie."""
-    return _changed(lambda mode: mode._replace(device=None))
+    return changed(lambda mode: mode._replace(device=None))

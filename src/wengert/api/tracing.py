@@ -17,7 +17,7 @@ from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
 from wengert.core.values import Tracer, Value
 from wengert.ops.transfer import move, owns_memory
-from wengert.tensors import boundary
+from wengert.tensors import boundary, history
 from wengert.tensors.boundary import Action
 from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
@@ -220,6 +220,8 @@ class Trace:
             boundary.check(frame, cells, self.changes)
         try:
             self._compute(frame, cells, values, borrowed, found)
+            if frame.mode.checked and self.call.label is None:  # what a function of ours returns is not final
+                history.deliver("a result of a compiled function", found)
             result = self.results.build(frame, cells, values, found)
             if self.changes:
                 boundary.commit(frame, cells, self.changes, found[self.count :])
@@ -238,7 +240,7 @@ class Trace:
             values[position] = frame.peek(cells[position])
         device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) if in_use else None
         needs_history = self.has_history or self.closes_over_history or mode.taping or mode.differentiator
-        may_overwrite = call.updates and frame.parent is None and not needs_history
+        may_overwrite = call.updates and frame.parent is None and not (needs_history or mode.checked)
         if may_overwrite:
             with Lent(frame.home, [cells[n] for n in call.updates.values()]) as lent:
                 spare = {n for n in call.updates.values() if lent.is_expendable(cells[n], listed=1)}
@@ -253,7 +255,7 @@ class Trace:
         if (has_tracers := highest_level(given) is not None) and not needs_history:
             given = [detached(value) for value in given]
             has_tracers = highest_level(given) is not None
-        if not (has_tracers or call.effects or isinstance(device, Accelerator)):
+        if not (has_tracers or call.effects or mode.checked or isinstance(device, Accelerator)):
             return found.extend(call.executable(cast("Arrays", given)))
         given = self._given(given[: len(values)], device or CPU, borrowed)
         with _unchanged(cells) if call.effects else nullcontext():

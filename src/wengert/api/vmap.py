@@ -11,6 +11,7 @@ import numpy as np
 from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
 from wengert.core import tree
+from wengert.core.lines import transform
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
 from wengert.core.world import ALONE, Axis, Intent, World, job
@@ -70,6 +71,7 @@ def vmap(
         raise ValueError("vmap: a collective over a named axis needs every example at once, so drop chunk_size")
 
     @wraps(f, "vmap")
+    @transform
     def mapped(*args: object, **kwargs: object) -> T:
         return cast("T", map_over("vmap", f, args, kwargs, in_axes, out_axes, axis_name, chunk_size))
 

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
+from wengert.core.lines import Place
 from wengert.core.op import MultiOp
 from wengert.core.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.shapes import Shape, row_major_strides
@@ -36,6 +37,7 @@ class Buffer:
     dtype: DType
     size: int
     data: np.ndarray | None = None  # of a constant
+    place: Place | None = None  # of the op whose result it holds
 
     @property
     def nbytes(self) -> int:

@@ -39,6 +39,7 @@ from wengert.compiler.kernels import (
 )
 from wengert.core import scalar
 from wengert.core.dtypes import float64, int64, is_inexact, uint64, widest, working
+from wengert.core.lines import Place
 from wengert.core.op import MultiOp
 from wengert.core.program import Atom, Equation, Literal, Program
 from wengert.core.scalar import Expr, literal, select, walk
@@ -103,7 +104,9 @@ class Lowering:
         self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
         for buffer, var in zip(carry, program.inputs, strict=False):
             self.readers[buffer].append(var)
+        self.place: Place | None = None
         for self.position, equation in enumerate(program.equations):
+            self.place = equation.place
             found = self.lower_multi(equation) if isinstance(equation.op, MultiOp) else [self.lower(equation)]
             for result, value in zip(equation.results, found, strict=True):
                 is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
@@ -112,8 +115,10 @@ class Lowering:
                 self.values[result] = value
                 for buffer in _sources(value):
                     self.readers[buffer].append(result)
-        results = [self.read(atom) for atom in program.outputs]
+        results, self.place = [self.read(atom) for atom in program.outputs], None
         self.outputs = self.carried_on(results, carry) if carry else list(map(self.owned, results))
+        for buffer, atom in zip(self.outputs, program.outputs, strict=True):
+            buffer.place = buffer.place or atom.place
 
     def carried_on(self, results: Sequence[Lazy], carry: Sequence[Buffer]) -> list[Buffer]:
         """Every new value is complete before any old one is overwritten."""
@@ -229,7 +234,7 @@ class Lowering:
     # Memory
 
     def allocate(self, type: ArrayType) -> Buffer:
-        buffer = Buffer(type.dtype, type.size)
+        buffer = Buffer(type.dtype, type.size, place=self.place)
         self.temporaries.add(buffer)
         return buffer
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from wengert.compiler.simplify import Sharing
 from wengert.core.op import MultiOp, Op
-from wengert.core.program import Atom, Equation, Literal, Program
+from wengert.core.program import Atom, Equation, Literal, Program, applied
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
 from wengert.ops.pointwise import Elementwise
@@ -39,9 +40,10 @@ def narrow(program: Program) -> Program:
             value, box = (atom.value, whole(atom.type.shape)) if isinstance(atom, Literal) else held[atom]
             return value if box == need else Slice(_within(need, box))(value)
 
-        for (_, atoms, results), (op, needs, box) in zip(program.equations, reversed(plans), strict=True):
-            values = list(map(read, atoms, needs))
-            for var, value in zip(results, [op(*values)] if isinstance(op, Op) else op(*values), strict=True):
+        for line, (op, needs, box) in zip(program.equations, reversed(plans), strict=True):
+            values = list(map(read, line.args, needs))
+            found = line.in_its_place(applied, op, values) if watchers else applied(op, values)
+            for var, value in zip(line.results, found, strict=True):
                 held[var] = value, whole(value.shape) if box is None else box
         return [read(atom, whole(atom.type.shape)) for atom in program.outputs]
 

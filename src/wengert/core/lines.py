@@ -1,17 +1,106 @@
 """Where in the user's code something happens."""
 
+import functools
+import linecache
+import os
 import sys
-from pathlib import Path
-from types import FrameType
+import warnings
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import NamedTuple, ParamSpec, TypeVar
 
-_TRACING = "wengert.api.tracing"
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_GO_BETWEENS = ("contextlib", "copy", "numpy")  # they call us on the user's behalf
+_TRACING = "Trace.__init__"
+
+
+class Place(NamedTuple):
+    """An op, the user's line if one is known, and the function of ours that was `called` there."""
+
+    op: str
+    file: str = ""
+    line: int = 0
+    called: str = ""
+    is_derivative: bool = False
+
+    @property
+    def what(self) -> str:
+        inside = f" in {self.called}" if self.called not in ("", self.op) and self.called[0] != "_" else ""
+        return "the derivative of " * self.is_derivative + self.op + inside
+
+    @property
+    def briefly(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else ""
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def quoted(self) -> str:
+        """To go at the end of a sentence."""
+        return f" at {self.file}:{self.line}" * bool(self.file) + f"\n    {self.source}" * bool(self.source)
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in _GO_BETWEENS and not frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def users_place(op: str) -> Place:
+    """It is inside the running trace, which outlives its first caller."""
+    frame: FrameType | None = sys._getframe()
+    called = ""
+    while frame is not None:
+        if _is_users(frame):
+            return Place(op, frame.f_code.co_filename, frame.f_lineno, called)
+        if frame.f_code.co_qualname == _TRACING:
+            break
+        called = frame.f_code.co_name
+        if called == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):
+            called = type(frame.f_locals["self"]).__name__
+        frame = frame.f_back
+    return Place(op)
 
 
 def users_line() -> str:
-    """Without the folder, which may differ from host to host. It is inside a trace, which outlives its first caller."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (module := frame.f_globals.get("__name__", "")) != _TRACING:
-        if module.partition(".")[0] not in ("wengert", "contextlib"):
-            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "the top of a compiled function"
+    """Without the folder, which may differ from host to host."""
+    return users_place("").briefly or "the top of a compiled function"
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
+    frame, depth = sys._getframe(), 1
+    while frame.f_back is not None and not _is_users(frame):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, stacklevel=depth)
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Call it before a bare `raise`."""
+    if os.environ.get("WENGERT_TRACEBACK") == "full":
+        return
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(entries):
+        if _is_users(outer.tb_frame):
+            entry = TracebackType(entry, outer.tb_frame, outer.tb_lasti, outer.tb_lineno)
+    error.__traceback__ = entry
+
+
+def transform(f: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function that runs the user's code. The traceback of what it raises shows only that."""
+
+    @functools.wraps(f)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return f(*args, **kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return run

@@ -10,8 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from wengert.core import watching
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, settle, type_of
+from wengert.core.watching import watchers
 
 _silenced = contextvars.Context()
 _silenced.run(np.seterr, all="ignore")
@@ -62,6 +64,10 @@ class Deferred:
 Cotangent: TypeAlias = Value | Masked | Deferred
 Pullback: TypeAlias = Callable[[Sequence[Cotangent | None], Sequence[bool]], list[Cotangent | None]]
 RESULT = -1  # the position of an op's result, after its arguments, among the values that a rule reads
+
+
+class NoDerivativeError(TypeError):
+    """A function of the user's has no rule for the mode in which it is differentiated."""
 
 
 class Operation:
@@ -135,11 +141,17 @@ class MultiOp(Operation):
         if self.effects and staging.level is not None and (level is None or level.rank < staging.level.rank):
             level = staging.level
         if level is None:
-            return list(quiet().run(self.evaluate, [np.asarray(arg) for arg in args]))
+            arrays = [np.asarray(arg) for arg in args]
+            run: watching.Evaluation = lambda: quiet().run(self.evaluate, arrays)
+            return list(watching.evaluate(self, arrays, run) if watchers else run())
         return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         raise NotImplementedError
+
+    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[Value] | None:
+        """The results op by op, if `evaluate` may run compiled code."""
+        return None
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         raise NotImplementedError
@@ -185,6 +197,10 @@ def highest_level(args: Sequence[Value]) -> Level | None:
     return top
 
 
+def _watched(op: Op, args: Sequence[Value]) -> Value:
+    return watching.evaluate(op, args, lambda: [quiet().run(op.evaluate, *map(np.asarray, args))])[0]
+
+
 def bind(op: Op, args: Sequence[Value]) -> Value:
     """Hand `op` to the highest level among its arguments, or evaluate it if there is none."""
     level = None
@@ -195,7 +211,7 @@ def bind(op: Op, args: Sequence[Value]) -> Value:
         return bind(op, [settle(arg) for arg in args]) if level.closed else level.apply(op, args)
     evaluate: Callable[..., np.ndarray] = op.evaluate
     try:
-        return quiet().run(evaluate, *args)
+        return _watched(op, args) if watchers else quiet().run(evaluate, *args)
     except ValueError as error:
         failure = error
     op.infer(*map(type_of, args))  # says what is wrong in our words

@@ -11,25 +11,31 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from wengert.core import watching
+from wengert.core.lines import Place
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.watching import watchers
 
 
 class Var:
-    __slots__ = ("type",)
+    __slots__ = ("place", "type")
 
     def __init__(self, type: ArrayType) -> None:
         self.type = type
+        self.place: Place | None = None  # known only if it was traced for a watcher
 
 
 class Literal:
     __slots__ = ("type", "value")
+    place = None
 
     def __init__(self, value: np.ndarray) -> None:
         self.value, self.type = value, type_of(value)
 
 
 Atom: TypeAlias = Var | Literal
+Apply: TypeAlias = Callable[[Op | MultiOp, list[Value]], list[Value]]
 
 
 class Equation(NamedTuple):
@@ -37,8 +43,17 @@ class Equation(NamedTuple):
     args: tuple[Atom, ...]
     results: tuple[Var, ...]
 
+    @property
+    def place(self) -> Place | None:
+        return self.results[0].place if self.results else None
 
-def _apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+    def in_its_place(self, apply: Apply, op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        """Apply `op` for this equation, so that a watcher learns of the line that it came from."""
+        with watching.at(watching.completed(self.place or Place(self.op.name))):
+            return apply(op, args)
+
+
+def applied(op: Op | MultiOp, args: list[Value]) -> list[Value]:
     return [op(*args)] if isinstance(op, Op) else op(*args)
 
 
@@ -50,17 +65,19 @@ class Program:
     equations: tuple[Equation, ...]
     outputs: tuple[Atom, ...]
 
-    def replay(
-        self, args: Sequence[Value], apply: Callable[[Op | MultiOp, list[Value]], list[Value]] = _apply
-    ) -> list[Value]:
+    def replay(self, args: Sequence[Value], apply: Apply = applied) -> list[Value]:
         """Apply the operations to `args` one by one. On tracers, this is how a program is transformed."""
         values = dict(zip(self.inputs, args, strict=True))
 
         def read(atom: Atom) -> Value:
             return atom.value if isinstance(atom, Literal) else values[atom]
 
-        for (op, atoms, results), spent in zip(self.equations, self._last_uses, strict=True):
-            values.update(zip(results, apply(op, [read(atom) for atom in atoms]), strict=True))
+        for line, spent in zip(self.equations, self._last_uses, strict=True):
+            op, atoms, results = line
+            given = [read(atom) for atom in atoms]
+            found = line.in_its_place(apply, op, given) if watchers else apply(op, given)
+            values.update(zip(results, found, strict=True))
+            del given, found  # or they would outlive their last use
             for var in spent:
                 del values[var]
         return [read(atom) for atom in self.outputs]

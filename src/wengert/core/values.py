@@ -83,12 +83,28 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         return observe(self.lower())
 
 
+class Wrapper(Tracer):
+    """A tracer that adds something to one value, whose elements it has."""
+
+    __slots__ = ("value",)
+    value: Value
+
+    def lower(self) -> Value:
+        return self.value
+
+
 Value: TypeAlias = np.ndarray | Tracer
 CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])  # NumPy gives a scalar for an array without axes
 
 
 def type_of(value: Value) -> ArrayType:
     return ArrayType(value.shape, value.dtype)
+
+
+def unwrapped(value: Value) -> Value:
+    while isinstance(value, Wrapper):
+        value = value.value
+    return value
 
 
 def observe(value: Value) -> np.ndarray:

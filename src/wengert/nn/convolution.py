@@ -33,7 +33,7 @@ def _apply(op: Convolve, groups: int, x: Tensor, weight: Tensor, bias: Tensor | 
     return result if bias is None else result + bias
 
 
-_compiled = Compiled(_apply, (0, 1), warns=False)
+_compiled = Compiled(_apply, (0, 1), ours="convolve")
 
 
 @rounded_once

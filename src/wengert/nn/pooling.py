@@ -33,7 +33,7 @@ def _apply(axes: Geometry, is_max: bool, x: Tensor) -> Tensor:
     return parts.sum(within) / wrap(windows(np.ones((*x.shape[1:-1], 1), x.dtype), axes)).sum(within)
 
 
-_compiled = Compiled(_apply, (0, 1), warns=False)
+_compiled = Compiled(_apply, (0, 1), ours="pool")
 
 
 @rounded_once

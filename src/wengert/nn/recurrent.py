@@ -92,7 +92,7 @@ def _along(
     return moveaxis(outputs, 0, -2), last
 
 
-_compiled = Compiled(_along, (0, 1), warns=False)
+_compiled = Compiled(_along, (0, 1), ours="recurrence")
 
 
 def _open_forget_gate(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from wengert.core.dtypes import float64, is_inexact
-from wengert.core.op import Cotangent, Pullback
+from wengert.core.op import Cotangent, NoDerivativeError, Pullback
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast
@@ -82,7 +82,7 @@ class OnlyZero(Linear):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return cast(checked(not_equal(x, 0), 0, 0, TypeError, _NO_DERIVATIVE), x.dtype)
+        return cast(checked(not_equal(x, 0), 0, 0, NoDerivativeError, _NO_DERIVATIVE), x.dtype)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]

@@ -51,6 +51,16 @@ def attempt(journal: Journal | None) -> Iterator[None]:
         _current.journal = before
 
 
+@contextmanager
+def repeatable() -> Iterator[Callable[[], None]]:
+    """Gives a function that rewinds the journal, so that the block can run something again without its effects."""
+    before, _current.journal = _current.journal, _current.journal or Journal()
+    try:
+        yield partial(setattr, _current.journal, "position", _current.journal.position)
+    finally:
+        _current.journal = before
+
+
 class Effect(MultiOp):
     """Compiled code leaves it to Python, on every run."""
 

@@ -14,6 +14,7 @@ from wengert.core.op import RESULT, Cotangent, Masked, Op, bind, quiet
 from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
@@ -74,8 +75,8 @@ class Elementwise(Op):
         return self._name
 
     def __call__(self, *args: Value | Scalar) -> Value:
-        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large:  # as in most backward rules
-            return quiet().run(self.function, x)
+        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large and not watchers:
+            return quiet().run(self.function, x)  # as in most backward rules
         return bind(self, _typed(args))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def _scaled(gradients: Sequence[Tensor], bound: ArrayLike) -> tuple[list[Tensor]
     return [(g * scale).astype(g.dtype) for g in gradients], norm if is_wide else norm.astype(float32)
 
 
-_compiled = Compiled(_scaled, warns=False)
+_compiled = Compiled(_scaled, ours="clip")
 
 
 def _checked(max_norm: float, caller: str) -> float:

@@ -61,7 +61,7 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
         here.frame.put(steps, here.frame.read(steps) + 1, tracked=False)
 
 
-_compiled = Compiled(_update, 0, warns=False)
+_compiled = Compiled(_update, 0, ours="step")
 _COUNT = ArrayType((), int64)
 _FEW, _TINY = 6, 4096  # so few updates of so few elements are over sooner than a compiled call
 

@@ -56,7 +56,7 @@ def children(key: Tensor, shape: Shape) -> Tensor:
 
 def compiled_if_large(draw: F) -> F:
     """For a function of a key, a shape, a dtype and then tensors."""
-    compiled = Compiled(draw, (1, 2), warns=False)
+    compiled = Compiled(draw, (1, 2), ours="draw")
 
     @functools.wraps(draw)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:

@@ -48,6 +48,8 @@ class Mode(NamedTuple):
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
     device: Device | None = None  # that `wg.device` has chosen
+    checked: bool = False  # under detect_nans, which needs the inputs of a compiled call once it has run
+    timed: bool = False  # under profile
     stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
 

@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from wengert.core import watching
 from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.values import Value
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
@@ -51,6 +53,8 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
         raise ValueError(
             f"{caller}: a tensor of shape {node.shape} is not a scalar; sum it, or pass a cotangent of that shape"
         )
+    if watchers and cotangent is None:
+        deliver("the loss", [frame.peek(cell)])
     return node, seed_for(cell, cotangent, caller)
 
 
@@ -61,7 +65,15 @@ def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: b
     frees = None if retain or record else is_unseen
     if not record:
         seeds = [(node, frame.recorder.beneath(seed)) for node, seed in seeds]
-    return {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}
+    found = {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}
+    deliver("a gradient", list(found.values()))
+    return found
+
+
+def deliver(what: str, values: Sequence[Value]) -> None:
+    """Show a watcher what is final. Inside a transform it may yet be masked."""
+    if watchers and here.frame.parent is None:
+        watching.deliver(what, values)
 
 
 def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> None:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from wengert.core import watching
 from wengert.core.devices import Placed
 from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import quiet
-from wengert.core.values import Tracer, Value, observe, settle, type_of
+from wengert.core.values import Tracer, Value, Wrapper, observe, settle, type_of, unwrapped
+from wengert.core.watching import watchers
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import Sharded
 from wengert.tensors.cell import Cell, shared_part
@@ -29,6 +31,12 @@ def shared_values(cell: Cell) -> np.ndarray | None:
 
 
 def to_numpy(cell: Cell) -> np.ndarray:
+    if watchers:
+        watching.deliver("NumPy", [here.frame.peek(cell)])
+    return _array(cell)
+
+
+def _array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
     array = concrete(here.frame.peek(cell)) if array is None else array
     # A view counts as a holder of the array, so the tensor's next write will go to a copy.
@@ -44,6 +52,8 @@ def _require_one_element(cell: Cell, caller: str, remedy: str) -> None:
 
 def only_element(cell: Cell, caller: str) -> float:
     _require_one_element(cell, caller, "index it, or use tolist()")
+    if watchers:
+        watching.deliver(f"{caller}()", [here.frame.peek(cell)])
     number: float = observe(here.frame.peek(cell)).item()
     return number
 
@@ -86,14 +96,13 @@ def show(cell: Cell, kind: str, *extra: str) -> str:
     notes = [f"dtype={cell._weak or value.dtype}", *extra]
     if node is not None:
         notes.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
-    while isinstance(value, Recorded | Dual):
-        value = value.value
+    value = unwrapped(value)
     if isinstance(value, Placed):
         notes.insert(1, f"device={value.device.name!r}")
     if isinstance(value, Tracer) and not isinstance(value, Placed):
         body = f"<{type_of(value)} inside {value.level.name}>"
     else:
-        body = np.array2string(to_numpy(cell), separator=", ", prefix=f"{kind}(")
+        body = np.array2string(_array(cell), separator=", ", prefix=f"{kind}(")
         notes[:0] = [f"shape={value.shape}"] if not value.size or "..." in body else []
     return f"{kind}({', '.join([body, *notes])})"
 
@@ -101,7 +110,7 @@ def show(cell: Cell, kind: str, *extra: str) -> str:
 def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """The values, for a function whose result's size depends on them."""
     value = settle(here.frame.peek(cell))
-    while isinstance(value, Recorded | Dual):
+    while isinstance(value, Wrapper):
         value = settle(value.value)
     if isinstance(value, Staged) and value.size == 1:
         return observe(value)
@@ -111,8 +120,6 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
 
 
 def wait_for(cell: Cell) -> None:
-    value = here.frame.peek(cell)
-    while isinstance(value, Recorded | Dual):
-        value = value.value
+    value = unwrapped(here.frame.peek(cell))
     for part in value.parts if isinstance(value, Sharded) else [value] if isinstance(value, Placed) else []:
         part.device._wait(part)

@@ -11,6 +11,7 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
+from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.broadcasting import broadcast
@@ -111,6 +112,7 @@ class GradientTape:
             cell = frame.local(x)
             self._watches[id(cell)] = frame.watch(cell, self)
 
+    @transform
     def gradient(self, target: object, sources: object, output_gradients: object = None) -> Tree:
         """The gradient of `target` for each tensor in the tree `sources`, or None where the tape saw no connection.
 
@@ -124,6 +126,7 @@ class GradientTape:
         cells, structure = tensors_of(sources, "gradient", "sources")
         return gradient_tree(structure, cells, self._pull("gradient", targets, seeds, cells))
 
+    @transform
     def jacobian(self, target: Tensor, sources: object) -> Tree:
         """The derivative of each element of `target` by each of a source, with the shapes of the two side by side."""
         _one_tensor(target, "jacobian", "target")
@@ -133,6 +136,7 @@ class GradientTape:
             structure, cells, [g if g is None else reshape(g, target.shape + g.shape[1:]) for g in rows]
         )
 
+    @transform
     def batch_jacobian(self, target: Tensor, source: Tensor) -> Tensor | None:
         """The Jacobian of each `target[i]` by `source[i]`, where no example depends on another."""
         _one_tensor(target, "batch_jacobian", "target")

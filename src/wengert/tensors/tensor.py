@@ -8,19 +8,21 @@ from typing import Self, cast
 
 import numpy as np
 
-from wengert.core import dtypes
+from wengert.core import dtypes, watching
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
+from wengert.core.lines import transform
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
 from wengert.core.tree import Tree
 from wengert.core.values import CONCRETE, Tracer, Value
+from wengert.core.watching import watchers
 from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
-from wengert.tensors import history, interop, operands, reading
+from wengert.tensors import history, interop, leaks, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, floating, to_value
@@ -253,6 +255,7 @@ class Tensor(Cell):
         value = None if grad is None else move(history.seed_for(self, grad, "grad"), device_of(self._value))
         frame.set_grad(self, None if value is None else self._like(value, frame.home))
 
+    @transform
     def backward(
         self, gradient: ArrayLike | None = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
@@ -452,7 +455,10 @@ class Tensor(Cell):
         return binary(ew.add, other, self, True)
 
     def __iadd__(self, other: ArrayLike) -> Tensor:
-        return self._in_place(ew.add, other)
+        total = self._in_place(ew.add, other)
+        if type(total._value) is Recorded:
+            leaks.note_addition(total, total._value)
+        return total
 
     def __sub__(self, other: ArrayLike) -> Tensor:
         return binary(ew.subtract, self, other, True)
@@ -611,7 +617,7 @@ def wrap(value: Value) -> Tensor:
     frame = here.frame
     if in_use and device_of(value) is CPU and not roams(value):
         value = placed(value, None, "device")
-    return Tensor._new(value, frame.home)
+    return Tensor._new(watching.made(value) if watchers else value, frame.home)
 
 
 # Small eager programs spend their time in the next two functions. So these take the common case, operands that need
@@ -626,7 +632,7 @@ def unary(op: Elementwise, a: object) -> Tensor:
         return wrap(operands.apply(op, (a,)))
     x = a._value if a._home is frame.direct else frame.read(a)
     result = _allocate(Tensor)
-    if type(x) in CONCRETE and x.size < op.large:
+    if type(x) in CONCRETE and x.size < op.large and not watchers:
         result._value = quiet().run(op.function, x)
     elif type(x) is Recorded and x.level is frame.recorder and op.differentiable == 1:
         result._value = frame.recorder.unary(op, x)
@@ -653,7 +659,7 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
     result = _allocate(Tensor)
     try:
-        if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large:
+        if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large and not watchers:
             result._value = quiet().run(op.function, x, y)
         elif (
             type(x) is Recorded

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from wengert.core import watching
 from wengert.core.backend import Executable, compiler
 from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
-from wengert.core.program import Equation, Program, Var, cut_at
+from wengert.core.program import Equation, Program, Var, applied, cut_at
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Count
@@ -20,6 +21,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.transforms.batching import Batcher
 from wengert.transforms.bodies import Layout, pack, present, spread, unpack
 from wengert.transforms.forward import Forward
+from wengert.transforms.guards import Guard
 from wengert.transforms.recording import Recorder
 from wengert.transforms.reverse import pull_back
 from wengert.transforms.staging import trace
@@ -35,6 +37,8 @@ class Call(MultiOp):
     `updates` has, for some outputs, the input that each will replace.
     """
 
+    label: str | None = None  # of a function of our own
+
     def __init__(self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None) -> None:
         self.updates = updates or {}
         self.program, self.visible = program, len(program.outputs) if visible is None else visible
@@ -46,14 +50,24 @@ class Call(MultiOp):
 
     @property
     def name(self) -> str:
-        return "jit"
+        return self.label or "jit"
+
+    def derived(self, program: Program, visible: int) -> Call:
+        call = Call(program, visible)
+        call.label = self.label
+        return call
 
     @cached_property
     def executable(self) -> Executable:
-        return compiler()(self.program, self.updates)
+        with watching.phase("compiling"):
+            return compiler()(self.program, self.updates)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self.executable(args)
+
+    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
+        """Without guards, since NumPy may round otherwise."""
+        return self.program.replay(args, lambda op, values: values if isinstance(op, Guard) else applied(op, values))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [atom.type for atom in self.program.outputs]
@@ -66,7 +80,7 @@ class Call(MultiOp):
 
     @cached_property
     def _rerun(self) -> Call:
-        return Call(self.program.for_rerun(), self.visible)
+        return self.derived(self.program.for_rerun(), self.visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return None if self._stages is None else self._stages.replay
@@ -76,7 +90,7 @@ class Call(MultiOp):
         stages = cut_at(self.program, self.program.outputs[: self.visible])
         if len(stages) < 2:
             return None
-        lines = [Equation(Call(stage, visible=0), stage.inputs, results) for stage, results in stages]
+        lines = [Equation(self.derived(stage, 0), stage.inputs, results) for stage, results in stages]
         return Program(self.program.inputs, tuple(lines), self.program.outputs)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
@@ -93,7 +107,9 @@ class Call(MultiOp):
             found.extend(map(level.tangent_of, results))
             return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
 
-        return Call(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), tuple(present(found))
+        return self.derived(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), tuple(
+            present(found)
+        )
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -112,7 +128,7 @@ class Call(MultiOp):
             found.extend(map(level.owns, results))
             return list(map(level.beneath, results))
 
-        return Call(trace(mapped, types), self.visible), tuple(found)
+        return self.derived(trace(mapped, types), self.visible), tuple(found)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         split = _once(self._splits, tuple(wanted), partial(Split, self))
@@ -150,7 +166,7 @@ class Split:
         self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(wanted) :]]))
         outputs = (*forward.outputs, *self._residuals(forward))
         self.forward = (
-            Call(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call
+            call.derived(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call
         )
 
     def _residuals(self, program: Program) -> list[Var]:

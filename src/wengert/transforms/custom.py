@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core.dtypes import is_inexact
-from wengert.core.op import Cotangent, MultiOp, Pullback, highest_level
+from wengert.core.op import Cotangent, MultiOp, NoDerivativeError, Pullback, highest_level
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Sum
@@ -98,7 +98,9 @@ class Custom(MultiOp):
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         name, count, _, push, _, refuse = self.rules
         if push is None:
-            raise TypeError(f"{name} has a rule for reverse mode only; give it one for forward mode with defjvp")
+            raise NoDerivativeError(
+                f"{name} has a rule for reverse mode only; give it one for forward mode with defjvp"
+            )
         found = push([*args, *or_zeros(tangents, args, [True] * count)])
         refuse(present(tangents))
         results, slopes = cut(found, len(found) // 2)

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
+from wengert.core import watching
 from wengert.core.devices import Device, device_of
 from wengert.core.op import MultiOp, Op, bind, quiet
-from wengert.core.values import Level, Tracer, Value
+from wengert.core.values import Level, Value, Wrapper
+from wengert.core.watching import watchers
+from wengert.ops.cotangents import dense
 
 
-class Dual(Tracer):
-    __slots__ = ("tangent", "value")
+class Dual(Wrapper):
+    __slots__ = ("tangent",)
 
     def __init__(self, level: Level, value: Value, tangent: Value) -> None:
         self.level, self.value, self.tangent = level, value, tangent
         self.shape, self.dtype = value.shape, value.dtype
-
-    def lower(self) -> Value:
-        return self.value
 
     def lies_on(self) -> Device | None:
         return device_of(self.value)
@@ -39,6 +39,12 @@ class Forward(Level):
         result = bind(op, values)
         if all(tangent is None for tangent in tangents):
             return result
+        if watchers:
+            given, rule = (
+                [t for t in tangents if t is not None],
+                lambda: [quiet().run(op.jvp, values, result, tangents)],
+            )
+            return Dual(self, result, dense(watching.derive(watching.place_of(op.name), given, rule)[0]))
         return Dual(self, result, quiet().run(op.jvp, values, result, tangents))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:

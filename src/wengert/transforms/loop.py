@@ -1,9 +1,9 @@
 """A loop whose number of steps depends on values, as one operation."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat as endlessly
+from itertools import repeat as endlessly, takewhile
 from typing import Self
 
 import numpy as np
@@ -90,12 +90,17 @@ class Loop(Nested):
         self.carried, self.rounds = len(body.outputs), rounds
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        values = self._advanced(args, range(SHORT))
+        return self.compiled(values) if values[0] else values[: self.carried]
+
+    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return self._advanced(args, endlessly(None))[: self.carried]
+
+    def _advanced(self, args: Sequence[np.ndarray], rounds: Iterable[object]) -> list[np.ndarray]:
         values = list(args)
-        for _ in range(SHORT):
-            if not values[0]:
-                return values[: self.carried]
+        for _ in takewhile(lambda _: values[0], rounds):
             values[: self.carried] = map(np.asarray, self.body.replay(values))
-        return self.compiled(values)
+        return values
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.carried])

@@ -8,17 +8,18 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
 
-from wengert.core import devices
+from wengert.core import devices, watching
 from wengert.core.devices import Device, Placed
 from wengert.core.op import MultiOp, Op
 from wengert.core.program import Atom, Equation, Literal, Program, Var
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Level, Value, type_of
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import positive, reassign, stop_gradient
 from wengert.ops.routine import Routine
@@ -133,7 +134,7 @@ class OnDevice(Level):
     def _run(self, compile: Callable[..., Hosted], op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
         cores = [x if isinstance(x, Placed) else without_repeats(np.asarray(x)) for x in args]
         types = zip(map(type_of, cores), map(type_of, args), strict=True)
-        return compile(op, self._on_host(op.name, args), *types)(cores)
+        return _watched(op, args, partial(compile(op, self._on_host(op.name, args), *types), cores))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         x = args[-1]
@@ -154,10 +155,15 @@ class OnDevice(Level):
 
     def call(self, op: Call, args: Sequence[Value], spare: Collection[int]) -> list[Value]:
         """It may take over the memory of the `spare` arguments, which then show the values that replace them."""
-        return self.compiled(op, self._on_host(op.name, args))(args, spare)
+        return _watched(op, args, partial(self.compiled(op, self._on_host(op.name, args)), args, spare))
 
     def compiled(self, op: Call, on_host: Flags) -> Hosted:
         known = self._calls.setdefault(op, {})
         if on_host not in known:
-            known[on_host] = Hosted(self.device, op.program, on_host, op.updates)
+            with watching.phase("compiling"):
+                known[on_host] = Hosted(self.device, op.program, on_host, op.updates)
         return known[on_host]
+
+
+def _watched(op: Op | MultiOp, args: Sequence[Value], run: Callable[[], list[Value]]) -> list[Value]:
+    return list(watching.evaluate(op, args, run)) if watchers else run()

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wengert.core import devices
+from wengert.core import devices, watching
 from wengert.core.devices import CPU, Device, Placed, device_of
 from wengert.core.dtypes import DType, is_inexact
+from wengert.core.lines import Place
 from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
 from wengert.core.shapes import Shape
-from wengert.core.values import CONCRETE, Level, Tracer, Value
+from wengert.core.values import CONCRETE, Level, Tracer, Value, Wrapper
+from wengert.core.watching import watchers
 from wengert.ops.cotangents import dense, resolve
 from wengert.ops.elementwise import stop_gradient
 from wengert.ops.linear import zeros_like
@@ -47,11 +49,16 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.time = next(clock)
-        self.notes: Notes | None = None
+        self.notes = Notes(watching.place_of(op.name if op else "")) if watchers else None
 
     @property
     def name(self) -> str:
         return self.op.name if self.op else "source"
+
+    @property
+    def place(self) -> Place:
+        known = (self.notes and self.notes.place) or watching.NOWHERE
+        return known._replace(op=known.op or self.name)
 
     @property
     def protects(self) -> bool:
@@ -98,9 +105,10 @@ class Node:
 class Notes:
     """What few nodes have: hooks on their cotangent, and the holder of a `.grad` to which it is added."""
 
-    __slots__ = ("device", "hooks", "owner")
+    __slots__ = ("device", "hooks", "owner", "place")
 
-    def __init__(self) -> None:
+    def __init__(self, place: Place | None = None) -> None:
+        self.place = place
         self.hooks: dict[object, Hook] = {}
         self.device: Device | None = CPU  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
@@ -121,6 +129,10 @@ class Joint(Node):
     def __init__(self, op: MultiOp, parents: Sequence[Node | None], count: int) -> None:
         super().__init__(None, parents, NOTHING, (), np.dtype(bool))
         self.multi_op, self.count = op, count
+
+    @property
+    def name(self) -> str:
+        return self.multi_op.name
 
     def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         assert isinstance(g, Bundle)
@@ -146,7 +158,7 @@ class Outlet(Node):
 
     @property
     def name(self) -> str:
-        return self.joint.multi_op.name
+        return self.joint.name
 
     @property
     def protects(self) -> bool:
@@ -173,8 +185,8 @@ class Bundle(Deferred):
         return self
 
 
-class Recorded(Tracer):
-    __slots__ = ("node", "value")
+class Recorded(Wrapper):
+    __slots__ = ("node",)
 
     def __init__(self, level: Level, value: Value, node: Node) -> None:
         self.level = level
@@ -182,9 +194,6 @@ class Recorded(Tracer):
         self.node = node
         self.shape = node.shape
         self.dtype = node.dtype
-
-    def lower(self) -> Value:
-        return self.value
 
     def lies_on(self) -> Device | None:
         return device_of(self.value)
@@ -233,7 +242,7 @@ class Recorder(Level):
     def unary(self, op: Elementwise, x: Value) -> Value:
         assert type(x) is Recorded
         value = x.value
-        is_plain = type(value) in CONCRETE and value.size < op.large
+        is_plain = type(value) in CONCRETE and value.size < op.large and not watchers
         result = quiet().run(op.function, value) if is_plain else bind(op, (value,))
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
@@ -250,6 +259,7 @@ class Recorder(Level):
             and type(y) in CONCRETE
             and x.size + y.size < op.large
             and (x.shape == y.shape or not y.ndim)
+            and not watchers
         )
         result, saved = quiet().run(op.function, x, y) if is_plain else bind(op, (x, y)), NOTHING
         if keeps := op.saves[(first is not None) + 2 * (second is not None)]:

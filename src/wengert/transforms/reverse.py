@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from wengert.core import watching
 from wengert.core.devices import CPU, Device, in_use
 from wengert.core.op import Cotangent, Masked
 from wengert.core.values import Value
+from wengert.core.watching import watchers
 from wengert.ops.cotangents import accumulate, dense, resolve
 from wengert.ops.transfer import move
 
@@ -78,7 +80,9 @@ class Pass:
                 if node in passed:
                     if node.saved is None:
                         raise RuntimeError(node.excuse())
-                    for parent, part in node.pull(g, needed, again):
+                    for parent, part in (
+                        _watched_pull(node, g, needed, again) if watchers else node.pull(g, needed, again)
+                    ):
                         earlier = pending.get(parent)
                         pending[parent] = part if earlier is None else accumulate(earlier, part)
                     if frees is not None and frees(node):
@@ -93,6 +97,18 @@ def pull_back(
     live = [(node, seed) for node, seed in seeds if node is not None]
     found = Pass(ancestry(node for node, _ in live), set(sources)).run(live, frees)
     return [found.get(node) for node in sources]
+
+
+def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+    parents: list[Node] = []
+
+    def pull() -> list[Cotangent]:
+        pairs = node.pull(g, needed, again)
+        parents[:] = [parent for parent, _ in pairs]
+        return [part for _, part in pairs]
+
+    parts = watching.derive(node.place, [g], pull)
+    return list(zip(parents, parts, strict=True))
 
 
 def always(node: Node) -> bool:

@@ -45,8 +45,9 @@ class Scan(Nested):
         return [*args[: self.carried], *stacked]
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        if self.length > SHORT:
-            return self.compiled(args)
+        return self.compiled(args) if self.length > SHORT else self.stepwise(args)
+
+    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         carry, xs, rest = cut(args, self.carried, self.scanned)
         stacks = [np.empty(*type) for type in self.infer([type_of(x) for x in args])[self.carried :]]
         for n in range(self.length)[:: -1 if self.reverse else 1]:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from wengert.core import watching
 from wengert.core.op import MultiOp, Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Program, Var
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped, settle, type_of
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import Broadcast
 
 
@@ -72,8 +74,11 @@ class Stager(Level):
         return atom
 
     def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
-        self.equations.append(Equation(op, args, tuple(map(Var, types))))
-        return self.equations[-1].results
+        results = tuple(map(Var, types))
+        for var in results if watchers else ():
+            var.place = watching.place_of(op.name) if watching.thread.watchers else None
+        self.equations.append(Equation(op, args, results))
+        return results
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         type = op.infer(*map(type_of, args))
@@ -106,7 +111,7 @@ def trace(
     """The program of a function on values that closes over no tracer."""
     stager = stager or Stager("jit")
     try:
-        with effects_to(stager):
+        with effects_to(stager), watching.at(watching.NOWHERE):  # the program may serve other lines too
             return stager.finish(f([stager.input(type) for type in types]))
     finally:
         stager.closed = True

@@ -32,6 +32,7 @@ from wengert.compiler.kernels import (
     flattened,
 )
 from wengert.compiler.listing import listing
+from wengert.core import watching
 from wengert.core.dtypes import int64, uint8
 from wengert.core.program import Program
 from wengert.core.values import ArrayType
@@ -93,7 +94,7 @@ def _is_whole(x: np.ndarray) -> bool:
 class Failures:
     """Raises the error of a row. It is apart from the executable, which a cycle would otherwise keep alive."""
 
-    steps: list[Step]  # the one behind each row
+    steps: list[Step | None]  # the one behind each row
     offsets: Mapping[Buffer, int]
 
     def __call__(self, row: int, arrays: list[np.ndarray]) -> None:
@@ -126,7 +127,8 @@ class Executable:
             self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
             self.tight = _compile_tight(tight, machine.host())
             self.failures = Failures([], offsets)
-            rows = self._rows(plan.steps)
+            self.is_timed = any(x.times_kernels for x in watching.thread.watchers)
+            rows = self._rows(plan.steps) + self._announcement(None)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
             touched = {buffer for step in plan.steps for buffer in buffers(step)}
@@ -174,6 +176,7 @@ class Executable:
     def _rows(self, steps: Sequence[Step]) -> list[Row]:
         rows = []
         for step in steps:
+            rows += self._announcement(step)
             top = len(self.failures.steps)
             self.failures.steps.append(step)
             if isinstance(step, Repeat):
@@ -191,6 +194,19 @@ class Executable:
             else:
                 rows.append(self._row(step))
         return rows
+
+    def _announcement(self, step: Step | None) -> list[Row]:
+        """For a profile, a row that says which kernel comes next."""
+        if not self.is_timed:
+            return []
+        kernel = None
+        if step is not None and not isinstance(step, Verify) and (step in self.tight or not isinstance(step, Repeat)):
+            written = list(dict.fromkeys(access.buffer for access in step.writes()))
+            place = next((buffer.place for buffer in reversed(written) if buffer.place), None)
+            text = " ".join(line.strip() for line in listing([step]))
+            kernel = watching.Kernel(text, place, sum(buffer.nbytes for buffer in written))
+        self.failures.steps.append(None)
+        return [self._python(lambda _: watching.begin(kernel))]
 
     def _row(self, step: Step) -> Row:
         if isinstance(step, Kernel):

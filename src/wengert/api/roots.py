@@ -1,0 +1,150 @@
+"""The solution of an equation, differentiated by the implicit function theorem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import TypeVar, cast
+
+import numpy as np
+
+from wengert.api.bodies import Body
+from wengert.api.calling import Leaves, require_callable
+from wengert.api.custom import custom_jvp
+from wengert.api.forward import jvp
+from wengert.api.reverse import vjp
+from wengert.api.scopes import no_grad
+from wengert.api.shaping import concat
+from wengert.api.vmap import vmap
+from wengert.core import tree
+from wengert.core.dtypes import is_inexact, kind, working
+from wengert.core.lines import transform
+from wengert.core.tree import Tree
+from wengert.core.values import type_of
+from wengert.ops import pointwise
+from wengert.ops.factoring import Solve
+from wengert.ops.shaping import reshape, swap_last
+from wengert.tensors.frames import here
+from wengert.tensors.operands import ArrayLike, result_dtype, to_value
+from wengert.tensors.tensor import Tensor, wrap
+
+T = TypeVar("T")
+Product = Callable[[Tensor], Tensor]
+LinearSolver = Callable[[Product, Tensor], ArrayLike]
+Parameters = list[Tensor]
+
+
+def _densely(product: Product, b: Tensor) -> Tensor:
+    columns = vmap(product)(wrap(np.eye(b.size, dtype=b.dtype)))
+    a, rhs = (to_value(x, "root", working(b.dtype)) for x in (columns, b))
+    return wrap(pointwise.cast(reshape(Solve()(swap_last(a), reshape(rhs, (b.size, 1)))[0], b.shape), b.dtype))
+
+
+def _flat(parts: Sequence[Tensor]) -> Tensor:
+    return concat([x.flatten() for x in parts])
+
+
+def _parts(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    runs = pairwise(accumulate((x.size for x in like), initial=0))
+    return [flat[start:stop].reshape(x.shape).astype(x.dtype) for (start, stop), x in zip(runs, like, strict=True)]
+
+
+def _solved(f: Callable[[T], object], x0: T, solver: Callable[[Callable[[T], object], T], object]) -> Leaves:
+    start = Leaves(x0, "root", "x0").require_floats()
+    with no_grad():
+        found = tree.subtrees(start.structure, solver(f, x0), "root: what the solver returns does not match x0")
+        # A Python number takes the precision of the equation.
+        own = [x.dtype for x in start.cells]
+        if any(x._weak for x in start.cells):
+            dtype = result_dtype("root", [*Leaves(f(x0), "root", "the result of f").cells, 0.0])
+            own = [dtype if x._weak else x.dtype for x in start.cells]
+        cells = [wrap(to_value(x, "root", dtype)) for x, dtype in zip(found, own, strict=True)]
+    for n, (old, new) in enumerate(zip(start.cells, cells, strict=True)):
+        if old.shape != new.shape:
+            raise ValueError(f"root: {start.name(n)} has shape {old.shape}, but the solver returns {new.shape}")
+        if new.dtype.kind == "c":
+            raise TypeError(f"root: {start.name(n)} is complex; solve for its real and imaginary parts")
+    start.cells = cells
+    return start
+
+
+def _implicit(
+    residual: Callable[[Tensor, Parameters, Parameters], Tensor], linear_solver: LinearSolver
+) -> Callable[[Tensor, Parameters, Parameters], Tensor]:
+    """The identity on a solution, with the derivatives that it has by the floats on which `residual` depends.
+
+    The rules call the function itself, which gives all higher orders.
+    """
+    solution = custom_jvp(lambda x, floats, others: x.clone())
+
+    def solve(product: Product, b: Tensor) -> Tensor:
+        if (x := wrap(to_value(linear_solver(product, b), "root", b.dtype))).shape != b.shape:
+            raise ValueError(f"root: linear_solver must return a vector of shape {b.shape}, not {x.shape}")
+        return x
+
+    def pushed(primals: tuple[Tensor, Parameters, Parameters], tangents: tuple[object, object, object]) -> object:
+        x, (_, floats, others) = solution(*primals), primals
+        change = jvp(lambda moved: residual(x, moved, others), (floats,), (tangents[1],))[1]
+        return x, -solve(lambda t: jvp(lambda near: residual(near, floats, others), (x,), (t,))[1], change)
+
+    def there(x: Tensor, floats: Parameters, others: Parameters) -> object:
+        return (found := solution(x, floats, others)), (found, floats, others)
+
+    def back(saved: tuple[Tensor, Parameters, Parameters], g: Tensor) -> object:
+        x, floats, others = saved
+        by_x = vjp(lambda near: residual(near, floats, others), x)[1]
+        return None, vjp(lambda moved: residual(x, moved, others), floats)[1](-solve(lambda v: by_x(v)[0], g))[0], None
+
+    solution.defjvp(pushed)
+    solution.defvjp(there, back)
+    return solution
+
+
+@transform
+def root(
+    f: Callable[[T], object],
+    x0: T,
+    solver: Callable[[Callable[[T], Tree], T], object],
+    *,
+    linear_solver: LinearSolver | None = None,
+) -> T:
+    """The `x` with `f(x) = 0` that `solver(f, x0)` finds, with derivatives by whatever `f` closes over.
+
+    They come from the implicit function theorem, in every mode and order, and do not go through the solver.
+
+    Args:
+        f: Takes a tree like `x0`, and returns one with as many elements. It is traced like a branch of `cond`.
+        x0: A tree of real floats.
+        solver: Any code; it runs under `no_grad`. That it has converged is not checked.
+        linear_solver: `linear_solver(product, b)` is the vector `v` with `product(v) = b`, where `product` multiplies
+            by the Jacobian of `f` or by its transpose. By default the dense matrix is made and factorised.
+
+    >>> def newton(f, x):
+    ...     return wg.fori_loop(0, 9, lambda _, x: x - f(x) / wg.grad(f)(x), x)
+    >>> wg.value_and_grad(lambda a: wg.root(lambda x: x * x - a, 1.0, newton))(4.0)
+    (Tensor(2., dtype=float32), Tensor(0.25, dtype=float32))
+    """
+    for name, function in {"f": f, "solver": solver, "linear_solver": linear_solver or f}.items():
+        require_callable(function, "root", name)
+    found = _solved(f, x0, solver)
+    if not found.cells:
+        return x0
+    body = Body("root", f, lambda cells: f(cast("T", found.with_cells(cells))), found.cells)
+    if body.written:
+        raise RuntimeError("root: f must not write to a tensor from outside, or draw from the global random stream")
+    x, equations = _flat(found.cells), sum(y.size for y in body.results.cells)
+    if equations != x.size or any(kind(y.dtype) != "f" for y in body.results.cells):
+        returned = ", ".join(str(type_of(y._value)) for y in body.results.cells)
+        raise ValueError(f"root: f must return as many real floats as x0 has, {x.size}, not {returned or 'none'}")
+    moving = [key for key, value in body.state.items() if is_inexact(value.dtype)]
+    fixed = [key for key in body.state if key not in moving]
+
+    def residual(x: Tensor, floats: Parameters, others: Parameters) -> Tensor:
+        read = here.frame.read
+        state = dict(zip(moving + fixed, map(read, floats + others), strict=True))
+        return _flat(list(map(wrap, body(list(map(read, _parts(x, found.cells))), state)[0]))).astype(x.dtype)
+
+    parameters = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
+    return cast(
+        "T", found.with_cells(_parts(_implicit(residual, linear_solver or _densely)(x, *parameters), found.cells))
+    )

@@ -1,0 +1,178 @@
+"""Finding where a NaN came from.
+
+A NaN has spare bits, which arithmetic passes on. Each new one gets the number of its origin written there, so that the
+NaN which reaches a result is told from those which were masked on the way, element by element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from wengert.core import watching
+from wengert.core.devices import Placed
+from wengert.core.dtypes import is_half, is_inexact, real_of
+from wengert.core.lines import Place
+from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op
+from wengert.core.values import Tracer, Value, unwrapped
+from wengert.debug.scopes import watched
+from wengert.ops.effects import repeatable
+from wengert.tensors.frames import here
+from wengert.transforms.batching import Lane
+from wengert.transforms.call import Call
+
+# The bits that float32 has too: those of a quiet NaN, a mark that it is ours, and the number.
+_MARK, _NUMBER_BITS = 0b101101, 16
+_QUIET = {4: (0x7FC00000, 0), 8: (0x7FF8000000000000, 29)}  # by size, with the shift of the rest
+
+
+class Origin(NamedTuple):
+    place: Place
+    was_given: bool = False
+
+    def __str__(self) -> str:
+        story = "It was already in an argument of" if self.was_given else "It came from"
+        return f"{story} {self.place.what}{self.place.quoted()}"
+
+
+_origins: dict[Origin, int] = {}  # numbered from 1, and kept, as tensors outlive the block
+
+
+def _number(origin: Origin) -> int:
+    return _origins.setdefault(origin, len(_origins) + 1) % (1 << _NUMBER_BITS)
+
+
+def _on_host(value: Cotangent) -> np.ndarray | None:
+    """The floats beneath a value, if there are any yet."""
+    while isinstance(value, Masked | Lane) or (isinstance(value, Tracer) and unwrapped(value) is not value):
+        value = (
+            value.value if isinstance(value, Masked) else value.batch if isinstance(value, Lane) else unwrapped(value)
+        )
+    if isinstance(value, Deferred) or not is_inexact(value.dtype):
+        return None
+    if isinstance(value, Placed) and not value.device._members:
+        value = value.lower()
+    return None if isinstance(value, Tracer) else np.asarray(value)
+
+
+def _with_nans(value: Cotangent) -> np.ndarray | None:
+    array = _on_host(value)
+    return array if array is not None and np.isnan(array).any() else None
+
+
+def _bits(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the real numbers in the array, which they share if it is contiguous, and where the NaNs are."""
+    reals = np.ravel(array).view(real_of(array.dtype))
+    return reals.view(f"u{reals.itemsize}"), np.isnan(reals)
+
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    """For each NaN in it, the number of its origin or 0."""
+    bits, is_nan = _bits(array)
+    if is_half(array.dtype):
+        return np.zeros(is_nan.sum(), int)
+    spare = bits[is_nan] >> _QUIET[bits.itemsize][1]
+    return np.where(spare >> _NUMBER_BITS & 0b111111 == _MARK, spare & 2**_NUMBER_BITS - 1, 0)
+
+
+def _numbered(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    copy = np.array(array, order="C")
+    (bits, is_nan), (quiet, shift) = _bits(copy), _QUIET[real_of(array.dtype).itemsize]
+    bits[is_nan] = quiet | (numbers.astype(bits.dtype) | _MARK << _NUMBER_BITS) << shift
+    return copy
+
+
+class Detector(watching.Watcher):
+    def __init__(self) -> None:
+        self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
+        self.in_halves = 0  # they have no room for a number, so this is the last one that went into any
+
+    def _origins_in(self, values: Sequence[Cotangent]) -> list[int]:
+        found: dict[int, None] = {}
+        for array in map(_with_nans, values):
+            if array is not None:
+                numbers = [self.in_halves] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
+                found |= dict.fromkeys(numbers)
+        return list(found)
+
+    def _marked(self, value: Value, op: str, args: Sequence[Cotangent], like: Value | None = None) -> Value:
+        """With a number in every NaN. `like` is the same result, computed op by op."""
+        if isinstance(value, Tracer) and not isinstance(value, Placed):
+            return value  # the ops beneath it have seen to that
+        if (array := _with_nans(value)) is None or (numbers := _numbers(array)).all():
+            return value
+        place, given = watching.place_of(op), self._origins_in(args if like is None else [like, *args])
+        number = next(filter(None, given), 0) or _number(Origin(place, bool(given) and not place.is_derivative))
+        if is_half(array.dtype):
+            self.in_halves = number
+            return value
+        if like is not None and np.array_equal(_bits(array)[1], _bits(np.asarray(like))[1]):
+            numbers = np.where(numbers, numbers, _numbers(np.asarray(like)))
+        marked = _numbered(array, np.where(numbers, numbers, number))
+        return value.device._upload(marked) if isinstance(value, Placed) else marked
+
+    def _follow(self, args: Sequence[Value], results: Sequence[Value]) -> None:
+        is_users = watching.thread.place is None and here.frame.mode.differentiator is None
+        if is_users and any(is_inexact(y.dtype) for y in results):
+            for number in self._origins_in(args) if self.loose else ():
+                self.loose.pop(number, None)
+            self.loose |= dict.fromkeys(filter(None, self._origins_in(results)))
+
+    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
+        if isinstance(op, Op):
+            results = run() if op.makes_view else [self._marked(run()[0], op.name, args)]
+            self._follow(args, results)
+            return results
+        with repeatable() as rewind:
+            results, again = run(), None
+            if 0 in self._origins_in(results) or any(is_half(y.dtype) and self._origins_in([y]) for y in results):
+                rewind()
+                again = op.stepwise([np.asarray(x.lower() if isinstance(x, Placed) else x) for x in args])
+        results = [self._marked(y, op.name, args, again[n] if again else None) for n, y in enumerate(results)]
+        self._follow(args, results[: op.visible] if isinstance(op, Call) else results)
+        return results
+
+    def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
+        def marked(part: Cotangent) -> Cotangent:
+            if isinstance(part, Masked):
+                return Masked(self._marked(part.value, "", given), part.mask)
+            return part if isinstance(part, Deferred) else self._marked(part, "", given)
+
+        return list(map(marked, run()))
+
+    def made(self, value: Value) -> Value:
+        if 0 in self._origins_in([value]):
+            value = self._marked(value, watching.place_of("").called.strip("_") or "an op", [])
+        return value
+
+    def delivered(self, what: str, values: Sequence[Value]) -> None:
+        if found := self._origins_in(values):
+            self.loose.clear()
+            raise _alarm(what, found[0])
+
+
+def _alarm(what: str, number: int) -> FloatingPointError:
+    origin = next((origin for origin, n in _origins.copy().items() if n == number), None)
+    unknown = "It was in the data before detect_nans began, or infinite parts of a gradient have cancelled"
+    return FloatingPointError(f"detect_nans: a NaN has reached {what}. {origin or unknown}")
+
+
+@contextmanager
+def detect_nans() -> Iterator[None]:
+    """Raise `FloatingPointError`, with the op and the line that made it, at the first NaN that reaches a result.
+
+    Results are losses, gradients, what a compiled function returns or writes, what is read with `item` or `numpy`, and
+    at the end of the block whatever else was computed. A NaN that `where` or indexing leaves behind is no alarm.
+
+    >>> with wg.debug.detect_nans():
+    ...     wg.log(wg.tensor(-1.0)).item()  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    FloatingPointError: detect_nans: a NaN has reached item(). It came from log at ...
+    """
+    with watched(detector := Detector(), "detect_nans"):
+        yield
+    if detector.loose:
+        raise _alarm("the end of the block", next(iter(detector.loose)))

@@ -1,0 +1,47 @@
+"""Printing from inside transforms."""
+
+import builtins
+import string
+from collections.abc import Callable
+
+import numpy as np
+
+from wengert.api.callback import callback
+from wengert.api.reverse import stop_gradient
+from wengert.core import tree
+
+
+class _Formatter(string.Formatter):
+    def format_field(self, value: object, format_spec: str) -> str:
+        if not isinstance(value, np.ndarray | np.generic):
+            return format(value, format_spec)
+        if not format_spec:
+            return str(value)
+        each: Callable[[object], str] = lambda x: format(np.asarray(x).item(), format_spec)
+        return np.array2string(np.asarray(value), formatter={"all": each})
+
+
+def print(template: str, /, *args: object, **kwargs: object) -> None:
+    """Print `template.format(*args, **kwargs)` with the values of tensors, under every transform.
+
+    A compiled function prints on every call, a loop in every step, and `vmap` for every example. A format such as
+    `{:.2f}` applies to each element.
+
+    >>> wg.jit(lambda x: wg.debug.print("x is {:.1f}", x))(wg.arange(3.0))
+    x is [0.0 1.0 2.0]
+    """
+    if not isinstance(template, str):
+        raise TypeError(
+            f'debug.print: the first argument is a template such as "x is {{}}", not {type(template).__name__}'
+        )
+    leaves, structure = tree.flatten(stop_gradient((args, kwargs)))
+
+    def show(*values: object) -> None:
+        positional, named = tree.unflatten(structure, values)
+        try:
+            text = _Formatter().vformat(template, positional, named)
+        except (LookupError, ValueError) as error:
+            raise ValueError(f"debug.print: {template!r} does not fit its arguments: {error!r}") from None
+        builtins.print(text, flush=True)
+
+    callback(show, None, *leaves)

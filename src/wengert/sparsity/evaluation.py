@@ -1,0 +1,147 @@
+"""The compiled program that gives the entries of a sparse Jacobian."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat as endlessly
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from wengert.core.dtypes import DType, int32, int64, promote, working
+from wengert.core.op import NoDerivativeError
+from wengert.core.program import Program
+from wengert.core.values import Value, type_of
+from wengert.ops.elementwise import equal
+from wengert.ops.gathering import gather
+from wengert.ops.ordering import Count
+from wengert.ops.pointwise import cast
+from wengert.ops.shaping import reshape
+from wengert.ops.slicing import concat
+from wengert.sparsity.colouring import colours
+from wengert.sparsity.patterns import Fact, Finder, Known
+from wengert.transforms.bodies import cut, mapped, pulled, pushed
+from wengert.transforms.call import Call
+from wengert.transforms.scan import scan
+from wengert.transforms.staging import trace
+
+_BATCH = 16  # products at a time, which bounds the memory
+_FRACTION = 30  # bits of a slope
+
+
+def _forward(f: Program, values: list[Value]) -> list[Value]:
+    """The last value is the tangent of the first."""
+    *args, tangent = values
+    return pushed(f.replay, args, [tangent, *[None] * len(args[1:])], [True])[1]
+
+
+def _backward(f: Program, values: list[Value]) -> list[Value]:
+    *args, cotangent = values
+    return pulled(f.replay, args, [True, *[False] * len(args[1:])], [cotangent])
+
+
+def _narrowed(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.min_scalar_type(-int(abs(x).max(initial=0)) - 1))
+
+
+class Ramp:
+    """Integers as their distances from a straight line. Those of a banded matrix then take a byte each to read."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        self.slope = (int(x[-1]) << _FRACTION) // max(len(x) - 1, 1) if len(x) else 0
+        self.distances = _narrowed(x - (np.arange(len(x)) * self.slope >> _FRACTION))
+
+    def restored(self, distances: Value) -> Value:
+        return cast(Count(distances.shape)(distances) * self.slope >> _FRACTION, int32) + cast(distances, int32)
+
+
+class Entries:
+    """Of the Jacobian of a program's one output by its first input.
+
+    Attributes:
+        relied_on: The other inputs whose values have gone into the pattern, by position.
+    """
+
+    def __init__(self, f: Program, arrays: Sequence[np.ndarray]) -> None:
+        self.f, self.types = f, [var.type for var in f.inputs]
+        self.x, self.y = self.types[0], f.outputs[0].type
+        pattern, has_forward_mode = self._pattern(arrays)
+        pattern.sort_indices()
+        self.colours = colours(pattern, has_forward_mode)
+        rows, columns = np.repeat(np.arange(self.y.size), np.diff(pattern.indptr)), pattern.indices
+        by_column, by_row = (x.astype(int64) for x in (self.colours.columns[columns], self.colours.rows[rows]))
+        forward = math.prod(_batches(self.colours.columns)) * self.y.size  # the products lie in one row, these first
+        places = np.where(by_row < 0, by_column * self.y.size + rows, forward + by_row * self.x.size + columns)
+        self.ramps = [Ramp(columns), Ramp(pattern.indptr)]
+        self.tables = [*map(_narrowed, (*self.colours, places)), *[ramp.distances for ramp in self.ramps]]
+        self.call = Call(trace(self._compute, [*self.types, *map(type_of, self.tables)]))
+
+    def _pattern(self, arrays: Sequence[np.ndarray]) -> tuple[csr_array[np.bool_], bool]:
+        try:
+            linear = trace(partial(_forward, self.f), [*self.types, self.x])
+            has_forward_mode = True
+        except NoDerivativeError:
+            linear, has_forward_mode = trace(partial(_backward, self.f), [*self.types, self.y]), False
+        known: list[Fact] = [Known(x, frozenset([n]), x.dtype.kind in "fc") for n, x in enumerate(arrays)]
+        finder = Finder(set())
+        found = finder.pattern(linear.pruned(), [None, *known[1:], None], [*[False] * len(known), True])
+        self.relied_on = {n: arrays[n].copy() for n in finder.relied_on}
+        return found if has_forward_mode else csr_array(found.T), has_forward_mode
+
+    def holds_for(self, arrays: Sequence[np.ndarray]) -> bool:
+        return all(np.array_equal(arrays[n], old, equal_nan=True) for n, old in self.relied_on.items())
+
+    def _compute(self, values: list[Value]) -> list[Value]:
+        """The matrix gets index arrays of its own, since SciPy changes them in place. A kernel writes them fastest."""
+        args, (columns, rows, places), distances = cut(values, len(self.types), 3)
+        dtype = working(promote(self.x.dtype, self.y.dtype))
+        sides = (_forward, columns, self.colours.columns, self.x), (_backward, rows, self.colours.rows, self.y)
+        products = [
+            cast(_products(partial(mode, self.f), args, reshape(table, seed.shape), _batches(known), seed.dtype), dtype)
+            for mode, table, known, seed in sides
+            if (known >= 0).any()
+        ]
+        data = gather(concat(products, 0), [cast(places, int64)]) if products else np.zeros(0, dtype)
+        return [data, *map(Ramp.restored, self.ramps, distances)]
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> csr_array[np.floating]:
+        # SciPy would copy an array whose base is much longer, as a block of pooled bytes is.
+        data, columns, starts = (np.asarray(np.asarray(x).data) for x in self.call(*arrays, *self.tables))
+        found = csr_array((data, columns, starts), (self.y.size, self.x.size))
+        found.has_canonical_format = True
+        return found
+
+
+def _batches(colours: np.ndarray) -> tuple[int, int]:
+    """How many there are, and the products in each."""
+    count = int(colours.max(initial=-1)) + 1
+    batches = math.ceil(count / _BATCH)
+    return batches, math.ceil(count / max(batches, 1))
+
+
+def _products(
+    product: Callable[[list[Value]], list[Value]],
+    args: list[Value],
+    colours: Value,
+    batches: tuple[int, int],
+    dtype: DType,
+) -> Value:
+    """For each colour, the product with a 1 at each place that has it; all in one row."""
+
+    def of_one(values: list[Value]) -> list[Value]:
+        colour, table, *rest = values
+        return product([*rest, cast(equal(cast(table, int32), colour), dtype)])
+
+    def of_batch(values: list[Value]) -> list[Value]:
+        return mapped(of_one, values, [True, *[False] * len(values[1:])], (None, batches[1]), endlessly(True))
+
+    numbers = np.arange(math.prod(batches), dtype=int32).reshape(batches)
+    is_one = batches[0] == 1
+    (found,) = (
+        of_batch([numbers[0], colours, *args])
+        if is_one
+        else scan(of_batch, [], [numbers], [colours, *args], batches[0], False)
+    )
+    return reshape(found, (found.size,))

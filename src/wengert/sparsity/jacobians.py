@@ -1,0 +1,114 @@
+"""Jacobians and Hessians as SciPy's sparse arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wengert.api.calling import require_callable, wraps
+from wengert.api.jit import inputs_of
+from wengert.api.reverse import gradient_of
+from wengert.api.scopes import changed
+from wengert.api.tracing import Arguments, Trace
+from wengert.core import tree
+from wengert.core.extras import require
+from wengert.core.lines import transform
+from wengert.tensors.frames import here
+from wengert.tensors.operands import is_array
+from wengert.tensors.reading import concrete
+from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.guards import Deviation
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+    from wengert.sparsity.evaluation import Entries
+
+_REMEMBERED = 16  # signatures
+
+
+def _real(x: object, caller: str, what: str) -> Tensor:
+    if not is_array(x):
+        raise TypeError(f"{caller}: {what} must be one array, not {type(x).__name__}; join its parts with wg.concat")
+    if (tensor := as_tensor(x, caller)).dtype.kind in "biuc":
+        raise TypeError(f"{caller}: {what} must be of real floats, not {tensor.dtype}; convert it with astype")
+    return tensor
+
+
+def _traced(caller: str, f: Callable[..., object], arguments: Arguments) -> Trace:
+    own = wraps(f, caller)(
+        lambda x, *args, **kwargs: _real(f(x.clone(), *args, **kwargs), caller, "the result").clone()
+    )
+    for _ in range(2):  # the first run may make state, as a layer does that learns its size
+        if (trace := Trace(caller, own, arguments)).spoiler is None:
+            break
+    else:
+        raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
+    if trace.changes:
+        raise RuntimeError(
+            f"{caller}: the function must not write to a tensor from outside, or draw from the global random stream"
+        )
+    return trace
+
+
+def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
+    require("scipy", "sparse", caller)
+    from wengert.sparsity.evaluation import Entries
+
+    known: dict[Hashable, tuple[Trace, Entries]] = {}
+
+    def evaluated(arguments: Arguments) -> csr_array[np.floating]:
+        frame, leaves = here.frame, list[object]()
+        key: list[object] = [frame.mode, tree.fingerprint(arguments[:2], leaves)]
+        cells, values, _ = inputs_of(frame, leaves, key)
+        trace, entries = known.get(tuple(key), (None, None))
+        if trace and entries and trace.fits(frame, cells, values):
+            arrays = list(map(concrete, values + trace.closure))
+            with suppress(Deviation):
+                if entries.holds_for(arrays):
+                    return entries(arrays)
+        trace = _traced(caller, f, arguments)
+        trace.gather(frame, cells, values)
+        arrays = list(map(concrete, values + trace.closure))
+        try:
+            entries = Entries(trace.call.program, arrays)
+        except (TypeError, MemoryError) as error:
+            raise type(error)(f"{caller}: {error}") from None
+        known[tuple(key)] = trace, entries
+        for old in list(known)[:-_REMEMBERED]:
+            known.pop(old, None)
+        return entries(arrays)
+
+    @wraps(f, caller)
+    @transform
+    def jacobian(x: object, /, *args: object, **kwargs: object) -> csr_array[np.floating]:
+        if (level := here.frame.level) is not None:
+            raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {level.name}")
+        is_plain = isinstance(x, np.ndarray) and x.dtype.kind == "f"  # which is then not copied
+        point = x if is_plain else _real(as_tensor(x, caller), caller, "the first argument")
+        with changed(lambda mode: mode._replace(recording=True, inlining=False, eager=False)):
+            return evaluated(Arguments((point, *args), kwargs, {}))
+
+    return jacobian
+
+
+def sparse_jacobian(f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
+    """The function that computes the Jacobian of `f` by its first argument, as a `scipy.sparse.csr_array`.
+
+    `f` takes an array and returns one, and the matrix has a row and a column for each of their elements. The first call
+    finds a pattern that holds at every point, and compiles the few products that give its entries. It needs the extra
+    `sparse`.
+
+    >>> wg.sparse_jacobian(lambda x: x[1:] * x[:-1])(wg.tensor([1.0, 2.0, 3.0])).toarray()
+    array([[2., 1., 0.],
+           [0., 3., 2.]], dtype=float32)
+    """
+    return _sparse("sparse_jacobian", require_callable(f, "sparse_jacobian"))
+
+
+def sparse_hessian(f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
+    """Like `sparse_jacobian`, for the second derivatives of a function that returns a scalar."""
+    return _sparse("sparse_hessian", gradient_of("sparse_hessian", f))
