@@ -61,6 +61,7 @@ class TestExplainGradient:
     def test_the_other_verdicts(self):
         w, frozen = wg.Variable([0.0, 2.0], name="w"), wg.Variable(1.0, trainable=False)
         before = 3 * w
+        assert "exists" in debug.explain_gradient(lambda: [y := (w * w).sum(), y.backward()][0], w)
         assert "never used" in debug.explain_gradient(lambda: frozen * 2, w)
         assert "not computed from" in debug.explain_gradient(lambda: [w + 1, frozen][1], w)
         assert "does not require grad" in debug.explain_gradient(lambda: frozen * 2, frozen)
@@ -140,11 +141,18 @@ class TestDetectNans:
             close(wrap(lambda x: wg.where(x > 0, wg.vmap(wg.log)(x), 0)[1:] + wg.sqrt(x)[:1])(x), [2])
             close(wg.vmap(lambda x: wg.cond(x > 0, wg.sqrt, wg.negative, x))(x), [2, 1])
 
+    def test_a_write_masks_and_a_read_does_not(self):
+        with debug.detect_nans():
+            y = wg.log(wg.tensor([-1.0, 4.0]))
+            y[wg.isnan(y)] = 0
+        kept = []
+        assert "end of the block" in alarm(lambda: kept.extend([2 * (y := wg.log(wg.tensor([1.0, -1.0]))), y[0]]))
+
     def test_other_origins(self):
         data, layer = wg.tensor([1, np.nan]), nn.Conv2D(1, 1)
         assert "already in an argument of multiply" in alarm(lambda: (2 * data).sum().item())
         assert "from mean" in alarm(lambda: wg.mean(wg.zeros(0)).item())
-        assert "cholesky" in alarm(lambda: wg.linalg.cholesky(-wg.eye(2)))
+        assert "cholesky at" in alarm(lambda: wg.linalg.cholesky(-wg.eye(2)))
         assert "in softmax" in alarm(lambda: nn.softmax(wg.tensor([wg.inf, 1])).numpy())
         assert "divide" in alarm(lambda: wg.zeros(2, wg.complex64) / 0)
         for use in (lambda: layer(wg.zeros((1, 1, 1, 1)) * wg.inf).item(), lambda: layer(data.reshape(1, 2, 1, 1))):
@@ -184,6 +192,8 @@ class TestPrint:
         assert capfd.readouterr().out == "{x}: [1.0 1.0] 1.0 {}\n"
         with pytest.raises(ValueError, match="does not fit"):
             debug.print("{} {}", 1)
+        with pytest.raises(ValueError, match="no field"):
+            debug.print("x is", 1)
 
 
 def cube(forward=None, backward=None):
@@ -200,15 +210,38 @@ class TestCheckGrads:
 
     @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
     def test_right_rules_pass_and_slightly_wrong_ones_fail(self, scale):
-        x = normal(50) * scale
+        x, off = normal(50) * scale, 3.001 if scale >= 1 else 3.1
         for f in (cube(self.right), cube(None, self.right), cube(self.right, self.right)):
             debug.check_grads(f, (x,), order=2)
         for mode, f in {
-            "forward": cube(lambda x: 3.001 * x * x),
-            "reverse": cube(self.right, lambda x: 3.001 * x * x),
+            "forward": cube(lambda x: off * x * x),
+            "reverse": cube(self.right, lambda x: off * x * x),
         }.items():
             with pytest.raises(AssertionError, match=rf"{mode} mode .* args\[0\]"):
                 debug.check_grads(f, (x,))
+
+    @pytest.mark.parametrize("x", [1e-10, 0.0, np.full(100, 0.01)])
+    @pytest.mark.parametrize("after", [lambda y: y, lambda y: y.astype(wg.float32), lambda y: y.sum() + 1e6])
+    def test_rounding_excuses_no_wrong_rule(self, x, after):
+        wrong = wg.custom_vjp(wg.exp)
+        wrong.defvjp(lambda x: (wg.exp(x), x), lambda x, g: (1.1 * wg.exp(x) * g,))
+        debug.check_grads(lambda x: after(wg.exp(x)), (x,))
+        with pytest.raises(AssertionError):
+            debug.check_grads(lambda x: after(wrong(x)), (x,))
+
+    @pytest.mark.parametrize(
+        ("f", "x"),
+        [
+            (wg.log, [1e-12, 1e-4, 1e3]),
+            (lambda p: p[0] * wg.sin(p[1]), [2e11, 0.3]),
+            (lambda x: (x * x).astype(wg.float32) * x, [1.0, 2.0]),
+            (wg.tanh, [8.0]),
+            (nn.sigmoid, [20.0]),
+            (lambda x: nn.log_softmax(wg.where([True, True, False], x, -wg.inf)), [1.0, 2.0, 3.0]),
+        ],
+    )
+    def test_awkward_functions_pass(self, f, x):
+        debug.check_grads(f, (np.array(x),), order=2)
 
     def test_a_wrong_second_order(self):
         debug.check_grads(f := cube(None, lambda x: 3 * x * x.detach()), (2.0,))
@@ -332,6 +365,13 @@ class TestLeak:
         with pytest.warns(UserWarning, match=line_of(self.evaluate, 3) + ".*4 MiB.*no_grad") as caught:
             self.evaluate(loss), self.evaluate(loss)
         assert [x.filename for x in caught] == [__file__]
+
+    def test_a_leaf_may_be_added_to(self):
+        w = wg.Variable(0.0)
+        for _ in range(20):
+            with wg.no_grad():
+                w += 1
+        assert w.item() == 20
 
     def test_none_for_what_holds_little(self):
         loss = lambda w: wg.exp(w).sum()

@@ -28,6 +28,10 @@ def counted(x):
     return wg.fori_loop(1, N, step, wg.zeros_like(x))
 
 
+def halved(x):
+    return wg.while_loop(lambda y: abs(y).sum() > 0.1, lambda y: wg.cond(y[0] > 0, lambda: y / 2, lambda: y / 3), x)
+
+
 def only_reverse(x):
     cube = wg.custom_vjp(lambda x: x**3)
     cube.defvjp(lambda x: (x**3, x), lambda x, g: (3 * x * x * g,))
@@ -71,6 +75,7 @@ BY_THE_POINT = {
     "scatter": lambda x: wg.scatter_add(x[:2], (x[2:5] > 0).astype(int), x[5:8]),
     "cond": lambda x: wg.cond(x[0] > 0, lambda: x[:6], lambda: x[6:] ** 2),
     "spreading": lambda x: wg.while_loop(lambda y: abs(y).sum() < 40, lambda y: 2 * y + wg.pad(y, (1, 0))[:-1], x),
+    "after a loop": lambda x: wg.linalg.outer(x[:2], x[2:4]) @ halved(x[4:6]) + wg.convolve(halved(x[6:8]), x[8:9]),
     "image": lambda x: nn.max_pool2d(nn.conv2d(x.reshape(1, 3, 4, 1), KERNEL, padding="same"), (1, 2)),
 }
 
@@ -132,6 +137,11 @@ class TestSparse:
         for n, change in enumerate(changes * 2):
             change()
             close(jacobian(x, n / 2, skip=n // 4).toarray(), wg.jacrev(f)(x, n / 2, n // 4))
+
+    def test_python_may_read_another_argument(self):
+        jacobian = wg.sparse_jacobian(lambda x, a: x * float(wg.exp(a)) if a > 0 else wg.zeros(1))
+        for a in np.linspace(-0.3, 2, 9):
+            close(jacobian(np.ones(1), a).toarray(), [[np.exp(a) * (a > 0)]])
 
     def test_a_result_is_the_user_s_own(self):
         jacobian = wg.sparse_jacobian(lambda x: x[1:] * x[:-1])
@@ -202,6 +212,15 @@ class TestRoot:
             lambda x: BAND @ x - a, np.zeros(N), lambda *_: wg.linalg.solve(BAND, a), **how
         )
         close(mode(lambda a: solve(a, linear_solver=iterated)[0])(normal(N)), np.linalg.inv(BAND)[0])
+
+    @pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+    def test_second_order_does_not_go_through_the_linear_solver(self, wrap):
+        def f(a):
+            diagonally = lambda product, b: (b / (3 * a ** (2 / 3))).detach()
+            return wg.root(lambda x: x**3 - a, np.ones(2), lambda *_: a ** (1 / 3), linear_solver=diagonally).sum()
+
+        a = np.array([8.0, 2.0])
+        close(wg.hessian(wrap(f))(a), np.diag(-2 / 9 * a ** (-5 / 3)))
 
     @pytest.mark.parametrize(
         ("f", "x0", "solver", "error", "words"),

@@ -174,6 +174,7 @@ from wengert.api.reverse import (
     vjp as vjp,
     watch as watch,
 )
+from wengert.api.roots import root as root
 from wengert.api.scopes import default_dtype as default_dtype, device as device, no_grad as no_grad, no_jit as no_jit
 from wengert.api.sequences import (
     convolve as convolve,
@@ -219,6 +220,8 @@ from wengert.api.statistics import (
     quantile as quantile,
 )
 from wengert.api.vmap import vmap as vmap
+from wengert.checkpoint.files import load as load, save as save
+from wengert.checkpoint.training import Checkpoint as Checkpoint, latest_checkpoint as latest_checkpoint
 from wengert.core.devices import devices as devices
 from wengert.core.dtypes import (
     complex64 as complex64,
@@ -235,13 +238,10 @@ from wengert.core.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
+from wengert.sparsity.jacobians import sparse_hessian as sparse_hessian, sparse_jacobian as sparse_jacobian
 from wengert.tensors.tape import GradientTape as GradientTape
 from wengert.tensors.tensor import Tensor as Tensor
 from wengert.tensors.variable import Variable as Variable
 
 __version__: str
 __array_api_version__: str
-from wengert.api.roots import root as root
-from wengert.checkpoint.files import load as load, save as save
-from wengert.checkpoint.training import Checkpoint as Checkpoint, latest_checkpoint as latest_checkpoint
-from wengert.sparsity.jacobians import sparse_hessian as sparse_hessian, sparse_jacobian as sparse_jacobian

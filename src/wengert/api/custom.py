@@ -43,6 +43,10 @@ class SealedFrame(Frame):
         self.name, self.read_cells = name, set[int]()
         self.twins = {id(cell): cell._twin(value, self.home) for cell, value in zip(captured, values, strict=True)}
 
+    def local(self, cell: Cell) -> Cell:
+        """A captured cell may belong to a trace that has ended."""
+        return self.borrow(cell) if id(cell) in self.twins else super().local(cell)
+
     def borrow(self, cell: Cell) -> Cell:
         if id(cell) not in self.twins:
             raise RuntimeError(f"{self.name}: it reaches a tensor that it does not name; pass that as an argument")

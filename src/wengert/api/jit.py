@@ -142,7 +142,7 @@ class Compiled(Generic[P, T]):
             raise _unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.checked):
+                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.watchers):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))

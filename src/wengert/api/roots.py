@@ -8,9 +8,10 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from wengert.api.bindings import Bindings
 from wengert.api.bodies import Body
 from wengert.api.calling import Leaves, require_callable
-from wengert.api.custom import custom_jvp
+from wengert.api.custom import SealedFrame, custom_jvp
 from wengert.api.forward import jvp
 from wengert.api.reverse import vjp
 from wengert.api.scopes import no_grad
@@ -24,14 +25,17 @@ from wengert.core.values import type_of
 from wengert.ops import pointwise
 from wengert.ops.factoring import Solve
 from wengert.ops.shaping import reshape, swap_last
+from wengert.tensors.boundary import entered
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.recording import detached
 
 T = TypeVar("T")
-Product = Callable[[Tensor], Tensor]
+Product = Callable[[ArrayLike], Tensor]
 LinearSolver = Callable[[Product, Tensor], ArrayLike]
 Parameters = list[Tensor]
+Residual = Callable[[Tensor, Parameters, Parameters], Tensor]  # of the unknowns, the floats, and the others
 
 
 def _densely(product: Product, b: Tensor) -> Tensor:
@@ -68,36 +72,57 @@ def _solved(f: Callable[[T], object], x0: T, solver: Callable[[Callable[[T], obj
     return start
 
 
-def _implicit(
-    residual: Callable[[Tensor, Parameters, Parameters], Tensor], linear_solver: LinearSolver
-) -> Callable[[Tensor, Parameters, Parameters], Tensor]:
-    """The identity on a solution, with the derivatives that it has by the floats on which `residual` depends.
+class Implicit:
+    """Gives solutions their derivatives. The last of the `others` are the tensors that `linear_solver` closes over."""
 
-    The rules call the function itself, which gives all higher orders.
-    """
-    solution = custom_jvp(lambda x, floats, others: x.clone())
+    def __init__(self, linear_solver: LinearSolver) -> None:
+        self.linear_solver, self.axes = linear_solver, here.frame.mode.axes
+        self.captured = Bindings({"linear_solver": linear_solver}).tensors
 
-    def solve(product: Product, b: Tensor) -> Tensor:
-        if (x := wrap(to_value(linear_solver(product, b), "root", b.dtype))).shape != b.shape:
-            raise ValueError(f"root: linear_solver must return a vector of shape {b.shape}, not {x.shape}")
-        return x
+    def solution(self, residual: Residual) -> Residual:
+        """The identity on a solution, with the derivatives that it has by the floats on which `residual` depends."""
 
-    def pushed(primals: tuple[Tensor, Parameters, Parameters], tangents: tuple[object, object, object]) -> object:
-        x, (_, floats, others) = solution(*primals), primals
-        change = jvp(lambda moved: residual(x, moved, others), (floats,), (tangents[1],))[1]
-        return x, -solve(lambda t: jvp(lambda near: residual(near, floats, others), (x,), (t,))[1], change)
+        def root(x: Tensor, floats: Parameters, others: Parameters) -> Tensor:
+            return x.clone()
 
-    def there(x: Tensor, floats: Parameters, others: Parameters) -> object:
-        return (found := solution(x, floats, others)), (found, floats, others)
+        def forward(t: Tensor, at: Parameters, others: Parameters) -> Tensor:
+            return cast("Tensor", jvp(lambda x: residual(x, at[1:], others), (at[0],), (t,))[1])
 
-    def back(saved: tuple[Tensor, Parameters, Parameters], g: Tensor) -> object:
-        x, floats, others = saved
-        by_x = vjp(lambda near: residual(near, floats, others), x)[1]
-        return None, vjp(lambda moved: residual(x, moved, others), floats)[1](-solve(lambda v: by_x(v)[0], g))[0], None
+        def backward(v: Tensor, at: Parameters, others: Parameters) -> Tensor:
+            return cast("Tensor", vjp(lambda x: residual(x, at[1:], others), at[0])[1](v)[0])
 
-    solution.defjvp(pushed)
-    solution.defvjp(there, back)
-    return solution
+        def pushed(primals: tuple[Tensor, Parameters, Parameters], tangents: tuple[object, object, object]) -> object:
+            x, (_, floats, others) = identity(*primals), primals
+            change = jvp(lambda moved: residual(x, moved, others), (floats,), (tangents[1],))[1]
+            return x, self._solved(forward, -change, [x, *floats], others)
+
+        def there(x: Tensor, floats: Parameters, others: Parameters) -> object:
+            return (found := identity(x, floats, others)), (found, floats, others)
+
+        def back(saved: tuple[Tensor, Parameters, Parameters], g: Tensor) -> object:
+            x, floats, others = saved
+            pull = vjp(lambda moved: residual(x, moved, others), floats)[1]
+            return None, pull(self._solved(backward, -g, [x, *floats], others))[0], None
+
+        identity = custom_jvp(root)
+        identity.defjvp(pushed)
+        identity.defvjp(there, back)
+        return identity
+
+    def _solved(self, product: Residual, b: Tensor, at: Parameters, others: Parameters) -> Tensor:
+        """A linear system is an equation too, so higher orders do not go through its solver's iterations either."""
+        (rhs,), floats, rest = ([detached(here.frame.read(x)) for x in xs] for xs in ([b], at, others))
+        frame = SealedFrame("linear_solver", self.captured, rest[len(rest) - len(self.captured) :], self.axes)
+
+        def multiply(v: ArrayLike) -> Tensor:
+            return product(wrap(to_value(v, "root", b.dtype)), list(map(wrap, floats)), list(map(wrap, rest)))
+
+        with entered(frame), no_grad():
+            found = to_value(self.linear_solver(multiply, wrap(rhs)), "root", b.dtype)
+        if found.shape != b.shape:
+            raise ValueError(f"root: linear_solver must return a vector of shape {b.shape}, not {found.shape}")
+        linear = self.solution(lambda v, floats, others: product(v, floats[1:], others) - floats[0])
+        return linear(wrap(found), [b, *at], others)
 
 
 @transform
@@ -141,10 +166,10 @@ def root(
 
     def residual(x: Tensor, floats: Parameters, others: Parameters) -> Tensor:
         read = here.frame.read
-        state = dict(zip(moving + fixed, map(read, floats + others), strict=True))
+        state = dict(zip(moving + fixed, map(read, floats + others), strict=False))
         return _flat(list(map(wrap, body(list(map(read, _parts(x, found.cells))), state)[0]))).astype(x.dtype)
 
-    parameters = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
-    return cast(
-        "T", found.with_cells(_parts(_implicit(residual, linear_solver or _densely)(x, *parameters), found.cells))
-    )
+    implicit = Implicit(linear_solver or _densely)
+    floats, others = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
+    x = implicit.solution(residual)(x, floats, others + [y.detach() for y in implicit.captured])
+    return cast("T", found.with_cells(_parts(x, found.cells)))

@@ -48,7 +48,7 @@ def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
         cell._weak,
         frame.is_leaf(cell),
         frame.recorder.node_of(cell._value) is None,
-        notes and tuple(notes.hooks),
+        tuple(notes.hooks) if notes else (),
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
 from wengert.core.files import PARTIAL
+from wengert.core.lines import warn
 from wengert.core.shapes import positive
 from wengert.core.world import job
 from wengert.random import stream
@@ -36,9 +36,7 @@ def latest_checkpoint(folder: PathLike) -> Path | None:
         return found[-1][1]
     inner = (path for depth in ("*/", "*/*/") for path in folder.glob(depth + "checkpoint-*.safetensors"))
     if (path := next(inner, None)) is not None:
-        warnings.warn(
-            f"latest_checkpoint: {folder} has no checkpoint, but its subfolder {path.parent} has", stacklevel=2
-        )
+        warn(f"latest_checkpoint: {folder} has no checkpoint, but its subfolder {path.parent} has")
     return None
 
 

@@ -17,8 +17,8 @@ Runner = Callable[[Sequence[object]], list[np.ndarray] | None]
 class Executable(Protocol):
     run: Runner  # a call, with no Python in between; valid as long as the executable lives
 
-    def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
-        """`updates` has, for some outputs, the input that each will replace."""
+    def __init__(self, program: Program, updates: Mapping[int, int], is_timed: bool = False) -> None:
+        """`updates` has, for some outputs, the input that each will replace. A timed one announces its kernels."""
 
     @staticmethod
     def prepare() -> None:

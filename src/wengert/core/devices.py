@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -12,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from wengert.core.lines import warn
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
 
 
@@ -110,7 +110,7 @@ def _best_gpus() -> list[Device]:
             [device for device in _xla() if device.name.startswith("gpu")] if importlib.util.find_spec("jax") else []
         )
     except RuntimeError as error:
-        warnings.warn(f'"gpu" means WebGPU, because {error}', stacklevel=2)
+        warn(f'"gpu" means WebGPU, because {error}')
         found = []
     try:
         return found or _webgpu()

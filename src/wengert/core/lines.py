@@ -58,8 +58,8 @@ def users_place(op: str) -> Place:
             return Place(op, frame.f_code.co_filename, frame.f_lineno, called)
         if frame.f_code.co_qualname == _TRACING:
             break
-        called = frame.f_code.co_name
-        if called == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):
+        called = called if "<" in frame.f_code.co_qualname else frame.f_code.co_name  # not that of a decorator's own
+        if frame.f_code.co_name == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):
             called = type(frame.f_locals["self"]).__name__
         frame = frame.f_back
     return Place(op)

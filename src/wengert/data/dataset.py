@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
 from wengert.api.calling import require_callable
 from wengert.api.state import Commit, Restorable, Snapshot, require_names
-from wengert.core.lines import users_line
+from wengert.core.lines import users_line, warn
 from wengert.core.shapes import as_int, positive
 from wengert.core.tree import Tree
 from wengert.core.world import job
@@ -135,10 +134,9 @@ class Dataset(Watched, Restorable):
 
     def _warn_of_leak(self, caller: str) -> None:
         if self._stage.reshuffles:
-            warnings.warn(
+            warn(
                 f"{caller} after shuffle picks other elements in each pass, so a split made this way leaks; "
-                "split first, or shuffle with reshuffle_each_iteration=False",
-                stacklevel=3,
+                "split first, or shuffle with reshuffle_each_iteration=False"
             )
 
     def take(self, count: int) -> Dataset:

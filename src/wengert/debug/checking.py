@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +28,8 @@ from wengert.tensors.tensor import Tensor, as_tensor
 
 Arrays = list[np.ndarray]
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
+_STEPS = [10.0**-n for n in range(1, 10)]
+_SURE = 3e-3  # the relative error up to which differences decide
 
 
 def _tensors(arrays: Arrays) -> list[Tensor]:
@@ -48,50 +53,87 @@ def _pulled(f: Function, seeds: Arrays, xs: list[Tensor]) -> Sequence[Tensor]:
     return gradients
 
 
-def _inner(xs: Arrays, ys: Arrays) -> float:
-    return sum(float(np.vdot(x.astype(widest(x.dtype)), y).real) for x, y in zip(xs, ys, strict=True))
+def _flat(arrays: Arrays) -> np.ndarray:
+    """As real numbers in a row."""
+    return np.concat([np.ravel(x.astype(widest(x.dtype))).view(float) for x in arrays])
+
+
+class Slopes:
+    """Central differences of a function along one direction, at steps that shrink tenfold."""
+
+    def __init__(self, f: Function, point: Arrays, direction: Arrays, results: Arrays) -> None:
+        self.f, self.point, self.direction = f, point, direction
+        self.counts = np.isfinite(values := _flat(results))  # a logit of -inf has no slope
+        epsilon = max(float(limits(y.dtype).eps) for y in results)
+        self.rounding = 4 * epsilon * np.where(self.counts, abs(values), 0)
+        self.at = cache(self._at)
+
+    def _at(self, step: float) -> np.ndarray:
+        points = [[x + h * t for x, t in zip(self.point, self.direction, strict=True)] for h in (step, -step)]
+        after, before = (_flat(_values(self.f, point)) for point in points)
+        return np.where(self.counts, after - before, 0) / (2 * step)
+
+    def verdict(self, found: np.ndarray, weights: np.ndarray | None, tolerance: float) -> Verdict:
+        """`found` is all slopes, or their sum with these `weights`."""
+
+        def seen(step: float) -> tuple[np.ndarray, float]:
+            terms = self.at(step) * (1 if weights is None else weights)
+            return (
+                (terms, _largest(terms))
+                if weights is None
+                else (terms.sum(keepdims=True), np.linalg.norm(terms).item())
+            )
+
+        for expected, size in map(seen, sorted(_STEPS, key=lambda step: abs(np.log10(step) + 5))):
+            if _largest(found - expected) <= tolerance * size < np.inf:
+                return Verdict(True, True, found, expected)
+        # The error of a step shows in its distance from the next. It falls until rounding takes over.
+        trials = []
+        for step, finer in pairwise(_STEPS):
+            (expected, size), rounding = seen(step), self.rounding * (1 if weights is None else abs(weights)) / step
+            error = _largest(expected - seen(finer)[0]) + (_largest(rounding) if weights is None else rounding.sum())
+            is_right = _largest(found - expected) <= 3 * error + tolerance * size < np.inf
+            trials.append((error, Verdict(is_right, error < _SURE * size, found, expected)))
+        for (error, verdict), (following, _) in pairwise([*trials, (np.inf, trials[-1][1])]):
+            if verdict.is_sure and error <= following:
+                return verdict
+        return min(trials, key=itemgetter(0))[1]
+
+
+class Verdict(NamedTuple):
+    is_right: bool
+    is_sure: bool
+    found: np.ndarray
+    expected: np.ndarray
+
+
+def _largest(x: np.ndarray) -> float:
+    return float(np.where(np.isnan(x), np.inf, abs(x)).max(initial=0))
 
 
 class Checker:
-    def __init__(self, point: Arrays, names: list[str], tolerance: float | None) -> None:
+    def __init__(self, point: Arrays, names: list[str], tolerance: float) -> None:
         self.point, self.names, self.tolerance = point, names, tolerance
         self.random = np.random.default_rng(0)
-        self.epsilon = float(np.finfo(float).eps)
 
     def _like(self, x: np.ndarray) -> np.ndarray:
         real, imaginary = self.random.standard_normal((2, *x.shape))
         return np.asarray(real + 1j * imaginary if x.dtype.kind == "c" else real).astype(x.dtype)
 
-    def _differences(self, f: Function, direction: Arrays, step: float) -> tuple[Arrays, Arrays]:
-        """The slopes of the results, and for each element a bound on their error."""
-
-        def at(h: float) -> Arrays:
-            return _values(f, [x + h * t for x, t in zip(self.point, direction, strict=True)])
-
-        slopes, errors = [], []
-        for samples in zip(at(-2 * step), at(-step), at(step), at(2 * step), strict=True):
-            a, b, c, d = (y.astype(widest(y.dtype)) for y in samples)
-            slopes.append((c - b) / (2 * step))
-            rounding = 8 * self.epsilon * np.maximum(abs(b), abs(c)) / step
-            errors.append(2 * abs((d - a) / (4 * step) - slopes[-1]) + rounding)
-        return slopes, errors
-
-    def _compare(self, mode: str, name: str, found: np.ndarray, expected: np.ndarray, error: np.ndarray) -> None:
-        tolerance = 100 * self.epsilon**0.5 if self.tolerance is None else self.tolerance
-        is_right = abs(found - expected) <= error + min(tolerance, 0.1) * abs(expected).max(initial=0)
-        if not is_right.all():
-            worst = np.argmax(np.where(is_right, -1, np.nan_to_num(abs(found - expected), nan=np.inf)))
-            raise AssertionError(
-                f"check_grads: {mode} mode gives {found.flat[worst]:.7g} where finite differences give "
-                f"{expected.flat[worst]:.7g}, along a random direction of {name}"
-            )
+    def _directions(self, n: int) -> Iterator[Arrays]:
+        """For argument `n` alone. The later ones are for a function whose scale the first does not suit."""
+        x, t = self.point[n], self._like(self.point[n])
+        for scale in (np.maximum(abs(x), 1), np.where(x == 0, 1, abs(x)), 1):
+            yield [np.asarray(t * scale) if k == n else np.zeros_like(y) for k, y in enumerate(self.point)]
 
     def check(self, f: Function, order: int, beneath: str = "") -> None:
         """Every mode that `f` has, and in it the higher orders. `beneath` names the modes that `f` is made of."""
         results = _values(f, self.point)
-        self.epsilon = max([self.epsilon, *[float(limits(y.dtype).eps) for y in results]])
-        seeds, tangents = list(map(self._like, results)), list(map(self._like, self.point))
-        modes = {"forward": partial(_pushed, f, tangents), "reverse": partial(_pulled, f, seeds)}
+        seeds = [np.where(np.isfinite(y), self._like(y), 0) for y in results]
+        modes = {
+            "forward": partial(_pushed, f, list(map(self._like, self.point))),
+            "reverse": partial(_pulled, f, seeds),
+        }
         derived: dict[str, Arrays] = {}
         for mode, derivative in modes.items():
             try:
@@ -100,27 +142,35 @@ class Checker:
                 if mode == "reverse" and not derived:
                     raise
         for n, name in enumerate(self.names):
-            direction = [t if k == n else np.zeros_like(t) for k, t in enumerate(tangents)]
-            # The step is in proportion to a large argument, which would absorb it, and to a small one.
-            step = self.epsilon ** (1 / 3) / 4 * (float(abs(self.point[n]).mean()) if self.point[n].any() else 1)
-            slopes, errors = self._differences(f, direction, step)
-            if "forward" in derived:
-                for triple in zip(_values(partial(_pushed, f, direction), self.point), slopes, errors, strict=True):
-                    self._compare(f"forward{beneath}", name, *map(np.asarray, triple))
-            if "reverse" in derived:
-                spread = _inner([abs(g) for g in seeds], errors) + self.epsilon**0.5 * _inner(
-                    [abs(g) for g in seeds], [abs(slope) for slope in slopes]
-                )
-                found, expected = _inner(derived["reverse"], direction), _inner(seeds, slopes)
-                self._compare(f"reverse{beneath}", name, np.array(found), np.array(expected), np.array(spread))
+            attempts = [Slopes(f, self.point, direction, results) for direction in self._directions(n)]
+            for mode in derived:
+                verdicts = []
+                for slopes in attempts:
+                    if mode == "forward":
+                        found = np.where(
+                            slopes.counts, _flat(_values(partial(_pushed, f, slopes.direction), self.point)), 0
+                        )
+                    else:
+                        found = np.array([_flat([derived[mode][n]]) @ _flat([slopes.direction[n]])])
+                    verdicts.append(slopes.verdict(found, None if mode == "forward" else _flat(seeds), self.tolerance))
+                    if verdicts[-1].is_sure:
+                        break
+                _raise_if_wrong(verdicts[-1 if verdicts[-1].is_sure else 0], f"{mode}{beneath}", name)
         for mode in derived if order > 1 else ():
             self.check(modes[mode], order - 1, f" over {mode}{beneath}")
 
 
+def _raise_if_wrong(verdict: Verdict, mode: str, name: str) -> None:
+    if not verdict.is_right:
+        worst = np.argmax(abs(verdict.found - verdict.expected))
+        raise AssertionError(
+            f"check_grads: {mode} mode gives {verdict.found[worst]:.7g} where finite differences give "
+            f"{verdict.expected[worst]:.7g}, along a random direction of {name}"
+        )
+
+
 @transform
-def check_grads(
-    f: Callable[..., object], args: Sequence[object], order: int = 1, *, tolerance: float | None = None
-) -> None:
+def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1, *, tolerance: float = 1e-6) -> None:
     """Raise `AssertionError` unless the derivatives of `f` at `args`, up to `order`, agree with finite differences.
 
     It checks each mode that the function's rules support, and at higher orders each mixture of them, by the floats
@@ -130,7 +180,7 @@ def check_grads(
         f: A function that returns a tree with floats in it.
         args: A tuple of its arguments, which are trees.
         order: The highest order.
-        tolerance: Relative, beyond the estimated error of the differences. By default 1.5e-6 for float64 results.
+        tolerance: Relative, beyond the estimated error of the differences.
 
     >>> wg.debug.check_grads(wg.tanh, ([0.5, 2.0],), order=2)
     """

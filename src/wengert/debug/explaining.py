@@ -13,7 +13,7 @@ from wengert.core import watching
 from wengert.core.devices import Device, device_of
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.lines import Place, transform
-from wengert.core.op import Cotangent, MultiOp, Op
+from wengert.core.op import Cotangent, Deferred, MultiOp, Op
 from wengert.core.values import Level, Value, Wrapper
 from wengert.debug.scopes import require_top_level
 from wengert.ops import elementwise as ew
@@ -37,6 +37,7 @@ _FLAT = {
     "multiply": "multiplies it by zeros",
     "matmul": "multiplies it by zeros",
 }
+_UNDER_NO_GRAD = "it is used under no_grad"
 _MOST_FINDINGS = 8
 
 
@@ -103,7 +104,7 @@ def _cut(op: Op | MultiOp, dtype: DType) -> Finding:
     if place.called in ("detach", "stop_gradient"):
         return f"{place.called} cuts it", place
     if not here.frame.mode.recording:
-        return "it is used under no_grad", place
+        return _UNDER_NO_GRAD, place
     if place.called.startswith("assign"):
         return f"{place.called} records nothing", place
     is_constructor = place.called in ("__init__", "tensor", "asarray")
@@ -117,6 +118,11 @@ class FollowingFrame(Frame):
         super().__init__(here.frame, follower, here.frame.mode._replace(inlining=True, eager=True))
         self.follower, self.variable = follower, variable
         self.entries: dict[Node, Node] = {}  # the sources that depend on the variable, and the node of each outside
+        self.unspent_tapes.add(self)
+
+    def _sees(self, node: Node) -> bool:
+        """As a tape would, so that a backward pass in the function frees nothing."""
+        return True
 
     def borrow(self, cell: Cell) -> Cell:
         outer = self.outside().local(cell)
@@ -143,7 +149,8 @@ class Vanishing(watching.Watcher):
 
     def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
         parts, place = run(), watching.place_of("")
-        if here.frame.parent is None and any(map(_is_zero, parts)) and not all(map(_is_zero, given)):
+        has_elements = all(isinstance(part, Deferred) or dense(part).size for part in parts)
+        if here.frame.parent is None and has_elements and any(map(_is_zero, parts)) and not all(map(_is_zero, given)):
             what = place._replace(is_derivative=False).what
             self.findings.append((f"{what} {_FLAT.get(place.op, 'is flat at all of its inputs')}", place))
         return parts
@@ -220,12 +227,12 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
 
 
 def _about(gradient: np.ndarray, name: str, flat: list[Finding], cuts: list[Finding]) -> Explanation:
-    cuts = [cut for cut in cuts if cut[1].called in ("detach", "stop_gradient", "astype") or "no_grad" in cut[0]]
+    cuts = [cut for cut in cuts if cut[1].called in ("detach", "stop_gradient", "astype") or cut[0] == _UNDER_NO_GRAD]
     verdict = partial("The gradient by {} {}".format, name)
     if np.isnan(gradient).any():
         return _explanation(verdict("has NaN in it; wg.debug.detect_nans() says where that comes from."))
     if not gradient.any():
-        reason = ":" if flat else ": its parts cancel, as at a minimum, or are too small for the dtype."
+        reason = ":" if flat else ": its parts cancel (as at a minimum), underflow, or are empty."
         return _explanation(verdict(f"is zero{reason}"), flat + cuts)
     size = (
         f"{np.count_nonzero(gradient)} of {gradient.size} elements are not zero, the largest {abs(gradient).max():.3g}"

@@ -6,6 +6,7 @@ NaN which reaches a result is told from those which were masked on the way, elem
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -88,6 +89,7 @@ def _numbered(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 class Detector(watching.Watcher):
     def __init__(self) -> None:
         self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
+        self.unused: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # with NaN, by id
         self.in_halves = 0  # they have no room for a number, so this is the last one that went into any
 
     def _origins_in(self, values: Sequence[Cotangent]) -> list[int]:
@@ -116,10 +118,13 @@ class Detector(watching.Watcher):
 
     def _follow(self, args: Sequence[Value], results: Sequence[Value]) -> None:
         is_users = watching.thread.place is None and here.frame.mode.differentiator is None
+        for x in args if self.unused else ():
+            self.unused.pop(id(x), None)
         if is_users and any(is_inexact(y.dtype) for y in results):
             for number in self._origins_in(args) if self.loose else ():
                 self.loose.pop(number, None)
             self.loose |= dict.fromkeys(filter(None, self._origins_in(results)))
+            self.unused.update({id(y): y for y in results if isinstance(y, np.ndarray) and any(self._origins_in([y]))})
 
     def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
         if isinstance(op, Op):
@@ -151,6 +156,7 @@ class Detector(watching.Watcher):
     def delivered(self, what: str, values: Sequence[Value]) -> None:
         if found := self._origins_in(values):
             self.loose.clear()
+            self.unused.clear()
             raise _alarm(what, found[0])
 
 
@@ -174,5 +180,6 @@ def detect_nans() -> Iterator[None]:
     """
     with watched(detector := Detector(), "detect_nans"):
         yield
+    detector.delivered("the end of the block", list(detector.unused.values()))
     if detector.loose:
         raise _alarm("the end of the block", next(iter(detector.loose)))

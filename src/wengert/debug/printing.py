@@ -2,7 +2,7 @@
 
 import builtins
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from wengert.core import tree
 
 
 class _Formatter(string.Formatter):
+    def check_unused_args(self, used: set[int | str], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        if unused := {*range(len(args)), *kwargs} - used:
+            raise ValueError(f"it has no field for argument {unused.pop()!r}")
+
     def format_field(self, value: object, format_spec: str) -> str:
         if not isinstance(value, np.ndarray | np.generic):
             return format(value, format_spec)

@@ -19,6 +19,6 @@ def watched(watcher: watching.Watcher, caller: str) -> Iterator[None]:
     require_top_level(caller)
     with (
         watching.watched_by(*watching.thread.watchers, watcher),
-        changed(lambda mode: mode._replace(timed=True) if watcher.times_kernels else mode._replace(checked=True)),
+        changed(lambda mode: mode._replace(watchers=(*mode.watchers, caller))),
     ):
         yield

@@ -103,6 +103,8 @@ class Entries:
             for mode, table, known, seed in sides
             if (known >= 0).any()
         ]
+        if not products:
+            self.f.replay(args)  # for its guards
         data = gather(concat(products, 0), [cast(places, int64)]) if products else np.zeros(0, dtype)
         return [data, *map(Ramp.restored, self.ramps, distances)]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,12 +37,12 @@ def _real(x: object, caller: str, what: str) -> Tensor:
     return tensor
 
 
-def _traced(caller: str, f: Callable[..., object], arguments: Arguments) -> Trace:
+def _traced(caller: str, f: Callable[..., object], arguments: Arguments, path: list[int]) -> Trace:
     own = wraps(f, caller)(
         lambda x, *args, **kwargs: _real(f(x.clone(), *args, **kwargs), caller, "the result").clone()
     )
     for _ in range(2):  # the first run may make state, as a layer does that learns its size
-        if (trace := Trace(caller, own, arguments)).spoiler is None:
+        if (trace := Trace(caller, own, arguments, path)).spoiler is None:
             break
     else:
         raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
@@ -65,31 +64,30 @@ def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np
         key: list[object] = [frame.mode, tree.fingerprint(arguments[:2], leaves)]
         cells, values, _ = inputs_of(frame, leaves, key)
         trace, entries = known.get(tuple(key), (None, None))
-        if trace and entries and trace.fits(frame, cells, values):
+        path: list[int] = []  # the outcomes of guards as compiled code has found them, which may round otherwise
+        while True:
+            if not (trace and trace.fits(frame, cells, values)):
+                trace, entries = _traced(caller, f, arguments, path), None
+                trace.gather(frame, cells, values)
             arrays = list(map(concrete, values + trace.closure))
-            with suppress(Deviation):
-                if entries.holds_for(arrays):
-                    return entries(arrays)
-        trace = _traced(caller, f, arguments)
-        trace.gather(frame, cells, values)
-        arrays = list(map(concrete, values + trace.closure))
-        try:
-            entries = Entries(trace.call.program, arrays)
-        except (TypeError, MemoryError) as error:
-            raise type(error)(f"{caller}: {error}") from None
-        known[tuple(key)] = trace, entries
-        for old in list(known)[:-_REMEMBERED]:
-            known.pop(old, None)
-        return entries(arrays)
+            if not (entries and entries.holds_for(arrays)):
+                known[tuple(key)] = _, entries = trace, Entries(trace.call.program, arrays)
+                for old in list(known)[:-_REMEMBERED]:
+                    known.pop(old, None)
+            try:
+                return entries(arrays)
+            except Deviation as deviation:
+                path, trace = [*trace.outcomes[: deviation.position], deviation.outcome], None
 
     @wraps(f, caller)
     @transform
     def jacobian(x: object, /, *args: object, **kwargs: object) -> csr_array[np.floating]:
-        if (level := here.frame.level) is not None:
-            raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {level.name}")
+        mode = here.frame.mode
+        if inside := "a traced function" if mode.is_tracing else mode.recording and mode.differentiator:
+            raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {inside}")
         is_plain = isinstance(x, np.ndarray) and x.dtype.kind == "f"  # which is then not copied
         point = x if is_plain else _real(as_tensor(x, caller), caller, "the first argument")
-        with changed(lambda mode: mode._replace(recording=True, inlining=False, eager=False)):
+        with changed(lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)):
             return evaluated(Arguments((point, *args), kwargs, {}))
 
     return jacobian

@@ -22,7 +22,7 @@ Edges = tuple[np.ndarray, np.ndarray]  # the sites that depend, and those on whi
 
 def too_dense() -> MemoryError:
     return MemoryError(
-        f"the pattern of this derivative has over {MOST_ENTRIES:,} entries; a sum over all unknowns that enters every "
+        f"sparse_jacobian: the pattern has over {MOST_ENTRIES:,} entries; a sum over all unknowns that enters every "
         "result makes it dense, so make that sum one more unknown, or use wg.jvp for products with the matrix"
     )
 

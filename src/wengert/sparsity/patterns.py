@@ -95,8 +95,8 @@ class Finder:
         if isinstance(op, Guard):
             if not known:
                 raise TypeError(
-                    "Python acts on a value that depends on the point, so no pattern would hold at every point; use "
-                    "wg.where, wg.cond or wg.while_loop instead of `if`, `while`, `float` or a mask as an index"
+                    "sparse_jacobian: Python acts on a value that depends on the point, so no pattern would hold at "
+                    "every point; use wg.where, wg.cond or wg.while_loop instead of `if`, `while`, `float` or a mask"
                 )
             return args
         if len(known) == len(args) and not op.effects:
@@ -154,6 +154,12 @@ class Finder:
                 return np.broadcast_to(network.along(sites[0], unknown)[indices], shape)
             case Scatter():
                 return self._scattered(op, sites[0], sites[1], *self._indices(args[2:], types[2:]))
+            case Matmul() | Correlate() if (
+                len(_linear(args)) == 2
+            ):  # a loop's results may have sites that nothing reaches
+                return self._union(
+                    [self._single(op, x, types, shape) for x in ([args[0], None], [None, args[1]])], shape
+                )
             case Matmul():
                 return self._product(args, shape)
             case Correlate() if isinstance(args[0], np.ndarray):

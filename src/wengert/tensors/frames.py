@@ -48,14 +48,18 @@ class Mode(NamedTuple):
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
     device: Device | None = None  # that `wg.device` has chosen
-    checked: bool = False  # under detect_nans, which needs the inputs of a compiled call once it has run
-    timed: bool = False  # under profile
+    watchers: tuple[str, ...] = ()  # the tools of `wg.debug` that are at work, by name
     stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
 
     @property
     def is_tracing(self) -> bool:
         return self.inlining and not self.eager
+
+    @property
+    def checked(self) -> bool:
+        """Whether every write must be an op, whose arguments are still there when it has run."""
+        return "detect_nans" in self.watchers
 
 
 class Tape(Protocol):
@@ -219,6 +223,7 @@ class Frame:
             part = move(part, device_of(root._value))
         forget_views(root)
         plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
+        plain = plain and not (self.mode.watchers and self.mode.checked and type(root) is not Memory)
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
                 part = way.put(self.peek(base), part)

@@ -10,6 +10,7 @@ import numpy as np
 from wengert.core.devices import Placed
 from wengert.core.lines import users_place, warn
 from wengert.core.values import unwrapped
+from wengert.ops.elementwise import add
 from wengert.tensors.cell import TOP, Cell
 from wengert.transforms.recording import Node, Outlet, Recorded
 from wengert.transforms.reverse import ancestry
@@ -23,7 +24,7 @@ _NODE = 200  # bytes
 @dataclass(slots=True)
 class _Total:
     cell: weakref.ref[Cell]
-    additions: int = 0
+    additions: int = 2  # the first term and the first sum have gone by
     next_look: float = _FIRST_LOOK
 
 
@@ -33,12 +34,13 @@ _warned: set[tuple[str, int]] = set()
 
 def note_addition(cell: Cell, value: Recorded) -> None:
     """Walking the history would cost as much as recording it. So it looks at one step, when the count doubles."""
-    if value.level is not TOP.recorder or value.size > _SMALL:
+    before = value.node.parents[0] if value.node.op is add else None
+    if before is None or before.op is not add or value.level is not TOP.recorder or value.size > _SMALL:
         return
     key = id(cell)
     total = _totals.get(key) or _totals.setdefault(key, _Total(weakref.ref(cell, partial(_totals.pop, key))))
     total.additions += 1
-    if total.additions < total.next_look or (before := value.node.parents[0]) is None:
+    if total.additions < total.next_look:
         return
     last_step = [node for node in ancestry([value.node], lambda node: node.time > before.time) if node is not before]
     held = sum(_held(last_step).values()) * total.additions

@@ -15,6 +15,7 @@ from wengert.core.dtypes import bool_
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Equation, Program, Var, applied, cut_at
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.watching import watchers
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
@@ -44,6 +45,7 @@ class Call(MultiOp):
         self.program, self.visible = program, len(program.outputs) if visible is None else visible
         self.types = [var.type for var in program.inputs]
         self.effects = program.effects
+        self._executables: dict[bool, Executable] = {}
         self._jvps: dict[Flags, tuple[Call, Flags]] = {}
         self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
         self._splits: dict[Flags, Split] = {}
@@ -57,10 +59,13 @@ class Call(MultiOp):
         call.label = self.label
         return call
 
-    @cached_property
+    @property
     def executable(self) -> Executable:
-        with watching.phase("compiling"):
-            return compiler()(self.program, self.updates)
+        is_timed = bool(watchers) and any(watcher.times_kernels for watcher in watching.thread.watchers)
+        if is_timed not in self._executables:
+            with watching.phase("compiling"):
+                self._executables.setdefault(is_timed, compiler()(self.program, self.updates, is_timed))
+        return self._executables[is_timed]
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self.executable(args)

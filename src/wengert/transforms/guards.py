@@ -9,8 +9,8 @@ import numpy as np
 from wengert.core.devices import Placed, device_of
 from wengert.core.dtypes import float64, int64, is_inexact, widest
 from wengert.core.lines import users_line
-from wengert.core.op import Op, effects_to
-from wengert.core.program import Atom, Equation, Literal, Var
+from wengert.core.op import effects_to
+from wengert.core.program import Atom, Equation, Literal, Var, applied
 from wengert.core.values import Tracer, Value, observe, type_of
 from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import Check
@@ -102,7 +102,7 @@ class GuardingStager(Stager):
                 if isinstance(op, Exchange):
                     values = [move(x, device_of(op.world._position)) for x in values]
                 with effects_to(None):
-                    found = [op(*values)] if isinstance(op, Op) else op(*values)
+                    found = applied(op, values)
                 self._known.update(zip(results, found, strict=True))
                 done.add(id(line))
         return observe(self._array(wanted))

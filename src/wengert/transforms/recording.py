@@ -49,7 +49,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.time = next(clock)
-        self.notes = Notes(watching.place_of(op.name if op else "")) if watchers else None
+        self.notes = Notes(watching.place_of(op.name if op else "")) if watchers and watching.thread.watchers else None
 
     @property
     def name(self) -> str:

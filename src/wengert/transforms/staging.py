@@ -24,8 +24,9 @@ class Staged(Tracer):
             raise escaped(self.level)
         raise TypeError(
             f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
-            "use wengert's functions and index only tensors with it, use wg.callback, or name the argument that it "
-            "comes from in static_argnums"
+            "use wengert's functions instead of NumPy's or SciPy's, and index only tensors with it"
+            + "; or use wg.callback, or name the argument that it comes from in static_argnums"
+            * (self.level.name == "jit")
         )
 
     def observed(self) -> np.ndarray:

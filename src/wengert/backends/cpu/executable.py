@@ -107,7 +107,8 @@ class Failures:
 class Executable:
     """The arrays of a call are the inputs, then the outputs, then the workspace if there is one."""
 
-    def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
+    def __init__(self, program: Program, updates: Mapping[int, int], is_timed: bool = False) -> None:
+        self.is_timed = is_timed
         self.plan = plan = plan_for(program)
         self.in_place = memory.in_place(plan, updates)
         steps, passed = list(flattened(plan.steps)), [*plan.inputs, *plan.outputs]
@@ -127,7 +128,6 @@ class Executable:
             self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
             self.tight = _compile_tight(tight, machine.host())
             self.failures = Failures([], offsets)
-            self.is_timed = any(x.times_kernels for x in watching.thread.watchers)
             rows = self._rows(plan.steps) + self._announcement(None)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
