@@ -290,6 +290,10 @@ class TestDraw:
         assert {"w", "sum", "cast, add, tanh"} <= set(found)
         assert any(text.startswith("folded") for text in found)
 
+    def test_graphviz_stays_out_of_a_process_that_may_load_vulkan(self):
+        debug.draw(wg.ones(2))
+        assert "pygraphviz" not in sys.modules
+
     def test_it_is_saved(self, tmp_path):
         debug.draw(wg.ones(2)).save(tmp_path / "graph.svg")
         assert "without history" in (tmp_path / "graph.svg").read_text()

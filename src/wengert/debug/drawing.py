@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 from wengert.core.extras import require
@@ -13,6 +15,12 @@ from wengert.tensors.tensor import Tensor
 
 _LONGEST = 60  # characters of a line in a box
 _COLOURS = {"source": "#d6e8fa", "light": "#f4f4f4", "heavy": "#fde7c4", "folded": "#e7dcf5"}
+_STYLE = """ranksep=0.3 nodesep=0.3 bgcolor=white
+node [shape=box style="rounded,filled" fontname=Helvetica fontsize=11 height=0.4]
+edge [color="#666666" arrowsize=0.7]"""
+_LAYOUT = """import sys, pygraphviz
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+sys.stdout.buffer.write(graph.draw(format="svg", prog="dot"))"""
 
 
 class Drawing:
@@ -38,7 +46,7 @@ class Drawing:
 def _as_text(line: str) -> str:
     """So that Graphviz finds no escape, entity or markup in it, and XML no character that it forbids."""
     line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line[:_LONGEST]) + "..." * (len(line) > _LONGEST)
-    return line.replace("\\", "\\\\").replace("&", "&amp;").replace("<", "&lt;")
+    return line.replace("\\", "\\\\").replace("&", "&amp;").replace("<", "&lt;").replace('"', "&quot;")
 
 
 def draw(x: Tensor | Program, /) -> Drawing:
@@ -53,16 +61,22 @@ def draw(x: Tensor | Program, /) -> Drawing:
     if not isinstance(x, Tensor | Program):
         raise TypeError(f"draw: expected a tensor, or a program from wg.make_program(f)(*args), not {type(x).__name__}")
     require("pygraphviz", "draw", "draw")
-    from pygraphviz import AGraph
-
-    graph = AGraph(directed=True, name="graph", ranksep=0.3, nodesep=0.3, bgcolor="white")
-    graph.node_attr.update(shape="box", style="rounded,filled", fontname="Helvetica", fontsize=11, height=0.4)
-    graph.edge_attr.update(color="#666666", arrowsize=0.7)
     boxes = graphs.folded(graphs.of_history(x) if isinstance(x, Tensor) else graphs.of_program(x))
     numbers = {box: n for n, box in enumerate(boxes)}
-    for box, n in numbers.items():
-        label = f"{_as_text(box.title)}\\n{_as_text(box.detail)}"
-        graph.add_node(n, label=label, fillcolor=_COLOURS[box.role], penwidth=2.5 if box.is_result else 0.7)
-    graph.add_edges_from((numbers[parent], n) for box, n in numbers.items() for parent in box.parents)
-    svg: str = graph.draw(format="svg", prog="dot").decode()
-    return Drawing(svg[svg.index("<svg") :])
+    lines = [
+        f'{n} [label="{_as_text(box.title)}\\n{_as_text(box.detail)}" fillcolor="{_COLOURS[box.role]}" '
+        f"penwidth={2.5 if box.is_result else 0.7}]"
+        for box, n in numbers.items()
+    ]
+    lines += [f"{numbers[parent]} -> {n}" for box, n in numbers.items() for parent in box.parents]
+    return Drawing(_laid_out("\n".join(["digraph wengert {", _STYLE, *lines, "}"])))
+
+
+def _laid_out(graph: str) -> str:
+    """In another process: the X libraries in Graphviz's wheel make a Vulkan driver crash that is loaded after them."""
+    settings = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", _LAYOUT], input=graph.encode(), capture_output=True, env=settings)
+    if done.returncode:
+        raise RuntimeError(f"draw: Graphviz has failed: {done.stderr.decode(errors='replace')[-500:]}")
+    svg = done.stdout.decode()
+    return svg[svg.index("<svg") :]
