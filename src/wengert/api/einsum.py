@@ -15,7 +15,8 @@ from wengert.core.shapes import Shape
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, together
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_TERM = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
+_MAX_AXES = 64  # NumPy's
 _DOTS = 0x100  # the first code of the letters that stand for the axes of `...`, counted from the right
 
 
@@ -44,12 +45,13 @@ def _dots(count: int) -> str:
 @lru_cache(maxsize=256)
 def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     """The labels of each operand and of the result, and the size of each label."""
-    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    left, arrow, right = subscripts.partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes) or not all(map(_TERM.fullmatch, [*terms, right])):
         raise ValueError(
             f"einsum: {subscripts!r} must have letters and at most one `...` for each of {len(shapes)} operands"
         )
+    terms, right = [term.replace(" ", "") for term in terms], right.replace(" ", "")
     inputs, sizes = [], dict[str, int]()
     for term, shape in zip(terms, shapes, strict=True):
         inputs.append(labels := term.replace("...", _dots(len(shape) - len(term) + 3)))
@@ -66,6 +68,10 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
     output = right.replace("...", dots) if arrow else dots + "".join(once)
     if len(set(output)) < len(output) or not set(output) <= sizes.keys():
         raise ValueError(f"einsum: the result of {subscripts!r} must name axes of the operands, each at most once")
+    if not set(dots) <= set(output):
+        raise ValueError(f"einsum: the result of {subscripts!r} lacks the axes of `...`; add `...` after the `->`")
+    if len(output) > _MAX_AXES:
+        raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {_MAX_AXES}")
     return inputs, output, sizes
 
 

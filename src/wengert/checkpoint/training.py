@@ -109,7 +109,7 @@ class Checkpoint:
         if not isinstance(saved_parts := contents.notes.get("parts"), list):
             raise ValueError(f"{where}: it is no checkpoint; use model.load_state_dict(wg.load(path))")
         if missing := [name for name in self._parts if name not in saved_parts]:
-            raise ValueError(f"{where}: it has {', '.join(saved_parts)}, but no {', '.join(missing)}")
+            raise ValueError(f"{where}: it has {', '.join(saved_parts):.300}, but no {', '.join(missing)}")
         state = tensors_of(contents)
         for commit in [*self._prepare(state, where), *stream.prepare_load(state.get(_STREAM), where)]:
             commit()

@@ -6,7 +6,6 @@ import csv
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -14,10 +13,12 @@ from wengert.data.numerals import readings
 
 Row: TypeAlias = tuple[int, list[str]]  # with the number of a line
 _DELIMITERS = ",;\t|"
+_TELLING = ",;"  # in a lone column of numbers a comma is no delimiter, and no semicolon vouches for a decimal comma
 
 
 class Header(NamedTuple):
     delimiter: str
+    start: int  # the number of lines before it
     end: int  # the number of lines up to the first row
     names: Sequence[str]
 
@@ -31,6 +32,13 @@ def filled_width(cells: Sequence[str]) -> int:
     return max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
+def cell_too_long(path: Path, line: int) -> str:
+    return (
+        f"{path}, line {line}: a cell is longer than {csv.field_size_limit():,} characters; "
+        "close its quote if it has one, or raise csv.field_size_limit"
+    )
+
+
 def _has_number(cells: Sequence[str]) -> bool:
     return any(map(readings, cells))
 
@@ -41,14 +49,22 @@ class Reading:
     Attributes:
         width: The commonest number of cells, or 1 if few rows are cut at all.
         support: The number of rows that have it, or 0 for a width of 1.
+        stop: The line at which a cell that is too long ended the reading, or 0.
     """
 
     def __init__(self, lines: Sequence[str], skipped: int, delimiter: str, quoted: bool) -> None:
         self.delimiter, self.rows = delimiter, list[Row]()
         quote = '"' if quoted else None
         reader = csv.reader(lines[skipped:], delimiter=delimiter, quotechar=quote, skipinitialspace=True)
-        with suppress(csv.Error):  # with the right delimiter it is reported later
-            self.rows.extend((skipped + reader.line_num, cells) for cells in reader if filled_width(cells))
+        self.starts, self.stop, start = dict[int, int](), 0, skipped
+        try:
+            for cells in reader:
+                if filled_width(cells):
+                    self.rows.append((skipped + reader.line_num, cells))
+                    self.starts[skipped + reader.line_num] = start
+                start = skipped + reader.line_num
+        except csv.Error:  # with the right delimiter it is reported later
+            self.stop = start + 1
         counts = Counter(len(cells) for _, cells in self.rows if len(cells) > 1)
         support, width = max(((count, width) for width, count in counts.items()), default=(0, 1))
         is_table = 2 * support > len(self.rows) or (support and len(self.rows[-1][1]) > 1)
@@ -60,17 +76,20 @@ class Reading:
         """Whether a row reaches as far as most do. A title does not, even if a spreadsheet has padded it."""
         return filled_width(cells) >= self.reach
 
+    def header(self, line: int, cells: Sequence[str]) -> Header:
+        return Header(self.delimiter, self.starts[line], line, cells)
+
     def with_names(self, keys: set[str]) -> Header | None:
         fitting = [row for row in self.rows if keys <= set(map(key_of, row[1]))]
         best = [row for row in fitting if self.is_full(row[1])] or fitting
-        return Header(self.delimiter, *best[0]) if best else None
+        return self.header(*best[0]) if best else None
 
     def by_looks(self, path: Path) -> Header:
         """Rows count as a title only if an empty row, or a header's lack of numbers, shows where that ends."""
         rows = self.rows
         first = next(n for n, (_, cells) in enumerate(rows) if self.is_full(cells))
         (line, cells), below = rows[first], [cells for _, cells in rows[first + 1 : first + 3]]
-        is_set_apart = first == 0 or line > rows[first - 1][0] + 1
+        is_set_apart = first == 0 or self.starts[line] > rows[first - 1][0]
         heads_numbers = not _has_number(cells) and any(map(_has_number, below))
         looks_like_title = _has_number(cells) and list(map(_has_number, below)) == [False, True]
         is_data = all(readings(cell) for cell in cells if cell.strip())
@@ -79,7 +98,7 @@ class Reading:
                 f"{path}, line {line}, column 1: it is not clear whether {cells!r:.100} is the header; "
                 "pass columns, or for a file without a header, names"
             )
-        return Header(self.delimiter, line, cells)
+        return self.header(line, cells)
 
 
 def find_header(
@@ -96,8 +115,11 @@ def find_header(
     is_hint = len(hint) == 5 and hint.lower().startswith("sep=")  # as Excel writes it
     options = [Reading(lines, is_hint, mark, quoted) for mark in delimiter or (hint[4] if is_hint else _DELIMITERS)]
     if names is not None:  # of two that fit, the comma is the decimal mark
-        best = min(options, key=lambda x: (abs(x.width - len(names)), -x.support, x.delimiter == ","))
-        return Header(best.delimiter, is_hint, names)
+        unlikely = _TELLING if len(names) == 1 else ","
+        best = min(options, key=lambda x: (abs(x.width - len(names)), -x.support, x.delimiter in unlikely))
+        return Header(best.delimiter, is_hint, is_hint, names)
+    if all(x.stop and not x.rows for x in options):
+        raise ValueError(cell_too_long(path, options[0].stop))
     options = sorted((x for x in options if x.rows), key=lambda x: (-x.support, -x.width))
     if not options:
         raise ValueError(f"{path} is empty, without even a header")
@@ -109,12 +131,13 @@ def find_header(
     if not found:
         closest = lambda row: (len(keys & set(map(key_of, row[1]))), options[0].is_full(row[1]))
         line, cells = max(options[0].rows, key=closest)
-        missing = ", ".join(repr(name) for name in wanted if key_of(name) not in map(key_of, cells))
+        absent = keys - set(map(key_of, cells))
+        missing = ", ".join(repr(name) for name in wanted if key_of(name) in absent)
         raise ValueError(
-            f"{path}, line {line}: there is no column {missing} among {cells!r:.200}; "
+            f"{path}, line {line}: there is no column {missing:.200} among {cells!r:.200}; "
             "for a file without a header, pass names"
         )
-    # In a lone column of numbers, a comma is no delimiter.
     return max(
-        found, key=lambda x: (filled_width(x.names) > 1, is_numeric and len(x.names) == 1 and x.delimiter != ",")
+        found,
+        key=lambda x: (filled_width(x.names) > 1, is_numeric and len(x.names) == 1 and x.delimiter not in _TELLING),
     )

@@ -6,15 +6,17 @@ import csv
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from wengert.data.header import Header, Row, filled_width, find_header, key_of
+from wengert.data.header import Header, Row, cell_too_long, filled_width, find_header, key_of
 from wengert.data.numerals import Numerals
 from wengert.data.text import lines_of
 
 Convert: TypeAlias = Callable[[str], object]
 Wanted: TypeAlias = Mapping[str, Convert]
+T = TypeVar("T")
 
+MAX_ROW = 2**24  # characters; reading ahead stops at as many
 _HEAD = 200  # lines among which the header is sought
 _SAMPLE = 1000  # rows in which the decimal mark is sought before any is given out
 _TRUTHS = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0"], False)
@@ -26,21 +28,60 @@ def _truth(text: str) -> bool:
     return truth
 
 
+def _ahead(items: Iterator[T], count: int, size: Callable[[T], int]) -> list[T]:
+    """The first `count` items, or fewer if they are large."""
+    taken, total = [], 0
+    for item in itertools.islice(items, count):
+        taken.append(item)
+        if (total := total + size(item)) >= MAX_ROW:
+            break
+    return taken
+
+
 def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, skipped: int) -> Iterator[Row]:
     """The rows that are not empty."""
-    reader, first = (
-        csv.reader(lines, delimiter=delimiter, quotechar='"' if quoted else None, skipinitialspace=True, strict=True),
-        skipped + 1,
-    )
+    first, size = skipped + 1, 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if (size := size + len(line)) > MAX_ROW:  # quotes let one row go on over any number of lines
+                raise ValueError(
+                    f"{path}, line {first}: the row is longer than {MAX_ROW:,} characters, which is the limit; "
+                    "if quotes are text, pass quoted=False"
+                )
+            yield line
+
+    quote = '"' if quoted else None
+    reader = csv.reader(measured(), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             if cells and (cells[0].strip() or "".join(cells).strip()):
                 yield first, cells
-            first = skipped + reader.line_num + 1
+            first, size = skipped + reader.line_num + 1, 0
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise ValueError(cell_too_long(path, first)) from None
+        fault = "there is text after a closing quote" if "expected after" in str(error) else "a quote is not closed"
         raise ValueError(
-            f"{path}, line {first}: a quote is not closed ({error}); if quotes are text, pass quoted=False"
+            f"{path}, line {first}: {fault}; double the quotes inside a cell, or if quotes are text, pass quoted=False"
         ) from None
+
+
+def _places(wanted: Iterable[str], header: Header, path: Path) -> dict[str, int]:
+    exact, alike, places = dict[str, list[int]](), dict[str, list[int]](), {}
+    for n, name in enumerate(header.names):
+        exact.setdefault(name.strip(), []).append(n)
+        alike.setdefault(key_of(name), []).append(n)
+    for name in wanted:
+        if not (found := exact.get(name) or alike.get(key_of(name))):
+            raise ValueError(f"{path}: there is no column {name!r:.80} among {list(header.names)!r:.200}")
+        if len(found) > 1:
+            raise ValueError(
+                f"{path}, line {header.end}: columns {found[0] + 1} and {found[1] + 1} are both {name!r:.80}"
+            )
+        places[name] = found[0]
+    return places
 
 
 class Table:
@@ -64,26 +105,32 @@ class Table:
             raise ValueError(
                 f'from_csv: delimiter must be one character and decimal "." or ",", not {delimiter, decimal}'
             )
+        if delimiter in ("\r", "\n") or (quoted and delimiter == '"'):
+            raise ValueError(
+                f'from_csv: delimiter cannot be {delimiter!r}, which has another meaning; pass one like ","'
+            )
         if unknown := defaults.keys() - (columns or {}).keys():
             raise ValueError(f"from_csv: defaults has {sorted(unknown)}, which are not among the columns")
         self.columns, self.defaults, self.names = columns and dict(columns), dict(defaults), names and list(names)
         self.delimiter, self.quoted, self.decimal, self.encoding = delimiter, quoted, decimal, encoding
 
     def rows(self, path: Path) -> Iterator[dict[str, object]]:
-        lines = lines_of(path, self.encoding)
-        head = list(itertools.islice(lines, _HEAD))
+        lines = lines_of(path, self.encoding, MAX_ROW)
+        head = _ahead(lines, _HEAD, len)
         is_numeric = self.columns is not None and set(self.columns.values()) <= {int, float}
         header = find_header(head, path, list(self.columns or ()), self.names, self.delimiter, self.quoted, is_numeric)
+        if any("\n" in name or "\r" in name for name in header.names):  # a stray quote would swallow rows
+            list(_parsed(head[header.start : header.end], header.delimiter, self.quoted, path, header.start))
         wanted = self.columns or {_text(name): str for name in header.names if name.strip()}
-        places = {name: self._place(name, header, path) for name in wanted}
+        places = _places(wanted, header, path)
         rows = _parsed(itertools.chain(head[header.end :], lines), header.delimiter, self.quoted, path, header.end)
         numerals = Numerals(self.decimal, "," if header.delimiter == ";" else ".")
-        sample = list(itertools.islice(rows, _SAMPLE))
+        sample = _ahead(rows, _SAMPLE, lambda row: len(row[1]) + sum(map(len, row[1])))
         for (_, cells), name in itertools.product(sample, [name for name in wanted if wanted[name] in (int, float)]):
             numerals.learn("".join(cells[places[name] : places[name] + 1]))
         built_in: dict[Convert, Convert] = {float: numerals.real, int: numerals.whole, bool: _truth, str: _text}
         fields = [(name, places[name], built_in.get(convert, convert)) for name, convert in wanted.items()]
-        width = filled_width(header.names)
+        width = max(filled_width(header.names), 1 + max(places.values(), default=0))  # a name may be empty
         for line, cells in itertools.chain(sample, rows):
             if len(cells) != width and (len(cells) < width or filled_width(cells) > width):
                 raise ValueError(
@@ -97,24 +144,13 @@ class Table:
                     continue
                 try:
                     row[name] = convert(cells[place])
-                except (ValueError, LookupError) as error:
-                    fault = str(error) if convert is not wanted[name] else f"cannot be converted: {error!r}"
+                except (ValueError, LookupError, ArithmeticError) as error:
+                    fault = str(error) if convert is not wanted[name] else f"cannot be converted: {error!r:.200}"
                     fault = fault if cells[place].strip() else "is empty; say in `defaults` what that stands for"
                     raise ValueError(
-                        f"{path}, line {line}, column {place + 1} ({name}): {cells[place]!r:.80} {fault}"
+                        f"{path}, line {line}, column {place + 1} ({name:.80}): {cells[place]!r:.80} {fault}"
                     ) from None
             yield row
-
-    def _place(self, name: str, header: Header, path: Path) -> int:
-        exact = [n for n, found in enumerate(header.names) if found.strip() == name]
-        places = exact or [n for n, found in enumerate(header.names) if key_of(found) == key_of(name)]
-        if not places:
-            raise ValueError(f"{path}: there is no column {name!r} among {list(header.names)}")
-        if len(places) > 1:
-            raise ValueError(
-                f"{path}, line {header.end}: columns {places[0] + 1} and {places[1] + 1} are both {name!r}"
-            )
-        return places[0]
 
 
 def _text(cell: str) -> str:

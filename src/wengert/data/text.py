@@ -9,11 +9,13 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+MAX_LINE = 2**27  # characters; some corpora are one line of 100 MB
 _MARKS = {  # the longer ones first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -24,7 +26,10 @@ _MARKS = {  # the longer ones first
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "Parquet",
+    b"PAR1\x15": "Parquet",
+    b"\xfd7zXZ": "xz data",
+    b"\x28\xb5\x2f\xfd": "Zstandard data",
+    **{b"BZh%d1AY&SY" % level: "bzip2 data" for level in range(1, 10)},
 }
 _PEEK = 4096
 _ESCAPED = "wengert.escape"
@@ -42,7 +47,13 @@ def as_paths(paths: Paths, caller: str) -> list[Path]:
 
 
 def check_encoding(encoding: str | None) -> str | None:
-    return encoding and codecs.lookup(encoding).name
+    if not encoding:
+        return None
+    try:
+        b"a".decode(encoding, _ESCAPED)  # some codecs give no text, or take no error handler
+    except (LookupError, ValueError):
+        raise LookupError(f'encoding={encoding!r} is not one of text files; pass one such as "utf-8"') from None
+    return codecs.lookup(encoding).name
 
 
 def _recognised(head: bytes, path: Path) -> str | None:
@@ -60,8 +71,8 @@ def _recognised(head: bytes, path: Path) -> str | None:
     return None
 
 
-def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
-    """With their ends, which may be LF, CRLF or CR."""
+def lines_of(path: Path, encoding: str | None, limit: int = MAX_LINE) -> Iterator[str]:
+    """With their ends, which may be LF, CRLF or CR. No more of a line is read than shows that it is too long."""
     number = 0
     with ExitStack() as files:
         stream = files.enter_context(io.BufferedReader(io.FileIO(path), 1 << 16))
@@ -70,13 +81,23 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
             encoding = encoding or _recognised(source.peek(_PEEK)[:_PEEK], path)
             decoder = Decoder(path, encoding)
             text = files.enter_context(io.TextIOWrapper(source, encoding or "latin-1", _ESCAPED, newline=""))
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+                if len(line) > limit:
+                    raise ValueError(
+                        f"{path}, line {number}: the line is longer than {limit:,} characters, which is the limit; "
+                        "check that the file is text with line ends, or read it in a from_generator function"
+                    )
                 if not line.isascii():
                     line = decoder.decoded(line, number)
                 if line not in ("", "\x1a"):  # DOS marks the end of a file so
                     yield line
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}, line {number + 1}: the gzip data is damaged or cut short ({error})") from None
+        except UnicodeError:  # all others go to the error handler
+            raise ValueError(
+                f"{path} has no byte order mark, which {encoding} needs; "
+                f'pass encoding="{encoding}-le" or "{encoding}-be"'
+            ) from None
 
 
 class Decoder:

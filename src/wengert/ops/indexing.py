@@ -20,6 +20,8 @@ from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import inverse, moved, reshape, transpose
 from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_index, whole
 
+_MAX_AXES = 64  # NumPy's
+
 
 class Selection:
     """The elements that an index picks out of an array of a known shape.
@@ -34,6 +36,8 @@ class Selection:
         self.indices: list[Value] = []
         items = _spelled_out(shape, index)
         any_array = any(isinstance(item, np.ndarray | Tracer | _Flag) for item in items)
+        # As in NumPy, arrays that together pick nothing may hold any positions.
+        picks_none = any_array and any(map(_is_empty, items))
         for item in items:
             axis = len(window)
             if item is None:
@@ -50,7 +54,10 @@ class Selection:
             elif isinstance(item, int | np.ndarray | Tracer):
                 window.append(range(shape[axis]))
                 self.axes.append(len(spread))
-                self.indices.append(_positions(item, shape, axis))
+                if picks_none and not isinstance(item, int) and item.ndim:
+                    self.indices.append(np.zeros(item.shape, np.int64))
+                else:
+                    self.indices.append(_positions(item, shape, axis))
                 spread.append(shape[axis])
         self.window: Window = tuple(window)
         self.spread = self.shape = tuple(spread)
@@ -58,6 +65,8 @@ class Selection:
         self.is_basic = not any(i.ndim for i in self.indices)
         if self.indices:
             self._plan_gather(items)
+        if (count := max(len(self.spread), len(self.shape))) > _MAX_AXES:
+            raise IndexError(f"index: it needs {count} axes, and the limit is {_MAX_AXES}")
 
     def _plan_gather(self, items: Sequence[object]) -> None:
         try:
@@ -171,6 +180,10 @@ class _Flag(NamedTuple):
     picks: bool
 
 
+def _is_empty(item: object) -> bool:
+    return not item.picks if isinstance(item, _Flag) else isinstance(item, np.ndarray | Tracer) and not item.size
+
+
 def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
     """The index with masks as positions and every axis named. A `...` that stood in it stays as a separator."""
     items = [_item(item) for item in index]
@@ -216,7 +229,16 @@ def _item(item: object) -> object:
 
 
 def _run(part: slice, size: int) -> range:
-    run = range(size)[part]
+    try:
+        run = range(size)[part]
+    except (TypeError, ValueError):
+        for end in (part.start, part.stop, part.step):
+            is_array = isinstance(end, np.ndarray) and (end.ndim or end.dtype.kind not in "iu")
+            if is_array or not isinstance(end, SupportsIndex | None):
+                raise TypeError(f"index: a slice takes integers or None, not {end!r:.80}; use // or int()") from None
+        if part.step is not None and operator.index(part.step) == 0:
+            raise ValueError("index: the step of a slice must not be zero; leave it out for a step of 1") from None
+        raise  # a tensor has said why it is no integer
     return run if len(run) > 1 else range(run.start, run.start + 1) if run else range(0)
 
 
