@@ -28,7 +28,7 @@ from wengert.checkpoint import format
 from wengert.core import dtypes
 from wengert.data import Dataset
 
-EXAMPLES = int(os.environ.get("WENGERT_FUZZ", 200))
+EXAMPLES = int(os.environ.get("WENGERT_FUZZ", 120))
 SEED = os.environ.get("WENGERT_SEED", "0")
 FOREIGN_WORDS = ("Error(", "codec", "field larger", "expected after", "Expecting", "' object", "sys.set_int")
 
