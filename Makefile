@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs package bench
 
 demo: $(VENV)/has-examples
 	@$(BIN)/python examples/digits.py
@@ -16,6 +16,13 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	@echo "open site/index.html"
+
+package: $(VENV)/has-package
+	$(BIN)/python tests/jobs/package.py $(OPTIONS)
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/compare.py

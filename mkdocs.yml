@@ -1,5 +1,6 @@
 site_name: wengert
 site_description: An array library with automatic differentiation and a compiler
+use_directory_urls: false  # so that it can be read without a server
 
 theme:
   name: readthedocs

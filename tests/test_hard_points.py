@@ -22,6 +22,7 @@ def written_twice(x):
 SLOPES = {
     "a running product with zeros": (lambda x: wg.cumulative_prod(x).sum(), [2, 0, 3, 0], [1, 8, 0, 0]),
     "a product that is finite only in order": (wg.prod, [1e200, 1e-200, 1e200, 1e-200], [1e-200, 1e200, 1e-200, 1e200]),
+    "selu at zero": (lambda x: wg.nn.selu(x).sum(), [0], [1.0507009873554805]),
     "a length at zero": (la.vector_norm, [0, 0], [0, 0]),
     "a tiny length": (la.vector_norm, [3e-200, 4e-200], [0.6, 0.8]),
     "a huge length": (la.vector_norm, [3e200, 4e200], [0.6, 0.8]),

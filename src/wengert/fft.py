@@ -12,13 +12,15 @@ from wengert.api.arranging import pad, roll
 from wengert.api.creation import asarray
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
+from wengert.core.arguments import choice, real
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
-from wengert.core.shapes import Ints, as_axes, as_axis, as_int, as_ints
+from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, positive, possible
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
-from wengert.tensors.tensor import Axes, Tensor, as_inexact, as_tensor, wrap
+from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 __all__ = [
     "fft",
@@ -70,8 +72,7 @@ def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: No
     """The name says which: "i" for the inverse, "r" for real samples, "h" for a real spectrum."""
     x, inverse = as_inexact(x, name), name.startswith("i")
     from_real, to_real = name.startswith(("r", "ih")), name.startswith(("ir", "h"))
-    if norm not in _DIVISIONS:
-        raise ValueError(f'{name}: norm must be "backward", "ortho" or "forward", not {norm!r}')
+    choice("backward" if norm is None else norm, ("backward", "ortho", "forward"), name, "norm")
     if from_real and x.dtype.kind == "c":
         raise TypeError(f"{name}: the input must be real, not {x.dtype}; use fft")
     plan = _lengths(name, x, sizes, axes, to_real)
@@ -141,8 +142,7 @@ def irfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
-    if (count := as_int(n, name, "n")) < 1:
-        raise ValueError(f"{name}: n must be at least 1, not {count}")
+    (count,), d = possible((positive(n, name, "n"),), name), real(d, name, "d")
     cycles = np.arange(count // 2 + 1) if name == "rfftfreq" else (np.arange(count) + count // 2) % count - count // 2
     return asarray(
         cycles / count / as_cell(d, name), result_dtype(name, (d, 0.0)) if dtype is None else dtype, device=device

@@ -7,6 +7,7 @@ part of the structure, not a leaf.
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+from wengert.core.arguments import require_callable
 from wengert.core.tree import Structure, Tree, flatten, flatten_like, register, subtrees, unflatten
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
@@ -34,6 +35,7 @@ def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[obj
     >>> wg.tree.map(lambda a, b: a + b, {"w": 1, "b": (2, 3)}, {"w": 10, "b": (20, 30)})
     {'w': 11, 'b': (22, 33)}
     """
+    require_callable(f, "tree.map")
     firsts, shared = flatten(tree, is_leaf)
     match = flatten_like if is_leaf is None else subtrees
     others = [match(shared, other, f"tree.map: tree {n} differs from the first") for n, other in enumerate(rest, 2)]

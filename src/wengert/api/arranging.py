@@ -66,7 +66,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         mode: "constant", "edge", "reflect", "symmetric" or "wrap".
         constant_values: What a constant border holds, given in the same ways as the widths.
     """
-    x, widths = as_tensor(x, "pad"), np.asarray(pad_width)
+    x, widths = as_tensor(x, "pad"), as_tensor(pad_width, "pad").numpy()
     fills = wrap(to_value(constant_values, "pad", x.dtype))
     if mode not in _PAD_MODES:
         raise ValueError(f"pad: mode must be one of {_PAD_MODES}, not {mode!r}")

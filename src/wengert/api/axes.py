@@ -19,6 +19,8 @@ from wengert.tensors.tensor import Tensor
 def named(axis_name: Hashable, caller: str) -> list[Axis]:
     if isinstance(axis_name, list):
         raise TypeError(f"{caller}: several names must be a tuple, not a list")
+    if not isinstance(axis_name, Hashable):
+        raise TypeError(f"{caller}: axis_name must be a name such as 'batch', not a {type(axis_name).__name__}")
     known = {axis.name: axis for axis in here.frame.mode.axes if axis.name is not None}
     names = axis_name if isinstance(axis_name, tuple) and axis_name not in known else (axis_name,)
     for name in names:

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from wengert.api.calling import Leaves, require_callable
+from wengert.api.calling import Leaves
 from wengert.api.tracing import TracingFrame
 from wengert.core import dtypes, tree
+from wengert.core.arguments import require_callable
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.ops.callback import Callback

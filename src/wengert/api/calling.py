@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_ints
@@ -22,12 +23,6 @@ F = TypeVar("F", bound=Callable[..., object])
 ArgNums = int | Sequence[int]
 
 
-def require_callable(f: object, caller: str, argument: str = "the first argument") -> Callable[..., object]:
-    if not callable(f):
-        raise TypeError(f"{caller}: {argument} must be a function, not {type(f).__name__}")
-    return f
-
-
 def wraps(f: object, caller: str) -> Callable[[F], F]:
     """Check that `f` is a function, and give its name and docstring to the transformed one."""
     return cast("Callable[[F], F]", functools.wraps(require_callable(f, caller), updated=()))
@@ -35,6 +30,8 @@ def wraps(f: object, caller: str) -> Callable[[F], F]:
 
 def positions(argnums: ArgNums, count: int, caller: str) -> list[int]:
     wanted = as_ints(argnums, caller, "argnums")
+    if not wanted and not isinstance(argnums, Sequence):
+        raise TypeError(f"{caller}: argnums must be an integer or a tuple of them, not {argnums!r}")
     if any(not -count <= position < count for position in wanted):
         raise TypeError(f"{caller}: argnums is {argnums}, but the call has {count} positional arguments")
     found = [position % count for position in wanted]

@@ -9,9 +9,10 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from wengert import tree as trees
 from wengert.api.bodies import Body, Outside, State
-from wengert.api.calling import Leaves, require_callable, wraps
+from wengert.api.calling import Leaves, wraps
 from wengert.api.shaping import stack
 from wengert.core import tree
+from wengert.core.arguments import listed, require_callable
 from wengert.core.dtypes import DType, bool_, int64, promote
 from wengert.core.lines import transform
 from wengert.core.shapes import as_int
@@ -285,7 +286,7 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
 @transform
 def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: object) -> T:
     """`branches[index](*operands)`. An index from outside 0 to the last raises `IndexError`."""
-    chosen = to_value(index, "switch")
+    chosen, branches = to_value(index, "switch"), listed(branches, "switch", "branches")
     if chosen.shape or chosen.dtype.kind not in "biu" or not branches or not all(map(callable, branches)):
         raise TypeError(f"switch: pass one integer and a list of functions, not {type_of(chosen)} and {branches!r:.60}")
     chosen = checked(chosen, 0, len(branches) - 1, IndexError, f"switch: there is no branch {{}} among {len(branches)}")

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from wengert.core.arguments import flag
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, canonical, is_inexact, widest
-from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to
+from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to, possible
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
@@ -95,8 +96,8 @@ def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = 
     if is_moved and copy is False:
         raise ValueError("from_dlpack: copy is False, but only memory on the CPU can be shared")
     try:
-        array = np.from_dlpack(x, copy=copy)
-    except RuntimeError as error:
+        array = np.from_dlpack(x, copy=None if copy is None else flag(copy, "from_dlpack", "copy"))
+    except (RuntimeError, BufferError) as error:
         raise BufferError(f"from_dlpack: {error} Bring it to the CPU, and convert bfloat16 to float32.") from None
     return tensor(array, device=device) if copy or is_moved else _sharing(array)
 
@@ -217,6 +218,9 @@ def arange(
     first, last, stride = [_number(x, "arange", name) for x, name in zip(given, ("start", "stop", "step"), strict=True)]
     if stride == 0:
         raise ValueError("arange: step must not be zero")
+    if not math.isfinite(count := (last - first) / stride):
+        raise ValueError(f"arange: from {first} to {last} in steps of {stride} is no number of elements")
+    possible((max(int(count), 0),), "arange")
     chosen = _chosen(dtype, "arange") or result_dtype("arange", (first, last, stride))
     return _made("arange", cast(np.arange(first, last, stride), chosen), device, requires_grad)
 
@@ -243,7 +247,9 @@ def linspace(
     natural = result_dtype("linspace", (start, stop, 0.0))
     first, last = (to_value(end, "linspace", widest(natural)) for end in (start, stop))
     steps = max(count - bool(endpoint), 1)
-    ticks = np.arange(count, dtype=first.dtype).reshape(count, *[1] * max(first.ndim, last.ndim))
+    ticks = np.arange(*possible((count,), "linspace"), dtype=first.dtype).reshape(
+        count, *[1] * max(first.ndim, last.ndim)
+    )
     points = ew.add(ew.multiply(ticks, ew.divide(ew.subtract(last, first), steps)), first)
     chosen = _chosen(dtype, "linspace") or natural
     points = where(ticks == steps, last, where(ticks == 0, first, points))

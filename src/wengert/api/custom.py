@@ -14,8 +14,9 @@ from wengert import tree as trees
 from wengert.api import collectives
 from wengert.api.axes import index_cell
 from wengert.api.bindings import Bindings, Watched
-from wengert.api.calling import Leaves, require_callable, wraps
+from wengert.api.calling import Leaves, wraps
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
 from wengert.core.op import highest_level
 from wengert.core.tree import Tree

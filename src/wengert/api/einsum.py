@@ -12,8 +12,9 @@ import numpy as np
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, permute_dims
 from wengert.core.shapes import Shape
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.tensor import Tensor, together
+from wengert.tensors.tensor import Tensor
 
 _TERM = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
 _MAX_AXES = 64  # NumPy's

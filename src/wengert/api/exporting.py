@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wengert.api.calling import require_callable
 from wengert.api.tracing import Arguments, Trace, is_traced
 from wengert.backends.xla.render import Renderer, expanded, needs_host
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.dtypes import is_inexact
 from wengert.core.lines import transform
 from wengert.core.values import Value

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from wengert.api.calling import Leaves, differentiating, finish, require_callable, split_aux
+from wengert.api.calling import Leaves, differentiating, finish, split_aux
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wengert.api.calling import ArgNums, Leaves, positions, require_callable, wraps
+from wengert.api.calling import ArgNums, Leaves, positions, wraps
 from wengert.api.forward import push_forward
 from wengert.api.reverse import Linearized
 from wengert.api.vmap import map_over
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
 from wengert.core.shapes import Shape
 from wengert.core.tree import Tree

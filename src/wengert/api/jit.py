@@ -18,6 +18,7 @@ from wengert.api.calling import ArgNums, wraps
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree, watching
+from wengert.core.arguments import listed
 from wengert.core.backend import compiler
 from wengert.core.devices import CPU, in_use
 from wengert.core.lines import hide_our_frames, transform, warn
@@ -51,7 +52,7 @@ class Statics:
 
     def __init__(self, f: Callable[..., object], numbers: ArgNums, names: ArgNames, caller: str) -> None:
         self.caller, self.numbers = caller, set(as_ints(numbers, caller, "static_argnums"))
-        self.names = {names} if isinstance(names, str) else set(names)
+        self.names = {names} if isinstance(names, str) else set(listed(names, caller, "static_argnames", str))
         try:
             parameters = list(inspect.signature(f).parameters.values()) if self.numbers or self.names else []
         except ValueError:  # a built-in without a signature

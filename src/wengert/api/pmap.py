@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 from wengert.api import scopes
-from wengert.api.calling import Leaves, require_callable, wraps
+from wengert.api.calling import Leaves, wraps
 from wengert.api.jit import Compiled
 from wengert.api.vmap import map_over, mapped_leaves
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, Device, as_device, devices as of_kind
 from wengert.core.dtypes import bool_
 from wengert.core.lines import transform
@@ -75,8 +76,7 @@ def pmap(
         out_axes: As for `vmap`.
         devices: What `wg.distributed.init()` returned: each rank then passes its own shards and gets their results, and
             the named axis spans those of all ranks. Or a list or kind of devices, which share the axis equally.
-            By default,
-            the cores of this process or the device that holds the arguments.
+            By default, the cores of this process or the device that holds the arguments.
 
     >>> wg.pmap(lambda x: x - wg.pmean(x, "i"), axis_name="i")(wg.arange(3.0))
     Tensor([-1.,  0.,  1.], dtype=float32)

@@ -7,8 +7,9 @@ from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
 from wengert.core.shapes import Ints, as_axes, as_axis, as_int, broadcast_shapes
 from wengert.ops import contraction
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, matrix_product
-from wengert.tensors.tensor import Tensor, together, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -36,8 +37,8 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Ints] = 2) -
     """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
     a, b = together("tensordot", x1, x2)
     if not isinstance(axes, Sequence):
-        if (count := as_int(axes, "tensordot", "axes")) < 0:
-            raise ValueError(f"tensordot: axes must not be negative, but is {count}")
+        if (count := as_int(axes, "tensordot", "axes")) not in range(min(a.ndim, b.ndim) + 1):
+            raise ValueError(f"tensordot: shapes {a.shape} and {b.shape} have no {count} axes to sum over")
         axes = range(-count, 0), range(count)
     if len(axes) != 2:
         raise ValueError(f"tensordot: axes must be a number or a pair, not {axes}")

@@ -7,8 +7,9 @@ from functools import partial
 from typing import TypeVar
 
 from wengert import tree as trees
-from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, require_callable, split_aux, wraps
+from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.dtypes import kind
 from wengert.core.lines import transform
 from wengert.core.tree import Tree
@@ -177,7 +178,7 @@ def gradients(y: object, xs: object, v: object = None, retain_graph: bool = Fals
         xs: A tensor or a list of them, which give a tuple; or another tree, which gives its like.
         v: The cotangent of `y`. A tensor of one element needs none.
         retain_graph: Keep the values that the pass used, so that another can follow.
-        create_graph: Give the gradients history, so that they can be differentiated.
+        create_graph: Give the gradients history, so that they can be differentiated. It implies `retain_graph`.
     """
     outputs, structure = tensors_of(y, "gradients", "y")
     cotangents = [None] * len(outputs) if v is None else tree.subtrees(structure, v, "gradients: v does not match y")

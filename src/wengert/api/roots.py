@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.api.bindings import Bindings
 from wengert.api.bodies import Body
-from wengert.api.calling import Leaves, require_callable
+from wengert.api.calling import Leaves
 from wengert.api.custom import SealedFrame, custom_jvp
 from wengert.api.forward import jvp
 from wengert.api.reverse import vjp
@@ -18,6 +18,7 @@ from wengert.api.scopes import no_grad
 from wengert.api.shaping import concat
 from wengert.api.vmap import vmap
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.dtypes import is_inexact, kind, working
 from wengert.core.lines import transform
 from wengert.core.tree import Tree

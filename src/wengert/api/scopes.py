@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
 from typing import TypeVar, overload
 
+from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DTypeLike, canonical, kind
 from wengert.tensors.frames import Mode, here
@@ -21,6 +22,8 @@ def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
 
     It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
     """
+    if f is not None:
+        require_callable(f, "no_grad")
     scope = changed(lambda mode: mode._replace(recording=False))
     return scope if f is None else scope(f)
 

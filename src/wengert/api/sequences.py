@@ -5,6 +5,7 @@ from wengert.api.elementwise import clip, isfinite, isnan, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, concat, flip
 from wengert.api.sorting import comparable, searchsorted
+from wengert.core.arguments import choice
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
@@ -13,8 +14,9 @@ from wengert.ops.cumulative import Cumulative, cumprod, cumsum
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import in_float32
 from wengert.ops.reductions import widened
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_tensor, together, wrap
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
 def _running(
@@ -56,7 +58,7 @@ def diff(
     parts = together("diff", *[part for part in (prepend, x, append) if part is not None])
     edge = (*x.shape[:at], 1, *x.shape[at + 1 :])
     x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], at) if len(parts) > 1 else x.clone()
-    for _ in range(n):
+    for _ in range(min(n, x.shape[at])):
         later, earlier = run_of(x, at, 1, None), run_of(x, at, None, -1)
         x = later != earlier if x.dtype.kind == "b" else later - earlier
     return x
@@ -91,7 +93,6 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
     if short.ndim > 1 or long.ndim > 1 or not short.size:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")
     widths = {"full": (short.size - 1,) * 2, "same": (short.size // 2, (short.size - 1) // 2), "valid": (0, 0)}
-    if mode not in widths:
-        raise ValueError(f"convolve: mode must be one of {list(widths)}, not {mode!r}")
+    choice(mode, widths, "convolve", "mode")
     operands = pad(long.reshape(-1), widths[mode]), flip(short.reshape(-1))
     return wrap(correlate(*[to_value(x, "convolve") for x in operands]))

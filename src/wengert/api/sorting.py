@@ -86,7 +86,10 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
     line, items = (_keys(x, "searchsorted") for x in comparable("searchsorted", x1, x2))
     if line.ndim != 1 or side not in ("left", "right"):
         raise ValueError(f'searchsorted: pass a vector and side "left" or "right", not shape {line.shape} and {side!r}')
-    line = line if sorter is None else take(line, wrap(integers(sorter, "searchsorted", "sorter")))
+    if sorter is not None:
+        if (order := integers(sorter, "searchsorted", "sorter")).shape != line.shape:
+            raise ValueError(f"searchsorted: sorter must have the vector's shape, {line.shape}, not {order.shape}")
+        line = take(line, wrap(order))
     values = [to_value(x, "searchsorted") for x in (line, items)]
     if highest_level(values) is None:
         return wrap(

@@ -12,8 +12,9 @@ from wengert.core.dtypes import float64, int64
 from wengert.core.shapes import as_axes
 from wengert.ops.gathering import checked
 from wengert.ops.shaping import to_end
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Axes, Tensor, as_inexact, as_tensor, wrap
+from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 
 @rounded_once

@@ -12,6 +12,7 @@ import numpy as np
 
 from wengert.api.state import Restorable
 from wengert.checkpoint import format
+from wengert.core.arguments import as_path
 from wengert.core.dtypes import canonical
 from wengert.core.tree import Tree
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -97,12 +98,12 @@ def save(data: object, path: PathLike) -> None:
         raise TypeError("save: the data comes first, and then the path")
     arrays: dict[str, np.ndarray] = {}
     plan = _plan(data, (), arrays)
-    format.write(Path(path).expanduser(), format.Contents(arrays, {"tree": plan}))
+    format.write(as_path(path, "save"), format.Contents(arrays, {"tree": plan}))
 
 
 def load(path: PathLike) -> Tree:
     """What `save` wrote. Of any other safetensors file, a checkpoint too, a dict of its tensors."""
-    contents = format.read(Path(path).expanduser())
+    contents = format.read(as_path(path, "load"))
     tensors = tensors_of(contents)
     if "tree" not in contents.notes:
         return tensors

@@ -16,11 +16,11 @@ import safetensors.numpy
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
 from wengert.core.files import replacing
-from wengert.core.tree import Tree
+from wengert.core.tree import DEEPEST, Tree
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # bytes, as in the safetensors library
-MAX_DEPTH = 200  # containers inside each other
+MAX_DEPTH = DEEPEST  # containers inside each other
 _EIGHT_BITS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _KINDS = {"BOOL", "BF16", "F16", "F32", "F64", "C64", *_EIGHT_BITS, *(f"{x}{n}" for x in "IU" for n in (8, 16, 32, 64))}
 _NOT_NESTING = bytes(set(range(256)) - set(b'"[]{}'))

@@ -11,6 +11,7 @@ from wengert.api.state import Commit, Restorable, Snapshot, assignment, dotted, 
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
+from wengert.core.arguments import as_path
 from wengert.core.files import PARTIAL
 from wengert.core.lines import warn
 from wengert.core.shapes import positive
@@ -29,7 +30,7 @@ def _numbered(folder: Path, pattern: str = _FILE) -> list[tuple[int, Path]]:
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
     """The checkpoint in `folder` that was saved last, or None if there is none."""
-    folder = Path(folder).expanduser()
+    folder = as_path(folder, "latest_checkpoint")
     if folder.is_file():
         raise NotADirectoryError(f"latest_checkpoint: {folder} is a file; pass its folder, or restore it as it is")
     if found := _numbered(folder):
@@ -75,7 +76,7 @@ class Checkpoint:
 
         The file appears only once it is whole and on the disk. In a job only rank 0 writes, and the others get None.
         """
-        folder, count = Path(folder).expanduser(), None if keep is None else positive(keep, "save", "keep")
+        folder, count = as_path(folder, "save"), None if keep is None else positive(keep, "save", "keep")
         if job.world.rank:
             return None
         state = {_STREAM: stream.state()}
@@ -102,7 +103,7 @@ class Checkpoint:
         """
         if path is None:
             return False
-        file, where = Path(path).expanduser(), f"restore from {path}"
+        file, where = as_path(path, "restore"), f"restore from {path}"
         if file.is_dir():
             raise IsADirectoryError(f"restore: {path} is a folder; pass wg.latest_checkpoint(folder)")
         contents = format.read(file)

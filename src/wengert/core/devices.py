@@ -152,7 +152,8 @@ def as_device(device: object, caller: str) -> Device:
         return device
     kind, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
     if kind not in _KINDS or not (number or "0").isdecimal():
-        raise ValueError(f'{caller}: there is no device {device!r}; use "cpu", "gpu" or one of wg.devices()')
+        remedy = "for a dtype use astype" if isinstance(device, np.dtype) else 'use "cpu", "gpu" or one of wg.devices()'
+        raise ValueError(f"{caller}: there is no device {device!r}; {remedy}")
     if int(number or 0) >= len(found := devices(kind)):
         raise ValueError(f"{caller}: there is no device {device!r}, only {found}")
     return found[int(number or 0)]

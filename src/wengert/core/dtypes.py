@@ -102,7 +102,11 @@ def canonical(dtype: DTypeLike, caller: str) -> DType:
     try:
         parsed = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     except TypeError:
-        remedy = "give a shape as one tuple" if isinstance(dtype, int) else "pass one such as wg.float32"
+        remedy = (
+            "give a shape as one tuple, and other numbers by keyword"
+            if isinstance(dtype, int)
+            else "pass one such as wg.float32"
+        )
         raise TypeError(f"{caller}: {dtype!r} is not a dtype; {remedy}") from None
     is_brain_float = parsed.kind == "V" and parsed.name == "bfloat16"
     found = bfloat16() if is_brain_float else _BY_LAYOUT.get((parsed.kind, parsed.itemsize))

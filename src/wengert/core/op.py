@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core import watching
-from wengert.core.shapes import Shape
+from wengert.core.shapes import Shape, possible
 from wengert.core.values import ArrayType, Level, Tracer, Value, settle, type_of
 from wengert.core.watching import watchers
 
@@ -212,7 +212,7 @@ def bind(op: Op, args: Sequence[Value]) -> Value:
     evaluate: Callable[..., np.ndarray] = op.evaluate
     try:
         return _watched(op, args) if watchers else quiet().run(evaluate, *args)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         failure = error
-    op.infer(*map(type_of, args))  # says what is wrong in our words
+    possible(op.infer(*map(type_of, args)).shape, op.name)  # says what is wrong in our words
     raise failure

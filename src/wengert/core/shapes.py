@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import SupportsIndex, TypeAlias
 
 import numpy as np
@@ -11,9 +11,17 @@ Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
+MOST_AXES = 64  # as in NumPy
+_MOST_ELEMENTS = 2**56  # beyond any address space, and few enough that their bytes can be counted in 64 bits
+
+
 def as_int(number: object, caller: str, argument: str) -> int:
-    if type(number) is int:
-        return number
+    if not -(2**63) <= (whole := number if type(number) is int else any_int(number, caller, argument)) < 2**63:
+        raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {whole}")
+    return whole
+
+
+def any_int(number: object, caller: str, argument: str) -> int:
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     if shape := getattr(number, "shape", ()):
@@ -27,18 +35,28 @@ def positive(number: object, caller: str, argument: str) -> int:
     return whole
 
 
-def as_ints(numbers: object, caller: str, argument: str) -> tuple[int, ...]:
+def as_ints(
+    numbers: object, caller: str, argument: str, each: Callable[[object, str, str], int] = as_int
+) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     if isinstance(numbers, tuple | list | range) or (isinstance(numbers, Iterable) and getattr(numbers, "ndim", False)):
-        return tuple([as_int(n, caller, argument) for n in numbers])
-    return (as_int(numbers, caller, argument),)
+        return tuple([each(n, caller, argument) for n in numbers])
+    return (each(numbers, caller, argument),)
 
 
 def as_shape(shape: object, caller: str) -> Shape:
-    sizes = as_ints(shape, caller, "shape")
+    sizes = as_ints(shape, caller, "shape", any_int)
     if any(size < 0 for size in sizes):
         raise ValueError(f"{caller}: shape {sizes} has a negative size")
-    return sizes
+    return possible(sizes, caller)
+
+
+def possible(shape: Shape, caller: str) -> Shape:
+    if len(shape) > MOST_AXES:
+        raise ValueError(f"{caller}: an array has at most {MOST_AXES} axes, not {len(shape)}")
+    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise MemoryError(f"{caller}: no memory holds an array of shape {shape}")
+    return shape
 
 
 def as_axis(axis: object, ndim: int, caller: str, argument: str = "axis") -> int:
@@ -88,7 +106,7 @@ def fill_in(shape: object, old: Shape) -> Shape:
         raise ValueError(
             f"reshape: cannot reshape {old} into {sizes}; the sizes must multiply to {count}, and one may be -1"
         )
-    return filled
+    return filled if count and len(filled) <= MOST_AXES else possible(filled, "reshape")
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

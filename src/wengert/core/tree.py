@@ -8,12 +8,15 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
+from wengert.core.arguments import listed, require_callable
+
 # What a public function returns where the structure follows from its arguments in a way that types cannot express.
 Tree: TypeAlias = Any
 
 T = TypeVar("T")
 Meta = TypeVar("Meta", bound=Hashable)
-
+DEEPEST = 200  # levels: with more, Python's own limit on recursion would be near
+_AROUND = 4  # those that we add, as in a tuple of arguments
 
 _PLAIN = frozenset([str, int, bool, type(None), types.FunctionType])
 
@@ -220,27 +223,37 @@ _add_mapping(OrderedDict)
 _add_mapping(defaultdict)
 
 
-def _gather(tree: object, leaves: list[object], is_leaf: Callable[[object], bool] | None) -> Structure:
+def _too_deep() -> ValueError:
+    return ValueError(f"a tree is nested more than {DEEPEST} deep, or contains itself; use a list for a long chain")
+
+
+def _gather(tree: object, leaves: list[object], is_leaf: Callable[[object], bool] | None, depth: int = 0) -> Structure:
     kind = _kinds[type(tree)]
     if kind is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return LEAF
+    if depth > DEEPEST + _AROUND:
+        raise _too_deep()
     children, meta = kind.split(tree)
-    return Structure(kind, meta, tuple([_gather(child, leaves, is_leaf) for child in children]))
+    return Structure(kind, meta, tuple([_gather(child, leaves, is_leaf, depth + 1) for child in children]))
 
 
 def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Tree], Structure]:
     """The leaves of `tree`, those of a dict in the order of its sorted keys, and its structure."""
     leaves: list[object] = []
+    if is_leaf is not None:
+        require_callable(is_leaf, "tree", "is_leaf")
     return leaves, _gather(tree, leaves, is_leaf)
 
 
-def fingerprint(tree: object, leaves: list[object]) -> Hashable:
+def fingerprint(tree: object, leaves: list[object], depth: int = 0) -> Hashable:
     """Append the leaves to `leaves`, and return a cache key for all else, down to the order of a dict."""
     kind = _kinds[type(tree)]
     if kind is None:
         leaves.append(tree)
         return None
+    if depth > DEEPEST + _AROUND:
+        raise _too_deep()
     children, meta = kind.split(tree)
     key = [kind, meta if meta is None else exact(meta)]
     for child in children:
@@ -248,7 +261,7 @@ def fingerprint(tree: object, leaves: list[object]) -> Hashable:
             leaves.append(child)
             key.append(None)
         else:
-            key.append(fingerprint(child, leaves))
+            key.append(fingerprint(child, leaves, depth + 1))
     return tuple(key)
 
 
@@ -261,7 +274,7 @@ def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     """The tree of `structure` with these leaves."""
     if not isinstance(structure, Structure):
         raise TypeError(f"tree.unflatten: the first argument must come from tree.flatten, not be {structure!r}")
-    given = list(leaves)
+    given = listed(leaves, "tree.unflatten", "leaves")
     if len(given) != (count := _count(structure)):
         raise ValueError(f"tree.unflatten: {structure} has {count} leaves, but {len(given)} were given")
     return build(structure, iter(given))

@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.api.shaping import stack
 from wengert.core import tree
-from wengert.core.shapes import positive
+from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
 from wengert.tensors.operands import is_array, result_dtype, to_value
 from wengert.tensors.reading import concrete
@@ -127,7 +127,7 @@ def _filled(parts: Sequence[Tensor], sizes: list[int], fill: Tree, path: str) ->
     value = concrete(to_value(fill, _PADDED, dtype))
     if dtype.kind in "biu" and value != fill:
         raise ValueError(f"{_PADDED}: element{path} is {dtype}, which the padding value {fill} does not fit")
-    batch = np.full((len(parts), *sizes), value)
+    batch = np.full(possible((len(parts), *sizes), _PADDED), value)
     for n, x in enumerate(parts):
         batch[n, ...][tuple(slice(size) for size in x.shape)] = x.numpy()
     return wrap(batch)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
-from wengert.api.calling import require_callable
 from wengert.api.state import Commit, Restorable, Snapshot, require_names
+from wengert.core.arguments import listed, require_callable
 from wengert.core.lines import users_line, warn
-from wengert.core.shapes import as_int, positive
+from wengert.core.shapes import any_int, as_int, positive
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.data import stages
@@ -104,6 +104,9 @@ class Dataset(Watched, Restorable):
             encoding: By default UTF-8, UTF-16 or Windows-1252, whichever fits.
         """
         files = as_paths(paths, "from_csv")
+        if not isinstance(defaults, Mapping | None) or not all(isinstance(x, str | None) for x in (delimiter, decimal)):
+            raise TypeError("from_csv: defaults must be a dict, and delimiter and decimal strings")
+        names = None if names is None else listed(names, "from_csv", "names", str)
         table = Table(columns, defaults or {}, names, delimiter, quoted, decimal, check_encoding(encoding))
         return Dataset(stages.Generated(lambda: (row for file in files for row in table.rows(file))))
 
@@ -189,7 +192,7 @@ class Dataset(Watched, Restorable):
         if buffer_size is None and self._stage.is_endless:
             raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")
         size = None if buffer_size is None else positive(buffer_size, "shuffle", "buffer_size")
-        number = drawn_seed() if seed is None else as_int(seed, "shuffle", "seed")
+        number = drawn_seed() if seed is None else any_int(seed, "shuffle", "seed")
         return Dataset(stages.Shuffle(self._stage, size, number % 2**63, bool(reshuffle_each_iteration)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:

@@ -40,6 +40,8 @@ def as_table(orders: Shuffles) -> Tensor:
 
 def saved_orders(stage: Stage, state: Mapping[str, Tensor], where: str) -> Shuffles:
     table = fitted(state["shuffles"], ArrayType((len(stage.shuffles), 2), int64), "shuffles", where)
+    if (table < 0).any():
+        raise ValueError(f"{where}: the saved shuffles are damaged; they have a negative seed or count")
     return {shuffle: (seed, passes) for shuffle, (seed, passes) in zip(stage.shuffles, table.tolist(), strict=True)}
 
 
@@ -77,6 +79,6 @@ class DatasetIterator(Iterator[Tree], Restorable):
         names, own = ("position", "length", "key"), self._stage.length
         require_names(state, [*names, "shuffles"], where)
         position, length, key = (int(fitted(state[name], ArrayType((), int64), name, where)) for name in names)
-        if own is not None and (length not in (own, -1) or position > own):
+        if position < 0 or (own is not None and (length not in (own, -1) or position > own)):
             raise ValueError(f"{where}: it was saved at element {position} of {length}, but this data set has {own}")
         return [partial(self._go_to, key, saved_orders(self._stage, state, where), position)]

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from wengert.core.arguments import as_path
+
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 MAX_LINE = 2**27  # characters; some corpora are one line of 100 MB
@@ -37,7 +39,9 @@ codecs.register_error(_ESCAPED, lambda error: ("\udcff", error.end if isinstance
 
 
 def as_paths(paths: Paths, caller: str) -> list[Path]:
-    files = [Path(x).expanduser() for x in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    files = [
+        as_path(x, caller) for x in (paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths])
+    ]
     if not files:
         raise ValueError(f"{caller}: no file was given")
     for file in files:
@@ -47,11 +51,11 @@ def as_paths(paths: Paths, caller: str) -> list[Path]:
 
 
 def check_encoding(encoding: str | None) -> str | None:
-    if not encoding:
+    if encoding is None:
         return None
     try:
         b"a".decode(encoding, _ESCAPED)  # some codecs give no text, or take no error handler
-    except (LookupError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise LookupError(f'encoding={encoding!r} is not one of text files; pass one such as "utf-8"') from None
     return codecs.lookup(encoding).name
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.api.calling import Leaves, require_callable
+from wengert.api.calling import Leaves
 from wengert.api.forward import jvp
 from wengert.api.reverse import vjp
 from wengert.core import tree
+from wengert.core.arguments import real, require_callable
 from wengert.core.dtypes import is_inexact, limits, widest
 from wengert.core.lines import transform
 from wengert.core.op import NoDerivativeError
@@ -188,8 +189,8 @@ def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1
     require_top_level("check_grads")
     if not isinstance(args, tuple | list):
         raise TypeError("check_grads: args must be a tuple with an entry for each argument, such as (x,)")
-    if as_int(order, "check_grads", "order") < 1:
-        raise ValueError(f"check_grads: order must be at least 1, not {order}")
+    if as_int(order, "check_grads", "order") not in range(1, 6):
+        raise ValueError(f"check_grads: order must lie from 1 to 5, not {order}")
     leaves, structure = tree.flatten(tuple(args))
     constants = structure.constants()
     given = {n: np.asarray(x) for n, x in enumerate(leaves) if is_array(x) and not constants[n]}
@@ -205,4 +206,4 @@ def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1
 
     names = [f"args{structure.paths()[n]}" for n in point]
     with np.errstate(all="ignore"):
-        Checker(list(point.values()), names, tolerance).check(on_floats, order)
+        Checker(list(point.values()), names, real(tolerance, "check_grads", "tolerance", 0)).check(on_floats, order)

@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from wengert.api.calling import require_callable
 from wengert.core import watching
+from wengert.core.arguments import require_callable
 from wengert.core.devices import Device, device_of
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.lines import Place, transform

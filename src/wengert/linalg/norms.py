@@ -5,13 +5,15 @@ import math
 from wengert.api.elementwise import isfinite, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
+from wengert.core.arguments import real
 from wengert.core.dtypes import float64, limits
 from wengert.core.shapes import as_axes
 from wengert.linalg.factorisations import svdvals
 from wengert.linalg.operands import matrices
 from wengert.ops.reductions import length
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Axes, Tensor, as_inexact, wrap
+from wengert.tensors.tensor import Axes, Tensor, wrap
 
 
 def _extreme(sizes: Tensor, axis: Axes, keepdims: bool, order: float) -> Tensor:
@@ -46,6 +48,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """The norm of each matrix: "fro", "nuc", or the operator norm of order 1, 2 or inf; a minus takes the least."""
     a = matrices(x, "matrix_norm")
+    ord = ord if isinstance(ord, str) else real(ord, "matrix_norm", "ord")
     if ord == "fro":
         norms = vector_norm(a, axis=(-2, -1))
     elif ord in ("nuc", 2, -2):

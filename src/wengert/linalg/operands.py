@@ -5,8 +5,9 @@ import numpy as np
 from wengert.api.shaping import broadcast_to
 from wengert.core.shapes import broadcast_shapes
 from wengert.ops.routine import Routine
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import to_value
-from wengert.tensors.tensor import Tensor, as_inexact, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def matrices(x: object, caller: str, square: bool = False) -> Tensor:

@@ -6,8 +6,9 @@ from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, stack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.tensor import Tensor, as_tensor, together
+from wengert.tensors.tensor import Tensor, as_tensor
 
 
 def _diagonal(x: ArrayLike, offset: int, caller: str) -> Tensor:

@@ -14,8 +14,9 @@ from wengert.linalg.operands import as_columns, matrices, run
 from wengert.ops.determinants import Det, PInv, SlogDet
 from wengert.ops.factoring import Solve, inverse
 from wengert.ops.reductions import squared_modulus
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_tensor, together, wrap
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
 class SlogdetResult(NamedTuple):

@@ -2,13 +2,15 @@
 
 import math
 
-from wengert.api.elementwise import exp, expm1, isinf, log, logaddexp, tanh, where
+from wengert.api.elementwise import exp, expm1, isinf, log, logaddexp, multiply, tanh, where
 from wengert.api.precision import rounded_once
+from wengert.core.arguments import real
 from wengert.core.shapes import Ints, as_axes
 from wengert.ops import elementwise as ew
 from wengert.special import erfc
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, floating
-from wengert.tensors.tensor import Tensor, as_inexact, unary, wrap
+from wengert.tensors.tensor import Tensor, unary, wrap
 
 
 def relu(x: ArrayLike, /) -> Tensor:
@@ -25,14 +27,15 @@ def sigmoid(x: ArrayLike, /) -> Tensor:
 def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_inexact(x, "leaky_relu")
-    return where(x > 0, x, negative_slope * x)
+    return where(x > 0, x, multiply(negative_slope, x))
 
 
 @rounded_once
 def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_inexact(x, "elu")
-    return where(x > 0, x, alpha * expm1(x))
+    is_steep = isinstance(real(alpha, "elu", "alpha"), float | int) and alpha > 1  # at 0 the lesser slope counts
+    return where(x >= 0 if is_steep else x > 0, x, alpha * expm1(x))
 
 
 @rounded_once

@@ -11,17 +11,19 @@ from wengert import random
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
 from wengert.api.scopes import where_it_lies
+from wengert.core.arguments import flag, real
 from wengert.core.dtypes import DTypeLike, canonical
-from wengert.core.shapes import positive
+from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation
+from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation, checked_initializer
 from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, default_float, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, as_tensor, wrap
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
 def dense(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
@@ -54,7 +56,8 @@ class Dense(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.units, self.activation = positive(units, "Dense", "units"), checked_activation(activation, "Dense")
-        self._has_bias, self._weight_init = bias, weight_init or initializers.glorot_uniform()
+        self._has_bias = flag(bias, self._caller, "bias")
+        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
         super().__init__(input_size, name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:
@@ -81,7 +84,7 @@ def one_hot(indices: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = N
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     count = positive(num_classes, "one_hot", "num_classes")
-    hits = _among(indices, count, "one_hot")[..., None] == np.arange(count)
+    hits = _among(indices, count, "one_hot")[..., None] == np.arange(*possible((count,), "one_hot"))
     return hits.astype(default_float() if dtype is None else canonical(dtype, "one_hot"))
 
 
@@ -108,7 +111,10 @@ class Embedding(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.size, self._weight_init = positive(size, "Embedding", "size"), weight_init or initializers.normal(1.0)
+        self.size, self._weight_init = (
+            positive(size, "Embedding", "size"),
+            checked_initializer(weight_init, initializers.normal(1.0), self._caller),
+        )
         super().__init__(positive(count, "Embedding", "count"), name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:
@@ -122,9 +128,7 @@ class Embedding(Weighted):
 
 
 def checked_rate(rate: float, caller: str) -> float:
-    if not 0 <= rate <= 1:
-        raise ValueError(f"{caller}: the rate is the share that is dropped, from 0 to 1, not {rate}")
-    return rate
+    return real(rate, caller, "the rate, which is the share that is dropped,", 0, 1)
 
 
 def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: ArrayLike | None = None) -> Tensor:

@@ -6,18 +6,20 @@ from typing import ClassVar
 
 from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
+from wengert.core.arguments import flag
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, positive
 from wengert.core.values import Value
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Spec, Weighted, checked_activation
+from wengert.nn.layer import Activation, Spec, Weighted, checked_activation, checked_initializer
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import IMAGE, Convolve
 from wengert.ops.shaping import moveaxis, reshape
+from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, together, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def _grouped(x: Tensor, groups: int) -> Value:
@@ -53,7 +55,7 @@ def _convolve(
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: dtype {x.dtype} is not supported; convolve the real and imaginary parts")
     layout = "outputs / groups, channels" if is_transposed else "channels / groups, outputs"
-    channels = weight.shape[-1] if is_transposed else weight.shape[-2] * groups if weight.ndim > 1 else 0
+    channels = 0 if weight.ndim < 2 else weight.shape[-1] if is_transposed else weight.shape[-2] * groups
     if x.ndim != count + 2 or weight.ndim != count + 2 or x.shape[-1] != channels or weight.shape[-1] % groups:
         raise ValueError(
             f"{caller}: with {groups} groups, shapes {x.shape} and {weight.shape} do not fit; the input must be "
@@ -195,7 +197,8 @@ class Convolution(Weighted):
         self.stride, self.padding = for_each_axis(stride, count, caller, "stride"), as_padding(padding, count, caller)
         self.dilation = for_each_axis(dilation, count, caller, "dilation")
         self.activation = checked_activation(activation, caller)
-        self._has_bias, self._weight_init = bias, weight_init or initializers.glorot_uniform()
+        self._has_bias = flag(bias, self._caller, "bias")
+        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
         super().__init__(input_size, name, dtype)
 
     def _refuse(self, size: int) -> str | None:

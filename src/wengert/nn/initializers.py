@@ -10,6 +10,7 @@ from collections.abc import Callable
 from wengert import linalg, random
 from wengert.api import creation
 from wengert.api.elementwise import where
+from wengert.core.arguments import choice, real
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import Shape
 from wengert.random.distributions import dtype_for
@@ -36,10 +37,12 @@ _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal that is cut a
 
 
 def zeros(key: ArrayLike, shape: Shape, dtype: DTypeLike | None = None) -> Tensor:
+    """An initializer itself, to be passed without a call."""
     return creation.zeros(shape, dtype=dtype)
 
 
 def ones(key: ArrayLike, shape: Shape, dtype: DTypeLike | None = None) -> Tensor:
+    """An initializer itself, to be passed without a call."""
     return creation.ones(shape, dtype=dtype)
 
 
@@ -59,11 +62,14 @@ def constant(value: ArrayLike) -> Initializer:
 
 
 def normal(stddev: float = 0.01) -> Initializer:
+    """Normal around 0."""
+    real(stddev, "normal", "stddev")
     return _drawn(lambda key, shape, dtype: stddev * random.normal(key, shape, dtype))
 
 
 def uniform(bound: float = 0.01) -> Initializer:
     """Uniform between `-bound` and `bound`."""
+    real(bound, "uniform", "bound", 0)
     return _drawn(lambda key, shape, dtype: random.uniform(key, shape, dtype, -bound, bound))
 
 
@@ -76,11 +82,9 @@ def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
         distribution: "normal", "truncated_normal" or "uniform".
     """
     shares = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
-    if mode not in shares or distribution not in ("normal", "truncated_normal", "uniform"):
-        raise ValueError(
-            f"variance_scaling: mode must be one of {list(shares)} and distribution 'normal', 'truncated_normal' or "
-            f"'uniform', not {mode!r} and {distribution!r}"
-        )
+    real(scale, "variance_scaling", "scale", 0)
+    choice(mode, shares, "variance_scaling", "mode")
+    choice(distribution, ("normal", "truncated_normal", "uniform"), "variance_scaling", "distribution")
 
     def draw(key: ArrayLike, shape: Shape, dtype: DTypeLike) -> Tensor:
         *window, inputs, outputs = _matrix_like(shape, "variance_scaling")
@@ -101,6 +105,7 @@ def glorot_uniform() -> Initializer:
 
 
 def glorot_normal() -> Initializer:
+    """Truncated normal, with variance `2 / (fan_in + fan_out)`."""
     return variance_scaling(1, "fan_avg", "truncated_normal")
 
 
@@ -110,15 +115,18 @@ def he_uniform() -> Initializer:
 
 
 def he_normal() -> Initializer:
+    """Truncated normal, with variance `2 / fan_in`."""
     return variance_scaling(2, "fan_in", "truncated_normal")
 
 
 def lecun_normal() -> Initializer:
+    """Truncated normal, with variance `1 / fan_in`."""
     return variance_scaling(1, "fan_in", "truncated_normal")
 
 
 def orthogonal(scale: float = 1.0) -> Initializer:
     """With the last axis as columns: orthonormal columns, or rows if those are fewer, times `scale`."""
+    real(scale, "orthogonal", "scale")
 
     def draw(key: ArrayLike, shape: Shape, dtype: DTypeLike) -> Tensor:
         rows, columns = math.prod(_matrix_like(shape, "orthogonal")[:-1]), shape[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -25,11 +26,23 @@ from wengert.tensors.variable import Variable
 Activation = Callable[[Tensor], Tensor] | None
 
 
+def checked_initializer(given: Initializer | None, default: Initializer, caller: str) -> Initializer:
+    if given is None:
+        return default
+    try:
+        inspect.signature(given).bind("key", "shape", "dtype")
+    except TypeError:
+        raise TypeError(
+            f"{caller}: weight_init must be a function of a key, a shape and a dtype, such as "
+            f"nn.initializers.he_normal() returns, not {given!r:.60}"
+        ) from None
+    return given
+
+
 def checked_activation(activation: Activation, caller: str) -> Activation:
     if activation is not None and not callable(activation):
-        raise TypeError(
-            f"{caller}: activation must be a function such as wg.nn.relu, not {activation!r}; input_size is a keyword"
-        )
+        hint = "; input_size is a keyword" * isinstance(activation, int)
+        raise TypeError(f"{caller}: activation must be a function such as wg.nn.relu, not {activation!r}{hint}")
     return activation
 
 

@@ -4,12 +4,14 @@ import numpy as np
 
 from wengert.api.elementwise import isinf, log, log1p, where
 from wengert.api.precision import rounded_once
+from wengert.core.arguments import above_zero, real
 from wengert.core.dtypes import int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked
+from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, going_with, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
@@ -54,8 +56,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "me
 def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0, reduction: str = "mean") -> Tensor:
     """Half the squared error up to `delta`, and from there on a straight line, so that outliers weigh less."""
     x, y = _paired(predictions, targets, "huber_loss")
-    if not delta > 0:
-        raise ValueError(f"huber_loss: delta must be positive, not {delta}")
+    above_zero(delta, "huber_loss", "delta")
     error = x - y
     losses = where(abs(error) <= delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
     return _reduced(losses, reduction, "huber_loss")
@@ -120,8 +121,7 @@ def cross_entropy(
     caller = "cross_entropy"
     scores = as_inexact(logits, caller)
     targets = going_with(scores, labels, caller)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"{caller}: label_smoothing must lie from 0 to 1, not {label_smoothing}")
+    real(label_smoothing, caller, "label_smoothing", 0, 1)
     are_shares = is_inexact(targets.dtype) and targets.shape == scores.shape and ignore_index is None
     if targets.dtype.kind not in "iu" and not are_shares:
         raise TypeError(

@@ -114,6 +114,10 @@ class Module(Composite, Restorable):
         """A live view of the weights, frozen ones included, with a shared one once. State is not among them."""
         return Parameters(self)
 
+    def modules(self) -> list[Module]:
+        """This module and all inside it, each once."""
+        return [module for _, module in Walk(self).modules if isinstance(module, Module)]
+
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """The weights with their names, such as `body.0.weight`."""
         return list(Walk(self).built().tensors(*_PARAMETERS))

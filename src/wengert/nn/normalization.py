@@ -7,14 +7,16 @@ from collections.abc import Sequence
 
 from wengert.api.elementwise import sqrt
 from wengert.api.precision import rounded_once
+from wengert.core.arguments import real
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import positive
 from wengert.nn import initializers
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def _features(x: ArrayLike, caller: str, least: int = 1) -> Tensor:
@@ -111,8 +113,7 @@ class Normalization(Weighted):
     bias: Tensor | None
 
     def _configure(self, eps: float, has_weight: bool, has_bias: bool) -> None:
-        if not eps >= 0:
-            raise ValueError(f"{self._caller}: eps must not be negative, but is {eps}")
+        real(eps, self._caller, "eps", 0)
         self.eps, self._has_weight, self._has_bias = eps, has_weight, has_bias
 
     def _specs(self, size: int) -> dict[str, Spec | None]:
@@ -207,9 +208,7 @@ class BatchNorm(Normalization):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if not 0 <= momentum <= 1:
-            raise ValueError(f"BatchNorm: momentum must lie from 0 to 1, not {momentum}")
-        self.momentum = momentum
+        self.momentum = real(momentum, "BatchNorm", "momentum", 0, 1)
         self._configure(eps, affine, affine)
         super().__init__(input_size, name, dtype)
 

@@ -15,8 +15,9 @@ from wengert.nn.layer import Layer
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import Geometry, windows
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, wrap
+from wengert.tensors.tensor import Tensor, wrap
 
 
 def _apply(axes: Geometry, is_max: bool, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from wengert.api.elementwise import tanh, where
 from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
 from wengert.api.shaping import concat, moveaxis, split
+from wengert.core.arguments import flag
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, positive
 from wengert.core.tree import Tree
@@ -18,7 +19,7 @@ from wengert.nn import initializers
 from wengert.nn.activations import sigmoid
 from wengert.nn.basic import dense
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted
+from wengert.nn.layer import Spec, Weighted, checked_initializer
 from wengert.nn.module import MisfitError
 from wengert.ops.gathering import checked
 from wengert.tensors.operands import ArrayLike, to_value
@@ -49,6 +50,8 @@ def lstm_cell(
     bias: ArrayLike | None = None,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """One step from `state = (h, c)`, giving `(h, (h, c))`. The weights' columns are the gates i, f, g and o."""
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"lstm_cell: state must be the pair (h, c), not {state!r:.60}")
     h, c, weight = (as_tensor(part, "lstm_cell") for part in (*state, hidden_weight))
     h, c = _lstm_step(dense(x, input_weight, bias), [h, c], weight, None)
     return h, (h, c)
@@ -118,7 +121,8 @@ class Recurrent(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.units = positive(units, self._caller, "units")
-        self._has_bias, self._weight_init = bias, weight_init or initializers.glorot_uniform()
+        self._has_bias = flag(bias, self._caller, "bias")
+        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
         super().__init__(input_size, name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.arguments import flag
 from wengert.core.backend import LARGE
 from wengert.core.dtypes import DType, bool_, constant, int64, is_inexact, limits, uint64
 from wengert.core.op import RESULT, Cotangent, Masked
@@ -128,6 +129,10 @@ def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
     return tuple(range(x.ndim) if axis is None else sorted(as_axes(axis, x.ndim, caller)))
 
 
+def _over(x: Value, axis: object, keepdims: object, caller: str) -> tuple[tuple[int, ...], bool]:
+    return _axes(x, axis, caller), keepdims is not False and flag(keepdims, caller, "keepdims")
+
+
 def widened(x: Value, dtype: DType | None) -> Value:
     """Small integers would overflow in a sum or a product."""
     if dtype is None and is_inexact(x.dtype):
@@ -148,11 +153,11 @@ def _sum(x: Value, op: Sum) -> Value:
 
 
 def total(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
-    return _sum(widened(x, dtype), Sum(_axes(x, axis, "sum"), keepdims))
+    return _sum(widened(x, dtype), Sum(*_over(x, axis, keepdims, "sum")))
 
 
 def product(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
-    over = Reduction(_axes(x, axis, "prod"), keepdims)
+    over = Reduction(*_over(x, axis, keepdims, "prod"))
     x, n = widened(x, dtype), over.count(x.shape)
     shape = over.infer(ArrayType(x.shape, x.dtype)).shape
     if n == 0:
@@ -162,7 +167,7 @@ def product(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) 
 
 @in_float32
 def extremum(x: Value, kind: type[Extremum], axis: object, keepdims: bool) -> Value:
-    op = kind(_axes(x, axis, kind.__name__.lower()), keepdims)
+    op = kind(*_over(x, axis, keepdims, kind.__name__.lower()))
     _require_order(op, x)
     return op(x)
 
@@ -171,22 +176,22 @@ def extremum(x: Value, kind: type[Extremum], axis: object, keepdims: bool) -> Va
 def arg_extremum(x: Value, kind: type[ArgExtremum], axis: object, keepdims: bool) -> Value:
     if axis is None:
         return reshape(arg_extremum(reshape(x, (x.size,)), kind, 0, False), (1,) * x.ndim if keepdims else ())
-    op = kind((as_axis(axis, x.ndim, kind.__name__.lower()),), keepdims)
+    op = kind((as_axis(axis, x.ndim, kind.__name__.lower()),), flag(keepdims, kind.__name__.lower(), "keepdims"))
     _require_order(op, x)
     return op(x)
 
 
 def any_true(x: Value, axis: object, keepdims: bool) -> Value:
-    return Sum(_axes(x, axis, "any"), keepdims)(cast(x, bool_))
+    return Sum(*_over(x, axis, keepdims, "any"))(cast(x, bool_))
 
 
 def all_true(x: Value, axis: object, keepdims: bool) -> Value:
-    return ew.logical_not(Sum(_axes(x, axis, "all"), keepdims)(ew.logical_not(cast(x, bool_))))
+    return ew.logical_not(Sum(*_over(x, axis, keepdims, "all"))(ew.logical_not(cast(x, bool_))))
 
 
 @in_float32
 def mean(x: Value, axis: object, keepdims: bool) -> Value:
-    op = Sum(_axes(x, axis, "mean"), keepdims)
+    op = Sum(*_over(x, axis, keepdims, "mean"))
     return _divided(op(x), op.count(x.shape))
 
 
@@ -211,16 +216,16 @@ def _deviations(x: Value, axis: object, correction: float, caller: str) -> tuple
 @in_float32
 def variance(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
     distances, axes, freedom = _deviations(x, axis, correction, "var")
-    return ew.divide(Sum(axes, keepdims)(squared_modulus(distances)), freedom)
+    return ew.divide(Sum(axes, flag(keepdims, "var", "keepdims"))(squared_modulus(distances)), freedom)
 
 
 @in_float32
 def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
     distances, axes, freedom = _deviations(x, axis, correction, "std")
     if Sum(axes).count(x.shape) == 1:  # the distance is always 0, which is no kink
-        return ew.divide(Sum(axes, keepdims)(real(distances)), math.sqrt(freedom))
+        return ew.divide(Sum(axes, flag(keepdims, "std", "keepdims"))(real(distances)), math.sqrt(freedom))
     return ew.divide(length(distances, axes, keepdims), math.sqrt(freedom))
 
 
 def length(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    return Length(axes, keepdims)(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)
+    return Length(axes, flag(keepdims, "norm", "keepdims"))(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)

@@ -7,6 +7,7 @@ from wengert import tree
 from wengert.api.creation import zeros
 from wengert.api.elementwise import sqrt, where
 from wengert.api.jit import Compiled
+from wengert.core.arguments import above_zero
 from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
 from wengert.optim.members import members_of, parts_of
 from wengert.tensors.operands import ArrayLike
@@ -27,12 +28,6 @@ def _scaled(gradients: Sequence[Tensor], bound: ArrayLike) -> tuple[list[Tensor]
 _compiled = Compiled(_scaled, ours="clip")
 
 
-def _checked(max_norm: float, caller: str) -> float:
-    if not isinstance(max_norm, Tensor) and not max_norm > 0:
-        raise ValueError(f"{caller}: max_norm must be positive, not {max_norm}")
-    return max_norm
-
-
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
     """The tree of `gradients`, scaled to a joint Euclidean norm of at most `max_norm`; and the norm that it had.
 
@@ -40,7 +35,7 @@ def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
     ([Tensor(1.5, dtype=float32), Tensor(2., dtype=float32)], Tensor(5., dtype=float32))
     """
     caller, (leaves, structure) = "clip_by_global_norm", tree.flatten(gradients)
-    scaled, norm = _compiled([as_tensor(leaf, caller) for leaf in leaves], _checked(max_norm, caller))
+    scaled, norm = _compiled([as_tensor(leaf, caller) for leaf in leaves], above_zero(max_norm, caller, "max_norm"))
     return tree.unflatten(structure, scaled), norm
 
 
@@ -48,7 +43,7 @@ def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
     """Does the same to the `.grad` of `parameters`, and returns the norm that they had."""
     caller = "clip_grad_norm_"
     pairs = [(x.tensor, g) for x in members_of(parts_of(parameters), caller) if (g := x.tensor.grad) is not None]
-    scaled, norm = _compiled([g.detach() for _, g in pairs], _checked(max_norm, caller))
+    scaled, norm = _compiled([g.detach() for _, g in pairs], above_zero(max_norm, caller, "max_norm"))
     for (x, _), g in zip(pairs, scaled, strict=True):
         x.grad = g
     return norm

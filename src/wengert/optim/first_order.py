@@ -11,6 +11,7 @@ from typing import NamedTuple
 from wengert.api.elementwise import clip, maximum, sqrt, where
 from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
+from wengert.core.arguments import above_zero, flag
 from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
 from wengert.core.tree import Tree
@@ -71,10 +72,9 @@ class FirstOrder(Optimizer):
 
     def __init__(self, params: object, clip_norm: float | None, clip_value: float | None, **defaults: object) -> None:
         super().__init__(params, **defaults)
-        if not all(bound is None or bound > 0 for bound in (clip_norm, clip_value)):
-            raise ValueError(
-                f"{self._caller}: clip_norm and clip_value must be positive, not {clip_norm}, {clip_value}"
-            )
+        for name, bound in {"clip_norm": clip_norm, "clip_value": clip_value}.items():
+            if bound is not None:
+                above_zero(bound, self._caller, name)
         self.clip_norm, self.clip_value = clip_norm, clip_value
         self._averaged: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None  # over the ranks
 
@@ -217,7 +217,9 @@ class Adam(FirstOrder):
         )
 
     def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return dict.fromkeys(["step", "mean", "square", *["greatest"] * options["amsgrad"]], 0)
+        return dict.fromkeys(
+            ["step", "mean", "square", *["greatest"] * flag(options["amsgrad"], self._caller, "amsgrad")], 0
+        )
 
 
 class AdamW(Adam):
@@ -275,7 +277,14 @@ class RMSprop(FirstOrder):
         super().__init__(params, clip_norm, clip_value, lr=lr, **options)
 
     def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return dict.fromkeys(["square", *["mean"] * options["centered"], *["momentum"] * bool(options["momentum"])], 0)
+        return dict.fromkeys(
+            [
+                "square",
+                *["mean"] * flag(options["centered"], self._caller, "centered"),
+                *["momentum"] * bool(options["momentum"]),
+            ],
+            0,
+        )
 
 
 def _adagrad(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:

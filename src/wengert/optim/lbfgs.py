@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from wengert.api.calling import require_callable
 from wengert.api.control import while_loop
 from wengert.api.creation import asarray, zeros_like
 from wengert.api.elementwise import isinf, minimum, where
 from wengert.api.shaping import concat
+from wengert.core.arguments import require_callable
 from wengert.core.dtypes import float64, int64
 from wengert.core.shapes import positive
 from wengert.core.values import ArrayType

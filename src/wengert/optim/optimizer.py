@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
-from wengert.api.calling import require_callable
 from wengert.api.creation import full, zeros
 from wengert.api.state import Commit, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.core import tree
+from wengert.core.arguments import listed, require_callable
 from wengert.core.devices import CPU, Device, in_use
 from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import ArrayType
@@ -120,7 +120,7 @@ class Optimizer(Watched, Restorable):
 
     def apply_gradients(self, pairs: Iterable[Pair]) -> None:
         """Update by pairs of a gradient and its variable, which must be one of this optimizer's."""
-        self._advance(self._updates(list(pairs), self._entries(), "apply_gradients"))
+        self._advance(self._updates(listed(pairs, "apply_gradients", "pairs"), self._entries(), "apply_gradients"))
 
     def minimize(self, f: Callable[[], Tensor], var_list: object = None) -> Tensor:
         """Make a step down the gradient of `f()`, for all parameters or those in `var_list`. No `.grad` is touched.

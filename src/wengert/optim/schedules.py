@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, cos, floor, where
+from wengert.core.arguments import above_zero, listed, real
 from wengert.core.dtypes import float64
-from wengert.core.shapes import positive
+from wengert.core.shapes import as_int, positive
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
@@ -21,6 +22,7 @@ def _progress(step: ArrayLike, start: int, stop: int) -> Tensor:
 def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     """From `start` to `end` in `steps` steps, and then `end`."""
     steps = positive(steps, "linear_schedule", "steps")
+    start, end = real(start, "linear_schedule", "start"), real(end, "linear_schedule", "end")
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
 
@@ -30,7 +32,8 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: int = 0, end: float =
     >>> [round(wg.optim.cosine_decay(1.0, 6, warmup_steps=2)(n).item(), 2) for n in range(8)]
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
-    if not 0 <= warmup_steps < positive(steps, "cosine_decay", "steps"):
+    peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
+    if not 0 <= as_int(warmup_steps, "cosine_decay", "warmup_steps") < positive(steps, "cosine_decay", "steps"):
         raise ValueError(f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}, not {warmup_steps}")
 
     def schedule(step: ArrayLike) -> Tensor:
@@ -43,8 +46,7 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: int = 0, end: float =
 def exponential_decay(start: float, steps: int, factor: float, *, staircase: bool = False) -> Schedule:
     """`start * factor ** (step / steps)`. With `staircase` the exponent is rounded down."""
     steps = positive(steps, "exponential_decay", "steps")
-    if not factor > 0:
-        raise ValueError(f"exponential_decay: factor must be positive, not {factor}")
+    start, factor = real(start, "exponential_decay", "start"), above_zero(factor, "exponential_decay", "factor")
 
     def schedule(step: ArrayLike) -> Tensor:
         exponent = asarray(step, float64) / steps
@@ -55,6 +57,9 @@ def exponential_decay(start: float, steps: int, factor: float, *, staircase: boo
 
 def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
     """`values[0]`, and from each step in `boundaries` on the next value."""
+    caller = "piecewise_constant"
+    boundaries = [real(x, caller, "each boundary") for x in listed(boundaries, caller, "boundaries")]
+    values = [real(x, caller, "each value") for x in listed(values, caller, "values")]
     if len(values) != len(boundaries) + 1 or any(a >= b for a, b in pairwise(boundaries)):
         raise ValueError(
             f"piecewise_constant: give rising boundaries and one value more than those, not {boundaries} and {values}"

@@ -13,8 +13,9 @@ from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import checked
 from wengert.random.distributions import between, dtype_for, randint, shape_for, unit
 from wengert.random.keys import as_key, bits, children, compiled_if_large
+from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_inexact, as_tensor, wrap
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
 @compiled_if_large

@@ -13,7 +13,7 @@ from wengert.ops import special
 from wengert.ops.gathering import checked
 from wengert.ops.pointwise import join
 from wengert.ops.threefry import unit_float
-from wengert.random.keys import as_key, bits, children, compiled_if_large
+from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
 
@@ -159,6 +159,7 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dty
 
 
 @compiled_if_large
+@compiled_if_frequent
 def _offsets(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Tensor:
     """Uniform below `span`, where 0 stands for all of `dtype`. Twice the bits keep the remainder's bias small."""
     (high, low), span = (bits(one, shape, dtype) for one in children(key, (2,))), span.astype(dtype)
@@ -185,7 +186,7 @@ def randint(
     )
     sizes = shape_for(shape, "randint", first, last)
     is_wrong = (first > last) | (first < limits.min) | (last > limits.max)
-    message = f"randint: minval must be below maxval, and the range must fit {chosen}"
+    message = f"randint: minval must be below maxval, and the range must fit {chosen}; the shape comes before them"
     span = (last - first + 1).astype(uint64) + wrap(
         checked(to_value(is_wrong, "randint"), 0, 0, ValueError, message)
     ).astype(uint64)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -14,12 +15,15 @@ from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
+from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placing import common_device, placed
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 _LARGE = 1 << 16  # elements, from which a draw repays compiling it
+_FREQUENT = 50  # draws of one shape, from which a small one does
+_MOST_SHAPES = 1000
 
 
 def as_key(key: ArrayLike, caller: str) -> Tensor:
@@ -40,6 +44,23 @@ def _encrypted(key: Tensor, high: Tensor | int, low: Tensor | int, dtype: DType)
     return wrap(threefry(dtype)(*[to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]))
 
 
+def compiled_if_frequent(f: F) -> F:
+    """For a function of a key, a shape, and then tensors or dtypes. Only for integers, which both ways get exactly."""
+    compiled, calls = Compiled(f, 1, ours="draw"), Counter[Shape]()
+
+    @functools.wraps(f)
+    def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
+        if in_use or here.frame.parent is not None or math.prod(shape) >= _LARGE:
+            return f(key, shape, *rest)
+        if len(calls) > _MOST_SHAPES:
+            calls.clear()
+        calls[shape] += 1
+        return (compiled if calls[shape] > _FREQUENT else f)(key, shape, *rest)
+
+    return cast("F", either)
+
+
+@compiled_if_frequent
 def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """Random unsigned integers, each from the key and its own position. The axes of a stack of keys come first."""
     key = wrap(placed(to_value(key, "random"), None, "random"))
@@ -49,6 +70,7 @@ def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     return _encrypted(keys, high, low, uint64 if dtype == uint64 else uint32).astype(dtype)
 
 
+@compiled_if_frequent
 @anywhere()
 def children(key: Tensor, shape: Shape) -> Tensor:
     return stack(_words(bits(key, shape, uint64)), -1)

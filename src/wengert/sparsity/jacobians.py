@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wengert.api.calling import require_callable, wraps
+from wengert.api.calling import wraps
 from wengert.api.jit import inputs_of
 from wengert.api.reverse import gradient_of
 from wengert.api.scopes import changed
 from wengert.api.tracing import Arguments, Trace
 from wengert.core import tree
+from wengert.core.arguments import require_callable
 from wengert.core.extras import require
 from wengert.core.lines import transform
 from wengert.tensors.frames import here

@@ -154,7 +154,7 @@ def retain_grad(cell: Cell) -> None:
     node.noted().owner = weakref.ref(frame.local(cell))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class HookHandle:
     _tables: list[dict[object, Hook]]
     _idle: set[object]

@@ -86,7 +86,11 @@ def refuse_unseen_cut(cell: Cell, caller: str) -> None:
 
 
 def formatted(cell: Cell, spec: str) -> str:
-    return format(only_element(cell, "format"), spec) if spec else str(cell)
+    """One number is formatted as that, unless it is not known yet and no format asks for it."""
+    if spec:
+        return format(only_element(cell, "format"), spec)
+    value = unwrapped(here.frame.peek(cell))
+    return str(cell if value.shape or (isinstance(value, Tracer) and not isinstance(value, Placed)) else _array(cell))
 
 
 def show(cell: Cell, kind: str, *extra: str) -> str:

@@ -13,7 +13,7 @@ from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.lines import transform
 from wengert.core.op import bind, quiet
-from wengert.core.shapes import Ints, Shape, broadcasts_to, fill_in
+from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, fill_in
 from wengert.core.tree import Tree
 from wengert.core.values import CONCRETE, Tracer, Value
 from wengert.core.watching import watchers
@@ -25,7 +25,7 @@ from wengert.ops.transfer import Sharded, move
 from wengert.tensors import history, interop, leaks, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
-from wengert.tensors.operands import ArrayLike, floating, to_value
+from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placing import common_device, elsewhere, placed, roams
 from wengert.transforms.recording import Node, Recorded, detached
 
@@ -56,14 +56,17 @@ class Tensor(Cell):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._value.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as one of NumPy's dtypes."""
         return self._value.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._value.ndim
 
     @property
@@ -73,6 +76,7 @@ class Tensor(Cell):
 
     @property
     def device(self) -> Device:
+        """Where the values are kept."""
         frame = here.frame
         own = device_of(frame.peek(self)) if in_use else CPU
         is_anywhere = own is None or (own is CPU and frame.mode.is_tracing)  # as a constant of a program is
@@ -108,6 +112,7 @@ class Tensor(Cell):
         return wrap(move(pointwise.imag(value), device_of(value)))
 
     def conj(self) -> Tensor:
+        """`wg.conj` of this tensor."""
         return wrap(ew.positive(pointwise.conj(to_value(self, "conj"))))
 
     def __len__(self) -> int:
@@ -264,7 +269,7 @@ class Tensor(Cell):
         Args:
             gradient: The cotangent, of this tensor's shape. A tensor of one element needs none.
             retain_graph: Keep the values that the pass used, so that another can follow.
-            create_graph: Give the gradients history, so that they can be differentiated.
+            create_graph: Give the gradients history, so that they can be differentiated. It implies `retain_graph`.
         """
         history.backward(self, gradient, retain_graph, create_graph)
 
@@ -382,13 +387,15 @@ class Tensor(Cell):
         operands.refuse_lost_imaginary(value.dtype, target, "astype")
         return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
 
-    # Reductions. Each is described at the function of the same name.
+    # Reductions
 
     def sum(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+        """`wg.sum` of this tensor."""
         target = None if dtype is None else canonical(dtype, "sum")
         return wrap(reductions.total(to_value(self, "sum"), axis, keepdims, target))
 
     def prod(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+        """`wg.prod` of this tensor."""
         target = None if dtype is None else canonical(dtype, "prod")
         return wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
 
@@ -399,30 +406,39 @@ class Tensor(Cell):
         return wrap(pointwise.cast(reduce(to_value(self, "mean", dtypes.float64), *options), operands.default_float()))
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.mean` of this tensor."""
         return self._statistic(reductions.mean, axis, keepdims)
 
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        """`wg.var` of this tensor."""
         return self._statistic(reductions.variance, axis, keepdims, correction)
 
     def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        """`wg.std` of this tensor."""
         return self._statistic(reductions.deviation, axis, keepdims, correction)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.max` of this tensor."""
         return wrap(reductions.extremum(to_value(self, "max"), reductions.Max, axis, keepdims))
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.min` of this tensor."""
         return wrap(reductions.extremum(to_value(self, "min"), reductions.Min, axis, keepdims))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.argmax` of this tensor."""
         return wrap(reductions.arg_extremum(to_value(self, "argmax"), reductions.ArgMax, axis, keepdims))
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.argmin` of this tensor."""
         return wrap(reductions.arg_extremum(to_value(self, "argmin"), reductions.ArgMin, axis, keepdims))
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.any` of this tensor."""
         return wrap(reductions.any_true(to_value(self, "any"), axis, keepdims))
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """`wg.all` of this tensor."""
         return wrap(reductions.all_true(to_value(self, "all"), axis, keepdims))
 
     # Operators
@@ -563,6 +579,8 @@ class Tensor(Cell):
         return self // other, self % other
 
     def __round__(self, ndigits: int = 0) -> Tensor:
+        if abs(ndigits := as_int(ndigits, "round", "ndigits")) > 308:
+            raise ValueError(f"round: ndigits must lie from -308 to 308, not {ndigits}")
         if ndigits and not is_inexact(self.dtype):
             step: int = 10 ** max(-ndigits, 0)
             whole, rest = divmod(self, step)
@@ -678,22 +696,3 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
 
 def as_tensor(x: object, caller: str) -> Tensor:
     return x if isinstance(x, Tensor) else wrap(to_value(x, caller))
-
-
-def as_inexact(x: object, caller: str) -> Tensor:
-    """`x` as a tensor of floats or complex numbers. Integers become the default float."""
-    return x if isinstance(x, Tensor) and x._weak is None and is_inexact(x.dtype) else wrap(floating(x, caller))
-
-
-def going_with(like: Tensor, x: object, caller: str, dtype: DType | None = None) -> Tensor:
-    """`x` as a tensor. Data that is none yet is put where `like` is."""
-    value = to_value(x, caller, dtype)
-    is_free = in_use and not (isinstance(x, Tensor) or here.frame.mode.is_tracing)
-    return wrap(move(value, like.device) if is_free else value)
-
-
-def together(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
-    """The arrays as tensors of one dtype, on one device."""
-    dtype = operands.result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
-    device = common_device(caller, arrays) if in_use and not here.frame.mode.is_tracing else None
-    return [wrap(move(to_value(x, caller, dtype), device)) for x in arrays]

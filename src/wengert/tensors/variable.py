@@ -43,6 +43,7 @@ class Variable(Tensor):
 
     @property
     def trainable(self) -> bool:
+        """Whether it requires grad now."""
         return here.frame.is_leaf(self)
 
     def _twin(self, value: Value, home: Home) -> Self:

@@ -9,15 +9,17 @@ import numpy as np
 from wengert.core.devices import Placed, device_of
 from wengert.core.dtypes import float64, int64, is_inexact, widest
 from wengert.core.lines import users_line
-from wengert.core.op import effects_to
+from wengert.core.op import MultiOp, Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Var, applied
-from wengert.core.values import Tracer, Value, observe, type_of
+from wengert.core.values import ArrayType, Tracer, Value, observe, type_of
 from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import Check
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
 from wengert.ops.transfer import move
 from wengert.transforms.recording import detached
 from wengert.transforms.staging import Staged, Stager
+
+MOST_OPS = 500_000  # in one trace of the user's code
 
 # By bits, so that NaN is like itself and the zeros are unlike.
 _bits = Elementwise("bits", None, takes=FLOATS, gives=int64, expression=lambda x: x.bitcast(int64))
@@ -63,6 +65,14 @@ class GuardingStager(Stager):
         staged = self.input(type_of(example))
         self._known[staged.var] = example
         return staged
+
+    def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
+        if len(self.equations) >= MOST_OPS:
+            raise RuntimeError(
+                f"{self.name}: the function has traced {MOST_OPS:,} ops, as a long Python loop does; use wg.scan, "
+                "wg.fori_loop or wg.while_loop, whose body is traced once, or compile one step"
+            )
+        return super().write(op, args, types)
 
     def observe(self, x: Staged) -> np.ndarray:
         if self.path is None:

@@ -7,6 +7,7 @@ import numpy as np
 from wengert.core import watching
 from wengert.core.op import MultiOp, Op, effects_to
 from wengert.core.program import Atom, Equation, Literal, Program, Var
+from wengert.core.shapes import possible
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped, settle, type_of
 from wengert.core.watching import watchers
 from wengert.ops.broadcasting import Broadcast
@@ -83,6 +84,7 @@ class Stager(Level):
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         type = op.infer(*map(type_of, args))
+        possible(type.shape, op.name)
         return Staged(self, self.write(op, tuple(map(self.atom, args)), [type])[0])
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:

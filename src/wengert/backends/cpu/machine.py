@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 
 from wengert.backends.cpu import disk
 from wengert.backends.cpu.builder import Function, module
+from wengert.core import interrupts
 
 T = TypeVar("T")
 
@@ -105,7 +106,8 @@ def _linker() -> object:
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
     """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
-    with lock:
+    with interrupts.released(), lock:
+        interrupts.hold()  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
         builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)

@@ -1,0 +1,92 @@
+"""Random programs, with a page that nobody may touch right before or right after every buffer.
+
+`guarded.py VECTOR_BYTES REGISTERS FIRST_SEED COUNT` prints how many buffers it has guarded, unless it crashes.
+"""
+
+import ctypes
+import math
+import mmap
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import wengert as wg
+from wengert.backends.cpu import eager, executable, machine
+from wengert.compiler import memory
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from random_programs import random_program
+
+PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+side, holes, count = "after", [], 0  # the holes are those of the workspace that was planned last
+
+
+def pages(nbytes):
+    return -(-nbytes // PAGE) * PAGE
+
+
+def start_of(nbytes):
+    """Within its pages."""
+    return pages(nbytes) - nbytes if side == "after" else 0
+
+
+def guarded(shape, dtype, forbidden=None):
+    global count
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    block = np.frombuffer(mmap.mmap(-1, pages(nbytes) + 2 * PAGE), np.uint8)
+    for offset in [-PAGE, pages(nbytes), *(forbidden or ())]:
+        assert not protect(ctypes.c_void_p(block.ctypes.data + PAGE + offset), PAGE, 0)
+    count += 1 + len(forbidden or ())
+    return np.ndarray(shape, dtype, block, PAGE + (0 if forbidden is not None else start_of(nbytes)))
+
+
+def copied(x):
+    if not isinstance(x, np.ndarray | np.generic) or not x.flags.c_contiguous:
+        return x
+    copy = guarded(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
+def place(plan, usual=memory.place):
+    """Every temporary on pages of its own."""
+    offsets, end, forbidden = {}, 0, []
+    for buffer in usual(plan)[0]:
+        offsets[buffer] = end + start_of(buffer.nbytes)
+        forbidden.append(end + pages(buffer.nbytes))
+        end = forbidden[-1] + PAGE
+    holes[:] = forbidden
+    return offsets, end
+
+
+def maker(type):
+    return partial(guarded, *type, holes.copy() if type.dtype == np.uint8 else None)
+
+
+def runner(*args, usual=executable.runner):
+    return lambda inputs: usual(*args)(list(map(copied, inputs)))
+
+
+def main(vector_bytes, registers, first, programs):
+    global side
+    target = machine.host()._replace(vector_bytes=vector_bytes, vector_registers=registers)
+    machine.host, memory.place = lambda: target, place
+    executable.maker, executable.runner, eager.runner = maker, runner, runner
+    eager.maker = lambda type: partial(guarded, *type)
+    address = executable.Executable._address
+    executable.Executable._address = lambda self, data: address(self, copied(data))
+    for seed in range(first, first + programs):
+        side = ("after", "after", "before")[seed % 3]
+        f, args = random_program(seed)
+        args = [x.astype(wg.float32) for x in args] if seed % 2 else args
+        both = lambda *xs, f=f: [f(*xs), wg.grad(lambda *xs: sum(wg.sin(y).sum() for y in f(*xs)), (0, 1, 2))(*xs)]
+        for found, expected in zip(*map(wg.tree.leaves, (wg.jit(both)(*args), both(*args))), strict=True):
+            scale = max(1, float(abs(expected).max())) if expected.size else 1
+            np.testing.assert_allclose(found, expected, atol=scale * (1e-2 if seed % 2 else 1e-9))
+    print(count)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
