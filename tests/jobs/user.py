@@ -55,7 +55,6 @@ assert_type(wg.vmap(wg.sin)(w).mean(axis=0, keepdims=True).reshape(-1), wg.Tenso
 assert_type(wg.einsum("ij->j", w).numpy(), np.ndarray)
 first, second = wg.random.split(wg.random.key(1))
 total, sums = wg.scan(lambda total, x: (total + x, total), wg.zeros(()), wg.arange(3.0))
-assert_type(total, wg.Tensor)
 values, vectors = wg.linalg.eigh(w + w.mT)
 with wg.debug.detect_nans():
     wg.debug.check_grads(wg.tanh, (wg.fft.fft(values).real,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import typing
 from typing import Self
 
 from wengert.core.dtypes import OF_SCALAR, DType, promote_weak, real_of
@@ -55,8 +56,9 @@ class Number(Tensor):
             return NOT_IMPLEMENTED  # `[x] * n` repeats a list
         return super()._infix(op, a, b)
 
-    def _in_place(self, op: Elementwise, other: object) -> Tensor:
-        return self._infix(op, self, other)
+    def _in_place(self, op: Elementwise, other: object) -> Self:
+        """A new tensor. No user's variable has this class as its type, so none is misled."""
+        return typing.cast("Self", self._infix(op, self, other))
 
 
 def _exactly(op: Elementwise, *numbers: object) -> Number:

@@ -321,7 +321,7 @@ class Tensor(Cell):
         here.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
         return self
 
-    def _in_place(self, op: Elementwise, other: ArrayLike) -> Tensor:
+    def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
         return self._update(f"in-place {op.name}", binary(op, self, other), here.frame.mode.recording)
 
     def assign(self, value: ArrayLike) -> Self:
@@ -470,7 +470,7 @@ class Tensor(Cell):
     def __radd__(self, other: ArrayLike) -> Tensor:
         return binary(ew.add, other, self, True)
 
-    def __iadd__(self, other: ArrayLike) -> Tensor:
+    def __iadd__(self, other: ArrayLike) -> Self:
         total = self._in_place(ew.add, other)
         if type(total._value) is Recorded:
             leaks.note_addition(total, total._value)
@@ -482,7 +482,7 @@ class Tensor(Cell):
     def __rsub__(self, other: ArrayLike) -> Tensor:
         return binary(ew.subtract, other, self, True)
 
-    def __isub__(self, other: ArrayLike) -> Tensor:
+    def __isub__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.subtract, other)
 
     def __mul__(self, other: ArrayLike) -> Tensor:
@@ -491,7 +491,7 @@ class Tensor(Cell):
     def __rmul__(self, other: ArrayLike) -> Tensor:
         return binary(ew.multiply, other, self, True)
 
-    def __imul__(self, other: ArrayLike) -> Tensor:
+    def __imul__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.multiply, other)
 
     def __truediv__(self, other: ArrayLike) -> Tensor:
@@ -500,7 +500,7 @@ class Tensor(Cell):
     def __rtruediv__(self, other: ArrayLike) -> Tensor:
         return binary(ew.divide, other, self, True)
 
-    def __itruediv__(self, other: ArrayLike) -> Tensor:
+    def __itruediv__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.divide, other)
 
     def __floordiv__(self, other: ArrayLike) -> Tensor:
@@ -509,7 +509,7 @@ class Tensor(Cell):
     def __rfloordiv__(self, other: ArrayLike) -> Tensor:
         return binary(ew.floor_divide, other, self, True)
 
-    def __ifloordiv__(self, other: ArrayLike) -> Tensor:
+    def __ifloordiv__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.floor_divide, other)
 
     def __mod__(self, other: ArrayLike) -> Tensor:
@@ -518,7 +518,7 @@ class Tensor(Cell):
     def __rmod__(self, other: ArrayLike) -> Tensor:
         return binary(ew.remainder, other, self, True)
 
-    def __imod__(self, other: ArrayLike) -> Tensor:
+    def __imod__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.remainder, other)
 
     def __pow__(self, other: ArrayLike) -> Tensor:
@@ -527,7 +527,7 @@ class Tensor(Cell):
     def __rpow__(self, other: ArrayLike) -> Tensor:
         return binary(ew.pow, other, self, True)
 
-    def __ipow__(self, other: ArrayLike) -> Tensor:
+    def __ipow__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.pow, other)
 
     def __and__(self, other: ArrayLike) -> Tensor:
@@ -536,7 +536,7 @@ class Tensor(Cell):
     def __rand__(self, other: ArrayLike) -> Tensor:
         return binary(ew.bitwise_and, other, self, True)
 
-    def __iand__(self, other: ArrayLike) -> Tensor:
+    def __iand__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.bitwise_and, other)
 
     def __or__(self, other: ArrayLike) -> Tensor:
@@ -545,7 +545,7 @@ class Tensor(Cell):
     def __ror__(self, other: ArrayLike) -> Tensor:
         return binary(ew.bitwise_or, other, self, True)
 
-    def __ior__(self, other: ArrayLike) -> Tensor:
+    def __ior__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.bitwise_or, other)
 
     def __xor__(self, other: ArrayLike) -> Tensor:
@@ -554,7 +554,7 @@ class Tensor(Cell):
     def __rxor__(self, other: ArrayLike) -> Tensor:
         return binary(ew.bitwise_xor, other, self, True)
 
-    def __ixor__(self, other: ArrayLike) -> Tensor:
+    def __ixor__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.bitwise_xor, other)
 
     def __lshift__(self, other: ArrayLike) -> Tensor:
@@ -563,7 +563,7 @@ class Tensor(Cell):
     def __rlshift__(self, other: ArrayLike) -> Tensor:
         return binary(ew.bitwise_left_shift, other, self, True)
 
-    def __ilshift__(self, other: ArrayLike) -> Tensor:
+    def __ilshift__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.bitwise_left_shift, other)
 
     def __rshift__(self, other: ArrayLike) -> Tensor:
@@ -572,7 +572,7 @@ class Tensor(Cell):
     def __rrshift__(self, other: ArrayLike) -> Tensor:
         return binary(ew.bitwise_right_shift, other, self, True)
 
-    def __irshift__(self, other: ArrayLike) -> Tensor:
+    def __irshift__(self, other: ArrayLike) -> Self:
         return self._in_place(ew.bitwise_right_shift, other)
 
     def __divmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
