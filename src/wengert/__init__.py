@@ -1,8 +1,9 @@
 """An array library with automatic differentiation and a compiler."""
 
 import ast as _ast
-import importlib as _importlib
 import os as _os
+
+from wengert.core.interrupts import imported as _imported
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -22,7 +23,7 @@ def __getattr__(name: str) -> object:
     if (home := _HOMES.get(name)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     is_module = home == __name__
-    module = _importlib.import_module(f"{home}.{name}" if is_module else home)
+    module = _imported(f"{home}.{name}" if is_module else home)
     return globals().setdefault(name, module if is_module else getattr(module, name))
 
 

@@ -1,12 +1,12 @@
 """The one hook through which the lower layers reach a backend. It is filled on first use, to keep imports quick."""
 
-import importlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Protocol, cast
 
 import numpy as np
 
+from wengert.core.interrupts import imported
 from wengert.core.program import Program
 from wengert.core.values import Value
 
@@ -34,8 +34,9 @@ class Executable(Protocol):
         """A line for each kernel."""
 
 
+@cache
 def compiler() -> type[Executable]:
-    return cast("type[Executable]", importlib.import_module("wengert.backends.cpu.executable").Executable)
+    return cast("type[Executable]", imported("wengert.backends.cpu.executable").Executable)
 
 
 LARGE = 1 << 15  # elements, from which an eager op runs in a kernel
@@ -51,4 +52,4 @@ class Kernels(Protocol):
 
 @cache
 def kernels() -> Kernels:
-    return cast("Kernels", importlib.import_module("wengert.backends.cpu.eager"))
+    return cast("Kernels", imported("wengert.backends.cpu.eager"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from wengert.core.interrupts import imported
 from wengert.core.lines import warn
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
 
@@ -81,7 +81,7 @@ def device_of(x: Value) -> Device | None:
 def _webgpu() -> list[Device]:
     if importlib.util.find_spec("wgpu") is None:
         raise RuntimeError("WebGPU is not installed; run `pip install 'wengert[gpu]'`")
-    found: list[Device] = importlib.import_module("wengert.backends.webgpu.device").found()
+    found: list[Device] = imported("wengert.backends.webgpu.device").found()
     if not found:
         raise RuntimeError(
             "WebGPU finds no adapter; install your GPU's Vulkan, Metal or DirectX 12 driver (on Debian, "
@@ -93,7 +93,7 @@ def _webgpu() -> list[Device]:
 def _xla() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
-    found: list[Device] = importlib.import_module("wengert.backends.xla.finding").found()
+    found: list[Device] = imported("wengert.backends.xla.finding").found()
     return found
 
 

@@ -1,10 +1,11 @@
 """Putting off Ctrl-C until state is whole again."""
 
+import importlib
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 
 
 class _Holder:
@@ -34,3 +35,20 @@ def released() -> Iterator[None]:
             signal.signal(signal.SIGINT, holder.usual)
             if holder.was_signalled:
                 signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """For a block that Ctrl-C would leave broken."""
+    if isinstance(_handler(), _Holder):
+        yield
+        return
+    with released():
+        hold()
+        yield
+
+
+def imported(name: str) -> ModuleType:
+    """Ctrl-C inside an import can leave Python's import lock held, and every other thread waiting for it."""
+    with postponed():
+        return importlib.import_module(name)

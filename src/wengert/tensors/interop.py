@@ -1,6 +1,5 @@
 """Tensors in the hands of NumPy and of other libraries."""
 
-import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -9,6 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from wengert.core import tree
+from wengert.core.interrupts import imported
 from wengert.core.values import Tracer
 from wengert.tensors import reading
 from wengert.tensors.cell import Cell, root_of, share, shared_part
@@ -22,7 +22,7 @@ Answer = Callable[[Sequence[object], Mapping[str, object]], object]
 @cache
 def _answers() -> Mapping[object, Answer]:
     """Our version of each NumPy function. They lie in a higher layer, which is loaded when NumPy first asks."""
-    answers: Mapping[object, Answer] = importlib.import_module("wengert.numpy_functions").answers()
+    answers = _answers()
     return answers
 
 
@@ -30,6 +30,12 @@ def namespace(api_version: str | None) -> ModuleType:
     if api_version is not None and api_version not in API_VERSIONS:
         raise ValueError(f"__array_namespace__: api_version must be one of {API_VERSIONS}, not {api_version!r}")
     return sys.modules["wengert"]
+
+
+@cache
+def _answers() -> Mapping[object, Answer]:
+    answers: Mapping[object, Answer] = imported("wengert.numpy_functions").answers()
+    return answers
 
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:

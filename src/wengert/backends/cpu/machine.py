@@ -106,8 +106,7 @@ def _linker() -> object:
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
     """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
-    with interrupts.released(), lock:
-        interrupts.hold()  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
+    with interrupts.postponed(), lock:  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
         builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)
