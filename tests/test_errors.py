@@ -209,3 +209,38 @@ def test_an_op_fails_alike_under_every_transform(transform, f, error, message):
 def test_misuse_is_named(f, error, message):
     with pytest.raises(error, match=message):
         f()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+def test_a_bound_holds_for_a_tensor_too(wrap):
+    x = wg.ones(2)
+    for f in (wg.optim.clip_by_global_norm, wg.nn.dropout, lambda x, delta: wg.nn.huber_loss(x, x, delta=delta)):
+        with pytest.raises(ValueError, match="must"):
+            wrap(f)(x, wg.tensor(-0.5))
+
+
+def test_options_may_be_traced_or_numpy_s():
+    x = wg.tensor([3.0, -4.0])
+    assert wg.jit(wg.pad)(x, 1).tolist() == [0, 3, -4, 0]
+    assert wg.jit(wg.linalg.norm)(x, 1).item() == wg.linalg.norm(x, np.int64(1)).item() == 7
+    assert wg.jit(wg.grad(wg.nn.elu))(0.0, 2.0).item() == 1
+    assert wg.optim.Adam(x, amsgrad=np.True_).param_groups[0]["amsgrad"] is True
+    with pytest.raises(TypeError, match="argnums"):
+        wg.grad(wg.add, np.array([0, 1]))(1.0, 2.0)
+
+
+def test_rounding_does_not_overflow_on_the_way():
+    assert round(wg.tensor(100, wg.float16), 3).item() == 100
+    assert [round(wg.tensor(1.5), n).item() for n in (39, -46, 308)] == [1.5, 0, 1.5]
+
+
+def test_a_module_loses_no_weights_to_an_attribute():
+    layer = wg.nn.Dense(1, input_size=1)
+    for name, value in {"name": wg.nn.Dense(1), "training": [layer], "bias": 0.5}.items():
+        with pytest.raises(TypeError, match="neither trained"):
+            setattr(layer, name, value)
+    assert wg.nn.Sequential(layer, abs, layer).modules()[1:] == [layer]
+
+
+def test_one_number_is_formatted_as_that():
+    assert f"{wg.Variable(3)} {wg.tensor(0.1)} {wg.ones(1)}" == "3 0.1 Tensor([1.], dtype=float32)"

@@ -120,3 +120,17 @@ def test_frequent_small_draws_stay_the_same():
     first, *_, last = (draw() for _ in range(60))
     for a, b in zip(first, last, strict=True):
         close(a, b, 0)
+
+
+@on_linux
+def test_a_child_draws_although_another_thread_was_drawing():
+    source = """
+        import os, signal, threading, wengert as wg
+        from wengert.random import stream
+        held = threading.Thread(target=stream._advancing.current.acquire)
+        held.start(), held.join()
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(len(wg.random.next_key()))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
+    assert python(source) == "2"

@@ -8,10 +8,11 @@ from public import members, names
 import wengert as wg
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
+NOT_CALLED = {"Tensor", "data.Dataset", "distributed.World", "optim.Optimizer"}
 
 
 def line(name, x):
-    if not callable(x):
+    if not callable(x) or name in NOT_CALLED or name.endswith(("__exit__", "__deepcopy__")):
         return name
     signature = inspect.signature(x)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
@@ -25,11 +26,30 @@ def returned():
     return {
         "jit()": wg.jit(abs),
         "custom_vjp()": wg.custom_vjp(abs),
+        "custom_jvp()": wg.custom_jvp(abs),
         "debug.profile()": profile,
         "debug.draw()": wg.debug.draw(w),
         "Tensor.register_hook()": w.register_hook(abs),
         "nn.Module.parameters()": wg.nn.Module().parameters(),
         "iter(data.Dataset())": iter(wg.data.Dataset.from_tensor_slices([1])),
+    }
+
+
+def attributes():
+    """Those that only an instance has."""
+    matrix, layers = (
+        wg.eye(2),
+        [wg.nn.Dense(1), wg.nn.BatchNorm(), wg.nn.LayerNorm(), wg.nn.LSTM(1), wg.nn.Conv1D(1, 1)],
+    )
+    found = {f"nn.{type(x).__name__}": (x, x.build(matrix[None]).state_dict()) for x in layers}
+    for name in ("linalg.svd", "linalg.qr", "linalg.eigh", "linalg.eig", "linalg.slogdet", "unique_all"):
+        found[f"{name}()"] = (result := dict(names())[name](matrix)), result._fields
+    for name, result in {"top_k()": wg.top_k(matrix, 1), "linalg.lstsq()": wg.linalg.lstsq(matrix, matrix)}.items():
+        found[name] = result, result._fields
+    return found | {
+        "optim.Optimizer": (wg.optim.SGD(wg.Variable(1.0)), ["param_groups"]),
+        "distributed.World": (wg.distributed.World(), ["rank", "size"]),
+        "devices()[0]": (wg.devices("cpu")[0], ["name"]),
     }
 
 
@@ -39,7 +59,8 @@ def listing():
     for name, cls in classes.items():
         inherited = {member for base in cls.__mro__[1:] if base in classes.values() for member, _ in members(base)}
         lines += [line(f"{name}.{member}", x) for member, x in members(cls) if member not in inherited]
-    return sorted(lines)
+    lines += [f"{name}.{key}" for name, (x, keys) in attributes().items() for key in keys if hasattr(x, key)]
+    return sorted(set(lines) - {"nn.Conv1D.output_padding", "nn.Conv2D.output_padding"})
 
 
 def test_the_public_names_and_signatures_are_those_of_the_snapshot():

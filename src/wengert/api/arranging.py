@@ -7,6 +7,7 @@ import numpy as np
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers, take
 from wengert.api.shaping import broadcast_to, concat
+from wengert.core.arguments import choice
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
 from wengert.ops.ordering import Count
 from wengert.tensors.operands import ArrayLike, to_value
@@ -57,6 +58,15 @@ def roll(x: ArrayLike, /, shift: Ints, axis: Axes = None) -> Tensor:
     return x.clone()
 
 
+def _widths(given: object) -> np.ndarray:
+    """They may be traced, and are then read as an `if` would read them."""
+    if type(given) is int:
+        return np.array(as_int(given, "pad", "pad_width"))
+    if (widths := as_tensor(given, "pad")).dtype.kind not in "iu" and widths.size:
+        raise TypeError(f"pad: pad_width must be integers, not {given!r}")
+    return np.reshape([int(width) for width in widths.reshape(-1)], widths.shape)
+
+
 def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, constant_values: ArrayLike = 0) -> Tensor:
     """`x` with a border, as in NumPy.
 
@@ -66,12 +76,9 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         mode: "constant", "edge", "reflect", "symmetric" or "wrap".
         constant_values: What a constant border holds, given in the same ways as the widths.
     """
-    x, widths = as_tensor(x, "pad"), as_tensor(pad_width, "pad").numpy()
+    x, widths = as_tensor(x, "pad"), _widths(pad_width)
     fills = wrap(to_value(constant_values, "pad", x.dtype))
-    if mode not in _PAD_MODES:
-        raise ValueError(f"pad: mode must be one of {_PAD_MODES}, not {mode!r}")
-    if widths.dtype.kind not in "iu" and widths.size:
-        raise TypeError(f"pad: pad_width must be integers, not {pad_width!r}")
+    choice(mode, _PAD_MODES, "pad", "mode")
     if (widths < 0).any() or not all(broadcasts_to(given.shape, (x.ndim, 2)) for given in (widths, fills)):
         raise ValueError(
             f"pad: for shape {x.shape}, give widths that are not negative, and values, "
@@ -111,8 +118,7 @@ def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     """The coordinates of every point of a grid. With "xy" the first two axes are swapped; with "ij" they are not."""
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f'meshgrid: indexing must be "xy" or "ij", not {indexing!r}')
+    choice(indexing, ("xy", "ij"), "meshgrid", "indexing")
     lines, places = [as_tensor(x, "meshgrid").reshape(-1) for x in arrays], list(range(len(arrays)))
     if indexing == "xy":
         places[:2] = places[1::-1]

@@ -30,7 +30,7 @@ def wraps(f: object, caller: str) -> Callable[[F], F]:
 
 def positions(argnums: ArgNums, count: int, caller: str) -> list[int]:
     wanted = as_ints(argnums, caller, "argnums")
-    if not wanted and not isinstance(argnums, Sequence):
+    if getattr(argnums, "ndim", 0):
         raise TypeError(f"{caller}: argnums must be an integer or a tuple of them, not {argnums!r}")
     if any(not -count <= position < count for position in wanted):
         raise TypeError(f"{caller}: argnums is {argnums}, but the call has {count} positional arguments")

@@ -11,13 +11,12 @@ import numpy as np
 
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, permute_dims
-from wengert.core.shapes import Shape
+from wengert.core.shapes import MOST_AXES, Shape
 from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
 _TERM = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
-_MAX_AXES = 64  # NumPy's
 _DOTS = 0x100  # the first code of the letters that stand for the axes of `...`, counted from the right
 
 
@@ -71,8 +70,8 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
         raise ValueError(f"einsum: the result of {subscripts!r} must name axes of the operands, each at most once")
     if not set(dots) <= set(output):
         raise ValueError(f"einsum: the result of {subscripts!r} lacks the axes of `...`; add `...` after the `->`")
-    if len(output) > _MAX_AXES:
-        raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {_MAX_AXES}")
+    if len(output) > MOST_AXES:
+        raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {MOST_AXES}")
     return inputs, output, sizes
 
 

@@ -27,8 +27,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
 
     `main` takes the arrays and numbers among the arguments, and returns the tensors of the result, both in the order
     of `wg.tree.leaves`. Bools, other static arguments and the tensors that `f` closes over are in it as constants.
-    It cannot raise, so after an index out
-    of range its results are NaN, or the least value of their dtype.
+    It cannot raise, so after an index out of range its results are NaN, or the least value of their dtype.
 
     >>> print(wg.export.stablehlo(wg.tanh, wg.ones(3)))
     module {

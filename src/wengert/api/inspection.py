@@ -8,7 +8,7 @@ import numpy as np
 from wengert.core import dtypes, shapes as shape_rules
 from wengert.core.devices import CPU, Device, DeviceLike, as_device, devices
 from wengert.core.dtypes import DType, DTypeLike, canonical
-from wengert.core.shapes import Ints, Shape
+from wengert.core.shapes import MOST_AXES, Ints, Shape
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype
 from wengert.tensors.tensor import Tensor
@@ -102,7 +102,7 @@ class Info:
     """What the Array API standard lets a program ask of a library."""
 
     def capabilities(self) -> dict[str, bool | int]:
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MOST_AXES}
 
     def default_device(self) -> Device:
         return here.frame.mode.device or CPU

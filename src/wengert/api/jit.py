@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import reprlib
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Generic, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 
-from wengert.api import scopes
+from wengert.api import reports, scopes
 from wengert.api.calling import ArgNums, wraps
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
@@ -24,11 +23,11 @@ from wengert.core.devices import CPU, in_use
 from wengert.core.lines import hide_our_frames, transform, warn
 from wengert.core.program import Program
 from wengert.core.shapes import as_ints
-from wengert.core.values import Value, type_of
+from wengert.core.values import Value
 from wengert.ops.effects import Journal, attempt
 from wengert.tensors.boundary import refuse_overlap
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame, Mode, here
+from wengert.tensors.frames import Frame, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.placing import common_device
 from wengert.tensors.tensor import Tensor
@@ -140,7 +139,7 @@ class Compiled(Generic[P, T]):
         try:
             known = self._traces.setdefault(tuple(key), [])
         except TypeError:
-            raise _unhashable(Arguments(positional, named, static)) from None
+            raise reports.unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
                 if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.watchers):
@@ -185,7 +184,7 @@ class Compiled(Generic[P, T]):
         path: list[int],
         links_views: bool,
     ) -> Trace:
-        (cells, values, _), reason = inputs, _reason(known, path)
+        (cells, values, _), reason = inputs, reports.reason(known, path)
         with attempt(journal), watching.phase("tracing"):
             trace = Trace("jit", self._f, arguments, path, links_views)
         trace.call.label = self._ours
@@ -194,7 +193,7 @@ class Compiled(Generic[P, T]):
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
         elif trace.spoiler is not None:  # it has changed Python's state, so it cannot run a second time
             refuse_overlap(cells, trace.changes, "jit", merged=True)
-        self._remember(known, trace, f"{_described(arguments, inputs, trace.arity)}: {reason}")
+        self._remember(known, trace, f"{reports.described(arguments, values[: trace.arity])}: {reason}")
         if not links_views and trace.overlaps(cells):
             return self._new_trace(known, arguments, inputs, journal, path, True)
         return trace
@@ -240,7 +239,9 @@ class Compiled(Generic[P, T]):
         first = self._count - len(self._history) + 1
         lines = [f"{self._name}: {state}", *[f"  trace {n} {story}" for n, story in enumerate(self._history, first)]]
         for trace in [trace for trace in traces if not trace.is_one_lane]:
-            lines.append(f"  kernels for {_types(trace)}" + f" with guards {trace.outcomes}" * bool(trace.outcomes))
+            lines.append(
+                f"  kernels for {reports.types(trace)}" + f" with guards {trace.outcomes}" * bool(trace.outcomes)
+            )
             lines += [f"    {line}" for line in trace.call.executable.listing()]
         return "\n".join(lines)
 
@@ -250,28 +251,6 @@ def _attempt(trace: Trace, inputs: Inputs, journal: Journal) -> object:
         return trace.run(here.frame, *inputs)
     with attempt(journal):
         return trace.run(here.frame, *inputs)
-
-
-def _described(arguments: Arguments, inputs: Inputs, arity: int) -> str:
-    """All that makes up a signature."""
-    frame, usual = here.frame, Mode()._asdict()
-    parts = [str(type_of(x)) + " with history" * bool(frame.recorder.node_of(x)) for x in inputs[1][:arity]]
-    parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
-    parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != usual[name]]
-    return f"({', '.join(parts)})"
-
-
-def _types(trace: Trace) -> str:
-    return f"({', '.join(map(str, trace.call.types[: trace.arity]))})"
-
-
-def _reason(known: Sequence[Trace], path: Sequence[int]) -> str:
-    if path:
-        return f"guard {len(path)} had another outcome"
-    if not known:
-        return "a new signature"
-    name = known[0].bindings.changed()
-    return "a captured tensor changed in kind" if name is None else f"`{name}` changed"
 
 
 @overload
@@ -351,20 +330,6 @@ def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
         cells.append(cell)
         values.append(value)
     return cells, values, borrowed
-
-
-def _unhashable(arguments: Arguments) -> TypeError:
-    inside = [(name, *tree.flatten(x)) for name, x in arguments.untraced().items()]
-    parts = [(name + path, x) for name, xs, structure in inside for path, x in zip(structure.paths(), xs, strict=True)]
-    for name, leaf in [*parts, *arguments.untraced().items()]:
-        try:
-            hash(leaf)
-        except TypeError:
-            return TypeError(
-                f"jit: {name} is static, so it must be hashable, but is a {type(leaf).__name__}; "
-                "use tuples throughout or a frozen dataclass, or make its class a tree with wg.tree.register"
-            )
-    return TypeError("jit: a static field of a tree among the arguments is not hashable; make it a tuple")
 
 
 def make_program(

@@ -12,7 +12,7 @@ from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
 from wengert.core import tree
 from wengert.core.lines import transform
-from wengert.core.shapes import as_axis, as_int
+from wengert.core.shapes import as_axis, positive
 from wengert.core.values import Value
 from wengert.core.world import ALONE, Axis, Intent, World, job
 from wengert.ops import slicing
@@ -65,8 +65,7 @@ def vmap(
     >>> wg.vmap(wg.dot, in_axes=(0, None))(wg.eye(2), wg.tensor([3.0, 4.0]))
     Tensor([3., 4.], dtype=float32)
     """
-    if chunk_size is not None and as_int(chunk_size, "vmap", "chunk_size") < 1:
-        raise ValueError(f"vmap: chunk_size must be at least 1, not {chunk_size}")
+    chunk_size = None if chunk_size is None else positive(chunk_size, "vmap", "chunk_size")
     if chunk_size is not None and axis_name is not None:
         raise ValueError("vmap: a collective over a named axis needs every example at once, so drop chunk_size")
 

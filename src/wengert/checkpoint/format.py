@@ -16,6 +16,7 @@ import safetensors.numpy
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
 from wengert.core.files import replacing
+from wengert.core.shapes import MOST_AXES
 from wengert.core.tree import DEEPEST, Tree
 
 VERSION = 1
@@ -48,7 +49,7 @@ def write(path: Path, contents: Contents) -> None:
     # The library writes an array's memory as it lies, and has no complex128.
     arrays = {name: np.require(x, requirements="C") for name, x in contents.arrays.items()}
     pairs = [name for name, x in arrays.items() if x.dtype == complex128]
-    if full := [name for name in pairs if arrays[name].ndim == 64]:
+    if full := [name for name in pairs if arrays[name].ndim == MOST_AXES]:
         raise ValueError(f"save: {full[0]} has 64 axes, and complex128 needs a further one in the file; reshape it")
     arrays |= {name: arrays[name].reshape(-1).view(float64).reshape(*arrays[name].shape, 2) for name in pairs}
     text = json.dumps({**contents.notes, "complex128": pairs}, allow_nan=False)

@@ -6,11 +6,12 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable
 from numbers import Real
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 T = TypeVar("T")
+_OBJECT = np.dtype(object)
 
 
 def _wrong_type(x: object, caller: str, argument: str, wanted: str) -> TypeError:
@@ -23,21 +24,26 @@ def require_callable(f: object, caller: str, argument: str = "the first argument
     return f
 
 
-def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
-    """One real number within these bounds. That in a tensor may be traced, and so is not looked at."""
-    if isinstance(x, Real):
-        if not low <= float(x) <= high:
-            bounds = f"lie from {low} to {high}" if high < math.inf else f"be at least {low}"
-            raise ValueError(f"{caller}: {argument} must {bounds if low > -math.inf else 'be a number'}, not {x}")
-    elif getattr(x, "shape", None) != () or getattr(x, "dtype", np.dtype(object)).kind in "cOSU":
+def _number(x: T, caller: str, argument: str, is_right: Callable[[float], object], must: str) -> T:
+    if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in "cOSU"):
         raise _wrong_type(x, caller, argument, "one real number")
+    try:
+        holds = bool(is_right(cast("float", x)))
+    except TypeError:  # under vmap or in a loop's body, where Python cannot read it
+        return x
+    if not holds:
+        raise ValueError(f"{caller}: {argument} must {must}, not {x}")
     return x
+
+
+def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
+    """One number within these bounds, which may be a tensor."""
+    must = f"lie from {low} to {high}" if high < math.inf else f"be at least {low}" if low > -math.inf else "not be NaN"
+    return _number(x, caller, argument, lambda x: (x >= low) & (x <= high), must)
 
 
 def above_zero(x: T, caller: str, argument: str) -> T:
-    if isinstance(real(x, caller, argument), Real) and isinstance(x, Real) and float(x) <= 0:
-        raise ValueError(f"{caller}: {argument} must be positive, not {x}")
-    return x
+    return _number(x, caller, argument, lambda x: x > 0, "be positive")
 
 
 def flag(x: object, caller: str, argument: str) -> bool:

@@ -1,4 +1,4 @@
-"""Data sets, and iterators over them that can be saved."""
+"""Data sets."""
 
 from __future__ import annotations
 

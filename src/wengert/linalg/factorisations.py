@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from wengert.api.precision import rounded_once
+from wengert.core.arguments import choice
 from wengert.linalg.operands import hermitian_part, matrices, run
 from wengert.ops.factoring import QR, SVD, Cholesky, Eig, EigH, SingularValues
 from wengert.tensors.operands import ArrayLike
@@ -59,8 +60,7 @@ def eigvals(x: ArrayLike, /) -> Tensor:
 @rounded_once
 def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose product is `x`. With "complete", `Q` is square."""
-    if mode not in ("reduced", "complete"):
-        raise ValueError(f'qr: mode must be "reduced" or "complete", not {mode!r}')
+    choice(mode, ("reduced", "complete"), "qr", "mode")
     return QRResult(*run(QR(mode == "complete"), matrices(x, "qr")))
 
 

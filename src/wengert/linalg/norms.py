@@ -27,8 +27,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`. Order 0 counts what is not zero, and ±inf takes an extreme."""
     x = as_inexact(x, "vector_norm")
     axes = tuple(sorted(as_axes(axis, x.ndim, "vector_norm")))
-    if not isinstance(ord, int | float) or math.isnan(ord):
-        raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
+    ord = float(real(ord, "vector_norm", "ord"))
     if ord == 2:
         return wrap(length(to_value(x, "vector_norm"), axes, keepdims))
     sizes = abs(x)

@@ -2,9 +2,9 @@
 
 import math
 
-from wengert.api.elementwise import exp, expm1, isinf, log, logaddexp, multiply, tanh, where
+from wengert.api.elementwise import exp, expm1, greater, isinf, log, logaddexp, multiply, tanh, where
 from wengert.api.precision import rounded_once
-from wengert.core.arguments import real
+from wengert.core.arguments import flag
 from wengert.core.shapes import Ints, as_axes
 from wengert.ops import elementwise as ew
 from wengert.special import erfc
@@ -34,8 +34,8 @@ def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
 def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_inexact(x, "elu")
-    is_steep = isinstance(real(alpha, "elu", "alpha"), float | int) and alpha > 1  # at 0 the lesser slope counts
-    return where(x >= 0 if is_steep else x > 0, x, alpha * expm1(x))
+    is_straight = where(greater(alpha, 1), x >= 0, x > 0)  # at 0 the lesser slope counts
+    return where(is_straight, x, multiply(alpha, expm1(x)))
 
 
 @rounded_once
@@ -53,9 +53,7 @@ def _gated(x: Tensor, gate: Tensor) -> Tensor:
 def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
     """`x` times the standard normal distribution function of `x`. With `approximate`, by the formula with `tanh`."""
     x = as_inexact(x, "gelu")
-    if not isinstance(approximate, bool):
-        raise TypeError(f"gelu: approximate must be True or False, not {approximate!r}")
-    if not approximate:
+    if not flag(approximate, "gelu", "approximate"):
         return _gated(x, 0.5 * erfc(x * -math.sqrt(0.5)))
     near = where(abs(x) < 100, x, 100 * unary(ew.sign, x))  # the cube must not overflow, where tanh is flat anyway
     return _gated(x, 0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * near * (1 + 0.044715 * near * near)))

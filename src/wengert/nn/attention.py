@@ -8,13 +8,12 @@ from wengert.api.creation import arange
 from wengert.api.elementwise import exp, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, moveaxis
-from wengert.core.arguments import flag
 from wengert.core.devices import Device
 from wengert.core.dtypes import DTypeLike, is_inexact
 from wengert.core.shapes import broadcasts_to, positive
 from wengert.nn import basic, initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted, checked_initializer
+from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
@@ -113,8 +112,7 @@ class MultiHeadAttention(Weighted):
         self.heads, self.dropout = positive(heads, caller, "heads"), basic.checked_rate(dropout, caller)
         self.head_size = None if head_size is None else positive(head_size, caller, "head_size")
         self.key_size = input_size if key_size is None else positive(key_size, caller, "key_size")
-        self._has_bias = flag(bias, self._caller, "bias")
-        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
+        self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 
     def _refuse(self, size: int) -> str | None:

@@ -11,7 +11,7 @@ from wengert import random
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
 from wengert.api.scopes import where_it_lies
-from wengert.core.arguments import flag, real
+from wengert.core.arguments import real
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
@@ -56,8 +56,7 @@ class Dense(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.units, self.activation = positive(units, "Dense", "units"), checked_activation(activation, "Dense")
-        self._has_bias = flag(bias, self._caller, "bias")
-        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
+        self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:

@@ -6,13 +6,12 @@ from typing import ClassVar
 
 from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
-from wengert.core.arguments import flag
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, positive
 from wengert.core.values import Value
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Spec, Weighted, checked_activation, checked_initializer
+from wengert.nn.layer import Activation, Spec, Weighted, checked_activation
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import IMAGE, Convolve
@@ -197,8 +196,7 @@ class Convolution(Weighted):
         self.stride, self.padding = for_each_axis(stride, count, caller, "stride"), as_padding(padding, count, caller)
         self.dilation = for_each_axis(dilation, count, caller, "dilation")
         self.activation = checked_activation(activation, caller)
-        self._has_bias = flag(bias, self._caller, "bias")
-        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
+        self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 
     def _refuse(self, size: int) -> str | None:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from wengert.api.scopes import device
 from wengert.api.state import Commit, fitted
+from wengert.core.arguments import flag
 from wengert.core.devices import Device, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.shapes import Shape, positive
 from wengert.core.values import ArrayType
-from wengert.nn.initializers import Initializer
+from wengert.nn.initializers import Initializer, glorot_uniform
 from wengert.nn.layout import Walk
 from wengert.nn.module import MisfitError, Module
 from wengert.random.keys import fold_in
@@ -163,6 +164,10 @@ class Weighted(Layer):
         if not isinstance(given, Variable) or given.shape != spec.shape:
             raise MisfitError(self, f"{name} must be a Variable of shape {spec.shape}, but was set to {given!r:.80}")
         return given
+
+    def _will_start(self, bias: bool, weight_init: Initializer | None) -> None:
+        self._has_bias = flag(bias, self._caller, "bias")
+        self._weight_init = checked_initializer(weight_init, glorot_uniform(), self._caller)
 
     def _initial(
         self, name: str, initializer: Initializer, type: ArrayType, key: Tensor, loaded: Tensor | None

@@ -4,7 +4,7 @@ import numpy as np
 
 from wengert.api.elementwise import isinf, log, log1p, where
 from wengert.api.precision import rounded_once
-from wengert.core.arguments import above_zero, real
+from wengert.core.arguments import above_zero, choice, real
 from wengert.core.dtypes import int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
@@ -15,8 +15,7 @@ from wengert.tensors.tensor import Tensor, wrap
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'{caller}: reduction must be "mean", "sum" or "none", not {reduction!r}')
+    choice(reduction, ("mean", "sum", "none"), caller, "reduction")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 

@@ -71,9 +71,14 @@ class Module(Composite, Restorable):
         self.name = name
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name in ("name", "training") and not isinstance(value, str | int | np.bool_ | None):
+            raise TypeError(
+                f"{type(self).__name__}: every module has its own `{name}`, and weights in it would be neither trained "
+                "nor saved; call this attribute something else"
+            )
         if (
             isinstance(vars(self).get(name), Variable)
-            and isinstance(value, Tensor | np.ndarray)
+            and isinstance(value, Tensor | np.ndarray | np.generic | int | float)
             and not isinstance(value, Variable)
         ):
             raise TypeError(

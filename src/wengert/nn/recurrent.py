@@ -11,7 +11,6 @@ from wengert.api.elementwise import tanh, where
 from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
 from wengert.api.shaping import concat, moveaxis, split
-from wengert.core.arguments import flag
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, positive
 from wengert.core.tree import Tree
@@ -19,7 +18,7 @@ from wengert.nn import initializers
 from wengert.nn.activations import sigmoid
 from wengert.nn.basic import dense
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted, checked_initializer
+from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.ops.gathering import checked
 from wengert.tensors.operands import ArrayLike, to_value
@@ -121,8 +120,7 @@ class Recurrent(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.units = positive(units, self._caller, "units")
-        self._has_bias = flag(bias, self._caller, "bias")
-        self._weight_init = checked_initializer(weight_init, initializers.glorot_uniform(), self._caller)
+        self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:

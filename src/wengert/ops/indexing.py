@@ -8,7 +8,7 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.shapes import Shape, broadcast_shapes, row_major_strides
+from wengert.core.shapes import MOST_AXES, Shape, broadcast_shapes, row_major_strides
 from wengert.core.values import Tracer, Value, observe
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
@@ -19,8 +19,6 @@ from wengert.ops.ordering import Count
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import inverse, moved, reshape, transpose
 from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_index, whole
-
-_MAX_AXES = 64  # NumPy's
 
 
 class Selection:
@@ -65,8 +63,8 @@ class Selection:
         self.is_basic = not any(i.ndim for i in self.indices)
         if self.indices:
             self._plan_gather(items)
-        if (count := max(len(self.spread), len(self.shape))) > _MAX_AXES:
-            raise IndexError(f"index: it needs {count} axes, and the limit is {_MAX_AXES}")
+        if (count := max(len(self.spread), len(self.shape))) > MOST_AXES:
+            raise IndexError(f"index: it needs {count} axes, and the limit is {MOST_AXES}")
 
     def _plan_gather(self, items: Sequence[object]) -> None:
         try:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from wengert.api.elementwise import clip, maximum, sqrt, where
 from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
-from wengert.core.arguments import above_zero, flag
+from wengert.core.arguments import above_zero
 from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
 from wengert.core.tree import Tree
@@ -217,9 +217,7 @@ class Adam(FirstOrder):
         )
 
     def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return dict.fromkeys(
-            ["step", "mean", "square", *["greatest"] * flag(options["amsgrad"], self._caller, "amsgrad")], 0
-        )
+        return dict.fromkeys(["step", "mean", "square", *["greatest"] * options["amsgrad"]], 0)
 
 
 class AdamW(Adam):
@@ -280,7 +278,7 @@ class RMSprop(FirstOrder):
         return dict.fromkeys(
             [
                 "square",
-                *["mean"] * flag(options["centered"], self._caller, "centered"),
+                *["mean"] * options["centered"],
                 *["momentum"] * bool(options["momentum"]),
             ],
             0,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 
 from wengert.api.bindings import Watched
+from wengert.core.arguments import flag
 from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
 from wengert.optim.members import as_tree, parts_of
@@ -18,6 +19,7 @@ from wengert.tensors.variable import Variable
 
 Rate = float | Tensor | Callable[[Tensor], ArrayLike]
 _BELOW_ONE = ("betas", "alpha")
+_FLAGS = ("amsgrad", "centered", "nesterov")
 
 
 class _Following(Watched):
@@ -72,7 +74,7 @@ class Group(Mapping[str, Tree], Watched):
                 raise TypeError(f"{self.caller}: betas must be a pair of numbers, not {value!r}")
             self.options[name] = tuple(self._number(name, x) for x in value)
         else:
-            self.options[name] = value if isinstance(value, bool) else self._number(name, value)
+            self.options[name] = flag(value, self.caller, name) if name in _FLAGS else self._number(name, value)
 
     def _number(self, name: str, value: object) -> float:
         if not isinstance(value, Real):

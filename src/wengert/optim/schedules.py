@@ -8,14 +8,14 @@ from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, cos, floor, where
 from wengert.core.arguments import above_zero, listed, real
 from wengert.core.dtypes import float64
-from wengert.core.shapes import as_int, positive
+from wengert.core.shapes import positive
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
 Schedule = Callable[[ArrayLike], Tensor]
 
 
-def _progress(step: ArrayLike, start: int, stop: int) -> Tensor:
+def _progress(step: ArrayLike, start: float, stop: float) -> Tensor:
     return clip((asarray(step, float64) - start) / (stop - start), 0, 1)
 
 
@@ -26,14 +26,14 @@ def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
 
-def cosine_decay(peak: float, steps: int, *, warmup_steps: int = 0, end: float = 0.0) -> Schedule:
+def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float = 0.0) -> Schedule:
     """Up from 0 to `peak` in `warmup_steps`, then down half a cosine to reach `end` after `steps` in all.
 
     >>> [round(wg.optim.cosine_decay(1.0, 6, warmup_steps=2)(n).item(), 2) for n in range(8)]
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
     peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
-    if not 0 <= as_int(warmup_steps, "cosine_decay", "warmup_steps") < positive(steps, "cosine_decay", "steps"):
+    if not 0 <= real(warmup_steps, "cosine_decay", "warmup_steps") < positive(steps, "cosine_decay", "steps"):
         raise ValueError(f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}, not {warmup_steps}")
 
     def schedule(step: ArrayLike) -> Tensor:

@@ -50,7 +50,8 @@ def compiled_if_frequent(f: F) -> F:
 
     @functools.wraps(f)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        if in_use or here.frame.parent is not None or math.prod(shape) >= _LARGE:
+        frame = here.frame
+        if in_use or frame.parent or frame.mode.stream or key.ndim > 1 or math.prod(shape) >= _LARGE:
             return f(key, shape, *rest)
         if len(calls) > _MOST_SHAPES:
             calls.clear()

@@ -9,6 +9,7 @@ import numpy as np
 
 from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
+from wengert.core.locks import Lock
 from wengert.core.world import Axis
 from wengert.ops.gathering import gather
 from wengert.random import keys
@@ -19,7 +20,7 @@ from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")
 R = TypeVar("R")
-_advancing = threading.RLock()
+_advancing = Lock()
 
 
 class Stream(Tensor):
@@ -92,7 +93,7 @@ def shared_key() -> Tensor:
     """A new key that is the same on all ranks."""
     side = here.frame.mode.stream
     stream = side.cell if isinstance(side, Side) else _stream
-    with _advancing:
+    with _advancing.current:
         following, key = keys.split(stream)
         stream.assign(following)
     return key

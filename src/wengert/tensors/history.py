@@ -1,12 +1,12 @@
 """Backward passes over the history of cells, and hooks on it."""
 
-import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from wengert.core import watching
 from wengert.core.devices import CPU, device_of, in_use
+from wengert.core.locks import Lock
 from wengert.core.values import Value
 from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast
@@ -21,7 +21,7 @@ from wengert.transforms.recording import Hook, Node, Recorded, detached
 from wengert.transforms.reverse import Filter, Pass, always, ancestry
 from wengert.transforms.staging import Stager
 
-_accumulating = threading.RLock()  # threads may add to one `.grad`
+_accumulating = Lock()  # threads may add to one `.grad`
 
 
 def ones_for(cell: Cell) -> Value:
@@ -102,7 +102,7 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
     for node, g in found.items():
         owner = owners[node]
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
-            with _accumulating:
+            with _accumulating.current:
                 earlier = frame.grad_of(owner)
                 total = g if earlier is None else add(frame.peek(earlier), g)
                 frame.set_grad(owner, owner._like(total if create_graph else detached(total), frame.home))

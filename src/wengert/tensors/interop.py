@@ -22,7 +22,7 @@ Answer = Callable[[Sequence[object], Mapping[str, object]], object]
 @cache
 def _answers() -> Mapping[object, Answer]:
     """Our version of each NumPy function. They lie in a higher layer, which is loaded when NumPy first asks."""
-    answers = _answers()
+    answers: Mapping[object, Answer] = imported("wengert.numpy_functions").answers()
     return answers
 
 
@@ -30,12 +30,6 @@ def namespace(api_version: str | None) -> ModuleType:
     if api_version is not None and api_version not in API_VERSIONS:
         raise ValueError(f"__array_namespace__: api_version must be one of {API_VERSIONS}, not {api_version!r}")
     return sys.modules["wengert"]
-
-
-@cache
-def _answers() -> Mapping[object, Answer]:
-    answers: Mapping[object, Answer] = imported("wengert.numpy_functions").answers()
-    return answers
 
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:

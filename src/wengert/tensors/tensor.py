@@ -585,8 +585,11 @@ class Tensor(Cell):
             step: int = 10 ** max(-ndigits, 0)
             whole, rest = divmod(self, step)
             return (whole + ((rest > step - rest) | ((rest == step - rest) & (whole % 2 == 1)))) * step
-        scale = 10.0**ndigits
-        return (self * scale)._unary(ew.round) / scale if ndigits else self._unary(ew.round)
+        if not ndigits:
+            return self._unary(ew.round)
+        wide, scale = self.astype(dtypes.widest(self.dtype)), 10.0**ndigits
+        choices = abs(wide * scale) < np.inf, (wide * scale)._unary(ew.round) / scale, wide
+        return wrap(pointwise.where(*[to_value(x, "round") for x in choices])).astype(self.dtype)
 
     def __lt__(self, other: ArrayLike) -> Tensor:
         return binary(ew.less, self, other, True)
