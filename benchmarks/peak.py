@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import instructions, machine, threads
+from wengert.backends.cpu import instructions, machine, processors
 from wengert.backends.cpu.builder import INT, POINTER, Function, Variable, vector
 from wengert.backends.cpu.runtime import Row, runner, runtime, table
 
-LANES, CHAINS, ROUNDS, TASKS = machine.host().vector_bytes // 4, 12, 200_000, 16 * threads.count()
+LANES, CHAINS, ROUNDS, TASKS = machine.host().vector_bytes // 4, 12, 200_000, 16 * processors.count()
 LINE = vector("float", 16)
 
 

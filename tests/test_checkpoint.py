@@ -188,3 +188,8 @@ def test_a_changed_number_among_the_notes_is_damage(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"1234", b"1235"))
     with pytest.raises(ValueError, match="checksum"):
         wg.load(path)
+
+
+def test_a_long_name_of_wide_characters(tmp_path):
+    wg.save(1, tmp_path / ("重" * 80))
+    assert wg.load(tmp_path / ("重" * 80)) == 1

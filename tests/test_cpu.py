@@ -1,5 +1,6 @@
 """The CPU backend: its elementary functions, its matrix product, its threads and its memory."""
 
+import ctypes
 import gc
 import itertools
 import math
@@ -13,7 +14,7 @@ from support import close, normal, python, same
 from test_compiler import check_random_program
 
 import wengert as wg
-from wengert.backends.cpu import executable, gemm, machine, render, runtime, sweeps, threads
+from wengert.backends.cpu import executable, gemm, instructions, machine, processors, render, runtime, sweeps
 from wengert.backends.cpu.allocator import Allocator
 
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
@@ -126,15 +127,15 @@ def test_python_threads_share_compiled_functions():
 def test_a_bad_thread_count_is_named(monkeypatch, setting):
     monkeypatch.setenv("WENGERT_THREADS", setting)
     with pytest.raises(ValueError, match=f"WENGERT_THREADS.*{setting}"):
-        threads.count.__wrapped__()
+        processors.count.__wrapped__()
 
 
 def test_the_default_thread_count_respects_affinity_and_quota(monkeypatch):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)), raising=False)
     for quota, expected in [(math.inf, 6), (2.5, 2), (0.2, 1)]:
-        monkeypatch.setattr(threads, "quota", lambda quota=quota: quota)
-        assert threads.count.__wrapped__() == expected
+        monkeypatch.setattr(processors, "quota", lambda quota=quota: quota)
+        assert processors.count.__wrapped__() == expected
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_container_quotas(tmp_path, files, expected):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert threads.quota(tmp_path, tmp_path / "self") == expected
+    assert processors.quota(tmp_path, tmp_path / "self") == expected
 
 
 def test_a_large_result_is_not_overwritten_while_any_view_of_it_lives():
@@ -199,3 +200,19 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
                 host = machine.host()
                 print(len(set(map(id, list(pool.map(load, range(4)))))))"""
     assert python(source).split() == ["1", "1"]
+
+
+def test_complex_functions_by_the_convention_of_windows(monkeypatch):
+    pair = ctypes.POINTER(ctypes.c_double)
+
+    @ctypes.CFUNCTYPE(None, pair, pair, pair)
+    def power(result, a, b):
+        z = complex(a[0], a[1]) ** complex(b[0], b[1])
+        result[0], result[1] = z.real, z.imag
+
+    monkeypatch.setattr(instructions, "_ON_WINDOWS", True)
+    monkeypatch.setattr(instructions.platform, "machine", lambda: "AMD64")
+    symbols, load = {"cpow": ctypes.cast(power, ctypes.c_void_p).value}, machine.load
+    f, z = wg.jit(lambda a, b: a**b), normal(19) + 1j
+    monkeypatch.setattr(machine, "load", lambda functions, given=symbols: load(functions, given))
+    same(f(z, z[::-1]), z ** z[::-1])

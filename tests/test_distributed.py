@@ -226,8 +226,8 @@ def test_what_ranks_may_do_differently(job):
 
 def test_ranks_on_one_host_divide_its_cores(job):
     passes(job("""
-        from wengert.backends.cpu import threads
-        assert threads.in_use() == max(1, threads.count() // 2)
+        from wengert.backends.cpu import processors, threads
+        assert threads.in_use() == max(1, processors.count() // 2)
     """))  # fmt: skip
 
 

@@ -272,3 +272,18 @@ def test_sorting_puts_nan_last_and_keeps_equal_zeros_in_order(wrap):
     for side in ("left", "right"):
         same(wrap(lambda x, side=side: wg.searchsorted(wg.sort(x), x, side))(x), np.searchsorted(np.sort(x), x, side))
     same(wrap(wg.sort)(normal(9, 3001)), np.sort(normal(9, 3001)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_norms_at_every_scale(wrap, dtype):
+    row, limits = np.linspace(0.01, 1, 2000) * np.resize([1, -1], 2000), np.finfo(dtype)
+    scales = 2.0 ** np.arange(limits.minexp + 7, limits.maxexp - 12, 1 if dtype == "f" else 3)
+    norms, deviations = wrap(lambda x: (la.vector_norm(x, axis=1), x.std(1)))(wg.asarray(scales[:, None] * row, dtype))
+    np.testing.assert_allclose(norms / scales, np.linalg.norm(row), 8 * limits.eps)
+    np.testing.assert_allclose(deviations / scales, row.std(), 8 * limits.eps)
+
+
+def test_a_complex_constant_keeps_the_signs_of_its_zeros():
+    sides = np.array([complex(-1, 0.0), complex(-1, -0.0)])
+    assert wg.jit(lambda keep: wg.sqrt(wg.where(keep, sides, 0)))(wg.ones(2, bool)).tolist() == [1j, -1j]

@@ -7,6 +7,8 @@ import itertools
 import math
 import pickle
 import random
+import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -303,3 +305,22 @@ def test_a_call_after_several_like_it_still_notices_every_difference():
         tape.watch(x)
         y = f(x)[0]
     close(tape.gradient(y, x), [3, 3, 3])
+
+
+def test_another_thread_s_draws_are_not_the_function_s():
+    def draw():
+        while not done.wait(0.001):
+            np.random.rand()
+
+    def step(total, x):
+        time.sleep(0.02)
+        return total + x, None
+
+    done = threading.Event()
+    threading.Thread(target=draw).start()
+    try:
+        assert wg.scan(step, 0, wg.arange(4))[0].item() == 6
+        with pytest.raises(RuntimeError, match="draws"):
+            wg.scan(lambda total, x: (total + np.random.rand(), None), 0.0, wg.arange(4))
+    finally:
+        done.set()

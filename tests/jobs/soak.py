@@ -102,6 +102,9 @@ def work(seed, threads, sizes, steps):
             latest[seed] = error  # as a prompt keeps it, with all its frames
         except Exception as error:
             wrong.append(repr(error))
+        if (w * w).grad_fn is None:  # Ctrl-C came just as `with no_grad()` began or ended
+            counts["scopes that lasted as long as the traceback"] += 1
+            latest.pop(seed, None)
         if state[0][0].item() != state[1][-1].item() or (w * w).grad_fn is None:
             wrong.append("an update was torn, or a scope left open")
         if not seed and n % max(steps // 10, 1) == 0:

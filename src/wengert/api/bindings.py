@@ -10,6 +10,7 @@ import random
 import sys
 import sysconfig
 import threading
+import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib"
 _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _REFLECTION = {"getattr", "vars", "__dict__"}  # code that uses these may read any attribute
 _DRAWING = {"next", "__next__", "islice", "send"}  # code that uses these may advance any iterator
+_PATIENCE = 100  # milliseconds
 _MISSING = object()
 
 
@@ -168,9 +170,26 @@ class Bindings:
         for name, iterator, left in self._iterators:
             if self._names & _DRAWING or operator.length_hint(iterator) != left:
                 return f"it takes items from the iterator `{name}`; pass them as arguments"
-        if self._has_drawn or self._states() != self._random_states:
+        if (self._has_drawn or self._states() != self._random_states) and not self._others_draw():
             return "it draws from `random` or `np.random`; use wg.random"
         return None
+
+    def _others_draw(self) -> bool:
+        """Whether the code names no generator, and the global ones go on changing while this thread does nothing."""
+        modules = [random, sys.modules.get("numpy.random"), *[sys.modules["numpy"]] * ("random" in self._names)]
+        is_named = any(
+            any(x.value is module for module in modules) or _state(getattr(x.value, "__self__", None)) is not None
+            for x in self.found
+            if isinstance(x.value, ModuleType) or callable(x.value)
+        )
+        if is_named or len(self._generators) > 1 or threading.active_count() == 1:
+            return False
+        before = self._states()
+        for _ in range(_PATIENCE):
+            time.sleep(0.001)
+            if self._states() != before:
+                return True
+        return False
 
     def _states(self) -> list[object]:
         legacy = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []

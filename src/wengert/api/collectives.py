@@ -19,7 +19,7 @@ from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
 from wengert.core.world import Axis, Intent, Pairs
-from wengert.ops import reductions
+from wengert.ops import extrema, reductions
 from wengert.ops.collectives import AllGather, AllToAll, Collective, PPermute, PSum
 from wengert.ops.elementwise import positive
 from wengert.ops.gathering import gather
@@ -68,7 +68,7 @@ class Across:
             nested = moveaxis(self.apply(AllToAll, moveaxis(nested, n, 0), axis), 0, n)
         return reshape(nested, x.shape)
 
-    def extremum(self, x: Value, kind: type[reductions.Extremum]) -> Value:
+    def extremum(self, x: Value, kind: type[extrema.Extremum]) -> Value:
         return reductions.extremum(self.stacked(x), kind, 0, False)
 
     def index(self) -> Value:
@@ -111,12 +111,12 @@ def pmean(x: T, axis_name: Hashable) -> T:
 
 def pmax(x: T, axis_name: Hashable) -> T:
     """The elementwise maximum of `x`, a tree, over all shards. Tied shards share its derivative equally."""
-    return Across("pmax", axis_name).each(x, partial(Across.extremum, kind=reductions.Max))
+    return Across("pmax", axis_name).each(x, partial(Across.extremum, kind=extrema.Max))
 
 
 def pmin(x: T, axis_name: Hashable) -> T:
     """Like `pmax`, for the minimum."""
-    return Across("pmin", axis_name).each(x, partial(Across.extremum, kind=reductions.Min))
+    return Across("pmin", axis_name).each(x, partial(Across.extremum, kind=extrema.Min))
 
 
 def _placed(stack: Value, axis: int, tiled: bool, caller: str, argument: str) -> Value:

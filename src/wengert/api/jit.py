@@ -113,7 +113,7 @@ class Compiled(Generic[P, T]):
         try:
             result: T | None = None if self._shortcut is None or kwargs else self._shortcut(frame, args)
             return self._call(frame, args, kwargs) if result is None else result
-        except Exception as error:  # `transform`, without the cost of a call
+        except BaseException as error:  # `transform`, without the cost of a call
             hide_our_frames(error)
             raise
 

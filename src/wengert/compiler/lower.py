@@ -51,10 +51,10 @@ from wengert.ops.convolution import Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
 from wengert.ops.effects import Effect
+from wengert.ops.extrema import ArgExtremum
 from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
 from wengert.ops.ordering import ArgSort, Count
 from wengert.ops.pointwise import Elementwise
-from wengert.ops.reductions import ArgExtremum
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, Window

@@ -14,7 +14,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A path to write to. Once the block has ended without an error, and all is on the disk, that becomes `path`."""
     path = Path(os.path.realpath(path))  # a link stays one
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}{PARTIAL}")
+    stem = os.fsencode(path.name)[:200].decode(errors="ignore")  # a name has at most 255 bytes
+    partial = path.with_name(f".{stem}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         partial.touch(exist_ok=False)
         permissions = (path if path.is_file() else partial).stat().st_mode

@@ -50,7 +50,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def users_place(op: str) -> Place:
-    """It is inside the running trace, which outlives its first caller."""
+    """The search stops at the running trace, which outlives its first caller."""
     frame: FrameType | None = sys._getframe()
     called = ""
     while frame is not None:
@@ -79,7 +79,7 @@ def warn(message: str) -> None:
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """Call it before a bare `raise`."""
+    """Call it before a bare `raise`. It also lets go of a scope whose exit Ctrl-C has cut short, which then closes."""
     if os.environ.get("WENGERT_TRACEBACK") == "full":
         return
     entries, entry = [], error.__traceback__
@@ -99,7 +99,7 @@ def transform(f: Callable[P, T]) -> Callable[P, T]:
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return f(*args, **kwargs)
-        except Exception as error:
+        except BaseException as error:
             hide_our_frames(error)
             raise
 

@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from wengert.backends.cpu import threads
+from wengert.backends.cpu import processors, threads
 from wengert.core.world import Intent, World, job
 from wengert.distributed import faults
 from wengert.random import stream
@@ -54,7 +54,7 @@ def init() -> World:
         return _alone()
     faults.Watch(link)
     link.meet(Intent("distributed.init"))
-    threads.share(link.on_this_host(threads.processors()))
+    threads.share(link.on_this_host(processors.allowed()))
     stream.join(wrap(link.share({"key": stream.state().numpy()})["key"]), link.rank)
     job.world = World(link.rank, link.size, link)
     return job.world

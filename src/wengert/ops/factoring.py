@@ -10,6 +10,7 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.contraction import adjoint, matmul
+from wengert.ops.extrema import ArgMax
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import (
     as_column,
@@ -26,7 +27,6 @@ from wengert.ops.matrices import (
     safe_reciprocal,
 )
 from wengert.ops.pointwise import cast, conj, imag, join, real, where
-from wengert.ops.reductions import ArgMax
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
 

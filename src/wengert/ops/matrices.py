@@ -6,8 +6,8 @@ from wengert.core.dtypes import int64, limits
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
+from wengert.ops.extrema import Max
 from wengert.ops.pointwise import imag, real, where
-from wengert.ops.reductions import Max
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 

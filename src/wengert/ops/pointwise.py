@@ -66,7 +66,7 @@ class Elementwise(Op):
             frozenset(position for index, read in self._reads.items() if bits >> index & 1 for position in read)
             for bits in range(1 << len(self._reads))
         ]
-        # How many arguments, if all are so by these rules alone.
+        # The number of arguments if each has a partial here, and else 0. It opens the recorder's fast path.
         self.differentiable = len(self._reads) if type(self) is Elementwise and all(partials) else 0
         ELEMENTWISE.setdefault(name, self)
 

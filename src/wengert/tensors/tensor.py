@@ -17,7 +17,7 @@ from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, fill_in
 from wengert.core.tree import Tree
 from wengert.core.values import CONCRETE, Tracer, Value
 from wengert.core.watching import watchers
-from wengert.ops import contraction, elementwise as ew, pointwise, reductions, shaping
+from wengert.ops import contraction, elementwise as ew, extrema, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
@@ -419,19 +419,19 @@ class Tensor(Cell):
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """`wg.max` of this tensor."""
-        return wrap(reductions.extremum(to_value(self, "max"), reductions.Max, axis, keepdims))
+        return wrap(reductions.extremum(to_value(self, "max"), extrema.Max, axis, keepdims))
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """`wg.min` of this tensor."""
-        return wrap(reductions.extremum(to_value(self, "min"), reductions.Min, axis, keepdims))
+        return wrap(reductions.extremum(to_value(self, "min"), extrema.Min, axis, keepdims))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         """`wg.argmax` of this tensor."""
-        return wrap(reductions.arg_extremum(to_value(self, "argmax"), reductions.ArgMax, axis, keepdims))
+        return wrap(reductions.arg_extremum(to_value(self, "argmax"), extrema.ArgMax, axis, keepdims))
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         """`wg.argmin` of this tensor."""
-        return wrap(reductions.arg_extremum(to_value(self, "argmin"), reductions.ArgMin, axis, keepdims))
+        return wrap(reductions.arg_extremum(to_value(self, "argmin"), extrema.ArgMin, axis, keepdims))
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """`wg.any` of this tensor."""

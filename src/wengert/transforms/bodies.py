@@ -73,18 +73,26 @@ def reached(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple
     return settled(follow, inputs, carried)
 
 
-def varying(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
-    """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
+def batch_of(
+    program: Program, types: Sequence[ArrayType], batched: Sequence[bool], axis_name: Hashable
+) -> tuple[Program, list[bool]]:
+    """The program for inputs of these types, of which some are batches, and which of its outputs are."""
     found: list[bool] = []
 
-    def note(values: list[Value]) -> list[Value]:
-        level = Batcher("vmap", axis[0])
-        found.extend(map(level.owns, program.replay(list(map(level.wrap, values, batched)))))
-        return []
+    def on_lanes(values: list[Value]) -> list[Value]:
+        level = Batcher("vmap", axis_name)
+        results = program.replay(list(map(level.wrap, values, batched)))
+        found.extend(map(level.owns, results))
+        return list(map(level.beneath, results))
 
+    return trace(on_lanes, types), found
+
+
+def varying(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
+    """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
     pairs = zip(program.inputs, batched, strict=True)
-    trace(note, [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs])
-    return found
+    types = [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs]
+    return batch_of(program, types, batched, axis[0])[1]
 
 
 def pushed(

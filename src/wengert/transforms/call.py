@@ -19,12 +19,10 @@ from wengert.core.watching import watchers
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
-from wengert.transforms.batching import Batcher
-from wengert.transforms.bodies import Layout, pack, present, spread, unpack
+from wengert.transforms.bodies import Layout, batch_of, cotangents, pack, present, spread, unpack
 from wengert.transforms.forward import Forward
 from wengert.transforms.guards import Guard
 from wengert.transforms.recording import Recorder
-from wengert.transforms.reverse import pull_back
 from wengert.transforms.staging import trace
 
 T = TypeVar("T")
@@ -125,15 +123,8 @@ class Call(MultiOp):
 
     def _derive_batch(self, types: list[ArrayType], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
         batched, _, axis_name = key
-        found: list[bool] = []
-
-        def mapped(values: list[Value]) -> list[Value]:
-            level = Batcher("vmap", axis_name)
-            results = self.program.replay(list(map(level.wrap, values, batched)))
-            found.extend(map(level.owns, results))
-            return list(map(level.beneath, results))
-
-        return self.derived(trace(mapped, types), self.visible), tuple(found)
+        program, found = batch_of(self.program, types, batched, axis_name)
+        return self.derived(program, self.visible), tuple(found)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         split = _once(self._splits, tuple(wanted), partial(Split, self))
@@ -182,11 +173,7 @@ class Split:
         count, found = len(self.types), list[int]()
 
         def both_halves(values: list[Value]) -> list[Value]:
-            recorder = Recorder("grad")
-            args = [recorder.track(x) if on else x for x, on in zip(values, self.wanted, strict=False)]
-            ends = map(recorder.node_of, self.program.replay(args))
-            seeds = [(end, g) for end, g in zip(ends, unpack(layout, values[count:]), strict=True) if g is not None]
-            parts = pull_back(seeds, [node for node in map(recorder.node_of, args) if node is not None])
+            parts = cotangents(self.program.replay, values[:count], self.wanted, unpack(layout, values[count:]))
             arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
             return arrays
 

@@ -16,7 +16,7 @@ import numpy as np
 from wengert.core import devices, watching
 from wengert.core.devices import Device, Placed
 from wengert.core.op import MultiOp, Op
-from wengert.core.program import Atom, Equation, Literal, Program, Var
+from wengert.core.program import Atom, Equation, Literal, Program, Var, applied
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Level, Value, type_of
 from wengert.core.watching import watchers
@@ -127,7 +127,7 @@ class OnDevice(Level):
 
         def single(values: list[Value]) -> list[Value]:
             args = [broadcast(x, whole.shape) for x, (_, whole) in zip(values, types, strict=True)]
-            return [op(*args)] if isinstance(op, Op) else op(*args)
+            return applied(op, args)
 
         return Hosted(self.device, trace(single, [given for given, _ in types]), on_host, {})
 

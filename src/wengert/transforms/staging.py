@@ -102,8 +102,8 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
     if not array.ndim or not array.size:
         return array
     core = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    bits = core.view(f"u{core.itemsize}") if core.itemsize <= 8 else core
-    if bits.flat[0] == bits.flat[-1] and bits.min() == bits.max():
+    words = [x.view(f"u{x.itemsize}") for x in ([core] if core.itemsize <= 8 else [core.real, core.imag])]
+    if all(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max() for bits in words):
         return np.asarray(core.flat[0])
     return array if core.shape == array.shape else core
 

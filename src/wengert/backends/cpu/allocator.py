@@ -45,7 +45,7 @@ class Allocator:
         self.lock = threading.RLock()
 
     def empty(self, shape: Shape, dtype: DType, nbytes: int) -> np.ndarray:
-        """`nbytes` is rounded. No lock is needed: a thread that looks at a block holds it, so no other takes it."""
+        """`nbytes` is rounded. Looking needs no lock: a thread that looks at a block holds it, so no other takes it."""
         for memory, start in self.blocks.get(nbytes, ()):
             if sys.getrefcount(memory) == _FREE:
                 return np.ndarray(shape, dtype, memory, start)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, machine, schedule, sweeps, threads
+from wengert.backends.cpu import gemm, machine, processors, schedule, sweeps, threads
 from wengert.backends.cpu.allocator import maker
 from wengert.backends.cpu.machine import Library
 from wengert.backends.cpu.runtime import Row, runner, runtime, table
@@ -207,5 +207,5 @@ def _product(*operands: Layout) -> Launch | None:
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for _, strides, _ in operands)
     job = gemm.job(Product(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.in_use())
     arguments = [(n, 0) for n in range(1, 5)] + [(0, n) for n in (*[x.ctypes.data for x in job.tables], *job.numbers)]
-    scratch = ArrayType((threads.count() * gemm.SCRATCH,), uint8)
+    scratch = ArrayType((processors.count() * gemm.SCRATCH,), uint8)
     return _launch(Row(job.function, job.tasks, arguments), [ArrayType(result, dtype), scratch], job)

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, host, machine, render, rewrites, schedule, threads
+from wengert.backends.cpu import gemm, host, machine, processors, render, rewrites, schedule, threads
 from wengert.backends.cpu.allocator import allocator, maker
 from wengert.backends.cpu.machine import Library, Target
 from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
@@ -117,7 +117,7 @@ class Executable:
         self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in offsets.items()}
         self.scratch = len(passed) + 1, scratch
         has_products = any(isinstance(step, Product) for step in steps)
-        workspace = scratch + has_products * threads.count() * gemm.SCRATCH
+        workspace = scratch + has_products * processors.count() * gemm.SCRATCH
         made = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
         self.types, self.makers = [var.type for var in program.inputs], list(map(maker, made))
         self.constants: list[object] = []  # what the table points to

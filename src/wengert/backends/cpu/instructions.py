@@ -1,10 +1,15 @@
 """Scalar opcodes as LLVM instructions on vectors. No fast-math flag is set, and no product is contracted into a sum."""
 
+import platform
 import struct
+import sys
 from collections.abc import Sequence
 
 from wengert.backends.cpu.builder import Function, Register, Variable, vector
 from wengert.core.dtypes import DType, Scalar, int32, int64
+
+_ON_WINDOWS, _WINDOWS_NAMES = sys.platform == "win32", {"hypotf": "_hypotf"}
+_COMPLEX = "{double, double}"
 
 # For each opcode, the instruction on floats, signed integers, unsigned integers and bools.
 _BINARY = {
@@ -112,19 +117,30 @@ def store_first(f: Function, place: Register, x: Register, count: Register) -> N
 def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
     """A function of C's math library, called for one lane after another."""
     x = args[0]
-    result = Variable(f, x)
+    result, full = Variable(f, x), name + "f" * (x.element == "float")
     with f.loop(0, x.lanes) as lane:
         numbers = [f.emit(x.element, f"extractelement {arg}, {lane}") for arg in args]
-        number = f.call(x.element, name + "f" * (x.element == "float"), *numbers)
+        number = f.call(x.element, _WINDOWS_NAMES.get(full, full) if _ON_WINDOWS else full, *numbers)
         result.set(f.emit(x.type, f"insertelement {result.get()}, {number}, {lane}"))
     return result.get()
 
 
+def _complex_result(f: Function, name: str, doubles: Sequence[Register]) -> Register:
+    """Windows on x86 passes complex numbers by their addresses, the result's first. Others use pairs of registers."""
+    if not (_ON_WINDOWS and platform.machine() == "AMD64"):
+        return f.call(_COMPLEX, name, *doubles)
+    places = [f.reserve(_COMPLEX) for _ in range(1 + len(doubles) // 2)]
+    for n, x in enumerate(doubles):
+        (places[1 + n // 2] + 8 * (n % 2)).store(x)
+    f.call("void", name, *places)
+    return places[0].load(_COMPLEX)
+
+
 def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) -> Register:
-    """One part of a function of C's complex math library, which takes and returns its doubles in pairs of registers."""
+    """One part of a function of C's complex math library."""
     result = Variable(f, args[0])
     with f.loop(0, args[0].lanes) as lane:
-        pair = f.call("{double, double}", name, *[f.emit("double", f"extractelement {arg}, {lane}") for arg in args])
+        pair = _complex_result(f, name, [f.emit("double", f"extractelement {arg}, {lane}") for arg in args])
         number = f.emit("double", f"extractvalue {pair}, {part}")
         result.set(f.emit(result.type, f"insertelement {result.get()}, {number}, {lane}"))
     return result.get()

@@ -14,7 +14,7 @@ from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import Folded
 from wengert.ops.elementwise import add
-from wengert.ops.reductions import Extremum
+from wengert.ops.extrema import Extremum
 from wengert.ops.shaping import Transpose, moveaxis, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 from wengert.transforms.staging import Staged

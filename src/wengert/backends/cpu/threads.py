@@ -7,20 +7,17 @@ never waits for a worker that has not started one, and each thread keeps to the 
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
 from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.processors import MOST_THREADS, allowed, count, quota, setting
 
-_MOST_THREADS = 1024
 _SPINS = 4000  # of some tens of nanoseconds each
 _BETWEEN_YIELDS = 64
 _IDLE_SPINS = 50_000  # before a worker sleeps: more than the gaps between the ops of eager code
@@ -30,58 +27,16 @@ _BUSY, _WORKERS, _UNCLAIMED, _FUNCTION, _ARGUMENTS, _FINISHED, _SEATS = 0, 8, 64
 _SEAT, _ASLEEP, _ALARM, _NUMBER = 64, 0, 8, 16  # the size and the fields of one worker's part
 
 
-def processors() -> frozenset[int]:
-    """Those that this process may run on."""
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
-def _setting() -> int | None:
-    if not (setting := os.environ.get("WENGERT_THREADS", "").strip()):
-        return None
-    if not (setting.isascii() and setting.isdigit() and 1 <= int(setting) <= _MOST_THREADS):
-        raise ValueError(f"WENGERT_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {setting!r}")
-    return int(setting)
-
-
-@cache
-def count() -> int:
-    """The most threads that ever run: WENGERT_THREADS, or else the number of processors that this process may use."""
-    return _setting() or max(1, int(min(len(processors()), quota(), _MOST_THREADS)))
-
-
 def in_use() -> int:
     return min(count(), Pool.allowance)
 
 
 def share(ranks: Sequence[frozenset[int]]) -> None:
     """Keep to a fair part of the host, given the processors of each rank on it, this one's included."""
-    fair = sum(Fraction(1, sum(number in other for other in ranks)) for number in processors())
-    Pool.allowance = _setting() or max(1, int(min(float(fair), quota() / len(ranks))))
+    fair = sum(Fraction(1, sum(number in other for other in ranks)) for number in allowed())
+    Pool.allowance = setting() or max(1, int(min(float(fair), quota() / len(ranks))))
     for pool in Pool.made:  # the workers beyond that are woken no more
         pool.state[_WORKERS // 8] = min(pool.state[_WORKERS // 8], in_use() - 1)
-
-
-def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The processors' worth of time that Linux control groups, of either version, allow this process."""
-    folders = {root, root / "cpu"}
-    for line in _text(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            folders.update(root / ("cpu" if controllers else "") / part for part in (group, *group.parents))
-    limits = [math.inf]
-    for folder in folders:
-        words = " ".join(_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
-        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-            limits.append(int(words[0]) / int(words[1]))
-    return min(limits)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _read(f: Function, place: Register) -> Register:
@@ -194,7 +149,7 @@ def functions(target: Target) -> list[Function]:
 class Pool:
     """The state that the threads share. They start when first needed, and again in the child of a fork."""
 
-    allowance = _MOST_THREADS
+    allowance = MOST_THREADS
     made: ClassVar[list[Pool]] = []
 
     def __init__(self) -> None:

@@ -88,7 +88,7 @@ class Executable:
         with shader.block(f"if thread == 0 && is_zero({shader.load(_FAILURE, '0i')}) && ({fails})"):
             for n, value in enumerate([number, least, greatest]):
                 shader.store(_FAILURE, f"{n}i", value)
-        return shader.dispatch(1, check.describe())
+        return shader.dispatch(1)
 
     def __call__(self, inputs: Sequence[Memory]) -> list[Memory]:
         queue = self.queue
@@ -135,6 +135,3 @@ class Executable:
             return np.empty(shape, dtype)
         flat, size = scalars.from_words(self.queue.download(held[buffer]), buffer.dtype), buffer.dtype.itemsize
         return np.ndarray(shape, dtype, flat, offset * size, [stride * size for stride in strides])
-
-    def listing(self) -> list[str]:
-        return [step.label for step in _dispatches(self.commands)]

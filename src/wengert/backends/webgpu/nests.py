@@ -76,7 +76,7 @@ def _plain(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
     element = shader.let(f"group * {THREADS} + thread")
     with shader.block(f"if {element} < {nest.size}"):
         _step(shader, nest, shader.unravel(element, dict(enumerate(nest.shape))))
-    yield shader.dispatch(math.ceil(nest.size / THREADS), f"loop {list(nest.shape)}")
+    yield shader.dispatch(math.ceil(nest.size / THREADS))
 
 
 def _ordered(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
@@ -92,7 +92,7 @@ def _ordered(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
             counters = shader.unravel(element, apart)
             with shader.block(f"for (var step = {first}; step < min({first} + {most}, {steps}); step++)"):
                 _step(shader, nest, counters | shader.unravel("step", serial))
-        yield shader.dispatch(math.ceil(count / THREADS), f"scatter {list(nest.shape)}")
+        yield shader.dispatch(math.ceil(count / THREADS))
 
 
 def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
@@ -100,7 +100,7 @@ def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
     free, reduced = ({n: x for n, x in enumerate(nest.shape) if (n in nest.reduced) == on} for on in (False, True))
     results, terms, each = math.prod(free.values()), math.prod(reduced.values()), min(_TERMS, _most_steps(nest))
     if max(results, terms) > _MOST:
-        raise ValueError(f"WebGPU folds at most {_MOST:,} terms into one result, not {terms:,}; reduce axis by axis")
+        raise ValueError(f"WebGPU folds at most {_MOST:,} terms into as many results, not {terms:,} into {results:,}")
     if results >= _BUSY:  # more parts would only take memory
         each = min(max(each, math.ceil(terms / _FEW_PARTS)), _most_steps(nest))
     lies_along = len(nest.shape) - 1 in nest.reduced  # so neighbouring threads should take neighbouring terms
@@ -143,7 +143,7 @@ def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
         for store, total, buffer in zip(folds, totals, partial, strict=True):
             place = (buffer, job) if parts > 1 else (store.access.buffer, shader.position(store.access, counters))
             shader.store(*place, total)
-    yield shader.dispatch(math.ceil(results * parts / teams), f"fold {list(nest.shape)}")
+    yield shader.dispatch(math.ceil(results * parts / teams))
     for store, buffer in zip(folds, partial, strict=True) if parts > 1 else ():
         shape, target = (parts, *free.values()), store.access.restrided([0, *[store.access.strides[n] for n in free]])
         last = Store(target, load(dense_access(buffer, shape)), store.combine)

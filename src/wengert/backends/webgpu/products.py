@@ -10,7 +10,8 @@ from wengert.compiler.kernels import Axes, Buffer, Nest, Product, Store, dense_a
 
 _SIDE = 16  # threads along each side of a tile, and the depth that is copied at a time
 _DEEPEST = 2048  # part of a product. More would lose terms, and leave one with a small result to few threads
-_MOST_PARTIAL, _LOOPS_ALLOW = 1 << 24, 1 << 15  # elements of all parts, beyond which they get deeper, up to the second
+_MOST_PARTIAL = 1 << 24  # elements of all parts, beyond which they get deeper
+_LOOPS_ALLOW = 1 << 15  # the depth that they never exceed
 
 
 def dispatches(step: Product, limits: Limits) -> Iterator[Dispatch]:
@@ -66,4 +67,4 @@ def _tiled(step: Product, out: Buffer, parts: int, limits: Limits) -> Dispatch:
         with shader.block(f"if {own_rows[i]} < {m} && {own_columns[j]} < {n}"):
             at = shader.let(f"(({part} * {grid[1]} + {product}) * {m} + {own_rows[i]}) * {n} + {own_columns[j]}")
             shader.store(out, at, f"{total} + {shader.load(out, at)}" if step.adds and parts == 1 else total)
-    return shader.dispatch(math.prod(grid), f"matmul {list(step.shape)} over {k}")
+    return shader.dispatch(math.prod(grid))

@@ -141,7 +141,7 @@ class Queue:
     # Work
 
     def _pipeline(self, source: str, writes: tuple[bool, ...]) -> Pipeline:
-        """With a layout of its own making, an automatic one would drop the bindings that are not used."""
+        """The layout is explicit: an automatic one drops the bindings that are not used."""
         kinds = [{"type": "storage" if is_written else "read-only-storage"} for is_written in writes]
         entries = [{"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": x} for n, x in enumerate(kinds)]
         layout = self.device.create_bind_group_layout(entries=entries)

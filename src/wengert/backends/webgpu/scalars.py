@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wengert.backends.webgpu.library import definitions
-from wengert.core.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from wengert.core.dtypes import DType, float64, int32, int64, uint32, uint64
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "fmod": "%", "less": "<", "equal": "=="}
 _BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
@@ -91,8 +91,6 @@ def operate(opcode: str, dtype: DType, args: Sequence[str]) -> str:
         others = {"negative": f"{type_name(dtype)}() - {x}", "abs": f"abs({x})"}
         others |= {"bitwise_left_shift": f"{x} << u32({y})", "bitwise_right_shift": f"{x} >> u32({y})"}
         return _wrapped(others[opcode], dtype)
-    if opcode == "fma" and dtype == float32:
-        return f"fma({', '.join(args)})"
     raise refusal(opcode)
 
 

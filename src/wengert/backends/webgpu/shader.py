@@ -34,7 +34,6 @@ class Dispatch:
     source: str
     buffers: dict[Buffer, bool]  # each with whether it is written
     groups: int
-    label: str
 
 
 class Shader:
@@ -131,7 +130,7 @@ class Shader:
             if writes:
                 yield f"fn set_b{n}(at: u32, word: u32) {{ {on_its_page('{} = word;')} }}"
 
-    def dispatch(self, groups: int, label: str) -> Dispatch:
+    def dispatch(self, groups: int) -> Dispatch:
         if (needed := sum(map(self.limits.pages, self.buffers))) > self.limits.bindings:
             raise MemoryError(
                 f"a kernel needs {needed} bindings of {self.limits.page >> 18} MiB, but this adapter allows "
@@ -148,4 +147,4 @@ class Shader:
             f"if group >= {groups} {{ return; }}",
         ]
         source = "\n".join([*self._bindings(), *self.declarations, *head, *self.lines, "}"])
-        return Dispatch(linked(source), self.buffers, groups, label)
+        return Dispatch(linked(source), self.buffers, groups)

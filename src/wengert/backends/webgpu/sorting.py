@@ -41,4 +41,4 @@ def _merge(step: Sort, run_length: int, source: Buffer | None, target: Buffer, l
             is_before = f"less_i64({rival}, {key}) || ({other} < {own} && equal_u64({rival}, {key}))"
             shader.do(f"if {is_before} {{ {low} = {middle} + 1; }} else {{ {high} = {middle}; }}")
         shader.store(target, f"{row} + min({own}, {other}) + {place} - {own} + {low} - {other}", position)
-    return shader.dispatch(math.ceil(step.rows * length / THREADS), f"merge {step.rows} rows of {length}")
+    return shader.dispatch(math.ceil(step.rows * length / THREADS))

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from wengert.core.devices import Device
 from wengert.core.interrupts import imported
 
-_OLDEST, _NEWEST = "0.10.2", "0.12"  # of jaxlib. The tests have passed on 0.10.2 and 0.12.1
+_OLDEST, _NEWEST = "0.10.2", "0.12"  # of jaxlib
 
 
 def _numbers(text: str) -> list[int]:

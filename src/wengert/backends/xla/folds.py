@@ -10,9 +10,9 @@ from wengert.core.values import ELEMENTWISE, ArrayType, Value, type_of
 from wengert.ops.broadcasting import Reduction
 from wengert.ops.cumulative import Cumulative, Prod
 from wengert.ops.elementwise import equal, isnan
+from wengert.ops.extrema import ArgExtremum
 from wengert.ops.ordering import ArgSort, Count
 from wengert.ops.pointwise import cast, where
-from wengert.ops.reductions import ArgExtremum
 from wengert.ops.shaping import reshape
 
 

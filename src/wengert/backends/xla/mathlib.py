@@ -77,7 +77,6 @@ REAL: dict[str, Callable[..., Expr]] = {
     "copysign": _copysign,
     "nextafter": _nextafter,
     "hypot": _hypot,
-    "fma": lambda x, y, z: x * y + z,
     "trunc": lambda x: select(x < 0, call("ceil", x), call("floor", x)),
     "log2": partial(_logarithm, 2),
     "log10": partial(_logarithm, 10),

@@ -14,11 +14,11 @@ from wengert.core.values import Value, type_of
 from wengert.ops.broadcasting import Broadcast, broadcast
 from wengert.ops.convolution import Windows
 from wengert.ops.elementwise import add, equal
+from wengert.ops.extrema import Max
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.linear import filled
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import where
-from wengert.ops.reductions import Max
 from wengert.ops.shaping import Reshape, Transpose, reshape
 from wengert.ops.slicing import Assemble, Slice, Update, Window, along, as_runs, concat, cut_axis, stack, whole
 

@@ -1,7 +1,6 @@
-"""Products, convolutions, FFTs and triangular systems, for which vendors have tuned kernels."""
+"""Products and convolutions, for which vendors have tuned kernels."""
 
 import math
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -14,14 +13,11 @@ from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import Matmul
 from wengert.ops.convolution import IMAGE, OUTPUT, WEIGHT, Convolve, Sliding
 from wengert.ops.correlation import Correlate, correlate
-from wengert.ops.elementwise import equal, isfinite, multiply
-from wengert.ops.factoring import Cholesky, Solve
-from wengert.ops.fourier import FFT, IRFFT, Fourier
+from wengert.ops.elementwise import multiply
 from wengert.ops.gathering import gather
 from wengert.ops.linear import filled
 from wengert.ops.ordering import Count
-from wengert.ops.pointwise import cast, imag, join, real, where
-from wengert.ops.reductions import all_true
+from wengert.ops.pointwise import cast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import flip
 
@@ -125,38 +121,3 @@ def correlation(op: Correlate, x: Hlo, w: Hlo) -> Value:
         return moveaxis(Sum((1,))(multiply(terms, moveaxis(w, w.ndim - 1, 0))), 0, x.ndim - 1)
     groups, sliding = math.prod(shape[:-1]), Sliding(size, window, 1, 1, 0, 0)
     return reshape(Convolve((sliding,))(reshape(x, (groups, 1, size, 1)), reshape(w, (groups, window, 1, 1))), shape)
-
-
-def spectrum(op: Fourier, x: Hlo) -> Sequence[Value]:
-    (type,), kind = op.infer([type_of(x)]), op.describe().upper()
-    length = (type if isinstance(op, IRFFT) else x).shape[-1]
-    y = x.then("fft", gives=type, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=integers([length]))
-    if isinstance(op, FFT) and op.inverse:  # StableHLO scales the inverses, and our ops do not
-        return [join(real(y) * length, imag(y) * length)]
-    return [y * length if isinstance(op, IRFFT) else y]
-
-
-def _offsets(a: Value) -> Value:
-    return Count(a.shape[-1:])(a) - Count((a.shape[-2], 1))(a)
-
-
-def _or_nan(is_sound: Value, x: Value) -> Value:
-    """NaN for each matrix of which some element is not sound."""
-    nan = np.array(complex(np.nan, np.nan) if x.dtype.kind == "c" else np.nan, x.dtype)
-    return where(all_true(is_sound, (-2, -1), True), x, nan)
-
-
-def _is_finite(x: Value) -> Value:
-    return isfinite(real(x)) & isfinite(imag(x))
-
-
-def cholesky(op: Cholesky, a: Hlo) -> Sequence[Value]:
-    above = _offsets(a)
-    lower = where(above <= 0, a.then("cholesky", lower="true"), 0)
-    return [_or_nan(_is_finite(a) & _is_finite(lower) & (~equal(above, 0) | (real(lower) > 0)), lower)]
-
-
-def triangular(op: Solve, a: Hlo, b: Hlo) -> Sequence[Value]:
-    options = {"left_side": "true", "unit_diagonal": "false", "transpose_a": "#stablehlo<transpose NO_TRANSPOSE>"}
-    x = a.then("triangular_solve", b, gives=type_of(b), lower=str(op.form == "lower").lower(), **options)
-    return [_or_nan(_is_finite(a) & ~(equal(_offsets(a), 0) & equal(a, 0)), x)]

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from wengert.backends.xla import collectives, folds, moves, products, scalars
+from wengert.backends.xla import collectives, folds, moves, products, routines, scalars
 from wengert.backends.xla.text import Hlo, Writer
 from wengert.core.dtypes import int32, int64
 from wengert.core.op import MultiOp, Op, Operation, effects_to
@@ -22,13 +22,13 @@ from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative, Prod
 from wengert.ops.effects import Effect
 from wengert.ops.elementwise import equal
+from wengert.ops.extrema import ArgExtremum, Extremum, Max, Min
 from wengert.ops.factoring import Cholesky, Solve
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Check, Gather, Scatter
 from wengert.ops.linear import filled
 from wengert.ops.ordering import ArgSort, Count
 from wengert.ops.pointwise import Elementwise, cast, where
-from wengert.ops.reductions import ArgExtremum, Extremum, Max, Min
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update
@@ -60,9 +60,9 @@ _RULES: Mapping[type, Callable[..., Value]] = {
     Correlate: products.correlation,
 }
 _MULTI_RULES: Mapping[type, Callable[..., Sequence[Value]]] = {
-    Fourier: products.spectrum,
-    Cholesky: products.cholesky,
-    Solve: products.triangular,
+    Fourier: routines.spectrum,
+    Cholesky: routines.cholesky,
+    Solve: routines.triangular,
     exchange.Total: collectives.total,
     exchange.Swap: collectives.swapped,
     exchange.Stack: collectives.stacked,

@@ -1,0 +1,121 @@
+"""The reductions that are primitives beside the plain sum: extrema, their positions, and lengths."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wengert.core.backend import LARGE
+from wengert.core.dtypes import constant, int64, limits
+from wengert.core.op import RESULT, Cotangent, Masked
+from wengert.core.shapes import Shape
+from wengert.core.values import ArrayType, Value
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import Reduction, Sum
+from wengert.ops.cotangents import dense
+from wengert.ops.linear import full_mask
+from wengert.ops.pointwise import cast, where
+from wengert.ops.shaping import reshape
+
+
+class Extremum(Reduction):
+    """The greatest or least element. Tied elements share its derivative equally."""
+
+    __slots__ = ()
+    protects = True
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        (x,) = args
+        if x.size >= LARGE and (result := self.in_kernel(x)) is not None:
+            return result
+        return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (0, RESULT)
+
+    def _winners(self, x: Value, result: Value) -> tuple[Value, Value]:
+        """Which elements attain the result, and how many do."""
+        wins = ew.equal(x, reshape(result, self.kept_shape(x.shape))) | ew.isnan(x)
+        return wins, Sum(self.axes, keepdims=True)(cast(wins, x.dtype))
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        wins, count = self._winners(args[0], result)
+        assert tangents[0] is not None
+        return Sum(self.axes, self.keepdims)(where(wins, tangents[0] / count, 0))
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        wins, count = self._winners(saved[0], saved[RESULT])
+        return Masked(where(wins, reshape(g, count.shape) / count, 0), wins)
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        part = self.vjp(index, g.value, saved, shape)
+        assert isinstance(part, Masked)
+        return Masked(part.value, part.mask & reshape(full_mask(g), self.kept_shape(shape)))
+
+
+class Max(Extremum):
+    __slots__ = ()
+    combine = "maximum"
+
+
+class Min(Extremum):
+    __slots__ = ()
+    combine = "minimum"
+
+
+class ArgExtremum(Reduction):
+    """The first position, along one axis, of the greatest or least element or of a NaN."""
+
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(getattr(args[0], self.name)(self.axes[0], keepdims=self.keepdims), int64)
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return ArrayType(super().infer(*args).shape, int64)
+
+
+class ArgMax(ArgExtremum):
+    __slots__ = ()
+    combine = "maximum"
+
+
+class ArgMin(ArgExtremum):
+    __slots__ = ()
+    combine = "minimum"
+
+
+class Length(Reduction):
+    """The root of the sum of squares. No square under- or overflows, and its slope at 0 is 0."""
+
+    __slots__ = ()
+    protects = True
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(self.expand(*args))
+
+    def expand(self, *args: Value) -> Value:
+        (x,), add = args, Sum(self.axes, self.keepdims)
+        if not self.count(x.shape):
+            return add(x)
+        largest, bound = Max(self.axes, keepdims=True)(ew.abs_(x)), 2.0 ** (limits(x.dtype).maxexp // 4)
+        # Scaling by a power of two rounds nothing. This one leaves room for 2**32 squares of either end of its range.
+        down, up = constant(bound**-2.5, x.dtype), constant(bound**2.5, x.dtype)
+        scale = where(largest > bound, down, where(largest < 1 / bound, up, constant(1, x.dtype)))
+        root = ew.sqrt(add(ew.square(ew.multiply(x, scale))))
+        return ew.divide(root, reshape(scale, root.shape))
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (0, RESULT)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        assert tangents[0] is not None
+        direction = ew.cosine(args[0], reshape(result, self.kept_shape(args[0].shape)))
+        return Sum(self.axes, self.keepdims)(tangents[0] * direction)
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        kept = self.kept_shape(shape)
+        return reshape(g, kept) * ew.cosine(saved[0], reshape(saved[RESULT], kept))
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        mask = reshape(full_mask(g), self.kept_shape(shape))
+        return Masked(where(mask, dense(self.vjp(index, g.value, saved, shape)), 0), mask)
