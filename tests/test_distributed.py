@@ -234,7 +234,7 @@ def test_ranks_on_one_host_divide_its_cores(job):
 @pytest.mark.parametrize(("others", "expected"), [([], 8), ([range(8)] * 3, 2), ([range(8, 16)], 8), ([range(4)], 6)])
 def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
-    for name, value in {"processors": frozenset(range(8)), "quota": np.inf, "count": 8}.items():
+    for name, value in {"allowed": frozenset(range(8)), "quota": np.inf, "count": 8}.items():
         monkeypatch.setattr(threads, name, lambda value=value: value)
     monkeypatch.setattr(threads.Pool, "allowance", 8)
     monkeypatch.setattr(threads.Pool, "made", [])
