@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs package bench
+.PHONY: demo test test-thorough lint docs package bench
 
 demo: $(VENV)/has-examples
 	@$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not thorough"
+
+test-thorough: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m thorough
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

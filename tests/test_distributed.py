@@ -18,6 +18,9 @@ JOBS = Path(__file__).with_name("jobs")
 STYLES = ["backward", "tape", "grad", "minimize", "jit-backward", "jit-tape", "jit-minimize", "jit-pmap"]
 
 
+FOUR = pytest.param(4, marks=pytest.mark.thorough)
+
+
 def succeed(ranks, *args):
     done = mpiexec(ranks, *args)
     assert done.returncode == 0, done.stderr
@@ -47,7 +50,7 @@ def alone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, FOUR])
 def test_values_and_derivatives_do_not_depend_on_the_number_of_ranks(alone, tmp_path, ranks):
     succeed(ranks, JOBS / "collectives.py", tmp_path)
     found = [wg.load(tmp_path / f"{ranks}-{rank}") for rank in range(ranks)]
@@ -58,7 +61,7 @@ def test_values_and_derivatives_do_not_depend_on_the_number_of_ranks(alone, tmp_
             same(x[name]["shared"], expected["shared"], 1e-9)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", [1, 2, FOUR])
 def test_every_style_trains_the_same_weights(alone, tmp_path, ranks):
     succeed(ranks, JOBS / "training.py", tmp_path, *STYLES)
     for style in STYLES:
@@ -68,7 +71,7 @@ def test_every_style_trains_the_same_weights(alone, tmp_path, ranks):
             same(other, first, 1e-30)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, FOUR])
 def test_a_killed_job_goes_on_with_another_number_of_ranks(alone, tmp_path, ranks):
     mpiexec(2, JOBS / "training.py", tmp_path, "tape", "--kill", 2)
     assert wg.latest_checkpoint(tmp_path / "tape").name == "checkpoint-000002.safetensors"
@@ -148,6 +151,7 @@ def test_buckets_are_few_and_bounded(monkeypatch):
         ("pass", "pmap(wg.sin)(wg.ones(1))", 1, "rank 0 has come to pmap.*rank 1 has come to the end"),
     ],
 )
+@pytest.mark.thorough
 def test_one_failing_rank_ends_the_job(job, fault, others, status, words):
     done = job(f"if world.rank:\n    {fault}\nelse:\n    {others}")
     assert done.returncode == status if status else done.returncode

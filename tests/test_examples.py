@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import gpu, mpiexec
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -59,6 +60,7 @@ def test_the_cnn_tells_bars_apart(tmp_path):
     assert float(run("fashion_cnn", tmp_path, "--data", ".", "--epochs", 5).split()[-1]) > 0.9
 
 
+@pytest.mark.thorough
 def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
     first, second = (mpiexec(n, EXAMPLES / "data_parallel.py", "--epochs", n + 1, cwd=tmp_path) for n in (2, 3))
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
@@ -66,6 +68,7 @@ def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
     assert float(re.search(r"test accuracy: (\S+)\n$", second.stdout)[1]) >= 0.9
 
 
+@pytest.mark.thorough
 def test_digits_are_learned_on_a_gpu(tmp_path):
     gpu()
     assert float(run("digits", tmp_path, "--epochs", 1, "--device", "gpu").split()[-1]) >= 0.85

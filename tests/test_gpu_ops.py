@@ -1,10 +1,13 @@
 """The op table on a GPU, beside the CPU."""
 
 import numpy as np
+import pytest
 from support import gpu, same
 from test_ops import bent, draw, every_row, extremes, is_differentiable, rows
 
 import wengert as wg
+
+pytestmark = pytest.mark.thorough
 
 SOME_DTYPES = ("float32", "int64", "int8", "uint32", "bool")
 

@@ -96,6 +96,7 @@ def test_extreme_values_match_numpy(row):
 
 @rows(lambda row: "float32" in row.dtypes and row.name.split()[0] not in ("nextafter", "astype"))
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
+@pytest.mark.thorough
 def test_a_half_is_computed_as_float32_and_rounded(row, half):
     args = [wg.asarray(x, half) for x in draw(row, row.cases[0], "float32")]
     expected = row.ours(*[x.astype(wg.float32) for x in args])

@@ -15,6 +15,8 @@ from test_examples import EXAMPLES, run
 import wengert as wg
 from wengert import nn
 
+pytestmark = pytest.mark.thorough
+
 functional = torch.nn.functional
 TOKENS = np.array([[464, 27255, 286, 257, 2163, 318, 262], [15496, 11, 995, 0, 198, 50256, 40]])
 

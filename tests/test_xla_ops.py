@@ -9,6 +9,8 @@ from test_ops import bent, draw, every_row, extremes, is_differentiable, rows
 
 import wengert as wg
 
+pytestmark = pytest.mark.thorough
+
 
 def on_xla(f, args):
     device = wg.devices("xla")[0]

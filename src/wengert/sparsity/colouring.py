@@ -1,5 +1,7 @@
 """Which columns, or rows, of a sparse matrix can be computed in one product."""
 
+from __future__ import annotations
+
 from itertools import pairwise
 from typing import NamedTuple
 
