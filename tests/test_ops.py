@@ -154,6 +154,7 @@ def test_derivatives_match_finite_differences(row):
 
 
 @rows(is_differentiable)
+@pytest.mark.thorough
 def test_compiled_derivatives_match_eager(row):
     def derivatives(f, args):
         y, pull = wg.vjp(f, *args)
