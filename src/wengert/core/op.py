@@ -142,8 +142,9 @@ class MultiOp(Operation):
             level = staging.level
         if level is None:
             arrays = [np.asarray(arg) for arg in args]
-            run: watching.Evaluation = lambda: quiet().run(self.evaluate, arrays)
-            return list(watching.evaluate(self, arrays, run) if watchers else run())
+            if watchers:
+                return list(watching.evaluate(self, arrays, lambda: quiet().run(self.evaluate, arrays)))
+            return list(quiet().run(self.evaluate, arrays))
         return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

@@ -18,7 +18,7 @@ from wengert.core.devices import Placed
 from wengert.core.dtypes import is_half, is_inexact, real_of
 from wengert.core.lines import Place
 from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op
-from wengert.core.values import Tracer, Value, unwrapped
+from wengert.core.values import Tracer, Value, Wrapper
 from wengert.debug.scopes import watched
 from wengert.ops.effects import repeatable
 from wengert.tensors.frames import here
@@ -48,10 +48,8 @@ def _number(origin: Origin) -> int:
 
 def _on_host(value: Cotangent) -> np.ndarray | None:
     """The floats beneath a value, if there are any yet."""
-    while isinstance(value, Masked | Lane) or (isinstance(value, Tracer) and unwrapped(value) is not value):
-        value = (
-            value.value if isinstance(value, Masked) else value.batch if isinstance(value, Lane) else unwrapped(value)
-        )
+    while isinstance(value, Masked | Wrapper | Lane):
+        value = value.batch if isinstance(value, Lane) else value.value
     if isinstance(value, Deferred) or not is_inexact(value.dtype):
         return None
     if isinstance(value, Placed) and not value.device._members:

@@ -88,32 +88,33 @@ class Timer(watching.Watcher):
         outer = self.open[-1].work if self.open else None
         return staging.level is not None or (outer is not None and (outer.is_phase or outer.place == place))
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
-        depth, place = len(self.open), watching.place_of(op.name)
-        if self._is_inside(place):
-            return run()
-        self.open.append(span := Span(Work(place), perf_counter_ns()))
+    @contextmanager
+    def _timed(self, work: Work) -> Iterator[Span]:
+        depth = len(self.open)
+        self.open.append(span := Span(work, perf_counter_ns()))
         try:
+            yield span
+        finally:
+            self._close(depth)
+
+    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
+        if self._is_inside(place := watching.place_of(op.name)):
+            return run()
+        with self._timed(Work(place)) as span:
             results = run()
             for y in results:
                 if isinstance(y, Placed) and not y.device._members:
                     y.device._wait(y)
             span.written = 0 if span.inside or (isinstance(op, Op) and op.makes_view) else _bytes(results)
-            return results
-        finally:
-            self._close(depth)
+        return results
 
     def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
-        depth, place = len(self.open), watching.place_of("")
-        if self._is_inside(place):
+        if self._is_inside(place := watching.place_of("")):
             return run()
-        self.open.append(span := Span(Work(place), perf_counter_ns()))
-        try:
+        with self._timed(Work(place)) as span:
             parts = run()
             span.written = 0 if span.inside else _bytes([x for x in parts if all(x is not g for g in given)])
-            return parts
-        finally:
-            self._close(depth)
+        return parts
 
     def began(self, kernel: watching.Kernel | None) -> None:
         if self.open and self.open[-1].work.kernel:
@@ -124,12 +125,8 @@ class Timer(watching.Watcher):
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        depth = len(self.open)
-        self.open.append(Span(Work(Place(name), is_phase=True), perf_counter_ns()))
-        try:
+        with self._timed(Work(Place(name), is_phase=True)):
             yield
-        finally:
-            self._close(depth)
 
 
 class Profile:
