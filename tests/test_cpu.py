@@ -4,6 +4,7 @@ import ctypes
 import gc
 import itertools
 import math
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,6 +93,32 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     assert (
         int.from_bytes(code[18:20], "little") == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]
     )  # ELF's machine
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts on where Linux puts a new mapping")
+@pytest.mark.parametrize("change", ["", "has_jitlink=False"], ids=["usual", "as on Windows"])
+def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
+    source = f"""
+        import ctypes, mmap, numpy as np, wengert as wg
+        from wengert.backends.cpu import machine
+        target = machine.host()._replace({change})
+        machine.host = lambda: target
+        wg.jit(wg.cos)(wg.ones(3))
+
+        libc, word, gap = ctypes.CDLL(None), ctypes.c_long, 5 << 30
+        libc.mmap.restype, libc.mmap.argtypes, libc.munmap.argtypes = word, [word] * 6, [word] * 2
+        reserve = lambda size: libc.mmap(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        start = reserve(20 * gap)
+        assert start > 0
+        while reserve(mmap.PAGESIZE) > start:  # which fills all holes that the system would prefer
+            pass
+        for n in range(1, 20):
+            libc.munmap(start + n * gap, mmap.PAGESIZE)
+
+        x = np.linspace(1, 2, 300 * 300).reshape(300, 300)
+        f = lambda xp, x: xp.sin(x) @ xp.tan(xp.log(x))
+        print(np.allclose(wg.jit(lambda x: f(wg, x))(x), f(np, x)))"""
+    assert python(source) == "True"
 
 
 THREADED = """

@@ -47,6 +47,9 @@ class Target(NamedTuple):
     features: str
     vector_bytes: int
     vector_registers: int
+    # JITLink maps code and its constants as one block. LLVM's other linker may put them any distance apart, so there
+    # the code must use 64-bit addresses.
+    has_jitlink: bool = True
 
 
 @cache
@@ -61,7 +64,7 @@ def host() -> Target:
     present = features.split(",")
     vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Target(triple, llvm.get_host_cpu_name(), features, vector_bytes, registers)
+    return Target(triple, llvm.get_host_cpu_name(), features, vector_bytes, registers, "windows" not in triple)
 
 
 class Library(Protocol):
@@ -73,8 +76,9 @@ class Library(Protocol):
 class Toolchain:
     def __init__(self, target: Target) -> None:
         self.target = target
+        model = "small" if target.has_jitlink else "large"
         self.machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+            target.cpu, target.features, opt=2, reloc="pic", codemodel=model, jit=True
         )
 
     def assemble(self, functions: Sequence[Function]) -> bytes:
@@ -100,8 +104,8 @@ toolchain = cache(Toolchain)
 
 
 @cache
-def _linker() -> object:
-    return llvm.create_lljit_compiler(suppress_errors=True)
+def _linker(has_jitlink: bool) -> object:
+    return llvm.create_lljit_compiler(use_jit_link=has_jitlink, suppress_errors=True)
 
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
@@ -112,5 +116,5 @@ def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
-        library: Library = builder.link(_linker(), f"wengert{next(_library_numbers)}")
+        library: Library = builder.link(_linker(host().has_jitlink), f"wengert{next(_library_numbers)}")
         return library
