@@ -10,7 +10,7 @@ from wengert.api.shaping import moveaxis, permute_dims
 from wengert.api.sorting import sort
 from wengert.core.dtypes import float64, int64
 from wengert.core.shapes import as_axes
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import refuse
 from wengert.ops.shaping import to_end
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
@@ -61,7 +61,7 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     last = lines.shape[-1] - 1
     is_outside = to_value(~((levels >= 0) & (levels <= 1)), caller)
     places = levels.reshape(-1) * last + wrap(
-        checked(is_outside, 0, 0, ValueError, f"{caller}: q must lie from 0 to 1")
+        refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1")
     ).reshape(-1)
     below = clip(floor(places.detach()).astype(int64), 0, max(last - 1, 0))
     low, high, weight = (

@@ -14,7 +14,7 @@ from wengert.api.calling import Leaves
 from wengert.api.forward import jvp
 from wengert.api.reverse import vjp
 from wengert.core import tree
-from wengert.core.arguments import real, require_callable
+from wengert.core.arguments import require_callable
 from wengert.core.dtypes import is_inexact, limits, widest
 from wengert.core.lines import transform
 from wengert.core.op import NoDerivativeError
@@ -22,6 +22,7 @@ from wengert.core.shapes import as_int
 from wengert.core.values import Level
 from wengert.debug.scopes import require_top_level
 from wengert.tensors import boundary
+from wengert.tensors.bounds import real
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete

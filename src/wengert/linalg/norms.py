@@ -5,12 +5,12 @@ import math
 from wengert.api.elementwise import isfinite, where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis
-from wengert.core.arguments import real
 from wengert.core.dtypes import float64, limits
 from wengert.core.shapes import as_axes
 from wengert.linalg.factorisations import svdvals
 from wengert.linalg.operands import matrices
 from wengert.ops.reductions import length
+from wengert.tensors.bounds import real
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Axes, Tensor, wrap

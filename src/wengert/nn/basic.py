@@ -11,7 +11,6 @@ from wengert import random
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
 from wengert.api.scopes import where_it_lies
-from wengert.core.arguments import real
 from wengert.core.dtypes import DTypeLike, canonical
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
@@ -21,6 +20,7 @@ from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activati
 from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather
+from wengert.tensors.bounds import real
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from wengert import linalg, random
 from wengert.api import creation
 from wengert.api.elementwise import where
-from wengert.core.arguments import choice, real
+from wengert.core.arguments import choice
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import Shape
 from wengert.random.distributions import dtype_for
+from wengert.tensors.bounds import real
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 

@@ -4,11 +4,12 @@ import numpy as np
 
 from wengert.api.elementwise import isinf, log, log1p, where
 from wengert.api.precision import rounded_once
-from wengert.core.arguments import above_zero, choice, real
+from wengert.core.arguments import choice
 from wengert.core.dtypes import int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import checked, refuse
+from wengert.tensors.bounds import above_zero, real
 from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -88,7 +89,7 @@ def binary_cross_entropy(
     caller = "binary_cross_entropy"
     p, y = _paired(probabilities, targets, caller)
     message = f"{caller}: a probability lies outside 0 to 1; for logits use binary_cross_entropy_with_logits"
-    checked(to_value(((p < 0) | (p > 1)).any(), caller), 0, 0, ValueError, message)
+    refuse(to_value(((p < 0) | (p > 1)).any(), caller), ValueError, message)
     losses = -y * where(p == 0, -100, log(p)) - (1 - y) * where(p == 1, -100, log1p(-p))
     return _reduced(losses * _weights(weight, p, caller, "weight"), reduction, caller)
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from wengert.api.elementwise import sqrt
 from wengert.api.precision import rounded_once
-from wengert.core.arguments import real
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import positive
 from wengert.nn import initializers
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
+from wengert.tensors.bounds import real
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value

@@ -15,7 +15,7 @@ from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.effects import Effect, attempt
 from wengert.ops.elementwise import add, not_equal
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import refuse
 from wengert.ops.linear import Linear
 from wengert.ops.pointwise import cast, real
 from wengert.ops.reductions import total
@@ -82,7 +82,7 @@ class OnlyZero(Linear):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return cast(checked(not_equal(x, 0), 0, 0, NoDerivativeError, _NO_DERIVATIVE), x.dtype)
+        return cast(refuse(not_equal(x, 0), NoDerivativeError, _NO_DERIVATIVE), x.dtype)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]

@@ -15,7 +15,7 @@ from wengert.core.world import Axis, Intent, Pairs
 from wengert.ops import exchange
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.exchange import for_gradient
-from wengert.ops.gathering import Scatter, checked, gather
+from wengert.ops.gathering import Scatter, gather, refuse
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.pointwise import cast, in_float32, where
 from wengert.ops.shaping import moveaxis, reshape
@@ -75,7 +75,7 @@ class Collective(Op):
             f"{self.name}: {{}} of the {size} shards have taken the branch or loop that it is in, and the others have "
             "not; move it out, or decide by a value that all share, such as a psum"
         )
-        checked(where(count < size, count, 0), 0, 0, RuntimeError, message)
+        refuse(where(count < size, count, 0), RuntimeError, message)
         return self(*args)
 
 

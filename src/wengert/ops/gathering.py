@@ -62,6 +62,11 @@ def checked(x: Value, low: int, high: int | None, error: type[Exception], messag
     return Check(low, _LARGEST if high is None else high, error, message)(cast(x, int64))
 
 
+def refuse(is_wrong: Value, error: type[Exception], message: str) -> Value:
+    """Raises if any element is true or not 0. It gives zeros, which make what adds them wait for the check."""
+    return checked(is_wrong, 0, 0, error, message)
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Gather(Op):
     """`x[i, j, ...]` for the arguments `x` and `count` indices, which broadcast, are checked, and may be negative."""

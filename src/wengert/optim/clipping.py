@@ -7,9 +7,9 @@ from wengert import tree
 from wengert.api.creation import zeros
 from wengert.api.elementwise import sqrt, where
 from wengert.api.jit import Compiled
-from wengert.core.arguments import above_zero
 from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
 from wengert.optim.members import members_of, parts_of
+from wengert.tensors.bounds import above_zero
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, as_tensor
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from wengert.api.elementwise import clip, maximum, sqrt, where
 from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
-from wengert.core.arguments import above_zero
 from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
 from wengert.core.tree import Tree
@@ -20,6 +19,7 @@ from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import Group, Rate
 from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
+from wengert.tensors.bounds import above_zero
 from wengert.tensors.frames import here
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap

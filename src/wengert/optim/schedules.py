@@ -6,9 +6,10 @@ from itertools import pairwise
 
 from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, cos, floor, where
-from wengert.core.arguments import above_zero, listed, real
+from wengert.core.arguments import listed
 from wengert.core.dtypes import float64
 from wengert.core.shapes import positive
+from wengert.tensors.bounds import above_zero, real
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 

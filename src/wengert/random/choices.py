@@ -10,7 +10,7 @@ from wengert.api.shaping import expand_dims
 from wengert.api.sorting import argsort, searchsorted, top_k
 from wengert.core.dtypes import DType, DTypeLike, int64, limits, uint32, working
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import refuse
 from wengert.random.distributions import between, dtype_for, randint, shape_for, unit
 from wengert.random.keys import as_key, bits, children, compiled_if_large
 from wengert.tensors.converting import as_inexact
@@ -25,7 +25,7 @@ def _gumbel(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 def _required(condition: Tensor, message: str) -> Tensor:
     """0, once the condition is known to hold everywhere."""
-    return wrap(checked(to_value(~condition.all(), "random"), 0, 0, ValueError, message))
+    return wrap(refuse(to_value(~condition.all(), "random"), ValueError, message))
 
 
 def categorical(

@@ -10,7 +10,7 @@ from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, bool_, canonical, int64, kind, uint64, working
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
 from wengert.ops import special
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import join
 from wengert.ops.threefry import unit_float
 from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
@@ -187,9 +187,9 @@ def randint(
     sizes = shape_for(shape, "randint", first, last)
     is_wrong = (first > last) | (first < limits.min) | (last > limits.max)
     message = f"randint: minval must be below maxval, and the range must fit {chosen}; the shape comes before them"
-    span = (last - first + 1).astype(uint64) + wrap(
-        checked(to_value(is_wrong, "randint"), 0, 0, ValueError, message)
-    ).astype(uint64)
+    span = (last - first + 1).astype(uint64) + wrap(refuse(to_value(is_wrong, "randint"), ValueError, message)).astype(
+        uint64
+    )
     is_narrow = (first >= -(2**31)) & (last < 2**31) if dtype is None else chosen.itemsize < 8
     if isinstance(is_narrow, Tensor) and not (isinstance(minval, int) and isinstance(maxval, int)):
         offsets = ew.where(is_narrow, _offsets(key, sizes, dtypes.uint32, span), _offsets(key, sizes, uint64, span))
