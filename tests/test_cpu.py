@@ -121,6 +121,23 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     assert python(source) == "True"
 
 
+def test_unloaded_code_leaves_nothing_behind_and_the_rest_still_runs():
+    source = """
+        import psutil, wengert as wg
+        from wengert.backends.cpu import machine, sorting
+        f, functions = wg.jit(lambda x: wg.exp(x) + 2), [sorting.sort_rows()]
+        f(wg.zeros(()))
+        resident = []
+        for count in (200, 1500):
+            for _ in range(count):
+                machine.load(functions)
+            resident.append(psutil.Process().memory_info().rss)
+        print(f(wg.zeros(())).item(), (resident[1] - resident[0]) // count)"""
+    result, bytes_a_load = python(source).split()
+    assert result == "3.0"
+    assert int(bytes_a_load) < 2000
+
+
 THREADED = """
     import os, numpy as np, wengert as wg
     x = wg.asarray(np.random.default_rng(0).standard_normal((700, 700)).astype("float32"))

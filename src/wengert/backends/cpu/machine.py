@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -27,6 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 _OWN_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # all else that shapes the code is in its text
 _library_numbers = itertools.count()
+_LIBRARIES_A_LINKER = 32
 
 
 def once(load: Callable[..., T]) -> Callable[..., T]:
@@ -103,8 +104,9 @@ class Toolchain:
 toolchain = cache(Toolchain)
 
 
-@cache
-def _linker(has_jitlink: bool) -> object:
+@lru_cache(1)
+def _linker(has_jitlink: bool, generation: int) -> object:
+    """A linker keeps 9 KiB for each library that it has ever loaded. So it serves only a few, and goes when they do."""
     return llvm.create_lljit_compiler(use_jit_link=has_jitlink, suppress_errors=True)
 
 
@@ -116,5 +118,6 @@ def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
-        library: Library = builder.link(_linker(host().has_jitlink), f"wengert{next(_library_numbers)}")
+        number = next(_library_numbers)
+        library: Library = builder.link(_linker(host().has_jitlink, number // _LIBRARIES_A_LINKER), f"wengert{number}")
         return library
