@@ -60,9 +60,8 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     lines = sort(lines) if n else (lines.sum(-1, keepdims=True) + math.nan)
     last = lines.shape[-1] - 1
     is_outside = to_value(~((levels >= 0) & (levels <= 1)), caller)
-    places = levels.reshape(-1) * last + wrap(
-        refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1")
-    ).reshape(-1)
+    zeros = wrap(refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
+    places = levels.reshape(-1) * last + zeros.reshape(-1)
     below = clip(floor(places.detach()).astype(int64), 0, max(last - 1, 0))
     low, high, weight = (
         take(lines, below, -1),

@@ -63,7 +63,7 @@ def checked(x: Value, low: int, high: int | None, error: type[Exception], messag
 
 
 def refuse(is_wrong: Value, error: type[Exception], message: str) -> Value:
-    """Raises if any element is true or not 0. It gives zeros, which make what adds them wait for the check."""
+    """Raises if any element is true or not 0. Returns zeros: add them to what must wait for the check."""
     return checked(is_wrong, 0, 0, error, message)
 
 

@@ -187,9 +187,8 @@ def randint(
     sizes = shape_for(shape, "randint", first, last)
     is_wrong = (first > last) | (first < limits.min) | (last > limits.max)
     message = f"randint: minval must be below maxval, and the range must fit {chosen}; the shape comes before them"
-    span = (last - first + 1).astype(uint64) + wrap(refuse(to_value(is_wrong, "randint"), ValueError, message)).astype(
-        uint64
-    )
+    zeros = wrap(refuse(to_value(is_wrong, "randint"), ValueError, message))
+    span = (last - first + 1).astype(uint64) + zeros.astype(uint64)
     is_narrow = (first >= -(2**31)) & (last < 2**31) if dtype is None else chosen.itemsize < 8
     if isinstance(is_narrow, Tensor) and not (isinstance(minval, int) and isinstance(maxval, int)):
         offsets = ew.where(is_narrow, _offsets(key, sizes, dtypes.uint32, span), _offsets(key, sizes, uint64, span))
