@@ -6,10 +6,11 @@ import hashlib
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, lru_cache, wraps
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,14 +21,14 @@ from wengert.core import interrupts
 
 T = TypeVar("T")
 
-# Held while compiling, and across a fork, so that a child never inherits LLVM in the middle of a change.
+# Held for every call of LLVM, and across a fork, so that a child never inherits LLVM in the middle of a change.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _OWN_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # all else that shapes the code is in its text
 _library_numbers = itertools.count()
-_LIBRARIES_A_LINKER = 32
+_LIBRARIES_PER_LINKER = 32
 
 
 def once(load: Callable[..., T]) -> Callable[..., T]:
@@ -55,23 +56,33 @@ class Target(NamedTuple):
 
 @cache
 def host() -> Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple = llvm.get_process_triple()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # some systems do not say, and then the name of the processor decides
-        features = ""
+    with interrupts.postponed(), lock:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # some systems do not say, and then the name of the processor decides
+            features = ""
     present = features.split(",")
     vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Target(triple, llvm.get_host_cpu_name(), features, vector_bytes, registers, "windows" not in triple)
+    return Target(triple, cpu, features, vector_bytes, registers, "windows" not in triple)
 
 
-class Library(Protocol):
-    """Loaded code, with the address of each function. It is unloaded with this object."""
+class Library:
+    """Loaded code, with the address of each function. It stays loaded at least as long as this object lives."""
 
-    def __getitem__(self, name: str) -> int: ...
+    def __init__(self, addresses: Mapping[str, int]) -> None:
+        self._addresses = addresses
+
+    def __getitem__(self, name: str) -> int:
+        return self._addresses[name]
+
+
+# The next load unloads what has been dropped. A finalizer would do so at any moment: beside a fork, or under Ctrl-C.
+_unloaders: dict[weakref.ref[Library], Callable[[], None]] = {}
+_dropped: list[weakref.ref[Library]] = []
 
 
 class Toolchain:
@@ -106,18 +117,22 @@ toolchain = cache(Toolchain)
 
 @lru_cache(1)
 def _linker(has_jitlink: bool, generation: int) -> object:
-    """A linker keeps 9 KiB for each library that it has ever loaded. So it serves only a few, and goes when they do."""
+    """A linker never frees 9 KiB of each library, so each generation gets a new one, freed with its last library."""
     return llvm.create_lljit_compiler(use_jit_link=has_jitlink, suppress_errors=True)
 
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
     """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
     with interrupts.postponed(), lock:  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
+        while _dropped:
+            _unloaders.pop(_dropped.pop())()
         builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
         number = next(_library_numbers)
-        library: Library = builder.link(_linker(host().has_jitlink, number // _LIBRARIES_A_LINKER), f"wengert{number}")
+        linked = builder.link(_linker(host().has_jitlink, number // _LIBRARIES_PER_LINKER), f"wengert{number}")
+        library = Library(linked)
+        _unloaders[weakref.ref(library, _dropped.append)] = linked.close
         return library
