@@ -177,6 +177,30 @@ def test_a_forked_child_has_threads_of_its_own():
     assert python(THREADED + source, WENGERT_THREADS="3") == "7"
 
 
+@pytest.mark.parametrize("busy", ["Lazy().value", "next(iter(data))"])
+def test_a_forked_child_waits_for_no_thread_that_it_lacks(busy):
+    source = f"""
+        import os, signal, threading, wengert as wg
+        from wengert.core.locks import CachedProperty
+        inside, leave = threading.Event(), threading.Event()
+        def pause(x):
+            if threading.current_thread() is thread and not inside.is_set():
+                inside.set(), leave.wait()
+            return x
+        class Lazy:
+            value = CachedProperty(pause)
+        data = wg.data.Dataset.from_tensor_slices(wg.ones(3)).map(pause)
+        (thread := threading.Thread(target=lambda: {busy})).start()
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            {busy}
+            os._exit(7)
+        leave.set()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
+    assert python(source) == "7"
+
+
 def test_python_threads_share_compiled_functions():
     f, xs = wg.jit(lambda x: wg.tanh(x @ x).sum(0)), [normal(200, 200, seed=seed) for seed in range(6)]
     with ThreadPoolExecutor(6) as pool:

@@ -10,6 +10,7 @@ from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import is_inexact
+from wengert.core.locks import CachedProperty
 from wengert.core.shapes import as_ints
 from wengert.core.values import Level, Value
 from wengert.ops.transfer import move
@@ -59,7 +60,7 @@ class Leaves:
     def name(self, position: int) -> str:
         return self.what + self.structure.paths()[position]
 
-    @functools.cached_property
+    @CachedProperty
     def constants(self) -> list[bool]:
         """For each cell, whether its tree keeps derivatives from it, as a module does from its state."""
         flags = self.structure.constants()

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
 from wengert.core.lines import Place
+from wengert.core.locks import CachedProperty
 from wengert.core.op import MultiOp
 from wengert.core.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.shapes import Shape, row_major_strides
@@ -158,7 +158,7 @@ class Nest:
     def roots(self) -> list[Expr]:
         return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
 
-    @cached_property
+    @CachedProperty
     def nodes(self) -> Sequence[Expr]:
         return walk(self.roots())
 

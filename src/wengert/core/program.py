@@ -6,13 +6,13 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from wengert.core import watching
 from wengert.core.lines import Place
+from wengert.core.locks import CachedProperty
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.watching import watchers
@@ -82,7 +82,7 @@ class Program:
                 del values[var]
         return [read(atom) for atom in self.outputs]
 
-    @cached_property
+    @CachedProperty
     def _last_uses(self) -> list[list[Var]]:
         """For each equation, the variables that nothing names after it."""
         later, found = set(self.outputs), []
@@ -101,11 +101,11 @@ class Program:
                 kept.append(equation)
         return Program(self.inputs, tuple(reversed(kept)), self.outputs)
 
-    @cached_property
+    @CachedProperty
     def checks(self) -> bool:
         return any(equation.op.checks for equation in self.equations)
 
-    @cached_property
+    @CachedProperty
     def effects(self) -> bool:
         return any(equation.op.effects for equation in self.equations)
 

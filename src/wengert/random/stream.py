@@ -47,12 +47,12 @@ class Side:
     """A stream for work whose draws must not depend on when, or in which thread, it is done."""
 
     def __init__(self) -> None:
-        self.cell, self.lock = Stream._new(np.zeros(2, uint32), TOP), threading.RLock()
+        self.cell, self.lock = Stream._new(np.zeros(2, uint32), TOP), Lock()
 
     def call(self, seed: int, f: Callable[[T], R], argument: T) -> R:
         frame = here.frame
         before = frame.mode
-        with self.lock:
+        with self.lock.current:
             self.cell._value = np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
             frame.set_mode(before._replace(stream=self))
             try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import compress
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from wengert.core import watching
 from wengert.core.backend import Executable, compiler
 from wengert.core.dtypes import bool_
+from wengert.core.locks import CachedProperty
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Equation, Program, Var, applied, cut_at
 from wengert.core.values import ArrayType, Value, type_of
@@ -81,14 +82,14 @@ class Call(MultiOp):
     def for_rerun(self) -> MultiOp:
         return self._rerun if self.effects else self
 
-    @cached_property
+    @CachedProperty
     def _rerun(self) -> Call:
         return self.derived(self.program.for_rerun(), self.visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return None if self._stages is None else self._stages.replay
 
-    @cached_property
+    @CachedProperty
     def _stages(self) -> Program | None:
         stages = cut_at(self.program, self.program.outputs[: self.visible])
         if len(stages) < 2:

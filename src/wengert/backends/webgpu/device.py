@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 import wgpu
@@ -12,6 +12,7 @@ from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.executable import Executable
 from wengert.backends.webgpu.queue import Memory, Queue
 from wengert.core.devices import Device, Placed, in_use
+from wengert.core.locks import CachedProperty
 from wengert.core.program import Program
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, type_of
@@ -28,7 +29,7 @@ class WebGPU(Accelerator):
         super().__init__(name)
         self._adapter, self._limits = adapter, {**adapter.limits, **(limits or {})}
 
-    @cached_property
+    @CachedProperty
     def _queue(self) -> Queue:
         return Queue(self._adapter, self._limits)
 
