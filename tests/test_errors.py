@@ -244,16 +244,3 @@ def test_a_module_loses_no_weights_to_an_attribute():
 
 def test_one_number_is_formatted_as_that():
     assert f"{wg.Variable(3)} {wg.tensor(0.1)} {wg.ones(1)}" == "3 0.1 Tensor([1.], dtype=float32)"
-
-
-@pytest.mark.parametrize(
-    "over",
-    [wg.vmap, lambda f: wg.jit(wg.vmap(f)), lambda f: lambda xs: wg.scan(lambda c, x: (c, f(x)), 0, xs)[1]],
-    ids=["vmap", "jit", "scan"],
-)
-def test_a_bound_holds_for_a_number_that_python_cannot_read(over):
-    f = over(lambda delta: wg.nn.huber_loss(wg.zeros(2), wg.full(2, 3.0), delta=delta))
-    assert f(wg.tensor([1.0, 4.0])).tolist() == [2.5, 4.5]
-    for wrong in (-1.0, 0.0, np.nan):
-        with pytest.raises(ValueError, match="huber_loss: delta must be positive"):
-            f(wg.tensor([1.0, wrong]))

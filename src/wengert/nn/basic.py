@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from wengert import random
+from wengert.api.control import cond
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
 from wengert.api.scopes import where_it_lies
@@ -20,8 +21,8 @@ from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activati
 from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather
-from wengert.tensors.bounds import real
-from wengert.tensors.converting import as_inexact
+from wengert.tensors.bounds import is_plain_zero, known, real
+from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
@@ -136,11 +137,18 @@ def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: Arra
     Without a `key` it draws from the random stream.
     """
     x = as_inexact(x, "dropout")
-    if not checked_rate(rate, "dropout") or not training:
+    if is_plain_zero(checked_rate(rate, "dropout")) or not training:
         return x
     with where_it_lies(x):
-        is_kept = random.bernoulli(random.next_key() if key is None else key, 1 - rate, x.shape)
-    return where(is_kept, x / ((1 - rate) or 1), 0)
+        is_kept = random.bernoulli(_key_for(rate) if key is None else key, 1 - rate, x.shape)
+    return where(is_kept, x / going_with(x, 1 - rate + (rate == 1), "dropout", x.dtype), 0)
+
+
+def _key_for(rate: float) -> Tensor:
+    """A rate of 0 leaves the stream alone, also when `jit` has made a tensor of it."""
+    if (draws := known(rate > 0)) is None:
+        return cond(rate > 0, random.next_key, lambda: random.key(0))
+    return random.next_key() if draws else random.key(0)
 
 
 class Dropout(Layer):

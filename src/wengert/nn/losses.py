@@ -9,7 +9,7 @@ from wengert.core.dtypes import int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked, refuse
-from wengert.tensors.bounds import above_zero, real
+from wengert.tensors.bounds import above_zero, is_plain_zero, real
 from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -38,7 +38,7 @@ def _weights(weight: ArrayLike | None, like: Tensor, caller: str, argument: str)
     return weights
 
 
-def _share(share: Tensor, cost: Tensor) -> Tensor:
+def _share(share: Tensor | float, cost: Tensor) -> Tensor:
     """`share * cost`, where an outcome that is impossible and never happens costs nothing."""
     return share * where((share == 0) & isinf(cost), 0, cost)
 
@@ -145,8 +145,8 @@ def cross_entropy(
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     chosen = _classes(targets if counts is None else where(counts, targets, 0), classes)
     losses = where(chosen[..., None] == np.arange(classes, dtype=int64), costs, 0).sum(-1)
-    if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * costs.mean(-1)
+    if not is_plain_zero(label_smoothing):
+        losses = (1 - label_smoothing) * losses + _share(label_smoothing, costs.mean(-1))
     if counts is not None:
         losses = where(counts, losses, 0)
     if reduction != "mean" or (counts is None and weights is None):

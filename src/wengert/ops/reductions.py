@@ -97,7 +97,7 @@ def squared_modulus(x: Value) -> Value:
 
 def _deviations(x: Value, axis: object, correction: float, caller: str) -> tuple[Value, tuple[int, ...], float]:
     """The distances from the mean, the axes, and the degrees of freedom."""
-    if not isinstance(correction, Real):
+    if not isinstance(correction, Real) and getattr(correction, "shape", None) != ():
         raise TypeError(f"{caller}: correction must be a number, not {type(correction).__name__}")
     op = Sum(_axes(x, axis, caller))
     freedom = op.count(x.shape) - float(correction)

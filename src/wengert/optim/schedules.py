@@ -9,7 +9,7 @@ from wengert.api.elementwise import clip, cos, floor, where
 from wengert.core.arguments import listed
 from wengert.core.dtypes import float64
 from wengert.core.shapes import positive
-from wengert.tensors.bounds import above_zero, real
+from wengert.tensors.bounds import above_zero, is_plain_zero, real, require
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
@@ -34,12 +34,15 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
     peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
-    if not 0 <= real(warmup_steps, "cosine_decay", "warmup_steps") < positive(steps, "cosine_decay", "steps"):
-        raise ValueError(f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}, not {warmup_steps}")
+    warmup_steps, steps = real(warmup_steps, "cosine_decay", "warmup_steps"), positive(steps, "cosine_decay", "steps")
+    demand = f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}"
+    require((warmup_steps >= 0) & (warmup_steps < steps), demand, warmup_steps)
 
     def schedule(step: ArrayLike) -> Tensor:
         rate = end + (peak - end) * (1 + cos(math.pi * _progress(step, warmup_steps, steps))) / 2
-        return rate * _progress(step, 0, warmup_steps) if warmup_steps else rate
+        if is_plain_zero(warmup_steps):
+            return rate
+        return where(warmup_steps == 0, rate, rate * _progress(step, 0, warmup_steps))
 
     return schedule
 
@@ -61,10 +64,10 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Sc
     caller = "piecewise_constant"
     boundaries = [real(x, caller, "each boundary") for x in listed(boundaries, caller, "boundaries")]
     values = [real(x, caller, "each value") for x in listed(values, caller, "values")]
-    if len(values) != len(boundaries) + 1 or any(a >= b for a, b in pairwise(boundaries)):
-        raise ValueError(
-            f"piecewise_constant: give rising boundaries and one value more than those, not {boundaries} and {values}"
-        )
+    if len(values) != len(boundaries) + 1:
+        raise ValueError(f"{caller}: give one value more than the boundaries, not {values} for {boundaries}")
+    for earlier, later in pairwise(boundaries):
+        require(earlier < later, f"{caller}: give rising boundaries", boundaries)
     first, pieces = values[0], tuple(zip(boundaries, values[1:], strict=True))
 
     def schedule(step: ArrayLike) -> Tensor:

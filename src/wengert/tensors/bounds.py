@@ -9,21 +9,38 @@ import numpy as np
 
 from wengert.core.arguments import wrong_type
 from wengert.ops.gathering import refuse
+from wengert.tensors.cell import Cell
 from wengert.tensors.operands import to_value
 
 T = TypeVar("T")
 _OBJECT = np.dtype(object)
 
 
+def known(condition: object) -> bool | None:
+    """None under `vmap` or in a loop's body, where Python cannot read it."""
+    try:
+        return bool(condition)
+    except TypeError:
+        return None
+
+
+def require(condition: object, demand: str, given: object) -> None:
+    """Raises a ValueError unless the condition holds: now, or else when the program runs."""
+    if (holds := known(condition)) is None:
+        refuse(~to_value(condition, demand), ValueError, demand)
+    elif not holds:
+        raise ValueError(f"{demand}, not {given:g}" if isinstance(given, Cell) else f"{demand}, not {given}")
+
+
+def is_plain_zero(x: object) -> bool:
+    """Whether the work that `x` scales can be left out. A tensor may be 0 and still have a derivative."""
+    return not isinstance(x, Cell) and x == 0
+
+
 def _number(x: T, caller: str, argument: str, is_right: Callable[[float], object], must: str) -> T:
     if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in "cOSU"):
         raise wrong_type(x, caller, argument, "one real number")
-    holds, message = is_right(cast("float", x)), f"{caller}: {argument} must {must}"
-    try:
-        if not holds:
-            raise ValueError(f"{message}, not {x}")
-    except TypeError:  # under vmap or in a loop's body Python cannot read it, so the program checks
-        refuse(~to_value(holds, caller), ValueError, message)
+    require(is_right(cast("float", x)), f"{caller}: {argument} must {must}", x)
     return x
 
 
