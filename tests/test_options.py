@@ -71,6 +71,13 @@ def test_a_traced_correction():
     close(wg.jit(lambda x, n: wg.var(x, correction=n))(X, 1), X.var(ddof=1))
 
 
+@pytest.mark.parametrize("f", [wg.var, wg.std])
+@pytest.mark.parametrize("correction", ["1", np.str_("1"), np.complex64(1 + 2j), np.ones(2)])
+def test_a_correction_is_one_real_number(f, correction):
+    with pytest.raises(TypeError, match=f"{f.__name__}: correction must be one real number"):
+        f(X, correction=correction)
+
+
 def test_a_wrong_one_is_shown_under_jit():
     with pytest.raises(ValueError, match=r"delta must be positive, not -1\.5$"):
         wg.jit(lambda delta: nn.huber_loss(X, X, delta=delta))(wg.tensor(-1.5))

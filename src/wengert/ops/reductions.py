@@ -1,7 +1,6 @@
 """NumPy's reductions, with their axes and options, in terms of the primitives."""
 
 import math
-from numbers import Real
 
 from wengert.core.arguments import flag
 from wengert.core.dtypes import DType, bool_, int64, is_inexact, uint64
@@ -97,8 +96,6 @@ def squared_modulus(x: Value) -> Value:
 
 def _deviations(x: Value, axis: object, correction: float, caller: str) -> tuple[Value, tuple[int, ...], float]:
     """The distances from the mean, the axes, and the degrees of freedom."""
-    if not isinstance(correction, Real) and getattr(correction, "shape", None) != ():
-        raise TypeError(f"{caller}: correction must be a number, not {type(correction).__name__}")
     op = Sum(_axes(x, axis, caller))
     freedom = op.count(x.shape) - float(correction)
     return ew.subtract(x, mean(x, op.axes, True)), op.axes, freedom if freedom > 0 and op.count(x.shape) else math.nan

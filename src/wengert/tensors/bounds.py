@@ -1,7 +1,6 @@
 """Checks of an argument that is one number, such as a rate or a tolerance. It may be a tensor."""
 
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import TypeVar, cast
 
@@ -37,17 +36,19 @@ def is_plain_zero(x: object) -> bool:
     return not isinstance(x, Cell) and x == 0
 
 
-def _number(x: T, caller: str, argument: str, is_right: Callable[[float], object], must: str) -> T:
+def one_number(x: object, caller: str, argument: str) -> float:
     if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in "cOSU"):
         raise wrong_type(x, caller, argument, "one real number")
-    require(is_right(cast("float", x)), f"{caller}: {argument} must {must}", x)
-    return x
+    return cast("float", x)
 
 
 def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
     must = f"lie from {low} to {high}" if high < math.inf else f"be at least {low}" if low > -math.inf else "not be NaN"
-    return _number(x, caller, argument, lambda x: (x >= low) & (x <= high), must)
+    number = one_number(x, caller, argument)
+    require((number >= low) & (number <= high), f"{caller}: {argument} must {must}", x)
+    return x
 
 
 def above_zero(x: T, caller: str, argument: str) -> T:
-    return _number(x, caller, argument, lambda x: x > 0, "be positive")
+    require(one_number(x, caller, argument) > 0, f"{caller}: {argument} must be positive", x)
+    return x

@@ -23,6 +23,7 @@ from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
 from wengert.tensors import history, interop, leaks, operands, reading
+from wengert.tensors.bounds import one_number
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
@@ -411,11 +412,11 @@ class Tensor(Cell):
 
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
         """`wg.var` of this tensor."""
-        return self._statistic(reductions.variance, axis, keepdims, correction)
+        return self._statistic(reductions.variance, axis, keepdims, one_number(correction, "var", "correction"))
 
     def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
         """`wg.std` of this tensor."""
-        return self._statistic(reductions.deviation, axis, keepdims, correction)
+        return self._statistic(reductions.deviation, axis, keepdims, one_number(correction, "std", "correction"))
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """`wg.max` of this tensor."""
