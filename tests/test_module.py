@@ -283,3 +283,9 @@ def test_it_prints_shapes_and_counts():
         "weight (1000,), bias (1000,), running_mean (1000,), running_var (1000,)  4,000",
         "6,000 trainable, 2,000 of state",
     ]
+
+
+def test_freezing_as_in_keras_is_refused_with_the_remedy():
+    for module in (nn.Dense(1), nn.Sequential(nn.Dense(1, input_size=2))):
+        with pytest.raises(AttributeError, match=r"requires_grad_\(False\)"):
+            module.trainable = False

@@ -71,6 +71,11 @@ class Module(Composite, Restorable):
         self.name = name
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "trainable":
+            raise AttributeError(
+                f"{type(self).__name__}: `trainable` would freeze nothing; call requires_grad_(False), or give this "
+                "attribute another name"
+            )
         if name in ("name", "training") and not isinstance(value, str | int | np.bool_ | None):
             raise TypeError(
                 f"{type(self).__name__}: every module has its own `{name}`, and weights in it would be neither trained "
