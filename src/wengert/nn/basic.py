@@ -11,8 +11,9 @@ from wengert import random
 from wengert.api.control import cond
 from wengert.api.elementwise import where
 from wengert.api.indexing import integers
+from wengert.api.precision import rounded_once
 from wengert.api.scopes import where_it_lies
-from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.dtypes import DTypeLike, canonical, working
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
 from wengert.nn import initializers
@@ -27,6 +28,7 @@ from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
+@rounded_once
 def dense(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
     """`x @ weight + bias`."""
     y = as_tensor(x, "dense") @ weight
@@ -141,7 +143,8 @@ def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: Arra
         return x
     with where_it_lies(x):
         is_kept = random.bernoulli(_key_for(rate) if key is None else key, 1 - rate, x.shape)
-    return where(is_kept, x / going_with(x, 1 - rate + (rate == 1), "dropout", x.dtype), 0)
+    scaled = x / going_with(x, 1 - rate + (rate == 1), "dropout", working(x.dtype))
+    return where(is_kept, scaled if scaled.dtype == x.dtype else scaled.astype(x.dtype), 0)
 
 
 def _key_for(rate: float) -> Tensor:

@@ -10,6 +10,7 @@ from wengert.api.creation import arange, ones, zeros
 from wengert.api.elementwise import tanh, where
 from wengert.api.indexing import integers
 from wengert.api.jit import Compiled
+from wengert.api.precision import rounded_once
 from wengert.api.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, positive
@@ -41,6 +42,7 @@ def _gru_step(driven: Tensor, state: State, weight: Tensor, bias: Tensor | None)
     return [candidate + sigmoid(stays + own[1]) * (state[0] - candidate)]
 
 
+@rounded_once
 def lstm_cell(
     x: ArrayLike,
     state: Sequence[ArrayLike],
@@ -56,6 +58,7 @@ def lstm_cell(
     return h, (h, c)
 
 
+@rounded_once
 def gru_cell(
     x: ArrayLike,
     state: ArrayLike,
@@ -71,6 +74,13 @@ def gru_cell(
     return h, h
 
 
+@rounded_once
+def _one_step(step: Step, x: Tensor, state: State, weights: Sequence[Tree]) -> list[Tensor]:
+    input_weight, bias, *own = weights
+    return step(dense(x, input_weight, bias), state, *own)
+
+
+@rounded_once
 def _along(
     step: Step, reverse: bool, x: Tensor, state: list[Tensor], lengths: Tensor | None, weights: Sequence[Tree]
 ) -> tuple[Tensor, list[Tensor]]:
@@ -140,6 +150,10 @@ class Recurrent(Weighted):
     def _step(self) -> Step:
         return _lstm_step if self._is_lstm else _gru_step
 
+    @property
+    def _weights(self) -> Sequence[Tensor | None]:
+        return self.input_weight, self.bias, self.hidden_weight, self.hidden_bias
+
     def _state(self, given: Tree, batch: Shape) -> list[Tensor]:
         shape, count = (*batch, self.units), 1 + self._is_lstm
         if given is None:
@@ -158,8 +172,7 @@ class Recurrent(Weighted):
 class Cell(Recurrent):
     def forward(self, x: ArrayLike, state: Tree = None) -> tuple[Tensor, Tree]:
         x = self._sized(x, "...", "features")
-        driven = dense(x, self.input_weight, self.bias)
-        new = self._step(driven, self._state(state, x.shape[:-1]), self.hidden_weight, self.hidden_bias)
+        new = _one_step(self._step, x, self._state(state, x.shape[:-1]), self._weights)
         return new[0], self._public(new)
 
 
@@ -171,8 +184,7 @@ class Unrolled(Recurrent):
         batch, ends = x.shape[:-2], None if lengths is None else wrap(integers(lengths, self._caller, "lengths"))
         if ends is not None and ends.shape != batch:
             raise MisfitError(self, f"got lengths of shape {ends.shape}, but an input of shape {x.shape} wants {batch}")
-        weights = self.input_weight, self.bias, self.hidden_weight, self.hidden_bias
-        outputs, last = _compiled(self._step, bool(reverse), x, self._state(state, batch), ends, weights)
+        outputs, last = _compiled(self._step, bool(reverse), x, self._state(state, batch), ends, self._weights)
         return outputs, self._public(last)
 
 

@@ -1,4 +1,7 @@
-"""Sums of cotangents, which may be dense, masked or deferred."""
+"""Sums of cotangents, which may be dense, masked or deferred.
+
+The cotangent of a half-precision value is float32 until the user gets it. A bfloat16 total stops growing at 256 terms.
+"""
 
 import math
 from typing import Generic, TypeVar
@@ -6,11 +9,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from wengert.core.backend import LARGE
-from wengert.core.dtypes import bool_
+from wengert.core.dtypes import DType, bool_, is_half, working
 from wengert.core.op import Cotangent, Deferred, Masked
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import filled, full_mask
+from wengert.ops.pointwise import cast
 
 Place = TypeVar("Place")
 
@@ -64,6 +68,23 @@ def resolve(g: Cotangent, with_mask: bool) -> Value | Masked:
 def dense(g: Cotangent) -> Value:
     g = resolve(g, with_mask=False)
     return g.value if isinstance(g, Masked) else g
+
+
+def converted(g: Cotangent, dtype: DType) -> Value | Masked:
+    g = resolve(g, with_mask=True)
+    return Masked(cast(g.value, dtype), g.mask) if isinstance(g, Masked) else cast(g, dtype)
+
+
+def widened(g: Cotangent) -> Cotangent:
+    """A cotangent from outside the backward pass, such as a seed, in the dtype in which the pass sums it."""
+    if isinstance(g, Deferred):
+        return g
+    dtype = (g.value if isinstance(g, Masked) else g).dtype
+    return converted(g, working(dtype)) if is_half(dtype) else g
+
+
+def zero_cotangent(x: Value) -> Value:
+    return filled(x.shape, 0, working(x.dtype))
 
 
 def mask_of(g: Value | Masked) -> Value:

@@ -9,12 +9,13 @@ from wengert.core.op import Cotangent, Masked, MultiOp, Op
 from wengert.core.program import Atom, Program
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense, mask_of, resolve
+from wengert.ops.cotangents import dense, mask_of, resolve, zero_cotangent
 from wengert.ops.linear import zeros_like
+from wengert.ops.pointwise import cast
 from wengert.transforms.batching import Batcher
 from wengert.transforms.forward import Forward
 from wengert.transforms.recording import Recorder
-from wengert.transforms.reverse import pull_back
+from wengert.transforms.reverse import Pass, ancestry
 from wengert.transforms.staging import trace
 
 T = TypeVar("T")
@@ -43,8 +44,14 @@ def present(items: Iterable[object]) -> list[bool]:
 
 
 def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
-    """The flagged tangents or cotangents, with zeros for those that are missing."""
-    return [zeros_like(x) if g is None else dense(g) for g, x, flag in zip(given, like, flags, strict=False) if flag]
+    """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
+    triples = zip(given, like, flags, strict=False)
+    return [zeros_like(x) if g is None else cast(dense(g), x.dtype) for g, x, flag in triples if flag]
+
+
+def or_wide_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
+    """Like `or_zeros`, for cotangents that stay in the backward pass and so are not rounded to half precision."""
+    return or_zeros(given, map(zero_cotangent, like), flags)
 
 
 def settled(
@@ -106,8 +113,21 @@ def pushed(
 
 
 def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]) -> list[Value]:
-    """The cotangents of the `wanted` arguments, as plain values."""
+    """The cotangents of the `wanted` arguments, as plain values of those arguments' dtypes."""
     return or_zeros(cotangents(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
+
+
+def step_back(
+    body: Function,
+    args: Sequence[Value],
+    wanted: Sequence[bool],
+    seeds: Sequence[Value | None],
+    totals: Sequence[Value],
+) -> list[Value]:
+    """The unrounded cotangents of a loop step's `wanted` arguments. The last ones are added to their `totals`."""
+    parts = or_wide_zeros(cotangents(body, args, wanted, seeds), compress(args, wanted), endlessly(True))
+    own, shared = cut(parts, len(parts) - len(totals))
+    return [*own, *[total + part for total, part in zip(totals, shared, strict=True)]]
 
 
 def cotangents(
@@ -116,8 +136,9 @@ def cotangents(
     level = Recorder("grad")
     starts = [level.track(x) for x in compress(args, wanted)]
     results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
-    ends = [(level.node_of(y), seed) for y, seed in zip(results, seeds, strict=True) if seed is not None]
-    return pull_back(ends, [start.node for start in starts])
+    ends = [(node, g) for y, g in zip(results, seeds, strict=True) if g is not None and (node := level.node_of(y))]
+    found = Pass(ancestry(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)
+    return [found.get(start.node) for start in starts]
 
 
 def mapped(

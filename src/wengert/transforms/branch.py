@@ -10,8 +10,9 @@ from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.op import Cotangent, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.ops.cotangents import zero_cotangent
 from wengert.ops.elementwise import equal
-from wengert.ops.linear import filled, zeros_like
+from wengert.ops.linear import filled
 from wengert.ops.pointwise import where
 from wengert.transforms.bodies import (
     Function,
@@ -115,7 +116,7 @@ class Branch(Nested):
 
 def _with_mask(g: Cotangent | None, like: Value) -> list[Value]:
     arrays, _ = pack([g], [True])
-    return [*(arrays or [zeros_like(like)]), filled(like.shape, g is not None, bool_)][:2]
+    return [*(arrays or [zero_cotangent(like)]), filled(like.shape, g is not None, bool_)][:2]
 
 
 def branch(functions: Sequence[Function], index: Value, args: Sequence[Value]) -> list[Value]:

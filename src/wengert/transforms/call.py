@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.core import watching
 from wengert.core.backend import Executable, compiler
-from wengert.core.dtypes import bool_
+from wengert.core.dtypes import bool_, working
 from wengert.core.locks import CachedProperty
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.program import Equation, Program, Var, applied, cut_at
@@ -178,8 +178,8 @@ class Split:
             arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
             return arrays
 
-        outputs = zip(self.program.outputs, layout, strict=True)
-        seeds = [type for atom, n in outputs for type in (atom.type, ArrayType(atom.type.shape, bool_))[:n]]
+        outputs = zip([atom.type for atom in self.program.outputs], layout, strict=True)
+        seeds = [ArrayType(y.shape, dtype) for y, n in outputs for dtype in (working(y.dtype), bool_)[:n]]
         joint = trace(both_halves, self.types + seeds)
         inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
         effects = [var for line in joint.equations[self.length :] if line.op.effects for var in line.results]

@@ -13,7 +13,7 @@ from wengert.core.dtypes import is_inexact
 from wengert.core.op import Cotangent, MultiOp, NoDerivativeError, Pullback, highest_level
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops.broadcasting import Sum
+from wengert.ops.reductions import total
 from wengert.transforms.batching import Lane
 from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, replay_if, spread
 from wengert.transforms.forward import Dual
@@ -140,7 +140,7 @@ class Custom(MultiOp):
 
             def backward_each(values: list[Value]) -> list[Value]:
                 parts = each(backward, values, [*batched, *[True] * (len(values) - len(batched))])
-                return [g if is_batch else Sum((0,))(g) for g, is_batch in zip(parts, batched, strict=False)]
+                return [g if is_batch else total(g, 0, False) for g, is_batch in zip(parts, batched, strict=False)]
 
             return results, residuals, backward_each
 

@@ -14,9 +14,9 @@ from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.collectives import Collective
+from wengert.ops.cotangents import zero_cotangent
 from wengert.ops.exchange import Total
 from wengert.ops.gathering import Check, Scatter, gather
-from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import any_true
 from wengert.transforms.bodies import (
@@ -24,13 +24,14 @@ from wengert.transforms.bodies import (
     chosen,
     cut,
     mapped,
+    or_wide_zeros,
     or_zeros,
     present,
-    pulled,
     pushed,
     reached,
     replay_if,
     spread,
+    step_back,
 )
 from wengert.transforms.call import Call
 from wengert.transforms.custom import Custom
@@ -184,15 +185,15 @@ class Loop(Nested):
             (_, _, depth), carry, stacks = cut(
                 repeat(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
             )
-            gs, parts = cut(pulled(self.body.replay, carry + rest, moving, spread(gs, moving[:n])), count)
+            parts = step_back(self.body.replay, carry + rest, moving, spread(gs, moving[:n]), totals)
             counters = target > 0, target - 1, target & (target - 1), where(depth > 0, depth - 1, 0)
-            return [*counters, *stacks, *gs, *[total + part for total, part in zip(totals, parts, strict=True)]]
+            return [*counters, *stacks, *parts]
 
         last = (
             Check(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(steps) - 1
         )
         stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
-        starts = [*or_zeros(seeds, args, moving), *map(zeros_like, chosen(args[n:], moving[n:]))]
+        starts = [*or_wide_zeros(seeds, args, moving), *map(zero_cotangent, chosen(args[n:], moving[n:]))]
         return list(
             spread(repeat(retreat, [last >= 0, last, ZERO, ZERO, *stacks, *starts, *args[n:]])[4 + n :], moving)
         )

@@ -10,10 +10,12 @@ import numpy as np
 
 from wengert.core import watching
 from wengert.core.devices import CPU, Device, in_use
+from wengert.core.dtypes import float32, is_half, working
 from wengert.core.op import Cotangent, Masked
 from wengert.core.values import Value
 from wengert.core.watching import watchers
-from wengert.ops.cotangents import accumulate, dense, resolve
+from wengert.ops.cotangents import accumulate, converted, dense, resolve, widened
+from wengert.ops.pointwise import Conversion, cast
 from wengert.ops.transfer import move
 
 if TYPE_CHECKING:
@@ -55,15 +57,25 @@ class Pass:
     def run(
         self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
     ) -> dict[Node, Cotangent]:
-        """The cotangent of each target that the seeds reach.
+        """The cotangent of each target that the seeds reach, in the target's dtype.
 
         Nodes that `frees` accepts give up their saved values. With `again`, the pass is recorded there.
         """
+        found = self.unrounded(seeds, frees, again)
+        for node, g in found.items():
+            if is_half(node.dtype):
+                found[node] = converted(g, node.dtype)
+        return found
+
+    def unrounded(
+        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
+    ) -> dict[Node, Cotangent]:
+        """Like `run`, but a half-precision target keeps its float32 cotangent, to which the caller may add more."""
         pending: dict[Node, Cotangent] = {}
         found: dict[Node, Cotangent] = {}
         needed, passed, targets = self.needed, self.passed, self.targets
         for node, seed in seeds:
-            pending[node] = accumulate(pending[node], seed) if node in pending else seed
+            pending[node] = accumulate(pending[node], widened(seed)) if node in pending else widened(seed)
         with np.errstate(all="ignore"):
             for node in reversed(self.order):
                 g = pending.pop(node, None)
@@ -73,16 +85,20 @@ class Pass:
                     g = _moved(resolve(g, with_mask=True), CPU if node.notes is None else node.notes.device)
                 if node.notes is not None:
                     for hook in list(node.notes.hooks.values()):
-                        changed = hook(dense(g))
-                        g = g if changed is None else changed
+                        changed = hook(cast(dense(g), node.dtype))
+                        g = g if changed is None else widened(changed)
                 if node in targets:
                     found[node] = dense(g) if node in passed else g
                 if node in passed:
                     if node.saved is None:
                         raise RuntimeError(node.excuse())
-                    for parent, part in (
-                        _watched_pull(node, g, needed, again) if watchers else node.pull(g, needed, again)
-                    ):
+                    if watchers:
+                        parts = _watched_pull(node, g, needed, again)
+                    elif node.op is None or type(node.op) is Conversion:
+                        parts = _wide_pull(node, g, needed, again)
+                    else:
+                        parts = node.pull(g, needed, again)
+                    for parent, part in parts:
                         earlier = pending.get(parent)
                         pending[parent] = part if earlier is None else accumulate(earlier, part)
                     if frees is not None and frees(node):
@@ -99,11 +115,18 @@ def pull_back(
     return [found.get(node) for node in sources]
 
 
+def _wide_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+    """Like `node.pull`, for the nodes whose rules may round to half precision: casts, and ops with several results."""
+    if node.op is not None and node.op.name == "cast" and (parent := node.parents[0]) and is_half(parent.dtype):
+        return [(parent, g if working(node.dtype) == float32 else converted(g, float32))]
+    return [(parent, widened(part)) for parent, part in node.pull(g, needed, again)]
+
+
 def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
     parents: list[Node] = []
 
     def pull() -> list[Cotangent]:
-        pairs = node.pull(g, needed, again)
+        pairs = _wide_pull(node, g, needed, again)
         parents[:] = [parent for parent, _ in pairs]
         return [part for _, part in pairs]
 

@@ -10,23 +10,24 @@ from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import dense, zero_cotangent
 from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
-from wengert.ops.linear import filled, zeros_like
+from wengert.ops.linear import filled
 from wengert.ops.shaping import moveaxis
 from wengert.transforms.bodies import (
     Function,
     chosen,
     cut,
     mapped,
+    or_wide_zeros,
     or_zeros,
     present,
-    pulled,
     pushed,
     reached,
     settled,
     spread,
+    step_back,
     varying,
 )
 from wengert.transforms.loop import SHORT, ZERO, Nested, repeat
@@ -146,14 +147,13 @@ class Scan(Nested):
             counts = n, k, self.carried, len(history) - self.carried, self.scanned, sum(seeded)
             gs, totals, state, products, elements, gys, others = cut(values, *counts)
             ends = spread(gs, moving[: self.carried]) + spread(gys, seeded)
-            gs, gxs, parts = cut(
-                pulled(partial(self._recalling, products), state + elements + others, moving, ends), n, m
-            )
-            return [*gs, *[total + part for total, part in zip(totals, parts, strict=True)], *gxs]
+            body = partial(self._recalling, products)
+            gs, gxs, totals = cut(step_back(body, state + elements + others, moving, ends, totals), n, m)
+            return gs + totals + gxs
 
         starts = [
-            *or_zeros(seeds, carry, moving),
-            *map(zeros_like, chosen(rest, moving[self.carried + self.scanned :])),
+            *or_wide_zeros(seeds, carry, moving),
+            *map(zero_cotangent, chosen(rest, moving[self.carried + self.scanned :])),
         ]
         sequences = [*history, *xs, *[dense(seed) for seed in seeds[self.carried :] if seed is not None]]
         gs, totals, gxs = cut(scan(step, starts, sequences, rest, self.length, not self.reverse), n, k)
