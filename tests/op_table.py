@@ -643,7 +643,7 @@ NOT_OPS = {
 }
 # Those whose result has a size that depends on values are in test_arrays.py. The random ones have a table of their own.
 NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
-NOT_OPS |= {"count", "threefry", "unit_float", "gamma_sample"}
+NOT_OPS |= {"count", "threefry", "unit_float", "unit_margin", "gamma_sample"}
 # Only jit's own tracing makes guards, and test_jit_python.py takes every path through them.
 NOT_OPS |= {"guard"}
 NOT_OPS |= {"folded", "addproduct"}  # what a convolution becomes in the compiler

@@ -1,8 +1,9 @@
-"""Random numbers from explicit keys. For the same key and dtype, the draws are those of JAX."""
+"""Random numbers from explicit keys. For the same key and dtype, the draws are JAX's where those are unbiased."""
 
 from wengert.random.choices import categorical, choice, permutation
-from wengert.random.distributions import bernoulli, exponential, normal, randint, truncated_normal, uniform
+from wengert.random.distributions import bernoulli, exponential, normal, truncated_normal, uniform
 from wengert.random.gamma_sampler import gamma
+from wengert.random.integers import randint
 from wengert.random.keys import fold_in, key, split
 from wengert.random.stream import next_key, seed
 

@@ -2,25 +2,39 @@
 
 import math
 
+import numpy as np
+
 from wengert.api import elementwise as ew
 from wengert.api.creation import arange
 from wengert.api.indexing import take
 from wengert.api.sequences import cumulative_sum
 from wengert.api.shaping import expand_dims
 from wengert.api.sorting import argsort, searchsorted, top_k
-from wengert.core.dtypes import DType, DTypeLike, int64, limits, uint32, working
+from wengert.core.dtypes import DType, DTypeLike, canonical, float64, int64, limits, uint32, working
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import refuse
-from wengert.random.distributions import between, dtype_for, randint, shape_for, unit
+from wengert.random.distributions import dtype_for, margin, shape_for, unit
+from wengert.random.integers import randint
 from wengert.random.keys import as_key, bits, children, compiled_if_large
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
+def _complement(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Uniform on (0, 1], and accurate close to 0."""
+    return margin(key, shape, wrap(np.ones((), dtype)))
+
+
 @compiled_if_large
 def _gumbel(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    return -ew.log(-ew.log(between(key, shape, dtype, float(limits(dtype).tiny), 1.0)))
+    """An unlikely class wins only by a draw close to 1, so the distance from 1 is what must be accurate."""
+    return -ew.log(-ew.log1p(-ew.minimum(_complement(key, shape, dtype), 1 - float(limits(dtype).epsneg))))
+
+
+def _require_room(count: int, dtype: DType, caller: str) -> None:
+    if dtype.kind in "iu" and count - 1 > np.iinfo(dtype).max:
+        raise ValueError(f"{caller}: the numbers below {count} do not fit {dtype}; pass a wider dtype")
 
 
 def _required(condition: Tensor, message: str) -> Tensor:
@@ -36,21 +50,23 @@ def categorical(
     at, scores = as_axis(axis, scores.ndim, "categorical"), scores.astype(working(scores.dtype))
     if not scores.shape[at]:
         raise ValueError(f"categorical: logits of shape {scores.shape} have no class along axis {at}")
+    _require_room(scores.shape[at], chosen, "categorical")
     best = scores.max(at)
     sizes = list(shape_for(shape, "categorical", best))
     sizes.insert(len(sizes) - best.ndim + at, scores.shape[at])
-    offset = ew.where(ew.isfinite(best) & (abs(best) > 100), best, 0)  # beside large logits the noise would round away
-    noisy = _gumbel(as_key(key, "categorical").to(scores.device), tuple(sizes), scores.dtype) + (
-        scores - expand_dims(offset, at)
-    )
+    offset = expand_dims(ew.where(abs(best) > 100, best, 0), at)  # beside large logits the noise would round away
+    shifted = ew.where(scores == offset, 0, scores - offset)  # infinite logits share equally
+    noisy = _gumbel(as_key(key, "categorical").to(scores.device), tuple(sizes), scores.dtype) + shifted
     zero = _required(best > -math.inf, "categorical: each row of logits needs one above -inf, and no NaN")
     return (noisy.argmax(at - scores.ndim) + zero).astype(chosen)
 
 
-def _items(x: ArrayLike, axis: int, caller: str) -> tuple[Tensor, int]:
-    if not as_tensor(x, caller).ndim:
-        return arange(as_shape(as_int(x, caller, "a count"), caller)[0]), 0
-    return as_tensor(x, caller), as_axis(axis, as_tensor(x, caller).ndim, caller)
+def _items(x: ArrayLike, axis: int, dtype: DTypeLike | None, caller: str) -> tuple[Tensor, int]:
+    if (items := as_tensor(x, caller)).ndim:
+        return items, as_axis(axis, items.ndim, caller)
+    (count,) = as_shape(as_int(x, caller, "a count"), caller)
+    _require_room(count, int64 if dtype is None else canonical(dtype, caller), caller)
+    return arange(count), 0
 
 
 def _shuffled(key: Tensor, count: int) -> Tensor:
@@ -64,7 +80,7 @@ def _shuffled(key: Tensor, count: int) -> Tensor:
 
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """The slices of `x` along `axis` in a random order. An integer stands for `arange` of it."""
-    items, at = _items(x, axis, "permutation")
+    items, at = _items(x, axis, dtype, "permutation")
     return take(items, _shuffled(as_key(key, "permutation"), items.shape[at]), at).astype(
         items.dtype if dtype is None else dtype
     )
@@ -81,7 +97,7 @@ def choice(
     dtype: DTypeLike | None = None,
 ) -> Tensor:
     """Random slices of `a` along `axis`, with chances in proportion to `p`. An integer stands for `arange` of it."""
-    key, sizes, (items, at) = as_key(key, "choice"), as_shape(shape, "choice"), _items(a, axis, "choice")
+    key, sizes, (items, at) = as_key(key, "choice"), as_shape(shape, "choice"), _items(a, axis, dtype, "choice")
     count, draws = items.shape[at], math.prod(sizes)
     if draws > count and not (replace and count):
         raise ValueError(f"choice: {draws} draws need more than {count} items{'' if replace else ', or replace=True'}")
@@ -100,5 +116,8 @@ def _weighted(key: Tensor, weights: Tensor, count: int, shape: Shape, replace: b
     zero = _required(is_usable, f"choice: p must be finite and not negative, and at least {needed} of it positive")
     if not replace:
         return top_k(_gumbel(key.to(weights.device), (count,), weights.dtype) + ew.log(weights), needed).indices + zero
-    running = cumulative_sum(weights)
-    return searchsorted(running, running[-1] * (1 - unit(key, shape, weights.dtype))) + zero
+    # In float32 a small weight would vanish in the running sum, and without the scaling that sum could overflow.
+    running = cumulative_sum(weights.astype(float64) / weights.max())
+    # The margin against the draw's leading bits is its further bits, which only float64 can hold beside them.
+    leading = unit(key, shape, weights.dtype)
+    return searchsorted(running, running[-1] * (1 - leading.astype(float64) + margin(key, shape, leading))) + zero

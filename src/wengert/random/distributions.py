@@ -1,19 +1,21 @@
-"""Distributions that are a function of uniform bits. They are differentiable in their float parameters."""
+"""Distributions that are a function of uniform bits. They are differentiable in their float parameters.
+
+Half precision has too few bits to draw with, so those draws are made in float32 and then rounded.
+"""
 
 import math
+from typing import cast
 
 import numpy as np
 
 from wengert.api import elementwise as ew
-from wengert.api.indexing import integers
 from wengert.core import dtypes
-from wengert.core.dtypes import DType, DTypeLike, bool_, canonical, int64, kind, uint64, working
+from wengert.core.dtypes import DType, DTypeLike, bool_, canonical, float32, kind, working
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
 from wengert.ops import special
-from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import join
-from wengert.ops.threefry import unit_float
-from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
+from wengert.ops.threefry import unit_float, unit_margin
+from wengert.random.keys import as_key, bits, children, cipher_inputs, compiled_if_frequent, compiled_if_large
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
 
@@ -41,26 +43,51 @@ def _parameters(caller: str, dtype: DType, *given: ArrayLike) -> list[Tensor]:
 
 
 def unit(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    """Uniform on [0, 1)."""
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    drawn = bits(key, shape, unsigned)
-    drawn = drawn << 8 if dtype.kind == "V" else drawn  # bfloat16 takes its mantissa from the low byte
-    return wrap(unit_float(dtype)(to_value(drawn, "uniform")))
+    """Uniform on [0, 1) in float32 or float64, as a multiple of the dtype's epsilon."""
+    return wrap(unit_float(dtype)(to_value(bits(key, shape, np.dtype(f"u{dtype.itemsize}")), "uniform")))
+
+
+@compiled_if_frequent
+def margin(key: Tensor, shape: Shape, p: Tensor) -> Tensor:
+    """`p - u` for the draw `u` of `unit`, continued to at least 46 bits so that a small result is accurate."""
+    if p.dtype != float32:
+        return p - unit(key, shape, p.dtype)
+    return wrap(unit_margin(to_value(p, "uniform"), *cipher_inputs(key, shape)))
+
+
+def _next_after(x: Tensor, direction: Tensor | float) -> Tensor:
+    """`nextafter`, for half precision too."""
+    if x.dtype == working(x.dtype):
+        return ew.nextafter(x, direction)
+    limits = dtypes.limits(x.dtype)
+    wide = ew.clip(x.astype(float32), float(limits.min), float(limits.max))
+    # Between a half and one and a half times the spacing on either side, so the sum rounds to the neighbour.
+    step = ew.maximum(abs(wide) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
+    return (wide + (ew.sign(direction - wide) * step).detach()).astype(x.dtype)
 
 
 @compiled_if_large
-def between(key: Tensor, shape: Shape, dtype: DType, low: Tensor | float, high: Tensor | float) -> Tensor:
-    low, high = _parameters("uniform", dtype, low, high)
-    return unit(key, shape, dtype) * (high - low) + low
+def _standard_uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    return unit(key, shape, dtype)
+
+
+@compiled_if_large
+def _uniform(key: Tensor, shape: Shape, dtype: DType, low: Tensor, high: Tensor) -> Tensor:
+    scale = ew.isinf(high - low).astype(low.dtype) + 1  # halving keeps the width of a huge interval finite
+    x = ((unit(key, shape, low.dtype) * (high / scale - low / scale) + low / scale) * scale).astype(dtype)
+    start, end = low.detach().astype(dtype), high.detach().astype(dtype)
+    return x + ew.where(x == end, _next_after(end, start) - end, 0)  # rounding can reach the excluded bound
 
 
 def uniform(
     key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Tensor:
-    """Uniform from `minval` up to `maxval`."""
-    chosen = dtype_for(dtype, "uniform")
-    bounds = _parameters("uniform", chosen, minval, maxval)
-    return between(as_key(key, "uniform"), shape_for(shape, "uniform", *bounds), chosen, *bounds)
+    """Uniform from `minval` up to but without `maxval`."""
+    key, chosen = as_key(key, "uniform"), dtype_for(dtype, "uniform")
+    if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1) and chosen == working(chosen):
+        return _standard_uniform(key, as_shape(shape, "uniform"), chosen)
+    bounds = _parameters("uniform", working(chosen), minval, maxval)
+    return _uniform(key, shape_for(shape, "uniform", *bounds), chosen, *bounds)
 
 
 @compiled_if_large
@@ -71,8 +98,8 @@ def gaussian(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
             for one in children(key, (2,))
         ]
         return wrap(join(*parts))
-    lowest = float(dtypes.limits(dtype).epsneg) - 1
-    return math.sqrt(2) * unary(special.erfinv, between(key, shape, dtype, lowest, 1.0))
+    lowest = float(dtypes.limits(working(dtype)).epsneg) - 1
+    return (math.sqrt(2) * unary(special.erfinv, 2 * unit(key, shape, working(dtype)) + lowest)).astype(dtype)
 
 
 def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
@@ -84,38 +111,43 @@ def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> 
     return gaussian(as_key(key, "normal"), as_shape(shape, "normal"), dtype_for(dtype, "normal", "fc"))
 
 
-def _log_tail(x: Tensor) -> Tensor:
-    return wrap(special.log_ndtr(to_value(-x, "truncated_normal")))
-
-
 def _far_tail(share: Tensor, near: Tensor, far: Tensor) -> Tensor:
     """Inverts the distribution beyond `near`, where erf is too close to 1, by Newton's method on its logarithm."""
-    start, end = _log_tail(near), ew.where(ew.isinf(far), -math.inf, _log_tail(far))
-    target, x = start + ew.log(1 - share + share * ew.exp(end - start)), near
+    scaled_tail = lambda x: unary(special.erfcx, x / math.sqrt(2))
+    start = scaled_tail(near)
+
+    def log_mass_beyond(x: Tensor, tail: Tensor) -> Tensor:
+        """Relative to the mass beyond `near`, which may itself underflow."""
+        return ew.log(tail / start) - (x - near) * (x / 2 + near / 2)
+
+    end = ew.where(ew.isinf(far), -math.inf, log_mass_beyond(far, scaled_tail(far)))
+    target, x = ew.log(1 - share + share * ew.exp(end)), near
     for _ in range(8):
-        x = x + (_log_tail(x) - target) * math.sqrt(math.pi / 2) * unary(special.erfcx, x / math.sqrt(2))
+        tail = scaled_tail(x)
+        x = x + (log_mass_beyond(x, tail) - target) * math.sqrt(math.pi / 2) * tail
     return x
 
 
 @compiled_if_large
 def _truncated(key: Tensor, shape: Shape, dtype: DType, lower: Tensor, upper: Tensor, may_be_far: bool) -> Tensor:
-    share = unit(key, shape, dtype).astype(lower.dtype)
+    share = unit(key, shape, lower.dtype)
     low, high = (ew.where(ew.isinf(x), ew.sign(x), unary(special.erf, x / math.sqrt(2))) for x in (lower, upper))
     inside = 1 - float(dtypes.limits(lower.dtype).epsneg)
     x = math.sqrt(2) * unary(special.erfinv, ew.clip(share * (high - low) + low, -inside, inside))
     if may_be_far:
         is_left = upper < -_FAR
+        mirrored = ew.minimum(1 - share, inside)  # a share of 1 would be an infinite end
         ends = (
             ew.where(is_left, a, b).astype(dtypes.float64)
-            for a, b in ((1 - share, share), (-upper, lower), (-lower, upper))
+            for a, b in ((mirrored, share), (-upper, lower), (-lower, upper))
         )
         tail = _far_tail(*ends).astype(x.dtype)
         x = ew.where(is_left, -tail, ew.where(lower > _FAR, tail, x))
-    x = ew.clip(x, ew.nextafter(lower, math.inf), ew.nextafter(upper, -math.inf))
-    return ew.where(lower < upper, x, math.nan).astype(dtype)
+    first, last = _next_after(lower.astype(dtype), math.inf), _next_after(upper.astype(dtype), -math.inf)
+    return ew.where(lower < upper, ew.clip(x.astype(dtype), first, last), math.nan)
 
 
-_FAR = 3.0  # standard deviations
+_FAR = 1.5  # standard deviations
 
 
 def truncated_normal(
@@ -124,7 +156,7 @@ def truncated_normal(
     """Standard normal, given that it lies between `lower` and `upper`. It is NaN where nothing does."""
     chosen = dtype_for(dtype, "truncated_normal")
     low, high = _parameters("truncated_normal", working(chosen), lower, upper)
-    is_central = isinstance(lower, int | float) and isinstance(upper, int | float) and lower <= _FAR and upper >= -_FAR
+    is_central = {type(lower), type(upper)} <= {int, float} and max(cast("float", lower), -cast("float", upper)) <= _FAR
     return _truncated(
         as_key(key, "truncated_normal"),
         shape_for(shape, "truncated_normal", low, high),
@@ -137,7 +169,7 @@ def truncated_normal(
 
 @compiled_if_large
 def _exponential(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    return -ew.log1p(-unit(key, shape, dtype))
+    return (-ew.log1p(-unit(key, shape, working(dtype)))).astype(dtype)
 
 
 def exponential(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
@@ -147,7 +179,7 @@ def exponential(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None
 
 @compiled_if_large
 def _bernoulli(key: Tensor, shape: Shape, dtype: DType, p: Tensor) -> Tensor:
-    return (unit(key, shape, p.dtype) < p).astype(dtype)
+    return (margin(key, shape, p.detach()) > 0).astype(dtype)
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dtype: DTypeLike = bool_) -> Tensor:
@@ -156,42 +188,3 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dty
     return _bernoulli(
         as_key(key, "bernoulli"), shape_for(shape, "bernoulli", chance), canonical(dtype, "bernoulli"), chance
     )
-
-
-@compiled_if_large
-@compiled_if_frequent
-def _offsets(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Tensor:
-    """Uniform below `span`, where 0 stands for all of `dtype`. Twice the bits keep the remainder's bias small."""
-    (high, low), span = (bits(one, shape, dtype) for one in children(key, (2,))), span.astype(dtype)
-    root = 2 ** (4 * dtype.itemsize) % span
-    return ew.where(span == 0, low, (high % span * (root * root % span) + low % span) % span)
-
-
-def randint(
-    key: ArrayLike, shape: Ints, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike | None = None
-) -> Tensor:
-    """Uniform integers from `minval` up to but without `maxval`.
-
-    Without a `dtype` they are int64, and are drawn as int32 wherever the bounds fit that, as JAX's are.
-    """
-    key, chosen = as_key(key, "randint"), dtype_for(int64 if dtype is None else dtype, "randint", "iu")
-    limits, joint = np.iinfo(chosen), uint64 if chosen == uint64 else int64
-    # The last value fits the dtype even where the bound above it does not.
-    top = maxval - 1 if isinstance(maxval, int) else wrap(integers(maxval, "randint", "maxval")).astype(joint) - 1
-    first, last = (
-        wrap(to_value(x, "randint", joint))
-        if isinstance(x, int)
-        else wrap(integers(x, "randint", "minval")).astype(joint)
-        for x in (minval, top)
-    )
-    sizes = shape_for(shape, "randint", first, last)
-    is_wrong = (first > last) | (first < limits.min) | (last > limits.max)
-    message = f"randint: minval must be below maxval, and the range must fit {chosen}; the shape comes before them"
-    zeros = wrap(refuse(to_value(is_wrong, "randint"), ValueError, message))
-    span = (last - first + 1).astype(uint64) + zeros.astype(uint64)
-    is_narrow = (first >= -(2**31)) & (last < 2**31) if dtype is None else chosen.itemsize < 8
-    if isinstance(is_narrow, Tensor) and not (isinstance(minval, int) and isinstance(maxval, int)):
-        offsets = ew.where(is_narrow, _offsets(key, sizes, dtypes.uint32, span), _offsets(key, sizes, uint64, span))
-    else:
-        offsets = _offsets(key, sizes, dtypes.uint32 if is_narrow else uint64, span)
-    return (first + offsets.astype(joint)).astype(chosen)

@@ -13,6 +13,7 @@ from wengert.api.shaping import stack
 from wengert.core.devices import CPU, in_use
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
+from wengert.core.values import Value
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
 from wengert.tensors.frames import here
@@ -40,12 +41,12 @@ def _words(x: Tensor) -> list[Tensor]:
     return [(x >> 32).astype(uint32), x.astype(uint32)]
 
 
-def _encrypted(key: Tensor, high: Tensor | int, low: Tensor | int, dtype: DType) -> Tensor:
-    return wrap(threefry(dtype)(*[to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]))
+def _operands(key: Tensor, high: Tensor | int, low: Tensor | int) -> list[Value]:
+    return [to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]
 
 
 def compiled_if_frequent(f: F) -> F:
-    """For a function of a key, a shape, and then tensors or dtypes. Only for integers, which both ways get exactly."""
+    """For a function of a key, a shape, and then tensors or dtypes. It must not round, so both ways agree."""
     compiled, calls = Compiled(f, 1, ours="draw"), Counter[Shape]()
 
     @functools.wraps(f)
@@ -61,14 +62,18 @@ def compiled_if_frequent(f: F) -> F:
     return cast("F", either)
 
 
-@compiled_if_frequent
-def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    """Random unsigned integers, each from the key and its own position. The axes of a stack of keys come first."""
+def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
+    """The words of the key, and of each element's position. The axes of a stack of keys come first."""
     key = wrap(placed(to_value(key, "random"), None, "random"))
     count = wrap(Count(shape)(to_value(key, "random")))
     high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
-    keys = key.reshape(*key.shape[:-1], *[1] * len(shape), 2)
-    return _encrypted(keys, high, low, uint64 if dtype == uint64 else uint32).astype(dtype)
+    return _operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
+
+
+@compiled_if_frequent
+def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Random uint32 or uint64, each from the key and its own position."""
+    return wrap(threefry(dtype)(*cipher_inputs(key, shape)))
 
 
 @compiled_if_frequent
@@ -90,9 +95,12 @@ def compiled_if_large(draw: F) -> F:
 
 
 def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
-    if isinstance(number, int) and not -(2**63) <= number < 2**64:
+    if isinstance(number, Tensor) or not isinstance(number, int):
+        value = integers(number, caller, argument)
+    elif -(2**63) <= number < 2**64:
+        value = to_value(number % 2**64, caller, uint64)
+    else:
         raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {number}")
-    value = to_value(number % 2**64, caller, uint64) if isinstance(number, int) else integers(number, caller, argument)
     if value.shape:
         raise TypeError(f"{caller}: {argument} must be one integer, not of shape {value.shape}; use vmap for several")
     return wrap(value).astype(uint64)
@@ -118,4 +126,4 @@ def split(key: ArrayLike, num: Ints = 2) -> Tensor:
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     """A new key from a key and an integer, such as the number of a step."""
     high, low = _words(_as_uint64(data, "fold_in", "data"))
-    return stack(_words(_encrypted(as_key(key, "fold_in"), high, low, uint64)))
+    return stack(_words(wrap(threefry(uint64)(*_operands(as_key(key, "fold_in"), high, low)))))
