@@ -24,11 +24,11 @@ def colours(pattern: csr_array[np.bool_], has_forward_mode: bool) -> Colours:
     longest_column = np.bincount(pattern.indices).max(initial=0)
     is_long = lengths > (ranked[cut] if has_forward_mode and ranked[cut] + 2 * cut <= 2 * longest_column else 0)
     rows = np.full(len(lengths), -1, np.int32)
-    rows[is_long] = _greedily(csr_array(pattern[np.flatnonzero(is_long)]))
-    return Colours(_greedily(csr_array(pattern[np.flatnonzero(~is_long)].T)), rows)
+    rows[is_long] = row_colours(csr_array(pattern[np.flatnonzero(is_long)]))
+    return Colours(row_colours(csr_array(pattern[np.flatnonzero(~is_long)].T)), rows)
 
 
-def _greedily(pattern: csr_array[np.bool_]) -> np.ndarray:
+def row_colours(pattern: csr_array[np.bool_]) -> np.ndarray:
     """For each row the least colour that no earlier row with an entry in one of its columns has."""
     taken = [0] * pattern.shape[1]  # in each column, as a set of bits
     columns, found = pattern.indices.data, []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import repeat as endlessly
 
@@ -11,18 +12,20 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wengert.core.dtypes import DType, int32, int64, promote, working
-from wengert.core.op import NoDerivativeError
+from wengert.core.op import Masked, NoDerivativeError
 from wengert.core.program import Program
 from wengert.core.values import Value, type_of
-from wengert.ops.elementwise import equal
+from wengert.ops.cotangents import dense
+from wengert.ops.elementwise import equal, isnan
 from wengert.ops.gathering import gather
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import cast
+from wengert.ops.reductions import any_true
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
-from wengert.sparsity.colouring import colours
+from wengert.sparsity.colouring import colours, row_colours
 from wengert.sparsity.patterns import Fact, Finder, Known
-from wengert.transforms.bodies import cut, mapped, pulled, pushed
+from wengert.transforms.bodies import cotangents, cut, mapped, pulled, pushed
 from wengert.transforms.call import Call
 from wengert.transforms.scan import scan
 from wengert.transforms.staging import trace
@@ -106,14 +109,38 @@ class Entries:
         if not products:
             self.f.replay(args)  # for its guards
         data = gather(concat(products, 0), [cast(places, int64)]) if products else np.zeros(0, dtype)
-        return [data, *map(Ramp.restored, self.ramps, distances)]
+        return [any_true(isnan(data), None, False), data, *map(Ramp.restored, self.ramps, distances)]
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> csr_array[np.floating]:
+        has_nan, *parts = self.call(*arrays, *self.tables)
         # SciPy would copy an array whose base is much longer, as a block of pooled bytes is.
-        data, columns, starts = (np.asarray(np.asarray(x).data) for x in self.call(*arrays, *self.tables))
+        data, columns, starts = (np.asarray(np.asarray(x).data) for x in parts)
         found = csr_array((data, columns, starts), (self.y.size, self.x.size))
         found.has_canonical_format = True
+        if has_nan:
+            with suppress(NoDerivativeError):
+                self._mend(found, arrays)
         return found
+
+    def _mend(self, found: csr_array[np.floating], arrays: Sequence[np.ndarray]) -> None:
+        """A product multiplies an infinite entry by the zeros of its seed, which turns other entries into NaN.
+
+        Reverse mode with a mask leaves out what is not selected, so the rows that have a NaN are computed again that
+        way. Those whose value is itself NaN have no derivative to find.
+        """
+        rows = np.repeat(np.arange(self.y.size), np.diff(found.indptr))
+        is_defined = ~np.isnan(np.asarray(self.f.replay(arrays)[0])).ravel()
+        is_spoiled = np.isnan(found.data) & is_defined[rows]
+        spoiled, colour_of = np.unique(rows[is_spoiled]), np.full(self.y.size, -1)
+        pattern = csr_array((np.ones(found.nnz, bool), found.indices, found.indptr), found.shape)
+        colour_of[spoiled] = row_colours(csr_array(pattern[spoiled]))
+        for colour in range(colour_of.max() + 1):
+            mask = (colour_of == colour).reshape(self.y.shape)
+            seed = Masked(mask.astype(self.y.dtype), mask)
+            (g,) = cotangents(self.f.replay, arrays, [True, *[False] * len(arrays[1:])], [seed])
+            assert g is not None
+            entries = is_spoiled & mask.ravel()[rows]
+            found.data[entries] = np.asarray(dense(g)).ravel()[found.indices[entries]]
 
 
 def _batches(colours: np.ndarray) -> tuple[int, int]:

@@ -32,7 +32,7 @@ from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, to_index
 from wengert.sparsity.network import MOST_ENTRIES, ZERO, Network, too_dense
-from wengert.transforms.bodies import chosen, cut, reached
+from wengert.transforms.bodies import chosen, cut, settled
 from wengert.transforms.branch import Branch
 from wengert.transforms.custom import Custom
 from wengert.transforms.guards import Guard
@@ -177,7 +177,7 @@ class Finder:
         fixed = [x for x in args if isinstance(x, Known) and not x.is_parameter]
         if op is ew.multiply and fixed and not fixed[0].array.all():
             return np.broadcast_to(np.where(np.asarray(self._value(fixed[0])) != 0, _linear(args)[0], ZERO), shape)
-        return self._union([x for n, x in enumerate(args) if op.reads(n) is not None], shape)
+        return self._union(args, shape)  # also through `stop_gradient`, which a rule may apply to a tangent
 
     def _indices(self, args: list[Fact], types: list[ArrayType]) -> tuple[tuple[np.ndarray, ...], list[int]]:
         """With zeros for those that depend on the point, and the axes of these."""
@@ -224,7 +224,7 @@ class Finder:
                 return args[: op.carried]
             args = [*self.run(op.body, args), *args[op.carried :]]
         # Any number of rounds may follow, so the pattern of one round is squared until it grows no more.
-        linear, moves = reached(op.body, [isinstance(x, np.ndarray) for x in args], op.carried)
+        linear, moves = settled(partial(_dependent, op.body), [isinstance(x, np.ndarray) for x in args], op.carried)
         rest = Program(op.body.inputs, op.body.equations, (*op.body.outputs, *op.body.inputs[op.carried :]))
         step = Program(rest.inputs, rest.equations, tuple(chosen(rest.outputs, linear)))
         closure = Finder(self.relied_on).pattern(step, [*[None] * op.carried, *args[op.carried :]], linear)
@@ -237,6 +237,15 @@ class Finder:
         self.network.connect(ends[rows], starts[columns])
         parts = iter(_parts(ends, shapes))
         return [next(parts) if on else None for on in moves]
+
+
+def _dependent(program: Program, flags: list[bool]) -> list[bool]:
+    """Which outputs are floats whose values depend on the flagged inputs."""
+    marked = set[Atom](chosen(program.inputs, flags))
+    for _, args, results in program.equations:
+        if not marked.isdisjoint(args):
+            marked.update(var for var in results if is_inexact(var.type.dtype))
+    return [atom in marked for atom in program.outputs]
 
 
 def _grown(pattern: csr_array[np.bool_]) -> csr_array[np.bool_]:
