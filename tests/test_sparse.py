@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -10,6 +12,7 @@ from wengert import nn
 N = 12
 BAND = np.eye(N) * 2 - np.eye(N, k=1)
 ORDER = np.random.default_rng(0).permutation(N)
+BIG = wg.tensor(1e6 + 1)
 KERNEL = normal(3, 3, 1, 2, seed=3)
 
 
@@ -120,6 +123,18 @@ class TestSparse:
         assert entries * len(x) - 1 <= found.nnz <= entries * len(x)
         close(found @ t, wg.jvp(f, (x,), (t,))[1])
 
+    @pytest.mark.parametrize(
+        ("f", "expected"),
+        [
+            (lambda x: wg.sqrt(x[:-1]) + 3 * x[1:], [[np.inf, 3, 0, 0], [0, 0.25, 3, 0], [0, 0, np.inf, 3]]),
+            (lambda x: wg.sqrt(x[:2]) - wg.sqrt(x[2:]), [[np.inf, 0, -np.inf, 0], [0, 0.25, 0, -0.5]]),
+            (lambda x: wg.asarray(BAND[:2, :4]) @ x + wg.sqrt(x[:2]), [[np.inf, -1, 0, 0], [0, 2.25, -1, 0]]),
+            (lambda x: wg.sqrt(x[:2] - 4) + x[2:], [[np.nan, 0, np.nan, 0], [0, np.inf, 0, 1]]),
+        ],
+    )
+    def test_an_infinite_entry_leaves_the_others_of_its_row(self, f, expected):
+        close(wg.sparse_jacobian(f)(np.array([0.0, 4, 0, 1])).toarray(), expected)
+
     def test_a_dense_one_is_refused(self):
         with pytest.raises(MemoryError, match=r"sparse_jacobian: .* dense"):
             wg.sparse_jacobian(lambda x: x - x.mean())(normal(100_000))
@@ -176,6 +191,104 @@ def by_scipy(f, x):
     return scipy.optimize.fsolve(lambda x: f(wg.asarray(x)), x, xtol=1e-13)
 
 
+def few_steps(count):
+    return lambda f, x: wg.fori_loop(0, count, lambda _, x: x - f(x) / wg.grad(f)(x), x)
+
+
+def diffusion(u, source):
+    padded = wg.pad(u, 1)
+    return 2 * u - padded[:-2] - padded[2:] - source / (len(u) + 1) ** 2
+
+
+class TestConvergence:
+    @eager_and_jit
+    @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
+    @pytest.mark.parametrize("scale", [1e-20, 1e20])
+    def test_too_few_steps_raise_at_any_scale(self, wrap, mode, scale):
+        solve = lambda steps: wrap(mode(lambda a: wg.root(lambda x: scale * (x * x - a), 1.0, few_steps(steps))))(9.0)
+        close(solve(5), mode(wg.sqrt)(9.0))
+        with pytest.raises(RuntimeError, match="has not converged"):
+            solve(3)
+
+    @pytest.mark.parametrize(
+        "solve",
+        [
+            lambda: wg.vmap(lambda a: wg.root(lambda x: x * x - a, 1.0, few_steps(4)))(wg.tensor([1.0, 900.0])),
+            lambda: wg.root(lambda x: x * x + 1, np.ones(1), lambda f, x: 0 * x),
+            lambda: wg.root(wg.log, -1.0, lambda f, x: x),
+            lambda: wg.root(lambda x: x - 1, np.zeros(5000), lambda f, x: np.arange(5000) > 0),
+            lambda: wg.root(lambda p: [1e9 * (p[0] - 1), p[1] - 1], [0.0, 0.0], lambda f, x: [1.0, 1.1]),
+        ],
+    )
+    def test_what_is_no_root(self, solve):
+        with pytest.raises(RuntimeError, match="has not converged"):
+            solve()
+
+    @pytest.mark.parametrize("mode", [wg.grad, wg.jacfwd])
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    def test_an_ill_conditioned_system_with_a_small_residual(self, mode, dtype):
+        t = np.arange(1, 300) / 300
+        exact = (t * (1 - t) / 2).astype(dtype)
+        middle = lambda found: mode(lambda a: wg.root(lambda u: diffusion(u, a), exact, lambda *_: found)[149])
+        close(middle(exact)(dtype(1)), 1 / 8, 1e-3)
+        with pytest.raises(RuntimeError, match="has not converged"):
+            middle(exact / 9)(dtype(1))
+
+    @pytest.mark.parametrize(
+        ("f", "found"),
+        [
+            (lambda x: x * x - 2, 2**0.5 + 1e-3),
+            (wg.sin, 1e-6),
+            (lambda x: x**3, 1e-6),
+            (wg.sqrt, 0.0),
+            (lambda x: wg.log(x) + 20, np.exp(-20)),
+            (lambda x: wg.sign(x - 0.3), 0.30001),
+            (lambda x: (x + 1e6) - BIG, 0.95),
+        ],
+    )
+    def test_ordinary_tolerances_and_rounding_pass(self, f, found):
+        close(wg.root(f, np.float32(1), lambda *_: found), found)
+
+    @pytest.mark.parametrize("dtype", [wg.bfloat16, wg.float32])
+    def test_a_loose_fixed_point_iteration_passes(self, dtype):
+        w, b = (wg.asarray(x).astype(dtype) for x in (normal(200, 200) / 25, normal(200, seed=1)))
+
+        def iterated(f, x):
+            for _ in range(30):
+                if abs(step := f(x)).max() < 1e-3:
+                    break
+                x = x + step
+            return x
+
+        solved = lambda b: wg.root(lambda x: wg.tanh(w @ x + b) - x, wg.zeros_like(b), iterated)
+        assert wg.isfinite(wg.grad(lambda b: solved(b)[0])(b)).all()
+
+    @pytest.mark.parametrize("power", [2, 3])
+    def test_the_derivative_of_a_root_that_is_tiny(self, power):
+        slope = lambda steps: wg.grad(lambda a: wg.root(lambda x: x**power - a, 1e-5, few_steps(steps)))(1e-9**power)
+        close(slope(40) * power * 1e-9 ** (power - 1), 1, 1e-4)
+        with pytest.raises(RuntimeError, match="has not converged"):
+            slope(5)
+
+    def test_a_solver_that_diverges_gives_its_nan(self):
+        assert wg.isnan(wg.root(lambda x: x * x + 1, 1.0, newton))
+
+    @pytest.mark.parametrize("style", ["backward", "grad", "jvp"])
+    def test_solvers_may_convert_what_they_see(self, style):
+        def solved(a):
+            by_numpy = lambda product, b: np.asarray(b) / np.asarray(product(np.ones(1)))
+            secant = lambda f, x0: scipy.optimize.newton(lambda x: math.fsum([f(x), 0 * a]), np.asarray(x0) + 1)
+            return wg.root(lambda x: x * x - a, a / 2, secant, linear_solver=by_numpy)
+
+        a = wg.Variable(np.float64(4))
+        slopes = {
+            "backward": lambda: solved(a).backward() or a.grad,
+            "grad": lambda: wg.grad(solved)(a),
+            "jvp": lambda: wg.jvp(solved, (a,), (1.0,))[1],
+        }
+        close(slopes[style]().item(), 0.25)
+
+
 class TestRoot:
     cube_root = staticmethod(lambda a: wg.root(lambda x: x**3 - a, 1.0, newton))
 
@@ -192,6 +305,16 @@ class TestRoot:
         loss(w).backward()
         close(w.grad, slope(lambda w: loss(wg.asarray(w)), w.numpy()))
         close(wg.grad(loss)(w), w.grad)
+
+    @pytest.mark.parametrize("is_iterative", [False, True])
+    def test_inside_a_sparse_jacobian(self, is_iterative):
+        def richardson(product, b):
+            is_open = lambda v: abs(b - product(v)).max() > 1e-12
+            return wg.while_loop(is_open, lambda v: v + (b - product(v)) / 5, wg.zeros_like(b))
+
+        solved = lambda a: wg.root(lambda x: x * x - a, 1.0, newton, linear_solver=richardson if is_iterative else None)
+        found = wg.sparse_jacobian(wg.vmap(solved))(np.array([4.0, 9.0]))
+        close(found.toarray(), np.diag([1 / 4, 1 / 6]))
 
     def test_trees_and_a_solver_that_has_no_derivative(self):
         def circle(r):

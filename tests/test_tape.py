@@ -170,3 +170,40 @@ def test_a_tape_from_outside_jit_is_refused_inside():
     with pytest.raises(RuntimeError, match="outside jit"):
         wg.jit(lambda: tape.gradient(y, w))()
     close(tape.gradient(y, w), 2)
+
+
+def batch_jacobian_of(f, x):
+    with wg.GradientTape() as tape:
+        tape.watch(x := wg.asarray(x))
+        y = f(x)
+    return tape.batch_jacobian(y, x)
+
+
+def one_pair(x):
+    y = x.clone()
+    y[70, 1] += 0.01 * x[6, 0]
+    return y
+
+
+@eager_and_jit
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+class TestExamplesThatInteract:
+    @pytest.mark.parametrize(
+        "f", [lambda x: wg.nn.BatchNorm(3)(x), lambda x: x - x.mean(0), lambda x: x[::-1].sum(1), one_pair]
+    )
+    def test_batch_jacobian_raises(self, wrap, dtype, f):
+        with pytest.raises(ValueError, match=r"depend on each other.*use jacobian"):
+            wrap(lambda x: batch_jacobian_of(f, x))(normal(80, 3, dtype=dtype))
+
+    @pytest.mark.parametrize(
+        "f",
+        [
+            lambda x: wg.exp(x - x.max()) / wg.exp(x - x.max()).sum(1, keepdims=True),
+            lambda x: wg.nn.layer_norm(x).sum(1),
+            lambda x: wg.sqrt(x[:, 0]),
+        ],
+    )
+    def test_rounding_and_nan_are_no_interaction(self, wrap, dtype, f):
+        x = normal(80, 3, dtype=dtype)
+        found = wrap(lambda x: batch_jacobian_of(f, x))(x)
+        close(found, wg.vmap(wg.jacrev(lambda row: f(row[None])[0]))(x), 1e-4)

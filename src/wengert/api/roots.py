@@ -11,6 +11,7 @@ import numpy as np
 from wengert.api.bindings import Bindings
 from wengert.api.bodies import Body
 from wengert.api.calling import Leaves
+from wengert.api.convergence import Accuracy, checked
 from wengert.api.custom import SealedFrame, custom_jvp
 from wengert.api.forward import jvp
 from wengert.api.reverse import vjp
@@ -19,7 +20,7 @@ from wengert.api.shaping import concat
 from wengert.api.vmap import vmap
 from wengert.core import tree
 from wengert.core.arguments import require_callable
-from wengert.core.dtypes import is_inexact, kind, working
+from wengert.core.dtypes import is_inexact, kind, limits, working
 from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import type_of
@@ -80,8 +81,11 @@ class Implicit:
         self.linear_solver, self.axes = linear_solver, here.frame.mode.axes
         self.captured = Bindings({"linear_solver": linear_solver}).tensors
 
-    def solution(self, residual: Residual) -> Residual:
-        """The identity on a solution, with the derivatives that it has by the floats on which `residual` depends."""
+    def solution(self, residual: Residual, is_checked: bool = False) -> Residual:
+        """The identity on a solution, with its derivatives with respect to the floats on which `residual` depends.
+
+        With `is_checked`, the first two of the `others` are the solution's `Accuracy`.
+        """
 
         def root(x: Tensor, floats: Parameters, others: Parameters) -> Tensor:
             return x.clone()
@@ -95,6 +99,9 @@ class Implicit:
         def pushed(primals: tuple[Tensor, Parameters, Parameters], tangents: tuple[object, object, object]) -> object:
             x, (_, floats, others) = identity(*primals), primals
             change = jvp(lambda moved: residual(x, moved, others), (floats,), (tangents[1],))[1]
+            if is_checked:
+                accuracy = Accuracy(*others[:2])
+                accuracy.require(self._solved(forward, accuracy.residual, [x, *floats], others))
             return x, self._solved(forward, -change, [x, *floats], others)
 
         def there(x: Tensor, floats: Parameters, others: Parameters) -> object:
@@ -103,7 +110,11 @@ class Implicit:
         def back(saved: tuple[Tensor, Parameters, Parameters], g: Tensor) -> object:
             x, floats, others = saved
             pull = vjp(lambda moved: residual(x, moved, others), floats)[1]
-            return None, pull(self._solved(backward, -g, [x, *floats], others))[0], None
+            adjoint = self._solved(backward, -g, [x, *floats], others)
+            if is_checked:  # the error along `g` needs no further solve
+                accuracy = Accuracy(*others[:2])
+                accuracy.require((adjoint * accuracy.residual).sum() / abs(g).sum())
+            return None, pull(adjoint)[0], None
 
         identity = custom_jvp(root)
         identity.defjvp(pushed)
@@ -141,7 +152,7 @@ def root(
     Args:
         f: Takes a tree like `x0`, and returns one with as many elements. It is traced like a branch of `cond`.
         x0: A tree of real floats.
-        solver: Any code; it runs under `no_grad`. That it has converged is not checked.
+        solver: Any code; it runs under `no_grad`. If it has not converged, that is a `RuntimeError`.
         linear_solver: `linear_solver(product, b)` is the vector `v` with `product(v) = b`, where `product` multiplies
             by the Jacobian of `f` or by its transpose. By default the dense matrix is made and factorised.
 
@@ -153,7 +164,7 @@ def root(
     for name, function in {"f": f, "solver": solver, "linear_solver": linear_solver or f}.items():
         require_callable(function, "root", name)
     found = _solved(f, x0, solver)
-    if not found.cells:
+    if not any(x.size for x in found.cells):
         return x0
     body = Body("root", f, lambda cells: f(cast("T", found.with_cells(cells))), found.cells)
     if body.written:
@@ -172,5 +183,9 @@ def root(
 
     implicit = Implicit(linear_solver or _densely)
     floats, others = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
-    x = implicit.solution(residual)(x, floats, others + [y.detach() for y in implicit.captured])
+    coarsest = max((y.dtype for y in found.cells + body.results.cells), key=lambda dtype: float(limits(dtype).eps))
+    with no_grad():
+        accuracy = checked(lambda x, floats: residual(x, floats, others), x, floats, coarsest)
+    identity = implicit.solution(lambda x, floats, others: residual(x, floats, others[2:]), is_checked=True)
+    x = identity(x, floats, [*accuracy, *others, *[y.detach() for y in implicit.captured]])
     return cast("T", found.with_cells(_parts(x, found.cells)))

@@ -16,9 +16,11 @@ from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
+from wengert.ops.slicing import concat, slice_axis
 from wengert.tensors import history
 from wengert.tensors.cell import Lens, home_of, root_of
 from wengert.tensors.frames import Frame, Watch, here
+from wengert.tensors.independence import Independence
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.batching import Batcher
 from wengert.transforms.recording import Node, clock, detached
@@ -138,7 +140,7 @@ class GradientTape:
 
     @transform
     def batch_jacobian(self, target: Tensor, source: Tensor) -> Tensor | None:
-        """The Jacobian of each `target[i]` by `source[i]`, where no example depends on another."""
+        """The Jacobian of each `target[i]` with respect to `source[i]`. It raises if examples depend on each other."""
         _one_tensor(target, "batch_jacobian", "target")
         _one_tensor(source, "batch_jacobian", "source")
         if not target.shape or target.shape[:1] != source.shape[:1]:
@@ -146,9 +148,13 @@ class GradientTape:
                 f"batch_jacobian: target {target.shape} and source {source.shape} must have the same first axis"
             )
         basis = _basis(target.shape[1:], target)[:, None]
-        (rows,) = self._pull_each("batch_jacobian", target, broadcast(basis, (len(basis), *target.shape)), [source])
-        if rows is None:
+        count, test = len(basis), Independence(target.shape, target.dtype)
+        seeds = concat([broadcast(basis, (count, *target.shape)), test.seeds()], 0)
+        (found,) = self._pull_each("batch_jacobian", target, seeds, [source])
+        if found is None:
             return None
+        test.check(detached(slice_axis(found, 0, count, found.shape[0])))
+        rows = slice_axis(found, 0, 0, count)
         return source._like(reshape(moveaxis(rows, 0, 1), target.shape + source.shape[1:]), here.frame.home)
 
     def _pull_each(self, caller: str, target: Tensor, seeds: Value, sources: list[Tensor]) -> list[Value | None]:
