@@ -7,7 +7,9 @@ from wengert import tree
 from wengert.api.creation import zeros
 from wengert.api.elementwise import sqrt, where
 from wengert.api.jit import Compiled
+from wengert.api.shaping import stack
 from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
+from wengert.linalg.norms import vector_norm
 from wengert.optim.members import members_of, parts_of
 from wengert.tensors.bounds import above_zero
 from wengert.tensors.operands import ArrayLike
@@ -16,10 +18,14 @@ from wengert.tensors.tensor import Tensor, as_tensor
 T = TypeVar("T")
 
 
+def _norm(g: Tensor) -> Tensor:
+    """Exploding gradients are the very case, and their squares overflow. Those of float32 fit float64, in one pass."""
+    wide = widest(g.dtype)
+    return vector_norm(g) if g.dtype == wide else sqrt((abs(g.astype(wide)) ** 2).sum())
+
+
 def _scaled(gradients: Sequence[Tensor], bound: ArrayLike) -> tuple[list[Tensor], Tensor]:
-    # Exploding gradients are the very case, and their squares overflow float32.
-    squares = [(abs(g.astype(widest(g.dtype))) ** 2).sum() for g in gradients if is_inexact(g.dtype)]
-    norm = sqrt(sum(squares, zeros((), dtype=float64)))
+    norm = vector_norm(stack([zeros((), dtype=float64), *[_norm(g) for g in gradients if is_inexact(g.dtype)]]))
     scale = where(norm <= bound, 1, bound / norm)
     is_wide = any(real_of(g.dtype) == float64 for g in gradients)
     return [(g * scale).astype(g.dtype) for g in gradients], norm if is_wide else norm.astype(float32)

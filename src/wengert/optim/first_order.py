@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from wengert.api.creation import ones
 from wengert.api.elementwise import clip, maximum, sqrt, where
 from wengert.api.jit import Compiled
 from wengert.api.shaping import stack
 from wengert.core.devices import in_use
-from wengert.core.dtypes import float32, float64, int64, is_half, real_of, working
+from wengert.core.dtypes import float32, float64, int64, is_half, limits, real_of, working
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.ops.pointwise import join
@@ -127,6 +128,34 @@ def _mixed(average: Tensor, new: Tensor, keep: float | None) -> Tensor:
     return average.assign(new if keep is None else keep * average + (1 - keep) * new)
 
 
+# The square of a gradient may not fit its dtype. A slot of squares then holds the negated root instead.
+
+
+def _range(x: Tensor) -> tuple[float, float, float]:
+    """The greatest root whose square is stored, and the exact factors for roots above it and below its reciprocal."""
+    top = limits(x.dtype).maxexp
+    return 2.0 ** (top * 7 // 16), 2.0 ** -(top * 5 // 8), 2.0 ** (top * 3 // 4)
+
+
+def _store_root(slot: Tensor, root: Tensor) -> Tensor:
+    bound = _range(slot)[0]
+    slot.assign(where((root <= bound) & (root >= 1 / bound), root * root, 0 - root))
+    return root
+
+
+def _add_square(slot: Tensor, g: Tensor, keep: float, share: float) -> Tensor:
+    """Makes the slot `keep * slot + share * g**2`, and returns the root of that."""
+    (bound, down, up), size, one = _range(slot), abs(g), ones((), dtype=slot.dtype, device=slot.device)
+    is_huge, is_tiny = (size > bound) | (slot < -1), (size < 1 / bound) & (slot <= 0)
+    scale, inverse = (where(is_huge, a, where(is_tiny, b, one)) for a, b in ((down, up), (1 / down, 1 / up)))
+    old, new = slot * scale, g * scale
+    return _store_root(slot, sqrt(keep * (old * where(slot < 0, old, scale)) + share * (new * new)) * inverse)
+
+
+def _root_mean_square(slot: Tensor, g: Tensor, keep: float | None) -> Tensor:
+    return _store_root(slot, abs(g)) if keep is None else _add_square(slot, g, keep, 1 - keep)
+
+
 def _with_eps(x: Tensor, options: Options) -> Tensor:
     return x if options.eps is None else x + options.eps
 
@@ -175,11 +204,12 @@ class SGD(FirstOrder):
 
 def _adaptive(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
     count, (first, second) = slots["step"].assign_add(1).astype(float64), options.betas
-    mean, square = _mixed(slots["mean"], g, first), _mixed(slots["square"], g * g, second)
+    mean, root = _mixed(slots["mean"], g, first), _root_mean_square(slots["square"], g, second)
     if options.amsgrad:
-        square = slots["greatest"].assign(maximum(slots["greatest"], square))
+        greatest = slots["greatest"]
+        root = _store_root(greatest, maximum(where(greatest < 0, -greatest, sqrt(greatest)), root))
     size, scale = (options.lr / (1 - first**count)).astype(x.dtype), (1 / sqrt(1 - second**count)).astype(x.dtype)
-    return x - size * (mean / _with_eps(sqrt(square) * scale, options))
+    return x - size * (mean / _with_eps(root * scale, options))
 
 
 def _adam(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
@@ -244,10 +274,11 @@ class AdamW(Adam):
 
 def _rmsprop(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
     g = _decayed(x, g, options)
-    square = _mixed(slots["square"], g * g, options.alpha)
+    root = _root_mean_square(slots["square"], g, options.alpha)
     if options.centered:
-        square = maximum(square - _mixed(slots["mean"], g, options.alpha) ** 2, 0)  # rounding may make it negative
-    g = g / _with_eps(sqrt(square), options)
+        ratio = _mixed(slots["mean"], g, options.alpha) / where(root == 0, 1, root)
+        root = root * sqrt(maximum(1 - ratio * ratio, 0))  # rounding may make the variance negative
+    g = g / _with_eps(root, options)
     if options.momentum is not None:
         g = slots["momentum"].assign(options.momentum * slots["momentum"] + g)
     return x - g * options.lr
@@ -290,7 +321,7 @@ def _adagrad(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
     count = slots["step"].assign_add(1).astype(float64)
     if options.lr_decay is not None:
         rate = (rate / (1 + (count - 1) * options.lr_decay)).astype(x.dtype)
-    return x - g / _with_eps(sqrt(slots["total"].assign_add(g * g)), options) * rate
+    return x - g / _with_eps(_add_square(slots["total"], g, 1, 1), options) * rate
 
 
 class Adagrad(FirstOrder):
