@@ -2,7 +2,7 @@
 
 import math
 
-from wengert.api.elementwise import exp, expm1, greater, isinf, log, logaddexp, multiply, tanh, where
+from wengert.api.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
 from wengert.api.precision import rounded_once
 from wengert.core.arguments import flag
 from wengert.core.shapes import Ints, as_axes
@@ -45,8 +45,8 @@ def selu(x: ArrayLike, /) -> Tensor:
 
 
 def _gated(x: Tensor, gate: Tensor) -> Tensor:
-    """`x * gate`, which at the infinities is `relu`."""
-    return where(isinf(x), relu(x), x * gate)
+    """`x * gate`, which far from 0 is `relu`. There the product, or its derivative, might multiply inf by 0."""
+    return where(abs(x) > 1000, relu(x), x * gate)
 
 
 @rounded_once
@@ -55,8 +55,8 @@ def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
     x = as_inexact(x, "gelu")
     if not flag(approximate, "gelu", "approximate"):
         return _gated(x, 0.5 * erfc(x * -math.sqrt(0.5)))
-    near = where(abs(x) < 100, x, 100 * unary(ew.sign, x))  # the cube must not overflow, where tanh is flat anyway
-    return _gated(x, 0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * near * (1 + 0.044715 * near * near)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u.
+    return _gated(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 
 @rounded_once

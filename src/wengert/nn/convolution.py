@@ -7,7 +7,7 @@ from typing import ClassVar
 from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Ints, positive
+from wengert.core.shapes import Ints, Shape, positive
 from wengert.core.values import Value
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
@@ -210,7 +210,18 @@ class Convolution(Weighted):
     def _settings(self) -> str:
         return f"{self.filters}, {self.kernel_size}" + f", stride={self.stride}" * (max(self.stride) > 1)
 
+    def _refuse_channels_first(self, shape: Shape) -> None:
+        """Before the layer learns its number of channels from what is the width of a square picture."""
+        if len(shape) == 4 and shape[1] in (1, 3) and shape[2] == shape[3] >= 16:
+            raise MisfitError(
+                self,
+                f"got an input of shape {shape}, which looks like images with their channels first; pass "
+                f"wg.moveaxis(x, 1, -1), or give input_size={shape[3]} if the channels are last",
+            )
+
     def forward(self, x: ArrayLike) -> Tensor:
+        if not self._is_built():
+            self._refuse_channels_first(self._input(x, *axis_names(self._count)).shape)
         x, options = self._sized(x, *axis_names(self._count)), (self.stride, self.padding, self.dilation, self.groups)
         try:
             y = _convolve(x, self.weight, self.bias, self._count, options, self.output_padding)

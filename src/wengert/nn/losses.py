@@ -1,22 +1,28 @@
 """Loss functions. `reduction` is "mean" or "sum" over the examples, or "none" for the loss of each."""
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 
-from wengert.api.elementwise import isinf, log, log1p, where
+from wengert.api.elementwise import isfinite, log, log1p, maximum, where
 from wengert.api.precision import rounded_once
 from wengert.core.arguments import choice
-from wengert.core.dtypes import int64, is_inexact
+from wengert.core.dtypes import DType, int64, is_inexact, limits
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked, refuse
 from wengert.tensors.bounds import above_zero, is_plain_zero, real
 from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
+
+_REDUCTIONS = ("mean", "sum", "none")
+_SLACK = 0.02  # in a sum of probabilities, which may have been rounded to half precision or to two digits
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
-    choice(reduction, ("mean", "sum", "none"), caller, "reduction")
+    choice(reduction, _REDUCTIONS, caller, "reduction")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
@@ -39,8 +45,23 @@ def _weights(weight: ArrayLike | None, like: Tensor, caller: str, argument: str)
 
 
 def _share(share: Tensor | float, cost: Tensor) -> Tensor:
-    """`share * cost`, where an outcome that is impossible and never happens costs nothing."""
-    return share * where((share == 0) & isinf(cost), 0, cost)
+    """`share * cost`, where an outcome that is impossible and never happens costs nothing, nor does a NaN."""
+    return share * where((share == 0) & ~isfinite(cost), 0, cost)
+
+
+def _refuse(is_wrong: Tensor, caller: str, complaint: str) -> None:
+    refuse(to_value(is_wrong.any(), caller), ValueError, f"{caller}: {complaint}")
+
+
+def _binary(losses: Tensor, targets: Tensor, weights: Tensor | int, reduction: str, caller: str) -> Tensor:
+    """Checks the targets, and weighs and reduces the losses. An example of weight 0 may have any target."""
+    is_outside = (targets < 0) | (targets > 1)
+    _refuse(
+        is_outside & (weights != 0) if isinstance(weights, Tensor) else is_outside,
+        caller,
+        "a target lies outside 0 to 1; scale the targets to that range, and pass them second, after the predictions",
+    )
+    return _reduced(_share(weights, losses) if isinstance(weights, Tensor) else losses, reduction, caller)
 
 
 @rounded_once
@@ -48,8 +69,11 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "me
     """The squared error."""
     x, y = _paired(predictions, targets, "mse_loss")
     error = x - y
-    squares = error.real**2 + error.imag**2 if error.dtype.kind == "c" else error * error
-    return _reduced(squares, reduction, "mse_loss")
+    parts = [error.real, error.imag] if error.dtype.kind == "c" else [error]
+    if choice(reduction, _REDUCTIONS, "mse_loss", "reduction") != "mean":
+        return _reduced(reduce(add, [part * part for part in parts]), reduction, "mse_loss")
+    scale = 0.5 ** error.size.bit_length()  # exact, and no square overflows unless the mean does
+    return reduce(add, [part * (part * scale) for part in parts]).sum() / (error.size * scale)
 
 
 @rounded_once
@@ -78,20 +102,46 @@ def binary_cross_entropy_with_logits(
     caller = "binary_cross_entropy_with_logits"
     z, y = _paired(logits, targets, caller)
     losses = _share(_weights(pos_weight, z, caller, "pos_weight") * y, softplus(-z)) + _share(1 - y, softplus(z))
-    return _reduced(losses * _weights(weight, z, caller, "weight"), reduction, caller)
+    return _binary(losses, y, _weights(weight, z, caller, "weight"), reduction, caller)
 
 
-@rounded_once
 def binary_cross_entropy(
     probabilities: ArrayLike, targets: ArrayLike, *, weight: ArrayLike | None = None, reduction: str = "mean"
 ) -> Tensor:
-    """The same for probabilities. A logarithm of 0 counts as -100. Prefer the form with logits, which rounds less."""
+    """The same for probabilities. Prefer the form with logits, which rounds less.
+
+    A logarithm of 0 counts as -100, and has a steep but finite slope that leads away from the wrong answer.
+    """
+    return _of_probabilities(
+        probabilities,
+        targets,
+        as_tensor(probabilities, "binary_cross_entropy").dtype,
+        weight=weight,
+        reduction=reduction,
+    )
+
+
+@rounded_once
+def _of_probabilities(
+    probabilities: ArrayLike, targets: ArrayLike, stored: DType, *, weight: ArrayLike | None, reduction: str
+) -> Tensor:
     caller = "binary_cross_entropy"
     p, y = _paired(probabilities, targets, caller)
-    message = f"{caller}: a probability lies outside 0 to 1; for logits use binary_cross_entropy_with_logits"
-    refuse(to_value(((p < 0) | (p > 1)).any(), caller), ValueError, message)
-    losses = -y * where(p == 0, -100, log(p)) - (1 - y) * where(p == 1, -100, log1p(-p))
-    return _reduced(losses * _weights(weight, p, caller, "weight"), reduction, caller)
+    _refuse(
+        (p < 0) | (p > 1), caller, "a probability lies outside 0 to 1; for logits use binary_cross_entropy_with_logits"
+    )
+    if not is_inexact(stored) and p.ndim:
+        _refuse((y > 0) & (y < 1), caller, f"the probabilities are {stored}, as labels are; pass the targets second")
+    weights = _weights(weight, p, caller, "weight")
+    # 0 and 1 stand for all that rounds to them. With the slope of the next number, a sigmoid's gradient stays below 1.
+    info = limits(stored if is_inexact(stored) else p.dtype)
+    above_0, below_1 = max(float(info.smallest_subnormal), 1e-12), max(float(info.epsneg), 1e-12)
+    # Below this the slope would overflow, so it grows no more.
+    least = float(limits(p.dtype).tiny) * (maximum(weights.detach(), 1) if isinstance(weights, Tensor) else 1)
+    logarithm, still = log(p), p.detach()
+    capped = where(p == 0, p / above_0 - 100, logarithm.detach() + (p - still) / least)
+    hit, miss = where(p < least, capped, logarithm), where(p == 1, (1 - p) / below_1 - 100, log1p(-p))
+    return _binary(-y * hit - (1 - y) * miss, y, weights, reduction, caller)
 
 
 @rounded_once
@@ -109,7 +159,7 @@ def cross_entropy(
     Args:
         logits: Unnormalised scores, with the classes on the last axis.
         labels: The right class of each example: integers, in the shape of `logits` without its last axis. Or the
-            probability of each class, in the shape of `logits`.
+            probability of each class, in the shape of `logits`; an example with zeros for all counts as a loss of 0.
         weight: A weight for each class. The mean over integer labels is then a weighted one.
         ignore_index: A label whose examples count for nothing. The mean of no examples is 0.
         label_smoothing: The share of each label's probability that is spread evenly over all classes.
@@ -126,12 +176,12 @@ def cross_entropy(
     if targets.dtype.kind not in "iu" and not are_shares:
         raise TypeError(
             f"{caller}: labels must be class numbers, not {targets.dtype}; convert with astype or argmax. "
-            f"Probabilities need the shape of the logits, {scores.shape}, and no ignore_index"
+            f"Probabilities need the shape of the logits, {scores.shape}, and no ignore_index. The logits come first"
         )
     if not scores.ndim or (targets.shape != scores.shape[:-1] and not are_shares):
         raise ValueError(
             f"{caller}: logits of shape {scores.shape} need labels of shape {scores.shape[:-1]}, not "
-            f"{targets.shape}; the last axis of the logits holds the classes"
+            f"{targets.shape}; the logits come first, and their last axis holds the classes"
         )
     classes, costs = scores.shape[-1], -log_softmax(scores)
     weights = None if weight is None else going_with(scores, weight, caller, scores.dtype)
@@ -140,19 +190,30 @@ def cross_entropy(
             raise ValueError(f"{caller}: weight must have shape {(classes,)}, one for each class, not {weights.shape}")
         costs = _share(weights, costs)
     if are_shares:
-        shares = targets.astype(scores.dtype) * (1 - label_smoothing) + label_smoothing / classes
+        shares = _probabilities(targets.astype(scores.dtype)) * (1 - label_smoothing) + label_smoothing / classes
         return _reduced(_share(shares, costs).sum(-1), reduction, caller)
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     chosen = _classes(targets if counts is None else where(counts, targets, 0), classes)
     losses = where(chosen[..., None] == np.arange(classes, dtype=int64), costs, 0).sum(-1)
     if not is_plain_zero(label_smoothing):
-        losses = (1 - label_smoothing) * losses + _share(label_smoothing, costs.mean(-1))
+        losses = _share(1 - label_smoothing, losses) + _share(label_smoothing, costs.mean(-1))
     if counts is not None:
         losses = where(counts, losses, 0)
     if reduction != "mean" or (counts is None and weights is None):
         return _reduced(losses, reduction, caller)
     total = where(True if counts is None else counts, 1 if weights is None else weights[chosen], 0).sum()
-    return losses.sum() / where(total == 0, 1, total)
+    return (losses / where(total == 0, 1, total)).sum()
+
+
+def _probabilities(labels: Tensor) -> Tensor:
+    totals = labels.detach().sum(-1, keepdims=True)
+    _refuse(
+        (labels < 0) | ((abs(totals - 1) > _SLACK) & (totals != 0)),
+        "cross_entropy",
+        "labels in the shape of the logits must be probabilities that sum to 1 over the last axis; pass the logits "
+        "first and the labels second, with the classes last, or divide the labels by their sum",
+    )
+    return labels
 
 
 def _classes(labels: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from wengert.api.elementwise import isnan, where
 from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
@@ -15,6 +16,7 @@ from wengert.nn.layer import Layer
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import Geometry, windows
+from wengert.ops.elementwise import reassign
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -28,10 +30,18 @@ def _apply(axes: Geometry, is_max: bool, x: Tensor) -> Tensor:
         parts = tiled.reshape(len(x), *[n for axis in axes for n in (axis.places, axis.window)], x.shape[-1])
         within = tuple(range(2, 2 * count + 1, 2))
         return parts.max(within) if is_max else parts.mean(within)
-    parts, within = wrap(windows(to_value(x, "pool"), axes, -math.inf if is_max else 0)), tuple(range(-1 - count, -1))
-    if is_max:
-        return parts.max(within)
-    return parts.sum(within) / wrap(windows(np.ones((*x.shape[1:-1], 1), x.dtype), axes)).sum(within)
+    within, ones = tuple(range(-1 - count, -1)), np.ones((*x.shape[1:-1], 1), x.dtype)
+    if not is_max:
+        scale = 0.5 ** math.prod(axis.window for axis in axes).bit_length()  # exact, and keeps the sum from overflowing
+        parts = wrap(windows(to_value(x, "pool"), axes))
+        return (parts * scale).sum(within) / (wrap(windows(ones, axes)).sum(within) * scale)
+    parts = wrap(windows(to_value(x, "pool"), axes, -math.inf))
+    greatest = parts.detach().max(within, keepdims=True)
+    # Padding would tie with elements of -inf and share their gradient. Times NaN it equals nothing, and the maximum
+    # takes its derivative from the mean of the real winners.
+    wins = (parts * wrap(windows(ones, axes, math.nan)) == greatest) | isnan(parts)
+    mean = where(wins, parts, 0).sum(within) / wins.astype(x.dtype).sum(within)
+    return wrap(reassign(to_value(mean, "pool"), to_value(greatest.squeeze(within), "pool")))
 
 
 _compiled = Compiled(_apply, (0, 1), ours="pool")

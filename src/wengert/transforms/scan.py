@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
-from wengert.core.program import Program
+from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
@@ -114,7 +114,7 @@ class Scan(Nested):
         """It keeps the carry and the matrix products of each step, and the backward pass computes the rest again."""
         moving, moves = reached(self.body, wanted, self.carried)
         rerun = self.for_rerun()
-        products = [line.results[0] for line in rerun.body.equations if isinstance(line.op, Bilinear)]
+        products = [var for var, is_read in _products(rerun.body).items() if is_read]
         keeping = Program(
             self.body.inputs, self.body.equations, (*self.body.outputs, *self.body.inputs[: self.carried], *products)
         )
@@ -123,12 +123,13 @@ class Scan(Nested):
 
     def _recalling(self, products: Sequence[Value], values: list[Value]) -> list[Value]:
         """The body. Its products are computed only to be differentiated, and the compiler drops that."""
-        known = iter(products)
+        known = iter(spread(products, _products(self.body).values()))
 
         def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
             if isinstance(op, MultiOp):
                 return op(*args)
-            return [reassign(op(*args), next(known)) if isinstance(op, Bilinear) else op(*args)]
+            kept = next(known) if isinstance(op, Bilinear) else None
+            return [op(*args) if kept is None else reassign(op(*args), kept)]
 
         return self.body.replay(values, apply)
 
@@ -158,6 +159,15 @@ class Scan(Nested):
         sequences = [*history, *xs, *[dense(seed) for seed in seeds[self.carried :] if seed is not None]]
         gs, totals, gxs = cut(scan(step, starts, sequences, rest, self.length, not self.reverse), n, k)
         return list(spread(gs + gxs + totals, moving))
+
+
+def _products(body: Program) -> dict[Var, bool]:
+    """The matrix products in order, and whether the value of each is read. `reassign` takes only a derivative."""
+    read: set[Atom] = set(body.outputs)
+    for op, args, results in reversed(body.equations):
+        if op.checks or not read.isdisjoint(results):
+            read.update(args[1:] if op is reassign else args)
+    return {results[0]: results[0] in read for op, _, results in body.equations if isinstance(op, Bilinear)}
 
 
 def _swapped(sequences: list[Value], batched: Sequence[bool]) -> list[Value]:

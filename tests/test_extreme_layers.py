@@ -1,0 +1,272 @@
+"""Layers, losses and optimizers in float32 at extreme but valid inputs, beside PyTorch in float64."""
+
+import numpy as np
+import pytest
+import torch
+from support import close, eager_and_jit, normal
+
+import wengert as wg
+from wengert import nn, optim
+
+functional = torch.nn.functional
+inf, nan = np.inf, np.nan
+
+
+def single(x):
+    return np.asarray(x, np.float32)
+
+
+def ours(wrap, f, *arrays):
+    """The result, and the gradients of a fixed weighted sum of it."""
+
+    def both(*xs):
+        y, pull = wg.vjp(f, *xs)
+        return [y, *pull(single(normal(*y.shape, seed=9)))]
+
+    return [x.numpy() for x in wrap(both)(*map(single, arrays))]
+
+
+def theirs(f, *arrays):
+    xs = [torch.tensor(single(x), dtype=torch.float64, requires_grad=True) for x in arrays]
+    y = f(*xs)
+    seed = torch.tensor(single(normal(*y.shape, seed=9))).double()
+    return [x.detach().numpy() for x in (y, *torch.autograd.grad(y, xs, seed))]
+
+
+def agree(found, expected, tol=2e-5):
+    """Relative to the greatest element of each array, whatever its magnitude."""
+    for a, b in zip(found, expected, strict=True):
+        assert np.isfinite(b).all()
+        np.testing.assert_allclose(a, b, rtol=0, atol=tol * np.abs(b).max() + 1e-43, equal_nan=False)
+
+
+NORMS = {
+    "layer": (lambda x, eps: nn.layer_norm(x, eps=eps), lambda x, eps: functional.layer_norm(x, (6,), eps=eps)),
+    "rms": (lambda x, eps: nn.rms_norm(x, eps=eps), lambda x, eps: functional.rms_norm(x, (6,), eps=eps)),
+    "group": (lambda x, eps: nn.group_norm(x, 2, eps=eps), lambda x, eps: functional.group_norm(x.mT, 2, eps=eps).mT),
+    "batch": (
+        lambda x, eps: nn.batch_norm(x, wg.zeros(6), wg.ones(6), training=True, eps=eps),
+        lambda x, eps: functional.batch_norm(x.mT, None, None, training=True, eps=eps).mT,
+    ),
+}
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", NORMS)
+def test_normalisation_at_any_offset_and_magnitude(wrap, kind):
+    f, reference = NORMS[kind]
+    x = np.tanh(normal(2, 5, 6))
+    for values, eps in [(x, 1e-5), (1e20 * x, 1e-5), (3e38 * x, 1e-5), (1e6 + x, 1e-5), (-1e30 + 1e25 * x, 1e-5),
+                        (1e-30 * x, 1e-5), (1e-25 * x, 1e-70)]:  # fmt: skip
+        agree(ours(wrap, lambda x: f(x, eps), values), theirs(lambda x: reference(x, eps), values), 1e-4)  # noqa: B023
+    close(wrap(f)(1e300 * x, 1e-5), reference(torch.tensor(x), 1e-70))
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", ["layer", "group", "batch"])
+def test_a_constant_normalises_to_zero(wrap, kind):
+    f, reference = NORMS[kind]
+    expected = theirs(lambda x: reference(x, 1e-5), np.zeros((3, 7, 6)))
+    for value in (0.1, 54321.123, -7e22, 3e38):
+        agree(ours(wrap, lambda x: f(x, 1e-5), np.full((3, 7, 6), value)), expected)
+
+
+@eager_and_jit
+def test_running_statistics_are_right_while_they_fit_and_never_give_zeros(wrap):
+    layer, x = nn.BatchNorm(momentum=0.01), single([[-4e19, 1e25], [6e19, -1e25]])
+    wrap(layer)(x)
+    close(layer.running_mean, [1e17, 0])
+    close(layer.running_var, [5e37, inf])
+    close(wrap(layer.eval())(x).detach(), [[-4.01e19 / 5e37**0.5, nan], [5.99e19 / 5e37**0.5, nan]])
+
+
+@eager_and_jit
+@pytest.mark.parametrize("name", ["leaky_relu", "elu", "selu", "gelu", "tanh gelu", "silu", "softplus", "log_sigmoid"])
+def test_activations(wrap, name):
+    x = [-3e38, -1e20, -200, -30, -7, -1e-30, 1e-30, 7, 30, 200, 1e20, 3e38]
+    f, reference = lambda x: nn.gelu(x, True), lambda x: x * torch.sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
+    if name == "gelu":
+        f, reference = nn.gelu, lambda x: x * torch.special.erfc(-x / 2**0.5) / 2
+    elif name != "tanh gelu":
+        f, reference = getattr(nn, name), getattr(functional, name.replace("log_", "log"))
+    found, expected = ours(wrap, f, x), theirs(reference, x)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-37)
+
+
+@eager_and_jit
+def test_a_mean_squared_error_that_fits(wrap):
+    x = np.r_[5e19, np.ones(99)]
+    agree(ours(wrap, nn.mse_loss, x, 0 * x), theirs(functional.mse_loss, x, 0 * x))
+
+
+@eager_and_jit
+def test_binary_cross_entropy_leads_away_from_the_wrong_end(wrap):
+    slope = wrap(wg.grad(lambda p, y: nn.binary_cross_entropy(p, y, reduction="sum")))
+    found = slope(single([0, 1, 0, 1, 1e-42, 1e-30]), single([1, 0, 0.3, 0.3, 1, 1])).numpy()
+    assert np.isfinite(found).all()
+    close(np.sign(found), [-1, 1, -1, 1, -1, -1])
+    close(found[-1], -1e30)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_binary_cross_entropy_of_a_saturated_sigmoid_has_a_bounded_gradient(wrap, dtype):
+    z = wg.asarray(np.r_[-800, np.arange(-110.0, 111), 800], dtype)
+    for target, sign in ((1, -1), (0, 1)):
+        loss = lambda z, y: nn.binary_cross_entropy(nn.sigmoid(z), y, weight=50.0, reduction="sum")
+        found = sign * wrap(wg.grad(loss))(z, target).astype(wg.float64).numpy() / 50
+        assert ((found >= 0) & (found <= 2)).all()  # 2, as a probability may have been rounded by half
+
+
+@eager_and_jit
+def test_what_has_no_weight_may_be_nan(wrap):
+    weight, logits = single([1, 0]), [[1, 2], [nan, inf]]
+    for f, reference, x in [
+        (
+            lambda z: nn.cross_entropy(z, [0, 1], weight=weight),
+            lambda z: functional.cross_entropy(z[0], torch.tensor(0)),
+            logits,
+        ),
+        (
+            lambda z: nn.cross_entropy(z, [0, -1], ignore_index=-1, label_smoothing=0.2),
+            lambda z: functional.cross_entropy(z[0], torch.tensor(0), label_smoothing=0.2),
+            logits,
+        ),
+        (
+            lambda z: nn.cross_entropy(z, [[1.0, 0], [0, 0]]),
+            lambda z: functional.cross_entropy(z[0], torch.tensor(0)) / 2,
+            logits,
+        ),
+        (
+            lambda z: nn.binary_cross_entropy_with_logits(z, [1, -1], weight=weight),
+            lambda z: functional.softplus(-z[0]) / 2,
+            [2, nan],
+        ),
+        (lambda p: nn.binary_cross_entropy(p, [1, nan], weight=weight), lambda p: -p[0].log() / 2, [0.2, nan]),
+    ]:
+        agree(ours(wrap, f, x), theirs(reference, x))
+
+
+@eager_and_jit
+def test_padding_takes_no_gradient_from_a_pool(wrap):
+    x = single([-inf, -inf, 1, 1, -inf]).reshape(1, 5, 1)
+    found = wrap(wg.grad(lambda x: nn.max_pool1d(x, 3, stride=1, padding=1).sum()))(x)
+    close(found.flatten(), [0.5, 0.5, 2, 2, 0])
+    corner = lambda x: nn.max_pool2d(x, 2, padding="same").sum()
+    close(wrap(wg.jacfwd(corner))(np.full((1, 3, 3, 1), -inf))[0, ..., 0], np.outer([0.5, 0.5, 1], [0.5, 0.5, 1]))
+
+
+@eager_and_jit
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_an_average_that_fits(wrap, padding):
+    found = wrap(lambda x: nn.avg_pool1d(x, 3, stride=1, padding=padding))(np.full((1, 3, 1), 3e38, np.float32))
+    close(found, np.full(found.shape, 3e38))
+
+
+PAST = np.tri(4, dtype=bool)
+HIDING = {
+    "causal": {"causal": True},
+    "bools": {"mask": PAST},
+    "floats": {"mask": single(np.where(PAST, 0, -inf))},
+    "both": {"mask": np.ones(4, bool), "causal": True},
+}
+
+
+@eager_and_jit
+@pytest.mark.parametrize("hiding", HIDING)
+def test_what_a_query_may_not_see_stays_out_of_its_result_and_all_gradients(wrap, hiding):
+    attend = lambda *xs: nn.scaled_dot_product_attention(*xs, **HIDING[hiding])[:, :3]
+    clean = [normal(2, 4, 3, seed=n) for n in range(3)]
+    expected = theirs(lambda *xs: functional.scaled_dot_product_attention(*xs, is_causal=True)[:, :3], *clean)
+    for parts, value in [((0,), nan), ((1,), nan), ((2,), nan), ((1, 2), inf), ((0, 1, 2), -inf), ((2,), 3e38)]:
+        spoiled = [x.copy() for x in clean]
+        for n in parts:
+            spoiled[n][:, 3] = value
+        agree(ours(wrap, attend, *spoiled), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit, wg.vmap], ids=["eager", "jit", "vmap"])
+def test_what_a_query_may_see_is_not_hidden(wrap):
+    attend = lambda k, v: nn.scaled_dot_product_attention(wg.zeros((3, 2)), k, v, causal=True)
+    k, v = np.ones((1, 3, 2), np.float32), single([[[1, 1, 1, 1], [nan, inf, -inf, 3], [1, -inf, 1, 5]]])
+    close(wrap(attend)(k, v)[0], [[1, 1, 1, 1], [nan, inf, -inf, 2], [nan, nan, -inf, 3]])
+    assert not wg.isfinite(wrap(wg.grad(lambda k, v: attend(k, v).sum()))(k, v)).all()
+    k[0, 2, 0] = nan
+    close(wrap(attend)(k, np.ones_like(v))[0, :, 0], [1, 1, nan])
+
+
+@pytest.mark.parametrize("mode", [wg.jacfwd, wg.jacrev])
+@pytest.mark.parametrize(
+    "inside",
+    [lambda f: f, wg.remat, lambda f: lambda x: wg.scan(lambda _, y: (None, f(y)), None, x)[1]],
+    ids=["plain", "remat", "scan"],
+)
+def test_masked_attention_keeps_its_derivative_inside_a_body(mode, inside):
+    attend = lambda x: nn.scaled_dot_product_attention(x, x, x, mask=np.array([True, True, False]))[..., :2, :]
+    x = normal(2, 3, 2)
+    reference = lambda x: functional.scaled_dot_product_attention(*[x[:, :2]] * 3)
+    expected = torch.autograd.functional.jacobian(reference, torch.tensor(x))
+    x[:, 2] = nan
+    close(mode(inside(attend))(x), expected)
+
+
+@eager_and_jit
+def test_scores_that_overflow_are_not_taken_for_masked(wrap):
+    q = single([[1e30], [1e30]])
+    for causal in (False, True):
+        assert wg.isnan(wrap(lambda q: nn.scaled_dot_product_attention(q, -q, q, causal=causal))(q)).all()  # noqa: B023
+
+
+@eager_and_jit
+def test_nan_padding_stays_out_of_the_gradients_of_an_attention_layer(wrap):
+    wg.random.seed(0)
+    layer, x = nn.MultiHeadAttention(2, input_size=4), single(normal(2, 5, 4))
+    expected = wg.grad(lambda layer: layer(x[:, :3]).sum())(layer)
+    x[:, 3:] = nan
+    found = wrap(wg.grad(lambda layer: layer(x, mask=np.arange(5) < 3)[:, :3].sum()))(layer)
+    for a, b in zip(wg.tree.leaves(found), wg.tree.leaves(expected), strict=True):
+        close(a.detach(), b.detach(), 1e-5)
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {}),
+        ("Adam", {"amsgrad": True, "betas": (0.5, 0.5), "eps": 0.0}),
+        ("AdamW", {"betas": (0.9, 0.0), "eps": 0.0}),
+        ("RMSprop", {}),
+        ("RMSprop", {"centered": True, "momentum": 0.5, "alpha": 0.6, "eps": 0.0}),
+        ("Adagrad", {"eps": 0.0}),
+    ],
+)
+def test_optimizers_follow_float64_through_gradients_of_any_size(wrap, name, options):
+    sizes = np.array([1, 1e16, 1e17, 1e20, 1e30, 1e38, 1e-16, 1e-17, 1e-25, 1e-35])
+    gradients = single(np.tanh(normal(8, 10)) * sizes)
+    if "betas" not in options:
+        gradients = np.c_[gradients, np.r_[gradients[:1], np.ones((7, 10), np.float32)]]  # one odd gradient, then 1
+    w, reference = wg.Variable(wg.zeros(gradients.shape[1])), torch.zeros(gradients.shape[1], dtype=torch.float64)
+    optimizer, other = getattr(optim, name)(w, 0.1, **options), getattr(torch.optim, name)([reference], 0.1, **options)
+    step = wrap(optimizer.step)
+    for g in gradients:
+        step(g)
+        optimizer.load_state_dict(optimizer.state_dict())
+        reference.grad = torch.tensor(g).double()
+        other.step()
+    close(w.detach(), reference, 1e-5)
+
+
+def test_adam_recovers_from_a_gradient_whose_square_overflows_float64():
+    w = wg.Variable(np.float64(0))
+    optimizer = optim.Adam(w, lr=0.1, betas=(0.0, 0.01))
+    for g in [1e200, *[1.0] * 220]:
+        before = w.item()
+        optimizer.step(np.float64(g))
+    close(w.item() - before, -0.1)
+    close([x for name, x in optimizer.state_dict().items() if name.endswith("square")], [1])
+
+
+@eager_and_jit
+def test_clipping_float64_gradients_whose_squares_overflow(wrap):
+    clipped, norm = wrap(optim.clip_by_global_norm)([np.array([3e200]), np.array(4e200)], 1.0)
+    close([clipped[0][0], clipped[1], norm], [0.6, 0.8, 5e200])
