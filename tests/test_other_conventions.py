@@ -24,6 +24,8 @@ attend = lambda x, mask: nn.scaled_dot_product_attention(x, x, x, mask=mask)
         (nn.binary_cross_entropy_with_logits, (X, 2 * HOT - 1), ValueError, "0 to 1"),
         (nn.binary_cross_entropy, (SHARES, 255 * HOT), ValueError, "0 to 1"),
         (nn.binary_cross_entropy, (HOT.astype(int), SHARES), ValueError, "second"),
+        (wg.grad(lambda p: nn.binary_cross_entropy(HOT, p)), (SHARES,), ValueError, "second"),
+        (nn.cross_entropy, (HOT, SHARES), ValueError, "logits first"),
         (lambda x: nn.layer_norm(x, (3, 2)), (np.ones((3, 2)),), TypeError, "normalized_shape"),
         (lambda x: nn.rms_norm(x, [3]), (X,), TypeError, "normalized_shape"),
         (attend, (X, np.tri(3)), ValueError, "mask != 0"),
@@ -37,9 +39,25 @@ def test_the_mistake_is_named(wrap, f, args, error, remedy):
         wrap(f)(*args)
 
 
+@pytest.mark.parametrize(
+    ("kind", "args", "remedy"),
+    [
+        ("Conv2D", (3, 16, 3), "without the input's channels"),
+        ("Conv1DTranspose", (3, 16, 3), "without the input's channels"),
+        ("LSTM", (10, 20), "input_size="),
+        ("GRUCell", (10, 20), "input_size="),
+        ("MaxPool2D", (2, 2), "stride="),
+    ],
+)
+def test_a_size_too_many_is_named(kind, args, remedy):
+    with pytest.raises(TypeError, match=f"{kind}: .*{remedy}"):
+        getattr(nn, kind)(*args)
+
+
 def test_each_remedy_for_a_call_that_was_meant_works():
     assert nn.MultiHeadAttention(12, head_size=3, input_size=12).query_weight.shape == (12, 36)
     assert nn.Conv2D(4, 3, input_size=32)(np.ones((1, 3, 32, 32))).shape == (1, 1, 30, 4)
+    close(nn.cross_entropy(HOT - 1, SHARES), np.log(np.e + 2) - np.diag(SHARES).mean())
     weights = np.exp(X @ X.T / 3**0.5 + np.tri(3))
     close(attend(X, np.tri(3) - 1), weights / weights.sum(-1, keepdims=True) @ X)
     assert (nn.MultiHeadAttention(1)(X, mask=(np.tri(3) == 0)[None])[2] == 0).all()
@@ -48,6 +66,10 @@ def test_each_remedy_for_a_call_that_was_meant_works():
 def test_how_the_head_size_was_passed_does_not_matter_afterwards():
     layers = nn.MultiHeadAttention(2, 3, input_size=4), nn.MultiHeadAttention(2, head_size=3, input_size=4)
     assert wg.tree.map(wg.add, *layers).query_weight.shape == (4, 6)
+
+
+def test_integer_labels_in_front_do_not_round_the_predictions():
+    assert nn.mse_loss(np.array([100_000_001]), np.array([100_000_003.0])) == 4
 
 
 def test_rounded_probabilities_pass():

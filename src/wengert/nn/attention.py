@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
 
 from wengert.api.control import cond
 from wengert.api.creation import arange
@@ -18,6 +17,7 @@ from wengert.core.shapes import Shape, broadcast_shapes, broadcasts_to, positive
 from wengert.core.values import Tracer
 from wengert.nn import basic, initializers
 from wengert.nn.activations import softmax
+from wengert.nn.conventions import positionals
 from wengert.nn.initializers import Initializer
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
@@ -197,13 +197,10 @@ class MultiHeadAttention(Weighted):
     key_bias: Tensor | None
     value_bias: Tensor | None
     output_bias: Tensor | None
+    _positional: tuple[object, ...] = ()
 
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        layer = super().__new__(cls)
-        if len(args) == 2:  # which may be PyTorch's (embed_dim, num_heads); the size of the input will tell
-            vars(layer)["_positional"] = args
-        return layer
-
+    # Two sizes may be PyTorch's (embed_dim, num_heads), which only the size of the input will tell.
+    @positionals(lambda layer, args: vars(layer).update(_positional=args))
     def __init__(
         self,
         heads: int,
@@ -225,13 +222,8 @@ class MultiHeadAttention(Weighted):
         super().__init__(input_size, name, dtype)
 
     def _refuse(self, size: int) -> str | None:
-        share = self.head_size
-        if (
-            vars(self).get("_positional") == (size, share) == (self.heads, share)
-            and share
-            and share < size
-            and not size % share
-        ):
+        share = self.head_size or size
+        if self._positional == (size, share) and share < size and not size % share:
             return (
                 f"{size} heads for {size} features looks like PyTorch's (embed_dim, num_heads); write "
                 f"MultiHeadAttention(heads={share}), or pass head_size= by keyword if {size} heads are meant"

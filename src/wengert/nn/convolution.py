@@ -10,6 +10,7 @@ from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, Shape, positive
 from wengert.core.values import Value
 from wengert.nn import initializers
+from wengert.nn.conventions import at_most, positionals
 from wengert.nn.initializers import Initializer
 from wengert.nn.layer import Activation, Spec, Weighted, checked_activation
 from wengert.nn.module import MisfitError
@@ -166,12 +167,16 @@ def conv_transpose2d(
     return _convolve(x, weight, bias, 2, (stride, padding, dilation, groups), output_padding)
 
 
+_TWO_SIZES = at_most(2, "pass filters and kernel_size, without the input's channels, and stride= by keyword")
+
+
 class Convolution(Weighted):
     weight: Tensor
     bias: Tensor | None
     output_padding: Ints | None = None
     _count: ClassVar[int]
 
+    @positionals(_TWO_SIZES)
     def __init__(
         self,
         filters: int,
@@ -231,6 +236,7 @@ class Convolution(Weighted):
 
 
 class Transposed(Convolution):
+    @positionals(_TWO_SIZES)
     def __init__(
         self,
         filters: int,

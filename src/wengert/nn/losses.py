@@ -13,9 +13,10 @@ from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked, refuse
 from wengert.tensors.bounds import above_zero, is_plain_zero, real
-from wengert.tensors.converting import as_inexact, going_with
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.converting import as_inexact, going_with, together
+from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.recording import Recorded
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SLACK = 0.02  # in a sum of probabilities, which may have been rounded to half precision or to two digits
@@ -29,6 +30,8 @@ def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
 def _paired(predictions: ArrayLike, targets: ArrayLike, caller: str) -> tuple[Tensor, Tensor]:
     """The targets take the dtype of the predictions. Broadcasting a column with a row would be a silent mistake."""
     x = as_inexact(predictions, caller)
+    if x is not predictions and not is_inexact(result_dtype(caller, [predictions])):
+        x, _ = together(caller, predictions, targets, inexact=True)  # integers must not round float64 targets
     y = going_with(x, targets, caller, x.dtype)
     if y.shape not in (x.shape, ()):
         raise ValueError(f"{caller}: predictions of shape {x.shape} need targets of the same shape, not {y.shape}")
@@ -51,6 +54,15 @@ def _share(share: Tensor | float, cost: Tensor) -> Tensor:
 
 def _refuse(is_wrong: Tensor, caller: str, complaint: str) -> None:
     refuse(to_value(is_wrong.any(), caller), ValueError, f"{caller}: {complaint}")
+
+
+def _are_hard(x: Tensor) -> Tensor:
+    return ((x == 0) | (x == 1)).all()
+
+
+def _is_recorded(x: Tensor) -> bool:
+    """Whether a backward pass of any style could reach `x`."""
+    return isinstance(to_value(x, "loss"), Recorded)
 
 
 def _binary(losses: Tensor, targets: Tensor, weights: Tensor | int, reduction: str, caller: str) -> Tensor:
@@ -130,8 +142,9 @@ def _of_probabilities(
     _refuse(
         (p < 0) | (p > 1), caller, "a probability lies outside 0 to 1; for logits use binary_cross_entropy_with_logits"
     )
-    if not is_inexact(stored) and p.ndim:
-        _refuse((y > 0) & (y < 1), caller, f"the probabilities are {stored}, as labels are; pass the targets second")
+    if p.ndim and (not is_inexact(stored) or (_is_recorded(y) and not _is_recorded(p))):
+        complaint = "the probabilities are constant zeros and ones; pass the targets second, or clip these if meant"
+        _refuse(_are_hard(p) & ~_are_hard(y), caller, complaint)
     weights = _weights(weight, p, caller, "weight")
     # 0 and 1 stand for all that rounds to them. With the slope of the next number, a sigmoid's gradient stays below 1.
     info = limits(stored if is_inexact(stored) else p.dtype)
@@ -190,7 +203,9 @@ def cross_entropy(
             raise ValueError(f"{caller}: weight must have shape {(classes,)}, one for each class, not {weights.shape}")
         costs = _share(weights, costs)
     if are_shares:
-        shares = _probabilities(targets.astype(scores.dtype)) * (1 - label_smoothing) + label_smoothing / classes
+        shares = (
+            _probabilities(targets.astype(scores.dtype), scores) * (1 - label_smoothing) + label_smoothing / classes
+        )
         return _reduced(_share(shares, costs).sum(-1), reduction, caller)
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     chosen = _classes(targets if counts is None else where(counts, targets, 0), classes)
@@ -205,7 +220,7 @@ def cross_entropy(
     return (losses / where(total == 0, 1, total)).sum()
 
 
-def _probabilities(labels: Tensor) -> Tensor:
+def _probabilities(labels: Tensor, logits: Tensor) -> Tensor:
     totals = labels.detach().sum(-1, keepdims=True)
     _refuse(
         (labels < 0) | ((abs(totals - 1) > _SLACK) & (totals != 0)),
@@ -213,6 +228,12 @@ def _probabilities(labels: Tensor) -> Tensor:
         "labels in the shape of the logits must be probabilities that sum to 1 over the last axis; pass the logits "
         "first and the labels second, with the classes last, or divide the labels by their sum",
     )
+    if logits.size > logits.shape[-1]:  # Keras's order, with a softmax's output
+        _refuse(
+            _are_hard(logits) & (logits.detach().sum(-1) == 1).all() & ~_are_hard(labels),
+            "cross_entropy",
+            "the logits are one-hot, as labels are; pass the logits first, or logits - 1 if these are meant",
+        )
     return labels
 
 

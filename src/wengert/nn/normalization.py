@@ -12,7 +12,7 @@ from wengert.core.shapes import positive
 from wengert.nn import initializers
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
-from wengert.tensors.bounds import real
+from wengert.tensors.bounds import one_number, real
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
@@ -21,7 +21,8 @@ from wengert.tensors.tensor import Tensor, wrap
 Moments = tuple[Tensor, Tensor]  # a mean and a variance
 
 
-def _features(x: ArrayLike, caller: str, least: int = 1) -> Tensor:
+def _features(x: ArrayLike, eps: float, caller: str, least: int = 1) -> Tensor:
+    one_number(eps, caller, "eps")
     x = as_inexact(x, caller)
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: dtype {x.dtype} is not supported; normalise the real and imaginary parts")
@@ -88,7 +89,7 @@ def layer_norm(
     x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
-    x = _features(x, "layer_norm")
+    x = _features(x, eps, "layer_norm")
     _refuse_shape(weight, x, "layer_norm")
     return _affine(_standardised(x, (-1,), eps)[0], weight, bias, "layer_norm")
 
@@ -96,7 +97,7 @@ def layer_norm(
 @rounded_once
 def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6) -> Tensor:
     """`x` over the root of its mean square along the last axis, times `weight`."""
-    x = _features(x, "rms_norm")
+    x = _features(x, eps, "rms_norm")
     _refuse_shape(weight, x, "rms_norm")
     scale = _scale(abs(x.detach()).max(-1, keepdims=True) if x.size else x, eps)
     scaled = x * scale
@@ -109,7 +110,7 @@ def group_norm(
     x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """`(batch, ..., channels)`, standardised within each example and each of `groups` runs of channels."""
-    x = _features(x, "group_norm", 2)
+    x = _features(x, eps, "group_norm", 2)
     if x.shape[-1] % positive(groups, "group_norm", "groups"):
         raise ValueError(f"group_norm: the channels of shape {x.shape} cannot be cut into {groups} groups")
     parts = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
@@ -132,7 +133,7 @@ def batch_norm(
     With `training` it uses those of the batch instead, and moves the running ones toward them by the share `momentum`.
     """
     caller = "batch_norm"
-    given = _features(x, caller, 2)
+    given = _features(x, eps, caller, 2)
     x, count = given.astype(working(given.dtype)), math.prod(given.shape[:-1])
     old_mean, old_variance = (
         _each(running_mean, x, caller, "running_mean"),

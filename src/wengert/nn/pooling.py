@@ -12,6 +12,7 @@ from wengert.api.jit import Compiled
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints
+from wengert.nn.conventions import at_most, positionals
 from wengert.nn.layer import Layer
 from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
@@ -83,6 +84,7 @@ class Pooling(Layer):
     _count: ClassVar[int]
     _is_max: ClassVar[bool]
 
+    @positionals(at_most(1, "pass stride= and padding= by keyword"))
     def __init__(
         self,
         kernel_size: Ints = 2,

@@ -18,6 +18,7 @@ from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.activations import sigmoid
 from wengert.nn.basic import dense
+from wengert.nn.conventions import at_most, positionals
 from wengert.nn.initializers import Initializer
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
@@ -119,6 +120,7 @@ class Recurrent(Weighted):
     hidden_bias: Tensor | None
     _is_lstm: ClassVar[bool]
 
+    @positionals(at_most(1, "pass only the number of units, and input_size= by keyword"))
     def __init__(
         self,
         units: int,
