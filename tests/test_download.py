@@ -19,11 +19,15 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
-            self.send_response({"/missing": 404, "/moved": 302}.get(self.path, 200))
+            self.send_response({"/missing": 404, "/moved": 302, "/later": 202, "/part": 206}.get(self.path, 200))
             self.send_header("Content-Length", len(CONTENT) * (self.path != "/moved"))
             self.send_header("Location", "/data.bin")
             self.end_headers()
-            self.wfile.write(CONTENT[: {"/cut": 9, "/stalled": 9, "/missing": 0, "/moved": 0}.get(self.path)])
+            self.wfile.write(
+                CONTENT[
+                    : {"/cut": 9, "/stalled": 9, "/missing": 0, "/moved": 0, "/later": 0, "/part": 9}.get(self.path)
+                ]
+            )
             if self.path == "/stalled":
                 is_over.wait()
 
@@ -60,6 +64,8 @@ def test_each_address_has_its_own_file_inside_the_cache(server, tmp_path):
     ("end", "error", "words"),
     [
         ("/missing", OSError, "404"),
+        ("/later", OSError, "202"),
+        ("/part", OSError, "206"),
         ("/cut", ConnectionError, "9 of 256000"),
         ("/stalled", TimeoutError, "silent"),
         ("/data.bin", ValueError, DIGEST),

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from wengert.api.state import Restorable
-from wengert.checkpoint import format
+from wengert.checkpoint import format, shards
 from wengert.core.arguments import as_path
 from wengert.core.dtypes import canonical
 from wengert.core.tree import Tree
@@ -102,8 +102,12 @@ def save(data: object, path: PathLike) -> None:
 
 
 def load(path: PathLike) -> Tree:
-    """What `save` wrote. Of any other safetensors file, a checkpoint too, a dict of its tensors."""
-    contents = format.read(as_path(path, "load"))
+    """What `save` wrote. Of any other safetensors file, a checkpoint too, a dict of its tensors.
+
+    Of an index such as `model.safetensors.index.json`, one dict of the tensors in all the files that it names.
+    """
+    file = as_path(path, "load")
+    contents = shards.read(file) if shards.is_index(file) else format.read(file)
     tensors = tensors_of(contents)
     if "tree" not in contents.notes:
         return tensors

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
-from wengert.core.files import replacing
+from wengert.core.files import refuse_lfs_pointer, replacing
 from wengert.core.shapes import MOST_AXES
 from wengert.core.tree import DEEPEST, Tree
 
@@ -40,6 +40,11 @@ def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
     return f"{total:08x}"
 
 
+def _types_checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    types = [[name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays)]
+    return f"{zlib.crc32(json.dumps(types).encode()):08x}"
+
+
 def _header_size(path: Path) -> int:
     with path.open("rb") as file:
         return int.from_bytes(file.read(8), "little")
@@ -52,7 +57,7 @@ def write(path: Path, contents: Contents) -> None:
     if full := [name for name in pairs if arrays[name].ndim == MOST_AXES]:
         raise ValueError(f"save: {full[0]} has 64 axes, and complex128 needs a further one in the file; reshape it")
     arrays |= {name: arrays[name].reshape(-1).view(float64).reshape(*arrays[name].shape, 2) for name in pairs}
-    text = json.dumps({**contents.notes, "complex128": pairs}, allow_nan=False)
+    text = json.dumps({**contents.notes, "complex128": pairs, "types": _types_checksum(arrays)}, allow_nan=False)
     metadata = {"wengert.format": str(VERSION), "wengert": text, "wengert.crc32": _checksum(text, arrays)}
     too_large = (
         f"save: the header of {path} would be larger than {MAX_HEADER:,} bytes, which is the limit; "
@@ -71,10 +76,11 @@ def write(path: Path, contents: Contents) -> None:
 
 def read(path: Path) -> Contents:
     with path.open("rb") as file:  # raises the usual errors
-        head = file.read(9)
-    if head.startswith((b"PK\x03\x04", b"\x80")) and not head.endswith(b"{"):
+        head = file.read(64)
+    refuse_lfs_pointer(head, path)
+    if head.startswith((b"PK\x03\x04", b"\x80")) and head[8:9] != b"{":
         raise ValueError(f"{path} is a zip archive or a pickle, which is never opened; convert it to safetensors")
-    if head[8:] == b"{" and (size := int.from_bytes(head[:8], "little")) > MAX_HEADER:
+    if head[8:9] == b"{" and (size := int.from_bytes(head[:8], "little")) > MAX_HEADER:
         raise ValueError(
             f"{path} is damaged or too large: its header claims {size:,} bytes, and the limit is {MAX_HEADER:,} bytes"
         )
@@ -119,11 +125,13 @@ def _notes(metadata: Mapping[str, str], arrays: Mapping[str, np.ndarray], path: 
     text, notes = metadata.get("wengert", ""), None
     if metadata.get("wengert.crc32") != _checksum(text, arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    require_shallow((_nesting(text) - 2) // 3, path)  # a dict takes three levels of JSON
+    require_shallow((nesting(text) - 2) // 3, path)  # a dict takes three levels of JSON
     with suppress(ValueError):
         notes = json.loads(text)
     if "wengert.format" not in metadata or not isinstance(notes, dict) or not _has_names(notes):
         raise ValueError(f"{path} is damaged: its metadata is not that of format {VERSION}")
+    if "types" in notes and notes["types"] != _types_checksum(arrays):  # the first release wrote none
+        raise ValueError(f"{path} is damaged: the checksum of its tensors' names, shapes and dtypes does not match")
     return notes
 
 
@@ -132,7 +140,7 @@ def _has_names(notes: Mapping[str, object]) -> bool:
     return all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
 
 
-def _nesting(text: str) -> int:
+def nesting(text: str) -> int:
     """How deep JSON goes. Its parser recurses, and under a high recursion limit would overflow the stack."""
     marks = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_NESTING)
     steps = np.frombuffer(marks.translate(_STEPS), np.int8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -84,8 +85,9 @@ class Checkpoint:
             state |= {name: x} if isinstance(x, Tensor) else {f"{name}/{key}": y for key, y in x.state_dict().items()}
         number = 1 + max((n for n, _ in _numbered(folder)), default=0)
         for n, leftover in _numbered(folder, rf"\.{_FILE}\.\w+{re.escape(PARTIAL)}"):
-            if n <= number:  # of a run that was killed
-                leftover.unlink(missing_ok=True)
+            if n <= number:  # of a run that was killed, on whichever host
+                with suppress(OSError):
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         path = folder / f"checkpoint-{number:06}.safetensors"
         format.write(
             path, format.Contents({name: x.numpy() for name, x in state.items()}, {"parts": list(self._parts)})

@@ -18,6 +18,7 @@ from wengert.core.cache import cache_folder
 from wengert.core.files import replacing
 
 _CHUNK = 1 << 16
+_WHOLE = (http.HTTPStatus.OK, http.HTTPStatus.NON_AUTHORITATIVE_INFORMATION)  # the second is a proxy's OK
 
 
 def get_file(
@@ -58,6 +59,8 @@ def _digest(path: Path) -> str:
 def _download(url: str, path: Path, name: str, timeout: float) -> None:
     try:
         with urllib.request.urlopen(url, timeout=timeout) as response, path.open("wb") as file:
+            if response.status not in _WHOLE:
+                raise OSError(f"get_file: {url} answered {response.status} {response.reason}, without the whole file")
             size = response.length
             with tqdm(desc=name, total=size, unit="B", unit_scale=True) as progress:
                 while chunk := response.read1(_CHUNK):
