@@ -46,9 +46,10 @@ def batches(rows):
     return encoded.padded_batch(64, pad_to_multiple=(8, 1, 1))
 
 
-def load(train, test):
+def load(train, test, encoding):
     """Without a file for testing, a tenth of the rows is held out."""
-    read = lambda path: list(Dataset.from_csv(path, {"name": str} | dict.fromkeys(CHANNELS, intensity)))
+    columns = {"name": str} | dict.fromkeys(CHANNELS, intensity)
+    read = lambda path: list(Dataset.from_csv(path, columns, encoding=encoding))
     rows = read(train)
     training, testing = (rows, read(test)) if test else ([x for n, x in enumerate(rows) if n % 10], rows[::10])
     if not (training and testing):
@@ -116,6 +117,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, default=DATA, help="a CSV file with name, red, green and blue")
     parser.add_argument("--test", type=Path, help="another; by default a tenth of the first is held out")
+    parser.add_argument("--encoding", default="utf-8", help="of those files")
     parser.add_argument("--epochs", type=int, default=12, help="in all, counting those of a resumed run")
     parser.add_argument("--checkpoints", type=Path, default=Path("colorbot_checkpoints"), metavar="DIR")
     parser.add_argument("--picture", type=Path, default=Path("colorbot.png"))
@@ -126,7 +128,7 @@ def parse():
 
 def main(options):
     try:
-        training, testing = load(options.train, options.test)
+        training, testing = load(options.train, options.test, options.encoding)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     wg.random.seed(options.seed)

@@ -126,6 +126,7 @@ def parse():
     parser.add_argument("--tokens", type=int, default=60, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     parser.add_argument("--fine-tune", type=Path, metavar="FILE", help="a text file to learn from first")
+    parser.add_argument("--encoding", default="utf-8", help="of that file")
     parser.add_argument("--steps", type=int, default=30, help="of fine-tuning")
     parser.add_argument("--length", type=int, default=64, help="the tokens in one passage of fine-tuning")
     parser.add_argument("--picture", type=Path, default=Path("gpt2.png"))
@@ -141,7 +142,7 @@ def main(options):
     if not 0 < options.tokens <= context - len(prompt):
         sys.exit(f"after this prompt, --tokens must lie from 1 to {context - len(prompt)}")
     if options.fine_tune:
-        text = "\n".join(Dataset.from_text_lines(options.fine_tune))
+        text = "\n".join(Dataset.from_text_lines(options.fine_tune, encoding=options.encoding))
         losses = fine_tune(model, tokenizer.encode(text).ids, options.steps, options.length)
         print("loss:", *[f"{loss:.2f}" for loss in losses])
     drawn = generate(model, prompt, options.tokens, options.temperature)

@@ -1,6 +1,9 @@
 """Saved tensors and checkpoints."""
 
+import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +15,10 @@ from support import close, eager_and_jit, normal, python, same
 
 import wengert as wg
 from wengert import nn, optim
-from wengert.core import dtypes
+from wengert.core import dtypes, files
 from wengert.data import Dataset
 
-FORMAT_1 = Path(__file__).with_name("format_1")  # written by the first release; never to be written again
+FORMAT_1 = Path(__file__).with_name("format_1")  # written by earlier releases; never to be written again
 
 
 def test_every_dtype_layout_and_container_comes_back(tmp_path):
@@ -96,14 +99,29 @@ def test_format_1_opens_whole():
     assert wg.random.stream.state().tolist() == saved["random stream"].tolist()
     run.model.build(wg.zeros((2, 2)))
     found = {
-        f"{name}/{key}": x
-        for name in ("model", "optimizer", "data")
-        for key, x in getattr(run, name).state_dict().items()
+        f"{name}/{key}": x for name in ("model", "optimizer") for key, x in getattr(run, name).state_dict().items()
     }
+    place = run.data.state_dict()
+    found |= {"data/position": place["position"], "data/key": place["keys"][0], "data/shuffles": place["shuffles"]}
+    del saved["data/length"]
     assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in saved.items() if "/" in key}
     assert (run.epoch.item(), run.optimizer.steps.item(), len(list(run.data))) == (1, 5, 4)
     tree = wg.load(FORMAT_1 / "tree.safetensors")
     assert (tree["z"].tolist(), tree[3][0].tolist(), tree[3][1:]) == ([1 + 2j], [[True]], (None, "é", [0.5]))
+
+
+def test_a_stored_place_is_found_with_any_batch_size():
+    """The file was saved after 7 batches of 3, which are a pass and 9 rows."""
+    for size, expected in [(3, [[9, 10, 11], [0, 1, 2]]), (2, [[9, 10], [11]])]:
+        data = iter(Dataset.from_tensor_slices(np.arange(12)).batch(size).repeat())
+        wg.Checkpoint(data=data).restore(FORMAT_1 / "with-types-and-place.safetensors")
+        assert [next(data).tolist(), next(data).tolist()] == expected
+
+
+def test_a_count_of_the_first_release_needs_the_same_length():
+    state = {"position": 1, "length": 4, "key": 0, "shuffles": np.zeros((0, 2), np.int64)}
+    with pytest.raises(ValueError, match="1 of 4"):
+        iter(Dataset.from_tensor_slices(np.arange(8)).batch(4)).load_state_dict(state)
 
 
 def test_a_failed_restore_changes_nothing(tmp_path):
@@ -188,6 +206,76 @@ def test_a_changed_number_among_the_notes_is_damage(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"1234", b"1235"))
     with pytest.raises(ValueError, match="checksum"):
         wg.load(path)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'"w":', b'"x":')])
+def test_a_changed_dtype_shape_or_name_is_damage(tmp_path, old, new):
+    path = wg.Checkpoint(w=wg.ones((2, 3))).save(tmp_path)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ValueError, match="checksum"):
+        wg.load(path)
+
+
+def test_an_index_opens_all_its_files_and_must_match_them(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones(1), "b": np.zeros(2)}, tmp_path / "1.safetensors")
+    safetensors.numpy.save_file({"c": np.arange(3)}, tmp_path / "2.safetensors")
+    (tmp_path / "3.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    good = {"a": "1.safetensors", "c": "2.safetensors", "b": "1.safetensors"}
+
+    def load(weight_map):
+        (index := tmp_path / "model.safetensors.index.json").write_text(
+            json.dumps({"weight_map": weight_map}, indent=2)
+        )
+        return wg.load(index)
+
+    assert {name: x.tolist() for name, x in load(good).items()} == {"a": [1], "b": [0, 0], "c": [0, 1, 2]}
+    for weight_map, error, words in [
+        (good | {"d": "2.safetensors"}, ValueError, "lacks the tensor 'd'"),
+        ({"a": "1.safetensors"}, ValueError, "unlisted tensor 'b'"),
+        (good | {"d": "4.safetensors"}, FileNotFoundError, "4.safetensors"),
+        (good | {"d": "3.safetensors"}, ValueError, "3.safetensors is a Git LFS pointer"),
+        (good | {"c": f"../{tmp_path.name}/2.safetensors"}, ValueError, "not inside"),
+        (good | {"c": str(tmp_path / "2.safetensors")}, ValueError, "not inside"),
+        (None, ValueError, "weight_map"),
+    ]:
+        with pytest.raises(error, match=words):
+            load(weight_map)
+
+
+def test_a_header_whose_size_looks_like_a_brace_is_no_index(tmp_path):
+    (tmp_path / "x").write_bytes(ord("{").to_bytes(8, "little") + b"{}".ljust(ord("{")))
+    assert wg.load(tmp_path / "x") == {}
+
+
+def test_the_next_save_removes_what_a_killed_one_left_but_not_a_save_in_progress(tmp_path):
+    program = """if True:
+        import pathlib, sys, safetensors.numpy, wengert as wg
+        def stall(arrays, draft, metadata):
+            pathlib.Path(draft).with_name(".tmp").write_text("the library's own temporary file")
+            print(flush=True)
+            input()
+        safetensors.numpy.save_file = stall
+        wg.save(1, sys.argv[1])
+    """
+    command = [sys.executable, "-c", program, tmp_path / "killed"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        wg.save(2, tmp_path / "other")
+        kept = list(tmp_path.rglob(".tmp"))
+        child.kill()
+    wg.save(3, tmp_path / "other")
+    assert (len(kept), list(tmp_path.iterdir())) == (1, [tmp_path / "other"])
+
+
+def test_the_draft_of_another_host_is_removed_once_it_is_old(tmp_path):
+    (scratch := tmp_path / f".w.00000000_00000000{files.PARTIAL}").mkdir()
+    for name in ("lock", "draft"):
+        (scratch / name).touch()
+    wg.save(1, tmp_path / "w")
+    for path in (scratch, scratch / "lock", scratch / "draft"):
+        os.utime(path, (0, 0))
+    wg.save(1, tmp_path / "w")
+    assert not scratch.exists()
 
 
 def test_a_long_name_of_wide_characters(tmp_path):

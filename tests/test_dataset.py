@@ -1,17 +1,33 @@
 """Data sets beside plain Python lists."""
 
+import array
+import collections
+import dataclasses
 import gc
 import itertools
+import operator
 import threading
 import time
+import types
+import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings, strategies as st
+import torch
+from hypothesis import assume, given, seed, settings, strategies as st
 from support import close
 
 import wengert as wg
-from wengert.data import Dataset
+from wengert.core.world import World, job
+from wengert.data import Dataset, stages
+
+
+@pytest.fixture(autouse=True, scope="module")
+def little_patience():
+    """So that the many endless repeats of empty data sets here end at once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "_EMPTY_PASSES", 50)
+        yield
 
 
 def numbers(count, in_memory=True):
@@ -60,7 +76,6 @@ def test_any_pipeline_does_what_lists_do(count, in_memory, pipeline):
 @seed(0)
 @quickly
 @given(st.booleans(), pipelines([*STAGES, *["shuffle"] * 4]), st.integers(0, 2), st.integers(0, 20), st.booleans())
-@pytest.mark.filterwarnings("ignore:.*leaks")
 def test_any_pipeline_resumes_at_its_place(in_memory, pipeline, epochs, taken, by_iterator):
     def make():
         data = numbers(11, in_memory)
@@ -68,7 +83,11 @@ def test_any_pipeline_resumes_at_its_place(in_memory, pipeline, epochs, taken, b
             data = data.shuffle([None, 3, 6, 99][n - 1]) if name == "shuffle" else STAGES[name][0](data, n)
         return data
 
-    data, resumed = make(), make()
+    try:
+        data, resumed = make(), make()
+    except ValueError as error:
+        assume("would leak" not in str(error))
+        raise
     for _ in range(epochs):
         list(data)
     iterator = iter(data)
@@ -101,14 +120,252 @@ def test_a_random_map_differs_by_element_and_pass_but_not_by_thread_or_by_other_
     assert [(x.item(), wg.random.next_key())[0] for x in data.prefetch()] == first
 
 
-def test_a_split_after_a_shuffle_warns():
-    for split in (Dataset.take, Dataset.skip):
-        with pytest.warns(UserWarning, match="leaks") as caught:
-            split(numbers(9).shuffle().map(abs), 3)
-        assert caught[0].filename == __file__
-    (data := numbers(9).shuffle(seed=0).repeat(1)).shard(2, 0)
-    with pytest.warns(UserWarning, match="second shard"):
-        data.shard(2, 1)
+def rows_in(data):
+    """The numbers in a pass, whether or not it is batched."""
+    return [row for x in data for row in np.ravel(x).tolist()]
+
+
+SPLITS = {
+    "two": lambda d: [d.take(12), d.skip(12)],
+    "three": lambda d: [d.take(12), d.skip(12).take(6), d.skip(18)],
+    "mapped": lambda d: [d.map(abs).take(12), d.prefetch().skip(12)],
+    "batched": lambda d: [d.batch(4).take(3), d.skip(12).batch(5)],
+    "shards": lambda d: [d.shard(3, n) for n in range(3)],
+    "shards of batches": lambda d: [d.batch(2).shard(2, n) for n in range(2)],
+    "shards of a part": lambda d: [d.take(5), d.skip(5).shard(2, 0), d.skip(5).shard(2, 1)],
+    "shuffled twice": lambda d: [(twice := d.shuffle(7, seed=2)).take(12), twice.skip(12)],
+    "equal shuffles": lambda d: [d.shuffle(seed=5).take(12), d.shuffle(seed=5).skip(12)],
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(("in_memory", "size"), [(True, None), (False, 16)])
+def test_the_parts_of_a_split_keep_their_elements_and_change_their_order(split, in_memory, size):
+    parts = SPLITS[split](numbers(24, in_memory).shuffle(size, seed=0))
+    members = []
+    for n, part in enumerate(parts):
+        passes = [rows_in(part) for _ in range(3 + n)]
+        assert len(set(map(tuple, passes))) > 1
+        assert all(sorted(rows) == sorted(passes[0]) for rows in passes)
+        assert sorted(rows_in(part.repeat(3))) == sorted(passes[0] * 3)
+        members += passes[0]
+    assert sorted(members) == list(range(24)) != members
+
+
+def test_a_lone_take_samples_anew_within_its_part():
+    data = numbers(30).shuffle(seed=0)
+    assert len({row for _ in range(40) for row in plain(data.take(5))}) == 30
+    data = numbers(30).shuffle(seed=0)
+    training, testing = plain(data.take(20)), data.skip(20)
+    assert {row for _ in range(40) for row in plain(data.take(20).take(5))} == set(training)
+    assert sorted(training + plain(testing)) == list(range(30))
+
+
+def test_a_split_that_cannot_be_kept_apart_is_refused():
+    (filtered := numbers(9).shuffle().filter(bool)).take(3)
+    with pytest.raises(ValueError, match=r"leak.*filter.*split before shuffle"):
+        filtered.skip(3)
+    list((data := numbers(9).shuffle()).take(3).repeat(2))
+    with pytest.raises(ValueError, match=r"leak.*has been read.*reshuffle_each_iteration"):
+        data.skip(3)
+
+
+def test_branches_of_one_shuffle_stay_paired_and_get_a_new_order_in_each_epoch():
+    data = Dataset.from_tensor_slices((np.arange(20), -np.arange(20))).shuffle(seed=0)
+    xs, ys = (data.map(operator.itemgetter(n)) for n in range(2))
+    ways = [
+        lambda: zip(xs, ys, strict=True),
+        lambda: (next(iter(xs)), zip(ys.prefetch(), xs, strict=True))[1],
+        lambda: zip(data.map(lambda x, y: x), data.map(lambda x, y: y), strict=True),
+        lambda: zip(list(data.map(lambda x, y: +x)), list(data.map(lambda x, y: +y)), strict=True),
+        lambda: ((x, y) for (x, _), y in zip(data, ys, strict=True)),
+    ]
+    for way in ways:
+        epochs = [[(x.item(), y.item()) for x, y in way()] for _ in range(3)]
+        assert all(x == -y for pairs in epochs for x, y in pairs)
+        assert len(set(map(tuple, epochs))) == 3
+    assert any(a != b for a, b in zip(xs, xs, strict=True))
+
+
+def test_branches_share_the_draws_before_the_fork_but_not_those_after_it():
+    wg.random.seed(0)
+    noisy = lambda x: x + wg.random.uniform(wg.random.next_key()) / 4
+    data = numbers(30).filter(lambda _: wg.random.bernoulli(wg.random.next_key())).map(noisy)
+    assert all(a == -b for a, b in zip(data.map(abs), data.map(wg.negative), strict=True))
+    assert all(0 < abs(a - b) < 0.25 for a, b in zip(data.map(noisy), data.map(noisy), strict=True))
+
+
+def test_repeat_goes_on_after_empty_passes():
+    def scripted(*passes):
+        remaining = iter(passes)
+        return Dataset.from_generator(lambda: next(remaining, []))
+
+    assert plain(scripted([], [1], [], [], [2, 3]).repeat(6)) == [1, 2, 3]
+    assert plain(scripted([], [1], [], [], [2, 3]).repeat().take(3)) == [1, 2, 3]
+    assert plain(scripted([1], *[[]] * 99, [2]).repeat(101)) == [1, 2]
+    assert plain(numbers(3).shuffle(seed=0).take(1).filter(lambda x: x == 2).repeat().take(20)) == [2] * 20
+    assert plain(scripted().repeat()) == plain(numbers(0).repeat()) == plain(numbers(0).repeat(10**12)) == []
+    with pytest.raises(ValueError, match=r"repeat.*passes were empty"):
+        list(scripted([1]).repeat())
+
+
+def test_an_endless_repeat_does_not_wait_for_many_slow_empty_passes(monkeypatch):
+    clock, passes = itertools.count(), []
+    monkeypatch.setattr(stages, "time", types.SimpleNamespace(monotonic=lambda: 10 * next(clock)))
+    assert list(Dataset.from_generator(lambda: passes.append(1) or []).repeat()) == []
+    assert len(passes) == 21
+
+
+def test_an_iterator_that_was_used_up_is_no_empty_pass():
+    once = iter([1, 2])
+    with pytest.raises(ValueError, match="used up"):
+        list(Dataset.from_generator(lambda: once).repeat(2))
+
+
+@dataclasses.dataclass
+class Example:
+    x: list
+
+    def __post_init__(self):
+        self.alias = self.x
+
+
+# For each kind of buffer, how to make an element, and how to reach the buffer in it.
+BUFFERS = {
+    "array": (lambda: np.zeros(1), lambda x: x),
+    "tensor": (lambda: wg.zeros(1), lambda x: x),
+    "shared tensor": (lambda: wg.asarray(np.zeros(1), copy=False), lambda x: x),
+    "list": (lambda: [0], lambda x: x),
+    "dict": (lambda: {0: 0}, lambda x: x),
+    "nested": (lambda: ({"a": [np.zeros(1)]},), lambda x: x[0]["a"][0]),
+    "bytes": (lambda: bytearray(1), lambda x: x),
+    "memoryview": (lambda: memoryview(bytearray(1)), lambda x: x),
+    "typed array": (lambda: array.array("i", [0]), lambda x: x),
+    "deque": (lambda: collections.deque([[0]]), lambda x: x[0]),
+    "UserDict": (lambda: collections.UserDict(a=[0]), lambda x: x["a"]),
+    "dataclass": (lambda: Example([0]), lambda x: x.alias),
+    "PyTorch": (lambda: torch.zeros(1), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_a_buffer_may_be_filled_again_and_again(kind):
+    element, inside = BUFFERS[kind][0](), BUFFERS[kind][1]
+
+    def fill(n):
+        inside(element)[0] = int(n)
+        return element
+
+    for data in (numbers(4).map(fill), Dataset.from_generator(lambda: map(fill, range(4)))):
+        cached = data.cache()
+        for later in (data, data.shuffle(), data.prefetch(4), cached, cached):
+            found = list(later)
+            assert sorted(int(inside(x)[0]) for x in found) == [0, 1, 2, 3]
+            inside(found[0])[0] = 9
+
+
+def test_large_python_numbers_are_not_rounded_to_float32():
+    times = [1700000001.5, 1700000002, 0.1]
+    each = Dataset.from_generator(lambda: times)
+    for data in (each.batch(3), each.padded_batch(3), Dataset.from_tensor_slices(times).batch(3)):
+        assert plain(data) == [times]
+    assert plain(each.map(lambda t: [t]).batch(3)) == [[[t] for t in times]]
+    assert plain(Dataset.from_generator(lambda: [[0.1], times]).padded_batch(2)) == [[[0.1, 0, 0], times]]
+    assert plain(Dataset.from_generator(lambda: [1e300]).batch(1)) == [[1e300]]
+    (batch,) = Dataset.from_generator(lambda: [0.1, 1 / 3, -1e9, np.nan, np.inf]).batch(5)
+    assert batch.dtype == wg.float32
+
+
+def resumed_from(data, iterator):
+    (resumed := iter(data)).load_state_dict(iterator.state_dict())
+    return resumed
+
+
+# Each gives a data set of three epochs, for a number of shards, an index and a batch size.
+REGROUPINGS = {
+    "repeat last": lambda d, n, i, size: d.shard(n, i).batch(size).repeat(3),
+    "repeat first": lambda d, n, i, size: d.repeat(3).shard(n, i).batch(size).prefetch(),
+    "repeat between": lambda d, n, i, size: d.batch(size).map(abs).repeat(3).shard(n, i),
+}
+
+
+@pytest.mark.parametrize("way", REGROUPINGS)
+@pytest.mark.parametrize("steps", [0, 1, 3, 4, 5, 7])
+def test_another_batch_size_or_number_of_shards_resumes_at_the_same_row(way, steps):
+    wg.random.seed(0)
+    noisy = lambda x: x + wg.random.uniform(wg.random.next_key())
+    make = lambda *sizes: REGROUPINGS[way](numbers(24).shuffle().map(noisy), *sizes)
+    first = iter(make(2, 0, 3))
+    everything = rows_in(resumed_from(make(1, 0, 1), first))
+    list(itertools.islice(first, steps))
+    rest = everything[6 * steps :]
+    assert rows_in(resumed_from(make(1, 0, 5), first)) == rest
+    assert sorted(row for i in range(3) for row in rows_in(resumed_from(make(3, i, 4), first))) == sorted(rest)
+    second = resumed_from(make(1, 0, 5), first)
+    taken = len(rows_in(itertools.islice(second, 4)))
+    for size in (5, 7):
+        assert rows_in(resumed_from(make(1, 0, size), second)) == rest[taken:]
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_restored_cache_has_the_order_and_the_draws_of_the_original(is_filled):
+    def make():
+        data = numbers(9).shuffle().map(lambda x: x + wg.random.uniform(wg.random.next_key())).cache()
+        return (list(data), data)[1] if is_filled else data
+
+    original, restored = make(), make()
+    expected = plain(original)
+    next(iterator := iter(original))
+    restored.load_state_dict(original.state_dict())
+    assert (plain(restored), plain(resumed_from(make(), iterator))) == (expected, expected[1:])
+
+
+def test_a_data_set_takes_the_state_of_the_first_release():
+    (data := numbers(9).shuffle()).load_state_dict({"shuffles": np.array([[7, 2]])})
+    assert plain(data) == np.random.default_rng([7, 2]).permutation(9).tolist()
+
+
+def test_a_stream_resumes_at_the_same_row_or_says_why_not():
+    stream = numbers(10, in_memory=False)
+    for make in (stream.batch, stream.repeat().batch):
+        next(first := iter(make(3)))
+        assert next(resumed_from(make(2), first)).tolist() == [3, 4]
+    for make in [
+        lambda n: stream.batch(n).repeat(),
+        lambda n: numbers(10).shard(n, 0).shuffle().repeat(),
+        lambda n: numbers(10).batch(n).repeat().take(9),
+        lambda n: numbers(10).shuffle(n).repeat(),
+        lambda n: numbers(n).repeat(),
+    ]:
+        next(first := iter(make(3)))
+        with pytest.raises(ValueError, match="build the data set as before"):
+            resumed_from(make(2), first)
+
+
+def test_ranks_compare_the_data_that_they_shard(monkeypatch, tmp_path):
+    def compared(data, rank):
+        monkeypatch.setattr(job, "world", World(rank, 2))
+        monkeypatch.setattr(job, "orders", {})
+        next(iter(data.map(lambda x: x).shard(2, rank).prefetch()))
+        return job.orders
+
+    for name in "ab":
+        (tmp_path / name).write_text("x\ny\n")
+    for source in [
+        lambda names: Dataset.from_tensor_slices(np.array(list(map(ord, names)))),
+        lambda names: Dataset.from_tensor_slices({"name": list(names)}),
+        lambda names: Dataset.from_generator(lambda: [(name, np.ones(2)) for name in names]),
+        lambda names: Dataset.from_text_lines([tmp_path / name for name in names]),
+    ]:
+        assert compared(source("ab"), 0) == compared(source("ab"), 1) != compared(source("ba"), 1)
+
+
+def test_a_data_set_frees_its_arrays_without_the_collector():
+    data = numbers(4).shuffle().map(abs).shard(2, 0)
+    rows = weakref.ref(data._stage.root.columns.arrays[0])
+    list(data)
+    del data
+    assert rows() is None
 
 
 def test_slices_are_a_snapshot_of_any_tree_and_batches_take_them_at_once(monkeypatch):
@@ -202,7 +459,6 @@ def test_a_prefetching_thread_keeps_the_default_dtype_runs_little_ahead_and_ends
         (lambda: numbers(3).repeat().shuffle(), ValueError, "buffer_size"),
         (lambda: numbers(3).shard(2, 2), ValueError, "index"),
         (lambda: numbers(3).repeat().filter(bool).cache(), ValueError, "endless"),
-        (lambda: iter(numbers(8).batch(4)).load_state_dict(iter(numbers(8).batch(2)).state_dict()), ValueError, "of 4"),
         (lambda: numbers(3).batch(0), ValueError, "batch_size"),
         (lambda: list(numbers(3).map(wg.arange).batch(3)), ValueError, "padded_batch"),
         (lambda: list(numbers(3).map(wg.arange).padded_batch(3, padding_values=0.5)), ValueError, "0.5"),

@@ -123,7 +123,8 @@ def random_table(r):
         options["decimal"] = mark
     if "names" in options and len(kinds) > 1 and str in kinds.values():
         options["delimiter"] = delimiter  # without a header, `a;b,1` fits two
-    content = out.getvalue().replace("\r\n", "\n").replace("\n", end).encode(r.choice(ENCODINGS))
+    content = out.getvalue().replace("\r\n", "\n").replace("\n", end).encode(encoding := r.choice(ENCODINGS))
+    options["encoding"] = None if encoding.startswith("utf-8") else encoding
     filled = [row for row in cells if any(text for _, text in row)]
     return content, {"columns": wanted, **options}, [tuple(row[n][0] for n in places) for row in filled]
 
@@ -143,7 +144,7 @@ def test_damaged_text_is_read_or_refused(path):
         content, options, _ = random_table(r)
         content = mutated(r, r.choice([content, content, content, gzip.compress(content, mtime=0), b""]), PIECES)
         path.write_bytes(gzip.compress(content) if r.random() < 0.1 else content)
-        encoding = r.choice([None] * 12 + [*ENCODINGS, "ascii", "shift_jis", "utf-7"])
+        encoding = r.choice([options.pop("encoding")] * 12 + [None, *ENCODINGS, "ascii", "shift_jis", "utf-7"])
         options |= r.choice([{}, {}, {"columns": None}, {"quoted": False}, {"columns": {"": int}}, {"delimiter": " "}])
         attempt(rows_of, path, encoding=encoding, **options)
         lines = attempt(list, Dataset.from_text_lines(path, encoding=encoding))
@@ -170,8 +171,8 @@ def test_damaged_text_is_read_or_refused(path):
         ('a,b\n"x\ny",p,q\nr,s,t\nu,v,w\n', None, {}, "line 3.*not clear.*header"),
         ("a,b,\n1,2\n", {"": int}, {}, "line 2, column 3.*2 cells"),
         ("a,b\n1,2\n", None, {"encoding": "utf-16"}, "byte order mark.*utf-16-le"),
-        (b"BZh91AY&SY\x81", None, {}, "bzip2"),
-        (b"\x28\xb5\x2f\xfd\x04", None, {}, "Zstandard"),
+        (b"BZh91AY&SY\x81", None, {}, "unpack"),
+        (b"\x28\xb5\x2f\xfd\x04", None, {}, "unpack"),
     ],
     ids=lambda x: ascii(x)[:24],
 )
@@ -194,7 +195,7 @@ def test_unusual_tables_have_the_right_values(path):
 def test_options_that_no_file_could_satisfy_are_refused(path):
     with pytest.raises(ValueError, match=r"line 2.*cannot be converted"):
         read(path, "a\nx\n", {"a": Decimal})
-    for encoding in ["utf-9", "hex", "idna"]:
+    for encoding in ["utf-9", "hex"]:
         with pytest.raises(LookupError, match=f"encoding.*{encoding}.*such as"):
             Dataset.from_text_lines(path, encoding=encoding)
     for delimiter in '\n"':
@@ -244,6 +245,8 @@ def changed(r, x):
 def damaged(r, content):
     header, body = unpacked(content)
     notes = header["__metadata__"]["wengert"]
+    if r.random() < 0.8:  # as the first release wrote them, so that the damage reaches the checks behind the checksum
+        notes = json.dumps({key: x for key, x in json.loads(notes).items() if key != "types"})
     match r.randrange(6):
         case 0:
             return mutated(r, content, JSON_PIECES)
@@ -276,7 +279,8 @@ def test_a_damaged_checkpoint_restores_all_or_nothing(path):
         model, count = nn.Sequential(nn.Dense(2), nn.BatchNorm()), wg.Variable(seed)
         optimizer, data = optim.Adam(model), iter(Dataset.from_tensor_slices(wg.eye(4)).shuffle().batch(2))
         optimizer.minimize(lambda: (model(next(data)) ** 3).mean())
-        state = lambda: [count, wg.random.stream.state(), [x.state_dict() for x in (model, optimizer, data)]]
+        place = lambda: [data.state_dict()[name] for name in ("shuffles", "keys")]  # the rest may be derived anew
+        state = lambda: [count, wg.random.stream.state(), model.state_dict(), optimizer.state_dict(), place()]
         checkpoint = wg.Checkpoint(model=model, optimizer=optimizer, data=data, counts=[count])
         return checkpoint, lambda: [x.numpy().tobytes() for x in wg.tree.leaves(state())]
 
@@ -288,6 +292,17 @@ def test_a_damaged_checkpoint_restores_all_or_nothing(path):
             assert set(state()) <= {x.tobytes() for x in format.read(path).arrays.values()}
             checkpoint.restore(own)
         assert state() == before
+
+
+def test_a_damaged_index_is_loaded_or_refused(path):
+    for name in "wz":
+        wg.save({name: wg.ones(1)}, path.with_name(f"sample-{name}"))
+    index = {"metadata": {}, "weight_map": {"w": "sample-w", "z": "sample-z"}}
+    for r in examples():
+        text = json.dumps(changed(r, index) if r.random() < 0.7 else index).encode()
+        path.write_bytes(mutated(r, text, JSON_PIECES) if r.random() < 0.4 else text)
+        loaded = attempt(wg.load, path, errors=(ValueError, FileNotFoundError))
+        assert failed(loaded) or loaded.keys() == json.loads(path.read_bytes())["weight_map"].keys()
 
 
 def test_whatever_is_saved_comes_back(path):

@@ -4,6 +4,7 @@ import gzip
 import itertools
 import math
 import tracemalloc
+from decimal import Decimal
 
 import pytest
 
@@ -13,6 +14,10 @@ TABLE = 'name,unit price,count\ncafé,1.5,3\n"a, ""b""\nc",-0.25,1200\n€,2000.
 ROWS = [("café", 1.5, 3), ('a, "b"\nc', -0.25, 1200), ("€", 2000.125, 0)]
 COLUMNS = {"name": str, "unit_price": float, "count": int}
 ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def told(encoding):
+    return None if encoding.startswith("utf-8") else encoding
 
 
 def delimited(mark):
@@ -49,7 +54,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_reads_the_same_in_every_encoding(read, layout):
     for encoding, end, pack in itertools.product(ENCODINGS, ["\n", "\r\n", "\r"], [bytes, gzip.compress]):
-        assert read(pack(LAYOUTS[layout].replace("\n", end).encode(encoding))) == ROWS
+        assert read(pack(LAYOUTS[layout].replace("\n", end).encode(encoding)), encoding=told(encoding)) == ROWS
     assert [row[0] for row in read(LAYOUTS[layout], None)] == [row[0] for row in ROWS]
     assert read(LAYOUTS[layout], {"name": str}) == [row[:1] for row in ROWS]
 
@@ -59,7 +64,39 @@ def test_lines_of_several_files(tmp_path, encoding):
     lines = ["first", "", "  x\x0cy ", *["filler"] * 20_000, "naïve…"]
     (tmp_path / "a").write_bytes("\r\n".join(lines).encode(encoding))
     (tmp_path / "b").write_bytes(gzip.compress("last\n".encode(encoding)))
-    assert list(Dataset.from_text_lines([tmp_path / "a", tmp_path / "b"])) == [*lines, "last"]
+    assert list(Dataset.from_text_lines([tmp_path / "a", tmp_path / "b"], encoding=told(encoding))) == [*lines, "last"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "cp1251", "shift_jis", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["name\n°§\n", "\nname\n"])
+def test_no_encoding_is_guessed(tmp_path, encoding, text):
+    (path := tmp_path / "a").write_bytes(content := text.encode(encoding))
+    for source in (Dataset.from_text_lines, Dataset.from_csv) if content != text.encode() else ():
+        with pytest.raises(ValueError, match="encoding="):
+            list(source(path))
+
+
+@pytest.mark.parametrize("missing", ['""', "NA", " N/A", "#N/A", "NaN", "nan", "<NA>", "NULL", "None", "\\N"])
+def test_a_missing_value_takes_its_default(read, missing):
+    columns, defaults = {"a": float, "b": int, "c": bool, "d": Decimal}, {"a": -1.0, "b": -2, "c": None, "d": 0}
+    del columns["d" if "nan" in missing.lower() else "c"]
+    defaults = {name: defaults[name] for name in columns}
+    row = ",".join([missing] * 4)
+    assert read(f"a,b,c,d\n{row}\n\n{row}\n", columns, defaults=defaults) == [tuple(defaults.values())] * 2
+    assert read(f"a\n{missing}\n2\n{missing}\n", {"a": int}, defaults={"a": 0}) == [(0,), (2,), (0,)]
+    with pytest.raises(ValueError, match=r"line 2.*defaults"):
+        read(f"a\n{missing}\n", {"a": int})
+
+
+def test_which_empty_rows_are_data(read):
+    assert read("a\n1\n\n\n3\n\n", {"a": int}, defaults={"a": 0}) == [(1,), (0,), (0,), (3,)]
+    assert read("a\r\r\n1\r\r\n3\r\r\n", {"a": int}, defaults={"a": 0}) == [(1,), (3,)]
+    assert read("a\n1\n\n \n3\n", {"a": int}) == [(1,), (3,)]
+    assert read('a\nx\n""\n\ny\n', {"a": str}) == [("x",), ("",), ("y",)]
+    assert read("a,b\n,\nNA,NA\n", {"a": str, "b": int}, defaults={"b": 0}) == [("", 0), ("NA", 0)]
+    assert read("a,b\n,\n1,2\n", {"a": int, "b": int}, defaults={"b": 0}) == [(1, 2)]
+    first, second = read("a,b\n,1\n,2\n", {"a": str.split}, defaults={"a": []})
+    assert first[0] is not second[0]
 
 
 def test_options(read):
@@ -86,8 +123,8 @@ def test_options(read):
         (TABLE.replace("name,", "Name,NAME,"), "line 1.*columns 1 and 2"),
         ("name;unit price;count\na;1.234;1\n", "line 2, column 2.*1.234 or 1234.*decimal"),
         ("name;unit price;count\na;1,5;1\nb;2.5;1\n", "line 3, column 2.*comma.*1,5"),
-        (TABLE.encode() + "é,1,1\n".encode("cp1252"), "line 6, column 1.*Windows-1252.*line 2"),
-        (TABLE.encode("utf-16")[:-1], "line 5.*utf-16"),
+        (TABLE.encode() + "é,1,1\n".encode("cp1252"), "line 6.*encoding="),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
         (gzip.compress(TABLE.encode(), mtime=0)[:-9], "line.*cut short"),
         (b"PK\x03\x04\x00", "Excel"),
         ("", "empty"),

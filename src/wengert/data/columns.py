@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
+from wengert.api.scopes import default_dtype
 from wengert.api.shaping import stack
 from wengert.core import tree
+from wengert.core.dtypes import float32, float64
+from wengert.core.locks import CachedProperty
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
 from wengert.tensors.operands import is_array, result_dtype, to_value
@@ -16,11 +22,38 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 _TEXT = (str, bytes)
 _PADDED = "padded_batch"
+_COARSE = 2.0**20  # from here on, float32 cannot tell tenths apart
 
 
 def _is_column(x: object) -> bool:
     """A list is data, as it is for NumPy. Tuples and dicts are structure."""
     return isinstance(x, list | range)
+
+
+def _precisely(convert: Callable[[], Tensor], data: Sequence[object]) -> Tensor:
+    """The tensor that `convert` makes of `data`, but in float64 if float32 would round a large Python number."""
+    narrow = convert()
+    if narrow.dtype != float32 or all(isinstance(x, np.ndarray) for x in data):
+        return narrow
+    if any(isinstance(x, Tensor) for x in data) or not (is_large := abs(narrow.numpy()) >= _COARSE).any():
+        return narrow
+    with default_dtype(float64):
+        wide = convert()
+    return wide if (is_large & (wide.numpy() != narrow.numpy())).any() else narrow
+
+
+def checksum(data: object) -> str:
+    """Of the arrays, numbers and strings in a tree."""
+    total = 0
+    for leaf in tree.flatten(data)[0]:
+        value = leaf.numpy() if isinstance(leaf, Tensor) else leaf
+        if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+            total = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, total)
+        elif isinstance(value, np.ndarray):
+            total = zlib.crc32(checksum(value.tolist()).encode(), total)
+        elif isinstance(value, int | float | str | bytes | os.PathLike):
+            total = zlib.crc32(ascii(value).encode(), total)
+    return f"{total:08x}"
 
 
 class Columns:
@@ -37,6 +70,10 @@ class Columns:
             )
         self.length = len(self.arrays[0])
 
+    @CachedProperty
+    def checksum(self) -> str:
+        return checksum(self.arrays)
+
     def row(self, position: int) -> Tree:
         parts = [x[position] if x.dtype == object else wrap(np.array(x[position])) for x in self.arrays]
         return tree.build(self.structure, iter(parts))
@@ -52,7 +89,7 @@ def _column(leaf: object, where: str) -> np.ndarray:
         if (not isinstance(items, np.ndarray) or items.ndim == 1) and len(items) and _holds_text(items):
             return np.array(items if isinstance(items, list) else items.tolist(), object)
     try:
-        value = to_value(leaf.detach() if isinstance(leaf, Tensor) else leaf, where)
+        value = to_value(_precisely(partial(as_tensor, leaf, where), [leaf]).detach(), where)
     except ValueError as error:
         raise ValueError(f"{error}. For arrays side by side use a tuple, and for unequal ones from_generator") from None
     return concrete(value)
@@ -83,17 +120,19 @@ def stacked(elements: Sequence[object]) -> Tree:
     columns, structure = _transposed(elements, "batch")
 
     def join(column: list[Tree], path: str) -> object:
-        if not _is_data(column[0]):
-            return column
-        if all(isinstance(x, int | float) for x in column):
-            return as_tensor(column, "batch")
-        parts = [as_tensor(x, "batch") for x in column]
-        if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
-            found = " and ".join(map(str, list(shapes)[:3]))
-            raise ValueError(f"batch: element{path} has the shapes {found}; use padded_batch")
-        return stack(parts)
+        return _precisely(partial(_stacked, column, path), column) if _is_data(column[0]) else column
 
     return tree.build(structure, map(join, columns, structure.paths()))
+
+
+def _stacked(column: Sequence[object], path: str) -> Tensor:
+    if all(isinstance(x, int | float) for x in column):
+        return as_tensor(column, "batch")
+    parts = [as_tensor(x, "batch") for x in column]
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+        found = " and ".join(map(str, list(shapes)[:3]))
+        raise ValueError(f"batch: element{path} has the shapes {found}; use padded_batch")
+    return stack(parts)
 
 
 def padded(elements: Sequence[object], padding_values: object, multiples: object) -> Tree:
@@ -101,16 +140,21 @@ def padded(elements: Sequence[object], padding_values: object, multiples: object
     like = tree.unflatten(structure, [0] * len(columns))
     fills = tree.spread(padding_values, like, f"{_PADDED}: padding_values does not match the elements")
     steps = tree.spread(multiples, like, f"{_PADDED}: pad_to_multiple does not match the elements")
-    arrays = {n: [as_tensor(x, _PADDED).detach() for x in xs] for n, xs in enumerate(columns) if _is_data(xs[0])}
-    is_meant = tree.kind_of(multiples) is not None or sum(parts[0].ndim > 0 for parts in arrays.values()) == 1
-    leaves: list[object] = list(columns)
-    for n, path in enumerate(structure.paths()):
-        if n in arrays:
-            sizes = _sizes(
-                arrays[n], positive(1 if steps[n] is None else steps[n], _PADDED, "pad_to_multiple"), is_meant, path
-            )
-            leaves[n] = _filled(arrays[n], sizes, fills[n] or 0, path)
-    return tree.build(structure, iter(leaves))
+    arrays = sum(isinstance(first, list) or getattr(first, "ndim", 0) > 0 for first, *_ in columns)
+    is_meant = tree.kind_of(multiples) is not None or arrays == 1
+
+    def join(column: list[Tree], path: str, fill: Tree, step: object) -> object:
+        if not _is_data(column[0]):
+            return column
+        multiple = positive(1 if step is None else step, _PADDED, "pad_to_multiple")
+
+        def convert() -> Tensor:
+            parts = [as_tensor(x, _PADDED).detach() for x in column]
+            return _filled(parts, _sizes(parts, multiple, is_meant, path), fill or 0, path)
+
+        return _precisely(convert, column)
+
+    return tree.build(structure, map(join, columns, structure.paths(), fills, steps))
 
 
 def _sizes(parts: Sequence[Tensor], step: int, is_meant: bool, path: str) -> list[int]:

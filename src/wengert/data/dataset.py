@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
-from wengert.api.state import Commit, Restorable, Snapshot, require_names
+from wengert.api.state import Commit, Restorable
 from wengert.core.arguments import listed, require_callable
-from wengert.core.lines import users_line, warn
+from wengert.core.lines import users_line
 from wengert.core.shapes import any_int, as_int, positive
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.data import stages
 from wengert.data.columns import Columns, padded, stacked
-from wengert.data.iterator import DatasetIterator, as_table, drawn_seed, next_orders, saved_orders, set_orders
+from wengert.data.iterator import DatasetIterator, drawn_seed, prepare_load_between_passes, state_between_passes
 from wengert.data.stages import Stage
 from wengert.data.table import Table, Wanted
-from wengert.data.text import Paths, as_paths, check_encoding, lines_of
+from wengert.data.text import Paths, as_paths, check_encoding, describe, lines_of
 from wengert.tensors.tensor import Tensor
 
 
@@ -42,6 +42,11 @@ def _on_element(f: Callable[..., object], caller: str) -> Callable[[Tree], objec
     return lambda element: f(*element) if isinstance(element, tuple) else f(element)
 
 
+def _code_of(f: Callable[..., object]) -> object:
+    f = inspect.unwrap(f.func if isinstance(f, partial) else f)
+    return getattr(f, "__code__", type(f))
+
+
 class Dataset(Watched, Restorable):
     """A sequence of examples that can be passed over any number of times. Each method returns a new one.
 
@@ -54,7 +59,7 @@ class Dataset(Watched, Restorable):
         if not isinstance(stage, Stage):
             raise TypeError("Dataset is not called directly; use Dataset.from_tensor_slices or another from_ method")
         self._stage = stage
-        self._passes, self._is_sharded = 0, False
+        self._passes = 0
 
     @staticmethod
     def from_tensor_slices(data: object) -> Dataset:
@@ -70,13 +75,14 @@ class Dataset(Watched, Restorable):
         if isinstance(generate, Iterable) and not callable(generate):
             raise TypeError("from_generator: pass the function, not its result, which could serve only one pass")
         require_callable(generate, "from_generator")
-        return Dataset(stages.Generated(lambda: map(stages.snapshot, generate())))  # it may use a buffer again
+        return Dataset(stages.Generated(generate))
 
     @staticmethod
     def from_text_lines(paths: Paths, *, encoding: str | None = None) -> Dataset:
-        """The lines of one file or several, without their ends. The encoding and gzip are recognised."""
+        """The lines of one file or several, without their ends. They may be gzipped, and are UTF-8 by default."""
         files, encoding = as_paths(paths, "from_text_lines"), check_encoding(encoding)
-        return Dataset(stages.Generated(lambda: (x.rstrip("\r\n") for f in files for x in lines_of(f, encoding))))
+        read = lambda: (line.rstrip("\r\n") for file in files for line in lines_of(file, encoding))
+        return Dataset(stages.Read(read, partial(describe, files)))
 
     @staticmethod
     def from_csv(
@@ -96,19 +102,22 @@ class Dataset(Watched, Restorable):
             paths: The files, which may be gzipped.
             columns: For each wanted column `str`, `int`, `float`, `bool`, or a function of the text. Case and spaces in
                 the names do not matter. By default all columns, as text.
-            defaults: For some columns, what an empty cell stands for. In others, only text may be empty.
+            defaults: For some columns, what a missing value stands for: an empty cell or, outside text, one such as
+                `NA`. In other columns, only text may be empty.
             names: The names of all columns, for a file without a header.
             delimiter: By default whichever of comma, semicolon, tab and bar gives the header.
             quoted: False for a file in which quotation marks are only text, as in many of tab-separated sentences.
             decimal: "." or ",". By default it follows from the numbers.
-            encoding: By default UTF-8, UTF-16 or Windows-1252, whichever fits.
+            encoding: By default UTF-8, with or without a byte order mark. Excel on Windows may write "cp1252".
         """
         files = as_paths(paths, "from_csv")
         if not isinstance(defaults, Mapping | None) or not all(isinstance(x, str | None) for x in (delimiter, decimal)):
             raise TypeError("from_csv: defaults must be a dict, and delimiter and decimal strings")
         names = None if names is None else listed(names, "from_csv", "names", str)
         table = Table(columns, defaults or {}, names, delimiter, quoted, decimal, check_encoding(encoding))
-        return Dataset(stages.Generated(lambda: (row for file in files for row in table.rows(file))))
+        return Dataset(
+            stages.Read(lambda: (row for file in files for row in table.rows(file)), partial(describe, files))
+        )
 
     def __iter__(self) -> DatasetIterator:
         self._passes += 1  # which also tells a trace that it has drawn from outside
@@ -129,27 +138,17 @@ class Dataset(Watched, Restorable):
 
     def state_dict(self) -> dict[str, Tensor]:
         """What decides the order of the passes that have yet to begin. An iterator's has its place too."""
-        return Snapshot(shuffles=as_table(next_orders(self._stage)))
+        return state_between_passes(self._stage)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        require_names(state, ["shuffles"], where)
-        return [partial(set_orders, saved_orders(self._stage, state, where), begun=False)]
-
-    def _warn_of_leak(self, caller: str) -> None:
-        if self._stage.reshuffles:
-            warn(
-                f"{caller} after shuffle picks other elements in each pass, so a split made this way leaks; "
-                "split first, or shuffle with reshuffle_each_iteration=False"
-            )
+        return prepare_load_between_passes(self._stage, state, where)
 
     def take(self, count: int) -> Dataset:
         """At most the first `count` elements."""
-        self._warn_of_leak("take")
         return Dataset(stages.Window(self._stage, 0, _count(count, "take")))
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` elements."""
-        self._warn_of_leak("skip")
         return Dataset(stages.Window(self._stage, _count(count, "skip"), None))
 
     def shard(self, num_shards: int, index: int, *, drop_remainder: bool | None = None) -> Dataset:
@@ -158,36 +157,32 @@ class Dataset(Watched, Restorable):
         With `drop_remainder` all shards are equally long. That is the default in a job of several ranks, which must all
         take the same number of steps.
         """
-        if not 0 <= as_int(index, "shard", "index") < positive(num_shards, "shard", "num_shards"):
+        index, num_shards = as_int(index, "shard", "index"), positive(num_shards, "shard", "num_shards")
+        if not 0 <= index < num_shards:
             raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
-        if self._is_sharded:  # shards in processes of their own make the same passes, but here each makes another
-            self._warn_of_leak("a second shard")
-        self._is_sharded = True
         is_in_job = job.world.size > 1
-        stage: Stage = stages.Window(self._stage, index, None, num_shards)
-        if is_in_job if drop_remainder is None else drop_remainder:
-            stage = stages.EqualShard(self._stage, num_shards, index)
-        if is_in_job and stage.shuffles:
-            stage.deals = {**stage.deals, users_line(): stage.shuffles}
-        return Dataset(stage)
+        drops = is_in_job if drop_remainder is None else bool(drop_remainder)
+        return Dataset(stages.Shard(self._stage, num_shards, index, drops, users_line() if is_in_job else ""))
 
     def map(self, f: Callable[..., object]) -> Dataset:
         """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one.
 
-        What `f` draws from the random stream depends only on the pass and the element's position in it.
+        What `f` draws from the random stream depends only on the pass and the element's position in it. Its
+        result is copied, so `f` may fill one buffer again and again.
         """
-        return Dataset(stages.Map(self._stage, _on_element(f, "map")))
+        return Dataset(stages.Map(self._stage, _on_element(f, "map"), _code_of(f)))
 
     def filter(self, predicate: Callable[..., object]) -> Dataset:
         """The elements for which `predicate`, called as in `map`, is true."""
-        return Dataset(stages.Filter(self._stage, _on_element(predicate, "filter")))
+        return Dataset(stages.Filter(self._stage, _on_element(predicate, "filter"), _code_of(predicate)))
 
     def shuffle(
         self, buffer_size: int | None = None, seed: int | None = None, *, reshuffle_each_iteration: bool = True
     ) -> Dataset:
         """In random order: each element is drawn from the next `buffer_size`, by default from all.
 
-        Without a `seed`, one is drawn from the random stream.
+        Without a `seed`, one is drawn from the random stream. Branches of the result stay paired, and the parts of a
+        split by `take` and `skip`, or by `shard`, keep their elements in every pass.
         """
         if buffer_size is None and self._stage.is_endless:
             raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from wengert.api.creation import asarray
 from wengert.api.state import Commit, Restorable, Snapshot, fitted, require_names
 from wengert.core.dtypes import int64
+from wengert.core.locks import Lock
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
-from wengert.data.stages import Pass, Shuffle, Stage
+from wengert.data.resuming import Layout, Place
+from wengert.data.stages import Calling, Pass, Shard, Shuffle, Stage
 from wengert.random.stream import shared_key
 from wengert.tensors.tensor import Tensor
 
-Shuffles = dict[Shuffle, tuple[int, int]]
+_FARTHEST = 2**48  # elements, which leaves room to count their rows in 64 bits
+
+# The iterators that have no order yet, oldest first. Those of one source get theirs together, when one is first read.
+_unread: WeakValueDictionary[int, DatasetIterator] = WeakValueDictionary()
+_numbers, _ordering = itertools.count(), Lock()
 
 
 def drawn_seed() -> int:
@@ -25,41 +33,120 @@ def drawn_seed() -> int:
     return int.from_bytes(shared_key().numpy().astype(">u4").tobytes()) % 2**63
 
 
-def next_orders(stage: Stage) -> Shuffles:
-    return {shuffle: (shuffle.seed, shuffle.passes) for shuffle in stage.shuffles}
+def _set_seeds(stage: Stage, run: Pass, begun: bool) -> None:
+    with _ordering.current:
+        _keep_keys(stage, run.keys)
+        for shuffle, (seed, passes) in run.shuffles.items():
+            shuffle.seed, shuffle.passes, shuffle.readers = seed, passes + begun, set()
 
 
-def set_orders(orders: Shuffles, begun: bool) -> None:
-    for shuffle, (seed, passes) in orders.items():
-        shuffle.seed, shuffle.passes = seed, passes + begun
+def _keep_keys(stage: Stage, keys: Sequence[int]) -> None:
+    for cache in stage.caches:
+        cache.keys = keys[: len(cache.functions)]
 
 
-def as_table(orders: Shuffles) -> Tensor:
-    return asarray(np.array(list(orders.values()), int64).reshape(-1, 2))
+def _as_state(run: Pass, **numbers: object) -> dict[str, Tensor]:
+    numbers |= {"keys": run.keys, "shuffles": np.array(list(run.shuffles.values()), int64).reshape(-1, 2)}
+    return Snapshot({name: asarray(np.array(x, int64)) for name, x in numbers.items()})
 
 
-def saved_orders(stage: Stage, state: Mapping[str, Tensor], where: str) -> Shuffles:
-    table = fitted(state["shuffles"], ArrayType((len(stage.shuffles), 2), int64), "shuffles", where)
-    if (table < 0).any():
-        raise ValueError(f"{where}: the saved shuffles are damaged; they have a negative seed or count")
-    return {shuffle: (seed, passes) for shuffle, (seed, passes) in zip(stage.shuffles, table.tolist(), strict=True)}
+def _saved(state: Mapping[str, Tensor], name: str, shape: tuple[int, ...], where: str) -> Tree:
+    numbers = fitted(state[name], ArrayType(shape, int64), name, where)
+    if (numbers < 0).any():
+        raise ValueError(f"{where}: the saved state is damaged; {name} has a negative number")
+    return numbers.tolist()
+
+
+def _saved_pass(stage: Stage, state: Mapping[str, Tensor], where: str) -> Pass:
+    table = _saved(state, "shuffles", (len(stage.shuffles), 2), where)
+    keys = _saved(state, "keys", (state["keys"].size,), where) if "keys" in state else []
+    return Pass(keys, {shuffle: (seed, passes) for shuffle, (seed, passes) in zip(stage.shuffles, table, strict=True)})
+
+
+def state_between_passes(stage: Stage) -> dict[str, Tensor]:
+    with _ordering.current:
+        _begin_unread(stage.root)
+        keys = max((cache.keys for cache in stage.caches), key=len, default=())
+        return _as_state(Pass(keys, {shuffle: (shuffle.seed, shuffle.passes) for shuffle in stage.shuffles}))
+
+
+def prepare_load_between_passes(stage: Stage, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+    require_names(state.keys() - {"keys"}, ["shuffles"], where)  # the first release saved no keys
+    return [partial(_set_seeds, stage, _saved_pass(stage, state, where), begun=False)]
+
+
+def _branch(stage: Stage) -> tuple[object, ...]:
+    """The same for data sets that a loop builds anew in each epoch, whatever their sizes and closures."""
+    return tuple(x.code if isinstance(x, Calling) else type(x) for x in stage.chain)
+
+
+def _order_for(shuffle: Shuffle, stages: Sequence[Stage]) -> tuple[int, int]:
+    """The latest order if none of these branches has had it, and otherwise a new order."""
+    branches = set(map(_branch, stages))
+    # A sharded pass must not depend on which other branches its rank has read.
+    is_sharded = any(isinstance(x, Shard) for stage in stages for x in stage.chain)
+    if is_sharded or not shuffle.readers or branches & shuffle.readers:
+        shuffle.passes, shuffle.readers = shuffle.passes + 1, set()
+    shuffle.readers |= branches
+    return shuffle.seed, shuffle.passes - 1
+
+
+def _begin_unread(root: Stage) -> None:
+    """Branches that are opened together, as by `zip`, make one pass over the stages that they share."""
+    waiting = [x for x in list(_unread.values()) if x._stage.root is root]
+    while waiting:
+        together: dict[Stage, DatasetIterator] = {}
+        for iterator in waiting:  # two iterators of one data set are two passes
+            together.setdefault(iterator._stage, iterator)
+        shuffles = {shuffle for stage in together for shuffle in stage.shuffles}
+        orders = {x: _order_for(x, [stage for stage in together if x in stage.shuffles]) for x in shuffles}
+        caches = [cache for stage in together for cache in stage.caches]
+        keys = {function: key for x in caches for function, key in zip(x.functions, x.keys, strict=False)}
+        for stage, iterator in together.items():
+            own_keys = [keys.setdefault(function, iterator._key) for function in stage.functions]
+            _keep_keys(stage, own_keys)
+            iterator._go_to(Pass(own_keys, {shuffle: orders[shuffle] for shuffle in stage.shuffles}))
+        waiting = [x for x in waiting if together[x._stage] is not x]
 
 
 class DatasetIterator(Iterator[Tree], Restorable):
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._go_to(drawn_seed() if stage.functions else 0, next_orders(stage), 0)
-
-    def _go_to(self, key: int, orders: Shuffles, position: int) -> None:
-        self._key, self._orders, self._position = key, orders, position
+        self._stage, self._key = stage, drawn_seed() if stage.functions else 0
         self._elements: Iterator[Tree] | None = None
-        set_orders(orders, begun=True)
+        with _ordering.current:
+            self._number = next(_numbers)
+            _unread[self._number] = self
+
+    def _go_to(self, run: Pass, position: int = 0, origin: Place | None = None) -> None:
+        """`position` counts the elements since `origin`, the row at which a run with other sizes has left off."""
+        self._run, self._position, self._origin, self._elements = run, position, origin or Place(), None
+        _unread.pop(self._number, None)
+
+    def _restore(self, run: Pass, position: int, origin: Place) -> None:
+        with _ordering.current:
+            self._go_to(run, position, origin)
+            _set_seeds(self._stage, run, begun=True)
+
+    def _begin(self) -> None:
+        with _ordering.current:
+            if self._number in _unread:
+                _begin_unread(self._stage.root)
+
+    def _opened(self) -> Iterator[Tree]:
+        self._begin()
+        stage = Layout(self._stage).starting_at(self._origin) if any(self._origin) else self._stage
+        elements = stage.values(self._run, self._position)
+        if not (shards := [x for x in self._stage.chain if isinstance(x, Shard) and x.line]):
+            return elements
+        first = list(itertools.islice(elements, 1))  # only now has a generator function shown its data
+        for shard in shards:
+            if description := shard.describe(self._run):
+                job.orders[shard.line] = description
+        return itertools.chain(first, elements)
 
     def __next__(self) -> Tree:
         if self._elements is None:
-            for line, shuffles in self._stage.deals.items():
-                job.orders[line] = ", ".join(x.describe(*self._orders[x]) for x in shuffles)
-            self._elements = self._stage.values(Pass(self._key, self._orders), self._position)
+            self._elements = self._opened()
         try:
             element = next(self._elements)
         except BaseException as error:
@@ -70,15 +157,45 @@ class DatasetIterator(Iterator[Tree], Restorable):
         return element
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The seeds of the pass, and how many of its elements have been taken."""
-        length = -1 if self._stage.length is None else self._stage.length
-        numbers = {"position": self._position, "length": length, "key": self._key}
-        return Snapshot({name: asarray(x) for name, x in numbers.items()}, shuffles=as_table(self._orders))
+        """The seeds of the pass, and the place that it has reached."""
+        self._begin()
+        layout = Layout(self._stage)
+        place = layout.place_after(self._position, self._origin)
+        return _as_state(self._run, position=self._position, origin=self._origin, place=place, layout=layout.digests)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        names, own = ("position", "length", "key"), self._stage.length
-        require_names(state, [*names, "shuffles"], where)
-        position, length, key = (int(fitted(state[name], ArrayType((), int64), name, where)) for name in names)
-        if position < 0 or (own is not None and (length not in (own, -1) or position > own)):
+        position, origin = (self._saved_count if "length" in state else self._saved_place)(state, where)
+        run = _saved_pass(self._stage, state, where)
+        keys = [_saved(state, "key", (), where)] if "key" in state else run.keys
+        # Functions may have been added or removed since.
+        run = run._replace(keys=np.resize(np.array(keys, int64), len(self._stage.functions)).tolist())
+        return [partial(self._restore, run, position, origin)]
+
+    def _saved_place(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Place]:
+        require_names(state, ["position", "origin", "place", "layout", "keys", "shuffles"], where)
+        position = _saved(state, "position", (), where)
+        origin, place, digests = (_saved(state, name, (2,), where) for name in ("origin", "place", "layout"))
+        if max(position, *origin, *place) > _FARTHEST:
+            raise ValueError(f"{where}: the saved state is damaged; no run gets as far as its place")
+        layout = Layout(self._stage)
+        if digests[1] != layout.digests[1]:
+            position, origin = 0, place
+        if digests[1] == layout.digests[1] and not any(origin):
+            return position, Place()
+        if digests[0] != layout.digests[0] or (origin[0] and layout.repeat is None):
+            raise ValueError(
+                f"{where}: the iterator was saved over a data set of another size or with other stages, so its place "
+                "cannot be found in this one; build the data set as before, or leave the iterator out to begin a new "
+                "pass. Only batch and shard may change, if no shuffle, filter, take, skip, or repeat of an unknown "
+                "length follows them"
+            )
+        return position, Place(*origin)
+
+    def _saved_count(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Place]:
+        """From a state of the first release, which has only a count of elements."""
+        require_names(state, ["position", "length", "key", "shuffles"], where)
+        position = _saved(state, "position", (), where)
+        length, own = int(fitted(state["length"], ArrayType((), int64), "length", where)), self._stage.length
+        if own is not None and (length not in (own, -1) or position > own):
             raise ValueError(f"{where}: it was saved at element {position} of {length}, but this data set has {own}")
-        return [partial(self._go_to, key, saved_orders(self._stage, state, where), position)]
+        return position, Place()

@@ -6,46 +6,98 @@ While the elements are rows of arrays in memory it gives only their numbers, and
 
 from __future__ import annotations
 
+import copy
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from wengert.core.tree import Tree
-from wengert.data.columns import Columns
+from wengert.core.world import job
+from wengert.data.columns import Columns, checksum
 from wengert.data.prefetch import prefetched
+from wengert.data.snapshot import snapshot
+from wengert.data.splits import Anchor, Cuts, Splits
 from wengert.random.stream import Side
-from wengert.tensors.tensor import Tensor
-from wengert.tree import map as each
 
 Elements: TypeAlias = Iterator[Tree]
 _DRAWS = 1024  # random numbers that a shuffle takes at a time
+_SAMPLE = 256  # elements of a list by which the ranks compare it
+_EMPTY_PASSES = 10_000  # in a row, after which an endless repeat stops waiting for an element
+_SLOW_PASSES, _SLOW_SECONDS = 20, 3.0  # or after both of these, if there has never been an element
 
 
 class Pass(NamedTuple):
     """All that is random about one pass."""
 
-    key: int  # for the user's functions
+    keys: Sequence[int]  # for each of the user's functions
     shuffles: Mapping[Shuffle, tuple[int, int]]  # the seed of each, and how many passes it has begun before
     rounds: tuple[int, ...] = ()  # of the repeats downstream
+    is_partial: bool = False  # a take, skip or shard lies downstream
+    pinned: int | None = None  # shuffles have their first order, and ignore so many of the rounds
+
+    def order(self, shuffle: Shuffle) -> tuple[int, ...]:
+        """The numbers that tell this pass of a shuffle from its other passes."""
+        if not shuffle.varies:
+            return ()
+        return (self.shuffles[shuffle][1], *self.rounds) if self.pinned is None else (0, *self.rounds[self.pinned :])
+
+    def is_first(self, shuffles: Iterable[Shuffle]) -> bool:
+        return all(self.order(shuffle) in ((), (0,), (0, 0)) for shuffle in shuffles)
 
 
 class Stage:
     length: int | None = None
     is_endless = False
     columns: Columns | None = None  # if the elements are numbers of its rows
-    reshuffles = False  # each pass has another order
-    functions = 0  # the user's, up to here
-    deals: Mapping[str, Sequence[Shuffle]] = MappingProxyType({})  # by its line, what comes before each shard for ranks
+    anchor: Anchor | None = None  # if each pass has another order
 
     def __init__(self, source: Stage | None = None) -> None:
-        self.shuffles: list[Shuffle] = [] if source is None else source.shuffles
+        self.upstream: Sequence[Stage] = () if source is None else source.chain
         if source is not None:
             self.source, self.length, self.is_endless = source, source.length, source.is_endless
-            self.columns, self.reshuffles, self.functions = source.columns, source.reshuffles, source.functions
-            self.deals = source.deals
+            self.columns, self.anchor = source.columns, source.anchor
+
+    @property
+    def chain(self) -> Sequence[Stage]:
+        """All stages up to this one. It is not stored, since a reference cycle would keep the data alive."""
+        return [*self.upstream, self]
+
+    @property
+    def root(self) -> Stage:
+        return self.chain[0]
+
+    @property
+    def shuffles(self) -> list[Shuffle]:
+        return [stage for stage in self.chain if isinstance(stage, Shuffle)]
+
+    @property
+    def functions(self) -> list[Calling]:
+        return [stage for stage in self.chain if isinstance(stage, Calling)]
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [stage for stage in self.chain if isinstance(stage, Cache)]
+
+    def numbering(self) -> tuple[object, ...]:
+        """The settings that decide which element has which position. A checkpoint holds a digest of them."""
+        return ()
+
+    def contents(self) -> str:
+        """Of a source, a text that differs between ranks whose data differ. It is empty where that is not known."""
+        return ""
+
+    def over(self, source: Stage) -> Self:
+        """The same stage on another source of the same kind of elements."""
+        stage = copy.copy(self)
+        stage.source, stage.length = source, self.length_for(source.length)
+        return stage
+
+    def length_for(self, length: int | None) -> int | None:
+        return length
 
     def elements(self, run: Pass, start: int) -> Elements:
         raise NotImplementedError
@@ -58,102 +110,210 @@ class Stage:
 class Slices(Stage):
     def __init__(self, columns: Columns) -> None:
         super().__init__()
-        self.columns, self.length, self.numbers = columns, columns.length, range(columns.length)
+        self.columns, self.length, self.numbers, self.table = columns, columns.length, range(columns.length), columns
+
+    def numbering(self) -> tuple[object, ...]:
+        return "slices", self.length
+
+    def contents(self) -> str:
+        return f"rows of checksum {self.table.checksum}"
 
     def elements(self, run: Pass, start: int) -> Elements:
         return iter(self.numbers[start:])
 
 
+class Read(Stage):
+    """The elements of files."""
+
+    def __init__(self, read: Callable[[], Iterable[object]], describe: Callable[[], str]) -> None:
+        super().__init__()
+        self.read, self.describe = read, describe
+
+    def contents(self) -> str:
+        return self.describe()
+
+    def elements(self, run: Pass, start: int) -> Elements:
+        return itertools.islice(self.read(), start, None)
+
+
 class Generated(Stage):
+    """The elements that the user's function gives."""
+
     def __init__(self, generate: Callable[[], Iterable[object]]) -> None:
         super().__init__()
         self.generate = generate
+        self.listed: Sequence[object] | np.ndarray | None = None  # the latest pass of a job, if it is in memory
+        self.spent: Iterable[object] | None = None  # the iterator that the latest whole pass used up
+
+    def contents(self) -> str:
+        if self.listed is None:
+            return ""
+        return f"elements of checksum {checksum(self.listed[:: 1 + len(self.listed) // _SAMPLE])}"
 
     def elements(self, run: Pass, start: int) -> Elements:
-        return itertools.islice(self.generate(), start, None)
+        return map(snapshot, itertools.islice(self._generated(), start, None))
+
+    def _generated(self) -> Elements:
+        given, is_empty = self.generate(), True
+        self.listed = given if job.world.size > 1 and isinstance(given, list | tuple | np.ndarray) else None
+        for element in given:
+            is_empty = False
+            yield element
+        if is_empty and given is self.spent:
+            raise ValueError(
+                "from_generator: the function returned an iterator that an earlier pass has used up; "
+                "make a new iterator inside the function"
+            )
+        if not is_empty and isinstance(given, Iterator):
+            self.spent = given
 
 
-class Window(Stage):
-    """Every `step`-th element from `first` up to `stop`."""
+class Part(Stage):
+    """Picks some elements by their positions."""
 
-    def __init__(self, source: Stage, first: int, stop: int | None, step: int = 1) -> None:
+    cuts: Cuts | None = None  # with those of the other parts of a shuffled source
+
+    def from_source(self, run: Pass, start: int) -> Elements:
+        if self.cuts is not None and not run.is_first(self.shuffles):
+            self.cuts.was_resampled = True
+        return self.source.elements(run._replace(is_partial=True), start)
+
+
+class Window(Part):
+    """The elements from `first` up to `stop`."""
+
+    def __init__(self, source: Stage, first: int, stop: int | None) -> None:
         super().__init__(source)
-        self.first, self.stop, self.step = first, stop, step
+        self.first, self.stop = first, stop
         most = stop if source.is_endless else source.length
-        self.length = None if most is None else len(range(most)[first:stop:step])
+        self.length = None if most is None else len(range(most)[first:stop])
         self.is_endless = source.is_endless and stop is None
+        if source.anchor is not None and (first, stop) != (0, None):
+            self.cuts = source.anchor.cut_range(first, "skip" if first else "take")
+            self.anchor = source.anchor.moved(first)
+
+    def numbering(self) -> tuple[object, ...]:
+        return "window", self.first, self.stop
 
     def elements(self, run: Pass, start: int) -> Elements:
-        first = self.first + start * self.step
-        count = None if self.stop is None else max(self.stop - first, 0)
-        return itertools.islice(self.source.elements(run, first), 0, count, self.step)
+        first = self.first + start
+        return itertools.islice(self.from_source(run, first), None if self.stop is None else max(self.stop - first, 0))
 
 
-class EqualShard(Stage):
-    """Element `index` of each whole group of `count`."""
+class Shard(Part):
+    """Element `index` of each group of `size`. It may drop a last group that is not whole.
 
-    def __init__(self, source: Stage, count: int, index: int) -> None:
+    In a job of several ranks, `line` is the user's line that made it. Otherwise it is empty.
+    """
+
+    def __init__(self, source: Stage, size: int, index: int, drops: bool, line: str) -> None:
         super().__init__(source)
-        self.count, self.index, self.length = count, index, source.length and source.length // count
+        self.size, self.index, self.drops, self.line = size, index, drops, line
+        self.length = self.length_for(source.length)
+        if source.anchor is not None and size > 1:
+            self.cuts, self.anchor = source.anchor.cut_shard(size, index), source.anchor.scaled(size)
+
+    def numbering(self) -> tuple[object, ...]:
+        return ("shard", self.size, self.drops) if self.size > 1 else ()  # all ranks restore the file of rank 0
+
+    def describe(self, run: Pass) -> str:
+        """What the ranks must have in common, or their shards overlap."""
+        contents = self.root.contents() if self.size == job.world.size else ""  # else each host may have its own data
+        data = [f"{contents} (every rank must load the same data, in the same order)"] if contents else []
+        return ", ".join([shuffle.describe(run) for shuffle in self.shuffles] + data)
+
+    def length_for(self, length: int | None) -> int | None:
+        return length and (length // self.size if self.drops else len(range(self.index, length, self.size)))
 
     def elements(self, run: Pass, start: int) -> Elements:
-        groups = _groups(self.source.elements(run, start * self.count), self.count)
-        return (group[self.index] for group in groups if len(group) == self.count)
+        elements = self.from_source(run, start * self.size)
+        if not self.drops:
+            return itertools.islice(elements, self.index, None, self.size)
+        return (group[self.index] for group in _groups(elements, self.size) if len(group) == self.size)
 
 
-def _groups(elements: Elements, size: int) -> Iterator[list[Tree]]:
+def _groups(elements: Elements, size: int | None) -> Iterator[list[Tree]]:
     return iter(lambda: list(itertools.islice(elements, size)), [])
 
 
 class Calling(Stage):
-    """Calls the user's function, with a random stream that depends on the pass and the element alone."""
+    """Calls the user's function, with a random stream that depends on the pass and the element alone.
 
-    def __init__(self, source: Stage, f: Callable[[Tree], object]) -> None:
+    `code` stays the same when a loop makes the function anew.
+    """
+
+    def __init__(self, source: Stage, f: Callable[[Tree], object], code: object) -> None:
         super().__init__(source)
-        self.f, self.columns, self.functions, self.stream = f, None, source.functions + 1, Side()
+        self.f, self.code, self.columns, self.stream = f, code, None, Side()
+        self.number = len(source.functions)
 
     def calls(self, run: Pass, start: int) -> Iterator[tuple[Tree, object]]:
         """Unlike `map`, a generator does not let a `StopIteration` from the function end the data unseen."""
-        (seed,) = np.random.SeedSequence([run.key, self.functions, *run.rounds]).generate_state(1, np.uint64).tolist()
+        entropy = [run.keys[self.number], self.number + 1, *run.rounds]
+        (seed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64).tolist()
         for position, element in enumerate(self.source.values(run, start), start):
             yield element, self.stream.call(seed + position, self.f, element)
 
 
 class Map(Calling):
     def elements(self, run: Pass, start: int) -> Elements:
-        return (result for _, result in self.calls(run, start))
+        return (snapshot(result) for _, result in self.calls(run, start))
 
 
 class Filter(Calling):
-    def __init__(self, source: Stage, f: Callable[[Tree], object]) -> None:
-        super().__init__(source, f)
-        self.length = None
+    def __init__(self, source: Stage, f: Callable[[Tree], object], code: object) -> None:
+        super().__init__(source, f, code)
+        self.length, self.anchor = None, source.anchor and source.anchor.scaled(0)
+
+    def numbering(self) -> tuple[object, ...]:
+        return ("filter",)
 
     def elements(self, run: Pass, start: int) -> Elements:
         return itertools.islice((element for element, is_kept in self.calls(run, 0) if is_kept), start, None)
+
+
+# Two shuffles of one source with one seed have the same orders, so a split may take a part from each.
+_ranges: WeakValueDictionary[tuple[int, int | None, int], Cuts] = WeakValueDictionary()
 
 
 class Shuffle(Stage):
     def __init__(self, source: Stage, size: int | None, seed: int, varies: bool) -> None:
         super().__init__(source)
         self.size, self.seed, self.passes, self.varies = size, seed, 0, varies
-        self.shuffles, self.reshuffles = [*source.shuffles, self], source.reshuffles or varies
+        self.readers: set[tuple[object, ...]] = set()  # the branches that have begun a pass in the latest order
+        self.splits = Splits(_ranges.setdefault((id(source), size, seed), Cuts()))
+        self.anchor = Anchor(self.splits) if varies or source.anchor else None
+
+    def numbering(self) -> tuple[object, ...]:
+        return "shuffle", self.size, self.varies
+
+    def describe(self, run: Pass) -> str:
+        seed, passes = run.shuffles[self]
+        return f"seed {seed}" + f" in pass {passes + 1}" * self.varies + f" {self.splits}" * bool(self.splits)
 
     def elements(self, run: Pass, start: int) -> Elements:
-        seed, passes = run.shuffles[self]
-        rng = np.random.default_rng([seed, passes, *run.rounds] if self.varies else seed)
-        return itertools.islice(self._mixed(self.source.elements(run, 0), rng), start, None)
+        keeps_parts = run.is_partial and self.splits
+        return itertools.islice(self._within_parts(run) if keeps_parts else self._mixed(run), start, None)
 
-    def describe(self, seed: int, passes: int) -> str:
-        return f"seed {seed}" + f" in pass {passes + 1}" * self.varies
-
-    def _mixed(self, elements: Elements, rng: np.random.Generator) -> Elements:
+    def _mixed(self, run: Pass) -> Elements:
+        elements, rng = self.source.elements(run, 0), np.random.default_rng([run.shuffles[self][0], *run.order(self)])
         waiting = list(itertools.islice(elements, self.size))
         places = (place for _ in itertools.count() for place in rng.integers(len(waiting), size=_DRAWS).tolist())
         for element, place in zip(elements, places, strict=False):
             yield waiting[place]
             waiting[place] = element
         yield from map(waiting.__getitem__, rng.permutation(len(waiting)).tolist())
+
+    def _within_parts(self, run: Pass) -> Elements:
+        first, start = self._mixed(run._replace(pinned=len(run.rounds))), 0
+        if run.is_first(self.shuffles):
+            yield from first
+            return
+        orders = [number for shuffle in self.shuffles for number in run.order(shuffle)]
+        rng = np.random.default_rng([run.shuffles[self][0], *orders])
+        for group in _groups(first, self.size):
+            yield from self.splits.permuted(group, start, rng)
+            start += len(group)
 
 
 class Batch(Stage):
@@ -163,60 +323,92 @@ class Batch(Stage):
         self, source: Stage, size: int, drops: bool, join: Callable[[Sequence[Tree]], object], by_number: bool = False
     ) -> None:
         super().__init__(source)
-        self.size, self.least, self.join, self.columns = size, size if drops else 1, join, None
-        self.read = source.elements if by_number else source.values
-        self.length = source.length and (source.length + size - self.least) // size
+        self.size, self.least, self.join, self.by_number = size, size if drops else 1, join, by_number
+        self.columns, self.length = None, self.length_for(source.length)
+        self.anchor = source.anchor and source.anchor.scaled(size)
+
+    def numbering(self) -> tuple[object, ...]:
+        return "batch", self.size, self.least
+
+    def length_for(self, length: int | None) -> int | None:
+        return length and (length + self.size - self.least) // self.size
 
     def elements(self, run: Pass, start: int) -> Elements:
-        groups = _groups(self.read(run, start * self.size), self.size)
+        read = self.source.elements if self.by_number else self.source.values
+        groups = _groups(read(run, start * self.size), self.size)
         return (self.join(group) for group in groups if len(group) >= self.least)
 
 
 class Repeat(Stage):
-    def __init__(self, source: Stage, count: int | None) -> None:
+    """A restored run may begin at a later round, `first`, of which only `head` is left."""
+
+    def __init__(self, source: Stage, count: int | None, first: int = 0, head: Stage | None = None) -> None:
         super().__init__(source)
-        self.count = count
-        self.reshuffles &= count is not None  # to take from an endless one is to bound the steps, not to split the data
+        self.count, self.first, self.head = count, first, head or source
+        self.period, self.head_length = source.length, self.head.length
+        # To take from an endless repeat is to bound the steps, not to split the data.
+        self.anchor = None if count is None else source.anchor and source.anchor.scaled(int(count == 1))
         self.length = 0 if 0 in (count, source.length) else count and source.length and count * source.length
         self.is_endless = self.length != 0 and (source.is_endless or count is None)
 
+    def numbering(self) -> tuple[object, ...]:
+        return ("repeat",)  # a restored run may be given more passes
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The round of an element, and its position in that round. The length of a pass must be known."""
+        if not self.period or self.head_length is None or position < self.head_length:
+            return self.first, position
+        rounds, position = divmod(position - self.head_length, self.period)
+        return self.first + 1 + rounds, position
+
     def elements(self, run: Pass, start: int) -> Elements:
-        if not self.source.length:
+        if self.length == 0:
+            return iter(())
+        if self.period is None:
             return itertools.islice(self._rounds(run, 0, 0), start, None)
-        return self._rounds(run, *divmod(start, self.source.length))
+        return self._rounds(run, *self.locate(start))
 
     def _rounds(self, run: Pass, first: int, start: int) -> Elements:
+        latest, began = None, time.monotonic()  # the latest round that had an element
         for n in itertools.count(first) if self.count is None else range(first, self.count):
-            elements = self.source.elements(run._replace(rounds=(*run.rounds, n)), start if n == first else 0)
-            if not (head := list(itertools.islice(elements, 1))):
-                return
-            yield from itertools.chain(head, elements)
+            source = self.head if n == self.first else self.source
+            elements = source.elements(run._replace(rounds=(*run.rounds, n)), start if n == first else 0)
+            if peeked := list(itertools.islice(elements, 1)):
+                latest = n
+                yield from itertools.chain(peeked, elements)
+            elif self.count is None and latest is None:
+                is_slow = n - first >= _SLOW_PASSES and time.monotonic() - began > _SLOW_SECONDS
+                if is_slow or n - first >= _EMPTY_PASSES:
+                    return
+            elif self.count is None and latest is not None and n - latest >= _EMPTY_PASSES:
+                raise ValueError(
+                    f"repeat: the data set had elements, but its last {_EMPTY_PASSES:,} passes were empty; "
+                    "check its source and filters, or give repeat a count"
+                )
 
 
 class Cache(Stage):
+    """Whichever pass fills it, in a restored run too, has the order and the random draws of the first."""
+
     def __init__(self, source: Stage) -> None:
         super().__init__(source)
-        self.kept: list[Tree] | None = None
-        self.reshuffles = False
+        self.anchor = None
+        self.keys: Sequence[int] = ()  # which every later pass gives to the functions upstream
+        self.kept: dict[tuple[int, ...], list[Tree]] = {}  # one pass, by its seeds, which a restore may change
 
     def elements(self, run: Pass, start: int) -> Elements:
-        if self.kept is not None:
-            return map(snapshot, self.kept[start:])
-        # Whichever pass fills it, in a restored run too, has the order of the first.
-        first = Pass(run.key, {shuffle: (seed, 0) for shuffle, (seed, _) in run.shuffles.items()})
-        return itertools.islice(self._keeping(self.source.elements(first, 0)), start, None)
+        seeds = (*run.keys[: len(self.functions)], *[run.shuffles[shuffle][0] for shuffle in self.shuffles])
+        if (kept := self.kept.get(seeds)) is not None:
+            return map(snapshot, kept[start:])
+        elements = self.source.elements(Pass(run.keys, run.shuffles, pinned=0), 0)
+        return itertools.islice(self._keeping(elements, seeds), start, None)
 
-    def _keeping(self, elements: Elements) -> Elements:
+    def _keeping(self, elements: Elements, seeds: tuple[int, ...]) -> Elements:
         kept = []
         for element in elements:
             kept.append(snapshot(element))
             yield element
-        self.kept, self.length = kept, len(kept)
-
-
-def snapshot(element: object) -> object:
-    """A copy that no later write reaches."""
-    return each(lambda x: x.clone() if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x, element)
+        self.kept, self.length = {seeds: kept}, len(kept)
 
 
 class Prefetch(Stage):

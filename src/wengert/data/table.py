@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from wengert.data.header import Header, Row, cell_too_long, filled_width, find_header, key_of
 from wengert.data.numerals import Numerals
+from wengert.data.snapshot import snapshot
 from wengert.data.text import lines_of
 
 Convert: TypeAlias = Callable[[str], object]
@@ -20,6 +21,13 @@ MAX_ROW = 2**24  # characters; reading ahead stops at as many
 _HEAD = 200  # lines among which the header is sought
 _SAMPLE = 1000  # rows in which the decimal mark is sought before any is given out
 _TRUTHS = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0"], False)
+# As R, pandas, NumPy, spreadsheets and databases write a missing value, in lower case.
+_MISSING = {"", "na", "n/a", "#n/a", "#na", "#n/a n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"}
+_MISSING |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
+
+
+def _is_missing(text: str) -> bool:
+    return text.strip().lower() in _MISSING
 
 
 def _truth(text: str) -> bool:
@@ -38,13 +46,15 @@ def _ahead(items: Iterator[T], count: int, size: Callable[[T], int]) -> list[T]:
     return taken
 
 
-def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, skipped: int) -> Iterator[Row]:
-    """The rows that are not empty."""
+def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, above: Sequence[str]) -> Iterator[Row]:
+    """The rows that follow the lines `above`. A blank line has no cells."""
+    skipped, previous, line = len(above), "", "".join(above[-1:])
     first, size = skipped + 1, 0
 
     def measured() -> Iterator[str]:
-        nonlocal size
-        for line in lines:
+        nonlocal size, previous, line
+        for following in lines:
+            previous, line = line, following
             if (size := size + len(line)) > MAX_ROW:  # quotes let one row go on over any number of lines
                 raise ValueError(
                     f"{path}, line {first}: the row is longer than {MAX_ROW:,} characters, which is the limit; "
@@ -56,8 +66,10 @@ def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, skip
     reader = csv.reader(measured(), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
+            if len(cells) > 1 or not line.isspace():
                 yield first, cells
+            elif not (line == "\r\n" and previous.endswith("\r")):  # Python's csv module can end a row with CR CR LF
+                yield first, []
             first, size = skipped + reader.line_num + 1, 0
     except csv.Error as error:
         if "field limit" in str(error):
@@ -66,6 +78,29 @@ def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, skip
         raise ValueError(
             f"{path}, line {first}: {fault}; double the quotes inside a cell, or if quotes are text, pass quoted=False"
         ) from None
+
+
+def _with_data(rows: Iterable[Row], width: int, keeps_empty: bool, has_defaults: bool) -> Iterator[Row]:
+    """Without the rows that only space a table out.
+
+    A row of empty cells is data if `keeps_empty`. In a lone column so is `""`, and if the column has a default, a blank
+    line before the last row.
+    """
+    blanks = range(0)
+    for line, cells in rows:
+        if not cells:
+            if width == 1 and has_defaults:
+                blanks = range(blanks.start if blanks else line, line + 1)
+        elif (
+            cells[0].strip()
+            or "".join(cells).strip()
+            or len(cells) == width == 1
+            or (keeps_empty and len(cells) >= width)
+        ):
+            if blanks:
+                yield from ((blank, [""]) for blank in blanks)
+                blanks = range(0)
+            yield line, cells
 
 
 def _places(wanted: Iterable[str], header: Header, path: Path) -> dict[str, int]:
@@ -95,7 +130,7 @@ class Table:
         delimiter: str | None,
         quoted: bool,
         decimal: str | None,
-        encoding: str | None,
+        encoding: str,
     ) -> None:
         if columns is not None and not (
             isinstance(columns, Mapping) and columns and all(map(callable, columns.values()))
@@ -120,17 +155,20 @@ class Table:
         is_numeric = self.columns is not None and set(self.columns.values()) <= {int, float}
         header = find_header(head, path, list(self.columns or ()), self.names, self.delimiter, self.quoted, is_numeric)
         if any("\n" in name or "\r" in name for name in header.names):  # a stray quote would swallow rows
-            list(_parsed(head[header.start : header.end], header.delimiter, self.quoted, path, header.start))
+            list(_parsed(head[header.start : header.end], header.delimiter, self.quoted, path, head[: header.start]))
         wanted = self.columns or {_text(name): str for name in header.names if name.strip()}
         places = _places(wanted, header, path)
-        rows = _parsed(itertools.chain(head[header.end :], lines), header.delimiter, self.quoted, path, header.end)
+        below = itertools.chain(head[header.end :], lines)
+        rows = _parsed(below, header.delimiter, self.quoted, path, head[: header.end])
+        width = max(filled_width(header.names), 1 + max(places.values(), default=0))  # a name may be empty
+        may_be_empty = all(name in self.defaults or convert is str for name, convert in wanted.items())
+        rows = _with_data(rows, width, may_be_empty and bool(self.defaults), bool(self.defaults))
         numerals = Numerals(self.decimal, "," if header.delimiter == ";" else ".")
         sample = _ahead(rows, _SAMPLE, lambda row: len(row[1]) + sum(map(len, row[1])))
         for (_, cells), name in itertools.product(sample, [name for name in wanted if wanted[name] in (int, float)]):
             numerals.learn("".join(cells[places[name] : places[name] + 1]))
         built_in: dict[Convert, Convert] = {float: numerals.real, int: numerals.whole, bool: _truth, str: _text}
-        fields = [(name, places[name], built_in.get(convert, convert)) for name, convert in wanted.items()]
-        width = max(filled_width(header.names), 1 + max(places.values(), default=0))  # a name may be empty
+        fields = [(name, places[name], built_in.get(convert) or _copying(convert)) for name, convert in wanted.items()]
         for line, cells in itertools.chain(sample, rows):
             if len(cells) != width and (len(cells) < width or filled_width(cells) > width):
                 raise ValueError(
@@ -139,18 +177,32 @@ class Table:
                 )
             row = {}
             for name, place, convert in fields:
-                if self.defaults and name in self.defaults and not cells[place].strip():
-                    row[name] = self.defaults[name]
+                cell = cells[place]
+                if self.defaults and name in self.defaults and _takes_default(cell, wanted[name]):
+                    row[name] = snapshot(self.defaults[name])
                     continue
                 try:
-                    row[name] = convert(cells[place])
+                    row[name] = convert(cell)
                 except (ValueError, LookupError, ArithmeticError) as error:
-                    fault = str(error) if convert is not wanted[name] else f"cannot be converted: {error!r:.200}"
-                    fault = fault if cells[place].strip() else "is empty; say in `defaults` what that stands for"
+                    fault = str(error) if wanted[name] in built_in else f"cannot be converted: {error!r:.200}"
+                    if _is_missing(cell):
+                        if name in self.defaults:
+                            row[name] = snapshot(self.defaults[name])
+                            continue
+                        fault = f"is {'missing' if cell.strip() else 'empty'}; say in `defaults` what that stands for"
                     raise ValueError(
-                        f"{path}, line {line}, column {place + 1} ({name:.80}): {cells[place]!r:.80} {fault}"
+                        f"{path}, line {line}, column {place + 1} ({name:.80}): {cell!r:.80} {fault}"
                     ) from None
             yield row
+
+
+def _takes_default(cell: str, convert: Convert) -> bool:
+    """As text, `NA` is Namibia. The user's own function is asked first too, and `float` would accept `NaN`."""
+    return _is_missing(cell) if convert in (float, int, bool) else not cell.strip()
+
+
+def _copying(convert: Convert) -> Convert:
+    return lambda cell: snapshot(convert(cell))
 
 
 def _text(cell: str) -> str:
