@@ -266,6 +266,16 @@ def test_adam_recovers_from_a_gradient_whose_square_overflows_float64():
     close([x for name, x in optimizer.state_dict().items() if name.endswith("square")], [1])
 
 
+def test_a_huge_gradient_is_remembered_in_a_wider_dtype():
+    w, wider = wg.Variable(0.0), wg.Variable(np.float64(0))
+    first, second = optim.Adagrad(w, lr=1.0), optim.Adagrad(wider, lr=1.0)
+    first.step(np.float32(3e30))
+    second.load_state_dict(first.state_dict())
+    second.step(np.float64(0))
+    second.step(np.float64(4e30))
+    close(wider.detach(), -0.8)
+
+
 @eager_and_jit
 def test_clipping_float64_gradients_whose_squares_overflow(wrap):
     clipped, norm = wrap(optim.clip_by_global_norm)([np.array([3e200]), np.array(4e200)], 1.0)

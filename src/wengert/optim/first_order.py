@@ -145,8 +145,9 @@ def _store_root(slot: Tensor, root: Tensor) -> Tensor:
 
 def _add_square(slot: Tensor, g: Tensor, keep: float, share: float) -> Tensor:
     """Makes the slot `keep * slot + share * g**2`, and returns the root of that."""
-    (bound, down, up), size, one = _range(slot), abs(g), ones((), dtype=slot.dtype, device=slot.device)
-    is_huge, is_tiny = (size > bound) | (slot < -1), (size < 1 / bound) & (slot <= 0)
+    (bound, down, up), one = _range(slot), ones((), dtype=slot.dtype, device=slot.device)
+    size = where(-slot > abs(g), -slot, abs(g))
+    is_huge, is_tiny = size > bound, (size < 1 / bound) & (slot <= 0)
     scale, inverse = (where(is_huge, a, where(is_tiny, b, one)) for a, b in ((down, up), (1 / down, 1 / up)))
     old, new = slot * scale, g * scale
     return _store_root(slot, sqrt(keep * (old * where(slot < 0, old, scale)) + share * (new * new)) * inverse)
