@@ -1,5 +1,6 @@
 from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pytest
 from support import close
@@ -61,3 +62,48 @@ def test_a_registered_class_goes_through_transforms():
     found = wg.jit(wg.vmap(wg.grad(lambda box: box.content ** len(box.label))))(Box(wg.tensor([1.0, 2.0]), "abc"))
     assert found.label == "abc"
     close(found.content, [3, 12])
+
+
+@dataclass(frozen=True)
+class Batch:
+    x: wg.Tensor
+    unset: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self):
+        vars(self).update(rows=len(self.x), names=["a", {"b"}], squares=[self.x**2], same=self.x)
+
+    @cached_property
+    def total(self):
+        return self.x.sum()
+
+
+def test_attributes_that_are_no_fields_go_through_transforms():
+    f = lambda batch: (batch.same.sum() + batch.squares[0].sum() + batch.total) / batch.rows * len(batch.names)
+    compiled = wg.jit(f)
+    for values in ([1.0, 2.0], [3.0, 4.0], [1.0, 2.0, 6.0]):
+        batch = Batch(wg.tensor(values))
+        close(compiled(batch), 2 * sum(2 * x + x * x for x in values) / len(values))
+    batch.names.append("c")
+    assert compiled(batch) == 59
+    gradient = wg.grad(f)(batch)
+    assert (gradient.x.tolist(), gradient.squares[0].tolist(), gradient.rows) == ([2, 2, 2], [1, 1, 1], 3)
+    assert len(compiled._all_traces()) == 3
+
+
+def test_an_attribute_that_differs_among_trees_is_left_out_of_their_map():
+    joined = wg.tree.map(lambda *xs: wg.concat(xs), Batch(wg.ones(2)), Batch(wg.ones(3)))
+    assert (joined.x.shape, joined.names, hasattr(joined, "rows")) == ((5,), ["a", {"b"}], False)
+
+
+def test_a_dataclass_may_refer_to_itself_and_may_have_slots_and_its_own_init():
+    @dataclass(slots=True, init=False)
+    class Base:
+        x: wg.Tensor
+
+    class Node(Base):
+        __slots__ = ("depth", "root")
+
+        def __init__(self, size):
+            self.x, self.depth, self.root = wg.ones(size), 2, self
+
+    assert wg.jit(lambda node: node.x.sum() * node.depth + node.root.depth)(Node(3)) == 8

@@ -1,14 +1,15 @@
 """Functions on trees: nested lists, tuples, dicts, named tuples, dataclasses and registered classes.
 
 None is a tree without leaves, and anything else is a leaf. A dataclass field with `metadata={"static": True}` is
-part of the structure, not a leaf.
+part of the structure, not a leaf. An attribute that is no field, as `__post_init__` may set, is a subtree if it holds
+arrays, and otherwise part of the structure.
 """
 
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 from wengert.core.arguments import require_callable
-from wengert.core.tree import Structure, Tree, flatten, flatten_like, register, subtrees, unflatten
+from wengert.core.tree import Structure, Tree, flatten, flatten_like, in_common, register, subtrees, unflatten
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 
@@ -37,6 +38,14 @@ def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[obj
     """
     require_callable(f, "tree.map")
     firsts, shared = flatten(tree, is_leaf)
-    match = flatten_like if is_leaf is None else subtrees
-    others = [match(shared, other, f"tree.map: tree {n} differs from the first") for n, other in enumerate(rest, 2)]
+    others = []
+    for n, other in enumerate(rest, 2):
+        complaint = f"tree.map: tree {n} differs from the first"
+        if is_leaf is not None:
+            others.append(subtrees(shared, other, complaint))
+            continue
+        found, theirs = flatten(other)
+        if theirs != shared and (shared := in_common(shared, theirs)) != in_common(theirs, shared):
+            flatten_like(shared, other, complaint)  # raises, and names the place
+        others.append(found)
     return cast("T", unflatten(shared, [f(*row) for row in zip(firsts, *others, strict=True)]))

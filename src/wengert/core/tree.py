@@ -6,9 +6,11 @@ import dataclasses
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from wengert.core.arguments import listed, require_callable
+from wengert.core.attributes import attributes_of, set_attributes
 
 # What a public function returns where the structure follows from its arguments in a way that types cannot express.
 Tree: TypeAlias = Any
@@ -26,7 +28,7 @@ def exact(value: object) -> Hashable:
     if type(value) in _PLAIN:
         return type(value), value
     if isinstance(value, tuple):
-        return type(value), *map(exact, value)
+        return value if type(value) is _Extra else (type(value), *map(exact, value))
     if isinstance(value, frozenset):
         return frozenset(map(exact, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -38,6 +40,8 @@ class Kind(Generic[T, Meta]):
     """How one class of container comes apart and goes together again. Its meta is all but its children.
 
     `constants` flags the children by which nothing is differentiated. A class's `_tree_kind` serves its subclasses too.
+    Trees pair up if their metas have the same `identity`. `extras` gives the part of a meta that may differ in a pair,
+    though it tells structures apart. `for_call` adapts the meta of a trace's result to the inputs of a later call.
     """
 
     def __init__(
@@ -48,9 +52,12 @@ class Kind(Generic[T, Meta]):
         labels: Callable[[Meta], Sequence[str]] | None = None,
         identity: Callable[[Meta], Hashable] = lambda meta: meta,
         constants: Callable[[Meta], Sequence[bool]] | None = None,
+        extras: Callable[[Meta], Hashable] | None = None,
+        for_call: Callable[[Meta, Sequence[object]], Meta] | None = None,
     ) -> None:
         self.name, self.split, self.join, self.labels = name, split, join, labels
-        self.identity, self.constants = identity, constants
+        self.identity, self.constants, self.extras = identity, constants, extras
+        self.for_call = for_call
 
 
 class UnbuiltError(RuntimeError):
@@ -69,7 +76,8 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...] = ()
 
     def _identity(self) -> Hashable:
-        return self.kind and (self.kind, self.kind.identity(self.meta), self.children)
+        kind, meta, children = self
+        return kind and (kind, kind.identity(meta), kind.extras and kind.extras(meta), children)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Structure) and self._identity() == other._identity()
@@ -101,6 +109,16 @@ class Structure(NamedTuple):
             return [False]
         own = self.kind.constants(self.meta) if self.kind.constants else [False] * len(self.children)
         return [outer or inner for outer, child in zip(own, self.children, strict=True) for inner in child.constants()]
+
+    def varies_by_call(self) -> bool:
+        return self.kind is not None and any([self.kind.for_call, *map(Structure.varies_by_call, self.children)])
+
+    def for_call(self, inputs: Sequence[object]) -> Structure:
+        """This structure, which is that of a trace's result, as it is after a call on the cells `inputs`."""
+        kind, meta, children = self
+        if kind is not None and kind.for_call is not None:
+            return Structure(kind, kind.for_call(meta, inputs), children)
+        return Structure(kind, meta, tuple(child.for_call(inputs) for child in children))
 
     def metas(self) -> list[Hashable]:
         return [self.meta] * (self.meta is not None) + [meta for child in self.children for meta in child.metas()]
@@ -146,20 +164,96 @@ def _attribute_labels(names: Sequence[str]) -> list[str]:
     return [f".{name}" for name in names]
 
 
-def _dataclass_kind(cls: type) -> _AnyKind:
-    static = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
-    traced = [field.name for field in dataclasses.fields(cls) if field.name not in static]
+def _are_equal(a: object, b: object) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _are_equal(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_are_equal, a, b))
+    try:
+        return exact(a) == exact(b)
+    except ValueError:  # `==` is elementwise
+        return False
 
-    def join(meta: tuple[object, ...], children: list[object]) -> object:
+
+class _Extra(NamedTuple):
+    """An attribute that a dataclass does not declare and that holds no array. Its value need not be hashable."""
+
+    name: str
+    value: object
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Extra) and self.name == other.name and _are_equal(self.value, other.value)
+
+
+class _Fields(NamedTuple):
+    """The meta of a dataclass."""
+
+    traced: tuple[str, ...]  # the names of the children: the fields, and then the other attributes that hold arrays
+    static: tuple[tuple[str, object], ...]
+    aliases: tuple[tuple[str, str], ...] = ()  # attributes that are the same object as a child, with the child's name
+    extras: tuple[_Extra, ...] = ()
+
+
+def _holds_arrays(value: object, within: tuple[int, ...]) -> bool | None:
+    """Whether `value` is a tree with an array in it. None if it is no tree, because a part refers back to the whole."""
+    if (kind := kind_of(value)) is None:
+        return hasattr(type(value), "__array_namespace__") and cast("Tree", value).dtype.kind in "biufcV"
+    if id(value) in within:
+        return None
+    parts = attributes_of(value).values() if is_plain_dataclass(kind) else kind.split(value)[0]
+    found = False
+    for part in parts:
+        if (holds := _holds_arrays(part, (*within, id(value)))) is None:
+            return None
+        found |= holds
+    return found
+
+
+def is_plain_dataclass(kind: _AnyKind) -> bool:
+    """Whether the kind is that of a dataclass which is neither registered nor a module."""
+    return kind.extras is not None
+
+
+def traced_fields(cls: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if not field.metadata.get("static")]
+
+
+def _dataclass_kind(cls: type) -> _AnyKind:
+    traced = traced_fields(cls)
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
+    cached = [name for base in cls.__mro__ for name, x in vars(base).items() if isinstance(x, cached_property)]
+    declared = {*static, *traced, *cached}
+
+    def split(instance: object) -> tuple[Iterable[object], _Fields]:
+        children = {name: getattr(instance, name) for name in traced if hasattr(instance, name)}
+        settings = tuple([(name, getattr(instance, name)) for name in static if hasattr(instance, name)])
+        aliases, extras = [], []
+        for name, value in sorted(item for item in attributes_of(instance).items() if item[0] not in declared):
+            if not _holds_arrays(value, (id(instance),)):
+                extras.append(_Extra(name, value))
+            elif original := next((key for key, child in children.items() if child is value), None):
+                aliases.append((name, original))
+            else:
+                children[name] = value
+        return children.values(), _Fields(tuple(children), settings, tuple(aliases), tuple(extras))
+
+    def join(meta: _Fields, children: list[object]) -> object:
         instance: object = object.__new__(cls)  # __init__ might check or convert the leaves
-        for name, value in zip(static + traced, [*meta, *children], strict=True):
+        values = dict(zip(meta.traced, children, strict=True))
+        if meta.extras or meta.aliases:
+            set_attributes(instance, dict(meta.extras) | {name: values[original] for name, original in meta.aliases})
+        for name, value in (*meta.static, *values.items()):
             object.__setattr__(instance, name, value)
         return instance
 
-    def split(instance: object) -> tuple[list[object], tuple[object, ...]]:
-        return [getattr(instance, name) for name in traced], tuple(getattr(instance, name) for name in static)
-
-    return cast("_AnyKind", Kind(cls.__name__, split, join, lambda _: _attribute_labels(traced)))
+    labels = lambda meta: _attribute_labels(meta.traced)
+    identity = lambda meta: (meta.traced, meta.static)
+    return cast("_AnyKind", Kind(cls.__name__, split, join, labels, identity, extras=lambda meta: meta.extras))
 
 
 def _kind_of(cls: type) -> _AnyKind | None:
@@ -275,13 +369,23 @@ def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     if not isinstance(structure, Structure):
         raise TypeError(f"tree.unflatten: the first argument must come from tree.flatten, not be {structure!r}")
     given = listed(leaves, "tree.unflatten", "leaves")
-    if len(given) != (count := _count(structure)):
-        raise ValueError(f"tree.unflatten: {structure} has {count} leaves, but {len(given)} were given")
+    if len(given) != (wanted := count(structure)):
+        raise ValueError(f"tree.unflatten: {structure} has {wanted} leaves, but {len(given)} were given")
     return build(structure, iter(given))
 
 
-def _count(structure: Structure) -> int:
-    return 1 if structure.kind is None else sum(map(_count, structure.children))
+def in_common(first: Structure, second: Structure) -> Structure:
+    """`first`, without those extra attributes of its dataclasses that have another value in `second`."""
+    kind, meta, children = first
+    if kind is not second.kind or len(children) != len(second.children):
+        return first
+    if isinstance(meta, _Fields) and isinstance(second.meta, _Fields):
+        meta = meta._replace(extras=tuple(extra for extra in meta.extras if extra in second.meta.extras))
+    return Structure(kind, meta, tuple(map(in_common, children, second.children)))
+
+
+def count(structure: Structure) -> int:
+    return 1 if structure.kind is None else sum(map(count, structure.children))
 
 
 def subtrees(structure: Structure, tree: object, complaint: str, path: str = "") -> list[object]:
