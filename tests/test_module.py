@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import pickle
-from collections import deque
 from functools import partial
 
 import numpy as np
@@ -199,9 +198,6 @@ def test_no_weight_drops_out_unseen():
     tied = nn.Dense(2)
     tied.weight = model.weight
     assert tied.build(X).weight is model.weight
-    model.hidden = deque([tied])
-    with pytest.raises(TypeError, match="hidden is a deque"):
-        model.state_dict()
 
 
 def test_leaves_may_become_anything():
@@ -289,3 +285,97 @@ def test_freezing_as_in_keras_is_refused_with_the_remedy():
     for module in (nn.Dense(1), nn.Sequential(nn.Dense(1, input_size=2))):
         with pytest.raises(AttributeError, match=r"requires_grad_\(False\)"):
             module.trainable = False
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.__imul__(0.5),
+        lambda x: x.__setitem__(..., 0),
+        lambda x: x.assign(1.0),
+        lambda x: x.zero_(),
+        lambda x: x.reshape(-1)[:1].assign_add(1),
+        lambda x: wg.vmap(lambda row: row.zero_())(x[None]),
+        lambda x: wg.grad(lambda x: x.zero_().sum())(x),
+        lambda x: wg.cond(True, x.zero_, x.clone),
+    ],
+)
+def test_a_write_to_a_value_of_a_state_dict_is_refused(wrap, write):
+    model = nn.Dense(2, input_size=3)
+    optimizer = wg.optim.Adam(model)
+    optimizer.minimize(lambda: loss(model))
+    for value in (model.state_dict()["weight"], optimizer.state_dict()["lr.0"], model.state_dict()["bias"].T):
+        before = value.numpy()
+        with pytest.raises(RuntimeError, match=r"assign.*load_state_dict"):
+            wrap(write)(value)
+        same(value, before)
+
+
+def test_copies_of_a_state_dict_s_values_are_writable():
+    state = nn.Dense(2, input_size=3).state_dict()
+    value = state["bias"]
+    whole = [copy.deepcopy(state)["bias"], pickle.loads(pickle.dumps(state))["bias"]]
+    for other in (value.clone(), value.detach(), copy.copy(value), value + 0, wg.tensor(value), *whole):
+        other += 1
+        assert (other.tolist(), value.tolist()) == ([1, 1], [0, 0])
+
+
+@eager_and_jit
+def test_hooks_outlive_freezing_and_converting_and_can_still_be_removed(wrap):
+    model = nn.Dense(1, input_size=3)
+    handle = model.bias.register_hook(lambda g: g * 10)
+    model.requires_grad_(False).to(wg.float64)
+    wrap(lambda: model.requires_grad_()(X).sum().backward())()
+    assert model.bias.grad.tolist() == [60]
+    model.requires_grad_(False).zero_grad()
+    handle.remove()
+    model.requires_grad_()(X).sum().backward()
+    assert model.bias.grad.tolist() == [6]
+
+
+def test_a_result_from_before_a_freeze_still_reaches_its_leaf():
+    x = wg.tensor(2.0, requires_grad=True)
+    y = x * x
+    x.requires_grad_(False).requires_grad_()
+    y.backward()
+    assert x.grad == 4
+
+
+def test_a_conversion_that_fails_changes_nothing():
+    model = nn.Sequential(nn.Dense(3, input_size=3), nn.Dense(1, input_size=3), nn.Dense(1))
+    model[1].bias.assign(1e5)
+    with pytest.raises(ValueError, match=r"layers\.1\.bias holds 100000.*float16"):
+        model.to(wg.float16)
+    assert {x.dtype for x in model.build(X).parameters()} == {wg.float32}
+
+
+def test_a_view_of_a_weight_and_the_grad_of_a_frozen_one_follow_a_conversion():
+    model = nn.Dense(2, input_size=3)
+    model.turned = model.weight.T
+    loss(model).backward()
+    model.bias.requires_grad_(False)
+    model.to(wg.float64).weight.assign(7.0)
+    assert model.turned.dtype == model.bias.grad.dtype == wg.float64
+    assert (model.turned == 7).all()
+
+
+def test_loading_refuses_an_overflow_and_rounds_only_once():
+    half, double = (nn.Dense(1, input_size=1, dtype=dtype) for dtype in (wg.float16, wg.float64))
+    with pytest.raises(ValueError, match="bias holds 70000"):
+        half.load_state_dict({"weight": [[2.0]], "bias": [7e4]})
+    assert half.weight != 2
+    half.load_state_dict({"weight": [[-np.inf]], "bias": [65504.0]})
+    double.load_state_dict({"weight": [[1e300]], "bias": [0.1]})
+    assert [x.item() for x in (*half.parameters(), *double.parameters())] == [-np.inf, 65504, 1e300, 0.1]
+
+
+@pytest.mark.parametrize("make", [built, Net])
+def test_a_tied_weight_loads_under_any_of_its_names_unless_they_disagree(make):
+    model, state = make(), built(1).state_dict()
+    model.also = model.scale
+    renamed = {name.replace("body.0", "body.2.again").replace("scale", "also"): x for name, x in state.items()}
+    with pytest.raises(ValueError, match=r"body\.0\.bias and body\.2\.again\.bias are one tied weight"):
+        model.load_state_dict(state | {"body.2.again.bias": wg.ones(3)}, strict=False)
+    assert model.load_state_dict(renamed) == model.load_state_dict(state | renamed) == ([], [])
+    same(model.build(X).state_dict(), state)

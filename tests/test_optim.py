@@ -1,7 +1,10 @@
 """Optimizers beside PyTorch's, and the ways of giving them parameters and gradients."""
 
+import copy
 import gc
+import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -289,3 +292,40 @@ def test_parameters_of_one_name_are_refused_so_that_neither_goes_untrained(tree_
     a, b = wg.tensor([1.0], requires_grad=True), wg.tensor([2.0], requires_grad=True)
     with pytest.raises(ValueError, match=f"both named '{name}'"):
         optim.SGD(tree_of(a, b), lr=0.1)
+
+
+@eager_and_jit
+def test_a_replaced_layer_takes_its_slots_along_and_its_successor_is_trained(wrap):
+    model = nn.Sequential(nn.Dense(1, input_size=3))
+    optimizer = optim.Adam(model.layers, lr=0.5)
+    step = lambda: wrap(lambda: optimizer.minimize(lambda: model(X).sum()))()
+    step()
+    first, count = model[0], lambda: optimizer.state_dict()["slots.0.0.bias.step"]
+    model.layers[0] = nn.Dense(1, input_size=3)
+    step()
+    assert (model[0].bias.item(), count()) == (pytest.approx(-0.5), 1)
+    replaced, model.layers[0] = weakref.ref(model[0].weight), first
+    step()
+    gc.collect()
+    assert (replaced(), count(), len(optimizer._slots.as_dict())) == (None, 2, 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_optimizer_keeps_the_slots(duplicate):
+    model = nn.Dense(1, input_size=3)
+    optimizer = optim.Adam(model)
+    optimizer.minimize(lambda: model(X).sum())
+    same(duplicate(optimizer).state_dict(), optimizer.state_dict())
+
+
+@pytest.mark.parametrize(
+    "gradient_of", [lambda f: f, lambda f: lambda models: wg.vmap(f)(models)], ids=["grad", "vmap"]
+)
+def test_a_compiled_step_gives_each_of_two_like_models_its_own_gradient(gradient_of):
+    a, b = (wg.vmap(lambda _: nn.Dense(1, input_size=3))(wg.arange(1)) for _ in range(2))
+    a, b = a.requires_grad_(), b.requires_grad_()
+    gradients = gradient_of(wg.grad(lambda models: models[0].bias.sum() + 10 * models[1].bias.sum()))
+    step = wg.jit(optim.SGD([a, b], lr=1.0).step)
+    for models in ([a, b], [b, a], [b, a]):
+        step(gradients(models))
+    assert (a.bias.item(), b.bias.item()) == (-21, -12)

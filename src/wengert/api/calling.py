@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
+import numpy as np
+
+from wengert.api.copies import Commit, Copies, array_writer
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, device_of, in_use
@@ -19,6 +22,8 @@ from wengert.tensors.frames import Frame, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.forward import Forward
+from wengert.transforms.recording import Recorder
 
 F = TypeVar("F", bound=Callable[..., object])
 ArgNums = int | Sequence[int]
@@ -45,7 +50,7 @@ class Leaves:
     """A tree taken apart, with its arrays and numbers as tensors. `what` is its name in messages."""
 
     def __init__(self, data: object, caller: str, what: str, strict: bool = True) -> None:
-        self.caller, self.what = caller, what
+        self.caller, self.what, self.data = caller, what, data
         self.leaves, self.structure = tree.flatten(data)
         self.positions = [n for n, leaf in enumerate(self.leaves) if is_array(leaf)]
         if strict and len(self.positions) < len(self.leaves):
@@ -93,6 +98,26 @@ class Leaves:
         return [frame.recorder.beneath(frame.read(cell)) for cell in self.cells]
 
 
+class Passing:
+    """The differentiated arguments of one call, on their way in, and what the function does to them on its way out."""
+
+    def __init__(self, caller: str) -> None:
+        self.copies, self._writers = Copies(caller), list[Commit]()
+
+    def argument(self, leaves: Leaves, twins: Sequence[object]) -> object:
+        """The tree that the function gets."""
+        given = leaves.with_cells(twins)
+        if leaves.structure is not tree.LEAF:
+            self.copies.add(leaves.what, leaves.data, given)
+        if np.ndarray in map(type, leaves.leaves):
+            self._writers.append(array_writer(leaves.caller, leaves.leaves, leaves.cells))
+        return given
+
+    def finish(self, frame: Frame, level: Recorder | Forward) -> Commit:
+        commits = [finish(frame, lambda _, value: level.beneath(value)), *self._writers, self.copies.collect()]
+        return lambda: [commit() for commit in commits]
+
+
 def differentiating(level: Level) -> Frame:
     """A frame for a transform that takes derivatives, which no outer `no_grad` switches off."""
     outer = here.frame
@@ -107,7 +132,7 @@ def split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, Leave
     return result[0], Leaves(result[1], caller, "aux", strict=False)
 
 
-def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Callable[[], None]:
+def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Commit:
     """Collect a frame's changes to outside cells while it is open. The result commits them once it has closed."""
     found, values = boundary.changes(frame)
     values = list(map(unwrap, [change.position for change in found if boundary.carries_value(change)], values))

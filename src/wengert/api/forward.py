@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from wengert.api.calling import Leaves, differentiating, finish, split_aux
+from wengert.api.calling import Leaves, Passing, differentiating, split_aux
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
@@ -46,18 +46,18 @@ def push_forward(
                 f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
             )
     level = Forward(caller)
-    frame = differentiating(level)
+    frame, passing = differentiating(level), Passing(caller)
     with entered(frame):
         triples = zip(inputs.cells, directions, inputs.constants, strict=True)
         twins = [
             frame.admit(x, partial(level.wrap, tangent=None if is_constant else t)) for x, t, is_constant in triples
         ]
-        args = inputs.with_cells(twins)
+        args = passing.argument(inputs, twins)
         assert isinstance(args, tuple)
         result, aux = split_aux(f(*args), has_aux, caller)
         outputs = Leaves(result, caller, "the result")
         values, aux_values = outputs.exported(frame), aux.exported(frame)
-        commit = finish(frame, lambda _, value: level.beneath(value))
+        commit = passing.finish(frame, level)
     slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
     history.deliver(f"a result of {caller}", values + slopes)
     commit()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from wengert import tree as trees
-from wengert.api.calling import ArgNums, Leaves, differentiating, finish, positions, split_aux, wraps
+from wengert.api.calling import ArgNums, Leaves, Passing, differentiating, positions, split_aux, wraps
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.dtypes import kind
@@ -50,15 +50,15 @@ class Linearized:
             self.sources.append(tracked.node)
             return value if is_constant else tracked
 
-        frame, args = differentiating(level), list(args)
+        frame, args, passing = differentiating(level), list(args), Passing(caller)
         with entered(frame):
             for n, leaves in zip(chosen, self.inputs, strict=True):
                 pairs = zip(leaves.cells, leaves.constants, strict=True)
-                args[n] = leaves.with_cells([frame.admit(cell, partial(track, flag)) for cell, flag in pairs])
+                args[n] = passing.argument(leaves, [frame.admit(cell, partial(track, flag)) for cell, flag in pairs])
             result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
             self.outputs = Leaves(result, caller, "the result")
             values, aux_values = self.outputs.exported(frame), aux.exported(frame)
-            commit = finish(frame, lambda _, value: level.beneath(value))
+            commit = passing.finish(frame, level)
         history.deliver(f"the result of {caller}'s function", values)
         commit()
         self.ends = [level.node_of(value) for value in values]

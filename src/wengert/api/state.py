@@ -1,21 +1,45 @@
 """What everything that can be saved and restored has in common."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
 
+from wengert.api.elementwise import isfinite
+from wengert.api.scopes import default_dtype
 from wengert.core import tree
-from wengert.core.dtypes import is_inexact, kind
-from wengert.core.values import ArrayType
+from wengert.core.dtypes import float64, is_inexact, kind
+from wengert.core.values import ArrayType, Value
+from wengert.tensors.cell import Home
+from wengert.tensors.frames import here
 from wengert.tensors.operands import is_array_like
 from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.recording import detached
 
 Commit = Callable[[], object]
 
 
+class ReadOnly(Tensor):
+    """A snapshot of state. A write to it is meant for the state's owner and would not get there, so it raises."""
+
+    __slots__ = ()
+    _is_read_only = True
+
+    @classmethod
+    def of(cls, x: Tensor) -> Tensor:
+        frame = here.frame
+        return cls._new(detached(frame.peek(x)), frame.home)
+
+    def _twin(self, value: Value, home: Home) -> Self:
+        """A copy is writable. A write to the stand-in inside a transform raises when the transform ends."""
+        return cast("Self", Tensor._new(value, home))
+
+
 class Snapshot(dict[str, Tensor]):
-    """What `state_dict` returns: a dict, which a checkpoint can tell from one of live tensors."""
+    """What `state_dict` returns: read-only copies by name, in a dict that a checkpoint can tell from live tensors."""
 
     _tree_kind = tree.kind_of({})
+
+    def __init__(self, tensors: Mapping[str, Tensor] | None = None, /, **more: Tensor) -> None:
+        super().__init__({name: ReadOnly.of(x) for name, x in {**(tensors or {}), **more}.items()})
 
 
 class Mismatch(NamedTuple):
@@ -51,7 +75,8 @@ def as_state(state: Mapping[str, object], caller: str) -> dict[str, Tensor]:
     for name, value in state.items():
         if not is_array_like(value):
             raise TypeError(f"{caller}: {name} must be a tensor, not {type(value).__name__}")
-    return {name: as_tensor(value, caller).detach() for name, value in state.items()}
+    with default_dtype(float64):  # Python's floats are rounded once, to the dtype of their target
+        return {name: as_tensor(value, caller).detach() for name, value in state.items()}
 
 
 def require_names(given: Collection[str], wanted: Collection[str], where: str) -> None:
@@ -75,7 +100,18 @@ def fitted(saved: Tensor, wanted: ArrayType, name: str, where: str) -> Tensor:
             f"{where}: {name} was saved as {saved.dtype} of shape {saved.shape}, "
             f"but here it is {wanted.dtype} of shape {wanted.shape}"
         )
-    return saved.astype(wanted.dtype)
+    value = saved.astype(wanted.dtype)
+    check_no_overflow(saved, value, name, where)
+    return value
+
+
+def check_no_overflow(before: Tensor, after: Tensor, name: str, where: str) -> None:
+    """Raise if the conversion from `before` to `after` has made a finite number infinite."""
+    if before.dtype != after.dtype and (overflows := isfinite(before) & ~isfinite(after)).any():
+        raise ValueError(
+            f"{where}: {name} holds {before[overflows][0].item():g}, which is beyond the range of {after.dtype}; "
+            "use a dtype with a wider range, or clip the values first"
+        )
 
 
 def assignment(target: Tensor, saved: Tensor, name: str, where: str) -> Commit:

@@ -10,6 +10,7 @@ import numpy as np
 
 from wengert.api.axes import index_cell
 from wengert.api.calling import Leaves, finish, wraps
+from wengert.api.copies import Copies, array_writer
 from wengert.core import tree
 from wengert.core.lines import transform
 from wengert.core.shapes import as_axis, positive
@@ -91,14 +92,23 @@ def map_over(
     leaves, structure = tree.flatten((args, kwargs))
     batches = mapped_leaves(caller, args, leaves, structure, in_axes)
     size = next(x.shape[axis] for x, axis in batches.values())
+    write_arrays = array_writer(caller, [leaves[n] for n in batches], [x for x, _ in batches.values()])
 
-    def call(twins: Mapping[int, object]) -> object:
+    def call(twins: Mapping[int, object], copies: Copies) -> object:
         both = tree.build(structure, (twins.get(n, leaf) for n, leaf in enumerate(leaves)))
         positional, named = cast("tuple[tuple[object, ...], dict[str, object]]", both)
+        if kwargs or any(map(tree.kind_of, args)):
+            shapes, start = [child for group in structure.children for child in group.children], 0
+            for shape, original, copy in zip(
+                shapes, _in_order(args, kwargs), _in_order(positional, named), strict=True
+            ):
+                own = range(start, start := start + tree.count(shape))
+                copies.add({batches[n][1] if n in batches else None for n in own}, original, copy)
         return f(*positional, **named)
 
     if chunk_size is None or size <= chunk_size:
         outputs, places, values = _run(caller, call, batches, Axis(axis_name, size, world), out_axes)
+        write_arrays()
         return outputs.with_values(values)
     chunks = []
     for start in range(0, size, chunk_size):
@@ -106,8 +116,14 @@ def map_over(
         views = {n: (x[(*[slice(None)] * axis, part)], axis) for n, (x, axis) in batches.items()}
         outputs, places, values = _run(caller, call, views, Axis(None, min(chunk_size, size - start)), out_axes, True)
         chunks.append(values)
+    write_arrays()
     columns = zip(zip(*chunks, strict=True), places, strict=True)
     return outputs.with_values([parts[0] if axis is None else slicing.concat(parts, axis) for parts, axis in columns])
+
+
+def _in_order(args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """The arguments in the order of their leaves."""
+    return [*args, *[kwargs[name] for name in sorted(kwargs)]]
 
 
 def mapped_leaves(
@@ -158,7 +174,7 @@ def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
 
 def _run(
     caller: str,
-    call: Callable[[Mapping[int, object]], object],
+    call: Callable[[Mapping[int, object], Copies], object],
     batches: Mapping[int, tuple[Tensor, int]],
     mapped: Axis,
     out_axes: object,
@@ -193,9 +209,26 @@ def _run(
             )
         return value
 
+    def stored(axes: object, x: Tensor) -> Tensor:
+        """For a tensor that the function has put into an argument, whose leaves are mapped along `axes`."""
+        axis, *others = cast("set[int | None]", axes) or {None}
+        value = frame.recorder.beneath(frame.peek(x))
+        if others or (axis is None and level.owns(value)):
+            raise RuntimeError(
+                f"{caller}: the function stores a tensor of shape {x.shape} in an argument that is not mapped along "
+                "one axis as a whole; return the tensor, or assign it to a Variable with a value for each example"
+            )
+        if axis is None:
+            return x
+        new = (x._twin if x._weak is None else x._like)(stacked(value, min(axis, value.ndim)), outer.home)
+        if frame.is_leaf(x):
+            outer.set_requires_grad(new, True)
+        return new
+
+    copies = Copies(caller)
     with entered(frame):
         twins = {key: frame.admit(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
-        result = call({position: twins[id(x), axis] for position, (x, axis) in batches.items()})
+        result = call({position: twins[id(x), axis] for position, (x, axis) in batches.items()}, copies)
         outputs = Leaves(result, caller, "the result")
         wanted = tree.spread(out_axes, result, f"{caller}: the result does not match out_axes")
         places: list[int | None] = []
@@ -206,6 +239,12 @@ def _run(
             places.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
         values = [x if axis is None else stacked(x, axis) for x, axis in zip(values, places, strict=True)]
         refuse_idle_hooks(frame)
-        commit = finish(frame, written)
+        if is_chunk and copies.changed():
+            raise RuntimeError(
+                f"{caller}: with chunk_size, a change to a list, dict or module among the arguments would happen once "
+                "for each chunk; return the new values, or assign them to a mapped Variable"
+            )
+        commit, commit_copies = finish(frame, written), copies.collect(stored)
     commit()
+    commit_copies()
     return outputs, places, values

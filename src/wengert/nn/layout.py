@@ -1,30 +1,32 @@
-"""How a module comes apart into its tensors and all the rest, and goes together again.
+"""All that a module holds: its tensors, the modules inside it, and how they are laid out.
 
-A module is taken apart as a whole, with those inside it, so that what they share stays shared and counts once.
+A module is walked as a whole, with those inside it, so that what they share stays shared and counts once. Attributes
+and trees come first, so a weight's name does not depend on the functions and helper objects that hold it too.
 """
 
 from __future__ import annotations
 
 import enum
 import inspect
-import weakref
-from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
+from weakref import ProxyTypes
 
 from wengert.api.bindings import Watched
 from wengert.api.state import dotted
-from wengert.api.tracing import TracingFrame
-from wengert.core import tree
-from wengert.nn.statics import ATOMS, Static, substituted
+from wengert.core import holders, tree
+from wengert.core.attributes import attributes_of
+from wengert.core.holders import ATOMS
+from wengert.nn import origins
+from wengert.nn.holdings import Holdings, Path, Place
+from wengert.nn.origins import Origin
+from wengert.nn.statics import Static
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-
-Origin = weakref.ref[Tensor] | None  # the parameter that a leaf was computed for, as a gradient is
-Path = tuple[str, ...]  # the steps to a place, as one writes them: ".body", "[0]", ".weight"
+from wengert.transforms.recording import Recorded
 
 
 class Role(enum.Enum):
@@ -37,7 +39,7 @@ class Role(enum.Enum):
 class Slot:
     """Marks a place in a rebuilt module as a leaf, whatever it holds now. Places that share a leaf share its slot."""
 
-    def __init__(self, role: Role, origin: Origin = None) -> None:
+    def __init__(self, role: Role, origin: Origin = ()) -> None:
         self.role, self.origin = role, origin
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -50,6 +52,7 @@ class Composite(Watched):
     training = True
     name: str | None = None
     _slots: dict[Path, Slot] | None = None
+    _is_enclosing = False  # a partial copy of a model, for the functions in a copy of one of its parts
 
     def _is_built(self) -> bool:
         return True
@@ -59,32 +62,24 @@ class Leaf(NamedTuple):
     position: int
 
 
-class Again(NamedTuple):
-    """A module that has been met before."""
+class Inner(NamedTuple):
+    """One of the walk's modules."""
 
     position: int
     cls: type
 
 
-@dataclass(frozen=True)
-class Reference:
-    """Stands inside a function for a part of the module that the function holds."""
+@dataclass(frozen=True, slots=True)
+class Held:
+    """One of the objects that are searched for layers."""
 
-    part: Leaf | Again
-
-    def __call__(self) -> None:
-        """Wrappers check that what they wrap can be called."""
-
-
-class Function(NamedTuple):
-    """With the module that it wraps, as `wg.remat(layer)` does, if it wraps one."""
-
-    wrapped: tuple[Skeleton, ...]
-    template: Static
+    position: int
 
 
 class Node(NamedTuple):
-    cls: type[Composite]
+    """The attributes of a module, or of a dataclass in it."""
+
+    cls: type
     names: tuple[str, ...]
     parts: tuple[Skeleton, ...]
 
@@ -96,29 +91,28 @@ class Container(NamedTuple):
     parts: tuple[Skeleton, ...]
 
 
-Skeleton: TypeAlias = Leaf | Again | Node | Container | Function | Static
+Skeleton: TypeAlias = Leaf | Inner | Held | Node | Container | Static
 
 
 class Walk:
     """All that a module holds, each thing once, under the first path that leads to it."""
 
-    def __init__(self, root: Composite) -> None:
+    def __init__(self, root: Composite, searches: bool = True) -> None:
         self.leaves: list[object] = []
         self.paths: list[Path] = []
         self.roles: list[Role] = []
-        self.modules: list[tuple[Path, Composite]] = []
         self.origins: list[Origin] = []
+        self.inherited: list[Origin] = []  # those of the leaves that are no parameters themselves
+        self.modules: list[tuple[Path, Composite]] = []
+        self.nodes: dict[int, Node] = {}  # by the position of the module
         self.places: list[tuple[Composite, Path, int]] = []  # every one that holds a leaf, with the leaf's position
-        self._seen: dict[Hashable, Leaf | Again] = {}
-        self._functions: list[Static] = []
-        self._skeleton = self._module(root, ())
-
-    def skeleton(self) -> Skeleton:
-        owned = self._seen | {id(x): Leaf(n) for n, x in enumerate(self.leaves) if isinstance(x, Tensor)}
-        while self._functions:
-            f = self._functions.pop()
-            f.value = substituted(f.value, lambda x: Reference(owned[id(x)]) if id(x) in owned else None)
-        return self._skeleton
+        self.repeats: list[tuple[Path, Path]] = []  # each further path to a leaf or a module, with the first one
+        self.holdings = Holdings(root)
+        self.seen: dict[Hashable, Leaf | Inner] = {}
+        self._module(root, ())
+        self.direct = len(self.leaves)  # the count of those that are found without the search
+        if searches:
+            self.holdings.search(self)
 
     def built(self) -> Walk:
         for path, module in self.modules:
@@ -134,51 +128,63 @@ class Walk:
             if role in roles and isinstance(leaf, Tensor):
                 yield dotted(path), leaf
 
-    def _module(self, module: Composite, path: Path) -> Skeleton:
-        if id(module) in self._seen:
-            return self._seen[id(module)]
-        self._seen[id(module)] = Again(len(self.modules), type(module))
+    def _module(self, module: Composite, path: Path) -> Leaf | Inner:
+        if (known := self.seen.get(id(module))) is not None:
+            self.repeats.append((path, self.modules[known.position][0]))
+            return known
+        inner = self.seen[id(module)] = Inner(len(self.modules), type(module))
         self.modules.append((path, module))
-        items = {name: x for name, x in vars(module).items() if name not in ("training", "name", "_slots")}
-        parts = [self._visit(x, (*path, f".{name}"), module, len(path)) for name, x in items.items()]
-        return Node(type(module), tuple(items), tuple(parts))
+        items, shared = contents(module), _class_attributes(inner.cls)
+        for name in ("training", "name", "_slots"):
+            items.pop(name, None)
+        if not module._is_built():
+            items.pop("_weight_init", None)  # it may read another layer's weights, which are no part of this one
+        parts = [
+            (self._held if name in shared else self._visit)(x, (*path, f".{name}"), module, len(path))
+            for name, x in items.items()
+        ]
+        self.nodes[inner.position] = Node(inner.cls, tuple(items), tuple(parts))
+        return inner
 
-    def _leaf(self, x: object, path: Path, slot: Slot | None, owner: Composite, depth: int) -> Leaf | Again:
+    def _leaf(self, x: object, path: Path, slot: Slot | None, owner: Composite, depth: int) -> Leaf | Inner:
         key = (id(slot), id(x)) if slot is not None and not isinstance(x, Variable) else id(x)
-        if key not in self._seen:
-            self._seen[key] = Leaf(len(self.leaves))
+        if key in self.seen:
+            self.repeats.append((path, self.paths[self.seen[key].position]))
+        else:
+            self.seen[key] = Leaf(len(self.leaves))
             self.leaves.append(x)
             self.paths.append(path)
             self.roles.append(_role(x, slot))
-            origin = None if slot is None else slot.origin
+            origin = () if slot is None else slot.origin
             if isinstance(x, Tensor) and (slot is None or isinstance(x, Variable) or here.frame.is_leaf(x)):
-                origin = weakref.ref(x)
+                origin = origins.own(x, origin)
+            else:
+                self.inherited.append(origin)
             self.origins.append(origin)
-        self.places.append((owner, path[depth:], self._seen[key].position))
-        return self._seen[key]
+        self.places.append((owner, path[depth:], self.seen[key].position))
+        return self.seen[key]
 
-    def _opaque(self, x: object, path: Path) -> Skeleton:
-        if callable(x):
-            self._functions.append(template := Static(x))
-            inner = inspect.unwrap(x) if hasattr(x, "__wrapped__") else None
-            return Function((self._module(inner, path),) if isinstance(inner, Composite) else (), template)
-        inside = vars(x).values() if isinstance(x, SimpleNamespace) else x if isinstance(x, set | deque) else ()
-        if any(isinstance(item, Composite | Variable) for item in inside):
-            raise TypeError(
-                f"{dotted(path)} is a {type(x).__name__}, in which no weights are found; use a list or dict"
-            )
-        return Static(x)
+    def _held(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
+        return Held(self.holdings.add(x, Place(path, owner, depth)))
 
     def _visit(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
         slot = owner._slots.get(path[depth:]) if owner._slots else None
+        if slot is None and type(x) in ATOMS:
+            return Static(x)
+        if type(x) in ProxyTypes:  # which `isinstance` takes for what they refer to
+            return self._held(x, path, owner, depth)
         if slot is not None or isinstance(x, Tensor):
             return self._leaf(x, path, slot, owner, depth)
-        if type(x) in ATOMS:
-            return Static(x)
         if isinstance(x, Composite):
             return self._module(x, path)
-        if (kind := tree.kind_of(x)) is None:
-            return self._opaque(x, path)
+        if (kind := tree.kind_of(x)) is None or (isinstance(x, dict) and _has_layers_as_keys(x)):
+            if holders.form_of(x) is None:
+                return Static(x)
+            if callable(x) and hasattr(x, "__wrapped__") and isinstance(wrapped := inspect.unwrap(x), Composite):
+                self._module(wrapped, path)  # `wg.remat(layer)` adds no step to the names of the weights
+            return self._held(x, path, owner, depth)
+        if tree.is_plain_dataclass(kind):
+            return self._dataclass(x, path, owner, depth)
         found, meta = kind.split(x)
         children = list(found)
         if not owner._slots and ATOMS.issuperset(map(type, children)):
@@ -188,6 +194,87 @@ class Walk:
             self._visit(child, (*path, label), owner, depth) for label, child in zip(labels, children, strict=True)
         ]
         return Static(x) if all(type(part) is Static for part in parts) else Container(kind, meta, labels, tuple(parts))
+
+    def _dataclass(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
+        """Its other attributes are searched, as those of any helper object are."""
+        fields = {name: getattr(x, name) for name in tree.traced_fields(type(x)) if hasattr(x, name)}
+        rest = {name: value for name, value in attributes_of(x).items() if name not in fields}
+        parts = [self._visit(value, (*path, f".{name}"), owner, depth) for name, value in fields.items()]
+        for name, value in rest.items():
+            visit = self._visit if type(value) in ATOMS else self._held
+            parts.append(visit(value, (*path, f".{name}"), owner, depth))
+        return (
+            Static(x) if all(type(part) is Static for part in parts) else Node(type(x), (*fields, *rest), tuple(parts))
+        )
+
+    # What the search asks
+
+    def is_module(self, x: object) -> bool:
+        return issubclass(type(x), Composite)  # a weak proxy of a module only claims to be one
+
+    def is_known(self, x: object) -> bool:
+        return id(x) in self.seen
+
+    def is_weight(self, x: object, place: Place) -> bool:
+        if issubclass(type(x), Variable) or place.within in (place.owner._slots or ()):
+            return True
+        if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is Recorded):
+            return False
+        return not x._value.node.parents and here.frame.is_leaf(x)  # `is_leaf` would make any tensor a trace's input
+
+    def encloses(self, module: object, *inner: object) -> bool:
+        assert isinstance(module, Composite)
+        walk = Walk(module, searches=False)
+        found = walk.seen.keys() | map(id, walk.holdings.roots.parts.values())
+        return module._is_enclosing or not found.isdisjoint(map(id, inner))
+
+    def adopt(self, x: object, place: Place) -> int | None:
+        """Add a module, or add a leaf and return its position."""
+        path, owner, depth = place
+        assert isinstance(owner, Composite)
+        if isinstance(x, Composite):
+            self._module(x, path)
+            return None
+        return self._leaf(x, path, (owner._slots or {}).get(place.within), owner, depth).position
+
+
+@lru_cache(maxsize=1024)
+def _class_attributes(cls: type) -> tuple[str, ...]:
+    """The names of the layers and Variables that a class shares among its instances."""
+    members = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
+    is_part = lambda x: isinstance(x, Composite | Variable)
+    candidates = {name: x for name, x in members.items() if not name.startswith("__")}
+    return tuple(name for name, x in candidates.items() if any(map(is_part, tree.flatten(x, is_part)[0])))
+
+
+def contents(module: Composite) -> dict[str, object]:
+    """A new dict of the module's attributes, followed by the layers and Variables that it has from its class."""
+    cls: type = type(module)
+    items = attributes_of(module)
+    for name in _class_attributes(cls):
+        items.setdefault(name, getattr(module, name))
+    return items
+
+
+class _Probe(Walk):
+    """Only tells whether a search would find anything."""
+
+    def __init__(self, x: object) -> None:
+        self.seen, self.has_found, holdings = {}, False, Holdings(owner := Composite())
+        holdings.add(x, Place((), owner, 0))
+        holdings.search(self)
+
+    def is_known(self, x: object) -> bool:
+        self.has_found = True
+        return True
+
+    def adopt(self, x: object, place: Place) -> None:
+        self.has_found = True
+
+
+def _has_layers_as_keys(mapping: dict[object, object]) -> bool:
+    """A tree keeps the keys of a dict in its structure, where a layer would not be found."""
+    return not ATOMS.issuperset(map(type, mapping)) and _Probe(tuple(mapping)).has_found
 
 
 def _role(x: object, slot: Slot | None) -> Role:
@@ -201,82 +288,3 @@ def _role(x: object, slot: Slot | None) -> Role:
 
 def title(module: Composite, path: Path = ()) -> str:
     return type(module).__name__ + f" {module.name!r}" * bool(module.name) + f" at {dotted(path)}" * bool(path)
-
-
-class Layout(NamedTuple):
-    """Modules pair up leaf by leaf if their skeletons are equal. A trace depends on the other fields too."""
-
-    skeleton: Skeleton
-    paths: tuple[Path, ...]
-    roles: tuple[Role, ...]
-    settings: tuple[tuple[type[Composite], bool, str | None], ...]  # of each module: its class, mode and name
-
-
-class Meta(Watched):
-    """A layout that `tree.exact` does not look into, which would be slow."""
-
-    def __init__(self, layout: Layout, origins: Sequence[Origin]) -> None:
-        self.layout, self.origins = layout, origins
-
-    def __hash__(self) -> int:
-        return hash(self.layout.paths)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Meta) and self.layout == other.layout
-
-
-def _split(module: Composite) -> tuple[list[object], Meta]:
-    walk = Walk(module).built()
-    settings = tuple((type(module), module.training, module.name) for _, module in walk.modules)
-    return walk.leaves, Meta(Layout(walk.skeleton(), tuple(walk.paths), tuple(walk.roles), settings), walk.origins)
-
-
-def _join(meta: Meta, leaves: Sequence[object]) -> Composite:
-    layout, frame = meta.layout, here.frame
-    modules = [object.__new__(cls) for cls, *_ in layout.settings]
-    unfilled = zip(modules, layout.settings, strict=True)
-    # A trace serves other arguments than those that it was made for.
-    is_input = [isinstance(frame, TracingFrame) and id(x) in frame.loans for x in leaves]
-    slots = [
-        Slot(role, None if flag else x) for role, x, flag in zip(layout.roles, meta.origins, is_input, strict=True)
-    ]
-
-    def referred(x: object) -> object:
-        if not isinstance(x, Reference):
-            return None
-        return (leaves if isinstance(x.part, Leaf) else modules)[x.part.position]
-
-    def build(part: Skeleton, path: Path, marks: dict[Path, Slot]) -> object:
-        match part:
-            case Leaf():
-                marks[path] = slots[part.position]
-                return leaves[part.position]
-            case Again():
-                return modules[part.position]
-            case Container():
-                pairs = zip(part.labels, part.parts, strict=True)
-                return part.kind.join(part.meta, [build(inner, (*path, label), marks) for label, inner in pairs])
-            case Function():
-                for inner in part.wrapped:
-                    build(inner, path, marks)
-                return substituted(part.template.value, referred)
-            case Node():
-                module, (_, training, name) = next(unfilled)
-                vars(module).update(training=training, name=name, _slots=(marks := {}))
-                for key, inner in zip(part.names, part.parts, strict=True):
-                    vars(module)[key] = build(inner, (f".{key}",), marks)
-                return module
-        return part.value
-
-    build(layout.skeleton, (), {})
-    return modules[0]
-
-
-KIND: tree.Kind[Composite, Meta] = tree.Kind(
-    "Module",
-    _split,
-    _join,
-    labels=lambda meta: list(map("".join, meta.layout.paths)),
-    identity=lambda meta: meta.layout.skeleton,
-    constants=lambda meta: [role is not Role.PARAMETER for role in meta.layout.roles],
-)

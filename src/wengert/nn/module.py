@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Self, TypeGuard, overload
 
 import numpy as np
 
 from wengert.api.bindings import Watched
-from wengert.api.state import Commit, Mismatch, Restorable, Snapshot, as_state, assignment, dotted, require_names
+from wengert.api.state import (
+    Commit,
+    Mismatch,
+    Restorable,
+    Snapshot,
+    as_state,
+    assignment,
+    check_no_overflow,
+    dotted,
+    require_names,
+)
 from wengert.core import tree
 from wengert.core.devices import Device, DeviceLike, as_device
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
+from wengert.core.lines import warn
 from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
 from wengert.nn import summary
-from wengert.nn.layout import KIND, Composite, Role, Slot, Walk, title
-from wengert.nn.statics import substituted
+from wengert.nn.layout import Composite, Role, Slot, Walk, title
+from wengert.nn.rebuilding import KIND, deep_copy
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
 from wengert.tensors.boundary import entered
-from wengert.tensors.cell import forget_views
+from wengert.tensors.cell import Lens, forget_views, root_of
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
+from wengert.transforms.recording import detached
 
 _PARAMETERS = (Role.PARAMETER, Role.FROZEN)
 _SAVED = (*_PARAMETERS, Role.STATE)
@@ -50,7 +61,7 @@ class MisfitError(ValueError):
 class Module(Composite, Restorable):
     """A layer or a model. A subclass keeps Variables and other modules as attributes, and defines `forward`.
 
-    They may also lie in lists, tuples and dicts. A module is a tree, whose leaves are its tensors.
+    They may also lie in containers, functions and helper objects. A module is a tree, whose leaves are its tensors.
 
     >>> class Line(wg.nn.Module):
     ...     def __init__(self):
@@ -93,14 +104,7 @@ class Module(Composite, Restorable):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
-        """Functions among the attributes that hold parts of the module hold those of the copy."""
-        originals = [module for _, module in Walk(self).built().modules if id(module) not in memo]
-        memo.update((id(module), object.__new__(type(module))) for module in originals)
-        states = [copy.deepcopy(vars(module), memo) for module in originals]
-        copied = lambda x: memo.get(id(x)) if isinstance(x, Composite | Tensor) else None
-        for module, state in zip(originals, states, strict=True):
-            vars(memo[id(module)]).update({name: substituted(x, copied) for name, x in state.items()})
-        return memo[id(self)]
+        return deep_copy(self, memo)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
@@ -133,21 +137,21 @@ class Module(Composite, Restorable):
         return list(Walk(self).built().tensors(*_PARAMETERS))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of the weights and the state, by name."""
-        return Snapshot({name: x.detach() for name, x in self._saved(Walk(self).built()).items()})
+        """A read-only snapshot of the weights and the state, by name."""
+        return Snapshot(self._saved(Walk(self).built()))
 
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> Mismatch:
         """Assign the weights and the state. If any of them does not fit, nothing changes.
 
         A layer that is not built yet takes its part when it is. Without `strict`, names may be missing or unknown, and
-        the result lists them as `missing_keys` and `unexpected_keys`.
+        the result lists them as `missing_keys` and `unexpected_keys`. A tied weight may come under any of its names.
         """
-        commits, wanted = self._loads(as_state(state, "load_state_dict"), "load_state_dict")
+        commits, given, wanted = self._loads(Walk(self), as_state(state, "load_state_dict"), "load_state_dict")
         if strict:
-            require_names(state, wanted, "load_state_dict")
+            require_names(given, wanted, "load_state_dict")
         for commit in commits:
             commit()
-        return Mismatch([name for name in wanted if name not in state], [name for name in state if name not in wanted])
+        return Mismatch([name for name in wanted if name not in given], [name for name in given if name not in wanted])
 
     def _saved(self, walk: Walk) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -157,21 +161,36 @@ class Module(Composite, Restorable):
         return found
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        commits, wanted = self._loads(state, where)
-        require_names(state, wanted, where)
+        walk = Walk(self)
+        commits, given, wanted = self._loads(walk, state, where)
+        # The first release saved nothing that only a function or a helper object holds, and its files must still open.
+        direct = self._targets(Walk(self, searches=False))
+        held = [name for name in wanted if name not in direct]
+        is_old = bool(held) and given.keys().isdisjoint(held)
+        require_names(given, direct if is_old else wanted, where)
+        if is_old:
+            warn(f"{where}: the file has none of {', '.join(held):.200}, which keep the values that they have now")
         return commits
 
-    def _loads(self, state: Mapping[str, Tensor], where: str) -> tuple[list[Commit], list[str]]:
-        """Those for the names that `state` has, and all the names that it should have."""
-        walk = Walk(self)
-        targets, awaited = self._saved(walk), list[str]()
-        commits = [assignment(x, state[name], name, where) for name, x in targets.items() if name in state]
+    def _targets(self, walk: Walk) -> dict[str, Tensor | None]:
+        """All that a state has a name for. None is a weight of a layer that is not built yet."""
+        unbuilt = [(path, x) for path, x in walk.modules if isinstance(x, Module) and not x._is_built()]
+        return self._saved(walk) | {dotted((*path, f".{key}")): None for path, x in unbuilt for key in x._awaited()}
+
+    def _loads(
+        self, walk: Walk, state: Mapping[str, Tensor], where: str
+    ) -> tuple[list[Commit], dict[str, Tensor], list[str]]:
+        """The commits for the names that `state` has, `state` under first names, and the names that it should have."""
+        targets = self._targets(walk)
+        given = _under_first_names(state, walk, targets, where)
+        commits = [
+            assignment(x, given[name], name, where) for name, x in targets.items() if x is not None and name in given
+        ]
         for path, module in walk.modules:
             if isinstance(module, Module) and not module._is_built():
                 names = {key: dotted((*path, f".{key}")) for key in module._awaited()}
-                awaited += names.values()
-                commits.append(module._postpone({key: state[name] for key, name in names.items() if name in state}))
-        return commits, [*targets, *awaited]
+                commits.append(module._postpone({key: given[name] for key, name in names.items() if name in given}))
+        return commits, given, list(targets)
 
     def _awaited(self) -> Sequence[str]:
         """The names of the Variables that it will have once it is built."""
@@ -218,38 +237,27 @@ class Module(Composite, Restorable):
     def to(
         self, target: DeviceLike | DTypeLike = None, /, *, device: DeviceLike = None, dtype: DTypeLike | None = None
     ) -> Self:
-        """Move to a device, or convert all floats to a dtype. `target` is either. Variables stay the same objects."""
+        """Move to a device, or convert all floats to a dtype. `target` is either.
+
+        Variables stay the same objects, with their hooks. If anything cannot be converted, nothing changes.
+        """
         if _is_dtype(target):
             return self.to(device=device, dtype=target)
         if dtype is not None and kind(canonical(dtype, "to")) != "f":
             raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
-        if (where := target or device) is not None:
-            self._move(as_device(where, "to"))
-        if dtype is None:
-            return self
-        dtype = canonical(dtype, "to")
-        frame, walk = here.frame, Walk(self)
-        tensors = [x for _, x in walk.tensors(*Role) if kind(x.dtype) == "f" and x.dtype != dtype]
-        if any(frame.local(x) is not x or id(x) in frame.loans for x in tensors):
-            raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
-        wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
-        for x in tensors:
-            _convert(x, partial(cast, dtype=working(dtype) if id(x) in wide else dtype))
-        for _, module in walk.modules:
-            if isinstance(module, Module):
-                module._will_be(dtype)
-        return self
-
-    def _move(self, device: Device) -> None:
-        if here.frame.parent is not None:
+        new_device = None if (where := target or device) is None else as_device(where, "to")
+        new_dtype = None if dtype is None else canonical(dtype, "to")
+        if new_device is not None and here.frame.parent is not None:
             raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
         walk = Walk(self)
-        for _, x in walk.tensors(*Role):
-            if x.device is not device:
-                _convert(x, partial(move, target=device))
+        for commit in _conversions(walk, new_dtype, new_device):
+            commit()
         for _, module in walk.modules:
-            if isinstance(module, Module):
-                module._will_lie_on(device)
+            if isinstance(module, Module) and new_device is not None:
+                module._will_lie_on(new_device)
+            if isinstance(module, Module) and new_dtype is not None:
+                module._will_be(new_dtype)
+        return self
 
     def _will_lie_on(self, device: Device) -> None:
         """For a module whose weights are yet to be made."""
@@ -273,14 +281,73 @@ def _is_dtype(target: object) -> TypeGuard[DTypeLike]:
     return isinstance(target, np.dtype | type) or (isinstance(target, str) and ("float" in target or "int" in target))
 
 
-def _convert(x: Tensor, change: Callable[[Value], Value]) -> None:
+def _under_first_names(
+    state: Mapping[str, Tensor], walk: Walk, targets: Collection[str], where: str
+) -> dict[str, Tensor]:
+    """`state`, with each weight that has several names under the name that `state_dict` gives it."""
+    aliases = {dotted(later): dotted(first) for later, first in walk.repeats if later != first}
+
+    def first_name(name: str) -> str:
+        steps = name.split(".")
+        for count in range(1, len(steps) + 1):
+            if name not in targets and (first := aliases.get(".".join(steps[:count]))) is not None:
+                return first_name(".".join([first, *steps[count:]]).lstrip("."))
+        return name
+
+    found: dict[str, str] = {}
+    for name, x in state.items():
+        first = first_name(name) if aliases and isinstance(name, str) else name
+        other = found.setdefault(first if first in targets else name, name)
+        if other != name and not np.array_equal(x.numpy(), state[other].numpy(), equal_nan=True):
+            raise ValueError(
+                f"{where}: {other} and {name} are one tied weight here, but their saved values differ; "
+                "leave one of them out, or untie them"
+            )
+    return {first: state[name] for first, name in found.items()}
+
+
+def _conversions(walk: Walk, dtype: DType | None, device: Device | None) -> list[Commit]:
+    """Convert the module's tensors, which may fail. The results put the new values in place, and cannot fail."""
+    frame, commits, views = here.frame, list[Commit](), list[Commit]()
+    wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
+    own = set(map(id, walk.leaves))
+    for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
+        if not isinstance(x, Tensor):
+            continue
+        if isinstance(x._home, Lens) and id(root_of(x)) in own:  # it follows its base, as `weight.T` should
+            views.append(partial(frame.local, x))
+            continue
+        new_dtype = x.dtype if dtype is None or kind(x.dtype) != "f" else working(dtype) if id(x) in wide else dtype
+        if new_dtype == x.dtype and device in (None, x.device):
+            continue
+        if frame.local(x) is not x or id(x) in frame.loans:
+            raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
+        if role is not Role.CONSTANT:  # a mask's -1e9 may well become -inf
+            check_no_overflow(x.detach(), x.detach().astype(new_dtype), dotted(path), "to")
+        value = frame.recorder.beneath(frame.peek(x)) if frame.is_leaf(x) else frame.peek(x)
+        grad = None if x.grad is None else _converted(detached(frame.peek(x.grad)), new_dtype, device)
+        commits.append(partial(_replace_value, x, _converted(value, new_dtype, device), grad))
+    return commits + views
+
+
+def _converted(value: Value, dtype: DType, device: Device | None) -> Value:
+    """Narrow before the move and widen after it, since a device may lack the wider dtype."""
+    if device is None:
+        return cast(value, dtype)
+    return (
+        move(cast(value, dtype), device) if dtype.itemsize < value.dtype.itemsize else cast(move(value, device), dtype)
+    )
+
+
+def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
     frame = here.frame
-    is_leaf, grad = frame.is_leaf(x), x.grad
-    value = frame.peek(x.requires_grad_(False) if is_leaf else x)
+    if is_leaf := frame.is_leaf(x):
+        x.requires_grad_(False)
     forget_views(x)
-    x._value, x._home = change(value), frame.home
+    x._value, x._home = value, frame.home
     if is_leaf:
-        x.requires_grad_().grad = grad
+        x.requires_grad_()
+    frame.set_grad(x, None if grad is None else x._like(grad, frame.home))
 
 
 class Parameters(Sequence[Tensor], Watched):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from wengert.api.state import dotted
-from wengert.nn.layout import Composite, Path, Role, Walk
+from wengert.nn.holdings import Path
+from wengert.nn.layout import Composite, Role, Walk
 from wengert.tensors.tensor import Tensor
 
 

@@ -10,6 +10,7 @@ from wengert.api.bindings import Watched
 from wengert.core.arguments import flag
 from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
+from wengert.nn.module import Module, Parameters
 from wengert.optim.members import as_tree, parts_of
 from wengert.tensors.frames import here
 from wengert.tensors.number import Number, as_cell
@@ -39,12 +40,25 @@ class Group(Mapping[str, Tree], Watched):
         if unknown := given.keys() - defaults.keys() - {"params"}:
             raise TypeError(f"{caller}: a group has {sorted(unknown)}, but the options are {sorted(defaults)}")
         self.caller, self.steps, self.params, self.has_own_rate = caller, steps, as_tree(given["params"]), "lr" in given
-        self.parts = parts_of(self.params)
+        parts = parts_of(self.params)
+        has_layers = any(isinstance(x, Module) for x in parts.values())
+        self.parts = None if has_layers and not isinstance(self.params, Module | Parameters) else parts
         self.cell = as_cell(0.0, caller)  # so that a new rate is no new program
         self.schedule: Callable[[Tensor], ArrayLike] | None = None
         self.options: dict[str, Tree] = {name: x for name, x in defaults.items() if name != "lr"}
         for name, default in defaults.items():
             self[name] = given.get(name, default)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle of the tensor would round the rate to float32."""
+        return vars(self) | {"cell": self.cell.item()}
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(state, cell=as_cell(state["cell"], "pickle"))
+
+    def current_parts(self) -> Mapping[str, object]:
+        """A list or dict of layers is live, as a module is: a layer that is put into it later is trained too."""
+        return parts_of(self.params) if self.parts is None else self.parts
 
     def rate(self) -> Tensor:
         """That of the next step."""

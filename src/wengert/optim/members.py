@@ -8,9 +8,9 @@ from typing import NamedTuple
 from wengert.api.state import dotted
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
-from wengert.nn.layout import Origin, Role, Walk
+from wengert.nn import origins
+from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
-from wengert.tensors.cell import home_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
@@ -22,6 +22,7 @@ class Member(NamedTuple):
     name: str
     tensor: Tensor
     learns: bool
+    is_held: bool = False  # only a function or a helper object holds it
 
 
 def identity(x: Tensor) -> int:
@@ -45,24 +46,28 @@ def parts_of(data: object) -> dict[str, object]:
 
 
 def members_of(parts: Mapping[str, object], caller: str, so_far: bool = False) -> list[Member]:
-    """Each tensor once. With `so_far`, unbuilt layers are passed over."""
+    """Each tensor once, under a direct name if it has one. With `so_far`, unbuilt layers are passed over."""
     found: dict[int, Member] = {}
+    held: dict[int, Member] = {}
     for name, part in parts.items():
         if isinstance(part, Module):
             walk = Walk(part) if so_far else Walk(part).built()
-            for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
+            for n, (path, x, role) in enumerate(zip(walk.paths, walk.leaves, walk.roles, strict=True)):
                 if isinstance(x, Tensor) and role is not Role.CONSTANT:
-                    found.setdefault(id(x), Member(f"{name}.{dotted(path)}".lstrip("."), x, role is Role.PARAMETER))
+                    member = Member(f"{name}.{dotted(path)}".lstrip("."), x, role is Role.PARAMETER, n >= walk.direct)
+                    (held if member.is_held else found).setdefault(id(x), member)
         elif isinstance(part, Variable) or (isinstance(part, Tensor) and is_inexact(part.dtype)):
             found.setdefault(id(part), Member(name or "0", part, not isinstance(part, Variable) or part.trainable))
         elif part is not None:
             kind = part.dtype if isinstance(part, Tensor) else type(part).__name__
             raise TypeError(f"{caller}: parameter {name or 0} must be a tensor of floats or a module, not {kind}")
+    for key, member in held.items():
+        found.setdefault(key, member)
     return list(found.values())
 
 
 def paired(gradients: object, parameters: object, members: Sequence[Member]) -> list[Pair]:
-    """A module of gradients mostly knows its model. Any other tree must be laid out like `parameters`."""
+    """A module of gradients knows its model, if it came from one. Any other tree must be laid out like `parameters`."""
     given = parts_of(gradients)
     if not any(isinstance(part, Module) for part in given.values()):
         variables, expected = tree.flatten(parameters, lambda x: x is None)
@@ -74,25 +79,30 @@ def paired(gradients: object, parameters: object, members: Sequence[Member]) -> 
     for name, g in given.items():
         if isinstance(g, Module):
             walk = Walk(g)
-            by_origin = [
-                (leaf, x) for leaf, x in zip(walk.leaves, map(_alive, walk.origins), strict=True) if x is not None
-            ]
+            known = list(map(origins.resolved, walk.origins))
+            if any(varies for _, varies in known) and not _is_only_candidate(walk, parts):
+                origins.pin(member.tensor for member in members)
+            by_origin = [(leaf, x) for leaf, (x, _) in zip(walk.leaves, known, strict=True) if x is not None]
             pairs += [pair for pair in by_origin if identity(pair[1]) in own] or _by_structure(walk, name, parts, own)
         elif g is not None:
             pairs.append((g, parts.get(name)))
     return pairs
 
 
-def _alive(origin: Origin) -> Tensor | None:
-    x = None if origin is None else origin()
-    return None if x is None or home_of(x).recorder.closed else x
+def _like(gradients: Walk, parts: Mapping[str, object]) -> dict[str, Walk]:
+    kind = type(gradients.modules[0][1])
+    walks = {key: Walk(x) for key, x in parts.items() if isinstance(x, Module) and type(x) is kind}
+    return {key: walk for key, walk in walks.items() if walk.paths == gradients.paths}
+
+
+def _is_only_candidate(gradients: Walk, parts: Mapping[str, object]) -> bool:
+    """Whether the gradients go to the same parameters whichever model they came from."""
+    return len(parts) == len(_like(gradients, parts)) == 1
 
 
 def _by_structure(gradients: Walk, name: str, parts: dict[str, object], own: set[int]) -> list[Pair]:
     """The model is the one in the same place among the parameters, or else the only one like it."""
-    kind = type(gradients.modules[0][1])
-    walks = {key: Walk(x) for key, x in parts.items() if isinstance(x, Module) and type(x) is kind}
-    fitting = {key: walk for key, walk in walks.items() if walk.paths == gradients.paths}
+    kind, fitting = type(gradients.modules[0][1]), _like(gradients, parts)
     if name not in fitting and len(fitting) != 1:
         raise ValueError(
             f"step: the optimizer has {len(fitting) or 'no'} {kind.__name__} like that of these gradients; lay them "

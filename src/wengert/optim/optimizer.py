@@ -7,7 +7,7 @@ from functools import partial
 
 from wengert.api.bindings import Watched
 from wengert.api.creation import full, zeros
-from wengert.api.state import Commit, Restorable, Snapshot, assignment, fitted, require_names
+from wengert.api.state import Commit, ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.core import tree
 from wengert.core.arguments import listed, require_callable
 from wengert.core.devices import CPU, Device, in_use
@@ -15,6 +15,7 @@ from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import ArrayType
 from wengert.optim.groups import Group, Rate
 from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired, parts_of
+from wengert.optim.slots import Slots as Slots, SlotTable
 from wengert.tensors.boundary import beside
 from wengert.tensors.frames import here
 from wengert.tensors.operands import to_value
@@ -22,7 +23,6 @@ from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
 
 MASTER = "master"  # the slot of a half-precision weight in float32, which a restore can do without
-Slots = dict[str, Tensor]
 Blanks = dict[str, tuple[ArrayType, float]]  # the type and the first value of each slot
 Entry = tuple[Group, Member]
 Update = tuple[Group, Member, Tensor]  # with the gradient
@@ -47,9 +47,9 @@ class Optimizer(Watched, Restorable):
         if not all(map(is_group, groups)):
             raise TypeError(f'{self._caller}: each group must be a dict with the key "params"')
         self.param_groups = tuple(Group(self._caller, self._steps, group, defaults) for group in groups)
-        self._slots: dict[Tensor, Slots] = {}
+        self._slots = SlotTable({})
         self._loaded: dict[str, Tensor] = {}  # slots that wait for their layers to be built
-        if all(part is None for group in self.param_groups for part in group.parts.values()):
+        if all(part is None for group in self.param_groups for part in group.current_parts().values()):
             raise ValueError(f"{self._caller}: there are no parameters to optimise")
         for _, member in self._entries(so_far=True):
             if member.tensor.grad_fn is not None:
@@ -82,12 +82,15 @@ class Optimizer(Watched, Restorable):
 
     @property
     def steps(self) -> Tensor:
-        """The number of steps made so far."""
-        return self._steps.clone()
+        """The number of steps made so far, as a read-only snapshot."""
+        return ReadOnly.of(self._steps)
 
     def _entries(self, so_far: bool = False) -> list[Entry]:
-        entries = [(group, x) for group in self.param_groups for x in members_of(group.parts, self._caller, so_far)]
+        groups, caller = self.param_groups, self._caller
+        entries = [(group, x) for group in groups for x in members_of(group.current_parts(), caller, so_far)]
         if len(self.param_groups) > 1:
+            direct = {id(member.tensor) for _, member in entries if not member.is_held}
+            entries = [(group, x) for group, x in entries if not (x.is_held and id(x.tensor) in direct)]
             first: dict[int, Group] = {}
             for group, member in entries:
                 if first.setdefault(id(member.tensor), group) is not group:
@@ -185,7 +188,7 @@ class Optimizer(Watched, Restorable):
         """They are made on first use, and again if an option or the parameter's dtype has changed."""
         if self._loaded:
             self._slots, self._loaded = self._restored(self._loaded, f"{self._caller}: the restored state"), {}
-        blanks, slots = self._blanks(group, member.tensor), self._slots.get(member.tensor, {})
+        blanks, slots = self._blanks(group, member.tensor), self._slots.get(member.tensor) or {}
         if any(name not in slots or slots[name].dtype != type.dtype for name, (type, _) in blanks.items()) or (
             in_use and _are_elsewhere(slots, member.tensor)
         ):
@@ -203,7 +206,7 @@ class Optimizer(Watched, Restorable):
     def _prefix(self, group: Group, member: Member) -> str:
         return f"slots.{self._place(group, member)}."
 
-    def _restored(self, state: Mapping[str, Tensor], where: str) -> dict[Tensor, Slots]:
+    def _restored(self, state: Mapping[str, Tensor], where: str) -> SlotTable:
         found: dict[Tensor, Slots] = {}
         wanted: list[str] = []
         for group, member in self._entries():
@@ -217,16 +220,16 @@ class Optimizer(Watched, Restorable):
                         if prefix + name in state
                     }
         require_names([name for name in state if not name.endswith(f".{MASTER}")], wanted, where)
-        return found
+        return SlotTable(found)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of the count of steps, the learning rates and the slots. The other options are not state."""
+        """A read-only snapshot of the count of steps, the learning rates and the slots. Other options are not state."""
         state: dict[str, Tensor] = {"steps": self.steps, **self._loaded}
         state |= {f"lr.{n}": wrap(to_value(x.rate(), "lr", float64)) for n, x in enumerate(self.param_groups)}
         for group, member in self._entries(so_far=True):
-            if member.tensor in self._slots:
+            if self._slots.get(member.tensor) is not None:
                 slots, names = self._slots_of(group, member), self._blanks(group, member.tensor)
-                state |= {self._prefix(group, member) + name: slots[name].detach() for name in names}
+                state |= {self._prefix(group, member) + name: slots[name] for name in names}
         return Snapshot(state)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
@@ -240,7 +243,7 @@ class Optimizer(Watched, Restorable):
         try:
             slots, saved = self._restored(saved, where), {}
         except tree.UnbuiltError:
-            slots, kinds = {}, {name.rpartition(".")[2] for name in saved} - {MASTER}
+            slots, kinds = SlotTable({}), {name.rpartition(".")[2] for name in saved} - {MASTER}
             known = {name for group in self.param_groups for name in self._blanks(group, zeros(()))}
             require_names(sorted(kinds), sorted(kinds & known), f"{where}, among the slots")
         return [*commits, lambda: vars(self).update(_slots=slots, _loaded=saved)]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from wengert.core.values import Value
-from wengert.tensors.cell import Cell, Lens, home_of, root_of
+from wengert.tensors.cell import Cell, Lens, check_not_read_only, home_of, root_of
 from wengert.tensors.frames import Frame, here
 from wengert.transforms.recording import detached
 
@@ -105,8 +105,11 @@ def overlapping(cells: Sequence[Cell], found: Sequence[Change], merged: bool) ->
 def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change]) -> None:
     """Raise before anything changes, if the changes cannot all be made."""
     for position, action in found:
+        cell = cells[position]
+        if (cell._is_read_only or cell._home is not frame.home) and action in _WRITES:
+            check_not_read_only(cell)
         if action is Action.WRITE and Change(position, Action.FREEZE) not in found:
-            frame.check_writable(cells[position])
+            frame.check_writable(cell)
 
 
 def refuse_overlap(cells: Sequence[Cell], found: Sequence[Change], transform: str, merged: bool = False) -> None:

@@ -36,12 +36,16 @@ TOP = Home(None, Recorder("history"))
 class Cell:
     """The state of a tensor. A frame reads and writes it."""
 
-    __slots__ = ("__weakref__", "_grad", "_home", "_value", "_views")
+    __slots__ = ("__weakref__", "_grad", "_home", "_origin", "_paused", "_value", "_views")
     _value: Value
     _home: Home | Lens
     _grad: Cell | None
     _views: set[weakref.ref[Cell]] | None  # those whose cached value is current
     _weak: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
+    _is_read_only = False
+    # These two are unset on most cells, so that making a cell costs nothing for them.
+    _paused: tuple[Recorder, Node]  # the source node, with the hooks, that a frozen leaf had
+    _origin: tuple[object, ...]  # of a module's leaf: the parameter that it stands for
 
     def _like(self, value: Value, home: Home) -> Cell:
         """A cell for something of this one's type, such as its gradient."""
@@ -149,6 +153,18 @@ def root_of(cell: Cell) -> Cell:
     while isinstance(cell._home, Lens):  # more than once only if a root has been shared since
         cell = cell._home.root
     return cell
+
+
+def check_not_read_only(cell: Cell) -> None:
+    """Raise if `cell` is read-only, as a value of a `state_dict()` is, or is a view of such a cell."""
+    while not cell._is_read_only:
+        if not isinstance(lens := cell._home, Lens):
+            return
+        cell = lens.base
+    raise RuntimeError(
+        "this tensor is a snapshot, as the values of a state_dict() are, so a write would not reach its owner; use "
+        "assign on the Variable itself, or compute new tensors (state[name] = state[name] / 2) for load_state_dict"
+    )
 
 
 def home_of(cell: Cell) -> Home:

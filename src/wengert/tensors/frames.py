@@ -28,6 +28,7 @@ from wengert.tensors.cell import (
     Lent,
     Memory,
     Step,
+    check_not_read_only,
     forget_views,
     home_of,
     root_of,
@@ -215,6 +216,8 @@ class Frame:
 
     def put(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
         root = self.local(cell)
+        if root._is_read_only or root._home is not self.home:
+            check_not_read_only(root)
         path = [] if step is None else [(root, step)]
         while isinstance(lens := root._home, Lens):
             root = lens.base
@@ -257,14 +260,32 @@ class Frame:
                 return
             cell._value = self.recorder.beneath(self.peek(cell))
             cell._home = self.home  # a view parts from its base, which would otherwise overwrite the leaf
-            cell._value = _as_leaf(cell, cell._value, self.recorder)
+            cell._value = self._resumed(cell)
         elif wanted:
             return
-        elif self.is_leaf(cell):
+        elif node := _leaf_node(cell, self.recorder):
+            cell._paused = self.recorder, node
             cell._value = detached(cell._value) if id(cell) in self.loans else self.recorder.beneath(cell._value)
         else:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() on a computed tensor")
         forget_views(cell)
+
+    def _resumed(self, cell: Cell) -> Recorded:
+        """The cell's value as a leaf. A cell that was a leaf before keeps its hooks and its earlier results."""
+        leaf = _as_leaf(cell, cell._value, self.recorder)
+        if (paused := self._paused(cell)) is None:
+            return leaf
+        (recorder, old), new = paused, leaf.node
+        is_alike = (old.shape, old.dtype, old.noted().device) == (new.shape, new.dtype, new.noted().device)
+        if recorder is self.recorder and is_alike:
+            return Recorded(recorder, cell._value, old)
+        new.noted().hooks = old.noted().hooks  # the same table, from which their handles remove them
+        return leaf
+
+    def _paused(self, cell: Cell) -> tuple[Recorder, Node] | None:
+        paused: tuple[Recorder, Node] | None = getattr(cell, "_paused", None)
+        loan = self.loans.get(id(cell))
+        return self.outside()._paused(loan.outer) if paused is None and loan is not None else paused
 
     def grad_of(self, cell: Cell) -> Cell | None:
         cell = self.local(cell)

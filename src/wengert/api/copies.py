@@ -1,0 +1,132 @@
+"""A transform gives its function copies of the containers among the arguments. Changes to those reach the caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import is_
+from typing import NamedTuple
+
+import numpy as np
+
+from wengert.core import holders
+from wengert.core.holders import ATOMS, Form
+from wengert.tensors.cell import home_of
+from wengert.tensors.frames import here
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.recording import detached
+
+Commit = Callable[[], object]
+# From the key of an argument, and a tensor that the function has put into it, to the tensor that the caller gets.
+Export = Callable[[object, Tensor], Tensor]
+
+
+class Pair(NamedTuple):
+    argument: object  # the key of the one that they are in
+    form: Form
+    original: object
+    copy: object
+    attributes: dict[str, object]  # of the copy, before the function ran
+    items: list[object]
+
+
+class Copies:
+    """The lists, dicts, modules and other objects that were copied for one call, each with its original."""
+
+    def __init__(self, caller: str) -> None:
+        self.caller = caller
+        self._pairs: list[Pair] = []
+        self._originals: dict[int, object] = {}  # by the id of the copy, or of the stand-in for a leaf
+
+    def add(self, argument: object, original: object, copy: object) -> None:
+        """Call it before the function runs."""
+        pending = [(original, copy)]
+        while pending:
+            original, copy = pending.pop()
+            if id(copy) in self._originals:
+                continue
+            self._originals[id(copy)] = original
+            if (form := holders.form_of(copy)) is None or form is not holders.form_of(original):
+                continue
+            pair = Pair(argument, form, original, copy, form.attributes(copy), form.items(copy))
+            self._pairs.append(pair)
+            theirs = form.attributes(original)
+            inner = [(theirs[name], x) for name, x in pair.attributes.items() if name in theirs]
+            inner += zip(form.items(original), pair.items, strict=False) if form.has_names else ()
+            pending += [(a, b) for a, b in inner if a is not b and type(b) not in ATOMS]
+
+    def changed(self) -> list[Pair]:
+        return [pair for pair in self._pairs if not _is_unchanged(pair)]
+
+    def collect(self, export: Export = lambda _, x: x) -> Commit:
+        """Call it in the transform's frame, after the function. The result changes the originals, outside it."""
+        commits: list[Commit] = []
+        for pair in self.changed():
+            commits += self._changes(pair, _Restorer(self._originals, partial(export, pair.argument), commits))
+        return lambda: [commit() for commit in commits]
+
+    def _changes(self, pair: Pair, restore: _Restorer) -> Iterable[Commit]:
+        _, form, original, copy, attributes, items = pair
+        now = form.attributes(copy)
+        new = {name: restore(x) for name, x in now.items() if name not in attributes or attributes[name] is not x}
+        commits: list[Commit] = [partial(form.set_attributes, original, new)]
+        commits += [partial(object.__delattr__, original, name) for name in attributes.keys() - now.keys()]
+        if not _are_same(changed := form.items(copy), items):
+            before = [self._originals.get(id(x), x) for x in items]
+            if form.has_names and not _are_same(form.items(original), before):
+                raise RuntimeError(
+                    f"{self.caller}: the function changes a {type(original).__name__} both through an argument and in "
+                    "another way, and only one change could be kept; use the argument alone"
+                )
+            kept = dict(zip(map(id, items), before, strict=True))
+            after = [kept[id(x)] if id(x) in kept else restore(x) for x in changed]
+            commits.append(partial(form.set_items, original, after))
+        return commits
+
+
+class _Restorer:
+    """Makes a new value fit for the caller: originals take the place of copies, and new tensors leave the frame."""
+
+    def __init__(self, originals: dict[int, object], export: Callable[[Tensor], Tensor], commits: list[Commit]) -> None:
+        self.done, self.export, self.commits = dict(originals), export, commits
+
+    def __call__(self, x: object) -> object:
+        if id(x) in self.done:
+            return self.done[id(x)]
+        self.done[id(x)] = x
+        if isinstance(x, Tensor) and home_of(x) is here.frame.home:
+            self.done[id(x)] = exported = self.export(x)
+            self.commits.append(lambda: here.frame.local(exported))  # so that an enclosing trace sees it as its own
+        elif (form := holders.form_of(x)) is not None and not holders.is_plain_data(x):
+            changes = {key: new for key, part in form.parts(x).items() if (new := self(part)) is not part}
+            if changes and form.can_copy(x, changes):
+                self.done[id(x)] = form.finish(x, x, changes)
+        return self.done[id(x)]
+
+
+def _are_same(a: Iterable[object], b: list[object]) -> bool:
+    return len(a := list(a)) == len(b) and all(map(is_, a, b))
+
+
+def _is_unchanged(pair: Pair) -> bool:
+    now: Mapping[str, object] = pair.form.attributes(pair.copy)
+    if now.keys() != pair.attributes.keys() or not all(map(is_, now.values(), pair.attributes.values())):
+        return False
+    return _are_same(pair.form.items(pair.copy), pair.items)
+
+
+def array_writer(caller: str, leaves: Iterable[object], cells: Iterable[Tensor]) -> Commit:
+    """The NumPy arrays among `leaves` were copied into `cells`. The result copies back what has been written since."""
+    copies = [(x, cell, cell._value) for x, cell in zip(leaves, cells, strict=True) if isinstance(x, np.ndarray)]
+
+    def commit() -> None:
+        for array, cell, before in copies:
+            if cell._value is not before:
+                if not (isinstance(value := detached(here.frame.peek(cell)), np.ndarray) and array.flags.writeable):
+                    raise RuntimeError(
+                        f"{caller}: the function writes to an argument, a NumPy array that cannot take the new values; "
+                        "pass wg.tensor(array)"
+                    )
+                array[...] = value
+
+    return commit

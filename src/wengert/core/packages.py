@@ -1,0 +1,40 @@
+"""Which package a piece of code belongs to, and whether that package is a library or the user's own."""
+
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+
+def package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+def is_standard_or_ours(module_name: str | None) -> bool:
+    return package_of(module_name) in sys.stdlib_module_names or package_of(module_name) == "wengert"
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether the module is part of the standard library, of wengert, or of an installed package."""
+    path = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return is_standard_or_ours(module_name) or (path is not None and path.startswith(_library_folders()))
+
+
+def module_of(frame: FrameType) -> str:
+    name: str = frame.f_globals.get("__name__", "")
+    return name
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames outside wengert, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if package_of(module_of(frame)) != "wengert":
+            yield frame
+        frame = frame.f_back
