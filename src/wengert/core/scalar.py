@@ -6,7 +6,8 @@ The operands of an opcode share one dtype. The opcodes are:
 - `divide` and `fmod`, which on integers truncate and must not be given a divisor of 0 or -1
 - `less`, `less_equal`, `equal`, `not_equal`, `where`
 - `bitwise_and`, `bitwise_or`, `bitwise_xor`, `bitwise_invert`, and the two shifts, by less than the width
-- `constant`, `cast`, `bitcast`, `fma`
+- `constant`, `bitcast`, `fma`
+- `cast`, which from a float gives only int32 and int64 among the integers, and any one if the float does not fit
 - `real`, `imag` and `complex`, which take complex numbers apart and make them
 - any other name: the function of that name in C's math library, on floats or complex numbers
 """

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wengert.core import scalar
+from wengert.core.dtypes import int32, real_of
 from wengert.core.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value
 from wengert.ops.pointwise import (
@@ -159,7 +160,7 @@ negative = Elementwise("negative", np.negative, lambda g: -g, takes=NUMBERS)
 multiply = Elementwise("multiply", np.multiply, lambda g, y: g * y, lambda g, x: g * x, takes=ALL)
 divide = Elementwise("divide", np.divide, lambda g, y: g / y, lambda g, y, out: -g * (out / y))
 square = Elementwise("square", np.square, lambda g, x: g * (2 * x), takes=NUMBERS, expression=lambda x: x * x)
-reciprocal = Elementwise("reciprocal", np.reciprocal, lambda g, out: -g * out * out, expression=lambda x: 1 / x)
+reciprocal = Elementwise("reciprocal", lambda x: 1 / x, lambda g, out: -g * out * out, expression=lambda x: 1 / x)
 sqrt = Elementwise("sqrt", np.sqrt, lambda g, out: g / (2 * out))
 
 
@@ -202,18 +203,48 @@ remainder = Elementwise(
 )
 
 
+def _pow(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """NumPy takes a root for a repeated exponent of 0.5, which differs from C's `pow` at -0.0 and -inf."""
+    if (y.item() == 0.5 if y.size == 1 else 0.5 in y) and x.dtype.kind == "f" and np.signbit(x).any():
+        x = np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x)
+    power: np.ndarray = np.power(x, y)
+    return power
+
+
+def _by_squaring(x: Expr, exponent: Expr, bits: int) -> Expr:
+    result = scalar.literal(1, x.dtype)
+    for bit in range(bits):
+        result, x = select(scalar.equal(exponent >> bit & 1, 1), result * x, result), x * x
+    return result
+
+
+def _complex_pow(z: Expr, w: Expr) -> Expr:
+    """NumPy's cases. C's `cpow` takes a logarithm even for a small whole exponent, so that `1j**2` would not be -1."""
+    part = w.cast(real_of(w.dtype))
+    count = select(abs(part) < 100, part, 0).cast(int32)
+    whole = _by_squaring(z, abs(count), 7)
+    for n, power in enumerate([z, z * z, z * (z * z)], 1):
+        whole = select(scalar.equal(count, n), power, whole)
+    general = select(count < 0, 1 / whole, whole)
+    if w.number not in range(-99, 100):  # a known whole exponent needs no `cpow`, which WebGPU lacks
+        general = select(scalar.equal(w, count.cast(w.dtype)), general, call("pow", z, w))
+    of_zero = select(part > 0, scalar.literal(0, z.dtype), complex(math.nan, math.nan))
+    return select(scalar.equal(z, 0) & ~scalar.equal(w, 0), of_zero, general)
+
+
 def _pow_expression(x: Expr, y: Expr) -> Expr:
     exponent, one = y.number, scalar.literal(1, x.dtype)
-    for n, power in enumerate([one, x, x * x, x * x * x, (x * x) * (x * x)]):
+    for n, power in enumerate([one, x, x * x, x * x * x]):
         if exponent == n:
             return power
-    if x.dtype.kind in "fc":
-        general = select(scalar.equal(y, 0), one, call("pow", x, y))
-        return call("sqrt", x) if exponent == 0.5 else 1 / x if exponent == -1 else general
-    result = one
-    for bit in range(exponent.bit_length() if isinstance(exponent, int) else 8 * x.dtype.itemsize):
-        result, x = select(scalar.equal(y >> bit & 1, 1), result * x, result), x * x
-    return result
+    if x.dtype.kind == "c":
+        return _complex_pow(x, y)
+    if x.dtype.kind != "f":
+        return _by_squaring(x, y, exponent.bit_length() if isinstance(exponent, int) else 8 * x.dtype.itemsize)
+    if exponent == 0.5:
+        return select(scalar.equal(x, -math.inf), math.inf, abs(call("sqrt", x)))
+    general = select(scalar.equal(y, 0), one, call("pow", x, y))
+    return (x * x) * (x * x) if exponent == 4 else 1 / x if exponent == -1 else general
 
 
 def _pow_by_base(g: Value, x: Value, y: Value) -> Value:
@@ -226,7 +257,7 @@ def _pow_by_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
     return g * (out * log(where(equal(x, 0) & (real(y) > 0), 1, x)))  # 0**y is flat for positive y
 
 
-pow = Elementwise("pow", np.power, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
+pow = Elementwise("pow", _pow, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
 pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")  # a signed exponent is checked first
 
 # Exponentials and logarithms

@@ -16,6 +16,7 @@ from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
 from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast, unbroadcast
+from wengert.ops.casting import converted
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
 
@@ -153,6 +154,11 @@ def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
     return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
 
 
+def restricted(g: Value, mask: Value) -> Masked:
+    """The cotangent `g`, of which only the elements in `mask` count. The others may be NaN."""
+    return Masked(where(mask, g, 0), mask)
+
+
 def _unbroadcast_masked(g: Masked, shape: Shape) -> Masked:
     return g if g.value.shape == shape else Masked(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
 
@@ -188,7 +194,7 @@ class Conversion(Elementwise):
     def __init__(
         self,
         name: str,
-        function: Callable[..., np.ndarray],
+        function: Callable[..., np.ndarray] | None,
         expression: Callable[..., Expr],
         gives: DType,
         *rules: tuple[Callable[[Value], Value], Callable[[Value], Value]],
@@ -206,7 +212,8 @@ def _cast_op(source: DType, target: DType) -> Conversion:
         return (x.real if source.kind == "c" and target.kind not in "bc" else x).astype(target)
 
     rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] * (is_inexact(source) and is_inexact(target))
-    return Conversion("cast", convert, lambda x: x.cast(target), target, *rules)
+    is_undefined = is_inexact(source) and target.kind in "iu"  # in NumPy, for a float that does not fit
+    return Conversion("cast", None if is_undefined else convert, partial(converted, target=target), target, *rules)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -242,6 +249,16 @@ def _join_op(dtype: DType) -> Conversion:
 def join(x: Value, y: Value) -> Value:
     """The complex numbers with these real and imaginary parts."""
     return _join_op(complex_of(x.dtype))(x, y)
+
+
+def parts_of(z: Value) -> list[Value]:
+    """The real and imaginary parts, or a real value alone."""
+    return [real(z), imag(z)] if z.dtype.kind == "c" else [z]
+
+
+def by_part(f: Callable[[Value], Value], z: Value) -> Value:
+    """`f` of each part. Complex arithmetic with a real number would turn an infinite part into NaN."""
+    return join(f(real(z)), f(imag(z))) if z.dtype.kind == "c" else f(z)
 
 
 def _conj_expression(z: Expr) -> Expr:

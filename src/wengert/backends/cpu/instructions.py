@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from wengert.backends.cpu.builder import Function, Register, Variable, vector
-from wengert.core.dtypes import DType, Scalar, int32, int64
+from wengert.core.dtypes import DType, Scalar
 
 _ON_WINDOWS, _WINDOWS_NAMES = sys.platform == "win32", {"hypotf": "_hypotf"}
 _COMPLEX = "{double, double}"
@@ -159,7 +159,4 @@ def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
     if source.kind != "f":
         narrows = target.itemsize < source.itemsize
         return x.convert("trunc" if narrows else "sext" if source.kind == "i" else "zext", type)
-    # A float that does not fit has no defined integer. Freezing makes it some fixed one, which an index check sees.
-    through = int32 if target.itemsize < 4 or target == int32 else int64
-    whole = x.convert("fptoui" if target.name == "uint64" else "fptosi", vector(element(through), x.lanes))
-    return cast(f, f.emit(whole.type, f"freeze {whole}"), through, target)
+    return f.emit(type, f"freeze {x.convert('fptosi', type)}")  # a float that does not fit would give poison

@@ -197,8 +197,3 @@ fn f64_to_i64(x: vec2u) -> vec2u {
     let size = select(right(a.digits, u32(clamp(62 - a.exponent, 0, 63))), left(a.digits, 1u), a.exponent == 63);
     return select(negated_if(a.sign, size), vec2u(0u, 1u << 31u), a.exponent > 63);
 }
-
-fn i64_to_i32(x: vec2u) -> i32 {
-    let low = bitcast<i32>(x.x);
-    return select(-0x7FFFFFFF - 1, low, equal_u64(widen_signed(low), x));
-}

@@ -111,8 +111,7 @@ def cast(x: str, source: DType, target: DType) -> str:
     if source.kind == "f" and target.kind == "f":
         return f"f32_to_f64({x})" if target == float64 else f"f64_to_f32({x})"
     if source.kind == "f":
-        whole = f"f64_to_i64({cast(x, source, float64)})"
-        return f"i64_to_i32({whole})" if target == int32 else cast(whole, int64, target)
+        return cast(f"f64_to_i64({cast(x, source, float64)})", int64, target)
     if source.itemsize == 8:
         if target.kind == "f":
             return f"{source.kind}64_to_f{8 * target.itemsize}({x})"
