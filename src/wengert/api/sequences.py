@@ -1,7 +1,8 @@
 """Functions that treat an axis as a sequence: running totals, differences, interpolation and convolution."""
 
 from wengert.api.arranging import pad, run_of
-from wengert.api.elementwise import clip, isfinite, isnan, where
+from wengert.api.elementwise import clip, isnan, where
+from wengert.api.interpolation import between
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to, concat, flip
 from wengert.api.sorting import comparable, searchsorted
@@ -78,10 +79,10 @@ def interp(
         )
     upper = clip(searchsorted(knots, x, "right"), min(1, knots.size - 1), knots.size - 1)
     lower = clip(upper - 1, 0)
-    low, high, width = heights[lower], heights[upper], knots[upper] / 2 - knots[lower] / 2
-    weight = where((width == 0) & ~isnan(x), 1, (x / 2 - knots[lower] / 2) / width).astype(heights.real.dtype)
-    beside_infinity = where(weight == 0, low, where(weight == 1, high, low * (1 - weight) + high * weight))
-    inside = where(isfinite(high - low), low + (high - low) * weight, beside_infinity)
+    start, stop, point = knots[lower] / 2, knots[upper] / 2, x / 2  # the differences of halves cannot overflow
+    is_step = (start == stop) & ~isnan(x)
+    from_low, to_high = where(is_step, 1, (point - start) / (stop - start)), (stop - point) / (stop - start)
+    inside = between(heights[lower], heights[upper], from_low, where(is_step, 0, to_high))
     before, after = heights[0] if left is None else left, heights[-1] if right is None else right
     return where(x < knots[0], before, where(x > knots[-1], after, inside))
 

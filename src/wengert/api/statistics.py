@@ -5,12 +5,17 @@ import math
 from wengert.api.creation import asarray
 from wengert.api.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.api.indexing import take
+from wengert.api.interpolation import between
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, permute_dims
 from wengert.api.sorting import sort
-from wengert.core.dtypes import float64, int64
+from wengert.core.arguments import flag
+from wengert.core.dtypes import float64, int64, real_of
 from wengert.core.shapes import as_axes
+from wengert.ops.broadcasting import Sum
 from wengert.ops.gathering import refuse
+from wengert.ops.moments import divided_sum
+from wengert.ops.pointwise import by_part
 from wengert.ops.shaping import to_end
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
@@ -47,7 +52,9 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Te
     """The mean over `axis` of the elements that are not NaN."""
     x = as_inexact(x, "nanmean")
     axes = as_axes(axis, x.ndim, "nanmean")
-    return nansum(x, axes, keepdims=keepdims) / (~isnan(x)).sum(axes, keepdims=keepdims)
+    add = Sum(tuple(sorted(axes)), flag(keepdims, "nanmean", "keepdims"))
+    count = to_value((~isnan(x)).sum(axes, keepdims=keepdims), "nanmean", real_of(x.dtype))
+    return wrap(by_part(lambda part: divided_sum(part, add, count), to_value(where(isnan(x), 0, x), "nanmean")))
 
 
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: str) -> Tensor:
@@ -63,14 +70,8 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     zeros = wrap(refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
     places = levels.reshape(-1) * last + zeros.reshape(-1)
     below = clip(floor(places.detach()).astype(int64), 0, max(last - 1, 0))
-    low, high, weight = (
-        take(lines, below, -1),
-        take(lines, clip(below + 1, 0, last), -1),
-        (places - below).astype(x.dtype),
-    )
-    between = where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
-    beside_infinity = where(weight == 0, low, where(weight == 1, high, low * (1 - weight) + high * weight))
-    found = where(isnan(lines[..., -1:]), lines[..., -1:], where(isfinite(high - low), between, beside_infinity))
+    low, high = take(lines, below, -1), take(lines, clip(below + 1, 0, last), -1)
+    found = where(isnan(lines[..., -1:]), lines[..., -1:], between(low, high, places - below, below + 1 - places))
     return moveaxis(found, -1, 0).reshape(shape).clone()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class Reduction(Op):
         return ArrayType(self.kept_shape(shape) if self.keepdims else dropped, dtype)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        return type(self)(tuple(axis + 1 for axis in self.axes), self.keepdims)(*args)
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes))(*args)
 
 
 class Sum(Reduction, Linear):

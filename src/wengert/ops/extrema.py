@@ -1,6 +1,7 @@
 """The reductions that are primitives beside the plain sum: extrema, their positions, and lengths."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import full_mask
-from wengert.ops.pointwise import cast, where
+from wengert.ops.pointwise import by_part, cast, parts_of, restricted, where
 from wengert.ops.shaping import reshape
 
 
@@ -84,11 +85,48 @@ class ArgMin(ArgExtremum):
     combine = "minimum"
 
 
-class Length(Reduction):
-    """The root of the sum of squares. No square under- or overflows, and its slope at 0 is 0."""
+class SmoothReduction(Reduction):
+    """A reduction with a real result, which states its gradient and gets both derivative modes."""
 
     __slots__ = ()
     protects = True
+
+    def gradient(self, x: Value, result: Value) -> Value:
+        """For each element, the derivative of the result that the element is part of."""
+        raise NotImplementedError
+
+    def reads(self, index: int) -> tuple[int, ...]:
+        return (0, RESULT)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        assert tangents[0] is not None
+        terms = map(ew.multiply, parts_of(tangents[0]), parts_of(self.gradient(args[0], result)))
+        return Sum(self.axes, self.keepdims)(reduce(ew.add, terms))
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        weight = reshape(g, self.kept_shape(shape))
+        return by_part(lambda part: ew.multiply(weight, part), self.gradient(saved[0], saved[RESULT]))
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        mask = reshape(full_mask(g), self.kept_shape(shape))
+        return restricted(dense(self.vjp(index, g.value, saved, shape)), mask)
+
+
+def safe_scale(parts: Sequence[Value], axes: tuple[int, ...]) -> Value:
+    """A factor after which no square under- or overflows: a power of two, which rounds nothing.
+
+    It leaves room for the sum of 2**32 squares at either end of its range.
+    """
+    largest, dtype = Max(axes, keepdims=True)(reduce(ew.maximum, map(ew.abs_, parts))), parts[0].dtype
+    bound = 2.0 ** (limits(dtype).maxexp // 4)
+    down, up = constant(bound**-2.5, dtype), constant(bound**2.5, dtype)
+    return where(largest > bound, down, where(largest < 1 / bound, up, constant(1, dtype)))
+
+
+class Length(SmoothReduction):
+    """The root of the sum of squares. No square under- or overflows, and its derivative at 0 is 0."""
+
+    __slots__ = ()
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(self.expand(*args))
@@ -97,25 +135,9 @@ class Length(Reduction):
         (x,), add = args, Sum(self.axes, self.keepdims)
         if not self.count(x.shape):
             return add(x)
-        largest, bound = Max(self.axes, keepdims=True)(ew.abs_(x)), 2.0 ** (limits(x.dtype).maxexp // 4)
-        # Scaling by a power of two rounds nothing. This one leaves room for 2**32 squares of either end of its range.
-        down, up = constant(bound**-2.5, x.dtype), constant(bound**2.5, x.dtype)
-        scale = where(largest > bound, down, where(largest < 1 / bound, up, constant(1, x.dtype)))
+        scale = safe_scale([x], self.axes)
         root = ew.sqrt(add(ew.square(ew.multiply(x, scale))))
         return ew.divide(root, reshape(scale, root.shape))
 
-    def reads(self, index: int) -> tuple[int, ...]:
-        return (0, RESULT)
-
-    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        assert tangents[0] is not None
-        direction = ew.cosine(args[0], reshape(result, self.kept_shape(args[0].shape)))
-        return Sum(self.axes, self.keepdims)(tangents[0] * direction)
-
-    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        kept = self.kept_shape(shape)
-        return reshape(g, kept) * ew.cosine(saved[0], reshape(saved[RESULT], kept))
-
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        mask = reshape(full_mask(g), self.kept_shape(shape))
-        return Masked(where(mask, dense(self.vjp(index, g.value, saved, shape)), 0), mask)
+    def gradient(self, x: Value, result: Value) -> Value:
+        return ew.cosine(x, reshape(result, self.kept_shape(x.shape)))

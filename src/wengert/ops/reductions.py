@@ -10,7 +10,8 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.cumulative import prod
 from wengert.ops.extrema import ArgExtremum, Extremum, Length
-from wengert.ops.pointwise import cast, imag, in_float32, join, real
+from wengert.ops.moments import Mean, Spread, StandardDeviation, Variance
+from wengert.ops.pointwise import by_part, cast, imag, in_float32, real
 from wengert.ops.shaping import reshape, to_end, transpose
 
 
@@ -81,38 +82,28 @@ def all_true(x: Value, axis: object, keepdims: bool) -> Value:
 
 @in_float32
 def mean(x: Value, axis: object, keepdims: bool) -> Value:
-    op = Sum(*_over(x, axis, keepdims, "mean"))
-    return _divided(op(x), op.count(x.shape))
-
-
-def _divided(x: Value, count: float) -> Value:
-    """Part by part, since complex division would turn an infinite part into NaN."""
-    return join(ew.divide(real(x), count), ew.divide(imag(x), count)) if x.dtype.kind == "c" else ew.divide(x, count)
+    return by_part(Mean(*_over(x, axis, keepdims, "mean")), x)
 
 
 def squared_modulus(x: Value) -> Value:
     return ew.add(ew.square(real(x)), ew.square(imag(x))) if x.dtype.kind == "c" else ew.square(x)
 
 
-def _deviations(x: Value, axis: object, correction: float, caller: str) -> tuple[Value, tuple[int, ...], float]:
-    """The distances from the mean, the axes, and the degrees of freedom."""
-    op = Sum(_axes(x, axis, caller))
-    freedom = op.count(x.shape) - float(correction)
-    return ew.subtract(x, mean(x, op.axes, True)), op.axes, freedom if freedom > 0 and op.count(x.shape) else math.nan
-
-
 @in_float32
+def _spread(x: Value, kind: type[Spread], over: tuple[tuple[int, ...], bool], correction: float) -> Value:
+    count = Sum(*over).count(x.shape)
+    if not count or not count > correction:
+        return ew.multiply(Sum(*over)(real(x)), math.nan)
+    # One element is always at its mean, so its standard deviation is as constant as its variance, and has no kink.
+    return (kind if count > 1 else Variance)(*over, count - float(correction))(x)
+
+
 def variance(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
-    distances, axes, freedom = _deviations(x, axis, correction, "var")
-    return ew.divide(Sum(axes, flag(keepdims, "var", "keepdims"))(squared_modulus(distances)), freedom)
+    return _spread(x, Variance, _over(x, axis, keepdims, "var"), correction)
 
 
-@in_float32
 def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
-    distances, axes, freedom = _deviations(x, axis, correction, "std")
-    if Sum(axes).count(x.shape) == 1:  # the distance is always 0, which is no kink
-        return ew.divide(Sum(axes, flag(keepdims, "std", "keepdims"))(real(distances)), math.sqrt(freedom))
-    return ew.divide(length(distances, axes, keepdims), math.sqrt(freedom))
+    return _spread(x, StandardDeviation, _over(x, axis, keepdims, "std"), correction)
 
 
 def length(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
