@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from wengert.api.precision import rounded_once
-from wengert.core.op import Cotangent, Op
+from wengert.core.op import Cotangent, Masked, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.linalg.operands import matrices
@@ -16,8 +16,8 @@ from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.factoring import Solve
 from wengert.ops.linear import filled, zeros_like
-from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows
-from wengert.ops.pointwise import cast, where
+from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
+from wengert.ops.pointwise import cast, restricted, where
 from wengert.ops.reductions import any_true
 from wengert.ops.shaping import swap_last
 from wengert.ops.slicing import concat
@@ -32,6 +32,7 @@ _PADE = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGRE
 
 class Expm(Op):
     __slots__ = ()
+    protects = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(self.expand(*args))
@@ -69,6 +70,9 @@ class Expm(Op):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return _derivative(adjoint(saved[0]), g)
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return restricted(_derivative(adjoint(saved[0]), g.value), selected(g, -2, -1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)

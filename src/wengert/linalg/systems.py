@@ -1,5 +1,6 @@
 """Linear systems, inverses and determinants. A singular system gives NaN for that matrix alone."""
 
+import math
 from typing import NamedTuple
 
 from wengert.api.arranging import tril, triu
@@ -7,12 +8,13 @@ from wengert.api.creation import eye
 from wengert.api.elementwise import where
 from wengert.api.precision import rounded_once
 from wengert.api.shaping import broadcast_to
-from wengert.core.dtypes import bool_, limits, real_of
+from wengert.core.dtypes import bool_, float64, int64, limits, real_of
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.linalg.factorisations import svdvals
 from wengert.linalg.operands import as_columns, matrices, run
-from wengert.ops.determinants import Det, PInv, SlogDet
+from wengert.ops.determinants import Det, SlogDet
 from wengert.ops.factoring import Solve, inverse
+from wengert.ops.least_squares import LeastSquares, PInv
 from wengert.ops.reductions import squared_modulus
 from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
@@ -74,8 +76,17 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
     return SlogdetResult(*run(SlogDet(), matrices(x, "slogdet", square=True)))
 
 
+def _rounding_level(a: Tensor) -> float:
+    """The size, relative to the largest, of the singular values that rounding can make.
+
+    Only the error of the factorisation grows with the longer side, and that runs in float64 for every dtype.
+    """
+    short, long = sorted(a.shape[-2:])
+    return max(long * float(limits(float64).eps), min(long, 4 * math.sqrt(short)) * float(limits(a.dtype).eps))
+
+
 def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
-    given = max(a.shape[-2:]) * float(limits(a.dtype).eps) if rtol is None else rtol
+    given = _rounding_level(a) if rtol is None else rtol
     tolerance = wrap(to_value(given, caller, real_of(a.dtype))).detach()
     if not broadcasts_to(tolerance.shape, a.shape[:-2]):
         raise ValueError(f"{caller}: rtol of shape {tolerance.shape} does not broadcast to the stack {a.shape[:-2]}")
@@ -85,35 +96,34 @@ def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
 
 @rounded_once
 def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
-    """The pseudo-inverse. Singular values up to `rtol` times the largest count as 0; by default `max(m, n) * eps`."""
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as 0; by default only rounding does."""
     a = matrices(x, "pinv")
     return run(PInv(), a, _tolerance(a, rtol, "pinv"))[0]
-
-
-def _rank(values: Tensor, tolerance: Tensor) -> Tensor:
-    return (values > tolerance[..., None] * values[..., :1]).sum(-1)
 
 
 @rounded_once
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """The number of singular values that `pinv` would not count as 0."""
     a = matrices(x, "matrix_rank").detach()
-    return _rank(svdvals(a), _tolerance(a, rtol, "matrix_rank"))
+    values = svdvals(a)
+    return (values > _tolerance(a, rtol, "matrix_rank")[..., None] * values[..., :1]).sum(-1)
 
 
 @rounded_once
 def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
     """The shortest `x` that minimises the length of `a @ x - b`. `rcond` is the `rtol` of `pinv`.
 
+    Without `rcond`, a column counts as long as it is independent of the others, whatever its units.
     Also gives the sum of squared residuals of each column, whatever the rank; the rank; and the singular values.
     """
     a, b = together("lstsq", a, b, inexact=True)
-    columns = as_columns(matrices(a, "lstsq"), b, "lstsq")[1]
-    x, values = pinv(a, rtol=rcond) @ columns, svdvals(a)
-    residuals = wrap(squared_modulus(to_value(a @ x - columns, "lstsq"))).sum(-2)
-    return LstsqResult(
-        x[..., 0].clone() if b.ndim == 1 else x, residuals, _rank(values, _tolerance(a, rcond, "lstsq")), values
-    )
+    stack, columns = as_columns(matrices(a, "lstsq"), b, "lstsq")
+    tolerance = broadcast_to(_tolerance(a, rcond, "lstsq"), stack.shape[:-2])
+    x, residuals, ranks = run(LeastSquares(balances=rcond is None), stack, columns, tolerance)
+    own = (*[0] * (stack.ndim - a.ndim), *map(slice, a.shape[:-2]))  # without the repetitions for `b`
+    rank = where(ranks > 0, ranks, 0).astype(int64)[own].clone() if ranks.size else matrix_rank(a, rtol=rcond)
+    squares = wrap(squared_modulus(to_value(residuals, "lstsq"))).sum(-2)
+    return LstsqResult(x[..., 0].clone() if b.ndim == 1 else x, squares, rank, svdvals(a))
 
 
 @rounded_once

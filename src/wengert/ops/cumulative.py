@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from wengert.core.dtypes import widest
-from wengert.core.op import RESULT, Cotangent, Op
+from wengert.core.op import Cotangent, Masked, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum
-from wengert.ops.linear import Linear, filled
-from wengert.ops.pointwise import cast, conj
+from wengert.ops.cotangents import dense
+from wengert.ops.linear import Linear, filled, full_mask
+from wengert.ops.pointwise import cast, conj, restricted, where
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import Slice, along, concat, flip, slice_axis
 
@@ -45,17 +46,24 @@ class CumProd(Cumulative):
 
     __slots__ = ()
     combine = "multiply"
+    protects = True
 
     def reads(self, index: int) -> tuple[int, ...]:
-        return (0, RESULT)
+        return (0,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
-        return _recurrence(args[0], tangents[0] * shifted(result, 1))
+        x = _widened(args[0])
+        return cast(_recurrence(x, _widened(tangents[0]) * self(shifted(x, 1))), result.dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        later = _recurrence(shifted(_backwards(conj(saved[0])), 1), _backwards(g))
-        return _backwards(later) * shifted(conj(saved[RESULT]), 1)
+        x = conj(_widened(saved[0]))
+        later = _recurrence(shifted(_backwards(x), 1), _backwards(_widened(g)))
+        return cast(_backwards(later) * self(shifted(x, 1)), g.dtype)
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        is_used = cumsum.transpose(0, full_mask(g), shape)  # a factor of some selected product
+        return restricted(dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
 
 
 cumsum, cumprod = CumSum(), CumProd()
@@ -65,6 +73,7 @@ class Prod(Op):
     """The product along the last axis, which is not empty."""
 
     __slots__ = ()
+    protects = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -87,11 +96,19 @@ class Prod(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return reshape(g, (*g.shape, 1)) * conj(others(saved[0]))
 
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return restricted(dense(self.vjp(index, g.value, saved, shape)), reshape(full_mask(g), (*shape[:-1], 1)))
+
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)
 
 
 prod = Prod()
+
+
+def _widened(x: Value) -> Value:
+    """A product of some of the factors may leave the range of float32 although the result does not."""
+    return cast(x, widest(x.dtype))
 
 
 def _backwards(x: Value) -> Value:
@@ -110,7 +127,7 @@ def shifted(x: Value, first: int) -> Value:
 
 def others(x: Value) -> Value:
     """For each element, the product of all others along the last axis."""
-    wide = cast(x, widest(x.dtype))
+    wide = _widened(x)
     return cast(cumprod(shifted(wide, 1)) * _backwards(cumprod(shifted(_backwards(wide), 1))), x.dtype)
 
 

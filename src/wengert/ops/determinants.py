@@ -1,4 +1,4 @@
-"""Determinants and the pseudo-inverse."""
+"""Determinants."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from wengert.core.dtypes import real_of
 from wengert.core.values import ArrayType, Value
 from wengert.ops import lapack
 from wengert.ops.broadcasting import Sum
-from wengert.ops.contraction import adjoint, matmul
+from wengert.ops.contraction import adjoint
 from wengert.ops.cumulative import others
 from wengert.ops.elementwise import not_equal, stop_gradient
 from wengert.ops.factoring import SVD, Factorisation, SingularValues, Tangents, inverse, only
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, offsets, summed
+from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, offsets, product, summed
 from wengert.ops.pointwise import cast, conj, imag, join, real, where
 from wengert.ops.reductions import all_true
 from wengert.ops.routine import Routine
@@ -49,20 +49,20 @@ class Cofactors(Factorisation):
             as_row(as_column(Det()(stop_gradient(a))[0])), 0
         )
         regular = where(is_regular, a, np.eye(a.shape[-1], dtype=a.dtype))
-        growth, cofactors = swap_last(matmul(inverse(regular), da)), self(regular)[0]
-        usual = cofactors * as_row(as_column(summed(where(offsets(a) == 0, growth, 0)))) - matmul(cofactors, growth)
+        growth, cofactors = swap_last(product(inverse(regular), da)), self(regular)[0]
+        usual = cofactors * as_row(as_column(summed(where(offsets(a) == 0, growth, 0)))) - product(cofactors, growth)
         return [where(is_regular, usual, _singular_tangent(where(is_regular, stop_gradient(a), a), da))]
 
 
 def _singular_tangent(a: Value, da: Value) -> Value:
     """Between the singular vectors the matrix is diagonal, and there the cofactors' derivative needs no division."""
     u, s, vh = SVD(full=False)(a)
-    change = matmul(matmul(adjoint(u), da), adjoint(vh))
+    change = product(product(adjoint(u), da), adjoint(vh))
     is_diagonal = offsets(change) == 0
     without_pair = cast(where(is_diagonal, 0, others(where(is_diagonal, 1, as_row(s)))), u.dtype)
     along = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(change)))
     inner = where(is_diagonal, along, -without_pair * swap_last(change))
-    return as_row(as_column(Det()(u)[0] * Det()(vh)[0])) * matmul(matmul(conj(u), inner), conj(vh))
+    return as_row(as_column(Det()(u)[0] * Det()(vh)[0])) * product(product(conj(u), inner), conj(vh))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -78,29 +78,3 @@ class SlogDet(Routine):
         growth = summed(swap_last(inverse(args[0])) * only(given))
         turn = results[0] * join(zeros_like(results[1]), imag(growth)) if growth.dtype.kind == "c" else None
         return [turn, real(growth)]
-
-
-@dataclass(slots=True, unsafe_hash=True)
-class PInv(Factorisation):
-    """The pseudo-inverse of the first argument. The second is the relative size below which a singular value is 0."""
-
-    def compute(self, *args: np.ndarray) -> np.ndarray:
-        return np.linalg.pinv(args[0], args[1])
-
-    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        *stack, m, n = args[0].shape
-        return [ArrayType((*stack, n, m), args[0].dtype)]
-
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        a, (p,), da = args[0], results, given[0]
-        if da is None:
-            return [None]
-        (m, n), rank = a.shape[-2:], as_row(as_column(real(summed(p * swap_last(a)))))
-        left, right = matmul(p, adjoint(matmul(da, p))), matmul(adjoint(matmul(p, da)), p)
-        # At full rank a projection vanishes, and computing it would only magnify rounding.
-        left = where(rank < m - 0.5, left - matmul(matmul(left, a), p), 0)
-        right = where(rank < n - 0.5, right - matmul(p, matmul(a, right)), 0)
-        change = left + right - matmul(matmul(p, da), p)
-        # The formula is that for a constant rank. It does not hold if more than rounding was cut off.
-        is_exact = (rank > min(m, n) - 0.5) | (largest(a - matmul(matmul(a, p), a)) <= epsilon(a) ** 0.5 * largest(a))
-        return [change * where(is_exact, np.ones((), a.dtype), np.nan)]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import complex_of, real_of
+from wengert.core.op import Cotangent, Masked
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast
-from wengert.ops.contraction import adjoint, matmul
-from wengert.ops.extrema import ArgMax
+from wengert.ops.contraction import adjoint
+from wengert.ops.cotangents import dense, resolve
+from wengert.ops.cumulative import cumsum
+from wengert.ops.extrema import ArgMax, Max
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import (
     as_column,
@@ -21,12 +24,15 @@ from wengert.ops.matrices import (
     inverse_gaps,
     largest,
     magnitude,
+    nan_unless,
     noise,
     offsets,
+    product,
     rows,
     safe_reciprocal,
+    selected,
 )
-from wengert.ops.pointwise import cast, conj, imag, join, real, where
+from wengert.ops.pointwise import cast, conj, imag, join, real, restricted, where
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
 
@@ -60,22 +66,23 @@ class Solve(Factorisation):
         return f"solve[{self.form}]"
 
     def compute(self, *args: np.ndarray) -> np.ndarray:
-        a, b = args
-        if self.form == "lower":
-            return lapack.solve_upper(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
-        return lapack.solve_upper(a, b) if self.form == "upper" else np.linalg.solve(a, b)
+        return {"lower": lapack.solve_lower, "upper": lapack.solve_upper, "full": np.linalg.solve}[self.form](*args)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [args[1]]
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         da, db = given
-        first, *rest = [x for x in (db, None if da is None else -matmul(da, results[0])) if x is not None]
+        first, *rest = [x for x in (db, None if da is None else -product(da, results[0])) if x is not None]
         return list(self(args[0], sum(rest, first)))
 
-    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
-        (by_b,) = Solve({"lower": "upper", "upper": "lower"}.get(self.form, "full"))(adjoint(args[0]), g)
-        return [-matmul(by_b, adjoint(results[0])), by_b]
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
+        g, (x,) = resolve(g, with_mask=True), results
+        (by_b,) = Solve({"lower": "upper", "upper": "lower"}.get(self.form, "full"))(adjoint(args[0]), dense(g))
+        if not isinstance(g, Masked):
+            return [-product(by_b, adjoint(x)), by_b]
+        used = restricted(by_b, selected(g, -2))  # each column is a system of its own
+        return [Masked(-product(used.value, adjoint(where(used.mask, x, 0))), selected(g, -2, -1)), used]
 
 
 def inverse(a: Value) -> Value:
@@ -94,7 +101,7 @@ class Cholesky(Factorisation):
         (lower,), solve = results, Solve("lower")
         (inner,) = solve(lower, adjoint(solve(lower, only(given))[0]))
         above = offsets(lower)
-        return [matmul(lower, where(above < 0, inner, where(above == 0, 0.5 * inner, 0)))]
+        return [product(lower, where(above < 0, inner, where(above == 0, 0.5 * inner, 0)))]
 
 
 def _in_phase(bases: list[Value], changes: list[Value]) -> list[Value]:
@@ -120,10 +127,10 @@ class EigH(Factorisation):
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         w, v = results if self.vectors else EigH()(*args)
-        inner = matmul(adjoint(v), matmul(only(given), v))
+        inner = product(adjoint(v), product(only(given), v))
         if not self.vectors:
             return [real(diagonal(inner))]
-        dv = matmul(v, cast(inverse_gaps(w), v.dtype) * inner)
+        dv = product(v, cast(inverse_gaps(w), v.dtype) * inner)
         return [real(diagonal(inner)), *_in_phase([v], [dv])]
 
 
@@ -140,16 +147,25 @@ class Eig(Factorisation):
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         w, v = results if self.vectors else Eig()(*args)
-        left = inverse(v)
-        left = left * where(largest(left) < epsilon(v) ** -0.75, np.ones((), v.dtype), np.nan)  # a defective matrix
-        inner = matmul(left, matmul(cast(only(given), v.dtype), v))
-        if not self.vectors or not v.shape[-1]:
-            return [diagonal(inner), *[None] * self.vectors]
-        free, down = matmul(v, inverse_gaps(w) * inner), Sum((v.ndim - 2,), keepdims=True)
+        if not v.shape[-1]:
+            return [None] * len(results)
+        inner = product(_left_eigenvectors(cast(args[0], v.dtype), w, v), product(cast(only(given), v.dtype), v))
+        if not self.vectors:
+            return [diagonal(inner)]
+        free, down = product(v, inverse_gaps(w) * inner), Sum((v.ndim - 2,), keepdims=True)
         # Each vector keeps its length of 1, and its largest entry stays real.
         is_largest = ew.equal(ArgMax(down.axes, keepdims=True)(magnitude(v)), np.arange(v.shape[-1])[:, None])
         turn = imag(down(where(is_largest, free, 0)) / down(where(is_largest, v, 0)))
         return [diagonal(inner), free - v * join(real(down(conj(v) * free)), turn)]
+
+
+def _left_eigenvectors(a: Value, w: Value, v: Value) -> Value:
+    """As rows, NaN for a defective eigenvalue. That makes the inverse unreliable, so the other rows are checked."""
+    left, across = inverse(v), Max((v.ndim - 1,), keepdims=True)
+    sizes, limit = across(magnitude(left)), epsilon(v) ** -0.75
+    errors = across(magnitude(product(left, a) - as_column(w) * left))
+    is_checked = (sizes < limit) & (errors <= epsilon(v) ** 0.75 * sizes * largest(a))
+    return nan_unless((largest(left) < limit) | is_checked, left)
 
 
 def _completed(basis: Value, change: Value) -> Value:
@@ -157,7 +173,7 @@ def _completed(basis: Value, change: Value) -> Value:
     known = change.shape[-1]
     if known == basis.shape[-1]:
         return change
-    rest = -matmul(columns(basis, 0, known), matmul(adjoint(change), columns(basis, known)))
+    rest = -product(columns(basis, 0, known), product(adjoint(change), columns(basis, known)))
     return concat([change, rest], basis.ndim - 1)
 
 
@@ -178,17 +194,17 @@ class SVD(Factorisation):
         da, s, (m, n) = only(given), results[1], args[0].shape[-2:]
         k, scale = min(m, n), largest(as_row(s))
         u, v = columns(results[0], 0, k), adjoint(rows(results[2], 0, k))
-        inner = matmul(adjoint(u), matmul(da, v))
+        inner = product(adjoint(u), product(da, v))
         sums = safe_reciprocal(as_row(s) + as_column(s), scale)
         sums = sums if u.dtype.kind == "c" else where(offsets(sums) == 0, 0, sums)
         shared = 0.5 * (inner + adjoint(inner)) * cast(inverse_gaps(s), u.dtype)
         opposed = 0.5 * (inner - adjoint(inner)) * cast(sums, u.dtype)
-        du, dv = matmul(u, shared + opposed), matmul(v, shared - opposed)
+        du, dv = product(u, shared + opposed), product(v, shared - opposed)
         by_size = cast(safe_reciprocal(as_row(s), scale), u.dtype)
         if m > k:
-            du = du + (matmul(da, v) - matmul(u, inner)) * by_size
+            du = du + (product(da, v) - product(u, inner)) * by_size
         if n > k:
-            dv = dv + (matmul(adjoint(da), u) - matmul(v, adjoint(inner))) * by_size
+            dv = dv + (product(adjoint(da), u) - product(v, adjoint(inner))) * by_size
         dv, du = _in_phase([v, u], [dv, du])
         return [_completed(results[0], du), real(diagonal(inner)), adjoint(_completed(adjoint(results[2]), dv))]
 
@@ -203,7 +219,7 @@ class SingularValues(Factorisation):
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         u, _, vh = SVD(full=False)(*args)
-        return [real(Sum((u.ndim - 2,))(conj(u) * matmul(only(given), adjoint(vh))))]
+        return [real(Sum((u.ndim - 2,))(conj(u) * product(only(given), adjoint(vh))))]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -221,16 +237,17 @@ class QR(Factorisation):
     def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
         a, da, k = args[0], only(given), min(args[0].shape[-2:])
         q, r = columns(results[0], 0, k), columns(rows(results[1], 0, k), 0, k)
-        is_lost = (offsets(r) == 0) & (
-            magnitude(r) <= noise(r) * Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
-        )  # the columns are dependent
-        scaled = adjoint(Solve("lower")(adjoint(where(is_lost, 0, r)), adjoint(columns(da, 0, k)))[0])
-        inner, above = matmul(adjoint(q), scaled), offsets(r)
+        above = offsets(r)
+        # A column that depends on earlier ones has no derivative, nor has any after it. Those before it keep theirs.
+        is_lost = as_row(magnitude(diagonal(r))) <= noise(r) * Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
+        is_kept = ~cumsum(is_lost)
+        regular = where(is_kept, r, np.eye(k, dtype=r.dtype))
+        scaled = adjoint(Solve("lower")(adjoint(regular), adjoint(columns(da, 0, k)))[0])
+        inner = product(adjoint(q), scaled)
         lower = where(above < 0, inner, where(above == 0, 0.5 * inner, 0))
-        turn = lower - adjoint(lower)
-        dq, dr = scaled + matmul(q, turn - inner), where(above >= 0, matmul(inner - turn, r), 0)
-        if a.shape[-1] > k:
-            dr = concat([dr, matmul(adjoint(dq), columns(a, k)) + matmul(adjoint(q), columns(da, k))], a.ndim - 1)
+        dq = nan_unless(is_kept, scaled + product(q, lower - adjoint(lower) - inner))
+        dr = product(adjoint(dq), a) + product(adjoint(q), da)
+        dr = where(offsets(dr) >= 0, dr, 0)
         if results[1].shape[-2] > k:
             dr = concat([dr, zeros_like(rows(results[1], k))], a.ndim - 2)
         return [_completed(results[0], dq), dr]

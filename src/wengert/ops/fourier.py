@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import complex_of, real_of
+from wengert.core.op import Cotangent, Masked
 from wengert.core.values import ArrayType, Value
+from wengert.ops.cotangents import dense, resolve
 from wengert.ops.linear import filled
+from wengert.ops.matrices import selected
 from wengert.ops.pointwise import cast, real
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
@@ -20,6 +23,15 @@ class Fourier(Routine):
         self, args: Sequence[Value], results: Sequence[Value], given: Sequence[Value | None]
     ) -> list[Value | None]:
         return [x if x is None else self(x)[0] for x in given]
+
+    def transpose(self, g: Value, size: int) -> Value:
+        """The adjoint, for an argument whose last axis has this `size`."""
+        raise NotImplementedError
+
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
+        g = resolve(g, with_mask=True)
+        value = self.transpose(dense(g), args[0].shape[-1])
+        return [Masked(value, selected(g, -1)) if isinstance(g, Masked) else value]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -35,8 +47,8 @@ class FFT(Fourier):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args)
 
-    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
-        return FFT(not self.inverse)(g)
+    def transpose(self, g: Value, size: int) -> Value:
+        return FFT(not self.inverse)(g)[0]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -50,9 +62,9 @@ class RFFT(Fourier):
         ((shape, dtype),) = args
         return [ArrayType((*shape[:-1], shape[-1] // 2 + 1), complex_of(dtype))]
 
-    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
-        zeros = filled((*g.shape[:-1], args[0].shape[-1] - g.shape[-1]), 0, g.dtype)
-        return [real(FFT(inverse=True)(concat([g, zeros], g.ndim - 1))[0])]
+    def transpose(self, g: Value, size: int) -> Value:
+        zeros = filled((*g.shape[:-1], size - g.shape[-1]), 0, g.dtype)
+        return real(FFT(inverse=True)(concat([g, zeros], g.ndim - 1))[0])
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -68,7 +80,7 @@ class IRFFT(Fourier):
         ((shape, dtype),) = args
         return [ArrayType((*shape[:-1], self.n), real_of(dtype))]
 
-    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value]:
+    def transpose(self, g: Value, size: int) -> Value:
         (spectrum,) = RFFT()(g)
         is_mirrored = 2 * np.arange(self.n // 2 + 1) % self.n > 0  # such a term stands for two
-        return [spectrum * cast(1 + is_mirrored, spectrum.dtype)]
+        return spectrum * cast(1 + is_mirrored, spectrum.dtype)

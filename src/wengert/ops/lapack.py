@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wengert.core.dtypes import widest
 from wengert.core.values import ArrayType
 
 _BLOCK = 64  # rows of a triangular system that are solved at once
@@ -41,6 +42,10 @@ def solve_upper(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concat([solve_upper(a[..., top, top], b[..., top, :] - a[..., top, bottom] @ last), last], axis=-2)
 
 
+def solve_lower(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return solve_upper(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+
+
 def svd(a: np.ndarray, full: bool) -> Sequence[np.ndarray]:
     """With a real first entry in each right singular vector, which LAPACK leaves only for tall matrices."""
     u, s, vh = np.linalg.svd(a, full)
@@ -51,6 +56,31 @@ def svd(a: np.ndarray, full: bool) -> Sequence[np.ndarray]:
         u[..., :k] *= phase[..., None, :]
         vh[..., :k, :] *= phase.conj()[..., None]
     return u, s, vh
+
+
+def _once(a: np.ndarray, axes: int) -> np.ndarray:
+    """Without the repetitions that broadcasting made along the first `axes`."""
+    return a[(*[slice(None if stride else 1) for stride in a.strides[:axes]], ...)]
+
+
+def pseudo_inverse(a: np.ndarray, rtol: np.ndarray, balances: bool) -> tuple[np.ndarray, np.ndarray]:
+    """In double precision, with the rank. If it `balances`, `rtol` applies after scaling the columns to one size."""
+    a, rtol = _once(a, a.ndim - 2).astype(widest(a.dtype)), _once(rtol, rtol.ndim)
+    sizes = abs(a).max(-2, keepdims=True, initial=0)
+    largest = sizes.max(-1, keepdims=True, initial=np.finfo(a.dtype).tiny)
+    # A column at the level of double precision's rounding, such as sin(k * pi), stands for zeros and stays small.
+    scales = np.where(balances & (sizes > max(a.shape[-2:]) * np.finfo(a.dtype).eps * largest), sizes, largest)
+    u, s, vh = np.linalg.svd(a / scales, full_matrices=False)
+    is_kept = s > rtol[..., None] * s[..., :1]
+    inverse = np.where(is_kept, 1 / s, 0)[..., None] * u.mT.conj()
+    if not balances or is_kept.sum(-1).min(initial=a.shape[-1]) == a.shape[-1]:
+        return (vh / scales).mT.conj() @ inverse, is_kept.sum(-1)
+    # Many solutions fit equally well. The shortest, in the caller's units, lies in the span of the kept rows.
+    # Householder's method is accurate on rows of very different sizes only if the large rows come first.
+    order = np.argsort(-scales.mT, axis=-2)
+    q, r = np.linalg.qr(np.take_along_axis((vh * scales).mT.conj(), order, -2))
+    shortest = q @ np.where(is_kept[..., None], solve_lower(r.mT.conj(), inverse), 0)
+    return np.take_along_axis(shortest, np.argsort(order, axis=-2), -2), is_kept.sum(-1)
 
 
 def cofactors(a: np.ndarray) -> np.ndarray:

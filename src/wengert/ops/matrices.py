@@ -1,15 +1,48 @@
 """Small operations on stacks of matrices, in which the rules of linear algebra are written."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import numpy as np
 
 from wengert.core.dtypes import int64, limits
+from wengert.core.op import Cotangent, Masked
+from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
+from wengert.ops.contraction import Matmul
+from wengert.ops.cotangents import dense
 from wengert.ops.extrema import Max
-from wengert.ops.pointwise import imag, real, where
+from wengert.ops.linear import full_mask
+from wengert.ops.pointwise import imag, real, restricted, where
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
+
+
+class MaskedMatmul(Matmul):
+    """A matrix product that keeps unselected rows and columns out of its gradients.
+
+    Tangents are written with it, so that a vector or a matrix that has no derivative spoils nothing unless it is used.
+    """
+
+    __slots__ = ()
+    protects = True
+
+    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        used = [selected(g, -1), selected(g, -2)]  # the rows of the first factor, and the columns of the second
+        other = where(used[1 - index], saved[1 - index], 0)
+        return restricted(dense(self.vjp(index, g.value, [other, other], shape)), used[index])
+
+
+def product(*factors: Value) -> Value:
+    """Of stacks with the same leading axes, from left to right."""
+    return reduce(MaskedMatmul(), factors)
+
+
+def selected(g: Masked, *axes: int) -> Value:
+    """Whether any element along `axes`, which count from the end and are kept, was selected."""
+    return Sum(tuple(g.value.ndim + axis for axis in axes), keepdims=True)(full_mask(g))
 
 
 def offsets(a: Value) -> np.ndarray:
@@ -61,6 +94,11 @@ def epsilon(a: Value) -> float:
 def noise(a: Value) -> float:
     """The relative error of a factorisation. NumPy does those of float32 in float64, and only rounds them."""
     return epsilon(a) * (16 if epsilon(a) < 1e-10 else 2)
+
+
+def nan_unless(condition: Value, x: Value) -> Value:
+    """Marks tangents that do not exist. It multiplies, because a selection would give reverse mode a silent 0."""
+    return x * where(condition, np.ones((), x.dtype), np.nan)
 
 
 def safe_reciprocal(x: Value, scale: Value) -> Value:

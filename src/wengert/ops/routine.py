@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from wengert.core.op import MultiOp, quiet
+from wengert.core.op import Cotangent, MultiOp, quiet
 from wengert.core.values import Value
 from wengert.ops.broadcasting import as_batches
 
@@ -21,7 +21,7 @@ class Routine(MultiOp):
     ) -> list[Value | None]:
         raise NotImplementedError
 
-    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Value) -> list[Value] | None:
+    def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent] | None:
         """For each argument of a routine with one result."""
         return None
 

@@ -1,0 +1,107 @@
+"""A part of a result that is not selected spoils no gradient, even if it overflows or has no derivative."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+from support import close, eager_and_jit, normal, slope
+
+import wengert as wg
+
+la = wg.linalg
+DEPENDENT = np.c_[normal(4, 2), normal(4, 2).sum(1), normal(4, seed=1)]
+
+PARTS = {
+    "a left singular vector": (lambda a: la.svd(a).U[0, 0] ** 2, normal(4, 1) * normal(3, seed=1)),
+    "a right singular vector": (lambda a: la.svd(a, False).Vh[0, 1] ** 2, normal(3, 1) * normal(5, seed=1)),
+    "a complex singular vector": (lambda a: abs(la.svd(a * (1 + 2j)).U[0, 0]), normal(3, 1) * normal(3, seed=1)),
+    "an approximation of low rank": (
+        lambda a: ((r := la.svd(a)).U[:, :2] * r.S[:2] @ r.Vh[:2])[0, 1],
+        normal(5, 2) @ normal(2, 4, seed=1),
+    ),
+    "an eigenvector": (lambda a: la.eigh(a).eigenvectors[0, -1] ** 2, np.eye(3) + np.outer([1, 2, 3], [1, 2, 3])),
+    "a general eigenvector": (lambda a: abs(la.eig(a).eigenvectors[:, 0]).sum(), np.diag([3.0, 1, 1])),
+    "an eigenvalue beside a defective one": (
+        lambda a: la.eigvals(a).real.max(),
+        np.array([[3.0, 1, 2], [0, 1, 1], [0, 0, 1]]),
+    ),
+    "the columns of Q before a dependent one": (lambda a: la.qr(a).Q[:, :2].sum(), DEPENDENT),
+    "the rows of R before a dependent column": (lambda a: la.qr(a, "complete").R[:2].sum(), DEPENDENT),
+}
+
+
+@eager_and_jit
+@pytest.mark.parametrize("case", PARTS)
+def test_vectors_that_have_a_derivative_keep_it(wrap, case):
+    f, a = PARTS[case]
+    for derivative in (wg.grad, wg.jacfwd):
+        close(wrap(derivative(f))(a), slope(f, a))
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a: la.svd(a).U, lambda a: la.eigh(a).eigenvectors, lambda a: la.eig(a).eigenvectors, la.svdvals,
+        la.eigvalsh, la.eigvals, la.det, la.pinv, la.expm, lambda a: la.lstsq(a, a[..., :1] ** 2).solution,
+        lambda a: wg.prod(a, -1), lambda a: wg.cumulative_prod(a, -1), lambda a: a.var(-1), lambda a: a.std(-1),
+        lambda a: la.slogdet(a).logabsdet,
+    ],
+)  # fmt: skip
+def test_an_unused_matrix_of_a_stack_has_a_gradient_of_zero(wrap, f):
+    good = np.array([[2.0, 0.5], [0.3, 1]])
+    found = wrap(wg.grad(lambda stack: abs(f(stack)[0]).sum()))(np.stack([good, good * np.nan]))
+    close(found, [slope(lambda a: abs(f(a)).sum(), good), np.zeros((2, 2))])
+
+
+@eager_and_jit
+@pytest.mark.parametrize("later", [1e200, np.inf, np.nan])
+def test_later_factors_stay_out_of_a_running_product(wrap, later):
+    f, x = lambda x: wg.cumulative_prod(x)[:3].sum(), np.array([2, 3, 5, *[later] * 6])
+    close(wrap(wg.grad(f))(x), [19, 12, 6, *[0] * 6])
+    close(wrap(wg.hessian(f))(x)[:3, :3], [[0, 6, 3], [6, 0, 2], [3, 2, 0]])
+
+
+@eager_and_jit
+def test_partial_products_may_leave_the_range_of_float32(wrap):
+    x = np.float32([1e-30, 1e-30, 1e30, 1e30])
+    np.testing.assert_allclose(wrap(wg.grad(lambda x: wg.cumulative_prod(x)[-1]))(x), 1 / x, 1e-6)
+
+
+class TestLeastSquares:
+    @eager_and_jit
+    def test_many_rows_lose_no_direction(self, wrap):
+        a = np.vander(np.linspace(0, 30, 50_000, dtype=np.float32), 3)
+        solve = wrap(lambda a, b: (la.lstsq(a, b), la.matrix_rank(a), la.pinv(a)))
+        found, rank, p = solve(a, a @ np.float32([1, 2, 3]))
+        assert found.rank == rank == 3
+        close(found.solution, [1, 2, 3], 1e-5)
+        close(p.numpy() @ a.astype(float), np.eye(3), 1e-4)
+
+    @pytest.mark.parametrize(("dtype", "start"), [("float32", 1e5), ("float64", 1.7e9)])
+    def test_the_units_of_a_column_do_not_matter(self, dtype, start):
+        t = np.arange(1000, dtype=dtype)
+        found = la.lstsq(np.stack([t**0, start + t], 1), 3 * t)
+        np.testing.assert_allclose(found.solution, [-3 * start, 3], 1e-6)
+
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_dependent_columns_give_the_shortest_solution(self, dtype):
+        a, b = normal(5000, 2) @ normal(2, 4, seed=1) * [1, 100, 0.1, 1], normal(5000, seed=2)
+        found = la.lstsq(a.astype(dtype), b.astype(dtype))
+        assert found.rank == la.matrix_rank(a.astype(dtype)) == 2
+        np.testing.assert_allclose(found.solution, np.linalg.lstsq(a, b)[0], 1e-4)
+
+    def test_a_column_of_rounding_errors_counts_as_zeros(self):
+        k = np.arange(8.0)
+        close(la.lstsq(np.stack([k, np.sin(np.pi * k)], 1), k**2).solution, [(k**3).sum() / (k**2).sum(), 0])
+
+    def test_gradients_over_many_rows(self):
+        a, b, direction = normal(200_000, 2), normal(200_000, seed=1), normal(200_000, 2, seed=2)
+        expected = slope(lambda t: scipy.linalg.lstsq(a + t * direction, b)[0].sum(), 0.0)
+        for solve in (lambda a: la.lstsq(a, b).solution, lambda a: la.pinv(a) @ b):
+            close((wg.grad(lambda a, solve=solve: solve(a).sum())(a) * direction).sum(), expected, 1e-8)
+
+    def test_one_matrix_for_a_stack_of_right_sides(self):
+        a, b = normal(5, 3), normal(4, 5, 2, seed=1)
+        found = la.lstsq(a, b)
+        close(found.solution, np.linalg.pinv(a) @ b)
+        assert found.rank.tolist() == 3
