@@ -114,10 +114,10 @@ class TestKernels:
         assert [f(wg.full(2, n, device=device)).tolist() for n in (1.0, -2.0, 3.0)] == [[1, 1], [2, 2], [3, 3]]
 
     @eager_and_jit
-    def test_an_index_out_of_range_raises_by_the_next_read(self, device, wrap):
+    def test_an_index_out_of_range_raises_and_changes_no_state(self, device, wrap):
         x = wg.arange(3.0, device=device)
         with pytest.raises(IndexError, match="7"):
-            wrap(lambda x, i: x[i])(x, wg.tensor([1, 7], device=device)).numpy()
+            wrap(lambda i: x.assign_add(x[i].sum() + 1))(wg.tensor([1, 7], device=device))
         assert x.tolist() == [0, 1, 2]
 
 

@@ -15,7 +15,6 @@ from wengert.compiler.pipeline import plan_for
 from wengert.core.dtypes import int64
 from wengert.core.op import quiet
 from wengert.core.program import Program
-from wengert.transforms.guards import Guard
 
 _FAILURE = Buffer(int64, FAILURE_WORDS // 2)
 _LONGEST_SUBMISSION = 4096  # dispatches of a loop
@@ -51,7 +50,6 @@ def _dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
 class Executable:
     def __init__(self, queue: Queue, program: Program) -> None:
         self.queue, self.plan = queue, plan_for(program, rewrites.rewrite)
-        self.has_guards = False
         self.commands = list(self._commands(self.plan.steps))
         self.pipelines = {step: queue.prepare(step) for step in _dispatches(self.commands)}
         self.used = [list(dict.fromkeys(_buffers(command))) for command in self.commands]
@@ -78,7 +76,6 @@ class Executable:
 
     def _verification(self, step: Verify) -> Dispatch:
         """It notes the first failure, and the program goes on: an index out of range harms nothing on a GPU."""
-        self.has_guards |= isinstance(step.check, Guard)
         shader, check = Shader(self.queue.limits), step.check
         number, low, high = (
             scalars.constant(np.array(x, int64)) for x in (self.queue.number_of(check), check.low, check.high)
@@ -97,8 +94,6 @@ class Executable:
         def hold(group: Iterable[Buffer]) -> None:
             held.update({x: Memory(queue, x.size * scalars.words(x.dtype)) for x in group if x not in held})
 
-        if self.has_guards:  # so that an earlier call's failure does not hide theirs
-            queue.raise_failure()
         for n, (command, group) in enumerate(zip(self.commands, self.used, strict=True)):
             hold(group)
             self._run(command, held)
@@ -107,8 +102,7 @@ class Executable:
                     del held[buffer]
         hold(self.plan.outputs)
         queue.submit()
-        if self.has_guards:
-            queue.raise_failure()
+        queue.raise_failure()  # before any tensor takes a result, so that a failed call changes no state
         return [held[buffer] for buffer in self.plan.outputs]
 
     def _run(self, command: Command, held: Memories) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from wengert.backends.xla.scalars import opaque
 from wengert.backends.xla.text import Hlo, Writer, dense, integer, integers
 from wengert.compiler.kernels import neutral
 from wengert.core.dtypes import DType, int64, is_inexact, widest, working
@@ -42,7 +43,7 @@ def _folded(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:
 def reduction(op: Reduction, x: Hlo) -> Value:
     if op.combine != "add" and x.origin.opcode == "multiply" and is_inexact(x.dtype):
         # In `x - max(x)` a fused multiply-add would use the unrounded product. XLA's own barrier does not stop that.
-        x = x.level.replace(x, where(isnan(x), np.nan, x))
+        x = x.level.replace(x, opaque(x))
     return reshape(_folded(x, op.axes, op.combine), op.infer(type_of(x)).shape)
 
 

@@ -35,6 +35,16 @@ _NAMES = {
 }
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _REPEATED = ("broadcast_in_dim", "constant")
+# XLA rewrites an op on the result of one of these by the rules of real numbers: `a / b / c` becomes `a / (b * c)`,
+# which may overflow. It regroups sums and products where an operand is a constant.
+_REWRITTEN = {
+    "divide": ("divide", "exponential", "power"),
+    "multiply": ("exponential",),
+    "log": ("exponential", "power"),
+    "pow": ("exponential", "power"),
+    "sqrt": ("multiply",),
+}
+_REGROUPED = {"add": ("add", "subtract"), "subtract": ("add", "subtract"), "multiply": ("multiply",)}
 _DIRECTIONS = {"less": "LT", "less_equal": "LE", "equal": "EQ", "not_equal": "NE"}
 
 
@@ -55,6 +65,17 @@ def _expansion(node: Expr, platform: str | None) -> Callable[..., Expr] | None:
     return (mathlib.COMPLEX if source.kind == "c" else mathlib.REAL).get(node.opcode)
 
 
+def opaque(x: Hlo) -> Value:
+    """The same floats, in a form that XLA's simplifier does not see through. It still fuses, unlike a barrier."""
+    return where(isnan(x), np.nan, x)
+
+
+def _as_written(opcode: str, args: list[Hlo]) -> list[Value]:
+    has_constant = any(x.origin.opcode in _REPEATED for x in args)
+    origins = _REWRITTEN.get(opcode, ()) + _REGROUPED.get(opcode, ()) * has_constant
+    return [opaque(x) if x.origin.opcode in origins else x for x in args]
+
+
 def _instruction(writer: Writer, node: Expr, args: list[Value]) -> Value:
     if isinstance(node.detail, bytes):
         return np.frombuffer(node.detail, node.dtype).reshape(())
@@ -62,6 +83,8 @@ def _instruction(writer: Writer, node: Expr, args: list[Value]) -> Value:
         return rendered(writer, expansion, args)
     opcode, kind, shape = node.opcode, args[-1].dtype.kind, broadcast_shapes(node.opcode, *[x.shape for x in args])
     first, *others = [writer.lifted(broadcast(writer.lifted(x), shape)) for x in args]
+    if kind == "f" and writer.platform:
+        first, *others = map(writer.lifted, _as_written(opcode, [first, *others]))
     gives = ArrayType(shape, node.dtype)
     if opcode == "divide" and kind == "f" and writer.platform and others[0].origin.opcode in _REPEATED:
         # XLA would multiply by the reciprocal, and 49 / 49 would not be 1.
