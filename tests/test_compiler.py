@@ -168,3 +168,9 @@ def test_a_very_long_chain_compiles():
         return x
 
     same(wg.jit(f)(normal(9)), f(normal(9)), 1e-9)
+
+
+@pytest.mark.parametrize("size", [1024, 1009])
+def test_the_terms_of_a_mean_are_never_stored(size):
+    found = plan(lambda x: wg.exp(-((x[:, None] - x) ** 2)).mean(), wg.ones(size))
+    assert memory.place(found)[1] < 8 * size

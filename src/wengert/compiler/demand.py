@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from wengert.core.program import Atom, Program
-from wengert.ops.broadcasting import Broadcast
+from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import Folded, Windows
 from wengert.ops.effects import Effect
@@ -13,7 +13,7 @@ from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
-from wengert.ops.slicing import Slice
+from wengert.ops.slicing import Assemble, Slice
 
 _MOST_PLACES = 8  # in which one expression is inlined
 
@@ -33,6 +33,7 @@ class Demand:
         strided: set[Atom] = set()  # needed in memory, but in any layout
         # For each variable, the places (a kernel, and the way it is indexed there) and the evaluations in each.
         places: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
+        siblings: dict[Hashable, int] = {}
         for op, args, (result, *_) in reversed(program.equations):
             moves = isinstance(op, Reshape | Transpose | Slice | Broadcast)
             if isinstance(op, Reshape) and result in self.stored:
@@ -45,6 +46,13 @@ class Demand:
             if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):
                 self.repeated.add(result)
             inlined = moves or isinstance(op, Elementwise | Gather | Count | Windows)
+            if isinstance(op, Reduction | Assemble):
+                # Equal folds for the same users become one pass, as the two sums of a mean do. The parts of a long
+                # fold are joined first.
+                for position, arg in enumerate(args):
+                    key = op, position, arg.type, frozenset(here)
+                    places[arg][siblings.setdefault(key, len(siblings))] = arg.type.size
+                continue
             if not inlined or result in self.repeated or result in self.stored or result in strided:
                 here = {result: size}
             for arg in () if isinstance(op, Count) else args:

@@ -8,6 +8,7 @@ import numpy as np
 from wengert.core.values import ArrayType, Value
 from wengert.ops import lapack
 from wengert.ops.contraction import adjoint
+from wengert.ops.elementwise import logical_or
 from wengert.ops.factoring import Factorisation, Tangents
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import as_column, as_row, epsilon, largest, nan_unless, product
@@ -55,7 +56,7 @@ def _has_constant_rank(a: Value, p: Value, rank: Value) -> Value:
     """The formulas for the tangents do not hold if more than rounding was cut off."""
     m, n = a.shape[-2:]
     kept = product(a, p, a) if m < n else product(a, product(p, a))
-    return (rank >= min(m, n)) | (largest(a - kept) <= epsilon(a) ** 0.5 * largest(a))
+    return logical_or(rank >= min(m, n), largest(a - kept) <= epsilon(a) ** 0.5 * largest(a))
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import limits, real_of
+from wengert.core.dtypes import constant, limits, real_of
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
@@ -18,13 +18,13 @@ from wengert.ops.shaping import reshape
 from wengert.ops.slicing import Slice
 
 
-def divided_sum(x: Value, add: Sum, count: Value | int) -> Value:
+def divided_sum(x: Value, add: Sum, count: Value) -> Value:
     """The sum of a real `x` over the number of its terms. Where the sum overflows, one of smaller terms stands in."""
     scale, largest = 0.5 ** add.count(x.shape).bit_length(), float(limits(x.dtype).max)
     plain, scaled = add(x), add(ew.multiply(x, scale))
-    rescued = ew.divide(ew.divide(scaled, count), scale)
-    rescued = where(ew.isinf(rescued) & ew.isfinite(scaled), ew.copysign(largest, scaled), rescued)  # only rounding
-    return where(ew.isfinite(plain), ew.divide(plain, count), rescued)
+    fits = ew.isfinite(plain)
+    mean = ew.divide(where(fits, plain, scaled), where(fits, count, ew.multiply(count, scale)))
+    return where(ew.isinf(mean) & ew.isfinite(scaled), ew.copysign(largest, scaled), mean)  # rounded up to infinity
 
 
 class Mean(Reduction, Linear):
@@ -40,7 +40,7 @@ class Mean(Reduction, Linear):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return divided_sum(x, Sum(self.axes, self.keepdims), self.count(x.shape))
+        return divided_sum(x, Sum(self.axes, self.keepdims), constant(self.count(x.shape), x.dtype))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         """As a plain sum, whose sparsity pattern is known."""
