@@ -229,7 +229,7 @@ class _Function(Form):
         cells = tuple(CellType() if name in keys else cell for name, cell in pairs)
         scope = x.__globals__
         if any(key in uses_of(x.__code__).globals for key in keys):
-            scope = scope.copy() if type(scope) is _Globals else _Globals({}, scope)
+            scope = copy.copy(scope) if type(scope) is _Globals else _Globals({}, scope)
         f = FunctionType(x.__code__, scope, x.__name__, x.__defaults__, cells)
         f.__kwdefaults__, f.__module__, f.__qualname__ = copy.copy(x.__kwdefaults__), x.__module__, x.__qualname__
         vars(f).update(vars(x))
