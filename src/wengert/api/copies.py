@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from operator import is_
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Pair(NamedTuple):
     copy: object
     attributes: dict[str, object]  # of the copy, before the function ran
     items: list[object]
+    inner: list[tuple[object, object]]  # the original's parts, each with the copy's
 
 
 class Copies:
@@ -35,44 +37,49 @@ class Copies:
 
     def __init__(self, caller: str) -> None:
         self.caller = caller
-        self._pairs: list[Pair] = []
-        self._originals: dict[int, object] = {}  # by the id of the copy, or of the stand-in for a leaf
+        self._pairs: dict[int, Pair] = {}  # by the id of the copy
+        self._arguments: list[tuple[object, object]] = []
 
     def add(self, argument: object, original: object, copy: object) -> None:
         """Call it before the function runs."""
-        pending = [(original, copy)]
+        self._arguments += (pending := [(original, copy)])
         while pending:
             original, copy = pending.pop()
-            if id(copy) in self._originals:
+            if (form := holders.form_of(copy)) is None or id(copy) in self._pairs:
                 continue
-            self._originals[id(copy)] = original
-            if (form := holders.form_of(copy)) is None or form is not holders.form_of(original):
-                continue
-            pair = Pair(argument, form, original, copy, form.attributes(copy), form.items(copy))
-            self._pairs.append(pair)
-            theirs = form.attributes(original)
-            inner = [(theirs[name], x) for name, x in pair.attributes.items() if name in theirs]
-            inner += zip(form.items(original), pair.items, strict=False) if form.has_names else ()
-            pending += [(a, b) for a, b in inner if a is not b and type(b) not in ATOMS]
+            if type(original) is type(copy) or holders.form_of(original) is form:
+                attributes, items = form.attributes(copy), form.items(copy)
+                inner = list(zip(form.items(original), items, strict=False)) if items and form.has_names else []
+                if attributes:
+                    theirs = form.attributes(original)
+                    inner += [(theirs[name], x) for name, x in attributes.items() if name in theirs]
+                self._pairs[id(copy)] = Pair(argument, form, original, copy, attributes, items, inner)
+                pending += [x for x in inner if x[0] is not x[1] and not issubclass(type(x[1]), Tensor)]
+
+    def _originals(self) -> dict[int, object]:
+        """By the id of the copy, or of the stand-in for a leaf."""
+        couples = chain(self._arguments, *[pair.inner for pair in self._pairs.values()])
+        return {id(copy): original for original, copy in couples if type(copy) not in ATOMS}
 
     def changed(self) -> list[Pair]:
-        return [pair for pair in self._pairs if not _is_unchanged(pair)]
+        return [pair for pair in self._pairs.values() if not _is_unchanged(pair)]
 
     def collect(self, export: Export = lambda _, x: x) -> Commit:
         """Call it in the transform's frame, after the function. The result changes the originals, outside it."""
-        commits: list[Commit] = []
-        for pair in self.changed():
-            commits += self._changes(pair, _Restorer(self._originals, partial(export, pair.argument), commits))
+        commits, changed = list[Commit](), self.changed()
+        originals = self._originals() if changed else {}
+        for pair in changed:
+            commits += self._changes(pair, _Restorer(originals, partial(export, pair.argument), commits))
         return lambda: [commit() for commit in commits]
 
     def _changes(self, pair: Pair, restore: _Restorer) -> Iterable[Commit]:
-        _, form, original, copy, attributes, items = pair
+        _, form, original, copy, attributes, items, inner = pair
         now = form.attributes(copy)
         new = {name: restore(x) for name, x in now.items() if name not in attributes or attributes[name] is not x}
         commits: list[Commit] = [partial(form.set_attributes, original, new)]
         commits += [partial(object.__delattr__, original, name) for name in attributes.keys() - now.keys()]
         if not _are_same(changed := form.items(copy), items):
-            before = [self._originals.get(id(x), x) for x in items]
+            before = [x for x, _ in inner[: len(items)]] if form.has_names else list(map(restore, items))
             if form.has_names and not _are_same(form.items(original), before):
                 raise RuntimeError(
                     f"{self.caller}: the function changes a {type(original).__name__} both through an argument and in "
@@ -104,8 +111,8 @@ class _Restorer:
         return self.done[id(x)]
 
 
-def _are_same(a: Iterable[object], b: list[object]) -> bool:
-    return len(a := list(a)) == len(b) and all(map(is_, a, b))
+def _are_same(a: list[object], b: list[object]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def _is_unchanged(pair: Pair) -> bool:

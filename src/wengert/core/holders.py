@@ -93,6 +93,9 @@ class _Copyable(Form):
 
 
 class _Sequence(_Copyable):
+    def attributes(self, x: Tree) -> dict[str, object]:
+        return {} if type(x) is list else attributes_of(x)
+
     def items(self, x: Tree) -> list[object]:
         return list(x)
 
@@ -215,7 +218,7 @@ class _Function(Form):
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
                 found[name] = cell.cell_contents
-        if (module := scope.get("__name__")) == "__main__" or not is_library(module):
+        if not _is_installed(scope.get("__name__")):
             found |= {name: scope[name] for name in uses_of(x.__code__).globals if name in scope}
         # `__wrapped__` comes first, so that no path depends on what a decorator calls its variables.
         return {f".{name}": value for name, value in vars(x).items()} | found
@@ -293,7 +296,17 @@ def register(cls: type, form: Form) -> None:
 def form_of(x: object) -> Form | None:
     """None for an object that holds nothing of the user's, or is shared by the whole program, as a logger is."""
     cls: type = type(x)
-    return _form_of_class(cls)
+    return None if cls is FunctionType and _is_published(cast("FunctionType", x)) else _form_of_class(cls)
+
+
+def _is_published(f: FunctionType) -> bool:
+    """Whether `f` is a top-level function of a library, such as `nn.relu`."""
+    return _is_installed(f.__module__) and getattr(sys.modules.get(f.__module__), f.__qualname__, None) is f
+
+
+@lru_cache(maxsize=1024)
+def _is_installed(module_name: str | None) -> bool:
+    return module_name != "__main__" and is_library(module_name)
 
 
 @lru_cache(maxsize=1024)
@@ -318,6 +331,8 @@ _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 
 def is_plain_data(x: object) -> bool:
     """Whether `x` is built-in containers of numbers, strings and their arrays. It is quick even for a large table."""
+    if type(x) not in _CONTAINERS and type(x) is not np.ndarray:
+        return False
     level: Sequence[object] = [x]
     for _ in range(5):  # deeper data, or a cycle, is left to the caller's own search
         others = set(map(type, level)) - ATOMS

@@ -65,7 +65,7 @@ def _are_alike(a: object, b: object, within: tuple[int, ...]) -> bool:
     # Each instance of a module may have made its own lambda.
     if isinstance(a, FunctionType) and isinstance(b, FunctionType) and a.__code__ is not b.__code__:
         return False
-    form = holders.form_of(a)
-    assert form is not None
+    if (form := holders.form_of(a)) is None:
+        return False
     ours, theirs = form.parts(a), form.parts(b)
     return ours.keys() == theirs.keys() and all(_are_alike(x, theirs[key], (*within, id(a))) for key, x in ours.items())
