@@ -1,5 +1,6 @@
 import copy
 import cProfile
+import functools
 import json
 import pstats
 import re
@@ -15,7 +16,8 @@ from support import close, eager_and_jit, normal
 
 import wengert as wg
 from wengert import debug, nn
-from wengert.tensors import leaks
+from wengert.tensors import collecting, leaks
+from wengert.tensors.cell import TOP
 
 
 def line_of(f, offset=0):
@@ -357,18 +359,43 @@ class TestLeak:
     def _small_limit(self, monkeypatch):
         monkeypatch.setattr(leaks, "LIMIT", 4 << 20)
         monkeypatch.setattr(leaks, "_warned", set())
+        monkeypatch.setattr(TOP.recorder, "collector", collecting.HistoryCollector())
 
     def evaluate(self, loss, steps=100, size=20_000):
         w, total = wg.Variable(np.ones(size)), 0
         for _ in range(steps):
             total += loss(w)
 
+    def evaluate_with_plus(self, loss, steps=100, size=20_000):
+        w, total = wg.Variable(np.ones(size)), 0
+        for _ in range(steps):
+            total = total + loss(w) / steps
+
     @eager_and_jit
-    def test_one_warning_names_the_line(self, wrap):
-        loss = wrap(lambda w: wg.tanh(w[:, None] @ w[None, :1]).sum())
-        with pytest.warns(UserWarning, match=line_of(self.evaluate, 3) + ".*4 MiB.*no_grad") as caught:
-            self.evaluate(loss), self.evaluate(loss)
+    @pytest.mark.parametrize("spelling", ["evaluate", "evaluate_with_plus"])
+    def test_one_warning_names_the_line(self, wrap, spelling):
+        loss, loop = wrap(lambda w: wg.tanh(w[:, None] @ w[None, :1]).sum()), getattr(self, spelling)
+        with pytest.warns(UserWarning, match=line_of(loop, 3) + ".* [45] MiB.*no_grad") as caught:
+            loop(loss), loop(loss)
         assert [x.filename for x in caught] == [__file__]
+
+    @pytest.mark.parametrize("compiled", ["nothing", "the step", "the gradient"])
+    def test_one_warning_for_steps_from_a_model_that_is_still_held(self, compiled):
+        gradient = (wg.jit if compiled == "the gradient" else lambda f: f)(wg.grad(lambda w: wg.tanh(w).sum()))
+        step = (wg.jit if compiled == "the step" else lambda f: f)(lambda w: w - 0.1 * gradient(w))
+        first = wg.Variable(np.ones(20_000))
+        with pytest.warns(UserWarning, match="test_debug.py.*all its steps.*stop_gradient") as caught:
+            functools.reduce(lambda w, _: step(w), range(100), first)
+        assert len(caught) == 1
+
+    @eager_and_jit
+    def test_none_for_a_deep_model_and_its_penalty(self, wrap):
+        weights, h = [wg.Variable(np.ones(20_000)) for _ in range(100)], np.ones(20_000)
+        sum((w * w).sum() for w in weights)
+        layer = wrap(lambda h, w: h + wg.tanh(h * w))
+        for w in weights:
+            h = layer(h, w)
+        sum(h[n] for n in range(1000))
 
     def test_a_leaf_may_be_added_to(self):
         w = wg.Variable(0.0)

@@ -13,7 +13,7 @@ from wengert.tensors.cell import TOP, Cell
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.recording import UNSAVED, Node, Recorded, detached
+from wengert.transforms.recording import UNSAVED, Node, detached
 from wengert.transforms.reverse import ancestry
 
 
@@ -89,7 +89,7 @@ class Results:
             value = found[position]
             if spent and frame.mode.recording:
                 parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
-                value = Recorded(frame.recorder, value, self.cut_off(None, parents, None, value.shape, value.dtype))
+                value = frame.recorder.adopt(self.cut_off(None, parents, None, value.shape, value.dtype), value)
             if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
                 cell = self.kept[position]
                 cell._value, cell._home, cell._views = value, home, None

@@ -59,8 +59,8 @@ def of_history(tensor: Tensor) -> list[Box]:
     boxes: dict[Node, Box] = {}
     for node in ancestry([end]):
         detail = _type(node.shape, node.dtype)
-        if isinstance(node, Outlet):
-            boxes[node] = box = boxes[node.joint]
+        if isinstance(node, Outlet) and isinstance(joint := node.parents[0], Joint):
+            boxes[node] = box = boxes[joint]
             box.detail = f"{box.detail}, {detail}" if box.detail else detail
         elif node.parents:
             parents = [boxes[parent] for parent in node.parents if parent is not None]

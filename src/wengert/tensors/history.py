@@ -14,14 +14,16 @@ from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import filled
 from wengert.ops.transfer import move
-from wengert.tensors.cell import Cell, Lens, home_of
+from wengert.tensors.cell import TOP, Cell, Lens, home_of
+from wengert.tensors.collecting import HistoryCollector
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import to_value
 from wengert.transforms.recording import Hook, Node, Recorded, detached
-from wengert.transforms.reverse import Filter, Pass, always, ancestry
+from wengert.transforms.reverse import Filter, Pass, ancestry
 from wengert.transforms.staging import Stager
 
 _accumulating = Lock()  # threads may add to one `.grad`
+TOP.recorder.collector = HistoryCollector()  # the history inside a transform ends with the transform
 
 
 def ones_for(cell: Cell) -> Value:
@@ -61,7 +63,8 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
 def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool) -> dict[Node, Value]:
     """Run a pass over the frame's history. With `record`, the gradients have history there too."""
     tapes = list(frame.unspent_tapes)
-    is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else always
+    # `bool` is true of every node, and quicker than a function of ours.
+    is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
     frees = None if retain or record else is_unseen
     if not record:
         seeds = [(node, frame.recorder.beneath(seed)) for node, seed in seeds]
@@ -97,7 +100,8 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
     nodes = ancestry([end])
     if frame.borrowed:
         refuse_cut_history(frame, frame.borrowed.keys() & nodes, "backward")
-    owners = {node: node.notes.owner() for node in nodes if node.notes is not None and node.notes.owner is not None}
+    # A node with hooks is a target too, so that they run even if the leaves behind it have been pruned.
+    owners = {x: notes.owner and notes.owner() for x in nodes if (notes := x.notes) and (notes.owner or notes.hooks)}
     found = run(frame, Pass(nodes, owners), [(end, seed if create_graph else detached(seed))], retain, create_graph)
     for node, g in found.items():
         owner = owners[node]

@@ -22,7 +22,7 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
-from wengert.tensors import history, interop, leaks, operands, reading
+from wengert.tensors import history, interop, operands, reading
 from wengert.tensors.bounds import one_number
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.frames import here
@@ -472,10 +472,7 @@ class Tensor(Cell):
         return binary(ew.add, other, self, True)
 
     def __iadd__(self, other: ArrayLike) -> Self:
-        total = self._in_place(ew.add, other)
-        if type(total._value) is Recorded:
-            leaks.note_addition(total, total._value)
-        return total
+        return self._in_place(ew.add, other)
 
     def __sub__(self, other: ArrayLike) -> Tensor:
         return binary(ew.subtract, self, other, True)

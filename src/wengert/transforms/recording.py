@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+from weakref import ref
 
 import numpy as np
 
@@ -27,13 +30,15 @@ clock = itertools.count()
 
 UNSAVED: Value = np.empty(0)  # stands among the saved values for one that no rule reads
 NOTHING: tuple[Value, ...] = ()
+NODE_WORK = 8192  # recording a node takes about as long as an op on so many elements
 Hook = Callable[[Value], Value | None]
+_allocate = object.__new__
 
 
 class Node:
     """How a value came about. A source has no op. `saved` is None once a backward pass has freed it."""
 
-    __slots__ = ("dtype", "notes", "op", "parents", "saved", "shape", "time")
+    __slots__ = ("__weakref__", "dtype", "notes", "op", "parents", "saved", "shape", "time")
 
     def __init__(
         self,
@@ -49,7 +54,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.time = next(clock)
-        self.notes = Notes(watching.place_of(op.name if op else "")) if watchers and watching.thread.watchers else None
+        self.notes = _notes_for(op) if watchers else None
 
     @property
     def name(self) -> str:
@@ -79,9 +84,11 @@ class Node:
         if isinstance(g, Deferred):
             g = g.resolve(op.protects)
         parts = []
-        for index, parent in enumerate(self.parents):
+        index = -1  # `enumerate` would take a tenth of the time of a small rule
+        for parent in self.parents:
+            index += 1
             if parent is not None and parent in needed:
-                if isinstance(g, Masked):
+                if type(g) is Masked:
                     parts.append((parent, op.vjp_masked(index, g, saved, parent.shape)))
                 else:
                     parts.append((parent, op.vjp(index, g, saved, parent.shape)))
@@ -91,9 +98,17 @@ class Node:
         if self.saved:
             self.saved = None
 
+    def kept(self) -> Sequence[Value]:
+        """The values that this node keeps in memory."""
+        return self.saved or NOTHING
+
+    def sever(self) -> None:
+        """Forget the ancestors. A backward pass that reaches this node ends here."""
+        self.parents, self.saved = (None,) * len(self.parents), NOTHING
+
     def excuse(self) -> str:
         """Why a backward pass cannot go through this node, whose `saved` is None."""
-        return (
+        return (self.notes and self.notes.excuse) or (
             f"the values that the derivative of {self.name} needs were freed by an earlier backward pass; "
             "give that pass retain_graph=True (a tape: persistent=True), or compute the result again"
         )
@@ -105,13 +120,19 @@ class Node:
 class Notes:
     """What few nodes have: hooks on their cotangent, and the holder of a `.grad` to which it is added."""
 
-    __slots__ = ("device", "hooks", "owner", "place")
+    __slots__ = ("device", "excuse", "hooks", "is_iterate", "owner", "place")
 
     def __init__(self, place: Place | None = None) -> None:
         self.place = place
         self.hooks: dict[object, Hook] = {}
         self.device: Device | None = CPU  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
+        self.excuse: str | None = None  # of the freed ancestor that pruning has merged into this node
+        self.is_iterate = False  # a computed value at which `grad` took a gradient, as in a step of gradient descent
+
+
+def _notes_for(op: Op | None) -> Notes | None:
+    return Notes(watching.place_of(op.name if op else "")) if watching.thread.watchers else None
 
 
 def source(value: Value) -> Node:
@@ -149,28 +170,41 @@ class Joint(Node):
 class Outlet(Node):
     """One result of a `Joint`."""
 
-    __slots__ = ("index", "joint", "pullback")
+    __slots__ = ("index", "op_name", "pullback")
 
     def __init__(self, joint: Joint, index: int, value: Value, args: Sequence[Value], pullback: Pullback) -> None:
         super().__init__(None, (joint,), args, value.shape, value.dtype)
-        self.joint, self.index = joint, index
+        self.op_name, self.index = joint.name, index
         self.pullback: Pullback | None = pullback
 
     @property
     def name(self) -> str:
-        return self.joint.name
+        return self.op_name
 
     @property
     def protects(self) -> bool:
         return True
 
     def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
-        assert self.saved is not None
-        assert self.pullback is not None
-        return [(self.joint, Bundle({self.index: resolve(g, with_mask=True)}, self.saved, self.pullback))]
+        saved, pullback, (joint,) = self.saved, self.pullback, self.parents
+        if joint is None:  # another thread has pruned the history during this pass
+            return []
+        assert saved is not None
+        assert pullback is not None
+        return [(joint, Bundle({self.index: resolve(g, with_mask=True)}, saved, pullback))]
 
     def free(self) -> None:
         self.saved = self.pullback = None
+
+    def kept(self) -> Sequence[Value]:
+        bound = self.pullback.args if isinstance(self.pullback, partial) else ()
+        return [
+            x for values in bound if isinstance(values, list) for x in values if isinstance(x, Value)
+        ] or super().kept()
+
+    def sever(self) -> None:
+        super().sever()
+        self.pullback = None
 
 
 class Bundle(Deferred):
@@ -199,7 +233,43 @@ class Recorded(Wrapper):
         return device_of(self.value)
 
 
+class Collector(Protocol):
+    """Prunes a history that outlives any one transform. It runs when the recorded ops have used up its `budget`."""
+
+    nodes: list[ref[Node]]
+    budget: int  # in elements, of which each node costs `NODE_WORK` more
+
+    def run(self, latest: Node) -> None: ...
+
+
 class Recorder(Level):
+    collector: Collector | None = None
+
+    def record(self, op: Op, parents: Sequence[Node | None], saved: Sequence[Value], value: Value, size: int) -> Value:
+        """`self.adopt(Node(...), value, size)`. Every op comes here, and the three calls would take twice as long."""
+        node, result = _allocate(Node), _allocate(Recorded)
+        node.op, node.parents, node.saved = op, parents, saved
+        node.shape = result.shape = value.shape
+        node.dtype = result.dtype = value.dtype
+        node.time = next(clock)
+        node.notes = _notes_for(op) if watchers else None
+        result.level, result.value, result.node = self, value, node
+        if (collector := self.collector) is not None:
+            collector.nodes.append(ref(node))
+            collector.budget -= NODE_WORK + size
+            if collector.budget < 0:
+                collector.run(node)
+        return result
+
+    def adopt(self, node: Node, value: Value, size: int = 0) -> Value:
+        """`value` as the result of the new `node`, which keeps about `size` elements."""
+        if (collector := self.collector) is not None:
+            collector.nodes.append(ref(node))
+            collector.budget -= NODE_WORK + size
+            if collector.budget < 0:
+                collector.run(node)
+        return Recorded(self, value, node)
+
     def node_of(self, value: Value) -> Node | None:
         return value.node if type(value) is Recorded and value.level is self else None
 
@@ -212,6 +282,8 @@ class Recorder(Level):
 
     def track(self, value: Value) -> Recorded:
         """`value` as a new source."""
+        if type(value) is Recorded and value.node.parents and self.name != value.level.name:
+            value.node.noted().is_iterate = True
         return Recorded(self, value, source(value))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
@@ -230,23 +302,26 @@ class Recorder(Level):
         if not any(parents):
             return result
         saved: Sequence[Value] = NOTHING
+        size = 0
         if kept:
             values.append(result)
             saved = slots = [UNSAVED] * len(values)
             for position in kept:
                 slots[position] = values[position]
-        return Recorded(self, result, Node(op, tuple(parents), tuple(saved), result.shape, result.dtype))
+                size += values[position].size
+        return self.record(op, tuple(parents), tuple(saved), result, size)
 
     # Most nodes are elementwise. These two do what `apply` does for them, in half the time.
 
     def unary(self, op: Elementwise, x: Value) -> Value:
         assert type(x) is Recorded
         value = x.value
-        is_plain = type(value) in CONCRETE and value.size < op.large and not watchers
+        size = value.size
+        is_plain = type(value) in CONCRETE and size < op.large and not watchers
         result = quiet().run(op.function, value) if is_plain else bind(op, (value,))
         keeps = op.saves[1]
         saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
-        return Recorded(self, result, Node(op, (x.node,), saved, x.shape, x.dtype))
+        return self.record(op, (x.node,), saved, result, size)
 
     def binary(self, op: Elementwise, x: Value, y: Value) -> Value:
         first = second = None
@@ -254,17 +329,16 @@ class Recorder(Level):
             first, x = x.node, x.value
         if type(y) is Recorded and y.level is self:
             second, y = y.node, y.value
-        is_plain = (
-            type(x) in CONCRETE
-            and type(y) in CONCRETE
-            and x.size + y.size < op.large
-            and (x.shape == y.shape or not y.ndim)
-            and not watchers
-        )
-        result, saved = quiet().run(op.function, x, y) if is_plain else bind(op, (x, y)), NOTHING
+        size = x.size + y.size if type(x) in CONCRETE and type(y) in CONCRETE else op.large
+        if size < op.large and (not y.ndim or x.shape == y.shape) and not watchers:
+            result = quiet().run(op.function, x, y)
+        else:
+            result = bind(op, (x, y))
+            size = result.size if self.collector else 0
+        saved = NOTHING
         if keeps := op.saves[(first is not None) + 2 * (second is not None)]:
             saved = (x if 0 in keeps else UNSAVED, y if 1 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED)
-        return Recorded(self, result, Node(op, (first, second), saved, result.shape, result.dtype))
+        return self.record(op, (first, second), saved, result, size)
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         if (in_stages := op.in_stages()) is not None:
@@ -273,7 +347,10 @@ class Recorder(Level):
         results, depends, pullback = _linearize(op, values, [parent is not None for parent in parents])
         joint = Joint(op, parents, len(results))
         outlets = [Outlet(joint, n, x, values, pullback) if depends[n] else None for n, x in enumerate(results)]
-        return self.attach(results, outlets)
+        first = next(filter(None, outlets), None)
+        size = sum(x.size for x in first.kept()) if first and self.collector else 0  # the outlets share what they keep
+        pairs = zip(outlets, results, strict=True)
+        return [x if node is None else self.adopt(node, x, size * (node is first)) for node, x in pairs]
 
 
 def _linearize(

@@ -1,0 +1,116 @@
+"""Dropping the history that no backward pass can use.
+
+A pass can be asked only about an *exposed* node: one that has hooks, or that anything but its children refers to, such
+as a tensor, a view, a tape or a running pass. Reference counts tell which nodes those are, so an unknown holder errs on
+the side of keeping. A node's *frontier* is the nearest exposed node on each path through its ancestors.
+
+- A node with an empty frontier is an orphan. No gradient behind it can be asked for, so it forgets its ancestors.
+- If every path to the frontier crosses a freed node, any pass that needs such a path raises. One freed node whose
+  parents are the frontier does the same.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+
+import numpy as np
+
+from wengert.tensors.cell import TOP, Cell
+from wengert.transforms.recording import Joint, Node, Outlet, source
+
+NODE_BYTES = 250
+_WIDEST = 1024  # a node with a larger frontier is kept as if exposed, or copying frontiers would take quadratic time
+
+
+def is_intact(nodes: list[Node]) -> bool:
+    """Whether no node is freed and all sources are live leaves. That is quick to see, and leaves nothing to prune."""
+    if None in map(attrgetter("saved"), nodes):
+        return False
+    parents = set(chain.from_iterable(map(attrgetter("parents"), nodes))).difference(nodes)
+    if joints := [node for node in parents if isinstance(node, Joint)]:
+        parents = parents.union(*map(attrgetter("parents"), joints)).difference(nodes, joints)
+    return all(node is None or _is_live_leaf(node) for node in parents)
+
+
+def _is_live_leaf(node: Node) -> bool:
+    owner = node.notes and node.notes.owner and node.notes.owner()
+    return not node.parents and isinstance(owner, Cell) and TOP.recorder.node_of(owner._value) is node
+
+
+def _references(nodes: list[Node]) -> list[int]:
+    return list(map(sys.getrefcount, nodes))
+
+
+(_UNREFERENCED,) = _references([source(np.empty(0))])
+
+
+def exposed_among(nodes: list[Node]) -> set[Node]:
+    """`nodes` must include the ancestors of each, and be the caller's only reference to them."""
+    children = Counter(map(id, chain.from_iterable(map(attrgetter("parents"), nodes))))
+    return {
+        node
+        for node, references in zip(nodes, _references(nodes), strict=True)
+        if references > _UNREFERENCED + children.get(id(node), 0) or (node.notes is not None and node.notes.hooks)
+    }
+
+
+def sever_orphans(nodes: Sequence[Node], exposed: set[Node]) -> int:
+    """`nodes` come oldest first. Returns about how many bytes the orphans held."""
+    needed, released = set(exposed), 0
+    for node in nodes:
+        if not needed.isdisjoint(node.parents):
+            needed.add(node)
+        elif any(node.parents):
+            released += NODE_BYTES + sum(x.size * x.dtype.itemsize for x in node.saved or ())
+            node.sever()
+    return released
+
+
+def merge_freed(nodes: Sequence[Node], exposed: set[Node]) -> None:
+    """`nodes` come oldest first, and their orphans have been severed."""
+    if all(node.saved is not None for node in nodes):
+        return
+    last_child = {parent: node for node in nodes for parent in node.parents}
+    frontiers: dict[Node | None, frozenset[Node]] = {}  # as the children of each node see it
+    blockers: dict[
+        Node | None, Node
+    ] = {}  # where every path to the frontier is blocked, the newest node that blocks one
+    for node in nodes:
+        parents = [parent for parent in node.parents if parent in frontiers]
+        frontier = frontiers[parents[0]] if parents else frozenset()
+        for parent in parents[1:]:
+            frontier = frontier if frontiers[parent] <= frontier else frontier | frontiers[parent]
+        for parent in parents:
+            if last_child[parent] is node:
+                frontiers.pop(parent, None)
+        blocker = _blocker(node, [blockers.get(parent) for parent in parents]) if parents else None
+        if blocker is not None and not _is_view(node):
+            _block(node, blocker, frontier)
+        if node in exposed or len(frontier) > _WIDEST:
+            frontiers[node] = frozenset([node])
+        elif frontier:
+            frontiers[node] = frontier
+            if blocker is not None:
+                blockers[node] = blocker
+
+
+def _is_view(node: Node) -> bool:
+    """A tape sees a view whenever it was made, so a view keeps its own parent."""
+    return node.op is not None and node.op.makes_view
+
+
+def _blocker(node: Node, behind_parents: list[Node | None]) -> Node | None:
+    if node.saved is None:
+        return None if _is_view(node) else node
+    if isinstance(node, Outlet) or not all(behind_parents):  # a call's result need not depend on every argument
+        return None
+    return max(filter(None, behind_parents), key=attrgetter("time"))
+
+
+def _block(node: Node, blocker: Node, frontier: frozenset[Node]) -> None:
+    if blocker is not node:
+        node.noted().excuse = sys.intern(blocker.excuse())
+    # A tape that is still open stops at the blocker, which is older than the tape. So it must stop at this node too.
+    node.time, node.parents, node.saved = blocker.time, tuple(frontier), None
