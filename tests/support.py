@@ -18,9 +18,15 @@ def normal(*shape, seed=0, dtype=np.float64):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
+@wg.no_grad
+def plain(x):
+    """A tensor with or without history, or a list of them, as a NumPy array."""
+    return np.asarray(x)
+
+
 def close(actual, expected, tol=1e-6):
     """The same shape and, within `tol`, the same values. NaN equals only NaN."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
+    actual, expected = plain(actual), plain(expected)
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=tol, atol=tol)
 
@@ -28,7 +34,7 @@ def close(actual, expected, tol=1e-6):
 def same(actual, expected, tol=None, epsilons=100):
     """Two trees with the same dtypes and, up to the rounding of those, the same values."""
     for a, b in zip(wg.tree.leaves(actual), wg.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a), np.asarray(b)
+        a, b = plain(a), plain(b)
         assert a.dtype == b.dtype
         if a.dtype.kind in "fc":
             close(a, b, tol or epsilons * np.finfo(a.dtype).eps)

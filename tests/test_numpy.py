@@ -77,11 +77,11 @@ def test_numpy_functions_give_numpy_values_and_keep_the_gradient(wrap, call):
     ["np.cbrt(x)", "np.add.reduce(x)", "np.reshape(x, -1, order='F')", "np.sum(x, where=x > 0)", "np.histogram(x)[0]",
      "np.where(x > 0)[0]", "np.nanmax(x)", "np.add(1, x, out=np.zeros((3, 3)))"],
 )  # fmt: skip
-def test_what_we_lack_runs_on_plain_values_but_never_inside_grad(call):
+def test_what_we_lack_runs_on_plain_values_and_has_no_derivative(call):
     f, x = lambda x: eval(call, {"np": np, "x": x}), normal(3, 3)
-    same(f(wg.tensor(x, requires_grad=True)), f(x))
-    if "np.where" not in call:
-        with pytest.raises(TypeError, match="inside grad"):
+    same(f(wg.tensor(x)), f(x))
+    if "np.where" not in call and "histogram" not in call:
+        with pytest.raises(TypeError, match=r"\.numpy\(\)"):
             wg.grad(lambda x: wg.sum(f(x)))(x)
 
 

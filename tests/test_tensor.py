@@ -11,6 +11,24 @@ from support import close, eager_and_jit, normal, python, same, slope
 import wengert as wg
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
+def test_writes_to_complex_parts_and_diagonals_reach_the_base(wrap):
+    def write(z, diagonal):
+        z.real[0] = 5
+        z.imag *= 2
+        z.real.real[1, 0] += 1
+        diagonal(z)[...] *= 3
+        diagonal(z[:, 1:].imag)[0] = 7
+
+    expected, z = np.arange(6).reshape(2, 3) * (1 + 1j), wg.asarray(np.arange(6).reshape(2, 3) * (1 + 1j))
+    part = z.imag
+    write(expected, lambda a: np.einsum("ii->i", a[:, :2]))
+    wrap(lambda z: write(z, wg.linalg.diagonal))(z)
+    assert (z.tolist(), part.tolist()) == (expected.tolist(), expected.imag.tolist())
+    with pytest.raises(TypeError, match="no imaginary part"):
+        wg.ones(2).imag[0] = 1
+
+
 class TestCreation:
     @pytest.mark.parametrize(
         ("data", "dtype"),

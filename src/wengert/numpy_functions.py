@@ -1,12 +1,13 @@
 """Which of our functions answers when one of NumPy's is called on a tensor."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
-from wengert import fft, linalg
+from wengert import fft, linalg, special
 from wengert.api import (
     arranging,
     creation,
@@ -20,12 +21,16 @@ from wengert.api import (
     sorting,
     statistics,
 )
-from wengert.core.dtypes import DTypeLike
-from wengert.tensors.interop import Answer
-from wengert.tensors.operands import ArrayLike
+from wengert.api.scopes import default_dtype
+from wengert.core import bytecode
+from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
+from wengert.core.packages import callers
+from wengert.tensors.operands import ArrayLike, is_weak
+from wengert.tensors.python_number import PythonNumber
 from wengert.tensors.tensor import Axes, Tensor, as_tensor
 
 Ours = Callable[..., object]
+Answer = Callable[[Sequence[object], Mapping[str, object]], object]
 
 # Those whose arguments, as far as ours go, have NumPy's order and meaning. So have all ufuncs.
 _ALIKE: list[Ours] = [
@@ -181,14 +186,65 @@ _ADAPTED: dict[object, Ours] = {
     np.fft.irfft2: partial(fft.irfftn, axes=(-2, -1)),
 }
 
+# The arguments that a function promotes to one dtype. A ufunc promotes all of its arguments.
+_PROMOTING: dict[object, slice] = {
+    **dict.fromkeys([np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack, np.linalg.multi_dot], slice(1)),
+    **dict.fromkeys([np.append, np.dot, np.vdot, np.inner, np.outer, np.kron, np.cross, np.tensordot], slice(2)),
+    **dict.fromkeys([np.convolve, np.searchsorted, np.isin, np.linspace, np.linalg.solve, np.linalg.lstsq], slice(2)),
+    **dict.fromkeys([np.clip, np.interp], slice(3)),
+    np.where: slice(1, 3),
+    np.einsum: slice(1, None),
+}
+
 
 def _is_neutral(name: str, value: object) -> bool:
     return value is None or (isinstance(value, str | int) and value in _NEUTRAL.get(name, ()))
 
 
-def _answer(ours: Ours) -> Answer:
+def _arrays_in(args: Sequence[object]) -> list[Tensor | np.ndarray | np.generic]:
+    """The arrays among the arguments, and in lists of them. Python numbers adapt to these, in NumPy too."""
+    items = [item for x in args for item in (x if isinstance(x, list | tuple) else [x])]
+    return [x for x in items if isinstance(x, Tensor | np.ndarray | np.generic) and not is_weak(x)]
+
+
+def _widened(x: object, dtype: DType) -> object:
+    if isinstance(x, list | tuple):
+        return [_widened(item, dtype) for item in x]
+    return _tensor(x).astype(dtype) if _arrays_in([x]) else x
+
+
+def _with_numpy_precision(
+    ours: Ours, args: Sequence[object], kwargs: Mapping[str, object], operands: slice | None
+) -> object:
+    """Call `ours` with NumPy's dtypes: integers become float64 and not the default float, and they widen a float.
+
+    `operands` picks the arguments that the function promotes to one dtype.
+    """
+    found = [x.dtype for x in _arrays_in(args[operands] if operands else [*args, *kwargs.values()])]
+    floats = list(filter(is_inexact, found))
+    if (floats and len(floats) == len(found)) or _is_operator(args):
+        return ours(*args, **kwargs)
+    if not found:  # NumPy's result is no Python number, and so is not weak
+        args = [x.astype(x._value.dtype) if isinstance(x, PythonNumber) else x for x in args]
+    if not floats:
+        with default_dtype(float64):
+            return ours(*args, **kwargs)
+    if operands and not any(dtype.kind == "V" for dtype in floats):  # NumPy has no rules for bfloat16
+        args = list(args)
+        args[operands] = [_widened(x, np.result_type(*found)) for x in args[operands]]
+    return ours(*args, **kwargs)
+
+
+def _is_operator(args: Sequence[object]) -> bool:
+    """Whether the call comes from `array * tensor`, which must have the dtype of `tensor * array`."""
+    has_tensor = any(isinstance(x, Tensor) and not isinstance(x, PythonNumber) for x in args)
+    return has_tensor and bytecode.running_operator(next(callers())) is not None
+
+
+def _answer(function: object, ours: Ours) -> Answer:
     """`ours` for the calls that fit its parameters. For the others, and for any with `out`, NotImplemented."""
     signature = inspect.signature(ours)
+    operands = slice(None) if isinstance(function, np.ufunc) else _PROMOTING.get(function)
 
     def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         given = {name: x for name, x in kwargs.items() if name in signature.parameters or not _is_neutral(name, x)}
@@ -196,14 +252,23 @@ def _answer(ours: Ours) -> Answer:
             fits = signature.bind(*args, **given).arguments.get("out") is None
         except TypeError:
             fits = False
-        return ours(*args, **given) if fits else NotImplemented
+        return _with_numpy_precision(ours, args, given, operands) if fits else NotImplemented
 
     return call
 
 
-def answers() -> dict[object, Answer]:
+@cache
+def _answers() -> dict[object, Answer]:
     ufuncs = [f for name, f in vars(ew).items() if isinstance(getattr(np, name, None), np.ufunc)]
     alike = {getattr(np, f.__name__, None): f for f in (*ufuncs, products.matmul, products.vecdot, *_ALIKE)}
     for theirs, module in ((np.linalg, linalg), (np.fft, fft)):
         alike |= {getattr(theirs, name): getattr(module, name) for name in module.__all__ if hasattr(theirs, name)}
-    return {function: _answer(ours) for function, ours in (alike | _ADAPTED).items()}
+    return {function: _answer(function, ours) for function, ours in (alike | _ADAPTED).items()}
+
+
+def answer_for(function: object, is_traced: bool) -> Answer | None:
+    """Our version of `function`. SciPy's ufuncs need one only for tensors that are traced or have history."""
+    if is_traced and function not in _answers() and (scipy := sys.modules.get("scipy.special")):
+        names = [name for name in special.__all__ if getattr(scipy, name) is function]
+        return _answer(function, getattr(special, names[0])) if names else None
+    return _answers().get(function)

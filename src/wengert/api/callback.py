@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from wengert.api.calling import Leaves
-from wengert.api.tracing import TracingFrame
+from wengert.api.tracing import tracing_frames
 from wengert.core import dtypes, tree
 from wengert.core.arguments import require_callable
 from wengert.core.tree import Tree
@@ -31,8 +31,8 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     Tensor([2., 4.], dtype=float32)
     """
     require_callable(f, "callback")
-    for frame in _tracing():
-        frame.callbacks.append(f)
+    for frame in tracing_frames():
+        frame.assumptions.callbacks.append(f)
     inputs, model = Leaves(args, "callback", "args", strict=False), Leaves(result_like, "callback", "result_like")
     types = [ArrayType(x.shape, x.dtype) for x in model.cells]
     names, structure = [model.name(n) for n in model.positions], model.structure
@@ -47,7 +47,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         for position, array, is_number in zip(positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array
         with ExitStack() as scopes:
-            for scope in [*[frame.bindings.aside() for frame in _tracing()], running(Frame(mode=mode))]:
+            for scope in [*[frame.assumptions.aside() for frame in tracing_frames()], running(Frame(mode=mode))]:
                 scopes.enter_context(scope)
             result = f(*tree.unflatten(layout, leaves))
             if not types:
@@ -59,10 +59,6 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
 
     _, *results = Callback(on_arrays, types, getattr(f, "__qualname__", type(f).__name__))(np.array(True), *values)
     return model.with_cells(list(map(wrap, results)))
-
-
-def _tracing() -> list[TracingFrame]:
-    return [frame for frame in here.frame.stack() if isinstance(frame, TracingFrame)]
 
 
 def _fitted(part: object, type: ArrayType, name: str) -> np.ndarray:

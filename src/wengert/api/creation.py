@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from wengert.core import dlpack
 from wengert.core.arguments import flag
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, canonical, is_inexact, widest
@@ -13,10 +14,11 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.pointwise import cast, where
 from wengert.tensors.cell import share
+from wengert.tensors.conversions import check_conversion
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.placing import placed
-from wengert.tensors.reading import only_element, refuse_unseen_cut
+from wengert.tensors.reading import only_element
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.recording import detached
 
@@ -96,9 +98,9 @@ def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = 
     if is_moved and copy is False:
         raise ValueError("from_dlpack: copy is False, but only memory on the CPU can be shared")
     try:
-        array = np.from_dlpack(x, copy=None if copy is None else flag(copy, "from_dlpack", "copy"))
+        array = dlpack.to_array(x, None if copy is None else flag(copy, "from_dlpack", "copy"))
     except (RuntimeError, BufferError) as error:
-        raise BufferError(f"from_dlpack: {error} Bring it to the CPU, and convert bfloat16 to float32.") from None
+        raise BufferError(f"from_dlpack: {error} Only an array on the CPU can be read.") from None
     return tensor(array, device=device) if copy or is_moved else _sharing(array)
 
 
@@ -191,7 +193,7 @@ def full_like(
 
 def _number(x: object, caller: str, argument: str) -> float:
     if isinstance(x, Tensor):
-        refuse_unseen_cut(x, caller)
+        check_conversion(x, caller)
         return only_element(x, caller)
     if not isinstance(x, int | float | np.integer | np.floating) or not math.isfinite(x):
         error = ValueError if isinstance(x, float) else TypeError

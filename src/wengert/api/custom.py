@@ -15,6 +15,7 @@ from wengert.api import collectives
 from wengert.api.axes import index_cell
 from wengert.api.bindings import Bindings, Watched
 from wengert.api.calling import Leaves, wraps
+from wengert.api.tracing import tracing_frames
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
@@ -70,6 +71,8 @@ class Invocation:
         self.inputs = Leaves(args, self.name, "argument ", strict=False)
         roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
         bindings, self.axes = Bindings(roots), here.frame.mode.axes
+        for frame in tracing_frames():  # a rule may run after the trace has ended, and then takes arrays as constants
+            frame.assumptions.arrays.read()
         self.captured = bindings.tensors
         if self.axes and bindings.mention(collectives.ALL):  # only then, as the results come to differ by lane
             self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]

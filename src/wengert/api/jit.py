@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
@@ -14,6 +15,7 @@ import numpy as np
 
 from wengert.api import reports, scopes
 from wengert.api.calling import ArgNums, wraps
+from wengert.api.captured_arrays import LARGE
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree, watching
@@ -91,6 +93,7 @@ class Compiled(Generic[P, T]):
         self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
         self._count = 0
+        self._changing_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by id
         self._last: Trace | None = None
         self._shortcut: Shortcut | None = None
         self._is_eager = False
@@ -164,16 +167,17 @@ class Compiled(Generic[P, T]):
                     continue
                 known[:] = [trace, *[other for other in known if other is not trace]]  # likely the next call's too
                 return result
-        if path and sum(trace.bindings.hold() for trace in known) >= _MOST_PATHS:
+        if path and sum(trace.assumptions.hold() for trace in known) >= _MOST_PATHS:
             with attempt(journal):
                 return self._give_up(arguments)
         trace = self._new_trace(known, arguments, inputs, journal, path, is_entangled)
-        try:
-            return _attempt(trace, inputs, journal)
-        except Deviation:  # compiled code rounds a guarded number differently than NumPy did when tracing
-            trace = copy.copy(trace)
-            trace.drop_guards()
-            return _attempt(trace, inputs, journal)
+        with trace.undoing_on_error():
+            try:
+                return _attempt(trace, inputs, journal)
+            except Deviation:  # compiled code rounds a guarded number differently than NumPy did when tracing
+                trace = copy.copy(trace)
+                trace.drop_guards()
+                return _attempt(trace, inputs, journal)
 
     def _new_trace(
         self,
@@ -185,8 +189,9 @@ class Compiled(Generic[P, T]):
         links_views: bool,
     ) -> Trace:
         (cells, values, _), reason = inputs, reports.reason(known, path)
+        self._forget_changed_arrays(known)
         with attempt(journal), watching.phase("tracing"):
-            trace = Trace("jit", self._f, arguments, path, links_views)
+            trace = Trace("jit", self._f, arguments, path, links_views, set(self._changing_arrays))
         trace.call.label = self._ours
         trace.gather(here.frame, cells, values)
         if links_views:
@@ -197,6 +202,14 @@ class Compiled(Generic[P, T]):
         if not links_views and trace.overlaps(cells):
             return self._new_trace(known, arguments, inputs, journal, path, True)
         return trace
+
+    def _forget_changed_arrays(self, known: list[Trace]) -> None:
+        """Note the arrays that have changed in place, and drop the traces that hold their old contents."""
+        for trace in known.copy():
+            if changed := trace.assumptions.changed_arrays():
+                self._changing_arrays.update({id(x.array): x.array for x in changed})
+                if any(x.array.nbytes >= LARGE for x in changed):  # a small array may well change back
+                    known[:] = [other for other in known if other is not trace]
 
     def _remember(self, known: list[Trace], trace: Trace, story: str) -> None:
         if trace.spoiler is None:

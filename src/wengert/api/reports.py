@@ -27,8 +27,11 @@ def reason(known: Sequence[Trace], path: Sequence[int]) -> str:
         return f"guard {len(path)} had another outcome"
     if not known:
         return "a new signature"
-    name = known[0].bindings.changed()
-    return "a captured tensor changed in kind" if name is None else f"`{name}` changed"
+    if (name := known[0].assumptions.changed()) is not None:
+        return f"`{name}` changed"
+    if known[0].arithmetic is not None:
+        return "Python's arithmetic on a number had another outcome, or a captured tensor changed in kind"
+    return "a captured tensor changed in kind"
 
 
 def unhashable(arguments: Arguments) -> TypeError:

@@ -24,7 +24,12 @@ def _only_computes(trace: Trace) -> bool:
     has_state = trace.changes or trace.without_grad or trace.closure or trace.call.effects or trace.outcomes
     are_new = all(type(x.blank) is Tensor and not (x.is_leaf or x.spent) for x in outputs)
     in_order = list(map(id, trace.results.leaves)) == list(map(id, outputs))
-    return bool(outputs) and are_new and in_order and not (has_state or trace.aliases or trace.has_history)
+    return (
+        bool(outputs)
+        and are_new
+        and in_order
+        and not (has_state or trace.aliases or trace.has_history or trace.identified)
+    )
 
 
 def _run_on(device: Accelerator, call: Call) -> Callable[[list[Value]], list[Placed] | None]:
@@ -50,7 +55,7 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
     is_flat = list(map(id, cells)) == list(map(id, example))
     if not _only_computes(trace) or any(type(x) is not Tensor or frame.node_of(x) for x in (*cells, *captured)):
         return None
-    mode, holds, structure = frame.mode, trace.bindings.hold, trace.results.structure
+    mode, holds, structure = frame.mode, trace.assumptions.hold, trace.results.structure
     values = [x._value for x in (*cells, *captured) if isinstance(x, Tensor)]
     run: Callable[[list[Value]], Sequence[Value] | None]
     if isinstance(device := mode.device, Accelerator):

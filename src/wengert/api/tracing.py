@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from wengert.api import usage
+from wengert.api.assumptions import Assumptions
 from wengert.api.bindings import Bindings
+from wengert.api.captured_arrays import Snapshot
 from wengert.api.results import Input, Output, Results
 from wengert.core import interrupts, tree
 from wengert.core.devices import CPU, Device, Placed, device_of, in_use
+from wengert.core.dtypes import OF_SCALAR, Scalar
 from wengert.core.op import effects_to, highest_level
 from wengert.core.program import Program
 from wengert.core.values import Tracer, Value
@@ -23,6 +28,7 @@ from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.placing import common_device
+from wengert.tensors.python_number import Arithmetic, fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
@@ -34,7 +40,7 @@ Arrays = list[np.ndarray]
 
 def is_traced(leaf: object) -> bool:
     """Whether a leaf of the arguments becomes an input. A bool is static: it mostly picks a path."""
-    return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in (int, float, complex)
+    return isinstance(leaf, Tensor | np.ndarray | np.generic) or (type(leaf) is not bool and fits_64_bits(leaf))
 
 
 def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
@@ -50,6 +56,10 @@ def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
         frame.recorder.node_of(cell._value) is None,
         tuple(notes.hooks) if notes else (),
     )
+
+
+def _claimed(cell: Cell, value: Value) -> Value:
+    return cell._claim(value) if isinstance(cell, Tensor) else value
 
 
 def _aliases(cells: Sequence[Cell]) -> list[int] | None:
@@ -86,22 +96,40 @@ class Arguments(NamedTuple):
             found |= {f"argument {key}{place}": leaf for place, leaf in places if not is_traced(leaf)}
         return found
 
+    def named(self, f: Callable[..., object], names: Collection[object]) -> list[object]:
+        """The arguments of `f`'s parameters of these names."""
+        try:
+            given = inspect.signature(f).bind(*self.args, **self.kwargs).arguments
+        except (TypeError, ValueError):  # the call itself says what is wrong, or `f` is a built-in
+            return []
+        return [x for name, x in given.items() if name in names]
+
 
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
-    def __init__(self, parent: Frame, stager: GuardingStager, bindings: Bindings, links_views: bool) -> None:
+    def __init__(self, parent: Frame, stager: GuardingStager, links_views: bool) -> None:
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
-        self.stager, self.bindings, self.links_views = stager, bindings, links_views
-        self.origins: list[Cell | GradOf] = []
+        self.stager, self.links_views = stager, links_views
+        self.assumptions: Assumptions
+        self.origins: list[Cell | GradOf | Snapshot] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
-        self.callbacks: list[object] = []  # the functions that the program calls when it runs
         self._staged: dict[int, Cell] = {}
 
     def stage(self, cell: Cell) -> Cell:
         """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""
-        twin = self.admit(cell, self.stager.input_like)
+        twin = self.admit(cell, lambda value: self.stager.input_like(_claimed(cell, value)))
+        if (node := self.node_of(twin)) is not None and node.notes is not None:
+            for hook in node.notes.hooks.values():  # a backward pass in the function runs them
+                self.assumptions.add("a hook", hook)
         return self._staged.setdefault(id(self.outside().local(cell)), twin)
+
+    def stage_array(self, snapshot: Snapshot) -> Value:
+        """A new input for a NumPy array that the function closes over."""
+        self.origins.append(snapshot)
+        value = self.stage(Tensor._new(snapshot.as_array(), self.outside().home))._value
+        self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.read, [snapshot])
+        return value
 
     def linked(self, cell: Cell) -> Cell | None:
         """With `links_views`, a view from outside is made anew from the twin of its base, and so stays live."""
@@ -124,10 +152,15 @@ class TracingFrame(Frame):
         return self.stage(grad)
 
 
+def tracing_frames() -> list[TracingFrame]:
+    return [frame for frame in here.frame.stack() if isinstance(frame, TracingFrame)]
+
+
 class Trace:
     """One run of a function as a program, with what it assumed of the cells that it reached and what it did to them.
 
-    The first guards follow `path`; with None, none is allowed.
+    The first guards follow `path`; with None, none is allowed. `changing` has the ids of NumPy arrays that are known
+    to change in place; with None, no array becomes an input.
     """
 
     def __init__(
@@ -137,23 +170,25 @@ class Trace:
         arguments: Arguments,
         path: Sequence[int] | None = (),
         links_views: bool = False,
+        changing: Collection[int] | None = None,
     ) -> None:
         outer, stager = here.frame, GuardingStager(caller, path)
         classes: set[type] = set()  # those of trees among the arguments have code that `f` may call
         leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
         roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
-        self.bindings = Bindings(roots)
-        frame = TracingFrame(outer, stager, self.bindings, links_views)
-        with boundary.entered(frame), effects_to(stager):
-            given = [frame.stage(cells[n]) if n in cells else leaf for n, leaf in enumerate(leaves)]
-            for n, cell in cells.items():
-                given[n] = given[n] if (view := frame.linked(cell)) is None else view
+        frame = TracingFrame(outer, stager, links_views)
+        stage = None if changing is None or in_use else frame.stage_array
+        frame.assumptions = self.assumptions = Assumptions(roots, path is not None, stage, changing or ())
+        self.home, self.arity = frame.home, len(cells)
+        with boundary.entered(frame), effects_to(stager), self.undoing_on_error():
+            arithmetic = Arithmetic()
+            given = self._stage_arguments(frame, arithmetic, leaves, cells, partial(arguments.named, f))
             passed = tree.unflatten(structure, given)
-            with self.bindings.tracing():
+            with self.assumptions.tracing():
                 result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
             # A trace that changes Python's state is right for this call alone.
-            self.spoiler = self.bindings.after_tracing(roots, frame.callbacks)
+            self.spoiler, self.arithmetic = self.assumptions.finish(), arithmetic.finish()
             _refuse_changed_containers(caller, passed, given, structure)
             boundary.refuse_idle_hooks(frame)
             self.results = Results(_made_in(frame, Bindings(roots).tensors) if self.spoiler else [])
@@ -161,10 +196,50 @@ class Trace:
             self._finish(frame, self.results.describe(frame, result, converted))
         stager.release()
         reached = [loan.outer for loan in frame.loans.values()]
-        self.arity, self.origins, self.without_grad = len(cells), frame.origins, frame.without_grad
+        self.origins, self.without_grad = frame.origins, frame.without_grad
+        self.live_arrays = [n for n, x in enumerate(self.origins, self.arity) if type(x) is Snapshot]
+        self.claims = [n for n, x in enumerate(reached) if getattr(type(x), "_claim", None) is not Tensor._claim]
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
         self.aliases = _aliases(reached)
         self.is_one_lane = bool(outer.mode.axes)  # then only its batched form may be compiled
+
+    def _stage_arguments(
+        self,
+        frame: TracingFrame,
+        arithmetic: Arithmetic,
+        leaves: list[object],
+        cells: Mapping[int, Cell],
+        named: Callable[[Collection[object]], list[object]],
+    ) -> list[object]:
+        """The leaves as the function gets them. `named` gives the arguments of the parameters with some names."""
+        given, bindings = list(leaves), self.assumptions.bindings
+        twins = {n: frame.stage(cell) for n, cell in cells.items()}
+        numbers = [n for n in cells if type(leaves[n]) in OF_SCALAR]
+        type_checked = named(names) if numbers and (names := usage.type_checked_variables(bindings)) else []
+        self.identified = usage.identified_tensors(bindings) if frame.outside().parent is None else set()
+        self.identities = self._identities(list(cells.values()))
+        for position, (n, twin) in enumerate(twins.items()):
+            if n in numbers:
+                number = arithmetic.argument(position, twin, cast("Scalar", leaves[n]))
+                given[n] = arithmetic.pinned(number) if any(x is leaves[n] for x in type_checked) else number
+            elif (view := frame.linked(cells[n])) is not None:
+                given[n] = view
+            elif id(leaves[n]) in self.identified:  # the frame resolves the caller's own tensor to its twin
+                frame.twins[id(leaves[n])] = twin
+            else:
+                given[n] = twin
+        return given
+
+    def _identities(self, arguments: Sequence[Cell]) -> list[int]:
+        return [id(x) if id(x) in self.identified else 0 for x in arguments]
+
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.assumptions.undo_rebinding(self.home)
+            raise
 
     def _finish(self, frame: TracingFrame, values: list[Value]) -> None:
         """The program's outputs are the `count` values of the result, and then those of the changes."""
@@ -173,7 +248,7 @@ class Trace:
         program = frame.stager.finish([*map(frame.recorder.beneath, values), *written]).pruned()
         with_values = enumerate(filter(boundary.carries_value, self.changes), len(values))
         updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
-        self.call = Call(program, updates={} if frame.callbacks else updates)  # one may take a snapshot
+        self.call = Call(program, updates={} if self.assumptions.callbacks else updates)  # one may take a snapshot
         self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
         self.closes_over_history = not all(isinstance(x, Placed) for x in self.closure)
         self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
@@ -196,18 +271,26 @@ class Trace:
 
     def fits(self, frame: Frame, cells: list[Cell], values: list[Value]) -> bool:
         """Whether all that the trace assumed still holds. It puts its other inputs after the arguments."""
-        return self.bindings.hold() and self.gather(frame, cells, values)
+        if self.identified and self._identities(cells[: self.arity]) != self.identities:
+            return False
+        if self.arithmetic is not None and not self.arithmetic.holds(values):
+            return False
+        return self.assumptions.hold() and self.gather(frame, cells, values)
 
     def gather(self, frame: Frame, cells: list[Cell], values: list[Value]) -> bool:
         del cells[self.arity :], values[self.arity :]
         for origin, expected in zip(self.origins, self.signatures, strict=True) if self.origins else ():
             cell = frame.grad_of(cells[origin.position]) if type(origin) is GradOf else origin
+            if type(cell) is Snapshot:  # a function that writes to the array has read the old contents
+                cell = Tensor._new(cell.array if self.spoiler is None else cell.as_array(), frame.home)
             if not isinstance(cell, Cell):
                 return False
             cells.append(cell := frame.local(cell))
             values.append(value := frame.peek(cell))
             if signature(frame, cell, value) != expected:
                 return False
+        for position in self.claims:
+            values[position] = _claimed(cells[position], values[position])
         for position in self.without_grad:
             if frame.grad_of(cells[position]) is not None:
                 return False
@@ -219,7 +302,7 @@ class Trace:
         if self.changes:
             boundary.check(frame, cells, self.changes)
         try:
-            self._compute(frame, cells, values, borrowed, found)
+            self._compute(frame, cells, values, [*borrowed, *self.live_arrays], found)
             if frame.mode.checked and self.call.label is None:  # what a function of ours returns is not final
                 history.deliver("a result of a compiled function", found)
             result = self.results.build(frame, cells, values, found)
@@ -258,7 +341,7 @@ class Trace:
         if not (has_tracers or call.effects or mode.checked or isinstance(device, Accelerator)):
             return found.extend(call.executable(cast("Arrays", given)))
         given = self._given(given[: len(values)], device or CPU, borrowed)
-        with _unchanged(cells) if call.effects else nullcontext():
+        with _unchanged([x for n, x in enumerate(cells) if n not in self.claims]) if call.effects else nullcontext():
             if isinstance(device, Accelerator) and not has_tracers:  # no argument would bring the call there
                 return found.extend(device._level.call(call, given, ()))
             return found.extend(call(*given))

@@ -6,6 +6,7 @@ from wengert.api.precision import rounded_once
 from wengert.api.shaping import moveaxis, stack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
+from wengert.ops.indexing import selection
 from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, as_tensor
@@ -17,11 +18,11 @@ def _diagonal(x: ArrayLike, offset: int, caller: str) -> Tensor:
         raise ValueError(f"{caller}: shape {a.shape} is not a matrix, or a stack of them")
     a = a[..., max(-k, 0) :, max(k, 0) :]
     positions = np.arange(min(a.shape[-2:]))
-    return a[..., positions, positions]
+    return a._view(selection(a.shape, [..., positions, positions]))
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:
-    """A snapshot of the diagonal of each matrix that lies `offset` above the main one."""
+    """A view of the diagonal of each matrix that lies `offset` above the main one."""
     return _diagonal(x, offset, "diagonal")
 
 

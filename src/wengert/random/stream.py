@@ -1,20 +1,22 @@
 """The global stream of keys."""
 
+import itertools
 import os
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
 from wengert.api.state import Commit, assignment
 from wengert.core.dtypes import uint32
 from wengert.core.locks import Lock
+from wengert.core.values import Value
 from wengert.core.world import Axis
 from wengert.ops.gathering import gather
 from wengert.random import keys
-from wengert.tensors.cell import TOP
-from wengert.tensors.frames import here
+from wengert.tensors.cell import TOP, Home
+from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
@@ -31,6 +33,34 @@ class Stream(Tensor):
     def _for_each_lane(self, axis: Axis) -> Tensor:
         everyones = keys.split(shared_key(), axis.size)
         return everyones if axis.world.size == 1 else wrap(gather(to_value(everyones, "pmap"), [axis.own()]))
+
+
+class GlobalStream(Stream):
+    """The stream of all threads.
+
+    A transform reads the key at its start and writes the next at its end. Another thread that reads the same key in
+    between is given a different key instead, so that no thread has to wait.
+    """
+
+    __slots__ = ()
+    _claimed: ClassVar[object] = None  # the latest value that a thread has read
+    _handed_out: ClassVar[dict[Frame, np.ndarray]] = {}  # in place of that value, by the reader
+    _detours: ClassVar[Iterator[int]] = itertools.count(1)
+
+    def _claim(self, value: Value) -> Value:
+        if not isinstance(value, np.ndarray):
+            return value
+        with _advancing.current:
+            reader = here.frame.stack()[-1]  # each thread has a top frame of its own, and so has each callback
+            if value is self._value and value is not GlobalStream._claimed:
+                GlobalStream._claimed, GlobalStream._handed_out = value, {reader: value}
+            handed_out = self._handed_out if value is self._claimed else {}
+            if reader not in handed_out:  # Threefry's results for keys that differ at all are independent
+                handed_out[reader] = value ^ np.array([0x9E3779B9, next(self._detours) & 0xFFFFFFFF], uint32)
+            return handed_out[reader]
+
+    def _twin(self, value: Value, home: Home) -> Self:
+        return cast("Self", Stream._new(self._claim(value), home))
 
 
 class Salt(Tensor):
@@ -65,7 +95,7 @@ def _entropy() -> np.ndarray:
     return np.frombuffer(os.urandom(8), uint32).copy()
 
 
-_stream = Stream._new(_entropy(), TOP)
+_stream = GlobalStream._new(_entropy(), TOP)
 _salt = Salt._new(np.zeros(2, uint32), TOP)
 _seeded = threading.Event()
 if hasattr(os, "register_at_fork"):
@@ -93,8 +123,9 @@ def shared_key() -> Tensor:
     """A new key that is the same on all ranks."""
     side = here.frame.mode.stream
     stream = side.cell if isinstance(side, Side) else _stream
+    is_direct = here.frame.parent is None  # then a twin, which claims the key, must be made here
     with _advancing.current:
-        following, key = keys.split(stream)
+        following, key = keys.split(stream._twin(stream._value, TOP) if is_direct else stream)
         stream.assign(following)
     return key
 

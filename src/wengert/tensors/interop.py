@@ -1,4 +1,4 @@
-"""Tensors in the hands of NumPy and of other libraries."""
+"""The protocols through which NumPy, the Array API standard and DLPack reach tensors."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -7,23 +7,15 @@ from types import ModuleType
 
 import numpy as np
 
-from wengert.core import tree
 from wengert.core.interrupts import imported
+from wengert.core.packages import callers, module_of, package_of
 from wengert.core.values import Tracer
-from wengert.tensors import reading
+from wengert.tensors import conversions, reading
 from wengert.tensors.cell import Cell, root_of, share, shared_part
 from wengert.tensors.frames import here
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-
-Answer = Callable[[Sequence[object], Mapping[str, object]], object]
-
-
-@cache
-def _answers() -> Mapping[object, Answer]:
-    """Our version of each NumPy function. They lie in a higher layer, which is loaded when NumPy first asks."""
-    answers: Mapping[object, Answer] = imported("wengert.numpy_functions").answers()
-    return answers
+_FRAMEWORKS = ("torch", "jax", "tensorflow")
 
 
 def namespace(api_version: str | None) -> ModuleType:
@@ -33,33 +25,22 @@ def namespace(api_version: str | None) -> ModuleType:
 
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Call our version of a NumPy function, or failing that NumPy's own on the plain values."""
-    leaves, structure = tree.flatten((args, kwargs), lambda node: not isinstance(node, list | tuple | dict))
-    cells = [x for x in leaves if isinstance(x, Cell)]
-    if (ours := _answers().get(function)) is not None:
-        try:
-            if (result := ours(args, kwargs)) is not NotImplemented:
-                return result
-        except (TypeError, ValueError):
-            # NumPy takes forms that we do not. Where there is nothing to lose, it has the last word.
-            if any(isinstance(here.frame.peek(cell), Tracer) for cell in cells):
-                raise
-    name = f"np.{getattr(function, '__name__', function)}"
-    if any(isinstance(x, Cell) for x in tree.flatten(kwargs.get("out"))[0]):
-        raise TypeError(f"{name}: a tensor cannot be `out`; assign the result to it instead")
-    for cell in cells:
-        reading.refuse_unseen_cut(cell, name)
-    args, kwargs = tree.unflatten(structure, [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves])
-    # Tensors in other containers would bring the call back here, so go past the dispatch.
-    return (function if cells else getattr(function, "__wrapped__", function))(*args, **kwargs)
+    """Answer a call of a NumPy function. The answers lie in a higher layer, which is loaded when NumPy first asks."""
+    return _dispatcher().dispatch(function, args, kwargs)
+
+
+@cache
+def _dispatcher() -> ModuleType:
+    return imported("wengert.numpy_dispatch")
 
 
 def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
     """The array to hand out through DLPack. Whoever gets it may write, which no snapshot or history must see."""
-    reading.refuse_unseen_cut(cell, "DLPack")
-    if cell._value.dtype.kind == "V":
-        raise BufferError("DLPack: NumPy cannot pass on bfloat16; convert to float32 first")
     frame = here.frame
+    if frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS:  # a weight is being ported
+        conversions.check_outside_transforms(cell, "DLPack")
+    else:
+        conversions.check_conversion(cell, "DLPack")
     root = root_of(frame.local(cell))
     if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak is None:
         if shared_part(root) is None:

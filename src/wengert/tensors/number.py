@@ -1,41 +1,27 @@
-"""What a Python number becomes when a transform traces it."""
+"""What a Python number becomes when a derivative, a loop or a compiled function's result holds it."""
 
 from __future__ import annotations
 
 import typing
+from collections.abc import Sequence
 from typing import Self
 
-from wengert.core.dtypes import OF_SCALAR, DType, promote_weak, real_of
+from wengert.core.dtypes import OF_SCALAR, float64, int64
 from wengert.core.values import Value
+from wengert.ops import elementwise as ew
+from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
-from wengert.tensors.cell import Home, Step
 from wengert.tensors.frames import here
-from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, as_tensor, wrap
+from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, Weak, as_tensor
+
+_MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
 
 
-class Number(Tensor):
-    """A tensor that acts as the number would: it keeps 64 bits, adapts to the array it meets, and is immutable."""
+class Number(Weak):
+    """A weak tensor that is immutable and hashes by its value, as a Python number does."""
 
-    __slots__ = ("_weak",)
-    _weak: DType
-
-    @classmethod
-    def holding(cls, value: Value, home: Home, default_float: DType) -> Self:
-        number = cls._new(value, home)
-        number._weak = promote_weak(None, value.dtype, real_of(default_float))
-        return number
-
-    @property
-    def dtype(self) -> DType:
-        return self._weak
-
-    def _like(self, value: Value, home: Home) -> Tensor:
-        """An array of numbers, such as a batch of them, is an ordinary tensor."""
-        return Tensor._new(cast(value, self._weak), home) if value.shape else self._twin(value, home)
-
-    def _twin(self, value: Value, home: Home) -> Self:
-        return self.holding(value, home, self._weak)
+    __slots__ = ()
 
     def __hash__(self) -> int:
         return hash(self.item())
@@ -43,32 +29,40 @@ class Number(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
 
-    def _view(self, step: Step) -> Tensor:
-        return wrap(step.get(operands.to_value(self, "index")))
-
     def _unary(self, op: Elementwise) -> Tensor:
-        return _exactly(op, self)
+        return Number.computed(op, (self,))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
-        if operands.is_weak(a) and operands.is_weak(b):
-            return _exactly(op, a, b)
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             return NOT_IMPLEMENTED  # `[x] * n` repeats a list
-        return super()._infix(op, a, b)
+        if not (operands.is_weak(a) and operands.is_weak(b)):
+            return super()._infix(op, a, b)
+        result = Number.computed(op, (a, b))
+        if result._value.dtype == int64:
+            result._value = _checked(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
+        return result
 
     def _in_place(self, op: Elementwise, other: object) -> Self:
         """A new tensor. No user's variable has this class as its type, so none is misled."""
         return typing.cast("Self", self._infix(op, self, other))
 
 
-def _exactly(op: Elementwise, *numbers: object) -> Number:
-    default_float = real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
-    return Number.holding(operands.apply(op, numbers, exactly=True), here.frame.home, default_float)
+def _checked(op: Elementwise, args: Sequence[Value], result: Value) -> Value:
+    """`result`, after a check that Python's integers would have given it too."""
+    if op in (ew.floor_divide, ew.remainder):
+        refuse(ew.equal(args[1], 0), ZeroDivisionError, f"{op.name}: integer division by zero")
+    elif op in _MAY_OVERFLOW:
+        x, y = (cast(arg, float64) for arg in args)
+        estimate = x * ew.pow(2.0, y) if op is ew.bitwise_left_shift else op(x, y)
+        has_wrapped = ew.abs_(estimate - cast(result, float64)) >= 2.0**63  # wrapping is off by a multiple of 2**64
+        message = f"{op.name}: a traced Python integer needs more than 64 bits; use a float, or a tensor if it may wrap"
+        refuse(has_wrapped, OverflowError, message)
+    return result
 
 
 def as_cell(x: object, caller: str) -> Tensor:
     """A leaf of a transform's argument or result as a tensor. A Python number stays weak."""
-    if isinstance(x, int | float | complex) and type(x) in OF_SCALAR:
+    if type(x) in OF_SCALAR:
         frame = here.frame
         value = operands.to_value(x, caller, OF_SCALAR[type(x)])
         return Number.holding(value, frame.home, frame.mode.default_float)

@@ -1,12 +1,15 @@
 """Turns what users pass (tensors, NumPy arrays, lists, numbers) into values, and gives operands a common dtype."""
 
-from collections.abc import Callable, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core import dtypes
+from wengert.core import dlpack, dtypes
 from wengert.core.devices import in_use
 from wengert.core.dtypes import (
     OF_SCALAR,
@@ -24,7 +27,7 @@ from wengert.core.op import bind, quiet
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import checked
-from wengert.ops.pointwise import BOOLS, Elementwise, cast
+from wengert.ops.pointwise import BOOLS, Elementwise, cast, where
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
@@ -33,6 +36,23 @@ from wengert.tensors.placing import common_device
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
 
 _KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
+
+
+class _Capture(threading.local):
+    convert: Callable[[np.ndarray], Value | None] | None = None
+
+
+_capture = _Capture()
+
+
+@contextmanager
+def capturing(convert: Callable[[np.ndarray], Value | None]) -> Iterator[None]:
+    """Offer each NumPy array to `convert`, which may give a traced value to use instead of a copy."""
+    before, _capture.convert = _capture.convert, convert
+    try:
+        yield
+    finally:
+        _capture.convert = before
 
 
 def is_array(x: object) -> bool:
@@ -65,10 +85,12 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError(f"{caller}: a masked array would lose its mask; pass x.filled(...)")
     if isinstance(x, np.ndarray | np.generic | int | float | complex | memoryview) or _converts_itself(x):
-        array = np.asarray(x)
+        array = dlpack.as_array(x)
         natural = canonical(array.dtype, caller)
         if dtype is not None:
             refuse_lost_imaginary(natural, dtype, caller)
+        if _capture.convert is not None and (live := _capture.convert(array)) is not None:
+            return cast(live, dtype or natural)
         copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
@@ -195,7 +217,9 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
     elif "f" in op.takes and "i" not in op.takes and not is_inexact(dtype):
         dtype = default_float()
     elif op.gives == bool_ and len(operands) == 2:
-        dtype = _for_comparison(dtype, operands, op.name)
+        dtype, operands = _for_comparison(dtype, operands, op.name)
+    if op.gives == bool_ and dtype == dtypes.float64 and (signs := _of_both_signs(op.name, operands)):
+        return _compared_exactly(op, *signs)
     if exactly and (dtype.kind != "b" or op in _ARITHMETIC):
         dtype = dtypes.widest(dtype) if is_inexact(dtype) else dtypes.int64
     wide = working(dtype)
@@ -222,20 +246,33 @@ def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b
 _ARITHMETIC = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)
 
 
-def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> DType:
+def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> tuple[DType, Sequence[object]]:
     """A number is compared with integers as it is, even where it does not fit their dtype."""
     strong = [x for x in operands if not is_weak(x)]
     if len(strong) != 1 or result_dtype(caller, strong).kind not in "iu":
-        return dtype
+        return dtype, operands
     if is_inexact(dtype):
-        return dtypes.widest(dtype)
-    limits = np.iinfo(dtype)
-    numbers = [x for x in operands if isinstance(x, int)]
-    if numbers and limits.min <= numbers[0] <= limits.max:
-        return dtype
-    if dtype == dtypes.uint64 or any(not -(2**63) <= number < 2**63 for number in numbers):
-        return dtypes.float64 if numbers else dtype
-    return dtypes.int64
+        return dtypes.widest(dtype), operands
+    numbers = [x for x in operands if type(x) in (int, bool) and isinstance(x, int)]
+    if not numbers:  # the number is traced
+        return dtypes.float64 if dtype == dtypes.uint64 else dtypes.int64, operands
+    if np.iinfo(dtype).min <= numbers[0] <= np.iinfo(dtype).max:
+        return dtype, operands
+    return dtypes.float32, [(math.inf if numbers[0] > 0 else -math.inf) if x is numbers[0] else x for x in operands]
+
+
+def _of_both_signs(caller: str, operands: Sequence[object]) -> list[Value] | None:
+    """The values, if one is uint64 and the other a signed integer. No dtype holds both."""
+    if {result_dtype(caller, [x]).kind for x in operands} != {"i", "u"}:
+        return None
+    return [to_value(x, caller) for x in operands]
+
+
+def _compared_exactly(op: Elementwise, x: Value, y: Value) -> Value:
+    """A negative number compares with any unsigned one as it does with 0. Other numbers fit uint64."""
+    signed, zero = x if x.dtype.kind == "i" else y, np.zeros((), dtypes.int64)
+    if_negative = op(*[cast(signed, dtypes.int64) if z is signed else zero for z in (x, y)])
+    return where(ew.less(signed, 0), if_negative, op(cast(x, dtypes.uint64), cast(y, dtypes.uint64)))
 
 
 def to_index(index: object) -> list[object]:
@@ -247,6 +284,8 @@ def to_index(index: object) -> list[object]:
         elif isinstance(part, list | tuple | range):
             value = to_value(part, "index")
             parts.append(value if value.size else cast(value, dtypes.int64))
+        elif isinstance(part, np.ndarray) and part.dtype == bool_:  # never live, since it decides the result's shape
+            parts.append(to_value(part.copy(), "index"))
         else:
             parts.append(to_value(part, "index") if isinstance(part, Cell | np.ndarray) else part)
     return parts

@@ -4,7 +4,7 @@ import numpy as np
 
 from wengert.core import watching
 from wengert.core.devices import Placed
-from wengert.core.dtypes import bool_, is_inexact
+from wengert.core.dtypes import bool_
 from wengert.core.op import quiet
 from wengert.core.values import Tracer, Value, Wrapper, observe, settle, type_of, unwrapped
 from wengert.core.watching import watchers
@@ -12,9 +12,7 @@ from wengert.ops.pointwise import cast
 from wengert.ops.transfer import Sharded
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import here
-from wengert.transforms.forward import Dual
-from wengert.transforms.recording import Recorded
-from wengert.transforms.staging import Staged
+from wengert.transforms.staging import Staged, Stager
 
 
 def concrete(value: Value) -> np.ndarray:
@@ -65,26 +63,6 @@ def truth(cell: Cell) -> bool:
     return bool(observe(cast(value, bool_) if isinstance(value, Tracer) else value))
 
 
-def refuse_unseen_cut(cell: Cell, caller: str) -> None:
-    """Raise if leaving for plain numbers would drop a derivative that a running transform is taking."""
-    frame = here.frame
-    if frame.mode.differentiator is None:
-        return
-    frames = frame.stack()
-    value, histories, taker = frame.read(cell), [outer.recorder for outer in frames], None
-    while taker is None and isinstance(value, Recorded | Dual):
-        taker = None if value.level.closed or value.level in histories else value.level.name
-        value = value.value
-    if taker is None and isinstance(value, Staged) and is_inexact(value.dtype):
-        # A trace does not know which of its inputs a transform around it differentiates by.
-        taker = next((outer.mode.differentiator for outer in frames if outer.level is value.level), None)
-    if taker is not None:
-        raise TypeError(
-            f"{caller} inside {taker} would cut the derivative without a sign; use wengert's functions instead of "
-            "those of math or NumPy, or .item() or .numpy() if a constant is what you want"
-        )
-
-
 def formatted(cell: Cell, spec: str) -> str:
     """One number is formatted as that, unless it is not known yet and no format asks for it."""
     if spec:
@@ -118,6 +96,8 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
         value = settle(value.value)
     if isinstance(value, Staged) and value.size == 1:
         return observe(value)
+    if isinstance(value, Staged) and isinstance(value.level, Stager) and (array := value.level.fold(value)) is not None:
+        return array
     if isinstance(value, Tracer) and not isinstance(value, Placed):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
     return concrete(value)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Self, cast
 
 import numpy as np
 
-from wengert.core import dtypes, watching
+from wengert.core import dlpack, dtypes, watching
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
 from wengert.core.lines import transform
@@ -22,9 +23,10 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
-from wengert.tensors import history, interop, operands, reading
+from wengert.tensors import conversions, history, interop, operands, reading
 from wengert.tensors.bounds import one_number
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
+from wengert.tensors.complex_parts import ImaginaryPart, RealPart
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placing import common_device, elsewhere, placed, roams
@@ -52,6 +54,10 @@ class Tensor(Cell):
 
     def _like(self, value: Value, home: Home) -> Tensor:
         return Tensor._new(value, home)
+
+    def _claim(self, value: Value) -> Value:
+        """The value that a transform starts from. Only the random stream has a reason to give another."""
+        return value
 
     # What it is
 
@@ -103,14 +109,21 @@ class Tensor(Cell):
 
     @property
     def real(self) -> Tensor:
-        """A snapshot of the real part."""
-        return wrap(ew.positive(pointwise.real(to_value(self, "real"))))
+        """A view of the real part."""
+        return self._view(RealPart() if self.dtype.kind == "c" else Reshaping(self.shape))
+
+    @real.setter
+    def real(self, value: ArrayLike) -> None:
+        self.real[...] = value
 
     @property
     def imag(self) -> Tensor:
-        """A snapshot of the imaginary part."""
-        value = to_value(self, "imag")
-        return wrap(move(pointwise.imag(value), device_of(value)))
+        """A view of the imaginary part."""
+        return self._view(ImaginaryPart())
+
+    @imag.setter
+    def imag(self, value: ArrayLike) -> None:
+        self.imag[...] = value
 
     def conj(self) -> Tensor:
         """`wg.conj` of this tensor."""
@@ -151,7 +164,7 @@ class Tensor(Cell):
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        reading.refuse_unseen_cut(self, "np.asarray")
+        conversions.check_conversion(self, "np.asarray")
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __bool__(self) -> bool:
@@ -161,12 +174,18 @@ class Tensor(Cell):
         return int(reading.only_element(self, "int"))
 
     def __float__(self) -> float:
-        reading.refuse_unseen_cut(self, "float()")
+        conversions.check_number_conversion(self, float)
         return float(reading.only_element(self, "float"))
 
     def __complex__(self) -> complex:
-        reading.refuse_unseen_cut(self, "complex()")
+        conversions.check_number_conversion(self, complex)
         return complex(reading.only_element(self, "complex"))
+
+    def __floor__(self) -> int:
+        return math.floor(reading.only_element(self, "math.floor"))
+
+    def __ceil__(self) -> int:
+        return math.ceil(reading.only_element(self, "math.ceil"))
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.shape:
@@ -179,10 +198,6 @@ class Tensor(Cell):
     # Protocols of NumPy, the Array API standard and Python
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> object:
-        if method == "at" and isinstance(args[0], Tensor):  # NumPy would write through the read-only array
-            raise TypeError(
-                f"np.{ufunc.__name__}.at cannot write into a tensor; use wg.scatter_add, or index assignment"
-            )
         return interop.dispatch(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
 
     def __array_function__(
@@ -202,15 +217,16 @@ class Tensor(Cell):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        array = interop.shareable(self, copy)
-        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        if stream is not None:
+            raise ValueError(f"DLPack: memory on the CPU has no stream, so stream must be None, not {stream!r}")
+        return dlpack.to_capsule(interop.shareable(self, copy), max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the values, whether they require grad, and `.grad`; not history."""
-        reading.refuse_unseen_cut(self, "pickle")
+        conversions.check_outside_transforms(self, "pickle")
         return _unpickled, (self.numpy(), here.frame.is_leaf(self), self.grad)
 
     def __copy__(self) -> Tensor:
@@ -576,6 +592,9 @@ class Tensor(Cell):
     def __divmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
     def __round__(self, ndigits: int = 0) -> Tensor:
         if abs(ndigits := as_int(ndigits, "round", "ndigits")) > 308:
             raise ValueError(f"round: ndigits must lie from -308 to 308, not {ndigits}")
@@ -615,7 +634,39 @@ class Tensor(Cell):
         """An operator, of which this tensor is an operand. Another library's type gets its own turn."""
         if any(type(x).__module__ != "builtins" and not operands.is_array_like(x) for x in (a, b)):
             return NOT_IMPLEMENTED
-        return wrap(operands.apply(op, (a, b)))
+        return _promoted(op, (a, b))
+
+
+class Weak(Tensor):
+    """A scalar computed from Python numbers alone. It keeps 64 bits, and takes the dtype of the array it meets."""
+
+    __slots__ = ("_weak",)
+    _weak: DType
+
+    @classmethod
+    def holding(cls, value: Value, home: Home, default_float: DType) -> Self:
+        number = cls._new(value, home)
+        number._weak = dtypes.promote_weak(None, value.dtype, dtypes.real_of(default_float))
+        return number
+
+    @classmethod
+    def computed(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
+        default_float = dtypes.real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
+        return cls.holding(operands.apply(op, numbers, exactly=True), here.frame.home, default_float)
+
+    @property
+    def dtype(self) -> DType:
+        return self._weak
+
+    def _like(self, value: Value, home: Home) -> Tensor:
+        """An array of numbers, such as a batch of them, is an ordinary tensor."""
+        return Tensor._new(pointwise.cast(value, self._weak), home) if value.shape else self._twin(value, home)
+
+    def _twin(self, value: Value, home: Home) -> Self:
+        return self.holding(value, home, self._weak)
+
+    def _view(self, step: Step) -> Tensor:
+        return wrap(step.get(to_value(self, "index")))
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
@@ -639,8 +690,17 @@ def wrap(value: Value) -> Tensor:
     return Tensor._new(watching.made(value) if watchers else value, frame.home)
 
 
+def _promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
+    """`op` on operands of any kind. A float that comes from Python numbers alone is not rounded to the default."""
+    if op.gives is None and "f" in op.takes and all(map(operands.is_weak, args)):
+        is_float = "i" not in op.takes or is_inexact(operands.result_dtype(op.name, args))
+        if is_float and op is not ew.nextafter:  # its result depends on the precision
+            return Weak.computed(op, args)
+    return wrap(operands.apply(op, args))
+
+
 # Small eager programs spend their time in the next two functions. So these take the common case, operands that need
-# no promotion, in as few calls as they can, and leave all else to `operands.apply`.
+# no promotion, in as few calls as they can, and leave all else to `_promoted`.
 
 
 def unary(op: Elementwise, a: object) -> Tensor:
@@ -648,7 +708,7 @@ def unary(op: Elementwise, a: object) -> Tensor:
     if in_use:
         common_device(op.name, (a,))
     if not (isinstance(a, Tensor) and a._weak is None and a._value.dtype in op.dtypes):
-        return wrap(operands.apply(op, (a,)))
+        return _promoted(op, (a,))
     x = a._value if a._home is frame.direct else frame.read(a)
     result = _allocate(Tensor)
     if type(x) in CONCRETE and x.size < op.large and not watchers:
@@ -675,7 +735,7 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         y = constant(b, x.dtype)
     if x is None or y is None or x.dtype is not y.dtype or x.dtype not in op.dtypes:
         owner = a if isinstance(a, Tensor) else b
-        return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else wrap(operands.apply(op, (a, b)))
+        return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else _promoted(op, (a, b))
     result = _allocate(Tensor)
     try:
         if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large and not watchers:

@@ -5,7 +5,7 @@ from typing import Self
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, canonical, is_inexact
 from wengert.core.values import Value
-from wengert.tensors import reading
+from wengert.tensors import conversions, reading
 from wengert.tensors.cell import Home
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
@@ -52,7 +52,7 @@ class Variable(Tensor):
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:
-        reading.refuse_unseen_cut(self, "pickle")
+        conversions.check_outside_transforms(self, "pickle")
         return (
             type(self),
             (self.numpy(), self.trainable, self.name),

@@ -1,7 +1,7 @@
 """Guards let Python act on a staged value: the program then checks that the value is still the one that Python saw."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,8 @@ class GuardingStager(Stager):
         self.path = path
         self.outcomes: list[int] = []
         self.branches: list[str] = []  # the choices that have led to what is being traced, in words
+        # The inputs that may still become constants, each with a function to call when it does.
+        self.foldable: dict[Var, Callable[[], None]] = {}
         self._known: dict[Atom, Value] = {}
         self._makers: dict[Atom, Equation] = {}
         self._indexed = 0
@@ -88,6 +90,19 @@ class GuardingStager(Stager):
             self.branches.append(f"{bool(self.outcomes[-1])} at {users_line()}")
         words = np.array(self.outcomes[start:], int64)
         return np.asarray(cast(words.view(widest(x.dtype)) if is_inexact(x.dtype) else words, x.dtype)).reshape(x.shape)
+
+    def fold(self, x: Staged) -> np.ndarray | None:
+        if not self.foldable:
+            return None
+        needed = {x.var}
+        for op, args, results in reversed(self.equations):
+            if not (op.effects or needed.isdisjoint(results)):
+                needed = (needed - set(results)) | {arg for arg in args if isinstance(arg, Var)}
+        if not needed <= self.foldable.keys():
+            return None
+        for var in needed:
+            self.foldable[var]()
+        return self._evaluate(x.var)
 
     def _evaluate(self, wanted: Var) -> np.ndarray:
         """Computes only what `wanted` needs and has not been computed for an earlier guard."""
@@ -129,6 +144,7 @@ class GuardingStager(Stager):
     def release(self) -> None:
         """Let go of the examples, which a cached trace must not keep alive."""
         self._known.clear()
+        self.foldable.clear()
 
 
 def _as_integers(x: Value) -> Sequence[Value]:

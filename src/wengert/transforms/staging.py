@@ -23,6 +23,9 @@ class Staged(Tracer):
     def lower(self) -> Value:
         if self.level.closed:
             raise escaped(self.level)
+        assert isinstance(self.level, Stager)
+        if (value := self.level.fold(self)) is not None:
+            return value
         raise TypeError(
             f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
             "use wengert's functions instead of NumPy's or SciPy's, and index only tensors with it"
@@ -54,6 +57,10 @@ class Stager(Level):
             f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`, "
             "index a tensor instead of a list, and use wg.dynamic_slice for a slice"
         )
+
+    def fold(self, x: Staged) -> np.ndarray | None:
+        """The values of `x`, if the program may take them for a constant."""
+        return None
 
     def atom(self, value: Value) -> Atom:
         value = settle(value)

@@ -1,0 +1,160 @@
+"""What a trace assumes about the Python state that its function can reach, and whether that still holds."""
+
+from __future__ import annotations
+
+import io
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+
+from wengert.api import draws, usage
+from wengert.api.bindings import MISSING, Binding, Bindings
+from wengert.api.captured_arrays import CapturedArrays, Snapshot
+from wengert.core.values import Value
+from wengert.tensors.cell import Home, home_of
+from wengert.tensors.tensor import Tensor
+
+_TAKING = {"next", "__next__", "islice", "send"}  # code that uses these may advance any iterator
+_READING = {"read", "readline", "readlines"}
+
+
+class Assumptions:
+    """Made just before the function is traced, and completed by `finish` just after.
+
+    Args:
+        roots: The function and all else that it is given, by the names that messages use.
+        is_reused: Whether the trace serves later calls, and not only the steps of one loop.
+        stage: Makes a NumPy array a live input of the program, where that is possible.
+        changing: The ids of arrays that are known to change in place.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        is_reused: bool,
+        stage: Callable[[Snapshot], Value] | None,
+        changing: Collection[int],
+    ) -> None:
+        self.roots, self.bindings = dict(roots), Bindings(roots)
+        self.callbacks: list[object] = []  # the functions that the program calls when it runs
+        self.arrays = CapturedArrays(stage, changing)
+        self._is_reused = is_reused
+        may_track = stage is not None and sys.gettrace() is None and not self.bindings.reflects
+        self.arrays.add(self.bindings, may_track, skips_large=not is_reused)
+        self._draws = draws.Draws(self.bindings)
+        self._calls: draws.Calls | None = None
+        self._items_left = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
+        self._guard([], [])
+
+    def add(self, name: str, function: object) -> None:
+        """Take on a function that the trace runs although the user's code does not name it, such as a hook."""
+        self.roots[f"{name} {len(self.roots)}"] = function
+        known = len(self.bindings.codes)
+        self.bindings.add({name: function})
+        if len(self.bindings.codes) > known:
+            self.arrays.read()  # the new code's loads are not tracked
+        self.arrays.add(self.bindings, may_track=False, skips_large=not self._is_reused)
+        self._draws.add(self.bindings.generators)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        is_observed = "callback" in self.bindings.names or draws.may_draw(self.bindings)
+        with draws.observing(is_observed) as self._calls, self.arrays.tracking():
+            yield
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a callback that runs while tracing, because a guard needs its result. It runs on every call anyway."""
+        calls = self._calls or draws.Calls()
+        modules, fault = dict(calls.modules), calls.fault
+        self._draws.compare()
+        yield
+        self._draws.restart()
+        calls.modules, calls.fault = modules, fault
+
+    def finish(self) -> str | None:
+        """Choose the guards, and say why the trace cannot stand for later calls, if it cannot."""
+        bindings = self.bindings
+        found, snapshots, iterators = bindings.found, list(self.arrays.snapshots.values()), bindings.iterators
+        if self.callbacks:
+            found, snapshots, iterators = self._without_callbacks(found, snapshots)
+        logs = {id(x) for x in bindings.lists if usage.is_log(bindings, x)}
+        self._guard([x for x in found if id(x.owner) not in logs], snapshots)
+        fault = self._fault(iterators)
+        self.arrays.finish(is_cached=fault is None)
+        return fault
+
+    def _without_callbacks(
+        self, found: list[Binding], snapshots: list[Snapshot]
+    ) -> tuple[list[Binding], list[Snapshot], list[tuple[str, Iterator[object]]]]:
+        """Callbacks run on every call, so what they alone reach cannot go stale, unless the trace ran them too."""
+        codes = set(filter(None, map(_code_of, self.callbacks))) - self._calls.modules.keys() if self._calls else set()
+        everything, narrow = Bindings(self.roots), Bindings(self.roots, codes)
+        places = {x.place for x in everything.found} - {x.place for x in narrow.found}
+        objects = everything.routes.keys() - narrow.routes.keys()
+        self.bindings.codes = [x for x in self.bindings.codes if x in narrow.codes or x not in everything.codes]
+        return (
+            [x for x in found if x.place not in places],
+            [x for x in snapshots if id(x.array) not in objects],
+            [(name, x) for name, x in self.bindings.iterators if id(x) not in objects],
+        )
+
+    def _fault(self, iterators: list[tuple[str, Iterator[object]]]) -> str | None:
+        born = [x for x in self.bindings.unbound if x.current() is not MISSING]
+        for binding in [x for x in self._bindings if not x.holds()] + born:
+            return f"it rebinds or changes `{binding.name}`; keep such state in a Variable and assign to that"
+        for snapshot in self.changed_arrays():
+            return f"it writes to the NumPy array `{snapshot.name}`; make that a tensor"
+        for name, iterator in iterators:
+            if self._is_advanced(iterator):
+                return f"it takes items from the iterator `{name}`; pass them as arguments"
+        return self._draws.fault(self._calls)
+
+    def _is_advanced(self, iterator: Iterator[object]) -> bool:
+        bindings, left = self.bindings, operator.length_hint(iterator)
+        if bindings.names & _TAKING or left != self._items_left.get(id(iterator), left):
+            return True
+        if isinstance(iterator, io.IOBase):  # writing to a file is only a side effect
+            return bool(bindings.names & _READING) or usage.is_iterated(bindings, iterator)
+        return not left and usage.is_named(bindings, iterator)  # a generator does not tell how far it has come
+
+    def _guard(self, bindings: list[Binding], snapshots: list[Snapshot]) -> None:
+        self._bindings, self._snapshots = bindings, snapshots
+        self._reads = [*[x.read for x in bindings], *[x.holds for x in snapshots]]
+        self._values = [*[x.value for x in bindings], *[True] * len(snapshots)]
+
+    def hold(self) -> bool:
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return True
+        except (LookupError, ValueError):
+            return False
+        return self.changed() is None
+
+    def changed(self) -> str | None:
+        """The name of something that is no longer as the trace found it."""
+        guards: list[Binding | Snapshot] = [*self._bindings, *self._snapshots]
+        return next((x.name for x in guards if not x.holds()), None)
+
+    def changed_arrays(self) -> list[Snapshot]:
+        return [x for x in self._snapshots if not x.holds()]
+
+    def undo_rebinding(self, home: Home) -> None:
+        """After an error, give back their old values to names that hold tensors of the trace, which have none."""
+        for binding in self.bindings.found:
+            if not binding.holds() and any(home_of(x) is home for x in _tensors_in(binding.current())):
+                binding.restore()
+
+
+def _tensors_in(x: object) -> list[Tensor]:
+    return Bindings({"": x}).tensors
+
+
+def _code_of(f: object) -> CodeType | None:
+    while isinstance(f, partial | MethodType):
+        f = f.func if isinstance(f, partial) else f.__func__
+    code: CodeType | None = getattr(f if isinstance(f, FunctionType) else type(f).__call__, "__code__", None)
+    return code

@@ -1,0 +1,26 @@
+"""The steps that make `.real` and `.imag` live views."""
+
+from wengert.core.devices import device_of
+from wengert.core.values import Value
+from wengert.ops.pointwise import imag, join, real
+from wengert.ops.transfer import move
+
+
+class RealPart:
+    def get(self, x: Value) -> Value:
+        return real(x)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return join(part, imag(x))
+
+
+class ImaginaryPart:
+    def get(self, x: Value) -> Value:
+        if x.dtype.kind == "c":
+            return imag(x)
+        return move(imag(x), device_of(x))  # zeros, which start on the host
+
+    def put(self, x: Value, part: Value) -> Value:
+        if x.dtype.kind != "c":
+            raise TypeError(f"imag: a {x.dtype} tensor has no imaginary part to write to; convert it with astype")
+        return join(real(x), part)
