@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wengert.core import scalar
+from wengert.core.backend import LARGE
 from wengert.core.dtypes import int32, real_of
 from wengert.core.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value
@@ -258,6 +259,7 @@ def _pow_by_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
 
 
 pow = Elementwise("pow", _pow, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
+pow.large = reciprocal.large = LARGE  # each is one pass in NumPy
 pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")  # a signed exponent is checked first
 
 # Exponentials and logarithms
