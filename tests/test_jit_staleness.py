@@ -316,3 +316,47 @@ class TestDraws:
             (thread := threading.Thread(target=lambda: keys.append(draw().tolist()))).start()
             thread.join()
         assert keys == expected
+
+
+class TestWritesReachTheCaller:
+    @pytest.mark.parametrize("dtype", [np.float32, ">f8", wg.bfloat16])
+    @pytest.mark.parametrize("wrap", [wg.jit, wg.pmap, lambda f: wg.no_jit()(wg.jit(f))])
+    def test_a_numpy_argument(self, wrap, dtype):
+        def bump(a):
+            a[..., 0] += 1
+            return a * 2
+
+        base, f = np.zeros((2, 4), dtype), wrap(bump)
+        results = [f(base[:, ::2]) for _ in range(2)]
+        assert (base.tolist(), results[0].tolist()) == ([[2, 0, 0, 0]] * 2, [[2, 0]] * 2)
+
+    def test_a_write_that_cannot_reach_a_numpy_argument_changes_nothing(self):
+        count, a, w = wg.zeros(()), np.zeros(3), wg.Variable(1.0)
+        f = wg.jit(lambda a, b: (count.assign_add(1), a.__iadd__(b)))
+        with pytest.raises(ValueError, match="read-only"):
+            f(np.broadcast_to(0.0, 2), np.ones(2))
+        with pytest.raises(RuntimeError, match="another array"):
+            f(a[:2], a[1:])
+        with pytest.raises(TypeError, match=r"\.detach\(\)"):
+            f(a, w)
+        assert (count.item(), a.tolist()) == (0, [0, 0, 0])
+
+    def test_a_result_that_is_a_view(self):
+        def run(wrap):
+            table, x = wg.zeros((3, 2)), wg.arange(4.0)
+            f = wrap(lambda x, i: (table[i][::-1], x.reshape(2, 2).T, (y := x * 2), y[1:]))
+            for i in range(3):
+                row, matrix, doubled, tail = f(x, i)
+                row[0], matrix[0], tail[0] = i + 1, -i, 9
+            table += 1
+            return table, x, row, doubled
+
+        same(run(wg.jit), run(lambda f: f))
+
+    def test_a_view_in_the_result_is_differentiable(self):
+        row = wg.jit(lambda x, i: x.T[i])
+        close(
+            wg.vmap(wg.grad(lambda x, i: row(x, i).sum()), (None, 0))(wg.ones((1, 2)), wg.arange(2)),
+            [[[1, 0]], [[0, 1]]],
+        )
+        assert not wg.jit(wg.no_grad(lambda x: x[:1]))(wg.Variable([1.0, 2.0])).requires_grad

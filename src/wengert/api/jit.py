@@ -16,6 +16,7 @@ import numpy as np
 from wengert.api import reports, scopes
 from wengert.api.calling import ArgNums, wraps
 from wengert.api.captured_arrays import LARGE
+from wengert.api.copies import array_writer
 from wengert.api.shortcut import Shortcut, shortcut
 from wengert.api.tracing import Arguments, Trace, is_traced, signature
 from wengert.core import dtypes, tree, watching
@@ -44,8 +45,8 @@ _MOST_TRACES = 64  # beyond which it warns
 _MOST_SIGNATURES = 256  # that are remembered
 _NONE: Mapping[int | str, object] = {}
 ArgNames = str | Sequence[str]
-# The traced leaves of the arguments as cells and as values, and the positions of those that are the user's own arrays.
-Inputs = tuple[list[Cell], list[Value], list[int]]
+# The traced leaves of the arguments as cells and as values, and those that are NumPy arrays, by position.
+Inputs = tuple[list[Cell], list[Value], dict[int, np.ndarray]]
 
 
 class Statics:
@@ -293,14 +294,27 @@ def jit(
 def _inline(f: Callable[..., object], arguments: Arguments) -> object:
     """Simply call `f`. Inside another trace, that adds its ops to it."""
 
+    arrays: list[np.ndarray] = []
+    cells: list[Tensor] = []
+
+    def as_tensor(leaf: object) -> object:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        arrays.append(leaf)
+        cells.append(as_cell(leaf, "jit"))
+        return cells[-1]
+
     def converted(arg: object) -> object:
         leaves, structure = tree.flatten(arg)
-        if not any(isinstance(x, np.ndarray) for x in leaves):
-            return arg
-        return tree.unflatten(structure, [as_cell(x, "jit") if isinstance(x, np.ndarray) else x for x in leaves])
+        has_arrays = any(isinstance(x, np.ndarray) for x in leaves)
+        return tree.unflatten(structure, map(as_tensor, leaves)) if has_arrays else arg
 
     args, kwargs, static = _with_unbuilt_static(arguments)
-    return Arguments(tuple(map(converted, args)), {key: converted(x) for key, x in kwargs.items()}, static).passed_to(f)
+    given = Arguments(tuple(map(converted, args)), {key: converted(x) for key, x in kwargs.items()}, static)
+    write_arrays = array_writer("jit", arrays, cells)
+    result = given.passed_to(f)
+    write_arrays()
+    return result
 
 
 def _with_unbuilt_static(arguments: Arguments) -> Arguments:
@@ -323,7 +337,7 @@ def _with_unbuilt_static(arguments: Arguments) -> Arguments:
 def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
     """Adds every leaf to `key`."""
     cells: list[Cell] = []
-    values, borrowed = [], []
+    values, borrowed = [], {}
     cell: Cell
     for leaf in leaves:
         if isinstance(leaf, Tensor):
@@ -333,8 +347,9 @@ def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
             continue
         else:
             key.append(type(leaf))
+            if isinstance(leaf, np.ndarray):
+                borrowed[len(cells)] = leaf
             if type(leaf) is np.ndarray and leaf.dtype in dtypes.ALL:  # compiled code only reads it, so skip the copy
-                borrowed.append(len(cells))
                 cell = Tensor._new(leaf, frame.home)
             else:
                 cell = as_cell(leaf, "jit")

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from wengert.api import usage
+from wengert.api import array_arguments, usage
 from wengert.api.assumptions import Assumptions
 from wengert.api.bindings import Bindings
 from wengert.api.captured_arrays import Snapshot
@@ -160,7 +160,8 @@ class Trace:
     """One run of a function as a program, with what it assumed of the cells that it reached and what it did to them.
 
     The first guards follow `path`; with None, none is allowed. `changing` has the ids of NumPy arrays that are known
-    to change in place; with None, no array becomes an input.
+    to change in place. Only `jit` gives it: other callers use the program alone, so no array becomes an input of it,
+    and no result stays a view.
     """
 
     def __init__(
@@ -178,7 +179,8 @@ class Trace:
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
         roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
         frame = TracingFrame(outer, stager, links_views)
-        stage = None if changing is None or in_use else frame.stage_array
+        is_jit = changing is not None
+        stage = frame.stage_array if is_jit and not in_use else None
         frame.assumptions = self.assumptions = Assumptions(roots, path is not None, stage, changing or ())
         self.home, self.arity = frame.home, len(cells)
         with boundary.entered(frame), effects_to(stager), self.undoing_on_error():
@@ -192,8 +194,9 @@ class Trace:
             _refuse_changed_containers(caller, passed, given, structure)
             boundary.refuse_idle_hooks(frame)
             self.results = Results(_made_in(frame, Bindings(roots).tensors) if self.spoiler else [])
+            self.written_arrays = _written_arrays(caller, frame, [leaves[n] for n in cells])
             converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
-            self._finish(frame, self.results.describe(frame, result, converted))
+            self._finish(frame, self.results.describe(frame, result, converted, keeps_views=is_jit))
         stager.release()
         reached = [loan.outer for loan in frame.loans.values()]
         self.origins, self.without_grad = frame.origins, frame.without_grad
@@ -296,23 +299,32 @@ class Trace:
                 return False
         return _aliases(cells) == self.aliases
 
-    def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int]) -> object:
-        """Call the program and commit its changes. The arrays at `borrowed` are the user's own."""
+    def run(self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Mapping[int, np.ndarray]) -> object:
+        """Call the program and commit its changes. `borrowed` has the NumPy arguments, by position."""
         found: list[Value] = []
         if self.changes:
             boundary.check(frame, cells, self.changes)
+            for position in self.written_arrays:
+                others = [x for n, x in borrowed.items() if n != position]
+                captured = [x.array for x in self.assumptions.arrays.snapshots.values()]
+                array_arguments.check_writable("jit", borrowed[position], others + captured)
         try:
             self._compute(frame, cells, values, [*borrowed, *self.live_arrays], found)
             if frame.mode.checked and self.call.label is None:  # what a function of ours returns is not final
                 history.deliver("a result of a compiled function", found)
             result = self.results.build(frame, cells, values, found)
             if self.changes:
-                boundary.commit(frame, cells, self.changes, found[self.count :])
+                self._commit(frame, cells, borrowed, found)
         except KeyboardInterrupt:
             if found:  # buffers may be overwritten, so the call counts as having ended just before
-                boundary.commit(frame, cells, self.changes, found[self.count :])
+                self._commit(frame, cells, borrowed, found)
             raise
         return result
+
+    def _commit(self, frame: Frame, cells: list[Cell], borrowed: Mapping[int, np.ndarray], found: list[Value]) -> None:
+        boundary.commit(frame, cells, self.changes, found[self.count :])
+        for position in self.written_arrays:
+            array_arguments.write_back(borrowed[position], cells[position])
 
     def _compute(
         self, frame: Frame, cells: list[Cell], values: list[Value], borrowed: Sequence[int], found: list[Value]
@@ -365,6 +377,16 @@ def _unchanged(cells: Sequence[Cell]) -> Iterator[None]:
                     f"callback: a tensor of shape {old.shape} that the compiled function uses was written while that "
                     "ran; return the new values from the callback, and assign them in the function"
                 )
+
+
+def _written_arrays(caller: str, frame: Frame, arguments: Sequence[object]) -> list[int]:
+    """The positions of the NumPy arrays among the `arguments` to which the function has written."""
+    loans = zip(arguments, frame.loans.values(), strict=False)
+    written = [loan for x, loan in loans if isinstance(x, np.ndarray) and loan.tracked_write is not None]
+    for loan in written:
+        if frame.node_of(loan.inner) is not None:
+            array_arguments.check_no_history(caller, loan.inner)
+    return [loan.position for loan in written]
 
 
 def _note_class(classes: set[type], x: object) -> bool:

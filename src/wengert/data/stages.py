@@ -37,6 +37,7 @@ class Pass(NamedTuple):
     shuffles: Mapping[Shuffle, tuple[int, int]]  # the seed of each, and how many passes it has begun before
     rounds: tuple[int, ...] = ()  # of the repeats downstream
     is_partial: bool = False  # a take, skip or shard lies downstream
+    is_sharded: bool = False  # a shard lies downstream, so all ranks must see the same elements
     pinned: int | None = None  # shuffles have their first order, and ignore so many of the rounds
 
     def order(self, shuffle: Shuffle) -> tuple[int, ...]:
@@ -226,7 +227,7 @@ class Shard(Part):
         return length and (length // self.size if self.drops else len(range(self.index, length, self.size)))
 
     def elements(self, run: Pass, start: int) -> Elements:
-        elements = self.from_source(run, start * self.size)
+        elements = self.from_source(run._replace(is_sharded=True), start * self.size)
         if not self.drops:
             return itertools.islice(elements, self.index, None, self.size)
         return (group[self.index] for group in _groups(elements, self.size) if len(group) == self.size)
@@ -244,15 +245,17 @@ class Calling(Stage):
 
     def __init__(self, source: Stage, f: Callable[[Tree], object], code: object) -> None:
         super().__init__(source)
-        self.f, self.code, self.columns, self.stream = f, code, None, Side()
+        self.f, self.code, self.columns = f, code, None
+        self.own_stream, self.shared_stream = Side(), Side(is_shared=True)
         self.number = len(source.functions)
 
     def calls(self, run: Pass, start: int) -> Iterator[tuple[Tree, object]]:
         """Unlike `map`, a generator does not let a `StopIteration` from the function end the data unseen."""
         entropy = [run.keys[self.number], self.number + 1, *run.rounds]
         (seed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64).tolist()
+        stream = self.shared_stream if run.is_sharded else self.own_stream
         for position, element in enumerate(self.source.values(run, start), start):
-            yield element, self.stream.call(seed + position, self.f, element)
+            yield element, stream.call(seed + position, self.f, element)
 
 
 class Map(Calling):

@@ -74,10 +74,13 @@ class Salt(Tensor):
 
 
 class Side:
-    """A stream for work whose draws must not depend on when, or in which thread, it is done."""
+    """A stream for work whose draws must not depend on when, or in which thread, it is done.
 
-    def __init__(self) -> None:
-        self.cell, self.lock = Stream._new(np.zeros(2, uint32), TOP), Lock()
+    With `is_shared`, they do not depend on the rank either.
+    """
+
+    def __init__(self, is_shared: bool = False) -> None:
+        self.cell, self.lock, self.is_shared = Stream._new(np.zeros(2, uint32), TOP), Lock(), is_shared
 
     def call(self, seed: int, f: Callable[[T], R], argument: T) -> R:
         frame = here.frame
@@ -116,7 +119,8 @@ def join(key: Tensor, rank: int) -> None:
 
 def next_key() -> Tensor:
     """A new key from the stream. Each example of `vmap`, each shard and each rank gets its own."""
-    return shared_key() ^ _salt
+    side = here.frame.mode.stream
+    return shared_key() if isinstance(side, Side) and side.is_shared else shared_key() ^ _salt
 
 
 def shared_key() -> Tensor:

@@ -19,7 +19,8 @@ from wengert.transforms.recording import Recorded
 from wengert.transforms.staging import Staged
 
 CUTS = ".numpy(), .item() or .detach()"
-_VIEWERS = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.", "numpy.testing.", "_pytest.")
+_PLOTTING = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
+_VIEWERS = (*_PLOTTING, "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
 _NUMERICAL_LIBRARIES = ("numpy", "scipy", "sklearn", "statistics")  # their `float(x)` is a step of a computation
 _PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
 
