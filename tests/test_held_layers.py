@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import pickle
@@ -264,3 +265,13 @@ def test_a_weak_reference_to_a_part_follows_that_part_into_a_new_module(refer, f
     close(gradient[0].weight.numpy(), np.broadcast_to(X.sum(0)[:, None], (3, 2)))
     other = copy.deepcopy(model)
     assert follow(other.again).weight is other[0].weight
+
+
+@pytest.mark.parametrize("way", ["closure", "helper"])
+def test_a_trace_keeps_no_model_alive_that_was_its_argument(way):
+    compiled, model = wg.jit(wg.grad(loss)), Model(way, dense())
+    compiled(model)
+    weight = weakref.ref(model.parameters()[0])
+    del model
+    gc.collect()
+    assert weight() is None

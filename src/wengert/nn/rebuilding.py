@@ -68,11 +68,18 @@ class Layout(NamedTuple):
     settings: tuple[tuple[type[Composite], bool, str | None], ...]  # of each module: its class, mode and name
 
 
+class Provenance:
+    """The origins of a module's leaves. It is not `Watched`, or else a trace would keep the parameters alive."""
+
+    def __init__(self, origins: Sequence[Origin], inherited: Sequence[Origin]) -> None:
+        self.origins, self.inherited = origins, inherited
+
+
 class Meta(Watched):
     """A layout that `tree.exact` does not look into, which would be slow."""
 
-    def __init__(self, layout: Layout, origins: Sequence[Origin], inherited: Sequence[Origin]) -> None:
-        self.layout, self.origins, self.inherited = layout, origins, inherited
+    def __init__(self, layout: Layout, provenance: Provenance) -> None:
+        self.layout, self.provenance = layout, provenance
 
     def __hash__(self) -> int:
         return hash(self.layout.paths)
@@ -80,10 +87,11 @@ class Meta(Watched):
     def __eq__(self, other: object) -> bool:
         if not (isinstance(other, Meta) and self.layout == other.layout):
             return False
-        return origins.pinned_among(self.inherited) == origins.pinned_among(other.inherited)
+        return origins.pinned_among(self.provenance.inherited) == origins.pinned_among(other.provenance.inherited)
 
     def for_call(self, inputs: Sequence[object]) -> Meta:
-        return Meta(self.layout, [origins.passed_out(origin, inputs) for origin in self.origins], ())
+        found = [origins.passed_out(origin, inputs) for origin in self.provenance.origins]
+        return Meta(self.layout, Provenance(found, ()))
 
 
 def _own_parts(walk: Walk) -> dict[int, Link]:
@@ -152,14 +160,14 @@ def _split(module: Composite) -> tuple[list[object], Meta]:
     settings = tuple((type(module), module.training, module.name) for _, module in walk.modules)
     origins.note(here.frame, walk.leaves, walk.origins)
     layout = Layout(_shape(walk), tuple(walk.paths), tuple(walk.roles), settings)
-    return walk.leaves, Meta(layout, walk.origins, walk.inherited)
+    return walk.leaves, Meta(layout, Provenance(walk.origins, walk.inherited))
 
 
 def _join(meta: Meta, leaves: Sequence[object]) -> Composite:
     shape, _, roles, settings = meta.layout
     modules = [object.__new__(cls) for cls, *_ in settings]
     marks: list[dict[Path, Slot]] = [{} for _ in modules]
-    slots = list(map(Slot, roles, origins.passed_in(here.frame, leaves, meta.origins)))
+    slots = list(map(Slot, roles, origins.passed_in(here.frame, leaves, meta.provenance.origins)))
     memo: dict[int, object] = {}
 
     def linked(link: Link) -> object:

@@ -11,6 +11,13 @@ from wengert.tensors.tensor import Tensor
 Slots = dict[str, Tensor]
 
 
+class _Parameter:
+    """Hides a weak reference from `jit`, whose traces would keep its target alive."""
+
+    def __init__(self, reference: weakref.ref[Tensor]) -> None:
+        self.reference = reference
+
+
 class SlotTable(Watched):
     """Keeps a parameter's slots for as long as anything else keeps the parameter, which may return to the model.
 
@@ -19,7 +26,7 @@ class SlotTable(Watched):
 
     def __init__(self, slots: Mapping[Tensor, Slots]) -> None:
         self._slots: dict[int, Slots] = {}
-        self._parameters: dict[int, weakref.ref[Tensor]] = {}
+        self._parameters: dict[int, _Parameter] = {}
         for parameter, own in slots.items():
             self[parameter] = own
 
@@ -33,11 +40,11 @@ class SlotTable(Watched):
             if (alive := table()) is not None:
                 del alive._slots[key], alive._parameters[key]
 
-        self._parameters.setdefault(key, weakref.ref(parameter, forget))
+        self._parameters.setdefault(key, _Parameter(weakref.ref(parameter, forget)))
         self._slots[key] = slots
 
     def as_dict(self) -> dict[Tensor, Slots]:
-        alive = [reference() for reference in list(self._parameters.values())]
+        alive = [x.reference() for x in list(self._parameters.values())]
         return {x: self._slots[id(x)] for x in alive if x is not None}
 
     def __reduce__(self) -> tuple[object, ...]:
