@@ -139,6 +139,16 @@ def test_a_held_layer_is_trained_saved_mapped_and_copied(way):
     assert (layer.weight.dtype, layer.weight.trainable) == (wg.float64, False)
 
 
+def test_a_mapped_module_is_freed_without_the_garbage_collector():
+    model = Model("closure", dense())
+    gc.disable()
+    try:
+        weight = weakref.ref(wg.tree.map(wg.negative, model).parameters()[0])
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
 def test_modes_sizes_and_pickles_reach_a_held_layer():
     model = nn.Sequential(functools.partial(nn.Dense(2)), Helper(nn.Dropout(1.0)).apply)
     assert not model(X).any()

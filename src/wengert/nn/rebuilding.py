@@ -163,57 +163,61 @@ def _split(module: Composite) -> tuple[list[object], Meta]:
     return walk.leaves, Meta(layout, Provenance(walk.origins, walk.inherited))
 
 
-def _join(meta: Meta, leaves: Sequence[object]) -> Composite:
-    shape, _, roles, settings = meta.layout
-    modules = [object.__new__(cls) for cls, *_ in settings]
-    marks: list[dict[Path, Slot]] = [{} for _ in modules]
-    slots = list(map(Slot, roles, origins.passed_in(here.frame, leaves, meta.provenance.origins)))
-    memo: dict[int, object] = {}
+class _Builder:
+    """Makes one module from its leaves. Recursive closures would form a cycle that kept the leaves alive."""
 
-    def linked(link: Link) -> object:
+    def __init__(self, meta: Meta, leaves: Sequence[object]) -> None:
+        self.shape, _, roles, self.settings = meta.layout
+        self.leaves = leaves
+        self.modules = [object.__new__(cls) for cls, *_ in self.settings]
+        self.marks: list[dict[Path, Slot]] = [{} for _ in self.modules]
+        self.slots = list(map(Slot, roles, origins.passed_in(here.frame, leaves, meta.provenance.origins)))
+        self.memo: dict[int, object] = {}
+
+    def root(self) -> Composite:
+        rows = list(zip(self.modules, self.shape.nodes, self.settings, self.marks, strict=True))
+        for module, node, (_, training, name), marks in reversed(rows):  # so that a wrapper finds its layer whole
+            vars(module).update(training=training, name=name, _slots=marks)
+            self._filled(module, node, (), marks)
+        return self.modules[0]
+
+    def _linked(self, link: Link) -> object:
         if link.kind is not Template:
-            return (leaves if link.kind is Leaf else modules)[link.position]
-        template = shape.templates[link.position]
+            return (self.leaves if link.kind is Leaf else self.modules)[link.position]
+        template = self.shape.templates[link.position]
         links = dict(template.links)
-        marks[template.owner].update({path: slots[position] for path, position in template.marks})
-        return _copied(template.shell.unfinished.value, links, lambda key: linked(links[key]), memo)
+        self.marks[template.owner].update({path: self.slots[position] for path, position in template.marks})
+        return _copied(template.shell.unfinished.value, links, lambda key: self._linked(links[key]), self.memo)
 
-    def filled(instance: object, node: Node, path: Path, own: dict[Path, Slot]) -> object:
+    def _filled(self, instance: object, node: Node, path: Path, marks: dict[Path, Slot]) -> object:
         pairs = zip(node.names, node.parts, strict=True)
-        set_attributes(instance, {name: build(part, (*path, f".{name}"), own) for name, part in pairs})
+        set_attributes(instance, {name: self._build(part, (*path, f".{name}"), marks) for name, part in pairs})
         return instance
 
-    def build(part: Skeleton, path: Path, own: dict[Path, Slot]) -> object:
+    def _build(self, part: Skeleton, path: Path, marks: dict[Path, Slot]) -> object:
         match part:
             case Static():
                 return part.value
             case Leaf():
-                own[path] = slots[part.position]
-                return leaves[part.position]
+                marks[path] = self.slots[part.position]
+                return self.leaves[part.position]
             case Inner():
-                return modules[part.position]
+                return self.modules[part.position]
             case Container():
                 pairs = zip(part.labels, part.parts, strict=True)
-                return part.kind.join(part.meta, [build(inner, (*path, label), own) for label, inner in pairs])
+                return part.kind.join(part.meta, [self._build(inner, (*path, label), marks) for label, inner in pairs])
             case Node():
-                return filled(object.__new__(part.cls), part, path, own)
-        held = shape.held[part.position]
+                return self._filled(object.__new__(part.cls), part, path, marks)
+        held = self.shape.held[part.position]
         if isinstance(held, Link) and held.kind is Leaf:
-            own[path] = slots[held.position]
-        return linked(held) if isinstance(held, Link) else held.value
-
-    for module, node, (_, training, name), own in reversed(
-        list(zip(modules, shape.nodes, settings, marks, strict=True))
-    ):
-        vars(module).update(training=training, name=name, _slots=own)
-        filled(module, node, (), own)
-    return modules[0]
+            marks[path] = self.slots[held.position]
+        return self._linked(held) if isinstance(held, Link) else held.value
 
 
 KIND: tree.Kind[Composite, Meta] = tree.Kind(
     "Module",
     _split,
-    _join,
+    lambda meta, leaves: _Builder(meta, leaves).root(),
     labels=lambda meta: list(map("".join, meta.layout.paths)),
     identity=lambda meta: meta.layout.shape,
     constants=lambda meta: [role is not Role.PARAMETER for role in meta.layout.roles],
