@@ -202,6 +202,122 @@ def test_ranks_that_disagree_all_see_both_sides_and_can_go_on(job):
     """))  # fmt: skip
 
 
+STEPS = """
+        import copy, pytest
+        from wengert import nn
+        from wengert.distributed import average_gradients, broadcast
+        x = wg.eye(4) * (1 + world.rank)
+        loss = lambda model, x=x: (model(x) ** 2).mean()
+        def backward(model, optimizer):
+            optimizer.zero_grad()
+            loss(model).backward()
+            average_gradients(model)
+            optimizer.step()
+        def minimize(model, optimizer):
+            average_gradients(optimizer).minimize(lambda: loss(model))
+        def tape(model, optimizer):
+            with wg.GradientTape() as tape:
+                value = loss(model)
+            weights = list(model.parameters())
+            optimizer.apply_gradients(zip(average_gradients(tape.gradient(value, weights)), weights))
+        def grad(model, optimizer):
+            optimizer.step(average_gradients(wg.grad(loss)(model)))
+        def mapped(model, optimizer):
+            pmap(lambda x: optimizer.step(wg.pmean(wg.grad(loss)(model, x), "i")))(x[None])
+        everyones = lambda x: pmap(lambda x: wg.all_gather(x, "i"))(x.detach()[None])[0].numpy()
+"""
+
+
+def test_weights_that_differ_raise_in_every_style_and_change_nothing(job):
+    passes(job(STEPS + """
+        for style in (backward, minimize, tape, grad, mapped):
+            for step in (style, wg.jit(style)):
+                model = nn.Sequential(nn.Dense(4, input_size=4))
+                optimizer = wg.optim.SGD(model, 0.1)
+                for _ in ("a forgotten broadcast", "a new head"):
+                    before = model[-1].weight.numpy()
+                    with pytest.raises(RuntimeError, match="different values of .*broadcast"):
+                        step(model, optimizer)
+                    assert (model[-1].weight.numpy() == before).all()
+                    step(broadcast(model), optimizer), step(model, optimizer)
+                    model = nn.Sequential(*model, nn.Dense(4, input_size=4))
+                    optimizer = wg.optim.SGD(model, 0.1)
+    """))  # fmt: skip
+
+
+def test_drift_of_other_causes_raises_but_rounding_does_not(job):
+    passes(job(STEPS + """
+        first = broadcast(nn.Dense(300, input_size=4))
+        second = broadcast(copy.deepcopy(first))
+        pairs = [(model, average_gradients(wg.optim.SGD(model))) for model in (first, second)]
+        for step in (minimize, wg.jit(minimize), backward):
+            with pytest.raises(RuntimeError, match="(?s)Dense number 1.*Dense number 2.*same order"):
+                step(*pairs[world.rank % 2])
+        variables = [wg.Variable(0.0), wg.Variable(0.0)]
+        with pytest.raises(RuntimeError, match="(?s)newer.*older.*same order"):
+            for w in variables[:: (-1) ** world.rank]:
+                average_gradients(wg.optim.SGD(w)).minimize(lambda: w * 2)
+        first.weight.assign(first.weight * (1 + 2e-7 * world.rank))
+        minimize(*pairs[0])
+        with wg.no_grad():
+            first.weight[3, 7] += 0.01 * (world.rank == 2)
+        with pytest.raises(RuntimeError, match="different values of weight"):
+            minimize(*pairs[0])
+        optimizer = wg.optim.Adam(second, 1e-3 * (1 + world.rank))
+        minimize(second, optimizer)
+        with pytest.raises(RuntimeError, match="same options"):
+            minimize(second, optimizer)
+    """, 3))  # fmt: skip
+
+
+def test_running_statistics_are_those_of_all_ranks(job):
+    passes(job(STEPS + """
+        for step in (backward, wg.jit(minimize), grad, wg.jit(grad)):
+            model = nn.Sequential(nn.BatchNorm(4, momentum=1))
+            step(model, wg.optim.SGD(model))
+            np.testing.assert_allclose(everyones(model[0].running_mean), np.full((2, 4), (1 + 2) / 2 / 4))
+    """))  # fmt: skip
+
+
+def test_what_a_pmap_shares_must_be_equal(job):
+    passes(job("""
+        import pytest
+        own = wg.tensor([world.rank, 1 - world.rank])
+        for shared in (own, own > 0, own * 1j, own.astype(wg.bfloat16), own.numpy(), world.rank / 2):
+            scaled = wg.pmap(lambda x, y: x * y, in_axes=(0, None), devices=world)
+            for call in (scaled, wg.vmap(scaled, (0, None))):
+                with pytest.raises(RuntimeError, match="shared .*mapped argument"):
+                    call(wg.ones((1, 1)), shared)
+        with pytest.raises(RuntimeError, match=r"int64 tensor of shape .2,."):
+            wg.vmap(lambda row: pmap(lambda x: x * row)(wg.ones(1)))(wg.stack([own * 0, own]))
+        special = wg.tensor([np.nan, -np.inf, 3e38, 0])
+        pmap(lambda x: x * special)(own)
+    """))  # fmt: skip
+
+
+def test_long_messages_go_in_pieces(job):
+    passes(job("""
+        from wengert.distributed import mpi
+        class Limited:
+            def __init__(self, comm):
+                self.comm = comm
+            def __getattr__(self, name):
+                def call(*args):
+                    assert all(x.nbytes <= mpi.LONGEST for x in args if isinstance(x, np.ndarray)), name
+                    return getattr(self.comm, name)(*args)
+                return call
+        mpi.LONGEST, world._link.comm = 40, Limited(world._link.comm)
+        whole = np.arange(3 * 3 * 17.0).reshape(3, 3, 17)
+        each = lambda x: (
+            wg.psum(x, "i"), wg.all_gather(x, "i"), wg.all_to_all(x, "i", 0, 0), wg.ppermute(x, "i", [(0, 2)])
+        )
+        expected = whole.sum(0), whole, whole[:, world.rank], whole[0] * (world.rank == 2)
+        for found, wanted in zip(pmap(each)(whole[world.rank][None]), expected):
+            np.testing.assert_array_equal(found[0], wanted)
+        np.testing.assert_array_equal(wg.distributed.broadcast(wg.tensor(whole[world.rank])), whole[0])
+    """, 3))  # fmt: skip
+
+
 def test_a_rank_that_starts_over_after_a_guard_does_not_repeat_its_collectives(job):
     passes(job("""
         @wg.jit

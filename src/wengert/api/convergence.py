@@ -39,7 +39,10 @@ def checked(f: Callable[[Tensor, list[Tensor]], Tensor], x: Tensor, floats: list
     relative, size = max(_RELATIVE, rounding), abs(x.astype(float64))
     radius = relative * (size + 1e-3 * size.max()) + _ABSOLUTE
     moves = wrap(probe((_PROBES, x.size), float64, to_value(x, "root"))) * radius
-    change = lambda moved, floats: f(moved.astype(x.dtype), floats) - residual
+
+    def change(moved: Tensor, floats: list[Tensor]) -> Tensor:
+        return f(moved.astype(x.dtype), floats) - residual
+
     changes = [change(x + move, floats) for move in moves]
     reach = reduce(ew.maximum, map(_magnitude, changes))
     # Large terms that cancel leave their rounding errors. Unequal factors keep the changes from cancelling too.

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar, cast
 from wengert.api import scopes
 from wengert.api.calling import Leaves, wraps
 from wengert.api.jit import Compiled
+from wengert.api.replicas import require_equal
 from wengert.api.vmap import map_over, mapped_leaves
 from wengert.core import tree
 from wengert.core.arguments import require_callable
@@ -18,9 +19,10 @@ from wengert.core.devices import CPU, Device, as_device, devices as of_kind
 from wengert.core.dtypes import bool_
 from wengert.core.lines import transform
 from wengert.core.shapes import as_axis
-from wengert.core.world import ALONE, World
+from wengert.core.world import ALONE, World, job
 from wengert.ops.linear import filled
 from wengert.ops.transfer import Collect, Spread, Way, Ways, move
+from wengert.tensors.boundary import running
 from wengert.tensors.cell import root_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
@@ -51,12 +53,30 @@ class Nest(NamedTuple):
     def over(self, worlds: Sequence[World]) -> Mapped:
         def around(f: Callable[..., object], one: Map, world: World) -> Callable[..., object]:
             run = partial(map_over, "pmap", in_axes=one.in_axes, out_axes=one.out_axes, axis_name=one.axis_name)
-            return wraps(f, "pmap")(lambda *args, **kwargs: run(f, args, kwargs, world=world))
+            shard = _with_shared_checked(f, world) if world is job.world and world.size > 1 else f
+            return wraps(f, "pmap")(lambda *args, **kwargs: run(shard, args, kwargs, world=world))
 
         f = self.f
         for one, world in reversed(list(zip(self.maps, worlds, strict=True))):
             f = around(f, one, world)
         return Mapped(f)
+
+
+def _with_shared_checked(f: Callable[..., object], world: World) -> Callable[..., object]:
+    """What shards share must be equal on all ranks, or the result would depend on which rank a shard is on."""
+
+    def shard(*args: object, **kwargs: object) -> object:
+        frame = here.frame
+        mapped = len(frame.loans)
+        result = f(*args, **kwargs)
+        cells = [loan.outer for loan in list(frame.loans.values())[mapped:]]
+        shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
+        remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
+        with running(frame.outside()):
+            require_equal(world, "pmap", shared, remedy)
+        return result
+
+    return shard
 
 
 def pmap(

@@ -1,33 +1,41 @@
 """The mean of the ranks' gradients."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TypeVar, cast
 
 from wengert.api.axes import intent
+from wengert.api.replicas import require_equal
 from wengert.api.state import Snapshot
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, is_inexact, working
 from wengert.core.values import Value
-from wengert.core.world import job
+from wengert.core.world import World, job
+from wengert.distributed.weights import Replica, is_weight, titles
 from wengert.ops import exchange, pointwise
 from wengert.ops.elementwise import divide
 from wengert.ops.linear import filled
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.optim.first_order import FirstOrder
-from wengert.optim.members import as_tree
+from wengert.optim.members import as_tree, parts_of
 from wengert.optim.optimizer import Optimizer
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.tensors.variable import Variable
 
 T = TypeVar("T")
 _CALLER = "average_gradients"
 BUCKET = 32 << 20  # bytes: so large that latency does not count, and so small that the copy does not
+_REMEDY = (
+    "call wg.distributed.broadcast(model) after making or loading weights, a new layer's too, and step the same "
+    "optimizers with the same options in the same order; for weights that are meant to differ, use pmean in a pmap"
+)
 
 
 def average_gradients(x: T, /) -> T:
     """Average gradients over the ranks, in a few large messages. It works under `jit` too.
+
+    It raises if the ranks' weights differ, and averages the running statistics of `BatchNorm` along with the gradients.
 
     Args:
         x: Gradients in a tree, as from `grad` or a tape, whose means are returned. Or a model or its parameters, after
@@ -36,32 +44,55 @@ def average_gradients(x: T, /) -> T:
     if isinstance(x, Optimizer):
         if not isinstance(x, FirstOrder):
             raise TypeError(f"{_CALLER}: {type(x).__name__} needs the loss of all ranks; take its pmean in a pmap")
-        x._averaged = _means
+        titles.give(x)
+        if x._averaged is None:  # a compiled step may call this each time, and must rebind nothing
+            x._averaged = partial(_for_optimizer, x)
         return x
-    leaves, structure = tree.flatten(as_tree(x), lambda part: isinstance(part, Snapshot))
+    leaves, structure = tree.flatten(given := as_tree(x), lambda part: isinstance(part, Snapshot))
     if any(isinstance(leaf, Snapshot | Optimizer) for leaf in leaves):
         raise TypeError(f"{_CALLER}: pass gradients, a model or one optimizer; not a state_dict(), nor several")
     names = [f"the gradient{' of ' * bool(path)}{path}" for path in structure.paths()]
     entries = zip(names, leaves, structure.constants(), strict=True)
     tensors = {name: as_tensor(leaf, _CALLER) for name, leaf, is_constant in entries if not is_constant}
-    if not any(isinstance(leaf, Variable) or here.frame.is_leaf(leaf) for leaf in tensors.values()):
+    if not any(map(is_weight, tensors.values())):
         for name, g in tensors.items():
             if not is_inexact(g.dtype):
                 raise TypeError(f"{_CALLER}: {name} is {g.dtype}, but must be a float; add up counts with psum")
-        return cast("T", tree.unflatten(structure, map(_means(tensors).get, names, leaves)))
+        return cast(
+            "T", tree.unflatten(structure, map(_averaged(tensors, given, are_weights=False).get, names, leaves))
+        )
     if not (gradients := {name: leaf.grad for name, leaf in tensors.items() if leaf.grad is not None}):
         raise ValueError(f"{_CALLER}: no parameter has a .grad; call backward first, or pass the gradients themselves")
-    for name, mean in _means(gradients).items():
+    for name, mean in _averaged(gradients, given, are_weights=True).items():
         tensors[name].grad = mean
     return x
 
 
-def _means(gradients: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def _for_optimizer(optimizer: Optimizer, gradients: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    groups = [group.params for group in optimizer.param_groups]
+    return _averaged(gradients, groups if len(groups) > 1 else groups[0], optimizer, are_weights=True)
+
+
+def _averaged(
+    gradients: Mapping[str, Tensor], given: object, *owners: object, are_weights: bool
+) -> Mapping[str, Tensor]:
+    """`given` is the tree of the weights, or else of the gradients."""
     if (world := job.world).size == 1:
         return gradients
+    parts = parts_of(given)
+    replica = Replica(parts, are_weights)
+    first = next((part if are_weights else job.sources.get(part) for part in parts.values()), None)
+    means = _means(world, {**gradients, **replica.statistics}, titles.of(*owners, first))
+    require_equal(world, _CALLER, replica.weights, _REMEDY)
+    for name, x in replica.statistics.items():
+        x.assign(means.pop(name))
+    return means
+
+
+def _means(world: World, gradients: Mapping[str, Tensor], subject: str | None) -> dict[str, Tensor]:
     values = {name: here.frame.read(g) for name, g in gradients.items()}
     plan = intent(world, _CALLER, tuple(f"{name}: {g.dtype} of shape {g.shape}" for name, g in values.items()))
-    means = {}
+    plan, means = plan._replace(subject=subject), {}
     if not values:  # other ranks may have some
         exchange.Exchange(world, plan)(filled((), 0, bool_))
     for dtype, bucket in _buckets(values):

@@ -8,6 +8,7 @@ from wengert.api.state import Commit, Restorable, Snapshot, assignment, dotted, 
 from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import Intent, job
+from wengert.distributed.weights import titles
 from wengert.nn.layer import Plans, Weighted
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
@@ -35,6 +36,7 @@ def broadcast(x: T, /) -> T:
     link.meet(Intent("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():
+        titles.give(part)
         own = {} if job.world.rank else {key: value.numpy() for key, value in _state(part).items()}
         state = {key: wrap(value) for key, value in link.share(own).items()}
         if job.world.rank:

@@ -21,6 +21,10 @@ def disagreement(intents: Sequence[Intent]) -> str | None:
             if ENDED.what in (first.what, other.what):
                 remedy = "take the same number of steps, as Dataset.shard ensures"
             return _sides((0, _apart(first, other)), (rank, _apart(other, first)), remedy)
+    subjects = [(rank, f"{x.what}, for {x.subject}") for rank, x in enumerate(intents) if x.subject is not None]
+    for side in subjects:
+        if side[1] != subjects[0][1]:
+            return _sides(subjects[0], side, "average for their models and optimizers in the same order")
     paths = [(rank, intent.path) for rank, intent in enumerate(intents) if intent.path is not None]
     for rank, path in paths:
         if path != paths[0][1]:

@@ -20,6 +20,7 @@ from wengert.distributed.disagreement import DisagreementError, disagreement
 
 T = TypeVar("T")
 _AWAKE, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
+LONGEST = 1 << 30  # bytes of one message: before MPI 4, as in Open MPI, a count is a 32-bit integer
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -54,6 +55,12 @@ def _bytes(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1).view(np.uint8)
 
 
+def _pieces(flat: np.ndarray) -> list[np.ndarray]:
+    """Views that each fit one message."""
+    step = LONGEST // flat.itemsize
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
+
+
 class MPILink:
     def __init__(self) -> None:
         self.comm = MPI.COMM_WORLD.Dup()  # apart from the user's own messages
@@ -69,12 +76,16 @@ class MPILink:
 
     def total(self, x: np.ndarray) -> np.ndarray:
         result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM
-        _wait([self.comm.Iallreduce(x.reshape(-1), result.reshape(-1), op)], x, result)
+        for own, total in zip(_pieces(x.reshape(-1)), _pieces(result.reshape(-1)), strict=True):
+            _wait([self.comm.Iallreduce(own, total, op)], x, result)
         return result
 
     def swap(self, x: np.ndarray) -> np.ndarray:
-        result = _like(x)
-        _wait([self.comm.Ialltoall(_bytes(x), _bytes(result))], x, result)
+        result, requests = _like(x), list[MPI.Request]()
+        for shift in range(self.size):  # so that not all send to the same rank first
+            sender, receiver = (self.rank - shift) % self.size, (self.rank + shift) % self.size
+            requests += self._receiving(result[sender, ...], sender) + self._sending(x[receiver, ...], receiver)
+        _wait(requests, x, result)
         return result
 
     def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
@@ -83,11 +94,17 @@ class MPILink:
         for source, target in pairs:  # messages between two ranks arrive in the order in which they were sent
             (sender, row), (receiver, place) = divmod(source, len(x)), divmod(target, len(x))
             if receiver == self.rank:
-                requests.append(self.comm.Irecv(_bytes(result[place, ...]), sender))
+                requests += self._receiving(result[place, ...], sender)
             if sender == self.rank:
-                requests.append(self.comm.Isend(_bytes(x[row, ...]), receiver))
+                requests += self._sending(x[row, ...], receiver)
         _wait(requests, x, result)
         return result
+
+    def _sending(self, x: np.ndarray, receiver: int) -> list[MPI.Request]:
+        return [self.comm.Isend(piece, receiver) for piece in _pieces(_bytes(x))]
+
+    def _receiving(self, x: np.ndarray, sender: int) -> list[MPI.Request]:
+        return [self.comm.Irecv(piece, sender) for piece in _pieces(_bytes(x))]
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         types = self.comm.bcast({name: (x.shape, x.dtype) for name, x in arrays.items()})
@@ -95,7 +112,8 @@ class MPILink:
             name: np.empty(*type) if self.rank else np.asarray(arrays[name], order="C") for name, type in types.items()
         }
         for x in shared.values():
-            _wait([self.comm.Ibcast(_bytes(x))], x)
+            for piece in _pieces(_bytes(x)):
+                _wait([self.comm.Ibcast(piece)], x)
         return shared
 
     def on_this_host(self, own: T) -> list[T]:

@@ -111,19 +111,22 @@ def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> 
     return gaussian(as_key(key, "normal"), as_shape(shape, "normal"), dtype_for(dtype, "normal", "fc"))
 
 
+def _scaled_tail(x: Tensor) -> Tensor:
+    return unary(special.erfcx, x / math.sqrt(2))
+
+
 def _far_tail(share: Tensor, near: Tensor, far: Tensor) -> Tensor:
     """Inverts the distribution beyond `near`, where erf is too close to 1, by Newton's method on its logarithm."""
-    scaled_tail = lambda x: unary(special.erfcx, x / math.sqrt(2))
-    start = scaled_tail(near)
+    start = _scaled_tail(near)
 
     def log_mass_beyond(x: Tensor, tail: Tensor) -> Tensor:
         """Relative to the mass beyond `near`, which may itself underflow."""
         return ew.log(tail / start) - (x - near) * (x / 2 + near / 2)
 
-    end = ew.where(ew.isinf(far), -math.inf, log_mass_beyond(far, scaled_tail(far)))
+    end = ew.where(ew.isinf(far), -math.inf, log_mass_beyond(far, _scaled_tail(far)))
     target, x = ew.log(1 - share + share * ew.exp(end)), near
     for _ in range(8):
-        tail = scaled_tail(x)
+        tail = _scaled_tail(x)
         x = x + (log_mass_beyond(x, tail) - target) * math.sqrt(math.pi / 2) * tail
     return x
 

@@ -132,8 +132,8 @@ class Entries:
         is_defined = ~np.isnan(np.asarray(self.f.replay(arrays)[0])).ravel()
         is_spoiled = np.isnan(found.data) & is_defined[rows]
         spoiled, colour_of = np.unique(rows[is_spoiled]), np.full(self.y.size, -1)
-        pattern = csr_array((np.ones(found.nnz, bool), found.indices, found.indptr), found.shape)
-        colour_of[spoiled] = row_colours(csr_array(pattern[spoiled]))
+        pattern = csr_array(found[spoiled]).astype(np.bool_)  # its stored zeros stay entries
+        colour_of[spoiled] = row_colours(pattern)
         for colour in range(colour_of.max() + 1):
             mask = (colour_of == colour).reshape(self.y.shape)
             seed = Masked(mask.astype(self.y.dtype), mask)

@@ -14,6 +14,7 @@ from wengert.core.dtypes import is_inexact
 from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
+from wengert.core.world import job
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import concat, slice_axis
@@ -226,4 +227,5 @@ def tensors_of(items: object, caller: str, argument: str) -> tuple[list[Tensor],
 def gradient_tree(structure: tree.Structure, sources: list[Tensor], gradients: list[Value | None]) -> object:
     home = here.frame.home
     cells = [g if g is None else x._like(g, home) for x, g in zip(sources, gradients, strict=True)]
+    job.note_sources(cells, sources)
     return tree.unflatten(structure, cells)

@@ -1,0 +1,79 @@
+"""The weights that averaged gradients are meant for. Only if ranks hold equal weights do their steps keep them so."""
+
+from collections.abc import Mapping
+
+from wengert.api.state import dotted
+from wengert.core.world import ByIdentity, job
+from wengert.nn import origins
+from wengert.nn.layout import Role, Walk
+from wengert.nn.module import Module
+from wengert.nn.normalization import BatchNorm
+from wengert.tensors.cell import TOP
+from wengert.tensors.frames import here
+from wengert.tensors.tensor import Tensor
+from wengert.tensors.variable import Variable
+
+
+class Titles:
+    """Names that mean the same object on all ranks. They tell apart two models whose weights are equal."""
+
+    def __init__(self) -> None:
+        self._given, self._count, self._last_made = ByIdentity[str](), 0, -1
+
+    def give(self, x: object) -> None:
+        """All ranks must call this in the same order."""
+        if self._given.get(x) is None:
+            self._count += 1
+            self._given.put(x, f"{type(x).__name__} number {self._count}")
+
+    def of(self, *objects: object) -> str | None:
+        """None if none of the objects has a name."""
+        return " with ".join(filter(None, map(self._title, objects))) or None
+
+    def _title(self, x: object) -> str | None:
+        """A variable that was never broadcast is known by its age: all ranks make their variables in one order."""
+        node = TOP.recorder.node_of(x._value) if isinstance(x, Tensor) and x._home is TOP else None
+        if node is not None and not node.parents and self._given.get(x) is None:
+            age = "older" if node.time < self._last_made else "newer"
+            self._given.put(x, f"a variable that is {age} than the one before it")
+            self._last_made = node.time
+        return self._given.get(x)
+
+
+titles = Titles()
+
+
+def is_weight(x: object) -> bool:
+    return isinstance(x, Variable) or (isinstance(x, Tensor) and here.frame.is_leaf(x))
+
+
+class Replica:
+    """What stands behind the `parts` of a tree of weights, or of their gradients as far as those know their sources.
+
+    Attributes:
+        weights: The trainable and the frozen ones, each with its name.
+        statistics: The running statistics that this step has changed, by name.
+    """
+
+    def __init__(self, parts: Mapping[str, object], are_weights: bool) -> None:
+        self.weights, self.statistics = list[tuple[str, Tensor]](), dict[str, Tensor]()
+        for name, part in parts.items():
+            if isinstance(part, Module):
+                self._add(name, Walk(part))
+                continue
+            x = part if are_weights else job.sources.get(part)
+            is_state = isinstance(x, Variable) and x._is_state
+            if isinstance(x, Tensor) and (are_weights or is_weight(x)) and not is_state:
+                self.weights.append((f"parameter {name or 0}", x))
+
+    def _add(self, prefix: str, walk: Walk) -> None:
+        gathering = {n for owner, _, n in walk.places if isinstance(owner, BatchNorm) and owner.training}
+        for n, (path, role, origin) in enumerate(zip(walk.paths, walk.roles, walk.origins, strict=True)):
+            x, varies = origins.resolved(origin)
+            if x is None or varies:
+                continue
+            name = f"{prefix}.{dotted(path)}".lstrip(".")
+            if role in (Role.PARAMETER, Role.FROZEN):
+                self.weights.append((name, x))
+            elif role is Role.STATE and n in gathering:
+                self.statistics[f"the statistic {name}"] = x
