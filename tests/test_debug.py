@@ -99,6 +99,14 @@ def two_nans(x):
 
 
 class TestDetectNans:
+    def test_half_precision_names_every_possible_origin(self):
+        def run(x):
+            kept, masked = wg.log(x), wg.sqrt(x)
+            return wg.where(x < 0, kept, masked).item()
+
+        with pytest.raises(FloatingPointError, match=r"(?s)from sqrt.*may instead.*- log"), debug.detect_nans():
+            run(wg.tensor(-1.0, dtype=wg.float16))
+
     @eager_and_jit
     @pytest.mark.parametrize("dtype", [wg.float16, wg.float32, wg.float64])
     @pytest.mark.parametrize("size", [1, 20_000])

@@ -88,13 +88,14 @@ class Detector(watching.Watcher):
     def __init__(self) -> None:
         self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
         self.unused: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # with NaN, by id
-        self.in_halves = 0  # they have no room for a number, so this is the last one that went into any
+        # Half precision has no room for a number. These are the origins that went into any such array, the latest last.
+        self.in_halves: list[int] = []
 
     def _origins_in(self, values: Sequence[Cotangent]) -> list[int]:
         found: dict[int, None] = {}
         for array in map(_with_nans, values):
             if array is not None:
-                numbers = [self.in_halves] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
+                numbers = self.in_halves[-1:] or [0] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
                 found |= dict.fromkeys(numbers)
         return list(found)
 
@@ -107,7 +108,7 @@ class Detector(watching.Watcher):
         place, given = watching.place_of(op), self._origins_in(args if like is None else [like, *args])
         number = next(filter(None, given), 0) or _number(Origin(place, bool(given) and not place.is_derivative))
         if is_half(array.dtype):
-            self.in_halves = number
+            self.in_halves = [*[other for other in self.in_halves if other != number], number]
             return value
         if like is not None and np.array_equal(_bits(array)[1], _bits(np.asarray(like))[1]):
             numbers = np.where(numbers, numbers, _numbers(np.asarray(like)))
@@ -155,13 +156,17 @@ class Detector(watching.Watcher):
         if found := self._origins_in(values):
             self.loose.clear()
             self.unused.clear()
-            raise _alarm(what, found[0])
+            raise self.alarm(what, found[0])
 
-
-def _alarm(what: str, number: int) -> FloatingPointError:
-    origin = next((origin for origin, n in _origins.copy().items() if n == number), None)
-    unknown = "It was in the data before detect_nans began, or infinite parts of a gradient have cancelled"
-    return FloatingPointError(f"detect_nans: a NaN has reached {what}. {origin or unknown}")
+    def alarm(self, what: str, number: int) -> FloatingPointError:
+        origins = {n: origin for origin, n in _origins.copy().items()}
+        unknown = "It was in the data before detect_nans began, or infinite parts of a gradient have cancelled"
+        lines = [f"detect_nans: a NaN has reached {what}. {origins.get(number, unknown)}"]
+        if number in self.in_halves and len(self.in_halves) > 1:
+            lines.append("A NaN in half precision does not carry its origin, so it may instead have come from")
+            places = [origins[other].place for other in self.in_halves if other != number and other in origins]
+            lines += [f"- {place.what}{place.quoted()}" for place in places]
+        return FloatingPointError("\n".join(lines))
 
 
 @contextmanager
@@ -180,4 +185,4 @@ def detect_nans() -> Iterator[None]:
         yield
     detector.delivered("the end of the block", list(detector.unused.values()))
     if detector.loose:
-        raise _alarm("the end of the block", next(iter(detector.loose)))
+        raise detector.alarm("the end of the block", next(iter(detector.loose)))

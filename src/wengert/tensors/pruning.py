@@ -11,7 +11,7 @@ the side of keeping. A node's *frontier* is the nearest exposed node on each pat
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
@@ -28,10 +28,14 @@ def is_intact(nodes: list[Node]) -> bool:
     """Whether no node is freed and all sources are live leaves. That is quick to see, and leaves nothing to prune."""
     if None in map(attrgetter("saved"), nodes):
         return False
-    parents = set(chain.from_iterable(map(attrgetter("parents"), nodes))).difference(nodes)
+    parents = set(_parents_of(nodes)).difference(nodes)
     if joints := [node for node in parents if isinstance(node, Joint)]:
-        parents = parents.union(*map(attrgetter("parents"), joints)).difference(nodes, joints)
+        parents = parents.union(_parents_of(joints)).difference(nodes, joints)
     return all(node is None or _is_live_leaf(node) for node in parents)
+
+
+def _parents_of(nodes: Sequence[Node]) -> Iterator[Node | None]:
+    return chain.from_iterable(map(attrgetter("parents"), nodes))
 
 
 def _is_live_leaf(node: Node) -> bool:
@@ -48,7 +52,7 @@ def _references(nodes: list[Node]) -> list[int]:
 
 def exposed_among(nodes: list[Node]) -> set[Node]:
     """`nodes` must include the ancestors of each, and be the caller's only reference to them."""
-    children = Counter(map(id, chain.from_iterable(map(attrgetter("parents"), nodes))))
+    children = Counter(map(id, _parents_of(nodes)))
     return {
         node
         for node, references in zip(nodes, _references(nodes), strict=True)
