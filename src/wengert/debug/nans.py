@@ -95,7 +95,9 @@ class Detector(watching.Watcher):
         found: dict[int, None] = {}
         for array in map(_with_nans, values):
             if array is not None:
-                numbers = self.in_halves[-1:] or [0] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
+                numbers = (
+                    self.in_halves[-1:] or [0] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
+                )
                 found |= dict.fromkeys(numbers)
         return list(found)
 

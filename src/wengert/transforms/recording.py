@@ -88,7 +88,7 @@ class Node:
         for parent in self.parents:
             index += 1
             if parent is not None and parent in needed:
-                if type(g) is Masked:
+                if isinstance(g, Masked):
                     parts.append((parent, op.vjp_masked(index, g, saved, parent.shape)))
                 else:
                     parts.append((parent, op.vjp(index, g, saved, parent.shape)))
@@ -330,6 +330,7 @@ class Recorder(Level):
         if type(y) is Recorded and y.level is self:
             second, y = y.node, y.value
         size = x.size + y.size if type(x) in CONCRETE and type(y) in CONCRETE else op.large
+        result: Value
         if size < op.large and (not y.ndim or x.shape == y.shape) and not watchers:
             result = quiet().run(op.function, x, y)
         else:
