@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wengert.api import array_arguments
 from wengert.core import holders
 from wengert.core.holders import ATOMS, Form
 from wengert.tensors.cell import home_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.recording import detached
 
 Commit = Callable[[], object]
 # From the key of an argument, and a tensor that the function has put into it, to the tensor that the caller gets.
@@ -127,13 +127,11 @@ def array_writer(caller: str, leaves: Iterable[object], cells: Iterable[Tensor])
     copies = [(x, cell, cell._value) for x, cell in zip(leaves, cells, strict=True) if isinstance(x, np.ndarray)]
 
     def commit() -> None:
-        for array, cell, before in copies:
+        for position, (array, cell, before) in enumerate(copies):
             if cell._value is not before:
-                if not (isinstance(value := detached(here.frame.peek(cell)), np.ndarray) and array.flags.writeable):
-                    raise RuntimeError(
-                        f"{caller}: the function writes to an argument, a NumPy array that cannot take the new values; "
-                        "pass wg.tensor(array)"
-                    )
-                array[...] = value
+                others = [other for n, (other, *_) in enumerate(copies) if n != position]
+                array_arguments.check_writable(caller, array, others)
+                array_arguments.check_no_history(caller, cell)
+                array_arguments.write_back(array, cell)
 
     return commit
