@@ -95,7 +95,7 @@ FITTING = {
     "scan": {"f": given(lambda c, x: (c, x)), "xs": SQUARE},
     "fori_loop": {"lower": given(0), "upper": given(2), "body_fun": given(lambda i, x: x)},
     "while_loop": {"cond_fun": given(lambda x: False), "body_fun": given(lambda x: x)},
-    "root": {"f": given(lambda x: x), "solver": given(lambda f, x: x)},
+    "root": {"f": given(lambda x: x), "solver": given(lambda f, x: x - f(x))},
     "jit": {"f": given(total)},
     "jvp": {"primals": lambda: (SQUARE(),), "tangents": lambda: (SQUARE(),)},
     "gradients": {"y": lambda: variable().sum(), "xs": variable},
