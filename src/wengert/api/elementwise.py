@@ -1,27 +1,13 @@
 """Functions on each element. Their arguments broadcast and are promoted to one dtype."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
-from wengert.api.scopes import default_dtype
-from wengert.core.dtypes import bool_, float32, float64, is_half
+from wengert.api.precision import are_python_floats, weakly
+from wengert.core.dtypes import bool_, is_half
 from wengert.core.shapes import broadcast_shapes
 from wengert.ops import elementwise as ew, pointwise
-from wengert.tensors.frames import here
-from wengert.tensors.operands import ArrayLike, is_weak, promoted, result_dtype, to_value
-from wengert.tensors.tensor import Tensor, Weak, as_tensor, binary, unary, wrap
-
-
-def _are_python_floats(caller: str, args: Sequence[object]) -> bool:
-    """Whether computing with them alone would round Python's floats to the default float."""
-    return all(map(is_weak, args)) and result_dtype(caller, args) == float32
-
-
-def _weakly(f: Callable[..., Tensor], *args: object) -> Tensor:
-    with default_dtype(float64):
-        result = f(*args)
-    return Weak.holding(result._value, here.frame.home, float32)
+from wengert.tensors.operands import ArrayLike, promoted, result_dtype, to_value
+from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 
 
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -31,8 +17,8 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     Tensor([0.25, 0.  ], dtype=float32)
     """
     chosen = to_value(condition, "where", bool_)
-    if not chosen.shape and _are_python_floats("where", [x1, x2]):
-        return _weakly(where, condition, x1, x2)
+    if not chosen.shape and are_python_floats([x1, x2]):
+        return weakly(where, condition, x1, x2)
     return wrap(pointwise.where(chosen, *promoted("where", (x1, x2))))
 
 
@@ -42,8 +28,8 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
     if (dtype := result_dtype("clip", [x, *given])).kind in "iu":  # a bound beyond the dtype's range holds nothing back
         ends = np.iinfo(dtype)
         given = [sorted((ends.min, bound, ends.max))[1] if type(bound) is int else bound for bound in given]
-    if _are_python_floats("clip", [x, *given]):
-        return _weakly(clip, x, min, max)
+    if are_python_floats([x, *given]):
+        return weakly(clip, x, min, max)
     if dtype.kind == "c":
         raise TypeError("clip: complex numbers have no order; clip the real and imaginary parts")
     value, *bounds = promoted("clip", [x, *given])

@@ -66,11 +66,13 @@ def silu(x: ArrayLike, /) -> Tensor:
     return _gated(x, sigmoid(x))
 
 
+@rounded_once
 def softplus(x: ArrayLike, /) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return logaddexp(as_inexact(x, "softplus"), 0)
 
 
+@rounded_once
 def log_sigmoid(x: ArrayLike, /) -> Tensor:
     """The logarithm of `sigmoid`, finite where that rounds to 0."""
     return -softplus(-as_inexact(x, "log_sigmoid"))

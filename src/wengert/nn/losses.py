@@ -204,7 +204,8 @@ def cross_entropy(
         costs = _share(weights, costs)
     if are_shares:
         shares = (
-            _probabilities(targets.astype(scores.dtype), scores) * (1 - label_smoothing) + label_smoothing / classes
+            _probabilities(going_with(scores, labels, caller, scores.dtype), scores) * (1 - label_smoothing)
+            + label_smoothing / classes
         )
         return _reduced(_share(shares, costs).sum(-1), reduction, caller)
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")

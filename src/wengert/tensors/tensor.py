@@ -606,7 +606,8 @@ class Tensor(Cell):
             return self._unary(ew.round)
         wide, scale = self.astype(dtypes.widest(self.dtype)), 10.0**ndigits
         choices = abs(wide * scale) < np.inf, (wide * scale)._unary(ew.round) / scale, wide
-        return wrap(pointwise.where(*[to_value(x, "round") for x in choices])).astype(self.dtype)
+        rounded = pointwise.where(*[to_value(x, "round") for x in choices])
+        return self._like(pointwise.cast(rounded, self._value.dtype), here.frame.home)
 
     def __lt__(self, other: ArrayLike) -> Tensor:
         return binary(ew.less, self, other, True)
@@ -666,7 +667,7 @@ class Weak(Tensor):
         return self.holding(value, home, self._weak)
 
     def _view(self, step: Step) -> Tensor:
-        return wrap(step.get(to_value(self, "index")))
+        return self._like(step.get(here.frame.read(self)), here.frame.home)
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
