@@ -102,10 +102,22 @@ def test_of_twin_models_the_right_one_moves_or_the_step_raises(wrap):
     optimizer.step(wrap(lambda: wg.grad(loss)(b))())
     halved(wg.grad(loss)(a))
     optimizer.step({"b": halved(wg.grad(loss)(b))})
-    for unknown in (halved(wg.grad(loss)(b)), wg.jit(wg.grad(loss))(b)):
-        with pytest.raises(ValueError, match="2 Dense"):
-            optimizer.step(unknown)
-    assert (a.bias.item(), b.bias.item()) == (0, -20)
+    optimizer.step(halved(wg.grad(loss)(b)))
+    with pytest.raises(ValueError, match="2 Dense"):
+        optimizer.step(wg.grad(loss)(copy.deepcopy(b)))
+    assert (a.bias.item(), b.bias.item()) == (0, -24)
+
+
+@pytest.mark.parametrize("passed_on", [lambda x: x, wg.jit(lambda g: wg.tree.map(wg.positive, g))])
+def test_compiled_gradients_know_their_own_models_on_every_call(passed_on):
+    a, b, traces = nn.Dense(1, input_size=3), nn.Dense(1, input_size=3), []
+    loss = lambda models: traces.append(1) or models[0].bias.sum() + 10 * models[1].bias.sum()
+    compiled = wg.jit(wg.grad(loss))
+    for gradients in [passed_on(compiled(models)) for models in ([a, b], [b, a], [b, a], [b, a])]:
+        optim.SGD([a, b], lr=1.0).step(gradients)
+    assert (a.bias.item(), b.bias.item(), len(traces)) == (-31, -13, 1)
+    optim.SGD(a, lr=1.0).step(wg.jit(wg.grad(lambda both: both[1].bias.sum()))(nn.Sequential(b, a)))
+    assert (a.bias.item(), b.bias.item()) == (-32, -13)
 
 
 def test_its_state_loads_after_a_change_of_dtype_or_options_and_names_other_slots_early():

@@ -80,6 +80,7 @@ class Results:
         a view is returned as a snapshot.
         """
         leaves, self.structure = tree.flatten(result)
+        self.varies_by_call = self.structure.varies_by_call()  # a module of gradients knows its model
         computed = {id(x): frame.local(x) for x in self.kept}
         plans: dict[int, Input | Output | View] = {}
         for leaf in leaves:
@@ -139,7 +140,8 @@ class Results:
         for position, leaf in self.views:
             base = (made if type(leaf.base) is Output else cells)[leaf.base.position]
             leaves[position] = leaf.rebuild(frame, base, found)
-        return leaves[0] if self.structure is tree.LEAF else tree.build(self.structure, iter(leaves))
+        structure = self.structure.for_call(cells) if self.varies_by_call else self.structure
+        return leaves[0] if structure is tree.LEAF else tree.build(structure, iter(leaves))
 
 
 def _describe_view(cell: Cell, base: Input | Output, outputs: list[Value]) -> View:

@@ -20,6 +20,8 @@ _allocate = object.__new__
 
 def _only_computes(trace: Trace) -> bool:
     """Whether it changes nothing, needs nothing checked but its inputs, and returns new plain tensors."""
+    if trace.results.varies_by_call:
+        return False
     outputs = trace.results.outputs
     has_state = trace.changes or trace.without_grad or trace.closure or trace.call.effects or trace.outcomes
     are_new = all(type(x.blank) is Tensor and not (x.is_leaf or x.spent) for x in outputs)
