@@ -327,7 +327,7 @@ def test_hooks_outlive_freezing_and_converting_and_can_still_be_removed(wrap):
     handle = model.bias.register_hook(lambda g: g * 10)
     model.requires_grad_(False).to(wg.float64)
     wrap(lambda: model.requires_grad_()(X).sum().backward())()
-    assert model.bias.grad.tolist() == [60]
+    assert (model.bias.grad.tolist(), model.bias.grad.dtype) == ([60], wg.float64)
     model.requires_grad_(False).zero_grad()
     handle.remove()
     model.requires_grad_()(X).sum().backward()

@@ -179,8 +179,8 @@ def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
 
     def on_values(g: Value) -> Value | None:
         handle._idle.discard(handle)
-        changed = hook(blank._like(g, here.frame.home))
-        return None if changed is None else seed_for(blank, changed, "the result of a hook")
+        changed = hook(given := blank._like(g, here.frame.home))  # `Module.to` may have changed the dtype since
+        return None if changed is None else seed_for(given, changed, "the result of a hook")
 
     while isinstance(value, Recorded):  # every reverse pass that goes through this tensor runs the hook
         handle._tables.append(value.node.noted().hooks)
