@@ -1,6 +1,7 @@
 """What a function does to the lists, dicts, modules and arrays among its arguments reaches the caller."""
 
 import dataclasses
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -125,3 +126,25 @@ def test_a_write_to_a_numpy_argument(run):
     array = np.ones((2, 2))
     run(partial(lambda step, x: x.assign_add(step).sum(), 2), array)
     close(array, np.full((2, 2), 3))
+
+
+@pytest.mark.parametrize("scope", [nullcontext, wg.no_jit])
+def test_scanned_layers_keep_their_running_statistics(scope):
+    x = wg.tensor([[1.0], [5.0]])
+    layers = wg.tree.map(lambda *ws: wg.stack(ws), *[nn.BatchNorm(momentum=1.0).build(x)] * 2)
+    with scope():
+        wg.scan(lambda x, layer: (layer(x) + 7, None), x, layers, reverse=True)
+    close(layers.running_mean.numpy(), [[7], [3]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model: wg.scan(lambda _, layer: (None, layer()), None, wg.tree.map(lambda x: x[None], model)),
+        lambda model: wg.cond(True, Recurrent.forward, lambda model: model.w, model),
+        lambda model: wg.remat(Recurrent.forward)(model),
+    ],
+)
+def test_a_traced_body_refuses_to_change_the_attributes_of_an_operand(run):
+    with pytest.raises(RuntimeError, match="state in a Variable"):
+        run(Recurrent())

@@ -8,8 +8,10 @@ from functools import partial, reduce
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from wengert import tree as trees
+from wengert.api.bindings import Watched
 from wengert.api.bodies import Body, Outside, State
 from wengert.api.calling import Leaves, wraps
+from wengert.api.copies import Copies
 from wengert.api.shaping import stack
 from wengert.core import tree
 from wengert.core.arguments import listed, require_callable
@@ -25,6 +27,7 @@ from wengert.tensors.frames import here
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.tensors.variable import Variable
 from wengert.transforms import scan as scanning
 from wengert.transforms.bodies import cut
 from wengert.transforms.branch import branch
@@ -104,18 +107,34 @@ def _scan(
         )
 
     def step(state: Tree, elements: list[Tensor]) -> tuple[object, object]:
-        result = f(state, sequences.with_cells(elements))
+        given, before, copies = sequences.with_cells(elements), [x._value for x in elements], Copies(caller)
+        copies.add(None, xs, given)
+        result = f(state, given)
+        if any(isinstance(pair.copy, Watched) for pair in copies.changed()):
+            raise RuntimeError(
+                f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
+                "keep such state in a Variable and assign to that"
+            )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{caller}: the function must return a pair (carry, y), not {reprlib.repr(result)}")
-        return result[0], result[1]
+        written = {n: elements[n].detach() for n in states if elements[n]._value is not before[n]}
+        return result[0], (result[1], written)
 
+    def finished(ys: Tree, written: Mapping[int, Tensor]) -> Tree:
+        for n, value in written.items():
+            sequences.cells[n].assign(value)
+        return ys
+
+    # What a step writes to these, such as the running statistics of stacked layers, reaches the caller.
+    states = [n for n, x in enumerate(sequences.cells) if sequences.constants[n] or isinstance(x, Variable)]
     ((steps,),) = lengths
     if here.frame.mode.eager and steps:
         state, outputs, order = init, [], -1 if reverse else 1
         for n in range(steps)[::order]:
             state, y = step(trees.map(partial(_as_result, caller), state), [x[n].clone() for x in sequences.cells])
             outputs.append(trees.map(partial(_as_result, caller), y))
-        return trees.map(partial(_as_result, caller), state), trees.map(lambda *ys: stack(ys[::order]), *outputs)
+        stacked: Tree = trees.map(lambda *ys: stack(ys[::order]), *outputs)
+        return trees.map(partial(_as_result, caller), state), finished(*stacked)
     body = _stable(caller, f, carry, [wrap(filled(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
     outside, count, read = Outside(body), len(carry.cells), here.frame.read
 
@@ -128,8 +147,8 @@ def _scan(
     found = scanning.scan(on_values, starts, list(map(read, sequences.cells)), outside.read, steps, reverse)
     last, written, stacks = cut(found, count, len(outside.carried))
     outside.commit(written)
-    _, ys = cast("tuple[object, object]", body.results.with_values(last + stacks))
-    return carry.with_values(last), ys
+    _, stacked = cast("tuple[object, Tree]", body.results.with_values(last + stacks))
+    return carry.with_values(last), finished(*stacked)
 
 
 @transform
@@ -241,7 +260,8 @@ def _switch(
     if (known := _known(index)) is not None:
         return trees.map(partial(_as_result, caller), list(branches.values())[known](*operands))
     # The bodies capture the operands, so that a write to one reaches the caller.
-    bodies = {name: Body(caller, f, partial(lambda f, _: f(*operands), f), [], name) for name, f in branches.items()}
+    bound = {name: partial(f, *operands) for name, f in branches.items()}
+    bodies = {name: Body(caller, f, partial(lambda f, _: f(), f), [], name) for name, f in bound.items()}
     (first_name, first), *others = bodies.items()
     for name, other in others:
         complaint = f"{caller}: the result of {name} differs from that of {first_name}"
