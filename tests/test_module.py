@@ -379,3 +379,13 @@ def test_a_tied_weight_loads_under_any_of_its_names_unless_they_disagree(make):
         model.load_state_dict(state | {"body.2.again.bias": wg.ones(3)}, strict=False)
     assert model.load_state_dict(renamed) == model.load_state_dict(state | renamed) == ([], [])
     same(model.build(X).state_dict(), state)
+
+
+def test_a_weight_that_two_parts_of_a_checkpoint_share_takes_only_one_value(tmp_path):
+    a, b = nn.Dense(1, input_size=3), nn.Dense(1, input_size=3)
+    checkpoint = wg.Checkpoint(a=a, b=b)
+    untied = checkpoint.save(tmp_path)
+    b.weight = a.weight
+    assert checkpoint.restore(checkpoint.save(tmp_path))
+    with pytest.raises(ValueError, match="one tied weight"):
+        checkpoint.restore(untied)

@@ -1,7 +1,10 @@
 """What everything that can be saved and restored has in common."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
+
+import numpy as np
 
 from wengert.api.elementwise import isfinite
 from wengert.api.scopes import default_dtype
@@ -114,6 +117,32 @@ def check_no_overflow(before: Tensor, after: Tensor, name: str, where: str) -> N
         )
 
 
+@dataclass(frozen=True)
+class Assignment:
+    target: Tensor
+    value: Tensor
+    name: str
+    where: str
+
+    def __call__(self) -> object:
+        return self.target.assign(self.value)
+
+
 def assignment(target: Tensor, saved: Tensor, name: str, where: str) -> Commit:
-    value = fitted(saved, ArrayType(target.shape, target.dtype), name, where)
-    return lambda: target.assign(value)
+    return Assignment(target, fitted(saved, ArrayType(target.shape, target.dtype), name, where), name, where)
+
+
+def check_ties(commits: Sequence[Commit]) -> Sequence[Commit]:
+    """Raise if two of the commits would give one tensor different values."""
+    firsts: dict[int, Assignment] = {}
+    for commit in commits:
+        if isinstance(commit, Assignment) and (first := firsts.setdefault(id(commit.target), commit)) is not commit:
+            check_same(first.value, commit.value, f"{commit.where}: {commit.name} and another part's {first.name}")
+    return commits
+
+
+def check_same(a: Tensor, b: Tensor, names: str) -> None:
+    if not np.array_equal(a.numpy(), b.numpy(), equal_nan=True):
+        raise ValueError(
+            f"{names} are one tied weight here, but their saved values differ; leave one of them out, or untie them"
+        )

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from wengert.api.state import Commit, Restorable, Snapshot, assignment, dotted, require_names
+from wengert.api.state import Commit, Restorable, Snapshot, assignment, check_ties, dotted, require_names
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
@@ -114,7 +114,7 @@ class Checkpoint:
         if missing := [name for name in self._parts if name not in saved_parts]:
             raise ValueError(f"{where}: it has {', '.join(saved_parts):.300}, but no {', '.join(missing)}")
         state = tensors_of(contents)
-        for commit in [*self._prepare(state, where), *stream.prepare_load(state.get(_STREAM), where)]:
+        for commit in [*check_ties(self._prepare(state, where)), *stream.prepare_load(state.get(_STREAM), where)]:
             commit()
         return True
 

@@ -17,6 +17,7 @@ from wengert.api.state import (
     as_state,
     assignment,
     check_no_overflow,
+    check_same,
     dotted,
     require_names,
 )
@@ -298,11 +299,8 @@ def _under_first_names(
     for name, x in state.items():
         first = first_name(name) if aliases and isinstance(name, str) else name
         other = found.setdefault(first if first in targets else name, name)
-        if other != name and not np.array_equal(x.numpy(), state[other].numpy(), equal_nan=True):
-            raise ValueError(
-                f"{where}: {other} and {name} are one tied weight here, but their saved values differ; "
-                "leave one of them out, or untie them"
-            )
+        if other != name:
+            check_same(state[other], x, f"{where}: {other} and {name}")
     return {first: state[name] for first, name in found.items()}
 
 
