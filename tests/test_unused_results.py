@@ -44,7 +44,8 @@ def test_vectors_that_have_a_derivative_keep_it(wrap, case):
         lambda a: la.svd(a).U, lambda a: la.eigh(a).eigenvectors, lambda a: la.eig(a).eigenvectors, la.svdvals,
         la.eigvalsh, la.eigvals, la.det, la.pinv, la.expm, lambda a: la.lstsq(a, a[..., :1] ** 2).solution,
         lambda a: wg.prod(a, -1), lambda a: wg.cumulative_prod(a, -1), lambda a: a.var(-1), lambda a: a.std(-1),
-        lambda a: la.slogdet(a).logabsdet,
+        lambda a: la.slogdet(a).logabsdet, la.inv, la.cholesky, lambda a: la.qr(a).Q, lambda a: la.solve(a, a * a),
+        lambda a: wg.fft.rfft(wg.sin(a)),
     ],
 )  # fmt: skip
 def test_an_unused_matrix_of_a_stack_has_a_gradient_of_zero(wrap, f):

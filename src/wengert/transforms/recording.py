@@ -18,7 +18,7 @@ from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pu
 from wengert.core.shapes import Shape
 from wengert.core.values import CONCRETE, Level, Tracer, Value, Wrapper
 from wengert.core.watching import watchers
-from wengert.ops.cotangents import dense, resolve
+from wengert.ops.cotangents import resolve
 from wengert.ops.elementwise import stop_gradient
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import Elementwise
@@ -362,7 +362,7 @@ def _linearize(
     results = op(*args)
 
     def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-        if len(seeds) == 1 and seeds[0] is not None and (stated := op.cotangents(args, results, dense(seeds[0]))):
+        if len(seeds) == 1 and seeds[0] is not None and (stated := op.cotangents(args, results, seeds[0])):
             return list(stated)
         # The tangents are linear in those of the arguments, so a backward pass through them, at zero, transposes them.
         recorder = Recorder("grad")
