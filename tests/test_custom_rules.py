@@ -101,3 +101,11 @@ def test_a_rule_holds_for_an_argument_that_has_history_of_its_own(wrap):
     wrap(f)(x).backward()
     close([wg.grad(lambda x: wrap(f)(x).sum())(x), x.grad], [[10], [10]])
     close(wg.jit(wg.hessian(lambda x: f(x).sum()))(x), [[5]])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.grad, wg.jit])
+def test_a_change_to_an_argument_is_not_dropped(wrap):
+    f = wg.custom_jvp(lambda x, state: state.update(last=x) or x)
+    f.defjvp(lambda primals, tangents: (f(*primals), tangents[0]))
+    with pytest.raises(RuntimeError, match="return the new values"):
+        wrap(lambda x: f(x, {"last": None}))(wg.ones(()))

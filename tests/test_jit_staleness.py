@@ -4,6 +4,7 @@ import collections
 import configparser
 import contextvars
 import datetime
+import gc
 import logging
 import os
 import queue
@@ -360,3 +361,25 @@ class TestWritesReachTheCaller:
             [[[1, 0]], [[0, 1]]],
         )
         assert not wg.jit(wg.no_grad(lambda x: x[:1]))(wg.Variable([1.0, 2.0])).requires_grad
+
+
+class TestReplacedTensors:
+    def test_a_stale_trace_does_not_keep_them_alive(self):
+        model = wg.nn.Sequential(wg.nn.Dense(2, input_size=2))
+        optimizer, replaced = wg.optim.Adam(model), []
+        step = wg.jit(lambda: optimizer.minimize(lambda: model(wg.ones(2)).sum()))
+        for _ in range(3):
+            replaced.append(weakref.ref(model.layers[0].weight))
+            step(), step()
+            model.layers[0] = wg.nn.Dense(2, input_size=2)
+        step(), step()
+        gc.collect()
+        assert [weight() for weight in replaced] == [None] * 3
+
+    def test_switching_between_them_settles(self):
+        members, chosen = [wg.tensor(float(n)) for n in range(3)], SimpleNamespace()
+        f = counted(lambda: chosen.member * 2)
+        compiled = wg.jit(f)
+        for chosen.member in members * 5:
+            close(compiled(), chosen.member * 2)
+        assert len(f.calls) <= 6

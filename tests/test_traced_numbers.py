@@ -127,3 +127,23 @@ def test_a_function_of_python_numbers_can_be_trained():
         w -= 1
     optimizer.minimize(lambda: w * 2)
     close(w, math.log(0.5) - 0.5 - 1 - 0.75)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("jacobian", [wg.jacfwd, wg.jacrev])
+def test_a_jacobian_with_respect_to_a_python_number_keeps_64_bits(wrap, jacobian):
+    x = np.array([0.3, 0.7])
+    close(wrap(jacobian(lambda a: wg.sin(a * x)))(0.1), x * np.cos(0.1 * x), 1e-14)
+    assert wrap(jacobian(jacobian(wg.sin)))(0.1).item() == pytest.approx(-math.sin(0.1), rel=1e-14)
+    assert wrap(jacobian(lambda a: a * wg.ones(2)))(0.1).dtype == wg.float32
+
+
+@eager_and_jit
+def test_large_numbers_keep_their_differences(wrap):
+    stamps = np.array([[0, 2], [-(2**62), 2**62]]) + np.array([[2**62], [0]])
+    close(wrap(lambda x: wg.std(x, 1))(stamps), [1, 2.0**62])
+    close(wrap(lambda end: wg.linspace(-end, end, 5) / end)(np.float64(1.7e308)), [-1, -0.5, 0, 0.5, 1])
+
+
+def test_soft_labels_in_a_list_take_the_dtype_of_the_logits():
+    close(wg.nn.cross_entropy(np.log([[0.25, 0.75]]), [[0.1, 0.9]]), -0.1 * np.log(0.25) - 0.9 * np.log(0.75), 1e-14)

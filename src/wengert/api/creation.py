@@ -12,7 +12,7 @@ from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to, possible
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.pointwise import cast, where
+from wengert.ops.pointwise import cast, real, where
 from wengert.tensors.cell import share
 from wengert.tensors.conversions import check_conversion
 from wengert.tensors.frames import here
@@ -252,7 +252,9 @@ def linspace(
     ticks = np.arange(*possible((count,), "linspace"), dtype=first.dtype).reshape(
         count, *[1] * max(first.ndim, last.ndim)
     )
-    points = ew.add(ew.multiply(ticks, ew.divide(ew.subtract(last, first), steps)), first)
+    scale = where(ew.isinf(real(ew.subtract(last, first))), np.array(2, first.dtype), 1)  # so that the span fits
+    low, high = ew.divide(first, scale), ew.divide(last, scale)
+    points = ew.multiply(ew.add(ew.multiply(ticks, ew.divide(ew.subtract(high, low), steps)), low), scale)
     chosen = _chosen(dtype, "linspace") or natural
     points = where(ticks == steps, last, where(ticks == 0, first, points))
     return _made("linspace", cast(points if is_inexact(chosen) else ew.floor(points), chosen), device, requires_grad)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast
 
@@ -15,6 +16,7 @@ from wengert.api import collectives
 from wengert.api.axes import index_cell
 from wengert.api.bindings import Bindings, Watched
 from wengert.api.calling import Leaves, wraps
+from wengert.api.copies import Copies
 from wengert.api.tracing import tracing_frames
 from wengert.core import tree
 from wengert.core.arguments import require_callable
@@ -86,10 +88,22 @@ class Invocation:
     def _run(self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_primal: bool = True) -> list[Value]:
         own, captured = cut(values, self.arity, len(self.captured))[:2]
         frame = SealedFrame(self.name, self.captured, captured, self.axes)
-        with entered(frame):
-            found = [frame.recorder.beneath(value) for value in body(self.inputs.with_values(own))]
+        with entered(frame), self.unchanged(self.inputs.with_values(own)) as args:
+            found = [frame.recorder.beneath(value) for value in body(args)]
         self.read_cells |= frame.read_cells if is_primal else set()
         return found
+
+    @contextmanager
+    def unchanged(self, args: Tree) -> Iterator[Tree]:
+        """The function and its rules get copies of the containers among the arguments, and may run more than once."""
+        copies = Copies(self.name)
+        copies.add(None, self.inputs.data, args)
+        yield args
+        if copies.changed():
+            raise RuntimeError(
+                f"{self.name}: a function with custom rules cannot change a list, dict or module among its arguments; "
+                "return the new values instead"
+            )
 
     def _results(self, result: object) -> list[Value]:
         """The first run of the function or a rule decides what the result is like."""
@@ -214,7 +228,8 @@ class WithRules(Watched, Generic[P, T]):
         call = Invocation(self, bound.args)
         values = list(map(here.frame.read, call.inputs.cells))
         if highest_level(values) is None:  # no argument has a derivative for the rules to give
-            return self.__wrapped__(*cast("tuple[object, ...]", call.inputs.with_cells(call.inputs.cells)))
+            with call.unchanged(call.inputs.with_cells(call.inputs.cells)) as given:
+                return self.__wrapped__(*given)
         results = Custom(call.rules())(*values, *map(here.frame.read, call.captured))
         return cast("T", cast("Leaves", call.outputs).with_values(results))
 

@@ -14,7 +14,6 @@ from wengert.api.vmap import map_over
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.lines import transform
-from wengert.core.shapes import Shape
 from wengert.core.tree import Tree
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
@@ -37,12 +36,22 @@ def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
     return leaves.with_cells(blocks), runs
 
 
-def _block(batch: object, axis: int, run: tuple[int, int], shape: Shape) -> Tensor:
-    """The part of a batch that belongs to one leaf, with that leaf's shape in place of the batch axis."""
+def _unrounded(derivatives: object, examples: list[Tensor]) -> object:
+    """Notes the leaves in `examples`. A batch of Python numbers would be rounded, so those go as 64-bit tensors."""
+    leaves, structure = tree.flatten(derivatives)
+    examples += leaves
+    return tree.unflatten(structure, [x if x._weak is None else x.astype(x._value.dtype) for x in leaves])
+
+
+def _block(batch: object, axis: int, run: tuple[int, int], example: Tensor, other: Tensor) -> Tensor:
+    """The part of a batch that belongs to the leaf `other`, with that leaf's shape in place of the batch axis."""
     assert isinstance(batch, Tensor)
     value, axis = here.frame.read(batch), axis % batch.ndim
     history.deliver("a Jacobian", [value])
-    return wrap(reshape(slice_axis(value, axis, *run), value.shape[:axis] + shape + value.shape[axis + 1 :]))
+    block = reshape(slice_axis(value, axis, *run), value.shape[:axis] + other.shape + value.shape[axis + 1 :])
+    if example._weak is None or other._value.dtype == block.dtype == other.dtype:
+        return wrap(block)
+    return example._like(block, here.frame.home)
 
 
 def _by_argnums(argnums: ArgNums, per_argument: object) -> object:
@@ -71,6 +80,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
         inputs = Leaves(primals, "jacfwd", "the argument")
         basis, runs = _basis(inputs)
         aux: list[Leaves] = []
+        examples: list[Tensor] = []
 
         def of_chosen(*values: object) -> object:
             given = dict(zip(chosen, values, strict=True))
@@ -79,12 +89,15 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
         def column(tangents: tuple[object, ...]) -> object:
             _, slopes, *rest = push_forward("jacfwd", of_chosen, primals, tangents, has_aux)
             aux.append(Leaves(tuple(rest), "jacfwd", "aux", strict=False))
-            return slopes, aux[0].cells
+            return _unrounded(slopes, examples), aux[0].cells
 
         found = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None))
         assert isinstance(found, tuple)
         columns, structure = tree.flatten(found[0])
-        rows = [[_block(y, -1, run, x.shape) for x, run in zip(inputs.cells, runs, strict=True)] for y in columns]
+        rows = [
+            [_block(column, -1, run, example, x) for x, run in zip(inputs.cells, runs, strict=True)]
+            for column, example in zip(columns, examples, strict=True)
+        ]
         result = tree.unflatten(structure, [_by_argnums(argnums, inputs.with_cells(row)) for row in rows])
         return (result, _by_argnums(0, aux[0].with_cells(found[1]))) if has_aux else result
 
@@ -100,11 +113,17 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
         linear = Linearized("jacrev", f, args, kwargs, positions(argnums, len(args), "jacrev"), has_aux)
         outputs = linear.outputs.require_floats()
         basis, runs = _basis(outputs)
-        batches, structure = tree.flatten(_by_argnums(argnums, map_over("jacrev", linear.pull_tree, (basis,), {})))
-        pairs = zip(outputs.cells, runs, strict=True)
-        result = outputs.with_cells(
-            [tree.unflatten(structure, [_block(x, 0, run, y.shape) for x in batches]) for y, run in pairs]
-        )
+        examples: list[Tensor] = []
+
+        def row(cotangent: object) -> object:
+            return _unrounded(_by_argnums(argnums, linear.pull_tree(cotangent)), examples)
+
+        batches, structure = tree.flatten(map_over("jacrev", row, (basis,), {}))
+        rows = [
+            [_block(batch, 0, run, example, y) for batch, example in zip(batches, examples, strict=True)]
+            for y, run in zip(outputs.cells, runs, strict=True)
+        ]
+        result = outputs.with_cells([tree.unflatten(structure, blocks) for blocks in rows])
         return (result, linear.aux) if has_aux else result
 
     return jacobian

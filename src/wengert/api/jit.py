@@ -94,6 +94,8 @@ class Compiled(Generic[P, T]):
         self._traces: dict[Hashable, list[Trace]] = {}  # for each signature, the last one to be used first
         self._history: deque[str] = deque(maxlen=_MOST_TRACES)
         self._count = 0
+        self._replaced: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id
+        self._switches_back = False  # a tensor that was replaced has come back
         self._changing_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by id
         self._last: Trace | None = None
         self._shortcut: Shortcut | None = None
@@ -195,6 +197,7 @@ class Compiled(Generic[P, T]):
             trace = Trace("jit", self._f, arguments, path, links_views, set(self._changing_arrays))
         trace.call.label = self._ours
         trace.gather(here.frame, cells, values)
+        self._forget_replaced_tensors(trace)
         if links_views:
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
         elif trace.spoiler is not None:  # it has changed Python's state, so it cannot run a second time
@@ -211,6 +214,18 @@ class Compiled(Generic[P, T]):
                 self._changing_arrays.update({id(x.array): x.array for x in changed})
                 if any(x.array.nbytes >= LARGE for x in changed):  # a small array may well change back
                     known[:] = [other for other in known if other is not trace]
+
+    def _forget_replaced_tensors(self, new: Trace) -> None:
+        """Drop the stale traces that would keep a replaced tensor alive, unless the program switches back and forth."""
+        current = {id(x) for x in new.captured}
+        self._switches_back |= not current.isdisjoint(self._replaced.keys())
+        for known in () if self._switches_back else list(self._traces.values()):
+            for trace in known.copy():
+                replaced = {id(x): x for x in trace.captured if id(x) not in current}
+                if replaced and not trace.assumptions.hold():
+                    self._replaced.update(replaced)
+                    known[:] = [other for other in known if other is not trace]
+                    self._last = self._shortcut = None
 
     def _remember(self, known: list[Trace], trace: Trace, story: str) -> None:
         if trace.spoiler is None:
@@ -244,7 +259,7 @@ class Compiled(Generic[P, T]):
 
     def _captured(self) -> set[Cell]:
         """The tensors that any of its traces reaches outside the arguments."""
-        return {x for trace in self._all_traces() for x in trace.origins if isinstance(x, Cell)}
+        return {x for trace in self._all_traces() for x in trace.captured}
 
     def explain(self) -> str:
         """The function's signatures and paths, why it was traced each time, and the kernels of each path."""

@@ -200,6 +200,7 @@ class Trace:
         stager.release()
         reached = [loan.outer for loan in frame.loans.values()]
         self.origins, self.without_grad = frame.origins, frame.without_grad
+        self.captured = [x for x in self.origins if isinstance(x, Cell)]
         self.live_arrays = [n for n, x in enumerate(self.origins, self.arity) if type(x) is Snapshot]
         self.claims = [n for n, x in enumerate(reached) if getattr(type(x), "_claim", None) is not Tensor._claim]
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]

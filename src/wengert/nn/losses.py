@@ -203,10 +203,8 @@ def cross_entropy(
             raise ValueError(f"{caller}: weight must have shape {(classes,)}, one for each class, not {weights.shape}")
         costs = _share(weights, costs)
     if are_shares:
-        shares = (
-            _probabilities(going_with(scores, labels, caller, scores.dtype), scores) * (1 - label_smoothing)
-            + label_smoothing / classes
-        )
+        probabilities = _probabilities(going_with(scores, labels, caller, scores.dtype), scores)
+        shares = probabilities * (1 - label_smoothing) + label_smoothing / classes
         return _reduced(_share(shares, costs).sum(-1), reduction, caller)
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     chosen = _classes(targets if counts is None else where(counts, targets, 0), classes)

@@ -416,11 +416,16 @@ class Tensor(Cell):
         target = None if dtype is None else canonical(dtype, "prod")
         return wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
 
-    def _statistic(self, reduce: Callable[..., Value], *options: object) -> Tensor:
+    def _statistic(self, reduce: Callable[..., Value], axis: Axes, *options: object) -> Tensor:
+        value = to_value(self, "mean")
         if is_inexact(self.dtype):
-            return wrap(reduce(to_value(self, "mean"), *options))
-        # float32 would round large integers before they are added
-        return wrap(pointwise.cast(reduce(to_value(self, "mean", dtypes.float64), *options), operands.default_float()))
+            return wrap(reduce(value, axis, *options))
+        if reduce is not reductions.mean and value.dtype.itemsize == 8 and value.size:
+            # A spread does not depend on the origin, and float64 would round the integers but not their differences.
+            least = reductions.extremum(value, extrema.Min, axis, True)
+            value = pointwise.cast(ew.subtract(value, least), dtypes.uint64)
+        statistic = reduce(pointwise.cast(value, dtypes.float64), axis, *options)  # float32 would round large integers
+        return wrap(pointwise.cast(statistic, operands.default_float()))
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """`wg.mean` of this tensor."""
