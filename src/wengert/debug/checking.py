@@ -38,6 +38,10 @@ def _tensors(arrays: Arrays) -> list[Tensor]:
     return [as_tensor(x, "check_grads") for x in arrays]
 
 
+def _plain(x: object) -> np.ndarray:
+    return x.numpy() if isinstance(x, Tensor) else np.asarray(x)
+
+
 def _values(f: Function, point: Arrays) -> Arrays:
     """Nothing that `f` writes is committed, so each run sees the same state and draws the same numbers."""
     frame = Frame(here.frame, Level("check_grads"), here.frame.mode._replace(recording=True))
@@ -194,7 +198,7 @@ def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1
         raise ValueError(f"check_grads: order must lie from 1 to 5, not {order}")
     leaves, structure = tree.flatten(tuple(args))
     constants = structure.constants()
-    given = {n: np.asarray(x) for n, x in enumerate(leaves) if is_array(x) and not constants[n]}
+    given = {n: _plain(x) for n, x in enumerate(leaves) if is_array(x) and not constants[n]}
     point = {n: x.astype(widest(x.dtype)) for n, x in given.items() if is_inexact(x.dtype)}
 
     def on_floats(xs: list[Tensor]) -> list[Tensor]:
