@@ -58,6 +58,14 @@ class HistoryCollector:
         self.nodes[: len(known)] = [ref for ref in known if (node := ref()) and any(node.parents)]
         return released
 
+    def after_garbage_collection(self, phase: str, info: dict[str, int]) -> None:
+        """A full collection also drops the references to dead nodes, so that memory can be measured after it."""
+        if info["generation"] == 2 and phase == "stop" and (lock := self._lock.current).acquire(blocking=False):
+            try:
+                self._census()
+            finally:
+                lock.release()
+
     def _grant(self, work: float) -> None:
         self.budget = self._granted = int(work * NODE_WORK)
 

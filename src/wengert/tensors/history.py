@@ -1,5 +1,6 @@
 """Backward passes over the history of cells, and hooks on it."""
 
+import gc
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,8 @@ from wengert.transforms.reverse import Filter, Pass, ancestry
 from wengert.transforms.staging import Stager
 
 _accumulating = Lock()  # threads may add to one `.grad`
-TOP.recorder.collector = HistoryCollector()  # the history inside a transform ends with the transform
+TOP.recorder.collector = _collector = HistoryCollector()  # the history inside a transform ends with the transform
+gc.callbacks.append(_collector.after_garbage_collection)
 
 
 def ones_for(cell: Cell) -> Value:
