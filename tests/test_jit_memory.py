@@ -54,7 +54,7 @@ def test_what_else_holds_the_old_values_keeps_them(size, is_passed, make, holder
     held = HOLDERS[holder](w)
     step(w if is_passed else None)
     old = held(wg.ones(size))[0] if holder == "history" else held() if holder == "a constant" else held
-    assert np.all(np.asarray(old) == 1)
+    assert (old == 1).all()
     close(w, np.full(size, 2))
 
 
