@@ -107,6 +107,22 @@ class TestLoops:
 
         assert peak_of(training()) < 20 * WEIGHT_BYTES
 
+    @eager_and_jit
+    def test_a_module_and_a_stale_view_of_an_early_step(self, wrap):
+        gradient = wg.grad(lambda model: loss(model.weight))
+        step = wrap(lambda model: wg.tree.map(lambda w, g: w - 0.01 * g, model, gradient(model)))
+
+        def training():
+            model = step(wg.nn.Dense(SIDE, input_size=SIDE, dtype=wg.float64))
+            total = model.weight * 1
+            row = total[0]
+            while True:
+                model = step(model)
+                total += model.weight * model.weight
+                yield row
+
+        assert peak_of(training()) < 16 * WEIGHT_BYTES
+
     def test_models_in_reference_cycles(self, monkeypatch):
         def training():
             w = wg.Variable(normal(SIDE, SIDE))

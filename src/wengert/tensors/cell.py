@@ -106,7 +106,7 @@ class Lens:
         self.stale = False
         # The last nodes that the view and its base had.
         self.node: Node | None = None
-        self.parent: Node | None = None
+        self.parent: weakref.ref[Node] | None = None  # weak, or a stale view would keep all later history
 
     def cache(self, view: Cell, value: Value) -> None:
         view._value, self.stale = value, False

@@ -177,12 +177,13 @@ class Frame:
         if base is None:
             base = self.peek(lens.base) if lens.recording else detached(self.peek(lens.base))
         parent = self.recorder.node_of(base)
-        if parent is not None and parent is lens.parent and lens.node is not None and lens.node.saved is not None:
+        is_same = parent is not None and lens.parent is not None and parent is lens.parent()
+        if is_same and lens.node is not None and lens.node.saved is not None:
             value: Value = Recorded(self.recorder, lens.step.get(self.recorder.beneath(base)), lens.node)
         else:
             value = lens.step.get(base)
         if parent is not None:
-            lens.parent, lens.node = parent, self.recorder.node_of(value)
+            lens.parent, lens.node = weakref.ref(parent), self.recorder.node_of(value)
         lens.cache(view, value)
 
     def node_of(self, cell: Cell) -> Node | None:
