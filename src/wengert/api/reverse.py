@@ -14,6 +14,7 @@ from wengert.core.dtypes import kind
 from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
+from wengert.core.world import job
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import filled
 from wengert.ops.shaping import reshape
@@ -71,7 +72,10 @@ class Linearized:
         gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
         history.deliver("a gradient", gradients)
         values = iter(gradients) if here.frame.mode.recording else map(detached, gradients)
-        return tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
+        results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
+        if job.world.size > 1:
+            job.note_sources(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
+        return results
 
     @transform
     def pull_tree(self, cotangent: object) -> tuple[object, ...]:
