@@ -69,6 +69,11 @@ class Elementwise(Op):
         ]
         # The number of arguments if each has a partial here, and else 0. It opens the recorder's fast path.
         self.differentiable = len(self._reads) if type(self) is Elementwise and all(partials) else 0
+        # The rules that read at most one value, with its position. `vjp` calls these without a detour.
+        self._short_rules = [
+            (rule, next(iter(reads), None)) if rule and self.differentiable and len(reads) <= 1 else None
+            for rule, reads in ((rule, self._reads.get(index, ())) for index, rule in enumerate(partials))
+        ]
         ELEMENTWISE.setdefault(name, self)
 
     @property
@@ -112,8 +117,13 @@ class Elementwise(Op):
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        fused = self._in_one_pass(index, saved, g) if g.size >= LARGE else None
-        g = self.times_adjoint(index, g, saved) if fused is None else fused
+        if g.size >= LARGE and (fused := self._in_one_pass(index, saved, g)) is not None:
+            g = fused
+        elif (short := self._short_rules[index]) is not None and g.dtype.kind != "c":
+            rule, position = short
+            g = rule(g) if position is None else rule(g, saved[position])
+        else:
+            g = self.times_adjoint(index, g, saved)
         return g if g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:

@@ -746,11 +746,10 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
     try:
         if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large and not watchers:
             result._value = quiet().run(op.function, x, y)
-        elif (
-            type(x) is Recorded
-            and x.level is frame.recorder
-            and op.differentiable == 2
-            and (type(y) in CONCRETE or (type(y) is Recorded and y.level is x.level))
+        elif op.differentiable == 2 and (
+            x.level is frame.recorder and (type(y) in CONCRETE or (type(y) is Recorded and y.level is x.level))
+            if type(x) is Recorded
+            else type(y) is Recorded and y.level is frame.recorder and type(x) in CONCRETE
         ):
             result._value = frame.recorder.binary(op, x, y)
         else:

@@ -81,17 +81,16 @@ class Node:
         assert saved is not None
         if again is not None and saved:
             saved = again.attach(saved, [*self.parents, self])
-        if isinstance(g, Deferred):
-            g = g.resolve(op.protects)
+        rule: Callable[..., Cotangent] = op.vjp
+        if type(g) not in CONCRETE:
+            g = g.resolve(op.protects) if isinstance(g, Deferred) else g
+            rule = op.vjp_masked if isinstance(g, Masked) else rule
         parts = []
         index = -1  # `enumerate` would take a tenth of the time of a small rule
         for parent in self.parents:
             index += 1
             if parent is not None and parent in needed:
-                if isinstance(g, Masked):
-                    parts.append((parent, op.vjp_masked(index, g, saved, parent.shape)))
-                else:
-                    parts.append((parent, op.vjp(index, g, saved, parent.shape)))
+                parts.append((parent, rule(index, g, saved, parent.shape)))
         return parts
 
     def free(self) -> None:

@@ -44,15 +44,16 @@ class Pass:
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: Filter | None = None) -> None:
         self.targets = targets
         self.needed: set[Node] = set()
-        self.passed: set[Node] = set()
+        self.stops: set[Node] = set()  # the targets that the pass does not go through
         self.order: list[Node] = []
+        needed, order = self.needed, self.order
         for node in nodes:
-            if not self.needed.isdisjoint(node.parents) and (follows is None or follows(node)):
-                self.passed.add(node)
-            elif node not in targets:
-                continue
-            self.needed.add(node)
-            self.order.append(node)
+            if needed.isdisjoint(node.parents) or not (follows is None or follows(node)):
+                if node not in targets:
+                    continue
+                self.stops.add(node)
+            needed.add(node)
+            order.append(node)
 
     def run(
         self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
@@ -73,7 +74,7 @@ class Pass:
         """Like `run`, but a half-precision target keeps its float32 cotangent, to which the caller may add more."""
         pending: dict[Node, Cotangent] = {}
         found: dict[Node, Cotangent] = {}
-        needed, passed, targets = self.needed, self.passed, self.targets
+        needed, stops, targets = self.needed, self.stops, self.targets
         for node, seed in seeds:
             pending[node] = accumulate(pending[node], widened(seed)) if node in pending else widened(seed)
         with np.errstate(all="ignore"):
@@ -88,21 +89,22 @@ class Pass:
                         changed = hook(cast(dense(g), node.dtype))
                         g = g if changed is None else widened(changed)
                 if node in targets:
-                    found[node] = dense(g) if node in passed else g
-                if node in passed:
-                    if node.saved is None:
-                        raise RuntimeError(node.excuse())
-                    if watchers:
-                        parts = _watched_pull(node, g, needed, again)
-                    elif node.op is None or type(node.op) is Conversion:
-                        parts = _wide_pull(node, g, needed, again)
-                    else:
-                        parts = node.pull(g, needed, again)
-                    for parent, part in parts:
-                        earlier = pending.get(parent)
-                        pending[parent] = part if earlier is None else accumulate(earlier, part)
-                    if frees is not None and frees(node):
-                        node.free()
+                    if node in stops:
+                        found[node] = g
+                        continue
+                    found[node] = dense(g)
+                if node.saved is None:
+                    raise RuntimeError(node.excuse())
+                if watchers:
+                    parts = _watched_pull(node, g, needed, again)
+                elif node.op is None or type(node.op) is Conversion:
+                    parts = _wide_pull(node, g, needed, again)
+                else:
+                    parts = node.pull(g, needed, again)
+                for parent, part in parts:
+                    pending[parent] = accumulate(pending[parent], part) if parent in pending else part
+                if frees is not None and frees(node):
+                    node.free()
         return found
 
 
