@@ -75,6 +75,7 @@ nav:
       - devices.md
   - About:
       - limits.md
+      - CHANGELOG.md
       - performance.md
       - architecture.md
   - Reference:

@@ -39,7 +39,7 @@ def _overlap(intents: Sequence[Intent]) -> str | None:
         for line, order in intent.orders:
             side = rank, f"the shard at {line} with {order}"
             if seen.setdefault(line, side)[1] != side[1]:
-                remedy = "shuffle alike, or their shards overlap: give shuffle a seed, and make the same passes"
+                remedy = "load and shuffle alike, or their shards overlap: give shuffle a seed and the same passes"
                 return _sides(seen[line], side, f"{remedy}; or broadcast the data set")
     return None
 
