@@ -653,3 +653,4 @@ NOT_OPS |= {"root", "sparse_jacobian", "sparse_hessian"}
 NOT_OPS |= {"devices", "device", "spread", "collect"}
 NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}
+NOT_OPS |= {"undifferentiable"}  # a NumPy function that we lack, in test_conversions.py

@@ -211,9 +211,17 @@ def test_repeat_goes_on_after_empty_passes():
 
 def test_an_endless_repeat_does_not_wait_for_many_slow_empty_passes(monkeypatch):
     clock, passes = itertools.count(), []
-    monkeypatch.setattr(stages, "time", types.SimpleNamespace(monotonic=lambda: 10 * next(clock)))
-    assert list(Dataset.from_generator(lambda: passes.append(1) or []).repeat()) == []
+    monkeypatch.setattr(stages, "time", types.SimpleNamespace(monotonic=lambda: 100 * next(clock)))
+    with pytest.raises(ValueError, match="20 passes were empty"):
+        list(Dataset.from_generator(lambda: passes.append(1) or []).repeat())
     assert len(passes) == 21
+
+
+@pytest.mark.parametrize("functions", [(operator.itemgetter(0), operator.itemgetter(1)), (np.abs, np.positive)])
+def test_branches_of_library_functions_stay_paired_when_read_in_turn(functions):
+    shuffled = Dataset.from_tensor_slices(np.arange(20)[:, None] * [1, 1]).shuffle(seed=0)
+    first, second = ([x.tolist() for x in shuffled.map(f)] for f in functions)
+    assert first == second != sorted(first)
 
 
 def test_an_iterator_that_was_used_up_is_no_empty_pass():

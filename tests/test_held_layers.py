@@ -10,6 +10,7 @@ import pickle
 import threading
 import weakref
 from collections import UserDict, deque
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
@@ -258,11 +259,13 @@ def test_a_helper_is_shared_in_a_new_module_as_it_was_and_its_settings_stay_live
 
 
 def test_a_checkpoint_from_before_held_layers_were_saved_still_restores(tmp_path):
-    old, new = nn.Sequential(dense(3), nn.relu), nn.Sequential(dense(3), functools.partial(dense()))
-    path = wg.Checkpoint(model=old).save(tmp_path)
+    layer = functools.partial(nn.Dense, 1, input_size=1, bias=False)
+    old, new = nn.Sequential(layer(), nn.relu), nn.Sequential(layer(), functools.partial(layer()))
     with pytest.warns(UserWarning, match="layers.1.func.weight"):
-        wg.Checkpoint(model=new).restore(path)
-    close(new[0].weight.numpy(), old[0].weight.numpy())
+        wg.Checkpoint(model=new).restore(Path(__file__).with_name("format_1") / "without-held-layers.safetensors")
+    close(new[0].weight, [[1]])
+    with pytest.raises(ValueError, match=r"lacks layers\.1\.func\.weight"):
+        wg.Checkpoint(model=new).restore(wg.Checkpoint(model=old).save(tmp_path))
     with pytest.raises(ValueError, match=r"lacks layers\.1\.func\.weight"):
         new.load_state_dict(old.state_dict())
 

@@ -62,6 +62,10 @@ class TestLists:
                 make = lambda: use(container())  # noqa: B023
                 same(run(wg.jit, make), run(lambda f: f, make))
 
+    def test_an_item_that_is_compared_with_none(self):
+        masks = [None]
+        assert_follows(lambda: wg.ones(()) if masks[0] is None else wg.zeros(()), lambda: masks.__setitem__(0, 1))
+
     def test_a_log_that_is_only_appended_to_costs_no_trace(self):
         log, logs, recent = [], {"loss": []}, collections.deque([0], maxlen=1)
         note = log.append
@@ -143,8 +147,9 @@ class TestArrays:
             weights[0] = n
             close(jacobian(np.ones(3)).toarray(), np.diag(weights * weights.sum()))
 
-    def test_a_loop_body_must_not_write_to_an_array(self):
-        count = np.zeros(1)
+    @SIZES
+    def test_a_loop_body_must_not_write_to_an_array(self, size):
+        count = np.zeros((size, size))
         with pytest.raises(RuntimeError, match="NumPy array `count`"):
             wg.fori_loop(0, 3, lambda i, x: (count.__iadd__(1), x)[1], 0.0)
 
@@ -253,6 +258,11 @@ class TestDraws:
     def test_a_fresh_number_is_never_frozen(self, draw):
         f = wg.jit(lambda x: x + draw())
         assert len({f(np.zeros(())).item() for _ in range(4)}) == 4
+
+    def test_pytorchs_draws(self):
+        torch = pytest.importorskip("torch")
+        f = wg.jit(lambda x: x + torch.empty(()).uniform_().item())
+        assert len({f(wg.zeros(())).item() for _ in range(3)}) == 3
 
     def test_a_seeded_generator_gives_a_constant(self):
         f = counted(lambda x: x + np.random.default_rng(0).random() + random.Random(0).random())

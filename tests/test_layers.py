@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import close, eager_and_jit, normal
+from support import close, eager_and_jit, normal, plain
 
 import wengert as wg
 from wengert import nn
@@ -21,7 +21,7 @@ def _in_float64():
 
 
 def of(x):
-    return torch.tensor(np.asarray(x))
+    return torch.tensor(plain(x))
 
 
 def randomised(layer, *example):

@@ -64,6 +64,9 @@ def test_an_error_of_arithmetic_can_be_caught():
         lambda k: isinstance(k, numbers.Integral),
         lambda k: isinstance(k, wg.Tensor),
         lambda k: type(k) is int,
+        lambda k: (lambda value: type(value) is int)(k + 1),
+        lambda k: type([k][0]) is int,
+        lambda k: any(isinstance(item, wg.Tensor) for item in [k]),
         lambda k: (k / 1).is_integer(),
         lambda k: str(k) == "3",
     ],
@@ -147,3 +150,11 @@ def test_large_numbers_keep_their_differences(wrap):
 
 def test_soft_labels_in_a_list_take_the_dtype_of_the_logits():
     close(wg.nn.cross_entropy(np.log([[0.25, 0.75]]), [[0.1, 0.9]]), -0.1 * np.log(0.25) - 0.9 * np.log(0.75), 1e-14)
+
+
+def test_a_write_through_a_view_of_a_weak_scalar_reaches_it():
+    a = wg.sqrt(2.0)
+    view = a.reshape(1)
+    view[0] = 7
+    a.real += 1
+    assert (a.item(), view.tolist(), view.dtype) == (8, [8], wg.float32)

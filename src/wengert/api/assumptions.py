@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import operator
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +11,8 @@ from types import CodeType, FunctionType, MethodType
 
 from wengert.api import draws, usage
 from wengert.api.bindings import MISSING, Binding, Bindings
-from wengert.api.captured_arrays import CapturedArrays, Snapshot
+from wengert.api.captured_arrays import ArrayGuard, CapturedArrays
+from wengert.core.breakpoints import Breakpoints
 from wengert.core.values import Value
 from wengert.tensors.cell import Home, home_of
 from wengert.tensors.tensor import Tensor
@@ -35,15 +35,17 @@ class Assumptions:
         self,
         roots: Mapping[str, object],
         is_reused: bool,
-        stage: Callable[[Snapshot], Value] | None,
+        stage: Callable[[ArrayGuard], Value] | None,
         changing: Collection[int],
     ) -> None:
         self.roots, self.bindings = dict(roots), Bindings(roots)
         self.callbacks: list[object] = []  # the functions that the program calls when it runs
         self.arrays = CapturedArrays(stage, changing)
-        self._is_reused = is_reused
-        may_track = stage is not None and sys.gettrace() is None and not self.bindings.reflects
-        self.arrays.add(self.bindings, may_track, skips_large=not is_reused)
+        self.breakpoints = Breakpoints()
+        # The arrays of a loop's body cannot go stale, and matter only if the body writes to them.
+        self._skips_large = not is_reused and not usage.may_write_in_place(self.bindings)
+        may_track = self.breakpoints.are_possible and not self.bindings.reflects
+        self.arrays.add(self.bindings, self.breakpoints if may_track else None, self._skips_large)
         self._draws = draws.Draws(self.bindings)
         self._calls: draws.Calls | None = None
         self._items_left = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
@@ -56,14 +58,16 @@ class Assumptions:
         self.bindings.add({name: function})
         if len(self.bindings.codes) > known:
             self.arrays.read()  # the new code's loads are not tracked
-        self.arrays.add(self.bindings, may_track=False, skips_large=not self._is_reused)
+        self.arrays.add(self.bindings, None, self._skips_large)
         self._draws.add(self.bindings.generators)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
         is_observed = "callback" in self.bindings.names or draws.may_draw(self.bindings)
-        with draws.observing(is_observed) as self._calls, self.arrays.tracking():
+        with draws.observing(is_observed) as self._calls, self.arrays.converting(), self.breakpoints.active():
             yield
+        if self.breakpoints.were_lost:
+            self.arrays.read()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -78,18 +82,18 @@ class Assumptions:
     def finish(self) -> str | None:
         """Choose the guards, and say why the trace cannot stand for later calls, if it cannot."""
         bindings = self.bindings
-        found, snapshots, iterators = bindings.found, list(self.arrays.snapshots.values()), bindings.iterators
+        found, guards, iterators = bindings.found, list(self.arrays.guards.values()), bindings.iterators
         if self.callbacks:
-            found, snapshots, iterators = self._without_callbacks(found, snapshots)
+            found, guards, iterators = self._without_callbacks(found, guards)
         logs = {id(x) for x in bindings.lists if usage.is_log(bindings, x)}
-        self._guard([x for x in found if id(x.owner) not in logs], snapshots)
+        self._guard([x for x in found if id(x.owner) not in logs], guards)
         fault = self._fault(iterators)
         self.arrays.finish(is_cached=fault is None)
         return fault
 
     def _without_callbacks(
-        self, found: list[Binding], snapshots: list[Snapshot]
-    ) -> tuple[list[Binding], list[Snapshot], list[tuple[str, Iterator[object]]]]:
+        self, found: list[Binding], guards: list[ArrayGuard]
+    ) -> tuple[list[Binding], list[ArrayGuard], list[tuple[str, Iterator[object]]]]:
         """Callbacks run on every call, so what they alone reach cannot go stale, unless the trace ran them too."""
         codes = set(filter(None, map(_code_of, self.callbacks))) - self._calls.modules.keys() if self._calls else set()
         everything, narrow = Bindings(self.roots), Bindings(self.roots, codes)
@@ -98,7 +102,7 @@ class Assumptions:
         self.bindings.codes = [x for x in self.bindings.codes if x in narrow.codes or x not in everything.codes]
         return (
             [x for x in found if x.place not in places],
-            [x for x in snapshots if id(x.array) not in objects],
+            [x for x in guards if id(x.array) not in objects],
             [(name, x) for name, x in self.bindings.iterators if id(x) not in objects],
         )
 
@@ -106,8 +110,8 @@ class Assumptions:
         born = [x for x in self.bindings.unbound if x.current() is not MISSING]
         for binding in [x for x in self._bindings if not x.holds()] + born:
             return f"it rebinds or changes `{binding.name}`; keep such state in a Variable and assign to that"
-        for snapshot in self.changed_arrays():
-            return f"it writes to the NumPy array `{snapshot.name}`; make that a tensor"
+        for guard in self.changed_arrays():
+            return f"it writes to the NumPy array `{guard.name}`; make that a tensor"
         for name, iterator in iterators:
             if self._is_advanced(iterator):
                 return f"it takes items from the iterator `{name}`; pass them as arguments"
@@ -121,10 +125,10 @@ class Assumptions:
             return bool(bindings.names & _READING) or usage.is_iterated(bindings, iterator)
         return not left and usage.is_named(bindings, iterator)  # a generator does not tell how far it has come
 
-    def _guard(self, bindings: list[Binding], snapshots: list[Snapshot]) -> None:
-        self._bindings, self._snapshots = bindings, snapshots
-        self._reads = [*[x.read for x in bindings], *[x.holds for x in snapshots]]
-        self._values = [*[x.value for x in bindings], *[True] * len(snapshots)]
+    def _guard(self, bindings: list[Binding], guards: list[ArrayGuard]) -> None:
+        self._bindings, self._snapshots = bindings, guards
+        self._reads = [*[x.read for x in bindings], *[x.holds for x in guards]]
+        self._values = [*[x.value for x in bindings], *[True] * len(guards)]
 
     def hold(self) -> bool:
         try:
@@ -136,10 +140,10 @@ class Assumptions:
 
     def changed(self) -> str | None:
         """The name of something that is no longer as the trace found it."""
-        guards: list[Binding | Snapshot] = [*self._bindings, *self._snapshots]
+        guards: list[Binding | ArrayGuard] = [*self._bindings, *self._snapshots]
         return next((x.name for x in guards if not x.holds()), None)
 
-    def changed_arrays(self) -> list[Snapshot]:
+    def changed_arrays(self) -> list[ArrayGuard]:
         return [x for x in self._snapshots if not x.holds()]
 
     def undo_rebinding(self, home: Home) -> None:

@@ -29,11 +29,12 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import bytecode, dlpack
+from wengert.core.holders import ATOMS
 from wengert.core.packages import is_library, is_standard_or_ours, package_of
 from wengert.core.tree import exact, is_registered
 from wengert.tensors.tensor import Tensor
 
-_ATOMS = (bool, int, float, complex, str, bytes, type(None))
+_ATOMS = tuple(ATOMS)
 _DATA = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
 _CONSTRUCTORS = ("__init__", "__post_init__")
 # Code that uses these may read any attribute or global.
@@ -308,7 +309,7 @@ class Bindings:
         return isinstance(x, _DATA) or is_generator(x) or self._is_users(type(x).__module__)
 
     def _follow_library_module(self, name: str, module: ModuleType, followed: set[str]) -> None:
-        """Its functions and submodules are taken to stay. Its data, such as `os.environ`, is guarded."""
+        """Guard a library module's data, such as `os.environ`. Assume that its functions are never rebound."""
         namespace = vars(module)
         for key in (namespace.keys() & self.names) - followed:
             followed.add(key)

@@ -99,7 +99,7 @@ class Leaves:
 
 
 class Passing:
-    """The differentiated arguments of one call, on their way in, and what the function does to them on its way out."""
+    """Builds the arguments of a differentiated call, and writes the function's changes back to the caller."""
 
     def __init__(self, caller: str) -> None:
         self.copies, self._writers = Copies(caller), list[Commit]()

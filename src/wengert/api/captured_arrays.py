@@ -7,9 +7,10 @@ input of the program; if only its shape is read, or nothing, its contents do not
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import product
 from mmap import mmap
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 
 from wengert.api.bindings import Bindings
 from wengert.core import bytecode, dtypes
+from wengert.core.breakpoints import Breakpoints
 from wengert.core.packages import callers
 from wengert.core.values import Value
 from wengert.ops.shaping import transpose
@@ -26,10 +28,8 @@ from wengert.tensors.operands import capturing
 LARGE = 1 << 16  # bytes
 _LAYOUT = ("shape", "dtype", "ndim", "size")
 
-Tracer = Callable[[FrameType, str, object], "Tracer | None"]
 
-
-class Snapshot:
+class ArrayGuard:
     """An array's layout and, once `take` has been called, its contents."""
 
     def __init__(self, name: str, array: np.ndarray) -> None:
@@ -65,7 +65,7 @@ def _is_immutable(array: np.ndarray) -> bool:
 class Load(NamedTuple):
     """A place in the user's code that loads a variable or attribute which holds one of these arrays."""
 
-    snapshots: Sequence[Snapshot]
+    guards: Sequence[ArrayGuard]
     consumer: int | None  # the position of the instruction that takes the array
     is_transposed: bool
 
@@ -73,113 +73,95 @@ class Load(NamedTuple):
 class CapturedArrays:
     """`stage` makes an input of the program. Without it no array becomes live."""
 
-    def __init__(self, stage: Callable[[Snapshot], Value] | None, changing: Collection[int]) -> None:
-        self.snapshots: dict[int, Snapshot] = {}  # by the id of the array
-        self._live: dict[Snapshot, Value] = {}
+    def __init__(self, stage: Callable[[ArrayGuard], Value] | None, changing: Collection[int]) -> None:
+        self.guards: dict[int, ArrayGuard] = {}  # by the id of the array
+        self._live: dict[ArrayGuard, Value] = {}
         self._stage, self._changing = stage, changing
-        self._tracked: set[Snapshot] = set()  # those that NumPy has not been seen to read
-        self._loads: dict[CodeType, dict[int, Load]] = {}  # by the position of the instruction
+        self._tracked: set[ArrayGuard] = set()  # those that NumPy has not been seen to read
         self._open: list[tuple[FrameType, Load]] = []  # the loads that have run, and whose array wengert has not got
 
-    def add(self, bindings: Bindings, may_track: bool, skips_large: bool) -> None:
-        """Take on the arrays that `bindings` has found since the last call."""
-        by_name: dict[str, list[Snapshot]] = {}
+    def add(self, bindings: Bindings, breakpoints: Breakpoints | None, skips_large: bool) -> None:
+        """Take on the arrays that `bindings` has found since the last call. Without `breakpoints` none is tracked."""
+        by_name: dict[str, list[ArrayGuard]] = {}
         for name, array in bindings.arrays:
-            if id(array) in self.snapshots or (skips_large and array.nbytes >= LARGE):
+            if id(array) in self.guards or (skips_large and array.nbytes >= LARGE):
                 continue
-            snapshot = self.snapshots[id(array)] = Snapshot(name, array)
+            guard = self.guards[id(array)] = ArrayGuard(name, array)
             routes = bindings.routes[id(array)]
             names = [route for route in routes if isinstance(route, str)]
             is_worthwhile = array.nbytes >= LARGE or id(array) in self._changing
-            if may_track and is_worthwhile and len(names) == len(routes):
-                self._tracked.add(snapshot)
+            if breakpoints is not None and is_worthwhile and len(names) == len(routes):
+                self._tracked.add(guard)
                 for variable in names:
-                    by_name.setdefault(variable, []).append(snapshot)
+                    by_name.setdefault(variable, []).append(guard)
             else:
-                snapshot.take()
-        for code in bindings.codes:
-            for variable, snapshots in by_name.items():
-                for index in bytecode.loads(code, variable):
-                    self._add_load(code, index, snapshots)
-
-    def _add_load(self, code: CodeType, index: int, snapshots: Sequence[Snapshot]) -> None:
-        instructions = bytecode.instructions(code)
-        attribute = bytecode.attribute_taken(instructions, index)
-        is_length = instructions[index - 1].argument == "len" and instructions[index + 1].opname == "CALL"
-        if attribute not in _LAYOUT and not is_length:
-            consumer = bytecode.consumer(instructions, index + (attribute == "T"))
-            self._loads.setdefault(code, {})[index] = Load(snapshots, consumer, attribute == "T")
+                guard.take()
+        for code, (variable, guards) in product(bindings.codes, by_name.items()):
+            for index in bytecode.loads(code, variable):
+                if breakpoints is not None and (load := _load_at(code, index, guards)) is not None:
+                    breakpoints.add(code, index, partial(self._on_load, load))
 
     @contextmanager
-    def tracking(self) -> Iterator[None]:
-        """While the function runs, follow each load of a tracked array."""
-        if not self._loads:
-            yield
-            return
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events unless some frame has asked first
-        sys.settrace(self._on_call)
+    def converting(self) -> Iterator[None]:
+        """While the function runs, match each load of a tracked array with its conversion to a tensor."""
         try:
-            with capturing(self._convert):
+            with capturing(self._convert) if self._tracked and self._stage else nullcontext():
                 yield
         finally:
-            is_intact = sys.gettrace() == self._on_call  # a debugger may have taken over
-            if is_intact:
-                sys.settrace(None)
-            self.read([x for _, load in self._open for x in load.snapshots] if is_intact else self._tracked)
+            self.read([guard for _, load in self._open for guard in load.guards])
             self._open.clear()
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
-        if frame.f_code not in self._loads:
-            return None
-        frame.f_trace = self._on_instruction  # Python 3.13 heeds the next line only in a frame that is traced
-        frame.f_trace_opcodes = True
-        return self._on_instruction
-
-    def _on_instruction(self, frame: FrameType, event: str, argument: object) -> Tracer:
-        load = self._loads[frame.f_code].get(bytecode.running_index(frame)) if event == "opcode" else None
-        if load is not None and not (self._open and self._open[-1] == (frame, load) and load.consumer is None):
-            self._open.append((frame, load))
-            for snapshot in load.snapshots:
-                snapshot.take()  # the code may be about to write
-        return self._on_instruction
+    def _on_load(self, load: Load, frame: FrameType) -> None:
+        self._open.append((frame, load))
+        for guard in load.guards:
+            guard.take()  # the code may be about to write
 
     def _convert(self, array: np.ndarray) -> Value | None:
         """The live value of an array that wengert has been given, or None if it is to be a constant."""
         caller = next(callers())
         for position, (frame, load) in reversed(list(enumerate(self._open))):
             if frame is caller and load.consumer == bytecode.running_index(frame):
-                for snapshot in load.snapshots:
-                    if _shows(array, snapshot.array, load.is_transposed) and self._can_be_live(snapshot):
+                for guard in load.guards:
+                    if _shows(array, guard.array, load.is_transposed) and self._can_be_live(guard):
                         del self._open[position]
-                        value = self._live_value(snapshot)
+                        value = self._live_value(guard)
                         return transpose(value, tuple(range(value.ndim))[::-1]) if load.is_transposed else value
-        known = self.snapshots.get(id(array))
+        known = self.guards.get(id(array))
         if known is not None and not (known in self._live and self._can_be_live(known)):
             self.read([known])
         return None if known is None or known not in self._tracked else self._live[known]
 
-    def _can_be_live(self, snapshot: Snapshot) -> bool:
-        array = snapshot.array
+    def _can_be_live(self, guard: ArrayGuard) -> bool:
+        array = guard.array
         is_plain = type(array) is np.ndarray and array.flags.c_contiguous and array.dtype in dtypes.ALL
-        return is_plain and snapshot in self._tracked and snapshot.holds()
+        return is_plain and guard in self._tracked and guard.holds()
 
-    def _live_value(self, snapshot: Snapshot) -> Value:
+    def _live_value(self, guard: ArrayGuard) -> Value:
         assert self._stage is not None
-        if snapshot not in self._live:
-            self._live[snapshot] = self._stage(snapshot)
-        return self._live[snapshot]
+        if guard not in self._live:
+            self._live[guard] = self._stage(guard)
+        return self._live[guard]
 
-    def read(self, snapshots: Collection[Snapshot] | None = None) -> None:
+    def read(self, guards: Collection[ArrayGuard] | None = None) -> None:
         """Note that the trace depends on the contents of these arrays, by default all of them."""
-        for snapshot in list(self._tracked if snapshots is None else snapshots):
-            self._tracked.discard(snapshot)
-            snapshot.take()
+        for guard in list(self._tracked if guards is None else guards):
+            self._tracked.discard(guard)
+            guard.take()
 
     def finish(self, is_cached: bool) -> None:
         """Let go of the trace's frame, and of the contents that no later call has to compare."""
-        for snapshot in self._tracked if is_cached else ():
-            snapshot.contents = None
-        self._stage, self._loads, self._live = None, {}, {}
+        for guard in self._tracked if is_cached else ():
+            guard.contents = None
+        self._stage, self._live = None, {}
+
+
+def _load_at(code: CodeType, index: int, guards: Sequence[ArrayGuard]) -> Load | None:
+    """None if the code reads only the array's layout there."""
+    instructions = bytecode.instructions(code)
+    attribute = bytecode.attribute_taken(instructions, index)
+    if attribute in _LAYOUT or (instructions[index - 1].argument == "len" and instructions[index + 1].opname == "CALL"):
+        return None
+    return Load(guards, bytecode.consumer(instructions, index + (attribute == "T")), attribute == "T")
 
 
 def _shows(given: np.ndarray, array: np.ndarray, is_transposed: bool) -> bool:

@@ -18,9 +18,7 @@ from wengert.core.packages import is_library, is_standard_or_ours, module_of, pa
 
 _SOURCES = {"random", "secrets", "uuid", "os", "posix", "nt", "time", "datetime"}  # modules
 _ENTROPY = {"urandom", "getrandom"}
-_CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"} | {
-    clock + unit for clock in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")
-}
+_CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}  # beside the functions of `time`
 _UNSEEDED = {"default_rng", "RandomState", "SeedSequence", "Random", "SystemRandom", "secrets", "uuid4", *_ENTROPY}
 DRAWS = "it draws from `random` or `np.random`; use wg.random"
 
@@ -49,9 +47,10 @@ def _note(frame: FrameType, event: str, callee: object) -> None:
         fault = DRAWS
     elif event == "c_call":
         name = getattr(callee, "__qualname__", "")
-        if name in _ENTROPY or name.startswith("_VariableFunctionsClass.rand"):  # the latter are PyTorch's draws
+        is_clock = name in _CLOCKS or (getattr(callee, "__module__", "") == "time" and name != "sleep")
+        if name in _ENTROPY:
             fault = DRAWS
-        elif name in _CLOCKS and not is_library(module):
+        elif is_clock and not is_library(module):
             fault = "it reads the clock; pass the time as an argument"
     for calls in _observers.stack:
         calls.modules[frame.f_code] = module
@@ -96,7 +95,10 @@ class Draws:
 
     def _read_states(self) -> tuple[list[object], list[object]]:
         legacy = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []
-        return list(map(_state, self._own)), [random.getstate(), *map(_state, legacy)]
+        own = list(map(_state, self._own))
+        if "torch" in map(package_of, self._bindings.libraries):
+            own.append(sys.modules["torch"].get_rng_state().numpy().tobytes())
+        return own, [random.getstate(), *map(_state, legacy)]
 
     def add(self, generators: list[object]) -> None:
         """`generators` starts with those that are known already."""

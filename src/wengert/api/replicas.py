@@ -7,7 +7,7 @@ from functools import lru_cache
 from wengert.core.dtypes import DType, float64, is_inexact, limits
 from wengert.core.values import ArrayType, type_of
 from wengert.core.world import Intent, World
-from wengert.ops.comparison import Compare, fingerprints
+from wengert.ops.replica_check import Compare, fingerprints
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
 from wengert.transforms.call import Call

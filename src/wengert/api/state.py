@@ -1,11 +1,12 @@
 """What everything that can be saved and restored has in common."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 import numpy as np
 
+from wengert.api.copies import Commit
 from wengert.api.elementwise import isfinite
 from wengert.api.scopes import default_dtype
 from wengert.core import tree
@@ -16,8 +17,6 @@ from wengert.tensors.frames import here
 from wengert.tensors.operands import is_array_like
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.recording import detached
-
-Commit = Callable[[], object]
 
 
 class ReadOnly(Tensor):
@@ -41,8 +40,13 @@ class Snapshot(dict[str, Tensor]):
 
     _tree_kind = tree.kind_of({})
 
-    def __init__(self, tensors: Mapping[str, Tensor] | None = None, /, **more: Tensor) -> None:
-        super().__init__({name: ReadOnly.of(x) for name, x in {**(tensors or {}), **more}.items()})
+    def __init__(self, tensors: Mapping[str, Tensor] | None = None, /) -> None:
+        """Copies and pickles make an empty one, and then fill it."""
+        super().__init__({name: ReadOnly.of(x) for name, x in (tensors or {}).items()})
+
+
+class FirstReleaseState(dict[str, Tensor]):
+    """A state from a checkpoint of the first release, which did not save layers inside functions or helper objects."""
 
 
 class Mismatch(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from wengert.api import array_arguments, usage
 from wengert.api.assumptions import Assumptions
 from wengert.api.bindings import Bindings
-from wengert.api.captured_arrays import Snapshot
+from wengert.api.captured_arrays import ArrayGuard
 from wengert.api.results import Input, Output, Results
 from wengert.core import interrupts, tree
 from wengert.core.devices import CPU, Device, Placed, device_of, in_use
@@ -28,7 +28,7 @@ from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.placing import common_device
-from wengert.tensors.python_number import Arithmetic, fits_64_bits
+from wengert.tensors.python_number import Arithmetic, PythonNumber, fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.call import Call
 from wengert.transforms.guards import Guard, GuardingStager
@@ -96,14 +96,6 @@ class Arguments(NamedTuple):
             found |= {f"argument {key}{place}": leaf for place, leaf in places if not is_traced(leaf)}
         return found
 
-    def named(self, f: Callable[..., object], names: Collection[object]) -> list[object]:
-        """The arguments of `f`'s parameters of these names."""
-        try:
-            given = inspect.signature(f).bind(*self.args, **self.kwargs).arguments
-        except (TypeError, ValueError):  # the call itself says what is wrong, or `f` is a built-in
-            return []
-        return [x for name, x in given.items() if name in names]
-
 
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
@@ -112,7 +104,7 @@ class TracingFrame(Frame):
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
         self.stager, self.links_views = stager, links_views
         self.assumptions: Assumptions
-        self.origins: list[Cell | GradOf | Snapshot] = []
+        self.origins: list[Cell | GradOf | ArrayGuard] = []
         self.without_grad: list[int] = []  # the inputs whose `.grad` was found to be None
         self._staged: dict[int, Cell] = {}
 
@@ -124,11 +116,11 @@ class TracingFrame(Frame):
                 self.assumptions.add("a hook", hook)
         return self._staged.setdefault(id(self.outside().local(cell)), twin)
 
-    def stage_array(self, snapshot: Snapshot) -> Value:
+    def stage_array(self, guard: ArrayGuard) -> Value:
         """A new input for a NumPy array that the function closes over."""
-        self.origins.append(snapshot)
-        value = self.stage(Tensor._new(snapshot.as_array(), self.outside().home))._value
-        self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.read, [snapshot])
+        self.origins.append(guard)
+        value = self.stage(Tensor._new(guard.as_array(), self.outside().home))._value
+        self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.read, [guard])
         return value
 
     def linked(self, cell: Cell) -> Cell | None:
@@ -180,12 +172,12 @@ class Trace:
         roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
         frame = TracingFrame(outer, stager, links_views)
         is_jit = changing is not None
-        stage = frame.stage_array if is_jit and not in_use else None
+        stage = frame.stage_array if is_jit and outer.mode.device in (None, CPU) else None
         frame.assumptions = self.assumptions = Assumptions(roots, path is not None, stage, changing or ())
         self.home, self.arity = frame.home, len(cells)
         with boundary.entered(frame), effects_to(stager), self.undoing_on_error():
             arithmetic = Arithmetic()
-            given = self._stage_arguments(frame, arithmetic, leaves, cells, partial(arguments.named, f))
+            given = self._stage_arguments(frame, arithmetic, leaves, cells)
             passed = tree.unflatten(structure, given)
             with self.assumptions.tracing():
                 result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
@@ -201,7 +193,7 @@ class Trace:
         reached = [loan.outer for loan in frame.loans.values()]
         self.origins, self.without_grad = frame.origins, frame.without_grad
         self.captured = [x for x in self.origins if isinstance(x, Cell)]
-        self.live_arrays = [n for n, x in enumerate(self.origins, self.arity) if type(x) is Snapshot]
+        self.live_arrays = [n for n, x in enumerate(self.origins, self.arity) if type(x) is ArrayGuard]
         self.claims = [n for n, x in enumerate(reached) if getattr(type(x), "_claim", None) is not Tensor._claim]
         self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
         self.aliases = _aliases(reached)
@@ -213,19 +205,18 @@ class Trace:
         arithmetic: Arithmetic,
         leaves: list[object],
         cells: Mapping[int, Cell],
-        named: Callable[[Collection[object]], list[object]],
     ) -> list[object]:
-        """The leaves as the function gets them. `named` gives the arguments of the parameters with some names."""
+        """The leaves as the function gets them."""
         given, bindings = list(leaves), self.assumptions.bindings
         twins = {n: frame.stage(cell) for n, cell in cells.items()}
         numbers = [n for n in cells if type(leaves[n]) in OF_SCALAR]
-        type_checked = named(names) if numbers and (names := usage.type_checked_variables(bindings)) else []
+        are_pinned = bool(numbers) and not _pin_where_types_are_checked(self.assumptions)
         self.identified = usage.identified_tensors(bindings) if frame.outside().parent is None else set()
         self.identities = self._identities(list(cells.values()))
         for position, (n, twin) in enumerate(twins.items()):
             if n in numbers:
                 number = arithmetic.argument(position, twin, cast("Scalar", leaves[n]))
-                given[n] = arithmetic.pinned(number) if any(x is leaves[n] for x in type_checked) else number
+                given[n] = number.pinned() if are_pinned else number
             elif (view := frame.linked(cells[n])) is not None:
                 given[n] = view
             elif id(leaves[n]) in self.identified:  # the frame resolves the caller's own tensor to its twin
@@ -285,7 +276,7 @@ class Trace:
         del cells[self.arity :], values[self.arity :]
         for origin, expected in zip(self.origins, self.signatures, strict=True) if self.origins else ():
             cell = frame.grad_of(cells[origin.position]) if type(origin) is GradOf else origin
-            if type(cell) is Snapshot:  # a function that writes to the array has read the old contents
+            if type(cell) is ArrayGuard:  # a function that writes to the array has read the old contents
                 cell = Tensor._new(cell.array if self.spoiler is None else cell.as_array(), frame.home)
             if not isinstance(cell, Cell):
                 return False
@@ -307,7 +298,7 @@ class Trace:
             boundary.check(frame, cells, self.changes)
             for position in self.written_arrays:
                 others = [x for n, x in borrowed.items() if n != position]
-                captured = [x.array for x in self.assumptions.arrays.snapshots.values()]
+                captured = [x.array for x in self.assumptions.arrays.guards.values()]
                 array_arguments.check_writable("jit", borrowed[position], others + captured)
         try:
             self._compute(frame, cells, values, [*borrowed, *self.live_arrays], found)
@@ -378,6 +369,21 @@ def _unchanged(cells: Sequence[Cell]) -> Iterator[None]:
                     f"callback: a tensor of shape {old.shape} that the compiled function uses was written while that "
                     "ran; return the new values from the callback, and assign them in the function"
                 )
+
+
+def _pin_where_types_are_checked(assumptions: Assumptions) -> bool:
+    """Have a traced number replaced by the real one just before its type is checked. False if that cannot be done."""
+
+    def pin(variable: str, frame: FrameType) -> None:
+        if type(number := frame.f_locals.get(variable)) is PythonNumber:
+            frame.f_locals[variable] = number.pinned()
+
+    checks = list(usage.type_checks(assumptions.bindings))
+    if checks and not (assumptions.breakpoints.are_possible and all(x.variable for x in checks)):
+        return False
+    for code, index, variable in checks:
+        assumptions.breakpoints.add(code, index, partial(pin, str(variable)))
+    return True
 
 
 def _written_arrays(caller: str, frame: Frame, arguments: Sequence[object]) -> list[int]:

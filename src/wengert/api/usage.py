@@ -1,12 +1,17 @@
 """Reads off the user's bytecode how it uses the objects that it reaches."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
+from types import CodeType
+from typing import NamedTuple
 
 from wengert.api.bindings import Bindings, Item, Method, Route
 from wengert.core import bytecode
 from wengert.core.bytecode import Instruction
 
 _APPENDING = ("append", "appendleft", "extend")
+_WRITING = {"fill", "put", "sort", "copyto", "shuffle", "at", "__iadd__", "__setitem__"}
+_AFTER_ARGUMENT = ("CALL", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")  # the call itself, or the start of the class
 
 Use = tuple[Sequence[Instruction], int]  # some code, and the position in it of the load of a name
 
@@ -32,17 +37,18 @@ def is_log(bindings: Bindings, x: object) -> bool:
     verdicts: list[bool] = []
     for route in routes_to(bindings, x):
         if isinstance(route, str):
-            verdicts += [_only_appends(*use) for use in uses(bindings, route)] or [False]
+            loads = [(code, n) for code, n in uses(bindings, route) if not code[n + 1].opname.endswith("_NONE")]
+            verdicts += [_only_appends(*load) for load in loads] or [False]  # `log is None` reads no contents
         else:
             verdicts.append(isinstance(route, Method) and route.name in _APPENDING)
     return all(verdicts) and not bindings.reflects
 
 
 def _only_appends(code: Sequence[Instruction], index: int | None) -> bool:
-    """Whether the loaded value, or an item of it as in `logs["loss"]`, is only appended to or compared with None."""
+    """Whether the loaded value, or an item of it as in `logs["loss"]`, is only appended to."""
     while index is not None:
         taken = bytecode.attribute_taken(code, index)
-        if taken in _APPENDING or code[index + 1].opname.endswith("_NONE"):
+        if taken in _APPENDING:
             return True
         index = bytecode.consumer(code, index + 1 if taken == "setdefault" else index)
         if index is not None and taken != "setdefault" and not _is_subscript(code[index]):
@@ -79,13 +85,32 @@ def _compares_identities(code: Sequence[Instruction]) -> bool:
     return any(x.opname == "IS_OP" and code[n - 1].opname != "LOAD_CONST" for n, x in enumerate(code))
 
 
-def type_checked_variables(bindings: Bindings) -> set[object]:
-    """The variables `x` in `type(x)` or `isinstance(x, Tensor)`. Only a real number gives those a number's answer."""
-    found = set()
-    for function in ("type", "isinstance"):
-        for code, index in uses(bindings, function):
-            call = bytecode.consumer(code, index) or index
-            arguments = [x.argument for x in code[index + 1 : call] if x.opname != "PUSH_NULL"]
-            if arguments and (function == "type" or "Tensor" in arguments):
-                found.add(arguments[0])
-    return found
+def may_write_in_place(bindings: Bindings) -> bool:
+    """Whether the code has an item assignment or an operator such as `+=`, or names a function that writes."""
+    return not bindings.names.isdisjoint(_WRITING) or any(
+        x.opname in ("STORE_SUBSCR", "STORE_SLICE") or (x.opname == "BINARY_OP" and str(x.argument).endswith("="))
+        for code in _all_code(bindings)
+        for x in code
+    )
+
+
+class TypeCheck(NamedTuple):
+    """A call `type(x)` or `isinstance(x, Tensor)`, which only a real number answers as a number does."""
+
+    code: CodeType
+    start: int  # the position of the instruction that begins the call
+    variable: str | None  # None if `x` is anything but a local variable
+
+
+def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
+    for code, function in product(bindings.codes, ("type", "isinstance")):
+        instructions = bytecode.instructions(code)
+        for index in bytecode.loads(code, function):
+            call = bytecode.consumer(instructions, index) or index
+            arguments = [x for x in instructions[index + 1 : call + 1] if x.opname != "PUSH_NULL"]
+            if len(arguments) < 2 or (function == "isinstance" and "Tensor" not in [x.argument for x in arguments]):
+                continue
+            first, *rest = arguments
+            is_variable = first.opname in bytecode.LOCAL_LOADS and rest[0].opname.startswith(_AFTER_ARGUMENT)
+            if is_variable or function == "type":
+                yield TypeCheck(code, index, str(first.argument) if is_variable else None)

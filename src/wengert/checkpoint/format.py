@@ -15,7 +15,8 @@ import safetensors.numpy
 
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
-from wengert.core.files import refuse_lfs_pointer, replacing
+from wengert.core.files import replacing
+from wengert.core.lfs import refuse_lfs_pointer
 from wengert.core.shapes import MOST_AXES
 from wengert.core.tree import DEEPEST, Tree
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from wengert.api.state import Commit, Restorable, Snapshot, assignment, check_ties, dotted, require_names
+from wengert.api.copies import Commit
+from wengert.api.state import FirstReleaseState, Restorable, Snapshot, assignment, check_ties, dotted, require_names
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
@@ -114,17 +114,18 @@ class Checkpoint:
         if missing := [name for name in self._parts if name not in saved_parts]:
             raise ValueError(f"{where}: it has {', '.join(saved_parts):.300}, but no {', '.join(missing)}")
         state = tensors_of(contents)
-        for commit in [*check_ties(self._prepare(state, where)), *stream.prepare_load(state.get(_STREAM), where)]:
+        commits = self._prepare(state if "types" in contents.notes else FirstReleaseState(state), where)
+        for commit in [*check_ties(commits), *stream.prepare_load(state.get(_STREAM), where)]:
             commit()
         return True
 
-    def _prepare(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+    def _prepare(self, state: dict[str, Tensor], where: str) -> list[Commit]:
         rest = {name: x for name, x in state.items() if name != _STREAM and re.split("[./]", name)[0] in self._parts}
         targets, commits = self._targets(), list[Commit]()
         for name, x in targets.items():
             if isinstance(x, Restorable):
                 own = {key.removeprefix(f"{name}/"): rest.pop(key) for key in list(rest) if key.startswith(f"{name}/")}
-                commits += x._prepare_load(own, f"{where}, {name}")
+                commits += x._prepare_load(type(state)(own), f"{where}, {name}")
         tensors = {name: x for name, x in targets.items() if isinstance(x, Tensor)}
         require_names(rest, tensors, where)
         return commits + [assignment(x, rest[name], name, where) for name, x in tensors.items()]

@@ -47,8 +47,8 @@ class Demand:
                 self.repeated.add(result)
             inlined = moves or isinstance(op, Elementwise | Gather | Count | Windows)
             if isinstance(op, Reduction | Assemble):
-                # Equal folds for the same users become one pass, as the two sums of a mean do. The parts of a long
-                # fold are joined first.
+                # Equal reductions with the same consumers share one kernel, so count their argument once. The parts
+                # of a long reduction are joined first.
                 for position, arg in enumerate(args):
                     key = op, position, arg.type, frozenset(here)
                     places[arg][siblings.setdefault(key, len(siblings))] = arg.type.size

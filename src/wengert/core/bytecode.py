@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ATTRIBUTE_LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 GLOBAL_LOADS = frozenset(["LOAD_GLOBAL", "LOAD_NAME"])
-_LOCAL_LOADS = frozenset(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"])
+LOCAL_LOADS = frozenset(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"])
 _CALLEE_PARTS = ATTRIBUTE_LOADS | {"PUSH_NULL"}
 _NEVER_CONTINUE = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
 
@@ -68,7 +68,7 @@ def running_call(frame: FrameType) -> list[object]:
         index -= 1
     named: list[object] = []
     for x in code[index:]:
-        if x.opname in GLOBAL_LOADS or (x.opname in _LOCAL_LOADS and not named):
+        if x.opname in GLOBAL_LOADS or (x.opname in LOCAL_LOADS and not named):
             named.append(_value_of(frame, x))
         elif x.opname in ATTRIBUTE_LOADS and named:
             named[-1] = vars(named[-1]).get(str(x.argument)) if isinstance(named[-1], ModuleType) else None

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all, and telling a file from a pointer to one."""
+"""Writing a file so that it appears whole or not at all."""
 
 import os
 import re
@@ -21,13 +21,6 @@ _SCRATCH = re.compile(rf"\..*\.(?P<host>[0-9a-f]{{8}})_[0-9a-f]{{8}}{re.escape(P
 _STALE = 24 * 3600  # seconds without a write, after which a draft counts as abandoned where no lock can tell
 _ENTRIES = 1000  # of a folder that one write may spend on the search for drafts, on average
 _unsearched: dict[Path, int] = {}  # for a large folder, the writes that are left before the next search
-
-
-def refuse_lfs_pointer(head: bytes, path: Path) -> None:
-    if head.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise ValueError(
-            f"{path} is a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`"
-        )
 
 
 def _host() -> str:

@@ -35,7 +35,7 @@ from wengert.core.packages import is_library, package_of
 from wengert.core.tree import Tree
 from wengert.core.variables import uses_of
 
-ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+ATOMS: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
 Key = str | int  # of a part: an attribute's name or an item's position
 Changes = Mapping[Key, object]
 
@@ -218,7 +218,7 @@ class _Function(Form):
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
                 found[name] = cell.cell_contents
-        if not _is_installed(scope.get("__name__")):
+        if not is_library(scope.get("__name__")):
             found |= {name: scope[name] for name in uses_of(x.__code__).globals if name in scope}
         # `__wrapped__` comes first, so that no path depends on what a decorator calls its variables.
         return {f".{name}": value for name, value in vars(x).items()} | found
@@ -301,12 +301,7 @@ def form_of(x: object) -> Form | None:
 
 def _is_published(f: FunctionType) -> bool:
     """Whether `f` is a top-level function of a library, such as `nn.relu`."""
-    return _is_installed(f.__module__) and getattr(sys.modules.get(f.__module__), f.__qualname__, None) is f
-
-
-@lru_cache(maxsize=1024)
-def _is_installed(module_name: str | None) -> bool:
-    return module_name != "__main__" and is_library(module_name)
+    return is_library(f.__module__) and getattr(sys.modules.get(f.__module__), f.__qualname__, None) is f
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 
 
@@ -20,6 +20,7 @@ def is_standard_or_ours(module_name: str | None) -> bool:
     return package_of(module_name) in sys.stdlib_module_names or package_of(module_name) == "wengert"
 
 
+@lru_cache(maxsize=1024)
 def is_library(module_name: str | None) -> bool:
     """Whether the module is part of the standard library, of wengert, or of an installed package."""
     path = None if module_name == "__main__" else getattr(sys.modules.get(module_name or ""), "__file__", None)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from wengert.core.identity import WeakIdentityMap
 from wengert.core.op import staging
 from wengert.core.values import Value
 
@@ -74,33 +74,19 @@ class World:
 ALONE = World()  # of an axis that was given no world
 
 
-class ByIdentity(Generic[T]):
-    """A note for each of some objects, while it lives. Tensors cannot be weak keys, since `==` compares elements."""
-
-    def __init__(self) -> None:
-        self._notes: dict[int, tuple[T, weakref.ref[object]]] = {}
-
-    def put(self, x: object, note: T) -> None:
-        key = id(x)
-        self._notes[key] = note, weakref.ref(x, lambda _: self._notes.pop(key, None))
-
-    def get(self, x: object) -> T | None:
-        return self._notes.get(id(x), (None,))[0]
-
-
 class _Job:
     def __init__(self) -> None:
         self.world = ALONE  # until `init` is called
         # How the passes that have begun since the ranks last met are shuffled, by the line that shards them.
         self.orders: dict[str, str] = {}
-        self.sources = ByIdentity[object]()  # for each gradient, the tensor that it is with respect to
+        self.sources = WeakIdentityMap[object, object]()  # for each gradient, the tensor that it is with respect to
 
     def note_sources(self, gradients: Iterable[object], sources: Iterable[object]) -> None:
         """So that averaging the gradients can check their weights."""
         if self.world.size > 1:
             for g, x in zip(gradients, sources, strict=True):
                 if g is not None:
-                    self.sources.put(g, x)
+                    self.sources[g] = x
 
 
 job = _Job()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
-from wengert.api.state import Commit, Restorable
+from wengert.api.copies import Commit
+from wengert.api.state import Restorable
 from wengert.core.arguments import listed, require_callable
 from wengert.core.lines import users_line
 from wengert.core.shapes import any_int, as_int, positive
@@ -42,9 +43,12 @@ def _on_element(f: Callable[..., object], caller: str) -> Callable[[Tree], objec
     return lambda element: f(*element) if isinstance(element, tuple) else f(element)
 
 
-def _code_of(f: Callable[..., object]) -> object:
+def _branch_key(f: Callable[..., object]) -> object:
+    """The same for a function that a loop makes anew in each epoch, and different for different functions."""
     f = inspect.unwrap(f.func if isinstance(f, partial) else f)
-    return getattr(f, "__code__", type(f))
+    if type(f).__module__ == "operator":  # such as `itemgetter("x")`
+        return repr(f)
+    return getattr(f, "__code__", None) or (type(f), getattr(f, "__qualname__", None), getattr(f, "__name__", None))
 
 
 class Dataset(Watched, Restorable):
@@ -170,11 +174,11 @@ class Dataset(Watched, Restorable):
         What `f` draws from the random stream depends only on the pass and the element's position in it. Its
         result is copied, so `f` may fill one buffer again and again.
         """
-        return Dataset(stages.Map(self._stage, _on_element(f, "map"), _code_of(f)))
+        return Dataset(stages.Map(self._stage, _on_element(f, "map"), _branch_key(f)))
 
     def filter(self, predicate: Callable[..., object]) -> Dataset:
         """The elements for which `predicate`, called as in `map`, is true."""
-        return Dataset(stages.Filter(self._stage, _on_element(predicate, "filter"), _code_of(predicate)))
+        return Dataset(stages.Filter(self._stage, _on_element(predicate, "filter"), _branch_key(predicate)))
 
     def shuffle(
         self, buffer_size: int | None = None, seed: int | None = None, *, reshuffle_each_iteration: bool = True

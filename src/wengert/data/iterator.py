@@ -9,14 +9,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from wengert.api.copies import Commit
 from wengert.api.creation import asarray
-from wengert.api.state import Commit, Restorable, Snapshot, fitted, require_names
+from wengert.api.state import Restorable, Snapshot, fitted, require_names
 from wengert.core.dtypes import int64
 from wengert.core.locks import Lock
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
-from wengert.data.resuming import Layout, Place
+from wengert.data.resuming import Cursor, Layout
 from wengert.data.stages import Calling, Pass, Shard, Shuffle, Stage
 from wengert.random.stream import shared_key
 from wengert.tensors.tensor import Tensor
@@ -117,12 +118,12 @@ class DatasetIterator(Iterator[Tree], Restorable):
             self._number = next(_numbers)
             _unread[self._number] = self
 
-    def _go_to(self, run: Pass, position: int = 0, origin: Place | None = None) -> None:
+    def _go_to(self, run: Pass, position: int = 0, origin: Cursor | None = None) -> None:
         """`position` counts the elements since `origin`, the row at which a run with other sizes has left off."""
-        self._run, self._position, self._origin, self._elements = run, position, origin or Place(), None
+        self._run, self._position, self._origin, self._elements = run, position, origin or Cursor(), None
         _unread.pop(self._number, None)
 
-    def _restore(self, run: Pass, position: int, origin: Place) -> None:
+    def _restore(self, run: Pass, position: int, origin: Cursor) -> None:
         with _ordering.current:
             self._go_to(run, position, origin)
             _set_seeds(self._stage, run, begun=True)
@@ -171,7 +172,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         run = run._replace(keys=np.resize(np.array(keys, int64), len(self._stage.functions)).tolist())
         return [partial(self._restore, run, position, origin)]
 
-    def _saved_place(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Place]:
+    def _saved_place(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Cursor]:
         require_names(state, ["position", "origin", "place", "layout", "keys", "shuffles"], where)
         position = _saved(state, "position", (), where)
         origin, place, digests = (_saved(state, name, (2,), where) for name in ("origin", "place", "layout"))
@@ -181,7 +182,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         if digests[1] != layout.digests[1]:
             position, origin = 0, place
         if digests[1] == layout.digests[1] and not any(origin):
-            return position, Place()
+            return position, Cursor()
         if digests[0] != layout.digests[0] or (origin[0] and layout.repeat is None):
             raise ValueError(
                 f"{where}: the iterator was saved over a data set of another size or with other stages, so its place "
@@ -189,13 +190,13 @@ class DatasetIterator(Iterator[Tree], Restorable):
                 "pass. Only batch and shard may change, if no shuffle, filter, take, skip, or repeat of an unknown "
                 "length follows them"
             )
-        return position, Place(*origin)
+        return position, Cursor(*origin)
 
-    def _saved_count(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Place]:
+    def _saved_count(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Cursor]:
         """From a state of the first release, which has only a count of elements."""
         require_names(state, ["position", "length", "key", "shuffles"], where)
         position = _saved(state, "position", (), where)
         length, own = int(fitted(state["length"], ArrayType((), int64), "length", where)), self._stage.length
         if own is not None and (length not in (own, -1) or position > own):
             raise ValueError(f"{where}: it was saved at element {position} of {length}, but this data set has {own}")
-        return position, Place()
+        return position, Cursor()

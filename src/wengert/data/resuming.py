@@ -15,7 +15,7 @@ from typing import NamedTuple
 from wengert.data.stages import Batch, Elements, Map, Pass, Prefetch, Repeat, Shard, Stage
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     round: int = 0  # of the repeat, if there is one among the last stages
     row: int = 0
 
@@ -66,18 +66,18 @@ class Layout:
             self.base = lowest.pop(0)
         self.digests = [_digest(self.base), _digest(stage)]
 
-    def _from(self, place: Place) -> Stage:
+    def _from(self, place: Cursor) -> Stage:
         """The source of the outer stages, from `place` on."""
         rest = _Rest(self.base, place.row)
         if self.repeat is None:
             return rest
         return Repeat(self.repeat.source, self.repeat.count, place.round, _rebuilt(self.inner, rest))
 
-    def starting_at(self, place: Place) -> Stage:
+    def starting_at(self, place: Cursor) -> Stage:
         return _rebuilt(self.outer, self._from(place))
 
-    def place_after(self, count: int, origin: Place) -> Place:
+    def place_after(self, count: int, origin: Cursor) -> Cursor:
         """The row that follows `count` elements, of which the first began at `origin`."""
         source, position = self._from(origin), count * _unit(self.outer)
         round, position = source.locate(position) if isinstance(source, Repeat) else (0, position)
-        return Place(round, position * _unit(self.inner) + (origin.row if round == origin.round else 0))
+        return Cursor(round, position * _unit(self.inner) + (origin.row if round == origin.round else 0))

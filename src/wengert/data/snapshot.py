@@ -11,21 +11,20 @@ from types import SimpleNamespace
 import numpy as np
 
 from wengert.core import tree
+from wengert.core.holders import ATOMS
 from wengert.tensors.tensor import Tensor
-
-_IMMUTABLE = frozenset([int, float, complex, bool, str, bytes, type(None)])
 
 
 def snapshot(x: object) -> object:
     """A copy of the arrays and containers in `x`, which no later write reaches. Other objects are kept as they are."""
-    if type(x) in _IMMUTABLE:
+    if type(x) in ATOMS:
         return x
     if isinstance(x, Tensor):
         return x.clone()
     if type(x) is tuple:
         return tuple(map(snapshot, x))
     if type(x) is list:
-        return x.copy() if _IMMUTABLE.issuperset(map(type, x)) else list(map(snapshot, x))
+        return x.copy() if ATOMS.issuperset(map(type, x)) else list(map(snapshot, x))
     if type(x) is dict:
         return {key: snapshot(value) for key, value in x.items()}
     if isinstance(x, np.ndarray | np.generic):

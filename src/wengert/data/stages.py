@@ -27,7 +27,7 @@ Elements: TypeAlias = Iterator[Tree]
 _DRAWS = 1024  # random numbers that a shuffle takes at a time
 _SAMPLE = 256  # elements of a list by which the ranks compare it
 _EMPTY_PASSES = 10_000  # in a row, after which an endless repeat stops waiting for an element
-_SLOW_PASSES, _SLOW_SECONDS = 20, 3.0  # or after both of these, if there has never been an element
+_SLOW_PASSES, _SLOW_SECONDS = 20, 30.0  # without a first element after both of these, it raises rather than hangs
 
 
 class Pass(NamedTuple):
@@ -379,15 +379,16 @@ class Repeat(Stage):
             if peeked := list(itertools.islice(elements, 1)):
                 latest = n
                 yield from itertools.chain(peeked, elements)
-            elif self.count is None and latest is None:
-                is_slow = n - first >= _SLOW_PASSES and time.monotonic() - began > _SLOW_SECONDS
-                if is_slow or n - first >= _EMPTY_PASSES:
+            elif self.count is None:
+                empty = n - (first if latest is None else latest)
+                if latest is None and empty >= _EMPTY_PASSES:
                     return
-            elif self.count is None and latest is not None and n - latest >= _EMPTY_PASSES:
-                raise ValueError(
-                    f"repeat: the data set had elements, but its last {_EMPTY_PASSES:,} passes were empty; "
-                    "check its source and filters, or give repeat a count"
-                )
+                is_slow = latest is None and empty >= _SLOW_PASSES and time.monotonic() - began > _SLOW_SECONDS
+                if is_slow or empty >= _EMPTY_PASSES:
+                    raise ValueError(
+                        f"repeat: the last {empty:,} passes were empty; check the data set's source and filters, or "
+                        "give repeat a count"
+                    )
 
 
 class Cache(Stage):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from wengert.core.arguments import as_path
-from wengert.core.files import refuse_lfs_pointer
+from wengert.core.lfs import refuse_lfs_pointer
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

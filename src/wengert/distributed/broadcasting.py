@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TypeVar
 
-from wengert.api.state import Commit, Restorable, Snapshot, assignment, dotted, require_names
+from wengert.api.copies import Commit
+from wengert.api.state import Restorable, Snapshot, assignment, dotted, require_names
 from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import Intent, job

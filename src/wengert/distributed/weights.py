@@ -1,9 +1,10 @@
-"""The weights that averaged gradients are meant for. Only if ranks hold equal weights do their steps keep them so."""
+"""Finds the weights behind averaged gradients, so that ranks can check that those are equal."""
 
 from collections.abc import Mapping
 
 from wengert.api.state import dotted
-from wengert.core.world import ByIdentity, job
+from wengert.core.identity import WeakIdentityMap
+from wengert.core.world import job
 from wengert.nn import origins
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module
@@ -18,13 +19,13 @@ class Titles:
     """Names that mean the same object on all ranks. They tell apart two models whose weights are equal."""
 
     def __init__(self) -> None:
-        self._given, self._count, self._last_made = ByIdentity[str](), 0, -1
+        self._given, self._count, self._last_made = WeakIdentityMap[object, str](), 0, -1
 
     def give(self, x: object) -> None:
         """All ranks must call this in the same order."""
         if self._given.get(x) is None:
             self._count += 1
-            self._given.put(x, f"{type(x).__name__} number {self._count}")
+            self._given[x] = f"{type(x).__name__} number {self._count}"
 
     def of(self, *objects: object) -> str | None:
         """None if none of the objects has a name."""
@@ -35,7 +36,7 @@ class Titles:
         node = TOP.recorder.node_of(x._value) if isinstance(x, Tensor) and x._home is TOP else None
         if node is not None and not node.parents and self._given.get(x) is None:
             age = "older" if node.time < self._last_made else "newer"
-            self._given.put(x, f"a variable that is {age} than the one before it")
+            self._given[x] = f"a variable that is {age} than the previously averaged variable"
             self._last_made = node.time
         return self._given.get(x)
 
@@ -48,7 +49,7 @@ def is_weight(x: object) -> bool:
 
 
 class Replica:
-    """What stands behind the `parts` of a tree of weights, or of their gradients as far as those know their sources.
+    """The weights and running statistics that the `parts` of a tree of weights or gradients refer to.
 
     Attributes:
         weights: The trainable and the frozen ones, each with its name.

@@ -24,7 +24,7 @@ class Owner(Protocol):
     def _slots(self) -> Collection[Path] | None: ...
 
 
-class Place(NamedTuple):
+class AttributePath(NamedTuple):
     """Where something is. The first `depth` steps of the path lead to the module that owns it."""
 
     path: Path
@@ -35,15 +35,15 @@ class Place(NamedTuple):
     def within(self) -> Path:
         return self.path[self.depth :]
 
-    def at(self, label: str) -> Place:
-        return Place((*self.path, label), self.owner, self.depth)
+    def at(self, label: str) -> AttributePath:
+        return AttributePath((*self.path, label), self.owner, self.depth)
 
 
 @dataclass
 class Holder:
     value: object
     form: Form
-    place: Place
+    place: AttributePath
     parts: dict[Key, object] = field(default_factory=dict)  # those that were looked at
     labels: dict[Key, str] = field(default_factory=dict)  # of the parts that might hold something
     leaves: dict[Key, int] = field(default_factory=dict)  # the positions of the parts that are leaves of the module
@@ -51,7 +51,7 @@ class Holder:
 
 class Step(NamedTuple):
     value: object
-    place: Place
+    place: AttributePath
     holder: Holder
     key: Key
     wanted: frozenset[str] | None = None  # the attributes that a function reads of the value; None if it may read any
@@ -64,20 +64,20 @@ class Finder(Protocol):
 
     def is_module(self, x: object) -> bool: ...
     def is_known(self, x: object) -> bool: ...
-    def is_weight(self, x: object, place: Place) -> bool: ...
+    def is_weight(self, x: object, place: AttributePath) -> bool: ...
     def encloses(self, module: object, *inner: object) -> bool: ...
-    def adopt(self, x: object, place: Place) -> int | None: ...
+    def adopt(self, x: object, place: AttributePath) -> int | None: ...
 
 
 class Holdings:
     """A graph of the holders among a module's attributes. Those attributes themselves are the parts of `roots`."""
 
     def __init__(self, root: Owner) -> None:
-        self.roots = Holder(None, holders.INSTANCE, Place((), root, 0))
-        self.places: list[Place] = []
+        self.roots = Holder(None, holders.INSTANCE, AttributePath((), root, 0))
+        self.places: list[AttributePath] = []
         self.holders: dict[int, Holder] = {}
 
-    def add(self, x: object, place: Place) -> int:
+    def add(self, x: object, place: AttributePath) -> int:
         self.roots.parts[position := len(self.places)] = x
         self.places.append(place)
         return position

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from wengert.api.copies import Commit
 from wengert.api.scopes import device
-from wengert.api.state import Commit, fitted
+from wengert.api.state import fitted
 from wengert.core.arguments import flag
 from wengert.core.devices import Device, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working

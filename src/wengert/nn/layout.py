@@ -20,7 +20,7 @@ from wengert.core import holders, tree
 from wengert.core.attributes import attributes_of
 from wengert.core.holders import ATOMS
 from wengert.nn import origins
-from wengert.nn.holdings import Holdings, Path, Place
+from wengert.nn.holdings import AttributePath, Holdings, Path
 from wengert.nn.origins import Origin
 from wengert.nn.statics import Static
 from wengert.tensors.frames import here
@@ -165,7 +165,7 @@ class Walk:
         return self.seen[key]
 
     def _held(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
-        return Held(self.holdings.add(x, Place(path, owner, depth)))
+        return Held(self.holdings.add(x, AttributePath(path, owner, depth)))
 
     def _visit(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
         slot = owner._slots.get(path[depth:]) if owner._slots else None
@@ -215,7 +215,7 @@ class Walk:
     def is_known(self, x: object) -> bool:
         return id(x) in self.seen
 
-    def is_weight(self, x: object, place: Place) -> bool:
+    def is_weight(self, x: object, place: AttributePath) -> bool:
         if issubclass(type(x), Variable) or place.within in (place.owner._slots or ()):
             return True
         if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is Recorded):
@@ -228,7 +228,7 @@ class Walk:
         found = walk.seen.keys() | map(id, walk.holdings.roots.parts.values())
         return module._is_enclosing or not found.isdisjoint(map(id, inner))
 
-    def adopt(self, x: object, place: Place) -> int | None:
+    def adopt(self, x: object, place: AttributePath) -> int | None:
         """Add a module, or add a leaf and return its position."""
         path, owner, depth = place
         assert isinstance(owner, Composite)
@@ -261,14 +261,14 @@ class _Probe(Walk):
 
     def __init__(self, x: object) -> None:
         self.seen, self.has_found, holdings = {}, False, Holdings(owner := Composite())
-        holdings.add(x, Place((), owner, 0))
+        holdings.add(x, AttributePath((), owner, 0))
         holdings.search(self)
 
     def is_known(self, x: object) -> bool:
         self.has_found = True
         return True
 
-    def adopt(self, x: object, place: Place) -> None:
+    def adopt(self, x: object, place: AttributePath) -> None:
         self.has_found = True
 
 

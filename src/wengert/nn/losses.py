@@ -146,7 +146,7 @@ def _of_probabilities(
         complaint = "the probabilities are constant zeros and ones; pass the targets second, or clip these if meant"
         _refuse(_are_hard(p) & ~_are_hard(y), caller, complaint)
     weights = _weights(weight, p, caller, "weight")
-    # 0 and 1 stand for all that rounds to them. With the slope of the next number, a sigmoid's gradient stays below 1.
+    # At 0 and 1, use the derivative at the nearest representable probability, so a sigmoid's gradient stays below 1.
     info = limits(stored if is_inexact(stored) else p.dtype)
     above_0, below_1 = max(float(info.smallest_subnormal), 1e-12), max(float(info.epsneg), 1e-12)
     # Below this the slope would overflow, so it grows no more.

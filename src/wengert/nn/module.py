@@ -9,8 +9,9 @@ from typing import Self, TypeGuard, overload
 import numpy as np
 
 from wengert.api.bindings import Watched
+from wengert.api.copies import Commit
 from wengert.api.state import (
-    Commit,
+    FirstReleaseState,
     Mismatch,
     Restorable,
     Snapshot,
@@ -164,10 +165,9 @@ class Module(Composite, Restorable):
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
         walk = Walk(self)
         commits, given, wanted = self._loads(walk, state, where)
-        # The first release saved nothing that only a function or a helper object holds, and its files must still open.
         direct = self._targets(Walk(self, searches=False))
         held = [name for name in wanted if name not in direct]
-        is_old = bool(held) and given.keys().isdisjoint(held)
+        is_old = isinstance(state, FirstReleaseState) and bool(held) and given.keys().isdisjoint(held)
         require_names(given, direct if is_old else wanted, where)
         if is_old:
             warn(f"{where}: the file has none of {', '.join(held):.200}, which keep the values that they have now")

@@ -51,8 +51,8 @@ class Template(NamedTuple):
     marks: tuple[tuple[Path, int], ...]  # the places of leaves, from the owner, each with the leaf's position
 
 
-class Shape(NamedTuple):
-    """Modules pair up leaf by leaf if their shapes are equal."""
+class ModuleStructure(NamedTuple):
+    """Modules pair up leaf by leaf if their structures are equal."""
 
     nodes: tuple[Node, ...]
     held: tuple[Link | Static, ...]
@@ -62,7 +62,7 @@ class Shape(NamedTuple):
 class Layout(NamedTuple):
     """All that a trace of a module depends on."""
 
-    shape: Shape
+    shape: ModuleStructure
     paths: tuple[Path, ...]
     roles: tuple[Role, ...]
     settings: tuple[tuple[type[Composite], bool, str | None], ...]  # of each module: its class, mode and name
@@ -140,10 +140,10 @@ def _copied(
     return memo.setdefault(id(holder), form.finish(holder, started, {key: part(key) for key in keys}))
 
 
-def _shape(walk: Walk) -> Shape:
+def _shape(walk: Walk) -> ModuleStructure:
     nodes, roots = tuple(walk.nodes[n] for n in range(len(walk.modules))), walk.holdings.roots
     if not roots.parts:
-        return Shape(nodes, (), ())
+        return ModuleStructure(nodes, (), ())
     found, links_of = _links(walk)
     templates = []
     for holder in found:
@@ -152,7 +152,9 @@ def _shape(walk: Walk) -> Shape:
         marks = tuple(((*place.within, holder.labels[key]), n) for key, n in holder.leaves.items())
         templates.append(Template(shell, tuple(links.items()), walk.seen[id(place.owner)].position, marks))
     links = links_of(roots)
-    return Shape(nodes, tuple(links.get(key) or Static(x) for key, x in roots.parts.items()), tuple(templates))
+    return ModuleStructure(
+        nodes, tuple(links.get(key) or Static(x) for key, x in roots.parts.items()), tuple(templates)
+    )
 
 
 def _split(module: Composite) -> tuple[list[object], Meta]:

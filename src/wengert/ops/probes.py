@@ -9,7 +9,10 @@ from wengert.ops.pointwise import cast, where
 
 
 def probe(shape: Shape, dtype: DType, beside: Value) -> Value:
-    """Floats of either sign and of magnitude 1 to 2, each a hash of its position. A trace of `beside` stores none."""
+    """Floats of either sign and of magnitude 1 to 2, each a hash of its position.
+
+    `beside` ties them to its trace, so that they are computed rather than stored as constants.
+    """
     mixed = (cast(Count(shape)(beside), uint32) + 1) * 0x9E3779B1
     fraction = multiply(cast(cast((mixed ^ (mixed >> 15)) * 0x85EBCA6B, int32), dtype), 2.0**-31)
     return where(fraction < 0, fraction - 1, fraction + 1)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def _norm(g: Tensor) -> Tensor:
-    """Exploding gradients are the very case, and their squares overflow. Those of float32 fit float64, in one pass."""
+    """The norm without overflow: float32 gradients are squared in float64."""
     wide = widest(g.dtype)
     return vector_norm(g) if g.dtype == wide else sqrt((abs(g.astype(wide)) ** 2).sum())
 

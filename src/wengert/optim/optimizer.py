@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from wengert.api.bindings import Watched
+from wengert.api.copies import Commit
 from wengert.api.creation import full, zeros
-from wengert.api.state import Commit, ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
+from wengert.api.state import ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.core import tree
 from wengert.core.arguments import listed, require_callable
 from wengert.core.devices import CPU, Device, in_use

@@ -118,6 +118,6 @@ def _weighted(key: Tensor, weights: Tensor, count: int, shape: Shape, replace: b
         return top_k(_gumbel(key.to(weights.device), (count,), weights.dtype) + ew.log(weights), needed).indices + zero
     # In float32 a small weight would vanish in the running sum, and without the scaling that sum could overflow.
     running = cumulative_sum(weights.astype(float64) / weights.max())
-    # The margin against the draw's leading bits is its further bits, which only float64 can hold beside them.
+    # Extend the float32 draw to 46 bits in float64; `margin` supplies the low bits.
     leading = unit(key, shape, weights.dtype)
     return searchsorted(running, running[-1] * (1 - leading.astype(float64) + margin(key, shape, leading))) + zero

@@ -8,7 +8,8 @@ from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
-from wengert.api.state import Commit, assignment
+from wengert.api.copies import Commit
+from wengert.api.state import assignment
 from wengert.core.dtypes import uint32
 from wengert.core.locks import Lock
 from wengert.core.values import Value

@@ -31,7 +31,7 @@ _warned: set[tuple[str, int]] = set()
 
 
 class LeakWarning:
-    """A sweep finds such a history, but at any op. The warning waits for the loop's next step, which has the line."""
+    """A sweep can run at any op, so the warning waits for the loop's next step to report that line."""
 
     def __init__(self) -> None:
         self.suspects: set[int] = set()  # the times of the nodes that the next step may continue from
@@ -88,7 +88,10 @@ def _is_iterate(node: Node) -> bool:
 
 
 def _is_repeated_call(node: Node) -> bool:
-    """Whether a call takes the result of a like call, or of a descent step. With a leaf too it is only a layer."""
+    """Whether a compiled call consumes a result of the same function, or of a descent step.
+
+    A call that also takes a leaf is a layer.
+    """
     if not isinstance(node, Joint):
         return False
     parents = [parent for parent in node.parents if parent is not None]

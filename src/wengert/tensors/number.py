@@ -12,6 +12,7 @@ from wengert.ops import elementwise as ew
 from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
+from wengert.tensors.cell import Step
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, Weak, as_tensor
 
@@ -28,6 +29,9 @@ class Number(Weak):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
+
+    def _view(self, step: Step) -> Tensor:
+        return self._like(step.get(here.frame.read(self)), here.frame.home)
 
     def _unary(self, op: Elementwise) -> Tensor:
         return Number.computed(op, (self,))

@@ -76,11 +76,6 @@ class Arithmetic:
         self._inputs[slot.position] = position
         return PythonNumber.standing_for(example, staged._value, self, slot)
 
-    def pinned(self, number: PythonNumber) -> Scalar:
-        """The real number, under a guard that it stays the same."""
-        self.record(operator.pos, [number], exact, number._example)
-        return number._example
-
     def record(
         self, function: Function, args: Sequence[object], describe: Callable[[object], Hashable] | None, result: object
     ) -> Slot:
@@ -110,6 +105,10 @@ class Arithmetic:
             if describe is not None and describe(result) != expected:
                 return False
         return True
+
+
+def _itself(x: object) -> object:
+    return x
 
 
 def _is_huge(exponent: object) -> bool:
@@ -149,6 +148,11 @@ class PythonNumber(Number):
     def _is_live(self) -> bool:
         """Whether its trace is still running. Python may keep the number for longer."""
         return home_of(self).outer is not None and not home_of(self).recorder.closed
+
+    def pinned(self) -> Scalar:
+        """The real number, under a guard that it stays the same."""
+        self._arithmetic.record(_itself, [self], exact, self._example)
+        return self._example
 
     def _combines_with(self, x: object) -> bool:
         return type(x) in OF_SCALAR or (isinstance(x, PythonNumber) and x._arithmetic is self._arithmetic)
@@ -213,7 +217,7 @@ class PythonNumber(Number):
         if _needs_exact_floats(function, types):
             for x in args:
                 if isinstance(x, PythonNumber) and type(x._example) is int:
-                    self._arithmetic.record(operator.pos, [x], _kind, x._example)
+                    self._arithmetic.record(_itself, [x], _kind, x._example)
         is_total = function in _COMPARISONS or (function in _TOTAL_ON_FLOATS and float in types)
         return self._arithmetic.record(function, args, None if is_total else _kind, result)
 

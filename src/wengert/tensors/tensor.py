@@ -26,7 +26,7 @@ from wengert.ops.transfer import Sharded, move
 from wengert.tensors import conversions, history, interop, operands, reading
 from wengert.tensors.bounds import one_number
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
-from wengert.tensors.complex_parts import ImaginaryPart, RealPart
+from wengert.tensors.dtype_views import ImaginaryPart, RealPart, Rounding
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placing import common_device, elsewhere, placed, roams
@@ -672,7 +672,9 @@ class Weak(Tensor):
         return self.holding(value, home, self._weak)
 
     def _view(self, step: Step) -> Tensor:
-        return self._like(step.get(here.frame.read(self)), here.frame.home)
+        view = cast("Weak", here.frame.view(self, step, Weak))
+        view._weak = dtypes.promote_weak(None, view._value.dtype, dtypes.real_of(self._weak))
+        return Tensor._view(view, Rounding(view._weak)) if view.shape else view
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)

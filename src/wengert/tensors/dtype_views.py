@@ -1,8 +1,11 @@
-"""The steps that make `.real` and `.imag` live views."""
+"""The steps to views whose dtype differs from their base's."""
+
+from dataclasses import dataclass
 
 from wengert.core.devices import device_of
+from wengert.core.dtypes import DType
 from wengert.core.values import Value
-from wengert.ops.pointwise import imag, join, real
+from wengert.ops.pointwise import cast, imag, join, real
 from wengert.ops.transfer import move
 
 
@@ -24,3 +27,16 @@ class ImaginaryPart:
         if x.dtype.kind != "c":
             raise TypeError(f"imag: a {x.dtype} tensor has no imaginary part to write to; convert it with astype")
         return join(real(x), part)
+
+
+@dataclass(slots=True)
+class Rounding:
+    """Shows the 64 bits of a weak scalar in the dtype of an ordinary tensor."""
+
+    dtype: DType
+
+    def get(self, x: Value) -> Value:
+        return cast(x, self.dtype)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return cast(part, x.dtype)
