@@ -40,9 +40,6 @@ from wengert.nn.normalization import (
     LayerNorm,
     RMSNorm,
     batch_norm,
-    group_norm,
-    layer_norm,
-    rms_norm,
 )
 from wengert.nn.pooling import (
     AvgPool1D,
@@ -55,6 +52,7 @@ from wengert.nn.pooling import (
     max_pool2d,
 )
 from wengert.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell, gru_cell, lstm_cell
+from wengert.nn.standardising import group_norm, layer_norm, rms_norm
 
 __all__ = [
     "GRU",
