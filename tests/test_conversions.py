@@ -1,6 +1,7 @@
 """No gradient is lost silently when a tensor meets NumPy, SciPy or `math`, and looking at a tensor stays easy."""
 
 import cmath
+import json
 import logging
 import math
 import statistics
@@ -74,6 +75,11 @@ WITHOUT_DERIVATIVE = [
     np.gradient,
     np.trapezoid,
     np.vectorize(math.sin),
+    np.frompyfunc(math.sin, 1, 1),
+    lambda x: [*map(math.sin, x)],
+    lambda x: sum(map(math.sin, x)),
+    lambda x: wg.linalg.vector_norm(POINT, ord=x[2]),
+    lambda x: wg.var(POINT, correction=x[0]),
     lambda x: np.array([x[0], 1.0]),
     lambda x: np.float64(x[0]),
     lambda x: np.fromiter(x, float),
@@ -104,7 +110,7 @@ WITHOUT_DERIVATIVE = [
 def test_a_gradient_that_would_be_lost_raises(style, leave):
     with pytest.raises((TypeError, ValueError)) as caught:  # NumPy wraps the error of an item assignment
         STYLES[style](lambda x: (x * x).sum() + wg.sum(leave(x)))
-    assert ".numpy()" in str(caught.value.__cause__ or caught.value) or style == "forward mode"
+    assert ".numpy()" in str(caught.value.__cause__ or caught.value)
 
 
 def test_a_refused_write_leaves_the_array_alone():
@@ -148,9 +154,13 @@ def test_reading_a_number_on_purpose(caplog):
         float(sum([loss / 2 for _ in range(2)])),
         *[float(x) for x in [loss]],
         sum(map(float, [loss])),
+        *map(float, [loss]),
+        *[x for x in map(float, [loss]) if x],
+        float(max([loss], key=float)),
+        json.loads(json.dumps(loss, default=float)),
         complex(loss).real,
     ]
-    assert found == [2.5] * 8
+    assert found == [2.5] * 12
     assert (int(loss), math.floor(loss), math.ceil(loss)) == (2, 2, 3)
     assert (math.isfinite(loss), isnan(loss), math.isclose(loss, 2.5, rel_tol=1e-3)) == (True, False, True)
     logging.getLogger().warning("%.2f", loss)

@@ -4,6 +4,7 @@ import collections
 import configparser
 import contextvars
 import datetime
+import functools
 import gc
 import logging
 import os
@@ -171,6 +172,25 @@ class TestOtherState:
             lambda: setattr(target, "gain", 7),
         )
 
+    def test_the_order_of_a_dict(self):
+        parts = collections.OrderedDict(a=wg.zeros(1), b=wg.ones(1))
+        assert_follows(lambda: wg.concat(list(parts.values())), lambda: parts.move_to_end("a"))
+
+    def test_an_overload(self):
+        options, dispatched = {"gain": 1}, functools.singledispatch(lambda x: x)
+        dispatched.register(int, lambda n: n * options["gain"])
+        assert_follows(lambda: wg.ones(()) * dispatched(2), lambda: options.update(gain=3))
+
+    def test_files(self, tmp_path):
+        text, array = tmp_path / "gain.txt", tmp_path / "gain.npy"
+        text.write_text("2"), np.save(array, [3.0])
+        f = lambda: wg.ones(1) * float(text.read_text()) * np.load(array)
+        assert_follows(f, lambda: text.write_text("2.5"), lambda: np.save(array, np.float32([5])))
+
+    def test_a_masked_array(self):
+        a = np.ma.array([1.0, 2.0, 6.0], mask=[0, 1, 0])
+        assert_follows(lambda: wg.ones(()) * a.mean(), lambda: a.__setitem__(0, 2), lambda: a.mask.fill(False))
+
     def test_logging_is_only_a_side_effect(self):
         logger = logging.getLogger("staleness")
         f = counted(lambda x: logger.warning("tracing") or x * 2)
@@ -247,6 +267,8 @@ class TestDraws:
         [
             lambda: np.random.default_rng().random(),
             lambda: np.random.RandomState().rand(),
+            lambda seed=None: np.random.RandomState(seed).rand(),
+            lambda seeds=np.random.SeedSequence(0): np.random.default_rng(seeds.spawn(1)[0]).random(),  # noqa: B008
             lambda: random.Random().random(),
             lambda: secrets.randbits(40),
             lambda: int.from_bytes(os.urandom(5)),
@@ -265,10 +287,13 @@ class TestDraws:
         assert len({f(wg.zeros(())).item() for _ in range(3)}) == 3
 
     def test_a_seeded_generator_gives_a_constant(self):
-        f = counted(lambda x: x + np.random.default_rng(0).random() + random.Random(0).random())
+        options = SimpleNamespace(seed=1)
+        draw = lambda: np.random.default_rng(0).random() + random.Random(0).random() + legacy()
+        legacy = lambda: np.random.RandomState(0).rand() + np.random.RandomState(seed=options.seed).rand()
+        f = counted(lambda x: x + draw())
         compiled = wg.jit(f)
         for _ in range(3):
-            close(compiled(np.zeros(())), np.random.default_rng(0).random() + random.Random(0).random())
+            close(compiled(np.zeros(())), draw())
         assert len(f.calls) == 1
 
     def test_a_librarys_draw_is_told_from_another_threads(self):

@@ -190,6 +190,7 @@ def test_matplotlib_draws_tensors_with_history(tmp_path):
     axes.fill_between(x, x, 2 * x)
     axes.errorbar(x, x, yerr=x)
     axes.contourf(x.reshape(3, 3))
+    figure.add_subplot(projection="3d").plot_surface(*[x.reshape(3, 3)] * 3)
     figure.savefig(tmp_path / "figure.png")
     close([line.get_xydata()[:, 1], points.get_offsets()[:, 1], image.get_array().ravel()], [x * x, -x, x])
     assert list(counts) == [3, 3, 3]

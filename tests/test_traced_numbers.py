@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -65,7 +66,8 @@ def test_an_error_of_arithmetic_can_be_caught():
         lambda k: isinstance(k, wg.Tensor),
         lambda k: type(k) is int,
         lambda k: (lambda value: type(value) is int)(k + 1),
-        lambda k: type([k][0]) is int,
+        lambda k: hasattr(k, "shape"),
+        lambda k: isinstance(k, Iterable),
         lambda k: any(isinstance(item, wg.Tensor) for item in [k]),
         lambda k: (k / 1).is_integer(),
         lambda k: str(k) == "3",
@@ -158,3 +160,8 @@ def test_a_write_through_a_view_of_a_weak_scalar_reaches_it():
     view[0] = 7
     a.real += 1
     assert (a.item(), view.tolist(), view.dtype) == (8, [8], wg.float32)
+
+
+def test_the_type_of_a_number_inside_a_container():
+    f = wg.jit(lambda x, options, *rest: x * (type(options["n"]) is int) + [type(v) for v in rest].count(float))
+    assert [f(wg.ones(()), {"n": n}, n, 0.5).item() for n in (3, 2.5, 4)] == [2, 2, 2]

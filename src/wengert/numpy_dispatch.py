@@ -25,7 +25,8 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
     leaves, structure = _flatten((args, kwargs))
     cells = [x for x in leaves if isinstance(x, Cell)]
     is_traced = any(isinstance(here.frame.peek(cell), Tracer) for cell in cells)
-    if (ours := answer_for(function, is_traced)) is not None:
+    is_viewed = conversions.is_called_by_viewer()  # Matplotlib, for one, expects NumPy's own results
+    if not is_viewed and (ours := answer_for(function, is_traced)) is not None:
         try:
             if (result := ours(args, kwargs)) is not NotImplemented:
                 return result
@@ -40,7 +41,7 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
         raise TypeError("ufunc.at cannot write into a tensor; use wg.scatter_add, or index assignment")
     plain = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
     sources = list(filter(conversions.is_differentiated, cells))
-    if sources and not conversions.is_called_by_viewer():
+    if sources and not is_viewed:
         return _without_derivative(function, name, tree.unflatten(structure, map(_read_only, plain)), sources)
     args, kwargs = tree.unflatten(structure, plain)
     # Tensors in other containers would bring the call back here, so go past the dispatch.
@@ -74,6 +75,8 @@ def _without_derivative(function: Callable[..., object], name: str, call: Tree, 
         raise into_array if "read-only" in str(error) else error from None
     values = [move(here.frame.read(cell), CPU) for cell in sources]
     for position, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # no tensor can hold it
+            raise conversions.lost_gradient(sources[0], name)
         if type(leaf) in (float, complex) or _has_floats(leaf):
             array = np.asarray(leaf)
             leaves[position] = wrap(Undifferentiable(name, array.astype(canonical(array.dtype, name)))(*values))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 
-from wengert.api import draws, usage
+from wengert.api import outside_reads, usage
 from wengert.api.bindings import MISSING, Binding, Bindings
 from wengert.api.captured_arrays import ArrayGuard, CapturedArrays
 from wengert.core.breakpoints import Breakpoints
@@ -46,8 +46,8 @@ class Assumptions:
         self._skips_large = not is_reused and not usage.may_write_in_place(self.bindings)
         may_track = self.breakpoints.are_possible and not self.bindings.reflects
         self.arrays.add(self.bindings, self.breakpoints if may_track else None, self._skips_large)
-        self._draws = draws.Draws(self.bindings)
-        self._calls: draws.Calls | None = None
+        self._draws = outside_reads.Draws(self.bindings)
+        self._calls: outside_reads.Calls | None = None
         self._items_left = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
         self._guard([], [])
 
@@ -63,8 +63,9 @@ class Assumptions:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        is_observed = "callback" in self.bindings.names or draws.may_draw(self.bindings)
-        with draws.observing(is_observed) as self._calls, self.arrays.converting(), self.breakpoints.active():
+        may_read = outside_reads.may_draw(self.bindings) or outside_reads.may_read_files(self.bindings)
+        is_observed = may_read or "callback" in self.bindings.names
+        with outside_reads.observing(is_observed) as self._calls, self.arrays.converting(), self.breakpoints.active():
             yield
         if self.breakpoints.were_lost:
             self.arrays.read()
@@ -72,12 +73,12 @@ class Assumptions:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For a callback that runs while tracing, because a guard needs its result. It runs on every call anyway."""
-        calls = self._calls or draws.Calls()
-        modules, fault = dict(calls.modules), calls.fault
+        calls = self._calls or outside_reads.Calls()
+        before = dict(calls.modules), dict(calls.files), calls.fault
         self._draws.compare()
         yield
         self._draws.restart()
-        calls.modules, calls.fault = modules, fault
+        calls.modules, calls.files, calls.fault = before
 
     def finish(self) -> str | None:
         """Choose the guards, and say why the trace cannot stand for later calls, if it cannot."""
@@ -86,7 +87,11 @@ class Assumptions:
         if self.callbacks:
             found, guards, iterators = self._without_callbacks(found, guards)
         logs = {id(x) for x in bindings.lists if usage.is_log(bindings, x)}
-        self._guard([x for x in found if id(x.owner) not in logs], guards)
+        files = [
+            Binding(path, None, path, partial(outside_reads.version_of, path), version)
+            for path, version in (self._calls.files.items() if self._calls else ())
+        ]
+        self._guard([x for x in found if id(x.owner) not in logs] + files, guards)
         fault = self._fault(iterators)
         self.arrays.finish(is_cached=fault is None)
         return fault

@@ -14,6 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableSequence
 from contextvars import ContextVar
 from functools import cached_property, partial
+from queue import SimpleQueue
 from types import (
     CellType,
     CodeType,
@@ -36,6 +37,7 @@ from wengert.tensors.tensor import Tensor
 
 _ATOMS = tuple(ATOMS)
 _DATA = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
+_GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 _CONSTRUCTORS = ("__init__", "__post_init__")
 # Code that uses these may read any attribute or global.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "globals", "eval"}
@@ -203,6 +205,7 @@ class Bindings:
             return
         if not self._is_users(f.__globals__.get("__name__")):  # a wrapper, such as a hook's, may hold the user's code
             self._follow(name, *filter(callable, map(_contents, f.__closure__ or ())))
+            self._follow(name, vars(f).get("registry"))  # the overloads of `singledispatch`
             return
         self.codes += (codes := list(_nested(f.__code__, self._opaque)))
         names = {text for code in codes for text in (*code.co_names, *code.co_consts) if isinstance(text, str)}
@@ -240,7 +243,7 @@ class Bindings:
             for n in range(len(x)):
                 self._bind(f"{name}[{n}]", x, n, partial(x.__getitem__, n), item)
         elif isinstance(x, dict | MappingProxyType):  # any other mapping keeps its items in its attributes
-            self._bind(f"the keys of {name}", x, len, x.__len__)
+            self._bind(f"the keys of {name}", x, len, partial(_has_keys, x, list(x)) if len(x) > 1 else x.__len__)
             self._visit_keys(f"a key of {name}", x)
             for key in list(x):
                 self._bind(f"{name}[{key!r:.40}]", x, key, partial(x.get, key, MISSING), item)
@@ -254,6 +257,8 @@ class Bindings:
             self._bind(f"the contents of {name}", x, None, partial(bytes, x))
         elif isinstance(x, weakref.ref):
             self._bind(name, x, None, x)
+        elif isinstance(x, SimpleQueue):
+            self._bind(f"the length of {name}", x, None, x.qsize)
         elif isinstance(x, ContextVar):
             self._bind(name, x, None, partial(x.get, MISSING))
         elif isinstance(x, Iterator):
@@ -322,8 +327,13 @@ class Bindings:
 def is_generator(x: object) -> bool:
     """Whether `x` is a random generator, of Python's or NumPy's, that has a state."""
     module = sys.modules.get("numpy.random")
-    is_numpys = module is not None and isinstance(x, module.Generator | module.RandomState | module.BitGenerator)
-    return is_numpys or (isinstance(x, random.Random) and not isinstance(x, random.SystemRandom))
+    classes = [getattr(module, name) for name in _GENERATORS] if module is not None else []
+    return isinstance(x, tuple(classes)) or (isinstance(x, random.Random) and not isinstance(x, random.SystemRandom))
+
+
+def _has_keys(mapping: Mapping[object, object], keys: list[object]) -> bool:
+    """Their order counts too, since code may iterate."""
+    return len(mapping) == len(keys) and all(map(operator.is_, mapping, keys))
 
 
 def _is_namespace(x: object) -> bool:

@@ -26,6 +26,7 @@ from wengert.ops.shaping import transpose
 from wengert.tensors.operands import capturing
 
 LARGE = 1 << 16  # bytes
+_HUGE = 1 << 26  # bytes of a file that is mapped read-only, beyond which it is taken not to change
 _LAYOUT = ("shape", "dtype", "ndim", "size")
 
 
@@ -38,17 +39,17 @@ class ArrayGuard:
 
     def take(self) -> None:
         if self.contents is None and not _is_immutable(self.array):
-            self.contents = self.array.tobytes("A")
+            self.contents = np.asarray(self.array).tobytes("A")
 
     def holds(self) -> bool:
-        array, contents = self.array, self.contents
+        array, contents = np.asarray(self.array), self.contents
         if array.shape != self.shape or array.dtype != self.dtype:
             return False
         if contents is None:
             return True
         if len(contents) < LARGE or self.dtype.hasobject:
             return contents == array.tobytes("A")
-        return contents.startswith(np.asarray(array).ravel("A").view(np.uint8).data)  # compares without a copy
+        return contents.startswith(array.ravel("A").view(np.uint8).data)  # compares without a copy
 
     def as_array(self) -> np.ndarray:
         """For an array in C order."""
@@ -59,7 +60,8 @@ def _is_immutable(array: np.ndarray) -> bool:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return isinstance(base, bytes | mmap) and memoryview(base).readonly
+    is_huge_file = isinstance(base, mmap) and memoryview(base).readonly and array.nbytes > _HUGE
+    return isinstance(base, bytes) or is_huge_file
 
 
 class Load(NamedTuple):

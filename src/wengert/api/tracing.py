@@ -16,6 +16,7 @@ from wengert.api.bindings import Bindings
 from wengert.api.captured_arrays import ArrayGuard
 from wengert.api.results import Input, Output, Results
 from wengert.core import interrupts, tree
+from wengert.core.breakpoints import Breakpoints
 from wengert.core.devices import CPU, Device, Placed, device_of, in_use
 from wengert.core.dtypes import OF_SCALAR, Scalar
 from wengert.core.op import effects_to, highest_level
@@ -177,7 +178,7 @@ class Trace:
         self.home, self.arity = frame.home, len(cells)
         with boundary.entered(frame), effects_to(stager), self.undoing_on_error():
             arithmetic = Arithmetic()
-            given = self._stage_arguments(frame, arithmetic, leaves, cells)
+            given = self._stage_arguments(frame, arithmetic, leaves, cells, structure)
             passed = tree.unflatten(structure, given)
             with self.assumptions.tracing():
                 result = Arguments(passed[0], passed[1], arguments.static).passed_to(f)
@@ -205,18 +206,20 @@ class Trace:
         arithmetic: Arithmetic,
         leaves: list[object],
         cells: Mapping[int, Cell],
+        structure: tree.Structure,
     ) -> list[object]:
         """The leaves as the function gets them."""
         given, bindings = list(leaves), self.assumptions.bindings
         twins = {n: frame.stage(cell) for n, cell in cells.items()}
         numbers = [n for n in cells if type(leaves[n]) in OF_SCALAR]
-        are_pinned = bool(numbers) and not _pin_where_types_are_checked(self.assumptions)
+        checks = list(usage.type_checks(bindings)) if numbers else []
+        pinned = _pin_at(checks, self.assumptions.breakpoints, numbers, structure)
         self.identified = usage.identified_tensors(bindings) if frame.outside().parent is None else set()
         self.identities = self._identities(list(cells.values()))
         for position, (n, twin) in enumerate(twins.items()):
             if n in numbers:
                 number = arithmetic.argument(position, twin, cast("Scalar", leaves[n]))
-                given[n] = number.pinned() if are_pinned else number
+                given[n] = number.pinned() if n in pinned else number
             elif (view := frame.linked(cells[n])) is not None:
                 given[n] = view
             elif id(leaves[n]) in self.identified:  # the frame resolves the caller's own tensor to its twin
@@ -371,19 +374,27 @@ def _unchanged(cells: Sequence[Cell]) -> Iterator[None]:
                 )
 
 
-def _pin_where_types_are_checked(assumptions: Assumptions) -> bool:
-    """Have a traced number replaced by the real one just before its type is checked. False if that cannot be done."""
+def _pin_at(
+    checks: Sequence[usage.TypeCheck], breakpoints: Breakpoints, numbers: list[int], structure: tree.Structure
+) -> Collection[int]:
+    """Have a variable's traced number replaced by the real one just before its type is checked.
+
+    Returns the `numbers` that must be real from the start: those in containers, if an item or attribute is checked.
+    """
 
     def pin(variable: str, frame: FrameType) -> None:
         if type(number := frame.f_locals.get(variable)) is PythonNumber:
             frame.f_locals[variable] = number.pinned()
 
-    checks = list(usage.type_checks(assumptions.bindings))
-    if checks and not (assumptions.breakpoints.are_possible and all(x.variable for x in checks)):
-        return False
-    for code, index, variable in checks:
-        assumptions.breakpoints.add(code, index, partial(pin, str(variable)))
-    return True
+    if checks and not breakpoints.are_possible:
+        return numbers
+    for code, start, variable in checks:
+        if variable is not None:
+            breakpoints.add(code, start, partial(pin, variable))
+    if all(x.variable for x in checks):
+        return ()
+    steps = structure.steps()  # the first two lead to an argument
+    return [n for n in numbers if len(steps[n]) > 2]
 
 
 def _written_arrays(caller: str, frame: Frame, arguments: Sequence[object]) -> list[int]:

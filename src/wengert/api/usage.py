@@ -8,10 +8,12 @@ from typing import NamedTuple
 from wengert.api.bindings import Bindings, Item, Method, Route
 from wengert.core import bytecode
 from wengert.core.bytecode import Instruction
+from wengert.tensors.tensor import Tensor
 
 _APPENDING = ("append", "appendleft", "extend")
 _WRITING = {"fill", "put", "sort", "copyto", "shuffle", "at", "__iadd__", "__setitem__"}
-_AFTER_ARGUMENT = ("CALL", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")  # the call itself, or the start of the class
+# The classes and attributes that a traced number has, and a real one has not.
+_OF_TENSORS = {"Tensor", "Iterable", "Sized", "Container", "Collection", *dir(Tensor)} - set(dir(float))
 
 Use = tuple[Sequence[Instruction], int]  # some code, and the position in it of the load of a name
 
@@ -95,7 +97,7 @@ def may_write_in_place(bindings: Bindings) -> bool:
 
 
 class TypeCheck(NamedTuple):
-    """A call `type(x)` or `isinstance(x, Tensor)`, which only a real number answers as a number does."""
+    """A call such as `type(x)`, `hasattr(x, "shape")` or `isinstance(x, Tensor)`, which tells numbers from tensors."""
 
     code: CodeType
     start: int  # the position of the instruction that begins the call
@@ -103,14 +105,14 @@ class TypeCheck(NamedTuple):
 
 
 def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
-    for code, function in product(bindings.codes, ("type", "isinstance")):
+    for code, function in product(bindings.codes, ("type", "hasattr", "getattr", "isinstance")):
         instructions = bytecode.instructions(code)
-        for index in bytecode.loads(code, function):
-            call = bytecode.consumer(instructions, index) or index
-            arguments = [x for x in instructions[index + 1 : call + 1] if x.opname != "PUSH_NULL"]
-            if len(arguments) < 2 or (function == "isinstance" and "Tensor" not in [x.argument for x in arguments]):
-                continue
-            first, *rest = arguments
-            is_variable = first.opname in bytecode.LOCAL_LOADS and rest[0].opname.startswith(_AFTER_ARGUMENT)
-            if is_variable or function == "type":
-                yield TypeCheck(code, index, str(first.argument) if is_variable else None)
+        for start in bytecode.loads(code, function):
+            call = bytecode.consumer(instructions, start) or start
+            arguments = [x for x in instructions[start + 1 : call + 1] if x.opname != "PUSH_NULL"]
+            names = {x.argument for x in arguments if isinstance(x.argument, str)}
+            if len(arguments) > 1 and (function == "type" or names & _OF_TENSORS):
+                first = arguments[0]
+                is_whole = bytecode.consumer(instructions, instructions.index(first)) == call
+                is_variable = is_whole and first.opname in bytecode.LOCAL_LOADS
+                yield TypeCheck(code, start, str(first.argument) if is_variable else None)

@@ -3,7 +3,7 @@
 import dis
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from operator import attrgetter
 from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
@@ -11,6 +11,9 @@ from typing import NamedTuple
 ATTRIBUTE_LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 GLOBAL_LOADS = frozenset(["LOAD_GLOBAL", "LOAD_NAME"])
 LOCAL_LOADS = frozenset(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"])
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ITERATING = ("FOR_ITER", "LIST_EXTEND", "SET_UPDATE", "UNPACK_")
+UNKNOWN = object()
 _CALLEE_PARTS = ATTRIBUTE_LOADS | {"PUSH_NULL"}
 _NEVER_CONTINUE = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
 
@@ -77,6 +80,26 @@ def running_call(frame: FrameType) -> list[object]:
     return named
 
 
+def is_iterating(frame: FrameType) -> bool:
+    """Whether the frame is taking items from an iterator, for a loop or to unpack them."""
+    return instructions(frame.f_code)[running_index(frame)].opname.startswith(_ITERATING)
+
+
+def last_argument(frame: FrameType) -> object:
+    """The last argument of the running call if it is a constant, a variable or an attribute of one; else UNKNOWN."""
+    code, index = instructions(frame.f_code), running_index(frame)
+    if not code[index].opname.startswith("CALL") or code[index].argument == 0:
+        return UNKNOWN
+    index -= 2 if code[index].opname == "CALL_KW" else 1  # the keywords' names lie on top
+    attributes = []
+    while code[index].opname in ATTRIBUTE_LOADS:
+        attributes.append(str(code[index].argument))
+        index -= 1
+    if code[index].opname in GLOBAL_LOADS | LOCAL_LOADS:
+        return reduce(lambda x, name: getattr(x, name, UNKNOWN), reversed(attributes), _value_of(frame, code[index]))
+    return code[index].argument if code[index].opname in _CONSTANT_LOADS and not attributes else UNKNOWN
+
+
 def _value_of(frame: FrameType, load: Instruction) -> object:
     spaces = [frame.f_globals, frame.f_builtins]
     for space in spaces if load.opname == "LOAD_GLOBAL" else [frame.f_locals, *spaces]:
@@ -125,6 +148,12 @@ def loads(code: CodeType, name: str) -> list[int]:
     if name not in code.co_names and name not in code.co_freevars:
         return []
     return [n for n, x in enumerate(instructions(code)) if x.opname in kinds and x.argument == name]
+
+
+def first_arguments(code: CodeType, function: str) -> set[object]:
+    """The names or constants with which the arguments begin, in each call of the global `function`."""
+    found = instructions(code)
+    return {found[n + 1 + (found[n + 1].opname == "PUSH_NULL")].argument for n in loads(code, function)}
 
 
 def attribute_taken(code: Sequence[Instruction], index: int) -> object:

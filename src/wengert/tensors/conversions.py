@@ -20,8 +20,9 @@ from wengert.transforms.staging import Staged
 
 CUTS = ".numpy(), .item() or .detach()"
 _PLOTTING = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
-_VIEWERS = (*_PLOTTING, "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
-_NUMERICAL_LIBRARIES = ("numpy", "scipy", "sklearn", "statistics")  # their `float(x)` is a step of a computation
+_VIEWERS = (*_PLOTTING, "json.", "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
+# In these, `float(x)` is a step of a computation.
+_NUMERICAL_LIBRARIES = ("numpy", "scipy", "sklearn", "statistics", "wengert")
 _PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
 
 
@@ -90,7 +91,16 @@ def check_number_conversion(cell: Cell, number_type: type) -> None:
 
 
 def _is_explicit(caller: FrameType, call: list[object], number_type: type) -> bool:
-    """Whether the caller has written `float(x)`, or passes `map(float, xs)` to a function."""
-    ids = list(map(id, call))
-    is_written = ids[:1] == [id(number_type)] or ids[1:3] == [id(map), id(number_type)]
-    return is_written and package_of(module_of(caller)) not in _NUMERICAL_LIBRARIES
+    """Whether the caller has written `float(x)`, `max(xs, key=float)` or `map(float, xs)`."""
+    if package_of(module_of(caller)) in _NUMERICAL_LIBRARIES:
+        return False
+    if call and call[0] is number_type:
+        return True
+    if any(f is x for f in call[:1] for x in (min, max, sorted)):
+        return bytecode.last_argument(caller) is number_type
+    if list(map(id, call[1:3])) == [id(map), id(number_type)]:
+        return True
+    # Python calls the mapped function wherever the items are taken, which may be in a comprehension's own frame.
+    frames = [caller, caller.f_back] if caller.f_code.co_name.startswith("<") and caller.f_back else [caller]
+    mapped = next(filter(None, (bytecode.first_arguments(frame.f_code, "map") for frame in frames)), set())
+    return bytecode.is_iterating(caller) and mapped == {number_type.__name__}

@@ -1,10 +1,12 @@
-"""Tells whether a function has drawn a random number or read the clock while it was traced.
+"""What a function has read from outside the program while it was traced: random numbers, the clock and files.
 
-A trace would keep such a number as a constant. A generator that the function reaches shows a draw in its state. The
-global generators are shared with other threads, and fresh entropy leaves no state at all, so for those the calls that
-this thread makes are observed.
+A trace would keep such values as constants. A generator that the function reaches shows a draw in its state. The global
+generators are shared with other threads, and the other sources have no state at all, so for those the calls that this
+thread makes are observed.
 """
 
+import io
+import os
 import pickle
 import random
 import sys
@@ -14,11 +16,14 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from wengert.api.bindings import Bindings
+from wengert.core import bytecode
 from wengert.core.packages import is_library, is_standard_or_ours, module_of, package_of
 
 _SOURCES = {"random", "secrets", "uuid", "os", "posix", "nt", "time", "datetime"}  # modules
 _ENTROPY = {"urandom", "getrandom"}
 _CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}  # beside the functions of `time`
+_SOURCE_READERS = {"importlib", "_frozen_importlib_external", "linecache", "tokenize", "zipimport"}  # packages
+_LOADING = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "read_text", "read_bytes"}
 _UNSEEDED = {"default_rng", "RandomState", "SeedSequence", "Random", "SystemRandom", "secrets", "uuid4", *_ENTROPY}
 DRAWS = "it draws from `random` or `np.random`; use wg.random"
 
@@ -28,6 +33,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.modules: dict[CodeType, str] = {}  # of all code that has run
+        self.files: dict[str, str | None] = {}  # those that it has read, each with its version
         self.fault: str | None = None
 
 
@@ -40,21 +46,52 @@ _observers = _Observers()
 
 
 def _note(frame: FrameType, event: str, callee: object) -> None:
-    fault, module = None, module_of(frame)
+    module = module_of(frame)
     if module.startswith("wengert."):
         return
-    if event == "call" and frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
-        fault = DRAWS
-    elif event == "c_call":
-        name = getattr(callee, "__qualname__", "")
-        is_clock = name in _CLOCKS or (getattr(callee, "__module__", "") == "time" and name != "sleep")
-        if name in _ENTROPY:
-            fault = DRAWS
-        elif is_clock and not is_library(module):
-            fault = "it reads the clock; pass the time as an argument"
+    fault = _fault(frame, event, callee, module)
+    path = _file_read(callee) if event == "c_call" and package_of(module) not in _SOURCE_READERS else None
     for calls in _observers.stack:
         calls.modules[frame.f_code] = module
         calls.fault = calls.fault or fault
+        if path is not None and path not in calls.files:
+            calls.files[path] = version_of(path)
+
+
+def _fault(frame: FrameType, event: str, callee: object, module: str) -> str | None:
+    if event == "call" and frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+        return DRAWS
+    name = getattr(callee, "__qualname__", "") if event == "c_call" else ""
+    if name in _ENTROPY:
+        return None if _is_seeding_legacy_generator(frame.f_back) else DRAWS
+    is_clock = name in _CLOCKS or (name not in ("", "sleep") and getattr(callee, "__module__", "") == "time")
+    return "it reads the clock; pass the time as an argument" if is_clock and not is_library(module) else None
+
+
+def _is_seeding_legacy_generator(frame: FrameType | None) -> bool:
+    """`RandomState(seed)` takes entropy first, and then replaces it by the seed."""
+    if frame is None or "numpy.random" not in sys.modules:
+        return False
+    if not any(f is sys.modules["numpy.random"].RandomState for f in bytecode.running_call(frame)[:1]):
+        return False
+    is_computed = bytecode.instructions(frame.f_code)[bytecode.running_index(frame) - 1].opname == "BINARY_OP"
+    return is_computed or not any(bytecode.last_argument(frame) is x for x in (None, bytecode.UNKNOWN))
+
+
+def _file_read(method: object) -> str | None:
+    """The path, if this is a method of a file that is open for reading alone."""
+    file = getattr(method, "__self__", None)
+    is_read = isinstance(file, io.IOBase) and getattr(file, "mode", "") in ("r", "rt", "rb")
+    return os.path.abspath(name) if is_read and isinstance(name := getattr(file, "name", None), str) else None
+
+
+def version_of(path: str) -> str | None:
+    """A text that changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
 @contextmanager
@@ -71,6 +108,10 @@ def observing(is_needed: bool) -> Iterator[Calls | None]:
     finally:
         sys.setprofile(before)
         _observers.stack.pop()
+
+
+def may_read_files(bindings: Bindings) -> bool:
+    return not bindings.names.isdisjoint(_LOADING)
 
 
 def may_draw(bindings: Bindings) -> bool:
