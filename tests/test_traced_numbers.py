@@ -97,6 +97,10 @@ def test_an_integer_in_a_loop_does_not_wrap():
         power(19)
     with pytest.raises(OverflowError, match="64 bits"):
         wg.fori_loop(0, 100, lambda i, pair: (pair[1], pair[0] + pair[1]), (0, 1))
+    with pytest.raises(OverflowError, match="64 bits"):
+        wg.fori_loop(2**40, 2**40 + 1, lambda i, x: i * i, 0)
+    counting = wg.make_program(lambda x: wg.fori_loop(0, 99, lambda i, n: n + (2 * i + 1) ** 2 % 7, x))(0)
+    assert not counting.checks
     with pytest.raises(ZeroDivisionError):
         wg.fori_loop(0, 2, lambda i, x: x + 6 // i, 0)
 

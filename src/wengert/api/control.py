@@ -24,7 +24,7 @@ from wengert.ops import pointwise
 from wengert.ops.gathering import checked
 from wengert.ops.linear import filled
 from wengert.tensors.frames import here
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_cell, as_counter
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
@@ -235,7 +235,7 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
 
     @wraps(body_fun, "fori_loop")
     def step(state: _Counted) -> object:
-        value, structure = body_fun(state.i, state.value), tree.flatten(state.value)[1]
+        value, structure = body_fun(as_counter(state.i, lower, upper), state.value), tree.flatten(state.value)[1]
         tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")
         return _Counted(state.i + 1, value)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from wengert.core.dtypes import OF_SCALAR, float64, int64
-from wengert.core.values import Value
+from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import Elementwise, cast
@@ -17,12 +17,15 @@ from wengert.tensors.frames import here
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, Weak, as_tensor
 
 _MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
+_ALL_BITS = 63
+_COUNTER_BITS = 31  # taken for the counter of a loop whose bounds are traced
 
 
 class Number(Weak):
     """A weak tensor that is immutable and hashes by its value, as a Python number does."""
 
-    __slots__ = ()
+    __slots__ = ("_bits",)
+    _bits: int  # of an integer's magnitude, where a bound is known
 
     def __hash__(self) -> int:
         return hash(self.item())
@@ -43,7 +46,9 @@ class Number(Weak):
             return super()._infix(op, a, b)
         result = Number.computed(op, (a, b))
         if result._value.dtype == int64:
-            result._value = _checked(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
+            result._bits = min(bits := _bits_of_result(op, a, b), _ALL_BITS)
+            if _needs_check(op, a, b, bits) or not isinstance(result._value, Tracer):
+                _check(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
         return result
 
     def _in_place(self, op: Elementwise, other: object) -> Self:
@@ -51,8 +56,39 @@ class Number(Weak):
         return typing.cast("Self", self._infix(op, self, other))
 
 
-def _checked(op: Elementwise, args: Sequence[Value], result: Value) -> Value:
-    """`result`, after a check that Python's integers would have given it too."""
+def as_counter(x: Tensor, *bounds: object) -> Tensor:
+    """Note that `x` counts the steps of a loop between these bounds, which may be traced."""
+    if isinstance(x, Number):
+        x._bits = max(_bits(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
+    return x
+
+
+def _bits(x: object) -> int:
+    return abs(x).bit_length() if isinstance(x, int) else getattr(x, "_bits", _ALL_BITS)
+
+
+def _bits_of_result(op: Elementwise, a: object, b: object) -> int:
+    if op is ew.multiply:
+        return _bits(a) + _bits(b)
+    if op is ew.remainder:
+        return _bits(b)
+    if op in (ew.pow, ew.bitwise_left_shift):
+        return _ALL_BITS + 1 if not isinstance(b, int) else _bits(a) * b if op is ew.pow else _bits(a) + b
+    return max(_bits(a), _bits(b)) + 1
+
+
+def _needs_check(op: Elementwise, a: object, b: object, bits: int) -> bool:
+    """A check keeps a small loop from being one kernel, which slows it many times, so counting and indexing have none.
+
+    A count that grows by less than 2³¹ a step takes over 2³² steps to overflow.
+    """
+    if op in (ew.floor_divide, ew.remainder):
+        return not (isinstance(b, int) and b)
+    return bits > _ALL_BITS and not (op in (ew.add, ew.subtract) and min(_bits(a), _bits(b)) <= _COUNTER_BITS)
+
+
+def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
+    """Raise unless Python's integers would have given `result` too."""
     if op in (ew.floor_divide, ew.remainder):
         refuse(ew.equal(args[1], 0), ZeroDivisionError, f"{op.name}: integer division by zero")
     elif op in _MAY_OVERFLOW:
@@ -61,7 +97,6 @@ def _checked(op: Elementwise, args: Sequence[Value], result: Value) -> Value:
         has_wrapped = ew.abs_(estimate - cast(result, float64)) >= 2.0**63  # wrapping is off by a multiple of 2**64
         message = f"{op.name}: a traced Python integer needs more than 64 bits; use a float, or a tensor if it may wrap"
         refuse(has_wrapped, OverflowError, message)
-    return result
 
 
 def as_cell(x: object, caller: str) -> Tensor:
