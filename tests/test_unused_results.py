@@ -68,7 +68,46 @@ def test_partial_products_may_leave_the_range_of_float32(wrap):
     np.testing.assert_allclose(wrap(wg.grad(lambda x: wg.cumulative_prod(x)[-1]))(x), 1 / x, 1e-6)
 
 
+def seasons(rows, period, dtype=np.float64):
+    """An intercept and all harmonics. The last sine is zero but for rounding."""
+    t = np.arange(rows, dtype=dtype)
+    waves = [f(2 * np.pi * k * t / period) for k in range(1, period // 2 + 1) for f in (np.sin, np.cos)]
+    return np.stack([t**0, *waves], 1)
+
+
+DESIGNS = {
+    "months": seasons(48, 12),
+    "hours": seasons(240, 24),
+    "fewer rows than harmonics": seasons(9, 12),
+    "an intercept and every category": np.c_[np.ones(60), np.eye(4)[np.arange(60) % 4]],
+    "a repeated column in other units": normal(30, 2)[:, [0, 1, 1]] * [1, 1, 1000],
+    "a column of zeros": normal(30, 3) * [1e4, 0, 1],
+    "a column of noise": normal(30, 3) * [1, 1e-15, 1],
+    "small units throughout": normal(30, 3) * 1e-20,
+    "mixed units": normal(300, 3) * [1e-4, 1, 1e6],
+    "wide": normal(3, 7) * 3.0 ** np.arange(7),
+    "low rank": normal(40, 2) @ normal(2, 6, seed=1),
+    "a polynomial": np.vander(np.linspace(0, 100, 50), 5),
+    "zeros": np.zeros((4, 2)),
+}
+
+
 class TestLeastSquares:
+    @pytest.mark.parametrize(("dtype", "tol"), [("float64", 1e-8), ("float32", 1e-4)])
+    @pytest.mark.parametrize("name", DESIGNS)
+    def test_a_design_has_numpys_solution(self, name, dtype, tol):
+        a = DESIGNS[name]
+        b = 5 + normal(len(a), seed=3)
+        expected, _, rank, _ = np.linalg.lstsq(a, b)
+        found = la.lstsq(a.astype(dtype), b.astype(dtype))
+        assert found.rank == rank
+        np.testing.assert_allclose(found.solution, expected, 0, tol * abs(expected).max())
+
+    def test_the_rounding_errors_of_float32_are_not_fitted(self):
+        b = 5 + normal(48)
+        found = la.lstsq(seasons(48, 12, np.float32), b.astype(np.float32))
+        close(found.solution, np.linalg.lstsq(seasons(48, 12), b)[0], 1e-4)
+
     @eager_and_jit
     def test_many_rows_lose_no_direction(self, wrap):
         a = np.vander(np.linspace(0, 30, 50_000, dtype=np.float32), 3)
@@ -78,9 +117,9 @@ class TestLeastSquares:
         close(found.solution, [1, 2, 3], 1e-5)
         close(p.numpy() @ a.astype(float), np.eye(3), 1e-4)
 
-    @pytest.mark.parametrize(("dtype", "start"), [("float32", 1e5), ("float64", 1.7e9)])
-    def test_the_units_of_a_column_do_not_matter(self, dtype, start):
-        t = np.arange(1000, dtype=dtype)
+    @pytest.mark.parametrize("start", [1e5, 1.6e7])
+    def test_the_units_of_a_column_do_not_matter(self, start):
+        t = np.arange(1000, dtype=np.float32)
         found = la.lstsq(np.stack([t**0, start + t], 1), 3 * t)
         np.testing.assert_allclose(found.solution, [-3 * start, 3], 1e-6)
 
