@@ -55,15 +55,16 @@ def test_integers_are_rounded_to_bfloat16_once(run, dtype, power):
 @pytest.mark.parametrize(
     ("target", "expected"),
     [
-        ("uint8", [2, 254, 44, 0, 0, 0]),
-        ("int32", [2, -2, 300, -(2**31), -(2**31), -(2**31)]),
-        ("uint32", [2, 2**32 - 2, 300, 2**30, 0, 0]),
-        ("int64", [2, -2, 300, 5 * 2**30, -(2**63), -(2**63)]),
-        ("uint64", [2, 2**64 - 2, 300, 5 * 2**30, 3 * 2**62, 2**63]),
+        ("int8", [2, -2, 127, 127, 127, 0, 127, -128, -128]),
+        ("uint8", [2, 0, 255, 255, 255, 0, 255, 0, 0]),
+        ("int32", [2, -2, 300, 2**31 - 1, 2**31 - 1, 0, 2**31 - 1, -(2**31), -(2**31)]),
+        ("uint32", [2, 0, 300, 2**32 - 1, 2**32 - 1, 0, 2**32 - 1, 0, 0]),
+        ("int64", [2, -2, 300, 5 * 2**30, 2**63 - 1, 0, 2**63 - 1, -(2**63), -(2**31)]),
+        ("uint64", [2, 0, 300, 5 * 2**30, 3 * 2**62, 0, 2**64 - 1, 0, 0]),
     ],
 )
-def test_a_float_that_does_not_fit_gives_the_same_integer_everywhere(run, source, target, expected):
-    x = np.array([2.75, -2.75, 300, 5 * 2.0**30, 3 * 2.0**62, nan]).astype(getattr(wg, source))
+def test_a_float_that_does_not_fit_saturates_everywhere(run, source, target, expected):
+    x = np.array([2.75, -2.75, 300, 5 * 2.0**30, 3 * 2.0**62, nan, inf, -inf, -(2.0**31)]).astype(getattr(wg, source))
     assert run(lambda x: x.astype(target), x).tolist() == expected
 
 

@@ -15,14 +15,14 @@ from wengert.core.dtypes import (
     uint64,
     working,
 )
-from wengert.core.scalar import Expr, call, select
+from wengert.core.scalar import Expr, call, literal, select
 
 
 def converted(x: Expr, target: DType) -> Expr:
     if x.dtype.kind == "c" and target.kind not in "bc":
         x = x.cast(real_of(x.dtype))
     if working(x.dtype).kind == "f" and target.kind in "iu":
-        return _truncated(x.cast(working(x.dtype)), target)
+        return _saturated(x.cast(working(x.dtype)), target)
     if is_half(target) and x.dtype.kind in "iu" and x.dtype.itemsize >= 4 and target != float16:
         x = _as_odd_float64(x)  # float16 needs none of this, since it overflows before float32 rounds an integer
     if is_half(target) and x.dtype == float64:
@@ -30,18 +30,15 @@ def converted(x: Expr, target: DType) -> Expr:
     return x.cast(target)
 
 
-def _truncated(x: Expr, target: DType) -> Expr:
-    """What x86 gives: a float goes through int32 or int64, where NaN and overflow become the least integer.
-
-    An index check therefore sees them.
-    """
+def _saturated(x: Expr, target: DType) -> Expr:
+    """The nearest integer that fits, toward zero, and 0 for NaN."""
+    least, most = np.iinfo(target).min, np.iinfo(target).max
+    within = x.cast(int32 if target.itemsize < 4 or target == int32 else int64).cast(target)
     if target == uint64:
-        is_high = x >= 2.0**63
-        low = _truncated(select(is_high, x - 2.0**63, x), int64).cast(uint64)
-        return select(is_high, low ^ 2**63, low)
-    through = int32 if target.itemsize < 4 or target == int32 else int64
-    least = np.iinfo(through).min
-    return select(abs(x) < -float(least), x.cast(through), least).cast(target)
+        within = select(x >= 2.0**63, (x - 2.0**63).cast(int64).cast(uint64) ^ 2**63, within)
+    below = select(x < 0, literal(least, target), 0) if least else 0
+    # Both bounds are exact as floats, which `most` itself need not be.
+    return select(x >= float(most + 1), most, select(x > float(least), within, below))
 
 
 # Backends reach half precision through float32, and so would round twice. If each earlier step rounds to the neighbour
