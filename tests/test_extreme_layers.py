@@ -280,3 +280,40 @@ def test_a_huge_gradient_is_remembered_in_a_wider_dtype():
 def test_clipping_float64_gradients_whose_squares_overflow(wrap):
     clipped, norm = wrap(optim.clip_by_global_norm)([np.array([3e200]), np.array(4e200)], 1.0)
     close([clipped[0][0], clipped[1], norm], [0.6, 0.8, 5e200])
+
+
+BINARY = pytest.mark.parametrize(
+    ("loss", "reference"),
+    [
+        (nn.binary_cross_entropy, functional.binary_cross_entropy),
+        (nn.binary_cross_entropy_with_logits, functional.binary_cross_entropy_with_logits),
+    ],
+)
+
+
+@eager_and_jit
+@BINARY
+def test_a_binary_target_may_be_off_by_rounding(wrap, loss, reference):
+    found = ours(wrap, lambda x: loss(x, single([1.0000001, -1e-8])), [0.3, 0.6])
+    agree(found, theirs(lambda x: reference(x, torch.tensor([1.0, 0]).double()), [0.3, 0.6]))
+
+
+@eager_and_jit
+@BINARY
+def test_an_unreduced_binary_loss_can_be_masked(wrap, loss, reference):
+    x, y = [0.3, 0.6, 0.2], wg.tensor([1.0, -1, 0])
+    each = lambda x: loss(x, y, reduction="none")
+    expected = theirs(lambda x: reference(x[::2], torch.tensor([1.0, 0]).double(), reduction="sum"), x)
+    agree(ours(wrap, lambda x: wg.where(y >= 0, each(x), 0).sum(), x), expected)
+    agree(ours(wrap, lambda x: each(x)[y >= 0].sum(), x), expected)
+    assert np.isnan(ours(wrap, each, x)).tolist() == [[False, True, False]] * 2
+
+
+@eager_and_jit
+@BINARY
+def test_swapped_binary_arguments_are_told_from_hard_predictions(wrap, loss, reference):
+    hard, soft = single(np.arange(20) % 2), single(np.linspace(0.1, 0.8, 20))
+    with pytest.raises(ValueError, match="second"):
+        wrap(loss)(hard, soft)
+    for x, y in [(hard, 1 - hard), (hard, 0.05 + 0.9 * hard), (0 * hard, soft), (hard[:3], soft[:3])]:
+        close(wrap(loss)(x, y), reference(torch.tensor(x), torch.tensor(y)), 1e-5)

@@ -1,11 +1,13 @@
 """Loss functions. `reduction` is "mean" or "sum" over the examples, or "none" for the loss of each."""
 
+import math
 from functools import reduce
 from operator import add
 
 import numpy as np
 
-from wengert.api.elementwise import isfinite, log, log1p, maximum, where
+from wengert.api.creation import ones
+from wengert.api.elementwise import isfinite, log, log1p, maximum, minimum, where
 from wengert.api.precision import rounded_once
 from wengert.core.arguments import choice
 from wengert.core.dtypes import DType, int64, is_inexact, limits
@@ -20,6 +22,7 @@ from wengert.transforms.recording import Recorded
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SLACK = 0.02  # in a sum of probabilities, which may have been rounded to half precision or to two digits
+_TELLING = 8  # the fewest examples from which swapped arguments can be told
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
@@ -65,14 +68,35 @@ def _is_recorded(x: Tensor) -> bool:
     return isinstance(to_value(x, "loss"), Recorded)
 
 
+def _refuse_swapped(predictions: Tensor, targets: Tensor, caller: str) -> None:
+    """Raise for many constant predictions that look like labels, beside targets that look like a model's output.
+
+    Smoothed labels have only two values, and a model that starts at zero or has collapsed predicts only one.
+    """
+    if min(predictions.size, targets.size) < _TELLING or _is_recorded(predictions):
+        return
+    y = targets.detach()
+    are_varied = ((y > maximum(y.min(), 0)) & (y < minimum(y.max(), 1))).any()
+    _refuse(
+        _are_hard(predictions) & (predictions.min() < predictions.max()) & are_varied,
+        caller,
+        "the predictions are all zeros and ones, as labels are, and the targets are not; pass the targets second, or "
+        "clip the predictions if they are meant",
+    )
+
+
 def _binary(losses: Tensor, targets: Tensor, weights: Tensor | int, reduction: str, caller: str) -> Tensor:
     """Checks the targets, and weighs and reduces the losses. An example of weight 0 may have any target."""
-    is_outside = (targets < 0) | (targets > 1)
-    _refuse(
-        is_outside & (weights != 0) if isinstance(weights, Tensor) else is_outside,
-        caller,
-        "a target lies outside 0 to 1; scale the targets to that range, and pass them second, after the predictions",
-    )
+    is_outside = (targets < -_SLACK) | (targets > 1 + _SLACK)
+    if reduction == "none":  # the caller may yet leave these examples out
+        losses = losses * where(is_outside, math.nan, ones((), dtype=losses.dtype, device=losses.device))
+    else:
+        _refuse(
+            is_outside & (weights != 0) if isinstance(weights, Tensor) else is_outside,
+            caller,
+            "a target lies outside 0 to 1; scale the targets to that range, and pass them second, after the "
+            "predictions. To ignore an example, give it a weight of 0",
+        )
     return _reduced(_share(weights, losses) if isinstance(weights, Tensor) else losses, reduction, caller)
 
 
@@ -109,10 +133,12 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """The cross-entropy of `sigmoid(logits)` with `targets`, which lie from 0 to 1.
 
-    `weight` scales each loss, and `pos_weight` the part of it that is for the positive class.
+    `weight` scales each loss, and `pos_weight` the part of it that is for the positive class. A target out of
+    range raises, unless its weight is 0. With `reduction="none"` its loss is NaN, which `where` or an index can leave out.
     """
     caller = "binary_cross_entropy_with_logits"
     z, y = _paired(logits, targets, caller)
+    _refuse_swapped(z, y, caller)
     losses = _share(_weights(pos_weight, z, caller, "pos_weight") * y, softplus(-z)) + _share(1 - y, softplus(z))
     return _binary(losses, y, _weights(weight, z, caller, "weight"), reduction, caller)
 
@@ -145,6 +171,7 @@ def _of_probabilities(
     if p.ndim and (not is_inexact(stored) or (_is_recorded(y) and not _is_recorded(p))):
         complaint = "the probabilities are constant zeros and ones; pass the targets second, or clip these if meant"
         _refuse(_are_hard(p) & ~_are_hard(y), caller, complaint)
+    _refuse_swapped(p, y, caller)
     weights = _weights(weight, p, caller, "weight")
     # At 0 and 1, use the derivative at the nearest representable probability, so a sigmoid's gradient stays below 1.
     info = limits(stored if is_inexact(stored) else p.dtype)
