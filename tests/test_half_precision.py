@@ -143,3 +143,45 @@ def test_dropout_scales_by_the_unrounded_rate():
     x = wg.asarray(np.arange(1.0, 200), wg.bfloat16)
     found = nn.dropout(x, 0.1, key=wg.random.key(0))
     assert found.tolist() == wg.where(found == 0, 0, wg.asarray(wide(x) / 0.9, wg.bfloat16)).tolist()
+
+
+class TestAccumulation:
+    @staticmethod
+    def after(count, dtype="bfloat16", wrap=lambda f: f):
+        w = wg.Variable(wg.ones(2, dtype=dtype))
+        step = wrap(lambda: (w * 3).sum().backward())
+        for _ in range(count):
+            step()
+        return w, step
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+    def test_grad_goes_on_growing(self, dtype):
+        w, _ = self.after(1024, dtype)
+        assert w.grad.dtype == w.dtype
+        assert w.grad.tolist() == [3072, 3072]
+
+    def test_the_total_of_a_compiled_call_goes_on_outside(self):
+        w, step = self.after(0)
+        wg.jit(lambda: [step() for _ in range(101)])()
+        assert w.grad.dtype == w.dtype
+        assert w.grad.tolist() == [304, 304]  # 303, rounded
+        for _ in range(3):
+            (w * -100).sum().backward()
+        assert w.grad.tolist() == [3, 3]
+
+    @eager_and_jit
+    @pytest.mark.parametrize(
+        "write",
+        [lambda w: w.grad.zero_(), lambda w: w.grad.__setitem__(0, 0), lambda w: setattr(w, "grad", 0 * w.grad)],
+    )
+    def test_a_write_leaves_no_remainder(self, wrap, write):
+        w, step = self.after(101, wrap=wrap)
+        wrap(write)(w)
+        step()
+        assert w.grad[0].item() == 3
+
+    def test_a_sum_of_gradients_is_differentiable(self):
+        w = wg.Variable(wg.full(2, 3, dtype="bfloat16"))
+        for _ in range(3):
+            (w * w).sum().backward(create_graph=True)
+        assert wg.gradients(w.grad.sum(), [w])[0].tolist() == [6, 6]

@@ -79,7 +79,7 @@ def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
         if loan.grad_set:
             grad = loan.inner._grad
             found.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
-            values += [] if grad is None else [exported(frame, grad)]
+            values += [] if grad is None else [exported(frame, frame.total_of(grad))]
     return found, values
 
 
@@ -127,8 +127,10 @@ def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values:
         cell = cells[position]
         if action in _WRITES:
             frame.put(cell, next(rest), tracked=action is Action.WRITE)
-        elif action in (Action.SET_GRAD, Action.CLEAR_GRAD):
-            frame.set_grad(cell, cell._like(next(rest), frame.home) if action is Action.SET_GRAD else None)
+        elif action is Action.SET_GRAD:
+            frame.set_grad(cell, frame.as_grad(cell, cell._like(next(rest), frame.home)))
+        elif action is Action.CLEAR_GRAD:
+            frame.set_grad(cell, None)
         else:
             frame.set_requires_grad(cell, action is Action.REQUIRE_GRAD)
 

@@ -31,7 +31,7 @@ class ImaginaryPart:
 
 @dataclass(slots=True)
 class Rounding:
-    """Shows the 64 bits of a weak scalar in the dtype of an ordinary tensor."""
+    """Shows a value in a narrower dtype: the 64 bits of a weak scalar, or the float32 total behind a `.grad`."""
 
     dtype: DType
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from wengert.core.devices import Device, device_of, in_use
-from wengert.core.dtypes import DType, float32
+from wengert.core.dtypes import DType, float32, is_half
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.core.world import Axis
 from wengert.ops.elementwise import reassign
@@ -35,6 +35,7 @@ from wengert.tensors.cell import (
     shared_part,
     write_in_place,
 )
+from wengert.tensors.dtype_views import Rounding
 from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
 
 
@@ -299,6 +300,17 @@ class Frame:
         cell._grad = grad
         if loan := self.loans.get(id(cell)):
             loan.grad_known = loan.grad_set = True
+
+    def as_grad(self, cell: Cell, total: Cell) -> Cell:
+        """The `.grad` of `cell` that shows `total`. In half precision a sum stops growing, so it views float32."""
+        dtype = cell._value.dtype
+        is_wider = is_half(dtype) and total._value.dtype == float32
+        return self.view(total, Rounding(dtype), type(total)) if is_wider else total
+
+    def total_of(self, grad: Cell) -> Cell:
+        """The inverse of `as_grad`."""
+        lens = (grad := self.local(grad))._home
+        return lens.base if isinstance(lens, Lens) and isinstance(lens.step, Rounding) else grad
 
     # Cells from outside
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from wengert.core import watching
 from wengert.core.devices import CPU, device_of, in_use
+from wengert.core.dtypes import float32, is_half
 from wengert.core.locks import Lock
 from wengert.core.values import Value
 from wengert.core.watching import watchers
@@ -14,6 +15,7 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import filled
+from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
 from wengert.tensors.cell import TOP, Cell, Lens, home_of
 from wengert.tensors.collecting import HistoryCollector
@@ -109,9 +111,18 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
         owner = owners[node]
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
             with _accumulating.current:
-                earlier = frame.grad_of(owner)
-                total = g if earlier is None else add(frame.peek(earlier), g)
-                frame.set_grad(owner, owner._like(total if create_graph else detached(total), frame.home))
+                frame.set_grad(owner, _grad_plus(frame, owner, g, create_graph))
+
+
+def _grad_plus(frame: Frame, owner: Cell, g: Value, with_history: bool) -> Cell:
+    """A new `.grad` for `owner`, with `g` added."""
+    if (earlier := frame.grad_of(owner)) is None:
+        return owner._like(g if with_history else detached(g), frame.home)
+    if is_half(g.dtype):
+        total = add(cast(frame.peek(frame.total_of(earlier)), float32), cast(g, float32))
+        return frame.as_grad(owner, owner._like(total if with_history else detached(total), frame.home))
+    total = add(frame.peek(earlier), g)
+    return owner._like(total if with_history else detached(total), frame.home)
 
 
 def frame_of(cells: Sequence[Cell], caller: str) -> Frame:
