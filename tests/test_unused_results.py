@@ -145,3 +145,68 @@ class TestLeastSquares:
         found = la.lstsq(a, b)
         close(found.solution, np.linalg.pinv(a) @ b)
         assert found.rank.tolist() == 3
+
+
+def unrolled(step, carry, xs):
+    ys = []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, wg.stack(ys)
+
+
+def roots(scan, x):
+    return scan(lambda c, v: (c, wg.sqrt(v)), 0.0, x)[1]
+
+
+def closed_over(scan, x):
+    each = wg.sqrt(x)
+    return scan(lambda c, v: (c + each[0] * v, v), 0.0, wg.ones(2, dtype=x.dtype))[0]
+
+
+LOOPS = {
+    "a stacked output": lambda scan, x: roots(scan, x)[0],
+    "outputs by where": lambda scan, x: wg.where(x > 0, roots(scan, x), 0).sum(),
+    "what is scanned": lambda scan, x: scan(lambda c, v: (c, 2 * v), 0.0, wg.sqrt(x))[1][0],
+    "the steps up to an output": lambda scan, x: scan(lambda c, v: (c + wg.sqrt(v),) * 2, 0.0, x)[1][0],
+    "a part of the carry": lambda scan, x: scan(lambda c, v: (wg.sqrt(c), v), wg.sqrt(x), x)[0][0],
+    "the outputs beside an unused carry": lambda scan, x: scan(lambda c, v: (c + wg.sqrt(v), v), 0.0, x)[1].sum(),
+    "the last of the carries": lambda scan, x: scan(lambda c, v: (wg.sqrt(v), v), 0.0, x[::-1])[0],
+    "a carry that the next step selects from": lambda scan, x: scan(lambda c, v: (wg.sqrt(x) + c[0], v), x, wg.ones(2))[
+        0
+    ][0],
+    "what the body closes over": closed_over,
+    "a loop in a loop": lambda scan, x: scan(lambda c, v: (c, roots(scan, v)), 0.0, wg.stack([x, x]))[1][1, 0],
+    "a loop in a loop, of roots": lambda scan, x: scan(
+        lambda c, v: (c, scan(lambda c, v: (c, 2 * v), 0.0, v)[1]), 0.0, wg.sqrt(wg.stack([x, x]))
+    )[1][1, 0],
+    "a compiled loop": lambda scan, x: wg.jit(lambda s: scan(lambda c, v: (c, 2 * v), 0.0, s)[1])(wg.sqrt(x))[0],
+}
+AT = np.array([4.0, 0, -1])
+
+
+@eager_and_jit
+@pytest.mark.parametrize("name", LOOPS)
+def test_what_is_not_selected_of_a_scan_has_a_gradient_of_zero(wrap, name):
+    plain = lambda x: LOOPS[name](unrolled, wg.asarray(x))
+    expected = [slope(lambda t: plain([t, 1, 1] * np.ones(3)).item(), 4.0), *wg.grad(plain)(AT)[1:].tolist()]
+    assert np.isfinite(expected).all()
+    close(wrap(wg.grad(lambda x: LOOPS[name](wg.scan, x)))(AT), expected, 1e-6)
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: wg.while_loop(lambda c: c[0] > 3, wg.sqrt, x)[0],
+        lambda x: wg.while_loop(lambda c: c[0] > 3, lambda c: c - 2, wg.sqrt(x) + 2)[0],
+        lambda x: wg.remat(wg.sqrt)(x)[0],
+        lambda x: wg.remat(lambda s: s[0])(wg.sqrt(x)),
+        lambda x: wg.cond(x[0] > 0, lambda s: s[0], lambda s: s.sum(), wg.sqrt(x)),
+        lambda x: wg.cond(x[0] > 0, lambda s, t: s, lambda s, t: t, wg.sqrt(x[0]), wg.sqrt(x[1])),
+    ],
+)
+def test_a_selection_passes_through_other_control_flow(wrap, f):
+    close(wrap(wg.grad(f))(AT), [0.25, 0, 0])
+    close(wrap(wg.vmap(wg.grad(f)))(np.stack([AT, AT])), [[0.25, 0, 0]] * 2)
+    close(wrap(wg.jvp)(wg.grad(f), (AT,), (np.ones(3),))[1], [-1 / 32, 0, 0])

@@ -134,7 +134,7 @@ def binary_cross_entropy_with_logits(
     """The cross-entropy of `sigmoid(logits)` with `targets`, which lie from 0 to 1.
 
     `weight` scales each loss, and `pos_weight` the part of it that is for the positive class. A target out of
-    range raises, unless its weight is 0. With `reduction="none"` its loss is NaN, which `where` or an index can leave out.
+    range raises, unless its weight is 0. With `reduction="none"` its loss is NaN, which `where` can leave out.
     """
     caller = "binary_cross_entropy_with_logits"
     z, y = _paired(logits, targets, caller)

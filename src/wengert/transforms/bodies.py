@@ -9,12 +9,12 @@ from wengert.core.op import Cotangent, Masked, MultiOp, Op
 from wengert.core.program import Atom, Program
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense, mask_of, resolve, zero_cotangent
+from wengert.ops.cotangents import dense, mask_of, resolve
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast
 from wengert.transforms.batching import Batcher
 from wengert.transforms.forward import Forward
-from wengert.transforms.recording import Recorder
+from wengert.transforms.recording import NOTHING, Node, Recorder
 from wengert.transforms.reverse import Pass, ancestry
 from wengert.transforms.staging import trace
 
@@ -47,11 +47,6 @@ def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: It
     """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
     triples = zip(given, like, flags, strict=False)
     return [zeros_like(x) if g is None else cast(dense(g), x.dtype) for g, x, flag in triples if flag]
-
-
-def or_wide_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
-    """Like `or_zeros`, for cotangents that stay in the backward pass and so are not rounded to half precision."""
-    return or_zeros(given, map(zero_cotangent, like), flags)
 
 
 def settled(
@@ -117,24 +112,29 @@ def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Se
     return or_zeros(cotangents(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
 
 
-def step_back(
-    body: Function,
-    args: Sequence[Value],
-    wanted: Sequence[bool],
-    seeds: Sequence[Value | None],
-    totals: Sequence[Value],
-) -> list[Value]:
-    """The unrounded cotangents of a loop step's `wanted` arguments. The last ones are added to their `totals`."""
-    parts = or_wide_zeros(cotangents(body, args, wanted, seeds), compress(args, wanted), endlessly(True))
-    own, shared = cut(parts, len(parts) - len(totals))
-    return [*own, *[total + part for total, part in zip(totals, shared, strict=True)]]
+class _ProtectingSource(Node):
+    """A source whose cotangent goes on to ops outside, to which a mask is of use."""
+
+    __slots__ = ()
+
+    @property
+    def protects(self) -> bool:
+        return True
 
 
 def cotangents(
-    f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Cotangent | None]
+    f: Function,
+    args: Sequence[Value],
+    wanted: Sequence[bool],
+    seeds: Sequence[Cotangent | None],
+    with_masks: Iterable[bool] = (),
 ) -> list[Cotangent | None]:
+    """The unrounded cotangents of the `wanted` arguments. `with_masks` has a flag for each of those."""
     level = Recorder("grad")
     starts = [level.track(x) for x in compress(args, wanted)]
+    for start in compress(starts, with_masks):
+        notes, start.node = start.node.notes, _ProtectingSource(None, (), NOTHING, start.shape, start.dtype)
+        start.node.notes = notes
     results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
     ends = [(node, g) for y, g in zip(results, seeds, strict=True) if g is not None and (node := level.node_of(y))]
     found = Pass(ancestry(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)

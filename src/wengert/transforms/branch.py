@@ -6,11 +6,10 @@ from itertools import repeat as endlessly
 
 import numpy as np
 
-from wengert.core.dtypes import bool_, is_inexact
+from wengert.core.dtypes import is_inexact
 from wengert.core.op import Cotangent, Pullback
 from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops.cotangents import zero_cotangent
 from wengert.ops.elementwise import equal
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import where
@@ -31,6 +30,7 @@ from wengert.transforms.bodies import (
     varying,
 )
 from wengert.transforms.loop import Nested, repeat
+from wengert.transforms.masks import Masks, flat
 from wengert.transforms.recording import detached
 from wengert.transforms.staging import trace
 
@@ -100,25 +100,24 @@ class Branch(Nested):
 
         def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
             arrays, layout = pack(seeds, [True] * len(seeds))
-            # All programs must give the same arrays, so masks come out only if one went in.
-            found = tuple(on + (on and masked and 2 in layout) for on, masked in zip(wanted, with_masks, strict=True))
+            masks, given = Masks(chosen(with_masks, wanted)), [*args[1:], *arrays]
 
             def backward(program: Program, values: list[Value]) -> list[Value]:
-                parts = cotangents(program.replay, values[:count], wanted[1:], unpack(layout, values[count:]))
-                triples = zip(parts, chosen(args, wanted), chosen(found, wanted), strict=True)
-                return [array for g, x, n in triples for array in _with_mask(g, x)[:n]]
+                ends = unpack(layout, values[count:])
+                parts = cotangents(program.replay, values[:count], wanted[1:], ends, masks.useful)
+                return flat(masks.results(parts, chosen(args, wanted)))
 
             each = [partial(backward, program) for program in self.for_rerun().programs]
-            return unpack(found, branch(each, args[0], [*args[1:], *arrays]))
+            found = masks.settle(partial(_traced, each, given))(args[0], *given)
+            return spread(masks.cotangents(range(sum(wanted)), found), wanted)
 
         return results, self._moves(wanted[1:]), pullback
 
 
-def _with_mask(g: Cotangent | None, like: Value) -> list[Value]:
-    arrays, _ = pack([g], [True])
-    return [*(arrays or [zero_cotangent(like)]), filled(like.shape, g is not None, bool_)][:2]
+def _traced(functions: Sequence[Function], args: Sequence[Value]) -> Branch:
+    return Branch(*[trace(f, [type_of(x) for x in args]) for f in functions])
 
 
 def branch(functions: Sequence[Function], index: Value, args: Sequence[Value]) -> list[Value]:
     """The functions close over no tracer, and their results have the same types."""
-    return Branch(*[trace(f, [type_of(x) for x in args]) for f in functions])(index, *args)
+    return _traced(functions, args)(index, *args)

@@ -174,7 +174,8 @@ class Split:
         count, found = len(self.types), list[int]()
 
         def both_halves(values: list[Value]) -> list[Value]:
-            parts = cotangents(self.program.replay, values[:count], self.wanted, unpack(layout, values[count:]))
+            ends, useful = unpack(layout, values[count:]), compress(with_masks, self.wanted)
+            parts = cotangents(self.program.replay, values[:count], self.wanted, ends, useful)
             arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
             return arrays
 

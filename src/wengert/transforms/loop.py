@@ -14,7 +14,6 @@ from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.collectives import Collective
-from wengert.ops.cotangents import zero_cotangent
 from wengert.ops.exchange import Total
 from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.pointwise import cast, where
@@ -22,19 +21,19 @@ from wengert.ops.reductions import any_true
 from wengert.transforms.bodies import (
     Function,
     chosen,
+    cotangents,
     cut,
     mapped,
-    or_wide_zeros,
     or_zeros,
     present,
     pushed,
     reached,
     replay_if,
     spread,
-    step_back,
 )
 from wengert.transforms.call import Call
 from wengert.transforms.custom import Custom
+from wengert.transforms.masks import added, flat, for_loop
 from wengert.transforms.staging import trace
 
 SHORT = 32  # steps that run eagerly before it pays to compile the rest
@@ -162,7 +161,7 @@ class Loop(Nested):
         steps: Value,
         moving: list[bool],
         seeds: Sequence[Cotangent | None],
-        _: Sequence[bool],
+        with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
         """Goes back step by step, computing each carry again from the nearest checkpoint.
 
@@ -170,6 +169,8 @@ class Loop(Nested):
         size serves any length, and n steps cost n log n.
         """
         n, count = self.carried, sum(moving[: self.carried])
+        of_carry, of_rest = range(count), range(count, sum(moving))
+        masks = for_loop(self.body, n, moving, seeds, with_masks)
 
         def advance(values: list[Value]) -> list[Value]:
             (_, position, depth), carry, stacks, (target,), rest = cut(values, 3, n, n, 1)
@@ -180,23 +181,30 @@ class Loop(Nested):
             return [position < target, position, depth, *carry, *map(Scatter(1), stacks, carry, endlessly(slot))]
 
         def retreat(values: list[Value]) -> list[Value]:
-            (_, target, start, depth), stacks, gs, totals, rest = cut(values, 4, n, count, sum(moving) - count)
+            sizes = sum(masks.layout(of_carry)), sum(masks.layout(of_rest))
+            (_, target, start, depth), stacks, gs, totals, rest = cut(values, 4, n, *sizes)
             carry = [gather(stack, [depth]) for stack in stacks]
             (_, _, depth), carry, stacks = cut(
                 repeat(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
             )
-            parts = step_back(self.body.replay, carry + rest, moving, spread(gs, moving[:n]), totals)
+            ends = spread(masks.cotangents(of_carry, gs), moving[:n])
+            parts = cotangents(self.body.replay, carry + rest, moving, ends, masks.useful)
+            own, shared = cut(masks.results(parts, chosen(carry + rest, moving)), count)
             counters = target > 0, target - 1, target & (target - 1), where(depth > 0, depth - 1, 0)
-            return [*counters, *stacks, *parts]
+            return [*counters, *stacks, *flat(own), *added(totals, shared)]
 
         last = (
             Check(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(steps) - 1
         )
         stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
-        starts = [*or_wide_zeros(seeds, args, moving), *map(zero_cotangent, chosen(args[n:], moving[n:]))]
-        return list(
-            spread(repeat(retreat, [last >= 0, last, ZERO, ZERO, *stacks, *starts, *args[n:]])[4 + n :], moving)
-        )
+
+        def backward() -> Callable[[], list[Value]]:
+            starts = masks.groups([*chosen(seeds, moving), *[None] * len(of_rest)], chosen(args, moving))
+            values = [last >= 0, last, ZERO, ZERO, *stacks, *flat(starts), *args[n:]]
+            return partial(Loop(trace(retreat, list(map(type_of, values)))), *values)
+
+        arrays = masks.settle(backward)()[4 + n :]
+        return spread(masks.cotangents(range(sum(moving)), arrays), moving)
 
 
 def programs_in(op: Operation) -> Sequence[Program]:

@@ -1,6 +1,6 @@
 """A loop of known length that runs along the first axis of its inputs and stacks its outputs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,6 @@ from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
-from wengert.ops.cotangents import dense, zero_cotangent
 from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
 from wengert.ops.linear import filled
@@ -18,19 +17,21 @@ from wengert.ops.shaping import moveaxis
 from wengert.transforms.bodies import (
     Function,
     chosen,
+    cotangents,
     cut,
     mapped,
-    or_wide_zeros,
     or_zeros,
+    pack,
     present,
     pushed,
     reached,
     settled,
     spread,
-    step_back,
+    unpack,
     varying,
 )
 from wengert.transforms.loop import SHORT, ZERO, Nested, repeat
+from wengert.transforms.masks import added, flat, for_loop
 from wengert.transforms.staging import trace
 
 
@@ -139,26 +140,33 @@ class Scan(Nested):
         history: list[Value],
         moving: list[bool],
         seeds: Sequence[Cotangent | None],
-        _: Sequence[bool],
+        with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
-        (carry, xs, rest), seeded = cut(args, self.carried, self.scanned), present(seeds[self.carried :])
+        carry, xs, rest = cut(args, self.carried, self.scanned)
         n, m, k = map(sum, cut(moving, self.carried, self.scanned))
+        of_carry, of_rest = range(n), range(n + m, n + m + k)
+        masks = for_loop(self.body, self.carried, moving, seeds, with_masks)
+        stacks, layout = pack(seeds[self.carried :], [True] * (len(seeds) - self.carried))
+
+        def sizes() -> tuple[int, int]:
+            return sum(masks.layout(of_carry)), sum(masks.layout(of_rest))
 
         def step(values: list[Value]) -> list[Value]:
-            counts = n, k, self.carried, len(history) - self.carried, self.scanned, sum(seeded)
+            counts = *sizes(), self.carried, len(history) - self.carried, self.scanned, len(stacks)
             gs, totals, state, products, elements, gys, others = cut(values, *counts)
-            ends = spread(gs, moving[: self.carried]) + spread(gys, seeded)
-            body = partial(self._recalling, products)
-            gs, gxs, totals = cut(step_back(body, state + elements + others, moving, ends, totals), n, m)
-            return gs + totals + gxs
+            ends = spread(masks.cotangents(of_carry, gs), moving[: self.carried]) + unpack(layout, gys)
+            inputs = state + elements + others
+            parts = cotangents(partial(self._recalling, products), inputs, moving, ends, masks.useful)
+            own, each, shared = cut(masks.results(parts, chosen(inputs, moving)), n, m)
+            return flat(own) + added(totals, shared) + flat(each)
 
-        starts = [
-            *or_wide_zeros(seeds, carry, moving),
-            *map(zero_cotangent, chosen(rest, moving[self.carried + self.scanned :])),
-        ]
-        sequences = [*history, *xs, *[dense(seed) for seed in seeds[self.carried :] if seed is not None]]
-        gs, totals, gxs = cut(scan(step, starts, sequences, rest, self.length, not self.reverse), n, k)
-        return list(spread(gs + gxs + totals, moving))
+        def backward() -> Callable[[], list[Value]]:
+            gs = masks.groups(chosen(seeds[: self.carried], moving), chosen(carry, moving))
+            totals = masks.groups([None] * k, chosen(rest, moving[self.carried + self.scanned :]), n + m)
+            return _traced(step, flat(gs + totals), [*history, *xs, *stacks], rest, self.length, not self.reverse)
+
+        gs, totals, gxs = cut(masks.settle(backward)(), *sizes())
+        return spread(masks.cotangents(range(n + m + k), gs + gxs + totals), moving)
 
 
 def _products(body: Program) -> dict[Var, bool]:
@@ -178,5 +186,12 @@ def scan(
     step: Function, carry: list[Value], xs: list[Value], rest: list[Value], length: int, reverse: bool
 ) -> list[Value]:
     """`step` takes the carry, an element of each of `xs` and the `rest`. It closes over no tracer."""
+    return _traced(step, carry, xs, rest, length, reverse)()
+
+
+def _traced(
+    step: Function, carry: list[Value], xs: list[Value], rest: list[Value], length: int, reverse: bool
+) -> Callable[[], list[Value]]:
+    """`scan`, ready to run."""
     types = [*map(type_of, carry), *[ArrayType(x.shape[1:], x.dtype) for x in xs], *map(type_of, rest)]
-    return Scan(trace(step, types), len(carry), len(xs), length, reverse)(*carry, *xs, *rest)
+    return partial(Scan(trace(step, types), len(carry), len(xs), length, reverse), *carry, *xs, *rest)
