@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from wengert.api.elementwise import maximum, minimum, sqrt
 from wengert.api.precision import rounded_once
 from wengert.core.dtypes import limits
 from wengert.core.shapes import positive
+from wengert.core.values import Tracer
 from wengert.tensors.bounds import one_number
 from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.recording import detached
 
 Moments = tuple[Tensor, Tensor]  # a mean and a variance
+_OFFSET = 8  # standard deviations from 0, beyond which the rounding of a mean shows in the result
 
 
 def as_features(x: ArrayLike, eps: float, caller: str, least: int = 1) -> Tensor:
@@ -49,8 +54,43 @@ def _scale(size: Tensor, eps: float) -> Tensor:
     return (1 / minimum(maximum(size, abs(eps) ** 0.5 + least), most)).detach()
 
 
+def _is_eager(x: Tensor) -> bool:
+    """Whether Python can read what is computed from `x` without a guard or a wait for a device."""
+    return not isinstance(detached(to_value(x, "normalisation")), Tracer)
+
+
+def _array(x: Tensor) -> np.ndarray:
+    return np.asarray(detached(to_value(x, "normalisation")))
+
+
+def _is_moderate(square: Tensor) -> bool:
+    """Whether nothing has under- or overflowed in these mean squares, or will in the derivatives of their roots."""
+    least, values = float(limits(square.dtype).tiny) ** 0.25, _array(square)
+    return bool(least < values.min(initial=1) and values.max(initial=1) < 1 / least)
+
+
+def _centred(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its mean, the mean, and the variance."""
+    centred = x - (mean := x.mean(axes, keepdims=True))
+    return centred, mean, (centred * centred).mean(axes, keepdims=True)
+
+
 def standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Callable[[float], Moments]]:
     """The result, and a function that gives a multiple of the mean and of the variance.
+
+    Eager code first tries the plain formula, which saves several passes over `x`.
+    """
+    if _is_eager(x):
+        centred, mean, variance = _centred(x, axes)
+        if _is_moderate(square := variance + eps) and (abs(_array(mean)) <= _OFFSET * np.sqrt(_array(variance))).all():
+            return centred * (1 / sqrt(square)), lambda share: (share * mean, share * variance)
+    return _standardised_at_any_scale(x, axes, eps)
+
+
+def _standardised_at_any_scale(
+    x: Tensor, axes: tuple[int, ...], eps: float
+) -> tuple[Tensor, Callable[[float], Moments]]:
+    """`standardised`, however far from 0 and however large or small `x` is.
 
     The result depends on neither the origin nor the unit of `x`, so both are chosen for accuracy. The origin is the
     point of the range that is nearest to 0, which makes a constant exactly 0.
@@ -58,9 +98,7 @@ def standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, 
     values = x.detach()
     low, high = (values.min(axes, keepdims=True), values.max(axes, keepdims=True)) if x.size else (values, values)
     origin, scale = minimum(maximum(low, 0), high), _scale(high - low, eps)
-    scaled = (x - origin) * scale
-    centred = scaled - (mean := scaled.mean(axes, keepdims=True))
-    variance = (centred * centred).mean(axes, keepdims=True)
+    centred, mean, variance = _centred((x - origin) * scale, axes)
 
     def moments(share: float) -> Moments:
         return share * (origin + mean / scale), share * variance / scale / scale
@@ -95,6 +133,8 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
     """`x` over the root of its mean square along the last axis, times `weight`."""
     x = as_features(x, eps, "rms_norm")
     _refuse_shape(weight, x, "rms_norm")
+    if _is_eager(x) and _is_moderate(square := (x * x).mean(-1, keepdims=True) + eps):
+        return scale_and_shift(x * (1 / sqrt(square)), weight, None, "rms_norm")
     scale = _scale(abs(x.detach()).max(-1, keepdims=True) if x.size else x, eps)
     scaled = x * scale
     square = (scaled * scaled).mean(-1, keepdims=True)
