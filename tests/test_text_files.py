@@ -94,7 +94,12 @@ def test_which_empty_rows_are_data(read):
     assert read("a\n1\n\n \n3\n", {"a": int}) == [(1,), (3,)]
     assert read('a\nx\n""\n\ny\n', {"a": str}) == [("x",), ("",), ("y",)]
     assert read("a,b\n,\nNA,NA\n", {"a": str, "b": int}, defaults={"b": 0}) == [("", 0), ("NA", 0)]
-    assert read("a,b\n,\n1,2\n", {"a": int, "b": int}, defaults={"b": 0}) == [(1, 2)]
+    both = {"a": float, "b": float}
+    assert read("a,b\n1,2\n\n3,4\n,\n\n,,\n", both, defaults={"a": 0.0}) == [(1, 2), (3, 4)]
+    assert read("a,b\n1,2\n,\n3,4\n", both) == [(1, 2), (3, 4)]
+    assert read("a,b\n,\n,\n3,x\n,\n", {"a": int, "b": len}, defaults={"a": 0}) == [(0, 0), (0, 0), (3, 1)]
+    with pytest.raises(ValueError, match=r"line 4, column 2 \(b\).*defaults"):
+        read("a,b\n1,2\n\n,\n3,4\n", both, defaults={"a": 0.0})
     first, second = read("a,b\n,1\n,2\n", {"a": str.split}, defaults={"a": []})
     assert first[0] is not second[0]
 

@@ -80,27 +80,24 @@ def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, abov
         ) from None
 
 
-def _with_data(rows: Iterable[Row], width: int, keeps_empty: bool, has_defaults: bool) -> Iterator[Row]:
+def _with_data(rows: Iterable[Row], width: int, has_defaults: bool, covers_all: bool) -> Iterator[Row]:
     """Without the rows that only space a table out.
 
-    A row of empty cells is data if `keeps_empty`. In a lone column so is `""`, and if the column has a default, a blank
-    line before the last row.
+    With defaults, a row of empty cells before the last row is data, and so is a blank line in a lone column. After the
+    last row, empty cells are padding unless the defaults cover all columns. In a lone column `""` is always data.
     """
-    blanks = range(0)
+    empty = range(0)  # the lines of the empty rows that are data if another row follows
     for line, cells in rows:
-        if not cells:
-            if width == 1 and has_defaults:
-                blanks = range(blanks.start if blanks else line, line + 1)
-        elif (
-            cells[0].strip()
-            or "".join(cells).strip()
-            or len(cells) == width == 1
-            or (keeps_empty and len(cells) >= width)
+        is_full = has_defaults and max(len(cells), 1) >= width
+        if cells and (
+            cells[0].strip() or "".join(cells).strip() or len(cells) == width == 1 or (is_full and covers_all)
         ):
-            if blanks:
-                yield from ((blank, [""]) for blank in blanks)
-                blanks = range(0)
+            if empty:
+                yield from ((number, [""] * width) for number in empty)
+                empty = range(0)
             yield line, cells
+        elif is_full:
+            empty = range(empty.start, empty.stop + 1) if empty else range(line, line + 1)
 
 
 def _places(wanted: Iterable[str], header: Header, path: Path) -> dict[str, int]:
@@ -162,7 +159,7 @@ class Table:
         rows = _parsed(below, header.delimiter, self.quoted, path, head[: header.end])
         width = max(filled_width(header.names), 1 + max(places.values(), default=0))  # a name may be empty
         may_be_empty = all(name in self.defaults or convert is str for name, convert in wanted.items())
-        rows = _with_data(rows, width, may_be_empty and bool(self.defaults), bool(self.defaults))
+        rows = _with_data(rows, width, bool(self.defaults), may_be_empty)
         numerals = Numerals(self.decimal, "," if header.delimiter == ";" else ".")
         sample = _ahead(rows, _SAMPLE, lambda row: len(row[1]) + sum(map(len, row[1])))
         for (_, cells), name in itertools.product(sample, [name for name in wanted if wanted[name] in (int, float)]):
