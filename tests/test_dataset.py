@@ -13,8 +13,10 @@ import weakref
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import assume, given, seed, settings, strategies as st
+from PIL import Image
 from support import close
 
 import wengert as wg
@@ -161,8 +163,50 @@ def test_a_lone_take_samples_anew_within_its_part():
     assert sorted(training + plain(testing)) == list(range(30))
 
 
+def test_a_peek_and_a_resumed_epoch_do_not_freeze_a_sample():
+    for peeks, resumed_at in [(1, 20), (3, 7), (0, 7)]:
+        data = numbers(300).shuffle(seed=peeks).batch(10)
+        for _ in range(peeks):
+            list(data.take(1))
+        list(data.skip(resumed_at))
+        assert len({row for _ in range(20) for row in rows_in(data.take(20))}) == 300
+
+
+def test_a_resumed_epoch_is_the_rest_of_its_order_after_a_peek_and_within_a_split():
+    for part in (lambda d: (d, None), lambda d: (d.skip(20), d.take(20))):
+        training, testing = part(numbers(100).shuffle(seed=0))
+        data = training.batch(4)
+        list(data.take(1)), list(data.take(1))
+        data.load_state_dict(state := data.state_dict())
+        epoch = plain(data)
+        data.load_state_dict(state)
+        assert plain(data.skip(7)) == epoch[7:]
+        seen = {row for _ in range(40) for row in rows_in(data.take(10))}
+        assert seen == set(range(100)) - set(plain(testing or []))
+
+
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize(("stop", "start"), [(12, 12), (2, 2), (12, 16)])
+def test_a_part_that_was_read_and_dropped_does_not_leak(size, stop, start):
+    parts = [lambda d: d.take(stop), lambda d: d.skip(start)]
+    for first, second in (parts, parts[::-1]):
+        data = numbers(20 * size).shuffle(seed=size).batch(size)
+        held_out = set(rows_in(first(data)))
+        for _ in range(5):
+            assert held_out.isdisjoint(rows_in(second(data)))
+        del data
+
+
+def test_a_split_of_two_equal_constructions_does_not_leak():
+    make = lambda offset=0: Dataset.from_tensor_slices(np.arange(100) + offset).shuffle(seed=1)
+    training, testing = make().take(80), make().skip(80)
+    first = np.random.default_rng([1, 0]).permutation(100).tolist()
+    assert (set(plain(training.repeat(9))), set(plain(testing.repeat(9)))) == (set(first[:80]), set(first[80:]))
+    assert len(set(plain(make(offset=1).take(80).repeat(9)))) == 100
+
+
 def test_a_split_that_cannot_be_kept_apart_is_refused():
-    (filtered := numbers(9).shuffle().filter(bool)).take(3)
+    list((filtered := numbers(9).shuffle().filter(bool)).take(3))
     with pytest.raises(ValueError, match=r"leak.*filter.*split before shuffle"):
         filtered.skip(3)
     list((data := numbers(9).shuffle()).take(3).repeat(2))
@@ -185,6 +229,30 @@ def test_branches_of_one_shuffle_stay_paired_and_get_a_new_order_in_each_epoch()
         assert all(x == -y for pairs in epochs for x, y in pairs)
         assert len(set(map(tuple, epochs))) == 3
     assert any(a != b for a, b in zip(xs, xs, strict=True))
+
+
+@pytest.mark.parametrize("tail", [lambda d: d, lambda d: d.repeat(3)])
+@pytest.mark.parametrize("middle", [lambda d: d, lambda d: d.repeat(2)])
+def test_a_branch_stays_paired_with_a_cached_one(middle, tail):
+    def branches():
+        data = numbers(8).shuffle().map(lambda x: x + wg.random.uniform(wg.random.next_key()))
+        return tail(middle(data.map(abs)).cache()), tail(middle(data.map(wg.negative)))
+
+    xs, ys = branches()
+    for _ in range(3):
+        assert all(x == -y for x, y in zip(xs, ys, strict=True))
+        assert all(x == -y for y, x in zip(ys, xs, strict=True))
+    assert plain(ys) != plain(ys)
+    begun = iter(xs), iter(ys)
+    next(zip(*begun, strict=True))
+    restored = map(resumed_from, branches(), begun)
+    assert all(x == -y for x, y in zip(*restored, strict=True))
+
+
+def test_a_cached_part_does_not_freeze_the_other_part():
+    data = numbers(30).shuffle(seed=0)
+    testing, training = data.take(10).cache(), data.skip(10)
+    assert len({tuple(y.item() for _, y in zip(testing, training, strict=False)) for _ in range(3)}) == 3
 
 
 def test_branches_share_the_draws_before_the_fork_but_not_those_after_it():
@@ -253,6 +321,7 @@ BUFFERS = {
     "UserDict": (lambda: collections.UserDict(a=[0]), lambda x: x["a"]),
     "dataclass": (lambda: Example([0]), lambda x: x.alias),
     "PyTorch": (lambda: torch.zeros(1), lambda x: x),
+    "sparse matrix": (lambda: scipy.sparse.csr_array(np.ones((1, 1))), lambda x: x.data),
 }
 
 
@@ -272,6 +341,45 @@ def test_a_buffer_may_be_filled_again_and_again(kind):
             inside(found[0])[0] = 9
 
 
+class Record:
+    def __init__(self, value):
+        self.value = value
+
+
+def test_an_image_may_be_drawn_again_and_again_and_one_from_a_file_stays_unread(tmp_path):
+    image = Image.new("L", (2, 2))
+    data = numbers(3).map(lambda n: image.putpixel((0, 0), int(n)) or image)
+    assert [x.getpixel((0, 0)) for x in list(data)] == [0, 1, 2]
+    image.save(tmp_path / "a.png")
+    (opened,) = Dataset.from_generator(lambda: [tmp_path / "a.png"]).map(Image.open)
+    opened.verify()
+    assert opened.format == "PNG"
+
+
+@pytest.mark.parametrize("size", [1, 2**18])
+def test_another_object_that_comes_again_changed_is_refused(size):
+    record, buffer, ring = Record(0), np.zeros(size), [Record([]), Record([])]
+    for fill in [
+        lambda n: setattr(record, "value", int(n)) or {"x": record},
+        lambda n: buffer.fill(int(n) == 5) or Record({"x": buffer}),
+        lambda n: ring[int(n) % 2].value.append(1) or ring[int(n) % 2],
+    ]:
+        for data in (numbers(6).map(fill), Dataset.from_generator(lambda fill=fill: map(fill, range(6)))):
+            with pytest.raises(ValueError, match=r"has come again.*make a new object"):
+                list(data)
+
+
+def test_shared_tables_and_files_are_neither_copied_nor_read_for_each_element(monkeypatch, tmp_path):
+    sums, checksum = [], wg.data.reuse.checksum
+    monkeypatch.setattr(wg.data.reuse, "checksum", lambda x: sums.append(x.size) or checksum(x))
+    (tmp_path / "a").write_text("x\n" * 100)
+    with (tmp_path / "a").open() as file:
+        shared = Record(np.zeros(2**18)), scipy.sparse.eye_array(2**17, format="csr"), file, Record(file)
+        for element in numbers(100).map(lambda _: file.readline() and shared):
+            assert all(map(operator.is_, element, shared))
+    assert sums.count(2**18) < 10
+
+
 def test_large_python_numbers_are_not_rounded_to_float32():
     times = [1700000001.5, 1700000002, 0.1]
     each = Dataset.from_generator(lambda: times)
@@ -287,6 +395,61 @@ def test_large_python_numbers_are_not_rounded_to_float32():
 def resumed_from(data, iterator):
     (resumed := iter(data)).load_state_dict(iterator.state_dict())
     return resumed
+
+
+def permuting():
+    yield from wg.random.permutation(wg.random.next_key(), 8).tolist()
+    yield wg.random.uniform(wg.random.next_key()).item()
+
+
+@pytest.mark.parametrize("tail", [lambda d: d, lambda d: d.repeat(3).prefetch(), lambda d: d.shuffle(3).map(abs)])
+def test_a_generator_draws_the_same_after_a_restore_and_anew_in_each_pass(tail):
+    data = tail(Dataset.from_generator(permuting))
+    seen = list(itertools.islice(first := iter(data), 4))
+    rest = list(resumed_from(data, first))
+    assert rest == list(first)
+    assert set(seen + rest) > set(range(8))
+    assert len(set(seen + rest + list(data))) == 8 + 2 * len(seen + rest) // 9
+
+
+def test_a_generator_may_seed_its_stream_and_leaves_the_global_one_alone():
+    def generate():
+        wg.random.seed(5)
+        with wg.no_grad():
+            yield from permuting()
+
+    wg.random.seed(5)
+    expected, data = list(permuting()), Dataset.from_generator(generate)
+    assert list(data) == list(data) == expected
+    next(iter(data))
+    before = wg.random.stream.state().tolist()
+    wg.random.next_key()
+    assert wg.random.stream.state().tolist() != before
+
+
+def test_a_generator_may_be_read_inside_a_transform():
+    total = lambda w: sum(w * x for x in numbers(4, in_memory=False))
+    assert (wg.jit(total)(wg.ones(())).item(), wg.vmap(total)(wg.ones(2)).tolist()) == (6, [6, 6])
+
+
+@pytest.mark.parametrize("tail", [lambda d: d, lambda d: d.batch(2).prefetch(), lambda d: d.shuffle().repeat()])
+def test_a_restore_into_other_elements_of_a_generator_is_refused(tail):
+    rng = np.random.default_rng(0)
+    for generate in (lambda: rng.permutation(50), lambda lengths=iter([50, 2, 2]): range(next(lengths))):  # noqa: B008
+        data = tail(Dataset.from_generator(generate))
+        list(itertools.islice(first := iter(data), 4))
+        resumed = resumed_from(data, first)
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"other elements.*wg\.random"):
+                next(resumed)
+
+
+def test_a_generator_takes_the_state_of_the_first_release():
+    state = {"position": 2, "length": -1, "key": 7, "shuffles": np.zeros((0, 2), np.int64)}
+    noisy = lambda x: (int(x), wg.random.next_key().tolist())
+    streamed, in_memory = (iter(numbers(4, x).map(noisy)) for x in (False, True))
+    streamed.load_state_dict(state), in_memory.load_state_dict(state)
+    assert list(streamed) == list(in_memory) != []
 
 
 # Each gives a data set of three epochs, for a number of shards, an index and a batch size.
@@ -362,7 +525,7 @@ def test_ranks_compare_the_data_that_they_shard(monkeypatch, tmp_path):
     for source in [
         lambda names: Dataset.from_tensor_slices(np.array(list(map(ord, names)))),
         lambda names: Dataset.from_tensor_slices({"name": list(names)}),
-        lambda names: Dataset.from_generator(lambda: [(name, np.ones(2)) for name in names]),
+        lambda names: Dataset.from_generator(lambda: [(name, np.ones(2)) for name in names + "cd"]),
         lambda names: Dataset.from_text_lines([tmp_path / name for name in names]),
     ]:
         assert compared(source("ab"), 0) == compared(source("ab"), 1) != compared(source("ba"), 1)

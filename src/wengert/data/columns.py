@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,6 +14,7 @@ from wengert.core.dtypes import float32, float64
 from wengert.core.locks import CachedProperty
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
+from wengert.data.digests import checksum
 from wengert.tensors.operands import is_array, result_dtype, to_value
 from wengert.tensors.reading import concrete
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -42,20 +41,6 @@ def _precisely(convert: Callable[[], Tensor], data: Sequence[object]) -> Tensor:
     return wide if (is_large & (wide.numpy() != narrow.numpy())).any() else narrow
 
 
-def checksum(data: object) -> str:
-    """Of the arrays, numbers and strings in a tree."""
-    total = 0
-    for leaf in tree.flatten(data)[0]:
-        value = leaf.numpy() if isinstance(leaf, Tensor) else leaf
-        if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-            total = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, total)
-        elif isinstance(value, np.ndarray):
-            total = zlib.crc32(checksum(value.tolist()).encode(), total)
-        elif isinstance(value, int | float | str | bytes | os.PathLike):
-            total = zlib.crc32(ascii(value).encode(), total)
-    return f"{total:08x}"
-
-
 class Columns:
     """A snapshot of a tree of arrays of one length."""
 
@@ -71,7 +56,7 @@ class Columns:
         self.length = len(self.arrays[0])
 
     @CachedProperty
-    def checksum(self) -> str:
+    def checksum(self) -> int:
         return checksum(self.arrays)
 
     def row(self, position: int) -> Tree:

@@ -75,11 +75,11 @@ class Dataset(Watched, Restorable):
 
     @staticmethod
     def from_generator(generate: Callable[[], Iterable[object]]) -> Dataset:
-        """What `generate()` yields. It is called anew for each pass."""
+        """What `generate()` yields. It is called anew for each pass, with a random stream of its own."""
         if isinstance(generate, Iterable) and not callable(generate):
             raise TypeError("from_generator: pass the function, not its result, which could serve only one pass")
         require_callable(generate, "from_generator")
-        return Dataset(stages.Generated(generate))
+        return Dataset(stages.Generated(generate, _branch_key(generate)))
 
     @staticmethod
     def from_text_lines(paths: Paths, *, encoding: str | None = None) -> Dataset:
@@ -171,8 +171,8 @@ class Dataset(Watched, Restorable):
     def map(self, f: Callable[..., object]) -> Dataset:
         """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one.
 
-        What `f` draws from the random stream depends only on the pass and the element's position in it. Its
-        result is copied, so `f` may fill one buffer again and again.
+        What `f` draws from the random stream depends only on the pass and the element's position in it. The
+        arrays and containers in its result are copied, so `f` may fill one buffer again and again.
         """
         return Dataset(stages.Map(self._stage, _on_element(f, "map"), _branch_key(f)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -17,9 +17,11 @@ from wengert.core.locks import Lock
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
+from wengert.data.digests import Mark, Order
 from wengert.data.resuming import Cursor, Layout
-from wengert.data.stages import Calling, Pass, Shard, Shuffle, Stage
+from wengert.data.stages import Calling, Mapped, Pass, Repeat, Shard, Shuffle, Stage
 from wengert.random.stream import shared_key
+from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 
 _FARTHEST = 2**48  # elements, which leaves room to count their rows in 64 bits
@@ -92,6 +94,23 @@ def _order_for(shuffle: Shuffle, stages: Sequence[Stage]) -> tuple[int, int]:
     return shuffle.seed, shuffle.passes - 1
 
 
+def _placements(stage: Stage) -> list[tuple[object, ...]]:
+    return [placement for x in stage.chain if (placement := x.placement())]
+
+
+def _paired_with_cache(stage: Stage, others: Iterable[Stage]) -> int:
+    """How many of its stages a branch shares with the cached stages of another, which begins at the same element."""
+    depths = [0]
+    for other in others:
+        if other is not stage and other.caches and _placements(other) == _placements(stage):
+            cached = other.caches[-1].upstream
+            shared = len(set(cached).intersection(stage.chain))
+            # The rounds of a repeat before the cache differ, and so must those of this branch's matching repeat.
+            repeats = sum(isinstance(x, Repeat) for x in cached[shared:])
+            depths += [shared, *[len(x.chain) for x in stage.chain[shared:] if isinstance(x, Repeat)][:repeats]]
+    return max(depths)
+
+
 def _begin_unread(root: Stage) -> None:
     """Branches that are opened together, as by `zip`, make one pass over the stages that they share."""
     waiting = [x for x in list(_unread.values()) if x._stage.root is root]
@@ -102,17 +121,24 @@ def _begin_unread(root: Stage) -> None:
         shuffles = {shuffle for stage in together for shuffle in stage.shuffles}
         orders = {x: _order_for(x, [stage for stage in together if x in stage.shuffles]) for x in shuffles}
         caches = [cache for stage in together for cache in stage.caches]
-        keys = {function: key for x in caches for function, key in zip(x.functions, x.keys, strict=False)}
+        kept = {function: key for x in caches for function, key in zip(x.functions, x.keys, strict=False)}
+        fresh: dict[Calling, int] = {}
         for stage, iterator in together.items():
-            own_keys = [keys.setdefault(function, iterator._key) for function in stage.functions]
-            _keep_keys(stage, own_keys)
-            iterator._go_to(Pass(own_keys, {shuffle: orders[shuffle] for shuffle in stage.shuffles}))
+            frozen = _paired_with_cache(stage, together)
+            cached = set(stage.chain[: max([frozen, *[len(cache.upstream) for cache in stage.caches]])])
+            keys = [fresh.setdefault(function, iterator._key) for function in stage.functions]
+            keys = [kept.get(x, key) if x in cached else key for x, key in zip(stage.functions, keys, strict=True)]
+            _keep_keys(stage, keys)
+            iterator._go_to(Pass(keys, {shuffle: orders[shuffle] for shuffle in stage.shuffles}, frozen))
         waiting = [x for x in waiting if together[x._stage] is not x]
 
 
 class DatasetIterator(Iterator[Tree], Restorable):
     def __init__(self, stage: Stage) -> None:
-        self._stage, self._key = stage, drawn_seed() if stage.functions else 0
+        # Inside a transform no seed can be read. A generator with the key 0 draws from the stream around it.
+        draws = any(isinstance(x, Mapped) or here.frame.parent is None for x in stage.functions)
+        self._stage, self._key = stage, drawn_seed() if draws else 0
+        self._reports: list[Mark | Order] = []
         self._elements: Iterator[Tree] | None = None
         with _ordering.current:
             self._number = next(_numbers)
@@ -121,6 +147,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
     def _go_to(self, run: Pass, position: int = 0, origin: Cursor | None = None) -> None:
         """`position` counts the elements since `origin`, the row at which a run with other sizes has left off."""
         self._run, self._position, self._origin, self._elements = run, position, origin or Cursor(), None
+        self._mark = run.expected
         _unread.pop(self._number, None)
 
     def _restore(self, run: Pass, position: int, origin: Cursor) -> None:
@@ -136,24 +163,34 @@ class DatasetIterator(Iterator[Tree], Restorable):
     def _opened(self) -> Iterator[Tree]:
         self._begin()
         stage = Layout(self._stage).starting_at(self._origin) if any(self._origin) else self._stage
-        elements = stage.values(self._run, self._position)
-        if not (shards := [x for x in self._stage.chain if isinstance(x, Shard) and x.line]):
-            return elements
-        first = list(itertools.islice(elements, 1))  # only now has a generator function shown its data
-        for shard in shards:
-            if description := shard.describe(self._run):
+        for shard in self._stage.chain:
+            if isinstance(shard, Shard) and shard.line and (description := shard.describe(self._run)):
                 job.orders[shard.line] = description
-        return itertools.chain(first, elements)
+        self._reports = []
+        return stage.values(self._run._replace(expected=self._mark, report=self._reports.append), self._position)
+
+    def _take_reports(self) -> None:
+        for report in self._reports:
+            if isinstance(report, Mark):
+                self._mark = report
+            else:
+                job.orders[report.subject] = report.description
+        self._reports.clear()
 
     def __next__(self) -> Tree:
         if self._elements is None:
             self._elements = self._opened()
         try:
             element = next(self._elements)
-        except BaseException as error:
-            if not isinstance(error, StopIteration):  # the generators have ended, but the pass has not
-                self._elements = None
+        except StopIteration:
+            self._take_reports()
+            self._mark = Mark()  # no element is left that a restored run could repeat or lose
             raise
+        except BaseException:  # the generators have ended, but the pass has not
+            self._elements = None
+            raise
+        if self._reports:
+            self._take_reports()
         self._position += 1
         return element
 
@@ -162,7 +199,10 @@ class DatasetIterator(Iterator[Tree], Restorable):
         self._begin()
         layout = Layout(self._stage)
         place = layout.place_after(self._position, self._origin)
-        return _as_state(self._run, position=self._position, origin=self._origin, place=place, layout=layout.digests)
+        numbers = {"position": self._position, "origin": self._origin, "place": place, "layout": layout.digests}
+        numbers |= {"frozen": self._run.frozen} if self._run.frozen else {}
+        numbers |= {"generator": self._mark} if self._mark.taken else {}
+        return _as_state(self._run, **numbers)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
         position, origin = (self._saved_count if "length" in state else self._saved_place)(state, where)
@@ -170,10 +210,15 @@ class DatasetIterator(Iterator[Tree], Restorable):
         keys = [_saved(state, "key", (), where)] if "key" in state else run.keys
         # Functions may have been added or removed since.
         run = run._replace(keys=np.resize(np.array(keys, int64), len(self._stage.functions)).tolist())
+        if "frozen" in state:
+            run = run._replace(frozen=_saved(state, "frozen", (), where))
+        if "generator" in state:
+            run = run._replace(expected=Mark(*_saved(state, "generator", (3,), where)))
         return [partial(self._restore, run, position, origin)]
 
     def _saved_place(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Cursor]:
-        require_names(state, ["position", "origin", "place", "layout", "keys", "shuffles"], where)
+        names = ["position", "origin", "place", "layout", "keys", "shuffles"]
+        require_names(state.keys() - {"frozen", "generator"}, names, where)
         position = _saved(state, "position", (), where)
         origin, place, digests = (_saved(state, name, (2,), where) for name in ("origin", "place", "layout"))
         if max(position, *origin, *place) > _FARTHEST:

@@ -9,36 +9,49 @@ from __future__ import annotations
 import copy
 import itertools
 import time
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self, TypeAlias
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from wengert.core.tree import Tree
 from wengert.core.world import job
-from wengert.data.columns import Columns, checksum
+from wengert.data.columns import Columns
+from wengert.data.digests import Mark, Order, marking, reporting_order
 from wengert.data.prefetch import prefetched
-from wengert.data.snapshot import snapshot
-from wengert.data.splits import Anchor, Cuts, Splits
+from wengert.data.snapshot import snapshot, snapshots
+from wengert.data.splits import WHOLE, Anchor, Interval, Range, Ranges, Shards, permuted
 from wengert.random.stream import Side
+from wengert.tensors.frames import here
 
 Elements: TypeAlias = Iterator[Tree]
 _DRAWS = 1024  # random numbers that a shuffle takes at a time
-_SAMPLE = 256  # elements of a list by which the ranks compare it
 _EMPTY_PASSES = 10_000  # in a row, after which an endless repeat stops waiting for an element
 _SLOW_PASSES, _SLOW_SECONDS = 20, 30.0  # without a first element after both of these, it raises rather than hangs
 
 
 class Pass(NamedTuple):
-    """All that is random about one pass."""
+    """All that is random about one pass, and what the stages downstream ask of it."""
 
     keys: Sequence[int]  # for each of the user's functions
     shuffles: Mapping[Shuffle, tuple[int, int]]  # the seed of each, and how many passes it has begun before
+    frozen: int = 0  # so many stages repeat their first pass, to stay paired with a branch that is cached
     rounds: tuple[int, ...] = ()  # of the repeats downstream
-    is_partial: bool = False  # a take, skip or shard lies downstream
+    pool: Interval = WHOLE  # of the take or skip downstream
     is_sharded: bool = False  # a shard lies downstream, so all ranks must see the same elements
+    line: str = ""  # of that shard, if it deals the elements out to the ranks
     pinned: int | None = None  # shuffles have their first order, and ignore so many of the rounds
+    expected: Mark = Mark()  # where the generator had come to, if the pass is computed again
+    report: Callable[[Mark | Order], None] = lambda _: None  # to the iterator
+
+    def first(self) -> Pass:
+        """The pass that a cache keeps."""
+        return self._replace(frozen=0, rounds=(), pool=WHOLE, pinned=0)
+
+    def at(self, stage: Stage) -> Pass:
+        return self.first() if len(stage.upstream) < self.frozen else self
 
     def order(self, shuffle: Shuffle) -> tuple[int, ...]:
         """The numbers that tell this pass of a shuffle from its other passes."""
@@ -47,7 +60,7 @@ class Pass(NamedTuple):
         return (self.shuffles[shuffle][1], *self.rounds) if self.pinned is None else (0, *self.rounds[self.pinned :])
 
     def is_first(self, shuffles: Iterable[Shuffle]) -> bool:
-        return all(self.order(shuffle) in ((), (0,), (0, 0)) for shuffle in shuffles)
+        return all(self.at(shuffle).order(shuffle) in ((), (0,), (0, 0)) for shuffle in shuffles)
 
 
 class Stage:
@@ -91,6 +104,10 @@ class Stage:
         """Of a source, a text that differs between ranks whose data differ. It is empty where that is not known."""
         return ""
 
+    def placement(self) -> tuple[object, ...]:
+        """Branches can be paired only if they agree in this."""
+        return ()
+
     def over(self, source: Stage) -> Self:
         """The same stage on another source of the same kind of elements."""
         stage = copy.copy(self)
@@ -117,7 +134,7 @@ class Slices(Stage):
         return "slices", self.length
 
     def contents(self) -> str:
-        return f"rows of checksum {self.table.checksum}"
+        return f"rows of checksum {self.table.checksum:08x}"
 
     def elements(self, run: Pass, start: int) -> Elements:
         return iter(self.numbers[start:])
@@ -137,27 +154,57 @@ class Read(Stage):
         return itertools.islice(self.read(), start, None)
 
 
-class Generated(Stage):
+class Calling(Stage):
+    """Calls the user's function, with a random stream of its own.
+
+    `code` stays the same when a loop makes the function anew.
+    """
+
+    def __init__(self, source: Stage | None, code: object) -> None:
+        super().__init__(source)
+        self.code, self.columns = code, None
+        self.own_stream, self.shared_stream = Side(), Side(is_shared=True)
+        self.index = len(self.functions) - 1
+        self.number = sum(isinstance(stage, Mapped) for stage in self.chain)
+
+    def stream(self, run: Pass) -> tuple[Side, int]:
+        """And its seed for the pass."""
+        entropy = [run.keys[self.index], self.number, *run.rounds]
+        (seed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64).tolist()
+        return self.shared_stream if run.is_sharded else self.own_stream, seed
+
+    def compared(self, elements: Iterable[Tree], run: Pass, length: int | None) -> Iterable[Tree]:
+        """Lets the ranks find out if the function permutes the elements differently on each."""
+        if not run.line:
+            return elements
+        subject = f"{run.line} over stage {len(self.chain)}'s elements" + "".join(f" in round {n}" for n in run.rounds)
+        return reporting_order(elements, length, subject, run.report)
+
+
+class Generated(Calling):
     """The elements that the user's function gives."""
 
-    def __init__(self, generate: Callable[[], Iterable[object]]) -> None:
-        super().__init__()
+    def __init__(self, generate: Callable[[], Iterable[object]], code: object) -> None:
+        super().__init__(None, code)
         self.generate = generate
-        self.listed: Sequence[object] | np.ndarray | None = None  # the latest pass of a job, if it is in memory
         self.spent: Iterable[object] | None = None  # the iterator that the latest whole pass used up
 
-    def contents(self) -> str:
-        if self.listed is None:
-            return ""
-        return f"elements of checksum {checksum(self.listed[:: 1 + len(self.listed) // _SAMPLE])}"
-
     def elements(self, run: Pass, start: int) -> Elements:
-        return map(snapshot, itertools.islice(self._generated(), start, None))
+        run = run.at(self)
+        if here.frame.parent is not None:  # inside a transform, keys and elements may have no values
+            return snapshots(itertools.islice(self._generated(run._replace(line="")), start, None), "from_generator")
+        stream, seed = self.stream(run)
+        elements = stream.iterate(seed, lambda: self._generated(run)) if run.keys[0] else self._generated(run)
+        round = zlib.crc32(repr([job.world.rank, *run.rounds]).encode())  # all ranks restore the mark of rank 0
+        elements = marking(elements, round, run.expected, run.report)
+        return snapshots(itertools.islice(elements, start, None), "from_generator")
 
-    def _generated(self) -> Elements:
+    def _generated(self, run: Pass) -> Elements:
         given, is_empty = self.generate(), True
-        self.listed = given if job.world.size > 1 and isinstance(given, list | tuple | np.ndarray) else None
-        for element in given:
+        elements = self.compared(given, run, None)
+        if run.line and isinstance(given, list | tuple | np.ndarray):  # these can be compared before the first step
+            elements = list(elements)
+        for element in elements:
             is_empty = False
             yield element
         if is_empty and given is self.spent:
@@ -172,12 +219,12 @@ class Generated(Stage):
 class Part(Stage):
     """Picks some elements by their positions."""
 
-    cuts: Cuts | None = None  # with those of the other parts of a shuffled source
+    record: Range | Shards | None = None  # among the other parts of a shuffled source
 
     def from_source(self, run: Pass, start: int) -> Elements:
-        if self.cuts is not None and not run.is_first(self.shuffles):
-            self.cuts.was_resampled = True
-        return self.source.elements(run._replace(is_partial=True), start)
+        if self.record is not None:
+            self.record.note_pass(run.is_first(self.shuffles))
+        return self.source.elements(run, start)
 
 
 class Window(Part):
@@ -190,14 +237,21 @@ class Window(Part):
         self.length = None if most is None else len(range(most)[first:stop])
         self.is_endless = source.is_endless and stop is None
         if source.anchor is not None and (first, stop) != (0, None):
-            self.cuts = source.anchor.cut_range(first, "skip" if first else "take")
-            self.anchor = source.anchor.moved(first)
+            self.anchor = source.anchor.window(first, stop)
+            self.record = self.anchor.add_range(self, is_skip=stop is None)
+
+    @property
+    def pool(self) -> Interval:
+        return self.record.pool if isinstance(self.record, Range) else WHOLE
 
     def numbering(self) -> tuple[object, ...]:
         return "window", self.first, self.stop
 
+    def placement(self) -> tuple[object, ...]:
+        return ("skip", self.first) if self.first else ()
+
     def elements(self, run: Pass, start: int) -> Elements:
-        first = self.first + start
+        run, first = run._replace(pool=run.pool.intersection(self.pool)), self.first + start
         return itertools.islice(self.from_source(run, first), None if self.stop is None else max(self.stop - first, 0))
 
 
@@ -212,22 +266,33 @@ class Shard(Part):
         self.size, self.index, self.drops, self.line = size, index, drops, line
         self.length = self.length_for(source.length)
         if source.anchor is not None and size > 1:
-            self.cuts, self.anchor = source.anchor.cut_shard(size, index), source.anchor.scaled(size)
+            self.record, self.anchor = source.anchor.add_shard(size, index), source.anchor.scaled(size)
 
     def numbering(self) -> tuple[object, ...]:
         return ("shard", self.size, self.drops) if self.size > 1 else ()  # all ranks restore the file of rank 0
 
+    def placement(self) -> tuple[object, ...]:
+        return ("shard", self.size, self.index) if self.size > 1 else ()
+
+    @property
+    def spans_job(self) -> bool:
+        """Otherwise each host may have its own data."""
+        return bool(self.line) and self.size == job.world.size
+
     def describe(self, run: Pass) -> str:
         """What the ranks must have in common, or their shards overlap."""
-        contents = self.root.contents() if self.size == job.world.size else ""  # else each host may have its own data
+        contents = self.root.contents() if self.spans_job else ""
         data = [f"{contents} (every rank must load the same data, in the same order)"] if contents else []
-        return ", ".join([shuffle.describe(run) for shuffle in self.shuffles] + data)
+        pools = [stage.pool for stage in self.upstream if isinstance(stage, Window) and stage.pool != WHOLE]
+        splits = [f"split from {start} to {stop}" for start, stop in pools]
+        return ", ".join([shuffle.describe(run) for shuffle in self.shuffles] + splits + data)
 
     def length_for(self, length: int | None) -> int | None:
         return length and (length // self.size if self.drops else len(range(self.index, length, self.size)))
 
     def elements(self, run: Pass, start: int) -> Elements:
-        elements = self.from_source(run._replace(is_sharded=True), start * self.size)
+        run = run._replace(is_sharded=True, line=self.line if self.spans_job else "")
+        elements = self.from_source(run, start * self.size)
         if not self.drops:
             return itertools.islice(elements, self.index, None, self.size)
         return (group[self.index] for group in _groups(elements, self.size) if len(group) == self.size)
@@ -237,36 +302,31 @@ def _groups(elements: Elements, size: int | None) -> Iterator[list[Tree]]:
     return iter(lambda: list(itertools.islice(elements, size)), [])
 
 
-class Calling(Stage):
-    """Calls the user's function, with a random stream that depends on the pass and the element alone.
-
-    `code` stays the same when a loop makes the function anew.
-    """
+class Mapped(Calling):
+    """Calls the user's function on each element. What it draws depends on the pass and the position alone."""
 
     def __init__(self, source: Stage, f: Callable[[Tree], object], code: object) -> None:
-        super().__init__(source)
-        self.f, self.code, self.columns = f, code, None
-        self.own_stream, self.shared_stream = Side(), Side(is_shared=True)
-        self.number = len(source.functions)
+        super().__init__(source, code)
+        self.f = f
 
     def calls(self, run: Pass, start: int) -> Iterator[tuple[Tree, object]]:
         """Unlike `map`, a generator does not let a `StopIteration` from the function end the data unseen."""
-        entropy = [run.keys[self.number], self.number + 1, *run.rounds]
-        (seed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64).tolist()
-        stream = self.shared_stream if run.is_sharded else self.own_stream
+        run = run.at(self)
+        stream, seed = self.stream(run)
         for position, element in enumerate(self.source.values(run, start), start):
             yield element, stream.call(seed + position, self.f, element)
 
 
-class Map(Calling):
+class Map(Mapped):
     def elements(self, run: Pass, start: int) -> Elements:
-        return (snapshot(result) for _, result in self.calls(run, start))
+        results = (result for _, result in self.calls(run, start))
+        return snapshots(self.compared(results, run, self.length and self.length - start), "map")
 
 
-class Filter(Calling):
+class Filter(Mapped):
     def __init__(self, source: Stage, f: Callable[[Tree], object], code: object) -> None:
         super().__init__(source, f, code)
-        self.length, self.anchor = None, source.anchor and source.anchor.scaled(0)
+        self.length, self.anchor = None, source.anchor and source.anchor.lost()
 
     def numbering(self) -> tuple[object, ...]:
         return ("filter",)
@@ -275,31 +335,39 @@ class Filter(Calling):
         return itertools.islice((element for element, is_kept in self.calls(run, 0) if is_kept), start, None)
 
 
-# Two shuffles of one source with one seed have the same orders, so a split may take a part from each.
-_ranges: WeakValueDictionary[tuple[int, int | None, int], Cuts] = WeakValueDictionary()
-
-
 class Shuffle(Stage):
     def __init__(self, source: Stage, size: int | None, seed: int, varies: bool) -> None:
         super().__init__(source)
         self.size, self.seed, self.passes, self.varies = size, seed, 0, varies
         self.readers: set[tuple[object, ...]] = set()  # the branches that have begun a pass in the latest order
-        self.splits = Splits(_ranges.setdefault((id(source), size, seed), Cuts()))
-        self.anchor = Anchor(self.splits) if varies or source.anchor else None
+        # Equal constructions have the same orders, so a split may take a part from each.
+        settings = [(x.numbering(), x.placement()) for x in self.chain if x.numbering()]
+        ranges = Ranges((getattr(self.root, "code", None), *settings), self.root.contents)
+        self.anchor = Anchor(ranges, {}, Anchor(Ranges(), {})) if varies or source.anchor else None
+
+    @property
+    def periods(self) -> list[int]:
+        return [] if self.anchor is None else self.anchor.periods
 
     def numbering(self) -> tuple[object, ...]:
         return "shuffle", self.size, self.varies
 
+    def placement(self) -> tuple[object, ...]:
+        return "shuffle", self.size, self.seed
+
     def describe(self, run: Pass) -> str:
         seed, passes = run.shuffles[self]
-        return f"seed {seed}" + f" in pass {passes + 1}" * self.varies + f" {self.splits}" * bool(self.splits)
+        split = f" split in periods of {self.periods}" * bool(self.periods)
+        return f"seed {seed}" + f" in pass {passes + 1}" * self.varies + split
 
     def elements(self, run: Pass, start: int) -> Elements:
-        keeps_parts = run.is_partial and self.splits
+        run = run.at(self)
+        keeps_parts = run.pool != WHOLE or (run.is_sharded and self.periods)
         return itertools.islice(self._within_parts(run) if keeps_parts else self._mixed(run), start, None)
 
     def _mixed(self, run: Pass) -> Elements:
-        elements, rng = self.source.elements(run, 0), np.random.default_rng([run.shuffles[self][0], *run.order(self)])
+        elements = self.source.elements(run._replace(pool=WHOLE), 0)
+        rng = np.random.default_rng([run.shuffles[self][0], *run.order(self)])
         waiting = list(itertools.islice(elements, self.size))
         places = (place for _ in itertools.count() for place in rng.integers(len(waiting), size=_DRAWS).tolist())
         for element, place in zip(elements, places, strict=False):
@@ -315,7 +383,7 @@ class Shuffle(Stage):
         orders = [number for shuffle in self.shuffles for number in run.order(shuffle)]
         rng = np.random.default_rng([run.shuffles[self][0], *orders])
         for group in _groups(first, self.size):
-            yield from self.splits.permuted(group, start, rng)
+            yield from permuted(group, start, run.pool, self.periods, rng)
             start += len(group)
 
 
@@ -350,7 +418,8 @@ class Repeat(Stage):
         self.count, self.first, self.head = count, first, head or source
         self.period, self.head_length = source.length, self.head.length
         # To take from an endless repeat is to bound the steps, not to split the data.
-        self.anchor = None if count is None else source.anchor and source.anchor.scaled(int(count == 1))
+        if count != 1:
+            self.anchor = None if count is None else source.anchor and source.anchor.lost()
         self.length = 0 if 0 in (count, source.length) else count and source.length and count * source.length
         self.is_endless = self.length != 0 and (source.is_endless or count is None)
 
@@ -367,6 +436,7 @@ class Repeat(Stage):
     def elements(self, run: Pass, start: int) -> Elements:
         if self.length == 0:
             return iter(())
+        run = run.at(self)
         if self.period is None:
             return itertools.islice(self._rounds(run, 0, 0), start, None)
         return self._rounds(run, *self.locate(start))
@@ -399,20 +469,22 @@ class Cache(Stage):
         self.anchor = None
         self.keys: Sequence[int] = ()  # which every later pass gives to the functions upstream
         self.kept: dict[tuple[int, ...], list[Tree]] = {}  # one pass, by its seeds, which a restore may change
+        self.is_shared = False  # the functions have drawn for that pass what they draw on all ranks
 
     def elements(self, run: Pass, start: int) -> Elements:
         seeds = (*run.keys[: len(self.functions)], *[run.shuffles[shuffle][0] for shuffle in self.shuffles])
-        if (kept := self.kept.get(seeds)) is not None:
+        is_shared = run.is_sharded and job.world.size > 1
+        if (kept := self.kept.get(seeds)) is not None and (self.is_shared or not is_shared):
             return map(snapshot, kept[start:])
-        elements = self.source.elements(Pass(run.keys, run.shuffles, pinned=0), 0)
-        return itertools.islice(self._keeping(elements, seeds), start, None)
+        elements = self.source.elements(run.first()._replace(is_sharded=is_shared), 0)
+        return itertools.islice(self._keeping(elements, seeds, is_shared), start, None)
 
-    def _keeping(self, elements: Elements, seeds: tuple[int, ...]) -> Elements:
+    def _keeping(self, elements: Elements, seeds: tuple[int, ...], is_shared: bool) -> Elements:
         kept = []
         for element in elements:
             kept.append(snapshot(element))
             yield element
-        self.kept, self.length = {seeds: kept}, len(kept)
+        self.kept, self.length, self.is_shared = {seeds: kept}, len(kept), is_shared
 
 
 class Prefetch(Stage):
@@ -421,4 +493,20 @@ class Prefetch(Stage):
         self.size, self.columns = size, None
 
     def elements(self, run: Pass, start: int) -> Elements:
-        return prefetched(self.source.values(run, start), self.size)
+        """Reports travel with the elements, so that they do not depend on how far the thread has run ahead."""
+        reports: deque[tuple[int, Mark | Order]] = deque()
+        made = 0
+
+        def ahead(elements: Elements) -> Elements:
+            nonlocal made
+            for element in elements:
+                made += 1
+                yield element
+
+        source = self.source.values(run._replace(report=lambda x: reports.append((made, x))), start)
+        for taken, element in enumerate(prefetched(ahead(source), self.size)):
+            while reports and reports[0][0] <= taken:
+                run.report(reports.popleft()[1])
+            yield element
+        for _, report in reports:
+            run.report(report)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
@@ -84,15 +84,38 @@ class Side:
         self.cell, self.lock, self.is_shared = Stream._new(np.zeros(2, uint32), TOP), Lock(), is_shared
 
     def call(self, seed: int, f: Callable[[T], R], argument: T) -> R:
+        return self._call_from(_key_of(seed), f, argument)[0]
+
+    def iterate(self, seed: int, generate: Callable[[], Iterable[T]]) -> Iterator[T]:
+        """The elements of `generate()`, whose draws go on from one element to the next."""
+        held, key = self._call_from(_key_of(seed), lambda f: [iter(f())], generate)
+        advance = lambda held: list(itertools.islice(held[0], 1))
+        try:
+            while True:
+                found, key = self._call_from(key, advance, held)
+                if not found:
+                    return
+                yield found[0]
+        finally:
+            # A generator that is dropped inside a scope, such as `no_grad`, brings back the mode that has this stream.
+            self._call_from(key, list.clear, held)
+
+    def _call_from(self, key: Value, f: Callable[[T], R], argument: T) -> tuple[R, Value]:
+        """The result, and the key that the stream has come to."""
         frame = here.frame
         before = frame.mode
         with self.lock.current:
-            self.cell._value = np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
+            outer, self.cell._value = self.cell._value, key
             frame.set_mode(before._replace(stream=self))
             try:
-                return f(argument)
+                return f(argument), self.cell._value
             finally:
+                self.cell._value = outer
                 frame.set_mode(frame.mode._replace(stream=before.stream))
+
+
+def _key_of(seed: int) -> np.ndarray:
+    return np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
 
 
 def _entropy() -> np.ndarray:
@@ -106,10 +129,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _seeded.is_set() or _stream.assign(_entropy()))
 
 
+def _current() -> Stream:
+    side = here.frame.mode.stream
+    return side.cell if isinstance(side, Side) else _stream
+
+
 def seed(seed: ArrayLike, /) -> None:
-    """Restart the stream. Until this is called, each process starts it from the system's entropy."""
-    _stream.assign(keys.key(seed))
-    _seeded.set()
+    """Restart the stream. Until this is called, each process starts it from the system's entropy.
+
+    In a function that a data set calls, this restarts that function's own stream.
+    """
+    _current().assign(keys.key(seed))
+    if _current() is _stream:
+        _seeded.set()
 
 
 def join(key: Tensor, rank: int) -> None:
@@ -126,8 +158,7 @@ def next_key() -> Tensor:
 
 def shared_key() -> Tensor:
     """A new key that is the same on all ranks."""
-    side = here.frame.mode.stream
-    stream = side.cell if isinstance(side, Side) else _stream
+    stream = _current()
     is_direct = here.frame.parent is None  # then a twin, which claims the key, must be made here
     with _advancing.current:
         following, key = keys.split(stream._twin(stream._value, TOP) if is_direct else stream)
