@@ -1,5 +1,6 @@
 """History that no backward pass can use is dropped, and all other history stays."""
 
+import functools
 import gc
 import random
 import tracemalloc
@@ -10,7 +11,7 @@ import pytest
 from support import close, eager_and_jit, normal
 
 import wengert as wg
-from wengert.tensors import collecting
+from wengert.tensors import collecting, leaks
 from wengert.tensors.cell import TOP
 from wengert.transforms.reverse import ancestry
 
@@ -262,3 +263,29 @@ def test_pruning_changes_no_answer_and_no_error(sweep, monkeypatch):
     pruned = [answers_of_a_random_session(seed, sweep) for seed in range(60)]
     monkeypatch.setattr(TOP.recorder, "collector", None)
     assert pruned == [answers_of_a_random_session(seed, lambda: None) for seed in range(60)]
+
+
+class TestAfterAnotherLoop:
+    """The schedule of sweeps has adapted to a history that could not be pruned."""
+
+    @eager_and_jit
+    def test_a_loop_that_has_lost_its_first_model_is_pruned(self, wrap):
+        step, first = wrap(lambda w: w - 0.01 * wg.grad(lambda w: wg.tanh(w).sum())(w)), wg.Variable(np.ones(SIDE**2))
+        functools.reduce(lambda w, _: step(w), range(400), first)
+        w = wg.Variable(np.ones(SIDE**2))
+        for _ in range(300):
+            w = step(w)
+        assert len(ancestry([w.grad_fn])) < 40
+
+    @eager_and_jit
+    def test_steps_with_a_fixed_encoder_are_reported(self, wrap, monkeypatch):
+        monkeypatch.setattr(leaks, "LIMIT", 4 << 20)
+        monkeypatch.setattr(leaks, "_warned", set())
+        monkeypatch.setattr(collecting, "_WEIGHING", 32)
+        encoder = wg.Variable(np.ones(SIDE**2))
+        small = functools.reduce(lambda x, _: x * 1, range(3000), encoder[0])
+        step = wrap(lambda w: w - 0.01 * wg.grad(lambda w: wg.tanh(w * encoder).sum())(w))
+        with pytest.warns(UserWarning, match=r"test_history_memory.py:\d+ .*no_grad") as caught:
+            functools.reduce(lambda w, _: step(w), range(300), wg.Variable(np.ones(SIDE**2)))
+        assert len(caught) == 1
+        assert small.requires_grad

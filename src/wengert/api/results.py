@@ -101,6 +101,8 @@ class Results:
         born = {frame.node_of(x) for x in self.kept if frame.is_leaf(x) and not frame.mode.differentiator}
         is_wanted_outside = frame.mode.taping or frame.mode.differentiator
         spent = set() if is_wanted_outside and not born else _spent_nodes(frame, values, born)
+        nodes = [frame.recorder.node_of(loan.inner._value) for loan in frame.loans.values()]
+        self.are_iterates = any(node and node.notes and node.notes.is_iterate for node in nodes)
         self.cut_off = Unborn if born else Spent
         self.outputs = [
             Output(n, cell._twin(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(values[n]) in spent)
@@ -125,6 +127,8 @@ class Results:
             if spent and frame.mode.recording:
                 parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
                 value = frame.recorder.adopt(self.cut_off(None, parents, None, value.shape, value.dtype), value)
+            if self.are_iterates and (node := frame.recorder.node_of(value)):  # for the warning about growing history
+                node.noted().is_iterate = True
             if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
                 cell = self.kept[position]
                 cell._value, cell._home, cell._views = value, home, None

@@ -14,12 +14,14 @@ _CYCLES = 16 << 20  # bytes of lasting history, beyond which Python is asked to 
 _PATIENCE = 64  # the most work between two sweeps, for each node that a sweep visits
 _FEW = 16  # nodes
 _CENSUS = 256  # the least work between two countings of the live nodes
+_WEIGHING = 2048  # the least work on large values between two estimates of the history's bytes
 
 
 class HistoryCollector:
     """Holds a weak reference to every node, since a loss that is kept in a list is no ancestor of any later result.
 
-    Work is counted in recorded nodes, and a node with large values counts as several.
+    Work is counted in recorded nodes, and a node with large values counts as several. Sweeps follow a schedule, which
+    suits the loop that is running. Between them a census, which is much quicker, tells whether another has begun.
     """
 
     def __init__(self) -> None:
@@ -27,23 +29,32 @@ class HistoryCollector:
         self.budget = self._granted = 0
         self._period = self._due = float(_FEW)  # the work between two sweeps, and until the next
         self._peak = 0  # live nodes at recent sweeps
-        self._swept_at = -1
+        self._swept_at = self._counted_at = -1
+        self._counted = self._listed = 0  # the length of `nodes` after the last census, and after the last run
+        self._uncounted = self._unweighed = 0.0  # work since the last census, and on large values since an estimate
+        self._lightest = 0  # bytes: the least estimate since the last sweep
         self._cycles_at = _CYCLES
         self._warning = leaks.LeakWarning()
         self._lock = Lock()
 
     def run(self, latest: Node) -> None:
-        self._due -= (self._granted - self.budget) / NODE_WORK
+        work = (self._granted - self.budget) / NODE_WORK
+        self._due -= work
+        self._uncounted += work
+        self._unweighed += work - (len(self.nodes) - self._listed)
         self._grant(_CENSUS)
-        lock = self._lock.current
-        if (self._due <= 0 or not self._warning.suspects) and lock.acquire(blocking=False):
+        if self._needs_census() and (lock := self._lock.current).acquire(blocking=False):
             try:
                 count = self._census()
-                if self._due <= 0 or count > 4 * self._peak + 2 * _FEW:
+                if self._has_lasting_orphan():  # the schedule was made for an earlier loop
+                    self._period, self._due = float(_FEW), 0
+                if self._due <= 0 or count > 4 * self._peak + 2 * _FEW or self._has_doubled():
                     self._sweep(count)
-                self._grant(min(self._due, 2 * count + _CENSUS))
+                self._counted, self._counted_at, self._uncounted = len(self.nodes), next(clock), 0
             finally:
                 lock.release()
+        self._listed = len(self.nodes)
+        self._grant(min(self._due, _CENSUS))
         if self._warning.suspects:
             self._grant(0)  # so that every node comes here
             self._warning.follow(latest)
@@ -68,6 +79,28 @@ class HistoryCollector:
 
     def _grant(self, work: float) -> None:
         self.budget = self._granted = int(work * NODE_WORK)
+
+    def _needs_census(self) -> bool:
+        if self._due <= 0 or self._warning.suspects:
+            return self._due <= 0
+        has_ended = self._counted > _CENSUS and not any(map(operator.call, self.nodes[:1]))  # a large history
+        return has_ended or self._uncounted >= max(2 * self._counted, _CENSUS) or self._needs_weighing()
+
+    def _needs_weighing(self) -> bool:
+        return self._unweighed > _WEIGHING + self._counted / 32
+
+    def _has_doubled(self) -> bool:
+        """Whether the history has grown large. The schedule may have been made for far smaller values."""
+        if not self._needs_weighing():
+            return False
+        size = leaks.estimate_bytes(self._live())
+        self._unweighed, self._lightest = 0, min(size, self._lightest)
+        return size > max(leaks.LIMIT / 2, 2 * self._lightest)
+
+    def _has_lasting_orphan(self) -> bool:
+        """Looks only at the oldest nodes, where a loop that has lost its first model begins."""
+        oldest = filter(None, map(operator.call, self.nodes[:_FEW]))
+        return any(self._swept_at < x.time < self._counted_at and pruning.has_lost_leaf(x) for x in oldest)
 
     def _live(self) -> list[Node]:
         return list(filter(None, map(operator.call, self.nodes)))
@@ -94,4 +127,4 @@ class HistoryCollector:
         soon = elapsed * max(self._warning.inspect(self._live(), size + pruning.NODE_BYTES * left), 1 / 8)
         self._period = self._due = max(min(max(period, left), soon), left / 8, 1)
         self._peak = left if released > _SLACK else max(count, self._peak // 2)
-        self._swept_at = next(clock)
+        self._swept_at, self._lightest, self._unweighed = next(clock), size, 0

@@ -47,6 +47,7 @@ class LeakWarning:
         ends = [node for node, count in steps.items() if count > 1]
         start = min((node.time for node in steps), default=0)  # terms of one forward pass all come before their sum
         self._held = _bytes_of_steps([node for node in ancestry(ends) if node.time >= start])
+        before = 0 if self._held < before else before  # that was another loop's
         if self._held < LIMIT:
             return (LIMIT - self._held) / (self._held - before) if self._held > before else math.inf
         if start < self._warned_at:
@@ -84,13 +85,13 @@ def _is_sum(node: Node) -> bool:
 
 
 def _is_iterate(node: Node) -> bool:
-    return node.notes is not None and node.notes.is_iterate
+    return node.notes is not None and node.notes.is_iterate and bool(node.parents)
 
 
 def _is_repeated_call(node: Node) -> bool:
     """Whether a compiled call consumes a result of the same function, or of a descent step.
 
-    A call that also takes a leaf is a layer.
+    A call that also takes a leaf is a layer, unless its results are iterates.
     """
     if not isinstance(node, Joint):
         return False

@@ -43,6 +43,13 @@ def _is_live_leaf(node: Node) -> bool:
     return not node.parents and isinstance(owner, Cell) and TOP.recorder.node_of(owner._value) is node
 
 
+def has_lost_leaf(node: Node) -> bool:
+    """Whether the op or the call that made `node` took a leaf that is gone."""
+    step = node.parents[0] if isinstance(node, Outlet) else node
+    owners = [x.notes.owner for x in (step.parents if step else ()) if x and not x.parents and x.notes]
+    return any(owner is not None and owner() is None for owner in owners)
+
+
 def _references(nodes: list[Node]) -> list[int]:
     return list(map(sys.getrefcount, nodes))
 

@@ -127,7 +127,7 @@ class Notes:
         self.device: Device | None = CPU  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
         self.excuse: str | None = None  # of the freed ancestor that pruning has merged into this node
-        self.is_iterate = False  # a computed value at which `grad` took a gradient, as in a step of gradient descent
+        self.is_iterate = False  # `grad` took a gradient at this value, or the compiled call that made it took one
 
 
 def _notes_for(op: Op | None) -> Notes | None:
@@ -281,7 +281,7 @@ class Recorder(Level):
 
     def track(self, value: Value) -> Recorded:
         """`value` as a new source."""
-        if type(value) is Recorded and value.node.parents and self.name != value.level.name:
+        if type(value) is Recorded and self.name != value.level.name:
             value.node.noted().is_iterate = True
         return Recorded(self, value, source(value))
 
