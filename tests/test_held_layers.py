@@ -288,3 +288,150 @@ def test_a_trace_keeps_no_model_alive_that_was_its_argument(way):
     del model
     gc.collect()
     assert weight() is None
+
+
+class Player(nn.Module):
+    """Reads a setting of the object that owns it."""
+
+    def __init__(self, context):
+        self.layer, self.context = dense(3), context
+
+    def forward(self, x):
+        return self.layer(x) * self.context.scale
+
+
+class KeyedPlayer(Player):
+    def forward(self, x):
+        return self.layer(x) * self.context["scale"]
+
+
+class Trainer:
+    def __call__(self):
+        return self.second(self.first(X))
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
+    first: object = None
+    second: object = None
+
+
+def players(kind, second=None):
+    context = kind()
+    items, player = (context, KeyedPlayer) if kind is dict else (vars(context), Player)
+    items.update(scale=1.0, first=player(context), second=second or player(context))
+    return items
+
+
+@pytest.mark.parametrize("kind", [Trainer, SimpleNamespace, Settings, dict])
+def test_models_that_share_their_owner_stay_apart(kind):
+    items = players(kind)
+    first, second = items["first"], items["second"]
+    before = second.layer.weight.numpy()
+    optim.SGD(first.parameters(), lr=1.0).minimize(lambda: second(first(X)).sum())
+    close(second.layer.weight.numpy(), before)
+    second.requires_grad_(False).eval()
+    assert first.layer.weight.trainable
+    assert first.training
+    for model in (first, wg.tree.map(wg.positive, first), copy.deepcopy(first), wg.grad(loss)(first)):
+        assert list(model.state_dict()) == ["layer.weight"]
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", [Trainer, SimpleNamespace])
+def test_a_mapped_model_keeps_its_owner_whose_other_models_need_no_reference_back(kind, wrap):
+    items = players(kind, second=dense())
+    step = wrap(lambda model: wg.tree.map(lambda w, g: w - 0.01 * g, model, wg.grad(loss)(model)))
+    weight = items["first"].layer.weight.numpy()
+    for items["scale"] in (1.0, 2.0, 0.5):
+        items["first"] = step(items["first"])
+        weight = weight - 0.02 * items["scale"] ** 2 * X.T @ X @ weight
+    close(wg.tree.leaves(items["first"])[0].numpy(), weight, 1e-5)
+    assert vars(items["first"].context) is items
+    assert list(items["first"].state_dict()) == ["layer.weight"]
+
+
+class Average:
+    def __init__(self, model):
+        self.shadow, self.model = copy.deepcopy(model), model
+
+    def report(self):
+        return self.shadow(X) - self.model(X)
+
+
+@pytest.mark.parametrize("hold", [call, lambda x: [x], lambda x: x.report, lambda x: SimpleNamespace(inner=x)])
+def test_a_callback_that_holds_the_model_keeps_its_copy_to_itself(hold):
+    model = nn.Sequential(dense())
+    model.callback = hold(Average(model))
+    assert list(model.state_dict()) == ["layers.0.weight"]
+    assert len(wg.tree.leaves(wg.grad(loss)(model))) == 1
+
+
+def test_a_block_that_knows_the_trainer_of_the_whole_model_takes_nothing_from_it():
+    trainer = Trainer()
+    trainer.scale, trainer.first, trainer.second = 1.0, nn.Sequential(Player(trainer)), dense()
+    assert list(trainer.first.state_dict()) == ["layers.0.layer.weight"]
+    assert list(trainer.first[0].state_dict()) == ["layer.weight"]
+
+
+def test_blocks_that_share_a_namespace_belong_to_the_model_that_runs_them():
+    class Whole(nn.Module):
+        def __init__(self):
+            self.blocks = players(SimpleNamespace)["first"].context
+
+        def forward(self, x):
+            return self.blocks.second(self.blocks.first(x))
+
+    model = Whole()
+    a, b = (x.numpy() for x in model.parameters())
+    assert list(model.state_dict()) == ["blocks.first.layer.weight", "blocks.second.layer.weight"]
+    close(wg.grad(loss)(model).blocks.first.layer.weight.numpy(), 2 * X.T @ X @ a @ b @ b.T, 1e-4)
+
+
+def test_a_layer_that_forward_reaches_in_an_object_that_holds_the_model_is_ambiguous():
+    class Adapter:
+        def __init__(self, model):
+            self.model, self.layer = model, dense(3)
+
+        def __call__(self, x):
+            return self.model.head(self.layer(x))
+
+    class Adapted(nn.Module):
+        def __init__(self):
+            self.head, self.adapter = dense(), Adapter(self)
+
+        def forward(self, x):
+            return self.adapter(x)
+
+    model = Adapted()
+    with pytest.raises(TypeError, match=r"adapter\.layer lies in.*attribute of the module.*weakref\.proxy"):
+        model.state_dict()
+    model.layer = model.adapter.layer
+    a, b = model.layer.weight.numpy(), model.head.weight.numpy()
+    gradient = wg.grad(loss)(model)
+    close(gradient.layer.weight.numpy(), 2 * X.T @ X @ a @ b @ b.T, 1e-4)
+    close(gradient.head.weight.numpy(), 2 * a.T @ X.T @ X @ a @ b, 1e-4)
+
+
+def test_a_global_model_that_only_a_callback_names_is_no_part():
+    source = """
+        import wengert as wg
+        model, critic = wg.nn.Sequential(wg.nn.Dense(1, input_size=1, bias=False)), wg.nn.Dense(1, input_size=1)
+        class Logger:
+            def report(self):
+                return critic(model(wg.ones(1)))
+        model.score, model.report = lambda x: critic(x), Logger().report
+        print(*model.state_dict(), len(wg.tree.leaves(wg.grad(lambda model: model(wg.ones(1)).sum())(model))))
+    """
+    assert python(source).split() == ["layers.0.weight", "1"]
+
+
+def test_a_teacher_in_the_settings_and_a_callback_s_copy_of_the_model_stay_outside():
+    model = Player(SimpleNamespace(scale=1.0, teacher=dense()))
+    model.callback = SimpleNamespace()
+    model.callback.best = copy.deepcopy(model)
+    assert list(model.state_dict()) == ["layer.weight"]
+    assert wg.tree.map(wg.positive, model).context is model.context
+    model.context.scale = wg.Variable(1.0)
+    assert "context.scale" in model.state_dict()

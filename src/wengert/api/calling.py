@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from wengert.api.copies import Commit, Copies, array_writer
+from wengert.api.creation import zeros_like
 from wengert.core import tree
 from wengert.core.arguments import require_callable
 from wengert.core.devices import CPU, device_of, in_use
@@ -52,6 +53,7 @@ class Leaves:
     def __init__(self, data: object, caller: str, what: str, strict: bool = True) -> None:
         self.caller, self.what, self.data = caller, what, data
         self.leaves, self.structure = tree.flatten(data)
+        self.has_changed = False  # the function that was given a copy of the tree has written to a container
         self.positions = [n for n, leaf in enumerate(self.leaves) if is_array(leaf)]
         if strict and len(self.positions) < len(self.leaves):
             n = next(n for n, leaf in enumerate(self.leaves) if not is_array(leaf))
@@ -94,6 +96,22 @@ class Leaves:
             values = [move(x, at) if device_of(x) is CPU else x for x, at in zip(values, homes, strict=True)]
         return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
 
+    def paired(self, gradient: object) -> object:
+        """`gradient` in the structure that the tree has since the function changed it, with zeros for new leaves."""
+        if not self.has_changed:
+            return gradient
+        leaves, structure = tree.flatten(self.data)
+        now = dict(zip(structure.paths(), leaves, strict=True))
+        rows = zip(self.structure.paths(), self.leaves, tree.flatten(gradient)[0], self.constants, strict=True)
+        found = {}
+        for path, leaf, part, is_constant in rows:
+            if now.get(path) is leaf:
+                found[path] = part
+            elif not is_constant:  # the tree has lost a leaf that the caller wants the gradient of
+                return gradient
+        new = {path: zeros_like(x) if is_array(x) else x for path, x in now.items() if path not in found}
+        return tree.build(structure, map((found | new).__getitem__, now))
+
     def exported(self, frame: Frame) -> list[Value]:
         return [frame.recorder.beneath(frame.read(cell)) for cell in self.cells]
 
@@ -108,13 +126,17 @@ class Passing:
         """The tree that the function gets."""
         given = leaves.with_cells(twins)
         if leaves.structure is not tree.LEAF:
-            self.copies.add(leaves.what, leaves.data, given)
+            self.copies.add(leaves, leaves.data, given)
         if np.ndarray in map(type, leaves.leaves):
             self._writers.append(array_writer(leaves.caller, leaves.leaves, leaves.cells))
         return given
 
     def finish(self, frame: Frame, level: Recorder | Forward) -> Commit:
-        commits = [finish(frame, lambda _, value: level.beneath(value)), *self._writers, self.copies.collect()]
+        commits = [finish(frame, lambda _, value: level.beneath(value)), *self._writers]
+        if changed := self.copies.changed():
+            commits.append(self.copies.collect())
+            for pair in changed:
+                cast("Leaves", pair.argument).has_changed = True
         return lambda: [commit() for commit in commits]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from wengert.api import array_arguments
 from wengert.core import holders
-from wengert.core.holders import ATOMS, Form
+from wengert.core.forms import ATOMS, Form
 from wengert.tensors.cell import home_of
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
@@ -24,7 +24,7 @@ Export = Callable[[object, Tensor], Tensor]
 
 class Pair(NamedTuple):
     argument: object  # the key of the one that they are in
-    form: Form
+    form: Form[object]
     original: object
     copy: object
     attributes: dict[str, object]  # of the copy, before the function ran

@@ -214,9 +214,13 @@ def _holds_arrays(value: object, within: tuple[int, ...]) -> bool | None:
     return found
 
 
+def _extras_of(meta: _Fields) -> Hashable:
+    return meta.extras
+
+
 def is_plain_dataclass(kind: _AnyKind) -> bool:
     """Whether the kind is that of a dataclass which is neither registered nor a module."""
-    return kind.extras is not None
+    return kind.extras is _extras_of
 
 
 def traced_fields(cls: type) -> list[str]:
@@ -253,7 +257,7 @@ def _dataclass_kind(cls: type) -> _AnyKind:
 
     labels = lambda meta: _attribute_labels(meta.traced)
     identity = lambda meta: (meta.traced, meta.static)
-    return cast("_AnyKind", Kind(cls.__name__, split, join, labels, identity, extras=lambda meta: meta.extras))
+    return cast("_AnyKind", Kind(cls.__name__, split, join, labels, identity, extras=_extras_of))
 
 
 def _kind_of(cls: type) -> _AnyKind | None:
@@ -372,6 +376,15 @@ def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     if len(given) != (wanted := count(structure)):
         raise ValueError(f"tree.unflatten: {structure} has {wanted} leaves, but {len(given)} were given")
     return build(structure, iter(given))
+
+
+def pair_up(first: Structure, second: Structure) -> bool:
+    """Whether the structures are equal but for their extras."""
+    kind, meta, children = first
+    if kind is not second.kind or len(children) != len(second.children):
+        return False
+    is_alike = kind is None or kind.identity(meta) == kind.identity(second.meta)
+    return is_alike and all(map(pair_up, children, second.children))
 
 
 def in_common(first: Structure, second: Structure) -> Structure:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from inspect import getattr_static
-from types import FunctionType, MemberDescriptorType, MethodType
+from types import FunctionType
 from typing import NamedTuple, Protocol
 
 from wengert.api.state import dotted
 from wengert.core import holders
-from wengert.core.holders import ATOMS, Form, Key
+from wengert.core.forms import ATOMS, Form, Key
 from wengert.core.variables import uses_of
+from wengert.nn.contexts import Context, Modules, context_of, is_read_for_settings
+from wengert.nn.reading import is_used_by_forward, reads_of, reads_through, with_methods
 from wengert.tensors.tensor import Tensor
 
 Path = tuple[str, ...]  # the steps to a place, as one writes them: ".body", "[0]", ".weight"
-_DYNAMIC = object()  # stands for an attribute that only `__getattr__` could give
 
 
 class Owner(Protocol):
@@ -42,11 +43,19 @@ class AttributePath(NamedTuple):
 @dataclass
 class Holder:
     value: object
-    form: Form
+    form: Form[object]
     place: AttributePath
     parts: dict[Key, object] = field(default_factory=dict)  # those that were looked at
     labels: dict[Key, str] = field(default_factory=dict)  # of the parts that might hold something
     leaves: dict[Key, int] = field(default_factory=dict)  # the positions of the parts that are leaves of the module
+
+
+class Claim(enum.Enum):
+    """Whether a new layer or Variable at some place belongs to the module."""
+
+    PART = enum.auto()
+    OUTSIDE = enum.auto()
+    AMBIGUOUS = enum.auto()
 
 
 class Step(NamedTuple):
@@ -57,12 +66,13 @@ class Step(NamedTuple):
     wanted: frozenset[str] | None = None  # the attributes that a function reads of the value; None if it may read any
     function: object = None  # the outermost one on the way
     unnamed: Holder | None = None  # a holder on the way whose parts have no names
+    claim: Claim = Claim.PART
+    siblings: frozenset[int] = frozenset()  # the ids of the modules that share a context on the way
 
 
-class Finder(Protocol):
+class Finder(Modules, Protocol):
     """The walk over a module that the search adds to."""
 
-    def is_module(self, x: object) -> bool: ...
     def is_known(self, x: object) -> bool: ...
     def is_weight(self, x: object, place: AttributePath) -> bool: ...
     def encloses(self, module: object, *inner: object) -> bool: ...
@@ -76,6 +86,8 @@ class Holdings:
         self.roots = Holder(None, holders.INSTANCE, AttributePath((), root, 0))
         self.places: list[AttributePath] = []
         self.holders: dict[int, Holder] = {}
+        self._contexts: dict[int, Context | None] = {}
+        self._opened: set[tuple[int, Key, Claim]] = set()  # a shared holder may be reached with several claims
 
     def add(self, x: object, place: AttributePath) -> int:
         self.roots.parts[position := len(self.places)] = x
@@ -84,53 +96,75 @@ class Holdings:
 
     def search(self, finder: Finder) -> None:
         """Hand all that is found to `finder`, which may add the holders of the modules that it adopts."""
-        unnamed: list[Step] = []
+        later: list[Step] = []
         for position, place in enumerate(self.places):
             pending = [Step(self.roots.parts[position], place, self.roots, position)]
             while pending:
                 for step in reversed(list(self._visit(pending.pop(), finder))):
-                    (pending if step.unnamed is None else unnamed).append(step)
-        while unnamed:  # last, because all that they hold must have a name from elsewhere
-            unnamed += self._visit(unnamed.pop(), finder)
+                    (pending if step.unnamed is None and step.claim is Claim.PART else later).append(step)
+        while later:  # these add nothing to the module, and must know all its parts
+            later += self._visit(later.pop(), finder)
 
     def _visit(self, step: Step, finder: Finder) -> Iterable[Step]:
         x, place = step.value, step.place
         is_module = finder.is_module(x)
-        is_new = is_module and not finder.is_known(x)
-        if is_new and step.function is not None and finder.encloses(x, place.owner, step.function):
+        if not (is_module or finder.is_weight(x, place)):
+            return () if issubclass(type(x), Tensor) else self._open(step, finder)
+        is_new = not finder.is_known(x) and place.within not in (place.owner._slots or ())
+        if is_new and is_module and step.function is not None and finder.encloses(x, place.owner, step.function):
             # A part of a model closes over the model. Only what the function reads of that belongs to the part.
-            return self._open(step._replace(wanted=_with_methods(x, step.wanted) or frozenset()))
-        if is_module or finder.is_weight(x, place):
-            if step.unnamed is None:
-                if (position := finder.adopt(x, place)) is not None:
-                    step.holder.leaves[step.key] = position
-            elif not finder.is_known(x):
-                raise TypeError(
-                    f"{dotted(step.unnamed.place.path)} is a {type(step.unnamed.value).__name__}, in which a layer or "
-                    "Variable has no name to be saved under; keep it in an attribute, a list or a dict too"
-                )
+            wanted = step.wanted if with_methods(x, step.wanted) is not None else frozenset()
+            return self._open(_shared(step)._replace(wanted=wanted), finder)
+        if is_new and (step.claim is Claim.OUTSIDE or id(x) in step.siblings or _is_kept_copy(x, step)):
             return ()
-        return () if issubclass(type(x), Tensor) else self._open(step._replace(wanted=_with_methods(x, step.wanted)))
+        if is_new and step.claim is Claim.AMBIGUOUS:
+            raise TypeError(
+                f"{dotted(place.path)} lies in an object that holds the module too, so it may be a part of the module "
+                "or not; to train and save it with the module, keep it in an attribute of the module as well, or else "
+                "refer to that object through weakref.proxy"
+            )
+        if step.unnamed is None:
+            if (position := finder.adopt(x, place)) is not None:
+                step.holder.leaves[step.key] = position
+        elif not finder.is_known(x):
+            raise TypeError(
+                f"{dotted(step.unnamed.place.path)} is a {type(step.unnamed.value).__name__}, in which a layer or "
+                "Variable has no name to be saved under; keep it in an attribute, a list or a dict too"
+            )
+        return ()
 
-    def _open(self, step: Step) -> Iterator[Step]:
+    def _open(self, step: Step, finder: Finder) -> Iterator[Step]:
         x, place = step.value, step.place
         marked = {path[len(place.within)] for path in place.owner._slots or () if _is_inside(path, place.within)}
         if (form := holders.form_of(x)) is None or (not marked and holders.is_plain_data(x)):
             return
+        if id(x) not in self._contexts:
+            self._contexts[id(x)] = None if finder.is_module(x) else context_of(x, finder)
         holder = self.holders.setdefault(id(x), Holder(x, form, place))
-        parts, wanted = form.parts(x), _reads_of(x)
+        parts, reads = form.parts(x), reads_of(x)
         if issubclass(type(x), Iterator):  # code that produces a stream of data is no part of the model
             parts = {key: part for key, part in parts.items() if form.has_names or not callable(part)}
-        function = x if step.function is None and callable(x) else step.function
+        wanted, used = with_methods(x, step.wanted), None
+        if (context := self._contexts[id(x)]) is not None:
+            if step.function is None:
+                wanted, used = reads_through(place.owner, place.within, x)
+            step = _inside(context, step)
+        elif len(place.within) == 1 and is_read_for_settings(x, place.owner, place.within[0], finder):
+            step = step._replace(claim=Claim.OUTSIDE)
+        function = x if step.function is None and callable(x) and context is None else step.function
         unnamed = step.unnamed or (None if form.has_names else holder)
         for key, part in parts.items():
-            if key in holder.parts or (step.wanted is not None and isinstance(key, str) and key not in step.wanted):
+            claim = _shared(step).claim if _is_global(x, key) else step.claim
+            claim = claim if _is_among(key, used) else Claim.OUTSIDE
+            if (id(x), key, claim) in self._opened or not _is_among(key, wanted):
                 continue
+            self._opened.add((id(x), key, claim))
             holder.parts[key] = part
             if marked or type(part) not in ATOMS:
                 label = holder.labels[key] = form.label(key, parts)
                 if form.owns:
-                    yield Step(part, holder.place.at(label), holder, key, wanted(key), function, unnamed)
+                    inner = holder.place.at(label)
+                    yield Step(part, inner, holder, key, reads(key), function, unnamed, claim, step.siblings)
 
     def leading_to(self, is_part: Callable[[object], bool]) -> list[Holder]:
         """The holders from which a part of the module can be reached, in the order in which they were found."""
@@ -153,38 +187,35 @@ def _is_inside(path: Path, outer: Path) -> bool:
     return len(path) > len(outer) and path[: len(outer)] == outer
 
 
-def _reads_of_self(method: FunctionType) -> frozenset[str] | None:
-    code = method.__code__
-    if not code.co_argcount or "__class__" in code.co_freevars:  # `super()` passes `self` on without naming it
-        return None
-    return uses_of(code).attributes.get(code.co_varnames[0], frozenset())
+def _is_among(key: Key, attributes: frozenset[str] | None) -> bool:
+    return attributes is None or isinstance(key, int) or key in attributes
 
 
-def _reads_of(holder: object) -> Callable[[Key], frozenset[str] | None]:
-    """For each part of the holder, the attributes that the holder's code reads of it, or None if it may read any."""
-    if isinstance(holder, FunctionType):
-        return lambda key: uses_of(holder.__code__).attributes.get(str(key))
-    if isinstance(holder, MethodType) and isinstance(method := holder.__func__, FunctionType):
-        return lambda key: _reads_of_self(method) if key == "__self__" else None
-    return lambda _: None
+def _is_global(x: object, key: Key) -> bool:
+    return type(x) is FunctionType and key in uses_of(x.__code__).globals
 
 
-def _with_methods(x: object, names: frozenset[str] | None) -> frozenset[str] | None:
-    """The attributes `names` of `x`, with those that the methods and properties among them read in turn."""
-    if names is None or holders.form_of(x) is not holders.INSTANCE:
-        return None
-    found, pending = set(names), list(names)
-    while pending:
-        name = pending.pop()
-        member = getattr_static(x, name, _DYNAMIC)
-        if member is _DYNAMIC and hasattr(type(x), "__getattr__"):
-            return None
-        if member is getattr_static(type(x), name, _DYNAMIC) and hasattr(member, "__get__"):
-            if isinstance(member, staticmethod | classmethod | MemberDescriptorType):
-                continue
-            code = member.fget if isinstance(member, property) else member
-            if not isinstance(code, FunctionType) or (more := _reads_of_self(code)) is None:
-                return None
-            pending += more - found
-            found |= more
-    return frozenset(found)
+def _is_kept_copy(x: object, step: Step) -> bool:
+    """Whether `x` is a copy of the module, as a callback keeps of the best one: it has such a callback too."""
+    owner, within = step.place.owner, step.place.within
+    if type(x) is not type(owner) or not within or is_used_by_forward(owner, within[0]):
+        return False
+    return type(getattr(x, within[0][1:], None)) is type(getattr(owner, within[0][1:]))
+
+
+def _shared(step: Step) -> Step:
+    """For a step into what others hold too. A layer there is a part only if the module computes with it."""
+    within = step.place.within
+    return step if not within or is_used_by_forward(step.place.owner, within[0]) else step._replace(claim=Claim.OUTSIDE)
+
+
+def _inside(context: Context, step: Step) -> Step:
+    """For a step into a context. That of other modules alone, such as a model's blocks, is a mere container."""
+    step = _shared(step)
+    if step.claim is Claim.OUTSIDE or type(step.place.owner) not in context.classes:
+        return step
+    step = step._replace(siblings=step.siblings | context.members)
+    if step.function is not None:  # which names the layers that it uses
+        return step
+    may_be_helper = len(context.members) == 1 and not issubclass(type(step.value), Collection)
+    return step._replace(claim=Claim.AMBIGUOUS if may_be_helper else Claim.OUTSIDE)

@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 from weakref import ProxyTypes
 
@@ -18,7 +19,7 @@ from wengert.api.bindings import Watched
 from wengert.api.state import dotted
 from wengert.core import holders, tree
 from wengert.core.attributes import attributes_of
-from wengert.core.holders import ATOMS
+from wengert.core.forms import ATOMS
 from wengert.nn import origins
 from wengert.nn.holdings import AttributePath, Holdings, Path
 from wengert.nn.origins import Origin
@@ -183,6 +184,8 @@ class Walk:
             if callable(x) and hasattr(x, "__wrapped__") and isinstance(wrapped := inspect.unwrap(x), Composite):
                 self._module(wrapped, path)  # `wg.remat(layer)` adds no step to the names of the weights
             return self._held(x, path, owner, depth)
+        if (isinstance(x, dict) or tree.is_plain_dataclass(kind)) and _is_context_of(owner, x):
+            return self._held(x, path, owner, depth)
         if tree.is_plain_dataclass(kind):
             return self._dataclass(x, path, owner, depth)
         found, meta = kind.split(x)
@@ -222,11 +225,14 @@ class Walk:
             return False
         return not x._value.node.parents and here.frame.is_leaf(x)  # `is_leaf` would make any tensor a trace's input
 
-    def encloses(self, module: object, *inner: object) -> bool:
+    def opened(self, module: object) -> tuple[list[object], list[object]]:
         assert isinstance(module, Composite)
         walk = Walk(module, searches=False)
-        found = walk.seen.keys() | map(id, walk.holdings.roots.parts.values())
-        return module._is_enclosing or not found.isdisjoint(map(id, inner))
+        return [x for _, x in walk.modules], list(walk.holdings.roots.parts.values())
+
+    def encloses(self, module: object, *inner: object) -> bool:
+        assert isinstance(module, Composite)
+        return module._is_enclosing or not set(map(id, chain(*self.opened(module)))).isdisjoint(map(id, inner))
 
     def adopt(self, x: object, place: AttributePath) -> int | None:
         """Add a module, or add a leaf and return its position."""
@@ -270,6 +276,12 @@ class _Probe(Walk):
 
     def adopt(self, x: object, place: AttributePath) -> None:
         self.has_found = True
+
+
+def _is_context_of(module: Composite, x: object) -> bool:
+    """Whether a dict or dataclass holds the module, or one like it, as an item that holds `x` in turn."""
+    items = (x if isinstance(x, dict) else attributes_of(x)).values()
+    return any(held is x for item in items if type(item) is type(module) for held in attributes_of(item).values())
 
 
 def _has_layers_as_keys(mapping: dict[object, object]) -> bool:

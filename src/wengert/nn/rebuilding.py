@@ -18,11 +18,12 @@ from wengert.api.jit import Compiled
 from wengert.api.state import dotted
 from wengert.core import holders, tree
 from wengert.core.attributes import set_attributes
-from wengert.core.holders import Key
+from wengert.core.forms import Form, Key
 from wengert.nn import origins
 from wengert.nn.holdings import Holder, Path
 from wengert.nn.layout import Composite, Container, Inner, Leaf, Node, Role, Skeleton, Slot, Walk, contents
 from wengert.nn.origins import Origin
+from wengert.nn.reading import assigned_by_forward
 from wengert.nn.statics import Shell, Static
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
@@ -52,11 +53,23 @@ class Template(NamedTuple):
 
 
 class ModuleStructure(NamedTuple):
-    """Modules pair up leaf by leaf if their structures are equal."""
+    """A module without its leaves, modes and names."""
 
     nodes: tuple[Node, ...]
     held: tuple[Link | Static, ...]
     templates: tuple[Template, ...]
+
+    def for_pairing(self) -> ModuleStructure:
+        """Without the plain values that `forward` sets, such as a count of calls, in which gradients differ."""
+        return self._replace(nodes=tuple(map(_without_scratch, self.nodes)))
+
+
+def _without_scratch(node: Node) -> Node:
+    if not (assigned := assigned_by_forward(node.cls)):
+        return node
+    pairs = zip(node.names, node.parts, strict=True)
+    kept = {name: part for name, part in pairs if name not in assigned or type(part) is not Static}
+    return Node(node.cls, tuple(kept), tuple(kept.values()))
 
 
 class Layout(NamedTuple):
@@ -119,7 +132,7 @@ def _links(walk: Walk) -> tuple[list[Holder], Callable[[Holder], dict[Key, Link]
     return found, links_of
 
 
-def _start(holder: object, keys: Mapping[Key, object]) -> tuple[holders.Form, object]:
+def _start(holder: object, keys: Mapping[Key, object]) -> tuple[Form[object], object]:
     form = holders.form_of(holder)
     assert form is not None
     started = form.start(holder, keys)
@@ -221,7 +234,8 @@ KIND: tree.Kind[Composite, Meta] = tree.Kind(
     _split,
     lambda meta, leaves: _Builder(meta, leaves).root(),
     labels=lambda meta: list(map("".join, meta.layout.paths)),
-    identity=lambda meta: meta.layout.shape,
+    identity=lambda meta: meta.layout.shape.for_pairing(),
+    extras=lambda meta: meta.layout.shape,
     constants=lambda meta: [role is not Role.PARAMETER for role in meta.layout.roles],
     for_call=Meta.for_call,
 )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from types import FunctionType, MethodType
+from typing import cast
 
 import numpy as np
 
@@ -12,10 +13,15 @@ from wengert.api.bindings import Watched
 from wengert.api.custom import WithRules
 from wengert.api.jit import Compiled
 from wengert.core import holders, tree
-from wengert.core.holders import ATOMS, Form, Key
+from wengert.core.forms import ATOMS, Form, Immutable, Key
 from wengert.tensors.tensor import Tensor
 
-holders.register(Compiled, holders.Immutable(lambda f, parts: f._around(*parts), "__wrapped__"))
+holders.register(
+    Compiled,
+    Immutable[Compiled[..., object]](
+        lambda f, parts: f._around(cast("Callable[..., object]", parts[0])), "__wrapped__"
+    ),
+)
 
 _COMPARED_BY_PARTS = (FunctionType, MethodType, partial, Compiled, WithRules)
 
@@ -43,7 +49,7 @@ class Unfinished:
 class Shell(Watched):
     """An unfinished copy of a holder. Only its code and its parts at `keys` matter to `==` and to `jit`."""
 
-    def __init__(self, holder: object, form: Form, keys: Collection[Key]) -> None:
+    def __init__(self, holder: object, form: Form[object], keys: Collection[Key]) -> None:
         self.unfinished, parts = Unfinished(holder), form.parts(holder)
         self.code = holder if isinstance(holder, FunctionType) else type(holder)
         self.parts = {key: parts[key] for key in keys} if form.has_names else frozenset(parts.values())
