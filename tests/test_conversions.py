@@ -230,3 +230,7 @@ class TestPyTorch:
             torch.from_dlpack(wg.Variable([1.0]) * 2)
         with pytest.raises(BufferError, match="detach"):
             wg.asarray(torch.ones(1, requires_grad=True) * 2)
+
+
+def test_an_array_of_floats_saturates_on_the_way_in():
+    assert wg.tensor(np.float32([3e9, -3e9, np.nan, 1.5]), wg.int32).tolist() == [2**31 - 1, -(2**31), 0, 1]

@@ -154,9 +154,10 @@ class TestAccumulation:
             step()
         return w, step
 
+    @eager_and_jit
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-    def test_grad_goes_on_growing(self, dtype):
-        w, _ = self.after(1024, dtype)
+    def test_grad_goes_on_growing(self, wrap, dtype):
+        w, _ = self.after(1024, dtype, wrap)
         assert w.grad.dtype == w.dtype
         assert w.grad.tolist() == [3072, 3072]
 

@@ -142,7 +142,7 @@ class TracingFrame(Frame):
             self.without_grad.append(loan.position)
             return None
         self.origins.append(GradOf(loan.position))
-        return self.stage(grad)
+        return self.as_grad(loan.inner, self.stage(self.outside().total_of(grad)))
 
 
 def tracing_frames() -> list[TracingFrame]:
@@ -279,6 +279,8 @@ class Trace:
         del cells[self.arity :], values[self.arity :]
         for origin, expected in zip(self.origins, self.signatures, strict=True) if self.origins else ():
             cell = frame.grad_of(cells[origin.position]) if type(origin) is GradOf else origin
+            if type(origin) is GradOf and isinstance(cell, Cell):
+                cell = frame.total_of(cell)
             if type(cell) is ArrayGuard:  # a function that writes to the array has read the old contents
                 cell = Tensor._new(cell.array if self.spoiler is None else cell.as_array(), frame.home)
             if not isinstance(cell, Cell):

@@ -91,6 +91,8 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
             refuse_lost_imaginary(natural, dtype, caller)
         if _capture.convert is not None and (live := _capture.convert(array)) is not None:
             return cast(live, dtype or natural)
+        if dtype is not None and dtype.kind in "iu" and is_inexact(natural):  # NumPy's cast would not saturate
+            return cast(array.astype(natural, "C"), dtype)
         copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
