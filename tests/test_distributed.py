@@ -245,6 +245,107 @@ def test_weights_that_differ_raise_in_every_style_and_change_nothing(job):
     """))  # fmt: skip
 
 
+def test_a_forgotten_broadcast_raises_however_the_gradients_were_made(job):
+    passes(job(STEPS + """
+        plain = lambda p: ((x @ p["w"]) ** 2).mean()
+        draw = lambda: wg.random.normal(wg.random.next_key(), (4,))
+        halved = lambda g: wg.tree.map(lambda g: g / 2, g)
+        def taped(model):
+            with wg.GradientTape() as tape:
+                value = loss(model)
+            return tape.gradient(value, model.parameters())
+        layer = lambda: nn.Dense(2, input_size=4)
+        cases = [
+            (lambda: {"w": draw()}, wg.grad(plain)),
+            (lambda: {"w": wg.Variable(draw())}, wg.grad(plain)),
+            (lambda: {"w": draw()}, lambda p: halved(wg.grad(plain)(p))),
+            (layer, wg.grad(loss)),
+            (layer, lambda model: halved(taped(model))),
+            (layer, lambda model: wg.optim.clip_by_global_norm(taped(model), 1.0)[0]),
+        ]
+        for make, gradient in cases:
+            eager = lambda weights: average_gradients(gradient(weights))
+            compiled = wg.jit(gradient)
+            for step in (eager, wg.jit(eager), lambda weights: average_gradients(compiled(weights))):
+                weights = make()
+                with pytest.raises(RuntimeError, match="different values of .*broadcast"):
+                    step(weights)
+                step(broadcast(weights))
+    """))  # fmt: skip
+
+
+def test_weights_that_an_averaging_leaves_out_are_checked(job):
+    passes(job(STEPS + """
+        def by_dot_grad(body, head, optimizer):
+            weights = [*body.parameters(), *head.parameters()]
+            optimizer.apply_gradients(zip(average_gradients([w.grad / 2 for w in weights]), weights))
+        def without_head(body, head, optimizer):
+            average_gradients(body)
+            optimizer.step()
+        for wrap in (lambda f: f, wg.jit):
+            for update, prepare in ((by_dot_grad, lambda head: head), (without_head, broadcast)):
+                body, head = broadcast(nn.Dense(4, input_size=4)), prepare(nn.Dense(1, input_size=4))
+                optimizer = wg.optim.SGD([body, head], 0.1)
+                with pytest.raises(RuntimeError, match="different values of parameter 0.1.weight.*broadcast"):
+                    wrap(lambda: (loss(head, body(x)).backward(), update(body, head, optimizer)))()
+                    world.barrier()
+            for style in (backward, minimize, tape):
+                body, head = nn.Dense(4, input_size=4).requires_grad_(False), broadcast(nn.Dense(1, input_size=4))
+                loss, optimizer = lambda head: (head(body(x)) ** 2).mean(), wg.optim.SGD(head)
+                step = wrap(lambda: style(head, optimizer))
+                with pytest.raises(RuntimeError, match="different values of weight of the Dense .*broadcast"):
+                    step()
+                broadcast(body), step()
+            loss = lambda model, x: (model(x) ** 2).mean()
+    """))  # fmt: skip
+
+
+def test_drift_in_the_last_step_fails_the_job(job):
+    done = job(STEPS + """
+        body, head = broadcast([nn.Dense(4, input_size=4), nn.Dense(1, input_size=4)])
+        loss(head, body(x)).backward()
+        average_gradients(body)
+        wg.optim.SGD([body, head], 0.1).step()
+    """)  # fmt: skip
+    assert done.returncode
+    assert "average the gradients of all" in done.stderr
+
+
+def test_ranks_may_have_weights_of_their_own(job):
+    passes(job(STEPS + """
+        shared, own = broadcast(nn.Dense(4, input_size=4)), nn.Dense(4, input_size=4)
+        judge = nn.Dense(1, input_size=4).requires_grad_(False)
+        optimizer, private = wg.optim.SGD(shared, 0.1), wg.optim.SGD(own, 0.1)
+        for step in (backward, tape, grad, minimize):
+            for _ in range(1 + world.rank):
+                private.minimize(lambda: loss(own))
+            average_gradients(loss(own).detach())
+            if world.rank == 0:
+                judge(shared(x))
+            step(shared, optimizer)
+        both = wg.optim.SGD([shared, split := wg.Variable(wg.random.normal(wg.random.next_key(), (1, 4)))], 0.1)
+        for _ in range(2):
+            both.zero_grad()
+            pmap(lambda row: wg.psum(row, "i"))(shared(split)).sum().backward()
+            average_gradients(shared)
+            both.step()
+        assert np.ptp(everyones(shared.weight), axis=0).max() == 0 < np.ptp(everyones(split), axis=0).min()
+    """))  # fmt: skip
+
+
+def test_equal_weights_cost_no_message(job):
+    passes(job(STEPS + """
+        model, calls = broadcast(nn.Dense(4, input_size=4)), []
+        class Counting:
+            def __getattr__(self, name, comm=world._link.comm):
+                calls.append(name)
+                return getattr(comm, name)
+        world._link.comm = Counting()
+        backward(model, wg.optim.SGD(model))
+        assert calls == ["Iallreduce"] * 2
+    """))  # fmt: skip
+
+
 def test_drift_of_other_causes_raises_but_rounding_does_not(job):
     passes(job(STEPS + """
         first = broadcast(nn.Dense(300, input_size=4))
@@ -276,6 +377,14 @@ def test_running_statistics_are_those_of_all_ranks(job):
             model = nn.Sequential(nn.BatchNorm(4, momentum=1))
             step(model, wg.optim.SGD(model))
             np.testing.assert_allclose(everyones(model[0].running_mean), np.full((2, 4), (1 + 2) / 2 / 4))
+        for affine in (True, False):
+            for style in (tape, minimize):
+                for wrap in (lambda f: f, wg.jit):
+                    model = broadcast(nn.Sequential(nn.BatchNorm(4, momentum=1, affine=affine), nn.Dense(1)).build(x))
+                    optimizer = wg.optim.SGD(list(model.parameters()))
+                    step = wrap(lambda: style(model, optimizer))
+                    step(), step()
+                    np.testing.assert_allclose(everyones(model[0].running_mean), np.full((2, 4), (1 + 2) / 2 / 4))
     """))  # fmt: skip
 
 

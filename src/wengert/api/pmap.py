@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
+import numpy as np
+
 from wengert.api import scopes
 from wengert.api.calling import Leaves, wraps
 from wengert.api.jit import Compiled
@@ -19,7 +21,8 @@ from wengert.core.devices import CPU, Device, as_device, devices as of_kind
 from wengert.core.dtypes import bool_
 from wengert.core.lines import transform
 from wengert.core.shapes import as_axis
-from wengert.core.world import ALONE, World, job
+from wengert.core.world import ALONE, Intent, World, job
+from wengert.ops.exchange import Exchange
 from wengert.ops.linear import filled
 from wengert.ops.transfer import Collect, Spread, Way, Ways, move
 from wengert.tensors.boundary import running
@@ -68,12 +71,15 @@ def _with_shared_checked(f: Callable[..., object], world: World) -> Callable[...
     def shard(*args: object, **kwargs: object) -> object:
         frame = here.frame
         mapped = len(frame.loans)
+        job.may_split_weights |= any(loan.inner._value.shape for loan in frame.loans.values())
         result = f(*args, **kwargs)
         cells = [loan.outer for loan in list(frame.loans.values())[mapped:]]
         shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
         with running(frame.outside()):
-            require_equal(world, "pmap", shared, remedy)
+            require_equal("pmap", shared, remedy)
+            if shared:
+                Exchange(world, Intent("pmap", tuple(name for name, _ in shared))).apply(np.array(True))
         return result
 
     return shard

@@ -22,6 +22,7 @@ from wengert.tensors import history
 from wengert.tensors.boundary import entered
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, is_array_like
+from wengert.tensors.sources import sources
 from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.recording import Node, Recorder, detached
@@ -74,7 +75,7 @@ class Linearized:
         values = iter(gradients) if here.frame.mode.recording else map(detached, gradients)
         results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
         if job.world.size > 1:
-            job.note_sources(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
+            sources.note(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
         return results
 
     @transform

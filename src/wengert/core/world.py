@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from wengert.core.identity import WeakIdentityMap
 from wengert.core.op import staging
-from wengert.core.values import Value
+from wengert.core.values import ArrayType, Value
 
 T = TypeVar("T")
 Pairs = tuple[tuple[int, int], ...]  # each a source and a target
+
+
+class Replicas(NamedTuple):
+    """Tensors that must be equal on all ranks that report them."""
+
+    caller: str
+    names: tuple[str, ...]
+    types: tuple[ArrayType, ...]
+    remedy: str
 
 
 class Intent(NamedTuple):
@@ -24,6 +32,7 @@ class Intent(NamedTuple):
     load: str = ""  # the type of what is sent, which a map around the collective changes
     orders: tuple[tuple[str, str], ...] = ()  # those of `job.orders`
     subject: str | None = None  # the model or optimizer, where it is known
+    fingerprints: tuple[tuple[Replicas, np.ndarray], ...] = ()  # those of `job.fingerprints`
 
 
 class Link(Protocol):
@@ -79,14 +88,9 @@ class _Job:
         self.world = ALONE  # until `init` is called
         # How the passes that have begun since the ranks last met are shuffled, by the line that shards them.
         self.orders: dict[str, str] = {}
-        self.sources = WeakIdentityMap[object, object]()  # for each gradient, the tensor that it is with respect to
-
-    def note_sources(self, gradients: Iterable[object], sources: Iterable[object]) -> None:
-        """So that averaging the gradients can check their weights."""
-        if self.world.size > 1:
-            for g, x in zip(gradients, sources, strict=True):
-                if g is not None:
-                    self.sources[g] = x
+        # Of the tensors that have been reported since then. The next meeting compares them, at no further message.
+        self.fingerprints: dict[Replicas, np.ndarray] = {}
+        self.may_split_weights = False  # a `pmap` has taken more than a number for each shard
 
 
 job = _Job()

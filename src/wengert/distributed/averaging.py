@@ -17,6 +17,7 @@ from wengert.ops.elementwise import divide
 from wengert.ops.linear import filled
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
+from wengert.optim.drift import REMEDY, averagings
 from wengert.optim.first_order import FirstOrder
 from wengert.optim.members import as_tree, parts_of
 from wengert.optim.optimizer import Optimizer
@@ -26,10 +27,6 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 T = TypeVar("T")
 _CALLER = "average_gradients"
 BUCKET = 32 << 20  # bytes: so large that latency does not count, and so small that the copy does not
-_REMEDY = (
-    "call wg.distributed.broadcast(model) after making or loading weights, a new layer's too, and step the same "
-    "optimizers with the same options in the same order; for weights that are meant to differ, use pmean in a pmap"
-)
 
 
 def average_gradients(x: T, /) -> T:
@@ -79,11 +76,11 @@ def _averaged(
     """`given` is the tree of the weights, or else of the gradients."""
     if (world := job.world).size == 1:
         return gradients
-    parts = parts_of(given)
-    replica = Replica(parts, are_weights)
-    first = next((part if are_weights else job.sources.get(part) for part in parts.values()), None)
-    means = _means(world, {**gradients, **replica.statistics}, titles.of(*owners, first))
-    require_equal(world, _CALLER, replica.weights, _REMEDY)
+    replica = Replica(parts_of(given), are_weights)
+    require_equal(_CALLER, replica.weights, REMEDY)
+    require_equal(_CALLER, replica.frozen_inputs, REMEDY)
+    means = _means(world, {**gradients, **replica.statistics}, titles.of(*owners, replica.first))
+    averagings.note((x for _, x in replica.weights), gradients.values())
     for name, x in replica.statistics.items():
         x.assign(means.pop(name))
     return means

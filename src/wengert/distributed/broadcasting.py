@@ -34,6 +34,7 @@ def broadcast(x: T, /) -> T:
     parts, link = _parts(as_tree(x), "x"), job.world._link
     if link is None:
         return x
+    job.fingerprints.clear()  # this call may be what makes those tensors equal
     link.meet(Intent("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():

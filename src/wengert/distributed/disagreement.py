@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from wengert.core.world import Intent
+import numpy as np
+
+from wengert.core.world import Intent, Replicas
+from wengert.ops.replica_check import first_difference
 
 ENDED = Intent("the end of its program")
 _LONGEST = 200  # characters of one detail
@@ -10,6 +13,23 @@ _LONGEST = 200  # characters of one detail
 
 class DisagreementError(RuntimeError):
     """All ranks raise it at the same point, so they can go on."""
+
+
+class DriftError(RuntimeError):
+    """The ranks hold different values of a tensor. All raise it at the same point, even at the end of the program."""
+
+
+def require_agreement(intents: Sequence[Intent]) -> None:
+    """Raises at the first difference, given the intent of each rank."""
+    if complaint := disagreement(intents):
+        raise DisagreementError(complaint)
+    reports: dict[tuple[Replicas, tuple[int, ...]], list[np.ndarray]] = {}
+    for intent in intents:
+        for replicas, numbers in intent.fingerprints:
+            reports.setdefault((replicas, numbers.shape), []).append(numbers)
+    for (replicas, _), each in reports.items():
+        if (name := first_difference(replicas, each)) is not None:
+            raise DriftError(f"{replicas.caller}: the ranks hold different values of {name}; {replicas.remedy}")
 
 
 def disagreement(intents: Sequence[Intent]) -> str | None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from wengert.distributed.disagreement import ENDED, DisagreementError
+from wengert.distributed.disagreement import ENDED, DisagreementError, DriftError
 
 if TYPE_CHECKING:
     from wengert.distributed.mpi import MPILink
@@ -72,8 +72,12 @@ class Watch:
         if self.is_rank and (self.status or _uncaught()):
             self.abort(self.status or 1)
         while self.is_rank:  # a rank that comes to a collective instead raises there
-            with suppress(DisagreementError):
+            try:
                 return self.link.meet(ENDED)
+            except DisagreementError:
+                continue
+            except DriftError as error:  # in the last step
+                return self.on_exception(DriftError, error, None)
         return None
 
 

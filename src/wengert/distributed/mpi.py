@@ -16,7 +16,7 @@ from mpi4py import MPI
 from wengert.backends.cpu.allocator import maker
 from wengert.core.values import type_of
 from wengert.core.world import Intent, job
-from wengert.distributed.disagreement import DisagreementError, disagreement
+from wengert.distributed.disagreement import require_agreement
 
 T = TypeVar("T")
 _AWAKE, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
@@ -44,11 +44,13 @@ def _like(x: np.ndarray) -> np.ndarray:
     return maker(type_of(x))()
 
 
+def _hashed(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
+
+
 @lru_cache(1024)
-def _digest(intent: Intent) -> tuple[int, int]:
-    """And its negative, so that one maximum over the ranks gives both the greatest and the least."""
-    number = int.from_bytes(hashlib.blake2b(repr(intent).encode(), digest_size=7).digest())
-    return number, -number
+def _digest(intent: Intent) -> int:
+    return _hashed(repr(intent).encode())
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:
@@ -69,10 +71,13 @@ class MPILink:
     def meet(self, intent: Intent) -> None:
         if job.orders:
             intent, job.orders = intent._replace(orders=tuple(job.orders.items())), {}
-        ends = np.array(_digest(intent), np.int64)
+        reports, job.fingerprints = job.fingerprints, {}
+        # With its negative, one maximum over the ranks gives both the greatest digest and the least.
+        digest = _digest(intent) ^ _hashed(b"".join(x.tobytes() for x in reports.values()))
+        ends = np.array([digest, -digest], np.int64)
         _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_AWAKE)
-        if ends[0] != -ends[1] and (complaint := disagreement(self.comm.allgather(intent))):
-            raise DisagreementError(complaint)
+        if ends[0] != -ends[1]:
+            require_agreement(self.comm.allgather(intent._replace(fingerprints=tuple(reports.items()))))
 
     def total(self, x: np.ndarray) -> np.ndarray:
         result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM

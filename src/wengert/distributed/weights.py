@@ -6,11 +6,14 @@ from wengert.api.state import dotted
 from wengert.core.identity import WeakIdentityMap
 from wengert.core.world import job
 from wengert.nn import origins
+from wengert.nn.layer import Weighted
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module
+from wengert.nn.neighbours import neighbours
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.cell import TOP
 from wengert.tensors.frames import here
+from wengert.tensors.sources import is_live, sources, with_originals
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
@@ -52,20 +55,46 @@ class Replica:
     """The weights and running statistics that the `parts` of a tree of weights or gradients refer to.
 
     Attributes:
+        first: The first model or weight, by which the ranks tell what they are averaging for.
         weights: The trainable and the frozen ones, each with its name.
+        frozen_inputs: The weights of other, frozen layers that ran before those.
         statistics: The running statistics that this step has changed, by name.
     """
 
     def __init__(self, parts: Mapping[str, object], are_weights: bool) -> None:
-        self.weights, self.statistics = list[tuple[str, Tensor]](), dict[str, Tensor]()
-        for name, part in parts.items():
-            if isinstance(part, Module):
-                self._add(name, Walk(part))
-                continue
-            x = part if are_weights else job.sources.get(part)
-            is_state = isinstance(x, Variable) and x._is_state
-            if isinstance(x, Tensor) and (are_weights or is_weight(x)) and not is_state:
+        self.weights, self.frozen_inputs = list[tuple[str, Tensor]](), list[tuple[str, Tensor]]()
+        self.statistics = dict[str, Tensor]()
+        if not are_weights:
+            loose = {name: g for name, g in parts.items() if isinstance(g, Tensor)}
+            parts = {**parts, **dict(zip(loose, sources.of(list(loose.values())), strict=True))}
+        self.first = next(iter(parts.values()), None)
+        for name, x in parts.items():
+            if isinstance(x, Module):
+                self._add(name, Walk(x))
+            elif isinstance(x, Tensor) and not (isinstance(x, Variable) and x._is_state):
                 self.weights.append((f"parameter {name or 0}", x))
+        self._add_neighbours()
+
+    def _add_neighbours(self) -> None:
+        """A list of parameters, or a part of a model, leaves out statistics and frozen layers."""
+        known = [x for _, x in self.weights] + list(self.statistics.values())
+        seen = {id(x) for chain in with_originals(known) for x in chain}
+
+        def unseen(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+            found = [(name, x) for name, x in tensors.items() if id(x) not in seen and is_live(x)]
+            seen.update(id(x) for _, x in found)
+            return found
+
+        for name, weight in self.weights:
+            for n, layer in enumerate(neighbours.of(weight)):
+                if not isinstance(layer, Weighted):
+                    continue
+                title = f"the {type(layer).__name__} " + (f"at place {n} before {name}" if n else f"of {name}")
+                if n and not job.may_split_weights:
+                    self.frozen_inputs += [(f"{key} of {title}", x) for key, x in unseen(layer._weights())]
+                if isinstance(layer, BatchNorm) and layer.training and not (n and layer._weights()):
+                    state = {"running_mean": layer.running_mean, "running_var": layer.running_var}
+                    self.statistics |= {f"the statistic {key} of {title}": x for key, x in unseen(state)}
 
     def _add(self, prefix: str, walk: Walk) -> None:
         gathering = {n for owner, _, n in walk.places if isinstance(owner, BatchNorm) and owner.training}

@@ -15,9 +15,11 @@ from wengert.core.devices import Device, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.shapes import Shape, positive
 from wengert.core.values import ArrayType
+from wengert.core.world import job
 from wengert.nn.initializers import Initializer, glorot_uniform
 from wengert.nn.layout import Walk
 from wengert.nn.module import MisfitError, Module
+from wengert.nn.neighbours import neighbours
 from wengert.random.keys import fold_in
 from wengert.random.stream import next_key
 from wengert.tensors.boundary import beside
@@ -129,11 +131,16 @@ class Weighted(Layer):
     def _is_built(self) -> bool:
         return self._plans is None
 
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
+
     def _sized(self, x: object, *axes: str) -> Tensor:
         """Like `_input`. The last axis is the one whose size the layer learns."""
         given = self._input(x, *axes[:-1], self.input_size or axes[-1])
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
+        if job.world.size > 1:
+            neighbours.note_call(self, list(self._weights().values()))
         if in_use and not isinstance(x, Tensor) and self._names:
             return given.to(getattr(self, self._names[0]).device)
         return given

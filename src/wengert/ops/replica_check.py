@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import float64, is_inexact, working
+from wengert.core.dtypes import DType, float64, is_inexact, limits, working
 from wengert.core.values import Value
-from wengert.core.world import Link
+from wengert.core.world import Replicas, job
 from wengert.ops import elementwise as ew, reductions
 from wengert.ops.exchange import Exchange
 from wengert.ops.pointwise import cast, imag, real, where
@@ -35,21 +36,30 @@ def fingerprints(arrays: Sequence[Value]) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Compare(Exchange):
-    """Raises on all ranks unless their `fingerprints` agree. The intent's details name the arrays."""
+class Report(Exchange):
+    """Leaves `fingerprints` for the ranks to compare when they next meet. It sends nothing itself."""
 
-    sizes: tuple[int, ...]
-    tolerances: tuple[float, ...]
-    remedy: str
+    replicas: Replicas
 
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
-        projections, squares = x.reshape(len(x), 2, -1).transpose(1, 2, 0)  # an enclosing map has put its axis last
-        own = np.stack([projections, np.sqrt(squares)])
-        mean = link.total(np.ascontiguousarray(own)) / self.world.size
-        # An array that passes through zero keeps the rounding errors of its past, so the others set a least scale.
-        least = min(1, (mean[1] / np.sqrt(np.maximum(self.sizes, 1))).max())
-        differs = abs(own - mean) > np.maximum(mean[1], least) * self.tolerances
-        if (found := link.total(differs.any((0, 1)))).any():
-            name = self.intent.details[found.argmax()]
-            raise RuntimeError(f"{self.intent.what}: the ranks hold different values of {name}; {self.remedy}")
-        return x
+    def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        job.fingerprints[self.replicas] = np.array(args[0])
+        return list(args)
+
+
+def _tolerance(dtype: DType) -> float:
+    """About a hundred roundings in float32."""
+    return math.pow(float(limits(dtype if is_inexact(dtype) else float64).eps), 0.7)
+
+
+@np.errstate(all="ignore")
+def first_difference(replicas: Replicas, reports: Sequence[np.ndarray]) -> str | None:
+    """The name of a tensor whose fingerprints, one from each rank, differ by more than rounding."""
+    # An enclosing map has put its axis last.
+    projections, squares = np.stack(reports).reshape(len(reports), len(replicas.names), 2, -1).transpose(2, 0, 3, 1)
+    numbers = np.stack([projections, np.sqrt(squares)], 1)
+    mean = numbers.mean(0)
+    # An array that passes through zero keeps the rounding errors of its past, so the others set a least scale.
+    least = min(1, (mean[1] / np.sqrt([max(x.size, 1) for x in replicas.types])).max())
+    bounds = np.maximum(mean[1], least) * [_tolerance(x.dtype) for x in replicas.types]
+    differs = (abs(numbers - mean) > bounds).any((0, 1, 2))
+    return replicas.names[differs.argmax()] if differs.any() else None

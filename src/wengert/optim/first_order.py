@@ -16,8 +16,10 @@ from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, limits, real_of, working
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
+from wengert.core.world import job
 from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
+from wengert.optim.drift import averagings
 from wengert.optim.groups import Group, Rate
 from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
 from wengert.tensors.bounds import above_zero
@@ -118,6 +120,8 @@ class FirstOrder(Optimizer):
                 _update(self._rule, options | {"lr": rate.item()}, own, steps)
             else:
                 _compiled(self._rule, options, own, steps)
+        if job.world.size > 1:
+            averagings.check_step(self._caller, {f"parameter {self._place(g, x)}": x.tensor for g, x, _ in updates})
 
 
 def _decayed(x: Tensor, g: Tensor, options: Options) -> Tensor:

@@ -22,6 +22,7 @@ from wengert.tensors import history
 from wengert.tensors.cell import Lens, home_of, root_of
 from wengert.tensors.frames import Frame, Watch, here
 from wengert.tensors.independence import Independence
+from wengert.tensors.sources import sources as known_sources
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.batching import Batcher
 from wengert.transforms.recording import Node, clock, detached
@@ -227,5 +228,6 @@ def tensors_of(items: object, caller: str, argument: str) -> tuple[list[Tensor],
 def gradient_tree(structure: tree.Structure, sources: list[Tensor], gradients: list[Value | None]) -> object:
     home = here.frame.home
     cells = [g if g is None else x._like(g, home) for x, g in zip(sources, gradients, strict=True)]
-    job.note_sources(cells, sources)
+    if job.world.size > 1:
+        known_sources.note(cells, sources)
     return tree.unflatten(structure, cells)
