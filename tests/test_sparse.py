@@ -200,6 +200,18 @@ def diffusion(u, source):
     return 2 * u - padded[:-2] - padded[2:] - source / (len(u) + 1) ** 2
 
 
+SCALAR_EQUATIONS = {  # each with a parameter and a bracket
+    "annuity": (lambda xp, r, pay: pay * (1 - (1 + r) ** -3650) / r - 1e5, 28.0, (1e-6, 0.1)),
+    "absorbed": (lambda xp, x, a: (x + 1e4) - 1e4 - a, 0.0123, (-1, 1)),
+    "versine": (lambda xp, x, a: 1 - xp.cos(x) - a, 1e-5, (0, 1)),
+    "acid": (lambda xp, x, k: x * x / (1e-7 - x) - k, 1e-9, (0, 9e-8)),
+    "logarithm": (lambda xp, x, a: xp.log(x) + a, 18.0, (1e-12, 1)),
+    "offset": (lambda xp, x, a: (x - 1000) ** 2 - a, 1e-6, (1000, 2000)),
+    "expanded": (lambda xp, x, a: x * x - 200 * x + 1e4 - a, 0.3, (100, 200)),
+    "periodic": (lambda xp, x, a: xp.sin(x) - a, 0.3, (31415, 31417)),
+}
+
+
 class TestConvergence:
     @eager_and_jit
     @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
@@ -269,6 +281,57 @@ class TestConvergence:
         close(slope(40) * power * 1e-9 ** (power - 1), 1, 1e-4)
         with pytest.raises(RuntimeError, match="has not converged"):
             slope(5)
+
+    @eager_and_jit
+    @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
+    def test_a_root_far_from_zero(self, wrap, mode):
+        solve = lambda steps: wrap(mode(lambda a: wg.root(lambda x: (x - 1000) ** 2 - a, 1010.0, few_steps(steps))))
+        close(solve(5)(9.0), mode(lambda a: 1000 + wg.sqrt(a))(9.0), 1e-4)
+        with pytest.raises(RuntimeError, match="has not converged"):
+            solve(1)(9.0)
+
+    def test_a_value_that_is_close_may_have_a_derivative_that_is_not(self):
+        solve = lambda a: wg.root(lambda x: (x - 1000) ** 2 - a, 1010.0, lambda *_: 1003.2)
+        close(solve(9.0), 1003.2)
+        with pytest.raises(RuntimeError, match="has not converged"):
+            wg.grad(solve)(9.0)
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    @pytest.mark.parametrize("name", SCALAR_EQUATIONS)
+    def test_scalar_solvers_with_their_default_tolerances(self, name, dtype):
+        equation, a, bracket = SCALAR_EQUATIONS[name]
+        exact = lambda a: scipy.optimize.brentq(lambda x: equation(np, x, a), *bracket, xtol=1e-300)
+        expected = exact(a), (exact(a * 1.0001) - exact(a * 0.9999)) / (a * 2e-4)
+        for method in (scipy.optimize.brentq, scipy.optimize.bisect):
+            for cast in (float, lambda x: wg.tensor(dtype(x))):
+                solver = lambda f, x0: method(lambda x: float(f(cast(x))), *bracket)  # noqa: B023
+                solve = lambda a: wg.root(lambda x: equation(wg, x, a), dtype(1), solver)  # noqa: B023
+                found = [x.item() for x in wg.value_and_grad(solve)(dtype(a))]
+                np.testing.assert_allclose(found, expected, rtol=0.25 if dtype is np.float32 else 1e-3)  # f is coarse
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    @pytest.mark.parametrize("method", ["hybr", "lm", "broyden1", "anderson", "df-sane"])
+    def test_systems_with_their_default_tolerances(self, method, dtype):
+        w, b = normal(6, 6).astype(dtype) / 8, normal(6, seed=1).astype(dtype)
+
+        def solver(f, x0):
+            found = scipy.optimize.root(lambda x: f(wg.asarray(x)).numpy(), np.zeros(6), method=method)
+            return found.x
+
+        solve = lambda b: wg.root(lambda x: x - wg.tanh(w @ x + b), wg.zeros_like(b), solver)
+        gain = np.diag(1 - solve(b).numpy() ** 2)
+        for mode in (wg.jacfwd, wg.jacrev):
+            close(mode(solve)(b), np.linalg.solve(np.eye(6) - gain @ w, gain), 1e-4)
+
+    @pytest.mark.parametrize("inside", [wg.jit, lambda f: lambda x: wg.cond(x < 1, f, wg.sin, x)], ids=["jit", "cond"])
+    def test_rounding_inside_another_function(self, inside):
+        coarse, solver = inside(lambda x: (x + 1e4) - 1e4), lambda f, x0: 0.0123
+        close(wg.grad(lambda a: wg.root(lambda x: coarse(x) - a, 0.0, solver))(0.0123), 1)
+
+    def test_the_noise_moves_no_index(self):
+        table = wg.arange(5.0)
+        line = lambda x, a: x - a * table[wg.ceil(a * 2).astype(int)]
+        close(wg.value_and_grad(lambda a: wg.root(lambda x: line(x, a), 0.0, newton))(2.0), (8, 4))
 
     def test_a_solver_that_diverges_gives_its_nan(self):
         assert wg.isnan(wg.root(lambda x: x * x + 1, 1.0, newton))

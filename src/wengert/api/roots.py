@@ -11,9 +11,10 @@ import numpy as np
 from wengert.api.bindings import Bindings
 from wengert.api.bodies import Body
 from wengert.api.calling import Leaves
-from wengert.api.convergence import Accuracy, checked
+from wengert.api.convergence import SAMPLES, Accuracy, checked
 from wengert.api.custom import SealedFrame, custom_jvp
 from wengert.api.forward import jvp
+from wengert.api.jitter import jittered
 from wengert.api.reverse import vjp
 from wengert.api.scopes import no_grad
 from wengert.api.shaping import concat
@@ -185,7 +186,10 @@ def root(
     floats, others = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
     coarsest = max((y.dtype for y in found.cells + body.results.cells), key=lambda dtype: float(limits(dtype).eps))
     with no_grad():
-        accuracy = checked(lambda x, floats: residual(x, floats, others), x, floats, coarsest)
+        inputs = [*map(here.frame.read, found.cells), *[body.state[key] for key in body.keys]]
+        runs = [jittered(body.trace.call.program, seed, list(map(detached, inputs))) for seed in range(SAMPLES)]
+        noisy = [_flat(list(map(wrap, results))).astype(x.dtype) for results in runs]
+        accuracy = checked(lambda x: residual(x, floats, others), x, noisy, coarsest)
     identity = implicit.solution(lambda x, floats, others: residual(x, floats, others[2:]), is_checked=True)
     x = identity(x, floats, [*accuracy, *others, *[y.detach() for y in implicit.captured]])
     return cast("T", found.with_cells(_parts(x, found.cells)))

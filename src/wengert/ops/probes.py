@@ -13,6 +13,6 @@ def probe(shape: Shape, dtype: DType, beside: Value) -> Value:
 
     `beside` ties them to its trace, so that they are computed rather than stored as constants.
     """
-    mixed = (cast(Count(shape)(beside), uint32) + 1) * 0x9E3779B1
-    fraction = multiply(cast(cast((mixed ^ (mixed >> 15)) * 0x85EBCA6B, int32), dtype), 2.0**-31)
+    mixed = multiply(cast(Count(shape)(beside), uint32) + 1, 0x9E3779B1)
+    fraction = multiply(cast(cast(multiply(mixed ^ (mixed >> 15), 0x85EBCA6B), int32), dtype), 2.0**-31)
     return where(fraction < 0, fraction - 1, fraction + 1)
