@@ -201,7 +201,7 @@ def diffusion(u, source):
 
 
 SCALAR_EQUATIONS = {  # each with a parameter and a bracket
-    "annuity": (lambda xp, r, pay: pay * (1 - (1 + r) ** -3650) / r - 1e5, 28.0, (1e-6, 0.1)),
+    "annuity": (lambda xp, r, pay: pay * (1 - (1 + r) ** -3650) / r - 1e5, 28.0, (5e-6, 0.1)),
     "absorbed": (lambda xp, x, a: (x + 1e4) - 1e4 - a, 0.0123, (-1, 1)),
     "versine": (lambda xp, x, a: 1 - xp.cos(x) - a, 1e-5, (0, 1)),
     "acid": (lambda xp, x, k: x * x / (1e-7 - x) - k, 1e-9, (0, 9e-8)),

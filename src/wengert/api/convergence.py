@@ -1,5 +1,6 @@
 """Whether a solver has found a root. The tests measure the unknowns, so the scale of the equations does not matter."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -69,7 +70,7 @@ def _is_bent(change: Callable[[Tensor], Tensor], moves: Tensor, error: Tensor, n
     steps = [(change(move), change(2 * move)) for move in (*moves, *-moves)]
     slope = _greatest([near for near, _ in steps])
     bend = reduce(ew.minimum, [_magnitude(far - 2 * near) for near, far in steps]) - 2 * abs(noise)
-    return ((slope > 0) & (bend / slope * (error / slope) > _BEND * error.size**0.5)).any()
+    return ((slope > 0) & (bend / slope * (error / slope) > _BEND * math.sqrt(error.size))).any()
 
 
 def _greatest(changes: Sequence[Tensor]) -> Tensor:

@@ -32,7 +32,6 @@ class Intent(NamedTuple):
     load: str = ""  # the type of what is sent, which a map around the collective changes
     orders: tuple[tuple[str, str], ...] = ()  # those of `job.orders`
     subject: str | None = None  # the model or optimizer, where it is known
-    fingerprints: tuple[tuple[Replicas, np.ndarray], ...] = ()  # those of `job.fingerprints`
 
 
 class Link(Protocol):

@@ -1,6 +1,6 @@
 """What to tell the user when ranks mean different things."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,13 +19,13 @@ class DriftError(RuntimeError):
     """The ranks hold different values of a tensor. All raise it at the same point, even at the end of the program."""
 
 
-def require_agreement(intents: Sequence[Intent]) -> None:
-    """Raises at the first difference, given the intent of each rank."""
-    if complaint := disagreement(intents):
+def require_agreement(ranks: Sequence[tuple[Intent, Mapping[Replicas, np.ndarray]]]) -> None:
+    """Raises at the first difference, given the intent and the fingerprints of each rank."""
+    if complaint := disagreement([intent for intent, _ in ranks]):
         raise DisagreementError(complaint)
     reports: dict[tuple[Replicas, tuple[int, ...]], list[np.ndarray]] = {}
-    for intent in intents:
-        for replicas, numbers in intent.fingerprints:
+    for _, fingerprints in ranks:
+        for replicas, numbers in fingerprints.items():
             reports.setdefault((replicas, numbers.shape), []).append(numbers)
     for (replicas, _), each in reports.items():
         if (name := first_difference(replicas, each)) is not None:

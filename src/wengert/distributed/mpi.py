@@ -77,7 +77,7 @@ class MPILink:
         ends = np.array([digest, -digest], np.int64)
         _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_AWAKE)
         if ends[0] != -ends[1]:
-            require_agreement(self.comm.allgather(intent._replace(fingerprints=tuple(reports.items()))))
+            require_agreement(self.comm.allgather((intent, reports)))
 
     def total(self, x: np.ndarray) -> np.ndarray:
         result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM

@@ -91,8 +91,8 @@ class Replica:
                     continue
                 title = f"the {type(layer).__name__} " + (f"at place {n} before {name}" if n else f"of {name}")
                 if n and not job.may_split_weights:
-                    self.frozen_inputs += [(f"{key} of {title}", x) for key, x in unseen(layer._weights())]
-                if isinstance(layer, BatchNorm) and layer.training and not (n and layer._weights()):
+                    self.frozen_inputs += [(f"{key} of {title}", x) for key, x in unseen(layer._named_weights())]
+                if isinstance(layer, BatchNorm) and layer.training and not (n and layer._named_weights()):
                     state = {"running_mean": layer.running_mean, "running_var": layer.running_var}
                     self.statistics |= {f"the statistic {key} of {title}": x for key, x in unseen(state)}
 

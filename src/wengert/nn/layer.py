@@ -131,7 +131,7 @@ class Weighted(Layer):
     def _is_built(self) -> bool:
         return self._plans is None
 
-    def _weights(self) -> dict[str, Tensor]:
+    def _named_weights(self) -> dict[str, Tensor]:
         return {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
 
     def _sized(self, x: object, *axes: str) -> Tensor:
@@ -140,7 +140,7 @@ class Weighted(Layer):
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
         if job.world.size > 1:
-            neighbours.note_call(self, list(self._weights().values()))
+            neighbours.note_call(self, list(self._named_weights().values()))
         if in_use and not isinstance(x, Tensor) and self._names:
             return given.to(getattr(self, self._names[0]).device)
         return given
