@@ -148,3 +148,31 @@ def test_scanned_layers_keep_their_running_statistics(scope):
 def test_a_traced_body_refuses_to_change_the_attributes_of_an_operand(run):
     with pytest.raises(RuntimeError, match="state in a Variable"):
         run(Recurrent())
+
+
+class Noting(nn.Module):
+    def __init__(self):
+        self.calls, self.w = 0, wg.Variable(2.0)
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = self.w * x
+        return self.last.sum()
+
+
+@pytest.mark.parametrize("gradient", [lambda f, x: wg.grad(f)(x), lambda f, x: wg.vjp(f, x)[1](1.0)[0]])
+def test_a_gradient_pairs_with_a_model_whose_forward_sets_attributes(gradient):
+    of = lambda model, size: gradient(lambda model: model(wg.ones(size)), model)
+    model = Noting()
+    wg.optim.SGD(model, lr=0.1).step(of(model, 1))
+    close(model.w.item(), 1.9, 1e-6)
+    for size in (2, 3):
+        total = wg.tree.map(wg.add, of(model, size), of(model, size))
+        model = wg.tree.map(lambda w, g: w - 0.1 * g, model, total)
+    close(model.w.item(), 0.9, 1e-6)
+    close(model.last.numpy(), [1.5] * 3, 1e-6)
+    assert model.calls == 5
+
+
+def test_a_gradient_keeps_an_item_that_the_function_removed():
+    assert wg.grad(lambda xs: 3 * xs.pop())([1.0, 2.0]) == [0, 3]

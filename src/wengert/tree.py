@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from wengert.core.arguments import require_callable
-from wengert.core.tree import Structure, Tree, flatten, flatten_like, in_common, register, subtrees, unflatten
+from wengert.core.tree import Structure, Tree, flatten, flatten_like, in_common, pair_up, register, subtrees, unflatten
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 
@@ -45,7 +45,9 @@ def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[obj
             others.append(subtrees(shared, other, complaint))
             continue
         found, theirs = flatten(other)
-        if theirs != shared and (shared := in_common(shared, theirs)) != in_common(theirs, shared):
-            flatten_like(shared, other, complaint)  # raises, and names the place
+        if theirs != shared:
+            if not pair_up(shared, theirs):
+                flatten_like(shared, other, complaint)  # raises, and names the place
+            shared = in_common(shared, theirs)
         others.append(found)
     return cast("T", unflatten(shared, [f(*row) for row in zip(firsts, *others, strict=True)]))

@@ -85,6 +85,11 @@ class Linearized:
         parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
         return self.pull([_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)])
 
+    @transform
+    def pull_paired(self, cotangent: object) -> tuple[object, ...]:
+        """Like `pull_tree`, in the structures that the arguments have after the function's writes."""
+        return tuple(map(Leaves.paired, self.inputs, self.pull_tree(cotangent)))
+
 
 def _seed(cell: Tensor, cotangent: object, caller: str) -> Value:
     return history.seed_for(cell, filled(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller)
@@ -106,7 +111,7 @@ def _value_and_grad(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"
             )
-        grads = linear.pull([reshape(history.ones_for(loss), ())], always)
+        grads = tuple(map(Leaves.paired, linear.inputs, linear.pull([reshape(history.ones_for(loss), ())], always)))
         return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
 
     return run
@@ -171,7 +176,7 @@ def vjp(
     require_callable(f, "vjp")
     chosen = range(len(primals)) if argnums is None else positions(argnums, len(primals), "vjp")
     linear = Linearized("vjp", f, primals, {}, chosen, has_aux)
-    return (linear.result, linear.pull_tree, linear.aux) if has_aux else (linear.result, linear.pull_tree)
+    return (linear.result, linear.pull_paired, linear.aux) if has_aux else (linear.result, linear.pull_paired)
 
 
 @transform
