@@ -36,6 +36,7 @@ from wengert.tensors.cell import (
     write_in_place,
 )
 from wengert.tensors.dtype_views import Rounding
+from wengert.tensors.merging import skip_unused_bases
 from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
 
 
@@ -199,6 +200,8 @@ class Frame:
     def view(self, cell: Cell, step: Step, cls: type[Cell]) -> Cell:
         base = self.local(cell)
         lens = Lens(base, step, self.home, self.mode.recording)
+        if lens.root is not base:
+            skip_unused_bases(base)
         view = cls._new(base._value, lens)
         self._derive(view, lens)
         return view

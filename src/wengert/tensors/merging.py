@@ -1,0 +1,70 @@
+"""Merging the steps of views, so that a loop such as `x = x[1:]` does not keep a chain of all its earlier views."""
+
+import sys
+from dataclasses import dataclass
+
+from wengert.core.values import Value
+from wengert.ops.indexing import Selection
+from wengert.ops.shaping import inverse, transpose
+from wengert.ops.slicing import Slice, Update, Window, shape_of, whole
+from wengert.tensors.cell import Cell, Lens, Reshaping, Step, Transposing
+
+
+@dataclass(slots=True)
+class Windowing:
+    """A window with its axes permuted. Any number of slices and transposes come to that."""
+
+    window: Window
+    axes: tuple[int, ...]
+
+    def get(self, x: Value) -> Value:
+        return transpose(Slice(self.window)(x), self.axes)
+
+    def put(self, x: Value, part: Value) -> Value:
+        return Update(self.window)(x, transpose(part, inverse(self.axes)))
+
+    def then(self, step: "Windowing") -> "Windowing":
+        window = list(self.window)
+        runs = [(axis, run) for axis, run in enumerate(window) if isinstance(run, range)]
+        for position, part in zip(self.axes, step.window, strict=True):
+            axis, run = runs[position]
+            window[axis] = run[part] if isinstance(part, int) else _within(run, part)
+        kept = [position for position, part in zip(self.axes, step.window, strict=True) if isinstance(part, range)]
+        return Windowing(tuple(window), tuple(sorted(kept).index(kept[axis]) for axis in step.axes))
+
+
+def _within(run: range, part: range) -> range:
+    if not part:
+        return part
+    step = run.step * part.step if len(part) > 1 else 1
+    return range(run[part[0]], run[part[-1]] + (1 if step > 0 else -1), step)
+
+
+def _as_windowing(lens: Lens) -> Windowing | None:
+    step = lens.step
+    if isinstance(step, Transposing):
+        return Windowing(whole(lens.base._value.shape), step.axes)
+    if isinstance(step, Selection) and not step.indices and step.spread == shape_of(step.window):
+        return Windowing(step.window, tuple(range(len(step.spread))))
+    return step if isinstance(step, Windowing) else None
+
+
+def _merged(outer: Lens, inner: Lens) -> Step | None:
+    if isinstance(outer.step, Reshaping) and isinstance(inner.step, Reshaping):
+        return inner.step
+    first, second = _as_windowing(outer), _as_windowing(inner)
+    return first and second and first.then(second)
+
+
+def skip_unused_bases(view: Cell) -> None:
+    """While the base of `view` is a view that nothing else holds, take `view` from the base of that one instead."""
+    while isinstance(inner := view._home, Lens) and isinstance(outer := inner.base._home, Lens):
+        # With history, the base's node may have hooks. The two references are the lens's and the argument.
+        if outer.node or sys.getrefcount(inner.base) > 2 or inner.base._is_read_only:
+            return
+        if (step := _merged(outer, inner)) is None:
+            return
+        lens = Lens(outer.base, step, inner.home, outer.recording and inner.recording)
+        lens.stale = inner.stale
+        view._home = lens
+        del outer  # or it would count as a reference to the next base
