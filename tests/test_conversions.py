@@ -224,6 +224,10 @@ class TestPyTorch:
             weight = torch.nn.Parameter(torch.arange(4, dtype=dtype).reshape(2, 2).T)
             assert torch.from_dlpack(convert(weight)).tolist() == [[0, 2], [1, 3]]
 
+    def test_a_tensor_as_an_argument_of_a_compiled_function(self):
+        x, f = pytest.importorskip("torch").ones(2), wg.jit(lambda x: wg.ones(2) * x)
+        assert [f(x).tolist(), f(x.add_(1)).tolist(), f(x * 3).tolist()] == [[1, 1], [2, 2], [6, 6]]
+
     def test_a_computed_tensor_of_either_library_keeps_its_history_or_raises(self):
         torch = pytest.importorskip("torch")
         with pytest.raises(TypeError, match="detach"):

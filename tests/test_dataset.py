@@ -163,8 +163,9 @@ def test_a_lone_take_samples_anew_within_its_part():
     assert sorted(training + plain(testing)) == list(range(30))
 
 
+@pytest.mark.filterwarnings("ignore:.*counts as a peek")
 def test_a_peek_and_a_resumed_epoch_do_not_freeze_a_sample():
-    for peeks, resumed_at in [(1, 20), (3, 7), (0, 7)]:
+    for peeks, resumed_at in [(1, 21), (3, 7), (0, 7)]:
         data = numbers(300).shuffle(seed=peeks).batch(10)
         for _ in range(peeks):
             list(data.take(1))
@@ -172,6 +173,18 @@ def test_a_peek_and_a_resumed_epoch_do_not_freeze_a_sample():
         assert len({row for _ in range(20) for row in rows_in(data.take(20))}) == 300
 
 
+def test_a_part_that_may_have_been_held_out_never_leaks_silently():
+    data = numbers(300).shuffle(seed=0).batch(10)
+    list(data.take(1))
+    with pytest.warns(UserWarning, match="held out"):
+        list(data.skip(20))
+    with pytest.raises(ValueError, match="would leak"):
+        data.take(20)
+    with pytest.warns(UserWarning, match="held out"):
+        data.take(15)
+
+
+@pytest.mark.filterwarnings("ignore:.*counts as a peek")
 def test_a_resumed_epoch_is_the_rest_of_its_order_after_a_peek_and_within_a_split():
     for part in (lambda d: (d, None), lambda d: (d.skip(20), d.take(20))):
         training, testing = part(numbers(100).shuffle(seed=0))

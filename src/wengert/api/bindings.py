@@ -125,7 +125,9 @@ class Bindings:
         self._owners: list[tuple[str, object, set[str]]] = []  # each with the attributes that have been followed
         self._seen: dict[int, object] = {}
         self._pending: list[tuple[str, object, Route]] = []
-        self._own_packages = {package_of(getattr(root, "__module__", None)) for root in roots.values()}
+        # The user's own package may be installed. Another library's array, passed as an argument, is only data.
+        code_roots = [root for root in roots.values() if not hasattr(type(root), "__array__")]
+        self._own_packages = {package_of(getattr(root, "__module__", None)) for root in code_roots}
         self.add(roots)
 
     def add(self, roots: Mapping[str, object]) -> None:
@@ -280,7 +282,7 @@ class Bindings:
             self._is_users(getattr(x, "__module__", None))  # a built-in function's module is not that of its class
             if "__wrapped__" in getattr(x, "__dict__", {}):
                 self._bind_attribute(name, x, "__wrapped__")
-            self._pending.append((name, getattr(x, "__self__", None), Method(getattr(x, "__name__", ""))))
+            self._pending.append((name, getattr(x, "__self__", None), Method(str(getattr(x, "__name__", "")))))
         if package_of(type(x).__module__) not in ("wengert", "builtins"):
             self._owners.append((name, x, set()))
             if hasattr(type(x), "__array__") and not isinstance(x, np.ndarray | np.generic):  # such as a data frame

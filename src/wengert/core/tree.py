@@ -33,7 +33,8 @@ def exact(value: object) -> Hashable:
         return frozenset(map(exact, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return value, *[exact(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
-    return type(value), repr(value) if hasattr(value, "imag") and isinstance(value, Hashable) else value
+    is_number = hasattr(type(value), "imag") and not hasattr(value, "__len__")
+    return type(value), repr(value) if is_number else value
 
 
 class Kind(Generic[T, Meta]):

@@ -13,6 +13,8 @@ from weakref import WeakSet
 
 import numpy as np
 
+from wengert.core.lines import warn
+
 T = TypeVar("T")
 _PEEK = 10  # elements, or batches, that a `take` may have and still count as a look at the data
 
@@ -66,7 +68,7 @@ class Range:
             return False
         start, stop = self.positions
         is_peek = self.is_short and stop - start < new.start - stop
-        is_resumed_epoch = self.skips_batches and self.passes == 1 and self.reach.start < start
+        is_resumed_epoch = self.skips_batches and self.passes == 1 and self.reach.start < start != new.stop
         return bool(self.stages) or not (self.passes == 0 or is_peek or is_resumed_epoch)
 
 
@@ -89,6 +91,11 @@ class Ranges:
         counterparts = self._counterparts(positions)
         if any(not is_placed or x.reach.overlaps(positions) for x in counterparts):
             raise _leak(caller, is_placed)
+        if not counterparts and any(x.passes and not x.positions.overlaps(positions) for x in self.ranges.values()):
+            warn(
+                f"{caller}: an earlier take or skip of this shuffle counts as a peek or a resumed epoch, so later "
+                "passes may repeat its elements; if it was held out, make both parts before reading either"
+            )
         new = self.ranges.setdefault(positions, Range(positions))
         for other in counterparts:
             earlier, later = (new, other) if positions < other.positions else (other, new)
