@@ -377,8 +377,15 @@ def test_running_statistics_are_those_of_all_ranks(job):
             model = nn.Sequential(nn.BatchNorm(4, momentum=1))
             step(model, wg.optim.SGD(model))
             np.testing.assert_allclose(everyones(model[0].running_mean), np.full((2, 4), (1 + 2) / 2 / 4))
+        @wg.jit
+        def halved_gradients(model):
+            with wg.GradientTape() as tape:
+                value = loss(model)
+            return [g / 2 for g in tape.gradient(value, model.parameters())]
+        def apart(model, optimizer):
+            optimizer.apply_gradients(zip(average_gradients(halved_gradients(model)), model.parameters()))
         for affine in (True, False):
-            for style in (tape, minimize):
+            for style in (tape, minimize, apart):
                 for wrap in (lambda f: f, wg.jit):
                     model = broadcast(nn.Sequential(nn.BatchNorm(4, momentum=1, affine=affine), nn.Dense(1)).build(x))
                     optimizer = wg.optim.SGD(list(model.parameters()))

@@ -1,19 +1,18 @@
 """Finds the weights behind averaged gradients, so that ranks can check that those are equal."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from wengert.api.state import dotted
 from wengert.core.identity import WeakIdentityMap
 from wengert.core.world import job
 from wengert.nn import origins
-from wengert.nn.layer import Weighted
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module
 from wengert.nn.neighbours import neighbours
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.cell import TOP
 from wengert.tensors.frames import here
-from wengert.tensors.sources import is_live, sources, with_originals
+from wengert.tensors.sources import Source, resolved, sources, with_originals
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
@@ -63,7 +62,7 @@ class Replica:
 
     def __init__(self, parts: Mapping[str, object], are_weights: bool) -> None:
         self.weights, self.frozen_inputs = list[tuple[str, Tensor]](), list[tuple[str, Tensor]]()
-        self.statistics = dict[str, Tensor]()
+        self.statistics, self._state = dict[str, Tensor](), list[Tensor]()
         if not are_weights:
             loose = {name: g for name, g in parts.items() if isinstance(g, Tensor)}
             parts = {**parts, **dict(zip(loose, sources.of(list(loose.values())), strict=True))}
@@ -77,24 +76,22 @@ class Replica:
 
     def _add_neighbours(self) -> None:
         """A list of parameters, or a part of a model, leaves out statistics and frozen layers."""
-        known = [x for _, x in self.weights] + list(self.statistics.values())
-        seen = {id(x) for chain in with_originals(known) for x in chain}
+        seen = {id(x) for chain in with_originals([x for _, x in self.weights] + self._state) for x in chain}
 
-        def unseen(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
-            found = [(name, x) for name, x in tensors.items() if id(x) not in seen and is_live(x)]
-            seen.update(id(x) for _, x in found)
-            return found
+        def unseen(tensors: Iterable[tuple[str, Source]], title: str) -> list[tuple[str, Tensor]]:
+            found = [(f"{key} of {title}", resolved(source)) for key, source in tensors]
+            new = [(name, x) for name, x in found if isinstance(x, Tensor) and id(x) not in seen]
+            seen.update(id(x) for _, x in new)
+            return new
 
         for name, weight in self.weights:
             for n, layer in enumerate(neighbours.of(weight)):
-                if not isinstance(layer, Weighted):
-                    continue
-                title = f"the {type(layer).__name__} " + (f"at place {n} before {name}" if n else f"of {name}")
+                title = f"the {layer.kind} " + (f"at place {n} before {name}" if n else f"of {name}")
                 if n and not job.may_split_weights:
-                    self.frozen_inputs += [(f"{key} of {title}", x) for key, x in unseen(layer._named_weights())]
-                if isinstance(layer, BatchNorm) and layer.training and not (n and layer._named_weights()):
-                    state = {"running_mean": layer.running_mean, "running_var": layer.running_var}
-                    self.statistics |= {f"the statistic {key} of {title}": x for key, x in unseen(state)}
+                    self.frozen_inputs += unseen(layer.weights.items(), title)
+                if not (n and layer.weights):  # a frozen layer may be another model's, which not all ranks run
+                    numbered = [(f"statistic {k}", source) for k, source in enumerate(layer.statistics)]
+                    self.statistics.update(unseen(numbered, title))
 
     def _add(self, prefix: str, walk: Walk) -> None:
         gathering = {n for owner, _, n in walk.places if isinstance(owner, BatchNorm) and owner.training}
@@ -105,5 +102,7 @@ class Replica:
             name = f"{prefix}.{dotted(path)}".lstrip(".")
             if role in (Role.PARAMETER, Role.FROZEN):
                 self.weights.append((name, x))
-            elif role is Role.STATE and n in gathering:
-                self.statistics[f"the statistic {name}"] = x
+            elif role is Role.STATE:
+                self._state.append(x)
+                if n in gathering:
+                    self.statistics[f"the statistic {name}"] = x

@@ -131,8 +131,9 @@ class Weighted(Layer):
     def _is_built(self) -> bool:
         return self._plans is None
 
-    def _named_weights(self) -> dict[str, Tensor]:
-        return {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
+    def _note_call(self) -> None:
+        weights = {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
+        neighbours.note_call(self._caller, weights, self._averages())
 
     def _sized(self, x: object, *axes: str) -> Tensor:
         """Like `_input`. The last axis is the one whose size the layer learns."""
@@ -140,7 +141,7 @@ class Weighted(Layer):
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
         if job.world.size > 1:
-            neighbours.note_call(self, list(self._named_weights().values()))
+            self._note_call()
         if in_use and not isinstance(x, Tensor) and self._names:
             return given.to(getattr(self, self._names[0]).device)
         return given

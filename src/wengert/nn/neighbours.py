@@ -1,36 +1,46 @@
 """The layers that belong with a weight, for ranks that average its gradient without being given its model."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from wengert.core.identity import WeakIdentityMap
-from wengert.nn.module import Module
-from wengert.tensors.sources import with_originals
+from wengert.tensors.cell import Cell
+from wengert.tensors.sources import Source, with_originals
 from wengert.tensors.tensor import Tensor
+
+
+class Neighbour(NamedTuple):
+    """A layer's tensors. The layer itself may be a copy that ends with its transform."""
+
+    kind: str
+    weights: Mapping[str, Source]
+    statistics: Sequence[Source]
 
 
 class Neighbours:
     """Links each weight to its own layer, and to the layers with nothing to train that ran just before that layer."""
 
     def __init__(self) -> None:
-        self._by_weight = WeakIdentityMap[object, list[weakref.ref[Module]]]()
-        self._untrained = WeakIdentityMap[Module, None]()
+        self._by_weight = WeakIdentityMap[Cell, list[Neighbour]]()
+        self._untrained = WeakIdentityMap[Cell, Neighbour]()  # by the layer's first tensor
 
-    def note_call(self, layer: Module, weights: Sequence[Tensor]) -> None:
-        layers = [layer]
-        if any(x.requires_grad for x in weights):
-            layers += [x for x, _ in self._untrained.items() if x is not layer]
+    def note_call(self, kind: str, weights: Mapping[str, Tensor], statistics: Sequence[Tensor]) -> None:
+        chains = with_originals([*weights.values(), *statistics])
+        found = [list(map(weakref.ref, chain)) for chain in chains]
+        layers = [Neighbour(kind, dict(zip(weights, found, strict=False)), found[len(weights) :])]
+        if any(x.requires_grad for x in weights.values()):
+            layers += [layer for key, layer in self._untrained.items() if key is not chains[0][-1]]
             self._untrained = WeakIdentityMap()
-        else:
-            self._untrained[layer] = None
-        references = list(map(weakref.ref, layers))
-        for chain in with_originals(weights):
+        elif chains:
+            self._untrained[chains[0][-1]] = layers[0]
+        for chain in chains[: len(weights)]:
             for x in chain:
-                self._by_weight[x] = references
+                self._by_weight[x] = layers
 
-    def of(self, weight: object) -> list[Module | None]:
-        """The weight's own layer comes first. None stands for a layer that has been freed."""
-        return [reference() for reference in self._by_weight.get(weight) or ()]
+    def of(self, weight: Cell) -> list[Neighbour]:
+        """The weight's own layer comes first."""
+        return self._by_weight.get(weight) or []
 
 
 neighbours = Neighbours()

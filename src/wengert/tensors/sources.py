@@ -21,13 +21,10 @@ def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
     return chains
 
 
-def is_live(x: Cell) -> bool:
-    """False for a cell of a transform that has ended."""
-    return not home_of(x).recorder.closed
-
-
-def _resolved(source: Source) -> Cell | None:
-    return next((x for reference in source if (x := reference()) is not None and is_live(x)), None)
+def resolved(source: Source) -> Cell | None:
+    """The innermost of the cells whose transform is still running."""
+    cells = (reference() for reference in source)
+    return next((x for x in cells if x is not None and not home_of(x).recorder.closed), None)
 
 
 class Sources:
@@ -53,7 +50,7 @@ class Sources:
         found = [self._by_gradient.get(g) or [] for g in gradients]
         if not any(found) and sorted(g._value.shape for g in gradients) == sorted(shape for shape, _ in self._latest):
             found = [source for _, source in self._latest]
-        return list(map(_resolved, found))
+        return list(map(resolved, found))
 
 
 sources = Sources()
