@@ -76,7 +76,8 @@ class Replica:
 
     def _add_neighbours(self) -> None:
         """A list of parameters, or a part of a model, leaves out statistics and frozen layers."""
-        seen = {id(x) for chain in with_originals([x for _, x in self.weights] + self._state) for x in chain}
+        chains = with_originals([x for _, x in self.weights] + self._state)
+        seen = {id(x) for chain in chains for x in chain}
 
         def unseen(tensors: Iterable[tuple[str, Source]], title: str) -> list[tuple[str, Tensor]]:
             found = [(f"{key} of {title}", resolved(source)) for key, source in tensors]
@@ -84,8 +85,8 @@ class Replica:
             seen.update(id(x) for _, x in new)
             return new
 
-        for name, weight in self.weights:
-            for n, layer in enumerate(neighbours.of(weight)):
+        for (name, _), chain in zip(self.weights, chains, strict=False):
+            for n, layer in enumerate(neighbours.of(chain[-1])):
                 title = f"the {layer.kind} " + (f"at place {n} before {name}" if n else f"of {name}")
                 if n and not job.may_split_weights:
                     self.frozen_inputs += unseen(layer.weights.items(), title)

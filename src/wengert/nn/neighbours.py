@@ -35,12 +35,11 @@ class Neighbours:
         elif chains:
             self._untrained[chains[0][-1]] = layers[0]
         for chain in chains[: len(weights)]:
-            for x in chain:
-                self._by_weight[x] = layers
+            self._by_weight[chain[-1]] = layers
 
-    def of(self, weight: Cell) -> list[Neighbour]:
-        """The weight's own layer comes first."""
-        return self._by_weight.get(weight) or []
+    def of(self, original: Cell) -> list[Neighbour]:
+        """Given a weight as it is outside all transforms. Its own layer comes first."""
+        return self._by_weight.get(original) or []
 
 
 neighbours = Neighbours()
