@@ -286,7 +286,7 @@ def test_weights_that_an_averaging_leaves_out_are_checked(job):
             for update, prepare in ((by_dot_grad, lambda head: head), (without_head, broadcast)):
                 body, head = broadcast(nn.Dense(4, input_size=4)), prepare(nn.Dense(1, input_size=4))
                 optimizer = wg.optim.SGD([body, head], 0.1)
-                with pytest.raises(RuntimeError, match="different values of parameter 0.1.weight.*broadcast"):
+                with pytest.raises(RuntimeError, match="different values of parameter .*broadcast"):
                     wrap(lambda: (loss(head, body(x)).backward(), update(body, head, optimizer)))()
                     world.barrier()
             for style in (backward, minimize, tape):
@@ -296,6 +296,10 @@ def test_weights_that_an_averaging_leaves_out_are_checked(job):
                 with pytest.raises(RuntimeError, match="different values of weight of the Dense .*broadcast"):
                     step()
                 broadcast(body), step()
+            table = nn.Embedding(2, 4).requires_grad_(False)
+            loss = lambda head: head(table(wg.arange(2))).mean()
+            with pytest.raises(RuntimeError, match="weight of the Embedding .*broadcast"):
+                wrap(lambda: backward(head, optimizer))()
             loss = lambda model, x: (model(x) ** 2).mean()
     """))  # fmt: skip
 
@@ -382,10 +386,14 @@ def test_running_statistics_are_those_of_all_ranks(job):
             with wg.GradientTape() as tape:
                 value = loss(model)
             return [g / 2 for g in tape.gradient(value, model.parameters())]
+        def by_dot_grad(model, optimizer):
+            loss(model).backward()
+            weights = model.parameters()
+            optimizer.apply_gradients(zip(average_gradients([w.grad for w in weights]), weights))
         def apart(model, optimizer):
             optimizer.apply_gradients(zip(average_gradients(halved_gradients(model)), model.parameters()))
         for affine in (True, False):
-            for style in (tape, minimize, apart):
+            for style in (tape, minimize, apart, by_dot_grad):
                 for wrap in (lambda f: f, wg.jit):
                     model = broadcast(nn.Sequential(nn.BatchNorm(4, momentum=1, affine=affine), nn.Dense(1)).build(x))
                     optimizer = wg.optim.SGD(list(model.parameters()))

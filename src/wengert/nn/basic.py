@@ -16,6 +16,7 @@ from wengert.api.scopes import where_it_lies
 from wengert.core.dtypes import DTypeLike, canonical, working
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
+from wengert.core.world import job
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
 from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation, checked_initializer
@@ -126,6 +127,8 @@ class Embedding(Weighted):
         return f"{self.input_size}, {self.size}"
 
     def forward(self, indices: ArrayLike) -> Tensor:
+        if job.world.size > 1:
+            self._note_call()
         return _rows(self.weight, indices, title(self))
 
 

@@ -11,6 +11,7 @@ from wengert.core.dtypes import float32, is_half
 from wengert.core.locks import Lock
 from wengert.core.values import Value
 from wengert.core.watching import watchers
+from wengert.core.world import job
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
@@ -21,6 +22,7 @@ from wengert.tensors.cell import TOP, Cell, Lens, home_of
 from wengert.tensors.collecting import HistoryCollector
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import to_value
+from wengert.tensors.sources import sources
 from wengert.transforms.recording import Hook, Node, Recorded, detached
 from wengert.transforms.reverse import Filter, Pass, ancestry
 from wengert.transforms.staging import Stager
@@ -112,6 +114,9 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
             with _accumulating.current:
                 frame.set_grad(owner, _grad_plus(frame, owner, g, create_graph))
+    if job.world.size > 1:
+        leaves = [x for node in found if isinstance(x := owners[node], Cell) and frame.is_leaf(x)]
+        sources.note(map(frame.grad_of, leaves), leaves)
 
 
 def _grad_plus(frame: Frame, owner: Cell, g: Value, with_history: bool) -> Cell:
