@@ -48,16 +48,17 @@ Rule = Callable[[Tensor, Tensor, Slots, Options], Tensor]  # gives the new weigh
 
 
 def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor, Tensor, Slots]], steps: Tree) -> None:
+    chosen = Options(**options)
     for x, gradient, slots in rows:
         old, g = x.detach(), gradient.detach()
-        g = g if g.dtype == working(x.dtype) else g.astype(working(x.dtype))
+        g = g if g.dtype == (dtype := working(x.dtype)) else g.astype(dtype)
         if MASTER in slots:  # it is out of date where the weights have been assigned since
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if x.dtype.kind == "c":
-            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, Options(**options))
+            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, chosen)
             new = wrap(join(*[to_value(part, "step") for part in parts]))
         else:
-            new = rule(old, g, slots, Options(**options))
+            new = rule(old, g, slots, chosen)
         if MASTER in slots:
             slots[MASTER].assign(new)
         x.assign(new)

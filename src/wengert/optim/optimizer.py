@@ -190,6 +190,8 @@ class Optimizer(Watched, Restorable):
         if self._loaded:
             self._slots, self._loaded = self._restored(self._loaded, f"{self._caller}: the restored state"), {}
         blanks, slots = self._blanks(group, member.tensor), self._slots.get(member.tensor) or {}
+        if not (blanks or slots):
+            return slots
         if any(name not in slots or slots[name].dtype != type.dtype for name, (type, _) in blanks.items()) or (
             in_use and _are_elsewhere(slots, member.tensor)
         ):

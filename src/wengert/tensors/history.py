@@ -68,7 +68,7 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
 
 def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool) -> dict[Node, Value]:
     """Run a pass over the frame's history. With `record`, the gradients have history there too."""
-    tapes = list(frame.unspent_tapes)
+    tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # iterating a weak set is slow
     # `bool` is true of every node, and quicker than a function of ours.
     is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
     frees = None if retain or record else is_unseen
