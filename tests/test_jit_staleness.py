@@ -21,6 +21,7 @@ import pytest
 import scipy.sparse
 import scipy.special
 import scipy.stats
+from numpy.random import PCG64, Generator, default_rng
 from support import close, normal, same
 from test_jit import counted
 
@@ -91,7 +92,9 @@ class TestArrays:
             "wg.concat([a, x])", "x[a > 0]", "twice(a)", "x * held.a", "x * table['a']", "x * view",
             "[v * a for v in (x, 2.0)][1]", "wg.scan(lambda c, _: (c * 0 + a, None), x, None, 2)[0]",
             "wg.grad(lambda x: (x * x * a).sum())(x)", "wg.vmap(lambda row: row @ a)(x)",
-            "wg.asarray(a).numpy().sum()", "wg.grad(lambda x: scaled(x).sum())(x)",
+            "wg.asarray(a).numpy().sum()", "x * a[1, :]", "x * a[[1]]", "x * a[0, 0]", "x * table['a'][:1]",
+            "x * table['a'] + sum(table.values())", "x * table[min(table)]", "x * table['a'].max()",
+            "wg.grad(lambda x: scaled(x).sum())(x)",
         ],
     )  # fmt: skip
     def test_a_change_in_place_is_seen(self, size, use):
@@ -112,6 +115,15 @@ class TestArrays:
             a[0], rows[0] = n, n % 2
             close(compiled(np.ones(size)), a.sum(1)[rows].sum())
         assert len(f.calls) == traces
+
+    def test_items_of_containers_and_slices_cost_no_comparison(self):
+        data, whole = {"x": np.ones((200, 200)), "unused": np.ones((200, 200))}, np.ones((200, 200))
+        f = counted(lambda i: wg.asarray(data["x"])[i] * whole[0, :1])
+        compiled = wg.jit(f)
+        for n in range(3):
+            data["x"][0], data["unused"][0], whole[1] = n, n, n
+            close(compiled(0), np.full(200, n))
+        assert len(f.calls) == 1
 
     def test_a_result_and_history_keep_the_old_contents(self):
         a, w = np.ones(20_000), wg.Variable(np.ones(20_000))
@@ -266,6 +278,8 @@ class TestDraws:
         "draw",
         [
             lambda: np.random.default_rng().random(),
+            lambda: default_rng().normal(),
+            lambda: Generator(PCG64()).uniform(),
             lambda: np.random.RandomState().rand(),
             lambda seed=None: np.random.RandomState(seed).rand(),
             lambda seeds=np.random.SeedSequence(0): np.random.default_rng(seeds.spawn(1)[0]).random(),  # noqa: B008

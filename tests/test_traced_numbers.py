@@ -66,6 +66,7 @@ def test_an_error_of_arithmetic_can_be_caught():
         lambda k: isinstance(k, wg.Tensor),
         lambda k: type(k) is int,
         lambda k: (lambda value: type(value) is int)(k + 1),
+        lambda k: (lambda is_large: is_large is True)(k > 2.7),
         lambda k: hasattr(k, "shape"),
         lambda k: isinstance(k, Iterable),
         lambda k: any(isinstance(item, wg.Tensor) for item in [k]),
@@ -169,3 +170,20 @@ def test_a_write_through_a_view_of_a_weak_scalar_reaches_it():
 def test_the_type_of_a_number_inside_a_container():
     f = wg.jit(lambda x, options, *rest: x * (type(options["n"]) is int) + [type(v) for v in rest].count(float))
     assert [f(wg.ones(()), {"n": n}, n, 0.5).item() for n in (3, 2.5, 4)] == [2, 2, 2]
+
+
+def test_a_check_that_only_spares_a_conversion_traces_once():
+    f = counted(lambda step: 0.5 ** (step if isinstance(step, wg.Tensor) else wg.tensor(step)))
+    compiled = wg.jit(f)
+    assert ([compiled(n).item() for n in range(3)], len(f.calls)) == ([1, 0.5, 0.25], 1)
+
+
+def test_a_numpy_argument_passes_for_what_it_is():
+    def f(x):
+        if isinstance(x, np.ndarray):
+            x[0] = 5
+        return wg.sum(x) * isinstance(x, float | np.ndarray) + isinstance(x, np.integer)
+
+    for make in (lambda: np.ones(2), lambda: np.float64(2), lambda: np.int64(3), lambda: wg.ones(2)):
+        ours, theirs = make(), make()
+        close([wg.jit(f)(ours), wg.sum(ours)], [f(theirs), wg.sum(theirs)])

@@ -89,6 +89,7 @@ class Item(NamedTuple):
     """An object is reached as an item of the container with this id."""
 
     container: int
+    key: Hashable
 
 
 class Method(NamedTuple):
@@ -201,7 +202,7 @@ class Bindings:
 
     def _visit_function(self, name: str, f: FunctionType) -> None:
         self._follow(name, getattr(f, "__wrapped__", None))
-        if f is os.getenv:
+        if f in (os.getenv, os.path.expandvars):
             self._follow("os.environ", os.environ)
         if f.__code__ in self._opaque:
             return
@@ -236,18 +237,19 @@ class Bindings:
                 self._follow(base.__name__, base)
 
     def _visit_contents(self, name: str, x: object) -> None:
-        item = Item(id(x))
         if isinstance(x, tuple):
-            self._pending += [(f"{name}[{n}]", part, item) for n, part in enumerate(x) if not isinstance(part, _ATOMS)]
+            parts = [(n, part) for n, part in enumerate(x) if not isinstance(part, _ATOMS)]
+            self._pending += [(f"{name}[{n}]", part, Item(id(x), n)) for n, part in parts]
         elif isinstance(x, list | deque):
             self.lists.append(x)
             self._bind(f"the length of {name}", x, len, x.__len__)
             for n in range(len(x)):
-                self._bind(f"{name}[{n}]", x, n, partial(x.__getitem__, n), item)
+                self._bind(f"{name}[{n}]", x, n, partial(x.__getitem__, n), Item(id(x), n))
         elif isinstance(x, dict | MappingProxyType):  # any other mapping keeps its items in its attributes
             self._bind(f"the keys of {name}", x, len, partial(_has_keys, x, list(x)) if len(x) > 1 else x.__len__)
             self._visit_keys(f"a key of {name}", x)
             for key in list(x):
+                item = Item(id(x), key if isinstance(key, _ATOMS) else id(key))
                 self._bind(f"{name}[{key!r:.40}]", x, key, partial(x.get, key, MISSING), item)
         elif isinstance(x, set | frozenset):
             self._bind(name, x, None, partial(x.__eq__, frozenset(x)))

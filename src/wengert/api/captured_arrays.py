@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.api.bindings import Bindings
+from wengert.api.bindings import Bindings, Item
 from wengert.core import bytecode, dtypes
 from wengert.core.breakpoints import Breakpoints
 from wengert.core.packages import callers
@@ -65,11 +65,19 @@ def _is_immutable(array: np.ndarray) -> bool:
 
 
 class Load(NamedTuple):
-    """A place in the user's code that loads a variable or attribute which holds one of these arrays."""
+    """A place in the user's code that loads one of these arrays."""
 
     guards: Sequence[ArrayGuard]
-    consumer: int | None  # the position of the instruction that takes the array
-    is_transposed: bool
+    consumer: int | None  # the position of the instruction that takes the array, its transpose or its slice
+    is_transposed: bool = False
+    is_sliced: bool = False
+
+
+class Holding(NamedTuple):
+    """A variable or attribute holds the array, or else a container with the array under this key."""
+
+    guard: ArrayGuard
+    item: Item | None
 
 
 class CapturedArrays:
@@ -84,23 +92,21 @@ class CapturedArrays:
 
     def add(self, bindings: Bindings, breakpoints: Breakpoints | None, skips_large: bool) -> None:
         """Take on the arrays that `bindings` has found since the last call. Without `breakpoints` none is tracked."""
-        by_name: dict[str, list[ArrayGuard]] = {}
+        by_name: dict[str, list[Holding]] = {}
         for name, array in bindings.arrays:
             if id(array) in self.guards or (skips_large and array.nbytes >= LARGE):
                 continue
             guard = self.guards[id(array)] = ArrayGuard(name, array)
-            routes = bindings.routes[id(array)]
-            names = [route for route in routes if isinstance(route, str)]
             is_worthwhile = array.nbytes >= LARGE or id(array) in self._changing
-            if breakpoints is not None and is_worthwhile and len(names) == len(routes):
+            if breakpoints is not None and is_worthwhile and (names := _names_of(bindings, array)):
                 self._tracked.add(guard)
-                for variable in names:
-                    by_name.setdefault(variable, []).append(guard)
+                for variable, item in names:
+                    by_name.setdefault(variable, []).append(Holding(guard, item))
             else:
                 guard.take()
-        for code, (variable, guards) in product(bindings.codes, by_name.items()):
+        for code, (variable, holdings) in product(bindings.codes, by_name.items()):
             for index in bytecode.loads(code, variable):
-                if breakpoints is not None and (load := _load_at(code, index, guards)) is not None:
+                if breakpoints is not None and (load := _load_at(code, index, holdings)) is not None:
                     breakpoints.add(code, index, partial(self._on_load, load))
 
     @contextmanager
@@ -123,7 +129,11 @@ class CapturedArrays:
         caller = next(callers())
         for position, (frame, load) in reversed(list(enumerate(self._open))):
             if frame is caller and load.consumer == bytecode.running_index(frame):
-                for guard in load.guards:
+                if load.is_sliced and any(_is_view_of(array, guard.array) for guard in load.guards):
+                    del self._open[position]
+                    self.guards[id(array)] = ArrayGuard(load.guards[0].name, array)  # only the slice is compared
+                    break
+                for guard in () if load.is_sliced else load.guards:
                     if _shows(array, guard.array, load.is_transposed) and self._can_be_live(guard):
                         del self._open[position]
                         value = self._live_value(guard)
@@ -157,13 +167,42 @@ class CapturedArrays:
         self._stage, self._live = None, {}
 
 
-def _load_at(code: CodeType, index: int, guards: Sequence[ArrayGuard]) -> Load | None:
-    """None if the code reads only the array's layout there."""
-    instructions = bytecode.instructions(code)
+def _names_of(bindings: Bindings, array: np.ndarray) -> list[tuple[str, Item | None]]:
+    """The names that hold `array`, or a container of it. Empty if the code can get at it in another way too."""
+    found: list[tuple[str, Item | None]] = []
+    for route in bindings.routes[id(array)]:
+        item = route if isinstance(route, Item) else None
+        for name in [route] if item is None else bindings.routes[item.container]:
+            if not isinstance(name, str):
+                return []
+            found.append((name, item))
+    return found
+
+
+def _load_at(code: CodeType, index: int, holdings: Sequence[Holding]) -> Load | None:
+    """None if the code reads no contents of these arrays there."""
+    instructions, guards = bytecode.instructions(code), [x.guard for x in holdings]
+    if any(x.item for x in holdings):
+        subscript = bytecode.consumer(instructions, index)
+        is_item = subscript is not None and instructions[subscript].opname == "BINARY_SUBSCR"
+        if subscript is None or not (is_item and all(x.item for x in holdings)):
+            return Load(guards, None)
+        if subscript == index + 2 and isinstance(key := instructions[index + 1].argument, str):
+            is_constant = instructions[index + 1].opname in bytecode.CONSTANT_LOADS
+            guards = [x.guard for x in holdings if x.item and (x.item.key == key or not is_constant)]
+        index = subscript
     attribute = bytecode.attribute_taken(instructions, index)
-    if attribute in _LAYOUT or (instructions[index - 1].argument == "len" and instructions[index + 1].opname == "CALL"):
+    is_length = instructions[index - 1].argument == "len" and instructions[index + 1].opname == "CALL"
+    if attribute in _LAYOUT or is_length or not guards:
         return None
-    return Load(guards, bytecode.consumer(instructions, index + (attribute == "T")), attribute == "T")
+    consumer = bytecode.consumer(instructions, index + (attribute == "T"))
+    if consumer and consumer > index + 1 and attribute is None and bytecode.is_subscript(instructions[consumer]):
+        return Load(guards, bytecode.consumer(instructions, consumer), is_sliced=True)
+    return Load(guards, consumer, attribute == "T")
+
+
+def _is_view_of(part: np.ndarray, array: np.ndarray) -> bool:
+    return part is not array and np.may_share_memory(part, array)
 
 
 def _shows(given: np.ndarray, array: np.ndarray, is_transposed: bool) -> bool:

@@ -28,6 +28,7 @@ from wengert.tensors.boundary import Action
 from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
 from wengert.tensors.frames import Frame, Loan, here
 from wengert.tensors.number import as_cell
+from wengert.tensors.numpy_argument import NumpyArgument
 from wengert.tensors.placing import common_device
 from wengert.tensors.python_number import Arithmetic, PythonNumber, fits_64_bits
 from wengert.tensors.tensor import Tensor
@@ -220,6 +221,8 @@ class Trace:
             if n in numbers:
                 number = arithmetic.argument(position, twin, cast("Scalar", leaves[n]))
                 given[n] = number.pinned() if n in pinned else number
+            elif "isinstance" in bindings.names and isinstance(leaves[n], np.ndarray | np.generic):
+                given[n] = NumpyArgument.viewing(twin, leaves[n])
             elif (view := frame.linked(cells[n])) is not None:
                 given[n] = view
             elif id(leaves[n]) in self.identified:  # the frame resolves the caller's own tensor to its twin
@@ -429,5 +432,6 @@ def _refuse_changed_containers(caller: str, passed: object, given: list[object],
     ):
         raise RuntimeError(
             f"{caller}: the function changed a list, dict, module or other container among its arguments, which the "
-            "caller would not see; return the new values, write into the tensors with assign, or change it outside"
+            "caller would not see; return the new values, change it outside, or keep what `forward` stores in a "
+            "Variable and assign to that"
         )

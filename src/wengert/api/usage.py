@@ -1,7 +1,7 @@
 """Reads off the user's bytecode how it uses the objects that it reaches."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import pairwise, product
 from types import CodeType
 from typing import NamedTuple
 
@@ -53,13 +53,9 @@ def _only_appends(code: Sequence[Instruction], index: int | None) -> bool:
         if taken in _APPENDING:
             return True
         index = bytecode.consumer(code, index + 1 if taken == "setdefault" else index)
-        if index is not None and taken != "setdefault" and not _is_subscript(code[index]):
+        if index is not None and taken != "setdefault" and not bytecode.is_subscript(code[index]):
             return False
     return False
-
-
-def _is_subscript(x: Instruction) -> bool:
-    return x.opname == "BINARY_SUBSCR" or (x.opname, x.argument) == ("BINARY_OP", "[]")
 
 
 def is_iterated(bindings: Bindings, x: object) -> bool:
@@ -97,10 +93,10 @@ def may_write_in_place(bindings: Bindings) -> bool:
 
 
 class TypeCheck(NamedTuple):
-    """A call such as `type(x)`, `hasattr(x, "shape")` or `isinstance(x, Tensor)`, which tells numbers from tensors."""
+    """`type(x)`, `hasattr(x, "shape")`, `isinstance(x, Tensor)` or `x is True`, which tell numbers from tensors."""
 
     code: CodeType
-    start: int  # the position of the instruction that begins the call
+    start: int  # the position of the instruction that begins it
     variable: str | None  # None if `x` is anything but a local variable
 
 
@@ -115,4 +111,19 @@ def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
                 first = arguments[0]
                 is_whole = bytecode.consumer(instructions, instructions.index(first)) == call
                 is_variable = is_whole and first.opname in bytecode.LOCAL_LOADS
-                yield TypeCheck(code, start, str(first.argument) if is_variable else None)
+                if not (is_variable and "Tensor" in names and _converts(instructions, first)):
+                    yield TypeCheck(code, start, str(first.argument) if is_variable else None)
+    for code in bindings.codes:
+        for start, (x, constant, test) in enumerate(_triples(bytecode.instructions(code))):
+            if test.opname == "IS_OP" and type(constant.argument) is bool and x.opname in bytecode.LOCAL_LOADS:
+                yield TypeCheck(code, start, str(x.argument))
+
+
+def _triples(code: Sequence[Instruction]) -> Iterator[tuple[Instruction, Instruction, Instruction]]:
+    return zip(code, code[1:], code[2:], strict=False)
+
+
+def _converts(code: Sequence[Instruction], load: Instruction) -> bool:
+    """Whether the code makes a tensor of the variable, so that `isinstance(x, Tensor)` only spares a conversion."""
+    parts = [x for x in code if x.opname != "PUSH_NULL"]
+    return any(f.argument in ("tensor", "asarray") and x.argument == load.argument for f, x in pairwise(parts))

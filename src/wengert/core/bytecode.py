@@ -11,7 +11,7 @@ from typing import NamedTuple
 ATTRIBUTE_LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 GLOBAL_LOADS = frozenset(["LOAD_GLOBAL", "LOAD_NAME"])
 LOCAL_LOADS = frozenset(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"])
-_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ITERATING = ("FOR_ITER", "LIST_EXTEND", "SET_UPDATE", "UNPACK_")
 UNKNOWN = object()
 _CALLEE_PARTS = ATTRIBUTE_LOADS | {"PUSH_NULL"}
@@ -97,7 +97,7 @@ def last_argument(frame: FrameType) -> object:
         index -= 1
     if code[index].opname in GLOBAL_LOADS | LOCAL_LOADS:
         return reduce(lambda x, name: getattr(x, name, UNKNOWN), reversed(attributes), _value_of(frame, code[index]))
-    return code[index].argument if code[index].opname in _CONSTANT_LOADS and not attributes else UNKNOWN
+    return code[index].argument if code[index].opname in CONSTANT_LOADS and not attributes else UNKNOWN
 
 
 def _value_of(frame: FrameType, load: Instruction) -> object:
@@ -148,6 +148,10 @@ def loads(code: CodeType, name: str) -> list[int]:
     if name not in code.co_names and name not in code.co_freevars:
         return []
     return [n for n, x in enumerate(instructions(code)) if x.opname in kinds and x.argument == name]
+
+
+def is_subscript(x: Instruction) -> bool:
+    return x.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or (x.opname, x.argument) == ("BINARY_OP", "[]")
 
 
 def first_arguments(code: CodeType, function: str) -> set[object]:

@@ -24,7 +24,8 @@ def is_standard_or_ours(module_name: str | None) -> bool:
 def is_library(module_name: str | None) -> bool:
     """Whether the module is part of the standard library, of wengert, or of an installed package."""
     path = None if module_name == "__main__" else getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return is_standard_or_ours(module_name) or (path is not None and path.startswith(_library_folders()))
+    is_cython = (module_name or "").startswith("_cython_")  # the module of the class of a compiled function
+    return is_standard_or_ours(module_name) or is_cython or (path is not None and path.startswith(_library_folders()))
 
 
 def module_of(frame: FrameType) -> str:
