@@ -223,6 +223,7 @@ class TestPyTorch:
         for dtype in (torch.float32, torch.bfloat16):
             weight = torch.nn.Parameter(torch.arange(4, dtype=dtype).reshape(2, 2).T)
             assert torch.from_dlpack(convert(weight)).tolist() == [[0, 2], [1, 3]]
+            assert convert(weight.T).tolist() == [[0, 1], [2, 3]]
 
     def test_a_tensor_as_an_argument_of_a_compiled_function(self):
         x, f = pytest.importorskip("torch").ones(2), wg.jit(lambda x: wg.ones(2) * x)

@@ -401,7 +401,7 @@ def test_large_python_numbers_are_not_rounded_to_float32():
     assert plain(each.map(lambda t: [t]).batch(3)) == [[[t] for t in times]]
     assert plain(Dataset.from_generator(lambda: [[0.1], times]).padded_batch(2)) == [[[0.1, 0, 0], times]]
     assert plain(Dataset.from_generator(lambda: [1e300]).batch(1)) == [[1e300]]
-    (batch,) = Dataset.from_generator(lambda: [0.1, 1 / 3, -1e9, np.nan, np.inf]).batch(5)
+    (batch,) = Dataset.from_generator(lambda: [0.1, 1 / 3, -1e7, np.nan, np.inf]).batch(5)
     assert batch.dtype == wg.float32
 
 
@@ -653,3 +653,21 @@ def test_a_prefetching_thread_keeps_the_default_dtype_runs_little_ahead_and_ends
 def test_misuse_is_named(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
+
+
+def test_branches_that_one_helper_makes_stay_paired():
+    shuffled = Dataset.from_tensor_slices({"x": np.arange(20), "y": np.arange(20)}).shuffle(seed=0)
+    first, second = (plain(shuffled.map(lambda row, name=name: row[name])) for name in "xy")
+    assert first == second != sorted(first)
+
+
+def test_all_batches_of_timestamps_have_one_dtype():
+    stamps = [1700000000.0, 1700000128.0, 1700000001.5, 1700000002.5]
+    batches = list(Dataset.from_generator(lambda: stamps).batch(2))
+    assert [(x - 1699999990.0).tolist() for x in batches] == [[10, 138], [11.5, 12.5]]
+
+
+def test_a_whole_number_as_the_default_of_floats(tmp_path):
+    (tmp_path / "a.csv").write_text("a\nNA\nNA\n")
+    (batch,) = Dataset.from_csv(tmp_path / "a.csv", {"a": float}, defaults={"a": 0}).batch(2)
+    assert (batch["a"].dtype, batch["a"].tolist()) == (wg.float32, [0, 0])

@@ -103,10 +103,12 @@ class TestLeastSquares:
         assert found.rank == rank
         np.testing.assert_allclose(found.solution, expected, 0, tol * abs(expected).max())
 
-    def test_the_rounding_errors_of_float32_are_not_fitted(self):
-        b = 5 + normal(48)
-        found = la.lstsq(seasons(48, 12, np.float32), b.astype(np.float32))
-        close(found.solution, np.linalg.lstsq(seasons(48, 12), b)[0], 1e-4)
+    @pytest.mark.parametrize(
+        ("column", "rise"), [(1.7e9 + 60 * np.arange(1000.0), 2e-3), (np.linspace(0, 1e-5, 1000, dtype="f"), 2e5)]
+    )
+    def test_a_line_is_found_in_any_units(self, column, rise):
+        found = la.lstsq(np.stack([np.ones_like(column), column], 1), 5 + rise * (column - column[0]))
+        np.testing.assert_allclose(found.solution, [5 - rise * column[0], rise], 1e-5)
 
     @eager_and_jit
     def test_many_rows_lose_no_direction(self, wrap):

@@ -66,9 +66,12 @@ def to_array(source: Exporter, copy: bool | None = None) -> np.ndarray:
 
 
 def _detached(source: Exporter) -> Exporter:
-    """PyTorch exports a parameter only once it is detached. A computed tensor keeps PyTorch's refusal."""
+    """PyTorch exports a parameter, or a view of one, only once it is detached. Other tensors keep its refusal."""
     torch = sys.modules.get("torch")
-    return source.detach() if torch and isinstance(source, torch.Tensor) and source.is_leaf else source
+    if torch is None or not isinstance(source, torch.Tensor):
+        return source
+    base = source if source._base is None else source._base
+    return cast("Exporter", source.detach() if base.is_leaf else source)
 
 
 def as_array(x: object) -> np.ndarray:

@@ -22,6 +22,7 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 _TEXT = (str, bytes)
 _PADDED = "padded_batch"
 _COARSE = 2.0**20  # from here on, float32 cannot tell tenths apart
+_WHOLE = 2.0**24  # nor whole numbers
 
 
 def _is_column(x: object) -> bool:
@@ -38,7 +39,9 @@ def _precisely(convert: Callable[[], Tensor], data: Sequence[object]) -> Tensor:
         return narrow
     with default_dtype(float64):
         wide = convert()
-    return wide if (is_large & (wide.numpy() != narrow.numpy())).any() else narrow
+    # A timestamp that happens to be exact must not give its batch another dtype than the other batches have.
+    is_rounded = (wide.numpy() != narrow.numpy()) | (abs(wide.numpy()) >= _WHOLE)
+    return wide if (is_large & is_rounded & np.isfinite(wide.numpy())).any() else narrow
 
 
 class Columns:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 
 from wengert.api.bindings import Watched
 from wengert.api.copies import Commit
 from wengert.api.state import Restorable
 from wengert.core.arguments import listed, require_callable
+from wengert.core.function_form import FunctionForm
 from wengert.core.lines import users_line
 from wengert.core.shapes import any_int, as_int, positive
 from wengert.core.tree import Tree
@@ -45,10 +47,15 @@ def _on_element(f: Callable[..., object], caller: str) -> Callable[[Tree], objec
 
 def _branch_key(f: Callable[..., object]) -> object:
     """The same for a function that a loop makes anew in each epoch, and different for different functions."""
+    bound = [*f.args, *f.keywords.values()] if isinstance(f, partial) else []
     f = inspect.unwrap(f.func if isinstance(f, partial) else f)
     if type(f).__module__ == "operator":  # such as `itemgetter("x")`
         return repr(f)
-    return getattr(f, "__code__", None) or (type(f), getattr(f, "__qualname__", None), getattr(f, "__name__", None))
+    if not isinstance(f, FunctionType):
+        return type(f), getattr(f, "__code__", None), getattr(f, "__name__", None)
+    # A string that the function holds names a column. A number may well be the epoch.
+    variables = [x for name, x in FunctionForm().attributes(f).items() if name not in f.__code__.co_names]
+    return f.__code__, *[x for x in (*bound, *variables) if isinstance(x, str)]
 
 
 class Dataset(Watched, Restorable):

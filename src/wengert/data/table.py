@@ -144,6 +144,9 @@ class Table:
         if unknown := defaults.keys() - (columns or {}).keys():
             raise ValueError(f"from_csv: defaults has {sorted(unknown)}, which are not among the columns")
         self.columns, self.defaults, self.names = columns and dict(columns), dict(defaults), names and list(names)
+        for name, default in defaults.items():
+            if type(default) is int and (columns or {})[name] is float:  # or a batch of defaults would be of integers
+                self.defaults[name] = float(default)
         self.delimiter, self.quoted, self.decimal, self.encoding = delimiter, quoted, decimal, encoding
 
     def rows(self, path: Path) -> Iterator[dict[str, object]]:

@@ -113,15 +113,13 @@ def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
 def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
     """The shortest `x` that minimises the length of `a @ x - b`. `rcond` is the `rtol` of `pinv`.
 
-    Without `rcond`, float64 has NumPy's cutoff. In float32 that would drop real directions, so the columns are first
-    scaled to one size, unless they are as small as rounding errors.
+    Without `rcond`, the columns are first scaled to one size, so that their units do not decide which directions count.
     Also gives the sum of squared residuals of each column, whatever the rank; the rank; and the singular values.
     """
     a, b = together("lstsq", a, b, inexact=True)
     stack, columns = as_columns(matrices(a, "lstsq"), b, "lstsq")
     tolerance = broadcast_to(_tolerance(a, rcond, "lstsq"), stack.shape[:-2])
-    balances = rcond is None and real_of(a.dtype) != float64
-    x, residuals, ranks = run(LeastSquares(balances), stack, columns, tolerance)
+    x, residuals, ranks = run(LeastSquares(balances=rcond is None), stack, columns, tolerance)
     own = (*[0] * (stack.ndim - a.ndim), *map(slice, a.shape[:-2]))  # without the repetitions for `b`
     rank = where(ranks > 0, ranks, 0).astype(int64)[own].clone() if ranks.size else matrix_rank(a, rtol=rcond)
     squares = wrap(squared_modulus(to_value(residuals, "lstsq"))).sum(-2)

@@ -8,7 +8,6 @@ from wengert.core.dtypes import widest
 from wengert.core.values import ArrayType
 
 _BLOCK = 64  # rows of a triangular system that are solved at once
-_NOISE = 64  # the most roundings by which a column of zeros is taken to be off
 
 
 def each_matrix(
@@ -64,23 +63,24 @@ def _once(a: np.ndarray, axes: int) -> np.ndarray:
     return a[(*[slice(None if stride else 1) for stride in a.strides[:axes]], ...)]
 
 
-def _balanced(a: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
+def _balanced(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`a` with columns of one size, and the sizes that they had. Columns of rounding errors become zeros.
 
-    Such a column, as of sin(k * pi), is tiny beside the other columns and beside 1. The second condition keeps an
+    Such a column, as of sin(k * pi), is below NumPy's cutoff and also tiny beside 1. The second condition keeps an
     intercept next to large numbers.
     """
     sizes = np.linalg.norm(a, axis=-2, keepdims=True) / np.sqrt(max(a.shape[-2], 1))
-    unit = np.minimum(sizes.max(-1, keepdims=True, initial=0), 1)
-    noise = min(max(a.shape[-2:]), _NOISE) * eps * np.where(unit > 0, unit, 1)
+    eps, largest = np.finfo(a.dtype).eps, sizes.max(-1, keepdims=True, initial=0)
+    cutoff = max(a.shape[-2:]) * np.sqrt(a.shape[-1]) * eps * largest  # the root bounds the largest singular value
+    noise = np.where(largest > 0, np.minimum(cutoff, np.sqrt(eps)), 1)
     scales = np.maximum(sizes, noise)
     return np.where(sizes > noise, a / scales, 0), scales
 
 
 def pseudo_inverse(a: np.ndarray, rtol: np.ndarray, balances: bool) -> tuple[np.ndarray, np.ndarray]:
     """In double precision, with the rank. If it `balances`, `rtol` applies after scaling the columns to one size."""
-    eps, a, rtol = float(np.finfo(a.dtype).eps), _once(a, a.ndim - 2).astype(widest(a.dtype)), _once(rtol, rtol.ndim)
-    a, scales = _balanced(a, eps) if balances else (a, np.ones(()))
+    a, rtol = _once(a, a.ndim - 2).astype(widest(a.dtype)), _once(rtol, rtol.ndim)
+    a, scales = _balanced(a) if balances else (a, np.ones(()))
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     is_kept = s > rtol[..., None] * s[..., :1]
     inverse = np.where(is_kept, 1 / s, 0)[..., None] * u.mT.conj()

@@ -381,6 +381,8 @@ def _adopt(cell: Cell) -> None:
 
 
 class _Here(threading.local):
+    frame = Frame()  # for a finalizer that the garbage collector runs while a new thread is making its own
+
     def __init__(self) -> None:
         self.frame = Frame()
 
