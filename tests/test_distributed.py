@@ -403,6 +403,59 @@ def test_running_statistics_are_those_of_all_ranks(job):
     """))  # fmt: skip
 
 
+def test_statistics_of_other_models_on_the_way_are_averaged(job):
+    passes(job(STEPS + """
+        normed = lambda: nn.Sequential(nn.Dense(4, input_size=4), nn.BatchNorm(4, momentum=1))
+        def check(norm, inputs):
+            rows = everyones(inputs)
+            np.testing.assert_allclose(everyones(norm.running_mean), [rows.mean((0, 1))] * 2, 1e-4, 1e-5)
+            np.testing.assert_allclose(everyones(norm.running_var), [rows.var(1, ddof=1).mean(0)] * 2, 1e-4, 1e-5)
+        def apart(model, optimizer):
+            optimizer.step(average_gradients(compiled(model)))
+        for step in (backward, tape, grad, wg.jit(minimize), apart):
+            body, critic, model = broadcast([normed().requires_grad_(False), normed(), nn.Dense(4, input_size=4)])
+            loss = lambda model: (critic(model(body(x))) ** 3).mean()
+            compiled, optimizer = wg.jit(wg.grad(loss)), wg.optim.SGD(model, 0.0)
+            step(model, optimizer)
+            x *= 1.5
+            step(model, optimizer)
+            check(body[1], body[0](x))
+            check(critic[1], critic[0](model(copy.deepcopy(body)(x))))
+        critic.eval()
+        metric = pmap(lambda x: wg.pmean(critic(x).mean(), "i"))
+        metric(x[None])
+        critic.train()(x), critic.eval()
+        with pytest.raises(RuntimeError, match="running_mean of a BatchNorm.*eval.*broadcast"):
+            metric(x[None])
+    """))  # fmt: skip
+
+
+def test_statistics_of_a_ranks_own_model_stay_its_own(job):
+    passes(job(STEPS + """
+        normed = lambda: nn.Sequential(nn.Dense(4, input_size=4), nn.BatchNorm(4, momentum=1))
+        model, critic, judge = broadcast([nn.Dense(4, input_size=4), normed(), normed()])
+        own, alone = normed(), nn.BatchNorm(4, momentum=1)
+        loss = lambda model: (critic(model(x)) + own(model(x))).mean()
+        for step in (backward, wg.jit(minimize)):
+            alone(x)
+            if world.rank == 0:
+                judge(x)
+            step(model, wg.optim.SGD(model, 0.0))
+            for norm, inputs in ((alone, x), (own[1], own[0](model(x))), (judge[1], judge[0](x) * (1 - world.rank))):
+                np.testing.assert_allclose(norm.running_mean, inputs.detach().numpy().mean(0), atol=1e-6)
+            assert np.ptp(everyones(critic[1].running_mean), axis=0).max() == 0
+    """))  # fmt: skip
+
+
+def test_shards_that_overlap_fail_the_job_even_if_no_collective_follows(job):
+    sharded = "shard = lambda rows: wg.data.Dataset.from_tensor_slices(rows).shuffle(seed=0).shard(2, world.rank)\n"
+    done = job(sharded + "list(shard(np.roll(np.arange(8), world.rank)))")
+    assert done.returncode
+    assert "shards overlap" in done.stderr
+    passes(job(sharded + "data = shard(np.arange(8))\nfor _ in range(1 + world.rank): list(data)"))
+    passes(job(sharded + "if world.rank: list(shard(np.arange(8)))"))
+
+
 def test_what_a_pmap_shares_must_be_equal(job):
     passes(job("""
         import pytest

@@ -23,6 +23,13 @@ class Replicas(NamedTuple):
     remedy: str
 
 
+class Offer(NamedTuple):
+    """Values that are averaged if every rank offers some under the same key."""
+
+    key: bytes
+    values: np.ndarray
+
+
 class Intent(NamedTuple):
     """What a rank is about to do together with the others. All must mean the same, and have come the same way."""
 
@@ -82,12 +89,25 @@ class World:
 ALONE = World()  # of an axis that was given no world
 
 
+class Orders:
+    """How the passes that have begun since the ranks last met are shuffled, by the line that shards them."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, str] = {}
+        self.all: set[tuple[str, str]] = set()
+
+    def __setitem__(self, line: str, order: str) -> None:
+        self.latest[line] = order
+        self.all.add((line, order))
+
+
 class _Job:
     def __init__(self) -> None:
         self.world = ALONE  # until `init` is called
-        # How the passes that have begun since the ranks last met are shuffled, by the line that shards them.
-        self.orders: dict[str, str] = {}
-        # Of the tensors that have been reported since then. The next meeting compares them, at no further message.
+        self.orders = Orders()
+        self.offers: list[Offer] = []  # for the next meeting
+        self.means: dict[int, np.ndarray] = {}  # of the offers that all ranks made, by their position on this rank
+        # Of the tensors that were reported since the last meeting. The next compares them, at no further message.
         self.fingerprints: dict[Replicas, np.ndarray] = {}
         self.may_split_weights = False  # a `pmap` has taken more than a number for each shard
 

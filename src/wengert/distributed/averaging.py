@@ -11,6 +11,7 @@ from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, is_inexact, working
 from wengert.core.values import Value
 from wengert.core.world import World, job
+from wengert.distributed.statistics import offer
 from wengert.distributed.weights import Replica, is_weight, titles
 from wengert.ops import exchange, pointwise
 from wengert.ops.elementwise import divide
@@ -79,10 +80,13 @@ def _averaged(
     replica = Replica(parts_of(given), are_weights)
     require_equal(_CALLER, replica.weights, REMEDY)
     require_equal(_CALLER, replica.frozen_inputs, REMEDY)
+    assignments = [offer(n, *layer) for n, layer in enumerate(replica.other_statistics)]
     means = _means(world, {**gradients, **replica.statistics}, titles.of(*owners, replica.first))
     averagings.note((x for _, x in replica.weights), gradients.values())
     for name, x in replica.statistics.items():
         x.assign(means.pop(name))
+    for assign in assignments:
+        assign()
     return means
 
 

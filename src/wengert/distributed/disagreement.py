@@ -16,13 +16,15 @@ class DisagreementError(RuntimeError):
 
 
 class DriftError(RuntimeError):
-    """The ranks hold different values of a tensor. All raise it at the same point, even at the end of the program."""
+    """The ranks differ in a tensor or in their data. All raise it at one point, even at the end of the program."""
 
 
 def require_agreement(ranks: Sequence[tuple[Intent, Mapping[Replicas, np.ndarray]]]) -> None:
     """Raises at the first difference, given the intent and the fingerprints of each rank."""
     if complaint := disagreement([intent for intent, _ in ranks]):
         raise DisagreementError(complaint)
+    if complaint := _overlap([intent for intent, _ in ranks]):
+        raise DriftError(complaint)
     reports: dict[tuple[Replicas, tuple[int, ...]], list[np.ndarray]] = {}
     for _, fingerprints in ranks:
         for replicas, numbers in fingerprints.items():
@@ -50,17 +52,21 @@ def disagreement(intents: Sequence[Intent]) -> str | None:
         if path != paths[0][1]:
             a, b = [(n, f"{first.what}, after {', '.join(way) or 'no branch'}") for n, way in (paths[0], (rank, path))]
             return _sides(a, b, "take the same branches before it; decide by a value that all share, such as a psum")
-    return None if first.what == ENDED.what else _overlap(intents)
+    return None
 
 
 def _overlap(intents: Sequence[Intent]) -> str | None:
-    seen: dict[str, tuple[int, str]] = {}
+    """Two ranks that have both read a shard must have an order in common."""
+    seen: dict[str, tuple[int, list[str]]] = {}
     for rank, intent in enumerate(intents):
+        by_line: dict[str, list[str]] = {}
         for line, order in intent.orders:
-            side = rank, f"the shard at {line} with {order}"
-            if seen.setdefault(line, side)[1] != side[1]:
+            by_line.setdefault(line, []).append(f"the shard at {line} with {order}")
+        for line, orders in by_line.items():
+            first, expected = seen.setdefault(line, (rank, orders))
+            if set(expected).isdisjoint(orders):
                 remedy = "load and shuffle alike, or their shards overlap: give shuffle a seed and the same passes"
-                return _sides(seen[line], side, f"{remedy}; or broadcast the data set")
+                return _sides((first, expected[0]), (rank, orders[0]), f"{remedy}; or broadcast the data set")
     return None
 
 

@@ -76,7 +76,7 @@ class Watch:
                 return self.link.meet(ENDED)
             except DisagreementError:
                 continue
-            except DriftError as error:  # in the last step
+            except DriftError as error:  # in the last step or pass
                 return self.on_exception(DriftError, error, None)
         return None
 

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TypeVar
@@ -15,8 +16,8 @@ from mpi4py import MPI
 
 from wengert.backends.cpu.allocator import maker
 from wengert.core.values import type_of
-from wengert.core.world import Intent, job
-from wengert.distributed.disagreement import require_agreement
+from wengert.core.world import Intent, Offer, Orders, job
+from wengert.distributed.disagreement import ENDED, require_agreement
 
 T = TypeVar("T")
 _AWAKE, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
@@ -53,6 +54,15 @@ def _digest(intent: Intent) -> int:
     return _hashed(repr(intent).encode())
 
 
+def _numbered(offers: Sequence[Offer]) -> list[bytes]:
+    """A different key for each offer. Copies of one model are told apart by their order."""
+    counts, keys = Counter[bytes](), []
+    for key, values in offers:
+        counts[key] += 1
+        keys.append(key + repr((values.shape, counts[key])).encode())
+    return keys
+
+
 def _bytes(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1).view(np.uint8)
 
@@ -69,15 +79,33 @@ class MPILink:
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
 
     def meet(self, intent: Intent) -> None:
-        if job.orders:
-            intent, job.orders = intent._replace(orders=tuple(job.orders.items())), {}
+        if job.orders.latest:
+            # Before the end some ranks may have made further passes of their own, so any pass may be the common one.
+            orders = sorted(job.orders.all) if intent == ENDED else job.orders.latest.items()
+            intent, job.orders = intent._replace(orders=tuple(orders)), Orders()
+        offers, job.offers = job.offers, []
+        keys = _numbered(offers) if offers else []
         reports, job.fingerprints = job.fingerprints, {}
         # With its negative, one maximum over the ranks gives both the greatest digest and the least.
-        digest = _digest(intent) ^ _hashed(b"".join(x.tobytes() for x in reports.values()))
+        digest = _digest(intent) ^ _hashed(b"".join(x.tobytes() for x in reports.values()) + b"".join(keys))
         ends = np.array([digest, -digest], np.int64)
         _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_AWAKE)
         if ends[0] != -ends[1]:
-            require_agreement(self.comm.allgather((intent, reports)))
+            ranks = self.comm.allgather((intent, reports, keys))
+            require_agreement([rank[:2] for rank in ranks])
+            common = set(keys).intersection(*(rank[2] for rank in ranks))
+        else:
+            common = set(keys)
+        if offers:
+            positions = sorted((n for n, key in enumerate(keys) if key in common), key=keys.__getitem__)
+            job.means = dict(zip(positions, self._means([offers[n].values for n in positions]), strict=True))
+
+    def _means(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if not arrays:
+            return []
+        joint = self.total(np.concatenate([x.reshape(-1) for x in arrays])) / self.size
+        parts = np.split(joint, np.cumsum([x.size for x in arrays[:-1]], dtype=np.int64))
+        return [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
     def total(self, x: np.ndarray) -> np.ndarray:
         result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM

@@ -58,6 +58,7 @@ class Replica:
         weights: The trainable and the frozen ones, each with its name.
         frozen_inputs: The weights of other, frozen layers that ran before those.
         statistics: The running statistics that this step has changed, by name.
+        other_statistics: Those of each other layer that has run in training mode, with the weights around that layer.
     """
 
     def __init__(self, parts: Mapping[str, object], are_weights: bool) -> None:
@@ -72,6 +73,7 @@ class Replica:
                 self._add(name, Walk(x))
             elif isinstance(x, Tensor) and not (isinstance(x, Variable) and x._is_state):
                 self.weights.append((f"parameter {name or 0}", x))
+        self.other_statistics = list[tuple[list[Tensor], list[Tensor]]]()
         self._add_neighbours()
 
     def _add_neighbours(self) -> None:
@@ -93,6 +95,11 @@ class Replica:
                 if not (n and layer.weights):  # a frozen layer may be another model's, which not all ranks run
                     numbered = [(f"statistic {k}", source) for k, source in enumerate(layer.statistics)]
                     self.statistics.update(unseen(numbered, title))
+        for moved in neighbours.moved_for(chains[0][-1]) if self.weights else ():
+            if statistics := [x for _, x in unseen((("", source) for source in moved.statistics), "")]:
+                found = map(resolved, moved.weights)
+                if weights := [x for x in found if isinstance(x, Tensor) and x.device == statistics[0].device]:
+                    self.other_statistics.append((statistics, weights))
 
     def _add(self, prefix: str, walk: Walk) -> None:
         gathering = {n for owner, _, n in walk.places if isinstance(owner, BatchNorm) and owner.training}

@@ -23,6 +23,7 @@ from wengert.nn.neighbours import neighbours
 from wengert.random.keys import fold_in
 from wengert.random.stream import next_key
 from wengert.tensors.boundary import beside
+from wengert.tensors.frames import here
 from wengert.tensors.operands import default_float, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
@@ -131,9 +132,10 @@ class Weighted(Layer):
     def _is_built(self) -> bool:
         return self._plans is None
 
-    def _note_call(self) -> None:
+    def _note_call(self, given: Tensor | None = None) -> None:
         weights = {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
-        neighbours.note_call(self._caller, weights, self._averages())
+        is_training = self.training and here.frame.mode.transform != "build"
+        neighbours.note_call(self._caller, weights, self._averages(), given if is_training else None)
 
     def _sized(self, x: object, *axes: str) -> Tensor:
         """Like `_input`. The last axis is the one whose size the layer learns."""
@@ -141,7 +143,7 @@ class Weighted(Layer):
         if self._plans is not None:
             self._build(given.shape[-1], given.device)
         if job.world.size > 1:
-            self._note_call()
+            self._note_call(given)
         if in_use and not isinstance(x, Tensor) and self._names:
             return given.to(getattr(self, self._names[0]).device)
         return given

@@ -33,11 +33,12 @@ class Sources:
     def __init__(self) -> None:
         self._by_gradient = WeakIdentityMap[object, Source]()
         self._latest: list[tuple[Shape, Source]] = []
+        self.passes = 0  # backward passes so far
 
     def note(self, gradients: Iterable[object], variables: Iterable[object]) -> None:
         """Record the results of one backward pass."""
         pairs = [(g, x) for g, x in zip(gradients, variables, strict=True) if g is not None and isinstance(x, Cell)]
-        self._latest = []
+        self._latest, self.passes = [], self.passes + 1
         for (g, x), chain in zip(pairs, with_originals(x for _, x in pairs), strict=True):
             self._by_gradient[g] = source = list(map(weakref.ref, chain))
             self._latest.append((x._value.shape, source))
