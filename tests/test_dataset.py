@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import itertools
 import operator
+import sys
 import threading
 import time
 import types
@@ -22,6 +23,7 @@ from support import close
 import wengert as wg
 from wengert.core.world import World, job
 from wengert.data import Dataset, stages
+from wengert.tensors import frames
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -671,3 +673,11 @@ def test_a_whole_number_as_the_default_of_floats(tmp_path):
     (tmp_path / "a.csv").write_text("a\nNA\nNA\n")
     (batch,) = Dataset.from_csv(tmp_path / "a.csv", {"a": float}, defaults={"a": 0}).batch(2)
     assert (batch["a"].dtype, batch["a"].tolist()) == (wg.float32, [0, 0])
+
+
+def test_a_generator_may_be_collected_while_a_new_thread_makes_its_frame(monkeypatch):
+    held, errors, make_frame = [iter(Dataset.from_generator(lambda: range(9)))], [], frames.Frame
+    next(held[0])
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    monkeypatch.setattr(frames, "Frame", lambda: (held.clear(), gc.collect(), make_frame())[-1])
+    assert (plain(numbers(2).prefetch()), held, errors) == ([0, 1], [], [])
