@@ -113,10 +113,10 @@ class Assumptions:
 
     def _fault(self, iterators: list[tuple[str, Iterator[object]]]) -> str | None:
         born = [x for x in self.bindings.unbound if x.current() is not MISSING]
-        for binding in [x for x in self._bindings if not x.holds()] + born:
-            return f"it rebinds or changes `{binding.name}`; keep such state in a Variable and assign to that"
-        for guard in self.changed_arrays():
-            return f"it writes to the NumPy array `{guard.name}`; make that a tensor"
+        if rebound := [x for x in self._bindings if not x.holds()] + born:
+            return f"it rebinds or changes `{rebound[0].name}`; keep such state in a Variable and assign to that"
+        if written := self.changed_arrays():
+            return f"it writes to the NumPy array `{written[0].name}`; make that a tensor"
         for name, iterator in iterators:
             if self._is_advanced(iterator):
                 return f"it takes items from the iterator `{name}`; pass them as arguments"
@@ -131,7 +131,7 @@ class Assumptions:
         return not left and usage.is_named(bindings, iterator)  # a generator does not tell how far it has come
 
     def _guard(self, bindings: list[Binding], guards: list[ArrayGuard]) -> None:
-        self._bindings, self._snapshots = bindings, guards
+        self._bindings, self._array_guards = bindings, guards
         self._reads = [*[x.read for x in bindings], *[x.holds for x in guards]]
         self._values = [*[x.value for x in bindings], *[True] * len(guards)]
 
@@ -145,11 +145,11 @@ class Assumptions:
 
     def changed(self) -> str | None:
         """The name of something that is no longer as the trace found it."""
-        guards: list[Binding | ArrayGuard] = [*self._bindings, *self._snapshots]
+        guards: list[Binding | ArrayGuard] = [*self._bindings, *self._array_guards]
         return next((x.name for x in guards if not x.holds()), None)
 
     def changed_arrays(self) -> list[ArrayGuard]:
-        return [x for x in self._snapshots if not x.holds()]
+        return [x for x in self._array_guards if not x.holds()]
 
     def undo_rebinding(self, home: Home) -> None:
         """After an error, give back their old values to names that hold tensors of the trace, which have none."""

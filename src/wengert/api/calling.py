@@ -53,7 +53,7 @@ class Leaves:
     def __init__(self, data: object, caller: str, what: str, strict: bool = True) -> None:
         self.caller, self.what, self.data = caller, what, data
         self.leaves, self.structure = tree.flatten(data)
-        self.has_changed = False  # the function that was given a copy of the tree has written to a container
+        self.has_changed = False  # whether the user's function changed a container in its copy of the argument
         self.positions = [n for n, leaf in enumerate(self.leaves) if is_array(leaf)]
         if strict and len(self.positions) < len(self.leaves):
             n = next(n for n, leaf in enumerate(self.leaves) if not is_array(leaf))

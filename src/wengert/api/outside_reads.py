@@ -159,10 +159,9 @@ class Draws:
     def fault(self, calls: Calls | None) -> str | None:
         """Why the trace cannot stand for later calls, if a draw or a clock is a reason."""
         self.compare()
-        is_possible = may_draw(self._bindings)
         if calls is None:  # the code's names are all that is known
-            is_ours = is_possible
-            fault = DRAWS if is_possible and not self._bindings.names.isdisjoint(_UNSEEDED) else None
+            is_ours = may_draw(self._bindings)
+            fault = DRAWS if is_ours and not self._bindings.names.isdisjoint(_UNSEEDED) else None
         else:
             is_ours, fault = self._globals_changed and _names_a_draw(calls, self._bindings), calls.fault
         is_alone = threading.active_count() == 1

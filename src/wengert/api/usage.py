@@ -101,6 +101,11 @@ class TypeCheck(NamedTuple):
 
 
 def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
+    yield from _calls_that_check_types(bindings)
+    yield from _identity_tests_with_booleans(bindings)
+
+
+def _calls_that_check_types(bindings: Bindings) -> Iterator[TypeCheck]:
     for code, function in product(bindings.codes, ("type", "hasattr", "getattr", "isinstance")):
         instructions = bytecode.instructions(code)
         for start in bytecode.loads(code, function):
@@ -113,6 +118,9 @@ def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
                 is_variable = is_whole and first.opname in bytecode.LOCAL_LOADS
                 if not (is_variable and "Tensor" in names and _converts(instructions, first)):
                     yield TypeCheck(code, start, str(first.argument) if is_variable else None)
+
+
+def _identity_tests_with_booleans(bindings: Bindings) -> Iterator[TypeCheck]:
     for code in bindings.codes:
         for start, (x, constant, test) in enumerate(_triples(bytecode.instructions(code))):
             if test.opname == "IS_OP" and type(constant.argument) is bool and x.opname in bytecode.LOCAL_LOADS:

@@ -124,7 +124,7 @@ def _pusher(code: Sequence[Instruction], index: int, depth: int) -> int:
 
 def consumer(code: Sequence[Instruction], index: int) -> int | None:
     """The position of the instruction that pops the value which the one at `index` pushes, unless a jump intervenes."""
-    above = 0  # the values that lie on top of it
+    above = 0  # how many values are above that value on the stack
     for position in range(index + 1, len(code)):
         x = code[position]
         if x.jump_effect is not None or x.opname in ("COPY", "SWAP"):

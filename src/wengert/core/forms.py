@@ -18,7 +18,7 @@ from wengert.core.attributes import attributes_of, set_attributes
 
 T = TypeVar("T")
 ATOMS: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
-Key = str | int  # of a part: an attribute's name or an item's position
+Key = str | int  # names a part of an object: an attribute's name or an item's position
 Changes = Mapping[Key, object]
 
 

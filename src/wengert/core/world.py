@@ -107,7 +107,7 @@ class _Job:
         self.orders = Orders()
         self.offers: list[Offer] = []  # for the next meeting
         self.means: dict[int, np.ndarray] = {}  # of the offers that all ranks made, by their position on this rank
-        # Of the tensors that were reported since the last meeting. The next compares them, at no further message.
+        # Fingerprints of tensors that must be equal on all ranks. They travel with the next collective's message.
         self.fingerprints: dict[Replicas, np.ndarray] = {}
         self.may_split_weights = False  # a `pmap` has taken more than a number for each shard
 

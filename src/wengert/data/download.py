@@ -18,7 +18,7 @@ from wengert.core.cache import cache_folder
 from wengert.core.files import replacing
 
 _CHUNK = 1 << 16
-_WHOLE = (http.HTTPStatus.OK, http.HTTPStatus.NON_AUTHORITATIVE_INFORMATION)  # the second is a proxy's OK
+_WHOLE = (http.HTTPStatus.OK, http.HTTPStatus.NON_AUTHORITATIVE_INFORMATION)  # a proxy may answer 203 in place of 200
 
 
 def get_file(

@@ -19,8 +19,10 @@ from wengert.tensors.tensor import Tensor
 
 LARGE = 2**20  # bytes, above which an object that comes again is not compared every time
 _PARTS = 64  # of one object that are watched, nearest first
-_MEMORY = 8  # elements for which an object is remembered, which covers a ring of buffers
-_ITEM = 256  # bytes of an array that take as long to compare as one item of a container
+# An object is remembered for this many further elements, because a generator may refill several buffers in turn.
+_MEMORY = 8
+# One item of a container counts as this many bytes, because comparing it takes about as long as comparing them.
+_ITEM = 256
 _CONTAINERS = (list, tuple, dict, set, deque)
 
 

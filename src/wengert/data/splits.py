@@ -144,7 +144,7 @@ class Anchor(NamedTuple):
     """Where a stage lies in a shuffled sequence: its element `n` begins at the position `extent.start + n * unit`."""
 
     ranges: Ranges
-    shards: dict[int, Shards]  # by their period
+    shards: dict[int, Shards]  # keyed by the number of positions after which the shards repeat
     unplaced: Anchor | None = None  # for the stages behind a filter or repeat, whose positions do not correspond
     extent: Interval = WHOLE
     unit: int = 1

@@ -92,7 +92,8 @@ class Replica:
                 title = f"the {layer.kind} " + (f"at place {n} before {name}" if n else f"of {name}")
                 if n and not job.may_split_weights:
                     self.frozen_inputs += unseen(layer.weights.items(), title)
-                if not (n and layer.weights):  # a frozen layer may be another model's, which not all ranks run
+                # An earlier layer with frozen weights is skipped: it may belong to a model that only some ranks run.
+                if not (n and layer.weights):
                     numbered = [(f"statistic {k}", source) for k, source in enumerate(layer.statistics)]
                     self.statistics.update(unseen(numbered, title))
         for moved in neighbours.moved_for(chains[0][-1]) if self.weights else ():

@@ -116,7 +116,8 @@ class HistoryCollector:
         released = 0 if is_intact or (count < 4 * _FEW and size < _SLACK / 2) else self.prune()
         size = leaks.estimate_bytes(self._live()) if released else size
         if size > self._cycles_at and gc.isenabled() and any(x.time < self._swept_at for x in self._live()[:1]):
-            # An old model in a reference cycle holds all later history, and Python counts objects rather than bytes.
+            # A discarded model in a reference cycle keeps all later history alive. Python's collector may not run
+            # in time, because it is triggered by the number of objects and not by their size.
             gc.collect()
             in_cycles = 0 if pruning.is_intact(self._live()) else self.prune()
             self._cycles_at = _CYCLES if in_cycles > _CYCLES / 2 else 2 * size

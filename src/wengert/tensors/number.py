@@ -73,7 +73,9 @@ def _bits_of_result(op: Elementwise, a: object, b: object) -> int:
     if op is ew.remainder:
         return _bits(b)
     if op in (ew.pow, ew.bitwise_left_shift):
-        return _ALL_BITS + 1 if not isinstance(b, int) else _bits(a) * b if op is ew.pow else _bits(a) + b
+        if not isinstance(b, int):  # a traced exponent may be of any size
+            return _ALL_BITS + 1
+        return _bits(a) * b if op is ew.pow else _bits(a) + b
     return max(_bits(a), _bits(b)) + 1
 
 
@@ -94,7 +96,8 @@ def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
     elif op in _MAY_OVERFLOW:
         x, y = (cast(arg, float64) for arg in args)
         estimate = x * ew.pow(2.0, y) if op is ew.bitwise_left_shift else op(x, y)
-        has_wrapped = ew.abs_(estimate - cast(result, float64)) >= 2.0**63  # wrapping is off by a multiple of 2**64
+        # An int64 result that has overflowed differs from the true result by a multiple of 2**64.
+        has_wrapped = ew.abs_(estimate - cast(result, float64)) >= 2.0**63
         message = f"{op.name}: a traced Python integer needs more than 64 bits; use a float, or a tensor if it may wrap"
         refuse(has_wrapped, OverflowError, message)
 

@@ -52,9 +52,9 @@ class Slot(NamedTuple):
 
 
 class Operation(NamedTuple):
-    result: int  # the position of its slot
+    result: int  # the position of the slot that receives the result
     function: Function
-    args: tuple[object, ...]  # constants and slots
+    args: tuple[object, ...]  # each is a constant, or the `Slot` that holds a number of the trace
     describe: Callable[[object], Hashable] | None  # the part of the result that the trace depends on, if any
     expected: Hashable
 
@@ -190,9 +190,6 @@ class PythonNumber(Number):
 
     def __repr__(self) -> str:
         return repr(self.item()) if _is_called_by_user() and self._is_live() else super().__repr__()
-
-    def __hash__(self) -> int:
-        return hash(self.item())
 
     def _evaluate(self, function: Function, op: Elementwise | None, args: Sequence[object]) -> object:
         """`function(*args)`. It is staged as `op` where that gives the same number, and is otherwise a constant."""
