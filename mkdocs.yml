@@ -1,10 +1,10 @@
 site_name: wengert
 site_description: An array library with automatic differentiation and a compiler
-use_directory_urls: false  # so that it can be read without a server
+use_directory_urls: false  # so that the site can be read without a server
 
 theme:
   name: readthedocs
-  highlightjs: false  # it would be fetched; Pygments colours the code instead
+  highlightjs: false  # highlight.js would be fetched from the network; Pygments colors the code instead
   navigation_depth: 3
 
 extra_css: [reference/style.css]
