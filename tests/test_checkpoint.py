@@ -15,8 +15,9 @@ from support import close, eager_and_jit, normal, python, same
 
 import wengert as wg
 from wengert import nn, optim
-from wengert.core import dtypes, files
+from wengert.core import dtypes
 from wengert.data import Dataset
+from wengert.utils import files
 
 FORMAT_1 = Path(__file__).with_name("format_1")  # written by earlier releases; never to be written again
 

@@ -15,7 +15,7 @@ from support import close, normal, python, same
 from test_compiler import check_random_program
 
 import wengert as wg
-from wengert.backends.cpu import executable, gemm, instructions, machine, processors, render, runtime, sweeps
+from wengert.backends.cpu import dynamic_kernels, executable, gemm, instructions, machine, processors, render, runtime
 from wengert.backends.cpu.allocator import Allocator
 
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
@@ -87,7 +87,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     functions = [
         render.render(kernel, "kernel", target)[0],
         gemm.Gemm("gemm", wg.float32, 2, target).f,
-        sweeps.Folds("add", wg.float32, 4).f,
+        dynamic_kernels.Folds("add", wg.float32, 4).f,
     ]
     code = machine.Toolchain(target).assemble(functions + runtime.functions(target))
     assert (
@@ -181,7 +181,7 @@ def test_a_forked_child_has_threads_of_its_own():
 def test_a_forked_child_waits_for_no_thread_that_it_lacks(busy):
     source = f"""
         import os, signal, threading, wengert as wg
-        from wengert.core.locks import CachedProperty
+        from wengert.utils.locks import CachedProperty
         inside, leave = threading.Event(), threading.Event()
         def pause(x):
             if threading.current_thread() is thread and not inside.is_set():

@@ -16,7 +16,7 @@ from support import close, eager_and_jit, normal
 
 import wengert as wg
 from wengert import debug, nn
-from wengert.tensors import collecting, leaks
+from wengert.tensors import history_collector, leak_warning
 from wengert.tensors.cell import TOP
 
 
@@ -365,9 +365,9 @@ class TestProfile:
 class TestLeak:
     @pytest.fixture(autouse=True)
     def _small_limit(self, monkeypatch):
-        monkeypatch.setattr(leaks, "LIMIT", 4 << 20)
-        monkeypatch.setattr(leaks, "_warned", set())
-        monkeypatch.setattr(TOP.recorder, "collector", collecting.HistoryCollector())
+        monkeypatch.setattr(leak_warning, "LIMIT", 4 << 20)
+        monkeypatch.setattr(leak_warning, "_warned", set())
+        monkeypatch.setattr(TOP.recorder, "collector", history_collector.HistoryCollector())
 
     def evaluate(self, loss, steps=100, size=20_000):
         w, total = wg.Variable(np.ones(size)), 0

@@ -392,7 +392,7 @@ def test_saving_refuses_what_loading_would(path, monkeypatch):
 
 
 def test_a_line_and_a_row_may_reach_their_limits(path, monkeypatch):
-    monkeypatch.setattr("wengert.data.table.MAX_ROW", 10)
+    monkeypatch.setattr("wengert.data.csv.table.MAX_ROW", 10)
     assert read(path, "a,b\r\n" + "123456,1\r\n" * 9 + '"1\n\n\n4",1\n', {"b": int}) == [(1,)] * 10
     for row in ["1234567,1\r\n", '"1\n\n\n45",1\n']:
         with pytest.raises(ValueError, match=r"line 2.*longer than 10 "):

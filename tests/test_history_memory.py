@@ -11,9 +11,9 @@ import pytest
 from support import close, eager_and_jit, normal
 
 import wengert as wg
-from wengert.tensors import collecting, leaks
+from wengert.interpreters.reverse import ancestry
+from wengert.tensors import history_collector, leak_warning
 from wengert.tensors.cell import TOP
-from wengert.transforms.reverse import ancestry
 
 SIDE = 100
 WEIGHT_BYTES = SIDE * SIDE * 8
@@ -22,7 +22,7 @@ WEIGHT_BYTES = SIDE * SIDE * 8
 @pytest.fixture(autouse=True)
 def _no_earlier_history(monkeypatch):
     """The schedule of sweeps depends on what has run before."""
-    monkeypatch.setattr(TOP.recorder, "collector", collecting.HistoryCollector())
+    monkeypatch.setattr(TOP.recorder, "collector", history_collector.HistoryCollector())
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ class TestLoops:
                 cycle.append(cycle)
                 yield (w := wg.tanh(w))
 
-        monkeypatch.setattr(collecting, "_CYCLES", 20 * WEIGHT_BYTES)
+        monkeypatch.setattr(history_collector, "_CYCLES", 20 * WEIGHT_BYTES)
         monkeypatch.setattr(TOP.recorder.collector, "_cycles_at", 20 * WEIGHT_BYTES)
         thresholds = gc.get_threshold()
         gc.set_threshold(10**9)
@@ -279,9 +279,9 @@ class TestAfterAnotherLoop:
 
     @eager_and_jit
     def test_steps_with_a_fixed_encoder_are_reported(self, wrap, monkeypatch):
-        monkeypatch.setattr(leaks, "LIMIT", 4 << 20)
-        monkeypatch.setattr(leaks, "_warned", set())
-        monkeypatch.setattr(collecting, "_WEIGHING", 32)
+        monkeypatch.setattr(leak_warning, "LIMIT", 4 << 20)
+        monkeypatch.setattr(leak_warning, "_warned", set())
+        monkeypatch.setattr(history_collector, "_WEIGHING", 32)
         encoder = wg.Variable(np.ones(SIDE**2))
         small = functools.reduce(lambda x, _: x * 1, range(3000), encoder[0])
         step = wrap(lambda w: w - 0.01 * wg.grad(lambda w: wg.tanh(w * encoder).sum())(w))

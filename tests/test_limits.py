@@ -12,7 +12,7 @@ import pytest
 from support import close, eager_and_jit, python
 
 import wengert as wg
-from wengert.transforms import guards
+from wengert.interpreters import guards
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's calls")
 

@@ -13,7 +13,7 @@ from wengert import (
     special as special,
     tree as tree,
 )
-from wengert.api.arranging import (
+from wengert.arrays.arranging import (
     meshgrid as meshgrid,
     pad as pad,
     repeat as repeat,
@@ -22,28 +22,9 @@ from wengert.api.arranging import (
     tril as tril,
     triu as triu,
 )
-from wengert.api.brain_float import bfloat16 as bfloat16
-from wengert.api.callback import callback as callback
-from wengert.api.collectives import (
-    all_gather as all_gather,
-    all_to_all as all_to_all,
-    axis_index as axis_index,
-    pmax as pmax,
-    pmean as pmean,
-    pmin as pmin,
-    ppermute as ppermute,
-    psum as psum,
-)
-from wengert.api.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
-from wengert.api.control import (
-    cond as cond,
-    fori_loop as fori_loop,
-    remat as remat,
-    scan as scan,
-    switch as switch,
-    while_loop as while_loop,
-)
-from wengert.api.creation import (
+from wengert.arrays.bfloat16 import bfloat16 as bfloat16
+from wengert.arrays.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
+from wengert.arrays.creation import (
     arange as arange,
     asarray as asarray,
     empty as empty,
@@ -59,9 +40,8 @@ from wengert.api.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
-from wengert.api.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp
-from wengert.api.einsum import einsum as einsum
-from wengert.api.elementwise import (
+from wengert.arrays.einsum import einsum as einsum
+from wengert.arrays.elementwise import (
     abs as abs,
     acos as acos,
     acosh as acosh,
@@ -131,8 +111,7 @@ from wengert.api.elementwise import (
     trunc as trunc,
     where as where,
 )
-from wengert.api.forward import jvp as jvp
-from wengert.api.indexing import (
+from wengert.arrays.indexing import (
     dynamic_slice as dynamic_slice,
     dynamic_update_slice as dynamic_update_slice,
     scatter_add as scatter_add,
@@ -140,7 +119,7 @@ from wengert.api.indexing import (
     take as take,
     take_along_axis as take_along_axis,
 )
-from wengert.api.inspection import (
+from wengert.arrays.inspection import (
     __array_namespace_info__ as __array_namespace_info__,
     broadcast_shapes as broadcast_shapes,
     can_cast as can_cast,
@@ -149,11 +128,8 @@ from wengert.api.inspection import (
     isdtype as isdtype,
     result_type as result_type,
 )
-from wengert.api.jacobians import hessian as hessian, jacfwd as jacfwd, jacrev as jacrev
-from wengert.api.jit import jit as jit, make_program as make_program
-from wengert.api.pmap import pmap as pmap
-from wengert.api.products import dot as dot, matmul as matmul, tensordot as tensordot, vecdot as vecdot
-from wengert.api.reductions import (
+from wengert.arrays.products import dot as dot, matmul as matmul, tensordot as tensordot, vecdot as vecdot
+from wengert.arrays.reductions import (
     all as all,
     any as any,
     argmax as argmax,
@@ -166,24 +142,14 @@ from wengert.api.reductions import (
     sum as sum,
     var as var,
 )
-from wengert.api.reverse import (
-    grad as grad,
-    gradients as gradients,
-    stop_gradient as stop_gradient,
-    value_and_grad as value_and_grad,
-    vjp as vjp,
-    watch as watch,
-)
-from wengert.api.roots import root as root
-from wengert.api.scopes import default_dtype as default_dtype, device as device, no_grad as no_grad, no_jit as no_jit
-from wengert.api.sequences import (
+from wengert.arrays.sequences import (
     convolve as convolve,
     cumulative_prod as cumulative_prod,
     cumulative_sum as cumulative_sum,
     diff as diff,
     interp as interp,
 )
-from wengert.api.shaping import (
+from wengert.arrays.shaping import (
     astype as astype,
     broadcast_arrays as broadcast_arrays,
     broadcast_to as broadcast_to,
@@ -199,7 +165,7 @@ from wengert.api.shaping import (
     stack as stack,
     unstack as unstack,
 )
-from wengert.api.sorting import (
+from wengert.arrays.sorting import (
     argsort as argsort,
     count_nonzero as count_nonzero,
     isin as isin,
@@ -212,14 +178,13 @@ from wengert.api.sorting import (
     unique_inverse as unique_inverse,
     unique_values as unique_values,
 )
-from wengert.api.statistics import (
+from wengert.arrays.statistics import (
     logsumexp as logsumexp,
     median as median,
     nanmean as nanmean,
     nansum as nansum,
     quantile as quantile,
 )
-from wengert.api.vmap import vmap as vmap
 from wengert.checkpoint.files import load as load, save as save
 from wengert.checkpoint.training import Checkpoint as Checkpoint, latest_checkpoint as latest_checkpoint
 from wengert.core.devices import devices as devices
@@ -238,10 +203,50 @@ from wengert.core.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
+from wengert.solvers.roots import root as root
 from wengert.sparsity.jacobians import sparse_hessian as sparse_hessian, sparse_jacobian as sparse_jacobian
+from wengert.tensors.scopes import (
+    default_dtype as default_dtype,
+    device as device,
+    no_grad as no_grad,
+    no_jit as no_jit,
+)
 from wengert.tensors.tape import GradientTape as GradientTape
 from wengert.tensors.tensor import Tensor as Tensor
 from wengert.tensors.variable import Variable as Variable
+from wengert.transforms.callback import callback as callback
+from wengert.transforms.collectives import (
+    all_gather as all_gather,
+    all_to_all as all_to_all,
+    axis_index as axis_index,
+    pmax as pmax,
+    pmean as pmean,
+    pmin as pmin,
+    ppermute as ppermute,
+    psum as psum,
+)
+from wengert.transforms.control import (
+    cond as cond,
+    fori_loop as fori_loop,
+    remat as remat,
+    scan as scan,
+    switch as switch,
+    while_loop as while_loop,
+)
+from wengert.transforms.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp
+from wengert.transforms.forward import jvp as jvp
+from wengert.transforms.jacobians import hessian as hessian, jacfwd as jacfwd, jacrev as jacrev
+from wengert.transforms.jit.compiled import jit as jit, make_program as make_program
+from wengert.transforms.pmap import pmap as pmap
+from wengert.transforms.reverse import (
+    grad as grad,
+    gradients as gradients,
+    stop_gradient as stop_gradient,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+    watch as watch,
+)
+from wengert.transforms.vmap import vmap as vmap
 
 __version__: str
 __array_api_version__: str

@@ -8,20 +8,20 @@ import math
 
 import numpy as np
 
-from wengert.api.arranging import pad, roll
-from wengert.api.creation import asarray
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import moveaxis
-from wengert.core.arguments import choice
+from wengert.arrays.arranging import pad, roll
+from wengert.arrays.creation import asarray
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
 from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, positive, possible
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
-from wengert.tensors.bounds import real
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
+from wengert.tensors.promotion import as_inexact
+from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
+from wengert.utils.arguments import choice
 
 __all__ = [
     "fft",

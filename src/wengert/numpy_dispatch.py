@@ -14,7 +14,7 @@ from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value
 from wengert.numpy_functions import answer_for
 from wengert.ops.transfer import move
-from wengert.tensors import conversions, reading
+from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import wrap
@@ -25,7 +25,7 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
     leaves, structure = _flatten((args, kwargs))
     cells = [x for x in leaves if isinstance(x, Cell)]
     is_traced = any(isinstance(here.frame.peek(cell), Tracer) for cell in cells)
-    is_viewed = conversions.is_called_by_viewer()  # Matplotlib, for one, expects NumPy's own results
+    is_viewed = conversion_checks.is_called_by_viewer()  # Matplotlib, for one, expects NumPy's own results
     if not is_viewed and (ours := answer_for(function, is_traced)) is not None:
         try:
             if (result := ours(args, kwargs)) is not NotImplemented:
@@ -40,7 +40,7 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
     if name == "at" and isinstance(args[0], Cell):  # NumPy would write through the read-only array
         raise TypeError("ufunc.at cannot write into a tensor; use wg.scatter_add, or index assignment")
     plain = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
-    sources = list(filter(conversions.is_differentiated, cells))
+    sources = list(filter(conversion_checks.is_differentiated, cells))
     if sources and not is_viewed:
         return _without_derivative(function, name, tree.unflatten(structure, map(_read_only, plain)), sources)
     args, kwargs = tree.unflatten(structure, plain)
@@ -66,7 +66,7 @@ def _read_only(x: object) -> object:
 def _without_derivative(function: Callable[..., object], name: str, call: Tree, sources: list[Cell]) -> object:
     """Call NumPy's `function` on read-only arrays. Floats in the result become tensors whose derivative raises."""
     args, kwargs = call
-    into_array = conversions.lost_gradient(sources[0], f"NumPy's in-place {name}")
+    into_array = conversion_checks.lost_gradient(sources[0], f"NumPy's in-place {name}")
     if name == "at":  # it ignores that an array is read-only
         raise into_array
     try:
@@ -76,7 +76,7 @@ def _without_derivative(function: Callable[..., object], name: str, call: Tree, 
     values = [move(here.frame.read(cell), CPU) for cell in sources]
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # no tensor can hold it
-            raise conversions.lost_gradient(sources[0], name)
+            raise conversion_checks.lost_gradient(sources[0], name)
         if type(leaf) in (float, complex) or _has_floats(leaf):
             array = np.asarray(leaf)
             leaves[position] = wrap(Undifferentiable(name, array.astype(canonical(array.dtype, name)))(*values))
@@ -110,6 +110,6 @@ class Undifferentiable(Op):
     def _error(self) -> TypeError:
         return TypeError(
             f"{self.name}: wengert lacks this NumPy or SciPy function, or one of its options, so the result has no "
-            f"derivative; use wengert's functions or wg.custom_vjp, or call {conversions.CUTS} on the arguments if a "
+            f"derivative; use wengert's functions or wg.custom_vjp, or call {conversion_checks.CUTS} on the arguments if a "
             "constant is what you want"
         )

@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from wengert import fft, linalg, special
-from wengert.api import (
+from wengert.arrays import (
     arranging,
     creation,
     einsum,
@@ -21,13 +21,13 @@ from wengert.api import (
     sorting,
     statistics,
 )
-from wengert.api.scopes import default_dtype
-from wengert.core import bytecode
 from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
-from wengert.core.packages import callers
 from wengert.tensors.operands import ArrayLike, is_weak
 from wengert.tensors.python_number import PythonNumber
+from wengert.tensors.scopes import default_dtype
 from wengert.tensors.tensor import Axes, Tensor, as_tensor
+from wengert.utils import bytecode
+from wengert.utils.packages import callers
 
 Ours = Callable[..., object]
 Answer = Callable[[Sequence[object], Mapping[str, object]], object]

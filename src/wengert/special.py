@@ -1,6 +1,6 @@
 """Special functions, with SciPy's names and values."""
 
-from wengert.api.precision import rounded_once
+from wengert.arrays.precision import rounded_once
 from wengert.ops import special as ops
 from wengert.tensors.operands import ArrayLike, floating
 from wengert.tensors.tensor import Tensor, binary, unary, wrap

@@ -8,8 +8,8 @@ arrays, and otherwise part of the structure.
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from wengert.core.arguments import require_callable
 from wengert.core.tree import Structure, Tree, flatten, flatten_like, in_common, pair_up, register, subtrees, unflatten
+from wengert.utils.arguments import require_callable
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from wengert.api.state import Restorable
 from wengert.checkpoint import format, shards
-from wengert.core.arguments import as_path
 from wengert.core.dtypes import canonical
 from wengert.core.tree import Tree
+from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.utils.arguments import as_path
 
 PathLike = str | os.PathLike[str]
 _DIGITS = 4300  # the most that Python reads from JSON by default

@@ -15,10 +15,10 @@ import safetensors.numpy
 
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
-from wengert.core.files import replacing
-from wengert.core.lfs import refuse_lfs_pointer
 from wengert.core.shapes import MOST_AXES
 from wengert.core.tree import DEEPEST, Tree
+from wengert.utils.files import replacing
+from wengert.utils.lfs import refuse_lfs_pointer
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # bytes, as in the safetensors library

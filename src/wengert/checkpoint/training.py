@@ -7,18 +7,26 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from wengert.api.copies import Commit
-from wengert.api.state import FirstReleaseState, Restorable, Snapshot, assignment, check_ties, dotted, require_names
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
-from wengert.core.arguments import as_path
-from wengert.core.files import PARTIAL
-from wengert.core.lines import warn
 from wengert.core.shapes import positive
 from wengert.core.world import job
 from wengert.random import stream
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import (
+    FirstReleaseState,
+    Restorable,
+    Snapshot,
+    assignment,
+    check_ties,
+    dotted,
+    require_names,
+)
 from wengert.tensors.tensor import Tensor
+from wengert.utils.arguments import as_path
+from wengert.utils.files import PARTIAL
+from wengert.utils.source_info import warn
 
 _FILE = r"checkpoint-(\d+)\.safetensors"
 _STREAM = "random stream"  # no keyword has a space

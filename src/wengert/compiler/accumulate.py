@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from wengert.core.program import Atom, Equation, Program
+from wengert.core.ir.program import Atom, Equation, Program
 from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.elementwise import add
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from wengert.core.program import Atom, Program
+from wengert.core.ir.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import Folded, Windows

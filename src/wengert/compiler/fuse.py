@@ -19,7 +19,7 @@ from wengert.compiler.kernels import (
     is_observable,
     restride,
 )
-from wengert.core.scalar import Expr, rewrite
+from wengert.core.ir.scalar import Expr, rewrite
 from wengert.core.shapes import Shape
 
 _REACH = 12  # steps that a nest may move up to join another

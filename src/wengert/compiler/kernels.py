@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
-from wengert.core.lines import Place
-from wengert.core.locks import CachedProperty
+from wengert.core.ir.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.op import MultiOp
-from wengert.core.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType
 from wengert.ops.gathering import Check
+from wengert.utils.locks import CachedProperty
+from wengert.utils.source_info import Place
 
 Axes: TypeAlias = list[tuple[int, int]]  # each as its size and its stride
 

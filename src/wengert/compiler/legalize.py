@@ -25,7 +25,7 @@ from wengert.compiler.kernels import (
     flattened,
 )
 from wengert.core.dtypes import DType, float16, float32, float64, is_half, real_of, uint16, uint32
-from wengert.core.scalar import Expr, call, equal, isnan, literal, rewrite, select
+from wengert.core.ir.scalar import Expr, call, equal, isnan, literal, rewrite, select
 
 Pair = tuple[Expr, Expr]
 

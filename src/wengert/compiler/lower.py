@@ -37,14 +37,14 @@ from wengert.compiler.kernels import (
     restride,
     runs_of,
 )
-from wengert.core import scalar
 from wengert.core.dtypes import float64, int64, is_inexact, uint64, widest, working
-from wengert.core.lines import Place
+from wengert.core.ir import scalar
+from wengert.core.ir.program import Atom, Equation, Literal, Program
+from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.op import MultiOp
-from wengert.core.program import Atom, Equation, Literal, Program
-from wengert.core.scalar import Expr, literal, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
+from wengert.interpreters.control.loop import Loop
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.convolution import Folded, Windows
@@ -58,7 +58,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, Window
-from wengert.transforms.loop import Loop
+from wengert.utils.source_info import Place
 
 _DEEPEST = 48  # expression; the code generator's time grows faster than a kernel's length
 _CHEAP = 10  # the cost up to which computing an element again beats storing it

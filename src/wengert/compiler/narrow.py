@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from wengert.compiler.simplify import Sharing
+from wengert.core.debug_hooks import watchers
+from wengert.core.ir.program import Atom, Equation, Literal, Program, applied
 from wengert.core.op import MultiOp, Op
-from wengert.core.program import Atom, Equation, Literal, Program, applied
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
-from wengert.core.watching import watchers
+from wengert.interpreters.staging import trace
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.shaping import Reshape, Transpose, inverse
 from wengert.ops.slicing import Slice, Window, shape_of, whole
-from wengert.transforms.staging import trace
 
 Box = tuple[range, ...]  # a window with steps of 1
 

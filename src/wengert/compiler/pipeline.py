@@ -6,7 +6,7 @@ from wengert.compiler.legalize import legalize
 from wengert.compiler.lower import lower
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import Rewrite, simplify
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 
 
 def plan_for(program: Program, rewrite: Rewrite) -> Plan:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from wengert.core.ir.program import Atom, Program, Var
 from wengert.core.op import MultiOp, Op, highest_level
-from wengert.core.program import Atom, Program, Var
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.custom import Custom
+from wengert.interpreters.control.loop import Loop, Nested
+from wengert.interpreters.staging import Stager, trace
 from wengert.ops.elementwise import positive, reassign, stop_gradient
 from wengert.ops.slicing import Assemble, Slice, whole
-from wengert.transforms.custom import Custom
-from wengert.transforms.loop import Loop, Nested
-from wengert.transforms.staging import Stager, trace
 
 # Computes an op's result in another way, or returns None to leave the op as it is.
 Rewrite = Callable[[Op, list[Value]], Value | None]

@@ -1,1 +1,1 @@
-"""What every layer shares: dtypes, values, ops, trees, the program IR and scalar expressions."""
+"""What every layer shares: dtypes, shapes, values and levels, ops, trees and devices."""

@@ -6,9 +6,9 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from wengert.core.interrupts import imported
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.core.values import Value
+from wengert.utils.interrupts import imported
 
 # From a program's inputs to its outputs, or to None if those are not arrays of the right types.
 Runner = Callable[[Sequence[object]], list[np.ndarray] | None]

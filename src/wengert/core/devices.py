@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core.interrupts import imported
-from wengert.core.lines import warn
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
+from wengert.utils.interrupts import imported
+from wengert.utils.source_info import warn
 
 
 class Device:
@@ -93,7 +93,7 @@ def _webgpu() -> list[Device]:
 def _xla() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
-    found: list[Device] = imported("wengert.backends.xla.finding").found()
+    found: list[Device] = imported("wengert.backends.xla.discovery").found()
     return found
 
 

@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core import watching
+from wengert.core import debug_hooks
+from wengert.core.debug_hooks import watchers
 from wengert.core.shapes import Shape, possible
 from wengert.core.values import ArrayType, Level, Tracer, Value, settle, type_of
-from wengert.core.watching import watchers
 
 _silenced = contextvars.Context()
 _silenced.run(np.seterr, all="ignore")
@@ -143,7 +143,7 @@ class MultiOp(Operation):
         if level is None:
             arrays = [np.asarray(arg) for arg in args]
             if watchers:
-                return list(watching.evaluate(self, arrays, lambda: quiet().run(self.evaluate, arrays)))
+                return list(debug_hooks.evaluate(self, arrays, lambda: quiet().run(self.evaluate, arrays)))
             return list(quiet().run(self.evaluate, arrays))
         return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
 
@@ -199,7 +199,7 @@ def highest_level(args: Sequence[Value]) -> Level | None:
 
 
 def _watched(op: Op, args: Sequence[Value]) -> Value:
-    return watching.evaluate(op, args, lambda: [quiet().run(op.evaluate, *map(np.asarray, args))])[0]
+    return debug_hooks.evaluate(op, args, lambda: [quiet().run(op.evaluate, *map(np.asarray, args))])[0]
 
 
 def bind(op: Op, args: Sequence[Value]) -> Value:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
-from wengert.core.arguments import listed, require_callable
-from wengert.core.attributes import attributes_of, set_attributes
+from wengert.utils.arguments import listed, require_callable
+from wengert.utils.attributes import attributes_of, set_attributes
 
 # What a public function returns where the structure follows from its arguments in a way that types cannot express.
 Tree: TypeAlias = Any

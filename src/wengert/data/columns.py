@@ -7,17 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from wengert.api.scopes import default_dtype
-from wengert.api.shaping import stack
+from wengert.arrays.shaping import stack
 from wengert.core import tree
 from wengert.core.dtypes import float32, float64
-from wengert.core.locks import CachedProperty
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
 from wengert.data.digests import checksum
 from wengert.tensors.operands import is_array, result_dtype, to_value
 from wengert.tensors.reading import concrete
+from wengert.tensors.scopes import default_dtype
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.utils.locks import CachedProperty
 
 _TEXT = (str, bytes)
 _PADDED = "padded_batch"

@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 
-from wengert.api.bindings import Watched
-from wengert.api.copies import Commit
-from wengert.api.state import Restorable
-from wengert.core.arguments import listed, require_callable
-from wengert.core.function_form import FunctionForm
-from wengert.core.lines import users_line
 from wengert.core.shapes import any_int, as_int, positive
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.data import stages
 from wengert.data.columns import Columns, padded, stacked
+from wengert.data.csv.table import Table, Wanted
 from wengert.data.iterator import DatasetIterator, drawn_seed, prepare_load_between_passes, state_between_passes
 from wengert.data.stages import Stage
-from wengert.data.table import Table, Wanted
 from wengert.data.text import Paths, as_paths, check_encoding, describe, lines_of
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils.arguments import listed, require_callable
+from wengert.utils.function_form import FunctionForm
+from wengert.utils.source_info import users_line
 
 
 def _count(number: object, caller: str, argument: str = "count") -> int:

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.holders import ATOMS
 from wengert.tensors.tensor import Tensor
+from wengert.utils.holders import ATOMS
 
 T = TypeVar("T")
 _PLAIN = (int, float, str, bytes, os.PathLike)

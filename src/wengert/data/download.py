@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from wengert.core.cache import cache_folder
-from wengert.core.files import replacing
+from wengert.utils.cache import cache_folder
+from wengert.utils.files import replacing
 
 _CHUNK = 1 << 16
 _WHOLE = (http.HTTPStatus.OK, http.HTTPStatus.NON_AUTHORITATIVE_INFORMATION)  # a proxy may answer 203 in place of 200

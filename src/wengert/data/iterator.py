@@ -9,11 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from wengert.api.copies import Commit
-from wengert.api.creation import asarray
-from wengert.api.state import Restorable, Snapshot, fitted, require_names
+from wengert.arrays.creation import asarray
 from wengert.core.dtypes import int64
-from wengert.core.locks import Lock
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
@@ -22,7 +19,10 @@ from wengert.data.resuming import Cursor, Layout
 from wengert.data.stages import Calling, Mapped, Pass, Repeat, Shard, Shuffle, Stage
 from wengert.random.stream import shared_key
 from wengert.tensors.frames import here
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import Restorable, Snapshot, fitted, require_names
 from wengert.tensors.tensor import Tensor
+from wengert.utils.locks import Lock
 
 _FARTHEST = 2**48  # elements, which leaves room to count their rows in 64 bits
 

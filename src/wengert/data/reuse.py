@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.attributes import attributes_of
-from wengert.core.holders import ATOMS, INSTANCE, form_of
 from wengert.data.digests import checksum, is_foreign_array
 from wengert.tensors.tensor import Tensor
+from wengert.utils.attributes import attributes_of
+from wengert.utils.holders import ATOMS, INSTANCE, form_of
 
 LARGE = 2**20  # bytes, above which an object that comes again is not compared every time
 _PARTS = 64  # of one object that are watched, nearest first

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.holders import ATOMS
 from wengert.data.digests import is_foreign_array
 from wengert.data.reuse import LARGE, ReuseCheck
 from wengert.tensors.tensor import Tensor
+from wengert.utils.holders import ATOMS
 
 
 def snapshots(elements: Iterable[object], caller: str) -> Iterator[object]:

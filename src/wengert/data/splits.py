@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from wengert.core.lines import warn
+from wengert.utils.source_info import warn
 
 T = TypeVar("T")
 _PEEK = 10  # elements, or batches, that a `take` may have and still count as a look at the data

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from wengert.core.arguments import as_path
-from wengert.core.lfs import refuse_lfs_pointer
+from wengert.utils.arguments import as_path
+from wengert.utils.lfs import refuse_lfs_pointer
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

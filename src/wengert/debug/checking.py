@@ -10,23 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.api.calling import Leaves
-from wengert.api.forward import jvp
-from wengert.api.reverse import vjp
 from wengert.core import tree
-from wengert.core.arguments import require_callable
 from wengert.core.dtypes import is_inexact, limits, widest
-from wengert.core.lines import transform
 from wengert.core.op import NoDerivativeError
 from wengert.core.shapes import as_int
 from wengert.core.values import Level
 from wengert.debug.scopes import require_top_level
-from wengert.tensors import boundary
-from wengert.tensors.bounds import real
+from wengert.tensors import functionalization
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete
+from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.calling import Leaves
+from wengert.transforms.forward import jvp
+from wengert.transforms.reverse import vjp
+from wengert.utils.arguments import require_callable
+from wengert.utils.source_info import transform
 
 Arrays = list[np.ndarray]
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -45,7 +45,7 @@ def _plain(x: object) -> np.ndarray:
 def _values(f: Function, point: Arrays) -> Arrays:
     """Nothing that `f` writes is committed, so each run sees the same state and draws the same numbers."""
     frame = Frame(here.frame, Level("check_grads"), here.frame.mode._replace(recording=True))
-    with boundary.entered(frame):
+    with functionalization.entered(frame):
         return [concrete(frame.read(y)) for y in f(_tensors(point))]
 
 

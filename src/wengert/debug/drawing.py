@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from wengert.core.extras import require
-from wengert.core.files import replacing
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.debug import graphs
 from wengert.tensors.tensor import Tensor
+from wengert.utils.extras import require
+from wengert.utils.files import replacing
 
 _LONGEST = 60  # characters of a line in a box
 _COLOURS = {"source": "#d6e8fa", "light": "#f4f4f4", "heavy": "#fde7c4", "folded": "#e7dcf5"}

@@ -8,25 +8,25 @@ from functools import partial
 
 import numpy as np
 
-from wengert.core import watching
-from wengert.core.arguments import require_callable
+from wengert.core import debug_hooks
 from wengert.core.devices import Device, device_of
 from wengert.core.dtypes import DType, is_inexact
-from wengert.core.lines import Place, transform
 from wengert.core.op import Cotangent, Deferred, MultiOp, Op
 from wengert.core.values import Level, Value, Wrapper
 from wengert.debug.scopes import require_top_level
+from wengert.interpreters.recording import Bundle, Node, detached
+from wengert.interpreters.reverse import ancestry, pull_back
 from wengert.ops import elementwise as ew
 from wengert.ops.cotangents import dense
-from wengert.tensors import boundary, history
+from wengert.tensors import functionalization, history
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, here
 from wengert.tensors.number import as_cell
 from wengert.tensors.reading import concrete
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.recording import Bundle, Node, detached
-from wengert.transforms.reverse import ancestry, pull_back
+from wengert.utils.arguments import require_callable
+from wengert.utils.source_info import Place, transform
 
 Finding = tuple[str, Place]
 _READERS = {"__float__": "float()", "__int__": "int()", "__complex__": "complex()", "__array__": "numpy"}
@@ -62,7 +62,7 @@ class Followed(Wrapper):
         return device_of(self.value)
 
     def lower(self) -> Value:
-        place = watching.place_of("")
+        place = debug_hooks.place_of("")
         if not self.level.closed and place.called not in _ONLY_SHOWN:
             reader = _READERS.get(place.called, place.called.strip("_"))
             cut = (f"{reader} takes its values out, without their history", place) if self.link.live else None
@@ -97,7 +97,7 @@ class Follower(Level):
 
 
 def _cut(op: Op | MultiOp, dtype: DType) -> Finding:
-    place = watching.place_of(op.name)
+    place = debug_hooks.place_of(op.name)
     if op is not ew.stop_gradient:
         what = f"the conversion to {dtype}" if op.name == "cast" else place.what
         return f"{what} has no derivative", place
@@ -141,14 +141,14 @@ def _is_zero(g: Cotangent) -> bool:
     return not any(concrete(dense(part)).any() for part in parts)
 
 
-class Vanishing(watching.Watcher):
+class Vanishing(debug_hooks.Watcher):
     """Notes the rules that turn a cotangent into zeros."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
 
-    def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
-        parts, place = run(), watching.place_of("")
+    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        parts, place = run(), debug_hooks.place_of("")
         has_elements = all(isinstance(part, Deferred) or dense(part).size for part in parts)
         if here.frame.parent is None and has_elements and any(map(_is_zero, parts)) and not all(map(_is_zero, given)):
             what = place._replace(is_derivative=False).what
@@ -206,10 +206,10 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
     if not here.frame.mode.recording:
         return _explanation(f"{missing}: this call is under no_grad.")
     frame, vanishing = FollowingFrame(follower := Follower(), start), Vanishing()
-    with watching.watched_by(vanishing):
-        with boundary.entered(frame):
+    with debug_hooks.watched_by(vanishing):
+        with functionalization.entered(frame):
             loss = as_cell(loss_fn(), "explain_gradient: the result of loss_fn")
-            end, link = frame.node_of(loss), follower.link_of(boundary.exported(frame, loss))
+            end, link = frame.node_of(loss), follower.link_of(functionalization.exported(frame, loss))
         inside = pull_back([(end, history.ones_for(loss))], list(frame.entries))
         (g,) = pull_back(
             [(x, g) for x, g in zip(frame.entries.values(), inside, strict=True) if g is not None], [start]

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from wengert.core.dtypes import DType
+from wengert.core.ir.program import Atom, Literal as Constant, Program
 from wengert.core.op import Operation
-from wengert.core.program import Atom, Literal as Constant, Program
 from wengert.core.shapes import Shape
+from wengert.interpreters.recording import Joint, Node, Outlet
+from wengert.interpreters.reverse import ancestry
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.recording import Joint, Node, Outlet
-from wengert.transforms.reverse import ancestry
 
 MOST_BOXES = 80
 _FEW_BOXES = 40  # up to which nothing is folded

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.core import watching
+from wengert.core import debug_hooks
 from wengert.core.devices import Placed
 from wengert.core.dtypes import is_half, is_inexact, real_of
-from wengert.core.lines import Place
 from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op
 from wengert.core.values import Tracer, Value, Wrapper
 from wengert.debug.scopes import watched
+from wengert.interpreters.batching import Lane
+from wengert.interpreters.control.call import Call
 from wengert.ops.effects import repeatable
 from wengert.tensors.frames import here
-from wengert.transforms.batching import Lane
-from wengert.transforms.call import Call
+from wengert.utils.source_info import Place
 
 # The bits that float32 has too: those of a quiet NaN, a mark that it is ours, and the number.
 _MARK, _NUMBER_BITS = 0b101101, 16
@@ -84,7 +84,7 @@ def _numbered(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     return copy
 
 
-class Detector(watching.Watcher):
+class Detector(debug_hooks.Watcher):
     def __init__(self) -> None:
         self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
         self.unused: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # with NaN, by id
@@ -107,7 +107,7 @@ class Detector(watching.Watcher):
             return value  # the ops beneath it have seen to that
         if (array := _with_nans(value)) is None or (numbers := _numbers(array)).all():
             return value
-        place, given = watching.place_of(op), self._origins_in(args if like is None else [like, *args])
+        place, given = debug_hooks.place_of(op), self._origins_in(args if like is None else [like, *args])
         number = next(filter(None, given), 0) or _number(Origin(place, bool(given) and not place.is_derivative))
         if is_half(array.dtype):
             self.in_halves = [*[other for other in self.in_halves if other != number], number]
@@ -118,7 +118,7 @@ class Detector(watching.Watcher):
         return value.device._upload(marked) if isinstance(value, Placed) else marked
 
     def _follow(self, args: Sequence[Value], results: Sequence[Value]) -> None:
-        is_users = watching.thread.place is None and here.frame.mode.differentiator is None
+        is_users = debug_hooks.thread.place is None and here.frame.mode.differentiator is None
         for x in args if self.unused else ():
             self.unused.pop(id(x), None)
         if is_users and any(is_inexact(y.dtype) for y in results):
@@ -127,7 +127,7 @@ class Detector(watching.Watcher):
             self.loose |= dict.fromkeys(filter(None, self._origins_in(results)))
             self.unused.update({id(y): y for y in results if isinstance(y, np.ndarray) and any(self._origins_in([y]))})
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
+    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
         if isinstance(op, Op):
             results = run() if op.makes_view else [self._marked(run()[0], op.name, args)]
             self._follow(args, results)
@@ -141,7 +141,7 @@ class Detector(watching.Watcher):
         self._follow(args, results[: op.visible] if isinstance(op, Call) else results)
         return results
 
-    def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
+    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
         def marked(part: Cotangent) -> Cotangent:
             if isinstance(part, Masked):
                 return Masked(self._marked(part.value, "", given), part.mask)
@@ -151,7 +151,7 @@ class Detector(watching.Watcher):
 
     def made(self, value: Value) -> Value:
         if 0 in self._origins_in([value]):
-            value = self._marked(value, watching.place_of("").called.strip("_") or "an op", [])
+            value = self._marked(value, debug_hooks.place_of("").called.strip("_") or "an op", [])
         return value
 
     def delivered(self, what: str, values: Sequence[Value]) -> None:

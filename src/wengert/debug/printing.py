@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from wengert.api.callback import callback
-from wengert.api.reverse import stop_gradient
 from wengert.core import tree
+from wengert.transforms.callback import callback
+from wengert.transforms.reverse import stop_gradient
 
 
 class _Formatter(string.Formatter):

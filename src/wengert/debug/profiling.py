@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Literal, NamedTuple
 
-from wengert.core import watching
+from wengert.core import debug_hooks
 from wengert.core.devices import Placed
-from wengert.core.files import replacing
-from wengert.core.lines import Place
 from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op, staging
 from wengert.core.values import Value
 from wengert.debug.scopes import watched
+from wengert.utils.files import replacing
+from wengert.utils.source_info import Place
 
 _MOST_EVENTS = 200_000  # in a trace file
 _WIDEST = 72  # characters of a name
@@ -63,7 +63,7 @@ def _bytes(values: Sequence[Cotangent]) -> int:
     return sum(x.size * x.dtype.itemsize for x in arrays if 0 not in getattr(x, "strides", ()))
 
 
-class Timer(watching.Watcher):
+class Timer(debug_hooks.Watcher):
     times_kernels = True
 
     def __init__(self) -> None:
@@ -97,8 +97,8 @@ class Timer(watching.Watcher):
         finally:
             self._close(depth)
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: watching.Evaluation) -> Sequence[Value]:
-        if self._is_inside(place := watching.place_of(op.name)):
+    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
+        if self._is_inside(place := debug_hooks.place_of(op.name)):
             return run()
         with self._timed(Work(place)) as span:
             results = run()
@@ -108,19 +108,19 @@ class Timer(watching.Watcher):
             span.written = 0 if span.inside or (isinstance(op, Op) and op.makes_view) else _bytes(results)
         return results
 
-    def derive(self, given: Sequence[Cotangent], run: watching.Derivation) -> Sequence[Cotangent]:
-        if self._is_inside(place := watching.place_of("")):
+    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        if self._is_inside(place := debug_hooks.place_of("")):
             return run()
         with self._timed(Work(place)) as span:
             parts = run()
             span.written = 0 if span.inside else _bytes([x for x in parts if all(x is not g for g in given)])
         return parts
 
-    def began(self, kernel: watching.Kernel | None) -> None:
+    def began(self, kernel: debug_hooks.Kernel | None) -> None:
         if self.open and self.open[-1].work.kernel:
             self._close(len(self.open) - 1)
         if kernel is not None and not (self.open and self.open[-1].work.is_phase):
-            work = Work(watching.completed(kernel.place or Place("copy")), kernel.description)
+            work = Work(debug_hooks.completed(kernel.place or Place("copy")), kernel.description)
             self.open.append(Span(work, perf_counter_ns(), kernel.written))
 
     @contextmanager

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from wengert.api.scopes import changed
-from wengert.core import watching
+from wengert.core import debug_hooks
 from wengert.tensors.frames import here
+from wengert.tensors.scopes import changed
 
 
 def require_top_level(caller: str) -> None:
@@ -14,11 +14,11 @@ def require_top_level(caller: str) -> None:
 
 
 @contextmanager
-def watched(watcher: watching.Watcher, caller: str) -> Iterator[None]:
+def watched(watcher: debug_hooks.Watcher, caller: str) -> Iterator[None]:
     """Compiled functions are traced anew under a watcher, since a usual trace does not know the user's lines."""
     require_top_level(caller)
     with (
-        watching.watched_by(*watching.thread.watchers, watcher),
+        debug_hooks.watched_by(*debug_hooks.thread.watchers, watcher),
         changed(lambda mode: mode._replace(watchers=(*mode.watchers, caller))),
     ):
         yield

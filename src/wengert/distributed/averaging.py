@@ -4,9 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TypeVar, cast
 
-from wengert.api.axes import intent
-from wengert.api.replicas import require_equal
-from wengert.api.state import Snapshot
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, is_inexact, working
 from wengert.core.values import Value
@@ -23,7 +20,10 @@ from wengert.optim.first_order import FirstOrder
 from wengert.optim.members import as_tree, parts_of
 from wengert.optim.optimizer import Optimizer
 from wengert.tensors.frames import here
+from wengert.tensors.restorable import Snapshot
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.named_axes import intent
+from wengert.transforms.replicas import require_equal
 
 T = TypeVar("T")
 _CALLER = "average_gradients"

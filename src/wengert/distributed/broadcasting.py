@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TypeVar
 
-from wengert.api.copies import Commit
-from wengert.api.state import Restorable, Snapshot, assignment, dotted, require_names
 from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import Intent, job
@@ -16,6 +14,8 @@ from wengert.nn.module import Module, Parameters
 from wengert.optim.members import as_tree
 from wengert.random import stream
 from wengert.tensors.frames import here
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import Restorable, Snapshot, assignment, dotted, require_names
 from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.api.replicas import fingerprints_of
 from wengert.core.dtypes import float64
 from wengert.core.world import Intent, Offer, job
+from wengert.interpreters.recording import detached
 from wengert.ops.exchange import Exchange
 from wengert.ops.pointwise import cast
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.recording import detached
+from wengert.transforms.replicas import fingerprints_of
 
 _INTENT = Intent("the averaging of running statistics")
 

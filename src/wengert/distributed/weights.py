@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from wengert.api.state import dotted
-from wengert.core.identity import WeakIdentityMap
 from wengert.core.world import job
 from wengert.nn import origins
 from wengert.nn.layout import Role, Walk
@@ -12,9 +10,11 @@ from wengert.nn.neighbours import neighbours
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.cell import TOP
 from wengert.tensors.frames import here
-from wengert.tensors.sources import Source, resolved, sources, with_originals
+from wengert.tensors.gradient_sources import Source, resolved, sources, with_originals
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
+from wengert.utils.weak_identity_map import WeakIdentityMap
 
 
 class Titles:

@@ -1,9 +1,9 @@
 """Linear algebra on the last two axes of a tensor. The other axes are a stack."""
 
-from wengert.api.products import matmul, tensordot, vecdot
-from wengert.api.shaping import matrix_transpose
+from wengert.arrays.products import matmul, tensordot, vecdot
+from wengert.arrays.shaping import matrix_transpose
+from wengert.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from wengert.linalg.exponential import expm
-from wengert.linalg.factorisations import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from wengert.linalg.norms import matrix_norm, norm, vector_norm
 from wengert.linalg.products import cross, diagonal, outer, trace
 from wengert.linalg.systems import det, inv, lstsq, matrix_power, matrix_rank, pinv, slogdet, solve, solve_triangular

@@ -6,15 +6,16 @@ from functools import reduce
 
 import numpy as np
 
-from wengert.api.precision import rounded_once
+from wengert.arrays.precision import rounded_once
 from wengert.core.op import Cotangent, Masked, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
+from wengert.interpreters.control.loop import repeat
 from wengert.linalg.operands import matrices
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
-from wengert.ops.factoring import Solve
+from wengert.ops.decompositions import Solve
 from wengert.ops.linear import filled, zeros_like
 from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
 from wengert.ops.pointwise import cast, restricted, where
@@ -23,7 +24,6 @@ from wengert.ops.shaping import swap_last
 from wengert.ops.slicing import concat
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.loop import repeat
 
 _DEGREE = 13
 _REACH = 5.37  # the 1-norm up to which the approximant is exact in float64

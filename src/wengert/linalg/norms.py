@@ -2,17 +2,17 @@
 
 import math
 
-from wengert.api.elementwise import isfinite, where
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import moveaxis
+from wengert.arrays.elementwise import isfinite, where
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import moveaxis
 from wengert.core.dtypes import float64, limits
 from wengert.core.shapes import as_axes
-from wengert.linalg.factorisations import svdvals
+from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import matrices
 from wengert.ops.reductions import length
-from wengert.tensors.bounds import real
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import as_inexact
+from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Axes, Tensor, wrap
 
 

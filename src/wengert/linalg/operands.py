@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from wengert.api.shaping import broadcast_to
+from wengert.arrays.shaping import broadcast_to
 from wengert.core.shapes import broadcast_shapes
 from wengert.ops.routine import Routine
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import to_value
+from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, wrap
 
 

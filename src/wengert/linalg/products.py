@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import moveaxis, stack
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import moveaxis, stack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
 from wengert.ops.indexing import selection
-from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.promotion import together
 from wengert.tensors.tensor import Tensor, as_tensor
 
 

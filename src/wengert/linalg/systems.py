@@ -3,21 +3,21 @@
 import math
 from typing import NamedTuple
 
-from wengert.api.arranging import tril, triu
-from wengert.api.creation import eye
-from wengert.api.elementwise import where
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import broadcast_to
+from wengert.arrays.arranging import tril, triu
+from wengert.arrays.creation import eye
+from wengert.arrays.elementwise import where
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import broadcast_to
 from wengert.core.dtypes import bool_, float64, int64, limits, real_of
 from wengert.core.shapes import as_int, broadcasts_to
-from wengert.linalg.factorisations import svdvals
+from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import as_columns, matrices, run
+from wengert.ops.decompositions import Solve, inverse
 from wengert.ops.determinants import Det, SlogDet
-from wengert.ops.factoring import Solve, inverse
 from wengert.ops.least_squares import LeastSquares, PInv
 from wengert.ops.reductions import squared_modulus
-from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import together
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 

@@ -2,15 +2,15 @@
 
 import math
 
-from wengert.api.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
-from wengert.api.precision import rounded_once
-from wengert.core.arguments import flag
+from wengert.arrays.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
+from wengert.arrays.precision import rounded_once
 from wengert.core.shapes import Ints, as_axes
 from wengert.ops import elementwise as ew
 from wengert.special import erfc
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, floating
+from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, unary, wrap
+from wengert.utils.arguments import flag
 
 
 def relu(x: ArrayLike, /) -> Tensor:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from wengert.api.control import cond
-from wengert.api.creation import arange
-from wengert.api.elementwise import exp, isfinite, isnan, where
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import broadcast_to, moveaxis
+from wengert.arrays.creation import arange
+from wengert.arrays.elementwise import exp, isfinite, isnan, where
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, bool_, is_inexact
 from wengert.core.shapes import Shape, broadcast_shapes, broadcasts_to, positive
@@ -23,11 +22,12 @@ from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import refuse
-from wengert.tensors.bounds import known
-from wengert.tensors.converting import together
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import together
+from wengert.tensors.scalar_arguments import known
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.control import cond
 
 _CALLER = "scaled_dot_product_attention"
 

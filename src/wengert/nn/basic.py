@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from wengert import random
-from wengert.api.control import cond
-from wengert.api.elementwise import where
-from wengert.api.indexing import integers
-from wengert.api.precision import rounded_once
-from wengert.api.scopes import where_it_lies
+from wengert.arrays.elementwise import where
+from wengert.arrays.indexing import integers
+from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DTypeLike, canonical, working
 from wengert.core.shapes import positive, possible
 from wengert.core.tree import Tree
@@ -23,10 +21,12 @@ from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activati
 from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather
-from wengert.tensors.bounds import is_plain_zero, known, real
-from wengert.tensors.converting import as_inexact, going_with
 from wengert.tensors.operands import ArrayLike, default_float, to_value
+from wengert.tensors.promotion import as_inexact, going_with
+from wengert.tensors.scalar_arguments import is_plain_zero, known, real
+from wengert.tensors.scopes import where_it_lies
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.control import cond
 
 
 @rounded_once

@@ -9,11 +9,11 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import NamedTuple, Protocol
 
-from wengert.core import holders
-from wengert.core.attributes import attributes_of
-from wengert.core.forms import ATOMS
 from wengert.nn.reading import named_reads
 from wengert.tensors.tensor import Tensor
+from wengert.utils import holders
+from wengert.utils.attributes import attributes_of
+from wengert.utils.forms import ATOMS
 
 _FUNCTIONS = (FunctionType, MethodType, partial)
 

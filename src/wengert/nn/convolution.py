@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from wengert.api.jit import Compiled
-from wengert.api.precision import rounded_once
+from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, Shape, positive
 from wengert.core.values import Value
@@ -17,9 +16,10 @@ from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import IMAGE, Convolve
 from wengert.ops.shaping import moveaxis, reshape
-from wengert.tensors.converting import together
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import together
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.jit.compiled import Compiled
 
 
 def _grouped(x: Tensor, groups: int) -> Value:

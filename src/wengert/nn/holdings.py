@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import NamedTuple, Protocol
 
-from wengert.api.state import dotted
-from wengert.core import holders
-from wengert.core.forms import ATOMS, Form, Key
-from wengert.core.variables import uses_of
 from wengert.nn.contexts import Context, Modules, context_of, is_read_for_settings
 from wengert.nn.reading import is_used_by_forward, reads_of, reads_through, with_methods
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
+from wengert.utils import holders
+from wengert.utils.forms import ATOMS, Form, Key
+from wengert.utils.variable_uses import uses_of
 
 Path = tuple[str, ...]  # the steps to a place, as one writes them: ".body", "[0]", ".weight"
 

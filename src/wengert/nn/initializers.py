@@ -8,15 +8,15 @@ import math
 from collections.abc import Callable
 
 from wengert import linalg, random
-from wengert.api import creation
-from wengert.api.elementwise import where
-from wengert.core.arguments import choice
+from wengert.arrays import creation
+from wengert.arrays.elementwise import where
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import Shape
 from wengert.random.distributions import dtype_for
-from wengert.tensors.bounds import real
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Tensor
+from wengert.utils.arguments import choice
 
 __all__ = [
     "constant",

@@ -7,10 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from wengert.api.copies import Commit
-from wengert.api.scopes import device
-from wengert.api.state import fitted
-from wengert.core.arguments import flag
 from wengert.core.devices import Device, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
 from wengert.core.shapes import Shape, positive
@@ -22,11 +18,14 @@ from wengert.nn.module import MisfitError, Module
 from wengert.nn.neighbours import neighbours
 from wengert.random.keys import fold_in
 from wengert.random.stream import next_key
-from wengert.tensors.boundary import beside
 from wengert.tensors.frames import here
+from wengert.tensors.functionalization import Commit, beside
 from wengert.tensors.operands import default_float, to_value
+from wengert.tensors.restorable import fitted
+from wengert.tensors.scopes import device
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
+from wengert.utils.arguments import flag
 
 Activation = Callable[[Tensor], Tensor] | None
 

@@ -15,19 +15,20 @@ from itertools import chain
 from typing import NamedTuple, TypeAlias
 from weakref import ProxyTypes
 
-from wengert.api.bindings import Watched
-from wengert.api.state import dotted
-from wengert.core import holders, tree
-from wengert.core.attributes import attributes_of
-from wengert.core.forms import ATOMS
+from wengert.core import tree
+from wengert.interpreters.recording import Recorded
 from wengert.nn import origins
 from wengert.nn.holdings import AttributePath, Holdings, Path
 from wengert.nn.origins import Origin
 from wengert.nn.statics import Static
 from wengert.tensors.frames import here
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.recording import Recorded
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils import holders
+from wengert.utils.attributes import attributes_of
+from wengert.utils.forms import ATOMS
 
 
 class Role(enum.Enum):

@@ -6,19 +6,19 @@ from operator import add
 
 import numpy as np
 
-from wengert.api.creation import ones
-from wengert.api.elementwise import isfinite, log, log1p, maximum, minimum, where
-from wengert.api.precision import rounded_once
-from wengert.core.arguments import choice
+from wengert.arrays.creation import ones
+from wengert.arrays.elementwise import isfinite, log, log1p, maximum, minimum, where
+from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DType, int64, is_inexact, limits
 from wengert.core.shapes import as_int, broadcasts_to
+from wengert.interpreters.recording import Recorded
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked, refuse
-from wengert.tensors.bounds import above_zero, is_plain_zero, real
-from wengert.tensors.converting import as_inexact, going_with, together
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
+from wengert.tensors.promotion import as_inexact, going_with, together
+from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.transforms.recording import Recorded
+from wengert.utils.arguments import choice
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SLACK = 0.02  # in a sum of probabilities, which may have been rounded to half precision or to two digits

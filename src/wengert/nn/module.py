@@ -8,9 +8,21 @@ from typing import Self, TypeGuard, overload
 
 import numpy as np
 
-from wengert.api.bindings import Watched
-from wengert.api.copies import Commit
-from wengert.api.state import (
+from wengert.core import tree
+from wengert.core.devices import Device, DeviceLike, as_device
+from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
+from wengert.core.tree import Tree
+from wengert.core.values import Level, Value
+from wengert.interpreters.recording import detached
+from wengert.nn import summary
+from wengert.nn.layout import Composite, Role, Slot, Walk, title
+from wengert.nn.rebuilding import KIND, deep_copy
+from wengert.ops.pointwise import cast
+from wengert.ops.transfer import move
+from wengert.tensors.cell import Lens, forget_views, root_of
+from wengert.tensors.frames import Frame, here
+from wengert.tensors.functionalization import Commit, entered
+from wengert.tensors.restorable import (
     FirstReleaseState,
     Mismatch,
     Restorable,
@@ -22,23 +34,10 @@ from wengert.api.state import (
     dotted,
     require_names,
 )
-from wengert.core import tree
-from wengert.core.devices import Device, DeviceLike, as_device
-from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
-from wengert.core.lines import warn
-from wengert.core.tree import Tree
-from wengert.core.values import Level, Value
-from wengert.nn import summary
-from wengert.nn.layout import Composite, Role, Slot, Walk, title
-from wengert.nn.rebuilding import KIND, deep_copy
-from wengert.ops.pointwise import cast
-from wengert.ops.transfer import move
-from wengert.tensors.boundary import entered
-from wengert.tensors.cell import Lens, forget_views, root_of
-from wengert.tensors.frames import Frame, here
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.recording import detached
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils.source_info import warn
 
 _PARAMETERS = (Role.PARAMETER, Role.FROZEN)
 _SAVED = (*_PARAMETERS, Role.STATE)

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from wengert.core.identity import WeakIdentityMap
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
-from wengert.tensors.sources import Source, sources, with_originals
+from wengert.tensors.gradient_sources import Source, sources, with_originals
 from wengert.tensors.tensor import Tensor
+from wengert.utils.weak_identity_map import WeakIdentityMap
 
 
 class Neighbour(NamedTuple):

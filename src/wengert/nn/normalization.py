@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from wengert.api.elementwise import isinf, sqrt, where
+from wengert.arrays.elementwise import isinf, sqrt, where
 from wengert.core.dtypes import DTypeLike, working
 from wengert.core.shapes import positive
 from wengert.nn import initializers
@@ -20,9 +20,9 @@ from wengert.nn.standardising import (
     scale_and_shift,
     standardised,
 )
-from wengert.tensors.bounds import real
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Tensor
 
 

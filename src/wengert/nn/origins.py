@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
-from wengert.api.tracing import TracingFrame
 from wengert.tensors.cell import TOP, Cell, Home, home_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.jit.tracing import TracingFrame
 
 
 class Passed(NamedTuple):

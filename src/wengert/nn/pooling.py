@@ -7,9 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from wengert.api.elementwise import isnan, where
-from wengert.api.jit import Compiled
-from wengert.api.precision import rounded_once
+from wengert.arrays.elementwise import isnan, where
+from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints
 from wengert.nn.conventions import at_most, positionals
@@ -18,9 +17,10 @@ from wengert.nn.module import MisfitError
 from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
 from wengert.ops.convolution import Geometry, windows
 from wengert.ops.elementwise import reassign
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.jit.compiled import Compiled
 
 
 def _apply(axes: Geometry, is_max: bool, x: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from functools import lru_cache
 from inspect import getattr_static, unwrap
 from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 
-from wengert.core import holders
-from wengert.core.forms import Key
-from wengert.core.variables import Uses, uses_of
+from wengert.utils import holders
+from wengert.utils.forms import Key
+from wengert.utils.variable_uses import Uses, uses_of
 
 Names = frozenset[str] | None  # of attributes; None stands for any
 _DYNAMIC = object()  # stands for an attribute that only `__getattr__` could give

@@ -13,12 +13,7 @@ from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import NamedTuple
 
-from wengert.api.bindings import Watched
-from wengert.api.jit import Compiled
-from wengert.api.state import dotted
-from wengert.core import holders, tree
-from wengert.core.attributes import set_attributes
-from wengert.core.forms import Form, Key
+from wengert.core import tree
 from wengert.nn import origins
 from wengert.nn.holdings import Holder, Path
 from wengert.nn.layout import Composite, Container, Inner, Leaf, Node, Role, Skeleton, Slot, Walk, contents
@@ -26,7 +21,13 @@ from wengert.nn.origins import Origin
 from wengert.nn.reading import assigned_by_forward
 from wengert.nn.statics import Shell, Static
 from wengert.tensors.frames import here
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.compiled import Compiled
+from wengert.utils import holders
+from wengert.utils.attributes import set_attributes
+from wengert.utils.forms import Form, Key
 
 # Besides functions, `copy.deepcopy` may take these as they are, or refuse them.
 _NEVER_COPIED = (Compiled, MappingProxyType, type(lru_cache(len)), weakref.ref, *weakref.ProxyTypes)

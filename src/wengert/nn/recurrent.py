@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from wengert.api.control import scan
-from wengert.api.creation import arange, ones, zeros
-from wengert.api.elementwise import tanh, where
-from wengert.api.indexing import integers
-from wengert.api.jit import Compiled
-from wengert.api.precision import rounded_once
-from wengert.api.shaping import concat, moveaxis, split
+from wengert.arrays.creation import arange, ones, zeros
+from wengert.arrays.elementwise import tanh, where
+from wengert.arrays.indexing import integers
+from wengert.arrays.precision import rounded_once
+from wengert.arrays.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, positive
 from wengert.core.tree import Tree
@@ -25,6 +23,8 @@ from wengert.nn.module import MisfitError
 from wengert.ops.gathering import checked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.control import scan
+from wengert.transforms.jit.compiled import Compiled
 
 State = Sequence[Tensor]  # with the output first
 # From the input's part of the gates, the state, and the hidden state's weight and bias.

@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wengert.api.elementwise import maximum, minimum, sqrt
-from wengert.api.precision import rounded_once
+from wengert.arrays.elementwise import maximum, minimum, sqrt
+from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import limits
 from wengert.core.shapes import positive
 from wengert.core.values import Tracer
-from wengert.tensors.bounds import one_number
-from wengert.tensors.converting import as_inexact
+from wengert.interpreters.recording import detached
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import as_inexact
+from wengert.tensors.scalar_arguments import one_number
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.recording import detached
 
 Moments = tuple[Tensor, Tensor]  # a mean and a variance
 _OFFSET = 8  # standard deviations from 0, beyond which the rounding of a mean shows in the result

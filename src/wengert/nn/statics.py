@@ -9,12 +9,13 @@ from typing import cast
 
 import numpy as np
 
-from wengert.api.bindings import Watched
-from wengert.api.custom import WithRules
-from wengert.api.jit import Compiled
-from wengert.core import holders, tree
-from wengert.core.forms import ATOMS, Form, Immutable, Key
+from wengert.core import tree
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.custom import WithRules
+from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.compiled import Compiled
+from wengert.utils import holders
+from wengert.utils.forms import ATOMS, Form, Immutable, Key
 
 holders.register(
     Compiled,

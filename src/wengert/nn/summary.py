@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 
-from wengert.api.state import dotted
 from wengert.nn.holdings import Path
 from wengert.nn.layout import Composite, Role, Walk
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 
 

@@ -15,7 +15,7 @@ from wengert.core.dtypes import (
     uint64,
     working,
 )
-from wengert.core.scalar import Expr, call, literal, select
+from wengert.core.ir.scalar import Expr, call, literal, select
 
 
 def converted(x: Expr, target: DType) -> Expr:

@@ -11,8 +11,8 @@ from wengert.ops import lapack
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint
 from wengert.ops.cumulative import others
+from wengert.ops.decompositions import SVD, Factorisation, SingularValues, Tangents, inverse, only
 from wengert.ops.elementwise import not_equal, stop_gradient
-from wengert.ops.factoring import SVD, Factorisation, SingularValues, Tangents, inverse, only
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, offsets, product, summed
 from wengert.ops.pointwise import cast, conj, imag, join, real, where

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wengert.core import scalar
 from wengert.core.backend import LARGE
 from wengert.core.dtypes import int32, real_of
-from wengert.core.scalar import Expr, call, select
+from wengert.core.ir import scalar
+from wengert.core.ir.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value
 from wengert.ops.pointwise import (
     ALL,

@@ -8,8 +8,8 @@ import numpy as np
 from wengert.core.values import ArrayType, Value
 from wengert.ops import lapack
 from wengert.ops.contraction import adjoint
+from wengert.ops.decompositions import Factorisation, Tangents
 from wengert.ops.elementwise import logical_or
-from wengert.ops.factoring import Factorisation, Tangents
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import as_column, as_row, epsilon, largest, nan_unless, product
 from wengert.ops.pointwise import where

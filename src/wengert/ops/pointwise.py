@@ -6,15 +6,16 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from wengert.core import dtypes, scalar
+from wengert.core import dtypes
 from wengert.core.backend import LARGE, kernels
+from wengert.core.debug_hooks import watchers
 from wengert.core.dtypes import DType, Scalar, bool_, complex_of, constant, float64, is_inexact, real_of, working
-from wengert.core.interpret import interpreted
+from wengert.core.ir import scalar
+from wengert.core.ir.scalar import Expr
+from wengert.core.ir.scalar_evaluation import interpreted
 from wengert.core.op import RESULT, Cotangent, Masked, Op, bind, quiet
-from wengert.core.scalar import Expr
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
-from wengert.core.watching import watchers
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.casting import converted
 from wengert.ops.linear import full_mask, zeros_like

@@ -2,7 +2,6 @@
 
 import math
 
-from wengert.core.arguments import flag
 from wengert.core.dtypes import DType, bool_, int64, is_inexact, uint64
 from wengert.core.shapes import as_axes, as_axis
 from wengert.core.values import ArrayType, Value
@@ -13,6 +12,7 @@ from wengert.ops.extrema import ArgExtremum, Extremum, Length
 from wengert.ops.moments import Mean, Spread, StandardDeviation, Variance
 from wengert.ops.pointwise import by_part, cast, imag, in_float32, real
 from wengert.ops.shaping import reshape, to_end, transpose
+from wengert.utils.arguments import flag
 
 
 def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:

@@ -6,11 +6,11 @@ from functools import cache, reduce
 
 import numpy as np
 
-from wengert.core import scalar
 from wengert.core.dtypes import float64
-from wengert.core.scalar import Expr, call, equal, literal, polynomial, select
+from wengert.core.ir import scalar
+from wengert.core.ir.scalar import Expr, call, equal, literal, polynomial, select
 from wengert.core.values import Value
-from wengert.ops import elementwise as ew, fits
+from wengert.ops import coefficients, elementwise as ew
 from wengert.ops.pointwise import FLOATS, Elementwise, where
 
 _TWO_BY_ROOT_PI = 2 / math.sqrt(math.pi)
@@ -33,7 +33,7 @@ def _in_float64(expression: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def _erfcx(x: Expr) -> Expr:
-    return 0.5 * _fit(fits.ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
+    return 0.5 * _fit(coefficients.ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
 
 
 def _erfcx_slope(x: Expr) -> Expr:
@@ -45,23 +45,23 @@ def _erfcx_slope(x: Expr) -> Expr:
 
 def _erf(x: Expr) -> Expr:
     tail = 1 - call("exp", -x * x) * _erfcx(abs(x))
-    return select(abs(x) < 1, x * _fit(fits.ERF, 2 * x * x - 1), call("copysign", tail, x))
+    return select(abs(x) < 1, x * _fit(coefficients.ERF, 2 * x * x - 1), call("copysign", tail, x))
 
 
 def _erfc(x: Expr) -> Expr:
     size = select(abs(x) > 28, 28, abs(x))
     high = call("rint", size * 64) / 64  # its square is exact, where that of x would lose digits in the exponent
     tail = call("exp", (high - size) * (high + size)) * _erfcx(size) * call("exp", -high * high)
-    return select(abs(x) < 0.5, 1 - x * _fit(fits.ERF, 2 * x * x - 1), select(x < 0, 2 - tail, tail))
+    return select(abs(x) < 0.5, 1 - x * _fit(coefficients.ERF, 2 * x * x - 1), select(x < 0, 2 - tail, tail))
 
 
 def _erfinv(x: Expr) -> Expr:
     w = -call("log", (1 - x) * (1 + x))
     root = call("sqrt", w)
-    tail = _fit(fits.ERFINV_TAIL, root - 3)
+    tail = _fit(coefficients.ERFINV_TAIL, root - 3)
     if x.dtype == float64:
-        tail = select(root > 4, _fit(fits.ERFINV_FAR_TAIL, (root - 5.0625) / 1.0625), tail)
-    return x * select(w < 4, _fit(fits.ERFINV_CENTRE, 0.5 * w - 1), select(equal(w, math.inf), w, tail))
+        tail = select(root > 4, _fit(coefficients.ERFINV_FAR_TAIL, (root - 5.0625) / 1.0625), tail)
+    return x * select(w < 4, _fit(coefficients.ERFINV_CENTRE, 0.5 * w - 1), select(equal(w, math.inf), w, tail))
 
 
 def _bell(g: Value, x: Value) -> Value:
@@ -96,7 +96,7 @@ def _gammaln(x: Expr) -> Expr:
     size = abs(x)
     u = size - call("minimum", call("floor", size), 2)
     step = select(size < 1, -call("log", size), select(size < 2, 0, call("log1p", u)))
-    small = u * (u - 1) * _fit(fits.GAMMALN, 2 * u - 1) + step
+    small = u * (u - 1) * _fit(coefficients.GAMMALN, 2 * u - 1) + step
     z = select(size < 10, size + 7, size)  # far enough out for Stirling's series
     skipped = select(size < 10, reduce(Expr.__mul__, [size + k for k in range(7)]), 1)
     series = polynomial(1 / z / z, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z

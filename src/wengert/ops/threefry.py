@@ -3,7 +3,7 @@
 from functools import cache, partial
 
 from wengert.core.dtypes import DType, float32, limits, uint32, uint64
-from wengert.core.scalar import Expr, literal
+from wengert.core.ir.scalar import Expr, literal
 from wengert.ops.pointwise import ALL, INTEGERS, Elementwise
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from wengert import tree
-from wengert.api.creation import zeros
-from wengert.api.elementwise import sqrt, where
-from wengert.api.jit import Compiled
-from wengert.api.shaping import stack
+from wengert.arrays.creation import zeros
+from wengert.arrays.elementwise import sqrt, where
+from wengert.arrays.shaping import stack
 from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
 from wengert.linalg.norms import vector_norm
 from wengert.optim.members import members_of, parts_of
-from wengert.tensors.bounds import above_zero
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.jit.compiled import Compiled
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from wengert.api.replicas import require_equal
 from wengert.core.shapes import Shape
 from wengert.core.world import job
 from wengert.tensors.cell import Cell
-from wengert.tensors.sources import sources, with_originals
+from wengert.tensors.gradient_sources import sources, with_originals
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.replicas import require_equal
 
 REMEDY = (
     "call wg.distributed.broadcast(model) after making or loading weights, a new layer's too, average the gradients of "

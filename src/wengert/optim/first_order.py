@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from wengert.api.creation import ones
-from wengert.api.elementwise import clip, maximum, sqrt, where
-from wengert.api.jit import Compiled
-from wengert.api.shaping import stack
+from wengert.arrays.creation import ones
+from wengert.arrays.elementwise import clip, maximum, sqrt, where
+from wengert.arrays.shaping import stack
 from wengert.core.devices import in_use
 from wengert.core.dtypes import float32, float64, int64, is_half, limits, real_of, working
 from wengert.core.tree import Tree
@@ -22,10 +21,11 @@ from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.drift import averagings
 from wengert.optim.groups import Group, Rate
 from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
-from wengert.tensors.bounds import above_zero
 from wengert.tensors.frames import here
 from wengert.tensors.operands import to_value
+from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.jit.compiled import Compiled
 
 
 class Options(NamedTuple):

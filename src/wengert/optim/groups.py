@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 
-from wengert.api.bindings import Watched
-from wengert.core.arguments import flag
 from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
 from wengert.nn.module import Module, Parameters
@@ -17,6 +15,8 @@ from wengert.tensors.number import Number, as_cell
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils.arguments import flag
 
 Rate = float | Tensor | Callable[[Tensor], ArrayLike]
 _BELOW_ONE = ("betas", "alpha")

@@ -7,11 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from wengert.api.control import while_loop
-from wengert.api.creation import asarray, zeros_like
-from wengert.api.elementwise import isinf, minimum, where
-from wengert.api.shaping import concat
-from wengert.core.arguments import require_callable
+from wengert.arrays.creation import asarray, zeros_like
+from wengert.arrays.elementwise import isinf, minimum, where
+from wengert.arrays.shaping import concat
 from wengert.core.dtypes import float64, int64
 from wengert.core.shapes import positive
 from wengert.core.values import ArrayType
@@ -20,7 +18,9 @@ from wengert.optim.members import as_tree
 from wengert.optim.optimizer import Blanks, Optimizer, Update
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.control import while_loop
 from wengert.tree import map as each
+from wengert.utils.arguments import require_callable
 
 T = TypeVar("T")
 _TRIALS = 25  # of one line search

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from typing import NamedTuple
 
-from wengert.api.state import dotted
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
 from wengert.nn import origins
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.tensors.frames import here
+from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 

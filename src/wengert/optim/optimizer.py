@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from wengert.api.bindings import Watched
-from wengert.api.copies import Commit
-from wengert.api.creation import full, zeros
-from wengert.api.state import ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
+from wengert.arrays.creation import full, zeros
 from wengert.core import tree
-from wengert.core.arguments import listed, require_callable
 from wengert.core.devices import CPU, Device, in_use
 from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import ArrayType
 from wengert.optim.groups import Group, Rate
 from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired, parts_of
 from wengert.optim.slots import Slots as Slots, SlotTable
-from wengert.tensors.boundary import beside
 from wengert.tensors.frames import here
+from wengert.tensors.functionalization import Commit, beside
 from wengert.tensors.operands import to_value
+from wengert.tensors.restorable import ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils.arguments import listed, require_callable
 
 MASTER = "master"  # the slot of a half-precision weight in float32, which a restore can do without
 Blanks = dict[str, tuple[ArrayType, float]]  # the type and the first value of each slot

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from wengert.api.creation import asarray
-from wengert.api.elementwise import clip, cos, floor, where
-from wengert.core.arguments import listed
+from wengert.arrays.creation import asarray
+from wengert.arrays.elementwise import clip, cos, floor, where
 from wengert.core.dtypes import float64
 from wengert.core.shapes import positive
-from wengert.tensors.bounds import above_zero, is_plain_zero, real, require
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real, require
 from wengert.tensors.tensor import Tensor
+from wengert.utils.arguments import listed
 
 Schedule = Callable[[ArrayLike], Tensor]
 

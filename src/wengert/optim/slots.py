@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from wengert.api.bindings import Watched
-from wengert.core.identity import WeakIdentityMap
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.jit.bindings import Watched
+from wengert.utils.weak_identity_map import WeakIdentityMap
 
 Slots = dict[str, Tensor]
 

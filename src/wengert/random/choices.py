@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 
-from wengert.api import elementwise as ew
-from wengert.api.creation import arange
-from wengert.api.indexing import take
-from wengert.api.sequences import cumulative_sum
-from wengert.api.shaping import expand_dims
-from wengert.api.sorting import argsort, searchsorted, top_k
+from wengert.arrays import elementwise as ew
+from wengert.arrays.creation import arange
+from wengert.arrays.indexing import take
+from wengert.arrays.sequences import cumulative_sum
+from wengert.arrays.shaping import expand_dims
+from wengert.arrays.sorting import argsort, searchsorted, top_k
 from wengert.core.dtypes import DType, DTypeLike, canonical, float64, int64, limits, uint32, working
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import refuse
 from wengert.random.distributions import dtype_for, margin, shape_for, unit
 from wengert.random.integers import randint
 from wengert.random.keys import as_key, bits, children, compiled_if_large
-from wengert.tensors.converting import as_inexact
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from wengert.api import elementwise as ew
+from wengert.arrays import elementwise as ew
 from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, bool_, canonical, float32, kind, working
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from wengert.api import elementwise as ew
-from wengert.api.shaping import broadcast_to, unstack
+from wengert.arrays import elementwise as ew
+from wengert.arrays.shaping import broadcast_to, unstack
 from wengert.core.dtypes import DType, DTypeLike, float64, working
 from wengert.core.shapes import Ints, Shape
 from wengert.core.values import Value
+from wengert.interpreters.control.loop import repeat
 from wengert.ops import elementwise as ops
 from wengert.ops.broadcasting import Sum
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
@@ -18,7 +19,6 @@ from wengert.random.distributions import dtype_for, gaussian, shape_for, unit
 from wengert.random.keys import as_key, children, compiled_if_large
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.loop import repeat
 
 # Nodes and weights of a double-exponential rule for integrals from 0 to infinity.
 _STEP = 1 / 16

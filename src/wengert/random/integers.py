@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from wengert.api import elementwise as ew
-from wengert.api.indexing import integers
+from wengert.arrays import elementwise as ew
+from wengert.arrays.indexing import integers
 from wengert.core.dtypes import DType, DTypeLike, int64, uint32, uint64
 from wengert.core.shapes import Ints, Shape
 from wengert.ops.gathering import refuse

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from wengert.api.indexing import integers
-from wengert.api.jit import Compiled
-from wengert.api.scopes import anywhere
-from wengert.api.shaping import stack
+from wengert.arrays.indexing import integers
+from wengert.arrays.shaping import stack
 from wengert.core.devices import CPU, in_use
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
@@ -18,8 +16,10 @@ from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placing import common_device, placed
+from wengert.tensors.placement import common_device, placed
+from wengert.tensors.scopes import anywhere
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.transforms.jit.compiled import Compiled
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 _LARGE = 1 << 16  # elements, from which a draw repays compiling it

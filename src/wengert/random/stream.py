@@ -8,18 +8,18 @@ from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
-from wengert.api.copies import Commit
-from wengert.api.state import assignment
 from wengert.core.dtypes import uint32
-from wengert.core.locks import Lock
 from wengert.core.values import Value
 from wengert.core.world import Axis
 from wengert.ops.gathering import gather
 from wengert.random import keys
 from wengert.tensors.cell import TOP, Home
 from wengert.tensors.frames import Frame, here
+from wengert.tensors.functionalization import Commit
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.restorable import assignment
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.utils.locks import Lock
 
 T = TypeVar("T")
 R = TypeVar("R")

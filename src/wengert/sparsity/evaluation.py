@@ -12,9 +12,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wengert.core.dtypes import DType, int32, int64, promote, working
+from wengert.core.ir.program import Program
 from wengert.core.op import Masked, NoDerivativeError
-from wengert.core.program import Program
 from wengert.core.values import Value, type_of
+from wengert.interpreters.control.call import Call
+from wengert.interpreters.control.flat_transforms import cotangents, cut, mapped, pulled, pushed
+from wengert.interpreters.control.scan import scan
+from wengert.interpreters.staging import trace
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import equal, isnan
 from wengert.ops.gathering import gather
@@ -25,10 +29,6 @@ from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
 from wengert.sparsity.colouring import colours, row_colours
 from wengert.sparsity.patterns import Fact, Finder, Known
-from wengert.transforms.bodies import cotangents, cut, mapped, pulled, pushed
-from wengert.transforms.call import Call
-from wengert.transforms.scan import scan
-from wengert.transforms.staging import trace
 
 _BATCH = 16  # products at a time, which bounds the memory
 _FRACTION = 30  # bits of a slope

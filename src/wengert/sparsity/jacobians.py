@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wengert.api.calling import wraps
-from wengert.api.jit import inputs_of
-from wengert.api.reverse import gradient_of
-from wengert.api.scopes import changed
-from wengert.api.tracing import Arguments, Trace
 from wengert.core import tree
-from wengert.core.arguments import require_callable
-from wengert.core.extras import require
-from wengert.core.lines import transform
+from wengert.interpreters.guards import Deviation
 from wengert.tensors.frames import here
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete
+from wengert.tensors.scopes import changed
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.guards import Deviation
+from wengert.transforms.calling import wraps
+from wengert.transforms.jit.compiled import inputs_of
+from wengert.transforms.jit.tracing import Arguments, Trace
+from wengert.transforms.reverse import gradient_of
+from wengert.utils.arguments import require_callable
+from wengert.utils.extras import require
+from wengert.utils.source_info import transform
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -14,17 +14,24 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wengert.core.dtypes import is_inexact
+from wengert.core.ir.program import Atom, Literal, Program, applied
 from wengert.core.op import MultiOp, Op
-from wengert.core.program import Atom, Literal, Program, applied
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
+from wengert.interpreters.control.branch import Branch
+from wengert.interpreters.control.custom import Custom
+from wengert.interpreters.control.flat_transforms import chosen, cut, settled
+from wengert.interpreters.control.loop import Loop
+from wengert.interpreters.control.scan import Scan
+from wengert.interpreters.guards import Guard
+from wengert.interpreters.staging import trace
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Broadcast, Sum
 from wengert.ops.contraction import Matmul
 from wengert.ops.convolution import Convolve, Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import CumSum
-from wengert.ops.factoring import Factorisation
+from wengert.ops.decompositions import Factorisation
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.linear import filled
@@ -32,13 +39,6 @@ from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, to_index
 from wengert.sparsity.network import MOST_ENTRIES, ZERO, Network, too_dense
-from wengert.transforms.bodies import chosen, cut, settled
-from wengert.transforms.branch import Branch
-from wengert.transforms.custom import Custom
-from wengert.transforms.guards import Guard
-from wengert.transforms.loop import Loop
-from wengert.transforms.scan import Scan
-from wengert.transforms.staging import trace
 
 
 @dataclass(slots=True)

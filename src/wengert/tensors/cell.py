@@ -17,10 +17,10 @@ from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.core.world import Axis
+from wengert.interpreters.recording import Node, Recorded, Recorder
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
-from wengert.transforms.recording import Node, Recorded, Recorder
 
 
 class Home:

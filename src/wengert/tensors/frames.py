@@ -18,6 +18,7 @@ from wengert.core.devices import Device, device_of, in_use
 from wengert.core.dtypes import DType, float32, is_half
 from wengert.core.values import Level, Tracer, Value, settle
 from wengert.core.world import Axis
+from wengert.interpreters.recording import Node, Recorded, Recorder, detached, source
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
 from wengert.tensors.cell import (
@@ -36,8 +37,7 @@ from wengert.tensors.cell import (
     write_in_place,
 )
 from wengert.tensors.dtype_views import Rounding
-from wengert.tensors.merging import skip_unused_bases
-from wengert.transforms.recording import Node, Recorded, Recorder, detached, source
+from wengert.tensors.view_merging import skip_unused_bases
 
 
 class Mode(NamedTuple):

@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from wengert.core import watching
+from wengert.core import debug_hooks
+from wengert.core.debug_hooks import watchers
 from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import float32, is_half
-from wengert.core.locks import Lock
 from wengert.core.values import Value
-from wengert.core.watching import watchers
 from wengert.core.world import job
+from wengert.interpreters.recording import Hook, Node, Recorded, detached
+from wengert.interpreters.reverse import Filter, Pass, ancestry
+from wengert.interpreters.staging import Stager
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
@@ -19,13 +21,11 @@ from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
 from wengert.tensors.cell import TOP, Cell, Lens, home_of
-from wengert.tensors.collecting import HistoryCollector
 from wengert.tensors.frames import Frame, here
+from wengert.tensors.gradient_sources import sources
+from wengert.tensors.history_collector import HistoryCollector
 from wengert.tensors.operands import to_value
-from wengert.tensors.sources import sources
-from wengert.transforms.recording import Hook, Node, Recorded, detached
-from wengert.transforms.reverse import Filter, Pass, ancestry
-from wengert.transforms.staging import Stager
+from wengert.utils.locks import Lock
 
 _accumulating = Lock()  # threads may add to one `.grad`
 TOP.recorder.collector = _collector = HistoryCollector()  # the history inside a transform ends with the transform
@@ -82,7 +82,7 @@ def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: b
 def deliver(what: str, values: Sequence[Value]) -> None:
     """Show a watcher what is final. Inside a transform it may yet be masked."""
     if watchers and here.frame.parent is None:
-        watching.deliver(what, values)
+        debug_hooks.deliver(what, values)
 
 
 def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> None:

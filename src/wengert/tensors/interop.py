@@ -7,12 +7,12 @@ from types import ModuleType
 
 import numpy as np
 
-from wengert.core.interrupts import imported
-from wengert.core.packages import callers, module_of, package_of
 from wengert.core.values import Tracer
-from wengert.tensors import conversions, reading
+from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell, root_of, share, shared_part
 from wengert.tensors.frames import here
+from wengert.utils.interrupts import imported
+from wengert.utils.packages import callers, module_of, package_of
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _FRAMEWORKS = ("torch", "jax", "tensorflow")
@@ -38,9 +38,9 @@ def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
     """The array to hand out through DLPack. Whoever gets it may write, which no snapshot or history must see."""
     frame = here.frame
     if frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS:  # a weight is being ported
-        conversions.check_outside_transforms(cell, "DLPack")
+        conversion_checks.check_outside_transforms(cell, "DLPack")
     else:
-        conversions.check_conversion(cell, "DLPack")
+        conversion_checks.check_conversion(cell, "DLPack")
     root = root_of(frame.local(cell))
     if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak is None:
         if shared_part(root) is None:

@@ -3,11 +3,11 @@
 import sys
 from typing import Self, cast
 
-from wengert.core.packages import is_library, module_of
 from wengert.core.values import Value
 from wengert.tensors.cell import Cell, Home, Reshaping
 from wengert.tensors.frames import here
 from wengert.tensors.tensor import Tensor
+from wengert.utils.packages import is_library, module_of
 
 
 class NumpyArgument(Tensor):

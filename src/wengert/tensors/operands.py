@@ -31,7 +31,7 @@ from wengert.ops.pointwise import BOOLS, Elementwise, cast, where
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import here
-from wengert.tensors.placing import common_device
+from wengert.tensors.placement import common_device
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
 

@@ -17,8 +17,8 @@ from operator import attrgetter
 
 import numpy as np
 
+from wengert.interpreters.recording import Joint, Node, Outlet, source
 from wengert.tensors.cell import TOP, Cell
-from wengert.transforms.recording import Joint, Node, Outlet, source
 
 NODE_BYTES = 250
 _WIDEST = 1024  # a node with a larger frontier is kept as if exposed, or copying frontiers would take quadratic time

@@ -16,16 +16,16 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 
 from wengert.core.dtypes import OF_SCALAR, DTypeLike, Scalar
-from wengert.core.packages import module_of, package_of
 from wengert.core.tree import exact
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors import operands
-from wengert.tensors.boundary import beside
 from wengert.tensors.cell import Cell, Home, home_of
 from wengert.tensors.frames import here
+from wengert.tensors.functionalization import beside
 from wengert.tensors.number import Number
+from wengert.utils.packages import module_of, package_of
 
 Function = Callable[..., object]
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from wengert.core import watching
+from wengert.core import debug_hooks
+from wengert.core.debug_hooks import watchers
 from wengert.core.devices import Placed
 from wengert.core.dtypes import bool_
 from wengert.core.op import quiet
 from wengert.core.values import Tracer, Value, Wrapper, observe, settle, type_of, unwrapped
-from wengert.core.watching import watchers
+from wengert.interpreters.staging import Staged, Stager
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import Sharded
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import here
-from wengert.transforms.staging import Staged, Stager
 
 
 def concrete(value: Value) -> np.ndarray:
@@ -30,7 +30,7 @@ def shared_values(cell: Cell) -> np.ndarray | None:
 
 def to_numpy(cell: Cell) -> np.ndarray:
     if watchers:
-        watching.deliver("NumPy", [here.frame.peek(cell)])
+        debug_hooks.deliver("NumPy", [here.frame.peek(cell)])
     return _array(cell)
 
 
@@ -51,7 +51,7 @@ def _require_one_element(cell: Cell, caller: str, remedy: str) -> None:
 def only_element(cell: Cell, caller: str) -> float:
     _require_one_element(cell, caller, "index it, or use tolist()")
     if watchers:
-        watching.deliver(f"{caller}()", [here.frame.peek(cell)])
+        debug_hooks.deliver(f"{caller}()", [here.frame.peek(cell)])
     number: float = observe(here.frame.peek(cell)).item()
     return number
 

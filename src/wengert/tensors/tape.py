@@ -11,22 +11,22 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
-from wengert.core.lines import transform
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.core.world import job
+from wengert.interpreters.batching import Batcher
+from wengert.interpreters.recording import Node, clock, detached
+from wengert.interpreters.reverse import Pass, ancestry
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.tensors import history
 from wengert.tensors.cell import Lens, home_of, root_of
 from wengert.tensors.frames import Frame, Watch, here
+from wengert.tensors.gradient_sources import sources as known_sources
 from wengert.tensors.independence import Independence
-from wengert.tensors.sources import sources as known_sources
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.batching import Batcher
-from wengert.transforms.recording import Node, clock, detached
-from wengert.transforms.reverse import Pass, ancestry
+from wengert.utils.source_info import transform
 
 
 class GradientTape:

@@ -9,28 +9,28 @@ from typing import Self, cast
 
 import numpy as np
 
-from wengert.core import dlpack, dtypes, watching
+from wengert.core import debug_hooks, dlpack, dtypes
+from wengert.core.debug_hooks import watchers
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
 from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
-from wengert.core.lines import transform
 from wengert.core.op import bind, quiet
 from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, fill_in
 from wengert.core.tree import Tree
 from wengert.core.values import CONCRETE, Tracer, Value
-from wengert.core.watching import watchers
+from wengert.interpreters.recording import Node, Recorded, detached
 from wengert.ops import contraction, elementwise as ew, extrema, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
-from wengert.tensors import conversions, history, interop, operands, reading
-from wengert.tensors.bounds import one_number
+from wengert.tensors import conversion_checks, history, interop, operands, reading
 from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
 from wengert.tensors.dtype_views import ImaginaryPart, RealPart, Rounding
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placing import common_device, elsewhere, placed, roams
-from wengert.transforms.recording import Node, Recorded, detached
+from wengert.tensors.placement import common_device, elsewhere, placed, roams
+from wengert.tensors.scalar_arguments import one_number
+from wengert.utils.source_info import transform
 
 Axes = Ints | None
 
@@ -164,7 +164,7 @@ class Tensor(Cell):
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        conversions.check_conversion(self, "np.asarray")
+        conversion_checks.check_conversion(self, "np.asarray")
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __bool__(self) -> bool:
@@ -174,11 +174,11 @@ class Tensor(Cell):
         return int(reading.only_element(self, "int"))
 
     def __float__(self) -> float:
-        conversions.check_number_conversion(self, float)
+        conversion_checks.check_number_conversion(self, float)
         return float(reading.only_element(self, "float"))
 
     def __complex__(self) -> complex:
-        conversions.check_number_conversion(self, complex)
+        conversion_checks.check_number_conversion(self, complex)
         return complex(reading.only_element(self, "complex"))
 
     def __floor__(self) -> int:
@@ -226,7 +226,7 @@ class Tensor(Cell):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the values, whether they require grad, and `.grad`; not history."""
-        conversions.check_outside_transforms(self, "pickle")
+        conversion_checks.check_outside_transforms(self, "pickle")
         return _unpickled, (self.numpy(), here.frame.is_leaf(self), self.grad)
 
     def __copy__(self) -> Tensor:
@@ -695,7 +695,7 @@ def wrap(value: Value) -> Tensor:
     frame = here.frame
     if in_use and device_of(value) is CPU and not roams(value):
         value = placed(value, None, "device")
-    return Tensor._new(watching.made(value) if watchers else value, frame.home)
+    return Tensor._new(debug_hooks.made(value) if watchers else value, frame.home)
 
 
 def _promoted(op: Elementwise, args: Sequence[object]) -> Tensor:

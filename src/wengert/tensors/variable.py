@@ -5,13 +5,13 @@ from typing import Self
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, canonical, is_inexact
 from wengert.core.values import Value
-from wengert.tensors import conversions, reading
+from wengert.interpreters.recording import detached
+from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Home
 from wengert.tensors.frames import here
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placing import placed
+from wengert.tensors.placement import placed
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.recording import detached
 
 
 class Variable(Tensor):
@@ -52,7 +52,7 @@ class Variable(Tensor):
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:
-        conversions.check_outside_transforms(self, "pickle")
+        conversion_checks.check_outside_transforms(self, "pickle")
         return (
             type(self),
             (self.numpy(), self.trainable, self.name),

@@ -1,1 +1,1 @@
-"""The transforms: each a level that interprets ops, on values only."""
+"""The public transforms: grad, jvp, vmap, pmap, jit, control flow and custom derivatives."""

@@ -1,175 +1,85 @@
-"""Transforms of the programs inside loops and branches, as functions on lists of values."""
+"""The user's functions inside loops and branches, with the tensors that they reach outside themselves."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate, compress, pairwise, repeat as endlessly
-from typing import TypeVar
+from __future__ import annotations
 
-from wengert.core.dtypes import is_inexact
-from wengert.core.op import Cotangent, Masked, MultiOp, Op
-from wengert.core.program import Atom, Program
-from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense, mask_of, resolve
-from wengert.ops.linear import zeros_like
-from wengert.ops.pointwise import cast
-from wengert.transforms.batching import Batcher
-from wengert.transforms.forward import Forward
-from wengert.transforms.recording import NOTHING, Node, Recorder
-from wengert.transforms.reverse import Pass, ancestry
-from wengert.transforms.staging import trace
+from collections.abc import Callable, Mapping, Sequence
 
-T = TypeVar("T")
-Function = Callable[[list[Value]], Sequence[Value]]
-# For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
-Layout = tuple[int, ...]
+from wengert.core.values import Value
+from wengert.interpreters.control.flat_transforms import cut
+from wengert.ops.linear import filled
+from wengert.tensors import functionalization
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import here
+from wengert.tensors.functionalization import Action, Change
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.jit.tracing import Arguments, Trace, TracingFrame
+
+State = dict[int, Value]  # the values of what a body reaches outside itself, by the id of the cell
 
 
-def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
-    """Runs of these lengths, and then the rest."""
-    return [list(items[start:stop]) for start, stop in pairwise((*accumulate(counts, initial=0), len(items)))]
+class Body:
+    """`f`, which calls the `user`'s function, traced on tensors like `examples` and then callable on values."""
+
+    def __init__(
+        self,
+        caller: str,
+        user: Callable[..., object],
+        f: Callable[[list[Tensor]], object],
+        examples: Sequence[Tensor],
+        branch: str | None = None,
+    ) -> None:
+        @wraps(user, caller)  # so that the trace can tell what the user's function rebinds
+        def traced(*args: Tensor) -> list[Tensor]:
+            here.frame.set_mode(here.frame.mode._replace(transform=caller))
+            if branch is not None and isinstance(here.frame, TracingFrame):
+                here.frame.stager.branches.append(f"{branch} of {caller}")
+            self.results = Leaves(f([x.clone() for x in args]), caller, "the result")
+            return [y.clone() for y in self.results.cells]
+
+        frame = here.frame
+        blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.home) for x in examples]
+        for _ in range(2):  # the first run may make state, as a layer does that learns its size
+            self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
+            if trace.spoiler is None or trace.results.kept:
+                break
+        if trace.spoiler is not None:
+            raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
+        if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
+            raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
+        cells, values = list[Cell](blanks), [x._value for x in blanks]
+        trace.gather(frame, cells, values)
+        functionalization.check(frame, cells, trace.changes)
+        self.caller, self.cells = caller, cells
+        self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]
+        self.state: State = dict(zip(self.keys, [*values[len(blanks) :], *trace.closure], strict=True))
+        self.written = {id(cells[position]): (cells[position], action) for position, action in trace.changes}
+
+    def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
+        """The results, and the state after the function's writes."""
+        values = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
+        results, written = cut(values, self.trace.count)
+        return results, {**state, **dict(zip(self.written, written, strict=True))}
 
 
-def chosen(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
-    return list(compress(items, flags))
+class Outside:
+    """What some bodies reach outside themselves. What they write is carried, and the rest is only read."""
 
+    def __init__(self, *bodies: Body) -> None:
+        self.writes: dict[int, tuple[Cell, Action]] = {key: x for body in bodies for key, x in body.written.items()}
+        reached = [cell for body in bodies for cell in body.cells]
+        for body in bodies:
+            functionalization.refuse_overlap(body.cells + reached, body.trace.changes, body.caller, merged=True)
+        state = {key: value for body in bodies for key, value in body.state.items()}
+        self.keys = [*self.writes, *[key for key in state if key not in self.writes]]
+        self.carried, self.read = cut([state[key] for key in self.keys], len(self.writes))
 
-def spread(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
-    """The inverse of `chosen`, with None for what was left out."""
-    rest = iter(items)
-    return [next(rest) if flag else None for flag in flags]
+    def state(self, values: Sequence[Value]) -> State:
+        return dict(zip(self.keys, values, strict=True))
 
+    def written(self, state: State) -> list[Value]:
+        return [state[key] for key in self.writes]
 
-def present(items: Iterable[object]) -> list[bool]:
-    return [item is not None for item in items]
-
-
-def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
-    """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
-    triples = zip(given, like, flags, strict=False)
-    return [zeros_like(x) if g is None else cast(dense(g), x.dtype) for g, x, flag in triples if flag]
-
-
-def settled(
-    follow: Callable[[list[bool]], list[bool]], inputs: Sequence[bool], carried: int
-) -> tuple[list[bool], list[bool]]:
-    """The flags of the inputs, and those that `follow` gives the outputs, if the first `carried` are fed back."""
-    flags = list(inputs)
-    while True:
-        outputs = follow(flags)
-        joined = [a or b for a, b in zip(flags[:carried], outputs, strict=False)]
-        if joined == flags[:carried]:
-            return flags, joined + outputs[carried:]
-        flags[:carried] = joined
-
-
-def reached(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs may have a derivative with respect to the flagged inputs."""
-
-    def follow(flags: list[bool]) -> list[bool]:
-        marked: set[Atom] = set(compress(program.inputs, flags))
-        for op, args, results in program.equations:
-            if any(x in marked and not (isinstance(op, Op) and op.reads(n) is None) for n, x in enumerate(args)):
-                marked.update(var for var in results if is_inexact(var.type.dtype))
-        return [atom in marked for atom in program.outputs]
-
-    return settled(follow, inputs, carried)
-
-
-def batch_of(
-    program: Program, types: Sequence[ArrayType], batched: Sequence[bool], axis_name: Hashable
-) -> tuple[Program, list[bool]]:
-    """The program for inputs of these types, of which some are batches, and which of its outputs are."""
-    found: list[bool] = []
-
-    def on_lanes(values: list[Value]) -> list[Value]:
-        level = Batcher("vmap", axis_name)
-        results = program.replay(list(map(level.wrap, values, batched)))
-        found.extend(map(level.owns, results))
-        return list(map(level.beneath, results))
-
-    return trace(on_lanes, types), found
-
-
-def varying(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
-    """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
-    pairs = zip(program.inputs, batched, strict=True)
-    types = [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs]
-    return batch_of(program, types, batched, axis[0])[1]
-
-
-def pushed(
-    f: Function, args: Sequence[Value], tangents: Sequence[Value | None], wanted: Sequence[bool]
-) -> tuple[list[Value], list[Value]]:
-    """The results, and the tangents of the `wanted` ones."""
-    level = Forward("jvp")
-    results = f(list(map(level.wrap, args, tangents)))
-    values = list(map(level.beneath, results))
-    return values, or_zeros(map(level.tangent_of, results), values, wanted)
-
-
-def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]) -> list[Value]:
-    """The cotangents of the `wanted` arguments, as plain values of those arguments' dtypes."""
-    return or_zeros(cotangents(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
-
-
-class _ProtectingSource(Node):
-    """A source whose cotangent goes on to ops outside, to which a mask is of use."""
-
-    __slots__ = ()
-
-    @property
-    def protects(self) -> bool:
-        return True
-
-
-def cotangents(
-    f: Function,
-    args: Sequence[Value],
-    wanted: Sequence[bool],
-    seeds: Sequence[Cotangent | None],
-    with_masks: Iterable[bool] = (),
-) -> list[Cotangent | None]:
-    """The unrounded cotangents of the `wanted` arguments. `with_masks` has a flag for each of those."""
-    level = Recorder("grad")
-    starts = [level.track(x) for x in compress(args, wanted)]
-    for start in compress(starts, with_masks):
-        notes, start.node = start.node.notes, _ProtectingSource(None, (), NOTHING, start.shape, start.dtype)
-        start.node.notes = notes
-    results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
-    ends = [(node, g) for y, g in zip(results, seeds, strict=True) if g is not None and (node := level.node_of(y))]
-    found = Pass(ancestry(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)
-    return [found.get(start.node) for start in starts]
-
-
-def mapped(
-    f: Function, args: Sequence[Value], batched: Sequence[bool], axis: tuple[Hashable, int], wanted: Iterable[bool]
-) -> list[Value]:
-    """`f` for each lane of the axis with this name and size. The `wanted` results are batches, and no others are."""
-    level = Batcher("vmap", axis[0])
-    pairs = zip(f(list(map(level.wrap, args, batched))), wanted, strict=False)
-    return [broadcast(level.beneath(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]
-
-
-def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
-    """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
-
-    def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
-        return op.call_if(is_active, values) if isinstance(op, MultiOp) else [op.call_if(is_active, values)]
-
-    return program.replay(args, apply)
-
-
-def pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:
-    groups: list[list[Value]] = []
-    for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
-        g = None if cotangent is None else resolve(cotangent, with_mask)
-        if isinstance(g, Masked):
-            groups.append([g.value, mask_of(g)] if with_mask else [g.value])
-        else:
-            groups.append([] if g is None else [g])
-    return [array for group in groups for array in group], tuple(map(len, groups))
-
-
-def unpack(layout: Layout, arrays: Iterable[Value]) -> list[Cotangent | None]:
-    rest = iter(arrays)
-    return [Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]
+    def commit(self, values: Sequence[Value]) -> None:
+        changes = [Change(n, action) for n, (_, action) in enumerate(self.writes.values())]
+        functionalization.commit(here.frame, [cell for cell, _ in self.writes.values()], changes, values)

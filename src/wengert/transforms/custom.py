@@ -1,184 +1,250 @@
-"""A function with its own derivative rules, as one operation that every transform carries along."""
+"""Functions with derivative rules of the user's own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from itertools import repeat as endlessly
-from typing import NamedTuple
+import inspect
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
+from typing import Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from wengert.core.dtypes import is_inexact
-from wengert.core.op import Cotangent, MultiOp, NoDerivativeError, Pullback, highest_level
-from wengert.core.program import Program
-from wengert.core.values import ArrayType, Value, type_of
-from wengert.ops.reductions import total
-from wengert.transforms.batching import Lane
-from wengert.transforms.bodies import Function, chosen, cut, mapped, or_zeros, present, pulled, replay_if, spread
-from wengert.transforms.forward import Dual
-from wengert.transforms.recording import detached
-from wengert.transforms.staging import trace
+from wengert import tree as trees
+from wengert.core import tree
+from wengert.core.op import highest_level
+from wengert.core.tree import Tree
+from wengert.core.values import Level, Value
+from wengert.core.world import Axis
+from wengert.interpreters.control.custom import Custom, Rules
+from wengert.interpreters.control.flat_transforms import Function, cut
+from wengert.ops.linear import zeros_like
+from wengert.tensors.cell import Cell, Step, root_of
+from wengert.tensors.frames import Frame, here
+from wengert.tensors.functionalization import entered
+from wengert.tensors.operands import is_array, to_value
+from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms import collectives
+from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.container_copies import Copies
+from wengert.transforms.jit.bindings import Bindings, Watched
+from wengert.transforms.jit.tracing import tracing_frames
+from wengert.transforms.named_axes import index_cell
+from wengert.utils.arguments import require_callable
+from wengert.utils.source_info import transform
 
-Forward = Callable[[list[Value]], tuple[list[Value], list[Value], Function]]
-# Calls a function on its values, and has further values at hand.
-Runner = Callable[[Function, list[Value], list[Value]], Sequence[Value]]
-
-
-class Rules(NamedTuple):
-    """Functions on values. Of the arguments the first `arity` have derivatives, and the others are only read.
-
-    `push` takes the arguments and their tangents, and gives the results and theirs. `forward` gives the results,
-    the residuals, and a function from the arguments, the residuals and the results' cotangents to theirs.
-    """
-
-    name: str
-    arity: int
-    primal: Function
-    push: Function | None
-    forward: Forward | None
-    # Raises if the function has read an argument after the first `arity` whose flag is set.
-    refuse: Callable[[Sequence[bool]], None]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Custom(MultiOp):
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.program: Program | None = None  # once it has been staged
+class SealedFrame(Frame):
+    """A rule may run long after the call, and inside other transforms. It sees captured tensors as the call did."""
 
-    @property
-    def name(self) -> str:
-        return self.rules.name
+    def __init__(self, name: str, captured: Sequence[Cell], values: Sequence[Value], axes: tuple[Axis, ...]) -> None:
+        outer = here.frame
+        super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name, axes=axes))
+        self.name, self.read_cells = name, set[int]()
+        self.twins = {id(cell): cell._twin(value, self.home) for cell, value in zip(captured, values, strict=True)}
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        f = self.rules.primal if self.program is None else self.program.replay
-        return list(map(np.asarray, f(list(args))))
+    def local(self, cell: Cell) -> Cell:
+        """A captured cell may belong to a trace that has ended."""
+        return self.borrow(cell) if id(cell) in self.twins else super().local(cell)
 
-    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        self.program = self.program or trace(self.rules.primal, args)
-        self.checks, self.effects = self.program.checks, self.program.effects
-        return [atom.type for atom in self.program.outputs]
+    def borrow(self, cell: Cell) -> Cell:
+        if id(cell) not in self.twins:
+            raise RuntimeError(f"{self.name}: it reaches a tensor that it does not name; pass that as an argument")
+        self.read_cells.add(id(cell))
+        return self.twins[id(cell)]
 
-    def lowered(self, args: Sequence[Value]) -> list[Value]:
-        return list(self.rules.primal(list(args)) if self.program is None else self.program.replay(args))
+    def put(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
+        if id(root_of(self.local(cell))) in map(id, self.twins.values()):
+            raise RuntimeError(f"{self.name}: it cannot write to a tensor from outside; return the values instead")
+        super().put(cell, part, tracked, step)
 
-    def _around(self, count: int, run: Runner, back: Runner, primal: Runner | None = None) -> Custom:
-        """With further arguments after the `count` that it has. Its functions are called through these runners."""
-        name, arity, old_primal, push, forward, refuse = self.rules
 
-        def through(runner: Runner, f: Function, extra: int) -> Function:
-            return lambda values: runner(f, values[:count] + values[count + extra :], values[count : count + extra])
+class Invocation:
+    """One call of a function with custom rules, with each of them as a function on values."""
 
-        def new_forward(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
-            assert forward is not None
-            extra = len(values) - count
-            results, residuals, backward = _flat(forward, lambda f: through(run, f, extra)(values))
-            return results, residuals, through(back, backward, extra)
+    def __init__(self, owner: WithRules[P, T], args: tuple[object, ...]) -> None:
+        self.owner, self.name = owner, getattr(owner.__wrapped__, "__name__", "the function")
+        leaves, structure = tree.flatten(args)
+        args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
+        self.inputs = Leaves(args, self.name, "argument ", strict=False)
+        roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
+        bindings, self.axes = Bindings(roots), here.frame.mode.axes
+        for frame in tracing_frames():  # a rule may run after the trace has ended, and then takes arrays as constants
+            frame.assumptions.arrays.read()
+        self.captured = bindings.tensors
+        if self.axes and bindings.mention(collectives.ALL):  # only then, as the results come to differ by lane
+            self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]
+        self.arity, self.read_cells = len(self.inputs.cells), set[int]()
+        self.outputs: Leaves | None = None
 
-        rules = Rules(
-            name,
-            arity,
-            lambda values: through(primal or run, old_primal, len(values) - count)(values),
-            push and (lambda values: through(run, push, len(values) - count - arity)(values)),
-            forward and new_forward,
-            lambda flags: refuse(flags[:count]),
-        )
-        return Custom(rules)
+    def rules(self) -> Rules:
+        push, forward = self.push if self.owner._jvp else None, self.forward if self.owner._vjp else None
+        return Rules(self.name, self.arity, self.primal, push, forward, self.refuse)
 
-    def for_rerun(self) -> Custom:
-        if self.program is None or not self.effects:
-            return self
-        muted: Runner = lambda f, values, _: _traced(f, values).for_rerun().replay(values)
-        return self._around(len(self.program.inputs), muted, _directly)
+    def _run(self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_primal: bool = True) -> list[Value]:
+        own, captured = cut(values, self.arity, len(self.captured))[:2]
+        frame = SealedFrame(self.name, self.captured, captured, self.axes)
+        with entered(frame), self.unchanged(self.inputs.with_values(own)) as args:
+            found = [frame.recorder.beneath(value) for value in body(args)]
+        self.read_cells |= frame.read_cells if is_primal else set()
+        return found
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        gated: Runner = lambda f, values, extras: replay_if(extras[0], _traced(f, values), values)
-        return self._around(len(args), gated, gated)(*args, is_active)
-
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        name, count, _, push, _, refuse = self.rules
-        if push is None:
-            raise NoDerivativeError(
-                f"{name} has a rule for reverse mode only; give it one for forward mode with defjvp"
+    @contextmanager
+    def unchanged(self, args: Tree) -> Iterator[Tree]:
+        """The function and its rules get copies of the containers among the arguments, and may run more than once."""
+        copies = Copies(self.name)
+        copies.add(None, self.inputs.data, args)
+        yield args
+        if copies.changed():
+            raise RuntimeError(
+                f"{self.name}: a function with custom rules cannot change a list, dict or module among its arguments; "
+                "return the new values instead"
             )
-        found = push([*args, *or_zeros(tangents, args, [True] * count)])
-        refuse(present(tangents))
-        results, slopes = cut(found, len(found) // 2)
-        return results, [slope if is_inexact(slope.dtype) else None for slope in slopes]
 
-    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        _, count, _, push, forward, refuse = self.rules
-        moving = [on and n < count for n, on in enumerate(wanted)]
-        results, residuals, backward = (self(*args), [], None) if forward is None else forward(list(args))
-        # The levels below need the rules too. Only a forward-mode one that has no rule goes through `forward` instead.
-        if forward and highest_level(args) is not None and (push is not None or not any(map(_has_tangent, args))):
-            known: Runner = lambda f, values, extras: extras
-            results = self._around(len(args), _directly, _directly, known)(*args, *map(detached, results))
+    def _results(self, result: object) -> list[Value]:
+        """The first run of the function or a rule decides what the result is like."""
+        self.outputs = self.outputs or Leaves(result, self.name, "the result")
+        return self._like(self.outputs, result, "value")
 
-        def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
-            refuse(wanted)
-            if backward is not None:
-                parts = chosen(backward([*args, *residuals, *or_zeros(seeds, results, endlessly(True))]), moving)
-            else:  # the rule for forward mode is linear in the tangents, so a backward pass through it transposes it
-                assert push is not None
-                zeros = or_zeros(endlessly(None), args, [True] * count)
-                ends = spread(or_zeros(seeds, results, present(seeds)), present(seeds))
-                parts = pulled(lambda slopes: push([*args, *slopes])[len(results) :], zeros, moving[:count], ends)
-            return list(spread(parts, moving))
-
-        return results, [is_inexact(y.dtype) for y in results], pullback
-
-    def batch(
-        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
-    ) -> tuple[list[Value], Sequence[bool]]:
-        name, count, primal, push, forward, refuse = self.rules
-        each = partial(mapped, axis=(axis_name, args[batched.index(True)].shape[0]), wanted=endlessly(True))
-
-        def forward_each(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
-            assert forward is not None
-            results, residuals, backward = _flat(forward, lambda f: each(f, values, batched))
-
-            def backward_each(values: list[Value]) -> list[Value]:
-                parts = each(backward, values, [*batched, *[True] * (len(values) - len(batched))])
-                return [g if is_batch else total(g, 0, False) for g, is_batch in zip(parts, batched, strict=False)]
-
-            return results, residuals, backward_each
-
-        pushes = None if push is None else partial(each, push, batched=[*batched, *batched[:count]])
-        rules = Rules(
-            name,
-            count,
-            partial(each, primal, batched=batched),
-            pushes,
-            None if forward is None else forward_each,
-            refuse,
+    def _like(self, model: Leaves, given: object, kind: str) -> list[Value]:
+        """The values of `given`, which a rule has returned for `model`. None stands for zeros."""
+        absent = given is None and kind != "value"
+        parts = (
+            [None] * len(model.leaves)
+            if absent
+            else tree.subtrees(
+                model.structure, given, f"{self.name}: a rule's {kind} does not match {model.what.strip()}"
+            )
         )
-        results = Custom(rules)(*args)
-        return results, [True] * len(results)
+        values = []
+        for position, cell in zip(model.positions, model.cells, strict=True):
+            part = parts[position]
+            values.append(zeros_like(cell._value) if part is None else to_value(part, self.name, cell._value.dtype))
+            if values[-1].shape != cell.shape:
+                raise ValueError(
+                    f"{self.name}: {model.name(position)} has shape {cell.shape}, "
+                    f"but a rule's {kind} for it has {values[-1].shape}"
+                )
+        return values
+
+    def _pair(self, result: object, rule: str) -> tuple[object, object]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"{self.name}: {rule} must return a pair, not {reprlib.repr(result)}")
+        return result[0], result[1]
+
+    def primal(self, values: list[Value]) -> list[Value]:
+        return self._run(values, lambda args: self._results(self.owner.__wrapped__(*args)))
+
+    def push(self, values: list[Value]) -> list[Value]:
+        def body(args: Tree) -> list[Value]:
+            assert self.owner._jvp is not None
+            leaves, structure = tree.flatten(self.inputs.with_values(values[len(values) - self.arity :]))
+            tangents = [x if isinstance(x, Tensor) else 0.0 if is_array(x) else None for x in leaves]
+            result, slope = self._pair(self.owner._jvp(args, tree.unflatten(structure, tangents)), "the rule of defjvp")
+            results = self._results(result)
+            return results + self._like(cast("Leaves", self.outputs), slope, "tangent")
+
+        return self._run(values, body)
+
+    def forward(self, values: list[Value]) -> tuple[list[Value], list[Value], Function]:
+        assert self.owner._vjp is not None
+        (there, back), kept = self.owner._vjp, list[Leaves]()
+
+        def body(args: Tree) -> list[Value]:
+            result, residuals = self._pair(there(*args), "the forward rule of defvjp")
+            kept.append(Leaves(residuals, self.name, "residuals", strict=False))
+            return self._results(result) + list(map(here.frame.read, kept[0].cells))
+
+        def backward(values: list[Value]) -> list[Value]:
+            _, residuals, seeds = cut(values, self.arity + len(self.captured), len(kept[0].cells))
+
+            def pull(args: Tree) -> list[Value]:
+                found = back(kept[0].with_values(residuals), cast("Leaves", self.outputs).with_values(seeds))
+                if not isinstance(found, tuple | list) or len(found) != len(args):
+                    raise TypeError(
+                        f"{self.name}: the backward rule must return a tuple of {len(args)} gradients, "
+                        f"not {tree.flatten(found)[1]}"
+                    )
+                filled = [
+                    trees.map(lambda _: None, arg) if part is None else part
+                    for part, arg in zip(found, args, strict=True)
+                ]
+                return self._like(self.inputs, tuple(filled), "gradient")
+
+            return self._run(values, pull, is_primal=False)
+
+        found = self._run(values, body)
+        results, residuals = cut(found, len(found) - len(kept[0].cells))
+        return results, residuals, backward
+
+    def refuse(self, differentiated: Sequence[bool]) -> None:
+        for cell, is_wanted in zip(self.captured, differentiated[self.arity :], strict=True):
+            if is_wanted and id(cell) in self.read_cells:
+                raise TypeError(
+                    f"{self.name}: its rules give no derivative for a {cell.shape} tensor that it closes over; "
+                    "pass that as an argument, or detach() it outside"
+                )
 
 
-def _flat(forward: Forward, call: Callable[[Function], Sequence[Value]]) -> tuple[list[Value], list[Value], Function]:
-    """What `forward` gives, if `call` runs it as a function that returns values alone."""
-    noted: list[tuple[int, Function]] = []
+class WithRules(Watched, Generic[P, T]):
+    """A function whose derivatives come from the rules that it is given, in every style and under every transform."""
 
-    def on_values(values: list[Value]) -> list[Value]:
-        results, residuals, backward = forward(values)
-        noted.append((len(results), backward))
-        return results + residuals
+    __wrapped__: Callable[..., T]
 
-    results, residuals = cut(call(on_values), noted[0][0])
-    return results, residuals, noted[0][1]
+    def __init__(self, f: Callable[P, T], caller: str) -> None:
+        wraps(f, caller)(self)
+        self._jvp: Callable[[Tree, Tree], object] | None = None
+        self._vjp: tuple[Callable[..., object], Callable[[Tree, Tree], object]] | None = None
+        if isinstance(f, WithRules):
+            self.__wrapped__, self._jvp, self._vjp = f.__wrapped__, f._jvp, f._vjp
+
+    def defjvp(self, rule: Callable[[Tree, Tree], object]) -> Callable[[Tree, Tree], object]:
+        """`rule(primals, tangents)` returns the result and its tangent. Without `defvjp` it serves reverse mode too."""
+        require_callable(rule, "defjvp", "rule")
+        self._jvp = rule
+        return rule
+
+    def defvjp(self, fwd: Callable[..., object], bwd: Callable[[Tree, Tree], object]) -> None:
+        """`fwd(*args)` returns the result and residuals; `bwd(residuals, g)` a gradient or None for each argument."""
+        require_callable(fwd, "defvjp", "fwd")
+        require_callable(bwd, "defvjp", "bwd")
+        self._vjp = fwd, bwd
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
+        return self if instance is None else MethodType(self, instance)
+
+    @transform
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._jvp is None and self._vjp is None:
+            raise TypeError(f"{getattr(self, '__name__', 'the function')} has no rule yet; call defvjp or defjvp first")
+        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"rules take their arguments by position, so {list(bound.kwargs)} cannot be keyword-only")
+        call = Invocation(self, bound.args)
+        values = list(map(here.frame.read, call.inputs.cells))
+        if highest_level(values) is None:  # no argument has a derivative for the rules to give
+            with call.unchanged(call.inputs.with_cells(call.inputs.cells)) as given:
+                return self.__wrapped__(*given)
+        results = Custom(call.rules())(*values, *map(here.frame.read, call.captured))
+        return cast("T", cast("Leaves", call.outputs).with_values(results))
 
 
-def _directly(f: Function, values: list[Value], extras: list[Value]) -> Sequence[Value]:
-    return f(values)
+def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
+    """`f`, ready to be given its own reverse-mode rule with `defvjp`, and a forward-mode one with `defjvp`.
+
+    >>> clipped = wg.custom_vjp(lambda x: x)
+    >>> clipped.defvjp(lambda x: (x, None), lambda _, g: (wg.clip(g, -1, 1),))
+    >>> wg.grad(lambda x: 7 * clipped(x))(2.0)
+    Tensor(1., dtype=float32)
+    """
+    return WithRules(f, "custom_vjp")
 
 
-def _traced(f: Function, values: list[Value]) -> Program:
-    return trace(f, list(map(type_of, values)))
-
-
-def _has_tangent(x: Value) -> bool:
-    while isinstance(x, Lane):
-        x = x.batch
-    return isinstance(x, Dual)
+def custom_jvp(f: Callable[P, T]) -> WithRules[P, T]:
+    """`f`, ready to be given its own rule with `defjvp`, which serves both modes."""
+    return WithRules(f, "custom_jvp")

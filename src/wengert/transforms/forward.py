@@ -1,51 +1,65 @@
-"""Forward mode: a level whose values carry a tangent."""
+"""Forward mode as a function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from wengert.core import watching
-from wengert.core.devices import Device, device_of
-from wengert.core.op import MultiOp, Op, bind, quiet
-from wengert.core.values import Level, Value, Wrapper
-from wengert.core.watching import watchers
-from wengert.ops.cotangents import dense
-
-
-class Dual(Wrapper):
-    __slots__ = ("tangent",)
-
-    def __init__(self, level: Level, value: Value, tangent: Value) -> None:
-        self.level, self.value, self.tangent = level, value, tangent
-        self.shape, self.dtype = value.shape, value.dtype
-
-    def lies_on(self) -> Device | None:
-        return device_of(self.value)
+from wengert.core import tree
+from wengert.core.tree import Tree
+from wengert.core.values import Value
+from wengert.interpreters.forward import Forward
+from wengert.ops.linear import zeros_like
+from wengert.tensors import history
+from wengert.tensors.functionalization import entered
+from wengert.tensors.operands import to_value
+from wengert.transforms.calling import Leaves, Passing, differentiating, split_aux
+from wengert.utils.arguments import require_callable
+from wengert.utils.source_info import transform
 
 
-class Forward(Level):
-    """A tangent of None is a zero that is never computed with."""
+@transform
+def jvp(
+    f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
+) -> tuple[Tree, ...]:
+    """The result of `f(*primals)`, and its derivative in the direction `tangents`.
 
-    def wrap(self, value: Value, tangent: Value | None) -> Value:
-        return value if tangent is None else Dual(self, value, tangent)
+    With `has_aux`, `f` returns a pair whose second part is returned third.
 
-    def beneath(self, x: Value) -> Value:
-        return x.value if isinstance(x, Dual) and x.level is self else x
+    >>> wg.jvp(lambda x: x * x, (3.0,), (1.0,))
+    (Tensor(9., dtype=float32), Tensor(6., dtype=float32))
+    """
+    require_callable(f, "jvp")
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("jvp: primals and tangents must be tuples with an entry for each argument, such as (x,)")
+    return push_forward("jvp", f, tuple(primals), tuple(tangents), has_aux)
 
-    def tangent_of(self, x: Value) -> Value | None:
-        return x.tangent if isinstance(x, Dual) and x.level is self else None
 
-    def apply(self, op: Op, args: Sequence[Value]) -> Value:
-        values = [self.beneath(x) for x in args]
-        tangents = [None if op.reads(index) is None else self.tangent_of(x) for index, x in enumerate(args)]
-        result = bind(op, values)
-        if all(tangent is None for tangent in tangents):
-            return result
-        if watchers:
-            given, rule = (
-                [t for t in tangents if t is not None],
-                lambda: [quiet().run(op.jvp, values, result, tangents)],
+def push_forward(
+    caller: str, f: Callable[..., object], primals: tuple[object, ...], tangents: tuple[object, ...], has_aux: bool
+) -> tuple[object, ...]:
+    inputs = Leaves(primals, caller, "primals").require_floats()
+    given = tree.subtrees(inputs.structure, tangents, f"{caller}: tangents does not match primals")
+    directions: list[Value] = []
+    for position, (cell, tangent) in enumerate(zip(inputs.cells, given, strict=True)):
+        directions.append(to_value(tangent, caller, cell._value.dtype))
+        if directions[-1].shape != cell.shape:
+            raise ValueError(
+                f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
             )
-            return Dual(self, result, dense(watching.derive(watching.place_of(op.name), given, rule)[0]))
-        return Dual(self, result, quiet().run(op.jvp, values, result, tangents))
-
-    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
-        return list(map(self.wrap, *op.jvp([self.beneath(x) for x in args], [self.tangent_of(x) for x in args])))
+    level = Forward(caller)
+    frame, passing = differentiating(level), Passing(caller)
+    with entered(frame):
+        triples = zip(inputs.cells, directions, inputs.constants, strict=True)
+        twins = [
+            frame.admit(x, partial(level.wrap, tangent=None if is_constant else t)) for x, t, is_constant in triples
+        ]
+        args = passing.argument(inputs, twins)
+        assert isinstance(args, tuple)
+        result, aux = split_aux(f(*args), has_aux, caller)
+        outputs = Leaves(result, caller, "the result")
+        values, aux_values = outputs.exported(frame), aux.exported(frame)
+        commit = passing.finish(frame, level)
+    slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
+    history.deliver(f"a result of {caller}", values + slopes)
+    commit()
+    pair = outputs.with_values([level.beneath(value) for value in values]), outputs.with_values(slopes)
+    return (*pair, aux.with_values([level.beneath(value) for value in aux_values])) if has_aux else pair

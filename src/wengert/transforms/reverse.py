@@ -1,144 +1,220 @@
-"""The backward half of reverse mode: the one engine behind `.backward()`, tapes and `grad`."""
+"""Reverse mode as functions: `grad`, `vjp`, `gradients` and `watch`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from operator import attrgetter
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
-import numpy as np
-
-from wengert.core import watching
-from wengert.core.devices import CPU, Device, in_use
-from wengert.core.dtypes import float32, is_half, working
-from wengert.core.op import Cotangent, Masked
+from wengert import tree as trees
+from wengert.core import tree
+from wengert.core.dtypes import kind
+from wengert.core.tree import Tree
 from wengert.core.values import Value
-from wengert.core.watching import watchers
-from wengert.ops.cotangents import accumulate, converted, dense, resolve, widened
-from wengert.ops.pointwise import Conversion, cast
-from wengert.ops.transfer import move
+from wengert.core.world import job
+from wengert.interpreters.recording import Node, Recorder, detached
+from wengert.interpreters.reverse import Filter, always, pull_back
+from wengert.ops.cotangents import dense
+from wengert.ops.linear import filled
+from wengert.ops.shaping import reshape
+from wengert.tensors import history
+from wengert.tensors.frames import here
+from wengert.tensors.functionalization import entered
+from wengert.tensors.gradient_sources import sources
+from wengert.tensors.operands import ArrayLike, is_array_like
+from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
+from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.transforms.calling import ArgNums, Leaves, Passing, differentiating, positions, split_aux, wraps
+from wengert.utils.arguments import require_callable
+from wengert.utils.source_info import transform
 
-if TYPE_CHECKING:
-    from wengert.transforms.recording import Node, Recorder
-
-Filter = Callable[["Node"], bool]
-
-
-def ancestry(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
-    """The `ends` and all that they were computed from, oldest first. Only nodes that `follows` accepts are passed."""
-    seen = set(ends)
-    stack = list(seen)
-    while stack:
-        node = stack.pop()
-        if follows is None or follows(node):
-            for parent in node.parents:
-                if parent is not None and parent not in seen:
-                    seen.add(parent)
-                    stack.append(parent)
-    return sorted(seen, key=attrgetter("time"))
+T = TypeVar("T")
 
 
-class Pass:
-    """A backward pass from some nodes to the `targets` among their ancestors. It visits only what lies between."""
+class Linearized:
+    """One run of a function, recorded so that it can be pulled back to the arguments at `chosen`."""
 
-    def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: Filter | None = None) -> None:
-        self.targets = targets
-        self.needed: set[Node] = set()
-        self.stops: set[Node] = set()  # the targets that the pass does not go through
-        self.order: list[Node] = []
-        needed, order = self.needed, self.order
-        for node in nodes:
-            if needed.isdisjoint(node.parents) or not (follows is None or follows(node)):
-                if node not in targets:
-                    continue
-                self.stops.add(node)
-            needed.add(node)
-            order.append(node)
+    def __init__(
+        self,
+        caller: str,
+        f: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        chosen: Sequence[int],
+        has_aux: bool,
+    ) -> None:
+        self.inputs = [Leaves(args[n], caller, f"argument {n}").require_floats() for n in chosen]
+        self.sources: list[Node] = []
+        level = Recorder(caller)
 
-    def run(
-        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
-    ) -> dict[Node, Cotangent]:
-        """The cotangent of each target that the seeds reach, in the target's dtype.
+        def track(is_constant: bool, value: Value) -> Value:
+            tracked = level.track(value)
+            self.sources.append(tracked.node)
+            return value if is_constant else tracked
 
-        Nodes that `frees` accepts give up their saved values. With `again`, the pass is recorded there.
-        """
-        found = self.unrounded(seeds, frees, again)
-        for node, g in found.items():
-            if is_half(node.dtype):
-                found[node] = converted(g, node.dtype)
-        return found
+        frame, args, passing = differentiating(level), list(args), Passing(caller)
+        with entered(frame):
+            for n, leaves in zip(chosen, self.inputs, strict=True):
+                pairs = zip(leaves.cells, leaves.constants, strict=True)
+                args[n] = passing.argument(leaves, [frame.admit(cell, partial(track, flag)) for cell, flag in pairs])
+            result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
+            self.outputs = Leaves(result, caller, "the result")
+            values, aux_values = self.outputs.exported(frame), aux.exported(frame)
+            commit = passing.finish(frame, level)
+        history.deliver(f"the result of {caller}'s function", values)
+        commit()
+        self.ends = [level.node_of(value) for value in values]
+        self.result = self.outputs.with_values([level.beneath(value) for value in values])
+        self.aux = aux.with_values([level.beneath(value) for value in aux_values])
 
-    def unrounded(
-        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
-    ) -> dict[Node, Cotangent]:
-        """Like `run`, but a half-precision target keeps its float32 cotangent, to which the caller may add more."""
-        pending: dict[Node, Cotangent] = {}
-        found: dict[Node, Cotangent] = {}
-        needed, stops, targets = self.needed, self.stops, self.targets
-        for node, seed in seeds:
-            pending[node] = accumulate(pending[node], widened(seed)) if node in pending else widened(seed)
-        with np.errstate(all="ignore"):
-            for node in reversed(self.order):
-                g = pending.pop(node, None)
-                if g is None:
-                    continue
-                if in_use and not node.parents:
-                    g = _moved(resolve(g, with_mask=True), CPU if node.notes is None else node.notes.device)
-                if node.notes is not None:
-                    for hook in list(node.notes.hooks.values()):
-                        changed = hook(cast(dense(g), node.dtype))
-                        g = g if changed is None else widened(changed)
-                if node in targets:
-                    if node in stops:
-                        found[node] = g
-                        continue
-                    found[node] = dense(g)
-                if node.saved is None:
-                    raise RuntimeError(node.excuse())
-                if watchers:
-                    parts = _watched_pull(node, g, needed, again)
-                elif node.op is None or type(node.op) is Conversion:
-                    parts = _wide_pull(node, g, needed, again)
-                else:
-                    parts = node.pull(g, needed, again)
-                for parent, part in parts:
-                    pending[parent] = accumulate(pending[parent], part) if parent in pending else part
-                if frees is not None and frees(node):
-                    node.free()
-        return found
+    def pull(self, seeds: Sequence[Value], frees: Filter | None = None) -> tuple[object, ...]:
+        found = pull_back(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
+        pairs = zip(found, self.sources, strict=True)
+        gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
+        history.deliver("a gradient", gradients)
+        values = iter(gradients) if here.frame.mode.recording else map(detached, gradients)
+        results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
+        if job.world.size > 1:
+            sources.note(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
+        return results
+
+    @transform
+    def pull_tree(self, cotangent: object) -> tuple[object, ...]:
+        """The arguments' cotangents, for one that has the result's structure."""
+        caller = self.outputs.caller
+        parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
+        return self.pull([_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)])
+
+    @transform
+    def pull_paired(self, cotangent: object) -> tuple[object, ...]:
+        """Like `pull_tree`, in the structures that the arguments have after the function's writes."""
+        return tuple(map(Leaves.paired, self.inputs, self.pull_tree(cotangent)))
 
 
-def pull_back(
-    seeds: Sequence[tuple[Node | None, Cotangent]], sources: Sequence[Node], frees: Filter | None = None
-) -> list[Cotangent | None]:
-    """The cotangents of `sources`, None for one that no seed depends on."""
-    live = [(node, seed) for node, seed in seeds if node is not None]
-    found = Pass(ancestry(node for node, _ in live), set(sources)).run(live, frees)
-    return [found.get(node) for node in sources]
+def _seed(cell: Tensor, cotangent: object, caller: str) -> Value:
+    return history.seed_for(cell, filled(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller)
 
 
-def _wide_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
-    """Like `node.pull`, for the nodes whose rules may round to half precision: casts, and ops with several results."""
-    if node.op is not None and node.op.name == "cast" and (parent := node.parents[0]) and is_half(parent.dtype):
-        return [(parent, g if working(node.dtype) == float32 else converted(g, float32))]
-    return [(parent, widened(part)) for parent, part in node.pull(g, needed, again)]
+def _value_and_grad(
+    caller: str, f: Callable[..., object], argnums: ArgNums, has_aux: bool
+) -> Callable[..., tuple[object, object, object]]:
+    def run(*args: object, **kwargs: object) -> tuple[object, object, object]:
+        linear = Linearized(caller, f, args, kwargs, positions(argnums, len(args), caller), has_aux)
+        loss = linear.result
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"{caller}: the function must return one scalar, not {linear.outputs.structure}; "
+                "to return more, give the loss first in a pair and pass has_aux=True"
+            )
+        if loss.shape or kind(loss.dtype) != "f":
+            raise TypeError(
+                f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
+                "sum it, or use jacrev for a Jacobian"
+            )
+        grads = tuple(map(Leaves.paired, linear.inputs, linear.pull([reshape(history.ones_for(loss), ())], always)))
+        return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
+
+    return run
 
 
-def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
-    parents: list[Node] = []
+def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
+    """The function that computes the gradient of `f`, which returns a float scalar.
 
-    def pull() -> list[Cotangent]:
-        pairs = _wide_pull(node, g, needed, again)
-        parents[:] = [parent for parent, _ in pairs]
-        return [part for _, part in pairs]
+    Args:
+        f: The function. Python control flow in it is followed as it runs.
+        argnums: The argument to differentiate by, a tree of floats; or a tuple of them, for a tuple of gradients.
+        has_aux: `f` returns `(loss, aux)`, and the new function `(gradient, aux)`.
 
-    parts = watching.derive(node.place, [g], pull)
-    return list(zip(parents, parts, strict=True))
-
-
-def always(node: Node) -> bool:
-    return True
+    >>> wg.grad(lambda x: x**3)(2.0)
+    Tensor(12., dtype=float32)
+    """
+    return gradient_of("grad", f, argnums, has_aux)
 
 
-def _moved(g: Value | Masked, device: Device | None) -> Value | Masked:
-    return Masked(move(g.value, device), g.mask) if isinstance(g, Masked) else move(g, device)
+def gradient_of(
+    caller: str, f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
+) -> Callable[..., Tree]:
+    run = _value_and_grad(caller, f, argnums, has_aux)
+
+    @wraps(f, caller)
+    @transform
+    def gradient(*args: object, **kwargs: object) -> object:
+        _, aux, grads = run(*args, **kwargs)
+        return (grads, aux) if has_aux else grads
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
+) -> Callable[..., tuple[Tree, Tree]]:
+    """Like `grad`, but the new function returns `(value, gradient)`, or with `has_aux` `((value, aux), gradient)`."""
+    run = _value_and_grad("value_and_grad", f, argnums, has_aux)
+
+    @wraps(f, "value_and_grad")
+    @transform
+    def both(*args: object, **kwargs: object) -> tuple[object, object]:
+        value, aux, grads = run(*args, **kwargs)
+        return (value, aux) if has_aux else value, grads
+
+    return both
+
+
+@transform
+def vjp(
+    f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
+) -> tuple[Tree, ...]:
+    """Run `f`, and return its result and a function from a cotangent of that to a tuple with those of the arguments.
+
+    `argnums` chooses the arguments, by default all. With `has_aux`, `f` returns a pair whose second part is returned
+    third. The function may be called any number of times.
+
+    >>> y, pull = wg.vjp(wg.sin, wg.zeros(2))
+    >>> pull(wg.tensor([1.0, 5.0]))
+    (Tensor([1., 5.], dtype=float32),)
+    """
+    require_callable(f, "vjp")
+    chosen = range(len(primals)) if argnums is None else positions(argnums, len(primals), "vjp")
+    linear = Linearized("vjp", f, primals, {}, chosen, has_aux)
+    return (linear.result, linear.pull_paired, linear.aux) if has_aux else (linear.result, linear.pull_paired)
+
+
+@transform
+def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
+    """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
+
+    Args:
+        y: A tensor with history, or a tree of them whose gradients are summed.
+        xs: A tensor or a list of them, which give a tuple; or another tree, which gives its like.
+        v: The cotangent of `y`. A tensor of one element needs none.
+        retain_graph: Keep the values that the pass used, so that another can follow.
+        create_graph: Give the gradients history, so that they can be differentiated. It implies `retain_graph`.
+    """
+    outputs, structure = tensors_of(y, "gradients", "y")
+    cotangents = [None] * len(outputs) if v is None else tree.subtrees(structure, v, "gradients: v does not match y")
+    xs = (xs,) if isinstance(xs, Tensor) else tuple(xs) if isinstance(xs, list) else xs
+    inputs, structure = tensors_of(xs, "gradients", "xs")
+    return gradient_tree(structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph))
+
+
+def stop_gradient(x: T) -> T:
+    """The tree `x` with each tensor detached."""
+    return trees.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, x)
+
+
+def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
+    """A tensor with the values of `x` by which one can differentiate. `x` itself is not changed.
+
+    That is `x` if it is tracked already, or if a `tape` is given, which then watches it; otherwise a new leaf.
+    """
+    if not is_array_like(x):
+        raise ValueError(f"watch: expected a tensor, an array or a number, not {type(x).__name__}")
+    if not isinstance(tape, GradientTape | None):
+        raise TypeError(f"watch: tape must be a GradientTape, not {type(tape).__name__}")
+    tensor = as_tensor(x, "watch")
+    if tape is not None:
+        tape.watch(tensor)
+    frame = here.frame
+    if frame.node_of(tensor) is not None or tape is not None:
+        return tensor
+    return tensor._like(frame.read(tensor), frame.home).requires_grad_()

@@ -10,7 +10,7 @@ from wengert.backends.cpu.builder import INT, Function, Register, Variable, vect
 from wengert.backends.cpu.instructions import in_memory, operate
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, Nest, access_of
-from wengert.core.scalar import Expr, rewrite, select, walk
+from wengert.core.ir.scalar import Expr, rewrite, select, walk
 
 _BRANCHES = ("either", "shortcut")
 

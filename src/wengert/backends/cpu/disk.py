@@ -9,7 +9,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from wengert.core.cache import cache_folder
+from wengert.utils.cache import cache_folder
 
 CAPACITY = 256 << 20  # bytes
 _DIGEST = hashlib.sha256().digest_size

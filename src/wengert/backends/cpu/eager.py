@@ -15,21 +15,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, machine, processors, schedule, sweeps, threads
+from wengert.backends.cpu import dynamic_kernels, gemm, machine, processors, schedule, threads
+from wengert.backends.cpu.accumulators import total_dtype
 from wengert.backends.cpu.allocator import maker
 from wengert.backends.cpu.machine import Library
 from wengert.backends.cpu.runtime import Row, runner, runtime, table
-from wengert.backends.cpu.totals import total_dtype
 from wengert.compiler.kernels import Access, Buffer, Nest, Product, Store, cost, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.backend import Runner
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
-from wengert.core.program import Atom, Literal, Program
-from wengert.core.scalar import Expr, literal
+from wengert.core.ir.program import Atom, Literal, Program
+from wengert.core.ir.scalar import Expr, literal
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType, Value
+from wengert.interpreters.staging import trace
 from wengert.ops.pointwise import Elementwise
-from wengert.transforms.staging import trace
 
 Formula = Callable[..., Value]
 Sweep = Callable[[Sequence[np.ndarray]], np.ndarray]
@@ -103,7 +103,9 @@ def _sweep(key: Hashable, *operands: Layout) -> Sweep | None:
     is_aligned = length % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
     if is_aligned and schedule.outgrows_cache(rows * pitch, traffic):
         kernel = _sweep_kernel(key, dtypes, moving, True, machine.host()) or kernel
-    numbers, tasks = sweeps.sharing(rows, length, kernel.lanes, schedule.tasks_for(rows * length * kernel.work))
+    numbers, tasks = dynamic_kernels.sharing(
+        rows, length, kernel.lanes, schedule.tasks_for(rows * length * kernel.work)
+    )
     numbers = (*gaps, period * pitch, *pitches, pitch, period, *numbers)
     arguments = [(n, 0) for n in range(1, len(operands) + 2)] + [(0, n) for n in numbers]
     return _launch(Row(kernel.library["sweep"], tasks, arguments), [ArrayType(shape, kernel.dtype)], kernel)
@@ -143,7 +145,7 @@ def _sweep_kernel(
     if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes):
         return None
     lanes = min(schedule.lanes(nest, target), 2 * target.vector_bytes // 4)
-    library = machine.load([sweeps.elementwise(nest.stores[0], [*buffers, out], lanes, streams)])
+    library = machine.load([dynamic_kernels.elementwise(nest.stores[0], [*buffers, out], lanes, streams)])
     return SweepKernel(library, value.dtype, lanes, 2 + cost(nest.nodes))
 
 
@@ -188,7 +190,7 @@ def _fold(combine: str, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> La
 
 @machine.once
 def _fold_kernel(combine: str, dtype: DType, target: machine.Target) -> Library:
-    return machine.load([sweeps.Folds(combine, dtype, target.vector_bytes // 4).f])
+    return machine.load([dynamic_kernels.Folds(combine, dtype, target.vector_bytes // 4).f])
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:

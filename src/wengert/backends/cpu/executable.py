@@ -32,9 +32,9 @@ from wengert.compiler.kernels import (
     flattened,
 )
 from wengert.compiler.listing import listing
-from wengert.core import watching
+from wengert.core import debug_hooks
 from wengert.core.dtypes import int64, uint8
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType
 
 _SPELL = 1 << 20  # elements of work that a tight loop does before it comes back to the table
@@ -204,9 +204,9 @@ class Executable:
             written = list(dict.fromkeys(access.buffer for access in step.writes()))
             place = next((buffer.place for buffer in reversed(written) if buffer.place), None)
             text = " ".join(line.strip() for line in listing([step]))
-            kernel = watching.Kernel(text, place, sum(buffer.nbytes for buffer in written))
+            kernel = debug_hooks.Kernel(text, place, sum(buffer.nbytes for buffer in written))
         self.failures.steps.append(None)
-        return [self._python(lambda _: watching.begin(kernel))]
+        return [self._python(lambda _: debug_hooks.begin(kernel))]
 
     def _row(self, step: Step) -> Row:
         if isinstance(step, Kernel):

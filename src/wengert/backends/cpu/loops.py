@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from wengert.backends.cpu import schedule
+from wengert.backends.cpu.accumulators import SHORT, Total, total_dtype
 from wengert.backends.cpu.body import Body
 from wengert.backends.cpu.builder import Function, Operand, Register
-from wengert.backends.cpu.totals import SHORT, Total, total_dtype
 from wengert.compiler.kernels import Access, Nest, Store
-from wengert.core.scalar import Expr
+from wengert.core.ir.scalar import Expr
 
 Bounds = dict[int, tuple[Operand, Operand]]  # of the loops that run only in part
 

@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 
 from wengert.backends.cpu import disk
 from wengert.backends.cpu.builder import Function, module
-from wengert.core import interrupts
+from wengert.utils import interrupts
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from wengert.core.dtypes import DType, int32
-from wengert.core.scalar import Expr, call, equal, literal, polynomial, select
+from wengert.core.ir.scalar import Expr, call, equal, literal, polynomial, select
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615390820314")

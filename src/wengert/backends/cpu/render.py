@@ -10,7 +10,7 @@ from wengert.backends.cpu.instructions import in_memory
 from wengert.backends.cpu.loops import Bounds, Loops
 from wengert.backends.cpu.machine import Target
 from wengert.compiler.kernels import Access, Buffer, Kernel, Repeat, access_of, buffers
-from wengert.core.scalar import Expr
+from wengert.core.ir.scalar import Expr
 
 _TIGHT_KERNELS = 64
 _FEW = 8  # elements

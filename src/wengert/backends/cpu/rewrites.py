@@ -10,6 +10,7 @@ from wengert.compiler.simplify import Sharing
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE, Value, type_of
+from wengert.interpreters.staging import Staged
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import Folded
@@ -17,7 +18,6 @@ from wengert.ops.elementwise import add
 from wengert.ops.extrema import Extremum
 from wengert.ops.shaping import Transpose, moveaxis, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
-from wengert.transforms.staging import Staged
 
 _TINY_PRODUCT = 512  # multiplications
 _FEW_TERMS = 4

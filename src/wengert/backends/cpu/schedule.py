@@ -10,7 +10,7 @@ from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, Kernel, Nest, access_of, cost
 from wengert.compiler.memory import ALIGNMENT
-from wengert.core.scalar import walk
+from wengert.core.ir.scalar import walk
 
 _TASK_WORK = 1 << 16  # instructions on single elements: some microseconds, which pays for handing the task over
 MOST_TASKS = 64

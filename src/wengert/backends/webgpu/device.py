@@ -12,11 +12,11 @@ from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.executable import Executable
 from wengert.backends.webgpu.queue import Memory, Queue
 from wengert.core.devices import Device, Placed, in_use
-from wengert.core.locks import CachedProperty
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, type_of
-from wengert.transforms.placement import Accelerator, Run
+from wengert.interpreters.placement import Accelerator, Run
+from wengert.utils.locks import CachedProperty
 
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _DRIVERS = ("Vulkan", "Metal", "D3D12")

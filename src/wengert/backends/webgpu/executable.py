@@ -13,8 +13,8 @@ from wengert.backends.webgpu.shader import Dispatch, Shader
 from wengert.compiler.kernels import Buffer, HostCall, Kernel, Product, Repeat, Sort, Step, Strided, Verify, buffers
 from wengert.compiler.pipeline import plan_for
 from wengert.core.dtypes import int64
+from wengert.core.ir.program import Program
 from wengert.core.op import quiet
-from wengert.core.program import Program
 
 _FAILURE = Buffer(int64, FAILURE_WORDS // 2)
 _LONGEST_SUBMISSION = 4096  # dispatches of a loop

@@ -10,7 +10,7 @@ from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.shader import THREADS, Counters, Dispatch, Limits, Shader
 from wengert.compiler.kernels import Access, Buffer, Nest, Store, access_of, dense_access, load, neutral
 from wengert.core.dtypes import int32
-from wengert.core.scalar import Expr, rewrite, walk
+from wengert.core.ir.scalar import Expr, rewrite, walk
 
 _TERMS = 64  # that one thread folds
 _FEW_PARTS = 16

@@ -14,7 +14,7 @@ import numpy as np
 from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.library import linked
 from wengert.compiler.kernels import Access, Buffer, access_of
-from wengert.core.scalar import Expr, walk
+from wengert.core.ir.scalar import Expr, walk
 
 THREADS = 256  # of a workgroup, which every adapter allows
 Counters = Mapping[int, str]  # the name of each loop's counter

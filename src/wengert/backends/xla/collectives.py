@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.backends.xla.folds import combining
+from wengert.backends.xla.reductions import combining
 from wengert.backends.xla.text import Hlo, dense, integer
 from wengert.core.dtypes import int32, int64, uint32
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.mesh import MeshAxis
 from wengert.ops.exchange import Exchange, Route, Stack, Swap, Total
 from wengert.ops.gathering import gather
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
-from wengert.transforms.mesh import MeshAxis
 
 
 def _axis(op: Exchange) -> MeshAxis:

@@ -10,15 +10,15 @@ import numpy as np
 
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.executable import Buffer, Executable
+from wengert.backends.xla.host_fallback import in_stretches
 from wengert.backends.xla.render import expanded, needs_host
-from wengert.backends.xla.visits import in_stretches
 from wengert.core.devices import Device, Placed, in_use
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.loop import operations
+from wengert.interpreters.mesh import Mesh
+from wengert.interpreters.placement import Accelerator, Run
 from wengert.ops.transfer import parts_of
-from wengert.transforms.loop import operations
-from wengert.transforms.mesh import Mesh
-from wengert.transforms.placement import Accelerator, Run
 
 
 class XLA(Accelerator):

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.render import Renderer
 from wengert.backends.xla.text import Hlo
-from wengert.core import interrupts
-from wengert.core.program import Program
+from wengert.core.ir.program import Program
 from wengert.core.values import Value
 from wengert.core.world import World
 from wengert.ops.pointwise import where
 from wengert.ops.slicing import stack
+from wengert.utils import interrupts
 
 
 class Buffer:

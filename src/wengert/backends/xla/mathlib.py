@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from wengert.core.dtypes import complex_of, limits, real_of
-from wengert.core.scalar import Expr, call, equal, isnan, literal, select
+from wengert.core.ir.scalar import Expr, call, equal, isnan, literal, select
 
 sqrt, log, log1p, exp, atan2, copysign = (
     partial(call, x) for x in ("sqrt", "log", "log1p", "exp", "atan2", "copysign")

@@ -7,23 +7,28 @@ from functools import partial, reduce
 
 import numpy as np
 
-from wengert.backends.xla import collectives, folds, moves, products, routines, scalars
+from wengert.backends.xla import collectives, data_movement, products, reductions, routines, scalars
 from wengert.backends.xla.text import Hlo, Writer
 from wengert.core.dtypes import int32, int64
+from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, Op, Operation, effects_to
-from wengert.core.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import Intent, World
+from wengert.interpreters.control.branch import Branch
+from wengert.interpreters.control.custom import Custom
+from wengert.interpreters.control.loop import Loop, Nested, operations
+from wengert.interpreters.mesh import MeshAxis
+from wengert.interpreters.staging import trace
 from wengert.ops import exchange
 from wengert.ops.broadcasting import Broadcast, Sum, broadcast
 from wengert.ops.contraction import Matmul
 from wengert.ops.convolution import Convolve, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative, Prod
+from wengert.ops.decompositions import Cholesky, Solve
 from wengert.ops.effects import Effect
 from wengert.ops.elementwise import equal
 from wengert.ops.extrema import ArgExtremum, Extremum, Max, Min
-from wengert.ops.factoring import Cholesky, Solve
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Check, Gather, Scatter
 from wengert.ops.linear import filled
@@ -32,29 +37,24 @@ from wengert.ops.pointwise import Elementwise, cast, where
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update
-from wengert.transforms.branch import Branch
-from wengert.transforms.custom import Custom
-from wengert.transforms.loop import Loop, Nested, operations
-from wengert.transforms.mesh import MeshAxis
-from wengert.transforms.staging import trace
 
 _RULES: Mapping[type, Callable[..., Value]] = {
-    Reshape: moves.reshaped,
-    Transpose: moves.transposed,
-    Broadcast: moves.repeated,
-    Slice: moves.sliced,
-    Update: moves.updated,
-    Assemble: moves.assembled,
-    Windows: moves.windows,
-    Gather: moves.gathered,
-    Scatter: moves.scattered,
-    Sum: folds.reduction,
-    Extremum: folds.reduction,
-    ArgExtremum: folds.first_extremum,
-    Prod: folds.product,
-    Cumulative: folds.running,
-    ArgSort: folds.order,
-    Count: folds.count,
+    Reshape: data_movement.reshaped,
+    Transpose: data_movement.transposed,
+    Broadcast: data_movement.repeated,
+    Slice: data_movement.sliced,
+    Update: data_movement.updated,
+    Assemble: data_movement.assembled,
+    Windows: data_movement.windows,
+    Gather: data_movement.gathered,
+    Scatter: data_movement.scattered,
+    Sum: reductions.reduction,
+    Extremum: reductions.reduction,
+    ArgExtremum: reductions.first_extremum,
+    Prod: reductions.product,
+    Cumulative: reductions.running,
+    ArgSort: reductions.order,
+    Count: reductions.count,
     Matmul: products.product,
     Convolve: products.convolution,
     Correlate: products.correlation,

@@ -6,8 +6,8 @@ import numpy as np
 
 from wengert.backends.xla.text import Hlo, integers
 from wengert.core.values import Value, type_of
+from wengert.ops.decompositions import Cholesky, Solve
 from wengert.ops.elementwise import equal, isfinite
-from wengert.ops.factoring import Cholesky, Solve
 from wengert.ops.fourier import FFT, IRFFT, Fourier
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import imag, join, real, where

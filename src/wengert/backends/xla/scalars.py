@@ -7,7 +7,7 @@ import numpy as np
 from wengert.backends.xla import mathlib
 from wengert.backends.xla.text import Hlo, Writer
 from wengert.core.dtypes import real_of
-from wengert.core.scalar import Expr, call, literal, select, walk
+from wengert.core.ir.scalar import Expr, call, literal, select, walk
 from wengert.core.shapes import broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast

@@ -10,8 +10,8 @@ import numpy as np
 
 from wengert.core.dtypes import DType, real_of
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
+from wengert.interpreters.staging import without_repeats
 from wengert.ops.broadcasting import Broadcast
-from wengert.transforms.staging import without_repeats
 
 _LARGE = 1024  # elements, from which a constant may become a parameter
 

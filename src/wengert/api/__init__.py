@@ -1,1 +1,0 @@
-"""The public functions: those on arrays, and the transforms over cells."""

@@ -1,0 +1,80 @@
+"""A program that needs the host: the stretches in between are compiled, and Python goes from one to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from wengert.backends.xla.render import needs_host
+from wengert.core.devices import CPU, Placed
+from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
+from wengert.core.op import MultiOp, Op, quiet
+from wengert.core.values import Value, observe
+from wengert.interpreters.control.loop import Loop, Nested, operations, programs_in
+from wengert.interpreters.placement import Accelerator, Run
+from wengert.interpreters.staging import trace
+
+
+def _leaves_device(line: Equation) -> bool:
+    inside = [op for program in programs_in(line.op) for op in operations(program)]
+    return any(needs_host(op, replicated=False) for op in (line.op, *inside))
+
+
+def _visit(device: Accelerator, op: Op | MultiOp, atoms: Sequence[Atom]) -> Run:
+    if isinstance(op, Loop):
+        body = device._compile(op.body, {})
+
+        def repeat(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
+            state = list(inputs)
+            while observe(state[0]):
+                state[: op.carried] = body(state, ())
+            return state[: op.carried]
+
+        return repeat
+    if isinstance(op, Nested):
+        return device._compile(trace(op.lowered, [atom.type for atom in atoms]), {})
+    assert isinstance(op, MultiOp)
+    types = op.infer([atom.type for atom in atoms])
+
+    def on_host(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
+        results = quiet().run(op.evaluate, [np.asarray(CPU._receive(x)) for x in inputs])
+        return [
+            cast("Placed", device._upload(np.asarray(y, type.dtype))) for y, type in zip(results, types, strict=True)
+        ]
+
+    return on_host
+
+
+def in_stretches(device: Accelerator, program: Program) -> Run:
+    named = [*[line.args for line in program.equations], program.outputs]
+    last_use = {atom: position for position, atoms in enumerate(named) for atom in atoms}
+    steps: list[tuple[Run, Sequence[Atom], Sequence[Var], int]] = []
+    end = 0
+    for leaves_device, group in groupby(program.equations, _leaves_device):
+        lines = tuple(group)
+        if leaves_device:
+            steps += [
+                (_visit(device, op, args), args, results, n) for n, (op, args, results) in enumerate(lines, end + 1)
+            ]
+        end += len(lines)
+        if not leaves_device:
+            made = dict.fromkeys(var for line in lines for var in line.results)
+            inputs = tuple(
+                dict.fromkeys(x for line in lines for x in line.args if isinstance(x, Var) and x not in made)
+            )
+            outputs = tuple(var for var in made if last_use.get(var, -1) >= end)
+            steps.append((device._compile(Program(inputs, lines, outputs), {}), inputs, outputs, end))
+    wanted = [*[atom for _, args, _, _ in steps for atom in args], *program.outputs]
+    constants: dict[Atom, Value] = {x: device._upload(x.value) for x in wanted if isinstance(x, Literal)}
+
+    def run(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
+        values: dict[Atom, Value] = {**dict(zip(program.inputs, inputs, strict=True)), **constants}
+        for step, args, results, end in steps:
+            values.update(zip(results, step(cast("list[Placed]", [values[x] for x in args]), ()), strict=True))
+            values = {atom: x for atom, x in values.items() if last_use.get(atom, -1) >= end}
+        return cast("list[Placed]", [values[atom] for atom in program.outputs])
+
+    return run

@@ -1,0 +1,5 @@
+"""Taking a trained model out of Python."""
+
+from wengert.export.stablehlo_module import stablehlo
+
+__all__ = ["stablehlo"]

@@ -1,0 +1,211 @@
+"""A compiled program as an operation. Its derivatives and batched forms are compiled programs too, made when needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import compress
+from typing import TypeVar
+
+import numpy as np
+
+from wengert.core import debug_hooks
+from wengert.core.backend import Executable, compiler
+from wengert.core.debug_hooks import watchers
+from wengert.core.dtypes import bool_, working
+from wengert.core.ir.program import Equation, Program, Var, applied, cut_at
+from wengert.core.op import Cotangent, MultiOp, Op, Pullback
+from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.flat_transforms import Layout, batch_of, cotangents, pack, present, spread, unpack
+from wengert.interpreters.forward import Forward
+from wengert.interpreters.guards import Guard
+from wengert.interpreters.recording import Recorder
+from wengert.interpreters.staging import trace
+from wengert.ops.broadcasting import Broadcast
+from wengert.ops.ordering import Count
+from wengert.ops.pointwise import Elementwise
+from wengert.utils.locks import CachedProperty
+
+T = TypeVar("T")
+R = TypeVar("R")
+Flags = tuple[bool, ...]
+
+
+class Call(MultiOp):
+    """Only the first `visible` results reach the user, by default all of them.
+
+    `updates` has, for some outputs, the input that each will replace.
+    """
+
+    label: str | None = None  # of a function of our own
+
+    def __init__(self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None) -> None:
+        self.updates = updates or {}
+        self.program, self.visible = program, len(program.outputs) if visible is None else visible
+        self.types = [var.type for var in program.inputs]
+        self.effects = program.effects
+        self._executables: dict[bool, Executable] = {}
+        self._jvps: dict[Flags, tuple[Call, Flags]] = {}
+        self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
+        self._splits: dict[Flags, Split] = {}
+
+    @property
+    def name(self) -> str:
+        return self.label or "jit"
+
+    def derived(self, program: Program, visible: int) -> Call:
+        call = Call(program, visible)
+        call.label = self.label
+        return call
+
+    @property
+    def executable(self) -> Executable:
+        is_timed = bool(watchers) and any(watcher.times_kernels for watcher in debug_hooks.thread.watchers)
+        if is_timed not in self._executables:
+            with debug_hooks.phase("compiling"):
+                self._executables.setdefault(is_timed, compiler()(self.program, self.updates, is_timed))
+        return self._executables[is_timed]
+
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return self.executable(args)
+
+    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
+        """Without guards, since NumPy may round otherwise."""
+        return self.program.replay(args, lambda op, values: values if isinstance(op, Guard) else applied(op, values))
+
+    def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        return [atom.type for atom in self.program.outputs]
+
+    def expand(self, args: Sequence[Value]) -> list[Value]:
+        return self.program.replay(args)
+
+    def for_rerun(self) -> MultiOp:
+        return self._rerun if self.effects else self
+
+    @CachedProperty
+    def _rerun(self) -> Call:
+        return self.derived(self.program.for_rerun(), self.visible)
+
+    def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
+        return None if self._stages is None else self._stages.replay
+
+    @CachedProperty
+    def _stages(self) -> Program | None:
+        stages = cut_at(self.program, self.program.outputs[: self.visible])
+        if len(stages) < 2:
+            return None
+        lines = [Equation(self.derived(stage, 0), stage.inputs, results) for stage, results in stages]
+        return Program(self.program.inputs, tuple(lines), self.program.outputs)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        call, moving = _once(self._jvps, tuple(present(tangents)), self._derive_jvp)
+        results = call(*args, *[tangent for tangent in tangents if tangent is not None])
+        return results[: len(moving)], spread(results[len(moving) :], moving)
+
+    def _derive_jvp(self, moving: Flags) -> tuple[Call, Flags]:
+        found: list[Value | None] = []
+
+        def pushed(values: list[Value]) -> list[Value]:
+            level, count = Forward("jvp"), len(moving)
+            results = self.program.replay(list(map(level.wrap, values[:count], spread(values[count:], moving))))
+            found.extend(map(level.tangent_of, results))
+            return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
+
+        return self.derived(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), tuple(
+            present(found)
+        )
+
+    def batch(
+        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
+    ) -> tuple[list[Value], Sequence[bool]]:
+        key = tuple(batched), args[batched.index(True)].shape[0], axis_name
+        call, results_batched = _once(self._batches, key, partial(self._derive_batch, list(map(type_of, args))))
+        return call(*args), results_batched
+
+    def _derive_batch(self, types: list[ArrayType], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
+        batched, _, axis_name = key
+        program, found = batch_of(self.program, types, batched, axis_name)
+        return self.derived(program, self.visible), tuple(found)
+
+    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+        split = _once(self._splits, tuple(wanted), partial(Split, self))
+        results = split.forward(*args)
+        count = len(split.depends)
+        return results[:count], split.depends, partial(split.pull, [*args, *results[count:]])
+
+
+class Split:
+    """A program cut in two for reverse mode.
+
+    The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the
+    backward half computes again from them and the arguments, where it fuses into kernels that run anyway.
+    """
+
+    def __init__(self, call: Call, wanted: Flags) -> None:
+        self.program, self.types, self.wanted = call.program, call.types, wanted
+        self._backwards: dict[tuple[Layout, Flags], tuple[Call, Layout]] = {}
+        self.depends: list[bool] = []
+
+        def recorded(args: list[Value]) -> list[Value]:
+            recorder = Recorder("grad")
+            results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
+            self.depends = present(map(recorder.node_of, results))
+            return list(map(recorder.beneath, results))
+
+        forward = trace(recorded, self.types)
+
+        # Every trace of both halves starts with these same equations, so a residual is known by its position.
+        self.length = len(forward.equations)
+        costly = [(n, line) for n, line in enumerate(forward.equations) if _is_costly(line.op)]
+        self.positions = [(n, k) for n, line in costly for k in range(len(line.results))]
+        general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
+        used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
+        self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(wanted) :]]))
+        outputs = (*forward.outputs, *self._residuals(forward))
+        self.forward = (
+            call.derived(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call
+        )
+
+    def _residuals(self, program: Program) -> list[Var]:
+        return [program.equations[n].results[k] for n, k in self.positions]
+
+    def _backward(self, layout: Layout, with_masks: Flags) -> tuple[Program, Layout]:
+        """The program from the arguments, the residuals and the results' cotangents to those of the arguments."""
+        count, found = len(self.types), list[int]()
+
+        def both_halves(values: list[Value]) -> list[Value]:
+            ends, useful = unpack(layout, values[count:]), compress(with_masks, self.wanted)
+            parts = cotangents(self.program.replay, values[:count], self.wanted, ends, useful)
+            arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
+            return arrays
+
+        outputs = zip([atom.type for atom in self.program.outputs], layout, strict=True)
+        seeds = [ArrayType(y.shape, dtype) for y, n in outputs for dtype in (working(y.dtype), bool_)[:n]]
+        joint = trace(both_halves, self.types + seeds)
+        inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
+        effects = [var for line in joint.equations[self.length :] if line.op.effects for var in line.results]
+        lines = Program(inputs, joint.equations, (*joint.outputs, *effects)).pruned(with_checks=False).equations
+        return Program(inputs, lines, joint.outputs), tuple(found)
+
+    def _derive(self, key: tuple[Layout, Flags]) -> tuple[Call, Layout]:
+        program, layout = self._backward(*key)
+        return Call(program, visible=0), layout
+
+    def pull(
+        self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
+    ) -> list[Cotangent | None]:
+        arrays, layout = pack(seeds, [True] * len(seeds))
+        call, found = _once(self._backwards, (layout, tuple(with_masks)), self._derive)
+        return unpack(found, call(*saved, *arrays))
+
+
+def _is_costly(op: Op | MultiOp) -> bool:
+    return isinstance(op, MultiOp) or not (
+        op.makes_view or op.checks or isinstance(op, Elementwise | Broadcast | Count)
+    )
+
+
+def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:
+    if key not in cache:
+        cache[key] = derive(key)
+    return cache[key]

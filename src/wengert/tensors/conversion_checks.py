@@ -1,0 +1,106 @@
+"""Keeps a tensor from turning into NumPy data or a Python float where that would silently drop its gradient.
+
+A conversion that only displays or tests the values is allowed. Python does not say why it converts an object, so that
+is read off the calling frames, and only for a tensor that has a gradient to lose.
+"""
+
+import math
+import sys
+from itertools import takewhile
+from types import FrameType
+
+from wengert.core.dtypes import is_inexact
+from wengert.interpreters.forward import Dual
+from wengert.interpreters.recording import Recorded
+from wengert.interpreters.staging import Staged
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import here
+from wengert.utils import bytecode
+from wengert.utils.packages import callers, is_library, module_of, package_of
+
+CUTS = ".numpy(), .item() or .detach()"
+_PLOTTING = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
+_VIEWERS = (*_PLOTTING, "json.", "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
+# In these, `float(x)` is a step of a computation.
+_NUMERICAL_LIBRARIES = ("numpy", "scipy", "sklearn", "statistics", "wengert")
+_PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
+
+
+def differentiating_transform(cell: Cell) -> str | None:
+    """The name of a running transform, such as `grad` or `jvp`, that takes a derivative through `cell`."""
+    frame = here.frame
+    if frame.mode.differentiator is None:
+        return None
+    frames = frame.stack()
+    value, histories = frame.read(cell), [outer.recorder for outer in frames]
+    while isinstance(value, Recorded | Dual):
+        if not (value.level.closed or value.level in histories):
+            return value.level.name
+        value = value.value
+    if isinstance(value, Staged) and is_inexact(value.dtype):
+        # A trace does not know with respect to which of its inputs an enclosing transform differentiates.
+        return next((outer.mode.differentiator for outer in frames if outer.level is value.level), None)
+    return None
+
+
+def is_differentiated(cell: Cell) -> bool:
+    """Whether `.backward()`, a tape or a transform may take a derivative through `cell`."""
+    frame = here.frame
+    has_history = frame.mode.recording and (type(cell._value) is Recorded or frame.parent or frame.watched)
+    return bool(has_history and type(frame.read(cell)) is Recorded) or differentiating_transform(cell) is not None
+
+
+def lost_gradient(cell: Cell, conversion: str) -> TypeError:
+    transform = differentiating_transform(cell)
+    where = f"inside {transform}" if transform else "of a tensor with history"
+    return TypeError(
+        f"{conversion} {where} would silently drop its gradient; use wengert's functions instead of those of math, "
+        f"NumPy or SciPy, or call {CUTS} first if a constant is what you want"
+    )
+
+
+def is_called_by_viewer() -> bool:
+    """Whether a plotting or testing library is the caller, directly or through other libraries."""
+    return any(f"{name}.".startswith(_VIEWERS) for name in takewhile(is_library, map(module_of, callers())))
+
+
+def check_conversion(cell: Cell, conversion: str) -> None:
+    """Raise if `cell` has a gradient to lose, unless its values are only going to be displayed or tested."""
+    if is_differentiated(cell) and not is_called_by_viewer():
+        raise lost_gradient(cell, conversion)
+
+
+def check_outside_transforms(cell: Cell, conversion: str) -> None:
+    """For a conversion that is known to drop history, and that is a mistake only inside `grad` or `jvp`."""
+    if differentiating_transform(cell) is not None:
+        raise lost_gradient(cell, conversion)
+
+
+def check_number_conversion(cell: Cell, number_type: type) -> None:
+    """For `__float__` and `__complex__`, which `math.sin(x)` and `array[i] = x` call just as `float(x)` does."""
+    if not is_differentiated(cell):
+        return
+    caller = sys._getframe(2)
+    call = bytecode.running_call(caller)
+    if bytecode.running_operator(caller) in ("%", "%=") or any(f is x for f in call[:1] for x in _PREDICATES):
+        return
+    if not _is_explicit(caller, call, number_type):
+        check_conversion(cell, f"an implicit conversion to {number_type.__name__}")
+    elif not is_called_by_viewer():
+        check_outside_transforms(cell, f"{number_type.__name__}()")
+
+
+def _is_explicit(caller: FrameType, call: list[object], number_type: type) -> bool:
+    """Whether the caller has written `float(x)`, `max(xs, key=float)` or `map(float, xs)`."""
+    if package_of(module_of(caller)) in _NUMERICAL_LIBRARIES:
+        return False
+    if call and call[0] is number_type:
+        return True
+    if any(f is x for f in call[:1] for x in (min, max, sorted)):
+        return bytecode.last_argument(caller) is number_type
+    if list(map(id, call[1:3])) == [id(map), id(number_type)]:
+        return True
+    # Python calls the mapped function wherever the items are taken, which may be in a comprehension's own frame.
+    frames = [caller, caller.f_back] if caller.f_code.co_name.startswith("<") and caller.f_back else [caller]
+    mapped = next(filter(None, (bytecode.first_arguments(frame.f_code, "map") for frame in frames)), set())
+    return bytecode.is_iterating(caller) and mapped == {number_type.__name__}

@@ -1,0 +1,74 @@
+"""Settings that hold for a block of code, in the running thread."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
+from typing import TypeVar, overload
+
+from wengert.core.devices import CPU, Device, as_device, device_of, in_use
+from wengert.core.dtypes import DTypeLike, canonical, kind
+from wengert.tensors.frames import Mode, here
+from wengert.tensors.tensor import Tensor
+from wengert.utils.arguments import require_callable
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+@overload
+def no_grad() -> _GeneratorContextManager[None]: ...
+@overload
+def no_grad(f: F, /) -> F: ...
+def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
+    """Compute without history: inside the block every tensor is a constant to every derivative.
+
+    It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
+    """
+    if f is not None:
+        require_callable(f, "no_grad")
+    scope = changed(lambda mode: mode._replace(recording=False))
+    return scope if f is None else scope(f)
+
+
+@contextmanager
+def changed(change: Callable[[Mode], Mode]) -> Iterator[None]:
+    frame = here.frame
+    before = frame.mode
+    frame.set_mode(change(before))
+    try:
+        yield
+    finally:  # a tape may have opened or closed meanwhile
+        frame.set_mode(before._replace(taping=frame.mode.taping))
+
+
+def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
+    """Make Python floats, and new tensors that are given no dtype, `dtype` instead of float32.
+
+    >>> with wg.default_dtype(wg.float64):
+    ...     wg.ones(2).dtype
+    dtype('float64')
+    """
+    chosen = canonical(dtype, "default_dtype")
+    if kind(chosen) != "f":
+        raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
+    return changed(lambda mode: mode._replace(default_float=chosen))
+
+
+def no_jit() -> _GeneratorContextManager[None]:
+    """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
+    return changed(lambda mode: mode._replace(inlining=True, eager=True))
+
+
+def device(device: Device | str) -> _GeneratorContextManager[None]:
+    """Make new tensors on `device`, and refuse to compute on those of another."""
+    if (chosen := as_device(device, "device")) is not CPU:
+        in_use.add(chosen)
+    return changed(lambda mode: mode._replace(device=chosen))
+
+
+def where_it_lies(x: Tensor) -> AbstractContextManager[None]:
+    """A scope for the tensors that are made to go with `x`."""
+    return device(x.device) if in_use and device_of(x._value) is not None else nullcontext()
+
+
+def anywhere() -> _GeneratorContextManager[None]:
+    """Suspends `device`, for work that is done wherever its operands lie."""
+    return changed(lambda mode: mode._replace(device=None))
