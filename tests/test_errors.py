@@ -7,7 +7,7 @@ import pytest
 from support import close
 
 import wengert as wg
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 
 AxisError = np.exceptions.AxisError
 
@@ -192,9 +192,9 @@ OTHERS = [
 
 @pytest.fixture(autouse=True)
 def _the_library_keeps_working():
-    before = here.frame, here.frame.mode
+    before = thread_state.frame, thread_state.frame.mode
     yield
-    assert (here.frame, here.frame.mode) == before
+    assert (thread_state.frame, thread_state.frame.mode) == before
     close(wg.grad(wg.sin)(0.0), 1)
 
 

@@ -11,7 +11,7 @@ import pytest
 from support import close, eager_and_jit, normal
 
 import wengert as wg
-from wengert.interpreters.reverse import ancestry
+from wengert.interpreters.reverse import ancestors
 from wengert.tensors import history_collector, leak_warning
 from wengert.tensors.cell import TOP
 
@@ -150,7 +150,7 @@ class TestLoops:
             total, average = total + value, 0.9 * average + 0.1 * value
         del value
         sweep()
-        assert len(ancestry([total.grad_fn, average.grad_fn])) == 3
+        assert len(ancestors([total.grad_fn, average.grad_fn])) == 3
         assert wg.gradients(total, unused) == (None,)
         with pytest.raises(RuntimeError, match=r"freed.*retain_graph"):
             total.backward()
@@ -163,7 +163,7 @@ class TestLoops:
                 h = wg.sin(h + 1) * w
                 sweep()
             close(tape.gradient(h, w), np.sin(before + 1))
-        assert len(ancestry([h.grad_fn])) <= 5
+        assert len(ancestors([h.grad_fn])) <= 5
 
 
 class TestWhatStays:
@@ -275,7 +275,7 @@ class TestAfterAnotherLoop:
         w = wg.Variable(np.ones(SIDE**2))
         for _ in range(300):
             w = step(w)
-        assert len(ancestry([w.grad_fn])) < 40
+        assert len(ancestors([w.grad_fn])) < 40
 
     @eager_and_jit
     def test_steps_with_a_fixed_encoder_are_reported(self, wrap, monkeypatch):

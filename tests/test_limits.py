@@ -95,7 +95,7 @@ def test_a_trace_has_a_limit(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(guards, "MOST_OPS", 1000)
+    monkeypatch.setattr(guards, "MAX_OPS", 1000)
     with pytest.raises(RuntimeError, match=r"1,000 ops.*scan"):
         wg.jit(endless)(1.0)
 

@@ -3,7 +3,7 @@
 import ast as _ast
 import os as _os
 
-from wengert.utils.interrupts import imported as _imported
+from wengert.utils.interrupts import import_uninterrupted as _imported
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"

@@ -14,14 +14,14 @@ from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
-from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, positive, possible
+from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, as_positive_int, checked_shape
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 __all__ = [
     "fft",
@@ -73,7 +73,7 @@ def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: No
     """The name says which: "i" for the inverse, "r" for real samples, "h" for a real spectrum."""
     x, inverse = as_inexact(x, name), name.startswith("i")
     from_real, to_real = name.startswith(("r", "ih")), name.startswith(("ir", "h"))
-    choice("backward" if norm is None else norm, ("backward", "ortho", "forward"), name, "norm")
+    as_choice("backward" if norm is None else norm, ("backward", "ortho", "forward"), name, "norm")
     if from_real and x.dtype.kind == "c":
         raise TypeError(f"{name}: the input must be real, not {x.dtype}; use fft")
     plan = _lengths(name, x, sizes, axes, to_real)
@@ -143,7 +143,7 @@ def irfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
-    (count,), d = possible((positive(n, name, "n"),), name), real(d, name, "d")
+    (count,), d = checked_shape((as_positive_int(n, name, "n"),), name), real(d, name, "d")
     cycles = np.arange(count // 2 + 1) if name == "rfftfreq" else (np.arange(count) + count // 2) % count - count // 2
     return asarray(
         cycles / count / as_cell(d, name), result_dtype(name, (d, 0.0)) if dtype is None else dtype, device=device

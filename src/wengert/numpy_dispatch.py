@@ -7,7 +7,7 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.core.devices import CPU
-from wengert.core.dtypes import canonical, kind
+from wengert.core.dtypes import as_dtype, kind
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.tree import Tree
@@ -16,7 +16,7 @@ from wengert.numpy_functions import answer_for
 from wengert.ops.transfer import move
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import wrap
 
 
@@ -24,7 +24,7 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
     """Call our version of a NumPy function, or failing that NumPy's own on the plain values."""
     leaves, structure = _flatten((args, kwargs))
     cells = [x for x in leaves if isinstance(x, Cell)]
-    is_traced = any(isinstance(here.frame.peek(cell), Tracer) for cell in cells)
+    is_traced = any(isinstance(thread_state.frame.read_with_history(cell), Tracer) for cell in cells)
     is_viewed = conversion_checks.is_called_by_viewer()  # Matplotlib, for one, expects NumPy's own results
     if not is_viewed and (ours := answer_for(function, is_traced)) is not None:
         try:
@@ -73,13 +73,13 @@ def _without_derivative(function: Callable[..., object], name: str, call: Tree, 
         leaves, structure = _flatten(function(*args, **kwargs))
     except ValueError as error:
         raise into_array if "read-only" in str(error) else error from None
-    values = [move(here.frame.read(cell), CPU) for cell in sources]
+    values = [move(thread_state.frame.read(cell), CPU) for cell in sources]
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # no tensor can hold it
             raise conversion_checks.lost_gradient(sources[0], name)
         if type(leaf) in (float, complex) or _has_floats(leaf):
             array = np.asarray(leaf)
-            leaves[position] = wrap(Undifferentiable(name, array.astype(canonical(array.dtype, name)))(*values))
+            leaves[position] = wrap(Undifferentiable(name, array.astype(as_dtype(array.dtype, name)))(*values))
     return tree.unflatten(structure, leaves)
 
 
@@ -98,7 +98,7 @@ class Undifferentiable(Op):
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return self.result
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return ()
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -110,6 +110,6 @@ class Undifferentiable(Op):
     def _error(self) -> TypeError:
         return TypeError(
             f"{self.name}: wengert lacks this NumPy or SciPy function, or one of its options, so the result has no "
-            f"derivative; use wengert's functions or wg.custom_vjp, or call {conversion_checks.CUTS} on the arguments if a "
-            "constant is what you want"
+            f"derivative; use wengert's functions or wg.custom_vjp, or call {conversion_checks.CUTS} on the "
+            "arguments if a constant is what you want"
         )

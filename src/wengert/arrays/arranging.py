@@ -12,7 +12,7 @@ from wengert.ops.ordering import Count
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.reading import known
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
@@ -78,7 +78,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
     """
     x, widths = as_tensor(x, "pad"), _widths(pad_width)
     fills = wrap(to_value(constant_values, "pad", x.dtype))
-    choice(mode, _PAD_MODES, "pad", "mode")
+    as_choice(mode, _PAD_MODES, "pad", "mode")
     if (widths < 0).any() or not all(broadcasts_to(given.shape, (x.ndim, 2)) for given in (widths, fills)):
         raise ValueError(
             f"pad: for shape {x.shape}, give widths that are not negative, and values, "
@@ -118,7 +118,7 @@ def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     """The coordinates of every point of a grid. With "xy" the first two axes are swapped; with "ij" they are not."""
-    choice(indexing, ("xy", "ij"), "meshgrid", "indexing")
+    as_choice(indexing, ("xy", "ij"), "meshgrid", "indexing")
     lines, places = [as_tensor(x, "meshgrid").reshape(-1) for x in arrays], list(range(len(arrays)))
     if indexing == "xy":
         places[:2] = places[1::-1]

@@ -6,8 +6,8 @@ import numpy as np
 
 from wengert.core import dlpack
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
-from wengert.core.dtypes import DType, DTypeLike, canonical, is_inexact, widest
-from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to, possible
+from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, as_dtype, is_inexact
+from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to, checked_shape
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
 from wengert.ops import elementwise as ew
@@ -15,21 +15,21 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.pointwise import cast, real, where
 from wengert.tensors.cell import share
 from wengert.tensors.conversion_checks import check_conversion
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.placement import placed
 from wengert.tensors.reading import only_element
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 
 def _chosen(dtype: DTypeLike | None, caller: str) -> DType | None:
-    return None if dtype is None else canonical(dtype, caller)
+    return None if dtype is None else as_dtype(dtype, caller)
 
 
 def _made(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
     value = placed(value, device, caller)
-    made = Tensor._new(detached(value) if requires_grad else value, here.frame.home)
+    made = Tensor._new(detached(value) if requires_grad else value, thread_state.frame.tag)
     return made.requires_grad_() if requires_grad else made
 
 
@@ -69,7 +69,7 @@ def asarray(
     is_wanted = (
         isinstance(obj, Tensor) and (chosen or obj.dtype) == obj.dtype and (obj.requires_grad or not requires_grad)
     )
-    if isinstance(obj, Tensor) and is_wanted and not copy and (obj._weak is None or copy is False):
+    if isinstance(obj, Tensor) and is_wanted and not copy and (obj._weak_dtype is None or copy is False):
         return obj
     if copy is not False:
         return tensor(obj, chosen, device=device, requires_grad=requires_grad)
@@ -77,16 +77,16 @@ def asarray(
     if (
         array is None
         or as_device(device or CPU, "asarray") is not CPU
-        or array.dtype != (chosen or canonical(array.dtype, "asarray"))
+        or array.dtype != (chosen or as_dtype(array.dtype, "asarray"))
     ):
         raise ValueError(f"asarray: copy is False, but this {type(obj).__name__} would have to be copied or converted")
     return _sharing(array).requires_grad_(requires_grad)
 
 
 def _sharing(array: np.ndarray) -> Tensor:
-    array = array.view(canonical(array.dtype, "asarray"))
+    array = array.view(as_dtype(array.dtype, "asarray"))
     shared = wrap(array)
-    share(shared, array, here.frame.home)
+    share(shared, array, thread_state.frame.tag)
     return shared
 
 
@@ -98,7 +98,7 @@ def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = 
     if is_moved and copy is False:
         raise ValueError("from_dlpack: copy is False, but only memory on the CPU can be shared")
     try:
-        array = dlpack.to_array(x, None if copy is None else flag(copy, "from_dlpack", "copy"))
+        array = dlpack.to_array(x, None if copy is None else as_flag(copy, "from_dlpack", "copy"))
     except (RuntimeError, BufferError) as error:
         raise BufferError(f"from_dlpack: {error} Only an array on the CPU can be read.") from None
     return tensor(array, device=device) if copy or is_moved else _sharing(array)
@@ -222,7 +222,7 @@ def arange(
         raise ValueError("arange: step must not be zero")
     if not math.isfinite(count := (last - first) / stride):
         raise ValueError(f"arange: from {first} to {last} in steps of {stride} is no number of elements")
-    possible((max(int(count), 0),), "arange")
+    checked_shape((max(int(count), 0),), "arange")
     chosen = _chosen(dtype, "arange") or result_dtype("arange", (first, last, stride))
     return _made("arange", cast(np.arange(first, last, stride), chosen), device, requires_grad)
 
@@ -247,9 +247,9 @@ def linspace(
     if count < 0:
         raise ValueError(f"linspace: num must not be negative, but is {count}")
     natural = result_dtype("linspace", (start, stop, 0.0))
-    first, last = (to_value(end, "linspace", widest(natural)) for end in (start, stop))
+    first, last = (to_value(end, "linspace", accumulation_dtype(natural)) for end in (start, stop))
     steps = max(count - bool(endpoint), 1)
-    ticks = np.arange(*possible((count,), "linspace"), dtype=first.dtype).reshape(
+    ticks = np.arange(*checked_shape((count,), "linspace"), dtype=first.dtype).reshape(
         count, *[1] * max(first.ndim, last.ndim)
     )
     scale = where(ew.isinf(real(ew.subtract(last, first))), np.array(2, first.dtype), 1)  # so that the span fits

@@ -11,9 +11,9 @@ import numpy as np
 
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import moveaxis, permute_dims
-from wengert.core.shapes import MOST_AXES, Shape
+from wengert.core.shapes import MAX_AXES, Shape
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor
 
 _TERM = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
@@ -70,8 +70,8 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
         raise ValueError(f"einsum: the result of {subscripts!r} must name axes of the operands, each at most once")
     if not set(dots) <= set(output):
         raise ValueError(f"einsum: the result of {subscripts!r} lacks the axes of `...`; add `...` after the `->`")
-    if len(output) > MOST_AXES:
-        raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {MOST_AXES}")
+    if len(output) > MAX_AXES:
+        raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {MAX_AXES}")
     return inputs, output, sizes
 
 
@@ -114,7 +114,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
         raise TypeError(
             f'einsum: the first argument must be a string such as "ij,jk->ik", not {type(subscripts).__name__}'
         )
-    tensors = together("einsum", *operands)
+    tensors = promote_args("einsum", *operands)
     inputs, output, sizes = _parse(subscripts, tuple(x.shape for x in tensors))
     terms = [_prepared(x, labels, sizes) for x, labels in zip(tensors, inputs, strict=True)]
     for chosen in _order(tuple(term.labels for term in terms), output, tuple(term.x.shape for term in terms)):

@@ -7,9 +7,9 @@ import numpy as np
 
 from wengert.core import dtypes, shapes as shape_rules
 from wengert.core.devices import CPU, Device, DeviceLike, as_device, devices
-from wengert.core.dtypes import DType, DTypeLike, canonical
-from wengert.core.shapes import MOST_AXES, Ints, Shape
-from wengert.tensors.frames import here
+from wengert.core.dtypes import DType, DTypeLike, as_dtype
+from wengert.core.shapes import MAX_AXES, Ints, Shape
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype
 from wengert.tensors.tensor import Tensor
 
@@ -44,7 +44,7 @@ class IntegerInfo:
 
 
 def _dtype_of(x: DTypeLike | Tensor | np.ndarray, caller: str) -> DType:
-    return canonical(x.dtype if isinstance(x, Tensor | np.ndarray) else x, caller)
+    return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray) else x, caller)
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
@@ -52,7 +52,7 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
     dtype = dtypes.real_of(_dtype_of(type, "finfo"))
     if not dtypes.is_inexact(dtype):
         raise ValueError(f"finfo: {dtype} is not a float; use iinfo")
-    info = dtypes.limits(dtype)
+    info = dtypes.float_info(dtype)
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 
@@ -67,7 +67,7 @@ def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
 
 def isdtype(dtype: DTypeLike, kind: Kind) -> bool:
     """Whether `dtype` is the given one, or of a kind such as "integral" or "real floating", or any of several."""
-    found = canonical(dtype, "isdtype")
+    found = as_dtype(dtype, "isdtype")
     if isinstance(kind, tuple | list):
         return any(isdtype(found, one) for one in kind)
     if isinstance(kind, str) and kind not in _KINDS:
@@ -80,7 +80,7 @@ def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> DType:
     if not arrays_and_dtypes:
         raise ValueError("result_type: pass at least one array, number or dtype")
     given = [
-        np.empty(0, canonical(x, "result_type")) if isinstance(x, np.dtype | type | str) else x
+        np.empty(0, as_dtype(x, "result_type")) if isinstance(x, np.dtype | type | str) else x
         for x in arrays_and_dtypes
     ]
     return result_dtype("result_type", given)
@@ -88,7 +88,7 @@ def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> DType:
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> bool:
     """Whether NumPy counts the cast as safe."""
-    return np.can_cast(_dtype_of(from_, "can_cast"), canonical(to, "can_cast"))
+    return np.can_cast(_dtype_of(from_, "can_cast"), as_dtype(to, "can_cast"))
 
 
 def broadcast_shapes(*shapes: Ints) -> Shape:
@@ -102,10 +102,10 @@ class Info:
     """What the Array API standard lets a program ask of a library."""
 
     def capabilities(self) -> dict[str, bool | int]:
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MOST_AXES}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_AXES}
 
     def default_device(self) -> Device:
-        return here.frame.mode.device or CPU
+        return thread_state.frame.mode.device or CPU
 
     def devices(self) -> tuple[Device, ...]:
         return tuple(devices())

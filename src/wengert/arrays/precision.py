@@ -9,10 +9,10 @@ import numpy as np
 
 from wengert import tree
 from wengert.core.dtypes import DType, float32, float64, is_half, promote
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import is_weak, result_dtype
 from wengert.tensors.scopes import default_dtype
-from wengert.tensors.tensor import Tensor, Weak, as_tensor
+from wengert.tensors.tensor import Tensor, WeakScalar, as_tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +24,7 @@ def _dtypes(arguments: Iterable[object]) -> list[DType]:
     found: list[DType] = []
     for x in arguments:
         if isinstance(x, Tensor):
-            if x._weak is None:
+            if x._weak_dtype is None:
                 found.append(x._value.dtype)
         elif isinstance(x, _ARRAYS):
             found.append(x.dtype)
@@ -41,8 +41,12 @@ def are_python_floats(args: Sequence[object]) -> bool:
 def weakly(f: Callable[..., Tensor], *args: object) -> Tensor:
     """A scalar function of Python numbers, computed in 64 bits. The result is weak, as those numbers are."""
     with default_dtype(float64):
-        result = f(*[x.astype(float64) if isinstance(x, Weak) and x.dtype == float32 else x for x in args])
-    return Weak.holding(result._value, here.frame.home, float32) if not result.shape else result.astype(float32)
+        result = f(*[x.astype(float64) if isinstance(x, WeakScalar) and x.dtype == float32 else x for x in args])
+    return (
+        WeakScalar.holding(result._value, thread_state.frame.tag, float32)
+        if not result.shape
+        else result.astype(float32)
+    )
 
 
 def rounded_once(f: Callable[P, T]) -> Callable[P, T]:

@@ -8,7 +8,7 @@ from wengert.arrays.shaping import moveaxis
 from wengert.core.shapes import Ints, as_axes, as_axis, as_int, broadcast_shapes
 from wengert.ops import contraction
 from wengert.tensors.operands import ArrayLike, matrix_product
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, wrap
 
 
@@ -25,7 +25,7 @@ def dot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
 @rounded_once
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The sum over `axis` of the conjugate of `x1` times `x2`. The other axes broadcast."""
-    a, b = together("vecdot", x1, x2)
+    a, b = promote_args("vecdot", x1, x2)
     first, second = (moveaxis(x, as_axis(axis, x.ndim, "vecdot"), -1) for x in (a, b))
     if first.shape[-1] != second.shape[-1]:
         raise ValueError(f"vecdot: shapes {a.shape} and {b.shape} must be equally long along axis {axis}")
@@ -35,7 +35,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Ints] = 2) -> Tensor:
     """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
-    a, b = together("tensordot", x1, x2)
+    a, b = promote_args("tensordot", x1, x2)
     if not isinstance(axes, Sequence):
         if (count := as_int(axes, "tensordot", "axes")) not in range(min(a.ndim, b.ndim) + 1):
             raise ValueError(f"tensordot: shapes {a.shape} and {b.shape} have no {count} axes to sum over")

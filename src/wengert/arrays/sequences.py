@@ -6,7 +6,7 @@ from wengert.arrays.interpolation import between
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import broadcast_to, concat, flip
 from wengert.arrays.sorting import comparable, searchsorted
-from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.dtypes import DTypeLike, as_dtype
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
 from wengert.ops.correlation import correlate
@@ -15,15 +15,15 @@ from wengert.ops.linear import filled
 from wengert.ops.pointwise import in_float32
 from wengert.ops.reductions import widened
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 
 def _running(
     caller: str, op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike | None, include_initial: bool
 ) -> Tensor:
-    value = widened(to_value(x, caller), None if dtype is None else canonical(dtype, caller))
+    value = widened(to_value(x, caller), None if dtype is None else as_dtype(dtype, caller))
     if axis is None and value.ndim > 1:
         raise ValueError(f"{caller}: shape {value.shape} has several axes; say which with axis=")
     value = value if value.ndim else shaping.reshape(value, (1,))
@@ -56,7 +56,7 @@ def diff(
     at = as_axis(axis, x.ndim, "diff")
     if as_int(n, "diff", "n") < 0:
         raise ValueError(f"diff: n must not be negative, but is {n}")
-    parts = together("diff", *[part for part in (prepend, x, append) if part is not None])
+    parts = promote_args("diff", *[part for part in (prepend, x, append) if part is not None])
     edge = (*x.shape[:at], 1, *x.shape[at + 1 :])
     x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], at) if len(parts) > 1 else x.clone()
     for _ in range(min(n, x.shape[at])):
@@ -70,7 +70,7 @@ def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike | None = None, right: ArrayLike | None = None
 ) -> Tensor:
     """The straight lines through the points `(xp, fp)`, at `x`. `xp` increases; outside it are `left` and `right`."""
-    heights = together("interp", fp, x, xp, inexact=True)[0]
+    heights = promote_args("interp", fp, x, xp, inexact=True)[0]
     # Positions such as timestamps would lose their differences in float32.
     x, knots = comparable("interp", x, xp, inexact=True)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
@@ -90,10 +90,10 @@ def interp(
 @rounded_once
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
     """The convolution of two vectors: all ("full"), its middle ("same"), or where they overlap whole ("valid")."""
-    short, long = sorted(together("convolve", v, a), key=lambda x: x.size)
+    short, long = sorted(promote_args("convolve", v, a), key=lambda x: x.size)
     if short.ndim > 1 or long.ndim > 1 or not short.size:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")
     widths = {"full": (short.size - 1,) * 2, "same": (short.size // 2, (short.size - 1) // 2), "valid": (0, 0)}
-    choice(mode, widths, "convolve", "mode")
+    as_choice(mode, widths, "convolve", "mode")
     operands = pad(long.reshape(-1), widths[mode]), flip(short.reshape(-1))
     return wrap(correlate(*[to_value(x, "convolve") for x in operands]))

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, canonical
+from wengert.core.dtypes import DTypeLike, as_dtype
 from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, as_shape, broadcast_shapes, broadcasts_to
 from wengert.core.values import Value
 from wengert.ops import shaping, slicing
 from wengert.ops.broadcasting import Broadcast
-from wengert.tensors.cell import Reshaping, Transposing
+from wengert.tensors.cell import ReshapeView, TransposeView
 from wengert.tensors.operands import ArrayLike, promoted, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
@@ -18,7 +18,7 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     """A snapshot of `x` in another dtype, or without `copy` `x` itself if it has that. Floats keep their history."""
     x = as_tensor(x, "astype")
     x = x if device is None else x.to(device)
-    return x if not copy and x._weak is None and x.dtype == canonical(dtype, "astype") else x.astype(dtype)
+    return x if not copy and x._weak_dtype is None and x.dtype == as_dtype(dtype, "astype") else x.astype(dtype)
 
 
 def reshape(x: ArrayLike, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
@@ -35,13 +35,13 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
 def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> Tensor:
     """A view of `x` with an axis of size 1 at each given position of the result."""
     x = as_tensor(x, "expand_dims")
-    return x._view(Reshaping(shaping.expanded(x.shape, axis, "expand_dims")))
+    return x._view(ReshapeView(shaping.expanded(x.shape, axis, "expand_dims")))
 
 
 def permute_dims(x: ArrayLike, /, axes: Ints) -> Tensor:
     """A view whose axis `i` is axis `axes[i]` of `x`."""
     x = as_tensor(x, "permute_dims")
-    return x._view(Transposing(shaping.permutation(axes, x.ndim, "permute_dims")))
+    return x._view(TransposeView(shaping.permutation(axes, x.ndim, "permute_dims")))
 
 
 def moveaxis(x: ArrayLike, /, source: Ints, destination: Ints) -> Tensor:
@@ -50,7 +50,7 @@ def moveaxis(x: ArrayLike, /, source: Ints, destination: Ints) -> Tensor:
     old, new = as_axes(source, x.ndim, "moveaxis", "source"), as_axes(destination, x.ndim, "moveaxis", "destination")
     if len(old) != len(new):
         raise ValueError(f"moveaxis: source {source} and destination {destination} must name equally many axes")
-    return x._view(Transposing(shaping.moved(x.ndim, old, new)))
+    return x._view(TransposeView(shaping.moved(x.ndim, old, new)))
 
 
 def matrix_transpose(x: ArrayLike, /) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from wengert.arrays.elementwise import isnan, where
 from wengert.arrays.indexing import integers, take, take_along_axis
 from wengert.arrays.shaping import concat, flip, moveaxis
-from wengert.core.dtypes import bool_, int64, is_inexact, widest, working
+from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64, is_inexact
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import ordering
@@ -44,13 +44,13 @@ def comparable(caller: str, *arrays: ArrayLike, inexact: bool = False) -> list[T
     """In one dtype, which is a wide one where an array of integers becomes floats."""
     dtype = result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
     has_integers = any(not is_weak(x) and not is_inexact(result_dtype(caller, [x])) for x in arrays)
-    return [wrap(to_value(x, caller, widest(dtype) if has_integers else dtype)) for x in arrays]
+    return [wrap(to_value(x, caller, accumulation_dtype(dtype) if has_integers else dtype)) for x in arrays]
 
 
 def _keys(x: Tensor, caller: str) -> Tensor:
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: complex numbers have no order; take abs or real first")
-    return x.detach().astype(working(x.dtype))
+    return x.detach().astype(compute_dtype(x.dtype))
 
 
 def _order(x: Tensor, axis: int, descending: bool, caller: str) -> Tensor:

@@ -19,7 +19,7 @@ from wengert.ops.shaping import to_end
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 
 @rounded_once
@@ -52,7 +52,7 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Te
     """The mean over `axis` of the elements that are not NaN."""
     x = as_inexact(x, "nanmean")
     axes = as_axes(axis, x.ndim, "nanmean")
-    add = Sum(tuple(sorted(axes)), flag(keepdims, "nanmean", "keepdims"))
+    add = Sum(tuple(sorted(axes)), as_flag(keepdims, "nanmean", "keepdims"))
     count = to_value((~isnan(x)).sum(axes, keepdims=keepdims), "nanmean", real_of(x.dtype))
     return wrap(by_part(lambda part: divided_sum(part, add, count), to_value(where(isnan(x), 0, x), "nanmean")))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from wengert.checkpoint import format, shards
-from wengert.core.dtypes import canonical
+from wengert.core.dtypes import as_dtype
 from wengert.core.tree import Tree
 from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -86,7 +86,7 @@ def _built(plan: object, unused: dict[str, Tensor], depth: int, path: Path) -> o
 
 
 def tensors_of(contents: format.Contents) -> dict[str, Tensor]:
-    return {name: wrap(x.astype(canonical(x.dtype, "load"), copy=False)) for name, x in contents.arrays.items()}
+    return {name: wrap(x.astype(as_dtype(x.dtype, "load"), copy=False)) for name, x in contents.arrays.items()}
 
 
 def save(data: object, path: PathLike) -> None:

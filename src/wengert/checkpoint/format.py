@@ -15,9 +15,9 @@ import safetensors.numpy
 
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
-from wengert.core.shapes import MOST_AXES
+from wengert.core.shapes import MAX_AXES
 from wengert.core.tree import DEEPEST, Tree
-from wengert.utils.files import replacing
+from wengert.utils.files import atomic_write
 from wengert.utils.lfs import refuse_lfs_pointer
 
 VERSION = 1
@@ -55,7 +55,7 @@ def write(path: Path, contents: Contents) -> None:
     # The library writes an array's memory as it lies, and has no complex128.
     arrays = {name: np.require(x, requirements="C") for name, x in contents.arrays.items()}
     pairs = [name for name, x in arrays.items() if x.dtype == complex128]
-    if full := [name for name in pairs if arrays[name].ndim == MOST_AXES]:
+    if full := [name for name in pairs if arrays[name].ndim == MAX_AXES]:
         raise ValueError(f"save: {full[0]} has 64 axes, and complex128 needs a further one in the file; reshape it")
     arrays |= {name: arrays[name].reshape(-1).view(float64).reshape(*arrays[name].shape, 2) for name in pairs}
     text = json.dumps({**contents.notes, "complex128": pairs, "types": _types_checksum(arrays)}, allow_nan=False)
@@ -64,7 +64,7 @@ def write(path: Path, contents: Contents) -> None:
         f"save: the header of {path} would be larger than {MAX_HEADER:,} bytes, which is the limit; "
         "keep long lists of numbers in tensors, or save several files"
     )
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         try:
             safetensors.numpy.save_file(arrays, partial, metadata)
         except safetensors.SafetensorError as error:

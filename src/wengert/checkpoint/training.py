@@ -10,7 +10,7 @@ from pathlib import Path
 from wengert.checkpoint import format
 from wengert.checkpoint.files import PathLike, tensors_of
 from wengert.core import tree
-from wengert.core.shapes import positive
+from wengert.core.shapes import as_positive_int
 from wengert.core.world import job
 from wengert.random import stream
 from wengert.tensors.functionalization import Commit
@@ -85,7 +85,7 @@ class Checkpoint:
 
         The file appears only once it is whole and on the disk. In a job only rank 0 writes, and the others get None.
         """
-        folder, count = as_path(folder, "save"), None if keep is None else positive(keep, "save", "keep")
+        folder, count = as_path(folder, "save"), None if keep is None else as_positive_int(keep, "save", "keep")
         if job.world.rank:
             return None
         state = {_STREAM: stream.state()}

@@ -20,7 +20,7 @@ from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType
 from wengert.ops.gathering import Check
 from wengert.utils.locks import CachedProperty
-from wengert.utils.source_info import Place
+from wengert.utils.source_info import SourceLocation
 
 Axes: TypeAlias = list[tuple[int, int]]  # each as its size and its stride
 
@@ -37,7 +37,7 @@ class Buffer:
     dtype: DType
     size: int
     data: np.ndarray | None = None  # of a constant
-    place: Place | None = None  # of the op whose result it holds
+    place: SourceLocation | None = None  # of the op whose result it holds
 
     @property
     def nbytes(self) -> int:
@@ -312,4 +312,4 @@ def buffers(step: Step) -> Iterator[Buffer]:
 
 def is_observable(step: Step) -> bool:
     """Whether it must run even if nothing reads what it writes."""
-    return any(isinstance(x, Verify) or (isinstance(x, HostCall) and x.op.effects) for x in flattened([step]))
+    return any(isinstance(x, Verify) or (isinstance(x, HostCall) and x.op.has_effects) for x in flattened([step]))

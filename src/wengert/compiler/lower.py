@@ -37,7 +37,7 @@ from wengert.compiler.kernels import (
     restride,
     runs_of,
 )
-from wengert.core.dtypes import float64, int64, is_inexact, uint64, widest, working
+from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
 from wengert.core.ir.program import Atom, Equation, Literal, Program
 from wengert.core.ir.scalar import Expr, literal, select, walk
@@ -58,7 +58,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, Window
-from wengert.utils.source_info import Place
+from wengert.utils.source_info import SourceLocation
 
 _DEEPEST = 48  # expression; the code generator's time grows faster than a kernel's length
 _CHEAP = 10  # the cost up to which computing an element again beats storing it
@@ -104,9 +104,9 @@ class Lowering:
         self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
         for buffer, var in zip(carry, program.inputs, strict=False):
             self.readers[buffer].append(var)
-        self.place: Place | None = None
+        self.place: SourceLocation | None = None
         for self.position, equation in enumerate(program.equations):
-            self.place = equation.place
+            self.place = equation.location
             found = self.lower_multi(equation) if isinstance(equation.op, MultiOp) else [self.lower(equation)]
             for result, value in zip(equation.results, found, strict=True):
                 is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
@@ -118,7 +118,7 @@ class Lowering:
         results, self.place = [self.read(atom) for atom in program.outputs], None
         self.outputs = self.carried_on(results, carry) if carry else list(map(self.owned, results))
         for buffer, atom in zip(self.outputs, program.outputs, strict=True):
-            buffer.place = buffer.place or atom.place
+            buffer.place = buffer.place or atom.location
 
     def carried_on(self, results: Sequence[Lazy], carry: Sequence[Buffer]) -> list[Buffer]:
         """Every new value is complete before any old one is overwritten."""
@@ -306,7 +306,7 @@ class Lowering:
             return Lazy(literal(0, x.expr.dtype), kept)
         if kept == x.shape:
             return x
-        dtype, x = x.expr.dtype, Lazy(x.expr.cast(working(x.expr.dtype)), x.shape)
+        dtype, x = x.expr.dtype, Lazy(x.expr.cast(compute_dtype(x.expr.dtype)), x.shape)
         out = self.allocate(ArrayType(kept, x.expr.dtype))
         reduced = frozenset(axis for axis in axes if x.shape[axis] > 1)
         self.steps.append(Nest(x.shape, [Store(dense_access(out, kept), x.expr, combine)], reduced))
@@ -315,7 +315,7 @@ class Lowering:
     def running(self, x: Lazy, combine: str) -> Lazy:
         """Each element along the last axis, combined with those before it."""
         dtype, (*rows, n) = x.expr.dtype, x.shape
-        out = self.copied(Lazy(x.expr.cast(widest(dtype)), x.shape), fresh=False)
+        out = self.copied(Lazy(x.expr.cast(accumulation_dtype(dtype)), x.shape), fresh=False)
         before = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
         here, step = before._replace(offset=1), _position((*[0] * len(rows), int(n > 2)))
         self.write(here, Lazy(scalar.call(combine, load(before, step), load(here, step)), (*rows, n - 1)), step)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from wengert.compiler.simplify import Sharing
-from wengert.core.debug_hooks import watchers
-from wengert.core.ir.program import Atom, Equation, Literal, Program, applied
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.ir.program import Atom, Equation, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
 from wengert.ops.pointwise import Elementwise
@@ -42,12 +42,12 @@ def narrow(program: Program) -> Program:
 
         for line, (op, needs, box) in zip(program.equations, reversed(plans), strict=True):
             values = list(map(read, line.args, needs))
-            found = line.in_its_place(applied, op, values) if watchers else applied(op, values)
+            found = line.apply_at_location(apply_op, op, values) if active_hooks else apply_op(op, values)
             for var, value in zip(line.results, found, strict=True):
                 held[var] = value, whole(value.shape) if box is None else box
         return [read(atom, whole(atom.type.shape)) for atom in program.outputs]
 
-    return trace(narrowed, [var.type for var in program.inputs], Sharing()).pruned()
+    return trace_to_program(narrowed, [var.type for var in program.inputs], Sharing()).pruned()
 
 
 def _restricted(equation: Equation, box: Box) -> tuple[Op, list[Box]] | None:

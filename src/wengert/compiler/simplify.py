@@ -6,8 +6,8 @@ from wengert.core.ir.program import Atom, Program, Var
 from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.loop import Loop, Nested
-from wengert.interpreters.staging import Stager, trace
+from wengert.interpreters.control.loop import ControlFlowOp, Loop
+from wengert.interpreters.staging import StagingInterpreter, trace_to_program
 from wengert.ops.elementwise import positive, reassign, stop_gradient
 from wengert.ops.slicing import Assemble, Slice, whole
 
@@ -15,7 +15,7 @@ from wengert.ops.slicing import Assemble, Slice, whole
 Rewrite = Callable[[Op, list[Value]], Value | None]
 
 
-class Sharing(Stager):
+class Sharing(StagingInterpreter):
     """Writes each distinct equation once."""
 
     def __init__(self) -> None:
@@ -23,9 +23,9 @@ class Sharing(Stager):
         self.known: dict[Hashable, tuple[Var, ...]] = {}
         self.makers: dict[Var, Op | MultiOp] = {}
 
-    def write(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
-        if op.effects or (op, args) not in self.known:
-            self.known[op, args] = super().write(op, args, types)
+    def add_equation(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
+        if op.has_effects or (op, args) not in self.known:
+            self.known[op, args] = super().add_equation(op, args, types)
             self.makers.update(dict.fromkeys(self.known[op, args], op))
         return self.known[op, args]
 
@@ -37,8 +37,8 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
                 return Loop(simplify(op.body, rewrite), op.rounds)(*args)
-            if (op.effects or highest_level(args) is not None) and isinstance(op, Nested | Custom):
-                return trace(op.lowered, [type_of(x) for x in args]).replay(args, apply)
+            if (op.has_effects or highest_level(args) is not None) and isinstance(op, ControlFlowOp | Custom):
+                return trace_to_program(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
         if _is_identity(op, args):
             return args[-1:]
@@ -47,7 +47,9 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
             other = op.expand(*args)
         return [op(*args) if other is None else other]
 
-    return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()).pruned()
+    return trace_to_program(
+        lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()
+    ).pruned()
 
 
 def _is_identity(op: Op, args: Sequence[Value]) -> bool:

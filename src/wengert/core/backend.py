@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.core.ir.program import Program
 from wengert.core.values import Value
-from wengert.utils.interrupts import imported
+from wengert.utils.interrupts import import_uninterrupted
 
 # From a program's inputs to its outputs, or to None if those are not arrays of the right types.
 Runner = Callable[[Sequence[object]], list[np.ndarray] | None]
@@ -36,7 +36,7 @@ class Executable(Protocol):
 
 @cache
 def compiler() -> type[Executable]:
-    return cast("type[Executable]", imported("wengert.backends.cpu.executable").Executable)
+    return cast("type[Executable]", import_uninterrupted("wengert.backends.cpu.executable").Executable)
 
 
 LARGE = 1 << 15  # elements, from which an eager op runs in a kernel
@@ -52,4 +52,4 @@ class Kernels(Protocol):
 
 @cache
 def kernels() -> Kernels:
-    return cast("Kernels", imported("wengert.backends.cpu.eager"))
+    return cast("Kernels", import_uninterrupted("wengert.backends.cpu.eager"))

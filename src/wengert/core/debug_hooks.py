@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from wengert.utils.source_info import Place, users_place
+from wengert.utils.source_info import SourceLocation, user_location
 
 if TYPE_CHECKING:
     from wengert.core.op import Cotangent, MultiOp, Op
@@ -16,36 +16,36 @@ if TYPE_CHECKING:
 
 Evaluation = Callable[[], "Sequence[Value]"]
 Derivation = Callable[[], "Sequence[Cotangent]"]
-NOWHERE = Place("")
+UNKNOWN_LOCATION = SourceLocation("")
 
 
-class Kernel(NamedTuple):
+class KernelInfo(NamedTuple):
     """A step of a compiled program."""
 
     description: str
-    place: Place | None
+    location: SourceLocation | None
     written: int  # bytes
 
 
-class Watcher:
+class DebugHook:
     times_kernels = False
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
+    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
         """An op on arrays, of the host or of a device."""
         return run()
 
-    def derive(self, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
+    def on_differentiate(self, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
         """An op's rule, on the tangents or the cotangent that it is `given`."""
         return run()
 
-    def made(self, value: Value) -> Value:
+    def on_result(self, value: Value) -> Value:
         """What one of our functions returns. It may have used NumPy's own operators, which are no ops."""
         return value
 
-    def delivered(self, what: str, values: Sequence[Value]) -> None:
+    def on_output(self, what: str, values: Sequence[Value]) -> None:
         """They reach the user."""
 
-    def began(self, kernel: Kernel | None) -> None:
+    def on_kernel_start(self, kernel: KernelInfo | None) -> None:
         """The kernel before it has ended."""
 
     @contextmanager
@@ -55,81 +55,81 @@ class Watcher:
 
 
 class _Thread(threading.local):
-    watchers: tuple[Watcher, ...] = ()
-    place: Place | None = None  # of the op that is being replayed or differentiated
+    hooks: tuple[DebugHook, ...] = ()
+    location: SourceLocation | None = None  # of the op that is being replayed or differentiated
 
 
-watchers: list[Watcher] = []  # those of all threads
+active_hooks: list[DebugHook] = []  # those of all threads
 thread = _Thread()
 
 
 @contextmanager
-def watched_by(*own: Watcher) -> Iterator[None]:
+def using_hooks(*own: DebugHook) -> Iterator[None]:
     """These, and no others."""
-    before, thread.watchers = thread.watchers, own
-    watchers.extend(own)
+    before, thread.hooks = thread.hooks, own
+    active_hooks.extend(own)
     try:
         yield
     finally:
-        thread.watchers = before
+        thread.hooks = before
         for watcher in own:
-            watchers.remove(watcher)
+            active_hooks.remove(watcher)
 
 
-def place_of(op: str) -> Place:
-    return users_place(op) if thread.place is None else thread.place._replace(op=thread.place.op or op)
+def location_of(op: str) -> SourceLocation:
+    return user_location(op) if thread.location is None else thread.location._replace(op=thread.location.op or op)
 
 
-def completed(place: Place) -> Place:
+def complete_location(place: SourceLocation) -> SourceLocation:
     """An op in a function that we compile ourselves has the line from which that is called."""
     if place.file:
         return place
-    outer = place_of(place.op)
+    outer = location_of(place.op)
     return outer._replace(op=place.op or outer.op, is_derivative=place.is_derivative or outer.is_derivative)
 
 
 @contextmanager
-def at(place: Place | None) -> Iterator[None]:
+def at_location(place: SourceLocation | None) -> Iterator[None]:
     """With None, each op has the line that the user's code is at."""
-    before, thread.place = thread.place, place
+    before, thread.location = thread.location, place
     try:
         yield
     finally:
-        thread.place = before
+        thread.location = before
 
 
-def evaluate(op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
-    for watcher in thread.watchers:
-        run = partial(watcher.evaluate, op, args, run)
+def on_evaluate(op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
+    for watcher in thread.hooks:
+        run = partial(watcher.on_evaluate, op, args, run)
     return run()
 
 
-def derive(place: Place, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
-    for watcher in thread.watchers:
-        run = partial(watcher.derive, given, run)
-    with at(completed(place)._replace(is_derivative=True)):
+def on_differentiate(place: SourceLocation, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
+    for watcher in thread.hooks:
+        run = partial(watcher.on_differentiate, given, run)
+    with at_location(complete_location(place)._replace(is_derivative=True)):
         return run()
 
 
-def made(value: Value) -> Value:
-    for watcher in thread.watchers:
-        value = watcher.made(value)
+def on_result(value: Value) -> Value:
+    for watcher in thread.hooks:
+        value = watcher.on_result(value)
     return value
 
 
-def deliver(what: str, values: Sequence[Value]) -> None:
-    for watcher in thread.watchers:
-        watcher.delivered(what, values)
+def on_output(what: str, values: Sequence[Value]) -> None:
+    for watcher in thread.hooks:
+        watcher.on_output(what, values)
 
 
-def begin(kernel: Kernel | None) -> None:
-    for watcher in thread.watchers:
-        watcher.began(kernel)
+def on_kernel_start(kernel: KernelInfo | None) -> None:
+    for watcher in thread.hooks:
+        watcher.on_kernel_start(kernel)
 
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
     with ExitStack() as scopes:
-        for scope in [at(None), *[watcher.phase(name) for watcher in thread.watchers]]:
+        for scope in [at_location(None), *[watcher.phase(name) for watcher in thread.hooks]]:
             scopes.enter_context(scope)
         yield

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
-from wengert.utils.interrupts import imported
+from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.source_info import warn
 
 
@@ -33,16 +33,16 @@ class Device:
     def _upload(self, array: np.ndarray) -> Value:
         return array
 
-    def _download(self, x: Placed) -> np.ndarray:
+    def _download(self, x: DeviceArray) -> np.ndarray:
         raise NotImplementedError
 
     def _receive(self, x: Value) -> Value:
         """An array of the host or of any device, here."""
-        if isinstance(x, Placed) and x.device is self:
-            return Placed(self, x.memory, type_of(x))
-        return self._upload(np.asarray(x.lower() if isinstance(x, Placed) else x))
+        if isinstance(x, DeviceArray) and x.device is self:
+            return DeviceArray(self, x.memory, type_of(x))
+        return self._upload(np.asarray(x.lower() if isinstance(x, DeviceArray) else x))
 
-    def _wait(self, x: Placed) -> None:
+    def _wait(self, x: DeviceArray) -> None:
         """Until `x` is computed. It raises the error of a check that has failed."""
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Device:
         return as_device, (self.name, "pickle")
 
 
-class Placed(Tracer):
+class DeviceArray(Tracer):
     """An array on a device. Its level lies below all transforms, and a NumPy array that it meets is a constant."""
 
     __slots__ = ("device", "memory")
@@ -64,7 +64,7 @@ class Placed(Tracer):
     def lower(self) -> Value:
         return self.device._download(self)
 
-    def lies_on(self) -> Device:
+    def get_device(self) -> Device:
         return self.device
 
 
@@ -75,13 +75,13 @@ in_use: set[Device] = set()  # the others that have been used. While there is no
 
 def device_of(x: Value) -> Device | None:
     """None inside a trace, whose program runs wherever its inputs are."""
-    return x.lies_on() if isinstance(x, Tracer) else CPU
+    return x.get_device() if isinstance(x, Tracer) else CPU
 
 
 def _webgpu() -> list[Device]:
     if importlib.util.find_spec("wgpu") is None:
         raise RuntimeError("WebGPU is not installed; run `pip install 'wengert[gpu]'`")
-    found: list[Device] = imported("wengert.backends.webgpu.device").found()
+    found: list[Device] = import_uninterrupted("wengert.backends.webgpu.device").found()
     if not found:
         raise RuntimeError(
             "WebGPU finds no adapter; install your GPU's Vulkan, Metal or DirectX 12 driver (on Debian, "
@@ -93,7 +93,7 @@ def _webgpu() -> list[Device]:
 def _xla() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
-    found: list[Device] = imported("wengert.backends.xla.discovery").found()
+    found: list[Device] = import_uninterrupted("wengert.backends.xla.discovery").found()
     return found
 
 
@@ -159,7 +159,7 @@ def as_device(device: object, caller: str) -> Device:
     return found[int(number or 0)]
 
 
-def mixed(caller: str, first: Device, second: Device) -> ValueError:
+def mixed_devices_error(caller: str, first: Device, second: Device) -> ValueError:
     return ValueError(
         f"{caller}: one tensor is on {first.name} and another on {second.name}; move one with .to({second.name!r})"
     )

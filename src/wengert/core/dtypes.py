@@ -44,7 +44,7 @@ ALL = (
 _BY_LAYOUT = {(dtype.kind, dtype.itemsize): dtype for dtype in ALL}
 
 # The dtype that holds a Python scalar without loss.
-OF_SCALAR: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
+SCALAR_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
@@ -72,12 +72,12 @@ def is_inexact(dtype: DType) -> bool:
     return dtype.kind not in "biu"
 
 
-def working(dtype: DType) -> DType:
+def compute_dtype(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
     return float32 if is_half(dtype) else dtype
 
 
-def widest(dtype: DType) -> DType:
+def accumulation_dtype(dtype: DType) -> DType:
     """The dtype in which a long sum or product of `dtype` is kept."""
     return {"f": float64, "c": complex128}.get(kind(dtype), dtype)
 
@@ -90,14 +90,14 @@ def complex_of(dtype: DType) -> DType:
     return complex128 if real_of(dtype) == float64 else complex64
 
 
-def limits(dtype: DType) -> np.finfo:
+def float_info(dtype: DType) -> np.finfo:
     """`np.finfo`, for bfloat16 too."""
     library = sys.modules["ml_dtypes"] if dtype.kind == "V" else np
     info: np.finfo = library.finfo(dtype)
     return info
 
 
-def canonical(dtype: DTypeLike, caller: str) -> DType:
+def as_dtype(dtype: DTypeLike, caller: str) -> DType:
     """The one object that stands for `dtype`, in native byte order."""
     try:
         parsed = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
@@ -120,7 +120,7 @@ def promote(a: DType, b: DType) -> DType:
     """NumPy's promotion, except that an integer never widens a float."""
     if is_inexact(a) != is_inexact(b):
         return a if is_inexact(a) else b
-    return a if a == b else canonical(np.promote_types(working(a), working(b)), "promote")
+    return a if a == b else as_dtype(np.promote_types(compute_dtype(a), compute_dtype(b)), "promote")
 
 
 def promote_weak(strong: DType | None, weak: DType, default_float: DType) -> DType:

@@ -11,14 +11,14 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.debug_hooks import watchers
-from wengert.core.shapes import Shape, possible
-from wengert.core.values import ArrayType, Level, Tracer, Value, settle, type_of
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.shapes import Shape, checked_shape
+from wengert.core.values import ArrayType, Level, Tracer, Value, strip_closed_tracers, type_of
 
 _silenced = contextvars.Context()
 _silenced.run(np.seterr, all="ignore")
-# `quiet().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of np.errstate.
-quiet = _silenced.copy
+# `no_fp_warnings().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of np.errstate.
+no_fp_warnings = _silenced.copy
 
 
 class _Staging(threading.local):
@@ -29,7 +29,7 @@ staging = _Staging()
 
 
 @contextmanager
-def effects_to(level: Level | None) -> Iterator[None]:
+def stage_effects_in(level: Level | None) -> Iterator[None]:
     """Have `level` write effects into its program. With None they happen at once."""
     before, staging.level = staging.level, level
     try:
@@ -38,7 +38,7 @@ def effects_to(level: Level | None) -> Iterator[None]:
         staging.level = before
 
 
-class Masked:
+class MaskedCotangent:
     """A cotangent that is zero wherever `mask` is False because those elements were not selected.
 
     Unlike a computed zero, it stays zero when it meets NaN or inf. The mask broadcasts to the value.
@@ -50,18 +50,18 @@ class Masked:
         self.value, self.mask = value, mask
 
 
-class Deferred:
+class DeferredCotangent:
     """A cotangent that is a sum of parts, each for some elements, and is put together only when it is read."""
 
-    def add(self, other: Cotangent) -> Deferred:
+    def add(self, other: Cotangent) -> DeferredCotangent:
         """The sum, for which both terms are given up."""
         raise NotImplementedError
 
-    def resolve(self, with_mask: bool) -> Value | Masked:
+    def resolve(self, with_mask: bool) -> Value | MaskedCotangent:
         raise NotImplementedError
 
 
-Cotangent: TypeAlias = Value | Masked | Deferred
+Cotangent: TypeAlias = Value | MaskedCotangent | DeferredCotangent
 Pullback: TypeAlias = Callable[[Sequence[Cotangent | None], Sequence[bool]], list[Cotangent | None]]
 RESULT = -1  # the position of an op's result, after its arguments, among the values that a rule reads
 
@@ -74,8 +74,8 @@ class Operation:
     """What a line of a program applies. Parameters are fields, so equal operations compare and hash equal."""
 
     __slots__ = ()
-    checks = False  # it can fail on values, so it runs even if its result is unused
-    effects = False  # it acts outside the program, so it also runs each time, even on constants
+    can_fail = False  # it can fail on values, so it runs even if its result is unused
+    has_effects = False  # it acts outside the program, so it also runs each time, even on constants
 
     @property
     def name(self) -> str:
@@ -90,7 +90,7 @@ class Op(Operation):
     """A primitive with one result. Its rules are written on values, so they serve every order and nesting."""
 
     __slots__ = ()
-    protects = False  # whether `vjp_masked` makes use of a mask
+    uses_mask = False  # whether `vjp_masked` makes use of a mask
     makes_view = False
 
     def __call__(self, *args: Value) -> Value:
@@ -107,11 +107,11 @@ class Op(Operation):
         """The result by way of other ops, for a primitive that the compiler does not know."""
         return None
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> Value:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
         """For a lane that may be idle, and must then not fail a check."""
         return self(*args)
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         """The positions of the values that `vjp` needs for argument `index`; None if that has no derivative."""
         return None
 
@@ -120,10 +120,10 @@ class Op(Operation):
         raise NotImplementedError
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        """The cotangent of argument `index`, which has `shape`. `saved` is valid at the positions that it `reads`."""
+        """The cotangent of argument `index`, which has `shape`. Only the `vjp_reads` of `saved` are valid."""
         raise NotImplementedError
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return self.vjp(index, g.value, saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -138,19 +138,23 @@ class MultiOp(Operation):
 
     def __call__(self, *args: Value) -> list[Value]:
         level = highest_level(args)
-        if self.effects and staging.level is not None and (level is None or level.rank < staging.level.rank):
+        if (
+            self.has_effects
+            and staging.level is not None
+            and (level is None or level.priority < staging.level.priority)
+        ):
             level = staging.level
         if level is None:
             arrays = [np.asarray(arg) for arg in args]
-            if watchers:
-                return list(debug_hooks.evaluate(self, arrays, lambda: quiet().run(self.evaluate, arrays)))
-            return list(quiet().run(self.evaluate, arrays))
-        return self(*map(settle, args)) if level.closed else level.apply_multi(self, args)
+            if active_hooks:
+                return list(debug_hooks.on_evaluate(self, arrays, lambda: no_fp_warnings().run(self.evaluate, arrays)))
+            return list(no_fp_warnings().run(self.evaluate, arrays))
+        return self(*map(strip_closed_tracers, args)) if level.closed else level.apply_multi(self, args)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
-    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[Value] | None:
+    def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value] | None:
         """The results op by op, if `evaluate` may run compiled code."""
         return None
 
@@ -161,11 +165,11 @@ class MultiOp(Operation):
         """The results by way of other operations, if this one is not to stand in a program itself."""
         return None
 
-    def for_rerun(self) -> MultiOp:
+    def for_recompute(self) -> MultiOp:
         """The same results, with only those effects that they depend on: a backward pass computes them again."""
         return self
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
         return self(*args)
 
@@ -193,27 +197,27 @@ class MultiOp(Operation):
 def highest_level(args: Sequence[Value]) -> Level | None:
     top = None
     for arg in args:
-        if isinstance(arg, Tracer) and (top is None or arg.level.rank > top.rank):
+        if isinstance(arg, Tracer) and (top is None or arg.level.priority > top.priority):
             top = arg.level
     return top
 
 
 def _watched(op: Op, args: Sequence[Value]) -> Value:
-    return debug_hooks.evaluate(op, args, lambda: [quiet().run(op.evaluate, *map(np.asarray, args))])[0]
+    return debug_hooks.on_evaluate(op, args, lambda: [no_fp_warnings().run(op.evaluate, *map(np.asarray, args))])[0]
 
 
 def bind(op: Op, args: Sequence[Value]) -> Value:
     """Hand `op` to the highest level among its arguments, or evaluate it if there is none."""
     level = None
     for arg in args:  # `highest_level`, without the cost of a call
-        if isinstance(arg, Tracer) and (level is None or arg.level.rank > level.rank):
+        if isinstance(arg, Tracer) and (level is None or arg.level.priority > level.priority):
             level = arg.level
     if level is not None:
-        return bind(op, [settle(arg) for arg in args]) if level.closed else level.apply(op, args)
+        return bind(op, [strip_closed_tracers(arg) for arg in args]) if level.closed else level.apply(op, args)
     evaluate: Callable[..., np.ndarray] = op.evaluate
     try:
-        return _watched(op, args) if watchers else quiet().run(evaluate, *args)
+        return _watched(op, args) if active_hooks else no_fp_warnings().run(evaluate, *args)
     except (ValueError, OverflowError) as error:
         failure = error
-    possible(op.infer(*map(type_of, args)).shape, op.name)  # says what is wrong in our words
+    checked_shape(op.infer(*map(type_of, args)).shape, op.name)  # says what is wrong in our words
     raise failure

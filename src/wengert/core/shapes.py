@@ -11,17 +11,17 @@ Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
-MOST_AXES = 64  # as in NumPy
+MAX_AXES = 64  # as in NumPy
 _MOST_ELEMENTS = 2**56  # beyond any address space, and few enough that their bytes can be counted in 64 bits
 
 
 def as_int(number: object, caller: str, argument: str) -> int:
-    if not -(2**63) <= (whole := number if type(number) is int else any_int(number, caller, argument)) < 2**63:
+    if not -(2**63) <= (whole := number if type(number) is int else as_unbounded_int(number, caller, argument)) < 2**63:
         raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {whole}")
     return whole
 
 
-def any_int(number: object, caller: str, argument: str) -> int:
+def as_unbounded_int(number: object, caller: str, argument: str) -> int:
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     if shape := getattr(number, "shape", ()):
@@ -29,7 +29,7 @@ def any_int(number: object, caller: str, argument: str) -> int:
     return operator.index(number)
 
 
-def positive(number: object, caller: str, argument: str) -> int:
+def as_positive_int(number: object, caller: str, argument: str) -> int:
     if (whole := as_int(number, caller, argument)) < 1:
         raise ValueError(f"{caller}: {argument} must be at least 1, not {whole}")
     return whole
@@ -45,15 +45,15 @@ def as_ints(
 
 
 def as_shape(shape: object, caller: str) -> Shape:
-    sizes = as_ints(shape, caller, "shape", any_int)
+    sizes = as_ints(shape, caller, "shape", as_unbounded_int)
     if any(size < 0 for size in sizes):
         raise ValueError(f"{caller}: shape {sizes} has a negative size")
-    return possible(sizes, caller)
+    return checked_shape(sizes, caller)
 
 
-def possible(shape: Shape, caller: str) -> Shape:
-    if len(shape) > MOST_AXES:
-        raise ValueError(f"{caller}: an array has at most {MOST_AXES} axes, not {len(shape)}")
+def checked_shape(shape: Shape, caller: str) -> Shape:
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"{caller}: an array has at most {MAX_AXES} axes, not {len(shape)}")
     if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
         raise MemoryError(f"{caller}: no memory holds an array of shape {shape}")
     return shape
@@ -97,7 +97,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def fill_in(shape: object, old: Shape) -> Shape:
+def resolve_reshape(shape: object, old: Shape) -> Shape:
     """The shape to which `old` is reshaped, with its -1 worked out."""
     sizes, count = as_ints(shape, "reshape", "shape"), math.prod(old)
     known = math.prod([size for size in sizes if size != -1])
@@ -106,7 +106,7 @@ def fill_in(shape: object, old: Shape) -> Shape:
         raise ValueError(
             f"reshape: cannot reshape {old} into {sizes}; the sizes must multiply to {count}, and one may be -1"
         )
-    return filled if count and len(filled) <= MOST_AXES else possible(filled, "reshape")
+    return filled if count and len(filled) <= MAX_AXES else checked_shape(filled, "reshape")
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
-from wengert.utils.arguments import listed, require_callable
+from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.attributes import attributes_of, set_attributes
 
 # What a public function returns where the structure follows from its arguments in a way that types cannot express.
@@ -373,7 +373,7 @@ def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     """The tree of `structure` with these leaves."""
     if not isinstance(structure, Structure):
         raise TypeError(f"tree.unflatten: the first argument must come from tree.flatten, not be {structure!r}")
-    given = listed(leaves, "tree.unflatten", "leaves")
+    given = as_list(leaves, "tree.unflatten", "leaves")
     if len(given) != (wanted := count(structure)):
         raise ValueError(f"tree.unflatten: {structure} has {wanted} leaves, but {len(given)} were given")
     return build(structure, iter(given))

@@ -44,7 +44,7 @@ class Level:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.rank = next(_ranks)
+        self.priority = next(_ranks)
         self.closed = False
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
@@ -75,15 +75,15 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         """The value beneath this one. Raises where there is none: one lane of a batch, or a value not yet computed."""
         raise NotImplementedError
 
-    def lies_on(self) -> Device | None:
+    def get_device(self) -> Device | None:
         return None
 
-    def observed(self) -> np.ndarray:
+    def concretize(self) -> np.ndarray:
         """The value of a tracer of one element, for Python to act on."""
-        return observe(self.lower())
+        return concretize(self.lower())
 
 
-class Wrapper(Tracer):
+class WrapperTracer(Tracer):
     """A tracer that adds something to one value, whose elements it has."""
 
     __slots__ = ("value",)
@@ -94,7 +94,7 @@ class Wrapper(Tracer):
 
 
 Value: TypeAlias = np.ndarray | Tracer
-CONCRETE = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])  # NumPy gives a scalar for an array without axes
+NUMPY_TYPES = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])  # NumPy gives a scalar for an array without axes
 
 
 def type_of(value: Value) -> ArrayType:
@@ -102,23 +102,23 @@ def type_of(value: Value) -> ArrayType:
 
 
 def unwrapped(value: Value) -> Value:
-    while isinstance(value, Wrapper):
+    while isinstance(value, WrapperTracer):
         value = value.value
     return value
 
 
-def observe(value: Value) -> np.ndarray:
-    return value.observed() if isinstance(value, Tracer) else np.asarray(value)
+def concretize(value: Value) -> np.ndarray:
+    return value.concretize() if isinstance(value, Tracer) else np.asarray(value)
 
 
-def settle(value: Value) -> Value:
+def strip_closed_tracers(value: Value) -> Value:
     """`value` without the tracers of levels that have closed."""
     while isinstance(value, Tracer) and value.level.closed:
         value = value.lower()
     return value
 
 
-def escaped(level: Level) -> RuntimeError:
+def escaped_tracer_error(level: Level) -> RuntimeError:
     return RuntimeError(
         f"a tensor that was computed inside {level.name} is used after {level.name} ended; "
         "return it from the function, assign it to a Variable that was made outside, or give it to a callback as an "

@@ -10,7 +10,7 @@ import numpy as np
 from wengert.arrays.shaping import stack
 from wengert.core import tree
 from wengert.core.dtypes import float32, float64
-from wengert.core.shapes import positive, possible
+from wengert.core.shapes import as_positive_int, checked_shape
 from wengert.core.tree import Tree
 from wengert.data.digests import checksum
 from wengert.tensors.operands import is_array, result_dtype, to_value
@@ -134,7 +134,7 @@ def padded(elements: Sequence[object], padding_values: object, multiples: object
     def join(column: list[Tree], path: str, fill: Tree, step: object) -> object:
         if not _is_data(column[0]):
             return column
-        multiple = positive(1 if step is None else step, _PADDED, "pad_to_multiple")
+        multiple = as_positive_int(1 if step is None else step, _PADDED, "pad_to_multiple")
 
         def convert() -> Tensor:
             parts = [as_tensor(x, _PADDED).detach() for x in column]
@@ -159,7 +159,7 @@ def _filled(parts: Sequence[Tensor], sizes: list[int], fill: Tree, path: str) ->
     value = concrete(to_value(fill, _PADDED, dtype))
     if dtype.kind in "biu" and value != fill:
         raise ValueError(f"{_PADDED}: element{path} is {dtype}, which the padding value {fill} does not fit")
-    batch = np.full(possible((len(parts), *sizes), _PADDED), value)
+    batch = np.full(checked_shape((len(parts), *sizes), _PADDED), value)
     for n, x in enumerate(parts):
         batch[n, ...][tuple(slice(size) for size in x.shape)] = x.numpy()
     return wrap(batch)

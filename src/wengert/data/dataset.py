@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 
-from wengert.core.shapes import any_int, as_int, positive
+from wengert.core.shapes import as_int, as_positive_int, as_unbounded_int
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.data import stages
@@ -20,9 +20,9 @@ from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.bindings import Watched
-from wengert.utils.arguments import listed, require_callable
+from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.function_form import FunctionForm
-from wengert.utils.source_info import users_line
+from wengert.utils.source_info import user_line
 
 
 def _count(number: object, caller: str, argument: str = "count") -> int:
@@ -124,7 +124,7 @@ class Dataset(Watched, Restorable):
         files = as_paths(paths, "from_csv")
         if not isinstance(defaults, Mapping | None) or not all(isinstance(x, str | None) for x in (delimiter, decimal)):
             raise TypeError("from_csv: defaults must be a dict, and delimiter and decimal strings")
-        names = None if names is None else listed(names, "from_csv", "names", str)
+        names = None if names is None else as_list(names, "from_csv", "names", str)
         table = Table(columns, defaults or {}, names, delimiter, quoted, decimal, check_encoding(encoding))
         return Dataset(
             stages.Read(lambda: (row for file in files for row in table.rows(file)), partial(describe, files))
@@ -168,12 +168,12 @@ class Dataset(Watched, Restorable):
         With `drop_remainder` all shards are equally long. That is the default in a job of several ranks, which must all
         take the same number of steps.
         """
-        index, num_shards = as_int(index, "shard", "index"), positive(num_shards, "shard", "num_shards")
+        index, num_shards = as_int(index, "shard", "index"), as_positive_int(num_shards, "shard", "num_shards")
         if not 0 <= index < num_shards:
             raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
         is_in_job = job.world.size > 1
         drops = is_in_job if drop_remainder is None else bool(drop_remainder)
-        return Dataset(stages.Shard(self._stage, num_shards, index, drops, users_line() if is_in_job else ""))
+        return Dataset(stages.Shard(self._stage, num_shards, index, drops, user_line() if is_in_job else ""))
 
     def map(self, f: Callable[..., object]) -> Dataset:
         """`f` of each element. A tuple is spread over the parameters of `f`, unless that takes only one.
@@ -197,13 +197,13 @@ class Dataset(Watched, Restorable):
         """
         if buffer_size is None and self._stage.is_endless:
             raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")
-        size = None if buffer_size is None else positive(buffer_size, "shuffle", "buffer_size")
-        number = drawn_seed() if seed is None else any_int(seed, "shuffle", "seed")
+        size = None if buffer_size is None else as_positive_int(buffer_size, "shuffle", "buffer_size")
+        number = drawn_seed() if seed is None else as_unbounded_int(seed, "shuffle", "seed")
         return Dataset(stages.Shuffle(self._stage, size, number % 2**63, bool(reshuffle_each_iteration)))
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         """Runs of elements, stacked. Numbers become tensors, and strings lists. The last batch may be smaller."""
-        size, columns = positive(batch_size, "batch", "batch_size"), self._stage.columns
+        size, columns = as_positive_int(batch_size, "batch", "batch_size"), self._stage.columns
         join = stacked if columns is None else columns.rows
         return Dataset(stages.Batch(self._stage, size, drop_remainder, join, by_number=columns is not None))
 
@@ -220,7 +220,7 @@ class Dataset(Watched, Restorable):
                 array. A tree like the elements applies to the first axis of each array.
             drop_remainder: Leave out a smaller last batch.
         """
-        size = positive(batch_size, "padded_batch", "batch_size")
+        size = as_positive_int(batch_size, "padded_batch", "batch_size")
         join = partial(padded, padding_values=padding_values, multiples=pad_to_multiple)
         return Dataset(stages.Batch(self._stage, size, drop_remainder, join))
 
@@ -236,4 +236,4 @@ class Dataset(Watched, Restorable):
 
     def prefetch(self, buffer_size: int = 2) -> Dataset:
         """Computes up to `buffer_size` elements ahead, in a thread. What that raises reaches the loop."""
-        return Dataset(stages.Prefetch(self._stage, positive(buffer_size, "prefetch", "buffer_size")))
+        return Dataset(stages.Prefetch(self._stage, as_positive_int(buffer_size, "prefetch", "buffer_size")))

@@ -15,7 +15,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from wengert.utils.cache import cache_folder
-from wengert.utils.files import replacing
+from wengert.utils.files import atomic_write
 
 _CHUNK = 1 << 16
 _WHOLE = (http.HTTPStatus.OK, http.HTTPStatus.NON_AUTHORITATIVE_INFORMATION)  # a proxy may answer 203 in place of 200
@@ -43,7 +43,7 @@ def get_file(
     path = Path(cache_dir or usual).expanduser() / f"{hashlib.sha256(url.encode()).hexdigest()[:12]}-{name or 'file'}"
     if path.is_file() and (sha256 is None or _digest(path) == sha256.lower()):
         return path
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         encoded = [urllib.parse.quote(part, safe=string.punctuation) for part in address[2:]]
         _download(urllib.parse.urlunsplit([*address[:2], *encoded]), partial, name, timeout)
         if sha256 is not None and (found := _digest(partial)) != sha256.lower():

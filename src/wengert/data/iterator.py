@@ -18,7 +18,7 @@ from wengert.data.digests import Mark, Order
 from wengert.data.resuming import Cursor, Layout
 from wengert.data.stages import Calling, Mapped, Pass, Repeat, Shard, Shuffle, Stage
 from wengert.random.stream import shared_key
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import Restorable, Snapshot, fitted, require_names
 from wengert.tensors.tensor import Tensor
@@ -136,7 +136,7 @@ def _begin_unread(root: Stage) -> None:
 class DatasetIterator(Iterator[Tree], Restorable):
     def __init__(self, stage: Stage) -> None:
         # Inside a transform no seed can be read. A generator with the key 0 draws from the stream around it.
-        draws = any(isinstance(x, Mapped) or here.frame.parent is None for x in stage.functions)
+        draws = any(isinstance(x, Mapped) or thread_state.frame.parent is None for x in stage.functions)
         self._stage, self._key = stage, drawn_seed() if draws else 0
         self._reports: list[Mark | Order] = []
         self._elements: Iterator[Tree] | None = None

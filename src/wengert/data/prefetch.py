@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
-from wengert.tensors.frames import Mode, here
+from wengert.tensors.frames import Mode, thread_state
 
 T = TypeVar("T")
 
@@ -14,10 +14,10 @@ def prefetched(elements: Iterator[T], size: int) -> Iterator[T]:
     """The thread starts with the first element, and ends with the last or when the result is dropped."""
     ready: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()
     room, is_dropped = threading.Semaphore(size - 1), threading.Event()
-    mode = Mode(recording=here.frame.mode.recording, default_float=here.frame.mode.default_float)
+    mode = Mode(recording=thread_state.frame.mode.recording, default_float=thread_state.frame.mode.default_float)
 
     def produce() -> None:
-        here.frame.set_mode(mode)
+        thread_state.frame.set_mode(mode)
         try:
             for element in elements:
                 ready.put((element,))

@@ -24,7 +24,7 @@ from wengert.data.prefetch import prefetched
 from wengert.data.snapshot import snapshot, snapshots
 from wengert.data.splits import WHOLE, Anchor, Interval, Range, Ranges, Shards, permuted
 from wengert.random.stream import Side
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 
 Elements: TypeAlias = Iterator[Tree]
 _DRAWS = 1024  # random numbers that a shuffle takes at a time
@@ -191,7 +191,7 @@ class Generated(Calling):
 
     def elements(self, run: Pass, start: int) -> Elements:
         run = run.at(self)
-        if here.frame.parent is not None:  # inside a transform, keys and elements may have no values
+        if thread_state.frame.parent is not None:  # inside a transform, keys and elements may have no values
             return snapshots(itertools.islice(self._generated(run._replace(line="")), start, None), "from_generator")
         stream, seed = self.stream(run)
         elements = stream.iterate(seed, lambda: self._generated(run)) if run.keys[0] else self._generated(run)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.dtypes import is_inexact, limits, widest
+from wengert.core.dtypes import accumulation_dtype, float_info, is_inexact
 from wengert.core.op import NoDerivativeError
 from wengert.core.shapes import as_int
 from wengert.core.values import Level
 from wengert.debug.scopes import require_top_level
 from wengert.tensors import functionalization
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete
 from wengert.tensors.scalar_arguments import real
@@ -26,7 +26,7 @@ from wengert.transforms.calling import Leaves
 from wengert.transforms.forward import jvp
 from wengert.transforms.reverse import vjp
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 Arrays = list[np.ndarray]
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -44,7 +44,7 @@ def _plain(x: object) -> np.ndarray:
 
 def _values(f: Function, point: Arrays) -> Arrays:
     """Nothing that `f` writes is committed, so each run sees the same state and draws the same numbers."""
-    frame = Frame(here.frame, Level("check_grads"), here.frame.mode._replace(recording=True))
+    frame = Frame(thread_state.frame, Level("check_grads"), thread_state.frame.mode._replace(recording=True))
     with functionalization.entered(frame):
         return [concrete(frame.read(y)) for y in f(_tensors(point))]
 
@@ -61,7 +61,7 @@ def _pulled(f: Function, seeds: Arrays, xs: list[Tensor]) -> Sequence[Tensor]:
 
 def _flat(arrays: Arrays) -> np.ndarray:
     """As real numbers in a row."""
-    return np.concat([np.ravel(x.astype(widest(x.dtype))).view(float) for x in arrays])
+    return np.concat([np.ravel(x.astype(accumulation_dtype(x.dtype))).view(float) for x in arrays])
 
 
 class Slopes:
@@ -70,7 +70,7 @@ class Slopes:
     def __init__(self, f: Function, point: Arrays, direction: Arrays, results: Arrays) -> None:
         self.f, self.point, self.direction = f, point, direction
         self.counts = np.isfinite(values := _flat(results))  # a logit of -inf has no slope
-        epsilon = max(float(limits(y.dtype).eps) for y in results)
+        epsilon = max(float(float_info(y.dtype).eps) for y in results)
         self.rounding = 4 * epsilon * np.where(self.counts, abs(values), 0)
         self.at = cache(self._at)
 
@@ -175,7 +175,7 @@ def _raise_if_wrong(verdict: Verdict, mode: str, name: str) -> None:
         )
 
 
-@transform
+@api_boundary
 def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1, *, tolerance: float = 1e-6) -> None:
     """Raise `AssertionError` unless the derivatives of `f` at `args`, up to `order`, agree with finite differences.
 
@@ -199,7 +199,7 @@ def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1
     leaves, structure = tree.flatten(tuple(args))
     constants = structure.constants()
     given = {n: _plain(x) for n, x in enumerate(leaves) if is_array(x) and not constants[n]}
-    point = {n: x.astype(widest(x.dtype)) for n, x in given.items() if is_inexact(x.dtype)}
+    point = {n: x.astype(accumulation_dtype(x.dtype)) for n, x in given.items() if is_inexact(x.dtype)}
 
     def on_floats(xs: list[Tensor]) -> list[Tensor]:
         moved = dict(zip(point, xs, strict=True))

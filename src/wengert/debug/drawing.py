@@ -11,7 +11,7 @@ from wengert.core.ir.program import Program
 from wengert.debug import graphs
 from wengert.tensors.tensor import Tensor
 from wengert.utils.extras import require
-from wengert.utils.files import replacing
+from wengert.utils.files import atomic_write
 
 _LONGEST = 60  # characters of a line in a box
 _COLOURS = {"source": "#d6e8fa", "light": "#f4f4f4", "heavy": "#fde7c4", "folded": "#e7dcf5"}
@@ -33,7 +33,7 @@ class Drawing:
         """Write it as an SVG file, which a browser opens."""
         if Path(path).suffix.lower() != ".svg":
             raise ValueError(f"save: a drawing is SVG, so its name must end in .svg, not {os.fspath(path)!r}")
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(self._svg, encoding="utf-8")
 
     def _repr_svg_(self) -> str:

@@ -11,24 +11,24 @@ import numpy as np
 from wengert.core import debug_hooks
 from wengert.core.devices import Device, device_of
 from wengert.core.dtypes import DType, is_inexact
-from wengert.core.op import Cotangent, Deferred, MultiOp, Op
-from wengert.core.values import Level, Value, Wrapper
+from wengert.core.op import Cotangent, DeferredCotangent, MultiOp, Op
+from wengert.core.values import Level, Value, WrapperTracer
 from wengert.debug.scopes import require_top_level
-from wengert.interpreters.recording import Bundle, Node, detached
-from wengert.interpreters.reverse import ancestry, pull_back
+from wengert.interpreters.recording import MultiOutputCotangent, Node, detached
+from wengert.interpreters.reverse import ancestors, backpropagate
 from wengert.ops import elementwise as ew
 from wengert.ops.cotangents import dense
 from wengert.tensors import functionalization, history
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.number import as_cell
 from wengert.tensors.reading import concrete
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import Place, transform
+from wengert.utils.source_info import SourceLocation, api_boundary
 
-Finding = tuple[str, Place]
+Finding = tuple[str, SourceLocation]
 _READERS = {"__float__": "float()", "__int__": "int()", "__complex__": "complex()", "__array__": "numpy"}
 _ONLY_SHOWN = ("__repr__", "__format__", "print")
 _FLAT = {
@@ -50,7 +50,7 @@ class Link:
     cut: Finding | None = None
 
 
-class Followed(Wrapper):
+class Followed(WrapperTracer):
     __slots__ = ("link",)
     level: Follower
 
@@ -58,13 +58,13 @@ class Followed(Wrapper):
         self.level, self.value, self.link = level, value, link
         self.shape, self.dtype = value.shape, value.dtype
 
-    def lies_on(self) -> Device | None:
+    def get_device(self) -> Device | None:
         return device_of(self.value)
 
     def lower(self) -> Value:
-        place = debug_hooks.place_of("")
-        if not self.level.closed and place.called not in _ONLY_SHOWN:
-            reader = _READERS.get(place.called, place.called.strip("_"))
+        place = debug_hooks.location_of("")
+        if not self.level.closed and place.public_function not in _ONLY_SHOWN:
+            reader = _READERS.get(place.public_function, place.public_function.strip("_"))
             cut = (f"{reader} takes its values out, without their history", place) if self.link.live else None
             self.level.read.append(Link([self.link], False, cut))
         return self.value
@@ -86,7 +86,7 @@ class Follower(Level):
     def _followed(self, op: Op | MultiOp, args: Sequence[Value], y: Value) -> Value:
         links = {n: link for n, link in enumerate(map(self.link_of, args)) if link is not None}
         arriving = [n for n, link in links.items() if link.live]
-        live = is_inexact(y.dtype) and any(not isinstance(op, Op) or op.reads(n) is not None for n in arriving)
+        live = is_inexact(y.dtype) and any(not isinstance(op, Op) or op.vjp_reads(n) is not None for n in arriving)
         return Followed(self, y, Link(list(links.values()), live, _cut(op, y.dtype) if arriving and not live else None))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
@@ -97,25 +97,28 @@ class Follower(Level):
 
 
 def _cut(op: Op | MultiOp, dtype: DType) -> Finding:
-    place = debug_hooks.place_of(op.name)
+    place = debug_hooks.location_of(op.name)
     if op is not ew.stop_gradient:
-        what = f"the conversion to {dtype}" if op.name == "cast" else place.what
+        what = f"the conversion to {dtype}" if op.name == "cast" else place.description
         return f"{what} has no derivative", place
-    if place.called in ("detach", "stop_gradient"):
-        return f"{place.called} cuts it", place
-    if not here.frame.mode.recording:
+    if place.public_function in ("detach", "stop_gradient"):
+        return f"{place.public_function} cuts it", place
+    if not thread_state.frame.mode.recording:
         return _UNDER_NO_GRAD, place
-    if place.called.startswith("assign"):
-        return f"{place.called} records nothing", place
-    is_constructor = place.called in ("__init__", "tensor", "asarray")
-    return f"{'a new leaf is made from it, which' if is_constructor else place.called} drops its history", place
+    if place.public_function.startswith("assign"):
+        return f"{place.public_function} records nothing", place
+    is_constructor = place.public_function in ("__init__", "tensor", "asarray")
+    return (
+        f"{'a new leaf is made from it, which' if is_constructor else place.public_function} drops its history",
+        place,
+    )
 
 
 class FollowingFrame(Frame):
     """What is written in it is never committed."""
 
     def __init__(self, follower: Follower, variable: Node) -> None:
-        super().__init__(here.frame, follower, here.frame.mode._replace(inlining=True, eager=True))
+        super().__init__(thread_state.frame, follower, thread_state.frame.mode._replace(inlining=True, eager=True))
         self.follower, self.variable = follower, variable
         self.entries: dict[Node, Node] = {}  # the sources that depend on the variable, and the node of each outside
         self.unspent_tapes.add(self)
@@ -124,34 +127,39 @@ class FollowingFrame(Frame):
         """As a tape would, so that a backward pass in the function frees nothing."""
         return True
 
-    def borrow(self, cell: Cell) -> Cell:
-        outer = self.outside().local(cell)
-        if id(outer) not in self.twins:
+    def capture(self, cell: Cell) -> Cell:
+        outer = self.outside().resolve(cell)
+        if id(outer) not in self.proxies:
             node = self.outside().node_of(outer)
-            depends = node is not None and self.variable in ancestry([node])
+            depends = node is not None and self.variable in ancestors([node])
             follow: Callable[[Value], Value] = lambda x: Followed(self.follower, detached(x), Link((), True))
-            self.twins[id(outer)] = twin = self.admit(outer, follow if depends else detached)
+            self.proxies[id(outer)] = twin = self.make_proxy(outer, follow if depends else detached)
             if depends and node is not None and (inside := self.node_of(twin)) is not None:
                 self.entries[inside] = node
-        return self.twins[id(outer)]
+        return self.proxies[id(outer)]
 
 
 def _is_zero(g: Cotangent) -> bool:
-    parts = g.parts.values() if isinstance(g, Bundle) else [g]
+    parts = g.parts.values() if isinstance(g, MultiOutputCotangent) else [g]
     return not any(concrete(dense(part)).any() for part in parts)
 
 
-class Vanishing(debug_hooks.Watcher):
+class Vanishing(debug_hooks.DebugHook):
     """Notes the rules that turn a cotangent into zeros."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
 
-    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
-        parts, place = run(), debug_hooks.place_of("")
-        has_elements = all(isinstance(part, Deferred) or dense(part).size for part in parts)
-        if here.frame.parent is None and has_elements and any(map(_is_zero, parts)) and not all(map(_is_zero, given)):
-            what = place._replace(is_derivative=False).what
+    def on_differentiate(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        parts, place = run(), debug_hooks.location_of("")
+        has_elements = all(isinstance(part, DeferredCotangent) or dense(part).size for part in parts)
+        if (
+            thread_state.frame.parent is None
+            and has_elements
+            and any(map(_is_zero, parts))
+            and not all(map(_is_zero, given))
+        ):
+            what = place._replace(is_derivative=False).description
             self.findings.append((f"{what} {_FLAT.get(place.op, 'is flat at all of its inputs')}", place))
         return parts
 
@@ -182,7 +190,7 @@ def _explanation(verdict: str, findings: Sequence[Finding] = ()) -> Explanation:
     return Explanation("\n".join([verdict, *lines]))
 
 
-@transform
+@api_boundary
 def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
     """Run `loss_fn()`, and say why the gradient of its result by `variable` is missing or zero, or that it is not.
 
@@ -199,19 +207,19 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
         raise TypeError(f"explain_gradient: variable must be one tensor, not {type(variable).__name__}")
     name = (isinstance(variable, Variable) and variable.name) or f"the tensor of shape {variable.shape}"
     missing = f"There is no gradient by {name}"
-    if (start := here.frame.node_of(variable)) is None:
+    if (start := thread_state.frame.node_of(variable)) is None:
         remedy = "make it a trainable Variable, or call requires_grad_() on it"
         reason = f"does not require grad; {remedy}" if is_inexact(variable.dtype) else f"is {variable.dtype}, no float"
         return _explanation(f"{missing}: it {reason}.")
-    if not here.frame.mode.recording:
+    if not thread_state.frame.mode.recording:
         return _explanation(f"{missing}: this call is under no_grad.")
     frame, vanishing = FollowingFrame(follower := Follower(), start), Vanishing()
-    with debug_hooks.watched_by(vanishing):
+    with debug_hooks.using_hooks(vanishing):
         with functionalization.entered(frame):
             loss = as_cell(loss_fn(), "explain_gradient: the result of loss_fn")
             end, link = frame.node_of(loss), follower.link_of(functionalization.exported(frame, loss))
-        inside = pull_back([(end, history.ones_for(loss))], list(frame.entries))
-        (g,) = pull_back(
+        inside = backpropagate([(end, history.ones_for(loss))], list(frame.entries))
+        (g,) = backpropagate(
             [(x, g) for x, g in zip(frame.entries.values(), inside, strict=True) if g is not None], [start]
         )
     ends = [link] if link else []
@@ -227,7 +235,11 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
 
 
 def _about(gradient: np.ndarray, name: str, flat: list[Finding], cuts: list[Finding]) -> Explanation:
-    cuts = [cut for cut in cuts if cut[1].called in ("detach", "stop_gradient", "astype") or cut[0] == _UNDER_NO_GRAD]
+    cuts = [
+        cut
+        for cut in cuts
+        if cut[1].public_function in ("detach", "stop_gradient", "astype") or cut[0] == _UNDER_NO_GRAD
+    ]
     verdict = partial("The gradient by {} {}".format, name)
     if np.isnan(gradient).any():
         return _explanation(verdict("has NaN in it; wg.debug.detect_nans() says where that comes from."))

@@ -11,11 +11,11 @@ from wengert.core.dtypes import DType
 from wengert.core.ir.program import Atom, Literal as Constant, Program
 from wengert.core.op import Operation
 from wengert.core.shapes import Shape
-from wengert.interpreters.recording import Joint, Node, Outlet
-from wengert.interpreters.reverse import ancestry
+from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode
+from wengert.interpreters.reverse import ancestors
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.pointwise import Elementwise
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
@@ -54,19 +54,21 @@ def _name(x: object) -> str:
 
 
 def of_history(tensor: Tensor) -> list[Box]:
-    if (end := here.frame.node_of(tensor)) is None:
+    if (end := thread_state.frame.node_of(tensor)) is None:
         return [Box([f"{_name(tensor)} without history"], _type(tensor.shape, tensor.dtype), "source")]
     boxes: dict[Node, Box] = {}
-    for node in ancestry([end]):
+    for node in ancestors([end]):
         detail = _type(node.shape, node.dtype)
-        if isinstance(node, Outlet) and isinstance(joint := node.parents[0], Joint):
+        if isinstance(node, OutputNode) and isinstance(joint := node.parents[0], MultiOutputNode):
             boxes[node] = box = boxes[joint]
             box.detail = f"{box.detail}, {detail}" if box.detail else detail
         elif node.parents:
             parents = [boxes[parent] for parent in node.parents if parent is not None]
-            boxes[node] = Box([node.name], "" if isinstance(node, Joint) else detail, _role(node.op), parents)
+            boxes[node] = Box([node.name], "" if isinstance(node, MultiOutputNode) else detail, _role(node.op), parents)
         else:
-            boxes[node] = Box([_name(node.notes and node.notes.owner and node.notes.owner())], detail, "source")
+            boxes[node] = Box(
+                [_name(node.metadata and node.metadata.owner and node.metadata.owner())], detail, "source"
+            )
     boxes[end].is_result = True
     return list(dict.fromkeys(boxes.values()))
 

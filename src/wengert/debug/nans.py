@@ -14,16 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.devices import Placed
+from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import is_half, is_inexact, real_of
-from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op
-from wengert.core.values import Tracer, Value, Wrapper
+from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op
+from wengert.core.values import Tracer, Value, WrapperTracer
 from wengert.debug.scopes import watched
-from wengert.interpreters.batching import Lane
+from wengert.interpreters.batching import BatchTracer
 from wengert.interpreters.control.call import Call
 from wengert.ops.effects import repeatable
-from wengert.tensors.frames import here
-from wengert.utils.source_info import Place
+from wengert.tensors.frames import thread_state
+from wengert.utils.source_info import SourceLocation
 
 # The bits that float32 has too: those of a quiet NaN, a mark that it is ours, and the number.
 _MARK, _NUMBER_BITS = 0b101101, 16
@@ -31,12 +31,12 @@ _QUIET = {4: (0x7FC00000, 0), 8: (0x7FF8000000000000, 29)}  # by size, with the 
 
 
 class Origin(NamedTuple):
-    place: Place
+    place: SourceLocation
     was_given: bool = False
 
     def __str__(self) -> str:
         story = "It was already in an argument of" if self.was_given else "It came from"
-        return f"{story} {self.place.what}{self.place.quoted()}"
+        return f"{story} {self.place.description}{self.place.quoted()}"
 
 
 _origins: dict[Origin, int] = {}  # numbered from 1, and kept, as tensors outlive the block
@@ -48,11 +48,11 @@ def _number(origin: Origin) -> int:
 
 def _on_host(value: Cotangent) -> np.ndarray | None:
     """The floats beneath a value, if there are any yet."""
-    while isinstance(value, Masked | Wrapper | Lane):
-        value = value.batch if isinstance(value, Lane) else value.value
-    if isinstance(value, Deferred) or not is_inexact(value.dtype):
+    while isinstance(value, MaskedCotangent | WrapperTracer | BatchTracer):
+        value = value.batch if isinstance(value, BatchTracer) else value.value
+    if isinstance(value, DeferredCotangent) or not is_inexact(value.dtype):
         return None
-    if isinstance(value, Placed) and not value.device._members:
+    if isinstance(value, DeviceArray) and not value.device._members:
         value = value.lower()
     return None if isinstance(value, Tracer) else np.asarray(value)
 
@@ -84,7 +84,7 @@ def _numbered(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     return copy
 
 
-class Detector(debug_hooks.Watcher):
+class Detector(debug_hooks.DebugHook):
     def __init__(self) -> None:
         self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
         self.unused: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # with NaN, by id
@@ -103,11 +103,11 @@ class Detector(debug_hooks.Watcher):
 
     def _marked(self, value: Value, op: str, args: Sequence[Cotangent], like: Value | None = None) -> Value:
         """With a number in every NaN. `like` is the same result, computed op by op."""
-        if isinstance(value, Tracer) and not isinstance(value, Placed):
+        if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
             return value  # the ops beneath it have seen to that
         if (array := _with_nans(value)) is None or (numbers := _numbers(array)).all():
             return value
-        place, given = debug_hooks.place_of(op), self._origins_in(args if like is None else [like, *args])
+        place, given = debug_hooks.location_of(op), self._origins_in(args if like is None else [like, *args])
         number = next(filter(None, given), 0) or _number(Origin(place, bool(given) and not place.is_derivative))
         if is_half(array.dtype):
             self.in_halves = [*[other for other in self.in_halves if other != number], number]
@@ -115,10 +115,10 @@ class Detector(debug_hooks.Watcher):
         if like is not None and np.array_equal(_bits(array)[1], _bits(np.asarray(like))[1]):
             numbers = np.where(numbers, numbers, _numbers(np.asarray(like)))
         marked = _numbered(array, np.where(numbers, numbers, number))
-        return value.device._upload(marked) if isinstance(value, Placed) else marked
+        return value.device._upload(marked) if isinstance(value, DeviceArray) else marked
 
     def _follow(self, args: Sequence[Value], results: Sequence[Value]) -> None:
-        is_users = debug_hooks.thread.place is None and here.frame.mode.differentiator is None
+        is_users = debug_hooks.thread.location is None and thread_state.frame.mode.differentiator is None
         for x in args if self.unused else ():
             self.unused.pop(id(x), None)
         if is_users and any(is_inexact(y.dtype) for y in results):
@@ -127,7 +127,7 @@ class Detector(debug_hooks.Watcher):
             self.loose |= dict.fromkeys(filter(None, self._origins_in(results)))
             self.unused.update({id(y): y for y in results if isinstance(y, np.ndarray) and any(self._origins_in([y]))})
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
+    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
         if isinstance(op, Op):
             results = run() if op.makes_view else [self._marked(run()[0], op.name, args)]
             self._follow(args, results)
@@ -136,25 +136,25 @@ class Detector(debug_hooks.Watcher):
             results, again = run(), None
             if 0 in self._origins_in(results) or any(is_half(y.dtype) and self._origins_in([y]) for y in results):
                 rewind()
-                again = op.stepwise([np.asarray(x.lower() if isinstance(x, Placed) else x) for x in args])
+                again = op.evaluate_op_by_op([np.asarray(x.lower() if isinstance(x, DeviceArray) else x) for x in args])
         results = [self._marked(y, op.name, args, again[n] if again else None) for n, y in enumerate(results)]
         self._follow(args, results[: op.visible] if isinstance(op, Call) else results)
         return results
 
-    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+    def on_differentiate(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
         def marked(part: Cotangent) -> Cotangent:
-            if isinstance(part, Masked):
-                return Masked(self._marked(part.value, "", given), part.mask)
-            return part if isinstance(part, Deferred) else self._marked(part, "", given)
+            if isinstance(part, MaskedCotangent):
+                return MaskedCotangent(self._marked(part.value, "", given), part.mask)
+            return part if isinstance(part, DeferredCotangent) else self._marked(part, "", given)
 
         return list(map(marked, run()))
 
-    def made(self, value: Value) -> Value:
+    def on_result(self, value: Value) -> Value:
         if 0 in self._origins_in([value]):
-            value = self._marked(value, debug_hooks.place_of("").called.strip("_") or "an op", [])
+            value = self._marked(value, debug_hooks.location_of("").public_function.strip("_") or "an op", [])
         return value
 
-    def delivered(self, what: str, values: Sequence[Value]) -> None:
+    def on_output(self, what: str, values: Sequence[Value]) -> None:
         if found := self._origins_in(values):
             self.loose.clear()
             self.unused.clear()
@@ -167,7 +167,7 @@ class Detector(debug_hooks.Watcher):
         if number in self.in_halves and len(self.in_halves) > 1:
             lines.append("A NaN in half precision does not carry its origin, so it may instead have come from")
             places = [origins[other].place for other in self.in_halves if other != number and other in origins]
-            lines += [f"- {place.what}{place.quoted()}" for place in places]
+            lines += [f"- {place.description}{place.quoted()}" for place in places]
         return FloatingPointError("\n".join(lines))
 
 
@@ -185,6 +185,6 @@ def detect_nans() -> Iterator[None]:
     """
     with watched(detector := Detector(), "detect_nans"):
         yield
-    detector.delivered("the end of the block", list(detector.unused.values()))
+    detector.on_output("the end of the block", list(detector.unused.values()))
     if detector.loose:
         raise detector.alarm("the end of the block", next(iter(detector.loose)))

@@ -13,12 +13,12 @@ from time import perf_counter_ns
 from typing import Literal, NamedTuple
 
 from wengert.core import debug_hooks
-from wengert.core.devices import Placed
-from wengert.core.op import Cotangent, Deferred, Masked, MultiOp, Op, staging
+from wengert.core.devices import DeviceArray
+from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op, staging
 from wengert.core.values import Value
 from wengert.debug.scopes import watched
-from wengert.utils.files import replacing
-from wengert.utils.source_info import Place
+from wengert.utils.files import atomic_write
+from wengert.utils.source_info import SourceLocation
 
 _MOST_EVENTS = 200_000  # in a trace file
 _WIDEST = 72  # characters of a name
@@ -26,7 +26,7 @@ Grouping = Literal["op", "kernel", "line"]
 
 
 class Work(NamedTuple):
-    place: Place
+    place: SourceLocation
     kernel: str = ""
     is_phase: bool = False
 
@@ -34,9 +34,9 @@ class Work(NamedTuple):
         if self.is_phase:
             return "" if by == "kernel" else f"({self.place.op})"
         if by == "line":
-            return f"{self.place.briefly}  {self.place.source}" if self.place.file else "(no line)"
+            return f"{self.place.file_and_line}  {self.place.source}" if self.place.file else "(no line)"
         if by == "kernel":
-            return self.kernel and f"{self.kernel}  ({self.place.briefly})"
+            return self.kernel and f"{self.kernel}  ({self.place.file_and_line})"
         return self.place.op + ", derivative" * self.place.is_derivative
 
 
@@ -59,11 +59,11 @@ class Total:
 
 
 def _bytes(values: Sequence[Cotangent]) -> int:
-    arrays = [x.value if isinstance(x, Masked) else x for x in values if not isinstance(x, Deferred)]
+    arrays = [x.value if isinstance(x, MaskedCotangent) else x for x in values if not isinstance(x, DeferredCotangent)]
     return sum(x.size * x.dtype.itemsize for x in arrays if 0 not in getattr(x, "strides", ()))
 
 
-class Timer(debug_hooks.Watcher):
+class Timer(debug_hooks.DebugHook):
     times_kernels = True
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Timer(debug_hooks.Watcher):
             if len(self.events) < _MOST_EVENTS:
                 self.events.append((span, now))
 
-    def _is_inside(self, place: Place) -> bool:
+    def _is_inside(self, place: SourceLocation) -> bool:
         """Whether its time goes to something that is timed already: a phase, or the rule or kernel that it is in."""
         outer = self.open[-1].work if self.open else None
         return staging.level is not None or (outer is not None and (outer.is_phase or outer.place == place))
@@ -97,35 +97,35 @@ class Timer(debug_hooks.Watcher):
         finally:
             self._close(depth)
 
-    def evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
-        if self._is_inside(place := debug_hooks.place_of(op.name)):
+    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
+        if self._is_inside(place := debug_hooks.location_of(op.name)):
             return run()
         with self._timed(Work(place)) as span:
             results = run()
             for y in results:
-                if isinstance(y, Placed) and not y.device._members:
+                if isinstance(y, DeviceArray) and not y.device._members:
                     y.device._wait(y)
             span.written = 0 if span.inside or (isinstance(op, Op) and op.makes_view) else _bytes(results)
         return results
 
-    def derive(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
-        if self._is_inside(place := debug_hooks.place_of("")):
+    def on_differentiate(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        if self._is_inside(place := debug_hooks.location_of("")):
             return run()
         with self._timed(Work(place)) as span:
             parts = run()
             span.written = 0 if span.inside else _bytes([x for x in parts if all(x is not g for g in given)])
         return parts
 
-    def began(self, kernel: debug_hooks.Kernel | None) -> None:
+    def on_kernel_start(self, kernel: debug_hooks.KernelInfo | None) -> None:
         if self.open and self.open[-1].work.kernel:
             self._close(len(self.open) - 1)
         if kernel is not None and not (self.open and self.open[-1].work.is_phase):
-            work = Work(debug_hooks.completed(kernel.place or Place("copy")), kernel.description)
+            work = Work(debug_hooks.complete_location(kernel.location or SourceLocation("copy")), kernel.description)
             self.open.append(Span(work, perf_counter_ns(), kernel.written))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        with self._timed(Work(Place(name), is_phase=True)):
+        with self._timed(Work(SourceLocation(name), is_phase=True)):
             yield
 
 
@@ -167,11 +167,15 @@ class Profile:
                 "dur": (end - span.start) / 1e3,
                 "pid": os.getpid(),
                 "tid": self._thread,
-                "args": {"op": span.work.place.what, "line": span.work.place.briefly, "bytes": span.written},
+                "args": {
+                    "op": span.work.place.description,
+                    "line": span.work.place.file_and_line,
+                    "bytes": span.written,
+                },
             }
             for span, end in self._timer.events
         ]
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar, cast
 
 from wengert.core import tree
-from wengert.core.dtypes import DType, bool_, is_inexact, working
+from wengert.core.dtypes import DType, bool_, compute_dtype, is_inexact
 from wengert.core.values import Value
 from wengert.core.world import World, job
 from wengert.distributed.statistics import offer
@@ -19,7 +19,7 @@ from wengert.optim.drift import REMEDY, averagings
 from wengert.optim.first_order import FirstOrder
 from wengert.optim.members import as_tree, parts_of
 from wengert.optim.optimizer import Optimizer
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import Snapshot
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.named_axes import intent
@@ -91,7 +91,7 @@ def _averaged(
 
 
 def _means(world: World, gradients: Mapping[str, Tensor], subject: str | None) -> dict[str, Tensor]:
-    values = {name: here.frame.read(g) for name, g in gradients.items()}
+    values = {name: thread_state.frame.read(g) for name, g in gradients.items()}
     plan = intent(world, _CALLER, tuple(f"{name}: {g.dtype} of shape {g.shape}" for name, g in values.items()))
     plan, means = plan._replace(subject=subject), {}
     if not values:  # other ranks may have some
@@ -107,10 +107,10 @@ def _means(world: World, gradients: Mapping[str, Tensor], subject: str | None) -
 
 def _buckets(values: Mapping[str, Value]) -> Iterator[tuple[DType, dict[str, Value]]]:
     """Runs of gradients that are summed in the same dtype."""
-    for dtype in dict.fromkeys(working(g.dtype) for g in values.values()):
+    for dtype in dict.fromkeys(compute_dtype(g.dtype) for g in values.values()):
         bucket, size = dict[str, Value](), 0
         for name, g in values.items():
-            if working(g.dtype) == dtype:
+            if compute_dtype(g.dtype) == dtype:
                 if bucket and (size + g.size) * dtype.itemsize > BUCKET:
                     yield dtype, bucket
                     bucket, size = {}, 0

@@ -13,7 +13,7 @@ from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.optim.members import as_tree
 from wengert.random import stream
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import Restorable, Snapshot, assignment, dotted, require_names
 from wengert.tensors.tensor import Tensor, wrap
@@ -29,7 +29,7 @@ def broadcast(x: T, /) -> T:
     `x` is a tensor, a module, an optimizer, a data set, a `Checkpoint` with all its parts, or a list or dict of those.
     Layers need not be built yet.
     """
-    if here.frame.parent is not None:
+    if thread_state.frame.parent is not None:
         raise RuntimeError("broadcast: call it outside every transform")
     parts, link = _parts(as_tree(x), "x"), job.world._link
     if link is None:

@@ -7,7 +7,7 @@ from wengert.backends.cpu import processors, threads
 from wengert.core.world import Intent, World, job
 from wengert.distributed import faults
 from wengert.random import stream
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import wrap
 
 # Where the launchers of MPICH and its kin, Open MPI and Slurm say how many processes they have started.
@@ -33,7 +33,7 @@ def init() -> World:
     >>> wg.distributed.init()
     <rank 0 of 1>
     """
-    if here.frame.parent is not None:
+    if thread_state.frame.parent is not None:
         raise RuntimeError("distributed.init: call it at the start of the program, outside every transform")
     try:
         from wengert.distributed.mpi import MPILink

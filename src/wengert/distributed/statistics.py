@@ -16,7 +16,7 @@ from wengert.ops.exchange import Exchange
 from wengert.ops.pointwise import cast
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.replicas import fingerprints_of
 
@@ -51,7 +51,7 @@ class Take(Exchange):
 def offer(position: int, statistics: Sequence[Tensor], weights: Sequence[Tensor]) -> Callable[[], None]:
     """Returns the function that assigns the means, to be called after the next collective."""
     fingerprint = fingerprints_of(weights)
-    parts = [fingerprint, *(cast(detached(here.frame.read(x)), float64) for x in statistics)]
+    parts = [fingerprint, *(cast(detached(thread_state.frame.read(x)), float64) for x in statistics)]
     given = Give(job.world, _INTENT, fingerprint.size).apply(concat([reshape(x, (x.size,)) for x in parts], 0))
 
     def assign() -> None:

@@ -9,7 +9,7 @@ from wengert.nn.module import Module
 from wengert.nn.neighbours import neighbours
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.cell import TOP
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.gradient_sources import Source, resolved, sources, with_originals
 from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
@@ -35,7 +35,7 @@ class Titles:
 
     def _title(self, x: object) -> str | None:
         """A variable that was never broadcast is known by its age: all ranks make their variables in one order."""
-        node = TOP.recorder.node_of(x._value) if isinstance(x, Tensor) and x._home is TOP else None
+        node = TOP.recorder.node_of(x._value) if isinstance(x, Tensor) and x._tag is TOP else None
         if node is not None and not node.parents and self._given.get(x) is None:
             age = "older" if node.time < self._last_made else "newer"
             self._given[x] = f"a variable that is {age} than the previously averaged variable"
@@ -47,7 +47,7 @@ titles = Titles()
 
 
 def is_weight(x: object) -> bool:
-    return isinstance(x, Variable) or (isinstance(x, Tensor) and here.frame.is_leaf(x))
+    return isinstance(x, Variable) or (isinstance(x, Tensor) and thread_state.frame.is_leaf(x))
 
 
 class Replica:

@@ -11,17 +11,17 @@ from wengert.core.values import Value
 from wengert.interpreters.control.loop import operations
 from wengert.ops.pointwise import where
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell
 from wengert.tensors.reading import concrete
 from wengert.transforms.jit.tracing import Arguments, Trace, is_traced
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 _CALLER = "export.stablehlo"
 
 
-@transform
+@api_boundary
 def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     """The text of a StableHLO module whose function `main` computes `f` on arguments like these.
 
@@ -39,7 +39,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     <BLANKLINE>
     """
     require_callable(f, _CALLER)
-    if here.frame.parent is not None:
+    if thread_state.frame.parent is not None:
         raise RuntimeError(f"{_CALLER}: call it outside all transforms")
     # Each example becomes a tensor of its own: one that came twice, or was captured too, would be a single input.
     leaves, structure = tree.flatten(example_args)
@@ -58,8 +58,8 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
             f"{_CALLER}: {op.name} runs only in Python; compute it outside, and pass or capture the result"
         )
     cells: list[Cell] = [leaf for leaf in leaves if isinstance(leaf, Cell)]
-    trace.gather(here.frame, cells, values := list(map(here.frame.peek, cells)))
-    renderer, weights = Renderer(None, program.checks), list(map(concrete, values[trace.arity :]))
+    trace.gather(thread_state.frame, cells, values := list(map(thread_state.frame.read_with_history, cells)))
+    renderer, weights = Renderer(None, program.can_fail), list(map(concrete, values[trace.arity :]))
 
     def body(*args: Value) -> list[Value]:
         results = renderer.render(program, [*args, *weights])

@@ -9,7 +9,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from wengert.core.devices import CPU, Placed
+from wengert.core.devices import CPU, DeviceArray
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
@@ -19,7 +19,7 @@ from wengert.interpreters.placement import Accelerator, Run
 from wengert.ops.transfer import move, parts_of
 
 
-class Table:
+class Rendezvous:
     """Where the threads of one group lay their arrays down."""
 
     def __init__(self, size: int) -> None:
@@ -29,7 +29,7 @@ class Table:
 class ThreadLink(threading.local):
     """Between devices, each of which has a thread for the time of a call. Arrays go through the host."""
 
-    table: Table
+    table: Rendezvous
     rank: int
 
     def _everyones(self, x: np.ndarray) -> list[np.ndarray]:
@@ -75,7 +75,7 @@ class MeshAxis(World):
         self.groups: list[list[int]] = np.moveaxis(numbers, axis, -1).reshape(-1, self.size).tolist()
         self.ranks = np.indices(mesh._sizes, int64)[axis].ravel()
         parts = tuple(device._upload(np.asarray(rank)) for device, rank in zip(mesh.members, self.ranks, strict=True))
-        self._position = Placed(mesh, parts, ArrayType((), int64))
+        self._position = DeviceArray(mesh, parts, ArrayType((), int64))
 
     def _crosses(self, other: World) -> bool:
         return isinstance(other, MeshAxis) and other.mesh is self.mesh and other is not self
@@ -94,16 +94,16 @@ class Mesh(Accelerator):
     def _upload(self, array: np.ndarray) -> Value:
         return move(array, self)
 
-    def _download(self, x: Placed) -> np.ndarray:
+    def _download(self, x: DeviceArray) -> np.ndarray:
         return np.asarray(CPU._receive(parts_of(x)[0]))
 
-    def _wait(self, x: Placed) -> None:
+    def _wait(self, x: DeviceArray) -> None:
         for part in parts_of(x):
             part.device._wait(part)
 
-    def _reshaped(self, x: Placed, shape: Shape) -> Placed | None:
+    def _reshaped(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
         parts = tuple(device._reshaped(part, shape) for device, part in zip(self.members, parts_of(x), strict=True))
-        return Placed(self, parts, ArrayType(shape, x.dtype)) if all(parts) else None
+        return DeviceArray(self, parts, ArrayType(shape, x.dtype)) if all(parts) else None
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
         return self.members[0]._compile_for(self, program, updates) or self._in_threads(program)
@@ -111,7 +111,9 @@ class Mesh(Accelerator):
     def _in_threads(self, program: Program) -> Run:
         runs = [device._compile(program, {}) for device in self.members]
 
-        def on_member(number: int, inputs: Sequence[Placed], tables: list[dict[int, Table]]) -> list[Placed]:
+        def on_member(
+            number: int, inputs: Sequence[DeviceArray], tables: list[dict[int, Rendezvous]]
+        ) -> list[DeviceArray]:
             for axis, seats in zip(self.axes, tables, strict=True):
                 axis.link.table, axis.link.rank = seats[number], int(axis.ranks[number])
             try:
@@ -121,16 +123,18 @@ class Mesh(Accelerator):
                     table.barrier.abort()
                 raise
 
-        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
             tables = [
-                {n: table for group in axis.groups for table in [Table(axis.size)] for n in group} for axis in self.axes
+                {n: table for group in axis.groups for table in [Rendezvous(axis.size)] for n in group}
+                for axis in self.axes
             ]
             with ThreadPoolExecutor(len(runs)) as pool:
                 futures = [pool.submit(on_member, number, inputs, tables) for number in range(len(runs))]
             for future in sorted(futures, key=lambda x: isinstance(x.exception(), threading.BrokenBarrierError)):
                 future.result()  # so the cause is raised, and not what it did to the others
             return [
-                Placed(self, parts, type_of(parts[0])) for parts in zip(*[x.result() for x in futures], strict=True)
+                DeviceArray(self, parts, type_of(parts[0]))
+                for parts in zip(*[x.result() for x in futures], strict=True)
             ]
 
         return run

@@ -14,15 +14,15 @@ from typing import cast
 import numpy as np
 
 from wengert.core import debug_hooks, devices
-from wengert.core.debug_hooks import watchers
-from wengert.core.devices import Device, Placed
-from wengert.core.ir.program import Atom, Equation, Literal, Program, Var, applied
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.devices import Device, DeviceArray
+from wengert.core.ir.program import Atom, Equation, Literal, Program, Var, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Level, Value, type_of
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.staging import trace, without_repeats
+from wengert.interpreters.staging import trace_to_program, unbroadcast
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import positive, reassign, stop_gradient
 from wengert.ops.routine import Routine
@@ -33,7 +33,7 @@ _FEW = 16  # elements
 _REMEMBERED = 4096  # programs of single ops
 Flags = tuple[bool, ...]
 # From a program's inputs, and the positions of those whose memory it may take over, to its outputs.
-Run = Callable[[Sequence[Placed], Collection[int]], list[Placed]]
+Run = Callable[[Sequence[DeviceArray], Collection[int]], list[DeviceArray]]
 
 
 class Accelerator(Device):
@@ -56,7 +56,7 @@ class Accelerator(Device):
         """One executable for a whole mesh, of which this is the first device, if the backend can make it."""
         return None
 
-    def _reshaped(self, x: Placed, shape: Shape) -> Placed | None:
+    def _reshaped(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
         """The same memory in another shape, if that needs no program."""
         return None
 
@@ -76,7 +76,7 @@ class Hosted:
         for line in program.equations:
             is_small = all(var.type.size <= _FEW for var in line.results)
             variables = [x for x in line.args if not isinstance(x, Literal)]
-            if is_small and known.issuperset(variables) and isinstance(line.op, Op) and not line.op.checks:
+            if is_small and known.issuperset(variables) and isinstance(line.op, Op) and not line.op.can_fail:
                 first.append(line)
                 known.update(line.results)
                 if not constant.issuperset(variables):
@@ -101,9 +101,9 @@ class Hosted:
 
     def __call__(self, args: Sequence[Value], spare: Collection[int] = ()) -> list[Value]:
         values = self.first.replay(args) if self.first.equations or self.kept else [args[n] for n in self.sources]
-        inputs = [x if isinstance(x, Placed) else self.device._upload(np.asarray(x)) for x in values[: self.count]]
+        inputs = [x if isinstance(x, DeviceArray) else self.device._upload(np.asarray(x)) for x in values[: self.count]]
         free = {self.places[n] for n in spare if n in self.places}
-        results: list[Value] = list(self.run(cast("list[Placed]", inputs), free))
+        results: list[Value] = list(self.run(cast("list[DeviceArray]", inputs), free))
         for position, value in zip(self.kept, values[self.count :], strict=True):
             results.insert(position, value)
         return results
@@ -112,27 +112,27 @@ class Hosted:
 class OnDevice(Level):
     def __init__(self, device: Accelerator) -> None:
         super().__init__(device.name)
-        self.device, self.rank = device, self.rank - sys.maxsize
+        self.device, self.priority = device, self.priority - sys.maxsize
         self._calls: weakref.WeakKeyDictionary[Call, dict[Flags, Hosted]] = weakref.WeakKeyDictionary()
         self._single = lru_cache(_REMEMBERED)(self._compile)
 
     def _on_host(self, caller: str, args: Sequence[Value]) -> Flags:
         for x in args:
-            if isinstance(x, Placed) and x.device is not self.device:
-                raise devices.mixed(caller, x.device, self.device)
-        return tuple(not isinstance(x, Placed) for x in args)
+            if isinstance(x, DeviceArray) and x.device is not self.device:
+                raise devices.mixed_devices_error(caller, x.device, self.device)
+        return tuple(not isinstance(x, DeviceArray) for x in args)
 
     def _compile(self, op: Op | MultiOp, on_host: Flags, *types: tuple[ArrayType, ArrayType]) -> Hosted:
         """Each argument has the type in which it comes, and that to which it is repeated."""
 
         def single(values: list[Value]) -> list[Value]:
             args = [broadcast(x, whole.shape) for x, (_, whole) in zip(values, types, strict=True)]
-            return applied(op, args)
+            return apply_op(op, args)
 
-        return Hosted(self.device, trace(single, [given for given, _ in types]), on_host, {})
+        return Hosted(self.device, trace_to_program(single, [given for given, _ in types]), on_host, {})
 
     def _run(self, compile: Callable[..., Hosted], op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
-        cores = [x if isinstance(x, Placed) else without_repeats(np.asarray(x)) for x in args]
+        cores = [x if isinstance(x, DeviceArray) else unbroadcast(np.asarray(x)) for x in args]
         types = zip(map(type_of, cores), map(type_of, args), strict=True)
         return _watched(op, args, partial(compile(op, self._on_host(op.name, args), *types), cores))
 
@@ -140,9 +140,9 @@ class OnDevice(Level):
         x = args[-1]
         if isinstance(op, Transfer):
             return op.perform(x)
-        if isinstance(x, Placed) and op in (positive, stop_gradient, reassign):
+        if isinstance(x, DeviceArray) and op in (positive, stop_gradient, reassign):
             return x
-        if isinstance(x, Placed) and isinstance(op, Reshape) and (view := self.device._reshaped(x, op.shape)):
+        if isinstance(x, DeviceArray) and isinstance(op, Reshape) and (view := self.device._reshaped(x, op.shape)):
             return view
         return self._run(self._single, op, args)[0]
 
@@ -166,4 +166,4 @@ class OnDevice(Level):
 
 
 def _watched(op: Op | MultiOp, args: Sequence[Value], run: Callable[[], list[Value]]) -> list[Value]:
-    return list(debug_hooks.evaluate(op, args, run)) if watchers else run()
+    return list(debug_hooks.on_evaluate(op, args, run)) if active_hooks else run()

@@ -11,25 +11,35 @@ from weakref import ref
 import numpy as np
 
 from wengert.core import debug_hooks, devices
-from wengert.core.debug_hooks import watchers
-from wengert.core.devices import CPU, Device, Placed, device_of
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.devices import CPU, Device, DeviceArray, device_of
 from wengert.core.dtypes import DType, is_inexact
-from wengert.core.op import RESULT, Cotangent, Deferred, Masked, MultiOp, Op, Pullback, bind, quiet
+from wengert.core.op import (
+    RESULT,
+    Cotangent,
+    DeferredCotangent,
+    MaskedCotangent,
+    MultiOp,
+    Op,
+    Pullback,
+    bind,
+    no_fp_warnings,
+)
 from wengert.core.shapes import Shape
-from wengert.core.values import CONCRETE, Level, Tracer, Value, Wrapper
-from wengert.interpreters.reverse import pull_back
+from wengert.core.values import NUMPY_TYPES, Level, Tracer, Value, WrapperTracer
+from wengert.interpreters.reverse import backpropagate
 from wengert.ops.cotangents import resolve
 from wengert.ops.elementwise import stop_gradient
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
-from wengert.utils.source_info import Place
+from wengert.utils.source_info import SourceLocation
 
 # Numbers the nodes of all graphs as they are made, so that every node comes after its parents.
 clock = itertools.count()
 
 UNSAVED: Value = np.empty(0)  # stands among the saved values for one that no rule reads
-NOTHING: tuple[Value, ...] = ()
+NO_VALUES: tuple[Value, ...] = ()
 NODE_WORK = 8192  # recording a node takes about as long as an op on so many elements
 Hook = Callable[[Value], Value | None]
 _allocate = object.__new__
@@ -38,7 +48,7 @@ _allocate = object.__new__
 class Node:
     """How a value came about. A source has no op. `saved` is None once a backward pass has freed it."""
 
-    __slots__ = ("__weakref__", "dtype", "notes", "op", "parents", "saved", "shape", "time")
+    __slots__ = ("__weakref__", "dtype", "metadata", "op", "parents", "saved", "shape", "time")
 
     def __init__(
         self,
@@ -54,27 +64,27 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.time = next(clock)
-        self.notes = _notes_for(op) if watchers else None
+        self.metadata = _notes_for(op) if active_hooks else None
 
     @property
     def name(self) -> str:
         return self.op.name if self.op else "source"
 
     @property
-    def place(self) -> Place:
-        known = (self.notes and self.notes.place) or debug_hooks.NOWHERE
+    def location(self) -> SourceLocation:
+        known = (self.metadata and self.metadata.location) or debug_hooks.UNKNOWN_LOCATION
         return known._replace(op=known.op or self.name)
 
     @property
-    def protects(self) -> bool:
+    def uses_mask(self) -> bool:
         """Whether a mask on this node's cotangent would be of use."""
-        return self.op is not None and self.op.protects
+        return self.op is not None and self.op.uses_mask
 
-    def noted(self) -> Notes:
-        self.notes = self.notes or Notes()
-        return self.notes
+    def ensure_metadata(self) -> NodeMetadata:
+        self.metadata = self.metadata or NodeMetadata()
+        return self.metadata
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+    def backward(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         """The cotangents of the `needed` parents. With `again`, their computation is itself recorded there."""
         op, saved = self.op, self.saved
         assert op is not None
@@ -82,9 +92,9 @@ class Node:
         if again is not None and saved:
             saved = again.attach(saved, [*self.parents, self])
         rule: Callable[..., Cotangent] = op.vjp
-        if type(g) not in CONCRETE:
-            g = g.resolve(op.protects) if isinstance(g, Deferred) else g
-            rule = op.vjp_masked if isinstance(g, Masked) else rule
+        if type(g) not in NUMPY_TYPES:
+            g = g.resolve(op.uses_mask) if isinstance(g, DeferredCotangent) else g
+            rule = op.vjp_masked if isinstance(g, MaskedCotangent) else rule
         parts = []
         index = -1  # `enumerate` would take a tenth of the time of a small rule
         for parent in self.parents:
@@ -97,17 +107,17 @@ class Node:
         if self.saved:
             self.saved = None
 
-    def kept(self) -> Sequence[Value]:
+    def saved_values(self) -> Sequence[Value]:
         """The values that this node keeps in memory."""
-        return self.saved or NOTHING
+        return self.saved or NO_VALUES
 
-    def sever(self) -> None:
+    def drop_ancestors(self) -> None:
         """Forget the ancestors. A backward pass that reaches this node ends here."""
-        self.parents, self.saved = (None,) * len(self.parents), NOTHING
+        self.parents, self.saved = (None,) * len(self.parents), NO_VALUES
 
-    def excuse(self) -> str:
+    def freed_message(self) -> str:
         """Why a backward pass cannot go through this node, whose `saved` is None."""
-        return (self.notes and self.notes.excuse) or (
+        return (self.metadata and self.metadata.freed_message) or (
             f"the values that the derivative of {self.name} needs were freed by an earlier backward pass; "
             "give that pass retain_graph=True (a tape: persistent=True), or compute the result again"
         )
@@ -116,62 +126,64 @@ class Node:
         return f"<{self.name}>"
 
 
-class Notes:
+class NodeMetadata:
     """What few nodes have: hooks on their cotangent, and the holder of a `.grad` to which it is added."""
 
-    __slots__ = ("device", "excuse", "hooks", "is_iterate", "owner", "place")
+    __slots__ = ("device", "freed_message", "hooks", "is_iterate", "location", "owner")
 
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place
+    def __init__(self, place: SourceLocation | None = None) -> None:
+        self.location = place
         self.hooks: dict[object, Hook] = {}
         self.device: Device | None = CPU  # of a source, where its cotangent must end up
         self.owner: Callable[[], object] | None = None
-        self.excuse: str | None = None  # of the freed ancestor that pruning has merged into this node
+        self.freed_message: str | None = None  # of the freed ancestor that pruning has merged into this node
         self.is_iterate = False  # `grad` took a gradient at this value, or the compiled call that made it took one
 
 
-def _notes_for(op: Op | None) -> Notes | None:
-    return Notes(debug_hooks.place_of(op.name if op else "")) if debug_hooks.thread.watchers else None
+def _notes_for(op: Op | None) -> NodeMetadata | None:
+    return NodeMetadata(debug_hooks.location_of(op.name if op else "")) if debug_hooks.thread.hooks else None
 
 
-def source(value: Value) -> Node:
-    node = Node(None, (), NOTHING, value.shape, value.dtype)
+def source_node(value: Value) -> Node:
+    node = Node(None, (), NO_VALUES, value.shape, value.dtype)
     if devices.in_use:
-        node.noted().device = device_of(value)
+        node.ensure_metadata().device = device_of(value)
     return node
 
 
-class Joint(Node):
+class MultiOutputNode(Node):
     """An operation with several results. Its outlets hold what it saved, so that each can be freed by itself."""
 
     __slots__ = ("count", "multi_op")
 
     def __init__(self, op: MultiOp, parents: Sequence[Node | None], count: int) -> None:
-        super().__init__(None, parents, NOTHING, (), np.dtype(bool))
+        super().__init__(None, parents, NO_VALUES, (), np.dtype(bool))
         self.multi_op, self.count = op, count
 
     @property
     def name(self) -> str:
         return self.multi_op.name
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
-        assert isinstance(g, Bundle)
+    def backward(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+        assert isinstance(g, MultiOutputCotangent)
         pullback = g.pullback
         if again is not None:  # the residuals have no history, so compute them anew
             wanted = [parent is not None for parent in self.parents]
-            pullback = _linearize(self.multi_op.for_rerun(), again.attach(g.args, self.parents), wanted)[2]
-        with_masks = [parent is not None and parent.protects for parent in self.parents]
+            pullback = _linearize(self.multi_op.for_recompute(), again.attach(g.args, self.parents), wanted)[2]
+        with_masks = [parent is not None and parent.uses_mask for parent in self.parents]
         parts = pullback([g.parts.get(index) for index in range(self.count)], with_masks)
         pairs = zip(self.parents, parts, strict=True)
         return [(parent, part) for parent, part in pairs if parent and part is not None and parent in needed]
 
 
-class Outlet(Node):
-    """One result of a `Joint`."""
+class OutputNode(Node):
+    """One result of a `MultiOutputNode`."""
 
     __slots__ = ("index", "op_name", "pullback")
 
-    def __init__(self, joint: Joint, index: int, value: Value, args: Sequence[Value], pullback: Pullback) -> None:
+    def __init__(
+        self, joint: MultiOutputNode, index: int, value: Value, args: Sequence[Value], pullback: Pullback
+    ) -> None:
         super().__init__(None, (joint,), args, value.shape, value.dtype)
         self.op_name, self.index = joint.name, index
         self.pullback: Pullback | None = pullback
@@ -181,44 +193,44 @@ class Outlet(Node):
         return self.op_name
 
     @property
-    def protects(self) -> bool:
+    def uses_mask(self) -> bool:
         return True
 
-    def pull(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+    def backward(self, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
         saved, pullback, (joint,) = self.saved, self.pullback, self.parents
         if joint is None:  # another thread has pruned the history during this pass
             return []
         assert saved is not None
         assert pullback is not None
-        return [(joint, Bundle({self.index: resolve(g, with_mask=True)}, saved, pullback))]
+        return [(joint, MultiOutputCotangent({self.index: resolve(g, with_mask=True)}, saved, pullback))]
 
     def free(self) -> None:
         self.saved = self.pullback = None
 
-    def kept(self) -> Sequence[Value]:
+    def saved_values(self) -> Sequence[Value]:
         bound = self.pullback.args if isinstance(self.pullback, partial) else ()
         return [
             x for values in bound if isinstance(values, list) for x in values if isinstance(x, Value)
-        ] or super().kept()
+        ] or super().saved_values()
 
-    def sever(self) -> None:
-        super().sever()
+    def drop_ancestors(self) -> None:
+        super().drop_ancestors()
         self.pullback = None
 
 
-class Bundle(Deferred):
-    """The cotangent of a `Joint`: those of its results, with what is needed to pull them back."""
+class MultiOutputCotangent(DeferredCotangent):
+    """The cotangent of a `MultiOutputNode`: those of its results, with what is needed to pull them back."""
 
     def __init__(self, parts: dict[int, Cotangent], args: Sequence[Value], pullback: Pullback) -> None:
         self.parts, self.args, self.pullback = parts, args, pullback
 
-    def add(self, other: Cotangent) -> Deferred:
-        assert isinstance(other, Bundle)
+    def add(self, other: Cotangent) -> DeferredCotangent:
+        assert isinstance(other, MultiOutputCotangent)
         self.parts.update(other.parts)
         return self
 
 
-class Recorded(Wrapper):
+class GradTracer(WrapperTracer):
     __slots__ = ("node",)
 
     def __init__(self, level: Level, value: Value, node: Node) -> None:
@@ -228,7 +240,7 @@ class Recorded(Wrapper):
         self.shape = node.shape
         self.dtype = node.dtype
 
-    def lies_on(self) -> Device | None:
+    def get_device(self) -> Device | None:
         return device_of(self.value)
 
 
@@ -246,12 +258,12 @@ class Recorder(Level):
 
     def record(self, op: Op, parents: Sequence[Node | None], saved: Sequence[Value], value: Value, size: int) -> Value:
         """`self.adopt(Node(...), value, size)`. Every op comes here, and the three calls would take twice as long."""
-        node, result = _allocate(Node), _allocate(Recorded)
+        node, result = _allocate(Node), _allocate(GradTracer)
         node.op, node.parents, node.saved = op, parents, saved
         node.shape = result.shape = value.shape
         node.dtype = result.dtype = value.dtype
         node.time = next(clock)
-        node.notes = _notes_for(op) if watchers else None
+        node.metadata = _notes_for(op) if active_hooks else None
         result.level, result.value, result.node = self, value, node
         if (collector := self.collector) is not None:
             collector.nodes.append(ref(node))
@@ -267,23 +279,23 @@ class Recorder(Level):
             collector.budget -= NODE_WORK + size
             if collector.budget < 0:
                 collector.run(node)
-        return Recorded(self, value, node)
+        return GradTracer(self, value, node)
 
     def node_of(self, value: Value) -> Node | None:
-        return value.node if type(value) is Recorded and value.level is self else None
+        return value.node if type(value) is GradTracer and value.level is self else None
 
-    def beneath(self, value: Value) -> Value:
-        return value.value if type(value) is Recorded and value.level is self else value
+    def unwrap(self, value: Value) -> Value:
+        return value.value if type(value) is GradTracer and value.level is self else value
 
     def attach(self, values: Sequence[Value], nodes: Sequence[Node | None]) -> list[Value]:
         pairs = zip(values, nodes, strict=True)
-        return [x if node is None or x is UNSAVED else Recorded(self, x, node) for x, node in pairs]
+        return [x if node is None or x is UNSAVED else GradTracer(self, x, node) for x, node in pairs]
 
-    def track(self, value: Value) -> Recorded:
+    def track(self, value: Value) -> GradTracer:
         """`value` as a new source."""
-        if type(value) is Recorded and self.name != value.level.name:
-            value.node.noted().is_iterate = True
-        return Recorded(self, value, source(value))
+        if type(value) is GradTracer and self.name != value.level.name:
+            value.node.ensure_metadata().is_iterate = True
+        return GradTracer(self, value, source_node(value))
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         if type(op) is Elementwise and op.differentiable == len(args):
@@ -292,15 +304,15 @@ class Recorder(Level):
         kept: tuple[int, ...] = ()
         parents: list[Node | None] = [None] * len(args)
         for index, arg in enumerate(args):
-            if type(arg) is Recorded and arg.level is self:
+            if type(arg) is GradTracer and arg.level is self:
                 values[index] = arg.value
-                if (reads := op.reads(index)) is not None:
+                if (reads := op.vjp_reads(index)) is not None:
                     parents[index] = arg.node
                     kept += reads
         result = bind(op, values)
         if not any(parents):
             return result
-        saved: Sequence[Value] = NOTHING
+        saved: Sequence[Value] = NO_VALUES
         size = 0
         if kept:
             values.append(result)
@@ -313,29 +325,29 @@ class Recorder(Level):
     # Most nodes are elementwise. These two do what `apply` does for them, in half the time.
 
     def unary(self, op: Elementwise, x: Value) -> Value:
-        assert type(x) is Recorded
+        assert type(x) is GradTracer
         value = x.value
         size = value.size
-        is_plain = type(value) in CONCRETE and size < op.large and not watchers
-        result = quiet().run(op.function, value) if is_plain else bind(op, (value,))
+        is_plain = type(value) in NUMPY_TYPES and size < op.large and not active_hooks
+        result = no_fp_warnings().run(op.function, value) if is_plain else bind(op, (value,))
         keeps = op.saves[1]
-        saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NOTHING
+        saved = (value if 0 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED) if keeps else NO_VALUES
         return self.record(op, (x.node,), saved, result, size)
 
     def binary(self, op: Elementwise, x: Value, y: Value) -> Value:
         first = second = None
-        if type(x) is Recorded and x.level is self:
+        if type(x) is GradTracer and x.level is self:
             first, x = x.node, x.value
-        if type(y) is Recorded and y.level is self:
+        if type(y) is GradTracer and y.level is self:
             second, y = y.node, y.value
-        size = x.size + y.size if type(x) in CONCRETE and type(y) in CONCRETE else op.large
+        size = x.size + y.size if type(x) in NUMPY_TYPES and type(y) in NUMPY_TYPES else op.large
         result: Value
-        if size < op.large and (not y.ndim or x.shape == y.shape) and not watchers:
-            result = quiet().run(op.function, x, y)
+        if size < op.large and (not y.ndim or x.shape == y.shape) and not active_hooks:
+            result = no_fp_warnings().run(op.function, x, y)
         else:
             result = bind(op, (x, y))
             size = result.size if self.collector else 0
-        saved = NOTHING
+        saved = NO_VALUES
         if keeps := op.saves[(first is not None) + 2 * (second is not None)]:
             saved = (x if 0 in keeps else UNSAVED, y if 1 in keeps else UNSAVED, result if RESULT in keeps else UNSAVED)
         return self.record(op, (first, second), saved, result, size)
@@ -343,12 +355,14 @@ class Recorder(Level):
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         if (in_stages := op.in_stages()) is not None:
             return in_stages(args)
-        values, parents = [self.beneath(arg) for arg in args], [self.node_of(arg) for arg in args]
+        values, parents = [self.unwrap(arg) for arg in args], [self.node_of(arg) for arg in args]
         results, depends, pullback = _linearize(op, values, [parent is not None for parent in parents])
-        joint = Joint(op, parents, len(results))
-        outlets = [Outlet(joint, n, x, values, pullback) if depends[n] else None for n, x in enumerate(results)]
+        joint = MultiOutputNode(op, parents, len(results))
+        outlets = [OutputNode(joint, n, x, values, pullback) if depends[n] else None for n, x in enumerate(results)]
         first = next(filter(None, outlets), None)
-        size = sum(x.size for x in first.kept()) if first and self.collector else 0  # the outlets share what they keep
+        size = (
+            sum(x.size for x in first.saved_values()) if first and self.collector else 0
+        )  # the outlets share what they keep
         pairs = zip(outlets, results, strict=True)
         return [x if node is None else self.adopt(node, x, size * (node is first)) for node, x in pairs]
 
@@ -368,7 +382,7 @@ def _linearize(
         starts = [recorder.track(zeros_like(x)) if on else None for x, on in zip(args, wanted, strict=True)]
         pairs = zip(op.tangents(args, results, starts), seeds, strict=True)
         ends = [(recorder.node_of(tangent), g) for tangent, g in pairs if tangent is not None and g is not None]
-        found = iter(pull_back(ends, [start.node for start in starts if start is not None]))
+        found = iter(backpropagate(ends, [start.node for start in starts if start is not None]))
         return [next(found) if on else None for on in wanted]
 
     return results, [is_inexact(x.dtype) for x in results], pullback
@@ -376,10 +390,10 @@ def _linearize(
 
 def detached(value: Value) -> Value:
     """`value` as a constant to every derivative."""
-    while type(value) is Recorded:
+    while type(value) is GradTracer:
         value = value.value
     return (
         stop_gradient(value)
-        if isinstance(value, Tracer) and type(value) is not Placed and is_inexact(value.dtype)
+        if isinstance(value, Tracer) and type(value) is not DeviceArray and is_inexact(value.dtype)
         else value
     )

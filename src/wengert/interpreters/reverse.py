@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.debug_hooks import watchers
+from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, in_use
-from wengert.core.dtypes import float32, is_half, working
-from wengert.core.op import Cotangent, Masked
+from wengert.core.dtypes import compute_dtype, float32, is_half
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import Value
 from wengert.ops.cotangents import accumulate, converted, dense, resolve, widened
 from wengert.ops.pointwise import Conversion, cast
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Filter = Callable[["Node"], bool]
 
 
-def ancestry(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
+def ancestors(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
     """The `ends` and all that they were computed from, oldest first. Only nodes that `follows` accepts are passed."""
     seen = set(ends)
     stack = list(seen)
@@ -38,7 +38,7 @@ def ancestry(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
     return sorted(seen, key=attrgetter("time"))
 
 
-class Pass:
+class BackwardPass:
     """A backward pass from some nodes to the `targets` among their ancestors. It visits only what lies between."""
 
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: Filter | None = None) -> None:
@@ -83,9 +83,9 @@ class Pass:
                 if g is None:
                     continue
                 if in_use and not node.parents:
-                    g = _moved(resolve(g, with_mask=True), CPU if node.notes is None else node.notes.device)
-                if node.notes is not None:
-                    for hook in list(node.notes.hooks.values()):
+                    g = _moved(resolve(g, with_mask=True), CPU if node.metadata is None else node.metadata.device)
+                if node.metadata is not None:
+                    for hook in list(node.metadata.hooks.values()):
                         changed = hook(cast(dense(g), node.dtype))
                         g = g if changed is None else widened(changed)
                 if node in targets:
@@ -94,13 +94,13 @@ class Pass:
                         continue
                     found[node] = dense(g)
                 if node.saved is None:
-                    raise RuntimeError(node.excuse())
-                if watchers:
+                    raise RuntimeError(node.freed_message())
+                if active_hooks:
                     parts = _watched_pull(node, g, needed, again)
                 elif node.op is None or type(node.op) is Conversion:
                     parts = _wide_pull(node, g, needed, again)
                 else:
-                    parts = node.pull(g, needed, again)
+                    parts = node.backward(g, needed, again)
                 for parent, part in parts:
                     pending[parent] = accumulate(pending[parent], part) if parent in pending else part
                 if frees is not None and frees(node):
@@ -108,20 +108,20 @@ class Pass:
         return found
 
 
-def pull_back(
+def backpropagate(
     seeds: Sequence[tuple[Node | None, Cotangent]], sources: Sequence[Node], frees: Filter | None = None
 ) -> list[Cotangent | None]:
     """The cotangents of `sources`, None for one that no seed depends on."""
     live = [(node, seed) for node, seed in seeds if node is not None]
-    found = Pass(ancestry(node for node, _ in live), set(sources)).run(live, frees)
+    found = BackwardPass(ancestors(node for node, _ in live), set(sources)).run(live, frees)
     return [found.get(node) for node in sources]
 
 
 def _wide_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
     """Like `node.pull`, for the nodes whose rules may round to half precision: casts, and ops with several results."""
     if node.op is not None and node.op.name == "cast" and (parent := node.parents[0]) and is_half(parent.dtype):
-        return [(parent, g if working(node.dtype) == float32 else converted(g, float32))]
-    return [(parent, widened(part)) for parent, part in node.pull(g, needed, again)]
+        return [(parent, g if compute_dtype(node.dtype) == float32 else converted(g, float32))]
+    return [(parent, widened(part)) for parent, part in node.backward(g, needed, again)]
 
 
 def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
@@ -132,7 +132,7 @@ def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder |
         parents[:] = [parent for parent, _ in pairs]
         return [part for _, part in pairs]
 
-    parts = debug_hooks.derive(node.place, [g], pull)
+    parts = debug_hooks.on_differentiate(node.location, [g], pull)
     return list(zip(parents, parts, strict=True))
 
 
@@ -140,5 +140,5 @@ def always(node: Node) -> bool:
     return True
 
 
-def _moved(g: Value | Masked, device: Device | None) -> Value | Masked:
-    return Masked(move(g.value, device), g.mask) if isinstance(g, Masked) else move(g, device)
+def _moved(g: Value | MaskedCotangent, device: Device | None) -> Value | MaskedCotangent:
+    return MaskedCotangent(move(g.value, device), g.mask) if isinstance(g, MaskedCotangent) else move(g, device)

@@ -7,7 +7,7 @@ from wengert.linalg.operands import hermitian_part, matrices, run
 from wengert.ops.decompositions import QR, SVD, Cholesky, Eig, EigH, SingularValues
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 
 class EigResult(NamedTuple):
@@ -60,7 +60,7 @@ def eigvals(x: ArrayLike, /) -> Tensor:
 @rounded_once
 def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose product is `x`. With "complete", `Q` is square."""
-    choice(mode, ("reduced", "complete"), "qr", "mode")
+    as_choice(mode, ("reduced", "complete"), "qr", "mode")
     return QRResult(*run(QR(mode == "complete"), matrices(x, "qr")))
 
 

@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 
 from wengert.arrays.precision import rounded_once
-from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.interpreters.control.loop import repeat
+from wengert.interpreters.control.loop import run_loop
 from wengert.linalg.operands import matrices
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
@@ -32,7 +32,7 @@ _PADE = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGRE
 
 class Expm(Op):
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(self.expand(*args))
@@ -58,10 +58,10 @@ class Expm(Op):
         even, odd = series(_PADE[::2]), matmul(a, series(_PADE[1::2]))
         (growth,) = Solve()(ew.subtract(even, odd), ew.multiply(odd, 2))
         carry = [any_true(halvings > 0, None, False), halvings, filled((*a.shape[:-1], 1), 1, a.dtype), growth]
-        *_, ones, rest = repeat(_square, carry)
+        *_, ones, rest = run_loop(_square, carry)
         return where(offsets(a) == 0, ew.add(rest, ones), rest)
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -71,7 +71,7 @@ class Expm(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return _derivative(adjoint(saved[0]), g)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return restricted(_derivative(adjoint(saved[0]), g.value), selected(g, -2, -1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:

@@ -5,7 +5,7 @@ import math
 from wengert.arrays.elementwise import isfinite, where
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import moveaxis
-from wengert.core.dtypes import float64, limits
+from wengert.core.dtypes import float64, float_info
 from wengert.core.shapes import as_axes
 from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import matrices
@@ -52,7 +52,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
         norms = vector_norm(a, axis=(-2, -1))
     elif ord in ("nuc", 2, -2):
         values = svdvals(a)
-        values = where(values > float(limits(float64).eps) * values[..., :1], values, values.detach())  # a kink
+        values = where(values > float(float_info(float64).eps) * values[..., :1], values, values.detach())  # a kink
         norms = values.sum(-1) if isinstance(ord, str) else _extreme(values, -1, False, ord)
     elif not isinstance(ord, str) and abs(ord) in (1, math.inf):
         norms = _extreme(abs(a).sum(-2 if abs(ord) == 1 else -1), -1, False, ord)

@@ -8,7 +8,7 @@ from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
 from wengert.ops.indexing import selection
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor
 
 
@@ -33,7 +33,7 @@ def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix of the products of two vectors' elements."""
-    a, b = together("outer", x1, x2)
+    a, b = promote_args("outer", x1, x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(f"outer: pass two vectors, not shapes {a.shape} and {b.shape}")
     return a[:, None] * b
@@ -42,7 +42,7 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 @rounded_once
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of the vectors of three elements along `axis`."""
-    given = together("cross", x1, x2)
+    given = promote_args("cross", x1, x2)
     a, b = (moveaxis(x, as_axis(axis, x.ndim, "cross"), -1) for x in given)
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         raise ValueError(f"cross: shapes {given[0].shape} and {given[1].shape} must have 3 elements along axis {axis}")

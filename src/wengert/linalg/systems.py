@@ -8,7 +8,7 @@ from wengert.arrays.creation import eye
 from wengert.arrays.elementwise import where
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import broadcast_to
-from wengert.core.dtypes import bool_, float64, int64, limits, real_of
+from wengert.core.dtypes import bool_, float64, float_info, int64, real_of
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import as_columns, matrices, run
@@ -17,7 +17,7 @@ from wengert.ops.determinants import Det, SlogDet
 from wengert.ops.least_squares import LeastSquares, PInv
 from wengert.ops.reductions import squared_modulus
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
@@ -45,14 +45,14 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     >>> wg.linalg.solve([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
     Tensor([1., 2.], dtype=float32)
     """
-    a, b = together("solve", x1, x2, inexact=True)
+    a, b = promote_args("solve", x1, x2, inexact=True)
     return _solved("full", matrices(a, "solve", square=True), b, "solve")
 
 
 @rounded_once
 def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """Like `solve`, reading only the upper or `lower` triangle of `a`, and with `unit_diagonal` not its diagonal."""
-    a, b = together("solve_triangular", a, b, inexact=True)
+    a, b = promote_args("solve_triangular", a, b, inexact=True)
     a = (tril if lower else triu)(matrices(a, "solve_triangular", square=True))
     a = where(eye(a.shape[-1], dtype=bool_, device=a.device), 1, a) if unit_diagonal else a
     return _solved("lower" if lower else "upper", a, b, "solve_triangular")
@@ -82,7 +82,7 @@ def _rounding_level(a: Tensor) -> float:
     Only the error of the factorisation grows with the longer side, and that runs in float64 for every dtype.
     """
     short, long = sorted(a.shape[-2:])
-    return max(long * float(limits(float64).eps), min(long, 4 * math.sqrt(short)) * float(limits(a.dtype).eps))
+    return max(long * float(float_info(float64).eps), min(long, 4 * math.sqrt(short)) * float(float_info(a.dtype).eps))
 
 
 def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
@@ -90,7 +90,7 @@ def _tolerance(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
     tolerance = wrap(to_value(given, caller, real_of(a.dtype))).detach()
     if not broadcasts_to(tolerance.shape, a.shape[:-2]):
         raise ValueError(f"{caller}: rtol of shape {tolerance.shape} does not broadcast to the stack {a.shape[:-2]}")
-    tolerance = where(tolerance < 0, float(limits(a.dtype).eps), tolerance)  # NumPy's way to ask for that
+    tolerance = where(tolerance < 0, float(float_info(a.dtype).eps), tolerance)  # NumPy's way to ask for that
     return broadcast_to(tolerance, a.shape[:-2])
 
 
@@ -116,7 +116,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     Without `rcond`, the columns are first scaled to one size, so that their units do not decide which directions count.
     Also gives the sum of squared residuals of each column, whatever the rank; the rank; and the singular values.
     """
-    a, b = together("lstsq", a, b, inexact=True)
+    a, b = promote_args("lstsq", a, b, inexact=True)
     stack, columns = as_columns(matrices(a, "lstsq"), b, "lstsq")
     tolerance = broadcast_to(_tolerance(a, rcond, "lstsq"), stack.shape[:-2])
     x, residuals, ranks = run(LeastSquares(balances=rcond is None), stack, columns, tolerance)

@@ -10,7 +10,7 @@ from wengert.special import erfc
 from wengert.tensors.operands import ArrayLike, floating
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, unary, wrap
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 
 def relu(x: ArrayLike, /) -> Tensor:
@@ -53,7 +53,7 @@ def _gated(x: Tensor, gate: Tensor) -> Tensor:
 def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
     """`x` times the standard normal distribution function of `x`. With `approximate`, by the formula with `tanh`."""
     x = as_inexact(x, "gelu")
-    if not flag(approximate, "gelu", "approximate"):
+    if not as_flag(approximate, "gelu", "approximate"):
         return _gated(x, 0.5 * erfc(x * -math.sqrt(0.5)))
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u.
     return _gated(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))

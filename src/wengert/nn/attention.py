@@ -12,7 +12,7 @@ from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, bool_, is_inexact
-from wengert.core.shapes import Shape, broadcast_shapes, broadcasts_to, positive
+from wengert.core.shapes import Shape, as_positive_int, broadcast_shapes, broadcasts_to
 from wengert.core.values import Tracer
 from wengert.nn import basic, initializers
 from wengert.nn.activations import softmax
@@ -22,9 +22,9 @@ from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
 from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import refuse
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.scalar_arguments import known
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.control import cond
@@ -60,7 +60,7 @@ def _checked_mask(mask: ArrayLike, scores: Shape, dtype: DType) -> Tensor:
 
 def _is_moderate(*arrays: Tensor) -> bool:
     """Whether eager code can see that there is no NaN, no inf, and nothing whose square overflows."""
-    if here.frame.mode.is_tracing:
+    if thread_state.frame.mode.is_tracing:
         return False
     return all(known(isfinite((values * values).sum())) for values in map(Tensor.detach, arrays))
 
@@ -123,7 +123,7 @@ def scaled_dot_product_attention(
         scale: By default `1 / sqrt(size)`.
         dropout: The rate at which attention weights are dropped.
     """
-    q, k, v = together(_CALLER, query, key, value, inexact=True)
+    q, k, v = promote_args(_CALLER, query, key, value, inexact=True)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(
             f"{_CALLER}: shapes {q.shape}, {k.shape} and {v.shape} do not fit; they must be "
@@ -215,9 +215,9 @@ class MultiHeadAttention(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         caller = self._caller
-        self.heads, self.dropout = positive(heads, caller, "heads"), basic.checked_rate(dropout, caller)
-        self.head_size = None if head_size is None else positive(head_size, caller, "head_size")
-        self.key_size = input_size if key_size is None else positive(key_size, caller, "key_size")
+        self.heads, self.dropout = as_positive_int(heads, caller, "heads"), basic.checked_rate(dropout, caller)
+        self.head_size = None if head_size is None else as_positive_int(head_size, caller, "head_size")
+        self.key_size = input_size if key_size is None else as_positive_int(key_size, caller, "key_size")
         self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 

@@ -11,8 +11,8 @@ from wengert import random
 from wengert.arrays.elementwise import where
 from wengert.arrays.indexing import integers
 from wengert.arrays.precision import rounded_once
-from wengert.core.dtypes import DTypeLike, canonical, working
-from wengert.core.shapes import positive, possible
+from wengert.core.dtypes import DTypeLike, as_dtype, compute_dtype
+from wengert.core.shapes import as_positive_int, checked_shape
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.nn import initializers
@@ -22,9 +22,9 @@ from wengert.nn.layout import title
 from wengert.nn.module import Module
 from wengert.ops.gathering import checked, gather
 from wengert.tensors.operands import ArrayLike, default_float, to_value
-from wengert.tensors.promotion import as_inexact, going_with
+from wengert.tensors.promotion import as_inexact, as_tensor_like
 from wengert.tensors.scalar_arguments import is_plain_zero, known, real
-from wengert.tensors.scopes import where_it_lies
+from wengert.tensors.scopes import device_guard
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.control import cond
 
@@ -59,7 +59,7 @@ class Dense(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.units, self.activation = positive(units, "Dense", "units"), checked_activation(activation, "Dense")
+        self.units, self.activation = as_positive_int(units, "Dense", "units"), checked_activation(activation, "Dense")
         self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 
@@ -86,9 +86,9 @@ def one_hot(indices: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = N
     >>> wg.nn.one_hot(wg.tensor([2, 0]), 3).tolist()
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
-    count = positive(num_classes, "one_hot", "num_classes")
-    hits = _among(indices, count, "one_hot")[..., None] == np.arange(*possible((count,), "one_hot"))
-    return hits.astype(default_float() if dtype is None else canonical(dtype, "one_hot"))
+    count = as_positive_int(num_classes, "one_hot", "num_classes")
+    hits = _among(indices, count, "one_hot")[..., None] == np.arange(*checked_shape((count,), "one_hot"))
+    return hits.astype(default_float() if dtype is None else as_dtype(dtype, "one_hot"))
 
 
 def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
@@ -115,10 +115,10 @@ class Embedding(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.size, self._weight_init = (
-            positive(size, "Embedding", "size"),
+            as_positive_int(size, "Embedding", "size"),
             checked_initializer(weight_init, initializers.normal(1.0), self._caller),
         )
-        super().__init__(positive(count, "Embedding", "count"), name, dtype)
+        super().__init__(as_positive_int(count, "Embedding", "count"), name, dtype)
 
     def _specs(self, size: int) -> dict[str, Spec | None]:
         return {"weight": Spec((size, self.size), self._weight_init)}
@@ -144,9 +144,9 @@ def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: Arra
     x = as_inexact(x, "dropout")
     if is_plain_zero(checked_rate(rate, "dropout")) or not training:
         return x
-    with where_it_lies(x):
+    with device_guard(x):
         is_kept = random.bernoulli(_key_for(rate) if key is None else key, 1 - rate, x.shape)
-    scaled = x / going_with(x, 1 - rate + (rate == 1), "dropout", working(x.dtype))
+    scaled = x / as_tensor_like(x, 1 - rate + (rate == 1), "dropout", compute_dtype(x.dtype))
     return where(is_kept, scaled if scaled.dtype == x.dtype else scaled.astype(x.dtype), 0)
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Ints, Shape, positive
+from wengert.core.shapes import Ints, Shape, as_positive_int
 from wengert.core.values import Value
 from wengert.nn import initializers
 from wengert.nn.conventions import at_most, positionals
@@ -17,7 +17,7 @@ from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for
 from wengert.ops.convolution import IMAGE, Convolve
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.promotion import together
+from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.compiled import Compiled
 
@@ -50,8 +50,8 @@ def _convolve(
     """With an `output_padding`, the transposed one."""
     (stride, padding, dilation, groups), is_transposed = options, output_padding is not None
     caller = f"conv{'_transpose' * is_transposed}{count}d"
-    x, weight, *biases = together(caller, x, weight, *[] if bias is None else [bias], inexact=True)
-    groups = positive(groups, caller, "groups")
+    x, weight, *biases = promote_args(caller, x, weight, *[] if bias is None else [bias], inexact=True)
+    groups = as_positive_int(groups, caller, "groups")
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: dtype {x.dtype} is not supported; convolve the real and imaginary parts")
     layout = "outputs / groups, channels" if is_transposed else "channels / groups, outputs"
@@ -194,7 +194,10 @@ class Convolution(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         caller, count = self._caller, self._count
-        self.filters, self.groups = positive(filters, caller, "filters"), positive(groups, caller, "groups")
+        self.filters, self.groups = (
+            as_positive_int(filters, caller, "filters"),
+            as_positive_int(groups, caller, "groups"),
+        )
         if filters % groups:
             raise ValueError(f"{caller}: {filters} filters cannot be cut into {groups} groups")
         self.kernel_size = for_each_axis(kernel_size, count, caller, "kernel_size")

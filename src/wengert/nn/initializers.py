@@ -10,13 +10,13 @@ from collections.abc import Callable
 from wengert import linalg, random
 from wengert.arrays import creation
 from wengert.arrays.elementwise import where
-from wengert.core.dtypes import DTypeLike, working
+from wengert.core.dtypes import DTypeLike, compute_dtype
 from wengert.core.shapes import Shape
 from wengert.random.distributions import dtype_for
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Tensor
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 __all__ = [
     "constant",
@@ -52,7 +52,7 @@ def _drawn(draw: Callable[[ArrayLike, Shape, DTypeLike], Tensor]) -> Initializer
 
     def initializer(key: ArrayLike, shape: Shape, dtype: DTypeLike | None = None) -> Tensor:
         chosen = dtype_for(dtype, "initializer")
-        return draw(key, tuple(shape), working(chosen)).astype(chosen)
+        return draw(key, tuple(shape), compute_dtype(chosen)).astype(chosen)
 
     return initializer
 
@@ -84,8 +84,8 @@ def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
     """
     shares = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
     real(scale, "variance_scaling", "scale", 0)
-    choice(mode, shares, "variance_scaling", "mode")
-    choice(distribution, ("normal", "truncated_normal", "uniform"), "variance_scaling", "distribution")
+    as_choice(mode, shares, "variance_scaling", "mode")
+    as_choice(distribution, ("normal", "truncated_normal", "uniform"), "variance_scaling", "distribution")
 
     def draw(key: ArrayLike, shape: Shape, dtype: DTypeLike) -> Tensor:
         *window, inputs, outputs = _matrix_like(shape, "variance_scaling")

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from wengert.core.devices import Device, in_use
-from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
-from wengert.core.shapes import Shape, positive
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, kind
+from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.values import ArrayType
 from wengert.core.world import job
 from wengert.nn.initializers import Initializer, glorot_uniform
@@ -18,14 +18,14 @@ from wengert.nn.module import MisfitError, Module
 from wengert.nn.neighbours import neighbours
 from wengert.random.keys import fold_in
 from wengert.random.stream import next_key
-from wengert.tensors.frames import here
-from wengert.tensors.functionalization import Commit, beside
+from wengert.tensors.frames import thread_state
+from wengert.tensors.functionalization import Commit, in_frame_of
 from wengert.tensors.operands import default_float, to_value
 from wengert.tensors.restorable import fitted
 from wengert.tensors.scopes import device
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 Activation = Callable[[Tensor], Tensor] | None
 
@@ -55,7 +55,7 @@ class Layer(Module):
 
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name)
-        self._dtype = None if dtype is None else canonical(dtype, self._caller)
+        self._dtype = None if dtype is None else as_dtype(dtype, self._caller)
         if self._dtype is not None and kind(self._dtype) != "f":
             raise TypeError(f"{self._caller}: dtype must be a float, not {self._dtype}")
 
@@ -76,7 +76,7 @@ class Layer(Module):
             raise MisfitError(
                 self, "got a tuple, but wants one tensor; after a recurrent layer, pick its outputs with [0]"
             )
-        given = x if isinstance(x, Tensor) and x._weak is None else wrap(to_value(x, self._caller, None))
+        given = x if isinstance(x, Tensor) and x._weak_dtype is None else wrap(to_value(x, self._caller, None))
         fixed = axes[1:] if axes[:1] == ("...",) else axes
         sizes = zip(reversed(given.shape), reversed(fixed), strict=False)
         has_axes = given.ndim == len(fixed) or (given.ndim > len(fixed) and fixed is not axes)
@@ -112,7 +112,7 @@ class Weighted(Layer):
         self._names: Sequence[str] = ()
         self._plans: Plans | None = Plans()
         if input_size is not None:
-            self._build(positive(input_size, self._caller, "input_size"))
+            self._build(as_positive_int(input_size, self._caller, "input_size"))
 
     def _specs(self, size: int) -> dict[str, Spec | None]:
         """None stands for a Variable that is left out."""
@@ -133,7 +133,7 @@ class Weighted(Layer):
 
     def _note_call(self, given: Tensor | None = None) -> None:
         weights = {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
-        is_training = self.training and here.frame.mode.transform != "build"
+        is_training = self.training and thread_state.frame.mode.transform != "build"
         neighbours.note_call(self._caller, weights, self._averages(), given if is_training else None)
 
     def _sized(self, x: object, *axes: str) -> Tensor:
@@ -155,12 +155,12 @@ class Weighted(Layer):
             raise MisfitError(self, complaint)
         made = {}
         where = plans.device or where
-        with beside(plans.key), nullcontext() if where is None else device(where._keeper):
+        with in_frame_of(plans.key), nullcontext() if where is None else device(where._keeper):
             for n, (name, spec) in enumerate(specs.items()):
                 if spec is not None and name in vars(self):
                     made[name] = self._tied(name, spec)
                 elif spec is not None:
-                    type = ArrayType(spec.shape, dtype if spec.trainable else working(dtype))
+                    type = ArrayType(spec.shape, dtype if spec.trainable else compute_dtype(dtype))
                     value = self._initial(name, spec.initializer, type, fold_in(plans.key, n), plans.loaded.get(name))
                     made[name] = Variable(value, spec.trainable, name, dtype=type.dtype)
                     made[name].requires_grad_(spec.trainable and plans.learns)
@@ -176,7 +176,7 @@ class Weighted(Layer):
         return given
 
     def _will_start(self, bias: bool, weight_init: Initializer | None) -> None:
-        self._has_bias = flag(bias, self._caller, "bias")
+        self._has_bias = as_flag(bias, self._caller, "bias")
         self._weight_init = checked_initializer(weight_init, glorot_uniform(), self._caller)
 
     def _initial(

@@ -16,12 +16,12 @@ from typing import NamedTuple, TypeAlias
 from weakref import ProxyTypes
 
 from wengert.core import tree
-from wengert.interpreters.recording import Recorded
+from wengert.interpreters.recording import GradTracer
 from wengert.nn import origins
 from wengert.nn.holdings import AttributePath, Holdings, Path
 from wengert.nn.origins import Origin
 from wengert.nn.statics import Static
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
@@ -158,7 +158,7 @@ class Walk:
             self.paths.append(path)
             self.roles.append(_role(x, slot))
             origin = () if slot is None else slot.origin
-            if isinstance(x, Tensor) and (slot is None or isinstance(x, Variable) or here.frame.is_leaf(x)):
+            if isinstance(x, Tensor) and (slot is None or isinstance(x, Variable) or thread_state.frame.is_leaf(x)):
                 origin = origins.own(x, origin)
             else:
                 self.inherited.append(origin)
@@ -222,9 +222,11 @@ class Walk:
     def is_weight(self, x: object, place: AttributePath) -> bool:
         if issubclass(type(x), Variable) or place.within in (place.owner._slots or ()):
             return True
-        if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is Recorded):
+        if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is GradTracer):
             return False
-        return not x._value.node.parents and here.frame.is_leaf(x)  # `is_leaf` would make any tensor a trace's input
+        return not x._value.node.parents and thread_state.frame.is_leaf(
+            x
+        )  # `is_leaf` would make any tensor a trace's input
 
     def opened(self, module: object) -> tuple[list[object], list[object]]:
         assert isinstance(module, Composite)
@@ -294,7 +296,7 @@ def _role(x: object, slot: Slot | None) -> Role:
     if slot is not None and not (isinstance(x, Variable) and slot.role in (Role.PARAMETER, Role.FROZEN)):
         return slot.role
     assert isinstance(x, Tensor)
-    if here.frame.is_leaf(x):
+    if thread_state.frame.is_leaf(x):
         return Role.PARAMETER
     return Role.CONSTANT if not isinstance(x, Variable) else Role.STATE if x._is_state else Role.FROZEN
 

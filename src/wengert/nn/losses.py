@@ -9,16 +9,16 @@ import numpy as np
 from wengert.arrays.creation import ones
 from wengert.arrays.elementwise import isfinite, log, log1p, maximum, minimum, where
 from wengert.arrays.precision import rounded_once
-from wengert.core.dtypes import DType, int64, is_inexact, limits
+from wengert.core.dtypes import DType, float_info, int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
-from wengert.interpreters.recording import Recorded
+from wengert.interpreters.recording import GradTracer
 from wengert.nn.activations import log_softmax, softplus
 from wengert.ops.gathering import checked, refuse
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
-from wengert.tensors.promotion import as_inexact, going_with, together
+from wengert.tensors.promotion import as_inexact, as_tensor_like, promote_args
 from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.utils.arguments import choice
+from wengert.utils.arguments import as_choice
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SLACK = 0.02  # in a sum of probabilities, which may have been rounded to half precision or to two digits
@@ -26,7 +26,7 @@ _TELLING = 8  # the fewest examples from which swapped arguments can be told
 
 
 def _reduced(losses: Tensor, reduction: str, caller: str) -> Tensor:
-    choice(reduction, _REDUCTIONS, caller, "reduction")
+    as_choice(reduction, _REDUCTIONS, caller, "reduction")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
@@ -34,8 +34,8 @@ def _paired(predictions: ArrayLike, targets: ArrayLike, caller: str) -> tuple[Te
     """The targets take the dtype of the predictions. Broadcasting a column with a row would be a silent mistake."""
     x = as_inexact(predictions, caller)
     if x is not predictions and not is_inexact(result_dtype(caller, [predictions])):
-        x, _ = together(caller, predictions, targets, inexact=True)  # integers must not round float64 targets
-    y = going_with(x, targets, caller, x.dtype)
+        x, _ = promote_args(caller, predictions, targets, inexact=True)  # integers must not round float64 targets
+    y = as_tensor_like(x, targets, caller, x.dtype)
     if y.shape not in (x.shape, ()):
         raise ValueError(f"{caller}: predictions of shape {x.shape} need targets of the same shape, not {y.shape}")
     return x, y
@@ -44,7 +44,7 @@ def _paired(predictions: ArrayLike, targets: ArrayLike, caller: str) -> tuple[Te
 def _weights(weight: ArrayLike | None, like: Tensor, caller: str, argument: str) -> Tensor | int:
     if weight is None:
         return 1
-    weights = going_with(like, weight, caller, like.dtype)
+    weights = as_tensor_like(like, weight, caller, like.dtype)
     if not broadcasts_to(weights.shape, like.shape):
         raise ValueError(f"{caller}: {argument} of shape {weights.shape} does not broadcast to shape {like.shape}")
     return weights
@@ -65,7 +65,7 @@ def _are_hard(x: Tensor) -> Tensor:
 
 def _is_recorded(x: Tensor) -> bool:
     """Whether a backward pass of any style could reach `x`."""
-    return isinstance(to_value(x, "loss"), Recorded)
+    return isinstance(to_value(x, "loss"), GradTracer)
 
 
 def _refuse_swapped(predictions: Tensor, targets: Tensor, caller: str) -> None:
@@ -106,7 +106,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "me
     x, y = _paired(predictions, targets, "mse_loss")
     error = x - y
     parts = [error.real, error.imag] if error.dtype.kind == "c" else [error]
-    if choice(reduction, _REDUCTIONS, "mse_loss", "reduction") != "mean":
+    if as_choice(reduction, _REDUCTIONS, "mse_loss", "reduction") != "mean":
         return _reduced(reduce(add, [part * part for part in parts]), reduction, "mse_loss")
     scale = 0.5 ** error.size.bit_length()  # exact, and no square overflows unless the mean does
     return reduce(add, [part * (part * scale) for part in parts]).sum() / (error.size * scale)
@@ -174,10 +174,10 @@ def _of_probabilities(
     _refuse_swapped(p, y, caller)
     weights = _weights(weight, p, caller, "weight")
     # At 0 and 1, use the derivative at the nearest representable probability, so a sigmoid's gradient stays below 1.
-    info = limits(stored if is_inexact(stored) else p.dtype)
+    info = float_info(stored if is_inexact(stored) else p.dtype)
     above_0, below_1 = max(float(info.smallest_subnormal), 1e-12), max(float(info.epsneg), 1e-12)
     # Below this the slope would overflow, so it grows no more.
-    least = float(limits(p.dtype).tiny) * (maximum(weights.detach(), 1) if isinstance(weights, Tensor) else 1)
+    least = float(float_info(p.dtype).tiny) * (maximum(weights.detach(), 1) if isinstance(weights, Tensor) else 1)
     logarithm, still = log(p), p.detach()
     capped = where(p == 0, p / above_0 - 100, logarithm.detach() + (p - still) / least)
     hit, miss = where(p < least, capped, logarithm), where(p == 1, (1 - p) / below_1 - 100, log1p(-p))
@@ -210,7 +210,7 @@ def cross_entropy(
     """
     caller = "cross_entropy"
     scores = as_inexact(logits, caller)
-    targets = going_with(scores, labels, caller)
+    targets = as_tensor_like(scores, labels, caller)
     real(label_smoothing, caller, "label_smoothing", 0, 1)
     are_shares = is_inexact(targets.dtype) and targets.shape == scores.shape and ignore_index is None
     if targets.dtype.kind not in "iu" and not are_shares:
@@ -224,13 +224,13 @@ def cross_entropy(
             f"{targets.shape}; the logits come first, and their last axis holds the classes"
         )
     classes, costs = scores.shape[-1], -log_softmax(scores)
-    weights = None if weight is None else going_with(scores, weight, caller, scores.dtype)
+    weights = None if weight is None else as_tensor_like(scores, weight, caller, scores.dtype)
     if weights is not None:
         if weights.shape != (classes,):
             raise ValueError(f"{caller}: weight must have shape {(classes,)}, one for each class, not {weights.shape}")
         costs = _share(weights, costs)
     if are_shares:
-        probabilities = _probabilities(going_with(scores, labels, caller, scores.dtype), scores)
+        probabilities = _probabilities(as_tensor_like(scores, labels, caller, scores.dtype), scores)
         shares = probabilities * (1 - label_smoothing) + label_smoothing / classes
         return _reduced(_share(shares, costs).sum(-1), reduction, caller)
     counts = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")

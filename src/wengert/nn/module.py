@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.core.devices import Device, DeviceLike, as_device
-from wengert.core.dtypes import DType, DTypeLike, canonical, kind, working
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, kind
 from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
 from wengert.interpreters.recording import detached
@@ -19,8 +19,8 @@ from wengert.nn.layout import Composite, Role, Slot, Walk, title
 from wengert.nn.rebuilding import KIND, deep_copy
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
-from wengert.tensors.cell import Lens, forget_views, root_of
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.cell import ViewInfo, invalidate_views, root_of
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit, entered
 from wengert.tensors.restorable import (
     FirstReleaseState,
@@ -118,7 +118,7 @@ class Module(Composite, Restorable):
         """Let every layer learn its size from a call on `example`. No statistics change, nor does the random stream."""
         if any(type(x) is tuple and x and all(n is None or type(n) is int for n in x) for x in example):
             raise TypeError("build: pass an example of the input, not its shape; wg.zeros(shape) will do")
-        outer = here.frame
+        outer = thread_state.frame
         with entered(
             Frame(outer, Level("build"), outer.mode._replace(inlining=True, transform="build"))
         ):  # never committed
@@ -243,11 +243,11 @@ class Module(Composite, Restorable):
         """
         if _is_dtype(target):
             return self.to(device=device, dtype=target)
-        if dtype is not None and kind(canonical(dtype, "to")) != "f":
+        if dtype is not None and kind(as_dtype(dtype, "to")) != "f":
             raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
         new_device = None if (where := target or device) is None else as_device(where, "to")
-        new_dtype = None if dtype is None else canonical(dtype, "to")
-        if new_device is not None and here.frame.parent is not None:
+        new_dtype = None if dtype is None else as_dtype(dtype, "to")
+        if new_device is not None and thread_state.frame.parent is not None:
             raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
         walk = Walk(self)
         for commit in _conversions(walk, new_dtype, new_device):
@@ -305,24 +305,26 @@ def _under_first_names(
 
 def _conversions(walk: Walk, dtype: DType | None, device: Device | None) -> list[Commit]:
     """Convert the module's tensors, which may fail. The results put the new values in place, and cannot fail."""
-    frame, commits, views = here.frame, list[Commit](), list[Commit]()
+    frame, commits, views = thread_state.frame, list[Commit](), list[Commit]()
     wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
     own = set(map(id, walk.leaves))
     for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
         if not isinstance(x, Tensor):
             continue
-        if isinstance(x._home, Lens) and id(root_of(x)) in own:  # it follows its base, as `weight.T` should
-            views.append(partial(frame.local, x))
+        if isinstance(x._tag, ViewInfo) and id(root_of(x)) in own:  # it follows its base, as `weight.T` should
+            views.append(partial(frame.resolve, x))
             continue
-        new_dtype = x.dtype if dtype is None or kind(x.dtype) != "f" else working(dtype) if id(x) in wide else dtype
+        new_dtype = (
+            x.dtype if dtype is None or kind(x.dtype) != "f" else compute_dtype(dtype) if id(x) in wide else dtype
+        )
         if new_dtype == x.dtype and device in (None, x.device):
             continue
-        if frame.local(x) is not x or id(x) in frame.loans:
+        if frame.resolve(x) is not x or id(x) in frame.captures:
             raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
         if role is not Role.CONSTANT:  # a mask's -1e9 may well become -inf
             check_no_overflow(x.detach(), x.detach().astype(new_dtype), dotted(path), "to")
-        value = frame.recorder.beneath(frame.peek(x)) if frame.is_leaf(x) else frame.peek(x)
-        grad = None if x.grad is None else _converted(detached(frame.peek(x.grad)), new_dtype, device)
+        value = frame.recorder.unwrap(frame.read_with_history(x)) if frame.is_leaf(x) else frame.read_with_history(x)
+        grad = None if x.grad is None else _converted(detached(frame.read_with_history(x.grad)), new_dtype, device)
         commits.append(partial(_replace_value, x, _converted(value, new_dtype, device), grad))
     return commits + views
 
@@ -337,14 +339,14 @@ def _converted(value: Value, dtype: DType, device: Device | None) -> Value:
 
 
 def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
-    frame = here.frame
+    frame = thread_state.frame
     if is_leaf := frame.is_leaf(x):
         x.requires_grad_(False)
-    forget_views(x)
-    x._value, x._home = value, frame.home
+    invalidate_views(x)
+    x._value, x._tag = value, frame.tag
     if is_leaf:
         x.requires_grad_()
-    frame.set_grad(x, None if grad is None else x._like(grad, frame.home))
+    frame.set_grad(x, None if grad is None else x._like(grad, frame.tag))
 
 
 class Parameters(Sequence[Tensor], Watched):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.gradient_sources import Source, sources, with_originals
 from wengert.tensors.tensor import Tensor
 from wengert.utils.weak_identity_map import WeakIdentityMap
@@ -48,7 +48,7 @@ class Neighbours:
         learns = any(x.requires_grad for x in weights.values())
         previous = self._follow(found[: len(weights)])
         # A trainable layer whose input comes from no other layer is part of the averaged model, or of a separate one.
-        is_recording = here.frame.mode.recording
+        is_recording = thread_state.frame.mode.recording
         if statistics and batch is not None and (not learns or (batch.requires_grad if is_recording else previous)):
             key = chains[len(weights)][-1]
             self._moved[key] = self._waiting[key] = Moved(layers[0].statistics, previous + found[: len(weights)])

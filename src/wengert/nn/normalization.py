@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from wengert.arrays.elementwise import isinf, sqrt, where
-from wengert.core.dtypes import DTypeLike, working
-from wengert.core.shapes import positive
+from wengert.core.dtypes import DTypeLike, compute_dtype
+from wengert.core.shapes import as_positive_int
 from wengert.nn import initializers
 from wengert.nn.layer import Spec, Weighted
 from wengert.nn.module import MisfitError
@@ -20,7 +20,7 @@ from wengert.nn.standardising import (
     scale_and_shift,
     standardised,
 )
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import real
 from wengert.tensors.tensor import Tensor
@@ -43,7 +43,7 @@ def batch_norm(
     """
     caller = "batch_norm"
     given = as_features(x, eps, caller, 2)
-    x, count = given.astype(working(given.dtype)), math.prod(given.shape[:-1])
+    x, count = given.astype(compute_dtype(given.dtype)), math.prod(given.shape[:-1])
     old_mean, old_variance = (
         per_feature(running_mean, x, caller, "running_mean"),
         per_feature(running_var, x, caller, "running_var"),
@@ -129,7 +129,7 @@ class GroupNorm(Normalization):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.groups = positive(groups, "GroupNorm", "groups")
+        self.groups = as_positive_int(groups, "GroupNorm", "groups")
         self._configure(eps, affine, affine)
         super().__init__(input_size, name, dtype)
 
@@ -175,7 +175,7 @@ class BatchNorm(Normalization):
 
     def forward(self, x: ArrayLike) -> Tensor:
         x = self._sized(x, "...", "batch", "channels")
-        is_training = self.training and here.frame.mode.transform != "build"
+        is_training = self.training and thread_state.frame.mode.transform != "build"
         if is_training and x.size < 2 * x.shape[-1]:
             raise MisfitError(self, f"got an input of shape {x.shape}, but wants more than one example; or call eval()")
         state = self.running_mean, self.running_var, self.weight, self.bias

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
-from wengert.tensors.cell import TOP, Cell, Home, home_of
+from wengert.tensors.cell import TOP, Cell, FrameTag, tag_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.tracing import TracingFrame
@@ -15,7 +15,7 @@ from wengert.transforms.jit.tracing import TracingFrame
 class Passed(NamedTuple):
     """The origin of an input of a trace, which differs from call to call. `traced` is that of the call being traced."""
 
-    home: Home
+    home: FrameTag
     position: int
     traced: Origin
 
@@ -29,22 +29,22 @@ _pinned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 def own(x: Tensor, inherited: Origin) -> Origin:
     """The origin of a parameter: itself, and if it only stands in for another, that other one afterwards."""
     reference = weakref.ref(x)
-    return (reference,) if x._home is TOP else (reference, *[y for y in inherited if y is not reference])
+    return (reference,) if x._tag is TOP else (reference, *[y for y in inherited if y is not reference])
 
 
 def passed_in(frame: Frame, leaves: Sequence[object], origins: Sequence[Origin]) -> Sequence[Origin]:
     """The origins for a module of `leaves`. A trace also serves other arguments than those that it was made for."""
     if not isinstance(frame, TracingFrame):
         return origins
-    loans = [frame.loans.get(id(x)) for x in leaves]
-    return [(Passed(frame.home, loan.position, x),) if loan else x for loan, x in zip(loans, origins, strict=True)]
+    loans = [frame.captures.get(id(x)) for x in leaves]
+    return [(Passed(frame.tag, loan.position, x),) if loan else x for loan, x in zip(loans, origins, strict=True)]
 
 
 def note(frame: Frame, leaves: Iterable[object], origins: Iterable[Origin]) -> None:
     """Leave each origin with its tensor, where `passed_out` finds it if the tensor is a compiled call's input."""
     for x, origin in zip(leaves, origins, strict=True):
         if isinstance(x, Tensor):
-            (x if x._home is frame.home else frame.local(x))._origin = origin
+            (x if x._tag is frame.tag else frame.resolve(x))._origin = origin
 
 
 def passed_out(origin: Origin, inputs: Sequence[object]) -> Origin:
@@ -61,7 +61,7 @@ def resolved(origin: Origin) -> tuple[Tensor | None, bool]:
         if isinstance(candidate, Passed):
             if not candidate.home.recorder.closed:
                 return resolved(candidate.traced)[0], True
-        elif (x := candidate()) is not None and not home_of(x).recorder.closed:
+        elif (x := candidate()) is not None and not tag_of(x).recorder.closed:
             return x, False
     return None, False
 

@@ -20,7 +20,7 @@ from wengert.nn.layout import Composite, Container, Inner, Leaf, Node, Role, Ske
 from wengert.nn.origins import Origin
 from wengert.nn.reading import assigned_by_forward
 from wengert.nn.statics import Shell, Static
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.bindings import Watched
@@ -174,7 +174,7 @@ def _shape(walk: Walk) -> ModuleStructure:
 def _split(module: Composite) -> tuple[list[object], Meta]:
     walk = Walk(module).built()
     settings = tuple((type(module), module.training, module.name) for _, module in walk.modules)
-    origins.note(here.frame, walk.leaves, walk.origins)
+    origins.note(thread_state.frame, walk.leaves, walk.origins)
     layout = Layout(_shape(walk), tuple(walk.paths), tuple(walk.roles), settings)
     return walk.leaves, Meta(layout, Provenance(walk.origins, walk.inherited))
 
@@ -187,7 +187,7 @@ class _Builder:
         self.leaves = leaves
         self.modules = [object.__new__(cls) for cls, *_ in self.settings]
         self.marks: list[dict[Path, Slot]] = [{} for _ in self.modules]
-        self.slots = list(map(Slot, roles, origins.passed_in(here.frame, leaves, meta.provenance.origins)))
+        self.slots = list(map(Slot, roles, origins.passed_in(thread_state.frame, leaves, meta.provenance.origins)))
         self.memo: dict[int, object] = {}
 
     def root(self) -> Composite:

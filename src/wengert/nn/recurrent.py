@@ -11,7 +11,7 @@ from wengert.arrays.indexing import integers
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Shape, positive
+from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.activations import sigmoid
@@ -131,7 +131,7 @@ class Recurrent(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.units = positive(units, self._caller, "units")
+        self.units = as_positive_int(units, self._caller, "units")
         self._will_start(bias, weight_init)
         super().__init__(input_size, name, dtype)
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from wengert.arrays.elementwise import maximum, minimum, sqrt
 from wengert.arrays.precision import rounded_once
-from wengert.core.dtypes import limits
-from wengert.core.shapes import positive
+from wengert.core.dtypes import float_info
+from wengert.core.shapes import as_positive_int
 from wengert.core.values import Tracer
 from wengert.interpreters.recording import detached
 from wengert.tensors.operands import ArrayLike, to_value
@@ -49,7 +49,7 @@ def scale_and_shift(x: Tensor, weight: ArrayLike | None, bias: ArrayLike | None,
 
 def _scale(size: Tensor, eps: float) -> Tensor:
     """A factor for numbers up to `size`, after which neither their squares nor `eps` under- or overflow."""
-    info = limits(size.dtype)
+    info = float_info(size.dtype)
     least, most = float(info.tiny), float(info.eps / info.tiny)  # whose reciprocals are normal numbers too
     return (1 / minimum(maximum(size, abs(eps) ** 0.5 + least), most)).detach()
 
@@ -65,7 +65,7 @@ def _array(x: Tensor) -> np.ndarray:
 
 def _is_moderate(square: Tensor) -> bool:
     """Whether nothing has under- or overflowed in these mean squares, or will in the derivatives of their roots."""
-    least, values = float(limits(square.dtype).tiny) ** 0.25, _array(square)
+    least, values = float(float_info(square.dtype).tiny) ** 0.25, _array(square)
     return bool(least < values.min(initial=1) and values.max(initial=1) < 1 / least)
 
 
@@ -147,7 +147,7 @@ def group_norm(
 ) -> Tensor:
     """`(batch, ..., channels)`, standardised within each example and each of `groups` runs of channels."""
     x = as_features(x, eps, "group_norm", 2)
-    if x.shape[-1] % positive(groups, "group_norm", "groups"):
+    if x.shape[-1] % as_positive_int(groups, "group_norm", "groups"):
         raise ValueError(f"group_norm: the channels of shape {x.shape} cannot be cut into {groups} groups")
     parts = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     return scale_and_shift(standardised(parts, (1, 3), eps)[0].reshape(x.shape), weight, bias, "group_norm")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from wengert.core.backend import LARGE, kernels
-from wengert.core.dtypes import is_half, widest
+from wengert.core.dtypes import accumulation_dtype, is_half
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
@@ -82,7 +82,7 @@ class Sum(Reduction, Linear):
         is_long = x.size > _FEW and self.count(x.shape) > _FEW
         is_naive = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))
         if is_naive or is_half(x.dtype):
-            return np.asarray(x.sum(self.axes, widest(x.dtype), keepdims=self.keepdims), x.dtype)
+            return np.asarray(x.sum(self.axes, accumulation_dtype(x.dtype), keepdims=self.keepdims), x.dtype)
         total: np.ndarray = x.sum(self.axes, x.dtype, keepdims=self.keepdims)
         return total
 

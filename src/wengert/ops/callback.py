@@ -53,7 +53,7 @@ class Callback(Effect):
                     result[lane] = part
         return [active.copy(), *results]
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         return self(args[0] & is_active, *args[1:])
 
     def batch(

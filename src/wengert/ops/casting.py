@@ -4,6 +4,7 @@ import numpy as np
 
 from wengert.core.dtypes import (
     DType,
+    compute_dtype,
     float16,
     float32,
     float64,
@@ -13,7 +14,6 @@ from wengert.core.dtypes import (
     real_of,
     uint32,
     uint64,
-    working,
 )
 from wengert.core.ir.scalar import Expr, call, literal, select
 
@@ -21,8 +21,8 @@ from wengert.core.ir.scalar import Expr, call, literal, select
 def converted(x: Expr, target: DType) -> Expr:
     if x.dtype.kind == "c" and target.kind not in "bc":
         x = x.cast(real_of(x.dtype))
-    if working(x.dtype).kind == "f" and target.kind in "iu":
-        return _saturated(x.cast(working(x.dtype)), target)
+    if compute_dtype(x.dtype).kind == "f" and target.kind in "iu":
+        return _saturated(x.cast(compute_dtype(x.dtype)), target)
     if is_half(target) and x.dtype.kind in "iu" and x.dtype.itemsize >= 4 and target != float16:
         x = _as_odd_float64(x)  # float16 needs none of this, since it overflows before float32 rounds an integer
     if is_half(target) and x.dtype == float64:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Axis, Intent, Pairs
@@ -28,7 +28,7 @@ class Collective(Op):
 
     axis: Axis
     intent: Intent
-    protects = True
+    uses_mask = True
     is_shared = False  # whether all lanes get the same result
 
     def across(self, lanes: Value) -> Value:
@@ -47,7 +47,7 @@ class Collective(Op):
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return None if index else (1,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -57,8 +57,8 @@ class Collective(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return self.adjoint(g, saved[1])
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Masked(self.adjoint(g.value, saved[1]), self.adjoint(full_mask(g), saved[1]))
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return MaskedCotangent(self.adjoint(g.value, saved[1]), self.adjoint(full_mask(g), saved[1]))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         """Along another axis, which goes last, where no collective looks."""
@@ -68,7 +68,7 @@ class Collective(Op):
         result = self(moveaxis(x, 0, x.ndim - 1), index)
         return moveaxis(result, result.ndim - 1, 0)
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> Value:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
         size = self.axis.size
         count = PSum(self.axis, self.intent)(cast(is_active, int64), args[1])
         message = (

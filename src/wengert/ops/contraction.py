@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wengert.core.backend import LARGE, kernels
-from wengert.core.dtypes import widest
+from wengert.core.dtypes import accumulation_dtype
 from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
@@ -26,7 +26,7 @@ class Bilinear(Op):
 
     __slots__ = ()
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (1 - index,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -47,9 +47,9 @@ class Matmul(Bilinear):
         # BLAS takes no repeated rows or columns, and NumPy's own loop is slow.
         if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
             a, b = (np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args)
-        if a.shape[-1] > _LONG and widest(a.dtype) != a.dtype:  # a float32 total would lose its later terms
+        if a.shape[-1] > _LONG and accumulation_dtype(a.dtype) != a.dtype:  # a float32 total would lose its later terms
             parts = (a[..., n : n + _LONG] @ b[..., n : n + _LONG, :] for n in range(0, a.shape[-1], _LONG))
-            return np.asarray(sum(part.astype(widest(a.dtype)) for part in parts), a.dtype)
+            return np.asarray(sum(part.astype(accumulation_dtype(a.dtype)) for part in parts), a.dtype)
         product: np.ndarray = a @ b
         return product
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import widest
+from wengert.core.dtypes import accumulation_dtype
 from wengert.core.op import Cotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
@@ -23,7 +23,7 @@ class Correlate(Bilinear):
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         x, w = args
         result = np.empty((*x.shape[:-1], x.shape[-1] - w.shape[-1] + 1), x.dtype)
-        x, w = (part.astype(widest(part.dtype), copy=False) for part in args)
+        x, w = (part.astype(accumulation_dtype(part.dtype), copy=False) for part in args)
         for index in np.ndindex(x.shape[:-1]):
             result[index] = np.convolve(x[index], w[index][::-1], "valid")
         return result

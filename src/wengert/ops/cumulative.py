@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import widest
-from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.dtypes import accumulation_dtype
+from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum
@@ -24,7 +24,7 @@ class Cumulative(Op):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        return np.asarray(getattr(np, self.combine).accumulate(x, -1, widest(x.dtype)), x.dtype)
+        return np.asarray(getattr(np, self.combine).accumulate(x, -1, accumulation_dtype(x.dtype)), x.dtype)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
@@ -46,9 +46,9 @@ class CumProd(Cumulative):
 
     __slots__ = ()
     combine = "multiply"
-    protects = True
+    uses_mask = True
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -61,7 +61,7 @@ class CumProd(Cumulative):
         later = _recurrence(shifted(_backwards(x), 1), _backwards(_widened(g)))
         return cast(_backwards(later) * self(shifted(x, 1)), g.dtype)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         is_used = cumsum.transpose(0, full_mask(g), shape)  # a factor of some selected product
         return restricted(dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
 
@@ -73,11 +73,11 @@ class Prod(Op):
     """The product along the last axis, which is not empty."""
 
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        return np.asarray(x.prod(-1, widest(x.dtype)), x.dtype)
+        return np.asarray(x.prod(-1, accumulation_dtype(x.dtype)), x.dtype)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return ArrayType(args[0].shape[:-1], args[0].dtype)
@@ -86,7 +86,7 @@ class Prod(Op):
         (x,) = args
         return Slice(along(x.shape, x.ndim - 1, x.shape[-1] - 1))(cumprod(x))
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -96,7 +96,7 @@ class Prod(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return reshape(g, (*g.shape, 1)) * conj(others(saved[0]))
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return restricted(dense(self.vjp(index, g.value, saved, shape)), reshape(full_mask(g), (*shape[:-1], 1)))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -108,7 +108,7 @@ prod = Prod()
 
 def _widened(x: Value) -> Value:
     """A product of some of the factors may leave the range of float32 although the result does not."""
-    return cast(x, widest(x.dtype))
+    return cast(x, accumulation_dtype(x.dtype))
 
 
 def _backwards(x: Value) -> Value:

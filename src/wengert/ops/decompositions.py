@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import complex_of, real_of
-from wengert.core.op import Cotangent, Masked
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast
@@ -79,10 +79,10 @@ class Solve(Factorisation):
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
         g, (x,) = resolve(g, with_mask=True), results
         (by_b,) = Solve({"lower": "upper", "upper": "lower"}.get(self.form, "full"))(adjoint(args[0]), dense(g))
-        if not isinstance(g, Masked):
+        if not isinstance(g, MaskedCotangent):
             return [-product(by_b, adjoint(x)), by_b]
         used = restricted(by_b, selected(g, -2))  # each column is a system of its own
-        return [Masked(-product(used.value, adjoint(where(used.mask, x, 0))), selected(g, -2, -1)), used]
+        return [MaskedCotangent(-product(used.value, adjoint(where(used.mask, x, 0))), selected(g, -2, -1)), used]
 
 
 def inverse(a: Value) -> Value:

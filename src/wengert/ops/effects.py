@@ -64,7 +64,7 @@ def repeatable() -> Iterator[Callable[[], None]]:
 class Effect(MultiOp):
     """Compiled code leaves it to Python, on every run."""
 
-    checks = effects = True
+    can_fail = has_effects = True
 
     @property
     def label(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wengert.core.op import Cotangent, Masked, Pullback
+from wengert.core.op import Cotangent, MaskedCotangent, Pullback
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, Link, Pairs, World
 from wengert.ops.broadcasting import Sum
@@ -59,7 +59,7 @@ class Exchange(Effect):
             g = resolve(seeds[0], with_masks[0])
             part = self.adjoint(dense(g))
             # Even a mask that is all true goes along: another rank's may not be.
-            return [Masked(part, self.adjoint(mask_of(g))) if with_masks[0] else part]
+            return [MaskedCotangent(part, self.adjoint(mask_of(g))) if with_masks[0] else part]
 
         return self(*args), wanted, pullback
 

@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 
 from wengert.core.backend import LARGE
-from wengert.core.dtypes import constant, int64, limits
-from wengert.core.op import RESULT, Cotangent, Masked
+from wengert.core.dtypes import constant, float_info, int64
+from wengert.core.op import RESULT, Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
@@ -22,7 +22,7 @@ class Extremum(Reduction):
     """The greatest or least element. Tied elements share its derivative equally."""
 
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -30,7 +30,7 @@ class Extremum(Reduction):
             return result
         return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0, RESULT)
 
     def _winners(self, x: Value, result: Value) -> tuple[Value, Value]:
@@ -45,12 +45,12 @@ class Extremum(Reduction):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         wins, count = self._winners(saved[0], saved[RESULT])
-        return Masked(where(wins, reshape(g, count.shape) / count, 0), wins)
+        return MaskedCotangent(where(wins, reshape(g, count.shape) / count, 0), wins)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         part = self.vjp(index, g.value, saved, shape)
-        assert isinstance(part, Masked)
-        return Masked(part.value, part.mask & reshape(full_mask(g), self.kept_shape(shape)))
+        assert isinstance(part, MaskedCotangent)
+        return MaskedCotangent(part.value, part.mask & reshape(full_mask(g), self.kept_shape(shape)))
 
 
 class Max(Extremum):
@@ -89,13 +89,13 @@ class SmoothReduction(Reduction):
     """A reduction with a real result, which states its gradient and gets both derivative modes."""
 
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
     def gradient(self, x: Value, result: Value) -> Value:
         """For each element, the derivative of the result that the element is part of."""
         raise NotImplementedError
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0, RESULT)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -107,7 +107,7 @@ class SmoothReduction(Reduction):
         weight = reshape(g, self.kept_shape(shape))
         return by_part(lambda part: ew.multiply(weight, part), self.gradient(saved[0], saved[RESULT]))
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         mask = reshape(full_mask(g), self.kept_shape(shape))
         return restricted(dense(self.vjp(index, g.value, saved, shape)), mask)
 
@@ -118,7 +118,7 @@ def safe_scale(parts: Sequence[Value], axes: tuple[int, ...]) -> Value:
     It leaves room for the sum of 2**32 squares at either end of its range.
     """
     largest, dtype = Max(axes, keepdims=True)(reduce(ew.maximum, map(ew.abs_, parts))), parts[0].dtype
-    bound = 2.0 ** (limits(dtype).maxexp // 4)
+    bound = 2.0 ** (float_info(dtype).maxexp // 4)
     down, up = constant(bound**-2.5, dtype), constant(bound**2.5, dtype)
     return where(largest > bound, down, where(largest < 1 / bound, up, constant(1, dtype)))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import complex_of, real_of
-from wengert.core.op import Cotangent, Masked
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import ArrayType, Value
 from wengert.ops.cotangents import dense, resolve
 from wengert.ops.linear import filled
@@ -31,7 +31,7 @@ class Fourier(Routine):
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
         g = resolve(g, with_mask=True)
         value = self.transpose(dense(g), args[0].shape[-1])
-        return [Masked(value, selected(g, -1)) if isinstance(g, Masked) else value]
+        return [MaskedCotangent(value, selected(g, -1)) if isinstance(g, MaskedCotangent) else value]
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import bool_, int64, widest, working
-from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
+from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast
@@ -30,12 +30,12 @@ class Check(Op):
     high: int
     error: type[Exception]
     message: str
-    checks = True
+    can_fail = True
 
     def describe(self) -> str:
         return f"check[{self.low}..{self.high}]"
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> Value:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
         return self(where(is_active, args[0], self.low))
 
     def verify(self, least: int, greatest: int) -> None:
@@ -72,7 +72,7 @@ class Gather(Op):
     """`x[i, j, ...]` for the arguments `x` and `count` indices, which broadcast, are checked, and may be negative."""
 
     count: int
-    protects = True
+    uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         picked: np.ndarray = args[0][args[1:]]
@@ -82,7 +82,7 @@ class Gather(Op):
         x, *indices = args
         return ArrayType(broadcast_shapes("index", *[i.shape for i in indices]) + x.shape[self.count :], x.dtype)
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return None if index else tuple(range(1, 1 + self.count))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -92,7 +92,7 @@ class Gather(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return Picks(shape, saved[1:-1], g)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return Picks(shape, saved[1:-1], g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -105,7 +105,7 @@ class Scatter(Op):
     """`x[i, j, ...] = parts` for the arguments `x`, `parts` and `count` indices. Of repeated writes the last wins."""
 
     count: int
-    protects = True
+    uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         result = np.array(args[0], order="C")
@@ -120,24 +120,26 @@ class Scatter(Op):
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return tuple(range(2, 2 + self.count)) if index < 2 else None
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         return self(*[zeros_like(x) if t is None else t for x, t in zip(args[:2], tangents, strict=False)], *args[2:])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self.vjp_masked(index, Masked(g, filled((), True, bool_)), saved, shape)
+        return self.vjp_masked(index, MaskedCotangent(g, filled((), True, bool_)), saved, shape)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         indices, rest = saved[2:-1], g.value.shape[self.count :]
         places = broadcast_shapes("index", *[i.shape for i in indices])
         if index == 0:
-            return Masked(*[self(x, filled(places + rest, 0, x.dtype), *indices) for x in (g.value, full_mask(g))])
+            return MaskedCotangent(
+                *[self(x, filled(places + rest, 0, x.dtype), *indices) for x in (g.value, full_mask(g))]
+            )
         turns = np.arange(math.prod(places), dtype=int64).reshape(places)
         last = gather(self(filled(g.value.shape[: self.count], -1, int64), turns, *indices), indices)
         won = reshape(last <= turns, places + (1,) * len(rest)) & gather(full_mask(g), indices)
-        return Masked(where(won, gather(g.value, indices), 0), won)
+        return MaskedCotangent(where(won, gather(g.value, indices), 0), won)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         x, parts = as_batches(args, batched)[:2]
@@ -155,8 +157,8 @@ class ScatterAdd(Scatter):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return gather(g, saved[2:-1]) if index else g
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Masked(gather(g.value, saved[2:-1]), gather(full_mask(g), saved[2:-1])) if index else g
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return MaskedCotangent(gather(g.value, saved[2:-1]), gather(full_mask(g), saved[2:-1])) if index else g
 
 
 class Picks(Parts[Sequence[Value]]):
@@ -185,7 +187,7 @@ def _flattened(part: Value, *indices: Value) -> list[Value]:
 def scatter_add(x: Value, parts: Value, indices: Sequence[Value]) -> Value:
     """In a wider dtype where so many parts might meet in one place that the total would stop growing."""
     is_long = math.prod(broadcast_shapes("index", *[i.shape for i in indices])) > _MANY
-    dtype = widest(x.dtype) if is_long else working(x.dtype)
+    dtype = accumulation_dtype(x.dtype) if is_long else compute_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(parts, dtype), *indices), x.dtype)
 
 

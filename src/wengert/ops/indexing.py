@@ -8,8 +8,8 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.shapes import MOST_AXES, Shape, broadcast_shapes, row_major_strides
-from wengert.core.values import Tracer, Value, observe
+from wengert.core.shapes import MAX_AXES, Shape, broadcast_shapes, row_major_strides
+from wengert.core.values import Tracer, Value, concretize
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
 from wengert.ops.elementwise import floor_divide, remainder
@@ -63,8 +63,8 @@ class Selection:
         self.is_basic = not any(i.ndim for i in self.indices)
         if self.indices:
             self._plan_gather(items)
-        if (count := max(len(self.spread), len(self.shape))) > MOST_AXES:
-            raise IndexError(f"index: it needs {count} axes, and the limit is {MOST_AXES}")
+        if (count := max(len(self.spread), len(self.shape))) > MAX_AXES:
+            raise IndexError(f"index: it needs {count} axes, and the limit is {MAX_AXES}")
 
     def _plan_gather(self, items: Sequence[object]) -> None:
         try:
@@ -152,7 +152,7 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
     flat = reshape(mask, (mask.size,))
     ranks = cumsum(cast(flat, int64))
     try:
-        count = int(observe(Sum((0,))(cast(flat, int64))))
+        count = int(concretize(Sum((0,))(cast(flat, int64))))
     except TypeError:
         raise TypeError(
             f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
@@ -198,7 +198,7 @@ def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
     for item in items:
         if isinstance(item, np.ndarray | Tracer) and item.dtype.kind == "b":
             _check_mask(item.shape, shape, axis)
-            spelled += true_positions(item, "index") if item.ndim else [_Flag(bool(observe(item)))]
+            spelled += true_positions(item, "index") if item.ndim else [_Flag(bool(concretize(item)))]
         else:
             spelled.append(item)
         axis += _axes_used(item)

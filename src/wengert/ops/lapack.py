@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wengert.core.dtypes import widest
+from wengert.core.dtypes import accumulation_dtype
 from wengert.core.values import ArrayType
 
 _BLOCK = 64  # rows of a triangular system that are solved at once
@@ -79,7 +79,7 @@ def _balanced(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def pseudo_inverse(a: np.ndarray, rtol: np.ndarray, balances: bool) -> tuple[np.ndarray, np.ndarray]:
     """In double precision, with the rank. If it `balances`, `rtol` applies after scaling the columns to one size."""
-    a, rtol = _once(a, a.ndim - 2).astype(widest(a.dtype)), _once(rtol, rtol.ndim)
+    a, rtol = _once(a, a.ndim - 2).astype(accumulation_dtype(a.dtype)), _once(rtol, rtol.ndim)
     a, scales = _balanced(a) if balances else (a, np.ones(()))
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     is_kept = s > rtol[..., None] * s[..., :1]

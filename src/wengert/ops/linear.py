@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.op import Cotangent, Masked, Op
+from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 
@@ -22,13 +22,13 @@ class Linear(Op):
     """An op that is linear in all its arguments together."""
 
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
         """The adjoint for argument `index`. It also takes a mask, on which adding means "or"."""
         raise NotImplementedError
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return ()
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -37,10 +37,10 @@ class Linear(Op):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return self.transpose(index, g, shape)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Masked(self.transpose(index, g.value, shape), self.transpose(index, full_mask(g), shape))
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        return MaskedCotangent(self.transpose(index, g.value, shape), self.transpose(index, full_mask(g), shape))
 
 
-def full_mask(g: Masked) -> Value:
+def full_mask(g: MaskedCotangent) -> Value:
     """The mask of `g` in the shape of its value."""
     return g.mask if g.mask.shape == g.value.shape else g.mask | filled(g.value.shape, False, g.mask.dtype)

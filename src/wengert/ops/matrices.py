@@ -5,8 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from wengert.core.dtypes import int64, limits
-from wengert.core.op import Cotangent, Masked
+from wengert.core.dtypes import float_info, int64
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
@@ -27,9 +27,9 @@ class MaskedMatmul(Matmul):
     """
 
     __slots__ = ()
-    protects = True
+    uses_mask = True
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         used = [selected(g, -1), selected(g, -2)]  # the rows of the first factor, and the columns of the second
         other = where(used[1 - index], saved[1 - index], 0)
         return restricted(dense(self.vjp(index, g.value, [other, other], shape)), used[index])
@@ -40,7 +40,7 @@ def product(*factors: Value) -> Value:
     return reduce(MaskedMatmul(), factors)
 
 
-def selected(g: Masked, *axes: int) -> Value:
+def selected(g: MaskedCotangent, *axes: int) -> Value:
     """Whether any element along `axes`, which count from the end and are kept, was selected."""
     return Sum(tuple(g.value.ndim + axis for axis in axes), keepdims=True)(full_mask(g))
 
@@ -88,7 +88,7 @@ def largest(a: Value) -> Value:
 
 
 def epsilon(a: Value) -> float:
-    return float(limits(a.dtype).eps)
+    return float(float_info(a.dtype).eps)
 
 
 def noise(a: Value) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import constant, limits, real_of
+from wengert.core.dtypes import constant, float_info, real_of
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
@@ -20,7 +20,7 @@ from wengert.ops.slicing import Slice
 
 def divided_sum(x: Value, add: Sum, count: Value) -> Value:
     """The sum of a real `x` over the number of its terms. Where the sum overflows, one of smaller terms stands in."""
-    scale, largest = 0.5 ** add.count(x.shape).bit_length(), float(limits(x.dtype).max)
+    scale, largest = 0.5 ** add.count(x.shape).bit_length(), float(float_info(x.dtype).max)
     plain, scaled = add(x), add(ew.multiply(x, scale))
     fits = ew.isfinite(plain)
     mean = ew.divide(where(fits, plain, scaled), where(fits, count, ew.multiply(count, scale)))
@@ -63,7 +63,7 @@ class Spread(SmoothReduction):
         return ArrayType(shape, real_of(dtype))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        (x,), info = args, limits(args[0].dtype)
+        (x,), info = args, float_info(args[0].dtype)
         variance = np.asarray(self._variance(parts_of(x)))
         is_in_range = np.all((variance >= info.tiny / info.eps) & (variance <= info.max))
         return np.asarray(self.rescaled(variance, np.ones((), variance.dtype)) if is_in_range else self.expand(x))
@@ -101,7 +101,7 @@ class Variance(Spread):
     def rescaled(self, variance: Value, scale: Value) -> Value:
         return ew.divide(ew.divide(variance, scale), scale)
 
-    def reads(self, index: int) -> tuple[int, ...]:
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def gradient(self, x: Value, result: Value) -> Value:

@@ -8,12 +8,12 @@ import numpy as np
 
 from wengert.core import dtypes
 from wengert.core.backend import LARGE, kernels
-from wengert.core.debug_hooks import watchers
-from wengert.core.dtypes import DType, Scalar, bool_, complex_of, constant, float64, is_inexact, real_of, working
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.dtypes import DType, Scalar, bool_, complex_of, compute_dtype, constant, float64, is_inexact, real_of
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import interpreted
-from wengert.core.op import RESULT, Cotangent, Masked, Op, bind, quiet
+from wengert.core.op import RESULT, Cotangent, MaskedCotangent, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
@@ -44,7 +44,7 @@ class Elementwise(Op):
         on_complex: The op on complex values in terms of other ops, if its own rules do not serve those.
     """
 
-    protects = True
+    uses_mask = True
 
     def __init__(
         self,
@@ -82,8 +82,8 @@ class Elementwise(Op):
         return self._name
 
     def __call__(self, *args: Value | Scalar) -> Value:
-        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large and not watchers:
-            return quiet().run(self.function, x)  # as in most backward rules
+        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large and not active_hooks:
+            return no_fp_warnings().run(self.function, x)  # as in most backward rules
         return bind(self, _typed(args))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class Elementwise(Op):
     def infer(self, *args: ArrayType) -> ArrayType:
         return ArrayType(broadcast_shapes(self.name, *[x.shape for x in args]), self.gives or args[-1].dtype)
 
-    def reads(self, index: int) -> tuple[int, ...] | None:
+    def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return self._reads.get(index)
 
     def times_partial(self, index: int, g: Value, values: Sequence[Value]) -> Value:
@@ -127,11 +127,11 @@ class Elementwise(Op):
             g = self.times_adjoint(index, g, saved)
         return g if g.shape == shape else unbroadcast(g, shape)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         value = self._in_one_pass(index, saved, g.value, g.mask) if g.value.size >= LARGE else None
         if value is None:
             value = self._selected(index, saved, g.value, g.mask)
-        return _unbroadcast_masked(Masked(value, g.mask), shape)
+        return _unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
 
     def _selected(self, index: int, saved: Sequence[Value], g: Value, mask: Value | None = None) -> Value:
         value = self.times_adjoint(index, g, saved)
@@ -165,13 +165,15 @@ def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
     return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
 
 
-def restricted(g: Value, mask: Value) -> Masked:
+def restricted(g: Value, mask: Value) -> MaskedCotangent:
     """The cotangent `g`, of which only the elements in `mask` count. The others may be NaN."""
-    return Masked(where(mask, g, 0), mask)
+    return MaskedCotangent(where(mask, g, 0), mask)
 
 
-def _unbroadcast_masked(g: Masked, shape: Shape) -> Masked:
-    return g if g.value.shape == shape else Masked(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
+def _unbroadcast_masked(g: MaskedCotangent, shape: Shape) -> MaskedCotangent:
+    return (
+        g if g.value.shape == shape else MaskedCotangent(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
+    )
 
 
 class Where(Elementwise):
@@ -189,11 +191,11 @@ class Where(Elementwise):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         chosen = saved[0] if index == 1 else ~saved[0]
-        return _unbroadcast_masked(Masked(self(chosen, g, 0), chosen), shape)
+        return _unbroadcast_masked(MaskedCotangent(self(chosen, g, 0), chosen), shape)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         chosen = (saved[0] if index == 1 else ~saved[0]) & g.mask
-        return _unbroadcast_masked(Masked(self(chosen, g.value, 0), chosen), shape)
+        return _unbroadcast_masked(MaskedCotangent(self(chosen, g.value, 0), chosen), shape)
 
 
 where = Where()
@@ -288,7 +290,7 @@ def in_float32(f: Callable[Concatenate[Value, P], Value]) -> Callable[Concatenat
     """Makes a function of one value compute in float32 where that is a half, and round only its result."""
 
     def widened(x: Value, /, *args: P.args, **kwargs: P.kwargs) -> Value:
-        if (dtype := working(x.dtype)) is x.dtype:
+        if (dtype := compute_dtype(x.dtype)) is x.dtype:
             return f(x, *args, **kwargs)
         result = f(cast(x, dtype), *args, **kwargs)
         return cast(result, x.dtype) if result.dtype == dtype else result

@@ -12,7 +12,7 @@ from wengert.ops.extrema import ArgExtremum, Extremum, Length
 from wengert.ops.moments import Mean, Spread, StandardDeviation, Variance
 from wengert.ops.pointwise import by_part, cast, imag, in_float32, real
 from wengert.ops.shaping import reshape, to_end, transpose
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 
 def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
@@ -20,7 +20,7 @@ def _axes(x: Value, axis: object, caller: str) -> tuple[int, ...]:
 
 
 def _over(x: Value, axis: object, keepdims: object, caller: str) -> tuple[tuple[int, ...], bool]:
-    return _axes(x, axis, caller), keepdims is not False and flag(keepdims, caller, "keepdims")
+    return _axes(x, axis, caller), keepdims is not False and as_flag(keepdims, caller, "keepdims")
 
 
 def widened(x: Value, dtype: DType | None) -> Value:
@@ -65,9 +65,9 @@ def extremum(x: Value, kind: type[Extremum], axis: object, keepdims: bool) -> Va
 @in_float32
 def arg_extremum(x: Value, kind: type[ArgExtremum], axis: object, keepdims: bool) -> Value:
     if axis is None:
-        shape = (1,) * x.ndim * flag(keepdims, kind.__name__.lower(), "keepdims")
+        shape = (1,) * x.ndim * as_flag(keepdims, kind.__name__.lower(), "keepdims")
         return reshape(arg_extremum(reshape(x, (x.size,)), kind, 0, False), shape)
-    op = kind((as_axis(axis, x.ndim, kind.__name__.lower()),), flag(keepdims, kind.__name__.lower(), "keepdims"))
+    op = kind((as_axis(axis, x.ndim, kind.__name__.lower()),), as_flag(keepdims, kind.__name__.lower(), "keepdims"))
     _require_order(op, x)
     return op(x)
 
@@ -107,4 +107,4 @@ def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Valu
 
 
 def length(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    return Length(axes, flag(keepdims, "norm", "keepdims"))(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)
+    return Length(axes, as_flag(keepdims, "norm", "keepdims"))(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)

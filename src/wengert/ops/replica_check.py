@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import DType, float64, is_inexact, limits, working
+from wengert.core.dtypes import DType, compute_dtype, float64, float_info, is_inexact
 from wengert.core.values import Value
 from wengert.core.world import Replicas, job
 from wengert.ops import elementwise as ew, reductions
@@ -28,7 +28,7 @@ def fingerprints(arrays: Sequence[Value]) -> list[Value]:
     for x in arrays:
         flat = reshape(x, (x.size,))
         flat = concat([real(flat), imag(flat)], 0) if x.dtype.kind == "c" else flat
-        flat = cast(flat, working(flat.dtype) if is_inexact(flat.dtype) else float64)
+        flat = cast(flat, compute_dtype(flat.dtype) if is_inexact(flat.dtype) else float64)
         flat = where(ew.isfinite(flat), flat, 1)
         numbers += [flat * probe(flat.shape, flat.dtype, flat), flat * flat]
     totals = [reshape(cast(reductions.total(x, None, False), float64), (1,)) for x in numbers]
@@ -48,7 +48,7 @@ class Report(Exchange):
 
 def _tolerance(dtype: DType) -> float:
     """About a hundred roundings in float32."""
-    return math.pow(float(limits(dtype if is_inexact(dtype) else float64).eps), 0.7)
+    return math.pow(float(float_info(dtype if is_inexact(dtype) else float64).eps), 0.7)
 
 
 @np.errstate(all="ignore")

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from wengert.core.op import Cotangent, MultiOp, quiet
+from wengert.core.op import Cotangent, MultiOp, no_fp_warnings
 from wengert.core.values import Value
 from wengert.ops.broadcasting import as_batches
 
@@ -27,7 +27,7 @@ class Routine(MultiOp):
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         results = self(*args)
-        return results, quiet().run(self.tangents, args, results, tangents)
+        return results, no_fp_warnings().run(self.tangents, args, results, tangents)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable

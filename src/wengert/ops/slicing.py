@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import bool_
-from wengert.core.op import Cotangent, Masked
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches
@@ -64,7 +64,7 @@ class Slice(Linear):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return Patches(shape, self.window, g)
 
-    def vjp_masked(self, index: int, g: Masked, saved: Sequence[Value], shape: Shape) -> Cotangent:
+    def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return Patches(shape, self.window, g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -127,7 +127,7 @@ class Update(Linear):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         if index:
             return self.transpose(index, g, shape)
-        return self.vjp_masked(index, Masked(g, filled(shape, True, bool_)), saved, shape)
+        return self.vjp_masked(index, MaskedCotangent(g, filled(shape, True, bool_)), saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         x, part = as_batches(args, batched)

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from wengert.core.dtypes import DType, float32, limits, uint32, uint64
+from wengert.core.dtypes import DType, float32, float_info, uint32, uint64
 from wengert.core.ir.scalar import Expr, literal
 from wengert.ops.pointwise import ALL, INTEGERS, Elementwise
 
@@ -38,7 +38,7 @@ def threefry(dtype: DType) -> Elementwise:
 
 def _unit(dtype: DType, bits: Expr) -> Expr:
     one = literal(1, dtype).bitcast(bits.dtype)
-    return ((bits >> (8 * dtype.itemsize - limits(dtype).nmant)) | one).bitcast(dtype) - 1
+    return ((bits >> (8 * dtype.itemsize - float_info(dtype).nmant)) | one).bitcast(dtype) - 1
 
 
 @cache
@@ -54,7 +54,7 @@ def _margin(p: Expr, *words: Expr) -> Expr:
     """
     a, b = _block(*words)
     # The first difference is exact wherever the result is small enough for the further bits to count.
-    return p - _unit(float32, a ^ b) - _unit(float32, a) * float(limits(float32).eps)
+    return p - _unit(float32, a ^ b) - _unit(float32, a) * float(float_info(float32).eps)
 
 
 # From a float32 `p` and the arguments of `threefry` to `p - u`, where `u` is the float32 draw, continued to 46 bits.

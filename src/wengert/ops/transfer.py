@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from wengert.core.devices import CPU, Device, Placed, device_of
+from wengert.core.devices import CPU, Device, DeviceArray, device_of
 from wengert.core.op import bind
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value, type_of
@@ -63,17 +63,17 @@ def _windows(mesh: Device, ways: Ways, shape: Shape) -> Iterator[Window | None]:
         yield None if any(n and way is Way.FIRST for way, n in zip(ways, seat, strict=True)) else tuple(window)
 
 
-def _whole_shape(x: Placed, ways: Ways) -> Shape:
+def _whole_shape(x: DeviceArray, ways: Ways) -> Shape:
     counts = dict(zip(ways, x.device._sizes, strict=True))
     return tuple(size * counts.get(axis, 1) for axis, size in enumerate(x.shape))
 
 
-def parts_of(x: Placed) -> tuple[Placed, ...]:
+def parts_of(x: DeviceArray) -> tuple[DeviceArray, ...]:
     """Of an array on a mesh."""
-    return cast("tuple[Placed, ...]", x.memory)
+    return cast("tuple[DeviceArray, ...]", x.memory)
 
 
-def _joined(x: Placed, ways: Ways, target: Device) -> Value:
+def _joined(x: DeviceArray, ways: Ways, target: Device) -> Value:
     shape = _whole_shape(x, ways)
     pairs = zip(_windows(x.device, ways, shape), parts_of(x), strict=True)
     windows, parts = zip(
@@ -82,7 +82,7 @@ def _joined(x: Placed, ways: Ways, target: Device) -> Value:
     return parts[0] if len(parts) == 1 else Assemble(shape, windows, tiles=Way.ALL not in ways)(*parts)
 
 
-class Sharded(Placed):
+class Sharded(DeviceArray):
     """An array that came from a mesh, and whose parts are still there.
 
     It counts as lying on the first device, and is brought together there when an op needs it.
@@ -90,13 +90,13 @@ class Sharded(Placed):
 
     __slots__ = ("forms", "ways")
 
-    def __init__(self, spread: Placed, ways: Ways) -> None:
+    def __init__(self, spread: DeviceArray, ways: Ways) -> None:
         self.forms, self.ways = [spread], ways  # on the mesh, and then perhaps in one piece
         super().__init__(spread.device._members[0], None, ArrayType(_whole_shape(spread, ways), spread.dtype))
         del self.memory
 
     @property
-    def parts(self) -> tuple[Placed, ...]:
+    def parts(self) -> tuple[DeviceArray, ...]:
         return parts_of(self.forms[0])
 
     def lower(self) -> Value:
@@ -108,7 +108,7 @@ class Sharded(Placed):
         if all(way is Way.FIRST for way in self.ways):
             return self.parts[0].memory
         if len(self.forms) == 1:
-            self.forms.append(cast("Placed", _joined(self.forms[0], self.ways, self.device)))
+            self.forms.append(cast("DeviceArray", _joined(self.forms[0], self.ways, self.device)))
         return self.forms[1].memory
 
 
@@ -116,10 +116,10 @@ _PROBE = [object()]
 _ALONE = sys.getrefcount(_PROBE[0])  # the count of what one container holds
 
 
-def owns_memory(x: Placed) -> bool:
+def owns_memory(x: DeviceArray) -> bool:
     """Whether no other array shows the memory of `x`."""
 
-    def are_private(xs: Sequence[Placed]) -> bool:
+    def are_private(xs: Sequence[DeviceArray]) -> bool:
         return all(sys.getrefcount(xs[n]) == _ALONE and owns_memory(xs[n]) for n in range(len(xs)))
 
     if isinstance(x, Sharded):
@@ -144,7 +144,7 @@ class Spread(Transfer):
             device._receive(blank if window is None else pieces[window])
             for device, window in zip(mesh._members, windows, strict=True)
         ]
-        return Placed(mesh, tuple(parts), type_of(blank))
+        return DeviceArray(mesh, tuple(parts), type_of(blank))
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
         return Collect(self.target, self.source, self.ways)(g)
@@ -155,7 +155,7 @@ class Collect(Transfer):
     ways: Ways
 
     def perform(self, x: Value) -> Value:
-        spread = cast("Placed", x if isinstance(x, Placed) else self.source._upload(np.asarray(x)))
+        spread = cast("DeviceArray", x if isinstance(x, DeviceArray) else self.source._upload(np.asarray(x)))
         if self.target is self.source._members[0] and Way.ALL not in self.ways:
             return Sharded(spread, self.ways)
         return _joined(spread, self.ways, self.target)

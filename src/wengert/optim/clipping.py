@@ -7,7 +7,7 @@ from wengert import tree
 from wengert.arrays.creation import zeros
 from wengert.arrays.elementwise import sqrt, where
 from wengert.arrays.shaping import stack
-from wengert.core.dtypes import float32, float64, is_inexact, real_of, widest
+from wengert.core.dtypes import accumulation_dtype, float32, float64, is_inexact, real_of
 from wengert.linalg.norms import vector_norm
 from wengert.optim.members import members_of, parts_of
 from wengert.tensors.operands import ArrayLike
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 def _norm(g: Tensor) -> Tensor:
     """The norm without overflow: float32 gradients are squared in float64."""
-    wide = widest(g.dtype)
+    wide = accumulation_dtype(g.dtype)
     return vector_norm(g) if g.dtype == wide else sqrt((abs(g.astype(wide)) ** 2).sum())
 
 

@@ -12,7 +12,7 @@ from wengert.arrays.creation import ones
 from wengert.arrays.elementwise import clip, maximum, sqrt, where
 from wengert.arrays.shaping import stack
 from wengert.core.devices import in_use
-from wengert.core.dtypes import float32, float64, int64, is_half, limits, real_of, working
+from wengert.core.dtypes import compute_dtype, float32, float64, float_info, int64, is_half, real_of
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
@@ -21,7 +21,7 @@ from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.drift import averagings
 from wengert.optim.groups import Group, Rate
 from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, wrap
@@ -51,7 +51,7 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
     chosen = Options(**options)
     for x, gradient, slots in rows:
         old, g = x.detach(), gradient.detach()
-        g = g if g.dtype == (dtype := working(x.dtype)) else g.astype(dtype)
+        g = g if g.dtype == (dtype := compute_dtype(x.dtype)) else g.astype(dtype)
         if MASTER in slots:  # it is out of date where the weights have been assigned since
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if x.dtype.kind == "c":
@@ -63,7 +63,7 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
             slots[MASTER].assign(new)
         x.assign(new)
     if steps is not None:
-        here.frame.put(steps, here.frame.read(steps) + 1, tracked=False)
+        thread_state.frame.put(steps, thread_state.frame.read(steps) + 1, tracked=False)
 
 
 _compiled = Compiled(_update, 0, ours="step")
@@ -92,7 +92,7 @@ class FirstOrder(Optimizer):
             starts = starts | {MASTER: 0}
         if not starts:
             return {}
-        like = ArrayType((2, *x.shape) if dtype.kind == "c" else x.shape, real_of(working(dtype)))
+        like = ArrayType((2, *x.shape) if dtype.kind == "c" else x.shape, real_of(compute_dtype(dtype)))
         return {name: (_COUNT if name == "step" else like, first) for name, first in starts.items()}
 
     def _advance(self, updates: list[Update]) -> None:
@@ -114,7 +114,7 @@ class FirstOrder(Optimizer):
             steps = self._steps if group is self.param_groups[-1] else None
             own = [row for owner, row in rows if owner is group]
             if (
-                here.frame.parent is None
+                thread_state.frame.parent is None
                 and not in_use
                 and sum(1 + 3 * len(slots) + x.size // _TINY for x, _, slots in own) <= _FEW
             ):
@@ -138,7 +138,7 @@ def _mixed(average: Tensor, new: Tensor, keep: float | None) -> Tensor:
 
 def _range(x: Tensor) -> tuple[float, float, float]:
     """The greatest root whose square is stored, and the exact factors for roots above it and below its reciprocal."""
-    top = limits(x.dtype).maxexp
+    top = float_info(x.dtype).maxexp
     return 2.0 ** (top * 7 // 16), 2.0 ** -(top * 5 // 8), 2.0 ** (top * 3 // 4)
 
 

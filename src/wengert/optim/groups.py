@@ -10,13 +10,13 @@ from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
 from wengert.nn.module import Module, Parameters
 from wengert.optim.members import as_tree, parts_of
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.number import Number, as_cell
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.transforms.jit.bindings import Watched
-from wengert.utils.arguments import flag
+from wengert.utils.arguments import as_flag
 
 Rate = float | Tensor | Callable[[Tensor], ArrayLike]
 _BELOW_ONE = ("betas", "alpha")
@@ -67,11 +67,11 @@ class Group(Mapping[str, Tree], Watched):
         value = to_value(self.schedule(self.steps.clone()), "the schedule", float64)
         if value.shape:
             raise ValueError(f"{self.caller}: the schedule must give one number, not shape {value.shape}")
-        return Number.holding(value, here.frame.home, default_float())
+        return Number.holding(value, thread_state.frame.tag, default_float())
 
     def __getitem__(self, name: str) -> Tree:
         if name == "lr":
-            return self.rate().clone() if here.frame.mode.is_tracing else self.rate().item()
+            return self.rate().clone() if thread_state.frame.mode.is_tracing else self.rate().item()
         return self.params if name == "params" else self.options[name]
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -88,7 +88,7 @@ class Group(Mapping[str, Tree], Watched):
                 raise TypeError(f"{self.caller}: betas must be a pair of numbers, not {value!r}")
             self.options[name] = tuple(self._number(name, x) for x in value)
         else:
-            self.options[name] = flag(value, self.caller, name) if name in _FLAGS else self._number(name, value)
+            self.options[name] = as_flag(value, self.caller, name) if name in _FLAGS else self._number(name, value)
 
     def _number(self, name: str, value: object) -> float:
         if not isinstance(value, Real):

@@ -11,12 +11,12 @@ from wengert.arrays.creation import asarray, zeros_like
 from wengert.arrays.elementwise import isinf, minimum, where
 from wengert.arrays.shaping import concat
 from wengert.core.dtypes import float64, int64
-from wengert.core.shapes import positive
+from wengert.core.shapes import as_positive_int
 from wengert.core.values import ArrayType
 from wengert.optim.groups import Group
 from wengert.optim.members import as_tree
 from wengert.optim.optimizer import Blanks, Optimizer, Update
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.control import while_loop
 from wengert.tree import map as each
@@ -52,7 +52,7 @@ class Descent(NamedTuple):
 
 def _repeat(step: Callable[[T], T], state: T, left: Callable[[T], Tensor]) -> T:
     """Eagerly Python's own loop, so that the loss may be any Python code."""
-    if here.frame.mode.inlining or here.frame.mode.transform:
+    if thread_state.frame.mode.inlining or thread_state.frame.mode.transform:
         return while_loop(lambda x: left(x) > 0, step, state)
     while left(state) > 0:
         state = step(state)
@@ -115,8 +115,8 @@ class LBFGS(Optimizer):
         super().__init__(params, lr=lr, tolerance_grad=tolerance_grad, tolerance_change=tolerance_change)
         if len(self.param_groups) > 1:
             raise ValueError("LBFGS: it moves all parameters along one line, so it takes no groups")
-        self.max_iter = positive(max_iter, "LBFGS", "max_iter")
-        self._history_size = positive(history_size, "LBFGS", "history_size")
+        self.max_iter = as_positive_int(max_iter, "LBFGS", "max_iter")
+        self._history_size = as_positive_int(history_size, "LBFGS", "history_size")
 
     def _blanks(self, group: Group, x: Tensor) -> Blanks:
         return dict.fromkeys(("moves", "changes"), (ArrayType((self._history_size, x.size), float64), 0))

@@ -10,7 +10,7 @@ from wengert.core.dtypes import is_inexact
 from wengert.nn import origins
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
@@ -27,7 +27,7 @@ class Member(NamedTuple):
 
 def identity(x: Tensor) -> int:
     """The same for a tensor and for its stand-in inside a transform."""
-    return id(here.frame.local(x))
+    return id(thread_state.frame.resolve(x))
 
 
 def as_tree(parameters: object) -> object:

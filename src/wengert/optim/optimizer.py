@@ -13,14 +13,14 @@ from wengert.core.values import ArrayType
 from wengert.optim.groups import Group, Rate
 from wengert.optim.members import Member, Pair, as_tree, identity, members_of, paired, parts_of
 from wengert.optim.slots import Slots as Slots, SlotTable
-from wengert.tensors.frames import here
-from wengert.tensors.functionalization import Commit, beside
+from wengert.tensors.frames import thread_state
+from wengert.tensors.functionalization import Commit, in_frame_of
 from wengert.tensors.operands import to_value
 from wengert.tensors.restorable import ReadOnly, Restorable, Snapshot, assignment, fitted, require_names
 from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.bindings import Watched
-from wengert.utils.arguments import listed, require_callable
+from wengert.utils.arguments import as_list, require_callable
 
 MASTER = "master"  # the slot of a half-precision weight in float32, which a restore can do without
 Blanks = dict[str, tuple[ArrayType, float]]  # the type and the first value of each slot
@@ -123,7 +123,7 @@ class Optimizer(Watched, Restorable):
 
     def apply_gradients(self, pairs: Iterable[Pair]) -> None:
         """Update by pairs of a gradient and its variable, which must be one of this optimizer's."""
-        self._advance(self._updates(listed(pairs, "apply_gradients", "pairs"), self._entries(), "apply_gradients"))
+        self._advance(self._updates(as_list(pairs, "apply_gradients", "pairs"), self._entries(), "apply_gradients"))
 
     def minimize(self, f: Callable[[], Tensor], var_list: object = None) -> Tensor:
         """Make a step down the gradient of `f()`, for all parameters or those in `var_list`. No `.grad` is touched.
@@ -146,7 +146,11 @@ class Optimizer(Watched, Restorable):
         variables = [x.tensor for x in chosen if x.learns]
         updates = self._updates(list(zip(tape.gradient(loss, variables), variables, strict=True)), entries, "minimize")
         if not updates:
-            reason = "no parameter that can learn affects it" if here.frame.mode.recording else "it ran under no_grad"
+            reason = (
+                "no parameter that can learn affects it"
+                if thread_state.frame.mode.recording
+                else "it ran under no_grad"
+            )
             raise ValueError(f"minimize: the loss has no gradient, because {reason}")
         return loss.detach(), updates
 
@@ -168,7 +172,7 @@ class Optimizer(Watched, Restorable):
                 raise ValueError(f"{caller}: {member.name} has two gradients; list a shared weight once")
             g = (
                 pair[0]
-                if isinstance(pair[0], Tensor) and not pair[0]._weak
+                if isinstance(pair[0], Tensor) and not pair[0]._weak_dtype
                 else wrap(to_value(pair[0], caller, x.dtype))
             )
             if g.shape != x.shape:
@@ -194,7 +198,7 @@ class Optimizer(Watched, Restorable):
         if any(name not in slots or slots[name].dtype != type.dtype for name, (type, _) in blanks.items()) or (
             in_use and _are_elsewhere(slots, member.tensor)
         ):
-            with beside(member.tensor):
+            with in_frame_of(member.tensor):
                 new = {
                     name: full(shape, first, dtype=dtype, device=_home_of(dtype, member.tensor))
                     for name, ((shape, dtype), first) in blanks.items()
@@ -215,7 +219,7 @@ class Optimizer(Watched, Restorable):
             prefix, blanks = self._prefix(group, member), self._blanks(group, member.tensor)
             if any(prefix + name in state for name in blanks):  # a parameter that never had a gradient has none
                 wanted += [prefix + name for name in blanks if name != MASTER]
-                with beside(member.tensor):
+                with in_frame_of(member.tensor):
                     found[member.tensor] = {
                         name: fitted(state[prefix + name], type, prefix + name, where)
                         for name, (type, _) in blanks.items()
@@ -260,5 +264,5 @@ def _home_of(dtype: DType, parameter: Tensor) -> Device:
 
 
 def _are_elsewhere(slots: Slots, parameter: Tensor) -> bool:
-    with beside(parameter):
+    with in_frame_of(parameter):
         return any(x.device is not _home_of(x.dtype, parameter) for x in slots.values())

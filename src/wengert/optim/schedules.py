@@ -7,11 +7,11 @@ from itertools import pairwise
 from wengert.arrays.creation import asarray
 from wengert.arrays.elementwise import clip, cos, floor, where
 from wengert.core.dtypes import float64
-from wengert.core.shapes import positive
+from wengert.core.shapes import as_positive_int
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real, require
 from wengert.tensors.tensor import Tensor
-from wengert.utils.arguments import listed
+from wengert.utils.arguments import as_list
 
 Schedule = Callable[[ArrayLike], Tensor]
 
@@ -22,7 +22,7 @@ def _progress(step: ArrayLike, start: float, stop: float) -> Tensor:
 
 def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     """From `start` to `end` in `steps` steps, and then `end`."""
-    steps = positive(steps, "linear_schedule", "steps")
+    steps = as_positive_int(steps, "linear_schedule", "steps")
     start, end = real(start, "linear_schedule", "start"), real(end, "linear_schedule", "end")
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
@@ -34,7 +34,10 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
     peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
-    warmup_steps, steps = real(warmup_steps, "cosine_decay", "warmup_steps"), positive(steps, "cosine_decay", "steps")
+    warmup_steps, steps = (
+        real(warmup_steps, "cosine_decay", "warmup_steps"),
+        as_positive_int(steps, "cosine_decay", "steps"),
+    )
     demand = f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}"
     require((warmup_steps >= 0) & (warmup_steps < steps), demand, warmup_steps)
 
@@ -49,7 +52,7 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float
 
 def exponential_decay(start: float, steps: int, factor: float, *, staircase: bool = False) -> Schedule:
     """`start * factor ** (step / steps)`. With `staircase` the exponent is rounded down."""
-    steps = positive(steps, "exponential_decay", "steps")
+    steps = as_positive_int(steps, "exponential_decay", "steps")
     start, factor = real(start, "exponential_decay", "start"), above_zero(factor, "exponential_decay", "factor")
 
     def schedule(step: ArrayLike) -> Tensor:
@@ -62,8 +65,8 @@ def exponential_decay(start: float, steps: int, factor: float, *, staircase: boo
 def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
     """`values[0]`, and from each step in `boundaries` on the next value."""
     caller = "piecewise_constant"
-    boundaries = [real(x, caller, "each boundary") for x in listed(boundaries, caller, "boundaries")]
-    values = [real(x, caller, "each value") for x in listed(values, caller, "values")]
+    boundaries = [real(x, caller, "each boundary") for x in as_list(boundaries, caller, "boundaries")]
+    values = [real(x, caller, "each value") for x in as_list(values, caller, "values")]
     if len(values) != len(boundaries) + 1:
         raise ValueError(f"{caller}: give one value more than the boundaries, not {values} for {boundaries}")
     for earlier, later in pairwise(boundaries):

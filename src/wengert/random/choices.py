@@ -10,7 +10,7 @@ from wengert.arrays.indexing import take
 from wengert.arrays.sequences import cumulative_sum
 from wengert.arrays.shaping import expand_dims
 from wengert.arrays.sorting import argsort, searchsorted, top_k
-from wengert.core.dtypes import DType, DTypeLike, canonical, float64, int64, limits, uint32, working
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, float64, float_info, int64, uint32
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import refuse
 from wengert.random.distributions import dtype_for, margin, shape_for, unit
@@ -29,7 +29,7 @@ def _complement(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 @compiled_if_large
 def _gumbel(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """An unlikely class wins only by a draw close to 1, so the distance from 1 is what must be accurate."""
-    return -ew.log(-ew.log1p(-ew.minimum(_complement(key, shape, dtype), 1 - float(limits(dtype).epsneg))))
+    return -ew.log(-ew.log1p(-ew.minimum(_complement(key, shape, dtype), 1 - float(float_info(dtype).epsneg))))
 
 
 def _require_room(count: int, dtype: DType, caller: str) -> None:
@@ -47,7 +47,7 @@ def categorical(
 ) -> Tensor:
     """Classes, drawn with the probabilities `softmax(logits, axis)`. `shape` may add draws before the other axes."""
     scores, chosen = as_inexact(logits, "categorical").detach(), dtype_for(dtype, "categorical", "iu")
-    at, scores = as_axis(axis, scores.ndim, "categorical"), scores.astype(working(scores.dtype))
+    at, scores = as_axis(axis, scores.ndim, "categorical"), scores.astype(compute_dtype(scores.dtype))
     if not scores.shape[at]:
         raise ValueError(f"categorical: logits of shape {scores.shape} have no class along axis {at}")
     _require_room(scores.shape[at], chosen, "categorical")
@@ -65,7 +65,7 @@ def _items(x: ArrayLike, axis: int, dtype: DTypeLike | None, caller: str) -> tup
     if (items := as_tensor(x, caller)).ndim:
         return items, as_axis(axis, items.ndim, caller)
     (count,) = as_shape(as_int(x, caller, "a count"), caller)
-    _require_room(count, int64 if dtype is None else canonical(dtype, caller), caller)
+    _require_room(count, int64 if dtype is None else as_dtype(dtype, caller), caller)
     return arange(count), 0
 
 
@@ -111,7 +111,7 @@ def choice(
 def _weighted(key: Tensor, weights: Tensor, count: int, shape: Shape, replace: bool) -> Tensor:
     if weights.shape != (count,):
         raise ValueError(f"choice: p must have shape ({count},), a weight for each item, not {weights.shape}")
-    weights, needed = weights.astype(working(weights.dtype)), 1 if replace else math.prod(shape)
+    weights, needed = weights.astype(compute_dtype(weights.dtype)), 1 if replace else math.prod(shape)
     is_usable = ((weights >= 0) & ew.isfinite(weights)).all() & ((weights > 0).sum() >= needed)
     zero = _required(is_usable, f"choice: p must be finite and not negative, and at least {needed} of it positive")
     if not replace:

@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.arrays import elementwise as ew
 from wengert.core import dtypes
-from wengert.core.dtypes import DType, DTypeLike, bool_, canonical, float32, kind, working
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, compute_dtype, float32, kind
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
 from wengert.ops import special
 from wengert.ops.pointwise import join
@@ -21,7 +21,7 @@ from wengert.tensors.tensor import Tensor, unary, wrap
 
 
 def dtype_for(dtype: DTypeLike | None, caller: str, kinds: str = "f") -> DType:
-    chosen = default_float() if dtype is None else canonical(dtype, caller)
+    chosen = default_float() if dtype is None else as_dtype(dtype, caller)
     if kind(chosen) not in kinds:
         raise TypeError(
             f"{caller}: dtype {chosen} is not supported, only {'floats' if 'f' in kinds else 'integers'} are"
@@ -57,9 +57,9 @@ def margin(key: Tensor, shape: Shape, p: Tensor) -> Tensor:
 
 def _next_after(x: Tensor, direction: Tensor | float) -> Tensor:
     """`nextafter`, for half precision too."""
-    if x.dtype == working(x.dtype):
+    if x.dtype == compute_dtype(x.dtype):
         return ew.nextafter(x, direction)
-    limits = dtypes.limits(x.dtype)
+    limits = dtypes.float_info(x.dtype)
     wide = ew.clip(x.astype(float32), float(limits.min), float(limits.max))
     # Between a half and one and a half times the spacing on either side, so the sum rounds to the neighbour.
     step = ew.maximum(abs(wide) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
@@ -84,9 +84,9 @@ def uniform(
 ) -> Tensor:
     """Uniform from `minval` up to but without `maxval`."""
     key, chosen = as_key(key, "uniform"), dtype_for(dtype, "uniform")
-    if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1) and chosen == working(chosen):
+    if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1) and chosen == compute_dtype(chosen):
         return _standard_uniform(key, as_shape(shape, "uniform"), chosen)
-    bounds = _parameters("uniform", working(chosen), minval, maxval)
+    bounds = _parameters("uniform", compute_dtype(chosen), minval, maxval)
     return _uniform(key, shape_for(shape, "uniform", *bounds), chosen, *bounds)
 
 
@@ -98,8 +98,8 @@ def gaussian(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
             for one in children(key, (2,))
         ]
         return wrap(join(*parts))
-    lowest = float(dtypes.limits(working(dtype)).epsneg) - 1
-    return (math.sqrt(2) * unary(special.erfinv, 2 * unit(key, shape, working(dtype)) + lowest)).astype(dtype)
+    lowest = float(dtypes.float_info(compute_dtype(dtype)).epsneg) - 1
+    return (math.sqrt(2) * unary(special.erfinv, 2 * unit(key, shape, compute_dtype(dtype)) + lowest)).astype(dtype)
 
 
 def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
@@ -135,7 +135,7 @@ def _far_tail(share: Tensor, near: Tensor, far: Tensor) -> Tensor:
 def _truncated(key: Tensor, shape: Shape, dtype: DType, lower: Tensor, upper: Tensor, may_be_far: bool) -> Tensor:
     share = unit(key, shape, lower.dtype)
     low, high = (ew.where(ew.isinf(x), ew.sign(x), unary(special.erf, x / math.sqrt(2))) for x in (lower, upper))
-    inside = 1 - float(dtypes.limits(lower.dtype).epsneg)
+    inside = 1 - float(dtypes.float_info(lower.dtype).epsneg)
     x = math.sqrt(2) * unary(special.erfinv, ew.clip(share * (high - low) + low, -inside, inside))
     if may_be_far:
         is_left = upper < -_FAR
@@ -158,7 +158,7 @@ def truncated_normal(
 ) -> Tensor:
     """Standard normal, given that it lies between `lower` and `upper`. It is NaN where nothing does."""
     chosen = dtype_for(dtype, "truncated_normal")
-    low, high = _parameters("truncated_normal", working(chosen), lower, upper)
+    low, high = _parameters("truncated_normal", compute_dtype(chosen), lower, upper)
     is_central = {type(lower), type(upper)} <= {int, float} and max(cast("float", lower), -cast("float", upper)) <= _FAR
     return _truncated(
         as_key(key, "truncated_normal"),
@@ -172,7 +172,7 @@ def truncated_normal(
 
 @compiled_if_large
 def _exponential(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    return (-ew.log1p(-unit(key, shape, working(dtype)))).astype(dtype)
+    return (-ew.log1p(-unit(key, shape, compute_dtype(dtype)))).astype(dtype)
 
 
 def exponential(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
@@ -187,7 +187,7 @@ def _bernoulli(key: Tensor, shape: Shape, dtype: DType, p: Tensor) -> Tensor:
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dtype: DTypeLike = bool_) -> Tensor:
     """True with probability `p`."""
-    (chance,) = _parameters("bernoulli", working(dtype_for(result_dtype("bernoulli", (p, 0.0)), "bernoulli")), p)
+    (chance,) = _parameters("bernoulli", compute_dtype(dtype_for(result_dtype("bernoulli", (p, 0.0)), "bernoulli")), p)
     return _bernoulli(
-        as_key(key, "bernoulli"), shape_for(shape, "bernoulli", chance), canonical(dtype, "bernoulli"), chance
+        as_key(key, "bernoulli"), shape_for(shape, "bernoulli", chance), as_dtype(dtype, "bernoulli"), chance
     )

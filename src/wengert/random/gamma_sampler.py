@@ -6,10 +6,10 @@ import numpy as np
 
 from wengert.arrays import elementwise as ew
 from wengert.arrays.shaping import broadcast_to, unstack
-from wengert.core.dtypes import DType, DTypeLike, float64, working
+from wengert.core.dtypes import DType, DTypeLike, compute_dtype, float64
 from wengert.core.shapes import Ints, Shape
 from wengert.core.values import Value
-from wengert.interpreters.control.loop import repeat
+from wengert.interpreters.control.loop import run_loop
 from wengert.ops import elementwise as ops
 from wengert.ops.broadcasting import Sum
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
@@ -90,7 +90,7 @@ def _gamma(key: Tensor, shape: Shape, dtype: DType, a: Tensor) -> Tensor:
         broadcast_to(wrap(np.ones((), d.dtype)), shape),
         d,
     )
-    cube = wrap(repeat(_attempt, [to_value(x, "gamma") for x in carry])[-1])
+    cube = wrap(run_loop(_attempt, [to_value(x, "gamma") for x in carry])[-1])
     boost = ew.where(alpha >= 1, 1, (1 - unit(for_boost, (), d.dtype)) ** (1 / alpha))
     return wrap(_reparameterised(to_value(a, "gamma"), to_value(d * cube * boost, "gamma"))).astype(dtype)
 
@@ -101,5 +101,5 @@ def gamma(key: ArrayLike, a: ArrayLike, shape: Ints | None = None, dtype: DTypeL
     The derivative by `a` is that of the quantile function, so its mean is the derivative of the mean.
     """
     chosen = dtype_for(dtype, "gamma")
-    alpha = wrap(to_value(a, "gamma", working(chosen)))
+    alpha = wrap(to_value(a, "gamma", compute_dtype(chosen)))
     return _gamma(as_key(key, "gamma"), shape_for(shape, "gamma", alpha), chosen, alpha)

@@ -14,10 +14,10 @@ from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.core.values import Value
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, placed
-from wengert.tensors.scopes import anywhere
+from wengert.tensors.scopes import no_device_scope
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.jit.compiled import Compiled
 
@@ -51,7 +51,7 @@ def compiled_if_frequent(f: F) -> F:
 
     @functools.wraps(f)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        frame = here.frame
+        frame = thread_state.frame
         if in_use or frame.parent or frame.mode.stream or key.ndim > 1 or math.prod(shape) >= _LARGE:
             return f(key, shape, *rest)
         if len(calls) > _MOST_SHAPES:
@@ -77,7 +77,7 @@ def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 
 @compiled_if_frequent
-@anywhere()
+@no_device_scope()
 def children(key: Tensor, shape: Shape) -> Tensor:
     return stack(_words(bits(key, shape, uint64)), -1)
 
@@ -106,7 +106,7 @@ def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
     return wrap(value).astype(uint64)
 
 
-@anywhere()
+@no_device_scope()
 def key(seed: ArrayLike, /) -> Tensor:
     """The key for an integer seed. Using a key twice gives the same numbers twice, so `split` it first."""
     return stack(_words(_as_uint64(seed, "key", "seed")))
@@ -122,7 +122,7 @@ def split(key: ArrayLike, num: Ints = 2) -> Tensor:
     return children(as_key(key, "split"), as_shape(num, "split"))
 
 
-@anywhere()
+@no_device_scope()
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     """A new key from a key and an integer, such as the number of a step."""
     high, low = _words(_as_uint64(data, "fold_in", "data"))

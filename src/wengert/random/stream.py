@@ -13,8 +13,8 @@ from wengert.core.values import Value
 from wengert.core.world import Axis
 from wengert.ops.gathering import gather
 from wengert.random import keys
-from wengert.tensors.cell import TOP, Home
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.cell import TOP, FrameTag
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.restorable import assignment
@@ -52,7 +52,7 @@ class GlobalStream(Stream):
         if not isinstance(value, np.ndarray):
             return value
         with _advancing.current:
-            reader = here.frame.stack()[-1]  # each thread has a top frame of its own, and so has each callback
+            reader = thread_state.frame.stack()[-1]  # each thread has a top frame of its own, and so has each callback
             if value is self._value and value is not GlobalStream._claimed:
                 GlobalStream._claimed, GlobalStream._handed_out = value, {reader: value}
             handed_out = self._handed_out if value is self._claimed else {}
@@ -60,7 +60,7 @@ class GlobalStream(Stream):
                 handed_out[reader] = value ^ np.array([0x9E3779B9, next(self._detours) & 0xFFFFFFFF], uint32)
             return handed_out[reader]
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         return cast("Self", Stream._new(self._claim(value), home))
 
 
@@ -102,7 +102,7 @@ class Side:
 
     def _call_from(self, key: Value, f: Callable[[T], R], argument: T) -> tuple[R, Value]:
         """The result, and the key that the stream has come to."""
-        frame = here.frame
+        frame = thread_state.frame
         before = frame.mode
         with self.lock.current:
             outer, self.cell._value = self.cell._value, key
@@ -130,7 +130,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _current() -> Stream:
-    side = here.frame.mode.stream
+    side = thread_state.frame.mode.stream
     return side.cell if isinstance(side, Side) else _stream
 
 
@@ -152,16 +152,16 @@ def join(key: Tensor, rank: int) -> None:
 
 def next_key() -> Tensor:
     """A new key from the stream. Each example of `vmap`, each shard and each rank gets its own."""
-    side = here.frame.mode.stream
+    side = thread_state.frame.mode.stream
     return shared_key() if isinstance(side, Side) and side.is_shared else shared_key() ^ _salt
 
 
 def shared_key() -> Tensor:
     """A new key that is the same on all ranks."""
     stream = _current()
-    is_direct = here.frame.parent is None  # then a twin, which claims the key, must be made here
+    is_direct = thread_state.frame.parent is None  # then a twin, which claims the key, must be made here
     with _advancing.current:
-        following, key = keys.split(stream._twin(stream._value, TOP) if is_direct else stream)
+        following, key = keys.split(stream._proxy(stream._value, TOP) if is_direct else stream)
         stream.assign(following)
     return key
 

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from wengert.arrays import elementwise as ew
-from wengert.core.dtypes import DType, float64, limits
+from wengert.core.dtypes import DType, float64, float_info
 from wengert.ops.gathering import refuse
 from wengert.ops.probes import probe
 from wengert.tensors.operands import to_value
@@ -40,7 +40,7 @@ def checked(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Tensor], d
     `noisy` are values of `f(x)` with other rounding errors. Differences stand in for derivatives, so `f` may have
     kinks, and the test needs no linear solve.
     """
-    rounding, residual = _ROUNDINGS * float(limits(dtype).eps), f(x)
+    rounding, residual = _ROUNDINGS * float(float_info(dtype).eps), f(x)
     relative, size = max(_RELATIVE, rounding), abs(x.astype(float64))
     radius = relative * (size + 1e-3 * size.max()) + _ABSOLUTE
     moves = wrap(probe((_PROBES, x.size), float64, to_value(x, "root"))) * radius

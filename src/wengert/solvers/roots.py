@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.arrays.shaping import concat
 from wengert.core import tree
-from wengert.core.dtypes import is_inexact, kind, limits, working
+from wengert.core.dtypes import compute_dtype, float_info, is_inexact, kind
 from wengert.core.tree import Tree
 from wengert.core.values import type_of
 from wengert.interpreters.recording import detached
@@ -19,7 +19,7 @@ from wengert.ops.decompositions import Solve
 from wengert.ops.shaping import reshape, swap_last
 from wengert.solvers.convergence import SAMPLES, Accuracy, checked
 from wengert.solvers.rounding_noise import jittered
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import entered
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.scopes import no_grad
@@ -32,7 +32,7 @@ from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.reverse import vjp
 from wengert.transforms.vmap import vmap
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
 Product = Callable[[ArrayLike], Tensor]
@@ -43,7 +43,7 @@ Residual = Callable[[Tensor, Parameters, Parameters], Tensor]  # of the unknowns
 
 def _densely(product: Product, b: Tensor) -> Tensor:
     columns = vmap(product)(wrap(np.eye(b.size, dtype=b.dtype)))
-    a, rhs = (to_value(x, "root", working(b.dtype)) for x in (columns, b))
+    a, rhs = (to_value(x, "root", compute_dtype(b.dtype)) for x in (columns, b))
     return wrap(pointwise.cast(reshape(Solve()(swap_last(a), reshape(rhs, (b.size, 1)))[0], b.shape), b.dtype))
 
 
@@ -62,9 +62,9 @@ def _solved(f: Callable[[T], object], x0: T, solver: Callable[[Callable[[T], obj
         found = tree.subtrees(start.structure, solver(f, x0), "root: what the solver returns does not match x0")
         # A Python number takes the precision of the equation.
         own = [x.dtype for x in start.cells]
-        if any(x._weak for x in start.cells):
+        if any(x._weak_dtype for x in start.cells):
             dtype = result_dtype("root", [*Leaves(f(x0), "root", "the result of f").cells, 0.0])
-            own = [dtype if x._weak else x.dtype for x in start.cells]
+            own = [dtype if x._weak_dtype else x.dtype for x in start.cells]
         cells = [wrap(to_value(x, "root", dtype)) for x, dtype in zip(found, own, strict=True)]
     for n, (old, new) in enumerate(zip(start.cells, cells, strict=True)):
         if old.shape != new.shape:
@@ -79,7 +79,7 @@ class Implicit:
     """Gives solutions their derivatives. The last of the `others` are the tensors that `linear_solver` closes over."""
 
     def __init__(self, linear_solver: LinearSolver) -> None:
-        self.linear_solver, self.axes = linear_solver, here.frame.mode.axes
+        self.linear_solver, self.axes = linear_solver, thread_state.frame.mode.axes
         self.captured = Bindings({"linear_solver": linear_solver}).tensors
 
     def solution(self, residual: Residual, is_checked: bool = False) -> Residual:
@@ -124,7 +124,7 @@ class Implicit:
 
     def _solved(self, product: Residual, b: Tensor, at: Parameters, others: Parameters) -> Tensor:
         """A linear system is an equation too, so higher orders do not go through its solver's iterations either."""
-        (rhs,), floats, rest = ([detached(here.frame.read(x)) for x in xs] for xs in ([b], at, others))
+        (rhs,), floats, rest = ([detached(thread_state.frame.read(x)) for x in xs] for xs in ([b], at, others))
         frame = SealedFrame("linear_solver", self.captured, rest[len(rest) - len(self.captured) :], self.axes)
 
         def multiply(v: ArrayLike) -> Tensor:
@@ -138,7 +138,7 @@ class Implicit:
         return linear(wrap(found), [b, *at], others)
 
 
-@transform
+@api_boundary
 def root(
     f: Callable[[T], object],
     x0: T,
@@ -178,15 +178,15 @@ def root(
     fixed = [key for key in body.state if key not in moving]
 
     def residual(x: Tensor, floats: Parameters, others: Parameters) -> Tensor:
-        read = here.frame.read
+        read = thread_state.frame.read
         state = dict(zip(moving + fixed, map(read, floats + others), strict=False))
         return _flat(list(map(wrap, body(list(map(read, _parts(x, found.cells))), state)[0]))).astype(x.dtype)
 
     implicit = Implicit(linear_solver or _densely)
     floats, others = ([wrap(body.state[key]) for key in keys] for keys in (moving, fixed))
-    coarsest = max((y.dtype for y in found.cells + body.results.cells), key=lambda dtype: float(limits(dtype).eps))
+    coarsest = max((y.dtype for y in found.cells + body.results.cells), key=lambda dtype: float(float_info(dtype).eps))
     with no_grad():
-        inputs = [*map(here.frame.read, found.cells), *[body.state[key] for key in body.keys]]
+        inputs = [*map(thread_state.frame.read, found.cells), *[body.state[key] for key in body.keys]]
         runs = [jittered(body.trace.call.program, seed, list(map(detached, inputs))) for seed in range(SAMPLES)]
         noisy = [_flat(list(map(wrap, results))).astype(x.dtype) for results in runs]
         accuracy = checked(lambda x: residual(x, floats, others), x, noisy, coarsest)

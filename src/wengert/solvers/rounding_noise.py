@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from random import Random
 
-from wengert.core.dtypes import DType, kind, limits, working
-from wengert.core.ir.program import Program, applied
+from wengert.core.dtypes import DType, compute_dtype, float_info, kind
+from wengert.core.ir.program import Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import multiply
 from wengert.ops.linear import Linear
 from wengert.ops.pointwise import cast
@@ -37,11 +37,18 @@ def jittered(program: Program, seed: int, args: Sequence[Value]) -> list[Value]:
     def perturbed(x: Value) -> Value:
         if kind(x.dtype) != "f":  # an index or a comparison must not change
             return exact.pop(0)
-        size, wide = rng.choice((-1, 1)) * rng.uniform(1, 2) * _EPSILONS * float(limits(x.dtype).eps), working(x.dtype)
+        size, wide = (
+            rng.choice((-1, 1)) * rng.uniform(1, 2) * _EPSILONS * float(float_info(x.dtype).eps),
+            compute_dtype(x.dtype),
+        )
         return cast(multiply(cast(x, wide), 1 + size * pattern(x.shape, wide)), x.dtype)
 
     def branch(inner: Program) -> Program:
-        return trace(partial(jittered, inner, seed), [var.type for var in inner.inputs]) if inner.inputs else inner
+        return (
+            trace_to_program(partial(jittered, inner, seed), [var.type for var in inner.inputs])
+            if inner.inputs
+            else inner
+        )
 
     def replay(program: Program, args: Sequence[Value], altered: Callable[[Value], Value]) -> list[Value]:
         def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
@@ -49,7 +56,7 @@ def jittered(program: Program, seed: int, args: Sequence[Value]) -> list[Value]:
                 return replay(op.program, args, altered)
             if isinstance(op, Branch) and altered is perturbed:
                 op = op.with_programs(branch)
-            results = applied(op, args)
+            results = apply_op(op, args)
             return results if isinstance(op, Linear) else list(map(altered, results))
 
         return program.pruned(with_checks=False).replay(args, apply)

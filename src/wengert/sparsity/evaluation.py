@@ -11,14 +11,14 @@ from itertools import repeat as endlessly
 import numpy as np
 from scipy.sparse import csr_array
 
-from wengert.core.dtypes import DType, int32, int64, promote, working
+from wengert.core.dtypes import DType, compute_dtype, int32, int64, promote
 from wengert.core.ir.program import Program
-from wengert.core.op import Masked, NoDerivativeError
+from wengert.core.op import MaskedCotangent, NoDerivativeError
 from wengert.core.values import Value, type_of
 from wengert.interpreters.control.call import Call
-from wengert.interpreters.control.flat_transforms import cotangents, cut, mapped, pulled, pushed
+from wengert.interpreters.control.flat_transforms import jvp_flat, split_list, vjp_flat, vjp_flat_dense, vmap_flat
 from wengert.interpreters.control.scan import scan
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import equal, isnan
 from wengert.ops.gathering import gather
@@ -37,12 +37,12 @@ _FRACTION = 30  # bits of a slope
 def _forward(f: Program, values: list[Value]) -> list[Value]:
     """The last value is the tangent of the first."""
     *args, tangent = values
-    return pushed(f.replay, args, [tangent, *[None] * len(args[1:])], [True])[1]
+    return jvp_flat(f.replay, args, [tangent, *[None] * len(args[1:])], [True])[1]
 
 
 def _backward(f: Program, values: list[Value]) -> list[Value]:
     *args, cotangent = values
-    return pulled(f.replay, args, [True, *[False] * len(args[1:])], [cotangent])
+    return vjp_flat_dense(f.replay, args, [True, *[False] * len(args[1:])], [cotangent])
 
 
 def _narrowed(x: np.ndarray) -> np.ndarray:
@@ -79,14 +79,14 @@ class Entries:
         places = np.where(by_row < 0, by_column * self.y.size + rows, forward + by_row * self.x.size + columns)
         self.ramps = [Ramp(columns), Ramp(pattern.indptr)]
         self.tables = [*map(_narrowed, (*self.colours, places)), *[ramp.distances for ramp in self.ramps]]
-        self.call = Call(trace(self._compute, [*self.types, *map(type_of, self.tables)]))
+        self.call = Call(trace_to_program(self._compute, [*self.types, *map(type_of, self.tables)]))
 
     def _pattern(self, arrays: Sequence[np.ndarray]) -> tuple[csr_array[np.bool_], bool]:
         try:
-            linear = trace(partial(_forward, self.f), [*self.types, self.x])
+            linear = trace_to_program(partial(_forward, self.f), [*self.types, self.x])
             has_forward_mode = True
         except NoDerivativeError:
-            linear, has_forward_mode = trace(partial(_backward, self.f), [*self.types, self.y]), False
+            linear, has_forward_mode = trace_to_program(partial(_backward, self.f), [*self.types, self.y]), False
         known: list[Fact] = [Known(x, frozenset([n]), x.dtype.kind in "fc") for n, x in enumerate(arrays)]
         finder = Finder(set())
         found = finder.pattern(linear.pruned(), [None, *known[1:], None], [*[False] * len(known), True])
@@ -98,8 +98,8 @@ class Entries:
 
     def _compute(self, values: list[Value]) -> list[Value]:
         """The matrix gets index arrays of its own, since SciPy changes them in place. A kernel writes them fastest."""
-        args, (columns, rows, places), distances = cut(values, len(self.types), 3)
-        dtype = working(promote(self.x.dtype, self.y.dtype))
+        args, (columns, rows, places), distances = split_list(values, len(self.types), 3)
+        dtype = compute_dtype(promote(self.x.dtype, self.y.dtype))
         sides = (_forward, columns, self.colours.columns, self.x), (_backward, rows, self.colours.rows, self.y)
         products = [
             cast(_products(partial(mode, self.f), args, reshape(table, seed.shape), _batches(known), seed.dtype), dtype)
@@ -136,8 +136,8 @@ class Entries:
         colour_of[spoiled] = row_colours(pattern)
         for colour in range(colour_of.max() + 1):
             mask = (colour_of == colour).reshape(self.y.shape)
-            seed = Masked(mask.astype(self.y.dtype), mask)
-            (g,) = cotangents(self.f.replay, arrays, [True, *[False] * len(arrays[1:])], [seed])
+            seed = MaskedCotangent(mask.astype(self.y.dtype), mask)
+            (g,) = vjp_flat(self.f.replay, arrays, [True, *[False] * len(arrays[1:])], [seed])
             assert g is not None
             entries = is_spoiled & mask.ravel()[rows]
             found.data[entries] = np.asarray(dense(g)).ravel()[found.indices[entries]]
@@ -164,7 +164,7 @@ def _products(
         return product([*rest, cast(equal(cast(table, int32), colour), dtype)])
 
     def of_batch(values: list[Value]) -> list[Value]:
-        return mapped(of_one, values, [True, *[False] * len(values[1:])], (None, batches[1]), endlessly(True))
+        return vmap_flat(of_one, values, [True, *[False] * len(values[1:])], (None, batches[1]), endlessly(True))
 
     numbers = np.arange(math.prod(batches), dtype=int32).reshape(batches)
     is_one = batches[0] == 1

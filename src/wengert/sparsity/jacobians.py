@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from wengert.core import tree
-from wengert.interpreters.guards import Deviation
-from wengert.tensors.frames import here
+from wengert.interpreters.guards import GuardFailure
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete
-from wengert.tensors.scopes import changed
+from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.calling import wraps
 from wengert.transforms.jit.compiled import inputs_of
@@ -20,7 +20,7 @@ from wengert.transforms.jit.tracing import Arguments, Trace
 from wengert.transforms.reverse import gradient_of
 from wengert.utils.arguments import require_callable
 from wengert.utils.extras import require
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -61,7 +61,7 @@ def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np
     known: dict[Hashable, tuple[Trace, Entries]] = {}
 
     def evaluated(arguments: Arguments) -> csr_array[np.floating]:
-        frame, leaves = here.frame, list[object]()
+        frame, leaves = thread_state.frame, list[object]()
         key: list[object] = [frame.mode, tree.fingerprint(arguments[:2], leaves)]
         cells, values, _ = inputs_of(frame, leaves, key)
         trace, entries = known.get(tuple(key), (None, None))
@@ -77,18 +77,20 @@ def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np
                     known.pop(old, None)
             try:
                 return entries(arrays)
-            except Deviation as deviation:
+            except GuardFailure as deviation:
                 path, trace = [*trace.outcomes[: deviation.position], deviation.outcome], None
 
     @wraps(f, caller)
-    @transform
+    @api_boundary
     def jacobian(x: object, /, *args: object, **kwargs: object) -> csr_array[np.floating]:
-        mode = here.frame.mode
+        mode = thread_state.frame.mode
         if inside := "a traced function" if mode.is_tracing else mode.recording and mode.differentiator:
             raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {inside}")
         is_plain = isinstance(x, np.ndarray) and x.dtype.kind == "f"  # which is then not copied
         point = x if is_plain else _real(as_tensor(x, caller), caller, "the first argument")
-        with changed(lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)):
+        with override_mode(
+            lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)
+        ):
             return evaluated(Arguments((point, *args), kwargs, {}))
 
     return jacobian

@@ -14,17 +14,17 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wengert.core.dtypes import is_inexact
-from wengert.core.ir.program import Atom, Literal, Program, applied
+from wengert.core.ir.program import Atom, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.flat_transforms import chosen, cut, settled
+from wengert.interpreters.control.flat_transforms import compress_list, fixed_point, split_list
 from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.guards import Guard
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Broadcast, Sum
 from wengert.ops.contraction import Matmul
@@ -69,8 +69,8 @@ class Finder:
 
     def pattern(self, program: Program, args: Sequence[Fact], linear: Sequence[bool]) -> csr_array[np.bool_]:
         """Of all outputs by all `linear` inputs, each flattened and then joined."""
-        shapes = [var.type.shape for var in chosen(program.inputs, linear)]
-        inputs = self.network.layer((sum(var.type.size for var in chosen(program.inputs, linear)),))
+        shapes = [var.type.shape for var in compress_list(program.inputs, linear)]
+        inputs = self.network.layer((sum(var.type.size for var in compress_list(program.inputs, linear)),))
         parts = iter(_parts(inputs, shapes))
         results = self.run(program, [next(parts) if on else x for x, on in zip(args, linear, strict=True)])
         outputs = [_sites(y, atom.type.shape).ravel() for y, atom in zip(results, program.outputs, strict=True)]
@@ -99,10 +99,10 @@ class Finder:
                     "every point; use wg.where, wg.cond or wg.while_loop instead of `if`, `while`, `float` or a mask"
                 )
             return args
-        if len(known) == len(args) and not op.effects:
+        if len(known) == len(args) and not op.has_effects:
             with suppress(IndexError, ValueError, OverflowError):  # a check, in a branch that may never be taken
                 inputs, is_parameter = frozenset().union(*[x.inputs for x in known]), any(x.is_parameter for x in known)
-                return [Known(np.asarray(y), inputs, is_parameter) for y in applied(op, [x.array for x in known])]
+                return [Known(np.asarray(y), inputs, is_parameter) for y in apply_op(op, [x.array for x in known])]
         if not _linear(args):
             return [None] * len(gives)
         if isinstance(op, Op):
@@ -118,7 +118,7 @@ class Finder:
                 arms = [self.run(x, args[1:]) for x in (op.programs if index is None else [op.programs[int(index)]])]
                 return [self._union(column, y.shape) for column, y in zip(zip(*arms, strict=True), gives, strict=True)]
             case Custom():
-                return self.run(trace(op.lowered, types), args)
+                return self.run(trace_to_program(op.lowered, types), args)
         core = 1 if isinstance(op, Fourier) else 2 if isinstance(op, Factorisation) else len(types[0].shape)
         return [self._dense(args, len(types[0].shape) - core, y.shape) if is_inexact(y.dtype) else None for y in gives]
 
@@ -166,9 +166,9 @@ class Finder:
                 windows = np.lib.stride_tricks.sliding_window_view(sites[0], types[1].shape[-1], -1)
                 return network.along(windows, [len(shape)]).reshape(shape)
             case Folded():
-                return self.run(trace(lambda xs: [Matmul()(op.as_matrices(xs[0]), xs[1])], types), args)[0]
+                return self.run(trace_to_program(lambda xs: [Matmul()(op.as_matrices(xs[0]), xs[1])], types), args)[0]
             case Convolve():
-                return self.run(trace(partial(_expanded, op), types), args)[0]
+                return self.run(trace_to_program(partial(_expanded, op), types), args)[0]
         return self._dense(args, 0, shape)
 
     def _elementwise(self, op: Elementwise, args: list[Fact], sites: list[np.ndarray], shape: Shape) -> Fact:
@@ -210,10 +210,10 @@ class Finder:
         return total
 
     def _scan(self, op: Scan, args: list[Fact], gives: list[ArrayType]) -> list[Fact]:
-        carry, xs, rest = cut(args, op.carried, op.scanned)
+        carry, xs, rest = split_list(args, op.carried, op.scanned)
         stacks = [np.zeros(y.shape, np.int32) for y in gives[op.carried :]]
         for n in range(op.length)[:: -1 if op.reverse else 1]:
-            carry, ys = cut(self.run(op.body, [*carry, *[_element(x, n) for x in xs], *rest]), op.carried)
+            carry, ys = split_list(self.run(op.body, [*carry, *[_element(x, n) for x in xs], *rest]), op.carried)
             for stack, y in zip(stacks, ys, strict=True):
                 stack[n] = _sites(y, ())
         return [*carry, *[stack if stack.any() else None for stack in stacks]]
@@ -224,14 +224,16 @@ class Finder:
                 return args[: op.carried]
             args = [*self.run(op.body, args), *args[op.carried :]]
         # Any number of rounds may follow, so the pattern of one round is squared until it grows no more.
-        linear, moves = settled(partial(_dependent, op.body), [isinstance(x, np.ndarray) for x in args], op.carried)
+        linear, moves = fixed_point(partial(_dependent, op.body), [isinstance(x, np.ndarray) for x in args], op.carried)
         rest = Program(op.body.inputs, op.body.equations, (*op.body.outputs, *op.body.inputs[op.carried :]))
-        step = Program(rest.inputs, rest.equations, tuple(chosen(rest.outputs, linear)))
+        step = Program(rest.inputs, rest.equations, tuple(compress_list(rest.outputs, linear)))
         closure = Finder(self.relied_on).pattern(step, [*[None] * op.carried, *args[op.carried :]], linear)
         while (grown := _grown(closure)).nnz > closure.nnz:
             closure = grown
-        shapes = [var.type.shape for var in chosen(step.inputs, linear)]
-        starts = np.concat([_sites(x, shape).ravel() for x, shape in zip(chosen(args, linear), shapes, strict=True)])
+        shapes = [var.type.shape for var in compress_list(step.inputs, linear)]
+        starts = np.concat(
+            [_sites(x, shape).ravel() for x, shape in zip(compress_list(args, linear), shapes, strict=True)]
+        )
         ends, (rows, columns) = self.network.layer(starts.shape), closure.nonzero()
         self.network.connect(ends, starts)
         self.network.connect(ends[rows], starts[columns])
@@ -241,7 +243,7 @@ class Finder:
 
 def _dependent(program: Program, flags: list[bool]) -> list[bool]:
     """Which outputs are floats whose values depend on the flagged inputs."""
-    marked = set[Atom](chosen(program.inputs, flags))
+    marked = set[Atom](compress_list(program.inputs, flags))
     for _, args, results in program.equations:
         if not marked.isdisjoint(args):
             marked.update(var for var in results if is_inexact(var.type.dtype))

@@ -17,41 +17,41 @@ from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.core.world import Axis
-from wengert.interpreters.recording import Node, Recorded, Recorder
+from wengert.interpreters.recording import GradTracer, Node, Recorder
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
 
 
-class Home:
+class FrameTag:
     """Where a cell's value is valid: the top level, or one run of a transform. Its recorder keeps history there."""
 
-    def __init__(self, outer: Home | None, recorder: Recorder) -> None:
+    def __init__(self, outer: FrameTag | None, recorder: Recorder) -> None:
         self.outer, self.recorder = outer, recorder
 
 
-TOP = Home(None, Recorder("history"))
+TOP = FrameTag(None, Recorder("history"))
 
 
 class Cell:
     """The state of a tensor. A frame reads and writes it."""
 
-    __slots__ = ("__weakref__", "_grad", "_home", "_origin", "_paused", "_value", "_views")
+    __slots__ = ("__weakref__", "_grad", "_origin", "_paused", "_tag", "_value", "_views")
     _value: Value
-    _home: Home | Lens
+    _tag: FrameTag | ViewInfo
     _grad: Cell | None
     _views: set[weakref.ref[Cell]] | None  # those whose cached value is current
-    _weak: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
+    _weak_dtype: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
     _is_read_only = False
     # These two are unset on most cells, so that making a cell costs nothing for them.
     _paused: tuple[Recorder, Node]  # the source node, with the hooks, that a frozen leaf had
     _origin: tuple[object, ...]  # of a module's leaf: the parameter that it stands for
 
-    def _like(self, value: Value, home: Home) -> Cell:
+    def _like(self, value: Value, home: FrameTag) -> Cell:
         """A cell for something of this one's type, such as its gradient."""
         raise NotImplementedError
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         """A cell that stands in for this one inside a transform."""
         return self._new(value, home)
 
@@ -60,13 +60,13 @@ class Cell:
         return None
 
     @classmethod
-    def _new(cls, value: Value, home: Home | Lens) -> Self:
+    def _new(cls, value: Value, home: FrameTag | ViewInfo) -> Self:
         cell = object.__new__(cls)
-        cell._value, cell._home, cell._grad, cell._views = value, home, None, None
+        cell._value, cell._tag, cell._grad, cell._views = value, home, None, None
         return cell
 
 
-class Step(Protocol):
+class ViewOp(Protocol):
     """A way to take part of a value, and to put a changed part back."""
 
     def get(self, x: Value) -> Value: ...
@@ -74,7 +74,7 @@ class Step(Protocol):
 
 
 @dataclass(slots=True)
-class Reshaping:
+class ReshapeView:
     shape: Shape
 
     def get(self, x: Value) -> Value:
@@ -85,7 +85,7 @@ class Reshaping:
 
 
 @dataclass(slots=True)
-class Transposing:
+class TransposeView:
     axes: tuple[int, ...]
 
     def get(self, x: Value) -> Value:
@@ -95,13 +95,13 @@ class Transposing:
         return transpose(part, inverse(self.axes))
 
 
-class Lens:
+class ViewInfo:
     """Makes a cell a view: its value is `step.get` of that of `base`, and is cached until `root` is written."""
 
-    __slots__ = ("base", "home", "node", "parent", "recording", "root", "stale", "step")
+    __slots__ = ("base", "node", "op", "parent", "recording", "root", "stale", "tag")
 
-    def __init__(self, base: Cell, step: Step, home: Home, recording: bool) -> None:
-        self.base, self.step, self.home, self.recording = base, step, home, recording
+    def __init__(self, base: Cell, step: ViewOp, home: FrameTag, recording: bool) -> None:
+        self.base, self.op, self.tag, self.recording = base, step, home, recording
         self.root = root_of(base)
         self.stale = False
         # The last nodes that the view and its base had.
@@ -116,7 +116,7 @@ class Lens:
         views.add(weakref.ref(view, views.discard))
 
 
-class Memory(Cell):
+class SharedMemory(Cell):
     """The hidden base of tensors that share `array` with another library.
 
     Either side may change it at any time, so reading copies the part that is read, and writing goes into the array.
@@ -126,22 +126,22 @@ class Memory(Cell):
     array: np.ndarray
 
 
-def share(cell: Cell, array: np.ndarray, home: Home) -> None:
+def share(cell: Cell, array: np.ndarray, home: FrameTag) -> None:
     """Make `cell` a view of all of `array`."""
-    forget_views(cell)
-    memory = Memory._new(array, home)
+    invalidate_views(cell)
+    memory = SharedMemory._new(array, home)
     memory.array = cell._value = array
-    cell._home = Lens(memory, Reshaping(array.shape), home, recording=True)
-    cell._home.stale = True
+    cell._tag = ViewInfo(memory, ReshapeView(array.shape), home, recording=True)
+    cell._tag.stale = True
 
 
 def shared_part(cell: Cell) -> np.ndarray | None:
     """What `cell` shows of another library's array, if that is where its values are."""
     root, steps = root_of(cell), []
-    if type(root) is not Memory or root._value is not root.array:
+    if type(root) is not SharedMemory or root._value is not root.array:
         return None
-    while isinstance(lens := cell._home, Lens):
-        steps.append(lens.step)
+    while isinstance(lens := cell._tag, ViewInfo):
+        steps.append(lens.op)
         cell = lens.base
     part: Value = root.array
     for step in reversed(steps):
@@ -150,15 +150,15 @@ def shared_part(cell: Cell) -> np.ndarray | None:
 
 
 def root_of(cell: Cell) -> Cell:
-    while isinstance(cell._home, Lens):  # more than once only if a root has been shared since
-        cell = cell._home.root
+    while isinstance(cell._tag, ViewInfo):  # more than once only if a root has been shared since
+        cell = cell._tag.root
     return cell
 
 
 def check_not_read_only(cell: Cell) -> None:
     """Raise if `cell` is read-only, as a value of a `state_dict()` is, or is a view of such a cell."""
     while not cell._is_read_only:
-        if not isinstance(lens := cell._home, Lens):
+        if not isinstance(lens := cell._tag, ViewInfo):
             return
         cell = lens.base
     raise RuntimeError(
@@ -167,17 +167,17 @@ def check_not_read_only(cell: Cell) -> None:
     )
 
 
-def home_of(cell: Cell) -> Home:
-    return cell._home.home if isinstance(cell._home, Lens) else cell._home
+def tag_of(cell: Cell) -> FrameTag:
+    return cell._tag.tag if isinstance(cell._tag, ViewInfo) else cell._tag
 
 
-def forget_views(root: Cell) -> None:
+def invalidate_views(root: Cell) -> None:
     """Make the views of `root` derive their values again, and let go of its array."""
     views, root._views = root._views, None
     while views:
         view = views.pop()()
-        if view is not None and isinstance(view._home, Lens):
-            view._value, view._home.stale = zeros_like(view._value), True
+        if view is not None and isinstance(view._tag, ViewInfo):
+            view._value, view._tag.stale = zeros_like(view._value), True
 
 
 def _holders(cell: Cell) -> int:
@@ -188,56 +188,56 @@ _SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
 
 
 def _array_holders(cell: Cell) -> int:
-    return sys.getrefcount(cast("Recorded", cell._value).value)
+    return sys.getrefcount(cast("GradTracer", cell._value).value)
 
 
-class Lent(Home):
+class Donation(FrameTag):
     """The home of cells whose arrays compiled code may be overwriting. Another thread that reads one waits."""
 
-    def __init__(self, home: Home, cells: Sequence[Cell]) -> None:
+    def __init__(self, home: FrameTag, cells: Sequence[Cell]) -> None:
         super().__init__(home.outer, home.recorder)
-        self.home, self.cells = home, cells
+        self.tag, self.cells = home, cells
         self.lock, self.process = threading.RLock(), os.getpid()
 
     def __enter__(self) -> Self:
         self.lock.acquire()
         for cell in self.cells:
-            if cell._home is self.home:
-                cell._home = self
+            if cell._tag is self.tag:
+                cell._tag = self
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
             for cell in self.cells:
-                if cell._home is self:
-                    cell._home = self.home
+                if cell._tag is self:
+                    cell._tag = self.tag
         finally:
             self.lock.release()
 
     def wait_for(self, cell: Cell) -> None:
         with self.lock if self.process == os.getpid() else nullcontext():  # the lender does not survive a fork
-            if cell._home is self:
-                cell._home = self.home
+            if cell._tag is self:
+                cell._tag = self.tag
 
-    def is_expendable(self, cell: Cell, listed: int) -> bool:
+    def can_donate(self, cell: Cell, listed: int) -> bool:
         """Whether nothing but the cell holds its array, apart from the caller's `listed` references to its value."""
-        if cell._home is not self:
+        if cell._tag is not self:
             return False
-        forget_views(cell)
+        invalidate_views(cell)
         if _holders(cell) != _SOLE_HOLDER + listed:
             return False
-        return type(cell._value) is not Recorded or _array_holders(cell) == _SOLE_HOLDER
+        return type(cell._value) is not GradTracer or _array_holders(cell) == _SOLE_HOLDER
 
 
 def _may_overwrite(root: Cell) -> bool:
-    if type(root) is Memory:
+    if type(root) is SharedMemory:
         return root._value is root.array and root.array.flags.writeable
     if _holders(root) != _SOLE_HOLDER:  # its views hold it too
         return False
     return isinstance(root._value, np.ndarray) and root._value.flags.owndata and root._value.flags.writeable
 
 
-def write_in_place(root: Cell, steps: Sequence[Step], part: np.ndarray) -> bool:
+def write_in_place(root: Cell, steps: Sequence[ViewOp], part: np.ndarray) -> bool:
     """Write into the array of `root` if that is shared, or if nobody could tell because nothing else holds it."""
     if not _may_overwrite(root):
         return False

@@ -10,11 +10,11 @@ from itertools import takewhile
 from types import FrameType
 
 from wengert.core.dtypes import is_inexact
-from wengert.interpreters.forward import Dual
-from wengert.interpreters.recording import Recorded
-from wengert.interpreters.staging import Staged
+from wengert.interpreters.forward import JVPTracer
+from wengert.interpreters.recording import GradTracer
+from wengert.interpreters.staging import StagingTracer
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.utils import bytecode
 from wengert.utils.packages import callers, is_library, module_of, package_of
 
@@ -28,16 +28,16 @@ _PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
 
 def differentiating_transform(cell: Cell) -> str | None:
     """The name of a running transform, such as `grad` or `jvp`, that takes a derivative through `cell`."""
-    frame = here.frame
+    frame = thread_state.frame
     if frame.mode.differentiator is None:
         return None
     frames = frame.stack()
     value, histories = frame.read(cell), [outer.recorder for outer in frames]
-    while isinstance(value, Recorded | Dual):
+    while isinstance(value, GradTracer | JVPTracer):
         if not (value.level.closed or value.level in histories):
             return value.level.name
         value = value.value
-    if isinstance(value, Staged) and is_inexact(value.dtype):
+    if isinstance(value, StagingTracer) and is_inexact(value.dtype):
         # A trace does not know with respect to which of its inputs an enclosing transform differentiates.
         return next((outer.mode.differentiator for outer in frames if outer.level is value.level), None)
     return None
@@ -45,9 +45,9 @@ def differentiating_transform(cell: Cell) -> str | None:
 
 def is_differentiated(cell: Cell) -> bool:
     """Whether `.backward()`, a tape or a transform may take a derivative through `cell`."""
-    frame = here.frame
-    has_history = frame.mode.recording and (type(cell._value) is Recorded or frame.parent or frame.watched)
-    return bool(has_history and type(frame.read(cell)) is Recorded) or differentiating_transform(cell) is not None
+    frame = thread_state.frame
+    has_history = frame.mode.recording and (type(cell._value) is GradTracer or frame.parent or frame.watched)
+    return bool(has_history and type(frame.read(cell)) is GradTracer) or differentiating_transform(cell) is not None
 
 
 def lost_gradient(cell: Cell, conversion: str) -> TypeError:

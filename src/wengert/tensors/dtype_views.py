@@ -30,7 +30,7 @@ class ImaginaryPart:
 
 
 @dataclass(slots=True)
-class Rounding:
+class CastView:
     """Shows a value in a narrower dtype: the 64 bits of a weak scalar, or the float32 total behind a `.grad`."""
 
     dtype: DType

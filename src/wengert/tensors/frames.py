@@ -16,27 +16,27 @@ import numpy as np
 
 from wengert.core.devices import Device, device_of, in_use
 from wengert.core.dtypes import DType, float32, is_half
-from wengert.core.values import Level, Tracer, Value, settle
+from wengert.core.values import Level, Tracer, Value, strip_closed_tracers
 from wengert.core.world import Axis
-from wengert.interpreters.recording import Node, Recorded, Recorder, detached, source
+from wengert.interpreters.recording import GradTracer, Node, Recorder, detached, source_node
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
 from wengert.tensors.cell import (
     TOP,
     Cell,
-    Home,
-    Lens,
-    Lent,
-    Memory,
-    Step,
+    Donation,
+    FrameTag,
+    SharedMemory,
+    ViewInfo,
+    ViewOp,
     check_not_read_only,
-    forget_views,
-    home_of,
+    invalidate_views,
     root_of,
     shared_part,
+    tag_of,
     write_in_place,
 )
-from wengert.tensors.dtype_views import Rounding
+from wengert.tensors.dtype_views import CastView
 from wengert.tensors.view_merging import skip_unused_bases
 
 
@@ -51,7 +51,7 @@ class Mode(NamedTuple):
     inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
     eager: bool = False  # under no_jit, where loops and branches are Python's too
     device: Device | None = None  # that `wg.device` has chosen
-    watchers: tuple[str, ...] = ()  # the tools of `wg.debug` that are at work, by name
+    debug_hooks: tuple[str, ...] = ()  # the tools of `wg.debug` that are at work, by name
     stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
 
@@ -60,9 +60,9 @@ class Mode(NamedTuple):
         return self.inlining and not self.eager
 
     @property
-    def checked(self) -> bool:
+    def detects_nans(self) -> bool:
         """Whether every write must be an op, whose arguments are still there when it has run."""
-        return "detect_nans" in self.watchers
+        return "detect_nans" in self.debug_hooks
 
 
 class Tape(Protocol):
@@ -70,7 +70,7 @@ class Tape(Protocol):
 
 
 @dataclass(eq=False)
-class Watch:
+class TapeWatch:
     """The source node that tapes give to a cell without history."""
 
     cell: Cell
@@ -78,12 +78,12 @@ class Watch:
 
 
 @dataclass(eq=False)
-class Loan:
+class Capture:
     """A cell from outside the frame, and its twin inside."""
 
     position: int
-    outer: Cell
-    inner: Cell
+    original: Cell
+    proxy: Cell
     was_leaf: bool
     watched: bool  # it has history only because a tape outside watches it
     tracked_write: bool | None = None  # None until it is written
@@ -95,37 +95,37 @@ class Frame:
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
         self.parent, self.level = parent, level
         # Its recorder opens after the level and so ranks above it: under vmap, a tape sees single examples.
-        self.home: Home = TOP if parent is None else Home(parent.home, Recorder("history"))
-        self.recorder = self.home.recorder
+        self.tag: FrameTag = TOP if parent is None else FrameTag(parent.tag, Recorder("history"))
+        self.recorder = self.tag.recorder
         self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
-        self.open_tapes: dict[Tape, dict[int, Watch]] = {}  # each with what it watches, by the id of the cell
-        self.watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
-        self.watched: dict[int, Watch] = {}  # those of the open tapes
-        self.loans: dict[int, Loan] = {}  # by the id of the twin
-        self.twins: dict[int, Cell] = {}  # by the id of the outer cell
-        self.borrowed: dict[Node, Cell] = {}  # sources whose history goes on outside, and the outer cell of each
+        self.open_tapes: dict[Tape, dict[int, TapeWatch]] = {}  # each with what it watches, by the id of the cell
+        self.watches: weakref.WeakValueDictionary[int, TapeWatch] = weakref.WeakValueDictionary()
+        self.watched: dict[int, TapeWatch] = {}  # those of the open tapes
+        self.captures: dict[int, Capture] = {}  # by the id of the twin
+        self.proxies: dict[int, Cell] = {}  # by the id of the outer cell
+        self.outer_history: dict[Node, Cell] = {}  # sources whose history goes on outside, and the outer cell of each
         self.idle_hooks: set[object] = set()
         self.set_mode(mode or Mode())
 
     def set_mode(self, mode: Mode) -> None:
         self.mode = mode
         # A cell with this home can be read without calling `read`.
-        self.direct = self.home if mode.recording and not self.watched else None
+        self.direct_tag = self.tag if mode.recording and not self.watched else None
 
     def tapes_changed(self) -> None:
         before = self.watched
         self.watched = {key: watch for watches in self.open_tapes.values() for key, watch in watches.items()}
         for key in before.keys() ^ self.watched.keys():
-            forget_views(root_of((before.get(key) or self.watched[key]).cell))
+            invalidate_views(root_of((before.get(key) or self.watched[key]).cell))
         taping = bool(self.open_tapes) or (self.parent is not None and self.parent.mode.taping)
         self.set_mode(self.mode._replace(taping=taping))
 
-    def watch(self, cell: Cell, tape: Tape) -> Watch:
+    def watch(self, cell: Cell, tape: Tape) -> TapeWatch:
         """The watch on a local cell, which all tapes share."""
-        watch = self.watches.setdefault(id(cell), Watch(cell, source(cell._value)))
+        watch = self.watches.setdefault(id(cell), TapeWatch(cell, source_node(cell._value)))
         if tape in self.open_tapes and id(cell) not in self.watched:
             self.watched[id(cell)] = watch
-            forget_views(root_of(cell))
+            invalidate_views(root_of(cell))
             self.set_mode(self.mode)
         return watch
 
@@ -136,70 +136,70 @@ class Frame:
     # Reading
 
     def read(self, cell: Cell) -> Value:
-        if cell._home is self.direct:
+        if cell._tag is self.direct_tag:
             return cell._value
-        value = self.peek(cell)
+        value = self.read_with_history(cell)
         return value if self.mode.recording else detached(value)
 
-    def peek(self, cell: Cell) -> Value:
+    def read_with_history(self, cell: Cell) -> Value:
         """The value with its history, even under `no_grad`."""
-        if cell._home is not self.home:
-            cell = self.local(cell)
+        if cell._tag is not self.tag:
+            cell = self.resolve(cell)
             if not isinstance(cell._value, Tracer) and (part := shared_part(cell)) is not None:
                 return self._watched(cell, part.copy())
         return self._watched(cell, cell._value) if self.watched else cell._value
 
     def _watched(self, cell: Cell, value: Value) -> Value:
         if (watch := self.watched.get(id(cell))) and not self.recorder.node_of(value):
-            return Recorded(self.recorder, value, watch.node)
+            return GradTracer(self.recorder, value, watch.node)
         return value
 
-    def local(self, cell: Cell) -> Cell:
+    def resolve(self, cell: Cell) -> Cell:
         """The cell that stands for `cell` here, with its value up to date."""
-        while type(cell._home) is Lent:
-            cell._home.wait_for(cell)
-        if cell._home is self.home:
+        while type(cell._tag) is Donation:
+            cell._tag.wait_for(cell)
+        if cell._tag is self.tag:
             return cell
-        if home_of(cell).recorder.closed:
+        if tag_of(cell).recorder.closed:
             _adopt(cell)
-        if home_of(cell) is not self.home:
-            return self.borrow(cell)
+        if tag_of(cell) is not self.tag:
+            return self.capture(cell)
         stale = []
         view = cell
-        while isinstance(lens := view._home, Lens) and lens.stale:
+        while isinstance(lens := view._tag, ViewInfo) and lens.stale:
             stale.append((view, lens))
             view = lens.base
         for view, lens in reversed(stale):
             self._derive(view, lens)
         return cell
 
-    def _derive(self, view: Cell, lens: Lens) -> None:
+    def _derive(self, view: Cell, lens: ViewInfo) -> None:
         """Bring a view up to date. It keeps its node, and so its hooks and its place on tapes, while its base does."""
         base: Value | None = None if self.watched else shared_part(lens.base)
         if base is None:
-            base = self.peek(lens.base) if lens.recording else detached(self.peek(lens.base))
+            base = self.read_with_history(lens.base) if lens.recording else detached(self.read_with_history(lens.base))
         parent = self.recorder.node_of(base)
         is_same = parent is not None and lens.parent is not None and parent is lens.parent()
         if is_same and lens.node is not None and lens.node.saved is not None:
-            value: Value = Recorded(self.recorder, lens.step.get(self.recorder.beneath(base)), lens.node)
+            value: Value = GradTracer(self.recorder, lens.op.get(self.recorder.unwrap(base)), lens.node)
         else:
-            value = lens.step.get(base)
+            value = lens.op.get(base)
         if parent is not None:
             lens.parent, lens.node = weakref.ref(parent), self.recorder.node_of(value)
         lens.cache(view, value)
 
     def node_of(self, cell: Cell) -> Node | None:
-        return self.recorder.node_of(self.peek(cell))
+        return self.recorder.node_of(self.read_with_history(cell))
 
     def is_leaf(self, cell: Cell) -> bool:
         """Whether `cell` requires grad for its own sake, and not because of what it was computed from."""
-        return _leaf_node(self.local(cell), self.recorder) is not None
+        return _leaf_node(self.resolve(cell), self.recorder) is not None
 
     # Writing
 
-    def view(self, cell: Cell, step: Step, cls: type[Cell]) -> Cell:
-        base = self.local(cell)
-        lens = Lens(base, step, self.home, self.mode.recording)
+    def view(self, cell: Cell, step: ViewOp, cls: type[Cell]) -> Cell:
+        base = self.resolve(cell)
+        lens = ViewInfo(base, step, self.tag, self.mode.recording)
         if lens.root is not base:
             skip_unused_bases(base)
         view = cls._new(base._value, lens)
@@ -207,113 +207,119 @@ class Frame:
         return view
 
     def check_writable(self, cell: Cell) -> None:
-        if self.is_leaf(root_of(self.local(cell))):
+        if self.is_leaf(root_of(self.resolve(cell))):
             raise RuntimeError(
                 "a leaf that requires grad cannot be changed while history is recorded; "
                 "use assign, assign_add or assign_sub, or change it under wg.no_grad()"
             )
 
-    def write(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
+    def write(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
         """Replace the value of `cell`, or what `step` takes of it. What is written untracked is a constant."""
         if tracked:
             self.check_writable(cell)
         self.put(cell, part if tracked else detached(part), tracked, step)
 
-    def put(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
-        root = self.local(cell)
-        if root._is_read_only or root._home is not self.home:
+    def put(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
+        root = self.resolve(cell)
+        if root._is_read_only or root._tag is not self.tag:
             check_not_read_only(root)
         path = [] if step is None else [(root, step)]
-        while isinstance(lens := root._home, Lens):
+        while isinstance(lens := root._tag, ViewInfo):
             root = lens.base
-            path.append((root, lens.step))
+            path.append((root, lens.op))
         if in_use:
             part = move(part, device_of(root._value))
-        forget_views(root)
+        invalidate_views(root)
         plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
-        plain = plain and not (self.mode.watchers and self.mode.checked and type(root) is not Memory)
+        plain = plain and not (self.mode.debug_hooks and self.mode.detects_nans and type(root) is not SharedMemory)
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
-                part = way.put(self.peek(base), part)
-            if type(root) is Memory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
-                forget_views(root)
+                part = way.put(self.read_with_history(base), part)
+            if type(root) is SharedMemory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
+                invalidate_views(root)
             else:
                 self._store(root, part, tracked)
-        if loan := self.loans.get(id(root)):
+        if loan := self.captures.get(id(root)):
             loan.tracked_write = tracked or bool(loan.tracked_write)
 
     def keeps_node(self, cell: Cell) -> bool:
         """Whether `cell` stays the same source when constants are written to it: it is a leaf, or watched outside."""
-        loan = self.loans.get(id(cell))
+        loan = self.captures.get(id(cell))
         return self.is_leaf(cell) or (loan is not None and loan.watched and not loan.tracked_write)
 
     def _store(self, cell: Cell, value: Value, tracked: bool) -> None:
         node = self.recorder.node_of(cell._value)
         if node and not tracked and self.keeps_node(cell):
-            old, value = self.recorder.beneath(cell._value), detached(value)
+            old, value = self.recorder.unwrap(cell._value), detached(value)
             # Seen from outside this frame too, what follows depends on the same leaf.
-            value = Recorded(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, node)
+            value = GradTracer(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, node)
         elif node and _is_owner(cell, node) and (successor := self.recorder.node_of(value)):
-            successor.noted().owner = weakref.ref(cell)  # retain_grad goes on
+            successor.ensure_metadata().owner = weakref.ref(cell)  # retain_grad goes on
         cell._value = value
-        forget_views(cell)
+        invalidate_views(cell)
 
     def set_requires_grad(self, cell: Cell, wanted: bool) -> None:
-        cell = self.local(cell)
+        cell = self.resolve(cell)
         if self.recorder.node_of(cell._value) is None:
             if not wanted:
                 return
-            cell._value = self.recorder.beneath(self.peek(cell))
-            cell._home = self.home  # a view parts from its base, which would otherwise overwrite the leaf
+            cell._value = self.recorder.unwrap(self.read_with_history(cell))
+            cell._tag = self.tag  # a view parts from its base, which would otherwise overwrite the leaf
             cell._value = self._resumed(cell)
         elif wanted:
             return
         elif node := _leaf_node(cell, self.recorder):
             cell._paused = self.recorder, node
-            cell._value = detached(cell._value) if id(cell) in self.loans else self.recorder.beneath(cell._value)
+            cell._value = detached(cell._value) if id(cell) in self.captures else self.recorder.unwrap(cell._value)
         else:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() on a computed tensor")
-        forget_views(cell)
+        invalidate_views(cell)
 
-    def _resumed(self, cell: Cell) -> Recorded:
+    def _resumed(self, cell: Cell) -> GradTracer:
         """The cell's value as a leaf. A cell that was a leaf before keeps its hooks and its earlier results."""
         leaf = _as_leaf(cell, cell._value, self.recorder)
         if (paused := self._paused(cell)) is None:
             return leaf
         (recorder, old), new = paused, leaf.node
-        is_alike = (old.shape, old.dtype, old.noted().device) == (new.shape, new.dtype, new.noted().device)
+        is_alike = (old.shape, old.dtype, old.ensure_metadata().device) == (
+            new.shape,
+            new.dtype,
+            new.ensure_metadata().device,
+        )
         if recorder is self.recorder and is_alike:
-            return Recorded(recorder, cell._value, old)
-        new.noted().hooks = old.noted().hooks  # the same table, from which their handles remove them
+            return GradTracer(recorder, cell._value, old)
+        new.ensure_metadata().hooks = (
+            old.ensure_metadata().hooks
+        )  # the same table, from which their handles remove them
         return leaf
 
     def _paused(self, cell: Cell) -> tuple[Recorder, Node] | None:
         paused: tuple[Recorder, Node] | None = getattr(cell, "_paused", None)
-        loan = self.loans.get(id(cell))
-        return self.outside()._paused(loan.outer) if paused is None and loan is not None else paused
+        loan = self.captures.get(id(cell))
+        return self.outside()._paused(loan.original) if paused is None and loan is not None else paused
 
     def grad_of(self, cell: Cell) -> Cell | None:
-        cell = self.local(cell)
-        if (loan := self.loans.get(id(cell))) and not loan.grad_known:
+        cell = self.resolve(cell)
+        if (loan := self.captures.get(id(cell))) and not loan.grad_known:
             cell._grad, loan.grad_known = self.fetch_grad(loan), True
         return cell._grad
 
     def set_grad(self, cell: Cell, grad: Cell | None) -> None:
-        cell = self.local(cell)
+        cell = self.resolve(cell)
         cell._grad = grad
-        if loan := self.loans.get(id(cell)):
+        if loan := self.captures.get(id(cell)):
             loan.grad_known = loan.grad_set = True
 
     def as_grad(self, cell: Cell, total: Cell) -> Cell:
         """The `.grad` of `cell` that shows `total`. In half precision a sum stops growing, so it views float32."""
         dtype = cell._value.dtype
         is_wider = is_half(dtype) and total._value.dtype == float32
-        return self.view(total, Rounding(dtype), type(total)) if is_wider else total
+        return self.view(total, CastView(dtype), type(total)) if is_wider else total
 
     def total_of(self, grad: Cell) -> Cell:
         """The inverse of `as_grad`."""
-        lens = (grad := self.local(grad))._home
-        return lens.base if isinstance(lens, Lens) and isinstance(lens.step, Rounding) else grad
+        lens = (grad := self.resolve(grad))._tag
+        return lens.base if isinstance(lens, ViewInfo) and isinstance(lens.op, CastView) else grad
 
     # Cells from outside
 
@@ -322,37 +328,39 @@ class Frame:
             raise RuntimeError("a tensor that belongs to a running transform was used outside it, or by another thread")
         return self.parent
 
-    def borrow(self, cell: Cell) -> Cell:
-        outer = self.outside().local(cell)
-        if (twin := self.twins.get(id(outer))) is None:
-            twin = self.twins[id(outer)] = self.admit(outer, lambda value: value)
+    def capture(self, cell: Cell) -> Cell:
+        outer = self.outside().resolve(cell)
+        if (twin := self.proxies.get(id(outer))) is None:
+            twin = self.proxies[id(outer)] = self.make_proxy(outer, lambda value: value)
         return twin
 
-    def fetch_grad(self, loan: Loan) -> Cell | None:
-        return self.outside().grad_of(loan.outer)
+    def fetch_grad(self, loan: Capture) -> Cell | None:
+        return self.outside().grad_of(loan.original)
 
-    def admit(self, cell: Cell, convert: Callable[[Value], Value]) -> Cell:
+    def make_proxy(self, cell: Cell, convert: Callable[[Value], Value]) -> Cell:
         """A new twin of `cell`, holding its converted value. It requires grad if the cell does."""
         parent = self.outside()
-        cell = parent.local(cell)
+        cell = parent.resolve(cell)
         outside = parent.node_of(cell)
         watched = outside is not None and (parent.recorder.node_of(cell._value) is None or parent.keeps_node(cell))
         # A frame that is itself under no_grad detaches what it reads, and must keep what it does not overwrite.
-        twin = cell._twin(convert(parent.read(cell) if self.mode.recording else parent.peek(cell)), self.home)
-        loan = self.loans[id(twin)] = Loan(len(self.loans), cell, twin, parent.is_leaf(cell), watched)
+        twin = cell._proxy(
+            convert(parent.read(cell) if self.mode.recording else parent.read_with_history(cell)), self.tag
+        )
+        loan = self.captures[id(twin)] = Capture(len(self.captures), cell, twin, parent.is_leaf(cell), watched)
         if outside is not None:
             twin._value = value = self.recorder.track(twin._value)
-            if outside.notes is not None:
-                value.node.noted().hooks = dict(outside.notes.hooks)
+            if outside.metadata is not None:
+                value.node.ensure_metadata().hooks = dict(outside.metadata.hooks)
             if loan.was_leaf:
-                value.node.noted().owner = weakref.ref(twin)
+                value.node.ensure_metadata().owner = weakref.ref(twin)
             else:
-                self.borrowed[value.node] = cell
+                self.outer_history[value.node] = cell
         return twin
 
 
 def _is_owner(cell: Cell, node: Node) -> bool:
-    return node.notes is not None and node.notes.owner is not None and node.notes.owner() is cell
+    return node.metadata is not None and node.metadata.owner is not None and node.metadata.owner() is cell
 
 
 def _leaf_node(cell: Cell, recorder: Recorder) -> Node | None:
@@ -360,31 +368,31 @@ def _leaf_node(cell: Cell, recorder: Recorder) -> Node | None:
     return node if node and not node.parents and _is_owner(cell, node) else None
 
 
-def _as_leaf(cell: Cell, value: Value, recorder: Recorder) -> Recorded:
+def _as_leaf(cell: Cell, value: Value, recorder: Recorder) -> GradTracer:
     leaf = recorder.track(value)
-    leaf.node.noted().owner = weakref.ref(cell)
+    leaf.node.ensure_metadata().owner = weakref.ref(cell)
     return leaf
 
 
 def _adopt(cell: Cell) -> None:
     """Move a cell that outlived its transform to the nearest home that is still open."""
-    home = born = home_of(cell)
+    home = born = tag_of(cell)
     while home.recorder.closed and home.outer is not None:
         home = home.outer
-    if isinstance(lens := cell._home, Lens) and lens.stale:
+    if isinstance(lens := cell._tag, ViewInfo) and lens.stale:
         _adopt(lens.base)
-        cell._value = lens.step.get(lens.base._value)
-    value = settle(cell._value)
+        cell._value = lens.op.get(lens.base._value)
+    value = strip_closed_tracers(cell._value)
     if _leaf_node(cell, born.recorder) and not home.recorder.node_of(value):
         value = _as_leaf(cell, value, home.recorder)
-    cell._value, cell._home = value, home
+    cell._value, cell._tag = value, home
 
 
-class _Here(threading.local):
+class _ThreadState(threading.local):
     frame = Frame()  # for a finalizer that the garbage collector runs while a new thread is making its own
 
     def __init__(self) -> None:
         self.frame = Frame()
 
 
-here = _Here()
+thread_state = _ThreadState()

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 from wengert.core.shapes import Shape
-from wengert.tensors.cell import Cell, home_of
-from wengert.tensors.frames import here
+from wengert.tensors.cell import Cell, tag_of
+from wengert.tensors.frames import thread_state
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
 Source = list[weakref.ref[Cell]]  # a cell, and then its originals outside each enclosing transform
@@ -13,7 +13,7 @@ Source = list[weakref.ref[Cell]]  # a cell, and then its originals outside each 
 
 def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
     """Each cell, followed by the cells that it stands for outside the running transforms."""
-    outer = {id(loan.inner): loan.outer for frame in here.frame.stack() for loan in frame.loans.values()}
+    outer = {id(loan.proxy): loan.original for frame in thread_state.frame.stack() for loan in frame.captures.values()}
     chains = [[x] for x in cells]
     for chain in chains:
         while id(chain[-1]) in outer:
@@ -24,7 +24,7 @@ def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
 def resolved(source: Source) -> Cell | None:
     """The innermost of the cells whose transform is still running."""
     cells = (reference() for reference in source)
-    return next((x for x in cells if x is not None and not home_of(x).recorder.closed), None)
+    return next((x for x in cells if x is not None and not tag_of(x).recorder.closed), None)
 
 
 class Sources:

@@ -6,22 +6,22 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from wengert.core import debug_hooks
-from wengert.core.debug_hooks import watchers
+from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import float32, is_half
 from wengert.core.values import Value
 from wengert.core.world import job
-from wengert.interpreters.recording import Hook, Node, Recorded, detached
-from wengert.interpreters.reverse import Filter, Pass, ancestry
-from wengert.interpreters.staging import Stager
+from wengert.interpreters.recording import GradTracer, Hook, Node, detached
+from wengert.interpreters.reverse import BackwardPass, Filter, ancestors
+from wengert.interpreters.staging import StagingInterpreter
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
-from wengert.tensors.cell import TOP, Cell, Lens, home_of
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.cell import TOP, Cell, ViewInfo, tag_of
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.history_collector import HistoryCollector
 from wengert.tensors.operands import to_value
@@ -35,7 +35,7 @@ gc.callbacks.append(_collector.after_garbage_collection)
 def ones_for(cell: Cell) -> Value:
     """On its device, or the backward pass would start on the host."""
     shape, dtype = cell._value.shape, cell._value.dtype
-    if not in_use or here.frame.mode.is_tracing or (device := device_of(cell._value)) in (CPU, None):
+    if not in_use or thread_state.frame.mode.is_tracing or (device := device_of(cell._value)) in (CPU, None):
         return filled(shape, 1, dtype)
     return broadcast(move(filled((), 1, dtype), device), shape)
 
@@ -61,19 +61,21 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
         raise ValueError(
             f"{caller}: a tensor of shape {node.shape} is not a scalar; sum it, or pass a cotangent of that shape"
         )
-    if watchers and cotangent is None:
-        deliver("the loss", [frame.peek(cell)])
+    if active_hooks and cotangent is None:
+        deliver("the loss", [frame.read_with_history(cell)])
     return node, seed_for(cell, cotangent, caller)
 
 
-def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool) -> dict[Node, Value]:
+def run(
+    frame: Frame, walk: BackwardPass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool
+) -> dict[Node, Value]:
     """Run a pass over the frame's history. With `record`, the gradients have history there too."""
     tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # iterating a weak set is slow
     # `bool` is true of every node, and quicker than a function of ours.
     is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
     frees = None if retain or record else is_unseen
     if not record:
-        seeds = [(node, frame.recorder.beneath(seed)) for node, seed in seeds]
+        seeds = [(node, frame.recorder.unwrap(seed)) for node, seed in seeds]
     found = {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}
     deliver("a gradient", list(found.values()))
     return found
@@ -81,15 +83,15 @@ def run(frame: Frame, walk: Pass, seeds: Sequence[tuple[Node, Value]], retain: b
 
 def deliver(what: str, values: Sequence[Value]) -> None:
     """Show a watcher what is final. Inside a transform it may yet be masked."""
-    if watchers and here.frame.parent is None:
-        debug_hooks.deliver(what, values)
+    if active_hooks and thread_state.frame.parent is None:
+        debug_hooks.on_output(what, values)
 
 
 def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> None:
     """Raise if a pass reaches one of `nodes`, behind which lies history that it cannot follow from here."""
     for node in nodes:
         assert frame.level is not None
-        kind = "view" if isinstance(frame.borrowed[node]._home, Lens) else "tensor"
+        kind = "view" if isinstance(frame.outer_history[node]._tag, ViewInfo) else "tensor"
         raise RuntimeError(
             f"{caller}: inside {frame.level.name} the gradient reaches a {kind} of shape {node.shape} whose history "
             "lies outside; compute it inside the function, or detach() it"
@@ -97,18 +99,20 @@ def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> No
 
 
 def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) -> None:
-    frame = here.frame
+    frame = thread_state.frame
     if frame.mode.transform is not None:
         raise RuntimeError(
             f"backward: .grad cannot be accumulated inside {frame.mode.transform}; use wg.grad or a GradientTape"
         )
     end, seed = _seeded(frame, cell, cotangent, "backward")
-    nodes = ancestry([end])
-    if frame.borrowed:
-        refuse_cut_history(frame, frame.borrowed.keys() & nodes, "backward")
+    nodes = ancestors([end])
+    if frame.outer_history:
+        refuse_cut_history(frame, frame.outer_history.keys() & nodes, "backward")
     # A node with hooks is a target too, so that they run even if the leaves behind it have been pruned.
-    owners = {x: notes.owner and notes.owner() for x in nodes if (notes := x.notes) and (notes.owner or notes.hooks)}
-    found = run(frame, Pass(nodes, owners), [(end, seed if create_graph else detached(seed))], retain, create_graph)
+    owners = {x: notes.owner and notes.owner() for x in nodes if (notes := x.metadata) and (notes.owner or notes.hooks)}
+    found = run(
+        frame, BackwardPass(nodes, owners), [(end, seed if create_graph else detached(seed))], retain, create_graph
+    )
     for node, g in found.items():
         owner = owners[node]
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
@@ -122,27 +126,27 @@ def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) ->
 def _grad_plus(frame: Frame, owner: Cell, g: Value, with_history: bool) -> Cell:
     """A new `.grad` for `owner`, with `g` added."""
     if (earlier := frame.grad_of(owner)) is None:
-        return owner._like(g if with_history else detached(g), frame.home)
+        return owner._like(g if with_history else detached(g), frame.tag)
     if is_half(g.dtype):
-        total = add(cast(frame.peek(frame.total_of(earlier)), float32), cast(g, float32))
-        return frame.as_grad(owner, owner._like(total if with_history else detached(total), frame.home))
-    total = add(frame.peek(earlier), g)
-    return owner._like(total if with_history else detached(total), frame.home)
+        total = add(cast(frame.read_with_history(frame.total_of(earlier)), float32), cast(g, float32))
+        return frame.as_grad(owner, owner._like(total if with_history else detached(total), frame.tag))
+    total = add(frame.read_with_history(earlier), g)
+    return owner._like(total if with_history else detached(total), frame.tag)
 
 
 def frame_of(cells: Sequence[Cell], caller: str) -> Frame:
     """The innermost frame in which one of `cells` was computed. That is where their history is."""
-    homes = {home_of(cell) for cell in cells}
-    frames = here.frame.stack()
-    return reachable(next((frame for frame in frames if frame.home in homes), frames[0]), caller)
+    homes = {tag_of(cell) for cell in cells}
+    frames = thread_state.frame.stack()
+    return reachable(next((frame for frame in frames if frame.tag in homes), frames[0]), caller)
 
 
 def reachable(frame: Frame, caller: str) -> Frame:
     """`frame`, if the running one may make a backward pass over its history."""
-    for inner in here.frame.stack():
-        if inner.home is frame.home:
+    for inner in thread_state.frame.stack():
+        if inner.tag is frame.tag:
             return frame
-        if isinstance(inner.level, Stager):
+        if isinstance(inner.level, StagingInterpreter):
             raise RuntimeError(
                 f"{caller}: what was recorded outside {inner.level.name} cannot be differentiated inside it; "
                 "move the computation, and any tape, into the function"
@@ -161,19 +165,19 @@ def gradients(
         if (node := frame.node_of(x)) is None:
             raise RuntimeError(f"gradients: input {position} does not require grad; compute from wg.watch(x) instead")
         sources.append(node)
-    oldest = 0 if frame.borrowed else min((node.time for node in sources), default=0)
-    nodes = ancestry((node for node, _ in seeds), lambda node: node.time > oldest)
-    if any(id(frame.local(x)) in frame.loans for x in inputs):
-        refuse_cut_history(frame, (frame.borrowed.keys() & nodes) - set(sources), "gradients")
-    found = run(frame, Pass(nodes, set(sources)), seeds, retain, create_graph)
+    oldest = 0 if frame.outer_history else min((node.time for node in sources), default=0)
+    nodes = ancestors((node for node, _ in seeds), lambda node: node.time > oldest)
+    if any(id(frame.resolve(x)) in frame.captures for x in inputs):
+        refuse_cut_history(frame, (frame.outer_history.keys() & nodes) - set(sources), "gradients")
+    found = run(frame, BackwardPass(nodes, set(sources)), seeds, retain, create_graph)
     return [(found[node] if create_graph else detached(found[node])) if node in found else None for node in sources]
 
 
 def retain_grad(cell: Cell) -> None:
-    frame = here.frame
+    frame = thread_state.frame
     if (node := frame.node_of(cell)) is None:
         raise RuntimeError("retain_grad: the tensor has no history, so no gradient will reach it")
-    node.noted().owner = weakref.ref(frame.local(cell))
+    node.ensure_metadata().owner = weakref.ref(frame.resolve(cell))
 
 
 @dataclass(eq=False, repr=False)
@@ -191,17 +195,17 @@ class HookHandle:
 def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
     if not callable(hook):
         raise TypeError(f"register_hook: the hook must be a function, not {type(hook).__name__}")
-    frame = here.frame
-    value, blank = frame.peek(cell), cell._like(filled(cell._value.shape, 0, cell._value.dtype), frame.home)
+    frame = thread_state.frame
+    value, blank = frame.read_with_history(cell), cell._like(filled(cell._value.shape, 0, cell._value.dtype), frame.tag)
     handle = HookHandle([], frame.idle_hooks)
 
     def on_values(g: Value) -> Value | None:
         handle._idle.discard(handle)
-        changed = hook(given := blank._like(g, here.frame.home))  # `Module.to` may have changed the dtype since
+        changed = hook(given := blank._like(g, thread_state.frame.tag))  # `Module.to` may have changed the dtype since
         return None if changed is None else seed_for(given, changed, "the result of a hook")
 
-    while isinstance(value, Recorded):  # every reverse pass that goes through this tensor runs the hook
-        handle._tables.append(value.node.noted().hooks)
+    while isinstance(value, GradTracer):  # every reverse pass that goes through this tensor runs the hook
+        handle._tables.append(value.node.ensure_metadata().hooks)
         handle._tables[-1][handle] = on_values
         value = value.value
     if not handle._tables:

@@ -5,7 +5,7 @@ import operator
 import weakref
 
 from wengert.interpreters.recording import NODE_WORK, Node, clock
-from wengert.interpreters.reverse import ancestry
+from wengert.interpreters.reverse import ancestors
 from wengert.tensors import leak_warning, pruning
 from wengert.utils.locks import Lock
 
@@ -61,7 +61,7 @@ class HistoryCollector:
 
     def prune(self) -> int:
         """Returns about how many bytes that has released."""
-        nodes = ancestry(self._live())
+        nodes = ancestors(self._live())
         exposed = pruning.exposed_among(nodes)
         released = pruning.sever_orphans(nodes, exposed)
         pruning.merge_freed(nodes, exposed)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from wengert.core.dtypes import DType, float32, limits
+from wengert.core.dtypes import DType, float32, float_info
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, reductions
@@ -49,6 +49,6 @@ class Independence:
         largest = reductions.extremum(where(ew.isfinite(sizes), sizes, 0), Max, None, False)
         errors = ew.abs_(gradients - self._scaled(slice_axis(gradients, 0, 0, 1), gradients.ndim - 1))
         # Terms that cancel, such as a shared maximum that is subtracted for stability, leave their rounding errors.
-        coarsest = max(map(limits, (self.dtype, gradients.dtype)), key=lambda info: float(info.eps))
+        coarsest = max(map(float_info, (self.dtype, gradients.dtype)), key=lambda info: float(info.eps))
         allowed = largest * float(coarsest.eps) ** (2 / 3) + float(coarsest.tiny)
         refuse(reductions.any_true(ew.isfinite(errors) & (errors > allowed), None, False), ValueError, _MESSAGE)

@@ -10,8 +10,8 @@ import numpy as np
 from wengert.core.values import Tracer
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell, root_of, share, shared_part
-from wengert.tensors.frames import here
-from wengert.utils.interrupts import imported
+from wengert.tensors.frames import thread_state
+from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.packages import callers, module_of, package_of
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -31,20 +31,20 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
 
 @cache
 def _dispatcher() -> ModuleType:
-    return imported("wengert.numpy_dispatch")
+    return import_uninterrupted("wengert.numpy_dispatch")
 
 
 def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
     """The array to hand out through DLPack. Whoever gets it may write, which no snapshot or history must see."""
-    frame = here.frame
+    frame = thread_state.frame
     if frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS:  # a weight is being ported
         conversion_checks.check_outside_transforms(cell, "DLPack")
     else:
         conversion_checks.check_conversion(cell, "DLPack")
-    root = root_of(frame.local(cell))
-    if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak is None:
+    root = root_of(frame.resolve(cell))
+    if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak_dtype is None:
         if shared_part(root) is None:
-            share(root, np.array(root._value), frame.home)
+            share(root, np.array(root._value), frame.tag)
         part, whole = shared_part(cell), shared_part(root_of(cell))
         # PyTorch aborts on a negative stride.
         if (

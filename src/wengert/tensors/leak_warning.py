@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from wengert.core.devices import Placed
+from wengert.core.devices import DeviceArray
 from wengert.core.values import Value, unwrapped
-from wengert.interpreters.recording import Joint, Node, Outlet, clock
-from wengert.interpreters.reverse import ancestry
+from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode, clock
+from wengert.interpreters.reverse import ancestors
 from wengert.ops.elementwise import add, subtract
 from wengert.tensors.pruning import NODE_BYTES
-from wengert.utils.source_info import users_place, warn
+from wengert.utils.source_info import user_location, warn
 
 LIMIT = 256 << 20  # bytes
 _LOOP = 8  # steps: fewer may well be the parts of one computation
@@ -46,7 +46,7 @@ class LeakWarning:
         steps = _steps(nodes)
         ends = [node for node, count in steps.items() if count > 1]
         start = min((node.time for node in steps), default=0)  # terms of one forward pass all come before their sum
-        self._held = _bytes_of_steps([node for node in ancestry(ends) if node.time >= start])
+        self._held = _bytes_of_steps([node for node in ancestors(ends) if node.time >= start])
         before = 0 if self._held < before else before  # that was another loop's
         if self._held < LIMIT:
             return (LIMIT - self._held) / (self._held - before) if self._held > before else math.inf
@@ -57,7 +57,7 @@ class LeakWarning:
 
     def follow(self, node: Node) -> None:
         """`node` has just been recorded."""
-        step = (node.parents[0] if isinstance(node, Outlet) else None) or node
+        step = (node.parents[0] if isinstance(node, OutputNode) else None) or node
         continued = [parent for parent in step.parents if parent is not None and parent.time in self.suspects]
         if not continued:
             return
@@ -65,7 +65,7 @@ class LeakWarning:
             self.suspects.add(node.time)
             return
         self.suspects, self._warned_at = set(), next(clock)
-        if (line := users_place("")[1:3]) not in _warned:
+        if (line := user_location("")[1:3]) not in _warned:
             _warned.add(line)
             warn((_SUM if _is_sum(step) else _ITERATION).format(f"{line[0]}:{line[1]}", self._held >> 20))
 
@@ -73,7 +73,7 @@ class LeakWarning:
 def _steps(nodes: list[Node]) -> dict[Node, int]:
     """The most steps of a loop that lie on any path to each node, where there is such a step."""
     steps: dict[Node, int] = {}
-    for node in ancestry(nodes):
+    for node in ancestors(nodes):
         count = max([steps.get(parent, 0) for parent in node.parents if parent is not None], default=0)
         if count := count + (_is_sum(node) or _is_repeated_call(node) or _is_iterate(node)):
             steps[node] = count
@@ -85,7 +85,7 @@ def _is_sum(node: Node) -> bool:
 
 
 def _is_iterate(node: Node) -> bool:
-    return node.notes is not None and node.notes.is_iterate and bool(node.parents)
+    return node.metadata is not None and node.metadata.is_iterate and bool(node.parents)
 
 
 def _is_repeated_call(node: Node) -> bool:
@@ -93,7 +93,7 @@ def _is_repeated_call(node: Node) -> bool:
 
     A call that also takes a leaf is a layer, unless its results are iterates.
     """
-    if not isinstance(node, Joint):
+    if not isinstance(node, MultiOutputNode):
         return False
     parents = [parent for parent in node.parents if parent is not None]
     return all(x.parents for x in parents) and any(x.name == node.name or x.op is subtract for x in parents)
@@ -116,8 +116,8 @@ def estimate_bytes(nodes: list[Node]) -> int:
 
 def _kept(nodes: Iterable[Node]) -> Iterable[Value]:
     """The outlets of one call keep the same values."""
-    distinct = {node.parents[0] if isinstance(node, Outlet) else node: node for node in nodes if node.saved}
-    return (x for node in distinct.values() for x in node.kept())
+    distinct = {node.parents[0] if isinstance(node, OutputNode) else node: node for node in nodes if node.saved}
+    return (x for node in distinct.values() for x in node.saved_values())
 
 
 def _blocks(values: Iterable[Value]) -> dict[int, int]:
@@ -126,6 +126,6 @@ def _blocks(values: Iterable[Value]) -> dict[int, int]:
     for x in map(unwrapped, values):
         while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
             x = x.base
-        if isinstance(x, np.ndarray | Placed):
+        if isinstance(x, np.ndarray | DeviceArray):
             found[id(x)] = x.size * x.dtype.itemsize
     return found

@@ -6,22 +6,22 @@ import typing
 from collections.abc import Sequence
 from typing import Self
 
-from wengert.core.dtypes import OF_SCALAR, float64, int64
+from wengert.core.dtypes import SCALAR_DTYPES, float64, int64
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import refuse
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
-from wengert.tensors.cell import Step
-from wengert.tensors.frames import here
-from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, Weak, as_tensor
+from wengert.tensors.cell import ViewOp
+from wengert.tensors.frames import thread_state
+from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tensor
 
 _MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
 _ALL_BITS = 63
 _COUNTER_BITS = 31  # taken for the counter of a loop whose bounds are traced
 
 
-class Number(Weak):
+class Number(WeakScalar):
     """A weak tensor that is immutable and hashes by its value, as a Python number does."""
 
     __slots__ = ("_bits",)
@@ -33,8 +33,8 @@ class Number(Weak):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
 
-    def _view(self, step: Step) -> Tensor:
-        return self._like(step.get(here.frame.read(self)), here.frame.home)
+    def _view(self, step: ViewOp) -> Tensor:
+        return self._like(step.get(thread_state.frame.read(self)), thread_state.frame.tag)
 
     def _unary(self, op: Elementwise) -> Tensor:
         return Number.computed(op, (self,))
@@ -104,8 +104,8 @@ def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
 
 def as_cell(x: object, caller: str) -> Tensor:
     """A leaf of a transform's argument or result as a tensor. A Python number stays weak."""
-    if type(x) in OF_SCALAR:
-        frame = here.frame
-        value = operands.to_value(x, caller, OF_SCALAR[type(x)])
-        return Number.holding(value, frame.home, frame.mode.default_float)
+    if type(x) in SCALAR_DTYPES:
+        frame = thread_state.frame
+        value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])
+        return Number.holding(value, frame.tag, frame.mode.default_float)
     return as_tensor(x, caller)

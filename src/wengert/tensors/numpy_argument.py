@@ -4,8 +4,8 @@ import sys
 from typing import Self, cast
 
 from wengert.core.values import Value
-from wengert.tensors.cell import Cell, Home, Reshaping
-from wengert.tensors.frames import here
+from wengert.tensors.cell import Cell, FrameTag, ReshapeView
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.utils.packages import is_library, module_of
 
@@ -16,11 +16,11 @@ class NumpyArgument(Tensor):
 
     @classmethod
     def viewing(cls, tensor: Cell, argument: object) -> Self:
-        view = cast("Self", here.frame.view(tensor, Reshaping(tensor._value.shape), cls))
+        view = cast("Self", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))
         view._numpy_class = type(argument)
         return view
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         return cast("Self", Tensor._new(value, home))
 
     def __getattribute__(self, name: str) -> object:

@@ -12,25 +12,25 @@ import numpy as np
 from wengert.core import dlpack, dtypes
 from wengert.core.devices import in_use
 from wengert.core.dtypes import (
-    OF_SCALAR,
+    SCALAR_DTYPES,
     DType,
     Scalar,
+    as_dtype,
     bool_,
-    canonical,
+    compute_dtype,
     is_inexact,
     promote,
     promote_weak,
     real_of,
-    working,
 )
-from wengert.core.op import bind, quiet
+from wengert.core.op import bind, no_fp_warnings
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import checked
 from wengert.ops.pointwise import BOOLS, Elementwise, cast, where
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.placement import common_device
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
@@ -64,21 +64,21 @@ def is_array_like(x: object) -> bool:
 
 
 def is_weak(x: object) -> bool:
-    return type(x) in OF_SCALAR or (isinstance(x, Cell) and x._weak is not None)
+    return type(x) in SCALAR_DTYPES or (isinstance(x, Cell) and x._weak_dtype is not None)
 
 
 def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
     """`x` as a value of `dtype`, by default its natural one. NumPy data is copied."""
     if isinstance(x, Cell):
-        value, dtype = here.frame.read(x), dtype or x._weak
-        if x._weak is not None and dtype is not None and value.dtype.kind == "i" and dtype.kind in "iu":
+        value, dtype = thread_state.frame.read(x), dtype or x._weak_dtype
+        if x._weak_dtype is not None and dtype is not None and value.dtype.kind == "i" and dtype.kind in "iu":
             value = _fitting(value, dtype, caller)
         if dtype is None or dtype is value.dtype:
             return value
         refuse_lost_imaginary(value.dtype, dtype, caller)
         return cast(value, dtype)
-    if isinstance(x, int | float | complex) and type(x) in OF_SCALAR:
-        dtype = dtype or promote_weak(None, OF_SCALAR[type(x)], here.frame.mode.default_float)
+    if isinstance(x, int | float | complex) and type(x) in SCALAR_DTYPES:
+        dtype = dtype or promote_weak(None, SCALAR_DTYPES[type(x)], thread_state.frame.mode.default_float)
         return _from_python(x, dtype, caller)
     if isinstance(x, list | tuple | range):
         return _from_sequence(x, caller, dtype)
@@ -86,14 +86,14 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         raise TypeError(f"{caller}: a masked array would lose its mask; pass x.filled(...)")
     if isinstance(x, np.ndarray | np.generic | int | float | complex | memoryview) or _converts_itself(x):
         array = dlpack.as_array(x)
-        natural = canonical(array.dtype, caller)
+        natural = as_dtype(array.dtype, caller)
         if dtype is not None:
             refuse_lost_imaginary(natural, dtype, caller)
         if _capture.convert is not None and (live := _capture.convert(array)) is not None:
             return cast(live, dtype or natural)
         if dtype is not None and dtype.kind in "iu" and is_inexact(natural):  # NumPy's cast would not saturate
             return cast(array.astype(natural, "C"), dtype)
-        copy: np.ndarray = quiet().run(array.astype, dtype or natural, "C")
+        copy: np.ndarray = no_fp_warnings().run(array.astype, dtype or natural, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
 
@@ -121,7 +121,7 @@ def _describe(x: object) -> str:
 
 def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
     try:
-        return quiet().run(np.array, data, dtype)
+        return no_fp_warnings().run(np.array, data, dtype)
     except TypeError:
         raise TypeError(f"{caller}: {data!r:.60} does not fit {dtype}; take its real part first") from None
     except OverflowError:
@@ -142,10 +142,10 @@ def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
 
 def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) -> Value:
     kinds = _element_types(items)
-    if kinds <= OF_SCALAR.keys():
+    if kinds <= SCALAR_DTYPES.keys():
         widest = next((kind for kind in (complex, float, int, bool) if kind in kinds), float)
         try:
-            return _from_python(items, dtype or promote_weak(None, OF_SCALAR[widest], default_float()), caller)
+            return _from_python(items, dtype or promote_weak(None, SCALAR_DTYPES[widest], default_float()), caller)
         except ValueError as error:
             if "inhomogeneous" not in str(error):
                 raise
@@ -164,7 +164,7 @@ def _elements(items: Sequence[object]) -> list[object]:
     for item in items:
         if not isinstance(item, list | tuple | range):
             found.append(item)
-        elif (kinds := _element_types(item)) <= OF_SCALAR.keys():
+        elif (kinds := _element_types(item)) <= SCALAR_DTYPES.keys():
             found += [kind() for kind in kinds]
         else:
             found += _elements(item)
@@ -172,7 +172,7 @@ def _elements(items: Sequence[object]) -> list[object]:
 
 
 def default_float() -> DType:
-    return here.frame.mode.default_float
+    return thread_state.frame.mode.default_float
 
 
 def result_dtype(caller: str, operands: Sequence[object]) -> DType:
@@ -183,15 +183,15 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
     weak: list[DType] = []
     fallback = default_float()
     for x in _elements(operands):
-        if type(x) in OF_SCALAR:
-            weak.append(OF_SCALAR[type(x)])
-        elif isinstance(x, Cell) and x._weak is not None:
+        if type(x) in SCALAR_DTYPES:
+            weak.append(SCALAR_DTYPES[type(x)])
+        elif isinstance(x, Cell) and x._weak_dtype is not None:
             weak.append(x._value.dtype)
-            fallback = promote(fallback, real_of(x._weak))
+            fallback = promote(fallback, real_of(x._weak_dtype))
         elif isinstance(x, Cell):
             strong.append(x._value.dtype)
         else:
-            strong.append(canonical(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype)
+            strong.append(as_dtype(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype)
     found = reduce(promote, strong) if strong else None
     for dtype in dict.fromkeys(weak):
         found = promote_weak(found, dtype, fallback)
@@ -199,9 +199,9 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
 
 
 def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
-    cells = [x for x in operands if isinstance(x, Cell) and x._weak is None]
+    cells = [x for x in operands if isinstance(x, Cell) and x._weak_dtype is None]
     if not in_use and len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1:
-        return list(map(here.frame.read, cells))
+        return list(map(thread_state.frame.read, cells))
     dtype = result_dtype(caller, operands)
     return [to_value(x, caller, dtype) for x in operands]
 
@@ -223,8 +223,8 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
     if op.gives == bool_ and dtype == dtypes.float64 and (signs := _of_both_signs(op.name, operands)):
         return _compared_exactly(op, *signs)
     if exactly and (dtype.kind != "b" or op in _ARITHMETIC):
-        dtype = dtypes.widest(dtype) if is_inexact(dtype) else dtypes.int64
-    wide = working(dtype)
+        dtype = dtypes.accumulation_dtype(dtype) if is_inexact(dtype) else dtypes.int64
+    wide = compute_dtype(dtype)
     if wide.kind == "c" and op.on_complex is not None:
         return op.on_complex(*[to_value(x, op.name, dtype) for x in operands])
     if wide.kind not in op.takes:
@@ -241,7 +241,7 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
 
 def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b: object) -> Value:
     x, y = promoted(caller, (a, b))
-    wide = working(x.dtype)
+    wide = compute_dtype(x.dtype)
     return f(x, y) if wide is x.dtype else cast(f(cast(x, wide), cast(y, wide)), x.dtype)
 
 
@@ -254,7 +254,7 @@ def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> tu
     if len(strong) != 1 or result_dtype(caller, strong).kind not in "iu":
         return dtype, operands
     if is_inexact(dtype):
-        return dtypes.widest(dtype), operands
+        return dtypes.accumulation_dtype(dtype), operands
     numbers = [x for x in operands if type(x) in (int, bool) and isinstance(x, int)]
     if not numbers:  # the number is traced
         return dtypes.float64 if dtype == dtypes.uint64 else dtypes.int64, operands

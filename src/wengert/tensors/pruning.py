@@ -17,7 +17,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from wengert.interpreters.recording import Joint, Node, Outlet, source
+from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode, source_node
 from wengert.tensors.cell import TOP, Cell
 
 NODE_BYTES = 250
@@ -29,7 +29,7 @@ def is_intact(nodes: list[Node]) -> bool:
     if None in map(attrgetter("saved"), nodes):
         return False
     parents = set(_parents_of(nodes)).difference(nodes)
-    if joints := [node for node in parents if isinstance(node, Joint)]:
+    if joints := [node for node in parents if isinstance(node, MultiOutputNode)]:
         parents = parents.union(_parents_of(joints)).difference(nodes, joints)
     return all(node is None or _is_live_leaf(node) for node in parents)
 
@@ -39,14 +39,14 @@ def _parents_of(nodes: Sequence[Node]) -> Iterator[Node | None]:
 
 
 def _is_live_leaf(node: Node) -> bool:
-    owner = node.notes and node.notes.owner and node.notes.owner()
+    owner = node.metadata and node.metadata.owner and node.metadata.owner()
     return not node.parents and isinstance(owner, Cell) and TOP.recorder.node_of(owner._value) is node
 
 
 def has_lost_leaf(node: Node) -> bool:
     """Whether the op or the call that made `node` took a leaf that is gone."""
-    step = node.parents[0] if isinstance(node, Outlet) else node
-    owners = [x.notes.owner for x in (step.parents if step else ()) if x and not x.parents and x.notes]
+    step = node.parents[0] if isinstance(node, OutputNode) else node
+    owners = [x.metadata.owner for x in (step.parents if step else ()) if x and not x.parents and x.metadata]
     return any(owner is not None and owner() is None for owner in owners)
 
 
@@ -54,7 +54,7 @@ def _references(nodes: list[Node]) -> list[int]:
     return list(map(sys.getrefcount, nodes))
 
 
-(_UNREFERENCED,) = _references([source(np.empty(0))])
+(_UNREFERENCED,) = _references([source_node(np.empty(0))])
 
 
 def exposed_among(nodes: list[Node]) -> set[Node]:
@@ -63,7 +63,7 @@ def exposed_among(nodes: list[Node]) -> set[Node]:
     return {
         node
         for node, references in zip(nodes, _references(nodes), strict=True)
-        if references > _UNREFERENCED + children.get(id(node), 0) or (node.notes is not None and node.notes.hooks)
+        if references > _UNREFERENCED + children.get(id(node), 0) or (node.metadata is not None and node.metadata.hooks)
     }
 
 
@@ -75,7 +75,7 @@ def sever_orphans(nodes: Sequence[Node], exposed: set[Node]) -> int:
             needed.add(node)
         elif any(node.parents):
             released += NODE_BYTES + sum(x.size * x.dtype.itemsize for x in node.saved or ())
-            node.sever()
+            node.drop_ancestors()
     return released
 
 
@@ -115,13 +115,13 @@ def _is_view(node: Node) -> bool:
 def _blocker(node: Node, behind_parents: list[Node | None]) -> Node | None:
     if node.saved is None:
         return None if _is_view(node) else node
-    if isinstance(node, Outlet) or not all(behind_parents):  # a call's result need not depend on every argument
+    if isinstance(node, OutputNode) or not all(behind_parents):  # a call's result need not depend on every argument
         return None
     return max(filter(None, behind_parents), key=attrgetter("time"))
 
 
 def _block(node: Node, blocker: Node, frontier: frozenset[Node]) -> None:
     if blocker is not node:
-        node.noted().excuse = sys.intern(blocker.excuse())
+        node.ensure_metadata().freed_message = sys.intern(blocker.freed_message())
     # A tape that is still open stops at the blocker, which is older than the tape. So it must stop at this node too.
     node.time, node.parents, node.saved = blocker.time, tuple(frontier), None

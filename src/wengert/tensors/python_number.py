@@ -15,15 +15,15 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from wengert.core.dtypes import OF_SCALAR, DTypeLike, Scalar
+from wengert.core.dtypes import SCALAR_DTYPES, DTypeLike, Scalar
 from wengert.core.tree import exact
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors import operands
-from wengert.tensors.cell import Cell, Home, home_of
-from wengert.tensors.frames import here
-from wengert.tensors.functionalization import beside
+from wengert.tensors.cell import Cell, FrameTag, tag_of
+from wengert.tensors.frames import thread_state
+from wengert.tensors.functionalization import in_frame_of
 from wengert.tensors.number import Number
 from wengert.utils.packages import module_of, package_of
 
@@ -37,7 +37,7 @@ _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 
 
 def fits_64_bits(x: object) -> bool:
-    return type(x) in OF_SCALAR and (type(x) is not int or -(2**63) <= x < 2**63)
+    return type(x) in SCALAR_DTYPES and (type(x) is not int or -(2**63) <= x < 2**63)
 
 
 def _kind(x: object) -> Hashable:
@@ -45,31 +45,31 @@ def _kind(x: object) -> Hashable:
     return type(x).__name__, type(x) is int and abs(x) <= _EXACT_IN_FLOAT, fits_64_bits(x)
 
 
-class Slot(NamedTuple):
-    """Refers to an earlier number of an `Arithmetic`."""
+class NumberRef(NamedTuple):
+    """Refers to an earlier number of an `NumberGuards`."""
 
     position: int
 
 
-class Operation(NamedTuple):
+class NumberOperation(NamedTuple):
     result: int  # the position of the slot that receives the result
     function: Function
-    args: tuple[object, ...]  # each is a constant, or the `Slot` that holds a number of the trace
+    args: tuple[object, ...]  # each is a constant, or the `NumberRef` that holds a number of the trace
     describe: Callable[[object], Hashable] | None  # the part of the result that the trace depends on, if any
     expected: Hashable
 
 
-class Arithmetic:
+class NumberGuards:
     """The operations of one trace on its Python numbers."""
 
     def __init__(self) -> None:
         self._inputs: dict[int, int] = {}  # for each slot that holds an argument, the position of the program's input
-        self._operations: list[Operation] = []
+        self._operations: list[NumberOperation] = []
         self._count = 0
 
-    def _new_slot(self) -> Slot:
+    def _new_slot(self) -> NumberRef:
         self._count += 1
-        return Slot(self._count - 1)
+        return NumberRef(self._count - 1)
 
     def argument(self, position: int, staged: Cell, example: Scalar) -> PythonNumber:
         slot = self._new_slot()
@@ -78,10 +78,12 @@ class Arithmetic:
 
     def record(
         self, function: Function, args: Sequence[object], describe: Callable[[object], Hashable] | None, result: object
-    ) -> Slot:
+    ) -> NumberRef:
         slot = self._new_slot()
         given = tuple(x._slot if isinstance(x, PythonNumber) else x for x in args)
-        self._operations.append(Operation(slot.position, function, given, describe, describe and describe(result)))
+        self._operations.append(
+            NumberOperation(slot.position, function, given, describe, describe and describe(result))
+        )
         return slot
 
     def finish(self) -> Self | None:
@@ -89,7 +91,7 @@ class Arithmetic:
         needed: set[int] = set()
         for x in reversed(self._operations):
             if x.describe is not None or x.result in needed:
-                needed.update([x.result], [arg.position for arg in x.args if type(arg) is Slot])
+                needed.update([x.result], [arg.position for arg in x.args if type(arg) is NumberRef])
         self._operations = [x for x in self._operations if x.result in needed]
         self._inputs = {slot: position for slot, position in self._inputs.items() if slot in needed}
         return self if self._operations else None
@@ -98,7 +100,7 @@ class Arithmetic:
         """Whether the trace is right for a call with these inputs."""
         numbers = {slot: cast("np.ndarray", values[position]).item() for slot, position in self._inputs.items()}
         for slot, function, given, describe, expected in self._operations:
-            args = [numbers[x.position] if type(x) is Slot else x for x in given]
+            args = [numbers[x.position] if type(x) is NumberRef else x for x in given]
             if function in (pow, operator.lshift) and len(args) == 2 and _is_huge(args[1]):
                 return False
             numbers[slot] = result = _outcome(function, args)
@@ -130,24 +132,24 @@ def _is_called_by_user() -> bool:
 
 class PythonNumber(Number):
     __slots__ = ("_arithmetic", "_example", "_slot")
-    _arithmetic: Arithmetic
+    _arithmetic: NumberGuards
     _example: Scalar  # its value in the call that is being traced
-    _slot: Slot
+    _slot: NumberRef
 
     @classmethod
-    def standing_for(cls, example: Scalar, value: Value, arithmetic: Arithmetic, slot: Slot) -> Self:
-        frame = here.frame
-        number = cls.holding(value, frame.home, frame.mode.default_float)
+    def standing_for(cls, example: Scalar, value: Value, arithmetic: NumberGuards, slot: NumberRef) -> Self:
+        frame = thread_state.frame
+        number = cls.holding(value, frame.tag, frame.mode.default_float)
         number._example, number._arithmetic, number._slot = example, arithmetic, slot
         return number
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         """Inside a further transform, or after the call, it is an ordinary traced number."""
-        return cast("Self", Number.holding(value, home, self._weak))
+        return cast("Self", Number.holding(value, home, self._weak_dtype))
 
     def _is_live(self) -> bool:
         """Whether its trace is still running. Python may keep the number for longer."""
-        return home_of(self).outer is not None and not home_of(self).recorder.closed
+        return tag_of(self).outer is not None and not tag_of(self).recorder.closed
 
     def pinned(self) -> Scalar:
         """The real number, under a guard that it stays the same."""
@@ -155,7 +157,7 @@ class PythonNumber(Number):
         return self._example
 
     def _combines_with(self, x: object) -> bool:
-        return type(x) in OF_SCALAR or (isinstance(x, PythonNumber) and x._arithmetic is self._arithmetic)
+        return type(x) in SCALAR_DTYPES or (isinstance(x, PythonNumber) and x._arithmetic is self._arithmetic)
 
     def __getattribute__(self, name: str) -> object:
         """`isinstance` asks for `__class__` when the real class does not match."""
@@ -172,11 +174,11 @@ class PythonNumber(Number):
     # Reading the value is a guard of the trace that the number belongs to, also inside the body of a loop.
 
     def item(self) -> float:
-        with beside(self):
+        with in_frame_of(self):
             return super().item()
 
     def __bool__(self) -> bool:
-        with beside(self):
+        with in_frame_of(self):
             return super().__bool__()
 
     def __int__(self) -> int:
@@ -195,12 +197,12 @@ class PythonNumber(Number):
         """`function(*args)`. It is staged as `op` where that gives the same number, and is otherwise a constant."""
         examples = [x._example if isinstance(x, PythonNumber) else x for x in args]
         result, arithmetic = _outcome(function, examples), self._arithmetic
-        with beside(self):
+        with in_frame_of(self):
             if op is None or not _is_stageable(function, examples, result):
                 slot = arithmetic.record(function, args, exact, result)
                 if not fits_64_bits(result):
                     return function(*examples)
-                value = operands.to_value(result, "jit", OF_SCALAR[type(result)])
+                value = operands.to_value(result, "jit", SCALAR_DTYPES[type(result)])
             else:
                 slot = self._record_conditions(function, args, examples, result)
                 value = _staged(op, args, type(result))
@@ -208,7 +210,7 @@ class PythonNumber(Number):
 
     def _record_conditions(
         self, function: Function, args: Sequence[object], examples: Sequence[object], result: object
-    ) -> Slot:
+    ) -> NumberRef:
         """Guard that the operation stays one that the program gets right."""
         types = set(map(type, examples))
         if _needs_exact_floats(function, types):
@@ -233,13 +235,13 @@ def _is_stageable(function: Function, args: Sequence[object], result: object) ->
 
 def _staged(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
     """Bools and integers first take the result's type, as Python's do in `True + True` and `10 ** -1`."""
-    dtype, frame = OF_SCALAR[result_type], here.frame
+    dtype, frame = SCALAR_DTYPES[result_type], thread_state.frame
 
     def converted(x: object) -> object:
         is_integer = type(x._example if isinstance(x, PythonNumber) else x) in (bool, int)
         if not is_integer or result_type is bool:
             return x
-        return Number.holding(operands.to_value(x, op.name, dtype), frame.home, frame.mode.default_float)
+        return Number.holding(operands.to_value(x, op.name, dtype), frame.tag, frame.mode.default_float)
 
     return pointwise.cast(operands.apply(op, list(map(converted, args)), exactly=True), dtype)
 

@@ -3,16 +3,16 @@
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.debug_hooks import watchers
-from wengert.core.devices import Placed
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import bool_
-from wengert.core.op import quiet
-from wengert.core.values import Tracer, Value, Wrapper, observe, settle, type_of, unwrapped
-from wengert.interpreters.staging import Staged, Stager
+from wengert.core.op import no_fp_warnings
+from wengert.core.values import Tracer, Value, WrapperTracer, concretize, strip_closed_tracers, type_of, unwrapped
+from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import Sharded
 from wengert.tensors.cell import Cell, shared_part
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 
 
 def concrete(value: Value) -> np.ndarray:
@@ -24,21 +24,23 @@ def concrete(value: Value) -> np.ndarray:
 
 def shared_values(cell: Cell) -> np.ndarray | None:
     """The values of a tensor at the top level that shares another library's memory, without copying them."""
-    frame = here.frame
+    frame = thread_state.frame
     return shared_part(cell) if frame.parent is None and not frame.watched else None
 
 
 def to_numpy(cell: Cell) -> np.ndarray:
-    if watchers:
-        debug_hooks.deliver("NumPy", [here.frame.peek(cell)])
+    if active_hooks:
+        debug_hooks.on_output("NumPy", [thread_state.frame.read_with_history(cell)])
     return _array(cell)
 
 
 def _array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
-    array = concrete(here.frame.peek(cell)) if array is None else array
+    array = concrete(thread_state.frame.read_with_history(cell)) if array is None else array
     # A view counts as a holder of the array, so the tensor's next write will go to a copy.
-    view: np.ndarray = array.view() if cell._weak is None else quiet().run(array.astype, cell._weak)
+    view: np.ndarray = (
+        array.view() if cell._weak_dtype is None else no_fp_warnings().run(array.astype, cell._weak_dtype)
+    )
     view.flags.writeable = False
     return view
 
@@ -50,38 +52,40 @@ def _require_one_element(cell: Cell, caller: str, remedy: str) -> None:
 
 def only_element(cell: Cell, caller: str) -> float:
     _require_one_element(cell, caller, "index it, or use tolist()")
-    if watchers:
-        debug_hooks.deliver(f"{caller}()", [here.frame.peek(cell)])
-    number: float = observe(here.frame.peek(cell)).item()
+    if active_hooks:
+        debug_hooks.on_output(f"{caller}()", [thread_state.frame.read_with_history(cell)])
+    number: float = concretize(thread_state.frame.read_with_history(cell)).item()
     return number
 
 
 def truth(cell: Cell) -> bool:
     """Under `jit` only the outcome is guarded, not the number."""
     _require_one_element(cell, "bool", "use any() or all()")
-    value = here.frame.peek(cell)
-    return bool(observe(cast(value, bool_) if isinstance(value, Tracer) else value))
+    value = thread_state.frame.read_with_history(cell)
+    return bool(concretize(cast(value, bool_) if isinstance(value, Tracer) else value))
 
 
 def formatted(cell: Cell, spec: str) -> str:
     """One number is formatted as that, unless it is not known yet and no format asks for it."""
     if spec:
         return format(only_element(cell, "format"), spec)
-    value = unwrapped(here.frame.peek(cell))
-    return str(cell if value.shape or (isinstance(value, Tracer) and not isinstance(value, Placed)) else _array(cell))
+    value = unwrapped(thread_state.frame.read_with_history(cell))
+    return str(
+        cell if value.shape or (isinstance(value, Tracer) and not isinstance(value, DeviceArray)) else _array(cell)
+    )
 
 
 def show(cell: Cell, kind: str, *extra: str) -> str:
-    frame = here.frame
-    value = frame.peek(cell)
+    frame = thread_state.frame
+    value = frame.read_with_history(cell)
     node = frame.recorder.node_of(value)
-    notes = [f"dtype={cell._weak or value.dtype}", *extra]
+    notes = [f"dtype={cell._weak_dtype or value.dtype}", *extra]
     if node is not None:
         notes.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
     value = unwrapped(value)
-    if isinstance(value, Placed):
+    if isinstance(value, DeviceArray):
         notes.insert(1, f"device={value.device.name!r}")
-    if isinstance(value, Tracer) and not isinstance(value, Placed):
+    if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
         body = f"<{type_of(value)} inside {value.level.name}>"
     else:
         body = np.array2string(_array(cell), separator=", ", prefix=f"{kind}(")
@@ -91,19 +95,23 @@ def show(cell: Cell, kind: str, *extra: str) -> str:
 
 def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """The values, for a function whose result's size depends on them."""
-    value = settle(here.frame.peek(cell))
-    while isinstance(value, Wrapper):
-        value = settle(value.value)
-    if isinstance(value, Staged) and value.size == 1:
-        return observe(value)
-    if isinstance(value, Staged) and isinstance(value.level, Stager) and (array := value.level.fold(value)) is not None:
+    value = strip_closed_tracers(thread_state.frame.read_with_history(cell))
+    while isinstance(value, WrapperTracer):
+        value = strip_closed_tracers(value.value)
+    if isinstance(value, StagingTracer) and value.size == 1:
+        return concretize(value)
+    if (
+        isinstance(value, StagingTracer)
+        and isinstance(value.level, StagingInterpreter)
+        and (array := value.level.constant_fold(value)) is not None
+    ):
         return array
-    if isinstance(value, Tracer) and not isinstance(value, Placed):
+    if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
     return concrete(value)
 
 
 def wait_for(cell: Cell) -> None:
-    value = unwrapped(here.frame.peek(cell))
-    for part in value.parts if isinstance(value, Sharded) else [value] if isinstance(value, Placed) else []:
+    value = unwrapped(thread_state.frame.read_with_history(cell))
+    for part in value.parts if isinstance(value, Sharded) else [value] if isinstance(value, DeviceArray) else []:
         part.device._wait(part)

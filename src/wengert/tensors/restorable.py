@@ -11,8 +11,8 @@ from wengert.core.dtypes import float64, is_inexact, kind
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.recording import detached
 from wengert.ops.elementwise import isfinite
-from wengert.tensors.cell import Home
-from wengert.tensors.frames import here
+from wengert.tensors.cell import FrameTag
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.operands import is_array_like
 from wengert.tensors.scopes import default_dtype
@@ -27,10 +27,10 @@ class ReadOnly(Tensor):
 
     @classmethod
     def of(cls, x: Tensor) -> Tensor:
-        frame = here.frame
-        return cls._new(detached(frame.peek(x)), frame.home)
+        frame = thread_state.frame
+        return cls._new(detached(frame.read_with_history(x)), frame.tag)
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         """A copy is writable. A write to the stand-in inside a transform raises when the transform ends."""
         return cast("Self", Tensor._new(value, home))
 

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, _GeneratorContextManager, context
 from typing import TypeVar, overload
 
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
-from wengert.core.dtypes import DTypeLike, canonical, kind
-from wengert.tensors.frames import Mode, here
+from wengert.core.dtypes import DTypeLike, as_dtype, kind
+from wengert.tensors.frames import Mode, thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import require_callable
 
@@ -24,13 +24,13 @@ def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
     """
     if f is not None:
         require_callable(f, "no_grad")
-    scope = changed(lambda mode: mode._replace(recording=False))
+    scope = override_mode(lambda mode: mode._replace(recording=False))
     return scope if f is None else scope(f)
 
 
 @contextmanager
-def changed(change: Callable[[Mode], Mode]) -> Iterator[None]:
-    frame = here.frame
+def override_mode(change: Callable[[Mode], Mode]) -> Iterator[None]:
+    frame = thread_state.frame
     before = frame.mode
     frame.set_mode(change(before))
     try:
@@ -46,29 +46,29 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     ...     wg.ones(2).dtype
     dtype('float64')
     """
-    chosen = canonical(dtype, "default_dtype")
+    chosen = as_dtype(dtype, "default_dtype")
     if kind(chosen) != "f":
         raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
-    return changed(lambda mode: mode._replace(default_float=chosen))
+    return override_mode(lambda mode: mode._replace(default_float=chosen))
 
 
 def no_jit() -> _GeneratorContextManager[None]:
     """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
-    return changed(lambda mode: mode._replace(inlining=True, eager=True))
+    return override_mode(lambda mode: mode._replace(inlining=True, eager=True))
 
 
 def device(device: Device | str) -> _GeneratorContextManager[None]:
     """Make new tensors on `device`, and refuse to compute on those of another."""
     if (chosen := as_device(device, "device")) is not CPU:
         in_use.add(chosen)
-    return changed(lambda mode: mode._replace(device=chosen))
+    return override_mode(lambda mode: mode._replace(device=chosen))
 
 
-def where_it_lies(x: Tensor) -> AbstractContextManager[None]:
+def device_guard(x: Tensor) -> AbstractContextManager[None]:
     """A scope for the tensors that are made to go with `x`."""
     return device(x.device) if in_use and device_of(x._value) is not None else nullcontext()
 
 
-def anywhere() -> _GeneratorContextManager[None]:
+def no_device_scope() -> _GeneratorContextManager[None]:
     """Suspends `device`, for work that is done wherever its operands lie."""
-    return changed(lambda mode: mode._replace(device=None))
+    return override_mode(lambda mode: mode._replace(device=None))

@@ -14,19 +14,19 @@ from wengert.core.dtypes import is_inexact
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.core.world import job
-from wengert.interpreters.batching import Batcher
+from wengert.interpreters.batching import BatchInterpreter
 from wengert.interpreters.recording import Node, clock, detached
-from wengert.interpreters.reverse import Pass, ancestry
+from wengert.interpreters.reverse import BackwardPass, ancestors
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.tensors import history
-from wengert.tensors.cell import Lens, home_of, root_of
-from wengert.tensors.frames import Frame, Watch, here
+from wengert.tensors.cell import ViewInfo, root_of, tag_of
+from wengert.tensors.frames import Frame, TapeWatch, thread_state
 from wengert.tensors.gradient_sources import sources as known_sources
 from wengert.tensors.independence import Independence
 from wengert.tensors.tensor import Tensor
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 
 class GradientTape:
@@ -45,7 +45,7 @@ class GradientTape:
         self._persistent, self._spent = persistent, False
         self._frame: Frame | None = None
         self._spans: list[list[float]] = []
-        self._watches: dict[int, Watch] = {}
+        self._watches: dict[int, TapeWatch] = {}
 
     def __enter__(self) -> Self:
         frame = self._own_frame("GradientTape")
@@ -61,8 +61,8 @@ class GradientTape:
 
     def _own_frame(self, caller: str) -> Frame:
         """The running frame, which must be the one in which the tape was first used."""
-        frame = here.frame
-        if self._frame is not None and self._frame.home is not frame.home:
+        frame = thread_state.frame
+        if self._frame is not None and self._frame.tag is not frame.tag:
             raise RuntimeError(f"{caller}: a tape cannot record both inside and outside a transform; use two tapes")
         self._frame = frame
         return frame
@@ -113,10 +113,10 @@ class GradientTape:
                 raise ValueError(f"watch: expected a tensor, not {type(x).__name__}; convert it with wg.asarray")
             if not is_inexact(x.dtype):
                 raise TypeError(f"watch: only floats have gradients, not {x.dtype}; convert with astype")
-            cell = frame.local(x)
+            cell = frame.resolve(x)
             self._watches[id(cell)] = frame.watch(cell, self)
 
-    @transform
+    @api_boundary
     def gradient(self, target: object, sources: object, output_gradients: object = None) -> Tree:
         """The gradient of `target` for each tensor in the tree `sources`, or None where the tape saw no connection.
 
@@ -130,7 +130,7 @@ class GradientTape:
         cells, structure = tensors_of(sources, "gradient", "sources")
         return gradient_tree(structure, cells, self._pull("gradient", targets, seeds, cells))
 
-    @transform
+    @api_boundary
     def jacobian(self, target: Tensor, sources: object) -> Tree:
         """The derivative of each element of `target` by each of a source, with the shapes of the two side by side."""
         _one_tensor(target, "jacobian", "target")
@@ -140,7 +140,7 @@ class GradientTape:
             structure, cells, [g if g is None else reshape(g, target.shape + g.shape[1:]) for g in rows]
         )
 
-    @transform
+    @api_boundary
     def batch_jacobian(self, target: Tensor, source: Tensor) -> Tensor | None:
         """The Jacobian of each `target[i]` with respect to `source[i]`. It raises if examples depend on each other."""
         _one_tensor(target, "batch_jacobian", "target")
@@ -157,24 +157,24 @@ class GradientTape:
             return None
         test.check(detached(slice_axis(found, 0, count, found.shape[0])))
         rows = slice_axis(found, 0, 0, count)
-        return source._like(reshape(moveaxis(rows, 0, 1), target.shape + source.shape[1:]), here.frame.home)
+        return source._like(reshape(moveaxis(rows, 0, 1), target.shape + source.shape[1:]), thread_state.frame.tag)
 
     def _pull_each(self, caller: str, target: Tensor, seeds: Value, sources: list[Tensor]) -> list[Value | None]:
         """The gradients for a whole batch of seeds, in one pass."""
-        level = Batcher(caller)
+        level = BatchInterpreter(caller)
         try:
             found = self._pull(caller, [target], [level.wrap(seeds)], sources)
         finally:
             level.closed = True
-        return [g if g is None else broadcast(level.beneath(g), (seeds.shape[0], *g.shape)) for g in found]
+        return [g if g is None else broadcast(level.unwrap(g), (seeds.shape[0], *g.shape)) for g in found]
 
     def _source_node(self, frame: Frame, x: Tensor) -> Node | None:
-        cell = frame.local(x)
+        cell = frame.resolve(x)
         if node := frame.recorder.node_of(cell._value):
             return node
         if watch := self._watches.get(id(cell)):
             return watch.node
-        return cell._home.node if isinstance(cell._home, Lens) else None  # a view of a tensor that was watched
+        return cell._tag.node if isinstance(cell._tag, ViewInfo) else None  # a view of a tensor that was watched
 
     def _pull(
         self, caller: str, targets: list[Tensor], seeds: list[Value], sources: list[Tensor]
@@ -183,21 +183,21 @@ class GradientTape:
         if self._frame is None or not self._spans:
             raise RuntimeError(f"{caller}: the tape has recorded nothing; compute the target in its `with` block")
         frame = history.reachable(self._frame, caller)
-        if frame.home is here.frame.home:
-            frame = here.frame  # at the top level, the tape may have been recorded by another thread
-        elif any(home_of(y) is here.frame.home for y in targets):
+        if frame.tag is thread_state.frame.tag:
+            frame = thread_state.frame  # at the top level, the tape may have been recorded by another thread
+        elif any(tag_of(y) is thread_state.frame.tag for y in targets):
             raise RuntimeError(f"{caller}: the target was computed inside a transform, so open the tape there too")
         ends = [(node, g) for y, g in zip(targets, seeds, strict=True) if (node := self._source_node(frame, y))]
         starts = [self._source_node(frame, x) for x in sources]
-        nodes = ancestry((node for node, _ in ends), self._sees)
-        if frame.borrowed:
+        nodes = ancestors((node for node, _ in ends), self._sees)
+        if frame.outer_history:
             history.refuse_cut_history(frame, _views_of(frame, sources).intersection(nodes), caller)
-        walk = Pass(nodes, {node for node in starts if node}, self._sees)
+        walk = BackwardPass(nodes, {node for node in starts if node}, self._sees)
         if not self._persistent:
             self._spent = True
             self._close()
             self._frame.unspent_tapes.discard(self)
-        mode = here.frame.mode
+        mode = thread_state.frame.mode
         found = history.run(frame, walk, ends, self._persistent, record=mode.recording and bool(frame.open_tapes))
         enclosed = mode.recording and (mode.taping or mode.differentiator is not None)
         return [(found[node] if enclosed else detached(found[node])) if node in found else None for node in starts]
@@ -205,8 +205,8 @@ class GradientTape:
 
 def _views_of(frame: Frame, sources: list[Tensor]) -> set[Node]:
     """The nodes of views that were made outside the frame, of one of `sources`."""
-    bases = {id(loan.outer) for x in sources if (loan := frame.loans.get(id(frame.local(x))))}
-    return {node for node, x in frame.borrowed.items() if isinstance(x._home, Lens) and id(root_of(x)) in bases}
+    bases = {id(loan.original) for x in sources if (loan := frame.captures.get(id(frame.resolve(x))))}
+    return {node for node, x in frame.outer_history.items() if isinstance(x._tag, ViewInfo) and id(root_of(x)) in bases}
 
 
 def _basis(shape: tuple[int, ...], like: Tensor) -> np.ndarray:
@@ -226,7 +226,7 @@ def tensors_of(items: object, caller: str, argument: str) -> tuple[list[Tensor],
 
 
 def gradient_tree(structure: tree.Structure, sources: list[Tensor], gradients: list[Value | None]) -> object:
-    home = here.frame.home
+    home = thread_state.frame.tag
     cells = [g if g is None else x._like(g, home) for x, g in zip(sources, gradients, strict=True)]
     if job.world.size > 1:
         known_sources.note(cells, sources)

@@ -10,27 +10,27 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core import debug_hooks, dlpack, dtypes
-from wengert.core.debug_hooks import watchers
+from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, as_device, device_of, in_use
-from wengert.core.dtypes import DType, DTypeLike, canonical, constant, is_inexact
-from wengert.core.op import bind, quiet
-from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, fill_in
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, constant, is_inexact
+from wengert.core.op import bind, no_fp_warnings
+from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, resolve_reshape
 from wengert.core.tree import Tree
-from wengert.core.values import CONCRETE, Tracer, Value
-from wengert.interpreters.recording import Node, Recorded, detached
+from wengert.core.values import NUMPY_TYPES, Tracer, Value
+from wengert.interpreters.recording import GradTracer, Node, detached
 from wengert.ops import contraction, elementwise as ew, extrema, pointwise, reductions, shaping
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.indexing import Masking, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
 from wengert.tensors import conversion_checks, history, interop, operands, reading
-from wengert.tensors.cell import Cell, Home, Reshaping, Step, Transposing
-from wengert.tensors.dtype_views import ImaginaryPart, RealPart, Rounding
-from wengert.tensors.frames import here
+from wengert.tensors.cell import Cell, FrameTag, ReshapeView, TransposeView, ViewOp
+from wengert.tensors.dtype_views import CastView, ImaginaryPart, RealPart
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placement import common_device, elsewhere, placed, roams
+from wengert.tensors.placement import common_device, elsewhere, is_host_scalar, placed
 from wengert.tensors.scalar_arguments import one_number
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 Axes = Ints | None
 
@@ -52,7 +52,7 @@ class Tensor(Cell):
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Tensor is not called directly; use wg.tensor(data)")
 
-    def _like(self, value: Value, home: Home) -> Tensor:
+    def _like(self, value: Value, home: FrameTag) -> Tensor:
         return Tensor._new(value, home)
 
     def _claim(self, value: Value) -> Value:
@@ -84,24 +84,24 @@ class Tensor(Cell):
     @property
     def device(self) -> Device:
         """Where the values are kept."""
-        frame = here.frame
-        own = device_of(frame.peek(self)) if in_use else CPU
+        frame = thread_state.frame
+        own = device_of(frame.read_with_history(self)) if in_use else CPU
         is_anywhere = own is None or (own is CPU and frame.mode.is_tracing)  # as a constant of a program is
         return (frame.mode.device if is_anywhere else own) or CPU
 
     @property
     def shards(self) -> list[Tensor]:
         """The parts that `pmap` has left on its devices, detached. Any other tensor is its own one shard."""
-        value = detached(here.frame.peek(self))
+        value = detached(thread_state.frame.read_with_history(self))
         parts = value.parts if isinstance(value, Sharded) else [value]
-        return [Tensor._new(part, here.frame.home) for part in parts]
+        return [Tensor._new(part, thread_state.frame.tag) for part in parts]
 
     def to(self, device: Device | str, /) -> Tensor:
         """This tensor if it is on `device`, and else a copy there, through which gradients come back."""
-        target, frame = as_device(device, "to"), here.frame
-        if (source := device_of(frame.peek(self))) is None and target is not (frame.mode.device or CPU):
+        target, frame = as_device(device, "to"), thread_state.frame
+        if (source := device_of(frame.read_with_history(self))) is None and target is not (frame.mode.device or CPU):
             raise elsewhere("to", target)
-        return self if source in (None, target) else Tensor._new(move(to_value(self, "to"), target), frame.home)
+        return self if source in (None, target) else Tensor._new(move(to_value(self, "to"), target), frame.tag)
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
         """`to`, by its name in the Array API standard."""
@@ -110,7 +110,7 @@ class Tensor(Cell):
     @property
     def real(self) -> Tensor:
         """A view of the real part."""
-        return self._view(RealPart() if self.dtype.kind == "c" else Reshaping(self.shape))
+        return self._view(RealPart() if self.dtype.kind == "c" else ReshapeView(self.shape))
 
     @real.setter
     def real(self, value: ArrayLike) -> None:
@@ -227,14 +227,14 @@ class Tensor(Cell):
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the values, whether they require grad, and `.grad`; not history."""
         conversion_checks.check_outside_transforms(self, "pickle")
-        return _unpickled, (self.numpy(), here.frame.is_leaf(self), self.grad)
+        return _unpickled, (self.numpy(), thread_state.frame.is_leaf(self), self.grad)
 
     def __copy__(self) -> Tensor:
         """A copy of a leaf is a new leaf. That of another tensor keeps its history, as `clone` does."""
-        frame = here.frame
+        frame = thread_state.frame
         if not frame.is_leaf(self):
-            return self._twin(ew.positive(frame.read(self)), frame.home)
-        copy = self._twin(frame.recorder.beneath(frame.read(self)), frame.home).requires_grad_()
+            return self._proxy(ew.positive(frame.read(self)), frame.tag)
+        copy = self._proxy(frame.recorder.unwrap(frame.read(self)), frame.tag).requires_grad_()
         copy.grad = self.grad
         return copy
 
@@ -246,8 +246,8 @@ class Tensor(Cell):
     @property
     def requires_grad(self) -> bool:
         """Whether what is computed from this tensor has history."""
-        frame = here.frame
-        return frame.recorder.node_of(frame.local(self)._value) is not None
+        frame = thread_state.frame
+        return frame.recorder.node_of(frame.resolve(self)._value) is not None
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -257,27 +257,27 @@ class Tensor(Cell):
         """Make this tensor a leaf that requires grad, or stop it being one. A view stops sharing its base's values."""
         if requires_grad and not is_inexact(self.dtype):
             raise TypeError(f"requires_grad: only floats have gradients, not {self.dtype}; pass dtype=wg.float32")
-        here.frame.set_requires_grad(self, bool(requires_grad))
+        thread_state.frame.set_requires_grad(self, bool(requires_grad))
         return self
 
     @property
     def grad_fn(self) -> Node | None:
         """The op that computed this tensor, if it has history."""
-        node = here.frame.node_of(self)
+        node = thread_state.frame.node_of(self)
         return node if node and node.parents else None
 
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients from `backward` since it was last set to None."""
-        return cast("Tensor | None", here.frame.grad_of(self))
+        return cast("Tensor | None", thread_state.frame.grad_of(self))
 
     @grad.setter
     def grad(self, grad: ArrayLike | None) -> None:
-        frame = here.frame
+        frame = thread_state.frame
         value = None if grad is None else move(history.seed_for(self, grad, "grad"), device_of(self._value))
-        frame.set_grad(self, None if value is None else self._like(value, frame.home))
+        frame.set_grad(self, None if value is None else self._like(value, frame.tag))
 
-    @transform
+    @api_boundary
     def backward(
         self, gradient: ArrayLike | None = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
@@ -303,13 +303,13 @@ class Tensor(Cell):
 
     def detach(self) -> Tensor:
         """A snapshot that is a constant to every derivative."""
-        frame = here.frame
-        return self._like(detached(frame.peek(self)), frame.home)
+        frame = thread_state.frame
+        return self._like(detached(frame.read_with_history(self)), frame.tag)
 
     def clone(self) -> Tensor:
         """A snapshot that keeps its history."""
-        frame = here.frame
-        return self._like(ew.positive(frame.read(self)), frame.home)
+        frame = thread_state.frame
+        return self._like(ew.positive(frame.read(self)), frame.tag)
 
     # Writing
 
@@ -324,7 +324,7 @@ class Tensor(Cell):
         return broadcast(fitted, shape)
 
     def __setitem__(self, index: object, value: ArrayLike) -> None:
-        frame, parts = here.frame, operands.to_index(index)
+        frame, parts = thread_state.frame, operands.to_index(index)
         mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
         is_uniform = mask is not None and mask.ndim + as_tensor(value, "setitem").ndim <= self.ndim
         step = Masking(self.shape, mask) if mask is not None and is_uniform else selection(self.shape, parts)
@@ -333,20 +333,20 @@ class Tensor(Cell):
     def _update(self, caller: str, result: Tensor, tracked: bool) -> Self:
         if result.shape != self.shape:
             raise ValueError(f"{caller}: the result has shape {result.shape}, but the tensor has {self.shape}")
-        if not np.can_cast(dtypes.working(result.dtype), dtypes.working(self.dtype), "same_kind"):
+        if not np.can_cast(dtypes.compute_dtype(result.dtype), dtypes.compute_dtype(self.dtype), "same_kind"):
             raise TypeError(f"{caller}: a {result.dtype} result does not fit a {self.dtype} tensor; convert it first")
-        here.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
+        thread_state.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
         return self
 
     def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
-        return self._update(f"in-place {op.name}", binary(op, self, other), here.frame.mode.recording)
+        return self._update(f"in-place {op.name}", binary(op, self, other), thread_state.frame.mode.recording)
 
     def assign(self, value: ArrayLike) -> Self:
         """Replace the values, without recording anything. `value` has this tensor's shape, or is one number."""
         new = to_value(value, "assign", self._value.dtype)
         if new.shape and new.shape != self.shape:
             raise ValueError(f"assign: the value has shape {new.shape}, but the tensor has {self.shape}")
-        here.frame.write(self, broadcast(new, self.shape), tracked=False)
+        thread_state.frame.write(self, broadcast(new, self.shape), tracked=False)
         return self
 
     def assign_add(self, value: ArrayLike) -> Self:
@@ -363,8 +363,8 @@ class Tensor(Cell):
 
     # Views
 
-    def _view(self, step: Step) -> Tensor:
-        return cast("Tensor", here.frame.view(self, step, Tensor))
+    def _view(self, step: ViewOp) -> Tensor:
+        return cast("Tensor", thread_state.frame.view(self, step, Tensor))
 
     def __getitem__(self, index: object) -> Tensor:
         part = selection(self.shape, operands.to_index(index))
@@ -375,7 +375,7 @@ class Tensor(Cell):
 
     def reshape(self, *shape: Ints) -> Tensor:
         """A view in another shape, given as a tuple or as separate sizes. One size may be -1."""
-        return self._view(Reshaping(fill_in(shape[0] if len(shape) == 1 else shape, self.shape)))
+        return self._view(ReshapeView(resolve_reshape(shape[0] if len(shape) == 1 else shape, self.shape)))
 
     def flatten(self) -> Tensor:
         """A snapshot with one axis."""
@@ -383,24 +383,24 @@ class Tensor(Cell):
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         """A view without the given axes of size 1, by default all of them."""
-        return self._view(Reshaping(shaping.squeezed(self.shape, axis)))
+        return self._view(ReshapeView(shaping.squeezed(self.shape, axis)))
 
     @property
     def T(self) -> Tensor:  # noqa: N802
         """A view with the axes reversed."""
-        return self._view(Transposing(tuple(reversed(range(self.ndim)))))
+        return self._view(TransposeView(tuple(reversed(range(self.ndim)))))
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
         """A view with the last two axes swapped."""
         if (n := self.ndim) < 2:
             raise ValueError(f"mT: shape {self.shape} needs at least two axes")
-        return self._view(Transposing((*range(n - 2), n - 1, n - 2)))
+        return self._view(TransposeView((*range(n - 2), n - 1, n - 2)))
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """A snapshot in another dtype. Between floats it keeps the history."""
-        target = canonical(dtype, "astype")
-        value = here.frame.read(self)
+        target = as_dtype(dtype, "astype")
+        value = thread_state.frame.read(self)
         operands.refuse_lost_imaginary(value.dtype, target, "astype")
         return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
 
@@ -408,12 +408,12 @@ class Tensor(Cell):
 
     def sum(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
         """`wg.sum` of this tensor."""
-        target = None if dtype is None else canonical(dtype, "sum")
+        target = None if dtype is None else as_dtype(dtype, "sum")
         return wrap(reductions.total(to_value(self, "sum"), axis, keepdims, target))
 
     def prod(self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
         """`wg.prod` of this tensor."""
-        target = None if dtype is None else canonical(dtype, "prod")
+        target = None if dtype is None else as_dtype(dtype, "prod")
         return wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
 
     def _statistic(self, reduce: Callable[..., Value], axis: Axes, *options: object) -> Tensor:
@@ -472,7 +472,7 @@ class Tensor(Cell):
         return wrap(operands.matrix_product(contraction.matmul, "matmul", other, self))
 
     def __imatmul__(self, other: ArrayLike) -> Self:
-        return self._update("in-place matmul", self @ other, here.frame.mode.recording)
+        return self._update("in-place matmul", self @ other, thread_state.frame.mode.recording)
 
     def __neg__(self) -> Tensor:
         return self._unary(ew.negative)
@@ -609,10 +609,10 @@ class Tensor(Cell):
             return (whole + ((rest > step - rest) | ((rest == step - rest) & (whole % 2 == 1)))) * step
         if not ndigits:
             return self._unary(ew.round)
-        wide, scale = self.astype(dtypes.widest(self.dtype)), 10.0**ndigits
+        wide, scale = self.astype(dtypes.accumulation_dtype(self.dtype)), 10.0**ndigits
         choices = abs(wide * scale) < np.inf, (wide * scale)._unary(ew.round) / scale, wide
         rounded = pointwise.where(*[to_value(x, "round") for x in choices])
-        return self._like(pointwise.cast(rounded, self._value.dtype), here.frame.home)
+        return self._like(pointwise.cast(rounded, self._value.dtype), thread_state.frame.tag)
 
     def __lt__(self, other: ArrayLike) -> Tensor:
         return binary(ew.less, self, other, True)
@@ -643,38 +643,38 @@ class Tensor(Cell):
         return _promoted(op, (a, b))
 
 
-class Weak(Tensor):
+class WeakScalar(Tensor):
     """A scalar computed from Python numbers alone. It keeps 64 bits, and takes the dtype of the array it meets."""
 
-    __slots__ = ("_weak",)
-    _weak: DType
+    __slots__ = ("_weak_dtype",)
+    _weak_dtype: DType
 
     @classmethod
-    def holding(cls, value: Value, home: Home, default_float: DType) -> Self:
+    def holding(cls, value: Value, home: FrameTag, default_float: DType) -> Self:
         number = cls._new(value, home)
-        number._weak = dtypes.promote_weak(None, value.dtype, dtypes.real_of(default_float))
+        number._weak_dtype = dtypes.promote_weak(None, value.dtype, dtypes.real_of(default_float))
         return number
 
     @classmethod
     def computed(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
         default_float = dtypes.real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
-        return cls.holding(operands.apply(op, numbers, exactly=True), here.frame.home, default_float)
+        return cls.holding(operands.apply(op, numbers, exactly=True), thread_state.frame.tag, default_float)
 
     @property
     def dtype(self) -> DType:
-        return self._weak
+        return self._weak_dtype
 
-    def _like(self, value: Value, home: Home) -> Tensor:
+    def _like(self, value: Value, home: FrameTag) -> Tensor:
         """An array of numbers, such as a batch of them, is an ordinary tensor."""
-        return Tensor._new(pointwise.cast(value, self._weak), home) if value.shape else self._twin(value, home)
+        return Tensor._new(pointwise.cast(value, self._weak_dtype), home) if value.shape else self._proxy(value, home)
 
-    def _twin(self, value: Value, home: Home) -> Self:
-        return self.holding(value, home, self._weak)
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
+        return self.holding(value, home, self._weak_dtype)
 
-    def _view(self, step: Step) -> Tensor:
-        view = cast("Weak", here.frame.view(self, step, Weak))
-        view._weak = dtypes.promote_weak(None, view._value.dtype, dtypes.real_of(self._weak))
-        return Tensor._view(view, Rounding(view._weak)) if view.shape else view
+    def _view(self, step: ViewOp) -> Tensor:
+        view = cast("WeakScalar", thread_state.frame.view(self, step, WeakScalar))
+        view._weak_dtype = dtypes.promote_weak(None, view._value.dtype, dtypes.real_of(self._weak_dtype))
+        return Tensor._view(view, CastView(view._weak_dtype)) if view.shape else view
 
 
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
@@ -692,10 +692,10 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 
 def wrap(value: Value) -> Tensor:
-    frame = here.frame
-    if in_use and device_of(value) is CPU and not roams(value):
+    frame = thread_state.frame
+    if in_use and device_of(value) is CPU and not is_host_scalar(value):
         value = placed(value, None, "device")
-    return Tensor._new(debug_hooks.made(value) if watchers else value, frame.home)
+    return Tensor._new(debug_hooks.on_result(value) if active_hooks else value, frame.tag)
 
 
 def _promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
@@ -703,7 +703,7 @@ def _promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
     if op.gives is None and "f" in op.takes and all(map(operands.is_weak, args)):
         is_float = "i" not in op.takes or is_inexact(operands.result_dtype(op.name, args))
         if is_float and op is not ew.nextafter:  # its result depends on the precision
-            return Weak.computed(op, args)
+            return WeakScalar.computed(op, args)
     return wrap(operands.apply(op, args))
 
 
@@ -712,31 +712,31 @@ def _promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
 
 
 def unary(op: Elementwise, a: object) -> Tensor:
-    frame = here.frame
+    frame = thread_state.frame
     if in_use:
         common_device(op.name, (a,))
-    if not (isinstance(a, Tensor) and a._weak is None and a._value.dtype in op.dtypes):
+    if not (isinstance(a, Tensor) and a._weak_dtype is None and a._value.dtype in op.dtypes):
         return _promoted(op, (a,))
-    x = a._value if a._home is frame.direct else frame.read(a)
+    x = a._value if a._tag is frame.direct_tag else frame.read(a)
     result = _allocate(Tensor)
-    if type(x) in CONCRETE and x.size < op.large and not watchers:
-        result._value = quiet().run(op.function, x)
-    elif type(x) is Recorded and x.level is frame.recorder and op.differentiable == 1:
+    if type(x) in NUMPY_TYPES and x.size < op.large and not active_hooks:
+        result._value = no_fp_warnings().run(op.function, x)
+    elif type(x) is GradTracer and x.level is frame.recorder and op.differentiable == 1:
         result._value = frame.recorder.unary(op, x)
     else:
         result._value = bind(op, (x,))
-    result._home, result._grad, result._views = frame.home, None, None
+    result._tag, result._grad, result._views = frame.tag, None, None
     return result
 
 
 def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor:
-    frame, x, y = here.frame, None, None
+    frame, x, y = thread_state.frame, None, None
     if in_use:
         common_device(op.name, (a, b))
-    if isinstance(a, Tensor) and a._weak is None:
-        x = a._value if a._home is frame.direct else frame.read(a)
-    if isinstance(b, Tensor) and b._weak is None:
-        y = b._value if b._home is frame.direct else frame.read(b)
+    if isinstance(a, Tensor) and a._weak_dtype is None:
+        x = a._value if a._tag is frame.direct_tag else frame.read(a)
+    if isinstance(b, Tensor) and b._weak_dtype is None:
+        y = b._value if b._tag is frame.direct_tag else frame.read(b)
         if (type(a) is float or type(a) is int) and y.dtype.kind == "f":
             x = constant(a, y.dtype)
     elif x is not None and (type(b) is float or type(b) is int) and x.dtype.kind == "f":
@@ -746,19 +746,19 @@ def binary(op: Elementwise, a: object, b: object, infix: bool = False) -> Tensor
         return owner._infix(op, a, b) if infix and isinstance(owner, Tensor) else _promoted(op, (a, b))
     result = _allocate(Tensor)
     try:
-        if type(x) in CONCRETE and type(y) in CONCRETE and x.size + y.size < op.large and not watchers:
-            result._value = quiet().run(op.function, x, y)
+        if type(x) in NUMPY_TYPES and type(y) in NUMPY_TYPES and x.size + y.size < op.large and not active_hooks:
+            result._value = no_fp_warnings().run(op.function, x, y)
         elif op.differentiable == 2 and (
-            x.level is frame.recorder and (type(y) in CONCRETE or (type(y) is Recorded and y.level is x.level))
-            if type(x) is Recorded
-            else type(y) is Recorded and y.level is frame.recorder and type(x) in CONCRETE
+            x.level is frame.recorder and (type(y) in NUMPY_TYPES or (type(y) is GradTracer and y.level is x.level))
+            if type(x) is GradTracer
+            else type(y) is GradTracer and y.level is frame.recorder and type(x) in NUMPY_TYPES
         ):
             result._value = frame.recorder.binary(op, x, y)
         else:
             result._value = bind(op, (x, y))
     except ValueError:
         return wrap(operands.apply(op, (a, b)))  # which says what is wrong
-    result._home, result._grad, result._views = frame.home, None, None
+    result._tag, result._grad, result._views = frame.tag, None, None
     return result
 
 

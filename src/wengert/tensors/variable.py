@@ -3,12 +3,12 @@
 from typing import Self
 
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, canonical, is_inexact
+from wengert.core.dtypes import DTypeLike, as_dtype, is_inexact
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
 from wengert.tensors import conversion_checks, reading
-from wengert.tensors.cell import Home
-from wengert.tensors.frames import here
+from wengert.tensors.cell import FrameTag
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import placed
 from wengert.tensors.tensor import Tensor
@@ -35,18 +35,18 @@ class Variable(Tensor):
     ) -> None:
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
-        start = detached(to_value(value, "Variable", None if dtype is None else canonical(dtype, "Variable")))
+        start = detached(to_value(value, "Variable", None if dtype is None else as_dtype(dtype, "Variable")))
         self._value = placed(start, device, "Variable")
-        self._home, self._grad, self._views, self.name = here.frame.home, None, None, name
+        self._tag, self._grad, self._views, self.name = thread_state.frame.tag, None, None, name
         self._is_state = not (trainable and is_inexact(self.dtype))  # unlike a parameter that is frozen later
         self.requires_grad_(not self._is_state)
 
     @property
     def trainable(self) -> bool:
         """Whether it requires grad now."""
-        return here.frame.is_leaf(self)
+        return thread_state.frame.is_leaf(self)
 
-    def _twin(self, value: Value, home: Home) -> Self:
+    def _proxy(self, value: Value, home: FrameTag) -> Self:
         twin = self._new(value, home)
         twin.name, twin._is_state = self.name, self._is_state
         return twin

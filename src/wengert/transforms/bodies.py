@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.core.values import Value
-from wengert.interpreters.control.flat_transforms import cut
+from wengert.interpreters.control.flat_transforms import split_list
 from wengert.ops.linear import filled
 from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Action, Change
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import Leaves, wraps
@@ -31,14 +31,14 @@ class Body:
     ) -> None:
         @wraps(user, caller)  # so that the trace can tell what the user's function rebinds
         def traced(*args: Tensor) -> list[Tensor]:
-            here.frame.set_mode(here.frame.mode._replace(transform=caller))
-            if branch is not None and isinstance(here.frame, TracingFrame):
-                here.frame.stager.branches.append(f"{branch} of {caller}")
+            thread_state.frame.set_mode(thread_state.frame.mode._replace(transform=caller))
+            if branch is not None and isinstance(thread_state.frame, TracingFrame):
+                thread_state.frame.stager.branches.append(f"{branch} of {caller}")
             self.results = Leaves(f([x.clone() for x in args]), caller, "the result")
             return [y.clone() for y in self.results.cells]
 
-        frame = here.frame
-        blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.home) for x in examples]
+        frame = thread_state.frame
+        blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.tag) for x in examples]
         for _ in range(2):  # the first run may make state, as a layer does that learns its size
             self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
             if trace.spoiler is None or trace.results.kept:
@@ -58,7 +58,7 @@ class Body:
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
         """The results, and the state after the function's writes."""
         values = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
-        results, written = cut(values, self.trace.count)
+        results, written = split_list(values, self.trace.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 
 
@@ -72,7 +72,7 @@ class Outside:
             functionalization.refuse_overlap(body.cells + reached, body.trace.changes, body.caller, merged=True)
         state = {key: value for body in bodies for key, value in body.state.items()}
         self.keys = [*self.writes, *[key for key in state if key not in self.writes]]
-        self.carried, self.read = cut([state[key] for key in self.keys], len(self.writes))
+        self.carried, self.read = split_list([state[key] for key in self.keys], len(self.writes))
 
     def state(self, values: Sequence[Value]) -> State:
         return dict(zip(self.keys, values, strict=True))
@@ -82,4 +82,4 @@ class Outside:
 
     def commit(self, values: Sequence[Value]) -> None:
         changes = [Change(n, action) for n, (_, action) in enumerate(self.writes.values())]
-        functionalization.commit(here.frame, [cell for cell, _ in self.writes.values()], changes, values)
+        functionalization.commit(thread_state.frame, [cell for cell, _ in self.writes.values()], changes, values)

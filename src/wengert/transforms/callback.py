@@ -11,7 +11,7 @@ from wengert.core import dtypes, tree
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.ops.callback import Callback
-from wengert.tensors.frames import Frame, Mode, here
+from wengert.tensors.frames import Frame, Mode, thread_state
 from wengert.tensors.functionalization import running
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import Leaves
@@ -37,10 +37,17 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     types = [ArrayType(x.shape, x.dtype) for x in model.cells]
     names, structure = [model.name(n) for n in model.positions], model.structure
     sequence = next((cls for cls in (tuple, list) if type(result_like) is cls), None)
-    values, are_numbers = list(map(here.frame.read, inputs.cells)), [x._weak is not None for x in inputs.cells]
+    values, are_numbers = (
+        list(map(thread_state.frame.read, inputs.cells)),
+        [x._weak_dtype is not None for x in inputs.cells],
+    )
     # A program keeps this function, which must not keep the first call's tensors.
     template = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
-    positions, layout, mode = inputs.positions, inputs.structure, Mode(default_float=here.frame.mode.default_float)
+    positions, layout, mode = (
+        inputs.positions,
+        inputs.structure,
+        Mode(default_float=thread_state.frame.mode.default_float),
+    )
 
     def on_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
         leaves = template.copy()
@@ -64,7 +71,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
 def _fitted(part: object, type: ArrayType, name: str) -> np.ndarray:
     array = np.asarray(part)
     fits = array.dtype.kind not in "OSU" and np.can_cast(
-        dtypes.working(array.dtype), dtypes.working(type.dtype), "same_kind"
+        dtypes.compute_dtype(array.dtype), dtypes.compute_dtype(type.dtype), "same_kind"
     )
     if not fits or array.shape != type.shape:
         found = f"{array.dtype} of shape {array.shape}" if array.dtype.kind != "O" else f"{part!r:.60}"

@@ -14,11 +14,11 @@ from wengert.core.devices import CPU, device_of, in_use
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_ints
 from wengert.core.values import Level, Value
-from wengert.interpreters.forward import Forward
+from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.recording import Recorder
 from wengert.ops.transfer import move
 from wengert.tensors import functionalization
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import is_array
@@ -91,8 +91,10 @@ class Leaves:
 
     def with_values(self, values: Sequence[Value]) -> object:
         """The tree with new tensors of these values, in the running frame."""
-        home = here.frame.home
-        if in_use and not here.frame.mode.is_tracing:  # a derivative that is constant has been worked out on the host
+        home = thread_state.frame.tag
+        if (
+            in_use and not thread_state.frame.mode.is_tracing
+        ):  # a derivative that is constant has been worked out on the host
             homes = [device_of(cell._value) for cell in self.cells]
             values = [move(x, at) if device_of(x) is CPU else x for x, at in zip(values, homes, strict=True)]
         return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
@@ -114,7 +116,7 @@ class Leaves:
         return tree.build(structure, map((found | new).__getitem__, now))
 
     def exported(self, frame: Frame) -> list[Value]:
-        return [frame.recorder.beneath(frame.read(cell)) for cell in self.cells]
+        return [frame.recorder.unwrap(frame.read(cell)) for cell in self.cells]
 
 
 class Passing:
@@ -132,8 +134,8 @@ class Passing:
             self._writers.append(array_writer(leaves.caller, leaves.leaves, leaves.cells))
         return given
 
-    def finish(self, frame: Frame, level: Recorder | Forward) -> Commit:
-        commits = [finish(frame, lambda _, value: level.beneath(value)), *self._writers]
+    def finish(self, frame: Frame, level: Recorder | JVPInterpreter) -> Commit:
+        commits = [finish(frame, lambda _, value: level.unwrap(value)), *self._writers]
         if changed := self.copies.changed():
             commits.append(self.copies.collect())
             for pair in changed:
@@ -143,7 +145,7 @@ class Passing:
 
 def differentiating(level: Level) -> Frame:
     """A frame for a transform that takes derivatives, which no outer `no_grad` switches off."""
-    outer = here.frame
+    outer = thread_state.frame
     return Frame(outer, level, outer.mode._replace(recording=True, differentiator=level.name, transform=level.name))
 
 
@@ -162,9 +164,9 @@ def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Commit:
 
     def commit() -> None:
         if found and frame.level is not None:
-            cells = [loan.outer for loan in frame.loans.values()]
+            cells = [loan.original for loan in frame.captures.values()]
             functionalization.refuse_overlap(cells, found, frame.level.name)
-            functionalization.check(here.frame, cells, found)
-            functionalization.commit(here.frame, cells, found, values)
+            functionalization.check(thread_state.frame, cells, found)
+            functionalization.commit(thread_state.frame, cells, found, values)
 
     return commit

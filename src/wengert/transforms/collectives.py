@@ -25,7 +25,7 @@ from wengert.ops.gathering import gather
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import where
 from wengert.ops.shaping import moveaxis, reshape
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.named_axes import index_along, intent, named
@@ -46,7 +46,7 @@ class Across:
         def on_leaf(leaf: object) -> Tensor:
             cell = as_cell(leaf, self.caller)
             call = Across(self.caller, self.axis_name, f"on {cell.dtype} of shape {cell.shape}", *self.details)
-            return cell._like(positive(f(call, here.frame.read(cell))), here.frame.home)
+            return cell._like(positive(f(call, thread_state.frame.read(cell))), thread_state.frame.tag)
 
         return tree.map(on_leaf, x)
 

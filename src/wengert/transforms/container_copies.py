@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.tensors.cell import home_of
-from wengert.tensors.frames import here
+from wengert.tensors.cell import tag_of
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
@@ -101,9 +101,11 @@ class _Restorer:
         if id(x) in self.done:
             return self.done[id(x)]
         self.done[id(x)] = x
-        if isinstance(x, Tensor) and home_of(x) is here.frame.home:
+        if isinstance(x, Tensor) and tag_of(x) is thread_state.frame.tag:
             self.done[id(x)] = exported = self.export(x)
-            self.commits.append(lambda: here.frame.local(exported))  # so that an enclosing trace sees it as its own
+            self.commits.append(
+                lambda: thread_state.frame.resolve(exported)
+            )  # so that an enclosing trace sees it as its own
         elif (form := holders.form_of(x)) is not None and not holders.is_plain_data(x):
             changes = {key: new for key, part in form.parts(x).items() if (new := self(part)) is not part}
             if changes and form.can_copy(x, changes):

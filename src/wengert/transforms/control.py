@@ -16,12 +16,12 @@ from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value, type_of, unwrapped
 from wengert.interpreters.control import scan as scanning
 from wengert.interpreters.control.branch import branch
-from wengert.interpreters.control.flat_transforms import cut
-from wengert.interpreters.control.loop import repeat
+from wengert.interpreters.control.flat_transforms import split_list
+from wengert.interpreters.control.loop import run_loop
 from wengert.ops import pointwise
 from wengert.ops.gathering import checked
 from wengert.ops.linear import filled
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell, as_counter
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -30,8 +30,8 @@ from wengert.transforms.bodies import Body, Outside, State
 from wengert.transforms.calling import Leaves, wraps
 from wengert.transforms.container_copies import Copies
 from wengert.transforms.jit.bindings import Watched
-from wengert.utils.arguments import listed, require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.arguments import as_list, require_callable
+from wengert.utils.source_info import api_boundary
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,17 +39,19 @@ T = TypeVar("T")
 
 def _as(x: Tensor, like: Tensor, caller: str) -> Tensor:
     """A Python number in the dtype of what it meets."""
-    if x._weak is None:
+    if x._weak_dtype is None:
         return x
-    if like._weak is None:
+    if like._weak_dtype is None:
         return wrap(to_value(x, caller, result_dtype(caller, (x, like))))
-    return x._like(pointwise.cast(here.frame.read(x), promote(x._value.dtype, like._value.dtype)), here.frame.home)
+    return x._like(
+        pointwise.cast(thread_state.frame.read(x), promote(x._value.dtype, like._value.dtype)), thread_state.frame.tag
+    )
 
 
 def _known(x: Value) -> int | None:
     """Under `no_jit`, the number on which Python itself can branch, unless it differs by example."""
     x = unwrapped(x)
-    return int(x) if here.frame.mode.eager and not isinstance(x, Tracer) else None
+    return int(x) if thread_state.frame.mode.eager and not isinstance(x, Tracer) else None
 
 
 def _as_result(caller: str, leaf: object) -> Tensor:
@@ -57,7 +59,7 @@ def _as_result(caller: str, leaf: object) -> Tensor:
 
 
 def _kind(x: Tensor) -> tuple[DType, bool]:
-    return x._value.dtype, x._weak is None
+    return x._value.dtype, x._weak_dtype is None
 
 
 def _stable(
@@ -128,7 +130,7 @@ def _scan(
     # What a step writes to these, such as the running statistics of stacked layers, reaches the caller.
     states = [n for n, x in enumerate(sequences.cells) if sequences.constants[n] or isinstance(x, Variable)]
     ((steps,),) = lengths
-    if here.frame.mode.eager and steps:
+    if thread_state.frame.mode.eager and steps:
         state, outputs, order = init, [], -1 if reverse else 1
         for n in range(steps)[::order]:
             state, y = step(trees.map(partial(_as_result, caller), state), [x[n].clone() for x in sequences.cells])
@@ -136,22 +138,22 @@ def _scan(
         stacked: Tree = trees.map(lambda *ys: stack(ys[::order]), *outputs)
         return trees.map(partial(_as_result, caller), state), finished(*stacked)
     body = _stable(caller, f, carry, [wrap(filled(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
-    outside, count, read = Outside(body), len(carry.cells), here.frame.read
+    outside, count, read = Outside(body), len(carry.cells), thread_state.frame.read
 
     def on_values(values: list[Value]) -> list[Value]:
-        state, written, elements, rest = cut(values, count, len(outside.carried), len(sequences.cells))
+        state, written, elements, rest = split_list(values, count, len(outside.carried), len(sequences.cells))
         results, after = body(state + elements, outside.state(written + rest))
         return [*results[:count], *outside.written(after), *results[count:]]
 
     starts = [*map(read, carry.cells), *outside.carried]
     found = scanning.scan(on_values, starts, list(map(read, sequences.cells)), outside.read, steps, reverse)
-    last, written, stacks = cut(found, count, len(outside.carried))
+    last, written, stacks = split_list(found, count, len(outside.carried))
     outside.commit(written)
     _, stacked = cast("tuple[object, Tree]", body.results.with_values(last + stacks))
     return carry.with_values(last), finished(*stacked)
 
 
-@transform
+@api_boundary
 def scan(
     f: Callable[[T, Tree], tuple[T, object]],
     init: T,
@@ -178,7 +180,7 @@ def _flag(x: object, caller: str, argument: str) -> Value:
 
 
 def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree], object], init: object) -> Tree:
-    while here.frame.mode.eager:
+    while thread_state.frame.mode.eager:
         init = trees.map(partial(_as_result, caller), init)
         if (goes_on := _known(_flag(condition(init), caller, "the condition"))) is None:
             break
@@ -202,13 +204,13 @@ def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree],
     def step(values: list[Value]) -> list[Value]:
         return tested(*body(values[1 : 1 + count], outside.state(values[1 + count :])))
 
-    first = tested(list(map(here.frame.read, carry.cells)), outside.state(outside.carried + outside.read))
-    _, last, written = cut(repeat(step, first + outside.read), 1, count)
+    first = tested(list(map(thread_state.frame.read, carry.cells)), outside.state(outside.carried + outside.read))
+    _, last, written = split_list(run_loop(step, first + outside.read), 1, count)
     outside.commit(written)
     return carry.with_values(last)
 
 
-@transform
+@api_boundary
 def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
     """`while cond_fun(x): x = body_fun(x)`, from `init_val`, a tree. Under `vmap` each example takes its own steps.
 
@@ -226,7 +228,7 @@ class _Counted(NamedTuple):
     value: Tree
 
 
-@transform
+@api_boundary
 def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T], T], init_val: T) -> T:
     """`for i in range(lower, upper): x = body_fun(i, x)`, from `init_val`, a tree. The bounds may be traced."""
     require_callable(body_fun, "fori_loop", "body_fun")
@@ -268,7 +270,7 @@ def _switch(
         tree.flatten_like(first.results.structure, other.results.with_cells(other.results.cells), complaint)
     blanks = []
     for position, column in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
-        blank = [x._like(filled(x.shape, 0, x._value.dtype), here.frame.home) for x in column]
+        blank = [x._like(filled(x.shape, 0, x._value.dtype), thread_state.frame.tag) for x in column]
         joint = reduce(lambda a, b: _as(a, b, caller), blank)
         for name, x in zip(bodies, blank, strict=True):
             if x.shape != joint.shape or _kind(_as(x, joint, caller)) != _kind(joint):
@@ -284,12 +286,16 @@ def _switch(
         return [*map(pointwise.cast, results, [x._value.dtype for x in blanks]), *outside.written(after)]
 
     inputs = [*outside.carried, *outside.read]
-    results, written = cut(branch([partial(on_values, body) for body in bodies.values()], index, inputs), len(blanks))
+    results, written = split_list(
+        branch([partial(on_values, body) for body in bodies.values()], index, inputs), len(blanks)
+    )
     outside.commit(written)
-    return first.results.with_cells([x._like(value, here.frame.home) for x, value in zip(blanks, results, strict=True)])
+    return first.results.with_cells(
+        [x._like(value, thread_state.frame.tag) for x, value in zip(blanks, results, strict=True)]
+    )
 
 
-@transform
+@api_boundary
 def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object) -> T:
     """`true_fun(*operands) if pred else false_fun(*operands)`. Both are traced, and must return the same kind of tree.
 
@@ -303,10 +309,10 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
     return result
 
 
-@transform
+@api_boundary
 def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: object) -> T:
     """`branches[index](*operands)`. An index from outside 0 to the last raises `IndexError`."""
-    chosen, branches = to_value(index, "switch"), listed(branches, "switch", "branches")
+    chosen, branches = to_value(index, "switch"), as_list(branches, "switch", "branches")
     if chosen.shape or chosen.dtype.kind not in "biu" or not branches or not all(map(callable, branches)):
         raise TypeError(f"switch: pass one integer and a list of functions, not {type_of(chosen)} and {branches!r:.60}")
     chosen = checked(chosen, 0, len(branches) - 1, IndexError, f"switch: there is no branch {{}} among {len(branches)}")
@@ -321,7 +327,7 @@ def remat(f: Callable[P, T]) -> Callable[P, T]:
     """
 
     @wraps(f, "remat")
-    @transform
+    @api_boundary
     def again(*args: P.args, **kwargs: P.kwargs) -> T:
         only = wraps(f, "remat")(lambda args, kwargs: f(*args, **kwargs))
         result: T = _switch("remat", filled((), 0, int64), {"f": only}, (args, kwargs))

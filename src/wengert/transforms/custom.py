@@ -18,10 +18,10 @@ from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
 from wengert.core.world import Axis
 from wengert.interpreters.control.custom import Custom, Rules
-from wengert.interpreters.control.flat_transforms import Function, cut
+from wengert.interpreters.control.flat_transforms import FlatFunction, split_list
 from wengert.ops.linear import zeros_like
-from wengert.tensors.cell import Cell, Step, root_of
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.cell import Cell, ViewOp, root_of
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import entered
 from wengert.tensors.operands import is_array, to_value
 from wengert.tensors.tensor import Tensor, as_tensor
@@ -32,7 +32,7 @@ from wengert.transforms.jit.bindings import Bindings, Watched
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,23 +42,23 @@ class SealedFrame(Frame):
     """A rule may run long after the call, and inside other transforms. It sees captured tensors as the call did."""
 
     def __init__(self, name: str, captured: Sequence[Cell], values: Sequence[Value], axes: tuple[Axis, ...]) -> None:
-        outer = here.frame
+        outer = thread_state.frame
         super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name, axes=axes))
         self.name, self.read_cells = name, set[int]()
-        self.twins = {id(cell): cell._twin(value, self.home) for cell, value in zip(captured, values, strict=True)}
+        self.proxies = {id(cell): cell._proxy(value, self.tag) for cell, value in zip(captured, values, strict=True)}
 
-    def local(self, cell: Cell) -> Cell:
+    def resolve(self, cell: Cell) -> Cell:
         """A captured cell may belong to a trace that has ended."""
-        return self.borrow(cell) if id(cell) in self.twins else super().local(cell)
+        return self.capture(cell) if id(cell) in self.proxies else super().resolve(cell)
 
-    def borrow(self, cell: Cell) -> Cell:
-        if id(cell) not in self.twins:
+    def capture(self, cell: Cell) -> Cell:
+        if id(cell) not in self.proxies:
             raise RuntimeError(f"{self.name}: it reaches a tensor that it does not name; pass that as an argument")
         self.read_cells.add(id(cell))
-        return self.twins[id(cell)]
+        return self.proxies[id(cell)]
 
-    def put(self, cell: Cell, part: Value, tracked: bool, step: Step | None = None) -> None:
-        if id(root_of(self.local(cell))) in map(id, self.twins.values()):
+    def put(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
+        if id(root_of(self.resolve(cell))) in map(id, self.proxies.values()):
             raise RuntimeError(f"{self.name}: it cannot write to a tensor from outside; return the values instead")
         super().put(cell, part, tracked, step)
 
@@ -72,7 +72,7 @@ class Invocation:
         args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
         self.inputs = Leaves(args, self.name, "argument ", strict=False)
         roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
-        bindings, self.axes = Bindings(roots), here.frame.mode.axes
+        bindings, self.axes = Bindings(roots), thread_state.frame.mode.axes
         for frame in tracing_frames():  # a rule may run after the trace has ended, and then takes arrays as constants
             frame.assumptions.arrays.read()
         self.captured = bindings.tensors
@@ -86,10 +86,10 @@ class Invocation:
         return Rules(self.name, self.arity, self.primal, push, forward, self.refuse)
 
     def _run(self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_primal: bool = True) -> list[Value]:
-        own, captured = cut(values, self.arity, len(self.captured))[:2]
+        own, captured = split_list(values, self.arity, len(self.captured))[:2]
         frame = SealedFrame(self.name, self.captured, captured, self.axes)
         with entered(frame), self.unchanged(self.inputs.with_values(own)) as args:
-            found = [frame.recorder.beneath(value) for value in body(args)]
+            found = [frame.recorder.unwrap(value) for value in body(args)]
         self.read_cells |= frame.read_cells if is_primal else set()
         return found
 
@@ -150,17 +150,17 @@ class Invocation:
 
         return self._run(values, body)
 
-    def forward(self, values: list[Value]) -> tuple[list[Value], list[Value], Function]:
+    def forward(self, values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
         assert self.owner._vjp is not None
         (there, back), kept = self.owner._vjp, list[Leaves]()
 
         def body(args: Tree) -> list[Value]:
             result, residuals = self._pair(there(*args), "the forward rule of defvjp")
             kept.append(Leaves(residuals, self.name, "residuals", strict=False))
-            return self._results(result) + list(map(here.frame.read, kept[0].cells))
+            return self._results(result) + list(map(thread_state.frame.read, kept[0].cells))
 
         def backward(values: list[Value]) -> list[Value]:
-            _, residuals, seeds = cut(values, self.arity + len(self.captured), len(kept[0].cells))
+            _, residuals, seeds = split_list(values, self.arity + len(self.captured), len(kept[0].cells))
 
             def pull(args: Tree) -> list[Value]:
                 found = back(kept[0].with_values(residuals), cast("Leaves", self.outputs).with_values(seeds))
@@ -178,7 +178,7 @@ class Invocation:
             return self._run(values, pull, is_primal=False)
 
         found = self._run(values, body)
-        results, residuals = cut(found, len(found) - len(kept[0].cells))
+        results, residuals = split_list(found, len(found) - len(kept[0].cells))
         return results, residuals, backward
 
     def refuse(self, differentiated: Sequence[bool]) -> None:
@@ -217,7 +217,7 @@ class WithRules(Watched, Generic[P, T]):
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
         return self if instance is None else MethodType(self, instance)
 
-    @transform
+    @api_boundary
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if self._jvp is None and self._vjp is None:
             raise TypeError(f"{getattr(self, '__name__', 'the function')} has no rule yet; call defvjp or defjvp first")
@@ -226,11 +226,11 @@ class WithRules(Watched, Generic[P, T]):
         if bound.kwargs:
             raise TypeError(f"rules take their arguments by position, so {list(bound.kwargs)} cannot be keyword-only")
         call = Invocation(self, bound.args)
-        values = list(map(here.frame.read, call.inputs.cells))
+        values = list(map(thread_state.frame.read, call.inputs.cells))
         if highest_level(values) is None:  # no argument has a derivative for the rules to give
             with call.unchanged(call.inputs.with_cells(call.inputs.cells)) as given:
                 return self.__wrapped__(*given)
-        results = Custom(call.rules())(*values, *map(here.frame.read, call.captured))
+        results = Custom(call.rules())(*values, *map(thread_state.frame.read, call.captured))
         return cast("T", cast("Leaves", call.outputs).with_values(results))
 
 

@@ -6,17 +6,17 @@ from functools import partial
 from wengert.core import tree
 from wengert.core.tree import Tree
 from wengert.core.values import Value
-from wengert.interpreters.forward import Forward
+from wengert.interpreters.forward import JVPInterpreter
 from wengert.ops.linear import zeros_like
 from wengert.tensors import history
 from wengert.tensors.functionalization import entered
 from wengert.tensors.operands import to_value
 from wengert.transforms.calling import Leaves, Passing, differentiating, split_aux
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 
-@transform
+@api_boundary
 def jvp(
     f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
 ) -> tuple[Tree, ...]:
@@ -45,12 +45,13 @@ def push_forward(
             raise ValueError(
                 f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
             )
-    level = Forward(caller)
+    level = JVPInterpreter(caller)
     frame, passing = differentiating(level), Passing(caller)
     with entered(frame):
         triples = zip(inputs.cells, directions, inputs.constants, strict=True)
         twins = [
-            frame.admit(x, partial(level.wrap, tangent=None if is_constant else t)) for x, t, is_constant in triples
+            frame.make_proxy(x, partial(level.wrap, tangent=None if is_constant else t))
+            for x, t, is_constant in triples
         ]
         args = passing.argument(inputs, twins)
         assert isinstance(args, tuple)
@@ -61,5 +62,5 @@ def push_forward(
     slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
     history.deliver(f"a result of {caller}", values + slopes)
     commit()
-    pair = outputs.with_values([level.beneath(value) for value in values]), outputs.with_values(slopes)
-    return (*pair, aux.with_values([level.beneath(value) for value in aux_values])) if has_aux else pair
+    pair = outputs.with_values([level.unwrap(value) for value in values]), outputs.with_values(slopes)
+    return (*pair, aux.with_values([level.unwrap(value) for value in aux_values])) if has_aux else pair

@@ -12,7 +12,7 @@ from wengert.core.tree import Tree
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 from wengert.tensors import history
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.placement import placed
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import ArgNums, Leaves, positions, wraps
@@ -20,7 +20,7 @@ from wengert.transforms.forward import push_forward
 from wengert.transforms.reverse import Linearized
 from wengert.transforms.vmap import map_over
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 
 def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
@@ -40,18 +40,18 @@ def _unrounded(derivatives: object, examples: list[Tensor]) -> object:
     """Notes the leaves in `examples`. A batch of Python numbers would be rounded, so those go as 64-bit tensors."""
     leaves, structure = tree.flatten(derivatives)
     examples += leaves
-    return tree.unflatten(structure, [x if x._weak is None else x.astype(x._value.dtype) for x in leaves])
+    return tree.unflatten(structure, [x if x._weak_dtype is None else x.astype(x._value.dtype) for x in leaves])
 
 
 def _block(batch: object, axis: int, run: tuple[int, int], example: Tensor, other: Tensor) -> Tensor:
     """The part of a batch that belongs to the leaf `other`, with that leaf's shape in place of the batch axis."""
     assert isinstance(batch, Tensor)
-    value, axis = here.frame.read(batch), axis % batch.ndim
+    value, axis = thread_state.frame.read(batch), axis % batch.ndim
     history.deliver("a Jacobian", [value])
     block = reshape(slice_axis(value, axis, *run), value.shape[:axis] + other.shape + value.shape[axis + 1 :])
-    if example._weak is None or other._value.dtype == block.dtype == other.dtype:
+    if example._weak_dtype is None or other._value.dtype == block.dtype == other.dtype:
         return wrap(block)
-    return example._like(block, here.frame.home)
+    return example._like(block, thread_state.frame.tag)
 
 
 def _by_argnums(argnums: ArgNums, per_argument: object) -> object:
@@ -71,7 +71,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     """
 
     @wraps(f, "jacfwd")
-    @transform
+    @api_boundary
     def jacobian(*args: object, **kwargs: object) -> object:
         chosen = positions(argnums, len(args), "jacfwd")
         for n in chosen:
@@ -108,7 +108,7 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     """Like `jacfwd`, but in reverse mode, which suits many inputs and few outputs."""
 
     @wraps(f, "jacrev")
-    @transform
+    @api_boundary
     def jacobian(*args: object, **kwargs: object) -> object:
         linear = Linearized("jacrev", f, args, kwargs, positions(argnums, len(args), "jacrev"), has_aux)
         outputs = linear.outputs.require_floats()

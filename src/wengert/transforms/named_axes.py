@@ -10,10 +10,10 @@ from wengert.core.dtypes import int64
 from wengert.core.values import Value
 from wengert.core.world import Axis, Intent, World
 from wengert.tensors.cell import TOP
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.tracing import TracingFrame
-from wengert.utils.source_info import users_line
+from wengert.utils.source_info import user_line
 
 
 def named(axis_name: Hashable, caller: str) -> list[Axis]:
@@ -21,7 +21,7 @@ def named(axis_name: Hashable, caller: str) -> list[Axis]:
         raise TypeError(f"{caller}: several names must be a tuple, not a list")
     if not isinstance(axis_name, Hashable):
         raise TypeError(f"{caller}: axis_name must be a name such as 'batch', not a {type(axis_name).__name__}")
-    known = {axis.name: axis for axis in here.frame.mode.axes if axis.name is not None}
+    known = {axis.name: axis for axis in thread_state.frame.mode.axes if axis.name is not None}
     names = axis_name if isinstance(axis_name, tuple) and axis_name not in known else (axis_name,)
     for name in names:
         if name not in known:
@@ -38,13 +38,13 @@ def index_cell(name: Hashable) -> Tensor:
 
 
 def index_along(axis: Axis) -> Value:
-    return here.frame.read(index_cell(axis.name))
+    return thread_state.frame.read(index_cell(axis.name))
 
 
 def intent(world: World, what: str, details: tuple[str, ...] = ()) -> Intent:
     """With the user's line, and the branches that have led there."""
     if world.size == 1:
         return Intent(what)
-    traces = [frame for frame in reversed(here.frame.stack()) if isinstance(frame, TracingFrame)]
+    traces = [frame for frame in reversed(thread_state.frame.stack()) if isinstance(frame, TracingFrame)]
     path = tuple(itertools.chain.from_iterable(frame.stager.branches for frame in traces))
-    return Intent(f"{what} at {users_line()}", details, path if traces else None)
+    return Intent(f"{what} at {user_line()}", details, path if traces else None)

@@ -22,7 +22,7 @@ from wengert.ops.linear import filled
 from wengert.ops.transfer import Collect, Spread, Way, Ways, move
 from wengert.tensors import scopes
 from wengert.tensors.cell import root_of
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import running
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import Leaves, wraps
@@ -30,7 +30,7 @@ from wengert.transforms.jit.compiled import Compiled
 from wengert.transforms.replicas import require_equal
 from wengert.transforms.vmap import map_over, mapped_leaves
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
 Members = tuple[Accelerator, ...]
@@ -69,11 +69,11 @@ def _with_shared_checked(f: Callable[..., object], world: World) -> Callable[...
     """What shards share must be equal on all ranks, or the result would depend on which rank a shard is on."""
 
     def shard(*args: object, **kwargs: object) -> object:
-        frame = here.frame
-        mapped = len(frame.loans)
-        job.may_split_weights |= any(loan.inner._value.shape for loan in frame.loans.values())
+        frame = thread_state.frame
+        mapped = len(frame.captures)
+        job.may_split_weights |= any(loan.proxy._value.shape for loan in frame.captures.values())
         result = f(*args, **kwargs)
-        cells = [loan.outer for loan in list(frame.loans.values())[mapped:]]
+        cells = [loan.original for loan in list(frame.captures.values())[mapped:]]
         shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
         with running(frame.outside()):
@@ -174,14 +174,16 @@ class OnMesh:
         for depth, one in enumerate(self._nest.maps):
             for n, (x, axis) in mapped_leaves("pmap", args, seen, structure, one.in_axes).items():
                 found.setdefault(n, (x, [None] * len(self._nest.maps)))[1][depth] = axis
-                seen[n] = Tensor._new(filled(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), here.frame.home)
+                seen[n] = Tensor._new(
+                    filled(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), thread_state.frame.tag
+                )
                 size = x.shape[axis]
             sizes.append(size)
         return {n: (x, _ways(axes, x.ndim, Way.ALL)) for n, (x, axes) in found.items()}, sizes
 
-    @transform
+    @api_boundary
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        frame = here.frame
+        frame = thread_state.frame
         if frame.mode.inlining:
             raise ValueError(
                 "pmap: a traced function (under jit, remat, export or a loop) has one device; call a pmap over several "
@@ -194,7 +196,7 @@ class OnMesh:
             self._compiled[mesh] = self._nest.over(mesh.axes)
         originals = {(id(x), ways): x for x, ways in batches.values()}  # a tensor that is passed twice is one cell
         parts = {
-            key: x._twin(Spread(x.device, mesh, key[1])(frame.read(x)), frame.home) for key, x in originals.items()
+            key: x._proxy(Spread(x.device, mesh, key[1])(frame.read(x)), frame.tag) for key, x in originals.items()
         }
         given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
         positional, named = tree.unflatten(structure, given)
@@ -217,7 +219,7 @@ class OnMesh:
         return self._collected(mesh, result)
 
     def _collected(self, mesh: Mesh, result: object) -> object:
-        frame, outputs = here.frame, Leaves(result, "pmap", "the result")
+        frame, outputs = thread_state.frame, Leaves(result, "pmap", "the result")
         wanted = zip(*[tree.spread(one.out_axes, result, "pmap: out_axes") for one in self._nest.maps], strict=True)
         values = [
             Collect(mesh, mesh._keeper, _ways(axes, y.ndim, Way.FIRST))(move(frame.read(y), mesh))

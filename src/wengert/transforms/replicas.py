@@ -7,20 +7,20 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import Intent, Replicas, job
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.recording import detached
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.replica_check import Report, fingerprints
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.variable import Variable
 
 
 @lru_cache(64)
 def _compiled(types: tuple[ArrayType, ...]) -> Call:
-    return Call(trace(fingerprints, types))
+    return Call(trace_to_program(fingerprints, types))
 
 
 def fingerprints_of(tensors: Sequence[Cell]) -> Value:
-    values = [detached(here.frame.read(x)) for x in tensors]
+    values = [detached(thread_state.frame.read(x)) for x in tensors]
     return _compiled(tuple(map(type_of, values)))(*values)[0]
 
 

@@ -13,12 +13,12 @@ from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.core.world import job
 from wengert.interpreters.recording import Node, Recorder, detached
-from wengert.interpreters.reverse import Filter, always, pull_back
+from wengert.interpreters.reverse import Filter, always, backpropagate
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import filled
 from wengert.ops.shaping import reshape
 from wengert.tensors import history
-from wengert.tensors.frames import here
+from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import entered
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.operands import ArrayLike, is_array_like
@@ -26,7 +26,7 @@ from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.calling import ArgNums, Leaves, Passing, differentiating, positions, split_aux, wraps
 from wengert.utils.arguments import require_callable
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
 
@@ -56,7 +56,9 @@ class Linearized:
         with entered(frame):
             for n, leaves in zip(chosen, self.inputs, strict=True):
                 pairs = zip(leaves.cells, leaves.constants, strict=True)
-                args[n] = passing.argument(leaves, [frame.admit(cell, partial(track, flag)) for cell, flag in pairs])
+                args[n] = passing.argument(
+                    leaves, [frame.make_proxy(cell, partial(track, flag)) for cell, flag in pairs]
+                )
             result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
             self.outputs = Leaves(result, caller, "the result")
             values, aux_values = self.outputs.exported(frame), aux.exported(frame)
@@ -64,28 +66,28 @@ class Linearized:
         history.deliver(f"the result of {caller}'s function", values)
         commit()
         self.ends = [level.node_of(value) for value in values]
-        self.result = self.outputs.with_values([level.beneath(value) for value in values])
-        self.aux = aux.with_values([level.beneath(value) for value in aux_values])
+        self.result = self.outputs.with_values([level.unwrap(value) for value in values])
+        self.aux = aux.with_values([level.unwrap(value) for value in aux_values])
 
     def pull(self, seeds: Sequence[Value], frees: Filter | None = None) -> tuple[object, ...]:
-        found = pull_back(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
+        found = backpropagate(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
         pairs = zip(found, self.sources, strict=True)
         gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
         history.deliver("a gradient", gradients)
-        values = iter(gradients) if here.frame.mode.recording else map(detached, gradients)
+        values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
         results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
         if job.world.size > 1:
             sources.note(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
         return results
 
-    @transform
+    @api_boundary
     def pull_tree(self, cotangent: object) -> tuple[object, ...]:
         """The arguments' cotangents, for one that has the result's structure."""
         caller = self.outputs.caller
         parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
         return self.pull([_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)])
 
-    @transform
+    @api_boundary
     def pull_paired(self, cotangent: object) -> tuple[object, ...]:
         """Like `pull_tree`, in the structures that the arguments have after the function's writes."""
         return tuple(map(Leaves.paired, self.inputs, self.pull_tree(cotangent)))
@@ -137,7 +139,7 @@ def gradient_of(
     run = _value_and_grad(caller, f, argnums, has_aux)
 
     @wraps(f, caller)
-    @transform
+    @api_boundary
     def gradient(*args: object, **kwargs: object) -> object:
         _, aux, grads = run(*args, **kwargs)
         return (grads, aux) if has_aux else grads
@@ -152,7 +154,7 @@ def value_and_grad(
     run = _value_and_grad("value_and_grad", f, argnums, has_aux)
 
     @wraps(f, "value_and_grad")
-    @transform
+    @api_boundary
     def both(*args: object, **kwargs: object) -> tuple[object, object]:
         value, aux, grads = run(*args, **kwargs)
         return (value, aux) if has_aux else value, grads
@@ -160,7 +162,7 @@ def value_and_grad(
     return both
 
 
-@transform
+@api_boundary
 def vjp(
     f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
 ) -> tuple[Tree, ...]:
@@ -179,7 +181,7 @@ def vjp(
     return (linear.result, linear.pull_paired, linear.aux) if has_aux else (linear.result, linear.pull_paired)
 
 
-@transform
+@api_boundary
 def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
     """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
 
@@ -214,7 +216,7 @@ def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
     tensor = as_tensor(x, "watch")
     if tape is not None:
         tape.watch(tensor)
-    frame = here.frame
+    frame = thread_state.frame
     if frame.node_of(tensor) is not None or tape is not None:
         return tensor
-    return tensor._like(frame.read(tensor), frame.home).requires_grad_()
+    return tensor._like(frame.read(tensor), frame.tag).requires_grad_()

@@ -9,41 +9,41 @@ from typing import TypeVar, cast
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.shapes import as_axis, positive
+from wengert.core.shapes import as_axis, as_positive_int
 from wengert.core.values import Value
 from wengert.core.world import ALONE, Axis, Intent, World, job
-from wengert.interpreters.batching import Batcher
+from wengert.interpreters.batching import BatchInterpreter
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.exchange import Exchange
 from wengert.ops.shaping import moveaxis
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame, Mode, here
+from wengert.tensors.frames import Frame, Mode, thread_state
 from wengert.tensors.functionalization import entered, refuse_idle_hooks, running
 from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.calling import Leaves, finish, wraps
 from wengert.transforms.container_copies import Copies, array_writer
 from wengert.transforms.named_axes import index_cell
-from wengert.utils.source_info import transform
+from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
 
 
 class ExamplesFrame(Frame):
-    def __init__(self, parent: Frame, level: Batcher, mode: Mode, axis: Axis) -> None:
+    def __init__(self, parent: Frame, level: BatchInterpreter, mode: Mode, axis: Axis) -> None:
         super().__init__(parent, level, mode)
         self.batcher, self.axis = level, axis
 
-    def borrow(self, cell: Cell) -> Cell:
-        outer, axis = self.outside().local(cell), self.axis
-        if id(outer) not in self.twins:
+    def capture(self, cell: Cell) -> Cell:
+        outer, axis = self.outside().resolve(cell), self.axis
+        if id(outer) not in self.proxies:
             with running(self.outside()):
                 is_index = axis.name is not None and cell is index_cell(axis.name)
                 each = wrap(axis.own()) if is_index else outer._for_each_lane(axis)
             if each is not None:  # what the examples do to theirs stays with them
-                self.twins[id(outer)] = outer._twin(self.batcher.wrap(self.outside().read(each)), self.home)
-        return super().borrow(cell)
+                self.proxies[id(outer)] = outer._proxy(self.batcher.wrap(self.outside().read(each)), self.tag)
+        return super().capture(cell)
 
 
 def vmap(
@@ -66,12 +66,12 @@ def vmap(
     >>> wg.vmap(wg.dot, in_axes=(0, None))(wg.eye(2), wg.tensor([3.0, 4.0]))
     Tensor([3., 4.], dtype=float32)
     """
-    chunk_size = None if chunk_size is None else positive(chunk_size, "vmap", "chunk_size")
+    chunk_size = None if chunk_size is None else as_positive_int(chunk_size, "vmap", "chunk_size")
     if chunk_size is not None and axis_name is not None:
         raise ValueError("vmap: a collective over a named axis needs every example at once, so drop chunk_size")
 
     @wraps(f, "vmap")
-    @transform
+    @api_boundary
     def mapped(*args: object, **kwargs: object) -> T:
         return cast("T", map_over("vmap", f, args, kwargs, in_axes, out_axes, axis_name, chunk_size))
 
@@ -162,7 +162,7 @@ def mapped_leaves(
 
 def _opened(caller: str, axis: Axis) -> tuple[Axis, ...]:
     """The open axes, with this one among them if collectives can reach it or ranks share it."""
-    before = here.frame.mode.axes
+    before = thread_state.frame.mode.axes
     if axis.name is not None and any(axis.name == x.name for x in before):
         raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")
     if axis.world is not ALONE and any(x.world is not ALONE and not x.world._crosses(axis.world) for x in before):
@@ -181,7 +181,7 @@ def _run(
     is_chunk: bool = False,
 ) -> tuple[Leaves, list[int | None], list[Value]]:
     """Map once. Returns the results, and for each the axis of the batch and the value."""
-    outer, level, size = here.frame, Batcher(caller, mapped.name), mapped.lanes
+    outer, level, size = thread_state.frame, BatchInterpreter(caller, mapped.name), mapped.lanes
     mode = outer.mode._replace(transform=caller, axes=_opened(caller, mapped))
     # The lanes of a Jacobian are directions, not examples: they all see one run of the function.
     frame = ExamplesFrame(outer, level, mode, mapped) if caller in ("vmap", "pmap") else Frame(outer, level, mode)
@@ -192,7 +192,7 @@ def _run(
         return level.wrap(moveaxis(value, axis, 0))
 
     def stacked(value: Value, axis: int) -> Value:
-        return moveaxis(level.beneath(value) if level.owns(value) else broadcast(value, (size, *value.shape)), 0, axis)
+        return moveaxis(level.unwrap(value) if level.owns(value) else broadcast(value, (size, *value.shape)), 0, axis)
 
     def written(position: int, value: Value) -> Value:
         if position < len(in_axes):
@@ -212,7 +212,7 @@ def _run(
     def stored(axes: object, x: Tensor) -> Tensor:
         """For a tensor that the function has put into an argument, whose leaves are mapped along `axes`."""
         axis, *others = cast("set[int | None]", axes) or {None}
-        value = frame.recorder.beneath(frame.peek(x))
+        value = frame.recorder.unwrap(frame.read_with_history(x))
         if others or (axis is None and level.owns(value)):
             raise RuntimeError(
                 f"{caller}: the function stores a tensor of shape {x.shape} in an argument that is not mapped along "
@@ -220,14 +220,14 @@ def _run(
             )
         if axis is None:
             return x
-        new = (x._twin if x._weak is None else x._like)(stacked(value, min(axis, value.ndim)), outer.home)
+        new = (x._proxy if x._weak_dtype is None else x._like)(stacked(value, min(axis, value.ndim)), outer.tag)
         if frame.is_leaf(x):
             outer.set_requires_grad(new, True)
         return new
 
     copies = Copies(caller)
     with entered(frame):
-        twins = {key: frame.admit(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
+        twins = {key: frame.make_proxy(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
         result = call({position: twins[id(x), axis] for position, (x, axis) in batches.items()}, copies)
         outputs = Leaves(result, caller, "the result")
         wanted = tree.spread(out_axes, result, f"{caller}: the result does not match out_axes")

@@ -21,19 +21,19 @@ def require_callable(f: object, caller: str, argument: str = "the first argument
     return f
 
 
-def flag(x: object, caller: str, argument: str) -> bool:
+def as_flag(x: object, caller: str, argument: str) -> bool:
     if not isinstance(x, int | np.bool_) or x not in (0, 1):
         raise wrong_type(x, caller, argument, "True or False")
     return bool(x)
 
 
-def choice(x: object, choices: Collection[str], caller: str, argument: str) -> str:
+def as_choice(x: object, choices: Collection[str], caller: str, argument: str) -> str:
     if not isinstance(x, str) or x not in choices:
         raise ValueError(f"{caller}: {argument} must be one of {list(choices)}, not {reprlib.repr(x)}")
     return x
 
 
-def listed(xs: Iterable[T], caller: str, argument: str, of: type = object) -> list[T]:
+def as_list(xs: Iterable[T], caller: str, argument: str, of: type = object) -> list[T]:
     if isinstance(xs, str) or not isinstance(xs, Iterable) or getattr(xs, "ndim", 1) == 0:
         raise wrong_type(xs, caller, argument, "a list")
     for x in (items := list(xs)):

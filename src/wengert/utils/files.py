@@ -62,7 +62,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A path to write to. Once the block has ended without an error, and all is on the disk, that becomes `path`.
 
     The draft has a hidden folder to itself, because a library may put temporary files of its own beside it.

@@ -17,22 +17,26 @@ _GO_BETWEENS = ("contextlib", "copy", "numpy")  # they call us on the user's beh
 _TRACING = "Trace.__init__"
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     """An op, the user's line if one is known, and the function of ours that was `called` there."""
 
     op: str
     file: str = ""
     line: int = 0
-    called: str = ""
+    public_function: str = ""
     is_derivative: bool = False
 
     @property
-    def what(self) -> str:
-        inside = f" in {self.called}" if self.called not in ("", self.op) and self.called[0] != "_" else ""
+    def description(self) -> str:
+        inside = (
+            f" in {self.public_function}"
+            if self.public_function not in ("", self.op) and self.public_function[0] != "_"
+            else ""
+        )
         return "the derivative of " * self.is_derivative + self.op + inside
 
     @property
-    def briefly(self) -> str:
+    def file_and_line(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}" if self.file else ""
 
     @property
@@ -49,25 +53,25 @@ def _is_users(frame: FrameType) -> bool:
     return package not in _GO_BETWEENS and not frame.f_code.co_filename.startswith(_PACKAGE)
 
 
-def users_place(op: str) -> Place:
+def user_location(op: str) -> SourceLocation:
     """The search stops at the running trace, which outlives its first caller."""
     frame: FrameType | None = sys._getframe()
     called = ""
     while frame is not None:
         if _is_users(frame):
-            return Place(op, frame.f_code.co_filename, frame.f_lineno, called)
+            return SourceLocation(op, frame.f_code.co_filename, frame.f_lineno, called)
         if frame.f_code.co_qualname == _TRACING:
             break
         called = called if "<" in frame.f_code.co_qualname else frame.f_code.co_name  # not that of a decorator's own
         if frame.f_code.co_name == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):
             called = type(frame.f_locals["self"]).__name__
         frame = frame.f_back
-    return Place(op)
+    return SourceLocation(op)
 
 
-def users_line() -> str:
+def user_line() -> str:
     """Without the folder, which may differ from host to host."""
-    return users_place("").briefly or "the top of a compiled function"
+    return user_location("").file_and_line or "the top of a compiled function"
 
 
 def warn(message: str) -> None:
@@ -78,7 +82,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=depth)
 
 
-def hide_our_frames(error: BaseException) -> None:
+def filter_traceback(error: BaseException) -> None:
     """Call it before a bare `raise`. It also lets go of a scope whose exit Ctrl-C has cut short, which then closes."""
     if os.environ.get("WENGERT_TRACEBACK") == "full":
         return
@@ -92,7 +96,7 @@ def hide_our_frames(error: BaseException) -> None:
     error.__traceback__ = entry
 
 
-def transform(f: Callable[P, T]) -> Callable[P, T]:
+def api_boundary(f: Callable[P, T]) -> Callable[P, T]:
     """Marks a function that runs the user's code. The traceback of what it raises shows only that."""
 
     @functools.wraps(f)
@@ -100,7 +104,7 @@ def transform(f: Callable[P, T]) -> Callable[P, T]:
         try:
             return f(*args, **kwargs)
         except BaseException as error:
-            hide_our_frames(error)
+            filter_traceback(error)
             raise
 
     return run

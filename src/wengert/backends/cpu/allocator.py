@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.dtypes import DType
-from wengert.core.shapes import Shape, possible
+from wengert.core.shapes import Shape, checked_shape
 from wengert.core.values import ArrayType
 
 SMALLEST = 1 << 16  # bytes; the system's allocator keeps smaller blocks well enough
@@ -83,5 +83,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def maker(type: ArrayType) -> Callable[[], np.ndarray]:
-    nbytes = math.prod(possible(type.shape, "jit")) * type.dtype.itemsize
+    nbytes = math.prod(checked_shape(type.shape, "jit")) * type.dtype.itemsize
     return partial(np.empty, *type) if nbytes < SMALLEST else partial(allocator.empty, *type, _rounded(nbytes))

@@ -28,7 +28,7 @@ from wengert.core.ir.program import Atom, Literal, Program
 from wengert.core.ir.scalar import Expr, literal
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType, Value
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.pointwise import Elementwise
 
 Formula = Callable[..., Value]
@@ -136,7 +136,7 @@ def _sweep_kernel(
     buffers = [Buffer(dtype, 1) for dtype in dtypes]
     if any(dtype.kind == "c" or is_half(dtype) for dtype in dtypes):
         return None
-    program = trace(lambda values: [_formulas[key](*values)], [ArrayType((), dtype) for dtype in dtypes])
+    program = trace_to_program(lambda values: [_formulas[key](*values)], [ArrayType((), dtype) for dtype in dtypes])
     value = _expression(program, [load(Access(x, 0, (int(on),))) for x, on in zip(buffers, moving, strict=True)])
     if value is None:
         return None

@@ -204,9 +204,9 @@ class Executable:
             written = list(dict.fromkeys(access.buffer for access in step.writes()))
             place = next((buffer.place for buffer in reversed(written) if buffer.place), None)
             text = " ".join(line.strip() for line in listing([step]))
-            kernel = debug_hooks.Kernel(text, place, sum(buffer.nbytes for buffer in written))
+            kernel = debug_hooks.KernelInfo(text, place, sum(buffer.nbytes for buffer in written))
         self.failures.steps.append(None)
-        return [self._python(lambda _: debug_hooks.begin(kernel))]
+        return [self._python(lambda _: debug_hooks.on_kernel_start(kernel))]
 
     def _row(self, step: Step) -> Row:
         if isinstance(step, Kernel):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from wengert.compiler.kernels import HostCall, Strided
-from wengert.core.op import quiet
+from wengert.core.op import no_fp_warnings
 
 
 def _array(address: int, place: Strided, is_input: bool) -> np.ndarray:
@@ -22,5 +22,5 @@ def perform(step: HostCall, arguments: int) -> None:
     places, count = [*step.args, *step.results], len(step.args)
     addresses = (ctypes.c_int64 * len(places)).from_address(arguments)
     arrays = [_array(addresses[n], place, n < count) for n, place in enumerate(places)]
-    for target, result in zip(arrays[count:], quiet().run(step.op.evaluate, arrays[:count]), strict=True):
+    for target, result in zip(arrays[count:], no_fp_warnings().run(step.op.evaluate, arrays[:count]), strict=True):
         target[...] = result

@@ -56,7 +56,7 @@ class Target(NamedTuple):
 
 @cache
 def host() -> Target:
-    with interrupts.postponed(), lock:
+    with interrupts.deferred(), lock:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
@@ -123,7 +123,7 @@ def _linker(has_jitlink: bool, generation: int) -> object:
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
     """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
-    with interrupts.postponed(), lock:  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
+    with interrupts.deferred(), lock:  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
         while _dropped:
             _unloaders.pop(_dropped.pop())()
         builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()

@@ -10,7 +10,7 @@ from wengert.compiler.simplify import Sharing
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE, Value, type_of
-from wengert.interpreters.staging import Staged
+from wengert.interpreters.staging import StagingTracer
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import Folded
@@ -97,7 +97,7 @@ def _as_sum(a: Value, b: Value) -> Value | None:
 
 
 def _is_transposed(x: Value) -> bool:
-    op = x.level.makers.get(x.var) if isinstance(x, Staged) and isinstance(x.level, Sharing) else None
+    op = x.level.makers.get(x.var) if isinstance(x, StagingTracer) and isinstance(x.level, Sharing) else None
     return isinstance(op, Transpose) and op.axes[-1] != x.ndim - 1
 
 

@@ -11,7 +11,7 @@ import wgpu
 from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.executable import Executable
 from wengert.backends.webgpu.queue import Memory, Queue
-from wengert.core.devices import Device, Placed, in_use
+from wengert.core.devices import Device, DeviceArray, in_use
 from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, type_of
@@ -37,35 +37,35 @@ class WebGPU(Accelerator):
         info = self._adapter.info
         return f"{info['device']} on {info['backend_type']}{', in software' if info['adapter_type'] == 'CPU' else ''}"
 
-    def _upload(self, array: np.ndarray) -> Placed:
+    def _upload(self, array: np.ndarray) -> DeviceArray:
         in_use.add(self)
         with self._queue.working():
-            return Placed(self, self._queue.upload(scalars.to_words(array)), type_of(array))
+            return DeviceArray(self, self._queue.upload(scalars.to_words(array)), type_of(array))
 
-    def _download(self, x: Placed) -> np.ndarray:
+    def _download(self, x: DeviceArray) -> np.ndarray:
         with self._queue.working():
             return scalars.from_words(self._queue.download(_memory(x)), x.dtype).reshape(x.shape)
 
-    def _wait(self, x: Placed) -> None:
+    def _wait(self, x: DeviceArray) -> None:
         with self._queue.working():
             self._queue.wait()
 
-    def _reshaped(self, x: Placed, shape: Shape) -> Placed:
-        return Placed(self, x.memory, ArrayType(shape, x.dtype))
+    def _reshaped(self, x: DeviceArray, shape: Shape) -> DeviceArray:
+        return DeviceArray(self, x.memory, ArrayType(shape, x.dtype))
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
         with self._queue.working():
             executable, types = Executable(self._queue, program), [atom.type for atom in program.outputs]
 
-        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
             with self._queue.working():
                 outputs = executable(list(map(_memory, inputs)))
-            return [Placed(self, memory, type) for memory, type in zip(outputs, types, strict=True)]
+            return [DeviceArray(self, memory, type) for memory, type in zip(outputs, types, strict=True)]
 
         return run
 
 
-def _memory(x: Placed) -> Memory:
+def _memory(x: DeviceArray) -> Memory:
     assert isinstance(x.memory, Memory)
     return x.memory
 

@@ -14,7 +14,7 @@ from wengert.compiler.kernels import Buffer, HostCall, Kernel, Product, Repeat, 
 from wengert.compiler.pipeline import plan_for
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
-from wengert.core.op import quiet
+from wengert.core.op import no_fp_warnings
 
 _FAILURE = Buffer(int64, FAILURE_WORDS // 2)
 _LONGEST_SUBMISSION = 4096  # dispatches of a loop
@@ -111,7 +111,7 @@ class Executable:
             queue.dispatch(self.pipelines[command], [held[x] for x in command.buffers], command.groups)
             queue.may_have_failed |= _FAILURE in command.buffers
         elif isinstance(command, HostCall):
-            results = quiet().run(command.op.evaluate, [self._array(x, held) for x in command.args])
+            results = no_fp_warnings().run(command.op.evaluate, [self._array(x, held) for x in command.args])
             for (access, type), result in zip(command.results, results, strict=True):
                 held[access.buffer] = queue.upload(scalars.to_words(np.asarray(result, type.dtype)))
         else:

@@ -12,7 +12,7 @@ from wengert.backends.xla import pjrt
 from wengert.backends.xla.executable import Buffer, Executable
 from wengert.backends.xla.host_fallback import in_stretches
 from wengert.backends.xla.render import expanded, needs_host
-from wengert.core.devices import Device, Placed, in_use
+from wengert.core.devices import Device, DeviceArray, in_use
 from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.loop import operations
@@ -33,11 +33,11 @@ class XLA(Accelerator):
         with pjrt.errors:
             return Buffer(pjrt.copy_to(x, self._chip))
 
-    def _upload(self, array: np.ndarray) -> Placed:
+    def _upload(self, array: np.ndarray) -> DeviceArray:
         in_use.add(self)
-        return Placed(self, self._copy(array), type_of(array))
+        return DeviceArray(self, self._copy(array), type_of(array))
 
-    def _download(self, x: Placed) -> np.ndarray:
+    def _download(self, x: DeviceArray) -> np.ndarray:
         with pjrt.errors:
             return pjrt.to_numpy(_buffer(x, type_of(x)).array)
 
@@ -45,12 +45,12 @@ class XLA(Accelerator):
         return isinstance(other, XLA) and other._chip.client is self._chip.client
 
     def _receive(self, x: Value) -> Value:
-        if isinstance(x, Placed) and x.device is not self and self._shares_client(x.device):
+        if isinstance(x, DeviceArray) and x.device is not self and self._shares_client(x.device):
             in_use.add(self)
-            return Placed(self, self._copy(_buffer(x, type_of(x)).array), type_of(x))
+            return DeviceArray(self, self._copy(_buffer(x, type_of(x)).array), type_of(x))
         return super()._receive(x)
 
-    def _wait(self, x: Placed) -> None:
+    def _wait(self, x: DeviceArray) -> None:
         with pjrt.errors:
             _buffer(x, type_of(x)).array.block_until_ready()
 
@@ -60,9 +60,9 @@ class XLA(Accelerator):
             return in_stretches(self, program)
         executable, types = Executable(program, updates, (self._chip,)), [atom.type for atom in program.outputs]
 
-        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
             buffers = list(zip(map(_buffer, inputs, executable.types), strict=True))
-            return [Placed(self, y, type) for (y,), type in zip(executable(buffers, spare), types, strict=True)]
+            return [DeviceArray(self, y, type) for (y,), type in zip(executable(buffers, spare), types, strict=True)]
 
         return run
 
@@ -74,18 +74,18 @@ class XLA(Accelerator):
         chips = tuple(cast("XLA", device)._chip for device in mesh.members)
         executable, types = Executable(program, updates, chips, mesh.axes), [atom.type for atom in program.outputs]
 
-        def run(inputs: Sequence[Placed], spare: Collection[int]) -> list[Placed]:
+        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
             pairs = zip(inputs, executable.types, strict=True)
             results = executable([[_buffer(part, type) for part in parts_of(x)] for x, type in pairs], spare)
             return [
-                Placed(mesh, tuple(map(Placed, mesh.members, buffers, [type] * len(chips))), type)
+                DeviceArray(mesh, tuple(map(DeviceArray, mesh.members, buffers, [type] * len(chips))), type)
                 for buffers, type in zip(results, types, strict=True)
             ]
 
         return run
 
 
-def _buffer(x: Placed, expected: ArrayType) -> Buffer:
+def _buffer(x: DeviceArray, expected: ArrayType) -> Buffer:
     """PJRT compares only the sizes in bytes."""
     if (x.shape, x.dtype) != expected:
         raise TypeError(f"XLA: a program takes {expected}, not {type_of(x)}")

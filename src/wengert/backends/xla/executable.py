@@ -35,7 +35,7 @@ class Executable:
     ) -> None:
         self.types, self.chips = [var.type for var in program.inputs], chips
         self.updates = {new: old for new, old in updates.items() if self.types[old].size}
-        renderer = Renderer(chips[0].platform, program.checks)
+        renderer = Renderer(chips[0].platform, program.can_fail)
 
         def body(*args: Hlo) -> list[Value]:
             results = renderer.render(program, args)
@@ -62,7 +62,7 @@ class Executable:
                 if old not in spare:
                     args[old] = list(map(pjrt.copy_to, args[old], self.chips))
             if spare:
-                interrupts.hold()
+                interrupts.start_deferring()
             found = self.launch([*args, *self.constants])
             if self.updates and not self.has_run:
                 for array in found[next(iter(self.updates))]:

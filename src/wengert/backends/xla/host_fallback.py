@@ -9,13 +9,13 @@ from typing import cast
 import numpy as np
 
 from wengert.backends.xla.render import needs_host
-from wengert.core.devices import CPU, Placed
+from wengert.core.devices import CPU, DeviceArray
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
-from wengert.core.op import MultiOp, Op, quiet
-from wengert.core.values import Value, observe
-from wengert.interpreters.control.loop import Loop, Nested, operations, programs_in
+from wengert.core.op import MultiOp, Op, no_fp_warnings
+from wengert.core.values import Value, concretize
+from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations, programs_in
 from wengert.interpreters.placement import Accelerator, Run
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 
 
 def _leaves_device(line: Equation) -> bool:
@@ -27,22 +27,23 @@ def _visit(device: Accelerator, op: Op | MultiOp, atoms: Sequence[Atom]) -> Run:
     if isinstance(op, Loop):
         body = device._compile(op.body, {})
 
-        def repeat(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
+        def repeat(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
             state = list(inputs)
-            while observe(state[0]):
+            while concretize(state[0]):
                 state[: op.carried] = body(state, ())
             return state[: op.carried]
 
         return repeat
-    if isinstance(op, Nested):
-        return device._compile(trace(op.lowered, [atom.type for atom in atoms]), {})
+    if isinstance(op, ControlFlowOp):
+        return device._compile(trace_to_program(op.lowered, [atom.type for atom in atoms]), {})
     assert isinstance(op, MultiOp)
     types = op.infer([atom.type for atom in atoms])
 
-    def on_host(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
-        results = quiet().run(op.evaluate, [np.asarray(CPU._receive(x)) for x in inputs])
+    def on_host(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
+        results = no_fp_warnings().run(op.evaluate, [np.asarray(CPU._receive(x)) for x in inputs])
         return [
-            cast("Placed", device._upload(np.asarray(y, type.dtype))) for y, type in zip(results, types, strict=True)
+            cast("DeviceArray", device._upload(np.asarray(y, type.dtype)))
+            for y, type in zip(results, types, strict=True)
         ]
 
     return on_host
@@ -70,11 +71,11 @@ def in_stretches(device: Accelerator, program: Program) -> Run:
     wanted = [*[atom for _, args, _, _ in steps for atom in args], *program.outputs]
     constants: dict[Atom, Value] = {x: device._upload(x.value) for x in wanted if isinstance(x, Literal)}
 
-    def run(inputs: Sequence[Placed], _: Collection[int]) -> list[Placed]:
+    def run(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
         values: dict[Atom, Value] = {**dict(zip(program.inputs, inputs, strict=True)), **constants}
         for step, args, results, end in steps:
-            values.update(zip(results, step(cast("list[Placed]", [values[x] for x in args]), ()), strict=True))
+            values.update(zip(results, step(cast("list[DeviceArray]", [values[x] for x in args]), ()), strict=True))
             values = {atom: x for atom, x in values.items() if last_use.get(atom, -1) >= end}
-        return cast("list[Placed]", [values[atom] for atom in program.outputs])
+        return cast("list[DeviceArray]", [values[atom] for atom in program.outputs])
 
     return run

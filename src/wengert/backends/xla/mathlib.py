@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from wengert.core.dtypes import complex_of, limits, real_of
+from wengert.core.dtypes import complex_of, float_info, real_of
 from wengert.core.ir.scalar import Expr, call, equal, isnan, literal, select
 
 sqrt, log, log1p, exp, atan2, copysign = (
@@ -40,7 +40,7 @@ def _nextafter(x: Expr, y: Expr) -> Expr:
 
 
 def _hypot(x: Expr, y: Expr) -> Expr:
-    large, step = call("maximum", abs(x), abs(y)), 2.0 ** (limits(x.dtype).maxexp * 3 // 4)
+    large, step = call("maximum", abs(x), abs(y)), 2.0 ** (float_info(x.dtype).maxexp * 3 // 4)
     scale = select(large > step**0.5, 1 / step, select(large < step**-0.5, step, literal(1, x.dtype)))
     a, b = x * scale, y * scale
     return select(equal(abs(x), math.inf) | equal(abs(y), math.inf), math.inf, sqrt(a * a + b * b) / scale)

@@ -7,7 +7,7 @@ import numpy as np
 
 from wengert.backends.xla.text import Hlo, dense, integer, integers, listed
 from wengert.compiler.products import by_parts
-from wengert.core.dtypes import float32, int32, int64, is_half, working
+from wengert.core.dtypes import compute_dtype, float32, int32, int64, is_half
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import Matmul
@@ -50,7 +50,7 @@ def product(op: Matmul, a: Hlo, b: Hlo) -> Value:
     type, stack = op.infer(type_of(a), type_of(b)), listed(range(a.ndim - 2))
     if not a.size:
         return _zeros(type)
-    if (wide := int32 if a.dtype.kind == "b" else working(a.dtype)) != a.dtype:
+    if (wide := int32 if a.dtype.kind == "b" else compute_dtype(a.dtype)) != a.dtype:
         return cast(op(cast(a, wide), cast(b, wide)), a.dtype)
     a, b = _narrowed(a, b)
     if a.level.platform == "cpu" and a.origin.opcode == "transpose" and a.ndim == 2 and b.shape[-1] >= _WIDE:

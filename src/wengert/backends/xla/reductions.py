@@ -5,7 +5,7 @@ import numpy as np
 from wengert.backends.xla.scalars import opaque
 from wengert.backends.xla.text import Hlo, Writer, dense, integer, integers
 from wengert.compiler.kernels import neutral
-from wengert.core.dtypes import DType, int64, is_inexact, widest, working
+from wengert.core.dtypes import DType, accumulation_dtype, compute_dtype, int64, is_inexact
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, ArrayType, Value, type_of
 from wengert.ops.broadcasting import Reduction
@@ -28,7 +28,7 @@ def _start(combine: str, dtype: DType) -> np.ndarray:
 
 def _widened(x: Hlo, combine: str) -> Value:
     """XLA sums in a tree, which needs no wider total. A product might leave the range on its way."""
-    return cast(x, widest(x.dtype) if combine == "multiply" else working(x.dtype))
+    return cast(x, accumulation_dtype(x.dtype) if combine == "multiply" else compute_dtype(x.dtype))
 
 
 def _folded(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:

@@ -11,14 +11,14 @@ from wengert.backends.xla import collectives, data_movement, products, reduction
 from wengert.backends.xla.text import Hlo, Writer
 from wengert.core.dtypes import int32, int64
 from wengert.core.ir.program import Program
-from wengert.core.op import MultiOp, Op, Operation, effects_to
+from wengert.core.op import MultiOp, Op, Operation, stage_effects_in
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import Intent, World
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.loop import Loop, Nested, operations
+from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations
 from wengert.interpreters.mesh import MeshAxis
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops import exchange
 from wengert.ops.broadcasting import Broadcast, Sum, broadcast
 from wengert.ops.contraction import Matmul
@@ -95,15 +95,17 @@ def expanded(program: Program) -> Program:
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp) and not isinstance(op, Custom):
-            return (op.with_programs(expanded) if isinstance(op, Nested) else op)(*args)
+            return (op.with_programs(expanded) if isinstance(op, ControlFlowOp) else op)(*args)
         if isinstance(op, Op) and not _is_composite(op):
             return [op(*args)]
-        parts = trace(op.lowered if isinstance(op, Custom) else partial(_expansion, op), list(map(type_of, args)))
+        parts = trace_to_program(
+            op.lowered if isinstance(op, Custom) else partial(_expansion, op), list(map(type_of, args))
+        )
         return parts.replay(args, apply)
 
     if not any(map(_is_composite, operations(program))):
         return program
-    return trace(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
+    return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
 
 
 def _expansion(op: Op, args: list[Value]) -> list[Value]:
@@ -112,7 +114,7 @@ def _expansion(op: Op, args: list[Value]) -> list[Value]:
     return [result]
 
 
-def _worlds(op: Nested) -> list[World]:
+def _worlds(op: ControlFlowOp) -> list[World]:
     """Those whose devices meet inside it, and so must go the same way even if one of them has failed."""
     inside = [x for program in op.programs for x in operations(program)]
     return list(dict.fromkeys(x.world for x in inside if isinstance(x, exchange.Exchange)))
@@ -135,13 +137,13 @@ class Renderer(Writer):
         self.failure = _NO_FAILURE
 
     def render(self, program: Program, args: Sequence[Value]) -> list[Value]:
-        with effects_to(self):
+        with stage_effects_in(self):
             return program.replay(list(map(self.lifted, args)))
 
     def has_failed(self, worlds: Sequence[World] = ()) -> Value:
         """On this device, or on any that it reaches through `worlds`."""
         own = ~equal(self.failure[0], 0)
-        with effects_to(self):
+        with stage_effects_in(self):
             return reduce(lambda failed, world: exchange.Total(world, Intent("check")).apply(failed), worlds, own)
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
@@ -163,7 +165,7 @@ class Renderer(Writer):
             results = self._loop(op, given)
         elif isinstance(op, Branch):
             results = self._branch(op, given[0], given[1:], types)
-        elif isinstance(op, Nested):
+        elif isinstance(op, ControlFlowOp):
             results = op.lowered(given)
         elif not all(type.size for type in types):
             results = [filled(shape, 0, dtype) for shape, dtype in types]
@@ -183,15 +185,15 @@ class Renderer(Writer):
     def _loop(self, op: Loop, args: list[Hlo]) -> list[Value]:
         """After the carry come the failure, if the body can fail, and the number of rounds, if that is known."""
         before, carried = self.failure, op.carried
-        starts = [*args[:carried], *before * op.checks, *[np.zeros((), int64)] * (op.rounds is not None)]
+        starts = [*args[:carried], *before * op.can_fail, *[np.zeros((), int64)] * (op.rounds is not None)]
 
         def enter(state: Sequence[Value]) -> None:
-            self.failure = list(state[carried : carried + 3]) if op.checks else before
+            self.failure = list(state[carried : carried + 3]) if op.can_fail else before
 
         def goes_on(*state: Hlo) -> list[Value]:
             enter(state)
             if op.rounds is not None:
-                flag, may_stop = state[-1] < op.rounds, op.checks  # a plain count spares a GPU the wait for the flag
+                flag, may_stop = state[-1] < op.rounds, op.can_fail  # a plain count spares a GPU the wait for the flag
             else:  # IREE's compiler crashes on a condition that is the carried flag itself
                 flag, may_stop = equal(cast(state[0], int32), 1), self.can_fail
             return [flag & ~self.has_failed(_worlds(op)) if may_stop else flag]
@@ -199,7 +201,7 @@ class Renderer(Writer):
         def step(*state: Hlo) -> list[Value]:
             enter(state)
             carry = self.render(op.body, [*state[:carried], *args[carried:]])
-            return [*carry, *self.failure * op.checks, *([] if op.rounds is None else [state[-1] + 1])]
+            return [*carry, *self.failure * op.can_fail, *([] if op.rounds is None else [state[-1] + 1])]
 
         types = list(map(type_of, starts))
         ends = self.emit("while", starts, types, [self.region(types, goes_on), self.region(types, step)])
@@ -218,9 +220,9 @@ class Renderer(Writer):
 
         def region(arm: Callable[[], list[Value]]) -> str:
             self.failure = before
-            return self.region([], lambda: [*arm(), *self.failure * op.checks])
+            return self.region([], lambda: [*arm(), *self.failure * op.can_fail])
 
-        kept = [ArrayType((), int64)] * 3 * op.checks
+        kept = [ArrayType((), int64)] * 3 * op.can_fail
         results = self.emit("case", [cast(index, int32)], [*types, *kept], list(map(region, arms)))
-        self.failure = list(results[len(types) :]) if op.checks else before
+        self.failure = list(results[len(types) :]) if op.can_fail else before
         return list(results[: len(types)])

@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.core.dtypes import DType, real_of
 from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
-from wengert.interpreters.staging import without_repeats
+from wengert.interpreters.staging import unbroadcast
 from wengert.ops.broadcasting import Broadcast
 
 _LARGE = 1024  # elements, from which a constant may become a parameter
@@ -118,7 +118,7 @@ class Writer(Level):
         array = np.asarray(x)
         if (known := self._known.get(id(x)) or self.hoisted.get(id(x))) is not None:
             return known[1]
-        if (core := without_repeats(array)).shape != array.shape:
+        if (core := unbroadcast(array)).shape != array.shape:
             return self.lifted(Broadcast(array.shape)(self.lifted(core)))
         if self.platform and array.size > _LARGE:
             return self.hoisted.setdefault(id(array), (array, self.fresh(type_of(array))))[1]

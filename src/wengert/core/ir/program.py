@@ -11,24 +11,24 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.debug_hooks import watchers
+from wengert.core.debug_hooks import active_hooks
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.utils.locks import CachedProperty
-from wengert.utils.source_info import Place
+from wengert.utils.source_info import SourceLocation
 
 
 class Var:
-    __slots__ = ("place", "type")
+    __slots__ = ("location", "type")
 
     def __init__(self, type: ArrayType) -> None:
         self.type = type
-        self.place: Place | None = None  # known only if it was traced for a watcher
+        self.location: SourceLocation | None = None  # known only if it was traced for a watcher
 
 
 class Literal:
     __slots__ = ("type", "value")
-    place = None
+    location = None
 
     def __init__(self, value: np.ndarray) -> None:
         self.value, self.type = value, type_of(value)
@@ -44,16 +44,16 @@ class Equation(NamedTuple):
     results: tuple[Var, ...]
 
     @property
-    def place(self) -> Place | None:
-        return self.results[0].place if self.results else None
+    def location(self) -> SourceLocation | None:
+        return self.results[0].location if self.results else None
 
-    def in_its_place(self, apply: Apply, op: Op | MultiOp, args: list[Value]) -> list[Value]:
+    def apply_at_location(self, apply: Apply, op: Op | MultiOp, args: list[Value]) -> list[Value]:
         """Apply `op` for this equation, so that a watcher learns of the line that it came from."""
-        with debug_hooks.at(debug_hooks.completed(self.place or Place(self.op.name))):
+        with debug_hooks.at_location(debug_hooks.complete_location(self.location or SourceLocation(self.op.name))):
             return apply(op, args)
 
 
-def applied(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+def apply_op(op: Op | MultiOp, args: list[Value]) -> list[Value]:
     return [op(*args)] if isinstance(op, Op) else op(*args)
 
 
@@ -65,7 +65,7 @@ class Program:
     equations: tuple[Equation, ...]
     outputs: tuple[Atom, ...]
 
-    def replay(self, args: Sequence[Value], apply: Apply = applied) -> list[Value]:
+    def replay(self, args: Sequence[Value], apply: Apply = apply_op) -> list[Value]:
         """Apply the operations to `args` one by one. On tracers, this is how a program is transformed."""
         values = dict(zip(self.inputs, args, strict=True))
 
@@ -75,7 +75,7 @@ class Program:
         for line, spent in zip(self.equations, self._last_uses, strict=True):
             op, atoms, results = line
             given = [read(atom) for atom in atoms]
-            found = line.in_its_place(apply, op, given) if watchers else apply(op, given)
+            found = line.apply_at_location(apply, op, given) if active_hooks else apply(op, given)
             values.update(zip(results, found, strict=True))
             del given, found  # or they would outlive their last use
             for var in spent:
@@ -96,25 +96,25 @@ class Program:
         given, needed, kept = set(self.inputs), set(self.outputs), []
         for equation in reversed(self.equations):
             wanted = any(var in needed and var not in given for var in equation.results)
-            if wanted or (with_checks and equation.op.checks):
+            if wanted or (with_checks and equation.op.can_fail):
                 needed.update(equation.args)
                 kept.append(equation)
         return Program(self.inputs, tuple(reversed(kept)), self.outputs)
 
     @CachedProperty
-    def checks(self) -> bool:
-        return any(equation.op.checks for equation in self.equations)
+    def can_fail(self) -> bool:
+        return any(equation.op.can_fail for equation in self.equations)
 
     @CachedProperty
-    def effects(self) -> bool:
-        return any(equation.op.effects for equation in self.equations)
+    def has_effects(self) -> bool:
+        return any(equation.op.has_effects for equation in self.equations)
 
-    def for_rerun(self) -> Program:
+    def for_recompute(self) -> Program:
         """Without the effects that no output depends on."""
-        if not self.effects:
+        if not self.has_effects:
             return self
         lines = self.pruned(with_checks=False).equations
-        muted = [line._replace(op=line.op.for_rerun()) if isinstance(line.op, MultiOp) else line for line in lines]
+        muted = [line._replace(op=line.op.for_recompute()) if isinstance(line.op, MultiOp) else line for line in lines]
         return Program(self.inputs, tuple(muted), self.outputs)
 
     def __repr__(self) -> str:
@@ -153,7 +153,7 @@ def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[
     checked = 0
     for equation in program.equations:
         stage = max([checked, *[made_in[arg] + (arg in ends) for arg in equation.args if arg in made_in]])
-        checked = stage if equation.op.checks else checked  # nothing runs ahead of a check that stood before it
+        checked = stage if equation.op.can_fail else checked  # nothing runs ahead of a check that stood before it
         wanted.update(arg for arg in equation.args if made_in.get(arg, stage) < stage)
         made_in.update(dict.fromkeys(equation.results, stage))
         groups[stage].append(equation)

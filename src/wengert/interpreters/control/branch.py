@@ -11,31 +11,31 @@ from wengert.core.ir.program import Program
 from wengert.core.op import Cotangent, Pullback
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
-    Function,
-    chosen,
-    cotangents,
-    cut,
-    mapped,
-    or_zeros,
-    pack,
-    present,
-    pushed,
-    reached,
-    replay_if,
-    spread,
-    unpack,
-    varying,
+    FlatFunction,
+    batched_outputs,
+    compress_list,
+    expand_list,
+    flatten_cotangents,
+    instantiate_zeros,
+    jvp_flat,
+    not_none,
+    propagate_nonzero,
+    replay_predicated,
+    split_list,
+    unflatten_cotangents,
+    vjp_flat,
+    vmap_flat,
 )
-from wengert.interpreters.control.loop import Nested, repeat
+from wengert.interpreters.control.loop import ControlFlowOp, run_loop
 from wengert.interpreters.control.masks import Masks, flat
 from wengert.interpreters.recording import detached
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import equal
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import where
 
 
-class Branch(Nested):
+class Branch(ControlFlowOp):
     """Its first argument is the number of the program, which is in range, and the others are that program's."""
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
@@ -53,21 +53,21 @@ class Branch(Nested):
             return [np.array(False), *program.replay(values[skipped:])]
 
         for n, program in enumerate(self.programs):
-            results = repeat(partial(once, program), [equal(args[0], n), *results, *args[1:]])[1:]
+            results = run_loop(partial(once, program), [equal(args[0], n), *results, *args[1:]])[1:]
         return results
 
     def _moves(self, inputs: Sequence[bool]) -> list[bool]:
-        return list(map(any, zip(*[reached(program, inputs)[1] for program in self.programs], strict=True)))
+        return list(map(any, zip(*[propagate_nonzero(program, inputs)[1] for program in self.programs], strict=True)))
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         axis = axis_name, args[batched.index(True)].shape[0]
         if batched[0]:
-            results = mapped(self._all_and_select, args, batched, axis, endlessly(True))
+            results = vmap_flat(self._all_and_select, args, batched, axis, endlessly(True))
             return results, [True] * len(results)
-        wanted = list(map(any, zip(*[varying(x, axis, batched[1:]) for x in self.programs], strict=True)))
-        each = [partial(mapped, x.replay, batched=batched[1:], axis=axis, wanted=wanted) for x in self.programs]
+        wanted = list(map(any, zip(*[batched_outputs(x, axis, batched[1:]) for x in self.programs], strict=True)))
+        each = [partial(vmap_flat, x.replay, batched=batched[1:], axis=axis, wanted=wanted) for x in self.programs]
         return branch(each, args[0], args[1:]), wanted
 
     def _all_and_select(self, args: list[Value]) -> list[Value]:
@@ -75,49 +75,51 @@ class Branch(Nested):
         for n, program in enumerate(self.programs):
             is_taken = equal(args[0], n)
             # Selecting the arguments too keeps a NaN in a branch that is not taken out of their gradients.
-            found = replay_if(
+            found = replay_predicated(
                 is_taken, program, [where(is_taken, x, detached(x)) if is_inexact(x.dtype) else x for x in args[1:]]
             )
             results = [where(is_taken, new, old) for new, old in zip(found, results, strict=True)] if n else found
         return results
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        moving = present(tangents[1:])
+        moving = not_none(tangents[1:])
         moves = self._moves(moving)
 
         def with_slopes(program: Program, values: list[Value]) -> list[Value]:
-            results, slopes = pushed(
-                program.replay, values[: len(moving)], spread(values[len(moving) :], moving), moves
+            results, slopes = jvp_flat(
+                program.replay, values[: len(moving)], expand_list(values[len(moving) :], moving), moves
             )
             return results + slopes
 
         each = [partial(with_slopes, program) for program in self.programs]
-        results, slopes = cut(branch(each, args[0], [*args[1:], *or_zeros(tangents[1:], args[1:], moving)]), len(moves))
-        return results, spread(slopes, moves)
+        results, slopes = split_list(
+            branch(each, args[0], [*args[1:], *instantiate_zeros(tangents[1:], args[1:], moving)]), len(moves)
+        )
+        return results, expand_list(slopes, moves)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         results, count = self(*args), len(args) - 1
 
         def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-            arrays, layout = pack(seeds, [True] * len(seeds))
-            masks, given = Masks(chosen(with_masks, wanted)), [*args[1:], *arrays]
+            arrays, layout = flatten_cotangents(seeds, [True] * len(seeds))
+            masks, given = Masks(compress_list(with_masks, wanted)), [*args[1:], *arrays]
 
             def backward(program: Program, values: list[Value]) -> list[Value]:
-                ends = unpack(layout, values[count:])
-                parts = cotangents(program.replay, values[:count], wanted[1:], ends, masks.useful)
-                return flat(masks.results(parts, chosen(args, wanted)))
+                ends = unflatten_cotangents(layout, values[count:])
+                parts = vjp_flat(program.replay, values[:count], wanted[1:], ends, masks.useful)
+                return flat(masks.results(parts, compress_list(args, wanted)))
 
-            each = [partial(backward, program) for program in self.for_rerun().programs]
+            each = [partial(backward, program) for program in self.for_recompute().programs]
             found = masks.settle(partial(_traced, each, given))(args[0], *given)
-            return spread(masks.cotangents(range(sum(wanted)), found), wanted)
+            return expand_list(masks.cotangents(range(sum(wanted)), found), wanted)
 
         return results, self._moves(wanted[1:]), pullback
 
 
-def _traced(functions: Sequence[Function], args: Sequence[Value]) -> Branch:
-    return Branch(*[trace(f, [type_of(x) for x in args]) for f in functions])
+def _traced(functions: Sequence[FlatFunction], args: Sequence[Value]) -> Branch:
+    return Branch(*[trace_to_program(f, [type_of(x) for x in args]) for f in functions])
 
 
-def branch(functions: Sequence[Function], index: Value, args: Sequence[Value]) -> list[Value]:
+def branch(functions: Sequence[FlatFunction], index: Value, args: Sequence[Value]) -> list[Value]:
     """The functions close over no tracer, and their results have the same types."""
     return _traced(functions, args)(index, *args)

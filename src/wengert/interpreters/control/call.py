@@ -11,16 +11,24 @@ import numpy as np
 
 from wengert.core import debug_hooks
 from wengert.core.backend import Executable, compiler
-from wengert.core.debug_hooks import watchers
-from wengert.core.dtypes import bool_, working
-from wengert.core.ir.program import Equation, Program, Var, applied, cut_at
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.dtypes import bool_, compute_dtype
+from wengert.core.ir.program import Equation, Program, Var, apply_op, cut_at
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.control.flat_transforms import Layout, batch_of, cotangents, pack, present, spread, unpack
-from wengert.interpreters.forward import Forward
+from wengert.interpreters.control.flat_transforms import (
+    CotangentLayout,
+    batch_program,
+    expand_list,
+    flatten_cotangents,
+    not_none,
+    unflatten_cotangents,
+    vjp_flat,
+)
+from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.guards import Guard
 from wengert.interpreters.recording import Recorder
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
@@ -43,11 +51,11 @@ class Call(MultiOp):
         self.updates = updates or {}
         self.program, self.visible = program, len(program.outputs) if visible is None else visible
         self.types = [var.type for var in program.inputs]
-        self.effects = program.effects
+        self.has_effects = program.has_effects
         self._executables: dict[bool, Executable] = {}
         self._jvps: dict[Flags, tuple[Call, Flags]] = {}
         self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
-        self._splits: dict[Flags, Split] = {}
+        self._splits: dict[Flags, ForwardBackwardSplit] = {}
 
     @property
     def name(self) -> str:
@@ -60,7 +68,7 @@ class Call(MultiOp):
 
     @property
     def executable(self) -> Executable:
-        is_timed = bool(watchers) and any(watcher.times_kernels for watcher in debug_hooks.thread.watchers)
+        is_timed = bool(active_hooks) and any(watcher.times_kernels for watcher in debug_hooks.thread.hooks)
         if is_timed not in self._executables:
             with debug_hooks.phase("compiling"):
                 self._executables.setdefault(is_timed, compiler()(self.program, self.updates, is_timed))
@@ -69,9 +77,9 @@ class Call(MultiOp):
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self.executable(args)
 
-    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
+    def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         """Without guards, since NumPy may round otherwise."""
-        return self.program.replay(args, lambda op, values: values if isinstance(op, Guard) else applied(op, values))
+        return self.program.replay(args, lambda op, values: values if isinstance(op, Guard) else apply_op(op, values))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [atom.type for atom in self.program.outputs]
@@ -79,12 +87,12 @@ class Call(MultiOp):
     def expand(self, args: Sequence[Value]) -> list[Value]:
         return self.program.replay(args)
 
-    def for_rerun(self) -> MultiOp:
-        return self._rerun if self.effects else self
+    def for_recompute(self) -> MultiOp:
+        return self._rerun if self.has_effects else self
 
     @CachedProperty
     def _rerun(self) -> Call:
-        return self.derived(self.program.for_rerun(), self.visible)
+        return self.derived(self.program.for_recompute(), self.visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return None if self._stages is None else self._stages.replay
@@ -98,22 +106,22 @@ class Call(MultiOp):
         return Program(self.program.inputs, tuple(lines), self.program.outputs)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        call, moving = _once(self._jvps, tuple(present(tangents)), self._derive_jvp)
+        call, moving = _once(self._jvps, tuple(not_none(tangents)), self._derive_jvp)
         results = call(*args, *[tangent for tangent in tangents if tangent is not None])
-        return results[: len(moving)], spread(results[len(moving) :], moving)
+        return results[: len(moving)], expand_list(results[len(moving) :], moving)
 
     def _derive_jvp(self, moving: Flags) -> tuple[Call, Flags]:
         found: list[Value | None] = []
 
         def pushed(values: list[Value]) -> list[Value]:
-            level, count = Forward("jvp"), len(moving)
-            results = self.program.replay(list(map(level.wrap, values[:count], spread(values[count:], moving))))
+            level, count = JVPInterpreter("jvp"), len(moving)
+            results = self.program.replay(list(map(level.wrap, values[:count], expand_list(values[count:], moving))))
             found.extend(map(level.tangent_of, results))
-            return [*map(level.beneath, results), *[tangent for tangent in found if tangent is not None]]
+            return [*map(level.unwrap, results), *[tangent for tangent in found if tangent is not None]]
 
-        return self.derived(trace(pushed, [*self.types, *compress(self.types, moving)]), self.visible), tuple(
-            present(found)
-        )
+        return self.derived(
+            trace_to_program(pushed, [*self.types, *compress(self.types, moving)]), self.visible
+        ), tuple(not_none(found))
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -124,17 +132,17 @@ class Call(MultiOp):
 
     def _derive_batch(self, types: list[ArrayType], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
         batched, _, axis_name = key
-        program, found = batch_of(self.program, types, batched, axis_name)
+        program, found = batch_program(self.program, types, batched, axis_name)
         return self.derived(program, self.visible), tuple(found)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        split = _once(self._splits, tuple(wanted), partial(Split, self))
+        split = _once(self._splits, tuple(wanted), partial(ForwardBackwardSplit, self))
         results = split.forward(*args)
         count = len(split.depends)
         return results[:count], split.depends, partial(split.pull, [*args, *results[count:]])
 
 
-class Split:
+class ForwardBackwardSplit:
     """A program cut in two for reverse mode.
 
     The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the
@@ -143,16 +151,16 @@ class Split:
 
     def __init__(self, call: Call, wanted: Flags) -> None:
         self.program, self.types, self.wanted = call.program, call.types, wanted
-        self._backwards: dict[tuple[Layout, Flags], tuple[Call, Layout]] = {}
+        self._backwards: dict[tuple[CotangentLayout, Flags], tuple[Call, CotangentLayout]] = {}
         self.depends: list[bool] = []
 
         def recorded(args: list[Value]) -> list[Value]:
             recorder = Recorder("grad")
             results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
-            self.depends = present(map(recorder.node_of, results))
-            return list(map(recorder.beneath, results))
+            self.depends = not_none(map(recorder.node_of, results))
+            return list(map(recorder.unwrap, results))
 
-        forward = trace(recorded, self.types)
+        forward = trace_to_program(recorded, self.types)
 
         # Every trace of both halves starts with these same equations, so a residual is known by its position.
         self.length = len(forward.equations)
@@ -169,39 +177,39 @@ class Split:
     def _residuals(self, program: Program) -> list[Var]:
         return [program.equations[n].results[k] for n, k in self.positions]
 
-    def _backward(self, layout: Layout, with_masks: Flags) -> tuple[Program, Layout]:
+    def _backward(self, layout: CotangentLayout, with_masks: Flags) -> tuple[Program, CotangentLayout]:
         """The program from the arguments, the residuals and the results' cotangents to those of the arguments."""
         count, found = len(self.types), list[int]()
 
         def both_halves(values: list[Value]) -> list[Value]:
-            ends, useful = unpack(layout, values[count:]), compress(with_masks, self.wanted)
-            parts = cotangents(self.program.replay, values[:count], self.wanted, ends, useful)
-            arrays, found[:] = pack(spread(parts, self.wanted), with_masks)
+            ends, useful = unflatten_cotangents(layout, values[count:]), compress(with_masks, self.wanted)
+            parts = vjp_flat(self.program.replay, values[:count], self.wanted, ends, useful)
+            arrays, found[:] = flatten_cotangents(expand_list(parts, self.wanted), with_masks)
             return arrays
 
         outputs = zip([atom.type for atom in self.program.outputs], layout, strict=True)
-        seeds = [ArrayType(y.shape, dtype) for y, n in outputs for dtype in (working(y.dtype), bool_)[:n]]
-        joint = trace(both_halves, self.types + seeds)
+        seeds = [ArrayType(y.shape, dtype) for y, n in outputs for dtype in (compute_dtype(y.dtype), bool_)[:n]]
+        joint = trace_to_program(both_halves, self.types + seeds)
         inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
-        effects = [var for line in joint.equations[self.length :] if line.op.effects for var in line.results]
+        effects = [var for line in joint.equations[self.length :] if line.op.has_effects for var in line.results]
         lines = Program(inputs, joint.equations, (*joint.outputs, *effects)).pruned(with_checks=False).equations
         return Program(inputs, lines, joint.outputs), tuple(found)
 
-    def _derive(self, key: tuple[Layout, Flags]) -> tuple[Call, Layout]:
+    def _derive(self, key: tuple[CotangentLayout, Flags]) -> tuple[Call, CotangentLayout]:
         program, layout = self._backward(*key)
         return Call(program, visible=0), layout
 
     def pull(
         self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
     ) -> list[Cotangent | None]:
-        arrays, layout = pack(seeds, [True] * len(seeds))
+        arrays, layout = flatten_cotangents(seeds, [True] * len(seeds))
         call, found = _once(self._backwards, (layout, tuple(with_masks)), self._derive)
-        return unpack(found, call(*saved, *arrays))
+        return unflatten_cotangents(found, call(*saved, *arrays))
 
 
 def _is_costly(op: Op | MultiOp) -> bool:
     return isinstance(op, MultiOp) or not (
-        op.makes_view or op.checks or isinstance(op, Elementwise | Broadcast | Count)
+        op.makes_view or op.can_fail or isinstance(op, Elementwise | Broadcast | Count)
     )
 
 

@@ -13,26 +13,26 @@ from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
 from wengert.core.op import Cotangent, MultiOp, NoDerivativeError, Pullback, highest_level
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.batching import Lane
+from wengert.interpreters.batching import BatchTracer
 from wengert.interpreters.control.flat_transforms import (
-    Function,
-    chosen,
-    cut,
-    mapped,
-    or_zeros,
-    present,
-    pulled,
-    replay_if,
-    spread,
+    FlatFunction,
+    compress_list,
+    expand_list,
+    instantiate_zeros,
+    not_none,
+    replay_predicated,
+    split_list,
+    vjp_flat_dense,
+    vmap_flat,
 )
-from wengert.interpreters.forward import Dual
+from wengert.interpreters.forward import JVPTracer
 from wengert.interpreters.recording import detached
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.reductions import total
 
-Forward = Callable[[list[Value]], tuple[list[Value], list[Value], Function]]
+Forward = Callable[[list[Value]], tuple[list[Value], list[Value], FlatFunction]]
 # Calls a function on its values, and has further values at hand.
-Runner = Callable[[Function, list[Value], list[Value]], Sequence[Value]]
+Runner = Callable[[FlatFunction, list[Value], list[Value]], Sequence[Value]]
 
 
 class Rules(NamedTuple):
@@ -44,8 +44,8 @@ class Rules(NamedTuple):
 
     name: str
     arity: int
-    primal: Function
-    push: Function | None
+    primal: FlatFunction
+    push: FlatFunction | None
     forward: Forward | None
     # Raises if the function has read an argument after the first `arity` whose flag is set.
     refuse: Callable[[Sequence[bool]], None]
@@ -65,8 +65,8 @@ class Custom(MultiOp):
         return list(map(np.asarray, f(list(args))))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        self.program = self.program or trace(self.rules.primal, args)
-        self.checks, self.effects = self.program.checks, self.program.effects
+        self.program = self.program or trace_to_program(self.rules.primal, args)
+        self.can_fail, self.has_effects = self.program.can_fail, self.program.has_effects
         return [atom.type for atom in self.program.outputs]
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
@@ -76,10 +76,10 @@ class Custom(MultiOp):
         """With further arguments after the `count` that it has. Its functions are called through these runners."""
         name, arity, old_primal, push, forward, refuse = self.rules
 
-        def through(runner: Runner, f: Function, extra: int) -> Function:
+        def through(runner: Runner, f: FlatFunction, extra: int) -> FlatFunction:
             return lambda values: runner(f, values[:count] + values[count + extra :], values[count : count + extra])
 
-        def new_forward(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
+        def new_forward(values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
             assert forward is not None
             extra = len(values) - count
             results, residuals, backward = _flat(forward, lambda f: through(run, f, extra)(values))
@@ -95,14 +95,14 @@ class Custom(MultiOp):
         )
         return Custom(rules)
 
-    def for_rerun(self) -> Custom:
-        if self.program is None or not self.effects:
+    def for_recompute(self) -> Custom:
+        if self.program is None or not self.has_effects:
             return self
-        muted: Runner = lambda f, values, _: _traced(f, values).for_rerun().replay(values)
+        muted: Runner = lambda f, values, _: _traced(f, values).for_recompute().replay(values)
         return self._around(len(self.program.inputs), muted, _directly)
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        gated: Runner = lambda f, values, extras: replay_if(extras[0], _traced(f, values), values)
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        gated: Runner = lambda f, values, extras: replay_predicated(extras[0], _traced(f, values), values)
         return self._around(len(args), gated, gated)(*args, is_active)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
@@ -111,9 +111,9 @@ class Custom(MultiOp):
             raise NoDerivativeError(
                 f"{name} has a rule for reverse mode only; give it one for forward mode with defjvp"
             )
-        found = push([*args, *or_zeros(tangents, args, [True] * count)])
-        refuse(present(tangents))
-        results, slopes = cut(found, len(found) // 2)
+        found = push([*args, *instantiate_zeros(tangents, args, [True] * count)])
+        refuse(not_none(tangents))
+        results, slopes = split_list(found, len(found) // 2)
         return results, [slope if is_inexact(slope.dtype) else None for slope in slopes]
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
@@ -128,13 +128,17 @@ class Custom(MultiOp):
         def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
             refuse(wanted)
             if backward is not None:
-                parts = chosen(backward([*args, *residuals, *or_zeros(seeds, results, endlessly(True))]), moving)
+                parts = compress_list(
+                    backward([*args, *residuals, *instantiate_zeros(seeds, results, endlessly(True))]), moving
+                )
             else:  # the rule for forward mode is linear in the tangents, so a backward pass through it transposes it
                 assert push is not None
-                zeros = or_zeros(endlessly(None), args, [True] * count)
-                ends = spread(or_zeros(seeds, results, present(seeds)), present(seeds))
-                parts = pulled(lambda slopes: push([*args, *slopes])[len(results) :], zeros, moving[:count], ends)
-            return list(spread(parts, moving))
+                zeros = instantiate_zeros(endlessly(None), args, [True] * count)
+                ends = expand_list(instantiate_zeros(seeds, results, not_none(seeds)), not_none(seeds))
+                parts = vjp_flat_dense(
+                    lambda slopes: push([*args, *slopes])[len(results) :], zeros, moving[:count], ends
+                )
+            return list(expand_list(parts, moving))
 
         return results, [is_inexact(y.dtype) for y in results], pullback
 
@@ -142,9 +146,9 @@ class Custom(MultiOp):
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         name, count, primal, push, forward, refuse = self.rules
-        each = partial(mapped, axis=(axis_name, args[batched.index(True)].shape[0]), wanted=endlessly(True))
+        each = partial(vmap_flat, axis=(axis_name, args[batched.index(True)].shape[0]), wanted=endlessly(True))
 
-        def forward_each(values: list[Value]) -> tuple[list[Value], list[Value], Function]:
+        def forward_each(values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
             assert forward is not None
             results, residuals, backward = _flat(forward, lambda f: each(f, values, batched))
 
@@ -167,28 +171,30 @@ class Custom(MultiOp):
         return results, [True] * len(results)
 
 
-def _flat(forward: Forward, call: Callable[[Function], Sequence[Value]]) -> tuple[list[Value], list[Value], Function]:
+def _flat(
+    forward: Forward, call: Callable[[FlatFunction], Sequence[Value]]
+) -> tuple[list[Value], list[Value], FlatFunction]:
     """What `forward` gives, if `call` runs it as a function that returns values alone."""
-    noted: list[tuple[int, Function]] = []
+    noted: list[tuple[int, FlatFunction]] = []
 
     def on_values(values: list[Value]) -> list[Value]:
         results, residuals, backward = forward(values)
         noted.append((len(results), backward))
         return results + residuals
 
-    results, residuals = cut(call(on_values), noted[0][0])
+    results, residuals = split_list(call(on_values), noted[0][0])
     return results, residuals, noted[0][1]
 
 
-def _directly(f: Function, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+def _directly(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
     return f(values)
 
 
-def _traced(f: Function, values: list[Value]) -> Program:
-    return trace(f, list(map(type_of, values)))
+def _traced(f: FlatFunction, values: list[Value]) -> Program:
+    return trace_to_program(f, list(map(type_of, values)))
 
 
 def _has_tangent(x: Value) -> bool:
-    while isinstance(x, Lane):
+    while isinstance(x, BatchTracer):
         x = x.batch
-    return isinstance(x, Dual)
+    return isinstance(x, JVPTracer)

@@ -6,50 +6,50 @@ from typing import TypeVar
 
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Atom, Program
-from wengert.core.op import Cotangent, Masked, MultiOp, Op
+from wengert.core.op import Cotangent, MaskedCotangent, MultiOp, Op
 from wengert.core.values import ArrayType, Value
-from wengert.interpreters.batching import Batcher
-from wengert.interpreters.forward import Forward
-from wengert.interpreters.recording import NOTHING, Node, Recorder
-from wengert.interpreters.reverse import Pass, ancestry
-from wengert.interpreters.staging import trace
+from wengert.interpreters.batching import BatchInterpreter
+from wengert.interpreters.forward import JVPInterpreter
+from wengert.interpreters.recording import NO_VALUES, Node, Recorder
+from wengert.interpreters.reverse import BackwardPass, ancestors
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense, mask_of, resolve
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast
 
 T = TypeVar("T")
-Function = Callable[[list[Value]], Sequence[Value]]
+FlatFunction = Callable[[list[Value]], Sequence[Value]]
 # For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
-Layout = tuple[int, ...]
+CotangentLayout = tuple[int, ...]
 
 
-def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
+def split_list(items: Sequence[T], *counts: int) -> list[list[T]]:
     """Runs of these lengths, and then the rest."""
     return [list(items[start:stop]) for start, stop in pairwise((*accumulate(counts, initial=0), len(items)))]
 
 
-def chosen(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
+def compress_list(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
     return list(compress(items, flags))
 
 
-def spread(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
-    """The inverse of `chosen`, with None for what was left out."""
+def expand_list(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
+    """The inverse of `compress_list`, with None for what was left out."""
     rest = iter(items)
     return [next(rest) if flag else None for flag in flags]
 
 
-def present(items: Iterable[object]) -> list[bool]:
+def not_none(items: Iterable[object]) -> list[bool]:
     return [item is not None for item in items]
 
 
-def or_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
+def instantiate_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
     """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
     triples = zip(given, like, flags, strict=False)
     return [zeros_like(x) if g is None else cast(dense(g), x.dtype) for g, x, flag in triples if flag]
 
 
-def settled(
+def fixed_point(
     follow: Callable[[list[bool]], list[bool]], inputs: Sequence[bool], carried: int
 ) -> tuple[list[bool], list[bool]]:
     """The flags of the inputs, and those that `follow` gives the outputs, if the first `carried` are fed back."""
@@ -62,54 +62,56 @@ def settled(
         flags[:carried] = joined
 
 
-def reached(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple[list[bool], list[bool]]:
+def propagate_nonzero(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple[list[bool], list[bool]]:
     """Which inputs and outputs may have a derivative with respect to the flagged inputs."""
 
     def follow(flags: list[bool]) -> list[bool]:
         marked: set[Atom] = set(compress(program.inputs, flags))
         for op, args, results in program.equations:
-            if any(x in marked and not (isinstance(op, Op) and op.reads(n) is None) for n, x in enumerate(args)):
+            if any(x in marked and not (isinstance(op, Op) and op.vjp_reads(n) is None) for n, x in enumerate(args)):
                 marked.update(var for var in results if is_inexact(var.type.dtype))
         return [atom in marked for atom in program.outputs]
 
-    return settled(follow, inputs, carried)
+    return fixed_point(follow, inputs, carried)
 
 
-def batch_of(
+def batch_program(
     program: Program, types: Sequence[ArrayType], batched: Sequence[bool], axis_name: Hashable
 ) -> tuple[Program, list[bool]]:
     """The program for inputs of these types, of which some are batches, and which of its outputs are."""
     found: list[bool] = []
 
     def on_lanes(values: list[Value]) -> list[Value]:
-        level = Batcher("vmap", axis_name)
+        level = BatchInterpreter("vmap", axis_name)
         results = program.replay(list(map(level.wrap, values, batched)))
         found.extend(map(level.owns, results))
-        return list(map(level.beneath, results))
+        return list(map(level.unwrap, results))
 
-    return trace(on_lanes, types), found
+    return trace_to_program(on_lanes, types), found
 
 
-def varying(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
+def batched_outputs(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
     """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
     pairs = zip(program.inputs, batched, strict=True)
     types = [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs]
-    return batch_of(program, types, batched, axis[0])[1]
+    return batch_program(program, types, batched, axis[0])[1]
 
 
-def pushed(
-    f: Function, args: Sequence[Value], tangents: Sequence[Value | None], wanted: Sequence[bool]
+def jvp_flat(
+    f: FlatFunction, args: Sequence[Value], tangents: Sequence[Value | None], wanted: Sequence[bool]
 ) -> tuple[list[Value], list[Value]]:
     """The results, and the tangents of the `wanted` ones."""
-    level = Forward("jvp")
+    level = JVPInterpreter("jvp")
     results = f(list(map(level.wrap, args, tangents)))
-    values = list(map(level.beneath, results))
-    return values, or_zeros(map(level.tangent_of, results), values, wanted)
+    values = list(map(level.unwrap, results))
+    return values, instantiate_zeros(map(level.tangent_of, results), values, wanted)
 
 
-def pulled(f: Function, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]) -> list[Value]:
+def vjp_flat_dense(
+    f: FlatFunction, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]
+) -> list[Value]:
     """The cotangents of the `wanted` arguments, as plain values of those arguments' dtypes."""
-    return or_zeros(cotangents(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
+    return instantiate_zeros(vjp_flat(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
 
 
 class _ProtectingSource(Node):
@@ -118,12 +120,12 @@ class _ProtectingSource(Node):
     __slots__ = ()
 
     @property
-    def protects(self) -> bool:
+    def uses_mask(self) -> bool:
         return True
 
 
-def cotangents(
-    f: Function,
+def vjp_flat(
+    f: FlatFunction,
     args: Sequence[Value],
     wanted: Sequence[bool],
     seeds: Sequence[Cotangent | None],
@@ -133,43 +135,49 @@ def cotangents(
     level = Recorder("grad")
     starts = [level.track(x) for x in compress(args, wanted)]
     for start in compress(starts, with_masks):
-        notes, start.node = start.node.notes, _ProtectingSource(None, (), NOTHING, start.shape, start.dtype)
-        start.node.notes = notes
-    results = f([x if start is None else start for x, start in zip(args, spread(starts, wanted), strict=True)])
+        notes, start.node = start.node.metadata, _ProtectingSource(None, (), NO_VALUES, start.shape, start.dtype)
+        start.node.metadata = notes
+    results = f([x if start is None else start for x, start in zip(args, expand_list(starts, wanted), strict=True)])
     ends = [(node, g) for y, g in zip(results, seeds, strict=True) if g is not None and (node := level.node_of(y))]
-    found = Pass(ancestry(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)
+    found = BackwardPass(ancestors(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)
     return [found.get(start.node) for start in starts]
 
 
-def mapped(
-    f: Function, args: Sequence[Value], batched: Sequence[bool], axis: tuple[Hashable, int], wanted: Iterable[bool]
+def vmap_flat(
+    f: FlatFunction, args: Sequence[Value], batched: Sequence[bool], axis: tuple[Hashable, int], wanted: Iterable[bool]
 ) -> list[Value]:
     """`f` for each lane of the axis with this name and size. The `wanted` results are batches, and no others are."""
-    level = Batcher("vmap", axis[0])
+    level = BatchInterpreter("vmap", axis[0])
     pairs = zip(f(list(map(level.wrap, args, batched))), wanted, strict=False)
-    return [broadcast(level.beneath(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]
+    return [broadcast(level.unwrap(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]
 
 
-def replay_if(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
+def replay_predicated(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
     """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
 
     def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
-        return op.call_if(is_active, values) if isinstance(op, MultiOp) else [op.call_if(is_active, values)]
+        return (
+            op.call_predicated(is_active, values)
+            if isinstance(op, MultiOp)
+            else [op.call_predicated(is_active, values)]
+        )
 
     return program.replay(args, apply)
 
 
-def pack(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> tuple[list[Value], Layout]:
+def flatten_cotangents(
+    cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]
+) -> tuple[list[Value], CotangentLayout]:
     groups: list[list[Value]] = []
     for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
         g = None if cotangent is None else resolve(cotangent, with_mask)
-        if isinstance(g, Masked):
+        if isinstance(g, MaskedCotangent):
             groups.append([g.value, mask_of(g)] if with_mask else [g.value])
         else:
             groups.append([] if g is None else [g])
     return [array for group in groups for array in group], tuple(map(len, groups))
 
 
-def unpack(layout: Layout, arrays: Iterable[Value]) -> list[Cotangent | None]:
+def unflatten_cotangents(layout: CotangentLayout, arrays: Iterable[Value]) -> list[Cotangent | None]:
     rest = iter(arrays)
-    return [Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]
+    return [MaskedCotangent(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]

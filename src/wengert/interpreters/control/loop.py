@@ -15,20 +15,20 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.flat_transforms import (
-    Function,
-    chosen,
-    cotangents,
-    cut,
-    mapped,
-    or_zeros,
-    present,
-    pushed,
-    reached,
-    replay_if,
-    spread,
+    FlatFunction,
+    compress_list,
+    expand_list,
+    instantiate_zeros,
+    jvp_flat,
+    not_none,
+    propagate_nonzero,
+    replay_predicated,
+    split_list,
+    vjp_flat,
+    vmap_flat,
 )
 from wengert.interpreters.control.masks import added, flat, for_loop
-from wengert.interpreters.staging import trace
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.collectives import Collective
 from wengert.ops.exchange import Total
@@ -36,17 +36,17 @@ from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import any_true
 
-SHORT = 32  # steps that run eagerly before it pays to compile the rest
+MAX_EAGER_STEPS = 32  # steps that run eagerly before it pays to compile the rest
 _CHECKPOINTS = 34  # one for each bit of the count of steps, one for the start, and a spare
 ZERO = np.zeros((), int64)
 
 
-class Nested(MultiOp):
+class ControlFlowOp(MultiOp):
     """An operation that holds programs. Arguments that are added at its end become their last inputs."""
 
     def __init__(self, *programs: Program) -> None:
         self.programs = programs
-        self.checks, self.effects = any(x.checks for x in programs), any(x.effects for x in programs)
+        self.can_fail, self.has_effects = any(x.can_fail for x in programs), any(x.has_effects for x in programs)
 
     @property
     def body(self) -> Program:
@@ -54,16 +54,16 @@ class Nested(MultiOp):
 
     def with_programs(self, change: Callable[[Program], Program]) -> Self:
         changed = copy.copy(self)
-        Nested.__init__(changed, *map(change, self.programs))
+        ControlFlowOp.__init__(changed, *map(change, self.programs))
         return changed
 
-    def for_rerun(self) -> Self:
-        return self.with_programs(Program.for_rerun) if self.effects else self
+    def for_recompute(self) -> Self:
+        return self.with_programs(Program.for_recompute) if self.has_effects else self
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         def gated(program: Program) -> Program:
             types = [*[var.type for var in program.inputs], type_of(is_active)]
-            return trace(lambda values: replay_if(values[-1], program, values[:-1]), types)
+            return trace_to_program(lambda values: replay_predicated(values[-1], program, values[:-1]), types)
 
         return self.with_programs(gated)(*args, is_active)
 
@@ -75,10 +75,10 @@ class Nested(MultiOp):
         raise NotImplementedError
 
     def compiled(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return Call(trace(lambda values: self(*values), [type_of(x) for x in args])).evaluate(args)
+        return Call(trace_to_program(lambda values: self(*values), [type_of(x) for x in args])).evaluate(args)
 
 
-class Loop(Nested):
+class Loop(ControlFlowOp):
     """Runs `body` while the first of its arguments, a bool, holds.
 
     The body's outputs are the next values of the leading arguments, the carry. The other arguments stay as they are.
@@ -90,10 +90,10 @@ class Loop(Nested):
         self.carried, self.rounds = len(body.outputs), rounds
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        values = self._advanced(args, range(SHORT))
+        values = self._advanced(args, range(MAX_EAGER_STEPS))
         return self.compiled(values) if values[0] else values[: self.carried]
 
-    def stepwise(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self._advanced(args, endlessly(None))[: self.carried]
 
     def _advanced(self, args: Sequence[np.ndarray], rounds: Iterable[object]) -> list[np.ndarray]:
@@ -105,7 +105,7 @@ class Loop(Nested):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.carried])
 
-    def call_if(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         return Loop(self.body)(args[0] & is_active, *args[1:])
 
     def batch(
@@ -117,11 +117,11 @@ class Loop(Nested):
         def lane(values: list[Value]) -> list[Value]:
             return [
                 where(values[0], new, old)
-                for new, old in zip(replay_if(values[0], self.body, values), values, strict=False)
+                for new, old in zip(replay_predicated(values[0], self.body, values), values, strict=False)
             ]
 
         def step(values: list[Value]) -> list[Value]:
-            kept = mapped(lane, values[1:], flags, (axis_name, carry[0].shape[0]), endlessly(True))
+            kept = vmap_flat(lane, values[1:], flags, (axis_name, carry[0].shape[0]), endlessly(True))
             return [in_any(kept[0]), *kept]
 
         def in_any(goes_on: Value) -> Value:
@@ -131,29 +131,31 @@ class Loop(Nested):
 
         inside = (op for op in operations(self.body) if isinstance(op, Collective))
         spanning = next((op for op in inside if op.axis.name == axis_name), None)
-        return repeat(step, [in_any(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
+        return run_loop(step, [in_any(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        moving, moves = reached(self.body, present(tangents), self.carried)
+        moving, moves = propagate_nonzero(self.body, not_none(tangents), self.carried)
         counts = self.carried, sum(moves), len(args) - self.carried
 
         def step(values: list[Value]) -> list[Value]:
-            carry, slopes, rest, other_slopes = cut(values, *counts)
-            results, slopes = pushed(self.body.replay, carry + rest, spread(slopes + other_slopes, moving), moves)
+            carry, slopes, rest, other_slopes = split_list(values, *counts)
+            results, slopes = jvp_flat(
+                self.body.replay, carry + rest, expand_list(slopes + other_slopes, moving), moves
+            )
             return results + slopes
 
-        slopes, other_slopes = cut(or_zeros(tangents, args, moving), sum(moves))
-        results = repeat(step, [*args[: self.carried], *slopes, *args[self.carried :], *other_slopes])
-        return results[: self.carried], spread(results[self.carried :], moves)
+        slopes, other_slopes = split_list(instantiate_zeros(tangents, args, moving), sum(moves))
+        results = run_loop(step, [*args[: self.carried], *slopes, *args[self.carried :], *other_slopes])
+        return results[: self.carried], expand_list(results[self.carried :], moves)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         def counting(values: list[Value]) -> list[Value]:
-            carry, (steps,), rest = cut(values, self.carried, 1)
+            carry, (steps,), rest = split_list(values, self.carried, 1)
             return [*self.body.replay(carry + rest), steps + 1]
 
-        *results, steps = repeat(counting, [*args[: self.carried], ZERO, *args[self.carried :]])
-        moving, moves = reached(self.body, wanted, self.carried)
-        return results, moves, partial(self.for_rerun()._pull, args, steps, moving)
+        *results, steps = run_loop(counting, [*args[: self.carried], ZERO, *args[self.carried :]])
+        moving, moves = propagate_nonzero(self.body, wanted, self.carried)
+        return results, moves, partial(self.for_recompute()._pull, args, steps, moving)
 
     def _pull(
         self,
@@ -173,7 +175,7 @@ class Loop(Nested):
         masks = for_loop(self.body, n, moving, seeds, with_masks)
 
         def advance(values: list[Value]) -> list[Value]:
-            (_, position, depth), carry, stacks, (target,), rest = cut(values, 3, n, n, 1)
+            (_, position, depth), carry, stacks, (target,), rest = split_list(values, 3, n, n, 1)
             carry, position = self.body.replay(carry + rest), position + 1
             is_prefix = target - position < (position & -position)
             depth = depth + cast(is_prefix, int64)
@@ -182,14 +184,14 @@ class Loop(Nested):
 
         def retreat(values: list[Value]) -> list[Value]:
             sizes = sum(masks.layout(of_carry)), sum(masks.layout(of_rest))
-            (_, target, start, depth), stacks, gs, totals, rest = cut(values, 4, n, *sizes)
+            (_, target, start, depth), stacks, gs, totals, rest = split_list(values, 4, n, *sizes)
             carry = [gather(stack, [depth]) for stack in stacks]
-            (_, _, depth), carry, stacks = cut(
-                repeat(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
+            (_, _, depth), carry, stacks = split_list(
+                run_loop(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
             )
-            ends = spread(masks.cotangents(of_carry, gs), moving[:n])
-            parts = cotangents(self.body.replay, carry + rest, moving, ends, masks.useful)
-            own, shared = cut(masks.results(parts, chosen(carry + rest, moving)), count)
+            ends = expand_list(masks.cotangents(of_carry, gs), moving[:n])
+            parts = vjp_flat(self.body.replay, carry + rest, moving, ends, masks.useful)
+            own, shared = split_list(masks.results(parts, compress_list(carry + rest, moving)), count)
             counters = target > 0, target - 1, target & (target - 1), where(depth > 0, depth - 1, 0)
             return [*counters, *stacks, *flat(own), *added(totals, shared)]
 
@@ -199,16 +201,18 @@ class Loop(Nested):
         stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
 
         def backward() -> Callable[[], list[Value]]:
-            starts = masks.groups([*chosen(seeds, moving), *[None] * len(of_rest)], chosen(args, moving))
+            starts = masks.groups([*compress_list(seeds, moving), *[None] * len(of_rest)], compress_list(args, moving))
             values = [last >= 0, last, ZERO, ZERO, *stacks, *flat(starts), *args[n:]]
-            return partial(Loop(trace(retreat, list(map(type_of, values)))), *values)
+            return partial(Loop(trace_to_program(retreat, list(map(type_of, values)))), *values)
 
         arrays = masks.settle(backward)()[4 + n :]
-        return spread(masks.cotangents(range(sum(moving)), arrays), moving)
+        return expand_list(masks.cotangents(range(sum(moving)), arrays), moving)
 
 
 def programs_in(op: Operation) -> Sequence[Program]:
-    return op.programs if isinstance(op, Nested) else [op.program] if isinstance(op, Custom) and op.program else []
+    return (
+        op.programs if isinstance(op, ControlFlowOp) else [op.program] if isinstance(op, Custom) and op.program else []
+    )
 
 
 def operations(program: Program) -> Iterator[Operation]:
@@ -219,6 +223,6 @@ def operations(program: Program) -> Iterator[Operation]:
             yield from operations(inner)
 
 
-def repeat(step: Function, args: Sequence[Value], rounds: int | None = None) -> list[Value]:
+def run_loop(step: FlatFunction, args: Sequence[Value], rounds: int | None = None) -> list[Value]:
     """The last carry of a `Loop` over `step`, which closes over no tracer."""
-    return Loop(trace(step, [type_of(x) for x in args]), rounds)(*args)
+    return Loop(trace_to_program(step, [type_of(x) for x in args]), rounds)(*args)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import add, or_
 from typing import TypeVar
 
-from wengert.core.dtypes import bool_, working
+from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.ir.program import Program
-from wengert.core.op import Cotangent, Masked
+from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import Value
-from wengert.interpreters.control.flat_transforms import chosen, reached, unpack
+from wengert.interpreters.control.flat_transforms import compress_list, propagate_nonzero, unflatten_cotangents
 from wengert.ops.cotangents import dense, mask_of, resolve, zero_cotangent
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
@@ -44,7 +44,7 @@ class Masks:
         found = []
         for n, (part, like) in enumerate(zip(parts, likes, strict=True), first):
             g = None if part is None else resolve(part, n in self._masked)
-            group = [zero_cotangent(like) if g is None else cast(dense(g), working(like.dtype))]
+            group = [zero_cotangent(like) if g is None else cast(dense(g), compute_dtype(like.dtype))]
             if n in self._masked:
                 group.append(filled(like.shape, False, bool_) if g is None else mask_of(g))
             found.append(group)
@@ -53,28 +53,30 @@ class Masks:
     def results(self, parts: Iterable[Cotangent | None], likes: Iterable[Value]) -> list[Group]:
         """`groups` for all cotangents that a traced program gives, noting their masks."""
         resolved = [None if g is None else resolve(g, on) for g, on in zip(parts, self.useful, strict=True)]
-        self._found.update(n for n, g in enumerate(resolved) if self.useful[n] and isinstance(g, Masked | None))
+        self._found.update(
+            n for n, g in enumerate(resolved) if self.useful[n] and isinstance(g, MaskedCotangent | None)
+        )
         return self.groups(resolved, likes)
 
     def cotangents(self, positions: range, arrays: Iterable[Value]) -> list[Cotangent | None]:
-        return unpack(self.layout(positions), arrays)
+        return unflatten_cotangents(self.layout(positions), arrays)
 
 
 def for_loop(
     body: Program, carried: int, moving: Sequence[bool], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
 ) -> Masks:
     """The masks of a loop's `moving` arguments. A carry's mask is always of use to the step before."""
-    are_dense = [g is not None and not isinstance(g, Masked) for g in seeds]
+    are_dense = [g is not None and not isinstance(g, MaskedCotangent) for g in seeds]
 
     def starts_masked(position: int) -> bool:
         """An unused carry needs no mask if a dense cotangent is going to be added to it."""
         if seeds[position] is not None:
             return not are_dense[position]
-        _, outputs = reached(body, [n == position for n in range(len(moving))], carried)
-        return not any(chosen(outputs, are_dense))
+        _, outputs = propagate_nonzero(body, [n == position for n in range(len(moving))], carried)
+        return not any(compress_list(outputs, are_dense))
 
-    known = [n for n, position in enumerate(chosen(range(carried), moving)) if starts_masked(position)]
-    return Masks(chosen([*[True] * carried, *with_masks[carried:]], moving), known)
+    known = [n for n, position in enumerate(compress_list(range(carried), moving)) if starts_masked(position)]
+    return Masks(compress_list([*[True] * carried, *with_masks[carried:]], moving), known)
 
 
 def flat(groups: Iterable[Group]) -> list[Value]:

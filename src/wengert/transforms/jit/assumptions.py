@@ -10,7 +10,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 
 from wengert.core.values import Value
-from wengert.tensors.cell import Home, home_of
+from wengert.tensors.cell import FrameTag, tag_of
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit import outside_reads, usage
 from wengert.transforms.jit.bindings import MISSING, Binding, Bindings
@@ -151,10 +151,10 @@ class Assumptions:
     def changed_arrays(self) -> list[ArrayGuard]:
         return [x for x in self._array_guards if not x.holds()]
 
-    def undo_rebinding(self, home: Home) -> None:
+    def undo_rebinding(self, home: FrameTag) -> None:
         """After an error, give back their old values to names that hold tensors of the trace, which have none."""
         for binding in self.bindings.found:
-            if not binding.holds() and any(home_of(x) is home for x in _tensors_in(binding.current())):
+            if not binding.holds() and any(tag_of(x) is home for x in _tensors_in(binding.current())):
                 binding.restore()
 
 

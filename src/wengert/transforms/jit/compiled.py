@@ -19,11 +19,11 @@ from wengert.core.devices import CPU, in_use
 from wengert.core.ir.program import Program
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value
-from wengert.interpreters.guards import Deviation
+from wengert.interpreters.guards import GuardFailure
 from wengert.ops.effects import Journal, attempt
 from wengert.tensors import scopes
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame, here
+from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import refuse_overlap
 from wengert.tensors.number import as_cell
 from wengert.tensors.placement import common_device
@@ -34,8 +34,8 @@ from wengert.transforms.jit import reports
 from wengert.transforms.jit.captured_arrays import LARGE
 from wengert.transforms.jit.fast_path import Shortcut, shortcut
 from wengert.transforms.jit.tracing import Arguments, Trace, is_traced, signature
-from wengert.utils.arguments import listed
-from wengert.utils.source_info import hide_our_frames, transform, warn
+from wengert.utils.arguments import as_list
+from wengert.utils.source_info import api_boundary, filter_traceback, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Statics:
 
     def __init__(self, f: Callable[..., object], numbers: ArgNums, names: ArgNames, caller: str) -> None:
         self.caller, self.numbers = caller, set(as_ints(numbers, caller, "static_argnums"))
-        self.names = {names} if isinstance(names, str) else set(listed(names, caller, "static_argnames", str))
+        self.names = {names} if isinstance(names, str) else set(as_list(names, caller, "static_argnames", str))
         try:
             parameters = list(inspect.signature(f).parameters.values()) if self.numbers or self.names else []
         except ValueError:  # a built-in without a signature
@@ -116,12 +116,12 @@ class Compiled(Generic[P, T]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        frame = here.frame
+        frame = thread_state.frame
         try:
             result: T | None = None if self._shortcut is None or kwargs else self._shortcut(frame, args)
             return self._call(frame, args, kwargs) if result is None else result
-        except BaseException as error:  # `transform`, without the cost of a call
-            hide_our_frames(error)
+        except BaseException as error:  # `api_boundary`, without the cost of a call
+            filter_traceback(error)
             raise
 
     def _call(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> T:
@@ -149,7 +149,11 @@ class Compiled(Generic[P, T]):
             raise reports.unhashable(Arguments(positional, named, static)) from None
         for trace in known[:1]:  # the usual call, which has no guard
             if not trace.outcomes and trace.fits(frame, cells, values) and not trace.overlaps(cells):
-                if trace is not self._last and frame.parent is None and not (kwargs or static or frame.mode.watchers):
+                if (
+                    trace is not self._last
+                    and frame.parent is None
+                    and not (kwargs or static or frame.mode.debug_hooks)
+                ):
                     self._shortcut = shortcut(trace, frame, args) or self._shortcut
                 self._last = trace
                 return cast("T", trace.run(frame, cells, values, borrowed))
@@ -157,7 +161,7 @@ class Compiled(Generic[P, T]):
 
     def _search(self, known: list[Trace], arguments: Arguments, inputs: Inputs) -> object:
         """Try the known paths, each failed guard ruling out some of them, and then trace a new one."""
-        frame, (cells, values, _), journal = here.frame, inputs, Journal()
+        frame, (cells, values, _), journal = thread_state.frame, inputs, Journal()
         path: list[int] = []  # the outcomes of guards that are known by now
         is_entangled = False
         for trace in known.copy():
@@ -166,7 +170,7 @@ class Compiled(Generic[P, T]):
                     break
                 try:
                     result = _attempt(trace, inputs, journal)
-                except Deviation as deviation:
+                except GuardFailure as deviation:
                     path = [*trace.outcomes[: deviation.position], deviation.outcome]
                     continue
                 known[:] = [trace, *[other for other in known if other is not trace]]  # likely the next call's too
@@ -178,7 +182,7 @@ class Compiled(Generic[P, T]):
         with trace.undoing_on_error():
             try:
                 return _attempt(trace, inputs, journal)
-            except Deviation:  # compiled code rounds a guarded number differently than NumPy did when tracing
+            except GuardFailure:  # compiled code rounds a guarded number differently than NumPy did when tracing
                 trace = copy.copy(trace)
                 trace.drop_guards()
                 return _attempt(trace, inputs, journal)
@@ -197,7 +201,7 @@ class Compiled(Generic[P, T]):
         with attempt(journal), debug_hooks.phase("tracing"):
             trace = Trace("jit", self._f, arguments, path, links_views, set(self._changing_arrays))
         trace.call.label = self._ours
-        trace.gather(here.frame, cells, values)
+        trace.gather(thread_state.frame, cells, values)
         self._forget_replaced_tensors(trace)
         if links_views:
             trace.spoiler = "it writes to a tensor that it also gets a view of; take the view inside"
@@ -277,10 +281,10 @@ class Compiled(Generic[P, T]):
 
 
 def _attempt(trace: Trace, inputs: Inputs, journal: Journal) -> object:
-    if not trace.call.effects or not (trace.outcomes or journal.entries):
-        return trace.run(here.frame, *inputs)
+    if not trace.call.has_effects or not (trace.outcomes or journal.entries):
+        return trace.run(thread_state.frame, *inputs)
     with attempt(journal):
-        return trace.run(here.frame, *inputs)
+        return trace.run(thread_state.frame, *inputs)
 
 
 @overload
@@ -357,7 +361,7 @@ def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
     cell: Cell
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            cell = leaf if leaf._home is frame.home else frame.local(leaf)
+            cell = leaf if leaf._tag is frame.tag else frame.resolve(leaf)
         elif not is_traced(leaf):
             key.append(tree.exact(leaf))
             continue
@@ -366,10 +370,10 @@ def inputs_of(frame: Frame, leaves: list[object], key: list[object]) -> Inputs:
             if isinstance(leaf, np.ndarray):
                 borrowed[len(cells)] = leaf
             if type(leaf) is np.ndarray and leaf.dtype in dtypes.ALL:  # compiled code only reads it, so skip the copy
-                cell = Tensor._new(leaf, frame.home)
+                cell = Tensor._new(leaf, frame.tag)
             else:
                 cell = as_cell(leaf, "jit")
-        value = cell._value if cell._home is frame.direct else frame.peek(cell)
+        value = cell._value if cell._tag is frame.direct_tag else frame.read_with_history(cell)
         key.append(signature(frame, cell, value))
         cells.append(cell)
         values.append(value)
@@ -394,7 +398,7 @@ def make_program(
     statics = Statics(f, static_argnums, static_argnames, "make_program")
 
     @wraps(f, "make_program")
-    @transform
+    @api_boundary
     def program(*args: object, **kwargs: object) -> Program:
         return Trace("make_program", f, statics.split(args, kwargs)).listing()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from wengert.core import tree
-from wengert.core.devices import Placed
+from wengert.core.devices import DeviceArray
 from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.call import Call
@@ -23,7 +23,7 @@ def _only_computes(trace: Trace) -> bool:
     if trace.results.varies_by_call:
         return False
     outputs = trace.results.outputs
-    has_state = trace.changes or trace.without_grad or trace.closure or trace.call.effects or trace.outcomes
+    has_state = trace.changes or trace.without_grad or trace.closure or trace.call.has_effects or trace.outcomes
     are_new = all(type(x.blank) is Tensor and not (x.is_leaf or x.spent) for x in outputs)
     in_order = list(map(id, trace.results.leaves)) == list(map(id, outputs))
     return (
@@ -34,12 +34,12 @@ def _only_computes(trace: Trace) -> bool:
     )
 
 
-def _run_on(device: Accelerator, call: Call) -> Callable[[list[Value]], list[Placed] | None]:
+def _run_on(device: Accelerator, call: Call) -> Callable[[list[Value]], list[DeviceArray] | None]:
     hosted = device._level.compiled(call, (False,) * len(call.types))
     expected = [(device, *type) for type in call.types]
 
-    def run(values: list[Value]) -> list[Placed] | None:
-        arrays = [x for x in values if type(x) is Placed]
+    def run(values: list[Value]) -> list[DeviceArray] | None:
+        arrays = [x for x in values if type(x) is DeviceArray]
         if len(arrays) < len(values) or [(x.device, x.shape, x.dtype) for x in arrays] != expected:
             return None
         return hosted.run([arrays[n] for n in hosted.sources], ())
@@ -61,7 +61,7 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
     values = [x._value for x in (*cells, *captured) if isinstance(x, Tensor)]
     run: Callable[[list[Value]], Sequence[Value] | None]
     if isinstance(device := mode.device, Accelerator):
-        if device._members or not all(type(x) is Placed for x in values):
+        if device._members or not all(type(x) is DeviceArray for x in values):
             return None
         run = _run_on(device, trace.call)
     elif any(isinstance(x, Tracer) for x in values):
@@ -81,15 +81,15 @@ def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut 
             except tree.UnbuiltError:
                 return None
             args = leaves
-        home, values = frame.home, []
+        home, values = frame.tag, []
         for x in (*args, *captured) if captured else args:
-            if type(x) is not Tensor or x._home is not home:
+            if type(x) is not Tensor or x._tag is not home:
                 return None
             values.append(x._value)
         made = []
         for value in run(values) or ():
             result = _allocate(Tensor)
-            result._value, result._home, result._grad, result._views = value, home, None, None
+            result._value, result._tag, result._grad, result._views = value, home, None, None
             if structure is tree.LEAF:
                 return result
             made.append(result)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from wengert.core import tree
 from wengert.core.values import Value, type_of
-from wengert.tensors.frames import Mode, here
+from wengert.tensors.frames import Mode, thread_state
 from wengert.transforms.jit.tracing import Arguments, Trace
 
 
 def described(arguments: Arguments, values: Sequence[Value]) -> str:
     """All that makes up a signature."""
-    frame, usual = here.frame, Mode()._asdict()
+    frame, usual = thread_state.frame, Mode()._asdict()
     parts = [str(type_of(x)) + " with history" * bool(frame.recorder.node_of(x)) for x in values]
     parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
     parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != usual[name]]

@@ -11,12 +11,12 @@ import numpy as np
 from wengert.core import tree
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.recording import UNSAVED, Node, detached
-from wengert.interpreters.reverse import ancestry
+from wengert.interpreters.reverse import ancestors
 from wengert.ops.indexing import Selection
-from wengert.tensors.cell import TOP, Cell, Lens, Step, root_of
+from wengert.tensors.cell import TOP, Cell, ViewInfo, ViewOp, root_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_cell
-from wengert.tensors.scopes import changed
+from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
 
 
@@ -39,11 +39,11 @@ class View(NamedTuple):
     """A leaf of the result that is a live view of an input, or of another leaf."""
 
     base: Input | Output
-    steps: Sequence[tuple[Step, dict[int, int]]]  # each with the outputs that are its traced indices, by their place
+    steps: Sequence[tuple[ViewOp, dict[int, int]]]  # each with the outputs that are its traced indices, by their place
     has_history: bool
 
     def rebuild(self, frame: Frame, base: Cell, found: Sequence[Value]) -> Cell:
-        with changed(lambda mode: mode._replace(recording=mode.recording and self.has_history)):
+        with override_mode(lambda mode: mode._replace(recording=mode.recording and self.has_history)):
             for step, indices in self.steps:
                 if isinstance(step, Selection) and indices:
                     step = copy.copy(step)
@@ -60,7 +60,7 @@ class Spent(Node):
 class Unborn(Spent):
     __slots__ = ()
 
-    def excuse(self) -> str:
+    def freed_message(self) -> str:
         return (
             "this result depends on a Variable that was made in the same call of jit, by which it cannot be "
             "differentiated outside; make the Variable beforehand, or call the function again"
@@ -81,31 +81,33 @@ class Results:
         """
         leaves, self.structure = tree.flatten(result)
         self.varies_by_call = self.structure.varies_by_call()  # a module of gradients knows its model
-        computed = {id(x): frame.local(x) for x in self.kept}
+        computed = {id(x): frame.resolve(x) for x in self.kept}
         plans: dict[int, Input | Output | View] = {}
         for leaf in leaves:
             if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in computed:
-                cell = frame.local(as_cell(leaf, "the result"))
-                if (loan := frame.loans.get(id(cell))) and id(loan.outer) not in converted:
+                cell = frame.resolve(as_cell(leaf, "the result"))
+                if (loan := frame.captures.get(id(cell))) and id(loan.original) not in converted:
                     plans[id(leaf)] = Input(loan.position)
                 else:
                     computed[id(leaf)] = cell
         bases: dict[int, Input | None] = {id(cell): None for cell in computed.values()}
-        bases |= {key: Input(loan.position) for key, loan in frame.loans.items() if id(loan.outer) not in converted}
+        bases |= {
+            key: Input(loan.position) for key, loan in frame.captures.items() if id(loan.original) not in converted
+        }
         views = {
             key: computed.pop(key)
             for key, cell in list(computed.items())[len(self.kept) :]
-            if keeps_views and isinstance(cell._home, Lens) and id(root_of(cell)) in bases
+            if keeps_views and isinstance(cell._tag, ViewInfo) and id(root_of(cell)) in bases
         }
-        values = [frame.peek(cell) for cell in computed.values()]
+        values = [frame.read_with_history(cell) for cell in computed.values()]
         born = {frame.node_of(x) for x in self.kept if frame.is_leaf(x) and not frame.mode.differentiator}
         is_wanted_outside = frame.mode.taping or frame.mode.differentiator
         spent = set() if is_wanted_outside and not born else _spent_nodes(frame, values, born)
-        nodes = [frame.recorder.node_of(loan.inner._value) for loan in frame.loans.values()]
-        self.are_iterates = any(node and node.notes and node.notes.is_iterate for node in nodes)
+        nodes = [frame.recorder.node_of(loan.proxy._value) for loan in frame.captures.values()]
+        self.are_iterates = any(node and node.metadata and node.metadata.is_iterate for node in nodes)
         self.cut_off = Unborn if born else Spent
         self.outputs = [
-            Output(n, cell._twin(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(values[n]) in spent)
+            Output(n, cell._proxy(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(values[n]) in spent)
             for n, cell in enumerate(computed.values())
         ]
         plans.update(zip(computed, self.outputs, strict=True))
@@ -120,7 +122,7 @@ class Results:
 
     def build(self, frame: Frame, cells: Sequence[Cell], values: Sequence[Value], found: Sequence[Value]) -> object:
         """The result of a run that took the `values` of `cells`, and has `found` these outputs."""
-        home = frame.home
+        home = frame.tag
         made: list[Cell] = []
         for position, blank, is_leaf, spent in self.outputs:
             value = found[position]
@@ -128,12 +130,12 @@ class Results:
                 parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
                 value = frame.recorder.adopt(self.cut_off(None, parents, None, value.shape, value.dtype), value)
             if self.are_iterates and (node := frame.recorder.node_of(value)):  # for the warning about growing history
-                node.noted().is_iterate = True
+                node.ensure_metadata().is_iterate = True
             if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
                 cell = self.kept[position]
-                cell._value, cell._home, cell._views = value, home, None
+                cell._value, cell._tag, cell._views = value, home, None
             else:
-                cell = blank._twin(value, home)
+                cell = blank._proxy(value, home)
             if is_leaf:
                 frame.set_requires_grad(cell, True)
             made.append(cell)
@@ -150,11 +152,11 @@ class Results:
 
 def _describe_view(cell: Cell, base: Input | Output, outputs: list[Value]) -> View:
     """Appends the view's traced indices to `outputs`."""
-    steps, has_history = list[tuple[Step, dict[int, int]]](), True
-    while isinstance(lens := cell._home, Lens):
-        indices = lens.step.indices if isinstance(lens.step, Selection) else []
+    steps, has_history = list[tuple[ViewOp, dict[int, int]]](), True
+    while isinstance(lens := cell._tag, ViewInfo):
+        indices = lens.op.indices if isinstance(lens.op, Selection) else []
         traced = {n: index for n, index in enumerate(indices) if isinstance(index, Tracer)}
-        steps.insert(0, (lens.step, {n: position for position, n in enumerate(traced, len(outputs))}))
+        steps.insert(0, (lens.op, {n: position for position, n in enumerate(traced, len(outputs))}))
         outputs += traced.values()
         cell, has_history = lens.base, has_history and lens.recording
     return View(base, steps, has_history)
@@ -163,7 +165,7 @@ def _describe_view(cell: Cell, base: Input | Output, outputs: list[Value]) -> Vi
 def _spent_nodes(frame: Frame, values: Sequence[Value], born: set[Node | None]) -> set[Node]:
     """The ancestors of `values` through which no backward pass can go any more."""
     spent: set[Node] = set()
-    for node in ancestry(filter(None, map(frame.recorder.node_of, values))):
+    for node in ancestors(filter(None, map(frame.recorder.node_of, values))):
         if node.saved is None or not spent.isdisjoint(node.parents) or any(x and x in born for x in node.parents):
             spent.add(node)
     return spent

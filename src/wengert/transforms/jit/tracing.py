@@ -11,24 +11,24 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.devices import CPU, Device, Placed, device_of, in_use
-from wengert.core.dtypes import OF_SCALAR, Scalar
+from wengert.core.devices import CPU, Device, DeviceArray, device_of, in_use
+from wengert.core.dtypes import SCALAR_DTYPES, Scalar
 from wengert.core.ir.program import Program
-from wengert.core.op import effects_to, highest_level
+from wengert.core.op import highest_level, stage_effects_in
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.call import Call
-from wengert.interpreters.guards import Guard, GuardingStager
+from wengert.interpreters.guards import Guard, GuardingInterpreter
 from wengert.interpreters.placement import Accelerator
-from wengert.interpreters.recording import Recorded, detached
+from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops.transfer import move, owns_memory
 from wengert.tensors import functionalization, history
-from wengert.tensors.cell import Cell, Lens, Lent, home_of, root_of
-from wengert.tensors.frames import Frame, Loan, here
+from wengert.tensors.cell import Cell, Donation, ViewInfo, root_of, tag_of
+from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action
 from wengert.tensors.number import as_cell
 from wengert.tensors.numpy_argument import NumpyArgument
 from wengert.tensors.placement import common_device
-from wengert.tensors.python_number import Arithmetic, PythonNumber, fits_64_bits
+from wengert.tensors.python_number import NumberGuards, PythonNumber, fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
 from wengert.transforms.jit import usage
@@ -49,13 +49,13 @@ def is_traced(leaf: object) -> bool:
 
 def signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     """All that a trace may assume about a cell, whose value in `frame` is `value`."""
-    if type(value) is not Recorded or value.level is not frame.recorder:
-        return value.shape, value.dtype, cell._weak
-    notes = value.node.notes
+    if type(value) is not GradTracer or value.level is not frame.recorder:
+        return value.shape, value.dtype, cell._weak_dtype
+    notes = value.node.metadata
     return (
         value.shape,
         value.dtype,
-        cell._weak,
+        cell._weak_dtype,
         frame.is_leaf(cell),
         frame.recorder.node_of(cell._value) is None,
         tuple(notes.hooks) if notes else (),
@@ -104,7 +104,7 @@ class Arguments(NamedTuple):
 class TracingFrame(Frame):
     """Each cell from outside becomes an input of the program: first the arguments, then those of `origins`."""
 
-    def __init__(self, parent: Frame, stager: GuardingStager, links_views: bool) -> None:
+    def __init__(self, parent: Frame, stager: GuardingInterpreter, links_views: bool) -> None:
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
         self.stager, self.links_views = stager, links_views
         self.assumptions: Assumptions
@@ -114,42 +114,42 @@ class TracingFrame(Frame):
 
     def stage(self, cell: Cell) -> Cell:
         """A new input. A cell that comes again keeps its first twin, and leaves the later input unused."""
-        twin = self.admit(cell, lambda value: self.stager.input_like(_claimed(cell, value)))
-        if (node := self.node_of(twin)) is not None and node.notes is not None:
-            for hook in node.notes.hooks.values():  # a backward pass in the function runs them
+        twin = self.make_proxy(cell, lambda value: self.stager.input_like(_claimed(cell, value)))
+        if (node := self.node_of(twin)) is not None and node.metadata is not None:
+            for hook in node.metadata.hooks.values():  # a backward pass in the function runs them
                 self.assumptions.add("a hook", hook)
-        return self._staged.setdefault(id(self.outside().local(cell)), twin)
+        return self._staged.setdefault(id(self.outside().resolve(cell)), twin)
 
     def stage_array(self, guard: ArrayGuard) -> Value:
         """A new input for a NumPy array that the function closes over."""
         self.origins.append(guard)
-        value = self.stage(Tensor._new(guard.as_array(), self.outside().home))._value
+        value = self.stage(Tensor._new(guard.as_array(), self.outside().tag))._value
         self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.read, [guard])
         return value
 
     def linked(self, cell: Cell) -> Cell | None:
         """With `links_views`, a view from outside is made anew from the twin of its base, and so stays live."""
-        lens = self.outside().local(cell)._home
-        return self.view(lens.base, lens.step, Tensor) if self.links_views and isinstance(lens, Lens) else None
+        lens = self.outside().resolve(cell)._tag
+        return self.view(lens.base, lens.op, Tensor) if self.links_views and isinstance(lens, ViewInfo) else None
 
-    def borrow(self, cell: Cell) -> Cell:
-        if id(cell) not in self.twins and (view := self.linked(cell)) is not None:
-            self.twins[id(cell)] = view
-        if id(cell) not in self.twins:
-            self.twins[id(cell)] = self.stage(cell)
+    def capture(self, cell: Cell) -> Cell:
+        if id(cell) not in self.proxies and (view := self.linked(cell)) is not None:
+            self.proxies[id(cell)] = view
+        if id(cell) not in self.proxies:
+            self.proxies[id(cell)] = self.stage(cell)
             self.origins.append(cell)
-        return self.local(self.twins[id(cell)])
+        return self.resolve(self.proxies[id(cell)])
 
-    def fetch_grad(self, loan: Loan) -> Cell | None:
+    def fetch_grad(self, loan: Capture) -> Cell | None:
         if (grad := super().fetch_grad(loan)) is None:
             self.without_grad.append(loan.position)
             return None
         self.origins.append(GradOf(loan.position))
-        return self.as_grad(loan.inner, self.stage(self.outside().total_of(grad)))
+        return self.as_grad(loan.proxy, self.stage(self.outside().total_of(grad)))
 
 
 def tracing_frames() -> list[TracingFrame]:
-    return [frame for frame in here.frame.stack() if isinstance(frame, TracingFrame)]
+    return [frame for frame in thread_state.frame.stack() if isinstance(frame, TracingFrame)]
 
 
 class Trace:
@@ -169,7 +169,7 @@ class Trace:
         links_views: bool = False,
         changing: Collection[int] | None = None,
     ) -> None:
-        outer, stager = here.frame, GuardingStager(caller, path)
+        outer, stager = thread_state.frame, GuardingInterpreter(caller, path)
         classes: set[type] = set()  # those of trees among the arguments have code that `f` may call
         leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
         cells = {n: as_cell(leaf, caller) for n, leaf in enumerate(leaves) if is_traced(leaf)}
@@ -178,9 +178,9 @@ class Trace:
         is_jit = changing is not None
         stage = frame.stage_array if is_jit and outer.mode.device in (None, CPU) else None
         frame.assumptions = self.assumptions = Assumptions(roots, path is not None, stage, changing or ())
-        self.home, self.arity = frame.home, len(cells)
-        with functionalization.entered(frame), effects_to(stager), self.undoing_on_error():
-            arithmetic = Arithmetic()
+        self.home, self.arity = frame.tag, len(cells)
+        with functionalization.entered(frame), stage_effects_in(stager), self.undoing_on_error():
+            arithmetic = NumberGuards()
             given = self._stage_arguments(frame, arithmetic, leaves, cells, structure)
             passed = tree.unflatten(structure, given)
             with self.assumptions.tracing():
@@ -194,19 +194,19 @@ class Trace:
             converted = {id(cell) for n, cell in cells.items() if cell is not leaves[n]}
             self._finish(frame, self.results.describe(frame, result, converted, keeps_views=is_jit))
         stager.release()
-        reached = [loan.outer for loan in frame.loans.values()]
+        reached = [loan.original for loan in frame.captures.values()]
         self.origins, self.without_grad = frame.origins, frame.without_grad
         self.captured = [x for x in self.origins if isinstance(x, Cell)]
         self.live_arrays = [n for n, x in enumerate(self.origins, self.arity) if type(x) is ArrayGuard]
         self.claims = [n for n, x in enumerate(reached) if getattr(type(x), "_claim", None) is not Tensor._claim]
-        self.signatures = [signature(outer, cell, outer.peek(cell)) for cell in reached[len(cells) :]]
+        self.signatures = [signature(outer, cell, outer.read_with_history(cell)) for cell in reached[len(cells) :]]
         self.aliases = _aliases(reached)
         self.is_one_lane = bool(outer.mode.axes)  # then only its batched form may be compiled
 
     def _stage_arguments(
         self,
         frame: TracingFrame,
-        arithmetic: Arithmetic,
+        arithmetic: NumberGuards,
         leaves: list[object],
         cells: Mapping[int, Cell],
         structure: tree.Structure,
@@ -214,7 +214,7 @@ class Trace:
         """The leaves as the function gets them."""
         given, bindings = list(leaves), self.assumptions.bindings
         twins = {n: frame.stage(cell) for n, cell in cells.items()}
-        numbers = [n for n in cells if type(leaves[n]) in OF_SCALAR]
+        numbers = [n for n in cells if type(leaves[n]) in SCALAR_DTYPES]
         checks = list(usage.type_checks(bindings)) if numbers else []
         pinned = _pin_at(checks, self.assumptions.breakpoints, numbers, structure)
         self.identified = usage.identified_tensors(bindings) if frame.outside().parent is None else set()
@@ -228,7 +228,7 @@ class Trace:
             elif (view := frame.linked(cells[n])) is not None:
                 given[n] = view
             elif id(leaves[n]) in self.identified:  # the frame resolves the caller's own tensor to its twin
-                frame.twins[id(leaves[n])] = twin
+                frame.proxies[id(leaves[n])] = twin
             else:
                 given[n] = twin
         return given
@@ -248,12 +248,12 @@ class Trace:
         """The program's outputs are the `count` values of the result, and then those of the changes."""
         self.changes, written = functionalization.changes(frame)
         self.has_history = any(map(frame.recorder.node_of, values)) or functionalization.leaves_history(frame)
-        program = frame.stager.finish([*map(frame.recorder.beneath, values), *written]).pruned()
+        program = frame.stager.finish([*map(frame.recorder.unwrap, values), *written]).pruned()
         with_values = enumerate(filter(functionalization.carries_value, self.changes), len(values))
         updates = {n: change.position for n, change in with_values if change.action is not Action.SET_GRAD}
         self.call = Call(program, updates={} if self.assumptions.callbacks else updates)  # one may take a snapshot
         self.count, self.outcomes, self.closure = len(values), frame.stager.outcomes, list(frame.stager.closure)
-        self.closes_over_history = not all(isinstance(x, Placed) for x in self.closure)
+        self.closes_over_history = not all(isinstance(x, DeviceArray) for x in self.closure)
         self.new_leaves = [n for n, action in self.changes if action is Action.REQUIRE_GRAD]
 
     def overlaps(self, cells: Sequence[Cell]) -> bool:
@@ -287,11 +287,11 @@ class Trace:
             if type(origin) is GradOf and isinstance(cell, Cell):
                 cell = frame.total_of(cell)
             if type(cell) is ArrayGuard:  # a function that writes to the array has read the old contents
-                cell = Tensor._new(cell.array if self.spoiler is None else cell.as_array(), frame.home)
+                cell = Tensor._new(cell.array if self.spoiler is None else cell.as_array(), frame.tag)
             if not isinstance(cell, Cell):
                 return False
-            cells.append(cell := frame.local(cell))
-            values.append(value := frame.peek(cell))
+            cells.append(cell := frame.resolve(cell))
+            values.append(value := frame.read_with_history(cell))
             if signature(frame, cell, value) != expected:
                 return False
         for position in self.claims:
@@ -312,7 +312,7 @@ class Trace:
                 numpy_arguments.check_writable("jit", borrowed[position], others + captured)
         try:
             self._compute(frame, cells, values, [*borrowed, *self.live_arrays], found)
-            if frame.mode.checked and self.call.label is None:  # what a function of ours returns is not final
+            if frame.mode.detects_nans and self.call.label is None:  # what a function of ours returns is not final
                 history.deliver("a result of a compiled function", found)
             result = self.results.build(frame, cells, values, found)
             if self.changes:
@@ -334,17 +334,17 @@ class Trace:
         call, mode = self.call, frame.mode
         for position in self.new_leaves:  # the results depend on them already
             frame.set_requires_grad(cells[position], True)
-            values[position] = frame.peek(cells[position])
+            values[position] = frame.read_with_history(cells[position])
         device = common_device("jit", [x for n, x in enumerate(cells) if n not in borrowed]) if in_use else None
         needs_history = self.has_history or self.closes_over_history or mode.taping or mode.differentiator
-        may_overwrite = call.updates and frame.parent is None and not (needs_history or mode.checked)
+        may_overwrite = call.updates and frame.parent is None and not (needs_history or mode.detects_nans)
         if may_overwrite:
-            with Lent(frame.home, [cells[n] for n in call.updates.values()]) as lent:
-                spare = {n for n in call.updates.values() if lent.is_expendable(cells[n], listed=1)}
+            with Donation(frame.tag, [cells[n] for n in call.updates.values()]) as lent:
+                spare = {n for n in call.updates.values() if lent.can_donate(cells[n], listed=1)}
                 inputs = list(map(detached, values))
                 if isinstance(device, Accelerator):
-                    spare = {n for n in spare if isinstance(x := inputs[n], Placed) and owns_memory(x)}
-                    with interrupts.released():
+                    spare = {n for n in spare if isinstance(x := inputs[n], DeviceArray) and owns_memory(x)}
+                    with interrupts.deliver_on_exit():
                         return found.extend(device._level.call(call, self._given(inputs, device, borrowed), spare))
                 if highest_level(inputs) is None:
                     return call.executable.update(cast("Arrays", inputs), spare, cast("Arrays", found))
@@ -352,10 +352,12 @@ class Trace:
         if (has_tracers := highest_level(given) is not None) and not needs_history:
             given = [detached(value) for value in given]
             has_tracers = highest_level(given) is not None
-        if not (has_tracers or call.effects or mode.checked or isinstance(device, Accelerator)):
+        if not (has_tracers or call.has_effects or mode.detects_nans or isinstance(device, Accelerator)):
             return found.extend(call.executable(cast("Arrays", given)))
         given = self._given(given[: len(values)], device or CPU, borrowed)
-        with _unchanged([x for n, x in enumerate(cells) if n not in self.claims]) if call.effects else nullcontext():
+        with (
+            _unchanged([x for n, x in enumerate(cells) if n not in self.claims]) if call.has_effects else nullcontext()
+        ):
             if isinstance(device, Accelerator) and not has_tracers:  # no argument would bring the call there
                 return found.extend(device._level.call(call, given, ()))
             return found.extend(call(*given))
@@ -406,11 +408,11 @@ def _pin_at(
 
 def _written_arrays(caller: str, frame: Frame, arguments: Sequence[object]) -> list[int]:
     """The positions of the NumPy arrays among the `arguments` to which the function has written."""
-    loans = zip(arguments, frame.loans.values(), strict=False)
+    loans = zip(arguments, frame.captures.values(), strict=False)
     written = [loan for x, loan in loans if isinstance(x, np.ndarray) and loan.tracked_write is not None]
     for loan in written:
-        if frame.node_of(loan.inner) is not None:
-            numpy_arguments.check_no_history(caller, loan.inner)
+        if frame.node_of(loan.proxy) is not None:
+            numpy_arguments.check_no_history(caller, loan.proxy)
     return [loan.position for loan in written]
 
 
@@ -421,8 +423,8 @@ def _note_class(classes: set[type], x: object) -> bool:
 
 def _made_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
     """Those of `tensors` that were made in `frame`, and their `.grad`."""
-    made = [x for x in tensors if home_of(x) is frame.home]
-    return [*made, *[x._grad for x in made if x._grad is not None and home_of(x._grad) is frame.home]]
+    made = [x for x in tensors if tag_of(x) is frame.tag]
+    return [*made, *[x._grad for x in made if x._grad is not None and tag_of(x._grad) is frame.tag]]
 
 
 def _refuse_changed_containers(caller: str, passed: object, given: list[object], structure: tree.Structure) -> None:
