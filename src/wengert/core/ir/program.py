@@ -1,10 +1,10 @@
-"""The program IR: a typed list of operations, each result assigned once."""
+"""The program IR: a typed list of equations in which each variable is assigned once, like a jaxpr in JAX."""
 
 from __future__ import annotations
 
 import string
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -12,161 +12,203 @@ import numpy as np
 
 from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
+from wengert.core.ir.analysis import Dataflow, dead_after
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
 
+_MAX_PRINTED_ELEMENTS = 6  # A listing shows a larger constant as "...".
+
 
 class Var:
+    """A variable of a program: an input, or a result of an equation. Variables compare by identity."""
+
     __slots__ = ("location", "type")
 
     def __init__(self, type: ArrayType) -> None:
         self.type = type
-        self.location: SourceLocation | None = None  # known only if it was traced for a watcher
+        self.location: SourceLocation | None = None  # Recorded only if a debug hook is active during tracing.
 
 
 class Literal:
+    """A constant array that a program uses as an argument or an output."""
+
     __slots__ = ("type", "value")
     location = None
 
     def __init__(self, value: np.ndarray) -> None:
-        self.value, self.type = value, type_of(value)
+        self.value = value
+        self.type = type_of(value)
 
 
 Atom: TypeAlias = Var | Literal
+# Applies an op to its arguments and returns its results. A transform passes its own to `Program.replay`.
 Apply: TypeAlias = Callable[[Op | MultiOp, list[Value]], list[Value]]
 
 
+def variables_in(atoms: Iterable[Atom]) -> list[Var]:
+    """Return `atoms` without the literals."""
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
 class Equation(NamedTuple):
+    """One application of an op: `results = op(*args)`."""
+
     op: Op | MultiOp
     args: tuple[Atom, ...]
     results: tuple[Var, ...]
 
     @property
     def location(self) -> SourceLocation | None:
+        """The line of the user's code that this equation was traced from, if that was recorded."""
         return self.results[0].location if self.results else None
 
+    def reads(self) -> list[Var]:
+        """Return the variables that must be defined before this equation. Every analysis gets them from here."""
+        return variables_in(self.args)
+
     def apply_at_location(self, apply: Apply, op: Op | MultiOp, args: list[Value]) -> list[Value]:
-        """Apply `op` for this equation, so that a watcher learns of the line that it came from."""
-        with debug_hooks.at_location(debug_hooks.complete_location(self.location or SourceLocation(self.op.name))):
+        """Return `apply(op, args)`, while debug hooks see this equation's source location as the current one."""
+        location = debug_hooks.complete_location(self.location or SourceLocation(self.op.name))
+        with debug_hooks.at_location(location):
             return apply(op, args)
 
 
+EQUATION_DATAFLOW: Dataflow[Equation, Var] = Dataflow(reads=Equation.reads, writes=lambda equation: equation.results)
+
+
 def apply_op(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+    """Apply an op of either kind, and return its results as a list."""
     return [op(*args)] if isinstance(op, Op) else op(*args)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """A traced function. `str` gives its listing."""
+    """A traced function: its input variables, its equations in the order in which they run, and its outputs.
+
+    Printing a program shows one equation per line, with the dtype and shape of each variable.
+    """
 
     inputs: tuple[Var, ...]
     equations: tuple[Equation, ...]
     outputs: tuple[Atom, ...]
 
     def replay(self, args: Sequence[Value], apply: Apply = apply_op) -> list[Value]:
-        """Apply the operations to `args` one by one. On tracers, this is how a program is transformed."""
+        """Run the equations on `args` one by one, and return the outputs.
+
+        To transform a program, replay it on tracers, or pass an `apply` that replaces some of the ops.
+        """
         values = dict(zip(self.inputs, args, strict=True))
 
         def read(atom: Atom) -> Value:
             return atom.value if isinstance(atom, Literal) else values[atom]
 
-        for line, spent in zip(self.equations, self._last_uses, strict=True):
-            op, atoms, results = line
-            given = [read(atom) for atom in atoms]
-            found = line.apply_at_location(apply, op, given) if active_hooks else apply(op, given)
-            values.update(zip(results, found, strict=True))
-            del given, found  # or they would outlive their last use
-            for var in spent:
+        for equation, dead_variables in zip(self.equations, self._dead_variables, strict=True):
+            op, atoms, result_vars = equation
+            operands = [read(atom) for atom in atoms]
+            results = equation.apply_at_location(apply, op, operands) if active_hooks else apply(op, operands)
+            values.update(zip(result_vars, results, strict=True))
+            del operands, results  # These lists would keep dead arrays in memory during the next equation.
+            for var in dead_variables:
                 del values[var]
         return [read(atom) for atom in self.outputs]
 
     @CachedProperty
-    def _last_uses(self) -> list[list[Var]]:
-        """For each equation, the variables that nothing names after it."""
-        later, found = set(self.outputs), []
-        for _, args, results in reversed(self.equations):
-            found.append([x for x in {*args, *results} if isinstance(x, Var) and x not in later])
-            later.update(args, results)
-        return found[::-1]
+    def _dead_variables(self) -> list[list[Var]]:
+        """For each equation, the variables that are not needed after it."""
+        uses = [(*equation.reads(), *equation.results) for equation in self.equations]
+        return dead_after(uses, variables_in(self.outputs))
 
     def pruned(self, with_checks: bool = True) -> Program:
-        """Without the equations that no output needs, and those whose results have been made inputs."""
-        given, needed, kept = set(self.inputs), set(self.outputs), []
-        for equation in reversed(self.equations):
-            wanted = any(var in needed and var not in given for var in equation.results)
-            if wanted or (with_checks and equation.op.can_fail):
-                needed.update(equation.args)
-                kept.append(equation)
-        return Program(self.inputs, tuple(reversed(kept)), self.outputs)
+        """Return the program without dead code.
+
+        An equation is dead if no output depends on it, or if the results that are needed from it are also among
+        the program's inputs. With `with_checks`, an equation that can fail is kept even then.
+        """
+        must_run = (lambda equation: equation.op.can_fail) if with_checks else None
+        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, set(self.inputs))
+        return Program(self.inputs, tuple(live.steps), self.outputs)
 
     @CachedProperty
     def can_fail(self) -> bool:
+        """Whether some equation can raise an error that depends on the values, such as an index out of range."""
         return any(equation.op.can_fail for equation in self.equations)
 
     @CachedProperty
     def has_effects(self) -> bool:
+        """Whether some equation acts outside the program, as a print or a callback does."""
         return any(equation.op.has_effects for equation in self.equations)
 
     def for_recompute(self) -> Program:
-        """Without the effects that no output depends on."""
+        """Return the program without the effects that no output depends on, for a backward pass to run again."""
         if not self.has_effects:
             return self
-        lines = self.pruned(with_checks=False).equations
-        muted = [line._replace(op=line.op.for_recompute()) if isinstance(line.op, MultiOp) else line for line in lines]
-        return Program(self.inputs, tuple(muted), self.outputs)
+        equations = tuple(
+            equation._replace(op=equation.op.for_recompute()) if isinstance(equation.op, MultiOp) else equation
+            for equation in self.pruned(with_checks=False).equations
+        )
+        return Program(self.inputs, equations, self.outputs)
 
     def __repr__(self) -> str:
-        names: dict[Atom, str] = {}
-        lines = []
-
-        def declare(atom: Atom) -> str:
-            names[atom] = _letters(len(names))
-            return f"{names[atom]}: {atom.type}"
-
-        def mention(atom: Atom) -> str:
-            if isinstance(atom, Literal) and atom not in names:
-                if not atom.type.shape:
-                    return str(atom.value[()])
-                shown = atom.value.tolist() if atom.value.size <= 6 else "..."
-                lines.append(f"  {declare(atom)} = constant({shown})")
-            return names[atom]
-
-        lines.append(f"program({', '.join(map(declare, self.inputs))}):")
-        for op, args, results in self.equations:
-            operands = ", ".join(map(mention, args))
-            lines.append(f"  {', '.join(map(declare, results))} = {op.describe()}({operands})")
-        returned = ", ".join(map(mention, self.outputs))
-        return "\n".join([*lines, f"  return {returned}".rstrip()])
+        return "\n".join(format_program(self))
 
 
 def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[Var, ...]]]:
-    """The program as stages, in none of which anything is computed from a float among `cuts` that the same stage makes.
+    """Split `program` into stages, so that each variable in `cuts` is read only by stages after the one that makes it.
 
-    Each stage comes with its outputs, which are the variables that later stages or the program's outputs name.
+    Integer and bool variables cause no cut, since they have no derivative. Each stage is returned with its output
+    variables, which are those that later stages or the program's outputs use.
     """
-    ends = {atom for atom in cuts if atom.type.dtype.kind not in "biu"}
-    made_in: dict[Atom, int] = {}
+    differentiable_cuts = {atom for atom in cuts if atom.type.dtype.kind not in "biu"}
+    first_readable_stage: dict[Var, int] = {}
     groups: defaultdict[int, list[Equation]] = defaultdict(list)
-    wanted = set(program.outputs)
-    checked = 0
+    last_check_stage = 0  # No equation may move ahead of a check that came before it.
     for equation in program.equations:
-        stage = max([checked, *[made_in[arg] + (arg in ends) for arg in equation.args if arg in made_in]])
-        checked = stage if equation.op.can_fail else checked  # nothing runs ahead of a check that stood before it
-        wanted.update(arg for arg in equation.args if made_in.get(arg, stage) < stage)
-        made_in.update(dict.fromkeys(equation.results, stage))
+        stage = max([last_check_stage, *[first_readable_stage.get(var, 0) for var in equation.reads()]])
+        if equation.op.can_fail:
+            last_check_stage = stage
+        for var in equation.results:
+            first_readable_stage[var] = stage + 1 if var in differentiable_cuts else stage
         groups[stage].append(equation)
-    stages = []
-    for stage, equations in sorted(groups.items()):
-        args = dict.fromkeys(arg for equation in equations for arg in equation.args)
-        inputs = tuple(arg for arg in args if isinstance(arg, Var) and made_in.get(arg) != stage)
-        outputs = tuple(var for equation in equations for var in equation.results if var in wanted)
-        stages.append((Program(inputs, tuple(equations), outputs), outputs))
-    return stages
+    stages = EQUATION_DATAFLOW.partition([groups[stage] for stage in sorted(groups)], variables_in(program.outputs))
+    return [(Program(stage.inputs, stage.steps, stage.outputs), stage.outputs) for stage in stages]
 
 
-def _letters(index: int) -> str:
-    """a to z, then aa, ab and so on."""
-    rest, last = divmod(index, 26)
-    return (_letters(rest - 1) if rest else "") + string.ascii_lowercase[last]
+def format_program(program: Program) -> list[str]:
+    """Return the text of the header, of each equation, and of the `return` statement.
+
+    An array constant is declared on a line of its own, which is part of the text of its first user.
+    """
+    names: dict[Atom, str] = {}
+
+    def name_of(atom: Atom) -> str:
+        if isinstance(atom, Literal) and not atom.type.shape:
+            return str(atom.value[()])
+        return names.setdefault(atom, _variable_name(len(names)))
+
+    def declare(atom: Atom) -> str:
+        return f"{name_of(atom)}: {atom.type}"
+
+    def declare_constants(atoms: Iterable[Atom]) -> str:
+        text = ""
+        for atom in atoms:
+            if isinstance(atom, Literal) and atom.type.shape and atom not in names:
+                elements = atom.value.tolist() if atom.value.size <= _MAX_PRINTED_ELEMENTS else "..."
+                text += f"  {declare(atom)} = constant({elements})\n"
+        return text
+
+    entries = [f"program({', '.join(map(declare, program.inputs))}):"]
+    for op, args, results in program.equations:
+        constants = declare_constants(args)
+        operands = ", ".join(map(name_of, args))
+        entries.append(f"{constants}  {', '.join(map(declare, results))} = {op.describe()}({operands})")
+    constants = declare_constants(program.outputs)
+    entries.append(f"{constants}  return {', '.join(map(name_of, program.outputs))}".rstrip())
+    return entries
+
+
+def _variable_name(index: int) -> str:
+    """Return name number `index` of the sequence a, b, ..., z, aa, ab, and so on."""
+    prefix, letter = divmod(index, 26)
+    return (_variable_name(prefix - 1) if prefix else "") + string.ascii_lowercase[letter]
