@@ -1,4 +1,4 @@
-"""Broadcast and sum, each the transpose of the other, and what all reductions share."""
+"""`Broadcast` and `Sum`, which are each other's transpose, and the base class of the reductions."""
 
 import math
 from collections.abc import Sequence
@@ -14,16 +14,19 @@ from wengert.core.values import ArrayType, Value
 from wengert.ops.linear import Linear
 from wengert.ops.shaping import pad_batch, reshape
 
-_FEW = 256  # elements: so few are copied faster than viewed, and summed one by one with little rounding
+# Up to this many elements, a copy is faster than a broadcast view, and a sequential sum has little rounding error.
+_SMALL_SIZE = 256
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Broadcast(Linear):
+    """Broadcasts its operand to `shape`, by NumPy's rules."""
+
     shape: Shape
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if math.prod(self.shape) > _FEW:
+        if math.prod(self.shape) > _SMALL_SIZE:
             return np.broadcast_to(x, self.shape)
         result = np.empty(self.shape, x.dtype)
         result[...] = x
@@ -42,7 +45,13 @@ class Broadcast(Linear):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Reduction(Op):
-    """Folds `axes`, which are in order, with the scalar opcode `combine`."""
+    """The base class of ops that reduce one operand over some of its axes.
+
+    Attributes:
+        axes: The axes to reduce, non-negative and in ascending order.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+        combine: The scalar opcode that combines two elements, such as "add". Subclasses set it.
+    """
 
     axes: tuple[int, ...]
     keepdims: bool = False
@@ -52,36 +61,42 @@ class Reduction(Op):
         return f"{self.name}{list(self.axes)}"
 
     def kept_shape(self, shape: Shape) -> Shape:
+        """Return `shape` with each reduced axis set to size 1."""
         return tuple([1 if axis in self.axes else size for axis, size in enumerate(shape)])
 
     def count(self, shape: Shape) -> int:
+        """Return how many elements of an operand of `shape` go into each element of the result."""
         return math.prod([shape[axis] for axis in self.axes])
 
-    def in_kernel(self, x: np.ndarray) -> np.ndarray | None:
+    def try_kernel(self, x: np.ndarray) -> np.ndarray | None:
+        """Reduce `x` with a compiled kernel, or return None if no kernel supports its layout and dtype."""
         result = kernels().fold(self.combine, x, self.axes)
         return None if result is None else result.reshape(self.infer(ArrayType(x.shape, x.dtype)).shape)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         ((shape, dtype),) = args
-        dropped = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
-        return ArrayType(self.kept_shape(shape) if self.keepdims else dropped, dtype)
+        reduced_shape = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+        return ArrayType(self.kept_shape(shape) if self.keepdims else reduced_shape, dtype)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return replace(self, axes=tuple(axis + 1 for axis in self.axes))(*args)
 
 
 class Sum(Reduction, Linear):
+    """The sum over `axes`. On bools it is a logical or."""
+
     __slots__ = ()
     combine = "add"
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if x.size >= LARGE and (result := self.in_kernel(x)) is not None:
+        if x.size >= LARGE and (result := self.try_kernel(x)) is not None:
             return result
-        # NumPy sums pairwise only along contiguous memory. Elsewhere a narrow total would stop growing.
-        is_long = x.size > _FEW and self.count(x.shape) > _FEW
-        is_naive = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))
-        if is_naive or is_half(x.dtype):
+        # NumPy sums pairwise only along contiguous memory. Otherwise it adds terms one by one, and a float32 total
+        # stops growing once it dwarfs the terms, so such sums accumulate in a wider dtype.
+        is_long = x.size > _SMALL_SIZE and self.count(x.shape) > _SMALL_SIZE
+        is_sequential = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))
+        if is_sequential or is_half(x.dtype):
             return np.asarray(x.sum(self.axes, accumulation_dtype(x.dtype), keepdims=self.keepdims), x.dtype)
         total: np.ndarray = x.sum(self.axes, x.dtype, keepdims=self.keepdims)
         return total
@@ -95,16 +110,16 @@ def broadcast(x: Value, shape: Shape) -> Value:
 
 
 def unbroadcast(x: Value, shape: Shape) -> Value:
-    """Sum over the axes along which an array of `shape` would be repeated to match `x`."""
+    """Undo a broadcast from `shape` to `x.shape` by summing `x` over the broadcast axes."""
     if x.shape == shape:
         return x
-    extra = x.ndim - len(shape)
-    axes = tuple([i for i, size in enumerate(x.shape) if i < extra or (shape[i - extra] == 1 and size != 1)])
-    total = Sum(axes, keepdims=len(axes) > extra)(x) if axes else x
+    new_axes = x.ndim - len(shape)
+    axes = tuple([i for i, size in enumerate(x.shape) if i < new_axes or (shape[i - new_axes] == 1 and size != 1)])
+    total = Sum(axes, keepdims=len(axes) > new_axes)(x) if axes else x
     return reshape(total, total.shape[total.ndim - len(shape) :]) if total.ndim > len(shape) else total
 
 
 def as_batches(args: Sequence[Value], batched: Sequence[bool]) -> list[Value]:
-    """Every argument as a batch, those that were not repeated."""
+    """Return `args` with a leading batch axis on each, broadcasting those that are not `batched`."""
     size = args[batched.index(True)].shape[0]
     return [x if is_batch else broadcast(x, (size, *x.shape)) for x, is_batch in zip(args, batched, strict=True)]

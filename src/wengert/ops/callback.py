@@ -1,4 +1,4 @@
-"""A call of the user's Python code as an operation, which a program makes on every run."""
+"""The op behind `wg.callback`, which calls the user's Python function every time a program runs."""
 
 from __future__ import annotations
 
@@ -27,9 +27,16 @@ _NO_DERIVATIVE = (
 
 
 class Callback(Effect):
-    """Calls `function` for each element of its first argument that is True, on the same element of the others.
+    """Calls `function` on NumPy arrays, once for each active batch element.
 
-    That argument is one bool, or has the axes of a batch. It is the first result too, so that there always is one.
+    The operands are a bool array `active` followed by the function's arguments. `active` is a scalar, or has the batch
+    axes under `vmap`; the other operands have the same leading axes. The results are a copy of `active`, so that the op
+    always has a result, followed by the function's results, which are zeros where `active` is False.
+
+    Args:
+        function: Maps the arguments of one batch element to its results.
+        types: The shape and dtype of each result of one call.
+        label: The function's name, for error messages.
     """
 
     def __init__(
@@ -47,10 +54,12 @@ class Callback(Effect):
     def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         active, *inputs = args
         results = [np.zeros(active.shape + shape, dtype) for shape, dtype in self.types]
-        with attempt(None):
-            for lane in filter(active.__getitem__, np.ndindex(active.shape)):
-                for result, part in zip(results, self.function([np.array(x[lane]) for x in inputs]), strict=True):
-                    result[lane] = part
+        with attempt(None):  # effects inside the user's function do not belong in the caller's journal
+            for index in np.ndindex(active.shape):
+                if active[index]:
+                    values = self.function([np.array(x[index]) for x in inputs])
+                    for result, value in zip(results, values, strict=True):
+                        result[index] = value
         return [active.copy(), *results]
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
@@ -64,16 +73,16 @@ class Callback(Effect):
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         results = self(*args)
-        return results, _zeros_if_zeros(tangents, results, [is_inexact(y.dtype) for y in results])
+        return results, _zero_derivatives(tangents, results, [is_inexact(y.dtype) for y in results])
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         results = self(*args)
-        pullback: Pullback = lambda seeds, _: list(_zeros_if_zeros(seeds, args, wanted))
+        pullback: Pullback = lambda seeds, _: list(_zero_derivatives(seeds, args, wanted))
         return results, [is_inexact(y.dtype) for y in results], pullback
 
 
 class OnlyZero(Linear):
-    """Passes on zeros, and raises for anything else."""
+    """The identity on zeros. It raises `NoDerivativeError` if any element is nonzero."""
 
     __slots__ = ()
 
@@ -94,12 +103,20 @@ class OnlyZero(Linear):
         return self(*args)
 
 
-def _zeros_if_zeros(
-    given: Sequence[Cotangent | None], like: Sequence[Value], wanted: Sequence[bool]
+def _zero_derivatives(
+    incoming: Sequence[Cotangent | None], like: Sequence[Value], wanted: Sequence[bool]
 ) -> list[Value | None]:
-    """Programs derive passes that never run, or run on zeros. So the lack of a derivative raises only when it tells."""
+    """Return zeros like each `wanted` value of `like`, which raise when computed unless all of `incoming` are zero.
+
+    `incoming` holds the tangents or cotangents that reach a callback. A compiled program may build a derivative that
+    never runs, or that runs on zeros, so the missing derivative is an error only if a nonzero value reaches it.
+    """
     if not any(wanted):
         return [None] * len(like)
-    parts = [cast(real(total(OnlyZero()(dense(g)), None, False)), float64) for g in given if g is not None]
-    zero = reduce(add, parts) if parts else np.zeros(())
-    return [broadcast(cast(zero, x.dtype), x.shape) if on else None for x, on in zip(like, wanted, strict=True)]
+    # Every result depends on every check, so that no check can be dropped.
+    checks = [cast(real(total(OnlyZero()(dense(g)), None, False)), float64) for g in incoming if g is not None]
+    zero = reduce(add, checks) if checks else np.zeros(())
+    return [
+        broadcast(cast(zero, x.dtype), x.shape) if is_wanted else None
+        for x, is_wanted in zip(like, wanted, strict=True)
+    ]

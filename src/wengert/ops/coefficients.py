@@ -1,7 +1,8 @@
-"""Polynomials for the special functions, by the size of the float in bytes, with the constant term first.
+"""Coefficients of the polynomials that approximate the special functions.
 
-Each interpolates its function at Chebyshev points, worked out with 60 digits, and has the least degree whose relative
-error is below 4e-8 or 1e-16. Its variable runs from -1 to 1 over the stated interval.
+Each table maps the size of a float in bytes to coefficients, with the constant term first. A polynomial interpolates
+its function at Chebyshev points, computed with 60 digits, and has the lowest degree whose relative error is below 4e-8
+for float32 or 1e-16 for float64. Its variable is the stated quantity, rescaled to run from -1 to 1.
 """
 
 # fmt: off
@@ -34,7 +35,7 @@ ERFCX = {
 }
 
 # erfinv(x) / x, for w = -log(1 - x**2) from 0 to 4
-ERFINV_CENTRE = {
+ERFINV_CENTER = {
     4: (
         1.37721521, 0.499536326, -0.00787255952, -0.0135397203, 0.00345481147, 0.000251910189, -0.000311291617,
         2.75962328e-05, 1.68489184e-05,
@@ -48,7 +49,7 @@ ERFINV_CENTRE = {
     ),
 }
 
-# The same, for sqrt(w) from 2 to 4
+# erfinv(x) / x, for sqrt(w) from 2 to 4
 ERFINV_TAIL = {
     4: (
         2.8329768, 1.00167495, 0.00944568724, -0.00763724519, 0.00568184915, -0.00359533437, 0.00150281388,
@@ -64,7 +65,7 @@ ERFINV_TAIL = {
     ),
 }
 
-# The same, for sqrt(w) from 4 to 6.125
+# erfinv(x) / x, for sqrt(w) from 4 to 6.125
 ERFINV_FAR_TAIL = {
     8: (
         4.913049587233785, 1.073423220166284, -0.0002001588727109044, -0.00023602855409846467, 8.933962951538415e-05,

@@ -1,4 +1,4 @@
-"""The matrix product, and NumPy's `matmul` and `dot` in terms of it."""
+"""The matrix product, and NumPy's `matmul` and `dot` built on it."""
 
 import math
 from collections.abc import Sequence
@@ -11,18 +11,19 @@ from wengert.core.op import Cotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import Parts
+from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.elementwise import multiply
 from wengert.ops.pointwise import conj
 from wengert.ops.shaping import moveaxis, reshape, swap_last
 from wengert.ops.slicing import concat
 
-_LONG = 1 << 13
-_THIN = 16  # columns: below this, many small products lose to one large one on transposed operands
+_CHUNK_SIZE = 1 << 13  # the longest dot product that is accumulated in single precision
+# With fewer columns than this, a stack of small products is slower than one large product of transposed operands.
+_THIN_COLUMNS = 16
 
 
 class Bilinear(Op):
-    """An op that is linear in each of its two arguments."""
+    """An op that is linear in each of its two operands, so that its jvp is the product rule."""
 
     __slots__ = ()
 
@@ -30,13 +31,14 @@ class Bilinear(Op):
         return (1 - index,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        (a, b), (da, db) = args, tangents
-        first, *rest = [self(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        return sum(rest, first)
+        a, b = args
+        da, db = tangents
+        first, *other_terms = [self(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+        return sum(other_terms, first)
 
 
 class Matmul(Bilinear):
-    """Stacks of matrices with the same leading axes, multiplied pair by pair."""
+    """The product of `(..., m, k)` and `(..., k, n)`, giving `(..., m, n)`. The leading axes must be equal."""
 
     __slots__ = ()
 
@@ -44,12 +46,15 @@ class Matmul(Bilinear):
         a, b = args
         if a.size * b.shape[-1] >= 8 * LARGE and (result := kernels().product(a, b)) is not None:
             return result
-        # BLAS takes no repeated rows or columns, and NumPy's own loop is slow.
+        # BLAS does not accept broadcast (zero-stride) rows or columns, and NumPy's fallback loop is slow.
         if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
             a, b = (np.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in args)
-        if a.shape[-1] > _LONG and accumulation_dtype(a.dtype) != a.dtype:  # a float32 total would lose its later terms
-            parts = (a[..., n : n + _LONG] @ b[..., n : n + _LONG, :] for n in range(0, a.shape[-1], _LONG))
-            return np.asarray(sum(part.astype(accumulation_dtype(a.dtype)) for part in parts), a.dtype)
+        # A long float32 sum would round away its later terms, so add up chunks in a wider dtype.
+        if a.shape[-1] > _CHUNK_SIZE and accumulation_dtype(a.dtype) != a.dtype:
+            chunks = (
+                a[..., n : n + _CHUNK_SIZE] @ b[..., n : n + _CHUNK_SIZE, :] for n in range(0, a.shape[-1], _CHUNK_SIZE)
+            )
+            return np.asarray(sum(chunk.astype(accumulation_dtype(a.dtype)) for chunk in chunks), a.dtype)
         product: np.ndarray = a @ b
         return product
 
@@ -58,55 +63,60 @@ class Matmul(Bilinear):
         return ArrayType(a.shape[:-1] + b.shape[-1:], a.dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if not index:
+        if index == 0:
             return self(g, adjoint(saved[1]))
         size = math.prod(shape)
-        is_shallow = size >= LARGE and saved[0].size + g.size < size
-        return Factors(shape, saved[0], g) if is_shallow else self(adjoint(saved[0]), g)
+        factors_are_smaller = size >= LARGE and saved[0].size + g.size < size
+        return LowRankCotangent(shape, saved[0], g) if factors_are_smaller else self(adjoint(saved[0]), g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return matmul(*args)
 
 
-_product = Matmul()
+_matmul_op = Matmul()
 
 
-class Factors(Parts[Value]):
-    """The cotangent of a large matrix that few rows were multiplied by: the rows, and their results' cotangents.
+class LowRankCotangent(PiecewiseCotangent[Value]):
+    """The cotangent of the large matrix `w` in `rows @ w`, kept as the factors of `adjoint(rows) @ g`.
 
-    A recurrent layer does that in each step. One product of all the rows then spares a sum of large matrices.
+    A recurrent layer multiplies a few rows by the same weight in every step. Concatenating the factors of all steps
+    gives the gradient in one product, instead of a sum of many large matrices. `keys` holds the rows of each step, and
+    `parts` the matching cotangents `g`.
     """
 
     def __init__(self, shape: Shape, rows: Value, g: Value) -> None:
         super().__init__(shape, rows, g)
-        self.held += rows.size
+        self.stored_size += rows.size
 
     def assemble(self, parts: list[Value]) -> Value:
-        rows, g = (concat(xs, len(self.shape) - 2) if len(xs) > 1 else xs[0] for xs in (self.places, parts))
-        return _product(adjoint(rows), g)
+        rows, g = (concat(xs, len(self.shape) - 2) if len(xs) > 1 else xs[0] for xs in (self.keys, parts))
+        return _matmul_op(adjoint(rows), g)
 
-    def covers(self) -> bool:
+    def covers_all(self) -> bool:
         return True
 
 
 class AddProduct(Op):
-    """The first argument plus the product of the others. It appears only once all derivatives have been taken."""
+    """Computes `c + a @ b` from the operands `c, a, b`.
+
+    The compiler introduces it after all differentiation is done, so it has no derivative rules.
+    """
 
     __slots__ = ()
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        return np.asarray(args[0] + _product(*args[1:]))
+        return np.asarray(args[0] + _matmul_op(*args[1:]))
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
 
 
 def adjoint(a: Value) -> Value:
-    """The conjugate transpose of each matrix."""
+    """Return the conjugate transpose of each matrix in `a`."""
     return swap_last(conj(a))
 
 
-def _mismatch(caller: str, a: Value, b: Value) -> ValueError:
+def _shape_mismatch_error(caller: str, a: Value, b: Value) -> ValueError:
     axis = "second to last" if b.ndim > 1 else "only"
     return ValueError(
         f"{caller}: shapes {a.shape} and {b.shape} do not fit; "
@@ -114,36 +124,38 @@ def _mismatch(caller: str, a: Value, b: Value) -> ValueError:
     )
 
 
-def _times_one_matrix(a: Value, b: Value) -> Value:
-    """A whole stack in one product, which also makes the gradient of `b` one product."""
+def _stack_times_matrix(a: Value, b: Value) -> Value:
+    """Multiply the stack `a` by the matrix `b` in one product, which makes the gradient of `b` one product too."""
     rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-    return reshape(_product(rows, b), a.shape[:-1] + b.shape[-1:])
+    return reshape(_matmul_op(rows, b), a.shape[:-1] + b.shape[-1:])
 
 
 def matmul(a: Value, b: Value) -> Value:
+    """Return `a @ b` by NumPy's rules: vectors are allowed, and leading axes broadcast."""
     if not a.ndim or not b.ndim:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} must each have an axis; use * to scale by a number")
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise _mismatch("matmul", a, b)
+        raise _shape_mismatch_error("matmul", a, b)
     if a.ndim == b.ndim == 2:
-        return _product(a, b)
+        return _matmul_op(a, b)
     if b.ndim == 1:
-        return reshape(_times_one_matrix(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+        return reshape(_stack_times_matrix(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
     if b.ndim == 2:
-        return _times_one_matrix(a, b)
+        return _stack_times_matrix(a, b)
     if a.ndim == 1:
         return matmul(swap_last(b), a)
-    if a.ndim == 2 and b.shape[-1] < _THIN:
-        return swap_last(_times_one_matrix(swap_last(b), swap_last(a)))
+    if a.ndim == 2 and b.shape[-1] < _THIN_COLUMNS:
+        return swap_last(_stack_times_matrix(swap_last(b), swap_last(a)))
     stack = broadcast_shapes(f"matmul of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
-    return _product(broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
+    return _matmul_op(broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
 
 
 def dot(a: Value, b: Value) -> Value:
+    """Return NumPy's `dot`, which contracts the last axis of `a` with the second to last (or only) axis of `b`."""
     if not a.ndim or not b.ndim:
         return multiply(a, b)
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise _mismatch("dot", a, b)
+        raise _shape_mismatch_error("dot", a, b)
     if b.ndim <= 2:
         return matmul(a, b)
     b = moveaxis(b, b.ndim - 2, 0)

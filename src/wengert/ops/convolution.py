@@ -1,4 +1,4 @@
-"""Windows that slide over the spatial axes of an array with its channels last, and the convolution that uses them."""
+"""Convolution, and the sliding windows that it is built on. Arrays have their channels last."""
 
 from __future__ import annotations
 
@@ -22,7 +22,16 @@ from wengert.ops.slicing import Assemble, Slice, flip, shape_of, whole
 
 
 class Sliding(NamedTuple):
-    """How a window moves over one axis of length `size`, which is padded `before` and `after`."""
+    """How a window slides along one spatial axis.
+
+    Attributes:
+        size: The length of the input, without padding.
+        window: The number of elements in the window.
+        stride: The step from one position of the window to the next.
+        dilation: The step between the elements of one window.
+        before: The padding at the start of the axis.
+        after: The padding at the end of the axis.
+    """
 
     size: int
     window: int
@@ -37,27 +46,35 @@ class Sliding(NamedTuple):
 
     @property
     def span(self) -> int:
+        """The length of input that one window stretches over, including the gaps from dilation."""
         return (self.window - 1) * self.dilation + 1
 
     @property
     def places(self) -> int:
+        """The number of positions of the window, which is the length of the output."""
         return (self.padded - self.span) // self.stride + 1
 
 
-Geometry = tuple[Sliding, ...]
+Geometry = tuple[Sliding, ...]  # one for each spatial axis
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Windows(Linear):
-    """From `(..., *padded sizes, channels)` to `(..., *places, *window, channels)`."""
+    """A view of every window of an input that is already padded.
+
+    The operand is `(..., *padded_sizes, channels)`, and the result `(..., *output_sizes, *window_sizes, channels)`.
+    """
 
     geometry: Geometry
 
-    def strides(self, old: tuple[int, ...], shape: Shape) -> list[int]:
-        """Those of the result, which has `shape`, as a view."""
-        pairs = list(zip(self.geometry, old[-1 - len(self.geometry) : -1], strict=True))
-        moves = [axis.stride * step for axis, step in pairs] + [axis.dilation * step for axis, step in pairs]
-        return [step * (n > 1) for step, n in zip([*old[: -1 - len(pairs)], *moves, old[-1]], shape, strict=True)]
+    def strides(self, input_strides: tuple[int, ...], shape: Shape) -> list[int]:
+        """Return the strides of the result, which has `shape`, as a view of an operand with `input_strides`."""
+        first_spatial = -1 - len(self.geometry)
+        spatial = list(zip(self.geometry, input_strides[first_spatial:-1], strict=True))
+        between_windows = [axis.stride * step for axis, step in spatial]
+        within_window = [axis.dilation * step for axis, step in spatial]
+        steps = [*input_strides[:first_spatial], *between_windows, *within_window, input_strides[-1]]
+        return [step if size > 1 else 0 for step, size in zip(steps, shape, strict=True)]
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -65,17 +82,20 @@ class Windows(Linear):
         return np.lib.stride_tricks.as_strided(x, shape, self.strides(x.strides, shape), writeable=False)
 
     def infer(self, *args: ArrayType) -> ArrayType:
-        (shape, dtype), geometry = args[0], self.geometry
-        middle = [axis.places for axis in geometry] + [axis.window for axis in geometry]
-        return ArrayType((*shape[: -1 - len(geometry)], *middle, shape[-1]), dtype)
+        shape, dtype = args[0]
+        geometry = self.geometry
+        spatial = [axis.places for axis in geometry] + [axis.window for axis in geometry]
+        return ArrayType((*shape[: -1 - len(geometry)], *spatial, shape[-1]), dtype)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        leading, channels = whole(shape[: -1 - len(self.geometry)]), range(shape[-1])
+        """Add the cotangent of each offset within the window to the input positions that the offset reads."""
+        leading = whole(shape[: -1 - len(self.geometry)])
+        channels = range(shape[-1])
         targets, parts = [], []
         for offsets in itertools.product(*[range(axis.window) for axis in self.geometry]):
             pairs = zip(self.geometry, offsets, strict=True)
-            runs = [range(n * axis.dilation, axis.padded, axis.stride)[: axis.places] for axis, n in pairs]
-            targets.append((*leading, *runs, channels))
+            positions = [range(n * axis.dilation, axis.padded, axis.stride)[: axis.places] for axis, n in pairs]
+            targets.append((*leading, *positions, channels))
             parts.append(Slice((*leading, *[range(axis.places) for axis in self.geometry], *offsets, channels))(g))
         return Assemble(shape, tuple(targets), tiles=False)(*parts)
 
@@ -83,20 +103,21 @@ class Windows(Linear):
         return self(*args)
 
 
-def _interior(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range, ...]]:
-    """The padded shape of an array like `shape`, and the array's place in it."""
+def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range, ...]]:
+    """Return the shape of an array of `shape` after padding, and the region that the unpadded array occupies."""
     leading, channels = shape[: -1 - len(geometry)], shape[-1]
     inside = [range(axis.before, axis.before + axis.size) for axis in geometry]
     return (*leading, *[axis.padded for axis in geometry], channels), (*whole(leading), *inside, range(channels))
 
 
 def windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
-    shape, inside = _interior(x.shape, geometry)
+    """Pad `x`, of shape `(..., *sizes, channels)`, with `fill`, and return its windows as `Windows` lays them out."""
+    shape, inside = _padded_layout(x.shape, geometry)
     borders = [
-        (*inside[:axis], run, *whole(shape[axis + 1 :]))
-        for axis, part in enumerate(inside)
-        for run in (range(part.start), range(part.stop, shape[axis]))
-        if run
+        (*inside[:axis], padding, *whole(shape[axis + 1 :]))
+        for axis, interior in enumerate(inside)
+        for padding in (range(interior.start), range(interior.stop, shape[axis]))
+        if padding
     ]
     parts = [filled(shape_of(border), fill, x.dtype) for border in borders]
     return Windows(geometry)(Assemble(shape, (inside, *borders), tiles=True)(x, *parts) if borders else x)
@@ -104,15 +125,22 @@ def windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
 
 @dataclass(slots=True, unsafe_hash=True)
 class Folded(Op):
-    """A stack of matrix products. After the stack's axis, the first argument has `rows` axes of rows and then columns.
+    """A stack of matrix products that folds (merges) several axes of the left operand into its rows and its columns.
 
-    That spares a copy of a view which is no matrix. It appears only once all derivatives have been taken.
+    The operands are `(stack, *row_axes, *column_axes)` and `(stack, k, n)`, where the column axes have `k` elements in
+    all. The result is `(stack, m, n)`, where the row axes have `m` elements in all. A backend can then multiply a view
+    of overlapping windows without first copying it into a matrix (im2col). The op appears only after all
+    differentiation is done, so it has no derivative rules.
+
+    Attributes:
+        rows: The number of row axes.
     """
 
     rows: int
 
     def as_matrices(self, a: Value) -> Value:
-        return _matrices(a, a.ndim - 1 - self.rows)
+        """Reshape the left operand to `(stack, m, k)`."""
+        return _to_matrices(a, a.ndim - 1 - self.rows)
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(matmul(self.as_matrices(args[0]), args[1]))
@@ -122,16 +150,22 @@ class Folded(Op):
         return ArrayType((a.shape[0], math.prod(a.shape[1 : 1 + self.rows]), b.shape[-1]), a.dtype)
 
 
-IMAGE, WEIGHT, OUTPUT = range(3)
-_FEW_CHANNELS = 8  # which would leave most of each vector of a product unused
+IMAGE, WEIGHT, OUTPUT = range(3)  # the roles of the three arrays in a convolution
+_FEW_CHANNELS = 8  # a matrix product with fewer columns than this leaves most of each SIMD vector unused
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Convolve(Bilinear):
-    """The convolution of real arrays, or one of its two transposes: of three parts it `gives` one from the others.
+    """A grouped convolution of real arrays, or its transpose with respect to the image or the weight.
 
-    The image is `(groups, batch, *sizes, in)`, the weight `(groups, *window, in, out)` and the output
-    `(groups, batch, *places, out)`.
+    A convolution relates three arrays: the image `(groups, batch, *sizes, in_channels)`, the weight `(groups,
+    *window_sizes, in_channels, out_channels)` and the output `(groups, batch, *output_sizes, out_channels)`. The op
+    computes one of them from the other two, which are its operands in that order. So the vjp of each variant is another
+    variant.
+
+    Attributes:
+        geometry: How the window slides along each spatial axis.
+        gives: The role of the result: `OUTPUT` for the convolution, and `IMAGE` or `WEIGHT` for a transpose.
     """
 
     geometry: Geometry
@@ -142,7 +176,8 @@ class Convolve(Bilinear):
 
     @property
     def takes(self) -> list[int]:
-        return [part for part in (IMAGE, WEIGHT, OUTPUT) if part != self.gives]
+        """The roles of the two operands."""
+        return [role for role in (IMAGE, WEIGHT, OUTPUT) if role != self.gives]
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(self.expand(*args))
@@ -156,51 +191,61 @@ class Convolve(Bilinear):
         return ArrayType((*a[:2], *[axis.places for axis in self.geometry], b[-1]), dtype)
 
     def expand(self, *args: Value) -> Value:
-        """As a product with the matrix that has a row for each window."""
-        (a, b), geometry = args, self.geometry
+        """Compute the result as a product with the matrix that has one row for each window."""
+        a, b = args
         shape = self.infer(*[ArrayType(x.shape, x.dtype) for x in args]).shape
         if self.gives == IMAGE:
-            return self._image(a, b, shape)
-        view, half = windows(a, geometry), len(geometry) + 1
-        if self.gives == WEIGHT:
-            view = transpose(view, (0, *range(1 + half, view.ndim), *range(1, 1 + half)))
-        return reshape(Folded(half)(view, _matrices(b)), shape)
+            return self._image_cotangent(a, b, shape)
+        view = windows(a, self.geometry)
+        row_axes = len(self.geometry) + 1  # the batch and the output positions
+        if self.gives == WEIGHT:  # swap the row axes with the column axes, of which there are as many
+            view = transpose(view, (0, *range(1 + row_axes, view.ndim), *range(1, 1 + row_axes)))
+        return reshape(Folded(row_axes)(view, _to_matrices(b)), shape)
 
-    def _image(self, weight: Value, output: Value, shape: Shape) -> Value:
+    def _image_cotangent(self, weight: Value, output: Value, shape: Shape) -> Value:
+        """Return the transposed convolution of `output` with `weight`, which has the image's `shape`."""
         geometry = self.geometry
-        if shape[-1] >= _FEW_CHANNELS and all(x.stride == 1 and max(x.before, x.after) < x.span for x in geometry):
-            # Then it is a convolution itself, by the flipped weight.
-            back = [
-                x._replace(size=x.places, before=x.span - 1 - x.before, after=x.span - 1 - x.after) for x in geometry
+        if shape[-1] >= _FEW_CHANNELS and all(
+            axis.stride == 1 and max(axis.before, axis.after) < axis.span for axis in geometry
+        ):
+            # With stride 1, the transpose is itself a convolution, with the flipped weight.
+            transposed_geometry = [
+                axis._replace(size=axis.places, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after)
+                for axis in geometry
             ]
             flipped = reduce(flip, range(1, 1 + len(geometry)), swap_last(weight))
-            return Convolve(tuple(back)).expand(output, flipped)
-        padded, inside = _interior(shape, geometry)
-        rows = matmul(_matrices(output), swap_last(_matrices(weight)))
-        return Slice(inside)(
-            Windows(geometry).transpose(0, reshape(rows, output.shape[:-1] + weight.shape[1:-1]), padded)
-        )
+            return Convolve(tuple(transposed_geometry)).expand(output, flipped)
+        padded, inside = _padded_layout(shape, geometry)
+        rows = matmul(_to_matrices(output), swap_last(_to_matrices(weight)))
+        window_cotangents = reshape(rows, output.shape[:-1] + weight.shape[1:-1])
+        return Slice(inside)(Windows(geometry).transpose(0, window_cotangents, padded))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        op, known = Convolve(self.geometry, self.takes[index]), {self.gives: g, self.takes[1 - index]: saved[1 - index]}
-        return op(*[known[part] for part in op.takes])
+        op = Convolve(self.geometry, self.takes[index])
+        by_role = {self.gives: g, self.takes[1 - index]: saved[1 - index]}
+        return op(*[by_role[role] for role in op.takes])
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        """Lanes that share the weight join the batch, and others become groups."""
-        lanes = args[batched.index(True)].shape[0]
+        """Merge the mapped axis into the batch axis if the weight is shared, and otherwise into the group axis."""
+        mapped_size = args[batched.index(True)].shape[0]
         if self.gives != WEIGHT and not batched[self.takes.index(WEIGHT)]:
-            size = args[batched.index(True)].shape[2]
-            result = self(*[_merged(moveaxis(x, 0, 1), 1) if on else x for x, on in zip(args, batched, strict=True)])
-            return moveaxis(reshape(result, (result.shape[0], lanes, size, *result.shape[2:])), 1, 0)
+            batch_size = args[batched.index(True)].shape[2]
+            result = self(
+                *[
+                    _merge_with_next_axis(moveaxis(x, 0, 1), 1) if is_batched else x
+                    for x, is_batched in zip(args, batched, strict=True)
+                ]
+            )
+            return moveaxis(reshape(result, (result.shape[0], mapped_size, batch_size, *result.shape[2:])), 1, 0)
         a, b = as_batches(args, batched)
-        result = self(_merged(a, 0), _merged(b, 0))
+        result = self(_merge_with_next_axis(a, 0), _merge_with_next_axis(b, 0))
         return reshape(result, (*a.shape[:2], *result.shape[1:]))
 
 
-def _matrices(x: Value, columns: int = 1) -> Value:
-    """A matrix for each group, whose columns are the last axes."""
-    return reshape(x, (x.shape[0], math.prod(x.shape[1:-columns]), math.prod(x.shape[-columns:])))
+def _to_matrices(x: Value, column_axes: int = 1) -> Value:
+    """Reshape `x` to `(groups, rows, columns)`, merging its last `column_axes` axes into the columns."""
+    return reshape(x, (x.shape[0], math.prod(x.shape[1:-column_axes]), math.prod(x.shape[-column_axes:])))
 
 
-def _merged(x: Value, axis: int) -> Value:
+def _merge_with_next_axis(x: Value, axis: int) -> Value:
     return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))

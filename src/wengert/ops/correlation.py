@@ -1,4 +1,4 @@
-"""Sliding one sequence along another."""
+"""One-dimensional cross-correlation, on which `wg.convolve` is built."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,18 @@ from wengert.ops.slicing import concat, flip
 
 
 class Correlate(Bilinear):
-    """`out[..., i] = sum(x[..., i + k] * w[..., k])` wherever `w` lies within `x`. The leading axes are the same."""
+    """Cross-correlation along the last axis, in NumPy's "valid" mode: `out[..., i] = sum_k x[..., i + k] * w[..., k]`.
+
+    The operands are `x` of shape `(..., n)` and `w` of shape `(..., m)`, with equal leading axes and `m <= n`. The
+    result is `(..., n - m + 1)`.
+    """
 
     __slots__ = ()
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         x, w = args
         result = np.empty((*x.shape[:-1], x.shape[-1] - w.shape[-1] + 1), x.dtype)
-        x, w = (part.astype(accumulation_dtype(part.dtype), copy=False) for part in args)
+        x, w = (arg.astype(accumulation_dtype(arg.dtype), copy=False) for arg in args)
         for index in np.ndindex(x.shape[:-1]):
             result[index] = np.convolve(x[index], w[index][::-1], "valid")
         return result
@@ -34,10 +38,10 @@ class Correlate(Bilinear):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         other = conj(saved[1 - index])
-        if index:
+        if index == 1:
             return self(other, g)
         short, long = sorted((g, other), key=lambda x: x.shape[-1])
-        return self(padded(long, short.shape[-1] - 1), flip(short, short.ndim - 1))
+        return self(_zero_pad(long, short.shape[-1] - 1), flip(short, short.ndim - 1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*as_batches(args, batched))
@@ -46,7 +50,7 @@ class Correlate(Bilinear):
 correlate = Correlate()
 
 
-def padded(x: Value, count: int) -> Value:
-    """With `count` zeros at each end of the last axis."""
+def _zero_pad(x: Value, count: int) -> Value:
+    """Return `x` with `count` zeros added at each end of its last axis."""
     zeros = filled((*x.shape[:-1], count), 0, x.dtype)
     return concat([zeros, x, zeros], x.ndim - 1)

@@ -1,6 +1,7 @@
-"""Sums of cotangents, which may be dense, masked or deferred.
+"""Adding and converting the three kinds of cotangent: dense arrays, `MaskedCotangent` and `DeferredCotangent`.
 
-The cotangent of a half-precision value is float32 until the user gets it. A bfloat16 total stops growing at 256 terms.
+The cotangent of a half-precision value stays float32 until it reaches the user, because a bfloat16 sum of equal terms
+stops growing after 256 of them.
 """
 
 import math
@@ -16,67 +17,81 @@ from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import filled, full_mask
 from wengert.ops.pointwise import cast
 
-Place = TypeVar("Place")
+Key = TypeVar("Key")
 
 
-class Parts(DeferredCotangent, Generic[Place]):
-    """The cotangent of an array that small results came from, as a part for each and the place that it is for.
+class PiecewiseCotangent(DeferredCotangent, Generic[Key]):
+    """A cotangent that is stored as a list of small contributions, and summed only when it is read.
 
-    Keeping the parts makes `x[i]` in a loop cost only its own size.
+    The vjp of `x[i]` is zero nearly everywhere. Storing only the nonzero part makes each step of a loop over `x[i]`
+    cost the size of `x[i]`, not of `x`.
+
+    Attributes:
+        shape: The shape of the whole cotangent.
+        parts: The contributions.
+        keys: For each part, what `assemble` needs to expand it to `shape`, such as the index that was read.
+        stored_size: The number of elements that are stored.
+        other_terms: The sum of all added cotangents that are not of this class, if there are any.
     """
 
-    def __init__(self, shape: Shape, place: Place, part: Value | MaskedCotangent) -> None:
-        self.shape, self.places, self.parts = shape, [place], [part]
-        self.held = dense(part).size
-        self.rest: Cotangent | None = None  # all terms of another kind
+    def __init__(self, shape: Shape, key: Key, part: Value | MaskedCotangent) -> None:
+        self.shape = shape
+        self.keys = [key]
+        self.parts = [part]
+        self.stored_size = dense(part).size
+        self.other_terms: Cotangent | None = None
 
     def assemble(self, parts: list[Value]) -> Value:
-        """Zeros with each of `parts` added at its place."""
+        """Return the dense sum of `parts`, the values or the masks of `self.parts`, each expanded with its key."""
         raise NotImplementedError
 
-    def covers(self) -> bool:
-        """Whether the places are known to reach every element."""
+    def covers_all(self) -> bool:
+        """Return whether the parts are known to contribute to every element, so that the sum needs no mask."""
         return False
 
     def add(self, other: Cotangent) -> DeferredCotangent:
-        rest: Cotangent | None = other
-        if isinstance(other, Parts) and type(other) is type(self):
-            if self.held > 2 * math.prod(self.shape):  # the sum is now smaller than its terms
-                self.rest = self.resolve(with_mask=True)
-                self.places, self.parts, self.held = [], [], 0
-            self.held += other.held
-            self.places += other.places
+        other_terms: Cotangent | None = other
+        if isinstance(other, PiecewiseCotangent) and type(other) is type(self):
+            if self.stored_size > 2 * math.prod(self.shape):  # the dense sum takes less memory than the parts
+                self.other_terms = self.resolve(with_mask=True)
+                self.keys, self.parts, self.stored_size = [], [], 0
+            self.stored_size += other.stored_size
+            self.keys += other.keys
             self.parts += other.parts
-            rest = other.rest
-        if rest is not None:
-            self.rest = rest if self.rest is None else accumulate(self.rest, rest)
+            other_terms = other.other_terms
+        if other_terms is not None:
+            self.other_terms = other_terms if self.other_terms is None else accumulate(self.other_terms, other_terms)
         return self
 
     def resolve(self, with_mask: bool) -> Value | MaskedCotangent:
-        rest = None if self.rest is None else resolve(self.rest, with_mask)
+        other_terms = None if self.other_terms is None else resolve(self.other_terms, with_mask)
         total: Value | MaskedCotangent = self.assemble([dense(part) for part in self.parts])
         some_masked = any(isinstance(part, MaskedCotangent) for part in self.parts)
-        if with_mask and (rest is None or isinstance(rest, MaskedCotangent)) and (some_masked or not self.covers()):
+        has_dense_term = other_terms is not None and not isinstance(other_terms, MaskedCotangent)
+        if with_mask and not has_dense_term and (some_masked or not self.covers_all()):
             total = MaskedCotangent(dense(total), self.assemble([mask_of(part) for part in self.parts]))
-        return total if rest is None else resolve(accumulate(total, rest), with_mask)
+        return total if other_terms is None else resolve(accumulate(total, other_terms), with_mask)
 
 
 def resolve(g: Cotangent, with_mask: bool) -> Value | MaskedCotangent:
+    """Sum up `g` if it is deferred. `with_mask` asks for a mask of the elements that its parts contribute to."""
     return g.resolve(with_mask) if isinstance(g, DeferredCotangent) else g
 
 
 def dense(g: Cotangent) -> Value:
+    """Return `g` as a plain value, without a mask."""
     g = resolve(g, with_mask=False)
     return g.value if isinstance(g, MaskedCotangent) else g
 
 
 def converted(g: Cotangent, dtype: DType) -> Value | MaskedCotangent:
+    """Return `g` cast to `dtype`, keeping its mask."""
     g = resolve(g, with_mask=True)
     return MaskedCotangent(cast(g.value, dtype), g.mask) if isinstance(g, MaskedCotangent) else cast(g, dtype)
 
 
 def widened(g: Cotangent) -> Cotangent:
-    """A cotangent from outside the backward pass, such as a seed, in the dtype in which the pass sums it."""
+    """Cast a half-precision cotangent that enters the backward pass from outside to float32, in which the pass sums."""
     if isinstance(g, DeferredCotangent):
         return g
     dtype = (g.value if isinstance(g, MaskedCotangent) else g).dtype
@@ -88,11 +103,12 @@ def zero_cotangent(x: Value) -> Value:
 
 
 def mask_of(g: Value | MaskedCotangent) -> Value:
+    """Return the mask of `g` in the shape of its value. A dense cotangent selects every element."""
     return full_mask(g) if isinstance(g, MaskedCotangent) else filled(g.shape, True, bool_)
 
 
 def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
-    """The sum of two cotangents. An element stays unselected only if it is so in both."""
+    """Return the sum of two cotangents. An element is masked out only if it is masked out in both."""
     if type(a) is np.ndarray and type(b) is np.ndarray and a.size < LARGE:
         total: Value = a + b
         return total
@@ -100,10 +116,9 @@ def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
         return a.add(b)
     if isinstance(b, DeferredCotangent):
         return b.add(a)
-    x, y = (a.value if isinstance(a, MaskedCotangent) else a), (b.value if isinstance(b, MaskedCotangent) else b)
+    x = a.value if isinstance(a, MaskedCotangent) else a
+    y = b.value if isinstance(b, MaskedCotangent) else b
     total = x + y if x.size < LARGE else ELEMENTWISE["add"](x, y)
-    return (
-        MaskedCotangent(total, a.mask | b.mask)
-        if isinstance(a, MaskedCotangent) and isinstance(b, MaskedCotangent)
-        else total
-    )
+    if isinstance(a, MaskedCotangent) and isinstance(b, MaskedCotangent):
+        return MaskedCotangent(total, a.mask | b.mask)
+    return total

@@ -1,4 +1,4 @@
-"""Running sums and products along the last axis, and the product of all elements."""
+"""Cumulative sums and products along the last axis, and the product of that axis."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ from wengert.ops.slicing import Slice, along, concat, flip, slice_axis
 
 
 class Cumulative(Op):
-    """Folds with the scalar opcode `combine`, in the widest dtype of its kind."""
+    """A cumulative reduction along the last axis with the scalar opcode `combine`.
+
+    It accumulates in the widest dtype of the operand's kind. The result has the operand's shape and dtype.
+    """
 
     __slots__ = ()
     combine = ""
@@ -34,15 +37,20 @@ class Cumulative(Op):
 
 
 class CumSum(Cumulative, Linear):
+    """The cumulative sum along the last axis. On bools it is a cumulative logical or."""
+
     __slots__ = ()
     combine = "add"
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return _backwards(self(_backwards(g)))
+        return _flip_last(self(_flip_last(g)))
 
 
 class CumProd(Cumulative):
-    """Its rules divide by nothing, so they are right at zeros to every order."""
+    """The cumulative product along the last axis.
+
+    Its derivative rules never divide by an element, so derivatives of every order are correct at zeros.
+    """
 
     __slots__ = ()
     combine = "multiply"
@@ -53,16 +61,16 @@ class CumProd(Cumulative):
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
-        x = _widened(args[0])
-        return cast(_recurrence(x, _widened(tangents[0]) * self(shifted(x, 1))), result.dtype)
+        x = _to_accumulation_dtype(args[0])
+        return cast(_linear_recurrence(x, _to_accumulation_dtype(tangents[0]) * self(_shift_right(x, 1))), result.dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        x = conj(_widened(saved[0]))
-        later = _recurrence(shifted(_backwards(x), 1), _backwards(_widened(g)))
-        return cast(_backwards(later) * self(shifted(x, 1)), g.dtype)
+        x = conj(_to_accumulation_dtype(saved[0]))
+        suffix_sums = _linear_recurrence(_shift_right(_flip_last(x), 1), _flip_last(_to_accumulation_dtype(g)))
+        return cast(_flip_last(suffix_sums) * self(_shift_right(x, 1)), g.dtype)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        is_used = cumsum.transpose(0, full_mask(g), shape)  # a factor of some selected product
+        is_used = cumsum.transpose(0, full_mask(g), shape)  # whether an element is a factor of a selected product
         return restricted(dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
 
 
@@ -70,7 +78,7 @@ cumsum, cumprod = CumSum(), CumProd()
 
 
 class Prod(Op):
-    """The product along the last axis, which is not empty."""
+    """The product along the last axis, which must not be empty: `(..., n)` gives `(...)`."""
 
     __slots__ = ()
     uses_mask = True
@@ -91,10 +99,10 @@ class Prod(Op):
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
-        return Sum((result.ndim,))(tangents[0] * others(args[0]))
+        return Sum((result.ndim,))(tangents[0] * product_of_others(args[0]))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return reshape(g, (*g.shape, 1)) * conj(others(saved[0]))
+        return reshape(g, (*g.shape, 1)) * conj(product_of_others(saved[0]))
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return restricted(dense(self.vjp(index, g.value, saved, shape)), reshape(full_mask(g), (*shape[:-1], 1)))
@@ -106,37 +114,43 @@ class Prod(Op):
 prod = Prod()
 
 
-def _widened(x: Value) -> Value:
-    """A product of some of the factors may leave the range of float32 although the result does not."""
+def _to_accumulation_dtype(x: Value) -> Value:
+    """Widen `x`, since a partial product may overflow or underflow float32 even if the final result does not."""
     return cast(x, accumulation_dtype(x.dtype))
 
 
-def _backwards(x: Value) -> Value:
+def _flip_last(x: Value) -> Value:
     return flip(x, x.ndim - 1)
 
 
-def _run(x: Value, start: int, stop: int) -> Value:
+def _slice_last(x: Value, start: int, stop: int) -> Value:
     return slice_axis(x, x.ndim - 1, start, stop)
 
 
-def shifted(x: Value, first: int) -> Value:
-    """Each element moved one place up the last axis, after `first`."""
+def _shift_right(x: Value, first: int) -> Value:
+    """Shift `x` by one along its last axis, dropping the last element and putting `first` at the start."""
     n = x.shape[-1]
-    return concat([filled((*x.shape[:-1], 1), first, x.dtype), _run(x, 0, n - 1)], x.ndim - 1) if n else x
+    return concat([filled((*x.shape[:-1], 1), first, x.dtype), _slice_last(x, 0, n - 1)], x.ndim - 1) if n else x
 
 
-def others(x: Value) -> Value:
-    """For each element, the product of all others along the last axis."""
-    wide = _widened(x)
-    return cast(cumprod(shifted(wide, 1)) * _backwards(cumprod(shifted(_backwards(wide), 1))), x.dtype)
+def product_of_others(x: Value) -> Value:
+    """Return, for each element, the product of all other elements along the last axis, without dividing."""
+    wide = _to_accumulation_dtype(x)
+    prefix_products = cumprod(_shift_right(wide, 1))
+    suffix_products = _flip_last(cumprod(_shift_right(_flip_last(wide), 1)))
+    return cast(prefix_products * suffix_products, x.dtype)
 
 
-def _recurrence(a: Value, b: Value) -> Value:
-    """The y for which `y[i] = a[i] * y[i - 1] + b[i]`, by steps that double their reach."""
-    n, reach, axis = a.shape[-1], 1, a.ndim - 1
-    while reach < n:
-        factors = _run(a, reach, n)
-        b = concat([_run(b, 0, reach), _run(b, reach, n) + factors * _run(b, 0, n - reach)], axis)
-        a = concat([_run(a, 0, reach), factors * _run(a, 0, n - reach)], axis)
-        reach *= 2
+def _linear_recurrence(a: Value, b: Value) -> Value:
+    """Solve `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, by a parallel scan in log2(n) steps."""
+    n = a.shape[-1]
+    axis = a.ndim - 1
+    offset = 1
+    while offset < n:
+        factors = _slice_last(a, offset, n)
+        b = concat(
+            [_slice_last(b, 0, offset), _slice_last(b, offset, n) + factors * _slice_last(b, 0, n - offset)], axis
+        )
+        a = concat([_slice_last(a, 0, offset), factors * _slice_last(a, 0, n - offset)], axis)
+        offset *= 2
     return b

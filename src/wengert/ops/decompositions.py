@@ -1,4 +1,8 @@
-"""Linear systems and matrix factorisations."""
+"""Linear solves and matrix factorizations, with their jvp rules. Every op works on a stack of matrices.
+
+Tangents are named with a `d`: `da` is the tangent of `a`. A tangent that does not exist, such as that of an eigenvector
+with a repeated eigenvalue, is NaN.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,13 +25,13 @@ from wengert.ops.matrices import (
     columns,
     diagonal,
     epsilon,
+    factorization_error,
     inverse_gaps,
     largest,
     magnitude,
+    matmul_chain,
     nan_unless,
-    noise,
     offsets,
-    product,
     rows,
     safe_reciprocal,
     selected,
@@ -39,17 +43,19 @@ from wengert.ops.slicing import concat
 Tangents = Sequence[Value | None]
 
 
-def only(given: Tangents) -> Value:
-    assert given[0] is not None
-    return given[0]
+def only_tangent(tangents: Tangents) -> Value:
+    """Return the tangent of an op's only operand, which is never None when the jvp rule is called."""
+    assert tangents[0] is not None
+    return tangents[0]
 
 
-class Factorisation(Routine):
-    """A routine that can fail, and then gives NaN for that matrix."""
+class Factorization(Routine):
+    """A LAPACK routine that can fail. A failure gives NaN results for that matrix of the stack alone."""
 
     __slots__ = ()
 
     def compute(self, *args: np.ndarray) -> np.ndarray | Sequence[np.ndarray]:
+        """Compute the results in NumPy, for a stack or a single matrix. This may raise `LinAlgError`."""
         raise NotImplementedError
 
     def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -57,8 +63,12 @@ class Factorisation(Routine):
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Solve(Factorisation):
-    """The x for which `a @ x = b`. The `form` of `a` is "full", or "lower" or "upper" if the rest of it is zero."""
+class Solve(Factorization):
+    """Solves `a @ x = b`, for `a` of shape `(..., n, n)` and `b` and `x` of shape `(..., n, k)`.
+
+    Attributes:
+        form: "full" for a general `a`, or "lower" or "upper" for a triangular `a` whose other triangle holds zeros.
+    """
 
     form: str = "full"
 
@@ -71,18 +81,24 @@ class Solve(Factorisation):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [args[1]]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        da, db = given
-        first, *rest = [x for x in (db, None if da is None else -product(da, results[0])) if x is not None]
-        return list(self(args[0], sum(rest, first)))
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        da, db = tangents
+        terms = [] if db is None else [db]
+        if da is not None:
+            terms.append(-matmul_chain(da, results[0]))
+        return list(self(args[0], sum(terms[1:], terms[0])))
 
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
-        g, (x,) = resolve(g, with_mask=True), results
-        (by_b,) = Solve({"lower": "upper", "upper": "lower"}.get(self.form, "full"))(adjoint(args[0]), dense(g))
+        (x,) = results
+        g = resolve(g, with_mask=True)
+        adjoint_form = {"lower": "upper", "upper": "lower"}.get(self.form, "full")
+        (b_cotangent,) = Solve(adjoint_form)(adjoint(args[0]), dense(g))
         if not isinstance(g, MaskedCotangent):
-            return [-product(by_b, adjoint(x)), by_b]
-        used = restricted(by_b, selected(g, -2))  # each column is a system of its own
-        return [MaskedCotangent(-product(used.value, adjoint(where(used.mask, x, 0))), selected(g, -2, -1)), used]
+            return [-matmul_chain(b_cotangent, adjoint(x)), b_cotangent]
+        # Each column of `b` is a separate system, so a column with no selected element contributes nothing.
+        masked_b = restricted(b_cotangent, selected(g, -2))
+        a_cotangent = -matmul_chain(masked_b.value, adjoint(where(masked_b.mask, x, 0)))
+        return [MaskedCotangent(a_cotangent, selected(g, -2, -1)), masked_b]
 
 
 def inverse(a: Value) -> Value:
@@ -90,32 +106,50 @@ def inverse(a: Value) -> Value:
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Cholesky(Factorisation):
+class Cholesky(Factorization):
+    """The lower triangular `l` with `l @ adjoint(l) = a`, for a positive definite `a` of shape `(..., n, n)`."""
+
     def compute(self, *args: np.ndarray) -> np.ndarray:
         return np.linalg.cholesky(args[0])
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args)
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        (lower,), solve = results, Solve("lower")
-        (inner,) = solve(lower, adjoint(solve(lower, only(given))[0]))
-        above = offsets(lower)
-        return [product(lower, where(above < 0, inner, where(above == 0, 0.5 * inner, 0)))]
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        (lower,) = results
+        solve = Solve("lower")
+        (projected,) = solve(lower, adjoint(solve(lower, only_tangent(tangents))[0]))
+        diagonal_offset = offsets(lower)
+        return [
+            matmul_chain(lower, where(diagonal_offset < 0, projected, where(diagonal_offset == 0, 0.5 * projected, 0)))
+        ]
 
 
-def _in_phase(bases: list[Value], changes: list[Value]) -> list[Value]:
-    """Complex vectors may turn in phase together. Those of the first basis have a real first entry, which stays so."""
+def _fix_phase_tangents(bases: list[Value], tangents: list[Value]) -> list[Value]:
+    """Correct the `tangents` of complex `bases` so that the first row of `bases[0]` stays real.
+
+    A complex eigenvector, or a pair of singular vectors, is defined only up to a phase. The primal results choose the
+    phase that makes the first entry real, and the tangents must follow the same choice.
+    """
     if bases[0].dtype.kind != "c" or not bases[0].size:
-        return changes
+        return tangents
     first = real(rows(bases[0], 0, 1))
-    is_fixed = abs(first) > epsilon(first) ** 0.5
-    turn = where(is_fixed, imag(rows(changes[0], 0, 1)) / first, 0)
-    return [change - basis * join(zeros_like(turn), turn) for basis, change in zip(bases, changes, strict=True)]
+    has_phase = abs(first) > epsilon(first) ** 0.5
+    phase_rate = where(has_phase, imag(rows(tangents[0], 0, 1)) / first, 0)
+    return [
+        tangent - basis * join(zeros_like(phase_rate), phase_rate)
+        for basis, tangent in zip(bases, tangents, strict=True)
+    ]
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class EigH(Factorisation):
+class EigH(Factorization):
+    """The eigendecomposition of a Hermitian matrix `(..., n, n)`.
+
+    The results are the ascending eigenvalues `(..., n)` and, if `vectors` is set, the eigenvectors as the columns of
+    `(..., n, n)`.
+    """
+
     vectors: bool = True
 
     def compute(self, *args: np.ndarray) -> np.ndarray | Sequence[np.ndarray]:
@@ -123,19 +157,26 @@ class EigH(Factorisation):
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         (a,) = args
-        return [ArrayType(a.shape[:-1], real_of(a.dtype)), *[a] * self.vectors]
+        eigenvalues = ArrayType(a.shape[:-1], real_of(a.dtype))
+        return [eigenvalues, a] if self.vectors else [eigenvalues]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
         w, v = results if self.vectors else EigH()(*args)
-        inner = product(adjoint(v), product(only(given), v))
+        projected = matmul_chain(adjoint(v), matmul_chain(only_tangent(tangents), v))
         if not self.vectors:
-            return [real(diagonal(inner))]
-        dv = product(v, cast(inverse_gaps(w), v.dtype) * inner)
-        return [real(diagonal(inner)), *_in_phase([v], [dv])]
+            return [real(diagonal(projected))]
+        dv = matmul_chain(v, cast(inverse_gaps(w), v.dtype) * projected)
+        return [real(diagonal(projected)), *_fix_phase_tangents([v], [dv])]
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Eig(Factorisation):
+class Eig(Factorization):
+    """The eigendecomposition of a general matrix `(..., n, n)`. The results are always complex.
+
+    They are the eigenvalues `(..., n)` and, if `vectors` is set, the right eigenvectors as the columns of `(..., n,
+    n)`.
+    """
+
     vectors: bool = True
 
     def compute(self, *args: np.ndarray) -> np.ndarray | Sequence[np.ndarray]:
@@ -143,42 +184,60 @@ class Eig(Factorisation):
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         shape, dtype = args[0].shape, complex_of(args[0].dtype)
-        return [ArrayType(shape[:-1], dtype), *[ArrayType(shape, dtype)] * self.vectors]
+        eigenvalues = ArrayType(shape[:-1], dtype)
+        return [eigenvalues, ArrayType(shape, dtype)] if self.vectors else [eigenvalues]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
         w, v = results if self.vectors else Eig()(*args)
         if not v.shape[-1]:
             return [None] * len(results)
-        inner = product(_left_eigenvectors(cast(args[0], v.dtype), w, v), product(cast(only(given), v.dtype), v))
+        left = _left_eigenvectors(cast(args[0], v.dtype), w, v)
+        projected = matmul_chain(left, matmul_chain(cast(only_tangent(tangents), v.dtype), v))
         if not self.vectors:
-            return [diagonal(inner)]
-        free, down = product(v, inverse_gaps(w) * inner), Sum((v.ndim - 2,), keepdims=True)
-        # Each vector keeps its length of 1, and its largest entry stays real.
-        is_largest = ew.equal(ArgMax(down.axes, keepdims=True)(magnitude(v)), np.arange(v.shape[-1])[:, None])
-        turn = imag(down(where(is_largest, free, 0)) / down(where(is_largest, v, 0)))
-        return [diagonal(inner), free - v * join(real(down(conj(v) * free)), turn)]
+            return [diagonal(projected)]
+        dv = matmul_chain(v, inverse_gaps(w) * projected)
+        column_sum = Sum((v.ndim - 2,), keepdims=True)
+        # LAPACK gives each vector a length of 1 and a real largest entry. Correct `dv` so that both stay true.
+        is_largest = ew.equal(ArgMax(column_sum.axes, keepdims=True)(magnitude(v)), np.arange(v.shape[-1])[:, None])
+        phase_rate = imag(column_sum(where(is_largest, dv, 0)) / column_sum(where(is_largest, v, 0)))
+        return [diagonal(projected), dv - v * join(real(column_sum(conj(v) * dv)), phase_rate)]
 
 
 def _left_eigenvectors(a: Value, w: Value, v: Value) -> Value:
-    """As rows, NaN for a defective eigenvalue. That makes the inverse unreliable, so the other rows are checked."""
-    left, across = inverse(v), Max((v.ndim - 1,), keepdims=True)
-    sizes, limit = across(magnitude(left)), epsilon(v) ** -0.75
-    errors = across(magnitude(product(left, a) - as_column(w) * left))
-    is_checked = (sizes < limit) & (errors <= epsilon(v) ** 0.75 * sizes * largest(a))
-    return nan_unless((largest(left) < limit) | is_checked, left)
+    """Return the left eigenvectors of `a` as rows, given its eigenvalues `w` and right eigenvectors `v`.
+
+    They are the rows of the inverse of `v`. A defective eigenvalue makes `v` nearly singular and the inverse
+    unreliable. In that case a row is kept only if it satisfies the eigenvector equation, and is otherwise NaN.
+    """
+    left = inverse(v)
+    row_max = Max((v.ndim - 1,), keepdims=True)
+    sizes = row_max(magnitude(left))
+    size_limit = epsilon(v) ** -0.75
+    errors = row_max(magnitude(matmul_chain(left, a) - as_column(w) * left))
+    is_accurate = (sizes < size_limit) & (errors <= epsilon(v) ** 0.75 * sizes * largest(a))
+    return nan_unless((largest(left) < size_limit) | is_accurate, left)
 
 
-def _completed(basis: Value, change: Value) -> Value:
-    """The tangent of an orthonormal `basis`, from that of its first columns. The others turn as little as they can."""
-    known = change.shape[-1]
-    if known == basis.shape[-1]:
-        return change
-    rest = -product(columns(basis, 0, known), product(adjoint(change), columns(basis, known)))
-    return concat([change, rest], basis.ndim - 1)
+def _complete_basis_tangent(basis: Value, tangent: Value) -> Value:
+    """Return the tangent of the orthonormal `basis`, given the `tangent` of its first columns.
+
+    The other columns are not unique. They get the smallest tangent that keeps the basis orthonormal.
+    """
+    count = tangent.shape[-1]
+    if count == basis.shape[-1]:
+        return tangent
+    other_columns = -matmul_chain(columns(basis, 0, count), matmul_chain(adjoint(tangent), columns(basis, count)))
+    return concat([tangent, other_columns], basis.ndim - 1)
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class SVD(Factorisation):
+class SVD(Factorization):
+    """The singular value decomposition `u, s, vh` of a matrix `(..., m, n)`.
+
+    With `k = min(m, n)`, `s` is `(..., k)`. If `full` is set, `u` and `vh` are square; otherwise they are `(..., m, k)`
+    and `(..., k, n)`.
+    """
+
     full: bool
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
@@ -190,40 +249,55 @@ class SVD(Factorisation):
         u, vh = ((m, m), (n, n)) if self.full else ((m, k), (k, n))
         return [ArrayType((*stack, *u), dtype), ArrayType((*stack, k), real_of(dtype)), ArrayType((*stack, *vh), dtype)]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        da, s, (m, n) = only(given), results[1], args[0].shape[-2:]
-        k, scale = min(m, n), largest(as_row(s))
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        da = only_tangent(tangents)
+        s = results[1]
+        m, n = args[0].shape[-2:]
+        k = min(m, n)
+        scale = largest(as_row(s))
         u, v = columns(results[0], 0, k), adjoint(rows(results[2], 0, k))
-        inner = product(adjoint(u), product(da, v))
-        sums = safe_reciprocal(as_row(s) + as_column(s), scale)
-        sums = sums if u.dtype.kind == "c" else where(offsets(sums) == 0, 0, sums)
-        shared = 0.5 * (inner + adjoint(inner)) * cast(inverse_gaps(s), u.dtype)
-        opposed = 0.5 * (inner - adjoint(inner)) * cast(sums, u.dtype)
-        du, dv = product(u, shared + opposed), product(v, shared - opposed)
-        by_size = cast(safe_reciprocal(as_row(s), scale), u.dtype)
+        projected = matmul_chain(adjoint(u), matmul_chain(da, v))
+        inverse_sums = safe_reciprocal(as_row(s) + as_column(s), scale)
+        if u.dtype.kind != "c":  # a real skew-symmetric matrix has a zero diagonal, even where `s` is 0
+            inverse_sums = where(offsets(inverse_sums) == 0, 0, inverse_sums)
+        hermitian_part = 0.5 * (projected + adjoint(projected)) * cast(inverse_gaps(s), u.dtype)
+        skew_part = 0.5 * (projected - adjoint(projected)) * cast(inverse_sums, u.dtype)
+        du, dv = matmul_chain(u, hermitian_part + skew_part), matmul_chain(v, hermitian_part - skew_part)
+        inverse_s = cast(safe_reciprocal(as_row(s), scale), u.dtype)
         if m > k:
-            du = du + (product(da, v) - product(u, inner)) * by_size
+            du = du + (matmul_chain(da, v) - matmul_chain(u, projected)) * inverse_s
         if n > k:
-            dv = dv + (product(adjoint(da), u) - product(v, adjoint(inner))) * by_size
-        dv, du = _in_phase([v, u], [dv, du])
-        return [_completed(results[0], du), real(diagonal(inner)), adjoint(_completed(adjoint(results[2]), dv))]
+            dv = dv + (matmul_chain(adjoint(da), u) - matmul_chain(v, adjoint(projected))) * inverse_s
+        dv, du = _fix_phase_tangents([v, u], [dv, du])
+        return [
+            _complete_basis_tangent(results[0], du),
+            real(diagonal(projected)),
+            adjoint(_complete_basis_tangent(adjoint(results[2]), dv)),
+        ]
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class SingularValues(Factorisation):
+class SingularValues(Factorization):
+    """The singular values `(..., min(m, n))` of a matrix `(..., m, n)`, in descending order."""
+
     def compute(self, *args: np.ndarray) -> np.ndarray:
         return np.linalg.svdvals(args[0])
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return SVD(full=False).infer(args)[1:2]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
         u, _, vh = SVD(full=False)(*args)
-        return [real(Sum((u.ndim - 2,))(conj(u) * product(only(given), adjoint(vh))))]
+        return [real(Sum((u.ndim - 2,))(conj(u) * matmul_chain(only_tangent(tangents), adjoint(vh))))]
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class QR(Factorisation):
+class QR(Factorization):
+    """The QR decomposition of a matrix `(..., m, n)` into `q` of shape `(..., m, k)` and `r` of shape `(..., k, n)`.
+
+    `k` is `m` if `complete` is set, and otherwise `min(m, n)`.
+    """
+
     complete: bool
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
@@ -234,20 +308,25 @@ class QR(Factorisation):
         k = m if self.complete else min(m, n)
         return [ArrayType((*stack, m, k), dtype), ArrayType((*stack, k, n), dtype)]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        a, da, k = args[0], only(given), min(args[0].shape[-2:])
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        (a,) = args
+        da = only_tangent(tangents)
+        k = min(a.shape[-2:])
         q, r = columns(results[0], 0, k), columns(rows(results[1], 0, k), 0, k)
-        above = offsets(r)
-        # A column that depends on earlier ones has no derivative, nor has any after it. Those before it keep theirs.
-        is_lost = as_row(magnitude(diagonal(r))) <= noise(r) * Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
-        is_kept = ~cumsum(is_lost)
-        regular = where(is_kept, r, np.eye(k, dtype=r.dtype))
-        scaled = adjoint(Solve("lower")(adjoint(regular), adjoint(columns(da, 0, k)))[0])
-        inner = product(adjoint(q), scaled)
-        lower = where(above < 0, inner, where(above == 0, 0.5 * inner, 0))
-        dq = nan_unless(is_kept, scaled + product(q, lower - adjoint(lower) - inner))
-        dr = product(adjoint(dq), a) + product(adjoint(q), da)
+        diagonal_offset = offsets(r)
+        # A column that is linearly dependent on earlier columns has no derivative, and neither has any later column.
+        # The earlier columns keep their derivatives.
+        is_dependent = as_row(magnitude(diagonal(r))) <= factorization_error(r) * Sum((r.ndim - 2,), keepdims=True)(
+            magnitude(r)
+        )
+        has_derivative = ~cumsum(is_dependent)
+        invertible_r = where(has_derivative, r, np.eye(k, dtype=r.dtype))
+        da_over_r = adjoint(Solve("lower")(adjoint(invertible_r), adjoint(columns(da, 0, k)))[0])
+        projected = matmul_chain(adjoint(q), da_over_r)
+        lower = where(diagonal_offset < 0, projected, where(diagonal_offset == 0, 0.5 * projected, 0))
+        dq = nan_unless(has_derivative, da_over_r + matmul_chain(q, lower - adjoint(lower) - projected))
+        dr = matmul_chain(adjoint(dq), a) + matmul_chain(adjoint(q), da)
         dr = where(offsets(dr) >= 0, dr, 0)
         if results[1].shape[-2] > k:
             dr = concat([dr, zeros_like(rows(results[1], k))], a.ndim - 2)
-        return [_completed(results[0], dq), dr]
+        return [_complete_basis_tangent(results[0], dq), dr]

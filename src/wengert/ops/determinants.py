@@ -1,4 +1,4 @@
-"""Determinants."""
+"""Determinants, with derivatives that are also correct for singular matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from wengert.core.values import ArrayType, Value
 from wengert.ops import lapack
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint
-from wengert.ops.cumulative import others
-from wengert.ops.decompositions import SVD, Factorisation, SingularValues, Tangents, inverse, only
+from wengert.ops.cumulative import product_of_others
+from wengert.ops.decompositions import SVD, Factorization, SingularValues, Tangents, inverse, only_tangent
 from wengert.ops.elementwise import not_equal, stop_gradient
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, offsets, product, summed
+from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, matmul_chain, matrix_sum, offsets
 from wengert.ops.pointwise import cast, conj, imag, join, real, where
 from wengert.ops.reductions import all_true
 from wengert.ops.routine import Routine
@@ -23,50 +23,65 @@ from wengert.ops.shaping import swap_last
 
 @dataclass(slots=True, unsafe_hash=True)
 class Det(Routine):
+    """The determinant of each matrix: `(..., n, n)` gives `(...)`."""
+
     def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.asarray(np.linalg.det(args[0]))]
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [ArrayType(args[0].shape[:-2], args[0].dtype)]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        return [summed(Cofactors()(*args)[0] * only(given))]
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        return [matrix_sum(Cofactors()(*args)[0] * only_tangent(tangents))]
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Cofactors(Factorisation):
+class Cofactors(Factorization):
+    """The matrix of cofactors of `(..., n, n)`, which is the derivative of the determinant."""
+
     def compute(self, *args: np.ndarray) -> np.ndarray:
         return lapack.cofactors(*args)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args)
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        """Through the inverse where that is accurate, since it has derivatives of every order."""
-        (a,), da = args, only(given)
-        values = as_row(SingularValues()(stop_gradient(a))[0])
-        is_regular = all_true(values > epsilon(a) ** 0.25 * largest(values), -1, True) & not_equal(
-            as_row(as_column(Det()(stop_gradient(a))[0])), 0
-        )
-        regular = where(is_regular, a, np.eye(a.shape[-1], dtype=a.dtype))
-        growth, cofactors = swap_last(product(inverse(regular), da)), self(regular)[0]
-        usual = cofactors * as_row(as_column(summed(where(offsets(a) == 0, growth, 0)))) - product(cofactors, growth)
-        return [where(is_regular, usual, _singular_tangent(where(is_regular, stop_gradient(a), a), da))]
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        """Use the inverse for well-conditioned matrices, since it has derivatives of every order, and else the SVD."""
+        (a,) = args
+        da = only_tangent(tangents)
+        singular_values = as_row(SingularValues()(stop_gradient(a))[0])
+        is_well_conditioned = all_true(singular_values > epsilon(a) ** 0.25 * largest(singular_values), -1, True)
+        determinant = as_row(as_column(Det()(stop_gradient(a))[0]))
+        use_inverse = is_well_conditioned & not_equal(determinant, 0)  # the determinant may have underflowed
+        invertible = where(use_inverse, a, np.eye(a.shape[-1], dtype=a.dtype))
+        relative_change = swap_last(matmul_chain(inverse(invertible), da))
+        (cofactors,) = self(invertible)
+        trace = as_row(as_column(matrix_sum(where(offsets(a) == 0, relative_change, 0))))
+        by_inverse = cofactors * trace - matmul_chain(cofactors, relative_change)
+        by_svd = _cofactors_tangent_by_svd(where(use_inverse, stop_gradient(a), a), da)
+        return [where(use_inverse, by_inverse, by_svd)]
 
 
-def _singular_tangent(a: Value, da: Value) -> Value:
-    """Between the singular vectors the matrix is diagonal, and there the cofactors' derivative needs no division."""
+def _cofactors_tangent_by_svd(a: Value, da: Value) -> Value:
+    """Return the tangent of the cofactors of `a`, which may be singular.
+
+    In the basis of its singular vectors `a` is diagonal, and the tangent of a diagonal matrix's cofactors needs no
+    division.
+    """
     u, s, vh = SVD(full=False)(a)
-    change = product(product(adjoint(u), da), adjoint(vh))
-    is_diagonal = offsets(change) == 0
-    without_pair = cast(where(is_diagonal, 0, others(where(is_diagonal, 1, as_row(s)))), u.dtype)
-    along = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(change)))
-    inner = where(is_diagonal, along, -without_pair * swap_last(change))
-    return as_row(as_column(Det()(u)[0] * Det()(vh)[0])) * product(product(conj(u), inner), conj(vh))
+    projected = matmul_chain(matmul_chain(adjoint(u), da), adjoint(vh))
+    is_diagonal = offsets(projected) == 0
+    # At [i, j], the product of all singular values except numbers i and j.
+    without_pair = cast(where(is_diagonal, 0, product_of_others(where(is_diagonal, 1, as_row(s)))), u.dtype)
+    diagonal_tangent = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(projected)))
+    tangent = where(is_diagonal, diagonal_tangent, -without_pair * swap_last(projected))
+    return as_row(as_column(Det()(u)[0] * Det()(vh)[0])) * matmul_chain(matmul_chain(conj(u), tangent), conj(vh))
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class SlogDet(Routine):
+    """The sign and the log of the absolute value of the determinant: `(..., n, n)` gives two results `(...)`."""
+
     def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.asarray(x) for x in np.linalg.slogdet(args[0])]
 
@@ -74,7 +89,11 @@ class SlogDet(Routine):
         ((shape, dtype),) = args
         return [ArrayType(shape[:-2], dtype), ArrayType(shape[:-2], real_of(dtype))]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        growth = summed(swap_last(inverse(args[0])) * only(given))
-        turn = results[0] * join(zeros_like(results[1]), imag(growth)) if growth.dtype.kind == "c" else None
-        return [turn, real(growth)]
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        log_det_tangent = matrix_sum(swap_last(inverse(args[0])) * only_tangent(tangents))
+        sign_tangent = (
+            results[0] * join(zeros_like(results[1]), imag(log_det_tangent))
+            if log_det_tangent.dtype.kind == "c"
+            else None
+        )
+        return [sign_tangent, real(log_det_tangent)]

@@ -1,4 +1,9 @@
-"""The elementwise ops. Each declaration is all that any transform or backend knows of the op."""
+"""The elementwise ops. Each is declared once, with everything that the transforms and backends need to know.
+
+A declaration gives the op's name, its NumPy function, and one derivative rule for each operand. A rule returns `g`, a
+tangent or cotangent, times the partial derivative. Its other parameters name the values that it needs: the operands `x`
+and `y`, and the result `out`. `Elementwise` describes the keyword arguments.
+"""
 
 import math
 from collections.abc import Callable
@@ -28,11 +33,11 @@ from wengert.ops.pointwise import (
     where,
 )
 
-# Identities. They differ in what they pass on to derivatives, and compile to nothing.
+# Identities, which differ only in their derivatives. The compiler removes them.
 
 stop_gradient = Elementwise("stop_gradient", lambda x: x, takes=ALL, expression=lambda x: x)
 positive = Elementwise("positive", lambda x: x, lambda g: g, takes=ALL, expression=lambda x: x)
-# The value of y with the history of x: what a leaf holds after `assign`.
+# Has the value of `y`, but sends its whole derivative to `x`. A leaf holds this after `assign`.
 reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, takes=ALL, expression=lambda x, y: y)
 
 # Comparison and logic
@@ -68,25 +73,31 @@ bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, takes=BITS)
 bitwise_invert = Elementwise("bitwise_invert", np.invert, takes=BITS)
 
 
-def _shift(left: bool) -> Callable[[Expr, Expr], Expr]:
+def _shift_expression(left: bool) -> Callable[[Expr, Expr], Expr]:
+    """Return the expression of a bit shift. As in NumPy, a count that is out of range shifts all bits out."""
+
     def expression(x: Expr, y: Expr) -> Expr:
-        last = 8 * x.dtype.itemsize - 1
-        within = (y >= 0) & (y <= last)
-        by = select(within, y, last)
+        max_count = 8 * x.dtype.itemsize - 1
+        in_range = (y >= 0) & (y <= max_count)
+        count = select(in_range, y, max_count)
         if not left and x.dtype.kind == "i":
-            return x >> by
-        return select(within, x << by if left else x >> by, 0)
+            return x >> count
+        return select(in_range, x << count if left else x >> count, 0)
 
     return expression
 
 
-bitwise_left_shift = Elementwise("bitwise_left_shift", np.left_shift, takes=INTEGERS, expression=_shift(left=True))
-bitwise_right_shift = Elementwise("bitwise_right_shift", np.right_shift, takes=INTEGERS, expression=_shift(left=False))
+bitwise_left_shift = Elementwise(
+    "bitwise_left_shift", np.left_shift, takes=INTEGERS, expression=_shift_expression(left=True)
+)
+bitwise_right_shift = Elementwise(
+    "bitwise_right_shift", np.right_shift, takes=INTEGERS, expression=_shift_expression(left=False)
+)
 
-# Steps and kinks. At a kink the slope is the subgradient of least norm.
+# Piecewise functions. At a kink, the derivative is the subgradient of least norm.
 
 
-def _rounding(name: str, function: np.ufunc, on_complex: Callable[[Value], Value] | None = None) -> Elementwise:
+def _rounding_op(name: str, function: np.ufunc, on_complex: Callable[[Value], Value] | None = None) -> Elementwise:
     return Elementwise(
         name,
         lambda x: function(x) if x.dtype.kind == "f" else x,
@@ -97,17 +108,17 @@ def _rounding(name: str, function: np.ufunc, on_complex: Callable[[Value], Value
     )
 
 
-floor = _rounding("floor", np.floor)
-ceil = _rounding("ceil", np.ceil)
-trunc = _rounding("trunc", np.trunc)
-round: Elementwise = _rounding("round", np.rint, lambda z: join(round(real(z)), round(imag(z))))
+floor = _rounding_op("floor", np.floor)
+ceil = _rounding_op("ceil", np.ceil)
+trunc = _rounding_op("trunc", np.trunc)
+round: Elementwise = _rounding_op("round", np.rint, lambda z: join(round(real(z)), round(imag(z))))
 
 
 def _modulus(z: Value) -> Value:
     return hypot(real(z), imag(z))
 
 
-def _direction(z: Value) -> Value:
+def _complex_sign(z: Value) -> Value:
     size = _modulus(z)
     return where(equal(size, 0), 0, join(divide(real(z), size), divide(imag(z), size)))
 
@@ -118,7 +129,7 @@ sign = Elementwise(
     flat,
     takes=REALS,
     expression=lambda x: select(scalar.isnan(x), x, (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)),
-    on_complex=_direction,
+    on_complex=_complex_sign,
 )
 abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), takes=ORDERED, on_complex=_modulus)
 copysign: Elementwise = Elementwise(
@@ -127,22 +138,23 @@ copysign: Elementwise = Elementwise(
 nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, flat, takes=FLOATS)
 
 
-def _share(g: Value, loses: Value, ties: Value) -> Value:
+def _extremum_partial(g: Value, loses: Value, ties: Value) -> Value:
+    """Return the derivative rule of `maximum` or `minimum` for one operand. Tied operands each get half of `g`."""
     return where(loses, 0, where(ties, 0.5 * g, g))
 
 
 maximum = Elementwise(
     "maximum",
     np.maximum,
-    lambda g, x, y: _share(g, x < y, equal(x, y)),
-    lambda g, x, y: _share(g, y < x, equal(x, y)),
+    lambda g, x, y: _extremum_partial(g, x < y, equal(x, y)),
+    lambda g, x, y: _extremum_partial(g, y < x, equal(x, y)),
     takes=ORDERED,
 )
 minimum = Elementwise(
     "minimum",
     np.minimum,
-    lambda g, x, y: _share(g, x > y, equal(x, y)),
-    lambda g, x, y: _share(g, y > x, equal(x, y)),
+    lambda g, x, y: _extremum_partial(g, x > y, equal(x, y)),
+    lambda g, x, y: _extremum_partial(g, y > x, equal(x, y)),
     takes=ORDERED,
 )
 relu = Elementwise(
@@ -166,29 +178,32 @@ sqrt = Elementwise("sqrt", np.sqrt, lambda g, out: g / (2 * out))
 
 
 def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """Python's `divmod`, and NumPy's where the divisor is zero."""
+    """Return the quotient and remainder of Python's `divmod`, with NumPy's results for a divisor of zero."""
     by_zero = scalar.equal(y, 0)
     if x.dtype.kind == "f":
-        rest = call("fmod", x, y)
-        whole = call("rint", (x - rest) / y)
+        modulo = call("fmod", x, y)
+        quotient = call("rint", (x - modulo) / y)
     else:
         by_minus_one = scalar.equal(y, -1) if x.dtype.kind == "i" else by_zero
-        safe = select(by_zero | by_minus_one, 1, y)  # the processor traps on 1 // 0, and on the least integer // -1
-        rest, whole = call("fmod", x, safe), select(by_minus_one, -x, x / safe)
-    exact = scalar.equal(rest, 0)
-    overshot = ~exact & ((rest < 0) ^ (y < 0))
-    whole, rest = select(overshot, whole - 1, whole), select(overshot, rest + y, rest)
+        # The processor traps on division by 0, and on the most negative integer divided by -1.
+        safe_divisor = select(by_zero | by_minus_one, 1, y)
+        modulo = call("fmod", x, safe_divisor)
+        quotient = select(by_minus_one, -x, x / safe_divisor)
+    is_exact = scalar.equal(modulo, 0)
+    # So far the quotient is truncated toward zero, as in C. Python rounds it down.
+    needs_floor = ~is_exact & ((modulo < 0) ^ (y < 0))
+    quotient = select(needs_floor, quotient - 1, quotient)
+    modulo = select(needs_floor, modulo + y, modulo)
     if x.dtype.kind != "f":
-        return select(by_zero, 0, whole), rest
-    return select(by_zero | scalar.equal(abs(x), math.inf), x / y, call("copysign", whole, x / y)), select(
-        exact, call("copysign", 0, y), rest
-    )
+        return select(by_zero, 0, quotient), modulo
+    quotient = select(by_zero | scalar.equal(abs(x), math.inf), x / y, call("copysign", quotient, x / y))
+    return quotient, select(is_exact, call("copysign", 0, y), modulo)
 
 
 def _floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """An infinity stays one, as the Array API standard has it. NumPy gives NaN."""
-    whole: np.ndarray = np.floor_divide(x, y)
-    return np.where(np.isinf(x), x / y, whole) if x.dtype.kind == "f" and np.isinf(x).any() else whole
+    """Return `x // y`. An infinite `x` gives infinity, as the Array API standard requires, where NumPy gives NaN."""
+    quotient: np.ndarray = np.floor_divide(x, y)
+    return np.where(np.isinf(x), x / y, quotient) if x.dtype.kind == "f" and np.isinf(x).any() else quotient
 
 
 floor_divide = Elementwise(
@@ -205,62 +220,75 @@ remainder = Elementwise(
 
 
 def _pow(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """NumPy takes a root for a repeated exponent of 0.5, which differs from C's `pow` at -0.0 and -inf."""
-    if (y.item() == 0.5 if y.size == 1 else 0.5 in y) and x.dtype.kind == "f" and np.signbit(x).any():
+    """Return `x ** y` as C does. For a scalar exponent of 0.5 NumPy uses `sqrt`, which differs at -0.0 and -inf."""
+    has_square_root = y.item() == 0.5 if y.size == 1 else 0.5 in y
+    if has_square_root and x.dtype.kind == "f" and np.signbit(x).any():
         x = np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x)
     power: np.ndarray = np.power(x, y)
     return power
 
 
-def _by_squaring(x: Expr, exponent: Expr, bits: int) -> Expr:
+def _pow_by_squaring(x: Expr, exponent: Expr, bits: int) -> Expr:
+    """Return `x ** exponent` for a non-negative integer exponent of at most `bits` bits."""
     result = scalar.literal(1, x.dtype)
     for bit in range(bits):
-        result, x = select(scalar.equal(exponent >> bit & 1, 1), result * x, result), x * x
+        result = select(scalar.equal(exponent >> bit & 1, 1), result * x, result)
+        x = x * x
     return result
 
 
 def _complex_pow(z: Expr, w: Expr) -> Expr:
-    """NumPy's cases. C's `cpow` takes a logarithm even for a small whole exponent, so that `1j**2` would not be -1."""
-    part = w.cast(real_of(w.dtype))
-    count = select(abs(part) < 100, part, 0).cast(int32)
-    whole = _by_squaring(z, abs(count), 7)
+    """Return `z ** w` with NumPy's special cases, which multiply out integer exponents below 100.
+
+    C's `cpow` takes a logarithm even for those, so `1j ** 2` would not be exactly -1.
+    """
+    real_exponent = w.cast(real_of(w.dtype))
+    int_exponent = select(abs(real_exponent) < 100, real_exponent, 0).cast(int32)
+    int_power = _pow_by_squaring(z, abs(int_exponent), 7)
     for n, power in enumerate([z, z * z, z * (z * z)], 1):
-        whole = select(scalar.equal(count, n), power, whole)
-    general = select(count < 0, 1 / whole, whole)
-    if w.number not in range(-99, 100):  # a known whole exponent needs no `cpow`, which WebGPU lacks
-        general = select(scalar.equal(w, count.cast(w.dtype)), general, call("pow", z, w))
-    of_zero = select(part > 0, scalar.literal(0, z.dtype), complex(math.nan, math.nan))
-    return select(scalar.equal(z, 0) & ~scalar.equal(w, 0), of_zero, general)
+        int_power = select(scalar.equal(int_exponent, n), power, int_power)
+    general = select(int_exponent < 0, 1 / int_power, int_power)
+    if w.number not in range(-99, 100):  # a small constant integer exponent needs no `cpow`, which WebGPU lacks
+        general = select(scalar.equal(w, int_exponent.cast(w.dtype)), general, call("pow", z, w))
+    power_of_zero = select(real_exponent > 0, scalar.literal(0, z.dtype), complex(math.nan, math.nan))
+    return select(scalar.equal(z, 0) & ~scalar.equal(w, 0), power_of_zero, general)
 
 
 def _pow_expression(x: Expr, y: Expr) -> Expr:
-    exponent, one = y.number, scalar.literal(1, x.dtype)
+    exponent = y.number  # None unless the exponent is a constant
+    one = scalar.literal(1, x.dtype)
     for n, power in enumerate([one, x, x * x, x * x * x]):
         if exponent == n:
             return power
     if x.dtype.kind == "c":
         return _complex_pow(x, y)
     if x.dtype.kind != "f":
-        return _by_squaring(x, y, exponent.bit_length() if isinstance(exponent, int) else 8 * x.dtype.itemsize)
+        return _pow_by_squaring(x, y, exponent.bit_length() if isinstance(exponent, int) else 8 * x.dtype.itemsize)
     if exponent == 0.5:
         return select(scalar.equal(x, -math.inf), math.inf, abs(call("sqrt", x)))
-    general = select(scalar.equal(y, 0), one, call("pow", x, y))
-    return (x * x) * (x * x) if exponent == 4 else 1 / x if exponent == -1 else general
+    if exponent == 4:
+        return (x * x) * (x * x)
+    if exponent == -1:
+        return 1 / x
+    return select(scalar.equal(y, 0), one, call("pow", x, y))
 
 
-def _pow_by_base(g: Value, x: Value, y: Value) -> Value:
+def _pow_base_partial(g: Value, x: Value, y: Value) -> Value:
     if isinstance(y, Tracer) or not y.all():
-        x = where(equal(y, 0) & equal(x, 0), 1, x)  # x**0 is flat at 0 too
+        x = where(equal(y, 0) & equal(x, 0), 1, x)  # the derivative of x**0 is 0 even at x = 0, not 0 * inf
     return g * (y * pow(x, y - 1))
 
 
-def _pow_by_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
-    return g * (out * log(where(equal(x, 0) & (real(y) > 0), 1, x)))  # 0**y is flat for positive y
+def _pow_exponent_partial(g: Value, x: Value, y: Value, out: Value) -> Value:
+    # For positive y, the derivative of 0**y is 0, not 0 * log(0).
+    return g * (out * log(where(equal(x, 0) & (real(y) > 0), 1, x)))
 
 
-pow = Elementwise("pow", _pow, _pow_by_base, _pow_by_exponent, takes=NUMBERS, expression=_pow_expression)
-pow.large = reciprocal.large = LARGE  # each is one pass in NumPy
-pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")  # a signed exponent is checked first
+pow = Elementwise("pow", _pow, _pow_base_partial, _pow_exponent_partial, takes=NUMBERS, expression=_pow_expression)
+# NumPy computes each in a single pass, so a compiled kernel pays off only at the usual size.
+pow.large = reciprocal.large = LARGE
+# Signed integers are kept off the fast path, so that a negative exponent is checked for first.
+pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")
 
 # Exponentials and logarithms
 
@@ -268,15 +296,19 @@ exp = Elementwise("exp", np.exp, lambda g, out: g * out)
 
 
 def _complex_expm1(z: Value) -> Value:
+    """Return `exp(z) - 1`, in a form that avoids cancellation near 0."""
     x, y = real(z), imag(z)
-    near = join(subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2))))), multiply(exp(x), sin(y)))
-    return where((abs_(x) < 1) & isfinite(y), near, subtract(exp(z), 1))
+    near_zero = join(
+        subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2))))), multiply(exp(x), sin(y))
+    )
+    return where((abs_(x) < 1) & isfinite(y), near_zero, subtract(exp(z), 1))
 
 
 def _complex_log1p(z: Value) -> Value:
+    """Return `log(1 + z)`, in a form that does not round a small `z` away by adding 1 to it."""
     x, y = real(z), imag(z)
-    near = divide(log1p(add(multiply(x, add(x, 2)), square(y))), 2)
-    return where((abs_(x) < 0.5) & (abs_(y) < 0.5), join(near, atan2(y, add(x, 1))), log(join(add(x, 1), y)))
+    log_modulus = divide(log1p(add(multiply(x, add(x, 2)), square(y))), 2)
+    return where((abs_(x) < 0.5) & (abs_(y) < 0.5), join(log_modulus, atan2(y, add(x, 1))), log(join(add(x, 1), y)))
 
 
 expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x), takes=FLOATS, on_complex=_complex_expm1)
@@ -287,6 +319,7 @@ log10 = Elementwise("log10", np.log10, lambda g, x: g / x / math.log(10))
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
+    """Return `1 / (1 + exp(-x))`, exponentiating only non-positive numbers so that nothing overflows."""
     small = np.exp(-np.abs(x))
     result: np.ndarray = np.maximum(small, x >= 0) / (1 + small)
     return result
@@ -303,20 +336,20 @@ sigmoid = Elementwise(
 
 
 def _logaddexp_expression(x: Expr, y: Expr) -> Expr:
-    gap = select(scalar.equal(x, y), 0, abs(x - y))  # of two equal infinities too
+    gap = select(scalar.equal(x, y), 0, abs(x - y))  # for two equal infinities, x - y would be NaN
     return call("maximum", x, y) + call("log1p", call("exp", -gap))
 
 
-def _weight(x: Value, y: Value) -> Value:
-    """The share of `exp(x)` in `exp(x) + exp(y)`."""
+def _softmax_weight(x: Value, y: Value) -> Value:
+    """Return `exp(x) / (exp(x) + exp(y))`, which is 0.5 for two equal infinities."""
     return sigmoid(where(equal(x, y) & isinf(x), 0, x - y))
 
 
 logaddexp = Elementwise(
     "logaddexp",
     np.logaddexp,
-    lambda g, x, y: g * _weight(x, y),
-    lambda g, x, y: g * _weight(y, x),
+    lambda g, x, y: g * _softmax_weight(x, y),
+    lambda g, x, y: g * _softmax_weight(y, x),
     takes=FLOATS,
     expression=_logaddexp_expression,
 )
@@ -324,23 +357,24 @@ logaddexp = Elementwise(
 # Trigonometric and hyperbolic functions
 
 
-def _one_less_square(x: Value) -> Value:
-    """In the form in which neither it nor its derivative cancels."""
+def _one_minus_square(x: Value) -> Value:
+    """Return `1 - x**2`. The factored form avoids cancellation near 1, but its derivative cancels near 0."""
     return where(abs_(real(x)) < 0.5, 1 - x * x, (1 - x) * (1 + x))
 
 
 sin: Elementwise = Elementwise("sin", np.sin, lambda g, x: g * cos(x))
 cos: Elementwise = Elementwise("cos", np.cos, lambda g, x: -g * sin(x))
 tan = Elementwise("tan", np.tan, lambda g, out: g * (1 + out * out))
-asin = Elementwise("asin", np.arcsin, lambda g, x: g / sqrt(_one_less_square(x)))
-acos = Elementwise("acos", np.arccos, lambda g, x: -g / sqrt(_one_less_square(x)))
+asin = Elementwise("asin", np.arcsin, lambda g, x: g / sqrt(_one_minus_square(x)))
+acos = Elementwise("acos", np.arccos, lambda g, x: -g / sqrt(_one_minus_square(x)))
 atan = Elementwise("atan", np.arctan, lambda g, x: g / (1 + x * x))
 sinh: Elementwise = Elementwise("sinh", np.sinh, lambda g, x: g * cosh(x))
 cosh: Elementwise = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))
 
 
-# x / y for a side and the length that it is part of. At the origin that is 0, and has no derivative of its own.
+# The direction cosine `x / y`, for a component `x` of a vector of length `y`. This is the derivative of a norm, so it
+# is 0 for the zero vector, where it has no derivative itself.
 cosine: Elementwise = Elementwise(
     "cosine",
     lambda x, y: np.where(y == 0, 0, x / y),
@@ -352,14 +386,21 @@ cosine: Elementwise = Elementwise(
 hypot = Elementwise(
     "hypot", np.hypot, lambda g, x, out: g * cosine(x, out), lambda g, y, out: g * cosine(y, out), takes=FLOATS
 )
-# Dividing twice by the radius keeps its square from under- and overflowing.
+
+
+def _over_squared_radius(numerator: Value, x: Value, y: Value) -> Value:
+    """Return `numerator / (x**2 + y**2)`, dividing twice by the radius because its square may underflow or overflow."""
+    radius = hypot(x, y)
+    return numerator / radius / radius
+
+
 atan2 = Elementwise(
     "atan2",
     np.arctan2,
-    lambda g, x, y: g * (y / (radius := hypot(x, y)) / radius),
-    lambda g, x, y: -g * (x / (radius := hypot(x, y)) / radius),
+    lambda g, x, y: g * _over_squared_radius(y, x, y),
+    lambda g, x, y: -g * _over_squared_radius(x, x, y),
     takes=FLOATS,
 )
 asinh = Elementwise("asinh", np.arcsinh, lambda g, x: g / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)))
 acosh = Elementwise("acosh", np.arccosh, lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))
-atanh = Elementwise("atanh", np.arctanh, lambda g, x: g / _one_less_square(x))
+atanh = Elementwise("atanh", np.arctanh, lambda g, x: g / _one_minus_square(x))

@@ -1,4 +1,4 @@
-"""The reductions that are primitives beside the plain sum: extrema, their positions, and lengths."""
+"""The reductions for maxima and minima, their indices, and the Euclidean norm."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -19,38 +19,38 @@ from wengert.ops.shaping import reshape
 
 
 class Extremum(Reduction):
-    """The greatest or least element. Tied elements share its derivative equally."""
+    """The maximum or minimum over `axes`. Tied elements share the derivative equally."""
 
     __slots__ = ()
     uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if x.size >= LARGE and (result := self.in_kernel(x)) is not None:
+        if x.size >= LARGE and (result := self.try_kernel(x)) is not None:
             return result
         return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0, RESULT)
 
-    def _winners(self, x: Value, result: Value) -> tuple[Value, Value]:
-        """Which elements attain the result, and how many do."""
-        wins = ew.equal(x, reshape(result, self.kept_shape(x.shape))) | ew.isnan(x)
-        return wins, Sum(self.axes, keepdims=True)(cast(wins, x.dtype))
+    def _find_extrema(self, x: Value, result: Value) -> tuple[Value, Value]:
+        """Return a mask of the elements of `x` that equal `result` or are NaN, and their count along `axes`."""
+        is_extreme = ew.equal(x, reshape(result, self.kept_shape(x.shape))) | ew.isnan(x)
+        return is_extreme, Sum(self.axes, keepdims=True)(cast(is_extreme, x.dtype))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        wins, count = self._winners(args[0], result)
+        is_extreme, count = self._find_extrema(args[0], result)
         assert tangents[0] is not None
-        return Sum(self.axes, self.keepdims)(where(wins, tangents[0] / count, 0))
+        return Sum(self.axes, self.keepdims)(where(is_extreme, tangents[0] / count, 0))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        wins, count = self._winners(saved[0], saved[RESULT])
-        return MaskedCotangent(where(wins, reshape(g, count.shape) / count, 0), wins)
+        is_extreme, count = self._find_extrema(saved[0], saved[RESULT])
+        return MaskedCotangent(where(is_extreme, reshape(g, count.shape) / count, 0), is_extreme)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        part = self.vjp(index, g.value, saved, shape)
-        assert isinstance(part, MaskedCotangent)
-        return MaskedCotangent(part.value, part.mask & reshape(full_mask(g), self.kept_shape(shape)))
+        cotangent = self.vjp(index, g.value, saved, shape)
+        assert isinstance(cotangent, MaskedCotangent)
+        return MaskedCotangent(cotangent.value, cotangent.mask & reshape(full_mask(g), self.kept_shape(shape)))
 
 
 class Max(Extremum):
@@ -64,7 +64,7 @@ class Min(Extremum):
 
 
 class ArgExtremum(Reduction):
-    """The first position, along one axis, of the greatest or least element or of a NaN."""
+    """The int64 index of the first maximum or minimum along one axis. A NaN counts as the extreme value."""
 
     __slots__ = ()
 
@@ -86,13 +86,13 @@ class ArgMin(ArgExtremum):
 
 
 class SmoothReduction(Reduction):
-    """A reduction with a real result, which states its gradient and gets both derivative modes."""
+    """A reduction with a real result, which defines `gradient` and gets its jvp and vjp from that."""
 
     __slots__ = ()
     uses_mask = True
 
     def gradient(self, x: Value, result: Value) -> Value:
-        """For each element, the derivative of the result that the element is part of."""
+        """Return, for each element of `x`, the derivative of the `result` that it is reduced into."""
         raise NotImplementedError
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
@@ -113,18 +113,23 @@ class SmoothReduction(Reduction):
 
 
 def safe_scale(parts: Sequence[Value], axes: tuple[int, ...]) -> Value:
-    """A factor after which no square under- or overflows: a power of two, which rounds nothing.
+    """Return a factor that keeps the squares of `parts` from underflowing or overflowing in a sum over `axes`.
 
-    It leaves room for the sum of 2**32 squares at either end of its range.
+    `parts` holds a real array, or the real and imaginary parts of a complex one. The factor keeps `axes` with size 1.
+    It is a power of two, so multiplying by it is exact, and it leaves room for a sum of 2**32 squares.
     """
-    largest, dtype = Max(axes, keepdims=True)(reduce(ew.maximum, map(ew.abs_, parts))), parts[0].dtype
+    largest = Max(axes, keepdims=True)(reduce(ew.maximum, map(ew.abs_, parts)))
+    dtype = parts[0].dtype
     bound = 2.0 ** (float_info(dtype).maxexp // 4)
-    down, up = constant(bound**-2.5, dtype), constant(bound**2.5, dtype)
-    return where(largest > bound, down, where(largest < 1 / bound, up, constant(1, dtype)))
+    scale_down, scale_up = constant(bound**-2.5, dtype), constant(bound**2.5, dtype)
+    return where(largest > bound, scale_down, where(largest < 1 / bound, scale_up, constant(1, dtype)))
 
 
 class Length(SmoothReduction):
-    """The root of the sum of squares. No square under- or overflows, and its derivative at 0 is 0."""
+    """The Euclidean norm of a real operand over `axes`.
+
+    The operand is scaled first, so that no square underflows or overflows. The derivative at 0 is 0.
+    """
 
     __slots__ = ()
 
@@ -132,11 +137,12 @@ class Length(SmoothReduction):
         return np.asarray(self.expand(*args))
 
     def expand(self, *args: Value) -> Value:
-        (x,), add = args, Sum(self.axes, self.keepdims)
+        (x,) = args
+        sum_op = Sum(self.axes, self.keepdims)
         if not self.count(x.shape):
-            return add(x)
+            return sum_op(x)
         scale = safe_scale([x], self.axes)
-        root = ew.sqrt(add(ew.square(ew.multiply(x, scale))))
+        root = ew.sqrt(sum_op(ew.square(ew.multiply(x, scale))))
         return ew.divide(root, reshape(scale, root.shape))
 
     def gradient(self, x: Value, result: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms along the last axis, without any scaling."""
+"""Discrete Fourier transforms along the last axis. None of them normalizes its result, not even the inverses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,15 +17,17 @@ from wengert.ops.slicing import concat
 
 
 class Fourier(Routine):
+    """The base class of the Fourier transforms, which are linear and so only need to define a transpose."""
+
     __slots__ = ()
 
     def tangents(
-        self, args: Sequence[Value], results: Sequence[Value], given: Sequence[Value | None]
+        self, args: Sequence[Value], results: Sequence[Value], tangents: Sequence[Value | None]
     ) -> list[Value | None]:
-        return [x if x is None else self(x)[0] for x in given]
+        return [x if x is None else self(x)[0] for x in tangents]
 
     def transpose(self, g: Value, size: int) -> Value:
-        """The adjoint, for an argument whose last axis has this `size`."""
+        """Apply the adjoint transform to `g`. `size` is the length of the last axis of the op's operand."""
         raise NotImplementedError
 
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
@@ -36,6 +38,8 @@ class Fourier(Routine):
 
 @dataclass(slots=True, unsafe_hash=True)
 class FFT(Fourier):
+    """The complex transform, or its inverse if `inverse` is set. The result has the operand's shape."""
+
     inverse: bool
 
     def describe(self) -> str:
@@ -53,7 +57,7 @@ class FFT(Fourier):
 
 @dataclass(slots=True, unsafe_hash=True)
 class RFFT(Fourier):
-    """Of real numbers: the half of the spectrum that determines the rest."""
+    """The transform of real input: `(..., n)` gives the `(..., n // 2 + 1)` terms of non-negative frequency."""
 
     def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.fft.rfft(args[0])]
@@ -69,7 +73,7 @@ class RFFT(Fourier):
 
 @dataclass(slots=True, unsafe_hash=True)
 class IRFFT(Fourier):
-    """From half a spectrum to `n` real numbers."""
+    """The inverse of `RFFT`: the terms of non-negative frequency give a real result of shape `(..., n)`."""
 
     n: int
 
@@ -82,5 +86,6 @@ class IRFFT(Fourier):
 
     def transpose(self, g: Value, size: int) -> Value:
         (spectrum,) = RFFT()(g)
-        is_mirrored = 2 * np.arange(self.n // 2 + 1) % self.n > 0  # such a term stands for two
+        # Each term except those at frequency 0 and n / 2 also stands for its mirror image, and so counts twice.
+        is_mirrored = 2 * np.arange(self.n // 2 + 1) % self.n > 0
         return spectrum * cast(1 + is_mirrored, spectrum.dtype)

@@ -1,4 +1,4 @@
-"""Ops that take their positions from arrays: gather, scatter, and the range check that makes both safe."""
+"""Ops that index with integer arrays: gather, scatter, and the range check that makes both safe."""
 
 import math
 from collections.abc import Sequence
@@ -11,20 +11,25 @@ from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast
-from wengert.ops.cotangents import Parts
+from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.elementwise import minimum
 from wengert.ops.linear import filled, full_mask, zeros_like
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
 
-_LARGEST = 2**63 - 1
-_MANY = 1 << 13
+_INT64_MAX = 2**63 - 1
+_MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Check(Op):
-    """Passes on integers from `low` to `high`. For another it raises `error`, with the number in place of `{}`."""
+    """The identity on integers, which raises unless all of them lie from `low` to `high`, inclusive.
+
+    Attributes:
+        error: The class of the exception.
+        message: Its text, in which `{}` stands for the offending number.
+    """
 
     low: int
     high: int
@@ -39,6 +44,7 @@ class Check(Op):
         return self(where(is_active, args[0], self.low))
 
     def verify(self, least: int, greatest: int) -> None:
+        """Raise unless the operand's minimum `least` and maximum `greatest` are in range."""
         if least < self.low or greatest > self.high:
             raise self.error(self.message.format(least if least < self.low else greatest))
 
@@ -56,20 +62,27 @@ class Check(Op):
 
 
 def checked(x: Value, low: int, high: int | None, error: type[Exception], message: str) -> Value:
-    """The integers `x` as int64, once they are known to be in range."""
+    """Return the integers `x` as int64, raising `error` unless they lie from `low` to `high` (None for no limit)."""
     if x.dtype.kind == "u" and x.dtype.itemsize == 8:
-        x = minimum(x, _LARGEST)  # the cast would make the largest negative
-    return Check(low, _LARGEST if high is None else high, error, message)(cast(x, int64))
+        x = minimum(x, _INT64_MAX)  # the cast to int64 would turn larger numbers negative
+    return Check(low, _INT64_MAX if high is None else high, error, message)(cast(x, int64))
 
 
 def refuse(is_wrong: Value, error: type[Exception], message: str) -> Value:
-    """Raises if any element is true or not 0. Returns zeros: add them to what must wait for the check."""
+    """Raise `error` if any element of `is_wrong` is nonzero. In a compiled program, the check happens when it runs.
+
+    Returns int64 zeros. Add them to a value to make that value depend on the check.
+    """
     return checked(is_wrong, 0, 0, error, message)
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Gather(Op):
-    """`x[i, j, ...]` for the arguments `x` and `count` indices, which broadcast, are checked, and may be negative."""
+    """Computes `x[i, j, ...]` from the operand `x` followed by `count` integer arrays.
+
+    The indices broadcast together and may be negative. The caller has checked that they are in range. The result has
+    the shape of the indices, followed by the axes of `x` that are not indexed.
+    """
 
     count: int
     uses_mask = True
@@ -90,19 +103,23 @@ class Gather(Op):
         return self(tangents[0], *args[1:])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Picks(shape, saved[1:-1], g)
+        return GatherCotangent(shape, saved[1:-1], g)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Picks(shape, saved[1:-1], g)
+        return GatherCotangent(shape, saved[1:-1], g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        lanes, *indices = _batch_indices(args[1:], batched[1:], args[batched.index(True)].shape[0])
-        return gather(args[0], [lanes, *indices] if batched[0] else indices)
+        batch_index, *indices = _batch_indices(args[1:], batched[1:], args[batched.index(True)].shape[0])
+        return gather(args[0], [batch_index, *indices] if batched[0] else indices)
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Scatter(Op):
-    """`x[i, j, ...] = parts` for the arguments `x`, `parts` and `count` indices. Of repeated writes the last wins."""
+    """A copy of `x` after `x[i, j, ...] = updates`. The operands are `x`, `updates` and `count` integer arrays.
+
+    The indices are as in `Gather`, and `updates` has the shape of that op's result. If an index repeats, the last
+    update wins.
+    """
 
     count: int
     uses_mask = True
@@ -112,10 +129,11 @@ class Scatter(Op):
         self.write(result, args[1], args[2:])
         return result
 
-    def write(self, target: np.ndarray, parts: np.ndarray, indices: Sequence[np.ndarray]) -> None:
-        # NumPy walks indices in memory order, which for flat ones is the order that decides who is last.
+    def write(self, target: np.ndarray, updates: np.ndarray, indices: Sequence[np.ndarray]) -> None:
+        """Apply the `updates` to `target` in place."""
+        # NumPy visits indices in memory order. Flattening them makes that row-major, which decides the last update.
         flat = tuple(i.ravel() for i in np.broadcast_arrays(*indices))
-        target[flat] = parts.reshape(flat[0].shape + target.shape[self.count :])
+        target[flat] = updates.reshape(flat[0].shape + target.shape[self.count :])
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
@@ -124,35 +142,40 @@ class Scatter(Op):
         return tuple(range(2, 2 + self.count)) if index < 2 else None
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        return self(*[zeros_like(x) if t is None else t for x, t in zip(args[:2], tangents, strict=False)], *args[2:])
+        dx, d_updates = (zeros_like(x) if t is None else t for x, t in zip(args[:2], tangents, strict=False))
+        return self(dx, d_updates, *args[2:])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return self.vjp_masked(index, MaskedCotangent(g, filled((), True, bool_)), saved, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        indices, rest = saved[2:-1], g.value.shape[self.count :]
-        places = broadcast_shapes("index", *[i.shape for i in indices])
+        indices = saved[2:-1]
+        slice_shape = g.value.shape[self.count :]
+        index_shape = broadcast_shapes("index", *[i.shape for i in indices])
         if index == 0:
             return MaskedCotangent(
-                *[self(x, filled(places + rest, 0, x.dtype), *indices) for x in (g.value, full_mask(g))]
+                *[self(x, filled(index_shape + slice_shape, 0, x.dtype), *indices) for x in (g.value, full_mask(g))]
             )
-        turns = np.arange(math.prod(places), dtype=int64).reshape(places)
-        last = gather(self(filled(g.value.shape[: self.count], -1, int64), turns, *indices), indices)
-        won = reshape(last <= turns, places + (1,) * len(rest)) & gather(full_mask(g), indices)
-        return MaskedCotangent(where(won, gather(g.value, indices), 0), won)
+        # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
+        update_numbers = np.arange(math.prod(index_shape), dtype=int64).reshape(index_shape)
+        last_update = gather(self(filled(g.value.shape[: self.count], -1, int64), update_numbers, *indices), indices)
+        survives = reshape(last_update <= update_numbers, index_shape + (1,) * len(slice_shape)) & gather(
+            full_mask(g), indices
+        )
+        return MaskedCotangent(where(survives, gather(g.value, indices), 0), survives)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        x, parts = as_batches(args, batched)[:2]
-        return type(self)(self.count + 1)(x, parts, *_batch_indices(args[2:], batched[2:], x.shape[0]))
+        x, updates = as_batches(args, batched)[:2]
+        return type(self)(self.count + 1)(x, updates, *_batch_indices(args[2:], batched[2:], x.shape[0]))
 
 
 class ScatterAdd(Scatter):
-    """`x[i, j, ...] += parts`, where repeated positions add up."""
+    """Like `Scatter`, but adds the updates to `x`. Updates with the same index all count."""
 
     __slots__ = ()
 
-    def write(self, target: np.ndarray, parts: np.ndarray, indices: Sequence[np.ndarray]) -> None:
-        np.add.at(target, tuple(indices), parts)
+    def write(self, target: np.ndarray, updates: np.ndarray, indices: Sequence[np.ndarray]) -> None:
+        np.add.at(target, tuple(indices), updates)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return gather(g, saved[2:-1]) if index else g
@@ -161,34 +184,41 @@ class ScatterAdd(Scatter):
         return MaskedCotangent(gather(g.value, saved[2:-1]), gather(full_mask(g), saved[2:-1])) if index else g
 
 
-class Picks(Parts[Sequence[Value]]):
-    """The cotangent of an array that was gathered from. All its parts go into one scatter."""
+class GatherCotangent(PiecewiseCotangent[Sequence[Value]]):
+    """The deferred cotangent of an array that was gathered from. Each key holds the index arrays of one gather."""
 
     def assemble(self, parts: list[Value]) -> Value:
+        """Add up the parts with one scatter for all gathers that have the same number of index arrays."""
         total: Value = filled(self.shape, 0, parts[0].dtype)
-        for count in sorted(set(map(len, self.places))):
-            group = [(part, *place) for place, part in zip(self.places, parts, strict=True) if len(place) == count]
-            if len(group) > 1:
-                flat = [_flattened(*member) for member in group]
-                group = [tuple(concat(column, 0) for column in zip(*flat, strict=True))]
-            total = scatter_add(total, group[0][0], group[0][1:])
+        for count in sorted(set(map(len, self.keys))):
+            group = [(part, *key) for key, part in zip(self.keys, parts, strict=True) if len(key) == count]
+            if len(group) == 1:
+                updates, *indices = group[0]
+            else:
+                flat = [_flatten_updates(*member) for member in group]
+                updates, *indices = [concat(arrays, 0) for arrays in zip(*flat, strict=True)]
+            total = scatter_add(total, updates, indices)
         return total
 
 
-def _flattened(part: Value, *indices: Value) -> list[Value]:
-    places = broadcast_shapes("index", *[i.shape for i in indices])
-    size = math.prod(places)
+def _flatten_updates(updates: Value, *indices: Value) -> list[Value]:
+    """Return `updates` and `indices` with the axes of the broadcast indices flattened into one."""
+    index_shape = broadcast_shapes("index", *[i.shape for i in indices])
+    size = math.prod(index_shape)
     return [
-        reshape(part, (size, *part.shape[len(places) :])),
-        *[reshape(broadcast(i, places), (size,)) for i in indices],
+        reshape(updates, (size, *updates.shape[len(index_shape) :])),
+        *[reshape(broadcast(i, index_shape), (size,)) for i in indices],
     ]
 
 
-def scatter_add(x: Value, parts: Value, indices: Sequence[Value]) -> Value:
-    """In a wider dtype where so many parts might meet in one place that the total would stop growing."""
-    is_long = math.prod(broadcast_shapes("index", *[i.shape for i in indices])) > _MANY
+def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
+    """Return `x` with `updates` added at `indices`.
+
+    Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
+    """
+    is_long = math.prod(broadcast_shapes("index", *[i.shape for i in indices])) > _MANY_UPDATES
     dtype = accumulation_dtype(x.dtype) if is_long else compute_dtype(x.dtype)
-    return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(parts, dtype), *indices), x.dtype)
+    return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
 
 def gather(x: Value, indices: Sequence[Value]) -> Value:
@@ -196,7 +226,7 @@ def gather(x: Value, indices: Sequence[Value]) -> Value:
 
 
 def _batch_indices(indices: Sequence[Value], batched: Sequence[bool], size: int) -> list[Value]:
-    """The number of each lane, then the indices, all broadcasting with the batch first."""
+    """Return an index for the batch axis followed by `indices`, reshaped to broadcast with the batch axis first."""
     ndim = max(i.ndim - is_batch for i, is_batch in zip(indices, batched, strict=True))
     padded = [pad_batch(i, ndim) if is_batch else i for i, is_batch in zip(indices, batched, strict=True)]
     return [pad_batch(np.arange(size, dtype=int64), ndim), *padded]

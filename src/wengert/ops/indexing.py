@@ -1,4 +1,4 @@
-"""NumPy's indexing in terms of slices and gathers, for reading and for writing."""
+"""NumPy's indexing, for reading and for writing, built from slices, gathers and scatters."""
 
 import operator
 from collections.abc import Sequence
@@ -18,48 +18,59 @@ from wengert.ops.linear import filled
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import inverse, moved, reshape, transpose
-from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_index, whole
+from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_numpy_index, whole
 
 
 class Selection:
-    """The elements that an index picks out of an array of a known shape.
+    """The elements that a NumPy index selects from an array of a known shape.
 
-    It takes a window, adds the new axes, and gathers along those axes that the index has arrays for.
+    Reading takes three steps: slice out `window`, reshape to insert the new axes, and gather along the axes that are
+    indexed by arrays.
+
+    Attributes:
+        window: The positions that the slices and integers of the index take along each axis.
+        spread: The shape after slicing and inserting the new axes.
+        axes: The axes of that shape that are indexed by arrays.
+        indices: The integer array for each of `axes`. Masks have been converted to integers.
+        shape: The shape of the result.
+        is_basic: Whether all `indices` are scalars, possibly traced, so that the result can be a view.
+        gather_order: If there are `indices`, the permutation that moves `axes` to the front for the gather.
+        result_order: If there are `indices`, the permutation that puts the gather's axes in NumPy's order.
     """
 
     def __init__(self, shape: Shape, index: Sequence[object]) -> None:
         window: list[int | range] = []
-        spread: list[int] = []  # the window's shape with the new axes
+        expanded_shape: list[int] = []
         self.axes: list[int] = []
         self.indices: list[Value] = []
-        items = _spelled_out(shape, index)
-        any_array = any(isinstance(item, np.ndarray | Tracer | _Flag) for item in items)
-        # As in NumPy, arrays that together pick nothing may hold any positions.
-        picks_none = any_array and any(map(_is_empty, items))
+        items = _expand_index(shape, index)
+        any_array = any(isinstance(item, np.ndarray | Tracer | _BoolIndex) for item in items)
+        # As in NumPy, index arrays are not checked for range if together they select nothing.
+        selects_nothing = any_array and any(map(_is_empty, items))
         for item in items:
             axis = len(window)
             if item is None:
-                spread.append(1)
+                expanded_shape.append(1)
             elif isinstance(item, slice):
-                window.append(run := _run(item, shape[axis]))
-                spread.append(len(run))
-            elif isinstance(item, _Flag):
-                self.axes.append(len(spread))
-                self.indices.append(np.zeros(int(item.picks), np.int64))
-                spread.append(1)
+                positions = _slice_to_range(item, shape[axis])
+                window.append(positions)
+                expanded_shape.append(len(positions))
+            elif isinstance(item, _BoolIndex):
+                self.axes.append(len(expanded_shape))
+                self.indices.append(np.zeros(int(item.is_true), np.int64))
+                expanded_shape.append(1)
             elif isinstance(item, int) and not any_array:
-                window.append(_position(item, shape, axis))
+                window.append(_checked_int(item, shape, axis))
             elif isinstance(item, int | np.ndarray | Tracer):
                 window.append(range(shape[axis]))
-                self.axes.append(len(spread))
-                if picks_none and not isinstance(item, int) and item.ndim:
+                self.axes.append(len(expanded_shape))
+                if selects_nothing and not isinstance(item, int) and item.ndim:
                     self.indices.append(np.zeros(item.shape, np.int64))
                 else:
-                    self.indices.append(_positions(item, shape, axis))
-                spread.append(shape[axis])
+                    self.indices.append(_checked_indices(item, shape, axis))
+                expanded_shape.append(shape[axis])
         self.window: Window = tuple(window)
-        self.spread = self.shape = tuple(spread)
-        # An index of single positions, even traced ones, picks a part that can be a live view.
+        self.spread = self.shape = tuple(expanded_shape)
         self.is_basic = not any(i.ndim for i in self.indices)
         if self.indices:
             self._plan_gather(items)
@@ -67,71 +78,92 @@ class Selection:
             raise IndexError(f"index: it needs {count} axes, and the limit is {MAX_AXES}")
 
     def _plan_gather(self, items: Sequence[object]) -> None:
+        """Set the permutations around the gather, and the shape of its result."""
         try:
-            places = broadcast_shapes("index", *[i.shape for i in self.indices])
+            index_shape = broadcast_shapes("index", *[i.shape for i in self.indices])
         except ValueError as error:
             raise IndexError(*error.args) from None
-        rest = tuple(size for axis, size in enumerate(self.spread) if axis not in self.axes)
-        # NumPy leaves the picked axes in place only if nothing, not even an empty `...`, stands between them.
-        turns = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer | _Flag)]
-        start = self.axes[0] if turns[-1] - turns[0] < len(turns) else 0
-        self.before = moved(len(self.spread), self.axes, range(len(self.axes)))
-        self.after = moved(len(places + rest), range(len(places)), range(start, start + len(places)))
-        self.shape = rest[:start] + places + rest[start:]
+        other_sizes = tuple(size for axis, size in enumerate(self.spread) if axis not in self.axes)
+        # NumPy leaves the axes of advanced indices in place only if nothing, not even an empty `...`, stands between
+        # those indices. Otherwise they come first.
+        advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer | _BoolIndex)]
+        are_adjacent = advanced[-1] - advanced[0] < len(advanced)
+        start = self.axes[0] if are_adjacent else 0
+        self.gather_order = moved(len(self.spread), self.axes, range(len(self.axes)))
+        self.result_order = moved(
+            len(index_shape + other_sizes), range(len(index_shape)), range(start, start + len(index_shape))
+        )
+        self.shape = other_sizes[:start] + index_shape + other_sizes[start:]
 
-    def _windowed(self, x: Value) -> Value:
-        is_all = self.indices and self.window == whole(x.shape)
-        return reshape(x if is_all else Slice(self.window)(x), self.spread)
+    def _slice_and_expand(self, x: Value) -> Value:
+        skips_slice = self.indices and self.window == whole(x.shape)
+        return reshape(x if skips_slice else Slice(self.window)(x), self.spread)
 
     def get(self, x: Value) -> Value:
-        part = self._windowed(x)
-        return transpose(gather(transpose(part, self.before), self.indices), self.after) if self.indices else part
+        """Return `x[index]`."""
+        part = self._slice_and_expand(x)
+        return (
+            transpose(gather(transpose(part, self.gather_order), self.indices), self.result_order)
+            if self.indices
+            else part
+        )
 
     def put(self, x: Value, part: Value) -> Value:
-        """`x` with `part`, which has the selection's shape, in its place."""
+        """Return a copy of `x` after `x[index] = part`. `part` has the selection's shape."""
         if self.indices:
-            target = transpose(self._windowed(x), self.before)
-            target = Scatter(len(self.indices))(target, transpose(part, inverse(self.after)), *self.indices)
-            part = transpose(target, inverse(self.before))
+            target = transpose(self._slice_and_expand(x), self.gather_order)
+            target = Scatter(len(self.indices))(target, transpose(part, inverse(self.result_order)), *self.indices)
+            part = transpose(target, inverse(self.gather_order))
         part = reshape(part, shape_of(self.window))
         return reshape(part, x.shape) if self.window == whole(x.shape) else Update(self.window)(x, part)
 
     def put_in_place(self, x: np.ndarray, part: np.ndarray) -> bool:
-        """Overwrite the selection in an array that nothing else holds, unless an index is traced."""
+        """Do `x[index] = part` in place and return True, or return False if an index is traced.
+
+        The caller must be the only holder of `x`.
+        """
         indices = [i for i in self.indices if not isinstance(i, Tracer)]
         if len(indices) < len(self.indices):
             return False
-        target = x[(*to_index(self.window), ...)].reshape(self.spread)  # only adds axes, so it is a view
+        # The reshape only inserts axes, so `target` is a view of `x`.
+        target = x[(*to_numpy_index(self.window), ...)].reshape(self.spread)
         if indices:
-            Scatter(len(indices)).write(target.transpose(self.before), part.transpose(inverse(self.after)), indices)
+            Scatter(len(indices)).write(
+                target.transpose(self.gather_order), part.transpose(inverse(self.result_order)), indices
+            )
         else:
             target[...] = part
         return True
 
 
 def selection(shape: Shape, index: Sequence[object]) -> Selection:
-    """A loop mostly takes the same slices again, so those are remembered."""
+    """Return the `Selection` of `index` in `shape`. Plain integers and slices are cached, since loops repeat them."""
     key: list[int | tuple[int | None, ...]] = []
     for part in index:
         if type(part) is int:
             key.append(part)
-        elif type(part) is slice and _PLAIN.issuperset(map(type, ends := (part.start, part.stop, part.step))):
-            key.append(ends)
+        elif type(part) is slice and _CACHEABLE_BOUNDS.issuperset(
+            map(type, bounds := (part.start, part.stop, part.step))
+        ):
+            key.append(bounds)
         else:
             return Selection(shape, index)
-    return _sliced(shape, *key)
+    return _cached_selection(shape, *key)
 
 
-_PLAIN = frozenset([int, type(None)])
+_CACHEABLE_BOUNDS = frozenset([int, type(None)])
 
 
 @lru_cache(1024)
-def _sliced(shape: Shape, *parts: int | tuple[int | None, ...]) -> Selection:
+def _cached_selection(shape: Shape, *parts: int | tuple[int | None, ...]) -> Selection:
     return Selection(shape, [slice(*part) if isinstance(part, tuple) else part for part in parts])
 
 
 class Masking:
-    """Writes the same part wherever a traced mask holds, which needs no size that depends on values."""
+    """The target of `x[mask] = part`, where `mask` is traced and `part` is the same for every selected position.
+
+    It uses `where`, so no shape depends on the number of selected positions.
+    """
 
     def __init__(self, shape: Shape, mask: Tracer) -> None:
         _check_mask(mask.shape, shape, 0)
@@ -146,7 +178,10 @@ class Masking:
 
 
 def true_positions(mask: Value, caller: str) -> list[Value]:
-    """NumPy's `nonzero`. Of a traced mask, only the count is observed."""
+    """Return the indices of the true elements of `mask` along each axis, like NumPy's `nonzero`.
+
+    If `mask` is traced, only the number of true elements has to be concrete.
+    """
     if not isinstance(mask, Tracer):
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
@@ -157,61 +192,67 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
         raise TypeError(
             f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
         ) from None
-    # The positions that are not wanted all land on one spare element.
-    found = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, ranks - 1, count))
-    found = slice_axis(found, 0, 0, count)
+    # Each true element writes its index at its rank. All false elements write to one extra slot, which is cut off.
+    flat_indices = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, ranks - 1, count))
+    flat_indices = slice_axis(flat_indices, 0, 0, count)
     strides = row_major_strides(mask.shape)
-    return [remainder(floor_divide(found, stride), size) for stride, size in zip(strides, mask.shape, strict=True)]
+    return [
+        remainder(floor_divide(flat_indices, stride), size) for stride, size in zip(strides, mask.shape, strict=True)
+    ]
 
 
-def _check_mask(mask: Shape, shape: Shape, axis: int) -> None:
-    # As in NumPy, an axis of a mask that is empty fits any.
-    if len(mask) > len(shape) - axis or any(
-        size not in (0, wanted) for size, wanted in zip(mask, shape[axis:], strict=False)
-    ):
-        raise IndexError(f"index: a mask of shape {mask} does not fit axis {axis} of shape {shape}")
+def _check_mask(mask_shape: Shape, shape: Shape, axis: int) -> None:
+    # As in NumPy, an empty axis of the mask matches an axis of any size.
+    sizes_match = all(size in (0, expected) for size, expected in zip(mask_shape, shape[axis:], strict=False))
+    if len(mask_shape) > len(shape) - axis or not sizes_match:
+        raise IndexError(f"index: a mask of shape {mask_shape} does not fit axis {axis} of shape {shape}")
 
 
-class _Flag(NamedTuple):
-    """A bool as an index: it adds an axis, and picks its one position or none."""
+class _BoolIndex(NamedTuple):
+    """A scalar bool in an index. It adds an axis, of size 1 if it is true and of size 0 otherwise."""
 
-    picks: bool
+    is_true: bool
 
 
 def _is_empty(item: object) -> bool:
-    return not item.picks if isinstance(item, _Flag) else isinstance(item, np.ndarray | Tracer) and not item.size
+    return not item.is_true if isinstance(item, _BoolIndex) else isinstance(item, np.ndarray | Tracer) and not item.size
 
 
-def _spelled_out(shape: Shape, index: Sequence[object]) -> list[object]:
-    """The index with masks as positions and every axis named. A `...` that stood in it stays as a separator."""
-    items = [_item(item) for item in index]
-    used = sum(_axes_used(item) for item in items)
-    dots = [n for n, item in enumerate(items) if item is Ellipsis]
-    if len(dots) > 1:
+def _expand_index(shape: Shape, index: Sequence[object]) -> list[object]:
+    """Return `index` with masks converted to integer arrays, and with a full slice for each axis that it omits.
+
+    An ellipsis stays in the list although it then stands for no axis, because it separates advanced indices.
+    """
+    items = [_normalize_item(item) for item in index]
+    axes_used = sum(_axes_used(item) for item in items)
+    ellipses = [n for n, item in enumerate(items) if item is Ellipsis]
+    if len(ellipses) > 1:
         raise IndexError("index: only one `...` is allowed")
-    if used > len(shape):
-        raise IndexError(f"index: {used} indices are too many for shape {shape}")
-    at = dots[0] if dots else len(items)
-    items[at:at] = [slice(None)] * (len(shape) - used)
-    spelled: list[object] = []
+    if axes_used > len(shape):
+        raise IndexError(f"index: {axes_used} indices are too many for shape {shape}")
+    insert_at = ellipses[0] if ellipses else len(items)
+    items[insert_at:insert_at] = [slice(None)] * (len(shape) - axes_used)
+    expanded: list[object] = []
     axis = 0
     for item in items:
         if isinstance(item, np.ndarray | Tracer) and item.dtype.kind == "b":
             _check_mask(item.shape, shape, axis)
-            spelled += true_positions(item, "index") if item.ndim else [_Flag(bool(concretize(item)))]
+            expanded += true_positions(item, "index") if item.ndim else [_BoolIndex(bool(concretize(item)))]
         else:
-            spelled.append(item)
+            expanded.append(item)
         axis += _axes_used(item)
-    return spelled
+    return expanded
 
 
 def _axes_used(item: object) -> int:
+    """Return the number of axes of the indexed array that `item` consumes."""
     if isinstance(item, np.ndarray | Tracer) and item.dtype.kind == "b":
         return item.ndim
     return item is not None and item is not Ellipsis
 
 
-def _item(item: object) -> object:
+def _normalize_item(item: object) -> object:
+    """Return one item of an index as an int, a slice, None, an ellipsis or an array, or raise `IndexError`."""
     if type(item) in (int, slice) or item is None or item is Ellipsis:
         return item
     if isinstance(item, np.ndarray | np.generic | Tracer | bool):
@@ -226,31 +267,37 @@ def _item(item: object) -> object:
     raise IndexError(f"index: use integers, slices, None, `...` or arrays, not {type(item).__name__} {item!r}")
 
 
-def _run(part: slice, size: int) -> range:
+def _slice_to_range(part: slice, size: int) -> range:
+    """Return the positions that the slice `part` takes from an axis of `size`.
+
+    A range of fewer than two positions always gets step 1, so that such ranges have one form.
+    """
     try:
-        run = range(size)[part]
+        positions = range(size)[part]
     except (TypeError, ValueError):
-        for end in (part.start, part.stop, part.step):
-            is_array = isinstance(end, np.ndarray) and (end.ndim or end.dtype.kind not in "iu")
-            if is_array or not isinstance(end, SupportsIndex | None):
-                raise TypeError(f"index: a slice takes integers or None, not {end!r:.80}; use // or int()") from None
+        for bound in (part.start, part.stop, part.step):
+            is_array = isinstance(bound, np.ndarray) and (bound.ndim or bound.dtype.kind not in "iu")
+            if is_array or not isinstance(bound, SupportsIndex | None):
+                raise TypeError(f"index: a slice takes integers or None, not {bound!r:.80}; use // or int()") from None
         if part.step is not None and operator.index(part.step) == 0:
             raise ValueError("index: the step of a slice must not be zero; leave it out for a step of 1") from None
-        raise  # a tensor has said why it is no integer
-    return run if len(run) > 1 else range(run.start, run.start + 1) if run else range(0)
+        raise  # the bound is a tensor, whose own error says why it is not an integer
+    if len(positions) > 1:
+        return positions
+    return range(positions.start, positions.start + 1) if positions else range(0)
 
 
-def _out_of_range(shape: Shape, axis: int) -> str:
+def _out_of_range_message(shape: Shape, axis: int) -> str:
     return f"index: {{}} is out of range for axis {axis} of shape {shape}"
 
 
-def _position(index: int, shape: Shape, axis: int) -> int:
+def _checked_int(index: int, shape: Shape, axis: int) -> int:
     if not -shape[axis] <= index < shape[axis]:
-        raise IndexError(_out_of_range(shape, axis).format(index))
+        raise IndexError(_out_of_range_message(shape, axis).format(index))
     return index % shape[axis]
 
 
-def _positions(index: int | Value, shape: Shape, axis: int) -> Value:
+def _checked_indices(index: int | Value, shape: Shape, axis: int) -> Value:
     if isinstance(index, int):
-        return np.asarray(_position(index, shape, axis), np.int64)
-    return checked(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range(shape, axis))
+        return np.asarray(_checked_int(index, shape, axis), np.int64)
+    return checked(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range_message(shape, axis))

@@ -1,4 +1,8 @@
-"""The pseudo-inverse and least squares. Their tangents form no matrix that is square in the longer side."""
+"""The pseudo-inverse and linear least squares.
+
+For an m x n matrix, the jvp rules order their products so that they never form a square matrix of the larger size. In
+them, `p` is the pseudo-inverse of `a`, and `da` is the tangent of `a`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +12,22 @@ import numpy as np
 from wengert.core.values import ArrayType, Value
 from wengert.ops import lapack
 from wengert.ops.contraction import adjoint
-from wengert.ops.decompositions import Factorisation, Tangents
+from wengert.ops.decompositions import Factorization, Tangents
 from wengert.ops.elementwise import logical_or
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_column, as_row, epsilon, largest, nan_unless, product
+from wengert.ops.matrices import as_column, as_row, epsilon, largest, matmul_chain, nan_unless
 from wengert.ops.pointwise import where
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class PInv(Factorisation):
-    """The pseudo-inverse of the first argument, and its rank as a float, which is NaN after a failure.
+class PInv(Factorization):
+    """The pseudo-inverse `(..., n, m)` of a matrix `(..., m, n)`, and its rank `(...)`.
 
-    The second argument is the relative size below which a singular value is 0. If the op `balances`, these are the
-    singular values after scaling the columns to one size.
+    The second operand, of shape `(...)`, is a relative tolerance: singular values up to that multiple of the largest
+    count as zero. The rank is a float, so that it can be NaN after a failure.
+
+    Attributes:
+        balances: Whether the columns are scaled to the same norm before the tolerance is applied.
     """
 
     balances: bool = False
@@ -34,36 +41,43 @@ class PInv(Factorisation):
         *stack, m, n = args[0].shape
         return [ArrayType((*stack, n, m), args[0].dtype), args[1]]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        a, p, rank, da = args[0], results[0], as_row(as_column(results[1])), given[0]
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        a, da = args[0], tangents[0]
+        p = results[0]
+        rank = as_row(as_column(results[1]))
         if da is None:
             return [None, None]
         if a.shape[-2] < a.shape[-1]:
-            return [adjoint(_tall_tangent(adjoint(a), adjoint(p), rank, adjoint(da))), None]
-        return [_tall_tangent(a, p, rank, da), None]
+            return [adjoint(_tall_pinv_tangent(adjoint(a), adjoint(p), rank, adjoint(da))), None]
+        return [_tall_pinv_tangent(a, p, rank, da), None]
 
 
-def _tall_tangent(a: Value, p: Value, rank: Value, da: Value) -> Value:
-    (m, n), growth = a.shape[-2:], product(p, da)
-    left, right = product(p, adjoint(p), adjoint(da)), product(adjoint(growth), p)
-    # At full rank a projection vanishes, and computing it would only magnify rounding.
-    left = where(rank < m, left - product(left, a, p), 0)
-    right = where(rank < n, right - product(p, a, right), 0)
-    return nan_unless(_has_constant_rank(a, p, rank), left + right - product(growth, p))
+def _tall_pinv_tangent(a: Value, p: Value, rank: Value, da: Value) -> Value:
+    """Return the tangent of the pseudo-inverse of a matrix that has at least as many rows as columns."""
+    m, n = a.shape[-2:]
+    p_da = matmul_chain(p, da)
+    left = matmul_chain(p, adjoint(p), adjoint(da))
+    right = matmul_chain(adjoint(p_da), p)
+    # At full rank, the projection onto the null space is exactly zero. Computing it would only amplify rounding errors.
+    left = where(rank < m, left - matmul_chain(left, a, p), 0)
+    right = where(rank < n, right - matmul_chain(p, a, right), 0)
+    return nan_unless(_has_constant_rank(a, p, rank), left + right - matmul_chain(p_da, p))
 
 
 def _has_constant_rank(a: Value, p: Value, rank: Value) -> Value:
-    """The formulas for the tangents do not hold if more than rounding was cut off."""
+    """Return whether the tolerance cut off nothing but rounding errors, which the formulas for the tangents assume."""
     m, n = a.shape[-2:]
-    kept = product(a, p, a) if m < n else product(a, product(p, a))
-    return logical_or(rank >= min(m, n), largest(a - kept) <= epsilon(a) ** 0.5 * largest(a))
+    truncated = matmul_chain(a, p, a) if m < n else matmul_chain(a, matmul_chain(p, a))
+    return logical_or(rank >= min(m, n), largest(a - truncated) <= epsilon(a) ** 0.5 * largest(a))
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class LeastSquares(Factorisation):
-    """From `a`, `b` and the tolerance of `PInv` to `x = pinv(a) @ b`, the residuals `b - a @ x`, and the rank.
+class LeastSquares(Factorization):
+    """Solves `a @ x = b` in the least squares sense.
 
-    Both products cancel, so they are part of the routine, where they run in double precision.
+    The operands are `a` of shape `(..., m, n)`, `b` of shape `(..., m, k)` and a tolerance. The results are `x =
+    pinv(a) @ b`, the residuals `b - a @ x` and the rank. The tolerance, the rank and `balances` are as in `PInv`. Both
+    products suffer from cancellation, so they are part of this op, which computes in double precision.
     """
 
     balances: bool
@@ -78,16 +92,23 @@ class LeastSquares(Factorisation):
         a, b, rtol = args
         return [ArrayType((*b.shape[:-2], a.shape[-1], b.shape[-1]), b.dtype), b, rtol]
 
-    def tangents(self, args: Sequence[Value], results: Sequence[Value], given: Tangents) -> list[Value | None]:
-        (a, b, rtol), (x, residuals, _), (da, db, _) = args, results, given
+    def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
+        a, b, rtol = args
+        x, residuals, _ = results
+        da, db, _ = tangents
         p, ranks = PInv(self.balances)(a, rtol)
-        change = zeros_like(b) if db is None else db
+        residual_change = zeros_like(b) if db is None else db  # the tangent of `b - a @ x` with `x` held fixed
         if da is None:
-            dx = product(p, change)
+            dx = matmul_chain(p, residual_change)
         else:
-            (m, n), rank, change = a.shape[-2:], as_row(as_column(ranks)), change - product(da, x)
-            tilt = where(rank < m, product(adjoint(p), product(adjoint(da), residuals)), 0)
-            turn = product(adjoint(da), product(adjoint(p), x))
-            dx = product(p, change + tilt) + where(rank < n, turn - product(p, product(a, turn)), 0)
+            m, n = a.shape[-2:]
+            rank = as_row(as_column(ranks))
+            residual_change = residual_change - matmul_chain(da, x)
+            # The column space of `a` rotates, which matters only if `b` does not lie in it.
+            column_term = where(rank < m, matmul_chain(adjoint(p), matmul_chain(adjoint(da), residuals)), 0)
+            # The row space rotates too, which moves the least-norm solution if `a` has a null space.
+            row_term = matmul_chain(adjoint(da), matmul_chain(adjoint(p), x))
+            dx = matmul_chain(p, residual_change + column_term)
+            dx = dx + where(rank < n, row_term - matmul_chain(p, matmul_chain(a, row_term)), 0)
             dx = nan_unless(_has_constant_rank(a, p, rank), dx)
-        return [dx, change - product(a, dx), None]
+        return [dx, residual_change - matmul_chain(a, dx), None]

@@ -1,4 +1,4 @@
-"""The family of linear ops, which state their transpose and get both derivative modes."""
+"""The base class of linear ops, which define a transpose and get their jvp and vjp from it."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from wengert.core.values import Value
 
 
 def filled(shape: Shape, number: object, dtype: np.dtype) -> np.ndarray:
-    """An array of one repeated number that takes no memory."""
+    """Return an array of `shape` filled with `number`. Its strides are zero, so it stores only one element."""
     return np.ndarray(shape, dtype, np.array(number, dtype), strides=(0,) * len(shape))
 
 
@@ -19,13 +19,16 @@ def zeros_like(x: Value) -> np.ndarray:
 
 
 class Linear(Op):
-    """An op that is linear in all its arguments together."""
+    """An op that is jointly linear in all its operands."""
 
     __slots__ = ()
     uses_mask = True
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        """The adjoint for argument `index`. It also takes a mask, on which adding means "or"."""
+        """Apply the op's transpose to `g`, giving the cotangent of operand `index`, which has `shape`.
+
+        This is also called on the bool mask of a `MaskedCotangent`, for which addition is a logical or.
+        """
         raise NotImplementedError
 
     def vjp_reads(self, index: int) -> tuple[int, ...] | None:
@@ -42,5 +45,5 @@ class Linear(Op):
 
 
 def full_mask(g: MaskedCotangent) -> Value:
-    """The mask of `g` in the shape of its value."""
+    """Return the mask of `g`, broadcast to the shape of its value."""
     return g.mask if g.mask.shape == g.value.shape else g.mask | filled(g.value.shape, False, g.mask.dtype)

@@ -1,4 +1,4 @@
-"""Small operations on stacks of matrices, in which the rules of linear algebra are written."""
+"""Helpers on stacks of matrices, for writing the derivative rules of the linear algebra ops."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -21,9 +21,10 @@ from wengert.ops.slicing import slice_axis
 
 
 class MaskedMatmul(Matmul):
-    """A matrix product that keeps unselected rows and columns out of its gradients.
+    """A matrix product whose vjp ignores the rows and columns of the result that are masked out.
 
-    Tangents are written with it, so that a vector or a matrix that has no derivative spoils nothing unless it is used.
+    The jvp rules use it, and reverse mode transposes them. So an eigenvector or a matrix whose derivative is NaN
+    affects a gradient only if the user's code uses that vector or matrix.
     """
 
     __slots__ = ()
@@ -35,25 +36,25 @@ class MaskedMatmul(Matmul):
         return restricted(dense(self.vjp(index, g.value, [other, other], shape)), used[index])
 
 
-def product(*factors: Value) -> Value:
-    """Of stacks with the same leading axes, from left to right."""
+def matmul_chain(*factors: Value) -> Value:
+    """Multiply stacks of matrices with equal leading axes, from left to right, using `MaskedMatmul`."""
     return reduce(MaskedMatmul(), factors)
 
 
 def selected(g: MaskedCotangent, *axes: int) -> Value:
-    """Whether any element along `axes`, which count from the end and are kept, was selected."""
+    """Return whether the mask of `g` is set anywhere along the negative `axes`, which are kept with size 1."""
     return Sum(tuple(g.value.ndim + axis for axis in axes), keepdims=True)(full_mask(g))
 
 
 def offsets(a: Value) -> np.ndarray:
-    """For each element of a matrix, how far above the diagonal it lies."""
+    """Return, for each position in the last two axes of `a`, its column index minus its row index."""
     rows, columns = a.shape[-2:]
-    above: np.ndarray = np.arange(columns, dtype=int64) - np.arange(rows, dtype=int64)[:, None]
-    return above
+    offset: np.ndarray = np.arange(columns, dtype=int64) - np.arange(rows, dtype=int64)[:, None]
+    return offset
 
 
 def diagonal(a: Value) -> Value:
-    """Of square matrices."""
+    """Return the diagonal of each square matrix: `(..., n, n)` gives `(..., n)`."""
     return Sum((a.ndim - 1,))(where(offsets(a) == 0, a, 0))
 
 
@@ -73,7 +74,8 @@ def rows(a: Value, start: int, stop: int | None = None) -> Value:
     return slice_axis(a, a.ndim - 2, start, a.shape[-2] if stop is None else stop)
 
 
-def summed(a: Value) -> Value:
+def matrix_sum(a: Value) -> Value:
+    """Return the sum of the elements of each matrix."""
     return Sum((a.ndim - 2, a.ndim - 1))(a)
 
 
@@ -82,31 +84,37 @@ def magnitude(x: Value) -> Value:
 
 
 def largest(a: Value) -> Value:
-    """The greatest modulus in each matrix, as a constant with the matrix's axes."""
-    sizes, axes = magnitude(ew.stop_gradient(a)), (a.ndim - 2, a.ndim - 1)
-    return (Max if a.shape[-1] * a.shape[-2] else Sum)(axes, keepdims=True)(sizes)
+    """Return the largest magnitude in each matrix, with shape `(..., 1, 1)` and no derivative. It is 0 if empty."""
+    reduction = Max if a.shape[-1] * a.shape[-2] else Sum
+    return reduction((a.ndim - 2, a.ndim - 1), keepdims=True)(magnitude(ew.stop_gradient(a)))
 
 
 def epsilon(a: Value) -> float:
     return float(float_info(a.dtype).eps)
 
 
-def noise(a: Value) -> float:
-    """The relative error of a factorisation. NumPy does those of float32 in float64, and only rounds them."""
+def factorization_error(a: Value) -> float:
+    """Return the relative rounding error to expect in a factorization of `a`.
+
+    It is fewer epsilons for float32, because NumPy factorizes float32 matrices in float64 and rounds only the result.
+    """
     return epsilon(a) * (16 if epsilon(a) < 1e-10 else 2)
 
 
 def nan_unless(condition: Value, x: Value) -> Value:
-    """Marks tangents that do not exist. It multiplies, because a selection would give reverse mode a silent 0."""
+    """Return `x` where `condition` holds and NaN elsewhere, to mark tangents that do not exist.
+
+    This multiplies by NaN, because selecting with `where` would silently give a gradient of 0 in reverse mode.
+    """
     return x * where(condition, np.ones((), x.dtype), np.nan)
 
 
 def safe_reciprocal(x: Value, scale: Value) -> Value:
-    """NaN where `x` is only the rounding error of numbers of the size `scale`. Dividing by that would give noise."""
-    return 1 / where(magnitude(x) > noise(x) * scale, x, np.nan)
+    """Return `1 / x`, or NaN where `x` is within the rounding error of numbers of size `scale`."""
+    return 1 / where(magnitude(x) > factorization_error(x) * scale, x, np.nan)
 
 
 def inverse_gaps(values: Value) -> Value:
-    """`1 / (values[j] - values[i])` at `[i, j]`, and 0 on the diagonal."""
+    """Return the matrix with `1 / (values[j] - values[i])` at `[i, j]`: 0 on the diagonal, NaN for repeated values."""
     gaps = as_row(values) - as_column(values)
     return where(offsets(gaps) == 0, 0, safe_reciprocal(gaps, largest(as_row(values))))

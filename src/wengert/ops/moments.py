@@ -1,4 +1,4 @@
-"""Means, variances and standard deviations. A result that fits the dtype is finite, whatever the sums on the way."""
+"""Means, variances and standard deviations. A result that fits its dtype is finite even if a plain sum overflows."""
 
 import math
 from collections.abc import Sequence
@@ -18,17 +18,20 @@ from wengert.ops.shaping import reshape
 from wengert.ops.slicing import Slice
 
 
-def divided_sum(x: Value, add: Sum, count: Value) -> Value:
-    """The sum of a real `x` over the number of its terms. Where the sum overflows, one of smaller terms stands in."""
-    scale, largest = 0.5 ** add.count(x.shape).bit_length(), float(float_info(x.dtype).max)
-    plain, scaled = add(x), add(ew.multiply(x, scale))
-    fits = ew.isfinite(plain)
-    mean = ew.divide(where(fits, plain, scaled), where(fits, count, ew.multiply(count, scale)))
-    return where(ew.isinf(mean) & ew.isfinite(scaled), ew.copysign(largest, scaled), mean)  # rounded up to infinity
+def divided_sum(x: Value, sum_op: Sum, count: Value) -> Value:
+    """Return `sum_op(x) / count` for a real `x`. Where the sum overflows, the terms are scaled down first."""
+    scale = 0.5 ** sum_op.count(x.shape).bit_length()
+    plain_sum = sum_op(x)
+    scaled_sum = sum_op(ew.multiply(x, scale))
+    fits = ew.isfinite(plain_sum)
+    mean = ew.divide(where(fits, plain_sum, scaled_sum), where(fits, count, ew.multiply(count, scale)))
+    # The mean of finite numbers is finite, but the division may still round it up to infinity.
+    largest = float(float_info(x.dtype).max)
+    return where(ew.isinf(mean) & ew.isfinite(scaled_sum), ew.copysign(largest, scaled_sum), mean)
 
 
 class Mean(Reduction, Linear):
-    """Of real numbers."""
+    """The mean of a real operand over `axes`."""
 
     __slots__ = ()
 
@@ -43,7 +46,7 @@ class Mean(Reduction, Linear):
         return divided_sum(x, Sum(self.axes, self.keepdims), constant(self.count(x.shape), x.dtype))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        """As a plain sum, whose sparsity pattern is known."""
+        """Use a plain `Sum`, because `sparse_jacobian` knows the sparsity pattern of that op."""
         assert tangents[0] is not None
         return ew.divide(Sum(self.axes, self.keepdims)(tangents[0]), self.count(args[0].shape))
 
@@ -53,69 +56,87 @@ class Mean(Reduction, Linear):
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Spread(SmoothReduction):
-    """A function of the squared distances from the mean, whose sum is divided by `freedom`. The axes are not empty."""
+class Dispersion(SmoothReduction):
+    """The base class of the variance and the standard deviation over `axes`, which must not be empty.
 
-    freedom: float = 1.0
+    Attributes:
+        degrees_of_freedom: The divisor of the sum of squared deviations: the number of elements minus the correction.
+    """
+
+    degrees_of_freedom: float = 1.0
 
     def infer(self, *args: ArrayType) -> ArrayType:
         shape, dtype = Reduction.infer(self, *args)
         return ArrayType(shape, real_of(dtype))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        (x,), info = args, float_info(args[0].dtype)
+        (x,) = args
+        info = float_info(x.dtype)
         variance = np.asarray(self._variance(parts_of(x)))
-        is_in_range = np.all((variance >= info.tiny / info.eps) & (variance <= info.max))
-        return np.asarray(self.rescaled(variance, np.ones((), variance.dtype)) if is_in_range else self.expand(x))
+        if np.all((variance >= info.tiny / info.eps) & (variance <= info.max)):
+            return np.asarray(self.from_scaled_variance(variance, np.ones((), variance.dtype)))
+        return np.asarray(self.expand(x))  # the squares may have underflowed or overflowed, so scale first
 
     def expand(self, *args: Value) -> Value:
         parts = parts_of(args[0])
         scale = safe_scale(parts, self.axes)
         variance = self._variance([ew.multiply(part, scale) for part in parts])
-        return self.rescaled(variance, reshape(scale, variance.shape))
+        return self.from_scaled_variance(variance, reshape(scale, variance.shape))
 
-    def rescaled(self, variance: Value, scale: Value) -> Value:
-        """The result, from the `variance` of the argument times `scale`."""
+    def from_scaled_variance(self, variance: Value, scale: Value) -> Value:
+        """Return the op's result for an operand `x`, given the `variance` of `x * scale`."""
         raise NotImplementedError
 
     def _variance(self, parts: Sequence[Value]) -> Value:
-        """The first element is subtracted before the mean is taken, so that a large offset adds no rounding error."""
-        shape, squares = parts[0].shape, []
+        """Return the variance of an array, given as its real and imaginary `parts` or as one real part.
+
+        The first element is subtracted before the mean is taken, so that a large common offset adds no rounding error.
+        """
+        shape = parts[0].shape
+        squares = []
         first = Slice(tuple(map(range, self.kept_shape(shape))))
         for x in parts:
             shifted = ew.subtract(x, first(x))
             mean = ew.divide(Sum(self.axes, keepdims=True)(shifted), self.count(shape))
             squares.append(Sum(self.axes, self.keepdims)(ew.square(ew.subtract(shifted, mean))))
-        return ew.divide(sum(squares[1:], squares[0]), self.freedom)
+        return ew.divide(sum(squares[1:], squares[0]), self.degrees_of_freedom)
 
-    def half_distances(self, x: Value) -> Value:
-        """From the mean. Half of any distance fits the dtype. The second mean is the rounding error of the first."""
-        mean, half = Mean(self.axes, keepdims=True), ew.multiply(x, 0.5)
+    def half_deviations(self, x: Value) -> Value:
+        """Return `(x - mean(x)) / 2`, which cannot overflow as the whole difference can.
+
+        The mean is subtracted twice. The second time removes the rounding error of the first.
+        """
+        mean = Mean(self.axes, keepdims=True)
+        half = ew.multiply(x, 0.5)
         rough = ew.subtract(half, ew.stop_gradient(mean(half)))
         return ew.subtract(rough, mean(rough))
 
 
-class Variance(Spread):
+class Variance(Dispersion):
+    """The variance over `axes`. It is real even for a complex operand."""
+
     __slots__ = ()
 
-    def rescaled(self, variance: Value, scale: Value) -> Value:
+    def from_scaled_variance(self, variance: Value, scale: Value) -> Value:
         return ew.divide(ew.divide(variance, scale), scale)
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def gradient(self, x: Value, result: Value) -> Value:
-        return by_part(lambda part: ew.divide(self.half_distances(part), self.freedom / 4), x)
+        return by_part(lambda part: ew.divide(self.half_deviations(part), self.degrees_of_freedom / 4), x)
 
 
-class StandardDeviation(Spread):
-    """Its derivative is 0 where all elements are equal."""
+class StandardDeviation(Dispersion):
+    """The standard deviation over `axes`. Its derivative is 0 where all elements are equal."""
 
     __slots__ = ()
 
-    def rescaled(self, variance: Value, scale: Value) -> Value:
+    def from_scaled_variance(self, variance: Value, scale: Value) -> Value:
         return ew.divide(ew.sqrt(variance), scale)
 
     def gradient(self, x: Value, result: Value) -> Value:
-        size = reshape(result, self.kept_shape(x.shape))
-        return by_part(lambda part: ew.divide(ew.cosine(self.half_distances(part), size), self.freedom / 2), x)
+        std = reshape(result, self.kept_shape(x.shape))
+        return by_part(
+            lambda part: ew.divide(ew.cosine(self.half_deviations(part), std), self.degrees_of_freedom / 2), x
+        )

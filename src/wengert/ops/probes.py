@@ -1,4 +1,4 @@
-"""Fixed directions without a pattern, along which a check can test a whole array at once."""
+"""Deterministic pseudo-random vectors, with which a check can test a whole array along one direction."""
 
 from wengert.core.dtypes import DType, int32, uint32
 from wengert.core.shapes import Shape
@@ -8,11 +8,12 @@ from wengert.ops.ordering import Count
 from wengert.ops.pointwise import cast, where
 
 
-def probe(shape: Shape, dtype: DType, beside: Value) -> Value:
-    """Floats of either sign and of magnitude 1 to 2, each a hash of its position.
+def probe(shape: Shape, dtype: DType, anchor: Value) -> Value:
+    """Return floats of either sign with magnitudes from 1 to 2, each a hash of its position.
 
-    `beside` ties them to its trace, so that they are computed rather than stored as constants.
+    The values of `anchor` are not used. If it is a tracer, the floats are computed inside its program instead of being
+    stored there as a large constant.
     """
-    mixed = multiply(cast(Count(shape)(beside), uint32) + 1, 0x9E3779B1)
-    fraction = multiply(cast(cast(multiply(mixed ^ (mixed >> 15), 0x85EBCA6B), int32), dtype), 2.0**-31)
+    hashed = multiply(cast(Count(shape)(anchor), uint32) + 1, 0x9E3779B1)
+    fraction = multiply(cast(cast(multiply(hashed ^ (hashed >> 15), 0x85EBCA6B), int32), dtype), 2.0**-31)
     return where(fraction < 0, fraction - 1, fraction + 1)

@@ -1,4 +1,4 @@
-"""Ops that rearrange elements: reshape and transpose, and what NumPy builds from the two."""
+"""`Reshape` and `Transpose`, and helpers that compute shapes and permutations for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from wengert.ops.linear import Linear
 
 @dataclass(slots=True, unsafe_hash=True)
 class Reshape(Linear):
+    """Gives the elements of its operand, in row-major order, the new `shape`, which has no -1."""
+
     shape: Shape
     makes_view = True
 
@@ -31,6 +33,8 @@ class Reshape(Linear):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Transpose(Linear):
+    """Permutes the axes of its operand: axis `i` of the result is axis `axes[i]` of the operand."""
+
     axes: tuple[int, ...]
     makes_view = True
 
@@ -60,16 +64,18 @@ def transpose(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    """Return the permutation that undoes `axes`."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def swap_last(x: Value) -> Value:
+    """Swap the last two axes of `x`."""
     n = x.ndim
     return Transpose((*range(n - 2), n - 1, n - 2))(x)
 
 
 def moved(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tuple[int, ...]:
-    """The permutation that takes each source axis to its destination and keeps the others in order."""
+    """Return the permutation that moves each source axis to its destination and keeps the other axes in order."""
     order = [axis for axis in range(ndim) if axis not in sources]
     for destination, source in sorted(zip(destinations, sources, strict=True)):
         order.insert(destination, source)
@@ -77,6 +83,7 @@ def moved(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tup
 
 
 def to_end(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
+    """Return the permutation that moves `axes` to the end."""
     return moved(ndim, axes, range(ndim - len(axes), ndim))
 
 
@@ -85,11 +92,15 @@ def moveaxis(x: Value, source: int, destination: int) -> Value:
 
 
 def pad_batch(x: Value, ndim: int) -> Value:
-    """A batch whose examples have `ndim` axes, the new ones first, so that they broadcast as single examples do."""
+    """Insert axes of size 1 after the batch axis, until each batch element has `ndim` axes.
+
+    The batch then broadcasts against other operands as a single batch element would.
+    """
     return reshape(x, (x.shape[0], *[1] * (ndim + 1 - x.ndim), *x.shape[1:]))
 
 
 def permutation(axes: object, ndim: int, caller: str) -> tuple[int, ...]:
+    """Return the user's `axes` as non-negative integers, or raise unless they are a permutation of `ndim` axes."""
     order = as_axes(axes, ndim, caller, "axes")
     if len(order) != ndim:
         raise ValueError(f"{caller}: axes {axes} must name each of the {ndim} axes once")
@@ -97,6 +108,7 @@ def permutation(axes: object, ndim: int, caller: str) -> tuple[int, ...]:
 
 
 def squeezed(shape: Shape, axis: object) -> Shape:
+    """Return `shape` without the axes in `axis`, or without all axes of size 1 if `axis` is None."""
     axes = [i for i, size in enumerate(shape) if size == 1] if axis is None else as_axes(axis, len(shape), "squeeze")
     if any(shape[i] != 1 for i in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {shape} must have size 1; index the axis to drop it")
@@ -104,6 +116,8 @@ def squeezed(shape: Shape, axis: object) -> Shape:
 
 
 def expanded(shape: Shape, axis: object, caller: str) -> Shape:
+    """Return `shape` with axes of size 1 inserted at the positions in `axis`, as `expand_dims` does."""
     ndim = len(shape) + len(as_ints(axis, caller, "axis"))
-    axes, sizes = as_axes(axis, ndim, caller), iter(shape)
+    axes = as_axes(axis, ndim, caller)
+    sizes = iter(shape)
     return tuple(1 if i in axes else next(sizes) for i in range(ndim))

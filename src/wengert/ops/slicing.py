@@ -1,4 +1,4 @@
-"""Ops on windows that are known when tracing: read one, overwrite one, and put arrays together from them."""
+"""Ops that read, overwrite or assemble slices whose positions are known at trace time."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,23 +13,27 @@ from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches
-from wengert.ops.cotangents import Parts
+from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.linear import Linear, filled
 
-# For each axis, the positions that are taken. An integer takes one and drops the axis.
+# A window is a static slice of an array. For each axis it has a range of positions, or an integer, which takes one
+# position and drops the axis.
 Window: TypeAlias = tuple[int | range, ...]
 
 
 def whole(shape: Shape) -> tuple[range, ...]:
+    """Return the window that covers all of an array of `shape`."""
     return tuple(map(range, shape))
 
 
 def shape_of(window: Window) -> Shape:
+    """Return the shape of the slice that `window` takes."""
     return tuple([len(part) for part in window if isinstance(part, range)])
 
 
 @lru_cache(1024)
-def to_index(window: Window) -> tuple[int | slice, ...]:
+def to_numpy_index(window: Window) -> tuple[int | slice, ...]:
+    """Return `window` as a NumPy index."""
     return tuple([part if isinstance(part, int) else _to_slice(part) for part in window])
 
 
@@ -37,35 +41,37 @@ def _to_slice(part: range) -> slice:
     return slice(part.start, None if part.stop < 0 else part.stop, part.step) if part else slice(0)
 
 
-def _show(window: Window) -> str:
+def _format_window(window: Window) -> str:
     def show(part: int | slice) -> str:
         if isinstance(part, int):
             return str(part)
         step = "" if part.step in (1, None) else f":{part.step}"
         return f"{part.start or 0}:{'' if part.stop is None else part.stop}{step}"
 
-    return f"[{', '.join(map(show, to_index(window)))}]"
+    return f"[{', '.join(map(show, to_numpy_index(window)))}]"
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Slice(Linear):
+    """Reads `window` of its operand."""
+
     window: Window
     makes_view = True
 
     def describe(self) -> str:
-        return f"slice{_show(self.window)}"
+        return f"slice{_format_window(self.window)}"
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        return args[0][to_index(self.window)]
+        return args[0][to_numpy_index(self.window)]
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return ArrayType(shape_of(self.window), args[0].dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Patches(shape, self.window, g)
+        return SliceCotangent(shape, self.window, g)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return Patches(shape, self.window, g)
+        return SliceCotangent(shape, self.window, g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         (x,) = args
@@ -74,22 +80,28 @@ class Slice(Linear):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Assemble(Linear):
-    """Zeros of `shape`, with each argument added to its window. Where the windows tile it, they are simply written."""
+    """An array of zeros of `shape`, with each operand added to its window. Concatenation and padding use it.
+
+    Attributes:
+        windows: The window of each operand.
+        tiles: Whether the windows cover every element exactly once, so that the operands can be copied instead of
+            added.
+    """
 
     shape: Shape
     windows: tuple[Window, ...]
     tiles: bool
 
     def describe(self) -> str:
-        return "assemble" + "".join(map(_show, self.windows))
+        return "assemble" + "".join(map(_format_window, self.windows))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         result = (np.empty if self.tiles else np.zeros)(self.shape, args[0].dtype)
         for window, part in zip(self.windows, args, strict=True):
             if self.tiles:
-                result[to_index(window)] = part
+                result[to_numpy_index(window)] = part
             else:
-                result[to_index(window)] += part
+                result[to_numpy_index(window)] += part
         return result
 
     def infer(self, *args: ArrayType) -> ArrayType:
@@ -106,16 +118,16 @@ class Assemble(Linear):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Update(Linear):
-    """The first argument, with the second in place of its window."""
+    """A copy of the first operand, with `window` overwritten by the second, which has the window's shape."""
 
     window: Window
 
     def describe(self) -> str:
-        return f"update{_show(self.window)}"
+        return f"update{_format_window(self.window)}"
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         result = np.array(args[0], order="C")
-        result[to_index(self.window)] = args[1]
+        result[to_numpy_index(self.window)] = args[1]
         return result
 
     def infer(self, *args: ArrayType) -> ArrayType:
@@ -125,7 +137,7 @@ class Update(Linear):
         return Slice(self.window)(g) if index else self(g, filled(shape_of(self.window), 0, g.dtype))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if index:
+        if index == 1:
             return self.transpose(index, g, shape)
         return self.vjp_masked(index, MaskedCotangent(g, filled(shape, True, bool_)), saved, shape)
 
@@ -134,27 +146,30 @@ class Update(Linear):
         return Update((range(x.shape[0]), *self.window))(x, part)
 
 
-class Patches(Parts[Window]):
-    """The cotangent of an array that was sliced."""
+class SliceCotangent(PiecewiseCotangent[Window]):
+    """The deferred cotangent of an array that was sliced. Each key is the window of one slice."""
 
     def assemble(self, parts: list[Value]) -> Value:
-        return Assemble(self.shape, tuple(self.places), self.covers())(*parts)
+        return Assemble(self.shape, tuple(self.keys), self.covers_all())(*parts)
 
-    def covers(self) -> bool:
-        places = tuple(self.places)
-        return places == (whole(self.shape),) or cut_axis(places, self.shape) is not None
+    def covers_all(self) -> bool:
+        windows = tuple(self.keys)
+        return windows == (whole(self.shape),) or cut_axis(windows, self.shape) is not None
 
 
 @lru_cache(256)
 def cut_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
-    """The axis that the windows cut into adjacent runs, if there is one and they take all of the others."""
-    runs = list(map(as_runs, windows))
-    cut = {axis for window in runs for axis, part in enumerate(window) if part != range(shape[axis])}
-    if len(cut) != 1:
-        return 0 if shape and not cut and len(windows) == 1 else None
-    (axis,) = cut
+    """Return the axis along which `windows` split an array of `shape` into adjacent pieces, as in a concatenation.
+
+    Return None unless the windows cover that axis exactly once and take the whole of every other axis.
+    """
+    ranges = list(map(as_runs, windows))
+    cut_axes = {axis for window in ranges for axis, part in enumerate(window) if part != range(shape[axis])}
+    if len(cut_axes) != 1:
+        return 0 if shape and not cut_axes and len(windows) == 1 else None
+    (axis,) = cut_axes
     end = 0
-    for part in sorted((window[axis] for window in runs), key=lambda part: part.start):
+    for part in sorted((window[axis] for window in ranges), key=lambda part: part.start):
         if part != range(end, end + len(part)):
             return None
         end += len(part)
@@ -162,11 +177,12 @@ def cut_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
 
 
 def as_runs(window: Window) -> tuple[range, ...]:
-    """The same elements, with no axis dropped."""
+    """Return `window` with each integer replaced by a range of length 1, so that no axis is dropped."""
     return tuple(range(part, part + 1) if isinstance(part, int) else part for part in window)
 
 
 def along(shape: Shape, axis: int, part: int | range) -> Window:
+    """Return the window that takes `part` of `axis`, and the whole of every other axis of `shape`."""
     return (*whole(shape[:axis]), part, *whole(shape[axis + 1 :]))
 
 
@@ -181,7 +197,8 @@ def flip(x: Value, axis: int) -> Value:
 def concat(parts: Sequence[Value], axis: int) -> Value:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
-    return Assemble(shape, tuple(along(shape, axis, range(*run)) for run in itertools.pairwise(ends)), True)(*parts)
+    windows = tuple(along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(ends))
+    return Assemble(shape, windows, True)(*parts)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:

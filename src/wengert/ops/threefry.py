@@ -10,52 +10,58 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
-def _block(first: Expr, second: Expr, high: Expr, low: Expr) -> tuple[Expr, Expr]:
-    keys = (first, second, first ^ second ^ _PARITY)
+def _encrypt_block(key0: Expr, key1: Expr, counter_high: Expr, counter_low: Expr) -> tuple[Expr, Expr]:
+    """Encrypt a 64-bit counter with a 64-bit key. The arguments and both results are uint32 words."""
+    keys = (key0, key1, key0 ^ key1 ^ _PARITY)
     # Shared constants keep the expression small enough for the compiler to fuse it with its consumers.
     shifts = [(literal(n, uint32), literal(32 - n, uint32)) for n in _ROTATIONS]
-    a, b = high + first, low + second
-    for turn in range(20):
-        left, right = shifts[turn % 8]
+    a, b = counter_high + key0, counter_low + key1
+    for round_index in range(20):
+        left, right = shifts[round_index % 8]
         a = a + b
         b = ((b << left) | (b >> right)) ^ a
-        if turn % 4 == 3:
-            n = turn // 4 + 1
+        if round_index % 4 == 3:
+            n = round_index // 4 + 1
             a, b = a + keys[n % 3], b + (keys[(n + 1) % 3] + n)
     return a, b
 
 
-def _encrypt(dtype: DType, *words: Expr) -> Expr:
-    a, b = _block(*words)
+def _random_bits(dtype: DType, *words: Expr) -> Expr:
+    a, b = _encrypt_block(*words)
     return a ^ b if dtype == uint32 else (a.cast(uint64) << 32) | b.cast(uint64)
 
 
 @cache
 def threefry(dtype: DType) -> Elementwise:
-    """From the two words of a key and of a counter to the block as uint64, or its two words folded into a uint32."""
-    return Elementwise("threefry", None, takes=INTEGERS, gives=dtype, expression=partial(_encrypt, dtype))
+    """Return the op that maps the two words of a key and the two words of a counter to random bits of `dtype`.
+
+    A uint64 result is the whole encrypted block, and a uint32 result is the xor of its two words.
+    """
+    return Elementwise("threefry", None, takes=INTEGERS, gives=dtype, expression=partial(_random_bits, dtype))
 
 
-def _unit(dtype: DType, bits: Expr) -> Expr:
+def _bits_to_unit_float(dtype: DType, bits: Expr) -> Expr:
+    """Use the leading `bits` as the mantissa of a float in [1, 2), and subtract 1."""
     one = literal(1, dtype).bitcast(bits.dtype)
     return ((bits >> (8 * dtype.itemsize - float_info(dtype).nmant)) | one).bitcast(dtype) - 1
 
 
 @cache
 def unit_float(dtype: DType) -> Elementwise:
-    """From as many random bits as `dtype` has to a float in [0, 1): the leading bits become the mantissa."""
-    return Elementwise("unit_float", None, takes=INTEGERS, gives=dtype, expression=partial(_unit, dtype))
+    """Return the op that maps random bits, as wide as `dtype`, to a uniform float of `dtype` in [0, 1)."""
+    return Elementwise("unit_float", None, takes=INTEGERS, gives=dtype, expression=partial(_bits_to_unit_float, dtype))
 
 
-def _margin(p: Expr, *words: Expr) -> Expr:
-    """With 23 bits alone, an event whose probability is near 1e-7 or less would be drawn too often or never.
+def _margin_expression(p: Expr, *words: Expr) -> Expr:
+    """Return `p - u`, where `u` is a uniform float32 draw that is extended from 23 to 46 random bits.
 
-    The further bits are the half of the block that a 32-bit draw discards, so they cost no second encryption.
+    With 23 bits, an event with a probability near 1e-7 or less would be drawn too often or never. The extra bits are
+    the half of the block that a 32-bit draw discards, so they need no second encryption.
     """
-    a, b = _block(*words)
-    # The first difference is exact wherever the result is small enough for the further bits to count.
-    return p - _unit(float32, a ^ b) - _unit(float32, a) * float(float_info(float32).eps)
+    a, b = _encrypt_block(*words)
+    # The first subtraction is exact wherever its result is small enough for the extra bits to matter.
+    return p - _bits_to_unit_float(float32, a ^ b) - _bits_to_unit_float(float32, a) * float(float_info(float32).eps)
 
 
-# From a float32 `p` and the arguments of `threefry` to `p - u`, where `u` is the float32 draw, continued to 46 bits.
-unit_margin = Elementwise("unit_margin", None, takes=ALL, gives=float32, expression=_margin)
+# Takes a float32 probability `p` followed by the operands of `threefry`. The result is positive with probability `p`.
+unit_margin = Elementwise("unit_margin", None, takes=ALL, gives=float32, expression=_margin_expression)

@@ -1,4 +1,9 @@
-"""Whether a solver has found a root. The tests measure the unknowns, so the scale of the equations does not matter."""
+"""Checks whether a solver has found a root.
+
+The residual `f(x)` is compared with how much `f` changes when `x` moves by a small tolerance, so the test does not
+depend on the scale of the equations. It uses finite differences in a few pseudo-random directions (probes) instead of
+derivatives, so `f` may have kinks and no linear solve is needed.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,75 +17,99 @@ from wengert.ops.probes import probe
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
 
-_RELATIVE, _ABSOLUTE = 1.5e-3, 1.5e-5  # looser than any ordinary tolerance of a solver
-_CLOSE = 2e-4  # a relative error that passes where f is not linear, as at a double root, if no derivative is taken
-_BEND = 5e-3  # the share by which a Newton correction may change the slope of f
-_ROUNDINGS = 8  # epsilons by which the best possible solution may be off
-_PROBES = 4
-SAMPLES = 3  # of the rounding noise
-_MESSAGE = (
+# The tolerances for the unknowns, which are looser than any that a solver would ordinarily use.
+_RTOL = 1.5e-3
+_ATOL = 1.5e-5
+# The relative error that passes where `f` is far from linear, as at a double root, as long as no derivative is taken.
+_NONLINEAR_RTOL = 2e-4
+_MAX_SLOPE_CHANGE = 5e-3  # the fraction by which one more Newton step may change the derivative of `f`
+_ROUNDING_EPSILONS = 8  # the relative error, in epsilons, that even the best possible solution may have
+_PROBE_COUNT = 4
+NOISE_SAMPLES = 3  # how many times `f` is evaluated with injected rounding errors
+_NOT_CONVERGED = (
     "root: the solver has not converged, so its result is no root of f; give the solver more iterations, a tighter "
     "tolerance or a better x0"
 )
 
 
 class Accuracy(NamedTuple):
-    """For the stricter test that a derivative makes: an ill-conditioned system hides an error from the residual."""
+    """The data for the stricter convergence test that runs when a solution is differentiated.
 
-    residual: Tensor  # with 0 wherever rounding explains it
-    tolerance: Tensor  # for the error in the unknowns; 0 if correcting that error would change the Jacobian
+    In an ill-conditioned system a small residual can hide a large error in the unknowns. The derivative rules solve
+    linear systems anyway, so they can estimate that error.
 
-    def require(self, error: Tensor) -> None:
-        _refuse(abs(error.detach()) > self.tolerance)
-
-
-def checked(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Tensor], dtype: DType) -> Accuracy:
-    """Raises if an equation is off by more than moving `x` within the tolerance, or rounding to `dtype`, would explain.
-
-    `noisy` are values of `f(x)` with other rounding errors. Differences stand in for derivatives, so `f` may have
-    kinks, and the test needs no linear solve.
+    Attributes:
+        residual: `f(x)`, with 0 wherever rounding explains it.
+        tolerance: The largest acceptable error in the unknowns. It is 0 if correcting the error would noticeably
+            change the Jacobian.
     """
-    rounding, residual = _ROUNDINGS * float(float_info(dtype).eps), f(x)
-    relative, size = max(_RELATIVE, rounding), abs(x.astype(float64))
-    radius = relative * (size + 1e-3 * size.max()) + _ABSOLUTE
-    moves = wrap(probe((_PROBES, x.size), float64, to_value(x, "root"))) * radius
 
-    def change(move: Tensor) -> Tensor:
-        return f((x + move).astype(x.dtype)).astype(float64) - residual
+    residual: Tensor
+    tolerance: Tensor
 
-    reach, noise = _greatest([change(move) for move in moves]), _greatest([y - residual for y in noisy])
+    def check_error(self, error: Tensor) -> None:
+        """Raise if the estimated `error` of the unknowns exceeds the tolerance."""
+        _raise_if_any(abs(error.detach()) > self.tolerance)
+
+
+def check_converged(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Tensor], dtype: DType) -> Accuracy:
+    """Raise if a residual of `f(x)` is larger than rounding, or moving `x` within the tolerance, can explain.
+
+    Args:
+        f: Maps the flat vector of unknowns to the flat vector of residuals.
+        x: The solver's result.
+        noisy: Values of `f(x)` that were computed with injected rounding errors.
+        dtype: The least precise dtype among the unknowns and the residuals.
+    """
+    residual = f(x)
+    rounding = _ROUNDING_EPSILONS * float(float_info(dtype).eps)
+    rtol = max(_RTOL, rounding)
+    abs_x = abs(x.astype(float64))
+    radius = rtol * (abs_x + 1e-3 * abs_x.max()) + _ATOL  # the tolerance for each unknown
+    probes = wrap(probe((_PROBE_COUNT, x.size), float64, to_value(x, "root"))) * radius
+
+    def change_of_f(step: Tensor) -> Tensor:
+        return f((x + step).astype(x.dtype)).astype(float64) - residual
+
+    sensitivity = _max_magnitude([change_of_f(step) for step in probes])
+    noise = _max_magnitude([y - residual for y in noisy])
     error = abs(residual.astype(float64))
     error = ew.where(error <= noise, 0, error)
-    # The terms of an equation may cancel in every probe, and the more equations there are, the likelier that is.
-    is_far = (reach >= 0) & (error > reach * x.size ** (1 / _PROBES))
-    distance = ew.where(reach > 0, error / reach, 0).max()  # to the root, in radii
+    # The terms of an equation may happen to cancel in every probe. More equations make that likelier, so allow more.
+    is_far = (sensitivity >= 0) & (error > sensitivity * x.size ** (1 / _PROBE_COUNT))
+    distance = ew.where(sensitivity > 0, error / sensitivity, 0).max()  # to the root, as a multiple of `radius`
     # A step between that distance and the radius is long enough to rise above the noise, and short enough to be local.
-    is_bent = _is_bent(change, moves[:2] * ew.sqrt(distance), error, noise)
-    is_close = distance * radius.max() <= _CLOSE * size.max() + _ABSOLUTE
-    _refuse(is_far | (is_bent & ~is_close) | (~ew.isfinite(residual) & ew.isfinite(x).all()))
-    is_rounding = (error == 0) | (~is_bent & (error <= reach * (rounding / relative)))  # noise is only sampled
-    return Accuracy(ew.where(is_rounding, 0, residual), ew.where(is_bent, 0, 2 * (relative * size.max() + _ABSOLUTE)))
+    is_nonlinear = _is_nonlinear(change_of_f, probes[:2] * ew.sqrt(distance), error, noise)
+    is_close = distance * radius.max() <= _NONLINEAR_RTOL * abs_x.max() + _ATOL
+    is_undefined = ~ew.isfinite(residual) & ew.isfinite(x).all()
+    _raise_if_any(is_far | (is_nonlinear & ~is_close) | is_undefined)
+    # The few samples may underestimate the noise, so a residual that rounding `x` would explain also counts as zero.
+    is_rounding = (error == 0) | (~is_nonlinear & (error <= sensitivity * (rounding / rtol)))
+    tolerance = ew.where(is_nonlinear, 0, 2 * (rtol * abs_x.max() + _ATOL))
+    return Accuracy(ew.where(is_rounding, 0, residual), tolerance)
 
 
-def _is_bent(change: Callable[[Tensor], Tensor], moves: Tensor, error: Tensor, noise: Tensor) -> Tensor:
-    """Whether a Newton correction would change the slope of an equation: it does so by the share `f'' f / f'**2`.
+def _is_nonlinear(change_of_f: Callable[[Tensor], Tensor], steps: Tensor, error: Tensor, noise: Tensor) -> Tensor:
+    """Return whether one more Newton step would noticeably change the derivative of any equation.
 
-    The least of the one-sided second differences counts, since a kink nearby shows on one side only.
+    The relative change is `f'' f / f'**2`. The smallest one-sided second difference stands for `f''`, so that a nearby
+    kink, which shows on one side only, does not count as curvature.
     """
-    steps = [(change(move), change(2 * move)) for move in (*moves, *-moves)]
-    slope = _greatest([near for near, _ in steps])
-    bend = reduce(ew.minimum, [_magnitude(far - 2 * near) for near, far in steps]) - 2 * abs(noise)
-    return ((slope > 0) & (bend / slope * (error / slope) > _BEND * math.sqrt(error.size))).any()
+    changes = [(change_of_f(step), change_of_f(2 * step)) for step in (*steps, *-steps)]
+    slope = _max_magnitude([near for near, _ in changes])
+    curvature = reduce(ew.minimum, [_magnitude(far - 2 * near) for near, far in changes]) - 2 * abs(noise)
+    slope_change = curvature / slope * (error / slope)
+    return ((slope > 0) & (slope_change > _MAX_SLOPE_CHANGE * math.sqrt(error.size))).any()
 
 
-def _greatest(changes: Sequence[Tensor]) -> Tensor:
+def _max_magnitude(changes: Sequence[Tensor]) -> Tensor:
     return reduce(ew.maximum, map(_magnitude, changes))
 
 
 def _magnitude(change: Tensor) -> Tensor:
-    """Negative where a probe has left the domain of `f`."""
+    """Return `abs(change)`, or -1 where it is NaN because a probe has left the domain of `f`."""
     return ew.where(ew.isnan(change), -1, abs(change))
 
 
-def _refuse(is_wrong: Tensor) -> None:
-    refuse(to_value(is_wrong.any(), "root"), RuntimeError, _MESSAGE)
+def _raise_if_any(is_wrong: Tensor) -> None:
+    refuse(to_value(is_wrong.any(), "root"), RuntimeError, _NOT_CONVERGED)

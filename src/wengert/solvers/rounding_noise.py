@@ -1,4 +1,4 @@
-"""Runs a program with added rounding errors, which shows how much the real ones can change its results."""
+"""Runs a program with injected rounding errors, to estimate how much real rounding errors can change its results."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -18,48 +18,50 @@ from wengert.ops.linear import Linear
 from wengert.ops.pointwise import cast
 from wengert.ops.probes import probe
 
-_EPSILONS = 1.5  # the least relative change of a result; the greatest is four times that
+_EPSILONS = 1.5  # the smallest relative perturbation, in epsilons; the largest is four times as much
 
 
-def jittered(program: Program, seed: int, args: Sequence[Value]) -> list[Value]:
-    """Every float, given or computed, is changed in its last bits; but not inside a loop, which might never end."""
-    rng, exact = Random(seed), list[Value]()
+def run_with_noise(program: Program, seed: int, args: Sequence[Value]) -> list[Value]:
+    """Run `program` with the last bits of every float input and intermediate result perturbed.
 
-    def recorded(x: Value) -> Value:
+    Integers and bools keep the values of an unperturbed run, so that no index or comparison changes. The bodies of
+    loops are not perturbed, because a loop might then never end.
+    """
+    rng = Random(seed)
+    exact_values: list[Value] = []  # the integers and bools of the unperturbed run, in order
+
+    def record_exact(x: Value) -> Value:
         if kind(x.dtype) != "f":
-            exact.append(x)
+            exact_values.append(x)
         return x
 
     @cache
-    def pattern(shape: Shape, dtype: DType) -> Value:
+    def noise_pattern(shape: Shape, dtype: DType) -> Value:
         return probe(shape, dtype, args[0])
 
-    def perturbed(x: Value) -> Value:
-        if kind(x.dtype) != "f":  # an index or a comparison must not change
-            return exact.pop(0)
-        size, wide = (
-            rng.choice((-1, 1)) * rng.uniform(1, 2) * _EPSILONS * float(float_info(x.dtype).eps),
-            compute_dtype(x.dtype),
-        )
-        return cast(multiply(cast(x, wide), 1 + size * pattern(x.shape, wide)), x.dtype)
+    def perturb(x: Value) -> Value:
+        if kind(x.dtype) != "f":
+            return exact_values.pop(0)
+        scale = rng.choice((-1, 1)) * rng.uniform(1, 2) * _EPSILONS * float(float_info(x.dtype).eps)
+        dtype = compute_dtype(x.dtype)
+        return cast(multiply(cast(x, dtype), 1 + scale * noise_pattern(x.shape, dtype)), x.dtype)
 
-    def branch(inner: Program) -> Program:
-        return (
-            trace_to_program(partial(jittered, inner, seed), [var.type for var in inner.inputs])
-            if inner.inputs
-            else inner
-        )
+    def perturb_branch(branch: Program) -> Program:
+        if not branch.inputs:
+            return branch
+        return trace_to_program(partial(run_with_noise, branch, seed), [var.type for var in branch.inputs])
 
-    def replay(program: Program, args: Sequence[Value], altered: Callable[[Value], Value]) -> list[Value]:
+    def replay(program: Program, args: Sequence[Value], on_result: Callable[[Value], Value]) -> list[Value]:
         def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
             if isinstance(op, Call | Custom) and op.program is not None:
-                return replay(op.program, args, altered)
-            if isinstance(op, Branch) and altered is perturbed:
-                op = op.with_programs(branch)
+                return replay(op.program, args, on_result)
+            if isinstance(op, Branch) and on_result is perturb:
+                op = op.with_programs(perturb_branch)
             results = apply_op(op, args)
-            return results if isinstance(op, Linear) else list(map(altered, results))
+            # Linear ops only move or add their operands, which are perturbed already.
+            return results if isinstance(op, Linear) else list(map(on_result, results))
 
         return program.pruned(with_checks=False).replay(args, apply)
 
-    replay(program, args, recorded)
-    return replay(program, [perturbed(x) if kind(x.dtype) == "f" else x for x in args], perturbed)
+    replay(program, args, record_exact)
+    return replay(program, [perturb(x) if kind(x.dtype) == "f" else x for x in args], perturb)

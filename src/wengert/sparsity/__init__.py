@@ -1,1 +1,1 @@
-"""Sparse Jacobians: which entries can be other than zero, and how to get them from a few products."""
+"""Sparse Jacobians: finding which entries can be nonzero, and computing them from a few jvps and vjps."""

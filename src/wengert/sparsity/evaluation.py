@@ -1,4 +1,8 @@
-"""The compiled program that gives the entries of a sparse Jacobian."""
+"""Computes the entries of a sparse Jacobian with one compiled program.
+
+The program runs a jvp for each color of the columns and a vjp for each color of the rows, and gathers the nonzero
+entries from these products in CSR order. A seed is the tangent or cotangent that goes into one product.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import repeat as endlessly
+from itertools import repeat
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -27,150 +31,192 @@ from wengert.ops.pointwise import cast
 from wengert.ops.reductions import any_true
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
-from wengert.sparsity.colouring import colours, row_colours
-from wengert.sparsity.patterns import Fact, Finder, Known
+from wengert.sparsity.coloring import color_jacobian, color_rows
+from wengert.sparsity.patterns import AbstractValue, KnownArray, PatternFinder
 
-_BATCH = 16  # products at a time, which bounds the memory
-_FRACTION = 30  # bits of a slope
+_MAX_BATCH_SIZE = 16  # the number of products that run at once, which bounds the memory use
+_SLOPE_FRACTION_BITS = 30  # a slope is a fixed-point number
 
 
-def _forward(f: Program, values: list[Value]) -> list[Value]:
-    """The last value is the tangent of the first."""
+def _jvp(f: Program, values: list[Value]) -> list[Value]:
+    """Return the jvp of `f` with respect to its first input. `values` holds the inputs followed by the tangent."""
     *args, tangent = values
     return jvp_flat(f.replay, args, [tangent, *[None] * len(args[1:])], [True])[1]
 
 
-def _backward(f: Program, values: list[Value]) -> list[Value]:
+def _vjp(f: Program, values: list[Value]) -> list[Value]:
+    """Return the vjp of `f` with respect to its first input. `values` holds the inputs followed by the cotangent."""
     *args, cotangent = values
     return vjp_flat_dense(f.replay, args, [True, *[False] * len(args[1:])], [cotangent])
 
 
-def _narrowed(x: np.ndarray) -> np.ndarray:
+def _to_smallest_int(x: np.ndarray) -> np.ndarray:
     return x.astype(np.min_scalar_type(-int(abs(x).max(initial=0)) - 1))
 
 
-class Ramp:
-    """Integers as their distances from a straight line. Those of a banded matrix then take a byte each to read."""
+class CompressedIndices:
+    """An array of indices, stored as offsets from a straight line through 0 and the last index.
 
-    def __init__(self, x: np.ndarray) -> None:
-        self.slope = (int(x[-1]) << _FRACTION) // max(len(x) - 1, 1) if len(x) else 0
-        self.distances = _narrowed(x - (np.arange(len(x)) * self.slope >> _FRACTION))
+    The CSR indices of a banded matrix stay close to such a line, so each offset fits in a byte and is quick to read.
+    """
 
-    def restored(self, distances: Value) -> Value:
-        return cast(Count(distances.shape)(distances) * self.slope >> _FRACTION, int32) + cast(distances, int32)
+    def __init__(self, indices: np.ndarray) -> None:
+        count = len(indices)
+        self.slope = (int(indices[-1]) << _SLOPE_FRACTION_BITS) // max(count - 1, 1) if count else 0
+        line = (np.arange(count) * self.slope) >> _SLOPE_FRACTION_BITS
+        self.offsets = _to_smallest_int(indices - line)
+
+    def decompress(self, offsets: Value) -> Value:
+        """Return the int32 indices. `offsets` is the tracer that stands for `self.offsets` in the program."""
+        line = (Count(offsets.shape)(offsets) * self.slope) >> _SLOPE_FRACTION_BITS
+        return cast(line, int32) + cast(offsets, int32)
 
 
 class Entries:
-    """Of the Jacobian of a program's one output by its first input.
+    """Evaluates the sparse Jacobian of a program's only output with respect to its first input.
+
+    Args:
+        f: The program.
+        arrays: A value for each input. The pattern does not depend on the first, but may depend on the others.
 
     Attributes:
-        relied_on: The other inputs whose values have gone into the pattern, by position.
+        inputs_relied_on: A copy of each input whose value the pattern depends on, by position.
+        tables: The arrays that the compiled program takes after the inputs of `f`: the colors of the columns and of
+            the rows, the position of each entry among the products, and the offsets of the two CSR index arrays.
     """
 
     def __init__(self, f: Program, arrays: Sequence[np.ndarray]) -> None:
-        self.f, self.types = f, [var.type for var in f.inputs]
-        self.x, self.y = self.types[0], f.outputs[0].type
-        pattern, has_forward_mode = self._pattern(arrays)
+        self.f = f
+        self.input_types = [var.type for var in f.inputs]
+        self.x_type = self.input_types[0]
+        self.y_type = f.outputs[0].type
+        pattern, has_forward_mode = self._find_pattern(arrays)
         pattern.sort_indices()
-        self.colours = colours(pattern, has_forward_mode)
-        rows, columns = np.repeat(np.arange(self.y.size), np.diff(pattern.indptr)), pattern.indices
-        by_column, by_row = (x.astype(int64) for x in (self.colours.columns[columns], self.colours.rows[rows]))
-        forward = math.prod(_batches(self.colours.columns)) * self.y.size  # the products lie in one row, these first
-        places = np.where(by_row < 0, by_column * self.y.size + rows, forward + by_row * self.x.size + columns)
-        self.ramps = [Ramp(columns), Ramp(pattern.indptr)]
-        self.tables = [*map(_narrowed, (*self.colours, places)), *[ramp.distances for ramp in self.ramps]]
-        self.call = Call(trace_to_program(self._compute, [*self.types, *map(type_of, self.tables)]))
+        self.coloring = color_jacobian(pattern, has_forward_mode)
+        self.csr_indices = [CompressedIndices(pattern.indices), CompressedIndices(pattern.indptr)]
+        self.tables = [_to_smallest_int(x) for x in (*self.coloring, self._entry_positions(pattern))]
+        self.tables += [indices.offsets for indices in self.csr_indices]
+        self.call = Call(trace_to_program(self._compute, [*self.input_types, *map(type_of, self.tables)]))
 
-    def _pattern(self, arrays: Sequence[np.ndarray]) -> tuple[csr_array[np.bool_], bool]:
+    def _find_pattern(self, arrays: Sequence[np.ndarray]) -> tuple[csr_array[np.bool_], bool]:
+        """Return the sparsity pattern, and whether `f` has a forward mode. Also set `inputs_relied_on`."""
         try:
-            linear = trace_to_program(partial(_forward, self.f), [*self.types, self.x])
+            linear = trace_to_program(partial(_jvp, self.f), [*self.input_types, self.x_type])
             has_forward_mode = True
         except NoDerivativeError:
-            linear, has_forward_mode = trace_to_program(partial(_backward, self.f), [*self.types, self.y]), False
-        known: list[Fact] = [Known(x, frozenset([n]), x.dtype.kind in "fc") for n, x in enumerate(arrays)]
-        finder = Finder(set())
-        found = finder.pattern(linear.pruned(), [None, *known[1:], None], [*[False] * len(known), True])
-        self.relied_on = {n: arrays[n].copy() for n in finder.relied_on}
-        return found if has_forward_mode else csr_array(found.T), has_forward_mode
+            linear = trace_to_program(partial(_vjp, self.f), [*self.input_types, self.y_type])
+            has_forward_mode = False
+        known: list[AbstractValue] = [KnownArray(x, frozenset([n]), x.dtype.kind in "fc") for n, x in enumerate(arrays)]
+        args = [None, *known[1:], None]  # the point and the seed are unknown
+        is_linear = [*[False] * len(arrays), True]
+        finder = PatternFinder(set())
+        pattern = finder.pattern(linear.pruned(), args, is_linear)
+        self.inputs_relied_on = {n: arrays[n].copy() for n in finder.inputs_relied_on}
+        return pattern if has_forward_mode else csr_array(pattern.T), has_forward_mode
+
+    def _entry_positions(self, pattern: csr_array[np.bool_]) -> np.ndarray:
+        """Return the position of each entry in the flat concatenation of all jvps followed by all vjps."""
+        rows = np.repeat(np.arange(self.y_type.size), np.diff(pattern.indptr))
+        columns = pattern.indices
+        column_colors = self.coloring.columns[columns].astype(int64)
+        row_colors = self.coloring.rows[rows].astype(int64)
+        vjps_start = math.prod(_batch_layout(self.coloring.columns)) * self.y_type.size
+        in_jvps = column_colors * self.y_type.size + rows
+        in_vjps = vjps_start + row_colors * self.x_type.size + columns
+        positions: np.ndarray = np.where(row_colors < 0, in_jvps, in_vjps)
+        return positions
 
     def holds_for(self, arrays: Sequence[np.ndarray]) -> bool:
-        return all(np.array_equal(arrays[n], old, equal_nan=True) for n, old in self.relied_on.items())
+        """Return whether the pattern is still valid for these inputs."""
+        return all(np.array_equal(arrays[n], old, equal_nan=True) for n, old in self.inputs_relied_on.items())
 
     def _compute(self, values: list[Value]) -> list[Value]:
-        """The matrix gets index arrays of its own, since SciPy changes them in place. A kernel writes them fastest."""
-        args, (columns, rows, places), distances = split_list(values, len(self.types), 3)
-        dtype = compute_dtype(promote(self.x.dtype, self.y.dtype))
-        sides = (_forward, columns, self.colours.columns, self.x), (_backward, rows, self.colours.rows, self.y)
-        products = [
-            cast(_products(partial(mode, self.f), args, reshape(table, seed.shape), _batches(known), seed.dtype), dtype)
-            for mode, table, known, seed in sides
-            if (known >= 0).any()
-        ]
+        """Return whether any entry is NaN, and the three CSR arrays. This is the function that is compiled.
+
+        Each matrix needs index arrays of its own, because SciPy changes them in place. A kernel writes them fastest.
+        """
+        args, (column_colors, row_colors, positions), offsets = split_list(values, len(self.input_types), 3)
+        dtype = compute_dtype(promote(self.x_type.dtype, self.y_type.dtype))
+        products = []
+        for mode, traced_colors, colors, seed_type in (
+            (_jvp, column_colors, self.coloring.columns, self.x_type),
+            (_vjp, row_colors, self.coloring.rows, self.y_type),
+        ):
+            if (colors >= 0).any():
+                seed_colors = reshape(traced_colors, seed_type.shape)
+                flat = _products(partial(mode, self.f), args, seed_colors, _batch_layout(colors), seed_type.dtype)
+                products.append(cast(flat, dtype))
         if not products:
-            self.f.replay(args)  # for its guards
-        data = gather(concat(products, 0), [cast(places, int64)]) if products else np.zeros(0, dtype)
-        return [any_true(isnan(data), None, False), data, *map(Ramp.restored, self.ramps, distances)]
+            self.f.replay(args)  # the guards of `f` must run even if its Jacobian is all zeros
+        data = gather(concat(products, 0), [cast(positions, int64)]) if products else np.zeros(0, dtype)
+        has_nan = any_true(isnan(data), None, False)
+        return [has_nan, data, *map(CompressedIndices.decompress, self.csr_indices, offsets)]
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> csr_array[np.floating]:
-        has_nan, *parts = self.call(*arrays, *self.tables)
-        # SciPy would copy an array whose base is much longer, as a block of pooled bytes is.
-        data, columns, starts = (np.asarray(np.asarray(x).data) for x in parts)
-        found = csr_array((data, columns, starts), (self.y.size, self.x.size))
-        found.has_canonical_format = True
+        has_nan, *csr_arrays = self.call(*arrays, *self.tables)
+        # SciPy copies an array whose `base` is much longer than itself, as a block from the memory pool is. Going
+        # through a memoryview hides the base.
+        data, indices, indptr = (np.asarray(np.asarray(x).data) for x in csr_arrays)
+        jacobian = csr_array((data, indices, indptr), (self.y_type.size, self.x_type.size))
+        jacobian.has_canonical_format = True
         if has_nan:
             with suppress(NoDerivativeError):
-                self._mend(found, arrays)
-        return found
+                self._recompute_nans(jacobian, arrays)
+        return jacobian
 
-    def _mend(self, found: csr_array[np.floating], arrays: Sequence[np.ndarray]) -> None:
-        """A product multiplies an infinite entry by the zeros of its seed, which turns other entries into NaN.
+    def _recompute_nans(self, jacobian: csr_array[np.floating], arrays: Sequence[np.ndarray]) -> None:
+        """Compute the NaN entries of `jacobian` again, in place, with masked vjps.
 
-        Reverse mode with a mask leaves out what is not selected, so the rows that have a NaN are computed again that
-        way. Those whose value is itself NaN have no derivative to find.
+        A product multiplies an infinite entry by the zeros of its seed, which turns other entries into NaN. A masked
+        cotangent leaves out the rows that are not selected instead. Rows where `f` itself is NaN are left alone.
         """
-        rows = np.repeat(np.arange(self.y.size), np.diff(found.indptr))
+        rows = np.repeat(np.arange(self.y_type.size), np.diff(jacobian.indptr))
         is_defined = ~np.isnan(np.asarray(self.f.replay(arrays)[0])).ravel()
-        is_spoiled = np.isnan(found.data) & is_defined[rows]
-        spoiled, colour_of = np.unique(rows[is_spoiled]), np.full(self.y.size, -1)
-        pattern = csr_array(found[spoiled]).astype(np.bool_)  # its stored zeros stay entries
-        colour_of[spoiled] = row_colours(pattern)
-        for colour in range(colour_of.max() + 1):
-            mask = (colour_of == colour).reshape(self.y.shape)
-            seed = MaskedCotangent(mask.astype(self.y.dtype), mask)
+        needs_repair = np.isnan(jacobian.data) & is_defined[rows]
+        rows_to_repair = np.unique(rows[needs_repair])
+        pattern = csr_array(jacobian[rows_to_repair]).astype(np.bool_)  # stored zeros stay in the pattern
+        row_colors = np.full(self.y_type.size, -1)
+        row_colors[rows_to_repair] = color_rows(pattern)
+        for color in range(row_colors.max() + 1):
+            mask = (row_colors == color).reshape(self.y_type.shape)
+            seed = MaskedCotangent(mask.astype(self.y_type.dtype), mask)
             (g,) = vjp_flat(self.f.replay, arrays, [True, *[False] * len(arrays[1:])], [seed])
             assert g is not None
-            entries = is_spoiled & mask.ravel()[rows]
-            found.data[entries] = np.asarray(dense(g)).ravel()[found.indices[entries]]
+            entries = needs_repair & mask.ravel()[rows]
+            jacobian.data[entries] = np.asarray(dense(g)).ravel()[jacobian.indices[entries]]
 
 
-def _batches(colours: np.ndarray) -> tuple[int, int]:
-    """How many there are, and the products in each."""
-    count = int(colours.max(initial=-1)) + 1
-    batches = math.ceil(count / _BATCH)
-    return batches, math.ceil(count / max(batches, 1))
+def _batch_layout(colors: np.ndarray) -> tuple[int, int]:
+    """Return the number of batches and the batch size with which to run one product for each color."""
+    color_count = int(colors.max(initial=-1)) + 1
+    batch_count = math.ceil(color_count / _MAX_BATCH_SIZE)
+    return batch_count, math.ceil(color_count / max(batch_count, 1))
 
 
 def _products(
     product: Callable[[list[Value]], list[Value]],
     args: list[Value],
-    colours: Value,
-    batches: tuple[int, int],
+    seed_colors: Value,
+    layout: tuple[int, int],
     dtype: DType,
 ) -> Value:
-    """For each colour, the product with a 1 at each place that has it; all in one row."""
+    """Run `product`, a jvp or vjp, once for each color, and return the results flattened and concatenated.
 
-    def of_one(values: list[Value]) -> list[Value]:
-        colour, table, *rest = values
-        return product([*rest, cast(equal(cast(table, int32), colour), dtype)])
+    The seed for a color is 1 where `seed_colors` has that color, and 0 elsewhere. `layout` is from `_batch_layout`.
+    """
+    batch_count, batch_size = layout
 
-    def of_batch(values: list[Value]) -> list[Value]:
-        return vmap_flat(of_one, values, [True, *[False] * len(values[1:])], (None, batches[1]), endlessly(True))
+    def run_color(values: list[Value]) -> list[Value]:
+        color, seed_colors, *args = values
+        seed = cast(equal(cast(seed_colors, int32), color), dtype)
+        return product([*args, seed])
 
-    numbers = np.arange(math.prod(batches), dtype=int32).reshape(batches)
-    is_one = batches[0] == 1
-    (found,) = (
-        of_batch([numbers[0], colours, *args])
-        if is_one
-        else scan(of_batch, [], [numbers], [colours, *args], batches[0], False)
-    )
-    return reshape(found, (found.size,))
+    def run_batch(values: list[Value]) -> list[Value]:
+        return vmap_flat(run_color, values, [True, *[False] * len(values[1:])], (None, batch_size), repeat(True))
+
+    colors = np.arange(batch_count * batch_size, dtype=int32).reshape(layout)
+    if batch_count == 1:
+        (results,) = run_batch([colors[0], seed_colors, *args])
+    else:
+        (results,) = scan(run_batch, [], [colors], [seed_colors, *args], batch_count, False)
+    return reshape(results, (results.size,))

@@ -1,4 +1,9 @@
-"""Runs a program that is linear in some inputs on sites, and so finds what each result can depend on."""
+"""Finds the sparsity pattern of a Jacobian by abstract interpretation of the function's jvp or vjp program.
+
+That program is linear in its tangent (or cotangent) input. It is run with the nodes of a `DependencyGraph` in place of
+the tangent's numbers, which records what each output element can depend on. The pattern must hold at every point at
+which the Jacobian is evaluated, so it never uses a value that is computed from the point.
+"""
 
 from __future__ import annotations
 
@@ -31,67 +36,92 @@ from wengert.ops.contraction import Matmul
 from wengert.ops.convolution import Convolve, Folded, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import CumSum
-from wengert.ops.decompositions import Factorisation
+from wengert.ops.decompositions import Factorization
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
-from wengert.ops.slicing import Assemble, Slice, Update, to_index
-from wengert.sparsity.network import MOST_ENTRIES, ZERO, Network, too_dense
+from wengert.ops.slicing import Assemble, Slice, Update, to_numpy_index
+from wengert.sparsity.dependency_graph import MAX_ENTRIES, ZERO, DependencyGraph, too_dense_error
 
 
 @dataclass(slots=True)
-class Known:
-    """An array that is the same at every point, as long as the `inputs` that it was computed from are."""
+class KnownArray:
+    """An array that does not depend on the point, so that its zeros or indices may be used in the pattern.
+
+    Attributes:
+        array: The value.
+        inputs: The positions of the program's inputs that the array was computed from.
+        is_parameter: Whether any of those inputs is a float. Floats tend to change between calls, so the pattern avoids
+            relying on such an array.
+    """
 
     array: np.ndarray
     inputs: frozenset[int] = frozenset()
-    is_parameter: bool = False  # some of them are floats, which are likely to change
+    is_parameter: bool = False
 
 
-# Sites; or an array that is known; or None for one that depends on the point.
-Fact: TypeAlias = np.ndarray | Known | None
+# What is known about a variable: an array of graph nodes if it is linear in the tangent, a `KnownArray` if it is
+# independent of the point, and otherwise None.
+AbstractValue: TypeAlias = np.ndarray | KnownArray | None
 
 
-def _sites(x: Fact, shape: Shape) -> np.ndarray:
+def _as_nodes(x: AbstractValue, shape: Shape) -> np.ndarray:
+    """Return the nodes of `x`. A value that is not linear in the tangent has the node `ZERO` everywhere."""
     return x if isinstance(x, np.ndarray) else filled(shape, ZERO, np.dtype(np.int32))
 
 
-def _linear(args: Sequence[Fact]) -> list[np.ndarray]:
+def _linear_args(args: Sequence[AbstractValue]) -> list[np.ndarray]:
     return [x for x in args if isinstance(x, np.ndarray)]
 
 
-class Finder:
-    def __init__(self, relied_on: set[int]) -> None:
-        self.network = Network()
-        self.relied_on = relied_on  # the inputs whose values the pattern depends on
+class PatternFinder:
+    """Runs programs on abstract values, and builds their dependency graph.
 
-    def pattern(self, program: Program, args: Sequence[Fact], linear: Sequence[bool]) -> csr_array[np.bool_]:
-        """Of all outputs by all `linear` inputs, each flattened and then joined."""
-        shapes = [var.type.shape for var in compress_list(program.inputs, linear)]
-        inputs = self.network.layer((sum(var.type.size for var in compress_list(program.inputs, linear)),))
-        parts = iter(_parts(inputs, shapes))
-        results = self.run(program, [next(parts) if on else x for x, on in zip(args, linear, strict=True)])
-        outputs = [_sites(y, atom.type.shape).ravel() for y, atom in zip(results, program.outputs, strict=True)]
-        return self.network.pattern(np.concat(outputs), inputs)
+    Attributes:
+        inputs_relied_on: The positions of the inputs whose values have been used. The pattern is valid only while those
+            values stay the same.
+    """
 
-    def run(self, program: Program, args: Sequence[Fact]) -> list[Fact]:
-        facts: dict[Atom, Fact] = dict(zip(program.inputs, args, strict=True))
-        read = lambda atom: Known(atom.value) if isinstance(atom, Literal) else facts[atom]
+    def __init__(self, inputs_relied_on: set[int]) -> None:
+        self.graph = DependencyGraph()
+        self.inputs_relied_on = inputs_relied_on
+
+    def pattern(self, program: Program, args: Sequence[AbstractValue], linear: Sequence[bool]) -> csr_array[np.bool_]:
+        """Return the sparsity pattern of `program` with respect to the inputs that are flagged `linear`.
+
+        The rows stand for all outputs, flattened and concatenated, and the columns likewise for those inputs. `args`
+        gives the abstract values of the other inputs.
+        """
+        linear_types = [var.type for var in compress_list(program.inputs, linear)]
+        inputs = self.graph.add_layer((sum(type.size for type in linear_types),))
+        parts = iter(_split_nodes(inputs, [type.shape for type in linear_types]))
+        args = [next(parts) if is_linear else x for x, is_linear in zip(args, linear, strict=True)]
+        results = self.run(program, args)
+        outputs = [_as_nodes(y, atom.type.shape).ravel() for y, atom in zip(results, program.outputs, strict=True)]
+        return self.graph.pattern(np.concat(outputs), inputs)
+
+    def run(self, program: Program, args: Sequence[AbstractValue]) -> list[AbstractValue]:
+        env: dict[Atom, AbstractValue] = dict(zip(program.inputs, args, strict=True))
+        read = lambda atom: KnownArray(atom.value) if isinstance(atom, Literal) else env[atom]
         for op, atoms, results in program.equations:
-            found = self._apply(op, list(map(read, atoms)), [x.type for x in atoms], [x.type for x in results])
-            facts.update(zip(results, found, strict=True))
+            values = self._apply(op, list(map(read, atoms)), [x.type for x in atoms], [x.type for x in results])
+            env.update(zip(results, values, strict=True))
         return list(map(read, program.outputs))
 
-    def _value(self, x: Fact) -> np.ndarray | None:
-        if not isinstance(x, Known):
+    def _rely_on(self, x: AbstractValue) -> np.ndarray | None:
+        """Return the array of `x` if it is known, and note that the pattern depends on the inputs behind it."""
+        if not isinstance(x, KnownArray):
             return None
-        self.relied_on |= x.inputs
+        self.inputs_relied_on |= x.inputs
         return x.array
 
-    def _apply(self, op: Op | MultiOp, args: list[Fact], types: list[ArrayType], gives: list[ArrayType]) -> list[Fact]:
-        known = [x for x in args if isinstance(x, Known)]
+    def _apply(
+        self, op: Op | MultiOp, args: list[AbstractValue], types: list[ArrayType], result_types: list[ArrayType]
+    ) -> list[AbstractValue]:
+        """Return the abstract results of one equation."""
+        known = [x for x in args if isinstance(x, KnownArray)]
         if isinstance(op, Guard):
             if not known:
                 raise TypeError(
@@ -100,149 +130,184 @@ class Finder:
                 )
             return args
         if len(known) == len(args) and not op.has_effects:
-            with suppress(IndexError, ValueError, OverflowError):  # a check, in a branch that may never be taken
-                inputs, is_parameter = frozenset().union(*[x.inputs for x in known]), any(x.is_parameter for x in known)
-                return [Known(np.asarray(y), inputs, is_parameter) for y in apply_op(op, [x.array for x in known])]
-        if not _linear(args):
-            return [None] * len(gives)
+            # A range check may fail here, in a branch that is never taken when the function runs.
+            with suppress(IndexError, ValueError, OverflowError):
+                inputs = frozenset().union(*[x.inputs for x in known])
+                is_parameter = any(x.is_parameter for x in known)
+                return [KnownArray(np.asarray(y), inputs, is_parameter) for y in apply_op(op, [x.array for x in known])]
+        if not _linear_args(args):
+            return [None] * len(result_types)
         if isinstance(op, Op):
-            ((shape, dtype),) = gives
-            return [self._single(op, args, types, shape) if is_inexact(dtype) and 0 not in shape else None]
+            ((shape, dtype),) = result_types
+            return [self._apply_single_result(op, args, types, shape) if is_inexact(dtype) and 0 not in shape else None]
         match op:
             case Scan():
-                return self._scan(op, args, gives)
+                return self._scan(op, args, result_types)
             case Loop():
                 return self._loop(op, args)
             case Branch():
-                index = self._value(args[0]) if isinstance(args[0], Known) and not args[0].is_parameter else None
-                arms = [self.run(x, args[1:]) for x in (op.programs if index is None else [op.programs[int(index)]])]
-                return [self._union(column, y.shape) for column, y in zip(zip(*arms, strict=True), gives, strict=True)]
+                index = self._rely_on(args[0]) if isinstance(args[0], KnownArray) and not args[0].is_parameter else None
+                branches = op.programs if index is None else [op.programs[int(index)]]
+                candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
+                return [self._union(values, y.shape) for values, y in zip(candidates, result_types, strict=True)]
             case Custom():
                 return self.run(trace_to_program(op.lowered, types), args)
-        core = 1 if isinstance(op, Fourier) else 2 if isinstance(op, Factorisation) else len(types[0].shape)
-        return [self._dense(args, len(types[0].shape) - core, y.shape) if is_inexact(y.dtype) else None for y in gives]
+        # An FFT mixes the last axis, and a factorization the last two. Any other op may mix all axes.
+        ndim = len(types[0].shape)
+        mixed_axes = 1 if isinstance(op, Fourier) else 2 if isinstance(op, Factorization) else ndim
+        return [self._dense(args, ndim - mixed_axes, y.shape) if is_inexact(y.dtype) else None for y in result_types]
 
-    def _union(self, args: Sequence[Fact], shape: Shape) -> Fact:
-        return self.network.union(parts, shape) if (parts := _linear(args)) else None
+    def _union(self, args: Sequence[AbstractValue], shape: Shape) -> AbstractValue:
+        linear_args = _linear_args(args)
+        return self.graph.union(linear_args, shape) if linear_args else None
 
-    def _dense(self, args: Sequence[Fact], stacked: int, shape: Shape) -> Fact:
-        """Everything depends on everything that has the same place in the first axes."""
-        hub = shape[:stacked] + (1,) * (len(shape) - stacked)
-        return self._union([self.network.along(x, range(stacked, x.ndim)).reshape(hub) for x in _linear(args)], shape)
+    def _dense(self, args: Sequence[AbstractValue], stack_axes: int, shape: Shape) -> AbstractValue:
+        """Return a result that depends on all elements of `args` with the same index in the first `stack_axes` axes."""
+        stack_shape = shape[:stack_axes] + (1,) * (len(shape) - stack_axes)
+        unions = [self.graph.union_along(x, range(stack_axes, x.ndim)) for x in _linear_args(args)]
+        return self._union([x.reshape(stack_shape) for x in unions], shape)
 
-    def _single(self, op: Op, args: list[Fact], types: list[ArrayType], shape: Shape) -> Fact:
-        network, sites = self.network, [_sites(x, type.shape) for x, type in zip(args, types, strict=True)]
+    def _apply_single_result(
+        self, op: Op, args: list[AbstractValue], types: list[ArrayType], shape: Shape
+    ) -> AbstractValue:
+        graph = self.graph
+        nodes = [_as_nodes(x, type.shape) for x, type in zip(args, types, strict=True)]
         match op:
             case Elementwise():
-                return self._elementwise(op, args, sites, shape)
+                return self._elementwise(op, args, nodes, shape)
             case Slice() | Reshape() | Transpose() | Broadcast() | Windows() | Update() | Assemble(tiles=True):
-                return np.asarray(op.evaluate(*sites))
+                return np.asarray(op.evaluate(*nodes))  # these ops only move elements
             case Assemble():
-                total = network.layer(shape)
-                for window, part in zip(op.windows, sites, strict=True):
-                    network.connect(total[to_index(window)], part)
+                total = graph.add_layer(shape)
+                for window, part in zip(op.windows, nodes, strict=True):
+                    graph.connect(total[to_numpy_index(window)], part)
                 return total
             case Sum():
-                return network.along(sites[0], op.axes).reshape(shape)
-            case CumSum():
-                x = sites[0]
+                return graph.union_along(nodes[0], op.axes).reshape(shape)
+            case CumSum():  # a parallel scan, which needs n log n edges instead of n**2
+                x = nodes[0]
                 for shift in [1 << n for n in range((shape[-1] - 1).bit_length())]:
-                    x = network.union([x, np.concat([np.zeros_like(x[..., :shift]), x[..., :-shift]], -1)], shape)
+                    x = graph.union([x, np.concat([np.zeros_like(x[..., :shift]), x[..., :-shift]], -1)], shape)
                 return x
             case Gather():
-                indices, unknown = self._indices(args[1:], types[1:])
-                return np.broadcast_to(network.along(sites[0], unknown)[indices], shape)
+                indices, unknown_axes = self._indices(args[1:], types[1:])
+                return np.broadcast_to(graph.union_along(nodes[0], unknown_axes)[indices], shape)
             case Scatter():
-                return self._scattered(op, sites[0], sites[1], *self._indices(args[2:], types[2:]))
-            case Matmul() | Correlate() if (
-                len(_linear(args)) == 2
-            ):  # a loop's results may have sites that nothing reaches
-                return self._union(
-                    [self._single(op, x, types, shape) for x in ([args[0], None], [None, args[1]])], shape
-                )
+                return self._scatter(op, nodes[0], nodes[1], *self._indices(args[2:], types[2:]))
+            case Matmul() | Correlate() if len(_linear_args(args)) == 2:
+                # A linear program never multiplies two tangents, but `_loop` may give nodes to a value that turns out
+                # not to depend on the tangent. So try each operand as the linear one.
+                first = self._apply_single_result(op, [args[0], None], types, shape)
+                second = self._apply_single_result(op, [None, args[1]], types, shape)
+                return self._union([first, second], shape)
             case Matmul():
-                return self._product(args, shape)
+                return self._matmul(args, shape)
             case Correlate() if isinstance(args[0], np.ndarray):
-                windows = np.lib.stride_tricks.sliding_window_view(sites[0], types[1].shape[-1], -1)
-                return network.along(windows, [len(shape)]).reshape(shape)
+                windows = np.lib.stride_tricks.sliding_window_view(nodes[0], types[1].shape[-1], -1)
+                return graph.union_along(windows, [len(shape)]).reshape(shape)
             case Folded():
                 return self.run(trace_to_program(lambda xs: [Matmul()(op.as_matrices(xs[0]), xs[1])], types), args)[0]
             case Convolve():
-                return self.run(trace_to_program(partial(_expanded, op), types), args)[0]
+                return self.run(trace_to_program(partial(_expand_convolution, op), types), args)[0]
         return self._dense(args, 0, shape)
 
-    def _elementwise(self, op: Elementwise, args: list[Fact], sites: list[np.ndarray], shape: Shape) -> Fact:
-        if op is where and isinstance(mask := args[0], Known) and not mask.is_parameter:
-            return np.broadcast_to(np.where(np.asarray(self._value(mask)), sites[1], sites[2]), shape)
-        fixed = [x for x in args if isinstance(x, Known) and not x.is_parameter]
-        if op is ew.multiply and fixed and not fixed[0].array.all():
-            return np.broadcast_to(np.where(np.asarray(self._value(fixed[0])) != 0, _linear(args)[0], ZERO), shape)
-        return self._union(args, shape)  # also through `stop_gradient`, which a rule may apply to a tangent
+    def _elementwise(
+        self, op: Elementwise, args: list[AbstractValue], nodes: list[np.ndarray], shape: Shape
+    ) -> AbstractValue:
+        """Return the union of the operands, without the elements that a known mask or a known factor of 0 removes."""
+        mask = args[0]
+        if op is where and isinstance(mask, KnownArray) and not mask.is_parameter:
+            return np.broadcast_to(np.where(np.asarray(self._rely_on(mask)), nodes[1], nodes[2]), shape)
+        constants = [x for x in args if isinstance(x, KnownArray) and not x.is_parameter]
+        if op is ew.multiply and constants and not constants[0].array.all():
+            return np.broadcast_to(
+                np.where(np.asarray(self._rely_on(constants[0])) != 0, _linear_args(args)[0], ZERO), shape
+            )
+        # This includes `stop_gradient`, which a jvp rule may apply to a tangent without changing its value.
+        return self._union(args, shape)
 
-    def _indices(self, args: list[Fact], types: list[ArrayType]) -> tuple[tuple[np.ndarray, ...], list[int]]:
-        """With zeros for those that depend on the point, and the axes of these."""
-        found = list(map(self._value, args))
-        indices = [filled(type.shape, 0, type.dtype) if i is None else i for i, type in zip(found, types, strict=True)]
-        return tuple(indices), [axis for axis, i in enumerate(found) if i is None]
+    def _indices(self, args: list[AbstractValue], types: list[ArrayType]) -> tuple[tuple[np.ndarray, ...], list[int]]:
+        """Return the index arrays of a gather or scatter, and the axes whose indices depend on the point.
 
-    def _scattered(
-        self, op: Scatter, x: np.ndarray, parts: np.ndarray, indices: tuple[np.ndarray, ...], unknown: list[int]
-    ) -> Fact:
-        if not (unknown or isinstance(op, ScatterAdd)):
-            return op.evaluate(x, parts, *indices)
-        arriving = self.network.layer(tuple(1 if axis in unknown else size for axis, size in enumerate(x.shape)))
-        self.network.connect(arriving[indices], parts)
-        return self.network.union([x, arriving] if x.any() else [arriving], x.shape)
+        Such an index may hit any position, so the caller merges its axis into one position, and the index becomes
+        zeros.
+        """
+        arrays = list(map(self._rely_on, args))
+        indices = [filled(type.shape, 0, type.dtype) if i is None else i for i, type in zip(arrays, types, strict=True)]
+        return tuple(indices), [axis for axis, i in enumerate(arrays) if i is None]
 
-    def _product(self, args: list[Fact], shape: Shape) -> Fact:
-        """A matrix that does not depend on the point keeps its zeros out of the pattern."""
+    def _scatter(
+        self, op: Scatter, x: np.ndarray, updates: np.ndarray, indices: tuple[np.ndarray, ...], unknown_axes: list[int]
+    ) -> AbstractValue:
+        if not (unknown_axes or isinstance(op, ScatterAdd)):
+            return op.evaluate(x, updates, *indices)
+        scattered = self.graph.add_layer(
+            tuple(1 if axis in unknown_axes else size for axis, size in enumerate(x.shape))
+        )
+        self.graph.connect(scattered[indices], updates)
+        return self.graph.union([x, scattered] if x.any() else [scattered], x.shape)
+
+    def _matmul(self, args: list[AbstractValue], shape: Shape) -> AbstractValue:
+        """Return the nodes of a product with one linear operand, leaving out the zeros of a known operand."""
         a, b = args
         if not isinstance(b, np.ndarray):
-            flipped = [_linear(args)[0].mT, Known(b.array.mT, b.inputs) if isinstance(b, Known) else None]
-            return _sites(self._product(flipped[::-1], (*shape[:-2], shape[-1], shape[-2])), ()).mT
-        if not isinstance(a, Known) or a.array.all():
-            return np.broadcast_to(self.network.along(b, [b.ndim - 2]), shape)
-        *stack, rows, inner = np.nonzero(np.asarray(self._value(a)))
-        if len(rows) * shape[-1] > MOST_ENTRIES:
-            raise too_dense()
-        total = self.network.layer(shape)
-        self.network.connect(total[*stack, rows], b[*stack, inner])
+            # `a` is the linear operand. Use `a @ b = (b.mT @ a.mT).mT`, which puts it second.
+            b_transposed = KnownArray(b.array.mT, b.inputs) if isinstance(b, KnownArray) else None
+            transposed = self._matmul([b_transposed, _linear_args(args)[0].mT], (*shape[:-2], shape[-1], shape[-2]))
+            return _as_nodes(transposed, ()).mT
+        if not isinstance(a, KnownArray) or a.array.all():
+            return np.broadcast_to(self.graph.union_along(b, [b.ndim - 2]), shape)
+        *stack, rows, inner = np.nonzero(np.asarray(self._rely_on(a)))
+        if len(rows) * shape[-1] > MAX_ENTRIES:
+            raise too_dense_error()
+        total = self.graph.add_layer(shape)
+        self.graph.connect(total[*stack, rows], b[*stack, inner])
         return total
 
-    def _scan(self, op: Scan, args: list[Fact], gives: list[ArrayType]) -> list[Fact]:
-        carry, xs, rest = split_list(args, op.carried, op.scanned)
-        stacks = [np.zeros(y.shape, np.int32) for y in gives[op.carried :]]
+    def _scan(self, op: Scan, args: list[AbstractValue], result_types: list[ArrayType]) -> list[AbstractValue]:
+        """Return the abstract results of a scan, by running its body for every step."""
+        carry, xs, invariants = split_list(args, op.carried, op.scanned)
+        stacks = [np.zeros(y.shape, np.int32) for y in result_types[op.carried :]]
         for n in range(op.length)[:: -1 if op.reverse else 1]:
-            carry, ys = split_list(self.run(op.body, [*carry, *[_element(x, n) for x in xs], *rest]), op.carried)
+            carry, ys = split_list(
+                self.run(op.body, [*carry, *[_index_first_axis(x, n) for x in xs], *invariants]), op.carried
+            )
             for stack, y in zip(stacks, ys, strict=True):
-                stack[n] = _sites(y, ())
+                stack[n] = _as_nodes(y, ())
         return [*carry, *[stack if stack.any() else None for stack in stacks]]
 
-    def _loop(self, op: Loop, args: list[Fact]) -> list[Fact]:
-        while isinstance(args[0], Known) and not args[0].is_parameter:
-            if not self._value(args[0]):
+    def _loop(self, op: Loop, args: list[AbstractValue]) -> list[AbstractValue]:
+        """Return the abstract results of a while loop, whose first carry is its condition."""
+        # Unroll the loop for as long as its condition is known.
+        while isinstance(args[0], KnownArray) and not args[0].is_parameter:
+            if not self._rely_on(args[0]):
                 return args[: op.carried]
             args = [*self.run(op.body, args), *args[op.carried :]]
-        # Any number of rounds may follow, so the pattern of one round is squared until it grows no more.
-        linear, moves = fixed_point(partial(_dependent, op.body), [isinstance(x, np.ndarray) for x in args], op.carried)
-        rest = Program(op.body.inputs, op.body.equations, (*op.body.outputs, *op.body.inputs[op.carried :]))
-        step = Program(rest.inputs, rest.equations, tuple(compress_list(rest.outputs, linear)))
-        closure = Finder(self.relied_on).pattern(step, [*[None] * op.carried, *args[op.carried :]], linear)
-        while (grown := _grown(closure)).nnz > closure.nnz:
-            closure = grown
+        # Any number of iterations may follow. So take the pattern of one iteration, and find its transitive closure.
+        body = op.body
+        starts_linear = [isinstance(x, np.ndarray) for x in args]
+        linear, is_result_linear = fixed_point(partial(_dependent_outputs, body), starts_linear, op.carried)
+        # Passing the loop invariants through as outputs makes the pattern square.
+        outputs = compress_list((*body.outputs, *body.inputs[op.carried :]), linear)
+        step = Program(body.inputs, body.equations, tuple(outputs))
+        step_args = [*[None] * op.carried, *args[op.carried :]]
+        closure = PatternFinder(self.inputs_relied_on).pattern(step, step_args, linear)
+        while (squared := _square_pattern(closure)).nnz > closure.nnz:
+            closure = squared
         shapes = [var.type.shape for var in compress_list(step.inputs, linear)]
-        starts = np.concat(
-            [_sites(x, shape).ravel() for x, shape in zip(compress_list(args, linear), shapes, strict=True)]
+        initial = np.concat(
+            [_as_nodes(x, shape).ravel() for x, shape in zip(compress_list(args, linear), shapes, strict=True)]
         )
-        ends, (rows, columns) = self.network.layer(starts.shape), closure.nonzero()
-        self.network.connect(ends, starts)
-        self.network.connect(ends[rows], starts[columns])
-        parts = iter(_parts(ends, shapes))
-        return [next(parts) if on else None for on in moves]
+        final = self.graph.add_layer(initial.shape)
+        self.graph.connect(final, initial)  # the loop may not run at all
+        rows, columns = closure.nonzero()
+        self.graph.connect(final[rows], initial[columns])
+        parts = iter(_split_nodes(final, shapes))
+        return [next(parts) if is_linear else None for is_linear in is_result_linear]
 
 
-def _dependent(program: Program, flags: list[bool]) -> list[bool]:
-    """Which outputs are floats whose values depend on the flagged inputs."""
+def _dependent_outputs(program: Program, flags: list[bool]) -> list[bool]:
+    """Return, for each output of `program`, whether it is a float that depends on an input whose flag is set."""
     marked = set[Atom](compress_list(program.inputs, flags))
     for _, args, results in program.equations:
         if not marked.isdisjoint(args):
@@ -250,23 +315,25 @@ def _dependent(program: Program, flags: list[bool]) -> list[bool]:
     return [atom in marked for atom in program.outputs]
 
 
-def _grown(pattern: csr_array[np.bool_]) -> csr_array[np.bool_]:
+def _square_pattern(pattern: csr_array[np.bool_]) -> csr_array[np.bool_]:
+    """Return the dependencies that `pattern` gives in one step or in two."""
     counts = np.diff(pattern.indptr).astype(float)
-    if (pattern @ counts).sum() > 16 * MOST_ENTRIES:
-        raise too_dense()
+    if (pattern @ counts).sum() > 16 * MAX_ENTRIES:
+        raise too_dense_error()
     return csr_array(pattern + pattern @ pattern)
 
 
-def _parts(sites: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+def _split_nodes(nodes: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """Split the flat array `nodes` into consecutive arrays of `shapes`."""
     ends = np.cumsum([0, *[math.prod(shape) for shape in shapes]])
-    return [sites[start:stop].reshape(shape) for (start, stop), shape in zip(pairwise(ends), shapes, strict=True)]
+    return [nodes[start:stop].reshape(shape) for (start, stop), shape in zip(pairwise(ends), shapes, strict=True)]
 
 
-def _element(x: Fact, n: int) -> Fact:
-    if isinstance(x, Known):
-        return Known(x.array[n, ...], x.inputs, x.is_parameter)
+def _index_first_axis(x: AbstractValue, n: int) -> AbstractValue:
+    if isinstance(x, KnownArray):
+        return KnownArray(x.array[n, ...], x.inputs, x.is_parameter)
     return None if x is None else x[n, ...]
 
 
-def _expanded(op: Convolve, args: list[Value]) -> list[Value]:
+def _expand_convolution(op: Convolve, args: list[Value]) -> list[Value]:
     return [op.expand(*args)]
