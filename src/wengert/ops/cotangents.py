@@ -54,7 +54,8 @@ class PiecewiseCotangent(DeferredCotangent, Generic[Key]):
         if isinstance(other, PiecewiseCotangent) and type(other) is type(self):
             if self.stored_size > 2 * math.prod(self.shape):  # the dense sum takes less memory than the parts
                 self.other_terms = self.resolve(with_mask=True)
-                self.keys, self.parts, self.stored_size = [], [], 0
+                self.keys, self.parts = [], []
+                self.stored_size = 0
             self.stored_size += other.stored_size
             self.keys += other.keys
             self.parts += other.parts

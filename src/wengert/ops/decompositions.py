@@ -1,7 +1,8 @@
 """Linear solves and matrix factorizations, with their jvp rules. Every op works on a stack of matrices.
 
-Tangents are named with a `d`: `da` is the tangent of `a`. A tangent that does not exist, such as that of an eigenvector
-with a repeated eigenvalue, is NaN.
+In the rules, `da` is the tangent of `a`, `w` and `v` are eigenvalues and eigenvectors, and `projected` is `da`
+expressed in the basis of the factors. A tangent that does not exist, such as that of an eigenvector with a repeated
+eigenvalue, is NaN.
 """
 
 from collections.abc import Sequence
@@ -119,10 +120,13 @@ class Cholesky(Factorization):
         (lower,) = results
         solve = Solve("lower")
         (projected,) = solve(lower, adjoint(solve(lower, only_tangent(tangents))[0]))
-        diagonal_offset = offsets(lower)
-        return [
-            matmul_chain(lower, where(diagonal_offset < 0, projected, where(diagonal_offset == 0, 0.5 * projected, 0)))
-        ]
+        return [matmul_chain(lower, _lower_half(projected))]
+
+
+def _lower_half(a: Value) -> Value:
+    """Return the lower triangle of each matrix, with its diagonal halved."""
+    diagonal_offset = offsets(a)
+    return where(diagonal_offset < 0, a, where(diagonal_offset == 0, 0.5 * a, 0))
 
 
 def _fix_phase_tangents(bases: list[Value], tangents: list[Value]) -> list[Value]:
@@ -171,10 +175,10 @@ class EigH(Factorization):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Eig(Factorization):
-    """The eigendecomposition of a general matrix `(..., n, n)`. The results are always complex.
+    """The eigendecomposition of a general matrix `(..., n, n)`.
 
-    They are the eigenvalues `(..., n)` and, if `vectors` is set, the right eigenvectors as the columns of `(..., n,
-    n)`.
+    The results, which are always complex, are the eigenvalues `(..., n)` and, if `vectors` is set, the right
+    eigenvectors as the columns of `(..., n, n)`.
     """
 
     vectors: bool = True
@@ -313,17 +317,15 @@ class QR(Factorization):
         da = only_tangent(tangents)
         k = min(a.shape[-2:])
         q, r = columns(results[0], 0, k), columns(rows(results[1], 0, k), 0, k)
-        diagonal_offset = offsets(r)
         # A column that is linearly dependent on earlier columns has no derivative, and neither has any later column.
         # The earlier columns keep their derivatives.
-        is_dependent = as_row(magnitude(diagonal(r))) <= factorization_error(r) * Sum((r.ndim - 2,), keepdims=True)(
-            magnitude(r)
-        )
+        column_sizes = Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
+        is_dependent = as_row(magnitude(diagonal(r))) <= factorization_error(r) * column_sizes
         has_derivative = ~cumsum(is_dependent)
         invertible_r = where(has_derivative, r, np.eye(k, dtype=r.dtype))
         da_over_r = adjoint(Solve("lower")(adjoint(invertible_r), adjoint(columns(da, 0, k)))[0])
         projected = matmul_chain(adjoint(q), da_over_r)
-        lower = where(diagonal_offset < 0, projected, where(diagonal_offset == 0, 0.5 * projected, 0))
+        lower = _lower_half(projected)
         dq = nan_unless(has_derivative, da_over_r + matmul_chain(q, lower - adjoint(lower) - projected))
         dr = matmul_chain(adjoint(dq), a) + matmul_chain(adjoint(q), da)
         dr = where(offsets(dr) >= 0, dr, 0)

@@ -90,9 +90,8 @@ class Selection:
         are_adjacent = advanced[-1] - advanced[0] < len(advanced)
         start = self.axes[0] if are_adjacent else 0
         self.gather_order = moved(len(self.spread), self.axes, range(len(self.axes)))
-        self.result_order = moved(
-            len(index_shape + other_sizes), range(len(index_shape)), range(start, start + len(index_shape))
-        )
+        index_ndim = len(index_shape)
+        self.result_order = moved(index_ndim + len(other_sizes), range(index_ndim), range(start, start + index_ndim))
         self.shape = other_sizes[:start] + index_shape + other_sizes[start:]
 
     def _slice_and_expand(self, x: Value) -> Value:
@@ -102,11 +101,9 @@ class Selection:
     def get(self, x: Value) -> Value:
         """Return `x[index]`."""
         part = self._slice_and_expand(x)
-        return (
-            transpose(gather(transpose(part, self.gather_order), self.indices), self.result_order)
-            if self.indices
-            else part
-        )
+        if not self.indices:
+            return part
+        return transpose(gather(transpose(part, self.gather_order), self.indices), self.result_order)
 
     def put(self, x: Value, part: Value) -> Value:
         """Return a copy of `x` after `x[index] = part`. `part` has the selection's shape."""
@@ -128,9 +125,8 @@ class Selection:
         # The reshape only inserts axes, so `target` is a view of `x`.
         target = x[(*to_numpy_index(self.window), ...)].reshape(self.spread)
         if indices:
-            Scatter(len(indices)).write(
-                target.transpose(self.gather_order), part.transpose(inverse(self.result_order)), indices
-            )
+            updates = part.transpose(inverse(self.result_order))
+            Scatter(len(indices)).write(target.transpose(self.gather_order), updates, indices)
         else:
             target[...] = part
         return True
@@ -142,9 +138,10 @@ def selection(shape: Shape, index: Sequence[object]) -> Selection:
     for part in index:
         if type(part) is int:
             key.append(part)
-        elif type(part) is slice and _CACHEABLE_BOUNDS.issuperset(
-            map(type, bounds := (part.start, part.stop, part.step))
-        ):
+        elif type(part) is slice:
+            bounds = (part.start, part.stop, part.step)
+            if not _CACHEABLE_BOUNDS.issuperset(map(type, bounds)):
+                return Selection(shape, index)
             key.append(bounds)
         else:
             return Selection(shape, index)
@@ -185,15 +182,15 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
     if not isinstance(mask, Tracer):
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
-    ranks = cumsum(cast(flat, int64))
+    running_count = cumsum(cast(flat, int64))
     try:
         count = int(concretize(Sum((0,))(cast(flat, int64))))
     except TypeError:
         raise TypeError(
             f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
         ) from None
-    # Each true element writes its index at its rank. All false elements write to one extra slot, which is cut off.
-    flat_indices = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, ranks - 1, count))
+    # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
+    flat_indices = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, running_count - 1, count))
     flat_indices = slice_axis(flat_indices, 0, 0, count)
     strides = row_major_strides(mask.shape)
     return [

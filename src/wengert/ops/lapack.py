@@ -7,7 +7,7 @@ import numpy as np
 from wengert.core.dtypes import accumulation_dtype
 from wengert.core.values import ArrayType
 
-_BLOCK = 64  # the largest triangular system that is solved without splitting it
+_BLOCK_SIZE = 64  # the largest triangular system that is solved without splitting it
 
 
 def each_matrix(
@@ -44,7 +44,7 @@ def solve_upper(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     NumPy has no triangular solver. Its general solver serves for small blocks, where it finds nothing to pivot or
     eliminate.
     """
-    if (n := a.shape[-1]) <= _BLOCK:
+    if (n := a.shape[-1]) <= _BLOCK_SIZE:
         return np.linalg.solve(a, b)
     top, bottom = slice(n // 2), slice(n // 2, n)
     x_bottom = solve_upper(a[..., bottom, bottom], b[..., bottom, :])

@@ -51,7 +51,7 @@ def _erf(x: Expr) -> Expr:
 
 
 def _erfc(x: Expr) -> Expr:
-    magnitude = select(abs(x) > 28, 28, abs(x))
+    magnitude = select(abs(x) > 28, 28, abs(x))  # the tail is 0 from there on, and infinity would give NaN below
     # `exp` amplifies the rounding error of `x * x`. So split off a coarse part of `x`, whose square is exact.
     coarse = call("rint", magnitude * 64) / 64
     tail = call("exp", (coarse - magnitude) * (coarse + magnitude)) * _erfcx(magnitude) * call("exp", -coarse * coarse)
@@ -140,9 +140,8 @@ def _polygamma(n: int, x: Expr) -> Expr:
     for _ in range(n):
         cot_derivative = -np.polynomial.Polynomial([1, 0, 1]) * cot_derivative.deriv()
     angle = x - call("rint", x)
-    reflection_term = math.pi ** (n + 1) * polynomial(
-        _sin_pi(0.5 - abs(angle)) / _sin_pi(angle), cot_derivative.coef.real.tolist()
-    )
+    cot = _sin_pi(0.5 - abs(angle)) / _sin_pi(angle)  # cot(pi * x)
+    reflection_term = math.pi ** (n + 1) * polynomial(cot, cot_derivative.coef.real.tolist())
     reflected = select(equal(angle, 0), math.inf if n % 2 else math.nan, -total - reflection_term)
     return select(x < 0, reflected, sign * total)
 

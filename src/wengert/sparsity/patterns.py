@@ -175,8 +175,10 @@ class PatternFinder:
         match op:
             case Elementwise():
                 return self._elementwise(op, args, nodes, shape)
-            case Slice() | Reshape() | Transpose() | Broadcast() | Windows() | Update() | Assemble(tiles=True):
+            case Slice() | Reshape() | Transpose() | Broadcast() | Windows() | Update():
                 return np.asarray(op.evaluate(*nodes))  # these ops only move elements
+            case Assemble() if op.tiles:
+                return op.evaluate(*nodes)
             case Assemble():
                 total = graph.add_layer(shape)
                 for window, part in zip(op.windows, nodes, strict=True):
