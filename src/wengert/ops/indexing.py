@@ -190,7 +190,9 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
             f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
         ) from None
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
-    flat_indices = Scatter(1)(filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, running_count - 1, count))
+    flat_indices = Scatter(1)(
+        filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, running_count - 1, count)
+    )
     flat_indices = slice_axis(flat_indices, 0, 0, count)
     strides = row_major_strides(mask.shape)
     return [
