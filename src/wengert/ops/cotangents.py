@@ -17,10 +17,10 @@ from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import filled, full_mask
 from wengert.ops.pointwise import cast
 
-Key = TypeVar("Key")
+PartKey = TypeVar("PartKey")
 
 
-class PiecewiseCotangent(DeferredCotangent, Generic[Key]):
+class PiecewiseCotangent(DeferredCotangent, Generic[PartKey]):
     """A cotangent that is stored as a list of small contributions, and summed only when it is read.
 
     The vjp of `x[i]` is zero nearly everywhere. Storing only the nonzero part makes each step of a loop over `x[i]`
@@ -34,7 +34,7 @@ class PiecewiseCotangent(DeferredCotangent, Generic[Key]):
         other_terms: The sum of all added cotangents that are not of this class, if there are any.
     """
 
-    def __init__(self, shape: Shape, key: Key, part: Value | MaskedCotangent) -> None:
+    def __init__(self, shape: Shape, key: PartKey, part: Value | MaskedCotangent) -> None:
         self.shape = shape
         self.keys = [key]
         self.parts = [part]

@@ -78,7 +78,7 @@ def refuse(is_wrong: Value, error: type[Exception], message: str) -> Value:
 
 @dataclass(slots=True, unsafe_hash=True)
 class Gather(Op):
-    """Computes `x[i, j, ...]` from the operand `x` followed by `count` integer arrays.
+    """Computes `x[i, j, ...]`. The operands are `x` and `count` integer arrays.
 
     The indices broadcast together and may be negative. The caller has checked that they are in range. The result has
     the shape of the indices, followed by the axes of `x` that are not indexed.
@@ -115,10 +115,10 @@ class Gather(Op):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Scatter(Op):
-    """A copy of `x` after `x[i, j, ...] = updates`. The operands are `x`, `updates` and `count` integer arrays.
+    """A copy of `x` after `x[i, j, ...] = updates`.
 
-    The indices are as in `Gather`, and `updates` has the shape of that op's result. If an index repeats, the last
-    update wins.
+    The operands are `x`, `updates` and `count` integer arrays, which are as in `Gather`.
+    `updates` has the shape of that op's result. If an index repeats, the last update wins.
     """
 
     count: int

@@ -84,8 +84,7 @@ class Assemble(Linear):
 
     Attributes:
         windows: The window of each operand.
-        tiles: Whether the windows cover every element exactly once, so that the operands can be copied instead of
-            added.
+        tiles: Whether the windows cover every element exactly once, so that operands are copied, not added.
     """
 
     shape: Shape
