@@ -75,9 +75,10 @@ def _has_constant_rank(a: Value, p: Value, rank: Value) -> Value:
 class LeastSquares(Factorization):
     """Solves `a @ x = b` in the least squares sense.
 
-    The operands are `a` of shape `(..., m, n)`, `b` of shape `(..., m, k)` and a tolerance. The results are `x =
-    pinv(a) @ b`, the residuals `b - a @ x` and the rank. The tolerance, the rank and `balances` are as in `PInv`. Both
-    products suffer from cancellation, so they are part of this op, which computes in double precision.
+    The operands are `a` of shape `(..., m, n)`, `b` of shape `(..., m, k)` and a tolerance.
+    The results are `x = pinv(a) @ b`, the residuals `b - a @ x` and the rank. Both products suffer from cancellation,
+    so they are part of this op, which computes in double precision.
+    The tolerance, the rank and `balances` are as in `PInv`.
     """
 
     balances: bool
