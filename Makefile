@@ -2,17 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -rfEs -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-thorough lint docs package bench
+.PHONY: demo test test-all lint docs package bench
 
 demo: $(VENV)/has-examples
 	@$(BIN)/python examples/digits.py
 
+# The tests that are quick and need no PyTorch, JAX, IREE, MPI, GPU or network.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not thorough"
+	$(PYTEST) -m "not heavy" $(OPTIONS)
 
-test-thorough: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m thorough
+test-all: $(VENV)/has-test-all
+	$(PYTEST) $(OPTIONS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

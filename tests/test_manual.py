@@ -4,15 +4,14 @@ import ast
 import functools
 import json
 import re
-from pathlib import Path
 
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
 import wengert as wg
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOK = ROOT / "examples" / "tour.ipynb"
 
@@ -37,6 +36,7 @@ def run_cell(source, names):
     return None if last is None else eval(compile(ast.Expression(last), NOTEBOOK.name, "eval"), names)
 
 
+@pytest.mark.heavy
 def test_the_notebook_plots_and_draws(monkeypatch):
     matplotlib.use("agg")
     figures, names = [], {}

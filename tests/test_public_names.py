@@ -1,11 +1,11 @@
 """What a release has offered stays. Lines may be added to public_names.txt, and a signature may only gain options."""
 
 import inspect
+import typing
 from pathlib import Path
 
-from public import members, names
-
 import wengert as wg
+from tests.support.public_api import public_members, public_objects
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 NOT_CALLED = {"Tensor", "data.Dataset", "distributed.World", "optim.Optimizer"}
@@ -28,7 +28,6 @@ def returned():
         "custom_vjp()": wg.custom_vjp(abs),
         "custom_jvp()": wg.custom_jvp(abs),
         "debug.profile()": profile,
-        "debug.draw()": wg.debug.draw(w),
         "Tensor.register_hook()": w.register_hook(abs),
         "nn.Module.parameters()": wg.nn.Module().parameters(),
         "iter(data.Dataset())": iter(wg.data.Dataset.from_tensor_slices([1])),
@@ -43,7 +42,7 @@ def attributes():
     )
     found = {f"nn.{type(x).__name__}": (x, x.build(matrix[None]).state_dict()) for x in layers}
     for name in ("linalg.svd", "linalg.qr", "linalg.eigh", "linalg.eig", "linalg.slogdet", "unique_all"):
-        found[f"{name}()"] = (result := dict(names())[name](matrix)), result._fields
+        found[f"{name}()"] = (result := dict(public_objects())[name](matrix)), result._fields
     for name, result in {"top_k()": wg.top_k(matrix, 1), "linalg.lstsq()": wg.linalg.lstsq(matrix, matrix)}.items():
         found[name] = result, result._fields
     return found | {
@@ -54,11 +53,16 @@ def attributes():
 
 
 def listing():
-    classes = {name: x for name, x in names() if inspect.isclass(x)} | {name: type(x) for name, x in returned().items()}
-    lines = [line(name, x) for name, x in names()]
+    classes = {name: x for name, x in public_objects() if inspect.isclass(x)} | {
+        name: type(x) for name, x in returned().items()
+    }
+    classes["debug.draw()"] = typing.get_type_hints(wg.debug.draw)["return"]  # calling it would need Graphviz
+    lines = [line(name, x) for name, x in public_objects()]
     for name, cls in classes.items():
-        inherited = {member for base in cls.__mro__[1:] if base in classes.values() for member, _ in members(base)}
-        lines += [line(f"{name}.{member}", x) for member, x in members(cls) if member not in inherited]
+        inherited = {
+            member for base in cls.__mro__[1:] if base in classes.values() for member, _ in public_members(base)
+        }
+        lines += [line(f"{name}.{member}", x) for member, x in public_members(cls) if member not in inherited]
     lines += [f"{name}.{key}" for name, (x, keys) in attributes().items() for key in keys if hasattr(x, key)]
     return sorted(set(lines) - {"nn.Conv1D.output_padding", "nn.Conv2D.output_padding"})
 

@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import scipy.special
-from support import close, eager_and_jit
 
 import wengert as wg
+from tests.support.assertions import assert_close
+from tests.support.jit import eager_and_jit
 
 SIZES = np.concatenate([np.logspace(-37, 37, 2001), np.linspace(0, 30, 3001)])
 ENDS = [0.0, -0.0, 1, -1, 2, -2, math.inf, -math.inf, math.nan]
@@ -48,11 +49,11 @@ def test_higher_derivatives_of_gammaln():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_log_ndtr_far_in_the_tails(wrap, dtype):
     x, slope = np.array([-1e10, -1e3, 50, 1e10], dtype), wg.grad(wg.special.log_ndtr)
-    close(wrap(wg.vmap(slope))(x), [1e10, 1e3 + 1e-3, 0, 0])
-    close(wrap(wg.vmap(wg.grad(slope)))(x), [-1, -1 + 1e-6, 0, 0])
+    assert_close(wrap(wg.vmap(slope))(x), [1e10, 1e3 + 1e-3, 0, 0])
+    assert_close(wrap(wg.vmap(wg.grad(slope)))(x), [-1, -1 + 1e-6, 0, 0])
 
 
 def test_xlogy_at_zero():
-    close(wg.special.xlogy([0.0, 0, 0, 1], [0.0, math.inf, math.nan, 0]), [0, 0, math.nan, -math.inf])
-    close(wg.grad(wg.special.xlogy, 1)(0.0, 0.0), 0)
-    close(wg.grad(wg.grad(wg.special.xlogy, 1))(0.0, 2.0), 0.5)
+    assert_close(wg.special.xlogy([0.0, 0, 0, 1], [0.0, math.inf, math.nan, 0]), [0, 0, math.nan, -math.inf])
+    assert_close(wg.grad(wg.special.xlogy, 1)(0.0, 0.0), 0)
+    assert_close(wg.grad(wg.grad(wg.special.xlogy, 1))(0.0, 2.0), 0.5)

@@ -16,8 +16,8 @@ import wengert as wg
 from wengert.backends.cpu import eager, executable, machine
 from wengert.compiler import memory
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from random_programs import random_program
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.support.random_programs import random_program
 
 PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
 side, holes, count = "after", [], 0  # the holes are those of the workspace that was planned last

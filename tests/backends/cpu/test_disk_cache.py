@@ -1,0 +1,49 @@
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.processes import run_python
+from wengert.backends.cpu import disk
+
+PROGRAM = """
+    import wengert as wg
+    from wengert.backends.cpu.machine import Toolchain
+    compiled, original = [], Toolchain._compile
+    Toolchain._compile = lambda *args: compiled.append(1) or original(*args)
+    print(float(wg.jit(lambda x: (x @ x + 1).sum())(wg.ones((64, 64)))), len(compiled))"""
+
+
+def test_a_second_run_compiles_nothing_and_damage_costs_only_time(tmp_path):
+    run = lambda _=None: run_python(PROGRAM, WENGERT_CACHE=str(tmp_path))
+    with ThreadPoolExecutor(3) as pool:
+        assert {line.split()[0] for line in pool.map(run, range(3))} == {"266240.0"}
+    assert run() == "266240.0 0"
+    first, second, third = sorted(tmp_path.rglob("*.code"))
+    first.write_bytes(first.read_bytes()[:-1] + b"?")
+    second.write_bytes(third.read_bytes())
+    assert [run(), run()] == ["266240.0 2", "266240.0 0"]
+
+
+def test_a_cache_that_cannot_be_made_costs_only_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_python(PROGRAM, WENGERT_CACHE=str(tmp_path / "file")) == "266240.0 3"
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
+def test_it_is_private_or_unused(tmp_path, monkeypatch):
+    monkeypatch.setenv("WENGERT_CACHE", str(tmp_path))
+    disk.write("ab" * 32, b"code")
+    assert (disk.read("ab" * 32), disk.folder().stat().st_mode & 0o077) == (b"code", 0)
+    disk.folder().chmod(0o777)
+    assert disk.read("ab" * 32) is None
+
+
+def test_it_keeps_to_its_capacity_and_to_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("WENGERT_CACHE", str(tmp_path))
+    (disk.folder() / "notes.txt").write_text("mine")
+    for n in range(50):
+        disk.write(hashlib.sha256(bytes([n])).hexdigest(), bytes(968), capacity=10_000)
+    assert len(list(disk.folder().glob("*.code"))) == 10
+    assert (disk.folder() / "notes.txt").exists()
