@@ -14,15 +14,12 @@ class LazyModule:
     """A module that is imported when one of its public attributes is first read."""
 
     def __init__(self, name):
-        vars(self)["_name"] = name
+        self._name = name
 
     def __getattr__(self, attribute):
         if attribute.startswith("_"):  # pytest and doctest look for such attributes on every global while collecting
             raise AttributeError(attribute)
         return getattr(importlib.import_module(self._name), attribute)
-
-    def __setattr__(self, attribute, value):
-        setattr(importlib.import_module(self._name), attribute, value)
 
 
 torch = LazyModule("torch")
@@ -30,7 +27,6 @@ functional = LazyModule("torch.nn.functional")
 safetensors_torch = LazyModule("safetensors.torch")
 huggingface_hub = LazyModule("huggingface_hub")
 jax = LazyModule("jax")
-pjrt = LazyModule("wengert.backends.xla.pjrt")  # imports JAX
 
 
 def heavy_case(*values, id=None):

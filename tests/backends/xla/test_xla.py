@@ -7,7 +7,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.heavy import jax, pjrt, torch
+from tests.support.heavy import jax, torch
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from wengert import nn
@@ -22,7 +22,14 @@ def xla():
 
 
 @pytest.fixture
-def modules(monkeypatch):
+def pjrt():
+    from wengert.backends.xla import pjrt  # imports JAX, which may be missing while pytest collects the tests
+
+    return pjrt
+
+
+@pytest.fixture
+def modules(monkeypatch, pjrt):
     """The text and the number of replicas of what is compiled."""
     found, compiled = [], pjrt.compiled
     monkeypatch.setattr(pjrt, "compiled", lambda text, chips: found.append((text, len(chips))) or compiled(text, chips))
@@ -79,7 +86,7 @@ class TestState:
         step(np.zeros(8, int))
         assert (w.tolist(), [address(part) for part in w.shards]) == ([72, 73, 74], before)
 
-    def test_ctrl_c_leaves_a_whole_step(self, xla, monkeypatch):
+    def test_ctrl_c_leaves_a_whole_step(self, xla, monkeypatch, pjrt):
         def interrupted(text, chips):
             launch = compiled(text, chips)
             return lambda args: (launch(args), signals and signal.raise_signal(signals.pop()))[0]
