@@ -251,7 +251,7 @@ class TestDevices:
             ("os.environ['JAX_PLATFORMS'] = 'cpu'", "tpu", "jax[tpu]"),
             ("os.environ['JAX_PLATFORMS'] = 'abacus'", "xla", "JAX_PLATFORMS"),
             (
-                "from wengert.backends.xla import finding; finding.version = lambda _: '0.99.0'",
+                "from wengert.backends.xla import discovery; discovery.version = lambda _: '0.99.0'",
                 "xla",
                 "0.10.2 to 0.12, not 0.99",
             ),
