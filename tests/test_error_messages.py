@@ -1,4 +1,4 @@
-"""Bad input gets the class of error that NumPy would use and a message in the user's terms, and harms nothing."""
+"""Bad input raises the class of error that NumPy would use, with a helpful message, and changes no state."""
 
 import math
 
@@ -11,7 +11,7 @@ from wengert.tensors.frames import thread_state
 
 AxisError = np.exceptions.AxisError
 
-# Each takes a float32 tensor of shape (2, 3), and is also tried inside each transform.
+# Each function takes a float32 tensor of shape (2, 3), and is also tried inside each transform.
 ON_A_TENSOR = [
     (lambda x: x + wg.ones(4), ValueError, r"add.*\(2, 3\) and \(4,\).*broadcast"),
     (lambda x: wg.where(x > 0, x, wg.ones(4)), ValueError, r"where.*\(2, 3\).*\(4,\)"),
@@ -206,20 +206,20 @@ def test_an_op_fails_alike_under_every_transform(transform, f, error, message):
 
 
 @pytest.mark.parametrize(("f", "error", "message"), OTHERS, ids=[row[2] for row in OTHERS])
-def test_misuse_is_named(f, error, message):
+def test_misuse_gives_a_clear_error(f, error, message):
     with pytest.raises(error, match=message):
         f()
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
-def test_a_bound_holds_for_a_tensor_too(wrap):
+def test_a_range_check_applies_to_a_tensor_argument_too(wrap):
     x = wg.ones(2)
     for f in (wg.optim.clip_by_global_norm, wg.nn.dropout, lambda x, delta: wg.nn.huber_loss(x, x, delta=delta)):
         with pytest.raises(ValueError, match="must"):
             wrap(f)(x, wg.tensor(-0.5))
 
 
-def test_options_may_be_traced_or_numpy_s():
+def test_options_may_be_traced_values_or_numpy_scalars():
     x = wg.tensor([3.0, -4.0])
     assert wg.jit(wg.pad)(x, 1).tolist() == [0, 3, -4, 0]
     assert wg.jit(wg.linalg.norm)(x, 1).item() == wg.linalg.norm(x, np.int64(1)).item() == 7

@@ -1,3 +1,5 @@
+"""The programs in the examples folder run and learn."""
+
 import gzip
 import re
 import subprocess
@@ -57,7 +59,7 @@ def test_the_cnn_tells_bars_apart(tmp_path):
 
 
 @pytest.mark.heavy
-def test_two_ranks_learn_the_digits_and_three_go_on(tmp_path):
+def test_two_ranks_learn_the_digits_and_three_ranks_resume(tmp_path):
     first, second = (mpiexec(n, EXAMPLES / "data_parallel.py", "--epochs", n + 1, cwd=tmp_path) for n in (2, 3))
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert second.stdout.startswith("resumed after epoch 3\nepoch 4")

@@ -13,7 +13,7 @@ from tests.support.processes import run_python
 
 
 def packed(header, body=b"", notes=None):
-    """With `notes`, as the text of the metadata and under a valid checksum."""
+    """Return the bytes of a safetensors file. `notes` becomes its metadata, with a valid checksum."""
     if notes is not None:
         parts = [body[slice(*header[name]["data_offsets"])] for name in sorted(header.keys() - {"__metadata__"})]
         checksum = f"{zlib.crc32(b''.join([notes.encode(), *parts])):08x}"
@@ -27,7 +27,7 @@ def test_huge_input_is_refused_in_bounded_memory(tmp_path):
     pytest.importorskip("resource")
     if not Path("/proc/self/statm").exists():
         pytest.skip("the size of a process is not known here")
-    many = lambda piece, count: gzip.compress(piece * (2**22 // len(piece))) * count  # members of 4 MB
+    many = lambda piece, count: gzip.compress(piece * (2**22 // len(piece))) * count  # gzip members of 4 MB
     deep = '{"tree": ' + "[" * 10**6 + "]" * 10**6 + "}"
     files = {
         "line.gz": (many(b"a", 1000), "line 1.*longer than 134,217,728"),
@@ -41,7 +41,7 @@ def test_huge_input_is_refused_in_bounded_memory(tmp_path):
     for name, (content, _) in files.items():
         (tmp_path / name).write_bytes(content)
     for name in ["line.csv", "header.safetensors"]:
-        os.truncate(tmp_path / name, 2**32)  # a hole, which takes no room
+        os.truncate(tmp_path / name, 2**32)  # a sparse file, which takes no disk space
     messages = run_python(f"""
         import os, pathlib, resource, sys, wengert as wg
         from wengert.data import Dataset

@@ -1,4 +1,4 @@
-"""The manual stays true: its code is run, its names exist, and its reference is whole."""
+"""The manual's code is run, the names that it mentions exist, and its reference is complete."""
 
 import ast
 import functools
@@ -29,7 +29,7 @@ def code_cells():
 
 
 def run_cell(source, names):
-    """The value of its last line, which is what Jupyter shows."""
+    """Run a notebook cell, and return the value of its last line, which Jupyter would show."""
     module = ast.parse(source)
     last = module.body.pop().value if isinstance(module.body[-1], ast.Expr) else None
     exec(compile(module, NOTEBOOK.name, "exec"), names)
@@ -65,7 +65,7 @@ def test_the_notebook_is_stored_small_and_with_its_pictures():
 
 @pytest.mark.parametrize("page", PAGES, ids=title)
 def test_all_python_is_in_blocks_that_are_run(page):
-    """But for a quotation from the library's source, which must be exact."""
+    """The only exception is a quotation from the library's source, which must be exact."""
     for language, code in re.findall(r"^ *```(\S*).*\n((?:.*\n)*?) *```$", read(page), re.MULTILINE):
         assert language, f"name the language of:\n{code}"
         if language.lower() in {"python", "python3", "py"}:

@@ -1,4 +1,4 @@
-"""Life beside NumPy and the libraries that are built on it."""
+"""Tensors work with NumPy's functions and with the libraries that are built on NumPy."""
 
 import copy
 import pickle
@@ -81,7 +81,7 @@ def test_numpy_functions_give_numpy_values_and_keep_the_gradient(wrap, call):
     ["np.cbrt(x)", "np.add.reduce(x)", "np.reshape(x, -1, order='F')", "np.sum(x, where=x > 0)", "np.histogram(x)[0]",
      "np.where(x > 0)[0]", "np.nanmax(x)", "np.add(1, x, out=np.zeros((3, 3)))"],
 )  # fmt: skip
-def test_what_we_lack_runs_on_plain_values_and_has_no_derivative(call):
+def test_an_unsupported_numpy_function_runs_on_arrays_and_has_no_derivative(call):
     f, x = lambda x: eval(call, {"np": np, "x": x}), normal(3, 3)
     assert_same(f(wg.tensor(x)), f(x))
     if "np.where" not in call and "histogram" not in call:
@@ -89,7 +89,7 @@ def test_what_we_lack_runs_on_plain_values_and_has_no_derivative(call):
             wg.grad(lambda x: wg.sum(f(x)))(x)
 
 
-def test_a_tensor_is_no_out_argument():
+def test_a_tensor_cannot_be_an_out_argument():
     with pytest.raises(TypeError, match="out"):
         np.cbrt(np.ones(2), out=wg.ones(2))
     with pytest.raises(TypeError, match="scatter_add"):
@@ -99,7 +99,7 @@ def test_a_tensor_is_no_out_argument():
 @pytest.mark.parametrize(
     "f", [lambda x: np.pad(x, 1, "mean"), lambda x: np.linalg.qr(x, "r"), lambda x: np.sort(x * 1j)]
 )
-def test_a_form_that_we_lack_runs_in_numpy_unless_it_would_lose_history(f):
+def test_an_unsupported_option_runs_in_numpy_unless_it_would_lose_history(f):
     assert_same(f(wg.asarray(normal(2, 2))), f(normal(2, 2)))
     with pytest.raises((TypeError, ValueError)):
         f(wg.tensor(normal(2, 2), requires_grad=True))
@@ -119,7 +119,7 @@ class TestCopies:
         (twin.assign_add(1) ** 2).sum().backward()
         assert (w.tolist(), w.grad.tolist(), twin.grad.tolist()) == ([1, 2], [1, 1], [5, 7])
 
-    def test_a_shared_tensor_stays_one_and_a_view_parts_from_its_base(self):
+    def test_copying_keeps_shared_tensors_shared_and_separates_a_view_from_its_base(self):
         x = wg.zeros(2)
         a, b, part = copy.deepcopy([x, x, x[:1]])
         a += 1
@@ -140,7 +140,7 @@ class TestSharedMemory:
         wg.jit(lambda x: x.assign_add(1))(x)
         assert_close([array, x, kept], [[2, 3, 1]] * 3)
 
-    def test_snapshots_and_history_have_no_part_in_it(self):
+    def test_snapshots_and_history_do_not_share_the_memory(self):
         array, w = np.ones(2), wg.ones(2, wg.float64, requires_grad=True)
         x = wg.asarray(array, copy=False)
         snapshots = [

@@ -1,4 +1,4 @@
-"""The examples with pretrained weights, beside the same models in PyTorch. They download 400 MB once."""
+"""The examples with pretrained weights, compared with PyTorch. The first run downloads 400 MB."""
 
 import os
 import re
@@ -20,8 +20,8 @@ pytestmark = pytest.mark.heavy
 TOKENS = np.array([[464, 27255, 286, 257, 2163, 318, 262], [15496, 11, 995, 0, 198, 50256, 40]])
 
 
-def example(name):
-    """Its names, and its weights for PyTorch."""
+def load_example(name):
+    """Return an example's globals, and its weights as PyTorch tensors."""
     names = runpy.run_path(str(EXAMPLES / f"{name}.py"))
     try:
         path = huggingface_hub.hf_hub_download(names["MODEL"], "model.safetensors")
@@ -32,7 +32,7 @@ def example(name):
     return names, safetensors_torch.load_file(path)
 
 
-def relative(actual, expected):
+def assert_relatively_close(actual, expected):
     scale = expected.abs().max().item()
     assert_close(actual / scale, expected / scale, 1e-3)
 
@@ -57,18 +57,18 @@ def gpt2_in_torch(state, tokens):
 
 @eager_and_jit
 def test_gpt2_has_pytorchs_logits_and_gradient(wrap):
-    (names, state), tokens = example("gpt2"), torch.tensor(TOKENS)
+    (names, state), tokens = load_example("gpt2"), torch.tensor(TOKENS)
     shared, model = state["transformer.wte.weight"].requires_grad_(), names["pretrained"]()
     expected = gpt2_in_torch(state, tokens)
     functional.cross_entropy(expected[:, :-1].mT, tokens[:, 1:]).backward()
     logits = wrap(model)(TOKENS)
     nn.cross_entropy(logits[:, :-1], TOKENS[:, 1:]).backward()
     assert np.abs(logits.numpy() - expected.detach().numpy()).max() < 1e-3
-    relative(model.words.weight.grad, shared.grad)
+    assert_relatively_close(model.words.weight.grad, shared.grad)
 
 
 def test_gpt2_generates_200_tokens_from_its_cache_in_two_traces():
-    (names, state), traces, prompt = example("gpt2"), [], TOKENS[0].tolist()
+    (names, state), traces, prompt = load_example("gpt2"), [], TOKENS[0].tolist()
     model = names["pretrained"]()
     model.last_norm = nn.Sequential(model.last_norm, lambda x: traces.append(1) or x)
     tokens, chances = zip(*names["generate"](model, prompt, 200, temperature=1.0), strict=True)
@@ -78,7 +78,7 @@ def test_gpt2_generates_200_tokens_from_its_cache_in_two_traces():
 
 
 def test_gpt2_learns_a_text(tmp_path):
-    example("gpt2")
+    load_example("gpt2")
     (tmp_path / "text").write_text("Nine zebras juggle the $purple^$ teapots.\n" * 9)
     printed = run_example(
         "gpt2", tmp_path, "--fine-tune", "text", "--steps", 6, "--length", 12, "--tokens", 3, "--prompt", "Nine"
@@ -106,17 +106,17 @@ def resnet_in_torch(state, x, training):
 
 @pytest.mark.parametrize(("wrap", "training"), [(lambda f: f, False), (wg.jit, True)])
 def test_resnet_has_pytorchs_logits_and_gradient(wrap, training):
-    (names, state), x, labels = example("resnet"), normal(3, 96, 80, 3, dtype=np.float32), np.array([1, 207, 999])
+    (names, state), x, labels = load_example("resnet"), normal(3, 96, 80, 3, dtype=np.float32), np.array([1, 207, 999])
     first, model = state["conv1.weight"].requires_grad_(), names["pretrained"]().train(training)
     expected = resnet_in_torch(state, torch.tensor(x).movedim(-1, 1), training)
     functional.cross_entropy(expected, torch.tensor(labels)).backward()
     logits = wrap(model)(x)
     nn.cross_entropy(logits, labels).backward()
     assert np.abs(logits.numpy() - expected.detach().numpy()).max() < 1e-3
-    relative(model.conv1.weight.grad, first.grad.permute(2, 3, 1, 0))
+    assert_relatively_close(model.conv1.weight.grad, first.grad.permute(2, 3, 1, 0))
     assert_close(model.layer4[1].bn2.running_var, state["layer4.1.bn2.running_var"], 1e-3)
 
 
 def test_resnet_sees_the_bow_tie(tmp_path):
-    example("resnet")
+    load_example("resnet")
     assert "bow tie" in run_example("resnet", tmp_path)

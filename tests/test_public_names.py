@@ -1,4 +1,4 @@
-"""What a release has offered stays. Lines may be added to public_names.txt, and a signature may only gain options."""
+"""Released names stay. Lines may be added to public_names.txt, and a signature may only gain optional parameters."""
 
 import inspect
 import typing
@@ -11,7 +11,7 @@ SNAPSHOT = Path(__file__).with_name("public_names.txt")
 NOT_CALLED = {"Tensor", "data.Dataset", "distributed.World", "optim.Optimizer"}
 
 
-def line(name, x):
+def snapshot_line(name, x):
     if not callable(x) or name in NOT_CALLED or name.endswith(("__exit__", "__deepcopy__")):
         return name
     signature = inspect.signature(x)
@@ -19,8 +19,8 @@ def line(name, x):
     return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
-def returned():
-    """The objects that functions return, whose classes have no public name."""
+def returned_objects():
+    """Return objects that public functions return, but whose classes have no public name."""
     with wg.debug.profile() as profile:
         w = wg.Variable(1.0)
     return {
@@ -34,8 +34,8 @@ def returned():
     }
 
 
-def attributes():
-    """Those that only an instance has."""
+def instance_attributes():
+    """Return instances, each with the names of its attributes that the class does not have."""
     matrix, layers = (
         wg.eye(2),
         [wg.nn.Dense(1), wg.nn.BatchNorm(), wg.nn.LayerNorm(), wg.nn.LSTM(1), wg.nn.Conv1D(1, 1)],
@@ -54,16 +54,16 @@ def attributes():
 
 def listing():
     classes = {name: x for name, x in public_objects() if inspect.isclass(x)} | {
-        name: type(x) for name, x in returned().items()
+        name: type(x) for name, x in returned_objects().items()
     }
     classes["debug.draw()"] = typing.get_type_hints(wg.debug.draw)["return"]  # calling it would need Graphviz
-    lines = [line(name, x) for name, x in public_objects()]
+    lines = [snapshot_line(name, x) for name, x in public_objects()]
     for name, cls in classes.items():
         inherited = {
             member for base in cls.__mro__[1:] if base in classes.values() for member, _ in public_members(base)
         }
-        lines += [line(f"{name}.{member}", x) for member, x in public_members(cls) if member not in inherited]
-    lines += [f"{name}.{key}" for name, (x, keys) in attributes().items() for key in keys if hasattr(x, key)]
+        lines += [snapshot_line(f"{name}.{member}", x) for member, x in public_members(cls) if member not in inherited]
+    lines += [f"{name}.{key}" for name, (x, keys) in instance_attributes().items() for key in keys if hasattr(x, key)]
     return sorted(set(lines) - {"nn.Conv1D.output_padding", "nn.Conv2D.output_padding"})
 
 

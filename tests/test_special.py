@@ -1,4 +1,4 @@
-"""Special functions against SciPy over their whole domains, and their derivatives far out."""
+"""Special functions compared with SciPy over their whole domains, and their derivatives in the tails."""
 
 import math
 
@@ -24,12 +24,12 @@ DOMAINS = {
 @pytest.mark.parametrize("name", DOMAINS)
 def test_values(wrap, dtype, name):
     x, info = DOMAINS[name].astype(dtype), np.finfo(dtype)
-    x = x[x != -math.inf] if name == "gammaln" else x  # SciPy gives -inf there, and C inf
-    if name == "digamma":  # beside a pole, SciPy rounds pi * x
+    x = x[x != -math.inf] if name == "gammaln" else x  # SciPy gives -inf there, and C gives inf
+    if name == "digamma":  # near a pole, SciPy rounds pi * x
         x = x[~((x < 0) & (np.abs(np.nan_to_num(x) - np.round(np.nan_to_num(x))) < 0.1)) | (x == np.round(x))]
     with np.errstate(all="ignore"):
         expected = getattr(scipy.special, name)(x.astype(float)).astype(dtype)
-    # The gamma functions have zeros at which only the absolute error is small. In the tails, SciPy's own is large.
+    # Near the zeros of the gamma functions only the absolute error is small. In the tails, SciPy is inaccurate.
     absolute = 40 * info.eps if "gamma" in name else info.tiny
     allowed = 8 * info.eps * (1 + np.minimum(np.abs(x), 40) ** 2 * (name in ("erfc", "log_ndtr")))
     actual, finite = wrap(getattr(wg.special, name))(x).numpy(), np.isfinite(expected)

@@ -122,7 +122,7 @@ def call_or_error(name, f, arrays):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_an_answer_for_an_odd_array_is_numpys(name):
+def test_results_and_errors_match_numpy(name):
     only_wengert_raises, only_numpy_raises, compared = {}, {}, 0
     for labels in itertools.product(ARRAYS, repeat=count_arrays(name)):
         actual = call_or_error(name, FUNCTIONS[name], [wg.tensor(ARRAYS[label]) for label in labels])

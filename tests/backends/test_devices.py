@@ -1,4 +1,4 @@
-"""Tensors on each kind of device, beside NumPy and the CPU."""
+"""Placement, kernels and training on WebGPU and XLA, compared with NumPy and the CPU."""
 
 import operator
 
@@ -31,7 +31,7 @@ class TestPlacement:
         assert {x.device for x in [*made, wg.zeros_like(made[0]), wg.ones(2, device=device.name)]} == {device}
 
     @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "bfloat16", "int64", "complex128"])
-    def test_there_and_back(self, device, dtype):
+    def test_a_round_trip_keeps_the_values(self, device, dtype):
         x = wg.asarray(50 * normal(3, 5)).astype(wg.int32).astype(dtype)
         assert_same(x.to(device).T.to("cpu").astype(wg.complex128), x.T.astype(wg.complex128), 1e-30)
 
@@ -56,13 +56,13 @@ class TestPlacement:
         assert (x.tolist(), row.tolist(), x.device, row.device) == ([[1, 0, 0], [3, 1, 1]], [3, 1, 1], device, device)
 
     @pytest.mark.parametrize("f", [operator.add, operator.matmul, lambda *xs: wg.concat(xs), wg.jit(operator.mul)])
-    def test_mixing_is_an_error(self, device, f):
+    def test_mixing_devices_raises(self, device, f):
         with pytest.raises(ValueError, match=rf"cpu.*{device.name}.*\.to\("):
             f(wg.ones(3), wg.ones(3, device=device))
         with pytest.raises(ValueError, match="xla:1"):
             f(wg.ones(3, device="xla:1"), wg.ones(3, device=device))
 
-    def test_so_is_computing_elsewhere_in_a_scope(self, device):
+    def test_computing_on_another_device_inside_a_device_scope_raises(self, device):
         x = wg.ones(3)
         with wg.device(device), pytest.raises(ValueError, match=rf"cpu.*{device.name}.*\.to\("):
             wg.sin(x)
@@ -127,7 +127,7 @@ class TestKernels:
 class TestTraining:
     @eager_and_jit
     @pytest.mark.parametrize("make", [convolutional_model, recurrent_model, attention_model])
-    def test_it_matches_the_cpu(self, device, wrap, make):
+    def test_training_matches_the_cpu(self, device, wrap, make):
         assert_close(
             *[[step() for _ in range(4)] for step in (make_training_step(make, x, wrap) for x in (device, "cpu"))], 1e-3
         )

@@ -16,7 +16,7 @@ inf, nan = math.inf, math.nan
 
 
 def runner(way):
-    """Applies a function to arrays with one row for each case."""
+    """Return a function that applies `f` in the named way to arrays that have one row per test case."""
 
     def run(f, *arrays):
         if way == "large":
@@ -27,12 +27,12 @@ def runner(way):
     return run
 
 
-def ways(*names):
+def on_backends(*names):
     cases = [heavy_case(runner(name)) if name in ("xla", "webgpu") else runner(name) for name in names]
     return pytest.mark.parametrize("run", cases, ids=names)
 
 
-on_the_cpu, everywhere = ways("small", "large", "jit"), ways("small", "large", "jit", "xla", "webgpu")
+on_the_cpu, everywhere = on_backends("small", "large", "jit"), on_backends("small", "large", "jit", "xla", "webgpu")
 
 
 @everywhere
@@ -107,11 +107,11 @@ class TestStatisticsThatFit:
             assert_close(found[:-1] / info.max, [1, 0.3, -0.6, inf, with_nan])
             assert found[-1] == info.smallest_subnormal
 
-    def test_equal_numbers_have_no_spread(self, run, dtype):
+    def test_equal_numbers_have_zero_variance(self, run, dtype):
         x = np.array([0.1, 12345.678, 0.9 * np.finfo(dtype).max], dtype)[:, None].repeat(77, 1)
         assert not run(lambda x: x.var(1) + x.std(1), x).any()
 
-    def test_spreads(self, run, dtype):
+    def test_variances_and_standard_deviations(self, run, dtype):
         largest, eps = float(np.finfo(dtype).max), float(np.finfo(dtype).eps)
         x = np.array([[2 * largest**0.5, 0, 0, 0, 0], 1 / eps + np.array([0, 1, 1, 0, 1])], dtype)
         np.testing.assert_allclose(run(lambda x: x.var(1), x), [float(exact_variance(row)) for row in x], 4 * eps)

@@ -1,4 +1,4 @@
-"""pmap over several devices of XLA, or logical ones of a WebGPU adapter, beside the same pmap on the CPU."""
+"""`pmap` over several XLA devices, or logical devices of one WebGPU adapter, compared with the CPU."""
 
 import numpy as np
 import pytest
@@ -100,7 +100,7 @@ def test_weights_that_the_first_call_makes_get_the_whole_gradient(pair):
     assert_same(gradients(pair), gradients(None), 1e-5)
 
 
-def test_an_argument_is_one_tensor_of_its_own_kind(pair):
+def test_arguments_keep_their_class_and_their_aliasing(pair):
     def f(x, y):
         assert isinstance(x, wg.Variable)
         x *= 2

@@ -1,3 +1,5 @@
+"""Flattening, rebuilding and mapping trees, including dataclasses and registered classes."""
+
 from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -34,7 +36,7 @@ wg.tree.register(Box, lambda box: ([box.content], box.label), lambda label, chil
         (Point(1, [2]), [1, 2]), (Config(5), [5]), (OrderedDict(z=1, a=2), [2, 1]), (defaultdict(list, a=1), [1]),
     ],
 )  # fmt: skip
-def test_trees_come_apart_and_go_together(tree, leaves):
+def test_unflatten_undoes_flatten(tree, leaves):
     found, structure = wg.tree.flatten(tree)
     assert found == wg.tree.leaves(tree) == leaves
     assert repr(wg.tree.unflatten(structure, found)) == repr(tree)
@@ -77,7 +79,7 @@ class Batch:
         return self.x.sum()
 
 
-def test_attributes_that_are_no_fields_go_through_transforms():
+def test_extra_attributes_of_a_dataclass_go_through_transforms():
     f = lambda batch: (batch.same.sum() + batch.squares[0].sum() + batch.total) / batch.rows * len(batch.names)
     compiled = wg.jit(f)
     for values in ([1.0, 2.0], [3.0, 4.0], [1.0, 2.0, 6.0]):

@@ -18,8 +18,8 @@ from tests.support.processes import run_python
 from wengert import nn
 
 
-def in_iree(text, *args):
-    """By its command-line tools: its libraries and a Vulkan driver's do not share a process."""
+def run_in_iree(text, *args):
+    """Run a module with IREE's command-line tools, because its libraries cannot share a process with Vulkan."""
     tools = Path(sys.executable).parent
     with tempfile.TemporaryDirectory() as folder:
         run = partial(subprocess.run, cwd=folder, check=True, text=True, timeout=120)
@@ -45,7 +45,7 @@ class TestExport:
         rng = np.random.default_rng(0)
         (training, (images, labels)), layers = digits.load(rng), digits.initial_layers(rng)
         digits.train(layers, *training, 2, rng)
-        (logits,) = in_iree(wg.export.stablehlo(lambda x: digits.predict(layers, x), images), images.numpy())
+        (logits,) = run_in_iree(wg.export.stablehlo(lambda x: digits.predict(layers, x), images), images.numpy())
         assert_close(logits, digits.predict(layers, images), 1e-4)
         assert (logits.argmax(1) == labels.numpy()).mean() > 0.85
 
@@ -59,23 +59,23 @@ class TestExport:
         f(batch)
         seeing.eval()
         text = wg.export.stablehlo(f, batch)
-        assert_same(in_iree(text, *batch.values()), f(batch), 1e-4)
-        assert all(np.isnan(y).all() for y in in_iree(text, batch["image"], batch["words"] + 2))
+        assert_same(run_in_iree(text, *batch.values()), f(batch), 1e-4)
+        assert all(np.isnan(y).all() for y in run_in_iree(text, batch["image"], batch["words"] + 2))
 
     @pytest.mark.heavy
     def test_a_loop_until_convergence_in_iree(self):
         text = wg.export.stablehlo(
             lambda x: wg.while_loop(lambda y: abs(y).sum() < 500, lambda y: 2 * y, x), wg.ones(3)
         )
-        assert_close(in_iree(text, np.float32([1, -2, 3])), [[128, -256, 384]])
+        assert_close(run_in_iree(text, np.float32([1, -2, 3])), [[128, -256, 384]])
 
     @pytest.mark.heavy
-    def test_each_example_is_an_argument_of_its_own(self):
+    def test_a_tensor_passed_twice_becomes_two_parameters(self):
         x = wg.ones(2)
         text = wg.export.stablehlo(lambda a, b: (a - 2 * b + 10 * x, b), x, x)
-        assert_same(in_iree(text, *np.float32([[5, 6], [1, 2]])), [*np.float32([[13, 12], [1, 2]])])
+        assert_same(run_in_iree(text, *np.float32([[5, 6], [1, 2]])), [*np.float32([[13, 12], [1, 2]])])
 
-    def test_it_needs_no_jax(self):
+    def test_export_does_not_import_jax(self):
         source = "import sys, wengert as wg; wg.export.stablehlo(wg.sin, 1.0); print('jax' in sys.modules)"
         assert run_python(source) == "False"
 
@@ -90,6 +90,6 @@ class TestExport:
             (lambda x: None, ValueError, "no tensor"),
         ],
     )
-    def test_what_a_module_cannot_do_is_refused(self, f, error, words):
+    def test_functions_that_stablehlo_cannot_express_raise(self, f, error, words):
         with pytest.raises(error, match=words):
             wg.export.stablehlo(f, wg.eye(2))

@@ -1,4 +1,4 @@
-"""A part of a result that is not selected spoils no gradient, even if it overflows or has no derivative."""
+"""An unselected part of a result does not affect the gradient, even if it overflows or has no derivative."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ PARTS = {
 
 @eager_and_jit
 @pytest.mark.parametrize("case", PARTS)
-def test_vectors_that_have_a_derivative_keep_it(wrap, case):
+def test_a_differentiable_part_of_a_decomposition_keeps_its_derivative(wrap, case):
     f, a = PARTS[case]
     for derivative in (wg.grad, wg.jacfwd):
         assert_close(wrap(derivative(f))(a), numerical_gradient(f, a))
@@ -58,7 +58,7 @@ def test_an_unused_matrix_of_a_stack_has_a_gradient_of_zero(wrap, f):
 
 @eager_and_jit
 @pytest.mark.parametrize("later", [1e200, np.inf, np.nan])
-def test_later_factors_stay_out_of_a_running_product(wrap, later):
+def test_later_factors_do_not_affect_the_gradient_of_a_cumulative_product(wrap, later):
     f, x = lambda x: wg.cumulative_prod(x)[:3].sum(), np.array([2, 3, 5, *[later] * 6])
     assert_close(wrap(wg.grad(f))(x), [19, 12, 6, *[0] * 6])
     assert_close(wrap(wg.hessian(f))(x)[:3, :3], [[0, 6, 3], [6, 0, 2], [3, 2, 0]])
@@ -110,7 +110,7 @@ AT = np.array([4.0, 0, -1])
 
 @eager_and_jit
 @pytest.mark.parametrize("name", LOOPS)
-def test_what_is_not_selected_of_a_scan_has_a_gradient_of_zero(wrap, name):
+def test_unselected_outputs_of_a_scan_have_a_gradient_of_zero(wrap, name):
     plain = lambda x: LOOPS[name](unrolled, wg.asarray(x))
     expected = [
         numerical_gradient(lambda t: plain([t, 1, 1] * np.ones(3)).item(), 4.0),

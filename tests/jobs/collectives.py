@@ -1,4 +1,4 @@
-"""Saves, on each rank, what a program of eight shards gives for that rank's part of them."""
+"""Run collectives over eight shards, and save each rank's part of the values and derivatives."""
 
 import sys
 
@@ -45,7 +45,7 @@ def in_other_dtypes(x):
 
 
 def loss(w):
-    """The same on all ranks. The weights and a shared result meet a rank's own data, outside the map too."""
+    """Return a loss that is equal on all ranks, but mixes replicated values with each rank's data outside `pmap`."""
     mean = pmap(lambda x: wg.pmean(x * w, "i"), out_axes=None)(x * w)
     return pmap(lambda x: wg.pmean(wg.sin(x @ w).sum(), "i"), out_axes=None)(x - mean)
 

@@ -1,6 +1,6 @@
-"""Random programs, with a page that nobody may touch right before or right after every buffer.
+"""Run random programs with an inaccessible guard page right before or right after every buffer.
 
-`guarded.py VECTOR_BYTES REGISTERS FIRST_SEED COUNT` prints how many buffers it has guarded, unless it crashes.
+`guarded.py VECTOR_BYTES REGISTERS FIRST_SEED COUNT` prints how many buffers it guarded, unless it crashes.
 """
 
 import ctypes
@@ -20,53 +20,55 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.random_programs import random_program
 
 PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
-side, holes, count = "after", [], 0  # the holes are those of the workspace that was planned last
+side = "after"
+holes = []  # the offsets of the guard pages in the workspace that was planned last
+count = 0
 
 
-def pages(nbytes):
+def round_up_to_pages(nbytes):
     return -(-nbytes // PAGE) * PAGE
 
 
-def start_of(nbytes):
-    """Within its pages."""
-    return pages(nbytes) - nbytes if side == "after" else 0
+def offset_in_pages(nbytes):
+    """Return the offset at which a buffer touches the guard page on the chosen side."""
+    return round_up_to_pages(nbytes) - nbytes if side == "after" else 0
 
 
-def guarded(shape, dtype, forbidden=None):
+def allocate_guarded(shape, dtype, forbidden=None):
     global count
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    block = np.frombuffer(mmap.mmap(-1, pages(nbytes) + 2 * PAGE), np.uint8)
-    for offset in [-PAGE, pages(nbytes), *(forbidden or ())]:
+    block = np.frombuffer(mmap.mmap(-1, round_up_to_pages(nbytes) + 2 * PAGE), np.uint8)
+    for offset in [-PAGE, round_up_to_pages(nbytes), *(forbidden or ())]:
         assert not protect(ctypes.c_void_p(block.ctypes.data + PAGE + offset), PAGE, 0)
     count += 1 + len(forbidden or ())
-    return np.ndarray(shape, dtype, block, PAGE + (0 if forbidden is not None else start_of(nbytes)))
+    return np.ndarray(shape, dtype, block, PAGE + (0 if forbidden is not None else offset_in_pages(nbytes)))
 
 
-def copied(x):
+def guarded_copy(x):
     if not isinstance(x, np.ndarray | np.generic) or not x.flags.c_contiguous:
         return x
-    copy = guarded(x.shape, x.dtype)
+    copy = allocate_guarded(x.shape, x.dtype)
     copy[...] = x
     return copy
 
 
 def place(plan, usual=memory.place):
-    """Every temporary on pages of its own."""
+    """Replace the memory planner: give every temporary its own pages, followed by a guard page."""
     offsets, end, forbidden = {}, 0, []
     for buffer in usual(plan)[0]:
-        offsets[buffer] = end + start_of(buffer.nbytes)
-        forbidden.append(end + pages(buffer.nbytes))
+        offsets[buffer] = end + offset_in_pages(buffer.nbytes)
+        forbidden.append(end + round_up_to_pages(buffer.nbytes))
         end = forbidden[-1] + PAGE
     holes[:] = forbidden
     return offsets, end
 
 
 def maker(type):
-    return partial(guarded, *type, holes.copy() if type.dtype == np.uint8 else None)
+    return partial(allocate_guarded, *type, holes.copy() if type.dtype == np.uint8 else None)
 
 
 def runner(*args, usual=executable.runner):
-    return lambda inputs: usual(*args)(list(map(copied, inputs)))
+    return lambda inputs: usual(*args)(list(map(guarded_copy, inputs)))
 
 
 def main(vector_bytes, registers, first, programs):
@@ -74,9 +76,9 @@ def main(vector_bytes, registers, first, programs):
     target = machine.host()._replace(vector_bytes=vector_bytes, vector_registers=registers)
     machine.host, memory.place = lambda: target, place
     executable.maker, executable.runner, eager.runner = maker, runner, runner
-    eager.maker = lambda type: partial(guarded, *type)
+    eager.maker = lambda type: partial(allocate_guarded, *type)
     address = executable.Executable._address
-    executable.Executable._address = lambda self, data: address(self, copied(data))
+    executable.Executable._address = lambda self, data: address(self, guarded_copy(data))
     for seed in range(first, first + programs):
         side = ("after", "after", "before")[seed % 3]
         f, args = random_program(seed)

@@ -14,7 +14,7 @@ import jedi
 
 ROOT = Path(__file__).resolve().parents[2]
 MOST_MEGABYTES = 330
-# What needs each extra. Without it, that must name the command that installs it.
+# A call that needs each extra. Without the extra, its error must name the command that installs it.
 EXTRAS = {
     "gpu": "wg.ones(2, device='webgpu').sum().item()",
     "xla": "wg.ones(2, device='xla').sum().item()",
@@ -30,8 +30,8 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), env=settings, **{"check": True, **options})
 
 
-def installed(python, name, *requirements):
-    """The interpreter of a new environment, which takes the place of the one before."""
+def create_environment(python, name, *requirements):
+    """Create or replace a virtual environment with `requirements`, and return its interpreter."""
     run(python, "-m", "venv", "--clear", name)
     interpreter = Path(name, "Scripts" if os.name == "nt" else "bin", "python").absolute()
     run(interpreter, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements)
@@ -59,21 +59,24 @@ def main(options):
     shutil.copy(Path(__file__).with_name("user.py"), "user.py")
     for base in options.python:
         if options.git:
-            train(installed(base, "venv", f"git+{ROOT.as_uri()}"), f"{base}, from git")
-        train(python := installed(base, "venv", wheel), f"{base}, from the wheel")
+            train(create_environment(base, "venv", f"git+{ROOT.as_uri()}"), f"{base}, from git")
+        train(python := create_environment(base, "venv", wheel), f"{base}, from the wheel")
     for extra, use in EXTRAS.items():
         failed = run(python, "-c", f"import wengert as wg; {use}", check=False, capture_output=True, text=True)
         assert f"pip install 'wengert[{extra}]'" in failed.stderr, failed.stderr
     check_editors(python)
     for extra, use in INSTALLED.items() if options.extras else ():
-        run(installed(options.python[0], "venv", f"{wheel}[{extra}]"), "-c", f"import wengert as wg; {use}")
+        run(create_environment(options.python[0], "venv", f"{wheel}[{extra}]"), "-c", f"import wengert as wg; {use}")
         print(f"the extra {extra} works alone", flush=True)
     if options.oldest:
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         oldest = lambda names: [re.sub(r">=([\d.]+).*", r"==\1", x) for x in names if not x.startswith("wengert")]
-        train(installed(options.python[0], "venv", wheel, *oldest(project["dependencies"])), "the oldest dependencies")
+        train(
+            create_environment(options.python[0], "venv", wheel, *oldest(project["dependencies"])),
+            "the oldest dependencies",
+        )
         for extra, use in INSTALLED.items():
-            python = installed(
+            python = create_environment(
                 options.python[0], "venv", f"{wheel}[{extra}]", *oldest(project["optional-dependencies"][extra])
             )
             run(python, "-c", f"import wengert as wg; {use}")

@@ -1,4 +1,4 @@
-"""Many threads train at many shapes, while exceptions and Ctrl-C strike at random.
+"""Many threads train at many shapes, while exceptions and Ctrl-C interrupt them at random.
 
 `soak.py THREADS SHAPES STEPS` checks every result, and prints the counts and the resident memory on the way.
 """
@@ -53,13 +53,13 @@ def without_history(w, x, fails):
 
 
 def update(state, x, index):
-    """It changes both tensors, or neither."""
+    """Change both tensors, or neither if the index is out of range."""
     for tensor in state:
         tensor.assign_add(1 + 0 * x[index])
 
 
 compiled_loss, compiled_update = wg.jit(loss), wg.jit(update)
-WAYS = [
+GRADIENT_FUNCTIONS = [
     by_backward,
     by_tape,
     by_scan,
@@ -70,25 +70,25 @@ WAYS = [
     lambda w, x, fails: wg.vmap(wg.grad(loss), (None, 0, None))(w, x, fails).sum(),
 ]
 counts, memory, wrong, latest = collections.Counter(), [], [], {}
-armed = set()  # the threads that may be struck
+interruptible_threads = set()
 
 
 def step(rng, w, state, size):
     x = np.linspace(-1, 1, size)
     y = np.tanh(x * 0.5)
-    found = rng.choice(WAYS)(w, wg.asarray(x), rng.random() < 0.02).item()
+    found = rng.choice(GRADIENT_FUNCTIONS)(w, wg.asarray(x), rng.random() < 0.02).item()
     if abs(found - (2 * y * (1 - y * y) * x).sum()) > 1e-9 * size:
         wrong.append(f"{found} at size {size}")
     compiled_update(state, wg.ones(3), rng.choices([0, 9], [50, 1])[0])
 
 
-def struck(*args):
-    """The thread is struck only in here."""
+def interruptible_step(*args):
+    """Take a step during which Ctrl-C may interrupt this thread."""
     try:
-        armed.add(threading.get_ident())
+        interruptible_threads.add(threading.get_ident())
         step(*args)
     finally:
-        armed.discard(threading.get_ident())
+        interruptible_threads.discard(threading.get_ident())
 
 
 def work(seed, threads, sizes, steps):
@@ -96,10 +96,12 @@ def work(seed, threads, sizes, steps):
     state = [wg.zeros(20_000), wg.zeros(20_000)]
     for n in range(steps):
         try:
-            struck(rng, w, state, sizes[(seed * steps + n) * 2 * len(sizes) // (threads * steps) % len(sizes)])
+            interruptible_step(
+                rng, w, state, sizes[(seed * steps + n) * 2 * len(sizes) // (threads * steps) % len(sizes)]
+            )
         except (PlannedError, IndexError, KeyboardInterrupt) as error:
             counts[type(error).__name__] += 1
-            latest[seed] = error  # as a prompt keeps it, with all its frames
+            latest[seed] = error  # keep the traceback alive, as an interactive prompt does
         except Exception as error:
             wrong.append(repr(error))
         if (w * w).grad_fn is None:  # Ctrl-C came just as `with no_grad()` began or ended
@@ -113,12 +115,12 @@ def work(seed, threads, sizes, steps):
 
 
 def interrupt(*_):
-    if threading.get_ident() in armed:
-        armed.discard(threading.get_ident())
+    if threading.get_ident() in interruptible_threads:
+        interruptible_threads.discard(threading.get_ident())
         raise KeyboardInterrupt
 
 
-def strike(done):
+def send_interrupts(done):
     while not done.wait(random.random() / 50):
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -128,7 +130,7 @@ def main(threads, shapes, steps):
     signal.signal(signal.SIGINT, interrupt)
     sizes, done = [n + 1 if n % 10 else 40_000 + n for n in range(shapes)], threading.Event()
     others = [threading.Thread(target=work, args=(n, threads, sizes, steps // threads)) for n in range(1, threads)]
-    for thread in [*others, threading.Thread(target=strike, args=(done,), daemon=True)]:
+    for thread in [*others, threading.Thread(target=send_interrupts, args=(done,), daemon=True)]:
         thread.start()
     work(0, threads, sizes, steps // threads)
     for thread in others:

@@ -1,4 +1,4 @@
-"""Trains in the style that is named, going on from a checkpoint if there is one, and saves each rank's weights."""
+"""Train in each named style, resuming from a checkpoint if there is one, and save each rank's weights."""
 
 import argparse
 import os

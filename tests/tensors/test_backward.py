@@ -1,4 +1,4 @@
-"""`.backward()`, `gradients`, hooks, and what unselected elements contribute."""
+"""`.backward()`, `gradients`, hooks, and the gradients of elements that were not selected."""
 
 import gc
 import math
@@ -61,7 +61,7 @@ class TestBackward:
             (y + x.sum()).backward()
         assert_close(x.grad, [math.e] * 3)
 
-    def test_history_keeps_only_what_rules_need(self):
+    def test_history_keeps_only_the_residuals_that_rules_need(self):
         h = leaf(np.ones(3)) + 1
         unneeded = weakref.ref(h.numpy().base)
         y = h * 2
@@ -95,7 +95,7 @@ class TestBackward:
         y.backward()
         assert x.grad is None
 
-    def test_steps_have_history_and_slope_zero(self):
+    def test_a_step_function_has_history_and_a_zero_gradient(self):
         x = leaf([1.5])
         wg.floor(x).backward()
         assert_close(x.grad, [0])
@@ -151,7 +151,7 @@ class TestGradients:
         found = wg.gradients([h * 3, h.sum()], {"x": x, "h": h}, [wg.tensor([1.0, 0.0]), None])
         assert_close([found["h"], found["x"]], [[4, 1], [8, 4]])
 
-    def test_only_what_lies_between_is_freed(self):
+    def test_only_the_residuals_between_output_and_input_are_freed(self):
         x = leaf(2.0)
         h = wg.exp(x)
         wg.gradients(h * h, h)
@@ -251,7 +251,7 @@ UNSELECTED = {
 
 @eager_and_jit
 @pytest.mark.parametrize("case", UNSELECTED)
-def test_what_is_not_selected_contributes_exactly_zero(wrap, case):
+def test_unselected_elements_contribute_exactly_zero(wrap, case):
     f, expected = UNSELECTED[case]
     assert_close(wrap(wg.grad(f))(np.array([0.0, 4.0])), expected)
 
@@ -271,5 +271,5 @@ def test_selection_protects_the_second_order_too(wrap):
         (wg.nn.sigmoid, -1000.0, 0), (lambda z: wg.nn.cross_entropy(z, 1), [1000, 0, -math.inf], [1, -1, 0]),
     ],
 )  # fmt: skip
-def test_slopes_at_kinks_and_zeros(wrap, f, x, expected):
+def test_gradients_at_kinks_and_zeros(wrap, f, x, expected):
     assert_close(wrap(wg.grad(f))(np.array(x, float)), expected)

@@ -1,4 +1,4 @@
-"""No gradient is lost silently when a tensor meets NumPy, SciPy or `math`, and looking at a tensor stays easy."""
+"""Passing a tensor to NumPy, SciPy, PyTorch or `math` never drops a gradient silently."""
 
 import cmath
 import json
@@ -125,7 +125,7 @@ def test_a_refused_write_leaves_the_array_alone():
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", ["erf", "gammaln", "psi", "log_ndtr"])
-def test_scipy_ufuncs_that_we_have_are_differentiated(style, name):
+def test_scipy_ufuncs_with_a_wengert_counterpart_are_differentiated(style, name):
     f = lambda x: getattr(scipy.special, name)(x).sum()
     assert_close(STYLES[style](f), numerical_gradient(f, POINT))
 
@@ -141,7 +141,7 @@ def test_a_result_without_derivative_may_be_read_and_compared(style):
 
 
 @eager_and_jit
-def test_math_cuts_no_history_inside_a_compiled_step(wrap):
+def test_the_math_module_drops_no_gradient_under_jit(wrap):
     w = wg.Variable(0.5)
     with pytest.raises(TypeError, match=r"\.item\(\)"):
         wrap(lambda: (w * math.sin(w)).backward())()
@@ -221,7 +221,7 @@ class TestPyTorch:
         assert (ours.dtype, back.dtype, theirs.tolist(), back.tolist()) == (wg.bfloat16, theirs.dtype, [3, -2], [3, -2])
 
     @pytest.mark.parametrize("convert", [wg.tensor, wg.asarray, wg.from_dlpack, wg.Variable, lambda x: wg.ones(()) * x])
-    def test_a_parameter_passes(self, convert):
+    def test_a_pytorch_parameter_can_be_converted(self, convert):
         for dtype in (torch.float32, torch.bfloat16):
             weight = torch.nn.Parameter(torch.arange(4, dtype=dtype).reshape(2, 2).T)
             assert torch.from_dlpack(convert(weight)).tolist() == [[0, 2], [1, 3]]
@@ -238,5 +238,5 @@ class TestPyTorch:
             wg.asarray(torch.ones(1, requires_grad=True) * 2)
 
 
-def test_an_array_of_floats_saturates_on_the_way_in():
+def test_converting_a_float_array_to_an_integer_tensor_saturates():
     assert wg.tensor(np.float32([3e9, -3e9, np.nan, 1.5]), wg.int32).tolist() == [2**31 - 1, -(2**31), 0, 1]

@@ -23,7 +23,7 @@ WEIGHT_BYTES = SIDE * SIDE * 8
 
 @pytest.fixture(autouse=True)
 def _no_earlier_history(monkeypatch):
-    """The schedule of sweeps depends on what has run before."""
+    """Start with a new collector, because the time of the next pruning depends on earlier tests."""
     monkeypatch.setattr(TOP.recorder, "collector", history_collector.HistoryCollector())
 
 
@@ -32,8 +32,8 @@ def sweep(_no_earlier_history):
     return TOP.recorder.collector.prune
 
 
-def peak_of(steps, count=150):
-    """The most memory that is held during `count` steps of a generator that has warmed up."""
+def peak_memory(steps, count=150):
+    """Return the peak memory of `count` steps of a generator, after a warm-up."""
     for _ in range(20):
         next(steps)
     tracemalloc.start()
@@ -87,7 +87,7 @@ class TestLoops:
             yield w
 
         steps = training()
-        assert peak_of(steps) < 12 * WEIGHT_BYTES
+        assert peak_memory(steps) < 12 * WEIGHT_BYTES
         w = next(steps)
         assert_close(w.detach(), normal(SIDE, SIDE) * 0.99**170)
         assert w.requires_grad
@@ -108,7 +108,7 @@ class TestLoops:
                 params, speed, value = step(params, speed)
                 yield losses.append(value)
 
-        assert peak_of(training()) < 20 * WEIGHT_BYTES
+        assert peak_memory(training()) < 20 * WEIGHT_BYTES
 
     @eager_and_jit
     def test_a_module_and_a_stale_view_of_an_early_step(self, wrap):
@@ -124,7 +124,7 @@ class TestLoops:
                 total += model.weight * model.weight
                 yield row
 
-        assert peak_of(training()) < 16 * WEIGHT_BYTES
+        assert peak_memory(training()) < 16 * WEIGHT_BYTES
 
     @pytest.mark.heavy
     def test_models_in_reference_cycles(self, monkeypatch):
@@ -140,7 +140,7 @@ class TestLoops:
         thresholds = gc.get_threshold()
         gc.set_threshold(10**9)
         try:
-            assert peak_of(training()) < 80 * WEIGHT_BYTES
+            assert peak_memory(training()) < 80 * WEIGHT_BYTES
         finally:
             gc.set_threshold(*thresholds)
 
@@ -212,7 +212,7 @@ class TestWhatStays:
         sweep()
         assert_close(wg.gradients(pull(1.0)[0], h)[0], 72)
 
-    def test_threads_that_sweep_each_other_s_history(self):
+    def test_threads_that_prune_history_concurrently(self):
         def train(seed):
             w = wg.Variable(normal(SIDE, SIDE, seed=seed))
             for _ in range(60):
@@ -239,7 +239,7 @@ OPS = [
 
 
 def answers_of_a_random_session(seed, between):
-    """Computes, forgets and differentiates at random, with and without a tape."""
+    """Compute, drop and differentiate tensors at random, and return every gradient and error."""
     choose, answers, tape = random.Random(seed), [], None
     live = [wg.Variable(normal(2, seed=n)) for n in range(4)]
     for _ in range(80):
@@ -269,7 +269,7 @@ def test_pruning_changes_no_answer_and_no_error(sweep, monkeypatch):
 
 
 class TestAfterAnotherLoop:
-    """The schedule of sweeps has adapted to a history that could not be pruned."""
+    """The collector has already slowed down because of an earlier history that it could not prune."""
 
     @eager_and_jit
     def test_a_loop_that_has_lost_its_first_model_is_pruned(self, wrap):

@@ -1,4 +1,4 @@
-"""Tapes, alone and among the other ways to differentiate."""
+"""`GradientTape`, alone and combined with `.backward()` and the transforms."""
 
 import numpy as np
 import pytest
@@ -49,7 +49,7 @@ def test_a_tape_can_be_opened_again():
     assert_close(tape.gradient(y, w), 32)
 
 
-def test_an_unspent_tape_keeps_its_values_through_backward():
+def test_backward_does_not_free_the_residuals_of_an_unused_tape():
     w = wg.Variable(3.0)
     with wg.GradientTape() as tape:
         y = w * w
@@ -184,7 +184,7 @@ class TestExamplesThatInteract:
     @pytest.mark.parametrize(
         "f", [lambda x: wg.nn.BatchNorm(3)(x), lambda x: x - x.mean(0), lambda x: x[::-1].sum(1), one_pair]
     )
-    def test_batch_jacobian_raises(self, wrap, dtype, f):
+    def test_batch_jacobian_raises_if_batch_elements_interact(self, wrap, dtype, f):
         with pytest.raises(ValueError, match=r"depend on each other.*use jacobian"):
             wrap(lambda x: batch_jacobian_of(f, x))(normal(80, 3, dtype=dtype))
 
@@ -196,7 +196,7 @@ class TestExamplesThatInteract:
             lambda x: wg.sqrt(x[:, 0]),
         ],
     )
-    def test_rounding_and_nan_are_no_interaction(self, wrap, dtype, f):
+    def test_rounding_and_nan_do_not_count_as_interaction(self, wrap, dtype, f):
         x = normal(80, 3, dtype=dtype)
         found = wrap(lambda x: batch_jacobian_of(f, x))(x)
         assert_close(found, wg.vmap(wg.jacrev(lambda row: f(row[None])[0]))(x), 1e-4)

@@ -1,4 +1,4 @@
-"""Making tensors, promotion, reading them, views and writes."""
+"""Creating and reading tensors, dtype promotion, views and in-place writes."""
 
 import math
 import operator
@@ -118,7 +118,7 @@ class TestPromotion:
         ],
     )
     @eager_and_jit
-    def test_either_side(self, wrap, a, b, dtype):
+    def test_the_result_dtype_does_not_depend_on_the_order_of_operands(self, wrap, a, b, dtype):
         x = wg.ones(2, a)
         for result in (x * b, b * x, wrap(wg.multiply)(x, b)):
             assert isinstance(result, wg.Tensor)
@@ -170,7 +170,7 @@ class TestPromotion:
             [wg.log(x)[0], wg.sqrt(x)[1], (x * 1e300)[2], x[:0].mean()], [-math.inf, math.nan, math.inf, math.nan]
         )
 
-    def test_another_library_gets_its_turn(self):
+    def test_an_unknown_operand_gets_its_reflected_operator_called(self):
         class Other:
             def __radd__(self, x):
                 return "other"
@@ -295,7 +295,7 @@ class TestWrites:
         (y.sum() + x.sum()).backward()
         assert_close(x.grad, [1, 4])
 
-    def test_a_view_of_a_leaf_guards_it_too(self):
+    def test_an_in_place_op_on_a_view_of_a_leaf_raises(self):
         w = wg.Variable([1.0, 2.0])
         with pytest.raises(RuntimeError, match="assign"):
             w[:1] += 1
@@ -333,7 +333,7 @@ def test_eager_code_leaves_the_compiler_unloaded():
     assert run_python(source) == "set()"
 
 
-def test_a_remembered_slice_is_told_from_an_index_that_is_only_equal():
+def test_the_index_cache_distinguishes_equal_indices_of_different_types():
     x = wg.arange(6).reshape(2, 3)
     assert x[1].tolist() == [3, 4, 5]
     assert x[True].shape == (1, 2, 3)
@@ -342,5 +342,5 @@ def test_a_remembered_slice_is_told_from_an_index_that_is_only_equal():
         x[0:1.0]
 
 
-def test_one_number_is_formatted_as_that():
+def test_a_scalar_tensor_is_formatted_as_a_number():
     assert f"{wg.Variable(3)} {wg.tensor(0.1)} {wg.ones(1)}" == "3 0.1 Tensor([1.], dtype=float32)"

@@ -1,4 +1,4 @@
-"""A view of a view keeps none of the views between itself and its root that nothing else holds."""
+"""A view of a view does not keep the intermediate views alive."""
 
 import random
 import weakref
@@ -35,7 +35,7 @@ def random_views(x, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_merged_views_read_and_write_as_numpy_s_do(seed):
+def test_merged_views_read_and_write_like_numpy_views(seed):
     array = np.arange(9.0 * 8 * 7).reshape(9, 8, 7)
     root = wg.tensor(array)
     view, expected = random_views(root, seed), random_views(array, seed)

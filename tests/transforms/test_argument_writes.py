@@ -1,4 +1,4 @@
-"""What a function does to the lists, dicts, modules and arrays among its arguments reaches the caller."""
+"""A transformed function's changes to its list, dict, module and array arguments reach the caller."""
 
 import dataclasses
 from contextlib import nullcontext
@@ -44,7 +44,7 @@ class Recurrent(nn.Module):
 
 
 @derivatives
-def test_a_model_s_writes_to_its_attributes(run):
+def test_a_model_can_write_to_its_attributes(run):
     model = Recurrent()
     for _ in range(2):
         run(lambda model: model(), model)
@@ -54,7 +54,7 @@ def test_a_model_s_writes_to_its_attributes(run):
     assert (model.training, hasattr(model, "scratch")) == (False, False)
 
 
-def test_each_gradient_sees_the_state_that_the_last_left_also_under_jit():
+def test_each_call_of_grad_sees_the_state_from_the_previous_call():
     model = Recurrent()
     step = lambda: wg.grad(lambda model: model())(model).w
     assert [f().item() for f in (step, wg.jit(step), step, wg.jit(step))] == [2, 4, 6, 8]
@@ -95,7 +95,7 @@ def test_a_call_that_raises_changes_nothing():
     assert data == [1, 2]
 
 
-def test_vmap_stacks_what_is_stored_in_a_mapped_argument():
+def test_vmap_stacks_values_stored_in_a_mapped_argument():
     def f(data, shared):
         data.update(sums=data["x"].sum(keepdims=True), one=wg.ones(1))
         shared["zero"] = wg.zeros(())
@@ -114,7 +114,7 @@ def test_each_member_of_an_ensemble_keeps_its_own_attributes():
 
 
 @pytest.mark.parametrize("options", [{"in_axes": (None, 0)}, {"chunk_size": 1}])
-def test_vmap_refuses_a_change_that_the_examples_cannot_share(options):
+def test_vmap_refuses_a_batched_change_to_an_unmapped_or_chunked_container(options):
     data = [wg.ones(2)]
     with pytest.raises(RuntimeError, match="Variable"):
         wg.vmap(lambda data, x: data.append(x + 1) or x, **options)(data, wg.ones(2))

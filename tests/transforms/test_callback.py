@@ -1,4 +1,4 @@
-"""Python code that compiled programs call."""
+"""`callback`, which calls Python from a compiled program."""
 
 import gc
 import weakref
@@ -15,7 +15,7 @@ from tests.support.processes import run_python
 
 
 @eager_and_jit
-def test_it_computes_with_scipy_on_trees(wrap):
+def test_a_callback_computes_with_scipy_on_trees(wrap):
     def host(pair, order, label):
         assert (type(pair["x"]), type(order), label) == (np.ndarray, float, "j")
         return scipy.special.jv(order, pair["x"]), {"count": pair["x"].size}
@@ -33,7 +33,7 @@ def test_every_kind_of_dtype_passes_both_ways(dtype):
     assert wg.jit(lambda x: wg.callback(np.flip, x[::2], x[::2]))(x).tolist() == x[4::-2].tolist()
 
 
-def test_it_runs_on_every_call_in_order_without_arguments_or_users_and_traces_once():
+def test_callbacks_run_in_order_on_every_call_even_if_their_results_are_unused():
     log, traces, state = [], [], {"ticks": 0}
 
     def tick():
@@ -59,7 +59,7 @@ def test_a_name_that_the_traced_code_reads_too_is_still_guarded():
         assert_close(f(wg.tensor(2.0)), 3 * scale[0])
 
 
-def test_guards_repeat_no_call():
+def test_a_guard_failure_repeats_no_callback():
     def run(wrap):
         log, draws = [], iter([3, 1, 4, 1, 5, 9, 2, 6] * 9)
 
@@ -78,7 +78,7 @@ def test_guards_repeat_no_call():
     assert run(wg.jit) == run(lambda f: f)
 
 
-def test_giving_up_on_paths_repeats_no_call():
+def test_falling_back_to_eager_execution_repeats_no_callback():
     log = []
     f = wg.jit(lambda x: wg.callback(log.append, None, x) or float(x))
     with pytest.warns(UserWarning, match="eagerly"):
@@ -87,7 +87,7 @@ def test_giving_up_on_paths_repeats_no_call():
 
 @eager_and_jit
 @pytest.mark.parametrize("steps", [3, 50])
-def test_it_runs_once_a_step_and_not_again_in_the_backward_pass(wrap, steps):
+def test_a_callback_runs_once_per_step_and_not_in_the_backward_pass(wrap, steps):
     log = []
 
     def step(x, n):
@@ -99,7 +99,7 @@ def test_it_runs_once_a_step_and_not_again_in_the_backward_pass(wrap, steps):
     assert log == [entry for n in range(steps) for entry in [n, -1][n % 2 :]]
 
 
-def test_derivatives_of_a_compiled_call_repeat_no_call():
+def test_differentiating_a_jitted_function_repeats_no_callback():
     log = []
     f = wg.jit(lambda x: wg.callback(log.append, None, x) or wg.sin(x) ** 3)
     x = wg.tensor(0.5, requires_grad=True)
@@ -110,7 +110,7 @@ def test_derivatives_of_a_compiled_call_repeat_no_call():
 
 
 @eager_and_jit
-def test_under_vmap_only_the_examples_that_reach_it_call(wrap):
+def test_under_vmap_a_callback_runs_only_for_the_batch_elements_that_reach_it(wrap):
     log = []
 
     def noted(x):
@@ -120,7 +120,7 @@ def test_under_vmap_only_the_examples_that_reach_it_call(wrap):
     assert sorted(log) == [1, 2, 10, 11]
 
 
-def test_its_exception_reaches_the_caller_and_no_state_changes():
+def test_an_exception_in_a_callback_reaches_the_caller_and_changes_no_state():
     w = wg.Variable(wg.ones(3))
     f = wg.jit(lambda n: w.assign_add(1.0).sum() + wg.callback(lambda n: 1 // n, 0, n))
     with pytest.raises(ZeroDivisionError):
@@ -138,13 +138,13 @@ def test_its_exception_reaches_the_caller_and_no_state_changes():
         (np.ones(2), ValueError, "does not match result_like"),
     ],
 )
-def test_a_wrong_result_is_named(wrap, result, error, words):
+def test_a_wrong_result_gives_a_clear_error(wrap, result, error, words):
     with pytest.raises(error, match=words):
         wrap(lambda x: wg.callback(lambda _: result, {"y": x}, x))(wg.ones(2))
 
 
 @eager_and_jit
-def test_a_derivative_through_it_is_refused_and_one_beside_it_is_not(wrap):
+def test_only_a_derivative_that_passes_through_a_callback_raises(wrap):
     f = wrap(lambda x: (x * x, wg.callback(np.exp, x, x)))
     assert_close(wg.grad(lambda x: f(x)[0])(wg.tensor(3.0)), 6)
     for derivative in (wg.grad, wg.jacfwd):
@@ -153,7 +153,7 @@ def test_a_derivative_through_it_is_refused_and_one_beside_it_is_not(wrap):
 
 
 @eager_and_jit
-def test_a_custom_rule_gives_it_derivatives(wrap):
+def test_a_custom_rule_makes_a_callback_differentiable(wrap):
     def bessel(order):
         f = wg.custom_jvp(lambda x: wg.callback(scipy.special.jv, x, order, x))
         f.defjvp(lambda xs, ts: (f(*xs), (bessel(order - 1)(*xs) - bessel(order + 1)(*xs)) / 2 * ts[0]))
@@ -163,7 +163,7 @@ def test_a_custom_rule_gives_it_derivatives(wrap):
     assert_close(wrap(wg.vmap(wg.grad(wg.grad(bessel(1)))))(x), scipy.special.jvp(1, x, 2))
 
 
-def test_it_may_keep_and_change_its_arguments_and_use_tensors():
+def test_a_callback_may_keep_and_change_its_arguments_and_use_tensors():
     kept, w = [], wg.tensor(10.0)
 
     def host(x):
@@ -185,7 +185,7 @@ def test_a_compiled_function_keeps_no_argument_alive():
     assert alive() is None
 
 
-def test_a_snapshot_that_it_takes_stays_one():
+def test_an_array_that_a_callback_saves_is_not_overwritten():
     w, saved = wg.zeros(3), []
     step = wg.jit(lambda: (wg.callback(lambda: saved.append(w.numpy()), None), w.assign_add(1.0)))
     for _ in range(4):
@@ -196,7 +196,7 @@ def test_a_snapshot_that_it_takes_stays_one():
 @pytest.mark.parametrize(
     "compose", [wg.value_and_grad, lambda f: wg.jit(wg.value_and_grad(f)), lambda f: wg.value_and_grad(wg.jit(f))]
 )
-def test_custom_rules_call_once_each(compose):
+def test_custom_rules_run_each_callback_once(compose):
     log = []
     f = wg.custom_vjp(lambda x: wg.callback(lambda a: log.append("there") or np.exp(a), x, x))
     f.defvjp(lambda x: (f(x),) * 2, lambda y, g: (wg.callback(log.append, None, "back") or y * g,))
@@ -204,7 +204,7 @@ def test_custom_rules_call_once_each(compose):
     assert log == ["there", "back"]
 
 
-def test_a_custom_function_in_a_body_calls_once_a_step_and_only_in_active_lanes():
+def test_a_custom_function_in_a_body_calls_back_once_per_step_and_active_batch_element():
     log = []
     f = wg.custom_jvp(lambda x: wg.callback(log.append, None, x) or 2 * x)
     f.defjvp(lambda xs, ts: (f(*xs), 3 * ts[0]))
@@ -213,7 +213,7 @@ def test_a_custom_function_in_a_body_calls_once_a_step_and_only_in_active_lanes(
     assert log == [1, 2, 4, 5]
 
 
-def test_what_is_called_directly_too_or_read_beside_it_is_guarded():
+def test_names_that_both_a_callback_and_the_traced_code_use_are_guarded():
     def energy(x):
         return scale * (x * x).sum()
 
@@ -225,21 +225,21 @@ def test_what_is_called_directly_too_or_read_beside_it_is_guarded():
         assert_close([*f(wg.ones(1)), g(wg.tensor(1.0))], [scale, scale, scale * n])
 
 
-def test_one_that_draws_for_a_guard_traces_once():
+def test_branching_on_a_random_callback_result_traces_once():
     rng, traces = np.random.default_rng(0), []
     f = wg.jit(lambda: traces.append(1) or (n if (n := wg.callback(rng.standard_normal, 0.0)) > -100 else None))
     assert_close([f() for _ in range(4)], np.random.default_rng(0).standard_normal(4))
     assert len(traces) == 1
 
 
-def test_it_cannot_change_what_the_call_reads():
+def test_a_callback_cannot_change_the_inputs_of_the_running_call():
     rate, buffer = wg.tensor(1.0), np.ones(2)
     with pytest.raises(RuntimeError, match="was written"):
         wg.jit(lambda: wg.callback(lambda: rate.assign(0.5), None) or rate * 2)()
     assert_close(wg.jit(lambda x: wg.callback(buffer.fill, None, 9) or x * 2)(buffer), [2, 2])
 
 
-def test_a_second_derivative_is_refused_where_the_first_meets_a_zero():
+def test_a_second_derivative_raises_even_where_the_first_cotangent_is_zero():
     with pytest.raises(TypeError, match="custom_vjp"):
         wg.grad(wg.grad(lambda x: wg.callback(np.sin, x, x) ** 2))(0.0)
 

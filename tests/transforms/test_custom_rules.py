@@ -1,4 +1,4 @@
-"""Rules that differ from the true derivative, so that a transform which drops them shows."""
+"""`custom_jvp` and `custom_vjp`. The rules here differ from the true derivative, so a dropped rule is noticed."""
 
 import numpy as np
 import pytest
@@ -68,7 +68,7 @@ def test_eager_rules_may_use_python_and_numpy():
     assert_close([wg.grad(f)(np.float64(8)), wg.grad(f)(np.float64(0))], [1 / 12, 0])
 
 
-def test_captured_tensors_are_live_in_rules_but_get_no_silent_zero():
+def test_rules_see_current_captured_values_and_differentiating_those_raises():
     limit, w = wg.tensor(1.0), wg.Variable(2.0)
     f = wg.custom_vjp(lambda x: x)
     f.defvjp(lambda x: (x, None), lambda _, g: (wg.minimum(g, limit),))
@@ -89,7 +89,7 @@ def test_captured_tensors_are_live_in_rules_but_get_no_silent_zero():
     ],
 )
 @eager_and_jit
-def test_a_wrong_rule_is_named(wrap, backward, error, message):
+def test_a_wrong_rule_gives_a_clear_error(wrap, backward, error, message):
     f = wg.custom_vjp(lambda p: p["w"])
     f.defvjp(lambda p: (p["w"], None), backward)
     with pytest.raises(error, match=message):

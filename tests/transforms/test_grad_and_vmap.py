@@ -76,7 +76,7 @@ class TestGrad:
         assert (type(grads), type(grads.a), grads.a.b) == (Pair, Layer, None)
         assert_same(grads, [np.float32([2, 2]), np.zeros(3)])
 
-    def test_each_argument_has_its_own_identity(self):
+    def test_grad_differentiates_only_through_the_argument_itself(self):
         x = wg.Variable(3.0)
         assert_close(wg.grad(lambda a, b: a * b * b * x, (0, 1))(x, x), [27, 54])
         assert x.grad is None
@@ -121,7 +121,7 @@ class TestGrad:
         kept[0].backward()
         assert_close(w.grad, 2)
 
-    def test_a_python_number_keeps_its_64_bits_and_adapts(self):
+    def test_the_gradient_of_a_python_number_is_weakly_typed_and_keeps_64_bits(self):
         g = wg.grad(lambda x: x * x)(0.1)
         assert (float(g), g.dtype, (g * np.ones(1)).item(), (g * wg.ones(1)).dtype) == (0.2, "float32", 0.2, "float32")
 

@@ -1,4 +1,4 @@
-"""pmap and the collectives on the cores and on XLA's devices, beside JAX, NumPy and finite differences."""
+"""`pmap` and the collectives on the CPU and on XLA, compared with JAX, NumPy and finite differences."""
 
 import functools
 
@@ -113,7 +113,7 @@ def test_a_jitted_function_sees_the_index_of_each_map_that_calls_it():
 
 
 @each_pmap
-def test_a_shard_that_is_no_target_gets_zeros(pmap):
+def test_a_shard_that_ppermute_sends_nothing_gets_zeros(pmap):
     x = np.array([1.0, np.nan, 3, 4])
     assert_close(pmap(lambda x: wg.ppermute(x, "i", PARTIAL), "i")(x), [0, 0, 1, 4])
     assert_close(pmap(pmap(lambda x: wg.ppermute(x, ("a", "b"), PARTIAL), "b"), "a")(x.reshape(2, 2)), [[0, 0], [1, 4]])
@@ -126,7 +126,7 @@ def test_tied_maxima_share_the_derivative(pmap):
 
 
 @each_pmap
-def test_what_no_shard_selects_stays_out_of_the_gradient(pmap):
+def test_elements_that_no_shard_selects_do_not_affect_the_gradient(pmap):
     f = lambda x: wg.psum(wg.sqrt(x), "i")[0]
     x = np.array([[1.0, -1], [4, -1]])
     assert_close(pmap(wg.grad(f), "i")(x), [[1, 0], [0.5, 0]])
@@ -147,7 +147,7 @@ def test_dtypes(pmap):
 
 
 @each_pmap
-def test_python_may_branch_on_what_all_shards_share(pmap):
+def test_python_may_branch_on_a_value_that_all_shards_share(pmap):
     f = pmap(lambda x: x if wg.psum(x, "i") > 0 else -x, "i")
     assert [f(wg.tensor(x)).tolist() for x in ([3, -1], [1, -3])] == [[3, -1], [-1, 3]]
 
@@ -168,7 +168,7 @@ def test_a_training_loop_keeps_its_weights_shared(pmap):
 
 
 @each_pmap
-def test_backward_goes_through_what_it_closes_over(pmap):
+def test_backward_reaches_the_variables_that_pmap_captures(pmap):
     w = wg.Variable(2.0)
     pmap(lambda x: x * w)(wg.arange(4.0)).sum().backward()
     assert w.grad == 6
@@ -189,7 +189,7 @@ def test_each_shard_and_each_call_draws_its_own_numbers(pmap):
     ],
     ids=["cond", "while_loop"],
 )
-def test_shards_that_part_ways_before_a_collective(over, f):
+def test_a_collective_that_only_some_shards_reach_raises(over, f):
     with pytest.raises(RuntimeError, match="of the 3 shards have taken"):
         over(f, axis_name="i")(wg.arange(3))
 

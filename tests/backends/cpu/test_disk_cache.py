@@ -1,3 +1,5 @@
+"""The cache of compiled code on disk."""
+
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +34,7 @@ def test_a_cache_that_cannot_be_made_costs_only_time(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
-def test_it_is_private_or_unused(tmp_path, monkeypatch):
+def test_a_cache_folder_that_is_not_private_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("WENGERT_CACHE", str(tmp_path))
     disk.write("ab" * 32, b"code")
     assert (disk.read("ab" * 32), disk.folder().stat().st_mode & 0o077) == (b"code", 0)
@@ -40,7 +42,7 @@ def test_it_is_private_or_unused(tmp_path, monkeypatch):
     assert disk.read("ab" * 32) is None
 
 
-def test_it_keeps_to_its_capacity_and_to_its_own_files(tmp_path, monkeypatch):
+def test_the_cache_keeps_to_its_capacity_and_deletes_only_its_own_files(tmp_path, monkeypatch):
     monkeypatch.setenv("WENGERT_CACHE", str(tmp_path))
     (disk.folder() / "notes.txt").write_text("mine")
     for n in range(50):

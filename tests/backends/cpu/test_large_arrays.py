@@ -1,4 +1,4 @@
-"""Arrays that are large enough for eager kernels, threads and blocks, beside NumPy."""
+"""Eager ops on arrays large enough to use compiled kernels and threads, compared with NumPy."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ PAIRS = [
 ]
 
 
-def spiked(shape, dtype, seed=0):
+def with_special_values(shape, dtype, seed=0):
     x = normal(*shape, seed=seed, dtype=dtype)
     x.reshape(-1)[5 : 5 + len(SPECIAL)] = SPECIAL[: max(x.size - 5, 0)]
     return x
@@ -32,7 +32,7 @@ def spiked(shape, dtype, seed=0):
 @pytest.mark.parametrize("shapes", PAIRS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_elementwise_ops_in_any_layout(shapes, dtype):
-    x, y = (spiked(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    x, y = (with_special_values(shape, dtype, seed) for seed, shape in enumerate(shapes))
     formulas = [
         lambda xp, x, y: x / y,
         lambda xp, x, y: xp.where(x < y, x, y * 2),
@@ -47,7 +47,7 @@ def test_elementwise_ops_in_any_layout(shapes, dtype):
 
 
 @pytest.mark.parametrize("shapes", PAIRS[:5])
-def test_their_gradients_keep_what_was_not_selected_out(shapes):
+def test_elementwise_gradients_ignore_unselected_elements(shapes):
     x, y = (normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
     f = lambda x, y: wg.where(x * y > 0, wg.log(x * y) + wg.tanh(x), 0).sum()
     counts = (x * y > 0).astype(float)
@@ -88,7 +88,7 @@ def test_products_of_views(wrap, sizes):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("channels", "window", "dilation"), [(1, 5, 1), (24, 3, 1), (211, 3, 1), (307, 2, 2)])
-def test_a_convolution_whose_windows_are_longer_than_a_stretch(channels, window, dilation):
+def test_convolutions_with_many_channels_per_window(channels, window, dilation):
     arrays = normal(3, 17, 13, channels), normal(window, window, channels, 21, seed=1) / channels
     x, w = (torch.tensor(a, requires_grad=True) for a in arrays)
     torch.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), None, 1, 1, dilation).sin().sum().backward()
@@ -96,7 +96,7 @@ def test_a_convolution_whose_windows_are_longer_than_a_stretch(channels, window,
     assert_same(wg.grad(loss, (0, 1))(*arrays), [x.grad, w.grad], 1e-10)
 
 
-def test_scatters_and_running_sums_that_threads_share():
+def test_multithreaded_scatters_and_cumulative_sums():
     x, rows = normal(9000, 70), np.random.default_rng(0).integers(50, size=9000)
     expected = np.zeros((50, 70))
     np.add.at(expected, rows, x)
@@ -106,7 +106,7 @@ def test_scatters_and_running_sums_that_threads_share():
 
 
 def test_a_long_sort_is_stable():
-    x = spiked((2, 3000), np.float32).round(1)
+    x = with_special_values((2, 3000), np.float32).round(1)
     x[1, ::7] = -np.nan
     assert_same(wg.argsort(x), x.argsort(stable=True))
 

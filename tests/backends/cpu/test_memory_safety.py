@@ -1,4 +1,4 @@
-"""Generated code stays in its buffers, limits are kept, and nothing kills the process."""
+"""Generated code stays inside its buffers, and neither Ctrl-C nor a lack of memory crashes the process."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Each way in which the CPU backend departs from the plain program, beside NumPy or PyTorch."""
+"""Each optimization of the CPU backend gives the same result as NumPy or PyTorch."""
 
 import tracemalloc
 
@@ -60,7 +60,7 @@ def test_the_gradient_of_a_weight_that_many_steps_share(wrap, steps):
     assert_close(wrap(wg.grad(lambda w: loss(wg, w, wg.asarray(h))))(w), expected, 1e-10)
 
 
-def test_those_steps_make_one_product():
+def test_the_gradient_of_a_shared_weight_is_one_matmul():
     gradient = wg.grad(lambda w, h: wg.tanh(wg.tanh(wg.tanh(h @ w) @ w) @ w).sum())
     assert [x.depth for x in products(gradient, normal(200, 200), normal(3, 200)) if x.shape == (200, 200)] == [9]
 
@@ -78,7 +78,7 @@ def test_results_that_outgrow_the_cache(every_width, wrap, shape):
     assert_same(wrap(lambda x, row: (x * row, x > row))(wg.asarray(x), wg.asarray(row)), (x * row, x > row), 1e-30)
 
 
-def test_only_aligned_results_that_nothing_reads_skip_the_cache():
+def test_only_large_aligned_results_use_streaming_stores():
     streams = lambda f, *shape: bool(schedule.streamed(compile_plan(f, wg.zeros(shape)).steps[0], machine.host()))
     assert streams(lambda x: x + 1, 4096, 1024)
     assert not streams(lambda x: x + 1, 64, 1024)
@@ -99,7 +99,7 @@ def test_reductions_of_a_few_terms(dtype):
     assert_same(wg.jit(f)(x), f(x))
 
 
-def test_those_keep_nan_and_the_sign_of_an_empty_sum():
+def test_short_reductions_keep_nan_and_sum_negative_zeros_to_positive_zero():
     x = np.array([[-0.0, -0.0], [1, np.nan], [np.nan, 1]])
     total, greatest = wg.jit(lambda x: (x.sum(1), x.max(1)))(x)
     assert_close(greatest, [0, np.nan, np.nan])
@@ -130,7 +130,7 @@ def test_eager_broadcasts_that_need_three_loops_or_more(other):
     assert_same(wg.asarray(x) * wg.asarray(y), x * y)
 
 
-def test_the_deferred_rows_of_a_tall_weight_are_not_all_copied():
+def test_the_gradient_of_a_tall_shared_weight_does_not_copy_every_input():
     x, w = wg.ones((1, 20_000)), wg.ones((20_000, 2))
     gradient = wg.grad(lambda w: sum((x @ w).sum() for _ in range(300)))
     gradient(w)

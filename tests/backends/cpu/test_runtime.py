@@ -1,4 +1,4 @@
-"""The CPU backend: its elementary functions, its matrix product, its threads and its memory."""
+"""The CPU backend: elementary functions, matmul, code loading, threads and memory."""
 
 import ctypes
 import gc
@@ -93,12 +93,11 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
         dynamic_kernels.Folds("add", wg.float32, 4).f,
     ]
     code = machine.Toolchain(target).assemble(functions + runtime.functions(target))
-    assert (
-        int.from_bytes(code[18:20], "little") == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]
-    )  # ELF's machine
+    elf_machine = int.from_bytes(code[18:20], "little")
+    assert elf_machine == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it counts on where Linux puts a new mapping")
+@pytest.mark.skipif(sys.platform != "linux", reason="the test depends on where Linux puts a new mapping")
 @pytest.mark.parametrize("change", ["", "has_jitlink=False"], ids=["usual", "as on Windows"])
 def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     source = f"""
@@ -114,7 +113,7 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
         start = reserve(20 * gap)
         if start < 0:
             raise SystemExit
-        while reserve(mmap.PAGESIZE) > start:  # which fills all holes that the system would prefer
+        while reserve(mmap.PAGESIZE) > start:  # fill the gaps that the system would use first
             pass
         for n in range(1, 20):
             libc.munmap(start + n * gap, mmap.PAGESIZE)
@@ -127,7 +126,7 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     assert agrees == "True"
 
 
-def test_loading_and_dropping_code_takes_no_more_memory_and_spares_the_rest():
+def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
     source = """
         import psutil, wengert as wg
         from wengert.backends.cpu import machine, sorting
@@ -144,7 +143,7 @@ def test_loading_and_dropping_code_takes_no_more_memory_and_spares_the_rest():
     assert int(bytes_a_load) < 2000
 
 
-def test_llvm_runs_only_where_neither_a_fork_nor_ctrl_c_can_strike():
+def test_neither_a_fork_nor_ctrl_c_interrupts_llvm():
     source = """
         import gc, signal, wengert as wg
         from llvmlite.binding import ffi
@@ -213,7 +212,7 @@ def test_python_threads_share_compiled_functions():
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two", "1.5", "99999"])
-def test_a_bad_thread_count_is_named(monkeypatch, setting):
+def test_a_bad_thread_count_gives_a_clear_error(monkeypatch, setting):
     monkeypatch.setenv("WENGERT_THREADS", setting)
     with pytest.raises(ValueError, match=f"WENGERT_THREADS.*{setting}"):
         processors.count.__wrapped__()
@@ -291,7 +290,7 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
     assert run_python(source).split() == ["1", "1"]
 
 
-def test_complex_functions_by_the_convention_of_windows(monkeypatch):
+def test_complex_functions_with_the_windows_calling_convention(monkeypatch):
     pair = ctypes.POINTER(ctypes.c_double)
 
     @ctypes.CFUNCTYPE(None, pair, pair, pair)

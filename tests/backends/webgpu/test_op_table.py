@@ -1,4 +1,4 @@
-"""The op table on a GPU, beside the CPU."""
+"""The op table on WebGPU, compared with the CPU."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The WebGPU backend's own arithmetic and limits, beside NumPy and the CPU."""
+"""The WebGPU backend's arithmetic and device limits, compared with NumPy and the CPU."""
 
 import operator
 import pickle
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 
 
 DEFAULT_LIMITS = {"max-storage-buffers-per-shader-stage": 8, "max-compute-workgroups-per-dimension": 65535}
-# So low that small tensors take several bindings, and several rows of workgroups.
+# These limits are so low that small tensors need several bindings and several rows of workgroups.
 TINY_LIMITS = DEFAULT_LIMITS | {"max-storage-buffer-binding-size": 1 << 16, "max-compute-workgroups-per-dimension": 32}
 
 
@@ -26,7 +26,7 @@ def device():
     return webgpu_device()
 
 
-def another(limits):
+def device_with_limits(limits):
     device = webgpu_device()
     return type(device)("webgpu:9", device._adapter, limits)
 
@@ -71,7 +71,7 @@ class TestArithmetic:
                 found = getattr(wg, name)(wg.asarray(x, device=device))
                 np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15)
 
-    def test_what_float64_lacks_is_refused(self, device):
+    def test_ops_without_a_float64_implementation_raise(self, device):
         with pytest.raises(TypeError, match="exp in float64"):
             wg.exp(wg.ones(2, wg.float64, device=device))
 
@@ -99,14 +99,14 @@ def test_a_lost_device_is_an_exception(device):
     assert run_python(source).split() == ["True"] * 3
 
 
-def test_it_shows_its_adapter_and_pickles(device):
+def test_a_device_shows_its_adapter_and_can_be_pickled(device):
     assert str(device._adapter.info["device"]) in repr(device)
     assert ("in software" in repr(device)) == (device._adapter.info["adapter_type"] == "CPU")
     assert repr(wg.ones(1, device=device)) == "Tensor([1.], dtype=float32, device='webgpu:0')"
     assert pickle.loads(pickle.dumps(device)) is device
 
 
-def test_without_the_package_it_says_what_to_install():
+def test_without_wgpu_the_error_says_what_to_install():
     source = """
         import sys, wengert as wg
         sys.modules["wgpu"] = sys.modules["jax"] = None
@@ -121,15 +121,15 @@ def test_without_the_package_it_says_what_to_install():
 
 
 @pytest.mark.parametrize("limits", [DEFAULT_LIMITS, TINY_LIMITS], ids=["default", "tiny"])
-def test_within_low_limits(limits):
-    device, xs = another(limits), [normal_float32(150, 150, seed=n) for n in range(12)]
+def test_results_are_right_on_a_device_with_low_limits(limits):
+    device, xs = device_with_limits(limits), [normal_float32(150, 150, seed=n) for n in range(12)]
     f = wg.jit(lambda xs: [sum(x * n for n, x in enumerate(xs)).sum(0), xs[0] @ xs[1], [x + xs[0] for x in xs]])
     assert_same(f([wg.asarray(x, device=device) for x in xs]), f(xs), 1e-4)
 
 
 def test_too_much_memory_is_an_exception():
     with pytest.raises(MemoryError):
-        wg.ones(1 << 20, device=another(TINY_LIMITS))
+        wg.ones(1 << 20, device=device_with_limits(TINY_LIMITS))
     with pytest.raises(MemoryError):
         wg.ones(1 << 31, device=webgpu_device())
 

@@ -1,4 +1,4 @@
-"""The op table and random programs on XLA, beside the CPU. A test compiles all its cases as one program."""
+"""The op table and random programs on XLA, compared with the CPU. Each test compiles its cases as one program."""
 
 import numpy as np
 import pytest
@@ -47,7 +47,7 @@ def test_values(row):
 
 @rows_where(lambda row: row.pointwise)
 def test_extreme_values(row):
-    """XLA flushes subnormal numbers to zero, so they are left out, and so is the least normal one."""
+    """XLA flushes subnormal numbers to zero, so they and the smallest normal number are left out."""
     usable = lambda x: x[~((x != 0) & (abs(x) <= np.finfo(x.dtype).tiny))] if x.dtype.kind == "f" else x
     cases = [np.meshgrid(*[usable(extreme_values(x))] * len(row.cases[0])) for x in row.dtypes if x not in COMPLEX]
     for found, expected in zip(on_xla(wg.jit(each(row.ours)), cases), on_cpu(each(row.ours), cases), strict=True):
@@ -76,7 +76,7 @@ def test_complex_functions_on_both_sides_of_their_cuts(name):
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
-def test_halves_are_rounded_where_the_program_says(half):
+def test_half_precision_is_rounded_where_the_program_says(half):
     def f(x):
         y = x.astype(half)
         return [z.astype(wg.float32) for z in (y, y @ y.T, y.sum(0), y.max(1), wg.sort(y), y[[0, 0]], wg.exp(y) + y)]

@@ -30,7 +30,7 @@ def pjrt():
 
 @pytest.fixture
 def modules(monkeypatch, pjrt):
-    """The text and the number of replicas of what is compiled."""
+    """A list that gets the StableHLO text and the replica count of every compiled module."""
     found, compiled = [], pjrt.compiled
     monkeypatch.setattr(pjrt, "compiled", lambda text, chips: found.append((text, len(chips))) or compiled(text, chips))
     return found
@@ -41,7 +41,7 @@ def address(x):
 
 
 class TestState:
-    def test_a_step_takes_over_the_buffer_that_it_replaces(self, xla):
+    def test_a_step_donates_the_buffer_that_it_replaces(self, xla):
         total = wg.zeros(1000)
         step = wg.jit(lambda: total.assign_add(1) is None)
         step()
@@ -50,7 +50,7 @@ class TestState:
         assert (address(total), total[0].item()) == (before, 2)
 
     @pytest.mark.parametrize("hold", [wg.Tensor.detach, wg.Tensor.clone, lambda x: x.shards[0], wg.Tensor.numpy])
-    def test_but_none_that_something_else_shows(self, xla, hold):
+    def test_a_buffer_with_other_references_is_not_donated(self, xla, hold):
         total = wg.arange(4.0)
         step, held = wg.jit(lambda: total.assign_add(1) is None), hold(total)
         step()
@@ -70,12 +70,12 @@ class TestState:
             step(wg.tensor([1, -6]))
         assert step(wg.tensor([1, -1])).tolist() == [5, 6, 7, 8, 9]
 
-    def test_nor_does_a_guard_that_fails(self, xla):
+    def test_a_guard_failure_changes_nothing(self, xla):
         total = wg.zeros(2)
         step = wg.jit(lambda x: total.assign_add(x if x.sum() > 0 else -10 * x))
         assert [step(wg.full(2, x))[0].item() for x in (1.0, -1.0, 2.0, -2.0)] == [1, 11, 13, 33]
 
-    def test_nor_an_index_on_one_device_of_many(self):
+    def test_a_bad_index_on_one_device_of_many_changes_nothing(self):
         w, devices = wg.Variable(wg.arange(3.0), trainable=False, device="xla"), wg.devices("xla")
         step = wg.pmap(lambda i: w.assign_add(wg.psum(w[i], "i")), "i", out_axes=None, devices=devices)
         step(np.ones(8, int))
@@ -86,7 +86,7 @@ class TestState:
         step(np.zeros(8, int))
         assert (w.tolist(), [address(part) for part in w.shards]) == ([72, 73, 74], before)
 
-    def test_ctrl_c_leaves_a_whole_step(self, xla, monkeypatch, pjrt):
+    def test_ctrl_c_never_leaves_a_step_half_applied(self, xla, monkeypatch, pjrt):
         def interrupted(text, chips):
             launch = compiled(text, chips)
             return lambda args: (launch(args), signals and signal.raise_signal(signals.pop()))[0]
@@ -94,7 +94,7 @@ class TestState:
         first, second, compiled, signals = wg.zeros(3), wg.zeros((), device="cpu"), pjrt.compiled, []
         monkeypatch.setattr(pjrt, "compiled", interrupted)
         step = wg.jit(lambda: (first.assign_add(1), second.assign_add(1)))
-        for total in (0, 2):  # the first run takes over nothing, and so can simply stop
+        for total in (0, 2):  # the first run donates no buffer, so it can simply stop
             signals.append(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
                 step()
@@ -130,7 +130,7 @@ class TestPrograms:
         with pytest.raises(IndexError, match="4 is out"):
             f(np.array([0, 2]))
 
-    def test_so_does_one_that_stands_before_the_check(self, xla):
+    def test_a_bad_index_also_ends_an_inner_loop_that_would_run_forever(self, xla):
         def step(n, i):
             return table[i] + wg.while_loop(lambda k: k != 0, lambda k: k - 2, n), None
 
@@ -148,7 +148,7 @@ class TestPrograms:
         with pytest.raises(IndexError, match="9"):
             wg.pmap(f, "i", devices=wg.devices("xla"))(np.array([0, 9]))
 
-    def test_a_long_loop_stops_there_too(self, xla):
+    def test_a_long_loop_stops_at_an_index_out_of_range(self, xla):
         table = wg.arange(4.0)
         with pytest.raises(IndexError, match="4"):
             wg.jit(lambda: wg.fori_loop(0, 10**11, lambda k, total: total + table[k], wg.zeros(())))()
@@ -169,7 +169,7 @@ class TestPrograms:
         assert (wg.jit(lambda x: x / 49)(49 * x) == x).all()
         assert wg.jit(lambda x: x / x.max())(wg.tensor([3e38, 1.5e38])).tolist() == [1, 0.5]
 
-    def test_halves_reach_the_product_as_they_are(self, xla, modules):
+    def test_half_precision_operands_reach_the_matmul_without_widening(self, xla, modules):
         x = wg.asarray(normal(3, 300), wg.bfloat16)
         assert_close(wg.jit(lambda x: (x @ x.T).astype(float))(x), (y := x.numpy().astype(float)) @ y.T, 1e-2)
         assert "(tensor<3x300xbf16>, tensor<300x3xbf16>) -> (tensor<3x3xf32>)" in modules[-1][0]
@@ -257,7 +257,7 @@ class TestDevices:
             ),
         ],
     )
-    def test_what_is_missing_is_named(self, setup, kind, words):
+    def test_a_missing_requirement_gives_a_clear_error(self, setup, kind, words):
         source = f"""
             import os, sys, wengert as wg
             {setup}
@@ -267,7 +267,7 @@ class TestDevices:
                 print(error)"""
         assert words in run_python(source)
 
-    def test_gpu_prefers_xlas(self):
+    def test_the_name_gpu_prefers_an_xla_device(self):
         source = """
             from types import SimpleNamespace
             import wengert as wg

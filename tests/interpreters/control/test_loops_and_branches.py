@@ -1,4 +1,4 @@
-"""Compiled loops and branches against the Python ones that they stand for, under every transform."""
+"""`scan`, `cond` and the loops, compared with Python control flow under every transform."""
 
 import tracemalloc
 from types import SimpleNamespace
@@ -114,7 +114,7 @@ DERIVATIVES = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("derivative", DERIVATIVES)
-def test_it_matches_python_under_every_transform(program, derivative):
+def test_control_flow_matches_python_under_every_transform(program, derivative):
     ours, plain = (DERIVATIVES[derivative](lambda x, c=c: program(c, x)) for c in (wg, PYTHON))
     xs = wg.asarray(normal(4, 3, seed=3))
     expected = wg.stack([plain(x) for x in xs])
@@ -141,7 +141,7 @@ def test_reverse_mode_through_while_for_every_count_of_steps():
 
 
 @eager_and_jit
-def test_numbers_stay_weak_and_no_steps_are_fine(wrap):
+def test_a_python_number_as_carry_stays_weakly_typed_even_with_zero_steps(wrap):
     assert wrap(lambda: wg.fori_loop(0, 3, lambda i, x: x + 0.1, 0))().item() == 0.1 + 0.1 + 0.1
     assert_same(wrap(lambda xs: wg.scan(lambda c, x: (c + x, x), 1, xs))(np.ones((0,))), [np.float64(1), np.ones(0)])
 
@@ -221,7 +221,7 @@ def test_a_view_and_its_base_in_different_bodies_are_refused():
 
 
 @eager_and_jit
-def test_remat_keeps_unselected_nan_out_and_passes_writes_on(wrap):
+def test_remat_masks_unselected_nan_and_propagates_writes(wrap):
     f = lambda x: wg.where(x > 0, wg.remat(wg.log)(wg.sqrt(x)), 0).sum()
     assert_close(wrap(wg.grad(f))(wg.tensor([0.0, 2.0, -1.0])), [0, 0.25, 0])
     x = wg.ones(2)
@@ -229,7 +229,7 @@ def test_remat_keeps_unselected_nan_out_and_passes_writes_on(wrap):
     assert_close(x, [2, 2])
 
 
-def test_an_idle_lane_fails_no_check_inside_a_scan_or_a_custom_function():
+def test_an_inactive_batch_element_fails_no_check_in_a_scan_or_a_custom_function():
     table = wg.arange(3.0)
     custom = wg.custom_jvp(lambda i: table[i])
     custom.defjvp(lambda xs, ts: (custom(*xs), 0.0))

@@ -9,7 +9,7 @@ from tests.support.inputs import normal
 
 
 class TestRepeatedCalls:
-    """From the third call on, a function that changes nothing takes a short way."""
+    """From the third call on, a function without side effects takes the fast path."""
 
     def warmed(self, f, *args):
         f = wg.jit(f)

@@ -1,4 +1,4 @@
-"""Which memory a compiled call takes, and which it leaves alone."""
+"""Buffer donation and peak memory in compiled calls."""
 
 import time
 import tracemalloc
@@ -49,7 +49,7 @@ HOLDERS = {
 @pytest.mark.parametrize("is_passed", [False, True])
 @pytest.mark.parametrize("make", [wg.Variable, wg.tensor])
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_what_else_holds_the_old_values_keeps_them(size, is_passed, make, holder):
+def test_a_buffer_with_other_references_is_not_donated(size, is_passed, make, holder):
     w = make(wg.zeros(size))
     step = wg.jit(lambda x: (w if x is None else x).assign_add(1.0))
     step(w if is_passed else None)
@@ -130,7 +130,7 @@ def test_remat_halves_the_peak_of_a_compiled_gradient():
     assert total == pytest.approx(expected, 1e-5)
 
 
-def test_ctrl_c_during_a_step_leaves_no_half_of_it():
+def test_ctrl_c_never_leaves_a_step_half_applied():
     program = """
         import signal, wengert as wg
         w, t, x = wg.zeros(3), wg.zeros(3), wg.ones((1200, 1200))

@@ -52,7 +52,7 @@ class TestGuards:
         assert [int(compiled(x)) for x in (2.0, 0.5, -1.0, 3.0, -2.0, 0.1)] == [1, 2, 3, 1, 3, 2]
         assert (len(f.calls), int(calls)) == (3, 6)
 
-    def test_a_branch_protects_what_follows_it(self):
+    def test_an_index_on_a_path_that_is_not_taken_does_not_raise(self):
         w = wg.Variable([1.0, 2.0])
 
         @wg.jit
@@ -68,7 +68,7 @@ class TestGuards:
         assert [int(compiled(x)) for x in (0.0, -0.0, math.nan, math.nan)] == [1, -1, 1, 1]
         assert len(f.calls) == 3
 
-    def test_a_number_that_compiled_code_rounds_otherwise_settles(self):
+    def test_a_guard_on_a_number_that_compiled_code_rounds_differently_stops_retracing(self):
         f, x = count_calls(lambda x: x * float(wg.tanh(x).sum())), normal(999, dtype=np.float32)
         compiled = wg.jit(f)
         for _ in range(5):
@@ -89,13 +89,13 @@ class TestGuards:
             assert [int(f(n)) for n in range(80)] == list(range(80))
         assert len(caught) == 1
 
-    def test_lanes_that_disagree_are_refused(self):
+    def test_a_branch_on_which_batch_elements_disagree_raises(self):
         f = wg.jit(lambda x: x if x > 0 else -x)
         f(wg.tensor(1.0)), f(wg.tensor(-1.0))
         with pytest.raises(TypeError, match=r"vmap.*where"):
             wg.vmap(f)(wg.tensor([1.0, -1.0]))
 
-    def test_float_cuts_no_gradient_unseen(self):
+    def test_float_drops_no_gradient_silently(self):
         with pytest.raises(TypeError, match="inside grad"):
             wg.grad(wg.jit(lambda x: math.sin(x) * x))(1.0)
 
@@ -140,7 +140,7 @@ class TestRebinding:
                 expected = model(2.0)
             assert_close([model(2.0), through_wrappers(wg.tensor([2.0]))[0]], [expected] * 2)
 
-    def test_going_back_and_unrelated_changes_trace_nothing(self):
+    def test_earlier_values_and_unrelated_changes_cause_no_retrace(self):
         config = SimpleNamespace(training=True, epoch=0)
         f = count_calls(lambda x: x * 2 if config.training else x)
         compiled = wg.jit(f)
@@ -213,12 +213,12 @@ def test_no_jit_shows_values():
     assert seen == [[1, 1]]
 
 
-def test_a_traced_number_is_a_key_and_a_text_as_the_number_is():
+def test_a_traced_number_works_as_a_dict_key_and_in_strings():
     f = wg.jit(lambda x, n: x * {1: 2.0}.get(n, 0.0) + {"l2": 5.0}.get(f"l{n}", 0.0))
     assert [float(f(1.0, n)) for n in (1, 2, 1)] == [2, 5, 2]
 
 
-def test_a_variable_that_is_born_in_a_call_never_silently_misses_its_gradient():
+def test_a_variable_created_in_a_call_never_silently_misses_its_gradient():
     state = SimpleNamespace(w=None)
 
     @wg.jit
@@ -280,7 +280,7 @@ def test_explain_gives_reasons_and_kernels():
         assert words in f.explain()
 
 
-def test_a_call_after_several_like_it_still_notices_every_difference():
+def test_a_call_after_several_equal_calls_still_notices_every_difference():
     scale = 2.0
     f = wg.jit(lambda x, y=None: (x * scale + (1 if y is None else y), x.sum() + wg.ones(())))
     x = wg.arange(3.0)
@@ -308,7 +308,7 @@ def test_a_call_after_several_like_it_still_notices_every_difference():
     assert_close(tape.gradient(y, x), [3, 3, 3])
 
 
-def test_another_thread_s_draws_are_not_the_function_s():
+def test_draws_on_another_thread_are_not_attributed_to_the_function():
     def draw():
         while not done.wait(0.001):
             np.random.rand()

@@ -33,7 +33,7 @@ SIZES = pytest.mark.parametrize("size", [4, 200], ids=["small", "large"])
 
 
 def assert_follows(f, *changes):
-    """`f` has no arguments. Each change must alter its result."""
+    """Assert that `jit(f)()` equals `f()` after each change, and that each change alters the result."""
     compiled, before = wg.jit(f), None
     for change in (lambda: None, *changes):
         change()
@@ -190,7 +190,7 @@ class TestOtherState:
         parts = collections.OrderedDict(a=wg.zeros(1), b=wg.ones(1))
         assert_follows(lambda: wg.concat(list(parts.values())), lambda: parts.move_to_end("a"))
 
-    def test_an_overload(self):
+    def test_a_singledispatch_overload(self):
         options, dispatched = {"gain": 1}, functools.singledispatch(lambda x: x)
         dispatched.register(int, lambda n: n * options["gain"])
         assert_follows(lambda: wg.ones(()) * dispatched(2), lambda: options.update(gain=3))
@@ -312,7 +312,7 @@ class TestDraws:
             assert_close(compiled(np.zeros(())), draw())
         assert len(f.calls) == 1
 
-    def test_a_librarys_draw_is_told_from_another_threads(self):
+    def test_a_draw_by_a_library_is_distinguished_from_a_draw_on_another_thread(self):
         requests, answers = queue.SimpleQueue(), queue.SimpleQueue()
 
         def serve():
@@ -415,7 +415,7 @@ class TestWritesReachTheCaller:
 
 
 class TestReplacedTensors:
-    def test_a_stale_trace_does_not_keep_them_alive(self):
+    def test_a_stale_cache_entry_does_not_keep_replaced_tensors_alive(self):
         model = wg.nn.Sequential(wg.nn.Dense(2, input_size=2))
         optimizer, replaced = wg.optim.Adam(model), []
         step = wg.jit(lambda: optimizer.minimize(lambda: model(wg.ones(2)).sum()))
@@ -427,7 +427,7 @@ class TestReplacedTensors:
         gc.collect()
         assert [weight() for weight in replaced] == [None] * 3
 
-    def test_switching_between_them_settles(self):
+    def test_switching_between_tensors_stops_retracing(self):
         members, chosen = [wg.tensor(float(n)) for n in range(3)], SimpleNamespace()
         f = count_calls(lambda: chosen.member * 2)
         compiled = wg.jit(f)

@@ -1,4 +1,4 @@
-"""Python numbers keep their precision, and under `jit` behave as Python's do."""
+"""Python numbers keep their precision and their Python semantics under `jit`."""
 
 import itertools
 import math
@@ -74,7 +74,7 @@ def test_an_error_of_arithmetic_can_be_caught():
         lambda k: str(k) == "3",
     ],
 )
-def test_questions_about_a_number(ask):
+def test_type_checks_see_a_traced_number_as_a_python_number(ask):
     compiled = wg.jit(lambda x, k: x * ask(k))
     assert [compiled(wg.ones(()), k).item() for k in (3, 2.5, 4, 3)] == [ask(k) for k in (3, 2.5, 4, 3)]
 
@@ -86,7 +86,7 @@ def test_a_loop_body_may_branch_on_a_number_from_outside():
         assert_same(compiled(wg.ones(()), k), f(wg.ones(()), k))
 
 
-def test_a_number_meets_numpy_as_pythons_does():
+def test_a_traced_number_combines_with_numpy_like_a_python_number():
     for f in (lambda k: np.arange(3) * k, lambda k: k * np.arange(3), lambda k: np.sqrt(k) * np.ones(2, np.float32)):
         assert_same(wg.jit(f)(0.1), f(0.1))
 
@@ -174,13 +174,13 @@ def test_the_type_of_a_number_inside_a_container():
     assert [f(wg.ones(()), {"n": n}, n, 0.5).item() for n in (3, 2.5, 4)] == [2, 2, 2]
 
 
-def test_a_check_that_only_spares_a_conversion_traces_once():
+def test_an_isinstance_check_before_a_conversion_traces_once():
     f = count_calls(lambda step: 0.5 ** (step if isinstance(step, wg.Tensor) else wg.tensor(step)))
     compiled = wg.jit(f)
     assert ([compiled(n).item() for n in range(3)], len(f.calls)) == ([1, 0.5, 0.25], 1)
 
 
-def test_a_numpy_argument_passes_for_what_it_is():
+def test_isinstance_sees_a_numpy_argument_as_numpy():
     def f(x):
         if isinstance(x, np.ndarray):
             x[0] = 5

@@ -1,4 +1,4 @@
-"""What `jit` traces, what stays live, and what it leaves behind."""
+"""When `jit` traces again, how it treats captured tensors, and which state a call changes."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from tests.support.jit import count_calls
 
 
 class TestSignatures:
-    def test_values_are_inputs_and_types_are_not(self):
+    def test_new_values_reuse_a_trace_and_new_types_do_not(self):
         f = count_calls(lambda x, n=1: x * n)
         compiled = wg.jit(f)
         for x, n, traces in [(wg.ones(2), 2.0, 1), (wg.zeros(2), 3.0, 1), (wg.ones(3), 2.0, 2), (wg.ones(3), 2, 3)]:
             assert_close(compiled(x, n=n), x * n)
             assert len(f.calls) == traces
 
-    def test_windows_of_one_tensor_share_a_trace(self):
+    def test_slices_of_one_tensor_share_a_trace(self):
         f, x = count_calls(wg.sum), wg.arange(10)
         compiled = wg.jit(f)
         assert [int(compiled(x[i : i + 2])) for i in range(3)] == [1, 3, 5]
@@ -47,7 +47,7 @@ class TestSignatures:
             stacked, returned = f(d)
             assert (stacked.tolist(), list(returned)) == (list(d.values()), list(d))
 
-    def test_the_scopes_around_a_call_count(self):
+    def test_default_dtype_and_no_grad_are_part_of_the_signature(self):
         w = wg.Variable(1.0)
         f = wg.jit(lambda: w + wg.ones(()))
         assert (f().dtype, f().requires_grad) == (wg.float32, True)
@@ -89,7 +89,7 @@ class TestSignatures:
 
 
 class TestCapturedTensors:
-    def test_they_are_live_and_differentiable(self):
+    def test_captured_tensors_are_live_and_differentiable(self):
         w, table = wg.Variable([1.0, 2.0]), wg.zeros((2, 2))
         row = table[0]
         f = count_calls(lambda x: (w * w * x + row).sum())
@@ -123,7 +123,7 @@ class TestCapturedTensors:
 
         assert [float(f(x)) for x in (other, w, other, w)] == [1, 2, 2, 3]
 
-    def test_what_follows_an_assign_still_depends_on_the_leaf(self):
+    def test_a_result_computed_after_assign_still_depends_on_the_leaf(self):
         def f():
             w.assign(3.0)
             return w * w
@@ -132,7 +132,7 @@ class TestCapturedTensors:
         wg.jit(f)().backward()
         assert_close([w, w.grad], [3, 6])
 
-    def test_the_backward_half_does_not_repeat_a_product(self):
+    def test_the_backward_pass_does_not_repeat_a_matmul(self):
         w = wg.Variable(normal(20, 20))
         node = wg.jit(lambda x: wg.tanh(x @ w).sum())(normal(20, 20)).grad_fn
         split = node.pullback.func.__self__
@@ -179,7 +179,7 @@ class TestState:
         step(w, 5.0)
         assert_close(w.grad, 5)
 
-    def test_a_loss_whose_history_was_spent_inside_says_so(self):
+    def test_backward_raises_on_a_loss_whose_history_was_freed_inside_jit(self):
         def step():
             loss = w * w
             loss.backward()
@@ -213,7 +213,7 @@ class TestState:
         bump(x, 1)
         assert_close(x, [[0, 0], [1, 1], [0, 0]])
 
-    def test_what_cannot_reach_the_caller_is_refused(self):
+    def test_a_write_that_cannot_reach_the_caller_raises(self):
         x = wg.zeros((2, 2))
         with pytest.raises(RuntimeError, match="container"):
             wg.jit(lambda state: state.update(w=state["w"] + 1))({"w": x})
@@ -291,7 +291,7 @@ def a_compiled_pullback_of_a_compiled_call(wrap, x):
     return wrap(wg.vjp(wrap(wg.multiply), x, x)[1])(x)
 
 
-def a_sum_of_what_all_lanes_share(wrap, x):
+def a_sum_of_an_unbatched_value(wrap, x):
     return wg.vmap(wg.grad(wrap(lambda y: (wg.psum(y, "i") + wg.psum(x, "i")).sum())), axis_name="i")(x)
 
 
@@ -305,7 +305,7 @@ def a_sum_of_what_all_lanes_share(wrap, x):
         an_assign_to_a_watched_tensor,
         leaves_that_are_made_or_frozen_inside,
         a_compiled_pullback_of_a_compiled_call,
-        a_sum_of_what_all_lanes_share,
+        a_sum_of_an_unbatched_value,
     ],
 )
 def test_history_across_a_call_is_the_eager_one(scenario):
