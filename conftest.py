@@ -47,19 +47,3 @@ def _private_cache(tmp_path_factory):
 def _names_in_examples(doctest_namespace):
     """Let doctests use `wg` and `np` without importing them."""
     doctest_namespace.update(wg=wg, np=np)
-
-
-# Temporary, while several worktrees select tests with `-m "not thorough"`. Revert the commit that added this.
-THOROUGH = ("webgpu/test_op_table", "xla/test_op_table", "test_pretrained", "test_a_half_is_computed", "on_a_gpu")
-THOROUGH += ("test_compiled_derivatives", "test_one_failing_rank", "test_two_ranks_learn", "ranks[4]", "weights[4]")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: the slowest of the heavy tests")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(part in item.nodeid for part in THOROUGH):
-            item.add_marker("thorough")
