@@ -1,1 +1,1 @@
-"""From a program to kernels: simplify, narrow, fuse, and plan memory. Nothing here knows a backend."""
+"""Turns a program into a plan of fused kernels, for any backend. `pipeline.py` lists the passes in order."""

@@ -1,8 +1,16 @@
-"""Finds, before anything is lowered, how each variable of a program is going to be used."""
+"""Finds out how each variable of a program is used, so that lowering can choose between inlining and storing it.
+
+Lowering inlines an elementwise op into the kernels that use its result. That saves memory traffic, but repeats work
+if there are several such kernels, or if one of them broadcasts the result. To see that coming, this analysis walks
+backward and tracks each variable's use sites. A use site is a kernel together with the way that the variable is
+indexed there, so two uses with the same site share one evaluation.
+"""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
+from wengert.core.ir.analysis import last_uses
 from wengert.core.ir.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
@@ -15,52 +23,60 @@ from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice
 
-_MOST_PLACES = 8  # in which one expression is inlined
+_MAX_USE_SITES = 8  # A variable with more use sites counts as recomputed, because inlining it would bloat the code.
 
 
+@dataclass(frozen=True)
 class Demand:
-    """What the users of each variable need.
+    """What the users of each variable need from it.
 
     Attributes:
-        stored: Variables that some user needs in memory.
-        repeated: Variables whose elements would be computed more than once if every user inlined them.
-        last_use: The position of the last equation that names each variable. The outputs come after all.
+        stored: The variables that some user needs in memory.
+        recomputed: The variables whose elements would be computed more than once if every user inlined them.
+        last_use: The position of the last equation that reads each variable. Outputs are read after all equations.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.stored: set[Atom] = set(program.outputs)
-        self.repeated: set[Atom] = set()
-        strided: set[Atom] = set()  # needed in memory, but in any layout
-        # For each variable, the places (a kernel, and the way it is indexed there) and the evaluations in each.
-        places: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
-        siblings: dict[Hashable, int] = {}
-        for op, args, (result, *_) in reversed(program.equations):
-            moves = isinstance(op, Reshape | Transpose | Slice | Broadcast)
-            if isinstance(op, Reshape) and result in self.stored:
-                self.stored.update(args)
-            if moves and result in strided and not isinstance(op, Slice):
-                strided.update(args)
-            if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | Folded):
-                strided.update(args[:1] if isinstance(op, Gather) else args)
-            here, size = places.pop(result, {}), result.type.size
-            if len(here) > _MOST_PLACES or (sum(here.values()) > size and not moves):
-                self.repeated.add(result)
-            inlined = moves or isinstance(op, Elementwise | Gather | Count | Windows)
-            if isinstance(op, Reduction | Assemble):
-                # Equal reductions with the same consumers share one kernel, so count their argument once. The parts
-                # of a long reduction are joined first.
-                for position, arg in enumerate(args):
-                    key = op, position, arg.type, frozenset(here)
-                    places[arg][siblings.setdefault(key, len(siblings))] = arg.type.size
-                continue
-            if not inlined or result in self.repeated or result in self.stored or result in strided:
-                here = {result: size}
-            for arg in () if isinstance(op, Count) else args:
-                for place, count in here.items():
-                    if not inlined:
-                        places[arg][place, arg] = arg.type.size
-                    else:
-                        places[arg][(place, op, result.type.shape) if moves else place] = count
-        self.stored |= strided
-        named = [*[equation.args for equation in program.equations], program.outputs]
-        self.last_use = {atom: position for position, atoms in enumerate(named) for atom in atoms}
+    stored: set[Atom]
+    recomputed: set[Atom]
+    last_use: dict[Atom, int]
+
+
+def analyze_demand(program: Program) -> Demand:
+    """Return what the users of each variable of `program` need from it."""
+    contiguous: set[Atom] = set(program.outputs)  # Needed in memory, in row-major order.
+    strided: set[Atom] = set()  # Needed in memory, with any strides.
+    recomputed: set[Atom] = set()
+    # For each variable, its use sites and the number of elements that each of them evaluates.
+    use_sites: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
+    kernel_numbers: dict[Hashable, int] = {}
+    for op, args, (result, *_) in reversed(program.equations):
+        is_view = isinstance(op, Reshape | Transpose | Slice | Broadcast)
+        if isinstance(op, Reshape) and result in contiguous:
+            contiguous.update(args)
+        if is_view and result in strided and not isinstance(op, Slice):
+            strided.update(args)
+        if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | Folded):
+            strided.update(args[:1] if isinstance(op, Gather) else args)
+
+        result_sites = use_sites.pop(result, {})
+        if len(result_sites) > _MAX_USE_SITES or (sum(result_sites.values()) > result.type.size and not is_view):
+            recomputed.add(result)
+
+        if isinstance(op, Reduction | Assemble):
+            # Equal reductions with the same use sites will be fused into one kernel, so they count as one site of
+            # their arguments. `Assemble` is treated alike because it joins the parts of a two-stage reduction.
+            for position, arg in enumerate(args):
+                kernel = op, position, arg.type, frozenset(result_sites)
+                use_sites[arg][kernel_numbers.setdefault(kernel, len(kernel_numbers))] = arg.type.size
+        elif is_view or isinstance(op, Elementwise | Gather | Windows):
+            # The op is inlined, so its arguments are evaluated wherever its result is.
+            if result in recomputed or result in contiguous or result in strided:
+                result_sites = {result: result.type.size}  # The result is expected to get a kernel of its own.
+            for arg in args:
+                for site, count in result_sites.items():
+                    use_sites[arg][(site, op, result.type.shape) if is_view else site] = count
+        elif not isinstance(op, Count):  # `Count` never evaluates its argument.
+            for arg in args:
+                use_sites[arg][result, arg] = arg.type.size
+    uses: list[Sequence[Atom]] = [equation.reads() for equation in program.equations]
+    return Demand(contiguous | strided, recomputed, last_uses([*uses, program.outputs]))

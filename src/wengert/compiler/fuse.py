@@ -1,11 +1,19 @@
-"""Fuses loop nests with each other: first those with the same loops, then those that work on the same rows."""
+"""Fuses loop nests with each other, to save passes over memory. Lowering has already inlined the elementwise ops.
+
+1. Nests with the same loops that use a common buffer are merged into one nest.
+2. Stores that nothing reads any more are removed.
+3. The loops of each nest are collapsed and reordered.
+4. A reduction along rows and the nests that use its result become one kernel, which finishes each row while that row
+   is in cache. Softmax and layer normalization are typical cases.
+"""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 
 from wengert.compiler.kernels import (
+    STEP_DATAFLOW,
     Access,
     Buffer,
     Kernel,
@@ -16,165 +24,194 @@ from wengert.compiler.kernels import (
     Verify,
     access_of,
     buffers,
+    index_range,
     is_observable,
-    restride,
+    reshape_mapping,
 )
 from wengert.core.ir.scalar import Expr, rewrite
 from wengert.core.shapes import Shape
 
-_REACH = 12  # steps that a nest may move up to join another
-_MOST_NODES = 200
-_MOST_BUFFERS = 16
-_ROW_BYTES = 1 << 16  # what one row of a fused kernel may keep, so that it stays in cache
-_MOST_NESTS = 8
+_MAX_MERGE_DISTANCE = 12  # A nest moves up by at most this many steps to join another nest.
+_MAX_NODES_PER_NEST = 200
+_MAX_BUFFERS_PER_NEST = 16
+_MAX_NESTS_PER_KERNEL = 8
+_MAX_ROW_BYTES = 1 << 16  # The data that a kernel keeps for one row must fit in cache.
 
 
 def fuse(plan: Plan) -> Plan:
-    return Plan(plan.inputs, plan.outputs, _fused(plan.steps, plan.outputs))
+    """Return the plan with its nests fused, and each of them wrapped in a `Kernel`."""
+    return Plan(plan.inputs, plan.outputs, _fuse_steps(plan.steps, plan.outputs))
 
 
-def _fused(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    steps = [Repeat(x.carry, _fused(x.body, x.carry), x.rounds) if isinstance(x, Repeat) else x for x in steps]
-    steps = _without_dead_stores(_merge_siblings(steps), outputs)
-    return _share_rows([_tidied(step) if isinstance(step, Nest) else step for step in steps], outputs)
+def _fuse_steps(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
+    steps = [Repeat(x.carry, _fuse_steps(x.body, x.carry), x.rounds) if isinstance(x, Repeat) else x for x in steps]
+    steps = _merge_nests(steps)
+    steps = STEP_DATAFLOW.liveness(steps, outputs, must_run=is_observable, trim=_remove_dead_stores).steps
+    steps = [_simplify_loops(_deduplicate_nodes(step)) if isinstance(step, Nest) else step for step in steps]
+    return _group_into_kernels(steps, outputs)
 
 
-def _merge_siblings(steps: list[Step]) -> list[Step]:
-    """Nests over the same shape that touch a common buffer make one pass over memory."""
+def _merge_nests(steps: list[Step]) -> list[Step]:
+    """Merge each nest into the nearest earlier nest that it fits, as long as its inputs are ready by then."""
     merged: list[Step] = []
-    written: dict[Buffer, int] = {}
-    checked = -1
+    last_write: dict[Buffer, int] = {}  # Positions in `merged`, like `last_check`.
+    last_check = -1
     for step in steps:
         position = len(merged)
         if isinstance(step, Nest) and step.fresh:
-            earliest = max([position - _REACH, 0, *[written.get(access.buffer, 0) for access in step.reads()]])
+            inputs_ready = max([last_write.get(access.buffer, 0) for access in step.reads()], default=0)
+            earliest = max(inputs_ready, position - _MAX_MERGE_DISTANCE)
             if any(node.opcode == "load" and node.args for node in step.nodes):
-                earliest = max(earliest, checked + 1)  # no index is used before it is verified
+                earliest = max(earliest, last_check + 1)  # A gather must not move ahead of the check of its indices.
             for candidate in reversed(range(earliest, position)):
-                host = merged[candidate]
-                if isinstance(host, Nest) and (both := _merged(host, step)):
-                    merged[candidate], position = both, candidate
+                earlier_step = merged[candidate]
+                if isinstance(earlier_step, Nest) and (combined := _try_merge(earlier_step, step)):
+                    merged[candidate] = combined
+                    position = candidate
                     break
         if position == len(merged):
             merged.append(step)
-        checked = position if isinstance(step, Verify | Repeat) else checked
-        written.update((access.buffer, position) for access in step.writes())
+        if isinstance(step, Verify | Repeat):
+            last_check = position
+        last_write.update((access.buffer, position) for access in step.writes())
     return merged
 
 
-def _in_shape(nest: Nest, shape: Shape) -> Nest:
-    """The nest in other loops over as many elements, if strides can walk those."""
+def _reshape_if_possible(nest: Nest, shape: Shape) -> Nest:
+    """Return `nest` as loops over `shape` if strides can express that, and otherwise unchanged."""
     if nest.shape == shape or nest.size != math.prod(shape) or nest.reduced:
         return nest
-    found = {x.strides: restride(x.strides, nest.shape, shape) for x in nest.accesses()}
-    strides = {old: new for old, new in found.items() if new is not None}
-    return nest.moved(shape, (), lambda x: x.restrided(strides[x.strides])) if strides == found else nest
+    translate = reshape_mapping(nest.accesses(), nest.shape, shape)
+    return nest if translate is None else nest.moved(shape, (), translate)
 
 
-def _merged(first: Nest, second: Nest) -> Nest | None:
-    if {x.buffer for x in first.writes()} & {x.buffer for x in second.reads()}:
-        second = _in_shape(second, first.shape)
-    if (
-        not first.fresh
-        or first.shape != second.shape
-        or (first.reduced and second.reduced not in (first.reduced, set()))
-    ):
+def _try_merge(first: Nest, second: Nest) -> Nest | None:
+    """Return one nest that does the work of both, or None if that is impossible or would save nothing.
+
+    `second` may read a result of `first` only at the element that the same iteration stores. That load is replaced
+    by the stored expression.
+    """
+    first_outputs = {access.buffer for access in first.writes()}
+    if any(access.buffer in first_outputs for access in second.reads()):
+        second = _reshape_if_possible(second, first.shape)
+    if not first.fresh or first.shape != second.shape:
         return None
-    ours, theirs = set(buffers(first)), set(buffers(second))
-    if ours.isdisjoint(theirs) or len(ours | theirs) > _MOST_BUFFERS:
+    if first.reduced and second.reduced and first.reduced != second.reduced:
         return None
-    nodes, outputs = second.nodes, {access.buffer for access in first.writes()}
+    first_buffers = set(buffers(first))
+    second_buffers = set(buffers(second))
+    if first_buffers.isdisjoint(second_buffers) or len(first_buffers | second_buffers) > _MAX_BUFFERS_PER_NEST:
+        return None
+    if len(first.nodes) + len(second.nodes) > _MAX_NODES_PER_NEST:
+        return None
     stored: dict[Hashable, Expr] = {store.access: store.value for store in first.stores if store.combine is None}
-    loads = [node for node in nodes if (access := access_of(node)) and access.buffer in outputs]
-    if len(first.nodes) + len(nodes) > _MOST_NODES or any(node.args or node.detail not in stored for node in loads):
+    dependent_loads = [node for node in second.nodes if (access := access_of(node)) and access.buffer in first_outputs]
+    if any(node.args or node.detail not in stored for node in dependent_loads):
         return None
     roots = rewrite(second.roots(), lambda node: stored.get(node.detail, node) if node.opcode == "load" else node)
     return Nest(first.shape, first.stores + second.with_roots(roots), first.reduced or second.reduced)
 
 
-def _without_dead_stores(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    needed, kept = set(outputs), []
-    for step in reversed(steps):
-        if isinstance(step, Nest):
-            stores = [store for store in step.stores if store.access.buffer in needed]
-            reduced = step.reduced if any(store.combine for store in stores) else frozenset()
-            step = Nest(step.shape, stores, reduced, step.fresh)
-        if is_observable(step) or any(access.buffer in needed for access in step.writes()):
-            needed.update(access.buffer for access in step.reads())
-            kept.append(step)
-    return kept[::-1]
+def _remove_dead_stores(step: Step, needed: Set[Buffer]) -> Step:
+    """Return `step` without the stores to buffers that are not `needed` after it."""
+    if not isinstance(step, Nest):
+        return step
+    stores = [store for store in step.stores if store.access.buffer in needed]
+    reduced = step.reduced if any(store.combine for store in stores) else frozenset()
+    return Nest(step.shape, stores, reduced, step.fresh)
 
 
-def _tidied(nest: Nest) -> Nest:
-    """With each node once, as few loops as possible, and the loop that walks memory most closely last."""
-    nodes: dict[Hashable, Expr] = {}
-    roots = rewrite(nest.roots(), lambda x: nodes.setdefault((x.opcode, x.args, x.dtype, x.detail), x))
-    nest = Nest(nest.shape, nest.with_roots(roots), nest.reduced, nest.fresh)
+def _deduplicate_nodes(nest: Nest) -> Nest:
+    """Eliminate common subexpressions, which inlining and merging have introduced."""
+    unique_nodes: dict[Hashable, Expr] = {}
+    roots = rewrite(nest.roots(), lambda x: unique_nodes.setdefault((x.opcode, x.args, x.dtype, x.detail), x))
+    return Nest(nest.shape, nest.with_roots(roots), nest.reduced, nest.fresh)
+
+
+def _simplify_loops(nest: Nest) -> Nest:
+    """Collapse adjacent loops where strides allow, and move the loop with the most contiguous accesses innermost."""
     accesses = nest.accesses()
-    loops: list[tuple[int, int]] = []  # each as its last axis and its extent
+    extents: dict[int, int] = {}  # The extent of each new loop, by the innermost old axis that it covers.
+    previous = None
     for axis, extent in enumerate(nest.shape):
         if extent == 1:
             continue
-        outer = loops[-1][0] if loops else axis
-        follows_on = all(access.strides[outer] == access.strides[axis] * extent for access in accesses)
-        if loops and follows_on and (outer in nest.reduced) == (axis in nest.reduced):
-            extent *= loops.pop()[1]
-        loops.append((axis, extent))
+        if (
+            previous is not None
+            and (previous in nest.reduced) == (axis in nest.reduced)
+            and all(access.strides[previous] == access.strides[axis] * extent for access in accesses)
+        ):
+            extent *= extents.pop(previous)
+        extents[axis] = extent
+        previous = axis
 
-    def jumps(loop: tuple[int, int]) -> int:
-        return sum(abs(access.strides[loop[0]]) > 1 for access in accesses + nest.writes())
+    def count_noncontiguous(axis: int) -> int:
+        return sum(abs(access.strides[axis]) > 1 for access in accesses + nest.writes())  # Stores count twice.
 
-    if loops and not nest.is_ordered:
-        closest = min(reversed(loops), key=jumps)
-        loops.sort(key=lambda loop: loop == closest)
-    reduced = [n for n, (axis, _) in enumerate(loops) if axis in nest.reduced]
-    shape = tuple(extent for _, extent in loops)
-    return nest.moved(shape, reduced, lambda access: access.restrided(access.strides[axis] for axis, _ in loops))
+    axes = list(extents)
+    if axes and not nest.is_ordered:
+        innermost = min(reversed(axes), key=count_noncontiguous)
+        axes.remove(innermost)
+        axes.append(innermost)
+    shape = tuple(extents[axis] for axis in axes)
+    reduced = [position for position, axis in enumerate(axes) if axis in nest.reduced]
+    return nest.moved(shape, reduced, lambda access: access.restrided(access.strides[axis] for axis in axes))
 
 
-def _share_rows(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    """A reduction along rows and the nests that follow it run row by row, while the row is in cache."""
+def _group_into_kernels(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
+    """Wrap each nest in a kernel. A nest joins the kernel before it if the two can run row by row."""
     grouped: list[Step] = []
     for step in steps:
-        last = grouped[-1] if grouped else None
-        if isinstance(step, Nest) and isinstance(last, Kernel) and (nest := _by_rows(step, last)):
-            last.nests.append(nest)
+        previous = grouped[-1] if grouped else None
+        if isinstance(step, Nest) and isinstance(previous, Kernel) and (nest := _align_with_rows(step, previous)):
+            previous.nests.append(nest)
         else:
             grouped.append(Kernel([step]) if isinstance(step, Nest) else step)
-    users = Counter(itertools.chain(outputs, *[set(buffers(step)) for step in grouped]))
+    user_counts = Counter(itertools.chain(outputs, *[set(buffers(step)) for step in grouped]))
     for step in grouped:
         if isinstance(step, Kernel) and len(step.nests) > 1:
-            rows = step.nests[0].shape[0]
-            for buffer in [access.buffer for access in step.writes() if users[access.buffer] == 1]:
-                if sum(local.nbytes for local in (*step.locals, buffer)) <= _ROW_BYTES * rows:
-                    step.locals[buffer] = buffer.size // rows
+            _make_private_buffers_local(step, user_counts)
     return grouped
 
 
-def _by_rows(nest: Nest, kernel: Kernel) -> Nest | None:
-    """`nest` with the kernel's rows as its first loop, if each row then reads only what the same row has written."""
+def _make_private_buffers_local(kernel: Kernel, user_counts: Counter[Buffer]) -> None:
+    """Keep only one row of each buffer that no other step uses, for as many buffers as fit in cache."""
+    rows = kernel.nests[0].shape[0]
+    for buffer in [access.buffer for access in kernel.writes() if user_counts[access.buffer] == 1]:
+        if sum(local.nbytes for local in (*kernel.locals, buffer)) <= _MAX_ROW_BYTES * rows:
+            kernel.locals[buffer] = buffer.size // rows
+
+
+def _align_with_rows(nest: Nest, kernel: Kernel) -> Nest | None:
+    """Return `nest` with the kernel's rows as its first loop, or None if it cannot join the kernel.
+
+    The kernel must start with a reduction along rows that fit in cache. The nest must read some result of the kernel,
+    and each of its rows may read only what the kernel wrote for the same row.
+    """
     first = kernel.nests[0]
-    if first.reduced != {1} or len(first.shape) != 2 or 8 * first.shape[1] > _ROW_BYTES:
+    if first.reduced != {1} or len(first.shape) != 2:
         return None
-    rows = first.shape[0]
-    if not (first.fresh and nest.fresh) or len(kernel.nests) >= _MOST_NESTS or not nest.shape or 0 in nest.reduced:
+    rows, row_length = first.shape
+    if 8 * row_length > _MAX_ROW_BYTES or len(kernel.nests) >= _MAX_NESTS_PER_KERNEL:  # At up to 8 bytes an element.
         return None
-    if len(nest.shape) == 1 and nest.size > rows and nest.size % rows == 0:
+    if not (first.fresh and nest.fresh) or not nest.shape or 0 in nest.reduced:
+        return None
+    if len(nest.shape) == 1 and nest.size > rows and nest.size % rows == 0:  # Split a collapsed loop again.
         length = nest.size // rows
         nest = nest.moved(
             (rows, length), (), lambda access: access.restrided([access.strides[0] * length, *access.strides])
         )
     if nest.shape[0] != rows:
         return None
-    inside = {access.buffer for access in kernel.writes()}
-    loads = [(node, access) for node in nest.nodes if (access := access_of(node)) and access.buffer in inside]
+    kernel_outputs = {access.buffer for access in kernel.writes()}
+    loads = [(node, access) for node in nest.nodes if (access := access_of(node)) and access.buffer in kernel_outputs]
     if not loads or any(node.args or not _stays_in_row(access, nest) for node, access in loads):
         return None
     return nest if all(_stays_in_row(access, x) for x in (first, nest) for access in x.writes()) else None
 
 
 def _stays_in_row(access: Access, nest: Nest) -> bool:
-    row, *strides = access.strides
-    reaches = [stride * (extent - 1) for stride, extent in zip(strides, nest.shape[1:], strict=True)]
-    lowest, highest = (access.offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
-    return row * nest.shape[0] == access.buffer.size and lowest >= 0 and highest < row
+    """Return whether iteration `i` of the nest's first loop touches only row `i` of the buffer."""
+    row_size, *inner_strides = access.strides
+    lowest, highest = index_range(access.offset, inner_strides, nest.shape[1:])
+    return row_size * nest.shape[0] == access.buffer.size and lowest >= 0 and highest < row_size

@@ -1,7 +1,13 @@
-"""The kernel IR: loop nests that load from buffers, do scalar math, and store or reduce into buffers.
+"""The kernel IR: a plan is a list of steps that read and write flat buffers.
 
-It adds two opcodes to scalar expressions, both with an `Access` as their detail: `load`, whose operand, if it has one,
-is added to the position; and `position`, which is the position itself.
+The main kind of step is a loop nest that loads elements, evaluates scalar expressions, and stores or reduces the
+results. The others are matrix products, sorts, range checks, calls into Python, and while loops.
+
+This IR adds two opcodes to the scalar expressions. Both have an `Access` as their `detail`:
+
+- `load` reads the element that the access addresses. If it has an operand, that run-time index (the "shift") is added
+  to the element's position, which is how a gather is expressed.
+- `position` is the position that the access computes, as an int64. It expresses `arange` and loop counters.
 """
 
 from __future__ import annotations
@@ -14,6 +20,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from wengert.core.dtypes import DType, int64
+from wengert.core.ir.analysis import Dataflow
 from wengert.core.ir.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape, row_major_strides
@@ -22,107 +29,158 @@ from wengert.ops.gathering import Check
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
 
-Axes: TypeAlias = list[tuple[int, int]]  # each as its size and its stride
+Axes: TypeAlias = list[tuple[int, int]]  # The size and the stride of each axis.
 
 # Opcodes that take about one instruction. The others divide, or are functions of the math library.
-LIGHT = COMPARISONS.union(
+_CHEAP_OPCODES = COMPARISONS.union(
     ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "bitcast", "fma"),
     ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"),
     ("real", "imag", "complex", "floor", "ceil", "trunc", "rint", "copysign", "position", "load"),
 )
+_EXPENSIVE_OPCODE_COST = 16
 
 
 @dataclass(eq=False)
 class Buffer:
+    """A flat array of `size` elements: an input, an output, a constant or a temporary. Buffers compare by identity."""
+
     dtype: DType
     size: int
-    data: np.ndarray | None = None  # of a constant
-    place: SourceLocation | None = None  # of the op whose result it holds
+    data: np.ndarray | None = None  # The elements, if the buffer is a constant.
+    place: SourceLocation | None = None  # The source location of the op whose result the buffer holds.
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
 
-NOWHERE = Buffer(int64, 0)  # the buffer of a `position`
+NO_BUFFER = Buffer(int64, 0)  # A placeholder in the access of a `position` node, which reads no memory.
 
 
 class Access(NamedTuple):
-    """The element of `buffer` at `offset` plus each loop's counter times its stride. A single step has stride 0."""
+    """The element of `buffer` at `offset` plus the sum of each loop's counter times that loop's stride.
+
+    The offset and the strides count elements. A loop with a single iteration has stride 0, so that two accesses to the
+    same elements compare equal.
+    """
 
     buffer: Buffer
     offset: int
     strides: tuple[int, ...]
 
     def restrided(self, strides: Iterable[int]) -> Access:
+        """Return an access with the same buffer and offset, and these `strides`."""
         return Access(self.buffer, self.offset, tuple(strides))
 
 
 def dense_access(buffer: Buffer, shape: Shape) -> Access:
-    return Access(buffer, 0, tuple(0 if n == 1 else s for n, s in zip(shape, row_major_strides(shape), strict=True)))
+    """Return the access that treats `buffer` as a row-major array of this `shape`."""
+    strides = row_major_strides(shape)
+    return Access(buffer, 0, tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))
 
 
-def runs_of(shape: Shape, strides: Sequence[int]) -> Axes:
-    """The fewest axes that walk the same elements."""
-    runs: Axes = []
+def index_range(offset: int, strides: Sequence[int], shape: Shape) -> tuple[int, int]:
+    """Return the lowest and the highest position that loops over a nonempty `shape` reach from `offset`."""
+    lowest = highest = offset
+    for stride, size in zip(strides, shape, strict=True):
+        if stride < 0:
+            lowest += stride * (size - 1)
+        else:
+            highest += stride * (size - 1)
+    return lowest, highest
+
+
+def collapse_axes(shape: Shape, strides: Sequence[int]) -> Axes:
+    """Return the fewest axes that visit the same elements in the same order."""
+    axes: Axes = []
     for size, stride in zip(shape, strides, strict=True):
-        if runs and runs[-1][1] == size * stride and size > 1:
-            runs[-1] = runs[-1][0] * size, stride
-        elif size > 1:
-            runs.append((size, stride))
-    return runs
-
-
-def restride(strides: tuple[int, ...], old: Shape, new: Shape) -> tuple[int, ...] | None:
-    """The strides that walk the same elements in the new shape, if there are any."""
-    runs = runs_of(old, strides)
-    found = []
-    for size in reversed(new):
-        if size == 1:
-            found.append(0)
+        if size <= 1:
             continue
-        count, stride = runs.pop()
-        if count % size:
+        if axes and axes[-1][1] == size * stride:
+            size *= axes.pop()[0]
+        axes.append((size, stride))
+    return axes
+
+
+def _reshaped_strides(strides: tuple[int, ...], old_shape: Shape, new_shape: Shape) -> tuple[int, ...] | None:
+    """Return the strides with which `new_shape` visits the same elements in the same order, or None if none do."""
+    axes = collapse_axes(old_shape, strides)
+    new_strides = []
+    for size in reversed(new_shape):
+        if size == 1:
+            new_strides.append(0)
+            continue
+        axis_size, stride = axes.pop()
+        if axis_size % size:
             return None
-        found.append(stride)
-        if count > size:
-            runs.append((count // size, stride * size))
-    return tuple(reversed(found))
+        new_strides.append(stride)
+        if axis_size > size:
+            axes.append((axis_size // size, stride * size))
+    return tuple(reversed(new_strides))
+
+
+def reshape_mapping(
+    accesses: Iterable[Access], old_shape: Shape, new_shape: Shape
+) -> Callable[[Access], Access] | None:
+    """Return a function that translates each of `accesses` to loops over `new_shape`, or None if that needs a copy."""
+    new_strides = {}
+    for old_strides in {access.strides for access in accesses}:
+        strides = _reshaped_strides(old_strides, old_shape, new_shape)
+        if strides is None:
+            return None
+        new_strides[old_strides] = strides
+    return lambda access: access.restrided(new_strides[access.strides])
 
 
 def load(access: Access, shift: Expr | None = None) -> Expr:
+    """Return a node that reads the element of `access`, or the one that lies `shift` elements further."""
     return Expr("load", () if shift is None else (shift,), access.buffer.dtype, access)
 
 
 def access_of(node: Expr) -> Access | None:
+    """Return the access of a `load` or `position` node, and None for any other node."""
     return node.detail if isinstance(node.detail, Access) else None
 
 
-def remap(roots: list[Expr], move: Callable[[Access], Access]) -> list[Expr]:
-    """The expressions in other loops, into which `move` translates each access."""
+def accesses_in(nodes: Iterable[Expr]) -> list[Access]:
+    """Return the accesses of the `load` and `position` nodes among `nodes`."""
+    return [node.detail for node in nodes if isinstance(node.detail, Access)]
 
-    def change(node: Expr) -> Expr:
+
+def map_accesses(roots: list[Expr], translate: Callable[[Access], Access]) -> list[Expr]:
+    """Return the expressions with `translate` applied to each access in them."""
+
+    def translate_node(node: Expr) -> Expr:
         access = access_of(node)
-        return node if access is None else Expr(node.opcode, node.args, node.dtype, move(access))
+        return node if access is None else Expr(node.opcode, node.args, node.dtype, translate(access))
 
-    return rewrite(roots, change)
+    return rewrite(roots, translate_node)
 
 
 def cost(nodes: Iterable[Expr]) -> int:
-    """A rough count of instructions."""
-    return sum(0 if node.opcode == "constant" else 1 if node.opcode in LIGHT else 16 for node in nodes)
+    """Estimate the number of instructions that `nodes` take."""
+    return sum(
+        1 if node.opcode in _CHEAP_OPCODES else _EXPENSIVE_OPCODE_COST for node in nodes if node.opcode != "constant"
+    )
 
 
 def neutral(combine: str, dtype: DType) -> np.ndarray:
-    """What a fold starts from."""
+    """Return the initial value of a reduction whose opcode `combine` is "add", "minimum" or "maximum"."""
     if combine == "add":
         return np.zeros((), dtype)
-    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-math.inf, math.inf)
-    return np.array(combine == "minimum" if dtype.kind == "b" else ends[combine == "minimum"], dtype)
+    if dtype.kind == "b":
+        return np.array(combine == "minimum", dtype)
+    lowest, highest = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-math.inf, math.inf)
+    return np.array(highest if combine == "minimum" else lowest, dtype)
 
 
 class Store(NamedTuple):
-    """Writes `value`, `shift` elements further if that is given; or with `combine`, its fold over the reduced loops."""
+    """A write of `value` to the element of `access`, in each iteration of a nest.
+
+    Attributes:
+        combine: If given, the store is a reduction: this opcode combines the values over the nest's reduced loops.
+        shift: If given, a run-time index that is added to the element's position, as in a scatter.
+    """
 
     access: Access
     value: Expr
@@ -132,9 +190,14 @@ class Store(NamedTuple):
 
 @dataclass(eq=False, frozen=True)
 class Nest:
-    """Loops over `shape`. They may run in any order and at once, except those along which a store's shift varies.
+    """Nested loops, one for each axis of `shape`, whose body performs `stores`.
 
-    A nest is `fresh` if it alone writes its buffers, so that moving it cannot overwrite what another step reads.
+    The iterations may run in any order or in parallel, except along a loop in which the shift of a store varies.
+
+    Attributes:
+        reduced: The loops over which the stores that have a `combine` reduce.
+        fresh: Whether no other step writes the buffers that this nest writes. Only such a nest may be moved or fused,
+            because it cannot overwrite anything that another step still has to read.
     """
 
     shape: Shape
@@ -144,22 +207,27 @@ class Nest:
 
     @property
     def size(self) -> int:
+        """The total number of iterations."""
         return math.prod(self.shape)
 
     @property
     def is_ordered(self) -> bool:
+        """Whether a store has a shift. Two iterations may then write the same element, so their order matters."""
         return any(store.shift is not None for store in self.stores)
 
     def is_apart(self, axis: int) -> bool:
-        """Whether, whatever the indices of an ordered nest are, no two steps of this loop write the same element."""
-        shifts = walk(store.shift for store in self.stores if store.shift is not None)
-        return bool(self.writes()[0].strides[axis]) and not any(x.strides[axis] for x in map(access_of, shifts) if x)
+        """Return whether the iterations of this loop of an ordered nest write different elements for any shifts."""
+        shift_nodes = walk(store.shift for store in self.stores if store.shift is not None)
+        shift_varies = any(access.strides[axis] for access in accesses_in(shift_nodes))
+        return bool(self.stores[0].access.strides[axis]) and not shift_varies
 
     def roots(self) -> list[Expr]:
+        """Return the expressions that the stores evaluate: each store's value, followed by its shift if it has one."""
         return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
 
     @CachedProperty
     def nodes(self) -> Sequence[Expr]:
+        """All nodes of the nest's expressions, each after its operands."""
         return walk(self.roots())
 
     def reads(self) -> list[Access]:
@@ -169,23 +237,31 @@ class Nest:
         return [store.access for store in self.stores]
 
     def accesses(self) -> list[Access]:
-        return [*self.writes(), *filter(None, map(access_of, self.nodes))]
+        """Return the accesses of all stores, loads and `position` nodes."""
+        return [*self.writes(), *accesses_in(self.nodes)]
 
     def with_roots(self, roots: Iterable[Expr]) -> list[Store]:
-        new = iter(roots)
-        return [store._replace(value=next(new), shift=store.shift and next(new)) for store in self.stores]
+        """Return the stores with their expressions replaced by `roots`, which are ordered as in `self.roots()`."""
+        new_roots = iter(roots)
+        return [
+            store._replace(value=next(new_roots), shift=None if store.shift is None else next(new_roots))
+            for store in self.stores
+        ]
 
-    def moved(self, shape: Shape, reduced: Iterable[int], move: Callable[[Access], Access]) -> Nest:
-        """The same work in other loops."""
-        stores = [store._replace(access=move(store.access)) for store in self.with_roots(remap(self.roots(), move))]
+    def moved(self, shape: Shape, reduced: Iterable[int], translate: Callable[[Access], Access]) -> Nest:
+        """Return a nest that does the same work in loops over `shape`. `translate` adapts each access to them."""
+        stores = self.with_roots(map_accesses(self.roots(), translate))
+        stores = [store._replace(access=translate(store.access)) for store in stores]
         return Nest(shape, stores, frozenset(reduced), self.fresh)
 
 
 @dataclass(eq=False)
 class Kernel:
-    """Nests that share their first loop, and run one after the other in each step of it.
+    """Nests that share their first loop, over rows: for each row, they run one after the other.
 
-    `locals` are the buffers that live for only one such step, with the number of elements that each then holds.
+    Attributes:
+        locals: The buffers that only this kernel uses, of which it keeps only the current row. Each maps to the
+            number of elements in a row.
     """
 
     nests: list[Nest]
@@ -200,10 +276,14 @@ class Kernel:
 
 @dataclass(eq=False)
 class Product:
-    """`out[..., i, j] = sum(a[..., i, k] * b[..., k, j])` for `shape = (..., i, j)` and `k` up to `depth`.
+    """A batched matrix product: `out[..., i, j]` is the sum over `k` of `a[..., i, k] * b[..., k, j]`.
 
-    With `folds`, `i` and `k` each stand for several axes of `a`, whose own strides are then only those of the stack.
-    If it `adds`, the sums are added to what `out` holds.
+    Attributes:
+        shape: The shape of `out`.
+        depth: The length of the contracted axis `k`.
+        folds: If given, the axes of `a` that together make up `i`, and those that make up `k`. Of `a.strides`, only
+            the batch axis is then used. A convolution reads its windows in this way without copying them.
+        adds: Whether the product is added to the contents of `out`, instead of overwriting them.
     """
 
     shape: Shape
@@ -215,7 +295,7 @@ class Product:
     adds: bool = False
 
     def reads(self) -> list[Access]:
-        return [self.a, self.b, *[self.out] * self.adds]
+        return [self.a, self.b, self.out] if self.adds else [self.a, self.b]
 
     def writes(self) -> list[Access]:
         return [self.out]
@@ -223,7 +303,7 @@ class Product:
 
 @dataclass(eq=False)
 class Verify:
-    """Ends the run with the error of `check`, unless the two stored numbers are within its bounds."""
+    """Ends the run with the error of `check`, unless the integers at `least` and `greatest` are within its bounds."""
 
     least: Access
     greatest: Access
@@ -238,7 +318,10 @@ class Verify:
 
 @dataclass(eq=False)
 class Sort:
-    """Writes to `out` the positions that sort each row of int64 `keys`, stably. It overwrites `keys` and `spare`."""
+    """A stable argsort of each row of the int64 `keys`, written to `out`.
+
+    The sort overwrites `keys`, and uses `spare`, which is twice as large, as scratch space.
+    """
 
     rows: int
     length: int
@@ -254,13 +337,15 @@ class Sort:
 
 
 class Strided(NamedTuple):
+    """An array of this `type` that is a strided view of a buffer."""
+
     access: Access
     type: ArrayType
 
 
 @dataclass(eq=False)
 class HostCall:
-    """Leaves compiled code to evaluate `op`."""
+    """A call from compiled code into Python, which evaluates `op`: a callback, a LAPACK routine or an FFT."""
 
     op: MultiOp
     args: list[Strided]
@@ -275,31 +360,42 @@ class HostCall:
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs `body` while the bool in the first buffer of `carry` holds. The body ends by overwriting the carry."""
+    """A loop that runs `body` while the bool in the first buffer of `carry` is true. The body updates the carry."""
 
     carry: list[Buffer]
     body: list[Step]
-    rounds: int | None = None  # if that is known
+    rounds: int | None = None  # The number of iterations, if it is known at compile time.
 
     def reads(self) -> list[Access]:
-        return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.reads()]]
+        return self._carry_accesses() + [access for step in self.body for access in step.reads()]
 
     def writes(self) -> list[Access]:
-        return [*[Access(buffer, 0, ()) for buffer in self.carry], *[x for step in self.body for x in step.writes()]]
+        return self._carry_accesses() + [access for step in self.body for access in step.writes()]
+
+    def _carry_accesses(self) -> list[Access]:
+        return [Access(buffer, 0, ()) for buffer in self.carry]
 
 
+# Every step has the methods `reads` and `writes`. Fusion wraps each nest in a kernel, so backends see no bare nests.
 Step: TypeAlias = Nest | Kernel | Product | Verify | Sort | HostCall | Repeat
+
+STEP_DATAFLOW: Dataflow[Step, Buffer] = Dataflow(
+    reads=lambda step: [access.buffer for access in step.reads()],
+    writes=lambda step: [access.buffer for access in step.writes()],
+)
 
 
 @dataclass
 class Plan:
+    """A program in the kernel IR: `steps` run in order, and fill the `outputs` from the `inputs`."""
+
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps, and after each loop those inside it."""
+    """Yield the steps in order, with each loop followed by the steps of its body."""
     for step in steps:
         yield step
         if isinstance(step, Repeat):
@@ -307,9 +403,10 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def buffers(step: Step) -> Iterator[Buffer]:
+    """Yield the buffers that `step` reads or writes. A buffer may come more than once."""
     return (access.buffer for access in (*step.reads(), *step.writes()))
 
 
 def is_observable(step: Step) -> bool:
-    """Whether it must run even if nothing reads what it writes."""
+    """Return whether `step` can fail a check or has an effect, and so must run even if nothing reads its results."""
     return any(isinstance(x, Verify) or (isinstance(x, HostCall) and x.op.has_effects) for x in flattened([step]))

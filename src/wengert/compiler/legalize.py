@@ -1,8 +1,11 @@
-"""Rewrites a plan so that backends meet no half and no complex number.
+"""Rewrites a plan so that backends never see a half-precision or a complex number.
 
-A half becomes its 16 bits, and is converted with integer ops: LLVM's conversions may call missing routines.
-A complex number becomes two floats. `complex_library` is then the part `detail[1]` of the function `detail[0]` of C's
-complex math library, whose operands are pairs of float64.
+A float16 or bfloat16 is stored as a uint16 and computed in float32. The conversions are written with integer ops,
+because LLVM may compile its own conversions to calls of library routines that are not available.
+
+A complex number becomes two adjacent floats. Functions such as the complex `exp` use a new opcode, `complex_library`.
+Its `detail` holds the name of a function in C's complex math library, and 0 or 1 to select the real or the imaginary
+part of the result. Its operands are the real and imaginary parts of the function's arguments, as float64.
 """
 
 import math
@@ -27,76 +30,82 @@ from wengert.compiler.kernels import (
 from wengert.core.dtypes import DType, float16, float32, float64, is_half, real_of, uint16, uint32
 from wengert.core.ir.scalar import Expr, call, equal, isnan, literal, rewrite, select
 
-Pair = tuple[Expr, Expr]
-
-
-def _rewrite_steps(steps: list[Step]) -> None:
-    for position, step in enumerate(steps):
-        if isinstance(step, Nest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes):
-            parts = [part for store in step.with_roots(rewrite(step.roots(), _split)) for part in _stores(store)]
-            nest = replace(step, stores=parts)
-            steps[position] = replace(nest, stores=nest.with_roots(_as_bits(nest.roots())))
-        elif isinstance(step, HostCall):
-            step.args, step.results = (
-                [Strided(_part(x, 0), type) for x, type in xs] for xs in (step.args, step.results)
-            )
-        elif isinstance(step, Repeat):
-            _rewrite_steps(step.body)
+ComplexParts = tuple[Expr, Expr]  # The real part and the imaginary part.
 
 
 def legalize(plan: Plan) -> Plan:
-    """Changes the plan in place."""
-    _rewrite_steps(plan.steps)
-    steps = list(flattened(plan.steps))
-    for buffer in {buffer for step in steps for buffer in buffers(step)}:
+    """Rewrite the steps and the buffers of `plan` in place, and return it."""
+    _legalize_steps(plan.steps)
+    for buffer in {buffer for step in flattened(plan.steps) for buffer in buffers(step)}:
         if buffer.dtype.kind == "c":
-            buffer.dtype, buffer.size = real_of(buffer.dtype), 2 * buffer.size
+            buffer.dtype = real_of(buffer.dtype)
+            buffer.size *= 2
         elif is_half(buffer.dtype):
             buffer.dtype = uint16
     return plan
 
 
+def _legalize_steps(steps: list[Step]) -> None:
+    for position, step in enumerate(steps):
+        if isinstance(step, Nest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes):
+            stores = step.with_roots(rewrite(step.roots(), _split_complex_node))
+            nest = replace(step, stores=[part for store in stores for part in _split_complex_store(store)])
+            steps[position] = replace(nest, stores=nest.with_roots(_replace_half_precision(nest.roots())))
+        elif isinstance(step, HostCall):
+            step.args = [Strided(_part_access(access, 0), type) for access, type in step.args]
+            step.results = [Strided(_part_access(access, 0), type) for access, type in step.results]
+        elif isinstance(step, Repeat):
+            _legalize_steps(step.body)
+
+
 # Complex numbers
 
 
-def _part(access: Access, part: int) -> Access:
+def _part_access(access: Access, part: int) -> Access:
+    """Return the access to the real (0) or imaginary (1) parts of a complex buffer, once that is a buffer of floats."""
     if access.buffer.dtype.kind != "c":
         return access
     return Access(access.buffer, 2 * access.offset + part, tuple(2 * stride for stride in access.strides))
 
 
-def _stores(store: Store) -> Iterator[Store]:
+def _split_complex_store(store: Store) -> Iterator[Store]:
+    """Yield one store for each part of a complex value, which `_split_complex_node` has already split."""
     if store.value.dtype.kind != "c":
         yield store
         return
-    for n, value in enumerate(store.value.args):
-        yield Store(_part(store.access, n), value, store.combine, None if store.shift is None else 2 * store.shift)
+    for part, value in enumerate(store.value.args):
+        shift = None if store.shift is None else 2 * store.shift
+        yield Store(_part_access(store.access, part), value, store.combine, shift)
 
 
-def _split(node: Expr) -> Expr:
-    """A complex node as `complex` of its parts, given that its operands are in that form already."""
-    pairs = [(x.args[0], x.args[1]) for x in node.args if x.dtype.kind == "c"]
+def _split_complex_node(node: Expr) -> Expr:
+    """Rewrite a node whose complex operands all have the form `complex(real_part, imag_part)`.
+
+    A complex result gets that form too, and any other result is computed from the parts alone.
+    """
+    operands = [(x.args[0], x.args[1]) for x in node.args if x.dtype.kind == "c"]
     if node.dtype.kind == "c":
-        return node if node.opcode == "complex" else Expr("complex", _parts(node, pairs), node.dtype)
-    if not pairs:
+        return node if node.opcode == "complex" else Expr("complex", _result_parts(node, operands), node.dtype)
+    if not operands:
         return node
-    (a, b), (c, d) = pairs[0], pairs[-1]
+    (a, b), (c, d) = operands[0], operands[-1]  # The operands are a + bi and, if there are two, c + di.
     if node.opcode == "cast":
         return ~equal(a, 0) | ~equal(b, 0) if node.dtype.kind == "b" else a.cast(node.dtype)
-    same = equal(a, c) & equal(b, d)
-    return {"real": a, "imag": b, "equal": same, "not_equal": ~same}[node.opcode]
+    is_equal = equal(a, c) & equal(b, d)
+    return {"real": a, "imag": b, "equal": is_equal, "not_equal": ~is_equal}[node.opcode]
 
 
-def _parts(node: Expr, pairs: list[Pair]) -> Pair:
+def _result_parts(node: Expr, operands: list[ComplexParts]) -> ComplexParts:
+    """Return the two parts of a complex `node`, given the parts of its complex `operands`."""
     dtype = real_of(node.dtype)
     if (number := node.number) is not None:
         return literal(number.real, dtype), literal(number.imag, dtype)
     if (access := access_of(node)) is not None:
         shift = tuple(2 * x for x in node.args)
-        return Expr("load", shift, dtype, _part(access, 0)), Expr("load", shift, dtype, _part(access, 1))
-    if not pairs:
+        return Expr("load", shift, dtype, _part_access(access, 0)), Expr("load", shift, dtype, _part_access(access, 1))
+    if not operands:  # This is a cast from a real dtype.
         return node.args[0].cast(dtype), literal(0, dtype)
-    (a, b), (c, d) = pairs[0], pairs[-1]
+    (a, b), (c, d) = operands[0], operands[-1]  # The operands are a + bi and, if there are two, c + di.
     match node.opcode:
         case "cast":
             return a.cast(dtype), b.cast(dtype)
@@ -109,72 +118,94 @@ def _parts(node: Expr, pairs: list[Pair]) -> Pair:
         case "multiply":
             return a * c - b * d, a * d + b * c
         case "divide":
-            return _divide(a, b, c, d)
+            return _complex_divide(a, b, c, d)
         case "log2" | "log10":
-            scale = 1 / math.log(int(node.opcode[3:]))
-            return _library("log", 0, [(a, b)]) * scale, _library("log", 1, [(a, b)]) * scale
-    return _library(node.opcode, 0, pairs), _library(node.opcode, 1, pairs)
+            scale = 1 / math.log(2 if node.opcode == "log2" else 10)
+            real_part, imag_part = _call_complex_library("log", operands)
+            return real_part * scale, imag_part * scale
+    return _call_complex_library(node.opcode, operands)
 
 
-def _library(name: str, part: int, pairs: list[Pair]) -> Expr:
-    args = tuple(x.cast(float64) for pair in pairs for x in pair)
-    return Expr("complex_library", args, float64, ("c" + name, part)).cast(pairs[0][0].dtype)
+def _call_complex_library(name: str, operands: list[ComplexParts]) -> ComplexParts:
+    """Call C's complex version of the function `name`, such as `cexp` for "exp", in double precision."""
+    dtype = operands[0][0].dtype
+
+    def result_part(part: int) -> Expr:
+        args = tuple(x.cast(float64) for parts in operands for x in parts)
+        return Expr("complex_library", args, float64, ("c" + name, part)).cast(dtype)
+
+    return result_part(0), result_part(1)
 
 
-def _divide(a: Expr, b: Expr, c: Expr, d: Expr) -> Pair:
-    """Smith's method, which squares nothing."""
-    is_wide, by_zero = abs(c) >= abs(d), equal(c, 0) & equal(d, 0)
-    large, small, first, second = (select(is_wide, x, y) for x, y in ((c, d), (d, c), (a, b), (b, a)))
-    ratio = small / large
-    size = large + small * ratio
-    crossed = (second - first * ratio) / size
+def _complex_divide(a: Expr, b: Expr, c: Expr, d: Expr) -> ComplexParts:
+    """Return (a + bi) / (c + di) by Smith's method, which avoids the overflow of computing c² + d²."""
+    real_is_larger = abs(c) >= abs(d)
+    divisor_is_zero = equal(c, 0) & equal(d, 0)
+    larger, smaller = select(real_is_larger, c, d), select(real_is_larger, d, c)
+    first, second = select(real_is_larger, a, b), select(real_is_larger, b, a)
+    ratio = smaller / larger
+    denominator = larger + smaller * ratio
+    real_part = (first + second * ratio) / denominator
+    imag_part = (second - first * ratio) / denominator
     return (
-        select(by_zero, a / abs(c), (first + second * ratio) / size),
-        select(by_zero, b / abs(c), select(is_wide, crossed, -crossed)),
+        select(divisor_is_zero, a / abs(c), real_part),
+        select(divisor_is_zero, b / abs(c), select(real_is_larger, imag_part, -imag_part)),
     )
 
 
-# Halves
+# Half precision
 
 
-def _as_bits(roots: list[Expr]) -> list[Expr]:
-    """While the nodes are rewritten, a `half` node stands over the bits of each half to tell its dtype."""
+def _replace_half_precision(roots: list[Expr]) -> list[Expr]:
+    """Return the expressions with each half-precision value replaced by its bits, as a uint16.
 
-    def change(node: Expr) -> Expr:
-        if not is_half(node.dtype) and not any(x.opcode == "half" for x in node.args):
-            return node
-        if node.opcode in ("load", "constant", "where", "bitcast"):
-            dtype = uint16 if is_half(node.dtype) else node.dtype
-            result = Expr(node.opcode, tuple(map(bits, node.args)), dtype, node.detail)
-            return Expr("half", (result,), node.dtype) if is_half(node.dtype) else result
-        args = tuple(_widened(x.args[0], x.dtype) if x.opcode == "half" else x for x in node.args)
-        dtype = float32 if is_half(node.dtype) else node.dtype
-        result = args[0].cast(dtype) if node.opcode == "cast" else Expr(node.opcode, args, dtype)
-        return Expr("half", (_narrowed(result, node.dtype),), node.dtype) if is_half(node.dtype) else result
+    During the rewrite, those bits are wrapped in a temporary `half` node, which tells their users the original dtype.
+    """
 
-    def bits(x: Expr) -> Expr:
+    def unwrap(x: Expr) -> Expr:
         return x.args[0] if x.opcode == "half" else x
 
-    return list(map(bits, rewrite(roots, change)))
+    def rewrite_node(node: Expr) -> Expr:
+        returns_half = is_half(node.dtype)
+        if not returns_half and not any(x.opcode == "half" for x in node.args):
+            return node
+        if node.opcode in ("load", "constant", "where", "bitcast"):  # These only move bits.
+            result = Expr(
+                node.opcode, tuple(map(unwrap, node.args)), uint16 if returns_half else node.dtype, node.detail
+            )
+            return Expr("half", (result,), node.dtype) if returns_half else result
+        args = tuple(_half_bits_to_float32(x.args[0], x.dtype) if x.opcode == "half" else x for x in node.args)
+        dtype = float32 if returns_half else node.dtype
+        result = args[0].cast(dtype) if node.opcode == "cast" else Expr(node.opcode, args, dtype)
+        return Expr("half", (_float32_to_half_bits(result, node.dtype),), node.dtype) if returns_half else result
+
+    return list(map(unwrap, rewrite(roots, rewrite_node)))
 
 
-def _widened(bits: Expr, dtype: DType) -> Expr:
-    wide = bits.cast(uint32)
-    if dtype != float16:
-        return (wide << 16).bitcast(float32)
-    moved = (wide & 0x7FFF) << 13
-    # Multiplying corrects the exponent's bias, of subnormal numbers too.
-    size = select(moved >= 0x7C00 << 13, moved | 0x7F800000, (moved.bitcast(float32) * 2.0**112).bitcast(uint32))
-    return (size | (wide & 0x8000) << 16).bitcast(float32)
+def _half_bits_to_float32(half_bits: Expr, dtype: DType) -> Expr:
+    """Convert the bits of a float16 or a bfloat16, as `dtype` says, to a float32."""
+    bits = half_bits.cast(uint32)
+    if dtype != float16:  # A bfloat16 is the upper 16 bits of a float32.
+        return (bits << 16).bitcast(float32)
+    shifted = (bits & 0x7FFF) << 13  # The exponent and the mantissa, at their positions in a float32.
+    is_inf_or_nan = shifted >= 0x7C00 << 13
+    # The exponent biases differ by 112. Correcting that with a multiplication also handles subnormal numbers.
+    rescaled = (shifted.bitcast(float32) * 2.0**112).bitcast(uint32)
+    magnitude = select(is_inf_or_nan, shifted | 0x7F800000, rescaled)
+    sign = (bits & 0x8000) << 16
+    return (magnitude | sign).bitcast(float32)
 
 
-def _narrowed(x: Expr, dtype: DType) -> Expr:
-    """Rounds to nearest, with ties to even."""
+def _float32_to_half_bits(x: Expr, dtype: DType) -> Expr:
+    """Round a float32 to the nearest float16 or bfloat16, as `dtype` says, with ties to even. Return its bits."""
     bits = x.bitcast(uint32)
+    # Adding just under half a unit in the last place, plus the last bit that is kept, makes truncation round to even.
     if dtype != float16:
         return select(isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).cast(uint16)
-    size = abs(x)
-    normal = (size.bitcast(uint32) - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    subnormal = (size + 0.5).bitcast(uint32) - int(np.float32(0.5).view(uint32))  # the addition does the rounding
-    finite = select(size < 2.0**-14, subnormal, select(size < 65536, normal, 0x7C00))
-    return (select(isnan(x), 0x7E00, finite) | bits >> 16 & 0x8000).cast(uint16)
+    magnitude = abs(x)
+    normal = (magnitude.bitcast(uint32) - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Adding 0.5 rounds a tiny number to a multiple of 2**-24, the spacing of subnormal float16 numbers.
+    subnormal = (magnitude + 0.5).bitcast(uint32) - int(np.float32(0.5).view(uint32))
+    rounded = select(magnitude < 2.0**-14, subnormal, select(magnitude < 65536, normal, 0x7C00))  # 0x7C00 is infinity.
+    sign = bits >> 16 & 0x8000
+    return (select(isnan(x), 0x7E00, rounded) | sign).cast(uint16)

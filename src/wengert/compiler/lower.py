@@ -1,7 +1,8 @@
-"""Lowers a program to steps, fusing as it goes.
+"""Lowers a program to the steps of the kernel IR, and fuses elementwise ops into their users on the way.
 
-Each variable is a scalar expression whose loads are strided like the variable's own axes. An elementwise op extends the
-expression, a reshape or a slice changes the strides, and only what must be in memory becomes a loop nest.
+Each variable is represented by a `LazyArray`: a scalar expression for one element, whose loads have one stride for
+each axis of the variable. An elementwise op extends that expression, and a transpose, slice or reshape changes the
+strides. A loop nest is emitted only for a reduction, or for an array that has to be in memory.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.compiler.accumulate import accumulate
-from wengert.compiler.demand import Demand
+from wengert.compiler.accumulate_products import accumulate_products
+from wengert.compiler.demand import analyze_demand
 from wengert.compiler.kernels import (
-    NOWHERE,
+    NO_BUFFER,
     Access,
     Buffer,
     HostCall,
@@ -30,17 +31,19 @@ from wengert.compiler.kernels import (
     Strided,
     Verify,
     access_of,
+    accesses_in,
+    collapse_axes,
     cost,
     dense_access,
     load,
-    remap,
-    restride,
-    runs_of,
+    map_accesses,
+    reshape_mapping,
 )
 from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
 from wengert.core.ir.program import Atom, Equation, Literal, Program
 from wengert.core.ir.scalar import Expr, literal, select, walk
+from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType
@@ -60,321 +63,411 @@ from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, Window
 from wengert.utils.source_info import SourceLocation
 
-_DEEPEST = 48  # expression; the code generator's time grows faster than a kernel's length
-_CHEAP = 10  # the cost up to which computing an element again beats storing it
-_MEMORY = 3  # what a load costs beyond its instruction
+_MAX_EXPRESSION_DEPTH = 48  # A deeper expression is stored, as compile time grows faster than a kernel's length.
+_MAX_RECOMPUTE_COST = 10  # Up to this many instructions, computing an element again is cheaper than storing it.
+_MEMORY_TRAFFIC_COST = 3  # The extra cost, in instructions, of a load that reads a new element in each iteration.
 
 
-class Lazy(NamedTuple):
+class LazyArray(NamedTuple):
+    """An array that is defined by the expression for its elements, and need not exist in memory."""
+
     expr: Expr
     shape: Shape
 
     @property
     def access(self) -> Access | None:
-        """Where it is, if it is just a view of memory."""
+        """The array's access if it is a plain strided view of a buffer, and otherwise None."""
         return access_of(self.expr) if self.expr.opcode == "load" and not self.expr.args else None
 
-    def moved(self, shape: Shape, move: Callable[[Access], Access]) -> Lazy:
-        return Lazy(remap([self.expr], move)[0], shape)
+    def reindex(self, shape: Shape, translate: Callable[[Access], Access]) -> LazyArray:
+        """Return a view of this `shape`. `translate` adapts each access in the expression to the new axes."""
+        return LazyArray(map_accesses([self.expr], translate)[0], shape)
 
-    def broadcast(self, shape: Shape, trailing: int = 0) -> Lazy:
-        """Repeated to `shape`, of which the last `trailing` axes are new."""
+    def broadcast(self, shape: Shape, trailing: int = 0) -> LazyArray:
+        """Broadcast to `shape`, after appending `trailing` axes of size 1."""
         if self.shape == shape:
             return self
-        before = (0,) * (len(shape) - trailing - len(self.shape))
-        return self.moved(shape, lambda access: access.restrided(before + access.strides + (0,) * trailing))
+        leading_strides = (0,) * (len(shape) - trailing - len(self.shape))
+        return self.reindex(shape, lambda access: access.restrided(leading_strides + access.strides + (0,) * trailing))
 
 
 def lower(program: Program) -> Plan:
+    """Return the plan for a simplified program, in which the only control flow op is `Loop`."""
     inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
-    lowering = Lowering(
-        program, [_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
-    )
-    return Plan(inputs, lowering.outputs, lowering.steps)
+    views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
+    lowering = _Lowering(program, views)
+    outputs = lowering.run()
+    return Plan(inputs, outputs, lowering.steps)
 
 
-class Lowering:
-    def __init__(self, program: Program, inputs: Sequence[Lazy], carry: Sequence[Buffer] = ()) -> None:
-        """The `carry` of a loop's body may be overwritten, and is where its outputs end up."""
-        program = accumulate(program, len(carry))
-        self.demand = Demand(program)
+class _Lowering:
+    """The state of lowering one program, or one loop body.
+
+    The first inputs of a loop body are held in the `carry` buffers. The body may overwrite those, and must leave its
+    outputs in them.
+
+    Attributes:
+        steps: The steps that have been emitted so far.
+        values: The array of each variable that has been lowered.
+        temporaries: The buffers that this program may overwrite, or hand out as outputs.
+        readers: For each buffer, the variables whose expressions load from it.
+        position: The position of the equation that is being lowered.
+        location: The source location of that equation.
+    """
+
+    def __init__(self, program: Program, inputs: Sequence[LazyArray], carry: Sequence[Buffer] = ()) -> None:
+        self.program = check_pass("accumulate_products", accumulate_products(program, len(carry)), program)
+        self.carry = carry
+        self.demand = analyze_demand(self.program)
         self.steps: list[Step] = []
+        self.values: dict[Atom, LazyArray] = dict(zip(program.inputs, inputs, strict=True))
         self.temporaries: set[Buffer] = set(carry)
-        self.values: dict[Atom, Lazy] = dict(zip(program.inputs, inputs, strict=True))
-        self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)  # whose expression loads from each buffer
+        self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)
         for buffer, var in zip(carry, program.inputs, strict=False):
             self.readers[buffer].append(var)
-        self.place: SourceLocation | None = None
-        for self.position, equation in enumerate(program.equations):
-            self.place = equation.location
-            found = self.lower_multi(equation) if isinstance(equation.op, MultiOp) else [self.lower(equation)]
-            for result, value in zip(equation.results, found, strict=True):
-                is_costly = result in self.demand.repeated and _cost(value) > _CHEAP
-                if is_costly or result in self.demand.stored or value.expr.depth > _DEEPEST:
-                    value = self.in_memory(value)
-                self.values[result] = value
-                for buffer in _sources(value):
-                    self.readers[buffer].append(result)
-        results, self.place = [self.read(atom) for atom in program.outputs], None
-        self.outputs = self.carried_on(results, carry) if carry else list(map(self.owned, results))
-        for buffer, atom in zip(self.outputs, program.outputs, strict=True):
+        self.position = 0
+        self.location: SourceLocation | None = None
+
+    def run(self) -> list[Buffer]:
+        """Emit the steps for the whole program, and return the buffers that hold its outputs."""
+        for position, equation in enumerate(self.program.equations):
+            self.position = position
+            self.location = equation.location
+            arrays = self.lower_multi_op(equation) if isinstance(equation.op, MultiOp) else [self.lower_op(equation)]
+            for var, array in zip(equation.results, arrays, strict=True):
+                self.define(var, array)
+        self.location = None
+        results = [self.read(atom) for atom in self.program.outputs]
+        if self.carry:
+            self.write_carry(results)
+            outputs = list(self.carry)
+        else:
+            outputs = [self.output_buffer(x) for x in results]
+        for buffer, atom in zip(outputs, self.program.outputs, strict=True):
             buffer.place = buffer.place or atom.location
+        return outputs
 
-    def carried_on(self, results: Sequence[Lazy], carry: Sequence[Buffer]) -> list[Buffer]:
-        """Every new value is complete before any old one is overwritten."""
-        changed = [(old, new) for old, new in zip(carry, results, strict=True) if self.whole_temporary(new) is not old]
-        self.temporaries -= set(carry)
-        for old, new in [(old, self.whole_temporary(new) or self.copied(new)) for old, new in changed]:
-            self.write(dense_access(old, (old.size,)), _view(new, (new.size,)))
-        return list(carry)
+    def define(self, var: Atom, array: LazyArray) -> None:
+        """Bind `var` to `array`, which is first stored unless it is better to inline it into its users."""
+        is_costly = var in self.demand.recomputed and _cost_per_element(array) > _MAX_RECOMPUTE_COST
+        if is_costly or var in self.demand.stored or array.expr.depth > _MAX_EXPRESSION_DEPTH:
+            array = self.materialize(array)
+        self.values[var] = array
+        for buffer in {access.buffer for access in accesses_in(walk([array.expr]))}:
+            self.readers[buffer].append(var)
 
-    def read(self, atom: Atom) -> Lazy:
+    def read(self, atom: Atom) -> LazyArray:
+        """Return the array of a variable or a literal. A literal that is not a scalar gets a constant buffer."""
         if isinstance(atom, Literal) and atom not in self.values:
             shape, dtype = atom.type
             if not shape:
-                return Lazy(literal(atom.value, dtype), ())
-            self.values[atom] = _view(
-                Buffer(dtype, atom.type.size, np.require(atom.value, requirements=("C", "A"))), shape
-            )
+                return LazyArray(literal(atom.value, dtype), ())
+            data = np.require(atom.value, requirements=("C_CONTIGUOUS", "ALIGNED"))
+            self.values[atom] = _dense_view(Buffer(dtype, atom.type.size, data), shape)
         return self.values[atom]
 
-    def lower(self, equation: Equation) -> Lazy:
+    def write_carry(self, results: Sequence[LazyArray]) -> None:
+        """Copy a loop body's results to the carry. All of them are computed before any of the carry is overwritten."""
+        changed = [
+            (buffer, x) for buffer, x in zip(self.carry, results, strict=True) if self.as_temporary(x) is not buffer
+        ]
+        self.temporaries -= set(self.carry)  # A result that is another part of the old carry has to be copied too.
+        sources = [self.as_temporary(x) or self.copy_to_buffer(x) for _, x in changed]
+        for (buffer, _), source in zip(changed, sources, strict=True):
+            self.write(dense_access(buffer, (buffer.size,)), _dense_view(source, (source.size,)))
+
+    def lower_op(self, equation: Equation) -> LazyArray:
+        """Return the result of an equation that has one result, after emitting any steps that it needs."""
         op, atoms, (result,) = equation
-        args, shape = [self.read(atom) for atom in atoms], result.type.shape
+        args = [self.read(atom) for atom in atoms]
+        shape = result.type.shape
         if not result.type.size:
-            return Lazy(literal(0, result.type.dtype), shape)
+            return LazyArray(literal(0, result.type.dtype), shape)
         match op:
             case Elementwise():
-                return Lazy(op.expression(*[x.broadcast(shape).expr for x in args]), shape)
+                return LazyArray(op.expression(*[x.broadcast(shape).expr for x in args]), shape)
             case Broadcast():
                 return args[0].broadcast(shape)
             case Transpose():
-                return args[0].moved(shape, lambda access: access.restrided(access.strides[axis] for axis in op.axes))
+                return args[0].reindex(shape, lambda access: access.restrided(access.strides[axis] for axis in op.axes))
             case Slice():
-                return args[0].moved(shape, lambda access: _windowed(access, op.window))
+                return args[0].reindex(shape, lambda access: _slice_access(access, op.window))
             case Windows():
-                x = self.strided(args[0])
-                return Lazy(load(x.restrided(op.strides(x.strides, shape))), shape)
+                source = self.stored_access(args[0])
+                return LazyArray(load(source.restrided(op.strides(source.strides, shape))), shape)
             case Reshape():
-                return self.reshaped(args[0], shape)
+                return self.reshape(args[0], shape)
             case ArgExtremum():
-                return self.reshaped(self.first_extremum(op, args[0]), shape)
+                return self.reshape(self.arg_extremum(op, args[0]), shape)
             case Reduction():
-                return self.reshaped(self.reduced(args[0], op.axes, op.combine), shape)
+                return self.reshape(self.reduce(args[0], op.axes, op.combine), shape)
             case Matmul():
-                a, b = map(self.strided, args)
+                a, b = map(self.stored_access, args)
                 out = self.allocate(result.type)
                 self.steps.append(Product(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
-                return _view(out, shape)
+                return _dense_view(out, shape)
             case AddProduct():
-                out, (a, b) = self.writable(atoms), map(self.strided, map(self.read, atoms[1:]))
+                out = self.writable_buffer(atoms)
+                a, b = (self.stored_access(self.read(atom)) for atom in atoms[1:])
                 self.steps.append(Product(shape, args[1].shape[-1], a, b, dense_access(out, shape), adds=True))
-                return _view(out, shape)
+                return _dense_view(out, shape)
             case Folded():
-                (a, b), sizes = map(self.strided, args), args[0].shape
-                out, cut = self.allocate(result.type), 1 + op.rows
-                rows, depth = (
-                    runs_of(sizes[part], a.strides[part]) or [(1, 0)] for part in (slice(1, cut), slice(cut, None))
-                )
-                self.steps.append(Product(shape, args[1].shape[1], a, b, dense_access(out, shape), (rows, depth)))
-                return _view(out, shape)
+                return self.multi_axis_product(op, args[0], args[1], result.type)
             case Assemble():
-                return self.assembled(op, args, result.type)
+                return self.assemble(op, args, result.type)
             case Update():
-                target = self.writable(atoms)
-                self.write(_windowed(dense_access(target, shape), op.window), self.read(atoms[1]))
-                return _view(target, shape)
+                target = self.writable_buffer(atoms)
+                self.write(_slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
+                return _dense_view(target, shape)
             case Gather():
-                place, shift = _indexed(self.strided(args[0]), args[0].shape, args[1:], shape)
-                return Lazy(load(place, shift), shape)
+                access, shift = _indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
+                return LazyArray(load(access, shift), shape)
             case Scatter():
-                target = self.writable(atoms)
-                parts, *indices = map(self.read, atoms[1:])
-                place, shift = _indexed(dense_access(target, shape), shape, indices, parts.shape)
-                self.write(place, parts, shift, add=isinstance(op, ScatterAdd))
-                return _view(target, shape)
+                target = self.writable_buffer(atoms)
+                updates, *indices = map(self.read, atoms[1:])
+                access, shift = _indexed_access(dense_access(target, shape), shape, indices, updates.shape)
+                self.write(access, updates, shift, add=isinstance(op, ScatterAdd))
+                return _dense_view(target, shape)
             case Check():
-                ends = [self.reduced(args[0], range(len(shape)), way) for way in ("minimum", "maximum")]
-                least, greatest = (dense_access(self.copied(self.reshaped(end, ())), ()) for end in ends)
+                extremes = [self.reduce(args[0], range(len(shape)), combine) for combine in ("minimum", "maximum")]
+                least, greatest = (dense_access(self.copy_to_buffer(self.reshape(x, ())), ()) for x in extremes)
                 self.steps.append(Verify(least, greatest, op))
                 return args[0]
             case Count():
-                return Lazy(_position(dense_access(NOWHERE, shape).strides), shape)
+                return LazyArray(_position(dense_access(NO_BUFFER, shape).strides), shape)
             case Cumulative():
-                return self.running(args[0], op.combine)
+                return self.cumulative(args[0], op.combine)
             case ArgSort():
-                keys = dense_access(self.copied(Lazy(_sort_key(args[0].expr), shape), fresh=False), shape)
-                spare, out = self.allocate(ArrayType((2, *shape), int64)), self.allocate(result.type)
-                self.steps.append(
-                    Sort(math.prod(shape[:-1]), shape[-1], keys, Access(spare, 0, ()), Access(out, 0, ()))
-                )
-                return _view(out, shape)
+                return self.argsort(args[0], result.type)
             case Correlate():
-                (x, w), joint = map(self.strided, args), (*shape, args[1].shape[-1])
-                sliding = x.restrided([*x.strides[:-1], *[x.strides[-1] * (n > 1) for n in joint[-2:]]])
-                terms = load(sliding) * load(w.restrided([*w.strides[:-1], 0, w.strides[-1]]))
-                return self.reshaped(self.reduced(Lazy(terms, joint), [len(shape)], "add"), shape)
+                return self.correlate(args[0], args[1], shape)
         raise AssertionError(f"no lowering for {op.name}")
 
-    def lower_multi(self, equation: Equation) -> list[Lazy]:
+    def lower_multi_op(self, equation: Equation) -> list[LazyArray]:
+        """Emit the step for a loop, or for an op that Python has to evaluate, and return the results."""
         op, atoms, results = equation
         args = [self.read(atom) for atom in atoms]
         if isinstance(op, Loop):
-            carry = [self.copied(x, fresh=False) for x in args[: op.carried]]
-            views = [_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
-            body = Lowering(op.body, [*views, *map(self.in_memory, args[op.carried :])], carry)
+            carry = [self.copy_to_buffer(x, will_be_modified=True) for x in args[: op.carried]]
+            views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
+            body = _Lowering(op.body, [*views, *map(self.materialize, args[op.carried :])], carry)
+            body.run()
             self.steps.append(Repeat(carry, body.steps, op.rounds))
             return views
         assert isinstance(op, Routine | Effect)
-        given = [Strided(self.strided(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
-        made = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
-        self.steps.append(HostCall(op, given, made))
-        return [Lazy(load(access), type.shape) for access, type in made]
+        inputs = [Strided(self.stored_access(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
+        outputs = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
+        self.steps.append(HostCall(op, inputs, outputs))
+        return [LazyArray(load(access), type.shape) for access, type in outputs]
 
-    # Memory
+    # Buffers
 
     def allocate(self, type: ArrayType) -> Buffer:
-        buffer = Buffer(type.dtype, type.size, place=self.place)
+        buffer = Buffer(type.dtype, type.size, None, self.location)
         self.temporaries.add(buffer)
         return buffer
 
-    def copied(self, x: Lazy, fresh: bool = True) -> Buffer:
+    def copy_to_buffer(self, x: LazyArray, will_be_modified: bool = False) -> Buffer:
+        """Emit a nest that stores `x` in a new buffer, in row-major order, and return that buffer."""
         buffer = self.allocate(ArrayType(x.shape, x.expr.dtype))
         if buffer.size:
-            self.steps.append(Nest(x.shape, [Store(dense_access(buffer, x.shape), x.expr)], fresh=fresh))
+            store = Store(dense_access(buffer, x.shape), x.expr)
+            self.steps.append(Nest(x.shape, [store], fresh=not will_be_modified))
         return buffer
 
-    def in_memory(self, x: Lazy) -> Lazy:
-        return x if x.access else _view(self.copied(x), x.shape)
+    def materialize(self, x: LazyArray) -> LazyArray:
+        """Return `x` as a view of a buffer, storing it first if it is not one yet."""
+        return x if x.access else _dense_view(self.copy_to_buffer(x), x.shape)
 
-    def strided(self, x: Lazy) -> Access:
-        access = self.in_memory(x).access
+    def stored_access(self, x: LazyArray) -> Access:
+        """Materialize `x`, and return its access."""
+        access = self.materialize(x).access
         assert access is not None
         return access
 
-    def whole_temporary(self, x: Lazy) -> Buffer | None:
+    def as_temporary(self, x: LazyArray) -> Buffer | None:
+        """Return the temporary buffer whose elements are exactly those of `x` in row-major order, if there is one."""
         access = x.access
         if access and access.buffer in self.temporaries and access.buffer.size == math.prod(x.shape):
             return access.buffer if access == dense_access(access.buffer, x.shape) else None
         return None
 
-    def owned(self, x: Lazy) -> Buffer:
-        """A buffer with the elements of `x` in order, which no other output has."""
-        buffer = self.whole_temporary(x) or self.copied(x)
+    def output_buffer(self, x: LazyArray) -> Buffer:
+        """Return a buffer that holds `x` in row-major order, and that is not shared with another output."""
+        buffer = self.as_temporary(x) or self.copy_to_buffer(x)
         self.temporaries.remove(buffer)
         return buffer
 
-    def writable(self, atoms: Sequence[Atom]) -> Buffer:
-        """A buffer with the elements of the first atom, to be overwritten. A chain of updates keeps using the same.
+    def writable_buffer(self, args: Sequence[Atom]) -> Buffer:
+        """Return a buffer that holds the first of an equation's `args`, and that the equation may overwrite.
 
-        Whatever has yet to read the old elements is computed first, unless that is more work than a copy.
+        If this is the argument's last use, its own buffer is reused, so that a chain of updates copies nothing. Any
+        live variable that still loads from that buffer is stored first, unless that is more work than one copy. Since
+        this changes `values`, the caller must `read` the other arguments afterward.
         """
-        first, last_use = atoms[0], self.demand.last_use
-        x = self.read(first)
-        if last_use[first] == self.position and first not in atoms[1:] and (buffer := self.whole_temporary(x)):
-            live = [
-                atom for atom in self.readers[buffer] if atom is not first and last_use.get(atom, 0) >= self.position
+        target, *other_args = args
+        last_use = self.demand.last_use
+        x = self.read(target)
+        is_last_use = last_use.get(target) == self.position and target not in other_args
+        if is_last_use and (buffer := self.as_temporary(x)):
+            live_readers = [
+                var for var in self.readers[buffer] if var is not target and last_use.get(var, 0) >= self.position
             ]
-            if sum(atom.type.size for atom in live) < buffer.size:
-                for atom in live:
-                    self.values[atom] = _view(saved := self.copied(self.values[atom]), atom.type.shape)
-                    self.readers[saved].append(atom)
+            if sum(var.type.size for var in live_readers) < buffer.size:
+                for var in live_readers:
+                    copy = self.copy_to_buffer(self.values[var])
+                    self.values[var] = _dense_view(copy, var.type.shape)
+                    self.readers[copy].append(var)
                 del self.readers[buffer]
                 return buffer
-        return self.copied(x, fresh=False)
+        return self.copy_to_buffer(x, will_be_modified=True)
 
-    def write(self, place: Access, x: Lazy, shift: Expr | None = None, add: bool = False) -> None:
+    def write(self, target: Access, x: LazyArray, shift: Expr | None = None, add: bool = False) -> None:
+        """Emit a nest that writes `x` into an existing buffer, or with `add`, adds `x` to the elements there."""
         if math.prod(x.shape):
-            value = load(place, shift) + x.expr if add else x.expr
-            self.steps.append(Nest(x.shape, [Store(place, value, shift=shift)], fresh=False))
+            value = load(target, shift) + x.expr if add else x.expr
+            self.steps.append(Nest(x.shape, [Store(target, value, shift=shift)], fresh=False))
 
     # Ops
 
-    def reshaped(self, x: Lazy, shape: Shape) -> Lazy:
+    def reshape(self, x: LazyArray, shape: Shape) -> LazyArray:
+        """Reshape `x` by changing its strides, or by a copy if no strides can express the new shape."""
         if x.shape == shape:
             return x
-        found = {a.strides: restride(a.strides, x.shape, shape) for a in map(access_of, walk([x.expr])) if a}
-        strides = {old: new for old, new in found.items() if new is not None}
-        if len(strides) < len(found):
-            return _view(self.copied(x), shape)
-        return x.moved(shape, lambda access: access.restrided(strides[access.strides]))
+        translate = reshape_mapping(accesses_in(walk([x.expr])), x.shape, shape)
+        return _dense_view(self.copy_to_buffer(x), shape) if translate is None else x.reindex(shape, translate)
 
-    def reduced(self, x: Lazy, axes: Sequence[int], combine: str) -> Lazy:
-        """The fold, with the axes kept at size 1."""
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    def reduce(self, x: LazyArray, axes: Sequence[int], combine: str) -> LazyArray:
+        """Reduce `x` over `axes` with the opcode `combine`, keeping those axes with size 1."""
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         if not math.prod(x.shape):
-            return Lazy(literal(0, x.expr.dtype), kept)
-        if kept == x.shape:
+            return LazyArray(literal(0, x.expr.dtype), shape)
+        if shape == x.shape:
             return x
-        dtype, x = x.expr.dtype, Lazy(x.expr.cast(compute_dtype(x.expr.dtype)), x.shape)
-        out = self.allocate(ArrayType(kept, x.expr.dtype))
-        reduced = frozenset(axis for axis in axes if x.shape[axis] > 1)
-        self.steps.append(Nest(x.shape, [Store(dense_access(out, kept), x.expr, combine)], reduced))
-        return Lazy(_view(out, kept).expr.cast(dtype), kept)
+        term = x.expr.cast(compute_dtype(x.expr.dtype))
+        out = self.allocate(ArrayType(shape, term.dtype))
+        reduced_loops = frozenset(axis for axis in axes if x.shape[axis] > 1)
+        self.steps.append(Nest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
+        return LazyArray(_dense_view(out, shape).expr.cast(x.expr.dtype), shape)
 
-    def running(self, x: Lazy, combine: str) -> Lazy:
-        """Each element along the last axis, combined with those before it."""
-        dtype, (*rows, n) = x.expr.dtype, x.shape
-        out = self.copied(Lazy(x.expr.cast(accumulation_dtype(dtype)), x.shape), fresh=False)
-        before = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
-        here, step = before._replace(offset=1), _position((*[0] * len(rows), int(n > 2)))
-        self.write(here, Lazy(scalar.call(combine, load(before, step), load(here, step)), (*rows, n - 1)), step)
-        return Lazy(_view(out, x.shape).expr.cast(dtype), x.shape)
+    def cumulative(self, x: LazyArray, combine: str) -> LazyArray:
+        """Return the cumulative reduction of `x` along its last axis, computed in place on a copy."""
+        dtype = x.expr.dtype
+        *batch_shape, length = x.shape
+        out = self.copy_to_buffer(LazyArray(x.expr.cast(accumulation_dtype(dtype)), x.shape), will_be_modified=True)
+        # The last loop advances through a shift instead of a stride, which forces its iterations to run in order.
+        previous = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
+        current = previous._replace(offset=1)
+        counter = _position((*[0] * len(batch_shape), 1 if length > 2 else 0))
+        combined = scalar.call(combine, load(previous, counter), load(current, counter))
+        self.write(current, LazyArray(combined, (*batch_shape, length - 1)), counter)
+        return LazyArray(_dense_view(out, x.shape).expr.cast(dtype), x.shape)
 
-    def first_extremum(self, op: ArgExtremum, x: Lazy) -> Lazy:
-        x, (axis,) = self.in_memory(x), op.axes  # both passes must see the very same numbers
-        best = self.reduced(x, op.axes, op.combine).broadcast(x.shape)
-        position = _position(tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape)))
-        found = select(scalar.equal(x.expr, best.expr) | scalar.isnan(x.expr), position, x.shape[axis])
-        return self.reduced(Lazy(found, x.shape), op.axes, "minimum")
+    def arg_extremum(self, op: ArgExtremum, x: LazyArray) -> LazyArray:
+        """Find the extremum in one reduction, and the first index at which it or a NaN occurs in a second."""
+        (axis,) = op.axes
+        x = self.materialize(x)  # If each reduction computed `x` itself, the two might round differently.
+        extremum = self.reduce(x, op.axes, op.combine).broadcast(x.shape)
+        index = _position(tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape)))
+        candidate = select(scalar.equal(x.expr, extremum.expr) | scalar.isnan(x.expr), index, x.shape[axis])
+        return self.reduce(LazyArray(candidate, x.shape), op.axes, "minimum")
 
-    def assembled(self, op: Assemble, parts: Sequence[Lazy], type: ArrayType) -> Lazy:
-        out = self.allocate(type) if op.tiles else self.copied(Lazy(literal(0, type.dtype), op.shape), fresh=False)
+    def argsort(self, x: LazyArray, type: ArrayType) -> LazyArray:
+        shape = type.shape
+        keys = dense_access(self.copy_to_buffer(LazyArray(_sort_key(x.expr), shape), will_be_modified=True), shape)
+        scratch = self.allocate(ArrayType((2, *shape), int64))
+        out = self.allocate(type)
+        self.steps.append(Sort(math.prod(shape[:-1]), shape[-1], keys, Access(scratch, 0, ()), Access(out, 0, ())))
+        return _dense_view(out, shape)
+
+    def correlate(self, x: LazyArray, weights: LazyArray, shape: Shape) -> LazyArray:
+        """Sum `x[..., i + k] * weights[..., k]` over `k`, in loops over `(..., i, k)`."""
+        x_access = self.stored_access(x)
+        weights_access = self.stored_access(weights)
+        loops = (*shape, weights.shape[-1])
+        *x_batch_strides, x_stride = x_access.strides
+        *weights_batch_strides, weights_stride = weights_access.strides
+        x_access = x_access.restrided([*x_batch_strides, *[x_stride if size > 1 else 0 for size in loops[-2:]]])
+        weights_access = weights_access.restrided([*weights_batch_strides, 0, weights_stride])
+        terms = LazyArray(load(x_access) * load(weights_access), loops)
+        return self.reshape(self.reduce(terms, [len(shape)], "add"), shape)
+
+    def multi_axis_product(self, op: Folded, a: LazyArray, b: LazyArray, type: ArrayType) -> LazyArray:
+        """Emit a matrix product in which the rows and the columns of `a` each span several axes."""
+        a_access = self.stored_access(a)
+        b_access = self.stored_access(b)
+        out = self.allocate(type)
+        split = 1 + op.rows
+        row_axes = collapse_axes(a.shape[1:split], a_access.strides[1:split]) or [(1, 0)]
+        depth_axes = collapse_axes(a.shape[split:], a_access.strides[split:]) or [(1, 0)]
+        out_access = dense_access(out, type.shape)
+        self.steps.append(Product(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
+        return _dense_view(out, type.shape)
+
+    def assemble(self, op: Assemble, parts: Sequence[LazyArray], type: ArrayType) -> LazyArray:
+        """Write each part to its window of a new buffer. If the windows do not tile it, add the parts to zeros."""
+        if op.tiles:
+            out = self.allocate(type)
+        else:
+            out = self.copy_to_buffer(LazyArray(literal(0, type.dtype), op.shape), will_be_modified=True)
         for window, part in zip(op.windows, parts, strict=True):
-            self.write(_windowed(dense_access(out, op.shape), window), part, add=not op.tiles)
-        return _view(out, op.shape)
+            self.write(_slice_access(dense_access(out, op.shape), window), part, add=not op.tiles)
+        return _dense_view(out, op.shape)
 
 
-def _view(buffer: Buffer, shape: Shape) -> Lazy:
-    return Lazy(load(dense_access(buffer, shape)), shape)
+def _dense_view(buffer: Buffer, shape: Shape) -> LazyArray:
+    return LazyArray(load(dense_access(buffer, shape)), shape)
 
 
 def _position(strides: tuple[int, ...]) -> Expr:
-    return Expr("position", (), int64, Access(NOWHERE, 0, strides))
+    """Return the sum of each loop's counter times its stride."""
+    return Expr("position", (), int64, Access(NO_BUFFER, 0, strides))
 
 
 def _sort_key(x: Expr) -> Expr:
-    """An int64 that is ordered as `x` is, with the zeros equal and NaN last."""
+    """Return an int64 that sorts as `x` does, with -0.0 equal to 0.0 and NaN last."""
     if x.dtype == uint64:
         return x.cast(int64) ^ -(2**63)
     if not is_inexact(x.dtype):
         return x.cast(int64)
-    bits = (x.cast(float64) + 0).bitcast(int64)
+    bits = (x.cast(float64) + 0).bitcast(int64)  # Adding 0 turns -0.0 into 0.0.
+    # The bits of negative floats sort in reverse, so all except the sign are flipped.
     return select(scalar.isnan(x), 2**63 - 1, select(bits < 0, bits ^ (2**63 - 1), bits))
 
 
-def _sources(x: Lazy) -> set[Buffer]:
-    return {access.buffer for access in map(access_of, walk([x.expr])) if access}
+def _cost_per_element(x: LazyArray) -> int:
+    """Estimate the cost of computing one element of `x`, in instructions."""
+    nodes = walk([x.expr])
+    size = math.prod(x.shape)
+    large_loads = sum(access.buffer.size >= size for access in accesses_in(nodes))
+    return cost(nodes) + _MEMORY_TRAFFIC_COST * large_loads
 
 
-def _cost(x: Lazy) -> int:
-    nodes, size = walk([x.expr]), math.prod(x.shape)
-    streams = [a for a in map(access_of, nodes) if a and a.buffer.size >= size]
-    return cost(nodes) + _MEMORY * len(streams)
+def _slice_access(access: Access, window: Window) -> Access:
+    """Return the access to `window` of an array. An integer in the window removes its axis."""
+    offset = access.offset
+    strides = []
+    for index, stride in zip(window, access.strides, strict=True):
+        if isinstance(index, int):
+            offset += stride * index
+        else:
+            offset += stride * index.start
+            strides.append(stride * index.step if len(index) > 1 else 0)
+    return Access(access.buffer, offset, tuple(strides))
 
 
-def _windowed(access: Access, window: Window) -> Access:
-    pairs = list(zip(window, access.strides, strict=True))
-    offset = sum(stride * (run if isinstance(run, int) else run.start) for run, stride in pairs)
-    strides = tuple(stride * run.step if len(run) > 1 else 0 for run, stride in pairs if isinstance(run, range))
-    return Access(access.buffer, access.offset + offset, strides)
+def _indexed_access(
+    array: Access, array_shape: Shape, indices: Sequence[LazyArray], loops: Shape
+) -> tuple[Access, Expr]:
+    """Return the access and the shift that reach `array[*indices]` from loops over that selection's shape, `loops`.
 
-
-def _indexed(x: Access, sizes: Shape, indices: Sequence[Lazy], shape: Shape) -> tuple[Access, Expr]:
-    """The access and the shift with which loops over `shape` reach the elements of `x` that `indices` pick."""
-    rest = x.strides[len(indices) :]
-    positions = [index.broadcast(shape, trailing=len(rest)).expr for index in indices]
-    first, *others = [
-        select(i < 0, i + size, i) * step for i, size, step in zip(positions, sizes, x.strides, strict=False)
+    Negative indices count from the end of their axis.
+    """
+    unindexed_strides = array.strides[len(indices) :]
+    index_exprs = [index.broadcast(loops, trailing=len(unindexed_strides)).expr for index in indices]
+    first_term, *other_terms = [
+        select(index < 0, index + size, index) * stride
+        for index, size, stride in zip(index_exprs, array_shape, array.strides, strict=False)
     ]
-    return x.restrided((0,) * (len(shape) - len(rest)) + rest), sum(others, first)
+    access = array.restrided((0,) * (len(loops) - len(unindexed_strides)) + unindexed_strides)
+    return access, sum(other_terms, first_term)

@@ -1,106 +1,139 @@
-"""Plans memory: every temporary buffer gets a place in one workspace, which later ones reuse."""
+"""Plans memory: temporary buffers get offsets in one workspace, and outputs may reuse the memory of inputs.
+
+Two temporaries may share bytes of the workspace if one is dead before the other is first written.
+"""
 
 import bisect
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from wengert.compiler.kernels import Buffer, HostCall, Kernel, Plan, Repeat, Step, Verify, access_of, buffers
+from wengert.compiler.kernels import (
+    STEP_DATAFLOW,
+    Buffer,
+    HostCall,
+    Kernel,
+    Plan,
+    Repeat,
+    Step,
+    Verify,
+    access_of,
+    buffers,
+)
+from wengert.compiler.verifier import check_workspace
+from wengert.core.ir.analysis import dead_after, last_uses
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # In bytes: a cache line, and the widest vector register.
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def _reserved_bytes(buffer: Buffer) -> int:
+    """Return the buffer's size rounded up to a positive multiple of `ALIGNMENT`."""
+    return -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT
 
 
-class Arena:
+class _Arena:
+    """A best-fit allocator of byte offsets, in a workspace that grows as needed."""
+
     def __init__(self) -> None:
         self.size = 0
-        self.holes: list[tuple[int, int]] = []  # start and end, in order
+        self.holes: list[tuple[int, int]] = []  # The start and end of each free range, in ascending order.
 
-    def take(self, nbytes: int) -> int:
-        fitting = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
-        if not fitting:
-            start = self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
+    def allocate(self, nbytes: int) -> int:
+        """Reserve `nbytes`, and return their offset."""
+        large_holes = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
+        if not large_holes:
+            ends_in_hole = self.holes and self.holes[-1][1] == self.size
+            start = self.holes.pop()[0] if ends_in_hole else self.size
             self.size = start + nbytes
             return start
-        start, end = hole = min(fitting, key=lambda hole: hole[1] - hole[0])
-        at = self.holes.index(hole)
-        self.holes[at : at + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+        start, end = min(large_holes, key=lambda hole: hole[1] - hole[0])
+        index = self.holes.index((start, end))
+        self.holes[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
         return start
 
-    def give_back(self, start: int, nbytes: int) -> None:
-        end, at = start + nbytes, bisect.bisect(self.holes, (start, start))
-        if at < len(self.holes) and self.holes[at][0] == end:
-            end = self.holes.pop(at)[1]
-        if at and self.holes[at - 1][1] == start:
-            at -= 1
-            start = self.holes.pop(at)[0]
-        self.holes.insert(at, (start, end))
+    def free(self, start: int, nbytes: int) -> None:
+        """Release a range, and merge it with the holes on either side."""
+        end = start + nbytes
+        index = bisect.bisect(self.holes, (start, start))
+        if index < len(self.holes) and self.holes[index][0] == end:
+            _, end = self.holes.pop(index)
+        if index and self.holes[index - 1][1] == start:
+            index -= 1
+            start, _ = self.holes.pop(index)
+        self.holes.insert(index, (start, end))
 
 
-def _last_uses(steps: Sequence[Step]) -> tuple[list[list[Buffer]], dict[Buffer, int]]:
-    """The buffers of each step, those in loops included, and the position of the last step that needs each buffer."""
-    used: list[list[Buffer]] = []
-    last: dict[Buffer, int] = {}
+def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
+    """Return the buffers that must be intact at each step, with the steps of loop bodies listed in line."""
+    uses: list[list[Buffer]] = []
+    seen: set[Buffer] = set()
 
     def visit(steps: Sequence[Step]) -> None:
         for step in steps:
+            step_buffers = list(step.carry if isinstance(step, Repeat) else buffers(step))
+            uses.append(step_buffers)
+            seen.update(step_buffers)
             if isinstance(step, Repeat):
-                # What comes from before the loop is needed again in the next round.
-                lasting = [*step.carry, *[buffer for buffer in buffers(step) if buffer in last]]
-                used.append(step.carry)
-                last.update(dict.fromkeys(step.carry, len(used) - 1))
+                # The next iteration needs the carry and the buffers from before the loop again, so they count as
+                # used by the last step of the body.
+                outer_buffers = [buffer for buffer in buffers(step) if buffer in seen]
                 visit(step.body)
-            else:
-                used.append(lasting := list(buffers(step)))
-            last.update(dict.fromkeys(lasting, len(used) - 1))
+                uses[-1] += outer_buffers
 
     visit(steps)
-    return used, last
+    return uses
 
 
 def place(plan: Plan) -> tuple[dict[Buffer, int], int]:
-    """The offset in bytes of each temporary, and the size of the workspace."""
-    outside, (used, last) = {*plan.inputs, *plan.outputs}, _last_uses(plan.steps)
-    arena, offsets, dying = Arena(), dict[Buffer, int](), defaultdict(list)
-    for n, group in enumerate(used):
-        for buffer in group:
-            if buffer not in offsets and buffer not in outside and buffer.data is None:
-                offsets[buffer] = arena.take(aligned(max(buffer.nbytes, 1)))
-                dying[last[buffer]].append(buffer)
-        for buffer in dying[n]:
-            arena.give_back(offsets[buffer], aligned(max(buffer.nbytes, 1)))
+    """Return the offset of each temporary buffer in the workspace, and the size of the workspace, both in bytes."""
+    external = {*plan.inputs, *plan.outputs}
+    uses = [[x for x in group if x not in external and x.data is None] for group in _buffer_uses(plan.steps)]
+    arena = _Arena()
+    offsets: dict[Buffer, int] = {}
+    for used, dead in zip(uses, dead_after(uses), strict=True):
+        for buffer in used:
+            if buffer not in offsets:
+                offsets[buffer] = arena.allocate(_reserved_bytes(buffer))
+        for buffer in dead:
+            arena.free(offsets[buffer], _reserved_bytes(buffer))
+    check_workspace(plan, offsets, arena.size)
     return offsets, arena.size
 
 
 def in_place(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
-    """Those `updates`, from output to input, for which the two may be the same memory.
+    """Return the `updates` for which the output can safely be written over the input.
 
-    The output is first written after the last step that can fail, and the input is not read after that.
+    `updates` maps the position of an output to the position of the input that it will replace. An update is safe if
+    the input is not needed once the output is first written, and no step can fail from then on. A call that fails
+    must leave its inputs unchanged.
     """
-    born: dict[Buffer, int] = {}
-    last_read: dict[Buffer, int] = {}
-    last_risk = -1
-    for n, step in enumerate(plan.steps if updates else ()):
-        last_read.update((access.buffer, n) for access in step.reads())
-        for access in step.writes():
-            born.setdefault(access.buffer, n)
-        last_risk = n if isinstance(step, Verify | HostCall | Repeat) else last_risk  # Ctrl-C can end a loop
+    if not updates:
+        return {}
+    last_read = last_uses(map(STEP_DATAFLOW.reads, plan.steps))
+    first_write: dict[Buffer, int] = {}
+    last_fallible = -1
+    for position, step in enumerate(plan.steps):
+        for buffer in STEP_DATAFLOW.writes(step):
+            first_write.setdefault(buffer, position)
+        if isinstance(step, Verify | HostCall | Repeat):  # Any loop can fail, because Ctrl-C interrupts it.
+            last_fallible = position
 
-    def is_safe(new: Buffer, old: Buffer) -> bool:
-        first, last = born.get(new, -1), last_read.get(old, -1)
-        return first > last_risk and (last < first or (last == first and _keeps_step(plan.steps[first], new, old)))
+    def is_safe(output: Buffer, input: Buffer) -> bool:
+        written_at = first_write.get(output, -1)
+        read_at = last_read.get(input, -1)
+        if written_at <= last_fallible or read_at > written_at:
+            return False
+        return read_at < written_at or _is_elementwise_update(plan.steps[written_at], output, input)
 
-    return {new: old for new, old in updates.items() if is_safe(plan.outputs[new], plan.inputs[old])}
+    return {output: input for output, input in updates.items() if is_safe(plan.outputs[output], plan.inputs[input])}
 
 
-def _keeps_step(step: Step, new: Buffer, old: Buffer) -> bool:
-    """Whether each element of `old` is read only where that of `new` is computed."""
+def _is_elementwise_update(step: Step, output: Buffer, input: Buffer) -> bool:
+    """Return whether `step` reads each element of `input` only in the iteration that writes it in `output`."""
     if not isinstance(step, Kernel) or len(step.nests) > 1:
         return False
     (nest,) = step.nests
-    store, *others = [store for store in nest.stores if store.access.buffer is new]
-    loads = [node for node in nest.nodes if (access := access_of(node)) and access.buffer is old]
-    is_plain = not others and store.combine is None and not nest.is_ordered
-    return is_plain and all(not node.args and node.detail == store.access._replace(buffer=old) for node in loads)
+    store, *other_stores = [store for store in nest.stores if store.access.buffer is output]
+    if other_stores or store.combine is not None or nest.is_ordered:
+        return False
+    same_element = store.access._replace(buffer=input)
+    loads = [node for node in nest.nodes if (access := access_of(node)) and access.buffer is input]
+    return all(not node.args and node.detail == same_element for node in loads)

@@ -1,8 +1,13 @@
-"""Pushes slices toward the inputs, so that each op computes only the box of its result that is used."""
+"""Pushes slices toward the inputs, so that each op computes only the part of its result that is used.
+
+For example, `exp(x)[:2]` becomes `exp(x[:2])`. A backward walk finds the bounding box of the used elements of each
+variable. The program is then traced again, with each op restricted to the box of its result.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from wengert.compiler.simplify import Sharing
+from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
@@ -15,104 +20,131 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.shaping import Reshape, Transpose, inverse
 from wengert.ops.slicing import Slice, Window, shape_of, whole
 
-Box = tuple[range, ...]  # a window with steps of 1
+BoundingBox = tuple[range, ...]  # For each axis, a range of indices with step 1.
+
+
+class _NarrowedOp(NamedTuple):
+    """An op that computes `result_box` of an equation's result from `arg_boxes` of the equation's arguments."""
+
+    op: Op | MultiOp
+    arg_boxes: Sequence[BoundingBox]
+    result_box: BoundingBox | None  # None if the equation is left as it is.
 
 
 def narrow(program: Program) -> Program:
-    used: dict[Atom, Box] = {atom: whole(atom.type.shape) for atom in program.outputs}
-    plans: list[tuple[Op | MultiOp, Sequence[Box], Box | None]] = []
-    for equation in reversed(program.equations):
-        box = used.get(equation.results[0])
-        is_part = box is not None and all(box) and box != whole(equation.results[0].type.shape)
-        plan = _restricted(equation, box) if box is not None and (is_part or isinstance(equation.op, Slice)) else None
-        op, needs = plan or (equation.op, [whole(atom.type.shape) for atom in equation.args])
-        plans.append((op, needs, box if plan else None))
-        for atom, need in zip(equation.args, needs, strict=True):
-            used[atom] = _hull(used.get(atom, need), need)
-    if all(box is None or isinstance(op, Slice) for op, _, box in plans):
+    """Return a program with the same outputs, whose ops skip the elements that later slices would discard."""
+    narrowed_ops = _narrow_ops(program)
+    if all(result_box is None or isinstance(op, Slice) for op, _, result_box in narrowed_ops):
         return program
 
-    def narrowed(args: list[Value]) -> list[Value]:
-        held: dict[Atom, tuple[Value, Box]] = {}
-        held.update((var, (x, whole(x.shape))) for var, x in zip(program.inputs, args, strict=True))
+    def replay_narrowed(args: list[Value]) -> list[Value]:
+        # For each variable, the part of it that has been computed, and the box that this part covers.
+        parts: dict[Atom, tuple[Value, BoundingBox]] = {
+            var: (x, whole(x.shape)) for var, x in zip(program.inputs, args, strict=True)
+        }
 
-        def read(atom: Atom, need: Box) -> Value:
-            value, box = (atom.value, whole(atom.type.shape)) if isinstance(atom, Literal) else held[atom]
-            return value if box == need else Slice(_within(need, box))(value)
+        def read(atom: Atom, needed_box: BoundingBox) -> Value:
+            value, box = (atom.value, whole(atom.type.shape)) if isinstance(atom, Literal) else parts[atom]
+            return value if box == needed_box else Slice(_relative_to(needed_box, box))(value)
 
-        for line, (op, needs, box) in zip(program.equations, reversed(plans), strict=True):
-            values = list(map(read, line.args, needs))
-            found = line.apply_at_location(apply_op, op, values) if active_hooks else apply_op(op, values)
-            for var, value in zip(line.results, found, strict=True):
-                held[var] = value, whole(value.shape) if box is None else box
+        for equation, (op, arg_boxes, result_box) in zip(program.equations, narrowed_ops, strict=True):
+            operands = list(map(read, equation.args, arg_boxes))
+            results = equation.apply_at_location(apply_op, op, operands) if active_hooks else apply_op(op, operands)
+            for var, value in zip(equation.results, results, strict=True):
+                parts[var] = value, whole(value.shape) if result_box is None else result_box
         return [read(atom, whole(atom.type.shape)) for atom in program.outputs]
 
-    return trace_to_program(narrowed, [var.type for var in program.inputs], Sharing()).pruned()
+    input_types = [var.type for var in program.inputs]
+    return trace_to_program(replay_narrowed, input_types, DeduplicatingInterpreter("narrow")).pruned()
 
 
-def _restricted(equation: Equation, box: Box) -> tuple[Op, list[Box]] | None:
-    """The op that computes `box` of the result, and the box that it needs of each argument."""
-    op, shapes = equation.op, [atom.type.shape for atom in equation.args]
-    if not all(box):
-        return None
+def _narrow_ops(program: Program) -> list[_NarrowedOp]:
+    """Walk backward from the outputs, and return the narrowed form of each equation's op, in program order."""
+    used_boxes: dict[Atom, BoundingBox] = {atom: whole(atom.type.shape) for atom in program.outputs}
+    narrowed_ops = []
+    for equation in reversed(program.equations):
+        result = equation.results[0]
+        box = used_boxes.get(result)
+        narrowed = None
+        if box is not None and all(box) and (box != whole(result.type.shape) or isinstance(equation.op, Slice)):
+            narrowed = _restrict_to_box(equation, box)
+        if narrowed is None:
+            narrowed = _NarrowedOp(equation.op, [whole(atom.type.shape) for atom in equation.args], None)
+        narrowed_ops.append(narrowed)
+        for atom, arg_box in zip(equation.args, narrowed.arg_boxes, strict=True):
+            used_boxes[atom] = _enclosing_box(used_boxes.get(atom, arg_box), arg_box)
+    return narrowed_ops[::-1]
+
+
+def _restrict_to_box(equation: Equation, box: BoundingBox) -> _NarrowedOp | None:
+    """Return the op that computes a nonempty `box` of the equation's result, or None if there is no such op."""
+    op = equation.op
+    shapes = [atom.type.shape for atom in equation.args]
     match op:
         case Elementwise():
-            return op, [_before_broadcast(box, shape) for shape in shapes]
+            return _NarrowedOp(op, [_box_before_broadcast(box, shape) for shape in shapes], box)
         case Broadcast():
-            return Broadcast(shape_of(box)), [_before_broadcast(box, shapes[0])]
+            return _NarrowedOp(Broadcast(shape_of(box)), [_box_before_broadcast(box, shapes[0])], box)
         case Transpose():
-            return op, [tuple(box[axis] for axis in inverse(op.axes))]
+            return _NarrowedOp(op, [tuple(box[axis] for axis in inverse(op.axes))], box)
         case Matmul():
-            inner = range(shapes[0][-1])
-            return op, [(*box[:-1], inner), (*box[:-2], inner, box[-1])]
+            contracted = range(shapes[0][-1])
+            return _NarrowedOp(op, [(*box[:-1], contracted), (*box[:-2], contracted, box[-1])], box)
         case Reduction():
-            kept = iter([part for axis, part in enumerate(box) if not (op.keepdims and axis in op.axes)])
-            return op, [tuple(range(size) if axis in op.axes else next(kept) for axis, size in enumerate(shapes[0]))]
+            kept_ranges = iter([indices for axis, indices in enumerate(box) if not (op.keepdims and axis in op.axes)])
+            arg_box = tuple(range(n) if axis in op.axes else next(kept_ranges) for axis, n in enumerate(shapes[0]))
+            return _NarrowedOp(op, [arg_box], box)
         case Slice():
-            parts = iter(box)
-            window = [run if isinstance(run, int) else _part_of(run, next(parts)) for run in op.window]
-            need = tuple(range(run, run + 1) if isinstance(run, int) else _hull_of(run) for run in window)
-            return Slice(_within(window, need)), [need]
+            used_ranges = iter(box)  # An integer in the window removes its axis, which therefore has no range here.
+            window = [index if isinstance(index, int) else _subrange(index, next(used_ranges)) for index in op.window]
+            arg_box = tuple(map(_enclosing_range, window))
+            return _NarrowedOp(Slice(_relative_to(window, arg_box)), [arg_box], box)
         case Reshape():
-            need_before = _before_reshape(box, op.shape, shapes[0])
-            return None if need_before is None else (Reshape(shape_of(box)), [need_before])
+            old_box = _box_before_reshape(box, op.shape, shapes[0])
+            return None if old_box is None else _NarrowedOp(Reshape(shape_of(box)), [old_box], box)
     return None
 
 
-def _before_broadcast(box: Box, shape: Shape) -> Box:
-    return tuple(
-        range(1) if size == 1 else part for size, part in zip(shape, box[len(box) - len(shape) :], strict=True)
-    )
+def _box_before_broadcast(box: BoundingBox, shape: Shape) -> BoundingBox:
+    """Return the box of an array of `shape` that is needed for `box` of its broadcast."""
+    trailing_ranges = box[len(box) - len(shape) :]
+    return tuple(range(1) if size == 1 else indices for size, indices in zip(shape, trailing_ranges, strict=True))
 
 
-def _before_reshape(box: Box, new: Shape, old: Shape) -> Box | None:
-    """The same box in the old shape, if it cuts only axes that the reshape leaves as they are."""
-    before, cut = list(whole(old)), {axis for axis, part in enumerate(box) if part != range(new[axis])}
-    old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
-    for direction in (1, -1):
+def _box_before_reshape(box: BoundingBox, new_shape: Shape, old_shape: Shape) -> BoundingBox | None:
+    """Return the same elements as a box in `old_shape`, or None if `box` slices an axis that the reshape changes."""
+    old_box = list(whole(old_shape))
+    unmatched_axes = {axis for axis, indices in enumerate(box) if indices != range(new_shape[axis])}
+    old_axes = [axis for axis, size in enumerate(old_shape) if size != 1]
+    new_axes = [axis for axis, size in enumerate(new_shape) if size != 1]
+    for direction in (1, -1):  # Pair up the leading axes of equal size, and then the trailing ones.
         for old_axis, new_axis in zip(old_axes[::direction], new_axes[::direction], strict=False):
-            if old[old_axis] != new[new_axis]:
+            if old_shape[old_axis] != new_shape[new_axis]:
                 break
-            before[old_axis] = box[new_axis]
-            cut.discard(new_axis)
-    return None if cut else tuple(before)
+            old_box[old_axis] = box[new_axis]
+            unmatched_axes.discard(new_axis)
+    return None if unmatched_axes else tuple(old_box)
 
 
-def _part_of(run: range, part: range) -> range:
-    return run[part.start : part.stop]
+def _subrange(indices: range, positions: range) -> range:
+    return indices[positions.start : positions.stop]
 
 
-def _hull_of(run: range) -> range:
-    return range(min(run[0], run[-1]), max(run[0], run[-1]) + 1)
+def _enclosing_range(index: int | range) -> range:
+    """Return the smallest range with step 1 that contains an index, or a nonempty range of indices."""
+    if isinstance(index, int):
+        return range(index, index + 1)
+    return range(min(index[0], index[-1]), max(index[0], index[-1]) + 1)
 
 
-def _hull(a: Box, b: Box) -> Box:
+def _enclosing_box(a: BoundingBox, b: BoundingBox) -> BoundingBox:
     return tuple(range(min(x.start, y.start), max(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
 
 
-def _within(window: Sequence[int | range], box: Box) -> Window:
-    """`window`, counted from the corner of `box`."""
+def _relative_to(window: Sequence[int | range], box: BoundingBox) -> Window:
+    """Return `window` with its indices counted from the first corner of `box`."""
+    starts = [indices.start for indices in box]
     return tuple(
-        run - part.start if isinstance(run, int) else range(run.start - part.start, run.stop - part.start, run.step)
-        for run, part in zip(window, box, strict=True)
+        index - start if isinstance(index, int) else range(index.start - start, index.stop - start, index.step)
+        for index, start in zip(window, starts, strict=True)
     )

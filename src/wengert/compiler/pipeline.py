@@ -1,4 +1,4 @@
-"""The passes, in their order."""
+"""The compiler's passes, in their order. With `WENGERT_VERIFY=1`, the result of each pass is verified."""
 
 from wengert.compiler.fuse import fuse
 from wengert.compiler.kernels import Plan
@@ -6,9 +6,17 @@ from wengert.compiler.legalize import legalize
 from wengert.compiler.lower import lower
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import Rewrite, simplify
+from wengert.compiler.verifier import check_plan
 from wengert.core.ir.program import Program
+from wengert.core.ir.verifier import check_pass
 
 
 def plan_for(program: Program, rewrite: Rewrite) -> Plan:
-    """`rewrite` is the backend's own."""
-    return fuse(legalize(lower(simplify(narrow(simplify(program)), rewrite))))
+    """Compile `program` to a plan. `rewrite` replaces the ops that the backend computes better in another way."""
+    check_pass("the transforms that precede the compiler", program)
+    program = check_pass("simplify", simplify(program), program)
+    program = check_pass("narrow", narrow(program), program)
+    program = check_pass("the backend's rewrites", simplify(program, rewrite), program)
+    plan = check_plan("lower", lower(program))
+    plan = check_plan("legalize", legalize(plan), is_legalized=True)
+    return check_plan("fuse", fuse(plan), is_legalized=True)

@@ -1,4 +1,7 @@
-"""Removes dead work, repeated work and identities, and folds constants."""
+"""Simplifies a program: constant folding, and the removal of dead code, common subexpressions and identities.
+
+The pass also replaces composite ops, custom functions, scans and branches with the ops that can be lowered.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -15,44 +18,54 @@ from wengert.ops.slicing import Assemble, Slice, whole
 Rewrite = Callable[[Op, list[Value]], Value | None]
 
 
-class Sharing(StagingInterpreter):
-    """Writes each distinct equation once."""
+class DeduplicatingInterpreter(StagingInterpreter):
+    """A staging interpreter that eliminates common subexpressions: an equation that it has seen is not added again."""
 
-    def __init__(self) -> None:
+    def __init__(self, pass_name: str) -> None:
         super().__init__("jit")
-        self.known: dict[Hashable, tuple[Var, ...]] = {}
-        self.makers: dict[Var, Op | MultiOp] = {}
+        self.pass_name = pass_name
+        self.producer_ops: dict[Var, Op | MultiOp] = {}  # Lets a rewrite see which op computed its argument.
+        self._results: dict[Hashable, tuple[Var, ...]] = {}
 
     def add_equation(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
-        if op.has_effects or (op, args) not in self.known:
-            self.known[op, args] = super().add_equation(op, args, types)
-            self.makers.update(dict.fromkeys(self.known[op, args], op))
-        return self.known[op, args]
+        results = None if op.has_effects else self._results.get((op, args))
+        if results is None:
+            results = self._results[op, args] = super().add_equation(op, args, types)
+            self.producer_ops.update(dict.fromkeys(results, op))
+        return results
 
 
 def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
-    """Replays the program, which evaluates every op whose arguments are all constants."""
+    """Return the simplified program, in which the backend's `rewrite` has been applied to each op.
+
+    The program is traced again. That folds constants, because an op without a traced argument is simply evaluated.
+    """
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
                 return Loop(simplify(op.body, rewrite), op.rounds)(*args)
-            if (op.has_effects or highest_level(args) is not None) and isinstance(op, ControlFlowOp | Custom):
+            if isinstance(op, ControlFlowOp | Custom) and (op.has_effects or _has_tracer(args)):
                 return trace_to_program(op.lowered, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
         if _is_identity(op, args):
             return args[-1:]
-        other = None if rewrite is None else rewrite(op, args)
-        if other is None and highest_level(args) is not None:
-            other = op.expand(*args)
-        return [op(*args) if other is None else other]
+        replacement = None if rewrite is None else rewrite(op, args)
+        if replacement is None and _has_tracer(args):
+            replacement = op.expand(*args)
+        return [op(*args) if replacement is None else replacement]
 
-    return trace_to_program(
-        lambda args: program.replay(args, apply), [var.type for var in program.inputs], Sharing()
-    ).pruned()
+    interpreter = DeduplicatingInterpreter("simplify" if rewrite is None else "the backend's rewrites")
+    input_types = [var.type for var in program.inputs]
+    return trace_to_program(lambda args: program.replay(args, apply), input_types, interpreter).pruned()
+
+
+def _has_tracer(args: Sequence[Value]) -> bool:
+    return highest_level(args) is not None
 
 
 def _is_identity(op: Op, args: Sequence[Value]) -> bool:
+    """Return whether the op's value is its last argument. All derivatives have been taken by this stage."""
     if isinstance(op, Slice):
         return op.window == whole(args[0].shape)
     if isinstance(op, Assemble):

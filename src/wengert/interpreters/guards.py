@@ -1,4 +1,10 @@
-"""Guards let Python act on a staged value: the program then checks that the value is still the one that Python saw."""
+"""Guards, which let Python control flow depend on traced values inside `jit`.
+
+When the traced function needs a concrete value, as in `if x > 0:`, the value is computed from the arguments of the
+current call, and tracing goes on with it. The program gets a guard: an equation that checks, on each later call, that
+the value is the same again. If a guard fails, `jit` looks up or traces the program for the other outcome. The sequence
+of outcomes that a program assumes is its path.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,7 +14,7 @@ import numpy as np
 
 from wengert.core.devices import DeviceArray, device_of
 from wengert.core.dtypes import accumulation_dtype, float64, int64, is_inexact
-from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
+from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Var, apply_op
 from wengert.core.op import MultiOp, Op, stage_effects_in
 from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
 from wengert.interpreters.recording import detached
@@ -19,21 +25,24 @@ from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
 from wengert.ops.transfer import move
 from wengert.utils.source_info import user_line
 
-MAX_OPS = 500_000  # in one trace of the user's code
+MAX_OPS = 500_000  # The limit on the equations in one trace of the user's code.
 
-# By bits, so that NaN is like itself and the zeros are unlike.
-_bits = Elementwise("bits", None, takes=FLOATS, gives=int64, expression=lambda x: x.bitcast(int64))
+# Guards compare floats by their bits, so that NaN equals itself and 0.0 differs from -0.0.
+_float_bits = Elementwise("bits", None, takes=FLOATS, gives=int64, expression=lambda x: x.bitcast(int64))
 
 
-class GuardFailure(Exception):  # noqa: N818 - it is no error
-    """Guard number `position` found `outcome`, for which the function takes another path."""
+class GuardFailure(Exception):  # noqa: N818 - This is a signal to `jit`, not an error.
+    """The guard at `position` in the path found the value `outcome`, and not the one that it was traced with."""
 
     def __init__(self, position: int, outcome: int) -> None:
-        self.position, self.outcome = position, outcome
+        self.position = position
+        self.outcome = outcome
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Guard(Check):
+    """A range check whose bounds both equal the traced outcome. `position` is its index in the path."""
+
     position: int = 0
 
     def describe(self) -> str:
@@ -45,28 +54,33 @@ class Guard(Check):
 
 
 class GuardingInterpreter(StagingInterpreter):
-    """Knows the values of its inputs, and so can work out any staged value on demand.
+    """A staging interpreter that knows the values of its inputs, and so can compute any traced value on demand.
 
-    The first guards take their outcomes from `path`: compiled code has found those, and may round otherwise than NumPy.
+    Attributes:
+        path: The outcomes that the first guards must take, or None if guards are not allowed. A compiled program
+            found these outcomes. They override what is computed here, because NumPy may round differently.
+        outcomes: The outcome of each guard that has been traced so far.
+        branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
+        foldable: The inputs that may be treated as constants, each with a function to call when that happens.
     """
 
     def __init__(self, name: str, path: Sequence[int] | None = ()) -> None:
         super().__init__(name)
         self.path = path
         self.outcomes: list[int] = []
-        self.branches: list[str] = []  # the choices that have led to what is being traced, in words
-        # The inputs that may still become constants, each with a function to call when it does.
+        self.branches: list[str] = []
         self.foldable: dict[Var, Callable[[], None]] = {}
-        self._known: dict[Atom, Value] = {}
-        self._makers: dict[Atom, Equation] = {}
-        self._indexed = 0
-        self._checks: deque[Equation] = deque()  # those that have yet to be evaluated
-        self._done: set[int] = set()  # the ids of the equations that have been
+        self._values: dict[Atom, Value] = {}  # The inputs, and the variables that have been computed so far.
+        self._producers: dict[Var, Equation] = {}
+        self._indexed_count = 0  # This many equations have been entered in `_producers`.
+        self._pending_checks: deque[Equation] = deque()  # Equations that can fail or have effects, in program order.
+        self._evaluated_ids: set[int] = set()
 
     def input_like(self, example: Value) -> StagingTracer:
-        staged = self.input(type_of(example))
-        self._known[staged.var] = example
-        return staged
+        """Add an input whose value in the current call is `example`, and return its tracer."""
+        tracer = self.input(type_of(example))
+        self._values[tracer.var] = example
+        return tracer
 
     def add_equation(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
         if len(self.equations) >= MAX_OPS:
@@ -77,68 +91,75 @@ class GuardingInterpreter(StagingInterpreter):
         return super().add_equation(op, args, types)
 
     def concretize(self, x: StagingTracer) -> np.ndarray:
+        """Return the value of the one-element `x` in the current call, and add guards for that value."""
         if self.path is None:
             return super().concretize(x)
-        found = self._evaluate(x.var)
-        start = len(self.outcomes)
-        for staged, known in zip(_as_integers(detached(x)), _as_integers(found), strict=True):
+        value = self._evaluate(x.var)
+        first_position = len(self.outcomes)
+        for traced_part, concrete_part in zip(_as_integers(detached(x)), _as_integers(value), strict=True):
             position = len(self.outcomes)
-            outcome = self.path[position] if position < len(self.path) else np.asarray(known).item()
-            Guard(outcome, outcome, GuardFailure, "", position)(staged)
+            outcome = self.path[position] if position < len(self.path) else np.asarray(concrete_part).item()
+            Guard(outcome, outcome, GuardFailure, "", position)(traced_part)
             self.outcomes.append(outcome)
         if x.dtype.kind == "b":
             self.branches.append(f"{bool(self.outcomes[-1])} at {user_line()}")
-        words = np.array(self.outcomes[start:], int64)
-        return np.asarray(
-            cast(words.view(accumulation_dtype(x.dtype)) if is_inexact(x.dtype) else words, x.dtype)
-        ).reshape(x.shape)
+        return _from_integers(self.outcomes[first_position:], type_of(x))
 
     def constant_fold(self, x: StagingTracer) -> np.ndarray | None:
+        """Return the values of `x` if they depend only on constants and `foldable` inputs, and otherwise None."""
         if not self.foldable:
             return None
-        needed = {x.var}
-        for op, args, results in reversed(self.equations):
-            if not (op.has_effects or needed.isdisjoint(results)):
-                needed = (needed - set(results)) | {arg for arg in args if isinstance(arg, Var)}
-        if not needed <= self.foldable.keys():
+        # The result of an effect, such as a callback, is never constant, so it counts as an unfoldable input.
+        pure_equations = [equation for equation in self.equations if not equation.op.has_effects]
+        live_equations = EQUATION_DATAFLOW.liveness(pure_equations, [x.var]).steps
+        sources = EQUATION_DATAFLOW.free_values(live_equations, [x.var])
+        if not all(var in self.foldable for var in sources):
             return None
-        for var in needed:
+        for var in sources:
             self.foldable[var]()
         return self._evaluate(x.var)
 
-    def _evaluate(self, wanted: Var) -> np.ndarray:
-        """Computes only what `wanted` needs and has not been computed for an earlier guard."""
-        lines, self._indexed = self.equations[self._indexed :], len(self.equations)
-        self._makers.update((var, line) for line in lines for var in line.results)
-        self._known.update((var, tracer) for tracer, var in self.closure.items())
-        self._checks.extend(line for line in lines if line.op.can_fail and not isinstance(line.op, Guard))
-        stack, done = [self._makers[wanted]] if wanted not in self._known else [], self._done
+    def _evaluate(self, target: Var) -> np.ndarray:
+        """Compute `target`, running only the equations that it needs and that have not run for an earlier guard."""
+        self._index_new_equations()
+        stack = [] if target in self._values else [self._producers[target]]
         while stack:
-            op, args, results = line = stack[-1]
-            missing = [self._makers[arg] for arg in args if isinstance(arg, Var) and arg not in self._known]
-            while self._checks and id(self._checks[0]) in done:
-                self._checks.popleft()
-            if id(line) in done:
+            equation = stack[-1]
+            missing = [self._producers[var] for var in equation.reads() if var not in self._values]
+            while self._pending_checks and id(self._pending_checks[0]) in self._evaluated_ids:
+                self._pending_checks.popleft()
+            if id(equation) in self._evaluated_ids:
                 stack.pop()
-            elif (
-                op.has_effects and self._checks[0] is not line
-            ):  # effects keep their order, and wait for earlier checks
-                stack.append(self._checks[0])
+            elif equation.op.has_effects and self._pending_checks[0] is not equation:
+                stack.append(self._pending_checks[0])  # An effect waits for all earlier effects and checks.
             elif missing:
                 stack += missing
             else:
-                values = [self._array(arg) for arg in args]
-                if isinstance(op, Exchange):
-                    values = [move(x, device_of(op.world._position)) for x in values]
-                with stage_effects_in(None):
-                    found = apply_op(op, values)
-                self._known.update(zip(results, found, strict=True))
-                done.add(id(line))
-        return concretize(self._array(wanted))
+                self._run_equation(equation)
+        return concretize(self._value_of(target))
 
-    def _array(self, atom: Atom) -> Value:
-        """On the host, unless it differs among the devices of a mesh."""
-        value = atom.value if isinstance(atom, Literal) else self._known[atom]
+    def _index_new_equations(self) -> None:
+        """Take note of the equations and closed-over tracers that have been added since the last evaluation."""
+        for equation in self.equations[self._indexed_count :]:
+            self._producers.update(dict.fromkeys(equation.results, equation))
+            if equation.op.can_fail and not isinstance(equation.op, Guard):
+                self._pending_checks.append(equation)
+        self._indexed_count = len(self.equations)
+        self._values.update((var, tracer) for tracer, var in self.closure.items())
+
+    def _run_equation(self, equation: Equation) -> None:
+        op = equation.op
+        operands = [self._value_of(arg) for arg in equation.args]
+        if isinstance(op, Exchange):  # A collective needs its operands on the devices that take part in it.
+            operands = [move(x, device_of(op.world._position)) for x in operands]
+        with stage_effects_in(None):
+            results = apply_op(op, operands)
+        self._values.update(zip(equation.results, results, strict=True))
+        self._evaluated_ids.add(id(equation))
+
+    def _value_of(self, atom: Atom) -> Value:
+        """Return the computed value of `atom` as a NumPy array. A value that is spread over a mesh stays there."""
+        value = atom.value if isinstance(atom, Literal) else self._values[atom]
         while isinstance(value, Tracer):
             if isinstance(value, DeviceArray) and value.device._members:
                 return value
@@ -146,12 +167,22 @@ class GuardingInterpreter(StagingInterpreter):
         return np.asarray(value)
 
     def release(self) -> None:
-        """Let go of the examples, which a cached trace must not keep alive."""
-        self._known.clear()
+        """Drop the values of the current call, which a cached trace must not keep in memory."""
+        self._values.clear()
         self.foldable.clear()
 
 
 def _as_integers(x: Value) -> Sequence[Value]:
+    """Encode `x` exactly as one int64 value, or as two if it is complex."""
     if not is_inexact(x.dtype):
         return [cast(x, int64)]
-    return [_bits(cast(part, float64)) for part in ((real(x), imag(x)) if x.dtype.kind == "c" else (x,))]
+    parts = (real(x), imag(x)) if x.dtype.kind == "c" else (x,)
+    return [_float_bits(cast(part, float64)) for part in parts]
+
+
+def _from_integers(integers: Sequence[int], type: ArrayType) -> np.ndarray:
+    """Decode the result of `_as_integers`."""
+    value = np.array(integers, int64)
+    if is_inexact(type.dtype):
+        value = value.view(accumulation_dtype(type.dtype))
+    return np.asarray(cast(value, type.dtype)).reshape(type.shape)

@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, variables_in
+from wengert.core.ir.verifier import check_pass
 from wengert.core.op import Op
 
 MAX_HOST_ELEMENTS = 16  # The host computes only with arrays of at most this many elements.
+_PASS_NAME = "split_host_and_device"
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ def split_host_and_device(program: Program, on_host: Sequence[bool], updates: Ma
     device_results = tuple(program.outputs[position] for position in device_outputs)
     live_equations = Program((), tuple(device_equations), device_results).pruned().equations
     device_inputs = EQUATION_DATAFLOW.free_values(live_equations, variables_in(device_results))
-    device_program = Program(device_inputs, live_equations, device_results)
+    device_program = check_pass(_PASS_NAME, Program(device_inputs, live_equations, device_results))
     host_results = (*device_inputs, *[program.outputs[position] for position in host_outputs])
-    host_program = Program(program.inputs, tuple(host_equations), host_results).pruned()
+    host_program = check_pass(_PASS_NAME, Program(program.inputs, tuple(host_equations), host_results).pruned())
 
     forwarded_inputs = None
     if not host_program.equations and not host_outputs:

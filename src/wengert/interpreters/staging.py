@@ -1,4 +1,7 @@
-"""Staging: a level that computes nothing and writes each op down as a line of a program."""
+"""Staging: the interpreter that computes nothing, and records each op as an equation of a program.
+
+This is the tracing behind `jit`, and behind the bodies of loops and branches.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -7,17 +10,23 @@ import numpy as np
 from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
+from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp, Op, stage_effects_in
 from wengert.core.shapes import checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped_tracer_error, strip_closed_tracers, type_of
 from wengert.ops.broadcasting import Broadcast
 
+_MAX_COMPARED_ELEMENTS = 64  # Constants up to this size share a literal if their contents are equal.
+
 
 class StagingTracer(Tracer):
+    """Stands for a variable of the program that is being traced. It has a shape and a dtype, but no values."""
+
     __slots__ = ("var",)
 
     def __init__(self, level: Level, var: Var) -> None:
-        self.level, self.var = level, var
+        self.level = level
+        self.var = var
         self.shape, self.dtype = var.type
 
     def lower(self) -> Value:
@@ -26,12 +35,13 @@ class StagingTracer(Tracer):
         assert isinstance(self.level, StagingInterpreter)
         if (value := self.level.constant_fold(self)) is not None:
             return value
-        raise TypeError(
+        message = (
             f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
             "use wengert's functions instead of NumPy's or SciPy's, and index only tensors with it"
-            + "; or use wg.callback, or name the argument that it comes from in static_argnums"
-            * (self.level.name == "jit")
         )
+        if self.level.name == "jit":
+            message += "; or use wg.callback, or name the argument that it comes from in static_argnums"
+        raise TypeError(message)
 
     def concretize(self) -> np.ndarray:
         assert isinstance(self.level, StagingInterpreter)
@@ -39,30 +49,40 @@ class StagingTracer(Tracer):
 
 
 class StagingInterpreter(Level):
-    """Builds a program. A tracer of a lower level that it meets becomes one more input, listed in `closure`."""
+    """Builds a program from the ops that are applied to its tracers.
+
+    A tracer of an enclosing transform that the function closes over becomes an extra input. `closure` maps each such
+    tracer to its input variable.
+    """
+
+    pass_name = "tracing"  # The verifier blames this pass for a malformed program.
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.closure: dict[Tracer, Var] = {}
+        # Keyed by an array's id, and for a small array also by its contents. Holding the array keeps its id unique.
         self._constants: dict[Hashable, tuple[np.ndarray, Atom]] = {}
 
     def input(self, type: ArrayType) -> StagingTracer:
+        """Add an input to the program, and return its tracer."""
         self.inputs.append(Var(type))
         return StagingTracer(self, self.inputs[-1])
 
     def concretize(self, x: StagingTracer) -> np.ndarray:
+        """Return the value of `x` for Python to act on, as in `if x:`. Only `GuardingInterpreter` can do that."""
         raise TypeError(
             f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`, "
             "index a tensor instead of a list, and use wg.dynamic_slice for a slice"
         )
 
     def constant_fold(self, x: StagingTracer) -> np.ndarray | None:
-        """The values of `x`, if the program may take them for a constant."""
+        """Return the values of `x` if the program may treat them as constant, and otherwise None."""
         return None
 
     def atom(self, value: Value) -> Atom:
+        """Return the variable or the literal that stands for `value` in the program."""
         value = strip_closed_tracers(value)
         if not isinstance(value, Tracer):
             return self._constant(np.asarray(value))
@@ -71,21 +91,26 @@ class StagingInterpreter(Level):
         return self.closure.setdefault(value, Var(type_of(value)))
 
     def _constant(self, array: np.ndarray) -> Atom:
-        """A literal, or the broadcast of a smaller one: zeros then cost no memory traffic."""
-        if (known := self._constants.get(id(array))) is not None:
-            return known[1]
-        core = unbroadcast(array)
-        key = (core.dtype, core.shape, core.tobytes()) if core.size <= 64 else id(array)
-        atom = self._constants.setdefault(key, (array, Literal(core)))[1]
-        if core.shape != array.shape:
-            atom = self.add_equation(Broadcast(array.shape), (atom,), [type_of(array)])[0]
-        self._constants[id(array)] = array, atom  # holding the array keeps its id its own
+        """Return a literal for `array`, or the broadcast of a smaller literal if `array` repeats its elements.
+
+        A compiled kernel then does not have to load an array of zeros from memory.
+        """
+        if (entry := self._constants.get(id(array))) is not None:
+            return entry[1]
+        compact = unbroadcast(array)
+        key = (compact.dtype, compact.shape, compact.tobytes()) if compact.size <= _MAX_COMPARED_ELEMENTS else id(array)
+        _, atom = self._constants.setdefault(key, (array, Literal(compact)))
+        if compact.shape != array.shape:
+            (atom,) = self.add_equation(Broadcast(array.shape), (atom,), [type_of(array)])
+        self._constants[id(array)] = array, atom
         return atom
 
     def add_equation(self, op: Op | MultiOp, args: tuple[Atom, ...], types: Sequence[ArrayType]) -> tuple[Var, ...]:
+        """Append an equation whose results have these `types`, and return the result variables."""
         results = tuple(map(Var, types))
-        for var in results if active_hooks else ():
-            var.location = debug_hooks.location_of(op.name) if debug_hooks.thread.hooks else None
+        if active_hooks and debug_hooks.thread.hooks:
+            for var in results:
+                var.location = debug_hooks.location_of(op.name)
         self.equations.append(Equation(op, args, results))
         return results
 
@@ -101,30 +126,37 @@ class StagingInterpreter(Level):
         return [StagingTracer(self, var) for var in self.add_equation(op, tuple(map(self.atom, args)), types)]
 
     def finish(self, outputs: Sequence[Value]) -> Program:
+        """Return the traced program. Its inputs are the declared ones, followed by those in `closure`."""
         atoms = tuple(map(self.atom, outputs))
-        return Program((*self.inputs, *self.closure.values()), tuple(self.equations), atoms)
+        program = Program((*self.inputs, *self.closure.values()), tuple(self.equations), atoms)
+        return check_pass(self.pass_name, program)
 
 
 def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """Return a smaller array that broadcasts to `array`, or `array` itself if there is no obvious one.
+
+    Axes with a stride of 0 shrink to size 1, and an array whose elements all have the same bits becomes a scalar.
+    """
     if not array.ndim or not array.size:
         return array
-    core = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    words = [x.view(f"u{x.itemsize}") for x in ([core] if core.itemsize <= 8 else [core.real, core.imag])]
-    if all(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max() for bits in words):
-        return np.asarray(core.flat[0])
-    return array if core.shape == array.shape else core
+    compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    parts = [compact] if compact.itemsize <= 8 else [compact.real, compact.imag]  # No integer dtype has 128 bits.
+    bit_patterns = [part.view(f"u{part.itemsize}") for part in parts]
+    if all(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max() for bits in bit_patterns):
+        return np.asarray(compact.flat[0])
+    return array if compact.shape == array.shape else compact
 
 
 def trace_to_program(
-    f: Callable[[list[Value]], Sequence[Value]], types: Sequence[ArrayType], stager: StagingInterpreter | None = None
+    f: Callable[[list[Value]], Sequence[Value]],
+    types: Sequence[ArrayType],
+    interpreter: StagingInterpreter | None = None,
 ) -> Program:
-    """The program of a function on values that closes over no tracer."""
-    stager = stager or StagingInterpreter("jit")
+    """Trace `f` on inputs of these `types`, and return its program. `f` must not close over a tracer."""
+    interpreter = interpreter or StagingInterpreter("jit")
     try:
-        with (
-            stage_effects_in(stager),
-            debug_hooks.at_location(debug_hooks.UNKNOWN_LOCATION),
-        ):  # the program may serve other lines too
-            return stager.finish(f([stager.input(type) for type in types]))
+        # The program may be cached and called from elsewhere, so it must not record the current source location.
+        with stage_effects_in(interpreter), debug_hooks.at_location(debug_hooks.UNKNOWN_LOCATION):
+            return interpreter.finish(f([interpreter.input(type) for type in types]))
     finally:
-        stager.closed = True
+        interpreter.closed = True

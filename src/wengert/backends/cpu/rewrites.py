@@ -1,4 +1,9 @@
-"""Ops that a CPU computes better in another way."""
+"""Replaces matrix products and reductions with equivalent ops that run faster on a CPU, before lowering.
+
+Small ones become elementwise ops, which fuse with their neighbors. Long ones with few results are split into chunks,
+so that several threads can work on them. The chunks depend on the shapes alone, so the number of threads never changes
+how a result is rounded.
+"""
 
 import itertools
 import math
@@ -6,7 +11,7 @@ from functools import reduce
 
 from wengert.backends.cpu.schedule import COLUMNS, LONG_REDUCTION, MOST_TASKS
 from wengert.compiler import products
-from wengert.compiler.simplify import Sharing
+from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE, Value, type_of
@@ -19,108 +24,143 @@ from wengert.ops.extrema import Extremum
 from wengert.ops.shaping import Transpose, moveaxis, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 
-_TINY_PRODUCT = 512  # multiplications
-_FEW_TERMS = 4
-_DEEP, _MOST_PARTS = 2048, 16  # the least depth of a part of a product, and the most parts
+_MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
+_MAX_UNROLLED_TERMS = 4  # A reduction over at most this many terms is unrolled.
+_MIN_CHUNK_DEPTH = 2048  # A chunk of a split product contracts over at least this many elements.
+_MAX_PRODUCT_CHUNKS = 16
+_MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
 
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
+    """Return the result of `op` computed with other ops, or None to keep the op."""
     if isinstance(op, Matmul):
-        return products.by_parts(_real_product, *args) if args[0].dtype.kind == "c" else _product(op, *args)
+        return products.by_parts(_real_matmul, *args) if args[0].dtype.kind == "c" else _rewrite_matmul(op, *args)
     if isinstance(op, Folded):
-        return _folded(op, *args)
+        return _rewrite_multi_axis_product(op, *args)
     if isinstance(op, Sum | Extremum):
-        return _term_by_term(op, *args) if 1 < op.count(args[0].shape) <= _FEW_TERMS else _in_two_stages(op, *args)
+        if 1 < op.count(args[0].shape) <= _MAX_UNROLLED_TERMS:
+            return _unroll_reduction(op, *args)
+        return _reduce_in_two_stages(op, *args)
     return None
 
 
-def _parts(rows: int, depth: int, columns: int, divisible: int) -> int:
-    """Into how many a product is cut along its depth, because its result is too small for threads to share."""
-    most = min(depth // max(_DEEP, 4 * rows, 4 * columns), _MOST_PARTS)
-    return next((n for n in range(most, 1, -1) if divisible % n == 0), 1)
+def _count_depth_chunks(rows: int, depth: int, columns: int, split_axis_size: int) -> int:
+    """Return the number of chunks into which to split the contraction of a product, or 1 to leave it whole.
+
+    Splitting pays if the result is too small to be shared among threads. The count must divide `split_axis_size`.
+    """
+    limit = min(depth // max(_MIN_CHUNK_DEPTH, 4 * rows, 4 * columns), _MAX_PRODUCT_CHUNKS)
+    return next((count for count in range(limit, 1, -1) if split_axis_size % count == 0), 1)
 
 
-def _product(op: Matmul, a: Value, b: Value) -> Value | None:
-    if (loops := _as_sum(a, b)) is not None or a.ndim > 2:
-        return loops
-    (rows, depth), columns = a.shape, b.shape[1]
-    if (n := _parts(rows, depth, columns, depth)) < 2:
+def _rewrite_matmul(op: Matmul, a: Value, b: Value) -> Value | None:
+    """Turn a thin product into a sum, and a deep one into a batch of partial products that are then added up."""
+    result = _matmul_without_gemm(a, b)
+    if result is not None or a.ndim > 2:
+        return result
+    rows, depth = a.shape
+    columns = b.shape[1]
+    chunks = _count_depth_chunks(rows, depth, columns, depth)
+    if chunks == 1:
         return None
-    return Sum((0,))(op(moveaxis(reshape(a, (rows, n, depth // n)), 1, 0), reshape(b, (n, depth // n, columns))))
+    a_chunks = moveaxis(reshape(a, (rows, chunks, depth // chunks)), 1, 0)
+    b_chunks = reshape(b, (chunks, depth // chunks, columns))
+    return Sum((0,))(op(a_chunks, b_chunks))
 
 
-def _folded(op: Folded, a: Value, b: Value) -> Value | None:
-    cut, (groups, depth, columns) = 1 + op.rows, b.shape
-    if _is_thin(rows := math.prod(a.shape[1:cut]), depth, columns):
-        return _as_sum(op.as_matrices(a), b)
-    if groups > 1 or (n := _parts(rows, depth, columns, a.shape[cut])) < 2:
+def _rewrite_multi_axis_product(op: Folded, a: Value, b: Value) -> Value | None:
+    """Do as `_rewrite_matmul` does, for a product whose rows and contraction each span several axes of `a`."""
+    first_depth_axis = 1 + op.rows
+    row_shape = a.shape[1:first_depth_axis]
+    rows = math.prod(row_shape)
+    batch_size, depth, columns = b.shape
+    if _is_thin(rows, depth, columns):
+        return _matmul_without_gemm(op.as_matrices(a), b)
+    split_axis_size, *other_depth_sizes = a.shape[first_depth_axis:]
+    chunks = _count_depth_chunks(rows, depth, columns, split_axis_size)
+    if batch_size > 1 or chunks == 1:
         return None
-    stack = moveaxis(reshape(a, (*a.shape[1:cut], n, a.shape[cut] // n, *a.shape[cut + 1 :])), op.rows, 0)
-    return Sum((0,), keepdims=True)(op(stack, reshape(b, (n, depth // n, columns))))
+    a_chunks = moveaxis(reshape(a, (*row_shape, chunks, split_axis_size // chunks, *other_depth_sizes)), op.rows, 0)
+    b_chunks = reshape(b, (chunks, depth // chunks, columns))
+    return Sum((0,), keepdims=True)(op(a_chunks, b_chunks))
 
 
-def _term_by_term(op: Reduction, x: Value) -> Value | None:
-    """A fold of a few terms is elementwise on slices, and so fuses with what comes after it."""
+def _unroll_reduction(op: Reduction, x: Value) -> Value | None:
+    """Compute a reduction over a few terms as elementwise ops on slices, which fuse with the ops after them."""
     if is_half(x.dtype) or not x.size:
         return None
-    runs = [
-        [range(n, n + 1) for n in range(size)] if axis in op.axes else [range(size)]
+    ranges_by_axis = [
+        [range(index, index + 1) for index in range(size)] if axis in op.axes else [range(size)]
         for axis, size in enumerate(x.shape)
     ]
-    first, *others = [Slice(window)(x) for window in itertools.product(*runs)]
-    # A sum starts from 0, so that of negative zeros is positive.
-    total = reduce(
-        ELEMENTWISE[op.combine], others, add(first, 0) if op.combine == "add" and x.dtype.kind == "f" else first
-    )
+    first_term, *other_terms = [Slice(window)(x) for window in itertools.product(*ranges_by_axis)]
+    if op.combine == "add" and x.dtype.kind == "f":
+        first_term = add(first_term, 0)  # A sum starts from 0.0, so a sum of negative zeros is 0.0 and not -0.0.
+    total = reduce(ELEMENTWISE[op.combine], other_terms, first_term)
     return reshape(total, op.infer(type_of(x)).shape)
 
 
-def _real_product(a: Value, b: Value) -> Value:
-    loops = _as_sum(a, b)
-    return matmul(a, b) if loops is None else loops
+def _real_matmul(a: Value, b: Value) -> Value:
+    result = _matmul_without_gemm(a, b)
+    return matmul(a, b) if result is None else result
 
 
-def _is_thin(*sizes: int) -> bool:
-    return min(sizes) < 2 or math.prod(sizes) <= _TINY_PRODUCT
+def _is_thin(rows: int, depth: int, columns: int) -> bool:
+    """Return whether a product is too narrow or too small to fill the tiles of the GEMM kernel."""
+    return min(rows, depth, columns) < 2 or rows * depth * columns <= _MAX_TINY_PRODUCT
 
 
-def _as_sum(a: Value, b: Value) -> Value | None:
-    """A product that would not fill the tiles of the GEMM becomes loops, which fuse with their neighbours."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    if a.dtype.kind == "f" and not _is_thin(m, k, n):
+def _matmul_without_gemm(a: Value, b: Value) -> Value | None:
+    """Compute a thin or non-float product as a sum of elementwise products. Return None if GEMM should compute it."""
+    rows, depth = a.shape[-2:]
+    columns = b.shape[-1]
+    if a.dtype.kind == "f" and not _is_thin(rows, depth, columns):
         return None
-    terms = products.terms(a, b)
-    total = Sum((a.ndim - 1,))
-    # With `b` transposed each result is a sum along memory, so threads share out the results.
-    staged = None if m * n >= 16 and _is_transposed(b) else _in_two_stages(total, terms)
-    return total(terms) if staged is None else staged
+    terms = products.matmul_terms(a, b)
+    sum_over_depth = Sum((a.ndim - 1,))
+    # If `b` is transposed, each result is a sum over contiguous memory, and threads can share out the results.
+    if rows * columns >= 16 and _is_transposed(b):
+        return sum_over_depth(terms)
+    result = _reduce_in_two_stages(sum_over_depth, terms)
+    return sum_over_depth(terms) if result is None else result
 
 
 def _is_transposed(x: Value) -> bool:
-    op = x.level.makers.get(x.var) if isinstance(x, StagingTracer) and isinstance(x.level, Sharing) else None
+    """Return whether `x` is the result of a transpose that moves the last axis."""
+    if not isinstance(x, StagingTracer) or not isinstance(x.level, DeduplicatingInterpreter):
+        return False
+    op = x.level.producer_ops.get(x.var)
     return isinstance(op, Transpose) and op.axes[-1] != x.ndim - 1
 
 
-def _in_two_stages(op: Reduction, x: Value) -> Value | None:
-    """Folds stretches of a long axis and then their results, for threads to share and to walk memory in order.
+def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
+    """Reduce chunks of a long axis, and then the results of the chunks. Return None if that would not pay.
 
-    The stretches depend on the shape alone, so the number of threads changes no rounding.
+    Each thread can then take a chunk, and read it in memory order.
     """
-    count = op.count(x.shape)
-    if x.size < LONG_REDUCTION or count < 64 or is_half(x.dtype):
+    terms_per_result = op.count(x.shape)
+    if x.size < LONG_REDUCTION or terms_per_result < 2 * _MIN_CHUNK_TERMS or is_half(x.dtype):
         return None
-    last = max(axis for axis, size in enumerate(x.shape) if size > 1)
-    if x.size // count >= (16 if last in op.axes else 8 * COLUMNS):  # results enough to share out
+    innermost_axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
+    enough_results_for_threads = 16 if innermost_axis in op.axes else 8 * COLUMNS
+    if x.size // terms_per_result >= enough_results_for_threads:
         return None
+
+    # Split the first reduced axis that is long enough, or else the longest. Prefer a count that divides it evenly.
     axis = next((axis for axis in op.axes if x.shape[axis] >= 16), max(op.axes, key=x.shape.__getitem__))
     size = x.shape[axis]
-    most = min(MOST_TASKS, size, count // 32, x.size // (LONG_REDUCTION // 4))
-    stretches = next((n for n in range(most, most // 2, -1) if size % n == 0), most)
-    even, kind = size - size % stretches, type(op)
-    cut = reshape(slice_axis(x, axis, 0, even), (*x.shape[:axis], stretches, even // stretches, *x.shape[axis + 1 :]))
-    kept = op.kept_shape(x.shape)
-    parts = kind(tuple(n + (n >= axis) for n in op.axes))(cut)
-    parts = reshape(parts, (*kept[:axis], stretches, *kept[axis + 1 :]))
-    if even < size:
-        parts = concat([parts, kind(op.axes, keepdims=True)(slice_axis(x, axis, even, size))], axis)
-    return op(parts)
+    limit = min(MOST_TASKS, size, terms_per_result // _MIN_CHUNK_TERMS, x.size // (LONG_REDUCTION // 4))
+    chunks = next((count for count in range(limit, limit // 2, -1) if size % count == 0), limit)
+    chunk_size = size // chunks
+    remainder_start = chunks * chunk_size
+
+    reduction = type(op)
+    chunked_shape = (*x.shape[:axis], chunks, chunk_size, *x.shape[axis + 1 :])
+    chunked = reshape(slice_axis(x, axis, 0, remainder_start), chunked_shape)
+    partial_results = reduction(tuple(n + 1 if n >= axis else n for n in op.axes))(chunked)
+    kept_shape = op.kept_shape(x.shape)
+    partial_results = reshape(partial_results, (*kept_shape[:axis], chunks, *kept_shape[axis + 1 :]))
+    if remainder_start < size:
+        remainder = reduction(op.axes, keepdims=True)(slice_axis(x, axis, remainder_start, size))
+        partial_results = concat([partial_results, remainder], axis)
+    return op(partial_results)

@@ -1,6 +1,6 @@
-"""Ops that a GPU computes better in another way."""
+"""Replaces the ops that the WebGPU backend has no good kernel for with equivalent ops, before lowering."""
 
-from wengert.compiler.products import as_sum, by_parts
+from wengert.compiler.products import by_parts, matmul_as_sum
 from wengert.core.dtypes import float32
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE, Value
@@ -12,25 +12,37 @@ from wengert.ops.slicing import concat, slice_axis
 
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
+    """Return the result of `op` computed with other ops, or None to keep the op."""
     if isinstance(op, Matmul):
-        return by_parts(_product, *args) if args[0].dtype.kind == "c" else None if _is_tiled(*args) else as_sum(*args)
+        if args[0].dtype.kind == "c":
+            return by_parts(_real_matmul, *args)
+        return None if _fits_matmul_shader(*args) else matmul_as_sum(*args)
     if isinstance(op, Folded) and (args[0].dtype != float32 or not all(x.size for x in args)):
-        return as_sum(op.as_matrices(args[0]), args[1])
-    return in_float32(_by_doubling)(args[0], op.combine) if isinstance(op, Cumulative) else None
+        return matmul_as_sum(op.as_matrices(args[0]), args[1])
+    if isinstance(op, Cumulative):
+        return in_float32(_parallel_prefix_scan)(args[0], op.combine)
+    return None
 
 
-def _is_tiled(a: Value, b: Value) -> bool:
+def _fits_matmul_shader(a: Value, b: Value) -> bool:
+    """Return whether the tiled shader applies: it takes float32 matrices with more than one row and column."""
     return a.dtype == float32 and min(*a.shape[-2:], b.shape[-1]) > 1
 
 
-def _product(a: Value, b: Value) -> Value:
-    return matmul(a, b) if _is_tiled(a, b) else as_sum(a, b)
+def _real_matmul(a: Value, b: Value) -> Value:
+    return matmul(a, b) if _fits_matmul_shader(a, b) else matmul_as_sum(a, b)
 
 
-def _by_doubling(x: Value, combine: str) -> Value:
-    """Each round combines every element with the one that lies twice as far before it as in the last."""
-    last, length = x.ndim - 1, x.shape[-1]
-    for gap in [1 << n for n in range(max(length - 1, 0).bit_length())]:
-        later = ELEMENTWISE[combine](slice_axis(x, last, 0, length - gap), slice_axis(x, last, gap, length))
-        x = concat([slice_axis(x, last, 0, gap), later], last)
+def _parallel_prefix_scan(x: Value, combine: str) -> Value:
+    """Compute a cumulative reduction along the last axis in log2(length) elementwise passes (Hillis and Steele).
+
+    Each pass combines every element with the one `gap` positions before it, and the gap doubles from pass to pass.
+    """
+    axis = x.ndim - 1
+    length = x.shape[axis]
+    gap = 1
+    while gap < length:
+        combined = ELEMENTWISE[combine](slice_axis(x, axis, 0, length - gap), slice_axis(x, axis, gap, length))
+        x = concat([slice_axis(x, axis, 0, gap), combined], axis)
+        gap *= 2
     return x

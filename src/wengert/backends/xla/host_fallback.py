@@ -1,81 +1,105 @@
-"""A program that needs the host: the stretches in between are compiled, and Python goes from one to the next."""
+"""Runs a program that contains ops which XLA cannot compile, such as callbacks and most of LAPACK.
+
+The program is partitioned at those ops. Each run of equations between them is compiled as an executable of its own,
+and Python calls the executables and the host ops in turn.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from wengert.backends.xla.render import needs_host
 from wengert.core.devices import CPU, DeviceArray
-from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
-from wengert.core.op import MultiOp, Op, no_fp_warnings
+from wengert.core.ir.analysis import dead_after
+from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Program, variables_in
+from wengert.core.ir.verifier import check_pass
+from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value, concretize
 from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations, programs_in
 from wengert.interpreters.placement import Accelerator, Run
 from wengert.interpreters.staging import trace_to_program
 
 
-def _leaves_device(line: Equation) -> bool:
-    inside = [op for program in programs_in(line.op) for op in operations(program)]
-    return any(needs_host(op, replicated=False) for op in (line.op, *inside))
+class _CompiledStage(NamedTuple):
+    """A part of the program, ready to run on the values of `inputs`."""
+
+    run: Run
+    inputs: Sequence[Atom]
+    outputs: Sequence[Atom]
 
 
-def _visit(device: Accelerator, op: Op | MultiOp, atoms: Sequence[Atom]) -> Run:
+def _contains_host_op(equation: Equation) -> bool:
+    nested_ops = [op for program in programs_in(equation.op) for op in operations(program)]
+    return any(needs_host(op, replicated=False) for op in (equation.op, *nested_ops))
+
+
+def _compile_host_equation(device: Accelerator, equation: Equation) -> Run:
+    """Return a function that runs an equation whose op needs the host, or holds a program that does."""
+    op = equation.op
     if isinstance(op, Loop):
         body = device._compile(op.body, {})
 
-        def repeat(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
+        def run_loop_in_python(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
             state = list(inputs)
             while concretize(state[0]):
                 state[: op.carried] = body(state, ())
             return state[: op.carried]
 
-        return repeat
+        return run_loop_in_python
     if isinstance(op, ControlFlowOp):
-        return device._compile(trace_to_program(op.lowered, [atom.type for atom in atoms]), {})
+        return device._compile(trace_to_program(op.lowered, [atom.type for atom in equation.args]), {})
     assert isinstance(op, MultiOp)
-    types = op.infer([atom.type for atom in atoms])
+    dtypes = [var.type.dtype for var in equation.results]
 
-    def on_host(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
+    def run_on_host(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
         results = no_fp_warnings().run(op.evaluate, [np.asarray(CPU._receive(x)) for x in inputs])
         return [
-            cast("DeviceArray", device._upload(np.asarray(y, type.dtype)))
-            for y, type in zip(results, types, strict=True)
+            cast("DeviceArray", device._upload(np.asarray(result, dtype)))
+            for result, dtype in zip(results, dtypes, strict=True)
         ]
 
-    return on_host
+    return run_on_host
+
+
+def _compile_stages(device: Accelerator, program: Program) -> list[_CompiledStage]:
+    """Make a stage of each equation that needs the host, and of each run of equations between those."""
+    groups: list[list[Equation]] = []
+    for uses_host, group in groupby(program.equations, _contains_host_op):
+        equations = list(group)
+        groups += [[equation] for equation in equations] if uses_host else [equations]
+    stages = []
+    for stage in EQUATION_DATAFLOW.partition(groups, variables_in(program.outputs)):
+        first = stage.steps[0]
+        if _contains_host_op(first):
+            stages.append(_CompiledStage(_compile_host_equation(device, first), first.args, first.results))
+        else:
+            part = check_pass("the host fallback", Program(stage.inputs, stage.steps, stage.outputs))
+            stages.append(_CompiledStage(device._compile(part, {}), stage.inputs, stage.outputs))
+    return stages
 
 
 def in_stretches(device: Accelerator, program: Program) -> Run:
-    named = [*[line.args for line in program.equations], program.outputs]
-    last_use = {atom: position for position, atoms in enumerate(named) for atom in atoms}
-    steps: list[tuple[Run, Sequence[Atom], Sequence[Var], int]] = []
-    end = 0
-    for leaves_device, group in groupby(program.equations, _leaves_device):
-        lines = tuple(group)
-        if leaves_device:
-            steps += [
-                (_visit(device, op, args), args, results, n) for n, (op, args, results) in enumerate(lines, end + 1)
-            ]
-        end += len(lines)
-        if not leaves_device:
-            made = dict.fromkeys(var for line in lines for var in line.results)
-            inputs = tuple(
-                dict.fromkeys(x for line in lines for x in line.args if isinstance(x, Var) and x not in made)
-            )
-            outputs = tuple(var for var in made if last_use.get(var, -1) >= end)
-            steps.append((device._compile(Program(inputs, lines, outputs), {}), inputs, outputs, end))
-    wanted = [*[atom for _, args, _, _ in steps for atom in args], *program.outputs]
-    constants: dict[Atom, Value] = {x: device._upload(x.value) for x in wanted if isinstance(x, Literal)}
+    """Compile `program` in stages, and return a function that runs them in order. It never reuses donated inputs."""
+    stages = _compile_stages(device, program)
+    dead_atoms = dead_after([(*stage.inputs, *stage.outputs) for stage in stages], program.outputs)
+    used_atoms = [*[atom for stage in stages for atom in stage.inputs], *program.outputs]
+    constants: dict[Atom, Value] = {x: device._upload(x.value) for x in used_atoms if isinstance(x, Literal)}
 
     def run(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
-        values: dict[Atom, Value] = {**dict(zip(program.inputs, inputs, strict=True)), **constants}
-        for step, args, results, end in steps:
-            values.update(zip(results, step(cast("list[DeviceArray]", [values[x] for x in args]), ()), strict=True))
-            values = {atom: x for atom, x in values.items() if last_use.get(atom, -1) >= end}
-        return cast("list[DeviceArray]", [values[atom] for atom in program.outputs])
+        values = constants.copy()
+        values.update(zip(program.inputs, inputs, strict=True))
+
+        def read(atoms: Sequence[Atom]) -> list[DeviceArray]:
+            return cast("list[DeviceArray]", [values[atom] for atom in atoms])
+
+        for stage, dead in zip(stages, dead_atoms, strict=True):
+            values.update(zip(stage.outputs, stage.run(read(stage.inputs), ()), strict=True))
+            for atom in dead:
+                del values[atom]
+        return read(program.outputs)
 
     return run

@@ -126,9 +126,14 @@ class Program:
         An equation is dead if no output depends on it, or if the results that are needed from it are also among
         the program's inputs. With `with_checks`, an equation that can fail is kept even then.
         """
+        inputs = set(self.inputs)
         must_run = (lambda equation: equation.op.can_fail) if with_checks else None
-        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, set(self.inputs))
-        return Program(self.inputs, tuple(live.steps), self.outputs)
+        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, inputs)
+        equations = [
+            equation if inputs.isdisjoint(equation.results) else _with_unused_results(equation, inputs)
+            for equation in live.steps
+        ]
+        return Program(self.inputs, tuple(equations), self.outputs)
 
     @CachedProperty
     def can_fail(self) -> bool:
@@ -173,6 +178,11 @@ def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[
         groups[stage].append(equation)
     stages = EQUATION_DATAFLOW.partition([groups[stage] for stage in sorted(groups)], variables_in(program.outputs))
     return [(Program(stage.inputs, stage.steps, stage.outputs), stage.outputs) for stage in stages]
+
+
+def _with_unused_results(equation: Equation, inputs: set[Var]) -> Equation:
+    """Replace the results that are among `inputs` with new variables, so that no variable is defined twice."""
+    return equation._replace(results=tuple(Var(var.type) if var in inputs else var for var in equation.results))
 
 
 def format_program(program: Program) -> list[str]:

@@ -1,11 +1,12 @@
-"""A loop of known length that runs along the first axis of its inputs and stacks its outputs."""
+"""The scan op: a loop of known length that runs along the first axis of its inputs and stacks its outputs."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import numpy as np
 
-from wengert.core.ir.program import Atom, Program, Var
+from wengert.core.ir.analysis import Dataflow
+from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, variables_in
 from wengert.core.op import Cotangent, MultiOp, Op, Pullback
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
@@ -36,172 +37,237 @@ from wengert.ops.shaping import moveaxis
 
 
 class Scan(ControlFlowOp):
-    """Its arguments are the carry, the `scanned` sequences, and the rest. Its results are the carry and sequences."""
+    """Runs `body` once for each of `length` positions, from the last to the first if `reverse` is set.
+
+    The op's arguments come in three groups: `carried` initial values of the carry, `scanned` sequences (`xs`), and
+    values that are the same in every step (`consts`). The body takes the carry, one element of each sequence, and the
+    consts. It returns the next carry, and one element of each output sequence (`ys`). The op's results are the final
+    carry and the stacked output sequences.
+    """
 
     def __init__(self, body: Program, carried: int, scanned: int, length: int, reverse: bool) -> None:
         super().__init__(body)
-        self.carried, self.scanned, self.length, self.reverse = carried, scanned, length, reverse
+        self.carried = carried
+        self.scanned = scanned
+        self.length = length
+        self.reverse = reverse
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        stacked = [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.carried :]]
-        return [*args[: self.carried], *stacked]
+        return [*args[: self.carried], *self._stacked_types()]
+
+    def _stacked_types(self) -> list[ArrayType]:
+        """Return the types of the output sequences."""
+        return [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.carried :]]
+
+    def body_types(
+        self, operands: Sequence[ArrayType], results: Sequence[ArrayType]
+    ) -> tuple[list[ArrayType], list[ArrayType]]:
+        """Return the input types and the output types that the body must have, for the IR verifier."""
+        carry, xs, consts = split_list(operands, self.carried, self.scanned)
+        inputs = [*carry, *map(_element_type, xs), *consts]
+        outputs = [*carry, *map(_element_type, results[self.carried :])]
+        return inputs, outputs
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self.compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        carry, xs, rest = split_list(args, self.carried, self.scanned)
-        stacks = [np.empty(*type) for type in self.infer([type_of(x) for x in args])[self.carried :]]
-        for n in range(self.length)[:: -1 if self.reverse else 1]:
-            carry, ys = split_list(
-                list(map(np.asarray, self.body.replay([*carry, *[x[n] for x in xs], *rest]))), self.carried
-            )
+        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        stacks = [np.empty(shape, dtype) for shape, dtype in self._stacked_types()]
+        for position in reversed(range(self.length)) if self.reverse else range(self.length):
+            outputs = self.body.replay([*carry, *[x[position] for x in xs], *consts])
+            carry, ys = split_list(list(map(np.asarray, outputs)), self.carried)
             for stack, y in zip(stacks, ys, strict=True):
-                stack[n] = y
+                stack[position] = y
         return carry + stacks
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
-        types = self.infer([type_of(x) for x in args])[self.carried :]
-        starts = [*args[: self.carried], *[filled(shape, 0, dtype) for shape, dtype in types]]
+        """Compute the results with a `Loop` that also carries a step counter and the output sequences."""
+        empty_stacks = [filled(shape, 0, dtype) for shape, dtype in self._stacked_types()]
+        initial_state = [*args[: self.carried], *empty_stacks]
+        if not self.length:
+            return initial_state
 
         def step(values: list[Value]) -> list[Value]:
-            (_, done), carry, stacks, xs, rest = split_list(values, 2, self.carried, len(types), self.scanned)
-            position = self.length - 1 - done if self.reverse else done
-            carry, ys = split_list(
-                self.body.replay([*carry, *[gather(x, [position]) for x in xs], *rest]), self.carried
-            )
+            (_, count), carry, stacks, xs, consts = split_list(values, 2, self.carried, len(empty_stacks), self.scanned)
+            position = self.length - 1 - count if self.reverse else count
+            outputs = self.body.replay([*carry, *[gather(x, [position]) for x in xs], *consts])
+            carry, ys = split_list(outputs, self.carried)
             stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
-            return [done + 1 < self.length, done + 1, *carry, *stacks]
+            return [count + 1 < self.length, count + 1, *carry, *stacks]
 
-        return (
-            run_loop(step, [np.array(True), ZERO, *starts, *args[self.carried :]], self.length)[2:]
-            if self.length
-            else starts
-        )
+        _, _, *results = run_loop(step, [np.array(True), ZERO, *initial_state, *args[self.carried :]], self.length)
+        return results
 
-    def _like(self, step: FlatFunction, carry: list[Value], xs: list[Value], rest: list[Value]) -> list[Value]:
-        return scan(step, carry, xs, rest, self.length, self.reverse)
+    def _scan_with(self, step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value]) -> list[Value]:
+        """Run a scan with the same length and direction as this one, but with another body."""
+        return scan(step, carry, xs, consts, self.length, self.reverse)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         size = args[batched.index(True)].shape[0]
-        inputs, outputs = fixed_point(partial(batched_outputs, self.body, (axis_name, size)), batched, self.carried)
-        carry, xs, rest = split_list(args, self.carried, self.scanned)
+        axis = axis_name, size
+        # An unbatched carry becomes batched if any step mixes a batched value into it.
+        in_batched, out_batched = fixed_point(partial(batched_outputs, self.body, axis), batched, self.carried)
+        carry, xs, consts = split_list(args, self.carried, self.scanned)
         carry = [
-            broadcast(x, (size, *x.shape)) if now and not was else x
-            for x, now, was in zip(carry, inputs, batched, strict=False)
+            broadcast(x, (size, *x.shape)) if is_batched and not was_batched else x
+            for x, is_batched, was_batched in zip(carry, in_batched, batched, strict=False)
         ]
-        step = partial(vmap_flat, self.body.replay, batched=inputs, axis=(axis_name, size), wanted=outputs)
-        carry, ys = split_list(self._like(step, carry, _swapped(xs, inputs[self.carried :]), rest), self.carried)
-        return carry + _swapped(ys, outputs[self.carried :]), outputs
+        xs = _swap_batch_and_scan_axes(xs, in_batched[self.carried :])
+        step = partial(vmap_flat, self.body.replay, batched=in_batched, axis=axis, wanted=out_batched)
+        carry, ys = split_list(self._scan_with(step, carry, xs, consts), self.carried)
+        return carry + _swap_batch_and_scan_axes(ys, out_batched[self.carried :]), out_batched
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        moving, moves = propagate_nonzero(self.body, not_none(tangents), self.carried)
-        n, m, _ = map(sum, split_list(moving, self.carried, self.scanned))
+        """Run one scan in which each group of arguments and results is followed by its nonzero tangents."""
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.carried)
+        num_carry_dots, num_xs_dots, _ = map(sum, split_list(in_nonzero, self.carried, self.scanned))
+        num_consts = len(args) - self.carried - self.scanned
+        num_ys = len(out_nonzero) - self.carried
 
         def step(values: list[Value]) -> list[Value]:
-            carry, dcarry, xs, dxs, rest, drest = split_list(
-                values, self.carried, n, self.scanned, m, len(args) - self.carried - self.scanned
+            carry, carry_dots, xs, xs_dots, consts, consts_dots = split_list(
+                values, self.carried, num_carry_dots, self.scanned, num_xs_dots, num_consts
             )
-            results, slopes = jvp_flat(
-                self.body.replay, carry + xs + rest, expand_list(dcarry + dxs + drest, moving), moves
-            )
-            return results[: self.carried] + slopes[:n] + results[self.carried :] + slopes[n:]
+            in_tangents = expand_list(carry_dots + xs_dots + consts_dots, in_nonzero)
+            outputs, out_tangents = jvp_flat(self.body.replay, carry + xs + consts, in_tangents, out_nonzero)
+            carry, ys = split_list(outputs, self.carried)
+            carry_dots, ys_dots = split_list(out_tangents, num_carry_dots)
+            return carry + carry_dots + ys + ys_dots
 
-        (carry, xs, rest), (dcarry, dxs, drest) = (
-            split_list(args, self.carried, self.scanned),
-            split_list(instantiate_zeros(tangents, args, moving), n, m),
-        )
-        results = self._like(step, carry + dcarry, xs + dxs, rest + drest)
-        carry, dcarry, ys, dys = split_list(results, self.carried, n, len(moves) - self.carried)
-        return carry + ys, expand_list(dcarry + dys, moves)
+        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        dense_tangents = instantiate_zeros(tangents, args, in_nonzero)
+        carry_dots, xs_dots, consts_dots = split_list(dense_tangents, num_carry_dots, num_xs_dots)
+        results = self._scan_with(step, carry + carry_dots, xs + xs_dots, consts + consts_dots)
+        carry, carry_dots, ys, ys_dots = split_list(results, self.carried, num_carry_dots, num_ys)
+        return carry + ys, expand_list(carry_dots + ys_dots, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        """It keeps the carry and the matrix products of each step, and the backward pass computes the rest again."""
-        moving, moves = propagate_nonzero(self.body, wanted, self.carried)
-        rerun = self.for_recompute()
-        products = [var for var, is_read in _products(rerun.body).items() if is_read]
-        keeping = Program(
-            self.body.inputs, self.body.equations, (*self.body.outputs, *self.body.inputs[: self.carried], *products)
-        )
-        results, history = split_list(
-            self._like(keeping.replay, *split_list(args, self.carried, self.scanned)), len(moves)
-        )
-        return results, moves, partial(rerun._pull, args, history, moving)
+        """Run the scan, saving each step's carry and matrix products. The backward pass recomputes everything else."""
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.carried)
+        recomputed_scan = self.for_recompute()
+        products = [var for var, is_saved in _products_to_save(recomputed_scan.body).items() if is_saved]
+        outputs = (*self.body.outputs, *self.body.inputs[: self.carried], *products)
+        saving_body = Program(self.body.inputs, self.body.equations, outputs)
+        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        results, residuals = split_list(self._scan_with(saving_body.replay, carry, xs, consts), len(out_nonzero))
+        return results, out_nonzero, partial(recomputed_scan._backward, args, residuals, in_nonzero)
 
-    def _recalling(self, products: Sequence[Value], values: list[Value]) -> list[Value]:
-        """The body. Its products are computed only to be differentiated, and the compiler drops that."""
-        known = iter(expand_list(products, _products(self.body).values()))
+    def _replay_with_saved_products(self, products: Sequence[Value], values: list[Value]) -> list[Value]:
+        """Replay the body, taking the values of its matrix products from the saved `products`.
+
+        Each product is still traced, so that it can be differentiated. The compiler then removes it as dead code.
+        """
+        saved_products = iter(expand_list(products, _products_to_save(self.body).values()))
 
         def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
             if isinstance(op, MultiOp):
                 return op(*args)
-            kept = next(known) if isinstance(op, Bilinear) else None
-            return [op(*args) if kept is None else reassign(op(*args), kept)]
+            saved = next(saved_products) if isinstance(op, Bilinear) else None
+            return [op(*args) if saved is None else reassign(op(*args), saved)]
 
         return self.body.replay(values, apply)
 
-    def _pull(
+    def _backward(
         self,
         args: Sequence[Value],
-        history: list[Value],
-        moving: list[bool],
-        seeds: Sequence[Cotangent | None],
+        residuals: list[Value],
+        nonzero: list[bool],
+        cotangents: Sequence[Cotangent | None],
         with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
-        carry, xs, rest = split_list(args, self.carried, self.scanned)
-        n, m, k = map(sum, split_list(moving, self.carried, self.scanned))
-        of_carry, of_rest = range(n), range(n + m, n + m + k)
-        masks = for_loop(self.body, self.carried, moving, seeds, with_masks)
-        stacks, layout = flatten_cotangents(seeds[self.carried :], [True] * (len(seeds) - self.carried))
+        """Return the cotangents of `args`, computed by a scan in the opposite direction.
 
-        def sizes() -> tuple[int, int]:
-            return sum(masks.layout(of_carry)), sum(masks.layout(of_rest))
+        That scan carries the cotangents of the carry, and the running sums of the cotangents of the consts. Its output
+        sequences are the cotangents of `xs`. Below, `ct` is short for cotangent. In a flat list, a cotangent takes up
+        one array, or two if it has a mask.
+
+        Args:
+            args: The arguments of the forward scan.
+            residuals: The stacked carries and matrix products that `linearize` saved.
+            nonzero: For each argument, whether it gets a cotangent.
+            cotangents: The cotangents of the results.
+            with_masks: For each argument, whether the caller can make use of a mask on its cotangent.
+        """
+        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        carry_nonzero, xs_nonzero, consts_nonzero = split_list(nonzero, self.carried, self.scanned)
+        # The positions of the three groups among the arguments that get a cotangent.
+        carry_positions = range(sum(carry_nonzero))
+        xs_positions = range(carry_positions.stop, carry_positions.stop + sum(xs_nonzero))
+        consts_positions = range(xs_positions.stop, sum(nonzero))
+        masks = for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
+        ys_cotangents = cotangents[self.carried :]
+        stacked_ys_cts, ys_layout = flatten_cotangents(ys_cotangents, [True] * len(ys_cotangents))
+        num_products = len(residuals) - self.carried
+
+        def carried_counts() -> tuple[int, int]:
+            """Count the arrays of the two carried groups. The counts grow when tracing discovers a mask."""
+            return sum(masks.layout(carry_positions)), sum(masks.layout(consts_positions))
 
         def step(values: list[Value]) -> list[Value]:
-            counts = *sizes(), self.carried, len(history) - self.carried, self.scanned, len(stacks)
-            gs, totals, state, products, elements, gys, others = split_list(values, *counts)
-            ends = expand_list(masks.cotangents(of_carry, gs), moving[: self.carried]) + unflatten_cotangents(
-                layout, gys
+            carry_cts, consts_totals, carry, products, xs, ys_cts, consts = split_list(
+                values, *carried_counts(), self.carried, num_products, self.scanned, len(stacked_ys_cts)
             )
-            inputs = state + elements + others
-            parts = vjp_flat(partial(self._recalling, products), inputs, moving, ends, masks.useful)
-            own, each, shared = split_list(masks.results(parts, compress_list(inputs, moving)), n, m)
-            return flat(own) + added(totals, shared) + flat(each)
+            output_cts = expand_list(masks.cotangents(carry_positions, carry_cts), carry_nonzero)
+            output_cts += unflatten_cotangents(ys_layout, ys_cts)
+            inputs = carry + xs + consts
+            body = partial(self._replay_with_saved_products, products)
+            input_cts = vjp_flat(body, inputs, nonzero, output_cts, masks.useful)
+            groups = masks.results(input_cts, compress_list(inputs, nonzero))
+            carry_groups, xs_groups, consts_groups = split_list(groups, len(carry_positions), len(xs_positions))
+            return flat(carry_groups) + added(consts_totals, consts_groups) + flat(xs_groups)
 
-        def backward() -> Callable[[], list[Value]]:
-            gs = masks.groups(compress_list(seeds[: self.carried], moving), compress_list(carry, moving))
-            totals = masks.groups([None] * k, compress_list(rest, moving[self.carried + self.scanned :]), n + m)
-            return _traced(step, flat(gs + totals), [*history, *xs, *stacks], rest, self.length, not self.reverse)
+        def trace_backward_scan() -> Callable[[], list[Value]]:
+            final_carry_cts = compress_list(cotangents[: self.carried], nonzero)
+            carry_groups = masks.groups(final_carry_cts, compress_list(carry, nonzero))
+            zero_totals = masks.groups(
+                [None] * len(consts_positions), compress_list(consts, consts_nonzero), consts_positions.start
+            )
+            sequences = [*residuals, *xs, *stacked_ys_cts]
+            return _trace_scan(step, flat(carry_groups + zero_totals), sequences, consts, self.length, not self.reverse)
 
-        gs, totals, gxs = split_list(masks.settle(backward)(), *sizes())
-        return expand_list(masks.cotangents(range(n + m + k), gs + gxs + totals), moving)
-
-
-def _products(body: Program) -> dict[Var, bool]:
-    """The matrix products in order, and whether the value of each is read. `reassign` takes only a derivative."""
-    read: set[Atom] = set(body.outputs)
-    for op, args, results in reversed(body.equations):
-        if op.can_fail or not read.isdisjoint(results):
-            read.update(args[1:] if op is reassign else args)
-    return {results[0]: results[0] in read for op, _, results in body.equations if isinstance(op, Bilinear)}
+        run_backward_scan = masks.settle(trace_backward_scan)
+        carry_cts, consts_cts, xs_cts = split_list(run_backward_scan(), *carried_counts())
+        return expand_list(masks.cotangents(range(sum(nonzero)), carry_cts + xs_cts + consts_cts), nonzero)
 
 
-def _swapped(sequences: list[Value], batched: Sequence[bool]) -> list[Value]:
-    return [moveaxis(x, 0, 1) if is_batch else x for x, is_batch in zip(sequences, batched, strict=False)]
+def _values_read(equation: Equation) -> list[Var]:
+    """Return the variables whose values the equation needs. `reassign` uses its first only for the derivative."""
+    return variables_in(equation.args[1:]) if equation.op is reassign else equation.reads()
+
+
+def _products_to_save(body: Program) -> dict[Var, bool]:
+    """Map the result of each matrix product in `body`, in order, to whether its value is ever needed."""
+    dataflow = Dataflow(reads=_values_read, writes=EQUATION_DATAFLOW.writes)
+    live = dataflow.liveness(body.equations, variables_in(body.outputs), must_run=lambda equation: equation.op.can_fail)
+    return {results[0]: results[0] in live.values for op, _, results in body.equations if isinstance(op, Bilinear)}
+
+
+def _element_type(sequence: ArrayType) -> ArrayType:
+    return ArrayType(sequence.shape[1:], sequence.dtype)
+
+
+def _swap_batch_and_scan_axes(sequences: list[Value], batched: Sequence[bool]) -> list[Value]:
+    """Swap the first two axes of each batched sequence: `vmap` and the scan both want their own axis first."""
+    return [moveaxis(x, 0, 1) if is_batched else x for x, is_batched in zip(sequences, batched, strict=False)]
 
 
 def scan(
-    step: FlatFunction, carry: list[Value], xs: list[Value], rest: list[Value], length: int, reverse: bool
+    step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value], length: int, reverse: bool
 ) -> list[Value]:
-    """`step` takes the carry, an element of each of `xs` and the `rest`. It closes over no tracer."""
-    return _traced(step, carry, xs, rest, length, reverse)()
+    """Scan `step` over `xs`, and return the final carry followed by the output sequences.
+
+    `step` takes one flat list: the carry, an element of each of `xs`, and `consts`. It must not close over a tracer.
+    """
+    return _trace_scan(step, carry, xs, consts, length, reverse)()
 
 
-def _traced(
-    step: FlatFunction, carry: list[Value], xs: list[Value], rest: list[Value], length: int, reverse: bool
+def _trace_scan(
+    step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value], length: int, reverse: bool
 ) -> Callable[[], list[Value]]:
-    """`scan`, ready to run."""
-    types = [*map(type_of, carry), *[ArrayType(x.shape[1:], x.dtype) for x in xs], *map(type_of, rest)]
-    return partial(Scan(trace_to_program(step, types), len(carry), len(xs), length, reverse), *carry, *xs, *rest)
+    """Trace the body for `scan`, and return a function that runs the scan."""
+    types = [*map(type_of, carry), *[_element_type(type_of(x)) for x in xs], *map(type_of, consts)]
+    op = Scan(trace_to_program(step, types), len(carry), len(xs), length, reverse)
+    return partial(op, *carry, *xs, *consts)
