@@ -1,8 +1,9 @@
-"""Discrete Fourier transforms.
+"""Discrete Fourier transforms, with the names and the conventions of `numpy.fft`.
 
-`n` or `s` first cuts or zero-pads the input. `norm` says which direction divides by the length: "backward", "forward",
-or with "ortho" each by its root.
+The transforms keep the precision of their input, so float32 gives complex64. All of them are differentiable.
 """
+
+from __future__ import annotations
 
 import math
 
@@ -41,136 +42,228 @@ __all__ = [
 ]
 
 Norm = str | None
-_DIVISIONS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}  # the power of the length, in the forward direction
+# For each `norm`, the forward transform divides by the number of points raised to this power.
+_FORWARD_EXPONENTS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
-def _along(op: Fourier, x: Tensor, axis: int, length: int) -> Tensor:
+def _transform_axis(op: Fourier, x: Tensor, axis: int, length: int) -> Tensor:
+    """Crop or zero-pad `x` to `length` along `axis`, and apply `op`, which transforms the last axis, along `axis`."""
     x = moveaxis(x, axis, -1)[..., :length]
     x = pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
     x = x if isinstance(op, RFFT) else x.astype(complex_of(x.dtype))
     return moveaxis(wrap(op(to_value(x, "fft"))[0]), -1, axis)
 
 
-def _lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, from_half: bool) -> list[tuple[int, int]]:
-    """Each axis with the length of its transform."""
-    given = None if sizes is None else as_ints(sizes, name, "the length")
-    chosen = range(-(x.ndim if given is None else len(given)), 0) if axes is None else as_ints(axes, name, "axes")
-    found = [as_axis(axis, x.ndim, name) for axis in chosen]
-    if given is not None and len(given) != len(found):
-        raise ValueError(f"{name}: s {sizes} must have one length for each of axes {axes}")
-    lengths = [x.shape[axis] if n == -1 else n for axis, n in zip(found, given or [-1] * len(found), strict=True)]
-    if from_half and given is None and found:
-        lengths[-1] = 2 * (lengths[-1] - 1)
+def _axes_and_lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, to_real: bool) -> list[tuple[int, int]]:
+    """Return each axis to transform, paired with the length of its transform.
+
+    With `to_real`, the last of these axes holds only half a spectrum, so its default length is about twice its size.
+    """
+    requested = None if sizes is None else as_ints(sizes, name, "the length")
+    if axes is None:
+        count = x.ndim if requested is None else len(requested)
+        dims = [as_axis(axis, x.ndim, name) for axis in range(-count, 0)]
+    else:
+        dims = [as_axis(axis, x.ndim, name) for axis in as_ints(axes, name, "axes")]
+    if requested is None:
+        lengths = [x.shape[dim] for dim in dims]
+        if to_real and dims:
+            lengths[-1] = 2 * (lengths[-1] - 1)
+    elif len(requested) == len(dims):
+        lengths = [x.shape[dim] if n == -1 else n for dim, n in zip(dims, requested, strict=True)]
+    else:
+        raise ValueError(f"{name}: s {sizes} must have one length for each of the axes {axes}")
     if min(lengths, default=1) < 1:
         raise ValueError(
             f"{name}: a transform needs at least one point, but shape {x.shape} gives the lengths {lengths}"
         )
-    return list(zip(found, lengths, strict=True))
+    return list(zip(dims, lengths, strict=True))
 
 
 @rounded_once
 def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: Norm) -> Tensor:
-    """The name says which: "i" for the inverse, "r" for real samples, "h" for a real spectrum."""
-    x, inverse = as_inexact(x, name), name.startswith("i")
-    from_real, to_real = name.startswith(("r", "ih")), name.startswith(("ir", "h"))
+    """Compute the transform of the public function `name`.
+
+    The prefix of the name selects the transform: "i" is the inverse, "r" has a real signal, and "h" a real spectrum.
+    """
+    x = as_inexact(x, name)
+    inverse = name.startswith("i")
+    from_real = name.startswith(("r", "ih"))
+    to_real = name.startswith(("ir", "h"))
     as_choice("backward" if norm is None else norm, ("backward", "ortho", "forward"), name, "norm")
     if from_real and x.dtype.kind == "c":
         raise TypeError(f"{name}: the input must be real, not {x.dtype}; use fft")
-    plan = _lengths(name, x, sizes, axes, to_real)
-    divisor = math.prod(n for _, n in plan) ** (1 - _DIVISIONS[norm] if inverse else _DIVISIONS[norm])
-    x = x.conj() if name == "hfft" else x
+    plan = _axes_and_lengths(name, x, sizes, axes, to_real)
     if (from_real or to_real) and not plan:
-        raise ValueError(f"{name}: name at least one axis of shape {x.shape}")
+        raise ValueError(f"{name}: pass at least one axis of shape {x.shape} to transform")
+    exponent = 1 - _FORWARD_EXPONENTS[norm] if inverse else _FORWARD_EXPONENTS[norm]
+    divisor = math.prod(n for _, n in plan) ** exponent
+
+    # Up to scaling, `hfft` is `irfft` of the conjugate, and `ihfft` is the conjugate of `rfft`.
+    if name == "hfft":
+        x = x.conj()
+    # The real transform is along the last axis of the plan. It runs first for a real input, and last for a real result.
     if from_real:
-        x = _along(RFFT(), x, *plan.pop())
-    for axis, n in plan[:-1] if to_real else plan:
-        x = _along(FFT(inverse), x, axis, n)
+        x = _transform_axis(RFFT(), x, *plan[-1])
+    complex_plan = plan[:-1] if from_real or to_real else plan
+    for axis, n in complex_plan:
+        x = _transform_axis(FFT(inverse), x, axis, n)
     if to_real:
         axis, n = plan[-1]
-        x = _along(IRFFT(n), x, axis, n // 2 + 1)
-    x = x.conj() if name == "ihfft" else x
+        x = _transform_axis(IRFFT(n), x, axis, n // 2 + 1)
+    if name == "ihfft":
+        x = x.conj()
     return x.clone() if divisor == 1 else x / divisor
 
 
 def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The transform along one axis."""
+    """Return the discrete Fourier transform of `x` along one axis. The result is complex.
+
+    Args:
+        x: The real or complex signal.
+        n: The length of the transform, by default the size of `axis`. The input is cropped or zero-padded to it.
+        axis: The axis to transform.
+        norm: Which direction is scaled. With "backward", the inverse transform divides by `n`. With "forward", the
+            forward transform does. With "ortho", both divide by `sqrt(n)`.
+
+    >>> wg.fft.fft(wg.tensor([1.0, 0.0, 1.0, 0.0]))
+    Tensor([2.+0.j, 0.+0.j, 2.+0.j, 0.+0.j], dtype=complex64)
+    """
     return _transform("fft", x, None if n is None else [n], [axis], norm)
 
 
 def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The inverse of `fft`."""
+    """Return the inverse discrete Fourier transform along one axis. The arguments are those of `fft`.
+
+    >>> wg.fft.ifft(wg.fft.fft(wg.tensor([1.0, 2.0])))
+    Tensor([1.+0.j, 2.+0.j], dtype=complex64)
+    """
     return _transform("ifft", x, None if n is None else [n], [axis], norm)
 
 
 def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The transform of real numbers, without the negative frequencies."""
+    """Return the Fourier transform of a real signal, without the redundant negative frequencies.
+
+    The arguments are those of `fft`. The result has `n // 2 + 1` elements along `axis`.
+
+    >>> wg.fft.rfft(wg.tensor([1.0, 0.0, 1.0, 0.0]))
+    Tensor([2.+0.j, 0.+0.j, 2.+0.j], dtype=complex64)
+    """
     return _transform("rfft", x, None if n is None else [n], [axis], norm)
 
 
 def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The inverse of `rfft`. `n` is the length of the result, by default an even one."""
+    """Return the inverse of `rfft`, which is a real signal.
+
+    `n` is the length of the result, by default `2 * (x.shape[axis] - 1)`. So you must pass `n` to recover a signal of
+    odd length. `axis` and `norm` are as in `fft`.
+
+    >>> wg.fft.irfft(wg.fft.rfft(wg.tensor([1.0, 2.0, 3.0])), n=3)
+    Tensor([1., 2., 3.], dtype=float32)
+    """
     return _transform("irfft", x, None if n is None else [n], [axis], norm)
 
 
 def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The real transform of a signal with Hermitian symmetry, from half of it."""
+    """Return the Fourier transform, which is real, of a signal with Hermitian symmetry. `x` is half of that signal.
+
+    `n` is the length of the result, by default `2 * (x.shape[axis] - 1)`. `axis` and `norm` are as in `fft`.
+    """
     return _transform("hfft", x, None if n is None else [n], [axis], norm)
 
 
 def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The inverse of `hfft`."""
+    """Return the inverse of `hfft`: half of the Hermitian signal whose spectrum is the real `x`.
+
+    The arguments are those of `fft`. The result has `n // 2 + 1` elements along `axis`.
+    """
     return _transform("ihfft", x, None if n is None else [n], [axis], norm)
 
 
 def fftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
-    """The transform along several axes, by default all."""
+    """Return the discrete Fourier transform of `x` along several axes. For NumPy's `fft2`, pass `axes=(-2, -1)`.
+
+    Args:
+        x: The real or complex signal.
+        s: The length of the transform along each axis, to which the input is cropped or zero-padded. A length of -1
+            keeps the size of its axis.
+        axes: The axes to transform. The default is the last `len(s)` axes, or all axes if `s` is not given.
+        norm: Which direction is scaled, as in `fft`, where `n` is the product of the lengths.
+
+    >>> wg.fft.fftn(wg.ones((2, 3, 3)), s=(4, 4)).shape
+    (2, 4, 4)
+    """
     return _transform("fftn", x, s, axes, norm)
 
 
 def ifftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
-    """The inverse of `fftn`."""
+    """Return the inverse discrete Fourier transform along several axes. The arguments are those of `fftn`."""
     return _transform("ifftn", x, s, axes, norm)
 
 
 def rfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
-    """`rfft` along the last of `axes`, and `fft` along the others."""
+    """Return the Fourier transform of a real signal along several axes. The arguments are those of `fftn`.
+
+    This is `rfft` along the last of `axes`, which shortens that axis to `s[-1] // 2 + 1`, and `fft` along the others.
+
+    >>> wg.fft.rfftn(wg.ones((4, 6))).shape
+    (4, 4)
+    """
     return _transform("rfftn", x, s, axes, norm)
 
 
 def irfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
-    """The inverse of `rfftn`."""
+    """Return the inverse of `rfftn`, which is a real signal.
+
+    `s` gives the sizes of the result along `axes`. As in `irfft`, you must pass it if the last size is odd.
+    """
     return _transform("irfftn", x, s, axes, norm)
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
-    (count,), d = checked_shape((as_positive_int(n, name, "n"),), name), real(d, name, "d")
-    cycles = np.arange(count // 2 + 1) if name == "rfftfreq" else (np.arange(count) + count // 2) % count - count // 2
-    return asarray(
-        cycles / count / as_cell(d, name), result_dtype(name, (d, 0.0)) if dtype is None else dtype, device=device
-    )
+    count = as_positive_int(n, name, "n")
+    checked_shape((count,), name)
+    spacing = real(d, name, "d")
+    half = count // 2
+    # `rfftfreq` counts from 0 to `half`. `fftfreq` counts up from 0, wraps around to `-half`, and ends at -1.
+    cycles = np.arange(half + 1) if name == "rfftfreq" else (np.arange(count) + half) % count - half
+    frequencies = cycles / count / as_cell(spacing, name)
+    return asarray(frequencies, result_dtype(name, (spacing, 0.0)) if dtype is None else dtype, device=device)
 
 
 def fftfreq(n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike = None) -> Tensor:
-    """The frequencies of `fft` for `n` samples that lie `d` apart."""
+    """Return the frequency of each element of `fft`, for `n` samples with spacing `d`, in cycles per unit of `d`.
+
+    >>> wg.fft.fftfreq(4, d=0.25)
+    Tensor([ 0.,  1., -2., -1.], dtype=float32)
+    """
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
 def rfftfreq(n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike = None) -> Tensor:
-    """The frequencies of `rfft` for `n` samples that lie `d` apart."""
+    """Return the frequency of each element of `rfft`, for `n` samples with spacing `d`, in cycles per unit of `d`.
+
+    >>> wg.fft.rfftfreq(4, d=0.25)
+    Tensor([0., 1., 2.], dtype=float32)
+    """
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
 def _shift(name: str, x: ArrayLike, axes: Axes, direction: int) -> Tensor:
     x = as_tensor(x, name)
-    chosen = as_axes(axes, x.ndim, name, "axes")
-    return roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)
+    dims = as_axes(axes, x.ndim, name, "axes")
+    return roll(x, [direction * (x.shape[axis] // 2) for axis in dims], dims)
 
 
 def fftshift(x: ArrayLike, /, axes: Axes = None) -> Tensor:
-    """A spectrum with its zero frequency moved to the middle."""
+    """Roll a spectrum so that its zero frequency is in the middle, along `axes` or by default along every axis.
+
+    >>> wg.fft.fftshift(wg.tensor([0, 1, -2, -1]))
+    Tensor([-2, -1,  0,  1], dtype=int64)
+    """
     return _shift("fftshift", x, axes, 1)
 
 
 def ifftshift(x: ArrayLike, /, axes: Axes = None) -> Tensor:
-    """The inverse of `fftshift`."""
+    """Undo `fftshift`. The two functions differ only along axes of odd size."""
     return _shift("ifftshift", x, axes, -1)

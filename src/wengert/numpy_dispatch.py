@@ -1,4 +1,9 @@
-"""What happens when a function of NumPy's, or a ufunc of SciPy's, is called on a tensor."""
+"""Handles a call of a NumPy function, or of a SciPy ufunc, that has a tensor among its arguments.
+
+`Tensor.__array_function__` and `Tensor.__array_ufunc__` both end up here. If wengert has an equivalent function, that
+function runs. Otherwise the original function runs on NumPy arrays. Its result then has no derivative, so where an
+argument is being differentiated, the result is a tensor that raises on differentiation instead of giving a silent 0.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard
@@ -12,7 +17,7 @@ from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value
-from wengert.numpy_functions import answer_for
+from wengert.numpy_functions import find_override
 from wengert.ops.transfer import move
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell
@@ -21,17 +26,20 @@ from wengert.tensors.tensor import wrap
 
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Call our version of a NumPy function, or failing that NumPy's own on the plain values."""
+    """Call wengert's equivalent of `function`, or failing that, call `function` itself on NumPy arrays."""
     leaves, structure = _flatten((args, kwargs))
     cells = [x for x in leaves if isinstance(x, Cell)]
     is_traced = any(isinstance(thread_state.frame.read_with_history(cell), Tracer) for cell in cells)
-    is_viewed = conversion_checks.is_called_by_viewer()  # Matplotlib, for one, expects NumPy's own results
-    if not is_viewed and (ours := answer_for(function, is_traced)) is not None:
+    # A plotting or testing library, such as Matplotlib, expects NumPy's own results.
+    is_from_viewer = conversion_checks.is_called_by_viewer()
+    override = None if is_from_viewer else find_override(function, is_traced)
+    if override is not None:
         try:
-            if (result := ours(args, kwargs)) is not NotImplemented:
+            result = override(args, kwargs)
+            if result is not NotImplemented:
                 return result
         except (TypeError, ValueError):
-            # NumPy takes forms that we do not. Where there is nothing to lose, it has the last word.
+            # NumPy accepts some arguments that we reject, so let it try, unless that would lose a trace or a gradient.
             if is_traced:
                 raise
     name = getattr(function, "__name__", str(function))
@@ -39,16 +47,21 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
         raise TypeError(f"{name}: a tensor cannot be `out`; assign the result to it instead")
     if name == "at" and isinstance(args[0], Cell):  # NumPy would write through the read-only array
         raise TypeError("ufunc.at cannot write into a tensor; use wg.scatter_add, or index assignment")
-    plain = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
-    sources = list(filter(conversion_checks.is_differentiated, cells))
-    if sources and not is_viewed:
-        return _without_derivative(function, name, tree.unflatten(structure, map(_read_only, plain)), sources)
-    args, kwargs = tree.unflatten(structure, plain)
-    # Tensors in other containers would bring the call back here, so go past the dispatch.
-    return (function if cells else getattr(function, "__wrapped__", function))(*args, **kwargs)
+    numpy_leaves = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
+    differentiated = list(filter(conversion_checks.is_differentiated, cells))
+    if differentiated and not is_from_viewer:
+        arguments = tree.unflatten(structure, map(_read_only, numpy_leaves))
+        return _call_without_derivative(function, name, arguments, differentiated)
+    args, kwargs = tree.unflatten(structure, numpy_leaves)
+    if not cells:
+        # The tensors are in a container that `_flatten` does not open, so NumPy would dispatch to us again, forever.
+        # `__wrapped__` is NumPy's implementation without the dispatch.
+        function = getattr(function, "__wrapped__", function)
+    return function(*args, **kwargs)
 
 
 def _flatten(nested: object) -> tuple[list[object], tree.Structure]:
+    """Flatten nested lists, tuples and dicts. Anything else is a leaf, including None and dataclasses."""
     return tree.flatten(nested, lambda node: not isinstance(node, list | tuple | dict))
 
 
@@ -57,26 +70,32 @@ def _has_floats(x: object) -> TypeGuard[np.ndarray | np.generic]:
 
 
 def _read_only(x: object) -> object:
+    """Return a read-only view if `x` is an array of floats, so that an in-place NumPy function fails on it."""
     if isinstance(x, np.ndarray) and _has_floats(x):
         x = x.view()
         x.flags.writeable = False
     return x
 
 
-def _without_derivative(function: Callable[..., object], name: str, call: Tree, sources: list[Cell]) -> object:
-    """Call NumPy's `function` on read-only arrays. Floats in the result become tensors whose derivative raises."""
-    args, kwargs = call
-    into_array = conversion_checks.lost_gradient(sources[0], f"NumPy's in-place {name}")
-    if name == "at":  # it ignores that an array is read-only
-        raise into_array
+def _call_without_derivative(
+    function: Callable[..., object], name: str, arguments: Tree, differentiated: list[Cell]
+) -> object:
+    """Call `function` on read-only arrays, and turn the floats in its result into tensors whose derivative raises.
+
+    `arguments` is the pair `(args, kwargs)`, and `differentiated` has the tensors among them that need a gradient.
+    """
+    args, kwargs = arguments
+    in_place_error = conversion_checks.lost_gradient(differentiated[0], f"NumPy's in-place {name}")
+    if name == "at":  # `ufunc.at` writes even to a read-only array
+        raise in_place_error
     try:
         leaves, structure = _flatten(function(*args, **kwargs))
     except ValueError as error:
-        raise into_array if "read-only" in str(error) else error from None
-    values = [move(thread_state.frame.read(cell), CPU) for cell in sources]
+        raise in_place_error if "read-only" in str(error) else error from None
+    values = [move(thread_state.frame.read(cell), CPU) for cell in differentiated]
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # no tensor can hold it
-            raise conversion_checks.lost_gradient(sources[0], name)
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # a tensor cannot hold Python objects
+            raise conversion_checks.lost_gradient(differentiated[0], name)
         if type(leaf) in (float, complex) or _has_floats(leaf):
             array = np.asarray(leaf)
             leaves[position] = wrap(Undifferentiable(name, array.astype(as_dtype(array.dtype, name)))(*values))
@@ -84,7 +103,7 @@ def _without_derivative(function: Callable[..., object], name: str, call: Tree, 
 
 
 class Undifferentiable(Op):
-    """Stands in history for a `result` that another library's function has computed from the arguments."""
+    """An op that stands in the autograd graph for a call to another library. Differentiating it raises."""
 
     __slots__ = ("function_name", "result")
 

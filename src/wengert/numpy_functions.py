@@ -1,4 +1,8 @@
-"""Which of our functions answers when one of NumPy's is called on a tensor."""
+"""The table that maps NumPy's functions to wengert's, for calls such as `np.sum(tensor)`.
+
+`numpy_dispatch` looks functions up here with `find_override`. An override takes NumPy's arguments and follows NumPy's
+rules for dtypes, but computes with wengert's functions, so that the result can be traced and differentiated.
+"""
 
 import inspect
 import sys
@@ -29,11 +33,14 @@ from wengert.tensors.tensor import Axes, Tensor, as_tensor
 from wengert.utils import bytecode
 from wengert.utils.packages import callers
 
-Ours = Callable[..., object]
-Answer = Callable[[Sequence[object], Mapping[str, object]], object]
+# A function that has the parameters of a NumPy function, or the leading ones, and computes on tensors.
+Implementation = Callable[..., object]
+# An implementation wrapped to take `(args, kwargs)`. It returns NotImplemented for a call that it does not support.
+Override = Callable[[Sequence[object], Mapping[str, object]], object]
 
-# Those whose arguments, as far as ours go, have NumPy's order and meaning. So have all ufuncs.
-_ALIKE: list[Ours] = [
+# Functions that need no adapter: they have NumPy's name, and their parameters have NumPy's order and meaning.
+# `_overrides` adds the ufuncs, `linalg` and `fft`, for which the same holds.
+_SAME_SIGNATURE: list[Implementation] = [
     *(
         arranging.meshgrid,
         arranging.pad,
@@ -53,8 +60,8 @@ _ALIKE: list[Ours] = [
     *(sorting.unique_counts, sorting.unique_inverse, sorting.unique_values),
     *(statistics.median, statistics.nanmean, statistics.nansum, statistics.quantile),
 ]
-# Keywords that we do not take, with the values at which they change nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+# NumPy's keywords that our functions lack, each with the values for which it can be ignored.
+_IGNORABLE_KEYWORDS: dict[str, tuple[object, ...]] = {
     "order": (None, "C"),
     "method": ("linear",),
     "mode": ("raise",),
@@ -64,31 +71,35 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def _tensor(x: object, ndim: int = 0) -> Tensor:
-    """With at least `ndim` axes."""
-    found = as_tensor(x, "NumPy")
-    return found if found.ndim >= ndim else found[(None,) * (ndim - found.ndim)]
+def _at_least_nd(x: object, ndim: int) -> Tensor:
+    """Return `x` as a tensor with at least `ndim` axes, by adding leading axes of size 1."""
+    x = as_tensor(x, "NumPy")
+    return x if x.ndim >= ndim else x[(None,) * (ndim - x.ndim)]
 
 
-def _flat(a: object) -> Tensor:
-    return _tensor(a).reshape(-1)
+def _ravel(a: object) -> Tensor:
+    return as_tensor(a, "NumPy").reshape(-1)
 
 
 def _cast(a: object, dtype: DTypeLike | None) -> Tensor:
-    return _tensor(a) if dtype is None else _tensor(a).astype(dtype)
+    x = as_tensor(a, "NumPy")
+    return x if dtype is None else x.astype(dtype)
 
 
-def _along(f: Callable[..., Tensor], a: object, axis: int | None, **options: object) -> Tensor:
-    return f(_flat(a), 0, **options) if axis is None else f(a, axis, **options)
+def _along_axis_or_flat(f: Callable[..., Tensor], a: object, axis: int | None, **options: object) -> Tensor:
+    """Call `f` along `axis`. As in NumPy, an axis of None means that `a` is flattened first."""
+    return f(_ravel(a), 0, **options) if axis is None else f(a, axis, **options)
 
 
-def _reduction(f: Callable[..., Tensor]) -> Ours:
+def _adapt_reduction(f: Callable[..., Tensor]) -> Implementation:
+    """Give `sum`, `prod` or `mean` NumPy's parameters. `_make_override` rejects a call that sets `out`."""
     return lambda a, axis=None, dtype=None, out=None, keepdims=False: f(
         _cast(a, dtype), axis, keepdims=keepdims, **({"dtype": dtype} if f is not reductions.mean else {})
     )
 
 
-def _spread(f: Callable[..., Tensor]) -> Ours:
+def _adapt_variance(f: Callable[..., Tensor]) -> Implementation:
+    """Give `var` or `std` NumPy's parameters. `_make_override` rejects a call that sets `out`."""
     return lambda a, axis=None, dtype=None, out=None, ddof=0, keepdims=False, correction=0: f(
         _cast(a, dtype), axis, correction=ddof or correction, keepdims=keepdims
     )
@@ -99,6 +110,7 @@ def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ten
 
 
 def _diag(v: Tensor, k: int = 0) -> Tensor:
+    """Return the diagonal of a matrix, or the matrix that has a vector on its diagonal, as `np.diag` does."""
     if v.ndim != 1:
         return _diagonal(v, k)
     columns = arranging.pad(v, (max(k, 0), max(-k, 0)))
@@ -106,42 +118,44 @@ def _diag(v: Tensor, k: int = 0) -> Tensor:
 
 
 def _kron(a: ArrayLike, b: ArrayLike) -> Tensor:
-    x, y = _tensor(a, _tensor(b).ndim), _tensor(b, _tensor(a).ndim)
-    product = x.reshape([n for size in x.shape for n in (size, 1)]) * y.reshape(
-        [n for size in y.shape for n in (1, size)]
-    )
-    return product.reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
+    x, y = as_tensor(a, "NumPy"), as_tensor(b, "NumPy")
+    x, y = _at_least_nd(x, y.ndim), _at_least_nd(y, x.ndim)
+    # Interleave the axes of the two operands, multiply with broadcasting, and merge each pair of axes.
+    outer = x.reshape([n for size in x.shape for n in (size, 1)])
+    inner = y.reshape([n for size in y.shape for n in (1, size)])
+    return (outer * inner).reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
 
 
-def _mirrored(a: Tensor, triangle: str) -> Tensor:
-    """The Hermitian matrix of which NumPy reads only one triangle."""
-    side, k = {"L": (arranging.tril, -1), "U": (arranging.triu, 1)}[triangle.upper()]
-    return side(a) + side(a, k).mT.conj()
+def _hermitian_from_triangle(a: Tensor, triangle: str) -> Tensor:
+    """Build a Hermitian matrix from the lower ("L") or upper ("U") triangle of `a`, as NumPy reads it."""
+    take_triangle, off_diagonal = {"L": (arranging.tril, -1), "U": (arranging.triu, 1)}[triangle.upper()]
+    return take_triangle(a) + take_triangle(a, off_diagonal).mT.conj()
 
 
 def _transpose(a: Tensor, axes: Axes = None) -> Tensor:
     return a.T if axes is None else shaping.permute_dims(a, axes)
 
 
-# The others, each with NumPy's parameters. `atleast_1d` and its kin must stay NumPy's: SciPy converts with them.
-_ADAPTED: dict[object, Ours] = {
+# Functions that need an adapter to take NumPy's parameters. `atleast_1d`, `atleast_2d` and `atleast_3d` must not be
+# added, because SciPy uses them to convert its arguments to NumPy arrays.
+_ADAPTED: dict[object, Implementation] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
-    np.sum: _reduction(reductions.sum),
-    np.prod: _reduction(reductions.prod),
-    np.mean: _reduction(reductions.mean),
-    np.var: _spread(reductions.var),
-    np.std: _spread(reductions.std),
+    np.sum: _adapt_reduction(reductions.sum),
+    np.prod: _adapt_reduction(reductions.prod),
+    np.mean: _adapt_reduction(reductions.mean),
+    np.var: _adapt_variance(reductions.var),
+    np.std: _adapt_variance(reductions.std),
     np.amax: reductions.max,
     np.amin: reductions.min,
     np.percentile: lambda a, q, axis=None, *, keepdims=False: statistics.quantile(
         a, np.divide(q, 100), axis, keepdims=keepdims
     ),
-    np.cumsum: lambda a, axis=None, dtype=None: _along(sequences.cumulative_sum, a, axis, dtype=dtype),
-    np.cumprod: lambda a, axis=None, dtype=None: _along(sequences.cumulative_prod, a, axis, dtype=dtype),
-    np.sort: lambda a, axis=-1, kind=None, *, stable=None: _along(sorting.sort, a, axis),
-    np.argsort: lambda a, axis=-1, kind=None, *, stable=None: _along(sorting.argsort, a, axis),
+    np.cumsum: lambda a, axis=None, dtype=None: _along_axis_or_flat(sequences.cumulative_sum, a, axis, dtype=dtype),
+    np.cumprod: lambda a, axis=None, dtype=None: _along_axis_or_flat(sequences.cumulative_prod, a, axis, dtype=dtype),
+    np.sort: lambda a, axis=-1, kind=None, *, stable=None: _along_axis_or_flat(sorting.sort, a, axis),
+    np.argsort: lambda a, axis=-1, kind=None, *, stable=None: _along_axis_or_flat(sorting.argsort, a, axis),
     np.fabs: ew.abs,
     np.rint: ew.round,
     np.round: lambda a, decimals=0: round(a, decimals),
@@ -153,28 +167,30 @@ _ADAPTED: dict[object, Ours] = {
         start, stop, num, dtype, endpoint=endpoint
     ),
     np.copy: lambda a: a.clone(),
-    np.ravel: _flat,
+    np.ravel: _ravel,
     np.transpose: _transpose,
     np.swapaxes: lambda a, axis1, axis2: (
         shaping.moveaxis(a, (axis1, axis2), (axis2, axis1)) if (axis1 - axis2) % a.ndim else a
     ),
     np.concatenate: lambda arrays, axis=0: shaping.concat(list(arrays), axis),
     np.stack: lambda arrays, axis=0: shaping.stack(list(arrays), axis),
-    np.vstack: lambda tup: shaping.concat([_tensor(x, 2) for x in tup]),
-    np.hstack: lambda tup: shaping.concat([_tensor(x, 1) for x in tup], int(_tensor(tup[0]).ndim > 1)),
-    np.column_stack: lambda tup: shaping.concat([x if np.ndim(x) > 1 else _tensor(x, 2).T for x in tup], 1),
+    np.vstack: lambda tup: shaping.concat([_at_least_nd(x, 2) for x in tup]),
+    np.hstack: lambda tup: shaping.concat([_at_least_nd(x, 1) for x in tup], int(as_tensor(tup[0], "NumPy").ndim > 1)),
+    np.column_stack: lambda tup: shaping.concat([x if np.ndim(x) > 1 else _at_least_nd(x, 2).T for x in tup], 1),
     np.append: lambda arr, values, axis=None: shaping.concat([arr, values], axis),
     np.diag: _diag,
     np.diagonal: _diagonal,
     np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: _diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype),
-    np.outer: lambda a, b: linalg.outer(_flat(a), _flat(b)),
+    np.outer: lambda a, b: linalg.outer(_ravel(a), _ravel(b)),
     np.inner: lambda a, b: products.tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
-    np.vdot: lambda a, b: products.vecdot(_flat(a), _flat(b)),
+    np.vdot: lambda a, b: products.vecdot(_ravel(a), _ravel(b)),
     np.kron: _kron,
     np.cross: linalg.cross,
-    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
-    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO)),  # noqa: N803
-    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO)),  # noqa: N803
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(
+        _hermitian_from_triangle(a, "U" if upper else "L"), upper=upper
+    ),
+    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_hermitian_from_triangle(a, UPLO)),  # noqa: N803
+    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_hermitian_from_triangle(a, UPLO)),  # noqa: N803
     np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (
         linalg.svd(a, full_matrices) if compute_uv else linalg.svdvals(a)
     ),
@@ -186,8 +202,8 @@ _ADAPTED: dict[object, Ours] = {
     np.fft.irfft2: partial(fft.irfftn, axes=(-2, -1)),
 }
 
-# The arguments that a function promotes to one dtype. A ufunc promotes all of its arguments.
-_PROMOTING: dict[object, slice] = {
+# The positional arguments that each function promotes to one dtype. A ufunc promotes all of its arguments.
+_PROMOTED_ARGUMENTS: dict[object, slice] = {
     **dict.fromkeys([np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack, np.linalg.multi_dot], slice(1)),
     **dict.fromkeys([np.append, np.dot, np.vdot, np.inner, np.outer, np.kron, np.cross, np.tensordot], slice(2)),
     **dict.fromkeys([np.convolve, np.searchsorted, np.isin, np.linspace, np.linalg.solve, np.linalg.lstsq], slice(2)),
@@ -197,78 +213,90 @@ _PROMOTING: dict[object, slice] = {
 }
 
 
-def _is_neutral(name: str, value: object) -> bool:
-    return value is None or (isinstance(value, str | int) and value in _NEUTRAL.get(name, ()))
+def _is_ignorable(name: str, value: object) -> bool:
+    """Return whether a keyword argument that our function lacks can be dropped without changing the result."""
+    return value is None or (isinstance(value, str | int) and value in _IGNORABLE_KEYWORDS.get(name, ()))
 
 
 def _arrays_in(args: Sequence[object]) -> list[Tensor | np.ndarray | np.generic]:
-    """The arrays among the arguments, and in lists of them. Python numbers adapt to these, in NumPy too."""
+    """Return the arrays among `args` and in lists of them. Python numbers are left out: they do not set the dtype."""
     items = [item for x in args for item in (x if isinstance(x, list | tuple) else [x])]
     return [x for x in items if isinstance(x, Tensor | np.ndarray | np.generic) and not is_weak(x)]
 
 
-def _widened(x: object, dtype: DType) -> object:
+def _cast_arrays(x: object, dtype: DType) -> object:
+    """Cast `x` to `dtype` if it is an array, or the arrays in `x` if it is a list. Python numbers stay as they are."""
     if isinstance(x, list | tuple):
-        return [_widened(item, dtype) for item in x]
-    return _tensor(x).astype(dtype) if _arrays_in([x]) else x
+        return [_cast_arrays(item, dtype) for item in x]
+    return as_tensor(x, "NumPy").astype(dtype) if _arrays_in([x]) else x
 
 
-def _with_numpy_precision(
-    ours: Ours, args: Sequence[object], kwargs: Mapping[str, object], operands: slice | None
+def _call_with_numpy_dtypes(
+    implementation: Implementation, args: Sequence[object], kwargs: Mapping[str, object], operands: slice | None
 ) -> object:
-    """Call `ours` with NumPy's dtypes: integers become float64 and not the default float, and they widen a float.
+    """Call `implementation` with NumPy's rules for dtypes, where those differ from ours.
 
-    `operands` picks the arguments that the function promotes to one dtype.
+    In NumPy, integers become float64 and not the default float dtype, and an integer array can widen a float array.
+    `operands` selects the arguments that the function promotes to one dtype.
     """
-    found = [x.dtype for x in _arrays_in(args[operands] if operands else [*args, *kwargs.values()])]
-    floats = list(filter(is_inexact, found))
-    if (floats and len(floats) == len(found)) or _is_operator(args):
-        return ours(*args, **kwargs)
-    if not found:  # NumPy's result is no Python number, and so is not weak
+    dtypes = [x.dtype for x in _arrays_in(args[operands] if operands else [*args, *kwargs.values()])]
+    float_dtypes = list(filter(is_inexact, dtypes))
+    if (float_dtypes and len(float_dtypes) == len(dtypes)) or _is_operator_call(args):
+        return implementation(*args, **kwargs)
+    if not dtypes:  # given only Python numbers, NumPy returns a NumPy scalar, so our result must not be weakly typed
         args = [x.astype(x._value.dtype) if isinstance(x, PythonNumber) else x for x in args]
-    if not floats:
+    if not float_dtypes:
         with default_dtype(float64):
-            return ours(*args, **kwargs)
-    if operands and not any(dtype.kind == "V" for dtype in floats):  # NumPy has no rules for bfloat16
+            return implementation(*args, **kwargs)
+    if operands and not any(dtype.kind == "V" for dtype in float_dtypes):  # NumPy has no rules for bfloat16 (kind "V")
         args = list(args)
-        args[operands] = [_widened(x, np.result_type(*found)) for x in args[operands]]
-    return ours(*args, **kwargs)
+        args[operands] = [_cast_arrays(x, np.result_type(*dtypes)) for x in args[operands]]
+    return implementation(*args, **kwargs)
 
 
-def _is_operator(args: Sequence[object]) -> bool:
-    """Whether the call comes from `array * tensor`, which must have the dtype of `tensor * array`."""
+def _is_operator_call(args: Sequence[object]) -> bool:
+    """Return whether NumPy made this call for an operator, as in `array * tensor`.
+
+    Such a call follows our rules for dtypes, because it must agree with `tensor * array`.
+    """
     has_tensor = any(isinstance(x, Tensor) and not isinstance(x, PythonNumber) for x in args)
     return has_tensor and bytecode.running_operator(next(callers())) is not None
 
 
-def _answer(function: object, ours: Ours) -> Answer:
-    """`ours` for the calls that fit its parameters. For the others, and for any with `out`, NotImplemented."""
-    signature = inspect.signature(ours)
-    operands = slice(None) if isinstance(function, np.ufunc) else _PROMOTING.get(function)
+def _make_override(function: object, implementation: Implementation) -> Override:
+    """Wrap `implementation` to return NotImplemented if a call sets `out` or does not fit its parameters."""
+    signature = inspect.signature(implementation)
+    operands = slice(None) if isinstance(function, np.ufunc) else _PROMOTED_ARGUMENTS.get(function)
 
-    def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        given = {name: x for name, x in kwargs.items() if name in signature.parameters or not _is_neutral(name, x)}
+    def override(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        kwargs = {name: x for name, x in kwargs.items() if name in signature.parameters or not _is_ignorable(name, x)}
         try:
-            fits = signature.bind(*args, **given).arguments.get("out") is None
+            is_supported = signature.bind(*args, **kwargs).arguments.get("out") is None
         except TypeError:
-            fits = False
-        return _with_numpy_precision(ours, args, given, operands) if fits else NotImplemented
+            is_supported = False
+        return _call_with_numpy_dtypes(implementation, args, kwargs, operands) if is_supported else NotImplemented
 
-    return call
+    return override
 
 
 @cache
-def _answers() -> dict[object, Answer]:
+def _overrides() -> dict[object, Override]:
+    """Return the override for each NumPy function that wengert implements."""
     ufuncs = [f for name, f in vars(ew).items() if isinstance(getattr(np, name, None), np.ufunc)]
-    alike = {getattr(np, f.__name__, None): f for f in (*ufuncs, products.matmul, products.vecdot, *_ALIKE)}
-    for theirs, module in ((np.linalg, linalg), (np.fft, fft)):
-        alike |= {getattr(theirs, name): getattr(module, name) for name in module.__all__ if hasattr(theirs, name)}
-    return {function: _answer(function, ours) for function, ours in (alike | _ADAPTED).items()}
+    same_signature = (*ufuncs, products.matmul, products.vecdot, *_SAME_SIGNATURE)
+    implementations = {getattr(np, f.__name__, None): f for f in same_signature}
+    for numpy_module, module in ((np.linalg, linalg), (np.fft, fft)):
+        names = [name for name in module.__all__ if hasattr(numpy_module, name)]
+        implementations |= {getattr(numpy_module, name): getattr(module, name) for name in names}
+    return {function: _make_override(function, f) for function, f in (implementations | _ADAPTED).items()}
 
 
-def answer_for(function: object, is_traced: bool) -> Answer | None:
-    """Our version of `function`. SciPy's ufuncs need one only for tensors that are traced or have history."""
-    if is_traced and function not in _answers() and (scipy := sys.modules.get("scipy.special")):
+def find_override(function: object, is_traced: bool) -> Override | None:
+    """Return wengert's override for a NumPy function or a SciPy ufunc, or None if there is none.
+
+    A ufunc of `scipy.special` is overridden only if `is_traced`, which says that an argument is traced or has history.
+    """
+    if is_traced and function not in _overrides() and (scipy := sys.modules.get("scipy.special")):
         names = [name for name in special.__all__ if getattr(scipy, name) is function]
-        return _answer(function, getattr(special, names[0])) if names else None
-    return _answers().get(function)
+        return _make_override(function, getattr(special, names[0])) if names else None
+    return _overrides().get(function)

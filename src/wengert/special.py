@@ -1,4 +1,6 @@
-"""Special functions, with SciPy's names and values."""
+"""Elementwise special functions of real numbers, with the names and the conventions of `scipy.special`."""
+
+from __future__ import annotations
 
 from wengert.arrays.precision import rounded_once
 from wengert.ops import special as ops
@@ -9,43 +11,51 @@ __all__ = ["digamma", "erf", "erfc", "erfinv", "gammaln", "log_ndtr", "logit", "
 
 
 def erf(x: ArrayLike, /) -> Tensor:
-    """The error function."""
+    """Return the error function of each element."""
     return unary(ops.erf, x)
 
 
 def erfc(x: ArrayLike, /) -> Tensor:
-    """`1 - erf(x)`, accurate where that is small."""
+    """Return the complementary error function `1 - erf(x)`, computed so that it is accurate for large `x`."""
     return unary(ops.erfc, x)
 
 
 def erfinv(x: ArrayLike, /) -> Tensor:
-    """The inverse of `erf`."""
+    """Return the inverse of `erf`. It is infinite at -1 and 1, and NaN beyond them."""
     return unary(ops.erfinv, x)
 
 
 def gammaln(x: ArrayLike, /) -> Tensor:
-    """The logarithm of the absolute value of the gamma function."""
+    """Return the logarithm of the absolute value of the gamma function. This is `lgamma` in PyTorch."""
     return unary(ops.gammaln, x)
 
 
 def digamma(x: ArrayLike, /) -> Tensor:
-    """The derivative of `gammaln`."""
+    """Return the digamma function, which is the derivative of `gammaln`."""
     return unary(ops.polygamma(0), x)
 
 
 def logit(x: ArrayLike, /) -> Tensor:
-    """`log(x / (1 - x))`, the inverse of the sigmoid."""
+    """Return `log(x / (1 - x))`, the inverse of the sigmoid. It is infinite at 0 and 1, and NaN beyond them."""
     return unary(ops.logit, x)
 
 
 def xlogy(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """`x * log(y)`, but 0 where `x` is 0."""
+    """Return `x * log(y)`, except that the result is 0 where `x` is 0, even if `y` is 0 too.
+
+    >>> wg.special.xlogy(wg.tensor([0.0, 1.0]), 0.0)
+    Tensor([  0., -inf], dtype=float32)
+    """
     return binary(ops.xlogy, x, y)
 
 
 @rounded_once
 def log_ndtr(x: ArrayLike, /) -> Tensor:
-    """The logarithm of the standard normal distribution function, accurate far into both tails."""
+    """Return the logarithm of the standard normal cumulative distribution function, accurate far into both tails.
+
+    >>> print(f"{wg.special.log_ndtr(wg.tensor(-40.0)):.1f}")
+    -804.6
+    """
     value = floating(x, "log_ndtr")
     if value.dtype.kind == "c":
         raise TypeError(f"log_ndtr: dtype {value.dtype} is not supported, only floats are")

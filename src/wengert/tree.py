@@ -1,14 +1,29 @@
-"""Functions on trees: nested lists, tuples, dicts, named tuples, dataclasses and registered classes.
+"""Functions on trees, which JAX calls pytrees.
 
-None is a tree without leaves, and anything else is a leaf. A dataclass field with `metadata={"static": True}` is
-part of the structure, not a leaf. An attribute that is no field, as `__post_init__` may set, is a subtree if it holds
-arrays, and otherwise part of the structure.
+A tree is a nest of lists, tuples, dicts, named tuples, dataclasses, modules and registered classes. None is a tree
+without leaves, and any other object is a leaf.
+
+The fields of a dataclass are its children, except that a field with `metadata={"static": True}` is part of the
+structure. An attribute that is not a field, such as one that `__post_init__` sets, is a child if it holds arrays, and
+is otherwise part of the structure.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from wengert.core.tree import Structure, Tree, flatten, flatten_like, in_common, pair_up, register, subtrees, unflatten
+from wengert.core.tree import (
+    Structure,
+    Tree,
+    equal_ignoring_extras,
+    flatten,
+    flatten_like,
+    register,
+    subtrees,
+    unflatten,
+    with_common_extras,
+)
 from wengert.utils.arguments import require_callable
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
@@ -17,7 +32,9 @@ T = TypeVar("T")
 
 
 def leaves(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[Tree]:
-    """The leaves of `tree`, those of a dict in the order of its sorted keys.
+    """Return the leaves of `tree` as a list. The values of a dict come in the order of its sorted keys.
+
+    If `is_leaf` is given, any subtree for which it returns True counts as one leaf.
 
     >>> wg.tree.leaves({"b": [1, None], "a": 2})
     [2, 1]
@@ -26,28 +43,41 @@ def leaves(tree: object, is_leaf: Callable[[object], bool] | None = None) -> lis
 
 
 def structure(tree: object, is_leaf: Callable[[object], bool] | None = None) -> Structure:
-    """`tree` without its leaves, to compare with another's or to pass to `unflatten`."""
+    """Return the structure of `tree` without its leaves, to compare with another structure or to pass to `unflatten`.
+
+    If `is_leaf` is given, any subtree for which it returns True counts as one leaf.
+
+    >>> wg.tree.structure({"a": 1, "b": (2, 3)})
+    dict('a': *, 'b': tuple(*, *))
+    """
     return flatten(tree, is_leaf)[1]
 
 
 def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[object], bool] | None = None) -> T:
-    """A tree like `tree`, of `f` applied to its leaves and the matching leaves of the `rest`.
+    """Apply `f` to each leaf of `tree`, and return the results in a tree of the same structure.
+
+    Args:
+        f: A function that takes one leaf from each tree.
+        tree: The first tree.
+        *rest: More trees with the same structure. If a structure differs, a `ValueError` says where.
+        is_leaf: A function that returns True for the subtrees of `tree` that count as one leaf. `f` then gets the
+            subtrees of `rest` at the same positions.
 
     >>> wg.tree.map(lambda a, b: a + b, {"w": 1, "b": (2, 3)}, {"w": 10, "b": (20, 30)})
     {'w': 11, 'b': (22, 33)}
     """
     require_callable(f, "tree.map")
-    firsts, shared = flatten(tree, is_leaf)
-    others = []
-    for n, other in enumerate(rest, 2):
-        complaint = f"tree.map: tree {n} differs from the first"
+    first_leaves, result_structure = flatten(tree, is_leaf)
+    leaf_lists = [first_leaves]
+    for position, other in enumerate(rest, 2):
+        error_prefix = f"tree.map: tree {position} differs from the first"
         if is_leaf is not None:
-            others.append(subtrees(shared, other, complaint))
+            leaf_lists.append(subtrees(result_structure, other, error_prefix))
             continue
-        found, theirs = flatten(other)
-        if theirs != shared:
-            if not pair_up(shared, theirs):
-                flatten_like(shared, other, complaint)  # raises, and names the place
-            shared = in_common(shared, theirs)
-        others.append(found)
-    return cast("T", unflatten(shared, [f(*row) for row in zip(firsts, *others, strict=True)]))
+        other_leaves, other_structure = flatten(other)
+        if other_structure != result_structure:
+            if not equal_ignoring_extras(result_structure, other_structure):
+                flatten_like(result_structure, other, error_prefix)  # raises an error that says where they differ
+            result_structure = with_common_extras(result_structure, other_structure)
+        leaf_lists.append(other_leaves)
+    return cast("T", unflatten(result_structure, [f(*args) for args in zip(*leaf_lists, strict=True)]))

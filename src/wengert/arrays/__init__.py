@@ -1,1 +1,1 @@
-"""The public array functions."""
+"""The array functions that are exported from the top level of `wengert`, with the Array API's names."""

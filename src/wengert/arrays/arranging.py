@@ -1,4 +1,6 @@
-"""Functions that repeat, shift, pad or mask elements."""
+"""Functions that repeat, shift, pad or mask the elements of a tensor. None of them returns a view."""
+
+from __future__ import annotations
 
 from typing import Literal, cast
 
@@ -6,7 +8,7 @@ import numpy as np
 
 from wengert.arrays.elementwise import where
 from wengert.arrays.indexing import integers, take
-from wengert.arrays.shaping import broadcast_to, concat
+from wengert.arrays.shaping import broadcast_to, concat, slice_along
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
 from wengert.ops.ordering import Count
 from wengert.tensors.operands import ArrayLike, to_value
@@ -17,113 +19,191 @@ from wengert.utils.arguments import as_choice
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def run_of(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
-
-
 def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tensor:
-    """Each slice along `axis`, by default each element, `repeats` times: one count for all, or one for each."""
+    """Repeat each slice of `x` along an axis. This is `repeat_interleave` in PyTorch; see also `tile`.
+
+    Args:
+        x: The tensor whose slices are repeated.
+        repeats: One count for all slices, or a vector with a count for each slice. The counts decide the shape of the
+            result, so `jit` guards on their values and `vmap` cannot batch them.
+        axis: The axis to repeat along. By default `x` is flattened first.
+
+    >>> wg.repeat(wg.tensor([1, 2, 3]), [2, 0, 1])
+    Tensor([1, 1, 3], dtype=int64)
+    """
     x = as_tensor(x, "repeat")
-    x, at = (x.reshape(-1), 0) if axis is None else (x, as_axis(axis, x.ndim, "repeat"))
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = as_axis(axis, x.ndim, "repeat")
+    length = x.shape[axis]
     counts = known(wrap(integers(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where")
-    if counts.shape not in ((), (1,), (x.shape[at],)) or (counts < 0).any():
-        raise ValueError(f"repeat: repeats must be one count or {x.shape[at]}, none of them negative, not {counts}")
+    if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+        raise ValueError(f"repeat: repeats must be one count or {length} counts, none of them negative, not {counts}")
     if counts.size != 1:
-        return take(x, np.repeat(np.arange(x.shape[at]), counts.astype(np.int64)), at)
-    before, after, count = x.shape[: at + 1], x.shape[at + 1 :], counts.item()
-    spread = broadcast_to(x.reshape(*before, 1, *after), (*before, count, *after))
-    return spread.reshape(*before[:-1], before[-1] * count, *after).clone()
+        return take(x, np.repeat(np.arange(length), counts.astype(np.int64)), axis)
+    # A single count needs no gather: broadcast along a new axis, and merge that axis into `axis`.
+    count = counts.item()
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    repeated = broadcast_to(x.reshape(*before, length, 1, *after), (*before, length, count, *after))
+    return repeated.reshape(*before, length * count, *after).clone()
 
 
 def tile(x: ArrayLike, repetitions: Ints, /) -> Tensor:
-    """`x`, repeated whole along each axis. The counts are matched with the last axes."""
-    x, counts = as_tensor(x, "tile"), as_shape(repetitions, "tile")
+    """Repeat the whole of `x` along each axis.
+
+    Args:
+        x: The tensor to repeat.
+        repetitions: The number of copies along each axis. If `repetitions` and `x.shape` differ in length, the shorter
+            is padded with leading ones.
+
+    >>> wg.tile(wg.tensor([1, 2]), (2, 2)).tolist()
+    [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
+    x = as_tensor(x, "tile")
+    counts = as_shape(repetitions, "tile")
     ndim = max(x.ndim, len(counts))
-    pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape, strict=True))
-    spread = broadcast_to(x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
-    return spread.reshape([count * size for count, size in pairs]).clone()
+    counts = (1,) * (ndim - len(counts)) + counts
+    sizes = (1,) * (ndim - x.ndim) + x.shape
+    # Put a new axis before each axis, broadcast along the new axes, and merge each pair of axes.
+    pairs = list(zip(counts, sizes, strict=True))
+    interleaved = x.reshape([n for size in sizes for n in (1, size)])
+    repeated = broadcast_to(interleaved, [n for pair in pairs for n in pair])
+    return repeated.reshape([count * size for count, size in pairs]).clone()
 
 
 def roll(x: ArrayLike, /, shift: Ints, axis: Axes = None) -> Tensor:
-    """`x` with its elements moved on along `axis`, by default in the flattened tensor, and wrapped around."""
-    x, shifts = as_tensor(x, "roll"), as_ints(shift, "roll", "shift")
+    """Shift the elements of `x` along an axis. Elements that move past the end come back at the start.
+
+    Args:
+        x: The tensor to shift.
+        shift: How far to shift toward higher indices: one integer, or one for each axis in `axis`.
+        axis: The axis or axes to shift along. By default `x` is flattened, shifted and reshaped back.
+
+    >>> wg.roll(wg.arange(4), 1)
+    Tensor([3, 0, 1, 2], dtype=int64)
+    """
+    x = as_tensor(x, "roll")
+    shifts = as_ints(shift, "roll", "shift")
     if axis is None:
         return roll(x.reshape(-1), sum(shifts), 0).reshape(x.shape).clone()
-    axes = [as_axis(one, x.ndim, "roll") for one in as_ints(axis, "roll", "axis")]
+    axes = [as_axis(dim, x.ndim, "roll") for dim in as_ints(axis, "roll", "axis")]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
-        raise ValueError(f"roll: shift {shift} must be one number, or one for each of axis {axis}")
-    for step, at in np.broadcast(np.array(shifts, object), axes):
-        cut = -step % max(x.shape[at], 1)
-        x = concat([run_of(x, at, cut, None), run_of(x, at, None, cut)], int(at))
+        raise ValueError(f"roll: shift {shift} must be one number, or one for each of the axes {axis}")
+    for distance, dim in np.broadcast(np.array(shifts, object), axes):
+        start = -distance % max(x.shape[dim], 1)
+        x = concat([slice_along(x, dim, start, None), slice_along(x, dim, None, start)], int(dim))
     return x.clone()
 
 
-def _widths(given: object) -> np.ndarray:
-    """They may be traced, and are then read as an `if` would read them."""
-    if type(given) is int:
-        return np.array(as_int(given, "pad", "pad_width"))
-    if (widths := as_tensor(given, "pad")).dtype.kind not in "iu" and widths.size:
-        raise TypeError(f"pad: pad_width must be integers, not {given!r}")
+def _as_pad_widths(pad_width: object) -> np.ndarray:
+    """Return `pad_width` as a NumPy array. Reading a traced width with `int` makes `jit` guard on its value."""
+    if type(pad_width) is int:
+        return np.array(as_int(pad_width, "pad", "pad_width"))
+    widths = as_tensor(pad_width, "pad")
+    if widths.dtype.kind not in "iu" and widths.size:
+        raise TypeError(f"pad: pad_width must be integers, not {pad_width!r}")
     return np.reshape([int(width) for width in widths.reshape(-1)], widths.shape)
 
 
 def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, constant_values: ArrayLike = 0) -> Tensor:
-    """`x` with a border, as in NumPy.
+    """Add a border around `x`, as `numpy.pad` does.
 
     Args:
-        x: The tensor.
-        pad_width: The widths: one for all, a pair for before and after, or such a pair for each axis.
-        mode: "constant", "edge", "reflect", "symmetric" or "wrap".
-        constant_values: What a constant border holds, given in the same ways as the widths.
+        x: The tensor to pad.
+        pad_width: One width for every side, one pair `(before, after)` for every axis, or a pair for each axis. Unlike
+            in PyTorch, the pairs start at the first axis, and a width must not be negative.
+        mode: How to fill the border. "constant" uses `constant_values`, "edge" repeats the edge element, "reflect"
+            mirrors without the edge element, "symmetric" mirrors with it, and "wrap" continues from the other end.
+        constant_values: The value of a constant border, in any of the three forms of `pad_width`.
+
+    >>> wg.pad(wg.tensor([1, 2, 3]), (1, 2))
+    Tensor([0, 1, 2, 3, 0, 0], dtype=int64)
+    >>> wg.pad(wg.tensor([1, 2, 3]), 2, mode="reflect")
+    Tensor([3, 2, 1, 2, 3, 2, 1], dtype=int64)
     """
-    x, widths = as_tensor(x, "pad"), _widths(pad_width)
+    x = as_tensor(x, "pad")
+    widths = _as_pad_widths(pad_width)
     fills = wrap(to_value(constant_values, "pad", x.dtype))
     as_choice(mode, _PAD_MODES, "pad", "mode")
-    if (widths < 0).any() or not all(broadcasts_to(given.shape, (x.ndim, 2)) for given in (widths, fills)):
+    if (widths < 0).any() or not all(broadcasts_to(shape, (x.ndim, 2)) for shape in (widths.shape, fills.shape)):
         raise ValueError(
-            f"pad: for shape {x.shape}, give widths that are not negative, and values, "
-            f"as one number, a pair, or {x.ndim} pairs"
+            f"pad: for shape {x.shape}, pad_width and constant_values must each be one number, a pair, "
+            f"or {x.ndim} pairs, and the widths must not be negative"
         )
     fills = broadcast_to(fills, (x.ndim, 2))
-    for axis, pair in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
-        if any(pair) and mode == "constant":
+    for axis, axis_widths in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+        if not any(axis_widths):
+            continue
+        if mode == "constant":
             before, after = (
-                broadcast_to(fills[axis, n], (*x.shape[:axis], pair[n], *x.shape[axis + 1 :])) for n in (0, 1)
+                broadcast_to(fills[axis, side], (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+                for side, width in enumerate(axis_widths)
             )
             x = concat([before.to(x.device), x, after.to(x.device)], axis)
-        elif any(pair):
-            if not x.shape[axis]:
-                raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
-            x = take(x, np.pad(np.arange(x.shape[axis]), pair, cast("Literal['edge']", mode)), axis)
+        elif not x.shape[axis]:
+            raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
+        else:
+            # The other modes only copy elements, so NumPy can pad the indices, and we gather from them.
+            indices = np.pad(np.arange(x.shape[axis]), axis_widths, cast("Literal['edge']", mode))
+            x = take(x, indices, axis)
     return x.clone()
 
 
 def _triangle(x: ArrayLike, k: int, caller: str, side: int) -> Tensor:
+    """Keep diagonal `k` and the elements above it (`side` is 1) or below it (`side` is -1), and zero the others."""
     x = as_tensor(x, caller)
     if x.ndim < 2:
         raise ValueError(f"{caller}: shape {x.shape} needs at least two axes")
     rows, columns = (wrap(Count((size,))(to_value(x, caller))) for size in x.shape[-2:])
-    return where(side * columns >= side * (rows[:, None] + as_int(k, caller, "k")), x, False)
+    is_kept = side * columns >= side * (rows[:, None] + as_int(k, caller, "k"))
+    return where(is_kept, x, False)  # False is the zero that promotes to every dtype
 
 
 def tril(x: ArrayLike, /, k: int = 0) -> Tensor:
-    """Each matrix with zeros above the diagonal that lies `k` above the main one."""
+    """Return the lower triangle of each matrix in `x`, with zeros above it.
+
+    Args:
+        x: Matrices of shape `(..., m, n)`.
+        k: The last diagonal to keep. 0 is the main diagonal, and positive numbers are above it.
+
+    >>> wg.tril(wg.tensor([[1, 2], [3, 4]])).tolist()
+    [[1, 0], [3, 4]]
+    """
     return _triangle(x, k, "tril", -1)
 
 
 def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
-    """Each matrix with zeros below the diagonal that lies `k` above the main one."""
+    """Return the upper triangle of each matrix in `x`, with zeros below it.
+
+    Args:
+        x: Matrices of shape `(..., m, n)`.
+        k: The first diagonal to keep. 0 is the main diagonal, and positive numbers are above it.
+
+    >>> wg.triu(wg.tensor([[1, 2], [3, 4]]), k=1).tolist()
+    [[0, 2], [0, 0]]
+    """
     return _triangle(x, k, "triu", 1)
 
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """The coordinates of every point of a grid. With "xy" the first two axes are swapped; with "ij" they are not."""
+    """Return the coordinates of every point of a grid, as one tensor for each input vector.
+
+    Args:
+        *arrays: The coordinates along each dimension of the grid.
+        indexing: For vectors of lengths `m, n, ...`, "xy" gives results of shape `(n, m, ...)` and "ij" gives
+            `(m, n, ...)`. The default is NumPy's. PyTorch's default is "ij".
+
+    >>> xs, ys = wg.meshgrid(wg.tensor([1, 2, 3]), wg.tensor([4, 5]))
+    >>> xs.tolist(), ys.tolist()
+    ([[1, 2, 3], [1, 2, 3]], [[4, 4, 4], [5, 5, 5]])
+    """
     as_choice(indexing, ("xy", "ij"), "meshgrid", "indexing")
-    lines, places = [as_tensor(x, "meshgrid").reshape(-1) for x in arrays], list(range(len(arrays)))
+    vectors = [as_tensor(x, "meshgrid").reshape(-1) for x in arrays]
+    axes = list(range(len(vectors)))  # the axis of the grid along which each vector runs
     if indexing == "xy":
-        places[:2] = places[1::-1]
-    shape = [lines[n].size for n in places]
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].size for axis in axes]
     return tuple(
-        broadcast_to(x.reshape(x.size, *[1] * (len(shape) - 1 - at)), shape)
-        for x, at in zip(lines, places, strict=True)
+        broadcast_to(vector.reshape(vector.size, *[1] * (len(shape) - 1 - axis)), shape)
+        for vector, axis in zip(vectors, axes, strict=True)
     )

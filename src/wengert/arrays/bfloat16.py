@@ -1,4 +1,4 @@
-"""The dtype bfloat16, in a module of its own so that only its users load ml_dtypes."""
+"""The bfloat16 dtype. It has a module of its own so that ml_dtypes is imported only when `wg.bfloat16` is used."""
 
 from wengert.core import dtypes
 

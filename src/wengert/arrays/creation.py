@@ -1,4 +1,11 @@
-"""Functions that make tensors. With `requires_grad=True`, each returns a new leaf."""
+"""Functions that create tensors.
+
+They share three arguments. `dtype` is the dtype of the result. `device` is the device of the result, by default that
+of the enclosing `wg.device` block, or else the CPU. With `requires_grad=True`, the result is a new leaf of the autograd
+graph.
+"""
+
+from __future__ import annotations
 
 import math
 
@@ -23,29 +30,38 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_flag
 
 
-def _chosen(dtype: DTypeLike | None, caller: str) -> DType | None:
+def _optional_dtype(dtype: DTypeLike | None, caller: str) -> DType | None:
     return None if dtype is None else as_dtype(dtype, caller)
 
 
-def _made(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
+def _new_tensor(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
+    """Wrap `value` in a tensor on `device`. With `requires_grad`, it is a leaf without the history of `value`."""
     value = placed(value, device, caller)
-    made = Tensor._new(detached(value) if requires_grad else value, thread_state.frame.tag)
-    return made.requires_grad_() if requires_grad else made
+    result = Tensor._new(detached(value) if requires_grad else value, thread_state.frame.tag)
+    return result.requires_grad_() if requires_grad else result
 
 
 def tensor(
     data: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """A new tensor with a copy of `data`. Python floats become float32 and ints int64; NumPy's dtypes are kept.
+    """Create a tensor from a copy of `data`.
 
-    Tensors in `data` keep their history, unless `requires_grad` makes the result a leaf.
+    Args:
+        data: A number, a NumPy array, a tensor, or nested lists of these. Unlike in PyTorch, gradients flow back to
+            the tensors in `data`.
+        dtype: The dtype of the result. By default arrays keep their dtype, Python ints become int64, and Python floats
+            become the default float dtype, which is float32 unless you change it.
+        device: The device of the result, such as "cpu".
+        requires_grad: If True, the result is a new leaf, and no gradient flows back to `data`.
 
     >>> wg.tensor([[1, 2], [3, 4.5]])
     Tensor([[1. , 2. ],
             [3. , 4.5]], dtype=float32)
     """
-    value = to_value(data, "tensor", _chosen(dtype, "tensor"))
-    return _made("tensor", ew.positive(value) if isinstance(data, Tensor) else value, device, requires_grad)
+    value = to_value(data, "tensor", _optional_dtype(dtype, "tensor"))
+    if isinstance(data, Tensor):
+        value = ew.positive(value)  # `+x` makes the copy, since `to_value` copies only data that is not a tensor
+    return _new_tensor("tensor", value, device, requires_grad)
 
 
 def asarray(
@@ -57,33 +73,48 @@ def asarray(
     copy: bool | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Like `tensor`, but a tensor that is already what was asked for is returned as it is, unless `copy` is True.
+    """Convert `obj` to a tensor. A tensor that already has the requested dtype and device is returned as it is.
 
-    With `copy=False` the result shares the memory of a NumPy array, and what would need a copy raises `ValueError`.
+    Unlike in NumPy and PyTorch, a NumPy array is copied unless you pass `copy=False`.
+
+    Args:
+        obj: A number, a NumPy array, a tensor, or nested lists of these.
+        dtype: The dtype of the result, by default inferred as in `tensor`.
+        device: The device of the result.
+        copy: If True, always copy. If False, share the memory of `obj`, and raise `ValueError` if that is impossible.
+        requires_grad: If True, the result requires grad. It is a new leaf unless `obj` is returned as it is.
+
+    >>> array = np.zeros(2)
+    >>> shared = wg.asarray(array, copy=False)
+    >>> array[0] = 1
+    >>> shared
+    Tensor([1., 0.], dtype=float64)
     """
-    chosen = _chosen(dtype, "asarray")
-    if isinstance(obj, Tensor) and device is not None:
-        if (moved := obj.to(device)) is not obj and copy is False:
-            raise ValueError(f"asarray: copy is False, but the tensor is on {obj.device.name}")
-        obj = moved
-    is_wanted = (
-        isinstance(obj, Tensor) and (chosen or obj.dtype) == obj.dtype and (obj.requires_grad or not requires_grad)
-    )
-    if isinstance(obj, Tensor) and is_wanted and not copy and (obj._weak_dtype is None or copy is False):
-        return obj
+    target_dtype = _optional_dtype(dtype, "asarray")
+    if isinstance(obj, Tensor):
+        if device is not None:
+            moved = obj.to(device)
+            if moved is not obj and copy is False:
+                raise ValueError(f"asarray: copy is False, but the tensor is on {obj.device.name}")
+            obj = moved
+        is_as_requested = (target_dtype or obj.dtype) == obj.dtype and (obj.requires_grad or not requires_grad)
+        # A weakly typed scalar is copied if that is allowed, so that the result has a fixed dtype.
+        if is_as_requested and not copy and (obj._weak_dtype is None or copy is False):
+            return obj
     if copy is not False:
-        return tensor(obj, chosen, device=device, requires_grad=requires_grad)
+        return tensor(obj, target_dtype, device=device, requires_grad=requires_grad)
     array = np.asarray(obj) if isinstance(obj, np.ndarray | memoryview) else None
     if (
         array is None
         or as_device(device or CPU, "asarray") is not CPU
-        or array.dtype != (chosen or as_dtype(array.dtype, "asarray"))
+        or array.dtype != (target_dtype or as_dtype(array.dtype, "asarray"))
     ):
         raise ValueError(f"asarray: copy is False, but this {type(obj).__name__} would have to be copied or converted")
-    return _sharing(array).requires_grad_(requires_grad)
+    return _share_memory(array).requires_grad_(requires_grad)
 
 
-def _sharing(array: np.ndarray) -> Tensor:
+def _share_memory(array: np.ndarray) -> Tensor:
+    """Return a tensor that uses the memory of `array`, so that a write to either shows in both."""
     array = array.view(as_dtype(array.dtype, "asarray"))
     shared = wrap(array)
     share(shared, array, thread_state.frame.tag)
@@ -91,49 +122,70 @@ def _sharing(array: np.ndarray) -> Tensor:
 
 
 def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
-    """A tensor that shares the memory of another library's array, unless `copy` is True."""
+    """Return a tensor that shares the memory of another library's array, through the DLPack protocol.
+
+    Args:
+        x: An array on the CPU that has a `__dlpack__` method, such as a NumPy array or a PyTorch tensor.
+        device: The device of the result. Any device other than the CPU needs a copy.
+        copy: If True, always copy. If False, raise an error instead of copying.
+
+    >>> wg.from_dlpack(np.arange(3.0))
+    Tensor([0., 1., 2.], dtype=float64)
+    """
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use asarray")
-    is_moved = as_device(device or CPU, "from_dlpack") is not CPU
-    if is_moved and copy is False:
+    leaves_cpu = as_device(device or CPU, "from_dlpack") is not CPU
+    if leaves_cpu and copy is False:
         raise ValueError("from_dlpack: copy is False, but only memory on the CPU can be shared")
     try:
         array = dlpack.to_array(x, None if copy is None else as_flag(copy, "from_dlpack", "copy"))
     except (RuntimeError, BufferError) as error:
         raise BufferError(f"from_dlpack: {error} Only an array on the CPU can be read.") from None
-    return tensor(array, device=device) if copy or is_moved else _sharing(array)
+    return tensor(array, device=device) if copy or leaves_cpu else _share_memory(array)
 
 
 def _full(
     caller: str, shape: Ints, fill: ArrayLike, dtype: DTypeLike | None, device: DeviceLike, requires_grad: bool
 ) -> Tensor:
-    sizes, value = as_shape(shape, caller), to_value(fill, caller, _chosen(dtype, caller))
+    """Implement `full` and its special cases. Errors name the public function `caller`."""
+    sizes = as_shape(shape, caller)
+    value = to_value(fill, caller, _optional_dtype(dtype, caller))
     if not broadcasts_to(value.shape, sizes):
         raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
-    if not isinstance(value := placed(value, device, caller), np.ndarray):
-        return _made(caller, broadcast(ew.positive(value), sizes), device, requires_grad)
-    is_zero = not any(value.tobytes())  # fresh pages are zero already
-    return _made(caller, np.zeros(sizes, value.dtype) if is_zero else np.full(sizes, value), device, requires_grad)
+    value = placed(value, device, caller)
+    if not isinstance(value, np.ndarray):  # it is traced, or on a device
+        value = broadcast(ew.positive(value), sizes)
+    elif any(value.tobytes()):
+        value = np.full(sizes, value)
+    else:
+        value = np.zeros(sizes, value.dtype)  # faster than `np.full`, because new memory pages are already zero
+    return _new_tensor(caller, value, device, requires_grad)
 
 
 def zeros(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of zeros."""
+    """Return a tensor of zeros with the given shape. The dtype is by default the default float dtype.
+
+    As in NumPy, the shape is one argument: write `zeros((2, 3))`, not `zeros(2, 3)`.
+
+    >>> wg.zeros(2)
+    Tensor([0., 0.], dtype=float32)
+    """
     return _full("zeros", shape, 0.0, dtype, device, requires_grad)
 
 
 def ones(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of ones."""
+    """Return a tensor of ones with the given shape. The dtype is by default the default float dtype."""
     return _full("ones", shape, 1.0, dtype, device, requires_grad)
 
 
 def empty(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor to be filled in. It starts as zeros."""
+    """Return a tensor to be filled in later. It is the same as `zeros(shape)`: memory is always initialized."""
     return _full("empty", shape, 0.0, dtype, device, requires_grad)
 
 
@@ -145,7 +197,14 @@ def full(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor in which every element is `fill_value`."""
+    """Return a tensor of the given shape that is filled with `fill_value`.
+
+    `fill_value` is a number or an array that broadcasts to `shape`, and the result is differentiable with respect to
+    it. The dtype is by default inferred from `fill_value`, as in `tensor`.
+
+    >>> wg.full(3, 7)
+    Tensor([7, 7, 7], dtype=int64)
+    """
     return _full("full", shape, fill_value, dtype, device, requires_grad)
 
 
@@ -153,28 +212,28 @@ def _full_like(
     caller: str, x: ArrayLike, fill: ArrayLike, dtype: DTypeLike | None, device: DeviceLike, requires_grad: bool
 ) -> Tensor:
     like = as_tensor(x, caller)
-    where = device or (device_of(like._value) if isinstance(x, Tensor) else None)
-    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, where, requires_grad)
+    device = device or (device_of(like._value) if isinstance(x, Tensor) else None)
+    return _full(caller, like.shape, fill, like.dtype if dtype is None else dtype, device, requires_grad)
 
 
 def zeros_like(
     x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """Zeros with the shape and dtype of `x`."""
+    """Return zeros with the shape of `x`, and by default with its dtype and device."""
     return _full_like("zeros_like", x, 0, dtype, device, requires_grad)
 
 
 def ones_like(
     x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """Ones with the shape and dtype of `x`."""
+    """Return ones with the shape of `x`, and by default with its dtype and device."""
     return _full_like("ones_like", x, 1, dtype, device, requires_grad)
 
 
 def empty_like(
     x: ArrayLike, /, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor to be filled in, with the shape and dtype of `x`. It starts as zeros."""
+    """Return a tensor to be filled in later. It is the same as `zeros_like(x)`: memory is always initialized."""
     return _full_like("empty_like", x, 0, dtype, device, requires_grad)
 
 
@@ -187,11 +246,12 @@ def full_like(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`fill_value` with the shape and dtype of `x`."""
+    """Return a tensor filled with `fill_value`, with the shape of `x`, and by default with its dtype and device."""
     return _full_like("full_like", x, fill_value, dtype, device, requires_grad)
 
 
-def _number(x: object, caller: str, argument: str) -> float:
+def _as_finite_number(x: object, caller: str, argument: str) -> float:
+    """Return an argument of `arange` as a Python number."""
     if isinstance(x, Tensor):
         check_conversion(x, caller)
         return only_element(x, caller)
@@ -211,20 +271,30 @@ def arange(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """The numbers from `start` up to but without `stop`, or from 0 up to `start`.
+    """Return the numbers from `start` up to but excluding `stop`, in steps of `step`. `arange(n)` counts from 0.
+
+    The dtype is by default int64 if all three numbers are integers, and otherwise the default float dtype. The numbers
+    decide the shape of the result, so `jit` guards on their values, and the result is not differentiable with respect
+    to them. Use `linspace` if you need that derivative.
 
     >>> wg.arange(3)
     Tensor([0, 1, 2], dtype=int64)
+    >>> wg.arange(1, 2, 0.25)
+    Tensor([1.  , 1.25, 1.5 , 1.75], dtype=float32)
     """
-    given = (0, start, step) if stop is None else (start, stop, step)
-    first, last, stride = [_number(x, "arange", name) for x, name in zip(given, ("start", "stop", "step"), strict=True)]
-    if stride == 0:
+    if stop is None:
+        start, stop = 0, start
+    start = _as_finite_number(start, "arange", "start")
+    stop = _as_finite_number(stop, "arange", "stop")
+    step = _as_finite_number(step, "arange", "step")
+    if step == 0:
         raise ValueError("arange: step must not be zero")
-    if not math.isfinite(count := (last - first) / stride):
-        raise ValueError(f"arange: from {first} to {last} in steps of {stride} is no number of elements")
+    count = (stop - start) / step
+    if not math.isfinite(count):
+        raise ValueError(f"arange: the number of elements from {start} to {stop} in steps of {step} is not finite")
     checked_shape((max(int(count), 0),), "arange")
-    chosen = _chosen(dtype, "arange") or result_dtype("arange", (first, last, stride))
-    return _made("arange", cast(np.arange(first, last, stride), chosen), device, requires_grad)
+    target_dtype = _optional_dtype(dtype, "arange") or result_dtype("arange", (start, stop, step))
+    return _new_tensor("arange", cast(np.arange(start, stop, step), target_dtype), device, requires_grad)
 
 
 def linspace(
@@ -238,7 +308,19 @@ def linspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`, differentiable in both.
+    """Return `num` evenly spaced numbers from `start` to `stop`. The result is differentiable with respect to both.
+
+    Args:
+        start: The first number, or an array of them.
+        stop: The last number, or an array of them that broadcasts with `start`.
+        num: The number of points.
+        dtype: The dtype of the result, by default a floating-point dtype. An integer dtype rounds the points down.
+        endpoint: If False, exclude `stop`, so that the spacing is `(stop - start) / num`.
+        device: The device of the result.
+        requires_grad: If True, the result is a new leaf.
+
+    Returns:
+        A tensor of shape `(num, *shape)`, where `shape` is the broadcast shape of `start` and `stop`.
 
     >>> wg.linspace(0, 1, 5)
     Tensor([0.  , 0.25, 0.5 , 0.75, 1.  ], dtype=float32)
@@ -246,18 +328,21 @@ def linspace(
     count = as_int(num, "linspace", "num")
     if count < 0:
         raise ValueError(f"linspace: num must not be negative, but is {count}")
-    natural = result_dtype("linspace", (start, stop, 0.0))
-    first, last = (to_value(end, "linspace", accumulation_dtype(natural)) for end in (start, stop))
-    steps = max(count - bool(endpoint), 1)
-    ticks = np.arange(*checked_shape((count,), "linspace"), dtype=first.dtype).reshape(
-        count, *[1] * max(first.ndim, last.ndim)
-    )
-    scale = where(ew.isinf(real(ew.subtract(last, first))), np.array(2, first.dtype), 1)  # so that the span fits
+    inferred_dtype = result_dtype("linspace", (start, stop, 0.0))
+    first, last = (to_value(end, "linspace", accumulation_dtype(inferred_dtype)) for end in (start, stop))
+    intervals = max(count - bool(endpoint), 1)
+    checked_shape((count,), "linspace")
+    indices = np.arange(count, dtype=first.dtype).reshape(count, *[1] * max(first.ndim, last.ndim))
+    # Where `last - first` overflows, compute with half of each and double the result.
+    scale = where(ew.isinf(real(ew.subtract(last, first))), np.array(2, first.dtype), 1)
     low, high = ew.divide(first, scale), ew.divide(last, scale)
-    points = ew.multiply(ew.add(ew.multiply(ticks, ew.divide(ew.subtract(high, low), steps)), low), scale)
-    chosen = _chosen(dtype, "linspace") or natural
-    points = where(ticks == steps, last, where(ticks == 0, first, points))
-    return _made("linspace", cast(points if is_inexact(chosen) else ew.floor(points), chosen), device, requires_grad)
+    spacing = ew.divide(ew.subtract(high, low), intervals)
+    points = ew.multiply(ew.add(ew.multiply(indices, spacing), low), scale)
+    points = where(indices == intervals, last, where(indices == 0, first, points))  # the end points are exact
+    target_dtype = _optional_dtype(dtype, "linspace") or inferred_dtype
+    if not is_inexact(target_dtype):
+        points = ew.floor(points)
+    return _new_tensor("linspace", cast(points, target_dtype), device, requires_grad)
 
 
 def eye(
@@ -270,7 +355,19 @@ def eye(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Ones on the diagonal that lies `k` above the main one, and zeros elsewhere."""
+    """Return a matrix with ones on one diagonal and zeros elsewhere.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns, by default `n_rows`.
+        k: The diagonal that holds the ones. 0 is the main diagonal, and positive numbers are above it.
+        dtype: The dtype of the result, by default the default float dtype.
+        device: The device of the result.
+        requires_grad: If True, the result is a new leaf.
+
+    >>> wg.eye(2, 3, k=1).tolist()
+    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
-    matrix = np.eye(rows, columns, as_int(k, "eye", "k"), _chosen(dtype, "eye") or default_float())
-    return _made("eye", matrix, device, requires_grad)
+    matrix = np.eye(rows, columns, as_int(k, "eye", "k"), _optional_dtype(dtype, "eye") or default_float())
+    return _new_tensor("eye", matrix, device, requires_grad)

@@ -1,4 +1,9 @@
-"""Einstein summation, as a series of batched matrix products."""
+"""`einsum`, computed as a series of batched matrix products.
+
+A label is the character that names an axis in the subscripts.
+"""
+
+from __future__ import annotations
 
 import math
 import re
@@ -16,59 +21,76 @@ from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor
 
-_TERM = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
-_DOTS = 0x100  # the first code of the letters that stand for the axes of `...`, counted from the right
+_SUBSCRIPT_PATTERN = re.compile(r"[a-zA-Z ]*+(\.\.\.)?[a-zA-Z ]*+")
+# Each axis under `...` gets a label of its own: a character from this code point on, which no user's label can be.
+_FIRST_ELLIPSIS_CODE = 0x100
 
 
-class Term(NamedTuple):
+class _Term(NamedTuple):
+    """An operand or an intermediate result, with a distinct label for each axis."""
+
     x: Tensor
     labels: str
 
-    def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With one axis for each group of labels."""
+    def group_axes(self, *groups: Sequence[str]) -> Tensor:
+        """Transpose and reshape the tensor so that each group of labels becomes one axis."""
         x = permute_dims(self.x, [self.labels.index(label) for group in groups for label in group])
         return x.reshape([math.prod(self.sizes(group)) for group in groups])
 
     def sizes(self, labels: Sequence[str]) -> list[int]:
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
-    def keeping(self, wanted: Collection[str]) -> "Term":
-        axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
-        labels = "".join(label for label in self.labels if label in wanted)
-        return Term(self.x.sum(axes, dtype=self.x.dtype), labels) if axes else self
+    def sum_except(self, kept_labels: Collection[str]) -> _Term:
+        """Sum over every axis whose label is not in `kept_labels`."""
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept_labels]
+        labels = "".join(label for label in self.labels if label in kept_labels)
+        return _Term(self.x.sum(axes, dtype=self.x.dtype), labels) if axes else self
 
 
-def _dots(count: int) -> str:
-    return "".join(chr(_DOTS + n) for n in reversed(range(count)))
+def _ellipsis_labels(count: int) -> str:
+    """Return labels for `count` axes under `...`. They are numbered from the right, as broadcasting aligns axes."""
+    return "".join(chr(_FIRST_ELLIPSIS_CODE + n) for n in reversed(range(count)))
 
 
 @lru_cache(maxsize=256)
 def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
-    """The labels of each operand and of the result, and the size of each label."""
+    """Check `subscripts`, and return the labels of each operand, the labels of the result, and each label's size."""
     left, arrow, right = subscripts.partition("->")
-    terms = left.split(",")
-    if len(terms) != len(shapes) or not all(map(_TERM.fullmatch, [*terms, right])):
+    specs = left.split(",")
+    if len(specs) != len(shapes) or not all(map(_SUBSCRIPT_PATTERN.fullmatch, [*specs, right])):
         raise ValueError(
             f"einsum: {subscripts!r} must have letters and at most one `...` for each of {len(shapes)} operands"
         )
-    terms, right = [term.replace(" ", "") for term in terms], right.replace(" ", "")
-    inputs, sizes = [], dict[str, int]()
-    for term, shape in zip(terms, shapes, strict=True):
-        inputs.append(labels := term.replace("...", _dots(len(shape) - len(term) + 3)))
+    specs = [spec.replace(" ", "") for spec in specs]
+    right = right.replace(" ", "")
+
+    inputs: list[str] = []
+    sizes: dict[str, int] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        labels = spec.replace("...", _ellipsis_labels(len(shape) - len(spec) + len("...")))
         if len(labels) != len(shape):
-            raise ValueError(f"einsum: {term!r} does not name each axis of shape {shape} once")
+            raise ValueError(f"einsum: {spec!r} must have one letter for each axis of shape {shape}")
+        inputs.append(labels)
         for label, size in zip(labels, shape, strict=True):
-            if size != shape[labels.index(label)] or (1 not in (size, sizes.get(label, 1)) and sizes[label] != size):
+            # A size of 1 broadcasts between operands, but not between the axes of one operand.
+            earlier_size = sizes.get(label, 1)
+            if size != shape[labels.index(label)] or (size != earlier_size and 1 not in (size, earlier_size)):
                 raise ValueError(
-                    f"einsum: in {subscripts!r}, shapes {' and '.join(map(str, shapes))} do not fit together"
+                    f"einsum: in {subscripts!r}, shapes {' and '.join(map(str, shapes))} do not fit together; "
+                    "axes with the same letter must have the same size"
                 )
-            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
-    counts, dots = Counter("".join(inputs)), _dots(sum(ord(label) >= _DOTS for label in sizes))
-    once = sorted(label for label, count in counts.items() if count == 1 and label not in dots)
-    output = right.replace("...", dots) if arrow else dots + "".join(once)
+            sizes[label] = size if earlier_size == 1 else earlier_size
+
+    ellipsis = _ellipsis_labels(sum(ord(label) >= _FIRST_ELLIPSIS_CODE for label in sizes))
+    if arrow:
+        output = right.replace("...", ellipsis)
+    else:
+        counts = Counter("".join(inputs))
+        used_once = sorted(label for label, count in counts.items() if count == 1 and label not in ellipsis)
+        output = ellipsis + "".join(used_once)
     if len(set(output)) < len(output) or not set(output) <= sizes.keys():
         raise ValueError(f"einsum: the result of {subscripts!r} must name axes of the operands, each at most once")
-    if not set(dots) <= set(output):
+    if not set(ellipsis) <= set(output):
         raise ValueError(f"einsum: the result of {subscripts!r} lacks the axes of `...`; add `...` after the `->`")
     if len(output) > MAX_AXES:
         raise ValueError(f"einsum: the result of {subscripts!r} has {len(output)} axes, and the limit is {MAX_AXES}")
@@ -76,39 +98,58 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
 
 
 @lru_cache(maxsize=256)
-def _order(terms: tuple[str, ...], output: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
-    """Which operands to combine at each step. Their result joins the end of the list."""
-    if len(terms) < 3 or not all(map(all, shapes)):
+def _contraction_path(terms: tuple[str, ...], output: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
+    """Return the positions of the terms to contract at each step. A step removes them, and appends its result."""
+    if len(terms) < 3 or any(0 in shape for shape in shapes):
         return [(0, 1)] * (len(terms) - 1)
-    import opt_einsum  # few programs need it, and `import wengert` stays quick
+    import opt_einsum  # imported here so that `import wengert` stays quick
 
     return list(opt_einsum.contract_path(",".join(terms) + "->" + output, *shapes, shapes=True)[0])
 
 
-def _prepared(x: Tensor, labels: str, sizes: dict[str, int]) -> Term:
-    """With the diagonal of each repeated label, and without the axes that only broadcast."""
+def _as_term(x: Tensor, labels: str, sizes: dict[str, int]) -> _Term:
+    """Return an operand as a term: take the diagonal of each repeated label, and drop the axes that only broadcast."""
     for label in dict.fromkeys(labels):
-        if len(axes := [axis for axis, other in enumerate(labels) if other == label]) > 1:
-            x = moveaxis(x, axes, range(len(axes)))[(np.arange(x.shape[axes[0]]),) * len(axes)]
+        axes = [axis for axis, other in enumerate(labels) if other == label]
+        if len(axes) > 1:
+            diagonal_index = (np.arange(x.shape[axes[0]]),) * len(axes)
+            x = moveaxis(x, axes, range(len(axes)))[diagonal_index]
             labels = label + labels.replace(label, "")
-    return Term(x, labels).keeping([label for label, size in zip(labels, x.shape, strict=True) if size == sizes[label]])
+    full_size_labels = [label for label, size in zip(labels, x.shape, strict=True) if size == sizes[label]]
+    return _Term(x, labels).sum_except(full_size_labels)
 
 
-def _contracted(a: Term, b: Term, wanted: set[str]) -> Term:
-    a, b = a.keeping(wanted | set(b.labels)), b.keeping(wanted | set(a.labels))
-    stack, inner = ([x for x in a.labels if x in b.labels and (x in wanted) == kept] for kept in (True, False))
-    rows, columns = [x for x in a.labels if x not in b.labels], [x for x in b.labels if x not in a.labels]
-    left, right = a.arranged(stack, rows, inner), b.arranged(stack, inner, columns)
-    product = left @ right if inner else left * right
-    return Term(product.reshape(a.sizes(stack + rows) + b.sizes(columns)), "".join(stack + rows + columns))
+def _contract(a: _Term, b: _Term, kept_labels: set[str]) -> _Term:
+    """Multiply two terms, and sum over every label that is not in `kept_labels`."""
+    a, b = a.sum_except(kept_labels | set(b.labels)), b.sum_except(kept_labels | set(a.labels))
+    shared = [label for label in a.labels if label in b.labels]
+    batch = [label for label in shared if label in kept_labels]
+    contracted = [label for label in shared if label not in kept_labels]
+    rows = [label for label in a.labels if label not in shared]
+    columns = [label for label in b.labels if label not in shared]
+    left = a.group_axes(batch, rows, contracted)
+    right = b.group_axes(batch, contracted, columns)
+    product = left @ right if contracted else left * right
+    return _Term(product.reshape(a.sizes(batch + rows) + b.sizes(columns)), "".join(batch + rows + columns))
 
 
 @rounded_once
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
-    """Sums of products in NumPy's notation. Three or more operands are combined in a cheap order.
+    """Compute a sum of products that is written in Einstein notation, as `numpy.einsum` does.
 
-    >>> wg.einsum("ij,jk->ki", wg.eye(2), wg.tensor([[1.0, 2.0], [3.0, 4.0]])).tolist()
-    [[1.0, 3.0], [2.0, 4.0]]
+    With three or more operands, opt_einsum chooses the order of the contractions. The result is never a view.
+
+    Args:
+        subscripts: A letter for each axis of each operand, with commas between operands, and optionally `->` and the
+            letters of the result. Letters that the result lacks are summed over. Without `->`, the result has the
+            letters that occur once, in alphabetical order. `...` stands for any number of axes, which broadcast.
+        *operands: The tensors, which are promoted to one dtype.
+
+    >>> a = wg.tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> wg.einsum("ij,jk->ik", a, a).tolist()
+    [[7.0, 10.0], [15.0, 22.0]]
+    >>> wg.einsum("ii", a)
+    Tensor(5., dtype=float32)
     """
     if not isinstance(subscripts, str):
         raise TypeError(
@@ -116,10 +157,13 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
         )
     tensors = promote_args("einsum", *operands)
     inputs, output, sizes = _parse(subscripts, tuple(x.shape for x in tensors))
-    terms = [_prepared(x, labels, sizes) for x, labels in zip(tensors, inputs, strict=True)]
-    for chosen in _order(tuple(term.labels for term in terms), output, tuple(term.x.shape for term in terms)):
-        total, *pending = [terms.pop(position) for position in sorted(chosen, reverse=True)]
+    terms = [_as_term(x, labels, sizes) for x, labels in zip(tensors, inputs, strict=True)]
+    path = _contraction_path(tuple(term.labels for term in terms), output, tuple(term.x.shape for term in terms))
+    for positions in path:
+        product, *pending = [terms.pop(position) for position in sorted(positions, reverse=True)]
         while pending:
-            total = _contracted(pending.pop(), total, set(output).union(*[term.labels for term in terms + pending]))
-        terms.append(total)
-    return terms[0].keeping(output).arranged(*output).clone()
+            factor = pending.pop()
+            labels_needed_later = set(output).union(*[term.labels for term in terms + pending])
+            product = _contract(factor, product, labels_needed_later)
+        terms.append(product)
+    return terms[0].sum_except(output).group_axes(*output).clone()

@@ -1,4 +1,10 @@
-"""Functions on each element. Their arguments broadcast and are promoted to one dtype."""
+"""Elementwise functions.
+
+The arguments broadcast against each other and are promoted to one dtype. A function such as `sin`, whose result is not
+an integer, converts integers to the default float dtype. NaN and inf are returned without a warning.
+"""
+
+from __future__ import annotations
 
 import numpy as np
 
@@ -11,361 +17,379 @@ from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 
 
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1` where `condition` holds, and `x2` elsewhere. What is not selected adds nothing to a gradient, even a NaN.
+    """Select elements from `x1` where `condition` is true, and from `x2` elsewhere. All three arguments broadcast.
+
+    An element that is not selected contributes exactly 0 to the gradient, even if its own derivative is NaN or inf. So
+    the "double where" trick of JAX and PyTorch is not needed. For NumPy's `where(condition)`, use `nonzero`.
 
     >>> wg.grad(lambda x: wg.where(x > 0, wg.sqrt(x), 0).sum())(wg.tensor([4.0, -1.0]))
     Tensor([0.25, 0.  ], dtype=float32)
     """
-    chosen = to_value(condition, "where", bool_)
-    if not chosen.shape and are_python_floats([x1, x2]):
+    mask = to_value(condition, "where", bool_)
+    if not mask.shape and are_python_floats([x1, x2]):
         return weakly(where, condition, x1, x2)
-    return wrap(pointwise.where(chosen, *promoted("where", (x1, x2))))
+    return wrap(pointwise.where(mask, *promoted("where", (x1, x2))))
 
 
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
-    """`x`, held between the bounds that are given. At a bound, the derivative goes to the bound."""
-    given = [bound for bound in (min, max) if bound is not None]
-    if (dtype := result_dtype("clip", [x, *given])).kind in "iu":  # a bound beyond the dtype's range holds nothing back
-        ends = np.iinfo(dtype)
-        given = [sorted((ends.min, bound, ends.max))[1] if type(bound) is int else bound for bound in given]
-    if are_python_floats([x, *given]):
+    """Limit the elements of `x` to the range from `min` to `max`. The result is NaN where any argument is NaN.
+
+    Where `x` equals a bound, the gradient goes to the bound, so the derivative with respect to `x` is 0 there.
+
+    Args:
+        x: The real numbers to limit.
+        min: The lower bound, which broadcasts with `x`, or None for no lower bound.
+        max: The upper bound, or None for no upper bound. Where `max` is less than `min`, the result is `max`.
+
+    >>> wg.clip(wg.tensor([-1.0, 0.5, 2.0]), 0, 1)
+    Tensor([0. , 0.5, 1. ], dtype=float32)
+    """
+    bounds = [bound for bound in (min, max) if bound is not None]
+    dtype = result_dtype("clip", [x, *bounds])
+    if dtype.kind in "iu":
+        # A Python int outside the dtype's range would not convert, so clamp it: take the middle of the three numbers.
+        limits = np.iinfo(dtype)
+        bounds = [sorted((limits.min, bound, limits.max))[1] if type(bound) is int else bound for bound in bounds]
+    if are_python_floats([x, *bounds]):
         return weakly(clip, x, min, max)
     if dtype.kind == "c":
         raise TypeError("clip: complex numbers have no order; clip the real and imaginary parts")
-    value, *bounds = promoted("clip", [x, *given])
-    broadcast_shapes("clip", value.shape, *[bound.shape for bound in bounds])
-    for beyond, bound in zip([ew.less_equal] * (min is not None) + [ew.greater_equal], bounds, strict=False):
-        value = pointwise.where(beyond(value, bound) | ew.isnan(bound), bound, value)
+    value, *bound_values = promoted("clip", [x, *bounds])
+    broadcast_shapes("clip", value.shape, *[bound.shape for bound in bound_values])
+    comparisons = [ew.greater_equal] if min is None else [ew.less_equal, ew.greater_equal]
+    for reaches, bound in zip(comparisons, bound_values, strict=False):
+        value = pointwise.where(reaches(value, bound) | ew.isnan(bound), bound, value)
     return wrap(value if bounds else ew.positive(value))
 
 
 def abs(x: ArrayLike, /) -> Tensor:
-    """The absolute value. Its slope at 0 is 0."""
+    """Return the absolute value of each element. The derivative at 0 is 0."""
     return unary(ew.abs_, x)
 
 
 def negative(x: ArrayLike, /) -> Tensor:
-    """`-x`."""
+    """Return `-x`."""
     return unary(ew.negative, x)
 
 
 def positive(x: ArrayLike, /) -> Tensor:
-    """`+x`."""
+    """Return `+x`, which is a copy of `x`."""
     return unary(ew.positive, x)
 
 
 def sign(x: ArrayLike, /) -> Tensor:
-    """-1, 0 or 1, by the sign of `x`; NaN for NaN."""
+    """Return -1, 0 or 1 according to the sign of each element, and NaN for NaN. A complex `x` gives `x / abs(x)`."""
     return unary(ew.sign, x)
 
 
 def square(x: ArrayLike, /) -> Tensor:
-    """`x * x`."""
+    """Return `x * x`."""
     return unary(ew.square, x)
 
 
 def sqrt(x: ArrayLike, /) -> Tensor:
-    """The square root."""
+    """Return the square root of each element. A negative real number gives NaN, and the derivative at 0 is inf."""
     return unary(ew.sqrt, x)
 
 
 def reciprocal(x: ArrayLike, /) -> Tensor:
-    """`1 / x`."""
+    """Return `1 / x`. Unlike in NumPy, integers give floats."""
     return unary(ew.reciprocal, x)
 
 
 def floor(x: ArrayLike, /) -> Tensor:
-    """The greatest whole number that is not above `x`."""
+    """Round each element down to a whole number. The dtype stays the same."""
     return unary(ew.floor, x)
 
 
 def ceil(x: ArrayLike, /) -> Tensor:
-    """The least whole number that is not below `x`."""
+    """Round each element up to a whole number. The dtype stays the same."""
     return unary(ew.ceil, x)
 
 
 def trunc(x: ArrayLike, /) -> Tensor:
-    """`x` rounded toward zero."""
+    """Round each element toward zero. The dtype stays the same."""
     return unary(ew.trunc, x)
 
 
 def round(x: ArrayLike, /) -> Tensor:
-    """The nearest whole number, with ties to the even one."""
+    """Round each element to the nearest whole number, with ties going to the even one. The dtype stays the same."""
     return unary(ew.round, x)
 
 
 def exp(x: ArrayLike, /) -> Tensor:
-    """e to the power `x`."""
+    """Return e raised to the power of each element."""
     return unary(ew.exp, x)
 
 
 def expm1(x: ArrayLike, /) -> Tensor:
-    """`exp(x) - 1`, accurate near 0."""
+    """Return `exp(x) - 1`, computed so that it is accurate near 0."""
     return unary(ew.expm1, x)
 
 
 def log(x: ArrayLike, /) -> Tensor:
-    """The natural logarithm."""
+    """Return the natural logarithm of each element. 0 gives -inf, and a negative real number gives NaN."""
     return unary(ew.log, x)
 
 
 def log1p(x: ArrayLike, /) -> Tensor:
-    """`log(1 + x)`, accurate near 0."""
+    """Return `log(1 + x)`, computed so that it is accurate near 0."""
     return unary(ew.log1p, x)
 
 
 def log2(x: ArrayLike, /) -> Tensor:
-    """The logarithm to base 2."""
+    """Return the base-2 logarithm of each element."""
     return unary(ew.log2, x)
 
 
 def log10(x: ArrayLike, /) -> Tensor:
-    """The logarithm to base 10."""
+    """Return the base-10 logarithm of each element."""
     return unary(ew.log10, x)
 
 
 def sin(x: ArrayLike, /) -> Tensor:
-    """The sine of an angle in radians."""
+    """Return the sine of each element, which is an angle in radians."""
     return unary(ew.sin, x)
 
 
 def cos(x: ArrayLike, /) -> Tensor:
-    """The cosine of an angle in radians."""
+    """Return the cosine of each element, which is an angle in radians."""
     return unary(ew.cos, x)
 
 
 def tan(x: ArrayLike, /) -> Tensor:
-    """The tangent of an angle in radians."""
+    """Return the tangent of each element, which is an angle in radians."""
     return unary(ew.tan, x)
 
 
 def asin(x: ArrayLike, /) -> Tensor:
-    """The inverse sine."""
+    """Return the inverse sine of each element, in radians."""
     return unary(ew.asin, x)
 
 
 def acos(x: ArrayLike, /) -> Tensor:
-    """The inverse cosine."""
+    """Return the inverse cosine of each element, in radians."""
     return unary(ew.acos, x)
 
 
 def atan(x: ArrayLike, /) -> Tensor:
-    """The inverse tangent."""
+    """Return the inverse tangent of each element, in radians."""
     return unary(ew.atan, x)
 
 
 def sinh(x: ArrayLike, /) -> Tensor:
-    """The hyperbolic sine."""
+    """Return the hyperbolic sine of each element."""
     return unary(ew.sinh, x)
 
 
 def cosh(x: ArrayLike, /) -> Tensor:
-    """The hyperbolic cosine."""
+    """Return the hyperbolic cosine of each element."""
     return unary(ew.cosh, x)
 
 
 def tanh(x: ArrayLike, /) -> Tensor:
-    """The hyperbolic tangent."""
+    """Return the hyperbolic tangent of each element."""
     return unary(ew.tanh, x)
 
 
 def isnan(x: ArrayLike, /) -> Tensor:
-    """Whether `x` is NaN."""
+    """Return whether each element is NaN."""
     return unary(ew.isnan, x)
 
 
 def isinf(x: ArrayLike, /) -> Tensor:
-    """Whether `x` is infinite."""
+    """Return whether each element is inf or -inf."""
     return unary(ew.isinf, x)
 
 
 def isfinite(x: ArrayLike, /) -> Tensor:
-    """Whether `x` is neither infinite nor NaN."""
+    """Return whether each element is neither infinite nor NaN."""
     return unary(ew.isfinite, x)
 
 
 def logical_not(x: ArrayLike, /) -> Tensor:
-    """Whether `x` is false or zero."""
+    """Return whether each element is false or zero."""
     return unary(ew.logical_not, x)
 
 
 def bitwise_invert(x: ArrayLike, /) -> Tensor:
-    """`~x`."""
+    """Return `~x`, for integers and bools."""
     return unary(ew.bitwise_invert, x)
 
 
 def add(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 + x2`."""
+    """Return `x1 + x2`."""
     return binary(ew.add, x1, x2)
 
 
 def subtract(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 - x2`."""
+    """Return `x1 - x2`."""
     return binary(ew.subtract, x1, x2)
 
 
 def multiply(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 * x2`."""
+    """Return `x1 * x2`."""
     return binary(ew.multiply, x1, x2)
 
 
 def divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 / x2`, a float for integers too."""
+    """Return `x1 / x2`. Integers give the default float dtype."""
     return binary(ew.divide, x1, x2)
 
 
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 // x2`. An integer divided by 0 gives 0."""
+    """Return `x1 // x2`, the quotient rounded down. An integer divided by 0 gives 0."""
     return binary(ew.floor_divide, x1, x2)
 
 
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 % x2`, with the sign of `x2`."""
+    """Return `x1 % x2`. As in Python, the result has the sign of `x2`."""
     return binary(ew.remainder, x1, x2)
 
 
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 ** x2`."""
+    """Return `x1 ** x2`. Raising an integer to a negative integer power is a `ValueError`."""
     return binary(ew.pow, x1, x2)
 
 
 def maximum(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """The greater of the two, or NaN if either is. At a tie they share the derivative equally."""
+    """Return the elementwise maximum, or NaN where either argument is NaN. At a tie, each gets half the gradient."""
     return binary(ew.maximum, x1, x2)
 
 
 def minimum(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """The lesser of the two, or NaN if either is. At a tie they share the derivative equally."""
+    """Return the elementwise minimum, or NaN where either argument is NaN. At a tie, each gets half the gradient."""
     return binary(ew.minimum, x1, x2)
 
 
 def equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 == x2`."""
+    """Return `x1 == x2` for each element. Unlike `torch.equal`, this does not reduce to one bool."""
     return binary(ew.equal, x1, x2)
 
 
 def not_equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 != x2`."""
+    """Return `x1 != x2` for each element."""
     return binary(ew.not_equal, x1, x2)
 
 
 def less(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 < x2`."""
+    """Return `x1 < x2` for each element."""
     return binary(ew.less, x1, x2)
 
 
 def less_equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 <= x2`."""
+    """Return `x1 <= x2` for each element."""
     return binary(ew.less_equal, x1, x2)
 
 
 def greater(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 > x2`."""
+    """Return `x1 > x2` for each element."""
     return binary(ew.greater, x1, x2)
 
 
 def greater_equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 >= x2`."""
+    """Return `x1 >= x2` for each element."""
     return binary(ew.greater_equal, x1, x2)
 
 
 def logical_and(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """Whether both are true."""
+    """Return, for each element, whether both arguments are true or nonzero."""
     return binary(ew.logical_and, x1, x2)
 
 
 def logical_or(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """Whether either is true."""
+    """Return, for each element, whether at least one argument is true or nonzero."""
     return binary(ew.logical_or, x1, x2)
 
 
 def logical_xor(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """Whether exactly one is true."""
+    """Return, for each element, whether exactly one argument is true or nonzero."""
     return binary(ew.logical_xor, x1, x2)
 
 
 def bitwise_and(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 & x2`."""
+    """Return `x1 & x2`, for integers and bools."""
     return binary(ew.bitwise_and, x1, x2)
 
 
 def bitwise_or(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 | x2`."""
+    """Return `x1 | x2`, for integers and bools."""
     return binary(ew.bitwise_or, x1, x2)
 
 
 def bitwise_xor(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 ^ x2`."""
+    """Return `x1 ^ x2`, for integers and bools."""
     return binary(ew.bitwise_xor, x1, x2)
 
 
 def bitwise_left_shift(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 << x2`."""
+    """Return `x1 << x2`, for integers."""
     return binary(ew.bitwise_left_shift, x1, x2)
 
 
 def bitwise_right_shift(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 >> x2`."""
+    """Return `x1 >> x2`, for integers. A signed integer keeps its sign."""
     return binary(ew.bitwise_right_shift, x1, x2)
 
 
 def asinh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic sine."""
+    """Return the inverse hyperbolic sine of each element."""
     return unary(ew.asinh, x)
 
 
 def acosh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic cosine."""
+    """Return the inverse hyperbolic cosine of each element."""
     return unary(ew.acosh, x)
 
 
 def atanh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic tangent."""
+    """Return the inverse hyperbolic tangent of each element."""
     return unary(ew.atanh, x)
 
 
 def signbit(x: ArrayLike, /) -> Tensor:
-    """Whether the sign bit is set, as it is for -0.0."""
+    """Return whether the sign bit of each element is set, as it is for negative numbers and for -0.0."""
     return unary(ew.signbit, x)
 
 
 def atan2(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """The angle of the point with y-coordinate `x1` and x-coordinate `x2`."""
+    """Return the angle in radians, from -pi to pi, of the point with y-coordinate `x1` and x-coordinate `x2`."""
     return binary(ew.atan2, x1, x2)
 
 
 def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`sqrt(x1**2 + x2**2)`, without overflow. Its slope at the origin is 0."""
+    """Return `sqrt(x1**2 + x2**2)`, without overflow in the squares. The gradient at the origin is 0."""
     return binary(ew.hypot, x1, x2)
 
 
 def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """The size of `x1` with the sign of `x2`."""
+    """Return the magnitude of `x1` with the sign of `x2`."""
     return binary(ew.copysign, x1, x2)
 
 
 def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`log(exp(x1) + exp(x2))`, without overflow."""
+    """Return `log(exp(x1) + exp(x2))`, without overflow in the exponentials."""
     return binary(ew.logaddexp, x1, x2)
 
 
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """The float that follows `x1` in the direction of `x2`."""
-    if is_half(dtype := result_dtype("nextafter", (x1, x2))):
-        raise TypeError(f"nextafter: arithmetic on {dtype} is done in float32, so it has no step of its own")
+    """Return the next representable float after `x1` in the direction of `x2`. Half precision is not supported."""
+    dtype = result_dtype("nextafter", (x1, x2))
+    if is_half(dtype):
+        raise TypeError(f"nextafter: {dtype} is not supported, because it is computed in float32; convert with astype")
     return binary(ew.nextafter, x1, x2)
 
 
 def real(x: ArrayLike, /) -> Tensor:
-    """A view of the real part."""
+    """Return a view of the real part of `x`."""
     return as_tensor(x, "real").real
 
 
 def imag(x: ArrayLike, /) -> Tensor:
-    """A view of the imaginary part."""
+    """Return the imaginary part of `x`, which is a view if `x` is complex."""
     return as_tensor(x, "imag").imag
 
 
 def conj(x: ArrayLike, /) -> Tensor:
-    """The complex conjugate."""
+    """Return the complex conjugate of each element."""
     return as_tensor(x, "conj").conj()

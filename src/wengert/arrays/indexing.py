@@ -1,4 +1,10 @@
-"""Functions that read or write at positions which are themselves tensors. A position out of range is an IndexError."""
+"""Functions that gather, scatter or slice at indices that may themselves be tensors.
+
+The indices may be traced, so new index values do not make `jit` compile again. An index that is out of range raises
+`IndexError`, also under `jit`, whereas JAX clamps or drops it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 
@@ -20,82 +26,149 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
 def integers(x: object, caller: str, argument: str) -> Value:
+    """Return `x` as a value with an integer dtype, or raise `TypeError`. An empty `x` may have any dtype."""
     value = to_value(x, caller)
     if value.dtype.kind not in "iu" and value.size:
         raise TypeError(f"{caller}: {argument} must be integers, not {value.dtype}; convert with astype")
     return value if value.size else cast(value, int64)
 
 
-def _within(indices: Value, shape: tuple[int, ...], axis: int, caller: str, lowest: int | None = None) -> Value:
+def _check_in_range(indices: Value, shape: tuple[int, ...], axis: int, caller: str, lowest: int | None = None) -> Value:
+    """Return `indices` as int64, or raise `IndexError` if one is out of range. `lowest=0` rejects negative indices."""
     message = f"{caller}: index {{}} is out of range for axis {axis} of shape {shape}"
     return checked(indices, -shape[axis] if lowest is None else lowest, shape[axis] - 1, IndexError, message)
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor:
-    """The slices of `x` at `indices` along an axis, by default the elements of the flattened tensor."""
+    """Gather the slices of `x` at `indices` along an axis. `take(x, i, axis=1)` is `x[:, i]`, but never a view.
+
+    Args:
+        x: The tensor to read from.
+        indices: Integers of any shape. A negative index counts from the end. One that is out of range raises
+            `IndexError`, also under `jit`.
+        axis: The axis to index. By default `x` is flattened first.
+
+    Returns:
+        A tensor of shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`.
+
+    >>> wg.take(wg.tensor([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).tolist()
+    [[3, 1], [6, 4]]
+    """
     x = as_tensor(x, "take")
-    x, at = (x.reshape(-1), 0) if axis is None else (x, as_axis(axis, x.ndim, "take"))
-    index = [*[slice(None)] * at, integers(indices, "take", "indices")]
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    else:
+        axis = as_axis(axis, x.ndim, "take")
+    index = [*[slice(None)] * axis, integers(indices, "take", "indices")]
     return wrap(Selection(x.shape, index).get(to_value(x, "take")))
 
 
-def _along(x: Value, indices: Value, axis: int, caller: str) -> list[Value]:
-    """An index for each axis: `indices` for `axis`, and for the others all their positions."""
+def _index_along_axis(x: Value, indices: Value, axis: int, caller: str) -> list[Value]:
+    """Return an advanced index into `x` that has `indices` for `axis`, and an `arange` for every other axis."""
     if indices.ndim != x.ndim:
         raise ValueError(f"{caller}: indices of shape {indices.shape} must have as many axes as the tensor, {x.shape}")
     broadcast_shapes(caller, *[(*shape[:axis], 1, *shape[axis + 1 :]) for shape in (x.shape, indices.shape)])
     grids: list[Value] = list(np.ix_(*[np.arange(size, dtype=int64) for size in x.shape]))
-    grids[axis] = _within(indices, x.shape, axis, caller)
+    grids[axis] = _check_in_range(indices, x.shape, axis, caller)
     return grids
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Tensor:
-    """For each line of `x` along `axis`, its elements at the matching line of `indices`. The other axes broadcast."""
-    value, caller = to_value(x, "take_along_axis"), "take_along_axis"
-    return wrap(
-        gather(value, _along(value, integers(indices, caller, "indices"), as_axis(axis, value.ndim, caller), caller))
-    )
+    """Gather elements of `x` along an axis, with separate indices for each position on the other axes.
+
+    For a matrix and `axis=1`, `result[i, j]` is `x[i, indices[i, j]]`. This is `gather` in PyTorch, except that the
+    other axes broadcast. The gradients of an element that is taken several times add up.
+
+    Args:
+        x: The tensor to read from.
+        indices: Integers with as many axes as `x`, such as the result of `argsort`. A negative index counts from the
+            end. One that is out of range raises `IndexError`, also under `jit`.
+        axis: The axis to index.
+
+    Returns:
+        A new tensor with the size of `indices` along `axis`, and the broadcast size along every other axis.
+
+    >>> scores = wg.tensor([[10, 20, 30], [40, 50, 60]])
+    >>> wg.take_along_axis(scores, [[2], [0]], axis=1).tolist()
+    [[30], [40]]
+    """
+    caller = "take_along_axis"
+    value = to_value(x, caller)
+    index_values = integers(indices, caller, "indices")
+    axis = as_axis(axis, value.ndim, caller)
+    return wrap(gather(value, _index_along_axis(value, index_values, axis, caller)))
 
 
 def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: int = 0) -> Tensor:
-    """A copy of `x` with `updates` added at `indices` along `axis`. Repeated positions add up.
+    """Return a copy of `x` with `updates` added at `indices` along an axis. Updates at a repeated index add up.
 
-    It undoes `take` if `indices` has at most one axis, and otherwise `take_along_axis`.
+    Args:
+        x: The tensor to add to. It is not modified.
+        indices: A scalar or a vector selects whole slices, as in `take` and PyTorch's `index_add`. With more axes,
+            `indices` selects single elements, as in `take_along_axis` and PyTorch's `scatter_add`.
+        updates: The numbers to add. They broadcast to the shape of the selected elements.
+        axis: The axis to index.
 
     >>> wg.scatter_add(wg.zeros(3), [2, 0, 2], [1.0, 2.0, 3.0])
     Tensor([2., 0., 4.], dtype=float32)
     """
-    (value, parts), places = promoted("scatter_add", (x, updates)), integers(indices, "scatter_add", "indices")
-    at = as_axis(axis, value.ndim, "scatter_add")
-    if places.ndim > 1:
-        index = _along(value, places, at, "scatter_add")
-        shape = broadcast_shapes("scatter_add", *[i.shape for i in index])
+    caller = "scatter_add"
+    value, update_values = promoted(caller, (x, updates))
+    index_values = integers(indices, caller, "indices")
+    axis = as_axis(axis, value.ndim, caller)
+    if index_values.ndim > 1:
+        index = _index_along_axis(value, index_values, axis, caller)
+        shape = broadcast_shapes(caller, *[i.shape for i in index])
     else:
-        leading = np.ix_(*[np.arange(size, dtype=int64) for size in (*value.shape[:at], *[1] * places.ndim)])[:at]
-        index = [*leading, _within(places, value.shape, at, "scatter_add")]
-        shape = (*value.shape[:at], *places.shape, *value.shape[at + 1 :])
-    if not broadcasts_to(parts.shape, shape):
-        raise ValueError(f"scatter_add: updates of shape {parts.shape} do not broadcast to those picked, {shape}")
-    return wrap(gathering.scatter_add(value, broadcast(parts, shape), index))
+        # The axes before `axis` are indexed by aranges, shaped so that they broadcast against the indices.
+        grid_shape = (*value.shape[:axis], *[1] * index_values.ndim)
+        leading_index = np.ix_(*[np.arange(size, dtype=int64) for size in grid_shape])[:axis]
+        index = [*leading_index, _check_in_range(index_values, value.shape, axis, caller)]
+        shape = (*value.shape[:axis], *index_values.shape, *value.shape[axis + 1 :])
+    if not broadcasts_to(update_values.shape, shape):
+        raise ValueError(
+            f"scatter_add: updates of shape {update_values.shape} do not broadcast to shape {shape}, "
+            "which is the shape that the indices select"
+        )
+    return wrap(gathering.scatter_add(value, broadcast(update_values, shape), index))
 
 
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | None = None) -> Tensor:
-    """Row `i` is the sum of the rows of `data` whose id is `i`. Under `vmap`, `num_segments` must be given."""
-    value, ids = to_value(data, "segment_sum"), integers(segment_ids, "segment_sum", "segment_ids")
+    """Sum the rows of `data` by segment: row `i` of the result is the sum of the rows whose id is `i`.
+
+    Args:
+        data: The numbers to sum. Bools and integers are summed in 64 bits.
+        segment_ids: Integers whose shape matches the leading axes of `data`. They need not be sorted. An id that is
+            negative or too large raises `IndexError`, whereas JAX drops its row.
+        num_segments: The number of rows of the result, by default the largest id plus 1. With the default, `jit`
+            guards on the largest id, and `vmap` cannot batch the ids.
+
+    Returns:
+        A tensor of shape `(num_segments, *data.shape[segment_ids.ndim:])`. A segment without rows sums to 0.
+
+    >>> wg.segment_sum(wg.tensor([1.0, 2.0, 3.0]), [0, 2, 0])
+    Tensor([4., 0., 2.], dtype=float32)
+    """
+    caller = "segment_sum"
+    value = to_value(data, caller)
+    ids = integers(segment_ids, caller, "segment_ids")
     if ids.shape != value.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} must match the first axes of {value.shape}")
     if num_segments is None:
-        num_segments = int(known(wrap(ids).max(), "segment_sum", "pass num_segments")) + 1 if ids.size else 0
-    shape = (*as_shape(as_int(num_segments, "segment_sum", "num_segments"), "segment_sum"), *value.shape[ids.ndim :])
+        num_segments = int(known(wrap(ids).max(), caller, "pass num_segments")) + 1 if ids.size else 0
+    (row_count,) = as_shape(as_int(num_segments, caller, "num_segments"), caller)
+    shape = (row_count, *value.shape[ids.ndim :])
     value = widened(value, None)
-    places = _within(ids, shape, 0, "segment_sum", lowest=0)
-    return wrap(gathering.scatter_add(filled(shape, 0, value.dtype), value, [places]))
+    ids = _check_in_range(ids, shape, 0, caller, lowest=0)
+    return wrap(gathering.scatter_add(filled(shape, 0, value.dtype), value, [ids]))
 
 
-def _window(shape: tuple[int, ...], starts: Sequence[ArrayLike], sizes: tuple[int, ...], caller: str) -> Selection:
-    if not (isinstance(starts, list | tuple) or getattr(starts, "ndim", 0) == 1) or not len(starts) == len(
-        sizes
-    ) == len(shape):
+def _window_selection(
+    shape: tuple[int, ...], starts: Sequence[ArrayLike], sizes: tuple[int, ...], caller: str
+) -> Selection:
+    """Check the window of `sizes` that begins at `starts`, and return the selection that reads or writes it."""
+    is_sequence = isinstance(starts, list | tuple) or getattr(starts, "ndim", 0) == 1
+    if not is_sequence or not len(starts) == len(sizes) == len(shape):
         raise ValueError(
             f"{caller}: a tensor of shape {shape} needs a start and a size for each axis; the sizes are {sizes}"
         )
@@ -104,28 +177,54 @@ def _window(shape: tuple[int, ...], starts: Sequence[ArrayLike], sizes: tuple[in
         first = integers(start, caller, "start_indices")
         if first.shape or size > length:
             raise ValueError(
-                f"{caller}: along axis {axis} of shape {shape}, give one start and a size that fits, not {size}"
+                f"{caller}: along axis {axis} of shape {shape}, the start must be one integer and the size at most "
+                f"{length}, but the start has shape {first.shape} and the size is {size}"
             )
         message = f"{caller}: {size} elements from {{}} on are out of range for axis {axis} of shape {shape}"
         first = checked(first, -length, length, IndexError, message)
-        first = checked(where(first < 0, ew.add(first, length), first), 0, length - size, IndexError, message)
+        first = where(first < 0, ew.add(first, length), first)
+        first = checked(first, 0, length - size, IndexError, message)
         index.append(first if isinstance(first, Tracer) else slice(int(first), int(first) + size))
-    # Between traced axes a slice would make NumPy's rules move them to the front, so those are spelled out too.
-    traced = [axis for axis, item in enumerate(index) if isinstance(item, Tracer)]
-    for axis in range(traced[0], traced[-1] + 1) if traced else ():
-        item, steps = index[axis], np.arange(sizes[axis], dtype=int64).reshape(-1, *[1] * (traced[-1] - axis))
-        index[axis] = steps + (item.start if isinstance(item, slice) else item)
+
+    # A traced start cannot be in a slice, so its axis gets an array of indices. So does every axis between two such
+    # axes, because NumPy's indexing rules move arrays of indices to the front when a slice separates them.
+    traced_axes = [axis for axis, item in enumerate(index) if isinstance(item, Tracer)]
+    if traced_axes:
+        for axis in range(traced_axes[0], traced_axes[-1] + 1):
+            offsets = np.arange(sizes[axis], dtype=int64).reshape(-1, *[1] * (traced_axes[-1] - axis))
+            item = index[axis]
+            index[axis] = offsets + (item.start if isinstance(item, slice) else item)
     return Selection(shape, index)
 
 
 def dynamic_slice(x: ArrayLike, /, start_indices: Sequence[ArrayLike], slice_sizes: Ints) -> Tensor:
-    """A snapshot of the window of `slice_sizes` that begins at `start_indices`, which may be traced."""
+    """Return a copy of a window of `x` whose position may be traced, as in the body of a `scan` or under `vmap`.
+
+    Args:
+        x: The tensor to read from.
+        start_indices: The index at which the window starts on each axis. A negative index counts from the end. A
+            window that does not fit raises `IndexError`, whereas JAX moves it until it fits.
+        slice_sizes: The size of the window on each axis, which is the shape of the result.
+
+    >>> wg.dynamic_slice(wg.arange(5), [wg.tensor(1)], [3])
+    Tensor([1, 2, 3], dtype=int64)
+    """
     value = to_value(x, "dynamic_slice")
-    window = _window(value.shape, start_indices, as_shape(slice_sizes, "dynamic_slice"), "dynamic_slice")
+    window = _window_selection(value.shape, start_indices, as_shape(slice_sizes, "dynamic_slice"), "dynamic_slice")
     return wrap(ew.positive(window.get(value)))
 
 
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, /, start_indices: Sequence[ArrayLike]) -> Tensor:
-    """A copy of `x` with `update` in the window that begins at `start_indices`, which may be traced."""
-    value, part = promoted("dynamic_update_slice", (x, update))
-    return wrap(ew.positive(_window(value.shape, start_indices, part.shape, "dynamic_update_slice").put(value, part)))
+    """Return a copy of `x` in which a window is replaced by `update`. The position of the window may be traced.
+
+    Args:
+        x: The tensor to copy. It is not modified.
+        update: The new contents of the window, with as many axes as `x`.
+        start_indices: The index at which the window starts on each axis, as in `dynamic_slice`.
+
+    >>> wg.dynamic_update_slice(wg.arange(5), [8, 9], [wg.tensor(1)])
+    Tensor([0, 8, 9, 3, 4], dtype=int64)
+    """
+    value, update_value = promoted("dynamic_update_slice", (x, update))
+    window = _window_selection(value.shape, start_indices, update_value.shape, "dynamic_update_slice")
+    return wrap(ew.positive(window.put(value, update_value)))

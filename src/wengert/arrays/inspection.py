@@ -1,4 +1,6 @@
-"""Questions about dtypes, shapes and the library itself."""
+"""Functions that answer questions about dtypes, shapes and the library's own capabilities."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +15,9 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype
 from wengert.tensors.tensor import Tensor
 
-Kind = DType | str | Sequence[DType | str]
-_KINDS = {
+DTypeKind = DType | str | Sequence[DType | str]
+# The Array API's names for the kinds of dtype, with the NumPy kind codes that each name covers.
+_KIND_CODES = {
     "bool": "b",
     "signed integer": "i",
     "unsigned integer": "u",
@@ -27,6 +30,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class FloatInfo:
+    """The limits of a floating-point dtype, as `finfo` returns them. `eps` is the gap from 1 to the next float."""
+
     bits: int
     eps: float
     max: float
@@ -37,6 +42,8 @@ class FloatInfo:
 
 @dataclass(frozen=True)
 class IntegerInfo:
+    """The limits of an integer dtype, as `iinfo` returns them."""
+
     bits: int
     max: int
     min: int
@@ -48,7 +55,13 @@ def _dtype_of(x: DTypeLike | Tensor | np.ndarray, caller: str) -> DType:
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
-    """The limits of a float dtype, or of the parts of a complex one."""
+    """Return the limits of a floating-point dtype, or of a tensor's dtype. A complex dtype gives those of its parts.
+
+    The result has the attributes `bits`, `eps`, `max`, `min`, `smallest_normal` and `dtype`.
+
+    >>> wg.finfo(wg.float16).max
+    65504.0
+    """
     dtype = dtypes.real_of(_dtype_of(type, "finfo"))
     if not dtypes.is_inexact(dtype):
         raise ValueError(f"finfo: {dtype} is not a float; use iinfo")
@@ -57,7 +70,11 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
 
 
 def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """Return the limits of an integer dtype, or of a tensor's dtype: `bits`, `max`, `min` and `dtype`.
+
+    >>> wg.iinfo(wg.int8).min
+    -128
+    """
     dtype = _dtype_of(type, "iinfo")
     if dtype.kind not in "iu":
         raise ValueError(f"iinfo: {dtype} is not an integer; use finfo")
@@ -65,66 +82,94 @@ def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
     return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
-def isdtype(dtype: DTypeLike, kind: Kind) -> bool:
-    """Whether `dtype` is the given one, or of a kind such as "integral" or "real floating", or any of several."""
-    found = as_dtype(dtype, "isdtype")
+def isdtype(dtype: DTypeLike, kind: DTypeKind) -> bool:
+    """Return whether `dtype` is of the given kind.
+
+    Args:
+        dtype: The dtype to test.
+        kind: A dtype, the name of a kind, or a tuple of these, of which any may match. The names are "bool",
+            "signed integer", "unsigned integer", "integral", "real floating", "complex floating" and "numeric".
+
+    >>> wg.isdtype(wg.uint8, ("bool", "integral"))
+    True
+    """
+    dtype = as_dtype(dtype, "isdtype")
     if isinstance(kind, tuple | list):
-        return any(isdtype(found, one) for one in kind)
-    if isinstance(kind, str) and kind not in _KINDS:
-        raise ValueError(f"isdtype: kind must be a dtype or one of {list(_KINDS)}, not {kind!r}")
-    return dtypes.kind(found) in _KINDS[kind] if isinstance(kind, str) else bool(found == kind)
+        return any(isdtype(dtype, option) for option in kind)
+    if isinstance(kind, str) and kind not in _KIND_CODES:
+        raise ValueError(f"isdtype: kind must be a dtype or one of {list(_KIND_CODES)}, not {kind!r}")
+    return dtypes.kind(dtype) in _KIND_CODES[kind] if isinstance(kind, str) else bool(dtype == kind)
 
 
 def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> DType:
-    """The dtype in which these arrays, numbers and dtypes would be combined."""
+    """Return the dtype to which these arrays, numbers and dtypes are promoted when they are combined.
+
+    A Python number adapts to the arrays. Unlike in NumPy, an integer array never widens a float.
+
+    >>> wg.result_type(wg.int64, wg.float32)
+    dtype('float32')
+    """
     if not arrays_and_dtypes:
         raise ValueError("result_type: pass at least one array, number or dtype")
-    given = [
+    operands = [
         np.empty(0, as_dtype(x, "result_type")) if isinstance(x, np.dtype | type | str) else x
         for x in arrays_and_dtypes
     ]
-    return result_dtype("result_type", given)
+    return result_dtype("result_type", operands)
 
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> bool:
-    """Whether NumPy counts the cast as safe."""
+    """Return whether `from_`, a dtype or a tensor, can be cast to the dtype `to` under NumPy's "safe" casting rule.
+
+    >>> wg.can_cast(wg.int16, wg.float32), wg.can_cast(wg.float64, wg.float32)
+    (True, False)
+    """
     return np.can_cast(_dtype_of(from_, "can_cast"), as_dtype(to, "can_cast"))
 
 
 def broadcast_shapes(*shapes: Ints) -> Shape:
-    """The shape to which arrays of these shapes broadcast."""
+    """Return the shape to which arrays of the given shapes broadcast, or raise `ValueError` if they do not.
+
+    >>> wg.broadcast_shapes((2, 1), (3,))
+    (2, 3)
+    """
     return shape_rules.broadcast_shapes(
         "broadcast_shapes", *[shape_rules.as_shape(shape, "broadcast_shapes") for shape in shapes]
     )
 
 
-class Info:
-    """What the Array API standard lets a program ask of a library."""
+class NamespaceInfo:
+    """The inspection interface of the Array API standard, as `__array_namespace_info__` returns it."""
 
     def capabilities(self) -> dict[str, bool | int]:
+        """Return which optional features of the standard are supported."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_AXES}
 
     def default_device(self) -> Device:
+        """Return the device on which new tensors are created."""
         return thread_state.frame.mode.device or CPU
 
     def devices(self) -> tuple[Device, ...]:
+        """Return the available devices."""
         return tuple(devices())
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
+        """Return the default dtype of each kind. The defaults are the same on every device."""
         as_device(device or CPU, "default_dtypes")
-        real, whole = default_float(), dtypes.int64
+        real, integer = default_float(), dtypes.int64
         return {
             "real floating": real,
             "complex floating": dtypes.complex_of(real),
-            "integral": whole,
-            "indexing": whole,
+            "integral": integer,
+            "indexing": integer,
         }
 
-    def dtypes(self, *, device: DeviceLike = None, kind: Kind | None = None) -> dict[str, DType]:
-        """Those that the standard names, which the halves are not."""
+    def dtypes(self, *, device: DeviceLike = None, kind: DTypeKind | None = None) -> dict[str, DType]:
+        """Return the standard's dtypes of the given `kind`, by name. Half precision is not in the standard."""
         as_device(device or CPU, "dtypes")
         return {x.name: x for x in dtypes.ALL if not dtypes.is_half(x) and (kind is None or isdtype(x, kind))}
 
 
-def __array_namespace_info__() -> Info:  # noqa: N807
-    return Info()
+def __array_namespace_info__() -> NamespaceInfo:  # noqa: N807
+    """Return an object that describes the library's capabilities, devices and dtypes."""
+    return NamespaceInfo()

@@ -1,11 +1,13 @@
-"""Functions that treat an axis as a sequence: running totals, differences, interpolation and convolution."""
+"""Functions that treat an axis as a sequence: cumulative sums and products, differences, interpolation, convolution."""
 
-from wengert.arrays.arranging import pad, run_of
+from __future__ import annotations
+
+from wengert.arrays.arranging import pad
 from wengert.arrays.elementwise import clip, isnan, where
-from wengert.arrays.interpolation import between
+from wengert.arrays.interpolation import lerp
 from wengert.arrays.precision import rounded_once
-from wengert.arrays.shaping import broadcast_to, concat, flip
-from wengert.arrays.sorting import comparable, searchsorted
+from wengert.arrays.shaping import broadcast_to, concat, flip, slice_along
+from wengert.arrays.sorting import promote_for_comparison, searchsorted
 from wengert.core.dtypes import DTypeLike, as_dtype
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
@@ -20,47 +22,81 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
 
 
-def _running(
+def _accumulate(
     caller: str, op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike | None, include_initial: bool
 ) -> Tensor:
+    """Apply `cumsum` or `cumprod`, which work on the last axis, along `axis`."""
     value = widened(to_value(x, caller), None if dtype is None else as_dtype(dtype, caller))
     if axis is None and value.ndim > 1:
         raise ValueError(f"{caller}: shape {value.shape} has several axes; say which with axis=")
-    value = value if value.ndim else shaping.reshape(value, (1,))
-    at, last = as_axis(axis or 0, value.ndim, caller), value.ndim - 1
-    totals = in_float32(op)(shaping.moveaxis(value, at, last))
+    if not value.ndim:
+        value = shaping.reshape(value, (1,))
+    axis = as_axis(axis or 0, value.ndim, caller)
+    last_axis = value.ndim - 1
+    totals = in_float32(op)(shaping.moveaxis(value, axis, last_axis))
     if include_initial:
-        totals = slicing.concat([filled((*totals.shape[:-1], 1), op is cumprod, totals.dtype), totals], last)
-    return wrap(shaping.moveaxis(totals, last, at))
+        identity = 1 if op is cumprod else 0
+        totals = slicing.concat([filled((*totals.shape[:-1], 1), identity, totals.dtype), totals], last_axis)
+    return wrap(shaping.moveaxis(totals, last_axis, axis))
 
 
 def cumulative_sum(
     x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
-    """The running sum along `axis`, which with `include_initial` starts at 0."""
-    return _running("cumulative_sum", cumsum, x, axis, dtype, include_initial)
+    """Return the cumulative sum of `x` along an axis. This is `cumsum` in NumPy and PyTorch.
+
+    Args:
+        x: The numbers to sum.
+        axis: The axis to sum along. It is required if `x` has more than one axis.
+        dtype: The dtype of the result. By default bools and integers are summed in 64 bits, and floats keep theirs.
+        include_initial: If True, the result starts with 0, and is one element longer along `axis`.
+
+    >>> wg.cumulative_sum(wg.tensor([1, 2, 3]), include_initial=True)
+    Tensor([0, 1, 3, 6], dtype=int64)
+    """
+    return _accumulate("cumulative_sum", cumsum, x, axis, dtype, include_initial)
 
 
 def cumulative_prod(
     x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
-    """The running product along `axis`, which with `include_initial` starts at 1."""
-    return _running("cumulative_prod", cumprod, x, axis, dtype, include_initial)
+    """Return the cumulative product of `x` along an axis. This is `cumprod` in NumPy and PyTorch.
+
+    The arguments are those of `cumulative_sum`, except that with `include_initial` the result starts with 1.
+
+    >>> wg.cumulative_prod(wg.tensor([2, 3, 4]))
+    Tensor([ 2,  6, 24], dtype=int64)
+    """
+    return _accumulate("cumulative_prod", cumprod, x, axis, dtype, include_initial)
 
 
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
 ) -> Tensor:
-    """The differences of neighbours along `axis`, taken `n` times, after joining on `prepend` and `append`."""
+    """Return the differences `x[i + 1] - x[i]` along an axis. For bools, return whether the neighbors differ.
+
+    Args:
+        x: A tensor with at least one axis.
+        n: How many times to take differences. Each time shortens `axis` by 1.
+        axis: The axis along which to take differences.
+        prepend: A number or a tensor to concatenate before `x` first.
+        append: A number or a tensor to concatenate after `x` first.
+
+    >>> wg.diff(wg.tensor([1, 4, 9]), prepend=0)
+    Tensor([1, 3, 5], dtype=int64)
+    """
     x = as_tensor(x, "diff")
-    at = as_axis(axis, x.ndim, "diff")
+    axis = as_axis(axis, x.ndim, "diff")
     if as_int(n, "diff", "n") < 0:
         raise ValueError(f"diff: n must not be negative, but is {n}")
     parts = promote_args("diff", *[part for part in (prepend, x, append) if part is not None])
-    edge = (*x.shape[:at], 1, *x.shape[at + 1 :])
-    x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], at) if len(parts) > 1 else x.clone()
-    for _ in range(min(n, x.shape[at])):
-        later, earlier = run_of(x, at, 1, None), run_of(x, at, None, -1)
+    if len(parts) > 1:
+        edge_shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        x = concat([part if part.ndim else broadcast_to(part, edge_shape) for part in parts], axis)
+    else:
+        x = x.clone()
+    for _ in range(min(n, x.shape[axis])):
+        later, earlier = slice_along(x, axis, 1, None), slice_along(x, axis, None, -1)
         x = later != earlier if x.dtype.kind == "b" else later - earlier
     return x
 
@@ -69,31 +105,58 @@ def diff(
 def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike | None = None, right: ArrayLike | None = None
 ) -> Tensor:
-    """The straight lines through the points `(xp, fp)`, at `x`. `xp` increases; outside it are `left` and `right`."""
+    """Interpolate linearly between the points `(xp, fp)`. The result is differentiable with respect to all arguments.
+
+    Args:
+        x: The positions at which to interpolate. The result has this shape.
+        xp: A vector of increasing positions. The order is not checked.
+        fp: The function's value at each position in `xp`.
+        left: The result where `x < xp[0]`, by default `fp[0]`.
+        right: The result where `x > xp[-1]`, by default `fp[-1]`.
+
+    >>> wg.interp(wg.tensor([0.5, 3.0]), [0.0, 1.0, 2.0], [0.0, 10.0, 40.0])
+    Tensor([ 5., 40.], dtype=float32)
+    """
     heights = promote_args("interp", fp, x, xp, inexact=True)[0]
-    # Positions such as timestamps would lose their differences in float32.
-    x, knots = comparable("interp", x, xp, inexact=True)
+    # Integer positions become float64, because float32 cannot tell large integers such as timestamps apart.
+    x, knots = promote_for_comparison("interp", x, xp, inexact=True)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ValueError(
-            f"interp: xp and fp must be vectors of one length, not of shapes {knots.shape} and {heights.shape}"
+            f"interp: xp and fp must be nonempty vectors of the same length, "
+            f"not of shapes {knots.shape} and {heights.shape}"
         )
     upper = clip(searchsorted(knots, x, "right"), min(1, knots.size - 1), knots.size - 1)
     lower = clip(upper - 1, 0)
-    start, stop, point = knots[lower] / 2, knots[upper] / 2, x / 2  # the differences of halves cannot overflow
-    is_step = (start == stop) & ~isnan(x)
-    from_low, to_high = where(is_step, 1, (point - start) / (stop - start)), (stop - point) / (stop - start)
-    inside = between(heights[lower], heights[upper], from_low, where(is_step, 0, to_high))
-    before, after = heights[0] if left is None else left, heights[-1] if right is None else right
+    start, stop, point = knots[lower] / 2, knots[upper] / 2, x / 2  # halved so that no difference overflows
+    is_jump = (start == stop) & ~isnan(x)  # between two equal knots, take the value of the second
+    from_low = where(is_jump, 1, (point - start) / (stop - start))
+    to_high = where(is_jump, 0, (stop - point) / (stop - start))
+    inside = lerp(heights[lower], heights[upper], from_low, to_high)
+    before = heights[0] if left is None else left
+    after = heights[-1] if right is None else right
     return where(x < knots[0], before, where(x > knots[-1], after, inside))
 
 
 @rounded_once
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
-    """The convolution of two vectors: all ("full"), its middle ("same"), or where they overlap whole ("valid")."""
+    """Return the discrete convolution of two vectors, as `numpy.convolve` does.
+
+    Unlike a convolution layer, which computes a correlation, this reverses one of the vectors.
+
+    Args:
+        a: A vector of length `n`.
+        v: A vector of length `m`.
+        mode: "full" returns all `n + m - 1` elements. "same" returns the middle `max(n, m)` elements. "valid" returns
+            the `abs(n - m) + 1` elements for which the vectors overlap completely.
+
+    >>> wg.convolve([1.0, 2.0, 3.0], [1.0, -1.0])
+    Tensor([ 1.,  1.,  1., -3.], dtype=float32)
+    """
     short, long = sorted(promote_args("convolve", v, a), key=lambda x: x.size)
     if short.ndim > 1 or long.ndim > 1 or not short.size:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")
     widths = {"full": (short.size - 1,) * 2, "same": (short.size // 2, (short.size - 1) // 2), "valid": (0, 0)}
     as_choice(mode, widths, "convolve", "mode")
-    operands = pad(long.reshape(-1), widths[mode]), flip(short.reshape(-1))
-    return wrap(correlate(*[to_value(x, "convolve") for x in operands]))
+    signal = pad(long.reshape(-1), widths[mode])
+    kernel = flip(short.reshape(-1))
+    return wrap(correlate(to_value(signal, "convolve"), to_value(kernel, "convolve")))

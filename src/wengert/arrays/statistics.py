@@ -1,11 +1,13 @@
-"""Reductions that are composed of others."""
+"""Reductions that are built from other functions: `logsumexp`, those that skip NaN, and quantiles."""
+
+from __future__ import annotations
 
 import math
 
 from wengert.arrays.creation import asarray
 from wengert.arrays.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.arrays.indexing import take
-from wengert.arrays.interpolation import between
+from wengert.arrays.interpolation import lerp
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import moveaxis, permute_dims
 from wengert.arrays.sorting import sort
@@ -24,64 +26,103 @@ from wengert.utils.arguments import as_flag
 
 @rounded_once
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))` over `axis`, without overflow.
+    """Return `log(sum(exp(x)))` over `axis`, by default over all axes, without overflow in the exponentials.
+
+    Where all elements are -inf, the result is -inf and the gradient is 0, not NaN.
 
     >>> wg.logsumexp(wg.tensor([1000.0, -wg.inf]))
     Tensor(1000., dtype=float32)
     """
     x = as_inexact(x, "logsumexp")
-    axes, sizes = as_axes(axis, x.ndim, "logsumexp"), x.detach().real
-    top = sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
-    top = where(isfinite(top), top, 0)
-    # The 1 of the greatest term stays out of the sum, which it would swamp. Selecting keeps a row of -inf, whose slope
-    # is 0 / 0, out of the gradient.
-    is_top = sizes == top
-    terms = where(is_top, expm1(x - top), where(sizes == -math.inf, 0, exp(x - top)))
-    total = log1p(terms.sum(axes, keepdims=True) + (is_top.sum(axes, keepdims=True) - 1)) + top
-    return total if keepdims else total.squeeze(axes).clone()
+    axes = as_axes(axis, x.ndim, "logsumexp")
+    real_part = x.detach().real
+    # An empty tensor has no maximum, but its sum is zeros of the right shape.
+    shift = real_part.max(axes, keepdims=True) if x.size else real_part.sum(axes, keepdims=True)
+    shift = where(isfinite(shift), shift, 0)
+    # The largest term is 1, and adding it would round the small terms away, so `expm1` and `log1p` keep it out of the
+    # sum. Elements of -inf are masked, because a row of them would get the gradient 0 / 0.
+    is_max = real_part == shift
+    terms = where(is_max, expm1(x - shift), where(real_part == -math.inf, 0, exp(x - shift)))
+    result = log1p(terms.sum(axes, keepdims=True) + (is_max.sum(axes, keepdims=True) - 1)) + shift
+    return result if keepdims else result.squeeze(axes).clone()
 
 
 def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum over `axis` of the elements that are not NaN."""
+    """Sum `x` over `axis`, by default over all axes, and skip the elements that are NaN. Their gradient is 0.
+
+    >>> wg.nansum(wg.tensor([1.0, wg.nan, 3.0]))
+    Tensor(4., dtype=float32)
+    """
     x = as_tensor(x, "nansum")
     return where(isnan(x), False, x).sum(as_axes(axis, x.ndim, "nansum"), keepdims=keepdims)
 
 
 @rounded_once
 def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean over `axis` of the elements that are not NaN."""
+    """Average `x` over `axis`, by default over all axes, and skip the elements that are NaN. Their gradient is 0.
+
+    Where every element is NaN, so is the result.
+
+    >>> wg.nanmean(wg.tensor([1.0, wg.nan, 3.0]))
+    Tensor(2., dtype=float32)
+    """
     x = as_inexact(x, "nanmean")
     axes = as_axes(axis, x.ndim, "nanmean")
-    add = Sum(tuple(sorted(axes)), as_flag(keepdims, "nanmean", "keepdims"))
+    sum_op = Sum(tuple(sorted(axes)), as_flag(keepdims, "nanmean", "keepdims"))
     count = to_value((~isnan(x)).sum(axes, keepdims=keepdims), "nanmean", real_of(x.dtype))
-    return wrap(by_part(lambda part: divided_sum(part, add, count), to_value(where(isnan(x), 0, x), "nanmean")))
+    without_nans = to_value(where(isnan(x), 0, x), "nanmean")
+    return wrap(by_part(lambda part: divided_sum(part, sum_op, count), without_nans))
 
 
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: str) -> Tensor:
     x = as_inexact(x, caller)
-    levels = asarray(wrap(to_value(q, caller, float64)), device=x.device)
+    q = asarray(wrap(to_value(q, caller, float64)), device=x.device)
     axes = as_axes(axis, x.ndim, caller)
-    kept, n = [size for at, size in enumerate(x.shape) if at not in axes], math.prod(x.shape[at] for at in axes)
-    shape = (*levels.shape, *([1 if at in axes else size for at, size in enumerate(x.shape)] if keepdims else kept))
-    lines = permute_dims(x, to_end(x.ndim, axes)).reshape(*kept, n)
-    lines = sort(lines) if n else (lines.sum(-1, keepdims=True) + math.nan)
-    last = lines.shape[-1] - 1
-    is_outside = to_value(~((levels >= 0) & (levels <= 1)), caller)
+
+    # Merge the reduced axes into one last axis, and sort along it. The quantile of no elements is NaN.
+    batch_shape = [size for dim, size in enumerate(x.shape) if dim not in axes]
+    count = math.prod(x.shape[dim] for dim in axes)
+    rows = permute_dims(x, to_end(x.ndim, axes)).reshape(*batch_shape, count)
+    rows = sort(rows) if count else (rows.sum(-1, keepdims=True) + math.nan)
+    last = rows.shape[-1] - 1
+
+    # The check returns zeros. Adding them makes the indices depend on it, so a compiled program runs the check first.
+    is_outside = to_value(~((q >= 0) & (q <= 1)), caller)
     zeros = wrap(refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
-    places = levels.reshape(-1) * last + zeros.reshape(-1)
-    below = clip(floor(places.detach()).astype(int64), 0, max(last - 1, 0))
-    low, high = take(lines, below, -1), take(lines, clip(below + 1, 0, last), -1)
-    found = where(isnan(lines[..., -1:]), lines[..., -1:], between(low, high, places - below, below + 1 - places))
-    return moveaxis(found, -1, 0).reshape(shape).clone()
+    positions = q.reshape(-1) * last + zeros.reshape(-1)
+    below = clip(floor(positions.detach()).astype(int64), 0, max(last - 1, 0))
+    low = take(rows, below, -1)
+    high = take(rows, clip(below + 1, 0, last), -1)
+    quantiles = lerp(low, high, positions - below, below + 1 - positions)
+    quantiles = where(isnan(rows[..., -1:]), rows[..., -1:], quantiles)  # a NaN in a row sorts to its end
+
+    reduced_shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)] if keepdims else batch_shape
+    return moveaxis(quantiles, -1, 0).reshape((*q.shape, *reduced_shape)).clone()
 
 
 @rounded_once
 def quantile(x: ArrayLike, q: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The value below which the share `q` of the elements lies, interpolated linearly. The axes of `q` come first."""
+    """Return the quantiles of `x` over `axis`, interpolated linearly between elements, or NaN if any element is NaN.
+
+    Args:
+        x: The real numbers to reduce.
+        q: A fraction from 0 to 1, or an array of fractions. The axes of `q` come first in the result.
+        axis: One axis or a tuple of axes, by default all.
+        keepdims: If True, the reduced axes stay in the result with size 1.
+
+    >>> wg.quantile(wg.tensor([0.0, 10.0, 20.0]), [0.25, 1.0])
+    Tensor([ 5., 20.], dtype=float32)
+    """
     return _quantile(x, q, axis, keepdims, "quantile")
 
 
 @rounded_once
 def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The middle element over `axis`, or the mean of the two middle ones."""
+    """Return the median of `x` over `axis`, by default over all axes, or NaN if any element is NaN.
+
+    For an even number of elements, this is the mean of the middle two, as in NumPy. PyTorch returns the lower one.
+
+    >>> wg.median(wg.tensor([1.0, 2.0, 3.0, 10.0]))
+    Tensor(2.5, dtype=float32)
+    """
     return _quantile(x, 0.5, axis, keepdims, "median")

@@ -1,4 +1,10 @@
-"""Trees: nested lists, tuples, dicts, named tuples, dataclasses and registered classes, with None as the empty tree."""
+"""Trees, which JAX calls pytrees: nested lists, tuples, dicts, named tuples, dataclasses and registered classes.
+
+Flattening a tree gives its leaves and its `Structure`, from which the tree can be rebuilt. Each class of container has
+a `Kind`, which splits an instance into its children and its metadata (`meta`). The metadata is everything else that is
+needed to rebuild the instance, such as the keys of a dict. None is a container without children, and an object whose
+class has no kind is a leaf. `wengert.tree` is the public interface.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +18,23 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.attributes import attributes_of, set_attributes
 
-# What a public function returns where the structure follows from its arguments in a way that types cannot express.
+# The return type of a function whose result's structure depends on its arguments in a way that types cannot express.
 Tree: TypeAlias = Any
 
 T = TypeVar("T")
-Meta = TypeVar("Meta", bound=Hashable)
-DEEPEST = 200  # levels: with more, Python's own limit on recursion would be near
-_AROUND = 4  # those that we add, as in a tuple of arguments
+MetaT = TypeVar("MetaT", bound=Hashable)
+DEEPEST = 200  # the maximum nesting depth of a tree, which keeps us well below Python's recursion limit
+_WRAPPER_DEPTH = 4  # an allowance for the containers that we put around a user's tree, such as a tuple of arguments
 
-_PLAIN = frozenset([str, int, bool, type(None), types.FunctionType])
+_SIMPLE_TYPES = frozenset([str, int, bool, type(None), types.FunctionType])
 
 
 def exact(value: object) -> Hashable:
-    """A key that tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
-    if type(value) in _PLAIN:
+    """Return a key for `value` that tells apart values that `==` does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
+    if type(value) in _SIMPLE_TYPES:
         return type(value), value
     if isinstance(value, tuple):
-        return value if type(value) is _Extra else (type(value), *map(exact, value))
+        return value if type(value) is _ExtraAttribute else (type(value), *map(exact, value))
     if isinstance(value, frozenset):
         return frozenset(map(exact, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -37,32 +43,47 @@ def exact(value: object) -> Hashable:
     return type(value), repr(value) if is_number else value
 
 
-class Kind(Generic[T, Meta]):
-    """How one class of container comes apart and goes together again. Its meta is all but its children.
+class Kind(Generic[T, MetaT]):
+    """The rules for flattening and rebuilding one class of container.
 
-    `constants` flags the children by which nothing is differentiated. A class's `_tree_kind` serves its subclasses too.
-    Trees pair up if their metas have the same `identity`. `extras` gives the part of a meta that may differ in a pair,
-    though it tells structures apart. `for_call` adapts the meta of a trace's result to the inputs of a later call.
+    A class gets its kind from `register`, or from a class attribute `_tree_kind`, which its subclasses inherit.
+
+    Attributes:
+        name: The name under which the container appears in a printed structure.
+        split: Returns the children and the metadata of an instance.
+        join: Rebuilds an instance from its metadata and children.
+        labels: Returns each child's part of a path, such as `.weight` or `['key']`. By default children are numbered.
+        identity: Returns the part of the metadata that must be equal for two trees to match leaf by leaf.
+        constants: Returns, for each child, whether differentiation treats the child as a constant.
+        extras: Returns the part of the metadata that makes two structures unequal, but does not keep their trees from
+            matching leaf by leaf, as in `tree.map`.
+        for_call: Takes the metadata of a result that `jit` traced, and the inputs of a later call, and returns the
+            metadata for the result of that call.
     """
 
     def __init__(
         self,
         name: str,
-        split: Callable[[T], tuple[Iterable[object], Meta]],
-        join: Callable[[Meta, list[object]], T],
-        labels: Callable[[Meta], Sequence[str]] | None = None,
-        identity: Callable[[Meta], Hashable] = lambda meta: meta,
-        constants: Callable[[Meta], Sequence[bool]] | None = None,
-        extras: Callable[[Meta], Hashable] | None = None,
-        for_call: Callable[[Meta, Sequence[object]], Meta] | None = None,
+        split: Callable[[T], tuple[Iterable[object], MetaT]],
+        join: Callable[[MetaT, list[object]], T],
+        labels: Callable[[MetaT], Sequence[str]] | None = None,
+        identity: Callable[[MetaT], Hashable] = lambda meta: meta,
+        constants: Callable[[MetaT], Sequence[bool]] | None = None,
+        extras: Callable[[MetaT], Hashable] | None = None,
+        for_call: Callable[[MetaT, Sequence[object]], MetaT] | None = None,
     ) -> None:
-        self.name, self.split, self.join, self.labels = name, split, join, labels
-        self.identity, self.constants, self.extras = identity, constants, extras
+        self.name = name
+        self.split = split
+        self.join = join
+        self.labels = labels
+        self.identity = identity
+        self.constants = constants
+        self.extras = extras
         self.for_call = for_call
 
 
 class UnbuiltError(RuntimeError):
-    """A tree does not know its leaves yet."""
+    """Raised on flattening a tree whose leaves do not exist yet, such as a layer that builds on its first call."""
 
 
 _AnyKind = Kind[object, Hashable]
@@ -70,13 +91,17 @@ _registered: dict[type, _AnyKind] = {}
 
 
 class Structure(NamedTuple):
-    """A tree without its leaves. Dicts with the same keys in another order have the same structure."""
+    """A tree without its leaves, which JAX calls a treedef. A leaf is a structure whose `kind` is None.
+
+    Dicts that have the same keys in a different order have equal structures.
+    """
 
     kind: _AnyKind | None = None
     meta: Hashable = None
     children: tuple[Structure, ...] = ()
 
     def _identity(self) -> Hashable:
+        """Return the key by which structures are compared and hashed."""
         kind, meta, children = self
         return kind and (kind, kind.identity(meta), kind.extras and kind.extras(meta), children)
 
@@ -90,43 +115,51 @@ class Structure(NamedTuple):
         return hash(self._identity())
 
     def labels(self) -> Sequence[str]:
+        """Return each child's part of a path, such as `[0]` or `.weight`."""
         if self.kind is not None and self.kind.labels is not None:
             return self.kind.labels(self.meta)
         return [f"[{index}]" for index in range(len(self.children))]
 
     def paths(self) -> list[str]:
-        """Where each leaf is, as one would write it: `[0].weight`."""
+        """Return the path to each leaf, written as in Python: `[0].weight`."""
         return list(map("".join, self.steps()))
 
     def steps(self) -> list[tuple[str, ...]]:
+        """Return the path to each leaf as a tuple of labels: `("[0]", ".weight")`."""
         if self.kind is None:
             return [()]
         pairs = zip(self.labels(), self.children, strict=True)
         return [(label, *steps) for label, child in pairs for steps in child.steps()]
 
     def constants(self) -> list[bool]:
-        """For each leaf, whether derivatives treat it as a constant."""
+        """Return, for each leaf, whether differentiation treats the leaf as a constant."""
         if self.kind is None:
             return [False]
-        own = self.kind.constants(self.meta) if self.kind.constants else [False] * len(self.children)
-        return [outer or inner for outer, child in zip(own, self.children, strict=True) for inner in child.constants()]
+        child_flags = self.kind.constants(self.meta) if self.kind.constants else [False] * len(self.children)
+        pairs = zip(child_flags, self.children, strict=True)
+        return [child_flag or leaf_flag for child_flag, child in pairs for leaf_flag in child.constants()]
 
     def varies_by_call(self) -> bool:
+        """Return whether any container in this structure has metadata that `for_call` adapts."""
         return self.kind is not None and any([self.kind.for_call, *map(Structure.varies_by_call, self.children)])
 
     def for_call(self, inputs: Sequence[object]) -> Structure:
-        """This structure, which is that of a trace's result, as it is after a call on the cells `inputs`."""
+        """Adapt this structure, which is that of a traced result, to a later call with the cells `inputs`."""
         kind, meta, children = self
         if kind is not None and kind.for_call is not None:
             return Structure(kind, kind.for_call(meta, inputs), children)
         return Structure(kind, meta, tuple(child.for_call(inputs) for child in children))
 
     def metas(self) -> list[Hashable]:
-        return [self.meta] * (self.meta is not None) + [meta for child in self.children for meta in child.metas()]
+        """Return the metadata of every container in the structure that has any, parents first."""
+        metas = [] if self.meta is None else [self.meta]
+        return metas + [meta for child in self.children for meta in child.metas()]
 
     def __repr__(self) -> str:
-        if self.kind is None or self.kind.name == "None":
-            return "*" if self.kind is None else "None"
+        if self.kind is None:
+            return "*"
+        if self.kind.name == "None":
+            return "None"
         parts = [repr(child) for child in self.children]
         if self.kind.labels is not None:
             parts = [f"{label.strip('.[]')}: {part}" for label, part in zip(self.labels(), parts, strict=True)]
@@ -138,23 +171,36 @@ class Structure(NamedTuple):
 LEAF = Structure()
 
 
-def _add(cls: type[T], kind: Kind[T, Meta]) -> None:
+def _register_kind(cls: type[T], kind: Kind[T, MetaT]) -> None:
     _registered[cls] = cast("_AnyKind", kind)
     _kinds.clear()
 
 
 def register(
-    cls: type[T], flatten: Callable[[T], tuple[Iterable[object], Meta]], unflatten: Callable[[Meta, list[object]], T]
+    cls: type[T], flatten: Callable[[T], tuple[Iterable[object], MetaT]], unflatten: Callable[[MetaT, list[object]], T]
 ) -> None:
-    """Make instances of `cls` trees.
+    """Register `cls` as a container, so that transforms and tree functions look inside its instances.
 
-    `flatten(x)` returns `(children, static)`, where `static` is hashable, and `unflatten(static, children)` undoes it.
+    Dataclasses, named tuples and modules need no registration. Subclasses of `cls` are not registered with it.
+
+    Args:
+        cls: The class to register.
+        flatten: A function that takes an instance and returns `(children, static)`. `static` is any other data that
+            is needed to rebuild the instance, and must be hashable.
+        unflatten: A function that takes `static` and a list of children, and returns an instance.
+
+    >>> class Interval:
+    ...     def __init__(self, low, high):
+    ...         self.low, self.high = low, high
+    >>> wg.tree.register(Interval, lambda x: ((x.low, x.high), None), lambda _, children: Interval(*children))
+    >>> wg.tree.map(lambda bound: 2 * bound, Interval(1, 3)).high
+    6
     """
     if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)):
         raise TypeError("tree.register: pass a class and two functions, flatten and unflatten")
     if cls in _registered:
         raise ValueError(f"tree.register: {cls.__name__} is registered already")
-    _add(cls, Kind(cls.__name__, flatten, unflatten))
+    _register_kind(cls, Kind(cls.__name__, flatten, unflatten))
 
 
 def is_registered(x: object) -> bool:
@@ -166,6 +212,7 @@ def _attribute_labels(names: Sequence[str]) -> list[str]:
 
 
 def _are_equal(a: object, b: object) -> bool:
+    """Compare two values that need not be hashable, as strictly as `exact` does."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, dict) and isinstance(b, dict):
@@ -174,12 +221,12 @@ def _are_equal(a: object, b: object) -> bool:
         return len(a) == len(b) and all(map(_are_equal, a, b))
     try:
         return exact(a) == exact(b)
-    except ValueError:  # `==` is elementwise
+    except ValueError:  # `==` compared arrays elementwise, so there is no single answer
         return False
 
 
-class _Extra(NamedTuple):
-    """An attribute that a dataclass does not declare and that holds no array. Its value need not be hashable."""
+class _ExtraAttribute(NamedTuple):
+    """An attribute of a dataclass instance that is not a field and holds no array. It need not be hashable."""
 
     name: str
     value: object
@@ -188,67 +235,74 @@ class _Extra(NamedTuple):
         return hash(self.name)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Extra) and self.name == other.name and _are_equal(self.value, other.value)
+        return isinstance(other, _ExtraAttribute) and self.name == other.name and _are_equal(self.value, other.value)
 
 
-class _Fields(NamedTuple):
-    """The meta of a dataclass."""
+class _DataclassMeta(NamedTuple):
+    """The metadata of a dataclass instance: everything except the values of its children."""
 
     traced: tuple[str, ...]  # the names of the children: the fields, and then the other attributes that hold arrays
-    static: tuple[tuple[str, object], ...]
+    static: tuple[tuple[str, object], ...]  # the name and the value of each static field
     aliases: tuple[tuple[str, str], ...] = ()  # attributes that are the same object as a child, with the child's name
-    extras: tuple[_Extra, ...] = ()
+    extras: tuple[_ExtraAttribute, ...] = ()
 
 
-def _holds_arrays(value: object, within: tuple[int, ...]) -> bool | None:
-    """Whether `value` is a tree with an array in it. None if it is no tree, because a part refers back to the whole."""
-    if (kind := kind_of(value)) is None:
+def _holds_arrays(value: object, ancestor_ids: tuple[int, ...]) -> bool | None:
+    """Return whether `value` is a tree that contains an array, or None if it is not a tree because it has a cycle.
+
+    `ancestor_ids` has the ids of the containers that enclose `value`.
+    """
+    kind = kind_of(value)
+    if kind is None:
         return hasattr(type(value), "__array_namespace__") and cast("Tree", value).dtype.kind in "biufcV"
-    if id(value) in within:
+    if id(value) in ancestor_ids:
         return None
-    parts = attributes_of(value).values() if is_plain_dataclass(kind) else kind.split(value)[0]
-    found = False
-    for part in parts:
-        if (holds := _holds_arrays(part, (*within, id(value)))) is None:
+    children = attributes_of(value).values() if is_plain_dataclass(kind) else kind.split(value)[0]
+    has_array = False
+    for child in children:
+        child_has_array = _holds_arrays(child, (*ancestor_ids, id(value)))
+        if child_has_array is None:
             return None
-        found |= holds
-    return found
+        has_array |= child_has_array
+    return has_array
 
 
-def _extras_of(meta: _Fields) -> Hashable:
+def _extras_of(meta: _DataclassMeta) -> Hashable:
     return meta.extras
 
 
 def is_plain_dataclass(kind: _AnyKind) -> bool:
-    """Whether the kind is that of a dataclass which is neither registered nor a module."""
+    """Return whether `kind` belongs to a dataclass that is neither registered nor a module."""
     return kind.extras is _extras_of
 
 
 def traced_fields(cls: type) -> list[str]:
+    """Return the names of the fields of a dataclass that are children, which are those not marked as static."""
     return [field.name for field in dataclasses.fields(cls) if not field.metadata.get("static")]
 
 
 def _dataclass_kind(cls: type) -> _AnyKind:
+    """Create the kind for a dataclass."""
     traced = traced_fields(cls)
     static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
     cached = [name for base in cls.__mro__ for name, x in vars(base).items() if isinstance(x, cached_property)]
     declared = {*static, *traced, *cached}
 
-    def split(instance: object) -> tuple[Iterable[object], _Fields]:
+    def split(instance: object) -> tuple[Iterable[object], _DataclassMeta]:
         children = {name: getattr(instance, name) for name in traced if hasattr(instance, name)}
-        settings = tuple([(name, getattr(instance, name)) for name in static if hasattr(instance, name)])
+        static_items = tuple([(name, getattr(instance, name)) for name in static if hasattr(instance, name)])
         aliases, extras = [], []
         for name, value in sorted(item for item in attributes_of(instance).items() if item[0] not in declared):
             if not _holds_arrays(value, (id(instance),)):
-                extras.append(_Extra(name, value))
+                extras.append(_ExtraAttribute(name, value))
             elif original := next((key for key, child in children.items() if child is value), None):
                 aliases.append((name, original))
             else:
                 children[name] = value
-        return children.values(), _Fields(tuple(children), settings, tuple(aliases), tuple(extras))
+        return children.values(), _DataclassMeta(tuple(children), static_items, tuple(aliases), tuple(extras))
 
-    def join(meta: _Fields, children: list[object]) -> object:
-        instance: object = object.__new__(cls)  # __init__ might check or convert the leaves
+    def join(meta: _DataclassMeta, children: list[object]) -> object:
+        instance: object = object.__new__(cls)  # skip __init__, which might check or convert the leaves
         values = dict(zip(meta.traced, children, strict=True))
         if meta.extras or meta.aliases:
             set_attributes(instance, dict(meta.extras) | {name: values[original] for name, original in meta.aliases})
@@ -261,11 +315,13 @@ def _dataclass_kind(cls: type) -> _AnyKind:
     return cast("_AnyKind", Kind(cls.__name__, split, join, labels, identity, extras=_extras_of))
 
 
-def _kind_of(cls: type) -> _AnyKind | None:
+def _kind_of_class(cls: type) -> _AnyKind | None:
+    """Look up or create the kind for `cls`. Return None if its instances are leaves."""
     if cls in _registered:
         return _registered[cls]
-    if isinstance(own := getattr(cls, "_tree_kind", None), Kind):
-        return own
+    declared_kind = getattr(cls, "_tree_kind", None)
+    if isinstance(declared_kind, Kind):
+        return declared_kind
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         labels = _attribute_labels(cls._fields)
         kind: Kind[tuple[object, ...], None]
@@ -274,89 +330,108 @@ def _kind_of(cls: type) -> _AnyKind | None:
     return _dataclass_kind(cls) if dataclasses.is_dataclass(cls) else None
 
 
-class _Kinds(dict[type, _AnyKind | None]):
-    """The kind of each class met so far. None is a leaf."""
+class _KindCache(dict[type, _AnyKind | None]):
+    """The kind of each class that has been seen, or None for a class whose instances are leaves."""
 
     def __missing__(self, cls: type) -> _AnyKind | None:
-        return self.setdefault(cls, _kind_of(cls))
+        return self.setdefault(cls, _kind_of_class(cls))
 
 
-_kinds = _Kinds()
+_kinds = _KindCache()
 
 
 def kind_of(x: object) -> _AnyKind | None:
+    """Return the kind of the container `x`, or None if `x` is a leaf."""
     return _kinds[type(x)]
 
 
-def _sorted(keys: Iterable[Hashable]) -> Sequence[Hashable]:
-    """Keys in an order that does not depend on the dict's, so that leaves of equal dicts pair up."""
+def _sorted_keys(keys: Iterable[Hashable]) -> Sequence[Hashable]:
+    """Sort a dict's keys, even if they cannot be compared, so that equal dicts list their leaves in one order."""
     try:
         return sorted(cast("Iterable[str]", keys))
     except TypeError:
         return sorted(keys, key=lambda key: (type(key).__name__, repr(key)))
 
 
-def _add_mapping(cls: type[dict[Hashable, object]]) -> None:
+def _register_mapping(cls: type[dict[Hashable, object]]) -> None:
+    """Register a class of dict. The metadata is the keys in insertion order, and any `default_factory`."""
+
     def split(mapping: dict[Hashable, object]) -> tuple[list[object], tuple[tuple[Hashable, ...], Hashable]]:
-        return [mapping[key] for key in _sorted(mapping)], (tuple(mapping), getattr(mapping, "default_factory", None))
+        return [mapping[key] for key in _sorted_keys(mapping)], (
+            tuple(mapping),
+            getattr(mapping, "default_factory", None),
+        )
 
     def join(meta: tuple[tuple[Hashable, ...], Hashable], children: list[object]) -> dict[Hashable, object]:
         keys, factory = meta
         mapping = cls.fromkeys(keys, cast("object", None))
-        mapping.update(zip(_sorted(keys), children, strict=True))
+        mapping.update(zip(_sorted_keys(keys), children, strict=True))
         if isinstance(mapping, defaultdict) and callable(factory):
             mapping.default_factory = factory
         return mapping
 
     def labels(meta: tuple[tuple[Hashable, ...], Hashable]) -> list[str]:
-        return [f"[{key!r}]" for key in _sorted(meta[0])]
+        return [f"[{key!r}]" for key in _sorted_keys(meta[0])]
 
-    _add(cls, Kind(cls.__name__, split, join, labels, lambda meta: frozenset(meta[0])))
-
-
-_add(list, Kind("list", lambda x: (x, None), lambda _, children: children))
-_add(tuple, Kind("tuple", lambda x: (x, None), lambda _, children: tuple(children)))
-_add(type(None), Kind("None", lambda _: ((), None), lambda *_: None))
-_add_mapping(dict)
-_add_mapping(OrderedDict)
-_add_mapping(defaultdict)
+    _register_kind(cls, Kind(cls.__name__, split, join, labels, lambda meta: frozenset(meta[0])))
 
 
-def _too_deep() -> ValueError:
+_register_kind(list, Kind("list", lambda x: (x, None), lambda _, children: children))
+_register_kind(tuple, Kind("tuple", lambda x: (x, None), lambda _, children: tuple(children)))
+_register_kind(type(None), Kind("None", lambda _: ((), None), lambda *_: None))
+_register_mapping(dict)
+_register_mapping(OrderedDict)
+_register_mapping(defaultdict)
+
+
+def _too_deep_error() -> ValueError:
     return ValueError(f"a tree is nested more than {DEEPEST} deep, or contains itself; use a list for a long chain")
 
 
-def _gather(tree: object, leaves: list[object], is_leaf: Callable[[object], bool] | None, depth: int = 0) -> Structure:
+def _flatten_into(
+    tree: object, leaves: list[object], is_leaf: Callable[[object], bool] | None, depth: int = 0
+) -> Structure:
+    """Append the leaves of `tree` to `leaves`, and return its structure."""
     kind = _kinds[type(tree)]
     if kind is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return LEAF
-    if depth > DEEPEST + _AROUND:
-        raise _too_deep()
+    if depth > DEEPEST + _WRAPPER_DEPTH:
+        raise _too_deep_error()
     children, meta = kind.split(tree)
-    return Structure(kind, meta, tuple([_gather(child, leaves, is_leaf, depth + 1) for child in children]))
+    return Structure(kind, meta, tuple([_flatten_into(child, leaves, is_leaf, depth + 1) for child in children]))
 
 
 def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Tree], Structure]:
-    """The leaves of `tree`, those of a dict in the order of its sorted keys, and its structure."""
+    """Return the leaves of `tree` as a list, and its structure. `unflatten` is the inverse.
+
+    The values of a dict come in the order of its sorted keys. If `is_leaf` is given, any subtree for which it returns
+    True counts as one leaf.
+
+    >>> wg.tree.flatten({"b": (2, 3), "a": 1})
+    ([1, 2, 3], dict('a': *, 'b': tuple(*, *)))
+    """
     leaves: list[object] = []
     if is_leaf is not None:
         require_callable(is_leaf, "tree", "is_leaf")
-    return leaves, _gather(tree, leaves, is_leaf)
+    return leaves, _flatten_into(tree, leaves, is_leaf)
 
 
 def fingerprint(tree: object, leaves: list[object], depth: int = 0) -> Hashable:
-    """Append the leaves to `leaves`, and return a cache key for all else, down to the order of a dict."""
+    """Append the leaves of `tree` to `leaves`, and return a cache key for everything else in the tree.
+
+    The key is stricter than a `Structure`: it also depends on the order of a dict, and compares metadata with `exact`.
+    """
     kind = _kinds[type(tree)]
     if kind is None:
         leaves.append(tree)
         return None
-    if depth > DEEPEST + _AROUND:
-        raise _too_deep()
+    if depth > DEEPEST + _WRAPPER_DEPTH:
+        raise _too_deep_error()
     children, meta = kind.split(tree)
     key = [kind, meta if meta is None else exact(meta)]
     for child in children:
-        if _kinds[type(child)] is None:  # most are leaves, and this saves a call for each
+        if _kinds[type(child)] is None:  # most children are leaves, and this saves a call for each
             leaves.append(child)
             key.append(None)
         else:
@@ -365,45 +440,56 @@ def fingerprint(tree: object, leaves: list[object], depth: int = 0) -> Hashable:
 
 
 def build(structure: Structure, leaves: Iterator[object]) -> object:
+    """Rebuild a tree from its structure, taking leaves from an iterator. Unlike `unflatten`, this checks nothing."""
     kind, meta, children = structure
     return next(leaves) if kind is None else kind.join(meta, [build(child, leaves) for child in children])
 
 
 def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
-    """The tree of `structure` with these leaves."""
+    """Build a tree from a structure, which `flatten` or `structure` returns, and a value for each of its leaves.
+
+    >>> leaves, structure = wg.tree.flatten({"a": 1, "b": (2, 3)})
+    >>> wg.tree.unflatten(structure, [10 * leaf for leaf in leaves])
+    {'a': 10, 'b': (20, 30)}
+    """
     if not isinstance(structure, Structure):
-        raise TypeError(f"tree.unflatten: the first argument must come from tree.flatten, not be {structure!r}")
-    given = as_list(leaves, "tree.unflatten", "leaves")
-    if len(given) != (wanted := count(structure)):
-        raise ValueError(f"tree.unflatten: {structure} has {wanted} leaves, but {len(given)} were given")
-    return build(structure, iter(given))
+        raise TypeError(f"tree.unflatten: the first argument must be a structure from tree.flatten, not {structure!r}")
+    leaves = as_list(leaves, "tree.unflatten", "leaves")
+    expected_count = count(structure)
+    if len(leaves) != expected_count:
+        raise ValueError(f"tree.unflatten: {structure} has {expected_count} leaves, but {len(leaves)} were given")
+    return build(structure, iter(leaves))
 
 
-def pair_up(first: Structure, second: Structure) -> bool:
-    """Whether the structures are equal but for their extras."""
+def equal_ignoring_extras(first: Structure, second: Structure) -> bool:
+    """Return whether two structures are equal, apart from the metadata that `Kind.extras` returns."""
     kind, meta, children = first
     if kind is not second.kind or len(children) != len(second.children):
         return False
-    is_alike = kind is None or kind.identity(meta) == kind.identity(second.meta)
-    return is_alike and all(map(pair_up, children, second.children))
+    is_same_node = kind is None or kind.identity(meta) == kind.identity(second.meta)
+    return is_same_node and all(map(equal_ignoring_extras, children, second.children))
 
 
-def in_common(first: Structure, second: Structure) -> Structure:
-    """`first`, without those extra attributes of its dataclasses that have another value in `second`."""
+def with_common_extras(first: Structure, second: Structure) -> Structure:
+    """Return `first` without those extra dataclass attributes that are missing or different in `second`."""
     kind, meta, children = first
     if kind is not second.kind or len(children) != len(second.children):
         return first
-    if isinstance(meta, _Fields) and isinstance(second.meta, _Fields):
+    if isinstance(meta, _DataclassMeta) and isinstance(second.meta, _DataclassMeta):
         meta = meta._replace(extras=tuple(extra for extra in meta.extras if extra in second.meta.extras))
-    return Structure(kind, meta, tuple(map(in_common, children, second.children)))
+    return Structure(kind, meta, tuple(map(with_common_extras, children, second.children)))
 
 
 def count(structure: Structure) -> int:
+    """Return the number of leaves in `structure`."""
     return 1 if structure.kind is None else sum(map(count, structure.children))
 
 
-def subtrees(structure: Structure, tree: object, complaint: str, path: str = "") -> list[object]:
-    """The parts of `tree` that stand where `structure` has its leaves. `complaint` opens the error if they differ."""
+def subtrees(structure: Structure, tree: object, error_prefix: str, path: str = "") -> list[object]:
+    """Flatten `tree` only as deep as `structure` goes: return the subtree wherever `structure` has a leaf.
+
+    If `tree` does not match that far, raise a `ValueError` that starts with `error_prefix` and names the position.
+    """
     if structure.kind is None:
         return [tree]
     kind = _kinds[type(tree)]
@@ -412,23 +498,29 @@ def subtrees(structure: Structure, tree: object, complaint: str, path: str = "")
         children = list(parts)
         if len(children) == len(structure.children) and kind.identity(meta) == kind.identity(structure.meta):
             rows = zip(structure.children, children, structure.labels(), strict=True)
-            return [part for inner, child, label in rows for part in subtrees(inner, child, complaint, path + label)]
-    found = repr(flatten(tree)[1])
-    found = "the same leaves with other classes or settings" if found == repr(structure) else found
-    raise ValueError(f"{complaint}{path and ' at '}{path}: expected {structure}, got {found}")
+            return [part for inner, child, label in rows for part in subtrees(inner, child, error_prefix, path + label)]
+    actual = repr(flatten(tree)[1])
+    if actual == repr(structure):
+        actual = "the same leaves with other classes or settings"
+    location = f" at {path}" if path else ""
+    raise ValueError(f"{error_prefix}{location}: expected {structure}, got {actual}")
 
 
-def flatten_like(structure: Structure, tree: object, complaint: str) -> list[object]:
-    """The leaves of `tree`, which must have `structure`."""
-    leaves, found = flatten(tree)
-    if found != structure:
-        subtrees(structure, tree, complaint)  # names the place, unless `tree` only goes deeper
-        raise ValueError(f"{complaint}: expected {structure}, got {found}")
+def flatten_like(structure: Structure, tree: object, error_prefix: str) -> list[object]:
+    """Return the leaves of `tree`, or raise a `ValueError` with `error_prefix` if it does not have `structure`."""
+    leaves, actual = flatten(tree)
+    if actual != structure:
+        # This raises an error that names the position, unless `tree` only has containers where leaves should be.
+        subtrees(structure, tree, error_prefix)
+        raise ValueError(f"{error_prefix}: expected {structure}, got {actual}")
     return leaves
 
 
-def spread(prefix: object, tree: object, complaint: str) -> list[object]:
-    """For each leaf of `tree`, the leaf of `prefix` at or above its place. None is a leaf of `prefix`."""
-    settings, structure = flatten(prefix, lambda node: node is None)
-    parts = subtrees(structure, tree, complaint)
-    return [setting for setting, part in zip(settings, parts, strict=True) for _ in flatten(part)[0]]
+def spread(prefix: object, tree: object, error_prefix: str) -> list[object]:
+    """Broadcast the tree `prefix` to `tree`, as `vmap` does with `in_axes`, and return one item for each leaf of `tree`.
+
+    Each leaf of `prefix` applies to the whole subtree of `tree` at its position. In `prefix`, None counts as a leaf.
+    """
+    prefix_leaves, structure = flatten(prefix, lambda node: node is None)
+    pairs = zip(prefix_leaves, subtrees(structure, tree, error_prefix), strict=True)
+    return [prefix_leaf for prefix_leaf, subtree in pairs for _ in flatten(subtree)[0]]

@@ -1,4 +1,8 @@
-"""Linear algebra on the last two axes of a tensor. The other axes are a stack."""
+"""Linear algebra.
+
+A matrix is the last two axes of a tensor, and any leading axes are batch axes. If a factorization fails for one matrix,
+or that matrix contains NaN or inf, its result is NaN. No error is raised, and the rest of the batch is not affected.
+"""
 
 from wengert.arrays.products import matmul, tensordot, vecdot
 from wengert.arrays.shaping import matrix_transpose

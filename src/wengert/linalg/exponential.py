@@ -1,4 +1,10 @@
-"""The matrix exponential, by scaling and squaring with the Padé approximant of degree 13 (Higham, 2005)."""
+"""The matrix exponential, by scaling and squaring with the Padé approximant of degree 13 (Higham, 2005).
+
+The matrix is halved until its norm is small enough for the approximant, and the approximant's result is then squared
+once for each halving.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -11,13 +17,13 @@ from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.loop import run_loop
-from wengert.linalg.operands import matrices
+from wengert.linalg.operands import as_matrices
 from wengert.ops import elementwise as ew
+from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.decompositions import Solve
 from wengert.ops.linear import filled, zeros_like
-from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
 from wengert.ops.pointwise import cast, restricted, where
 from wengert.ops.reductions import any_true
 from wengert.ops.shaping import swap_last
@@ -26,11 +32,13 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
 _DEGREE = 13
-_REACH = 5.37  # the 1-norm up to which the approximant is exact in float64
-_PADE = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGREE + 1)]
+_MAX_NORM = 5.37  # the 1-norm up to which the approximant is accurate to float64 precision
+_PADE_COEFFICIENTS = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGREE + 1)]
 
 
 class Expm(Op):
+    """The matrix exponential. It is an op so that its derivative has a rule, and does not go through the loop."""
+
     __slots__ = ()
     uses_mask = True
 
@@ -42,60 +50,85 @@ class Expm(Op):
 
     def expand(self, *args: Value) -> Value:
         (a,) = args
-        norm = largest(Sum((a.ndim - 2,), keepdims=True)(magnitude(a)))
-        halvings = where(ew.isfinite(norm) & (norm > _REACH), ew.ceil(ew.log2(ew.divide(norm, _REACH))), 0)
+        norm = largest(Sum((a.ndim - 2,), keepdims=True)(magnitude(a)))  # the 1-norm of each matrix
+        halvings = where(ew.isfinite(norm) & (norm > _MAX_NORM), ew.ceil(ew.log2(ew.divide(norm, _MAX_NORM))), 0)
         a = ew.multiply(a, cast(ew.pow(0.5, halvings), a.dtype))
         square = matmul(a, a)
         fourth = matmul(square, square)
-        powers = [np.eye(a.shape[-1], dtype=a.dtype), square, fourth, matmul(fourth, square)]
+        sixth = matmul(fourth, square)
+        powers = [np.eye(a.shape[-1], dtype=a.dtype), square, fourth, sixth]
 
-        def series(weights: Sequence[float]) -> Value:
-            low, high = (
-                reduce(ew.add, map(ew.multiply, *pair)) for pair in ((powers, weights), (powers[1:], weights[4:]))
-            )
-            return ew.add(low, matmul(powers[-1], high))
+        def even_polynomial(coefficients: Sequence[float]) -> Value:
+            """Return the sum of `coefficients[k] * a ** (2 * k)`, with `a ** 6` factored out of the high terms."""
+            low = reduce(ew.add, map(ew.multiply, powers, coefficients[:4]))
+            high = reduce(ew.add, map(ew.multiply, powers[1:], coefficients[4:]))
+            return ew.add(low, matmul(sixth, high))
 
-        even, odd = series(_PADE[::2]), matmul(a, series(_PADE[1::2]))
-        (growth,) = Solve()(ew.subtract(even, odd), ew.multiply(odd, 2))
-        carry = [any_true(halvings > 0, None, False), halvings, filled((*a.shape[:-1], 1), 1, a.dtype), growth]
-        *_, ones, rest = run_loop(_square, carry)
-        return where(offsets(a) == 0, ew.add(rest, ones), rest)
+        even = even_polynomial(_PADE_COEFFICIENTS[::2])
+        odd = matmul(a, even_polynomial(_PADE_COEFFICIENTS[1::2]))
+        # The approximant is `inv(even - odd) @ (even + odd)`. This is the approximant minus the identity.
+        (remainder,) = Solve()(ew.subtract(even, odd), ew.multiply(odd, 2))
+        ones: Value = filled((*a.shape[:-1], 1), 1, a.dtype)
+        carry = [any_true(halvings > 0, None, False), halvings, ones, remainder]
+        *_, ones, remainder = run_loop(_squaring_step, carry)
+        return where(offsets(a) == 0, ew.add(remainder, ones), remainder)
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
-        return _derivative(args[0], tangents[0])
+        return _frechet_derivative(args[0], tangents[0])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return _derivative(adjoint(saved[0]), g)
+        return _frechet_derivative(adjoint(saved[0]), g)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return restricted(_derivative(adjoint(saved[0]), g.value), selected(g, -2, -1))
+        return restricted(_frechet_derivative(adjoint(saved[0]), g.value), selected(g, -2, -1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)
 
 
-def _square(carry: list[Value]) -> list[Value]:
-    """Squares `diag(ones) + rest`. A diagonal entry near 1 keeps that 1 apart, which would swamp its digits."""
-    _, left, ones, rest = carry
-    moved = where(magnitude(as_column(diagonal(rest))) > 0.5, ones, 0)
-    ones, rest = ones - moved, where(offsets(rest) == 0, rest + moved, rest)
-    squared = where(ew.equal(ones + swap_last(ones), 0), 0, (ones + swap_last(ones)) * rest) + matmul(rest, rest)
-    return [any_true(left > 1, None, False), left - 1, ones, where(left > 0, squared, rest)]
+def _squaring_step(carry: list[Value]) -> list[Value]:
+    """Square each matrix that has squarings left, and return the next carry.
+
+    The carry holds the loop's condition, the number of squarings left for each matrix, and the matrices in the form
+    `diag(ones) + remainder`, where `ones` is a column of ones and zeros. A diagonal entry near 1 keeps its 1 in `ones`,
+    because adding the 1 would round away the low digits of the remainder.
+    """
+    _, squarings_left, ones, remainder = carry
+    # Once a diagonal entry is far from 1, its 1 moves into the remainder.
+    moved = where(magnitude(as_column(diagonal(remainder))) > 0.5, ones, 0)
+    ones = ones - moved
+    remainder = where(offsets(remainder) == 0, remainder + moved, remainder)
+    # (D + R)^2 is D + (D R + R D) + R^2, since D^2 = D. The `where` avoids multiplying an overflowed entry by 0.
+    factors = ones + swap_last(ones)
+    squared = where(ew.equal(factors, 0), 0, factors * remainder) + matmul(remainder, remainder)
+    should_continue = any_true(squarings_left > 1, None, False)
+    return [should_continue, squarings_left - 1, ones, where(squarings_left > 0, squared, remainder)]
 
 
-def _derivative(a: Value, direction: Value) -> Value:
-    """It is the upper right block of the exponential of `[[a, direction], [0, a]]`."""
-    size, n, last = largest(direction), a.shape[-1], a.ndim - 1
+def _frechet_derivative(a: Value, direction: Value) -> Value:
+    """Return the derivative of the matrix exponential at `a` in the given direction.
+
+    The derivative is the upper right block of the exponential of `[[a, direction], [0, a]]`.
+    """
+    n = a.shape[-1]
+    row_axis, column_axis = a.ndim - 2, a.ndim - 1
+    size = largest(direction)
     scale = cast(where(size > 0, size, 1), a.dtype)  # a large direction would force needless squarings
-    blocks = concat([concat([a, direction / scale], last), concat([zeros_like(a), a], last)], last - 1)
-    return columns(rows(Expm()(blocks), 0, n), n) * scale
+    top = concat([a, direction / scale], column_axis)
+    bottom = concat([zeros_like(a), a], column_axis)
+    exponential = Expm()(concat([top, bottom], row_axis))
+    return columns(rows(exponential, 0, n), n) * scale
 
 
 @rounded_once
 def expm(x: ArrayLike, /) -> Tensor:
-    """The matrix exponential."""
-    return wrap(Expm()(to_value(matrices(x, "expm", square=True), "expm")))
+    """Return the matrix exponential of square matrices of shape `(..., n, n)`. This is `matrix_exp` in PyTorch.
+
+    >>> wg.linalg.expm([[0.0, 2.0], [0.0, 0.0]]).tolist()
+    [[1.0, 2.0], [0.0, 1.0]]
+    """
+    return wrap(Expm()(to_value(as_matrices(x, "expm", square=True), "expm")))

@@ -1,4 +1,4 @@
-"""Checks on the arguments of linear algebra."""
+"""Helpers that check and prepare the arguments of the linear algebra functions."""
 
 import numpy as np
 
@@ -10,30 +10,32 @@ from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, wrap
 
 
-def matrices(x: object, caller: str, square: bool = False) -> Tensor:
+def as_matrices(x: object, caller: str, square: bool = False) -> Tensor:
+    """Return `x` as a tensor of floats or complex numbers, and raise unless it is a matrix or a batch of them."""
     a = as_inexact(x, caller)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise np.linalg.LinAlgError(
-            f"{caller}: shape {a.shape} is not {'a square' if square else 'a'} matrix, or a stack of them"
+            f"{caller}: shape {a.shape} is not {'a square' if square else 'a'} matrix, or a batch of matrices"
         )
     return a
 
 
-def run(op: Routine, *args: Tensor) -> list[Tensor]:
+def run_routine(op: Routine, *args: Tensor) -> list[Tensor]:
+    """Apply a linear algebra op to tensors, and return its results as tensors."""
     return [wrap(value) for value in op(*[to_value(x, op.name) for x in args])]
 
 
-def as_columns(a: Tensor, b: Tensor, caller: str) -> tuple[Tensor, Tensor]:
-    """The two sides of a system as stacks of one size. A vector on the right becomes a column."""
+def broadcast_system(a: Tensor, b: Tensor, caller: str) -> tuple[Tensor, Tensor]:
+    """Broadcast the two sides of `a @ x = b` to one batch shape. If `b` is a vector, it becomes a column."""
     columns = b[:, None] if b.ndim == 1 else b
     if columns.ndim < 2 or columns.shape[-2] != a.shape[-2]:
         raise ValueError(
             f"{caller}: shape {a.shape} needs a vector or matrices with {a.shape[-2]} rows, not shape {b.shape}"
         )
-    stack = broadcast_shapes(f"{caller} of {a.shape} and {b.shape}", a.shape[:-2], columns.shape[:-2])
-    return broadcast_to(a, stack + a.shape[-2:]), broadcast_to(columns, stack + columns.shape[-2:])
+    batch_shape = broadcast_shapes(f"{caller} of {a.shape} and {b.shape}", a.shape[:-2], columns.shape[:-2])
+    return broadcast_to(a, batch_shape + a.shape[-2:]), broadcast_to(columns, batch_shape + columns.shape[-2:])
 
 
 def hermitian_part(a: Tensor) -> Tensor:
-    """Equal to a Hermitian matrix, and what makes the derivative by it Hermitian too."""
+    """Return `(a + a^H) / 2`. This leaves a Hermitian `a` unchanged, and makes the gradient of `a` Hermitian."""
     return 0.5 * a + 0.5 * a.mT.conj()

@@ -1,4 +1,9 @@
-"""Random numbers from explicit keys. For the same key and dtype, the draws are JAX's where those are unbiased."""
+"""Random numbers from explicit keys, as in JAX.
+
+Each sampler takes a key as its first argument, and the same key always gives the same numbers. Make a key with `key`,
+derive more with `split`, or take one from the global stream with `next_key`. For the same key and dtype, the samples
+match JAX's up to rounding, except where JAX's are biased.
+"""
 
 from wengert.random.choices import categorical, choice, permutation
 from wengert.random.distributions import bernoulli, exponential, normal, truncated_normal, uniform

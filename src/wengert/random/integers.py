@@ -1,4 +1,6 @@
-"""Uniform integers."""
+"""`randint`, which samples uniform integers. A word here is one uint32 or uint64 of random bits."""
+
+from __future__ import annotations
 
 import numpy as np
 
@@ -7,14 +9,14 @@ from wengert.arrays.indexing import integers
 from wengert.core.dtypes import DType, DTypeLike, int64, uint32, uint64
 from wengert.core.shapes import Ints, Shape
 from wengert.ops.gathering import refuse
-from wengert.random.distributions import dtype_for, shape_for
+from wengert.random.distributions import dtype_for, sample_shape
 from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
 
-def _high_product(a: Tensor, b: Tensor) -> Tensor:
-    """The upper word of the product of two unsigned words."""
+def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
+    """Return the upper word of the two-word product of the unsigned integers `a` and `b`."""
     half = 4 * a.dtype.itemsize
     mask = (1 << half) - 1
     a_high, a_low, b_high, b_low = a >> half, a & mask, b >> half, b & mask
@@ -22,57 +24,86 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
     return a_high * b_high + (middle >> half) + (a_low * b_high + (middle & mask) >> half)
 
 
-def _scaled(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
-    """`span` times the fraction whose digits are two words, rounded down."""
-    carry = _high_product(low, span)
-    return _high_product(high, span) + (high * span + carry < carry).astype(span.dtype)
+def _scale_fraction(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
+    """Return `floor(span * f)`, where `f` is the fraction in [0, 1) whose bits are the words `high` and `low`."""
+    carry = _multiply_high(low, span)
+    return _multiply_high(high, span) + (high * span + carry < carry).astype(span.dtype)
 
 
 @compiled_if_large
 @compiled_if_frequent
-def _offsets(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Tensor:
-    """Uniform below `span`, where 0 stands for all of `dtype`. Two words for each draw keep the bias below 2**-32.
+def _uniform_below(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Tensor:
+    """Sample unsigned integers uniformly below `span`, with a bias below 2**-32. A span of 0 means all of `dtype`.
 
-    JAX takes the remainder of two words, but for a span wider than half a word its arithmetic leaves only the lower.
-    That draw is kept unless it falls in the last, incomplete run of `span` values, which would favour small offsets.
+    For a span of up to half a word, the sample is a two-word number modulo `span`, as in JAX. For a wider span, JAX's
+    arithmetic overflows and leaves only `low % span`. We keep that sample too, unless `low` falls in the last,
+    incomplete run of `span` values, which would favor small results. Such a sample is replaced using two other words.
     """
-    (high, low, spare), span = (bits(one, shape, dtype) for one in children(key, (3,))), span.astype(dtype)
-    root, remainder = 2 ** (4 * dtype.itemsize), low % span
-    narrow = (high % span * ((root % span) ** 2 % span) + remainder) % span
-    wide = ew.where(low - remainder <= ~span + 1, remainder, _scaled(high, spare, span))
-    return ew.where(span == 0, low, ew.where(span <= root, narrow, wide))
+    high, low, extra = (bits(subkey, shape, dtype) for subkey in children(key, (3,)))
+    span = span.astype(dtype)
+    half_word = 2 ** (4 * dtype.itemsize)
+    remainder = low % span
+    word_mod_span = (half_word % span) ** 2 % span
+    narrow_sample = (high % span * word_mod_span + remainder) % span
+    is_in_complete_run = low - remainder <= ~span + 1  # the right side is `2**bits - span`
+    wide_sample = ew.where(is_in_complete_run, remainder, _scale_fraction(high, extra, span))
+    return ew.where(span == 0, low, ew.where(span <= half_word, narrow_sample, wide_sample))
 
 
-def _bound(given: ArrayLike, argument: str, excess: int, dtype: DType) -> tuple[Tensor, Tensor | bool]:
-    """`given - excess` in 64 bits of `dtype`'s signedness, and whether it lies outside `dtype`."""
-    limits, joint = np.iinfo(dtype), uint64 if dtype == uint64 else int64
-    least, greatest = limits.min + excess, limits.max + excess
-    if type(given) is int:
-        is_outside = not least <= given <= greatest
-        return wrap(to_value(0 if is_outside else given - excess, "randint", joint)), is_outside
-    x = wrap(integers(given, "randint", argument))
-    own = np.iinfo(x.dtype)
-    return x.astype(joint) - excess, (x < max(least, own.min)) | (x > min(greatest, own.max))
+def _as_bound(bound: ArrayLike, argument: str, offset: int, dtype: DType) -> tuple[Tensor, Tensor | bool]:
+    """Return `bound - offset` as a 64-bit integer, and whether that number is outside the range of `dtype`."""
+    wide_dtype = uint64 if dtype == uint64 else int64
+    limits = np.iinfo(dtype)
+    lowest, highest = limits.min + offset, limits.max + offset
+    if type(bound) is int:
+        is_outside = not lowest <= bound <= highest
+        return wrap(to_value(0 if is_outside else bound - offset, "randint", wide_dtype)), is_outside
+    x = wrap(integers(bound, "randint", argument))
+    x_limits = np.iinfo(x.dtype)
+    return x.astype(wide_dtype) - offset, (x < max(lowest, x_limits.min)) | (x > min(highest, x_limits.max))
 
 
 def randint(
     key: ArrayLike, shape: Ints, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike | None = None
 ) -> Tensor:
-    """Uniform integers from `minval` up to but without `maxval`.
+    """Sample integers uniformly from `minval` up to but excluding `maxval`.
 
-    Without a `dtype` they are int64, and are drawn as int32 wherever the bounds fit that, as JAX's are.
+    An empty range, or one that does not fit `dtype`, raises `ValueError`.
+
+    Args:
+        key: A key from `key`, `split` or `next_key`.
+        shape: The shape of the result. As in JAX, and unlike in NumPy and PyTorch, it comes before the bounds.
+        minval: The smallest possible result, which broadcasts to `shape`.
+        maxval: One more than the largest possible result, which broadcasts to `shape`.
+        dtype: An integer dtype. By default the result is int64, but wherever the bounds fit int32, its values are
+            those that int32 would give, so that they match JAX's.
+
+    >>> dice = wg.random.randint(wg.random.key(0), (100,), 1, 7)
+    >>> wg.unique_values(dice)
+    Tensor([1, 2, 3, 4, 5, 6], dtype=int64)
     """
-    key, chosen = as_key(key, "randint"), dtype_for(int64 if dtype is None else dtype, "randint", "iu")
-    first, is_first_outside = _bound(minval, "minval", 0, chosen)
-    last, is_last_outside = _bound(maxval, "maxval", 1, chosen)  # it fits the dtype even where `maxval` does not
-    sizes = shape_for(shape, "randint", first, last)
-    is_wrong = (first > last) | is_first_outside | is_last_outside
-    message = f"randint: minval must be below maxval, and the range must fit {chosen}; the shape comes before them"
-    zeros = wrap(refuse(to_value(is_wrong, "randint"), ValueError, message))
+    key = as_key(key, "randint")
+    out_dtype = dtype_for(int64 if dtype is None else dtype, "randint", "iu")
+    first, is_first_outside = _as_bound(minval, "minval", 0, out_dtype)
+    # Use the inclusive bound `maxval - 1`, which fits the dtype even where `maxval` does not.
+    last, is_last_outside = _as_bound(maxval, "maxval", 1, out_dtype)
+    sizes = sample_shape(shape, "randint", first, last)
+
+    # The check returns zeros. Adding them makes the span depend on it, so a compiled program runs the check first.
+    is_invalid = (first > last) | is_first_outside | is_last_outside
+    message = (
+        f"randint: minval must be below maxval, and the range must fit {out_dtype}; "
+        "the arguments are (key, shape, minval, maxval)"
+    )
+    zeros = wrap(refuse(to_value(is_invalid, "randint"), ValueError, message))
     span = (last - first + 1).astype(uint64) + zeros.astype(uint64)
-    is_narrow = (first >= -(2**31)) & (last < 2**31) if dtype is None else chosen.itemsize < 8
-    if isinstance(is_narrow, Tensor) and not type(minval) is type(maxval) is int:
-        offsets = ew.where(is_narrow, _offsets(key, sizes, uint32, span), _offsets(key, sizes, uint64, span))
+
+    fits_32_bits = (first >= -(2**31)) & (last < 2**31) if dtype is None else out_dtype.itemsize < 8
+    if isinstance(fits_32_bits, Tensor) and not type(minval) is type(maxval) is int:
+        # The bounds may be traced or differ between elements, so draw with both word sizes and select.
+        offsets_32 = _uniform_below(key, sizes, uint32, span)
+        offsets_64 = _uniform_below(key, sizes, uint64, span)
+        offsets = ew.where(fits_32_bits, offsets_32, offsets_64)
     else:
-        offsets = _offsets(key, sizes, uint32 if is_narrow else uint64, span)
-    return (first + offsets.astype(first.dtype)).astype(chosen)
+        offsets = _uniform_below(key, sizes, uint32 if fits_32_bits else uint64, span)
+    return (first + offsets.astype(first.dtype)).astype(out_dtype)
