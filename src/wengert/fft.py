@@ -221,6 +221,7 @@ def irfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
+    """Compute `fftfreq` or `rfftfreq`, according to `name`."""
     count = as_positive_int(n, name, "n")
     checked_shape((count,), name)
     spacing = real(d, name, "d")
@@ -250,6 +251,7 @@ def rfftfreq(n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, d
 
 
 def _shift(name: str, x: ArrayLike, axes: Axes, direction: int) -> Tensor:
+    """Roll `x` by half its size along `axes`: forward if `direction` is 1, and backward if it is -1."""
     x = as_tensor(x, name)
     dims = as_axes(axes, x.ndim, name, "axes")
     return roll(x, [direction * (x.shape[axis] // 2) for axis in dims], dims)

@@ -41,15 +41,8 @@ Override = Callable[[Sequence[object], Mapping[str, object]], object]
 # Functions that need no adapter: they have NumPy's name, and their parameters have NumPy's order and meaning.
 # `_overrides` adds the ufuncs, `linalg` and `fft`, for which the same holds.
 _SAME_SIGNATURE: list[Implementation] = [
-    *(
-        arranging.meshgrid,
-        arranging.pad,
-        arranging.repeat,
-        arranging.roll,
-        arranging.tile,
-        arranging.tril,
-        arranging.triu,
-    ),
+    *(arranging.meshgrid, arranging.pad, arranging.repeat, arranging.roll, arranging.tile),
+    *(arranging.tril, arranging.triu),
     *(creation.empty_like, creation.full_like, creation.ones_like, creation.zeros_like, einsum.einsum),
     *(ew.imag, ew.real, ew.where, indexing.take, indexing.take_along_axis, products.dot, products.tensordot),
     *(reductions.all, reductions.any, reductions.argmax, reductions.argmin, reductions.max, reductions.min),
@@ -93,9 +86,14 @@ def _along_axis_or_flat(f: Callable[..., Tensor], a: object, axis: int | None, *
 
 def _adapt_reduction(f: Callable[..., Tensor]) -> Implementation:
     """Give `sum`, `prod` or `mean` NumPy's parameters. `_make_override` rejects a call that sets `out`."""
-    return lambda a, axis=None, dtype=None, out=None, keepdims=False: f(
-        _cast(a, dtype), axis, keepdims=keepdims, **({"dtype": dtype} if f is not reductions.mean else {})
-    )
+
+    def adapter(
+        a: object, axis: Axes = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> Tensor:
+        options = {} if f is reductions.mean else {"dtype": dtype}  # our `mean` has no `dtype` parameter
+        return f(_cast(a, dtype), axis, keepdims=keepdims, **options)
+
+    return adapter
 
 
 def _adapt_variance(f: Callable[..., Tensor]) -> Implementation:
@@ -296,7 +294,8 @@ def find_override(function: object, is_traced: bool) -> Override | None:
 
     A ufunc of `scipy.special` is overridden only if `is_traced`, which says that an argument is traced or has history.
     """
-    if is_traced and function not in _overrides() and (scipy := sys.modules.get("scipy.special")):
-        names = [name for name in special.__all__ if getattr(scipy, name) is function]
+    scipy_special = sys.modules.get("scipy.special")  # unless SciPy is imported, `function` cannot be one of SciPy's
+    if is_traced and scipy_special and function not in _overrides():
+        names = [name for name in special.__all__ if getattr(scipy_special, name) is function]
         return _make_override(function, getattr(special, names[0])) if names else None
     return _overrides().get(function)

@@ -23,7 +23,7 @@ def test_large_integers_keep_their_differences(wrap):
 
 
 @eager_and_jit
-def test_small_terms_are_not_swamped(wrap):
+def test_small_terms_are_not_rounded_away(wrap):
     np.testing.assert_allclose(wrap(wg.logsumexp)(np.array([0.0, -40])), math.exp(-40))
     np.testing.assert_allclose(wrap(wg.grad(wg.grad(wg.asin)))(np.float32(3e-13)), 3e-13, rtol=1e-6)
     assert (
@@ -32,7 +32,7 @@ def test_small_terms_are_not_swamped(wrap):
 
 
 @eager_and_jit
-def test_long_float32_totals(wrap):
+def test_long_float32_sums_stay_accurate(wrap):
     x = wg.full(3_000_000, 0.1)
     totals = wrap(
         lambda x: [
@@ -59,6 +59,6 @@ def test_sorting_puts_nan_last_and_keeps_equal_zeros_in_order(wrap):
     assert_same(wrap(wg.sort)(normal(9, 3001)), np.sort(normal(9, 3001)))
 
 
-def test_rounding_does_not_overflow_on_the_way():
+def test_round_does_not_overflow_in_intermediate_steps():
     assert round(wg.tensor(100, wg.float16), 3).item() == 100
     assert [round(wg.tensor(1.5), n).item() for n in (39, -46, 308)] == [1.5, 0, 1.5]

@@ -8,7 +8,7 @@ import pytest
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 
-la, inf, nan = wg.linalg, math.inf, math.nan
+nan = math.nan
 
 
 class TestSizesThatDependOnValues:
@@ -21,12 +21,12 @@ class TestSizesThatDependOnValues:
         )
         assert_same(wg.nonzero(x), np.nonzero(x))
 
-    def test_they_are_differentiable(self):
+    def test_unique_values_and_boolean_indexing_are_differentiable(self):
         assert_close(
             wg.grad(lambda x: (wg.unique_values(x) ** 2).sum() + x[x > 1].sum())(wg.tensor([2.0, 1, 3])), [5, 2, 7]
         )
 
     @pytest.mark.parametrize("f", [wg.nonzero, wg.unique_all, lambda x: x[x > 0], lambda x: wg.repeat(x, x)])
-    def test_vmap_refuses_them_and_names_where(self, f):
+    def test_vmap_raises_and_suggests_where(self, f):
         with pytest.raises(TypeError, match=r"vmap.*where"):
             wg.vmap(f)(wg.ones((2, 2), wg.int64))

@@ -12,11 +12,12 @@ from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from wengert import nn
 
-halves = pytest.mark.parametrize("half", ["float16", "bfloat16"])
+half_dtypes = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 TERMS = 320  # a bfloat16 sum of ones stops at 256
 
 
 def wide(x):
+    """Return `x` as a float64 NumPy array."""
     return x.detach().astype(wg.float64).numpy()
 
 
@@ -24,8 +25,8 @@ def python_loop(w, step=lambda w, x: w * x):
     return wg.stack([step(w, x) for x in wg.ones(TERMS, dtype=w.dtype)]).sum()
 
 
-def through_the_carry(w):
-    """The cotangent of the state grows by one in each step back."""
+def sum_of_loop_states(w):
+    """The cotangent of the state grows by 1 with each step of the backward pass."""
     states = [w]
     for _ in range(TERMS - 1):
         states.append(states[-1] * 1)
@@ -45,9 +46,10 @@ def product(w, x):
 product.defvjp(lambda w, x: (w * x, (w, x)), lambda saved, g: (g * saved[1], g * saved[0]))
 jitted = wg.jit(lambda w, x: w * x)
 ones = lambda w, *shape: wg.ones(shape or TERMS, dtype=w.dtype)
+# Each function uses `w` in TERMS terms of a sum, so its gradient is TERMS.
 SUMS = {
     "a Python loop": python_loop,
-    "a Python loop's state": through_the_carry,
+    "a Python loop's state": sum_of_loop_states,
     "calls of a jitted function": lambda w: python_loop(w, jitted),
     "calls of a custom rule": lambda w: python_loop(w, product),
     "slices": lambda w: python_loop(w[None], lambda w, x: w[0]),
@@ -74,13 +76,13 @@ SUMS = {
 
 
 @eager_and_jit
-@pytest.mark.parametrize("way", SUMS)
-def test_a_gradient_of_many_terms(wrap, way):
-    found = wrap(wg.grad(SUMS[way]))(wg.ones((), dtype=wg.bfloat16))
-    assert (found.dtype, found.item()) == (wg.bfloat16, TERMS)
+@pytest.mark.parametrize("name", SUMS)
+def test_a_gradient_of_many_terms(wrap, name):
+    actual = wrap(wg.grad(SUMS[name]))(wg.ones((), dtype=wg.bfloat16))
+    assert (actual.dtype, actual.item()) == (wg.bfloat16, TERMS)
 
 
-@halves
+@half_dtypes
 def test_the_user_sees_only_gradients_of_the_tensor_s_dtype(half):
     w, seen = wg.Variable(1.0, dtype=half), []
     middle = w * 1
@@ -94,12 +96,12 @@ def test_the_user_sees_only_gradients_of_the_tensor_s_dtype(half):
 
 
 @eager_and_jit
-def test_a_cotangent_on_the_way_need_not_fit_float16(wrap):
+def test_an_intermediate_cotangent_need_not_fit_float16(wrap):
     assert wrap(wg.grad(lambda x: x / 1024 * 1024 * 1024))(np.float16(2**-6)).item() == 1024
 
 
 @pytest.mark.heavy
-@halves
+@half_dtypes
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_a_long_recurrence_has_the_gradient_of_float64(half, kind):
     wg.random.seed(0)
@@ -123,8 +125,8 @@ def test_keywords_and_sequences_are_widened_like_positional_arguments(wrap):
         (lambda x: nn.mse_loss(predictions=x * (wg.arange(4) == 0), targets=-x * (wg.arange(4) == 0)), 40_000),
         (lambda x: nn.dense(x, weight=x[:, None] / 2, bias=-200 * x[:1]), [40_000]),
     ]:
-        found = wrap(f)(big)
-        assert (found.dtype, found.tolist()) == (wg.float16, expected)
+        actual = wrap(f)(big)
+        assert (actual.dtype, actual.tolist()) == (wg.float16, expected)
 
 
 def test_an_lstm_cell_rounds_once():
@@ -132,8 +134,8 @@ def test_an_lstm_cell_rounds_once():
         wg.asarray(normal(*shape, seed=n), wg.bfloat16) for n, shape in enumerate([[9]] * 3 + [(9, 36)] * 2)
     )
     expected = nn.lstm_cell(wide(x), (wide(h), wide(c)), wide(a), wide(b))[1]
-    found = nn.lstm_cell(x, state=(h, c), input_weight=a, hidden_weight=b)[1]
-    assert [y.tolist() for y in found] == [y.astype(wg.bfloat16).tolist() for y in expected]
+    actual = nn.lstm_cell(x, state=(h, c), input_weight=a, hidden_weight=b)[1]
+    assert [y.tolist() for y in actual] == [y.astype(wg.bfloat16).tolist() for y in expected]
 
 
 @eager_and_jit
@@ -146,13 +148,13 @@ def test_options_and_python_numbers_do_not_decide_the_dtype(wrap):
 
 def test_dropout_scales_by_the_unrounded_rate():
     x = wg.asarray(np.arange(1.0, 200), wg.bfloat16)
-    found = nn.dropout(x, 0.1, key=wg.random.key(0))
-    assert found.tolist() == wg.where(found == 0, 0, wg.asarray(wide(x) / 0.9, wg.bfloat16)).tolist()
+    actual = nn.dropout(x, 0.1, key=wg.random.key(0))
+    assert actual.tolist() == wg.where(actual == 0, 0, wg.asarray(wide(x) / 0.9, wg.bfloat16)).tolist()
 
 
 class TestAccumulation:
     @staticmethod
-    def after(count, dtype="bfloat16", wrap=lambda f: f):
+    def accumulate(count, dtype="bfloat16", wrap=lambda f: f):
         w = wg.Variable(wg.ones(2, dtype=dtype))
         step = wrap(lambda: (w * 3).sum().backward())
         for _ in range(count):
@@ -161,13 +163,13 @@ class TestAccumulation:
 
     @eager_and_jit
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-    def test_grad_goes_on_growing(self, wrap, dtype):
-        w, _ = self.after(1024, dtype, wrap)
+    def test_grad_keeps_accumulating_past_half_precision(self, wrap, dtype):
+        w, _ = self.accumulate(1024, dtype, wrap)
         assert w.grad.dtype == w.dtype
         assert w.grad.tolist() == [3072, 3072]
 
-    def test_the_total_of_a_compiled_call_goes_on_outside(self):
-        w, step = self.after(0)
+    def test_accumulation_in_a_compiled_call_continues_outside_it(self):
+        w, step = self.accumulate(0)
         wg.jit(lambda: [step() for _ in range(101)])()
         assert w.grad.dtype == w.dtype
         assert w.grad.tolist() == [304, 304]  # 303, rounded
@@ -180,8 +182,8 @@ class TestAccumulation:
         "write",
         [lambda w: w.grad.zero_(), lambda w: w.grad.__setitem__(0, 0), lambda w: setattr(w, "grad", 0 * w.grad)],
     )
-    def test_a_write_leaves_no_remainder(self, wrap, write):
-        w, step = self.after(101, wrap=wrap)
+    def test_writing_to_grad_discards_the_accumulated_rounding_error(self, wrap, write):
+        w, step = self.accumulate(101, wrap=wrap)
         wrap(write)(w)
         step()
         assert w.grad[0].item() == 3
@@ -198,18 +200,24 @@ la, inf, nan = wg.linalg, math.inf, math.nan
 
 @eager_and_jit
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
-class TestHalves:
+class TestHalfPrecisionValues:
     def test_every_value_widens_and_every_midpoint_rounds_as_in_numpy(self, wrap, half):
         dtype = getattr(wg, half)
-        every = np.arange(2**16, dtype=np.uint16).view(dtype)
+        all_values = np.arange(2**16, dtype=np.uint16).view(dtype)
         with np.errstate(all="ignore"):
-            wide = every.astype(np.float32)
-            middles = wide[:-1] / 2 + wide[1:] / 2
+            wide = all_values.astype(np.float32)
+            midpoints = wide[:-1] / 2 + wide[1:] / 2
             x = np.concatenate(
-                [wide, middles, np.nextafter(middles, 0), np.nextafter(middles, inf), np.float32([65519, 65520, 1e30])]
+                [
+                    wide,
+                    midpoints,
+                    np.nextafter(midpoints, 0),
+                    np.nextafter(midpoints, inf),
+                    np.float32([65519, 65520, 1e30]),
+                ]
             )
             expected = x.astype(dtype).astype(np.float32)
-        np.testing.assert_array_equal(wrap(lambda x: wg.astype(x, wg.float32))(every), wide)
+        np.testing.assert_array_equal(wrap(lambda x: wg.astype(x, wg.float32))(all_values), wide)
         np.testing.assert_array_equal(wrap(lambda x: wg.astype(x, dtype))(x).astype(wg.float32), expected)
 
     def test_repeated_reads_add_up_in_float32(self, wrap, half):

@@ -37,12 +37,12 @@ wg.tree.register(Box, lambda box: ([box.content], box.label), lambda label, chil
     ],
 )  # fmt: skip
 def test_unflatten_undoes_flatten(tree, leaves):
-    found, structure = wg.tree.flatten(tree)
-    assert found == wg.tree.leaves(tree) == leaves
-    assert repr(wg.tree.unflatten(structure, found)) == repr(tree)
+    actual_leaves, structure = wg.tree.flatten(tree)
+    assert actual_leaves == wg.tree.leaves(tree) == leaves
+    assert repr(wg.tree.unflatten(structure, actual_leaves)) == repr(tree)
 
 
-def test_dicts_pair_up_by_key():
+def test_dicts_are_matched_by_key():
     a, b = {"x": 1, "y": 2}, {"y": 20, "x": 10}
     assert wg.tree.map(int.__add__, a, b) == {"x": 11, "y": 22}
     assert len({wg.tree.structure(a), wg.tree.structure(b)}) == 1
@@ -61,9 +61,9 @@ def test_is_leaf_stops_the_descent():
 
 
 def test_a_registered_class_goes_through_transforms():
-    found = wg.jit(wg.vmap(wg.grad(lambda box: box.content ** len(box.label))))(Box(wg.tensor([1.0, 2.0]), "abc"))
-    assert found.label == "abc"
-    assert_close(found.content, [3, 12])
+    gradient = wg.jit(wg.vmap(wg.grad(lambda box: box.content ** len(box.label))))(Box(wg.tensor([1.0, 2.0]), "abc"))
+    assert gradient.label == "abc"
+    assert_close(gradient.content, [3, 12])
 
 
 @dataclass(frozen=True)

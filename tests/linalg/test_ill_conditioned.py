@@ -17,11 +17,11 @@ la, inf, nan = wg.linalg, math.inf, math.nan
 
 @eager_and_jit
 @pytest.mark.parametrize(("size", "rank"), [(1, 0), (2, 0), (2, 1), (3, 1), (3, 2), (5, 3), (5, 4)])
-def test_the_determinant_of_a_singular_matrix_in_any_order(wrap, size, rank):
+def test_first_and_second_derivatives_of_det_at_a_singular_matrix(wrap, size, rank):
     rng, first, second = np.random.default_rng(size), wrap(wg.grad(la.det)), wrap(wg.hessian(la.det))
     singular = np.diag(np.arange(size) < rank) @ rng.integers(-3, 4, (size, size)).astype(float)
     for a in (singular, singular.T[::-1], singular[rng.permutation(size)], singular + singular[:1]):
-        # The determinant is linear in each entry, so a step of any size gives its slope.
+        # The determinant is linear in each entry, so a step of any size gives the exact derivative.
         assert_close(first(a), numerical_gradient(np.linalg.det, a, 0.5), 1e-10)
         assert_close(
             second(a)[0, -1],
@@ -41,20 +41,20 @@ def test_expm_of_stiff_matrices(wrap, a):
     np.testing.assert_allclose(wrap(la.expm)(np.float32(a)), scipy.linalg.expm(np.float64(a)), rtol=1e-4)
 
 
-def test_pinv_of_an_ill_conditioned_matrix_has_the_slope_of_inv():
-    slopes = [wg.grad(lambda a, f=f: f(a).sum())(scipy.linalg.hilbert(8)) for f in (la.pinv, la.inv)]
-    np.testing.assert_allclose(*slopes, rtol=1e-3)
+def test_pinv_of_an_ill_conditioned_matrix_has_the_gradient_of_inv():
+    gradients = [wg.grad(lambda a, f=f: f(a).sum())(scipy.linalg.hilbert(8)) for f in (la.pinv, la.inv)]
+    np.testing.assert_allclose(*gradients, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
     "f", [lambda a: la.eigh(a[:2] @ a[:2].mT.conj())[1], lambda a: la.svd(a, False).U, lambda a: la.svd(a.T, False).Vh]
 )
-def test_complex_vectors_keep_the_phase_that_they_come_with(f):
+def test_gradients_of_complex_vectors_follow_the_phase_convention(f):
     loss = lambda x: f(x[0] + 1j * wg.asarray(x[1])).real.sum()
     assert_close(wg.grad(loss)(normal(2, 3, 2)), numerical_gradient(loss, normal(2, 3, 2)))
 
 
-def rebuilt(a):
+def expm_entry_via_eigh(a):
     w, v = la.eigh(a)
     return ((v * wg.exp(w)) @ v.T)[0, 1]
 
@@ -62,7 +62,7 @@ def rebuilt(a):
 @pytest.mark.parametrize(
     ("f", "a"),
     [
-        (rebuilt, np.linalg.qr(normal(3, 3))[0] @ np.linalg.qr(normal(3, 3))[0].T),
+        (expm_entry_via_eigh, np.linalg.qr(normal(3, 3))[0] @ np.linalg.qr(normal(3, 3))[0].T),
         (lambda a: la.eigvals(a).real.max(), np.array([[1.0, 1], [0, 1]])),
         (lambda a: la.qr(a).Q.sum(), np.ones((3, 2))),
         (lambda a: la.svd(a, False).U.sum(), np.ones((3, 2))),
@@ -70,7 +70,7 @@ def rebuilt(a):
         (lambda a: la.slogdet(a).logabsdet, np.ones((2, 2))),
     ],
 )
-def test_a_derivative_that_rounding_would_decide_is_nan(f, a):
+def test_a_derivative_that_depends_on_rounding_error_is_nan(f, a):
     assert wg.isnan(wg.grad(f)(a)).any()
 
 
@@ -83,11 +83,11 @@ def test_a_derivative_that_rounding_would_decide_is_nan(f, a):
         (la.expm, np.full((2, 2), inf)), (la.eigvalsh, np.diag([nan, 1])),
     ],
 )  # fmt: skip
-def test_a_failed_matrix_spoils_only_itself(wrap, f, bad):
+def test_a_failed_matrix_gives_nan_for_its_batch_element_only(wrap, f, bad):
     good = np.array([[2.0, 0.5], [0.5, 1]])
-    stack, loss = np.stack([good, bad]), lambda a: abs(f(a)).sum()
-    assert wg.isnan(wrap(f)(stack)[1]).all()
-    assert_same([wrap(f)(stack)[0], wrap(wg.grad(loss))(stack)[0]], [f(good), wg.grad(loss)(good)])
+    batch, loss = np.stack([good, bad]), lambda a: abs(f(a)).sum()
+    assert wg.isnan(wrap(f)(batch)[1]).all()
+    assert_same([wrap(f)(batch)[0], wrap(wg.grad(loss))(batch)[0]], [f(good), wg.grad(loss)(good)])
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])

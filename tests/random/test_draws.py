@@ -1,4 +1,4 @@
-"""Random numbers: one table of draws against JAX and under every transform, then what JAX cannot vouch for."""
+"""The samplers match JAX's, work under every transform, and are unbiased in the cases where JAX's are not."""
 
 import math
 
@@ -16,7 +16,7 @@ from tests.support.jit import eager_and_jit
 from wengert.random import integers
 
 WEIGHTS = np.float32([1, 0, 3, 2, 0.5])
-# Each takes the module `random` of either library, and a key.
+# Each function takes `r`, which is `wg.random` or `jax.random`, and a key `k`.
 DRAWS = {
     "key": lambda r, k: r.key(2**31 - 5),
     "split": lambda r, k: r.split(k, (2, 3)),
@@ -47,16 +47,12 @@ DRAWS = {
 }
 
 
-def plain(x):
-    x = (
-        jax.random.key_data(x)
-        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-        else x
-    )
-    return np.asarray(x)
+def to_numpy(x):
+    is_jax_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_jax_key else x)
 
 
-def test_every_function_has_a_draw():
+def test_every_sampler_is_in_the_table():
     assert set(wg.random.__all__) - {name.split()[0] for name in DRAWS} == {"seed", "next_key"}
 
 
@@ -64,24 +60,21 @@ def test_every_function_has_a_draw():
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_those_of_jax(name):
     with jax.enable_x64():
-        expected = plain(DRAWS[name](jax.random, jax.random.key(2**40 + 7)))
-    actual = plain(DRAWS[name](wg.random, wg.random.key(2**40 + 7)))
+        expected = to_numpy(DRAWS[name](jax.random, jax.random.key(2**40 + 7)))
+    actual = to_numpy(DRAWS[name](wg.random, wg.random.key(2**40 + 7)))
     assert actual.dtype.kind == expected.dtype.kind
-    assert_close(
-        actual.astype(complex),
-        expected.astype(complex),
-        {2: 2e-2, 4: 2e-5}.get(actual.real.itemsize, 1e-11) * (actual.dtype.kind not in "iub"),
-    )
+    tolerance = 0 if actual.dtype.kind in "iub" else {2: 2e-2, 4: 2e-5}.get(actual.real.itemsize, 1e-11)
+    assert_close(actual.astype(complex), expected.astype(complex), tolerance)
 
 
 @pytest.mark.heavy
 def test_integers_without_a_dtype_are_those_of_jax_in_32_bits():
-    key, theirs = wg.random.key(3), jax.random.key(3)
-    expected = np.asarray(jax.random.randint(theirs, (50,), -5, 1000), np.int64)
+    key, jax_key = wg.random.key(3), jax.random.key(3)
+    expected = np.asarray(jax.random.randint(jax_key, (50,), -5, 1000), np.int64)
     assert_same(
         [wg.random.randint(key, (50,), -5, 1000), wg.jit(wg.random.randint, 1)(key, (50,), -5, 1000)], [expected] * 2
     )
-    assert_close(wg.random.choice(key, 7, (50,)), jax.random.choice(theirs, 7, (50,)))
+    assert_close(wg.random.choice(key, 7, (50,)), jax.random.choice(jax_key, 7, (50,)))
     assert wg.random.randint(key, (50,), 0, 2**50).max() > 2**40
 
 
@@ -111,7 +104,7 @@ def test_parameters_are_differentiable(wrap, draw):
 
 @eager_and_jit
 @pytest.mark.parametrize("a", [0.02, 0.3, 1.0, 2.5, 60.0, 1e4])
-def test_gamma_moves_as_its_quantiles_do(wrap, a):
+def test_the_derivative_of_gamma_is_that_of_its_quantile_function(wrap, a):
     draw = lambda a: wg.random.gamma(wg.random.key(0), a, (300,), wg.float64)
     quantiles, h = scipy.special.gammainc(a, draw(a).numpy()), 1e-4 * a
     logs = [np.log(scipy.special.gammaincinv(a + step, quantiles)) for step in (-h, 0, h)]
@@ -121,7 +114,7 @@ def test_gamma_moves_as_its_quantiles_do(wrap, a):
     np.testing.assert_allclose(second, (logs[2] - 2 * logs[1] + logs[0]) / h**2, rtol=1e-3)
 
 
-def test_gamma_ends_for_any_parameter():
+def test_gamma_terminates_for_any_parameter():
     assert_close(
         wg.jit(wg.random.gamma)(wg.random.key(0), wg.tensor([math.nan, -1, math.inf, 0])),
         [math.nan, math.nan, math.inf, 0],
@@ -135,18 +128,18 @@ def test_truncated_normal_far_in_a_tail(lower, upper):
     assert_close(wg.random.truncated_normal(key, lower, upper, (500,)), expected, 1e-3)
 
 
-def drawn(wrap, draw, *args, seed=0):
+def sample_as_float64(wrap, draw, *args, seed=0):
     return wrap(draw)(wg.random.key(seed), *args).numpy().astype(float)
 
 
-def follows(samples, cdf):
+def assert_follows_cdf(samples, cdf):
     assert scipy.stats.kstest(samples, cdf).pvalue > 1e-3
 
 
-def key_whose_first_share_is(share):
-    """A key whose first float32 uniform draw has all its bits equal. A search over seeds found each."""
-    key = wg.random.key({0: 45625922, 1: 42685832}[share])
-    assert wg.random.uniform(key).item() == share * (1 - 2.0**-23)
+def key_with_extreme_sample(end):
+    """Return a key whose first float32 uniform sample is the closest possible to `end`, which is 0 or 1."""
+    key = wg.random.key({0: 45625922, 1: 42685832}[end])  # these seeds come from a search
+    assert wg.random.uniform(key).item() == end * (1 - 2.0**-23)
     return key
 
 
@@ -164,7 +157,9 @@ class TestBias:
     )
     def test_randint_over_a_wide_range(self, wrap, low, high, dtype):
         draw = lambda key, low, high: wg.random.randint(key, (20_000,), low, high, dtype)
-        follows(drawn(wrap, draw, low, high), scipy.stats.uniform(float(low), float(high - low)).cdf)
+        assert_follows_cdf(
+            sample_as_float64(wrap, draw, low, high), scipy.stats.uniform(float(low), float(high - low)).cdf
+        )
 
     @pytest.mark.parametrize(
         ("low", "high", "dtype"),
@@ -186,50 +181,59 @@ class TestBias:
         ],
     )
     def test_half_precision_is_float32_rounded(self, wrap, draw, dtype):
-        found, exact = (drawn(wrap, lambda key, d=d: draw(key, d)) for d in (dtype, wg.float32))
-        np.testing.assert_allclose(found, exact, rtol=2**-6, atol=1e-7)
-        assert abs((found - exact).mean()) < 1e-4
+        actual, exact = (sample_as_float64(wrap, lambda key, d=d: draw(key, d)) for d in (dtype, wg.float32))
+        np.testing.assert_allclose(actual, exact, rtol=2**-6, atol=1e-7)
+        assert abs((actual - exact).mean()) < 1e-4
 
     @pytest.mark.parametrize(
         ("low", "high", "dtype"),
         [(0, 1, wg.bfloat16), (3, 4, wg.float16), (-9001, -9000, wg.float32), (1e15, 1e15 + 1, wg.float64)],
     )
     def test_bounds_that_are_excluded(self, wrap, low, high, dtype):
-        found = drawn(wrap, lambda key, *bounds: wg.random.uniform(key, (9999,), dtype, *bounds), low, high)
-        assert low <= found.min() <= found.max() < high
-        found = drawn(wrap, lambda key: wg.random.truncated_normal(key, low, high, (9999,), dtype))
-        assert low < found.min() <= found.max() < high
+        actual = sample_as_float64(
+            wrap, lambda key, *bounds: wg.random.uniform(key, (9999,), dtype, *bounds), low, high
+        )
+        assert low <= actual.min() <= actual.max() < high
+        actual = sample_as_float64(wrap, lambda key: wg.random.truncated_normal(key, low, high, (9999,), dtype))
+        assert low < actual.min() <= actual.max() < high
 
-    def test_uniform_over_no_width_and_a_width_that_overflows(self, wrap):
+    def test_uniform_over_an_empty_interval_and_one_whose_width_overflows(self, wrap):
         draw = lambda key, *bounds: wg.random.uniform(key, (999,), wg.float32, *bounds)
-        assert_close(drawn(wrap, draw, 2.0, 2.0), np.full(999, 2))
-        follows(drawn(wrap, draw, -3e38, 3e38), scipy.stats.uniform(-3e38, 6e38).cdf)
+        assert_close(sample_as_float64(wrap, draw, 2.0, 2.0), np.full(999, 2))
+        assert_follows_cdf(sample_as_float64(wrap, draw, -3e38, 3e38), scipy.stats.uniform(-3e38, 6e38).cdf)
 
     def test_probabilities_below_the_spacing_of_float32_draws(self, wrap):
-        lowest, chances = key_whose_first_share_is(0), np.float32([0, 1e-12, 2**-23, 1])
-        assert wrap(wg.vmap(wg.random.bernoulli, (None, 0)))(lowest, chances).tolist() == [False, False, True, True]
-        assert wrap(wg.random.bernoulli)(key_whose_first_share_is(1), 1.0)
+        lowest, probabilities = key_with_extreme_sample(0), np.float32([0, 1e-12, 2**-23, 1])
+        assert wrap(wg.vmap(wg.random.bernoulli, (None, 0)))(lowest, probabilities).tolist() == [
+            False,
+            False,
+            True,
+            True,
+        ]
+        assert wrap(wg.random.bernoulli)(key_with_extreme_sample(1), 1.0)
         assert wrap(lambda key, p: wg.random.choice(key, 2, p=p))(lowest, np.float32([1, 2**-25])) == 1
         assert wrap(wg.random.categorical)(lowest, np.float32([0, -np.inf])) == 0
-        assert wrap(wg.random.categorical)(key_whose_first_share_is(1), np.float32([-18, 0])) == 0
+        assert wrap(wg.random.categorical)(key_with_extreme_sample(1), np.float32([-18, 0])) == 0
 
     @pytest.mark.parametrize("scale", [1e-45, 1e38])
     def test_weights_of_any_scale(self, wrap, scale):
-        picks = drawn(
+        indices = sample_as_float64(
             wrap, lambda key, p: wg.random.choice(key, 4, (4000,), p=p), np.float32(scale) * np.float32([0, 3, 3, 2])
         )
-        assert_close(np.bincount(picks.astype(int)) / 4000, [0, 3 / 8, 3 / 8, 1 / 4], 0.02)
+        assert_close(np.bincount(indices.astype(int)) / 4000, [0, 3 / 8, 3 / 8, 1 / 4], 0.02)
 
     def test_infinite_logits_share_equally(self, wrap):
         draw = lambda key, logits: wg.random.categorical(key, logits, shape=(4000,))
         assert_close(
-            np.bincount(drawn(wrap, draw, np.float32([np.inf, 9, np.inf])).astype(int)) / 4000, [0.5, 0, 0.5], 0.02
+            np.bincount(sample_as_float64(wrap, draw, np.float32([np.inf, 9, np.inf])).astype(int)) / 4000,
+            [0.5, 0, 0.5],
+            0.02,
         )
 
     def test_truncated_normal_at_its_extremes(self, wrap):
         draw = wrap(lambda key, *bounds: wg.random.truncated_normal(key, *bounds))
-        assert -8 < draw(key_whose_first_share_is(0), -math.inf, -4.0) < -6
-        assert wg.isfinite(draw(key_whose_first_share_is(1), 1.6, math.inf))
+        assert -8 < draw(key_with_extreme_sample(0), -math.inf, -4.0) < -6
+        assert wg.isfinite(draw(key_with_extreme_sample(1), 1.6, math.inf))
         assert_close(
             wrap(lambda key: wg.random.truncated_normal(key, 1e200, math.inf, (), wg.float64))(wg.random.key(0)), 1e200
         )
@@ -241,7 +245,7 @@ def test_two_words_are_scaled_exactly(dtype):
     words = np.random.default_rng(0).integers(2**width, size=(3, 500), dtype=dtype)
     words[:, 0] = 2**width - 1
     expected = [((high << width) + low) * span >> 2 * width for high, low, span in words.T.tolist()]
-    assert integers._scaled(*wg.asarray(words)).tolist() == expected
+    assert integers._scale_fraction(*wg.asarray(words)).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -252,7 +256,7 @@ def test_two_words_are_scaled_exactly(dtype):
         lambda key, count: wg.random.choice(key, count, dtype=wg.int8),
     ],
 )
-def test_picks_must_fit_their_dtype(draw):
+def test_sampled_indices_must_fit_their_dtype(draw):
     assert draw(wg.random.key(0), 128).min() >= 0
     with pytest.raises(ValueError, match="wider dtype"):
         draw(wg.random.key(0), 129)
@@ -275,7 +279,7 @@ class TestStream:
         assert_same(self.draws(wrap), self.draws(lambda f: f))
         assert wg.unique_values(self.draws(wrap)).size == 3
 
-    def test_each_example_gets_its_own_key(self):
+    def test_each_batch_element_gets_its_own_key(self):
         expected = self.draws(wg.vmap)
         assert wg.unique_values(expected).size == 12
         assert_same(self.draws(lambda f: wg.jit(wg.vmap(f))), expected)

@@ -33,7 +33,7 @@ def exact(value: object) -> Hashable:
     """Return a key for `value` that tells apart values that `==` does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
     if type(value) in _SIMPLE_TYPES:
         return type(value), value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple):  # an `_ExtraAttribute` already compares exactly, and its value may not be hashable
         return value if type(value) is _ExtraAttribute else (type(value), *map(exact, value))
     if isinstance(value, frozenset):
         return frozenset(map(exact, value))
@@ -285,14 +285,17 @@ def _dataclass_kind(cls: type) -> _AnyKind:
     """Create the kind for a dataclass."""
     traced = traced_fields(cls)
     static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
-    cached = [name for base in cls.__mro__ for name, x in vars(base).items() if isinstance(x, cached_property)]
-    declared = {*static, *traced, *cached}
+    cached_properties = [
+        name for base in cls.__mro__ for name, x in vars(base).items() if isinstance(x, cached_property)
+    ]
+    declared = {*static, *traced, *cached_properties}
 
     def split(instance: object) -> tuple[Iterable[object], _DataclassMeta]:
         children = {name: getattr(instance, name) for name in traced if hasattr(instance, name)}
         static_items = tuple([(name, getattr(instance, name)) for name in static if hasattr(instance, name)])
         aliases, extras = [], []
-        for name, value in sorted(item for item in attributes_of(instance).items() if item[0] not in declared):
+        undeclared = [(name, value) for name, value in attributes_of(instance).items() if name not in declared]
+        for name, value in sorted(undeclared):
             if not _holds_arrays(value, (id(instance),)):
                 extras.append(_ExtraAttribute(name, value))
             elif original := next((key for key, child in children.items() if child is value), None):
@@ -517,7 +520,7 @@ def flatten_like(structure: Structure, tree: object, error_prefix: str) -> list[
 
 
 def spread(prefix: object, tree: object, error_prefix: str) -> list[object]:
-    """Broadcast the tree `prefix` to `tree`, as `vmap` does with `in_axes`, and return one item for each leaf of `tree`.
+    """Broadcast the tree `prefix` to `tree`, as `vmap` does with `in_axes`. Return one item for each leaf of `tree`.
 
     Each leaf of `prefix` applies to the whole subtree of `tree` at its position. In `prefix`, None counts as a leaf.
     """

@@ -19,11 +19,11 @@ from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.loop import run_loop
 from wengert.linalg.operands import as_matrices
 from wengert.ops import elementwise as ew
-from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.decompositions import Solve
 from wengert.ops.linear import filled, zeros_like
+from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
 from wengert.ops.pointwise import cast, restricted, where
 from wengert.ops.reductions import any_true
 from wengert.ops.shaping import swap_last

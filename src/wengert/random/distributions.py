@@ -174,6 +174,7 @@ def _tail_quantile(u: Tensor, near: Tensor, far: Tensor) -> Tensor:
 def _truncated_normal(
     key: Tensor, shape: Shape, dtype: DType, lower: Tensor, upper: Tensor, may_be_in_tail: bool
 ) -> Tensor:
+    """Sample by inverting the distribution function. `may_be_in_tail` adds the formula for distant intervals."""
     u = unit_uniform(key, shape, lower.dtype)
     erf_lower, erf_upper = (
         ew.where(ew.isinf(bound), ew.sign(bound), unary(special.erf, bound / math.sqrt(2))) for bound in (lower, upper)

@@ -92,6 +92,7 @@ def _rejection_step(carry: list[Value]) -> list[Value]:
 
 @compiled_if_large
 def _gamma(key: Tensor, shape: Shape, dtype: DType, a: Tensor) -> Tensor:
+    """Run the rejection loop with a separate key for each element, and attach the derivative to the samples."""
     a = broadcast_to(a, shape)
     alpha = ew.where(a >= 0, a.detach(), math.nan)
     # The method needs `alpha >= 1`. For a smaller one, sample with `alpha + 1`, and multiply by `boost` below.
