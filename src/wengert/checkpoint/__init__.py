@@ -1,1 +1,1 @@
-"""Tensors in files, and checkpoints of a whole training run."""
+"""Saving tensors in safetensors files, and checkpoints of a whole training run."""

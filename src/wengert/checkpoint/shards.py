@@ -1,4 +1,4 @@
-"""Weights in several safetensors files, with an index in JSON that says which file holds each tensor."""
+"""Reads a sharded model, as Hugging Face publishes it: safetensors files, and a JSON index of their tensors."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ from wengert.checkpoint import format
 
 
 def is_index(path: Path) -> bool:
-    """A safetensors file may begin with a brace too, but the size of its header has zero bytes."""
+    """Return whether the file is JSON text.
+
+    A safetensors file may start with a brace too, but its first 8 bytes, the size of its header, include null bytes.
+    """
     with path.open("rb") as file:
         head = file.read(64)
     return b"\0" not in head and head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def _read_weight_map(path: Path) -> dict[str, str]:
+    """Return the name of the file that holds each tensor, by the tensor's name."""
     if path.stat().st_size > format.MAX_HEADER:
         raise ValueError(f"{path} is larger than {format.MAX_HEADER:,} bytes, which is the limit for an index")
     index: dict[str, object] = {}
     with suppress(ValueError):
         text = path.read_text("utf-8-sig")
-        index = json.loads(text) if format.nesting(text) <= format.MAX_DEPTH else {}
+        index = json.loads(text) if format.json_depth(text) <= format.MAX_DEPTH else {}
     files = index.get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(
@@ -36,25 +40,32 @@ def _weight_map(path: Path) -> dict[str, str]:
 
 
 def _shard_path(index: Path, file: str) -> Path:
-    relative = PureWindowsPath(file)  # which knows both kinds of slash, and drives
+    """Return the path of a file that the index names. Raise if it is missing or outside the index's folder."""
+    relative = PureWindowsPath(file)  # on every system, this class recognizes both kinds of slash, and drive letters
     if relative.anchor or ".." in relative.parts or not relative.parts or not file.isprintable():
         raise ValueError(f"{index} names the file {file!r:.80}, which is not inside its folder")
-    with suppress(OSError):  # the name is too long
+    with suppress(OSError):  # raised for a name that is too long
         if (index.parent / file).is_file():
             return index.parent / file
     raise FileNotFoundError(f"{index} names the file {file!r:.80}, which is missing; download all the files beside it")
 
 
 def read(index: Path) -> format.Contents:
-    files, arrays = _weight_map(index), dict[str, np.ndarray]()
-    for file, path in {file: _shard_path(index, file) for file in files.values()}.items():
-        found = format.read(path).arrays
-        absent = [name for name in files if files[name] == file and name not in found]
-        if mismatched := absent or [name for name in found if name not in files]:
-            fault = "lacks the tensor" if absent else "has the unlisted tensor"
+    """Return the arrays of all shards, in the order of the index. Raise if a shard does not match the index."""
+    file_by_name = _read_weight_map(index)
+    paths = {file: _shard_path(index, file) for file in file_by_name.values()}
+    arrays: dict[str, np.ndarray] = {}
+    for file, path in paths.items():
+        shard = format.read(path).arrays
+        missing = [name for name in file_by_name if file_by_name[name] == file and name not in shard]
+        unlisted = [name for name in shard if name not in file_by_name]
+        if missing or unlisted:
+            problem = (
+                f"lacks the tensor {missing[0]!r:.80}" if missing else f"has the unlisted tensor {unlisted[0]!r:.80}"
+            )
             raise ValueError(
-                f"{index} does not match its files: {file:.200} {fault} {mismatched[0]!r:.80}; "
+                f"{index} does not match its files: {file:.200} {problem}; "
                 "download the index and the files of one revision"
             )
-        arrays |= {name: x for name, x in found.items() if files[name] == file}
-    return format.Contents({name: arrays[name] for name in files}, {})
+        arrays |= {name: x for name, x in shard.items() if file_by_name[name] == file}
+    return format.Contents({name: arrays[name] for name in file_by_name}, {})

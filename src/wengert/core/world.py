@@ -1,82 +1,102 @@
-"""The processes of a job, and the named axes that may span them."""
+"""Ranks, the communicator between them, and the named axes that may span them.
+
+A *world* is a group of ranks that run the same program and call collectives together, like a process group in
+`torch.distributed`. Its ranks are the processes of an MPI job, or the devices along one axis of a mesh.
+
+Ranks that call different collectives would hang or mix up their data. So every collective starts with a *consistency
+check*: the ranks compare a description of what they are about to do, and all of them raise if it differs. Other things
+that the ranks must agree on, such as their weights and the order of their data, wait in `job` and are compared in the
+same message.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from wengert.core.op import staging
 from wengert.core.values import ArrayType, Value
 
-T = TypeVar("T")
-Pairs = tuple[tuple[int, int], ...]  # each a source and a target
+SourceTargetPairs = tuple[tuple[int, int], ...]
 
 
-class Replicas(NamedTuple):
-    """Tensors that must be equal on all ranks that report them."""
+class ReplicatedTensors(NamedTuple):
+    """The description of some tensors that must be equal on all ranks that register the same description."""
 
-    caller: str
+    caller: str  # the function that asked for the comparison
     names: tuple[str, ...]
     types: tuple[ArrayType, ...]
-    remedy: str
+    remedy: str  # the advice in the error message
 
 
-class Offer(NamedTuple):
-    """Values that are averaged if every rank offers some under the same key."""
+class AverageRequest(NamedTuple):
+    """Values that the next consistency check averages over the ranks, if every rank has a request with the same key."""
 
     key: bytes
     values: np.ndarray
 
 
 class Intent(NamedTuple):
-    """What a rank is about to do together with the others. All must mean the same, and have come the same way."""
+    """The description of a collective call that the ranks compare in the consistency check, and show in its error."""
 
-    what: str
-    details: tuple[str, ...] = ()
-    path: tuple[str, ...] | None = None  # the branches that compiled code has taken; unknown in eager code
-    load: str = ""  # the type of what is sent, which a map around the collective changes
-    orders: tuple[tuple[str, str], ...] = ()  # those of `job.orders`
-    subject: str | None = None  # the model or optimizer, where it is known
+    operation: str  # such as "psum over 'i' at train.py:12"
+    details: tuple[str, ...] = ()  # the arguments, such as "on float32 of shape (3,)"
+    branches: tuple[str, ...] | None = None  # the branches that led here in compiled code; None in eager code
+    payload: str = ""  # the dtype and shape that are really sent, which an enclosing `vmap` changes
+    shard_orders: tuple[tuple[str, str], ...] = ()  # entries of `ShardOrders`
+    model_label: str | None = None  # the model or optimizer whose gradients are averaged, if it is known
 
 
 class Link(Protocol):
-    """Moves arrays between ranks. Each move follows a `meet`."""
+    """The collectives on NumPy arrays that a world provides. Callers run the consistency check before each of them."""
 
-    def meet(self, intent: Intent) -> None:
-        """Wait for all ranks, and raise in all if their intents differ."""
+    def meet(self, signature: Intent) -> None:
+        """Wait for all ranks, as a barrier does, and raise on all of them if their signatures differ."""
 
-    def total(self, x: np.ndarray) -> np.ndarray: ...
+    def total(self, x: np.ndarray) -> np.ndarray:
+        """Return the elementwise sum of every rank's `x`. For booleans, return the logical or."""
 
     def swap(self, x: np.ndarray) -> np.ndarray:
-        """`x` has a row for each rank, and the result a row from each."""
+        """Send `x[n]` to rank `n`, and return an array whose row `n` came from rank `n`."""
 
     def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-        """Rows, which are numbered through all ranks, go from source to target. One that gets nothing is zero."""
+        """Send row `source` to row `target` for each pair, and return this rank's rows.
+
+        Rows are numbered across all ranks, as if every rank's `x` were concatenated. A row that is no target is zero.
+        """
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Those of rank 0."""
+        """Return the `arrays` of rank 0."""
 
 
 class World:
-    """The processes of a job. `wg.distributed.init()` gives it.
+    """The processes of a job, which are called ranks. Get it from `wg.distributed.init()`.
+
+    Pass it to `pmap` as `devices` to map over the shards of all ranks.
 
     Attributes:
-        rank: The number of this process, from 0.
-        size: How many there are.
+        rank: The index of this process, from 0.
+        size: The number of processes.
+
+    >>> world = wg.distributed.init()
+    >>> world.rank, world.size
+    (0, 1)
     """
 
     def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
-        self.rank, self.size, self._link = rank, size, link
-        self._position: Value = np.array(rank, np.int64)  # on a mesh, each device has its own
+        self.rank, self.size = rank, size
+        self._link = link  # None in a world of one rank
+        # The rank as an array, for use in programs. On a mesh, it holds a different number on each device.
+        self._position: Value = np.array(rank, np.int64)
 
     def _crosses(self, other: World) -> bool:
-        """Whether the two run along different axes of one mesh."""
+        """Return whether the two worlds run along different axes of one mesh."""
         return False
 
     def barrier(self) -> None:
-        """Wait until every rank has come to a barrier."""
+        """Wait until every rank has called `barrier`. It cannot be called inside `jit`."""
         if staging.level is not None:
             raise RuntimeError("barrier: a compiled function would wait only while it is traced; call it outside")
         if self._link is not None:
@@ -86,14 +106,18 @@ class World:
         return f"<rank {self.rank} of {self.size}>"
 
 
-ALONE = World()  # of an axis that was given no world
+ALONE = World()  # the world of one rank, which an axis has unless it spans processes or devices
 
 
-class Orders:
-    """How the passes that have begun since the ranks last met are shuffled, by the line that shards them."""
+class ShardOrders:
+    """The order of the data in each pass over a sharded dataset that has begun since the last consistency check.
+
+    Ranks that shuffle differently before `Dataset.shard` read overlapping shards, so the next check compares these
+    entries. Each consists of the source line of the `shard` call and a description, such as "seed 0 in pass 1".
+    """
 
     def __init__(self) -> None:
-        self.latest: dict[str, str] = {}
+        self.latest: dict[str, str] = {}  # only the latest pass for each line
         self.all: set[tuple[str, str]] = set()
 
     def __setitem__(self, line: str, order: str) -> None:
@@ -101,31 +125,35 @@ class Orders:
         self.all.add((line, order))
 
 
-class _Job:
+class _JobState:
+    """This process's world, and the data that waits for the next consistency check."""
+
     def __init__(self) -> None:
-        self.world = ALONE  # until `init` is called
-        self.orders = Orders()
-        self.offers: list[Offer] = []  # for the next meeting
-        self.means: dict[int, np.ndarray] = {}  # of the offers that all ranks made, by their position on this rank
-        # Fingerprints of tensors that must be equal on all ranks. They travel with the next collective's message.
-        self.fingerprints: dict[Replicas, np.ndarray] = {}
-        self.may_split_weights = False  # a `pmap` has taken more than a number for each shard
+        self.world = ALONE  # until `wg.distributed.init` is called
+        self.orders = ShardOrders()
+        self.fingerprints: dict[ReplicatedTensors, np.ndarray] = {}  # see `ops/replica_check.py`
+        self.average_requests: list[AverageRequest] = []
+        self.averages: dict[int, np.ndarray] = {}  # the results, by the index that the request had on this rank
+        # Set once a `pmap` over the ranks has received shards that are not scalars. Those may be slices of a weight, so
+        # from then on a weight that differs between the ranks need not be a mistake.
+        self.may_split_weights = False
 
 
-job = _Job()
+job = _JobState()
 
 
 class Axis(NamedTuple):
-    """A mapped axis, of which each rank of `world` holds so many `lanes`."""
+    """An axis that `vmap` or `pmap` maps over. Each rank of `world` holds an equal, contiguous range of its shards."""
 
     name: Hashable
-    lanes: int
+    lanes: int  # the number of shards on each rank
     world: World = ALONE
 
     @property
     def size(self) -> int:
+        """The number of shards on all ranks together."""
         return self.lanes * self.world.size
 
     def own(self) -> Value:
-        """The numbers of this rank's lanes."""
+        """Return the indices along the axis of this rank's shards."""
         return self.world._position * self.lanes + np.arange(self.lanes, dtype=np.int64)

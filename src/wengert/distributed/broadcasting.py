@@ -1,4 +1,6 @@
-"""Giving every rank the state of rank 0."""
+"""`broadcast`, which gives every rank the state of rank 0."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,11 +9,11 @@ from typing import TypeVar
 from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import Intent, job
-from wengert.distributed.weights import titles
+from wengert.distributed.labels import model_labels
 from wengert.nn.layer import Plans, Weighted
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
-from wengert.optim.members import as_tree
+from wengert.optim.parameters import as_tree
 from wengert.random import stream
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
@@ -19,41 +21,53 @@ from wengert.tensors.restorable import Restorable, Snapshot, assignment, dotted,
 from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")
-Part = Tensor | Restorable
-_KEY = "key of the weights"  # no attribute has a space
+_Stateful = Tensor | Restorable
+# The name in a state for the random key of an unbuilt layer. It has spaces, so it is never the name of an attribute.
+_KEY = "key of the weights"
+_BARE_TENSOR = "the tensor"  # the only name in the state of a tensor
 
 
 def broadcast(x: T, /) -> T:
-    """Overwrite `x` on every rank with what it holds on rank 0, and return it.
+    """Overwrite `x` in place on every rank with its state on rank 0, and return `x`.
 
-    `x` is a tensor, a module, an optimizer, a data set, a `Checkpoint` with all its parts, or a list or dict of those.
-    Layers need not be built yet.
+    Call it on all ranks, outside every transform, after creating or loading a model. A layer that is not built yet will
+    get the same weights on all ranks when it is built. In a single process, nothing changes.
+
+    Args:
+        x: A tensor, a module, an optimizer, a dataset, a `Checkpoint`, or a list or dict of these. A `Checkpoint`
+            stands for all its parts and the random stream.
+
+    >>> world = wg.distributed.init()
+    >>> wg.distributed.broadcast(wg.tensor(world.rank)).item()
+    0
     """
     if thread_state.frame.parent is not None:
         raise RuntimeError("broadcast: call it outside every transform")
-    parts, link = _parts(as_tree(x), "x"), job.world._link
-    if link is None:
+    parts = _stateful_parts(as_tree(x), "x")
+    communicator = job.world._link
+    if communicator is None:
         return x
-    job.fingerprints.clear()  # this call may be what makes those tensors equal
-    link.meet(Intent("broadcast", tuple(f"with {name}" for name in parts)))
+    job.fingerprints.clear()  # the tensors that wait to be compared may be the ones that this call makes equal
+    communicator.meet(Intent("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():
-        titles.give(part)
-        own = {} if job.world.rank else {key: value.numpy() for key, value in _state(part).items()}
-        state = {key: wrap(value) for key, value in link.share(own).items()}
-        if job.world.rank:
-            commits += _prepare(part, state, f"broadcast of {name} from rank 0 to rank {job.world.rank}")
+        model_labels.register(part)
+        arrays = {key: value.numpy() for key, value in _state_of(part).items()} if job.world.rank == 0 else {}
+        state = {key: wrap(value) for key, value in communicator.share(arrays).items()}
+        if job.world.rank != 0:
+            commits += _prepare_load(part, state, f"broadcast of {name} from rank 0 to rank {job.world.rank}")
     for commit in commits:
         commit()
     return x
 
 
-def _parts(x: object, name: str) -> dict[str, Part]:
+def _stateful_parts(x: object, name: str) -> dict[str, _Stateful]:
+    """Return the tensors and the objects with a `state_dict` in the tree `x`, by their paths after `name`."""
     leaves, structure = tree.flatten(x, lambda part: isinstance(part, Restorable | Parameters | Snapshot))
-    parts: dict[str, Part] = {}
+    parts: dict[str, _Stateful] = {}
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         if isinstance(leaf, Checkpoint):
-            parts |= _parts(leaf._parts, name + path) | {"the random stream": stream.cell()}
+            parts |= _stateful_parts(leaf._parts, name + path) | {"the random stream": stream.cell()}
         elif isinstance(leaf, Tensor | Restorable | Parameters):
             parts[name + path] = leaf.module if isinstance(leaf, Parameters) else leaf
         else:
@@ -64,28 +78,31 @@ def _parts(x: object, name: str) -> dict[str, Part]:
     return parts
 
 
-def _unbuilt(walk: Walk) -> list[tuple[str, Weighted, Plans]]:
-    """The layers that have no weights yet, each with the start of their names."""
+def _unbuilt_layers(walk: Walk) -> list[tuple[str, Weighted, Plans]]:
+    """Return each layer that has no weights yet, with the prefix of its weights' names and its plans for them."""
     layers = [(dotted((*path, ".")), x) for path, x in walk.modules if isinstance(x, Weighted)]
     return [(prefix, x, x._plans) for prefix, x in layers if x._plans is not None]
 
 
-def _state(part: Part) -> Mapping[str, Tensor]:
+def _state_of(part: _Stateful) -> Mapping[str, Tensor]:
+    """Return the tensors that rank 0 sends. For a module, these are more than its `state_dict`."""
     if not isinstance(part, Module):
-        return {"it": part} if isinstance(part, Tensor) else part.state_dict()
-    state = dict((walk := Walk(part)).tensors(*Role))  # constants too, which may have been drawn
-    for prefix, _, plans in _unbuilt(walk):
+        return {_BARE_TENSOR: part} if isinstance(part, Tensor) else part.state_dict()
+    walk = Walk(part)
+    state = dict(walk.tensors(*Role))  # constants too, since they may be random
+    for prefix, _, plans in _unbuilt_layers(walk):
         state |= {prefix + name: x for name, x in {_KEY: plans.key, **plans.loaded}.items()}
     return state
 
 
-def _prepare(part: Part, state: dict[str, Tensor], where: str) -> list[Commit]:
+def _prepare_load(part: _Stateful, state: dict[str, Tensor], where: str) -> list[Commit]:
+    """Return the commits that load a result of `_state_of` into `part`, or raise if it does not fit."""
     if not isinstance(part, Module | Tensor):
         return part._prepare_load(state, where)
     commits: list[Commit] = []
-    for prefix, layer, plans in _unbuilt(Walk(part)) if isinstance(part, Module) else ():
+    for prefix, layer, plans in _unbuilt_layers(Walk(part)) if isinstance(part, Module) else ():
         loaded = {name: state.pop(prefix + name) for name in layer._awaited() if prefix + name in state}
         commits.append(partial(vars(plans).update, key=state.pop(prefix + _KEY, plans.key), loaded=loaded))
-    targets = {"it": part} if isinstance(part, Tensor) else dict(Walk(part).tensors(*Role))
+    targets = {_BARE_TENSOR: part} if isinstance(part, Tensor) else dict(Walk(part).tensors(*Role))
     require_names(state, targets, where)
     return commits + [assignment(x, state[name], name, where) for name, x in targets.items()]

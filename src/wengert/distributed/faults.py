@@ -1,4 +1,8 @@
-"""Ends the whole job when one rank fails. Left to MPI, that rank would wait at its exit, and the others for it."""
+"""Aborts the whole job when one rank fails.
+
+Otherwise the job would hang: the failed rank would wait for the others in `MPI_Finalize`, and they would wait for it in
+their next collective. A rank fails by an uncaught exception, or by exiting with a nonzero status.
+"""
 
 from __future__ import annotations
 
@@ -12,84 +16,101 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from wengert.distributed.disagreement import ENDED, DisagreementError, DriftError
+from wengert.distributed.consistency import PROGRAM_END, CollectiveMismatchError, ReplicaMismatchError
 
 if TYPE_CHECKING:
-    from wengert.distributed.mpi import MPILink
+    from wengert.distributed.mpi import MPICommunicator
 
-# Seconds before the processes are killed: for the launcher to pass on what was printed, and after an exit that all
-# ranks may be making, for the one that says why.
-_FORWARDING, _LAST_WORDS = 0.3, 1
-_CLEANING_UP = 3  # seconds that a rank which exits with an error may take to end its threads
+# The wait before the processes are killed, so that the launcher can forward what this rank has printed.
+_ABORT_DELAY_SECONDS = 0.3
+# The same wait after `sys.exit`. It is longer because all ranks may be exiting, while only one prints the reason.
+_ABORT_DELAY_AFTER_EXIT_SECONDS = 1
+# The time that a rank gets to join its threads after `sys.exit` with an error, before the job is aborted anyway.
+_SHUTDOWN_TIMEOUT_SECONDS = 3
 
 
-def _uncaught() -> bool:
-    """Whether the program has ended with an exception, even if a later hook than ours has shown it."""
+def _ended_with_exception() -> bool:
+    """Return whether an exception ended the program. This works even if the user has replaced our `sys.excepthook`."""
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
     return traceback is not None and traceback.tb_frame.f_back is None
 
 
-class Watch:
-    def __init__(self, link: MPILink) -> None:
-        self.link, self.process, self.report, self.status = link, os.getpid(), sys.excepthook, 0
+class FailureHandler:
+    """The hooks into Python's ways of ending a program, which abort the job if this rank fails."""
+
+    def __init__(self, communicator: MPICommunicator) -> None:
+        self.communicator = communicator
+        self.pid = os.getpid()
+        self.previous_excepthook = sys.excepthook
+        self.exit_status = 0  # nonzero once `sys.exit` is ending the program with an error
+
+    def install(self) -> None:
         sys.excepthook = self.on_exception
-        for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-            setattr(owner, name, self.exit)
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            setattr(module, name, self.exit)
         atexit.register(self.at_exit)
 
     @property
-    def is_rank(self) -> bool:
-        """Not a child that was forked from one."""
-        return os.getpid() == self.process and self.link.is_open
+    def is_active(self) -> bool:
+        """Whether this process is the rank itself, not a child forked from it, and MPI has not been finalized."""
+        return os.getpid() == self.pid and not self.communicator.is_finalized
 
     def abort(self, status: int) -> None:
-        with suppress(OSError, ValueError):
+        rank, size = self.communicator.rank, self.communicator.size
+        with suppress(OSError, ValueError):  # the streams may be closed
             sys.stdout.flush()
-            message = f"rank {self.link.rank} of {self.link.size} failed with status {status}, so the job ends"
-            print(message, file=sys.stderr, flush=True)
-        time.sleep(_LAST_WORDS if self.status else _FORWARDING)
-        self.link.abort(status)
+            print(f"rank {rank} of {size} failed with status {status}, so the job ends", file=sys.stderr, flush=True)
+        time.sleep(_ABORT_DELAY_AFTER_EXIT_SECONDS if self.exit_status else _ABORT_DELAY_SECONDS)
+        self.communicator.abort(status)
 
-    def on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def on_exception(self, cls: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         try:
-            self.report(kind, error, traceback)
+            self.previous_excepthook(cls, error, traceback)
         finally:
-            if self.is_rank:
+            if self.is_active:
                 self.abort(1)
 
     def exit(self, code: object = None) -> NoReturn:
+        """Do what `sys.exit` does, with an exception that reports its code if it ends the program."""
         error = SystemExit() if code is None else SystemExit(code)
-        raise _Exit(error, self) if threading.current_thread() is threading.main_thread() else error
+        raise _ReportingSystemExit(error, self) if threading.current_thread() is threading.main_thread() else error
 
-    def on_status(self, code: object) -> None:
-        if code not in (None, 0) and self.is_rank:
-            self.status = code % 256 or 1 if isinstance(code, int) else 1
-            timer = threading.Timer(_CLEANING_UP, self.abort, [self.status])
+    def on_exit_code(self, code: object) -> None:
+        """Note that `sys.exit(code)` is ending the program, and start the shutdown timeout if that is a failure."""
+        if code not in (None, 0) and self.is_active:
+            status = code % 256 if isinstance(code, int) else 1
+            self.exit_status = status or 1
+            timer = threading.Timer(_SHUTDOWN_TIMEOUT_SECONDS, self.abort, [self.exit_status])
             timer.daemon = True
             timer.start()
 
     def at_exit(self) -> None:
-        if self.is_rank and (self.status or _uncaught()):
-            self.abort(self.status or 1)
-        while self.is_rank:  # a rank that comes to a collective instead raises there
+        """Abort the job if this rank has failed. Otherwise, wait until all ranks have ended too."""
+        if self.is_active and (self.exit_status or _ended_with_exception()):
+            self.abort(self.exit_status or 1)
+        while self.is_active:
             try:
-                return self.link.meet(ENDED)
-            except DisagreementError:
-                continue
-            except DriftError as error:  # in the last step or pass
-                return self.on_exception(DriftError, error, None)
-        return None
+                self.communicator.meet(PROGRAM_END)
+            except CollectiveMismatchError:
+                continue  # another rank has called a collective instead; it gets the error too, and may handle it
+            except ReplicaMismatchError as error:  # the last optimizer step or pass over the data differed
+                self.on_exception(ReplicaMismatchError, error, None)
+            break
 
 
-class _Exit(SystemExit):
-    """Python tells no hook the status with which it exits. But it reads that from here, with no frame left above."""
+class _ReportingSystemExit(SystemExit):
+    """A `SystemExit` that tells the handler its code, but only if it really ends the program.
 
-    def __init__(self, error: SystemExit, watch: Watch) -> None:
+    Python passes the exit status to no hook, and the user's code may catch a `SystemExit`. But the interpreter reads
+    `code` from an uncaught one after all Python frames have ended, so a read without a calling frame is that read.
+    """
+
+    def __init__(self, error: SystemExit, handler: FailureHandler) -> None:
         super().__init__(*error.args)
-        self.watch = watch
+        self.handler = handler
 
     def __getattribute__(self, name: str) -> object:
-        found = super().__getattribute__(name)
+        value = super().__getattribute__(name)
         if name == "code" and sys._getframe().f_back is None:
-            self.watch.on_status(found)
-        return found
+            self.handler.on_exit_code(value)
+        return value

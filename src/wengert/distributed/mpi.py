@@ -1,4 +1,4 @@
-"""The link between ranks. Only this file knows MPI."""
+"""The communicator between the processes of a job. This is the only file that imports MPI."""
 
 from __future__ import annotations
 
@@ -16,151 +16,178 @@ from mpi4py import MPI
 
 from wengert.backends.cpu.allocator import maker
 from wengert.core.values import type_of
-from wengert.core.world import Intent, Offer, Orders, job
-from wengert.distributed.disagreement import ENDED, require_agreement
+from wengert.core.world import AverageRequest, Intent, Link, ShardOrders, job
+from wengert.distributed.consistency import PROGRAM_END, check_ranks_agree
 
 T = TypeVar("T")
-_AWAKE, _NAP = 0.05, 0.001  # seconds: how long a rank waits awake, and how long it then sleeps at a time
-LONGEST = 1 << 30  # bytes of one message: before MPI 4, as in Open MPI, a count is a 32-bit integer
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+LONGEST = 1 << 30  # bytes in one message. Before MPI 4, which includes Open MPI, a count is a 32-bit integer
+_SPIN_SECONDS = 0.05  # how long a rank polls for the others to arrive before it starts to sleep between polls
+_SLEEP_SECONDS = 0.001
+_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+# The buffers of unfinished requests. MPI holds no reference to them, and may go on writing after Ctrl-C ends a wait.
+_buffers_in_flight: list[Sequence[np.ndarray]] = []
 
 
-_in_flight: list[Sequence[np.ndarray]] = []  # MPI holds no reference, and may go on writing after an interrupted wait
+def _wait(requests: Sequence[MPI.Request], *buffers: np.ndarray, spin_seconds: float = math.inf) -> None:
+    """Poll until the requests are complete, with a sleep between the polls once `spin_seconds` have passed.
 
-
-def _wait(requests: Sequence[MPI.Request], *buffers: np.ndarray, patience: float = math.inf) -> None:
-    """MPI's own waiting would keep a core from a rank that shares it, and would not notice Ctrl-C."""
-    _in_flight.append(buffers)
+    MPI's own wait would not notice Ctrl-C, and would not give up the core to another rank that shares it.
+    """
+    _buffers_in_flight.append(buffers)
     start = time.monotonic()
     while not MPI.Request.Testall(requests):
-        if time.monotonic() - start < patience:
-            _give_way()
+        if time.monotonic() - start < spin_seconds:
+            _yield_core()
         else:
-            time.sleep(_NAP)
-    _in_flight.pop()
+            time.sleep(_SLEEP_SECONDS)
+    _buffers_in_flight.pop()
 
 
-def _like(x: np.ndarray) -> np.ndarray:
-    """From the pool: fresh pages would cost several times what the message does."""
+def _empty_like(x: np.ndarray) -> np.ndarray:
+    """Return an array from the allocator's pool. Touching fresh pages would cost several times more than a message."""
     return maker(type_of(x))()
 
 
-def _hashed(data: bytes) -> int:
+def _hash_bytes(data: bytes) -> int:
+    """Return a hash that is the same in every process. It has 56 bits, so that it and its negation fit an int64."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
 @lru_cache(1024)
-def _digest(intent: Intent) -> int:
-    return _hashed(repr(intent).encode())
+def _hash_signature(signature: Intent) -> int:
+    return _hash_bytes(repr(signature).encode())
 
 
-def _numbered(offers: Sequence[Offer]) -> list[bytes]:
-    """A different key for each offer. Copies of one model are told apart by their order."""
-    counts, keys = Counter[bytes](), []
-    for key, values in offers:
+def _unique_keys(requests: Sequence[AverageRequest]) -> list[bytes]:
+    """Return a distinct key for each request. Equal keys, as copies of one model have, are numbered in order."""
+    counts = Counter[bytes]()
+    keys = []
+    for key, values in requests:
         counts[key] += 1
         keys.append(key + repr((values.shape, counts[key])).encode())
     return keys
 
 
-def _bytes(x: np.ndarray) -> np.ndarray:
+def _as_bytes(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1).view(np.uint8)
 
 
-def _pieces(flat: np.ndarray) -> list[np.ndarray]:
-    """Views that each fit one message."""
-    step = LONGEST // flat.itemsize
-    return [flat[start : start + step] for start in range(0, flat.size, step)]
+def _chunks(flat: np.ndarray) -> list[np.ndarray]:
+    """Split a vector into views that each fit one message."""
+    length = LONGEST // flat.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-class MPILink:
+class MPICommunicator(Link):
+    """The communicator for all processes of an MPI job. The base class says what each collective does."""
+
     def __init__(self) -> None:
-        self.comm = MPI.COMM_WORLD.Dup()  # apart from the user's own messages
+        self.comm = MPI.COMM_WORLD.Dup()  # a duplicate, so that our messages never match the user's own
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
 
-    def meet(self, intent: Intent) -> None:
-        if job.orders.latest:
-            # Before the end some ranks may have made further passes of their own, so any pass may be the common one.
-            orders = sorted(job.orders.all) if intent == ENDED else job.orders.latest.items()
-            intent, job.orders = intent._replace(orders=tuple(orders)), Orders()
-        offers, job.offers = job.offers, []
-        keys = _numbered(offers) if offers else []
-        reports, job.fingerprints = job.fingerprints, {}
-        # With its negative, one maximum over the ranks gives both the greatest digest and the least.
-        digest = _digest(intent) ^ _hashed(b"".join(x.tobytes() for x in reports.values()) + b"".join(keys))
-        ends = np.array([digest, -digest], np.int64)
-        _wait([self.comm.Iallreduce(MPI.IN_PLACE, ends, MPI.MAX)], ends, patience=_AWAKE)
-        if ends[0] != -ends[1]:
-            ranks = self.comm.allgather((intent, reports, keys))
-            require_agreement([rank[:2] for rank in ranks])
-            common = set(keys).intersection(*(rank[2] for rank in ranks))
-        else:
-            common = set(keys)
-        if offers:
-            positions = sorted((n for n, key in enumerate(keys) if key in common), key=keys.__getitem__)
-            job.means = dict(zip(positions, self._means([offers[n].values for n in positions]), strict=True))
+    def meet(self, signature: Intent) -> None:
+        """Compare the signature and everything that waits in `job` between the ranks, and compute requested averages.
 
-    def _means(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        If the ranks agree bit for bit, the comparison is a single all-reduce of two numbers.
+        """
+        if job.orders.latest:
+            # After their last collective, some ranks may make more passes than others. So at the end of the program,
+            # any pass may be the one that they have in common.
+            orders = sorted(job.orders.all) if signature == PROGRAM_END else job.orders.latest.items()
+            signature = signature._replace(shard_orders=tuple(orders))
+            job.orders = ShardOrders()
+        requests, job.average_requests = job.average_requests, []
+        fingerprints, job.fingerprints = job.fingerprints, {}
+        keys = _unique_keys(requests) if requests else []
+        common_keys = set(keys)
+        pending_data = b"".join(x.tobytes() for x in fingerprints.values()) + b"".join(keys)
+        if not self._is_equal_on_all_ranks(_hash_signature(signature) ^ _hash_bytes(pending_data)):
+            gathered = self.comm.allgather((signature, fingerprints, keys))
+            all_signatures, all_fingerprints, all_keys = zip(*gathered, strict=True)
+            check_ranks_agree(all_signatures, all_fingerprints)
+            common_keys.intersection_update(*all_keys)
+        if requests:
+            # Sorting by key puts the values in the same order on all ranks.
+            indices = sorted((n for n, key in enumerate(keys) if key in common_keys), key=keys.__getitem__)
+            means = self._means_over_ranks([requests[n].values for n in indices])
+            job.averages = dict(zip(indices, means, strict=True))
+
+    def _is_equal_on_all_ranks(self, number: int) -> bool:
+        # One maximum over the ranks gives both the largest number and, from the negations, the smallest.
+        extremes = np.array([number, -number], np.int64)
+        _wait([self.comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)], extremes, spin_seconds=_SPIN_SECONDS)
+        return bool(extremes[0] == -extremes[1])
+
+    def _means_over_ranks(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return the mean of each array over the ranks, using one all-reduce for all of them."""
         if not arrays:
             return []
-        joint = self.total(np.concatenate([x.reshape(-1) for x in arrays])) / self.size
-        parts = np.split(joint, np.cumsum([x.size for x in arrays[:-1]], dtype=np.int64))
+        flat_mean = self.total(np.concatenate([x.reshape(-1) for x in arrays])) / self.size
+        parts = np.split(flat_mean, np.cumsum([x.size for x in arrays[:-1]], dtype=np.int64))
         return [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
     def total(self, x: np.ndarray) -> np.ndarray:
-        result, op = _like(x), MPI.LOR if x.dtype.kind == "b" else MPI.SUM
-        for own, total in zip(_pieces(x.reshape(-1)), _pieces(result.reshape(-1)), strict=True):
-            _wait([self.comm.Iallreduce(own, total, op)], x, result)
+        result = _empty_like(x)
+        op = MPI.LOR if x.dtype.kind == "b" else MPI.SUM
+        for chunk, result_chunk in zip(_chunks(x.reshape(-1)), _chunks(result.reshape(-1)), strict=True):
+            _wait([self.comm.Iallreduce(chunk, result_chunk, op)], x, result)
         return result
 
     def swap(self, x: np.ndarray) -> np.ndarray:
-        result, requests = _like(x), list[MPI.Request]()
-        for shift in range(self.size):  # so that not all send to the same rank first
+        result = _empty_like(x)
+        requests: list[MPI.Request] = []
+        for shift in range(self.size):  # each rank starts from itself, so that they do not all send to rank 0 first
             sender, receiver = (self.rank - shift) % self.size, (self.rank + shift) % self.size
-            requests += self._receiving(result[sender, ...], sender) + self._sending(x[receiver, ...], receiver)
+            requests += self._start_receive(result[sender, ...], sender)
+            requests += self._start_send(x[receiver, ...], receiver)
         _wait(requests, x, result)
         return result
 
     def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-        result, requests = _like(x), list[MPI.Request]()
+        result = _empty_like(x)
         result.fill(0)
-        for source, target in pairs:  # messages between two ranks arrive in the order in which they were sent
-            (sender, row), (receiver, place) = divmod(source, len(x)), divmod(target, len(x))
+        requests: list[MPI.Request] = []
+        for source, target in pairs:  # no tags are needed, since MPI keeps the messages between two ranks in order
+            sender, source_row = divmod(source, len(x))
+            receiver, target_row = divmod(target, len(x))
             if receiver == self.rank:
-                requests += self._receiving(result[place, ...], sender)
+                requests += self._start_receive(result[target_row, ...], sender)
             if sender == self.rank:
-                requests += self._sending(x[row, ...], receiver)
+                requests += self._start_send(x[source_row, ...], receiver)
         _wait(requests, x, result)
         return result
 
-    def _sending(self, x: np.ndarray, receiver: int) -> list[MPI.Request]:
-        return [self.comm.Isend(piece, receiver) for piece in _pieces(_bytes(x))]
+    def _start_send(self, x: np.ndarray, receiver: int) -> list[MPI.Request]:
+        return [self.comm.Isend(chunk, receiver) for chunk in _chunks(_as_bytes(x))]
 
-    def _receiving(self, x: np.ndarray, sender: int) -> list[MPI.Request]:
-        return [self.comm.Irecv(piece, sender) for piece in _pieces(_bytes(x))]
+    def _start_receive(self, buffer: np.ndarray, sender: int) -> list[MPI.Request]:
+        return [self.comm.Irecv(chunk, sender) for chunk in _chunks(_as_bytes(buffer))]
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         types = self.comm.bcast({name: (x.shape, x.dtype) for name, x in arrays.items()})
-        shared = {
-            name: np.empty(*type) if self.rank else np.asarray(arrays[name], order="C") for name, type in types.items()
+        buffers = {
+            name: np.asarray(arrays[name], order="C") if self.rank == 0 else np.empty(shape, dtype)
+            for name, (shape, dtype) in types.items()
         }
-        for x in shared.values():
-            for piece in _pieces(_bytes(x)):
-                _wait([self.comm.Ibcast(piece)], x)
-        return shared
+        for buffer in buffers.values():
+            for chunk in _chunks(_as_bytes(buffer)):
+                _wait([self.comm.Ibcast(chunk)], buffer)
+        return buffers
 
-    def on_this_host(self, own: T) -> list[T]:
-        """What each rank here has passed."""
-        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        assert isinstance(host, MPI.Intracomm)
-        found: list[T] = host.allgather(own)
-        host.Free()
-        return found
+    def all_gather_on_host(self, value: T) -> list[T]:
+        """Return the `value` of each rank that runs on the same host as this one."""
+        host_comm = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        assert isinstance(host_comm, MPI.Intracomm)
+        values: list[T] = host_comm.allgather(value)
+        host_comm.Free()
+        return values
 
     @property
-    def is_open(self) -> bool:
-        """False once the user has shut MPI down."""
-        return not MPI.Is_finalized()
+    def is_finalized(self) -> bool:
+        """Whether the user's code has shut MPI down."""
+        return MPI.Is_finalized()
 
     def abort(self, status: int) -> None:
+        """Kill all processes of the job."""
         MPI.COMM_WORLD.Abort(status)

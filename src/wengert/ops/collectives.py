@@ -1,4 +1,8 @@
-"""Linear ops across the lanes of a named axis."""
+"""The primitives behind `psum` and the other collectives: linear ops across the shards of a named axis.
+
+A collective cannot be evaluated on the value of one shard. The batching interpreter of its axis runs it on the stack of
+this rank's shards, and if the axis spans several ranks, that includes an op that communicates between them.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,9 @@ from wengert.core.dtypes import int64
 from wengert.core.op import Cotangent, MaskedCotangent, Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.core.world import Axis, Intent, Pairs
-from wengert.ops import exchange
+from wengert.core.world import Axis, Intent, SourceTargetPairs
 from wengert.ops.broadcasting import Sum, broadcast
-from wengert.ops.exchange import for_gradient
+from wengert.ops.exchange import Route, Stack, Swap, Total, backward_signature, reverse_pairs
 from wengert.ops.gathering import Scatter, gather, refuse
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.pointwise import cast, in_float32, where
@@ -24,19 +27,26 @@ from wengert.ops.slicing import Slice, along
 
 @dataclass(slots=True, unsafe_hash=True)
 class Collective(Op):
-    """Its second argument is the lane's index, which brings it to the level of its axis whatever the first is."""
+    """An op `(x, index)` across the shards of `axis`, where `index` is this shard's index along that axis.
+
+    The index is always batched. It is passed so that the op reaches the axis's interpreter even if `x` is not batched.
+    """
 
     axis: Axis
     intent: Intent
     uses_mask = True
-    is_shared = False  # whether all lanes get the same result
+    is_shared = False  # whether all shards get the same result
 
-    def across(self, lanes: Value) -> Value:
-        """The op on the batch of this rank's lanes."""
+    def across(self, shards: Value) -> Value:
+        """Apply the op to this rank's shards, which are stacked along the first axis.
+
+        The result is stacked in the same way, unless it is the same for all shards.
+        """
         raise NotImplementedError
 
-    def adjoint(self, g: Value, index: Value) -> Value:
-        return type(self)(self.axis, for_gradient(self.intent))(g, index)
+    def transpose(self, g: Value, index: Value) -> Value:
+        """Apply the transposed op to the cotangent `g`. By default, an op is its own transpose."""
+        return type(self)(self.axis, backward_signature(self.intent))(g, index)
 
     def describe(self) -> str:
         return f"{self.name}[{self.axis.name!r}]"
@@ -55,53 +65,58 @@ class Collective(Op):
         return self(tangents[0], args[1])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self.adjoint(g, saved[1])
+        return self.transpose(g, saved[1])
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return MaskedCotangent(self.adjoint(g.value, saved[1]), self.adjoint(full_mask(g), saved[1]))
+        return MaskedCotangent(self.transpose(g.value, saved[1]), self.transpose(full_mask(g), saved[1]))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        """Along another axis, which goes last, where no collective looks."""
+        """Batch over an axis other than `self.axis`. It goes last, since collectives use only the leading axes."""
         x, index = args
         if batched[1]:
-            x, index = x if batched[0] else broadcast(x, index.shape + x.shape), Slice(along(index.shape, 0, 0))(index)
+            if not batched[0]:
+                x = broadcast(x, index.shape + x.shape)
+            index = Slice(along(index.shape, 0, 0))(index)  # only its level matters, so any one element serves
         result = self(moveaxis(x, 0, x.ndim - 1), index)
         return moveaxis(result, result.ndim - 1, 0)
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
+        """Apply the op inside a branch or loop, and raise if only some of the shards are active there."""
         size = self.axis.size
-        count = PSum(self.axis, self.intent)(cast(is_active, int64), args[1])
+        active_count = PSum(self.axis, self.intent)(cast(is_active, int64), args[1])
         message = (
             f"{self.name}: {{}} of the {size} shards have taken the branch or loop that it is in, and the others have "
             "not; move it out, or decide by a value that all share, such as a psum"
         )
-        refuse(where(count < size, count, 0), RuntimeError, message)
+        refuse(where(active_count < size, active_count, 0), RuntimeError, message)
         return self(*args)
 
 
 class PSum(Collective):
-    """The sum over the lanes. It is its own transpose."""
+    """Gives every shard the sum of all shards."""
 
     __slots__ = ()
     is_shared = True
 
-    def across(self, lanes: Value) -> Value:
-        return in_float32(lambda x: exchange.Total(self.axis.world, self.intent).apply(Sum((0,))(x)))(lanes)
+    def across(self, shards: Value) -> Value:
+        return in_float32(lambda x: Total(self.axis.world, self.intent).apply(Sum((0,))(x)))(shards)
 
 
 class AllToAll(Collective):
-    """Row `j` of lane `i` becomes row `i` of lane `j`."""
+    """Sends row `j` of shard `i` to row `i` of shard `j`."""
 
     __slots__ = ()
 
-    def across(self, lanes: Value) -> Value:
-        (_, count, world), rest = self.axis, lanes.shape[2:]
-        by_rank = reshape(moveaxis(lanes, 1, 0), (world.size, count, count, *rest))
-        return reshape(moveaxis(exchange.Swap(world, self.intent).apply(by_rank), 0, 1), lanes.shape)
+    def across(self, shards: Value) -> Value:
+        _, local_size, world = self.axis
+        # The leading axes are: the target's rank, the target among that rank's shards, and the source on this rank.
+        outgoing = reshape(moveaxis(shards, 1, 0), (world.size, local_size, local_size, *shards.shape[2:]))
+        incoming = Swap(world, self.intent).apply(outgoing)
+        return reshape(moveaxis(incoming, 0, 1), shards.shape)
 
 
 class AllGather(Collective):
-    """The stack of all lanes."""
+    """Gives every shard the stack of all shards."""
 
     __slots__ = ()
     is_shared = True
@@ -109,25 +124,25 @@ class AllGather(Collective):
     def infer(self, *args: ArrayType) -> ArrayType:
         return ArrayType((self.axis.size, *args[0].shape), args[0].dtype)
 
-    def across(self, lanes: Value) -> Value:
-        by_rank = exchange.Stack(self.axis.world, self.intent).apply(lanes)
-        return reshape(by_rank, (self.axis.size, *lanes.shape[1:]))
+    def across(self, shards: Value) -> Value:
+        by_rank = Stack(self.axis.world, self.intent).apply(shards)
+        return reshape(by_rank, (self.axis.size, *shards.shape[1:]))
 
-    def adjoint(self, g: Value, index: Value) -> Value:
-        return Sum((0,))(AllToAll(self.axis, for_gradient(self.intent))(g, index))
+    def transpose(self, g: Value, index: Value) -> Value:
+        return Sum((0,))(AllToAll(self.axis, backward_signature(self.intent))(g, index))
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class PPermute(Collective):
-    """Each target gets what its source has, and other lanes get zeros."""
+    """Gives each target shard the value of its source shard. A shard that is no target gets zeros."""
 
-    pairs: Pairs
+    pairs: SourceTargetPairs
 
-    def across(self, lanes: Value) -> Value:
+    def across(self, shards: Value) -> Value:
         if self.axis.world.size > 1:
-            return exchange.Route(self.axis.world, self.intent, self.pairs).apply(lanes)
+            return Route(self.axis.world, self.intent, self.pairs).apply(shards)
         sources, targets = np.array(self.pairs, int64).reshape(-1, 2).T
-        return Scatter(1)(zeros_like(lanes), gather(lanes, [sources]), targets)
+        return Scatter(1)(zeros_like(shards), gather(shards, [sources]), targets)
 
-    def adjoint(self, g: Value, index: Value) -> Value:
-        return PPermute(self.axis, for_gradient(self.intent), exchange.turned(self.pairs))(g, index)
+    def transpose(self, g: Value, index: Value) -> Value:
+        return PPermute(self.axis, backward_signature(self.intent), reverse_pairs(self.pairs))(g, index)

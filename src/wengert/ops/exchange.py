@@ -1,4 +1,9 @@
-"""Linear maps between the arrays of different ranks. A derivative is that of the sum over the ranks."""
+"""The ops that communicate between the ranks of a world.
+
+A collective over a named axis (`ops/collectives.py`) becomes one of these ops when its axis spans several ranks. They
+are effects, so compiled code calls back into Python to run them. Each is linear in the arrays of all ranks together.
+Its transpose is another such op, so a backward pass gives the gradient of the sum of all ranks' results.
+"""
 
 from __future__ import annotations
 
@@ -9,43 +14,50 @@ import numpy as np
 
 from wengert.core.op import Cotangent, MaskedCotangent, Pullback
 from wengert.core.values import ArrayType, Value
-from wengert.core.world import Intent, Link, Pairs, World
+from wengert.core.world import Intent, Link, SourceTargetPairs, World
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cotangents import dense, mask_of, resolve
 from wengert.ops.effects import Effect
 from wengert.ops.shaping import moveaxis, reshape
 
 
-def for_gradient(intent: Intent) -> Intent:
-    return intent._replace(what=f"the gradient of {intent.what}")
+def backward_signature(signature: Intent) -> Intent:
+    """Return the signature for the transpose of a collective, so that a backward call never matches a forward one."""
+    return signature._replace(operation=f"the gradient of {signature.operation}")
+
+
+def reverse_pairs(pairs: SourceTargetPairs) -> SourceTargetPairs:
+    return tuple((target, source) for source, target in pairs)
 
 
 @dataclass(frozen=True)
 class Exchange(Effect):
-    """Passes on its argument once all ranks have shown the same intent. A subclass then also moves it."""
+    """An op that runs the consistency check and then `communicate`. This base class returns its argument unchanged."""
 
     world: World
-    intent: Intent
+    signature: Intent
 
     @property
     def label(self) -> str:
-        return self.intent.what
+        return self.signature.operation
 
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
+    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
         return x
 
-    def adjoint(self, g: Value) -> Value:
-        return replace(self, intent=for_gradient(self.intent)).apply(g)
+    def transpose(self, g: Value) -> Value:
+        """Apply the transposed op to the cotangent `g`. By default, an op is its own transpose."""
+        return replace(self, signature=backward_signature(self.signature)).apply(g)
 
     def apply(self, x: Value) -> Value:
-        """In a world of one, that leaves no trace."""
+        """Return the op's single result. In a world of one rank, no op runs or is traced."""
         return self(x)[0] if self.world.size > 1 else x
 
     def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        (x,), link = args, self.world._link
-        assert link is not None
-        link.meet(self.intent._replace(load=f"sending {x.dtype} of shape {x.shape}"))
-        return [self.move(link, np.asarray(x, order="C"))]
+        (x,) = args
+        communicator = self.world._link
+        assert communicator is not None
+        communicator.meet(self.signature._replace(payload=f"sending {x.dtype} of shape {x.shape}"))
+        return [self.communicate(communicator, np.asarray(x, order="C"))]
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args)
@@ -54,34 +66,39 @@ class Exchange(Effect):
         return self(*args), [None if tangent is None else self.apply(tangent) for tangent in tangents]
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-            assert seeds[0] is not None
-            g = resolve(seeds[0], with_masks[0])
-            part = self.adjoint(dense(g))
-            # Even a mask that is all true goes along: another rank's may not be.
-            return [MaskedCotangent(part, self.adjoint(mask_of(g))) if with_masks[0] else part]
+        def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+            assert cotangents[0] is not None
+            g = resolve(cotangents[0], with_masks[0])
+            result = self.transpose(dense(g))
+            # The mask is sent even if it is all true on this rank, because another rank's mask may not be.
+            return [MaskedCotangent(result, self.transpose(mask_of(g))) if with_masks[0] else result]
 
         return self(*args), wanted, pullback
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
+        # The batch axis goes last, because these ops give a meaning only to the first axis.
         result = self.apply(moveaxis(args[0], 0, args[0].ndim - 1))
         return [moveaxis(result, result.ndim - 1, 0)], [True]
 
 
 class Total(Exchange):
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
-        return link.total(x)
+    """Gives every rank the sum of all ranks' arrays."""
+
+    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
+        return communicator.total(x)
 
 
 class Swap(Exchange):
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
-        return link.swap(x)
+    """Sends row `j` of rank `i` to row `i` of rank `j`."""
+
+    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
+        return communicator.swap(x)
 
 
 class Stack(Exchange):
-    """Every rank gets the arrays of all, along a new first axis."""
+    """Gives every rank the arrays of all ranks, stacked along a new first axis."""
 
     def apply(self, x: Value) -> Value:
         return self(x)[0] if self.world.size > 1 else reshape(x, (1, *x.shape))
@@ -89,23 +106,22 @@ class Stack(Exchange):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [ArrayType((self.world.size, *shape), dtype) for shape, dtype in args]
 
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
-        return link.swap(np.stack([x] * self.world.size))
+    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
+        return communicator.swap(np.stack([x] * self.world.size))
 
-    def adjoint(self, g: Value) -> Value:
-        return Sum((0,))(Swap(self.world, for_gradient(self.intent)).apply(g))
+    def transpose(self, g: Value) -> Value:
+        # The transpose of an all-gather is a reduce-scatter.
+        return Sum((0,))(Swap(self.world, backward_signature(self.signature)).apply(g))
 
 
 @dataclass(frozen=True)
 class Route(Exchange):
-    pairs: Pairs
+    """Sends rows from sources to targets, which are numbered across all ranks. A row that is no target is zero."""
 
-    def move(self, link: Link, x: np.ndarray) -> np.ndarray:
-        return link.route(x, self.pairs)
+    pairs: SourceTargetPairs
 
-    def adjoint(self, g: Value) -> Value:
-        return Route(self.world, for_gradient(self.intent), turned(self.pairs)).apply(g)
+    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
+        return communicator.route(x, self.pairs)
 
-
-def turned(pairs: Pairs) -> Pairs:
-    return tuple((target, source) for source, target in pairs)
+    def transpose(self, g: Value) -> Value:
+        return Route(self.world, backward_signature(self.signature), reverse_pairs(self.pairs)).apply(g)

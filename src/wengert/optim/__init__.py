@@ -1,7 +1,7 @@
-"""Optimizers, schedules for their learning rate, and gradient clipping."""
+"""Optimizers, learning rate schedules and gradient clipping."""
 
+from wengert.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop
 from wengert.optim.clipping import clip_by_global_norm, clip_grad_norm_
-from wengert.optim.first_order import SGD, Adagrad, Adam, AdamW, RMSprop
 from wengert.optim.lbfgs import LBFGS
 from wengert.optim.optimizer import Optimizer
 from wengert.optim.schedules import cosine_decay, exponential_decay, linear_schedule, piecewise_constant

@@ -1,4 +1,6 @@
-"""Scaling gradients down so that their joint norm has a bound."""
+"""Gradient clipping by the global norm, which is the Euclidean norm of all gradients taken as one vector."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -9,7 +11,7 @@ from wengert.arrays.elementwise import sqrt, where
 from wengert.arrays.shaping import stack
 from wengert.core.dtypes import accumulation_dtype, float32, float64, is_inexact, real_of
 from wengert.linalg.norms import vector_norm
-from wengert.optim.members import members_of, parts_of
+from wengert.optim.parameters import find_parameters, named_leaves
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, as_tensor
@@ -19,37 +21,62 @@ T = TypeVar("T")
 
 
 def _norm(g: Tensor) -> Tensor:
-    """The norm without overflow: float32 gradients are squared in float64."""
-    wide = accumulation_dtype(g.dtype)
-    return vector_norm(g) if g.dtype == wide else sqrt((abs(g.astype(wide)) ** 2).sum())
+    """Return the Euclidean norm of `g` without overflow. A dtype narrower than float64 is squared in float64."""
+    wide_dtype = accumulation_dtype(g.dtype)
+    return vector_norm(g) if g.dtype == wide_dtype else sqrt((abs(g.astype(wide_dtype)) ** 2).sum())
 
 
-def _scaled(gradients: Sequence[Tensor], bound: ArrayLike) -> tuple[list[Tensor], Tensor]:
-    norm = vector_norm(stack([zeros((), dtype=float64), *[_norm(g) for g in gradients if is_inexact(g.dtype)]]))
-    scale = where(norm <= bound, 1, bound / norm)
-    is_wide = any(real_of(g.dtype) == float64 for g in gradients)
-    return [(g * scale).astype(g.dtype) for g in gradients], norm if is_wide else norm.astype(float32)
+def _clip(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor], Tensor]:
+    """Return the scaled gradients, and their global norm before the scaling."""
+    zero = zeros((), dtype=float64)  # so that the stack is float64, and is never empty
+    norm = vector_norm(stack([zero, *[_norm(g) for g in gradients if is_inexact(g.dtype)]]))
+    scale = where(norm <= max_norm, 1, max_norm / norm)
+    has_float64 = any(real_of(g.dtype) == float64 for g in gradients)
+    return [(g * scale).astype(g.dtype) for g in gradients], norm if has_float64 else norm.astype(float32)
 
 
-_compiled = Compiled(_scaled, ours="clip")
+_compiled_clip = Compiled(_clip, ours="clip")
 
 
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
-    """The tree of `gradients`, scaled to a joint Euclidean norm of at most `max_norm`; and the norm that it had.
+    """Scale all gradients by one factor, so that their joint Euclidean norm is at most `max_norm`.
+
+    Args:
+        gradients: A tensor or a tree of tensors, such as the result of `wg.grad`.
+        max_norm: A number above 0. Gradients whose norm is at most this are returned unchanged.
+
+    Returns:
+        The scaled tree, and the norm before clipping as a scalar.
 
     >>> wg.optim.clip_by_global_norm([wg.tensor(3.0), wg.tensor(4.0)], 2.5)
     ([Tensor(1.5, dtype=float32), Tensor(2., dtype=float32)], Tensor(5., dtype=float32))
     """
-    caller, (leaves, structure) = "clip_by_global_norm", tree.flatten(gradients)
-    scaled, norm = _compiled([as_tensor(leaf, caller) for leaf in leaves], above_zero(max_norm, caller, "max_norm"))
+    caller = "clip_by_global_norm"
+    leaves, structure = tree.flatten(gradients)
+    tensors = [as_tensor(leaf, caller) for leaf in leaves]
+    scaled, norm = _compiled_clip(tensors, above_zero(max_norm, caller, "max_norm"))
     return tree.unflatten(structure, scaled), norm
 
 
 def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
-    """Does the same to the `.grad` of `parameters`, and returns the norm that they had."""
+    """Scale each parameter's `.grad` by one factor, so that their joint Euclidean norm is at most `max_norm`.
+
+    Args:
+        parameters: A module, `module.parameters()`, a tensor, or a tree of these. Tensors without `.grad` are skipped.
+        max_norm: A number above 0.
+
+    Returns:
+        The norm before clipping, as a scalar.
+
+    >>> w = wg.Variable([3.0, 4.0])
+    >>> (w * w / 2).sum().backward()
+    >>> wg.optim.clip_grad_norm_(w, 2.5).item(), w.grad.tolist()
+    (5.0, [1.5, 2.0])
+    """
     caller = "clip_grad_norm_"
-    pairs = [(x.tensor, g) for x in members_of(parts_of(parameters), caller) if (g := x.tensor.grad) is not None]
-    scaled, norm = _compiled([g.detach() for _, g in pairs], above_zero(max_norm, caller, "max_norm"))
+    tensors = [parameter.tensor for parameter in find_parameters(named_leaves(parameters), caller)]
+    pairs = [(x, g) for x in tensors if (g := x.grad) is not None]
+    scaled, norm = _compiled_clip([g.detach() for _, g in pairs], above_zero(max_norm, caller, "max_norm"))
     for (x, _), g in zip(pairs, scaled, strict=True):
         x.grad = g
     return norm

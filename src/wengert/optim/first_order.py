@@ -1,64 +1,63 @@
-"""Optimizers that update each element by its own gradient, with PyTorch's formulas and defaults.
+"""The base class of the optimizers that update each element from its own gradient, such as SGD and Adam.
 
-A whole group is updated in one compiled call, which overwrites the old buffers where it may.
+A subclass supplies an update rule for one real array. This file does the rest: averaging over ranks, clipping, half
+precision and complex parameters. A whole group is updated in one compiled call, which reuses the old buffers if it can.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import ClassVar
 
-from wengert.arrays.creation import ones
-from wengert.arrays.elementwise import clip, maximum, sqrt, where
+from wengert.arrays.elementwise import clip, where
 from wengert.arrays.shaping import stack
-from wengert.core.devices import in_use
-from wengert.core.dtypes import compute_dtype, float32, float64, float_info, int64, is_half, real_of
+from wengert.core.devices import CPU
+from wengert.core.dtypes import compute_dtype, float32, int64, is_half, real_of
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
 from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
-from wengert.optim.drift import averagings
-from wengert.optim.groups import Group, Rate
-from wengert.optim.optimizer import MASTER, Blanks, Optimizer, Slots, Update
+from wengert.optim.groups import LearningRate, ParamGroup
+from wengert.optim.optimizer import Optimizer, ParameterUpdate, is_on_cpu
+from wengert.optim.options import Option
+from wengert.optim.replica_check import averaging_log
+from wengert.optim.slots import MASTER, Slots, SlotSpec
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.compiled import Compiled
 
+# `rule(x, g, slots, lr=..., **options)` returns the new value of the parameter `x`, given its gradient `g`, and assigns
+# to the slots. `x` and `g` are real, and at least float32.
+UpdateRule = Callable[..., Tensor]
+_RuleOperands = tuple[Tensor, Tensor, Slots]  # a parameter, its gradient and its slots
 
-class Options(NamedTuple):
-    """Those of all rules. The numbers are traced, but one that is 0 is None, and so leaves no trace in the program."""
-
-    lr: Tensor
-    weight_decay: float | None = None
-    momentum: float | None = None
-    eps: float | None = None
-    alpha: float | None = None
-    lr_decay: float | None = None
-    initial_accumulator_value: float | None = None
-    betas: tuple[float, float] = (0, 0)
-    nesterov: bool = False
-    amsgrad: bool = False
-    centered: bool = False
+_STEP_COUNT_TYPE = ArrayType((), int64)
+# A very small update is over sooner op by op than through a compiled call. Its cost is estimated as 1 for each
+# parameter, 3 for each slot, and 1 for each `_ELEMENTS_PER_COST` elements.
+_MAX_EAGER_COST = 6
+_ELEMENTS_PER_COST = 4096
 
 
-Rule = Callable[[Tensor, Tensor, Slots, Options], Tensor]  # gives the new weights, and assigns the slots
-
-
-def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor, Tensor, Slots]], steps: Tree) -> None:
-    chosen = Options(**options)
-    for x, gradient, slots in rows:
+def _update_group(
+    rule: UpdateRule, options: Mapping[str, Tree], operands: Sequence[_RuleOperands], steps: Tensor | None
+) -> None:
+    """Apply `rule` to each parameter of one group in place, and increment `steps` if it is given."""
+    for x, gradient, slots in operands:
         old, g = x.detach(), gradient.detach()
-        g = g if g.dtype == (dtype := compute_dtype(x.dtype)) else g.astype(dtype)
-        if MASTER in slots:  # it is out of date where the weights have been assigned since
+        dtype = compute_dtype(x.dtype)
+        if g.dtype != dtype:
+            g = g.astype(dtype)
+        if MASTER in slots:
+            # Where the master copy does not round to the parameter, the user has assigned to the parameter, which wins.
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
-        if x.dtype.kind == "c":
-            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, chosen)
+        if x.dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
+            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, **options)
             new = wrap(join(*[to_value(part, "step") for part in parts]))
         else:
-            new = rule(old, g, slots, chosen)
+            new = rule(old, g, slots, **options)
         if MASTER in slots:
             slots[MASTER].assign(new)
         x.assign(new)
@@ -66,291 +65,88 @@ def _update(rule: Rule, options: Mapping[str, Tree], rows: Sequence[tuple[Tensor
         thread_state.frame.put(steps, thread_state.frame.read(steps) + 1, tracked=False)
 
 
-_compiled = Compiled(_update, 0, ours="step")
-_COUNT = ArrayType((), int64)
-_FEW, _TINY = 6, 4096  # so few updates of so few elements are over sooner than a compiled call
+_compiled_update_group = Compiled(_update_group, 0, ours="step")  # argument 0, the rule, is static
 
 
-class FirstOrder(Optimizer):
-    _rule: staticmethod[[Tensor, Tensor, Slots, Options], Tensor]
+def _is_faster_eagerly(operands: Sequence[_RuleOperands]) -> bool:
+    """Return whether this is a very small update on the CPU, outside all transforms."""
+    frame = thread_state.frame
+    if frame.parent is not None or frame.mode.device not in (None, CPU):
+        return False
+    cost = 0
+    for x, gradient, slots in operands:
+        cost += 1 + 3 * len(slots) + x.size // _ELEMENTS_PER_COST
+        if cost > _MAX_EAGER_COST or not (is_on_cpu(x) and is_on_cpu(gradient)):
+            return False
+    return True
 
-    def __init__(self, params: object, clip_norm: float | None, clip_value: float | None, **defaults: object) -> None:
-        super().__init__(params, **defaults)
+
+class FirstOrderOptimizer(Optimizer):
+    """An optimizer that is defined by its options, by `_initial_slots` and by `_rule`."""
+
+    _rule: ClassVar[UpdateRule]  # a static method
+
+    def __init__(
+        self, params: object, lr: LearningRate, clip_norm: float | None, clip_value: float | None, **options: Option
+    ) -> None:
+        super().__init__(params, lr, **options)
         for name, bound in {"clip_norm": clip_norm, "clip_value": clip_value}.items():
             if bound is not None:
                 above_zero(bound, self._caller, name)
         self.clip_norm, self.clip_value = clip_norm, clip_value
-        self._averaged: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None  # over the ranks
+        # `average_gradients(optimizer)` sets this to a function that averages named gradients over the ranks.
+        self._average_over_ranks: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
 
-    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        """The slots that these options need, with their first values. "step" is a count."""
+    def _initial_slots(self, options: Mapping[str, Tree]) -> dict[str, float]:
+        """Return the initial value of each slot that the rule needs with these options.
+
+        A slot named "step" is an integer scalar. Every other slot has the shape of the `x` that the rule receives.
+        """
         raise NotImplementedError
 
-    def _blanks(self, group: Group, x: Tensor) -> Blanks:
-        dtype, starts = x.dtype, self._starts(group.options)
+    def _slot_specs(self, group: ParamGroup, x: Tensor) -> dict[str, SlotSpec]:
+        dtype = x.dtype
+        initial_values = self._initial_slots(group.options)
         if is_half(dtype):
-            starts = starts | {MASTER: 0}
-        if not starts:
+            initial_values = initial_values | {MASTER: 0}
+        if not initial_values:
             return {}
-        like = ArrayType((2, *x.shape) if dtype.kind == "c" else x.shape, real_of(compute_dtype(dtype)))
-        return {name: (_COUNT if name == "step" else like, first) for name, first in starts.items()}
+        shape = (2, *x.shape) if dtype.kind == "c" else x.shape
+        slot_type = ArrayType(shape, real_of(compute_dtype(dtype)))
+        return {
+            name: (_STEP_COUNT_TYPE if name == "step" else slot_type, value) for name, value in initial_values.items()
+        }
 
-    def _advance(self, updates: list[Update]) -> None:
-        gradients = [g for *_, g in updates]
-        if self._averaged is not None:
-            named = {self._place(group, x): g.detach() for group, x, g in updates}
-            gradients = list(map(self._averaged(named).__getitem__, named))
+    def _apply_updates(self, updates: list[ParameterUpdate]) -> None:
+        gradients = self._averaged_and_clipped_gradients(updates)
+        # All slots and learning rates are computed first, so that an error in one of them changes no parameter.
+        all_operands = [
+            (group, (parameter.tensor, g, self._slots_of(group, parameter)))
+            for (group, parameter, _), g in zip(updates, gradients, strict=True)
+        ]
+        learning_rates = [group.current_lr() for group in self.param_groups]
+        for group, lr in zip(self.param_groups, learning_rates, strict=True):
+            operands = [item for owner, item in all_operands if owner is group]
+            options = group.rule_arguments()
+            steps = self._steps if group is self.param_groups[-1] else None  # the last group counts the step
+            if _is_faster_eagerly(operands):
+                options["lr"] = lr.item()
+                _update_group(self._rule, options, operands, steps)
+            else:
+                options["lr"] = lr
+                _compiled_update_group(self._rule, options, operands, steps)
+        if job.world.size > 1:
+            updated = {f"parameter {self._qualified_name(group, p)}": p.tensor for group, p, _ in updates}
+            averaging_log.check_step(self._caller, updated)
+
+    def _averaged_and_clipped_gradients(self, updates: list[ParameterUpdate]) -> list[Tensor]:
+        gradients = [g for _, _, g in updates]
+        if self._average_over_ranks is not None:
+            by_name = {self._qualified_name(group, parameter): g.detach() for group, parameter, g in updates}
+            means = self._average_over_ranks(by_name)
+            gradients = [means[name] for name in by_name]
         if self.clip_value is not None:
             gradients = [clip(g.detach(), -self.clip_value, self.clip_value) for g in gradients]
         if self.clip_norm is not None:
             gradients, _ = clip_by_global_norm([g.detach() for g in gradients], self.clip_norm)
-        rows = [
-            (group, (x.tensor, g, self._slots_of(group, x)))
-            for (group, x, _), g in zip(updates, gradients, strict=True)
-        ]
-        rates = [group.rate() for group in self.param_groups]
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            options = {name: x or None for name, x in group.options.items()} | {"lr": rate}
-            steps = self._steps if group is self.param_groups[-1] else None
-            own = [row for owner, row in rows if owner is group]
-            if (
-                thread_state.frame.parent is None
-                and not in_use
-                and sum(1 + 3 * len(slots) + x.size // _TINY for x, _, slots in own) <= _FEW
-            ):
-                _update(self._rule, options | {"lr": rate.item()}, own, steps)
-            else:
-                _compiled(self._rule, options, own, steps)
-        if job.world.size > 1:
-            averagings.check_step(self._caller, {f"parameter {self._place(g, x)}": x.tensor for g, x, _ in updates})
-
-
-def _decayed(x: Tensor, g: Tensor, options: Options) -> Tensor:
-    return g if options.weight_decay is None else g + options.weight_decay * x
-
-
-def _mixed(average: Tensor, new: Tensor, keep: float | None) -> Tensor:
-    return average.assign(new if keep is None else keep * average + (1 - keep) * new)
-
-
-# The square of a gradient may not fit its dtype. A slot of squares then holds the negated root instead.
-
-
-def _range(x: Tensor) -> tuple[float, float, float]:
-    """The greatest root whose square is stored, and the exact factors for roots above it and below its reciprocal."""
-    top = float_info(x.dtype).maxexp
-    return 2.0 ** (top * 7 // 16), 2.0 ** -(top * 5 // 8), 2.0 ** (top * 3 // 4)
-
-
-def _store_root(slot: Tensor, root: Tensor) -> Tensor:
-    bound = _range(slot)[0]
-    slot.assign(where((root <= bound) & (root >= 1 / bound), root * root, 0 - root))
-    return root
-
-
-def _add_square(slot: Tensor, g: Tensor, keep: float, share: float) -> Tensor:
-    """Makes the slot `keep * slot + share * g**2`, and returns the root of that."""
-    (bound, down, up), one = _range(slot), ones((), dtype=slot.dtype, device=slot.device)
-    size = where(-slot > abs(g), -slot, abs(g))
-    is_huge, is_tiny = size > bound, (size < 1 / bound) & (slot <= 0)
-    scale, inverse = (where(is_huge, a, where(is_tiny, b, one)) for a, b in ((down, up), (1 / down, 1 / up)))
-    old, new = slot * scale, g * scale
-    return _store_root(slot, sqrt(keep * (old * where(slot < 0, old, scale)) + share * (new * new)) * inverse)
-
-
-def _root_mean_square(slot: Tensor, g: Tensor, keep: float | None) -> Tensor:
-    return _store_root(slot, abs(g)) if keep is None else _add_square(slot, g, keep, 1 - keep)
-
-
-def _with_eps(x: Tensor, options: Options) -> Tensor:
-    return x if options.eps is None else x + options.eps
-
-
-def _sgd(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    g = _decayed(x, g, options)
-    if options.momentum is not None:
-        speed = slots["momentum"].assign(options.momentum * slots["momentum"] + g)
-        g = g + options.momentum * speed if options.nesterov else speed
-    return x - g * options.lr
-
-
-class SGD(FirstOrder):
-    """Gradient descent, with optional momentum.
-
-    Like all first-order optimizers it can clip each element of the gradients to `clip_value`, and then their joint norm
-    to `clip_norm`.
-
-    >>> w = wg.Variable(3.0)
-    >>> wg.optim.SGD(w, lr=0.25).minimize(lambda: w * w), w.item()
-    (Tensor(9., dtype=float32), 1.5)
-    """
-
-    _rule = staticmethod(_sgd)
-
-    def __init__(
-        self,
-        params: object,
-        lr: Rate = 1e-3,
-        momentum: float = 0.0,
-        *,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> None:
-        super().__init__(
-            params, clip_norm, clip_value, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
-        )
-        if nesterov and not any(group["momentum"] for group in self.param_groups):
-            raise ValueError("SGD: nesterov needs a momentum")
-
-    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return {"momentum": 0} if options["momentum"] else {}
-
-
-def _adaptive(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    count, (first, second) = slots["step"].assign_add(1).astype(float64), options.betas
-    mean, root = _mixed(slots["mean"], g, first), _root_mean_square(slots["square"], g, second)
-    if options.amsgrad:
-        greatest = slots["greatest"]
-        root = _store_root(greatest, maximum(where(greatest < 0, -greatest, sqrt(greatest)), root))
-    size, scale = (options.lr / (1 - first**count)).astype(x.dtype), (1 / sqrt(1 - second**count)).astype(x.dtype)
-    return x - size * (mean / _with_eps(root * scale, options))
-
-
-def _adam(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    return _adaptive(x, _decayed(x, g, options), slots, options)
-
-
-def _adamw(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    return _adaptive(
-        x if options.weight_decay is None else x * (1 - options.lr * options.weight_decay), g, slots, options
-    )
-
-
-class Adam(FirstOrder):
-    """Steps along the running mean of the gradient, over the root of its running mean square.
-
-    `weight_decay` is added to the gradient. `amsgrad` divides by the greatest mean square so far.
-    """
-
-    _rule = staticmethod(_adam)
-
-    def __init__(
-        self,
-        params: object,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        *,
-        amsgrad: bool = False,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> None:
-        super().__init__(
-            params, clip_norm, clip_value, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
-        )
-
-    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return dict.fromkeys(["step", "mean", "square", *["greatest"] * options["amsgrad"]], 0)
-
-
-class AdamW(Adam):
-    """Adam, with the weights shrunk by `lr * weight_decay` in each step."""
-
-    _rule = staticmethod(_adamw)
-
-    def __init__(
-        self,
-        params: object,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        *,
-        amsgrad: bool = False,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad=amsgrad, clip_norm=clip_norm, clip_value=clip_value
-        )
-
-
-def _rmsprop(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    g = _decayed(x, g, options)
-    root = _root_mean_square(slots["square"], g, options.alpha)
-    if options.centered:
-        ratio = _mixed(slots["mean"], g, options.alpha) / where(root == 0, 1, root)
-        root = root * sqrt(maximum(1 - ratio * ratio, 0))  # rounding may make the variance negative
-    g = g / _with_eps(root, options)
-    if options.momentum is not None:
-        g = slots["momentum"].assign(options.momentum * slots["momentum"] + g)
-    return x - g * options.lr
-
-
-class RMSprop(FirstOrder):
-    """Steps along the gradient, over the root of its running mean square, or with `centered` of its variance."""
-
-    _rule = staticmethod(_rmsprop)
-
-    def __init__(
-        self,
-        params: object,
-        lr: Rate = 0.01,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        momentum: float = 0.0,
-        *,
-        centered: bool = False,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> None:
-        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
-        super().__init__(params, clip_norm, clip_value, lr=lr, **options)
-
-    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return dict.fromkeys(
-            [
-                "square",
-                *["mean"] * options["centered"],
-                *["momentum"] * bool(options["momentum"]),
-            ],
-            0,
-        )
-
-
-def _adagrad(x: Tensor, g: Tensor, slots: Slots, options: Options) -> Tensor:
-    g, rate = _decayed(x, g, options), options.lr
-    count = slots["step"].assign_add(1).astype(float64)
-    if options.lr_decay is not None:
-        rate = (rate / (1 + (count - 1) * options.lr_decay)).astype(x.dtype)
-    return x - g / _with_eps(_add_square(slots["total"], g, 1, 1), options) * rate
-
-
-class Adagrad(FirstOrder):
-    """Steps along the gradient, over the root of the sum of all its squares so far."""
-
-    _rule = staticmethod(_adagrad)
-
-    def __init__(
-        self,
-        params: object,
-        lr: Rate = 0.01,
-        lr_decay: float = 0.0,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        eps: float = 1e-10,
-        *,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> None:
-        options = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
-        super().__init__(
-            params, clip_norm, clip_value, lr=lr, initial_accumulator_value=initial_accumulator_value, **options
-        )
-
-    def _starts(self, options: Mapping[str, Tree]) -> dict[str, float]:
-        return {"step": 0, "total": options["initial_accumulator_value"]}
+        return gradients

@@ -1,102 +1,114 @@
-"""A group of parameters with its options."""
+"""A parameter group: some of an optimizer's parameters, with the learning rate and the options that apply to them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
 
 from wengert.core.dtypes import float64
 from wengert.core.tree import Tree
 from wengert.nn.module import Module, Parameters
-from wengert.optim.members import as_tree, parts_of
+from wengert.optim.options import OptionSchema, as_nonnegative
+from wengert.optim.parameters import as_tree, named_leaves
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import Number, as_cell
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.transforms.jit.bindings import Watched
-from wengert.utils.arguments import as_flag
 
-Rate = float | Tensor | Callable[[Tensor], ArrayLike]
-_BELOW_ONE = ("betas", "alpha")
-_FLAGS = ("amsgrad", "centered", "nesterov")
+LearningRate = float | Tensor | Callable[[Tensor], ArrayLike]
 
 
-class _Following(Watched):
-    """The schedule that a Variable is."""
+class _VariableSchedule(Watched):
+    """A schedule that ignores the step count and returns the current value of a Variable."""
 
-    def __init__(self, rate: Variable) -> None:
-        self.rate = rate
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
 
     def __call__(self, step: Tensor) -> Tensor:
-        return self.rate.detach()
+        return self.variable.detach()
 
 
-class Group(Mapping[str, Tree], Watched):
-    """Reads and writes like a dict of `params`, `lr` and the other options."""
+class ParamGroup(Mapping[str, Tree], Watched):
+    """An item of `Optimizer.param_groups`. It reads like a dict of "params", "lr" and the optimizer's other options.
 
-    def __init__(self, caller: str, steps: Tensor, given: Mapping[str, object], defaults: Mapping[str, object]) -> None:
-        if unknown := given.keys() - defaults.keys() - {"params"}:
-            raise TypeError(f"{caller}: a group has {sorted(unknown)}, but the options are {sorted(defaults)}")
-        self.caller, self.steps, self.params, self.has_own_rate = caller, steps, as_tree(given["params"]), "lr" in given
-        parts = parts_of(self.params)
-        has_layers = any(isinstance(x, Module) for x in parts.values())
-        self.parts = None if has_layers and not isinstance(self.params, Module | Parameters) else parts
-        self.cell = as_cell(0.0, caller)  # so that a new rate is no new program
-        self.schedule: Callable[[Tensor], ArrayLike] | None = None
-        self.options: dict[str, Tree] = {name: x for name, x in defaults.items() if name != "lr"}
-        for name, default in defaults.items():
-            self[name] = given.get(name, default)
+    Every key but "params" can be assigned to.
+    """
+
+    def __init__(
+        self, schema: OptionSchema, steps: Tensor, settings: Mapping[str, object], default_lr: LearningRate
+    ) -> None:
+        """`steps` is the optimizer's step count, and `settings` is the dict that the user wrote for this group."""
+        names = ["lr", *schema.options]
+        if unknown := settings.keys() - {"params", *names}:
+            raise TypeError(f"{schema.caller}: a group has {sorted(unknown)}, but the options are {sorted(names)}")
+        self.schema = schema
+        self.steps = steps
+        self.params = as_tree(settings["params"])
+        leaves = named_leaves(self.params)
+        has_modules = any(isinstance(leaf, Module) for leaf in leaves.values())
+        is_container_of_modules = has_modules and not isinstance(self.params, Module | Parameters)
+        self._fixed_leaves = None if is_container_of_modules else leaves
+        self.has_own_lr = "lr" in settings
+        self.lr_cell = as_cell(0.0, schema.caller)  # a tensor, so that a new learning rate does not cause a retrace
+        self.schedule: Callable[[Tensor], ArrayLike] | None = None  # if there is one, it overrides `lr_cell`
+        self["lr"] = settings.get("lr", default_lr)
+        self.options: dict[str, Tree] = {
+            name: option.validate(settings.get(name, option.default), schema.caller, name)
+            for name, option in schema.options.items()
+        }
 
     def __getstate__(self) -> dict[str, object]:
-        """A pickle of the tensor would round the rate to float32."""
-        return vars(self) | {"cell": self.cell.item()}
+        # The learning rate is stored as a Python float, because pickling the tensor would round it to float32.
+        return vars(self) | {"lr_cell": self.lr_cell.item()}
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state, cell=as_cell(state["cell"], "pickle"))
+        vars(self).update(state, lr_cell=as_cell(state["lr_cell"], "pickle"))
 
-    def current_parts(self) -> Mapping[str, object]:
-        """A list or dict of layers is live, as a module is: a layer that is put into it later is trained too."""
-        return parts_of(self.params) if self.parts is None else self.parts
+    def leaves(self) -> Mapping[str, object]:
+        """Return the modules and tensors in `params` by name.
 
-    def rate(self) -> Tensor:
-        """That of the next step."""
+        A list or dict of modules is read again on each call, so that a layer that is added to it later is trained too.
+        """
+        return named_leaves(self.params) if self._fixed_leaves is None else self._fixed_leaves
+
+    def current_lr(self) -> Tensor:
+        """Return the learning rate of the next step."""
         if self.schedule is None:
-            return self.cell
+            return self.lr_cell
         value = to_value(self.schedule(self.steps.clone()), "the schedule", float64)
         if value.shape:
-            raise ValueError(f"{self.caller}: the schedule must give one number, not shape {value.shape}")
+            raise ValueError(f"{self.schema.caller}: the schedule must give one number, not shape {value.shape}")
         return Number.holding(value, thread_state.frame.tag, default_float())
+
+    def rule_arguments(self) -> dict[str, Tree]:
+        """Return the options as keyword arguments for the update rule."""
+        declarations = self.schema.options
+        return {name: declarations[name].rule_argument(value) for name, value in self.options.items()}
 
     def __getitem__(self, name: str) -> Tree:
         if name == "lr":
-            return self.rate().clone() if thread_state.frame.mode.is_tracing else self.rate().item()
+            lr = self.current_lr()
+            return lr.clone() if thread_state.frame.mode.is_tracing else lr.item()
         return self.params if name == "params" else self.options[name]
 
     def __setitem__(self, name: str, value: object) -> None:
-        if name == "lr" and isinstance(value, Variable):
-            self.schedule = _Following(value)
-        elif name == "lr":
-            if not callable(value):
-                self.cell.assign(value if isinstance(value, Tensor) else self._number(name, value))
-            self.schedule = value if callable(value) else None
-        elif name not in self.options:
-            raise KeyError(f"{self.caller}: {name!r} is not among the options that can be set, {['lr', *self.options]}")
-        elif name == "betas":
-            if not isinstance(value, tuple | list) or len(value) != 2:
-                raise TypeError(f"{self.caller}: betas must be a pair of numbers, not {value!r}")
-            self.options[name] = tuple(self._number(name, x) for x in value)
+        caller = self.schema.caller
+        if name == "lr":
+            self._set_lr(value)
+        elif name in self.options:
+            self.options[name] = self.schema.options[name].validate(value, caller, name)
         else:
-            self.options[name] = as_flag(value, self.caller, name) if name in _FLAGS else self._number(name, value)
+            raise KeyError(f"{caller}: {name!r} is not among the options that can be set, {['lr', *self.options]}")
 
-    def _number(self, name: str, value: object) -> float:
-        if not isinstance(value, Real):
-            raise TypeError(f"{self.caller}: {name} must be a number, not {type(value).__name__}")
-        if not 0 <= float(value) < (1 if name in _BELOW_ONE else math.inf):
-            bound = "lie from 0 to below 1" if name in _BELOW_ONE else "be finite and not negative"
-            raise ValueError(f"{self.caller}: {name} must {bound}, but is {value}")
-        return float(value)
+    def _set_lr(self, lr: object) -> None:
+        if isinstance(lr, Variable):
+            self.schedule = _VariableSchedule(lr)
+        elif callable(lr):
+            self.schedule = lr
+        else:
+            self.lr_cell.assign(lr if isinstance(lr, Tensor) else as_nonnegative(lr, self.schema.caller, "lr"))
+            self.schedule = None
 
     def __iter__(self) -> Iterator[str]:
         return iter(["params", "lr", *self.options])

@@ -1,4 +1,9 @@
-"""Schedules: functions from the number of steps made so far to a learning rate. Pass one as an optimizer's `lr`."""
+"""Learning rate schedules.
+
+A schedule is a function from the number of steps taken so far to the learning rate. Pass one as an optimizer's `lr`.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,41 +22,69 @@ Schedule = Callable[[ArrayLike], Tensor]
 
 
 def _progress(step: ArrayLike, start: float, stop: float) -> Tensor:
+    """Return how far `step` has come from `start` to `stop`, as a fraction in [0, 1]."""
     return clip((asarray(step, float64) - start) / (stop - start), 0, 1)
 
 
 def linear_schedule(start: float, end: float, steps: int) -> Schedule:
-    """From `start` to `end` in `steps` steps, and then `end`."""
+    """Return a schedule that goes linearly from `start` to `end`, and then stays at `end`.
+
+    Args:
+        start: The learning rate at step 0.
+        end: The final learning rate.
+        steps: The step at which `end` is reached.
+
+    >>> schedule = wg.optim.linear_schedule(1.0, 0.5, 2)
+    >>> [schedule(step).item() for step in range(4)]
+    [1.0, 0.75, 0.5, 0.5]
+    """
     steps = as_positive_int(steps, "linear_schedule", "steps")
     start, end = real(start, "linear_schedule", "start"), real(end, "linear_schedule", "end")
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
 
 def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float = 0.0) -> Schedule:
-    """Up from 0 to `peak` in `warmup_steps`, then down half a cosine to reach `end` after `steps` in all.
+    """Return a schedule that rises linearly from 0 to `peak`, and then falls along half a cosine to `end`.
 
-    >>> [round(wg.optim.cosine_decay(1.0, 6, warmup_steps=2)(n).item(), 2) for n in range(8)]
+    Args:
+        peak: The learning rate at the end of the warmup.
+        steps: The step at which `end` is reached. It includes the warmup.
+        warmup_steps: The length of the warmup, less than `steps`. With 0, the schedule starts at `peak`.
+        end: The final learning rate.
+
+    >>> schedule = wg.optim.cosine_decay(1.0, 6, warmup_steps=2)
+    >>> [round(schedule(step).item(), 2) for step in range(8)]
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
     peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
-    warmup_steps, steps = (
-        real(warmup_steps, "cosine_decay", "warmup_steps"),
-        as_positive_int(steps, "cosine_decay", "steps"),
-    )
-    demand = f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}"
-    require((warmup_steps >= 0) & (warmup_steps < steps), demand, warmup_steps)
+    warmup_steps = real(warmup_steps, "cosine_decay", "warmup_steps")
+    steps = as_positive_int(steps, "cosine_decay", "steps")
+    message = f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}"
+    require((warmup_steps >= 0) & (warmup_steps < steps), message, warmup_steps)
 
     def schedule(step: ArrayLike) -> Tensor:
         rate = end + (peak - end) * (1 + cos(math.pi * _progress(step, warmup_steps, steps))) / 2
         if is_plain_zero(warmup_steps):
             return rate
+        # Under `jit`, `warmup_steps` may be traced, and can then be 0 even here.
         return where(warmup_steps == 0, rate, rate * _progress(step, 0, warmup_steps))
 
     return schedule
 
 
 def exponential_decay(start: float, steps: int, factor: float, *, staircase: bool = False) -> Schedule:
-    """`start * factor ** (step / steps)`. With `staircase` the exponent is rounded down."""
+    """Return the schedule `start * factor ** (step / steps)`.
+
+    Args:
+        start: The learning rate at step 0.
+        steps: The number of steps over which the learning rate is multiplied by `factor`.
+        factor: A number above 0.
+        staircase: Whether to round the exponent down, so that the learning rate changes only every `steps` steps.
+
+    >>> schedule = wg.optim.exponential_decay(1.0, 2, 0.25, staircase=True)
+    >>> [schedule(step).item() for step in range(5)]
+    [1.0, 1.0, 0.25, 0.25, 0.0625]
+    """
     steps = as_positive_int(steps, "exponential_decay", "steps")
     start, factor = real(start, "exponential_decay", "start"), above_zero(factor, "exponential_decay", "factor")
 
@@ -63,7 +96,16 @@ def exponential_decay(start: float, steps: int, factor: float, *, staircase: boo
 
 
 def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
-    """`values[0]`, and from each step in `boundaries` on the next value."""
+    """Return a schedule that starts at `values[0]`, and changes to the next value at each boundary.
+
+    Args:
+        boundaries: Increasing step numbers. Step `boundaries[n]` is the first to use `values[n + 1]`.
+        values: The learning rates, one more than there are boundaries.
+
+    >>> schedule = wg.optim.piecewise_constant([1, 3], [1.0, 0.5, 0.25])
+    >>> [schedule(step).item() for step in range(4)]
+    [1.0, 0.5, 0.5, 0.25]
+    """
     caller = "piecewise_constant"
     boundaries = [real(x, caller, "each boundary") for x in as_list(boundaries, caller, "boundaries")]
     values = [real(x, caller, "each value") for x in as_list(values, caller, "values")]
@@ -71,10 +113,11 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Sc
         raise ValueError(f"{caller}: give one value more than the boundaries, not {values} for {boundaries}")
     for earlier, later in pairwise(boundaries):
         require(earlier < later, f"{caller}: give rising boundaries", boundaries)
-    first, pieces = values[0], tuple(zip(boundaries, values[1:], strict=True))
+    initial_rate = values[0]
+    pieces = tuple(zip(boundaries, values[1:], strict=True))
 
     def schedule(step: ArrayLike) -> Tensor:
-        rate = asarray(first, float64)
+        rate = asarray(initial_rate, float64)
         for boundary, value in pieces:
             rate = where(asarray(step) >= boundary, value, rate)
         return rate

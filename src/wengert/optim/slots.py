@@ -1,25 +1,36 @@
-"""The slots of each parameter."""
+"""Optimizer state. As in Keras, a *slot* is a tensor that an optimizer keeps for one parameter, such as a momentum."""
 
 from collections.abc import Mapping
 
+from wengert.core.values import ArrayType
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.bindings import Watched
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
-Slots = dict[str, Tensor]
+Slots = dict[str, Tensor]  # the slots of one parameter, by name
+SlotSpec = tuple[ArrayType, float]  # the shape and dtype of a slot, and the value that fills it before the first step
+
+# The slot with the float32 master copy of a half-precision parameter. A saved state may lack it, because the copy can
+# be made again from the parameter.
+MASTER = "master"
 
 
 class SlotTable(Watched):
-    """Keeps a parameter's slots for as long as anything else keeps the parameter, which may return to the model."""
+    """The slots of all parameters.
 
-    def __init__(self, slots: Mapping[Tensor, Slots]) -> None:
+    Parameters are held weakly. So the slots of a layer that was taken out of the model are freed together with that
+    layer, and are still there if the layer is put back.
+    """
+
+    def __init__(self, slots_by_parameter: Mapping[Tensor, Slots]) -> None:
         self._table = WeakIdentityMap[Tensor, Slots]()
-        self._slots = self._table.values  # `jit` guards these, and not the keys, which its traces would keep alive
-        for parameter, own in slots.items():
-            self[parameter] = own
+        # `jit` guards this dict, whose keys are ids. A guard on the parameters themselves would keep them alive.
+        self._slots_by_id = self._table.values
+        for parameter, slots in slots_by_parameter.items():
+            self[parameter] = slots
 
     def get(self, parameter: Tensor) -> Slots | None:
-        return self._slots.get(id(parameter))
+        return self._slots_by_id.get(id(parameter))
 
     def __setitem__(self, parameter: Tensor, slots: Slots) -> None:
         self._table[parameter] = slots

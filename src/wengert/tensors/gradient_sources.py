@@ -1,4 +1,10 @@
-"""The tensors that gradients were taken with respect to. Ranks compare those when they average the gradients."""
+"""Remembers which tensor each gradient was taken with respect to.
+
+`average_gradients` may be given only gradients, yet it must check that the ranks hold equal weights. So in a job of
+several ranks, every backward pass records its gradients' sources here. A source may be a proxy that ends with its
+transform, so it is stored as a *proxy chain*: the cell itself, then the cell that it is a proxy for, and so on out to
+the original.
+"""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -8,50 +14,57 @@ from wengert.tensors.cell import Cell, tag_of
 from wengert.tensors.frames import thread_state
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
-Source = list[weakref.ref[Cell]]  # a cell, and then its originals outside each enclosing transform
+Source = list[weakref.ref[Cell]]  # a proxy chain that keeps none of its cells alive
 
 
 def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
-    """Each cell, followed by the cells that it stands for outside the running transforms."""
-    outer = {id(loan.proxy): loan.original for frame in thread_state.frame.stack() for loan in frame.captures.values()}
+    """Return the proxy chain of each cell. The last item of a chain is the original."""
+    captures = (capture for frame in thread_state.frame.stack() for capture in frame.captures.values())
+    original_by_proxy_id = {id(capture.proxy): capture.original for capture in captures}
     chains = [[x] for x in cells]
     for chain in chains:
-        while id(chain[-1]) in outer:
-            chain.append(outer[id(chain[-1])])
+        while id(chain[-1]) in original_by_proxy_id:
+            chain.append(original_by_proxy_id[id(chain[-1])])
     return chains
 
 
-def resolved(source: Source) -> Cell | None:
-    """The innermost of the cells whose transform is still running."""
-    cells = (reference() for reference in source)
+def resolved(chain: Source) -> Cell | None:
+    """Return the innermost cell of `chain` that still exists and whose transform has not ended."""
+    cells = (reference() for reference in chain)
     return next((x for x in cells if x is not None and not tag_of(x).recorder.closed), None)
 
 
-class Sources:
-    """Only a job of several ranks fills it."""
+class GradientSources:
+    """The table from gradients to their sources. It stays empty in a single process."""
 
     def __init__(self) -> None:
         self._by_gradient = WeakIdentityMap[object, Source]()
-        self._latest: list[tuple[Shape, Source]] = []
-        self.passes = 0  # backward passes so far
+        self._latest: list[tuple[Shape, Source]] = []  # the sources of the latest backward pass, with their shapes
+        self.passes = 0  # the number of backward passes so far
 
     def note(self, gradients: Iterable[object], variables: Iterable[object]) -> None:
-        """Record the results of one backward pass."""
+        """Record the gradients of one backward pass, and the variables that they were taken with respect to."""
         pairs = [(g, x) for g, x in zip(gradients, variables, strict=True) if g is not None and isinstance(x, Cell)]
-        self._latest, self.passes = [], self.passes + 1
+        self.passes += 1
+        self._latest = []
         for (g, x), chain in zip(pairs, with_originals(x for _, x in pairs), strict=True):
-            self._by_gradient[g] = source = list(map(weakref.ref, chain))
-            self._latest.append((x._value.shape, source))
+            weak_chain = list(map(weakref.ref, chain))
+            self._by_gradient[g] = weak_chain
+            self._latest.append((x._value.shape, weak_chain))
 
     def forget_latest(self) -> None:
         self._latest = []
 
-    def of(self, gradients: Sequence[Cell]) -> list[Cell | None]:
-        """Gradients that have since been scaled, clipped or returned by `jit` are recognised by their shapes."""
-        found = [self._by_gradient.get(g) or [] for g in gradients]
-        if not any(found) and sorted(g._value.shape for g in gradients) == sorted(shape for shape, _ in self._latest):
-            found = [source for _, source in self._latest]
-        return list(map(resolved, found))
+    def find(self, gradients: Sequence[Cell]) -> list[Cell | None]:
+        """Return the source of each gradient, or None where it is unknown.
+
+        Gradients that have been scaled, clipped or returned by `jit` are new tensors, which the table does not know. If
+        their shapes are those of the latest backward pass, this returns that pass's sources, in that pass's order.
+        """
+        chains = [self._by_gradient.get(g) or [] for g in gradients]
+        if not any(chains) and sorted(g._value.shape for g in gradients) == sorted(shape for shape, _ in self._latest):
+            chains = [chain for _, chain in self._latest]
+        return list(map(resolved, chains))
 
 
-sources = Sources()
+sources = GradientSources()

@@ -1,4 +1,11 @@
-"""What everything that can be saved and restored has in common."""
+"""The `state_dict` protocol of modules, optimizers and datasets, and the checks for loading a state.
+
+Loading has two phases, so that a state that does not fit changes nothing. `_prepare_load` checks the state and returns
+*commits*, which are functions that make the changes and cannot fail. A checkpoint runs the commits only after all its
+parts have been prepared. In this file, `where` starts each error message, as in "restore from a.safetensors".
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,30 +26,33 @@ from wengert.tensors.scopes import default_dtype
 from wengert.tensors.tensor import Tensor, as_tensor, unary
 
 
-class ReadOnly(Tensor):
-    """A snapshot of state. A write to it is meant for the state's owner and would not get there, so it raises."""
+class ReadOnlyTensor(Tensor):
+    """A snapshot of a state tensor. Writing to it raises, because the write would not reach the original."""
 
     __slots__ = ()
     _is_read_only = True
 
     @classmethod
-    def of(cls, x: Tensor) -> Tensor:
+    def snapshot_of(cls, x: Tensor) -> Tensor:
         frame = thread_state.frame
         return cls._new(detached(frame.read_with_history(x)), frame.tag)
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        """A copy is writable. A write to the stand-in inside a transform raises when the transform ends."""
-        return cast("Self", Tensor._new(value, home))
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Return a writable tensor, for copies and proxies. A write to a proxy raises when its transform ends."""
+        return cast("Self", Tensor._new(value, tag))
 
 
 class Snapshot(dict[str, Tensor]):
-    """What `state_dict` returns: read-only copies by name, in a dict that a checkpoint can tell from live tensors."""
+    """The result of `state_dict`: read-only snapshots by name.
 
-    _tree_kind = tree.kind_of({})
+    It has its own class so that `Checkpoint` and `broadcast` can refuse it, since restoring a snapshot has no effect.
+    """
+
+    _tree_kind = tree.kind_of({})  # as a tree, it is a plain dict
 
     def __init__(self, tensors: Mapping[str, Tensor] | None = None, /) -> None:
-        """Copies and pickles make an empty one, and then fill it."""
-        super().__init__({name: ReadOnly.of(x) for name, x in (tensors or {}).items()})
+        # `tensors` is optional because copying and unpickling start from an empty dict.
+        super().__init__({name: ReadOnlyTensor.snapshot_of(x) for name, x in (tensors or {}).items()})
 
 
 class FirstReleaseState(dict[str, Tensor]):
@@ -50,71 +60,88 @@ class FirstReleaseState(dict[str, Tensor]):
 
 
 class Mismatch(NamedTuple):
+    """The result of `Module.load_state_dict`: the names that the state lacked, and the names that the module lacked."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
 class Restorable:
-    """Its state is tensors by name. A load checks all of them before it changes any."""
+    """The base class of objects whose state can be saved as named tensors and loaded again."""
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return a read-only snapshot of this object's state, as tensors by name."""
         raise NotImplementedError
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        """Raise if `state` does not fit, with `where` before the message. The results do the load, and cannot fail."""
+        """Return the commits that load `state`, or raise if it does not fit. Change nothing yet."""
         raise NotImplementedError
 
     def load_state_dict(self, state: Mapping[str, object]) -> object:
-        """Take on what `state_dict` returned. If any of it does not fit, nothing changes."""
+        """Load a saved state into this object. If any part does not fit, raise an error and change nothing.
+
+        Args:
+            state: Tensors or arrays by name, as `state_dict` returns them.
+        """
         for commit in self._prepare_load(as_state(state, "load_state_dict"), "load_state_dict"):
             commit()
         return None
 
 
 def dotted(steps: Sequence[str]) -> str:
-    """The name that a place in a tree has in a state: `body.0.weight`."""
+    """Return the `state_dict` key for a path in a tree: `[".body", "[0]", ".weight"]` gives "body.0.weight"."""
     return ".".join(step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in steps)
 
 
 def as_state(state: Mapping[str, object], caller: str) -> dict[str, Tensor]:
+    """Return the values of a state that a user has passed as detached tensors."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{caller}: expected a dict of tensors by name, not {type(state).__name__}")
     for name, value in state.items():
         if not is_array_like(value):
             raise TypeError(f"{caller}: {name} must be a tensor, not {type(value).__name__}")
-    with default_dtype(float64):  # Python's floats are rounded once, to the dtype of their target
+    with default_dtype(float64):  # so that a Python float is rounded only once, to the dtype of its target
         return {name: as_tensor(value, caller).detach() for name, value in state.items()}
 
 
-def require_names(given: Collection[str], wanted: Collection[str], where: str) -> None:
-    missing, extra = ([name for name in a if name not in b] for a, b in ((wanted, given), (given, wanted)))
-    faults = [f"{what} {_some(names)}" for what, names in (("lacks", missing), ("has no use for", extra)) if names]
-    if missing and extra:
-        raise ValueError(f"{where}: the saved state {faults[0]}, and the target {faults[1]}")
-    if faults:
-        raise ValueError(f"{where}: the {'saved state' if missing else 'target'} {faults[0]}")
+def require_names(saved: Collection[str], expected: Collection[str], where: str) -> None:
+    """Raise unless a saved state has exactly the expected names."""
+    problems = []
+    if missing := [name for name in expected if name not in saved]:
+        problems.append(f"the saved state lacks {_format_names(missing)}")
+    if unexpected := [name for name in saved if name not in expected]:
+        problems.append(f"the target has no use for {_format_names(unexpected)}")
+    if problems:
+        raise ValueError(f"{where}: {', and '.join(problems)}")
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(map(str, names[:6])) + f" and {len(names) - 6} more" * (len(names) > 6)
+def _format_names(names: list[str], limit: int = 6) -> str:
+    text = ", ".join(map(str, names[:limit]))
+    return f"{text} and {len(names) - limit} more" if len(names) > limit else text
 
 
-def fitted(saved: Tensor, wanted: ArrayType, name: str, where: str) -> Tensor:
-    """`saved` in the wanted dtype. Only floats are converted."""
-    is_convertible = is_inexact(saved.dtype) and kind(saved.dtype) == kind(wanted.dtype)
-    if saved.shape != wanted.shape or not (saved.dtype == wanted.dtype or is_convertible):
+def fitted(saved: Tensor, target: ArrayType, name: str, where: str) -> Tensor:
+    """Return `saved` in the target's dtype, or raise if it does not fit the target.
+
+    The shapes must be equal. The dtypes may differ only in precision, and only for real or complex floats.
+    """
+    is_convertible = is_inexact(saved.dtype) and kind(saved.dtype) == kind(target.dtype)
+    if saved.shape != target.shape or not (saved.dtype == target.dtype or is_convertible):
         raise ValueError(
             f"{where}: {name} was saved as {saved.dtype} of shape {saved.shape}, "
-            f"but here it is {wanted.dtype} of shape {wanted.shape}"
+            f"but here it is {target.dtype} of shape {target.shape}"
         )
-    value = saved.astype(wanted.dtype)
+    value = saved.astype(target.dtype)
     check_no_overflow(saved, value, name, where)
     return value
 
 
 def check_no_overflow(before: Tensor, after: Tensor, name: str, where: str) -> None:
     """Raise if the conversion from `before` to `after` has made a finite number infinite."""
-    if before.dtype != after.dtype and (overflows := unary(isfinite, before) & ~unary(isfinite, after)).any():
+    if before.dtype == after.dtype:
+        return
+    overflows = unary(isfinite, before) & ~unary(isfinite, after)
+    if overflows.any():
         raise ValueError(
             f"{where}: {name} holds {before[overflows][0].item():g}, which is beyond the range of {after.dtype}; "
             "use a dtype with a wider range, or clip the values first"
@@ -123,6 +150,8 @@ def check_no_overflow(before: Tensor, after: Tensor, name: str, where: str) -> N
 
 @dataclass(frozen=True)
 class Assignment:
+    """A commit that assigns to one tensor. It is a class so that commits for the same target can be compared."""
+
     target: Tensor
     value: Tensor
     name: str
@@ -133,19 +162,24 @@ class Assignment:
 
 
 def assignment(target: Tensor, saved: Tensor, name: str, where: str) -> Commit:
+    """Return the commit that loads `saved` into `target`, or raise if it does not fit."""
     return Assignment(target, fitted(saved, ArrayType(target.shape, target.dtype), name, where), name, where)
 
 
-def check_ties(commits: Sequence[Commit]) -> Sequence[Commit]:
-    """Raise if two of the commits would give one tensor different values."""
-    firsts: dict[int, Assignment] = {}
+def check_tied_weights(commits: Sequence[Commit]) -> Sequence[Commit]:
+    """Return `commits`. Raise if two of them would give different values to one tensor, such as a tied weight."""
+    first_by_target: dict[int, Assignment] = {}
     for commit in commits:
-        if isinstance(commit, Assignment) and (first := firsts.setdefault(id(commit.target), commit)) is not commit:
+        if not isinstance(commit, Assignment):
+            continue
+        first = first_by_target.setdefault(id(commit.target), commit)
+        if first is not commit:
             check_same(first.value, commit.value, f"{commit.where}: {commit.name} and another part's {first.name}")
     return commits
 
 
 def check_same(a: Tensor, b: Tensor, names: str) -> None:
+    """Raise if two values that were saved for one tied weight differ. `names` starts the error message."""
     if not np.array_equal(a.numpy(), b.numpy(), equal_nan=True):
         raise ValueError(
             f"{names} are one tied weight here, but their saved values differ; leave one of them out, or untie them"

@@ -1,13 +1,14 @@
-"""Functions that reach across the shards of a named axis of `pmap` or `vmap`.
+"""The public collectives, which combine values across the shards of a named axis of `pmap` or `vmap`.
 
-Each takes one name or a tuple of them, whose shards are then numbered with the last name running fastest.
+Each takes one axis name or a tuple of names. With a tuple, the shards are numbered in row-major order, and the
+collective is composed of one primitive from `ops/collectives.py` for each axis.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial, reduce
+from functools import partial
 from typing import TypeVar, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
-from wengert.core.world import Axis, Intent, Pairs
+from wengert.core.world import Axis, Intent, SourceTargetPairs
 from wengert.ops import extrema, reductions
 from wengert.ops.collectives import AllGather, AllToAll, Collective, PPermute, PSum
 from wengert.ops.elementwise import positive
@@ -33,8 +34,11 @@ from wengert.transforms.named_axes import index_along, intent, named
 T = TypeVar("T")
 
 
-class Across:
-    """Ops across some axes, for one call of a collective. All ranks must give the same `details`."""
+class CollectiveCall:
+    """One call of a collective, with its named axes treated as a single axis of `size` shards.
+
+    `details` describe the call's arguments for the consistency check, so they must be the same on all ranks.
+    """
 
     def __init__(self, caller: str, axis_name: Hashable, *details: str) -> None:
         self.caller, self.axis_name, self.details = caller, axis_name, details
@@ -42,124 +46,188 @@ class Across:
         self.sizes = [axis.size for axis in self.axes]
         self.size = math.prod(self.sizes)
 
-    def each(self, x: T, f: Callable[[Across, Value], Value]) -> T:
+    def map_leaves(self, x: T, f: Callable[[CollectiveCall, Value], Value]) -> T:
+        """Apply `f(call, value)` to each leaf of `x`, with the leaf's dtype and shape added to the call's details."""
+
         def on_leaf(leaf: object) -> Tensor:
             cell = as_cell(leaf, self.caller)
-            call = Across(self.caller, self.axis_name, f"on {cell.dtype} of shape {cell.shape}", *self.details)
-            return cell._like(positive(f(call, thread_state.frame.read(cell))), thread_state.frame.tag)
+            call = CollectiveCall(self.caller, self.axis_name, f"on {cell.dtype} of shape {cell.shape}", *self.details)
+            result = f(call, thread_state.frame.read(cell))
+            # `positive` is the identity. It gives the result its own autograd node, even if `f` returns its input.
+            return cell._like(positive(result), thread_state.frame.tag)
 
         return tree.map(on_leaf, x)
 
     def apply(self, op: Callable[[Axis, Intent], Collective], x: Value, axis: Axis) -> Value:
-        return op(axis, intent(axis.world, f"{self.caller} over {axis.name!r}", self.details))(x, index_along(axis))
+        """Apply a collective primitive over one of the axes."""
+        signature = intent(axis.world, f"{self.caller} over {axis.name!r}", self.details)
+        return op(axis, signature)(x, index_along(axis))
 
-    def total(self, x: Value) -> Value:
-        # An axis that spans ranks goes last, when it has the least to send.
-        in_order = sorted(self.axes, key=lambda axis: axis.world.size)
-        return reduce(lambda x, axis: self.apply(PSum, x, axis), in_order, x)
+    def sum(self, x: Value) -> Value:
+        # An axis that spans ranks is summed last, when the other sums have left the least data to send.
+        for axis in sorted(self.axes, key=lambda axis: axis.world.size):
+            x = self.apply(PSum, x, axis)
+        return x
 
-    def stacked(self, x: Value) -> Value:
-        nested = reduce(lambda x, axis: self.apply(AllGather, x, axis), reversed(self.axes), x)
+    def all_gather(self, x: Value) -> Value:
+        nested = x
+        for axis in reversed(self.axes):
+            nested = self.apply(AllGather, nested, axis)
         return reshape(nested, (self.size, *x.shape))
 
-    def swapped(self, x: Value) -> Value:
+    def all_to_all(self, x: Value) -> Value:
         nested = reshape(x, (*self.sizes, *x.shape[1:]))
         for n, axis in enumerate(self.axes):
             nested = moveaxis(self.apply(AllToAll, moveaxis(nested, n, 0), axis), 0, n)
         return reshape(nested, x.shape)
 
     def extremum(self, x: Value, kind: type[extrema.Extremum]) -> Value:
-        return reductions.extremum(self.stacked(x), kind, 0, False)
+        return reductions.extremum(self.all_gather(x), kind, 0, False)
 
     def index(self) -> Value:
-        start: Value = np.zeros((), int64)
-        return reduce(lambda index, axis: index * axis.size + index_along(axis), self.axes, start)
+        index: Value = np.zeros((), int64)
+        for axis in self.axes:
+            index = index * axis.size + index_along(axis)
+        return index
 
 
 def axis_index(axis_name: Hashable) -> Tensor:
-    """The number of this shard along the named axis or axes.
+    """Return the index of this shard along a named axis, as an int64 scalar.
+
+    Args:
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`. With a tuple of names, the shards of those axes are
+            numbered in row-major order.
 
     >>> wg.pmap(lambda x: x * wg.axis_index("i"), axis_name="i")(wg.ones(3))
     Tensor([0., 1., 2.], dtype=float32)
     """
-    return wrap(Across("axis_index", axis_name).index())
+    return wrap(CollectiveCall("axis_index", axis_name).index())
 
 
-def _counted(leaf: object, caller: str, kinds: str) -> Tensor:
+def _widen_to_int64(leaf: object, caller: str, kinds: str) -> Tensor:
+    """Return `leaf` as a tensor, in int64 if its dtype is narrower and of one of these NumPy `kinds`."""
     cell = as_cell(leaf, caller)
     return cell.astype(int64) if cell.dtype.kind in kinds and cell.dtype.itemsize < 8 else cell
 
 
 def psum(x: T, axis_name: Hashable) -> T:
-    """The sum of `x`, a tree, over all shards of the named axis or axes. Every shard gets it.
+    """Return the elementwise sum of `x` over all shards. Every shard gets the same result, of the shape of `x`.
+
+    Booleans are counted in int64. `psum(1, axis_name)` is the number of shards, as a Python integer.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
 
     >>> wg.pmap(lambda x: x / wg.psum(x, "i"), axis_name="i")(wg.tensor([1.0, 3.0]))
     Tensor([0.25, 0.75], dtype=float32)
     """
-    call = Across("psum", axis_name)
-    if type(x) is int and x == 1:  # the number of shards, which Python may need
+    call = CollectiveCall("psum", axis_name)
+    if type(x) is int and x == 1:
         return cast("T", call.size)
-    return call.each(tree.map(lambda leaf: _counted(leaf, "psum", "b"), x), Across.total)
+    return call.map_leaves(tree.map(lambda leaf: _widen_to_int64(leaf, "psum", "b"), x), CollectiveCall.sum)
 
 
 def pmean(x: T, axis_name: Hashable) -> T:
-    """The mean of `x`, a tree, over all shards of the named axis or axes. Every shard gets it."""
-    call = Across("pmean", axis_name)
-    mean = rounded_once(lambda leaf: call.each(leaf, Across.total) / call.size)
-    return tree.map(lambda leaf: mean(_counted(leaf, "pmean", "biu")), x)
+    """Return the elementwise mean of `x` over all shards. Every shard gets the same result, of the shape of `x`.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+
+    >>> wg.pmap(lambda x: x - wg.pmean(x, "i"), axis_name="i")(wg.tensor([1.0, 3.0])).tolist()
+    [-1.0, 1.0]
+    """
+    call = CollectiveCall("pmean", axis_name)
+    mean = rounded_once(lambda leaf: call.map_leaves(leaf, CollectiveCall.sum) / call.size)
+    return tree.map(lambda leaf: mean(_widen_to_int64(leaf, "pmean", "biu")), x)
 
 
 def pmax(x: T, axis_name: Hashable) -> T:
-    """The elementwise maximum of `x`, a tree, over all shards. Tied shards share its derivative equally."""
-    return Across("pmax", axis_name).each(x, partial(Across.extremum, kind=extrema.Max))
+    """Return the elementwise maximum of `x` over all shards. Shards that tie for it share the derivative equally.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+
+    >>> wg.pmap(lambda x: wg.pmax(x, "i"), axis_name="i")(wg.tensor([1, 3])).tolist()
+    [3, 3]
+    """
+    return CollectiveCall("pmax", axis_name).map_leaves(x, partial(CollectiveCall.extremum, kind=extrema.Max))
 
 
 def pmin(x: T, axis_name: Hashable) -> T:
-    """Like `pmax`, for the minimum."""
-    return Across("pmin", axis_name).each(x, partial(Across.extremum, kind=extrema.Min))
+    """Return the elementwise minimum of `x` over all shards. Shards that tie for it share the derivative equally.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+
+    >>> wg.pmap(lambda x: wg.pmin(x, "i"), axis_name="i")(wg.tensor([1, 3])).tolist()
+    [1, 1]
+    """
+    return CollectiveCall("pmin", axis_name).map_leaves(x, partial(CollectiveCall.extremum, kind=extrema.Min))
 
 
-def _placed(stack: Value, axis: int, tiled: bool, caller: str, argument: str) -> Value:
-    """With its first axis moved to `axis`, or if `tiled`, joined to the one that is there."""
-    axis = as_axis(axis, stack.ndim - tiled, caller, argument)
+def _move_shard_axis(stack: Value, axis: int, tiled: bool, caller: str, argument: str) -> Value:
+    """Move the first axis of `stack` to `axis`. If `tiled`, concatenate the shards along their own `axis` instead."""
+    axis = as_axis(axis, stack.ndim - 1 if tiled else stack.ndim, caller, argument)
     moved = moveaxis(stack, 0, axis)
     shape = moved.shape
     return reshape(moved, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])) if tiled else moved
 
 
 def all_gather(x: T, axis_name: Hashable, *, axis: int = 0, tiled: bool = False) -> T:
-    """The `x` of all shards, stacked along a new `axis`, or if `tiled`, concatenated along that. Every shard gets it.
+    """Return the `x` of all shards, stacked. Every shard gets the same result.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+        axis: The position in the result of the new axis, whose length is the number of shards.
+        tiled: Whether to concatenate along the existing `axis` of `x`, instead of adding an axis.
 
     >>> wg.pmap(lambda x: wg.all_gather(x, "i"), axis_name="i", out_axes=None)(wg.arange(3))
     Tensor([0, 1, 2], dtype=int64)
     """
-    on_value = lambda call, value: _placed(call.stacked(value), axis, bool(tiled), "all_gather", "axis")
-    return Across("all_gather", axis_name).each(x, on_value)
+
+    def on_value(call: CollectiveCall, value: Value) -> Value:
+        return _move_shard_axis(call.all_gather(value), axis, bool(tiled), "all_gather", "axis")
+
+    return CollectiveCall("all_gather", axis_name).map_leaves(x, on_value)
 
 
 def all_to_all(x: T, axis_name: Hashable, split_axis: int, concat_axis: int, *, tiled: bool = False) -> T:
-    """Send slice `n` of `split_axis` to shard `n`, and stack the slices that arrive along a new `concat_axis`.
+    """Send slice `n` of `x` to shard `n`, and return the slices that this shard receives, stacked.
 
-    If `tiled`, `split_axis` is cut into equal parts instead, and those are concatenated along `concat_axis`.
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+        split_axis: The axis of `x` that is sliced and removed. Its length must be the number of shards.
+        concat_axis: The position in the result of the new axis, along which the received slices are stacked.
+        tiled: Whether to keep the number of axes. Then `split_axis` is cut into equal blocks, so its length must be a
+            multiple of the number of shards, and the received blocks are concatenated along `concat_axis`.
 
     >>> wg.pmap(lambda row: wg.all_to_all(row, "i", 0, 0), axis_name="i")(wg.tensor([[1, 2], [3, 4]])).tolist()
     [[1, 3], [2, 4]]
     """
 
-    def on_value(call: Across, value: Value) -> Value:
-        shape, cut = value.shape, as_axis(split_axis, value.ndim, "all_to_all", "split_axis")
-        if shape[cut] % call.size if tiled else shape[cut] != call.size:
-            raise ValueError(
-                f"all_to_all: axis {split_axis} of shape {shape} must be {'a multiple of' if tiled else 'as long as'} "
-                f"the number of shards, {call.size}" + "; or pass tiled=True" * (not tiled)
-            )
-        parts = reshape(value, (*shape[:cut], call.size, *[shape[cut] // call.size] * bool(tiled), *shape[cut + 1 :]))
-        return _placed(call.swapped(moveaxis(parts, cut, 0)), concat_axis, bool(tiled), "all_to_all", "concat_axis")
+    def on_value(call: CollectiveCall, value: Value) -> Value:
+        shape = value.shape
+        axis = as_axis(split_axis, value.ndim, "all_to_all", "split_axis")
+        subject = f"all_to_all: axis {split_axis} of shape {shape}"
+        if tiled:
+            if shape[axis] % call.size:
+                raise ValueError(f"{subject} must be a multiple of the number of shards, {call.size}")
+            value = reshape(value, (*shape[:axis], call.size, shape[axis] // call.size, *shape[axis + 1 :]))
+        elif shape[axis] != call.size:
+            raise ValueError(f"{subject} must be as long as the number of shards, {call.size}; or pass tiled=True")
+        received = call.all_to_all(moveaxis(value, axis, 0))
+        return _move_shard_axis(received, concat_axis, bool(tiled), "all_to_all", "concat_axis")
 
-    return Across("all_to_all", axis_name, f"split_axis={split_axis}").each(x, on_value)
+    return CollectiveCall("all_to_all", axis_name, f"split_axis={split_axis}").map_leaves(x, on_value)
 
 
-def _as_pairs(perm: Iterable[tuple[int, int]]) -> Pairs:
+def _as_pairs(perm: Iterable[tuple[int, int]]) -> SourceTargetPairs:
     try:
         return tuple(sorted((as_int(a, "ppermute", "perm"), as_int(b, "ppermute", "perm")) for a, b in perm))
     except (TypeError, ValueError):
@@ -167,26 +235,33 @@ def _as_pairs(perm: Iterable[tuple[int, int]]) -> Pairs:
 
 
 def ppermute(x: T, axis_name: Hashable, perm: Iterable[tuple[int, int]]) -> T:
-    """Send `x` from shard to shard, for each pair `(source, target)` in `perm`. A shard that is no target gets zeros.
+    """Send `x` from shard to shard, and return what this shard receives. A shard that is no target gets zeros.
+
+    Args:
+        x: A tensor or a tree of tensors.
+        axis_name: The `axis_name` of an enclosing `pmap` or `vmap`, or a tuple of such names.
+        perm: Pairs `(source, target)` of shard indices. No shard may be a source twice, or a target twice.
 
     >>> wg.pmap(lambda x: wg.ppermute(x, "i", [(0, 1), (1, 2)]), axis_name="i")(wg.tensor([5, 6, 7]))
     Tensor([0, 5, 6], dtype=int64)
     """
     pairs = _as_pairs(perm)
-    call = Across("ppermute", axis_name, f"perm={pairs}")
+    call = CollectiveCall("ppermute", axis_name, f"perm={pairs}")
     for role, shards in zip(("source", "target"), zip(*pairs, strict=True), strict=False):
         if len(set(shards)) < len(shards) or not 0 <= min(shards) <= max(shards) < call.size:
             raise ValueError(f"ppermute: each {role} must be another of the shards 0 to {call.size - 1}, not {shards}")
 
-    def on_value(call: Across, value: Value) -> Value:
+    def on_value(call: CollectiveCall, value: Value) -> Value:
         if len(call.axes) == 1:
             return call.apply(partial(PPermute, pairs=pairs), value, call.axes[0])
+        # Over several axes, each shard gathers the values of all shards and picks its source's. -1 means no source.
         sources = np.full(call.size, -1)
         sources[[target for _, target in pairs]] = [source for source, _ in pairs]
         source = gather(sources, [call.index()])
-        return where(source >= 0, gather(call.stacked(value), [source]), zeros_like(value))
+        return where(source >= 0, gather(call.all_gather(value), [source]), zeros_like(value))
 
-    return call.each(x, on_value)
+    return call.map_leaves(x, on_value)
 
 
+# All collectives, so that a transform can find out whether a function may call one.
 ALL = (axis_index, psum, pmean, pmax, pmin, all_gather, all_to_all, ppermute)
