@@ -19,7 +19,7 @@ from wengert.core.world import job
 from wengert.ops.pointwise import join
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import LearningRate, ParamGroup
-from wengert.optim.optimizer import Optimizer, ParameterUpdate, is_on_cpu
+from wengert.optim.optimizer import Optimizer, ParameterUpdate, holds_numpy_value
 from wengert.optim.options import Option
 from wengert.optim.replica_check import averaging_log
 from wengert.optim.slots import MASTER, Slots, SlotSpec
@@ -53,7 +53,7 @@ def _update_group(
         if MASTER in slots:
             # Where the master copy does not round to the parameter, the user has assigned to the parameter, which wins.
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
-        if x.dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
+        if dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
             parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, **options)
             new = wrap(join(*[to_value(part, "step") for part in parts]))
         else:
@@ -76,7 +76,7 @@ def _is_faster_eagerly(operands: Sequence[_RuleOperands]) -> bool:
     cost = 0
     for x, gradient, slots in operands:
         cost += 1 + 3 * len(slots) + x.size // _ELEMENTS_PER_COST
-        if cost > _MAX_EAGER_COST or not (is_on_cpu(x) and is_on_cpu(gradient)):
+        if cost > _MAX_EAGER_COST or not (holds_numpy_value(x) and holds_numpy_value(gradient)):
             return False
     return True
 
@@ -118,15 +118,16 @@ class FirstOrderOptimizer(Optimizer):
         }
 
     def _apply_updates(self, updates: list[ParameterUpdate]) -> None:
-        gradients = self._averaged_and_clipped_gradients(updates)
+        if self._average_over_ranks is not None or self.clip_value is not None or self.clip_norm is not None:
+            updates = self._average_and_clip(updates)
         # All slots and learning rates are computed first, so that an error in one of them changes no parameter.
-        all_operands = [
-            (group, (parameter.tensor, g, self._slots_of(group, parameter)))
-            for (group, parameter, _), g in zip(updates, gradients, strict=True)
-        ]
+        operands_by_group_id: dict[int, list[_RuleOperands]] = {}
+        for group, parameter, g in updates:
+            slots = self._slots_of(group, parameter)
+            operands_by_group_id.setdefault(id(group), []).append((parameter.tensor, g, slots))
         learning_rates = [group.current_lr() for group in self.param_groups]
         for group, lr in zip(self.param_groups, learning_rates, strict=True):
-            operands = [item for owner, item in all_operands if owner is group]
+            operands = operands_by_group_id.get(id(group), [])
             options = group.rule_arguments()
             steps = self._steps if group is self.param_groups[-1] else None  # the last group counts the step
             if _is_faster_eagerly(operands):
@@ -139,7 +140,7 @@ class FirstOrderOptimizer(Optimizer):
             updated = {f"parameter {self._qualified_name(group, p)}": p.tensor for group, p, _ in updates}
             averaging_log.check_step(self._caller, updated)
 
-    def _averaged_and_clipped_gradients(self, updates: list[ParameterUpdate]) -> list[Tensor]:
+    def _average_and_clip(self, updates: list[ParameterUpdate]) -> list[ParameterUpdate]:
         gradients = [g for _, _, g in updates]
         if self._average_over_ranks is not None:
             by_name = {self._qualified_name(group, parameter): g.detach() for group, parameter, g in updates}
@@ -149,4 +150,4 @@ class FirstOrderOptimizer(Optimizer):
             gradients = [clip(g.detach(), -self.clip_value, self.clip_value) for g in gradients]
         if self.clip_norm is not None:
             gradients, _ = clip_by_global_norm([g.detach() for g in gradients], self.clip_norm)
-        return gradients
+        return [(group, parameter, g) for (group, parameter, _), g in zip(updates, gradients, strict=True)]

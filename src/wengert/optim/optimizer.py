@@ -10,9 +10,10 @@ from functools import partial
 
 from wengert.arrays.creation import full, zeros
 from wengert.core import tree
-from wengert.core.devices import CPU, Device, device_of
+from wengert.core.devices import CPU, Device
 from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import NUMPY_TYPES, ArrayType
+from wengert.interpreters.recording import GradTracer
 from wengert.optim.groups import LearningRate, ParamGroup
 from wengert.optim.options import Option, OptionSchema
 from wengert.optim.pairing import GradientPair, pair_gradients
@@ -356,9 +357,10 @@ def _as_updates(
     return list(updates.values())
 
 
-def is_on_cpu(x: Tensor) -> bool:
-    """Return whether `x` holds a value in host memory. Unlike `x.device`, this is cheap enough for every step."""
-    return type(x._value) in NUMPY_TYPES or device_of(x._value) is CPU
+def holds_numpy_value(x: Tensor) -> bool:
+    """Return whether `x` holds an untraced NumPy value. Unlike `x.device`, this is cheap enough for every step."""
+    value = x._value
+    return type(value.value if type(value) is GradTracer else value) in NUMPY_TYPES
 
 
 def _slot_device(dtype: DType, parameter: Tensor) -> Device:
@@ -371,7 +373,7 @@ def _slots_are_current(slots: Slots, specs: Mapping[str, SlotSpec], parameter: T
     for name, (slot_type, _) in specs.items():
         if name not in slots or slots[name].dtype != slot_type.dtype:
             return False
-    if is_on_cpu(parameter) and all(map(is_on_cpu, slots.values())):
-        return True
+    if holds_numpy_value(parameter) and all(map(holds_numpy_value, slots.values())):
+        return True  # all are on the CPU
     with in_frame_of(parameter):
         return all(slot.device is _slot_device(slot.dtype, parameter) for slot in slots.values())

@@ -90,7 +90,7 @@ class Restorable:
 
 def dotted(steps: Sequence[str]) -> str:
     """Return the `state_dict` key for a path in a tree: `[".body", "[0]", ".weight"]` gives "body.0.weight"."""
-    return ".".join(step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in steps)
+    return ".".join([step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in steps])
 
 
 def as_state(state: Mapping[str, object], caller: str) -> dict[str, Tensor]:
