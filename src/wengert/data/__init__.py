@@ -1,4 +1,4 @@
-"""Data sets, and downloads."""
+"""Input pipelines in the style of `tf.data`, and cached downloads."""
 
 from wengert.data.dataset import Dataset
 from wengert.data.download import get_file

@@ -1,9 +1,24 @@
-"""One pass over a data set, and the place in it that a checkpoint keeps."""
+"""The iterator over one epoch of a dataset, and the state that a checkpoint stores of iterators and datasets.
+
+The state is a dict of int64 tensors. Its names are part of the checkpoint format:
+
+    keys       the seed of each stage that calls a user's function
+    shuffles   for each shuffle, its seed and the number of earlier epochs
+
+An iterator's state also has these entries (`resuming.py` explains the cursors):
+
+    position   the number of elements that have been read since `origin`
+    origin     the `RowCursor` at which this iterator resumed a run with other batch sizes or shards, or zeros
+    place      the `RowCursor` of the next element
+    layout     the two digests of the `ResumablePipeline`
+    frozen     `Epoch.frozen_stages`, unless that is 0
+    generator  the `GeneratorProgress`, if the source is a generator that has been read
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -14,9 +29,14 @@ from wengert.core.dtypes import int64
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
-from wengert.data.digests import Mark, Order
-from wengert.data.resuming import Cursor, Layout
-from wengert.data.stages import Calling, Mapped, Pass, Repeat, Shard, Shuffle, Stage
+from wengert.data.branches import begin_epochs
+from wengert.data.replay_check import GeneratorProgress
+from wengert.data.resuming import ResumablePipeline, RowCursor
+from wengert.data.stages.base import Epoch, Stage, StageReport
+from wengert.data.stages.cache import CacheStage, set_cached_seeds
+from wengert.data.stages.functions import FunctionStage, PerElementStage
+from wengert.data.stages.selection import ShardStage
+from wengert.data.stages.shuffle import ShuffleStage
 from wengert.random.stream import shared_key
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
@@ -24,224 +44,228 @@ from wengert.tensors.restorable import Restorable, Snapshot, fitted, require_nam
 from wengert.tensors.tensor import Tensor
 from wengert.utils.locks import Lock
 
-_FARTHEST = 2**48  # elements, which leaves room to count their rows in 64 bits
+_MAX_POSITION = 2**48  # This leaves room to multiply a position by a batch size in 64 bits.
 
-# The iterators that have no order yet, oldest first. Those of one source get theirs together, when one is first read.
-_unread: WeakValueDictionary[int, DatasetIterator] = WeakValueDictionary()
-_numbers, _ordering = itertools.count(), Lock()
+# An iterator gets its epoch when it is first read, not when it is created. `zip` creates all its iterators before it
+# reads any, so this tells which branches are read together. These iterators have no epoch yet, oldest first.
+_unstarted: WeakValueDictionary[int, DatasetIterator] = WeakValueDictionary()
+_serial_numbers = itertools.count()
+_epoch_lock = Lock()  # It protects `_unstarted`, and the seeds and counters in the stages.
 
 
-def drawn_seed() -> int:
-    """The same on all ranks, so that their shards of a shuffled data set do not overlap."""
+def draw_seed() -> int:
+    """Draw a seed from the global stream. It is the same on all ranks, so that their shards do not overlap."""
     return int.from_bytes(shared_key().numpy().astype(">u4").tobytes()) % 2**63
 
 
-def _set_seeds(stage: Stage, run: Pass, begun: bool) -> None:
-    with _ordering.current:
-        _keep_keys(stage, run.keys)
-        for shuffle, (seed, passes) in run.shuffles.items():
-            shuffle.seed, shuffle.passes, shuffle.readers = seed, passes + begun, set()
-
-
-def _keep_keys(stage: Stage, keys: Sequence[int]) -> None:
-    for cache in stage.caches:
-        cache.keys = keys[: len(cache.functions)]
-
-
-def _as_state(run: Pass, **numbers: object) -> dict[str, Tensor]:
-    numbers |= {"keys": run.keys, "shuffles": np.array(list(run.shuffles.values()), int64).reshape(-1, 2)}
-    return Snapshot({name: asarray(np.array(x, int64)) for name, x in numbers.items()})
-
-
-def _saved(state: Mapping[str, Tensor], name: str, shape: tuple[int, ...], where: str) -> Tree:
-    numbers = fitted(state[name], ArrayType(shape, int64), name, where)
-    if (numbers < 0).any():
-        raise ValueError(f"{where}: the saved state is damaged; {name} has a negative number")
-    return numbers.tolist()
-
-
-def _saved_pass(stage: Stage, state: Mapping[str, Tensor], where: str) -> Pass:
-    table = _saved(state, "shuffles", (len(stage.shuffles), 2), where)
-    keys = _saved(state, "keys", (state["keys"].size,), where) if "keys" in state else []
-    return Pass(keys, {shuffle: (seed, passes) for shuffle, (seed, passes) in zip(stage.shuffles, table, strict=True)})
-
-
-def state_between_passes(stage: Stage) -> dict[str, Tensor]:
-    with _ordering.current:
-        _begin_unread(stage.root)
-        keys = max((cache.keys for cache in stage.caches), key=len, default=())
-        return _as_state(Pass(keys, {shuffle: (shuffle.seed, shuffle.passes) for shuffle in stage.shuffles}))
-
-
-def prepare_load_between_passes(stage: Stage, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-    require_names(state.keys() - {"keys"}, ["shuffles"], where)  # the first release saved no keys
-    return [partial(_set_seeds, stage, _saved_pass(stage, state, where), begun=False)]
-
-
-def _branch(stage: Stage) -> tuple[object, ...]:
-    """The same for data sets that a loop builds anew in each epoch, whatever their sizes and closures."""
-    return tuple(x.code if isinstance(x, Calling) else type(x) for x in stage.chain)
-
-
-def _order_for(shuffle: Shuffle, stages: Sequence[Stage]) -> tuple[int, int]:
-    """The latest order if none of these branches has had it, and otherwise a new order."""
-    branches = set(map(_branch, stages))
-    # A sharded pass must not depend on which other branches its rank has read.
-    is_sharded = any(isinstance(x, Shard) for stage in stages for x in stage.chain)
-    if is_sharded or not shuffle.readers or branches & shuffle.readers:
-        shuffle.passes, shuffle.readers = shuffle.passes + 1, set()
-    shuffle.readers |= branches
-    return shuffle.seed, shuffle.passes - 1
-
-
-def _placements(stage: Stage) -> list[tuple[object, ...]]:
-    return [placement for x in stage.chain if (placement := x.placement())]
-
-
-def _paired_with_cache(stage: Stage, others: Iterable[Stage]) -> int:
-    """How many of its stages a branch shares with the cached stages of another, which begins at the same element."""
-    depths = [0]
-    for other in others:
-        if other is not stage and other.caches and _placements(other) == _placements(stage):
-            cached = other.caches[-1].upstream
-            shared = len(set(cached).intersection(stage.chain))
-            # The rounds of a repeat before the cache differ, and so must those of this branch's matching repeat.
-            repeats = sum(isinstance(x, Repeat) for x in cached[shared:])
-            depths += [shared, *[len(x.chain) for x in stage.chain[shared:] if isinstance(x, Repeat)][:repeats]]
-    return max(depths)
-
-
-def _begin_unread(root: Stage) -> None:
-    """Branches that are opened together, as by `zip`, make one pass over the stages that they share."""
-    waiting = [x for x in list(_unread.values()) if x._stage.root is root]
+def _start_iterators(source: Stage) -> None:
+    """Give an epoch to each unstarted iterator whose dataset has this source. The caller holds `_epoch_lock`."""
+    waiting = [iterator for iterator in list(_unstarted.values()) if iterator._stage.root is source]
     while waiting:
+        # Two iterators over the very same dataset are two epochs, so the second waits for the next turn of the loop.
         together: dict[Stage, DatasetIterator] = {}
-        for iterator in waiting:  # two iterators of one data set are two passes
+        for iterator in waiting:
             together.setdefault(iterator._stage, iterator)
-        shuffles = {shuffle for stage in together for shuffle in stage.shuffles}
-        orders = {x: _order_for(x, [stage for stage in together if x in stage.shuffles]) for x in shuffles}
-        caches = [cache for stage in together for cache in stage.caches]
-        kept = {function: key for x in caches for function, key in zip(x.functions, x.keys, strict=False)}
-        fresh: dict[Calling, int] = {}
+        epochs = begin_epochs({stage: iterator._function_seed for stage, iterator in together.items()})
         for stage, iterator in together.items():
-            frozen = _paired_with_cache(stage, together)
-            cached = set(stage.chain[: max([frozen, *[len(cache.upstream) for cache in stage.caches]])])
-            keys = [fresh.setdefault(function, iterator._key) for function in stage.functions]
-            keys = [kept.get(x, key) if x in cached else key for x, key in zip(stage.functions, keys, strict=True)]
-            _keep_keys(stage, keys)
-            iterator._go_to(Pass(keys, {shuffle: orders[shuffle] for shuffle in stage.shuffles}, frozen))
-        waiting = [x for x in waiting if together[x._stage] is not x]
+            iterator._seek(epochs[stage])
+        waiting = [iterator for iterator in waiting if together[iterator._stage] is not iterator]
 
 
 class DatasetIterator(Iterator[Tree], Restorable):
+    """An iterator over one epoch of a dataset, as `iter(dataset)` returns it. A checkpoint can store its position.
+
+    >>> dataset = wg.data.Dataset.from_tensor_slices(range(4))
+    >>> iterator = iter(dataset)
+    >>> next(iterator).item()
+    0
+    >>> resumed = iter(dataset)
+    >>> resumed.load_state_dict(iterator.state_dict())
+    >>> [x.item() for x in resumed]
+    [1, 2, 3]
+    """
+
     def __init__(self, stage: Stage) -> None:
-        # Inside a transform no seed can be read. A generator with the key 0 draws from the stream around it.
-        draws = any(isinstance(x, Mapped) or thread_state.frame.parent is None for x in stage.functions)
-        self._stage, self._key = stage, drawn_seed() if draws else 0
-        self._reports: list[Mark | Order] = []
+        self._stage = stage
+        # Inside a transform, a drawn seed may be a tracer. A generator then gets the seed 0, which tells it to draw
+        # from the surrounding random stream.
+        seeded_stages = FunctionStage if thread_state.frame.parent is None else PerElementStage
+        self._function_seed = draw_seed() if stage.find_all(seeded_stages) else 0
+        self._reports: list[StageReport] = []
         self._elements: Iterator[Tree] | None = None
-        with _ordering.current:
-            self._number = next(_numbers)
-            _unread[self._number] = self
+        with _epoch_lock.current:
+            self._serial_number = next(_serial_numbers)
+            _unstarted[self._serial_number] = self
 
-    def _go_to(self, run: Pass, position: int = 0, origin: Cursor | None = None) -> None:
-        """`position` counts the elements since `origin`, the row at which a run with other sizes has left off."""
-        self._run, self._position, self._origin, self._elements = run, position, origin or Cursor(), None
-        self._mark = run.expected
-        _unread.pop(self._number, None)
+    def _seek(self, epoch: Epoch, position: int = 0, origin: RowCursor | None = None) -> None:
+        """Move to the element of `epoch` that comes `position` elements after `origin`."""
+        self._epoch = epoch
+        self._position = position
+        self._origin = origin or RowCursor()
+        self._progress = epoch.expected_progress
+        self._elements = None
+        _unstarted.pop(self._serial_number, None)
 
-    def _restore(self, run: Pass, position: int, origin: Cursor) -> None:
-        with _ordering.current:
-            self._go_to(run, position, origin)
-            _set_seeds(self._stage, run, begun=True)
+    def _ensure_started(self) -> None:
+        with _epoch_lock.current:
+            if self._serial_number in _unstarted:
+                _start_iterators(self._stage.root)
 
-    def _begin(self) -> None:
-        with _ordering.current:
-            if self._number in _unread:
-                _begin_unread(self._stage.root)
-
-    def _opened(self) -> Iterator[Tree]:
-        self._begin()
-        stage = Layout(self._stage).starting_at(self._origin) if any(self._origin) else self._stage
-        for shard in self._stage.chain:
-            if isinstance(shard, Shard) and shard.line and (description := shard.describe(self._run)):
-                job.orders[shard.line] = description
+    def _open(self) -> Iterator[Tree]:
+        """Return the elements from the current position on."""
+        self._ensure_started()
+        stage = self._stage
+        if any(self._origin):
+            stage = ResumablePipeline(stage).starting_at(self._origin)
+        for shard in self._stage.find_all(ShardStage):
+            description = shard.describe_input(self._epoch) if shard.location else ""
+            if description:
+                job.orders[shard.location] = description  # The ranks compare these at their next collective operation.
         self._reports = []
-        return stage.values(self._run._replace(expected=self._mark, report=self._reports.append), self._position)
+        epoch = self._epoch._replace(expected_progress=self._progress, report=self._reports.append)
+        return stage.values(epoch, self._position)
 
-    def _take_reports(self) -> None:
+    def _process_reports(self) -> None:
         for report in self._reports:
-            if isinstance(report, Mark):
-                self._mark = report
+            if isinstance(report, GeneratorProgress):
+                self._progress = report
             else:
                 job.orders[report.subject] = report.description
         self._reports.clear()
 
     def __next__(self) -> Tree:
         if self._elements is None:
-            self._elements = self._opened()
+            self._elements = self._open()
         try:
             element = next(self._elements)
         except StopIteration:
-            self._take_reports()
-            self._mark = Mark()  # no element is left that a restored run could repeat or lose
+            self._process_reports()
+            self._progress = GeneratorProgress()  # No element is left that a resumed run could repeat or miss.
             raise
-        except BaseException:  # the generators have ended, but the pass has not
+        except BaseException:
+            # The exception has ended the stages' generators, but not the epoch. The next call opens them again.
             self._elements = None
             raise
         if self._reports:
-            self._take_reports()
+            self._process_reports()
         self._position += 1
         return element
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The seeds of the pass, and the place that it has reached."""
-        self._begin()
-        layout = Layout(self._stage)
-        place = layout.place_after(self._position, self._origin)
-        numbers = {"position": self._position, "origin": self._origin, "place": place, "layout": layout.digests}
-        numbers |= {"frozen": self._run.frozen} if self._run.frozen else {}
-        numbers |= {"generator": self._mark} if self._mark.taken else {}
-        return _as_state(self._run, **numbers)
+        """Return the seeds of the epoch and the position in it, as a few integers. No elements are included."""
+        self._ensure_started()
+        pipeline = ResumablePipeline(self._stage)
+        entries: dict[str, object] = {
+            "position": self._position,
+            "origin": self._origin,
+            "place": pipeline.cursor_after(self._position, self._origin),
+            "layout": [pipeline.base_digest, pipeline.full_digest],
+        }
+        if self._epoch.frozen_stages:
+            entries["frozen"] = self._epoch.frozen_stages
+        if self._progress.yielded:
+            entries["generator"] = self._progress
+        return _make_state(self._epoch, **entries)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        position, origin = (self._saved_count if "length" in state else self._saved_place)(state, where)
-        run = _saved_pass(self._stage, state, where)
-        keys = [_saved(state, "key", (), where)] if "key" in state else run.keys
-        # Functions may have been added or removed since.
-        run = run._replace(keys=np.resize(np.array(keys, int64), len(self._stage.functions)).tolist())
+        if "length" in state:
+            position, origin = self._read_legacy_position(state, where), RowCursor()
+        else:
+            position, origin = self._read_position(state, where)
+        epoch = _read_epoch(self._stage, state, where)
+        seeds = [_read_integers(state, "key", (), where)] if "key" in state else epoch.function_seeds
+        # Functions may have been added to the dataset or removed from it since it was saved.
+        function_count = len(self._stage.find_all(FunctionStage))
+        epoch = epoch._replace(function_seeds=np.resize(np.array(seeds, int64), function_count).tolist())
         if "frozen" in state:
-            run = run._replace(frozen=_saved(state, "frozen", (), where))
+            epoch = epoch._replace(frozen_stages=_read_integers(state, "frozen", (), where))
         if "generator" in state:
-            run = run._replace(expected=Mark(*_saved(state, "generator", (3,), where)))
-        return [partial(self._restore, run, position, origin)]
+            progress = GeneratorProgress(*_read_integers(state, "generator", (3,), where))
+            epoch = epoch._replace(expected_progress=progress)
+        return [partial(self._restore, epoch, position, origin)]
 
-    def _saved_place(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Cursor]:
+    def _restore(self, epoch: Epoch, position: int, origin: RowCursor) -> None:
+        with _epoch_lock.current:
+            self._seek(epoch, position, origin)
+            _restore_seeds(self._stage, epoch, has_begun=True)
+
+    def _read_position(self, state: Mapping[str, Tensor], where: str) -> tuple[int, RowCursor]:
+        """Return the saved position as a count of this dataset's elements, and the cursor from which that counts."""
         names = ["position", "origin", "place", "layout", "keys", "shuffles"]
         require_names(state.keys() - {"frozen", "generator"}, names, where)
-        position = _saved(state, "position", (), where)
-        origin, place, digests = (_saved(state, name, (2,), where) for name in ("origin", "place", "layout"))
-        if max(position, *origin, *place) > _FARTHEST:
-            raise ValueError(f"{where}: the saved state is damaged; no run gets as far as its place")
-        layout = Layout(self._stage)
-        if digests[1] != layout.digests[1]:
-            position, origin = 0, place
-        if digests[1] == layout.digests[1] and not any(origin):
-            return position, Cursor()
-        if digests[0] != layout.digests[0] or (origin[0] and layout.repeat is None):
+        position = _read_integers(state, "position", (), where)
+        origin = RowCursor(*_read_integers(state, "origin", (2,), where))
+        next_row = RowCursor(*_read_integers(state, "place", (2,), where))
+        base_digest, full_digest = _read_integers(state, "layout", (2,), where)
+        if max(position, *origin, *next_row) > _MAX_POSITION:
+            raise ValueError(f"{where}: the saved state is damaged; its position is impossibly large")
+        pipeline = ResumablePipeline(self._stage)
+        if full_digest != pipeline.full_digest:  # The stages have changed, so only the row is still meaningful.
+            position, origin = 0, next_row
+        elif not any(origin):
+            return position, origin
+        if base_digest != pipeline.base_digest or (origin.repetition and pipeline.repeat is None):
             raise ValueError(
-                f"{where}: the iterator was saved over a data set of another size or with other stages, so its place "
-                "cannot be found in this one; build the data set as before, or leave the iterator out to begin a new "
-                "pass. Only batch and shard may change, if no shuffle, filter, take, skip, or repeat of an unknown "
-                "length follows them"
+                f"{where}: the iterator was saved over a data set of another size or with other stages, so its "
+                "position cannot be found in this one; build the data set as before, or leave the iterator out to "
+                "begin a new pass. Only batch and shard may change, if no shuffle, filter, take, skip, or repeat of an "
+                "unknown length follows them"
             )
-        return position, Cursor(*origin)
+        return position, origin
 
-    def _saved_count(self, state: Mapping[str, Tensor], where: str) -> tuple[int, Cursor]:
-        """From a state of the first release, which has only a count of elements."""
+    def _read_legacy_position(self, state: Mapping[str, Tensor], where: str) -> int:
+        """Return the position from the oldest format, which stores a count of elements, a length and a single seed."""
         require_names(state, ["position", "length", "key", "shuffles"], where)
-        position = _saved(state, "position", (), where)
-        length, own = int(fitted(state["length"], ArrayType((), int64), "length", where)), self._stage.length
-        if own is not None and (length not in (own, -1) or position > own):
-            raise ValueError(f"{where}: it was saved at element {position} of {length}, but this data set has {own}")
-        return position, Cursor()
+        position: int = _read_integers(state, "position", (), where)
+        saved_length = int(fitted(state["length"], ArrayType((), int64), "length", where))  # -1 means unknown
+        length = self._stage.length
+        if length is not None and (saved_length not in (length, -1) or position > length):
+            raise ValueError(
+                f"{where}: it was saved at element {position} of {saved_length}, but this data set has {length}"
+            )
+        return position
+
+
+def dataset_state(stage: Stage) -> dict[str, Tensor]:
+    """Return the state of the dataset that ends in `stage`: the seeds and counters that decide its future epochs."""
+    with _epoch_lock.current:
+        _start_iterators(stage.root)
+        seeds = max((cache.function_seeds for cache in stage.find_all(CacheStage)), key=len, default=())
+        return _make_state(Epoch(seeds, {x: (x.seed, x.epochs_begun) for x in stage.find_all(ShuffleStage)}))
+
+
+def prepare_dataset_load(stage: Stage, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+    """Validate a result of `dataset_state`, and return the functions that restore it."""
+    require_names(state.keys() - {"keys"}, ["shuffles"], where)  # The oldest format has no "keys".
+    return [partial(_restore_seeds, stage, _read_epoch(stage, state, where), has_begun=False)]
+
+
+def _restore_seeds(stage: Stage, epoch: Epoch, has_begun: bool) -> None:
+    """Set the stages' seeds and counters so that their next epoch is `epoch`, or its successor if it `has_begun`."""
+    with _epoch_lock.current:
+        set_cached_seeds(stage, epoch.function_seeds)
+        for shuffle in stage.find_all(ShuffleStage):
+            shuffle.seed, earlier_epochs = epoch.shuffles[shuffle]
+            shuffle.epochs_begun = earlier_epochs + 1 if has_begun else earlier_epochs
+            shuffle.latest_readers = set()
+
+
+def _make_state(epoch: Epoch, **entries: object) -> dict[str, Tensor]:
+    entries["keys"] = epoch.function_seeds
+    entries["shuffles"] = np.array(list(epoch.shuffles.values()), int64).reshape(-1, 2)
+    return Snapshot({name: asarray(np.array(integers, int64)) for name, integers in entries.items()})
+
+
+def _read_epoch(stage: Stage, state: Mapping[str, Tensor], where: str) -> Epoch:
+    shuffles = stage.find_all(ShuffleStage)
+    orders = _read_integers(state, "shuffles", (len(shuffles), 2), where)
+    seeds = _read_integers(state, "keys", (state["keys"].size,), where) if "keys" in state else []
+    return Epoch(seeds, {shuffle: (seed, count) for shuffle, (seed, count) in zip(shuffles, orders, strict=True)})
+
+
+def _read_integers(state: Mapping[str, Tensor], name: str, shape: tuple[int, ...], where: str) -> Tree:
+    """Return `state[name]` as an int or as nested lists. Raise if it has another shape, or a negative entry."""
+    integers = fitted(state[name], ArrayType(shape, int64), name, where)
+    if (integers < 0).any():
+        raise ValueError(f"{where}: the saved state is damaged; {name} has a negative number")
+    return integers.tolist()

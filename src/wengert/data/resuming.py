@@ -1,83 +1,119 @@
-"""Going on at the same row with another batch size or number of shards.
+"""Resumes an iterator at the same example after the batch size or the number of shards has changed.
 
-The last stages of a data set only regroup the rows of a base: they batch, shard, map, prefetch, and may repeat once. A
-checkpoint holds the next row of that base. To go on with other sizes, the last stages are built anew on the rest of it.
+The problem: a run over `examples.shard(4, rank).batch(32)` is saved after 10 batches, and resumed on 2 ranks with
+batches of 16. "Batch 10" now means another place in the data, so a count of elements cannot serve as the position.
+
+The solution: a dataset is viewed as a *base*, here `examples`, followed by *regrouping* stages. A regrouping stage
+makes each of its elements from a fixed number of consecutive inputs: `batch`, `shard`, `map` and `prefetch`. A
+checkpoint stores the next *row*, that is, the next element of the base: here 10 * 32 * 4 = 1280. The resumed iterator
+applies its own regrouping stages to the base without its first 1280 rows. One `repeat` may lie among the regrouping
+stages, and the checkpoint then also stores the repetition.
 """
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Iterable
-from functools import reduce
 from typing import NamedTuple
 
-from wengert.data.stages import Batch, Elements, Map, Pass, Prefetch, Repeat, Shard, Stage
+from wengert.data.stages.base import Elements, Epoch, Stage
+from wengert.data.stages.batch import BatchStage
+from wengert.data.stages.functions import MapStage
+from wengert.data.stages.prefetch import PrefetchStage
+from wengert.data.stages.repeat import RepeatStage
+from wengert.data.stages.selection import ShardStage
 
 
-class Cursor(NamedTuple):
-    round: int = 0  # of the repeat, if there is one among the last stages
+class RowCursor(NamedTuple):
+    """A position that does not depend on batch sizes or shards. Without a `repeat`, `repetition` is 0."""
+
+    repetition: int = 0
     row: int = 0
 
 
-class _Rest(Stage):
-    """All but the first rows. Unlike `skip`, it makes no split."""
+class _RemainingRows(Stage):
+    """The input without its first `count` elements. Unlike `skip`, this never makes a split of a shuffle."""
 
-    def __init__(self, source: Stage, first: int) -> None:
-        super().__init__(source)
-        self.first, self.length = first, source.length and max(source.length - first, 0)
+    def __init__(self, input: Stage, count: int) -> None:
+        super().__init__(input)
+        self.count = count
+        self.length = None if input.length is None else max(input.length - count, 0)
 
-    def elements(self, run: Pass, start: int) -> Elements:
-        return self.source.elements(run, self.first + start)
-
-
-def _regrouping(stage: Stage) -> tuple[list[Stage], Stage]:
-    """The stages at the end that give each element a fixed number of their source's, in order, and that source."""
-    stages: list[Stage] = []
-    while isinstance(stage, Batch | Shard | Map | Prefetch):
-        stages.insert(0, stage)
-        stage = stage.source
-    return stages, stage
+    def elements(self, epoch: Epoch, start: int) -> Elements:
+        return self.input.elements(epoch, self.count + start)
 
 
-def _unit(stages: Iterable[Stage]) -> int:
-    return math.prod(stage.size for stage in stages if isinstance(stage, Batch | Shard))
+class ResumablePipeline:
+    """A dataset, divided into `base`, then the stages `before_repeat`, then `repeat`, then the stages `last`.
+
+    If there is no `repeat` of a known length among the regrouping stages, all regrouping stages are in `last`.
+
+    Attributes:
+        base_digest: A checksum of the base's settings. A saved `RowCursor` is valid while this is unchanged.
+        full_digest: A checksum of all stages' settings. A saved count of elements is valid while this is unchanged.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self.base, self.last = _split_off_regrouping(stage)
+        self.before_repeat: list[Stage] = []
+        self.repeat: RepeatStage | None = None
+        if isinstance(self.base, RepeatStage) and self.base.repetition_length:
+            self.repeat = self.base
+            self.base, self.before_repeat = _split_off_regrouping(self.repeat.input)
+        # A map seeds its draws by position. Leading maps join the base, where each row keeps its position and draws.
+        after_base = self.last if self.repeat is None else self.before_repeat
+        while after_base and isinstance(after_base[0], MapStage | PrefetchStage):
+            self.base = after_base.pop(0)
+        self.base_digest = _digest(self.base)
+        self.full_digest = _digest(stage)
+
+    def starting_at(self, cursor: RowCursor) -> Stage:
+        """Return a stage that yields the dataset's elements from `cursor` on."""
+        return _apply_stages(self.last, self._input_of_last(cursor))
+
+    def cursor_after(self, count: int, origin: RowCursor) -> RowCursor:
+        """Return the cursor after reading `count` elements of the dataset from `origin` on."""
+        input = self._input_of_last(origin)
+        repetition, position = 0, count * _inputs_per_element(self.last)
+        if isinstance(input, RepeatStage):
+            repetition, position = input.locate(position)
+        first_row = origin.row if repetition == origin.repetition else 0
+        return RowCursor(repetition, first_row + position * _inputs_per_element(self.before_repeat))
+
+    def _input_of_last(self, cursor: RowCursor) -> Stage:
+        """Return a stage that yields the input of the stages `last` from `cursor` on."""
+        rows = _RemainingRows(self.base, cursor.row)
+        if self.repeat is None:
+            return rows
+        rest_of_repetition = _apply_stages(self.before_repeat, rows)
+        return RepeatStage(self.repeat.input, self.repeat.count, cursor.repetition, rest_of_repetition)
 
 
-def _rebuilt(stages: Iterable[Stage], source: Stage) -> Stage:
-    return reduce(lambda below, stage: stage.over(below), stages, source)
+def _split_off_regrouping(stage: Stage) -> tuple[Stage, list[Stage]]:
+    """Return the last stage that is not a regrouping stage, and the regrouping stages that follow it."""
+    regrouping: list[Stage] = []
+    while isinstance(stage, BatchStage | ShardStage | MapStage | PrefetchStage):
+        regrouping.insert(0, stage)
+        stage = stage.input
+    return stage, regrouping
+
+
+def _inputs_per_element(regrouping: Iterable[Stage]) -> int:
+    count = 1
+    for stage in regrouping:
+        if isinstance(stage, BatchStage):
+            count *= stage.batch_size
+        elif isinstance(stage, ShardStage):
+            count *= stage.num_shards
+    return count
+
+
+def _apply_stages(stages: Iterable[Stage], input: Stage) -> Stage:
+    for stage in stages:
+        input = stage.with_input(input)
+    return input
 
 
 def _digest(stage: Stage) -> int:
-    return zlib.crc32(repr([settings for x in stage.chain if (settings := x.numbering())]).encode())
-
-
-class Layout:
-    """A data set as a base, the `inner` stages, perhaps a repeat, and the `outer` stages."""
-
-    def __init__(self, stage: Stage) -> None:
-        self.outer, self.base = _regrouping(stage)
-        self.inner: list[Stage] = []
-        self.repeat: Repeat | None = None
-        if isinstance(self.base, Repeat) and self.base.period:
-            self.repeat, (self.inner, self.base) = self.base, _regrouping(self.base.source)
-        lowest = self.outer if self.repeat is None else self.inner
-        while lowest and isinstance(lowest[0], Map | Prefetch):  # in the base, a map draws for each row as before
-            self.base = lowest.pop(0)
-        self.digests = [_digest(self.base), _digest(stage)]
-
-    def _from(self, place: Cursor) -> Stage:
-        """The source of the outer stages, from `place` on."""
-        rest = _Rest(self.base, place.row)
-        if self.repeat is None:
-            return rest
-        return Repeat(self.repeat.source, self.repeat.count, place.round, _rebuilt(self.inner, rest))
-
-    def starting_at(self, place: Cursor) -> Stage:
-        return _rebuilt(self.outer, self._from(place))
-
-    def place_after(self, count: int, origin: Cursor) -> Cursor:
-        """The row that follows `count` elements, of which the first began at `origin`."""
-        source, position = self._from(origin), count * _unit(self.outer)
-        round, position = source.locate(position) if isinstance(source, Repeat) else (0, position)
-        return Cursor(round, position * _unit(self.inner) + (origin.row if round == origin.round else 0))
+    settings = [x.position_settings() for x in stage.chain if x.position_settings()]
+    return zlib.crc32(repr(settings).encode())

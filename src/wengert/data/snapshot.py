@@ -1,4 +1,17 @@
-"""Copies of elements, so that the user's code may fill one buffer again and again."""
+"""Copies the elements that a user's function produces, so that the function may reuse its buffers.
+
+The problem:
+
+    def generate():
+        buffer = np.empty(3)
+        for row in rows:
+            buffer[:] = row
+            yield buffer
+
+`batch`, `shuffle`, `prefetch` and `cache` hold on to elements while the generator runs on. Without a copy, all of the
+elements that they hold would show the latest row. Arrays and containers are copied here. Objects that cannot be copied
+safely go to `reuse_check.py` instead.
+"""
 
 from __future__ import annotations
 
@@ -12,64 +25,80 @@ from types import SimpleNamespace
 import numpy as np
 
 from wengert.core import tree
-from wengert.data.digests import is_foreign_array
-from wengert.data.reuse import LARGE, ReuseCheck
+from wengert.data.checksum import is_foreign_array
+from wengert.data.reuse_check import LARGE_BYTES, ReuseCheck
 from wengert.tensors.tensor import Tensor
 from wengert.utils.holders import ATOMS
 
+_BYTES_PER_SPARSE_ENTRY = 16  # a value and its indices
 
-def snapshots(elements: Iterable[object], caller: str) -> Iterator[object]:
-    """A snapshot of each element. Raises if an object that is not copied comes again changed."""
+
+def snapshot_each(elements: Iterable[object], caller: str) -> Iterator[object]:
+    """Yield a snapshot of each element. Raise if an object that cannot be copied comes again and has changed."""
     check = ReuseCheck(caller)
-    see = check.see
+    track = check.track
     for element in elements:
-        copied = snapshot(element, see)
+        copied = snapshot(element, track)
         check.end_element()
         yield copied
-    check.end_pass()
+    check.end_epoch()
 
 
-def _is_copied_array(x: object) -> bool:
-    """A large sparse matrix is most likely a graph that all elements share."""
-    if hasattr(type(x), "nnz"):
-        return hasattr(x, "copy") and getattr(x, "nnz", 0) * 16 <= LARGE
-    return is_foreign_array(x)
+def _ignore(x: object) -> None:
+    pass
 
 
-def snapshot(x: object, see: Callable[[object], object] = id) -> object:
-    """A copy of the arrays and containers in `x`, which no later write reaches. `see` gets the other objects."""
+def snapshot(x: object, on_uncopied: Callable[[object], None] = _ignore) -> object:
+    """Return `x` with all arrays and containers in it copied. Call `on_uncopied` on the other mutable objects in it."""
+    # The most common types come first, and a container of plain values is copied without recursion.
     if type(x) in ATOMS:
         return x
     if isinstance(x, Tensor):
         return x.clone()
     if type(x) is tuple:
-        return tuple([snapshot(item, see) for item in x])
+        return tuple([snapshot(item, on_uncopied) for item in x])
     if type(x) is list:
-        return x.copy() if ATOMS.issuperset(map(type, x)) else [snapshot(item, see) for item in x]
+        is_flat = ATOMS.issuperset(map(type, x))
+        return x.copy() if is_flat else [snapshot(item, on_uncopied) for item in x]
     if type(x) is dict:
         is_flat = ATOMS.issuperset(map(type, x.values()))
-        return x.copy() if is_flat else {key: snapshot(value, see) for key, value in x.items()}
+        return x.copy() if is_flat else {key: snapshot(value, on_uncopied) for key, value in x.items()}
     if isinstance(x, np.ndarray | np.generic):
-        return x if isinstance(x, np.memmap) and x.mode == "r" else copy.deepcopy(x)
+        is_read_only_file = isinstance(x, np.memmap) and x.mode == "r"
+        return x if is_read_only_file else copy.deepcopy(x)
     if isinstance(x, bytearray | array | set):
         return copy.copy(x)
     if isinstance(x, memoryview):
         return np.array(x).data
     if hasattr(x, "__dict__") and (dataclasses.is_dataclass(type(x)) or isinstance(x, SimpleNamespace)):
-        duplicate = copy.copy(x)  # this keeps the attributes that are not fields, too
-        vars(duplicate).update({name: snapshot(value, see) for name, value in vars(x).items()})
+        duplicate = copy.copy(x)  # Unlike `dataclasses.replace`, this also keeps attributes that are not fields.
+        vars(duplicate).update({name: snapshot(value, on_uncopied) for name, value in vars(x).items()})
         return duplicate
     if (kind := tree.kind_of(x)) is not None:
-        children, meta = kind.split(x)
-        return kind.join(meta, [snapshot(child, see) for child in children])
-    if _is_copied_array(x) and callable(method := getattr(x, "clone", None) or getattr(x, "copy", None)):
-        # Pillow's copy of an image from a file is of a plainer class, which has lost the file's name and format.
-        if type(duplicate := method()) is type(x) or not hasattr(x, "fp"):
+        children, metadata = kind.split(x)
+        return kind.join(metadata, [snapshot(child, on_uncopied) for child in children])
+    if (copy_array := _copy_method_of_array(x)) is not None:
+        duplicate = copy_array()
+        # Pillow's copy of an image from a file has a plainer class, which lacks the file's name and format.
+        is_degraded = type(duplicate) is not type(x) and hasattr(x, "fp")
+        if not is_degraded:
             return duplicate
     elif isinstance(x, dict | UserDict | list | deque):
         container = copy.copy(x)
         for key, value in x.items() if isinstance(x, dict | UserDict) else enumerate(x):
-            container[key] = snapshot(value, see)
+            container[key] = snapshot(value, on_uncopied)
         return container
-    see(x)
+    on_uncopied(x)
     return x
+
+
+def _copy_method_of_array(x: object) -> Callable[[], object] | None:
+    """Return the method that copies `x`, if `x` is another library's array and should be copied."""
+    if hasattr(type(x), "nnz"):  # A large sparse matrix is probably a graph that all elements share.
+        should_copy = hasattr(x, "copy") and getattr(x, "nnz", 0) * _BYTES_PER_SPARSE_ENTRY <= LARGE_BYTES
+    else:
+        should_copy = is_foreign_array(x)
+    if not should_copy:
+        return None
+    method = getattr(x, "clone", None) or getattr(x, "copy", None)
+    return method if callable(method) else None

@@ -1,8 +1,8 @@
-"""Why is my gradient None, NaN or slow?"""
+"""Tools that find out why a gradient is missing or wrong, where a NaN comes from, and where the time goes."""
 
-from wengert.debug.checking import check_grads
 from wengert.debug.drawing import draw
-from wengert.debug.explaining import explain_gradient
+from wengert.debug.gradient_check import check_grads
+from wengert.debug.gradient_explanation import explain_gradient
 from wengert.debug.nans import detect_nans
 from wengert.debug.printing import print
 from wengert.debug.profiling import profile

@@ -1,7 +1,9 @@
-"""Finding where a NaN came from.
+"""`detect_nans`, which finds the op that produced a NaN.
 
-A NaN has spare bits, which arithmetic passes on. Each new one gets the number of its origin written there, so that the
-NaN which reaches a result is told from those which were masked on the way, element by element.
+Raising at the first NaN would give false alarms, because `where(x > 0, log(x), 0)` computes NaNs and discards them. So
+an error is raised only when a NaN reaches a result, and that NaN then has to be traced back. A NaN has unused payload
+bits, which arithmetic copies from operand to result. Each new NaN is *tagged*: the id of its origin is written into its
+payload. An id of 0 means that a NaN has no tag.
 """
 
 from __future__ import annotations
@@ -18,173 +20,233 @@ from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import is_half, is_inexact, real_of
 from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op
 from wengert.core.values import Tracer, Value, WrapperTracer
-from wengert.debug.scopes import watched
+from wengert.debug.hook_scope import install_hook
 from wengert.interpreters.batching import BatchTracer
 from wengert.interpreters.control.call import Call
 from wengert.ops.effects import repeatable
 from wengert.tensors.frames import thread_state
 from wengert.utils.source_info import SourceLocation
 
-# The bits that float32 has too: those of a quiet NaN, a mark that it is ours, and the number.
-_MARK, _NUMBER_BITS = 0b101101, 16
-_QUIET = {4: (0x7FC00000, 0), 8: (0x7FF8000000000000, 29)}  # by size, with the shift of the rest
+# A tag is a fixed signature of 6 bits and then an id of 16 bits. That fills the payload of a quiet float32 NaN. In
+# float64 the tag goes in the highest bits of the payload, which survive a conversion to float32.
+_SIGNATURE = 0b101101
+_SIGNATURE_MASK = 0b111111
+_ID_BITS = 16
+_QUIET_NAN = {4: 0x7FC00000, 8: 0x7FF8000000000000}  # keyed by the size of the float in bytes
+_TAG_SHIFT = {4: 0, 8: 29}
 
 
-class Origin(NamedTuple):
-    place: SourceLocation
-    was_given: bool = False
+class NanOrigin(NamedTuple):
+    """The op at which a NaN was first seen. Either the op produced the NaN, or an argument had it without a tag."""
+
+    location: SourceLocation
+    was_in_argument: bool = False
 
     def __str__(self) -> str:
-        story = "It was already in an argument of" if self.was_given else "It came from"
-        return f"{story} {self.place.description}{self.place.quoted()}"
+        opening = "It was already in an argument of" if self.was_in_argument else "It came from"
+        return f"{opening} {self.location.description}{self.location.quoted()}"
 
 
-_origins: dict[Origin, int] = {}  # numbered from 1, and kept, as tensors outlive the block
+# The ids start at 1. They are never reset, because tagged tensors outlive a `detect_nans` block.
+_origin_ids: dict[NanOrigin, int] = {}
 
 
-def _number(origin: Origin) -> int:
-    return _origins.setdefault(origin, len(_origins) + 1) % (1 << _NUMBER_BITS)
+def _id_of(origin: NanOrigin) -> int:
+    return _origin_ids.setdefault(origin, len(_origin_ids) + 1) % (1 << _ID_BITS)
 
 
-def _on_host(value: Cotangent) -> np.ndarray | None:
-    """The floats beneath a value, if there are any yet."""
+def _to_host(value: Cotangent) -> np.ndarray | None:
+    """Return the floats inside `value` as a NumPy array, or None if it has no concrete floats that can be read."""
     while isinstance(value, MaskedCotangent | WrapperTracer | BatchTracer):
         value = value.batch if isinstance(value, BatchTracer) else value.value
     if isinstance(value, DeferredCotangent) or not is_inexact(value.dtype):
         return None
-    if isinstance(value, DeviceArray) and not value.device._members:
+    if isinstance(value, DeviceArray) and not value.device._members:  # An array on several devices is not checked.
         value = value.lower()
     return None if isinstance(value, Tracer) else np.asarray(value)
 
 
-def _with_nans(value: Cotangent) -> np.ndarray | None:
-    array = _on_host(value)
+def _to_host_if_nan(value: Cotangent) -> np.ndarray | None:
+    array = _to_host(value)
     return array if array is not None and np.isnan(array).any() else None
 
 
-def _bits(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the real numbers in the array, which they share if it is contiguous, and where the NaNs are."""
-    reals = np.ravel(array).view(real_of(array.dtype))
-    return reals.view(f"u{reals.itemsize}"), np.isnan(reals)
+def _real_parts(array: np.ndarray) -> np.ndarray:
+    """Return `array` as a vector of real numbers, two for each complex number. It is a view of a contiguous array."""
+    return np.ravel(array).view(real_of(array.dtype))
 
 
-def _numbers(array: np.ndarray) -> np.ndarray:
-    """For each NaN in it, the number of its origin or 0."""
-    bits, is_nan = _bits(array)
+def _read_tags(array: np.ndarray) -> np.ndarray:
+    """Return the origin id of each NaN in `array`."""
+    reals = _real_parts(array)
+    is_nan = np.isnan(reals)
     if is_half(array.dtype):
         return np.zeros(is_nan.sum(), int)
-    spare = bits[is_nan] >> _QUIET[bits.itemsize][1]
-    return np.where(spare >> _NUMBER_BITS & 0b111111 == _MARK, spare & 2**_NUMBER_BITS - 1, 0)
+    tags = reals.view(f"u{reals.itemsize}")[is_nan] >> _TAG_SHIFT[reals.itemsize]
+    has_signature = (tags >> _ID_BITS) & _SIGNATURE_MASK == _SIGNATURE
+    return np.where(has_signature, tags & (2**_ID_BITS - 1), 0)
 
 
-def _numbered(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def _with_tags(array: np.ndarray, origin_ids: np.ndarray) -> np.ndarray:
+    """Return a copy of `array` in which each NaN is tagged with its entry of `origin_ids`."""
     copy = np.array(array, order="C")
-    (bits, is_nan), (quiet, shift) = _bits(copy), _QUIET[real_of(array.dtype).itemsize]
-    bits[is_nan] = quiet | (numbers.astype(bits.dtype) | _MARK << _NUMBER_BITS) << shift
+    reals = _real_parts(copy)
+    bits = reals.view(f"u{reals.itemsize}")
+    tags = origin_ids.astype(bits.dtype) | (_SIGNATURE << _ID_BITS)
+    bits[np.isnan(reals)] = _QUIET_NAN[reals.itemsize] | (tags << _TAG_SHIFT[reals.itemsize])
     return copy
 
 
-class Detector(debug_hooks.DebugHook):
+def _have_same_nans(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(np.isnan(_real_parts(a)), np.isnan(_real_parts(b)))
+
+
+class NanDetector(debug_hooks.DebugHook):
+    """Tags each new NaN, and raises when a NaN reaches a result.
+
+    A NaN that is computed but never read is reported at the end of the block. Two attributes keep track of such NaNs.
+
+    Attributes:
+        unmasked_ids: An ordered set of the origins whose NaN was in the result of the last op that saw it.
+        unused_arrays: The live arrays with a NaN that no op has used as an operand yet, keyed by their `id`.
+        half_precision_ids: The origins of all NaNs in half-precision arrays, the most recent last. Such a NaN has no
+            room for a tag, so it is attributed to the most recent origin.
+    """
+
     def __init__(self) -> None:
-        self.loose: dict[int, None] = {}  # the origins whose NaN the last op to see it has passed on
-        self.unused: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # with NaN, by id
-        # Half precision has no room for a number. These are the origins that went into any such array, the latest last.
-        self.in_halves: list[int] = []
+        self.unmasked_ids: dict[int, None] = {}
+        self.unused_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self.half_precision_ids: list[int] = []
 
-    def _origins_in(self, values: Sequence[Cotangent]) -> list[int]:
-        found: dict[int, None] = {}
-        for array in map(_with_nans, values):
-            if array is not None:
-                numbers = (
-                    self.in_halves[-1:] or [0] if is_half(array.dtype) else dict.fromkeys(_numbers(array).tolist())
-                )
-                found |= dict.fromkeys(numbers)
-        return list(found)
+    def _origin_ids_in(self, values: Sequence[Cotangent]) -> list[int]:
+        """Return the distinct origin ids of the NaNs in `values`, including 0 if a NaN has no tag."""
+        ids: dict[int, None] = {}
+        for array in map(_to_host_if_nan, values):
+            if array is None:
+                continue
+            if is_half(array.dtype):
+                ids[self.half_precision_ids[-1] if self.half_precision_ids else 0] = None
+            else:
+                ids |= dict.fromkeys(_read_tags(array).tolist())
+        return list(ids)
 
-    def _marked(self, value: Value, op: str, args: Sequence[Cotangent], like: Value | None = None) -> Value:
-        """With a number in every NaN. `like` is the same result, computed op by op."""
+    def _tag(self, value: Value, op_name: str, args: Sequence[Cotangent], op_by_op: Value | None = None) -> Value:
+        """Return `value`, a result of an op on `args`, with every NaN tagged.
+
+        If the op is a compiled program, `op_by_op` is the same result from running the program one op at a time.
+        """
         if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
-            return value  # the ops beneath it have seen to that
-        if (array := _with_nans(value)) is None or (numbers := _numbers(array)).all():
+            return value  # The hook has already seen the ops on the arrays inside the tracer.
+        array = _to_host_if_nan(value)
+        if array is None:
             return value
-        place, given = debug_hooks.location_of(op), self._origins_in(args if like is None else [like, *args])
-        number = next(filter(None, given), 0) or _number(Origin(place, bool(given) and not place.is_derivative))
-        if is_half(array.dtype):
-            self.in_halves = [*[other for other in self.in_halves if other != number], number]
+        ids = _read_tags(array)
+        if ids.all():
             return value
-        if like is not None and np.array_equal(_bits(array)[1], _bits(np.asarray(like))[1]):
-            numbers = np.where(numbers, numbers, _numbers(np.asarray(like)))
-        marked = _numbered(array, np.where(numbers, numbers, number))
-        return value.device._upload(marked) if isinstance(value, DeviceArray) else marked
 
-    def _follow(self, args: Sequence[Value], results: Sequence[Value]) -> None:
-        is_users = debug_hooks.thread.location is None and thread_state.frame.mode.differentiator is None
-        for x in args if self.unused else ():
-            self.unused.pop(id(x), None)
-        if is_users and any(is_inexact(y.dtype) for y in results):
-            for number in self._origins_in(args) if self.loose else ():
-                self.loose.pop(number, None)
-            self.loose |= dict.fromkeys(filter(None, self._origins_in(results)))
-            self.unused.update({id(y): y for y in results if isinstance(y, np.ndarray) and any(self._origins_in([y]))})
+        # Not all ops preserve payloads. So an untagged NaN takes an operand's tag if there is one.
+        operand_ids = self._origin_ids_in(args if op_by_op is None else [op_by_op, *args])
+        new_id = next(filter(None, operand_ids), 0)
+        if not new_id:
+            location = debug_hooks.location_of(op_name)
+            new_id = _id_of(NanOrigin(location, was_in_argument=bool(operand_ids) and not location.is_derivative))
+        if is_half(array.dtype):
+            self.half_precision_ids = [*[other for other in self.half_precision_ids if other != new_id], new_id]
+            return value
+        if op_by_op is not None and _have_same_nans(array, np.asarray(op_by_op)):
+            ids = np.where(ids, ids, _read_tags(np.asarray(op_by_op)))
+        tagged = _with_tags(array, np.where(ids, ids, new_id))
+        return value.device._upload(tagged) if isinstance(value, DeviceArray) else tagged
+
+    def _track_unread(self, args: Sequence[Value], results: Sequence[Value]) -> None:
+        """Update `unmasked_ids` and `unused_arrays` after an op."""
+        if self.unused_arrays:
+            for x in args:
+                self.unused_arrays.pop(id(x), None)
+        # Ops that are replayed or differentiated may leave NaNs in intermediate values that the user never sees.
+        is_called_by_user = debug_hooks.thread.location is None and thread_state.frame.mode.differentiator is None
+        if not is_called_by_user or not any(is_inexact(y.dtype) for y in results):
+            return
+        if self.unmasked_ids:
+            for origin_id in self._origin_ids_in(args):
+                self.unmasked_ids.pop(origin_id, None)
+        self.unmasked_ids |= dict.fromkeys(filter(None, self._origin_ids_in(results)))
+        for y in results:
+            if isinstance(y, np.ndarray) and any(self._origin_ids_in([y])):
+                self.unused_arrays[id(y)] = y
 
     def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
         if isinstance(op, Op):
-            results = run() if op.makes_view else [self._marked(run()[0], op.name, args)]
-            self._follow(args, results)
+            # A view is left alone, because tagging makes a copy.
+            results = run() if op.makes_view else [self._tag(run()[0], op.name, args)]
+            self._track_unread(args, results)
             return results
+        # Compiled code does not tag its NaNs. If it produces any, run it again op by op, without repeating its effects.
+        op_by_op = None
         with repeatable() as rewind:
-            results, again = run(), None
-            if 0 in self._origins_in(results) or any(is_half(y.dtype) and self._origins_in([y]) for y in results):
+            results = run()
+            has_untagged_nan = 0 in self._origin_ids_in(results)
+            if has_untagged_nan or any(is_half(y.dtype) and self._origin_ids_in([y]) for y in results):
                 rewind()
-                again = op.evaluate_op_by_op([np.asarray(x.lower() if isinstance(x, DeviceArray) else x) for x in args])
-        results = [self._marked(y, op.name, args, again[n] if again else None) for n, y in enumerate(results)]
-        self._follow(args, results[: op.visible] if isinstance(op, Call) else results)
+                host_args = [np.asarray(x.lower() if isinstance(x, DeviceArray) else x) for x in args]
+                op_by_op = op.evaluate_op_by_op(host_args)
+        results = [self._tag(y, op.name, args, op_by_op[n] if op_by_op else None) for n, y in enumerate(results)]
+        self._track_unread(args, results[: op.visible] if isinstance(op, Call) else results)
         return results
 
-    def on_differentiate(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
-        def marked(part: Cotangent) -> Cotangent:
-            if isinstance(part, MaskedCotangent):
-                return MaskedCotangent(self._marked(part.value, "", given), part.mask)
-            return part if isinstance(part, DeferredCotangent) else self._marked(part, "", given)
+    def on_differentiate(self, incoming: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        def tag(derivative: Cotangent) -> Cotangent:
+            if isinstance(derivative, MaskedCotangent):
+                return MaskedCotangent(self._tag(derivative.value, "", incoming), derivative.mask)
+            return derivative if isinstance(derivative, DeferredCotangent) else self._tag(derivative, "", incoming)
 
-        return list(map(marked, run()))
+        return list(map(tag, run()))
 
     def on_result(self, value: Value) -> Value:
-        if 0 in self._origins_in([value]):
-            value = self._marked(value, debug_hooks.location_of("").public_function.strip("_") or "an op", [])
+        if 0 in self._origin_ids_in([value]):
+            function = debug_hooks.location_of("").public_function.strip("_")
+            value = self._tag(value, function or "an op", [])
         return value
 
     def on_output(self, what: str, values: Sequence[Value]) -> None:
-        if found := self._origins_in(values):
-            self.loose.clear()
-            self.unused.clear()
-            raise self.alarm(what, found[0])
+        origin_ids = self._origin_ids_in(values)
+        if origin_ids:
+            # If the user catches this error, the end of the block must not report the same NaN again.
+            self.unmasked_ids.clear()
+            self.unused_arrays.clear()
+            raise self._nan_error(what, origin_ids[0])
 
-    def alarm(self, what: str, number: int) -> FloatingPointError:
-        origins = {n: origin for origin, n in _origins.copy().items()}
-        unknown = "It was in the data before detect_nans began, or infinite parts of a gradient have cancelled"
-        lines = [f"detect_nans: a NaN has reached {what}. {origins.get(number, unknown)}"]
-        if number in self.in_halves and len(self.in_halves) > 1:
+    def check_unread(self) -> None:
+        """Raise if a NaN was computed that has been neither masked out nor reported."""
+        self.on_output("the end of the block", list(self.unused_arrays.values()))
+        if self.unmasked_ids:
+            raise self._nan_error("the end of the block", next(iter(self.unmasked_ids)))
+
+    def _nan_error(self, destination: str, origin_id: int) -> FloatingPointError:
+        origins = {n: origin for origin, n in _origin_ids.copy().items()}  # Other threads may be adding origins.
+        unknown = "It was in the data before detect_nans began, or infinite parts of a gradient have canceled"
+        lines = [f"detect_nans: a NaN has reached {destination}. {origins.get(origin_id, unknown)}"]
+        if origin_id in self.half_precision_ids and len(self.half_precision_ids) > 1:
             lines.append("A NaN in half precision does not carry its origin, so it may instead have come from")
-            places = [origins[other].place for other in self.in_halves if other != number and other in origins]
-            lines += [f"- {place.description}{place.quoted()}" for place in places]
+            locations = [origins[n].location for n in self.half_precision_ids if n != origin_id and n in origins]
+            lines += [f"- {location.description}{location.quoted()}" for location in locations]
         return FloatingPointError("\n".join(lines))
 
 
 @contextmanager
 def detect_nans() -> Iterator[None]:
-    """Raise `FloatingPointError`, with the op and the line that made it, at the first NaN that reaches a result.
+    """Raise `FloatingPointError` when a NaN reaches a result in the block, and name the op and line that produced it.
 
-    Results are losses, gradients, what a compiled function returns or writes, what is read with `item` or `numpy`, and
-    at the end of the block whatever else was computed. A NaN that `where` or indexing leaves behind is no alarm.
+    Results are losses, gradients, whatever a jitted function returns or writes, and values that are read with `item` or
+    `numpy`. Any other NaN is reported at the end of the block, unless `where` or indexing has discarded it. Put the
+    block around the outermost transform. It applies only to the current thread.
 
     >>> with wg.debug.detect_nans():
     ...     wg.log(wg.tensor(-1.0)).item()  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     FloatingPointError: detect_nans: a NaN has reached item(). It came from log at ...
     """
-    with watched(detector := Detector(), "detect_nans"):
+    detector = NanDetector()
+    with install_hook(detector, "detect_nans"):
         yield
-    detector.on_output("the end of the block", list(detector.unused.values()))
-    if detector.loose:
-        raise detector.alarm("the end of the block", next(iter(detector.loose)))
+    detector.check_unread()

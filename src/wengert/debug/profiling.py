@@ -1,4 +1,8 @@
-"""Time and memory by op, kernel and line."""
+"""`profile`, which measures time and bytes written for each op, compiled kernel and line of the user's code.
+
+A debug hook opens a span around each op, derivative rule, kernel and phase, such as tracing or compiling. Spans nest,
+and each is charged only the time that is not in its children. All times are in nanoseconds.
+"""
 
 from __future__ import annotations
 
@@ -16,188 +20,242 @@ from wengert.core import debug_hooks
 from wengert.core.devices import DeviceArray
 from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op, staging
 from wengert.core.values import Value
-from wengert.debug.scopes import watched
+from wengert.debug.hook_scope import install_hook
 from wengert.utils.files import atomic_write
 from wengert.utils.source_info import SourceLocation
 
-_MOST_EVENTS = 200_000  # in a trace file
-_WIDEST = 72  # characters of a name
+_MAX_EVENTS = 200_000  # in a trace file
+_MAX_NAME_LENGTH = 72  # characters in a table
 Grouping = Literal["op", "kernel", "line"]
 
 
-class Work(NamedTuple):
-    place: SourceLocation
+class Activity(NamedTuple):
+    """The thing that a span measures: an op, a derivative rule, a kernel or a phase.
+
+    Attributes:
+        location: The op and its source location. For a phase, `location.op` is the name of the phase.
+        kernel: The description of the kernel, if this is one.
+    """
+
+    location: SourceLocation
     kernel: str = ""
     is_phase: bool = False
 
-    def name(self, by: Grouping) -> str:
-        if self.is_phase:
-            return "" if by == "kernel" else f"({self.place.op})"
-        if by == "line":
-            return f"{self.place.file_and_line}  {self.place.source}" if self.place.file else "(no line)"
+    def row_name(self, by: Grouping) -> str:
+        """Return the name of this activity's row in the table grouped `by`, or "" if that table leaves it out."""
+        location = self.location
         if by == "kernel":
-            return self.kernel and f"{self.kernel}  ({self.place.file_and_line})"
-        return self.place.op + ", derivative" * self.place.is_derivative
+            return f"{self.kernel}  ({location.file_and_line})" if self.kernel else ""
+        if self.is_phase:
+            return f"({location.op})"
+        if by == "line":
+            return f"{location.file_and_line}  {location.source}" if location.file else "(no line)"
+        return f"{location.op}, derivative" if location.is_derivative else location.op
 
 
 @dataclass(slots=True)
-class Span:
-    work: Work
-    start: int  # in nanoseconds, as all times are
-    written: int = 0
-    inside: int = 0  # the time of the spans in it
+class ProfileSpan:
+    """One execution of an activity."""
+
+    activity: Activity
+    start: int
+    bytes_written: int = 0
+    child_time: int = 0
 
 
 @dataclass(slots=True)
-class Total:
+class ProfileTotals:
+    """The sums over a number of spans. `self_time` leaves out the time of their children."""
+
     calls: int = 0
-    time: int = 0
-    written: int = 0
+    self_time: int = 0
+    bytes_written: int = 0
 
-    def add(self, calls: int, time: int, written: int) -> None:
-        self.calls, self.time, self.written = self.calls + calls, self.time + time, self.written + written
+    def add(self, calls: int, self_time: int, bytes_written: int) -> None:
+        self.calls += calls
+        self.self_time += self_time
+        self.bytes_written += bytes_written
+
+    def merge(self, other: ProfileTotals) -> None:
+        self.add(other.calls, other.self_time, other.bytes_written)
 
 
-def _bytes(values: Sequence[Cotangent]) -> int:
+def _count_bytes(values: Sequence[Cotangent]) -> int:
+    """Return the total size of the arrays in `values`. A broadcast view, which has a stride of 0, counts as nothing."""
     arrays = [x.value if isinstance(x, MaskedCotangent) else x for x in values if not isinstance(x, DeferredCotangent)]
     return sum(x.size * x.dtype.itemsize for x in arrays if 0 not in getattr(x, "strides", ()))
 
 
-class Timer(debug_hooks.DebugHook):
+class ProfilerHook(debug_hooks.DebugHook):
+    """Opens and closes the spans, and sums them for each activity."""
+
     times_kernels = True
 
     def __init__(self) -> None:
-        self.totals: defaultdict[Work, Total] = defaultdict(Total)
-        self.events: list[tuple[Span, int]] = []  # each with its end
-        self.open: list[Span] = []
+        self.totals: defaultdict[Activity, ProfileTotals] = defaultdict(ProfileTotals)
+        self.events: list[tuple[ProfileSpan, int]] = []  # the closed spans, each with its end time
+        self.open_spans: list[ProfileSpan] = []  # outermost first
         self.start = perf_counter_ns()
         self.end: int | None = None
 
-    def _close(self, depth: int) -> None:
+    def _close_spans(self, depth: int) -> None:
+        """Close the innermost spans until only `depth` spans are open."""
         now = perf_counter_ns()
-        while len(self.open) > depth:
-            span = self.open.pop()
-            self.totals[span.work].add(1, now - span.start - span.inside, span.written)
-            if self.open:
-                self.open[-1].inside += now - span.start
-            if len(self.events) < _MOST_EVENTS:
+        while len(self.open_spans) > depth:
+            span = self.open_spans.pop()
+            duration = now - span.start
+            self.totals[span.activity].add(1, duration - span.child_time, span.bytes_written)
+            if self.open_spans:
+                self.open_spans[-1].child_time += duration
+            if len(self.events) < _MAX_EVENTS:
                 self.events.append((span, now))
 
-    def _is_inside(self, place: SourceLocation) -> bool:
-        """Whether its time goes to something that is timed already: a phase, or the rule or kernel that it is in."""
-        outer = self.open[-1].work if self.open else None
-        return staging.level is not None or (outer is not None and (outer.is_phase or outer.place == place))
+    def _current_activity(self) -> Activity | None:
+        return self.open_spans[-1].activity if self.open_spans else None
+
+    def _is_already_timed(self, location: SourceLocation) -> bool:
+        """Return whether an op at `location` is part of tracing, of a phase, or of a rule or kernel with a span."""
+        current = self._current_activity()
+        return staging.level is not None or (current is not None and (current.is_phase or current.location == location))
 
     @contextmanager
-    def _timed(self, work: Work) -> Iterator[Span]:
-        depth = len(self.open)
-        self.open.append(span := Span(work, perf_counter_ns()))
+    def _span(self, activity: Activity) -> Iterator[ProfileSpan]:
+        depth = len(self.open_spans)
+        span = ProfileSpan(activity, perf_counter_ns())
+        self.open_spans.append(span)
         try:
             yield span
         finally:
-            self._close(depth)
+            self._close_spans(depth)
 
     def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
-        if self._is_inside(place := debug_hooks.location_of(op.name)):
+        location = debug_hooks.location_of(op.name)
+        if self._is_already_timed(location):
             return run()
-        with self._timed(Work(place)) as span:
+        with self._span(Activity(location)) as span:
             results = run()
             for y in results:
                 if isinstance(y, DeviceArray) and not y.device._members:
-                    y.device._wait(y)
-            span.written = 0 if span.inside or (isinstance(op, Op) and op.makes_view) else _bytes(results)
+                    y.device._wait(y)  # A device runs asynchronously.
+            is_view = isinstance(op, Op) and op.makes_view
+            if not span.child_time and not is_view:  # Any children have counted the bytes already.
+                span.bytes_written = _count_bytes(results)
         return results
 
-    def on_differentiate(self, given: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
-        if self._is_inside(place := debug_hooks.location_of("")):
+    def on_differentiate(self, incoming: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
+        location = debug_hooks.location_of("")
+        if self._is_already_timed(location):
             return run()
-        with self._timed(Work(place)) as span:
-            parts = run()
-            span.written = 0 if span.inside else _bytes([x for x in parts if all(x is not g for g in given)])
-        return parts
+        with self._span(Activity(location)) as span:
+            outgoing = run()
+            if not span.child_time:  # A rule that passes a cotangent on unchanged writes nothing.
+                span.bytes_written = _count_bytes([x for x in outgoing if all(x is not g for g in incoming)])
+        return outgoing
 
     def on_kernel_start(self, kernel: debug_hooks.KernelInfo | None) -> None:
-        if self.open and self.open[-1].work.kernel:
-            self._close(len(self.open) - 1)
-        if kernel is not None and not (self.open and self.open[-1].work.is_phase):
-            work = Work(debug_hooks.complete_location(kernel.location or SourceLocation("copy")), kernel.description)
-            self.open.append(Span(work, perf_counter_ns(), kernel.written))
+        current = self._current_activity()
+        if current is not None and current.kernel:  # A kernel ends when the next one starts.
+            self._close_spans(len(self.open_spans) - 1)
+            current = self._current_activity()
+        if kernel is not None and not (current is not None and current.is_phase):
+            location = debug_hooks.complete_location(kernel.location or SourceLocation("copy"))
+            activity = Activity(location, kernel.description)
+            self.open_spans.append(ProfileSpan(activity, perf_counter_ns(), kernel.written))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        with self._timed(Work(SourceLocation(name), is_phase=True)):
+        with self._span(Activity(SourceLocation(name), is_phase=True)):
             yield
 
 
 class Profile:
-    """What `profile` has measured. Printing it shows the tables by line, op and kernel."""
+    """The measurements of a `profile` block. Printing it shows the tables by line, by op and by kernel."""
 
-    def __init__(self, timer: Timer) -> None:
-        self._timer, self._thread = timer, threading.get_native_id()
+    def __init__(self, hook: ProfilerHook) -> None:
+        self._hook = hook
+        self._thread_id = threading.get_native_id()
 
     def table(self, by: Grouping = "line", rows: int = 15) -> str:
-        """The `rows` lines, ops or kernels that took longest, with the memory that each has written its results to."""
+        """Return a table of the time, the number of calls and the megabytes written, with the slowest rows first.
+
+        Args:
+            by: What a row stands for: a "line" of your code, an "op", or a compiled "kernel".
+            rows: The number of rows to show. All further rows are summed into one.
+        """
         if by not in ("op", "kernel", "line"):
             raise ValueError(f'table: by must be "op", "kernel" or "line", not {by!r}')
-        timer, groups = self._timer, defaultdict[str, Total](Total)
-        whole = max((timer.end or perf_counter_ns()) - timer.start, 1)
-        for work, total in timer.totals.items():
-            groups[work.name(by)].add(total.calls, total.time, total.written)
+        hook = self._hook
+        elapsed = max((hook.end or perf_counter_ns()) - hook.start, 1)
+        groups: defaultdict[str, ProfileTotals] = defaultdict(ProfileTotals)
+        for activity, totals in hook.totals.items():
+            if name := activity.row_name(by):
+                groups[name].merge(totals)
         if by != "kernel":
-            groups["(Python, and the profile itself)"].time = whole - sum(x.time for x in timer.totals.values())
-        ranked = sorted([item for item in groups.items() if item[0]], key=lambda item: -item[1].time)
+            measured = sum(totals.self_time for totals in hook.totals.values())
+            groups["(Python, and the profile itself)"].self_time = elapsed - measured
+        ranked = sorted(groups.items(), key=lambda item: -item[1].self_time)
         if len(ranked) > rows:
-            rest = Total()
-            for _, total in ranked[rows:]:
-                rest.add(total.calls, total.time, total.written)
-            ranked[rows:] = [(f"({len(ranked) - rows} more)", rest)]
-        lines = [
-            f"{x.time / 1e6:10.3f} {x.time / whole:6.1%} {x.calls or '':>7} {x.written / 1e6:10.2f}  {_cut(name)}"
-            for name, x in ranked
-        ]
-        return "\n".join([f"{'ms':>10} {'share':>6} {'calls':>7} {'MB':>10}  {by}", *lines])
+            others = ProfileTotals()
+            for _, totals in ranked[rows:]:
+                others.merge(totals)
+            ranked[rows:] = [(f"({len(ranked) - rows} more)", others)]
+        heading = f"{'ms':>10} {'share':>6} {'calls':>7} {'MB':>10}  {by}"
+        return "\n".join([heading, *[_format_row(name, totals, elapsed) for name, totals in ranked]])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the first 200,000 events as a Chrome trace, which Perfetto and chrome://tracing open."""
+        """Write the first 200,000 events to `path` as a JSON trace, which Perfetto and chrome://tracing can open."""
         events = [
             {
-                "name": span.work.kernel or span.work.name("op"),
-                "ph": "X",
-                "ts": (span.start - self._timer.start) / 1e3,
+                "name": span.activity.kernel or span.activity.row_name("op"),
+                "ph": "X",  # a complete event, whose start "ts" and duration "dur" are in microseconds
+                "ts": (span.start - self._hook.start) / 1e3,
                 "dur": (end - span.start) / 1e3,
                 "pid": os.getpid(),
-                "tid": self._thread,
+                "tid": self._thread_id,
                 "args": {
-                    "op": span.work.place.description,
-                    "line": span.work.place.file_and_line,
-                    "bytes": span.written,
+                    "op": span.activity.location.description,
+                    "line": span.activity.location.file_and_line,
+                    "bytes": span.bytes_written,
                 },
             }
-            for span, end in self._timer.events
+            for span, end in self._hook.events
         ]
         with atomic_write(path) as draft:
             draft.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:
-        has_kernels = any(work.kernel for work in self._timer.totals)
-        return "\n\n".join([self.table("line"), self.table("op"), *[self.table("kernel")] * has_kernels])
+        tables = [self.table("line"), self.table("op")]
+        if any(activity.kernel for activity in self._hook.totals):
+            tables.append(self.table("kernel"))
+        return "\n\n".join(tables)
 
 
-def _cut(name: str) -> str:
-    return name if len(name) <= _WIDEST else f"{name[: _WIDEST - 25]} ... {name[-20:]}"
+def _format_row(name: str, totals: ProfileTotals, elapsed: int) -> str:
+    if len(name) > _MAX_NAME_LENGTH:
+        name = f"{name[: _MAX_NAME_LENGTH - 25]} ... {name[-20:]}"
+    milliseconds = totals.self_time / 1e6
+    megabytes = totals.bytes_written / 1e6
+    return f"{milliseconds:10.3f} {totals.self_time / elapsed:6.1%} {totals.calls or '':>7} {megabytes:10.2f}  {name}"
 
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Measure the ops and compiled kernels that this thread runs in the block, and charge them to your lines.
+    """Measure the ops and compiled kernels that this thread runs in the block, and attribute them to your source lines.
+
+    Put the block around the outermost transform. A jitted function is traced and compiled again the first time that it
+    is profiled, and that time has its own rows.
+
+    Yields:
+        A `Profile`. Print it, or use its methods `table` and `save`.
 
     >>> with wg.debug.profile() as profile:
     ...     y = wg.tanh(wg.ones((100, 100)))
     >>> "tanh" in profile.table("op")
     True
     """
-    with watched(timer := Timer(), "profile"):
+    hook = ProfilerHook()
+    with install_hook(hook, "profile"):
         try:
-            yield Profile(timer)
+            yield Profile(hook)
         finally:
-            timer.end = perf_counter_ns()
+            hook.end = perf_counter_ns()

@@ -1,4 +1,4 @@
-"""Where what can be made or fetched again is kept between runs."""
+"""The location of the folder that keeps compiled code and downloads between runs."""
 
 import os
 from pathlib import Path
@@ -7,4 +7,5 @@ import platformdirs
 
 
 def cache_folder() -> Path:
+    """Return the folder that the environment variable `WENGERT_CACHE` names, or else the user's cache folder."""
     return Path(os.environ.get("WENGERT_CACHE") or platformdirs.user_cache_dir("wengert"))

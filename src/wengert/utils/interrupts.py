@@ -1,4 +1,7 @@
-"""Putting off Ctrl-C until state is whole again."""
+"""Defers Ctrl-C until the end of a block that would leave inconsistent state if it were interrupted.
+
+Python delivers signals only to the main thread, so in other threads these functions do nothing.
+"""
 
 import importlib
 import signal
@@ -9,38 +12,45 @@ from types import FrameType, ModuleType
 
 
 class _DeferringHandler:
+    """A handler of SIGINT that only notes the signal, and remembers the handler that it has replaced."""
+
     def __init__(self) -> None:
-        self.usual, self.was_signalled = signal.getsignal(signal.SIGINT), False
+        self.previous_handler = signal.getsignal(signal.SIGINT)
+        self.was_signaled = False
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.was_signalled = True
+    def __call__(self, signal_number: int, frame: FrameType | None) -> None:
+        self.was_signaled = True
 
 
-def _handler() -> object:
+def _current_handler() -> object:
+    """Return the handler of SIGINT, or None outside the main thread."""
     return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 def start_deferring() -> None:
-    """From now to the end of the enclosing `deliver_on_exit` block."""
-    if callable(handler := _handler()) and not isinstance(handler, _DeferringHandler):
+    """Defer Ctrl-C from this point to the end of the enclosing `deliver_on_exit` block."""
+    handler = _current_handler()
+    if callable(handler) and not isinstance(handler, _DeferringHandler):
         signal.signal(signal.SIGINT, _DeferringHandler())
 
 
 @contextmanager
 def deliver_on_exit() -> Iterator[None]:
+    """At the end of the block, undo any `start_deferring`, and deliver a Ctrl-C that has been deferred."""
     try:
         yield
     finally:
-        if isinstance(holder := _handler(), _DeferringHandler):
-            signal.signal(signal.SIGINT, holder.usual)
-            if holder.was_signalled:
+        handler = _current_handler()
+        if isinstance(handler, _DeferringHandler):
+            signal.signal(signal.SIGINT, handler.previous_handler)
+            if handler.was_signaled:
                 signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """For a block that Ctrl-C would leave broken."""
-    if isinstance(_handler(), _DeferringHandler):
+    """Defer Ctrl-C for the whole block. If it is deferred already, the enclosing block delivers it."""
+    if isinstance(_current_handler(), _DeferringHandler):
         yield
         return
     with deliver_on_exit():
@@ -49,6 +59,9 @@ def deferred() -> Iterator[None]:
 
 
 def import_uninterrupted(name: str) -> ModuleType:
-    """Ctrl-C inside an import can leave Python's import lock held, and every other thread waiting for it."""
+    """Import a module with Ctrl-C deferred.
+
+    An interrupted import can leave Python's import lock held, and every other thread waiting for it.
+    """
     with deferred():
         return importlib.import_module(name)

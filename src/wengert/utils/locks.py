@@ -1,4 +1,8 @@
-"""What threads share, in forms that survive a fork."""
+"""A lock and a cached property that are safe to use after `fork`.
+
+A child process inherits its parent's locks, but not the other threads. A lock that one of those threads held at the
+time of the fork would stay held in the child forever.
+"""
 
 import os
 import threading
@@ -11,7 +15,7 @@ T = TypeVar("T")
 
 
 class Lock:
-    """Reentrant. A child process gets a new one, since the thread that held it does not exist there."""
+    """A reentrant lock that is replaced in a forked child. Use it as `with lock.current:`."""
 
     def __init__(self) -> None:
         self.current = threading.RLock()
@@ -21,17 +25,20 @@ class Lock:
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
-def _renew() -> None:
+def _replace_locks() -> None:
     for lock in _locks:
         lock.current = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew)
+    os.register_at_fork(after_in_child=_replace_locks)
 
 
 class CachedProperty(Generic[S, T]):
-    """Python 3.11's `cached_property` has a lock that a child can inherit held. Here the first result to come wins."""
+    """Like `functools.cached_property`, but without the lock that it has in Python 3.11.
+
+    Several threads may compute the value at the same time. All of them then get the value that was stored first.
+    """
 
     def __init__(self, compute: Callable[[S], T]) -> None:
         self.compute = compute
@@ -39,5 +46,5 @@ class CachedProperty(Generic[S, T]):
     def __get__(self, instance: S | None, owner: type[S]) -> T:
         if instance is None:
             return cast("T", self)
-        found: T = vars(instance).setdefault(self.compute.__name__, self.compute(instance))
-        return found
+        value: T = vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+        return value

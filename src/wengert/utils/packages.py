@@ -1,4 +1,4 @@
-"""Which package a piece of code belongs to, and whether that package is a library or the user's own."""
+"""Tells which package a piece of code belongs to, and whether that package is a library or the user's own code."""
 
 import sys
 import sysconfig
@@ -8,6 +8,7 @@ from types import FrameType
 
 
 def package_of(module_name: str | None) -> str:
+    """Return the top-level package of a module, such as "numpy" for "numpy.linalg"."""
     return (module_name or "").partition(".")[0]
 
 
@@ -17,24 +18,26 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_standard_or_ours(module_name: str | None) -> bool:
+    """Return whether the module is part of the standard library or of wengert."""
     return package_of(module_name) in sys.stdlib_module_names or package_of(module_name) == "wengert"
 
 
 @lru_cache(maxsize=1024)
 def is_library(module_name: str | None) -> bool:
-    """Whether the module is part of the standard library, of wengert, or of an installed package."""
+    """Return whether the module is part of the standard library, of wengert, or of an installed package."""
     path = None if module_name == "__main__" else getattr(sys.modules.get(module_name or ""), "__file__", None)
-    is_cython = (module_name or "").startswith("_cython_")  # the module of the class of a compiled function
+    is_cython = (module_name or "").startswith("_cython_")  # The type of a Cython function is in such a module.
     return is_standard_or_ours(module_name) or is_cython or (path is not None and path.startswith(_library_folders()))
 
 
 def module_of(frame: FrameType) -> str:
+    """Return the name of the module whose code a Python stack frame is running."""
     name: str = frame.f_globals.get("__name__", "")
     return name
 
 
 def callers() -> Iterator[FrameType]:
-    """The running frames outside wengert, innermost first."""
+    """Yield the Python stack frames that are not wengert's own, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if package_of(module_of(frame)) != "wengert":

@@ -1,4 +1,4 @@
-"""The rows of a CSV file, however it was saved."""
+"""Reads the rows of a CSV file, and converts their fields to Python values."""
 
 from __future__ import annotations
 
@@ -8,120 +8,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from wengert.data.csv.header import Header, Row, cell_too_long, filled_width, find_header, key_of
-from wengert.data.csv.numerals import Numerals
+from wengert.data.csv.header import CsvHeader, field_too_long_error, filled_width, find_header, normalize_name
+from wengert.data.csv.numerals import NumberParser
 from wengert.data.snapshot import snapshot
-from wengert.data.text import lines_of
+from wengert.data.text import read_lines
 
-Convert: TypeAlias = Callable[[str], object]
-Wanted: TypeAlias = Mapping[str, Convert]
+FieldConverter: TypeAlias = Callable[[str], object]
+ColumnTypes: TypeAlias = Mapping[str, FieldConverter]
+NumberedRow: TypeAlias = tuple[int, list[str]]  # the number of the row's first line, and its fields
 T = TypeVar("T")
 
-MAX_ROW = 2**24  # characters; reading ahead stops at as many
-_HEAD = 200  # lines among which the header is sought
-_SAMPLE = 1000  # rows in which the decimal mark is sought before any is given out
-_TRUTHS = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0"], False)
-# As R, pandas, NumPy, spreadsheets and databases write a missing value, in lower case.
+MAX_ROW = 2**24  # in characters. Looking ahead for the header or the decimal mark also stops after this many.
+_HEADER_SEARCH_LINES = 200
+_DECIMAL_MARK_SEARCH_ROWS = 1000
+_BOOLEANS = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0"], False)
+# The markers that R, pandas, NumPy, spreadsheets and databases write for a missing value, in lower case.
 _MISSING = {"", "na", "n/a", "#n/a", "#na", "#n/a n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n"}
 _MISSING |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 
 
-def _is_missing(text: str) -> bool:
-    return text.strip().lower() in _MISSING
-
-
-def _truth(text: str) -> bool:
-    if (truth := _TRUTHS.get(text.strip().casefold())) is None:
-        raise ValueError("is not true, false, yes, no, 1 or 0")
-    return truth
-
-
-def _ahead(items: Iterator[T], count: int, size: Callable[[T], int]) -> list[T]:
-    """The first `count` items, or fewer if they are large."""
-    taken, total = [], 0
-    for item in itertools.islice(items, count):
-        taken.append(item)
-        if (total := total + size(item)) >= MAX_ROW:
-            break
-    return taken
-
-
-def _parsed(lines: Iterable[str], delimiter: str, quoted: bool, path: Path, above: Sequence[str]) -> Iterator[Row]:
-    """The rows that follow the lines `above`. A blank line has no cells."""
-    skipped, previous, line = len(above), "", "".join(above[-1:])
-    first, size = skipped + 1, 0
-
-    def measured() -> Iterator[str]:
-        nonlocal size, previous, line
-        for following in lines:
-            previous, line = line, following
-            if (size := size + len(line)) > MAX_ROW:  # quotes let one row go on over any number of lines
-                raise ValueError(
-                    f"{path}, line {first}: the row is longer than {MAX_ROW:,} characters, which is the limit; "
-                    "if quotes are text, pass quoted=False"
-                )
-            yield line
-
-    quote = '"' if quoted else None
-    reader = csv.reader(measured(), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            if len(cells) > 1 or not line.isspace():
-                yield first, cells
-            elif not (line == "\r\n" and previous.endswith("\r")):  # Python's csv module can end a row with CR CR LF
-                yield first, []
-            first, size = skipped + reader.line_num + 1, 0
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise ValueError(cell_too_long(path, first)) from None
-        fault = "there is text after a closing quote" if "expected after" in str(error) else "a quote is not closed"
-        raise ValueError(
-            f"{path}, line {first}: {fault}; double the quotes inside a cell, or if quotes are text, pass quoted=False"
-        ) from None
-
-
-def _with_data(rows: Iterable[Row], width: int, has_defaults: bool, covers_all: bool) -> Iterator[Row]:
-    """Without the rows that only space a table out.
-
-    With defaults, a row of empty cells before the last row is data, and so is a blank line in a lone column. After the
-    last row, empty cells are padding unless the defaults cover all columns. In a lone column `""` is always data.
-    """
-    empty = range(0)  # the lines of the empty rows that are data if another row follows
-    for line, cells in rows:
-        is_full = has_defaults and max(len(cells), 1) >= width
-        if cells and (
-            cells[0].strip() or "".join(cells).strip() or len(cells) == width == 1 or (is_full and covers_all)
-        ):
-            if empty:
-                yield from ((number, [""] * width) for number in empty)
-                empty = range(0)
-            yield line, cells
-        elif is_full:
-            empty = range(empty.start, empty.stop + 1) if empty else range(line, line + 1)
-
-
-def _places(wanted: Iterable[str], header: Header, path: Path) -> dict[str, int]:
-    exact, alike, places = dict[str, list[int]](), dict[str, list[int]](), {}
-    for n, name in enumerate(header.names):
-        exact.setdefault(name.strip(), []).append(n)
-        alike.setdefault(key_of(name), []).append(n)
-    for name in wanted:
-        if not (found := exact.get(name) or alike.get(key_of(name))):
-            raise ValueError(f"{path}: there is no column {name!r:.80} among {list(header.names)!r:.200}")
-        if len(found) > 1:
-            raise ValueError(
-                f"{path}, line {header.end}: columns {found[0] + 1} and {found[1] + 1} are both {name!r:.80}"
-            )
-        places[name] = found[0]
-    return places
-
-
-class Table:
-    """What a user has said about some files."""
+class CsvReader:
+    """Reads files with the options of one call to `Dataset.from_csv`, which describes them."""
 
     def __init__(
         self,
-        columns: Wanted | None,
+        columns: ColumnTypes | None,
         defaults: Mapping[str, object],
         names: Sequence[str] | None,
         delimiter: str | None,
@@ -129,9 +40,8 @@ class Table:
         decimal: str | None,
         encoding: str,
     ) -> None:
-        if columns is not None and not (
-            isinstance(columns, Mapping) and columns and all(map(callable, columns.values()))
-        ):
+        is_dict_of_types = isinstance(columns, Mapping) and columns and all(map(callable, columns.values()))
+        if columns is not None and not is_dict_of_types:
             raise TypeError(f'from_csv: columns must be a dict like {{"name": str, "size": float}}, not {columns!r}')
         if (delimiter is not None and len(delimiter) != 1) or decimal not in (None, ".", ","):
             raise ValueError(
@@ -141,69 +51,217 @@ class Table:
             raise ValueError(
                 f'from_csv: delimiter cannot be {delimiter!r}, which has another meaning; pass one like ","'
             )
-        if unknown := defaults.keys() - (columns or {}).keys():
+        self.columns = dict(columns or {})  # Empty means all columns, as text.
+        if unknown := defaults.keys() - self.columns.keys():
             raise ValueError(f"from_csv: defaults has {sorted(unknown)}, which are not among the columns")
-        self.columns, self.defaults, self.names = columns and dict(columns), dict(defaults), names and list(names)
+        self.defaults = dict(defaults)
         for name, default in defaults.items():
-            if type(default) is int and (columns or {})[name] is float:  # or a batch of defaults would be of integers
-                self.defaults[name] = float(default)
-        self.delimiter, self.quoted, self.decimal, self.encoding = delimiter, quoted, decimal, encoding
+            if type(default) is int and self.columns[name] is float:
+                self.defaults[name] = float(default)  # Otherwise a batch of nothing but defaults would be of integers.
+        self.names = None if names is None else list(names)
+        self.delimiter = delimiter
+        self.quoted = quoted
+        self.decimal = decimal
+        self.encoding = encoding
 
-    def rows(self, path: Path) -> Iterator[dict[str, object]]:
-        lines = lines_of(path, self.encoding, MAX_ROW)
-        head = _ahead(lines, _HEAD, len)
-        is_numeric = self.columns is not None and set(self.columns.values()) <= {int, float}
-        header = find_header(head, path, list(self.columns or ()), self.names, self.delimiter, self.quoted, is_numeric)
-        if any("\n" in name or "\r" in name for name in header.names):  # a stray quote would swallow rows
-            list(_parsed(head[header.start : header.end], header.delimiter, self.quoted, path, head[: header.start]))
-        wanted = self.columns or {_text(name): str for name in header.names if name.strip()}
-        places = _places(wanted, header, path)
-        below = itertools.chain(head[header.end :], lines)
-        rows = _parsed(below, header.delimiter, self.quoted, path, head[: header.end])
-        width = max(filled_width(header.names), 1 + max(places.values(), default=0))  # a name may be empty
-        may_be_empty = all(name in self.defaults or convert is str for name, convert in wanted.items())
-        rows = _with_data(rows, width, bool(self.defaults), may_be_empty)
-        numerals = Numerals(self.decimal, "," if header.delimiter == ";" else ".")
-        sample = _ahead(rows, _SAMPLE, lambda row: len(row[1]) + sum(map(len, row[1])))
-        for (_, cells), name in itertools.product(sample, [name for name in wanted if wanted[name] in (int, float)]):
-            numerals.learn("".join(cells[places[name] : places[name] + 1]))
-        built_in: dict[Convert, Convert] = {float: numerals.real, int: numerals.whole, bool: _truth, str: _text}
-        fields = [(name, places[name], built_in.get(convert) or _copying(convert)) for name, convert in wanted.items()]
-        for line, cells in itertools.chain(sample, rows):
-            if len(cells) != width and (len(cells) < width or filled_width(cells) > width):
+    def read(self, path: Path) -> Iterator[dict[str, object]]:
+        """Yield each row of the file as a dict of the requested columns."""
+        header, rows = self._open(path)
+        columns = self.columns or {_parse_text(name): str for name in header.names if name.strip()}
+        indices = _column_indices(columns, header, path)
+        # A requested column may have an empty name, and so lie beyond the header's last filled field.
+        width = max(filled_width(header.names), 1 + max(indices.values(), default=0))
+        all_may_be_empty = all(name in self.defaults or convert is str for name, convert in columns.items())
+        rows = _drop_spacer_rows(rows, width, bool(self.defaults), all_may_be_empty)
+
+        numbers = NumberParser(self.decimal, usual_mark="," if header.delimiter == ";" else ".")
+        sample = _take_limited(rows, _DECIMAL_MARK_SEARCH_ROWS, _row_characters)
+        numeric_indices = [indices[name] for name, convert in columns.items() if convert in (int, float)]
+        for _, fields in sample:
+            for index in numeric_indices:
+                if index < len(fields):
+                    numbers.infer_mark(fields[index])
+
+        parsers: dict[FieldConverter, FieldConverter] = {
+            float: numbers.parse_float,
+            int: numbers.parse_int,
+            bool: _parse_bool,
+            str: _parse_text,
+        }
+        plan = [(name, indices[name], parsers.get(kind) or _with_snapshot(kind)) for name, kind in columns.items()]
+        for line, fields in itertools.chain(sample, rows):
+            if len(fields) != width and (len(fields) < width or filled_width(fields) > width):
                 raise ValueError(
-                    f"{path}, line {line}, column {min(len(cells), width) + 1}: the row has {len(cells)} cells, but "
+                    f"{path}, line {line}, column {min(len(fields), width) + 1}: the row has {len(fields)} cells, but "
                     f"the header {width}; a cell that holds {header.delimiter!r} needs quotes"
                 )
             row = {}
-            for name, place, convert in fields:
-                cell = cells[place]
-                if self.defaults and name in self.defaults and _takes_default(cell, wanted[name]):
+            for name, index, convert in plan:
+                field = fields[index]
+                if self.defaults and name in self.defaults and _takes_default(field, columns[name]):
                     row[name] = snapshot(self.defaults[name])
                     continue
                 try:
-                    row[name] = convert(cell)
+                    row[name] = convert(field)
                 except (ValueError, LookupError, ArithmeticError) as error:
-                    fault = str(error) if wanted[name] in built_in else f"cannot be converted: {error!r:.200}"
-                    if _is_missing(cell):
-                        if name in self.defaults:
-                            row[name] = snapshot(self.defaults[name])
-                            continue
-                        fault = f"is {'missing' if cell.strip() else 'empty'}; say in `defaults` what that stands for"
+                    if name in self.defaults and _is_missing(field):  # The user's function has refused the marker.
+                        row[name] = snapshot(self.defaults[name])
+                        continue
+                    problem = _describe_problem(field, error, is_builtin_type=columns[name] in parsers)
                     raise ValueError(
-                        f"{path}, line {line}, column {place + 1} ({name:.80}): {cell!r:.80} {fault}"
+                        f"{path}, line {line}, column {index + 1} ({name:.80}): {field!r:.80} {problem}"
                     ) from None
             yield row
 
+    def _open(self, path: Path) -> tuple[CsvHeader, Iterator[NumberedRow]]:
+        """Return the file's header, and an iterator over the rows below it."""
+        lines = read_lines(path, self.encoding, MAX_ROW)
+        head = _take_limited(lines, _HEADER_SEARCH_LINES, len)
+        is_numeric = bool(self.columns) and set(self.columns.values()) <= {int, float}
+        header = find_header(head, path, list(self.columns), self.names, self.delimiter, self.quoted, is_numeric)
+        if any("\n" in name or "\r" in name for name in header.names):
+            # A stray quote may have pulled data rows into the header. Parsing it again strictly raises in that case.
+            header_lines = head[header.start : header.end]
+            list(_parse_rows(header_lines, header.delimiter, self.quoted, path, head[: header.start]))
+        body = itertools.chain(head[header.end :], lines)
+        return header, _parse_rows(body, header.delimiter, self.quoted, path, head[: header.end])
 
-def _takes_default(cell: str, convert: Convert) -> bool:
-    """As text, `NA` is Namibia. The user's own function is asked first too, and `float` would accept `NaN`."""
-    return _is_missing(cell) if convert in (float, int, bool) else not cell.strip()
+
+def _take_limited(items: Iterator[T], count: int, characters: Callable[[T], int]) -> list[T]:
+    """Return the next `count` items, or fewer once they add up to `MAX_ROW` characters."""
+    taken = []
+    total = 0
+    for item in itertools.islice(items, count):
+        taken.append(item)
+        total += characters(item)
+        if total >= MAX_ROW:
+            break
+    return taken
 
 
-def _copying(convert: Convert) -> Convert:
-    return lambda cell: snapshot(convert(cell))
+def _row_characters(row: NumberedRow) -> int:
+    _, fields = row
+    return len(fields) + sum(map(len, fields))
 
 
-def _text(cell: str) -> str:
-    return cell.replace("\r\n", "\n").replace("\r", "\n").strip() if "\r" in cell else cell.strip()
+def _parse_rows(
+    lines: Iterable[str], delimiter: str, quoted: bool, path: Path, lines_above: Sequence[str]
+) -> Iterator[NumberedRow]:
+    """Yield the rows in `lines`, which follow `lines_above` in the file. A blank line is a row without fields."""
+    previous_line = ""
+    current_line = lines_above[-1] if lines_above else ""
+    first_line_number = len(lines_above) + 1
+    row_length = 0
+
+    def checked_lines() -> Iterator[str]:
+        nonlocal row_length, previous_line, current_line
+        for line in lines:
+            previous_line, current_line = current_line, line
+            row_length += len(line)
+            if row_length > MAX_ROW:  # With quotes, one row can span any number of lines.
+                raise ValueError(
+                    f"{path}, line {first_line_number}: the row is longer than {MAX_ROW:,} characters, which is the "
+                    "limit; if quotes are text, pass quoted=False"
+                )
+            yield line
+
+    quote = '"' if quoted else None
+    reader = csv.reader(checked_lines(), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    try:
+        for fields in reader:
+            if len(fields) > 1 or not current_line.isspace():
+                yield first_line_number, fields
+            # On Windows, Python's csv module may end each row with CR CR LF. The CR LF is then not a blank line.
+            elif not (current_line == "\r\n" and previous_line.endswith("\r")):
+                yield first_line_number, []
+            first_line_number = len(lines_above) + reader.line_num + 1
+            row_length = 0
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise field_too_long_error(path, first_line_number) from None
+        problem = "there is text after a closing quote" if "expected after" in str(error) else "a quote is not closed"
+        raise ValueError(
+            f"{path}, line {first_line_number}: {problem}; double the quotes inside a cell, or if quotes are text, "
+            "pass quoted=False"
+        ) from None
+
+
+def _drop_spacer_rows(
+    rows: Iterable[NumberedRow], width: int, has_defaults: bool, all_may_be_empty: bool
+) -> Iterator[NumberedRow]:
+    """Yield the rows that are data, and drop the empty rows that only space the table out.
+
+    An empty row such as `,,` may also be a record in which every value is missing. It counts as that only if the user
+    has given defaults, and either more data follows or every requested column may be empty. In a file with a single
+    column, a blank line is such a record if there are defaults and more data follows, and `""` is always a record.
+    """
+    pending = range(0)  # the line numbers of the empty rows that are records if more data follows
+    for line, fields in rows:
+        may_be_record = has_defaults and max(len(fields), 1) >= width
+        # The first field is tested alone because that is faster, and decides nearly every row.
+        has_text = fields and (fields[0].strip() or "".join(fields).strip())
+        if has_text or len(fields) == width == 1 or (fields and may_be_record and all_may_be_empty):
+            if pending:
+                yield from ((number, [""] * width) for number in pending)
+                pending = range(0)
+            yield line, fields
+        elif may_be_record:
+            pending = range(pending.start, pending.stop + 1) if pending else range(line, line + 1)
+
+
+def _column_indices(requested: Iterable[str], header: CsvHeader, path: Path) -> dict[str, int]:
+    """Return the index of each requested column. An exact match wins over a match of the normalized names."""
+    by_exact_name: dict[str, list[int]] = {}
+    by_normalized_name: dict[str, list[int]] = {}
+    for index, name in enumerate(header.names):
+        by_exact_name.setdefault(name.strip(), []).append(index)
+        by_normalized_name.setdefault(normalize_name(name), []).append(index)
+    indices = {}
+    for name in requested:
+        matches = by_exact_name.get(name) or by_normalized_name.get(normalize_name(name))
+        if not matches:
+            raise ValueError(f"{path}: there is no column {name!r:.80} among {list(header.names)!r:.200}")
+        if len(matches) > 1:
+            raise ValueError(
+                f"{path}, line {header.end}: columns {matches[0] + 1} and {matches[1] + 1} are both {name!r:.80}"
+            )
+        indices[name] = matches[0]
+    return indices
+
+
+def _is_missing(field: str) -> bool:
+    return field.strip().lower() in _MISSING
+
+
+def _takes_default(field: str, column_type: FieldConverter) -> bool:
+    """Return whether the column's default replaces `field` without any attempt to convert it."""
+    if column_type in (float, int, bool):  # Converting first would not do, because `float` accepts `NaN`.
+        return _is_missing(field)
+    # In a text column, `NA` may be Namibia. A user's function gets to see such markers too.
+    return not field.strip()
+
+
+def _describe_problem(field: str, error: Exception, is_builtin_type: bool) -> str:
+    """Return the end of a sentence that starts with the field, and says why the field cannot be converted."""
+    if _is_missing(field):
+        return f"is {'missing' if field.strip() else 'empty'}; say in `defaults` what that stands for"
+    return str(error) if is_builtin_type else f"cannot be converted: {error!r:.200}"
+
+
+def _with_snapshot(convert: FieldConverter) -> FieldConverter:
+    """Wrap a user's function so that its results are copied, in case it reuses a buffer."""
+    return lambda field: snapshot(convert(field))
+
+
+def _parse_bool(field: str) -> bool:
+    value = _BOOLEANS.get(field.strip().casefold())
+    if value is None:
+        raise ValueError("is not true, false, yes, no, 1 or 0")
+    return value
+
+
+def _parse_text(field: str) -> str:
+    """Return the field without surrounding spaces, and with LF for each line break inside it."""
+    if "\r" in field:
+        field = field.replace("\r\n", "\n").replace("\r", "\n")
+    return field.strip()
