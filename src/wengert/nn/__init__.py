@@ -1,5 +1,9 @@
-"""Modules, layers and their functional forms, activations and losses. Channels come last."""
+"""Neural networks: `Module`, layers and their functional forms, activations, losses and initializers.
 
+Channels and features are on the last axis. A layer learns the size of that axis from its first input.
+"""
+
+from wengert.arrays.nn_primitives import relu, sigmoid
 from wengert.nn import initializers
 from wengert.nn.activations import (
     elu,
@@ -7,9 +11,7 @@ from wengert.nn.activations import (
     leaky_relu,
     log_sigmoid,
     log_softmax,
-    relu,
     selu,
-    sigmoid,
     silu,
     softmax,
     softplus,
@@ -40,6 +42,9 @@ from wengert.nn.normalization import (
     LayerNorm,
     RMSNorm,
     batch_norm,
+    group_norm,
+    layer_norm,
+    rms_norm,
 )
 from wengert.nn.pooling import (
     AvgPool1D,
@@ -52,7 +57,6 @@ from wengert.nn.pooling import (
     max_pool2d,
 )
 from wengert.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell, gru_cell, lstm_cell
-from wengert.nn.standardising import group_norm, layer_norm, rms_norm
 
 __all__ = [
     "GRU",

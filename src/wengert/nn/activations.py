@@ -1,103 +1,113 @@
-"""Activation functions."""
+"""Activation functions. All but `softmax` and `log_softmax` act on each element separately."""
+
+from __future__ import annotations
 
 import math
 
 from wengert.arrays.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
+from wengert.arrays.nn_primitives import relu, sigmoid
 from wengert.arrays.precision import rounded_once
 from wengert.core.shapes import Ints, as_axes
-from wengert.ops import elementwise as ew
 from wengert.special import erfc
-from wengert.tensors.operands import ArrayLike, floating
+from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact
-from wengert.tensors.tensor import Tensor, unary, wrap
+from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_flag
 
-
-def relu(x: ArrayLike, /) -> Tensor:
-    """`x` where it is positive, and 0 elsewhere. Its slope at 0 is 0."""
-    return unary(ew.relu, x)
-
-
-def sigmoid(x: ArrayLike, /) -> Tensor:
-    """`1 / (1 + exp(-x))`, without overflow."""
-    return unary(ew.sigmoid, x)
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
 
 
 @rounded_once
 def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    """Return `x` where it is positive, and `negative_slope * x` elsewhere.
+
+    >>> wg.nn.leaky_relu(wg.tensor([-2.0, 2.0]), 0.25).tolist()
+    [-0.5, 2.0]
+    """
     x = as_inexact(x, "leaky_relu")
     return where(x > 0, x, multiply(negative_slope, x))
 
 
 @rounded_once
 def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
-    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_inexact(x, "elu")
-    is_straight = where(greater(alpha, 1), x >= 0, x > 0)  # at 0 the lesser slope counts
-    return where(is_straight, x, multiply(alpha, expm1(x)))
+    # At 0 the two branches have the derivatives 1 and `alpha`. The branch with the smaller one is taken there.
+    is_linear = where(greater(alpha, 1), x >= 0, x > 0)
+    return where(is_linear, x, multiply(alpha, expm1(x)))
 
 
 @rounded_once
 def selu(x: ArrayLike, /) -> Tensor:
-    """The `elu` that is scaled to keep a mean of 0 and a variance of 1."""
-    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+    """Return `1.0507 * elu(x, 1.6733)`, the scaled `elu` that keeps activations at mean 0 and variance 1."""
+    return _SELU_SCALE * elu(x, _SELU_ALPHA)
 
 
-def _gated(x: Tensor, gate: Tensor) -> Tensor:
-    """`x * gate`, which far from 0 is `relu`. There the product, or its derivative, might multiply inf by 0."""
+def _apply_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """Return `x * gate`, for a gate that rises from 0 to 1 as `x` grows."""
+    # Far from 0 the product equals `relu(x)`. Computing it there, or its derivative, might multiply inf by 0.
     return where(abs(x) > 1000, relu(x), x * gate)
 
 
 @rounded_once
 def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
-    """`x` times the standard normal distribution function of `x`. With `approximate`, by the formula with `tanh`."""
+    """Return `x` times the cumulative distribution function of the standard normal at `x`.
+
+    Args:
+        x: An array of any shape.
+        approximate: Whether to use `0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))` instead.
+    """
     x = as_inexact(x, "gelu")
     if not as_flag(approximate, "gelu", "approximate"):
-        return _gated(x, 0.5 * erfc(x * -math.sqrt(0.5)))
-    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u.
-    return _gated(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
+        return _apply_gate(x, 0.5 * erfc(x * -math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 equals sigmoid(2 * u), which avoids cancellation for negative u.
+    return _apply_gate(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 
 @rounded_once
 def silu(x: ArrayLike, /) -> Tensor:
-    """`x * sigmoid(x)`, also called swish."""
+    """Return `x * sigmoid(x)`, which is also called swish."""
     x = as_inexact(x, "silu")
-    return _gated(x, sigmoid(x))
+    return _apply_gate(x, sigmoid(x))
 
 
 @rounded_once
 def softplus(x: ArrayLike, /) -> Tensor:
-    """`log(1 + exp(x))`, without overflow."""
+    """Return `log(1 + exp(x))`, computed without overflow."""
     return logaddexp(as_inexact(x, "softplus"), 0)
 
 
 @rounded_once
 def log_sigmoid(x: ArrayLike, /) -> Tensor:
-    """The logarithm of `sigmoid`, finite where that rounds to 0."""
+    """Return `log(sigmoid(x))`. The result is finite even where `sigmoid(x)` rounds to 0."""
     return -softplus(-as_inexact(x, "log_sigmoid"))
 
 
-def _shifted(x: ArrayLike, axis: Ints, caller: str) -> Tensor:
-    """`x` less its maximum, which changes neither softmax nor its derivatives and keeps `exp` from overflowing."""
-    scores = wrap(floating(x, caller))
+def _subtract_max(x: ArrayLike, axis: Ints, caller: str) -> Tensor:
+    """Return `x` minus its maximum. That keeps `exp` from overflowing, and changes neither softmax nor its gradient."""
+    scores = as_inexact(x, caller)
     as_axes(axis, scores.ndim, caller)
     return scores - scores.detach().max(axis, keepdims=True) if scores.size else scores
 
 
 @rounded_once
 def softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 over `axis`.
+    """Return `exp(x)`, scaled so that it sums to 1 over `axis`, which is one axis or a tuple of axes.
 
     >>> wg.nn.softmax(wg.tensor([0.0, 0.0, -float("inf")]))
     Tensor([0.5, 0.5, 0. ], dtype=float32)
     """
-    weights = exp(_shifted(x, axis, "softmax"))
+    weights = exp(_subtract_max(x, axis, "softmax"))
     return weights / weights.sum(axis, keepdims=True)
 
 
 @rounded_once
 def log_softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
-    """The logarithm of `softmax`, finite where that rounds to 0."""
-    scores = _shifted(x, axis, "log_softmax")
+    """Return `log(softmax(x, axis))`. The result is finite even where `softmax` rounds to 0.
+
+    >>> wg.nn.log_softmax(wg.tensor([0.0, -200.0])).tolist()
+    [0.0, -200.0]
+    """
+    scores = _subtract_max(x, axis, "log_softmax")
     return scores - log(exp(scores).sum(axis, keepdims=True))

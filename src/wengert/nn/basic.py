@@ -1,4 +1,4 @@
-"""Dense layers, embeddings, dropout, and the modules that only arrange others."""
+"""Dense layers, embeddings, dropout, `Flatten` and `Sequential`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from wengert import random
 from wengert.arrays.elementwise import where
-from wengert.arrays.indexing import integers
+from wengert.arrays.nn_primitives import check_in_range, take_rows
 from wengert.arrays.precision import rounded_once
 from wengert.core.dtypes import DTypeLike, as_dtype, compute_dtype
 from wengert.core.shapes import as_positive_int, checked_shape
@@ -17,29 +17,51 @@ from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Layer, Spec, Weighted, checked_activation, checked_initializer
-from wengert.nn.layout import title
+from wengert.nn.layer import Activation, Layer, Weighted, as_activation
+from wengert.nn.layout import describe_module
+from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import Module
-from wengert.ops.gathering import checked, gather
-from wengert.tensors.operands import ArrayLike, default_float, to_value
+from wengert.tensors.operands import ArrayLike, default_float
 from wengert.tensors.promotion import as_inexact, as_tensor_like
 from wengert.tensors.scalar_arguments import is_plain_zero, known, real
 from wengert.tensors.scopes import device_guard
-from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import cond
+from wengert.utils.arguments import as_flag
 
 
 @rounded_once
 def dense(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
-    """`x @ weight + bias`."""
+    """Return `x @ weight + bias`, of shape `(..., units)`.
+
+    Args:
+        x: The input, `(..., features)`.
+        weight: `(features, units)`, which is the transpose of PyTorch's weight.
+        bias: `(units,)`, or None.
+
+    >>> wg.nn.dense(wg.ones((1, 3)), wg.ones((3, 2)), wg.tensor([0.0, 1.0])).tolist()
+    [[3.0, 4.0]]
+    """
     y = as_tensor(x, "dense") @ weight
     return y if bias is None else y + bias
 
 
 class Dense(Weighted):
-    """From `(..., features)` to `activation(x @ weight + bias)` of shape `(..., units)`.
+    """A fully connected layer, which maps `(..., features)` to `activation(x @ weight + bias)`, `(..., units)`.
 
-    `weight` is `(features, units)` and starts Glorot-uniform. `bias` starts at 0.
+    Args:
+        units: The number of output features.
+        activation: A function to apply to the result, such as `nn.relu`.
+        bias: Whether to add a bias.
+        weight_init: The initializer of `weight`. The default is `initializers.glorot_uniform()`.
+        input_size: The number of input features. If it is given, the weights are created at once, and otherwise by
+            the first call.
+        name: A name for error messages and for `print(model)`.
+        dtype: The dtype of the weights, to which the input is converted. The default is the default float dtype.
+
+    Attributes:
+        weight: `(features, units)`.
+        bias: `(units,)`, initially 0. None without a bias.
 
     >>> wg.nn.Dense(5, wg.nn.relu)(wg.ones((2, 3))).shape
     (2, 5)
@@ -59,49 +81,79 @@ class Dense(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.units, self.activation = as_positive_int(units, "Dense", "units"), checked_activation(activation, "Dense")
-        self._will_start(bias, weight_init)
-        super().__init__(input_size, name, dtype)
+        self.units = as_positive_int(units, "Dense", "units")
+        self.activation = as_activation(activation, "Dense")
+        self._has_bias = as_flag(bias, self._class_name, "bias")
+        super().__init__(input_size, name, dtype, weight_init)
 
-    def _specs(self, size: int) -> dict[str, Spec | None]:
-        bias = Spec((self.units,), initializers.zeros) if self._has_bias else None
-        return {"weight": Spec((size, self.units), self._weight_init), "bias": bias}
+    def _variable_specs(self, input_size: int) -> VariableSpecs:
+        return {
+            "weight": VariableSpec((input_size, self.units)),
+            "bias": VariableSpec((self.units,), initializers.zeros) if self._has_bias else None,
+        }
 
-    def _settings(self) -> str:
+    def _extra_repr(self) -> str:
         return str(self.units)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        y = dense(self._sized(x, "...", "features"), self.weight, self.bias)
+        """Map `(..., features)` to `(..., units)`."""
+        y = dense(self._prepare_input(x, "...", "features"), self.weight, self.bias)
         return y if self.activation is None else self.activation(y)
 
 
-def _among(indices: ArrayLike, count: int, caller: str) -> Tensor:
-    message = caller.replace("{", "{{").replace("}", "}}") + f": index {{}} is out of range; use 0 to {count - 1}"
-    return wrap(checked(integers(indices, caller, "indices"), 0, count - 1, IndexError, message))
+def _as_indices(indices: ArrayLike, count: int, caller: str) -> Tensor:
+    """Return `indices` as a tensor, and raise an IndexError unless all lie from 0 to `count - 1`."""
+    escaped_caller = caller.replace("{", "{{").replace("}", "}}")  # a layer's name may contain braces
+    message = f"{escaped_caller}: index {{}} is out of range; use 0 to {count - 1}"
+    return check_in_range(indices, count - 1, IndexError, message, caller)
 
 
 def one_hot(indices: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = None) -> Tensor:
-    """A new last axis of `num_classes` zeros, with a 1 at each index.
+    """Return an array of shape `(*indices.shape, num_classes)` that is 1 at each index and 0 elsewhere.
+
+    Args:
+        indices: Integers from 0 to `num_classes - 1`. Any other index raises an IndexError.
+        num_classes: The size of the new last axis.
+        dtype: The dtype of the result. The default is the default float dtype.
 
     >>> wg.nn.one_hot(wg.tensor([2, 0]), 3).tolist()
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     count = as_positive_int(num_classes, "one_hot", "num_classes")
-    hits = _among(indices, count, "one_hot")[..., None] == np.arange(*checked_shape((count,), "one_hot"))
-    return hits.astype(default_float() if dtype is None else as_dtype(dtype, "one_hot"))
+    is_hot = _as_indices(indices, count, "one_hot")[..., None] == np.arange(*checked_shape((count,), "one_hot"))
+    return is_hot.astype(default_float() if dtype is None else as_dtype(dtype, "one_hot"))
 
 
 def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
-    """The rows of `weight` at `indices`, none of which may be negative."""
-    return _rows(as_tensor(weight, "embedding"), indices, "embedding")
+    """Return the rows of `weight` at `indices`, in the shape `(*indices.shape, size)`.
 
+    Args:
+        indices: Integers from 0 to `count - 1`. Any other index, even a negative one, raises an IndexError.
+        weight: The table of vectors, `(count, size)`.
 
-def _rows(table: Tensor, indices: ArrayLike, caller: str) -> Tensor:
-    return wrap(gather(to_value(table, caller), [to_value(_among(indices, len(table), caller), caller)]))
+    >>> wg.nn.embedding([1, 1], wg.tensor([[0.0, 1.0], [2.0, 3.0]])).tolist()
+    [[2.0, 3.0], [2.0, 3.0]]
+    """
+    table = as_tensor(weight, "embedding")
+    return take_rows(table, _as_indices(indices, len(table), "embedding"))
 
 
 class Embedding(Weighted):
-    """From integers below `count` to vectors of `size`. `weight` is `(count, size)` and starts standard normal."""
+    """A table of learned vectors, which maps integers of any shape to `(..., size)`.
+
+    Args:
+        count: The number of vectors. The indices must lie from 0 to `count - 1`.
+        size: The length of each vector.
+        weight_init: The initializer of `weight`. The default is the standard normal, `initializers.normal(1.0)`.
+        name: A name for error messages and for `print(model)`.
+        dtype: The dtype of `weight`. The default is the default float dtype.
+
+    Attributes:
+        weight: `(count, size)`. It is created at once.
+
+    >>> wg.nn.Embedding(1000, 8)(wg.tensor([[5, 7, 5]])).shape
+    (1, 3, 8)
+    """
 
     weight: Tensor
 
@@ -114,73 +166,112 @@ class Embedding(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.size, self._weight_init = (
-            as_positive_int(size, "Embedding", "size"),
-            checked_initializer(weight_init, initializers.normal(1.0), self._caller),
-        )
-        super().__init__(as_positive_int(count, "Embedding", "count"), name, dtype)
+        self.size = as_positive_int(size, "Embedding", "size")
+        initializer = initializers.normal(1.0) if weight_init is None else weight_init
+        super().__init__(as_positive_int(count, "Embedding", "count"), name, dtype, initializer)
 
-    def _specs(self, size: int) -> dict[str, Spec | None]:
-        return {"weight": Spec((size, self.size), self._weight_init)}
+    def _variable_specs(self, input_size: int) -> VariableSpecs:
+        return {"weight": VariableSpec((input_size, self.size))}
 
-    def _settings(self) -> str:
+    def _extra_repr(self) -> str:
         return f"{self.input_size}, {self.size}"
 
     def forward(self, indices: ArrayLike) -> Tensor:
+        """Return the vector of each index, in the shape `(*indices.shape, size)`."""
         if job.world.size > 1:
-            self._note_call()
-        return _rows(self.weight, indices, title(self))
+            self._record_call()
+        return take_rows(self.weight, _as_indices(indices, len(self.weight), describe_module(self)))
 
 
-def checked_rate(rate: float, caller: str) -> float:
+def as_dropout_rate(rate: float, caller: str) -> float:
+    """Return `rate`, and raise unless it lies from 0 to 1."""
     return real(rate, caller, "the rate, which is the share that is dropped,", 0, 1)
 
 
 def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: ArrayLike | None = None) -> Tensor:
-    """`x` with each element set to 0 with probability `rate`, and the others scaled to keep the mean.
+    """Set each element of `x` to 0 with probability `rate`, and divide the others by `1 - rate` to keep the mean.
 
-    Without a `key` it draws from the random stream.
+    Args:
+        x: An array of any shape.
+        rate: The probability of dropping an element, from 0 to 1.
+        training: If False, `x` is returned unchanged.
+        key: A random key. The default is the next key of the global random stream.
+
+    >>> sorted(set(wg.nn.dropout(wg.ones(100), 0.5, key=wg.random.key(0)).tolist()))
+    [0.0, 2.0]
     """
     x = as_inexact(x, "dropout")
-    if is_plain_zero(checked_rate(rate, "dropout")) or not training:
+    if is_plain_zero(as_dropout_rate(rate, "dropout")) or not training:
         return x
     with device_guard(x):
-        is_kept = random.bernoulli(_key_for(rate) if key is None else key, 1 - rate, x.shape)
-    scaled = x / as_tensor_like(x, 1 - rate + (rate == 1), "dropout", compute_dtype(x.dtype))
+        is_kept = random.bernoulli(_next_dropout_key(rate) if key is None else key, 1 - rate, x.shape)
+    divisor = 1 - rate + (rate == 1)  # never 0; this is not an `if` because `rate` may be traced
+    scaled = x / as_tensor_like(x, divisor, "dropout", compute_dtype(x.dtype))
     return where(is_kept, scaled if scaled.dtype == x.dtype else scaled.astype(x.dtype), 0)
 
 
-def _key_for(rate: float) -> Tensor:
-    """A rate of 0 leaves the stream alone, also when `jit` has made a tensor of it."""
-    if (draws := known(rate > 0)) is None:
+def _next_dropout_key(rate: float) -> Tensor:
+    """Draw a key from the random stream, unless `rate` is 0.
+
+    Eager code returns early for a rate of 0. A traced rate of 0 must leave the stream in the same state.
+    """
+    is_positive = known(rate > 0)
+    if is_positive is None:
         return cond(rate > 0, random.next_key, lambda: random.key(0))
-    return random.next_key() if draws else random.key(0)
+    return random.next_key() if is_positive else random.key(0)
 
 
 class Dropout(Layer):
-    """While training, drops each element with probability `rate`."""
+    """A layer that applies `dropout` in training mode, and returns its input unchanged after `eval()`.
+
+    Args:
+        rate: The probability of dropping an element, from 0 to 1.
+        name: A name for error messages and for `print(model)`.
+        dtype: A dtype to convert the input to. By default the input keeps its dtype.
+
+    >>> layer = wg.nn.Dropout(1.0)
+    >>> layer(wg.ones(2)).tolist(), layer.eval()(wg.ones(2)).tolist()
+    ([0.0, 0.0], [1.0, 1.0])
+    """
 
     def __init__(self, rate: float = 0.5, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
-        self.rate = checked_rate(rate, "Dropout")
+        self.rate = as_dropout_rate(rate, "Dropout")
 
-    def _settings(self) -> str:
+    def _extra_repr(self) -> str:
         return str(self.rate)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        return dropout(self._input(x, "..."), self.rate, training=self.training)
+        """Apply dropout to an input of any shape."""
+        return dropout(self._as_input(x, "..."), self.rate, training=self.training)
 
 
 class Flatten(Layer):
-    """From `(batch, ...)` to `(batch, features)`."""
+    """A layer that merges all axes but the first.
+
+    >>> wg.nn.Flatten()(wg.ones((2, 3, 4))).shape
+    (2, 12)
+    """
 
     def forward(self, x: ArrayLike) -> Tensor:
-        x = self._input(x, "...", "batch")
+        """Reshape `(batch, ...)` to `(batch, features)`."""
+        x = self._as_input(x, "...", "batch")
         return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
 class Sequential(Module):
-    """Applies modules or functions in turn. Indexing gives one of them, and slicing a `Sequential` that shares them."""
+    """A module that applies layers in turn, passing the result of each to the next.
+
+    `model[i]` is one of the layers, and `model[i:j]` is a `Sequential` that shares those layers and their weights.
+
+    Args:
+        *layers: Modules or functions of one argument.
+        name: A name for error messages and for `print(model)`.
+
+    >>> model = wg.nn.Sequential(wg.nn.Dense(8), wg.nn.relu, wg.nn.Dense(1))
+    >>> model(wg.ones((4, 3))).shape, model[:2](wg.ones((4, 3))).shape
+    ((4, 1), (4, 8))
+    """
 
     def __init__(self, *layers: Callable[[Tree], Tree], name: str | None = None) -> None:
         super().__init__(name=name)
@@ -202,6 +293,7 @@ class Sequential(Module):
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
     def forward(self, x: Tree) -> Tree:
+        """Return the result of the last layer."""
         for layer in self.layers:
             x = layer(x)
         return x

@@ -1,94 +1,101 @@
-"""Convolutions of arrays with their channels last. They run compiled, also in eager code."""
+"""Convolutions and transposed convolutions of arrays whose channels come last."""
 
 from __future__ import annotations
 
 from typing import ClassVar
 
 from wengert.arrays.precision import rounded_once
+from wengert.arrays.windows import (
+    Padding,
+    WindowError,
+    as_padding,
+    as_per_axis,
+    convolution_op,
+    convolve,
+    input_axis_names,
+    window_layout,
+)
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, Shape, as_positive_int
-from wengert.core.values import Value
 from wengert.nn import initializers
-from wengert.nn.conventions import at_most, positionals
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Spec, Weighted, checked_activation
-from wengert.nn.module import MisfitError
-from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
-from wengert.ops.convolution import IMAGE, Convolve
-from wengert.ops.shaping import moveaxis, reshape
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.nn.layer import Activation, Weighted, as_activation
+from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
+from wengert.nn.module import LayerError
+from wengert.nn.positional_arguments import allow_at_most, on_positional_args
+from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.compiled import Compiled
+from wengert.utils.arguments import as_flag
 
+ConvOptions = tuple[Ints, Padding, Ints, int]  # the stride, the padding, the dilation and the number of groups
 
-def _grouped(x: Tensor, groups: int) -> Value:
-    """With the last axis cut into groups, which come first."""
-    value = reshape(to_value(x, "conv"), (*x.shape[:-1], groups, x.shape[-1] // groups))
-    return moveaxis(value, x.ndim - 1, 0)
-
-
-def _apply(op: Convolve, groups: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    a, b = _grouped(x, groups), _grouped(weight, groups)
-    y = moveaxis(op(b, a) if op.gives == IMAGE else op(a, b), 0, x.ndim - 1)
-    result = wrap(reshape(y, (*y.shape[:-2], groups * y.shape[-1])))
-    return result if bias is None else result + bias
-
-
-_compiled = Compiled(_apply, (0, 1), ours="convolve")
+# A convolution runs compiled even in eager code. Its first two arguments are static.
+_jitted_convolve = Compiled(convolve, (0, 1), ours="convolve")
 
 
 @rounded_once
-def _convolve(
+def _conv(
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None,
-    count: int,
-    options: tuple[Ints, Padding, Ints, int],
+    spatial_dims: int,
+    options: ConvOptions,
     output_padding: Ints | None = None,
 ) -> Tensor:
-    """With an `output_padding`, the transposed one."""
-    (stride, padding, dilation, groups), is_transposed = options, output_padding is not None
-    caller = f"conv{'_transpose' * is_transposed}{count}d"
-    x, weight, *biases = promote_args(caller, x, weight, *[] if bias is None else [bias], inexact=True)
+    """Check the arguments and convolve. The convolution is transposed if `output_padding` is not None."""
+    stride, padding, dilation, groups = options
+    is_transposed = output_padding is not None
+    caller = f"conv_transpose{spatial_dims}d" if is_transposed else f"conv{spatial_dims}d"
+    if bias is None:
+        x, weight = promote_args(caller, x, weight, inexact=True)
+    else:
+        x, weight, bias = promote_args(caller, x, weight, bias, inexact=True)
     groups = as_positive_int(groups, caller, "groups")
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: dtype {x.dtype} is not supported; convolve the real and imaginary parts")
-    layout = "outputs / groups, channels" if is_transposed else "channels / groups, outputs"
-    channels = 0 if weight.ndim < 2 else weight.shape[-1] if is_transposed else weight.shape[-2] * groups
-    if x.ndim != count + 2 or weight.ndim != count + 2 or x.shape[-1] != channels or weight.shape[-1] % groups:
+    if (
+        x.ndim != spatial_dims + 2
+        or weight.ndim != spatial_dims + 2
+        or x.shape[-1] != (weight.shape[-1] if is_transposed else weight.shape[-2] * groups)
+        or weight.shape[-1] % groups
+    ):
+        channel_axes = "outputs / groups, channels" if is_transposed else "channels / groups, outputs"
         raise ValueError(
             f"{caller}: with {groups} groups, shapes {x.shape} and {weight.shape} do not fit; the input must be "
-            f"({', '.join(axis_names(count))}) and the weight (*window, {layout})"
+            f"({', '.join(input_axis_names(spatial_dims))}) and the weight (*window, {channel_axes})"
         )
-    outputs = weight.shape[-2] * groups if is_transposed else weight.shape[-1]
-    if biases and biases[0].shape != (outputs,):
-        raise ValueError(f"{caller}: bias must have shape {(outputs,)}, not {biases[0].shape}")
+    output_channels = weight.shape[-2] * groups if is_transposed else weight.shape[-1]
+    if bias is not None and bias.shape != (output_channels,):
+        raise ValueError(f"{caller}: bias must have shape {(output_channels,)}, not {bias.shape}")
     sizes, window = x.shape[1:-1], weight.shape[:-2]
-    if output_padding is None:
-        op = Convolve(geometry(sizes, window, stride, padding, dilation, caller))
-    else:
-        sizes = _grown(sizes, window, options, output_padding, caller)
-        op = Convolve(geometry(sizes, window, stride, padding, dilation, caller), IMAGE)
-    return _compiled(op, groups, x, weight, biases[0] if biases else None)
+    if output_padding is not None:  # the window of a transposed convolution slides over the result
+        sizes = _transposed_output_sizes(sizes, window, options, output_padding, caller)
+    op = convolution_op(window_layout(sizes, window, stride, padding, dilation, caller), is_transposed)
+    return _jitted_convolve(op, groups, x, weight, bias)
 
 
-def _grown(
-    places: tuple[int, ...], window: tuple[int, ...], options: tuple[Ints, Padding, Ints, int], extra: Ints, caller: str
-) -> tuple[int, ...]:
-    """The sizes from which a convolution would make `places`."""
-    count = len(places)
-    strides, widths = for_each_axis(options[0], count, caller, "stride"), as_padding(options[1], count, caller)
-    dilations, extras = (
-        for_each_axis(options[2], count, caller, "dilation"),
-        for_each_axis(extra, count, caller, "output_padding", 0),
-    )
-    if any(more >= (1 if isinstance(widths, str) else step) for more, step in zip(extras, strides, strict=True)):
-        raise ValueError(f'{caller}: output_padding must be less than the stride, and 0 with "same", not {extra}')
+def _transposed_output_sizes(
+    input_sizes: Shape, window: Shape, options: ConvOptions, output_padding: Ints, caller: str
+) -> Shape:
+    """Return the spatial sizes that an ordinary convolution with these options would reduce to `input_sizes`."""
+    stride, padding, dilation, _ = options
+    spatial_dims = len(input_sizes)
+    strides = as_per_axis(stride, spatial_dims, caller, "stride")
+    widths = as_padding(padding, spatial_dims, caller)
+    dilations = as_per_axis(dilation, spatial_dims, caller, "dilation")
+    extras = as_per_axis(output_padding, spatial_dims, caller, "output_padding", minimum=0)
+    if any(extra >= (1 if widths == "same" else step) for extra, step in zip(extras, strides, strict=True)):
+        raise ValueError(
+            f'{caller}: output_padding must be less than the stride, and 0 with "same", not {output_padding}'
+        )
     if isinstance(widths, str):
-        return tuple(n * step for n, step in zip(places, strides, strict=True))
-    rows = zip(places, strides, window, dilations, extras, widths, strict=True)
-    return tuple((n - 1) * step + (size - 1) * gap + 1 + more - sum(pair) for n, step, size, gap, more, pair in rows)
+        return tuple(size * step for size, step in zip(input_sizes, strides, strict=True))
+    return tuple(
+        (size - 1) * strides[n] + (window[n] - 1) * dilations[n] + 1 + extras[n] - sum(widths[n])
+        for n, size in enumerate(input_sizes)
+    )
 
 
 def conv1d(
@@ -101,8 +108,15 @@ def conv1d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Like `conv2d`, for `(batch, length, channels)`. A padding of `[(width - 1, 0)]` makes it causal."""
-    return _convolve(x, weight, bias, 1, (stride, padding, dilation, groups))
+    """Convolve `(batch, length, channels)` with `weight`, and return `(batch, new length, outputs)`.
+
+    `weight` is `(window, channels / groups, outputs)`, and the other arguments are as for `conv2d`. A padding of
+    `[(window - 1, 0)]` makes the convolution causal.
+
+    >>> wg.nn.conv1d(wg.ones((1, 4, 1)), wg.ones((3, 1, 1)), padding=[(2, 0)]).flatten().tolist()
+    [1.0, 2.0, 3.0, 3.0]
+    """
+    return _conv(x, weight, bias, 1, (stride, padding, dilation, groups))
 
 
 def conv2d(
@@ -115,22 +129,25 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The product of `weight` with each window of `x`. As in all neural networks, the weight is not flipped.
+    """Convolve a batch of images with `weight`, and return `(batch, new height, new width, outputs)`.
+
+    As in other neural network libraries, the weight is not flipped, so strictly this is a cross-correlation.
 
     Args:
-        x: Images, `(batch, height, width, channels)`.
+        x: The images, `(batch, height, width, channels)`.
         weight: `(window height, window width, channels / groups, outputs)`.
-        bias: `(outputs,)`.
-        stride: The step between windows: one number, or one for each axis.
-        padding: The zeros around `x`: "valid" for none, "same" for `ceil(size / stride)` results, one width, or for
-            each axis a width or a pair of them.
-        dilation: The step within a window.
-        groups: The channels and the outputs are cut into this many parts, which are convolved pair by pair.
+        bias: `(outputs,)`, or None.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: The zeros to put around `x`. "valid" adds none, and "same" adds enough for `ceil(size / stride)`
+            results along each axis. Otherwise it is one width, or for each axis a width or a `(before, after)` pair.
+        dilation: The step between the elements of a window: one number, or one for each spatial axis.
+        groups: The number of groups that the channels and the outputs are split into. Each group of outputs depends
+            on one group of channels. As many groups as channels give a depthwise convolution.
 
     >>> wg.nn.conv2d(wg.ones((1, 8, 8, 3)), wg.ones((3, 3, 3, 16)), stride=2, padding="same").shape
     (1, 4, 4, 16)
     """
-    return _convolve(x, weight, bias, 2, (stride, padding, dilation, groups))
+    return _conv(x, weight, bias, 2, (stride, padding, dilation, groups))
 
 
 def conv_transpose1d(
@@ -144,8 +161,14 @@ def conv_transpose1d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Like `conv_transpose2d`, for `(batch, length, channels)`."""
-    return _convolve(x, weight, bias, 1, (stride, padding, dilation, groups), output_padding)
+    """Apply the transpose of `conv1d` to `(batch, length, channels)`, and return `(batch, new length, outputs)`.
+
+    `weight` is `(window, outputs / groups, channels)`, and the other arguments are as for `conv_transpose2d`.
+
+    >>> wg.nn.conv_transpose1d(wg.tensor([[[1.0], [2.0]]]), wg.ones((2, 1, 1)), stride=2).flatten().tolist()
+    [1.0, 1.0, 2.0, 2.0]
+    """
+    return _conv(x, weight, bias, 1, (stride, padding, dilation, groups), output_padding)
 
 
 def conv_transpose2d(
@@ -159,24 +182,41 @@ def conv_transpose2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The transpose of `conv2d` with the same weight and options, which makes images larger.
+    """Apply the transpose of `conv2d`, which enlarges images, and return `(batch, new height, new width, outputs)`.
 
-    So `weight` is `(window height, window width, outputs / groups, channels)`. With "same" each size grows by the
-    factor `stride`. Otherwise `output_padding`, which is less than the stride, adds to the least size that fits.
+    This is the gradient of `conv2d` with respect to its input, for the same weight and options.
+
+    Args:
+        x: The images, `(batch, height, width, channels)`.
+        weight: `(window height, window width, outputs / groups, channels)`.
+        bias: `(outputs,)`, or None.
+        stride: As for `conv2d`. It is roughly the factor by which the images grow.
+        padding: As for `conv2d`, so widths are removed from the result. With "same", each size becomes `size * stride`.
+        output_padding: A number to add to each size of the result, less than `stride`. With a stride, `conv2d` maps
+            several sizes to the same size, and this chooses among them. It must be 0 with "same".
+        dilation: As for `conv2d`.
+        groups: As for `conv2d`.
+
+    >>> wg.nn.conv_transpose2d(wg.ones((1, 4, 4, 16)), wg.ones((3, 3, 3, 16)), stride=2, padding="same").shape
+    (1, 8, 8, 3)
     """
-    return _convolve(x, weight, bias, 2, (stride, padding, dilation, groups), output_padding)
+    return _conv(x, weight, bias, 2, (stride, padding, dilation, groups), output_padding)
 
 
-_TWO_SIZES = at_most(2, "pass filters and kernel_size, without the input's channels, and stride= by keyword")
+_check_positional_args = allow_at_most(
+    2, "pass filters and kernel_size, without the input's channels, and stride= by keyword"
+)
 
 
-class Convolution(Weighted):
+class ConvolutionLayer(Weighted):
+    """The base class of the convolution layers."""
+
     weight: Tensor
     bias: Tensor | None
-    output_padding: Ints | None = None
-    _count: ClassVar[int]
+    output_padding: Ints | None = None  # None unless the convolution is transposed
+    _spatial_dims: ClassVar[int]
 
-    @positionals(_TWO_SIZES)
+    @on_positional_args(_check_positional_args)
     def __init__(
         self,
         filters: int,
@@ -193,53 +233,64 @@ class Convolution(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        caller, count = self._caller, self._count
-        self.filters, self.groups = (
-            as_positive_int(filters, caller, "filters"),
-            as_positive_int(groups, caller, "groups"),
-        )
+        caller, spatial_dims = self._class_name, self._spatial_dims
+        self.filters = as_positive_int(filters, caller, "filters")
+        self.groups = as_positive_int(groups, caller, "groups")
         if filters % groups:
-            raise ValueError(f"{caller}: {filters} filters cannot be cut into {groups} groups")
-        self.kernel_size = for_each_axis(kernel_size, count, caller, "kernel_size")
-        self.stride, self.padding = for_each_axis(stride, count, caller, "stride"), as_padding(padding, count, caller)
-        self.dilation = for_each_axis(dilation, count, caller, "dilation")
-        self.activation = checked_activation(activation, caller)
-        self._will_start(bias, weight_init)
-        super().__init__(input_size, name, dtype)
+            raise ValueError(f"{caller}: {filters} filters cannot be split into {groups} groups")
+        self.kernel_size = as_per_axis(kernel_size, spatial_dims, caller, "kernel_size")
+        self.stride = as_per_axis(stride, spatial_dims, caller, "stride")
+        self.padding = as_padding(padding, spatial_dims, caller)
+        self.dilation = as_per_axis(dilation, spatial_dims, caller, "dilation")
+        self.activation = as_activation(activation, caller)
+        self._has_bias = as_flag(bias, caller, "bias")
+        super().__init__(input_size, name, dtype, weight_init)
 
-    def _refuse(self, size: int) -> str | None:
-        return f"{size} channels cannot be cut into {self.groups} groups" if size % self.groups else None
+    def _check_input_size(self, input_size: int) -> None:
+        if input_size % self.groups:
+            raise LayerError(self, f"{input_size} channels cannot be split into {self.groups} groups")
 
-    def _specs(self, size: int) -> dict[str, Spec | None]:
-        inner, outer = (size, self.filters) if self.output_padding is None else (self.filters, size)
-        bias = Spec((self.filters,), initializers.zeros) if self._has_bias else None
-        return {"weight": Spec((*self.kernel_size, inner // self.groups, outer), self._weight_init), "bias": bias}
+    def _variable_specs(self, input_size: int) -> VariableSpecs:
+        if self.output_padding is None:
+            channel_axes = (input_size // self.groups, self.filters)
+        else:
+            channel_axes = (self.filters // self.groups, input_size)
+        return {
+            "weight": VariableSpec((*self.kernel_size, *channel_axes)),
+            "bias": VariableSpec((self.filters,), initializers.zeros) if self._has_bias else None,
+        }
 
-    def _settings(self) -> str:
-        return f"{self.filters}, {self.kernel_size}" + f", stride={self.stride}" * (max(self.stride) > 1)
+    def _extra_repr(self) -> str:
+        stride = f", stride={self.stride}" if max(self.stride) > 1 else ""
+        return f"{self.filters}, {self.kernel_size}{stride}"
 
-    def _refuse_channels_first(self, shape: Shape) -> None:
-        """Before the layer learns its number of channels from what is the width of a square picture."""
+    def _check_channels_last(self, shape: Shape) -> None:
+        """Raise for square images in PyTorch's layout, whose width the layer would silently take for the channels."""
         if len(shape) == 4 and shape[1] in (1, 3) and shape[2] == shape[3] >= 16:
-            raise MisfitError(
+            raise LayerError(
                 self,
                 f"got an input of shape {shape}, which looks like images with their channels first; pass "
                 f"wg.moveaxis(x, 1, -1), or give input_size={shape[3]} if the channels are last",
             )
 
     def forward(self, x: ArrayLike) -> Tensor:
-        if not self._is_built():
-            self._refuse_channels_first(self._input(x, *axis_names(self._count)).shape)
-        x, options = self._sized(x, *axis_names(self._count)), (self.stride, self.padding, self.dilation, self.groups)
+        """Map `(batch, *spatial sizes, channels)` to `(batch, *new sizes, filters)`."""
+        axes = input_axis_names(self._spatial_dims)
+        if self._plans is not None:
+            self._check_channels_last(self._as_input(x, *axes).shape)
+        x = self._prepare_input(x, *axes)
+        options = (self.stride, self.padding, self.dilation, self.groups)
         try:
-            y = _convolve(x, self.weight, self.bias, self._count, options, self.output_padding)
+            y = _conv(x, self.weight, self.bias, self._spatial_dims, options, self.output_padding)
         except WindowError as error:
-            raise MisfitError(self, f"got an input of shape {x.shape}, but {error.complaint}") from None
+            raise LayerError(self, f"got an input of shape {x.shape}, but {error.reason}") from None
         return y if self.activation is None else self.activation(y)
 
 
-class Transposed(Convolution):
-    @positionals(_TWO_SIZES)
+class TransposedConvolutionLayer(ConvolutionLayer):
+    """The base class of the transposed convolution layers, which also take `output_padding`."""
+
+    @on_positional_args(_check_positional_args)
     def __init__(
         self,
         filters: int,
@@ -257,7 +308,9 @@ class Transposed(Convolution):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.output_padding = for_each_axis(output_padding, self._count, self._caller, "output_padding", 0)
+        self.output_padding = as_per_axis(
+            output_padding, self._spatial_dims, self._class_name, "output_padding", minimum=0
+        )
         super().__init__(
             filters,
             kernel_size,
@@ -274,25 +327,78 @@ class Transposed(Convolution):
         )
 
 
-class Conv1D(Convolution):
-    """`conv1d` with `filters` outputs. `weight` starts Glorot-uniform, and `bias` at 0."""
+class Conv1D(ConvolutionLayer):
+    """A convolution layer for sequences, which maps `(batch, length, channels)` to `(batch, new length, filters)`.
 
-    _count = 1
+    It takes the same arguments as `Conv2D`. A padding of `[(kernel_size - 1, 0)]` makes it causal.
 
+    Attributes:
+        weight: `(kernel_size, channels / groups, filters)`, initially Glorot-uniform.
+        bias: `(filters,)`, initially 0. None without a bias.
 
-class Conv2D(Convolution):
-    """`conv2d` with `filters` outputs. `weight` starts Glorot-uniform, and `bias` at 0."""
+    >>> wg.nn.Conv1D(8, 3)(wg.ones((2, 10, 4))).shape
+    (2, 8, 8)
+    """
 
-    _count = 2
-
-
-class Conv1DTranspose(Transposed):
-    """`conv_transpose1d` with `filters` outputs."""
-
-    _count = 1
+    _spatial_dims = 1
 
 
-class Conv2DTranspose(Transposed):
-    """`conv_transpose2d` with `filters` outputs."""
+class Conv2D(ConvolutionLayer):
+    """A convolution layer, which maps `(batch, height, width, channels)` to `(batch, new height, new width, filters)`.
 
-    _count = 2
+    Args:
+        filters: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: "valid" for none, "same" for `ceil(size / stride)` results along each axis, or widths as for `conv2d`.
+        dilation: The step between the elements of a window.
+        groups: The number of groups that the channels and the filters are split into, as for `conv2d`.
+        activation: A function to apply to the result, such as `nn.relu`.
+        bias: Whether to add a bias.
+        weight_init: The initializer of `weight`. The default is `initializers.glorot_uniform()`.
+        input_size: The number of input channels. If it is given, the weights are created at once, and otherwise by the
+            first call.
+        name: A name for error messages and for `print(model)`.
+        dtype: The dtype of the weights, to which the input is converted. The default is the default float dtype.
+
+    Attributes:
+        weight: `(window height, window width, channels / groups, filters)`.
+        bias: `(filters,)`, initially 0. None without a bias.
+
+    >>> wg.nn.Conv2D(16, 3, stride=2, padding="same")(wg.ones((1, 8, 8, 3))).shape
+    (1, 4, 4, 16)
+    """
+
+    _spatial_dims = 2
+
+
+class Conv1DTranspose(TransposedConvolutionLayer):
+    """A layer that applies `conv_transpose1d`, and maps `(batch, length, channels)` to `(batch, new length, filters)`.
+
+    It takes the same arguments as `Conv1D`, and `output_padding` as for `conv_transpose2d`.
+
+    Attributes:
+        weight: `(kernel_size, filters / groups, channels)`, initially Glorot-uniform.
+        bias: `(filters,)`, initially 0. None without a bias.
+
+    >>> wg.nn.Conv1DTranspose(4, 3)(wg.ones((2, 8, 8))).shape
+    (2, 10, 4)
+    """
+
+    _spatial_dims = 1
+
+
+class Conv2DTranspose(TransposedConvolutionLayer):
+    """A layer that enlarges `(batch, height, width, channels)` to `(batch, new height, new width, filters)`.
+
+    It takes the same arguments as `Conv2D`, and `output_padding`. `conv_transpose2d` says how they affect the sizes.
+
+    Attributes:
+        weight: `(window height, window width, filters / groups, channels)`, initially Glorot-uniform.
+        bias: `(filters,)`, initially 0. None without a bias.
+
+    >>> wg.nn.Conv2DTranspose(3, 3, stride=2, padding="same")(wg.ones((1, 4, 4, 16))).shape
+    (1, 8, 8, 3)
+    """
+
+    _spatial_dims = 2

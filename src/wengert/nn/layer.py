@@ -1,218 +1,190 @@
-"""What the built-in layers share: a dtype, and weights that are made when the size of the input is known."""
+"""The base classes of the built-in layers, which check their input and create their weights on the first call."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from wengert.core.devices import Device, in_use
-from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, kind
+from wengert.arrays.nn_primitives import as_strong_tensor
+from wengert.core.devices import Device
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.shapes import Shape, as_positive_int
-from wengert.core.values import ArrayType
 from wengert.core.world import job
 from wengert.nn.initializers import Initializer, glorot_uniform
 from wengert.nn.layout import Walk
-from wengert.nn.module import MisfitError, Module
+from wengert.nn.machinery.dry_run import is_dry_run
+from wengert.nn.machinery.uninitialized import InitialValueError, UninitializedParameters, VariableSpecs
+from wengert.nn.module import LayerError, Module
 from wengert.nn.neighbours import neighbours
-from wengert.random.keys import fold_in
-from wengert.random.stream import next_key
-from wengert.tensors.frames import thread_state
-from wengert.tensors.functionalization import Commit, in_frame_of
-from wengert.tensors.operands import default_float, to_value
-from wengert.tensors.restorable import fitted
-from wengert.tensors.scopes import device
-from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.tensors.operands import default_float
+from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.utils.arguments import as_flag
 
 Activation = Callable[[Tensor], Tensor] | None
+Plans = UninitializedParameters
 
 
-def checked_initializer(given: Initializer | None, default: Initializer, caller: str) -> Initializer:
-    if given is None:
-        return default
-    try:
-        inspect.signature(given).bind("key", "shape", "dtype")
-    except TypeError:
-        raise TypeError(
-            f"{caller}: weight_init must be a function of a key, a shape and a dtype, such as "
-            f"nn.initializers.he_normal() returns, not {given!r:.60}"
-        ) from None
-    return given
-
-
-def checked_activation(activation: Activation, caller: str) -> Activation:
+def as_activation(activation: Activation, caller: str) -> Activation:
+    """Return `activation`, and raise unless it is a function or None."""
     if activation is not None and not callable(activation):
-        hint = "; input_size is a keyword" * isinstance(activation, int)
+        hint = "; input_size is a keyword" if isinstance(activation, int) else ""  # as in PyTorch's `Linear(3, 5)`
         raise TypeError(f"{caller}: activation must be a function such as wg.nn.relu, not {activation!r}{hint}")
     return activation
 
 
+def _as_initializer(weight_init: Initializer | None, caller: str) -> Initializer:
+    if weight_init is None:
+        return glorot_uniform()
+    try:
+        inspect.signature(weight_init).bind("key", "shape", "dtype")
+    except TypeError:
+        raise TypeError(
+            f"{caller}: weight_init must be a function of a key, a shape and a dtype, such as "
+            f"nn.initializers.he_normal() returns, not {weight_init!r:.60}"
+        ) from None
+    return weight_init
+
+
+def _matches_axes(shape: Shape, axes: Sequence[str | int]) -> bool:
+    """Return whether `shape` fits a pattern such as `("...", "steps", 3)`."""
+    allows_leading_axes = axes[0] == "..."
+    required = axes[1:] if allows_leading_axes else axes
+    if len(shape) < len(required) or (len(shape) > len(required) and not allows_leading_axes):
+        return False
+    pairs = zip(reversed(shape), reversed(required), strict=False)
+    return not any(isinstance(expected, int) and size != expected for size, expected in pairs)
+
+
 class Layer(Module):
-    """Without a dtype of its own, it leaves that of its input alone."""
+    """A built-in layer. If it has a dtype, it converts its input to that dtype."""
 
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name)
-        self._dtype = None if dtype is None else as_dtype(dtype, self._caller)
+        self._dtype = None if dtype is None else as_dtype(dtype, self._class_name)
         if self._dtype is not None and kind(self._dtype) != "f":
-            raise TypeError(f"{self._caller}: dtype must be a float, not {self._dtype}")
+            raise TypeError(f"{self._class_name}: dtype must be a float, not {self._dtype}")
 
     @property
-    def _caller(self) -> str:
+    def _class_name(self) -> str:
         return type(self).__name__
 
     @property
     def dtype(self) -> DType | None:
+        """The dtype that the layer converts its input to, or None if it keeps the dtype of its input."""
         return self._dtype
 
-    def _will_be(self, dtype: DType) -> None:
+    def _set_layer_dtype(self, dtype: DType) -> None:
         self._dtype = None if self._dtype is None else dtype
 
-    def _input(self, x: object, *axes: str | int) -> Tensor:
-        """`x` in the layer's dtype, if it has these axes: each is a name or a size, and the first may be "..."."""
+    def _as_input(self, x: object, *axes: str | int) -> Tensor:
+        """Return `x` as a tensor of the layer's dtype, and raise unless its shape fits `axes`.
+
+        Each entry of `axes` is a required size, or the name of an axis of any size. A first entry of "..." stands for
+        any number of leading axes.
+        """
         if isinstance(x, tuple) and any(isinstance(part, Tensor) for part in x):
-            raise MisfitError(
+            raise LayerError(
                 self, "got a tuple, but wants one tensor; after a recurrent layer, pick its outputs with [0]"
             )
-        given = x if isinstance(x, Tensor) and x._weak_dtype is None else wrap(to_value(x, self._caller, None))
-        fixed = axes[1:] if axes[:1] == ("...",) else axes
-        sizes = zip(reversed(given.shape), reversed(fixed), strict=False)
-        has_axes = given.ndim == len(fixed) or (given.ndim > len(fixed) and fixed is not axes)
-        if not has_axes or any(isinstance(wanted, int) and size != wanted for size, wanted in sizes):
-            raise MisfitError(self, f"got an input of shape {given.shape}, but wants ({', '.join(map(str, axes))})")
+        tensor = as_strong_tensor(x, self._class_name)
+        if not _matches_axes(tensor.shape, axes):
+            raise LayerError(self, f"got an input of shape {tensor.shape}, but wants ({', '.join(map(str, axes))})")
         dtype = self.dtype
-        return given if dtype is None or given.dtype == dtype else wrap(to_value(x, self._caller, dtype))
-
-
-class Spec(NamedTuple):
-    shape: Shape
-    initializer: Initializer
-    trainable: bool = True
-
-
-class Plans:
-    """What a layer remembers until it is built."""
-
-    def __init__(self) -> None:
-        # Drawn now, so that the weights do not depend on when, or inside which transform, the first call comes.
-        self.key = next_key()
-        self.learns = True
-        self.device: Device | None = None  # or else that of the first input
-        self.loaded: Mapping[str, Tensor] = {}
+        if dtype is None or tensor.dtype == dtype:
+            return tensor
+        return as_strong_tensor(x, self._class_name, dtype)  # from `x`, so that Python floats are rounded only once
 
 
 class Weighted(Layer):
-    """A subclass states its Variables in `_specs`, and ends its `__init__` by calling this one."""
+    """A layer that creates its Variables once it knows the size of its input's last axis.
 
-    def __init__(self, input_size: int | None, name: str | None, dtype: DTypeLike | None) -> None:
+    A subclass describes its Variables in `_variable_specs`, and starts `forward` with `_prepare_input`. Its constructor
+    must call this constructor last, because `_variable_specs` is called here.
+    """
+
+    def __init__(
+        self, input_size: int | None, name: str | None, dtype: DTypeLike | None, weight_init: Initializer | None = None
+    ) -> None:
+        initializer = _as_initializer(weight_init, self._class_name)
         super().__init__(name=name, dtype=default_float() if dtype is None else dtype)
         self.input_size: int | None = None
-        self._names: Sequence[str] = ()
-        self._plans: Plans | None = Plans()
+        self._names: Sequence[str] = ()  # of the attributes that hold weights, once the layer is built
+        # The names of the Variables do not depend on the input size, so any size will do here.
+        variable_names = [attribute for attribute, spec in self._variable_specs(1).items() if spec is not None]
+        self._plans = UninitializedParameters(variable_names, initializer)
         if input_size is not None:
-            self._build(as_positive_int(input_size, self._caller, "input_size"))
+            self._create_variables(as_positive_int(input_size, self._class_name, "input_size"))
 
-    def _specs(self, size: int) -> dict[str, Spec | None]:
-        """None stands for a Variable that is left out."""
+    def _variable_specs(self, input_size: int) -> VariableSpecs:
+        """Return the shape and the initializer of each Variable, for this size of the input's last axis."""
         raise NotImplementedError
 
-    def _refuse(self, size: int) -> str | None:
-        """Why the layer cannot be built for this size."""
-        return None
+    def _check_input_size(self, input_size: int) -> None:
+        """Raise a `LayerError` if the layer cannot be built for this size of the input's last axis."""
 
     @property
     def dtype(self) -> DType | None:
-        """That of the weights."""
-        first = getattr(self, self._names[0]) if self._names else None
-        return first.dtype if isinstance(first, Tensor) else self._dtype
+        """The dtype of the layer's weights. The layer converts its input to this dtype."""
+        first_weight = getattr(self, self._names[0]) if self._names else None
+        return first_weight.dtype if isinstance(first_weight, Tensor) else self._dtype
 
-    def _is_built(self) -> bool:
-        return self._plans is None
-
-    def _note_call(self, given: Tensor | None = None) -> None:
-        weights = {name: x for name in self._names if isinstance(x := getattr(self, name), Tensor)}
-        is_training = self.training and thread_state.frame.mode.transform != "build"
-        neighbours.note_call(self._caller, weights, self._averages(), given if is_training else None)
-
-    def _sized(self, x: object, *axes: str) -> Tensor:
-        """Like `_input`. The last axis is the one whose size the layer learns."""
-        given = self._input(x, *axes[:-1], self.input_size or axes[-1])
+    def _prepare_input(self, x: object, *axes: str) -> Tensor:
+        """Check and convert `x` as `_as_input` does, and on the first call build the layer for its last axis."""
+        tensor = self._as_input(x, *axes[:-1], self.input_size or axes[-1])
         if self._plans is not None:
-            self._build(given.shape[-1], given.device)
+            self._create_variables(tensor.shape[-1], tensor.device)
         if job.world.size > 1:
-            self._note_call(given)
-        if in_use and not isinstance(x, Tensor) and self._names:
-            return given.to(getattr(self, self._names[0]).device)
-        return given
+            self._record_call(tensor)
+        if not isinstance(x, Tensor) and self._names:  # NumPy data and lists go to the device of the weights
+            first_weight = getattr(self, self._names[0])
+            if isinstance(first_weight, Tensor):
+                return tensor.to(first_weight.device)
+        return tensor
 
-    def _build(self, size: int, where: Device | None = None) -> None:
-        plans, dtype, specs = self._plans, self._dtype, self._specs(size)
-        assert plans is not None
-        assert dtype is not None
-        if complaint := "its input has no elements on the last axis" if not size else self._refuse(size):
-            raise MisfitError(self, complaint)
-        made = {}
-        where = plans.device or where
-        with in_frame_of(plans.key), nullcontext() if where is None else device(where._keeper):
-            for n, (name, spec) in enumerate(specs.items()):
-                if spec is not None and name in vars(self):
-                    made[name] = self._tied(name, spec)
-                elif spec is not None:
-                    type = ArrayType(spec.shape, dtype if spec.trainable else compute_dtype(dtype))
-                    value = self._initial(name, spec.initializer, type, fold_in(plans.key, n), plans.loaded.get(name))
-                    made[name] = Variable(value, spec.trainable, name, dtype=type.dtype)
-                    made[name].requires_grad_(spec.trainable and plans.learns)
-        weights = tuple(name for name, spec in specs.items() if spec is not None and spec.trainable)
-        vars(self).update({name: made.get(name) for name in specs}, input_size=size, _names=weights, _plans=None)
-        vars(self).pop("_weight_init", None)  # layers that differ only in how they began are the same kind of tree
+    def _record_call(self, batch: Tensor | None = None) -> None:
+        """Report this call to data-parallel training, which needs to know the order in which layers run."""
+        attributes = {name: getattr(self, name) for name in self._names}
+        weights = {name: x for name, x in attributes.items() if isinstance(x, Tensor)}
+        is_training = self.training and not is_dry_run()
+        neighbours.record_call(self._class_name, weights, self._running_statistics(), batch if is_training else None)
 
-    def _tied(self, name: str, spec: Spec) -> Variable:
-        """One that the user has set before the layer was built."""
-        given = vars(self)[name]
-        if not isinstance(given, Variable) or given.shape != spec.shape:
-            raise MisfitError(self, f"{name} must be a Variable of shape {spec.shape}, but was set to {given!r:.80}")
-        return given
+    def _create_variables(self, input_size: int, input_device: Device | None = None) -> None:
+        """Build the layer. If that fails, the layer stays unbuilt."""
+        uninitialized = self._plans
+        assert uninitialized is not None
+        assert self._dtype is not None
+        if not input_size:
+            raise LayerError(self, "its input has no elements on the last axis")
+        self._check_input_size(input_size)
+        specs = self._variable_specs(input_size)
+        variables = self._tied_variables(specs)
+        untied_specs = {name: None if name in variables else spec for name, spec in specs.items()}
+        try:
+            variables |= uninitialized.materialize(untied_specs, self._dtype, input_device, self._class_name)
+        except InitialValueError as error:
+            raise LayerError(self, str(error)) from None
+        vars(self).update({name: variables.get(name) for name in specs})
+        self.input_size = input_size
+        self._names = tuple(name for name, spec in specs.items() if spec is not None and spec.trainable)
+        self._plans = None
 
-    def _will_start(self, bias: bool, weight_init: Initializer | None) -> None:
-        self._has_bias = as_flag(bias, self._caller, "bias")
-        self._weight_init = checked_initializer(weight_init, glorot_uniform(), self._caller)
-
-    def _initial(
-        self, name: str, initializer: Initializer, type: ArrayType, key: Tensor, loaded: Tensor | None
-    ) -> Tensor:
-        if loaded is not None:
-            try:
-                return fitted(loaded, type, name, "the restored state does not fit")
-            except ValueError as error:
-                raise MisfitError(self, str(error)) from None
-        value = as_tensor(initializer(key, *type), self._caller)
-        if value.shape != type.shape:
-            raise MisfitError(self, f"the initializer of {name} gave shape {value.shape}, not {type.shape}")
-        return value
-
-    def _awaited(self) -> Sequence[str]:
-        return [name for name, spec in self._specs(1).items() if spec is not None and name not in vars(self)]
-
-    def _postpone(self, state: Mapping[str, Tensor]) -> Commit:
-        plans = self._plans
-        assert plans is not None
-        return lambda: setattr(plans, "loaded", {**plans.loaded, **state})
-
-    def _will_lie_on(self, device: Device) -> None:
-        if self._plans is not None:
-            self._plans.device = device
-
-    def _will_learn(self, learns: bool) -> None:
-        if self._plans is not None:
-            self._plans.learns = learns
+    def _tied_variables(self, specs: VariableSpecs) -> dict[str, Variable]:
+        """Return the Variables that were assigned before the layer was built, as in `decoder.weight = other.weight`."""
+        tied = {}
+        for name, spec in specs.items():
+            if spec is None or name not in vars(self):
+                continue
+            value = vars(self)[name]
+            if not isinstance(value, Variable) or value.shape != spec.shape:
+                raise LayerError(self, f"{name} must be a Variable of shape {spec.shape}, but was set to {value!r:.80}")
+            tied[name] = value
+        return tied
 
     def __getstate__(self) -> dict[str, object]:
-        """A pickle of an unbuilt layer would look like a copy of weights, and be none."""
+        """Raise if the layer is not built, because the user would expect its pickle to contain weights."""
         Walk(self).built()
         return vars(self)
 
     def __getattr__(self, name: str) -> object:
-        hint = "; its weights are made by its first call, or by build" * (vars(self).get("_plans") is not None)
+        hint = "" if self._plans is None else "; its weights are made by its first call, or by build"
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")

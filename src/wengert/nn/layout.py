@@ -1,7 +1,11 @@
-"""All that a module holds: its tensors, the modules inside it, and how they are laid out.
+"""Walks over a module to find its tensors and submodules, and the name and the role of each tensor.
 
-A module is walked as a whole, with those inside it, so that what they share stays shared and counts once. Attributes
-and trees come first, so a weight's name does not depend on the functions and helper objects that hold it too.
+Each operation on a whole module, such as `parameters`, `state_dict`, `to` or flattening, starts with a walk.
+The walk covers the module and its submodules at once. So if an encoder and a decoder share an embedding, the embedding
+counts once, and is still shared in the result of `tree.map`.
+
+Attributes, lists, dicts and dataclasses are walked first. Functions and helper objects are searched afterwards, so the
+name of a weight does not change when a closure refers to that weight too.
 """
 
 from __future__ import annotations
@@ -18,9 +22,10 @@ from weakref import ProxyTypes
 from wengert.core import tree
 from wengert.interpreters.recording import GradTracer
 from wengert.nn import origins
-from wengert.nn.holdings import AttributePath, Holdings, Path
-from wengert.nn.origins import Origin
-from wengert.nn.statics import Static
+from wengert.nn.machinery.holder_search import AccessPath, HolderGraph, OwnedPath
+from wengert.nn.machinery.static_values import StaticValue
+from wengert.nn.machinery.uninitialized import UninitializedParameters
+from wengert.nn.origins import LeafOrigin
 from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import dotted
 from wengert.tensors.tensor import Tensor
@@ -32,274 +37,350 @@ from wengert.utils.forms import ATOMS
 
 
 class Role(enum.Enum):
-    PARAMETER = enum.auto()
-    FROZEN = enum.auto()
-    STATE = enum.auto()
-    CONSTANT = enum.auto()  # a plain tensor, which is not saved
+    """What a tensor is to the module that holds it."""
+
+    PARAMETER = enum.auto()  # trained and saved
+    FROZEN = enum.auto()  # a parameter that does not require grad at present
+    STATE = enum.auto()  # saved but never trained, such as a running mean
+    CONSTANT = enum.auto()  # a plain tensor, neither trained nor saved
 
 
-class Slot:
-    """Marks a place in a rebuilt module as a leaf, whatever it holds now. Places that share a leaf share its slot."""
+class LeafMarker:
+    """Records that an attribute or item of a rebuilt module is a leaf, and what role that leaf has.
 
-    def __init__(self, role: Role, origin: Origin = ()) -> None:
-        self.role, self.origin = role, origin
+    After `tree.map(f, model)`, `model.weight` is whatever `f` returned: a plain tensor, a number or None. The value no
+    longer shows that it is a parameter, so the marker does. Paths that share a leaf also share its marker.
+    """
+
+    def __init__(self, role: Role, origin: LeafOrigin = ()) -> None:
+        self.role = role
+        self.origin = origin
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Slot, (self.role,)
+        return LeafMarker, (self.role,)  # a copy is independent of the parameter that the original came from
 
 
-class Composite(Watched):
-    """The part of a module that the layout knows."""
+class ModuleBase(Watched):
+    """The attributes of `Module` that the machinery reads. It is a separate class so that imports go one way."""
 
     training = True
     name: str | None = None
-    _slots: dict[Path, Slot] | None = None
-    _is_enclosing = False  # a partial copy of a model, for the functions in a copy of one of its parts
+    _leaf_markers: dict[AccessPath, LeafMarker] | None = None
+    # Set while the module is a layer that has not created its weights.
+    _plans: UninitializedParameters | None = None
+    # If a function in a submodule closes over the whole model, then rebuilding the submodule also makes a shallow copy
+    # of the model for that function. This flag marks the shallow copy, which is not a part of the submodule.
+    _is_enclosing_copy = False
 
-    def _is_built(self) -> bool:
-        return True
+    def _awaited(self) -> list[str]:
+        """Return the names of the Variables that building this layer will create."""
+        uninitialized = self._plans
+        names = () if uninitialized is None else uninitialized.names
+        return [name for name in names if name not in vars(self)]  # the user may have tied some to another layer
 
 
-class Leaf(NamedTuple):
+# The skeleton of a value describes it with the tensors left out. It is made of the five classes below and StaticValue.
+
+
+class LeafRef(NamedTuple):
+    """Stands for the leaf at this position of `Walk.leaves`."""
+
     position: int
 
 
-class Inner(NamedTuple):
-    """One of the walk's modules."""
+class ModuleRef(NamedTuple):
+    """Stands for the module at this position of `Walk.modules`."""
 
     position: int
     cls: type
 
 
-@dataclass(frozen=True, slots=True)
-class Held:
-    """One of the objects that are searched for layers."""
+@dataclass(frozen=True, slots=True)  # as a named tuple, it would equal the LeafRef with the same position
+class HolderRef:
+    """Stands for the function or helper object at this position among the roots of the `HolderGraph`."""
 
     position: int
 
 
-class Node(NamedTuple):
-    """The attributes of a module, or of a dataclass in it."""
+class ObjectSkeleton(NamedTuple):
+    """The attributes of a module or a dataclass."""
 
     cls: type
     names: tuple[str, ...]
-    parts: tuple[Skeleton, ...]
+    children: tuple[Skeleton, ...]
 
 
-class Container(NamedTuple):
+class ContainerSkeleton(NamedTuple):
+    """A list, tuple, dict or other registered container."""
+
     kind: tree.Kind[object, Hashable]
     meta: Hashable
     labels: tuple[str, ...]
-    parts: tuple[Skeleton, ...]
+    children: tuple[Skeleton, ...]
 
 
-Skeleton: TypeAlias = Leaf | Inner | Held | Node | Container | Static
+Skeleton: TypeAlias = LeafRef | ModuleRef | HolderRef | ObjectSkeleton | ContainerSkeleton | StaticValue
 
 
 class Walk:
-    """All that a module holds, each thing once, under the first path that leads to it."""
+    """The leaves and submodules of a module. Each is listed once, under the first path that leads to it.
 
-    def __init__(self, root: Composite, searches: bool = True) -> None:
+    Attributes:
+        leaves: The tensors, or whatever `tree.map` has put in their place.
+        paths, roles, origins: One entry for each leaf.
+        inherited_origins: The origins of those leaves that are not parameters themselves, such as gradients.
+        direct: The number of leaves that were found without searching functions and helper objects. They come first.
+        modules: The root and its submodules, each with its path.
+        skeletons: The skeleton of each module, by the module's position.
+        places: For every reference to a leaf: the module that has it, the path from that module, and the leaf's index.
+        aliases: Each further path to a leaf or module that was already found, paired with the first path.
+        holder_graph: The functions and helper objects.
+        refs: The reference that stands for each leaf and module, by id.
+    """
+
+    def __init__(self, root: ModuleBase, search_holders: bool = True) -> None:
         self.leaves: list[object] = []
-        self.paths: list[Path] = []
+        self.paths: list[AccessPath] = []
         self.roles: list[Role] = []
-        self.origins: list[Origin] = []
-        self.inherited: list[Origin] = []  # those of the leaves that are no parameters themselves
-        self.modules: list[tuple[Path, Composite]] = []
-        self.nodes: dict[int, Node] = {}  # by the position of the module
-        self.places: list[tuple[Composite, Path, int]] = []  # every one that holds a leaf, with the leaf's position
-        self.repeats: list[tuple[Path, Path]] = []  # each further path to a leaf or a module, with the first one
-        self.holdings = Holdings(root)
-        self.seen: dict[Hashable, Leaf | Inner] = {}
-        self._module(root, ())
-        self.direct = len(self.leaves)  # the count of those that are found without the search
-        if searches:
-            self.holdings.search(self)
+        self.origins: list[LeafOrigin] = []
+        self.inherited_origins: list[LeafOrigin] = []
+        self.modules: list[tuple[AccessPath, ModuleBase]] = []
+        self.skeletons: dict[int, ObjectSkeleton] = {}
+        self.places: list[tuple[ModuleBase, AccessPath, int]] = []
+        self.aliases: list[tuple[AccessPath, AccessPath]] = []
+        self.holder_graph = HolderGraph(root)
+        self.refs: dict[Hashable, LeafRef | ModuleRef] = {}
+        self._add_module(root, ())
+        self.direct = len(self.leaves)
+        if search_holders:
+            self.holder_graph.search(self)
 
     def built(self) -> Walk:
+        """Raise if any layer has not created its weights yet, and otherwise return this walk."""
         for path, module in self.modules:
-            if not module._is_built():
+            if module._plans is not None:
                 raise tree.UnbuiltError(
-                    f"{title(module, path)} has not seen an input, so it has no weights yet; call the model or "
-                    "model.build(example) first, or give the layer its input_size"
+                    f"{describe_module(module, path)} has not seen an input, so it has no weights yet; call the model "
+                    "or model.build(example) first, or give the layer its input_size"
                 )
         return self
 
+    def unbuilt_layers(self) -> Iterator[tuple[AccessPath, ModuleBase, UninitializedParameters]]:
+        """Yield each layer that has not created its weights yet, between its path and its uninitialized parameters."""
+        for path, module in self.modules:
+            if module._plans is not None:
+                yield path, module, module._plans
+
     def tensors(self, *roles: Role) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors that have one of `roles`, with names such as "body.0.weight"."""
         for path, leaf, role in zip(self.paths, self.leaves, self.roles, strict=True):
             if role in roles and isinstance(leaf, Tensor):
                 yield dotted(path), leaf
 
-    def _module(self, module: Composite, path: Path) -> Leaf | Inner:
-        if (known := self.seen.get(id(module))) is not None:
-            self.repeats.append((path, self.modules[known.position][0]))
-            return known
-        inner = self.seen[id(module)] = Inner(len(self.modules), type(module))
-        self.modules.append((path, module))
-        items, shared = contents(module), _class_attributes(inner.cls)
-        for name in ("training", "name", "_slots"):
-            items.pop(name, None)
-        if not module._is_built():
-            items.pop("_weight_init", None)  # it may read another layer's weights, which are no part of this one
-        parts = [
-            (self._held if name in shared else self._visit)(x, (*path, f".{name}"), module, len(path))
-            for name, x in items.items()
-        ]
-        self.nodes[inner.position] = Node(inner.cls, tuple(items), tuple(parts))
-        return inner
+    # In the methods below, `owner` is the innermost module on `path`, and `depth` is the length of the owner's path.
 
-    def _leaf(self, x: object, path: Path, slot: Slot | None, owner: Composite, depth: int) -> Leaf | Inner:
-        key = (id(slot), id(x)) if slot is not None and not isinstance(x, Variable) else id(x)
-        if key in self.seen:
-            self.repeats.append((path, self.paths[self.seen[key].position]))
+    def _add_module(self, module: ModuleBase, path: AccessPath) -> LeafRef | ModuleRef:
+        ref = self.refs.get(id(module))
+        if ref is not None:
+            first_path, _ = self.modules[ref.position]
+            self.aliases.append((path, first_path))
+            return ref
+        ref = self.refs[id(module)] = ModuleRef(len(self.modules), type(module))
+        self.modules.append((path, module))
+        attributes = module_attributes(module)
+        for name in ("training", "name", "_leaf_markers"):  # modules that differ in these have the same skeleton
+            attributes.pop(name, None)
+        class_attributes = _class_attribute_names(ref.cls)
+        children = []
+        for name, x in attributes.items():
+            visit = self._add_holder if name in class_attributes else self._visit
+            children.append(visit(x, (*path, f".{name}"), module, len(path)))
+        self.skeletons[ref.position] = ObjectSkeleton(ref.cls, tuple(attributes), tuple(children))
+        return ref
+
+    def _add_leaf(
+        self, x: object, path: AccessPath, marker: LeafMarker | None, owner: ModuleBase, depth: int
+    ) -> LeafRef | ModuleRef:
+        # `tree.map` may return the same object, such as 0 or None, for different leaves. Their markers keep them apart.
+        key = (id(marker), id(x)) if marker is not None and not isinstance(x, Variable) else id(x)
+        ref = self.refs.get(key)
+        if ref is not None:
+            self.aliases.append((path, self.paths[ref.position]))
         else:
-            self.seen[key] = Leaf(len(self.leaves))
+            ref = self.refs[key] = LeafRef(len(self.leaves))
             self.leaves.append(x)
             self.paths.append(path)
-            self.roles.append(_role(x, slot))
-            origin = () if slot is None else slot.origin
-            if isinstance(x, Tensor) and (slot is None or isinstance(x, Variable) or thread_state.frame.is_leaf(x)):
-                origin = origins.own(x, origin)
+            self.roles.append(_role_of(x, marker))
+            origin = () if marker is None else marker.origin
+            if isinstance(x, Tensor) and (marker is None or isinstance(x, Variable) or thread_state.frame.is_leaf(x)):
+                origin = origins.of_parameter(x, origin)
             else:
-                self.inherited.append(origin)
+                self.inherited_origins.append(origin)
             self.origins.append(origin)
-        self.places.append((owner, path[depth:], self.seen[key].position))
-        return self.seen[key]
+        self.places.append((owner, path[depth:], ref.position))
+        return ref
 
-    def _held(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
-        return Held(self.holdings.add(x, AttributePath(path, owner, depth)))
+    def _add_holder(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
+        """Put `x` aside, to be searched after the walk."""
+        return HolderRef(self.holder_graph.add_root(x, OwnedPath(path, owner, depth)))
 
-    def _visit(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
-        slot = owner._slots.get(path[depth:]) if owner._slots else None
-        if slot is None and type(x) in ATOMS:
-            return Static(x)
-        if type(x) in ProxyTypes:  # which `isinstance` takes for what they refer to
-            return self._held(x, path, owner, depth)
-        if slot is not None or isinstance(x, Tensor):
-            return self._leaf(x, path, slot, owner, depth)
-        if isinstance(x, Composite):
-            return self._module(x, path)
-        if (kind := tree.kind_of(x)) is None or (isinstance(x, dict) and _has_layers_as_keys(x)):
+    def _visit(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
+        """Add whatever `x` is or contains, and return the skeleton of `x`."""
+        marker = owner._leaf_markers.get(path[depth:]) if owner._leaf_markers else None
+        if marker is None and type(x) in ATOMS:
+            return StaticValue(x)
+        if type(x) in ProxyTypes:  # `isinstance` would mistake a weak proxy for its referent
+            return self._add_holder(x, path, owner, depth)
+        if marker is not None or isinstance(x, Tensor):
+            return self._add_leaf(x, path, marker, owner, depth)
+        if isinstance(x, ModuleBase):
+            return self._add_module(x, path)
+
+        kind = tree.kind_of(x)
+        if kind is None or (isinstance(x, dict) and _has_layers_in_keys(x)):
             if holders.form_of(x) is None:
-                return Static(x)
-            if callable(x) and hasattr(x, "__wrapped__") and isinstance(wrapped := inspect.unwrap(x), Composite):
-                self._module(wrapped, path)  # `wg.remat(layer)` adds no step to the names of the weights
-            return self._held(x, path, owner, depth)
+                return StaticValue(x)
+            wrapped = inspect.unwrap(x) if callable(x) and hasattr(x, "__wrapped__") else None
+            if isinstance(wrapped, ModuleBase):
+                self._add_module(wrapped, path)  # so that `wg.remat(layer)` does not change the names of the weights
+            return self._add_holder(x, path, owner, depth)
         if (isinstance(x, dict) or tree.is_plain_dataclass(kind)) and _is_context_of(owner, x):
-            return self._held(x, path, owner, depth)
+            return self._add_holder(x, path, owner, depth)
         if tree.is_plain_dataclass(kind):
-            return self._dataclass(x, path, owner, depth)
-        found, meta = kind.split(x)
-        children = list(found)
-        if not owner._slots and ATOMS.issuperset(map(type, children)):
-            return Static(x)
-        labels = tuple(kind.labels(meta) if kind.labels else [f"[{n}]" for n in range(len(children))])
-        parts = [
-            self._visit(child, (*path, label), owner, depth) for label, child in zip(labels, children, strict=True)
-        ]
-        return Static(x) if all(type(part) is Static for part in parts) else Container(kind, meta, labels, tuple(parts))
+            return self._visit_dataclass(x, path, owner, depth)
 
-    def _dataclass(self, x: object, path: Path, owner: Composite, depth: int) -> Skeleton:
-        """Its other attributes are searched, as those of any helper object are."""
+        contents, meta = kind.split(x)
+        items = list(contents)
+        if not owner._leaf_markers and ATOMS.issuperset(map(type, items)):
+            return StaticValue(x)
+        labels = tuple(kind.labels(meta) if kind.labels else [f"[{n}]" for n in range(len(items))])
+        children = [self._visit(item, (*path, label), owner, depth) for label, item in zip(labels, items, strict=True)]
+        if all(type(child) is StaticValue for child in children):
+            return StaticValue(x)
+        return ContainerSkeleton(kind, meta, labels, tuple(children))
+
+    def _visit_dataclass(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
+        """Walk the fields of a dataclass. Its other attributes are searched later, like those of any helper object."""
         fields = {name: getattr(x, name) for name in tree.traced_fields(type(x)) if hasattr(x, name)}
-        rest = {name: value for name, value in attributes_of(x).items() if name not in fields}
-        parts = [self._visit(value, (*path, f".{name}"), owner, depth) for name, value in fields.items()]
-        for name, value in rest.items():
-            visit = self._visit if type(value) in ATOMS else self._held
-            parts.append(visit(value, (*path, f".{name}"), owner, depth))
-        return (
-            Static(x) if all(type(part) is Static for part in parts) else Node(type(x), (*fields, *rest), tuple(parts))
-        )
+        other_attributes = {name: value for name, value in attributes_of(x).items() if name not in fields}
+        children = [self._visit(value, (*path, f".{name}"), owner, depth) for name, value in fields.items()]
+        for name, value in other_attributes.items():
+            visit = self._visit if type(value) in ATOMS else self._add_holder
+            children.append(visit(value, (*path, f".{name}"), owner, depth))
+        if all(type(child) is StaticValue for child in children):
+            return StaticValue(x)
+        return ObjectSkeleton(type(x), (*fields, *other_attributes), tuple(children))
 
-    # What the search asks
+    # The `ModuleCollector` protocol, through which the search of functions and helper objects reports to the walk.
 
     def is_module(self, x: object) -> bool:
-        return issubclass(type(x), Composite)  # a weak proxy of a module only claims to be one
+        return issubclass(type(x), ModuleBase)  # `isinstance` would accept a weak proxy of a module too
 
     def is_known(self, x: object) -> bool:
-        return id(x) in self.seen
+        return id(x) in self.refs
 
-    def is_weight(self, x: object, place: AttributePath) -> bool:
-        if issubclass(type(x), Variable) or place.within in (place.owner._slots or ()):
+    def is_weight(self, x: object, location: OwnedPath) -> bool:
+        if issubclass(type(x), Variable) or location.is_marked_as_leaf():
             return True
+        # A plain tensor is a weight if it is a leaf that requires grad. `is_leaf` is asked last, because asking makes
+        # the tensor an input of the running trace.
         if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is GradTracer):
             return False
-        return not x._value.node.parents and thread_state.frame.is_leaf(
-            x
-        )  # `is_leaf` would make any tensor a trace's input
+        return not x._value.node.parents and thread_state.frame.is_leaf(x)
 
-    def opened(self, module: object) -> tuple[list[object], list[object]]:
-        assert isinstance(module, Composite)
-        walk = Walk(module, searches=False)
-        return [x for _, x in walk.modules], list(walk.holdings.roots.parts.values())
+    def direct_contents(self, module: object) -> tuple[list[object], list[object]]:
+        assert isinstance(module, ModuleBase)
+        walk = Walk(module, search_holders=False)
+        return [x for _, x in walk.modules], list(walk.holder_graph.roots.parts.values())
 
-    def encloses(self, module: object, *inner: object) -> bool:
-        assert isinstance(module, Composite)
-        return module._is_enclosing or not set(map(id, chain(*self.opened(module)))).isdisjoint(map(id, inner))
+    def encloses(self, module: object, *candidates: object) -> bool:
+        assert isinstance(module, ModuleBase)
+        if module._is_enclosing_copy:
+            return True
+        content_ids = set(map(id, chain(*self.direct_contents(module))))
+        return any(id(x) in content_ids for x in candidates)
 
-    def adopt(self, x: object, place: AttributePath) -> int | None:
-        """Add a module, or add a leaf and return its position."""
-        path, owner, depth = place
-        assert isinstance(owner, Composite)
-        if isinstance(x, Composite):
-            self._module(x, path)
+    def collect(self, x: object, location: OwnedPath) -> int | None:
+        path, owner, depth = location
+        assert isinstance(owner, ModuleBase)
+        if isinstance(x, ModuleBase):
+            self._add_module(x, path)
             return None
-        return self._leaf(x, path, (owner._slots or {}).get(place.within), owner, depth).position
+        marker = (owner._leaf_markers or {}).get(location.from_owner)
+        return self._add_leaf(x, path, marker, owner, depth).position
 
 
 @lru_cache(maxsize=1024)
-def _class_attributes(cls: type) -> tuple[str, ...]:
-    """The names of the layers and Variables that a class shares among its instances."""
+def _class_attribute_names(cls: type) -> tuple[str, ...]:
+    """Return the names of the class attributes that hold layers or Variables, which all instances share."""
+
+    def is_layer_or_variable(x: object) -> bool:
+        return isinstance(x, ModuleBase | Variable)
+
+    def holds_layer_or_variable(x: object) -> bool:
+        leaves, _ = tree.flatten(x, is_layer_or_variable)
+        return any(map(is_layer_or_variable, leaves))
+
     members = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
-    is_part = lambda x: isinstance(x, Composite | Variable)
-    candidates = {name: x for name, x in members.items() if not name.startswith("__")}
-    return tuple(name for name, x in candidates.items() if any(map(is_part, tree.flatten(x, is_part)[0])))
+    return tuple(name for name, x in members.items() if not name.startswith("__") and holds_layer_or_variable(x))
 
 
-def contents(module: Composite) -> dict[str, object]:
-    """A new dict of the module's attributes, followed by the layers and Variables that it has from its class."""
+def module_attributes(module: ModuleBase) -> dict[str, object]:
+    """Return a new dict of the module's attributes, followed by the layers and Variables that its class holds."""
     cls: type = type(module)
-    items = attributes_of(module)
-    for name in _class_attributes(cls):
-        items.setdefault(name, getattr(module, name))
-    return items
+    attributes = attributes_of(module)
+    for name in _class_attribute_names(cls):
+        attributes.setdefault(name, getattr(module, name))
+    return attributes
 
 
-class _Probe(Walk):
-    """Only tells whether a search would find anything."""
+class _LayerDetector(Walk):
+    """Searches any object, and collects nothing: it only notes whether the object holds a layer or a weight."""
 
     def __init__(self, x: object) -> None:
-        self.seen, self.has_found, holdings = {}, False, Holdings(owner := Composite())
-        holdings.add(x, AttributePath((), owner, 0))
-        holdings.search(self)
+        self.has_found_any = False
+        owner = ModuleBase()
+        graph = HolderGraph(owner)
+        graph.add_root(x, OwnedPath((), owner, 0))
+        graph.search(self)
 
     def is_known(self, x: object) -> bool:
-        self.has_found = True
+        self.has_found_any = True  # the search asks this only about layers and weights
         return True
 
-    def adopt(self, x: object, place: AttributePath) -> None:
-        self.has_found = True
+    def collect(self, x: object, location: OwnedPath) -> None:
+        self.has_found_any = True
 
 
-def _is_context_of(module: Composite, x: object) -> bool:
-    """Whether a dict or dataclass holds the module, or one like it, as an item that holds `x` in turn."""
-    items = (x if isinstance(x, dict) else attributes_of(x)).values()
-    return any(held is x for item in items if type(item) is type(module) for held in attributes_of(item).values())
+def _has_layers_in_keys(mapping: dict[object, object]) -> bool:
+    """Return whether a key holds a layer or a weight. Flattening the dict as a tree would miss those."""
+    return not ATOMS.issuperset(map(type, mapping)) and _LayerDetector(tuple(mapping)).has_found_any
 
 
-def _has_layers_as_keys(mapping: dict[object, object]) -> bool:
-    """A tree keeps the keys of a dict in its structure, where a layer would not be found."""
-    return not ATOMS.issuperset(map(type, mapping)) and _Probe(tuple(mapping)).has_found
+def _is_context_of(module: ModuleBase, x: object) -> bool:
+    """Return whether the dict or dataclass `x` holds a module of the same class as `module` that refers back to `x`."""
+    values = (x if isinstance(x, dict) else attributes_of(x)).values()
+    peers = (value for value in values if type(value) is type(module))
+    return any(attribute is x for peer in peers for attribute in attributes_of(peer).values())
 
 
-def _role(x: object, slot: Slot | None) -> Role:
-    if slot is not None and not (isinstance(x, Variable) and slot.role in (Role.PARAMETER, Role.FROZEN)):
-        return slot.role
+def _role_of(x: object, marker: LeafMarker | None) -> Role:
+    # A Variable shows by itself whether it is frozen, and may have changed since it was marked.
+    if marker is not None and not (isinstance(x, Variable) and marker.role in (Role.PARAMETER, Role.FROZEN)):
+        return marker.role
     assert isinstance(x, Tensor)
     if thread_state.frame.is_leaf(x):
         return Role.PARAMETER
-    return Role.CONSTANT if not isinstance(x, Variable) else Role.STATE if x._is_state else Role.FROZEN
+    if not isinstance(x, Variable):
+        return Role.CONSTANT
+    return Role.STATE if x._is_state else Role.FROZEN
 
 
-def title(module: Composite, path: Path = ()) -> str:
-    return type(module).__name__ + f" {module.name!r}" * bool(module.name) + f" at {dotted(path)}" * bool(path)
+def describe_module(module: ModuleBase, path: AccessPath = ()) -> str:
+    """Return the module's name for error messages, such as "Dense 'head' at layers.2"."""
+    description = type(module).__name__
+    if module.name:
+        description += f" {module.name!r}"
+    if path:
+        description += f" at {dotted(path)}"
+    return description

@@ -2,67 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self, TypeGuard, overload
 
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.devices import Device, DeviceLike, as_device
-from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, kind
+from wengert.core.devices import DeviceLike, as_device
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.tree import Tree
-from wengert.core.values import Level, Value
-from wengert.interpreters.recording import detached
-from wengert.nn import summary
-from wengert.nn.layout import Composite, Role, Slot, Walk, title
-from wengert.nn.rebuilding import KIND, deep_copy
-from wengert.ops.pointwise import cast
-from wengert.ops.transfer import move
-from wengert.tensors.cell import ViewInfo, invalidate_views, root_of
-from wengert.tensors.frames import Frame, thread_state
-from wengert.tensors.functionalization import Commit, entered
-from wengert.tensors.restorable import (
-    FirstReleaseState,
-    Mismatch,
-    Restorable,
-    Snapshot,
-    as_state,
-    assignment,
-    check_no_overflow,
-    check_same,
-    dotted,
-    require_names,
-)
+from wengert.nn.layout import LeafMarker, ModuleBase, Role, Walk, describe_module
+from wengert.nn.machinery.conversion import convert_tensors
+from wengert.nn.machinery.dry_run import dry_run
+from wengert.nn.machinery.flattening import MODULE_TREE_KIND, deep_copy
+from wengert.nn.machinery.loading import load_targets, plan_load, saved_tensors
+from wengert.nn.machinery.summary import format_summary
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import FirstReleaseState, Mismatch, Restorable, Snapshot, as_state, require_names
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.transforms.jit.bindings import Watched
 from wengert.utils.source_info import warn
 
-_PARAMETERS = (Role.PARAMETER, Role.FROZEN)
-_SAVED = (*_PARAMETERS, Role.STATE)
+_WEIGHT_ROLES = (Role.PARAMETER, Role.FROZEN)
 
 
-class MisfitError(ValueError):
-    """A layer cannot take what it was given. Each module around it rewrites the message to say where the layer is."""
+class LayerError(ValueError):
+    """A layer cannot accept its input or its weights.
 
-    def __init__(self, layer: Module, complaint: str) -> None:
-        super().__init__(f"{title(layer)}: {complaint}")
-        self.layer, self.complaint = layer, complaint
+    As the error propagates, each enclosing module rewrites the message with its own path to the layer. The user
+    therefore reads "Dense at encoder.layers.2: ...".
+    """
 
-    def locate(self, outer: Module) -> None:
+    def __init__(self, layer: Module, reason: str) -> None:
+        super().__init__(f"{describe_module(layer)}: {reason}")
+        self.layer = layer
+        self.reason = reason
+
+    def set_path_from(self, outer: Module) -> None:
         for path, module in Walk(outer).modules:
             if module is self.layer:
-                self.args = (f"{title(module, path)}: {self.complaint}",)
+                self.args = (f"{describe_module(module, path)}: {self.reason}",)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ValueError, self.args
+        return ValueError, self.args  # the layer may not be picklable
 
 
-class Module(Composite, Restorable):
-    """A layer or a model. A subclass keeps Variables and other modules as attributes, and defines `forward`.
+class Module(ModuleBase, Restorable):
+    """The base class of layers and models.
 
-    They may also lie in containers, functions and helper objects. A module is a tree, whose leaves are its tensors.
+    A subclass keeps its Variables and submodules in attributes, and defines `forward`. They are also found inside
+    lists, dicts, functions and helper objects. Calling `super().__init__()` is optional.
+
+    A module is a tree whose leaves are its tensors. So it can be passed to any transform, and its gradient is a module
+    of the same class.
+
+    Args:
+        name: A name for error messages and for `print(model)`. It does not affect the names of the weights.
 
     >>> class Line(wg.nn.Module):
     ...     def __init__(self):
@@ -73,7 +69,7 @@ class Module(Composite, Restorable):
     Tensor(3., dtype=float32)
     """
 
-    _tree_kind = KIND
+    _tree_kind = MODULE_TREE_KIND
     _overridable = ("forward",)
     forward: Callable[..., Tree]
 
@@ -99,8 +95,8 @@ class Module(Composite, Restorable):
             and not isinstance(value, Variable)
         ):
             raise TypeError(
-                f"{title(self)}: {name} is a Variable, and a plain tensor in its place would be neither trained nor "
-                f"saved; use {name}.assign(...), or give it a new Variable"
+                f"{describe_module(self)}: {name} is a Variable, and a plain tensor in its place would be neither "
+                f"trained nor saved; use {name}.assign(...), or give it a new Variable"
             )
         super().__setattr__(name, value)
 
@@ -110,97 +106,104 @@ class Module(Composite, Restorable):
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
             return self.forward(*args, **kwargs)
-        except MisfitError as error:
-            error.locate(self)
+        except LayerError as error:
+            error.set_path_from(self)
             raise
 
     def build(self, *example: object, **kwargs: object) -> Self:
-        """Let every layer learn its size from a call on `example`. No statistics change, nor does the random stream."""
-        if any(type(x) is tuple and x and all(n is None or type(n) is int for n in x) for x in example):
+        """Create the weights of every layer by calling the module on an example input, and return the module.
+
+        Unlike an ordinary first call, this changes neither running statistics nor the random stream.
+
+        Args:
+            *example: The arguments for `forward`. Pass tensors, not shapes.
+            **kwargs: The keyword arguments for `forward`.
+
+        >>> wg.nn.Dense(4).build(wg.zeros((1, 3))).weight.shape
+        (3, 4)
+        """
+        if any(map(_looks_like_shape, example)):
             raise TypeError("build: pass an example of the input, not its shape; wg.zeros(shape) will do")
-        outer = thread_state.frame
-        with entered(
-            Frame(outer, Level("build"), outer.mode._replace(inlining=True, transform="build"))
-        ):  # never committed
+        with dry_run():
             self(*example, **kwargs)
         return self
 
     def parameters(self) -> Parameters:
-        """A live view of the weights, frozen ones included, with a shared one once. State is not among them."""
+        """Return a live sequence of the weights, which may be given to an optimizer before the module is built.
+
+        Frozen weights are included, and a shared weight appears once. State, such as running statistics, is left out.
+
+        >>> [w.shape for w in wg.nn.Dense(4, input_size=3).parameters()]
+        [(3, 4), (4,)]
+        """
         return Parameters(self)
 
     def modules(self) -> list[Module]:
-        """This module and all inside it, each once."""
-        return [module for _, module in Walk(self).modules if isinstance(module, Module)]
+        """Return this module followed by all its submodules, at any depth. A shared submodule appears once."""
+        return _modules_in(Walk(self))
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        """The weights with their names, such as `body.0.weight`."""
-        return list(Walk(self).built().tensors(*_PARAMETERS))
+        """Return the weights as `(name, tensor)` pairs. A name is the path to the weight.
+
+        >>> model = wg.nn.Sequential(wg.nn.Dense(4, input_size=3))
+        >>> [name for name, _ in model.named_parameters()]
+        ['layers.0.weight', 'layers.0.bias']
+        """
+        return list(Walk(self).built().tensors(*_WEIGHT_ROLES))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A read-only snapshot of the weights and the state, by name."""
-        return Snapshot(self._saved(Walk(self).built()))
+        """Return a read-only snapshot of the weights and the state, by name. Later training does not change it.
+
+        >>> list(wg.nn.BatchNorm(3).state_dict())
+        ['weight', 'bias', 'running_mean', 'running_var']
+        """
+        return Snapshot(saved_tensors(Walk(self).built()))
 
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> Mismatch:
-        """Assign the weights and the state. If any of them does not fit, nothing changes.
+        """Assign the weights and the state. If any value does not fit, this raises and nothing changes.
 
-        A layer that is not built yet takes its part when it is. Without `strict`, names may be missing or unknown, and
-        the result lists them as `missing_keys` and `unexpected_keys`. A tied weight may come under any of its names.
+        A layer that is not built yet keeps its values, and checks and uses them when it is built.
+
+        Args:
+            state: Arrays by name, as `state_dict` returns them. A tied weight may come under any of its names.
+            strict: Whether to raise if a name is missing from `state` or unknown to the module.
+
+        Returns:
+            A named tuple of two lists of names, `missing_keys` and `unexpected_keys`.
+
+        >>> layer = wg.nn.Dense(1, input_size=2)
+        >>> layer.load_state_dict({"weight": wg.ones((2, 1))}, strict=False).missing_keys
+        ['bias']
         """
-        commits, given, wanted = self._loads(Walk(self), as_state(state, "load_state_dict"), "load_state_dict")
+        caller = "load_state_dict"
+        commits, given_names, expected_names = plan_load(Walk(self), as_state(state, caller), caller)
         if strict:
-            require_names(given, wanted, "load_state_dict")
+            require_names(given_names, expected_names, caller)
         for commit in commits:
             commit()
-        return Mismatch([name for name in wanted if name not in given], [name for name in given if name not in wanted])
-
-    def _saved(self, walk: Walk) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for name, x in walk.tensors(*_SAVED):
-            if found.setdefault(name, x) is not x:
-                raise ValueError(f"{title(self)}: two of its Variables have the name {name}; change a dict's key")
-        return found
+        missing = [name for name in expected_names if name not in given_names]
+        unexpected = [name for name in given_names if name not in expected_names]
+        return Mismatch(missing, unexpected)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        walk = Walk(self)
-        commits, given, wanted = self._loads(walk, state, where)
-        direct = self._targets(Walk(self, searches=False))
-        held = [name for name in wanted if name not in direct]
-        is_old = isinstance(state, FirstReleaseState) and bool(held) and given.keys().isdisjoint(held)
-        require_names(given, direct if is_old else wanted, where)
-        if is_old:
-            warn(f"{where}: the file has none of {', '.join(held):.200}, which keep the values that they have now")
+        commits, given_names, expected_names = plan_load(Walk(self), state, where)
+        # Checkpoints of the first release lack the layers that only a function or a helper object holds.
+        direct_names = load_targets(Walk(self, search_holders=False))
+        indirect_names = [name for name in expected_names if name not in direct_names]
+        lacks_all_indirect = bool(indirect_names) and not any(name in given_names for name in indirect_names)
+        if isinstance(state, FirstReleaseState) and lacks_all_indirect:
+            require_names(given_names, direct_names, where)
+            names = ", ".join(indirect_names)
+            warn(f"{where}: the file has none of {names:.200}, which keep the values that they have now")
+        else:
+            require_names(given_names, expected_names, where)
         return commits
 
-    def _targets(self, walk: Walk) -> dict[str, Tensor | None]:
-        """All that a state has a name for. None is a weight of a layer that is not built yet."""
-        unbuilt = [(path, x) for path, x in walk.modules if isinstance(x, Module) and not x._is_built()]
-        return self._saved(walk) | {dotted((*path, f".{key}")): None for path, x in unbuilt for key in x._awaited()}
-
-    def _loads(
-        self, walk: Walk, state: Mapping[str, Tensor], where: str
-    ) -> tuple[list[Commit], dict[str, Tensor], list[str]]:
-        """The commits for the names that `state` has, `state` under first names, and the names that it should have."""
-        targets = self._targets(walk)
-        given = _under_first_names(state, walk, targets, where)
-        commits = [
-            assignment(x, given[name], name, where) for name, x in targets.items() if x is not None and name in given
-        ]
-        for path, module in walk.modules:
-            if isinstance(module, Module) and not module._is_built():
-                names = {key: dotted((*path, f".{key}")) for key in module._awaited()}
-                commits.append(module._postpone({key: given[name] for key, name in names.items() if name in given}))
-        return commits, given, list(targets)
-
-    def _awaited(self) -> Sequence[str]:
-        """The names of the Variables that it will have once it is built."""
-        return ()
-
-    def _postpone(self, state: Mapping[str, Tensor]) -> Commit:
-        raise NotImplementedError
-
     def train(self, mode: bool = True) -> Self:
-        """Switch dropout and the gathering of statistics on, in this module and all inside it."""
+        """Set `training` to `mode` in this module and all its submodules, and return the module.
+
+        In training mode, which is the default, `Dropout` drops elements and `BatchNorm` updates its running statistics.
+        """
         if not isinstance(mode, bool):
             raise TypeError(f"train: mode must be a bool, not {type(mode).__name__}; it sets a mode, and fits nothing")
         for _, module in Walk(self).modules:
@@ -208,149 +211,100 @@ class Module(Composite, Restorable):
         return self
 
     def eval(self) -> Self:
-        """`train(False)`."""
+        """Switch to evaluation mode, and return the module. This is the same as `train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze the weights, or let them learn again. State stays state."""
-        walk = Walk(self)
-        for _, x in walk.tensors(*_PARAMETERS):
-            (x if x.grad_fn is None else x.assign(x)).requires_grad_(requires_grad)
-        # A plain tensor cannot show by itself that it is frozen.
-        slots = [Slot(_PARAMETERS[not requires_grad]) for _ in walk.leaves]
-        for owner, place, n in walk.places:
-            if walk.roles[n] in _PARAMETERS and not isinstance(walk.leaves[n], Variable):
-                owner._slots = (owner._slots or {}) | {place: slots[n]}
-        for _, module in walk.modules:
-            if isinstance(module, Module):
-                module._will_learn(requires_grad)
-        return self
+        """Freeze or unfreeze all weights, including those of unbuilt layers, and return the module.
 
-    def _will_learn(self, learns: bool) -> None:
-        """For a module whose weights are yet to be made."""
+        State, such as running statistics, never becomes trainable.
+
+        >>> wg.nn.Dense(4, input_size=3).requires_grad_(False).weight.requires_grad
+        False
+        """
+        walk = Walk(self)
+        for _, x in walk.tensors(*_WEIGHT_ROLES):
+            if x.grad_fn is not None:
+                x.assign(x)  # drops the history, since only a leaf can be frozen
+            x.requires_grad_(requires_grad)
+        # Unlike a Variable, a frozen plain tensor looks like a constant. A marker records that it is still a weight.
+        markers = [LeafMarker(Role.PARAMETER if requires_grad else Role.FROZEN) for _ in walk.leaves]
+        for owner, path, index in walk.places:
+            if walk.roles[index] in _WEIGHT_ROLES and not isinstance(walk.leaves[index], Variable):
+                owner._leaf_markers = (owner._leaf_markers or {}) | {path: markers[index]}
+        for _, _, uninitialized in walk.unbuilt_layers():
+            uninitialized.requires_grad = requires_grad
+        return self
 
     def zero_grad(self) -> None:
         """Set the `.grad` of every weight to None."""
-        for _, x in Walk(self).tensors(*_PARAMETERS):
+        for _, x in Walk(self).tensors(*_WEIGHT_ROLES):
             x.grad = None
 
     def to(
         self, target: DeviceLike | DTypeLike = None, /, *, device: DeviceLike = None, dtype: DTypeLike | None = None
     ) -> Self:
-        """Move to a device, or convert all floats to a dtype. `target` is either.
+        """Move the module to a device, or convert its floats to a dtype, in place. Return the module.
 
-        Variables stay the same objects, with their hooks. If anything cannot be converted, nothing changes.
+        Variables stay the same objects, and keep their hooks. If any tensor cannot be converted, nothing changes.
+        A layer that is not built yet will create its weights on that device and in that dtype.
+
+        Args:
+            target: Either a device or a dtype.
+            device: The device to move all tensors to.
+            dtype: The float dtype to convert all floats to. Running statistics stay in at least float32.
+
+        >>> wg.nn.Dense(4, input_size=3).to(wg.float64).weight.dtype
+        dtype('float64')
         """
         if _is_dtype(target):
             return self.to(device=device, dtype=target)
-        if dtype is not None and kind(as_dtype(dtype, "to")) != "f":
-            raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
-        new_device = None if (where := target or device) is None else as_device(where, "to")
         new_dtype = None if dtype is None else as_dtype(dtype, "to")
-        if new_device is not None and thread_state.frame.parent is not None:
-            raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
+        if new_dtype is not None and kind(new_dtype) != "f":
+            raise TypeError(f"to: a module's dtype must be a float, not {dtype}")
+        requested_device = target or device
+        new_device = None if requested_device is None else as_device(requested_device, "to")
         walk = Walk(self)
-        for commit in _conversions(walk, new_dtype, new_device):
-            commit()
-        for _, module in walk.modules:
-            if isinstance(module, Module) and new_device is not None:
-                module._will_lie_on(new_device)
-            if isinstance(module, Module) and new_dtype is not None:
-                module._will_be(new_dtype)
+        modules = _modules_in(walk)
+        convert_tensors(walk, new_dtype, new_device, [x for module in modules for x in module._running_statistics()])
+        if new_device is not None:
+            for _, _, uninitialized in walk.unbuilt_layers():
+                uninitialized.device = new_device
+        if new_dtype is not None:
+            for module in modules:
+                module._set_layer_dtype(new_dtype)
         return self
 
-    def _will_lie_on(self, device: Device) -> None:
-        """For a module whose weights are yet to be made."""
-
-    def _averages(self) -> Sequence[Tensor]:
-        """Running averages, which would stall in half precision."""
+    def _running_statistics(self) -> Sequence[Tensor]:
+        """Return the running averages that this module itself updates in training mode."""
         return ()
 
-    def _will_be(self, dtype: DType) -> None:
-        """For a module that has a dtype apart from its tensors."""
+    def _set_layer_dtype(self, dtype: DType) -> None:
+        """Update the dtype that a built-in layer converts its input to. Other modules have none."""
 
-    def _settings(self) -> str:
-        """What the summary shows beside the class's name."""
+    def _extra_repr(self) -> str:
+        """Return the arguments that `print(model)` shows after the name of this module's class."""
         return ""
 
     def __repr__(self) -> str:
-        return summary.table(Walk(self), lambda module: module._settings() if isinstance(module, Module) else "")
+        return format_summary(Walk(self), lambda module: module._extra_repr() if isinstance(module, Module) else "")
+
+
+def _modules_in(walk: Walk) -> list[Module]:
+    return [module for _, module in walk.modules if isinstance(module, Module)]
+
+
+def _looks_like_shape(x: object) -> bool:
+    """Return whether `x` is a shape such as `(None, 28, 28)`, which Keras's `build` takes."""
+    return type(x) is tuple and len(x) > 0 and all(n is None or type(n) is int for n in x)
 
 
 def _is_dtype(target: object) -> TypeGuard[DTypeLike]:
     return isinstance(target, np.dtype | type) or (isinstance(target, str) and ("float" in target or "int" in target))
 
 
-def _under_first_names(
-    state: Mapping[str, Tensor], walk: Walk, targets: Collection[str], where: str
-) -> dict[str, Tensor]:
-    """`state`, with each weight that has several names under the name that `state_dict` gives it."""
-    aliases = {dotted(later): dotted(first) for later, first in walk.repeats if later != first}
-
-    def first_name(name: str) -> str:
-        steps = name.split(".")
-        for count in range(1, len(steps) + 1):
-            if name not in targets and (first := aliases.get(".".join(steps[:count]))) is not None:
-                return first_name(".".join([first, *steps[count:]]).lstrip("."))
-        return name
-
-    found: dict[str, str] = {}
-    for name, x in state.items():
-        first = first_name(name) if aliases and isinstance(name, str) else name
-        other = found.setdefault(first if first in targets else name, name)
-        if other != name:
-            check_same(state[other], x, f"{where}: {other} and {name}")
-    return {first: state[name] for first, name in found.items()}
-
-
-def _conversions(walk: Walk, dtype: DType | None, device: Device | None) -> list[Commit]:
-    """Convert the module's tensors, which may fail. The results put the new values in place, and cannot fail."""
-    frame, commits, views = thread_state.frame, list[Commit](), list[Commit]()
-    wide = {id(x) for _, module in walk.modules if isinstance(module, Module) for x in module._averages()}
-    own = set(map(id, walk.leaves))
-    for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
-        if not isinstance(x, Tensor):
-            continue
-        if isinstance(x._tag, ViewInfo) and id(root_of(x)) in own:  # it follows its base, as `weight.T` should
-            views.append(partial(frame.resolve, x))
-            continue
-        new_dtype = (
-            x.dtype if dtype is None or kind(x.dtype) != "f" else compute_dtype(dtype) if id(x) in wide else dtype
-        )
-        if new_dtype == x.dtype and device in (None, x.device):
-            continue
-        if frame.resolve(x) is not x or id(x) in frame.captures:
-            raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
-        if role is not Role.CONSTANT:  # a mask's -1e9 may well become -inf
-            check_no_overflow(x.detach(), x.detach().astype(new_dtype), dotted(path), "to")
-        value = frame.recorder.unwrap(frame.read_with_history(x)) if frame.is_leaf(x) else frame.read_with_history(x)
-        grad = None if x.grad is None else _converted(detached(frame.read_with_history(x.grad)), new_dtype, device)
-        commits.append(partial(_replace_value, x, _converted(value, new_dtype, device), grad))
-    return commits + views
-
-
-def _converted(value: Value, dtype: DType, device: Device | None) -> Value:
-    """Narrow before the move and widen after it, since a device may lack the wider dtype."""
-    if device is None:
-        return cast(value, dtype)
-    return (
-        move(cast(value, dtype), device) if dtype.itemsize < value.dtype.itemsize else cast(move(value, device), dtype)
-    )
-
-
-def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
-    frame = thread_state.frame
-    if is_leaf := frame.is_leaf(x):
-        x.requires_grad_(False)
-    invalidate_views(x)
-    x._value, x._tag = value, frame.tag
-    if is_leaf:
-        x.requires_grad_()
-    frame.set_grad(x, None if grad is None else x._like(grad, frame.tag))
-
-
 class Parameters(Sequence[Tensor], Watched):
-    """The weights that a module has whenever one looks. As a tree it is a list."""
+    """A live sequence of a module's weights: every access looks them up again. As a tree, it is a list."""
 
     _tree_kind = tree.kind_of([])
 
@@ -371,7 +325,7 @@ class Parameters(Sequence[Tensor], Watched):
         return list(iter(self))[index]
 
     def __contains__(self, x: object) -> bool:
-        return any(x is own for own in self)
+        return any(x is weight for weight in self)
 
     def __repr__(self) -> str:
-        return f"<the parameters of {title(self.module)}>"
+        return f"<the parameters of {describe_module(self.module)}>"

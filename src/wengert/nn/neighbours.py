@@ -1,4 +1,12 @@
-"""The layers that belong with a weight, for ranks that average its gradient without being given its model."""
+"""Records the order in which layers run, so that data-parallel training can find the state that goes with a weight.
+
+    optimizer = SGD(list(model.parameters()))
+
+When ranks average the gradients of this optimizer, they must also average the running statistics of the model's
+`BatchNorm` layers, and check that its frozen layers are equal. But a list of weights does not lead back to the model.
+So in a job with several ranks, each layer reports its calls here, and a weight is linked to its own layer and to the
+layers that ran next to it. All references are weak, so the record keeps no model alive.
+"""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,77 +19,100 @@ from wengert.tensors.tensor import Tensor
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
 
-class Neighbour(NamedTuple):
-    """A layer's tensors. The layer itself may be a copy that ends with its transform."""
+class LayerTensors(NamedTuple):
+    """The tensors of one layer. The layer itself is not kept, because it may be a copy that a transform has made."""
 
-    kind: str
+    kind: str  # the name of the layer's class
     weights: Mapping[str, Source]
     statistics: Sequence[Source]
 
 
-class Moved(NamedTuple):
-    """Running statistics that a call has changed. Ranks share them if they hold the same `weights`."""
+class StatisticsUpdate(NamedTuple):
+    """The running statistics that one call has updated. Ranks average them if their `weights` are equal."""
 
     statistics: Sequence[Source]
-    weights: list[Source]  # of the layer itself, and of the layers that ran just before and after it
+    weights: list[Source]  # of the layer itself, and of the layers that ran just before and just after it
 
 
-class Neighbours:
-    """Links each weight to its own layer, and to the layers with nothing to train that ran just before that layer."""
+class LayerCallLog:
+    """Links each weight to its own layer, and to the layers without trainable weights that ran just before it.
+
+    Every key is a tensor as it is outside all transforms. A `StatisticsUpdate` is keyed by its first statistic.
+    """
 
     def __init__(self) -> None:
-        self._by_weight = WeakIdentityMap[Cell, list[Neighbour]]()
-        self._untrained = WeakIdentityMap[Cell, Neighbour]()  # by the layer's first tensor
-        # By the first statistic: since the last averaging, and before each averaging for a weight.
-        self._moved = WeakIdentityMap[Cell, Moved]()
-        self._moved_for = WeakIdentityMap[Cell, WeakIdentityMap[Cell, Moved]]()
-        # Of this forward pass: the weights of the last layer that had any, and the calls since that layer's.
-        self._pass, self._previous, self._waiting = 0, list[Source](), WeakIdentityMap[Cell, Moved]()
+        self._layers_by_weight = WeakIdentityMap[Cell, list[LayerTensors]]()
+        # The layers that have run since the last one with trainable weights, each keyed by its first tensor.
+        self._recent_frozen_layers = WeakIdentityMap[Cell, LayerTensors]()
+        self._updates_since_averaging = WeakIdentityMap[Cell, StatisticsUpdate]()
+        self._updates_by_weight = WeakIdentityMap[Cell, WeakIdentityMap[Cell, StatisticsUpdate]]()
 
-    def note_call(
-        self, kind: str, weights: Mapping[str, Tensor], statistics: Sequence[Tensor], batch: Tensor | None
+        # The state of the current forward pass. A change in the count of backward passes starts a new one.
+        self._backward_pass_count = 0
+        self._previous_weights: list[Source] = []  # of the last layer that had any
+        self._updates_awaiting_next_layer = WeakIdentityMap[Cell, StatisticsUpdate]()
+
+    def record_call(
+        self, class_name: str, weights: Mapping[str, Tensor], statistics: Sequence[Tensor], batch: Tensor | None
     ) -> None:
-        """`batch` is the input of a call in training mode, which moves the `statistics`."""
+        """Record a call of a layer. `batch` is the layer's input in training mode, and None otherwise."""
+        # Each chain is a tensor followed by its originals outside the running transforms.
         chains = with_originals([*weights.values(), *statistics])
-        found = [list(map(weakref.ref, chain)) for chain in chains]
-        layers = [Neighbour(kind, dict(zip(weights, found, strict=False)), found[len(weights) :])]
-        learns = any(x.requires_grad for x in weights.values())
-        previous = self._follow(found[: len(weights)])
-        # A trainable layer whose input comes from no other layer is part of the averaged model, or of a separate one.
-        is_recording = thread_state.frame.mode.recording
-        if statistics and batch is not None and (not learns or (batch.requires_grad if is_recording else previous)):
-            key = chains[len(weights)][-1]
-            self._moved[key] = self._waiting[key] = Moved(layers[0].statistics, previous + found[: len(weights)])
-        if learns:
-            layers += [layer for key, layer in self._untrained.items() if key is not chains[0][-1]]
-            self._untrained = WeakIdentityMap()
-        elif chains:
-            self._untrained[chains[0][-1]] = layers[0]
-        for chain in chains[: len(weights)]:
-            self._by_weight[chain[-1]] = layers
+        originals = [chain[-1] for chain in chains]
+        references = [list(map(weakref.ref, chain)) for chain in chains]
+        weight_count = len(weights)
+        weight_references = references[:weight_count]
+        layer = LayerTensors(class_name, dict(zip(weights, weight_references, strict=True)), references[weight_count:])
+        is_trainable = any(x.requires_grad for x in weights.values())
+        previous_weights = self._advance(weight_references)
 
-    def _follow(self, own: list[Source]) -> list[Source]:
-        """Given the weights of the layer that runs now, returns those of the layer before."""
-        if self._pass != sources.passes:
-            self._pass, self._previous, self._waiting = sources.passes, [], WeakIdentityMap()
-        if own and self._waiting.values:
-            for earlier in self._waiting.values.values():
-                earlier.weights.extend(own)
-            self._waiting = WeakIdentityMap()
-        previous, self._previous = self._previous, own or self._previous
-        return previous
+        if statistics and batch is not None:
+            follows_layer = batch.requires_grad if thread_state.frame.mode.recording else bool(previous_weights)
+            # A trainable layer that follows no other layer needs no entry. If it is in the model that is averaged, it
+            # is found through its own weights. Otherwise it belongs to a separate model.
+            if follows_layer or not is_trainable:
+                update = StatisticsUpdate(layer.statistics, previous_weights + weight_references)
+                self._updates_since_averaging[originals[weight_count]] = update
+                self._updates_awaiting_next_layer[originals[weight_count]] = update
 
-    def moved_for(self, original: Cell) -> list[Moved]:
-        """For an averaging of this weight's gradient. Earlier calls count too, since compiled code may repeat them."""
-        known = self._moved_for[original] = self._moved_for.get(original) or WeakIdentityMap()
-        for key, moved in self._moved.items():
-            known[key] = moved
-        self._moved = WeakIdentityMap()
-        return [moved for _, moved in known.items()]
+        layers = [layer]
+        if is_trainable:
+            layers += [frozen for key, frozen in self._recent_frozen_layers.items() if key is not originals[0]]
+            self._recent_frozen_layers = WeakIdentityMap()
+        elif originals:
+            self._recent_frozen_layers[originals[0]] = layer
+        for weight in originals[:weight_count]:
+            self._layers_by_weight[weight] = layers
 
-    def of(self, original: Cell) -> list[Neighbour]:
-        """Given a weight as it is outside all transforms. Its own layer comes first."""
-        return self._by_weight.get(original) or []
+    def _advance(self, weights: list[Source]) -> list[Source]:
+        """Take the `weights` of the layer that is running, and return those of the layer that ran before it."""
+        if self._backward_pass_count != sources.passes:
+            self._backward_pass_count = sources.passes
+            self._previous_weights = []
+            self._updates_awaiting_next_layer = WeakIdentityMap()
+        if weights and self._updates_awaiting_next_layer.values:
+            for update in self._updates_awaiting_next_layer.values.values():
+                update.weights.extend(weights)
+            self._updates_awaiting_next_layer = WeakIdentityMap()
+        previous_weights = self._previous_weights
+        self._previous_weights = weights or previous_weights
+        return previous_weights
+
+    def moved_for(self, weight: Cell) -> list[StatisticsUpdate]:
+        """Return the updates to average along with the gradient of `weight`.
+
+        The updates of earlier steps are included, because compiled code repeats them without reporting a call.
+        """
+        updates = self._updates_by_weight.get(weight) or WeakIdentityMap()
+        self._updates_by_weight[weight] = updates
+        for statistic, update in self._updates_since_averaging.items():
+            updates[statistic] = update
+        self._updates_since_averaging = WeakIdentityMap()
+        return [update for _, update in updates.items()]
+
+    def of(self, weight: Cell) -> list[LayerTensors]:
+        """Return the layer of `weight`, followed by the layers without trainable weights that ran just before it."""
+        return self._layers_by_weight.get(weight) or []
 
 
-neighbours = Neighbours()
+neighbours = LayerCallLog()

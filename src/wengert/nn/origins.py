@@ -1,4 +1,14 @@
-"""Which parameter a leaf of a module stands for. An optimizer needs that to pair a gradient with its own model."""
+"""Remembers which parameter each leaf of a module was derived from.
+
+    gradients = wg.grad(loss)(critic)
+    optimizer.step(gradients)  # the optimizer has both a generator and a critic
+
+`gradients` is a new module, and its structure may fit both models. So each leaf of a module that is rebuilt from a
+tree carries its *origin*: a weak reference to the parameter that was in the same position when the tree was flattened.
+
+`jit` complicates this, because one trace serves many calls, each with its own model as the argument. Inside a trace,
+an origin therefore names the position of an input, and is translated to a parameter after each call.
+"""
 
 from __future__ import annotations
 
@@ -12,66 +22,82 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.tracing import TracingFrame
 
 
-class Passed(NamedTuple):
-    """The origin of an input of a trace, which differs from call to call. `traced` is that of the call being traced."""
+class TraceInputOrigin(NamedTuple):
+    """Stands for the origin of a trace's input, which differs from call to call."""
 
-    home: FrameTag
-    position: int
-    traced: Origin
-
-
-# Candidates, of which the first that is still valid counts: a stand-in inside a transform, and then its original.
-Origin: TypeAlias = tuple["weakref.ref[Tensor] | Passed", ...]
-
-_pinned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    frame_tag: FrameTag
+    position: int  # among the inputs of the trace
+    while_tracing: LeafOrigin  # the origin of that input in the call that is being traced
 
 
-def own(x: Tensor, inherited: Origin) -> Origin:
-    """The origin of a parameter: itself, and if it only stands in for another, that other one afterwards."""
+# A list of candidates, of which the first valid one counts. Inside a transform, the first is the parameter's proxy.
+# The proxy becomes invalid when the transform ends, and then the next candidate, the parameter itself, takes over.
+LeafOrigin: TypeAlias = tuple["weakref.ref[Tensor] | TraceInputOrigin", ...]
+
+_pinned_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def of_parameter(x: Tensor, inherited: LeafOrigin) -> LeafOrigin:
+    """Return the origin of a parameter: the parameter itself and, inside a transform, the `inherited` candidates."""
     reference = weakref.ref(x)
-    return (reference,) if x._tag is TOP else (reference, *[y for y in inherited if y is not reference])
+    if x._tag is TOP:
+        return (reference,)
+    return (reference, *[candidate for candidate in inherited if candidate is not reference])
 
 
-def passed_in(frame: Frame, leaves: Sequence[object], origins: Sequence[Origin]) -> Sequence[Origin]:
-    """The origins for a module of `leaves`. A trace also serves other arguments than those that it was made for."""
+def for_new_module(frame: Frame, leaves: Sequence[object], origins: Sequence[LeafOrigin]) -> Sequence[LeafOrigin]:
+    """Return the origins for a module that is rebuilt from `leaves`. Inputs of a trace are named by position."""
     if not isinstance(frame, TracingFrame):
         return origins
-    loans = [frame.captures.get(id(x)) for x in leaves]
-    return [(Passed(frame.tag, loan.position, x),) if loan else x for loan, x in zip(loans, origins, strict=True)]
+    captures = [frame.captures.get(id(x)) for x in leaves]
+    return [
+        (TraceInputOrigin(frame.tag, capture.position, origin),) if capture else origin
+        for capture, origin in zip(captures, origins, strict=True)
+    ]
 
 
-def note(frame: Frame, leaves: Iterable[object], origins: Iterable[Origin]) -> None:
-    """Leave each origin with its tensor, where `passed_out` finds it if the tensor is a compiled call's input."""
+def attach_to_tensors(frame: Frame, leaves: Iterable[object], origins: Iterable[LeafOrigin]) -> None:
+    """Store each origin on its tensor, where `for_call` finds it if the tensor becomes an input of a compiled call."""
     for x, origin in zip(leaves, origins, strict=True):
         if isinstance(x, Tensor):
-            (x if x._tag is frame.tag else frame.resolve(x))._origin = origin
+            cell = x if x._tag is frame.tag else frame.resolve(x)
+            cell._origin = origin
 
 
-def passed_out(origin: Origin, inputs: Sequence[object]) -> Origin:
-    """The origin of a result of a compiled call that had these cells as `inputs`."""
+def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
+    """Translate the origin of a trace's output to its origin in a compiled call that has these `inputs`."""
     for candidate in origin:
-        if isinstance(candidate, Passed):
-            return cast("Origin", getattr(cast("Cell", inputs[candidate.position]), "_origin", ()))
+        if isinstance(candidate, TraceInputOrigin):
+            return cast("LeafOrigin", getattr(cast("Cell", inputs[candidate.position]), "_origin", ()))
     return origin
 
 
-def resolved(origin: Origin) -> tuple[Tensor | None, bool]:
-    """The parameter, if it is known, and whether a later call of the running trace might have another."""
+def resolved(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
+    """Return the parameter, or None if it is unknown, and whether it may differ in later calls of the running trace."""
     for candidate in origin:
-        if isinstance(candidate, Passed):
-            if not candidate.home.recorder.closed:
-                return resolved(candidate.traced)[0], True
-        elif (x := candidate()) is not None and not tag_of(x).recorder.closed:
-            return x, False
+        if isinstance(candidate, TraceInputOrigin):
+            if not candidate.frame_tag.recorder.closed:
+                parameter, _ = resolved(candidate.while_tracing)
+                return parameter, True
+        else:
+            parameter = candidate()
+            if parameter is not None and not tag_of(parameter).recorder.closed:
+                return parameter, False
     return None, False
 
 
 def pin(parameters: Iterable[Tensor]) -> None:
-    """From now on, a trace serves a gradient of these parameters only if it was made for the same ones."""
-    _pinned.update({id(x): x for x in parameters})
+    """Make `jit` trace separately for the gradients of these parameters.
+
+    An optimizer calls this when it pairs gradients with parameters inside a trace. The trace then updates those
+    parameters, so it must not be reused for the gradients of another model with the same structure.
+    """
+    _pinned_parameters.update({id(x): x for x in parameters})
 
 
-def pinned_among(origins: Iterable[Origin]) -> list[tuple[int, int]]:
-    """The position and the id of each pinned parameter."""
-    found = [id(resolved(origin)[0]) for origin in origins] if _pinned else []
-    return [(position, key) for position, key in enumerate(found) if key in _pinned]
+def pinned_among(origins: Iterable[LeafOrigin]) -> list[tuple[int, int]]:
+    """Return the position and the parameter's id for each origin that refers to a pinned parameter."""
+    if not _pinned_parameters:
+        return []
+    ids = [id(resolved(origin)[0]) for origin in origins]
+    return [(position, parameter_id) for position, parameter_id in enumerate(ids) if parameter_id in _pinned_parameters]

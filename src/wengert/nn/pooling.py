@@ -1,90 +1,136 @@
-"""The maximum or the mean of each window. The stride is by default the window's size, and padding never counts."""
+"""Max pooling and average pooling of arrays whose channels come last. Padding never affects a maximum or a mean."""
 
 from __future__ import annotations
 
 import math
 from typing import ClassVar
 
-import numpy as np
-
 from wengert.arrays.elementwise import isnan, where
+from wengert.arrays.nn_primitives import with_derivative_of
 from wengert.arrays.precision import rounded_once
+from wengert.arrays.windows import (
+    Padding,
+    WindowError,
+    WindowLayout,
+    as_padding,
+    as_per_axis,
+    extract_windows,
+    input_axis_names,
+    padding_mask,
+    window_layout,
+)
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints
-from wengert.nn.conventions import at_most, positionals
 from wengert.nn.layer import Layer
-from wengert.nn.module import MisfitError
-from wengert.nn.sliding import Padding, WindowError, as_padding, axis_names, for_each_axis, geometry
-from wengert.ops.convolution import Geometry, windows
-from wengert.ops.elementwise import reassign
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.nn.module import LayerError
+from wengert.nn.positional_arguments import allow_at_most, on_positional_args
+from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.compiled import Compiled
 
 
-def _apply(axes: Geometry, is_max: bool, x: Tensor) -> Tensor:
-    count = len(axes)
-    if all(axis.stride == axis.window and axis.padded == axis.size for axis in axes):
-        # These windows are a reshape, whose transpose is one too.
-        tiled = x[(slice(None), *[slice(axis.places * axis.window) for axis in axes])]
-        parts = tiled.reshape(len(x), *[n for axis in axes for n in (axis.places, axis.window)], x.shape[-1])
-        within = tuple(range(2, 2 * count + 1, 2))
-        return parts.max(within) if is_max else parts.mean(within)
-    within, ones = tuple(range(-1 - count, -1)), np.ones((*x.shape[1:-1], 1), x.dtype)
+def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
+    """Return the maximum or the mean of each window of `x`."""
+    if all(axis.stride == axis.window and axis.padded == axis.size for axis in layout):
+        return _reduce_tiles(layout, is_max, x)
+    window_axes = tuple(range(-1 - len(layout), -1))
     if not is_max:
-        scale = 0.5 ** math.prod(axis.window for axis in axes).bit_length()  # exact, and keeps the sum from overflowing
-        parts = wrap(windows(to_value(x, "pool"), axes))
-        return (parts * scale).sum(within) / (wrap(windows(ones, axes)).sum(within) * scale)
-    parts = wrap(windows(to_value(x, "pool"), axes, -math.inf))
-    greatest = parts.detach().max(within, keepdims=True)
-    # Padding would tie with elements of -inf and share their gradient. Times NaN it equals nothing, and the maximum
-    # takes its derivative from the mean of the real winners.
-    wins = (parts * wrap(windows(ones, axes, math.nan)) == greatest) | isnan(parts)
-    mean = where(wins, parts, 0).sum(within) / wins.astype(x.dtype).sum(within)
-    return wrap(reassign(to_value(mean, "pool"), to_value(greatest.squeeze(within), "pool")))
+        # Scaling by a power of two is exact, and keeps the sum from overflowing where the mean does not.
+        scale = 0.5 ** math.prod(axis.window for axis in layout).bit_length()
+        sums = (extract_windows(x, layout) * scale).sum(window_axes)
+        return sums / (padding_mask(layout, x.dtype).sum(window_axes) * scale)
+    windows = extract_windows(x, layout, -math.inf)
+    maxima = windows.detach().max(window_axes, keepdims=True)
+    # The derivative is that of the mean of the elements that attain the maximum. If the input holds -inf, the padding
+    # would be among them and take a share of the gradient. Multiplied by NaN, the padding equals nothing.
+    is_maximum = (windows * padding_mask(layout, x.dtype, math.nan) == maxima) | isnan(windows)
+    mean_of_maxima = where(is_maximum, windows, 0).sum(window_axes) / is_maximum.astype(x.dtype).sum(window_axes)
+    return with_derivative_of(maxima.squeeze(window_axes), mean_of_maxima)
 
 
-_compiled = Compiled(_apply, (0, 1), ours="pool")
+def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
+    """Pool unpadded windows that lie side by side. They are a reshape of `x`, which makes the backward pass cheap."""
+    cropped = x[(slice(None), *[slice(axis.places * axis.window) for axis in layout])]
+    tiles = cropped.reshape(len(x), *[size for axis in layout for size in (axis.places, axis.window)], x.shape[-1])
+    window_axes = tuple(range(2, 2 * len(layout) + 1, 2))
+    return tiles.max(window_axes) if is_max else tiles.mean(window_axes)
+
+
+# Pooling runs compiled even in eager code. Its first two arguments are static.
+_jitted_reduce_windows = Compiled(_reduce_windows, (0, 1), ours="pool")
 
 
 @rounded_once
-def _pool(x: ArrayLike, count: int, is_max: bool, size: Ints, stride: Ints | None, padding: Padding) -> Tensor:
-    caller = f"{'max' if is_max else 'avg'}_pool{count}d"
-    x, window = as_inexact(x, caller), for_each_axis(size, count, caller, "kernel_size")
-    if x.ndim != count + 2:
-        raise ValueError(f"{caller}: the input must be ({', '.join(axis_names(count))}), not of shape {x.shape}")
-    axes = geometry(x.shape[1:-1], window, window if stride is None else stride, padding, 1, caller)
-    if any(max(axis.before, axis.after) >= axis.window for axis in axes):
+def _pool(
+    x: ArrayLike, kernel_size: Ints, stride: Ints | None, padding: Padding, spatial_dims: int, is_max: bool
+) -> Tensor:
+    """Check the arguments and pool."""
+    caller = f"{'max' if is_max else 'avg'}_pool{spatial_dims}d"
+    x = as_inexact(x, caller)
+    window = as_per_axis(kernel_size, spatial_dims, caller, "kernel_size")
+    if x.ndim != spatial_dims + 2:
+        axis_names = ", ".join(input_axis_names(spatial_dims))
+        raise ValueError(f"{caller}: the input must be ({axis_names}), not of shape {x.shape}")
+    layout = window_layout(x.shape[1:-1], window, window if stride is None else stride, padding, 1, caller)
+    if any(max(axis.before, axis.after) >= axis.window for axis in layout):
         raise ValueError(f"{caller}: padding {padding} must be less than the window, {window}")
-    return _compiled(axes, is_max, x)
+    return _jitted_reduce_windows(layout, is_max, x)
 
 
 def max_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
-    """Like `max_pool2d`, for `(batch, length, channels)`."""
-    return _pool(x, 1, True, kernel_size, stride, padding)
+    """Return the maximum of each window of `(batch, length, channels)`. The arguments are as for `max_pool2d`.
+
+    >>> wg.nn.max_pool1d(wg.arange(4.0).reshape(1, 4, 1), 2).flatten().tolist()
+    [1.0, 3.0]
+    """
+    return _pool(x, kernel_size, stride, padding, spatial_dims=1, is_max=True)
 
 
 def max_pool2d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
-    """The maximum of each window of `(batch, height, width, channels)`. `padding` is as for `conv2d`."""
-    return _pool(x, 2, True, kernel_size, stride, padding)
+    """Return the maximum of each window, in the shape `(batch, new height, new width, channels)`.
+
+    Args:
+        x: The images, `(batch, height, width, channels)`.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The step between windows. The default is `kernel_size`.
+        padding: "valid", "same" or widths, as for `conv2d`. Each width must be less than the window.
+
+    >>> wg.nn.max_pool2d(wg.ones((1, 8, 8, 3)), 2).shape
+    (1, 4, 4, 3)
+    """
+    return _pool(x, kernel_size, stride, padding, spatial_dims=2, is_max=True)
 
 
 def avg_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
-    """Like `avg_pool2d`, for `(batch, length, channels)`."""
-    return _pool(x, 1, False, kernel_size, stride, padding)
+    """Return the mean of each window of `(batch, length, channels)`. The arguments are as for `max_pool2d`.
+
+    Padding does not count toward a mean.
+
+    >>> wg.nn.avg_pool1d(wg.arange(3.0).reshape(1, 3, 1), 2, padding="same").flatten().tolist()
+    [0.5, 2.0]
+    """
+    return _pool(x, kernel_size, stride, padding, spatial_dims=1, is_max=False)
 
 
 def avg_pool2d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
-    """The mean of each window of `(batch, height, width, channels)`, over the elements that are not padding."""
-    return _pool(x, 2, False, kernel_size, stride, padding)
+    """Return the mean of each window of `(batch, height, width, channels)`. The arguments are as for `max_pool2d`.
+
+    Padding does not count toward a mean, as with PyTorch's `count_include_pad=False`.
+
+    >>> wg.nn.avg_pool2d(wg.ones((1, 8, 8, 3)), 2).shape
+    (1, 4, 4, 3)
+    """
+    return _pool(x, kernel_size, stride, padding, spatial_dims=2, is_max=False)
 
 
-class Pooling(Layer):
-    _count: ClassVar[int]
+class PoolingLayer(Layer):
+    """The base class of the pooling layers."""
+
+    _spatial_dims: ClassVar[int]
     _is_max: ClassVar[bool]
 
-    @positionals(at_most(1, "pass stride= and padding= by keyword"))
+    @on_positional_args(allow_at_most(1, "pass stride= and padding= by keyword"))
     def __init__(
         self,
         kernel_size: Ints = 2,
@@ -95,40 +141,58 @@ class Pooling(Layer):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
-        self.kernel_size = for_each_axis(kernel_size, self._count, self._caller, "kernel_size")
-        self.stride = for_each_axis(kernel_size if stride is None else stride, self._count, self._caller, "stride")
-        self.padding = as_padding(padding, self._count, self._caller)
+        caller, spatial_dims = self._class_name, self._spatial_dims
+        self.kernel_size = as_per_axis(kernel_size, spatial_dims, caller, "kernel_size")
+        self.stride = as_per_axis(kernel_size if stride is None else stride, spatial_dims, caller, "stride")
+        self.padding = as_padding(padding, spatial_dims, caller)
 
-    def _settings(self) -> str:
-        return str(self.kernel_size) + f", stride={self.stride}" * (self.stride != self.kernel_size)
+    def _extra_repr(self) -> str:
+        stride = "" if self.stride == self.kernel_size else f", stride={self.stride}"
+        return f"{self.kernel_size}{stride}"
 
     def forward(self, x: ArrayLike) -> Tensor:
-        x = self._input(x, *axis_names(self._count))
+        """Map `(batch, *spatial sizes, channels)` to `(batch, *new sizes, channels)`."""
+        x = self._as_input(x, *input_axis_names(self._spatial_dims))
         try:
-            return _pool(x, self._count, self._is_max, self.kernel_size, self.stride, self.padding)
+            return _pool(x, self.kernel_size, self.stride, self.padding, self._spatial_dims, self._is_max)
         except WindowError as error:
-            raise MisfitError(self, f"got an input of shape {x.shape}, but {error.complaint}") from None
+            raise LayerError(self, f"got an input of shape {x.shape}, but {error.reason}") from None
 
 
-class MaxPool1D(Pooling):
-    """`max_pool1d` as a layer."""
+class MaxPool1D(PoolingLayer):
+    """A layer that applies `max_pool1d` to `(batch, length, channels)`. It takes the same arguments as `MaxPool2D`."""
 
-    _count, _is_max = 1, True
-
-
-class MaxPool2D(Pooling):
-    """`max_pool2d` as a layer."""
-
-    _count, _is_max = 2, True
+    _spatial_dims = 1
+    _is_max = True
 
 
-class AvgPool1D(Pooling):
-    """`avg_pool1d` as a layer."""
+class MaxPool2D(PoolingLayer):
+    """A layer that takes the maximum of each window of `(batch, height, width, channels)`.
 
-    _count, _is_max = 1, False
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The step between windows. The default is `kernel_size`.
+        padding: "valid", "same" or widths, as for `conv2d`. Each width must be less than the window.
+        name: A name for error messages and for `print(model)`.
+        dtype: A dtype to convert the input to. By default the input keeps its dtype.
+
+    >>> wg.nn.MaxPool2D(2)(wg.ones((1, 8, 8, 3))).shape
+    (1, 4, 4, 3)
+    """
+
+    _spatial_dims = 2
+    _is_max = True
 
 
-class AvgPool2D(Pooling):
-    """`avg_pool2d` as a layer."""
+class AvgPool1D(PoolingLayer):
+    """A layer that applies `avg_pool1d` to `(batch, length, channels)`. It takes the same arguments as `MaxPool2D`."""
 
-    _count, _is_max = 2, False
+    _spatial_dims = 1
+    _is_max = False
+
+
+class AvgPool2D(PoolingLayer):
+    """A layer that applies `avg_pool2d` to `(batch, height, width, channels)`. Its arguments are as for `MaxPool2D`."""
+
+    _spatial_dims = 2
+    _is_max = False

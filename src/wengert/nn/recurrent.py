@@ -1,4 +1,8 @@
-"""Recurrent cells, and the layers that run one along a sequence in a compiled loop."""
+"""LSTM and GRU cells, and the layers that run a cell along a sequence in a compiled loop.
+
+Each step is split in two. The projection of the input, `x @ input_weight + bias`, does not depend on the state, so a
+layer computes it for all time steps in one matrix product. Only the remainder, the step function, runs in the loop.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +11,44 @@ from typing import ClassVar
 
 from wengert.arrays.creation import arange, ones, zeros
 from wengert.arrays.elementwise import tanh, where
-from wengert.arrays.indexing import integers
+from wengert.arrays.nn_primitives import as_integer_tensor, as_strong_tensor, check_in_range, sigmoid
 from wengert.arrays.precision import rounded_once
 from wengert.arrays.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.tree import Tree
 from wengert.nn import initializers
-from wengert.nn.activations import sigmoid
 from wengert.nn.basic import dense
-from wengert.nn.conventions import at_most, positionals
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Spec, Weighted
-from wengert.nn.module import MisfitError
-from wengert.ops.gathering import checked
-from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.nn.layer import Weighted
+from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
+from wengert.nn.module import LayerError
+from wengert.nn.positional_arguments import allow_at_most, on_positional_args
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import scan
 from wengert.transforms.jit.compiled import Compiled
+from wengert.utils.arguments import as_flag
 
-State = Sequence[Tensor]  # with the output first
-# From the input's part of the gates, the state, and the hidden state's weight and bias.
-Step = Callable[[Tensor, State, Tensor, Tensor | None], list[Tensor]]
-
-
-def _lstm_step(driven: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    enters, stays, new, shows = split(driven + dense(state[0], weight, bias), 4, -1)
-    memory = sigmoid(stays) * state[1] + sigmoid(enters) * tanh(new)
-    return [sigmoid(shows) * tanh(memory), memory]
+RecurrentState = list[Tensor]  # `[h, c]` for an LSTM and `[h]` for a GRU; `h` is also the output
+RecurrentWeights = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # input weight and bias, hidden weight and bias
+# Computes the new state from the projected input, the old state, the hidden weight and the hidden bias.
+RecurrentStep = Callable[[Tensor, RecurrentState, Tensor, Tensor | None], RecurrentState]
 
 
-def _gru_step(driven: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    (reset, stays, new), own = split(driven, 3, -1), split(dense(state[0], weight, bias), 3, -1)
-    candidate = tanh(new + sigmoid(reset + own[0]) * own[2])
-    return [candidate + sigmoid(stays + own[1]) * (state[0] - candidate)]
+def _lstm_step(projected_x: Tensor, state: RecurrentState, weight: Tensor, bias: Tensor | None) -> RecurrentState:
+    h, c = state
+    input_gate, forget_gate, candidate, output_gate = split(projected_x + dense(h, weight, bias), 4, -1)
+    new_c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
+    return [sigmoid(output_gate) * tanh(new_c), new_c]
+
+
+def _gru_step(projected_x: Tensor, state: RecurrentState, weight: Tensor, bias: Tensor | None) -> RecurrentState:
+    (h,) = state
+    x_reset, x_update, x_candidate = split(projected_x, 3, -1)
+    h_reset, h_update, h_candidate = split(dense(h, weight, bias), 3, -1)
+    candidate = tanh(x_candidate + sigmoid(x_reset + h_reset) * h_candidate)
+    return [candidate + sigmoid(x_update + h_update) * (h - candidate)]
 
 
 @rounded_once
@@ -51,11 +59,27 @@ def lstm_cell(
     hidden_weight: ArrayLike,
     bias: ArrayLike | None = None,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """One step from `state = (h, c)`, giving `(h, (h, c))`. The weights' columns are the gates i, f, g and o."""
+    """Compute one step of an LSTM, and return the output and the new state, `(h, (h, c))`.
+
+    The columns of the weights and the bias are in PyTorch's order: input gate, forget gate, candidate, output gate.
+
+    Args:
+        x: The input, `(..., features)`.
+        state: The pair `(h, c)`, each of shape `(..., units)`.
+        input_weight: `(features, 4 * units)`.
+        hidden_weight: `(units, 4 * units)`.
+        bias: `(4 * units,)`, or None.
+
+    >>> state = wg.zeros((2, 5)), wg.zeros((2, 5))
+    >>> output, state = wg.nn.lstm_cell(wg.ones((2, 3)), state, wg.ones((3, 20)), wg.ones((5, 20)))
+    >>> output.shape
+    (2, 5)
+    """
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise TypeError(f"lstm_cell: state must be the pair (h, c), not {state!r:.60}")
-    h, c, weight = (as_tensor(part, "lstm_cell") for part in (*state, hidden_weight))
-    h, c = _lstm_step(dense(x, input_weight, bias), [h, c], weight, None)
+    h, c = (as_tensor(part, "lstm_cell") for part in state)
+    hidden_weight = as_tensor(hidden_weight, "lstm_cell")
+    h, c = _lstm_step(dense(x, input_weight, bias), [h, c], hidden_weight, None)
     return h, (h, c)
 
 
@@ -68,59 +92,90 @@ def gru_cell(
     bias: ArrayLike | None = None,
     hidden_bias: ArrayLike | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One step from the state `h`, giving `(h, h)`. The columns are the gates r, z and n; r acts after the product."""
-    h, weight = as_tensor(state, "gru_cell"), as_tensor(hidden_weight, "gru_cell")
-    own = None if hidden_bias is None else as_tensor(hidden_bias, "gru_cell")
-    (h,) = _gru_step(dense(x, input_weight, bias), [h], weight, own)
+    """Compute one step of a GRU, and return the output and the new state, which are the same: `(h, h)`.
+
+    The columns of the weights and the biases are in PyTorch's order: reset gate, update gate, candidate. As in PyTorch,
+    the reset gate is applied after the product with `hidden_weight`.
+
+    Args:
+        x: The input, `(..., features)`.
+        state: The hidden state `h`, `(..., units)`.
+        input_weight: `(features, 3 * units)`.
+        hidden_weight: `(units, 3 * units)`.
+        bias: `(3 * units,)`, which is added to `x @ input_weight`, or None.
+        hidden_bias: `(3 * units,)`, which is added to `h @ hidden_weight`, or None.
+
+    >>> output, state = wg.nn.gru_cell(wg.ones((2, 3)), wg.zeros((2, 5)), wg.ones((3, 15)), wg.ones((5, 15)))
+    >>> output.shape
+    (2, 5)
+    """
+    h = as_tensor(state, "gru_cell")
+    hidden_weight = as_tensor(hidden_weight, "gru_cell")
+    hidden_bias = None if hidden_bias is None else as_tensor(hidden_bias, "gru_cell")
+    (h,) = _gru_step(dense(x, input_weight, bias), [h], hidden_weight, hidden_bias)
     return h, h
 
 
 @rounded_once
-def _one_step(step: Step, x: Tensor, state: State, weights: Sequence[Tree]) -> list[Tensor]:
-    input_weight, bias, *own = weights
-    return step(dense(x, input_weight, bias), state, *own)
+def _run_one_step(step: RecurrentStep, x: Tensor, state: RecurrentState, weights: RecurrentWeights) -> RecurrentState:
+    input_weight, bias, hidden_weight, hidden_bias = weights
+    return step(dense(x, input_weight, bias), state, hidden_weight, hidden_bias)
 
 
 @rounded_once
-def _along(
-    step: Step, reverse: bool, x: Tensor, state: list[Tensor], lengths: Tensor | None, weights: Sequence[Tree]
-) -> tuple[Tensor, list[Tensor]]:
-    input_weight, bias, *own = weights
-    x, count = moveaxis(x, -2, 0), x.shape[-2]
-    is_real = None
+def _run_sequence(
+    step: RecurrentStep,
+    reverse: bool,
+    x: Tensor,
+    state: RecurrentState,
+    lengths: Tensor | None,
+    weights: RecurrentWeights,
+) -> tuple[Tensor, RecurrentState]:
+    """Scan `step` over `(..., steps, features)`, and return the outputs of all steps and the final state."""
+    input_weight, bias, hidden_weight, hidden_bias = weights
+    num_steps = x.shape[-2]
+    x = moveaxis(x, -2, 0)
+    is_within_length = None
     if lengths is not None:
-        message = f"lengths must lie from 0 to the {count} steps of the input, but one is {{}}"
-        ends = wrap(checked(to_value(lengths, "lengths"), 0, count, ValueError, message))
-        is_real = (arange(count).reshape(count, *[1] * ends.ndim) < ends)[..., None]
-        x = where(is_real, x, 0)
+        message = f"lengths must lie from 0 to the {num_steps} steps of the input, but one is {{}}"
+        lengths = check_in_range(lengths, num_steps, ValueError, message, "lengths")
+        times = arange(num_steps).reshape(num_steps, *[1] * lengths.ndim)
+        is_within_length = (times < lengths)[..., None]
+        x = where(is_within_length, x, 0)  # keeps any NaN in the padding out of the gradient of `input_weight`
 
-    def advance(old: list[Tensor], element: tuple[Tensor, Tensor | None]) -> tuple[list[Tensor], Tensor]:
-        driven, is_on = element
-        new = step(driven, old, *own)
-        if is_on is None:
-            return new, new[0]
-        return [where(is_on, a, b) for a, b in zip(new, old, strict=True)], where(is_on, new[0], 0)
+    def body(old_state: RecurrentState, inputs: tuple[Tensor, Tensor | None]) -> tuple[RecurrentState, Tensor]:
+        projected_x, is_active = inputs
+        new_state = step(projected_x, old_state, hidden_weight, hidden_bias)
+        output = new_state[0]
+        if is_active is None:
+            return new_state, output
+        carry = [where(is_active, new, old) for new, old in zip(new_state, old_state, strict=True)]
+        return carry, where(is_active, output, 0)
 
-    last, outputs = scan(advance, state, (dense(x, input_weight, bias), is_real), reverse=reverse)
-    return moveaxis(outputs, 0, -2), last
+    final_state, outputs = scan(body, state, (dense(x, input_weight, bias), is_within_length), reverse=reverse)
+    return moveaxis(outputs, 0, -2), final_state
 
 
-_compiled = Compiled(_along, (0, 1), ours="recurrence")
+# The loop runs compiled even in eager code. Its first two arguments are static.
+_jitted_run_sequence = Compiled(_run_sequence, (0, 1), ours="recurrence")
 
 
-def _open_forget_gate(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:
+def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:
+    """Return 1 for the forget gate and 0 for the others, so that a new LSTM tends to keep its memory."""
     units = shape[0] // 4
     return concat([zeros(units, dtype=dtype), ones(units, dtype=dtype), zeros(2 * units, dtype=dtype)])
 
 
-class Recurrent(Weighted):
+class RecurrentLayer(Weighted):
+    """The base class of the LSTM and GRU layers and cells, which holds their weights and checks their state."""
+
     input_weight: Tensor
     hidden_weight: Tensor
     bias: Tensor | None
     hidden_bias: Tensor | None
     _is_lstm: ClassVar[bool]
 
-    @positionals(at_most(1, "pass only the number of units, and input_size= by keyword"))
+    @on_positional_args(allow_at_most(1, "pass only the number of units, and input_size= by keyword"))
     def __init__(
         self,
         units: int,
@@ -131,85 +186,137 @@ class Recurrent(Weighted):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.units = as_positive_int(units, self._caller, "units")
-        self._will_start(bias, weight_init)
-        super().__init__(input_size, name, dtype)
+        self.units = as_positive_int(units, self._class_name, "units")
+        self._has_bias = as_flag(bias, self._class_name, "bias")
+        super().__init__(input_size, name, dtype, weight_init)
 
-    def _specs(self, size: int) -> dict[str, Spec | None]:
+    def _variable_specs(self, input_size: int) -> VariableSpecs:
         width = self.units * (4 if self._is_lstm else 3)
-        bias = Spec((width,), _open_forget_gate if self._is_lstm else initializers.zeros) if self._has_bias else None
+        bias_initializer = _initial_lstm_bias if self._is_lstm else initializers.zeros
+        bias = VariableSpec((width,), bias_initializer) if self._has_bias else None
         return {
-            "input_weight": Spec((size, width), self._weight_init),
-            "hidden_weight": Spec((self.units, width), initializers.orthogonal()),
+            "input_weight": VariableSpec((input_size, width)),
+            "hidden_weight": VariableSpec((self.units, width), initializers.orthogonal()),
             "bias": bias,
             "hidden_bias": None if self._is_lstm else bias,
         }
 
-    def _settings(self) -> str:
+    def _extra_repr(self) -> str:
         return str(self.units)
 
     @property
-    def _step(self) -> Step:
+    def _step(self) -> RecurrentStep:
         return _lstm_step if self._is_lstm else _gru_step
 
     @property
-    def _weights(self) -> Sequence[Tensor | None]:
+    def _weights(self) -> RecurrentWeights:
         return self.input_weight, self.bias, self.hidden_weight, self.hidden_bias
 
-    def _state(self, given: Tree, batch: Shape) -> list[Tensor]:
-        shape, count = (*batch, self.units), 1 + self._is_lstm
-        if given is None:
+    def _as_state(self, state: Tree, batch_shape: Shape) -> RecurrentState:
+        """Check the user's state, and return it as a list of tensors. None stands for zeros."""
+        shape = (*batch_shape, self.units)
+        count = 2 if self._is_lstm else 1
+        if state is None:
             return [zeros(shape, dtype=self.dtype, device=self.hidden_weight.device) for _ in range(count)]
-        parts = given if self._is_lstm and isinstance(given, tuple | list) else [given]
-        state = [wrap(to_value(part, self._caller, self.dtype)) for part in parts]
-        if (shapes := [part.shape for part in state]) != [shape] * count:
-            wanted = f"a pair (h, c), each of shape {shape}" if self._is_lstm else str(shape)
-            raise MisfitError(self, f"got a state of shape {' and '.join(map(str, shapes))}, but wants {wanted}")
-        return state
+        parts = state if self._is_lstm and isinstance(state, tuple | list) else [state]
+        tensors = [as_strong_tensor(part, self._class_name, self.dtype) for part in parts]
+        shapes = [x.shape for x in tensors]
+        if shapes != [shape] * count:
+            expected = f"a pair (h, c), each of shape {shape}" if self._is_lstm else str(shape)
+            raise LayerError(self, f"got a state of shape {' and '.join(map(str, shapes))}, but wants {expected}")
+        return tensors
 
-    def _public(self, state: State) -> Tree:
+    def _state_for_user(self, state: RecurrentState) -> Tree:
         return tuple(state) if self._is_lstm else state[0]
 
 
-class Cell(Recurrent):
+class SingleStepLayer(RecurrentLayer):
+    """The base class of `LSTMCell` and `GRUCell`."""
+
     def forward(self, x: ArrayLike, state: Tree = None) -> tuple[Tensor, Tree]:
-        x = self._sized(x, "...", "features")
-        new = _one_step(self._step, x, self._state(state, x.shape[:-1]), self._weights)
-        return new[0], self._public(new)
+        """Compute one step, and return the output, `(..., units)`, and the new state.
+
+        Args:
+            x: The input, `(..., features)`.
+            state: `(h, c)` for an LSTM and `h` for a GRU, each of shape `(..., units)`. The default is zeros.
+        """
+        x = self._prepare_input(x, "...", "features")
+        new_state = _run_one_step(self._step, x, self._as_state(state, x.shape[:-1]), self._weights)
+        return new_state[0], self._state_for_user(new_state)
 
 
-class Unrolled(Recurrent):
+class SequenceLayer(RecurrentLayer):
+    """The base class of `LSTM` and `GRU`."""
+
     def forward(
         self, x: ArrayLike, state: Tree = None, *, lengths: ArrayLike | None = None, reverse: bool = False
     ) -> tuple[Tensor, Tree]:
-        x = self._sized(x, "...", "steps", "features")
-        batch, ends = x.shape[:-2], None if lengths is None else wrap(integers(lengths, self._caller, "lengths"))
-        if ends is not None and ends.shape != batch:
-            raise MisfitError(self, f"got lengths of shape {ends.shape}, but an input of shape {x.shape} wants {batch}")
-        outputs, last = _compiled(self._step, bool(reverse), x, self._state(state, batch), ends, self._weights)
-        return outputs, self._public(last)
+        """Run along a sequence, and return the outputs of all steps, `(..., steps, units)`, and the final state.
+
+        Args:
+            x: The input, `(..., steps, features)`.
+            state: The initial state: `(h, c)` for an LSTM and `h` for a GRU, each of shape `(..., units)`. The default
+                is zeros.
+            lengths: The number of steps of each example, as integers of shape `(...)`. Beyond its length, an example's
+                outputs are 0 and its state does not change.
+            reverse: Whether to read each example from its end to its start. The outputs keep the order of the input.
+        """
+        x = self._prepare_input(x, "...", "steps", "features")
+        batch_shape = x.shape[:-2]
+        lengths = None if lengths is None else as_integer_tensor(lengths, self._class_name, "lengths")
+        if lengths is not None and lengths.shape != batch_shape:
+            raise LayerError(
+                self, f"got lengths of shape {lengths.shape}, but an input of shape {x.shape} wants {batch_shape}"
+            )
+        initial_state = self._as_state(state, batch_shape)
+        outputs, final_state = _jitted_run_sequence(self._step, bool(reverse), x, initial_state, lengths, self._weights)
+        return outputs, self._state_for_user(final_state)
 
 
-class LSTMCell(Cell):
-    """`cell(x, state=None)` takes `(..., features)` and gives `(h, (h, c))`.
+class LSTMCell(SingleStepLayer):
+    """One step of an LSTM: `cell(x, state)` takes `(..., features)` and returns `(h, (h, c))`.
 
-    `input_weight` starts Glorot-uniform, `hidden_weight` orthogonal, and `bias` at 1 for the forget gate and else at 0.
+    It has the same arguments and weights as `LSTM`.
+
+    >>> cell = wg.nn.LSTMCell(4)
+    >>> output, state = cell(wg.ones((2, 3)))
+    >>> output, state = cell(wg.ones((2, 3)), state)
+    >>> output.shape
+    (2, 4)
     """
 
     _is_lstm = True
 
 
-class GRUCell(Cell):
-    """`cell(x, state=None)` takes `(..., features)` and gives `(h, h)`."""
+class GRUCell(SingleStepLayer):
+    """One step of a GRU: `cell(x, state)` takes `(..., features)` and returns `(h, h)`.
+
+    It has the same arguments and weights as `GRU`.
+
+    >>> output, state = wg.nn.GRUCell(4)(wg.ones((2, 3)))
+    >>> output.shape
+    (2, 4)
+    """
 
     _is_lstm = False
 
 
-class LSTM(Unrolled):
-    """An `LSTMCell` along `(..., steps, features)`. It gives the outputs of all steps, and the last `(h, c)`.
+class LSTM(SequenceLayer):
+    """An LSTM layer. It takes `(..., steps, features)`, and returns the outputs of all steps and the final `(h, c)`.
 
-    Past an example's entry in `lengths` its outputs are 0 and its state stands still. With `reverse` it reads each
-    example from its end, and the outputs keep the order of the input.
+    Args:
+        units: The size of the hidden state `h`.
+        bias: Whether the gates have biases.
+        weight_init: The initializer of `input_weight`. The default is `initializers.glorot_uniform()`.
+        input_size: The number of input features. If it is given, the weights are created at once, and otherwise by the
+            first call.
+        name: A name for error messages and for `print(model)`.
+        dtype: The dtype of the weights, to which the input is converted. The default is the default float dtype.
+
+    Attributes:
+        input_weight: `(features, 4 * units)`, with its columns ordered as for `lstm_cell`.
+        hidden_weight: `(units, 4 * units)`, initially orthogonal.
+        bias: `(4 * units,)`, initially 1 for the forget gate and 0 elsewhere.
 
     >>> outputs, (h, c) = wg.nn.LSTM(4)(wg.ones((2, 5, 3)), lengths=wg.tensor([5, 2]))
     >>> outputs.shape, h.shape
@@ -219,7 +326,27 @@ class LSTM(Unrolled):
     _is_lstm = True
 
 
-class GRU(Unrolled):
-    """Like `LSTM`, for a `GRUCell`. It gives the outputs and the last `h`."""
+class GRU(SequenceLayer):
+    """A GRU layer. It takes `(..., steps, features)`, and returns the outputs of all steps and the final `h`.
+
+    Args:
+        units: The size of the hidden state `h`.
+        bias: Whether the gates have biases.
+        weight_init: The initializer of `input_weight`. The default is `initializers.glorot_uniform()`.
+        input_size: The number of input features. If it is given, the weights are created at once, and otherwise by the
+            first call.
+        name: A name for error messages and for `print(model)`.
+        dtype: The dtype of the weights, to which the input is converted. The default is the default float dtype.
+
+    Attributes:
+        input_weight: `(features, 3 * units)`, with its columns ordered as for `gru_cell`.
+        hidden_weight: `(units, 3 * units)`, initially orthogonal.
+        bias: `(3 * units,)`, initially 0.
+        hidden_bias: `(3 * units,)`, initially 0.
+
+    >>> outputs, h = wg.nn.GRU(4)(wg.ones((2, 5, 3)))
+    >>> outputs.shape, h.shape
+    ((2, 5, 4), (2, 4))
+    """
 
     _is_lstm = False

@@ -1,4 +1,4 @@
-"""An instance's own attributes, whether they are in its `__dict__` or in slots."""
+"""Reads and writes an instance's own attributes, whether they are in its `__dict__` or in `__slots__`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,17 +13,17 @@ def _slots_of(cls: type) -> Mapping[str, MemberDescriptorType]:
 
 
 def attributes_of(instance: object) -> dict[str, object]:
-    """A new dict of the attributes that are set. No property or `__getattr__` runs."""
+    """Return a new dict of the attributes that are set. No property or `__getattr__` runs."""
     cls: type = type(instance)
-    found = dict(vars(instance)) if cls.__dictoffset__ else {}
+    attributes = dict(vars(instance)) if cls.__dictoffset__ else {}
     for name, slot in _slots_of(cls).items():
         with suppress(AttributeError):
-            found[name] = slot.__get__(instance)
-    return found
+            attributes[name] = slot.__get__(instance)
+    return attributes
 
 
 def set_attributes(instance: object, values: Mapping[str, object]) -> None:
-    """Store the values directly, so that a frozen class takes them too."""
+    """Store the attributes without calling `__setattr__`, so that this works on a frozen dataclass too."""
     cls: type = type(instance)
     slots = _slots_of(cls)
     for name, value in values.items():

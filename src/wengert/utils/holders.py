@@ -1,6 +1,7 @@
-"""Which objects hold others, and the form by which each such holder comes apart.
+"""Chooses the adapter with which to look inside an object, and decides which objects are not looked into.
 
-Unlike a tree, a holder may be any object: a function, a method, a set, or an instance of any class.
+A search for tensors must enter the user's functions, containers and helper objects. It must stop at objects that the
+whole program shares, such as classes, Python modules and loggers, or else it would reach everything in the process.
 """
 
 from __future__ import annotations
@@ -27,108 +28,125 @@ from typing import TypeVar, cast
 import numpy as np
 
 from wengert.utils.forms import (
-    ATOMS,
-    ArrayForm,
-    Copyable,
-    DictForm,
+    ATOMS as ATOMS,
+    CopyableAdapter,
+    DictAdapter,
+    ExtensionTypeAdapter,
     Form,
-    Immutable,
-    PartialForm,
-    ProxyForm,
-    Sealed,
-    SequenceForm,
-    SetForm,
-    WeakForm,
+    ImmutableAdapter,
+    MappingProxyAdapter,
+    ObjectArrayAdapter,
+    PartialAdapter,
+    SequenceAdapter,
+    SetAdapter,
+    WeakReferenceAdapter,
 )
 from wengert.utils.function_form import FunctionForm
 from wengert.utils.packages import is_library, package_of
 
-__all__ = ["ATOMS", "INSTANCE", "form_of", "is_plain_data", "register"]
-
 T = TypeVar("T")
-_PYTHON_CLASS, _CLASS_FLAGS = 1 << 9, 1 << 9 | 1 << 8  # allocated on the heap, and not immutable
+_HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_IMMUTABLE_TYPE_FLAG = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+# The classes of the standard library that are written in Python and that users keep their own objects in.
 _STANDARD_HOLDERS = (Namespace, ChainMap, UserDict, UserList, Queue)
+_BUILTIN_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+_MAX_PLAIN_DATA_DEPTH = 5
+
+INSTANCE = Form[object]()  # for instances of ordinary Python classes
+_EXTENSION_TYPE_ADAPTER = ExtensionTypeAdapter()
+_adapters: dict[type, Form[object]] = {}
 
 
-INSTANCE, _SEALED = Form[object](), Sealed()
-_forms: dict[type, Form[object]] = {}
-
-
-def register(cls: type[T], form: Form[T]) -> None:
-    _forms[cls] = cast("Form[object]", form)
-    _form_of_class.cache_clear()
+def register(cls: type[T], adapter: Form[T]) -> None:
+    """Use `adapter` for the instances of `cls` and of its subclasses."""
+    _adapters[cls] = cast("Form[object]", adapter)
+    _adapter_for_class.cache_clear()
 
 
 def form_of(x: object) -> Form[object] | None:
-    """None for an object that holds nothing of the user's, or is shared by the whole program, as a logger is."""
+    """Return the adapter for `x`, or None if `x` holds nothing of the user's or is shared by the whole program."""
     cls: type = type(x)
-    return None if cls is FunctionType and _is_published(cast("FunctionType", x)) else _form_of_class(cls)
+    if cls is FunctionType and _is_library_function(cast("FunctionType", x)):
+        return None
+    return _adapter_for_class(cls)
 
 
-def _is_published(f: FunctionType) -> bool:
-    """Whether `f` is a top-level function of a library, such as `nn.relu`."""
+def _is_library_function(f: FunctionType) -> bool:
+    """Return whether `f` is a top-level function of a library, such as `nn.relu`."""
     return is_library(f.__module__) and getattr(sys.modules.get(f.__module__), f.__qualname__, None) is f
 
 
+def _is_written_in_python(cls: type) -> bool:
+    """Return whether a `class` statement made `cls`. Such a class is allocated on the heap, and is mutable."""
+    return bool(cls.__flags__ & _HEAP_TYPE_FLAG) and not cls.__flags__ & _IMMUTABLE_TYPE_FLAG
+
+
 @lru_cache(maxsize=1024)
-def _form_of_class(cls: type) -> Form[object] | None:
+def _adapter_for_class(cls: type) -> Form[object] | None:
     if cls in ATOMS or issubclass(cls, type | ModuleType | np.generic):
         return None
-    if known := [form for base, form in _forms.items() if issubclass(cls, base)]:
-        return known[0]
-    is_callable, package = any("__call__" in vars(base) for base in cls.__mro__), package_of(cls.__module__)
-    if any(base.__flags__ & _CLASS_FLAGS != _PYTHON_CLASS for base in cls.__mro__[:-1]):
-        is_holder = (
-            is_callable or issubclass(cls, Iterator | Collection) or cls.__flags__ & _CLASS_FLAGS == _PYTHON_CLASS
-        )
-        return _SEALED if is_holder else None
+    for base, adapter in _adapters.items():
+        if issubclass(cls, base):
+            return adapter
+    is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    if not all(map(_is_written_in_python, cls.__mro__[:-1])):
+        is_holder = is_callable or issubclass(cls, Iterator | Collection) or _is_written_in_python(cls)
+        return _EXTENSION_TYPE_ADAPTER if is_holder else None
+    package = package_of(cls.__module__)
     if package == "wengert":
+        # A callable, such as a `custom_vjp`, wraps the user's code. An optimizer's weights belong to some model.
         return INSTANCE if is_callable else None
-    return INSTANCE if package not in sys.stdlib_module_names or issubclass(cls, _STANDARD_HOLDERS) else None
+    if package in sys.stdlib_module_names and not issubclass(cls, _STANDARD_HOLDERS):
+        return None
+    return INSTANCE
 
 
-def _method(_: MethodType, parts: list[object]) -> MethodType:
-    return MethodType(cast("Callable[..., object]", parts[0]), parts[1])
+def _construct_method(_: MethodType, parts: list[object]) -> MethodType:
+    function, instance = parts
+    return MethodType(cast("Callable[..., object]", function), instance)
 
 
-def _cached(x: _lru_cache_wrapper[object], parts: list[object]) -> object:
-    return lru_cache(**x.cache_parameters())(cast("Callable[..., object]", parts[0]))
+def _construct_lru_cache(original: _lru_cache_wrapper[object], parts: list[object]) -> object:
+    return lru_cache(**original.cache_parameters())(cast("Callable[..., object]", parts[0]))
 
 
-register(list, SequenceForm())
-register(deque, SequenceForm())
-register(dict, DictForm())
-register(set, SetForm())
-register(SimpleNamespace, Copyable())
-register(np.ndarray, ArrayForm())
+register(list, SequenceAdapter())
+register(deque, SequenceAdapter())
+register(dict, DictAdapter())
+register(set, SetAdapter())
+register(SimpleNamespace, CopyableAdapter())
+register(np.ndarray, ObjectArrayAdapter())
 register(FunctionType, FunctionForm())
-register(tuple, Immutable[tuple[object, ...]](lambda x, parts: tuple.__new__(type(x), parts)))
-register(frozenset, Immutable[frozenset[object]](lambda x, parts: type(x)(parts), has_names=False))
-register(MappingProxyType, ProxyForm())
-register(MethodType, Immutable(_method, "__func__", "__self__"))
-register(BuiltinMethodType, Immutable(None, "__self__"))
-register(MethodWrapperType, Immutable(None, "__self__"))
-register(partial, PartialForm())
-register(weakref.ref, WeakForm(lambda _, parts: weakref.ref(parts[0])))
-register(weakref.ProxyType, WeakForm(lambda _, parts: weakref.proxy(parts[0])))
-register(weakref.CallableProxyType, WeakForm(lambda _, parts: weakref.proxy(parts[0])))
-register(_lru_cache_wrapper, Immutable(_cached, "__wrapped__"))
-
-_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+register(tuple, ImmutableAdapter[tuple[object, ...]](lambda x, parts: tuple.__new__(type(x), parts)))
+register(frozenset, ImmutableAdapter[frozenset[object]](lambda x, parts: type(x)(parts), ordered=False))
+register(MappingProxyType, MappingProxyAdapter())
+register(MethodType, ImmutableAdapter(_construct_method, "__func__", "__self__"))
+register(BuiltinMethodType, ImmutableAdapter(None, "__self__"))
+register(MethodWrapperType, ImmutableAdapter(None, "__self__"))
+register(partial, PartialAdapter())
+register(weakref.ref, WeakReferenceAdapter(lambda _, parts: weakref.ref(parts[0])))
+register(weakref.ProxyType, WeakReferenceAdapter(lambda _, parts: weakref.proxy(parts[0])))
+register(weakref.CallableProxyType, WeakReferenceAdapter(lambda _, parts: weakref.proxy(parts[0])))
+register(_lru_cache_wrapper, ImmutableAdapter(_construct_lru_cache, "__wrapped__"))
 
 
 def is_plain_data(x: object) -> bool:
-    """Whether `x` is built-in containers of numbers, strings and their arrays. It is quick even for a large table."""
-    if type(x) not in _CONTAINERS and type(x) is not np.ndarray:
+    """Return whether `x` consists only of built-in containers, numbers, strings and numeric NumPy arrays.
+
+    A search can skip such an object. This test is quick even for a large vocabulary, because it looks at the set of
+    types at each depth. For very deep or cyclic data it gives up and returns False.
+    """
+    if type(x) not in _BUILTIN_CONTAINERS and type(x) is not np.ndarray:
         return False
-    level: Sequence[object] = [x]
-    for _ in range(5):  # deeper data, or a cycle, is left to the caller's own search
-        others = set(map(type, level)) - ATOMS
-        if not all(cls in _CONTAINERS or issubclass(cls, np.ndarray | np.generic) for cls in others):
+    objects: Sequence[object] = [x]  # all those at the current depth
+    for _ in range(_MAX_PLAIN_DATA_DEPTH):
+        types = set(map(type, objects)) - ATOMS
+        other_types = types - _BUILTIN_CONTAINERS
+        if not all(issubclass(cls, np.ndarray | np.generic) for cls in other_types):
             return False
-        if not others <= _CONTAINERS and any(isinstance(y, np.ndarray) and y.dtype == object for y in level):
+        if other_types and any(isinstance(y, np.ndarray) and y.dtype == object for y in objects):
             return False
-        if others.isdisjoint(_CONTAINERS):
+        if types.isdisjoint(_BUILTIN_CONTAINERS):
             return True
-        level = gc.get_referents(*level)
+        objects = gc.get_referents(*objects)
     return False

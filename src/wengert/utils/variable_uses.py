@@ -1,4 +1,4 @@
-"""How a function's code uses its variables: which globals it loads, and which attributes it reads of each variable."""
+"""Finds in a function's bytecode which globals it loads, and which attributes it accesses on each variable."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -9,19 +9,31 @@ from typing import NamedTuple
 from wengert.utils import bytecode
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")  # newer Pythons have variants, whose names contain these
+_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")  # newer Pythons have variants whose names contain these
 
 
-class Uses(NamedTuple):
-    globals: tuple[str, ...]
-    writes_globals: bool
-    # None for a variable that is used as a whole: called, indexed, or passed on. The key ".b" stands for any `a.b`.
+class VariableUses(NamedTuple):
+    """How a function, together with the functions defined inside it, uses its variables.
+
+    Attributes:
+        loaded_globals: The names of the globals that it loads.
+        assigns_globals: Whether it assigns or deletes any global.
+        attributes: For each variable, the attributes that are accessed on it. The entry is None if the variable is
+            also used as a whole (called, indexed or passed on), since any attribute may then be read. A key with a
+            leading dot stands for that attribute of any object. So `self.config.scale * x` gives
+            `{"self": {"config"}, ".config": {"scale"}, ".scale": None, "x": None}`.
+        assigned_attributes: The names of the attributes that it assigns, on any object.
+    """
+
+    loaded_globals: tuple[str, ...]
+    assigns_globals: bool
     attributes: Mapping[str, frozenset[str] | None]
-    assigned: frozenset[str]  # the names of the attributes that are set, on any object
+    assigned_attributes: frozenset[str]
 
 
 def _instructions(code: CodeType) -> Iterator[bytecode.Instruction]:
-    """Those of `code` and of the functions that it defines. `x.n += 1` has a COPY between the load and the access."""
+    """Yield the instructions of `code` and of the functions that it defines."""
+    # In `x.n += 1`, a COPY would separate the load of `x` from the access to `n`.
     yield from (x for x in bytecode.instructions(code) if x.opname != "COPY")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -29,20 +41,26 @@ def _instructions(code: CodeType) -> Iterator[bytecode.Instruction]:
 
 
 @lru_cache(maxsize=4096)
-def uses_of(code: CodeType) -> Uses:
-    instructions, attributes = list(_instructions(code)), dict[str, frozenset[str] | None]()
+def variable_uses(code: CodeType) -> VariableUses:
+    instructions = list(_instructions(code))
+    attributes: dict[str, frozenset[str] | None] = {}
     for load, following in pairwise(instructions):
         if any(name in load.opname for name in _VARIABLE_LOADS):
-            *beneath, top = map(str, load.argument if isinstance(load.argument, tuple) else [load.argument])
-            attributes.update(dict.fromkeys(beneath))
+            # One instruction may load two variables. Only the last one can be the subject of an attribute access.
+            *used_whole, subject = map(str, load.argument if isinstance(load.argument, tuple) else [load.argument])
+            attributes.update(dict.fromkeys(used_whole))
         elif load.opname in _ATTRIBUTE_LOADS:
-            top = f".{load.argument}"
+            subject = f".{load.argument}"
         else:
             continue
-        known = attributes.get(top, frozenset())
-        is_access = following.opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR")
-        attributes[top] = known | {str(following.argument)} if is_access and known is not None else None
-    loaded = dict.fromkeys(str(x.argument) for x in instructions if x.opname == "LOAD_GLOBAL")
-    writes_globals = any(x.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for x in instructions)
-    assigned = frozenset(str(x.argument) for x in instructions if x.opname == "STORE_ATTR")
-    return Uses(tuple(loaded), writes_globals, attributes, assigned)
+        accessed = attributes.get(subject, frozenset())
+        if accessed is not None and following.opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR"):
+            attributes[subject] = accessed | {str(following.argument)}
+        else:
+            attributes[subject] = None
+    return VariableUses(
+        loaded_globals=tuple(dict.fromkeys(str(x.argument) for x in instructions if x.opname == "LOAD_GLOBAL")),
+        assigns_globals=any(x.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for x in instructions),
+        attributes=attributes,
+        assigned_attributes=frozenset(str(x.argument) for x in instructions if x.opname == "STORE_ATTR"),
+    )

@@ -1,0 +1,81 @@
+"""Changes the dtype or the device of a module's tensors in place, for `Module.to`.
+
+Each tensor stays the same object, so that optimizers and hooks that refer to it go on working.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+from wengert.core.devices import Device
+from wengert.core.dtypes import DType, compute_dtype, kind
+from wengert.core.values import Value
+from wengert.interpreters.recording import detached
+from wengert.nn.layout import Role, Walk
+from wengert.ops.pointwise import cast
+from wengert.ops.transfer import move
+from wengert.tensors.cell import ViewInfo, invalidate_views, root_of
+from wengert.tensors.frames import thread_state
+from wengert.tensors.functionalization import Commit
+from wengert.tensors.restorable import check_no_overflow, dotted
+from wengert.tensors.tensor import Tensor
+
+
+def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, statistics: Iterable[Tensor]) -> None:
+    """Convert the floats to `dtype`, and move all tensors to `device`. If any conversion fails, nothing changes.
+
+    The running `statistics` stay in at least float32, because small updates would be lost in half precision.
+    """
+    frame = thread_state.frame
+    if device is not None and frame.parent is not None:
+        raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
+    statistic_ids = set(map(id, statistics))
+    leaf_ids = set(map(id, walk.leaves))
+    commits: list[Commit] = []
+    views: list[Tensor] = []
+    for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
+        if not isinstance(x, Tensor):
+            continue
+        if isinstance(x._tag, ViewInfo) and id(root_of(x)) in leaf_ids:
+            views.append(x)  # a view such as `weight.T` follows its base
+            continue
+        new_dtype = x.dtype
+        if dtype is not None and kind(x.dtype) == "f":
+            new_dtype = compute_dtype(dtype) if id(x) in statistic_ids else dtype
+        if new_dtype == x.dtype and device in (None, x.device):
+            continue
+        if frame.resolve(x) is not x or id(x) in frame.captures:
+            raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
+        if role is not Role.CONSTANT:  # it does no harm if the -1e9 in an attention mask becomes -inf
+            check_no_overflow(x.detach(), x.detach().astype(new_dtype), dotted(path), "to")
+        value = frame.read_with_history(x)
+        if frame.is_leaf(x):
+            value = frame.recorder.unwrap(value)
+        grad = None if x.grad is None else _cast_and_move(detached(frame.read_with_history(x.grad)), new_dtype, device)
+        commits.append(partial(_replace_value, x, _cast_and_move(value, new_dtype, device), grad))
+    for commit in commits:
+        commit()
+    for view in views:
+        frame.resolve(view)  # recomputes the view from its converted base
+
+
+def _cast_and_move(value: Value, dtype: DType, device: Device | None) -> Value:
+    """Convert `value` so that it is in the narrower dtype when it moves, because a device may lack the wider one."""
+    if device is None:
+        return cast(value, dtype)
+    if dtype.itemsize < value.dtype.itemsize:
+        return move(cast(value, dtype), device)
+    return cast(move(value, device), dtype)
+
+
+def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
+    """Give `x` a value and a `.grad` of another dtype or device, which `assign` does not allow. A leaf stays a leaf."""
+    frame = thread_state.frame
+    was_leaf = frame.is_leaf(x)
+    if was_leaf:
+        x.requires_grad_(False)
+    invalidate_views(x)
+    x._value = value
+    x._tag = frame.tag
+    if was_leaf:
+        x.requires_grad_()
+    frame.set_grad(x, None if grad is None else x._like(grad, frame.tag))

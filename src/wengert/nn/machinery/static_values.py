@@ -1,0 +1,96 @@
+"""Compares the attributes of modules that are not tensors, such as sizes and activation functions.
+
+These attributes are part of a module's tree structure. Two modules share a compiled trace, and can be combined by
+`tree.map`, only if their structures are equal. Python's `==` is too strict for that: each instance of a model that
+sets `self.activation = lambda x: 2 * x` has its own function object. So functions are compared by code and variables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from types import FunctionType, MethodType
+from typing import cast
+
+import numpy as np
+
+from wengert.core import tree
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.custom import WithRules
+from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.compiled import Compiled
+from wengert.utils import holders
+from wengert.utils.forms import ATOMS, Form, HolderKey, ImmutableAdapter
+
+# The only part of a jitted function is the function that it wraps. A copy starts with an empty cache.
+holders.register(
+    Compiled,
+    ImmutableAdapter[Compiled[..., object]](
+        lambda f, parts: f._around(cast("Callable[..., object]", parts[0])), "__wrapped__"
+    ),
+)
+
+_CALLABLES_COMPARED_BY_PARTS = (FunctionType, MethodType, partial, Compiled, WithRules)
+
+
+class StaticValue(Watched):
+    """An attribute value that holds no leaf of the module. Two are equal if either can replace the other."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return hash(self.value if type(self.value) in ATOMS else type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticValue) and _are_equivalent(self.value, other.value, ())
+
+
+class HiddenFromJit:
+    """A box that `jit` does not look into when it searches for the values to guard."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+class HolderPrototype(Watched):
+    """A copy of a function or helper object, in which placeholders stand for the module's layers and weights.
+
+    With placeholders inside, the copy's methods must not run. So `==` and the guards of `jit` see only its code or
+    class, and its parts at `keys`.
+    """
+
+    def __init__(self, holder: object, adapter: Form[object], keys: Collection[HolderKey]) -> None:
+        self.holder = HiddenFromJit(holder)
+        self.code = holder if isinstance(holder, FunctionType) else type(holder)
+        parts = adapter.parts(holder)
+        self.parts = {key: parts[key] for key in keys} if adapter.has_names else frozenset(parts.values())
+
+    def __hash__(self) -> int:
+        return id(self.code.__code__ if isinstance(self.code, FunctionType) else self.code)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, HolderPrototype):
+            return False
+        return hash(self) == hash(other) and _are_equivalent(self.parts, other.parts, ())
+
+
+def _are_equivalent(a: object, b: object, ancestor_ids: tuple[int, ...]) -> bool:
+    """Compare by contents. `ancestor_ids` are the objects that are being compared further up, which ends a cycle."""
+    if type(a) is not type(b):
+        return False
+    if a is b or id(a) in ancestor_ids:
+        return True
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    if not (type(a) in (list, tuple, dict) or isinstance(a, _CALLABLES_COMPARED_BY_PARTS)):
+        return not isinstance(a, Tensor) and (tree.exact(a) == tree.exact(b)) is True
+    if isinstance(a, FunctionType) and isinstance(b, FunctionType) and a.__code__ is not b.__code__:
+        return False
+    adapter = holders.form_of(a)
+    if adapter is None:
+        return False
+    a_parts, b_parts = adapter.parts(a), adapter.parts(b)
+    if a_parts.keys() != b_parts.keys():
+        return False
+    return all(_are_equivalent(part, b_parts[key], (*ancestor_ids, id(a))) for key, part in a_parts.items())
