@@ -8,7 +8,8 @@ import signal
 import numpy as np
 import pytest
 
-import wengert as wg
+# wengert reads this variable on import, and then verifies its IR after every pass.
+os.environ.setdefault("WENGERT_VERIFY", "1")
 
 # XLA's CPU client reads this flag when it starts, and then offers eight devices.
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
@@ -46,4 +47,4 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _names_in_examples(doctest_namespace):
     """Let doctests use `wg` and `np` without importing them."""
-    doctest_namespace.update(wg=wg, np=np)
+    doctest_namespace.update(wg=importlib.import_module("wengert"), np=np)

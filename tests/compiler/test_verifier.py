@@ -128,7 +128,9 @@ class TestBounds:
 
     def test_the_argument_of_a_host_call(self):
         (x,) = floats(1)
-        assert_rejected([x], [], [HostCall(Effect(), [Strided(whole(x), ArrayType((5,), float32))], [])], "out of bounds")
+        assert_rejected(
+            [x], [], [HostCall(Effect(), [Strided(whole(x), ArrayType((5,), float32))], [])], "out of bounds"
+        )
 
     def test_a_row_of_a_local_buffer(self):
         x, local = floats(2)

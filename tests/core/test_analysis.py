@@ -32,7 +32,11 @@ def test_free_values_come_in_the_order_of_their_first_use():
 
 def test_a_stage_returns_only_what_is_used_after_it():
     stages = DATAFLOW.partition([["b=a", "c=b", "d=b"], ["e=a"], ["f=ce"]], "fd")
-    assert [("".join(stage.inputs), "".join(stage.outputs)) for stage in stages] == [("a", "cd"), ("a", "e"), ("ce", "f")]
+    assert [("".join(stage.inputs), "".join(stage.outputs)) for stage in stages] == [
+        ("a", "cd"),
+        ("a", "e"),
+        ("ce", "f"),
+    ]
 
 
 def test_a_value_dies_at_its_last_use_unless_it_is_an_output():

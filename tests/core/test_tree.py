@@ -89,7 +89,7 @@ def test_extra_attributes_of_a_dataclass_go_through_transforms():
     assert compiled(batch) == 59
     gradient = wg.grad(f)(batch)
     assert (gradient.x.tolist(), gradient.squares[0].tolist(), gradient.rows) == ([2, 2, 2], [1, 1, 1], 3)
-    assert len(compiled._all_traces()) == 3
+    assert len(compiled._cache.all_entries()) == 3
 
 
 def test_an_attribute_that_differs_among_trees_is_left_out_of_their_map():

@@ -13,7 +13,7 @@ import wengert as wg
 from tests.support.assertions import assert_close
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
-from wengert.interpreters.reverse import ancestors
+from wengert.interpreters.graph import ancestors
 from wengert.tensors import history_collector, leak_warning
 from wengert.tensors.cell import TOP
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from wengert import tree
 from wengert.core.dtypes import DType, float32, float64, is_half, promote
+from wengert.ops.pointwise import round_to_half, widen_half
 from wengert.tensors.frames import thread_state
-from wengert.tensors.operands import is_weak, result_dtype
+from wengert.tensors.operands import is_weak, result_dtype, to_value
 from wengert.tensors.scopes import default_dtype
-from wengert.tensors.tensor import Tensor, WeakScalar, as_tensor
+from wengert.tensors.tensor import Tensor, WeakScalar, wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def rounded_once(f: Callable[P, T]) -> Callable[P, T]:
     def widen(x: object) -> object:
         if not any(map(is_half, _dtypes([x]))):
             return x
-        return as_tensor(x, f.__name__).astype(float32) if isinstance(x, _ARRAYS) else tree.map(widen, x)
+        return wrap(widen_half(to_value(x, f.__name__))) if isinstance(x, _ARRAYS) else tree.map(widen, x)
 
     @functools.wraps(f)
     def widened(*args: object, **kwargs: object) -> object:
@@ -73,6 +74,6 @@ def rounded_once(f: Callable[P, T]) -> Callable[P, T]:
         if not any(map(is_half, operands)):
             return result
         dtype = functools.reduce(promote, operands)
-        return tree.map(lambda y: y.astype(dtype) if y.dtype == float32 else y, result)
+        return tree.map(lambda y: wrap(round_to_half(to_value(y, f.__name__), dtype)), result)
 
     return cast("Callable[P, T]", widened)

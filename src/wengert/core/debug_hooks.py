@@ -6,17 +6,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
+from wengert.core.cotangent_types import Cotangent
+from wengert.core.values import Value
 from wengert.utils.source_info import SourceLocation, user_location
 
-if TYPE_CHECKING:
-    from wengert.core.op import Cotangent, MultiOp, Op
-    from wengert.core.values import Value
-
-Evaluation = Callable[[], "Sequence[Value]"]
-Derivation = Callable[[], "Sequence[Cotangent]"]
+Evaluation = Callable[[], Sequence[Value]]
+Derivation = Callable[[], Sequence[Cotangent]]
 UNKNOWN_LOCATION = SourceLocation("")
+
+
+class NamedOp(Protocol):
+    """An `Op` or a `MultiOp`, which lie in a higher module."""
+
+    @property
+    def name(self) -> str: ...
 
 
 class KernelInfo(NamedTuple):
@@ -30,7 +35,7 @@ class KernelInfo(NamedTuple):
 class DebugHook:
     times_kernels = False
 
-    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
+    def on_evaluate(self, op: NamedOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
         """An op on arrays, of the host or of a device."""
         return run()
 
@@ -76,6 +81,11 @@ def using_hooks(*own: DebugHook) -> Iterator[None]:
             active_hooks.remove(watcher)
 
 
+def times_kernels() -> bool:
+    """Return whether a hook of this thread wants executables to report the start of each kernel."""
+    return any(hook.times_kernels for hook in thread.hooks)
+
+
 def location_of(op: str) -> SourceLocation:
     return user_location(op) if thread.location is None else thread.location._replace(op=thread.location.op or op)
 
@@ -98,7 +108,7 @@ def at_location(place: SourceLocation | None) -> Iterator[None]:
         thread.location = before
 
 
-def on_evaluate(op: Op | MultiOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
+def on_evaluate(op: NamedOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
     for watcher in thread.hooks:
         run = partial(watcher.on_evaluate, op, args, run)
     return run()

@@ -1,49 +1,67 @@
-"""Devices, and the arrays that lie on one other than the CPU."""
+"""Devices, which are the interface that every backend implements, and the arrays that live on them."""
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
+from wengert.core.executable import Executable
+from wengert.core.ir.program import Program
+from wengert.core.op import Interpreter
+from wengert.core.values import ArrayType, Tracer, Value, WrapperTracer, type_of
 from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.source_info import warn
 
 
 class Device:
-    """Where tensors are kept and computed. `wg.devices()` lists them."""
+    """A place where tensors are stored and computed. `wg.devices()` lists the devices of this machine."""
 
-    _level: Level  # runs the ops on its arrays
-    _members: tuple[Device, ...] = ()  # of a mesh, in row-major order
-    _sizes: tuple[int, ...] = ()  # of a mesh's axes
+    # A backend implements `_compile`, `_upload`, `_download` and `_wait`. The names are private because users hold
+    # devices too.
+
+    _interpreter: Interpreter  # Runs the ops on this device's arrays. The CPU has none, as it uses NumPy arrays.
+    _members: tuple[Device, ...] = ()  # The devices of a mesh, in row-major order.
+    _sizes: tuple[int, ...] = ()  # The sizes of a mesh's axes.
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @property
-    def _keeper(self) -> Device:
-        """Where a lasting tensor is made. On a mesh, its copies would each get their own gradient."""
+    def _primary(self) -> Device:
+        """The device on which new tensors are created: this one, or the first member of a mesh.
+
+        A tensor that was created on the mesh itself would have a copy on each member, each with its own gradient.
+        """
         return self._members[0] if self._members else self
 
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
+        """Compile `program` for inputs that are all on this device.
+
+        `updates` maps the position of an output to the position of the input that the output will replace. Only those
+        inputs may be donated.
+        """
+        raise NotImplementedError
+
     def _upload(self, array: np.ndarray) -> Value:
-        return array
+        """Return a NumPy array as a value on this device."""
+        raise NotImplementedError
 
     def _download(self, x: DeviceArray) -> np.ndarray:
         raise NotImplementedError
 
+    def _wait(self, x: DeviceArray) -> None:
+        """Block until `x` is computed, and raise the error of any run-time check that has failed."""
+
     def _receive(self, x: Value) -> Value:
-        """An array of the host or of any device, here."""
+        """Return a NumPy array, or an array from any device, as a value on this device."""
         if isinstance(x, DeviceArray) and x.device is self:
             return DeviceArray(self, x.memory, type_of(x))
         return self._upload(np.asarray(x.lower() if isinstance(x, DeviceArray) else x))
-
-    def _wait(self, x: DeviceArray) -> None:
-        """Until `x` is computed. It raises the error of a check that has failed."""
 
     def __repr__(self) -> str:
         return self.name
@@ -52,30 +70,54 @@ class Device:
         return as_device, (self.name, "pickle")
 
 
+class HostDevice(Device):
+    """The CPU, whose arrays are NumPy's. Its backend is imported on first use, to keep `import wengert` quick."""
+
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
+        executable: Executable = import_uninterrupted(_CPU_BACKEND).CPUExecutable(program, updates)
+        return executable
+
+    def _upload(self, array: np.ndarray) -> Value:
+        return array
+
+    def _warm_up(self) -> None:
+        """Compile the runtime code that all programs share."""
+        import_uninterrupted(_CPU_BACKEND).warm_up()
+
+
 class DeviceArray(Tracer):
-    """An array on a device. Its level lies below all transforms, and a NumPy array that it meets is a constant."""
+    """An array on a device other than the CPU.
+
+    Its level lies below all transforms, so no derivative or batching rule needs to know about devices. That level
+    treats a NumPy operand as a constant, and uploads it.
+    """
 
     __slots__ = ("device", "memory")
 
     def __init__(self, device: Device, memory: object, type: ArrayType) -> None:
-        self.device, self.memory, self.level = device, memory, device._level
+        self.device = device
+        self.memory = memory  # The backend's own handle.
+        self.level = device._interpreter
         self.shape, self.dtype = type
 
     def lower(self) -> Value:
         return self.device._download(self)
 
-    def get_device(self) -> Device:
-        return self.device
 
-
-CPU = Device("cpu")
+_CPU_BACKEND = "wengert.backends.cpu.executable"
+CPU = HostDevice("cpu")
 DeviceLike: TypeAlias = Device | str | None
-in_use: set[Device] = set()  # the others that have been used. While there is none, no op asks where its operands are
 
 
 def device_of(x: Value) -> Device | None:
-    """None inside a trace, whose program runs wherever its inputs are."""
-    return x.get_device() if isinstance(x, Tracer) else CPU
+    """Return the device that stores `x`. A traced value has none, because its program runs wherever its inputs are."""
+    while isinstance(x, WrapperTracer):
+        x = x.value
+    if not isinstance(x, Tracer):
+        return CPU
+    if isinstance(x, DeviceArray):
+        return x.device
+    return None if (storage := x.storage()) is None else device_of(storage)
 
 
 def _webgpu() -> list[Device]:
@@ -136,7 +178,7 @@ def devices(kind: str | None = None, /) -> list[Device]:
     [cpu]
     """
     if kind is None:
-        found = [CPU]
+        found: list[Device] = [CPU]
         for find in (_xla, _webgpu):
             with suppress(RuntimeError, OSError, ImportError):
                 found += find()

@@ -1,4 +1,4 @@
-"""What an op must say about itself, and the one way in which ops are applied."""
+"""The interface of ops and of their interpreters, and `bind`, the one function through which ops are applied."""
 
 from __future__ import annotations
 
@@ -6,133 +6,102 @@ import contextvars
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
 
 import numpy as np
 
 from wengert.core import debug_hooks
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.shapes import Shape, checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, strip_closed_tracers, type_of
 
 _silenced = contextvars.Context()
 _silenced.run(np.seterr, all="ignore")
-# `no_fp_warnings().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of np.errstate.
+
+# `no_fp_warnings().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of `np.errstate`.
 no_fp_warnings = _silenced.copy
 
-
-class _Staging(threading.local):
-    level: Level | None = None  # the innermost one that is writing a program
-
-
-staging = _Staging()
-
-
-@contextmanager
-def stage_effects_in(level: Level | None) -> Iterator[None]:
-    """Have `level` write effects into its program. With None they happen at once."""
-    before, staging.level = staging.level, level
-    try:
-        yield
-    finally:
-        staging.level = before
-
-
-class MaskedCotangent:
-    """A cotangent that is zero wherever `mask` is False because those elements were not selected.
-
-    Unlike a computed zero, it stays zero when it meets NaN or inf. The mask broadcasts to the value.
-    """
-
-    __slots__ = ("mask", "value")
-
-    def __init__(self, value: Value, mask: Value) -> None:
-        self.value, self.mask = value, mask
-
-
-class DeferredCotangent:
-    """A cotangent that is a sum of parts, each for some elements, and is put together only when it is read."""
-
-    def add(self, other: Cotangent) -> DeferredCotangent:
-        """The sum, for which both terms are given up."""
-        raise NotImplementedError
-
-    def resolve(self, with_mask: bool) -> Value | MaskedCotangent:
-        raise NotImplementedError
-
-
-Cotangent: TypeAlias = Value | MaskedCotangent | DeferredCotangent
-Pullback: TypeAlias = Callable[[Sequence[Cotangent | None], Sequence[bool]], list[Cotangent | None]]
-RESULT = -1  # the position of an op's result, after its arguments, among the values that a rule reads
+# The values that a derivative rule reads are numbered by argument. This number stands for the op's result.
+RESULT = -1
 
 
 class NoDerivativeError(TypeError):
-    """A function of the user's has no rule for the mode in which it is differentiated."""
+    """A user's function has no derivative rule for the mode in which it is being differentiated."""
 
 
 class Operation:
-    """What a line of a program applies. Parameters are fields, so equal operations compare and hash equal."""
+    """The base of `Op` and `MultiOp`. An op's parameters are its fields, so equal ops compare and hash equal."""
 
     __slots__ = ()
-    can_fail = False  # it can fail on values, so it runs even if its result is unused
-    has_effects = False  # it acts outside the program, so it also runs each time, even on constants
+
+    can_fail = False  # It checks values and may raise, so it runs even if its result is unused.
+    has_effects = False  # It acts outside the program, so it runs on every call, even if its arguments are constants.
 
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
 
     def describe(self) -> str:
-        """The name with the parameters that the types of a program's line do not show."""
+        """Return the text for a program listing: the name, with any parameters that the types do not show."""
         return self.name
 
 
 class Op(Operation):
-    """A primitive with one result. Its rules are written on values, so they serve every order and nesting."""
+    """A primitive with one result. Its rules take values, so they serve higher derivatives and nested transforms."""
 
     __slots__ = ()
-    uses_mask = False  # whether `vjp_masked` makes use of a mask
+
+    uses_mask = False  # Whether `vjp_masked` does more with a mask than to drop it.
     makes_view = False
 
     def __call__(self, *args: Value) -> Value:
         return bind(self, args)
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        """Compute the result on NumPy arrays."""
         raise NotImplementedError
 
     def infer(self, *args: ArrayType) -> ArrayType:
-        """The result's type. Raises if the arguments do not fit."""
+        """Return the type of the result, or raise if the op does not accept arguments of these types."""
         raise NotImplementedError
 
     def expand(self, *args: Value) -> Value | None:
-        """The result by way of other ops, for a primitive that the compiler does not know."""
+        """Compute the result with other ops. An op that the compiler cannot lower directly must implement this."""
         return None
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
-        """For a lane that may be idle, and must then not fail a check."""
+        """Apply the op so that it cannot raise unless `is_active` is true.
+
+        Under `vmap`, every batch element runs every branch of a `cond`, including the branches that it does not take.
+        """
         return self(*args)
 
     def vjp_reads(self, index: int) -> tuple[int, ...] | None:
-        """The positions of the values that `vjp` needs for argument `index`; None if that has no derivative."""
+        """Return the positions of the values that `vjp` needs for argument `index`, or None if it has no derivative."""
         return None
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        """The result's tangent. None stands for zero, and at least one tangent is given."""
+        """Return the tangent of the result. None stands for a zero tangent, and at least one tangent is not None."""
         raise NotImplementedError
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        """The cotangent of argument `index`, which has `shape`. Only the `vjp_reads` of `saved` are valid."""
+        """Return the cotangent of argument `index`, which has `shape`, given the cotangent `g` of the result.
+
+        `saved` holds the arguments and then the result, but only the positions that `vjp_reads` names are valid.
+        """
         raise NotImplementedError
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        """Like `vjp`, for a cotangent with a mask."""
         return self.vjp(index, g.value, saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        """The op on a batch. Batched arguments, and the result, have the batch as their first axis."""
+        """Apply the op to a batch. The batch is the first axis of the result and of each batched argument."""
         raise NotImplementedError
 
 
 class MultiOp(Operation):
-    """An operation with any number of results, such as a call of a compiled program."""
+    """An op with any number of results, such as a loop or a call of a compiled program."""
 
     __slots__ = ()
 
@@ -144,80 +113,112 @@ class MultiOp(Operation):
             and (level is None or level.priority < staging.level.priority)
         ):
             level = staging.level
-        if level is None:
-            arrays = [np.asarray(arg) for arg in args]
-            if active_hooks:
-                return list(debug_hooks.on_evaluate(self, arrays, lambda: no_fp_warnings().run(self.evaluate, arrays)))
-            return list(no_fp_warnings().run(self.evaluate, arrays))
-        return self(*map(strip_closed_tracers, args)) if level.closed else level.apply_multi(self, args)
+        if isinstance(level, Interpreter):
+            return self(*map(strip_closed_tracers, args)) if level.closed else level.apply_multi(self, args)
+        arrays = [np.asarray(arg) for arg in args]
+        if active_hooks:
+            return list(debug_hooks.on_evaluate(self, arrays, lambda: no_fp_warnings().run(self.evaluate, arrays)))
+        return list(no_fp_warnings().run(self.evaluate, arrays))
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Compute the results on NumPy arrays."""
         raise NotImplementedError
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value] | None:
-        """The results op by op, if `evaluate` may run compiled code."""
+        """Compute the results without compiled code, for debugging. Return None if `evaluate` does that already."""
         return None
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
+        """Return the types of the results."""
         raise NotImplementedError
 
     def expand(self, args: Sequence[Value]) -> list[Value] | None:
-        """The results by way of other operations, if this one is not to stand in a program itself."""
+        """Compute the results with other ops, if this op is to be inlined into a program that is being traced."""
         return None
 
     def for_recompute(self) -> MultiOp:
-        """The same results, with only those effects that they depend on: a backward pass computes them again."""
+        """Return the op without the effects that its results do not depend on, so that a backward pass can rerun it."""
         return self
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
+        """Apply the op so that it cannot raise, run a callback or enter a loop unless `is_active` is true."""
         return self(*args)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
-        """Where one result is computed from another, the same in several steps, so that history shows it."""
+        """If one result is computed from another, return a function that applies the op as several ops in a row.
+
+        The autograd graph then shows the dependence, so one result can be differentiated with respect to the other.
+        """
         return None
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
+        """Return the results and their tangents. None stands for a zero tangent."""
         raise NotImplementedError
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        """The results, which of them depend on the `wanted` arguments, and the backward pass.
-
-        That takes the results' cotangents, and for each argument whether a mask on its cotangent would be of use.
-        """
+        """Return the results, a flag for each result that depends on the `wanted` arguments, and the pullback."""
         raise NotImplementedError
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        """The results for a batch whose axis has this name, and which of them are batched."""
+        """Apply the op to a batch whose axis is called `axis_name`. Return the results, and which are batched."""
         raise NotImplementedError
 
 
+class Interpreter(Level):
+    """A level that has tracers, and gives ops on those tracers their meaning."""
+
+    def apply(self, op: Op, args: Sequence[Value]) -> Value:
+        raise NotImplementedError
+
+    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
+        raise NotImplementedError
+
+
+class _StagingState(threading.local):
+    level: Interpreter | None = None  # The innermost interpreter that is building a program in this thread.
+
+
+staging = _StagingState()
+
+
+@contextmanager
+def stage_effects_in(level: Interpreter | None) -> Iterator[None]:
+    """Send ops with effects to `level`, even if their arguments are constants. With None, effects happen at once."""
+    outer_level, staging.level = staging.level, level
+    try:
+        yield
+    finally:
+        staging.level = outer_level
+
+
 def highest_level(args: Sequence[Value]) -> Level | None:
-    top = None
+    """Return the level with the highest priority among the tracers in `args`, or None if all are NumPy arrays."""
+    highest = None
     for arg in args:
-        if isinstance(arg, Tracer) and (top is None or arg.level.priority > top.priority):
-            top = arg.level
-    return top
-
-
-def _watched(op: Op, args: Sequence[Value]) -> Value:
-    return debug_hooks.on_evaluate(op, args, lambda: [no_fp_warnings().run(op.evaluate, *map(np.asarray, args))])[0]
+        if isinstance(arg, Tracer) and (highest is None or arg.level.priority > highest.priority):
+            highest = arg.level
+    return highest
 
 
 def bind(op: Op, args: Sequence[Value]) -> Value:
-    """Hand `op` to the highest level among its arguments, or evaluate it if there is none."""
+    """Apply `op`: hand it to the highest level among its arguments, or evaluate it if all are NumPy arrays."""
     level = None
-    for arg in args:  # `highest_level`, without the cost of a call
+    for arg in args:  # This inlines `highest_level`, because every op passes here.
         if isinstance(arg, Tracer) and (level is None or arg.level.priority > level.priority):
             level = arg.level
-    if level is not None:
+    if isinstance(level, Interpreter):
         return bind(op, [strip_closed_tracers(arg) for arg in args]) if level.closed else level.apply(op, args)
     evaluate: Callable[..., np.ndarray] = op.evaluate
     try:
-        return _watched(op, args) if active_hooks else no_fp_warnings().run(evaluate, *args)
+        return _evaluate_with_hooks(op, args) if active_hooks else no_fp_warnings().run(evaluate, *args)
     except (ValueError, OverflowError) as error:
-        failure = error
-    checked_shape(op.infer(*map(type_of, args)).shape, op.name)  # says what is wrong in our words
-    raise failure
+        numpy_error = error
+    # The op's own shape rule gives a better message than NumPy, so let it raise first.
+    checked_shape(op.infer(*map(type_of, args)).shape, op.name)
+    raise numpy_error
+
+
+def _evaluate_with_hooks(op: Op, args: Sequence[Value]) -> Value:
+    return debug_hooks.on_evaluate(op, args, lambda: [no_fp_warnings().run(op.evaluate, *map(np.asarray, args))])[0]

@@ -1,15 +1,15 @@
-"""Values, and the levels that interpret ops on them.
+"""Values, and the levels that they belong to.
 
-A value is immutable: a NumPy array (or NumPy scalar), or a tracer that belongs to a level and wraps values of lower
-levels. Each running transform has a level, and one that opened later ranks higher.
+A value is immutable. It is either a NumPy array (or NumPy scalar), or a tracer that belongs to a level and wraps values
+of lower levels. Each running transform has a level, and a level that opened later has a higher priority.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,17 +17,15 @@ from wengert.core.arithmetic import Arithmetic
 from wengert.core.dtypes import ALL, DType, short_name
 from wengert.core.shapes import Shape
 
-if TYPE_CHECKING:
-    from wengert.core.devices import Device
-    from wengert.core.op import MultiOp, Op
-
-# The elementwise ops by name. Each enters itself when it is declared.
+# The elementwise ops by name, for the operators of tracers. Each op registers itself when it is declared.
 ELEMENTWISE: dict[str, Callable[..., Value]] = {}
 
-_ranks = itertools.count()
+_priorities = itertools.count()
 
 
 class ArrayType(NamedTuple):
+    """The shape and dtype of a value."""
+
     shape: Shape
     dtype: DType
 
@@ -40,22 +38,25 @@ class ArrayType(NamedTuple):
 
 
 class Level:
-    """An interpreter of ops. `name` is the transform that opened it, for messages."""
+    """One run of a transform, and its position among the transforms that are running.
+
+    Attributes:
+        name: The name of the transform, for error messages.
+        priority: An op goes to the level with the highest priority among its arguments.
+        closed: Whether the transform has ended.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.priority = next(_ranks)
+        self.priority = next(_priorities)
         self.closed = False
-
-    def apply(self, op: Op, args: Sequence[Value]) -> Value:
-        raise NotImplementedError
-
-    def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
-        raise NotImplementedError
 
 
 class Tracer(Arithmetic["Value | float", "Value"]):
+    """A stand-in for an array. Ops on a tracer go to the tracer's level instead of NumPy."""
+
     __slots__ = ("dtype", "level", "shape")
+
     level: Level
     shape: Shape
     dtype: DType
@@ -72,29 +73,39 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         return ELEMENTWISE[name](*operands)
 
     def lower(self) -> Value:
-        """The value beneath this one. Raises where there is none: one lane of a batch, or a value not yet computed."""
+        """Return the same elements as a value of a lower level.
+
+        This raises for a tracer that stands for a whole batch, or for a value that has not been computed yet.
+        """
         raise NotImplementedError
 
-    def get_device(self) -> Device | None:
+    def storage(self) -> Value | None:
+        """Return the value of a lower level in which the elements are stored, or None if they are not computed yet."""
         return None
 
     def concretize(self) -> np.ndarray:
-        """The value of a tracer of one element, for Python to act on."""
+        """Return the value of a one-element tracer, so that Python can branch on it."""
         return concretize(self.lower())
 
 
 class WrapperTracer(Tracer):
-    """A tracer that adds something to one value, whose elements it has."""
+    """A tracer that attaches something, such as a tangent or a graph node, to a value of the same shape."""
 
     __slots__ = ("value",)
+
     value: Value
 
     def lower(self) -> Value:
         return self.value
 
+    def storage(self) -> Value:
+        return self.value
+
 
 Value: TypeAlias = np.ndarray | Tracer
-NUMPY_TYPES = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])  # NumPy gives a scalar for an array without axes
+
+# The classes of NumPy values. Ufuncs return a NumPy scalar instead of a 0-d array.
+NUMPY_TYPES = frozenset([np.ndarray, *[dtype.type for dtype in ALL]])
 
 
 def type_of(value: Value) -> ArrayType:
@@ -102,17 +113,19 @@ def type_of(value: Value) -> ArrayType:
 
 
 def unwrapped(value: Value) -> Value:
+    """Return `value` without the tangents and graph nodes that are attached to it."""
     while isinstance(value, WrapperTracer):
         value = value.value
     return value
 
 
 def concretize(value: Value) -> np.ndarray:
+    """Return a one-element value as a NumPy array. Under `jit` this adds a guard to the program."""
     return value.concretize() if isinstance(value, Tracer) else np.asarray(value)
 
 
 def strip_closed_tracers(value: Value) -> Value:
-    """`value` without the tracers of levels that have closed."""
+    """Return `value` without the tracers of transforms that have ended."""
     while isinstance(value, Tracer) and value.level.closed:
         value = value.lower()
     return value

@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.tensors.tensor import Tensor
-from wengert.utils.holders import ATOMS
+from wengert.utils.forms import ATOMS
 
 _PRINTABLE = (int, float, str, bytes, os.PathLike)
 # A larger dict or memory map is probably a table that all elements share, such as a vocabulary, and is skipped.

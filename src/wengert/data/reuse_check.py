@@ -27,7 +27,8 @@ import numpy as np
 from wengert.data.checksum import checksum, is_foreign_array
 from wengert.tensors.tensor import Tensor
 from wengert.utils.attributes import attributes_of
-from wengert.utils.holders import ATOMS, INSTANCE, form_of
+from wengert.utils.forms import ATOMS
+from wengert.utils.holders import INSTANCE, form_of
 
 # An object's attributes, a container's items, or a list with the checksum of an array.
 ShallowState: TypeAlias = Mapping[str, object] | list[object]

@@ -28,7 +28,7 @@ from wengert.core import tree
 from wengert.data.checksum import is_foreign_array
 from wengert.data.reuse_check import LARGE_BYTES, ReuseCheck
 from wengert.tensors.tensor import Tensor
-from wengert.utils.holders import ATOMS
+from wengert.utils.forms import ATOMS
 
 _BYTES_PER_SPARSE_ENTRY = 16  # a value and its indices
 

@@ -15,13 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.devices import Device, device_of
+from wengert.core.cotangent_types import Cotangent, DeferredCotangent
 from wengert.core.dtypes import DType, is_inexact
-from wengert.core.op import Cotangent, DeferredCotangent, MultiOp, Op
-from wengert.core.values import Level, Value, WrapperTracer
+from wengert.core.op import Interpreter, MultiOp, Op
+from wengert.core.values import Value, WrapperTracer
 from wengert.debug.hook_scope import check_outside_transforms
-from wengert.interpreters.recording import MultiOutputCotangent, Node, detached
-from wengert.interpreters.reverse import ancestors, backpropagate
+from wengert.interpreters.graph import MultiOutputCotangent, Node, ancestors
+from wengert.interpreters.recording import detached
+from wengert.interpreters.reverse import backpropagate
 from wengert.ops import elementwise as ew
 from wengert.ops.cotangents import dense
 from wengert.tensors import functionalization, history
@@ -81,9 +82,6 @@ class DependencyTracer(WrapperTracer):
         self.shape = value.shape
         self.dtype = value.dtype
 
-    def get_device(self) -> Device | None:
-        return device_of(self.value)
-
     def lower(self) -> Value:
         """Return the value, and note that the user's code has converted it to Python or NumPy data."""
         location = debug_hooks.location_of("")
@@ -97,7 +95,7 @@ class DependencyTracer(WrapperTracer):
         return self.value
 
 
-class DependencyInterpreter(Level):
+class DependencyInterpreter(Interpreter):
     """Evaluates ops, and builds the graph of the values that depend on the variable."""
 
     def __init__(self) -> None:
@@ -186,7 +184,7 @@ class DependencyFrame(Frame):
 
 
 def _is_zero(cotangent: Cotangent) -> bool:
-    parts = cotangent.parts.values() if isinstance(cotangent, MultiOutputCotangent) else [cotangent]
+    parts = cotangent.by_output.values() if isinstance(cotangent, MultiOutputCotangent) else [cotangent]
     return not any(concrete(dense(part)).any() for part in parts)
 
 

@@ -11,8 +11,7 @@ from wengert.core.dtypes import DType
 from wengert.core.ir.program import Atom, Literal as Constant, Program
 from wengert.core.op import Operation
 from wengert.core.shapes import Shape
-from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode
-from wengert.interpreters.reverse import ancestors
+from wengert.interpreters.graph import MultiOutputNode, Node, OutputNode, ancestors
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors.frames import thread_state

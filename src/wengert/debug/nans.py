@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import debug_hooks
+from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import is_half, is_inexact, real_of
-from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op
+from wengert.core.op import MultiOp, Op
 from wengert.core.values import Tracer, Value, WrapperTracer
 from wengert.debug.hook_scope import install_hook
 from wengert.interpreters.batching import BatchTracer
@@ -175,10 +176,12 @@ class NanDetector(debug_hooks.DebugHook):
             if isinstance(y, np.ndarray) and any(self._origin_ids_in([y])):
                 self.unused_arrays[id(y)] = y
 
-    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
-        if isinstance(op, Op):
+    def on_evaluate(
+        self, op: debug_hooks.NamedOp, args: Sequence[Value], run: debug_hooks.Evaluation
+    ) -> Sequence[Value]:
+        if not isinstance(op, MultiOp):
             # A view is left alone, because tagging makes a copy.
-            results = run() if op.makes_view else [self._tag(run()[0], op.name, args)]
+            results = run() if isinstance(op, Op) and op.makes_view else [self._tag(run()[0], op.name, args)]
             self._track_unread(args, results)
             return results
         # Compiled code does not tag its NaNs. If it produces any, run it again op by op, without repeating its effects.

@@ -17,8 +17,9 @@ from time import perf_counter_ns
 from typing import Literal, NamedTuple
 
 from wengert.core import debug_hooks
+from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.devices import DeviceArray
-from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent, MultiOp, Op, staging
+from wengert.core.op import Op, staging
 from wengert.core.values import Value
 from wengert.debug.hook_scope import install_hook
 from wengert.utils.files import atomic_write
@@ -128,7 +129,9 @@ class ProfilerHook(debug_hooks.DebugHook):
         finally:
             self._close_spans(depth)
 
-    def on_evaluate(self, op: Op | MultiOp, args: Sequence[Value], run: debug_hooks.Evaluation) -> Sequence[Value]:
+    def on_evaluate(
+        self, op: debug_hooks.NamedOp, args: Sequence[Value], run: debug_hooks.Evaluation
+    ) -> Sequence[Value]:
         location = debug_hooks.location_of(op.name)
         if self._is_already_timed(location):
             return run()

@@ -14,7 +14,8 @@ from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell
 from wengert.tensors.reading import concrete
-from wengert.transforms.jit.tracing import Arguments, Trace, is_traced
+from wengert.transforms.jit.arguments import CallArguments, Inputs, is_traced
+from wengert.transforms.jit.tracing import trace_function
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
@@ -44,13 +45,13 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     # Each example becomes a tensor of its own: one that came twice, or was captured too, would be a single input.
     leaves, structure = tree.flatten(example_args)
     leaves = [as_cell(leaf, _CALLER).detach() if is_traced(leaf) else leaf for leaf in leaves]
-    trace = Trace(_CALLER, f, Arguments(tree.unflatten(structure, leaves), {}, {}), path=None)
-    if trace.changes or trace.spoiler is not None:
+    trace = trace_function(_CALLER, f, CallArguments(tree.unflatten(structure, leaves), {}, {}), path=None)
+    if trace.changes or trace.uncacheable_reason is not None:
         raise ValueError(
             f"{_CALLER}: the function changes state, which a module cannot keep; call the model once beforehand and "
             "then model.eval(), pass random keys as arguments, and return new values instead of assigning them"
         )
-    program = expanded(trace.listing())
+    program = expanded(trace.full_program())
     if not program.outputs:
         raise ValueError(f"{_CALLER}: the function returns no tensor")
     if (op := next((op for op in operations(program) if needs_host(op, replicated=False)), None)) is not None:
@@ -58,14 +59,15 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
             f"{_CALLER}: {op.name} runs only in Python; compute it outside, and pass or capture the result"
         )
     cells: list[Cell] = [leaf for leaf in leaves if isinstance(leaf, Cell)]
-    trace.gather(thread_state.frame, cells, values := list(map(thread_state.frame.read_with_history, cells)))
-    renderer, weights = Renderer(None, program.can_fail), list(map(concrete, values[trace.arity :]))
+    frame = thread_state.frame
+    values = trace.inputs.collect_traced(frame, Inputs(cells, list(map(frame.read_with_history, cells)), {})).values
+    renderer, weights = Renderer(None, program.can_fail), list(map(concrete, values[trace.inputs.arity :]))
 
     def body(*args: Value) -> list[Value]:
         results = renderer.render(program, [*args, *weights])
         return [where(renderer.has_failed(), _poison(y), y) for y in results] if renderer.checks else results
 
-    return renderer.module([var.type for var in program.inputs[: trace.arity]], body, {}, 1)
+    return renderer.module([var.type for var in program.inputs[: trace.inputs.arity]], body, {}, 1)
 
 
 def _poison(x: Value) -> np.ndarray:

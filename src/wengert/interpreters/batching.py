@@ -2,8 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from wengert.core.devices import Device, device_of
-from wengert.core.op import MultiOp, Op
+from wengert.core.op import Interpreter, MultiOp, Op
 from wengert.core.values import Level, Tracer, Value, escaped_tracer_error, type_of
 from wengert.ops.broadcasting import as_batches
 from wengert.ops.collectives import Collective
@@ -18,8 +17,8 @@ class BatchTracer(Tracer):
         self.level, self.batch = level, batch
         self.shape, self.dtype = batch.shape[1:], batch.dtype
 
-    def get_device(self) -> Device | None:
-        return device_of(self.batch)
+    def storage(self) -> Value:
+        return self.batch
 
     def lower(self) -> Value:
         if self.level.closed:
@@ -30,7 +29,7 @@ class BatchTracer(Tracer):
         )
 
 
-class BatchInterpreter(Level):
+class BatchInterpreter(Interpreter):
     def __init__(self, name: str, axis_name: Hashable = None) -> None:
         super().__init__(name)
         self.axis_name = axis_name

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
-from wengert.core.devices import Device, device_of
-from wengert.core.op import MultiOp, Op, bind, no_fp_warnings
+from wengert.core.op import Interpreter, MultiOp, Op, bind, no_fp_warnings
 from wengert.core.values import Level, Value, WrapperTracer
 from wengert.ops.cotangents import dense
 
@@ -17,11 +16,8 @@ class JVPTracer(WrapperTracer):
         self.level, self.value, self.tangent = level, value, tangent
         self.shape, self.dtype = value.shape, value.dtype
 
-    def get_device(self) -> Device | None:
-        return device_of(self.value)
 
-
-class JVPInterpreter(Level):
+class JVPInterpreter(Interpreter):
     """A tangent of None is a zero that is never computed with."""
 
     def wrap(self, value: Value, tangent: Value | None) -> Value:

@@ -11,11 +11,12 @@ import numpy as np
 
 from wengert.core.devices import CPU, DeviceArray
 from wengert.core.dtypes import int64
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
-from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, World
-from wengert.interpreters.placement import Accelerator, Run
+from wengert.interpreters.placement import Accelerator
 from wengert.ops.transfer import move, parts_of
 
 
@@ -101,43 +102,47 @@ class Mesh(Accelerator):
         for part in parts_of(x):
             part.device._wait(part)
 
-    def _reshaped(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
-        parts = tuple(device._reshaped(part, shape) for device, part in zip(self.members, parts_of(x), strict=True))
+    def _reshape_view(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
+        parts = tuple(member._reshape_view(part, shape) for member, part in zip(self.members, parts_of(x), strict=True))
         return DeviceArray(self, parts, ArrayType(shape, x.dtype)) if all(parts) else None
 
-    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
-        return self.members[0]._compile_for(self, program, updates) or self._in_threads(program)
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
+        return self.members[0]._compile_for_mesh(self, program, updates) or ThreadedExecutable(self, program)
 
-    def _in_threads(self, program: Program) -> Run:
-        runs = [device._compile(program, {}) for device in self.members]
 
-        def on_member(
-            number: int, inputs: Sequence[DeviceArray], tables: list[dict[int, Rendezvous]]
-        ) -> list[DeviceArray]:
-            for axis, seats in zip(self.axes, tables, strict=True):
-                axis.link.table, axis.link.rank = seats[number], int(axis.ranks[number])
-            try:
-                return runs[number]([parts_of(x)[number] for x in inputs], ())
-            except BaseException:
-                for table in {table for seats in tables for table in seats.values()}:
-                    table.barrier.abort()
-                raise
+class ThreadedExecutable(Executable):
+    """Runs a program on each member of a mesh in a thread of its own, for a backend that cannot replicate programs."""
 
-        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
-            tables = [
-                {n: table for group in axis.groups for table in [Rendezvous(axis.size)] for n in group}
-                for axis in self.axes
-            ]
-            with ThreadPoolExecutor(len(runs)) as pool:
-                futures = [pool.submit(on_member, number, inputs, tables) for number in range(len(runs))]
-            for future in sorted(futures, key=lambda x: isinstance(x.exception(), threading.BrokenBarrierError)):
-                future.result()  # so the cause is raised, and not what it did to the others
-            return [
-                DeviceArray(self, parts, type_of(parts[0]))
-                for parts in zip(*[x.result() for x in futures], strict=True)
-            ]
+    def __init__(self, mesh: Mesh, program: Program) -> None:
+        self.mesh = mesh
+        self.types = [atom.type for atom in program.outputs]
+        self.executables = [member._compile(program, {}) for member in mesh.members]
 
-        return run
+    def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
+        # For each axis of the mesh, the rendezvous that each member shares with its neighbors along that axis.
+        rendezvous: list[dict[int, Rendezvous]] = [{} for _ in self.mesh.axes]
+        for axis, by_member in zip(self.mesh.axes, rendezvous, strict=True):
+            for group in axis.groups:
+                by_member.update(dict.fromkeys(group, Rendezvous(axis.size)))
+        count = len(self.executables)
+        with ThreadPoolExecutor(count) as pool:
+            futures = [pool.submit(self._run_member, member, inputs, rendezvous) for member in range(count)]
+        # A member that fails breaks the barriers of the others. Raise its error, and not theirs.
+        for future in sorted(futures, key=lambda x: isinstance(x.exception(), threading.BrokenBarrierError)):
+            future.result()
+        parts_by_output = zip(*[future.result() for future in futures], strict=True)
+        return [DeviceArray(self.mesh, parts, type) for parts, type in zip(parts_by_output, self.types, strict=True)]
+
+    def _run_member(self, member: int, inputs: Sequence[Value], rendezvous: list[dict[int, Rendezvous]]) -> list[Value]:
+        for axis, by_member in zip(self.mesh.axes, rendezvous, strict=True):
+            axis.link.table = by_member[member]
+            axis.link.rank = int(axis.ranks[member])
+        try:
+            return self.executables[member]([parts_of(x)[member] for x in inputs])
+        except BaseException:
+            for shared in {shared for by_member in rendezvous for shared in by_member.values()}:
+                shared.barrier.abort()
+            raise
 
 
 mesh_of = cache(Mesh)

@@ -1,80 +1,70 @@
-"""The backward half of reverse mode: the one engine behind `.backward()`, tapes and `grad`."""
+"""The backward pass over an autograd graph: the one engine behind `.backward()`, tapes and `grad`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from operator import attrgetter
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from wengert.core import debug_hooks
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.debug_hooks import active_hooks
-from wengert.core.devices import CPU, Device, in_use
+from wengert.core.devices import CPU
 from wengert.core.dtypes import compute_dtype, float32, is_half
-from wengert.core.op import Cotangent, MaskedCotangent
-from wengert.core.values import Value
+from wengert.core.values import NUMPY_TYPES
+from wengert.interpreters.graph import Node, NodeFilter, Reattach, ancestors
 from wengert.ops.cotangents import accumulate, converted, dense, resolve, widened
-from wengert.ops.pointwise import Conversion, cast
+from wengert.ops.pointwise import Cast, cast
 from wengert.ops.transfer import move
 
-if TYPE_CHECKING:
-    from wengert.interpreters.recording import Node, Recorder
-
-Filter = Callable[["Node"], bool]
-
-
-def ancestors(ends: Iterable[Node], follows: Filter | None = None) -> list[Node]:
-    """The `ends` and all that they were computed from, oldest first. Only nodes that `follows` accepts are passed."""
-    seen = set(ends)
-    stack = list(seen)
-    while stack:
-        node = stack.pop()
-        if follows is None or follows(node):
-            for parent in node.parents:
-                if parent is not None and parent not in seen:
-                    seen.add(parent)
-                    stack.append(parent)
-    return sorted(seen, key=attrgetter("time"))
+Seeds = Iterable[tuple[Node, Cotangent]]  # The nodes at which a pass starts, each with its cotangent.
 
 
 class BackwardPass:
-    """A backward pass from some nodes to the `targets` among their ancestors. It visits only what lies between."""
+    """A backward pass that visits only the nodes from which a path leads to one of the `targets`.
 
-    def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: Filter | None = None) -> None:
+    The cotangent of a half-precision value is kept in float32 during the pass, so that sums of many terms stay exact.
+
+    Args:
+        nodes: The seeds' nodes and their ancestors, oldest first.
+        targets: The nodes whose cotangents are wanted.
+        follows: Rejects the nodes through which the pass must not go, such as the ops that a tape did not see.
+    """
+
+    def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: NodeFilter | None = None) -> None:
         self.targets = targets
         self.needed: set[Node] = set()
-        self.stops: set[Node] = set()  # the targets that the pass does not go through
+        self.endpoints: set[Node] = set()  # The targets that have no other target behind them.
         self.order: list[Node] = []
         needed, order = self.needed, self.order
         for node in nodes:
             if needed.isdisjoint(node.parents) or not (follows is None or follows(node)):
                 if node not in targets:
                     continue
-                self.stops.add(node)
+                self.endpoints.add(node)
             needed.add(node)
             order.append(node)
 
     def run(
-        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
+        self, seeds: Seeds, frees: NodeFilter | None = None, reattach: Reattach | None = None
     ) -> dict[Node, Cotangent]:
-        """The cotangent of each target that the seeds reach, in the target's dtype.
+        """Return the cotangent of each target that the seeds reach, in the target's dtype.
 
-        Nodes that `frees` accepts give up their saved values. With `again`, the pass is recorded there.
+        The nodes that `frees` accepts release their saved values. With `reattach`, the pass is itself recorded.
         """
-        found = self.unrounded(seeds, frees, again)
-        for node, g in found.items():
+        cotangents = self.run_unrounded(seeds, frees, reattach)
+        for node, g in cotangents.items():
             if is_half(node.dtype):
-                found[node] = converted(g, node.dtype)
-        return found
+                cotangents[node] = converted(g, node.dtype)
+        return cotangents
 
-    def unrounded(
-        self, seeds: Iterable[tuple[Node, Cotangent]], frees: Filter | None = None, again: Recorder | None = None
+    def run_unrounded(
+        self, seeds: Seeds, frees: NodeFilter | None = None, reattach: Reattach | None = None
     ) -> dict[Node, Cotangent]:
         """Like `run`, but a half-precision target keeps its float32 cotangent, to which the caller may add more."""
         pending: dict[Node, Cotangent] = {}
-        found: dict[Node, Cotangent] = {}
-        needed, stops, targets = self.needed, self.stops, self.targets
+        results: dict[Node, Cotangent] = {}
+        needed, endpoints, targets = self.needed, self.endpoints, self.targets
         for node, seed in seeds:
             pending[node] = accumulate(pending[node], widened(seed)) if node in pending else widened(seed)
         with np.errstate(all="ignore"):
@@ -82,63 +72,69 @@ class BackwardPass:
                 g = pending.pop(node, None)
                 if g is None:
                     continue
-                if in_use and not node.parents:
-                    g = _moved(resolve(g, with_mask=True), CPU if node.metadata is None else node.metadata.device)
+                if not node.parents:
+                    g = _move_to_source(node, g)
                 if node.metadata is not None:
                     for hook in list(node.metadata.hooks.values()):
-                        changed = hook(cast(dense(g), node.dtype))
-                        g = g if changed is None else widened(changed)
+                        replacement = hook(cast(dense(g), node.dtype))
+                        g = g if replacement is None else widened(replacement)
                 if node in targets:
-                    if node in stops:
-                        found[node] = g
+                    if node in endpoints:
+                        results[node] = g
                         continue
-                    found[node] = dense(g)
+                    results[node] = dense(g)
                 if node.saved is None:
                     raise RuntimeError(node.freed_message())
                 if active_hooks:
-                    parts = _watched_pull(node, g, needed, again)
-                elif node.op is None or type(node.op) is Conversion:
-                    parts = _wide_pull(node, g, needed, again)
+                    contributions = _backward_with_hooks(node, g, needed, reattach)
+                elif node.op is None or type(node.op) is Cast:  # Only these rules can round to half precision.
+                    contributions = _backward_in_float32(node, g, needed, reattach)
                 else:
-                    parts = node.backward(g, needed, again)
-                for parent, part in parts:
-                    pending[parent] = accumulate(pending[parent], part) if parent in pending else part
+                    contributions = node.backward(g, needed, reattach)
+                for parent, term in contributions:
+                    pending[parent] = accumulate(pending[parent], term) if parent in pending else term
                 if frees is not None and frees(node):
                     node.free()
-        return found
+        return results
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Node | None, Cotangent]], sources: Sequence[Node], frees: Filter | None = None
+    seeds: Sequence[tuple[Node | None, Cotangent]], sources: Sequence[Node], frees: NodeFilter | None = None
 ) -> list[Cotangent | None]:
-    """The cotangents of `sources`, None for one that no seed depends on."""
-    live = [(node, seed) for node, seed in seeds if node is not None]
-    found = BackwardPass(ancestors(node for node, _ in live), set(sources)).run(live, frees)
-    return [found.get(node) for node in sources]
+    """Return the cotangent of each of `sources`, or None for a source on which no seed depends."""
+    recorded_seeds = [(node, seed) for node, seed in seeds if node is not None]
+    nodes = ancestors(node for node, _ in recorded_seeds)
+    cotangents = BackwardPass(nodes, set(sources)).run(recorded_seeds, frees)
+    return [cotangents.get(node) for node in sources]
 
 
-def _wide_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
-    """Like `node.pull`, for the nodes whose rules may round to half precision: casts, and ops with several results."""
-    if node.op is not None and node.op.name == "cast" and (parent := node.parents[0]) and is_half(parent.dtype):
+def _move_to_source(source: Node, g: Cotangent) -> Cotangent:
+    """Move a cotangent to the device of its variable. A CPU scalar, for example, may have been used on a GPU."""
+    device = CPU if source.metadata is None else source.metadata.device
+    if device is None or (device is CPU and type(g) in NUMPY_TYPES):
+        return g
+    g = resolve(g, source.uses_mask)
+    return MaskedCotangent(move(g.value, device), g.mask) if isinstance(g, MaskedCotangent) else move(g, device)
+
+
+def _backward_in_float32(
+    node: Node, g: Cotangent, needed: set[Node], reattach: Reattach | None
+) -> list[tuple[Node, Cotangent]]:
+    """Like `node.backward`, but a half-precision parent gets its cotangent in float32."""
+    if type(node.op) is Cast and (parent := node.parents[0]) and is_half(parent.dtype):
         return [(parent, g if compute_dtype(node.dtype) == float32 else converted(g, float32))]
-    return [(parent, widened(part)) for parent, part in node.backward(g, needed, again)]
+    return [(parent, widened(term)) for parent, term in node.backward(g, needed, reattach)]
 
 
-def _watched_pull(node: Node, g: Cotangent, needed: set[Node], again: Recorder | None) -> list[tuple[Node, Cotangent]]:
+def _backward_with_hooks(
+    node: Node, g: Cotangent, needed: set[Node], reattach: Reattach | None
+) -> list[tuple[Node, Cotangent]]:
     parents: list[Node] = []
 
-    def pull() -> list[Cotangent]:
-        pairs = _wide_pull(node, g, needed, again)
-        parents[:] = [parent for parent, _ in pairs]
-        return [part for _, part in pairs]
+    def run_rule() -> list[Cotangent]:
+        contributions = _backward_in_float32(node, g, needed, reattach)
+        parents[:] = [parent for parent, _ in contributions]
+        return [term for _, term in contributions]
 
-    parts = debug_hooks.on_differentiate(node.location, [g], pull)
-    return list(zip(parents, parts, strict=True))
-
-
-def always(node: Node) -> bool:
-    return True
-
-
-def _moved(g: Value | MaskedCotangent, device: Device | None) -> Value | MaskedCotangent:
-    return MaskedCotangent(move(g.value, device), g.mask) if isinstance(g, MaskedCotangent) else move(g, device)
+    terms = debug_hooks.on_differentiate(node.location, [g], run_rule)
+    return list(zip(parents, terms, strict=True))

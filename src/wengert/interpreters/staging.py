@@ -11,7 +11,7 @@ from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
 from wengert.core.ir.verifier import check_pass
-from wengert.core.op import MultiOp, Op, stage_effects_in
+from wengert.core.op import Interpreter, MultiOp, Op, stage_effects_in
 from wengert.core.shapes import checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped_tracer_error, strip_closed_tracers, type_of
 from wengert.ops.broadcasting import Broadcast
@@ -48,7 +48,7 @@ class StagingTracer(Tracer):
         return super().concretize() if self.level.closed else self.level.concretize(self)
 
 
-class StagingInterpreter(Level):
+class StagingInterpreter(Interpreter):
     """Builds a program from the ops that are applied to its tracers.
 
     A tracer of an enclosing transform that the function closes over becomes an extra input. `closure` maps each such

@@ -13,7 +13,8 @@ from functools import reduce
 import numpy as np
 
 from wengert.arrays.precision import rounded_once
-from wengert.core.op import Cotangent, MaskedCotangent, Op
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
+from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.loop import run_loop

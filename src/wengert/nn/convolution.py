@@ -26,13 +26,13 @@ from wengert.nn.positional_arguments import allow_at_most, on_positional_args
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.compiled import Compiled
+from wengert.transforms.jit.compiled import library_jit
 from wengert.utils.arguments import as_flag
 
 ConvOptions = tuple[Ints, Padding, Ints, int]  # the stride, the padding, the dilation and the number of groups
 
 # A convolution runs compiled even in eager code. Its first two arguments are static.
-_jitted_convolve = Compiled(convolve, (0, 1), ours="convolve")
+_jitted_convolve = library_jit(convolve, "convolve", (0, 1))
 
 
 @rounded_once

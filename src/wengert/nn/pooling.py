@@ -27,7 +27,7 @@ from wengert.nn.positional_arguments import allow_at_most, on_positional_args
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.compiled import Compiled
+from wengert.transforms.jit.compiled import library_jit
 
 
 def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
 
 
 # Pooling runs compiled even in eager code. Its first two arguments are static.
-_jitted_reduce_windows = Compiled(_reduce_windows, (0, 1), ours="pool")
+_jitted_reduce_windows = library_jit(_reduce_windows, "pool", (0, 1))
 
 
 @rounded_once

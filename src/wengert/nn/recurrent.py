@@ -27,7 +27,7 @@ from wengert.nn.positional_arguments import allow_at_most, on_positional_args
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import scan
-from wengert.transforms.jit.compiled import Compiled
+from wengert.transforms.jit.compiled import library_jit
 from wengert.utils.arguments import as_flag
 
 RecurrentState = list[Tensor]  # `[h, c]` for an LSTM and `[h]` for a GRU; `h` is also the output
@@ -157,7 +157,7 @@ def _run_sequence(
 
 
 # The loop runs compiled even in eager code. Its first two arguments are static.
-_jitted_run_sequence = Compiled(_run_sequence, (0, 1), ours="recurrence")
+_jitted_run_sequence = library_jit(_run_sequence, "recurrence", (0, 1))
 
 
 def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wengert.core.backend import LARGE, kernels
 from wengert.core.dtypes import accumulation_dtype, is_half
+from wengert.core.eager_kernels import LARGE, kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value

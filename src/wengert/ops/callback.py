@@ -7,8 +7,9 @@ from functools import reduce
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import float64, is_inexact
-from wengert.core.op import Cotangent, NoDerivativeError, Pullback
+from wengert.core.op import NoDerivativeError
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import int64
-from wengert.core.op import Cotangent, MaskedCotangent, Op
+from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Axis, Intent, SourceTargetPairs

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.backend import LARGE, kernels
+from wengert.core.cotangent_types import Cotangent
 from wengert.core.dtypes import accumulation_dtype
-from wengert.core.op import Cotangent, Op
+from wengert.core.eager_kernels import LARGE, kernels
+from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast

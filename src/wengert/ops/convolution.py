@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.core.op import Cotangent, Op
+from wengert.core.cotangent_types import Cotangent
+from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches

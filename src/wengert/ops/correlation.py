@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent
 from wengert.core.dtypes import accumulation_dtype
-from wengert.core.op import Cotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches

@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from wengert.core.backend import LARGE
+from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.dtypes import DType, bool_, compute_dtype, is_half
-from wengert.core.op import Cotangent, DeferredCotangent, MaskedCotangent
+from wengert.core.eager_kernels import LARGE
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import filled, full_mask

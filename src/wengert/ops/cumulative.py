@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import accumulation_dtype
-from wengert.core.op import Cotangent, MaskedCotangent, Op
+from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import complex_of, real_of
-from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wengert.core.backend import LARGE
 from wengert.core.dtypes import int32, real_of
+from wengert.core.eager_kernels import LARGE
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wengert.core.op import Cotangent, MaskedCotangent, Pullback
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, Link, SourceTargetPairs, World
 from wengert.ops.broadcasting import Sum

@@ -5,9 +5,10 @@ from functools import reduce
 
 import numpy as np
 
-from wengert.core.backend import LARGE
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import constant, float_info, int64
-from wengert.core.op import RESULT, Cotangent, MaskedCotangent
+from wengert.core.eager_kernels import LARGE
+from wengert.core.op import RESULT
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import complex_of, real_of
-from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import ArrayType, Value
 from wengert.ops.cotangents import dense, resolve
 from wengert.ops.linear import filled

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
-from wengert.core.op import Cotangent, MaskedCotangent, Op
+from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches, broadcast

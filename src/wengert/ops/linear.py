@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wengert.core.op import Cotangent, MaskedCotangent, Op
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
+from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 

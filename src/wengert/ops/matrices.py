@@ -5,8 +5,8 @@ from functools import reduce
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import float_info, int64
-from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew

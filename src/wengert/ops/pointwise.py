@@ -1,21 +1,34 @@
 """The family of elementwise ops, which state their partial derivatives and get both modes and batching."""
 
+import typing
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Concatenate, ParamSpec
+from typing import ParamSpec
 
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.backend import LARGE, kernels
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.debug_hooks import active_hooks
-from wengert.core.dtypes import DType, Scalar, bool_, complex_of, compute_dtype, constant, float64, is_inexact, real_of
+from wengert.core.dtypes import (
+    DType,
+    Scalar,
+    bool_,
+    complex_of,
+    compute_dtype,
+    constant,
+    float64,
+    is_half,
+    is_inexact,
+    real_of,
+)
+from wengert.core.eager_kernels import LARGE, kernels
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import interpreted
-from wengert.core.op import RESULT, Cotangent, MaskedCotangent, Op, bind, no_fp_warnings
+from wengert.core.op import RESULT, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.values import ELEMENTWISE, ArrayType, Tracer, Value
+from wengert.core.values import ELEMENTWISE, NUMPY_TYPES, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.casting import converted
 from wengert.ops.linear import full_mask, zeros_like
@@ -63,16 +76,15 @@ class Elementwise(Op):
         self.large = LARGE if isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY else LARGE // 4
         self.dtypes = frozenset(d for d in dtypes.ALL if d.kind in takes and not dtypes.is_half(d))  # taken as they are
         self._reads = {index: _values_named_by(rule) for index, rule in enumerate(partials) if rule}
-        # What history keeps, by the bit set of arguments that have any. Only for an op that is differentiable in all.
-        self.saves = [
-            frozenset(position for index, read in self._reads.items() if bits >> index & 1 for position in read)
-            for bits in range(1 << len(self._reads))
-        ]
-        # The number of arguments if each has a partial here, and else 0. It opens the recorder's fast path.
-        self.differentiable = len(self._reads) if type(self) is Elementwise and all(partials) else 0
+        # The number of arguments if each has a rule in `partials`, and otherwise 0. The recorder has a quicker path
+        # for an op that is differentiable in all its arguments.
+        self.differentiable_arity = len(partials) if type(self) is Elementwise and all(partials) else 0
+        # The positions of the values that the rules read, indexed by whether `x` and whether `y` is differentiated.
+        x_reads, y_reads = (frozenset(self._reads.get(index, ())) for index in range(2))
+        self.reads_by_tracked = ((frozenset[int](), y_reads), (x_reads, x_reads | y_reads))
         # The rules that read at most one value, with its position. `vjp` calls these without a detour.
         self._short_rules = [
-            (rule, next(iter(reads), None)) if rule and self.differentiable and len(reads) <= 1 else None
+            (rule, next(iter(reads), None)) if rule and self.differentiable_arity and len(reads) <= 1 else None
             for rule, reads in ((rule, self._reads.get(index, ())) for index, rule in enumerate(partials))
         ]
         ELEMENTWISE.setdefault(name, self)
@@ -82,9 +94,30 @@ class Elementwise(Op):
         return self._name
 
     def __call__(self, *args: Value | Scalar) -> Value:
-        if len(args) == 1 and type(x := args[0]) is np.ndarray and x.size < self.large and not active_hooks:
-            return no_fp_warnings().run(self.function, x)  # as in most backward rules
+        if (
+            len(args) == 1
+            and type(x := args[0]) is np.ndarray
+            and (result := self.evaluate_if_small(x, None)) is not None
+        ):
+            return result
         return bind(self, _typed(args))
+
+    def evaluate_if_small(self, x: Value, y: Value | None) -> np.ndarray | None:
+        """The fast path of eager code: call NumPy directly, if that is all that `bind` would come to.
+
+        Return None if an argument is not a NumPy array, if the arrays are large enough for a kernel, or if a debug hook
+        wants to see the op. `y` is None for an op with one argument.
+        """
+        if type(x) not in NUMPY_TYPES or active_hooks:
+            return None
+        if y is None:
+            return no_fp_warnings().run(self.function, x) if x.size < self.large else None
+        if type(y) not in NUMPY_TYPES or x.size + y.size >= self.large:
+            return None
+        try:
+            return no_fp_warnings().run(self.function, x, y)
+        except ValueError:  # The shapes do not broadcast, for which `bind` has a better message.
+            return None
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         for x in args:
@@ -219,14 +252,18 @@ class Conversion(Elementwise):
         return self.adjoints[index](g)
 
 
+class Cast(Conversion):
+    """A conversion from one dtype to another."""
+
+
 @cache
-def _cast_op(source: DType, target: DType) -> Conversion:
+def _cast_op(source: DType, target: DType) -> Cast:
     def convert(x: np.ndarray) -> np.ndarray:
         return (x.real if source.kind == "c" and target.kind not in "bc" else x).astype(target)
 
     rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] * (is_inexact(source) and is_inexact(target))
     is_undefined = is_inexact(source) and target.kind in "iu"  # in NumPy, for a float that does not fit
-    return Conversion("cast", None if is_undefined else convert, partial(converted, target=target), target, *rules)
+    return Cast("cast", None if is_undefined else convert, partial(converted, target=target), target, *rules)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -286,14 +323,30 @@ def conj(z: Value) -> Value:
     return _conj_op(z) if z.dtype.kind == "c" else z
 
 
-def in_float32(f: Callable[Concatenate[Value, P], Value]) -> Callable[Concatenate[Value, P], Value]:
-    """Makes a function of one value compute in float32 where that is a half, and round only its result."""
+def widen_half(x: Value) -> Value:
+    """Return `x` in float32 if it is in half precision, which is only a storage format, and otherwise unchanged."""
+    return cast(x, compute_dtype(x.dtype))
 
-    def widened(x: Value, /, *args: P.args, **kwargs: P.kwargs) -> Value:
-        if (dtype := compute_dtype(x.dtype)) is x.dtype:
-            return f(x, *args, **kwargs)
-        result = f(cast(x, dtype), *args, **kwargs)
-        return cast(result, x.dtype) if result.dtype == dtype else result
+
+def round_to_half(result: Value, dtype: DType) -> Value:
+    """Round a `result` that was computed from widened operands back to their `dtype`. Bools and indices stay."""
+    return cast(result, dtype) if result.dtype == compute_dtype(dtype) else result
+
+
+def in_float32(f: Callable[P, Value]) -> Callable[P, Value]:
+    """Make `f` compute in float32 if its first argument is in half precision, and round only its result.
+
+    The other values among its positional arguments are widened too.
+    """
+    call: Callable[..., Value] = f
+
+    def widened(*args: P.args, **kwargs: P.kwargs) -> Value:
+        dtype: DType = getattr(args[0], "dtype", float64)
+        if not is_half(dtype):
+            return f(*args, **kwargs)
+        # A NumPy scalar is a value too, although the type `Value` does not say so.
+        wide_args = [widen_half(typing.cast("Value", x)) if isinstance(x, Value | np.generic) else x for x in args]
+        return round_to_half(call(*wide_args, **kwargs), dtype)
 
     return widened
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from wengert.core.op import Cotangent, MultiOp, no_fp_warnings
+from wengert.core.cotangent_types import Cotangent
+from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value
 from wengert.ops.broadcasting import as_batches
 

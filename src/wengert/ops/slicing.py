@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_
-from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import as_batches

@@ -68,8 +68,9 @@ def _whole_shape(x: DeviceArray, ways: Ways) -> Shape:
     return tuple(size * counts.get(axis, 1) for axis, size in enumerate(x.shape))
 
 
-def parts_of(x: DeviceArray) -> tuple[DeviceArray, ...]:
-    """Of an array on a mesh."""
+def parts_of(x: Value) -> tuple[DeviceArray, ...]:
+    """Return the part on each member device of an array that is on a mesh."""
+    assert isinstance(x, DeviceArray)
     return cast("tuple[DeviceArray, ...]", x.memory)
 
 
@@ -170,6 +171,6 @@ def move(x: Value, target: Device | None) -> Value:
     if source is None or target is None or source is target:
         return x
     if source._members:
-        return move(Collect(source, source._keeper, (Way.FIRST,) * len(source._sizes))(x), target)
+        return move(Collect(source, source._primary, (Way.FIRST,) * len(source._sizes))(x), target)
     op = Spread(source, target, (Way.ALL,) * len(target._sizes)) if target._members else Transfer(source, target)
     return bind(op, (x,))

@@ -15,7 +15,7 @@ from wengert.optim.parameters import find_parameters, named_leaves
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.jit.compiled import Compiled
+from wengert.transforms.jit.compiled import library_jit
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def _clip(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor
     return [(g * scale).astype(g.dtype) for g in gradients], norm if has_float64 else norm.astype(float32)
 
 
-_compiled_clip = Compiled(_clip, ours="clip")
+_compiled_clip = library_jit(_clip, "clip")
 
 
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:

@@ -27,7 +27,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.scalar_arguments import above_zero
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.jit.compiled import Compiled
+from wengert.transforms.jit.compiled import library_jit
 
 # `rule(x, g, slots, lr=..., **options)` returns the new value of the parameter `x`, given its gradient `g`, and assigns
 # to the slots. `x` and `g` are real, and at least float32.
@@ -65,7 +65,7 @@ def _update_group(
         thread_state.frame.put(steps, thread_state.frame.read(steps) + 1, tracked=False)
 
 
-_compiled_update_group = Compiled(_update_group, 0, ours="step")  # argument 0, the rule, is static
+_compiled_update_group = library_jit(_update_group, "step", 0)  # argument 0, the rule, is static
 
 
 def _is_faster_eagerly(operands: Sequence[_RuleOperands]) -> bool:

@@ -8,18 +8,19 @@ from typing import TypeVar, cast
 
 from wengert.arrays.indexing import integers
 from wengert.arrays.shaping import stack
-from wengert.core.devices import CPU, in_use
+from wengert.core.devices import CPU, device_of
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.core.values import Value
 from wengert.ops.ordering import Count
 from wengert.ops.threefry import threefry
 from wengert.tensors.frames import thread_state
+from wengert.tensors.key import KeyTensor
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placement import common_device, placed
+from wengert.tensors.placement import common_device, place
 from wengert.tensors.scopes import no_device_scope
-from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.transforms.jit.compiled import Compiled
+from wengert.tensors.tensor import Tensor, wrap
+from wengert.transforms.jit.compiled import library_jit
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 _LARGE = 1 << 16  # elements, from which a draw repays compiling it
@@ -28,7 +29,7 @@ _MOST_SHAPES = 1000
 
 
 def as_key(key: ArrayLike, caller: str) -> Tensor:
-    found = as_tensor(key, caller)
+    found = KeyTensor.of(key, caller)
     if found.shape != (2,) or found.dtype != uint32:
         raise TypeError(
             f"{caller}: the first argument must be one key, not {found.dtype} of shape {found.shape}; "
@@ -47,12 +48,13 @@ def _operands(key: Tensor, high: Tensor | int, low: Tensor | int) -> list[Value]
 
 def compiled_if_frequent(f: F) -> F:
     """For a function of a key, a shape, and then tensors or dtypes. It must not round, so both ways agree."""
-    compiled, calls = Compiled(f, 1, ours="draw"), Counter[Shape]()
+    compiled, calls = library_jit(f, "draw", 1), Counter[Shape]()
 
     @functools.wraps(f)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
         frame = thread_state.frame
-        if in_use or frame.parent or frame.mode.stream or key.ndim > 1 or math.prod(shape) >= _LARGE:
+        is_plain_call = frame.parent is None and frame.device is None and frame.mode.stream is None
+        if not is_plain_call or device_of(key._value) is not CPU or key.ndim > 1 or math.prod(shape) >= _LARGE:
             return f(key, shape, *rest)
         if len(calls) > _MOST_SHAPES:
             calls.clear()
@@ -64,7 +66,7 @@ def compiled_if_frequent(f: F) -> F:
 
 def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
     """The words of the key, and of each element's position. The axes of a stack of keys come first."""
-    key = wrap(placed(to_value(key, "random"), None, "random"))
+    key = wrap(place(to_value(key, "random")))
     count = wrap(Count(shape)(to_value(key, "random")))
     high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
     return _operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
@@ -84,11 +86,11 @@ def children(key: Tensor, shape: Shape) -> Tensor:
 
 def compiled_if_large(draw: F) -> F:
     """For a function of a key, a shape, a dtype and then tensors."""
-    compiled = Compiled(draw, (1, 2), ours="draw")
+    compiled = library_jit(draw, "draw", (1, 2))
 
     @functools.wraps(draw)
     def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        is_elsewhere = in_use and common_device("random", (key, *rest)) not in (None, CPU)
+        is_elsewhere = common_device("random", (key, *rest)) not in (None, CPU)
         return (compiled if math.prod(shape) >= _LARGE or is_elsewhere else draw)(key, shape, *rest)
 
     return cast("F", either)
@@ -109,7 +111,7 @@ def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
 @no_device_scope()
 def key(seed: ArrayLike, /) -> Tensor:
     """The key for an integer seed. Using a key twice gives the same numbers twice, so `split` it first."""
-    return stack(_words(_as_uint64(seed, "key", "seed")))
+    return KeyTensor.of(stack(_words(_as_uint64(seed, "key", "seed"))), "key")
 
 
 def split(key: ArrayLike, num: Ints = 2) -> Tensor:
@@ -119,11 +121,12 @@ def split(key: ArrayLike, num: Ints = 2) -> Tensor:
     >>> first
     Tensor([1797259609, 2579123966], dtype=uint32)
     """
-    return children(as_key(key, "split"), as_shape(num, "split"))
+    return KeyTensor.of(children(as_key(key, "split"), as_shape(num, "split")), "split")
 
 
 @no_device_scope()
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     """A new key from a key and an integer, such as the number of a step."""
     high, low = _words(_as_uint64(data, "fold_in", "data"))
-    return stack(_words(wrap(threefry(uint64)(*_operands(as_key(key, "fold_in"), high, low)))))
+    hashed = wrap(threefry(uint64)(*_operands(as_key(key, "fold_in"), high, low)))
+    return KeyTensor.of(stack(_words(hashed)), "fold_in")

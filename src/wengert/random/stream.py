@@ -16,9 +16,10 @@ from wengert.random import keys
 from wengert.tensors.cell import TOP, FrameTag
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
+from wengert.tensors.key import KeyTensor
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.restorable import assignment
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.tensor import Tensor
 from wengert.utils.locks import Lock
 
 T = TypeVar("T")
@@ -26,14 +27,14 @@ R = TypeVar("R")
 _advancing = Lock()
 
 
-class Stream(Tensor):
+class Stream(KeyTensor):
     """The key from which the next ones are split. Like any captured tensor, it is live under `jit`."""
 
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor:
         everyones = keys.split(shared_key(), axis.size)
-        return everyones if axis.world.size == 1 else wrap(gather(to_value(everyones, "pmap"), [axis.own()]))
+        return everyones if axis.world.size == 1 else _key_tensor(gather(to_value(everyones, "pmap"), [axis.own()]))
 
 
 class GlobalStream(Stream):
@@ -64,14 +65,14 @@ class GlobalStream(Stream):
         return cast("Self", Stream._new(self._claim(value), home))
 
 
-class Salt(Tensor):
+class Salt(KeyTensor):
     """What sets a rank's keys apart. All ranks keep the same stream, so one checkpoint serves any number of them."""
 
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor | None:
         """A shard draws the same numbers whichever rank it is on."""
-        return None if axis.world.size == 1 else wrap(np.zeros((axis.lanes, 2), uint32))
+        return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.lanes, 2), uint32))
 
 
 class Side:
@@ -114,6 +115,10 @@ class Side:
                 frame.set_mode(frame.mode._replace(stream=before.stream))
 
 
+def _key_tensor(value: Value) -> Tensor:
+    return KeyTensor._new(value, thread_state.frame.tag)
+
+
 def _key_of(seed: int) -> np.ndarray:
     return np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
 
@@ -153,7 +158,7 @@ def join(key: Tensor, rank: int) -> None:
 def next_key() -> Tensor:
     """A new key from the stream. Each example of `vmap`, each shard and each rank gets its own."""
     side = thread_state.frame.mode.stream
-    return shared_key() if isinstance(side, Side) and side.is_shared else shared_key() ^ _salt
+    return shared_key() if isinstance(side, Side) and side.is_shared else KeyTensor.of(shared_key() ^ _salt, "next_key")
 
 
 def shared_key() -> Tensor:

@@ -15,13 +15,15 @@ from itertools import repeat
 import numpy as np
 from scipy.sparse import csr_array
 
+from wengert.core.cotangent_types import MaskedCotangent
 from wengert.core.dtypes import DType, compute_dtype, int32, int64, promote
 from wengert.core.ir.program import Program
-from wengert.core.op import MaskedCotangent, NoDerivativeError
+from wengert.core.op import NoDerivativeError
 from wengert.core.values import Value, type_of
 from wengert.interpreters.control.call import Call
-from wengert.interpreters.control.flat_transforms import jvp_flat, split_list, vjp_flat, vjp_flat_dense, vmap_flat
+from wengert.interpreters.control.flat_transforms import instantiate_zeros, jvp_flat, vmap_flat
 from wengert.interpreters.control.scan import scan
+from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import equal, isnan
@@ -33,6 +35,7 @@ from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
 from wengert.sparsity.coloring import color_jacobian, color_rows
 from wengert.sparsity.patterns import AbstractValue, KnownArray, PatternFinder
+from wengert.utils.lists import split_list
 
 _MAX_BATCH_SIZE = 16  # the number of products that run at once, which bounds the memory use
 _SLOPE_FRACTION_BITS = 30  # a slope is a fixed-point number
@@ -47,7 +50,8 @@ def _jvp(f: Program, values: list[Value]) -> list[Value]:
 def _vjp(f: Program, values: list[Value]) -> list[Value]:
     """Return the vjp of `f` with respect to its first input. `values` holds the inputs followed by the cotangent."""
     *args, cotangent = values
-    return vjp_flat_dense(f.replay, args, [True, *[False] * len(args[1:])], [cotangent])
+    wanted = [True, *[False] * len(args[1:])]
+    return instantiate_zeros(vjp_flat(f.replay, args, wanted, [cotangent]), args, wanted)
 
 
 def _to_smallest_int(x: np.ndarray) -> np.ndarray:

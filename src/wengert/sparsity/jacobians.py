@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wengert.core import tree
 from wengert.interpreters.guards import GuardFailure
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import is_array
@@ -15,8 +14,9 @@ from wengert.tensors.reading import concrete
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.calling import wraps
-from wengert.transforms.jit.compiled import inputs_of
-from wengert.transforms.jit.tracing import Arguments, Trace
+from wengert.transforms.jit.arguments import CallArguments, flatten_call
+from wengert.transforms.jit.entry import CacheEntry
+from wengert.transforms.jit.tracing import trace_reusable
 from wengert.transforms.reverse import gradient_of
 from wengert.utils.arguments import require_callable
 from wengert.utils.extras import require
@@ -38,15 +38,11 @@ def _real(x: object, caller: str, what: str) -> Tensor:
     return tensor
 
 
-def _traced(caller: str, f: Callable[..., object], arguments: Arguments, path: list[int]) -> Trace:
+def _traced(caller: str, f: Callable[..., object], arguments: CallArguments, path: list[int]) -> CacheEntry:
     own = wraps(f, caller)(
         lambda x, *args, **kwargs: _real(f(x.clone(), *args, **kwargs), caller, "the result").clone()
     )
-    for _ in range(2):  # the first run may make state, as a layer does that learns its size
-        if (trace := Trace(caller, own, arguments, path)).spoiler is None:
-            break
-    else:
-        raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
+    trace = trace_reusable(caller, own, arguments, path)
     if trace.changes:
         raise RuntimeError(
             f"{caller}: the function must not write to a tensor from outside, or draw from the global random stream"
@@ -58,27 +54,26 @@ def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np
     require("scipy", "sparse", caller)
     from wengert.sparsity.evaluation import Entries
 
-    known: dict[Hashable, tuple[Trace, Entries]] = {}
+    known: dict[Hashable, tuple[CacheEntry, Entries]] = {}
 
-    def evaluated(arguments: Arguments) -> csr_array[np.floating]:
-        frame, leaves = thread_state.frame, list[object]()
-        key: list[object] = [frame.mode, tree.fingerprint(arguments[:2], leaves)]
-        cells, values, _ = inputs_of(frame, leaves, key)
-        trace, entries = known.get(tuple(key), (None, None))
+    def evaluated(arguments: CallArguments) -> csr_array[np.floating]:
+        frame = thread_state.frame
+        key, traced = flatten_call(frame, arguments)
+        trace, entries = known.get(key, (None, None))
         path: list[int] = []  # the outcomes of guards as compiled code has found them, which may round otherwise
         while True:
-            if not (trace and trace.fits(frame, cells, values)):
+            if trace is None or (inputs := trace.match(frame, traced)) is None:
                 trace, entries = _traced(caller, f, arguments, path), None
-                trace.gather(frame, cells, values)
-            arrays = list(map(concrete, values + trace.closure))
+                inputs = trace.inputs.collect_traced(frame, traced)
+            arrays = list(map(concrete, inputs.values + trace.closure))
             if not (entries and entries.holds_for(arrays)):
-                known[tuple(key)] = _, entries = trace, Entries(trace.call.program, arrays)
+                known[key] = _, entries = trace, Entries(trace.call.program, arrays)
                 for old in list(known)[:-_REMEMBERED]:
                     known.pop(old, None)
             try:
                 return entries(arrays)
             except GuardFailure as deviation:
-                path, trace = [*trace.outcomes[: deviation.position], deviation.outcome], None
+                path, trace = [*trace.guard_outcomes[: deviation.position], deviation.outcome], None
 
     @wraps(f, caller)
     @api_boundary
@@ -91,7 +86,7 @@ def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np
         with override_mode(
             lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)
         ):
-            return evaluated(Arguments((point, *args), kwargs, {}))
+            return evaluated(CallArguments((point, *args), kwargs, {}))
 
     return jacobian
 

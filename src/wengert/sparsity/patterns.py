@@ -25,7 +25,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.flat_transforms import compress_list, fixed_point, split_list
+from wengert.interpreters.control.flat_transforms import fixed_point
 from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.guards import Guard
@@ -44,6 +44,7 @@ from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, to_numpy_index
 from wengert.sparsity.dependency_graph import MAX_ENTRIES, ZERO, DependencyGraph, too_dense_error
+from wengert.utils.lists import compress_list, split_list
 
 
 @dataclass(slots=True)

@@ -17,7 +17,8 @@ from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.core.world import Axis
-from wengert.interpreters.recording import GradTracer, Node, Recorder
+from wengert.interpreters.graph import Node
+from wengert.interpreters.recording import GradTracer, Recorder
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
@@ -30,7 +31,7 @@ class FrameTag:
         self.outer, self.recorder = outer, recorder
 
 
-TOP = FrameTag(None, Recorder("history"))
+TOP = FrameTag(None, Recorder("history", is_history=True))
 
 
 class Cell:
@@ -43,9 +44,34 @@ class Cell:
     _views: set[weakref.ref[Cell]] | None  # those whose cached value is current
     _weak_dtype: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
     _is_read_only = False
+    _is_key = False
     # These two are unset on most cells, so that making a cell costs nothing for them.
     _paused: tuple[Recorder, Node]  # the source node, with the hooks, that a frozen leaf had
     _origin: tuple[object, ...]  # of a module's leaf: the parameter that it stands for
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._value.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._value.size
+
+    def _claim(self, value: Value) -> Value:
+        """Return the value that a transform starts from. Only the global random stream returns another value."""
+        return value
 
     def _like(self, value: Value, home: FrameTag) -> Cell:
         """A cell for something of this one's type, such as its gradient."""

@@ -14,11 +14,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from wengert.core.devices import Device, device_of, in_use
+from wengert.core.devices import CPU, Device, device_of
 from wengert.core.dtypes import DType, float32, is_half
-from wengert.core.values import Level, Tracer, Value, strip_closed_tracers
+from wengert.core.values import NUMPY_TYPES, Level, Tracer, Value, strip_closed_tracers
 from wengert.core.world import Axis
-from wengert.interpreters.recording import GradTracer, Node, Recorder, detached, source_node
+from wengert.interpreters.graph import Node, source_node
+from wengert.interpreters.recording import GradTracer, Recorder, detached
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
 from wengert.tensors.cell import (
@@ -95,7 +96,7 @@ class Frame:
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
         self.parent, self.level = parent, level
         # Its recorder opens after the level and so ranks above it: under vmap, a tape sees single examples.
-        self.tag: FrameTag = TOP if parent is None else FrameTag(parent.tag, Recorder("history"))
+        self.tag: FrameTag = TOP if parent is None else FrameTag(parent.tag, Recorder("history", is_history=True))
         self.recorder = self.tag.recorder
         self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self.open_tapes: dict[Tape, dict[int, TapeWatch]] = {}  # each with what it watches, by the id of the cell
@@ -109,6 +110,7 @@ class Frame:
 
     def set_mode(self, mode: Mode) -> None:
         self.mode = mode
+        self.device = mode.device  # Every eager op reads this, and an attribute is quicker than a tuple's field.
         # A cell with this home can be read without calling `read`.
         self.direct_tag = self.tag if mode.recording and not self.watched else None
 
@@ -227,7 +229,7 @@ class Frame:
         while isinstance(lens := root._tag, ViewInfo):
             root = lens.base
             path.append((root, lens.op))
-        if in_use:
+        if type(part) not in NUMPY_TYPES or device_of(root._value) is not CPU:  # A write keeps the target's device.
             part = move(part, device_of(root._value))
         invalidate_views(root)
         plain = path and not isinstance(part, Tracer) and id(root) not in self.watched

@@ -7,24 +7,25 @@ from dataclasses import dataclass
 
 from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
-from wengert.core.devices import CPU, device_of, in_use
+from wengert.core.devices import CPU, device_of
 from wengert.core.dtypes import float32, is_half
 from wengert.core.values import Value
 from wengert.core.world import job
-from wengert.interpreters.recording import GradTracer, Hook, Node, detached
-from wengert.interpreters.reverse import BackwardPass, Filter, ancestors
+from wengert.interpreters.graph import GradientHook, Node, NodeFilter, ancestors
+from wengert.interpreters.recording import GradTracer, detached
+from wengert.interpreters.reverse import BackwardPass
 from wengert.interpreters.staging import StagingInterpreter
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
-from wengert.ops.transfer import move
 from wengert.tensors.cell import TOP, Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.history_collector import HistoryCollector
 from wengert.tensors.operands import to_value
+from wengert.tensors.placement import place
 from wengert.utils.locks import Lock
 
 _accumulating = Lock()  # threads may add to one `.grad`
@@ -33,11 +34,11 @@ gc.callbacks.append(_collector.after_garbage_collection)
 
 
 def ones_for(cell: Cell) -> Value:
-    """On its device, or the backward pass would start on the host."""
+    """Return ones like `cell`, on its device so that the backward pass starts there."""
     shape, dtype = cell._value.shape, cell._value.dtype
-    if not in_use or thread_state.frame.mode.is_tracing or (device := device_of(cell._value)) in (CPU, None):
+    if (device := device_of(cell._value)) is CPU:
         return filled(shape, 1, dtype)
-    return broadcast(move(filled((), 1, dtype), device), shape)
+    return broadcast(place(filled((), 1, dtype), device), shape)
 
 
 def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
@@ -72,11 +73,11 @@ def run(
     """Run a pass over the frame's history. With `record`, the gradients have history there too."""
     tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # iterating a weak set is slow
     # `bool` is true of every node, and quicker than a function of ours.
-    is_unseen: Filter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
+    is_unseen: NodeFilter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
     frees = None if retain or record else is_unseen
     if not record:
         seeds = [(node, frame.recorder.unwrap(seed)) for node, seed in seeds]
-    found = {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder if record else None).items()}
+    found = {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder.reattach if record else None).items()}
     deliver("a gradient", list(found.values()))
     return found
 
@@ -182,7 +183,7 @@ def retain_grad(cell: Cell) -> None:
 
 @dataclass(eq=False, repr=False)
 class HookHandle:
-    _tables: list[dict[object, Hook]]
+    _tables: list[dict[object, GradientHook]]
     _idle: set[object]
 
     def remove(self) -> None:

@@ -4,8 +4,8 @@ import gc
 import operator
 import weakref
 
-from wengert.interpreters.recording import NODE_WORK, Node, clock
-from wengert.interpreters.reverse import ancestors
+from wengert.interpreters.graph import Node, ancestors, clock
+from wengert.interpreters.recording import NODE_WORK
 from wengert.tensors import leak_warning, pruning
 from wengert.utils.locks import Lock
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from wengert.core.devices import DeviceArray
 from wengert.core.values import Value, unwrapped
-from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode, clock
-from wengert.interpreters.reverse import ancestors
+from wengert.interpreters.graph import MultiOutputNode, Node, OutputNode, ancestors, clock
 from wengert.ops.elementwise import add, subtract
 from wengert.tensors.pruning import NODE_BYTES
 from wengert.utils.source_info import user_location, warn

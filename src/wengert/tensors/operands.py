@@ -10,7 +10,6 @@ from typing import TypeAlias
 import numpy as np
 
 from wengert.core import dlpack, dtypes
-from wengert.core.devices import in_use
 from wengert.core.dtypes import (
     SCALAR_DTYPES,
     DType,
@@ -18,6 +17,7 @@ from wengert.core.dtypes import (
     as_dtype,
     bool_,
     compute_dtype,
+    is_half,
     is_inexact,
     promote,
     promote_weak,
@@ -27,7 +27,7 @@ from wengert.core.op import bind, no_fp_warnings
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import checked
-from wengert.ops.pointwise import BOOLS, Elementwise, cast, where
+from wengert.ops.pointwise import BOOLS, Elementwise, cast, in_float32, round_to_half, where, widen_half
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
@@ -177,12 +177,12 @@ def default_float() -> DType:
 
 def result_dtype(caller: str, operands: Sequence[object]) -> DType:
     """The dtype in which `operands` are combined. Python numbers, in lists too, adapt to the arrays."""
-    if in_use:
-        common_device(caller, _elements(operands))
+    elements = _elements(operands)
+    common_device(caller, elements)
     strong: list[DType] = []
     weak: list[DType] = []
     fallback = default_float()
-    for x in _elements(operands):
+    for x in elements:
         if type(x) in SCALAR_DTYPES:
             weak.append(SCALAR_DTYPES[type(x)])
         elif isinstance(x, Cell) and x._weak_dtype is not None:
@@ -198,17 +198,20 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
     return found or fallback
 
 
-def promoted(caller: str, operands: Sequence[object]) -> list[Value]:
+def promoted(caller: str, operands: Sequence[object], inexact: bool = False) -> list[Value]:
+    """Return `operands` as values of their common dtype. With `inexact`, integers become the default float."""
     cells = [x for x in operands if isinstance(x, Cell) and x._weak_dtype is None]
-    if not in_use and len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1:
+    share_dtype = len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1
+    if share_dtype and (not inexact or is_inexact(cells[0].dtype)):
+        common_device(caller, cells)
         return list(map(thread_state.frame.read, cells))
-    dtype = result_dtype(caller, operands)
+    dtype = result_dtype(caller, (*operands, 0.0) if inexact else operands)
     return [to_value(x, caller, dtype) for x in operands]
 
 
 def floating(x: object, caller: str) -> Value:
-    value = to_value(x, caller)
-    return value if is_inexact(value.dtype) else cast(value, default_float())
+    """Return `x` as a value of floats or complex numbers."""
+    return promoted(caller, (x,), inexact=True)[0]
 
 
 def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) -> Value:
@@ -231,18 +234,16 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
         accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.takes))
         raise TypeError(f"{op.name}: dtype {dtype} is not supported, only {accepted} are; convert with astype")
     # A number is compared with a half as the half that it would be stored as, but enters arithmetic whole.
-    values = [cast(to_value(x, op.name, dtype if op.gives else wide), wide) for x in operands]
+    values = [widen_half(to_value(x, op.name, dtype if op.gives else wide)) for x in operands]
     if op is ew.pow and dtype.kind == "i":
         message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
         values[1] = cast(checked(values[1], 0, None, ValueError, message), dtype)
-    result = bind(op, values)
-    return result if op.gives else cast(result, dtype)
+    return round_to_half(bind(op, values), dtype)
 
 
 def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b: object) -> Value:
     x, y = promoted(caller, (a, b))
-    wide = compute_dtype(x.dtype)
-    return f(x, y) if wide is x.dtype else cast(f(cast(x, wide), cast(y, wide)), x.dtype)
+    return in_float32(f)(x, y) if is_half(x.dtype) else f(x, y)
 
 
 _ARITHMETIC = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)

@@ -17,7 +17,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from wengert.interpreters.recording import MultiOutputNode, Node, OutputNode, source_node
+from wengert.interpreters.graph import MultiOutputNode, Node, OutputNode, source_node
 from wengert.tensors.cell import TOP, Cell
 
 NODE_BYTES = 250

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
 from typing import TypeVar, overload
 
-from wengert.core.devices import CPU, Device, as_device, device_of, in_use
+from wengert.core.devices import CPU, Device, as_device, device_of
 from wengert.core.dtypes import DTypeLike, as_dtype, kind
+from wengert.tensors.cell import root_of
 from wengert.tensors.frames import Mode, thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import require_callable
@@ -59,14 +60,14 @@ def no_jit() -> _GeneratorContextManager[None]:
 
 def device(device: Device | str) -> _GeneratorContextManager[None]:
     """Make new tensors on `device`, and refuse to compute on those of another."""
-    if (chosen := as_device(device, "device")) is not CPU:
-        in_use.add(chosen)
+    chosen = as_device(device, "device")
     return override_mode(lambda mode: mode._replace(device=chosen))
 
 
 def device_guard(x: Tensor) -> AbstractContextManager[None]:
-    """A scope for the tensors that are made to go with `x`."""
-    return device(x.device) if in_use and device_of(x._value) is not None else nullcontext()
+    """Return a scope in which new tensors are created on the device of `x`."""
+    own, scope = device_of(root_of(x)._value), thread_state.frame.mode.device
+    return nullcontext() if own is None or (own is CPU and scope is None) else device(x.device)
 
 
 def no_device_scope() -> _GeneratorContextManager[None]:

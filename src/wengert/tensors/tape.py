@@ -15,8 +15,9 @@ from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.core.world import job
 from wengert.interpreters.batching import BatchInterpreter
-from wengert.interpreters.recording import Node, clock, detached
-from wengert.interpreters.reverse import BackwardPass, ancestors
+from wengert.interpreters.graph import Node, ancestors, clock
+from wengert.interpreters.recording import detached
+from wengert.interpreters.reverse import BackwardPass
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import concat, slice_axis

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.core.values import Value
-from wengert.interpreters.control.flat_transforms import split_list
 from wengert.ops.linear import filled
 from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell
@@ -13,7 +12,9 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Action, Change
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import Leaves, wraps
-from wengert.transforms.jit.tracing import Arguments, Trace, TracingFrame
+from wengert.transforms.jit.arguments import CallArguments, Inputs
+from wengert.transforms.jit.tracing import TracingFrame, trace_reusable
+from wengert.utils.lists import split_list
 
 State = dict[int, Value]  # the values of what a body reaches outside itself, by the id of the cell
 
@@ -39,16 +40,10 @@ class Body:
 
         frame = thread_state.frame
         blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.tag) for x in examples]
-        for _ in range(2):  # the first run may make state, as a layer does that learns its size
-            self.trace = trace = Trace(caller, traced, Arguments(tuple(blanks), {}, {}), path=None)
-            if trace.spoiler is None or trace.results.kept:
-                break
-        if trace.spoiler is not None:
-            raise RuntimeError(f"{caller}: the function runs only to be traced, but {trace.spoiler}")
+        self.trace = trace = trace_reusable(caller, traced, CallArguments(tuple(blanks), {}, {}), path=None)
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
-        cells, values = list[Cell](blanks), [x._value for x in blanks]
-        trace.gather(frame, cells, values)
+        cells, values, _ = trace.inputs.collect_traced(frame, Inputs(list(blanks), [x._value for x in blanks], {}))
         functionalization.check(frame, cells, trace.changes)
         self.caller, self.cells = caller, cells
         self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]
@@ -58,7 +53,7 @@ class Body:
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
         """The results, and the state after the function's writes."""
         values = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
-        results, written = split_list(values, self.trace.count)
+        results, written = split_list(values, self.trace.results.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 
 

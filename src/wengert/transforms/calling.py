@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from wengert.arrays.creation import zeros_like
 from wengert.core import tree
-from wengert.core.devices import CPU, device_of, in_use
+from wengert.core.devices import CPU, device_of
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_ints
-from wengert.core.values import Level, Value
+from wengert.core.values import NUMPY_TYPES, Value
 from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.recording import Recorder
-from wengert.ops.transfer import move
 from wengert.tensors import functionalization
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.number import as_cell
 from wengert.tensors.operands import is_array
+from wengert.tensors.placement import place
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.container_copies import Copies, array_writer
+from wengert.transforms.container_copies import Copies, Export, array_writer
 from wengert.utils.arguments import require_callable
 from wengert.utils.locks import CachedProperty
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 ArgNums = int | Sequence[int]
 
@@ -92,11 +94,11 @@ class Leaves:
     def with_values(self, values: Sequence[Value]) -> object:
         """The tree with new tensors of these values, in the running frame."""
         home = thread_state.frame.tag
-        if (
-            in_use and not thread_state.frame.mode.is_tracing
-        ):  # a derivative that is constant has been worked out on the host
-            homes = [device_of(cell._value) for cell in self.cells]
-            values = [move(x, at) if device_of(x) is CPU else x for x, at in zip(values, homes, strict=True)]
+        # A derivative that is a constant, such as zeros, has been computed on the host.
+        values = [
+            x if type(cell._value) in NUMPY_TYPES or device_of(x) is not CPU else place(x, device_of(cell._value))
+            for cell, x in zip(self.cells, values, strict=True)
+        ]
         return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
 
     def paired(self, gradient: object) -> object:
@@ -119,54 +121,97 @@ class Leaves:
         return [frame.recorder.unwrap(frame.read(cell)) for cell in self.cells]
 
 
-class Passing:
-    """Builds the arguments of a differentiated call, and writes the function's changes back to the caller."""
+def run_in_frame(
+    frame: Frame,
+    body: Callable[[Copies], T],
+    export_write: Callable[[int, Value], Value],
+    export_stored: Export = lambda _, x: x,
+) -> tuple[T, Commit]:
+    """Run the body of an eager transform in `frame`. Return its result, and a function that commits its side effects.
 
-    def __init__(self, caller: str) -> None:
-        self.copies, self._writers = Copies(caller), list[Commit]()
+    Nothing outside the frame changes until the commit is called, so a transform that raises leaves no trace.
 
-    def argument(self, leaves: Leaves, twins: Sequence[object]) -> object:
-        """The tree that the function gets."""
-        given = leaves.with_cells(twins)
+    Args:
+        frame: The transform's new frame.
+        body: Calls the user's function. It registers the containers that it passes to that function with its argument.
+        export_write: Removes the transform's tracer from a value that was written to the capture at some position.
+        export_stored: Does the same for a tensor that the function has stored in a container among its arguments.
+    """
+    assert frame.level is not None
+    caller = frame.level.name
+    copies = Copies(caller)
+    with functionalization.entered(frame):
+        result = body(copies)
+        changes, values = functionalization.changes(frame)
+        positions = [change.position for change in changes if functionalization.carries_value(change)]
+        values = list(map(export_write, positions, values))
+        commit_containers = copies.collect(export_stored)
+
+    def commit() -> None:
+        if changes:
+            cells = [capture.original for capture in frame.captures.values()]
+            functionalization.refuse_overlap(cells, changes, caller)
+            functionalization.check(thread_state.frame, cells, changes)
+            functionalization.commit(thread_state.frame, cells, changes, values)
+        commit_containers()
+
+    return result, commit
+
+
+class DifferentiatedRun(NamedTuple):
+    """One run of a function under `grad`, `vjp` or `jvp`."""
+
+    outputs: Leaves
+    values: list[Value]  # The values of the outputs, which are still tracers of the transform's level.
+    aux: object
+    commit: Commit
+
+
+def run_differentiated(
+    level: Recorder | JVPInterpreter,
+    f: Callable[[list[object]], object],
+    inputs: Sequence[Leaves],
+    make_tracer: Callable[[bool, Value], Value],
+    has_aux: bool,
+) -> DifferentiatedRun:
+    """Call `f` on a list with a tree for each of `inputs`, whose tensors hold tracers of `level`.
+
+    `make_tracer` is called for each tensor in order, with whether its tree marks it as a constant and with its value.
+    An enclosing `no_grad` does not switch the transform off.
+    """
+    outer, caller = thread_state.frame, level.name
+    frame = Frame(outer, level, outer.mode._replace(recording=True, differentiator=caller, transform=caller))
+    array_writers: list[Commit] = []
+
+    def pass_tree(leaves: Leaves, copies: Copies) -> object:
+        pairs = zip(leaves.cells, leaves.constants, strict=True)
+        copy = leaves.with_cells([frame.make_proxy(x, partial(make_tracer, is_constant)) for x, is_constant in pairs])
         if leaves.structure is not tree.LEAF:
-            self.copies.add(leaves, leaves.data, given)
+            copies.add(leaves, leaves.data, copy)
         if np.ndarray in map(type, leaves.leaves):
-            self._writers.append(array_writer(leaves.caller, leaves.leaves, leaves.cells))
-        return given
+            array_writers.append(array_writer(caller, leaves.leaves, leaves.cells))
+        return copy
 
-    def finish(self, frame: Frame, level: Recorder | JVPInterpreter) -> Commit:
-        commits = [finish(frame, lambda _, value: level.unwrap(value)), *self._writers]
-        if changed := self.copies.changed():
-            commits.append(self.copies.collect())
-            for pair in changed:
-                cast("Leaves", pair.argument).has_changed = True
-        return lambda: [commit() for commit in commits]
+    def body(copies: Copies) -> tuple[Leaves, list[Value], Leaves, list[Value]]:
+        result, aux = _split_aux(f([pass_tree(leaves, copies) for leaves in inputs]), has_aux, caller)
+        outputs = Leaves(result, caller, "the result")
+        for pair in copies.changed:
+            cast("Leaves", pair.argument).has_changed = True
+        return outputs, outputs.exported(frame), aux, aux.exported(frame)
+
+    (outputs, values, aux, aux_values), commit_frame = run_in_frame(frame, body, lambda _, value: level.unwrap(value))
+
+    def commit() -> None:
+        commit_frame()
+        for write_arrays in array_writers:
+            write_arrays()
+
+    return DifferentiatedRun(outputs, values, aux.with_values(list(map(level.unwrap, aux_values))), commit)
 
 
-def differentiating(level: Level) -> Frame:
-    """A frame for a transform that takes derivatives, which no outer `no_grad` switches off."""
-    outer = thread_state.frame
-    return Frame(outer, level, outer.mode._replace(recording=True, differentiator=level.name, transform=level.name))
-
-
-def split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, Leaves]:
+def _split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, Leaves]:
     if not has_aux:
         return result, Leaves(None, caller, "aux")
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"{caller}: with has_aux=True the function must return a pair, not {tree.flatten(result)[1]}")
     return result[0], Leaves(result[1], caller, "aux", strict=False)
-
-
-def finish(frame: Frame, unwrap: Callable[[int, Value], Value]) -> Commit:
-    """Collect a frame's changes to outside cells while it is open. The result commits them once it has closed."""
-    found, values = functionalization.changes(frame)
-    values = list(map(unwrap, [change.position for change in found if functionalization.carries_value(change)], values))
-
-    def commit() -> None:
-        if found and frame.level is not None:
-            cells = [loan.original for loan in frame.captures.values()]
-            functionalization.refuse_overlap(cells, found, frame.level.name)
-            functionalization.check(thread_state.frame, cells, found)
-            functionalization.commit(thread_state.frame, cells, found, values)
-
-    return commit

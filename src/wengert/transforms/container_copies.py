@@ -17,6 +17,7 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
 from wengert.utils import holders
 from wengert.utils.forms import ATOMS, Form
+from wengert.utils.locks import CachedProperty
 
 # From the key of an argument, and a tensor that the function has put into it, to the tensor that the caller gets.
 Export = Callable[[object, Tensor], Tensor]
@@ -61,12 +62,14 @@ class Copies:
         couples = chain(self._arguments, *[pair.inner for pair in self._pairs.values()])
         return {id(copy): original for original, copy in couples if type(copy) not in ATOMS}
 
+    @CachedProperty
     def changed(self) -> list[Pair]:
         return [pair for pair in self._pairs.values() if not _is_unchanged(pair)]
 
-    def collect(self, export: Export = lambda _, x: x) -> Commit:
+    def collect(self, export: Export) -> Commit:
         """Call it in the transform's frame, after the function. The result changes the originals, outside it."""
-        commits, changed = list[Commit](), self.changed()
+        commits: list[Commit] = []
+        changed = self.changed
         originals = self._originals() if changed else {}
         for pair in changed:
             commits += self._changes(pair, _Restorer(originals, partial(export, pair.argument), commits))

@@ -16,7 +16,6 @@ from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value, type_of, unwrapped
 from wengert.interpreters.control import scan as scanning
 from wengert.interpreters.control.branch import branch
-from wengert.interpreters.control.flat_transforms import split_list
 from wengert.interpreters.control.loop import run_loop
 from wengert.ops import pointwise
 from wengert.ops.gathering import checked
@@ -31,6 +30,7 @@ from wengert.transforms.calling import Leaves, wraps
 from wengert.transforms.container_copies import Copies
 from wengert.transforms.jit.bindings import Watched
 from wengert.utils.arguments import as_list, require_callable
+from wengert.utils.lists import split_list
 from wengert.utils.source_info import api_boundary
 
 P = ParamSpec("P")
@@ -112,7 +112,7 @@ def _scan(
         given, before, copies = sequences.with_cells(elements), [x._value for x in elements], Copies(caller)
         copies.add(None, xs, given)
         result = f(state, given)
-        if any(isinstance(pair.copy, Watched) for pair in copies.changed()):
+        if any(isinstance(pair.copy, Watched) for pair in copies.changed):
             raise RuntimeError(
                 f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
                 "keep such state in a Variable and assign to that"

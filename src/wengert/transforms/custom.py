@@ -18,7 +18,7 @@ from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
 from wengert.core.world import Axis
 from wengert.interpreters.control.custom import Custom, Rules
-from wengert.interpreters.control.flat_transforms import FlatFunction, split_list
+from wengert.interpreters.control.flat_transforms import FlatFunction
 from wengert.ops.linear import zeros_like
 from wengert.tensors.cell import Cell, ViewOp, root_of
 from wengert.tensors.frames import Frame, thread_state
@@ -32,6 +32,7 @@ from wengert.transforms.jit.bindings import Bindings, Watched
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.arguments import require_callable
+from wengert.utils.lists import split_list
 from wengert.utils.source_info import api_boundary
 
 P = ParamSpec("P")
@@ -99,7 +100,7 @@ class Invocation:
         copies = Copies(self.name)
         copies.add(None, self.inputs.data, args)
         yield args
-        if copies.changed():
+        if copies.changed:
             raise RuntimeError(
                 f"{self.name}: a function with custom rules cannot change a list, dict or module among its arguments; "
                 "return the new values instead"

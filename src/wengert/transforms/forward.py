@@ -1,7 +1,7 @@
 """Forward mode as a function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import cast
 
 from wengert.core import tree
 from wengert.core.tree import Tree
@@ -9,9 +9,8 @@ from wengert.core.values import Value
 from wengert.interpreters.forward import JVPInterpreter
 from wengert.ops.linear import zeros_like
 from wengert.tensors import history
-from wengert.tensors.functionalization import entered
 from wengert.tensors.operands import to_value
-from wengert.transforms.calling import Leaves, Passing, differentiating, split_aux
+from wengert.transforms.calling import Leaves, run_differentiated
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
@@ -46,21 +45,18 @@ def push_forward(
                 f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
             )
     level = JVPInterpreter(caller)
-    frame, passing = differentiating(level), Passing(caller)
-    with entered(frame):
-        triples = zip(inputs.cells, directions, inputs.constants, strict=True)
-        twins = [
-            frame.make_proxy(x, partial(level.wrap, tangent=None if is_constant else t))
-            for x, t, is_constant in triples
-        ]
-        args = passing.argument(inputs, twins)
-        assert isinstance(args, tuple)
-        result, aux = split_aux(f(*args), has_aux, caller)
-        outputs = Leaves(result, caller, "the result")
-        values, aux_values = outputs.exported(frame), aux.exported(frame)
-        commit = passing.finish(frame, level)
-    slopes = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
-    history.deliver(f"a result of {caller}", values + slopes)
+    remaining_tangents = iter(directions)
+
+    def attach_tangent(is_constant: bool, value: Value) -> Value:
+        tangent = next(remaining_tangents)
+        return value if is_constant else level.wrap(value, tangent)
+
+    def call(trees: list[object]) -> object:
+        return f(*cast("tuple[object, ...]", trees[0]))
+
+    outputs, values, aux, commit = run_differentiated(level, call, [inputs], attach_tangent, has_aux)
+    out_tangents = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
+    history.deliver(f"a result of {caller}", values + out_tangents)
     commit()
-    pair = outputs.with_values([level.unwrap(value) for value in values]), outputs.with_values(slopes)
-    return (*pair, aux.with_values([level.unwrap(value) for value in aux_values])) if has_aux else pair
+    pair = outputs.with_values([level.unwrap(value) for value in values]), outputs.with_values(out_tangents)
+    return (*pair, aux) if has_aux else pair

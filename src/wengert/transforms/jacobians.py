@@ -91,7 +91,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
             aux.append(Leaves(tuple(rest), "jacfwd", "aux", strict=False))
             return _unrounded(slopes, examples), aux[0].cells
 
-        found = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None))
+        found = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None), over_examples=False)
         assert isinstance(found, tuple)
         columns, structure = tree.flatten(found[0])
         rows = [
@@ -118,7 +118,7 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
         def row(cotangent: object) -> object:
             return _unrounded(_by_argnums(argnums, linear.pull_tree(cotangent)), examples)
 
-        batches, structure = tree.flatten(map_over("jacrev", row, (basis,), {}))
+        batches, structure = tree.flatten(map_over("jacrev", row, (basis,), {}, over_examples=False))
         rows = [
             [_block(batch, 0, run, example, y) for batch, example in zip(batches, examples, strict=True)]
             for y, run in zip(outputs.cells, runs, strict=True)

@@ -204,7 +204,7 @@ class OnMesh:
         with scopes.device(mesh):
             result = self._compiled[mesh](*positional, **named)
         written = [key for key, part in parts.items() if part._value is not before[key][0]]
-        reached = [*originals.values(), *given, *(self._compiled[mesh]._captured() if written else ())]
+        reached = [*originals.values(), *given, *(self._compiled[mesh]._captured_tensors() if written else ())]
         sharers = Counter(id(root_of(x)) for x in reached if isinstance(x, Tensor))
         for key, x in originals.items():
             if root_of(x)._value is not before[key][1] or (key in written and sharers[id(root_of(x))] > 1):
@@ -214,7 +214,7 @@ class OnMesh:
                 )
         for key in written:
             ways = tuple(Way.FIRST if way is Way.ALL else way for way in key[1])
-            whole = Collect(mesh, mesh._keeper, ways)(frame.read(parts[key]))
+            whole = Collect(mesh, mesh._primary, ways)(frame.read(parts[key]))
             frame.write(originals[key], whole, tracked=parts[key].grad_fn is not None)
         return self._collected(mesh, result)
 
@@ -222,7 +222,7 @@ class OnMesh:
         frame, outputs = thread_state.frame, Leaves(result, "pmap", "the result")
         wanted = zip(*[tree.spread(one.out_axes, result, "pmap: out_axes") for one in self._nest.maps], strict=True)
         values = [
-            Collect(mesh, mesh._keeper, _ways(axes, y.ndim, Way.FIRST))(move(frame.read(y), mesh))
+            Collect(mesh, mesh._primary, _ways(axes, y.ndim, Way.FIRST))(move(frame.read(y), mesh))
             for y, axes in zip(outputs.cells, wanted, strict=True)
         ]
         return outputs.with_values(values)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 from wengert import tree as trees
@@ -12,19 +11,19 @@ from wengert.core.dtypes import kind
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.core.world import job
-from wengert.interpreters.recording import Node, Recorder, detached
-from wengert.interpreters.reverse import Filter, always, backpropagate
+from wengert.interpreters.graph import Node, NodeFilter
+from wengert.interpreters.recording import Recorder, detached
+from wengert.interpreters.reverse import backpropagate
 from wengert.ops.cotangents import dense
 from wengert.ops.linear import filled
 from wengert.ops.shaping import reshape
 from wengert.tensors import history
 from wengert.tensors.frames import thread_state
-from wengert.tensors.functionalization import entered
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.operands import ArrayLike, is_array_like
 from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.calling import ArgNums, Leaves, Passing, differentiating, positions, split_aux, wraps
+from wengert.transforms.calling import ArgNums, Leaves, positions, run_differentiated, wraps
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
@@ -52,24 +51,17 @@ class Linearized:
             self.sources.append(tracked.node)
             return value if is_constant else tracked
 
-        frame, args, passing = differentiating(level), list(args), Passing(caller)
-        with entered(frame):
-            for n, leaves in zip(chosen, self.inputs, strict=True):
-                pairs = zip(leaves.cells, leaves.constants, strict=True)
-                args[n] = passing.argument(
-                    leaves, [frame.make_proxy(cell, partial(track, flag)) for cell, flag in pairs]
-                )
-            result, aux = split_aux(f(*args, **kwargs), has_aux, caller)
-            self.outputs = Leaves(result, caller, "the result")
-            values, aux_values = self.outputs.exported(frame), aux.exported(frame)
-            commit = passing.finish(frame, level)
+        def call(trees: list[object]) -> object:
+            replaced = dict(zip(chosen, trees, strict=True))
+            return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
+
+        self.outputs, values, self.aux, commit = run_differentiated(level, call, self.inputs, track, has_aux)
         history.deliver(f"the result of {caller}'s function", values)
         commit()
         self.ends = [level.node_of(value) for value in values]
         self.result = self.outputs.with_values([level.unwrap(value) for value in values])
-        self.aux = aux.with_values([level.unwrap(value) for value in aux_values])
 
-    def pull(self, seeds: Sequence[Value], frees: Filter | None = None) -> tuple[object, ...]:
+    def pull(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
         found = backpropagate(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
         pairs = zip(found, self.sources, strict=True)
         gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
@@ -113,7 +105,9 @@ def _value_and_grad(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"
             )
-        grads = tuple(map(Leaves.paired, linear.inputs, linear.pull([reshape(history.ones_for(loss), ())], always)))
+        grads = tuple(
+            map(Leaves.paired, linear.inputs, linear.pull([reshape(history.ones_for(loss), ())], frees=lambda _: True))
+        )
         return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
 
     return run

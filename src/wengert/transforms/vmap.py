@@ -19,10 +19,10 @@ from wengert.ops.exchange import Exchange
 from wengert.ops.shaping import moveaxis
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, thread_state
-from wengert.tensors.functionalization import entered, refuse_idle_hooks, running
+from wengert.tensors.functionalization import refuse_idle_hooks, running
 from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.transforms.calling import Leaves, finish, wraps
+from wengert.transforms.calling import Leaves, run_in_frame, wraps
 from wengert.transforms.container_copies import Copies, array_writer
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.source_info import api_boundary
@@ -88,6 +88,7 @@ def map_over(
     axis_name: Hashable = None,
     chunk_size: int | None = None,
     world: World = ALONE,
+    over_examples: bool = True,
 ) -> object:
     leaves, structure = tree.flatten((args, kwargs))
     batches = mapped_leaves(caller, args, leaves, structure, in_axes)
@@ -107,14 +108,16 @@ def map_over(
         return f(*positional, **named)
 
     if chunk_size is None or size <= chunk_size:
-        outputs, places, values = _run(caller, call, batches, Axis(axis_name, size, world), out_axes)
+        outputs, places, values = _run(caller, call, batches, Axis(axis_name, size, world), out_axes, over_examples)
         write_arrays()
         return outputs.with_values(values)
     chunks = []
     for start in range(0, size, chunk_size):
         part = slice(start, start + chunk_size)
         views = {n: (x[(*[slice(None)] * axis, part)], axis) for n, (x, axis) in batches.items()}
-        outputs, places, values = _run(caller, call, views, Axis(None, min(chunk_size, size - start)), out_axes, True)
+        outputs, places, values = _run(
+            caller, call, views, Axis(None, min(chunk_size, size - start)), out_axes, over_examples, is_chunk=True
+        )
         chunks.append(values)
     write_arrays()
     columns = zip(zip(*chunks, strict=True), places, strict=True)
@@ -178,13 +181,14 @@ def _run(
     batches: Mapping[int, tuple[Tensor, int]],
     mapped: Axis,
     out_axes: object,
+    over_examples: bool,
     is_chunk: bool = False,
 ) -> tuple[Leaves, list[int | None], list[Value]]:
     """Map once. Returns the results, and for each the axis of the batch and the value."""
     outer, level, size = thread_state.frame, BatchInterpreter(caller, mapped.name), mapped.lanes
     mode = outer.mode._replace(transform=caller, axes=_opened(caller, mapped))
     # The lanes of a Jacobian are directions, not examples: they all see one run of the function.
-    frame = ExamplesFrame(outer, level, mode, mapped) if caller in ("vmap", "pmap") else Frame(outer, level, mode)
+    frame = ExamplesFrame(outer, level, mode, mapped) if over_examples else Frame(outer, level, mode)
     distinct = {(id(x), axis): (x, axis) for x, axis in batches.values()}  # a tensor that is passed twice is one cell
     in_axes = [axis for _, axis in distinct.values()]
 
@@ -225,8 +229,7 @@ def _run(
             outer.set_requires_grad(new, True)
         return new
 
-    copies = Copies(caller)
-    with entered(frame):
+    def body(copies: Copies) -> tuple[Leaves, list[int | None], list[Value]]:
         twins = {key: frame.make_proxy(x, partial(lanes, axis)) for key, (x, axis) in distinct.items()}
         result = call({position: twins[id(x), axis] for position, (x, axis) in batches.items()}, copies)
         outputs = Leaves(result, caller, "the result")
@@ -239,12 +242,13 @@ def _run(
             places.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
         values = [x if axis is None else stacked(x, axis) for x, axis in zip(values, places, strict=True)]
         refuse_idle_hooks(frame)
-        if is_chunk and copies.changed():
+        if is_chunk and copies.changed:
             raise RuntimeError(
                 f"{caller}: with chunk_size, a change to a list, dict or module among the arguments would happen once "
                 "for each chunk; return the new values, or assign them to a mapped Variable"
             )
-        commit, commit_copies = finish(frame, written), copies.collect(stored)
+        return outputs, places, values
+
+    results, commit = run_in_frame(frame, body, written, stored)
     commit()
-    commit_copies()
-    return outputs, places, values
+    return results

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GO_BETWEENS = ("contextlib", "copy", "numpy")  # they call us on the user's behalf
-_TRACING = "Trace.__init__"
+_search_stops: set[CodeType] = set()
 
 
 class SourceLocation(NamedTuple):
@@ -53,6 +53,12 @@ def _is_users(frame: FrameType) -> bool:
     return package not in _GO_BETWEENS and not frame.f_code.co_filename.startswith(_PACKAGE)
 
 
+def stops_location_search(f: Callable[P, T]) -> Callable[P, T]:
+    """Make `user_location` ignore the callers of `f`. A cached trace also serves calls from other lines."""
+    _search_stops.add(f.__code__)
+    return f
+
+
 def user_location(op: str) -> SourceLocation:
     """The search stops at the running trace, which outlives its first caller."""
     frame: FrameType | None = sys._getframe()
@@ -60,7 +66,7 @@ def user_location(op: str) -> SourceLocation:
     while frame is not None:
         if _is_users(frame):
             return SourceLocation(op, frame.f_code.co_filename, frame.f_lineno, called)
-        if frame.f_code.co_qualname == _TRACING:
+        if frame.f_code in _search_stops:
             break
         called = called if "<" in frame.f_code.co_qualname else frame.f_code.co_name  # not that of a decorator's own
         if frame.f_code.co_name == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):

@@ -15,7 +15,7 @@ class TestRepeatedCalls:
         f = wg.jit(f)
         for _ in range(4):
             f(*args)
-        assert f._shortcut is not None
+        assert f._cache.fast_entry is not None
         return f
 
     @pytest.mark.parametrize(

@@ -19,10 +19,9 @@ from wengert.backends.cpu import dynamic_kernels, gemm, machine, processors, sch
 from wengert.backends.cpu.accumulators import total_dtype
 from wengert.backends.cpu.allocator import maker
 from wengert.backends.cpu.machine import Library
-from wengert.backends.cpu.runtime import Row, runner, runtime, table
+from wengert.backends.cpu.runtime import Row, Runner, runner, runtime, table
 from wengert.compiler.kernels import Access, Buffer, Nest, Product, Store, cost, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
-from wengert.core.backend import Runner
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
 from wengert.core.ir.program import Atom, Literal, Program
 from wengert.core.ir.scalar import Expr, literal

@@ -34,8 +34,9 @@ from wengert.compiler.kernels import (
 from wengert.compiler.listing import listing
 from wengert.core import debug_hooks
 from wengert.core.dtypes import int64, uint8
+from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
-from wengert.core.values import ArrayType
+from wengert.core.values import ArrayType, Value
 
 _SPELL = 1 << 20  # elements of work that a tight loop does before it comes back to the table
 _BRIEF = 1 << 14  # elements: a program that touches fewer is over before another thread could use the GIL
@@ -85,7 +86,7 @@ def plan_for(program: Program) -> Plan:
     return pipeline.plan_for(program, rewrites.rewrite)
 
 
-def _is_whole(x: np.ndarray) -> bool:
+def _is_whole(x: Value) -> bool:
     """Whether `x` has its memory to itself, laid out as a result's is."""
     return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
 
@@ -104,11 +105,18 @@ class Failures:
         step.check.verify(*[np.frombuffer(workspace, int64, 1, self.offsets[x.buffer]).item() for x in step.reads()])
 
 
-class Executable:
+def warm_up() -> None:
+    """Compile the code that all programs share."""
+    with machine.lock:
+        runtime()
+        gemm.usual(machine.host())
+
+
+class CPUExecutable(Executable):
     """The arrays of a call are the inputs, then the outputs, then the workspace if there is one."""
 
-    def __init__(self, program: Program, updates: Mapping[int, int], is_timed: bool = False) -> None:
-        self.is_timed = is_timed
+    def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
+        self.is_timed = debug_hooks.times_kernels()
         self.plan = plan = plan_for(program)
         self.in_place = memory.in_place(plan, updates)
         steps, passed = list(flattened(plan.steps)), [*plan.inputs, *plan.outputs]
@@ -136,25 +144,26 @@ class Executable:
             self.table = table(rows, sum(map(_work, steps)) > _BRIEF, len(plan.outputs), self.types, used)
             self.run = runner(self.table, self.makers, self.failures)
 
-    @staticmethod
-    def prepare() -> None:
-        with machine.lock:
-            runtime()
-            gemm.usual(machine.host())
+    def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
+        return cast("list[Value]", self._runner_for(inputs, donated)(inputs))
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = self.run(inputs)
-        assert outputs is not None
-        return outputs
-
-    def update(self, inputs: Sequence[np.ndarray], spare: Collection[int], outputs: list[np.ndarray]) -> None:
-        makers = self.makers.copy()
-        for new, old in self.in_place.items():
-            if old in spare and _is_whole(inputs[old]):
-                makers[new] = partial(np.asarray, inputs[old])
-        run = cast("Callable[[object], list[np.ndarray]]", runner(self.table, makers, self.failures))
-        # A signal that came meanwhile raises as soon as Python runs again, so C must store the results.
+    def call_into(self, outputs: list[Value], inputs: Sequence[Value], donated: Collection[int]) -> None:
+        run = cast("Callable[[object], list[Value]]", self._runner_for(inputs, donated))
+        # A signal that came during the call raises as soon as Python code runs again, so C code must store the results.
         outputs += itertools.chain.from_iterable(map(run, [inputs]))
+
+    def checked_call(self) -> CheckedCall:
+        return self.run
+
+    def _runner_for(self, inputs: Sequence[Value], donated: Collection[int]) -> CheckedCall:
+        """Return the native entry point, set up to write outputs into the `donated` inputs that they replace."""
+        if not donated:
+            return self.run
+        makers = self.makers.copy()
+        for output, replaced in self.in_place.items():
+            if replaced in donated and _is_whole(inputs[replaced]):
+                makers[output] = partial(np.asarray, inputs[replaced])
+        return runner(self.table, makers, self.failures)
 
     def listing(self) -> list[str]:
         notes = [f"workspace of {self.scratch[1]} bytes"] * bool(self.scratch[1])

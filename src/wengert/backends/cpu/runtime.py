@@ -24,7 +24,6 @@ import numpy as np
 from wengert.backends.cpu import machine, threads
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
 from wengert.backends.cpu.machine import Target
-from wengert.core.backend import Runner
 from wengert.core.values import ArrayType
 
 _RAISED = -1
@@ -36,6 +35,7 @@ _TYPE, _NDIM, _SHAPE, _DTYPE, _FLAGS = _DATA - 8, _DATA + 8, _DATA + 16, _DATA +
 _CONTIGUOUS = 1
 
 Argument = tuple[int, int]
+Runner = Callable[[Sequence[object]], list[np.ndarray] | None]  # Returns None for inputs of the wrong types.
 Maker = Callable[[], np.ndarray]
 Fail = Callable[[int, list[np.ndarray]], None]
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
 import wgpu
 
 from wengert.backends.webgpu import scalars
-from wengert.backends.webgpu.executable import Executable
-from wengert.backends.webgpu.queue import Memory, Queue
-from wengert.core.devices import Device, DeviceArray, in_use
+from wengert.backends.webgpu.executable import WebGPUExecutable, memory_of
+from wengert.backends.webgpu.queue import Queue
+from wengert.core.devices import Device, DeviceArray
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, type_of
-from wengert.interpreters.placement import Accelerator, Run
+from wengert.interpreters.placement import Accelerator
 from wengert.utils.locks import CachedProperty
 
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
@@ -38,36 +39,23 @@ class WebGPU(Accelerator):
         return f"{info['device']} on {info['backend_type']}{', in software' if info['adapter_type'] == 'CPU' else ''}"
 
     def _upload(self, array: np.ndarray) -> DeviceArray:
-        in_use.add(self)
         with self._queue.working():
             return DeviceArray(self, self._queue.upload(scalars.to_words(array)), type_of(array))
 
     def _download(self, x: DeviceArray) -> np.ndarray:
         with self._queue.working():
-            return scalars.from_words(self._queue.download(_memory(x)), x.dtype).reshape(x.shape)
+            return scalars.from_words(self._queue.download(memory_of(x)), x.dtype).reshape(x.shape)
 
     def _wait(self, x: DeviceArray) -> None:
         with self._queue.working():
             self._queue.wait()
 
-    def _reshaped(self, x: DeviceArray, shape: Shape) -> DeviceArray:
+    def _reshape_view(self, x: DeviceArray, shape: Shape) -> DeviceArray:
         return DeviceArray(self, x.memory, ArrayType(shape, x.dtype))
 
-    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
         with self._queue.working():
-            executable, types = Executable(self._queue, program), [atom.type for atom in program.outputs]
-
-        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
-            with self._queue.working():
-                outputs = executable(list(map(_memory, inputs)))
-            return [DeviceArray(self, memory, type) for memory, type in zip(outputs, types, strict=True)]
-
-        return run
-
-
-def _memory(x: DeviceArray) -> Memory:
-    assert isinstance(x.memory, Memory)
-    return x.memory
+            return WebGPUExecutable(self, self._queue, program)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,12 @@ from wengert.backends.webgpu.queue import FAILURE_WORDS, Memory, Queue
 from wengert.backends.webgpu.shader import Dispatch, Shader
 from wengert.compiler.kernels import Buffer, HostCall, Kernel, Product, Repeat, Sort, Step, Strided, Verify, buffers
 from wengert.compiler.pipeline import plan_for
+from wengert.core.devices import Device, DeviceArray
 from wengert.core.dtypes import int64
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
 from wengert.core.op import no_fp_warnings
+from wengert.core.values import Value
 
 _FAILURE = Buffer(int64, FAILURE_WORDS // 2)
 _LONGEST_SUBMISSION = 4096  # dispatches of a loop
@@ -47,8 +50,18 @@ def _dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
             yield from _dispatches(command.body)
 
 
-class Executable:
-    def __init__(self, queue: Queue, program: Program) -> None:
+def memory_of(x: Value) -> Memory:
+    assert isinstance(x, DeviceArray)
+    assert isinstance(x.memory, Memory)
+    return x.memory
+
+
+class WebGPUExecutable(Executable):
+    """A list of commands for one adapter's queue. It never reuses the memory of a donated input."""
+
+    def __init__(self, device: Device, queue: Queue, program: Program) -> None:
+        self.device = device
+        self.output_types = [atom.type for atom in program.outputs]
         self.queue, self.plan = queue, plan_for(program, rewrites.rewrite)
         self.commands = list(self._commands(self.plan.steps))
         self.pipelines = {step: queue.prepare(step) for step in _dispatches(self.commands)}
@@ -87,7 +100,12 @@ class Executable:
                 shader.store(_FAILURE, f"{n}i", value)
         return shader.dispatch(1)
 
-    def __call__(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
+        with self.queue.working():
+            outputs = self._submit(list(map(memory_of, inputs)))
+        return [DeviceArray(self.device, memory, type) for memory, type in zip(outputs, self.output_types, strict=True)]
+
+    def _submit(self, inputs: Sequence[Memory]) -> list[Memory]:
         queue = self.queue
         held = {**dict(zip(self.plan.inputs, inputs, strict=True)), **self.constants, _FAILURE: queue.failure}
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import cast
 
 import numpy as np
 
 from wengert.backends.xla import pjrt
-from wengert.backends.xla.executable import Buffer, Executable
-from wengert.backends.xla.host_fallback import in_stretches
+from wengert.backends.xla.executable import Buffer, XLAExecutable, buffer_of
+from wengert.backends.xla.host_fallback import StagedExecutable
 from wengert.backends.xla.render import expanded, needs_host
-from wengert.core.devices import Device, DeviceArray, in_use
+from wengert.core.devices import Device, DeviceArray
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
-from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.values import Value, type_of
 from wengert.interpreters.control.loop import operations
 from wengert.interpreters.mesh import Mesh
-from wengert.interpreters.placement import Accelerator, Run
-from wengert.ops.transfer import parts_of
+from wengert.interpreters.placement import Accelerator
 
 
 class XLA(Accelerator):
@@ -34,62 +34,37 @@ class XLA(Accelerator):
             return Buffer(pjrt.copy_to(x, self._chip))
 
     def _upload(self, array: np.ndarray) -> DeviceArray:
-        in_use.add(self)
         return DeviceArray(self, self._copy(array), type_of(array))
 
     def _download(self, x: DeviceArray) -> np.ndarray:
         with pjrt.errors:
-            return pjrt.to_numpy(_buffer(x, type_of(x)).array)
+            return pjrt.to_numpy(buffer_of(x, type_of(x)).array)
 
     def _shares_client(self, other: Device) -> bool:
         return isinstance(other, XLA) and other._chip.client is self._chip.client
 
     def _receive(self, x: Value) -> Value:
         if isinstance(x, DeviceArray) and x.device is not self and self._shares_client(x.device):
-            in_use.add(self)
-            return DeviceArray(self, self._copy(_buffer(x, type_of(x)).array), type_of(x))
+            return DeviceArray(self, self._copy(buffer_of(x, type_of(x)).array), type_of(x))
         return super()._receive(x)
 
     def _wait(self, x: DeviceArray) -> None:
         with pjrt.errors:
-            _buffer(x, type_of(x)).array.block_until_ready()
+            buffer_of(x, type_of(x)).array.block_until_ready()
 
-    def _compile(self, program: Program, updates: Mapping[int, int]) -> Run:
+    def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
         program = expanded(program)
         if any(needs_host(op, replicated=False) for op in operations(program)):
-            return in_stretches(self, program)
-        executable, types = Executable(program, updates, (self._chip,)), [atom.type for atom in program.outputs]
+            return StagedExecutable(self, program)
+        return XLAExecutable(self, program, updates, (self._chip,))
 
-        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
-            buffers = list(zip(map(_buffer, inputs, executable.types), strict=True))
-            return [DeviceArray(self, y, type) for (y,), type in zip(executable(buffers, spare), types, strict=True)]
-
-        return run
-
-    def _compile_for(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Run | None:
+    def _compile_for_mesh(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Executable | None:
         assert isinstance(mesh, Mesh)
         program = expanded(program)
         if not all(map(self._shares_client, mesh.members)) or any(needs_host(op, True) for op in operations(program)):
             return None
-        chips = tuple(cast("XLA", device)._chip for device in mesh.members)
-        executable, types = Executable(program, updates, chips, mesh.axes), [atom.type for atom in program.outputs]
-
-        def run(inputs: Sequence[DeviceArray], spare: Collection[int]) -> list[DeviceArray]:
-            pairs = zip(inputs, executable.types, strict=True)
-            results = executable([[_buffer(part, type) for part in parts_of(x)] for x, type in pairs], spare)
-            return [
-                DeviceArray(mesh, tuple(map(DeviceArray, mesh.members, buffers, [type] * len(chips))), type)
-                for buffers, type in zip(results, types, strict=True)
-            ]
-
-        return run
-
-
-def _buffer(x: DeviceArray, expected: ArrayType) -> Buffer:
-    """PJRT compares only the sizes in bytes."""
-    if (x.shape, x.dtype) != expected:
-        raise TypeError(f"XLA: a program takes {expected}, not {type_of(x)}")
-    return cast("Buffer", x.memory)
+        chips = tuple(cast("XLA", member)._chip for member in mesh.members)
+        return XLAExecutable(mesh, program, updates, chips, mesh.axes)
 
 
 @cache

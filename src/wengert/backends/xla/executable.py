@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.render import Renderer
 from wengert.backends.xla.text import Hlo
+from wengert.core.devices import Device, DeviceArray
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
-from wengert.core.values import Value
+from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import World
 from wengert.ops.pointwise import where
 from wengert.ops.slicing import stack
+from wengert.ops.transfer import parts_of
 from wengert.utils import interrupts
 
 
@@ -27,12 +31,26 @@ class Buffer:
 Buffers = Sequence[Buffer]  # one on each device
 
 
-class Executable:
+def buffer_of(x: Value, expected: ArrayType) -> Buffer:
+    """Return the buffer of `x` after checking its type, because PJRT compares only sizes in bytes."""
+    if (x.shape, x.dtype) != expected:
+        raise TypeError(f"XLA: a program takes {expected}, not {type_of(x)}")
+    return cast("Buffer", cast("DeviceArray", x).memory)
+
+
+class XLAExecutable(Executable):
     """A call that can fail waits for its checks. If one has failed, what it took over still has the old values."""
 
     def __init__(
-        self, program: Program, updates: Mapping[int, int], chips: tuple[pjrt.Chip, ...], worlds: Sequence[World] = ()
+        self,
+        device: Device,
+        program: Program,
+        updates: Mapping[int, int],
+        chips: tuple[pjrt.Chip, ...],
+        worlds: Sequence[World] = (),
     ) -> None:
+        self.device = device
+        self.output_types = [atom.type for atom in program.outputs]
         self.types, self.chips = [var.type for var in program.inputs], chips
         self.updates = {new: old for new, old in updates.items() if self.types[old].size}
         renderer = Renderer(chips[0].platform, program.can_fail)
@@ -53,7 +71,21 @@ class Executable:
             self.launch = pjrt.compiled(text, chips)
             self.constants = [[pjrt.copy_to(x, chip) for chip in chips] for x, _ in renderer.hoisted.values()]
 
-    def __call__(self, inputs: Sequence[Buffers], spare: Collection[int]) -> list[Buffers]:
+    def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
+        is_mesh = bool(self.device._members)
+        buffers = [
+            [buffer_of(part, type) for part in (parts_of(x) if is_mesh else [x])]
+            for x, type in zip(inputs, self.types, strict=True)
+        ]
+        return list(map(self._as_array, self._launch(buffers, donated), self.output_types))
+
+    def _as_array(self, buffers: Buffers, type: ArrayType) -> Value:
+        if not (members := self.device._members):
+            return DeviceArray(self.device, buffers[0], type)
+        parts = tuple(DeviceArray(member, buffer, type) for member, buffer in zip(members, buffers, strict=True))
+        return DeviceArray(self.device, parts, type)
+
+    def _launch(self, inputs: Sequence[Buffers], spare: Collection[int]) -> list[Buffers]:
         # A run that lacks memory loses what it took over. Mostly that is the first, so the first takes over nothing.
         spare = spare if self.has_run else ()
         args = [[buffer.array for buffer in buffers] for buffers in inputs]

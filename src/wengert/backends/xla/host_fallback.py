@@ -6,28 +6,53 @@ and Python calls the executables and the host ops in turn.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from wengert.backends.xla.render import needs_host
-from wengert.core.devices import CPU, DeviceArray
+from wengert.core.devices import CPU
+from wengert.core.executable import Executable
 from wengert.core.ir.analysis import dead_after
 from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Program, variables_in
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value, concretize
 from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations, programs_in
-from wengert.interpreters.placement import Accelerator, Run
+from wengert.interpreters.placement import Accelerator
 from wengert.interpreters.staging import trace_to_program
+
+
+class StagedExecutable(Executable):
+    """Runs the stages of a program in order. The memory of a donated input is never reused."""
+
+    def __init__(self, device: Accelerator, program: Program) -> None:
+        self.program = program
+        self.stages = _compile_stages(device, program)
+        self.dead_atoms = dead_after([(*stage.inputs, *stage.outputs) for stage in self.stages], program.outputs)
+        used_atoms = [*[atom for stage in self.stages for atom in stage.inputs], *program.outputs]
+        self.constants: dict[Atom, Value] = {x: device._upload(x.value) for x in used_atoms if isinstance(x, Literal)}
+
+    def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
+        values = self.constants.copy()
+        values.update(zip(self.program.inputs, inputs, strict=True))
+        for stage, dead in zip(self.stages, self.dead_atoms, strict=True):
+            results = stage.run([values[atom] for atom in stage.inputs])
+            values.update(zip(stage.outputs, results, strict=True))
+            for atom in dead:
+                del values[atom]
+        return [values[atom] for atom in self.program.outputs]
+
+
+_StageFunction = Callable[[Sequence[Value]], list[Value]]
 
 
 class _CompiledStage(NamedTuple):
     """A part of the program, ready to run on the values of `inputs`."""
 
-    run: Run
+    run: _StageFunction
     inputs: Sequence[Atom]
     outputs: Sequence[Atom]
 
@@ -37,16 +62,16 @@ def _contains_host_op(equation: Equation) -> bool:
     return any(needs_host(op, replicated=False) for op in (equation.op, *nested_ops))
 
 
-def _compile_host_equation(device: Accelerator, equation: Equation) -> Run:
+def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFunction:
     """Return a function that runs an equation whose op needs the host, or holds a program that does."""
     op = equation.op
     if isinstance(op, Loop):
         body = device._compile(op.body, {})
 
-        def run_loop_in_python(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
+        def run_loop_in_python(inputs: Sequence[Value]) -> list[Value]:
             state = list(inputs)
             while concretize(state[0]):
-                state[: op.carried] = body(state, ())
+                state[: op.carried] = body(state)
             return state[: op.carried]
 
         return run_loop_in_python
@@ -55,12 +80,9 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> Run:
     assert isinstance(op, MultiOp)
     dtypes = [var.type.dtype for var in equation.results]
 
-    def run_on_host(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
+    def run_on_host(inputs: Sequence[Value]) -> list[Value]:
         results = no_fp_warnings().run(op.evaluate, [np.asarray(CPU._receive(x)) for x in inputs])
-        return [
-            cast("DeviceArray", device._upload(np.asarray(result, dtype)))
-            for result, dtype in zip(results, dtypes, strict=True)
-        ]
+        return [device._upload(np.asarray(result, dtype)) for result, dtype in zip(results, dtypes, strict=True)]
 
     return run_on_host
 
@@ -80,26 +102,3 @@ def _compile_stages(device: Accelerator, program: Program) -> list[_CompiledStag
             part = check_pass("the host fallback", Program(stage.inputs, stage.steps, stage.outputs))
             stages.append(_CompiledStage(device._compile(part, {}), stage.inputs, stage.outputs))
     return stages
-
-
-def in_stretches(device: Accelerator, program: Program) -> Run:
-    """Compile `program` in stages, and return a function that runs them in order. It never reuses donated inputs."""
-    stages = _compile_stages(device, program)
-    dead_atoms = dead_after([(*stage.inputs, *stage.outputs) for stage in stages], program.outputs)
-    used_atoms = [*[atom for stage in stages for atom in stage.inputs], *program.outputs]
-    constants: dict[Atom, Value] = {x: device._upload(x.value) for x in used_atoms if isinstance(x, Literal)}
-
-    def run(inputs: Sequence[DeviceArray], _: Collection[int]) -> list[DeviceArray]:
-        values = constants.copy()
-        values.update(zip(program.inputs, inputs, strict=True))
-
-        def read(atoms: Sequence[Atom]) -> list[DeviceArray]:
-            return cast("list[DeviceArray]", [values[atom] for atom in atoms])
-
-        for stage, dead in zip(stages, dead_atoms, strict=True):
-            values.update(zip(stage.outputs, stage.run(read(stage.inputs), ()), strict=True))
-            for atom in dead:
-                del values[atom]
-        return read(program.outputs)
-
-    return run

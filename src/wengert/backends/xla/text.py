@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core.dtypes import DType, real_of
-from wengert.core.values import ArrayType, Level, Tracer, Value, type_of
+from wengert.core.op import Interpreter
+from wengert.core.values import ArrayType, Tracer, Value, type_of
 from wengert.interpreters.staging import unbroadcast
 from wengert.ops.broadcasting import Broadcast
 
@@ -77,7 +78,7 @@ class Hlo(Tracer):
         return ArrayType(tuple(shape), self.dtype)
 
 
-class Writer(Level):
+class Writer(Interpreter):
     """Writes one function, for a `platform` of XLA or else to stand alone.
 
     For a platform, large constants become its last parameters, and are listed in `hoisted`.

@@ -6,33 +6,29 @@ from itertools import repeat as endlessly
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
-from wengert.core.op import Cotangent, Pullback
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     batched_outputs,
-    compress_list,
-    expand_list,
     flatten_cotangents,
     instantiate_zeros,
     jvp_flat,
-    not_none,
     propagate_nonzero,
     replay_predicated,
-    split_list,
     unflatten_cotangents,
-    vjp_flat,
     vmap_flat,
 )
 from wengert.interpreters.control.loop import ControlFlowOp, run_loop
 from wengert.interpreters.control.masks import Masks, flat
-from wengert.interpreters.recording import detached
+from wengert.interpreters.recording import detached, vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import equal
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import where
+from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 
 class Branch(ControlFlowOp):

@@ -5,33 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from wengert.core import debug_hooks
-from wengert.core.backend import Executable, compiler
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.debug_hooks import active_hooks
+from wengert.core.devices import CPU, Device, DeviceArray, mixed_devices_error
 from wengert.core.dtypes import bool_, compute_dtype
+from wengert.core.executable import Executable
 from wengert.core.ir.program import Equation, Program, Var, apply_op, cut_at
-from wengert.core.op import Cotangent, MultiOp, Op, Pullback
+from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
     CotangentLayout,
     batch_program,
-    expand_list,
     flatten_cotangents,
-    not_none,
     unflatten_cotangents,
-    vjp_flat,
 )
 from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.guards import Guard
-from wengert.interpreters.recording import Recorder
+from wengert.interpreters.recording import Recorder, vjp_flat
+from wengert.interpreters.split_executable import SplitExecutable
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Count
 from wengert.ops.pointwise import Elementwise
+from wengert.utils.lists import expand_list, not_none
 from wengert.utils.locks import CachedProperty
 
 T = TypeVar("T")
@@ -40,42 +41,59 @@ Flags = tuple[bool, ...]
 
 
 class Call(MultiOp):
-    """Only the first `visible` results reach the user, by default all of them.
+    """A call of a compiled program. Every program, for every device, is compiled by `executable`.
 
-    `updates` has, for some outputs, the input that each will replace.
+    Args:
+        program: The program.
+        visible: How many of the leading results reach the user, by default all. The others are residuals.
+        updates: Maps the position of an output to the position of the input that it will replace.
+        label: The name under which graphs, profiles and messages show the call.
     """
 
-    label: str | None = None  # of a function of our own
-
-    def __init__(self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None) -> None:
+    def __init__(
+        self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None, label: str = "jit"
+    ) -> None:
+        self.program = program
+        self.visible = len(program.outputs) if visible is None else visible
         self.updates = updates or {}
-        self.program, self.visible = program, len(program.outputs) if visible is None else visible
+        self.label = label
         self.types = [var.type for var in program.inputs]
         self.has_effects = program.has_effects
-        self._executables: dict[bool, Executable] = {}
+        self._executables: dict[tuple[Device, Flags, bool], Executable] = {}
         self._jvps: dict[Flags, tuple[Call, Flags]] = {}
         self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
         self._splits: dict[Flags, ForwardBackwardSplit] = {}
 
     @property
     def name(self) -> str:
-        return self.label or "jit"
+        return self.label
 
     def derived(self, program: Program, visible: int) -> Call:
-        call = Call(program, visible)
-        call.label = self.label
-        return call
+        """Return a call of a transformed version of this program, under the same label."""
+        return Call(program, visible, label=self.label)
 
-    @property
-    def executable(self) -> Executable:
-        is_timed = bool(active_hooks) and any(watcher.times_kernels for watcher in debug_hooks.thread.hooks)
-        if is_timed not in self._executables:
+    def executable(self, device: Device, args: Sequence[Value] = ()) -> Executable:
+        """Return the program compiled for `device`. On an accelerator, it depends on which `args` are on the host."""
+        on_host = () if device is CPU else self._find_host_arguments(device, args)
+        key = device, on_host, bool(active_hooks) and debug_hooks.times_kernels()
+        if key not in self._executables:
             with debug_hooks.phase("compiling"):
-                self._executables.setdefault(is_timed, compiler()(self.program, self.updates, is_timed))
-        return self._executables[is_timed]
+                if device is CPU:
+                    executable = device._compile(self.program, self.updates)
+                else:
+                    executable = SplitExecutable(device, self.program, on_host, self.updates)
+            self._executables.setdefault(key, executable)
+        return self._executables[key]
+
+    def _find_host_arguments(self, device: Device, args: Sequence[Value]) -> Flags:
+        """Flag the arguments that are on the host, and raise if any other is not on `device`."""
+        for x in args:
+            if isinstance(x, DeviceArray) and x.device is not device:
+                raise mixed_devices_error(self.name, x.device, device)
+        return tuple([not isinstance(x, DeviceArray) for x in args])
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return self.executable(args)
+        return cast("list[np.ndarray]", self.executable(CPU)(args))
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         """Without guards, since NumPy may round otherwise."""

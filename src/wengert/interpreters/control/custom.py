@@ -9,26 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
-from wengert.core.op import Cotangent, MultiOp, NoDerivativeError, Pullback, highest_level
+from wengert.core.op import MultiOp, NoDerivativeError, highest_level
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.batching import BatchTracer
-from wengert.interpreters.control.flat_transforms import (
-    FlatFunction,
-    compress_list,
-    expand_list,
-    instantiate_zeros,
-    not_none,
-    replay_predicated,
-    split_list,
-    vjp_flat_dense,
-    vmap_flat,
-)
+from wengert.interpreters.control.flat_transforms import FlatFunction, instantiate_zeros, replay_predicated, vmap_flat
 from wengert.interpreters.forward import JVPTracer
-from wengert.interpreters.recording import detached
+from wengert.interpreters.recording import detached, transpose_jvp
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.reductions import total
+from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 Forward = Callable[[list[Value]], tuple[list[Value], list[Value], FlatFunction]]
 # Calls a function on its values, and has further values at hand.
@@ -128,17 +120,16 @@ class Custom(MultiOp):
         def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
             refuse(wanted)
             if backward is not None:
-                parts = compress_list(
-                    backward([*args, *residuals, *instantiate_zeros(seeds, results, endlessly(True))]), moving
-                )
-            else:  # the rule for forward mode is linear in the tangents, so a backward pass through it transposes it
+                cotangents = backward([*args, *residuals, *instantiate_zeros(seeds, results, endlessly(True))])
+                return list(expand_list(compress_list(cotangents, moving), moving))
+
+            def jvp(tangents: list[Value | None]) -> Sequence[Value]:
                 assert push is not None
-                zeros = instantiate_zeros(endlessly(None), args, [True] * count)
-                ends = expand_list(instantiate_zeros(seeds, results, not_none(seeds)), not_none(seeds))
-                parts = vjp_flat_dense(
-                    lambda slopes: push([*args, *slopes])[len(results) :], zeros, moving[:count], ends
-                )
-            return list(expand_list(parts, moving))
+                return push([*args, *instantiate_zeros(tangents, args, [True] * count)])[len(results) :]
+
+            dense_seeds = expand_list(instantiate_zeros(seeds, results, not_none(seeds)), not_none(seeds))
+            cotangents = instantiate_zeros(transpose_jvp(jvp, args, moving, dense_seeds), args, moving)
+            return list(expand_list(cotangents, moving))
 
         return results, [is_inexact(y.dtype) for y in results], pullback
 

@@ -1,46 +1,24 @@
 """Transforms of the programs inside loops and branches, as functions on lists of values."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate, compress, pairwise, repeat as endlessly
-from typing import TypeVar
+from itertools import compress
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Atom, Program
-from wengert.core.op import Cotangent, MaskedCotangent, MultiOp, Op
+from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.batching import BatchInterpreter
 from wengert.interpreters.forward import JVPInterpreter
-from wengert.interpreters.recording import NO_VALUES, Node, Recorder
-from wengert.interpreters.reverse import BackwardPass, ancestors
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import dense, mask_of, resolve
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast
 
-T = TypeVar("T")
 FlatFunction = Callable[[list[Value]], Sequence[Value]]
 # For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
 CotangentLayout = tuple[int, ...]
-
-
-def split_list(items: Sequence[T], *counts: int) -> list[list[T]]:
-    """Runs of these lengths, and then the rest."""
-    return [list(items[start:stop]) for start, stop in pairwise((*accumulate(counts, initial=0), len(items)))]
-
-
-def compress_list(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
-    return list(compress(items, flags))
-
-
-def expand_list(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
-    """The inverse of `compress_list`, with None for what was left out."""
-    rest = iter(items)
-    return [next(rest) if flag else None for flag in flags]
-
-
-def not_none(items: Iterable[object]) -> list[bool]:
-    return [item is not None for item in items]
 
 
 def instantiate_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
@@ -105,42 +83,6 @@ def jvp_flat(
     results = f(list(map(level.wrap, args, tangents)))
     values = list(map(level.unwrap, results))
     return values, instantiate_zeros(map(level.tangent_of, results), values, wanted)
-
-
-def vjp_flat_dense(
-    f: FlatFunction, args: Sequence[Value], wanted: Sequence[bool], seeds: Sequence[Value | None]
-) -> list[Value]:
-    """The cotangents of the `wanted` arguments, as plain values of those arguments' dtypes."""
-    return instantiate_zeros(vjp_flat(f, args, wanted, seeds), compress(args, wanted), endlessly(True))
-
-
-class _ProtectingSource(Node):
-    """A source whose cotangent goes on to ops outside, to which a mask is of use."""
-
-    __slots__ = ()
-
-    @property
-    def uses_mask(self) -> bool:
-        return True
-
-
-def vjp_flat(
-    f: FlatFunction,
-    args: Sequence[Value],
-    wanted: Sequence[bool],
-    seeds: Sequence[Cotangent | None],
-    with_masks: Iterable[bool] = (),
-) -> list[Cotangent | None]:
-    """The unrounded cotangents of the `wanted` arguments. `with_masks` has a flag for each of those."""
-    level = Recorder("grad")
-    starts = [level.track(x) for x in compress(args, wanted)]
-    for start in compress(starts, with_masks):
-        notes, start.node = start.node.metadata, _ProtectingSource(None, (), NO_VALUES, start.shape, start.dtype)
-        start.node.metadata = notes
-    results = f([x if start is None else start for x, start in zip(args, expand_list(starts, wanted), strict=True)])
-    ends = [(node, g) for y, g in zip(results, seeds, strict=True) if g is not None and (node := level.node_of(y))]
-    found = BackwardPass(ancestors(node for node, _ in ends), {start.node for start in starts}).unrounded(ends)
-    return [found.get(start.node) for start in starts]
 
 
 def vmap_flat(

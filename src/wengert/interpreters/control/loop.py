@@ -8,26 +8,23 @@ from typing import Self
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
-from wengert.core.op import Cotangent, MultiOp, Operation, Pullback
+from wengert.core.op import MultiOp, Operation
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
-    compress_list,
-    expand_list,
     instantiate_zeros,
     jvp_flat,
-    not_none,
     propagate_nonzero,
     replay_predicated,
-    split_list,
-    vjp_flat,
     vmap_flat,
 )
 from wengert.interpreters.control.masks import added, flat, for_loop
+from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import as_batches, broadcast
 from wengert.ops.collectives import Collective
@@ -35,6 +32,7 @@ from wengert.ops.exchange import Total
 from wengert.ops.gathering import Check, Scatter, gather
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import any_true
+from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 MAX_EAGER_STEPS = 32  # steps that run eagerly before it pays to compile the rest
 _CHECKPOINTS = 34  # one for each bit of the count of steps, one for the start, and a spare

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import add, or_
 from typing import TypeVar
 
+from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.ir.program import Program
-from wengert.core.op import Cotangent, MaskedCotangent
 from wengert.core.values import Value
-from wengert.interpreters.control.flat_transforms import compress_list, propagate_nonzero, unflatten_cotangents
+from wengert.interpreters.control.flat_transforms import propagate_nonzero, unflatten_cotangents
 from wengert.ops.cotangents import dense, mask_of, resolve, zero_cotangent
 from wengert.ops.linear import filled
 from wengert.ops.pointwise import cast
+from wengert.utils.lists import compress_list
 
 T = TypeVar("T")
 Group = list[Value]  # the value of a cotangent, and perhaps its mask

@@ -5,28 +5,25 @@ from functools import partial
 
 import numpy as np
 
+from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.ir.analysis import Dataflow
 from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, variables_in
-from wengert.core.op import Cotangent, MultiOp, Op, Pullback
+from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     batched_outputs,
-    compress_list,
-    expand_list,
     fixed_point,
     flatten_cotangents,
     instantiate_zeros,
     jvp_flat,
-    not_none,
     propagate_nonzero,
-    split_list,
     unflatten_cotangents,
-    vjp_flat,
     vmap_flat,
 )
 from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, ControlFlowOp, run_loop
 from wengert.interpreters.control.masks import added, flat, for_loop
+from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
@@ -34,6 +31,7 @@ from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
 from wengert.ops.linear import filled
 from wengert.ops.shaping import moveaxis
+from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 
 class Scan(ControlFlowOp):

@@ -72,7 +72,7 @@ class UninitializedParameters:
         target = self.device or input_device
         variables = {}
         # Variables that are created in the key's frame outlive any transform that the first call is running in.
-        with in_frame_of(self.key), nullcontext() if target is None else device(target._keeper):
+        with in_frame_of(self.key), nullcontext() if target is None else device(target._primary):
             for index, (name, spec) in enumerate(specs.items()):
                 if spec is None:
                     continue

@@ -151,11 +151,19 @@ class Assumptions:
     def changed_arrays(self) -> list[ArrayGuard]:
         return [x for x in self._array_guards if not x.holds()]
 
-    def undo_rebinding(self, home: FrameTag) -> None:
-        """After an error, give back their old values to names that hold tensors of the trace, which have none."""
-        for binding in self.bindings.found:
-            if not binding.holds() and any(tag_of(x) is home for x in _tensors_in(binding.current())):
-                binding.restore()
+    @contextmanager
+    def undoing_on_error(self, tag: FrameTag) -> Iterator[None]:
+        """After an error, restore the names that the function has bound to tensors of the trace with this tag.
+
+        Those tensors will never get values.
+        """
+        try:
+            yield
+        except BaseException:
+            for binding in self.bindings.found:
+                if not binding.holds() and any(tag_of(x) is tag for x in _tensors_in(binding.current())):
+                    binding.restore()
+            raise
 
 
 def _tensors_in(x: object) -> list[Tensor]:

@@ -33,7 +33,7 @@ from wengert.core import dlpack
 from wengert.core.tree import exact, is_registered
 from wengert.tensors.tensor import Tensor
 from wengert.utils import bytecode
-from wengert.utils.holders import ATOMS
+from wengert.utils.forms import ATOMS
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 
 _ATOMS = tuple(ATOMS)

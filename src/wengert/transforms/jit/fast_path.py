@@ -1,98 +1,90 @@
-"""The way to a compiled program for a call like the last one, where that was of the simplest kind."""
+"""The fast entry of `jit`'s cache: a specialized function for a repeated call that is pure and takes plain tensors.
+
+Such a call can be so small that computing a cache key and collecting inputs would take most of its time. The
+`jit_call` row of the benchmarks measures this path.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from wengert.core import tree
-from wengert.core.devices import DeviceArray
+from wengert.core.devices import CPU, device_of
 from wengert.core.tree import Tree
-from wengert.core.values import Tracer, Value
-from wengert.interpreters.control.call import Call
+from wengert.core.values import NUMPY_TYPES, Value
 from wengert.interpreters.placement import Accelerator
 from wengert.tensors.frames import Frame
+from wengert.tensors.key import KeyTensor
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.tracing import Trace
+from wengert.transforms.jit.entry import CacheEntry
 
-Shortcut = Callable[[Frame, Sequence[object]], Tree]  # gives None for a call of another kind
+# Takes the running frame and the positional arguments. It returns None for a call that it cannot serve.
+FastEntry = Callable[[Frame, Sequence[object]], Tree]
+
+_PLAIN_CLASSES = (Tensor, KeyTensor)
 _allocate = object.__new__
 
 
-def _only_computes(trace: Trace) -> bool:
-    """Whether it changes nothing, needs nothing checked but its inputs, and returns new plain tensors."""
-    if trace.results.varies_by_call:
+def _is_pure(entry: CacheEntry) -> bool:
+    """Return whether the entry changes nothing, has no guards on values, and returns only new plain tensors."""
+    inputs, results = entry.inputs, entry.results
+    if entry.changes or entry.call.has_effects or entry.closure or entry.has_history or results.varies_by_call:
         return False
-    outputs = trace.results.outputs
-    has_state = trace.changes or trace.without_grad or trace.closure or trace.call.has_effects or trace.outcomes
-    are_new = all(type(x.blank) is Tensor and not (x.is_leaf or x.spent) for x in outputs)
-    in_order = list(map(id, trace.results.leaves)) == list(map(id, outputs))
-    return (
-        bool(outputs)
-        and are_new
-        and in_order
-        and not (has_state or trace.aliases or trace.has_history or trace.identified)
-    )
+    if entry.guard_outcomes or entry.identity_guard or inputs.without_grad or inputs.aliases:
+        return False
+    are_plain = all(type(x.prototype) in _PLAIN_CLASSES and not (x.is_leaf or x.is_freed) for x in results.outputs)
+    return bool(results.outputs) and are_plain and list(map(id, results.leaves)) == list(map(id, results.outputs))
 
 
-def _run_on(device: Accelerator, call: Call) -> Callable[[list[Value]], list[DeviceArray] | None]:
-    hosted = device._level.compiled(call, (False,) * len(call.types))
-    expected = [(device, *type) for type in call.types]
-
-    def run(values: list[Value]) -> list[DeviceArray] | None:
-        arrays = [x for x in values if type(x) is DeviceArray]
-        if len(arrays) < len(values) or [(x.device, x.shape, x.dtype) for x in arrays] != expected:
-            return None
-        return hosted.run([arrays[n] for n in hosted.sources], ())
-
-    return run
-
-
-def shortcut(trace: Trace, frame: Frame, example: Sequence[object]) -> Shortcut | None:
-    """For a function of plain tensors alone that changes nothing, given the arguments of a call that `trace` fits.
-
-    Such calls can be so small that the general way, which builds a key and gathers cells, takes most of their time.
-    """
-    cells: list[object] = []
-    layout, captured = tree.fingerprint(example, cells), trace.origins
-    is_flat = list(map(id, cells)) == list(map(id, example))
-    if not _only_computes(trace) or any(type(x) is not Tensor or frame.node_of(x) for x in (*cells, *captured)):
+def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[object]) -> FastEntry | None:
+    """Return a fast entry for calls like the one with `example_args`, which `entry` has served, if it qualifies."""
+    if not _is_pure(entry):
         return None
-    mode, holds, structure = frame.mode, trace.assumptions.hold, trace.results.structure
-    values = [x._value for x in (*cells, *captured) if isinstance(x, Tensor)]
-    run: Callable[[list[Value]], Sequence[Value] | None]
-    if isinstance(device := mode.device, Accelerator):
-        if device._members or not all(type(x) is DeviceArray for x in values):
+    example_leaves: list[object] = []
+    fingerprint = tree.fingerprint(example_args, example_leaves)
+    captured = entry.inputs.sources
+    values: list[Value] = []
+    for x in (*example_leaves, *captured):
+        if not isinstance(x, Tensor) or type(x) not in _PLAIN_CLASSES or frame.node_of(x):
             return None
-        run = _run_on(device, trace.call)
-    elif any(isinstance(x, Tracer) for x in values):
+        values.append(x._value)
+    mode = frame.mode
+    device = mode.device if isinstance(mode.device, Accelerator) else CPU
+    if any(device_of(x) is not device or (device is CPU and type(x) not in NUMPY_TYPES) for x in values):
         return None
-    else:
-        run = trace.call.executable.run
-    also = [mode, mode._replace(device=None)] if cells else [mode]  # the arguments then name the device
+    if (run := entry.call.executable(device, values).checked_call()) is None:
+        return None
+
+    # Arguments on a device select that device, so the call needs no scope around it.
+    other_modes = [mode, mode._replace(device=None)] if example_leaves else [mode]
+    are_leaves = list(map(id, example_leaves)) == list(map(id, example_args))
+    structure = entry.results.structure
+    classes = [type(output.prototype) for output in entry.results.outputs]
 
     def call(frame: Frame, args: Sequence[object]) -> Tree:
-        if (frame.mode is not mode and frame.mode not in also) or frame.watched or not holds():
+        # `entry` owns the executable behind `run`, so this reference also keeps that alive.
+        if (frame.mode is not mode and frame.mode not in other_modes) or frame.watched or not entry.assumptions.hold():
             return None
-        if not is_flat:
+        if not are_leaves:
             leaves: list[object] = []
             try:
-                if tree.fingerprint(args, leaves) != layout:
+                if tree.fingerprint(args, leaves) != fingerprint:
                     return None
             except tree.UnbuiltError:
                 return None
             args = leaves
-        home, values = frame.tag, []
+        tag, values = frame.tag, []
         for x in (*args, *captured) if captured else args:
-            if type(x) is not Tensor or x._tag is not home:
+            if (type(x) is not Tensor and type(x) is not KeyTensor) or x._tag is not tag:
                 return None
             values.append(x._value)
-        made = []
-        for value in run(values) or ():
-            result = _allocate(Tensor)
-            result._value, result._tag, result._grad, result._views = value, home, None, None
+        results: list[object] = []
+        for value in run(values) or ():  # `run` itself checks the shapes and dtypes.
+            result = _allocate(classes[len(results)])
+            result._value, result._tag, result._grad, result._views = value, tag, None, None
             if structure is tree.LEAF:
                 return result
-            made.append(result)
-        return tree.build(structure, iter(made)) if made else None
+            results.append(result)
+        return tree.build(structure, iter(results)) if results else None
 
     return call

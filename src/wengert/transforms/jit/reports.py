@@ -1,48 +1,76 @@
-"""How `jit` words what it has traced, and why."""
+"""The text with which `jit` explains what it has traced, and why."""
 
 import reprlib
+from collections import deque
 from collections.abc import Sequence
 
 from wengert.core import tree
+from wengert.core.devices import CPU
 from wengert.core.values import Value, type_of
 from wengert.tensors.frames import Mode, thread_state
-from wengert.transforms.jit.tracing import Arguments, Trace
+from wengert.transforms.jit.arguments import CallArguments
+from wengert.transforms.jit.entry import CacheEntry
+
+MAX_TRACES = 64  # `jit` warns about a function that is traced more often, and `explain` lists this many traces.
 
 
-def described(arguments: Arguments, values: Sequence[Value]) -> str:
-    """All that makes up a signature."""
-    frame, usual = thread_state.frame, Mode()._asdict()
-    parts = [str(type_of(x)) + " with history" * bool(frame.recorder.node_of(x)) for x in values]
+class TraceLog:
+    """A description of each of a function's latest traces."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.latest: deque[str] = deque(maxlen=MAX_TRACES)
+
+    def add(self, signature: str, cause: str, uncacheable_reason: str | None) -> None:
+        ending = "" if uncacheable_reason is None else f", and is not kept because {uncacheable_reason}"
+        self.latest.append(f"{signature}: {cause}{ending}")
+        self.count += 1
+
+    def lines(self) -> list[str]:
+        first = self.count - len(self.latest) + 1
+        return [f"trace {number} {text}" for number, text in enumerate(self.latest, first)]
+
+
+def describe_signature(arguments: CallArguments, values: Sequence[Value]) -> str:
+    """Describe the types of the traced arguments, the static values, and any settings that are not the default."""
+    frame, defaults = thread_state.frame, Mode()._asdict()
+    parts = [f"{type_of(x)} with history" if frame.recorder.node_of(x) else str(type_of(x)) for x in values]
     parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
-    parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != usual[name]]
+    parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != defaults[name]]
     return f"({', '.join(parts)})"
 
 
-def types(trace: Trace) -> str:
-    return f"({', '.join(map(str, trace.call.types[: trace.arity]))})"
-
-
-def reason(known: Sequence[Trace], path: Sequence[int]) -> str:
+def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> str:
+    """Say why none of a signature's `entries` served a call. `path` ends at the guard that failed, if one did."""
     if path:
         return f"guard {len(path)} had another outcome"
-    if not known:
+    if not entries:
         return "a new signature"
-    if (name := known[0].assumptions.changed()) is not None:
+    if (name := entries[0].assumptions.changed()) is not None:
         return f"`{name}` changed"
-    if known[0].arithmetic is not None:
+    if entries[0].number_guards is not None:
         return "Python's arithmetic on a number had another outcome, or a captured tensor changed in kind"
     return "a captured tensor changed in kind"
 
 
-def unhashable(arguments: Arguments) -> TypeError:
-    inside = [(name, *tree.flatten(x)) for name, x in arguments.untraced().items()]
-    parts = [(name + path, x) for name, xs, structure in inside for path, x in zip(structure.paths(), xs, strict=True)]
-    for name, leaf in [*parts, *arguments.untraced().items()]:
+def list_kernels(entry: CacheEntry) -> list[str]:
+    types = ", ".join(map(str, entry.call.types[: entry.inputs.arity]))
+    guards = f" with guards {list(entry.guard_outcomes)}" if entry.guard_outcomes else ""
+    return [f"kernels for ({types}){guards}", *[f"  {line}" for line in entry.call.executable(CPU).listing()]]
+
+
+def unhashable_argument_error(arguments: CallArguments) -> TypeError:
+    """Return an error that names the innermost static value that cannot be hashed."""
+    candidates = []
+    for name, x in arguments.untraced().items():
+        leaves, structure = tree.flatten(x)
+        candidates += [(name + path, leaf) for path, leaf in zip(structure.paths(), leaves, strict=True)]
+    for name, x in [*candidates, *arguments.untraced().items()]:
         try:
-            hash(leaf)
+            hash(x)
         except TypeError:
             return TypeError(
-                f"jit: {name} is static, so it must be hashable, but is a {type(leaf).__name__}; "
+                f"jit: {name} is static, so it must be hashable, but is a {type(x).__name__}; "
                 "use tuples throughout or a frozen dataclass, or make its class a tree with wg.tree.register"
             )
     return TypeError("jit: a static field of a tree among the arguments is not hashable; make it a tuple")

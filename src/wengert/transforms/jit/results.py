@@ -1,171 +1,230 @@
-"""What a traced function returned, as a recipe that makes the same tree from each later run of its program."""
+"""Describes what a traced function returned, so that each later call can build the same tree from the outputs."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from wengert.core import tree
 from wengert.core.values import Tracer, Value
-from wengert.interpreters.recording import UNSAVED, Node, detached
-from wengert.interpreters.reverse import ancestors
+from wengert.interpreters.graph import UNSAVED, Node, ancestors
+from wengert.interpreters.recording import detached
 from wengert.ops.indexing import Selection
 from wengert.tensors.cell import TOP, Cell, ViewInfo, ViewOp, root_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_cell
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.jit.arguments import Inputs
 
 
-class Input(NamedTuple):
-    """A leaf of the result that is one of the inputs itself."""
-
-    position: int
-
-
-class Output(NamedTuple):
-    """A leaf of the result that the program computes: a cell of the same kind as `blank`."""
+class InputLeaf(NamedTuple):
+    """A leaf of the result that is one of the program's inputs. The caller gets that very tensor back."""
 
     position: int
-    blank: Cell
-    is_leaf: bool
-    spent: bool  # a backward pass has freed its history
 
 
-class View(NamedTuple):
-    """A leaf of the result that is a live view of an input, or of another leaf."""
+class OutputLeaf(NamedTuple):
+    """A leaf of the result that is one of the program's outputs."""
 
-    base: Input | Output
-    steps: Sequence[tuple[ViewOp, dict[int, int]]]  # each with the outputs that are its traced indices, by their place
+    position: int
+    prototype: Cell  # A tensor without values, whose class and name the new tensor gets.
+    is_leaf: bool  # Whether it is a leaf of the autograd graph that requires grad.
+    is_freed: bool  # Whether no backward pass can go through its history.
+
+
+class ViewLeaf(NamedTuple):
+    """A leaf of the result that is a live view of an input or of an output."""
+
+    base: InputLeaf | OutputLeaf
+    # The ops that lead from the base to the view. With each comes the output for each of its indices that was traced.
+    ops: Sequence[tuple[ViewOp, dict[int, int]]]
     has_history: bool
 
-    def rebuild(self, frame: Frame, base: Cell, found: Sequence[Value]) -> Cell:
+    def rebuild(self, frame: Frame, base: Cell, outputs: Sequence[Value]) -> Cell:
         with override_mode(lambda mode: mode._replace(recording=mode.recording and self.has_history)):
-            for step, indices in self.steps:
-                if isinstance(step, Selection) and indices:
-                    step = copy.copy(step)
-                    step.indices = [found[indices[n]] if n in indices else x for n, x in enumerate(step.indices)]
-                base = frame.view(base, step, Tensor)
+            for op, traced in self.ops:
+                if isinstance(op, Selection) and traced:
+                    op = copy.copy(op)
+                    op.indices = [outputs[traced[n]] if n in traced else x for n, x in enumerate(op.indices)]
+                base = frame.view(base, op, Tensor)
         return base
 
 
-class Spent(Node):
+class FreedCallNode(Node):
+    """The node of a result whose history was freed by a backward pass inside the call, as a training loss's is."""
+
     __slots__ = ()
     name = "jit"
 
 
-class Unborn(Spent):
+class NewVariableNode(FreedCallNode):
+    """The node of a result that depends on a Variable that the call itself created, and that is therefore no input."""
+
     __slots__ = ()
 
     def freed_message(self) -> str:
         return (
-            "this result depends on a Variable that was made in the same call of jit, by which it cannot be "
-            "differentiated outside; make the Variable beforehand, or call the function again"
+            "this result depends on a Variable that was made in the same call of jit, so it cannot be differentiated "
+            "outside; make the Variable beforehand, or call the function again"
         )
 
 
-class Results:
-    """The first outputs are for `kept`: tensors that were made in the call, and that Python still holds."""
+@dataclass(frozen=True, slots=True)
+class ResultSpec:
+    """How to build a traced function's result from the inputs and outputs of its program.
 
-    def __init__(self, kept: Sequence[Cell]) -> None:
-        self.kept = kept
+    Attributes:
+        structure: The structure of the result.
+        leaves: An `InputLeaf`, `OutputLeaf` or `ViewLeaf` for each array, and any other leaf as it is.
+        outputs: The tensors to create. The first are for `stored`.
+        views: The `ViewLeaf`s among `leaves`, with their positions.
+        stored: The tensors that the function created and left in Python's state, such as a new layer's weights.
+        count: How many of the program's outputs belong to the result.
+        varies_by_call: Whether the structure refers to the arguments, as a module of gradients refers to its model.
+        are_iterates: Whether the function took a gradient at one of its inputs (see `NodeMetadata.is_iterate`).
+        freed_node_class: The class of the node that an output with `is_freed` gets.
+    """
 
-    def describe(self, frame: Frame, result: object, converted: set[int], keeps_views: bool) -> list[Value]:
-        """Note how to rebuild `result`, and return the values that the program must compute for that.
+    structure: tree.Structure
+    leaves: list[object]
+    outputs: list[OutputLeaf]
+    views: list[tuple[int, ViewLeaf]]
+    stored: Sequence[Cell]
+    count: int
+    varies_by_call: bool
+    are_iterates: bool
+    freed_node_class: type[Node]
 
-        `converted` has the ids of the inputs that the caller passed as arrays or numbers. Without `keeps_views`,
-        a view is returned as a snapshot.
-        """
-        leaves, self.structure = tree.flatten(result)
-        self.varies_by_call = self.structure.varies_by_call()  # a module of gradients knows its model
-        computed = {id(x): frame.resolve(x) for x in self.kept}
-        plans: dict[int, Input | Output | View] = {}
-        for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in computed:
-                cell = frame.resolve(as_cell(leaf, "the result"))
-                if (loan := frame.captures.get(id(cell))) and id(loan.original) not in converted:
-                    plans[id(leaf)] = Input(loan.position)
-                else:
-                    computed[id(leaf)] = cell
-        bases: dict[int, Input | None] = {id(cell): None for cell in computed.values()}
-        bases |= {
-            key: Input(loan.position) for key, loan in frame.captures.items() if id(loan.original) not in converted
-        }
-        views = {
-            key: computed.pop(key)
-            for key, cell in list(computed.items())[len(self.kept) :]
-            if keeps_views and isinstance(cell._tag, ViewInfo) and id(root_of(cell)) in bases
-        }
-        values = [frame.read_with_history(cell) for cell in computed.values()]
-        born = {frame.node_of(x) for x in self.kept if frame.is_leaf(x) and not frame.mode.differentiator}
-        is_wanted_outside = frame.mode.taping or frame.mode.differentiator
-        spent = set() if is_wanted_outside and not born else _spent_nodes(frame, values, born)
-        nodes = [frame.recorder.node_of(loan.proxy._value) for loan in frame.captures.values()]
-        self.are_iterates = any(node and node.metadata and node.metadata.is_iterate for node in nodes)
-        self.cut_off = Unborn if born else Spent
-        self.outputs = [
-            Output(n, cell._proxy(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(values[n]) in spent)
-            for n, cell in enumerate(computed.values())
-        ]
-        plans.update(zip(computed, self.outputs, strict=True))
-        values = [detached(x) if y.spent or y.is_leaf else x for y, x in zip(self.outputs, values, strict=True)]
-        outputs = dict(zip(map(id, computed.values()), self.outputs, strict=True))
-        for key, cell in views.items():
-            root = id(root_of(cell))
-            plans[key] = _describe_view(cell, bases[root] or outputs[root], values)
-        self.leaves = [plans.get(id(leaf), leaf) for leaf in leaves]
-        self.views = [(position, leaf) for position, leaf in enumerate(self.leaves) if type(leaf) is View]
-        return values
-
-    def build(self, frame: Frame, cells: Sequence[Cell], values: Sequence[Value], found: Sequence[Value]) -> object:
-        """The result of a run that took the `values` of `cells`, and has `found` these outputs."""
-        home = frame.tag
-        made: list[Cell] = []
-        for position, blank, is_leaf, spent in self.outputs:
-            value = found[position]
-            if spent and frame.mode.recording:
-                parents = [*map(frame.recorder.node_of, values), *map(frame.node_of, made[: len(self.kept)])]
-                value = frame.recorder.adopt(self.cut_off(None, parents, None, value.shape, value.dtype), value)
-            if self.are_iterates and (node := frame.recorder.node_of(value)):  # for the warning about growing history
-                node.ensure_metadata().is_iterate = True
-            if position < len(self.kept):  # Python holds the very tensor that was traced, so that gets the value
-                cell = self.kept[position]
-                cell._value, cell._tag, cell._views = value, home, None
-            else:
-                cell = blank._proxy(value, home)
-            if is_leaf:
-                frame.set_requires_grad(cell, True)
-            made.append(cell)
+    def build(self, frame: Frame, inputs: Inputs, outputs: Sequence[Value]) -> object:
+        cells, created = inputs.cells, self._create_tensors(frame, inputs, outputs)
         leaves = [
-            made[leaf.position] if type(leaf) is Output else cells[leaf.position] if type(leaf) is Input else leaf
+            created[leaf.position]
+            if type(leaf) is OutputLeaf
+            else (cells[leaf.position] if type(leaf) is InputLeaf else leaf)
             for leaf in self.leaves
         ]
-        for position, leaf in self.views:
-            base = (made if type(leaf.base) is Output else cells)[leaf.base.position]
-            leaves[position] = leaf.rebuild(frame, base, found)
+        for position, view in self.views:
+            base = (created if type(view.base) is OutputLeaf else cells)[view.base.position]
+            leaves[position] = view.rebuild(frame, base, outputs)
         structure = self.structure.for_call(cells) if self.varies_by_call else self.structure
         return leaves[0] if structure is tree.LEAF else tree.build(structure, iter(leaves))
 
+    def _create_tensors(self, frame: Frame, inputs: Inputs, outputs: Sequence[Value]) -> list[Cell]:
+        recorder = frame.recorder
+        created: list[Cell] = []
+        for position, prototype, is_leaf, is_freed in self.outputs:
+            value = outputs[position]
+            if is_freed and frame.mode.recording:  # As in eager code, a backward pass through the result then raises.
+                parents = [*map(recorder.node_of, inputs.values), *map(frame.node_of, created[: len(self.stored)])]
+                value = recorder.add_node(self.freed_node_class(None, parents, None, value.shape, value.dtype), value)
+            if self.are_iterates and (node := recorder.node_of(value)):
+                node.ensure_metadata().is_iterate = True
+            if position < len(self.stored):  # Python holds the very tensor that was traced, so that gets the value.
+                cell = self.stored[position]
+                cell._value, cell._tag, cell._views = value, frame.tag, None
+            else:
+                cell = prototype._proxy(value, frame.tag)
+            if is_leaf:
+                frame.set_requires_grad(cell, True)
+            created.append(cell)
+        return created
 
-def _describe_view(cell: Cell, base: Input | Output, outputs: list[Value]) -> View:
-    """Appends the view's traced indices to `outputs`."""
-    steps, has_history = list[tuple[ViewOp, dict[int, int]]](), True
-    while isinstance(lens := cell._tag, ViewInfo):
-        indices = lens.op.indices if isinstance(lens.op, Selection) else []
+
+def describe_result(
+    frame: Frame, result: object, stored: Sequence[Cell], converted: set[int], keeps_views: bool
+) -> tuple[ResultSpec, list[Value]]:
+    """Return how to rebuild `result`, and the values that the program must output for that.
+
+    Args:
+        frame: The frame of the trace.
+        result: What the function returned.
+        stored: The tensors that the function created and left in Python's state.
+        converted: The ids of the input cells that the caller passed as NumPy arrays or numbers. The caller has no such
+            tensor to get back, so a result that is one of these is an output.
+        keeps_views: Whether a view of an input or output stays a view. Otherwise it is returned as a copy.
+    """
+    leaves, structure = tree.flatten(result)
+    input_leaves = {
+        proxy_id: InputLeaf(capture.position)
+        for proxy_id, capture in frame.captures.items()
+        if id(capture.original) not in converted
+    }
+
+    # Both dicts are keyed by the id of the leaf.
+    described: dict[int, InputLeaf | OutputLeaf | ViewLeaf] = {}
+    computed = {id(x): frame.resolve(x) for x in stored}
+    for leaf in leaves:
+        if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in computed:
+            cell = frame.resolve(as_cell(leaf, "the result"))
+            if id(cell) in input_leaves:
+                described[id(leaf)] = input_leaves[id(cell)]
+            else:
+                computed[id(leaf)] = cell
+    possible_bases = input_leaves.keys() | map(id, computed.values())
+    views = {
+        key: computed.pop(key)
+        for key, cell in list(computed.items())[len(stored) :]
+        if keeps_views and isinstance(cell._tag, ViewInfo) and id(root_of(cell)) in possible_bases
+    }
+
+    values = [frame.read_with_history(cell) for cell in computed.values()]
+    new_leaves = {frame.node_of(x) for x in stored if frame.is_leaf(x) and not frame.mode.differentiator}
+    is_differentiated_outside = frame.mode.taping or frame.mode.differentiator
+    freed = set() if is_differentiated_outside and not new_leaves else _find_freed_nodes(frame, values, new_leaves)
+    outputs = [
+        OutputLeaf(position, cell._proxy(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(value) in freed)
+        for position, (cell, value) in enumerate(zip(computed.values(), values, strict=True))
+    ]
+    described.update(zip(computed, outputs, strict=True))
+    values = [
+        detached(x) if output.is_freed or output.is_leaf else x for output, x in zip(outputs, values, strict=True)
+    ]
+
+    bases: dict[int, InputLeaf | OutputLeaf] = dict(zip(map(id, computed.values()), outputs, strict=True))
+    bases.update(input_leaves)
+    for key, cell in views.items():
+        described[key] = _describe_view(cell, bases[id(root_of(cell))], values)
+
+    described_leaves: list[object] = [described.get(id(leaf), leaf) for leaf in leaves]
+    input_nodes = [frame.recorder.node_of(capture.proxy._value) for capture in frame.captures.values()]
+    spec = ResultSpec(
+        structure=structure,
+        leaves=described_leaves,
+        outputs=outputs,
+        views=[(position, leaf) for position, leaf in enumerate(described_leaves) if type(leaf) is ViewLeaf],
+        stored=stored,
+        count=len(values),
+        varies_by_call=structure.varies_by_call(),
+        are_iterates=any(node and node.metadata and node.metadata.is_iterate for node in input_nodes),
+        freed_node_class=NewVariableNode if new_leaves else FreedCallNode,
+    )
+    return spec, values
+
+
+def _describe_view(cell: Cell, base: InputLeaf | OutputLeaf, outputs: list[Value]) -> ViewLeaf:
+    """Describe the view `cell` of `base`, and append its traced indices to `outputs`."""
+    ops: list[tuple[ViewOp, dict[int, int]]] = []
+    has_history = True
+    while isinstance(view_info := cell._tag, ViewInfo):
+        indices = view_info.op.indices if isinstance(view_info.op, Selection) else []
         traced = {n: index for n, index in enumerate(indices) if isinstance(index, Tracer)}
-        steps.insert(0, (lens.op, {n: position for position, n in enumerate(traced, len(outputs))}))
+        ops.insert(0, (view_info.op, {n: output for output, n in enumerate(traced, len(outputs))}))
         outputs += traced.values()
-        cell, has_history = lens.base, has_history and lens.recording
-    return View(base, steps, has_history)
+        has_history = has_history and view_info.recording
+        cell = view_info.base
+    return ViewLeaf(base, ops, has_history)
 
 
-def _spent_nodes(frame: Frame, values: Sequence[Value], born: set[Node | None]) -> set[Node]:
-    """The ancestors of `values` through which no backward pass can go any more."""
-    spent: set[Node] = set()
+def _find_freed_nodes(frame: Frame, values: Sequence[Value], new_leaves: set[Node | None]) -> set[Node]:
+    """Return the ancestors of `values` through which a backward pass from outside the call cannot go."""
+    freed: set[Node] = set()
     for node in ancestors(filter(None, map(frame.recorder.node_of, values))):
-        if node.saved is None or not spent.isdisjoint(node.parents) or any(x and x in born for x in node.parents):
-            spent.add(node)
-    return spent
+        uses_new_leaf = any(parent and parent in new_leaves for parent in node.parents)
+        if node.saved is None or uses_new_leaf or not freed.isdisjoint(node.parents):
+            freed.add(node)
+    return freed

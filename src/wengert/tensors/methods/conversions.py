@@ -1,0 +1,103 @@
+"""The methods that take a tensor's values out to Python, NumPy and other array libraries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Self
+
+import numpy as np
+
+from wengert.core import dlpack
+from wengert.core.dtypes import DTypeLike
+from wengert.core.tree import Tree
+from wengert.core.values import NUMPY_TYPES
+from wengert.tensors import conversion_checks, interop, reading
+from wengert.tensors.cell import Cell, ViewInfo
+
+
+class ConversionMethods(Cell):
+    __slots__ = ()
+
+    def numpy(self) -> np.ndarray:
+        """Return the values as a read-only NumPy array, without history. Later writes to the tensor do not change it.
+
+        >>> wg.tensor([1.0, 2.0], requires_grad=True).numpy()
+        array([1., 2.], dtype=float32)
+        """
+        return reading.to_numpy(self)
+
+    def item(self) -> float:
+        """Return the only element as a Python number, without history."""
+        return reading.only_element(self, "item")
+
+    def tolist(self) -> Tree:
+        """Return the values as nested lists of Python numbers, without history."""
+        return self.numpy().tolist()
+
+    def block_until_ready(self) -> Self:
+        """Wait until the device has computed the values, and return this tensor. Call it before you stop a timer."""
+        # A stale view holds a NumPy placeholder, even if its base is on a device.
+        if type(self._value) not in NUMPY_TYPES or type(self._tag) is ViewInfo:
+            reading.wait_for(self)
+        return self
+
+    def __bool__(self) -> bool:
+        return reading.truth(self)
+
+    def __int__(self) -> int:
+        return int(reading.only_element(self, "int"))
+
+    def __float__(self) -> float:
+        conversion_checks.check_number_conversion(self, float)
+        return float(reading.only_element(self, "float"))
+
+    def __complex__(self) -> complex:
+        conversion_checks.check_number_conversion(self, complex)
+        return complex(reading.only_element(self, "complex"))
+
+    def __floor__(self) -> int:
+        return math.floor(reading.only_element(self, "math.floor"))
+
+    def __ceil__(self) -> int:
+        return math.ceil(reading.only_element(self, "math.ceil"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return reading.formatted(self, spec)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        conversion_checks.check_conversion(self, "np.asarray")
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> object:
+        return interop.dispatch(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        return interop.dispatch(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        return interop.namespace(api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if stream is not None:
+            raise ValueError(f"DLPack: memory on the CPU has no stream, so stream must be None, not {stream!r}")
+        return dlpack.to_capsule(interop.shareable(self, copy), max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()

@@ -1,0 +1,94 @@
+"""The cache of one jitted function."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+
+from wengert.tensors.cell import Cell
+from wengert.transforms.jit.captured_arrays import LARGE
+from wengert.transforms.jit.entry import CacheEntry
+from wengert.transforms.jit.fast_path import FastEntry
+
+MAX_PATHS = 32  # A function that takes more paths for one signature runs eagerly instead.
+_MAX_ENTRIES = 2 * MAX_PATHS + 1  # For one signature, including the entries whose guards fail at present.
+_MAX_SIGNATURES = 256
+
+
+class JitCache:
+    """Maps each signature to its entries, which differ in their guards. The most recently used entry comes first.
+
+    Attributes:
+        fast_entry: Serves calls like the most recent one that had a fast path. It is tried before any lookup.
+        changing_arrays: By id, the captured NumPy arrays that have been seen to change in place.
+    """
+
+    def __init__(self) -> None:
+        self.fast_entry: FastEntry | None = None
+        self.changing_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._entries: dict[Hashable, tuple[CacheEntry, ...]] = {}
+        self._last_used: CacheEntry | None = None
+        self._replaced_tensors: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # By id.
+        self._alternates_tensors = False  # Whether a captured tensor that was replaced has come back.
+
+    def __len__(self) -> int:
+        """Return the number of signatures."""
+        return len(self._entries)
+
+    def lookup(self, signature: Hashable) -> tuple[CacheEntry, ...]:
+        return self._entries.get(signature, ())
+
+    def all_entries(self) -> list[CacheEntry]:
+        return [entry for entries in list(self._entries.values()) for entry in entries]
+
+    def mark_used(self, signature: Hashable, entry: CacheEntry) -> bool:
+        """Move `entry` to the front. Return whether another entry had been used last."""
+        if entry is self._last_used:
+            return False
+        self._last_used = entry
+        entries = self.lookup(signature)
+        if entries and entries[0] is not entry:
+            self._entries[signature] = (entry, *[other for other in entries if other is not entry])
+        return True
+
+    def insert(self, signature: Hashable, entry: CacheEntry | None) -> None:
+        """Add a new entry. With None, only record the signature, for a call whose trace cannot be reused."""
+        entries = self.lookup(signature)
+        self._entries[signature] = entries if entry is None else (entry, *entries)[:_MAX_ENTRIES]
+        self._last_used = None
+        for oldest in list(self._entries)[:-_MAX_SIGNATURES]:
+            self._entries.pop(oldest, None)
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._last_used = self.fast_entry = None
+
+    def evict_changed_arrays(self, signature: Hashable) -> None:
+        """Note the captured arrays that have changed in place, and drop the entries that keep a large old copy."""
+        for entry in self.lookup(signature):
+            changed = [guard.array for guard in entry.assumptions.changed_arrays()]
+            self.changing_arrays.update({id(array): array for array in changed})
+            if any(array.nbytes >= LARGE for array in changed):  # A small array may well change back.
+                self._evict(signature, entry)
+
+    def evict_replaced_tensors(self, new_entry: CacheEntry) -> None:
+        """Drop the stale entries that keep a replaced tensor alive, such as the weights of the previous model.
+
+        A program that switches back and forth between tensors keeps all its entries.
+        """
+        current = set(map(id, new_entry.inputs.captured_tensors))
+        self._alternates_tensors |= not current.isdisjoint(self._replaced_tensors.keys())
+        if self._alternates_tensors:
+            return
+        for signature, entries in list(self._entries.items()):
+            for entry in entries:
+                replaced = {id(x): x for x in entry.inputs.captured_tensors if id(x) not in current}
+                if replaced and not entry.assumptions.hold():
+                    self._replaced_tensors.update(replaced)
+                    self._evict(signature, entry)
+
+    def _evict(self, signature: Hashable, entry: CacheEntry) -> None:
+        self._entries[signature] = tuple(other for other in self.lookup(signature) if other is not entry)
+        self._last_used = self.fast_entry = None

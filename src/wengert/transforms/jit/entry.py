@@ -1,0 +1,205 @@
+"""A cache entry of `jit`: one traced run of a function, with the guards under which it can serve another call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from wengert.core import debug_hooks
+from wengert.core.debug_hooks import active_hooks
+from wengert.core.devices import CPU, Device, DeviceArray, device_of
+from wengert.core.ir.program import Program
+from wengert.core.op import highest_level
+from wengert.core.values import Tracer, Value
+from wengert.interpreters.control.call import Call
+from wengert.interpreters.guards import Guard
+from wengert.interpreters.placement import DeviceInterpreter
+from wengert.interpreters.recording import detached
+from wengert.ops.transfer import move, owns_memory
+from wengert.tensors import functionalization, history
+from wengert.tensors.cell import Cell, Donation, FrameTag, root_of
+from wengert.tensors.frames import Frame
+from wengert.tensors.functionalization import Change
+from wengert.tensors.placement import common_device
+from wengert.tensors.python_number import NumberGuards
+from wengert.transforms import numpy_arguments
+from wengert.transforms.jit.arguments import Inputs
+from wengert.transforms.jit.assumptions import Assumptions
+from wengert.transforms.jit.inputs import IdentityGuard, InputSpec
+from wengert.transforms.jit.results import InputLeaf, OutputLeaf, ResultSpec
+
+_NO_SCOPE = nullcontext()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CacheEntry:
+    """A traced function as a pure program, and all that is needed to call that program in the function's place.
+
+    The program's inputs are those of `inputs`, followed by `closure`. Its outputs are the values of `results`, followed
+    by a value for each of `changes` that carries one.
+
+    Attributes:
+        call: The program.
+        inputs: Where the inputs come from.
+        closure: Tracers of enclosing transforms, and device arrays, that the function used without a tensor.
+        results: How to build the function's result from the outputs.
+        changes: What the function did to its inputs.
+        new_leaves: The positions of the inputs that the function made require grad.
+        written_arrays: The positions of the NumPy arguments that the function wrote to.
+        has_history: Whether an output may need history outside the call.
+        assumptions: The guards on Python's state, such as globals and attributes.
+        number_guards: The guards on Python's arithmetic with the numbers among the arguments.
+        identity_guard: The guard on which arguments are tensors that the function also knows by identity.
+        guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
+        uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
+        tag: The tag of the frame in which the function was traced.
+        is_in_named_axis: Whether it was traced for one element of a named axis. Only its batched form can be compiled.
+        is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
+    """
+
+    call: Call
+    inputs: InputSpec
+    closure: list[Value]
+    results: ResultSpec
+    changes: list[Change]
+    new_leaves: tuple[int, ...]
+    written_arrays: tuple[int, ...]
+    has_history: bool
+    assumptions: Assumptions
+    number_guards: NumberGuards | None
+    identity_guard: IdentityGuard | None
+    guard_outcomes: tuple[int, ...]
+    uncacheable_reason: str | None
+    tag: FrameTag
+    is_in_named_axis: bool
+    is_library_call: bool
+
+    def match(self, frame: Frame, arguments: Inputs) -> Inputs | None:
+        """Return the program's inputs for a call with this entry's signature, or None if a guard fails."""
+        if self.identity_guard is not None and not self.identity_guard.holds(arguments.cells):
+            return None
+        if self.number_guards is not None and not self.number_guards.holds(arguments.values):
+            return None
+        return self.inputs.collect(frame, arguments) if self.assumptions.hold() else None
+
+    def writes_to_aliased_input(self, inputs: Inputs) -> bool:
+        """Return whether the program writes to elements that it also reads through another input."""
+        return bool(self.changes) and functionalization.overlapping(inputs.cells, self.changes, merged=True) is not None
+
+    def without_guards(self) -> CacheEntry:
+        """Return a copy whose program does not check `guard_outcomes`."""
+        program = self.call.program
+        equations = tuple(equation for equation in program.equations if not isinstance(equation.op, Guard))
+        return replace(self, call=Call(Program(program.inputs, equations, program.outputs), label=self.call.label))
+
+    def full_program(self) -> Program:
+        """Return the program with an output for every tensor of the result, even one that is just an input."""
+        program = self.call.program
+        returned = [
+            (program.inputs if isinstance(leaf, InputLeaf) else program.outputs)[leaf.position]
+            for leaf in self.results.leaves
+            if isinstance(leaf, InputLeaf | OutputLeaf)
+        ]
+        return Program(program.inputs, program.equations, (*returned, *program.outputs[self.results.count :]))
+
+    def run(self, frame: Frame, inputs: Inputs) -> object:
+        """Run the program, commit its changes, and return the function's result."""
+        outputs: list[Value] = []
+        if self.changes:
+            self._prepare_changes(frame, inputs)
+        try:
+            self._compute(frame, inputs, outputs)
+            if frame.mode.detects_nans and not self.is_library_call:  # A library call's NaN may still be masked out.
+                history.deliver("a result of a compiled function", outputs)
+            result = self.results.build(frame, inputs, outputs)
+            if self.changes:
+                self._commit(frame, inputs, outputs)
+        except KeyboardInterrupt:
+            if outputs:  # Donated inputs may have been overwritten, so the call must count as complete.
+                self._commit(frame, inputs, outputs)
+            raise
+        return result
+
+    def _prepare_changes(self, frame: Frame, inputs: Inputs) -> None:
+        """Raise if a change cannot be made. Then make the new leaves, because the results will depend on them."""
+        functionalization.check(frame, inputs.cells, self.changes)
+        for position in self.written_arrays:
+            others = [x for n, x in inputs.numpy_arguments.items() if n != position]
+            captured = [guard.array for guard in self.assumptions.arrays.guards.values()]
+            numpy_arguments.check_writable("jit", inputs.numpy_arguments[position], others + captured)
+        for position in self.new_leaves:
+            frame.set_requires_grad(inputs.cells[position], True)
+            inputs.values[position] = frame.read_with_history(inputs.cells[position])
+
+    def _commit(self, frame: Frame, inputs: Inputs, outputs: list[Value]) -> None:
+        functionalization.commit(frame, inputs.cells, self.changes, outputs[self.results.count :])
+        for position in self.written_arrays:
+            numpy_arguments.write_back(inputs.numpy_arguments[position], inputs.cells[position])
+
+    def _compute(self, frame: Frame, inputs: Inputs, outputs: list[Value]) -> None:
+        """Fill `outputs`, reusing the memory of each updated input that nothing else refers to."""
+        mode, updated = frame.mode, self.call.updates.values()
+        needs_history = bool(self.has_history or mode.taping or mode.differentiator)
+        if not updated or frame.parent is not None or needs_history or mode.detects_nans:
+            return self._launch(frame, inputs, needs_history, (), outputs)
+        with Donation(frame.tag, [inputs.cells[n] for n in updated]) as donation:
+            # Every value is in `inputs`, and an argument's value is also in the `Inputs` that `match` was given.
+            arity = self.inputs.arity
+            donated = {n for n in updated if donation.can_donate(inputs.cells[n], listed=2 if n < arity else 1)}
+            return self._launch(frame, inputs, False, donated, outputs)
+
+    def _launch(
+        self, frame: Frame, inputs: Inputs, needs_history: bool, donated: Collection[int], outputs: list[Value]
+    ) -> None:
+        call, mode = self.call, frame.mode
+        args = inputs.values + self.closure
+        if not needs_history:
+            args = list(map(detached, args))
+        level = highest_level(args)
+        borrowed = [*inputs.numpy_arguments, *self.inputs.array_positions]
+        device: Device = CPU
+        if level is not None or mode.device is not None:
+            device = common_device("jit", [x for n, x in enumerate(inputs.cells) if n not in borrowed]) or CPU
+        if device is not CPU:
+            donated = {n for n in donated if isinstance(x := args[n], DeviceArray) and owns_memory(x)}
+            args[: len(inputs.values)] = _move_tracers(args[: len(inputs.values)], device)
+
+        # Enclosing transforms, enclosing traces with effects, and the NaN detector must all see the call as an op.
+        is_transformed = level is not None and not isinstance(level, DeviceInterpreter)
+        binds = is_transformed or (device is CPU and not donated and (call.has_effects or mode.detects_nans))
+        if binds or device is not CPU:
+            for position in borrowed:  # History may keep these arrays, and a callback may write to the originals.
+                args[position] = np.array(args[position])
+
+        with self._forbid_callback_writes(inputs.cells) if call.has_effects else _NO_SCOPE:
+            if binds:
+                outputs += call(*args)
+            elif active_hooks and device is not CPU:  # The CPU reports each of its kernels to the hooks instead.
+                outputs += debug_hooks.on_evaluate(call, args, lambda: call.executable(device, args)(args))
+            else:
+                call.executable(device, args).call_into(outputs, args, donated)
+
+    @contextmanager
+    def _forbid_callback_writes(self, cells: Sequence[Cell]) -> Iterator[None]:
+        """Raise if an input changes during the call, because the program would have missed that change."""
+        watched = [cell for position, cell in enumerate(cells) if position not in self.inputs.claimed]
+        old_values = [root_of(cell)._value for cell in watched]
+        try:
+            yield
+        finally:
+            for cell, old in zip(watched, old_values, strict=True):
+                if root_of(cell)._value is not old:
+                    raise RuntimeError(
+                        f"callback: a tensor of shape {old.shape} that the compiled function uses was written while "
+                        "that ran; return the new values from the callback, and assign them in the function"
+                    )
+
+
+def _move_tracers(values: list[Value], device: Device) -> list[Value]:
+    """Move the tracers to `device` if they would not get there otherwise. The executable uploads NumPy arrays."""
+    if device._members or all(device_of(x) is CPU for x in values):
+        return [move(x, device) if isinstance(x, Tracer) else x for x in values]
+    return values
