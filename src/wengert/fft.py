@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.arrays.arranging import pad, roll
 from wengert.arrays.creation import asarray
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
@@ -80,7 +80,7 @@ def _axes_and_lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, to_r
     return list(zip(dims, lengths, strict=True))
 
 
-@rounded_once
+@computes_half_in_float32
 def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: Norm) -> Tensor:
     """Compute the transform of the public function `name`.
 

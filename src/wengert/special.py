@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.ops import special as ops
 from wengert.tensors.operands import ArrayLike, floating
 from wengert.tensors.tensor import Tensor, binary, unary, wrap
@@ -49,7 +49,7 @@ def xlogy(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     return binary(ops.xlogy, x, y)
 
 
-@rounded_once
+@computes_half_in_float32
 def log_ndtr(x: ArrayLike, /) -> Tensor:
     """Return the logarithm of the standard normal cumulative distribution function, accurate far into both tails.
 

@@ -10,7 +10,7 @@ from tests.support.inputs import normal
 from tests.support.plans import compile_plan
 from tests.support.random_programs import check_random_program
 from wengert.compiler import memory
-from wengert.compiler.kernels import Kernel, Product, buffers
+from wengert.compiler.kernels import Kernel, MatmulStep, buffers_of
 from wengert.compiler.simplify import simplify
 
 
@@ -44,14 +44,14 @@ def test_products_with_zero_do_not_fold():
 def test_a_chain_is_one_kernel_without_a_workspace():
     found = compile_plan(lambda x, y: wg.tanh(x * y + x.T).reshape(-1, 1, 64)[::2] - 1, wg.ones((64, 64)), wg.ones(64))
     assert len(found.steps) == 1
-    assert memory.place(found)[1] == 0
+    assert memory.assign_offsets(found)[1] == 0
 
 
 @pytest.mark.parametrize("f", [wg.nn.softmax, wg.nn.log_softmax, lambda x: x / x.std(-1, keepdims=True)])
 def test_a_normalisation_is_one_kernel_that_keeps_only_rows(f):
     found = compile_plan(f, wg.ones((8, 50, 300)))
     assert len(found.steps) == 1
-    assert memory.place(found)[1] == 0
+    assert memory.assign_offsets(found)[1] == 0
 
 
 def test_updates_that_share_their_inputs_make_one_pass():
@@ -70,7 +70,7 @@ def test_a_slice_moves_past_products_reductions_and_shared_values():
     args = normal(4, 100, 30), normal(30, 50, seed=1)
     args = args[0].reshape(400, 30), args[1]
     steps = compile_plan(lambda x, w: f(x, w), *args).steps
-    assert [step.shape for step in steps if isinstance(step, Product)] == [(2, 50)]
+    assert [step.shape for step in steps if isinstance(step, MatmulStep)] == [(2, 50)]
     assert max(nest.size for step in steps if isinstance(step, Kernel) for nest in step.nests) == 100
     assert_same(wg.jit(f)(*args), f(*map(wg.asarray, args)))
 
@@ -88,10 +88,10 @@ def test_temporaries_share_memory_only_when_their_lives_do_not_overlap():
         return x
 
     found = compile_plan(f, wg.ones((64, 64)))
-    offsets, size = memory.place(found)
+    offsets, size = memory.assign_offsets(found)
     assert size == 2 * 64 * 64 * 4
     for step in found.steps:
-        starts = [offsets[buffer] for buffer in set(buffers(step)) if buffer in offsets]
+        starts = [offsets[buffer] for buffer in set(buffers_of(step)) if buffer in offsets]
         assert len(starts) == len(set(starts))
 
 
@@ -102,7 +102,7 @@ def test_a_chain_of_writes_keeps_one_buffer():
             out[i] = x * i
         return out
 
-    assert memory.place(compile_plan(f, wg.ones(100)))[1] == 0
+    assert memory.assign_offsets(compile_plan(f, wg.ones(100)))[1] == 0
     assert_close(wg.jit(f)(wg.ones(100)), np.arange(50.0)[:, None] * np.ones(100))
 
 
@@ -160,7 +160,7 @@ def test_a_very_long_chain_compiles():
 @pytest.mark.parametrize("size", [1024, 1009])
 def test_the_terms_of_a_mean_are_never_stored(size):
     found = compile_plan(lambda x: wg.exp(-((x[:, None] - x) ** 2)).mean(), wg.ones(size))
-    assert memory.place(found)[1] < 8 * size
+    assert memory.assign_offsets(found)[1] < 8 * size
 
 
 def test_a_complex_constant_keeps_the_signs_of_its_zeros():

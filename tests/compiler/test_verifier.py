@@ -8,17 +8,17 @@ from wengert.backends.cpu.rewrites import rewrite
 from wengert.compiler import memory, pipeline
 from wengert.compiler.kernels import (
     Access,
+    BoundsCheckStep,
     Buffer,
     HostCall,
     Kernel,
-    Nest,
+    LoopNest,
+    MatmulStep,
     Plan,
-    Product,
-    Repeat,
-    Sort,
+    SortStep,
     Store,
-    Strided,
-    Verify,
+    StridedView,
+    WhileLoop,
     dense_access,
     load,
 )
@@ -29,7 +29,7 @@ from wengert.core.ir.scalar import Expr, literal
 from wengert.core.ir.verifier import VerificationError
 from wengert.core.values import ArrayType
 from wengert.ops.effects import Effect
-from wengert.ops.gathering import Check
+from wengert.ops.gathering import BoundsCheck
 
 
 def floats(count, size=4):
@@ -41,7 +41,7 @@ def whole(buffer):
 
 
 def fill(target, value):
-    return Nest((target.size,), [Store(whole(target), value)])
+    return LoopNest((target.size,), [Store(whole(target), value)])
 
 
 def copy(source, target):
@@ -62,7 +62,7 @@ def test_a_compiled_program_with_every_kind_of_step_is_accepted(dtype, monkeypat
 
     monkeypatch.setattr(verifier, "ENABLED", True)
     program = wg.make_program(f)(wg.ones((16, 16), dtype=dtype), wg.arange(3))
-    memory.place(pipeline.plan_for(program, rewrite))
+    memory.assign_offsets(pipeline.plan_for(program, rewrite))
 
 
 class TestWrittenBeforeRead:
@@ -73,19 +73,19 @@ class TestWrittenBeforeRead:
 
     def test_an_output_is_only_partly_written(self):
         x, out = floats(2)
-        assert_rejected([x], [out], [Nest((3,), copy(x, out).stores)], "read before all of it is written")
+        assert_rejected([x], [out], [LoopNest((3,), copy(x, out).stores)], "read before all of it is written")
 
     def test_a_product_adds_to_an_unwritten_buffer(self):
         x, out = floats(2)
         a = dense_access(x, (2, 2, 1))
-        product = Product((2, 2, 1), 1, a, Access(x, 0, (1, 0, 0)), a._replace(buffer=out), None, True)
+        product = MatmulStep((2, 2, 1), 1, a, Access(x, 0, (1, 0, 0)), a._replace(buffer=out), None, True)
         assert_rejected([x], [out], [product], "read before")
 
     def test_a_loop_may_not_run(self):
         x, out = floats(2)
         flag = Buffer(bool_, 1)
-        assert_rejected([x], [], [Repeat([flag], [])], r"bool\[1\] is read before")
-        steps = [fill(flag, literal(False, bool_)), Repeat([flag], [copy(x, out)])]
+        assert_rejected([x], [], [WhileLoop([flag], [])], r"bool\[1\] is read before")
+        steps = [fill(flag, literal(False, bool_)), WhileLoop([flag], [copy(x, out)])]
         assert_rejected([x], [out], steps, r"f32\[4\] is read before")
 
     def test_a_local_buffer_does_not_outlive_its_kernel(self):
@@ -94,7 +94,7 @@ class TestWrittenBeforeRead:
 
     def test_a_range_check_reads_an_unwritten_buffer(self):
         bound = Access(Buffer(int64, 1), 0, ())
-        assert_rejected([], [], [Verify(bound, bound, Check(0, 1, IndexError, ""))], "read before")
+        assert_rejected([], [], [BoundsCheckStep(bound, bound, BoundsCheck(0, 1, IndexError, ""))], "read before")
 
     def test_an_input_or_a_constant_is_overwritten(self):
         x, y = floats(2)
@@ -108,7 +108,7 @@ class TestBounds:
         x, out = floats(2)
         assert_rejected([x], [out], [fill(out, load(Access(x, offset, (stride,))))], "out of bounds")
         store = Store(Access(out, offset, (stride,)), load(whole(x)))
-        assert_rejected([x], [out], [Nest((4,), [store])], "out of bounds")
+        assert_rejected([x], [out], [LoopNest((4,), [store])], "out of bounds")
 
     def test_the_strides_do_not_match_the_loops(self):
         x, out = floats(2)
@@ -117,19 +117,19 @@ class TestBounds:
     def test_a_product(self):
         x, out = floats(2)
         a, result = dense_access(x, (2, 2)), dense_access(out, (2, 2))
-        verify_plan(Plan([x], [out], [Product((2, 2), 2, a, a, result)]), "a test")
-        assert_rejected([x], [out], [Product((2, 2), 3, a, a, result)], "out of bounds")
-        assert_rejected([x], [out], [Product((2, 2), 2, a, a, result, ([(2, 3)], [(2, 1)]))], "out of bounds")
+        verify_plan(Plan([x], [out], [MatmulStep((2, 2), 2, a, a, result)]), "a test")
+        assert_rejected([x], [out], [MatmulStep((2, 2), 3, a, a, result)], "out of bounds")
+        assert_rejected([x], [out], [MatmulStep((2, 2), 2, a, a, result, ([(2, 3)], [(2, 1)]))], "out of bounds")
 
     def test_the_scratch_space_of_a_sort(self):
         keys, scratch, out = (Buffer(int64, 4) for _ in range(3))
-        steps = [fill(keys, literal(0, int64)), Sort(1, 4, whole(keys), whole(scratch), whole(out))]
+        steps = [fill(keys, literal(0, int64)), SortStep(1, 4, whole(keys), whole(scratch), whole(out))]
         assert_rejected([], [out], steps, "elements 0 to 7")
 
     def test_the_argument_of_a_host_call(self):
         (x,) = floats(1)
         assert_rejected(
-            [x], [], [HostCall(Effect(), [Strided(whole(x), ArrayType((5,), float32))], [])], "out of bounds"
+            [x], [], [HostCall(Effect(), [StridedView(whole(x), ArrayType((5,), float32))], [])], "out of bounds"
         )
 
     def test_a_row_of_a_local_buffer(self):
@@ -142,7 +142,7 @@ class TestBounds:
 
     def test_a_reduction_moves_along_its_reduced_loop(self):
         x, out = floats(2)
-        nest = Nest((4,), [Store(whole(out), load(whole(x)), "add")], frozenset({0}))
+        nest = LoopNest((4,), [Store(whole(out), load(whole(x)), "add")], frozenset({0}))
         assert_rejected([x], [out], [nest], "varies along a reduced loop")
 
 
@@ -173,12 +173,12 @@ class TestDtypes:
     def test_a_store(self):
         (out,) = floats(1)
         assert_rejected([], [out], [fill(out, self.DOUBLE)], "used for values of dtype f64")
-        nest = Nest((4,), [Store(whole(out), self.SINGLE, shift=self.SINGLE)])
+        nest = LoopNest((4,), [Store(whole(out), self.SINGLE, shift=self.SINGLE)])
         assert_rejected([], [out], [nest], "the index of a store")
 
     def test_a_product(self):
         a, out = dense_access(self.X, (2, 2)), dense_access(Buffer(float64, 4), (2, 2))
-        assert_rejected([self.X], [], [Product((2, 2), 2, a, a, out)], "used for values of dtype f64")
+        assert_rejected([self.X], [], [MatmulStep((2, 2), 2, a, a, out)], "used for values of dtype f64")
 
     @pytest.mark.parametrize("dtype", [float16, complex64])
     def test_legalization_leaves_a_dtype_behind(self, dtype):
@@ -199,9 +199,9 @@ class TestWorkspace:
     def test_a_buffer_from_before_a_loop_is_live_in_all_of_it(self):
         x, before, a, b = floats(4)
         flag = Buffer(bool_, 1)
-        loop = Repeat([flag], [copy(before, a), copy(a, b)])
+        loop = WhileLoop([flag], [copy(before, a), copy(a, b)])
         plan = Plan([x], [], [fill(flag, literal(True, bool_)), copy(x, before), loop])
-        verify_workspace(plan, *memory.place(plan))
+        verify_workspace(plan, *memory.assign_offsets(plan))
         for offset in (0, 16):
             with pytest.raises(VerificationError, match="overlaps"):
                 verify_workspace(plan, {flag: 0, before: 16, a: 32, b: offset}, 48)
@@ -217,7 +217,7 @@ class TestWorkspace:
         monkeypatch.setattr(verifier, "ENABLED", True)
         monkeypatch.setattr(memory, "_reserved_bytes", lambda buffer: 8)
         with pytest.raises(VerificationError, match="after memory planning"):
-            memory.place(Plan([x], [], [copy(x, a), copy(a, b)]))
+            memory.assign_offsets(Plan([x], [], [copy(x, a), copy(a, b)]))
 
 
 @pytest.mark.parametrize("name", ["lower", "legalize", "fuse"])

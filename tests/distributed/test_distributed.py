@@ -559,7 +559,7 @@ def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
     monkeypatch.setattr(threads.Pool, "allowance", 8)
     monkeypatch.setattr(threads.Pool, "made", [])
     threads.share([frozenset(range(8)), *map(frozenset, others)])
-    assert threads.in_use() == expected
+    assert threads.active_count() == expected
 
 
 def test_without_mpi_it_is_a_world_of_one_unless_several_were_started():

@@ -52,7 +52,7 @@ def guarded_copy(x):
     return copy
 
 
-def place(plan, usual=memory.place):
+def place(plan, usual=memory.assign_offsets):
     """Replace the memory planner: give every temporary its own pages, followed by a guard page."""
     offsets, end, forbidden = {}, 0, []
     for buffer in usual(plan)[0]:
@@ -74,7 +74,7 @@ def runner(*args, usual=executable.runner):
 def main(vector_bytes, registers, first, programs):
     global side
     target = machine.host()._replace(vector_bytes=vector_bytes, vector_registers=registers)
-    machine.host, memory.place = lambda: target, place
+    machine.host, memory.assign_offsets = lambda: target, place
     executable.maker, executable.runner, eager.runner = maker, runner, runner
     eager.maker = lambda type: partial(allocate_guarded, *type)
     address = executable.Executable._address

@@ -7,10 +7,10 @@ from typing import Literal, cast
 import numpy as np
 
 from wengert.arrays.elementwise import where
-from wengert.arrays.indexing import integers, take
+from wengert.arrays.indexing import as_index_array, take
 from wengert.arrays.shaping import broadcast_to, concat, slice_along
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.reading import known
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
@@ -36,7 +36,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tens
         x, axis = x.reshape(-1), 0
     axis = as_axis(axis, x.ndim, "repeat")
     length = x.shape[axis]
-    counts = known(wrap(integers(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where")
+    counts = known(wrap(as_index_array(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where")
     if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise ValueError(f"repeat: repeats must be one count or {length} counts, none of them negative, not {counts}")
     if counts.size != 1:
@@ -154,7 +154,7 @@ def _triangle(x: ArrayLike, k: int, caller: str, side: int) -> Tensor:
     x = as_tensor(x, caller)
     if x.ndim < 2:
         raise ValueError(f"{caller}: shape {x.shape} needs at least two axes")
-    rows, columns = (wrap(Count((size,))(to_value(x, caller))) for size in x.shape[-2:])
+    rows, columns = (wrap(Iota((size,))(to_value(x, caller))) for size in x.shape[-2:])
     is_kept = side * columns >= side * (rows[:, None] + as_int(k, caller, "k"))
     return where(is_kept, x, False)  # False is the zero that promotes to every dtype
 

@@ -24,7 +24,7 @@ from wengert.tensors.cell import share
 from wengert.tensors.conversion_checks import check_conversion
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
-from wengert.tensors.placement import placed
+from wengert.tensors.placement import place_as_requested
 from wengert.tensors.reading import only_element
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_flag
@@ -36,7 +36,7 @@ def _optional_dtype(dtype: DTypeLike | None, caller: str) -> DType | None:
 
 def _new_tensor(caller: str, value: Value, device: DeviceLike, requires_grad: bool) -> Tensor:
     """Wrap `value` in a tensor on `device`. With `requires_grad`, it is a leaf without the history of `value`."""
-    value = placed(value, device, caller)
+    value = place_as_requested(value, device, caller)
     result = Tensor._new(detached(value) if requires_grad else value, thread_state.frame.tag)
     return result.requires_grad_() if requires_grad else result
 
@@ -152,7 +152,7 @@ def _full(
     value = to_value(fill, caller, _optional_dtype(dtype, caller))
     if not broadcasts_to(value.shape, sizes):
         raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
-    value = placed(value, device, caller)
+    value = place_as_requested(value, device, caller)
     if not isinstance(value, np.ndarray):  # it is traced, or on a device
         value = broadcast(ew.positive(value), sizes)
     elif any(value.tobytes()):

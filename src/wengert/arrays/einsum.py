@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, permute_dims
 from wengert.core.shapes import MAX_AXES, Shape
 from wengert.tensors.operands import ArrayLike
@@ -133,7 +133,7 @@ def _contract(a: _Term, b: _Term, kept_labels: set[str]) -> _Term:
     return _Term(product.reshape(a.sizes(batch + rows) + b.sizes(columns)), "".join(batch + rows + columns))
 
 
-@rounded_once
+@computes_half_in_float32
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     """Compute a sum of products that is written in Einstein notation, as `numpy.einsum` does.
 

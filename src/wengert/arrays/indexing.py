@@ -15,17 +15,17 @@ from wengert.core.shapes import Ints, as_axis, as_int, as_shape, broadcast_shape
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew, gathering
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.gathering import checked, gather
+from wengert.ops.gathering import check_bounds, gather
 from wengert.ops.indexing import Selection
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast, where
-from wengert.ops.reductions import widened
+from wengert.ops.reductions import cast_to_accumulator
 from wengert.tensors.operands import ArrayLike, promoted, to_value
 from wengert.tensors.reading import known
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
-def integers(x: object, caller: str, argument: str) -> Value:
+def as_index_array(x: object, caller: str, argument: str) -> Value:
     """Return `x` as a value with an integer dtype, or raise `TypeError`. An empty `x` may have any dtype."""
     value = to_value(x, caller)
     if value.dtype.kind not in "iu" and value.size:
@@ -36,7 +36,7 @@ def integers(x: object, caller: str, argument: str) -> Value:
 def _check_in_range(indices: Value, shape: tuple[int, ...], axis: int, caller: str, lowest: int | None = None) -> Value:
     """Return `indices` as int64, or raise `IndexError` if one is out of range. `lowest=0` rejects negative indices."""
     message = f"{caller}: index {{}} is out of range for axis {axis} of shape {shape}"
-    return checked(indices, -shape[axis] if lowest is None else lowest, shape[axis] - 1, IndexError, message)
+    return check_bounds(indices, -shape[axis] if lowest is None else lowest, shape[axis] - 1, IndexError, message)
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor:
@@ -59,7 +59,7 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor
         x, axis = x.reshape(-1), 0
     else:
         axis = as_axis(axis, x.ndim, "take")
-    index = [*[slice(None)] * axis, integers(indices, "take", "indices")]
+    index = [*[slice(None)] * axis, as_index_array(indices, "take", "indices")]
     return wrap(Selection(x.shape, index).get(to_value(x, "take")))
 
 
@@ -94,7 +94,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Tens
     """
     caller = "take_along_axis"
     value = to_value(x, caller)
-    index_values = integers(indices, caller, "indices")
+    index_values = as_index_array(indices, caller, "indices")
     axis = as_axis(axis, value.ndim, caller)
     return wrap(gather(value, _index_along_axis(value, index_values, axis, caller)))
 
@@ -114,7 +114,7 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: i
     """
     caller = "scatter_add"
     value, update_values = promoted(caller, (x, updates))
-    index_values = integers(indices, caller, "indices")
+    index_values = as_index_array(indices, caller, "indices")
     axis = as_axis(axis, value.ndim, caller)
     if index_values.ndim > 1:
         index = _index_along_axis(value, index_values, axis, caller)
@@ -151,16 +151,16 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
     """
     caller = "segment_sum"
     value = to_value(data, caller)
-    ids = integers(segment_ids, caller, "segment_ids")
+    ids = as_index_array(segment_ids, caller, "segment_ids")
     if ids.shape != value.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} must match the first axes of {value.shape}")
     if num_segments is None:
         num_segments = int(known(wrap(ids).max(), caller, "pass num_segments")) + 1 if ids.size else 0
     (row_count,) = as_shape(as_int(num_segments, caller, "num_segments"), caller)
     shape = (row_count, *value.shape[ids.ndim :])
-    value = widened(value, None)
+    value = cast_to_accumulator(value, None)
     ids = _check_in_range(ids, shape, 0, caller, lowest=0)
-    return wrap(gathering.scatter_add(filled(shape, 0, value.dtype), value, [ids]))
+    return wrap(gathering.scatter_add(broadcast_scalar(shape, 0, value.dtype), value, [ids]))
 
 
 def _window_selection(
@@ -174,16 +174,16 @@ def _window_selection(
         )
     index: list[object] = []
     for axis, (start, size, length) in enumerate(zip(starts, sizes, shape, strict=True)):
-        first = integers(start, caller, "start_indices")
+        first = as_index_array(start, caller, "start_indices")
         if first.shape or size > length:
             raise ValueError(
                 f"{caller}: along axis {axis} of shape {shape}, the start must be one integer and the size at most "
                 f"{length}, but the start has shape {first.shape} and the size is {size}"
             )
         message = f"{caller}: {size} elements from {{}} on are out of range for axis {axis} of shape {shape}"
-        first = checked(first, -length, length, IndexError, message)
+        first = check_bounds(first, -length, length, IndexError, message)
         first = where(first < 0, ew.add(first, length), first)
-        first = checked(first, 0, length - size, IndexError, message)
+        first = check_bounds(first, 0, length - size, IndexError, message)
         index.append(first if isinstance(first, Tracer) else slice(int(first), int(first) + size))
 
     # A traced start cannot be in a slice, so its axis gets an array of indices. So does every axis between two such

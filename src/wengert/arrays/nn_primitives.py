@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from wengert.arrays.indexing import integers
+from wengert.arrays.indexing import as_index_array
 from wengert.core.dtypes import DType
 from wengert.core.values import Tracer
 from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops import elementwise as ew
-from wengert.ops.gathering import checked, gather, refuse
+from wengert.ops.gathering import check_bounds, gather, raise_if_any
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
@@ -60,7 +60,7 @@ def as_strong_tensor(x: object, caller: str, dtype: DType | None = None) -> Tens
 
 def as_integer_tensor(x: object, caller: str, argument: str) -> Tensor:
     """Return `x` as a tensor, and raise a TypeError unless it holds integers."""
-    return wrap(integers(x, caller, argument))
+    return wrap(as_index_array(x, caller, argument))
 
 
 # Checks of values. They become part of a compiled program, and raise when it runs.
@@ -71,12 +71,12 @@ def check_in_range(indices: object, last: int, error: type[Exception], message: 
 
     `{}` in `message` is replaced by an index that is out of range.
     """
-    return wrap(checked(integers(indices, caller, "indices"), 0, last, error, message))
+    return wrap(check_bounds(as_index_array(indices, caller, "indices"), 0, last, error, message))
 
 
 def raise_if(condition: Tensor, message: str) -> None:
     """Raise a ValueError if `condition` is true. Unlike Python's `if`, this needs no guard and works under `vmap`."""
-    refuse(to_value(condition, _CALLER), ValueError, message)
+    raise_if_any(to_value(condition, _CALLER), ValueError, message)
 
 
 # Questions about how a tensor is being computed. Layers ask them to skip work that cannot matter.

@@ -50,7 +50,7 @@ def weakly(f: Callable[..., Tensor], *args: object) -> Tensor:
     )
 
 
-def rounded_once(f: Callable[P, T]) -> Callable[P, T]:
+def computes_half_in_float32(f: Callable[P, T]) -> Callable[P, T]:
     """Half-precision arguments go in as float32, and float32 results come back in the dtype of the operands.
 
     Keyword-only arguments, such as a mask or class weights, are options: they do not decide the dtype of the result.

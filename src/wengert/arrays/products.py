@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis
 from wengert.core.shapes import Ints, as_axes, as_axis, as_int, broadcast_shapes
 from wengert.ops import contraction
@@ -40,7 +40,7 @@ def dot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     return wrap(matrix_product(contraction.dot, "dot", a, b))
 
 
-@rounded_once
+@computes_half_in_float32
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """Return the dot products of the vectors along `axis`, which is `sum(conj(x1) * x2, axis)`.
 

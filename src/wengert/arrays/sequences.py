@@ -5,7 +5,7 @@ from __future__ import annotations
 from wengert.arrays.arranging import pad
 from wengert.arrays.elementwise import clip, isnan, where
 from wengert.arrays.interpolation import lerp
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to, concat, flip, slice_along
 from wengert.arrays.sorting import promote_for_comparison, searchsorted
 from wengert.core.dtypes import DTypeLike, as_dtype
@@ -13,9 +13,9 @@ from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
 from wengert.ops.correlation import correlate
 from wengert.ops.cumulative import Cumulative, cumprod, cumsum
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import in_float32
-from wengert.ops.reductions import widened
+from wengert.ops.reductions import cast_to_accumulator
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -26,7 +26,7 @@ def _accumulate(
     caller: str, op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike | None, include_initial: bool
 ) -> Tensor:
     """Apply `cumsum` or `cumprod`, which work on the last axis, along `axis`."""
-    value = widened(to_value(x, caller), None if dtype is None else as_dtype(dtype, caller))
+    value = cast_to_accumulator(to_value(x, caller), None if dtype is None else as_dtype(dtype, caller))
     if axis is None and value.ndim > 1:
         raise ValueError(f"{caller}: shape {value.shape} has several axes; say which with axis=")
     if not value.ndim:
@@ -36,7 +36,7 @@ def _accumulate(
     totals = in_float32(op)(shaping.moveaxis(value, axis, last_axis))
     if include_initial:
         identity = 1 if op is cumprod else 0
-        totals = slicing.concat([filled((*totals.shape[:-1], 1), identity, totals.dtype), totals], last_axis)
+        totals = slicing.concat([broadcast_scalar((*totals.shape[:-1], 1), identity, totals.dtype), totals], last_axis)
     return wrap(shaping.moveaxis(totals, last_axis, axis))
 
 
@@ -101,7 +101,7 @@ def diff(
     return x
 
 
-@rounded_once
+@computes_half_in_float32
 def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike | None = None, right: ArrayLike | None = None
 ) -> Tensor:
@@ -137,7 +137,7 @@ def interp(
     return where(x < knots[0], before, where(x > knots[-1], after, inside))
 
 
-@rounded_once
+@computes_half_in_float32
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
     """Return the discrete convolution of two vectors, as `numpy.convolve` does.
 

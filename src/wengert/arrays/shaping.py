@@ -80,7 +80,7 @@ def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> Tensor:
     (1, 3, 1)
     """
     x = as_tensor(x, "expand_dims")
-    return x._view(ReshapeView(shaping.expanded(x.shape, axis, "expand_dims")))
+    return x._view(ReshapeView(shaping.expanded_shape(x.shape, axis, "expand_dims")))
 
 
 def permute_dims(x: ArrayLike, /, axes: Ints) -> Tensor:
@@ -92,7 +92,7 @@ def permute_dims(x: ArrayLike, /, axes: Ints) -> Tensor:
     (4, 2, 3)
     """
     x = as_tensor(x, "permute_dims")
-    return x._view(TransposeView(shaping.permutation(axes, x.ndim, "permute_dims")))
+    return x._view(TransposeView(shaping.as_permutation(axes, x.ndim, "permute_dims")))
 
 
 def moveaxis(x: ArrayLike, /, source: Ints, destination: Ints) -> Tensor:
@@ -106,7 +106,7 @@ def moveaxis(x: ArrayLike, /, source: Ints, destination: Ints) -> Tensor:
     destinations = as_axes(destination, x.ndim, "moveaxis", "destination")
     if len(sources) != len(destinations):
         raise ValueError(f"moveaxis: source {source} and destination {destination} must name the same number of axes")
-    return x._view(TransposeView(shaping.moved(x.ndim, sources, destinations)))
+    return x._view(TransposeView(shaping.moveaxis_permutation(x.ndim, sources, destinations)))
 
 
 def matrix_transpose(x: ArrayLike, /) -> Tensor:

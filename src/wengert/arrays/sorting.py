@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.arrays.elementwise import isnan, where
-from wengert.arrays.indexing import integers, take, take_along_axis
+from wengert.arrays.indexing import as_index_array, take, take_along_axis
 from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64, is_inexact
 from wengert.core.op import highest_level
@@ -152,7 +152,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
     if table.ndim != 1 or side not in ("left", "right"):
         raise ValueError(f'{caller}: pass a vector and side "left" or "right", not shape {table.shape} and {side!r}')
     if sorter is not None:
-        order = integers(sorter, caller, "sorter")
+        order = as_index_array(sorter, caller, "sorter")
         if order.shape != table.shape:
             raise ValueError(f"searchsorted: sorter must have the vector's shape, {table.shape}, not {order.shape}")
         table = take(table, wrap(order))

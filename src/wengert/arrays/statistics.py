@@ -8,23 +8,23 @@ from wengert.arrays.creation import asarray
 from wengert.arrays.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.arrays.indexing import take
 from wengert.arrays.interpolation import lerp
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, permute_dims
 from wengert.arrays.sorting import sort
 from wengert.core.dtypes import float64, int64, real_of
 from wengert.core.shapes import as_axes
 from wengert.ops.broadcasting import Sum
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.ops.moments import divided_sum
-from wengert.ops.pointwise import by_part
-from wengert.ops.shaping import to_end
+from wengert.ops.pointwise import map_complex_parts
+from wengert.ops.shaping import permutation_to_end
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_flag
 
 
-@rounded_once
+@computes_half_in_float32
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return `log(sum(exp(x)))` over `axis`, by default over all axes, without overflow in the exponentials.
 
@@ -57,7 +57,7 @@ def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     return where(isnan(x), False, x).sum(as_axes(axis, x.ndim, "nansum"), keepdims=keepdims)
 
 
-@rounded_once
+@computes_half_in_float32
 def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Average `x` over `axis`, by default over all axes, and skip the elements that are NaN. Their gradient is 0.
 
@@ -71,7 +71,7 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Te
     sum_op = Sum(tuple(sorted(axes)), as_flag(keepdims, "nanmean", "keepdims"))
     count = to_value((~isnan(x)).sum(axes, keepdims=keepdims), "nanmean", real_of(x.dtype))
     without_nans = to_value(where(isnan(x), 0, x), "nanmean")
-    return wrap(by_part(lambda part: divided_sum(part, sum_op, count), without_nans))
+    return wrap(map_complex_parts(lambda part: divided_sum(part, sum_op, count), without_nans))
 
 
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: str) -> Tensor:
@@ -82,13 +82,13 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     # Merge the reduced axes into one last axis, and sort along it. The quantile of no elements is NaN.
     batch_shape = [size for dim, size in enumerate(x.shape) if dim not in axes]
     count = math.prod(x.shape[dim] for dim in axes)
-    rows = permute_dims(x, to_end(x.ndim, axes)).reshape(*batch_shape, count)
+    rows = permute_dims(x, permutation_to_end(x.ndim, axes)).reshape(*batch_shape, count)
     rows = sort(rows) if count else (rows.sum(-1, keepdims=True) + math.nan)
     last = rows.shape[-1] - 1
 
     # The check returns zeros. Adding them makes the indices depend on it, so a compiled program runs the check first.
     is_outside = to_value(~((q >= 0) & (q <= 1)), caller)
-    zeros = wrap(refuse(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
+    zeros = wrap(raise_if_any(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
     positions = q.reshape(-1) * last + zeros.reshape(-1)
     below = clip(floor(positions.detach()).astype(int64), 0, max(last - 1, 0))
     low = take(rows, below, -1)
@@ -100,7 +100,7 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     return moveaxis(quantiles, -1, 0).reshape((*q.shape, *reduced_shape)).clone()
 
 
-@rounded_once
+@computes_half_in_float32
 def quantile(x: ArrayLike, q: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the quantiles of `x` over `axis`, interpolated linearly between elements, or NaN if any element is NaN.
 
@@ -116,7 +116,7 @@ def quantile(x: ArrayLike, q: ArrayLike, /, axis: Axes = None, *, keepdims: bool
     return _quantile(x, q, axis, keepdims, "quantile")
 
 
-@rounded_once
+@computes_half_in_float32
 def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the median of `x` over `axis`, by default over all axes, or NaN if any element is NaN.
 

@@ -12,7 +12,7 @@ import numpy as np
 from wengert.core.dtypes import DType
 from wengert.core.shapes import Ints, Shape, as_int, as_ints
 from wengert.core.values import Value
-from wengert.ops.convolution import IMAGE, Convolve, Geometry, Sliding, windows
+from wengert.ops.convolution import IMAGE, Convolve, Geometry, WindowDimension, sliding_windows
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -71,16 +71,16 @@ def window_layout(
     widths = as_padding(padding, spatial_dims, caller)
     axes = []
     for n, size in enumerate(sizes):
-        unpadded = Sliding(size, window[n], strides[n], dilations[n], 0, 0)
+        unpadded = WindowDimension(size, window[n], strides[n], dilations[n], 0, 0)
         before, after = _same_padding(unpadded) if isinstance(widths, str) else widths[n]
-        axes.append(Sliding(size, window[n], strides[n], dilations[n], before, after))
+        axes.append(WindowDimension(size, window[n], strides[n], dilations[n], before, after))
     if any(axis.padded < axis.span or min(axis.size, axis.window) < 1 for axis in axes):
         spans = tuple(axis.span for axis in axes)
         raise WindowError(caller, f"a window that spans {spans} does not fit sizes {sizes} with their padding")
     return tuple(axes)
 
 
-def _same_padding(axis: Sliding) -> tuple[int, int]:
+def _same_padding(axis: WindowDimension) -> tuple[int, int]:
     """Return the padding that gives `ceil(size / stride)` outputs. If the total is odd, the end gets the extra one."""
     output_size = -(-axis.size // axis.stride)
     total = max((output_size - 1) * axis.stride + axis.span - axis.size, 0)
@@ -89,13 +89,13 @@ def _same_padding(axis: Sliding) -> tuple[int, int]:
 
 def extract_windows(x: Tensor, layout: WindowLayout, fill: float = 0) -> Tensor:
     """Pad `x` with `fill`, and return all its windows, in the shape `(batch, *output sizes, *window, channels)`."""
-    return wrap(windows(to_value(x, "pool"), layout, fill))
+    return wrap(sliding_windows(to_value(x, "pool"), layout, fill))
 
 
 def padding_mask(layout: WindowLayout, dtype: DType, fill: float = 0) -> Tensor:
     """Return a constant that broadcasts with `extract_windows`, and is 1 inside the input and `fill` in the padding."""
     ones = np.ones((*[axis.size for axis in layout], 1), dtype)
-    return wrap(windows(ones, layout, fill))
+    return wrap(sliding_windows(ones, layout, fill))
 
 
 def convolution_op(layout: WindowLayout, transposed: bool) -> Convolve:

@@ -14,10 +14,10 @@ from wengert.core.ir.analysis import last_uses
 from wengert.core.ir.program import Atom, Program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
-from wengert.ops.convolution import Folded, Windows
+from wengert.ops.convolution import FoldedMatmul, Windows
 from wengert.ops.effects import Effect
 from wengert.ops.gathering import Gather
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
@@ -55,7 +55,7 @@ def analyze_demand(program: Program) -> Demand:
             contiguous.update(args)
         if is_view and result in strided and not isinstance(op, Slice):
             strided.update(args)
-        if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | Folded):
+        if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | FoldedMatmul):
             strided.update(args[:1] if isinstance(op, Gather) else args)
 
         result_sites = use_sites.pop(result, {})
@@ -75,7 +75,7 @@ def analyze_demand(program: Program) -> Demand:
             for arg in args:
                 for site, count in result_sites.items():
                     use_sites[arg][(site, op, result.type.shape) if is_view else site] = count
-        elif not isinstance(op, Count):  # `Count` never evaluates its argument.
+        elif not isinstance(op, Iota):  # `Iota` never evaluates its argument.
             for arg in args:
                 use_sites[arg][result, arg] = arg.type.size
     uses: list[Sequence[Atom]] = [equation.reads() for equation in program.equations]

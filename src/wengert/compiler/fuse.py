@@ -15,15 +15,15 @@ from collections.abc import Hashable, Set
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
     Access,
+    BoundsCheckStep,
     Buffer,
     Kernel,
-    Nest,
+    LoopNest,
     Plan,
-    Repeat,
     Step,
-    Verify,
+    WhileLoop,
     access_of,
-    buffers,
+    buffers_of,
     index_range,
     is_observable,
     reshape_mapping,
@@ -44,10 +44,12 @@ def fuse(plan: Plan) -> Plan:
 
 
 def _fuse_steps(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    steps = [Repeat(x.carry, _fuse_steps(x.body, x.carry), x.rounds) if isinstance(x, Repeat) else x for x in steps]
+    steps = [
+        WhileLoop(x.carry, _fuse_steps(x.body, x.carry), x.rounds) if isinstance(x, WhileLoop) else x for x in steps
+    ]
     steps = _merge_nests(steps)
     steps = STEP_DATAFLOW.liveness(steps, outputs, must_run=is_observable, trim=_remove_dead_stores).steps
-    steps = [_simplify_loops(_deduplicate_nodes(step)) if isinstance(step, Nest) else step for step in steps]
+    steps = [_simplify_loops(_deduplicate_nodes(step)) if isinstance(step, LoopNest) else step for step in steps]
     return _group_into_kernels(steps, outputs)
 
 
@@ -58,26 +60,26 @@ def _merge_nests(steps: list[Step]) -> list[Step]:
     last_check = -1
     for step in steps:
         position = len(merged)
-        if isinstance(step, Nest) and step.fresh:
+        if isinstance(step, LoopNest) and step.fresh:
             inputs_ready = max([last_write.get(access.buffer, 0) for access in step.reads()], default=0)
             earliest = max(inputs_ready, position - _MAX_MERGE_DISTANCE)
             if any(node.opcode == "load" and node.args for node in step.nodes):
                 earliest = max(earliest, last_check + 1)  # A gather must not move ahead of the check of its indices.
             for candidate in reversed(range(earliest, position)):
                 earlier_step = merged[candidate]
-                if isinstance(earlier_step, Nest) and (combined := _try_merge(earlier_step, step)):
+                if isinstance(earlier_step, LoopNest) and (combined := _try_merge(earlier_step, step)):
                     merged[candidate] = combined
                     position = candidate
                     break
         if position == len(merged):
             merged.append(step)
-        if isinstance(step, Verify | Repeat):
+        if isinstance(step, BoundsCheckStep | WhileLoop):
             last_check = position
         last_write.update((access.buffer, position) for access in step.writes())
     return merged
 
 
-def _reshape_if_possible(nest: Nest, shape: Shape) -> Nest:
+def _reshape_if_possible(nest: LoopNest, shape: Shape) -> LoopNest:
     """Return `nest` as loops over `shape` if strides can express that, and otherwise unchanged."""
     if nest.shape == shape or nest.size != math.prod(shape) or nest.reduced:
         return nest
@@ -85,7 +87,7 @@ def _reshape_if_possible(nest: Nest, shape: Shape) -> Nest:
     return nest if translate is None else nest.moved(shape, (), translate)
 
 
-def _try_merge(first: Nest, second: Nest) -> Nest | None:
+def _try_merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     """Return one nest that does the work of both, or None if that is impossible or would save nothing.
 
     `second` may read a result of `first` only at the element that the same iteration stores. That load is replaced
@@ -98,8 +100,8 @@ def _try_merge(first: Nest, second: Nest) -> Nest | None:
         return None
     if first.reduced and second.reduced and first.reduced != second.reduced:
         return None
-    first_buffers = set(buffers(first))
-    second_buffers = set(buffers(second))
+    first_buffers = set(buffers_of(first))
+    second_buffers = set(buffers_of(second))
     if first_buffers.isdisjoint(second_buffers) or len(first_buffers | second_buffers) > _MAX_BUFFERS_PER_NEST:
         return None
     if len(first.nodes) + len(second.nodes) > _MAX_NODES_PER_NEST:
@@ -109,26 +111,26 @@ def _try_merge(first: Nest, second: Nest) -> Nest | None:
     if any(node.args or node.detail not in stored for node in dependent_loads):
         return None
     roots = rewrite(second.roots(), lambda node: stored.get(node.detail, node) if node.opcode == "load" else node)
-    return Nest(first.shape, first.stores + second.with_roots(roots), first.reduced or second.reduced)
+    return LoopNest(first.shape, first.stores + second.with_roots(roots), first.reduced or second.reduced)
 
 
 def _remove_dead_stores(step: Step, needed: Set[Buffer]) -> Step:
     """Return `step` without the stores to buffers that are not `needed` after it."""
-    if not isinstance(step, Nest):
+    if not isinstance(step, LoopNest):
         return step
     stores = [store for store in step.stores if store.access.buffer in needed]
     reduced = step.reduced if any(store.combine for store in stores) else frozenset()
-    return Nest(step.shape, stores, reduced, step.fresh)
+    return LoopNest(step.shape, stores, reduced, step.fresh)
 
 
-def _deduplicate_nodes(nest: Nest) -> Nest:
+def _deduplicate_nodes(nest: LoopNest) -> LoopNest:
     """Eliminate common subexpressions, which inlining and merging have introduced."""
     unique_nodes: dict[Hashable, Expr] = {}
     roots = rewrite(nest.roots(), lambda x: unique_nodes.setdefault((x.opcode, x.args, x.dtype, x.detail), x))
-    return Nest(nest.shape, nest.with_roots(roots), nest.reduced, nest.fresh)
+    return LoopNest(nest.shape, nest.with_roots(roots), nest.reduced, nest.fresh)
 
 
-def _simplify_loops(nest: Nest) -> Nest:
+def _simplify_loops(nest: LoopNest) -> LoopNest:
     """Collapse adjacent loops where strides allow, and move the loop with the most contiguous accesses innermost."""
     accesses = nest.accesses()
     extents: dict[int, int] = {}  # The extent of each new loop, by the innermost old axis that it covers.
@@ -155,7 +157,7 @@ def _simplify_loops(nest: Nest) -> Nest:
         axes.append(innermost)
     shape = tuple(extents[axis] for axis in axes)
     reduced = [position for position, axis in enumerate(axes) if axis in nest.reduced]
-    return nest.moved(shape, reduced, lambda access: access.restrided(access.strides[axis] for axis in axes))
+    return nest.moved(shape, reduced, lambda access: access.with_strides(access.strides[axis] for axis in axes))
 
 
 def _group_into_kernels(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
@@ -163,11 +165,11 @@ def _group_into_kernels(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
     grouped: list[Step] = []
     for step in steps:
         previous = grouped[-1] if grouped else None
-        if isinstance(step, Nest) and isinstance(previous, Kernel) and (nest := _align_with_rows(step, previous)):
+        if isinstance(step, LoopNest) and isinstance(previous, Kernel) and (nest := _align_with_rows(step, previous)):
             previous.nests.append(nest)
         else:
-            grouped.append(Kernel([step]) if isinstance(step, Nest) else step)
-    user_counts = Counter(itertools.chain(outputs, *[set(buffers(step)) for step in grouped]))
+            grouped.append(Kernel([step]) if isinstance(step, LoopNest) else step)
+    user_counts = Counter(itertools.chain(outputs, *[set(buffers_of(step)) for step in grouped]))
     for step in grouped:
         if isinstance(step, Kernel) and len(step.nests) > 1:
             _make_private_buffers_local(step, user_counts)
@@ -182,7 +184,7 @@ def _make_private_buffers_local(kernel: Kernel, user_counts: Counter[Buffer]) ->
             kernel.locals[buffer] = buffer.size // rows
 
 
-def _align_with_rows(nest: Nest, kernel: Kernel) -> Nest | None:
+def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:
     """Return `nest` with the kernel's rows as its first loop, or None if it cannot join the kernel.
 
     The kernel must start with a reduction along rows that fit in cache. The nest must read some result of the kernel,
@@ -199,7 +201,7 @@ def _align_with_rows(nest: Nest, kernel: Kernel) -> Nest | None:
     if len(nest.shape) == 1 and nest.size > rows and nest.size % rows == 0:  # Split a collapsed loop again.
         length = nest.size // rows
         nest = nest.moved(
-            (rows, length), (), lambda access: access.restrided([access.strides[0] * length, *access.strides])
+            (rows, length), (), lambda access: access.with_strides([access.strides[0] * length, *access.strides])
         )
     if nest.shape[0] != rows:
         return None
@@ -210,7 +212,7 @@ def _align_with_rows(nest: Nest, kernel: Kernel) -> Nest | None:
     return nest if all(_stays_in_row(access, x) for x in (first, nest) for access in x.writes()) else None
 
 
-def _stays_in_row(access: Access, nest: Nest) -> bool:
+def _stays_in_row(access: Access, nest: LoopNest) -> bool:
     """Return whether iteration `i` of the nest's first loop touches only row `i` of the buffer."""
     row_size, *inner_strides = access.strides
     lowest, highest = index_range(access.offset, inner_strides, nest.shape[1:])

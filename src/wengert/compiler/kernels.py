@@ -25,7 +25,7 @@ from wengert.core.ir.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.values import ArrayType
-from wengert.ops.gathering import Check
+from wengert.ops.gathering import BoundsCheck
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
 
@@ -68,7 +68,7 @@ class Access(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
-    def restrided(self, strides: Iterable[int]) -> Access:
+    def with_strides(self, strides: Iterable[int]) -> Access:
         """Return an access with the same buffer and offset, and these `strides`."""
         return Access(self.buffer, self.offset, tuple(strides))
 
@@ -129,7 +129,7 @@ def reshape_mapping(
         if strides is None:
             return None
         new_strides[old_strides] = strides
-    return lambda access: access.restrided(new_strides[access.strides])
+    return lambda access: access.with_strides(new_strides[access.strides])
 
 
 def load(access: Access, shift: Expr | None = None) -> Expr:
@@ -164,7 +164,7 @@ def cost(nodes: Iterable[Expr]) -> int:
     )
 
 
-def neutral(combine: str, dtype: DType) -> np.ndarray:
+def reduction_identity(combine: str, dtype: DType) -> np.ndarray:
     """Return the initial value of a reduction whose opcode `combine` is "add", "minimum" or "maximum"."""
     if combine == "add":
         return np.zeros((), dtype)
@@ -189,7 +189,7 @@ class Store(NamedTuple):
 
 
 @dataclass(eq=False, frozen=True)
-class Nest:
+class LoopNest:
     """Nested loops, one for each axis of `shape`, whose body performs `stores`.
 
     The iterations may run in any order or in parallel, except along a loop in which the shift of a store varies.
@@ -215,7 +215,7 @@ class Nest:
         """Whether a store has a shift. Two iterations may then write the same element, so their order matters."""
         return any(store.shift is not None for store in self.stores)
 
-    def is_apart(self, axis: int) -> bool:
+    def is_parallel_axis(self, axis: int) -> bool:
         """Return whether the iterations of this loop of an ordered nest write different elements for any shifts."""
         shift_nodes = walk(store.shift for store in self.stores if store.shift is not None)
         shift_varies = any(access.strides[axis] for access in accesses_in(shift_nodes))
@@ -248,11 +248,11 @@ class Nest:
             for store in self.stores
         ]
 
-    def moved(self, shape: Shape, reduced: Iterable[int], translate: Callable[[Access], Access]) -> Nest:
+    def moved(self, shape: Shape, reduced: Iterable[int], translate: Callable[[Access], Access]) -> LoopNest:
         """Return a nest that does the same work in loops over `shape`. `translate` adapts each access to them."""
         stores = self.with_roots(map_accesses(self.roots(), translate))
         stores = [store._replace(access=translate(store.access)) for store in stores]
-        return Nest(shape, stores, frozenset(reduced), self.fresh)
+        return LoopNest(shape, stores, frozenset(reduced), self.fresh)
 
 
 @dataclass(eq=False)
@@ -264,7 +264,7 @@ class Kernel:
             number of elements in a row.
     """
 
-    nests: list[Nest]
+    nests: list[LoopNest]
     locals: dict[Buffer, int] = field(default_factory=dict)
 
     def reads(self) -> list[Access]:
@@ -275,7 +275,7 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Product:
+class MatmulStep:
     """A batched matrix product: `out[..., i, j]` is the sum over `k` of `a[..., i, k] * b[..., k, j]`.
 
     Attributes:
@@ -302,12 +302,12 @@ class Product:
 
 
 @dataclass(eq=False)
-class Verify:
+class BoundsCheckStep:
     """Ends the run with the error of `check`, unless the integers at `least` and `greatest` are within its bounds."""
 
     least: Access
     greatest: Access
-    check: Check
+    check: BoundsCheck
 
     def reads(self) -> list[Access]:
         return [self.least, self.greatest]
@@ -317,7 +317,7 @@ class Verify:
 
 
 @dataclass(eq=False)
-class Sort:
+class SortStep:
     """A stable argsort of each row of the int64 `keys`, written to `out`.
 
     The sort overwrites `keys`, and uses `spare`, which is twice as large, as scratch space.
@@ -336,7 +336,7 @@ class Sort:
         return [self.keys, self.spare, self.out]
 
 
-class Strided(NamedTuple):
+class StridedView(NamedTuple):
     """An array of this `type` that is a strided view of a buffer."""
 
     access: Access
@@ -348,8 +348,8 @@ class HostCall:
     """A call from compiled code into Python, which evaluates `op`: a callback, a LAPACK routine or an FFT."""
 
     op: MultiOp
-    args: list[Strided]
-    results: list[Strided]
+    args: list[StridedView]
+    results: list[StridedView]
 
     def reads(self) -> list[Access]:
         return [x.access for x in self.args]
@@ -359,7 +359,7 @@ class HostCall:
 
 
 @dataclass(eq=False)
-class Repeat:
+class WhileLoop:
     """A loop that runs `body` while the bool in the first buffer of `carry` is true. The body updates the carry."""
 
     carry: list[Buffer]
@@ -377,7 +377,7 @@ class Repeat:
 
 
 # Every step has the methods `reads` and `writes`. Fusion wraps each nest in a kernel, so backends see no bare nests.
-Step: TypeAlias = Nest | Kernel | Product | Verify | Sort | HostCall | Repeat
+Step: TypeAlias = LoopNest | Kernel | MatmulStep | BoundsCheckStep | SortStep | HostCall | WhileLoop
 
 STEP_DATAFLOW: Dataflow[Step, Buffer] = Dataflow(
     reads=lambda step: [access.buffer for access in step.reads()],
@@ -394,19 +394,21 @@ class Plan:
     steps: list[Step]
 
 
-def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+def walk_steps(steps: Iterable[Step]) -> Iterator[Step]:
     """Yield the steps in order, with each loop followed by the steps of its body."""
     for step in steps:
         yield step
-        if isinstance(step, Repeat):
-            yield from flattened(step.body)
+        if isinstance(step, WhileLoop):
+            yield from walk_steps(step.body)
 
 
-def buffers(step: Step) -> Iterator[Buffer]:
+def buffers_of(step: Step) -> Iterator[Buffer]:
     """Yield the buffers that `step` reads or writes. A buffer may come more than once."""
     return (access.buffer for access in (*step.reads(), *step.writes()))
 
 
 def is_observable(step: Step) -> bool:
     """Return whether `step` can fail a check or has an effect, and so must run even if nothing reads its results."""
-    return any(isinstance(x, Verify) or (isinstance(x, HostCall) and x.op.has_effects) for x in flattened([step]))
+    return any(
+        isinstance(x, BoundsCheckStep) or (isinstance(x, HostCall) and x.op.has_effects) for x in walk_steps([step])
+    )

@@ -17,15 +17,15 @@ import numpy as np
 from wengert.compiler.kernels import (
     Access,
     HostCall,
-    Nest,
+    LoopNest,
     Plan,
-    Repeat,
     Step,
     Store,
-    Strided,
+    StridedView,
+    WhileLoop,
     access_of,
-    buffers,
-    flattened,
+    buffers_of,
+    walk_steps,
 )
 from wengert.core.dtypes import DType, float16, float32, float64, is_half, real_of, uint16, uint32
 from wengert.core.ir.scalar import Expr, call, equal, isnan, literal, rewrite, select
@@ -36,7 +36,7 @@ ComplexParts = tuple[Expr, Expr]  # The real part and the imaginary part.
 def legalize(plan: Plan) -> Plan:
     """Rewrite the steps and the buffers of `plan` in place, and return it."""
     _legalize_steps(plan.steps)
-    for buffer in {buffer for step in flattened(plan.steps) for buffer in buffers(step)}:
+    for buffer in {buffer for step in walk_steps(plan.steps) for buffer in buffers_of(step)}:
         if buffer.dtype.kind == "c":
             buffer.dtype = real_of(buffer.dtype)
             buffer.size *= 2
@@ -47,14 +47,14 @@ def legalize(plan: Plan) -> Plan:
 
 def _legalize_steps(steps: list[Step]) -> None:
     for position, step in enumerate(steps):
-        if isinstance(step, Nest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes):
+        if isinstance(step, LoopNest) and any(is_half(x.dtype) or x.dtype.kind == "c" for x in step.nodes):
             stores = step.with_roots(rewrite(step.roots(), _split_complex_node))
             nest = replace(step, stores=[part for store in stores for part in _split_complex_store(store)])
             steps[position] = replace(nest, stores=nest.with_roots(_replace_half_precision(nest.roots())))
         elif isinstance(step, HostCall):
-            step.args = [Strided(_part_access(access, 0), type) for access, type in step.args]
-            step.results = [Strided(_part_access(access, 0), type) for access, type in step.results]
-        elif isinstance(step, Repeat):
+            step.args = [StridedView(_part_access(access, 0), type) for access, type in step.args]
+            step.results = [StridedView(_part_access(access, 0), type) for access, type in step.results]
+        elif isinstance(step, WhileLoop):
             _legalize_steps(step.body)
 
 

@@ -19,17 +19,17 @@ from wengert.compiler.demand import analyze_demand
 from wengert.compiler.kernels import (
     NO_BUFFER,
     Access,
+    BoundsCheckStep,
     Buffer,
     HostCall,
-    Nest,
+    LoopNest,
+    MatmulStep,
     Plan,
-    Product,
-    Repeat,
-    Sort,
+    SortStep,
     Step,
     Store,
-    Strided,
-    Verify,
+    StridedView,
+    WhileLoop,
     access_of,
     accesses_in,
     collapse_axes,
@@ -50,13 +50,13 @@ from wengert.core.values import ArrayType
 from wengert.interpreters.control.loop import Loop
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Matmul
-from wengert.ops.convolution import Folded, Windows
+from wengert.ops.convolution import FoldedMatmul, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative
 from wengert.ops.effects import Effect
 from wengert.ops.extrema import ArgExtremum
-from wengert.ops.gathering import Check, Gather, Scatter, ScatterAdd
-from wengert.ops.ordering import ArgSort, Count
+from wengert.ops.gathering import BoundsCheck, Gather, Scatter, ScatterAdd
+from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
@@ -88,7 +88,9 @@ class LazyArray(NamedTuple):
         if self.shape == shape:
             return self
         leading_strides = (0,) * (len(shape) - trailing - len(self.shape))
-        return self.reindex(shape, lambda access: access.restrided(leading_strides + access.strides + (0,) * trailing))
+        return self.reindex(
+            shape, lambda access: access.with_strides(leading_strides + access.strides + (0,) * trailing)
+        )
 
 
 def lower(program: Program) -> Plan:
@@ -189,12 +191,14 @@ class _Lowering:
             case Broadcast():
                 return args[0].broadcast(shape)
             case Transpose():
-                return args[0].reindex(shape, lambda access: access.restrided(access.strides[axis] for axis in op.axes))
+                return args[0].reindex(
+                    shape, lambda access: access.with_strides(access.strides[axis] for axis in op.axes)
+                )
             case Slice():
                 return args[0].reindex(shape, lambda access: _slice_access(access, op.window))
             case Windows():
                 source = self.stored_access(args[0])
-                return LazyArray(load(source.restrided(op.strides(source.strides, shape))), shape)
+                return LazyArray(load(source.with_strides(op.strides(source.strides, shape))), shape)
             case Reshape():
                 return self.reshape(args[0], shape)
             case ArgExtremum():
@@ -204,14 +208,14 @@ class _Lowering:
             case Matmul():
                 a, b = map(self.stored_access, args)
                 out = self.allocate(result.type)
-                self.steps.append(Product(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
+                self.steps.append(MatmulStep(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
                 return _dense_view(out, shape)
             case AddProduct():
                 out = self.writable_buffer(atoms)
                 a, b = (self.stored_access(self.read(atom)) for atom in atoms[1:])
-                self.steps.append(Product(shape, args[1].shape[-1], a, b, dense_access(out, shape), adds=True))
+                self.steps.append(MatmulStep(shape, args[1].shape[-1], a, b, dense_access(out, shape), adds=True))
                 return _dense_view(out, shape)
-            case Folded():
+            case FoldedMatmul():
                 return self.multi_axis_product(op, args[0], args[1], result.type)
             case Assemble():
                 return self.assemble(op, args, result.type)
@@ -228,12 +232,12 @@ class _Lowering:
                 access, shift = _indexed_access(dense_access(target, shape), shape, indices, updates.shape)
                 self.write(access, updates, shift, add=isinstance(op, ScatterAdd))
                 return _dense_view(target, shape)
-            case Check():
+            case BoundsCheck():
                 extremes = [self.reduce(args[0], range(len(shape)), combine) for combine in ("minimum", "maximum")]
                 least, greatest = (dense_access(self.copy_to_buffer(self.reshape(x, ())), ()) for x in extremes)
-                self.steps.append(Verify(least, greatest, op))
+                self.steps.append(BoundsCheckStep(least, greatest, op))
                 return args[0]
-            case Count():
+            case Iota():
                 return LazyArray(_position(dense_access(NO_BUFFER, shape).strides), shape)
             case Cumulative():
                 return self.cumulative(args[0], op.combine)
@@ -252,11 +256,11 @@ class _Lowering:
             views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
             body = _Lowering(op.body, [*views, *map(self.materialize, args[op.carried :])], carry)
             body.run()
-            self.steps.append(Repeat(carry, body.steps, op.rounds))
+            self.steps.append(WhileLoop(carry, body.steps, op.rounds))
             return views
         assert isinstance(op, Routine | Effect)
-        inputs = [Strided(self.stored_access(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
-        outputs = [Strided(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
+        inputs = [StridedView(self.stored_access(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
+        outputs = [StridedView(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
         self.steps.append(HostCall(op, inputs, outputs))
         return [LazyArray(load(access), type.shape) for access, type in outputs]
 
@@ -272,7 +276,7 @@ class _Lowering:
         buffer = self.allocate(ArrayType(x.shape, x.expr.dtype))
         if buffer.size:
             store = Store(dense_access(buffer, x.shape), x.expr)
-            self.steps.append(Nest(x.shape, [store], fresh=not will_be_modified))
+            self.steps.append(LoopNest(x.shape, [store], fresh=not will_be_modified))
         return buffer
 
     def materialize(self, x: LazyArray) -> LazyArray:
@@ -326,7 +330,7 @@ class _Lowering:
         """Emit a nest that writes `x` into an existing buffer, or with `add`, adds `x` to the elements there."""
         if math.prod(x.shape):
             value = load(target, shift) + x.expr if add else x.expr
-            self.steps.append(Nest(x.shape, [Store(target, value, shift=shift)], fresh=False))
+            self.steps.append(LoopNest(x.shape, [Store(target, value, shift=shift)], fresh=False))
 
     # Ops
 
@@ -347,7 +351,7 @@ class _Lowering:
         term = x.expr.cast(compute_dtype(x.expr.dtype))
         out = self.allocate(ArrayType(shape, term.dtype))
         reduced_loops = frozenset(axis for axis in axes if x.shape[axis] > 1)
-        self.steps.append(Nest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
+        self.steps.append(LoopNest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
         return LazyArray(_dense_view(out, shape).expr.cast(x.expr.dtype), shape)
 
     def cumulative(self, x: LazyArray, combine: str) -> LazyArray:
@@ -377,7 +381,7 @@ class _Lowering:
         keys = dense_access(self.copy_to_buffer(LazyArray(_sort_key(x.expr), shape), will_be_modified=True), shape)
         scratch = self.allocate(ArrayType((2, *shape), int64))
         out = self.allocate(type)
-        self.steps.append(Sort(math.prod(shape[:-1]), shape[-1], keys, Access(scratch, 0, ()), Access(out, 0, ())))
+        self.steps.append(SortStep(math.prod(shape[:-1]), shape[-1], keys, Access(scratch, 0, ()), Access(out, 0, ())))
         return _dense_view(out, shape)
 
     def correlate(self, x: LazyArray, weights: LazyArray, shape: Shape) -> LazyArray:
@@ -387,12 +391,12 @@ class _Lowering:
         loops = (*shape, weights.shape[-1])
         *x_batch_strides, x_stride = x_access.strides
         *weights_batch_strides, weights_stride = weights_access.strides
-        x_access = x_access.restrided([*x_batch_strides, *[x_stride if size > 1 else 0 for size in loops[-2:]]])
-        weights_access = weights_access.restrided([*weights_batch_strides, 0, weights_stride])
+        x_access = x_access.with_strides([*x_batch_strides, *[x_stride if size > 1 else 0 for size in loops[-2:]]])
+        weights_access = weights_access.with_strides([*weights_batch_strides, 0, weights_stride])
         terms = LazyArray(load(x_access) * load(weights_access), loops)
         return self.reshape(self.reduce(terms, [len(shape)], "add"), shape)
 
-    def multi_axis_product(self, op: Folded, a: LazyArray, b: LazyArray, type: ArrayType) -> LazyArray:
+    def multi_axis_product(self, op: FoldedMatmul, a: LazyArray, b: LazyArray, type: ArrayType) -> LazyArray:
         """Emit a matrix product in which the rows and the columns of `a` each span several axes."""
         a_access = self.stored_access(a)
         b_access = self.stored_access(b)
@@ -401,7 +405,7 @@ class _Lowering:
         row_axes = collapse_axes(a.shape[1:split], a_access.strides[1:split]) or [(1, 0)]
         depth_axes = collapse_axes(a.shape[split:], a_access.strides[split:]) or [(1, 0)]
         out_access = dense_access(out, type.shape)
-        self.steps.append(Product(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
+        self.steps.append(MatmulStep(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
         return _dense_view(out, type.shape)
 
     def assemble(self, op: Assemble, parts: Sequence[LazyArray], type: ArrayType) -> LazyArray:
@@ -469,5 +473,5 @@ def _indexed_access(
         select(index < 0, index + size, index) * stride
         for index, size, stride in zip(index_exprs, array_shape, array.strides, strict=False)
     ]
-    access = array.restrided((0,) * (len(loops) - len(unindexed_strides)) + unindexed_strides)
+    access = array.with_strides((0,) * (len(loops) - len(unindexed_strides)) + unindexed_strides)
     return access, sum(other_terms, first_term)

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
+    BoundsCheckStep,
     Buffer,
     HostCall,
     Kernel,
     Plan,
-    Repeat,
     Step,
-    Verify,
+    WhileLoop,
     access_of,
-    buffers,
+    buffers_of,
 )
 from wengert.compiler.verifier import check_workspace
 from wengert.core.ir.analysis import dead_after, last_uses
@@ -68,13 +68,13 @@ def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
 
     def visit(steps: Sequence[Step]) -> None:
         for step in steps:
-            step_buffers = list(step.carry if isinstance(step, Repeat) else buffers(step))
+            step_buffers = list(step.carry if isinstance(step, WhileLoop) else buffers_of(step))
             uses.append(step_buffers)
             seen.update(step_buffers)
-            if isinstance(step, Repeat):
+            if isinstance(step, WhileLoop):
                 # The next iteration needs the carry and the buffers from before the loop again, so they count as
                 # used by the last step of the body.
-                outer_buffers = [buffer for buffer in buffers(step) if buffer in seen]
+                outer_buffers = [buffer for buffer in buffers_of(step) if buffer in seen]
                 visit(step.body)
                 uses[-1] += outer_buffers
 
@@ -82,7 +82,7 @@ def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
     return uses
 
 
-def place(plan: Plan) -> tuple[dict[Buffer, int], int]:
+def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
     """Return the offset of each temporary buffer in the workspace, and the size of the workspace, both in bytes."""
     external = {*plan.inputs, *plan.outputs}
     uses = [[x for x in group if x not in external and x.data is None] for group in _buffer_uses(plan.steps)]
@@ -98,7 +98,7 @@ def place(plan: Plan) -> tuple[dict[Buffer, int], int]:
     return offsets, arena.size
 
 
-def in_place(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
+def safe_in_place_updates(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
     """Return the `updates` for which the output can safely be written over the input.
 
     `updates` maps the position of an output to the position of the input that it will replace. An update is safe if
@@ -113,7 +113,7 @@ def in_place(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
     for position, step in enumerate(plan.steps):
         for buffer in STEP_DATAFLOW.writes(step):
             first_write.setdefault(buffer, position)
-        if isinstance(step, Verify | HostCall | Repeat):  # Any loop can fail, because Ctrl-C interrupts it.
+        if isinstance(step, BoundsCheckStep | HostCall | WhileLoop):  # Any loop can fail, because Ctrl-C interrupts it.
             last_fallible = position
 
     def is_safe(output: Buffer, input: Buffer) -> bool:

@@ -17,8 +17,8 @@ from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
 from wengert.ops.pointwise import Elementwise
-from wengert.ops.shaping import Reshape, Transpose, inverse
-from wengert.ops.slicing import Slice, Window, shape_of, whole
+from wengert.ops.shaping import Reshape, Transpose, inverse_permutation
+from wengert.ops.slicing import Slice, Window, full_window, window_shape
 
 BoundingBox = tuple[range, ...]  # For each axis, a range of indices with step 1.
 
@@ -40,19 +40,19 @@ def narrow(program: Program) -> Program:
     def replay_narrowed(args: list[Value]) -> list[Value]:
         # For each variable, the part of it that has been computed, and the box that this part covers.
         parts: dict[Atom, tuple[Value, BoundingBox]] = {
-            var: (x, whole(x.shape)) for var, x in zip(program.inputs, args, strict=True)
+            var: (x, full_window(x.shape)) for var, x in zip(program.inputs, args, strict=True)
         }
 
         def read(atom: Atom, needed_box: BoundingBox) -> Value:
-            value, box = (atom.value, whole(atom.type.shape)) if isinstance(atom, Literal) else parts[atom]
+            value, box = (atom.value, full_window(atom.type.shape)) if isinstance(atom, Literal) else parts[atom]
             return value if box == needed_box else Slice(_relative_to(needed_box, box))(value)
 
         for equation, (op, arg_boxes, result_box) in zip(program.equations, narrowed_ops, strict=True):
             operands = list(map(read, equation.args, arg_boxes))
             results = equation.apply_at_location(apply_op, op, operands) if active_hooks else apply_op(op, operands)
             for var, value in zip(equation.results, results, strict=True):
-                parts[var] = value, whole(value.shape) if result_box is None else result_box
-        return [read(atom, whole(atom.type.shape)) for atom in program.outputs]
+                parts[var] = value, full_window(value.shape) if result_box is None else result_box
+        return [read(atom, full_window(atom.type.shape)) for atom in program.outputs]
 
     input_types = [var.type for var in program.inputs]
     return trace_to_program(replay_narrowed, input_types, DeduplicatingInterpreter("narrow")).pruned()
@@ -60,16 +60,16 @@ def narrow(program: Program) -> Program:
 
 def _narrow_ops(program: Program) -> list[_NarrowedOp]:
     """Walk backward from the outputs, and return the narrowed form of each equation's op, in program order."""
-    used_boxes: dict[Atom, BoundingBox] = {atom: whole(atom.type.shape) for atom in program.outputs}
+    used_boxes: dict[Atom, BoundingBox] = {atom: full_window(atom.type.shape) for atom in program.outputs}
     narrowed_ops = []
     for equation in reversed(program.equations):
         result = equation.results[0]
         box = used_boxes.get(result)
         narrowed = None
-        if box is not None and all(box) and (box != whole(result.type.shape) or isinstance(equation.op, Slice)):
+        if box is not None and all(box) and (box != full_window(result.type.shape) or isinstance(equation.op, Slice)):
             narrowed = _restrict_to_box(equation, box)
         if narrowed is None:
-            narrowed = _NarrowedOp(equation.op, [whole(atom.type.shape) for atom in equation.args], None)
+            narrowed = _NarrowedOp(equation.op, [full_window(atom.type.shape) for atom in equation.args], None)
         narrowed_ops.append(narrowed)
         for atom, arg_box in zip(equation.args, narrowed.arg_boxes, strict=True):
             used_boxes[atom] = _enclosing_box(used_boxes.get(atom, arg_box), arg_box)
@@ -84,9 +84,9 @@ def _restrict_to_box(equation: Equation, box: BoundingBox) -> _NarrowedOp | None
         case Elementwise():
             return _NarrowedOp(op, [_box_before_broadcast(box, shape) for shape in shapes], box)
         case Broadcast():
-            return _NarrowedOp(Broadcast(shape_of(box)), [_box_before_broadcast(box, shapes[0])], box)
+            return _NarrowedOp(Broadcast(window_shape(box)), [_box_before_broadcast(box, shapes[0])], box)
         case Transpose():
-            return _NarrowedOp(op, [tuple(box[axis] for axis in inverse(op.axes))], box)
+            return _NarrowedOp(op, [tuple(box[axis] for axis in inverse_permutation(op.axes))], box)
         case Matmul():
             contracted = range(shapes[0][-1])
             return _NarrowedOp(op, [(*box[:-1], contracted), (*box[:-2], contracted, box[-1])], box)
@@ -101,7 +101,7 @@ def _restrict_to_box(equation: Equation, box: BoundingBox) -> _NarrowedOp | None
             return _NarrowedOp(Slice(_relative_to(window, arg_box)), [arg_box], box)
         case Reshape():
             old_box = _box_before_reshape(box, op.shape, shapes[0])
-            return None if old_box is None else _NarrowedOp(Reshape(shape_of(box)), [old_box], box)
+            return None if old_box is None else _NarrowedOp(Reshape(window_shape(box)), [old_box], box)
     return None
 
 
@@ -113,7 +113,7 @@ def _box_before_broadcast(box: BoundingBox, shape: Shape) -> BoundingBox:
 
 def _box_before_reshape(box: BoundingBox, new_shape: Shape, old_shape: Shape) -> BoundingBox | None:
     """Return the same elements as a box in `old_shape`, or None if `box` slices an axis that the reshape changes."""
-    old_box = list(whole(old_shape))
+    old_box = list(full_window(old_shape))
     unmatched_axes = {axis for axis, indices in enumerate(box) if indices != range(new_shape[axis])}
     old_axes = [axis for axis, size in enumerate(old_shape) if size != 1]
     new_axes = [axis for axis, size in enumerate(new_shape) if size != 1]

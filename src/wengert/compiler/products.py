@@ -5,7 +5,7 @@ from collections.abc import Callable
 from wengert.core.values import Value
 from wengert.ops.broadcasting import Sum
 from wengert.ops.elementwise import add, multiply, subtract
-from wengert.ops.pointwise import imag, join, real
+from wengert.ops.pointwise import imag, make_complex, real
 from wengert.ops.shaping import reshape
 
 
@@ -19,10 +19,10 @@ def matmul_as_sum(a: Value, b: Value) -> Value:
     return Sum((a.ndim - 1,))(matmul_terms(a, b))
 
 
-def by_parts(real_product: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
+def complex_product(real_product: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
     """Compute the product of the complex arrays `x` and `y` with four calls of `real_product`."""
     real_x, imag_x = real(x), imag(x)
     real_y, imag_y = real(y), imag(y)
     real_part = subtract(real_product(real_x, real_y), real_product(imag_x, imag_y))
     imag_part = add(real_product(real_x, imag_y), real_product(imag_x, real_y))
-    return join(real_part, imag_part)
+    return make_complex(real_part, imag_part)

@@ -12,7 +12,7 @@ from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.loop import ControlFlowOp, Loop
 from wengert.interpreters.staging import StagingInterpreter, trace_to_program
 from wengert.ops.elementwise import positive, reassign, stop_gradient
-from wengert.ops.slicing import Assemble, Slice, whole
+from wengert.ops.slicing import Assemble, Slice, full_window
 
 # Computes an op's result in another way, or returns None to leave the op as it is.
 Rewrite = Callable[[Op, list[Value]], Value | None]
@@ -67,7 +67,7 @@ def _has_tracer(args: Sequence[Value]) -> bool:
 def _is_identity(op: Op, args: Sequence[Value]) -> bool:
     """Return whether the op's value is its last argument. All derivatives have been taken by this stage."""
     if isinstance(op, Slice):
-        return op.window == whole(args[0].shape)
+        return op.window == full_window(args[0].shape)
     if isinstance(op, Assemble):
-        return op.tiles and op.windows == (whole(op.shape),)
+        return op.tiles and op.windows == (full_window(op.shape),)
     return op in (stop_gradient, positive, reassign)

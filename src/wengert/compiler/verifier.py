@@ -12,21 +12,21 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from wengert.compiler.kernels import (
     Access,
+    BoundsCheckStep,
     Buffer,
     HostCall,
     Kernel,
-    Nest,
+    LoopNest,
+    MatmulStep,
     Plan,
-    Product,
-    Repeat,
-    Sort,
+    SortStep,
     Step,
-    Strided,
-    Verify,
+    StridedView,
+    WhileLoop,
     access_of,
-    buffers,
-    flattened,
+    buffers_of,
     index_range,
+    walk_steps,
 )
 from wengert.compiler.listing import listing
 from wengert.core.dtypes import DType, bool_, int64, is_half, real_of, short_name
@@ -85,27 +85,27 @@ class _PlanChecker:
         for step in steps:
             self.current_step = step
             match step:
-                case Nest():
+                case LoopNest():
                     self._check_nest(step)
                 case Kernel():
                     self._check_kernel(step)
-                case Product():
+                case MatmulStep():
                     self._check_product(step)
-                case Verify():
+                case BoundsCheckStep():
                     self._require_dtype([step.least, step.greatest], int64)
                     self._read(step.least, ())
                     self._read(step.greatest, ())
-                case Sort():
+                case SortStep():
                     self._check_sort(step)
                 case HostCall():
                     for arg in step.args:
                         self._read(*self._host_array_elements(arg))
                     for result in step.results:
                         self._write(*self._host_array_elements(result))
-                case Repeat():
+                case WhileLoop():
                     self._check_loop(step)
 
-    def _check_nest(self, nest: Nest) -> None:
+    def _check_nest(self, nest: LoopNest) -> None:
         for node in nest.nodes:
             if not _has_consistent_dtypes(node):
                 operands = ", ".join(short_name(arg.dtype) for arg in node.args)
@@ -138,7 +138,7 @@ class _PlanChecker:
         for buffer in kernel.locals:
             del self.written_counts[buffer]
 
-    def _check_product(self, product: Product) -> None:
+    def _check_product(self, product: MatmulStep) -> None:
         *batch_shape, rows, columns = product.shape
         self._require_dtype([product.a, product.b], product.out.buffer.dtype)
         if product.folds is None:
@@ -146,21 +146,21 @@ class _PlanChecker:
         else:
             row_axes, depth_axes = product.folds
             sizes, strides = zip(*row_axes, *depth_axes, strict=True)
-            self._read(product.a.restrided(product.a.strides[: len(batch_shape)] + strides), (*batch_shape, *sizes))
+            self._read(product.a.with_strides(product.a.strides[: len(batch_shape)] + strides), (*batch_shape, *sizes))
         self._read(product.b, (*batch_shape, product.depth, columns))
         if product.adds:
             self._read(product.out, product.shape)
         self._write(product.out, product.shape)
 
-    def _check_sort(self, sort: Sort) -> None:
+    def _check_sort(self, sort: SortStep) -> None:
         size = sort.rows * sort.length
         self._require_dtype(sort.writes(), int64)
-        self._read(sort.keys.restrided([1]), (size,))
-        self._write(sort.keys.restrided([1]), (size,))
-        self._write(sort.spare.restrided([1]), (2 * size,))
-        self._write(sort.out.restrided([1]), (size,))
+        self._read(sort.keys.with_strides([1]), (size,))
+        self._write(sort.keys.with_strides([1]), (size,))
+        self._write(sort.spare.with_strides([1]), (2 * size,))
+        self._write(sort.out.with_strides([1]), (size,))
 
-    def _check_loop(self, loop: Repeat) -> None:
+    def _check_loop(self, loop: WhileLoop) -> None:
         self._require_dtype([Access(loop.carry[0], 0, ())], bool_)
         for buffer in loop.carry:
             self.require_filled(buffer)
@@ -168,11 +168,11 @@ class _PlanChecker:
         self.check_steps(loop.body)
         self.written_counts = counts_before  # The body may not run at all.
 
-    def _host_array_elements(self, array: Strided) -> tuple[Access, Shape]:
+    def _host_array_elements(self, array: StridedView) -> tuple[Access, Shape]:
         """Return the access and the loops that cover `array`, whose complex elements may be stored as two floats."""
         access, (shape, dtype) = array
         if dtype.kind == "c" and access.buffer.dtype == real_of(dtype):
-            return access.restrided([*access.strides, 1]), (*shape, 2)
+            return access.with_strides([*access.strides, 1]), (*shape, 2)
         if not (self.is_legalized and is_half(dtype)):
             self._require_dtype([access], dtype)
         return access, shape
@@ -242,7 +242,7 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int) -> No
         offsets: The offset in bytes of each temporary.
         size: The size of the workspace in bytes.
     """
-    steps = list(flattened(plan.steps))
+    steps = list(walk_steps(plan.steps))
     external = {*plan.inputs, *plan.outputs}
     occupied: list[tuple[int, int, int]] = []  # The first byte, the end and the last step of each buffer, by address.
     for buffer, (first_step, last_step) in _live_ranges(steps).items():
@@ -274,9 +274,9 @@ def _live_ranges(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     ranges: dict[Buffer, tuple[int, int]] = {}
     for position, step in enumerate(steps):
         end = position
-        used = set(buffers(step))
-        if isinstance(step, Repeat):  # A buffer from outside a loop is live until the loop ends.
-            end += sum(1 for _ in flattened(step.body))
+        used = set(buffers_of(step))
+        if isinstance(step, WhileLoop):  # A buffer from outside a loop is live until the loop ends.
+            end += sum(1 for _ in walk_steps(step.body))
             used = {buffer for buffer in used if buffer in ranges or buffer in step.carry}
         for buffer in used:
             first, last = ranges.get(buffer, (position, end))
@@ -290,6 +290,6 @@ def _describe(buffer: Buffer) -> str:
 
 def _error_at_step(plan: Plan, pass_name: str, problem: str, step: Step | None) -> VerificationError:
     """Return an error that shows `step` among its neighbors, or the end of the plan if `step` is None."""
-    steps = list(flattened(plan.steps))
+    steps = list(walk_steps(plan.steps))
     position = len(steps) if step is None else steps.index(step)
     return VerificationError.at_line(pass_name, problem, [*listing(plan.steps), "return"], position)

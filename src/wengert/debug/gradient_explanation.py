@@ -24,7 +24,7 @@ from wengert.interpreters.graph import MultiOutputCotangent, Node, ancestors
 from wengert.interpreters.recording import detached
 from wengert.interpreters.reverse import backpropagate
 from wengert.ops import elementwise as ew
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 from wengert.tensors import functionalization, history
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
@@ -185,7 +185,7 @@ class DependencyFrame(Frame):
 
 def _is_zero(cotangent: Cotangent) -> bool:
     parts = cotangent.by_output.values() if isinstance(cotangent, MultiOutputCotangent) else [cotangent]
-    return not any(concrete(dense(part)).any() for part in parts)
+    return not any(concrete(to_dense(part)).any() for part in parts)
 
 
 class ZeroDerivativeHook(debug_hooks.DebugHook):
@@ -198,7 +198,7 @@ class ZeroDerivativeHook(debug_hooks.DebugHook):
         outgoing = run()
         if thread_state.frame.parent is not None:  # The loss function is taking a derivative of its own.
             return outgoing
-        has_elements = all(isinstance(x, DeferredCotangent) or dense(x).size for x in outgoing)
+        has_elements = all(isinstance(x, DeferredCotangent) or to_dense(x).size for x in outgoing)
         if has_elements and any(map(_is_zero, outgoing)) and not all(map(_is_zero, incoming)):
             location = debug_hooks.location_of("")
             op_description = location._replace(is_derivative=False).description
@@ -289,7 +289,7 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
     ends = [loss_dependency] if loss_dependency else []
     if gradient is not None:
         cuts = _find_cuts(ends, on_all_paths=True)
-        return _describe_gradient(concrete(dense(gradient)), name, zero_derivatives.findings, cuts)
+        return _describe_gradient(concrete(to_dense(gradient)), name, zero_derivatives.findings, cuts)
     cuts = _find_cuts(ends) or _find_cuts(interpreter.conversions)
     if cuts:
         return _format_explanation(f"{no_gradient}, because on the way to the loss:", cuts)

@@ -24,7 +24,7 @@ from wengert.core.values import Tracer, Value, WrapperTracer
 from wengert.debug.hook_scope import install_hook
 from wengert.interpreters.batching import BatchTracer
 from wengert.interpreters.control.call import Call
-from wengert.ops.effects import repeatable
+from wengert.ops.effects import replayable_effects
 from wengert.tensors.frames import thread_state
 from wengert.utils.source_info import SourceLocation
 
@@ -186,7 +186,7 @@ class NanDetector(debug_hooks.DebugHook):
             return results
         # Compiled code does not tag its NaNs. If it produces any, run it again op by op, without repeating its effects.
         op_by_op = None
-        with repeatable() as rewind:
+        with replayable_effects() as rewind:
             results = run()
             has_untagged_nan = 0 in self._origin_ids_in(results)
             if has_untagged_nan or any(is_half(y.dtype) and self._origin_ids_in([y]) for y in results):

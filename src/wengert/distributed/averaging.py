@@ -15,8 +15,8 @@ from wengert.distributed.running_statistics import request_average
 from wengert.distributed.weights import ModelReplica
 from wengert.ops import pointwise
 from wengert.ops.elementwise import divide
-from wengert.ops.exchange import Exchange, Total
-from wengert.ops.linear import filled
+from wengert.ops.exchange import Exchange, RankSum
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.optim.first_order import FirstOrderOptimizer
@@ -138,11 +138,11 @@ def _all_reduce_mean(world: World, tensors: Mapping[str, Tensor], model_label: s
     details = tuple(f"{name}: {x.dtype} of shape {x.shape}" for name, x in values.items())
     signature = intent(world, _CALLER, details)._replace(model_label=model_label)
     if not values:  # the consistency check must still run, because other ranks may have gradients
-        Exchange(world, signature)(filled((), 0, bool_))
+        Exchange(world, signature)(broadcast_scalar((), 0, bool_))
     means = {}
     for dtype, bucket in _buckets(values):
         flat = concat([reshape(pointwise.cast(x, dtype), (x.size,)) for x in bucket.values()], 0)
-        flat_mean = divide(Total(world, signature).apply(flat), world.size)
+        flat_mean = divide(RankSum(world, signature).apply(flat), world.size)
         start = 0
         for name, x in bucket.items():
             mean = reshape(slice_axis(flat_mean, 0, start, start + x.size), x.shape)

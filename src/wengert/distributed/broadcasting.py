@@ -10,7 +10,7 @@ from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import Intent, job
 from wengert.distributed.labels import model_labels
-from wengert.nn.layer import Plans, Weighted
+from wengert.nn.layer import LazyLayer, Plans
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.optim.parameters import as_tree
@@ -78,9 +78,9 @@ def _stateful_parts(x: object, name: str) -> dict[str, _Stateful]:
     return parts
 
 
-def _unbuilt_layers(walk: Walk) -> list[tuple[str, Weighted, Plans]]:
+def _unbuilt_layers(walk: Walk) -> list[tuple[str, LazyLayer, Plans]]:
     """Return each layer that has no weights yet, with the prefix of its weights' names and its plans for them."""
-    layers = [(dotted((*path, ".")), x) for path, x in walk.modules if isinstance(x, Weighted)]
+    layers = [(dotted((*path, ".")), x) for path, x in walk.modules if isinstance(x, LazyLayer)]
     return [(prefix, x, x._plans) for prefix, x in layers if x._plans is not None]
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from wengert.core.world import job
 from wengert.nn import origins
+from wengert.nn.call_log import neighbours
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module
-from wengert.nn.neighbours import neighbours
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.gradient_sources import Source, resolved, sources, with_originals
 from wengert.tensors.restorable import dotted

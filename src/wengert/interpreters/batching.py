@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from wengert.core.op import Interpreter, MultiOp, Op
 from wengert.core.values import Level, Tracer, Value, escaped_tracer_error, type_of
-from wengert.ops.broadcasting import as_batches
+from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.collectives import Collective
 
 
@@ -47,7 +47,7 @@ class BatchInterpreter(Interpreter):
         op.infer(*map(type_of, args))  # so that an error shows the shapes of one example
         values, batched = [self.unwrap(x) for x in args], [self.owns(x) for x in args]
         if isinstance(op, Collective) and op.axis.name == self.axis_name:
-            return self.wrap(op.across(as_batches(values, batched)[0]), not op.is_shared)
+            return self.wrap(op.across(broadcast_batch_axis(values, batched)[0]), not op.is_shared)
         return BatchTracer(self, op.batch(values, batched))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:

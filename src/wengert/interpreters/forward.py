@@ -6,7 +6,7 @@ from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.op import Interpreter, MultiOp, Op, bind, no_fp_warnings
 from wengert.core.values import Level, Value, WrapperTracer
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 
 
 class JVPTracer(WrapperTracer):
@@ -41,7 +41,7 @@ class JVPInterpreter(Interpreter):
                 lambda: [no_fp_warnings().run(op.jvp, values, result, tangents)],
             )
             return JVPTracer(
-                self, result, dense(debug_hooks.on_differentiate(debug_hooks.location_of(op.name), given, rule)[0])
+                self, result, to_dense(debug_hooks.on_differentiate(debug_hooks.location_of(op.name), given, rule)[0])
             )
         return JVPTracer(self, result, no_fp_warnings().run(op.jvp, values, result, tangents))
 

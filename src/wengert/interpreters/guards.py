@@ -20,7 +20,7 @@ from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
 from wengert.interpreters.recording import detached
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops.exchange import Exchange
-from wengert.ops.gathering import Check
+from wengert.ops.gathering import BoundsCheck
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
 from wengert.ops.transfer import move
 from wengert.utils.source_info import user_line
@@ -40,7 +40,7 @@ class GuardFailure(Exception):  # noqa: N818 - This is a signal to `jit`, not an
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Guard(Check):
+class Guard(BoundsCheck):
     """A range check whose bounds both equal the traced outcome. `position` is its index in the path."""
 
     position: int = 0

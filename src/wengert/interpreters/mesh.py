@@ -17,7 +17,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, World
 from wengert.interpreters.placement import Accelerator
-from wengert.ops.transfer import move, parts_of
+from wengert.ops.transfer import move, shards_of
 
 
 class Rendezvous:
@@ -96,14 +96,16 @@ class Mesh(Accelerator):
         return move(array, self)
 
     def _download(self, x: DeviceArray) -> np.ndarray:
-        return np.asarray(CPU._receive(parts_of(x)[0]))
+        return np.asarray(CPU._receive(shards_of(x)[0]))
 
     def _wait(self, x: DeviceArray) -> None:
-        for part in parts_of(x):
+        for part in shards_of(x):
             part.device._wait(part)
 
     def _reshape_view(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
-        parts = tuple(member._reshape_view(part, shape) for member, part in zip(self.members, parts_of(x), strict=True))
+        parts = tuple(
+            member._reshape_view(part, shape) for member, part in zip(self.members, shards_of(x), strict=True)
+        )
         return DeviceArray(self, parts, ArrayType(shape, x.dtype)) if all(parts) else None
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
@@ -138,7 +140,7 @@ class ThreadedExecutable(Executable):
             axis.link.table = by_member[member]
             axis.link.rank = int(axis.ranks[member])
         try:
-            return self.executables[member]([parts_of(x)[member] for x in inputs])
+            return self.executables[member]([shards_of(x)[member] for x in inputs])
         except BaseException:
             for shared in {shared for by_member in rendezvous for shared in by_member.values()}:
                 shared.barrier.abort()

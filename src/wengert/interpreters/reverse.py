@@ -13,7 +13,7 @@ from wengert.core.devices import CPU
 from wengert.core.dtypes import compute_dtype, float32, is_half
 from wengert.core.values import NUMPY_TYPES
 from wengert.interpreters.graph import Node, NodeFilter, Reattach, ancestors
-from wengert.ops.cotangents import accumulate, converted, dense, resolve, widened
+from wengert.ops.cotangents import accumulate, cast_cotangent, resolve, to_dense, widen_cotangent
 from wengert.ops.pointwise import Cast, cast
 from wengert.ops.transfer import move
 
@@ -55,7 +55,7 @@ class BackwardPass:
         cotangents = self.run_unrounded(seeds, frees, reattach)
         for node, g in cotangents.items():
             if is_half(node.dtype):
-                cotangents[node] = converted(g, node.dtype)
+                cotangents[node] = cast_cotangent(g, node.dtype)
         return cotangents
 
     def run_unrounded(
@@ -66,7 +66,9 @@ class BackwardPass:
         results: dict[Node, Cotangent] = {}
         needed, endpoints, targets = self.needed, self.endpoints, self.targets
         for node, seed in seeds:
-            pending[node] = accumulate(pending[node], widened(seed)) if node in pending else widened(seed)
+            pending[node] = (
+                accumulate(pending[node], widen_cotangent(seed)) if node in pending else widen_cotangent(seed)
+            )
         with np.errstate(all="ignore"):
             for node in reversed(self.order):
                 g = pending.pop(node, None)
@@ -76,13 +78,13 @@ class BackwardPass:
                     g = _move_to_source(node, g)
                 if node.metadata is not None:
                     for hook in list(node.metadata.hooks.values()):
-                        replacement = hook(cast(dense(g), node.dtype))
-                        g = g if replacement is None else widened(replacement)
+                        replacement = hook(cast(to_dense(g), node.dtype))
+                        g = g if replacement is None else widen_cotangent(replacement)
                 if node in targets:
                     if node in endpoints:
                         results[node] = g
                         continue
-                    results[node] = dense(g)
+                    results[node] = to_dense(g)
                 if node.saved is None:
                     raise RuntimeError(node.freed_message())
                 if active_hooks:
@@ -122,8 +124,8 @@ def _backward_in_float32(
 ) -> list[tuple[Node, Cotangent]]:
     """Like `node.backward`, but a half-precision parent gets its cotangent in float32."""
     if type(node.op) is Cast and (parent := node.parents[0]) and is_half(parent.dtype):
-        return [(parent, g if compute_dtype(node.dtype) == float32 else converted(g, float32))]
-    return [(parent, widened(term)) for parent, term in node.backward(g, needed, reattach)]
+        return [(parent, g if compute_dtype(node.dtype) == float32 else cast_cotangent(g, float32))]
+    return [(parent, widen_cotangent(term)) for parent, term in node.backward(g, needed, reattach)]
 
 
 def _backward_with_hooks(

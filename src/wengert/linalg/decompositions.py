@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.linalg.operands import as_matrices, hermitian_part, run_routine
 from wengert.ops.decompositions import QR, SVD, Cholesky, Eig, EigH, SingularValues
 from wengert.tensors.operands import ArrayLike
@@ -34,7 +34,7 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-@rounded_once
+@computes_half_in_float32
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """Return the Cholesky factor of `x`: the lower triangular `L` for which `L @ L.mT.conj()` equals `x`.
 
@@ -52,7 +52,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
     return lower.mT.conj() if upper else lower
 
 
-@rounded_once
+@computes_half_in_float32
 def eigh(x: ArrayLike, /) -> EigResult:
     """Return the eigenvalues and eigenvectors of real symmetric or complex Hermitian matrices.
 
@@ -75,7 +75,7 @@ def eigh(x: ArrayLike, /) -> EigResult:
     return EigResult(*run_routine(EigH(), hermitian_part(as_matrices(x, "eigh", square=True))))
 
 
-@rounded_once
+@computes_half_in_float32
 def eigvalsh(x: ArrayLike, /) -> Tensor:
     """Return the ascending eigenvalues of real symmetric or complex Hermitian matrices, as `eigh` does.
 
@@ -87,7 +87,7 @@ def eigvalsh(x: ArrayLike, /) -> Tensor:
     return run_routine(EigH(vectors=False), hermitian_part(as_matrices(x, "eigvalsh", square=True)))[0]
 
 
-@rounded_once
+@computes_half_in_float32
 def eig(x: ArrayLike, /) -> EigResult:
     """Return the eigenvalues and right eigenvectors of square matrices of shape `(..., n, n)`.
 
@@ -103,7 +103,7 @@ def eig(x: ArrayLike, /) -> EigResult:
     return EigResult(*run_routine(Eig(), as_matrices(x, "eig", square=True)))
 
 
-@rounded_once
+@computes_half_in_float32
 def eigvals(x: ArrayLike, /) -> Tensor:
     """Return the eigenvalues of square matrices, in no particular order. Unlike in NumPy, they are always complex.
 
@@ -115,7 +115,7 @@ def eigvals(x: ArrayLike, /) -> Tensor:
     return run_routine(Eig(vectors=False), as_matrices(x, "eigvals", square=True))[0]
 
 
-@rounded_once
+@computes_half_in_float32
 def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     """Factor `x` as `Q @ R`, where `Q` has orthonormal columns and `R` is upper triangular.
 
@@ -134,7 +134,7 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     return QRResult(*run_routine(QR(mode == "complete"), as_matrices(x, "qr")))
 
 
-@rounded_once
+@computes_half_in_float32
 def svd(x: ArrayLike, /, full_matrices: bool = True) -> SVDResult:
     """Return the singular value decomposition of `x`, as a named tuple `(U, S, Vh)`.
 
@@ -153,7 +153,7 @@ def svd(x: ArrayLike, /, full_matrices: bool = True) -> SVDResult:
     return SVDResult(*run_routine(SVD(bool(full_matrices)), as_matrices(x, "svd")))
 
 
-@rounded_once
+@computes_half_in_float32
 def svdvals(x: ArrayLike, /) -> Tensor:
     """Return the singular values of `x` in descending order. Shape `(..., m, n)` gives shape `(..., min(m, n))`.
 

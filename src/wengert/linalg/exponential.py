@@ -12,7 +12,7 @@ from functools import reduce
 
 import numpy as np
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
@@ -23,10 +23,19 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import adjoint, matmul
 from wengert.ops.decompositions import Solve
-from wengert.ops.linear import filled, zeros_like
-from wengert.ops.matrices import as_column, columns, diagonal, largest, magnitude, offsets, rows, selected
-from wengert.ops.pointwise import cast, restricted, where
-from wengert.ops.reductions import any_true
+from wengert.ops.linear import broadcast_scalar, zeros_like
+from wengert.ops.matrices import (
+    any_selected,
+    as_column,
+    diagonal,
+    diagonal_offsets,
+    magnitude,
+    max_magnitude,
+    slice_columns,
+    slice_rows,
+)
+from wengert.ops.pointwise import cast, mask_cotangent, where
+from wengert.ops.reductions import reduce_any
 from wengert.ops.shaping import swap_last
 from wengert.ops.slicing import concat
 from wengert.tensors.operands import ArrayLike, to_value
@@ -51,7 +60,7 @@ class Expm(Op):
 
     def expand(self, *args: Value) -> Value:
         (a,) = args
-        norm = largest(Sum((a.ndim - 2,), keepdims=True)(magnitude(a)))  # the 1-norm of each matrix
+        norm = max_magnitude(Sum((a.ndim - 2,), keepdims=True)(magnitude(a)))  # the 1-norm of each matrix
         halvings = where(ew.isfinite(norm) & (norm > _MAX_NORM), ew.ceil(ew.log2(ew.divide(norm, _MAX_NORM))), 0)
         a = ew.multiply(a, cast(ew.pow(0.5, halvings), a.dtype))
         square = matmul(a, a)
@@ -69,10 +78,10 @@ class Expm(Op):
         odd = matmul(a, even_polynomial(_PADE_COEFFICIENTS[1::2]))
         # The approximant is `inv(even - odd) @ (even + odd)`. This is the approximant minus the identity.
         (remainder,) = Solve()(ew.subtract(even, odd), ew.multiply(odd, 2))
-        ones: Value = filled((*a.shape[:-1], 1), 1, a.dtype)
-        carry = [any_true(halvings > 0, None, False), halvings, ones, remainder]
+        ones: Value = broadcast_scalar((*a.shape[:-1], 1), 1, a.dtype)
+        carry = [reduce_any(halvings > 0, None, False), halvings, ones, remainder]
         *_, ones, remainder = run_loop(_squaring_step, carry)
-        return where(offsets(a) == 0, ew.add(remainder, ones), remainder)
+        return where(diagonal_offsets(a) == 0, ew.add(remainder, ones), remainder)
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -85,7 +94,7 @@ class Expm(Op):
         return _frechet_derivative(adjoint(saved[0]), g)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return restricted(_frechet_derivative(adjoint(saved[0]), g.value), selected(g, -2, -1))
+        return mask_cotangent(_frechet_derivative(adjoint(saved[0]), g.value), any_selected(g, -2, -1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)
@@ -102,11 +111,11 @@ def _squaring_step(carry: list[Value]) -> list[Value]:
     # Once a diagonal entry is far from 1, its 1 moves into the remainder.
     moved = where(magnitude(as_column(diagonal(remainder))) > 0.5, ones, 0)
     ones = ones - moved
-    remainder = where(offsets(remainder) == 0, remainder + moved, remainder)
+    remainder = where(diagonal_offsets(remainder) == 0, remainder + moved, remainder)
     # (D + R)^2 is D + (D R + R D) + R^2, since D^2 = D. The `where` avoids multiplying an overflowed entry by 0.
     factors = ones + swap_last(ones)
     squared = where(ew.equal(factors, 0), 0, factors * remainder) + matmul(remainder, remainder)
-    should_continue = any_true(squarings_left > 1, None, False)
+    should_continue = reduce_any(squarings_left > 1, None, False)
     return [should_continue, squarings_left - 1, ones, where(squarings_left > 0, squared, remainder)]
 
 
@@ -117,15 +126,15 @@ def _frechet_derivative(a: Value, direction: Value) -> Value:
     """
     n = a.shape[-1]
     row_axis, column_axis = a.ndim - 2, a.ndim - 1
-    size = largest(direction)
+    size = max_magnitude(direction)
     scale = cast(where(size > 0, size, 1), a.dtype)  # a large direction would force needless squarings
     top = concat([a, direction / scale], column_axis)
     bottom = concat([zeros_like(a), a], column_axis)
     exponential = Expm()(concat([top, bottom], row_axis))
-    return columns(rows(exponential, 0, n), n) * scale
+    return slice_columns(slice_rows(exponential, 0, n), n) * scale
 
 
-@rounded_once
+@computes_half_in_float32
 def expm(x: ArrayLike, /) -> Tensor:
     """Return the matrix exponential of square matrices of shape `(..., n, n)`. This is `matrix_exp` in PyTorch.
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from wengert.arrays.elementwise import isfinite, where
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis
 from wengert.core.dtypes import float64, float_info
 from wengert.core.shapes import as_axes
 from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import as_matrices
-from wengert.ops.reductions import length
+from wengert.ops.reductions import euclidean_norm
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.scalar_arguments import real
@@ -25,7 +25,7 @@ def _max_or_min(magnitudes: Tensor, axis: Axes, keepdims: bool, order: float) ->
     return magnitudes.max(axis, keepdims=keepdims) if magnitudes.size else magnitudes.sum(axis, keepdims=keepdims)
 
 
-@rounded_once
+@computes_half_in_float32
 def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """Return the vector norm `sum(abs(x) ** ord) ** (1 / ord)` over `axis`.
 
@@ -45,7 +45,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     axes = tuple(sorted(as_axes(axis, x.ndim, "vector_norm")))
     ord = float(real(ord, "vector_norm", "ord"))
     if ord == 2:
-        return wrap(length(to_value(x, "vector_norm"), axes, keepdims))
+        return wrap(euclidean_norm(to_value(x, "vector_norm"), axes, keepdims))
     magnitudes = abs(x)
     if ord == 0:
         return (magnitudes != 0).astype(magnitudes.dtype).sum(axes, keepdims=keepdims)
@@ -63,7 +63,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     return norms if keepdims else norms.squeeze(axes).clone()
 
 
-@rounded_once
+@computes_half_in_float32
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """Return the norm of each matrix in `x`.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, stack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
@@ -58,7 +58,7 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return a[:, None] * b
 
 
-@rounded_once
+@computes_half_in_float32
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """Return the cross products of the vectors along `axis`, which must have size 3. The other axes broadcast.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from wengert.arrays.arranging import tril, triu
 from wengert.arrays.creation import eye
 from wengert.arrays.elementwise import where
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to
 from wengert.core.dtypes import bool_, float64, float_info, int64, real_of
 from wengert.core.shapes import as_int, broadcasts_to
@@ -45,7 +45,7 @@ def _solve(form: str, a: Tensor, b: Tensor, caller: str) -> Tensor:
     return x[..., 0].clone() if b.ndim == 1 else x
 
 
-@rounded_once
+@computes_half_in_float32
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """Solve the linear system `x1 @ x = x2` for `x`. A singular matrix gives NaN, where NumPy raises an error.
 
@@ -64,7 +64,7 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return _solve("full", as_matrices(a, "solve", square=True), b, "solve")
 
 
-@rounded_once
+@computes_half_in_float32
 def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """Solve `a @ x = b` for `x`, where `a` is triangular. The shapes are those of `solve`.
 
@@ -85,7 +85,7 @@ def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, lower: bool = False, unit
     return _solve("lower" if lower else "upper", a, b, "solve_triangular")
 
 
-@rounded_once
+@computes_half_in_float32
 def inv(x: ArrayLike, /) -> Tensor:
     """Return the inverse of square matrices of shape `(..., n, n)`.
 
@@ -97,7 +97,7 @@ def inv(x: ArrayLike, /) -> Tensor:
     return wrap(inverse(to_value(as_matrices(x, "inv", square=True), "inv")))
 
 
-@rounded_once
+@computes_half_in_float32
 def det(x: ArrayLike, /) -> Tensor:
     """Return the determinant of square matrices. Shape `(..., n, n)` gives shape `(...)`.
 
@@ -109,7 +109,7 @@ def det(x: ArrayLike, /) -> Tensor:
     return run_routine(Det(), as_matrices(x, "det", square=True))[0]
 
 
-@rounded_once
+@computes_half_in_float32
 def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """Return the sign of the determinant and the logarithm of its absolute value, as `(sign, logabsdet)`.
 
@@ -149,7 +149,7 @@ def _as_rtol(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
     return broadcast_to(tolerance, batch_shape)
 
 
-@rounded_once
+@computes_half_in_float32
 def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """Return the Moore-Penrose pseudo-inverse of `x`. Shape `(..., m, n)` gives shape `(..., n, m)`.
 
@@ -165,7 +165,7 @@ def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     return run_routine(PInv(), a, _as_rtol(a, rtol, "pinv"))[0]
 
 
-@rounded_once
+@computes_half_in_float32
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """Return the rank of each matrix in `x`: the number of singular values above `rtol` times the largest.
 
@@ -179,7 +179,7 @@ def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     return (values > _as_rtol(a, rtol, "matrix_rank")[..., None] * values[..., :1]).sum(-1)
 
 
-@rounded_once
+@computes_half_in_float32
 def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
     """Solve a least-squares problem: find the `x` that minimizes `norm(a @ x - b)`.
 
@@ -218,7 +218,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     return LstsqResult(solution, squared_errors, rank, svdvals(a))
 
 
-@rounded_once
+@computes_half_in_float32
 def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     """Raise square matrices to the integer power `n`. 0 gives the identity, and a negative `n` a power of the inverse.
 

@@ -6,7 +6,7 @@ import math
 
 from wengert.arrays.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
 from wengert.arrays.nn_primitives import relu, sigmoid
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.shapes import Ints, as_axes
 from wengert.special import erfc
 from wengert.tensors.operands import ArrayLike
@@ -18,7 +18,7 @@ _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
 
 
-@rounded_once
+@computes_half_in_float32
 def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
     """Return `x` where it is positive, and `negative_slope * x` elsewhere.
 
@@ -29,7 +29,7 @@ def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
     return where(x > 0, x, multiply(negative_slope, x))
 
 
-@rounded_once
+@computes_half_in_float32
 def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
     """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_inexact(x, "elu")
@@ -38,7 +38,7 @@ def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
     return where(is_linear, x, multiply(alpha, expm1(x)))
 
 
-@rounded_once
+@computes_half_in_float32
 def selu(x: ArrayLike, /) -> Tensor:
     """Return `1.0507 * elu(x, 1.6733)`, the scaled `elu` that keeps activations at mean 0 and variance 1."""
     return _SELU_SCALE * elu(x, _SELU_ALPHA)
@@ -50,7 +50,7 @@ def _apply_gate(x: Tensor, gate: Tensor) -> Tensor:
     return where(abs(x) > 1000, relu(x), x * gate)
 
 
-@rounded_once
+@computes_half_in_float32
 def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
     """Return `x` times the cumulative distribution function of the standard normal at `x`.
 
@@ -65,20 +65,20 @@ def gelu(x: ArrayLike, /, approximate: bool = False) -> Tensor:
     return _apply_gate(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 
-@rounded_once
+@computes_half_in_float32
 def silu(x: ArrayLike, /) -> Tensor:
     """Return `x * sigmoid(x)`, which is also called swish."""
     x = as_inexact(x, "silu")
     return _apply_gate(x, sigmoid(x))
 
 
-@rounded_once
+@computes_half_in_float32
 def softplus(x: ArrayLike, /) -> Tensor:
     """Return `log(1 + exp(x))`, computed without overflow."""
     return logaddexp(as_inexact(x, "softplus"), 0)
 
 
-@rounded_once
+@computes_half_in_float32
 def log_sigmoid(x: ArrayLike, /) -> Tensor:
     """Return `log(sigmoid(x))`. The result is finite even where `sigmoid(x)` rounds to 0."""
     return -softplus(-as_inexact(x, "log_sigmoid"))
@@ -91,7 +91,7 @@ def _subtract_max(x: ArrayLike, axis: Ints, caller: str) -> Tensor:
     return scores - scores.detach().max(axis, keepdims=True) if scores.size else scores
 
 
-@rounded_once
+@computes_half_in_float32
 def softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     """Return `exp(x)`, scaled so that it sums to 1 over `axis`, which is one axis or a tuple of axes.
 
@@ -102,7 +102,7 @@ def softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     return weights / weights.sum(axis, keepdims=True)
 
 
-@rounded_once
+@computes_half_in_float32
 def log_softmax(x: ArrayLike, /, axis: Ints = -1) -> Tensor:
     """Return `log(softmax(x, axis))`. The result is finite even where `softmax` rounds to 0.
 

@@ -15,7 +15,7 @@ from functools import partial
 from wengert.arrays.creation import arange
 from wengert.arrays.elementwise import exp, isfinite, isnan, where
 from wengert.arrays.nn_primitives import is_tracing, may_be_differentiated, raise_if, with_derivative_of
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, bool_, is_inexact
@@ -23,7 +23,7 @@ from wengert.core.shapes import Shape, as_positive_int, broadcast_shapes, broadc
 from wengert.nn import basic, initializers
 from wengert.nn.activations import softmax
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Weighted
+from wengert.nn.layer import LazyLayer
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import LayerError
 from wengert.nn.positional_arguments import on_positional_args
@@ -111,7 +111,7 @@ def _masked_weighted_sum(weights: Tensor, v: Tensor, compute_allowed: Callable[[
     return cond(isfinite(output).all(), lambda: output, recompute_without_masked_values)
 
 
-@rounded_once
+@computes_half_in_float32
 def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -192,7 +192,7 @@ def _dense_isolating_nonfinite_rows(x: Tensor, weight: Tensor, bias: Tensor | No
     return where(is_finite, y, y * math.nan)
 
 
-@rounded_once
+@computes_half_in_float32
 def _multi_head_attention(
     heads: int,
     inputs: Sequence[Tensor],
@@ -215,7 +215,7 @@ def _multi_head_attention(
     return dense(attended.reshape(*attended.shape[:-2], heads * attended.shape[-1]), *output_projection)
 
 
-class MultiHeadAttention(Weighted):
+class MultiHeadAttention(LazyLayer):
     """Multi-head attention, with learned projections of the query, the key, the value and the output.
 
     Args:

@@ -10,14 +10,14 @@ import numpy as np
 from wengert import random
 from wengert.arrays.elementwise import where
 from wengert.arrays.nn_primitives import check_in_range, take_rows
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import DTypeLike, as_dtype, compute_dtype
 from wengert.core.shapes import as_positive_int, checked_shape
 from wengert.core.tree import Tree
 from wengert.core.world import job
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Layer, Weighted, as_activation
+from wengert.nn.layer import Activation, Layer, LazyLayer, as_activation
 from wengert.nn.layout import describe_module
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import Module
@@ -30,7 +30,7 @@ from wengert.transforms.control import cond
 from wengert.utils.arguments import as_flag
 
 
-@rounded_once
+@computes_half_in_float32
 def dense(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
     """Return `x @ weight + bias`, of shape `(..., units)`.
 
@@ -46,7 +46,7 @@ def dense(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ten
     return y if bias is None else y + bias
 
 
-class Dense(Weighted):
+class Dense(LazyLayer):
     """A fully connected layer, which maps `(..., features)` to `activation(x @ weight + bias)`, `(..., units)`.
 
     Args:
@@ -138,7 +138,7 @@ def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
     return take_rows(table, _as_indices(indices, len(table), "embedding"))
 
 
-class Embedding(Weighted):
+class Embedding(LazyLayer):
     """A table of learned vectors, which maps integers of any shape to `(..., size)`.
 
     Args:

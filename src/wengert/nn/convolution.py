@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.windows import (
     Padding,
     WindowError,
@@ -19,7 +19,7 @@ from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, Shape, as_positive_int
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Activation, Weighted, as_activation
+from wengert.nn.layer import Activation, LazyLayer, as_activation
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import LayerError
 from wengert.nn.positional_arguments import allow_at_most, on_positional_args
@@ -35,7 +35,7 @@ ConvOptions = tuple[Ints, Padding, Ints, int]  # the stride, the padding, the di
 _jitted_convolve = library_jit(convolve, "convolve", (0, 1))
 
 
-@rounded_once
+@computes_half_in_float32
 def _conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -208,7 +208,7 @@ _check_positional_args = allow_at_most(
 )
 
 
-class ConvolutionLayer(Weighted):
+class ConvolutionLayer(LazyLayer):
     """The base class of the convolution layers."""
 
     weight: Tensor

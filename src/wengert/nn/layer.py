@@ -10,12 +10,12 @@ from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.world import job
+from wengert.nn.call_log import neighbours
 from wengert.nn.initializers import Initializer, glorot_uniform
 from wengert.nn.layout import Walk
 from wengert.nn.machinery.dry_run import is_dry_run
 from wengert.nn.machinery.uninitialized import InitialValueError, UninitializedParameters, VariableSpecs
 from wengert.nn.module import LayerError, Module
-from wengert.nn.neighbours import neighbours
 from wengert.tensors.operands import default_float
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
@@ -95,7 +95,7 @@ class Layer(Module):
         return as_strong_tensor(x, self._class_name, dtype)  # from `x`, so that Python floats are rounded only once
 
 
-class Weighted(Layer):
+class LazyLayer(Layer):
     """A layer that creates its Variables once it knows the size of its input's last axis.
 
     A subclass describes its Variables in `_variable_specs`, and starts `forward` with `_prepare_input`. Its constructor

@@ -15,7 +15,7 @@ import numpy as np
 from wengert.arrays.creation import ones
 from wengert.arrays.elementwise import isfinite, log, log1p, maximum, minimum, where
 from wengert.arrays.nn_primitives import check_in_range, has_history, raise_if
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import DType, float_info, int64, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
@@ -111,7 +111,7 @@ def _reduce_binary_losses(
     return _reduce(_weigh(weights, losses) if isinstance(weights, Tensor) else losses, reduction, caller)
 
 
-@rounded_once
+@computes_half_in_float32
 def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "mean") -> Tensor:
     """Return the mean of `abs(predictions - targets) ** 2`.
 
@@ -133,7 +133,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "me
     return reduce(add, [part * (part * scale) for part in parts]).sum() / (error.size * scale)
 
 
-@rounded_once
+@computes_half_in_float32
 def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0, reduction: str = "mean") -> Tensor:
     """Return the Huber loss, which is less sensitive to outliers than the squared error.
 
@@ -155,7 +155,7 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0
     return _reduce(losses, reduction, "huber_loss")
 
 
-@rounded_once
+@computes_half_in_float32
 def binary_cross_entropy_with_logits(
     logits: ArrayLike,
     targets: ArrayLike,
@@ -206,7 +206,7 @@ def binary_cross_entropy(
     return _binary_cross_entropy(probabilities, targets, original_dtype, weight=weight, reduction=reduction)
 
 
-@rounded_once
+@computes_half_in_float32
 def _binary_cross_entropy(
     probabilities: ArrayLike, targets: ArrayLike, original_dtype: DType, *, weight: ArrayLike | None, reduction: str
 ) -> Tensor:
@@ -238,7 +238,7 @@ def _binary_cross_entropy(
     return _reduce_binary_losses(-y * log_p - (1 - y) * log_1_minus_p, y, weights, reduction, caller)
 
 
-@rounded_once
+@computes_half_in_float32
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,

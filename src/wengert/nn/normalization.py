@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from wengert.arrays.elementwise import isinf, sqrt, where
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import DTypeLike, compute_dtype
 from wengert.core.shapes import as_positive_int
 from wengert.nn import initializers
-from wengert.nn.layer import Weighted
+from wengert.nn.layer import LazyLayer
 from wengert.nn.machinery.dry_run import is_dry_run
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import LayerError
@@ -61,7 +61,7 @@ def _check_not_normalized_shape(weight: ArrayLike | None, x: Tensor, caller: str
         )
 
 
-@rounded_once
+@computes_half_in_float32
 def layer_norm(
     x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
 ) -> Tensor:
@@ -82,7 +82,7 @@ def layer_norm(
     return _scale_and_shift(y, weight, bias, "layer_norm")
 
 
-@rounded_once
+@computes_half_in_float32
 def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6) -> Tensor:
     """Return `x / sqrt(mean(x**2) + eps) * weight`, with the mean taken over the last axis.
 
@@ -99,7 +99,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
     return _scale_and_shift(divide_by_rms(x, eps), weight, None, "rms_norm")
 
 
-@rounded_once
+@computes_half_in_float32
 def group_norm(
     x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
 ) -> Tensor:
@@ -172,7 +172,7 @@ def batch_norm(
     return y.astype(result_dtype)
 
 
-class NormalizationLayer(Weighted):
+class NormalizationLayer(LazyLayer):
     """The base class of the normalization layers, which have an optional weight and bias for each feature."""
 
     weight: Tensor | None

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from wengert.arrays.elementwise import isnan, where
 from wengert.arrays.nn_primitives import with_derivative_of
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.windows import (
     Padding,
     WindowError,
@@ -61,7 +61,7 @@ def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
 _jitted_reduce_windows = library_jit(_reduce_windows, "pool", (0, 1))
 
 
-@rounded_once
+@computes_half_in_float32
 def _pool(
     x: ArrayLike, kernel_size: Ints, stride: Ints | None, padding: Padding, spatial_dims: int, is_max: bool
 ) -> Tensor:

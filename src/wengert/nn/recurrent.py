@@ -12,7 +12,7 @@ from typing import ClassVar
 from wengert.arrays.creation import arange, ones, zeros
 from wengert.arrays.elementwise import tanh, where
 from wengert.arrays.nn_primitives import as_integer_tensor, as_strong_tensor, check_in_range, sigmoid
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import concat, moveaxis, split
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, as_positive_int
@@ -20,7 +20,7 @@ from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.basic import dense
 from wengert.nn.initializers import Initializer
-from wengert.nn.layer import Weighted
+from wengert.nn.layer import LazyLayer
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import LayerError
 from wengert.nn.positional_arguments import allow_at_most, on_positional_args
@@ -51,7 +51,7 @@ def _gru_step(projected_x: Tensor, state: RecurrentState, weight: Tensor, bias: 
     return [candidate + sigmoid(x_update + h_update) * (h - candidate)]
 
 
-@rounded_once
+@computes_half_in_float32
 def lstm_cell(
     x: ArrayLike,
     state: Sequence[ArrayLike],
@@ -83,7 +83,7 @@ def lstm_cell(
     return h, (h, c)
 
 
-@rounded_once
+@computes_half_in_float32
 def gru_cell(
     x: ArrayLike,
     state: ArrayLike,
@@ -116,13 +116,13 @@ def gru_cell(
     return h, h
 
 
-@rounded_once
+@computes_half_in_float32
 def _run_one_step(step: RecurrentStep, x: Tensor, state: RecurrentState, weights: RecurrentWeights) -> RecurrentState:
     input_weight, bias, hidden_weight, hidden_bias = weights
     return step(dense(x, input_weight, bias), state, hidden_weight, hidden_bias)
 
 
-@rounded_once
+@computes_half_in_float32
 def _run_sequence(
     step: RecurrentStep,
     reverse: bool,
@@ -166,7 +166,7 @@ def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) ->
     return concat([zeros(units, dtype=dtype), ones(units, dtype=dtype), zeros(2 * units, dtype=dtype)])
 
 
-class RecurrentLayer(Weighted):
+class RecurrentLayer(LazyLayer):
     """The base class of the LSTM and GRU layers and cells, which holds their weights and checks their state."""
 
     input_weight: Tensor

@@ -60,7 +60,7 @@ class Reduction(Op):
     def describe(self) -> str:
         return f"{self.name}{list(self.axes)}"
 
-    def kept_shape(self, shape: Shape) -> Shape:
+    def keepdims_shape(self, shape: Shape) -> Shape:
         """Return `shape` with each reduced axis set to size 1."""
         return tuple([1 if axis in self.axes else size for axis, size in enumerate(shape)])
 
@@ -76,7 +76,7 @@ class Reduction(Op):
     def infer(self, *args: ArrayType) -> ArrayType:
         ((shape, dtype),) = args
         reduced_shape = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
-        return ArrayType(self.kept_shape(shape) if self.keepdims else reduced_shape, dtype)
+        return ArrayType(self.keepdims_shape(shape) if self.keepdims else reduced_shape, dtype)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return replace(self, axes=tuple(axis + 1 for axis in self.axes))(*args)
@@ -102,7 +102,7 @@ class Sum(Reduction, Linear):
         return total
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return broadcast(reshape(g, self.kept_shape(shape)) if g.shape else g, shape)
+        return broadcast(reshape(g, self.keepdims_shape(shape)) if g.shape else g, shape)
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
@@ -119,7 +119,7 @@ def unbroadcast(x: Value, shape: Shape) -> Value:
     return reshape(total, total.shape[total.ndim - len(shape) :]) if total.ndim > len(shape) else total
 
 
-def as_batches(args: Sequence[Value], batched: Sequence[bool]) -> list[Value]:
+def broadcast_batch_axis(args: Sequence[Value], batched: Sequence[bool]) -> list[Value]:
     """Return `args` with a leading batch axis on each, broadcasting those that are not `batched`."""
     size = args[batched.index(True)].shape[0]
     return [x if is_batch else broadcast(x, (size, *x.shape)) for x, is_batch in zip(args, batched, strict=True)]

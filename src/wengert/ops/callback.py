@@ -12,14 +12,14 @@ from wengert.core.dtypes import float64, is_inexact
 from wengert.core.op import NoDerivativeError
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import as_batches, broadcast
-from wengert.ops.cotangents import dense
-from wengert.ops.effects import Effect, attempt
+from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
+from wengert.ops.cotangents import to_dense
+from wengert.ops.effects import Effect, recording_effects
 from wengert.ops.elementwise import add, not_equal
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.ops.linear import Linear
 from wengert.ops.pointwise import cast, real
-from wengert.ops.reductions import total
+from wengert.ops.reductions import reduce_sum
 
 _NO_DERIVATIVE = (
     "callback: the function has no derivative; give it one with wg.custom_vjp or wg.custom_jvp, or detach() its "
@@ -55,7 +55,7 @@ class Callback(Effect):
     def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         active, *inputs = args
         results = [np.zeros(active.shape + shape, dtype) for shape, dtype in self.types]
-        with attempt(None):  # effects inside the user's function do not belong in the caller's journal
+        with recording_effects(None):  # effects inside the user's function do not belong in the caller's journal
             for index in np.ndindex(active.shape):
                 if active[index]:
                     values = self.function([np.array(x[index]) for x in inputs])
@@ -69,7 +69,7 @@ class Callback(Effect):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        results = self(*as_batches(args, batched))
+        results = self(*broadcast_batch_axis(args, batched))
         return results, [True] * len(results)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
@@ -82,7 +82,7 @@ class Callback(Effect):
         return results, [is_inexact(y.dtype) for y in results], pullback
 
 
-class OnlyZero(Linear):
+class AssertZero(Linear):
     """The identity on zeros. It raises `NoDerivativeError` if any element is nonzero."""
 
     __slots__ = ()
@@ -92,7 +92,7 @@ class OnlyZero(Linear):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return cast(refuse(not_equal(x, 0), NoDerivativeError, _NO_DERIVATIVE), x.dtype)
+        return cast(raise_if_any(not_equal(x, 0), NoDerivativeError, _NO_DERIVATIVE), x.dtype)
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
@@ -115,7 +115,9 @@ def _zero_derivatives(
     if not any(wanted):
         return [None] * len(like)
     # Every result depends on every check, so that no check can be dropped.
-    checks = [cast(real(total(OnlyZero()(dense(g)), None, False)), float64) for g in incoming if g is not None]
+    checks = [
+        cast(real(reduce_sum(AssertZero()(to_dense(g)), None, False)), float64) for g in incoming if g is not None
+    ]
     zero = reduce(add, checks) if checks else np.zeros(())
     return [
         broadcast(cast(zero, x.dtype), x.shape) if is_wanted else None

@@ -18,12 +18,12 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Axis, Intent, SourceTargetPairs
 from wengert.ops.broadcasting import Sum, broadcast
-from wengert.ops.exchange import Route, Stack, Swap, Total, backward_signature, reverse_pairs
-from wengert.ops.gathering import Scatter, gather, refuse
+from wengert.ops.exchange import RankAllGather, RankAllToAll, RankPermute, RankSum, backward_signature, reverse_pairs
+from wengert.ops.gathering import Scatter, gather, raise_if_any
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.pointwise import cast, in_float32, where
 from wengert.ops.shaping import moveaxis, reshape
-from wengert.ops.slicing import Slice, along
+from wengert.ops.slicing import Slice, window_along
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -77,7 +77,7 @@ class Collective(Op):
         if batched[1]:
             if not batched[0]:
                 x = broadcast(x, index.shape + x.shape)
-            index = Slice(along(index.shape, 0, 0))(index)  # only its level matters, so any one element serves
+            index = Slice(window_along(index.shape, 0, 0))(index)  # only its level matters, so any one element serves
         result = self(moveaxis(x, 0, x.ndim - 1), index)
         return moveaxis(result, result.ndim - 1, 0)
 
@@ -89,7 +89,7 @@ class Collective(Op):
             f"{self.name}: {{}} of the {size} shards have taken the branch or loop that it is in, and the others have "
             "not; move it out, or decide by a value that all share, such as a psum"
         )
-        refuse(where(active_count < size, active_count, 0), RuntimeError, message)
+        raise_if_any(where(active_count < size, active_count, 0), RuntimeError, message)
         return self(*args)
 
 
@@ -100,7 +100,7 @@ class PSum(Collective):
     is_shared = True
 
     def across(self, shards: Value) -> Value:
-        return in_float32(lambda x: Total(self.axis.world, self.intent).apply(Sum((0,))(x)))(shards)
+        return in_float32(lambda x: RankSum(self.axis.world, self.intent).apply(Sum((0,))(x)))(shards)
 
 
 class AllToAll(Collective):
@@ -112,7 +112,7 @@ class AllToAll(Collective):
         _, local_size, world = self.axis
         # The leading axes are: the target's rank, the target among that rank's shards, and the source on this rank.
         outgoing = reshape(moveaxis(shards, 1, 0), (world.size, local_size, local_size, *shards.shape[2:]))
-        incoming = Swap(world, self.intent).apply(outgoing)
+        incoming = RankAllToAll(world, self.intent).apply(outgoing)
         return reshape(moveaxis(incoming, 0, 1), shards.shape)
 
 
@@ -126,7 +126,7 @@ class AllGather(Collective):
         return ArrayType((self.axis.size, *args[0].shape), args[0].dtype)
 
     def across(self, shards: Value) -> Value:
-        by_rank = Stack(self.axis.world, self.intent).apply(shards)
+        by_rank = RankAllGather(self.axis.world, self.intent).apply(shards)
         return reshape(by_rank, (self.axis.size, *shards.shape[1:]))
 
     def transpose(self, g: Value, index: Value) -> Value:
@@ -141,7 +141,7 @@ class PPermute(Collective):
 
     def across(self, shards: Value) -> Value:
         if self.axis.world.size > 1:
-            return Route(self.axis.world, self.intent, self.pairs).apply(shards)
+            return RankPermute(self.axis.world, self.intent, self.pairs).apply(shards)
         sources, targets = np.array(self.pairs, int64).reshape(-1, 2).T
         return Scatter(1)(zeros_like(shards), gather(shards, [sources]), targets)
 

@@ -15,14 +15,14 @@ from wengert.core.cotangent_types import Cotangent
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import as_batches
+from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.contraction import Bilinear, matmul
-from wengert.ops.linear import Linear, filled
+from wengert.ops.linear import Linear, broadcast_scalar
 from wengert.ops.shaping import moveaxis, reshape, swap_last, transpose
-from wengert.ops.slicing import Assemble, Slice, flip, shape_of, whole
+from wengert.ops.slicing import Assemble, Slice, flip, full_window, window_shape
 
 
-class Sliding(NamedTuple):
+class WindowDimension(NamedTuple):
     """How a window slides along one spatial axis.
 
     Attributes:
@@ -56,7 +56,7 @@ class Sliding(NamedTuple):
         return (self.padded - self.span) // self.stride + 1
 
 
-Geometry = tuple[Sliding, ...]  # one for each spatial axis
+Geometry = tuple[WindowDimension, ...]  # one for each spatial axis
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -90,7 +90,7 @@ class Windows(Linear):
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
         """Add the cotangent of each offset within the window to the input positions that the offset reads."""
-        leading = whole(shape[: -1 - len(self.geometry)])
+        leading = full_window(shape[: -1 - len(self.geometry)])
         channels = range(shape[-1])
         targets, parts = [], []
         for offsets in itertools.product(*[range(axis.window) for axis in self.geometry]):
@@ -108,24 +108,24 @@ def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range
     """Return the shape of an array of `shape` after padding, and the region that the unpadded array occupies."""
     leading, channels = shape[: -1 - len(geometry)], shape[-1]
     inside = [range(axis.before, axis.before + axis.size) for axis in geometry]
-    return (*leading, *[axis.padded for axis in geometry], channels), (*whole(leading), *inside, range(channels))
+    return (*leading, *[axis.padded for axis in geometry], channels), (*full_window(leading), *inside, range(channels))
 
 
-def windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
+def sliding_windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
     """Pad `x`, of shape `(..., *sizes, channels)`, with `fill`, and return its windows as `Windows` lays them out."""
     shape, inside = _padded_layout(x.shape, geometry)
     borders = [
-        (*inside[:axis], padding, *whole(shape[axis + 1 :]))
+        (*inside[:axis], padding, *full_window(shape[axis + 1 :]))
         for axis, interior in enumerate(inside)
         for padding in (range(interior.start), range(interior.stop, shape[axis]))
         if padding
     ]
-    parts = [filled(shape_of(border), fill, x.dtype) for border in borders]
+    parts = [broadcast_scalar(window_shape(border), fill, x.dtype) for border in borders]
     return Windows(geometry)(Assemble(shape, (inside, *borders), tiles=True)(x, *parts) if borders else x)
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Folded(Op):
+class FoldedMatmul(Op):
     """A stack of matrix products that folds (merges) several axes of the left operand into its rows and its columns.
 
     The operands are `(stack, *row_axes, *column_axes)` and `(stack, k, n)`, where the column axes have `k` elements in
@@ -197,11 +197,11 @@ class Convolve(Bilinear):
         shape = self.infer(*[ArrayType(x.shape, x.dtype) for x in args]).shape
         if self.gives == IMAGE:
             return self._image_cotangent(a, b, shape)
-        view = windows(a, self.geometry)
+        view = sliding_windows(a, self.geometry)
         row_axes = len(self.geometry) + 1  # the batch and the output positions
         if self.gives == WEIGHT:  # swap the row axes with the column axes, of which there are as many
             view = transpose(view, (0, *range(1 + row_axes, view.ndim), *range(1, 1 + row_axes)))
-        return reshape(Folded(row_axes)(view, _to_matrices(b)), shape)
+        return reshape(FoldedMatmul(row_axes)(view, _to_matrices(b)), shape)
 
     def _image_cotangent(self, weight: Value, output: Value, shape: Shape) -> Value:
         """Return the transposed convolution of `output` with `weight`, which has the image's `shape`."""
@@ -238,7 +238,7 @@ class Convolve(Bilinear):
                 ]
             )
             return moveaxis(reshape(result, (result.shape[0], mapped_size, batch_size, *result.shape[2:])), 1, 0)
-        a, b = as_batches(args, batched)
+        a, b = broadcast_batch_axis(args, batched)
         result = self(_merge_with_next_axis(a, 0), _merge_with_next_axis(b, 0))
         return reshape(result, (*a.shape[:2], *result.shape[1:]))
 

@@ -8,9 +8,9 @@ from wengert.core.cotangent_types import Cotangent
 from wengert.core.dtypes import accumulation_dtype
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import as_batches
+from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.contraction import Bilinear
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import conj
 from wengert.ops.slicing import concat, flip
 
@@ -44,7 +44,7 @@ class Correlate(Bilinear):
         return self(_zero_pad(long, short.shape[-1] - 1), flip(short, short.ndim - 1))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        return self(*as_batches(args, batched))
+        return self(*broadcast_batch_axis(args, batched))
 
 
 correlate = Correlate()
@@ -52,5 +52,5 @@ correlate = Correlate()
 
 def _zero_pad(x: Value, count: int) -> Value:
     """Return `x` with `count` zeros added at each end of its last axis."""
-    zeros = filled((*x.shape[:-1], count), 0, x.dtype)
+    zeros = broadcast_scalar((*x.shape[:-1], count), 0, x.dtype)
     return concat([zeros, x, zeros], x.ndim - 1)

@@ -14,7 +14,7 @@ from wengert.core.dtypes import DType, bool_, compute_dtype, is_half
 from wengert.core.eager_kernels import LARGE
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, Value
-from wengert.ops.linear import filled, full_mask
+from wengert.ops.linear import broadcast_scalar, full_mask
 from wengert.ops.pointwise import cast
 
 PartKey = TypeVar("PartKey")
@@ -38,7 +38,7 @@ class PiecewiseCotangent(DeferredCotangent, Generic[PartKey]):
         self.shape = shape
         self.keys = [key]
         self.parts = [part]
-        self.stored_size = dense(part).size
+        self.stored_size = to_dense(part).size
         self.other_terms: Cotangent | None = None
 
     def assemble(self, parts: list[Value]) -> Value:
@@ -66,11 +66,11 @@ class PiecewiseCotangent(DeferredCotangent, Generic[PartKey]):
 
     def resolve(self, with_mask: bool) -> Value | MaskedCotangent:
         other_terms = None if self.other_terms is None else resolve(self.other_terms, with_mask)
-        total: Value | MaskedCotangent = self.assemble([dense(part) for part in self.parts])
+        total: Value | MaskedCotangent = self.assemble([to_dense(part) for part in self.parts])
         some_masked = any(isinstance(part, MaskedCotangent) for part in self.parts)
         has_dense_term = other_terms is not None and not isinstance(other_terms, MaskedCotangent)
         if with_mask and not has_dense_term and (some_masked or not self.covers_all()):
-            total = MaskedCotangent(dense(total), self.assemble([mask_of(part) for part in self.parts]))
+            total = MaskedCotangent(to_dense(total), self.assemble([mask_of(part) for part in self.parts]))
         return total if other_terms is None else resolve(accumulate(total, other_terms), with_mask)
 
 
@@ -79,33 +79,33 @@ def resolve(g: Cotangent, with_mask: bool) -> Value | MaskedCotangent:
     return g.resolve(with_mask) if isinstance(g, DeferredCotangent) else g
 
 
-def dense(g: Cotangent) -> Value:
+def to_dense(g: Cotangent) -> Value:
     """Return `g` as a plain value, without a mask."""
     g = resolve(g, with_mask=False)
     return g.value if isinstance(g, MaskedCotangent) else g
 
 
-def converted(g: Cotangent, dtype: DType) -> Value | MaskedCotangent:
+def cast_cotangent(g: Cotangent, dtype: DType) -> Value | MaskedCotangent:
     """Return `g` cast to `dtype`, keeping its mask."""
     g = resolve(g, with_mask=True)
     return MaskedCotangent(cast(g.value, dtype), g.mask) if isinstance(g, MaskedCotangent) else cast(g, dtype)
 
 
-def widened(g: Cotangent) -> Cotangent:
+def widen_cotangent(g: Cotangent) -> Cotangent:
     """Cast a half-precision cotangent that enters the backward pass from outside to float32, in which the pass sums."""
     if isinstance(g, DeferredCotangent):
         return g
     dtype = (g.value if isinstance(g, MaskedCotangent) else g).dtype
-    return converted(g, compute_dtype(dtype)) if is_half(dtype) else g
+    return cast_cotangent(g, compute_dtype(dtype)) if is_half(dtype) else g
 
 
 def zero_cotangent(x: Value) -> Value:
-    return filled(x.shape, 0, compute_dtype(x.dtype))
+    return broadcast_scalar(x.shape, 0, compute_dtype(x.dtype))
 
 
 def mask_of(g: Value | MaskedCotangent) -> Value:
     """Return the mask of `g` in the shape of its value. A dense cotangent selects every element."""
-    return full_mask(g) if isinstance(g, MaskedCotangent) else filled(g.shape, True, bool_)
+    return full_mask(g) if isinstance(g, MaskedCotangent) else broadcast_scalar(g.shape, True, bool_)
 
 
 def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:

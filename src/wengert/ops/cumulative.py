@@ -10,11 +10,11 @@ from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum
-from wengert.ops.cotangents import dense
-from wengert.ops.linear import Linear, filled, full_mask
-from wengert.ops.pointwise import cast, conj, restricted, where
+from wengert.ops.cotangents import to_dense
+from wengert.ops.linear import Linear, broadcast_scalar, full_mask
+from wengert.ops.pointwise import cast, conj, mask_cotangent, where
 from wengert.ops.shaping import reshape
-from wengert.ops.slicing import Slice, along, concat, flip, slice_axis
+from wengert.ops.slicing import Slice, concat, flip, slice_axis, window_along
 
 
 class Cumulative(Op):
@@ -72,7 +72,7 @@ class CumProd(Cumulative):
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         is_used = cumsum.transpose(0, full_mask(g), shape)  # whether an element is a factor of a selected product
-        return restricted(dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
+        return mask_cotangent(to_dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
 
 
 cumsum, cumprod = CumSum(), CumProd()
@@ -93,7 +93,7 @@ class Prod(Op):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return Slice(along(x.shape, x.ndim - 1, x.shape[-1] - 1))(cumprod(x))
+        return Slice(window_along(x.shape, x.ndim - 1, x.shape[-1] - 1))(cumprod(x))
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -106,7 +106,7 @@ class Prod(Op):
         return reshape(g, (*g.shape, 1)) * conj(product_of_others(saved[0]))
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return restricted(dense(self.vjp(index, g.value, saved, shape)), reshape(full_mask(g), (*shape[:-1], 1)))
+        return mask_cotangent(to_dense(self.vjp(index, g.value, saved, shape)), reshape(full_mask(g), (*shape[:-1], 1)))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)
@@ -131,7 +131,9 @@ def _slice_last(x: Value, start: int, stop: int) -> Value:
 def _shift_right(x: Value, first: int) -> Value:
     """Shift `x` by one along its last axis, dropping the last element and putting `first` at the start."""
     n = x.shape[-1]
-    return concat([filled((*x.shape[:-1], 1), first, x.dtype), _slice_last(x, 0, n - 1)], x.ndim - 1) if n else x
+    return (
+        concat([broadcast_scalar((*x.shape[:-1], 1), first, x.dtype), _slice_last(x, 0, n - 1)], x.ndim - 1) if n else x
+    )
 
 
 def product_of_others(x: Value) -> Value:

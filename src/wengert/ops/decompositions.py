@@ -16,28 +16,28 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops import elementwise as ew, lapack
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.contraction import adjoint
-from wengert.ops.cotangents import dense, resolve
+from wengert.ops.cotangents import resolve, to_dense
 from wengert.ops.cumulative import cumsum
 from wengert.ops.extrema import ArgMax, Max
 from wengert.ops.linear import zeros_like
 from wengert.ops.matrices import (
+    any_selected,
     as_column,
     as_row,
-    columns,
     diagonal,
+    diagonal_offsets,
     epsilon,
     factorization_error,
     inverse_gaps,
-    largest,
     magnitude,
     matmul_chain,
+    max_magnitude,
     nan_unless,
-    offsets,
-    rows,
     safe_reciprocal,
-    selected,
+    slice_columns,
+    slice_rows,
 )
-from wengert.ops.pointwise import cast, conj, imag, join, real, restricted, where
+from wengert.ops.pointwise import cast, conj, imag, make_complex, mask_cotangent, real, where
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
 
@@ -60,7 +60,7 @@ class Factorization(Routine):
         raise NotImplementedError
 
     def evaluate(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return lapack.each_matrix(self.compute, args, self.infer([type_of(x) for x in args]))
+        return lapack.map_matrices(self.compute, args, self.infer([type_of(x) for x in args]))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -93,13 +93,13 @@ class Solve(Factorization):
         (x,) = results
         g = resolve(g, with_mask=True)
         adjoint_form = {"lower": "upper", "upper": "lower"}.get(self.form, "full")
-        (b_cotangent,) = Solve(adjoint_form)(adjoint(args[0]), dense(g))
+        (b_cotangent,) = Solve(adjoint_form)(adjoint(args[0]), to_dense(g))
         if not isinstance(g, MaskedCotangent):
             return [-matmul_chain(b_cotangent, adjoint(x)), b_cotangent]
         # Each column of `b` is a separate system, so a column with no selected element contributes nothing.
-        masked_b = restricted(b_cotangent, selected(g, -2))
+        masked_b = mask_cotangent(b_cotangent, any_selected(g, -2))
         a_cotangent = -matmul_chain(masked_b.value, adjoint(where(masked_b.mask, x, 0)))
-        return [MaskedCotangent(a_cotangent, selected(g, -2, -1)), masked_b]
+        return [MaskedCotangent(a_cotangent, any_selected(g, -2, -1)), masked_b]
 
 
 def inverse(a: Value) -> Value:
@@ -125,7 +125,7 @@ class Cholesky(Factorization):
 
 def _lower_half(a: Value) -> Value:
     """Return the lower triangle of each matrix, with its diagonal halved."""
-    diagonal_offset = offsets(a)
+    diagonal_offset = diagonal_offsets(a)
     return where(diagonal_offset < 0, a, where(diagonal_offset == 0, 0.5 * a, 0))
 
 
@@ -137,11 +137,11 @@ def _fix_phase_tangents(bases: list[Value], tangents: list[Value]) -> list[Value
     """
     if bases[0].dtype.kind != "c" or not bases[0].size:
         return tangents
-    first = real(rows(bases[0], 0, 1))
+    first = real(slice_rows(bases[0], 0, 1))
     has_phase = abs(first) > epsilon(first) ** 0.5
-    phase_rate = where(has_phase, imag(rows(tangents[0], 0, 1)) / first, 0)
+    phase_rate = where(has_phase, imag(slice_rows(tangents[0], 0, 1)) / first, 0)
     return [
-        tangent - basis * join(zeros_like(phase_rate), phase_rate)
+        tangent - basis * make_complex(zeros_like(phase_rate), phase_rate)
         for basis, tangent in zip(bases, tangents, strict=True)
     ]
 
@@ -204,7 +204,7 @@ class Eig(Factorization):
         # LAPACK gives each vector a length of 1 and a real largest entry. Correct `dv` so that both stay true.
         is_largest = ew.equal(ArgMax(column_sum.axes, keepdims=True)(magnitude(v)), np.arange(v.shape[-1])[:, None])
         phase_rate = imag(column_sum(where(is_largest, dv, 0)) / column_sum(where(is_largest, v, 0)))
-        return [diagonal(projected), dv - v * join(real(column_sum(conj(v) * dv)), phase_rate)]
+        return [diagonal(projected), dv - v * make_complex(real(column_sum(conj(v) * dv)), phase_rate)]
 
 
 def _left_eigenvectors(a: Value, w: Value, v: Value) -> Value:
@@ -218,8 +218,8 @@ def _left_eigenvectors(a: Value, w: Value, v: Value) -> Value:
     sizes = row_max(magnitude(left))
     size_limit = epsilon(v) ** -0.75
     errors = row_max(magnitude(matmul_chain(left, a) - as_column(w) * left))
-    is_accurate = (sizes < size_limit) & (errors <= epsilon(v) ** 0.75 * sizes * largest(a))
-    return nan_unless((largest(left) < size_limit) | is_accurate, left)
+    is_accurate = (sizes < size_limit) & (errors <= epsilon(v) ** 0.75 * sizes * max_magnitude(a))
+    return nan_unless((max_magnitude(left) < size_limit) | is_accurate, left)
 
 
 def _complete_basis_tangent(basis: Value, tangent: Value) -> Value:
@@ -230,7 +230,9 @@ def _complete_basis_tangent(basis: Value, tangent: Value) -> Value:
     count = tangent.shape[-1]
     if count == basis.shape[-1]:
         return tangent
-    other_columns = -matmul_chain(columns(basis, 0, count), matmul_chain(adjoint(tangent), columns(basis, count)))
+    other_columns = -matmul_chain(
+        slice_columns(basis, 0, count), matmul_chain(adjoint(tangent), slice_columns(basis, count))
+    )
     return concat([tangent, other_columns], basis.ndim - 1)
 
 
@@ -258,12 +260,12 @@ class SVD(Factorization):
         s = results[1]
         m, n = args[0].shape[-2:]
         k = min(m, n)
-        scale = largest(as_row(s))
-        u, v = columns(results[0], 0, k), adjoint(rows(results[2], 0, k))
+        scale = max_magnitude(as_row(s))
+        u, v = slice_columns(results[0], 0, k), adjoint(slice_rows(results[2], 0, k))
         projected = matmul_chain(adjoint(u), matmul_chain(da, v))
         inverse_sums = safe_reciprocal(as_row(s) + as_column(s), scale)
         if u.dtype.kind != "c":  # a real skew-symmetric matrix has a zero diagonal, even where `s` is 0
-            inverse_sums = where(offsets(inverse_sums) == 0, 0, inverse_sums)
+            inverse_sums = where(diagonal_offsets(inverse_sums) == 0, 0, inverse_sums)
         hermitian_part = 0.5 * (projected + adjoint(projected)) * cast(inverse_gaps(s), u.dtype)
         skew_part = 0.5 * (projected - adjoint(projected)) * cast(inverse_sums, u.dtype)
         du, dv = matmul_chain(u, hermitian_part + skew_part), matmul_chain(v, hermitian_part - skew_part)
@@ -316,19 +318,19 @@ class QR(Factorization):
         (a,) = args
         da = only_tangent(tangents)
         k = min(a.shape[-2:])
-        q, r = columns(results[0], 0, k), columns(rows(results[1], 0, k), 0, k)
+        q, r = slice_columns(results[0], 0, k), slice_columns(slice_rows(results[1], 0, k), 0, k)
         # A column that is linearly dependent on earlier columns has no derivative, and neither has any later column.
         # The earlier columns keep their derivatives.
         column_sizes = Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
         is_dependent = as_row(magnitude(diagonal(r))) <= factorization_error(r) * column_sizes
         has_derivative = ~cumsum(is_dependent)
         invertible_r = where(has_derivative, r, np.eye(k, dtype=r.dtype))
-        da_over_r = adjoint(Solve("lower")(adjoint(invertible_r), adjoint(columns(da, 0, k)))[0])
+        da_over_r = adjoint(Solve("lower")(adjoint(invertible_r), adjoint(slice_columns(da, 0, k)))[0])
         projected = matmul_chain(adjoint(q), da_over_r)
         lower = _lower_half(projected)
         dq = nan_unless(has_derivative, da_over_r + matmul_chain(q, lower - adjoint(lower) - projected))
         dr = matmul_chain(adjoint(dq), a) + matmul_chain(adjoint(q), da)
-        dr = where(offsets(dr) >= 0, dr, 0)
+        dr = where(diagonal_offsets(dr) >= 0, dr, 0)
         if results[1].shape[-2] > k:
-            dr = concat([dr, zeros_like(rows(results[1], k))], a.ndim - 2)
+            dr = concat([dr, zeros_like(slice_rows(results[1], k))], a.ndim - 2)
         return [_complete_basis_tangent(results[0], dq), dr]

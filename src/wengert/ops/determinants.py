@@ -14,9 +14,18 @@ from wengert.ops.cumulative import product_of_others
 from wengert.ops.decompositions import SVD, Factorization, SingularValues, Tangents, inverse, only_tangent
 from wengert.ops.elementwise import not_equal, stop_gradient
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_column, as_row, diagonal, epsilon, largest, matmul_chain, matrix_sum, offsets
-from wengert.ops.pointwise import cast, conj, imag, join, real, where
-from wengert.ops.reductions import all_true
+from wengert.ops.matrices import (
+    as_column,
+    as_row,
+    diagonal,
+    diagonal_offsets,
+    epsilon,
+    matmul_chain,
+    matrix_sum,
+    max_magnitude,
+)
+from wengert.ops.pointwise import cast, conj, imag, make_complex, real, where
+from wengert.ops.reductions import reduce_all
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import swap_last
 
@@ -50,13 +59,15 @@ class Cofactors(Factorization):
         (a,) = args
         da = only_tangent(tangents)
         singular_values = as_row(SingularValues()(stop_gradient(a))[0])
-        is_well_conditioned = all_true(singular_values > epsilon(a) ** 0.25 * largest(singular_values), -1, True)
+        is_well_conditioned = reduce_all(
+            singular_values > epsilon(a) ** 0.25 * max_magnitude(singular_values), -1, True
+        )
         determinant = as_row(as_column(Det()(stop_gradient(a))[0]))
         use_inverse = is_well_conditioned & not_equal(determinant, 0)  # the determinant may have underflowed
         invertible = where(use_inverse, a, np.eye(a.shape[-1], dtype=a.dtype))
         relative_change = swap_last(matmul_chain(inverse(invertible), da))
         (cofactors,) = self(invertible)
-        trace = as_row(as_column(matrix_sum(where(offsets(a) == 0, relative_change, 0))))
+        trace = as_row(as_column(matrix_sum(where(diagonal_offsets(a) == 0, relative_change, 0))))
         by_inverse = cofactors * trace - matmul_chain(cofactors, relative_change)
         by_svd = _cofactors_tangent_by_svd(where(use_inverse, stop_gradient(a), a), da)
         return [where(use_inverse, by_inverse, by_svd)]
@@ -70,7 +81,7 @@ def _cofactors_tangent_by_svd(a: Value, da: Value) -> Value:
     """
     u, s, vh = SVD(full=False)(a)
     projected = matmul_chain(matmul_chain(adjoint(u), da), adjoint(vh))
-    is_diagonal = offsets(projected) == 0
+    is_diagonal = diagonal_offsets(projected) == 0
     # At [i, j], the product of all singular values except numbers i and j.
     without_pair = cast(where(is_diagonal, 0, product_of_others(where(is_diagonal, 1, as_row(s)))), u.dtype)
     diagonal_tangent = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(projected)))
@@ -92,7 +103,7 @@ class SlogDet(Routine):
     def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
         log_det_tangent = matrix_sum(swap_last(inverse(args[0])) * only_tangent(tangents))
         sign_tangent = (
-            results[0] * join(zeros_like(results[1]), imag(log_det_tangent))
+            results[0] * make_complex(zeros_like(results[1]), imag(log_det_tangent))
             if log_det_tangent.dtype.kind == "c"
             else None
         )

@@ -16,7 +16,7 @@ import numpy as np
 from wengert.core.op import MultiOp
 
 
-class Journal:
+class EffectJournal:
     """The results of the effects that one call has performed so far, in order.
 
     Attributes:
@@ -43,14 +43,14 @@ class Journal:
 
 
 class _JournalState(threading.local):
-    journal: Journal | None = None
+    journal: EffectJournal | None = None
 
 
 _state = _JournalState()
 
 
 @contextmanager
-def attempt(journal: Journal | None) -> Iterator[None]:
+def recording_effects(journal: EffectJournal | None) -> Iterator[None]:
     """Record effects in `journal` during the block, replaying it from its start. With None, nothing is recorded."""
     outer_journal = _state.journal
     _state.journal = journal
@@ -63,13 +63,13 @@ def attempt(journal: Journal | None) -> Iterator[None]:
 
 
 @contextmanager
-def repeatable() -> Iterator[Callable[[], None]]:
+def replayable_effects() -> Iterator[Callable[[], None]]:
     """Record the block's effects, and yield a function that rewinds the journal to where the block began.
 
     After rewinding, the block can run the same code again without repeating its effects.
     """
     outer_journal = _state.journal
-    _state.journal = outer_journal or Journal()
+    _state.journal = outer_journal or EffectJournal()
     try:
         yield partial(setattr, _state.journal, "position", _state.journal.position)
     finally:

@@ -25,12 +25,12 @@ from wengert.ops.pointwise import (
     ORDERED,
     REALS,
     Elementwise,
-    flat,
     imag,
-    join,
+    make_complex,
     predicate,
     real,
     where,
+    zero_partial,
 )
 
 # Identities, which differ only in their derivatives. The compiler removes them.
@@ -101,7 +101,7 @@ def _rounding_op(name: str, function: np.ufunc, on_complex: Callable[[Value], Va
     return Elementwise(
         name,
         lambda x: function(x) if x.dtype.kind == "f" else x,
-        flat,
+        zero_partial,
         takes=ORDERED,
         expression=lambda x: call(function.__name__, x) if x.dtype.kind == "f" else x,
         on_complex=on_complex,
@@ -111,7 +111,7 @@ def _rounding_op(name: str, function: np.ufunc, on_complex: Callable[[Value], Va
 floor = _rounding_op("floor", np.floor)
 ceil = _rounding_op("ceil", np.ceil)
 trunc = _rounding_op("trunc", np.trunc)
-round: Elementwise = _rounding_op("round", np.rint, lambda z: join(round(real(z)), round(imag(z))))
+round: Elementwise = _rounding_op("round", np.rint, lambda z: make_complex(round(real(z)), round(imag(z))))
 
 
 def _modulus(z: Value) -> Value:
@@ -120,22 +120,22 @@ def _modulus(z: Value) -> Value:
 
 def _complex_sign(z: Value) -> Value:
     size = _modulus(z)
-    return where(equal(size, 0), 0, join(divide(real(z), size), divide(imag(z), size)))
+    return where(equal(size, 0), 0, make_complex(divide(real(z), size), divide(imag(z), size)))
 
 
 sign = Elementwise(
     "sign",
     np.sign,
-    flat,
+    zero_partial,
     takes=REALS,
     expression=lambda x: select(scalar.isnan(x), x, (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)),
     on_complex=_complex_sign,
 )
 abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), takes=ORDERED, on_complex=_modulus)
 copysign: Elementwise = Elementwise(
-    "copysign", np.copysign, lambda g, x, y: g * (sign(x) * copysign(1, y)), flat, takes=FLOATS
+    "copysign", np.copysign, lambda g, x, y: g * (sign(x) * copysign(1, y)), zero_partial, takes=FLOATS
 )
-nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, flat, takes=FLOATS)
+nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, zero_partial, takes=FLOATS)
 
 
 def _extremum_partial(g: Value, loses: Value, ties: Value) -> Value:
@@ -207,7 +207,7 @@ def _floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 floor_divide = Elementwise(
-    "floor_divide", _floor_divide, flat, flat, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
+    "floor_divide", _floor_divide, zero_partial, zero_partial, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
 )
 remainder = Elementwise(
     "remainder",
@@ -298,7 +298,7 @@ exp = Elementwise("exp", np.exp, lambda g, out: g * out)
 def _complex_expm1(z: Value) -> Value:
     """Return `exp(z) - 1`, in a form that avoids cancellation near 0."""
     x, y = real(z), imag(z)
-    near_zero = join(
+    near_zero = make_complex(
         subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2))))), multiply(exp(x), sin(y))
     )
     return where((abs_(x) < 1) & isfinite(y), near_zero, subtract(exp(z), 1))
@@ -308,7 +308,11 @@ def _complex_log1p(z: Value) -> Value:
     """Return `log(1 + z)`, in a form that does not round a small `z` away by adding 1 to it."""
     x, y = real(z), imag(z)
     log_modulus = divide(log1p(add(multiply(x, add(x, 2)), square(y))), 2)
-    return where((abs_(x) < 0.5) & (abs_(y) < 0.5), join(log_modulus, atan2(y, add(x, 1))), log(join(add(x, 1), y)))
+    return where(
+        (abs_(x) < 0.5) & (abs_(y) < 0.5),
+        make_complex(log_modulus, atan2(y, add(x, 1))),
+        log(make_complex(add(x, 1), y)),
+    )
 
 
 expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x), takes=FLOATS, on_complex=_complex_expm1)

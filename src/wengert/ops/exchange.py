@@ -16,7 +16,7 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.values import ArrayType, Value
 from wengert.core.world import Intent, Link, SourceTargetPairs, World
 from wengert.ops.broadcasting import Sum
-from wengert.ops.cotangents import dense, mask_of, resolve
+from wengert.ops.cotangents import mask_of, resolve, to_dense
 from wengert.ops.effects import Effect
 from wengert.ops.shaping import moveaxis, reshape
 
@@ -69,7 +69,7 @@ class Exchange(Effect):
         def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
             assert cotangents[0] is not None
             g = resolve(cotangents[0], with_masks[0])
-            result = self.transpose(dense(g))
+            result = self.transpose(to_dense(g))
             # The mask is sent even if it is all true on this rank, because another rank's mask may not be.
             return [MaskedCotangent(result, self.transpose(mask_of(g))) if with_masks[0] else result]
 
@@ -83,21 +83,21 @@ class Exchange(Effect):
         return [moveaxis(result, result.ndim - 1, 0)], [True]
 
 
-class Total(Exchange):
+class RankSum(Exchange):
     """Gives every rank the sum of all ranks' arrays."""
 
     def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
         return communicator.total(x)
 
 
-class Swap(Exchange):
+class RankAllToAll(Exchange):
     """Sends row `j` of rank `i` to row `i` of rank `j`."""
 
     def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
         return communicator.swap(x)
 
 
-class Stack(Exchange):
+class RankAllGather(Exchange):
     """Gives every rank the arrays of all ranks, stacked along a new first axis."""
 
     def apply(self, x: Value) -> Value:
@@ -111,11 +111,11 @@ class Stack(Exchange):
 
     def transpose(self, g: Value) -> Value:
         # The transpose of an all-gather is a reduce-scatter.
-        return Sum((0,))(Swap(self.world, backward_signature(self.signature)).apply(g))
+        return Sum((0,))(RankAllToAll(self.world, backward_signature(self.signature)).apply(g))
 
 
 @dataclass(frozen=True)
-class Route(Exchange):
+class RankPermute(Exchange):
     """Sends rows from sources to targets, which are numbered across all ranks. A row that is no target is zero."""
 
     pairs: SourceTargetPairs
@@ -124,4 +124,4 @@ class Route(Exchange):
         return communicator.route(x, self.pairs)
 
     def transpose(self, g: Value) -> Value:
-        return Route(self.world, backward_signature(self.signature), reverse_pairs(self.pairs)).apply(g)
+        return RankPermute(self.world, backward_signature(self.signature), reverse_pairs(self.pairs)).apply(g)

@@ -13,9 +13,9 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 from wengert.ops.linear import full_mask
-from wengert.ops.pointwise import by_part, cast, parts_of, restricted, where
+from wengert.ops.pointwise import cast, complex_parts, map_complex_parts, mask_cotangent, where
 from wengert.ops.shaping import reshape
 
 
@@ -36,7 +36,7 @@ class Extremum(Reduction):
 
     def _find_extrema(self, x: Value, result: Value) -> tuple[Value, Value]:
         """Return a mask of the elements of `x` that equal `result` or are NaN, and their count along `axes`."""
-        is_extreme = ew.equal(x, reshape(result, self.kept_shape(x.shape))) | ew.isnan(x)
+        is_extreme = ew.equal(x, reshape(result, self.keepdims_shape(x.shape))) | ew.isnan(x)
         return is_extreme, Sum(self.axes, keepdims=True)(cast(is_extreme, x.dtype))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
@@ -51,7 +51,7 @@ class Extremum(Reduction):
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         cotangent = self.vjp(index, g.value, saved, shape)
         assert isinstance(cotangent, MaskedCotangent)
-        return MaskedCotangent(cotangent.value, cotangent.mask & reshape(full_mask(g), self.kept_shape(shape)))
+        return MaskedCotangent(cotangent.value, cotangent.mask & reshape(full_mask(g), self.keepdims_shape(shape)))
 
 
 class Max(Extremum):
@@ -101,16 +101,16 @@ class SmoothReduction(Reduction):
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
-        terms = map(ew.multiply, parts_of(tangents[0]), parts_of(self.gradient(args[0], result)))
+        terms = map(ew.multiply, complex_parts(tangents[0]), complex_parts(self.gradient(args[0], result)))
         return Sum(self.axes, self.keepdims)(reduce(ew.add, terms))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        weight = reshape(g, self.kept_shape(shape))
-        return by_part(lambda part: ew.multiply(weight, part), self.gradient(saved[0], saved[RESULT]))
+        weight = reshape(g, self.keepdims_shape(shape))
+        return map_complex_parts(lambda part: ew.multiply(weight, part), self.gradient(saved[0], saved[RESULT]))
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        mask = reshape(full_mask(g), self.kept_shape(shape))
-        return restricted(dense(self.vjp(index, g.value, saved, shape)), mask)
+        mask = reshape(full_mask(g), self.keepdims_shape(shape))
+        return mask_cotangent(to_dense(self.vjp(index, g.value, saved, shape)), mask)
 
 
 def safe_scale(parts: Sequence[Value], axes: tuple[int, ...]) -> Value:
@@ -126,7 +126,7 @@ def safe_scale(parts: Sequence[Value], axes: tuple[int, ...]) -> Value:
     return where(largest > bound, scale_down, where(largest < 1 / bound, scale_up, constant(1, dtype)))
 
 
-class Length(SmoothReduction):
+class EuclideanNorm(SmoothReduction):
     """The Euclidean norm of a real operand over `axes`.
 
     The operand is scaled first, so that no square underflows or overflows. The derivative at 0 is 0.
@@ -147,4 +147,4 @@ class Length(SmoothReduction):
         return ew.divide(root, reshape(scale, root.shape))
 
     def gradient(self, x: Value, result: Value) -> Value:
-        return ew.cosine(x, reshape(result, self.kept_shape(x.shape)))
+        return ew.cosine(x, reshape(result, self.keepdims_shape(x.shape)))

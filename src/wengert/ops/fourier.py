@@ -8,9 +8,9 @@ import numpy as np
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import complex_of, real_of
 from wengert.core.values import ArrayType, Value
-from wengert.ops.cotangents import dense, resolve
-from wengert.ops.linear import filled
-from wengert.ops.matrices import selected
+from wengert.ops.cotangents import resolve, to_dense
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.matrices import any_selected
 from wengert.ops.pointwise import cast, real
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
@@ -32,8 +32,8 @@ class Fourier(Routine):
 
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
         g = resolve(g, with_mask=True)
-        value = self.transpose(dense(g), args[0].shape[-1])
-        return [MaskedCotangent(value, selected(g, -1)) if isinstance(g, MaskedCotangent) else value]
+        value = self.transpose(to_dense(g), args[0].shape[-1])
+        return [MaskedCotangent(value, any_selected(g, -1)) if isinstance(g, MaskedCotangent) else value]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -67,7 +67,7 @@ class RFFT(Fourier):
         return [ArrayType((*shape[:-1], shape[-1] // 2 + 1), complex_of(dtype))]
 
     def transpose(self, g: Value, size: int) -> Value:
-        zeros = filled((*g.shape[:-1], size - g.shape[-1]), 0, g.dtype)
+        zeros = broadcast_scalar((*g.shape[:-1], size - g.shape[-1]), 0, g.dtype)
         return real(FFT(inverse=True)(concat([g, zeros], g.ndim - 1))[0])
 
 

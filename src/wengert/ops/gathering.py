@@ -11,10 +11,10 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import as_batches, broadcast
+from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.elementwise import minimum
-from wengert.ops.linear import filled, full_mask, zeros_like
+from wengert.ops.linear import broadcast_scalar, full_mask, zeros_like
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
@@ -24,7 +24,7 @@ _MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulate
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Check(Op):
+class BoundsCheck(Op):
     """The identity on integers, which raises unless all of them lie from `low` to `high`, inclusive.
 
     Attributes:
@@ -62,19 +62,19 @@ class Check(Op):
         return self(*args)
 
 
-def checked(x: Value, low: int, high: int | None, error: type[Exception], message: str) -> Value:
+def check_bounds(x: Value, low: int, high: int | None, error: type[Exception], message: str) -> Value:
     """Return the integers `x` as int64, raising `error` unless they lie from `low` to `high` (None for no limit)."""
     if x.dtype.kind == "u" and x.dtype.itemsize == 8:
         x = minimum(x, _INT64_MAX)  # the cast to int64 would turn larger numbers negative
-    return Check(low, _INT64_MAX if high is None else high, error, message)(cast(x, int64))
+    return BoundsCheck(low, _INT64_MAX if high is None else high, error, message)(cast(x, int64))
 
 
-def refuse(is_wrong: Value, error: type[Exception], message: str) -> Value:
+def raise_if_any(is_wrong: Value, error: type[Exception], message: str) -> Value:
     """Raise `error` if any element of `is_wrong` is nonzero. In a compiled program, the check happens when it runs.
 
     Returns int64 zeros. Add them to a value to make that value depend on the check.
     """
-    return checked(is_wrong, 0, 0, error, message)
+    return check_bounds(is_wrong, 0, 0, error, message)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -147,7 +147,7 @@ class Scatter(Op):
         return self(dx, d_updates, *args[2:])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self.vjp_masked(index, MaskedCotangent(g, filled((), True, bool_)), saved, shape)
+        return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar((), True, bool_)), saved, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         indices = saved[2:-1]
@@ -155,18 +155,23 @@ class Scatter(Op):
         index_shape = broadcast_shapes("index", *[i.shape for i in indices])
         if index == 0:
             return MaskedCotangent(
-                *[self(x, filled(index_shape + slice_shape, 0, x.dtype), *indices) for x in (g.value, full_mask(g))]
+                *[
+                    self(x, broadcast_scalar(index_shape + slice_shape, 0, x.dtype), *indices)
+                    for x in (g.value, full_mask(g))
+                ]
             )
         # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
         update_numbers = np.arange(math.prod(index_shape), dtype=int64).reshape(index_shape)
-        last_update = gather(self(filled(g.value.shape[: self.count], -1, int64), update_numbers, *indices), indices)
+        last_update = gather(
+            self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices), indices
+        )
         survives = reshape(last_update <= update_numbers, index_shape + (1,) * len(slice_shape)) & gather(
             full_mask(g), indices
         )
         return MaskedCotangent(where(survives, gather(g.value, indices), 0), survives)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        x, updates = as_batches(args, batched)[:2]
+        x, updates = broadcast_batch_axis(args, batched)[:2]
         return type(self)(self.count + 1)(x, updates, *_batch_indices(args[2:], batched[2:], x.shape[0]))
 
 
@@ -190,7 +195,7 @@ class GatherCotangent(PiecewiseCotangent[Sequence[Value]]):
 
     def assemble(self, parts: list[Value]) -> Value:
         """Add up the parts with one scatter for all gathers that have the same number of index arrays."""
-        total: Value = filled(self.shape, 0, parts[0].dtype)
+        total: Value = broadcast_scalar(self.shape, 0, parts[0].dtype)
         for count in sorted(set(map(len, self.keys))):
             group = [(part, *key) for key, part in zip(self.keys, parts, strict=True) if len(key) == count]
             if len(group) == 1:

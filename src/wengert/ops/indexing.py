@@ -13,12 +13,12 @@ from wengert.core.values import Tracer, Value, concretize
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
 from wengert.ops.elementwise import floor_divide, remainder
-from wengert.ops.gathering import Scatter, checked, gather
-from wengert.ops.linear import filled
-from wengert.ops.ordering import Count
+from wengert.ops.gathering import Scatter, check_bounds, gather
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, where
-from wengert.ops.shaping import inverse, moved, reshape, transpose
-from wengert.ops.slicing import Slice, Update, Window, shape_of, slice_axis, to_numpy_index, whole
+from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
+from wengert.ops.slicing import Slice, Update, Window, full_window, slice_axis, to_numpy_index, window_shape
 
 
 class Selection:
@@ -89,13 +89,15 @@ class Selection:
         advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer | _BoolIndex)]
         are_adjacent = advanced[-1] - advanced[0] < len(advanced)
         start = self.axes[0] if are_adjacent else 0
-        self.gather_order = moved(len(self.spread), self.axes, range(len(self.axes)))
+        self.gather_order = moveaxis_permutation(len(self.spread), self.axes, range(len(self.axes)))
         index_ndim = len(index_shape)
-        self.result_order = moved(index_ndim + len(other_sizes), range(index_ndim), range(start, start + index_ndim))
+        self.result_order = moveaxis_permutation(
+            index_ndim + len(other_sizes), range(index_ndim), range(start, start + index_ndim)
+        )
         self.shape = other_sizes[:start] + index_shape + other_sizes[start:]
 
     def _slice_and_expand(self, x: Value) -> Value:
-        skips_slice = self.indices and self.window == whole(x.shape)
+        skips_slice = self.indices and self.window == full_window(x.shape)
         return reshape(x if skips_slice else Slice(self.window)(x), self.spread)
 
     def get(self, x: Value) -> Value:
@@ -109,10 +111,12 @@ class Selection:
         """Return a copy of `x` after `x[index] = part`. `part` has the selection's shape."""
         if self.indices:
             target = transpose(self._slice_and_expand(x), self.gather_order)
-            target = Scatter(len(self.indices))(target, transpose(part, inverse(self.result_order)), *self.indices)
-            part = transpose(target, inverse(self.gather_order))
-        part = reshape(part, shape_of(self.window))
-        return reshape(part, x.shape) if self.window == whole(x.shape) else Update(self.window)(x, part)
+            target = Scatter(len(self.indices))(
+                target, transpose(part, inverse_permutation(self.result_order)), *self.indices
+            )
+            part = transpose(target, inverse_permutation(self.gather_order))
+        part = reshape(part, window_shape(self.window))
+        return reshape(part, x.shape) if self.window == full_window(x.shape) else Update(self.window)(x, part)
 
     def put_in_place(self, x: np.ndarray, part: np.ndarray) -> bool:
         """Do `x[index] = part` in place and return True, or return False if an index is traced.
@@ -125,7 +129,7 @@ class Selection:
         # The reshape only inserts axes, so `target` is a view of `x`.
         target = x[(*to_numpy_index(self.window), ...)].reshape(self.spread)
         if indices:
-            updates = part.transpose(inverse(self.result_order))
+            updates = part.transpose(inverse_permutation(self.result_order))
             Scatter(len(indices)).write(target.transpose(self.gather_order), updates, indices)
         else:
             target[...] = part
@@ -156,7 +160,7 @@ def _cached_selection(shape: Shape, *parts: int | tuple[int | None, ...]) -> Sel
     return Selection(shape, [slice(*part) if isinstance(part, tuple) else part for part in parts])
 
 
-class Masking:
+class MaskedAssignment:
     """The target of `x[mask] = part`, where `mask` is traced and `part` is the same for every selected position.
 
     It uses `where`, so no shape depends on the number of selected positions.
@@ -191,7 +195,7 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
         ) from None
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
     flat_indices = Scatter(1)(
-        filled((count + 1,), 0, int64), Count(flat.shape)(flat), where(flat, running_count - 1, count)
+        broadcast_scalar((count + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, count)
     )
     flat_indices = slice_axis(flat_indices, 0, 0, count)
     strides = row_major_strides(mask.shape)
@@ -299,4 +303,4 @@ def _checked_int(index: int, shape: Shape, axis: int) -> int:
 def _checked_indices(index: int | Value, shape: Shape, axis: int) -> Value:
     if isinstance(index, int):
         return np.asarray(_checked_int(index, shape, axis), np.int64)
-    return checked(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range_message(shape, axis))
+    return check_bounds(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range_message(shape, axis))

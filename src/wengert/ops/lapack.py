@@ -10,7 +10,7 @@ from wengert.core.values import ArrayType
 _BLOCK_SIZE = 64  # the largest triangular system that is solved without splitting it
 
 
-def each_matrix(
+def map_matrices(
     f: Callable[..., np.ndarray | Sequence[np.ndarray]], args: Sequence[np.ndarray], types: Sequence[ArrayType]
 ) -> list[np.ndarray]:
     """Return the results of `f` on stacks of matrices, with NaN for each matrix on which it fails.

@@ -15,7 +15,7 @@ from wengert.ops.contraction import adjoint
 from wengert.ops.decompositions import Factorization, Tangents
 from wengert.ops.elementwise import logical_or
 from wengert.ops.linear import zeros_like
-from wengert.ops.matrices import as_column, as_row, epsilon, largest, matmul_chain, nan_unless
+from wengert.ops.matrices import as_column, as_row, epsilon, matmul_chain, max_magnitude, nan_unless
 from wengert.ops.pointwise import where
 
 
@@ -68,7 +68,7 @@ def _has_constant_rank(a: Value, p: Value, rank: Value) -> Value:
     """Return whether the tolerance cut off nothing but rounding errors, which the formulas for the tangents assume."""
     m, n = a.shape[-2:]
     truncated = matmul_chain(a, p, a) if m < n else matmul_chain(a, matmul_chain(p, a))
-    return logical_or(rank >= min(m, n), largest(a - truncated) <= epsilon(a) ** 0.5 * largest(a))
+    return logical_or(rank >= min(m, n), max_magnitude(a - truncated) <= epsilon(a) ** 0.5 * max_magnitude(a))
 
 
 @dataclass(slots=True, unsafe_hash=True)

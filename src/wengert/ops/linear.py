@@ -10,13 +10,13 @@ from wengert.core.shapes import Shape
 from wengert.core.values import Value
 
 
-def filled(shape: Shape, number: object, dtype: np.dtype) -> np.ndarray:
+def broadcast_scalar(shape: Shape, number: object, dtype: np.dtype) -> np.ndarray:
     """Return an array of `shape` filled with `number`. Its strides are zero, so it stores only one element."""
     return np.ndarray(shape, dtype, np.array(number, dtype), strides=(0,) * len(shape))
 
 
 def zeros_like(x: Value) -> np.ndarray:
-    return filled(x.shape, 0, x.dtype)
+    return broadcast_scalar(x.shape, 0, x.dtype)
 
 
 class Linear(Op):
@@ -47,4 +47,4 @@ class Linear(Op):
 
 def full_mask(g: MaskedCotangent) -> Value:
     """Return the mask of `g`, broadcast to the shape of its value."""
-    return g.mask if g.mask.shape == g.value.shape else g.mask | filled(g.value.shape, False, g.mask.dtype)
+    return g.mask if g.mask.shape == g.value.shape else g.mask | broadcast_scalar(g.value.shape, False, g.mask.dtype)

@@ -12,10 +12,10 @@ from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import Matmul
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 from wengert.ops.extrema import Max
 from wengert.ops.linear import full_mask
-from wengert.ops.pointwise import imag, real, restricted, where
+from wengert.ops.pointwise import imag, mask_cotangent, real, where
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 
@@ -31,9 +31,9 @@ class MaskedMatmul(Matmul):
     uses_mask = True
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        used = [selected(g, -1), selected(g, -2)]  # the rows of the first factor, and the columns of the second
+        used = [any_selected(g, -1), any_selected(g, -2)]  # the rows of the first factor, and the columns of the second
         other = where(used[1 - index], saved[1 - index], 0)
-        return restricted(dense(self.vjp(index, g.value, [other, other], shape)), used[index])
+        return mask_cotangent(to_dense(self.vjp(index, g.value, [other, other], shape)), used[index])
 
 
 def matmul_chain(*factors: Value) -> Value:
@@ -41,12 +41,12 @@ def matmul_chain(*factors: Value) -> Value:
     return reduce(MaskedMatmul(), factors)
 
 
-def selected(g: MaskedCotangent, *axes: int) -> Value:
+def any_selected(g: MaskedCotangent, *axes: int) -> Value:
     """Return whether the mask of `g` is set anywhere along the negative `axes`, which are kept with size 1."""
     return Sum(tuple(g.value.ndim + axis for axis in axes), keepdims=True)(full_mask(g))
 
 
-def offsets(a: Value) -> np.ndarray:
+def diagonal_offsets(a: Value) -> np.ndarray:
     """Return, for each position in the last two axes of `a`, its column index minus its row index."""
     rows, columns = a.shape[-2:]
     offset: np.ndarray = np.arange(columns, dtype=int64) - np.arange(rows, dtype=int64)[:, None]
@@ -55,7 +55,7 @@ def offsets(a: Value) -> np.ndarray:
 
 def diagonal(a: Value) -> Value:
     """Return the diagonal of each square matrix: `(..., n, n)` gives `(..., n)`."""
-    return Sum((a.ndim - 1,))(where(offsets(a) == 0, a, 0))
+    return Sum((a.ndim - 1,))(where(diagonal_offsets(a) == 0, a, 0))
 
 
 def as_row(x: Value) -> Value:
@@ -66,11 +66,11 @@ def as_column(x: Value) -> Value:
     return reshape(x, (*x.shape, 1))
 
 
-def columns(a: Value, start: int, stop: int | None = None) -> Value:
+def slice_columns(a: Value, start: int, stop: int | None = None) -> Value:
     return slice_axis(a, a.ndim - 1, start, a.shape[-1] if stop is None else stop)
 
 
-def rows(a: Value, start: int, stop: int | None = None) -> Value:
+def slice_rows(a: Value, start: int, stop: int | None = None) -> Value:
     return slice_axis(a, a.ndim - 2, start, a.shape[-2] if stop is None else stop)
 
 
@@ -83,7 +83,7 @@ def magnitude(x: Value) -> Value:
     return ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else ew.abs_(x)
 
 
-def largest(a: Value) -> Value:
+def max_magnitude(a: Value) -> Value:
     """Return the largest magnitude in each matrix, with shape `(..., 1, 1)` and no derivative. It is 0 if empty."""
     reduction = Max if a.shape[-1] * a.shape[-2] else Sum
     return reduction((a.ndim - 2, a.ndim - 1), keepdims=True)(magnitude(ew.stop_gradient(a)))
@@ -117,4 +117,4 @@ def safe_reciprocal(x: Value, scale: Value) -> Value:
 def inverse_gaps(values: Value) -> Value:
     """Return the matrix with `1 / (values[j] - values[i])` at `[i, j]`: 0 on the diagonal, NaN for repeated values."""
     gaps = as_row(values) - as_column(values)
-    return where(offsets(gaps) == 0, 0, safe_reciprocal(gaps, largest(as_row(values))))
+    return where(diagonal_offsets(gaps) == 0, 0, safe_reciprocal(gaps, max_magnitude(as_row(values))))

@@ -13,7 +13,7 @@ from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.extrema import SmoothReduction, safe_scale
 from wengert.ops.linear import Linear
-from wengert.ops.pointwise import by_part, parts_of, where
+from wengert.ops.pointwise import complex_parts, map_complex_parts, where
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import Slice
 
@@ -72,13 +72,13 @@ class Dispersion(SmoothReduction):
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
         info = float_info(x.dtype)
-        variance = np.asarray(self._variance(parts_of(x)))
+        variance = np.asarray(self._variance(complex_parts(x)))
         if np.all((variance >= info.tiny / info.eps) & (variance <= info.max)):
             return np.asarray(self.from_scaled_variance(variance, np.ones((), variance.dtype)))
         return np.asarray(self.expand(x))  # the squares may have underflowed or overflowed, so scale first
 
     def expand(self, *args: Value) -> Value:
-        parts = parts_of(args[0])
+        parts = complex_parts(args[0])
         scale = safe_scale(parts, self.axes)
         variance = self._variance([ew.multiply(part, scale) for part in parts])
         return self.from_scaled_variance(variance, reshape(scale, variance.shape))
@@ -94,7 +94,7 @@ class Dispersion(SmoothReduction):
         """
         shape = parts[0].shape
         squares = []
-        first = Slice(tuple(map(range, self.kept_shape(shape))))
+        first = Slice(tuple(map(range, self.keepdims_shape(shape))))
         for x in parts:
             shifted = ew.subtract(x, first(x))
             mean = ew.divide(Sum(self.axes, keepdims=True)(shifted), self.count(shape))
@@ -124,7 +124,7 @@ class Variance(Dispersion):
         return (0,)
 
     def gradient(self, x: Value, result: Value) -> Value:
-        return by_part(lambda part: ew.divide(self.half_deviations(part), self.degrees_of_freedom / 4), x)
+        return map_complex_parts(lambda part: ew.divide(self.half_deviations(part), self.degrees_of_freedom / 4), x)
 
 
 class StandardDeviation(Dispersion):
@@ -136,7 +136,7 @@ class StandardDeviation(Dispersion):
         return ew.divide(ew.sqrt(variance), scale)
 
     def gradient(self, x: Value, result: Value) -> Value:
-        std = reshape(result, self.kept_shape(x.shape))
-        return by_part(
+        std = reshape(result, self.keepdims_shape(x.shape))
+        return map_complex_parts(
             lambda part: ew.divide(ew.cosine(self.half_deviations(part), std), self.degrees_of_freedom / 2), x
         )

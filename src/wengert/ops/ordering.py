@@ -1,4 +1,4 @@
-"""Ops that produce indices: `ArgSort`, and `Count`, which is JAX's `iota`."""
+"""Ops that produce indices: `ArgSort`, and `Iota`, which is JAX's `iota`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ argsort = ArgSort()
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Count(Op):
+class Iota(Op):
     """The int64 array `arange(prod(shape)).reshape(shape)`.
 
     The values of its one operand are ignored. If the operand is a tracer, the op becomes part of that trace, so

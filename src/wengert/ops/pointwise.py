@@ -25,12 +25,12 @@ from wengert.core.dtypes import (
 from wengert.core.eager_kernels import LARGE, kernels
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr
-from wengert.core.ir.scalar_evaluation import interpreted
+from wengert.core.ir.scalar_evaluation import as_numpy_function
 from wengert.core.op import RESULT, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ELEMENTWISE, NUMPY_TYPES, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
-from wengert.ops.casting import converted
+from wengert.ops.cast_expressions import cast_expression
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
 
@@ -71,7 +71,7 @@ class Elementwise(Op):
     ) -> None:
         self._name, self.partials, self.takes, self.gives, self.on_complex = name, partials, takes, gives, on_complex
         self.expression = expression or partial(scalar.call, name)
-        self.function = function or interpreted(self.expression)
+        self.function = function or as_numpy_function(self.expression)
         # What NumPy does in several passes, or element by element, repays a kernel sooner.
         self.large = LARGE if isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY else LARGE // 4
         self.dtypes = frozenset(d for d in dtypes.ALL if d.kind in takes and not dtypes.is_half(d))  # taken as they are
@@ -198,7 +198,7 @@ def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
     return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
 
 
-def restricted(g: Value, mask: Value) -> MaskedCotangent:
+def mask_cotangent(g: Value, mask: Value) -> MaskedCotangent:
     """The cotangent `g`, of which only the elements in `mask` count. The others may be NaN."""
     return MaskedCotangent(where(mask, g, 0), mask)
 
@@ -263,7 +263,7 @@ def _cast_op(source: DType, target: DType) -> Cast:
 
     rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] * (is_inexact(source) and is_inexact(target))
     is_undefined = is_inexact(source) and target.kind in "iu"  # in NumPy, for a float that does not fit
-    return Cast("cast", None if is_undefined else convert, partial(converted, target=target), target, *rules)
+    return Cast("cast", None if is_undefined else convert, partial(cast_expression, target=target), target, *rules)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -277,7 +277,7 @@ def real(z: Value) -> Value:
 
 @cache
 def _imag_op(part: DType) -> Conversion:
-    rules = (lambda g: imag(g), lambda g: join(zeros_like(g), g))
+    rules = (lambda g: imag(g), lambda g: make_complex(zeros_like(g), g))
     return Conversion("imag", lambda z: z.imag, lambda z: Expr("imag", (z,), part), part, rules)
 
 
@@ -292,23 +292,23 @@ def _join_op(dtype: DType) -> Conversion:
         z.real, z.imag = x, y
         return z
 
-    rules = (lambda g: cast(g, dtype), real), (lambda g: join(zeros_like(g), g), imag)
+    rules = (lambda g: cast(g, dtype), real), (lambda g: make_complex(zeros_like(g), g), imag)
     return Conversion("complex", evaluate, lambda x, y: Expr("complex", (x, y), dtype), dtype, *rules)
 
 
-def join(x: Value, y: Value) -> Value:
+def make_complex(x: Value, y: Value) -> Value:
     """The complex numbers with these real and imaginary parts."""
     return _join_op(complex_of(x.dtype))(x, y)
 
 
-def parts_of(z: Value) -> list[Value]:
+def complex_parts(z: Value) -> list[Value]:
     """The real and imaginary parts, or a real value alone."""
     return [real(z), imag(z)] if z.dtype.kind == "c" else [z]
 
 
-def by_part(f: Callable[[Value], Value], z: Value) -> Value:
+def map_complex_parts(f: Callable[[Value], Value], z: Value) -> Value:
     """`f` of each part. Complex arithmetic with a real number would turn an infinite part into NaN."""
-    return join(f(real(z)), f(imag(z))) if z.dtype.kind == "c" else f(z)
+    return make_complex(f(real(z)), f(imag(z))) if z.dtype.kind == "c" else f(z)
 
 
 def _conj_expression(z: Expr) -> Expr:
@@ -351,7 +351,7 @@ def in_float32(f: Callable[P, Value]) -> Callable[P, Value]:
     return widened
 
 
-def flat(g: Value) -> Value:
+def zero_partial(g: Value) -> Value:
     """The partial derivative of a step function."""
     return zeros_like(g)
 

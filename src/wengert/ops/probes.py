@@ -4,7 +4,7 @@ from wengert.core.dtypes import DType, int32, uint32
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops.elementwise import multiply
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, where
 
 
@@ -14,6 +14,6 @@ def probe(shape: Shape, dtype: DType, anchor: Value) -> Value:
     The values of `anchor` are not used. If it is a tracer, the floats are computed inside its program instead of being
     stored there as a large constant.
     """
-    hashed = multiply(cast(Count(shape)(anchor), uint32) + 1, 0x9E3779B1)
+    hashed = multiply(cast(Iota(shape)(anchor), uint32) + 1, 0x9E3779B1)
     fraction = multiply(cast(cast(multiply(hashed ^ (hashed >> 15), 0x85EBCA6B), int32), dtype), 2.0**-31)
     return where(fraction < 0, fraction - 1, fraction + 1)

@@ -8,10 +8,10 @@ from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.cumulative import prod
-from wengert.ops.extrema import ArgExtremum, Extremum, Length
+from wengert.ops.extrema import ArgExtremum, EuclideanNorm, Extremum
 from wengert.ops.moments import Dispersion, Mean, StandardDeviation, Variance
-from wengert.ops.pointwise import by_part, cast, imag, in_float32, real
-from wengert.ops.shaping import reshape, to_end, transpose
+from wengert.ops.pointwise import cast, imag, in_float32, map_complex_parts, real
+from wengert.ops.shaping import permutation_to_end, reshape, transpose
 from wengert.utils.arguments import as_flag
 
 
@@ -21,7 +21,7 @@ def _reduction_fields(x: Value, axis: object, keepdims: object, caller: str) -> 
     return axes, keepdims is not False and as_flag(keepdims, caller, "keepdims")
 
 
-def widened(x: Value, dtype: DType | None) -> Value:
+def cast_to_accumulator(x: Value, dtype: DType | None) -> Value:
     """Cast `x` to `dtype` for a sum or product. By default integers and bools get 64 bits, against overflow."""
     if dtype is None and is_inexact(x.dtype):
         return x
@@ -40,18 +40,18 @@ def _sum(x: Value, op: Sum) -> Value:
     return op(x)
 
 
-def total(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
-    return _sum(widened(x, dtype), Sum(*_reduction_fields(x, axis, keepdims, "sum")))
+def reduce_sum(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
+    return _sum(cast_to_accumulator(x, dtype), Sum(*_reduction_fields(x, axis, keepdims, "sum")))
 
 
-def product(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
+def reduce_prod(x: Value, axis: object, keepdims: bool, dtype: DType | None = None) -> Value:
     reduction = Reduction(*_reduction_fields(x, axis, keepdims, "prod"))
-    x = widened(x, dtype)
+    x = cast_to_accumulator(x, dtype)
     n = reduction.count(x.shape)
     shape = reduction.infer(ArrayType(x.shape, x.dtype)).shape
     if n == 0:
         return ew.add(_sum(x, Sum(reduction.axes, keepdims)), 1)
-    return in_float32(prod)(reshape(transpose(x, to_end(x.ndim, reduction.axes)), (*shape, n)))
+    return in_float32(prod)(reshape(transpose(x, permutation_to_end(x.ndim, reduction.axes)), (*shape, n)))
 
 
 @in_float32
@@ -72,17 +72,17 @@ def arg_extremum(x: Value, op_class: type[ArgExtremum], axis: object, keepdims: 
     return op(x)
 
 
-def any_true(x: Value, axis: object, keepdims: bool) -> Value:
+def reduce_any(x: Value, axis: object, keepdims: bool) -> Value:
     return Sum(*_reduction_fields(x, axis, keepdims, "any"))(cast(x, bool_))
 
 
-def all_true(x: Value, axis: object, keepdims: bool) -> Value:
+def reduce_all(x: Value, axis: object, keepdims: bool) -> Value:
     return ew.logical_not(Sum(*_reduction_fields(x, axis, keepdims, "all"))(ew.logical_not(cast(x, bool_))))
 
 
 @in_float32
 def mean(x: Value, axis: object, keepdims: bool) -> Value:
-    return by_part(Mean(*_reduction_fields(x, axis, keepdims, "mean")), x)
+    return map_complex_parts(Mean(*_reduction_fields(x, axis, keepdims, "mean")), x)
 
 
 def squared_modulus(x: Value) -> Value:
@@ -104,10 +104,12 @@ def variance(x: Value, axis: object, keepdims: bool, correction: float) -> Value
     return _dispersion(x, Variance, _reduction_fields(x, axis, keepdims, "var"), correction)
 
 
-def deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
+def standard_deviation(x: Value, axis: object, keepdims: bool, correction: float) -> Value:
     return _dispersion(x, StandardDeviation, _reduction_fields(x, axis, keepdims, "std"), correction)
 
 
-def length(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+def euclidean_norm(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     """Return the Euclidean norm of `x` over `axes`."""
-    return Length(axes, as_flag(keepdims, "norm", "keepdims"))(ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x)
+    return EuclideanNorm(axes, as_flag(keepdims, "norm", "keepdims"))(
+        ew.hypot(real(x), imag(x)) if x.dtype.kind == "c" else x
+    )

@@ -36,7 +36,7 @@ def compute_fingerprints(arrays: Sequence[Value]) -> list[Value]:
         flat = cast(flat, compute_dtype(flat.dtype) if is_inexact(flat.dtype) else float64)
         flat = where(ew.isfinite(flat), flat, 1)  # one NaN or infinity must not hide the other elements
         summands += [flat * probe(flat.shape, flat.dtype, flat), flat * flat]
-    totals = [reshape(cast(reductions.total(x, None, False), float64), (1,)) for x in summands]
+    totals = [reshape(cast(reductions.reduce_sum(x, None, False), float64), (1,)) for x in summands]
     return [reshape(concat(totals, 0), (len(arrays), 2))]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from wengert.core.cotangent_types import Cotangent
 from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value
-from wengert.ops.broadcasting import as_batches
+from wengert.ops.broadcasting import broadcast_batch_axis
 
 
 class Routine(MultiOp):
@@ -33,5 +33,5 @@ class Routine(MultiOp):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        results = self(*as_batches(args, batched))
+        results = self(*broadcast_batch_axis(args, batched))
         return results, [True] * len(results)

@@ -49,7 +49,7 @@ class Transpose(Linear):
         return ArrayType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return transpose(g, inverse(self.axes))
+        return transpose(g, inverse_permutation(self.axes))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return transpose(args[0], (0, *[axis + 1 for axis in self.axes]))
@@ -63,7 +63,7 @@ def transpose(x: Value, axes: tuple[int, ...]) -> Value:
     return x if axes == tuple(range(len(axes))) else Transpose(axes)(x)
 
 
-def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
     """Return the permutation that undoes `axes`."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
@@ -74,7 +74,7 @@ def swap_last(x: Value) -> Value:
     return Transpose((*range(n - 2), n - 1, n - 2))(x)
 
 
-def moved(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tuple[int, ...]:
+def moveaxis_permutation(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tuple[int, ...]:
     """Return the permutation that moves each source axis to its destination and keeps the other axes in order."""
     order = [axis for axis in range(ndim) if axis not in sources]
     for destination, source in sorted(zip(destinations, sources, strict=True)):
@@ -82,13 +82,13 @@ def moved(ndim: int, sources: Sequence[int], destinations: Sequence[int]) -> tup
     return tuple(order)
 
 
-def to_end(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
+def permutation_to_end(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
     """Return the permutation that moves `axes` to the end."""
-    return moved(ndim, axes, range(ndim - len(axes), ndim))
+    return moveaxis_permutation(ndim, axes, range(ndim - len(axes), ndim))
 
 
 def moveaxis(x: Value, source: int, destination: int) -> Value:
-    return transpose(x, moved(x.ndim, [source], [destination]))
+    return transpose(x, moveaxis_permutation(x.ndim, [source], [destination]))
 
 
 def pad_batch(x: Value, ndim: int) -> Value:
@@ -99,7 +99,7 @@ def pad_batch(x: Value, ndim: int) -> Value:
     return reshape(x, (x.shape[0], *[1] * (ndim + 1 - x.ndim), *x.shape[1:]))
 
 
-def permutation(axes: object, ndim: int, caller: str) -> tuple[int, ...]:
+def as_permutation(axes: object, ndim: int, caller: str) -> tuple[int, ...]:
     """Return the user's `axes` as non-negative integers, or raise unless they are a permutation of `ndim` axes."""
     order = as_axes(axes, ndim, caller, "axes")
     if len(order) != ndim:
@@ -107,7 +107,7 @@ def permutation(axes: object, ndim: int, caller: str) -> tuple[int, ...]:
     return order
 
 
-def squeezed(shape: Shape, axis: object) -> Shape:
+def squeezed_shape(shape: Shape, axis: object) -> Shape:
     """Return `shape` without the axes in `axis`, or without all axes of size 1 if `axis` is None."""
     axes = [i for i, size in enumerate(shape) if size == 1] if axis is None else as_axes(axis, len(shape), "squeeze")
     if any(shape[i] != 1 for i in axes):
@@ -115,7 +115,7 @@ def squeezed(shape: Shape, axis: object) -> Shape:
     return tuple(size for i, size in enumerate(shape) if i not in axes)
 
 
-def expanded(shape: Shape, axis: object, caller: str) -> Shape:
+def expanded_shape(shape: Shape, axis: object, caller: str) -> Shape:
     """Return `shape` with axes of size 1 inserted at the positions in `axis`, as `expand_dims` does."""
     ndim = len(shape) + len(as_ints(axis, caller, "axis"))
     axes = as_axes(axis, ndim, caller)

@@ -12,21 +12,21 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import as_batches
+from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
-from wengert.ops.linear import Linear, filled
+from wengert.ops.linear import Linear, broadcast_scalar
 
 # A window is a static slice of an array. For each axis it has a range of positions, or an integer, which takes one
 # position and drops the axis.
 Window: TypeAlias = tuple[int | range, ...]
 
 
-def whole(shape: Shape) -> tuple[range, ...]:
+def full_window(shape: Shape) -> tuple[range, ...]:
     """Return the window that covers all of an array of `shape`."""
     return tuple(map(range, shape))
 
 
-def shape_of(window: Window) -> Shape:
+def window_shape(window: Window) -> Shape:
     """Return the shape of the slice that `window` takes."""
     return tuple([len(part) for part in window if isinstance(part, range)])
 
@@ -65,7 +65,7 @@ class Slice(Linear):
         return args[0][to_numpy_index(self.window)]
 
     def infer(self, *args: ArrayType) -> ArrayType:
-        return ArrayType(shape_of(self.window), args[0].dtype)
+        return ArrayType(window_shape(self.window), args[0].dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         return SliceCotangent(shape, self.window, g)
@@ -110,7 +110,7 @@ class Assemble(Linear):
         return Slice(self.windows[index])(g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        parts = as_batches(args, batched)
+        parts = broadcast_batch_axis(args, batched)
         size = parts[0].shape[0]
         return Assemble((size, *self.shape), tuple((range(size), *w) for w in self.windows), self.tiles)(*parts)
 
@@ -133,15 +133,15 @@ class Update(Linear):
         return args[0]
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Slice(self.window)(g) if index else self(g, filled(shape_of(self.window), 0, g.dtype))
+        return Slice(self.window)(g) if index else self(g, broadcast_scalar(window_shape(self.window), 0, g.dtype))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         if index == 1:
             return self.transpose(index, g, shape)
-        return self.vjp_masked(index, MaskedCotangent(g, filled(shape, True, bool_)), saved, shape)
+        return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar(shape, True, bool_)), saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        x, part = as_batches(args, batched)
+        x, part = broadcast_batch_axis(args, batched)
         return Update((range(x.shape[0]), *self.window))(x, part)
 
 
@@ -153,16 +153,16 @@ class SliceCotangent(PiecewiseCotangent[Window]):
 
     def covers_all(self) -> bool:
         windows = tuple(self.keys)
-        return windows == (whole(self.shape),) or cut_axis(windows, self.shape) is not None
+        return windows == (full_window(self.shape),) or concatenation_axis(windows, self.shape) is not None
 
 
 @lru_cache(256)
-def cut_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
+def concatenation_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
     """Return the axis along which `windows` split an array of `shape` into adjacent pieces, as in a concatenation.
 
     Return None unless the windows cover that axis exactly once and take the whole of every other axis.
     """
-    ranges = list(map(as_runs, windows))
+    ranges = list(map(as_ranges, windows))
     cut_axes = {axis for window in ranges for axis, part in enumerate(window) if part != range(shape[axis])}
     if len(cut_axes) != 1:
         return 0 if shape and not cut_axes and len(windows) == 1 else None
@@ -175,31 +175,31 @@ def cut_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
     return axis if end == shape[axis] else None
 
 
-def as_runs(window: Window) -> tuple[range, ...]:
+def as_ranges(window: Window) -> tuple[range, ...]:
     """Return `window` with each integer replaced by a range of length 1, so that no axis is dropped."""
     return tuple(range(part, part + 1) if isinstance(part, int) else part for part in window)
 
 
-def along(shape: Shape, axis: int, part: int | range) -> Window:
+def window_along(shape: Shape, axis: int, part: int | range) -> Window:
     """Return the window that takes `part` of `axis`, and the whole of every other axis of `shape`."""
-    return (*whole(shape[:axis]), part, *whole(shape[axis + 1 :]))
+    return (*full_window(shape[:axis]), part, *full_window(shape[axis + 1 :]))
 
 
 def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
-    return Slice(along(x.shape, axis, range(start, stop)))(x)
+    return Slice(window_along(x.shape, axis, range(start, stop)))(x)
 
 
 def flip(x: Value, axis: int) -> Value:
-    return Slice(along(x.shape, axis, range(x.shape[axis])[::-1]))(x) if x.shape[axis] > 1 else x
+    return Slice(window_along(x.shape, axis, range(x.shape[axis])[::-1]))(x) if x.shape[axis] > 1 else x
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
-    windows = tuple(along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(ends))
+    windows = tuple(window_along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(ends))
     return Assemble(shape, windows, True)(*parts)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:
     shape = (*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:])
-    return Assemble(shape, tuple(along(shape, axis, i) for i in range(len(parts))), True)(*parts)
+    return Assemble(shape, tuple(window_along(shape, axis, i) for i in range(len(parts))), True)(*parts)

@@ -16,7 +16,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.linear import Linear, zeros_like
 from wengert.ops.shaping import moveaxis
-from wengert.ops.slicing import Assemble, Slice, Window, whole
+from wengert.ops.slicing import Assemble, Slice, Window, full_window
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -42,7 +42,7 @@ class Transfer(Linear):
         return moveaxis(self(moveaxis(args[0], 0, last)), last, 0)
 
 
-class Way(enum.Enum):
+class Replication(enum.Enum):
     """What the devices along an axis of a mesh hold of an array that is not cut there."""
 
     ALL = enum.auto()  # each a copy; collecting sums them
@@ -50,17 +50,17 @@ class Way(enum.Enum):
 
 
 # For each axis of a mesh, the array's axis that is cut along it, or the way in which none is.
-Ways = tuple[int | Way, ...]
+Ways = tuple[int | Replication, ...]
 
 
 def _windows(mesh: Device, ways: Ways, shape: Shape) -> Iterator[Window | None]:
     """For each device its part of an array of `shape`, or None if it has none."""
     for seat in np.ndindex(mesh._sizes):
-        window = list(whole(shape))
+        window = list(full_window(shape))
         for way, position, count in zip(ways, seat, mesh._sizes, strict=True):
             if isinstance(way, int):
                 window[way] = range(position * shape[way] // count, (position + 1) * shape[way] // count)
-        yield None if any(n and way is Way.FIRST for way, n in zip(ways, seat, strict=True)) else tuple(window)
+        yield None if any(n and way is Replication.FIRST for way, n in zip(ways, seat, strict=True)) else tuple(window)
 
 
 def _whole_shape(x: DeviceArray, ways: Ways) -> Shape:
@@ -68,7 +68,7 @@ def _whole_shape(x: DeviceArray, ways: Ways) -> Shape:
     return tuple(size * counts.get(axis, 1) for axis, size in enumerate(x.shape))
 
 
-def parts_of(x: Value) -> tuple[DeviceArray, ...]:
+def shards_of(x: Value) -> tuple[DeviceArray, ...]:
     """Return the part on each member device of an array that is on a mesh."""
     assert isinstance(x, DeviceArray)
     return cast("tuple[DeviceArray, ...]", x.memory)
@@ -76,11 +76,11 @@ def parts_of(x: Value) -> tuple[DeviceArray, ...]:
 
 def _joined(x: DeviceArray, ways: Ways, target: Device) -> Value:
     shape = _whole_shape(x, ways)
-    pairs = zip(_windows(x.device, ways, shape), parts_of(x), strict=True)
+    pairs = zip(_windows(x.device, ways, shape), shards_of(x), strict=True)
     windows, parts = zip(
         *[(window, target._receive(part)) for window, part in pairs if window is not None], strict=True
     )
-    return parts[0] if len(parts) == 1 else Assemble(shape, windows, tiles=Way.ALL not in ways)(*parts)
+    return parts[0] if len(parts) == 1 else Assemble(shape, windows, tiles=Replication.ALL not in ways)(*parts)
 
 
 class Sharded(DeviceArray):
@@ -98,7 +98,7 @@ class Sharded(DeviceArray):
 
     @property
     def parts(self) -> tuple[DeviceArray, ...]:
-        return parts_of(self.forms[0])
+        return shards_of(self.forms[0])
 
     def lower(self) -> Value:
         return _joined(self.forms[0], self.ways, CPU)
@@ -106,7 +106,7 @@ class Sharded(DeviceArray):
     def __getattr__(self, name: str) -> object:
         if name != "memory":
             raise AttributeError(name)
-        if all(way is Way.FIRST for way in self.ways):
+        if all(way is Replication.FIRST for way in self.ways):
             return self.parts[0].memory
         if len(self.forms) == 1:
             self.forms.append(cast("DeviceArray", _joined(self.forms[0], self.ways, self.device)))
@@ -125,20 +125,25 @@ def owns_memory(x: DeviceArray) -> bool:
 
     if isinstance(x, Sharded):
         return are_private(x.forms)
-    return sys.getrefcount(x.memory) == _ALONE and (not x.device._members or are_private(parts_of(x)))
+    return sys.getrefcount(x.memory) == _ALONE and (not x.device._members or are_private(shards_of(x)))
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Spread(Transfer):
+class Shard(Transfer):
     ways: Ways
 
     def perform(self, x: Value) -> Value:
-        mesh, copies = self.target, tuple(Way.ALL if way is Way.FIRST else way for way in getattr(x, "ways", ()))
+        mesh, copies = (
+            self.target,
+            tuple(Replication.ALL if way is Replication.FIRST else way for way in getattr(x, "ways", ())),
+        )
         if isinstance(x, Sharded) and x.forms[0].device is mesh and copies == self.ways:
             return x.forms[0]
         windows = list(_windows(mesh, self.ways, x.shape))
         pieces = {
-            window: x if window == whole(x.shape) else Slice(window)(x) for window in windows if window is not None
+            window: x if window == full_window(x.shape) else Slice(window)(x)
+            for window in windows
+            if window is not None
         }
         blank = zeros_like(next(iter(pieces.values())))
         parts = [
@@ -148,21 +153,21 @@ class Spread(Transfer):
         return DeviceArray(mesh, tuple(parts), type_of(blank))
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Collect(self.target, self.source, self.ways)(g)
+        return Unshard(self.target, self.source, self.ways)(g)
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class Collect(Transfer):
+class Unshard(Transfer):
     ways: Ways
 
     def perform(self, x: Value) -> Value:
         spread = cast("DeviceArray", x if isinstance(x, DeviceArray) else self.source._upload(np.asarray(x)))
-        if self.target is self.source._members[0] and Way.ALL not in self.ways:
+        if self.target is self.source._members[0] and Replication.ALL not in self.ways:
             return Sharded(spread, self.ways)
         return _joined(spread, self.ways, self.target)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Spread(self.target, self.source, self.ways)(g)
+        return Shard(self.target, self.source, self.ways)(g)
 
 
 def move(x: Value, target: Device | None) -> Value:
@@ -171,6 +176,6 @@ def move(x: Value, target: Device | None) -> Value:
     if source is None or target is None or source is target:
         return x
     if source._members:
-        return move(Collect(source, source._primary, (Way.FIRST,) * len(source._sizes))(x), target)
-    op = Spread(source, target, (Way.ALL,) * len(target._sizes)) if target._members else Transfer(source, target)
+        return move(Unshard(source, source._primary, (Replication.FIRST,) * len(source._sizes))(x), target)
+    op = Shard(source, target, (Replication.ALL,) * len(target._sizes)) if target._members else Transfer(source, target)
     return bind(op, (x,))

@@ -16,7 +16,7 @@ from wengert.core.dtypes import compute_dtype, float32, int64, is_half, real_of
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
-from wengert.ops.pointwise import join
+from wengert.ops.pointwise import make_complex
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import LearningRate, ParamGroup
 from wengert.optim.optimizer import Optimizer, ParameterUpdate, holds_numpy_value
@@ -55,7 +55,7 @@ def _update_group(
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
             parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, **options)
-            new = wrap(join(*[to_value(part, "step") for part in parts]))
+            new = wrap(make_complex(*[to_value(part, "step") for part in parts]))
         else:
             new = rule(old, g, slots, **options)
         if MASTER in slots:

@@ -14,7 +14,7 @@ from wengert.arrays.shaping import expand_dims
 from wengert.arrays.sorting import argsort, searchsorted, top_k
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, float64, float_info, int64, uint32
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.random.distributions import dtype_for, minus_uniform, sample_shape, unit_uniform
 from wengert.random.integers import randint
 from wengert.random.keys import as_key, bits, children, compiled_if_large
@@ -50,7 +50,7 @@ def _check_all(condition: Tensor, message: str) -> Tensor:
 
     The caller adds the 0 to its result, so that a compiled program runs the check before it uses that result.
     """
-    return wrap(refuse(to_value(~condition.all(), "random"), ValueError, message))
+    return wrap(raise_if_any(to_value(~condition.all(), "random"), ValueError, message))
 
 
 def categorical(

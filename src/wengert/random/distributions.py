@@ -15,7 +15,7 @@ from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, compute_dtype, float32, kind
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
 from wengert.ops import special
-from wengert.ops.pointwise import join
+from wengert.ops.pointwise import make_complex
 from wengert.ops.threefry import unit_float, unit_margin
 from wengert.random.keys import as_key, bits, children, cipher_inputs, compiled_if_frequent, compiled_if_large
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
@@ -123,7 +123,7 @@ def standard_normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
             to_value(standard_normal(subkey, shape, dtypes.real_of(dtype)) / math.sqrt(2), "normal")
             for subkey in children(key, (2,))
         ]
-        return wrap(join(*parts))
+        return wrap(make_complex(*parts))
     # Invert the distribution function on the open interval (-1, 1), since `erfinv(-1)` is infinite.
     lowest = float(dtypes.float_info(compute_dtype(dtype)).epsneg) - 1
     u = 2 * unit_uniform(key, shape, compute_dtype(dtype)) + lowest

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from wengert.arrays import elementwise as ew
-from wengert.arrays.indexing import integers
+from wengert.arrays.indexing import as_index_array
 from wengert.core.dtypes import DType, DTypeLike, int64, uint32, uint64
 from wengert.core.shapes import Ints, Shape
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.random.distributions import dtype_for, sample_shape
 from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
 from wengert.tensors.operands import ArrayLike, to_value
@@ -58,7 +58,7 @@ def _as_bound(bound: ArrayLike, argument: str, offset: int, dtype: DType) -> tup
     if type(bound) is int:
         is_outside = not lowest <= bound <= highest
         return wrap(to_value(0 if is_outside else bound - offset, "randint", wide_dtype)), is_outside
-    x = wrap(integers(bound, "randint", argument))
+    x = wrap(as_index_array(bound, "randint", argument))
     x_limits = np.iinfo(x.dtype)
     return x.astype(wide_dtype) - offset, (x < max(lowest, x_limits.min)) | (x > min(highest, x_limits.max))
 
@@ -95,7 +95,7 @@ def randint(
         f"randint: minval must be below maxval, and the range must fit {out_dtype}; "
         "the arguments are (key, shape, minval, maxval)"
     )
-    zeros = wrap(refuse(to_value(is_invalid, "randint"), ValueError, message))
+    zeros = wrap(raise_if_any(to_value(is_invalid, "randint"), ValueError, message))
     span = (last - first + 1).astype(uint64) + zeros.astype(uint64)
 
     fits_32_bits = (first >= -(2**31)) & (last < 2**31) if dtype is None else out_dtype.itemsize < 8

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from wengert.arrays.indexing import integers
+from wengert.arrays.indexing import as_index_array
 from wengert.arrays.shaping import stack
 from wengert.core.devices import CPU, device_of
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
 from wengert.core.values import Value
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.ops.threefry import threefry
 from wengert.tensors.frames import thread_state
 from wengert.tensors.key import KeyTensor
@@ -67,7 +67,7 @@ def compiled_if_frequent(f: F) -> F:
 def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
     """The words of the key, and of each element's position. The axes of a stack of keys come first."""
     key = wrap(place(to_value(key, "random")))
-    count = wrap(Count(shape)(to_value(key, "random")))
+    count = wrap(Iota(shape)(to_value(key, "random")))
     high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
     return _operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
 
@@ -98,7 +98,7 @@ def compiled_if_large(draw: F) -> F:
 
 def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
     if isinstance(number, Tensor) or not isinstance(number, int):
-        value = integers(number, caller, argument)
+        value = as_index_array(number, caller, argument)
     elif -(2**63) <= number < 2**64:
         value = to_value(number % 2**64, caller, uint64)
     else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from wengert.arrays import elementwise as ew
 from wengert.core.dtypes import DType, float64, float_info
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.ops.probes import probe
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -112,4 +112,4 @@ def _magnitude(change: Tensor) -> Tensor:
 
 
 def _raise_if_any(is_wrong: Tensor) -> None:
-    refuse(to_value(is_wrong.any(), "root"), RuntimeError, _NOT_CONVERGED)
+    raise_if_any(to_value(is_wrong.any(), "root"), RuntimeError, _NOT_CONVERGED)

@@ -25,12 +25,12 @@ from wengert.interpreters.control.flat_transforms import instantiate_zeros, jvp_
 from wengert.interpreters.control.scan import scan
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 from wengert.ops.elementwise import equal, isnan
 from wengert.ops.gathering import gather
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast
-from wengert.ops.reductions import any_true
+from wengert.ops.reductions import reduce_any
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
 from wengert.sparsity.coloring import color_jacobian, color_rows
@@ -72,7 +72,7 @@ class CompressedIndices:
 
     def decompress(self, offsets: Value) -> Value:
         """Return the int32 indices. `offsets` is the tracer that stands for `self.offsets` in the program."""
-        line = (Count(offsets.shape)(offsets) * self.slope) >> _SLOPE_FRACTION_BITS
+        line = (Iota(offsets.shape)(offsets) * self.slope) >> _SLOPE_FRACTION_BITS
         return cast(line, int32) + cast(offsets, int32)
 
 
@@ -153,7 +153,7 @@ class Entries:
         if not products:
             self.f.replay(args)  # the guards of `f` must run even if its Jacobian is all zeros
         data = gather(concat(products, 0), [cast(positions, int64)]) if products else np.zeros(0, dtype)
-        has_nan = any_true(isnan(data), None, False)
+        has_nan = reduce_any(isnan(data), None, False)
         return [has_nan, data, *map(CompressedIndices.decompress, self.csr_indices, offsets)]
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> csr_array[np.floating]:
@@ -187,7 +187,7 @@ class Entries:
             (g,) = vjp_flat(self.f.replay, arrays, [True, *[False] * len(arrays[1:])], [seed])
             assert g is not None
             entries = needs_repair & mask.ravel()[rows]
-            jacobian.data[entries] = np.asarray(dense(g)).ravel()[jacobian.indices[entries]]
+            jacobian.data[entries] = np.asarray(to_dense(g)).ravel()[jacobian.indices[entries]]
 
 
 def _batch_layout(colors: np.ndarray) -> tuple[int, int]:

@@ -33,13 +33,13 @@ from wengert.interpreters.staging import trace_to_program
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Broadcast, Sum
 from wengert.ops.contraction import Matmul
-from wengert.ops.convolution import Convolve, Folded, Windows
+from wengert.ops.convolution import Convolve, FoldedMatmul, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import CumSum
 from wengert.ops.decompositions import Factorization
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, to_numpy_index
@@ -70,7 +70,7 @@ AbstractValue: TypeAlias = np.ndarray | KnownArray | None
 
 def _as_nodes(x: AbstractValue, shape: Shape) -> np.ndarray:
     """Return the nodes of `x`. A value that is not linear in the tangent has the node `ZERO` everywhere."""
-    return x if isinstance(x, np.ndarray) else filled(shape, ZERO, np.dtype(np.int32))
+    return x if isinstance(x, np.ndarray) else broadcast_scalar(shape, ZERO, np.dtype(np.int32))
 
 
 def _linear_args(args: Sequence[AbstractValue]) -> list[np.ndarray]:
@@ -208,7 +208,7 @@ class PatternFinder:
             case Correlate() if isinstance(args[0], np.ndarray):
                 windows = np.lib.stride_tricks.sliding_window_view(nodes[0], types[1].shape[-1], -1)
                 return graph.union_along(windows, [len(shape)]).reshape(shape)
-            case Folded():
+            case FoldedMatmul():
                 return self.run(trace_to_program(lambda xs: [Matmul()(op.as_matrices(xs[0]), xs[1])], types), args)[0]
             case Convolve():
                 return self.run(trace_to_program(partial(_expand_convolution, op), types), args)[0]
@@ -236,7 +236,10 @@ class PatternFinder:
         zeros.
         """
         arrays = list(map(self._rely_on, args))
-        indices = [filled(type.shape, 0, type.dtype) if i is None else i for i, type in zip(arrays, types, strict=True)]
+        indices = [
+            broadcast_scalar(type.shape, 0, type.dtype) if i is None else i
+            for i, type in zip(arrays, types, strict=True)
+        ]
         return tuple(indices), [axis for axis, i in enumerate(arrays) if i is None]
 
     def _scatter(

@@ -21,7 +21,7 @@ from wengert.interpreters.graph import Node
 from wengert.interpreters.recording import GradTracer, Recorder
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
-from wengert.ops.shaping import Reshape, Transpose, inverse, reshape, transpose
+from wengert.ops.shaping import Reshape, Transpose, inverse_permutation, reshape, transpose
 
 
 class FrameTag:
@@ -118,7 +118,7 @@ class TransposeView:
         return Transpose(self.axes)(x)
 
     def put(self, x: Value, part: Value) -> Value:
-        return transpose(part, inverse(self.axes))
+        return transpose(part, inverse_permutation(self.axes))
 
 
 class ViewInfo:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from wengert.core.devices import device_of
 from wengert.core.dtypes import DType
 from wengert.core.values import Value
-from wengert.ops.pointwise import cast, imag, join, real
+from wengert.ops.pointwise import cast, imag, make_complex, real
 from wengert.ops.transfer import move
 
 
@@ -14,7 +14,7 @@ class RealPart:
         return real(x)
 
     def put(self, x: Value, part: Value) -> Value:
-        return join(part, imag(x))
+        return make_complex(part, imag(x))
 
 
 class ImaginaryPart:
@@ -26,7 +26,7 @@ class ImaginaryPart:
     def put(self, x: Value, part: Value) -> Value:
         if x.dtype.kind != "c":
             raise TypeError(f"imag: a {x.dtype} tensor has no imaginary part to write to; convert it with astype")
-        return join(real(x), part)
+        return make_complex(real(x), part)
 
 
 @dataclass(slots=True)

@@ -16,9 +16,9 @@ from wengert.interpreters.recording import GradTracer, detached
 from wengert.interpreters.reverse import BackwardPass
 from wengert.interpreters.staging import StagingInterpreter
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense
+from wengert.ops.cotangents import to_dense
 from wengert.ops.elementwise import add
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
 from wengert.tensors.cell import TOP, Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Frame, thread_state
@@ -37,8 +37,8 @@ def ones_for(cell: Cell) -> Value:
     """Return ones like `cell`, on its device so that the backward pass starts there."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if (device := device_of(cell._value)) is CPU:
-        return filled(shape, 1, dtype)
-    return broadcast(place(filled((), 1, dtype), device), shape)
+        return broadcast_scalar(shape, 1, dtype)
+    return broadcast(place(broadcast_scalar((), 1, dtype), device), shape)
 
 
 def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
@@ -77,7 +77,9 @@ def run(
     frees = None if retain or record else is_unseen
     if not record:
         seeds = [(node, frame.recorder.unwrap(seed)) for node, seed in seeds]
-    found = {node: dense(g) for node, g in walk.run(seeds, frees, frame.recorder.reattach if record else None).items()}
+    found = {
+        node: to_dense(g) for node, g in walk.run(seeds, frees, frame.recorder.reattach if record else None).items()
+    }
     deliver("a gradient", list(found.values()))
     return found
 
@@ -197,7 +199,10 @@ def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
     if not callable(hook):
         raise TypeError(f"register_hook: the hook must be a function, not {type(hook).__name__}")
     frame = thread_state.frame
-    value, blank = frame.read_with_history(cell), cell._like(filled(cell._value.shape, 0, cell._value.dtype), frame.tag)
+    value, blank = (
+        frame.read_with_history(cell),
+        cell._like(broadcast_scalar(cell._value.shape, 0, cell._value.dtype), frame.tag),
+    )
     handle = HookHandle([], frame.idle_hooks)
 
     def on_values(g: Value) -> Value | None:

@@ -9,7 +9,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, reductions
 from wengert.ops.extrema import Max
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.ops.pointwise import cast, where
 from wengert.ops.probes import probe
 from wengert.ops.slicing import slice_axis
@@ -51,4 +51,4 @@ class Independence:
         # Terms that cancel, such as a shared maximum that is subtracted for stability, leave their rounding errors.
         coarsest = max(map(float_info, (self.dtype, gradients.dtype)), key=lambda info: float(info.eps))
         allowed = largest * float(coarsest.eps) ** (2 / 3) + float(coarsest.tiny)
-        refuse(reductions.any_true(ew.isfinite(errors) & (errors > allowed), None, False), ValueError, _MESSAGE)
+        raise_if_any(reductions.reduce_any(ew.isfinite(errors) & (errors > allowed), None, False), ValueError, _MESSAGE)

@@ -9,7 +9,7 @@ from typing import Self
 from wengert.core.dtypes import SCALAR_DTYPES, float64, int64
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
 from wengert.tensors.cell import ViewOp
@@ -92,14 +92,14 @@ def _needs_check(op: Elementwise, a: object, b: object, bits: int) -> bool:
 def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
     """Raise unless Python's integers would have given `result` too."""
     if op in (ew.floor_divide, ew.remainder):
-        refuse(ew.equal(args[1], 0), ZeroDivisionError, f"{op.name}: integer division by zero")
+        raise_if_any(ew.equal(args[1], 0), ZeroDivisionError, f"{op.name}: integer division by zero")
     elif op in _MAY_OVERFLOW:
         x, y = (cast(arg, float64) for arg in args)
         estimate = x * ew.pow(2.0, y) if op is ew.bitwise_left_shift else op(x, y)
         # An int64 result that has overflowed differs from the true result by a multiple of 2**64.
         has_wrapped = ew.abs_(estimate - cast(result, float64)) >= 2.0**63
         message = f"{op.name}: a traced Python integer needs more than 64 bits; use a float, or a tensor if it may wrap"
-        refuse(has_wrapped, OverflowError, message)
+        raise_if_any(has_wrapped, OverflowError, message)
 
 
 def as_cell(x: object, caller: str) -> Tensor:

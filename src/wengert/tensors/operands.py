@@ -26,7 +26,7 @@ from wengert.core.dtypes import (
 from wengert.core.op import bind, no_fp_warnings
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
-from wengert.ops.gathering import checked
+from wengert.ops.gathering import check_bounds
 from wengert.ops.pointwise import BOOLS, Elementwise, cast, in_float32, round_to_half, where, widen_half
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
@@ -108,7 +108,7 @@ def _fitting(number: Value, dtype: DType, caller: str) -> Value:
     if dtype == number.dtype:
         return number
     limits, message = np.iinfo(dtype), f"{caller}: {{}} does not fit {dtype}; use a wider dtype"
-    return checked(number, limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
+    return check_bounds(number, limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
 
 
 def _converts_itself(x: object) -> bool:
@@ -237,7 +237,7 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
     values = [widen_half(to_value(x, op.name, dtype if op.gives else wide)) for x in operands]
     if op is ew.pow and dtype.kind == "i":
         message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
-        values[1] = cast(checked(values[1], 0, None, ValueError, message), dtype)
+        values[1] = cast(check_bounds(values[1], 0, None, ValueError, message), dtype)
     return round_to_half(bind(op, values), dtype)
 
 

@@ -61,7 +61,7 @@ def place(value: Value, device: Device | None = None) -> Value:
     return value if device is None or mode.is_tracing else move(value, device)
 
 
-def placed(value: Value, device: DeviceLike, caller: str) -> Value:
+def place_as_requested(value: Value, device: DeviceLike, caller: str) -> Value:
     """Like `place`, for the `device` argument of a creation function. A trace refuses any device but its own."""
     if device is None:
         return place(value)

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from wengert.ops.gathering import refuse
+from wengert.ops.gathering import raise_if_any
 from wengert.tensors.cell import Cell
 from wengert.tensors.operands import to_value
 from wengert.utils.arguments import wrong_type
@@ -26,7 +26,7 @@ def known(condition: object) -> bool | None:
 def require(condition: object, demand: str, given: object) -> None:
     """Raises a ValueError unless the condition holds: now, or else when the program runs."""
     if (holds := known(condition)) is None:
-        refuse(~to_value(condition, demand), ValueError, demand)
+        raise_if_any(~to_value(condition, demand), ValueError, demand)
     elif not holds:
         raise ValueError(f"{demand}, not {given:g}" if isinstance(given, Cell) else f"{demand}, not {given}")
 

@@ -18,7 +18,7 @@ from wengert.core.values import Tracer, Value
 from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops import contraction, elementwise as ew, pointwise, shaping
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.indexing import Masking, selection
+from wengert.ops.indexing import MaskedAssignment, selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
 from wengert.tensors import conversion_checks, operands, reading
@@ -224,7 +224,7 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         """Return a view without the given axes of size 1, by default without all such axes."""
-        return self._view(ReshapeView(shaping.squeezed(self.shape, axis)))
+        return self._view(ReshapeView(shaping.squeezed_shape(self.shape, axis)))
 
     @property
     def T(self) -> Tensor:  # noqa: N802
@@ -263,7 +263,9 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
         # A traced mask selects an unknown number of elements. It can be written if all of them get the same value.
         mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
         is_uniform = mask is not None and mask.ndim + as_tensor(value, "setitem").ndim <= self.ndim
-        selected = Masking(self.shape, mask) if mask is not None and is_uniform else selection(self.shape, parts)
+        selected = (
+            MaskedAssignment(self.shape, mask) if mask is not None and is_uniform else selection(self.shape, parts)
+        )
         frame.write(
             self, _broadcast_for_write(value, selected.shape, self._value.dtype), frame.mode.recording, selected
         )

@@ -10,7 +10,7 @@ from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import FrameTag
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placement import placed
+from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ class Variable(Tensor):
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
         start = detached(to_value(value, "Variable", None if dtype is None else as_dtype(dtype, "Variable")))
-        self._value = placed(start, device, "Variable")
+        self._value = place_as_requested(start, device, "Variable")
         self._tag, self._grad, self._views, self.name = thread_state.frame.tag, None, None, name
         self._is_state = not (trainable and is_inexact(self.dtype))  # unlike a parameter that is frozen later
         self.requires_grad_(not self._is_state)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from wengert.core.values import Value
 from wengert.ops.indexing import Selection
-from wengert.ops.shaping import inverse, transpose
-from wengert.ops.slicing import Slice, Update, Window, shape_of, whole
+from wengert.ops.shaping import inverse_permutation, transpose
+from wengert.ops.slicing import Slice, Update, Window, full_window, window_shape
 from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, ViewOp
 
 
@@ -21,7 +21,7 @@ class WindowView:
         return transpose(Slice(self.window)(x), self.axes)
 
     def put(self, x: Value, part: Value) -> Value:
-        return Update(self.window)(x, transpose(part, inverse(self.axes)))
+        return Update(self.window)(x, transpose(part, inverse_permutation(self.axes)))
 
     def then(self, step: "WindowView") -> "WindowView":
         window = list(self.window)
@@ -43,8 +43,8 @@ def _within(run: range, part: range) -> range:
 def _as_windowing(lens: ViewInfo) -> WindowView | None:
     step = lens.op
     if isinstance(step, TransposeView):
-        return WindowView(whole(lens.base._value.shape), step.axes)
-    if isinstance(step, Selection) and not step.indices and step.spread == shape_of(step.window):
+        return WindowView(full_window(lens.base._value.shape), step.axes)
+    if isinstance(step, Selection) and not step.indices and step.spread == window_shape(step.window):
         return WindowView(step.window, tuple(range(len(step.spread))))
     return step if isinstance(step, WindowView) else None
 

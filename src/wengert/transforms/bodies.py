@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.core.values import Value
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
@@ -39,7 +39,7 @@ class Body:
             return [y.clone() for y in self.results.cells]
 
         frame = thread_state.frame
-        blanks = [x._like(filled(x.shape, 0, x._value.dtype), frame.tag) for x in examples]
+        blanks = [x._like(broadcast_scalar(x.shape, 0, x._value.dtype), frame.tag) for x in examples]
         self.trace = trace = trace_reusable(caller, traced, CallArguments(tuple(blanks), {}, {}), path=None)
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")

@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from wengert import tree
-from wengert.arrays.precision import rounded_once
+from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
@@ -139,7 +139,7 @@ def pmean(x: T, axis_name: Hashable) -> T:
     [-1.0, 1.0]
     """
     call = CollectiveCall("pmean", axis_name)
-    mean = rounded_once(lambda leaf: call.map_leaves(leaf, CollectiveCall.sum) / call.size)
+    mean = computes_half_in_float32(lambda leaf: call.map_leaves(leaf, CollectiveCall.sum) / call.size)
     return tree.map(lambda leaf: mean(_widen_to_int64(leaf, "pmean", "biu")), x)
 
 

@@ -18,8 +18,8 @@ from wengert.interpreters.control import scan as scanning
 from wengert.interpreters.control.branch import branch
 from wengert.interpreters.control.loop import run_loop
 from wengert.ops import pointwise
-from wengert.ops.gathering import checked
-from wengert.ops.linear import filled
+from wengert.ops.gathering import check_bounds
+from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell, as_counter
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
@@ -137,7 +137,7 @@ def _scan(
             outputs.append(trees.map(partial(_as_result, caller), y))
         stacked: Tree = trees.map(lambda *ys: stack(ys[::order]), *outputs)
         return trees.map(partial(_as_result, caller), state), finished(*stacked)
-    body = _stable(caller, f, carry, [wrap(filled(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
+    body = _stable(caller, f, carry, [wrap(broadcast_scalar(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
     outside, count, read = Outside(body), len(carry.cells), thread_state.frame.read
 
     def on_values(values: list[Value]) -> list[Value]:
@@ -270,7 +270,7 @@ def _switch(
         tree.flatten_like(first.results.structure, other.results.with_cells(other.results.cells), complaint)
     blanks = []
     for position, column in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
-        blank = [x._like(filled(x.shape, 0, x._value.dtype), thread_state.frame.tag) for x in column]
+        blank = [x._like(broadcast_scalar(x.shape, 0, x._value.dtype), thread_state.frame.tag) for x in column]
         joint = reduce(lambda a, b: _as(a, b, caller), blank)
         for name, x in zip(bodies, blank, strict=True):
             if x.shape != joint.shape or _kind(_as(x, joint, caller)) != _kind(joint):
@@ -315,7 +315,9 @@ def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: ob
     chosen, branches = to_value(index, "switch"), as_list(branches, "switch", "branches")
     if chosen.shape or chosen.dtype.kind not in "biu" or not branches or not all(map(callable, branches)):
         raise TypeError(f"switch: pass one integer and a list of functions, not {type_of(chosen)} and {branches!r:.60}")
-    chosen = checked(chosen, 0, len(branches) - 1, IndexError, f"switch: there is no branch {{}} among {len(branches)}")
+    chosen = check_bounds(
+        chosen, 0, len(branches) - 1, IndexError, f"switch: there is no branch {{}} among {len(branches)}"
+    )
     result: T = _switch("switch", chosen, {f"branch {n}": f for n, f in enumerate(branches)}, operands)
     return result
 
@@ -330,7 +332,7 @@ def remat(f: Callable[P, T]) -> Callable[P, T]:
     @api_boundary
     def again(*args: P.args, **kwargs: P.kwargs) -> T:
         only = wraps(f, "remat")(lambda args, kwargs: f(*args, **kwargs))
-        result: T = _switch("remat", filled((), 0, int64), {"f": only}, (args, kwargs))
+        result: T = _switch("remat", broadcast_scalar((), 0, int64), {"f": only}, (args, kwargs))
         return result
 
     return again

@@ -13,7 +13,7 @@ from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 from wengert.tensors import history
 from wengert.tensors.frames import thread_state
-from wengert.tensors.placement import placed
+from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import ArgNums, Leaves, positions, wraps
 from wengert.transforms.forward import push_forward
@@ -30,7 +30,11 @@ def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
         raise ValueError(f"{leaves.caller}: {leaves.what} holds no tensor, so there is no Jacobian")
     total = runs[-1][1]
     blocks = [
-        wrap(placed(np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape), x.device, leaves.caller))
+        wrap(
+            place_as_requested(
+                np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape), x.device, leaves.caller
+            )
+        )
         for x, (start, _) in zip(leaves.cells, runs, strict=True)
     ]
     return leaves.with_cells(blocks), runs

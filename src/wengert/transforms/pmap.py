@@ -18,8 +18,8 @@ from wengert.core.world import ALONE, Intent, World, job
 from wengert.interpreters.mesh import Mesh, mesh_of
 from wengert.interpreters.placement import Accelerator
 from wengert.ops.exchange import Exchange
-from wengert.ops.linear import filled
-from wengert.ops.transfer import Collect, Spread, Way, Ways, move
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.transfer import Replication, Shard, Unshard, Ways, move
 from wengert.tensors import scopes
 from wengert.tensors.cell import root_of
 from wengert.tensors.frames import thread_state
@@ -149,7 +149,7 @@ def _mesh_for(sizes: Sequence[int], members: Members) -> Mesh:
     return mesh_of(members, tuple(counts))
 
 
-def _ways(axes: Sequence[object], ndim: int, otherwise: Way) -> Ways:
+def _ways(axes: Sequence[object], ndim: int, otherwise: Replication) -> Ways:
     """Each map counts axes without those of the maps around it."""
     left = list(range(ndim))
     return tuple(otherwise if axis is None else left.pop(as_axis(axis, len(left), "pmap")) for axis in axes)
@@ -175,11 +175,11 @@ class OnMesh:
             for n, (x, axis) in mapped_leaves("pmap", args, seen, structure, one.in_axes).items():
                 found.setdefault(n, (x, [None] * len(self._nest.maps)))[1][depth] = axis
                 seen[n] = Tensor._new(
-                    filled(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), thread_state.frame.tag
+                    broadcast_scalar(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), thread_state.frame.tag
                 )
                 size = x.shape[axis]
             sizes.append(size)
-        return {n: (x, _ways(axes, x.ndim, Way.ALL)) for n, (x, axes) in found.items()}, sizes
+        return {n: (x, _ways(axes, x.ndim, Replication.ALL)) for n, (x, axes) in found.items()}, sizes
 
     @api_boundary
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -195,9 +195,7 @@ class OnMesh:
         if mesh not in self._compiled:
             self._compiled[mesh] = self._nest.over(mesh.axes)
         originals = {(id(x), ways): x for x, ways in batches.values()}  # a tensor that is passed twice is one cell
-        parts = {
-            key: x._proxy(Spread(x.device, mesh, key[1])(frame.read(x)), frame.tag) for key, x in originals.items()
-        }
+        parts = {key: x._proxy(Shard(x.device, mesh, key[1])(frame.read(x)), frame.tag) for key, x in originals.items()}
         given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
         positional, named = tree.unflatten(structure, given)
         before = {key: (part._value, root_of(originals[key])._value) for key, part in parts.items()}
@@ -213,8 +211,8 @@ class OnMesh:
                     "another way; pass it once, and take views inside"
                 )
         for key in written:
-            ways = tuple(Way.FIRST if way is Way.ALL else way for way in key[1])
-            whole = Collect(mesh, mesh._primary, ways)(frame.read(parts[key]))
+            ways = tuple(Replication.FIRST if way is Replication.ALL else way for way in key[1])
+            whole = Unshard(mesh, mesh._primary, ways)(frame.read(parts[key]))
             frame.write(originals[key], whole, tracked=parts[key].grad_fn is not None)
         return self._collected(mesh, result)
 
@@ -222,7 +220,7 @@ class OnMesh:
         frame, outputs = thread_state.frame, Leaves(result, "pmap", "the result")
         wanted = zip(*[tree.spread(one.out_axes, result, "pmap: out_axes") for one in self._nest.maps], strict=True)
         values = [
-            Collect(mesh, mesh._primary, _ways(axes, y.ndim, Way.FIRST))(move(frame.read(y), mesh))
+            Unshard(mesh, mesh._primary, _ways(axes, y.ndim, Replication.FIRST))(move(frame.read(y), mesh))
             for y, axes in zip(outputs.cells, wanted, strict=True)
         ]
         return outputs.with_values(values)

@@ -14,8 +14,8 @@ from wengert.core.world import job
 from wengert.interpreters.graph import Node, NodeFilter
 from wengert.interpreters.recording import Recorder, detached
 from wengert.interpreters.reverse import backpropagate
-from wengert.ops.cotangents import dense
-from wengert.ops.linear import filled
+from wengert.ops.cotangents import to_dense
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import reshape
 from wengert.tensors import history
 from wengert.tensors.frames import thread_state
@@ -64,7 +64,7 @@ class Linearized:
     def pull(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
         found = backpropagate(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
         pairs = zip(found, self.sources, strict=True)
-        gradients = [filled(node.shape, 0, node.dtype) if g is None else dense(g) for g, node in pairs]
+        gradients = [broadcast_scalar(node.shape, 0, node.dtype) if g is None else to_dense(g) for g, node in pairs]
         history.deliver("a gradient", gradients)
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
         results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
@@ -86,7 +86,9 @@ class Linearized:
 
 
 def _seed(cell: Tensor, cotangent: object, caller: str) -> Value:
-    return history.seed_for(cell, filled(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller)
+    return history.seed_for(
+        cell, broadcast_scalar(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller
+    )
 
 
 def _value_and_grad(

@@ -12,11 +12,11 @@ from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.plans import compile_plan
 from wengert.backends.cpu import machine, schedule
-from wengert.compiler.kernels import Product, flattened
+from wengert.compiler.kernels import MatmulStep, walk_steps
 
 
 def products(f, *args):
-    return [step for step in flattened(compile_plan(f, *args).steps) if isinstance(step, Product)]
+    return [step for step in walk_steps(compile_plan(f, *args).steps) if isinstance(step, MatmulStep)]
 
 
 @pytest.fixture(params=[16, 32, 64])

@@ -17,7 +17,7 @@ def total_dtype(combine: str, dtype: DType, terms: float = math.inf) -> DType:
 
 
 def neutral(f: Function, combine: str, dtype: DType, lanes: int) -> Register:
-    return instructions.constant(f, kernels.neutral(combine, dtype).item(), dtype, lanes)
+    return instructions.constant(f, kernels.reduction_identity(combine, dtype).item(), dtype, lanes)
 
 
 class Total:

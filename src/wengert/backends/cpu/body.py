@@ -9,7 +9,7 @@ from wengert.backends.cpu import instructions
 from wengert.backends.cpu.builder import INT, Function, Register, Variable, vector
 from wengert.backends.cpu.instructions import in_memory, operate
 from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.compiler.kernels import Access, Nest, access_of
+from wengert.compiler.kernels import Access, LoopNest, access_of
 from wengert.core.ir.scalar import Expr, rewrite, select, walk
 
 _BRANCHES = ("either", "shortcut")
@@ -21,7 +21,7 @@ class Body:
     def __init__(
         self,
         f: Function,
-        nest: Nest,
+        nest: LoopNest,
         is_scalar: bool,
         base: Callable[[Access], Register],
         counters: dict[int, Register],

@@ -9,7 +9,7 @@ from wengert.backends.cpu import instructions
 from wengert.backends.cpu.accumulators import Total, neutral, total_dtype
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, vector
 from wengert.backends.cpu.loops import Loops
-from wengert.compiler.kernels import Access, Buffer, Nest, Store
+from wengert.compiler.kernels import Access, Buffer, LoopNest, Store
 from wengert.core.dtypes import DType
 
 _ROWS_AT_ONCE = 4
@@ -46,7 +46,7 @@ def elementwise(store: Store, buffers: Sequence[Buffer], lanes: int, streams: bo
             def base(access: Access) -> Register:
                 return starts[access.buffer] + at * (access.strides[0] * access.buffer.dtype.itemsize)
 
-            Loops(f, Nest((lanes,), [store]), lanes, base, {}, {}, [store.access] * streams).run()
+            Loops(f, LoopNest((lanes,), [store]), lanes, base, {}, {}, [store.access] * streams).run()
     if streams:
         f.fence()
     f.give(0)

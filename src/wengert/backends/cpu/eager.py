@@ -20,7 +20,7 @@ from wengert.backends.cpu.accumulators import total_dtype
 from wengert.backends.cpu.allocator import maker
 from wengert.backends.cpu.machine import Library
 from wengert.backends.cpu.runtime import Row, Runner, runner, runtime, table
-from wengert.compiler.kernels import Access, Buffer, Nest, Product, Store, cost, dense_access, load
+from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, cost, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
 from wengert.core.ir.program import Atom, Literal, Program
@@ -140,7 +140,7 @@ def _sweep_kernel(
     if value is None:
         return None
     out = Buffer(value.dtype, 1)
-    nest = Nest((1 << 20,), [Store(Access(out, 0, (1,)), value)])
+    nest = LoopNest((1 << 20,), [Store(Access(out, 0, (1,)), value)])
     if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes):
         return None
     lanes = min(schedule.lanes(nest, target), 2 * target.vector_bytes // 4)
@@ -206,7 +206,9 @@ def _product(*operands: Layout) -> Launch | None:
         return None
     result, buffer = (*rows, columns), Buffer(dtype, 1)
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for _, strides, _ in operands)
-    job = gemm.job(Product(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.in_use())
+    job = gemm.job(
+        MatmulStep(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.active_count()
+    )
     arguments = [(n, 0) for n in range(1, 5)] + [(0, n) for n in (*[x.ctypes.data for x in job.tables], *job.numbers)]
     scratch = ArrayType((processors.count() * gemm.SCRATCH,), uint8)
     return _launch(Row(job.function, job.tasks, arguments), [ArrayType(result, dtype), scratch], job)

@@ -19,17 +19,17 @@ from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
 from wengert.backends.cpu.sorting import sort_rows
 from wengert.compiler import memory, pipeline
 from wengert.compiler.kernels import (
+    BoundsCheckStep,
     Buffer,
     HostCall,
     Kernel,
+    MatmulStep,
     Plan,
-    Product,
-    Repeat,
-    Sort,
+    SortStep,
     Step,
-    Verify,
-    buffers,
-    flattened,
+    WhileLoop,
+    buffers_of,
+    walk_steps,
 )
 from wengert.compiler.listing import listing
 from wengert.core import debug_hooks
@@ -55,7 +55,7 @@ _compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictio
 
 def _compile(kernels: Sequence[Kernel], reused: set[Buffer], target: Target) -> dict[Kernel, Code]:
     """The `reused` buffers may be the memory of an input."""
-    streams = {x: bool(schedule.streamed(x, target)) and reused.isdisjoint(buffers(x)) for x in kernels}
+    streams = {x: bool(schedule.streamed(x, target)) and reused.isdisjoint(buffers_of(x)) for x in kernels}
     keys = {kernel: (target, streams[kernel], render.identity(kernel)) for kernel in kernels}
     found = {key: code for key in keys.values() if (code := _compiled.get(key))}
     missing = {key: kernel for kernel, key in keys.items() if key not in found}
@@ -69,7 +69,7 @@ def _compile(kernels: Sequence[Kernel], reused: set[Buffer], target: Target) -> 
     return {kernel: found[key] for kernel, key in keys.items()}
 
 
-def _compile_tight(tight: Sequence[Repeat], target: Target) -> dict[Repeat, Code]:
+def _compile_tight(tight: Sequence[WhileLoop], target: Target) -> dict[WhileLoop, Code]:
     functions = [render.render_tight(loop, f"loop{n}", target) for n, loop in enumerate(tight)]
     if not functions:
         return {}
@@ -100,7 +100,7 @@ class Failures:
 
     def __call__(self, row: int, arrays: list[np.ndarray]) -> None:
         step = self.steps[row - 1]
-        assert isinstance(step, Verify)
+        assert isinstance(step, BoundsCheckStep)
         workspace = arrays[-1].data
         step.check.verify(*[np.frombuffer(workspace, int64, 1, self.offsets[x.buffer]).item() for x in step.reads()])
 
@@ -118,19 +118,19 @@ class CPUExecutable(Executable):
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
         self.is_timed = debug_hooks.times_kernels()
         self.plan = plan = plan_for(program)
-        self.in_place = memory.in_place(plan, updates)
-        steps, passed = list(flattened(plan.steps)), [*plan.inputs, *plan.outputs]
-        offsets, scratch = memory.place(plan)
+        self.in_place = memory.safe_in_place_updates(plan, updates)
+        steps, passed = list(walk_steps(plan.steps)), [*plan.inputs, *plan.outputs]
+        offsets, scratch = memory.assign_offsets(plan)
         self.places: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed, 1)}
         self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in offsets.items()}
         self.scratch = len(passed) + 1, scratch
-        has_products = any(isinstance(step, Product) for step in steps)
+        has_products = any(isinstance(step, MatmulStep) for step in steps)
         workspace = scratch + has_products * processors.count() * gemm.SCRATCH
         made = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
         self.types, self.makers = [var.type for var in program.inputs], list(map(maker, made))
         self.constants: list[object] = []  # what the table points to
         with machine.lock:
-            tight = [step for step in steps if isinstance(step, Repeat) and render.is_tight(step, machine.host())]
+            tight = [step for step in steps if isinstance(step, WhileLoop) and render.is_tight(step, machine.host())]
             inlined = {kernel for loop in tight for kernel in loop.body}
             kernels = [x for x in steps if isinstance(x, Kernel) and x not in inlined]
             self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
@@ -139,7 +139,7 @@ class CPUExecutable(Executable):
             rows = self._rows(plan.steps) + self._announcement(None)
             if any(row.tasks > 1 for row in rows):
                 runtime().start_workers()
-            touched = {buffer for step in plan.steps for buffer in buffers(step)}
+            touched = {buffer for step in plan.steps for buffer in buffers_of(step)}
             used = {n for n, buffer in enumerate(plan.inputs) if buffer in touched}
             self.table = table(rows, sum(map(_work, steps)) > _BRIEF, len(plan.outputs), self.types, used)
             self.run = runner(self.table, self.makers, self.failures)
@@ -188,8 +188,8 @@ class CPUExecutable(Executable):
             rows += self._announcement(step)
             top = len(self.failures.steps)
             self.failures.steps.append(step)
-            if isinstance(step, Repeat):
-                work = 100 + sum(_work(x) + 100 for x in flattened(step.body) if not isinstance(x, Repeat))
+            if isinstance(step, WhileLoop):
+                work = 100 + sum(_work(x) + 100 for x in walk_steps(step.body) if not isinstance(x, WhileLoop))
                 if step in self.tight:
                     rounds = 1 + _SPELL // work
                     arguments = [*[self._argument(buffer, 0) for buffer in render.loop_buffers(step)], (0, rounds)]
@@ -209,7 +209,11 @@ class CPUExecutable(Executable):
         if not self.is_timed:
             return []
         kernel = None
-        if step is not None and not isinstance(step, Verify) and (step in self.tight or not isinstance(step, Repeat)):
+        if (
+            step is not None
+            and not isinstance(step, BoundsCheckStep)
+            and (step in self.tight or not isinstance(step, WhileLoop))
+        ):
             written = list(dict.fromkeys(access.buffer for access in step.writes()))
             place = next((buffer.place for buffer in reversed(written) if buffer.place), None)
             text = " ".join(line.strip() for line in listing([step]))
@@ -222,24 +226,24 @@ class CPUExecutable(Executable):
             code = self.code[step]
             return Row(code.address, code.tasks, [self._argument(*pointer) for pointer in render.pointers(step)])
         arguments = [self._argument(access.buffer, access.offset) for access in (*step.reads(), *step.writes())]
-        if isinstance(step, Verify):
+        if isinstance(step, BoundsCheckStep):
             return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
         if isinstance(step, HostCall):
             return self._python(partial(host.perform, step), arguments)
-        if isinstance(step, Sort):
+        if isinstance(step, SortStep):
             chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
             sizes = [(0, step.rows), (0, step.length), (0, chunk)]
             return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
-        assert isinstance(step, Product)
-        job = gemm.job(step, machine.host(), threads.in_use())
+        assert isinstance(step, MatmulStep)
+        job = gemm.job(step, machine.host(), threads.active_count())
         arguments = [self._argument(x.buffer, x.offset) for x in (step.a, step.b, step.out)]
         arguments += [self.scratch, *map(self._address, job.tables), *[(0, number) for number in job.numbers]]
         return Row(job.function, job.tasks, arguments)
 
 
 def _work(step: Step) -> int:
-    if isinstance(step, Product):
+    if isinstance(step, MatmulStep):
         return math.prod(step.shape) * step.depth // 8
     if isinstance(step, Kernel):
         return sum(nest.size for nest in step.nests)
-    return 0 if isinstance(step, Verify) else _BRIEF + 1
+    return 0 if isinstance(step, BoundsCheckStep) else _BRIEF + 1

@@ -19,7 +19,7 @@ import numpy as np
 from wengert.backends.cpu import instructions, machine
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, vector
 from wengert.backends.cpu.machine import Library, Target
-from wengert.compiler.kernels import Axes, Product
+from wengert.compiler.kernels import Axes, MatmulStep
 from wengert.core.dtypes import DType, float32, int64
 
 ROWS = 6
@@ -62,7 +62,7 @@ class Job(NamedTuple):
     numbers: Arguments
 
 
-def job(step: Product, target: Target, threads: int) -> Job:
+def job(step: MatmulStep, target: Target, threads: int) -> Job:
     """Only the depth and its runs decide the order of the additions."""
     (*stack, m, n), k, dtype = step.shape, step.depth, step.out.buffer.dtype
     rows, (*outer, (run, a_column)) = step.folds or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from wengert.compiler.kernels import HostCall, Strided
+from wengert.compiler.kernels import HostCall, StridedView
 from wengert.core.op import no_fp_warnings
 
 
-def _array(address: int, place: Strided, is_input: bool) -> np.ndarray:
+def _array(address: int, place: StridedView, is_input: bool) -> np.ndarray:
     (shape, dtype), size = place.type, place.access.buffer.dtype.itemsize
     strides = tuple(stride * size for stride in place.access.strides)
     layout = {"version": 3, "data": (address, is_input), "typestr": dtype.str, "shape": shape, "strides": strides}

@@ -13,7 +13,7 @@ from wengert.backends.cpu import schedule
 from wengert.backends.cpu.accumulators import SHORT, Total, total_dtype
 from wengert.backends.cpu.body import Body
 from wengert.backends.cpu.builder import Function, Operand, Register
-from wengert.compiler.kernels import Access, Nest, Store
+from wengert.compiler.kernels import Access, LoopNest, Store
 from wengert.core.ir.scalar import Expr
 
 Bounds = dict[int, tuple[Operand, Operand]]  # of the loops that run only in part
@@ -25,7 +25,7 @@ class Loops:
     def __init__(
         self,
         f: Function,
-        nest: Nest,
+        nest: LoopNest,
         lanes: int,
         base: Callable[[Access], Register],
         bounds: Bounds,

@@ -9,7 +9,7 @@ from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Varia
 from wengert.backends.cpu.instructions import in_memory
 from wengert.backends.cpu.loops import Bounds, Loops
 from wengert.backends.cpu.machine import Target
-from wengert.compiler.kernels import Access, Buffer, Kernel, Repeat, access_of, buffers
+from wengert.compiler.kernels import Access, Buffer, Kernel, WhileLoop, access_of, buffers_of
 from wengert.core.ir.scalar import Expr
 
 _TIGHT_KERNELS = 64
@@ -72,17 +72,17 @@ def _is_copy(kernel: Kernel) -> bool:
     return is_plain and source is not None and source.strides == access.strides
 
 
-def is_tight(loop: Repeat, target: Target) -> bool:
+def is_tight(loop: WhileLoop, target: Target) -> bool:
     """Whether the loop's body is a few small kernels, which cost less than going through the table would."""
     is_small = all(isinstance(step, Kernel) and schedule.split(step, target) is None for step in loop.body)
     return is_small and len(loop.body) <= _TIGHT_KERNELS
 
 
-def loop_buffers(loop: Repeat) -> list[Buffer]:
-    return list(dict.fromkeys(buffers(loop)))
+def loop_buffers(loop: WhileLoop) -> list[Buffer]:
+    return list(dict.fromkeys(buffers_of(loop)))
 
 
-def render_tight(loop: Repeat, name: str, target: Target) -> Function:
+def render_tight(loop: WhileLoop, name: str, target: Target) -> Function:
     """Runs the loop, but for at most as many rounds as its last argument says. Small arrays stay in registers."""
     f, used = Function(name, INT, [POINTER, INT, INT]), loop_buffers(loop)
     homes = {buffer: (f.parameters[0] + 8 * n).load(POINTER) for n, buffer in enumerate(used)}
@@ -122,7 +122,7 @@ def _emit(
         return outside(access)
 
     def within_row(access: Access) -> Access:
-        return access.restrided((0, *access.strides[1:])) if access.buffer in rooms else access
+        return access.with_strides((0, *access.strides[1:])) if access.buffer in rooms else access
 
     if len(kernel.nests) == 1:
         Loops(f, first, schedule.lanes(first, target), base, bounds, {}, streamed).run()

@@ -18,7 +18,7 @@ from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.interpreters.staging import StagingTracer
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
-from wengert.ops.convolution import Folded
+from wengert.ops.convolution import FoldedMatmul
 from wengert.ops.elementwise import add
 from wengert.ops.extrema import Extremum
 from wengert.ops.shaping import Transpose, moveaxis, reshape
@@ -34,8 +34,10 @@ _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many ter
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     """Return the result of `op` computed with other ops, or None to keep the op."""
     if isinstance(op, Matmul):
-        return products.by_parts(_real_matmul, *args) if args[0].dtype.kind == "c" else _rewrite_matmul(op, *args)
-    if isinstance(op, Folded):
+        return (
+            products.complex_product(_real_matmul, *args) if args[0].dtype.kind == "c" else _rewrite_matmul(op, *args)
+        )
+    if isinstance(op, FoldedMatmul):
         return _rewrite_multi_axis_product(op, *args)
     if isinstance(op, Sum | Extremum):
         if 1 < op.count(args[0].shape) <= _MAX_UNROLLED_TERMS:
@@ -68,7 +70,7 @@ def _rewrite_matmul(op: Matmul, a: Value, b: Value) -> Value | None:
     return Sum((0,))(op(a_chunks, b_chunks))
 
 
-def _rewrite_multi_axis_product(op: Folded, a: Value, b: Value) -> Value | None:
+def _rewrite_multi_axis_product(op: FoldedMatmul, a: Value, b: Value) -> Value | None:
     """Do as `_rewrite_matmul` does, for a product whose rows and contraction each span several axes of `a`."""
     first_depth_axis = 1 + op.rows
     row_shape = a.shape[1:first_depth_axis]
@@ -158,7 +160,7 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     chunked_shape = (*x.shape[:axis], chunks, chunk_size, *x.shape[axis + 1 :])
     chunked = reshape(slice_axis(x, axis, 0, remainder_start), chunked_shape)
     partial_results = reduction(tuple(n + 1 if n >= axis else n for n in op.axes))(chunked)
-    kept_shape = op.kept_shape(x.shape)
+    kept_shape = op.keepdims_shape(x.shape)
     partial_results = reshape(partial_results, (*kept_shape[:axis], chunks, *kept_shape[axis + 1 :]))
     if remainder_start < size:
         remainder = reduction(op.axes, keepdims=True)(slice_axis(x, axis, remainder_start, size))

@@ -8,7 +8,7 @@ from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.compiler.kernels import Access, Kernel, Nest, access_of, cost
+from wengert.compiler.kernels import Access, Kernel, LoopNest, access_of, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.ir.scalar import walk
 
@@ -23,16 +23,16 @@ _IDLE, _LIGHT, _ROOMY = 12, 40, 120
 _LAST_CACHE = 24 << 20  # bytes that a kernel can expect to keep in the outermost cache
 
 
-def calls_library(nest: Nest) -> bool:
+def calls_library(nest: LoopNest) -> bool:
     return any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nest.nodes)
 
 
-def lanes(nest: Nest, target: Target) -> int:
+def lanes(nest: LoopNest, target: Target) -> int:
     """How many steps of the last loop run at once. Several registers' worth hides the latency of each instruction."""
     nodes = nest.nodes
     if not nest.shape:
         return 1
-    if nest.is_ordered and not nest.is_apart(len(nest.shape) - 1):
+    if nest.is_ordered and not nest.is_parallel_axis(len(nest.shape) - 1):
         return 1
     floats = [node.dtype.itemsize for node in nodes if node.dtype.kind == "f"]
     native = target.vector_bytes // max(floats or [node.dtype.itemsize for node in nodes])
@@ -46,19 +46,19 @@ def lanes(nest: Nest, target: Target) -> int:
     return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
 
 
-def sums_by_rows(nest: Nest) -> bool:
+def sums_by_rows(nest: LoopNest) -> bool:
     """Whether a reduction whose last loop is free is long enough to add several rows at a time."""
     rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
     return rows > 16 and nest.shape[-1] >= 8 and nest.size >= LONG_REDUCTION and not has_bools
 
 
-def abreast(nest: Nest) -> int:
+def abreast(nest: LoopNest) -> int:
     """How many rows a long reduction takes at a time. Only one that computes little gains from several."""
     return 4 if cost(nest.nodes) <= _IDLE else 1
 
 
-def folds_abreast(nest: Nest) -> bool:
+def folds_abreast(nest: LoopNest) -> bool:
     """Whether it folds along its last loop, and waits for memory more than it computes."""
     only_folds = len(nest.stores) == 1 and len(nest.shape) - 1 in nest.reduced and nest.stores[0].combine is not None
     in_order = all(abs(x.strides[-1]) <= 1 for x in nest.reads())
@@ -84,7 +84,7 @@ def streamed(kernel: Kernel, target: Target) -> list[Access]:
     return found
 
 
-def ahead(kernel: Kernel, streamed: Sequence[Access]) -> tuple[Nest, list[tuple[Access, int]]]:
+def ahead(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, list[tuple[Access, int]]]:
     """Of nests that run row by row, the one that computes most; and the memory that would keep the others waiting.
 
     That is the next row of what is read, and this row of what is written.
@@ -114,7 +114,7 @@ def split(kernel: Kernel, target: Target) -> Split | None:
     wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes)) for nest in kernel.nests))
     free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
     if first.is_ordered:  # each task goes through all the indices
-        free, wanted = [axis for axis in free if first.is_apart(axis)], min(wanted, threads.in_use())
+        free, wanted = [axis for axis in free if first.is_parallel_axis(axis)], min(wanted, threads.active_count())
     if wanted < 2 or not free:
         return None
     grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}

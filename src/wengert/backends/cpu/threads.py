@@ -27,7 +27,7 @@ _BUSY, _WORKERS, _UNCLAIMED, _FUNCTION, _ARGUMENTS, _FINISHED, _SEATS = 0, 8, 64
 _SEAT, _ASLEEP, _ALARM, _NUMBER = 64, 0, 8, 16  # the size and the fields of one worker's part
 
 
-def in_use() -> int:
+def active_count() -> int:
     return min(count(), Pool.allowance)
 
 
@@ -36,7 +36,7 @@ def share(ranks: Sequence[frozenset[int]]) -> None:
     fair = sum(Fraction(1, sum(number in other for other in ranks)) for number in allowed())
     Pool.allowance = setting() or max(1, int(min(float(fair), quota() / len(ranks))))
     for pool in Pool.made:  # the workers beyond that are woken no more
-        pool.state[_WORKERS // 8] = min(pool.state[_WORKERS // 8], in_use() - 1)
+        pool.state[_WORKERS // 8] = min(pool.state[_WORKERS // 8], active_count() - 1)
 
 
 def _read(f: Function, place: Register) -> Register:
@@ -172,7 +172,7 @@ class Pool:
         launch = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
             ("PyThread_start_new_thread", ctypes.pythonapi)
         )
-        for number in range(1, in_use()):
+        for number in range(1, active_count()):
             seat, alarm = _SEATS + (number - 1) * _SEAT, new_lock()
             acquire(alarm, 1)
             self.state[(seat + _ALARM) // 8], self.state[(seat + _NUMBER) // 8] = alarm, number

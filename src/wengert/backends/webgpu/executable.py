@@ -10,7 +10,18 @@ import numpy as np
 from wengert.backends.webgpu import nests, products, rewrites, scalars, sorting
 from wengert.backends.webgpu.queue import FAILURE_WORDS, Memory, Queue
 from wengert.backends.webgpu.shader import Dispatch, Shader
-from wengert.compiler.kernels import Buffer, HostCall, Kernel, Product, Repeat, Sort, Step, Strided, Verify, buffers
+from wengert.compiler.kernels import (
+    BoundsCheckStep,
+    Buffer,
+    HostCall,
+    Kernel,
+    MatmulStep,
+    SortStep,
+    Step,
+    StridedView,
+    WhileLoop,
+    buffers_of,
+)
 from wengert.compiler.pipeline import plan_for
 from wengert.core.devices import Device, DeviceArray
 from wengert.core.dtypes import int64
@@ -39,7 +50,7 @@ Command = Dispatch | HostCall | Rounds
 def _buffers(command: Command) -> Iterable[Buffer]:
     if isinstance(command, Rounds):
         return [command.flag, *[buffer for inner in command.body for buffer in _buffers(inner)]]
-    return command.buffers if isinstance(command, Dispatch) else buffers(command)
+    return command.buffers if isinstance(command, Dispatch) else buffers_of(command)
 
 
 def _dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
@@ -75,19 +86,19 @@ class WebGPUExecutable(Executable):
         for step in steps:
             if isinstance(step, Kernel):
                 yield from (dispatch for nest in step.nests for dispatch in nests.dispatches(nest, limits))
-            elif isinstance(step, Product):
+            elif isinstance(step, MatmulStep):
                 yield from products.dispatches(step, limits)
-            elif isinstance(step, Sort):
+            elif isinstance(step, SortStep):
                 yield from sorting.dispatches(step, limits)
-            elif isinstance(step, Verify):
+            elif isinstance(step, BoundsCheckStep):
                 yield self._verification(step)
-            elif isinstance(step, Repeat):
+            elif isinstance(step, WhileLoop):
                 yield Rounds(step.carry[0], step.rounds, list(self._commands(step.body)))
             else:
                 assert isinstance(step, HostCall)
                 yield step
 
-    def _verification(self, step: Verify) -> Dispatch:
+    def _verification(self, step: BoundsCheckStep) -> Dispatch:
         """It notes the first failure, and the program goes on: an index out of range harms nothing on a GPU."""
         shader, check = Shader(self.queue.limits), step.check
         number, low, high = (
@@ -141,7 +152,7 @@ class WebGPUExecutable(Executable):
                 if done % max(_LONGEST_SUBMISSION // len(command.body), 1) == 0:
                     queue.submit()
 
-    def _array(self, place: Strided, held: Memories) -> np.ndarray:
+    def _array(self, place: StridedView, held: Memories) -> np.ndarray:
         (buffer, offset, strides), (shape, dtype) = place
         if not place.type.size:
             return np.empty(shape, dtype)

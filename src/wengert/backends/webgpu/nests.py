@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.shader import THREADS, Counters, Dispatch, Limits, Shader
-from wengert.compiler.kernels import Access, Buffer, Nest, Store, access_of, dense_access, load, neutral
+from wengert.compiler.kernels import Access, Buffer, LoopNest, Store, access_of, dense_access, load, reduction_identity
 from wengert.core.dtypes import int32
 from wengert.core.ir.scalar import Expr, rewrite, walk
 
@@ -20,16 +20,16 @@ _BUSY = 1 << 14  # threads, which keep a GPU at work
 _ROUNDS, _LOOPING, _ROUNDS_OF_ONE = 1 << 15, ("divide", "fmod", "sqrt", "pow", "log", "log1p"), 140
 
 
-def dispatches(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
+def dispatches(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     for part in _fitted(nest, limits):
         yield from (_folding if part.reduced else _ordered if part.is_ordered else _plain)(part, limits)
 
 
-def _most_steps(nest: Nest) -> int:
+def _most_steps(nest: LoopNest) -> int:
     return max(_ROUNDS // (1 + _ROUNDS_OF_ONE * sum(node.opcode in _LOOPING for node in nest.nodes)), 1)
 
 
-def _fitted(nest: Nest, limits: Limits) -> Iterator[Nest]:
+def _fitted(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]:
     """Nests that do the same, each with few enough bindings to spare one."""
 
     def bindings(accesses: list[Access]) -> int:
@@ -42,7 +42,9 @@ def _fitted(nest: Nest, limits: Limits) -> Iterator[Nest]:
         written = {x.buffer for x in nest.writes()}
         if len(nest.stores) > 1 and nest.fresh:
             for store in nest.stores:
-                yield from _fitted(Nest(nest.shape, [store], nest.reduced if store.combine else frozenset()), limits)
+                yield from _fitted(
+                    LoopNest(nest.shape, [store], nest.reduced if store.combine else frozenset()), limits
+                )
             return
         gains = {}
         for node in nest.nodes:
@@ -53,13 +55,13 @@ def _fitted(nest: Nest, limits: Limits) -> Iterator[Nest]:
             break
         best = max(gains, key=gains.__getitem__)
         saved = dense_access(Buffer(best.dtype, nest.size), nest.shape)
-        yield Nest(nest.shape, [Store(saved, best)])
+        yield LoopNest(nest.shape, [Store(saved, best)])
         roots = _replaced(nest.roots(), best, load(saved))
         nest = replace(nest, stores=nest.with_roots(roots))
     yield nest
 
 
-def _step(shader: Shader, nest: Nest, counters: Counters) -> dict[Expr, str]:
+def _step(shader: Shader, nest: LoopNest, counters: Counters) -> dict[Expr, str]:
     values = shader.evaluate(nest.roots(), counters)
     for access, value, combine, shift in nest.stores:
         if combine is None:
@@ -71,7 +73,7 @@ def _step(shader: Shader, nest: Nest, counters: Counters) -> dict[Expr, str]:
     return values
 
 
-def _plain(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
+def _plain(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     shader = Shader(limits)
     element = shader.let(f"group * {THREADS} + thread")
     with shader.block(f"if {element} < {nest.size}"):
@@ -79,9 +81,11 @@ def _plain(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
     yield shader.dispatch(math.ceil(nest.size / THREADS))
 
 
-def _ordered(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
+def _ordered(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     """A thread takes all the steps that might write the same element, in their order."""
-    apart, serial = ({n: size for n, size in enumerate(nest.shape) if nest.is_apart(n) == on} for on in (True, False))
+    apart, serial = (
+        {n: size for n, size in enumerate(nest.shape) if nest.is_parallel_axis(n) == on} for on in (True, False)
+    )
     count, steps, most = math.prod(apart.values()), math.prod(serial.values()), _most_steps(nest)
     for start in range(0, steps, most):
         shader = Shader(limits)
@@ -95,7 +99,7 @@ def _ordered(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
         yield shader.dispatch(math.ceil(count / THREADS))
 
 
-def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
+def _folding(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     """A team of threads folds each part of the terms of a result. If there are several, another nest folds those."""
     free, reduced = ({n: x for n, x in enumerate(nest.shape) if (n in nest.reduced) == on} for on in (False, True))
     results, terms, each = math.prod(free.values()), math.prod(reduced.values()), min(_TERMS, _most_steps(nest))
@@ -116,7 +120,7 @@ def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
     member, job = shader.let(member), shader.let(f"group * {teams} + {seat}")
     is_real, part = shader.let(f"{job} < {results * parts}"), shader.let(f"{job} / {results}")
     counters = shader.unravel(f"{job} % {results}", free)
-    totals = [shader.let(scalars.constant(neutral(str(x.combine), x.value.dtype)), "var") for x in folds]
+    totals = [shader.let(scalars.constant(reduction_identity(str(x.combine), x.value.dtype)), "var") for x in folds]
 
     def take(store: Store, total: str, term: str) -> None:
         shader.do(f"{total} = {scalars.operate(str(store.combine), store.value.dtype, [total, term])};")
@@ -145,9 +149,12 @@ def _folding(nest: Nest, limits: Limits) -> Iterator[Dispatch]:
             shader.store(*place, total)
     yield shader.dispatch(math.ceil(results * parts / teams))
     for store, buffer in zip(folds, partial, strict=True) if parts > 1 else ():
-        shape, target = (parts, *free.values()), store.access.restrided([0, *[store.access.strides[n] for n in free]])
+        shape, target = (
+            (parts, *free.values()),
+            store.access.with_strides([0, *[store.access.strides[n] for n in free]]),
+        )
         last = Store(target, load(dense_access(buffer, shape)), store.combine)
-        yield from _folding(Nest(shape, [last], frozenset([0])), limits)
+        yield from _folding(LoopNest(shape, [last], frozenset([0])), limits)
 
 
 def _replaced(roots: list[Expr], old: Expr, new: Expr) -> list[Expr]:

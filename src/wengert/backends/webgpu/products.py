@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from wengert.backends.webgpu import nests
 from wengert.backends.webgpu.shader import Dispatch, Limits, Shader
-from wengert.compiler.kernels import Axes, Buffer, Nest, Product, Store, dense_access, load
+from wengert.compiler.kernels import Axes, Buffer, LoopNest, MatmulStep, Store, dense_access, load
 
 _SIDE = 16  # threads along each side of a tile, and the depth that is copied at a time
 _DEEPEST = 2048  # part of a product. More would lose terms, and leave one with a small result to few threads
@@ -14,7 +14,7 @@ _MOST_PARTIAL = 1 << 24  # elements of all parts, beyond which they get deeper
 _LOOPS_ALLOW = 1 << 15  # the depth that they never exceed
 
 
-def dispatches(step: Product, limits: Limits) -> Iterator[Dispatch]:
+def dispatches(step: MatmulStep, limits: Limits) -> Iterator[Dispatch]:
     size = math.prod(step.shape)
     parts = max(min(math.ceil(step.depth / _DEEPEST), _MOST_PARTIAL // size), math.ceil(step.depth / _LOOPS_ALLOW))
     out = Buffer(step.out.buffer.dtype, parts * size) if parts > 1 else step.out.buffer
@@ -22,13 +22,13 @@ def dispatches(step: Product, limits: Limits) -> Iterator[Dispatch]:
     if parts > 1:
         total = Buffer(out.dtype, size) if step.adds else step.out.buffer
         fold = Store(dense_access(total, (1, size)), load(dense_access(out, (parts, size))), "add")
-        yield from nests.dispatches(Nest((parts, size), [fold], frozenset([0])), limits)
+        yield from nests.dispatches(LoopNest((parts, size), [fold], frozenset([0])), limits)
         if step.adds:
             old, new = (dense_access(x, (size,)) for x in (step.out.buffer, total))
-            yield from nests.dispatches(Nest((size,), [Store(old, load(old) + load(new))]), limits)
+            yield from nests.dispatches(LoopNest((size,), [Store(old, load(old) + load(new))]), limits)
 
 
-def _tiled(step: Product, out: Buffer, parts: int, limits: Limits) -> Dispatch:
+def _tiled(step: MatmulStep, out: Buffer, parts: int, limits: Limits) -> Dispatch:
     (*stack, m, n), k, shader = step.shape, step.depth, Shader(limits)
     rows, depth = step.folds or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
     deep = math.ceil(k / parts / _SIDE) * _SIDE

@@ -15,7 +15,7 @@ import wgpu
 
 from wengert.backends.webgpu.shader import Dispatch, Limits
 from wengert.core.dtypes import int64, uint32
-from wengert.ops.gathering import Check
+from wengert.ops.gathering import BoundsCheck
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _POOLED = 1 << 30  # bytes that are kept for later at most
@@ -57,7 +57,7 @@ class Queue:
         self._pool: defaultdict[int, list[wgpu.GPUBuffer]] = defaultdict(list)
         self._pooled = 0
         self._commands: list[tuple[Pipeline, wgpu.GPUBindGroup, int]] = []
-        self._checks: dict[Check, int] = {}
+        self._checks: dict[BoundsCheck, int] = {}
         self.may_have_failed = False
         self.pipeline = lru_cache(_SHADERS)(self._pipeline)
         self._bind_group = lru_cache(_SHADERS)(self._new_bind_group)
@@ -123,7 +123,7 @@ class Queue:
 
     # Checks
 
-    def number_of(self, check: Check) -> int:
+    def number_of(self, check: BoundsCheck) -> int:
         return self._checks.setdefault(check, len(self._checks) + 1)
 
     def wait(self) -> None:

@@ -1,11 +1,11 @@
 """Replaces the ops that the WebGPU backend has no good kernel for with equivalent ops, before lowering."""
 
-from wengert.compiler.products import by_parts, matmul_as_sum
+from wengert.compiler.products import complex_product, matmul_as_sum
 from wengert.core.dtypes import float32
 from wengert.core.op import Op
 from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.contraction import Matmul, matmul
-from wengert.ops.convolution import Folded
+from wengert.ops.convolution import FoldedMatmul
 from wengert.ops.cumulative import Cumulative
 from wengert.ops.pointwise import in_float32
 from wengert.ops.slicing import concat, slice_axis
@@ -15,9 +15,9 @@ def rewrite(op: Op, args: list[Value]) -> Value | None:
     """Return the result of `op` computed with other ops, or None to keep the op."""
     if isinstance(op, Matmul):
         if args[0].dtype.kind == "c":
-            return by_parts(_real_matmul, *args)
+            return complex_product(_real_matmul, *args)
         return None if _fits_matmul_shader(*args) else matmul_as_sum(*args)
-    if isinstance(op, Folded) and (args[0].dtype != float32 or not all(x.size for x in args)):
+    if isinstance(op, FoldedMatmul) and (args[0].dtype != float32 or not all(x.size for x in args)):
         return matmul_as_sum(op.as_matrices(args[0]), args[1])
     if isinstance(op, Cumulative):
         return in_float32(_parallel_prefix_scan)(args[0], op.combine)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from wengert.backends.webgpu.shader import THREADS, Dispatch, Limits, Shader
-from wengert.compiler.kernels import Buffer, Sort
+from wengert.compiler.kernels import Buffer, SortStep
 from wengert.core.dtypes import int32, int64
 
 
-def dispatches(step: Sort, limits: Limits) -> Iterator[Dispatch]:
+def dispatches(step: SortStep, limits: Limits) -> Iterator[Dispatch]:
     """Each merges pairs of sorted runs of positions. The last must write the result."""
     size, passes = step.rows * step.length, max((step.length - 1).bit_length(), 1)
     targets = [step.out.buffer, Buffer(int64, size)]
@@ -19,7 +19,7 @@ def dispatches(step: Sort, limits: Limits) -> Iterator[Dispatch]:
         yield _merge(step, 1 << n, source, target, limits)
 
 
-def _merge(step: Sort, run_length: int, source: Buffer | None, target: Buffer, limits: Limits) -> Dispatch:
+def _merge(step: SortStep, run_length: int, source: Buffer | None, target: Buffer, limits: Limits) -> Dispatch:
     shader, length = Shader(limits), step.length
     element, run = (
         shader.let(f"group * {THREADS} + thread"),

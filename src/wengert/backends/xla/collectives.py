@@ -9,9 +9,9 @@ from wengert.backends.xla.text import Hlo, dense, integer
 from wengert.core.dtypes import int32, int64, uint32
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.mesh import MeshAxis
-from wengert.ops.exchange import Exchange, Route, Stack, Swap, Total
+from wengert.ops.exchange import Exchange, RankAllGather, RankAllToAll, RankPermute, RankSum
 from wengert.ops.gathering import gather
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import concat
@@ -26,18 +26,18 @@ def _groups(op: Exchange) -> str:
     return dense(np.array(_axis(op).groups, int64))
 
 
-def total(op: Total, x: Hlo) -> Sequence[Value]:
+def total(op: RankSum, x: Hlo) -> Sequence[Value]:
     wide = cast(x, int32) if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else x
     region = combining(x.level, "add", wide.dtype)
     return [cast(x.level.emit("all_reduce", [wide], [type_of(wide)], [region], replica_groups=_groups(op))[0], x.dtype)]
 
 
-def swapped(op: Swap, x: Hlo) -> Sequence[Value]:
+def swapped(op: RankAllToAll, x: Hlo) -> Sequence[Value]:
     axes = {"split_dimension": integer(0), "concat_dimension": integer(0), "split_count": integer(op.world.size)}
     return x.level.emit("all_to_all", [x], [type_of(x)], replica_groups=_groups(op), **axes)
 
 
-def stacked(op: Stack, x: Hlo) -> Sequence[Value]:
+def stacked(op: RankAllGather, x: Hlo) -> Sequence[Value]:
     row, types = reshape(x, (1, *x.shape)), op.infer([type_of(x)])
     return x.level.emit("all_gather", [row], types, all_gather_dim=integer(0), replica_groups=_groups(op))
 
@@ -53,7 +53,7 @@ def _rounds(links: set[tuple[int, int]]) -> list[list[tuple[int, int]]]:
     return rounds
 
 
-def routed(op: Route, x: Hlo) -> Sequence[Value]:
+def routed(op: RankPermute, x: Hlo) -> Sequence[Value]:
     """Ranks send all their rows, and each then picks from its own, from what it got, and from a row of zeros."""
     axis, lanes = _axis(op), x.shape[0]
     rounds = _rounds({(a // lanes, b // lanes) for a, b in op.pairs if a // lanes != b // lanes})
@@ -65,4 +65,4 @@ def routed(op: Route, x: Hlo) -> Sequence[Value]:
         picks[target] = turns.get((source // lanes, target // lanes), 0) * lanes + source % lanes
     (replica,) = x.level.emit("replica_id", [], [ArrayType((), uint32)])
     own = gather(picks.reshape(axis.size, lanes)[axis.ranks], [cast(replica, int64)])
-    return [gather(concat([x, *received, filled((1, *x.shape[1:]), 0, x.dtype)], 0), [own])]
+    return [gather(concat([x, *received, broadcast_scalar((1, *x.shape[1:]), 0, x.dtype)], 0), [own])]

@@ -16,11 +16,22 @@ from wengert.ops.convolution import Windows
 from wengert.ops.elementwise import add, equal
 from wengert.ops.extrema import Max
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
-from wengert.ops.linear import filled
-from wengert.ops.ordering import Count
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import where
 from wengert.ops.shaping import Reshape, Transpose, reshape
-from wengert.ops.slicing import Assemble, Slice, Update, Window, along, as_runs, concat, cut_axis, stack, whole
+from wengert.ops.slicing import (
+    Assemble,
+    Slice,
+    Update,
+    Window,
+    as_ranges,
+    concat,
+    concatenation_axis,
+    full_window,
+    stack,
+    window_along,
+)
 
 
 def reshaped(op: Reshape, x: Hlo) -> Value:
@@ -41,7 +52,7 @@ def repeated(op: Broadcast, x: Hlo) -> Value:
 
 def _ascending(window: Window) -> tuple[list[range], list[int]]:
     """Runs over the same elements, and the axes along which the window goes the other way."""
-    runs = [run if len(run) > 1 else range(run.start, run.start + 1) for run in as_runs(window)]
+    runs = [run if len(run) > 1 else range(run.start, run.start + 1) for run in as_ranges(window)]
     return [run[::-1] if run.step < 0 else run for run in runs], [n for n, run in enumerate(runs) if run.step < 0]
 
 
@@ -51,7 +62,7 @@ def _reversed(x: Hlo, axes: Sequence[int]) -> Hlo:
 
 def sliced(op: Slice, x: Hlo) -> Value:
     runs, backward = _ascending(op.window)
-    if tuple(runs) != whole(x.shape):
+    if tuple(runs) != full_window(x.shape):
         x = x.then(
             "slice",
             gives=x.shaped(map(len, runs)),
@@ -88,7 +99,7 @@ def updated(op: Update, x: Hlo, part: Hlo) -> Value:
     if not part.size:
         return x
     if not _is_block(op.window):
-        mask = _padded(x.level.lifted(filled(part.shape, True, bool_)), op.window, x.shape)
+        mask = _padded(x.level.lifted(broadcast_scalar(part.shape, True, bool_)), op.window, x.shape)
         return where(mask, _padded(part, op.window, x.shape), x)
     part, runs = _aligned(part, op.window)
     return x.then("dynamic_update_slice", part, *[np.array(run.start, int64) for run in runs])
@@ -96,11 +107,11 @@ def updated(op: Update, x: Hlo, part: Hlo) -> Value:
 
 def assembled(op: Assemble, *args: Hlo) -> Value:
     writer, pairs = args[0].level, [(window, x) for window, x in zip(op.windows, args, strict=True) if x.size]
-    if pairs and (axis := cut_axis(tuple(window for window, _ in pairs), op.shape)) is not None:
-        in_order = sorted(pairs, key=lambda pair: as_runs(pair[0])[axis].start)
+    if pairs and (axis := concatenation_axis(tuple(window for window, _ in pairs), op.shape)) is not None:
+        in_order = sorted(pairs, key=lambda pair: as_ranges(pair[0])[axis].start)
         parts = [_aligned(x, window)[0] for window, x in in_order]
         return parts[0].then("concatenate", *parts[1:], gives=parts[0].shaped(op.shape), dimension=integer(axis))
-    total: Value = writer.lifted(filled(op.shape, 0, args[0].dtype))
+    total: Value = writer.lifted(broadcast_scalar(op.shape, 0, args[0].dtype))
     for n, (window, x) in enumerate(pairs):
         if op.tiles:
             total = Update(window)(total, x)
@@ -116,7 +127,7 @@ def windows(op: Windows, x: Hlo) -> Value:
     first, result = x.ndim - 1 - len(op.geometry), broadcast(x, x.shape)
     for axis, way in enumerate(op.geometry, first):
         runs = [range(n * way.dilation, way.padded, way.stride)[: way.places] for n in range(way.window)]
-        result = stack([Slice(along(result.shape, axis, run))(result) for run in runs], result.ndim - 1)
+        result = stack([Slice(window_along(result.shape, axis, run))(result) for run in runs], result.ndim - 1)
     return result
 
 
@@ -138,7 +149,7 @@ def _places(indices: Sequence[Value]) -> Shape:
 def gathered(op: Gather, x: Hlo, *given: Hlo) -> Value:
     type, indices, places = op.infer(*map(type_of, (x, *given))), _from_the_front(given, x.shape), _places(given)
     if not x.size:
-        return filled(type.shape, 0, type.dtype)
+        return broadcast_scalar(type.shape, 0, type.dtype)
     sizes = (1,) * op.count + x.shape[op.count :]
     if math.prod(places) == 1:
         corner = _corner([reshape(i, ()) for i in indices], x)
@@ -166,10 +177,10 @@ def _scatter(x: Hlo, parts: Value, indices: Sequence[Value], combine: str | None
 
 def _last_writers(x: Hlo, indices: Sequence[Value]) -> Value:
     """For each write, the last one to the same place. A GPU makes them in any order."""
-    sizes, turns = x.shape[: len(indices)], Count(indices[0].shape)(x)
+    sizes, turns = x.shape[: len(indices)], Iota(indices[0].shape)(x)
     if turns.size**2 > math.prod(sizes):
         return Gather(len(indices))(
-            _scatter(x.level.lifted(filled(sizes, 0, int64)), turns, indices, "maximum"), *indices
+            _scatter(x.level.lifted(broadcast_scalar(sizes, 0, int64)), turns, indices, "maximum"), *indices
         )
     flat = reduce(add, [i * stride for i, stride in zip(indices, row_major_strides(sizes), strict=True)])
     return Max((1,))(where(equal(reshape(flat, (flat.size, 1)), flat), turns, 0))

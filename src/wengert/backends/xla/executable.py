@@ -15,7 +15,7 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import World
 from wengert.ops.pointwise import where
 from wengert.ops.slicing import stack
-from wengert.ops.transfer import parts_of
+from wengert.ops.transfer import shards_of
 from wengert.utils import interrupts
 
 
@@ -74,7 +74,7 @@ class XLAExecutable(Executable):
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
         is_mesh = bool(self.device._members)
         buffers = [
-            [buffer_of(part, type) for part in (parts_of(x) if is_mesh else [x])]
+            [buffer_of(part, type) for part in (shards_of(x) if is_mesh else [x])]
             for x, type in zip(inputs, self.types, strict=True)
         ]
         return list(map(self._as_array, self._launch(buffers, donated), self.output_types))

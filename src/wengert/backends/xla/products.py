@@ -6,17 +6,17 @@ from functools import reduce
 import numpy as np
 
 from wengert.backends.xla.text import Hlo, dense, integer, integers, listed
-from wengert.compiler.products import by_parts
+from wengert.compiler.products import complex_product
 from wengert.core.dtypes import compute_dtype, float32, int32, int64, is_half
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.ops.broadcasting import Sum
 from wengert.ops.contraction import Matmul
-from wengert.ops.convolution import IMAGE, OUTPUT, WEIGHT, Convolve, Sliding
+from wengert.ops.convolution import IMAGE, OUTPUT, WEIGHT, Convolve, WindowDimension
 from wengert.ops.correlation import Correlate, correlate
 from wengert.ops.elementwise import multiply
 from wengert.ops.gathering import gather
-from wengert.ops.linear import filled
-from wengert.ops.ordering import Count
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.ops.slicing import flip
@@ -27,7 +27,7 @@ _WIDE = 64  # columns
 
 
 def _zeros(type: ArrayType) -> Value:
-    return filled(type.shape, 0, type.dtype)
+    return broadcast_scalar(type.shape, 0, type.dtype)
 
 
 def _half(x: Hlo) -> Hlo | None:
@@ -69,7 +69,7 @@ def _merged(x: Value, axis: int) -> Value:
     return reshape(moveaxis(x, 0, axis % x.ndim - 1), tuple(shape[1:]))
 
 
-def _moves(way: Sliding, gives: int) -> tuple[int, int, int, int, int]:
+def _moves(way: WindowDimension, gives: int) -> tuple[int, int, int, int, int]:
     """Along one axis: the stride, the dilations of the two operands, and the padding at both ends."""
     reach = (way.places - 1) * way.stride + 1
     if gives == IMAGE:
@@ -115,9 +115,9 @@ def convolution(op: Convolve, a: Hlo, b: Hlo) -> Value:
 def correlation(op: Correlate, x: Hlo, w: Hlo) -> Value:
     shape, size, window = op.infer(type_of(x), type_of(w)).shape, x.shape[-1], w.shape[-1]
     if x.dtype.kind == "c":
-        return by_parts(correlate, x, w)
+        return complex_product(correlate, x, w)
     if x.dtype.kind != "f":  # GPUs convolve only floats
-        terms = gather(moveaxis(x, x.ndim - 1, 0), [Count((shape[-1], 1))(x) + Count((window,))(x)])
+        terms = gather(moveaxis(x, x.ndim - 1, 0), [Iota((shape[-1], 1))(x) + Iota((window,))(x)])
         return moveaxis(Sum((1,))(multiply(terms, moveaxis(w, w.ndim - 1, 0))), 0, x.ndim - 1)
-    groups, sliding = math.prod(shape[:-1]), Sliding(size, window, 1, 1, 0, 0)
+    groups, sliding = math.prod(shape[:-1]), WindowDimension(size, window, 1, 1, 0, 0)
     return reshape(Convolve((sliding,))(reshape(x, (groups, 1, size, 1)), reshape(w, (groups, window, 1, 1))), shape)

@@ -4,7 +4,7 @@ import numpy as np
 
 from wengert.backends.xla.scalars import opaque
 from wengert.backends.xla.text import Hlo, Writer, dense, integer, integers
-from wengert.compiler.kernels import neutral
+from wengert.compiler.kernels import reduction_identity
 from wengert.core.dtypes import DType, accumulation_dtype, compute_dtype, int64, is_inexact
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, ArrayType, Value, type_of
@@ -12,7 +12,7 @@ from wengert.ops.broadcasting import Reduction
 from wengert.ops.cumulative import Cumulative, Prod
 from wengert.ops.elementwise import equal, isnan
 from wengert.ops.extrema import ArgExtremum
-from wengert.ops.ordering import ArgSort, Count
+from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import reshape
 
@@ -23,7 +23,9 @@ def combining(writer: Writer, combine: str, dtype: DType) -> str:
 
 
 def _start(combine: str, dtype: DType) -> np.ndarray:
-    return np.asarray(int(combine == "multiply") if combine in ("add", "multiply") else neutral(combine, dtype), dtype)
+    return np.asarray(
+        int(combine == "multiply") if combine in ("add", "multiply") else reduction_identity(combine, dtype), dtype
+    )
 
 
 def _widened(x: Hlo, combine: str) -> Value:
@@ -69,7 +71,7 @@ def _positions(writer: Writer, shape: Shape, axis: int) -> Hlo:
     return writer.emit("iota", [], [ArrayType(shape, int64)], iota_dimension=integer(axis))[0]
 
 
-def count(op: Count, x: Hlo) -> Value:
+def count(op: Iota, x: Hlo) -> Value:
     return reshape(_positions(x.level, (op.infer().size,), 0), op.shape)
 
 

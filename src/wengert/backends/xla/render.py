@@ -30,9 +30,9 @@ from wengert.ops.effects import Effect
 from wengert.ops.elementwise import equal
 from wengert.ops.extrema import ArgExtremum, Extremum, Max, Min
 from wengert.ops.fourier import Fourier
-from wengert.ops.gathering import Check, Gather, Scatter
-from wengert.ops.linear import filled
-from wengert.ops.ordering import ArgSort, Count
+from wengert.ops.gathering import BoundsCheck, Gather, Scatter
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise, cast, where
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
@@ -54,7 +54,7 @@ _RULES: Mapping[type, Callable[..., Value]] = {
     Prod: reductions.product,
     Cumulative: reductions.running,
     ArgSort: reductions.order,
-    Count: reductions.count,
+    Iota: reductions.count,
     Matmul: products.product,
     Convolve: products.convolution,
     Correlate: products.correlation,
@@ -63,10 +63,10 @@ _MULTI_RULES: Mapping[type, Callable[..., Sequence[Value]]] = {
     Fourier: routines.spectrum,
     Cholesky: routines.cholesky,
     Solve: routines.triangular,
-    exchange.Total: collectives.total,
-    exchange.Swap: collectives.swapped,
-    exchange.Stack: collectives.stacked,
-    exchange.Route: collectives.routed,
+    exchange.RankSum: collectives.total,
+    exchange.RankAllToAll: collectives.swapped,
+    exchange.RankAllGather: collectives.stacked,
+    exchange.RankPermute: collectives.routed,
 }
 _NO_FAILURE: list[Value] = [np.zeros((), int64)] * 3
 
@@ -86,7 +86,7 @@ def needs_host(op: Operation, replicated: bool) -> bool:
 
 
 def _is_composite(op: Operation) -> bool:
-    is_known = not isinstance(op, Op) or isinstance(op, Elementwise | Check) or _family(op, _RULES) is not object
+    is_known = not isinstance(op, Op) or isinstance(op, Elementwise | BoundsCheck) or _family(op, _RULES) is not object
     return isinstance(op, Custom) or not is_known
 
 
@@ -133,7 +133,7 @@ class Renderer(Writer):
     def __init__(self, platform: str | None, can_fail: bool) -> None:
         super().__init__(platform)
         self.can_fail = can_fail
-        self.checks: list[Check] = []
+        self.checks: list[BoundsCheck] = []
         self.failure = _NO_FAILURE
 
     def render(self, program: Program, args: Sequence[Value]) -> list[Value]:
@@ -144,16 +144,16 @@ class Renderer(Writer):
         """On this device, or on any that it reaches through `worlds`."""
         own = ~equal(self.failure[0], 0)
         with stage_effects_in(self):
-            return reduce(lambda failed, world: exchange.Total(world, Intent("check")).apply(failed), worlds, own)
+            return reduce(lambda failed, world: exchange.RankSum(world, Intent("check")).apply(failed), worlds, own)
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         shape, dtype = op.infer(*map(type_of, args))
         result: Value
         if 0 in shape:
-            result = filled(shape, 0, dtype)
+            result = broadcast_scalar(shape, 0, dtype)
         elif isinstance(op, Elementwise):
             result = broadcast(self.lifted(scalars.rendered(self, op.expression, args)), shape)
-        elif isinstance(op, Check):
+        elif isinstance(op, BoundsCheck):
             result = self._checked(op, *args)
         else:
             result = _RULES[_family(op, _RULES)](op, *map(self.lifted, args))
@@ -168,13 +168,13 @@ class Renderer(Writer):
         elif isinstance(op, ControlFlowOp):
             results = op.lowered(given)
         elif not all(type.size for type in types):
-            results = [filled(shape, 0, dtype) for shape, dtype in types]
+            results = [broadcast_scalar(shape, 0, dtype) for shape, dtype in types]
         else:
             assert not needs_host(op, replicated=True)
             results = list(_MULTI_RULES[_family(op, _MULTI_RULES)](op, *given))
         return list(map(self.lifted, results))
 
-    def _checked(self, check: Check, x: Value) -> Value:
+    def _checked(self, check: BoundsCheck, x: Value) -> Value:
         self.checks.append(check)
         least, greatest = (fold(tuple(range(x.ndim)))(x) if x.ndim else x for fold in (Min, Max))
         is_first = ((least < check.low) | (greatest > check.high)) & equal(self.failure[0], 0)
@@ -216,7 +216,7 @@ class Renderer(Writer):
         before, arms = self.failure, [partial(self.render, program, args) for program in op.programs]
         if self.can_fail and (worlds := _worlds(op)):
             index = self.lifted(where(self.has_failed(worlds), len(arms), index))
-            arms.append(partial(list, [filled(shape, 0, dtype) for shape, dtype in types]))
+            arms.append(partial(list, [broadcast_scalar(shape, 0, dtype) for shape, dtype in types]))
 
         def region(arm: Callable[[], list[Value]]) -> str:
             self.failure = before

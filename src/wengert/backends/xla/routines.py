@@ -9,9 +9,9 @@ from wengert.core.values import Value, type_of
 from wengert.ops.decompositions import Cholesky, Solve
 from wengert.ops.elementwise import equal, isfinite
 from wengert.ops.fourier import FFT, IRFFT, Fourier
-from wengert.ops.ordering import Count
-from wengert.ops.pointwise import imag, join, real, where
-from wengert.ops.reductions import all_true
+from wengert.ops.ordering import Iota
+from wengert.ops.pointwise import imag, make_complex, real, where
+from wengert.ops.reductions import reduce_all
 
 
 def spectrum(op: Fourier, x: Hlo) -> Sequence[Value]:
@@ -19,18 +19,18 @@ def spectrum(op: Fourier, x: Hlo) -> Sequence[Value]:
     length = (type if isinstance(op, IRFFT) else x).shape[-1]
     y = x.then("fft", gives=type, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=integers([length]))
     if isinstance(op, FFT) and op.inverse:  # StableHLO scales the inverses, and our ops do not
-        return [join(real(y) * length, imag(y) * length)]
+        return [make_complex(real(y) * length, imag(y) * length)]
     return [y * length if isinstance(op, IRFFT) else y]
 
 
 def _offsets(a: Value) -> Value:
-    return Count(a.shape[-1:])(a) - Count((a.shape[-2], 1))(a)
+    return Iota(a.shape[-1:])(a) - Iota((a.shape[-2], 1))(a)
 
 
 def _or_nan(is_sound: Value, x: Value) -> Value:
     """NaN for each matrix of which some element is not sound."""
     nan = np.array(complex(np.nan, np.nan) if x.dtype.kind == "c" else np.nan, x.dtype)
-    return where(all_true(is_sound, (-2, -1), True), x, nan)
+    return where(reduce_all(is_sound, (-2, -1), True), x, nan)
 
 
 def _is_finite(x: Value) -> Value:

@@ -159,7 +159,7 @@ class Program:
         return "\n".join(format_program(self))
 
 
-def cut_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[Var, ...]]]:
+def split_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[Var, ...]]]:
     """Split `program` into stages, so that each variable in `cuts` is read only by stages after the one that makes it.
 
     Integer and bool variables cause no cut, since they have no derivative. Each stage is returned with its output

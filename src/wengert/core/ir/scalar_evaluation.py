@@ -26,7 +26,7 @@ def _numpy_function(node: Expr) -> Callable[..., np.ndarray]:
     return function
 
 
-def interpreted(expression: Callable[..., Expr]) -> Callable[..., np.ndarray]:
+def as_numpy_function(expression: Callable[..., Expr]) -> Callable[..., np.ndarray]:
     """Turn a function on scalar expressions into an elementwise function on NumPy arrays, which broadcast."""
 
     @cache

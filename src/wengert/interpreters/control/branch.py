@@ -26,7 +26,7 @@ from wengert.interpreters.control.masks import Masks, flat
 from wengert.interpreters.recording import detached, vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import equal
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import where
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
@@ -42,7 +42,7 @@ class Branch(ControlFlowOp):
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
         """Each program is a loop that runs once or not at all."""
-        results: list[Value] = [filled(shape, 0, dtype) for shape, dtype in self.infer([])]
+        results: list[Value] = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self.infer([])]
         skipped = 1 + len(results)
 
         def once(program: Program, values: list[Value]) -> list[Value]:

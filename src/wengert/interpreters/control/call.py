@@ -15,7 +15,7 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, DeviceArray, mixed_devices_error
 from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.executable import Executable
-from wengert.core.ir.program import Equation, Program, Var, apply_op, cut_at
+from wengert.core.ir.program import Equation, Program, Var, apply_op, split_at
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
@@ -30,7 +30,7 @@ from wengert.interpreters.recording import Recorder, vjp_flat
 from wengert.interpreters.split_executable import SplitExecutable
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast
-from wengert.ops.ordering import Count
+from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import Elementwise
 from wengert.utils.lists import expand_list, not_none
 from wengert.utils.locks import CachedProperty
@@ -117,7 +117,7 @@ class Call(MultiOp):
 
     @CachedProperty
     def _stages(self) -> Program | None:
-        stages = cut_at(self.program, self.program.outputs[: self.visible])
+        stages = split_at(self.program, self.program.outputs[: self.visible])
         if len(stages) < 2:
             return None
         lines = [Equation(self.derived(stage, 0), stage.inputs, results) for stage, results in stages]
@@ -227,7 +227,7 @@ class ForwardBackwardSplit:
 
 def _is_costly(op: Op | MultiOp) -> bool:
     return isinstance(op, MultiOp) or not (
-        op.makes_view or op.can_fail or isinstance(op, Elementwise | Broadcast | Count)
+        op.makes_view or op.can_fail or isinstance(op, Elementwise | Broadcast | Iota)
     )
 
 

@@ -19,7 +19,7 @@ from wengert.interpreters.control.flat_transforms import FlatFunction, instantia
 from wengert.interpreters.forward import JVPTracer
 from wengert.interpreters.recording import detached, transpose_jvp
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.reductions import total
+from wengert.ops.reductions import reduce_sum
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 Forward = Callable[[list[Value]], tuple[list[Value], list[Value], FlatFunction]]
@@ -145,7 +145,7 @@ class Custom(MultiOp):
 
             def backward_each(values: list[Value]) -> list[Value]:
                 parts = each(backward, values, [*batched, *[True] * (len(values) - len(batched))])
-                return [g if is_batch else total(g, 0, False) for g, is_batch in zip(parts, batched, strict=False)]
+                return [g if is_batch else reduce_sum(g, 0, False) for g, is_batch in zip(parts, batched, strict=False)]
 
             return results, residuals, backward_each
 

@@ -12,7 +12,7 @@ from wengert.interpreters.batching import BatchInterpreter
 from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.cotangents import dense, mask_of, resolve
+from wengert.ops.cotangents import mask_of, resolve, to_dense
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast
 
@@ -24,7 +24,7 @@ CotangentLayout = tuple[int, ...]
 def instantiate_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
     """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
     triples = zip(given, like, flags, strict=False)
-    return [zeros_like(x) if g is None else cast(dense(g), x.dtype) for g, x, flag in triples if flag]
+    return [zeros_like(x) if g is None else cast(to_dense(g), x.dtype) for g, x, flag in triples if flag]
 
 
 def fixed_point(

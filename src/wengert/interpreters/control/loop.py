@@ -26,12 +26,12 @@ from wengert.interpreters.control.flat_transforms import (
 from wengert.interpreters.control.masks import added, flat, for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.broadcasting import as_batches, broadcast
+from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.collectives import Collective
-from wengert.ops.exchange import Total
-from wengert.ops.gathering import Check, Scatter, gather
+from wengert.ops.exchange import RankSum
+from wengert.ops.gathering import BoundsCheck, Scatter, gather
 from wengert.ops.pointwise import cast, where
-from wengert.ops.reductions import any_true
+from wengert.ops.reductions import reduce_any
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 MAX_EAGER_STEPS = 32  # steps that run eagerly before it pays to compile the rest
@@ -110,7 +110,10 @@ class Loop(ControlFlowOp):
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         """Goes on while any lane does, and leaves the others as they are."""
-        carry, flags = as_batches(args, batched)[: self.carried], [*[True] * self.carried, *batched[self.carried :]]
+        carry, flags = (
+            broadcast_batch_axis(args, batched)[: self.carried],
+            [*[True] * self.carried, *batched[self.carried :]],
+        )
 
         def lane(values: list[Value]) -> list[Value]:
             return [
@@ -124,8 +127,8 @@ class Loop(ControlFlowOp):
 
         def in_any(goes_on: Value) -> Value:
             """With a collective in the body, the lanes of all ranks go round together."""
-            flag = any_true(goes_on, 0, False)
-            return flag if spanning is None else Total(spanning.axis.world, spanning.intent).apply(flag)
+            flag = reduce_any(goes_on, 0, False)
+            return flag if spanning is None else RankSum(spanning.axis.world, spanning.intent).apply(flag)
 
         inside = (op for op in operations(self.body) if isinstance(op, Collective))
         spanning = next((op for op in inside if op.axis.name == axis_name), None)
@@ -194,7 +197,10 @@ class Loop(ControlFlowOp):
             return [*counters, *stacks, *flat(own), *added(totals, shared)]
 
         last = (
-            Check(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(steps) - 1
+            BoundsCheck(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(
+                steps
+            )
+            - 1
         )
         stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
 

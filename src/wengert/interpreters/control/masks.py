@@ -9,8 +9,8 @@ from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.ir.program import Program
 from wengert.core.values import Value
 from wengert.interpreters.control.flat_transforms import propagate_nonzero, unflatten_cotangents
-from wengert.ops.cotangents import dense, mask_of, resolve, zero_cotangent
-from wengert.ops.linear import filled
+from wengert.ops.cotangents import mask_of, resolve, to_dense, zero_cotangent
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
 from wengert.utils.lists import compress_list
 
@@ -45,9 +45,9 @@ class Masks:
         found = []
         for n, (part, like) in enumerate(zip(parts, likes, strict=True), first):
             g = None if part is None else resolve(part, n in self._masked)
-            group = [zero_cotangent(like) if g is None else cast(dense(g), compute_dtype(like.dtype))]
+            group = [zero_cotangent(like) if g is None else cast(to_dense(g), compute_dtype(like.dtype))]
             if n in self._masked:
-                group.append(filled(like.shape, False, bool_) if g is None else mask_of(g))
+                group.append(broadcast_scalar(like.shape, False, bool_) if g is None else mask_of(g))
             found.append(group)
         return found
 

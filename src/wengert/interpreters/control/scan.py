@@ -29,7 +29,7 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
 from wengert.ops.elementwise import reassign
 from wengert.ops.gathering import Scatter, gather
-from wengert.ops.linear import filled
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import moveaxis
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
@@ -81,7 +81,7 @@ class Scan(ControlFlowOp):
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
         """Compute the results with a `Loop` that also carries a step counter and the output sequences."""
-        empty_stacks = [filled(shape, 0, dtype) for shape, dtype in self._stacked_types()]
+        empty_stacks = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self._stacked_types()]
         initial_state = [*args[: self.carried], *empty_stacks]
         if not self.length:
             return initial_state

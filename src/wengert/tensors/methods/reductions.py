@@ -27,12 +27,12 @@ class ReductionMethods(Cell, Generic[TensorT]):
     def sum(self, axis: Ints | None = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> TensorT:
         """Return the sum over `axis`. See `wg.sum`."""
         target = None if dtype is None else as_dtype(dtype, "sum")
-        return self._wrap(reductions.total(to_value(self, "sum"), axis, keepdims, target))
+        return self._wrap(reductions.reduce_sum(to_value(self, "sum"), axis, keepdims, target))
 
     def prod(self, axis: Ints | None = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> TensorT:
         """Return the product over `axis`. See `wg.prod`."""
         target = None if dtype is None else as_dtype(dtype, "prod")
-        return self._wrap(reductions.product(to_value(self, "prod"), axis, keepdims, target))
+        return self._wrap(reductions.reduce_prod(to_value(self, "prod"), axis, keepdims, target))
 
     def mean(self, axis: Ints | None = None, *, keepdims: bool = False) -> TensorT:
         """Return the mean over `axis`. See `wg.mean`."""
@@ -44,7 +44,9 @@ class ReductionMethods(Cell, Generic[TensorT]):
 
     def std(self, axis: Ints | None = None, *, correction: float = 0, keepdims: bool = False) -> TensorT:
         """Return the standard deviation over `axis`. See `wg.std`."""
-        return self._statistic(reductions.deviation, axis, keepdims, one_number(correction, "std", "correction"))
+        return self._statistic(
+            reductions.standard_deviation, axis, keepdims, one_number(correction, "std", "correction")
+        )
 
     def max(self, axis: Ints | None = None, *, keepdims: bool = False) -> TensorT:
         """Return the maximum over `axis`. See `wg.max`."""
@@ -64,11 +66,11 @@ class ReductionMethods(Cell, Generic[TensorT]):
 
     def any(self, axis: Ints | None = None, *, keepdims: bool = False) -> TensorT:
         """Return whether any element along `axis` is true. See `wg.any`."""
-        return self._wrap(reductions.any_true(to_value(self, "any"), axis, keepdims))
+        return self._wrap(reductions.reduce_any(to_value(self, "any"), axis, keepdims))
 
     def all(self, axis: Ints | None = None, *, keepdims: bool = False) -> TensorT:
         """Return whether all elements along `axis` are true. See `wg.all`."""
-        return self._wrap(reductions.all_true(to_value(self, "all"), axis, keepdims))
+        return self._wrap(reductions.reduce_all(to_value(self, "all"), axis, keepdims))
 
     def _statistic(self, reduce: Callable[..., Value], axis: Ints | None, *options: object) -> TensorT:
         """Apply a mean or a measure of spread. Integers are reduced in float64, because float32 would round them."""

@@ -18,7 +18,7 @@ from wengert.core.devices import CPU
 from wengert.core.ir.program import Program
 from wengert.core.op import highest_level
 from wengert.interpreters.guards import GuardFailure
-from wengert.ops.effects import Journal, attempt
+from wengert.ops.effects import EffectJournal, recording_effects
 from wengert.tensors import scopes
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
@@ -102,7 +102,7 @@ class Compiled(Generic[P, T]):
 
         # A guard that fails inside a program tells which path the call takes up to there, and so rules out entries.
         path: tuple[int, ...] = ()
-        journal = Journal()
+        journal = EffectJournal()
         for entry in entries:
             if (path and entry.guard_outcomes[: len(path)] != path) or (inputs := entry.match(frame, traced)) is None:
                 continue
@@ -127,18 +127,18 @@ class Compiled(Generic[P, T]):
         arguments: CallArguments,
         traced: Inputs,
         path: tuple[int, ...],
-        journal: Journal,
+        journal: EffectJournal,
         links_views: bool,
     ) -> object:
         """Serve a call that missed the cache."""
         frame, cache = thread_state.frame, self._cache
         if path and sum(entry.assumptions.hold() for entry in cache.lookup(signature)) >= MAX_PATHS:
-            with attempt(journal):
+            with recording_effects(journal):
                 return self._switch_to_eager(arguments)
         cause = reports.describe_cache_miss(cache.lookup(signature), path)
         cache.evict_changed_arrays(signature)
         options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), links_views)
-        with attempt(journal), debug_hooks.phase("tracing"):
+        with recording_effects(journal), debug_hooks.phase("tracing"):
             entry = trace_function("jit", self._f, arguments, path, options)
         inputs = entry.inputs.collect_traced(frame, traced)
         cache.evict_replaced_tensors(entry)
@@ -196,11 +196,11 @@ class Compiled(Generic[P, T]):
         return "\n  ".join([f"{self._name}: {state}", *self._log.lines(), *kernels])
 
 
-def _run_entry(entry: CacheEntry, frame: Frame, inputs: Inputs, journal: Journal) -> object:
+def _run_entry(entry: CacheEntry, frame: Frame, inputs: Inputs, journal: EffectJournal) -> object:
     """Run an entry. If a failed guard makes the call start over, `journal` keeps its effects from repeating."""
     if not entry.call.has_effects or not (entry.guard_outcomes or journal.entries):
         return entry.run(frame, inputs)
-    with attempt(journal):
+    with recording_effects(journal):
         return entry.run(frame, inputs)
 
 

@@ -18,7 +18,7 @@ from wengert.core.dtypes import (
 from wengert.core.ir.scalar import Expr, call, literal, select
 
 
-def converted(x: Expr, target: DType) -> Expr:
+def cast_expression(x: Expr, target: DType) -> Expr:
     """Return the expression that casts `x` to `target`.
 
     A cast from complex to real takes the real part, a cast from float to integer saturates, and a cast to half
