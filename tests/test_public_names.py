@@ -1,6 +1,7 @@
 """Released names stay. Lines may be added to public_names.txt, and a signature may only gain optional parameters."""
 
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -12,7 +13,8 @@ NOT_CALLED = {"Tensor", "data.Dataset", "distributed.World", "optim.Optimizer"}
 
 
 def snapshot_line(name, x):
-    if not callable(x) or name in NOT_CALLED or name.endswith(("__exit__", "__deepcopy__")):
+    is_called_by_python = name.endswith("__") and not name.endswith(("__init__", "__call__"))
+    if not callable(x) or name in NOT_CALLED or is_called_by_python:
         return name
     signature = inspect.signature(x)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
@@ -69,3 +71,9 @@ def listing():
 
 def test_the_public_names_and_signatures_are_those_of_the_snapshot():
     assert listing() == SNAPSHOT.read_text().splitlines()
+
+
+def test_help_shows_types_by_their_short_names():
+    functions = [(name, x) for name, x in public_objects() if callable(x) and name not in NOT_CALLED]
+    assert len(functions) > 300
+    assert [name for name, x in functions if re.search(r"wengert\.|collections\.", str(inspect.signature(x)))] == []

@@ -22,15 +22,16 @@ import wengert as wg
 from tests.support.assertions import assert_close
 from tests.support.heavy import heavy_case, torch
 from wengert.core.world import World, job
-from wengert.data import Dataset, stages
+from wengert.data import Dataset
+from wengert.data.stages import repeat as repeat_stage
 from wengert.tensors import frames
 
 
 @pytest.fixture(autouse=True, scope="module")
-def little_patience():
-    """So that the many endless repeats of empty data sets here end at once."""
+def stop_empty_repeats_early():
+    """Make the many endless repeats of empty datasets in this file end quickly."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages, "_EMPTY_PASSES", 50)
+        patch.setattr(repeat_stage, "_MAX_EMPTY", 50)
         yield
 
 
@@ -294,7 +295,7 @@ def test_repeat_goes_on_after_empty_passes():
 
 def test_an_endless_repeat_does_not_wait_for_many_slow_empty_passes(monkeypatch):
     clock, passes = itertools.count(), []
-    monkeypatch.setattr(stages, "time", types.SimpleNamespace(monotonic=lambda: 100 * next(clock)))
+    monkeypatch.setattr(repeat_stage, "time", types.SimpleNamespace(monotonic=lambda: 100 * next(clock)))
     with pytest.raises(ValueError, match="20 passes were empty"):
         list(Dataset.from_generator(lambda: passes.append(1) or []).repeat())
     assert len(passes) == 21
@@ -385,8 +386,8 @@ def test_another_object_that_comes_again_changed_is_refused(size):
 
 
 def test_shared_tables_and_files_are_neither_copied_nor_read_for_each_element(monkeypatch, tmp_path):
-    sums, checksum = [], wg.data.reuse.checksum
-    monkeypatch.setattr(wg.data.reuse, "checksum", lambda x: sums.append(x.size) or checksum(x))
+    sums, checksum = [], wg.data.reuse_check.checksum
+    monkeypatch.setattr(wg.data.reuse_check, "checksum", lambda x: sums.append(x.size) or checksum(x))
     (tmp_path / "a").write_text("x\n" * 100)
     with (tmp_path / "a").open() as file:
         shared = Record(np.zeros(2**18)), scipy.sparse.eye_array(2**17, format="csr"), file, Record(file)

@@ -77,8 +77,8 @@ def main(vector_bytes, registers, first, programs):
     machine.host, memory.assign_offsets = lambda: target, place
     executable.maker, executable.runner, eager.runner = maker, runner, runner
     eager.maker = lambda type: partial(allocate_guarded, *type)
-    address = executable.Executable._address
-    executable.Executable._address = lambda self, data: address(self, guarded_copy(data))
+    address = executable.CPUExecutable._address
+    executable.CPUExecutable._address = lambda self, data: address(self, guarded_copy(data))
     for seed in range(first, first + programs):
         side = ("after", "after", "before")[seed % 3]
         f, args = random_program(seed)
