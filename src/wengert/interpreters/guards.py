@@ -6,6 +6,8 @@ the value is the same again. If a guard fails, `jit` looks up or traces the prog
 of outcomes that a program assumes is its path.
 """
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,8 +66,8 @@ class GuardingInterpreter(StagingInterpreter):
         foldable: The inputs that may be treated as constants, each with a function to call when that happens.
     """
 
-    def __init__(self, name: str, path: Sequence[int] | None = ()) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, path: Sequence[int] | None = (), is_jit: bool = False) -> None:
+        super().__init__(name, is_jit)
         self.path = path
         self.outcomes: list[int] = []
         self.branches: list[str] = []

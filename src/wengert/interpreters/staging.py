@@ -3,6 +3,8 @@
 This is the tracing behind `jit`, and behind the bodies of loops and branches.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -39,7 +41,7 @@ class StagingTracer(Tracer):
             f"inside {self.level.name} a tensor has no values yet, so NumPy cannot read them; "
             "use wengert's functions instead of NumPy's or SciPy's, and index only tensors with it"
         )
-        if self.level.name == "jit":
+        if self.level.is_jit:
             message += "; or use wg.callback, or name the argument that it comes from in static_argnums"
         raise TypeError(message)
 
@@ -53,12 +55,17 @@ class StagingInterpreter(Interpreter):
 
     A tracer of an enclosing transform that the function closes over becomes an extra input. `closure` maps each such
     tracer to its input variable.
+
+    Args:
+        name: The transform's name, which is only shown in messages.
+        is_jit: Whether the trace is for `jit`, so that an error may suggest remedies such as `static_argnums`.
     """
 
     pass_name = "tracing"  # The verifier blames this pass for a malformed program.
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_jit: bool = False) -> None:
         super().__init__(name)
+        self.is_jit = is_jit
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.closure: dict[Tracer, Var] = {}
@@ -153,7 +160,7 @@ def trace_to_program(
     interpreter: StagingInterpreter | None = None,
 ) -> Program:
     """Trace `f` on inputs of these `types`, and return its program. `f` must not close over a tracer."""
-    interpreter = interpreter or StagingInterpreter("jit")
+    interpreter = interpreter or StagingInterpreter("jit", is_jit=True)
     try:
         # The program may be cached and called from elsewhere, so it must not record the current source location.
         with stage_effects_in(interpreter), debug_hooks.at_location(debug_hooks.UNKNOWN_LOCATION):

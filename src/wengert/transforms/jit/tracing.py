@@ -134,7 +134,7 @@ def trace_function(
     cells = {position: as_cell(leaf, caller) for position, leaf in enumerate(leaves) if is_traced(leaf)}
     roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
 
-    outer, stager = thread_state.frame, GuardingInterpreter(caller, path)
+    outer, stager = thread_state.frame, GuardingInterpreter(caller, path, is_jit=jit is not None)
     frame = TracingFrame(outer, stager, jit is not None and jit.links_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
