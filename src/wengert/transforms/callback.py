@@ -54,8 +54,9 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         for position, array, is_number in zip(positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array
         with ExitStack() as scopes:
-            for scope in [*[frame.assumptions.aside() for frame in tracing_frames()], running(Frame(mode=mode))]:
-                scopes.enter_context(scope)
+            for frame in tracing_frames():
+                scopes.enter_context(frame.assumptions.ignoring_outside_reads())
+            scopes.enter_context(running(Frame(mode=mode)))
             result = f(*tree.unflatten(layout, leaves))
             if not types:
                 return []

@@ -75,9 +75,9 @@ class Invocation:
         roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
         bindings, self.axes = Bindings(roots), thread_state.frame.mode.axes
         for frame in tracing_frames():  # a rule may run after the trace has ended, and then takes arrays as constants
-            frame.assumptions.arrays.read()
+            frame.assumptions.arrays.guard_contents()
         self.captured = bindings.tensors
-        if self.axes and bindings.mention(collectives.ALL):  # only then, as the results come to differ by lane
+        if self.axes and bindings.mentions_any(collectives.ALL):
             self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]
         self.arity, self.read_cells = len(self.inputs.cells), set[int]()
         self.outputs: Leaves | None = None

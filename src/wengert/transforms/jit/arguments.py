@@ -111,7 +111,7 @@ class Inputs(NamedTuple):
 
 
 def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
-    """Return all that a trace may assume about a cell whose value in `frame` is `value`."""
+    """Return everything that a trace may assume about a cell whose value in `frame` is `value`."""
     if type(value) is not GradTracer or value.level is not frame.recorder:
         return value.shape, value.dtype, cell._weak_dtype
     is_only_watched = frame.recorder.node_of(cell._value) is None  # It has history only because a tape watches it.

@@ -1,4 +1,8 @@
-"""What a trace assumes about the Python state that its function can reach, and whether that still holds."""
+"""The guards of a trace on the Python state that its function can reach, and the reasons not to cache a trace.
+
+This module combines three others: `bindings` finds the names to guard, `captured_arrays` guards NumPy arrays, and
+`outside_reads` detects random draws and reads of the clock or of files.
+"""
 
 from __future__ import annotations
 
@@ -17,135 +21,164 @@ from wengert.transforms.jit.bindings import MISSING, Binding, Bindings
 from wengert.transforms.jit.captured_arrays import ArrayGuard, CapturedArrays
 from wengert.utils.breakpoints import Breakpoints
 
-_TAKING = {"next", "__next__", "islice", "send"}  # code that uses these may advance any iterator
-_READING = {"read", "readline", "readlines"}
+# Code that mentions one of these names may advance any iterator.
+_ITERATOR_FUNCTIONS = {"next", "__next__", "islice", "send"}
+_FILE_READ_METHODS = {"read", "readline", "readlines"}
+
+NamedIterators = list[tuple[str, Iterator[object]]]
 
 
 class Assumptions:
-    """Made just before the function is traced, and completed by `finish` just after.
+    """The guards of one trace on Python's state.
+
+    Create it just before the function is traced, trace inside `tracing()`, and then call `finish`. On each later call,
+    `hold` checks the guards.
 
     Args:
-        roots: The function and all else that it is given, by the names that messages use.
+        roots: The function and its untraced arguments, by the names that messages give them.
         is_reused: Whether the trace serves later calls, and not only the steps of one loop.
-        stage: Makes a NumPy array a live input of the program, where that is possible.
-        changing: The ids of arrays that are known to change in place.
+        add_array_input: Makes a captured NumPy array an input of the program. With None, such arrays are constants.
+        changing_arrays: The ids of the arrays that are known to change in place.
+
+    Attributes:
+        callbacks: The Python functions that the program calls when it runs.
     """
 
     def __init__(
         self,
         roots: Mapping[str, object],
         is_reused: bool,
-        stage: Callable[[ArrayGuard], Value] | None,
-        changing: Collection[int],
+        add_array_input: Callable[[ArrayGuard], Value] | None,
+        changing_arrays: Collection[int],
     ) -> None:
-        self.roots, self.bindings = dict(roots), Bindings(roots)
-        self.callbacks: list[object] = []  # the functions that the program calls when it runs
-        self.arrays = CapturedArrays(stage, changing)
+        self.roots = dict(roots)
+        self.bindings = Bindings(roots)
+        self.callbacks: list[object] = []
+        self.arrays = CapturedArrays(add_array_input, changing_arrays)
         self.breakpoints = Breakpoints()
         # The arrays of a loop's body cannot go stale, and matter only if the body writes to them.
-        self._skips_large = not is_reused and not usage.may_write_in_place(self.bindings)
-        may_track = self.breakpoints.are_possible and not self.bindings.reflects
-        self.arrays.add(self.bindings, self.breakpoints if may_track else None, self._skips_large)
-        self._draws = outside_reads.Draws(self.bindings)
-        self._calls: outside_reads.Calls | None = None
-        self._items_left = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
-        self._guard([], [])
+        self._skips_large_arrays = not is_reused and not usage.may_write_in_place(self.bindings)
+        can_track_loads = self.breakpoints.are_possible and not self.bindings.uses_reflection
+        self.arrays.add(self.bindings, self.breakpoints if can_track_loads else None, self._skips_large_arrays)
+        self._draw_detector = outside_reads.DrawDetector(self.bindings)
+        self._call_log: outside_reads.CallLog | None = None
+        self._length_hints = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
+        self._set_guards([], [])
 
-    def add(self, name: str, function: object) -> None:
-        """Take on a function that the trace runs although the user's code does not name it, such as a hook."""
+    def add_root(self, name: str, function: object) -> None:
+        """Also guard a function that the trace runs although the user's code does not name it, such as a hook."""
         self.roots[f"{name} {len(self.roots)}"] = function
-        known = len(self.bindings.codes)
+        code_count = len(self.bindings.codes)
         self.bindings.add({name: function})
-        if len(self.bindings.codes) > known:
-            self.arrays.read()  # the new code's loads are not tracked
-        self.arrays.add(self.bindings, None, self._skips_large)
-        self._draws.add(self.bindings.generators)
+        if len(self.bindings.codes) > code_count:
+            self.arrays.guard_contents()  # The new code has no breakpoints, so it could read an array unnoticed.
+        self.arrays.add(self.bindings, None, self._skips_large_arrays)
+        self._draw_detector.set_generators(self.bindings.random_generators)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        may_read = outside_reads.may_draw(self.bindings) or outside_reads.may_read_files(self.bindings)
-        is_observed = may_read or "callback" in self.bindings.names
-        with outside_reads.observing(is_observed) as self._calls, self.arrays.converting(), self.breakpoints.active():
+        """Observe the function, which runs inside this block."""
+        may_read_outside = outside_reads.may_draw(self.bindings) or outside_reads.may_read_files(self.bindings)
+        needs_call_log = may_read_outside or "callback" in self.bindings.names
+        with (
+            outside_reads.logging_calls(needs_call_log) as self._call_log,
+            self.arrays.tracking_conversions(),
+            self.breakpoints.active(),
+        ):
             yield
         if self.breakpoints.were_lost:
-            self.arrays.read()
+            self.arrays.guard_contents()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """For a callback that runs while tracing, because a guard needs its result. It runs on every call anyway."""
-        calls = self._calls or outside_reads.Calls()
-        before = dict(calls.modules), dict(calls.files), calls.fault
-        self._draws.compare()
+    def ignoring_outside_reads(self) -> Iterator[None]:
+        """Ignore the random draws, clock reads and file reads inside this block.
+
+        This is for a callback that runs during tracing because a guard needs its result. The callback runs on every
+        later call too, so the values that it reads do not become constants.
+        """
+        log = self._call_log or outside_reads.CallLog()
+        saved = dict(log.modules), dict(log.files), log.uncacheable_reason
+        self._draw_detector.check()
         yield
-        self._draws.restart()
-        calls.modules, calls.files, calls.fault = before
+        self._draw_detector.reset_states()
+        log.modules, log.files, log.uncacheable_reason = saved
 
     def finish(self) -> str | None:
-        """Choose the guards, and say why the trace cannot stand for later calls, if it cannot."""
-        bindings = self.bindings
-        found, guards, iterators = bindings.found, list(self.arrays.guards.values()), bindings.iterators
+        """Choose the guards. Return why the trace cannot be cached, or None if it can."""
+        bindings, iterators = self.bindings.bound, self.bindings.iterators
+        array_guards = list(self.arrays.guards.values())
         if self.callbacks:
-            found, guards, iterators = self._without_callbacks(found, guards)
-        logs = {id(x) for x in bindings.lists if usage.is_log(bindings, x)}
-        files = [
-            Binding(path, None, path, partial(outside_reads.version_of, path), version)
-            for path, version in (self._calls.files.items() if self._calls else ())
+            bindings, array_guards, iterators = self._drop_callback_state(bindings, array_guards)
+        append_only = {id(x) for x in self.bindings.lists if usage.is_append_only(self.bindings, x)}
+        file_bindings = [
+            Binding(path, None, path, partial(outside_reads.file_version, path), version)
+            for path, version in (self._call_log.files.items() if self._call_log else ())
         ]
-        self._guard([x for x in found if id(x.owner) not in logs] + files, guards)
-        fault = self._fault(iterators)
-        self.arrays.finish(is_cached=fault is None)
-        return fault
+        self._set_guards([x for x in bindings if id(x.owner) not in append_only] + file_bindings, array_guards)
+        reason = self._find_uncacheable_reason(iterators)
+        self.arrays.finish(is_cached=reason is None)
+        return reason
 
-    def _without_callbacks(
-        self, found: list[Binding], guards: list[ArrayGuard]
-    ) -> tuple[list[Binding], list[ArrayGuard], list[tuple[str, Iterator[object]]]]:
-        """Callbacks run on every call, so what they alone reach cannot go stale, unless the trace ran them too."""
-        codes = set(filter(None, map(_code_of, self.callbacks))) - self._calls.modules.keys() if self._calls else set()
-        everything, narrow = Bindings(self.roots), Bindings(self.roots, codes)
-        places = {x.place for x in everything.found} - {x.place for x in narrow.found}
-        objects = everything.routes.keys() - narrow.routes.keys()
-        self.bindings.codes = [x for x in self.bindings.codes if x in narrow.codes or x not in everything.codes]
+    def _drop_callback_state(
+        self, bindings: list[Binding], array_guards: list[ArrayGuard]
+    ) -> tuple[list[Binding], list[ArrayGuard], NamedIterators]:
+        """Return the bindings, array guards and iterators, without those that only callbacks reach.
+
+        Callbacks run on every call, so their state cannot go stale. That does not apply to a callback that the traced
+        code has also called directly.
+        """
+        callback_codes: set[CodeType] = set()
+        if self._call_log:
+            callback_codes = set(filter(None, map(_code_of, self.callbacks))) - self._call_log.modules.keys()
+        full, traced = Bindings(self.roots), Bindings(self.roots, callback_codes)
+        dropped_locations = {x.location for x in full.bound} - {x.location for x in traced.bound}
+        dropped_ids = full.accesses.keys() - traced.accesses.keys()
+        self.bindings.codes = [x for x in self.bindings.codes if x in traced.codes or x not in full.codes]
         return (
-            [x for x in found if x.place not in places],
-            [x for x in guards if id(x.array) not in objects],
-            [(name, x) for name, x in self.bindings.iterators if id(x) not in objects],
+            [x for x in bindings if x.location not in dropped_locations],
+            [x for x in array_guards if id(x.array) not in dropped_ids],
+            [(name, x) for name, x in self.bindings.iterators if id(x) not in dropped_ids],
         )
 
-    def _fault(self, iterators: list[tuple[str, Iterator[object]]]) -> str | None:
-        born = [x for x in self.bindings.unbound if x.current() is not MISSING]
-        if rebound := [x for x in self._bindings if not x.holds()] + born:
+    def _find_uncacheable_reason(self, iterators: NamedIterators) -> str | None:
+        """Describe a thing that the function did during tracing and that its program would not repeat, if any."""
+        newly_bound = [x for x in self.bindings.unbound if x.current() is not MISSING]
+        if rebound := [x for x in self._guarded_bindings if not x.holds()] + newly_bound:
             return f"it rebinds or changes `{rebound[0].name}`; keep such state in a Variable and assign to that"
         if written := self.changed_arrays():
             return f"it writes to the NumPy array `{written[0].name}`; make that a tensor"
         for name, iterator in iterators:
-            if self._is_advanced(iterator):
+            if self._may_have_advanced(iterator):
                 return f"it takes items from the iterator `{name}`; pass them as arguments"
-        return self._draws.fault(self._calls)
+        return self._draw_detector.uncacheable_reason(self._call_log)
 
-    def _is_advanced(self, iterator: Iterator[object]) -> bool:
-        bindings, left = self.bindings, operator.length_hint(iterator)
-        if bindings.names & _TAKING or left != self._items_left.get(id(iterator), left):
+    def _may_have_advanced(self, iterator: Iterator[object]) -> bool:
+        bindings, remaining = self.bindings, operator.length_hint(iterator)
+        if bindings.names & _ITERATOR_FUNCTIONS or remaining != self._length_hints.get(id(iterator), remaining):
             return True
-        if isinstance(iterator, io.IOBase):  # writing to a file is only a side effect
-            return bool(bindings.names & _READING) or usage.is_iterated(bindings, iterator)
-        return not left and usage.is_named(bindings, iterator)  # a generator does not tell how far it has come
+        if isinstance(iterator, io.IOBase):  # Only reading counts, because writing to a file is just a side effect.
+            return bool(bindings.names & _FILE_READ_METHODS) or usage.is_iterated(bindings, iterator)
+        # A generator has no length hint to compare, so assume that code which names a generator advances it.
+        return not remaining and usage.is_named(bindings, iterator)
 
-    def _guard(self, bindings: list[Binding], guards: list[ArrayGuard]) -> None:
-        self._bindings, self._array_guards = bindings, guards
-        self._reads = [*[x.read for x in bindings], *[x.holds for x in guards]]
-        self._values = [*[x.value for x in bindings], *[True] * len(guards)]
+    def _set_guards(self, bindings: list[Binding], array_guards: list[ArrayGuard]) -> None:
+        self._guarded_bindings, self._array_guards = bindings, array_guards
+        # With these two flat lists, `hold` needs no loop in Python.
+        self._readers = [*[x.read for x in bindings], *[x.holds for x in array_guards]]
+        self._expected_values = [*[x.value for x in bindings], *[True] * len(array_guards)]
 
     def hold(self) -> bool:
+        """Return whether all guards hold. This runs on every call of a jitted function."""
         try:
-            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+            if all(map(operator.is_, map(operator.call, self._readers), self._expected_values)):
                 return True
         except (LookupError, ValueError):
             return False
-        return self.changed() is None
+        return self.first_changed_name() is None  # A number or string may be equal without being the same object.
 
-    def changed(self) -> str | None:
-        """The name of something that is no longer as the trace found it."""
-        guards: list[Binding | ArrayGuard] = [*self._bindings, *self._array_guards]
+    def first_changed_name(self) -> str | None:
+        """Return the name of the first binding or array whose guard fails, or None if all guards hold."""
+        guards: list[Binding | ArrayGuard] = [*self._guarded_bindings, *self._array_guards]
         return next((x.name for x in guards if not x.holds()), None)
 
     def changed_arrays(self) -> list[ArrayGuard]:
@@ -160,7 +193,7 @@ class Assumptions:
         try:
             yield
         except BaseException:
-            for binding in self.bindings.found:
+            for binding in self.bindings.bound:
                 if not binding.holds() and any(tag_of(x) is tag for x in _tensors_in(binding.current())):
                     binding.restore()
             raise
@@ -171,6 +204,7 @@ def _tensors_in(x: object) -> list[Tensor]:
 
 
 def _code_of(f: object) -> CodeType | None:
+    """Return the code that a call of `f` runs, or None if `f` is not written in Python."""
     while isinstance(f, partial | MethodType):
         f = f.func if isinstance(f, partial) else f.__func__
     code: CodeType | None = getattr(f if isinstance(f, FunctionType) else type(f).__call__, "__code__", None)

@@ -1,4 +1,8 @@
-"""Finds all that a function can reach by name: globals, closure variables, attributes and items."""
+"""Finds the Python state that a function can reach: globals, closure variables, attributes and items.
+
+The search does not run the function. It starts from the function object, follows the names that the bytecode mentions,
+and records a `Binding` for each value that it reads on the way. `assumptions.py` turns those bindings into guards.
+"""
 
 from __future__ import annotations
 
@@ -37,22 +41,34 @@ from wengert.utils.forms import ATOMS
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 
 _ATOMS = tuple(ATOMS)
-_DATA = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
-_GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
+# The attributes of a library's object are followed if they have one of these types.
+_DATA_TYPES = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
+_NUMPY_GENERATOR_CLASSES = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 _CONSTRUCTORS = ("__init__", "__post_init__")
-# Code that uses these may read any attribute or global.
-_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "globals", "eval"}
-MISSING = object()
+# Code that mentions one of these names may read any attribute or global.
+_REFLECTION_NAMES = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "globals", "eval"}
+MISSING = object()  # The value of a name that is not bound.
 
 
 class Watched:
-    """A class of ours whose instances hold the user's code or state, so that all their attributes are followed."""
+    """The base of wengert's classes that hold the user's code or state. `jit` guards every attribute of an instance."""
 
-    _overridable: tuple[str, ...] = ()  # the methods of a user's subclass that our code calls
+    # The methods that wengert calls on a user's subclass. They are searched even if the user's code never names them.
+    _overridable: tuple[str, ...] = ()
 
 
 class Binding(NamedTuple):
-    """The `value` that `read` gave when it was found. `owner` and `key` say where it is stored."""
+    """A variable, attribute or item, with the value that it had before tracing.
+
+    A binding may also stand for a property of a container, such as its length.
+
+    Attributes:
+        name: The name in messages, such as "self.layers[0]".
+        owner: The namespace, container, closure cell or object that stores the value.
+        key: The key, index or attribute name in `owner`.
+        read: Returns the current value.
+        value: The value that `read` returned during the search.
+    """
 
     name: str
     owner: object
@@ -61,21 +77,23 @@ class Binding(NamedTuple):
     value: object
 
     @property
-    def place(self) -> tuple[int, Hashable]:
-        """Equal for bindings that read the same thing, by whatever name it was reached."""
+    def location(self) -> tuple[int, Hashable]:
+        """A key that is equal for bindings of the same storage, whatever their names."""
         return id(self.owner), self.key if isinstance(self.key, _ATOMS) else id(self.key)
 
     def current(self) -> object:
         try:
             return self.read()
-        except (LookupError, ValueError):  # a list has shrunk, or a closure's variable has no value
+        except (LookupError, ValueError):  # A list has shrunk, or a closure variable has no value.
             return MISSING
 
     def holds(self) -> bool:
-        now = self.current()
-        return now is self.value or (isinstance(now, _ATOMS) and exact(now) == exact(self.value))
+        """Return whether the value is still the same object, or an equal number or string of the same type."""
+        current = self.current()
+        return current is self.value or (isinstance(current, _ATOMS) and exact(current) == exact(self.value))
 
     def restore(self) -> None:
+        """Write the recorded value back, if `owner` allows that."""
         if isinstance(self.owner, dict):
             self.owner[self.key] = self.value
         elif isinstance(self.owner, MutableSequence) and isinstance(self.key, int):
@@ -86,98 +104,123 @@ class Binding(NamedTuple):
             object.__setattr__(self.owner, self.key, self.value)
 
 
-class Item(NamedTuple):
-    """An object is reached as an item of the container with this id."""
+class ItemAccess(NamedTuple):
+    """The code accesses an object as `container[key]`."""
 
-    container: int
+    container_id: int
     key: Hashable
 
 
-class Method(NamedTuple):
-    """An object is reached as the `self` of its built-in method of this name."""
+class MethodAccess(NamedTuple):
+    """The code accesses an object through a bound built-in method, as after `append = log.append`."""
 
     name: str
 
 
-# How code gets at an object: by a "variable" or an ".attribute", as said above, or in a way that is not known.
-Route = str | Item | Method | None
+# How the code accesses an object. A string is a variable ("x") or an attribute (".x"), and None means unknown.
+Access = str | ItemAccess | MethodAccess | None
 
 
 class Bindings:
-    """What is reachable from `roots` through the user's code, apart from the `opaque` code.
+    """The bindings and objects that the user's code can reach from `roots`.
 
-    Of the user's objects it follows the attributes that this code mentions. A library's code is not read, so all
-    attributes of a library's object count, but not those of further library objects behind it.
+    On an object of the user's, the search follows the attributes that the user's code mentions. It does not read the
+    code of libraries. So on a library's object it follows all attributes, except those that hold more library objects.
+
+    Args:
+        roots: The objects to start from, by the names that messages give them.
+        skipped_code: Code that the search must not read.
+
+    Attributes:
+        bound: The bindings that have a value.
+        unbound: The names that have no value yet, and that the code might assign to.
+        tensors: The reachable tensors.
+        tensor_keys: The tensors that are keys of a dict or members of a set, each with that container.
+        arrays: The reachable NumPy arrays, each with its name.
+        lists: The reachable lists and deques.
+        random_generators: The reachable random generators of Python and NumPy.
+        iterators: The reachable iterators, each with its name.
+        codes: The user's code objects, including those of nested functions.
+        names: The names and string constants that `codes` mention.
+        libraries: The names of the modules of all other reachable code.
+        accesses: By the id of each reachable object, the ways in which the code accesses that object.
     """
 
-    def __init__(self, roots: Mapping[str, object], opaque: Collection[CodeType] = ()) -> None:
-        self.found: list[Binding] = []
-        self.unbound: list[Binding] = []  # names that the code might bind for the first time
+    def __init__(self, roots: Mapping[str, object], skipped_code: Collection[CodeType] = ()) -> None:
+        self.bound: list[Binding] = []
+        self.unbound: list[Binding] = []
         self.tensors: list[Tensor] = []
-        self.keys: list[tuple[Tensor, object]] = []  # tensors that are keys or members, each with its dict or set
+        self.tensor_keys: list[tuple[Tensor, object]] = []
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.lists: list[object] = []
-        self.generators: list[object] = []  # of random numbers
+        self.random_generators: list[object] = []
         self.iterators: list[tuple[str, Iterator[object]]] = []
-        self.codes: list[CodeType] = []  # the user's, with the functions nested in them
-        self.names: set[str] = set()  # that this code mentions
-        self.libraries: set[str] = set()  # the modules of all other code
-        self.routes: dict[int, set[Route]] = defaultdict(set)  # by the id of the object
-        self._opaque = opaque
-        self._owners: list[tuple[str, object, set[str]]] = []  # each with the attributes that have been followed
-        self._seen: dict[int, object] = {}
-        self._pending: list[tuple[str, object, Route]] = []
-        # The user's own package may be installed. Another library's array, passed as an argument, is only data.
+        self.codes: list[CodeType] = []
+        self.names: set[str] = set()
+        self.libraries: set[str] = set()
+        self.accesses: dict[int, set[Access]] = defaultdict(set)
+        self._skipped_code = skipped_code
+        # The objects whose attributes are followed, each with its name and the attributes that are already done.
+        self._owners: list[tuple[str, object, set[str]]] = []
+        self._visited: dict[int, object] = {}  # It keeps the objects alive, so that no id is reused.
+        self._pending: list[tuple[str, object, Access]] = []
+        # The packages of the roots count as the user's code, even if they are installed like libraries. A root that is
+        # another library's array is only data, so its package does not count.
         code_roots = [root for root in roots.values() if not hasattr(type(root), "__array__")]
         self._own_packages = {package_of(getattr(root, "__module__", None)) for root in code_roots}
         self.add(roots)
 
     def add(self, roots: Mapping[str, object]) -> None:
+        """Extend the search to further roots."""
         self._pending += [(name, root, None) for name, root in roots.items()]
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
-            for owner in self._owners:  # more code may have brought more names
+            for owner in self._owners:  # Newly found code may mention more attributes of a known object.
                 self._follow_attributes(*owner)
 
     @property
-    def reflects(self) -> bool:
+    def uses_reflection(self) -> bool:
         """Whether the code may read an attribute or a global that it does not name."""
-        return not self.names.isdisjoint(_REFLECTION)
+        return not self.names.isdisjoint(_REFLECTION_NAMES)
 
-    def mention(self, functions: Collection[Callable[..., object]]) -> bool:
-        """Whether the code names one of them, or holds it under another name."""
-        return any(f.__name__ in self.names or any(x.value is f for x in self.found) for f in functions)
+    def mentions_any(self, functions: Collection[Callable[..., object]]) -> bool:
+        """Return whether the code names one of `functions`, or reaches one under another name."""
+        return any(f.__name__ in self.names or any(x.value is f for x in self.bound) for f in functions)
 
-    def _bind(self, name: str, owner: object, key: Hashable, read: Callable[[], object], route: Route = None) -> None:
+    def _bind(self, name: str, owner: object, key: Hashable, read: Callable[[], object], access: Access = None) -> None:
+        """Record a binding, and queue its value for a visit."""
         try:
-            self.found.append(Binding(name, owner, key, read, value := read()))
-        except ValueError:  # a closure's variable that has no value yet
+            value = read()
+        except ValueError:  # A closure variable has no value yet.
             self.unbound.append(Binding(name, owner, key, read, MISSING))
             return
+        self.bound.append(Binding(name, owner, key, read, value))
         if not isinstance(value, _ATOMS):
-            self._pending.append((name, value, route))
-        if isinstance(value, type):  # a class that is named may be instantiated
+            self._pending.append((name, value, access))
+        if isinstance(value, type):  # The code may instantiate a class that it names.
             self._follow(name, *[vars(cls).get(method) for cls in value.__mro__ for method in _CONSTRUCTORS])
 
-    def _bind_attribute(self, name: str, owner: object, key: str, route: Route = None) -> None:
-        self._bind(name, owner, key, partial(getattr, owner, key, MISSING), route)
+    def _bind_attribute(self, name: str, owner: object, key: str, access: Access = None) -> None:
+        self._bind(name, owner, key, partial(getattr, owner, key, MISSING), access)
 
     def _follow(self, name: str, *objects: object) -> None:
+        """Queue `objects` for a visit, without recording a binding."""
         self._pending += [(name, x, None) for x in objects if not isinstance(x, _ATOMS)]
 
-    def _is_users(self, module_name: str | None) -> bool:
+    def _is_user_module(self, module_name: str | None) -> bool:
+        """Return whether a module is the user's code. If it is not, add it to `libraries`."""
         is_own = package_of(module_name) in self._own_packages and not is_standard_or_ours(module_name)
         if is_own or not is_library(module_name):
             return True
         self.libraries.add(module_name or "")
         return False
 
-    def _visit(self, name: str, x: object, route: Route) -> None:
-        self.routes[id(x)].add(route)
-        if id(x) in self._seen:
+    def _visit(self, name: str, x: object, access: Access) -> None:
+        self.accesses[id(x)].add(access)
+        if id(x) in self._visited:
             return
-        self._seen[id(x)] = x
+        self._visited[id(x)] = x
         if isinstance(x, Tensor):
             self.tensors.append(x)
         elif isinstance(x, FunctionType):
@@ -189,10 +232,10 @@ class Bindings:
             self._follow(name, x.func, x.args, x.keywords)
         elif isinstance(x, property | cached_property | staticmethod | classmethod):
             self._follow(name, *[getattr(x, part, None) for part in ("fget", "fset", "func", "__func__")])
-        elif is_generator(x):
-            self.generators.append(x)
+        elif _is_random_generator(x):
+            self.random_generators.append(x)
         elif isinstance(x, ModuleType):
-            self._is_users(x.__name__)
+            self._is_user_module(x.__name__)  # This records a library.
             if x is not sys and package_of(x.__name__) != "wengert":
                 self._owners.append((name, x, set()))
         elif isinstance(x, type):
@@ -205,32 +248,36 @@ class Bindings:
         self._follow(name, getattr(f, "__wrapped__", None))
         if f in (os.getenv, os.path.expandvars):
             self._follow("os.environ", os.environ)
-        if f.__code__ in self._opaque:
+        if f.__code__ in self._skipped_code:
             return
-        if not self._is_users(f.__globals__.get("__name__")):  # a wrapper, such as a hook's, may hold the user's code
-            self._follow(name, *filter(callable, map(_contents, f.__closure__ or ())))
-            self._follow(name, vars(f).get("registry"))  # the overloads of `singledispatch`
+        if not self._is_user_module(f.__globals__.get("__name__")):
+            # A library's function may wrap the user's code, as a decorator or a hook does.
+            self._follow(name, *filter(callable, map(_cell_contents, f.__closure__ or ())))
+            self._follow(name, vars(f).get("registry"))  # `singledispatch` keeps its overloads here.
             return
-        self.codes += (codes := list(_nested(f.__code__, self._opaque)))
+        codes = list(_code_with_nested(f.__code__, self._skipped_code))
+        self.codes += codes
         names = {text for code in codes for text in (*code.co_names, *code.co_consts) if isinstance(text, str)}
         self.names |= names
         self._owners.append((name, f, set()))
-        # Reloading a module in a notebook replaces these in the old function.
-        for part in filter(partial(getattr, f), ("__code__", "__defaults__", "__kwdefaults__")):
-            self._bind_attribute(f"{name}.{part}", f, part)
+        # Reloading a module in a notebook replaces these attributes of the old function.
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(f, attribute):
+                self._bind_attribute(f"{name}.{attribute}", f, attribute)
         for variable, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
-            if not self._opaque or any(bytecode.uses_free_variable(code, variable) for code in codes):
+            # Leave out a variable that `f` only passes on to a nested function that is skipped.
+            if not self._skipped_code or any(bytecode.uses_free_variable(code, variable) for code in codes):
                 self._bind(variable, cell, None, partial(getattr, cell, "cell_contents"), variable)
-        for module in names & sys.modules.keys():  # it may be imported inside the function
+        for module in names & sys.modules.keys():  # The function may import the module in its body.
             self._follow(module, sys.modules[module])
         for variable in names & f.__globals__.keys():
             self._bind(variable, f.__globals__, variable, partial(f.__globals__.get, variable, MISSING), variable)
-        for space in (f.__globals__, vars(f)):
-            for key in names - space.keys():
-                self.unbound.append(Binding(key, space, key, partial(space.get, key, MISSING), MISSING))
+        for namespace in (f.__globals__, vars(f)):
+            for key in names - namespace.keys():
+                self.unbound.append(Binding(key, namespace, key, partial(namespace.get, key, MISSING), MISSING))
 
     def _visit_class(self, name: str, cls: type) -> None:
-        if self._is_users(cls.__module__):
+        if self._is_user_module(cls.__module__):
             self._owners.append((name, cls, set()))
             self.names.update(cls._overridable if issubclass(cls, Watched) else ())
             self._bind(f"the attributes of {name}", cls, len, vars(cls).__len__)
@@ -238,19 +285,20 @@ class Bindings:
                 self._follow(base.__name__, base)
 
     def _visit_contents(self, name: str, x: object) -> None:
+        """Record the contents of a built-in container, or of a similar object of NumPy or the standard library."""
         if isinstance(x, tuple):
             parts = [(n, part) for n, part in enumerate(x) if not isinstance(part, _ATOMS)]
-            self._pending += [(f"{name}[{n}]", part, Item(id(x), n)) for n, part in parts]
+            self._pending += [(f"{name}[{n}]", part, ItemAccess(id(x), n)) for n, part in parts]
         elif isinstance(x, list | deque):
             self.lists.append(x)
             self._bind(f"the length of {name}", x, len, x.__len__)
             for n in range(len(x)):
-                self._bind(f"{name}[{n}]", x, n, partial(x.__getitem__, n), Item(id(x), n))
-        elif isinstance(x, dict | MappingProxyType):  # any other mapping keeps its items in its attributes
+                self._bind(f"{name}[{n}]", x, n, partial(x.__getitem__, n), ItemAccess(id(x), n))
+        elif isinstance(x, dict | MappingProxyType):  # Any other mapping keeps its items in its attributes.
             self._bind(f"the keys of {name}", x, len, partial(_has_keys, x, list(x)) if len(x) > 1 else x.__len__)
             self._visit_keys(f"a key of {name}", x)
             for key in list(x):
-                item = Item(id(x), key if isinstance(key, _ATOMS) else id(key))
+                item = ItemAccess(id(x), key if isinstance(key, _ATOMS) else id(key))
                 self._bind(f"{name}[{key!r:.40}]", x, key, partial(x.get, key, MISSING), item)
         elif isinstance(x, set | frozenset):
             self._bind(name, x, None, partial(x.__eq__, frozenset(x)))
@@ -272,51 +320,55 @@ class Bindings:
     def _visit_keys(self, name: str, container: Collection[object]) -> None:
         keys = list(container)
         self._follow(name, *keys)
-        self.keys += [(key, container) for key in keys if isinstance(key, Tensor)]
+        self.tensor_keys += [(key, container) for key in keys if isinstance(key, Tensor)]
 
     def _visit_instance(self, name: str, x: object) -> None:
-        if _is_namespace(x) or self._is_users(type(x).__module__):
+        """Arrange to follow the attributes of `x`."""
+        if _is_namespace(x) or self._is_user_module(type(x).__module__):
             self._owners.append((name, x, set()))
             self._follow(name, type(x))
+            # The `__dict__` of a thread-local object differs between threads, so it is looked up on each read.
             count = (lambda: len(vars(x))) if isinstance(x, threading.local) else getattr(x, "__dict__", ()).__len__
             self._bind(f"the attributes of {name}", x, len, count)
             return
         if callable(x):
-            self._is_users(getattr(x, "__module__", None))  # a built-in function's module is not that of its class
+            # Record the library of a built-in function, which is not the module of the function's class.
+            self._is_user_module(getattr(x, "__module__", None))
             if "__wrapped__" in getattr(x, "__dict__", {}):
                 self._bind_attribute(name, x, "__wrapped__")
-            self._pending.append((name, getattr(x, "__self__", None), Method(str(getattr(x, "__name__", "")))))
+            self._pending.append((name, getattr(x, "__self__", None), MethodAccess(str(getattr(x, "__name__", "")))))
         if package_of(type(x).__module__) not in ("wengert", "builtins"):
             self._owners.append((name, x, set()))
-            if hasattr(type(x), "__array__") and not isinstance(x, np.ndarray | np.generic):  # such as a data frame
+            if hasattr(type(x), "__array__") and not isinstance(x, np.ndarray | np.generic):  # A data frame, say.
                 self._bind(f"the contents of {name}", x, None, partial(_contents_as_bytes, x))
 
     def _follow_attributes(self, name: str, owner: object, followed: set[str]) -> None:
+        """Record the attributes of `owner` that the code may read, apart from those that are in `followed`."""
         namespace: Mapping[str, object] = getattr(owner, "__dict__", {})
         is_instance = not isinstance(owner, ModuleType | type | FunctionType)
         classes = type(owner).__mro__ if is_instance else ()
         slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
         is_record = isinstance(owner, Watched) or dataclasses.is_dataclass(owner) or is_registered(owner)
-        takes_all = is_instance and (is_record or self.reflects)
+        follows_all = is_instance and (is_record or self.uses_reflection)
         module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__ if is_instance else None
-        is_foreign = module is not None and not _is_namespace(owner) and not self._is_users(module)
-        if is_foreign and isinstance(owner, ModuleType):
+        is_from_library = module is not None and not _is_namespace(owner) and not self._is_user_module(module)
+        if is_from_library and isinstance(owner, ModuleType):
             self._follow_library_module(name, owner, followed)
             return
         for key in (namespace.keys() | slots) - followed:
             is_named = key in self.names
             is_special = isinstance(owner, type) and _is_special_method(key, namespace[key])
-            if is_named or is_special or (self._is_state(namespace.get(key)) if is_foreign else takes_all):
+            if is_named or is_special or (self._is_state(namespace.get(key)) if is_from_library else follows_all):
                 followed.add(key)
-                route = f".{key}" if is_named and not is_foreign else None
-                if key in slots or isinstance(owner, threading.local):  # each thread has a namespace of its own
-                    self._bind_attribute(f"{name}.{key}", owner, key, route)
+                access = f".{key}" if is_named and not is_from_library else None
+                if key in slots or isinstance(owner, threading.local):  # Each thread has a namespace of its own.
+                    self._bind_attribute(f"{name}.{key}", owner, key, access)
                 else:
-                    self._bind(f"{name}.{key}", namespace, key, partial(namespace.get, key, MISSING), route)
+                    self._bind(f"{name}.{key}", namespace, key, partial(namespace.get, key, MISSING), access)
 
     def _is_state(self, x: object) -> bool:
-        """Whether an attribute of a library's object is data or the user's code, and not more of the library."""
-        return isinstance(x, _DATA) or is_generator(x) or self._is_users(type(x).__module__)
+        """Return whether `x`, an attribute of a library's object, is data or the user's, and not a library object."""
+        return isinstance(x, _DATA_TYPES) or _is_random_generator(x) or self._is_user_module(type(x).__module__)
 
     def _follow_library_module(self, name: str, module: ModuleType, followed: set[str]) -> None:
         """Guard a library module's data, such as `os.environ`. Assume that its functions are never rebound."""
@@ -329,19 +381,20 @@ class Bindings:
                 self._bind(f"{name}.{key}", namespace, key, partial(namespace.get, key, MISSING))
 
 
-def is_generator(x: object) -> bool:
-    """Whether `x` is a random generator, of Python's or NumPy's, that has a state."""
+def _is_random_generator(x: object) -> bool:
+    """Return whether `x` is a random generator of Python or NumPy that has a state."""
     module = sys.modules.get("numpy.random")
-    classes = [getattr(module, name) for name in _GENERATORS] if module is not None else []
+    classes = [getattr(module, name) for name in _NUMPY_GENERATOR_CLASSES] if module is not None else []
     return isinstance(x, tuple(classes)) or (isinstance(x, random.Random) and not isinstance(x, random.SystemRandom))
 
 
 def _has_keys(mapping: Mapping[object, object], keys: list[object]) -> bool:
-    """Their order counts too, since code may iterate."""
+    """Return whether `mapping` has exactly these keys. Their order counts too, because code may iterate over them."""
     return len(mapping) == len(keys) and all(map(operator.is_, mapping, keys))
 
 
 def _is_namespace(x: object) -> bool:
+    """Return whether `x` holds the user's attributes, although its class may be a library's."""
     return isinstance(x, Watched | SimpleNamespace | threading.local) or type(x).__module__ == "argparse"
 
 
@@ -349,7 +402,7 @@ def _is_special_method(key: str, value: object) -> bool:
     return key.startswith("__") and key not in _CONSTRUCTORS and callable(value)
 
 
-def _contents(cell: CellType) -> object:
+def _cell_contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -361,8 +414,9 @@ def _contents_as_bytes(x: object) -> bytes | str:
     return repr(values.tolist()) if values.dtype == object else values.tobytes()
 
 
-def _nested(code: CodeType, opaque: Collection[CodeType]) -> Iterator[CodeType]:
+def _code_with_nested(code: CodeType, skipped_code: Collection[CodeType]) -> Iterator[CodeType]:
+    """Yield `code` and the code of the functions that are defined in it, at any depth."""
     yield code
     for constant in code.co_consts:
-        if isinstance(constant, CodeType) and constant not in opaque:
-            yield from _nested(constant, opaque)
+        if isinstance(constant, CodeType) and constant not in skipped_code:
+            yield from _code_with_nested(constant, skipped_code)

@@ -160,8 +160,8 @@ class Compiled(Generic[P, T]):
     def _warn_if_traced_often(self) -> None:
         if self._log.count == reports.MAX_TRACES + 1 and not self._is_library_call:
             warn(
-                f"jit: {self._name} has been traced {self._log.count} times, lastly for {self._log.latest[-1]}. Pad "
-                "arrays to a few shapes, and pass what changes as an argument; explain() lists each trace",
+                f"jit: {self._name} has been traced {self._log.count} times, most recently for {self._log.latest[-1]}. "
+                "Pad arrays to a few shapes, and pass what changes as an argument; explain() lists each trace",
             )
 
     def _switch_to_eager(self, arguments: CallArguments) -> object:
@@ -277,6 +277,11 @@ def make_program(
 
     This is the counterpart of `jax.make_jaxpr`. The program's inputs are the arguments, followed by the tensors that
     `f` closes over. Its outputs are the results, followed by the new values of the tensors that `f` writes to.
+
+    Args:
+        f: The function.
+        static_argnums: The positions of arguments to treat as constants, as for `jit`.
+        static_argnames: The names of such arguments.
 
     >>> wg.make_program(wg.grad(lambda x: wg.sin(x).sum()))(wg.ones(3))
     program(a: f32[3]):

@@ -1,9 +1,14 @@
-"""What a function has read from outside the program while it was traced: random numbers, the clock and files.
+"""Detects that a function drew random numbers, or read the clock or a file, while it was traced.
 
-A trace would keep such values as constants. A generator that the function reaches shows a draw in its state. The global
-generators are shared with other threads, and the other sources have no state at all, so for those the calls that this
-thread makes are observed.
+The program would keep such values as constants. So a draw or a clock read makes the trace uncacheable, and a file gets
+a guard on its version.
+
+There are two means of detection. `DrawDetector` compares the states of random generators before and after tracing. That
+is not enough for the global generators, from which other threads draw too, nor for sources without a state. For those,
+a `CallLog` records the calls of this thread through `sys.setprofile`.
 """
+
+from __future__ import annotations
 
 import io
 import os
@@ -19,74 +24,86 @@ from wengert.transforms.jit.bindings import Bindings
 from wengert.utils import bytecode
 from wengert.utils.packages import is_library, is_standard_or_ours, module_of, package_of
 
-_SOURCES = {"random", "secrets", "uuid", "os", "posix", "nt", "time", "datetime"}  # modules
-_ENTROPY = {"urandom", "getrandom"}
-_CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}  # beside the functions of `time`
-_SOURCE_READERS = {"importlib", "_frozen_importlib_external", "linecache", "tokenize", "zipimport"}  # packages
-_LOADING = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "read_text", "read_bytes"}
-_UNSEEDED = {"default_rng", "RandomState", "SeedSequence", "Random", "SystemRandom", "secrets", "uuid4", *_ENTROPY}
-DRAWS = "it draws from `random` or `np.random`; use wg.random"
+_NONDETERMINISTIC_MODULES = {"random", "secrets", "uuid", "os", "posix", "nt", "time", "datetime"}
+_ENTROPY_FUNCTIONS = {"urandom", "getrandom"}
+_DATETIME_CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
+# These packages read source files, for imports and tracebacks. Such files need no guard.
+_SOURCE_READERS = {"importlib", "_frozen_importlib_external", "linecache", "tokenize", "zipimport"}
+_FILE_READ_FUNCTIONS = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "read_text", "read_bytes"}
+# Code that mentions one of these names may take entropy from the operating system.
+_ENTROPY_NAMES = {"default_rng", "RandomState", "SeedSequence", "Random", "SystemRandom", "secrets", "uuid4"}
+_ENTROPY_NAMES |= _ENTROPY_FUNCTIONS
+
+_DRAW_REASON = "it draws from `random` or `np.random`; use wg.random"
+_CLOCK_REASON = "it reads the clock; pass the time as an argument"
 
 
-class Calls:
-    """The Python code that a thread has run, and what that has done to make a trace unrepeatable."""
+class CallLog:
+    """A record of the calls that one thread made during a trace.
+
+    Attributes:
+        modules: Each code object that has run, with the name of its module.
+        files: The path of each file that was read, with its `file_version`.
+        uncacheable_reason: Set by the first call that takes entropy or reads the clock.
+    """
 
     def __init__(self) -> None:
-        self.modules: dict[CodeType, str] = {}  # of all code that has run
-        self.files: dict[str, str | None] = {}  # those that it has read, each with its version
-        self.fault: str | None = None
+        self.modules: dict[CodeType, str] = {}
+        self.files: dict[str, str | None] = {}
+        self.uncacheable_reason: str | None = None
 
 
-class _Observers(threading.local):
+class _ActiveLogs(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Calls] = []
+        self.stack: list[CallLog] = []  # Traces can nest, and each has its own log.
 
 
-_observers = _Observers()
+_active_logs = _ActiveLogs()
 
 
-def _note(frame: FrameType, event: str, callee: object) -> None:
+def _on_profile_event(frame: FrameType, event: str, callee: object) -> None:
     module = module_of(frame)
     if module.startswith("wengert."):
         return
-    fault = _fault(frame, event, callee, module)
-    path = _file_read(callee) if event == "c_call" and package_of(module) not in _SOURCE_READERS else None
-    for calls in _observers.stack:
-        calls.modules[frame.f_code] = module
-        calls.fault = calls.fault or fault
-        if path is not None and path not in calls.files:
-            calls.files[path] = version_of(path)
+    reason = _uncacheable_reason_of_call(frame, event, callee, module)
+    path = _path_read_by(callee) if event == "c_call" and package_of(module) not in _SOURCE_READERS else None
+    for log in _active_logs.stack:
+        log.modules[frame.f_code] = module
+        log.uncacheable_reason = log.uncacheable_reason or reason
+        if path is not None and path not in log.files:
+            log.files[path] = file_version(path)
 
 
-def _fault(frame: FrameType, event: str, callee: object, module: str) -> str | None:
+def _uncacheable_reason_of_call(frame: FrameType, event: str, callee: object, module: str) -> str | None:
+    """Return a reason if the call takes entropy, or if the user's own code reads the clock. Otherwise return None."""
     if event == "call" and frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
-        return DRAWS
+        return _DRAW_REASON
     name = getattr(callee, "__qualname__", "") if event == "c_call" else ""
-    if name in _ENTROPY:
-        return None if _is_seeding_legacy_generator(frame.f_back) else DRAWS
-    is_clock = name in _CLOCKS or (name not in ("", "sleep") and getattr(callee, "__module__", "") == "time")
-    return "it reads the clock; pass the time as an argument" if is_clock and not is_library(module) else None
+    if name in _ENTROPY_FUNCTIONS:
+        return None if _is_creating_seeded_random_state(frame.f_back) else _DRAW_REASON
+    is_clock = name in _DATETIME_CLOCKS or (name not in ("", "sleep") and getattr(callee, "__module__", "") == "time")
+    return _CLOCK_REASON if is_clock and not is_library(module) else None
 
 
-def _is_seeding_legacy_generator(frame: FrameType | None) -> bool:
-    """`RandomState(seed)` takes entropy first, and then replaces it by the seed."""
+def _is_creating_seeded_random_state(frame: FrameType | None) -> bool:
+    """Return whether `frame` is calling `np.random.RandomState(seed)`, which takes entropy but then discards it."""
     if frame is None or "numpy.random" not in sys.modules:
         return False
     if not any(f is sys.modules["numpy.random"].RandomState for f in bytecode.running_call(frame)[:1]):
         return False
-    is_computed = bytecode.instructions(frame.f_code)[bytecode.running_index(frame) - 1].opname == "BINARY_OP"
-    return is_computed or not any(bytecode.last_argument(frame) is x for x in (None, bytecode.UNKNOWN))
+    is_seed_computed = bytecode.instructions(frame.f_code)[bytecode.running_index(frame) - 1].opname == "BINARY_OP"
+    return is_seed_computed or not any(bytecode.last_argument(frame) is x for x in (None, bytecode.UNKNOWN))
 
 
-def _file_read(method: object) -> str | None:
-    """The path, if this is a method of a file that is open for reading alone."""
+def _path_read_by(method: object) -> str | None:
+    """Return the file's path if `method` belongs to a file that is open only for reading. Otherwise return None."""
     file = getattr(method, "__self__", None)
-    is_read = isinstance(file, io.IOBase) and getattr(file, "mode", "") in ("r", "rt", "rb")
-    return os.path.abspath(name) if is_read and isinstance(name := getattr(file, "name", None), str) else None
+    is_read_only = isinstance(file, io.IOBase) and getattr(file, "mode", "") in ("r", "rt", "rb")
+    return os.path.abspath(name) if is_read_only and isinstance(name := getattr(file, "name", None), str) else None
 
 
-def version_of(path: str) -> str | None:
-    """A text that changes when the file does."""
+def file_version(path: str) -> str | None:
+    """Return a string that changes when the file changes, or None if the file cannot be found."""
     try:
         status = os.stat(path)
     except OSError:
@@ -95,91 +112,107 @@ def version_of(path: str) -> str | None:
 
 
 @contextmanager
-def observing(is_needed: bool) -> Iterator[Calls | None]:
-    """Note this thread's calls, which slows it. Gives None if that is not needed, or a profiler has Python's hook."""
-    before = sys.getprofile()
-    if not is_needed or before not in (None, _note):
+def logging_calls(is_needed: bool) -> Iterator[CallLog | None]:
+    """Log this thread's calls inside the block, which slows the thread down.
+
+    Yield None in place of a log unless it `is_needed`, or if a profiler is using `sys.setprofile`.
+    """
+    previous_hook = sys.getprofile()
+    if not is_needed or previous_hook not in (None, _on_profile_event):
         yield None
         return
-    _observers.stack.append(calls := Calls())
-    sys.setprofile(_note)
+    log = CallLog()
+    _active_logs.stack.append(log)
+    sys.setprofile(_on_profile_event)
     try:
-        yield calls
+        yield log
     finally:
-        sys.setprofile(before)
-        _observers.stack.pop()
+        sys.setprofile(previous_hook)
+        _active_logs.stack.pop()
 
 
 def may_read_files(bindings: Bindings) -> bool:
-    return not bindings.names.isdisjoint(_LOADING)
+    return not bindings.names.isdisjoint(_FILE_READ_FUNCTIONS)
 
 
 def may_draw(bindings: Bindings) -> bool:
-    """Whether the code reaches a source of random numbers or a clock, or a library that may use them."""
+    """Return whether the code reaches a source of random numbers, a clock, or a library that may use either."""
     packages = set(map(package_of, bindings.libraries)) - {"numpy", ""}
-    return _reaches_numpy_random(bindings) or any(x in _SOURCES or not is_standard_or_ours(x) for x in packages)
+    return _reaches_numpy_random(bindings) or any(
+        x in _NONDETERMINISTIC_MODULES or not is_standard_or_ours(x) for x in packages
+    )
 
 
 def _reaches_numpy_random(bindings: Bindings) -> bool:
-    """NumPy imports its `random` on first use, so until then only the name shows."""
+    # NumPy imports `numpy.random` on first use. Until then, only the name "random" in the code reveals a use.
     is_named = "numpy" in bindings.libraries and "random" in bindings.names
     return is_named or any(name.startswith("numpy.random") for name in bindings.libraries)
 
 
-class Draws:
-    """The states of the generators at the start of a trace."""
+class DrawDetector:
+    """Detects random draws by comparing the states of generators with their states at the start of the trace.
+
+    A change in a generator that the function reaches counts as the function's draw. A change in a global generator of
+    `random` or `np.random` may come from another thread, and so needs more evidence.
+    """
 
     def __init__(self, bindings: Bindings) -> None:
-        self._bindings, self._own, self._has_drawn = bindings, list(bindings.generators), False
-        self._states = self._read_states()
+        self._bindings = bindings
+        self._generators = list(bindings.random_generators)
+        self._has_drawn = False
         self._globals_changed = False
+        self.reset_states()
 
     def _read_states(self) -> tuple[list[object], list[object]]:
-        legacy = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []
-        own = list(map(_state, self._own))
+        """Return the states of the generators that the function reaches, and the states of the global generators."""
+        reachable_states = list(map(_state_of, self._generators))
         if "torch" in map(package_of, self._bindings.libraries):
-            own.append(sys.modules["torch"].get_rng_state().numpy().tobytes())
-        return own, [random.getstate(), *map(_state, legacy)]
+            reachable_states.append(sys.modules["torch"].get_rng_state().numpy().tobytes())
+        numpy_global = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []
+        return reachable_states, [random.getstate(), *map(_state_of, numpy_global)]
 
-    def add(self, generators: list[object]) -> None:
-        """`generators` starts with those that are known already."""
-        self.compare()
-        self._own = list(generators)
-        self.restart()
+    def set_generators(self, generators: list[object]) -> None:
+        """Replace the list of reachable generators, without losing the draws that have been made so far."""
+        self.check()
+        self._generators = list(generators)
+        self.reset_states()
 
-    def compare(self) -> None:
-        own, shared = self._read_states()
-        self._has_drawn |= own != self._states[0]
-        self._globals_changed |= shared != self._states[1]
+    def check(self) -> None:
+        """Record whether any state has changed since `reset_states`."""
+        reachable_states, global_states = self._read_states()
+        self._has_drawn |= reachable_states != self._reachable_states
+        self._globals_changed |= global_states != self._global_states
 
-    def restart(self) -> None:
-        """Forgive the draws since the last `compare`."""
-        self._states = self._read_states()
+    def reset_states(self) -> None:
+        """Compare with the current states from here on, which ignores the draws since the last `check`."""
+        self._reachable_states, self._global_states = self._read_states()
 
-    def fault(self, calls: Calls | None) -> str | None:
-        """Why the trace cannot stand for later calls, if a draw or a clock is a reason."""
-        self.compare()
-        if calls is None:  # the code's names are all that is known
-            is_ours = may_draw(self._bindings)
-            fault = DRAWS if is_ours and not self._bindings.names.isdisjoint(_UNSEEDED) else None
+    def uncacheable_reason(self, log: CallLog | None) -> str | None:
+        """Return a reason if the function has drawn random numbers or read the clock. Otherwise return None."""
+        self.check()
+        if log is None:  # The names in the code are the only evidence.
+            is_suspect = may_draw(self._bindings)
+            reason = _DRAW_REASON if is_suspect and not self._bindings.names.isdisjoint(_ENTROPY_NAMES) else None
         else:
-            is_ours, fault = self._globals_changed and _names_a_draw(calls, self._bindings), calls.fault
-        is_alone = threading.active_count() == 1
-        return DRAWS if self._has_drawn or (self._globals_changed and (is_alone or is_ours)) else fault
+            is_suspect = self._globals_changed and _ran_code_that_may_draw(log, self._bindings)
+            reason = log.uncacheable_reason
+        is_only_thread = threading.active_count() == 1
+        drew_from_globals = self._globals_changed and (is_only_thread or is_suspect)
+        return _DRAW_REASON if self._has_drawn or drew_from_globals else reason
 
 
-def _names_a_draw(calls: Calls, bindings: Bindings) -> bool:
-    """Whether code has run that names a method of the global generators, as any code that draws from them does."""
+def _ran_code_that_may_draw(log: CallLog, bindings: Bindings) -> bool:
+    """Return whether code has run that names a method of the global generators, as any draw from them needs."""
     classes = [random.Random, *([sys.modules["numpy.random"].RandomState] if "numpy.random" in sys.modules else [])]
     methods = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
 
-    def may_hold_generator(module: str) -> bool:
+    def may_use_generator(module: str) -> bool:
         if is_library(module):
             return not (is_standard_or_ours(module) or package_of(module) == "numpy")
         return "random" in bindings.libraries or _reaches_numpy_random(bindings)
 
-    return any(may_hold_generator(module) and methods & set(code.co_names) for code, module in calls.modules.items())
+    return any(may_use_generator(module) and methods & set(code.co_names) for code, module in log.modules.items())
 
 
-def _state(generator: object) -> object:
+def _state_of(generator: object) -> object:
     return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)

@@ -1,5 +1,7 @@
 """The text with which `jit` explains what it has traced, and why."""
 
+from __future__ import annotations
+
 import reprlib
 from collections import deque
 from collections.abc import Sequence
@@ -46,7 +48,7 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> s
         return f"guard {len(path)} had another outcome"
     if not entries:
         return "a new signature"
-    if (name := entries[0].assumptions.changed()) is not None:
+    if (name := entries[0].assumptions.first_changed_name()) is not None:
         return f"`{name}` changed"
     if entries[0].number_guards is not None:
         return "Python's arithmetic on a number had another outcome, or a captured tensor changed in kind"

@@ -72,14 +72,14 @@ class TracingFrame(Frame):
         proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value)))
         if (node := self.node_of(proxy)) is not None and node.metadata is not None:
             for hook in node.metadata.hooks.values():  # A backward pass inside the function would run these.
-                self.assumptions.add("a hook", hook)
+                self.assumptions.add_root("a hook", hook)
         return self._first_proxies.setdefault(id(self.outside().resolve(cell)), proxy)
 
     def add_array_input(self, guard: ArrayGuard) -> Value:
         """Add an input for a NumPy array that the function closes over."""
         self.sources.append(guard)
         value = self.add_input(Tensor._new(guard.as_array(), self.outside().tag))._value
-        self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.read, [guard])
+        self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.guard_contents, [guard])
         return value
 
     def linked_view(self, cell: Cell) -> Cell | None:
@@ -209,7 +209,7 @@ def _trace_arguments(
     numbers = [position for position in cells if type(leaves[position]) in SCALAR_DTYPES]
     type_checks = list(usage.type_checks(bindings)) if numbers else []
     pinned = _pin_type_checked_numbers(type_checks, frame.assumptions.breakpoints, numbers, structure)
-    identified = usage.identified_tensors(bindings) if frame.outside().parent is None else set()
+    compared_ids = usage.tensors_compared_by_identity(bindings) if frame.outside().parent is None else set()
     traced_leaves = list(leaves)
     for input_position, (position, proxy) in enumerate(proxies.items()):
         leaf = leaves[position]
@@ -220,11 +220,11 @@ def _trace_arguments(
             traced_leaves[position] = NumpyArgument.viewing(proxy, leaf)
         elif (view := frame.linked_view(cells[position])) is not None:
             traced_leaves[position] = view
-        elif id(leaf) in identified:  # The function gets the caller's own tensor, which the frame maps to its proxy.
+        elif id(leaf) in compared_ids:  # The function gets the caller's own tensor, which the frame maps to its proxy.
             frame.proxies[id(leaf)] = proxy
         else:
             traced_leaves[position] = proxy
-    return traced_leaves, IdentityGuard.of(identified, list(cells.values())) if identified else None
+    return traced_leaves, IdentityGuard.of(compared_ids, list(cells.values())) if compared_ids else None
 
 
 def _pin_type_checked_numbers(
