@@ -93,3 +93,9 @@ def test_the_reference_has_every_public_name():
     """A submodule's entry lists its `__all__`, so only the top level can fall behind."""
     text = "".join(read(page) for page in PAGES if page.parent.name == "reference")
     assert set(wg.__all__) - set(re.findall(r"(?:^::: |`)wengert\.(\w+)(?:$|`)", text, re.MULTILINE)) == set()
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = set(re.findall(r"[` ](\w+/[\w/]+\.py)\b", read(ROOT / "docs" / "architecture.md")))
+    assert len(paths) > 20
+    assert sorted(x for x in paths if not (ROOT / x).exists() and not (ROOT / "src" / "wengert" / x).exists()) == []
