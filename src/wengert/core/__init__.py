@@ -1,1 +1,1 @@
-"""What every layer shares: dtypes, shapes, values and levels, ops, trees and devices."""
+"""The definitions that all other packages build on: dtypes, shapes, values and levels, ops, trees and devices."""

@@ -1,4 +1,6 @@
-"""Python's operators for symbolic things, so that a rule reads like the formula that it is."""
+"""Operator overloading for tracers and scalar expressions, so that a rule can be written as a formula: `g * y`."""
+
+from __future__ import annotations
 
 from typing import Generic, TypeVar
 
@@ -7,12 +9,13 @@ Result = TypeVar("Result")
 
 
 class Arithmetic(Generic[Operand, Result]):
-    """Turns each operator into `operate(name, ...)`. `==` keeps its meaning of identity."""
+    """A mixin that turns each operator into a call of `operate`. `==` is not overloaded, and compares identity."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # makes an array on the left hand the operation over
+    __array_ufunc__ = None  # This makes NumPy defer to the reflected operator in `array * tracer`.
 
-    def operate(self, name: str, *operands: "Operand | Arithmetic[Operand, Result]") -> Result:
+    def operate(self, name: str, *operands: Operand | Arithmetic[Operand, Result]) -> Result:
+        """Apply the elementwise op that is called `name`, such as "add", to `operands`."""
         raise NotImplementedError
 
     def __neg__(self) -> Result:

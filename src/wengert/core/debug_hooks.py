@@ -1,4 +1,9 @@
-"""How the tools of `wg.debug` see what runs. What runs often asks `if watchers` first, and costs no more."""
+"""The hooks through which the tools of `wg.debug` observe ops, derivative rules and kernels.
+
+A tool subclasses `DebugHook` and installs an instance for the current thread. The rest of the library reports events by
+calling this module's `on_*` functions, which pass each event to the thread's hooks. Code that runs for every op tests
+`if active_hooks` first, so that this test is the only cost while no tool is in use.
+"""
 
 from __future__ import annotations
 
@@ -12,73 +17,79 @@ from wengert.core.cotangent_types import Cotangent
 from wengert.core.values import Value
 from wengert.utils.source_info import SourceLocation, user_location
 
-Evaluation = Callable[[], Sequence[Value]]
-Derivation = Callable[[], Sequence[Cotangent]]
+Evaluation = Callable[[], Sequence[Value]]  # Evaluates an op, and returns its results.
+Derivation = Callable[[], Sequence[Cotangent]]  # Runs a jvp or vjp rule, and returns the tangents or cotangents.
 UNKNOWN_LOCATION = SourceLocation("")
 
 
 class NamedOp(Protocol):
-    """An `Op` or a `MultiOp`, which lie in a higher module."""
+    """An `Op` or a `MultiOp`. Their module imports this one, so the classes cannot be imported here."""
 
     @property
     def name(self) -> str: ...
 
 
 class KernelInfo(NamedTuple):
-    """A step of a compiled program."""
+    """The description of one kernel of a compiled program, for the profiler."""
 
     description: str
     location: SourceLocation | None
-    written: int  # bytes
+    written: int  # The total size of the kernel's outputs, in bytes.
 
 
 class DebugHook:
-    times_kernels = False
+    """The base class of debugging tools. By default, each method leaves the computation unchanged."""
+
+    times_kernels = False  # Whether executables must call `on_kernel_start`, which slows them down.
 
     def on_evaluate(self, op: NamedOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
-        """An op on arrays, of the host or of a device."""
+        """Wrap the evaluation of `op` on NumPy or device arrays. An override calls `run` to get the results."""
         return run()
 
-    def on_differentiate(self, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
-        """An op's rule, on the tangents or the cotangent that it is `given`."""
+    def on_differentiate(self, incoming: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
+        """Wrap a jvp or vjp rule, which `run` applies to the `incoming` tangents or cotangents."""
         return run()
 
     def on_result(self, value: Value) -> Value:
-        """What one of our functions returns. It may have used NumPy's own operators, which are no ops."""
+        """Inspect or replace the result of a public array function.
+
+        Such a function may apply NumPy's operators directly to arrays, and `on_evaluate` does not see those.
+        """
         return value
 
     def on_output(self, what: str, values: Sequence[Value]) -> None:
-        """They reach the user."""
+        """Inspect values that are handed to the user. `what` names their destination for messages, such as "item()"."""
 
     def on_kernel_start(self, kernel: KernelInfo | None) -> None:
-        """The kernel before it has ended."""
+        """Note that the previous kernel has ended and `kernel` starts. None means that no kernel follows."""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Work that a later call will not repeat."""
+        """Wrap one-time work that later calls do not repeat. `name` is "tracing" or "compiling"."""
         yield
 
 
-class _Thread(threading.local):
+class _ThreadDebugState(threading.local):
     hooks: tuple[DebugHook, ...] = ()
-    location: SourceLocation | None = None  # of the op that is being replayed or differentiated
+    # Set while an op is replayed or differentiated, when the Python stack does not show the line that the op came from.
+    location: SourceLocation | None = None
 
 
-active_hooks: list[DebugHook] = []  # those of all threads
-thread = _Thread()
+active_hooks: list[DebugHook] = []  # The hooks of all threads. A global list is quicker to test than a thread-local.
+thread = _ThreadDebugState()
 
 
 @contextmanager
-def using_hooks(*own: DebugHook) -> Iterator[None]:
-    """These, and no others."""
-    before, thread.hooks = thread.hooks, own
-    active_hooks.extend(own)
+def using_hooks(*hooks: DebugHook) -> Iterator[None]:
+    """Replace this thread's hooks with `hooks` for the block."""
+    outer_hooks, thread.hooks = thread.hooks, hooks
+    active_hooks.extend(hooks)
     try:
         yield
     finally:
-        thread.hooks = before
-        for watcher in own:
-            active_hooks.remove(watcher)
+        thread.hooks = outer_hooks
+        for hook in hooks:
+            active_hooks.remove(hook)
 
 
 def times_kernels() -> bool:
@@ -87,59 +98,71 @@ def times_kernels() -> bool:
 
 
 def location_of(op: str) -> SourceLocation:
-    return user_location(op) if thread.location is None else thread.location._replace(op=thread.location.op or op)
+    """Return the location of the running op, which is called `op`: that set by `at_location`, or the user's line."""
+    if thread.location is None:
+        return user_location(op)
+    return thread.location._replace(op=thread.location.op or op)
 
 
-def complete_location(place: SourceLocation) -> SourceLocation:
-    """An op in a function that we compile ourselves has the line from which that is called."""
-    if place.file:
-        return place
-    outer = location_of(place.op)
-    return outer._replace(op=place.op or outer.op, is_derivative=place.is_derivative or outer.is_derivative)
+def complete_location(location: SourceLocation) -> SourceLocation:
+    """Return `location`, with the current file and line filled in if it has none.
+
+    An op that was traced inside one of wengert's own jitted functions has no line of the user's. It is attributed to
+    the line that calls that function.
+    """
+    if location.file:
+        return location
+    outer = location_of(location.op)
+    return outer._replace(op=location.op or outer.op, is_derivative=location.is_derivative or outer.is_derivative)
 
 
 @contextmanager
-def at_location(place: SourceLocation | None) -> Iterator[None]:
-    """With None, each op has the line that the user's code is at."""
-    before, thread.location = thread.location, place
+def at_location(location: SourceLocation | None) -> Iterator[None]:
+    """Attribute the ops in the block to `location`. With None, each op is attributed to the user's current line."""
+    outer_location, thread.location = thread.location, location
     try:
         yield
     finally:
-        thread.location = before
+        thread.location = outer_location
+
+
+# Each function below calls the `DebugHook` method of the same name on every hook of this thread.
 
 
 def on_evaluate(op: NamedOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
-    for watcher in thread.hooks:
-        run = partial(watcher.on_evaluate, op, args, run)
+    for hook in thread.hooks:
+        run = partial(hook.on_evaluate, op, args, run)
     return run()
 
 
-def on_differentiate(place: SourceLocation, given: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
-    for watcher in thread.hooks:
-        run = partial(watcher.on_differentiate, given, run)
-    with at_location(complete_location(place)._replace(is_derivative=True)):
+def on_differentiate(location: SourceLocation, incoming: Sequence[Cotangent], run: Derivation) -> Sequence[Cotangent]:
+    """Run a derivative rule, and attribute its ops to the derivative of the op at `location`."""
+    for hook in thread.hooks:
+        run = partial(hook.on_differentiate, incoming, run)
+    with at_location(complete_location(location)._replace(is_derivative=True)):
         return run()
 
 
 def on_result(value: Value) -> Value:
-    for watcher in thread.hooks:
-        value = watcher.on_result(value)
+    for hook in thread.hooks:
+        value = hook.on_result(value)
     return value
 
 
 def on_output(what: str, values: Sequence[Value]) -> None:
-    for watcher in thread.hooks:
-        watcher.on_output(what, values)
+    for hook in thread.hooks:
+        hook.on_output(what, values)
 
 
 def on_kernel_start(kernel: KernelInfo | None) -> None:
-    for watcher in thread.hooks:
-        watcher.on_kernel_start(kernel)
+    for hook in thread.hooks:
+        hook.on_kernel_start(kernel)
 
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
     with ExitStack() as scopes:
-        for scope in [at_location(None), *[watcher.phase(name) for watcher in thread.hooks]]:
-            scopes.enter_context(scope)
+        scopes.enter_context(at_location(None))
+        for hook in thread.hooks:
+            scopes.enter_context(hook.phase(name))
         yield

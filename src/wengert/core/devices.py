@@ -1,4 +1,4 @@
-"""Devices, which are the interface that every backend implements, and the arrays that live on them."""
+"""`Device`, the interface that every backend implements, the arrays on devices, and the lookup of devices by name."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ class Device:
         raise NotImplementedError
 
     def _download(self, x: DeviceArray) -> np.ndarray:
+        """Return an array of this device as a NumPy array."""
         raise NotImplementedError
 
     def _wait(self, x: DeviceArray) -> None:
@@ -117,10 +118,11 @@ def device_of(x: Value) -> Device | None:
         return CPU
     if isinstance(x, DeviceArray):
         return x.device
-    return None if (storage := x.storage()) is None else device_of(storage)
+    storage = x.storage()
+    return None if storage is None else device_of(storage)
 
 
-def _webgpu() -> list[Device]:
+def _find_webgpu_devices() -> list[Device]:
     if importlib.util.find_spec("wgpu") is None:
         raise RuntimeError("WebGPU is not installed; run `pip install 'wengert[gpu]'`")
     found: list[Device] = import_uninterrupted("wengert.backends.webgpu.device").found()
@@ -132,54 +134,64 @@ def _webgpu() -> list[Device]:
     return found
 
 
-def _xla() -> list[Device]:
+def _find_xla_devices() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
     found: list[Device] = import_uninterrupted("wengert.backends.xla.discovery").found()
     return found
 
 
-def _tpus() -> list[Device]:
-    if not (found := [device for device in _xla() if device.name.startswith("tpu")]):
+def _find_xla_devices_of_kind(kind: str) -> list[Device]:
+    return [device for device in _find_xla_devices() if device.name.startswith(kind)]
+
+
+def _find_tpus() -> list[Device]:
+    found = _find_xla_devices_of_kind("tpu")
+    if not found:
         raise RuntimeError("XLA finds no TPU; run `pip install 'jax[tpu]'`, and check JAX_PLATFORMS")
     return found
 
 
 @cache
-def _best_gpus() -> list[Device]:
+def _find_gpus() -> list[Device]:
+    """Return XLA's GPUs if there are any, and otherwise WebGPU's."""
     try:
-        found = (
-            [device for device in _xla() if device.name.startswith("gpu")] if importlib.util.find_spec("jax") else []
-        )
+        found = _find_xla_devices_of_kind("gpu") if importlib.util.find_spec("jax") else []
     except RuntimeError as error:
         warn(f'"gpu" means WebGPU, because {error}')
         found = []
     try:
-        return found or _webgpu()
+        return found or _find_webgpu_devices()
     except RuntimeError as error:
         raise RuntimeError(f"{error}. For a CUDA GPU, run `pip install 'wengert[xla]' 'jax[cuda13]'`") from None
 
 
+# Each function returns the devices of one kind, or raises a `RuntimeError` that says how to get them.
 _KINDS: dict[str, Callable[[], list[Device]]] = {
     "cpu": lambda: [CPU],
-    "gpu": _best_gpus,
-    "tpu": _tpus,
-    "webgpu": _webgpu,
-    "xla": _xla,
+    "gpu": _find_gpus,
+    "tpu": _find_tpus,
+    "webgpu": _find_webgpu_devices,
+    "xla": _find_xla_devices,
 }
 
 
 def devices(kind: str | None = None, /) -> list[Device]:
-    """All devices that are present, or those of one kind, which raises if there is none.
+    """Return the devices of this machine. Within each kind, the best device comes first.
 
-    The kinds are "cpu", "webgpu", "xla", "tpu", and "gpu" for XLA's GPUs or else WebGPU's. The best device comes first.
+    Args:
+        kind: "cpu", "webgpu", "xla", "tpu", or "gpu", which means XLA's GPUs if there are any and otherwise WebGPU's.
+            By default, the devices of all kinds are returned, starting with the CPU.
+
+    Raises:
+        RuntimeError: If there is no device of this kind. The message says what to install.
 
     >>> wg.devices("cpu")
     [cpu]
     """
     if kind is None:
         found: list[Device] = [CPU]
-        for find in (_xla, _webgpu):
+        for find in (_find_xla_devices, _find_webgpu_devices):
             with suppress(RuntimeError, OSError, ImportError):
                 found += find()
         return found
@@ -189,16 +201,17 @@ def devices(kind: str | None = None, /) -> list[Device]:
 
 
 def as_device(device: object, caller: str) -> Device:
-    """A kind stands for its first device, and "gpu:1" for the second."""
+    """Convert a user's `device` argument. "gpu" means the first GPU, "gpu:1" the second, and so on for each kind."""
     if isinstance(device, Device):
         return device
     kind, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
     if kind not in _KINDS or not (number or "0").isdecimal():
         remedy = "for a dtype use astype" if isinstance(device, np.dtype) else 'use "cpu", "gpu" or one of wg.devices()'
         raise ValueError(f"{caller}: there is no device {device!r}; {remedy}")
-    if int(number or 0) >= len(found := devices(kind)):
+    index, found = int(number or 0), devices(kind)
+    if index >= len(found):
         raise ValueError(f"{caller}: there is no device {device!r}, only {found}")
-    return found[int(number or 0)]
+    return found[index]
 
 
 def mixed_devices_error(caller: str, first: Device, second: Device) -> ValueError:

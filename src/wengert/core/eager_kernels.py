@@ -1,5 +1,7 @@
 """Lets ops evaluate large NumPy arrays with the CPU backend's kernels, which are loaded on first use."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Protocol, cast
@@ -13,15 +15,19 @@ LARGE = 1 << 15  # From this many elements on, an eager op runs in a kernel inst
 
 
 class EagerKernels(Protocol):
-    """Multithreaded kernels for single ops. Each returns None for a dtype or layout that it leaves to NumPy."""
+    """Multithreaded kernels for single ops. Each returns None if NumPy should handle the dtype or layout instead."""
 
-    def pointwise(self, key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None: ...
+    def pointwise(self, key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Compute `f(*args)` in one fused kernel. `f` consists of elementwise ops, and `key` is its cache key."""
 
-    def fold(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None: ...
+    def fold(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
+        """Reduce `x` over `axes` with the ufunc that is called `combine`, and return the result flattened."""
 
-    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None: ...
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+        """Return the matrix product `a @ b`."""
 
 
 @cache
 def kernels() -> EagerKernels:
+    """Import and return the module that implements the kernels. It is in a higher layer, and slow to import."""
     return cast("EagerKernels", import_uninterrupted("wengert.backends.cpu.eager"))

@@ -1,4 +1,6 @@
-"""A compiled program, as every backend presents it."""
+"""The interface of a compiled program, which every backend implements."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -10,7 +12,7 @@ CheckedCall = Callable[[Sequence[Value]], Sequence[Value] | None]
 
 
 class Executable:
-    """A program that has been compiled for one device. `Device._compile` makes it.
+    """A program that has been compiled for one device. `Device._compile` returns one.
 
     An input may be *donated*, which lets the executable reuse that input's memory for the output that replaces it.
     """

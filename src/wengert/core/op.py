@@ -15,11 +15,12 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.shapes import Shape, checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, strip_closed_tracers, type_of
 
-_silenced = contextvars.Context()
-_silenced.run(np.seterr, all="ignore")
+# NumPy keeps its error state in a context variable. In this context, all floating-point warnings are off.
+_no_warnings_context = contextvars.Context()
+_no_warnings_context.run(np.seterr, all="ignore")
 
 # `no_fp_warnings().run(f, ...)` lets NaN and inf arise without warnings, at a tenth of the cost of `np.errstate`.
-no_fp_warnings = _silenced.copy
+no_fp_warnings = _no_warnings_context.copy
 
 # The values that a derivative rule reads are numbered by argument. This number stands for the op's result.
 RESULT = -1
@@ -34,8 +35,8 @@ class Operation:
 
     __slots__ = ()
 
-    can_fail = False  # It checks values and may raise, so it runs even if its result is unused.
-    has_effects = False  # It acts outside the program, so it runs on every call, even if its arguments are constants.
+    can_fail = False  # Whether the op checks values and may raise. If so, it runs even if its result is unused.
+    has_effects = False  # Whether the op has side effects. If so, it runs on every call, even on constant arguments.
 
     @property
     def name(self) -> str:
@@ -51,8 +52,8 @@ class Op(Operation):
 
     __slots__ = ()
 
-    uses_mask = False  # Whether `vjp_masked` does more with a mask than to drop it.
-    makes_view = False
+    uses_mask = False  # Whether `vjp_masked` uses the cotangent's mask, instead of dropping it.
+    makes_view = False  # Whether `evaluate` may return a NumPy view of an argument.
 
     def __call__(self, *args: Value) -> Value:
         return bind(self, args)

@@ -1,4 +1,10 @@
-"""Arithmetic on shapes and axes, and the errors for those that users get wrong."""
+"""Computes with shapes, and validates the integers, shapes and axes that users pass.
+
+The `as_*` functions convert a user's argument or raise. For the error message, they take `caller`, the name of the
+public function, and `argument`, the name of its parameter.
+"""
+
+from __future__ import annotations
 
 import math
 import operator
@@ -12,16 +18,19 @@ Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
 MAX_AXES = 64  # as in NumPy
-_MOST_ELEMENTS = 2**56  # beyond any address space, and few enough that their bytes can be counted in 64 bits
+_MAX_ELEMENTS = 2**56  # More than any memory holds, but small enough that the size in bytes fits in 64 bits.
 
 
 def as_int(number: object, caller: str, argument: str) -> int:
-    if not -(2**63) <= (whole := number if type(number) is int else as_unbounded_int(number, caller, argument)) < 2**63:
-        raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {whole}")
-    return whole
+    """Return `number` as an int that fits in int64."""
+    integer = number if type(number) is int else as_unbounded_int(number, caller, argument)
+    if not -(2**63) <= integer < 2**63:
+        raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {integer}")
+    return integer
 
 
 def as_unbounded_int(number: object, caller: str, argument: str) -> int:
+    """Return `number` as an int of any size. Bools, floats and arrays with axes are rejected."""
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     if shape := getattr(number, "shape", ()):
@@ -30,18 +39,19 @@ def as_unbounded_int(number: object, caller: str, argument: str) -> int:
 
 
 def as_positive_int(number: object, caller: str, argument: str) -> int:
-    if (whole := as_int(number, caller, argument)) < 1:
-        raise ValueError(f"{caller}: {argument} must be at least 1, not {whole}")
-    return whole
+    integer = as_int(number, caller, argument)
+    if integer < 1:
+        raise ValueError(f"{caller}: {argument} must be at least 1, not {integer}")
+    return integer
 
 
 def as_ints(
-    numbers: object, caller: str, argument: str, each: Callable[[object, str, str], int] = as_int
+    numbers: object, caller: str, argument: str, convert: Callable[[object, str, str], int] = as_int
 ) -> tuple[int, ...]:
-    """One integer or a sequence of them, as a tuple."""
+    """Return one integer, or a sequence or array of integers, as a tuple. `convert` validates each integer."""
     if isinstance(numbers, tuple | list | range) or (isinstance(numbers, Iterable) and getattr(numbers, "ndim", False)):
-        return tuple([each(n, caller, argument) for n in numbers])
-    return (each(numbers, caller, argument),)
+        return tuple([convert(n, caller, argument) for n in numbers])
+    return (convert(numbers, caller, argument),)
 
 
 def as_shape(shape: object, caller: str) -> Shape:
@@ -52,15 +62,16 @@ def as_shape(shape: object, caller: str) -> Shape:
 
 
 def checked_shape(shape: Shape, caller: str) -> Shape:
+    """Return `shape`, or raise if it has too many axes or elements. An axis of size 0 does not excuse the others."""
     if len(shape) > MAX_AXES:
         raise ValueError(f"{caller}: an array has at most {MAX_AXES} axes, not {len(shape)}")
-    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+    if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise MemoryError(f"{caller}: no memory holds an array of shape {shape}")
     return shape
 
 
 def as_axis(axis: object, ndim: int, caller: str, argument: str = "axis") -> int:
-    """`axis`, counted from the front."""
+    """Return `axis` as a non-negative index. A negative axis counts from the end."""
     index = as_int(axis, caller, argument)
     if not -ndim <= index < ndim:
         remedy = f"use {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes"
@@ -69,13 +80,13 @@ def as_axis(axis: object, ndim: int, caller: str, argument: str = "axis") -> int
 
 
 def as_axes(axes: object, ndim: int, caller: str, argument: str = "axis") -> tuple[int, ...]:
-    """Distinct axes, counted from the front. None means all."""
+    """Return one or more distinct axes as non-negative indices, in the given order. None means all axes."""
     if axes is None:
         return tuple(range(ndim))
-    found = tuple([as_axis(axis, ndim, caller, argument) for axis in as_ints(axes, caller, argument)])
-    if len(set(found)) < len(found):
+    indices = tuple([as_axis(axis, ndim, caller, argument) for axis in as_ints(axes, caller, argument)])
+    if len(set(indices)) < len(indices):
         raise ValueError(f"{caller}: {argument} {axes} names an axis twice")
-    return found
+    return indices
 
 
 def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
@@ -94,20 +105,23 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+    return len(shape) <= len(target) and all(size in (1, target_size) for size, target_size in pairs)
 
 
 def resolve_reshape(shape: object, old: Shape) -> Shape:
-    """The shape to which `old` is reshaped, with its -1 worked out."""
-    sizes, count = as_ints(shape, "reshape", "shape"), math.prod(old)
-    known = math.prod([size for size in sizes if size != -1])
-    filled = tuple([count // known if size == -1 and known else size for size in sizes])
-    if sizes.count(-1) > 1 or min(filled, default=0) < 0 or math.prod(filled) != count:
+    """Validate the `shape` argument of `reshape` for an array of shape `old`, and replace a -1 with the right size."""
+    sizes = as_ints(shape, "reshape", "shape")
+    count = math.prod(old)
+    known_product = math.prod([size for size in sizes if size != -1])
+    resolved = tuple([count // known_product if size == -1 and known_product else size for size in sizes])
+    if sizes.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != count:
         raise ValueError(
             f"reshape: cannot reshape {old} into {sizes}; the sizes must multiply to {count}, and one may be -1"
         )
-    return filled if count and len(filled) <= MAX_AXES else checked_shape(filled, "reshape")
+    # A non-empty result has as many elements as an array that exists, so only its number of axes can be too large.
+    return resolved if count and len(resolved) <= MAX_AXES else checked_shape(resolved, "reshape")
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
+    """Return the strides of a C-contiguous array of `shape`, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

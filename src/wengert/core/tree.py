@@ -9,14 +9,15 @@ class has no kind is a leaf. `wengert.tree` is the public interface.
 from __future__ import annotations
 
 import dataclasses
-import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
+from wengert.core.exact_comparison import exact as exact
+from wengert.core.tree_containers import DataclassMeta, DataclassRules, dict_labels, join_dict, split_dict
 from wengert.utils.arguments import as_list, require_callable
-from wengert.utils.attributes import attributes_of, set_attributes
+from wengert.utils.attributes import attributes_of
 
 # The return type of a function whose result's structure depends on its arguments in a way that types cannot express.
 Tree: TypeAlias = Any
@@ -25,22 +26,6 @@ T = TypeVar("T")
 MetaT = TypeVar("MetaT", bound=Hashable)
 DEEPEST = 200  # the maximum nesting depth of a tree, which keeps us well below Python's recursion limit
 _WRAPPER_DEPTH = 4  # an allowance for the containers that we put around a user's tree, such as a tuple of arguments
-
-_SIMPLE_TYPES = frozenset([str, int, bool, type(None), types.FunctionType])
-
-
-def exact(value: object) -> Hashable:
-    """Return a key for `value` that tells apart values that `==` does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
-    if type(value) in _SIMPLE_TYPES:
-        return type(value), value
-    if isinstance(value, tuple):  # an `_ExtraAttribute` already compares exactly, and its value may not be hashable
-        return value if type(value) is _ExtraAttribute else (type(value), *map(exact, value))
-    if isinstance(value, frozenset):
-        return frozenset(map(exact, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return value, *[exact(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
-    is_number = hasattr(type(value), "imag") and not hasattr(value, "__len__")
-    return type(value), repr(value) if is_number else value
 
 
 class Kind(Generic[T, MetaT]):
@@ -211,42 +196,6 @@ def _attribute_labels(names: Sequence[str]) -> list[str]:
     return [f".{name}" for name in names]
 
 
-def _are_equal(a: object, b: object) -> bool:
-    """Compare two values that need not be hashable, as strictly as `exact` does."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, dict) and isinstance(b, dict):
-        return _are_equal(list(a.items()), list(b.items()))
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_are_equal, a, b))
-    try:
-        return exact(a) == exact(b)
-    except ValueError:  # `==` compared arrays elementwise, so there is no single answer
-        return False
-
-
-class _ExtraAttribute(NamedTuple):
-    """An attribute of a dataclass instance that is not a field and holds no array. It need not be hashable."""
-
-    name: str
-    value: object
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ExtraAttribute) and self.name == other.name and _are_equal(self.value, other.value)
-
-
-class _DataclassMeta(NamedTuple):
-    """The metadata of a dataclass instance: everything except the values of its children."""
-
-    traced: tuple[str, ...]  # the names of the children: the fields, and then the other attributes that hold arrays
-    static: tuple[tuple[str, object], ...]  # the name and the value of each static field
-    aliases: tuple[tuple[str, str], ...] = ()  # attributes that are the same object as a child, with the child's name
-    extras: tuple[_ExtraAttribute, ...] = ()
-
-
 def _holds_arrays(value: object, ancestor_ids: tuple[int, ...]) -> bool | None:
     """Return whether `value` is a tree that contains an array, or None if it is not a tree because it has a cycle.
 
@@ -267,7 +216,7 @@ def _holds_arrays(value: object, ancestor_ids: tuple[int, ...]) -> bool | None:
     return has_array
 
 
-def _extras_of(meta: _DataclassMeta) -> Hashable:
+def _extras_of(meta: DataclassMeta) -> Hashable:
     return meta.extras
 
 
@@ -282,40 +231,21 @@ def traced_fields(cls: type) -> list[str]:
 
 
 def _dataclass_kind(cls: type) -> _AnyKind:
-    """Create the kind for a dataclass."""
-    traced = traced_fields(cls)
-    static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
-    cached_properties = [
-        name for base in cls.__mro__ for name, x in vars(base).items() if isinstance(x, cached_property)
-    ]
-    declared = {*static, *traced, *cached_properties}
+    rules = DataclassRules(cls, traced_fields(cls), _holds_arrays)
+    labels = lambda meta: _attribute_labels(meta.child_names)
+    identity = lambda meta: (meta.child_names, meta.static)
+    return cast("_AnyKind", Kind(cls.__name__, rules.split, rules.join, labels, identity, extras=_extras_of))
 
-    def split(instance: object) -> tuple[Iterable[object], _DataclassMeta]:
-        children = {name: getattr(instance, name) for name in traced if hasattr(instance, name)}
-        static_items = tuple([(name, getattr(instance, name)) for name in static if hasattr(instance, name)])
-        aliases, extras = [], []
-        undeclared = [(name, value) for name, value in attributes_of(instance).items() if name not in declared]
-        for name, value in sorted(undeclared):
-            if not _holds_arrays(value, (id(instance),)):
-                extras.append(_ExtraAttribute(name, value))
-            elif original := next((key for key, child in children.items() if child is value), None):
-                aliases.append((name, original))
-            else:
-                children[name] = value
-        return children.values(), _DataclassMeta(tuple(children), static_items, tuple(aliases), tuple(extras))
 
-    def join(meta: _DataclassMeta, children: list[object]) -> object:
-        instance: object = object.__new__(cls)  # skip __init__, which might check or convert the leaves
-        values = dict(zip(meta.traced, children, strict=True))
-        if meta.extras or meta.aliases:
-            set_attributes(instance, dict(meta.extras) | {name: values[original] for name, original in meta.aliases})
-        for name, value in (*meta.static, *values.items()):
-            object.__setattr__(instance, name, value)
-        return instance
-
-    labels = lambda meta: _attribute_labels(meta.traced)
-    identity = lambda meta: (meta.traced, meta.static)
-    return cast("_AnyKind", Kind(cls.__name__, split, join, labels, identity, extras=_extras_of))
+def _named_tuple_kind(cls: type[tuple[object, ...]], fields: Sequence[str]) -> _AnyKind:
+    labels = _attribute_labels(fields)
+    kind: Kind[tuple[object, ...], None] = Kind(
+        cls.__name__,
+        split=lambda instance: (instance, None),
+        join=lambda _, children: tuple.__new__(cls, children),
+        labels=lambda _: labels,
+    )
+    return cast("_AnyKind", kind)
 
 
 def _kind_of_class(cls: type) -> _AnyKind | None:
@@ -326,10 +256,7 @@ def _kind_of_class(cls: type) -> _AnyKind | None:
     if isinstance(declared_kind, Kind):
         return declared_kind
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        labels = _attribute_labels(cls._fields)
-        kind: Kind[tuple[object, ...], None]
-        kind = Kind(cls.__name__, lambda x: (x, None), lambda _, xs: tuple.__new__(cls, xs), lambda _: labels)
-        return cast("_AnyKind", kind)
+        return _named_tuple_kind(cls, cls._fields)
     return _dataclass_kind(cls) if dataclasses.is_dataclass(cls) else None
 
 
@@ -348,35 +275,10 @@ def kind_of(x: object) -> _AnyKind | None:
     return _kinds[type(x)]
 
 
-def _sorted_keys(keys: Iterable[Hashable]) -> Sequence[Hashable]:
-    """Sort a dict's keys, even if they cannot be compared, so that equal dicts list their leaves in one order."""
-    try:
-        return sorted(cast("Iterable[str]", keys))
-    except TypeError:
-        return sorted(keys, key=lambda key: (type(key).__name__, repr(key)))
-
-
 def _register_mapping(cls: type[dict[Hashable, object]]) -> None:
-    """Register a class of dict. The metadata is the keys in insertion order, and any `default_factory`."""
-
-    def split(mapping: dict[Hashable, object]) -> tuple[list[object], tuple[tuple[Hashable, ...], Hashable]]:
-        return [mapping[key] for key in _sorted_keys(mapping)], (
-            tuple(mapping),
-            getattr(mapping, "default_factory", None),
-        )
-
-    def join(meta: tuple[tuple[Hashable, ...], Hashable], children: list[object]) -> dict[Hashable, object]:
-        keys, factory = meta
-        mapping = cls.fromkeys(keys, cast("object", None))
-        mapping.update(zip(_sorted_keys(keys), children, strict=True))
-        if isinstance(mapping, defaultdict) and callable(factory):
-            mapping.default_factory = factory
-        return mapping
-
-    def labels(meta: tuple[tuple[Hashable, ...], Hashable]) -> list[str]:
-        return [f"[{key!r}]" for key in _sorted_keys(meta[0])]
-
-    _register_kind(cls, Kind(cls.__name__, split, join, labels, lambda meta: frozenset(meta[0])))
+    """Register a class of dict. Two instances match if they have the same keys, in any order."""
+    key_set = lambda meta: frozenset(meta[0])
+    _register_kind(cls, Kind(cls.__name__, split_dict, partial(join_dict, cls), dict_labels, identity=key_set))
 
 
 _register_kind(list, Kind("list", lambda x: (x, None), lambda _, children: children))
@@ -474,11 +376,11 @@ def equal_ignoring_extras(first: Structure, second: Structure) -> bool:
 
 
 def with_common_extras(first: Structure, second: Structure) -> Structure:
-    """Return `first` without those extra dataclass attributes that are missing or different in `second`."""
+    """Return `first` without the extra dataclass attributes that are missing or different in `second`."""
     kind, meta, children = first
     if kind is not second.kind or len(children) != len(second.children):
         return first
-    if isinstance(meta, _DataclassMeta) and isinstance(second.meta, _DataclassMeta):
+    if isinstance(meta, DataclassMeta) and isinstance(second.meta, DataclassMeta):
         meta = meta._replace(extras=tuple(extra for extra in meta.extras if extra in second.meta.extras))
     return Structure(kind, meta, tuple(map(with_common_extras, children, second.children)))
 

@@ -17,7 +17,7 @@ from wengert.core.arithmetic import Arithmetic
 from wengert.core.dtypes import ALL, DType, short_name
 from wengert.core.shapes import Shape
 
-# The elementwise ops by name, for the operators of tracers. Each op registers itself when it is declared.
+# The elementwise ops by name, for `Tracer.operate`. Each op registers itself when it is declared.
 ELEMENTWISE: dict[str, Callable[..., Value]] = {}
 
 _priorities = itertools.count()

@@ -4,8 +4,8 @@ A *world* is a group of ranks that run the same program and call collectives tog
 `torch.distributed`. Its ranks are the processes of an MPI job, or the devices along one axis of a mesh.
 
 Ranks that call different collectives would hang or mix up their data. So every collective starts with a *consistency
-check*: the ranks compare a description of what they are about to do, and all of them raise if it differs. Other things
-that the ranks must agree on, such as their weights and the order of their data, wait in `job` and are compared in the
+check*: the ranks compare a description of what they are about to do, and all of them raise if it differs. Other state
+that the ranks must agree on, such as their weights and the order of their data, is queued in `job` and compared in the
 same message.
 """
 

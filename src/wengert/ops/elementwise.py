@@ -5,6 +5,8 @@ tangent or cotangent, times the partial derivative. Its other parameters name th
 and `y`, and the result `out`. `Elementwise` describes the keyword arguments.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
@@ -37,7 +39,7 @@ from wengert.ops.pointwise import (
 
 stop_gradient = Elementwise("stop_gradient", lambda x: x, takes=ALL, expression=lambda x: x)
 positive = Elementwise("positive", lambda x: x, lambda g: g, takes=ALL, expression=lambda x: x)
-# Has the value of `y`, but sends its whole derivative to `x`. A leaf holds this after `assign`.
+# `reassign(x, y)` has the value of `y` but the derivative of `x`. With it, `assign` changes a leaf's value only.
 reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, takes=ALL, expression=lambda x, y: y)
 
 # Comparison and logic
@@ -285,8 +287,8 @@ def _pow_exponent_partial(g: Value, x: Value, y: Value, out: Value) -> Value:
 
 
 pow = Elementwise("pow", _pow, _pow_base_partial, _pow_exponent_partial, takes=NUMBERS, expression=_pow_expression)
-# NumPy computes each in a single pass, so a compiled kernel pays off only at the usual size.
-pow.large = reciprocal.large = LARGE
+# NumPy computes these two ops in a single pass, so a compiled kernel pays off no earlier than for a ufunc.
+pow.min_kernel_size = reciprocal.min_kernel_size = LARGE
 # Signed integers are kept off the fast path, so that a negative exponent is checked for first.
 pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")
 
@@ -377,8 +379,8 @@ cosh: Elementwise = Elementwise("cosh", np.cosh, lambda g, x: g * sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))
 
 
-# The direction cosine `x / y`, for a component `x` of a vector of length `y`. This is the derivative of a norm, so it
-# is 0 for the zero vector, where it has no derivative itself.
+# The direction cosine `x / y`, for a component `x` of a vector of length `y`. This is the derivative of a norm. For
+# the zero vector it is 0, the subgradient of least norm, and its own derivative does not exist there.
 cosine: Elementwise = Elementwise(
     "cosine",
     lambda x, y: np.where(y == 0, 0, x / y),

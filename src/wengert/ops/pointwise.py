@@ -1,4 +1,10 @@
-"""The family of elementwise ops, which state their partial derivatives and get both modes and batching."""
+"""`Elementwise`, the class that derives an op's jvp, vjp and batching rules from its partial derivatives.
+
+This file also has the elementwise ops that those rules need themselves: `where`, `cast`, and the parts of complex
+numbers. All other elementwise ops are declared in `elementwise.py` and `special.py`.
+"""
+
+from __future__ import annotations
 
 import typing
 from collections.abc import Callable, Sequence
@@ -34,27 +40,37 @@ from wengert.ops.cast_expressions import cast_expression
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
 
-# The kinds of dtype that an op takes. One that takes floats but no integers turns those into the default float.
-FLOATS, INEXACT, REALS, NUMBERS, ORDERED, ALL = "f", "fc", "iuf", "iufc", "biuf", "biufc"
-INTEGERS, BITS, BOOLS = "iu", "biu", "b"
+# Sets of dtype kinds, in NumPy's letters, for the `takes` argument of `Elementwise`. If an op takes floats but not
+# integers, its public function converts integers to the default float dtype.
+BOOLS = "b"
+INTEGERS = "iu"
+BITS = "biu"
+FLOATS = "f"
+INEXACT = "fc"
+REALS = "iuf"
+NUMBERS = "iufc"
+ORDERED = "biuf"
+ALL = "biufc"
 
 P = ParamSpec("P")
 _SLOW_IN_NUMPY = ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "logaddexp")
-_POSITIONS = {"x": 0, "y": 1, "out": RESULT}
+# The position among the saved values that each parameter name of a derivative rule stands for.
+_PARAMETER_POSITIONS = {"x": 0, "y": 1, "out": RESULT}
 
 
 class Elementwise(Op):
-    """An op on each element, whose arguments broadcast. Python numbers take the dtype of the other argument.
+    """An elementwise op, whose arguments broadcast. A Python number takes the dtype of the other argument.
 
     Args:
-        name: The public name, and the scalar opcode unless `expression` is given.
-        function: The op on NumPy arrays, or None to evaluate `expression` there.
-        partials: For each argument, `g` times the partial derivative. After `g`, a rule names the values that it
-            needs out of the arguments `x` and `y` and the result `out`; history keeps only those.
-        takes: The kinds of dtype on which it is defined.
-        gives: The result's dtype, if it is not that of the arguments.
-        expression: The op on scalar expressions.
-        on_complex: The op on complex values in terms of other ops, if its own rules do not serve those.
+        name: The public name. It is also the scalar opcode, unless `expression` is given.
+        function: Computes the op on NumPy arrays. If it is None, `expression` is evaluated with NumPy instead.
+        partials: For each argument, a rule that returns `g` times the partial derivative, or None if there is no
+            derivative. A rule's parameters after `g` must be named `x`, `y` (the arguments) or `out` (the result).
+            Only the values that are named are saved for the backward pass.
+        takes: The dtype kinds that the op accepts, such as `FLOATS`.
+        gives: The dtype of the result, if it differs from the dtype of the arguments.
+        expression: Builds the op's scalar expression, for the compiler.
+        on_complex: Computes the op on complex values with other ops, if its own rules do not hold for complex values.
     """
 
     uses_mask = True
@@ -69,24 +85,30 @@ class Elementwise(Op):
         expression: Callable[..., Expr] | None = None,
         on_complex: Callable[..., Value] | None = None,
     ) -> None:
-        self._name, self.partials, self.takes, self.gives, self.on_complex = name, partials, takes, gives, on_complex
+        self._name = name
+        self.partials = partials
+        self.takes = takes
+        self.gives = gives
+        self.on_complex = on_complex
         self.expression = expression or partial(scalar.call, name)
         self.function = function or as_numpy_function(self.expression)
-        # What NumPy does in several passes, or element by element, repays a kernel sooner.
-        self.large = LARGE if isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY else LARGE // 4
-        self.dtypes = frozenset(d for d in dtypes.ALL if d.kind in takes and not dtypes.is_half(d))  # taken as they are
-        self._reads = {index: _values_named_by(rule) for index, rule in enumerate(partials) if rule}
+        # A compiled kernel pays off on smaller arrays if NumPy needs several passes, or does not vectorize the op.
+        is_fast_in_numpy = isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY
+        self.min_kernel_size = LARGE if is_fast_in_numpy else LARGE // 4
+        # The dtypes that need no conversion before the op, and so may take the fast path of eager code.
+        self.dtypes = frozenset(dtype for dtype in dtypes.ALL if dtype.kind in takes and not is_half(dtype))
+        self._reads = {index: _positions_read_by(rule) for index, rule in enumerate(partials) if rule}
         # The number of arguments if each has a rule in `partials`, and otherwise 0. The recorder has a quicker path
         # for an op that is differentiable in all its arguments.
         self.differentiable_arity = len(partials) if type(self) is Elementwise and all(partials) else 0
         # The positions of the values that the rules read, indexed by whether `x` and whether `y` is differentiated.
         x_reads, y_reads = (frozenset(self._reads.get(index, ())) for index in range(2))
         self.reads_by_tracked = ((frozenset[int](), y_reads), (x_reads, x_reads | y_reads))
-        # The rules that read at most one value, with its position. `vjp` calls these without a detour.
-        self._short_rules = [
-            (rule, next(iter(reads), None)) if rule and self.differentiable_arity and len(reads) <= 1 else None
-            for rule, reads in ((rule, self._reads.get(index, ())) for index, rule in enumerate(partials))
-        ]
+        # The fast path of `vjp`: each rule that reads at most one value, with that value's position.
+        self._simple_rules: list[tuple[Callable[..., Value], int | None] | None] = [None] * len(partials)
+        for index, rule in enumerate(partials):
+            if rule and self.differentiable_arity and len(reads := self._reads[index]) <= 1:
+                self._simple_rules[index] = (rule, reads[0] if reads else None)
         ELEMENTWISE.setdefault(name, self)
 
     @property
@@ -94,16 +116,14 @@ class Elementwise(Op):
         return self._name
 
     def __call__(self, *args: Value | Scalar) -> Value:
-        if (
-            len(args) == 1
-            and type(x := args[0]) is np.ndarray
-            and (result := self.evaluate_if_small(x, None)) is not None
-        ):
-            return result
-        return bind(self, _typed(args))
+        if len(args) == 1 and type(x := args[0]) is np.ndarray:
+            result = self.evaluate_if_small(x, None)
+            if result is not None:
+                return result
+        return bind(self, _numbers_to_arrays(args))
 
     def evaluate_if_small(self, x: Value, y: Value | None) -> np.ndarray | None:
-        """The fast path of eager code: call NumPy directly, if that is all that `bind` would come to.
+        """The fast path of eager code: call NumPy directly, if `bind` would do nothing more than that.
 
         Return None if an argument is not a NumPy array, if the arrays are large enough for a kernel, or if a debug hook
         wants to see the op. `y` is None for an op with one argument.
@@ -111,8 +131,8 @@ class Elementwise(Op):
         if type(x) not in NUMPY_TYPES or active_hooks:
             return None
         if y is None:
-            return no_fp_warnings().run(self.function, x) if x.size < self.large else None
-        if type(y) not in NUMPY_TYPES or x.size + y.size >= self.large:
+            return no_fp_warnings().run(self.function, x) if x.size < self.min_kernel_size else None
+        if type(y) not in NUMPY_TYPES or x.size + y.size >= self.min_kernel_size:
             return None
         try:
             return no_fp_warnings().run(self.function, x, y)
@@ -121,7 +141,7 @@ class Elementwise(Op):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         for x in args:
-            if x.size >= self.large and (result := kernels().pointwise(self, self, args)) is not None:
+            if x.size >= self.min_kernel_size and (result := kernels().pointwise(self, self, args)) is not None:
                 return result
         return self.function(*args)
 
@@ -132,12 +152,14 @@ class Elementwise(Op):
         return self._reads.get(index)
 
     def times_partial(self, index: int, g: Value, values: Sequence[Value]) -> Value:
+        """Return `g` times the partial derivative for argument `index`. `values` holds the arguments and the result."""
         rule = self.partials[index]
         assert rule is not None
         reads = self._reads[index]
         return rule(g, values[reads[0]]) if len(reads) == 1 else rule(g, *map(values.__getitem__, reads))
 
     def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
+        """Like `times_partial`, but for a cotangent `g`, which is multiplied by the conjugate of the derivative."""
         rule, reads = self.partials[index], self._reads[index]
         assert rule is not None
         if not reads:
@@ -147,95 +169,106 @@ class Elementwise(Op):
         return rule(g, values[reads[0]]) if len(reads) == 1 else self.times_partial(index, g, values)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        first, *rest = [self.times_partial(i, t, [*args, result]) for i, t in enumerate(tangents) if t is not None]
+        values = [*args, result]
+        first, *rest = [self.times_partial(i, t, values) for i, t in enumerate(tangents) if t is not None]
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if g.size >= LARGE and (fused := self._in_one_pass(index, saved, g)) is not None:
+        if g.size >= LARGE and (fused := self._fused_adjoint(index, saved, g)) is not None:
             g = fused
-        elif (short := self._short_rules[index]) is not None and g.dtype.kind != "c":
-            rule, position = short
+        elif (simple_rule := self._simple_rules[index]) is not None and g.dtype.kind != "c":
+            rule, position = simple_rule
             g = rule(g) if position is None else rule(g, saved[position])
         else:
             g = self.times_adjoint(index, g, saved)
         return g if g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        value = self._in_one_pass(index, saved, g.value, g.mask) if g.value.size >= LARGE else None
+        value = self._fused_adjoint(index, saved, g.value, g.mask) if g.value.size >= LARGE else None
         if value is None:
-            value = self._selected(index, saved, g.value, g.mask)
+            value = self._masked_adjoint(index, saved, g.value, g.mask)
         return _unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
 
-    def _selected(self, index: int, saved: Sequence[Value], g: Value, mask: Value | None = None) -> Value:
+    def _masked_adjoint(self, index: int, saved: Sequence[Value], g: Value, mask: Value | None = None) -> Value:
+        """Return `times_adjoint`, with zeros outside `mask` even where the derivative is NaN or infinite."""
         value = self.times_adjoint(index, g, saved)
-        return where(mask, value, 0) if mask is not None and self._reads[index] else value  # else it is finite
+        # A rule that reads no values has a constant, finite derivative, so the zeros in `g` stay zero.
+        return where(mask, value, 0) if mask is not None and self._reads[index] else value
 
-    def _in_one_pass(self, index: int, saved: Sequence[Value], *cotangent: Value) -> Value | None:
-        """The rule for large arrays, as one kernel."""
-        reads, count = self._reads[index], len(saved)
-        arrays = [x for x in (*[saved[n] for n in reads], *cotangent) if not isinstance(x, Tracer)]
-        if len(arrays) < len(reads) + len(cotangent):
+    def _fused_adjoint(self, index: int, saved: Sequence[Value], *g_and_mask: Value) -> Value | None:
+        """Compute `_masked_adjoint` in one compiled kernel. Return None if an operand is a tracer or is unsupported."""
+        reads, saved_count = self._reads[index], len(saved)
+        arrays = [x for x in (*[saved[n] for n in reads], *g_and_mask) if not isinstance(x, Tracer)]
+        if len(arrays) < len(reads) + len(g_and_mask):
             return None
 
         def rule(*args: Value) -> Value:
-            known = dict(zip([n % count for n in reads], args, strict=False))
-            return self._selected(index, [known.get(n, args[0]) for n in range(count)], *args[len(reads) :])
+            traced_saved = [args[0]] * saved_count  # The positions that the rule does not read keep this placeholder.
+            for position, arg in zip(reads, args, strict=False):
+                traced_saved[position] = arg
+            return self._masked_adjoint(index, traced_saved, *args[len(reads) :])
 
-        return kernels().pointwise((self, index, len(cotangent)), rule, arrays)
+        return kernels().pointwise((self, index, len(g_and_mask)), rule, arrays)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         ndim = max(x.ndim - is_batch for x, is_batch in zip(args, batched, strict=True))
         return self(*[pad_batch(x, ndim) if is_batch else x for x, is_batch in zip(args, batched, strict=True)])
 
 
-def _values_named_by(rule: Callable[..., Value]) -> tuple[int, ...]:
+def _positions_read_by(rule: Callable[..., Value]) -> tuple[int, ...]:
+    """Return the positions of the saved values that a derivative rule names in its parameters after `g`."""
     code = rule.__code__
-    return tuple(_POSITIONS[name] for name in code.co_varnames[1 : code.co_argcount])
+    return tuple(_PARAMETER_POSITIONS[name] for name in code.co_varnames[1 : code.co_argcount])
 
 
-def _typed(args: Sequence[Value | Scalar]) -> list[Value]:
+def _numbers_to_arrays(args: Sequence[Value | Scalar]) -> list[Value]:
+    """Convert the Python numbers among one or two `args` to the other argument's dtype, or else to float64."""
     dtype = getattr(args[0], "dtype", None) or getattr(args[-1], "dtype", float64)
     return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
 
 
 def mask_cotangent(g: Value, mask: Value) -> MaskedCotangent:
-    """The cotangent `g`, of which only the elements in `mask` count. The others may be NaN."""
+    """Return `g` as a masked cotangent. Its elements outside `mask`, which may be NaN, are replaced with zeros."""
     return MaskedCotangent(where(mask, g, 0), mask)
 
 
 def _unbroadcast_masked(g: MaskedCotangent, shape: Shape) -> MaskedCotangent:
-    return (
-        g if g.value.shape == shape else MaskedCotangent(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
-    )
+    if g.value.shape == shape:
+        return g
+    return MaskedCotangent(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
 
 
 class Where(Elementwise):
-    """Selection. Its cotangents are masked, which keeps what was not selected out of every gradient."""
+    """`where(condition, x, y)`. Its cotangents are masked, so that an unselected NaN cannot reach any gradient."""
 
     def __init__(self) -> None:
         super().__init__("where", np.where, takes=ALL, expression=scalar.select)
         self._reads = {1: (0,), 2: (0,)}
 
     def __call__(self, *args: Value | Scalar) -> Value:
-        return bind(self, _typed(args[:1]) + _typed(args[1:]))
+        return bind(self, _numbers_to_arrays(args[:1]) + _numbers_to_arrays(args[1:]))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         return broadcast(self(args[0], *[0 if t is None else t for t in tangents[1:]]), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        chosen = saved[0] if index == 1 else ~saved[0]
-        return _unbroadcast_masked(MaskedCotangent(self(chosen, g, 0), chosen), shape)
+        is_selected = saved[0] if index == 1 else ~saved[0]
+        return _unbroadcast_masked(MaskedCotangent(self(is_selected, g, 0), is_selected), shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        chosen = (saved[0] if index == 1 else ~saved[0]) & g.mask
-        return _unbroadcast_masked(MaskedCotangent(self(chosen, g.value, 0), chosen), shape)
+        is_selected = (saved[0] if index == 1 else ~saved[0]) & g.mask
+        return _unbroadcast_masked(MaskedCotangent(self(is_selected, g.value, 0), is_selected), shape)
 
 
 where = Where()
 
 
 class Conversion(Elementwise):
-    """An op that is linear over the reals and changes the dtype, so it states the way back to each argument too."""
+    """An op that is linear over the reals and changes the dtype, such as `cast` or `imag`.
+
+    A cotangent has to be converted in the opposite direction to a tangent, so one rule cannot serve both modes. `rules`
+    has a pair of a jvp rule and a vjp rule for each argument.
+    """
 
     def __init__(
         self,
@@ -245,11 +278,12 @@ class Conversion(Elementwise):
         gives: DType,
         *rules: tuple[Callable[[Value], Value], Callable[[Value], Value]],
     ) -> None:
-        super().__init__(name, function, *[forth for forth, _ in rules], takes=ALL, gives=gives, expression=expression)
-        self.adjoints = [back for _, back in rules]
+        jvp_rules = [jvp_rule for jvp_rule, _ in rules]
+        super().__init__(name, function, *jvp_rules, takes=ALL, gives=gives, expression=expression)
+        self._vjp_rules = [vjp_rule for _, vjp_rule in rules]
 
     def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
-        return self.adjoints[index](g)
+        return self._vjp_rules[index](g)
 
 
 class Cast(Conversion):
@@ -259,15 +293,18 @@ class Cast(Conversion):
 @cache
 def _cast_op(source: DType, target: DType) -> Cast:
     def convert(x: np.ndarray) -> np.ndarray:
-        return (x.real if source.kind == "c" and target.kind not in "bc" else x).astype(target)
+        drops_imaginary_part = source.kind == "c" and target.kind not in "bc"  # `astype` would warn about that.
+        return (x.real if drops_imaginary_part else x).astype(target)
 
-    rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] * (is_inexact(source) and is_inexact(target))
-    is_undefined = is_inexact(source) and target.kind in "iu"  # in NumPy, for a float that does not fit
-    return Cast("cast", None if is_undefined else convert, partial(cast_expression, target=target), target, *rules)
+    is_differentiable = is_inexact(source) and is_inexact(target)
+    rules = [(lambda g: cast(g, target), lambda g: cast(g, source))] if is_differentiable else []
+    # NumPy's result is undefined for a float outside the integer's range, so eager code evaluates the expression too.
+    function = None if is_inexact(source) and target.kind in "iu" else convert
+    return Cast("cast", function, partial(cast_expression, target=target), target, *rules)
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    """`x` in another dtype. From complex to real it takes the real part."""
+    """Return `x` converted to `dtype`. A conversion from complex to real takes the real part."""
     return x if x.dtype == dtype else _cast_op(x.dtype, dtype)(x)
 
 
@@ -276,9 +313,9 @@ def real(z: Value) -> Value:
 
 
 @cache
-def _imag_op(part: DType) -> Conversion:
+def _imag_op(part_dtype: DType) -> Conversion:
     rules = (lambda g: imag(g), lambda g: make_complex(zeros_like(g), g))
-    return Conversion("imag", lambda z: z.imag, lambda z: Expr("imag", (z,), part), part, rules)
+    return Conversion("imag", lambda z: z.imag, lambda z: Expr("imag", (z,), part_dtype), part_dtype, rules)
 
 
 def imag(z: Value) -> Value:
@@ -286,7 +323,7 @@ def imag(z: Value) -> Value:
 
 
 @cache
-def _join_op(dtype: DType) -> Conversion:
+def _make_complex_op(dtype: DType) -> Conversion:
     def evaluate(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         z = np.empty(np.broadcast(x, y).shape, dtype)
         z.real, z.imag = x, y
@@ -297,23 +334,26 @@ def _join_op(dtype: DType) -> Conversion:
 
 
 def make_complex(x: Value, y: Value) -> Value:
-    """The complex numbers with these real and imaginary parts."""
-    return _join_op(complex_of(x.dtype))(x, y)
+    """Return the complex numbers with real part `x` and imaginary part `y`."""
+    return _make_complex_op(complex_of(x.dtype))(x, y)
 
 
 def complex_parts(z: Value) -> list[Value]:
-    """The real and imaginary parts, or a real value alone."""
+    """Return the real and imaginary parts of `z`, or just `[z]` if it is not complex."""
     return [real(z), imag(z)] if z.dtype.kind == "c" else [z]
 
 
 def map_complex_parts(f: Callable[[Value], Value], z: Value) -> Value:
-    """`f` of each part. Complex arithmetic with a real number would turn an infinite part into NaN."""
+    """Apply `f` to the real and imaginary parts of `z` separately.
+
+    Use this to scale by a real number. Complex multiplication or division would turn an infinite part into NaN.
+    """
     return make_complex(f(real(z)), f(imag(z))) if z.dtype.kind == "c" else f(z)
 
 
 def _conj_expression(z: Expr) -> Expr:
-    part = real_of(z.dtype)
-    return Expr("complex", (Expr("real", (z,), part), -Expr("imag", (z,), part)), z.dtype)
+    part_dtype = real_of(z.dtype)
+    return Expr("complex", (Expr("real", (z,), part_dtype), -Expr("imag", (z,), part_dtype)), z.dtype)
 
 
 _conj_op = Elementwise("conj", np.conj, lambda g: conj(g), takes="c", expression=_conj_expression)
@@ -329,7 +369,7 @@ def widen_half(x: Value) -> Value:
 
 
 def round_to_half(result: Value, dtype: DType) -> Value:
-    """Round a `result` that was computed from widened operands back to their `dtype`. Bools and indices stay."""
+    """Round a `result` of widened operands back to their `dtype`. A bool or integer result is left unchanged."""
     return cast(result, dtype) if result.dtype == compute_dtype(dtype) else result
 
 
@@ -352,7 +392,7 @@ def in_float32(f: Callable[P, Value]) -> Callable[P, Value]:
 
 
 def zero_partial(g: Value) -> Value:
-    """The partial derivative of a step function."""
+    """The derivative rule of a piecewise constant function, such as `floor`."""
     return zeros_like(g)
 
 
@@ -363,4 +403,5 @@ def predicate(
     takes: str = ORDERED,
     on_complex: Callable[..., Value] | None = None,
 ) -> Elementwise:
+    """Declare an op with a bool result, which has no derivative. The arguments are those of `Elementwise`."""
     return Elementwise(name, function, takes=takes, gives=bool_, expression=expression, on_complex=on_complex)

@@ -1,4 +1,6 @@
-"""The family of operations that run on the host, in LAPACK or an FFT library, also from compiled code."""
+"""The base class of the ops that call LAPACK or an FFT library on the host, even from compiled code."""
+
+from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
@@ -9,21 +11,23 @@ from wengert.ops.broadcasting import broadcast_batch_axis
 
 
 class Routine(MultiOp):
-    """Works on the last axes of arguments that share their leading ones.
+    """A library call that works on the last axes of its arguments. The leading axes are batch axes, shared by all.
 
-    It states its tangents, and reverse mode transposes those. A routine that tangents are themselves computed with
-    states its cotangents too.
+    A subclass implements `tangents`, and reverse mode is derived by transposing that rule. A routine that is itself
+    applied to tangents, such as a linear solve or an FFT, must also implement `cotangents`, or transposing would
+    recurse forever.
     """
 
     __slots__ = ()
 
     def tangents(
-        self, args: Sequence[Value], results: Sequence[Value], given: Sequence[Value | None]
+        self, args: Sequence[Value], results: Sequence[Value], tangents: Sequence[Value | None]
     ) -> list[Value | None]:
+        """Return the tangents of `results`, given the `tangents` of `args`. None stands for a zero tangent."""
         raise NotImplementedError
 
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent] | None:
-        """For each argument of a routine with one result."""
+        """Return each argument's cotangent, given the cotangent `g` of the only result, or None to use `tangents`."""
         return None
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:

@@ -1,4 +1,8 @@
-"""Moving an array to another device, or to and from a mesh of several."""
+"""The ops that move an array to another device, shard it over a mesh of devices, or gather it from a mesh.
+
+An array on a mesh is a `DeviceArray` whose shape is that of one shard, and whose memory is a tuple with the shard of
+each member device. `Shard` and `Unshard` are each other's transposes.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,13 @@ from wengert.ops.slicing import Assemble, Slice, Window, full_window
 
 @dataclass(slots=True, unsafe_hash=True)
 class Transfer(Linear):
+    """Copies an array from one device to another."""
+
     source: Device
     target: Device
 
     def perform(self, x: Value) -> Value:
-        """On an array of the host or of a device."""
+        """Like `evaluate`, but `x` and the result may also be device arrays."""
         return self.target._receive(x)
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
@@ -38,144 +44,172 @@ class Transfer(Linear):
         return move(g, self.source)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        # The batch axis goes last for the transfer, so that the sharded axes keep their numbers.
         last = args[0].ndim - 1
         return moveaxis(self(moveaxis(args[0], 0, last)), last, 0)
 
 
 class Replication(enum.Enum):
-    """What the devices along an axis of a mesh hold of an array that is not cut there."""
+    """How an array is laid out along a mesh axis over which it is not sharded."""
 
-    ALL = enum.auto()  # each a copy; collecting sums them
-    FIRST = enum.auto()  # and the others zeros
+    ALL = enum.auto()  # `Shard` gives each device a copy. `Unshard`, its transpose, sums over the devices.
+    FIRST = enum.auto()  # `Shard` gives the first device the array and the others zeros. `Unshard` reads the first.
 
 
-# For each axis of a mesh, the array's axis that is cut along it, or the way in which none is.
+# The sharding of an array: for each mesh axis, the array axis that is sharded over it, or else a `Replication`.
 Ways = tuple[int | Replication, ...]
 
 
-def _windows(mesh: Device, ways: Ways, shape: Shape) -> Iterator[Window | None]:
-    """For each device its part of an array of `shape`, or None if it has none."""
-    for seat in np.ndindex(mesh._sizes):
+def _shard_windows(mesh: Device, sharding: Ways, shape: Shape) -> Iterator[Window | None]:
+    """Yield each member device's slice of an array of `shape`, or None for a device that holds only zeros."""
+    for coordinates in np.ndindex(mesh._sizes):
         window = list(full_window(shape))
-        for way, position, count in zip(ways, seat, mesh._sizes, strict=True):
-            if isinstance(way, int):
-                window[way] = range(position * shape[way] // count, (position + 1) * shape[way] // count)
-        yield None if any(n and way is Replication.FIRST for way, n in zip(ways, seat, strict=True)) else tuple(window)
+        holds_zeros = False
+        for axis, position, count in zip(sharding, coordinates, mesh._sizes, strict=True):
+            if isinstance(axis, int):
+                window[axis] = range(position * shape[axis] // count, (position + 1) * shape[axis] // count)
+            elif axis is Replication.FIRST and position > 0:
+                holds_zeros = True
+        yield None if holds_zeros else tuple(window)
 
 
-def _whole_shape(x: DeviceArray, ways: Ways) -> Shape:
-    counts = dict(zip(ways, x.device._sizes, strict=True))
-    return tuple(size * counts.get(axis, 1) for axis, size in enumerate(x.shape))
+def _global_shape(x: DeviceArray, sharding: Ways) -> Shape:
+    """Return the shape of the whole array, given `x` on a mesh, which has the shape of one shard."""
+    shard_counts = dict(zip(sharding, x.device._sizes, strict=True))
+    return tuple(size * shard_counts.get(axis, 1) for axis, size in enumerate(x.shape))
 
 
 def shards_of(x: Value) -> tuple[DeviceArray, ...]:
-    """Return the part on each member device of an array that is on a mesh."""
+    """Return the shard on each member device of an array that is on a mesh."""
     assert isinstance(x, DeviceArray)
     return cast("tuple[DeviceArray, ...]", x.memory)
 
 
-def _joined(x: DeviceArray, ways: Ways, target: Device) -> Value:
-    shape = _whole_shape(x, ways)
-    pairs = zip(_windows(x.device, ways, shape), shards_of(x), strict=True)
-    windows, parts = zip(
-        *[(window, target._receive(part)) for window, part in pairs if window is not None], strict=True
-    )
-    return parts[0] if len(parts) == 1 else Assemble(shape, windows, tiles=Replication.ALL not in ways)(*parts)
+def _gather_shards(x: DeviceArray, sharding: Ways, target: Device) -> Value:
+    """Assemble the shards of `x`, which is on a mesh, into one array on `target`. Overlapping shards are summed."""
+    shape = _global_shape(x, sharding)
+    windows, shards = [], []
+    for window, shard in zip(_shard_windows(x.device, sharding, shape), shards_of(x), strict=True):
+        if window is not None:
+            windows.append(window)
+            shards.append(target._receive(shard))
+    if len(shards) == 1:
+        return shards[0]
+    return Assemble(shape, tuple(windows), tiles=Replication.ALL not in sharding)(*shards)
 
 
 class Sharded(DeviceArray):
-    """An array that came from a mesh, and whose parts are still there.
+    """A lazy result of `Unshard`, whose shards are still on the mesh.
 
-    It counts as lying on the first device, and is brought together there when an op needs it.
+    Its device is the mesh's first member, and the shards are gathered there only when an op reads `memory`. So a result
+    of `pmap` that is passed to the next `pmap` with the same sharding is never copied.
+
+    Attributes:
+        copies: The array on the mesh, followed by the gathered array once that exists.
+        sharding: The layout of the array on the mesh.
     """
 
-    __slots__ = ("forms", "ways")
+    __slots__ = ("copies", "sharding")
 
-    def __init__(self, spread: DeviceArray, ways: Ways) -> None:
-        self.forms, self.ways = [spread], ways  # on the mesh, and then perhaps in one piece
-        super().__init__(spread.device._members[0], None, ArrayType(_whole_shape(spread, ways), spread.dtype))
-        del self.memory
+    def __init__(self, on_mesh: DeviceArray, sharding: Ways) -> None:
+        self.copies = [on_mesh]
+        self.sharding = sharding
+        super().__init__(on_mesh.device._members[0], None, ArrayType(_global_shape(on_mesh, sharding), on_mesh.dtype))
+        del self.memory  # An empty slot sends reads to `__getattr__`.
 
     @property
     def parts(self) -> tuple[DeviceArray, ...]:
-        return shards_of(self.forms[0])
+        """The shard on each member device."""
+        return shards_of(self.copies[0])
 
     def lower(self) -> Value:
-        return _joined(self.forms[0], self.ways, CPU)
+        return _gather_shards(self.copies[0], self.sharding, CPU)
 
     def __getattr__(self, name: str) -> object:
         if name != "memory":
             raise AttributeError(name)
-        if all(way is Replication.FIRST for way in self.ways):
+        if all(axis is Replication.FIRST for axis in self.sharding):
             return self.parts[0].memory
-        if len(self.forms) == 1:
-            self.forms.append(cast("DeviceArray", _joined(self.forms[0], self.ways, self.device)))
-        return self.forms[1].memory
+        if len(self.copies) == 1:
+            self.copies.append(cast("DeviceArray", _gather_shards(self.copies[0], self.sharding, self.device)))
+        return self.copies[1].memory
 
 
-_PROBE = [object()]
-_ALONE = sys.getrefcount(_PROBE[0])  # the count of what one container holds
+# The reference count that `sys.getrefcount` reports for an object to which only one container refers.
+_REFCOUNT_PROBE = [object()]
+_UNSHARED_REFCOUNT = sys.getrefcount(_REFCOUNT_PROBE[0])
 
 
 def owns_memory(x: DeviceArray) -> bool:
-    """Whether no other array shows the memory of `x`."""
-
-    def are_private(xs: Sequence[DeviceArray]) -> bool:
-        return all(sys.getrefcount(xs[n]) == _ALONE and owns_memory(xs[n]) for n in range(len(xs)))
-
+    """Return whether no other array refers to the memory of `x`, so that the memory may be donated."""
     if isinstance(x, Sharded):
-        return are_private(x.forms)
-    return sys.getrefcount(x.memory) == _ALONE and (not x.device._members or are_private(shards_of(x)))
+        return _are_unshared(x.copies)
+    if sys.getrefcount(x.memory) != _UNSHARED_REFCOUNT:
+        return False
+    return not x.device._members or _are_unshared(shards_of(x))
+
+
+def _are_unshared(arrays: Sequence[DeviceArray]) -> bool:
+    # The loop is over indices, because a loop variable would add a reference to each array.
+    return all(sys.getrefcount(arrays[n]) == _UNSHARED_REFCOUNT and owns_memory(arrays[n]) for n in range(len(arrays)))
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Shard(Transfer):
-    ways: Ways
+    """Distributes an array over the mesh `target`."""
+
+    sharding: Ways
 
     def perform(self, x: Value) -> Value:
-        mesh, copies = (
-            self.target,
-            tuple(Replication.ALL if way is Replication.FIRST else way for way in getattr(x, "ways", ())),
-        )
-        if isinstance(x, Sharded) and x.forms[0].device is mesh and copies == self.ways:
-            return x.forms[0]
-        windows = list(_windows(mesh, self.ways, x.shape))
-        pieces = {
+        mesh = self.target
+        if isinstance(x, Sharded) and x.copies[0].device is mesh:
+            # An array is unsharded with `FIRST` only if it is the same on all those devices, so it is still replicated.
+            current = tuple(Replication.ALL if axis is Replication.FIRST else axis for axis in x.sharding)
+            if current == self.sharding:
+                return x.copies[0]
+        windows = list(_shard_windows(mesh, self.sharding, x.shape))
+        slices = {
             window: x if window == full_window(x.shape) else Slice(window)(x)
             for window in windows
             if window is not None
         }
-        blank = zeros_like(next(iter(pieces.values())))
-        parts = [
-            device._receive(blank if window is None else pieces[window])
+        zeros = zeros_like(next(iter(slices.values())))
+        shards = [
+            device._receive(zeros if window is None else slices[window])
             for device, window in zip(mesh._members, windows, strict=True)
         ]
-        return DeviceArray(mesh, tuple(parts), type_of(blank))
+        return DeviceArray(mesh, tuple(shards), type_of(zeros))
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Unshard(self.target, self.source, self.ways)(g)
+        return Unshard(self.target, self.source, self.sharding)(g)
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Unshard(Transfer):
-    ways: Ways
+    """Gathers an array from the mesh `source` onto one device."""
+
+    sharding: Ways
 
     def perform(self, x: Value) -> Value:
-        spread = cast("DeviceArray", x if isinstance(x, DeviceArray) else self.source._upload(np.asarray(x)))
-        if self.target is self.source._members[0] and Replication.ALL not in self.ways:
-            return Sharded(spread, self.ways)
-        return _joined(spread, self.ways, self.target)
+        on_mesh = cast("DeviceArray", x if isinstance(x, DeviceArray) else self.source._upload(np.asarray(x)))
+        if self.target is self.source._members[0] and Replication.ALL not in self.sharding:
+            return Sharded(on_mesh, self.sharding)
+        return _gather_shards(on_mesh, self.sharding, self.target)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        return Shard(self.target, self.source, self.ways)(g)
+        return Shard(self.target, self.source, self.sharding)(g)
 
 
 def move(x: Value, target: Device | None) -> Value:
-    """A traced value stays as it is. One on a mesh must be the same on all its devices."""
+    """Return `x` on `target`, differentiably. A value that is being traced has no device, and is returned unchanged.
+
+    Moving to a mesh replicates `x`. A value that is moved from a mesh must be the same on all of the mesh's devices.
+    """
     source = device_of(x)
     if source is None or target is None or source is target:
         return x
     if source._members:
-        return move(Unshard(source, source._primary, (Replication.FIRST,) * len(source._sizes))(x), target)
+        take_first = Unshard(source, source._primary, (Replication.FIRST,) * len(source._sizes))
+        return move(take_first(x), target)
     op = Shard(source, target, (Replication.ALL,) * len(target._sizes)) if target._members else Transfer(source, target)
     return bind(op, (x,))

@@ -1,4 +1,10 @@
-"""Keys, and the bits that they stand for. A key is a uint32 tensor of shape (2,)."""
+"""Random keys, and the random bits that the samplers derive from them.
+
+A key is a uint32 tensor of shape (2,). As in JAX, bits come from the counter-based Threefry cipher: each element of a
+draw is the encryption of that element's flat index under the key.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
@@ -23,80 +29,95 @@ from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.compiled import library_jit
 
 F = TypeVar("F", bound=Callable[..., Tensor])
-_LARGE = 1 << 16  # elements, from which a draw repays compiling it
-_FREQUENT = 50  # draws of one shape, from which a small one does
-_MOST_SHAPES = 1000
+_MIN_COMPILED_SIZE = 1 << 16  # A draw of at least this many elements is worth compiling at once.
+_MAX_EAGER_DRAWS = 50  # A smaller draw is compiled after this many calls with the same shape.
+_MAX_COUNTED_SHAPES = 1000  # The call counts are reset when they cover more shapes than this.
 
 
 def as_key(key: ArrayLike, caller: str) -> Tensor:
-    found = KeyTensor.of(key, caller)
-    if found.shape != (2,) or found.dtype != uint32:
+    """Convert the `key` argument of the public function `caller`, or raise if it is not a single key."""
+    tensor = KeyTensor.of(key, caller)
+    if tensor.shape != (2,) or tensor.dtype != uint32:
         raise TypeError(
-            f"{caller}: the first argument must be one key, not {found.dtype} of shape {found.shape}; "
+            f"{caller}: the first argument must be one key, not {tensor.dtype} of shape {tensor.shape}; "
             "make one with wg.random.key(seed) or wg.random.next_key(), and use vmap for several"
         )
-    return found
+    return tensor
 
 
-def _words(x: Tensor) -> list[Tensor]:
+def _high_and_low_words(x: Tensor) -> list[Tensor]:
+    """Split 64-bit integers into their upper and lower 32 bits."""
     return [(x >> 32).astype(uint32), x.astype(uint32)]
 
 
-def _operands(key: Tensor, high: Tensor | int, low: Tensor | int) -> list[Value]:
+def _threefry_operands(key: Tensor, high: Tensor | int, low: Tensor | int) -> list[Value]:
+    """Return the four operands of `threefry`: the two words of the key, and the two words of the counter."""
     return [to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]
 
 
 def compiled_if_frequent(f: F) -> F:
-    """For a function of a key, a shape, and then tensors or dtypes. It must not round, so both ways agree."""
-    compiled, calls = library_jit(f, "draw", 1), Counter[Shape]()
+    """Decorate `f(key, shape, *tensors_or_dtypes)` so that small CPU draws are jitted once their shape is frequent.
+
+    `f` must be free of rounding error, so that a key gives the same numbers before and after the switch.
+    """
+    compiled = library_jit(f, "draw", 1)
+    call_counts = Counter[Shape]()
 
     @functools.wraps(f)
-    def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
+    def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
         frame = thread_state.frame
+        # The function would be traced again inside a transform, a device scope or a dataset's own random stream.
         is_plain_call = frame.parent is None and frame.device is None and frame.mode.stream is None
-        if not is_plain_call or device_of(key._value) is not CPU or key.ndim > 1 or math.prod(shape) >= _LARGE:
+        if not is_plain_call or device_of(key._value) is not CPU:
             return f(key, shape, *rest)
-        if len(calls) > _MOST_SHAPES:
-            calls.clear()
-        calls[shape] += 1
-        return (compiled if calls[shape] > _FREQUENT else f)(key, shape, *rest)
+        if key.ndim > 1 or math.prod(shape) >= _MIN_COMPILED_SIZE:
+            return f(key, shape, *rest)
+        if len(call_counts) > _MAX_COUNTED_SHAPES:
+            call_counts.clear()
+        call_counts[shape] += 1
+        return (compiled if call_counts[shape] > _MAX_EAGER_DRAWS else f)(key, shape, *rest)
 
-    return cast("F", either)
+    return cast("F", dispatch)
 
 
 def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
-    """The words of the key, and of each element's position. The axes of a stack of keys come first."""
+    """Return the operands of `threefry` for a draw of `shape`, with each element's flat index as its counter.
+
+    `key` may be an array of keys, of shape `(*batch, 2)`. The operands then broadcast to `(*batch, *shape)`.
+    """
     key = wrap(place(to_value(key, "random")))
-    count = wrap(Iota(shape)(to_value(key, "random")))
-    high, low = _words(count) if math.prod(shape) > 2**32 else (0, count.astype(uint32))
-    return _operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
+    counter = wrap(Iota(shape)(to_value(key, "random")))
+    high, low = _high_and_low_words(counter) if math.prod(shape) > 2**32 else (0, counter.astype(uint32))
+    return _threefry_operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
 
 
 @compiled_if_frequent
 def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    """Random uint32 or uint64, each from the key and its own position."""
+    """Return uniformly random integers of `shape`. `dtype` is uint32 or uint64."""
     return wrap(threefry(dtype)(*cipher_inputs(key, shape)))
 
 
 @compiled_if_frequent
 @no_device_scope()
 def children(key: Tensor, shape: Shape) -> Tensor:
-    return stack(_words(bits(key, shape, uint64)), -1)
+    """Return new keys as a tensor of shape `(*shape, 2)`. This is `split` without the validation of its arguments."""
+    return stack(_high_and_low_words(bits(key, shape, uint64)), -1)
 
 
 def compiled_if_large(draw: F) -> F:
-    """For a function of a key, a shape, a dtype and then tensors."""
+    """Decorate `draw(key, shape, dtype, *tensors)` so that it is jitted for large shapes and on accelerators."""
     compiled = library_jit(draw, "draw", (1, 2))
 
     @functools.wraps(draw)
-    def either(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        is_elsewhere = common_device("random", (key, *rest)) not in (None, CPU)
-        return (compiled if math.prod(shape) >= _LARGE or is_elsewhere else draw)(key, shape, *rest)
+    def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
+        is_on_accelerator = common_device("random", (key, *rest)) not in (None, CPU)
+        return (compiled if math.prod(shape) >= _MIN_COMPILED_SIZE or is_on_accelerator else draw)(key, shape, *rest)
 
-    return cast("F", either)
+    return cast("F", dispatch)
 
 
 def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
+    """Convert one integer, which may be traced, to a uint64 scalar. A negative integer wraps around."""
     if isinstance(number, Tensor) or not isinstance(number, int):
         value = as_index_array(number, caller, argument)
     elif -(2**63) <= number < 2**64:
@@ -110,23 +131,59 @@ def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
 
 @no_device_scope()
 def key(seed: ArrayLike, /) -> Tensor:
-    """The key for an integer seed. Using a key twice gives the same numbers twice, so `split` it first."""
-    return KeyTensor.of(stack(_words(_as_uint64(seed, "key", "seed"))), "key")
+    """Create a random key from an integer seed.
+
+    A key always gives the same numbers. To draw more than once, derive new keys with `split` or `fold_in`.
+
+    Args:
+        seed: An integer that fits in 64 bits, or an integer tensor of shape `()`.
+
+    Returns:
+        A uint32 tensor of shape `(2,)`.
+
+    >>> key = wg.random.key(42)
+    >>> key
+    Tensor([ 0, 42], dtype=uint32)
+    >>> wg.random.normal(key).item() == wg.random.normal(key).item()
+    True
+    """
+    return KeyTensor.of(stack(_high_and_low_words(_as_uint64(seed, "key", "seed"))), "key")
 
 
 def split(key: ArrayLike, num: Ints = 2) -> Tensor:
-    """`num` new keys, or an array of them of that shape, which are independent of each other.
+    """Split a key into several new keys, which give independent numbers.
+
+    Args:
+        key: The key to split. Do not also draw from it.
+        num: The number of new keys, or the shape of an array of keys.
+
+    Returns:
+        A uint32 tensor of shape `(num, 2)`, or `(*num, 2)` if `num` is a shape. It can be unpacked into single keys.
 
     >>> first, second = wg.random.split(wg.random.key(0))
     >>> first
     Tensor([1797259609, 2579123966], dtype=uint32)
+    >>> wg.vmap(wg.random.normal)(wg.random.split(second, 5)).shape
+    (5,)
     """
     return KeyTensor.of(children(as_key(key, "split"), as_shape(num, "split")), "split")
 
 
 @no_device_scope()
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
-    """A new key from a key and an integer, such as the number of a step."""
-    high, low = _words(_as_uint64(data, "fold_in", "data"))
-    hashed = wrap(threefry(uint64)(*_operands(as_key(key, "fold_in"), high, low)))
-    return KeyTensor.of(stack(_words(hashed)), "fold_in")
+    """Derive a new key from a key and an integer, such as the number of a training step.
+
+    Args:
+        key: The key to derive from. It can be reused with other values of `data`.
+        data: An integer that fits in 64 bits, or an integer tensor of shape `()`. It may be traced.
+
+    Returns:
+        A uint32 tensor of shape `(2,)`.
+
+    >>> key = wg.random.key(0)
+    >>> [wg.random.fold_in(key, step).tolist() for step in range(2)]
+    [[1797259609, 2579123966], [928981903, 3453687069]]
+    """
+    high, low = _high_and_low_words(_as_uint64(data, "fold_in", "data"))
+    hashed = wrap(threefry(uint64)(*_threefry_operands(as_key(key, "fold_in"), high, low)))
+    return KeyTensor.of(stack(_high_and_low_words(hashed)), "fold_in")

@@ -1,4 +1,11 @@
-"""The global stream of keys."""
+"""The global random stream, which supplies keys to code that takes none, such as dropout and weight initialization.
+
+A stream is a tensor that holds a key. Each draw splits that key, keeps one half, and hands out the other. So transforms
+treat the stream like any other tensor that a function captures and writes, and a jitted function draws new numbers on
+every call.
+"""
+
+from __future__ import annotations
 
 import itertools
 import os
@@ -24,162 +31,216 @@ from wengert.utils.locks import Lock
 
 T = TypeVar("T")
 R = TypeVar("R")
-_advancing = Lock()
+_advancing = Lock()  # Held while a stream's key is read and replaced.
 
 
 class Stream(KeyTensor):
-    """The key from which the next ones are split. Like any captured tensor, it is live under `jit`."""
+    """A tensor that holds the key from which a stream's next keys are split."""
 
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor:
-        everyones = keys.split(shared_key(), axis.size)
-        return everyones if axis.world.size == 1 else _key_tensor(gather(to_value(everyones, "pmap"), [axis.own()]))
+        """Split off a separate stream for each of this rank's batch elements or shards along `axis`."""
+        all_keys = keys.split(shared_key(), axis.size)
+        return all_keys if axis.world.size == 1 else _key_tensor(gather(to_value(all_keys, "pmap"), [axis.own()]))
 
 
 class GlobalStream(Stream):
-    """The stream of all threads.
+    """The stream that all threads share.
 
-    A transform reads the key at its start and writes the next at its end. Another thread that reads the same key in
-    between is given a different key instead, so that no thread has to wait.
+    A transform reads the key when it starts, and writes the advanced key when it ends. Another thread that reads the
+    key in between would draw the same numbers. That thread gets a perturbed key instead, so that no thread has to wait.
     """
 
     __slots__ = ()
-    _claimed: ClassVar[object] = None  # the latest value that a thread has read
-    _handed_out: ClassVar[dict[Frame, np.ndarray]] = {}  # in place of that value, by the reader
-    _detours: ClassVar[Iterator[int]] = itertools.count(1)
+    _claimed_key: ClassVar[object] = None  # The most recent key that any thread has read.
+    _key_by_reader: ClassVar[dict[Frame, np.ndarray]] = {}  # The key that each reader of `_claimed_key` was given.
+    _perturbations: ClassVar[Iterator[int]] = itertools.count(1)
 
     def _claim(self, value: Value) -> Value:
+        """Return the key `value` to its first reader, and a different perturbation of it to each other reader."""
         if not isinstance(value, np.ndarray):
             return value
         with _advancing.current:
-            reader = thread_state.frame.stack()[-1]  # each thread has a top frame of its own, and so has each callback
-            if value is self._value and value is not GlobalStream._claimed:
-                GlobalStream._claimed, GlobalStream._handed_out = value, {reader: value}
-            handed_out = self._handed_out if value is self._claimed else {}
-            if reader not in handed_out:  # Threefry's results for keys that differ at all are independent
-                handed_out[reader] = value ^ np.array([0x9E3779B9, next(self._detours) & 0xFFFFFFFF], uint32)
-            return handed_out[reader]
+            reader = thread_state.frame.stack()[-1]  # Each thread, and each callback, has its own outermost frame.
+            if value is self._value and value is not GlobalStream._claimed_key:
+                GlobalStream._claimed_key, GlobalStream._key_by_reader = value, {reader: value}
+            key_by_reader = self._key_by_reader if value is self._claimed_key else {}
+            if reader not in key_by_reader:
+                # Any perturbation will do, because Threefry gives independent results for keys that differ at all.
+                key_by_reader[reader] = value ^ np.array([0x9E3779B9, next(self._perturbations) & 0xFFFFFFFF], uint32)
+            return key_by_reader[reader]
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        return cast("Self", Stream._new(self._claim(value), home))
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        return cast("Self", Stream._new(self._claim(value), tag))
 
 
-class Salt(KeyTensor):
-    """What sets a rank's keys apart. All ranks keep the same stream, so one checkpoint serves any number of them."""
+class RankSalt(KeyTensor):
+    """A value that `next_key` XORs into each key, so that each rank draws different numbers.
+
+    The stream itself stays the same on all ranks, so a checkpoint can be loaded by any number of ranks.
+    """
 
     __slots__ = ()
 
     def _for_each_lane(self, axis: Axis) -> Tensor | None:
-        """A shard draws the same numbers whichever rank it is on."""
+        """Use no salt along an axis that spans ranks, so that a shard draws the same numbers on whichever rank."""
         return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.lanes, 2), uint32))
 
 
 class Side:
-    """A stream for work whose draws must not depend on when, or in which thread, it is done.
+    """A separately seeded stream, which replaces the global stream while a dataset calls a user's function.
 
-    With `is_shared`, they do not depend on the rank either.
+    The function's draws then depend only on the seed, and not on when or in which thread the function runs.
+
+    Args:
+        is_shared: Whether all ranks draw the same numbers too.
     """
 
     def __init__(self, is_shared: bool = False) -> None:
-        self.cell, self.lock, self.is_shared = Stream._new(np.zeros(2, uint32), TOP), Lock(), is_shared
+        self.cell = Stream._new(np.zeros(2, uint32), TOP)
+        self.lock = Lock()
+        self.is_shared = is_shared
 
     def call(self, seed: int, f: Callable[[T], R], argument: T) -> R:
-        return self._call_from(_key_of(seed), f, argument)[0]
+        """Return `f(argument)`, with its draws taken from a stream that starts at `seed`."""
+        return self._call_from(_seed_to_key(seed), f, argument)[0]
 
     def iterate(self, seed: int, generate: Callable[[], Iterable[T]]) -> Iterator[T]:
-        """The elements of `generate()`, whose draws go on from one element to the next."""
-        held, key = self._call_from(_key_of(seed), lambda f: [iter(f())], generate)
-        advance = lambda held: list(itertools.islice(held[0], 1))
+        """Yield the elements of `generate()`, with all their draws taken from one stream that starts at `seed`."""
+        # This list has the only reference to the iterator, so clearing the list finalizes the iterator.
+        holder, key = self._call_from(_seed_to_key(seed), lambda f: [iter(f())], generate)
+        take_one = lambda holder: list(itertools.islice(holder[0], 1))
         try:
             while True:
-                found, key = self._call_from(key, advance, held)
-                if not found:
+                elements, key = self._call_from(key, take_one, holder)
+                if not elements:
                     return
-                yield found[0]
+                yield elements[0]
         finally:
-            # A generator that is dropped inside a scope, such as `no_grad`, brings back the mode that has this stream.
-            self._call_from(key, list.clear, held)
+            # Finalizing a generator that is suspended in a scope, such as `no_grad`, restores the mode from before the
+            # scope, which names this stream. `_call_from` switches back to the caller's stream afterwards.
+            self._call_from(key, list.clear, holder)
 
     def _call_from(self, key: Value, f: Callable[[T], R], argument: T) -> tuple[R, Value]:
-        """The result, and the key that the stream has come to."""
+        """Call `f(argument)` with this stream active and set to `key`. Return the result and the advanced key."""
         frame = thread_state.frame
-        before = frame.mode
+        outer_mode = frame.mode
         with self.lock.current:
-            outer, self.cell._value = self.cell._value, key
-            frame.set_mode(before._replace(stream=self))
+            outer_key, self.cell._value = self.cell._value, key
+            frame.set_mode(outer_mode._replace(stream=self))
             try:
                 return f(argument), self.cell._value
             finally:
-                self.cell._value = outer
-                frame.set_mode(frame.mode._replace(stream=before.stream))
+                self.cell._value = outer_key
+                frame.set_mode(frame.mode._replace(stream=outer_mode.stream))
 
 
 def _key_tensor(value: Value) -> Tensor:
     return KeyTensor._new(value, thread_state.frame.tag)
 
 
-def _key_of(seed: int) -> np.ndarray:
+def _seed_to_key(seed: int) -> np.ndarray:
+    """Like `keys.key`, but in plain NumPy, because a dataset needs a key for each element."""
     return np.array([seed >> 32 & 0xFFFFFFFF, seed & 0xFFFFFFFF], uint32)
 
 
-def _entropy() -> np.ndarray:
+def _key_from_entropy() -> np.ndarray:
     return np.frombuffer(os.urandom(8), uint32).copy()
 
 
-_stream = GlobalStream._new(_entropy(), TOP)
-_salt = Salt._new(np.zeros(2, uint32), TOP)
-_seeded = threading.Event()
+_global_stream = GlobalStream._new(_key_from_entropy(), TOP)
+_rank_salt = RankSalt._new(np.zeros(2, uint32), TOP)
+_seeded = threading.Event()  # Set once the user has seeded the global stream, or loaded it from a checkpoint.
+
+
+def _reseed_after_fork() -> None:
+    """Keep forked processes from all drawing the same numbers, unless the user has chosen the seed."""
+    if not _seeded.is_set():
+        _global_stream.assign(_key_from_entropy())
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _seeded.is_set() or _stream.assign(_entropy()))
+    os.register_at_fork(after_in_child=_reseed_after_fork)
 
 
-def _current() -> Stream:
-    side = thread_state.frame.mode.stream
-    return side.cell if isinstance(side, Side) else _stream
+def _active_stream() -> Stream:
+    override = thread_state.frame.mode.stream
+    return override.cell if isinstance(override, Side) else _global_stream
 
 
 def seed(seed: ArrayLike, /) -> None:
-    """Restart the stream. Until this is called, each process starts it from the system's entropy.
+    """Seed the global random stream, which `next_key`, dropout, weight initialization and shuffling draw from.
 
-    In a function that a data set calls, this restarts that function's own stream.
+    Until this is called, each process seeds the stream from the operating system's entropy. A function that a dataset
+    calls, as in `Dataset.map`, has a stream of its own. Inside such a function, `seed` seeds that stream instead.
+
+    Args:
+        seed: An integer that fits in 64 bits, or an integer tensor of shape `()`.
+
+    >>> wg.random.seed(0)
+    >>> first = wg.random.next_key()
+    >>> wg.random.seed(0)
+    >>> wg.random.next_key().tolist() == first.tolist()
+    True
     """
-    _current().assign(keys.key(seed))
-    if _current() is _stream:
+    stream = _active_stream()
+    stream.assign(keys.key(seed))
+    if stream is _global_stream:
         _seeded.set()
 
 
 def join(key: Tensor, rank: int) -> None:
-    """Go on from `key`, which all ranks are given. Rank 0 draws as a process on its own does."""
-    _stream.assign(key)
-    _salt.assign(keys.fold_in(keys.key(0), rank) if rank else 0)
+    """Set up the stream for one rank of a job. All ranks pass the same `key`, and each gets a different salt.
+
+    Rank 0 has no salt, so it draws the same numbers as a single process does.
+    """
+    _global_stream.assign(key)
+    _rank_salt.assign(keys.fold_in(keys.key(0), rank) if rank else 0)
 
 
 def next_key() -> Tensor:
-    """A new key from the stream. Each example of `vmap`, each shard and each rank gets its own."""
-    side = thread_state.frame.mode.stream
-    return shared_key() if isinstance(side, Side) and side.is_shared else KeyTensor.of(shared_key() ^ _salt, "next_key")
+    """Return a new key from the global random stream, and advance the stream. `seed` makes the keys reproducible.
+
+    This works inside transforms. A jitted function gets a new key on every call, and so does each batch element of
+    `vmap`, each shard of `pmap` and each rank of a job.
+
+    Returns:
+        A uint32 tensor of shape `(2,)`.
+
+    >>> noise = wg.jit(lambda: wg.random.normal(wg.random.next_key(), (3,)))
+    >>> noise().tolist() == noise().tolist()
+    False
+    """
+    override = thread_state.frame.mode.stream
+    if isinstance(override, Side) and override.is_shared:
+        return shared_key()
+    return KeyTensor.of(shared_key() ^ _rank_salt, "next_key")
 
 
 def shared_key() -> Tensor:
-    """A new key that is the same on all ranks."""
-    stream = _current()
-    is_direct = thread_state.frame.parent is None  # then a twin, which claims the key, must be made here
+    """Like `next_key`, but the key is the same on all ranks."""
+    stream = _active_stream()
+    # A transform claims the key when it makes its proxy of the stream. Eager code has to make that proxy itself.
+    is_outside_transforms = thread_state.frame.parent is None
     with _advancing.current:
-        following, key = keys.split(stream._proxy(stream._value, TOP) if is_direct else stream)
-        stream.assign(following)
+        advanced_key, key = keys.split(stream._proxy(stream._value, TOP) if is_outside_transforms else stream)
+        stream.assign(advanced_key)
     return key
 
 
 def cell() -> Tensor:
-    return _stream
+    """Return the tensor that holds the global stream's key. Writing to the tensor changes the stream."""
+    return _global_stream
 
 
 def state() -> Tensor:
-    return _stream.clone()
+    """Return a copy of the global stream's key, for a checkpoint."""
+    return _global_stream.clone()
 
 
 def prepare_load(saved: Tensor | None, where: str) -> list[Commit]:
+    """Validate a saved `state()`, and return the actions that restore it. Error messages start with `where`."""
     if saved is None:
         raise ValueError(f"{where}: the saved state lacks the random stream")
-    return [assignment(_stream, saved, "the random stream", where), _seeded.set]
+    return [assignment(_global_stream, saved, "the random stream", where), _seeded.set]

@@ -1,1 +1,1 @@
-"""The intermediate representations that no backend owns: programs and scalar expressions, with their analyses."""
+"""The backend-independent intermediate representations: programs and scalar expressions, with their analyses."""

@@ -1,5 +1,7 @@
 """Evaluates a scalar expression with NumPy, for the elementwise ops that NumPy does not have."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cache
 
