@@ -41,6 +41,7 @@ class DebugHook:
     """The base class of debugging tools. By default, each method leaves the computation unchanged."""
 
     times_kernels = False  # Whether executables must call `on_kernel_start`, which slows them down.
+    detects_nans = False  # Whether the hook traces NaNs back through writes, so that no write may be done in place.
 
     def on_evaluate(self, op: NamedOp, args: Sequence[Value], run: Evaluation) -> Sequence[Value]:
         """Wrap the evaluation of `op` on NumPy or device arrays. An override calls `run` to get the results."""

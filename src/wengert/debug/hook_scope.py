@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from wengert.core import debug_hooks
-from wengert.tensors.frames import thread_state
+from wengert.tensors.frames import Mode, thread_state
 from wengert.tensors.scopes import override_mode
 
 
@@ -23,8 +23,10 @@ def install_hook(hook: debug_hooks.DebugHook, caller: str) -> Iterator[None]:
     the block, and this time the trace records source locations, which an ordinary trace leaves out.
     """
     check_outside_transforms(caller)
-    with (
-        debug_hooks.using_hooks(*debug_hooks.thread.hooks, hook),
-        override_mode(lambda mode: mode._replace(debug_hooks=(*mode.debug_hooks, caller))),
-    ):
+
+    def add_hook(mode: Mode) -> Mode:
+        detects_nans = mode.detects_nans or hook.detects_nans
+        return mode._replace(debug_hooks=(*mode.debug_hooks, caller), detects_nans=detects_nans)
+
+    with debug_hooks.using_hooks(*debug_hooks.thread.hooks, hook), override_mode(add_hook):
         yield

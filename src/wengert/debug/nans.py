@@ -114,6 +114,8 @@ class NanDetector(debug_hooks.DebugHook):
             room for a tag, so it is attributed to the most recent origin.
     """
 
+    detects_nans = True
+
     def __init__(self) -> None:
         self.unmasked_ids: dict[int, None] = {}
         self.unused_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()

@@ -53,17 +53,13 @@ class Mode(NamedTuple):
     eager: bool = False  # under no_jit, where loops and branches are Python's too
     device: Device | None = None  # that `wg.device` has chosen
     debug_hooks: tuple[str, ...] = ()  # the tools of `wg.debug` that are at work, by name
+    detects_nans: bool = False  # Under `wg.debug.detect_nans`, every write is an op that leaves its arguments intact.
     stream: Hashable = None  # what stands in for the global random stream
     axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
 
     @property
     def is_tracing(self) -> bool:
         return self.inlining and not self.eager
-
-    @property
-    def detects_nans(self) -> bool:
-        """Whether every write must be an op, whose arguments are still there when it has run."""
-        return "detect_nans" in self.debug_hooks
 
 
 class Tape(Protocol):
@@ -233,7 +229,7 @@ class Frame:
             part = move(part, device_of(root._value))
         invalidate_views(root)
         plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
-        plain = plain and not (self.mode.debug_hooks and self.mode.detects_nans and type(root) is not SharedMemory)
+        plain = plain and not (self.mode.detects_nans and type(root) is not SharedMemory)
         if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
             for base, way in path:
                 part = way.put(self.read_with_history(base), part)
