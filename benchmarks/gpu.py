@@ -36,7 +36,7 @@ def naive_product(queue, x, y):
         row, column = f"{element} / {size} * {size} + k", f"k * {size} + {element} % {size}"
         shader.do(f"{total} += {shader.load(a, row)} * {shader.load(b, column)};")
     shader.store(out, element, total)
-    step = shader.dispatch(math.ceil(size * size / THREADS), "naive")
+    step = shader.dispatch(math.ceil(size * size / THREADS))
     pipeline, memories = queue.prepare(step), [x._value.memory, y._value.memory, Memory(queue, size * size)]
 
     def run():

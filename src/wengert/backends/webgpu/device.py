@@ -1,4 +1,4 @@
-"""The adapters of this machine, as devices."""
+"""Presents the WebGPU adapters of this machine as devices."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ from wengert.core.values import ArrayType, type_of
 from wengert.interpreters.placement import Accelerator
 from wengert.utils.locks import CachedProperty
 
-_BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+# Both are in order of preference.
+_ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _DRIVERS = ("Vulkan", "Metal", "D3D12")
 
 
 class WebGPU(Accelerator):
-    """It is opened when first used. `limits` may lower some of the adapter's."""
+    """A WebGPU adapter, which is opened on first use. `limits` may lower some of the adapter's own limits."""
 
     def __init__(self, name: str, adapter: wgpu.GPUAdapter, limits: Mapping[str, int] | None = None) -> None:
         super().__init__(name)
-        self._adapter, self._limits = adapter, {**adapter.limits, **(limits or {})}
+        self._adapter = adapter
+        self._limits = {**adapter.limits, **(limits or {})}
 
     @CachedProperty
     def _queue(self) -> Queue:
@@ -36,32 +38,33 @@ class WebGPU(Accelerator):
 
     def _description(self) -> str:
         info = self._adapter.info
-        return f"{info['device']} on {info['backend_type']}{', in software' if info['adapter_type'] == 'CPU' else ''}"
+        suffix = ", in software" if info["adapter_type"] == "CPU" else ""
+        return f"{info['device']} on {info['backend_type']}{suffix}"
 
     def _upload(self, array: np.ndarray) -> DeviceArray:
-        with self._queue.working():
+        with self._queue.in_use():
             return DeviceArray(self, self._queue.upload(scalars.to_words(array)), type_of(array))
 
     def _download(self, x: DeviceArray) -> np.ndarray:
-        with self._queue.working():
+        with self._queue.in_use():
             return scalars.from_words(self._queue.download(memory_of(x)), x.dtype).reshape(x.shape)
 
     def _wait(self, x: DeviceArray) -> None:
-        with self._queue.working():
+        with self._queue.in_use():
             self._queue.wait()
 
     def _reshape_view(self, x: DeviceArray, shape: Shape) -> DeviceArray:
         return DeviceArray(self, x.memory, ArrayType(shape, x.dtype))
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
-        with self._queue.working():
+        with self._queue.in_use():
             return WebGPUExecutable(self, self._queue, program)
 
 
 @cache
 def found() -> list[Device]:
-    """Those of one driver, since another may show the same hardware again."""
+    """Return the adapters, best first. Only one driver is used, because another may list the same hardware again."""
     adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _DRIVERS]
-    adapters.sort(key=lambda x: (_BEST_FIRST.index(x.info["adapter_type"]), _DRIVERS.index(x.info["backend_type"])))
+    adapters.sort(key=lambda x: (_ADAPTER_TYPES.index(x.info["adapter_type"]), _DRIVERS.index(x.info["backend_type"])))
     same_driver = [x for x in adapters if x.info["backend_type"] == adapters[0].info["backend_type"]]
     return [WebGPU(f"webgpu:{n}", adapter) for n, adapter in enumerate(same_driver)]

@@ -1,4 +1,4 @@
-"""A program, compiled to dispatches."""
+"""Compiles a program to a list of shader dispatches, host calls and loops, and runs that list."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.backends.webgpu import nests, products, rewrites, scalars, sorting
+from wengert.backends.webgpu import matmul, nests, rewrites, scalars, sorting
 from wengert.backends.webgpu.queue import FAILURE_WORDS, Memory, Queue
 from wengert.backends.webgpu.shader import Dispatch, Shader
 from wengert.compiler.kernels import (
@@ -30,131 +30,146 @@ from wengert.core.ir.program import Program
 from wengert.core.op import no_fp_warnings
 from wengert.core.values import Value
 
-_FAILURE = Buffer(int64, FAILURE_WORDS // 2)
-_LONGEST_SUBMISSION = 4096  # dispatches of a loop
-Memories = dict[Buffer, Memory]
+_FAILURE_RECORD = Buffer(int64, FAILURE_WORDS // 2)  # Stands for `Queue.failure_record` in shaders.
+_MAX_COMMANDS_PER_SUBMISSION = 4096  # A long loop is submitted in pieces of about this many commands.
+Allocations = dict[Buffer, Memory]
 
 
 @dataclass(eq=False)
-class Rounds:
-    """Without a `count`, the host reads `flag` before each."""
+class LoopCommand:
+    """A loop that the host drives. If `trip_count` is None, the host downloads `condition` before each iteration."""
 
-    flag: Buffer
-    count: int | None
+    condition: Buffer
+    trip_count: int | None
     body: list[Command]
 
 
-Command = Dispatch | HostCall | Rounds
+Command = Dispatch | HostCall | LoopCommand
 
 
-def _buffers(command: Command) -> Iterable[Buffer]:
-    if isinstance(command, Rounds):
-        return [command.flag, *[buffer for inner in command.body for buffer in _buffers(inner)]]
+def _buffers_used_by(command: Command) -> Iterable[Buffer]:
+    if isinstance(command, LoopCommand):
+        return [command.condition, *[buffer for inner in command.body for buffer in _buffers_used_by(inner)]]
     return command.buffers if isinstance(command, Dispatch) else buffers_of(command)
 
 
-def _dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
+def _walk_dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
     for command in commands:
         if isinstance(command, Dispatch):
             yield command
-        elif isinstance(command, Rounds):
-            yield from _dispatches(command.body)
+        elif isinstance(command, LoopCommand):
+            yield from _walk_dispatches(command.body)
 
 
 def memory_of(x: Value) -> Memory:
+    """Return the memory of an array that is on a WebGPU device."""
     assert isinstance(x, DeviceArray)
     assert isinstance(x.memory, Memory)
     return x.memory
 
 
 class WebGPUExecutable(Executable):
-    """A list of commands for one adapter's queue. It never reuses the memory of a donated input."""
+    """A list of commands for one adapter's queue. The memory of a donated input is never reused."""
 
     def __init__(self, device: Device, queue: Queue, program: Program) -> None:
         self.device = device
+        self.queue = queue
         self.output_types = [atom.type for atom in program.outputs]
-        self.queue, self.plan = queue, plan_for(program, rewrites.rewrite)
-        self.commands = list(self._commands(self.plan.steps))
-        self.pipelines = {step: queue.prepare(step) for step in _dispatches(self.commands)}
-        self.used = [list(dict.fromkeys(_buffers(command))) for command in self.commands]
-        self.last_use = {buffer: n for n, group in enumerate(self.used) for buffer in group}
+        self.plan = plan_for(program, rewrites.rewrite)
+        self.commands = list(self._compile_steps(self.plan.steps))
+        self.pipelines = {dispatch: queue.prepare(dispatch) for dispatch in _walk_dispatches(self.commands)}
+        self.command_buffers = [list(dict.fromkeys(_buffers_used_by(command))) for command in self.commands]
+        # The position of the command after which each buffer can be freed. Outputs outlive all commands.
+        self.last_use = {buffer: n for n, buffers in enumerate(self.command_buffers) for buffer in buffers}
         self.constants = {x: queue.upload(scalars.to_words(x.data)) for x in self.last_use if x.data is not None}
         self.last_use |= dict.fromkeys(self.plan.outputs, len(self.commands))
 
-    def _commands(self, steps: Sequence[Step]) -> Iterator[Command]:
+    def _compile_steps(self, steps: Sequence[Step]) -> Iterator[Command]:
         limits = self.queue.limits
         for step in steps:
             if isinstance(step, Kernel):
-                yield from (dispatch for nest in step.nests for dispatch in nests.dispatches(nest, limits))
+                for nest in step.nests:
+                    yield from nests.dispatches(nest, limits)
             elif isinstance(step, MatmulStep):
-                yield from products.dispatches(step, limits)
+                yield from matmul.dispatches(step, limits)
             elif isinstance(step, SortStep):
                 yield from sorting.dispatches(step, limits)
             elif isinstance(step, BoundsCheckStep):
-                yield self._verification(step)
+                yield self._compile_bounds_check(step)
             elif isinstance(step, WhileLoop):
-                yield Rounds(step.carry[0], step.rounds, list(self._commands(step.body)))
+                yield LoopCommand(step.carry[0], step.rounds, list(self._compile_steps(step.body)))
             else:
                 assert isinstance(step, HostCall)
                 yield step
 
-    def _verification(self, step: BoundsCheckStep) -> Dispatch:
-        """It notes the first failure, and the program goes on: an index out of range harms nothing on a GPU."""
-        shader, check = Shader(self.queue.limits), step.check
-        number, low, high = (
-            scalars.constant(np.array(x, int64)) for x in (self.queue.number_of(check), check.low, check.high)
+    def _compile_bounds_check(self, step: BoundsCheckStep) -> Dispatch:
+        """Return a dispatch that fills in the failure record if this check is the first to fail.
+
+        The program continues after a failure, which is safe because WebGPU confines every access to its buffer.
+        """
+        shader = Shader(self.queue.limits)
+        check = step.check
+        check_id, low, high = (
+            scalars.constant(np.array(x, int64)) for x in (self.queue.register_check(check), check.low, check.high)
         )
-        least, greatest = (shader.load(x.buffer, shader.position(x, {})) for x in step.reads())
-        fails = f"less_i64({least}, {low}) || less_i64({high}, {greatest})"
-        with shader.block(f"if thread == 0 && is_zero({shader.load(_FAILURE, '0i')}) && ({fails})"):
-            for n, value in enumerate([number, least, greatest]):
-                shader.store(_FAILURE, f"{n}i", value)
+        least, greatest = (shader.load(access.buffer, shader.position(access, {})) for access in step.reads())
+        failed_id = shader.load(_FAILURE_RECORD, "0i")
+        is_out_of_bounds = f"less_i64({least}, {low}) || less_i64({high}, {greatest})"
+        with shader.block(f"if thread == 0 && is_zero({failed_id}) && ({is_out_of_bounds})"):
+            for n, value in enumerate([check_id, least, greatest]):
+                shader.store(_FAILURE_RECORD, f"{n}i", value)
         return shader.dispatch(1)
 
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
-        with self.queue.working():
-            outputs = self._submit(list(map(memory_of, inputs)))
+        with self.queue.in_use():
+            outputs = self._run_commands(list(map(memory_of, inputs)))
         return [DeviceArray(self.device, memory, type) for memory, type in zip(outputs, self.output_types, strict=True)]
 
-    def _submit(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def _run_commands(self, inputs: Sequence[Memory]) -> list[Memory]:
+        """Submit all commands, and return the outputs' memory. A buffer has memory from its first use to its last."""
         queue = self.queue
-        held = {**dict(zip(self.plan.inputs, inputs, strict=True)), **self.constants, _FAILURE: queue.failure}
+        live = {
+            **dict(zip(self.plan.inputs, inputs, strict=True)),
+            **self.constants,
+            _FAILURE_RECORD: queue.failure_record,
+        }
 
-        def hold(group: Iterable[Buffer]) -> None:
-            held.update({x: Memory(queue, x.size * scalars.words(x.dtype)) for x in group if x not in held})
+        def allocate(buffers: Iterable[Buffer]) -> None:
+            live.update({x: Memory(queue, x.size * scalars.word_count(x.dtype)) for x in buffers if x not in live})
 
-        for n, (command, group) in enumerate(zip(self.commands, self.used, strict=True)):
-            hold(group)
-            self._run(command, held)
-            for buffer in group:
+        for n, (command, buffers) in enumerate(zip(self.commands, self.command_buffers, strict=True)):
+            allocate(buffers)
+            self._run_command(command, live)
+            for buffer in buffers:
                 if self.last_use[buffer] == n:
-                    del held[buffer]
-        hold(self.plan.outputs)
+                    del live[buffer]
+        allocate(self.plan.outputs)
         queue.submit()
-        queue.raise_failure()  # before any tensor takes a result, so that a failed call changes no state
-        return [held[buffer] for buffer in self.plan.outputs]
+        queue.raise_if_check_failed()  # Raise before any tensor receives a result, so a failed call changes no state.
+        return [live[buffer] for buffer in self.plan.outputs]
 
-    def _run(self, command: Command, held: Memories) -> None:
+    def _run_command(self, command: Command, live: Allocations) -> None:
         queue = self.queue
         if isinstance(command, Dispatch):
-            queue.dispatch(self.pipelines[command], [held[x] for x in command.buffers], command.groups)
-            queue.may_have_failed |= _FAILURE in command.buffers
+            queue.dispatch(self.pipelines[command], [live[x] for x in command.buffers], command.groups)
+            queue.may_have_failed |= _FAILURE_RECORD in command.buffers
         elif isinstance(command, HostCall):
-            results = no_fp_warnings().run(command.op.evaluate, [self._array(x, held) for x in command.args])
+            results = no_fp_warnings().run(command.op.evaluate, [self._download_view(x, live) for x in command.args])
             for (access, type), result in zip(command.results, results, strict=True):
-                held[access.buffer] = queue.upload(scalars.to_words(np.asarray(result, type.dtype)))
+                live[access.buffer] = queue.upload(scalars.to_words(np.asarray(result, type.dtype)))
         else:
-            done = 0
-            while queue.download(held[command.flag])[0] if command.count is None else done < command.count:
+            iteration, trip_count = 0, command.trip_count
+            while queue.download(live[command.condition])[0] if trip_count is None else iteration < trip_count:
                 for inner in command.body:
-                    self._run(inner, held)
-                done += 1
-                if done % max(_LONGEST_SUBMISSION // len(command.body), 1) == 0:
+                    self._run_command(inner, live)
+                iteration += 1
+                if iteration % max(_MAX_COMMANDS_PER_SUBMISSION // len(command.body), 1) == 0:
                     queue.submit()
 
-    def _array(self, place: StridedView, held: Memories) -> np.ndarray:
-        (buffer, offset, strides), (shape, dtype) = place
-        if not place.type.size:
+    def _download_view(self, view: StridedView, live: Allocations) -> np.ndarray:
+        (buffer, offset, strides), (shape, dtype) = view
+        if not view.type.size:
             return np.empty(shape, dtype)
-        flat, size = scalars.from_words(self.queue.download(held[buffer]), buffer.dtype), buffer.dtype.itemsize
-        return np.ndarray(shape, dtype, flat, offset * size, [stride * size for stride in strides])
+        flat = scalars.from_words(self.queue.download(live[buffer]), buffer.dtype)
+        itemsize = buffer.dtype.itemsize
+        return np.ndarray(shape, dtype, flat, offset * itemsize, [stride * itemsize for stride in strides])

@@ -1,6 +1,6 @@
-// 64-bit integers, as a low and a high word. Many adapters have none of their own.
+// Emulates 64-bit integers, which many adapters lack. Each integer is a `vec2u` of its low and its high word.
 
-fn wide(x: u32) -> vec2u { return vec2u(x, 0u); }
+fn widen_unsigned(x: u32) -> vec2u { return vec2u(x, 0u); }
 fn widen_signed(x: i32) -> vec2u { return vec2u(bitcast<u32>(x), bitcast<u32>(x >> 31u)); }
 fn is_zero(x: vec2u) -> bool { return (x.x | x.y) == 0u; }
 fn top_bit(x: vec2u) -> u32 { return x.y >> 31u; }
@@ -13,53 +13,55 @@ fn less_i64(x: vec2u, y: vec2u) -> bool { return less_u64(x ^ vec2u(0u, 1u << 31
 fn add_u64(x: vec2u, y: vec2u) -> vec2u { return vec2u(x.x + y.x, x.y + y.y + u32(x.x + y.x < x.x)); }
 fn subtract_u64(x: vec2u, y: vec2u) -> vec2u { return vec2u(x.x - y.x, x.y - y.y - u32(x.x < y.x)); }
 fn negative_u64(x: vec2u) -> vec2u { return subtract_u64(vec2u(), x); }
-fn negated_if(flag: u32, x: vec2u) -> vec2u { return select(x, negative_u64(x), flag == 1u); }
+fn negate_if(flag: u32, x: vec2u) -> vec2u { return select(x, negative_u64(x), flag == 1u); }
 fn abs_u64(x: vec2u) -> vec2u { return x; }
-fn abs_i64(x: vec2u) -> vec2u { return negated_if(top_bit(x), x); }
+fn abs_i64(x: vec2u) -> vec2u { return negate_if(top_bit(x), x); }
 
-fn whole_product(x: u32, y: u32) -> vec2u {
+fn widening_multiply(x: u32, y: u32) -> vec2u {
     let low = (x & 0xFFFFu) * (y & 0xFFFFu);
     let middle = (x >> 16u) * (y & 0xFFFFu) + (low >> 16u);
-    let other = (x & 0xFFFFu) * (y >> 16u) + (middle & 0xFFFFu);
-    return vec2u(x * y, (x >> 16u) * (y >> 16u) + (middle >> 16u) + (other >> 16u));
+    let other_middle = (x & 0xFFFFu) * (y >> 16u) + (middle & 0xFFFFu);
+    return vec2u(x * y, (x >> 16u) * (y >> 16u) + (middle >> 16u) + (other_middle >> 16u));
 }
 
-fn multiply_u64(x: vec2u, y: vec2u) -> vec2u { return whole_product(x.x, y.x) + vec2u(0u, x.x * y.y + x.y * y.x); }
+fn multiply_u64(x: vec2u, y: vec2u) -> vec2u { return widening_multiply(x.x, y.x) + vec2u(0u, x.x * y.y + x.y * y.x); }
 
-// A shift is by less than 64.
-fn left(x: vec2u, n: u32) -> vec2u {
+// In all shifts, n must be less than 64.
+fn shift_left(x: vec2u, n: u32) -> vec2u {
     let k = n & 31u;
     return select(vec2u(x.x << k, (x.y << k) | ((x.x >> 1u) >> (31u - k))), vec2u(0u, x.x << k), n > 31u);
 }
 
-fn right(x: vec2u, n: u32) -> vec2u {
+fn shift_right(x: vec2u, n: u32) -> vec2u {
     let k = n & 31u;
     return select(vec2u((x.x >> k) | ((x.y << 1u) << (31u - k)), x.y >> k), vec2u(x.y >> k, 0u), n > 31u);
 }
 
-fn bitwise_left_shift_u64(x: vec2u, n: vec2u) -> vec2u { return left(x, n.x); }
-fn bitwise_right_shift_u64(x: vec2u, n: vec2u) -> vec2u { return right(x, n.x); }
-fn bitwise_right_shift_i64(x: vec2u, n: vec2u) -> vec2u { return select(right(x, n.x), ~right(~x, n.x), top_bit(x) == 1u); }
+fn bitwise_left_shift_u64(x: vec2u, n: vec2u) -> vec2u { return shift_left(x, n.x); }
+fn bitwise_right_shift_u64(x: vec2u, n: vec2u) -> vec2u { return shift_right(x, n.x); }
+fn bitwise_right_shift_i64(x: vec2u, n: vec2u) -> vec2u {
+    return select(shift_right(x, n.x), ~shift_right(~x, n.x), top_bit(x) == 1u);
+}
 
-// The quotient and the remainder.
+// Returns the quotient in `xy` and the remainder in `zw`.
 fn long_division(x: vec2u, y: vec2u) -> vec4u {
     if (x.y | y.y) == 0u {
         return vec4u(x.x / y.x, 0u, x.x % y.x, 0u);
     }
     var quotient = x;
-    var rest = vec2u();
+    var remainder = vec2u();
     for (var n = 0; n < 64; n++) {
-        let overflows = top_bit(rest) == 1u;
-        rest = left(rest, 1u) | wide(top_bit(quotient));
-        let fits = overflows || !less_u64(rest, y);
-        rest = select(rest, subtract_u64(rest, y), fits);
-        quotient = left(quotient, 1u) | wide(u32(fits));
+        let overflows = top_bit(remainder) == 1u;
+        remainder = shift_left(remainder, 1u) | widen_unsigned(top_bit(quotient));
+        let fits = overflows || !less_u64(remainder, y);
+        remainder = select(remainder, subtract_u64(remainder, y), fits);
+        quotient = shift_left(quotient, 1u) | widen_unsigned(u32(fits));
     }
-    return vec4u(quotient, rest);
+    return vec4u(quotient, remainder);
 }
 
 fn divide_u64(x: vec2u, y: vec2u) -> vec2u { return long_division(x, y).xy; }
 fn fmod_u64(x: vec2u, y: vec2u) -> vec2u { return long_division(x, y).zw; }
-fn divide_i64(x: vec2u, y: vec2u) -> vec2u { return negated_if(top_bit(x ^ y), divide_u64(abs_i64(x), abs_i64(y))); }
-fn fmod_i64(x: vec2u, y: vec2u) -> vec2u { return negated_if(top_bit(x), fmod_u64(abs_i64(x), abs_i64(y))); }
+fn divide_i64(x: vec2u, y: vec2u) -> vec2u { return negate_if(top_bit(x ^ y), divide_u64(abs_i64(x), abs_i64(y))); }
+fn fmod_i64(x: vec2u, y: vec2u) -> vec2u { return negate_if(top_bit(x), fmod_u64(abs_i64(x), abs_i64(y))); }
 fn fmod_i32(x: i32, y: i32) -> i32 { return x - x / y * y; }

@@ -1,161 +1,256 @@
-"""Loop nests as dispatches: a thread for each element, or some threads of a workgroup for each fold."""
+"""Renders loop nests as shaders. There are three kinds of nest: elementwise, scatter and reduction."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from wengert.backends.webgpu import scalars
 from wengert.backends.webgpu.shader import THREADS, Counters, Dispatch, Limits, Shader
-from wengert.compiler.kernels import Access, Buffer, LoopNest, Store, access_of, dense_access, load, reduction_identity
-from wengert.core.dtypes import int32
+from wengert.compiler.kernels import (
+    Access,
+    Buffer,
+    LoopNest,
+    Store,
+    accesses_in,
+    dense_access,
+    load,
+    reduction_identity,
+)
 from wengert.core.ir.scalar import Expr, rewrite, walk
 
-_TERMS = 64  # that one thread folds
-_FEW_PARTS = 16
-_MOST = 2**31 - 2**24  # so that no index overflows
-_BUSY = 1 << 14  # threads, which keep a GPU at work
-# Some drivers end a thread's loops without a sign after 65,535 rounds in all, those inside functions included.
-_ROUNDS, _LOOPING, _ROUNDS_OF_ONE = 1 << 15, ("divide", "fmod", "sqrt", "pow", "log", "log1p"), 140
+_TERMS_PER_THREAD = 64
+_CHUNKS_WHEN_SATURATED = 16  # The chunks per result to aim for, if the results of a reduction alone saturate the GPU.
+_SATURATING_THREADS = 1 << 14  # This many threads keep a GPU busy.
+_MAX_REDUCTION_SIZE = 2**31 - 2**24  # With more terms or results, a 32-bit index could overflow.
+
+# Some drivers silently end a thread's loops after 65,535 iterations in total, including those in called functions.
+_ITERATION_BUDGET = 1 << 15
+_OPCODES_WITH_LOOPS = ("divide", "fmod", "sqrt", "pow", "log", "log1p")
+_MAX_ITERATIONS_PER_OPCODE = 140
 
 
 def dispatches(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
-    for part in _fitted(nest, limits):
-        yield from (_folding if part.reduced else _ordered if part.is_ordered else _plain)(part, limits)
+    """Yield the dispatches that run `nest`, in order."""
+    for part in _split_to_fit_bindings(nest, limits):
+        if part.reduced:
+            yield from _render_reduction(part, limits)
+        elif part.is_ordered:
+            yield from _render_scatter(part, limits)
+        else:
+            yield _render_elementwise(part, limits)
 
 
-def _most_steps(nest: LoopNest) -> int:
-    return max(_ROUNDS // (1 + _ROUNDS_OF_ONE * sum(node.opcode in _LOOPING for node in nest.nodes)), 1)
+def _max_iterations_per_thread(nest: LoopNest) -> int:
+    """Return how many iterations of `nest` one thread can run within the drivers' limit on loops."""
+    looping_nodes = sum(node.opcode in _OPCODES_WITH_LOOPS for node in nest.nodes)
+    return max(_ITERATION_BUDGET // (1 + _MAX_ITERATIONS_PER_OPCODE * looping_nodes), 1)
 
 
-def _fitted(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]:
-    """Nests that do the same, each with few enough bindings to spare one."""
+# Splitting a nest that uses too many buffers
 
-    def bindings(accesses: list[Access]) -> int:
-        return sum(map(limits.pages, {x.buffer for x in accesses if x.buffer.size}))
 
-    def reads(node: Expr) -> list[Access]:
-        return list(filter(None, map(access_of, walk([node]))))
+def _split_to_fit_bindings(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]:
+    """Yield nests that together do the work of `nest`, and that each leave a binding free for the renderer's own use.
 
-    while bindings(nest.accesses()) >= limits.bindings:
-        written = {x.buffer for x in nest.writes()}
+    The stores are separated first. If that is not enough, subexpressions are computed into temporary buffers.
+    """
+    while _count_bindings(nest.accesses(), limits) >= limits.max_bindings:
         if len(nest.stores) > 1 and nest.fresh:
             for store in nest.stores:
-                yield from _fitted(
-                    LoopNest(nest.shape, [store], nest.reduced if store.combine else frozenset()), limits
-                )
+                reduced = nest.reduced if store.combine else frozenset()
+                yield from _split_to_fit_bindings(LoopNest(nest.shape, [store], reduced), limits)
             return
-        gains = {}
-        for node in nest.nodes:
-            count, own = bindings(accesses := reads(node)), limits.pages(Buffer(node.dtype, nest.size))
-            if own < count < limits.bindings - own and written.isdisjoint(x.buffer for x in accesses):
-                gains[node] = count - own, node.depth
-        if not gains:
+        node = _best_node_to_precompute(nest, limits)
+        if node is None:
             break
-        best = max(gains, key=gains.__getitem__)
-        saved = dense_access(Buffer(best.dtype, nest.size), nest.shape)
-        yield LoopNest(nest.shape, [Store(saved, best)])
-        roots = _replaced(nest.roots(), best, load(saved))
-        nest = replace(nest, stores=nest.with_roots(roots))
+        temporary = dense_access(Buffer(node.dtype, nest.size), nest.shape)
+        yield LoopNest(nest.shape, [Store(temporary, node)])
+        nest = _replace_node(nest, node, load(temporary))
     yield nest
 
 
-def _step(shader: Shader, nest: LoopNest, counters: Counters) -> dict[Expr, str]:
-    values = shader.evaluate(nest.roots(), counters)
+def _count_bindings(accesses: Iterable[Access], limits: Limits) -> int:
+    return sum(map(limits.page_count, {access.buffer for access in accesses if access.buffer.size}))
+
+
+def _best_node_to_precompute(nest: LoopNest, limits: Limits) -> Expr | None:
+    """Return the node that saves the most bindings if a separate nest computes it, or None if no node saves any."""
+    written = {access.buffer for access in nest.writes()}
+    scores = {}
+    for node in nest.nodes:
+        reads = accesses_in(walk([node]))
+        read_bindings = _count_bindings(reads, limits)
+        result_bindings = limits.page_count(Buffer(node.dtype, nest.size))
+        saving = read_bindings - result_bindings
+        fits = read_bindings + result_bindings < limits.max_bindings
+        if saving > 0 and fits and written.isdisjoint(access.buffer for access in reads):
+            scores[node] = saving, node.depth
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def _replace_node(nest: LoopNest, old: Expr, new: Expr) -> LoopNest:
+    roots = rewrite(nest.roots(), lambda node: new if node is old else node)
+    return replace(nest, stores=nest.with_roots(roots))
+
+
+# Elementwise nests and scatters
+
+
+def _emit_iteration(shader: Shader, nest: LoopNest, counters: Counters) -> dict[Expr, str]:
+    """Emit the nest's expressions and the stores that do not reduce. Return the variable that holds each node."""
+    variables = shader.evaluate(nest.roots(), counters)
     for access, value, combine, shift in nest.stores:
         if combine is None:
-            shader.store(
-                access.buffer,
-                shader.position(access, counters, None if shift is None else values[shift]),
-                values[value],
-            )
-    return values
+            position = shader.position(access, counters, None if shift is None else variables[shift])
+            shader.store(access.buffer, position, variables[value])
+    return variables
 
 
-def _plain(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
+def _render_elementwise(nest: LoopNest, limits: Limits) -> Dispatch:
+    """Give each iteration a thread of its own."""
     shader = Shader(limits)
-    element = shader.let(f"group * {THREADS} + thread")
-    with shader.block(f"if {element} < {nest.size}"):
-        _step(shader, nest, shader.unravel(element, dict(enumerate(nest.shape))))
-    yield shader.dispatch(math.ceil(nest.size / THREADS))
+    index = shader.global_thread_index()
+    with shader.block(f"if {index} < {nest.size}"):
+        _emit_iteration(shader, nest, shader.unravel(index, dict(enumerate(nest.shape))))
+    return shader.dispatch(math.ceil(nest.size / THREADS))
 
 
-def _ordered(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
-    """A thread takes all the steps that might write the same element, in their order."""
-    apart, serial = (
-        {n: size for n, size in enumerate(nest.shape) if nest.is_parallel_axis(n) == on} for on in (True, False)
-    )
-    count, steps, most = math.prod(apart.values()), math.prod(serial.values()), _most_steps(nest)
-    for start in range(0, steps, most):
+def _render_scatter(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
+    """Give all iterations that might write the same element to one thread, which runs them in order.
+
+    If those iterations exceed the drivers' limit on loops, they are spread over consecutive dispatches.
+    """
+    parallel_axes = {axis: size for axis, size in enumerate(nest.shape) if nest.is_parallel_axis(axis)}
+    serial_axes = {axis: size for axis, size in enumerate(nest.shape) if axis not in parallel_axes}
+    thread_count = math.prod(parallel_axes.values())
+    step_count = math.prod(serial_axes.values())
+    max_steps = _max_iterations_per_thread(nest)
+    for start in range(0, step_count, max_steps):
         shader = Shader(limits)
-        element, first = shader.let(f"group * {THREADS} + thread"), "0"
-        if steps > most:  # not in the text, so that all stretches have one shader
-            first = shader.load(Buffer(int32, 1, np.array([start], int32)), "0i")
-        with shader.block(f"if {element} < {count}"):
-            counters = shader.unravel(element, apart)
-            with shader.block(f"for (var step = {first}; step < min({first} + {most}, {steps}); step++)"):
-                _step(shader, nest, counters | shader.unravel("step", serial))
-        yield shader.dispatch(math.ceil(count / THREADS))
+        index = shader.global_thread_index()
+        first = shader.load_parameter(start) if step_count > max_steps else "0"
+        with shader.block(f"if {index} < {thread_count}"):
+            counters = shader.unravel(index, parallel_axes)
+            with shader.block(f"for (var step = {first}; step < min({first} + {max_steps}, {step_count}); step++)"):
+                _emit_iteration(shader, nest, counters | shader.unravel("step", serial_axes))
+        yield shader.dispatch(math.ceil(thread_count / THREADS))
 
 
-def _folding(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
-    """A team of threads folds each part of the terms of a result. If there are several, another nest folds those."""
-    free, reduced = ({n: x for n, x in enumerate(nest.shape) if (n in nest.reduced) == on} for on in (False, True))
-    results, terms, each = math.prod(free.values()), math.prod(reduced.values()), min(_TERMS, _most_steps(nest))
-    if max(results, terms) > _MOST:
-        raise ValueError(f"WebGPU folds at most {_MOST:,} terms into as many results, not {terms:,} into {results:,}")
-    if results >= _BUSY:  # more parts would only take memory
-        each = min(max(each, math.ceil(terms / _FEW_PARTS)), _most_steps(nest))
-    lies_along = len(nest.shape) - 1 in nest.reduced  # so neighbouring threads should take neighbouring terms
-    wanted = terms // 4 if lies_along or results < _BUSY else 1
-    team = min(
-        1 << max(wanted.bit_length() - 1, 0), THREADS if lies_along else max(THREADS // (1 << results.bit_length()), 8)
-    )
-    teams, parts = THREADS // team, math.ceil(terms / (team * each))
-    folds, shader = [store for store in nest.stores if store.combine], Shader(limits)
-    member, seat = (
-        (f"thread % {team}", f"thread / {team}") if lies_along else (f"thread / {teams}", f"thread % {teams}")
-    )
-    member, job = shader.let(member), shader.let(f"group * {teams} + {seat}")
-    is_real, part = shader.let(f"{job} < {results * parts}"), shader.let(f"{job} / {results}")
-    counters = shader.unravel(f"{job} % {results}", free)
-    totals = [shader.let(scalars.constant(reduction_identity(str(x.combine), x.value.dtype)), "var") for x in folds]
+# Reductions
 
-    def take(store: Store, total: str, term: str) -> None:
-        shader.do(f"{total} = {scalars.operate(str(store.combine), store.value.dtype, [total, term])};")
 
-    stop = shader.let(f"select(0, min({terms}, ({part} + 1) * {team * each}), {is_real})")
-    with shader.block(f"for (var term = {part} * {team * each} + {member}; term < {stop}; term += {team})"):
-        values = _step(shader, nest, counters | shader.unravel("term", reduced))
-        for store, total in zip(folds, totals, strict=True):
-            take(store, total, values[store.value])
-    if team > 1:
-        room = shader.shared("vec2u", THREADS)
-        for store, total in zip(folds, totals, strict=True):
-            dtype, half = store.value.dtype, team // 2
-            word = "" if scalars.words(dtype) == 2 else ".x"
-            while half:
-                shader.do(f"{room}[thread]{word} = {scalars.stored(total, dtype)};", "workgroupBarrier();")
-                with shader.block(f"if {member} < {half}"):
-                    partner = f"{room}[thread + {half * (1 if lies_along else teams)}]{word}"
-                    take(store, total, shader.let(scalars.loaded(partner, dtype)))
-                shader.do("workgroupBarrier();")
-                half //= 2
-    partial = [Buffer(store.value.dtype, parts * results) for store in folds]
-    with shader.block(f"if {is_real} && {member} == 0"):
-        for store, total, buffer in zip(folds, totals, partial, strict=True):
-            place = (buffer, job) if parts > 1 else (store.access.buffer, shader.position(store.access, counters))
-            shader.store(*place, total)
-    yield shader.dispatch(math.ceil(results * parts / teams))
-    for store, buffer in zip(folds, partial, strict=True) if parts > 1 else ():
-        shape, target = (
-            (parts, *free.values()),
-            store.access.with_strides([0, *[store.access.strides[n] for n in free]]),
+class _ReductionSchedule(NamedTuple):
+    """How the work of a reduction is divided among threads.
+
+    The terms of each result are cut into chunks. Several threads of one workgroup, the chunk's lanes, each reduce a
+    share of a chunk, and then combine their accumulators in shared memory.
+
+    Attributes:
+        chunk_size: The number of terms in a chunk.
+        lanes: The number of threads for each chunk, which is a power of two.
+        lanes_are_adjacent: Whether the lanes of a chunk are neighbouring threads. Otherwise neighbouring threads work
+            on neighbouring results. The choice makes neighbouring threads read neighbouring elements.
+    """
+
+    chunk_size: int
+    lanes: int
+    lanes_are_adjacent: bool
+
+    @property
+    def chunks_per_group(self) -> int:
+        return THREADS // self.lanes
+
+
+def _schedule_reduction(nest: LoopNest, result_count: int, term_count: int) -> _ReductionSchedule:
+    is_saturated = result_count >= _SATURATING_THREADS
+    terms_per_thread = _TERMS_PER_THREAD
+    if is_saturated:  # More chunks would add no parallelism, and their partial results would take memory.
+        terms_per_thread = max(terms_per_thread, math.ceil(term_count / _CHUNKS_WHEN_SATURATED))
+    terms_per_thread = min(terms_per_thread, _max_iterations_per_thread(nest))
+
+    reduces_last_axis = len(nest.shape) - 1 in nest.reduced
+    useful_lanes = term_count // 4 if reduces_last_axis or not is_saturated else 1
+    max_lanes = THREADS if reduces_last_axis else max(THREADS // (1 << result_count.bit_length()), 8)
+    lanes = min(1 << max(useful_lanes.bit_length() - 1, 0), max_lanes)
+    return _ReductionSchedule(lanes * terms_per_thread, lanes, reduces_last_axis)
+
+
+def _render_reduction(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
+    """Reduce each chunk of terms. If a result has several chunks, further dispatches reduce their partial results."""
+    kept_axes = {axis: size for axis, size in enumerate(nest.shape) if axis not in nest.reduced}
+    reduced_axes = {axis: size for axis, size in enumerate(nest.shape) if axis in nest.reduced}
+    result_count = math.prod(kept_axes.values())
+    term_count = math.prod(reduced_axes.values())
+    if max(result_count, term_count) > _MAX_REDUCTION_SIZE:
+        raise ValueError(
+            f"WebGPU cannot reduce {term_count:,} terms into each of {result_count:,} results, because both numbers "
+            f"must be at most {_MAX_REDUCTION_SIZE:,}; reduce the tensor in smaller pieces"
         )
-        last = Store(target, load(dense_access(buffer, shape)), store.combine)
-        yield from _folding(LoopNest(shape, [last], frozenset([0])), limits)
+    schedule = _schedule_reduction(nest, result_count, term_count)
+    chunk_size, lanes, chunks_per_group = schedule.chunk_size, schedule.lanes, schedule.chunks_per_group
+    chunks_per_result = math.ceil(term_count / chunk_size)
+    total_chunks = result_count * chunks_per_result
+    reductions = [store for store in nest.stores if store.combine]
+
+    shader = Shader(limits)
+    if schedule.lanes_are_adjacent:
+        lane, chunk_in_group = shader.let(f"thread % {lanes}"), f"thread / {lanes}"
+    else:
+        lane, chunk_in_group = shader.let(f"thread / {chunks_per_group}"), f"thread % {chunks_per_group}"
+    global_chunk = shader.let(f"group * {chunks_per_group} + {chunk_in_group}")
+    # A thread beyond the last chunk cannot return early, because every thread has to reach the barriers.
+    is_active = shader.let(f"{global_chunk} < {total_chunks}")
+    chunk = shader.let(f"{global_chunk} / {result_count}")
+    counters = shader.unravel(f"{global_chunk} % {result_count}", kept_axes)
+
+    identities = [reduction_identity(str(store.combine), store.value.dtype) for store in reductions]
+    accumulators = [shader.let(scalars.constant(identity), "var") for identity in identities]
+    stop = shader.let(f"select(0, min({term_count}, ({chunk} + 1) * {chunk_size}), {is_active})")
+    with shader.block(f"for (var term = {chunk} * {chunk_size} + {lane}; term < {stop}; term += {lanes})"):
+        variables = _emit_iteration(shader, nest, counters | shader.unravel("term", reduced_axes))
+        for store, accumulator in zip(reductions, accumulators, strict=True):
+            _emit_accumulate(shader, store, accumulator, variables[store.value])
+    if lanes > 1:
+        scratch = shader.shared_array("vec2u", THREADS)
+        for store, accumulator in zip(reductions, accumulators, strict=True):
+            _emit_combine_lanes(shader, store, accumulator, schedule, lane, scratch)
+
+    partial_results = [Buffer(store.value.dtype, total_chunks) for store in reductions]
+    with shader.block(f"if {is_active} && {lane} == 0"):
+        for store, accumulator, buffer in zip(reductions, accumulators, partial_results, strict=True):
+            if chunks_per_result > 1:
+                shader.store(buffer, global_chunk, accumulator)
+            else:
+                shader.store(store.access.buffer, shader.position(store.access, counters), accumulator)
+    yield shader.dispatch(math.ceil(total_chunks / chunks_per_group))
+
+    if chunks_per_result > 1:
+        shape = (chunks_per_result, *kept_axes.values())
+        for store, buffer in zip(reductions, partial_results, strict=True):
+            target = store.access.with_strides([0, *[store.access.strides[axis] for axis in kept_axes]])
+            final_store = Store(target, load(dense_access(buffer, shape)), store.combine)
+            yield from _render_reduction(LoopNest(shape, [final_store], frozenset([0])), limits)
 
 
-def _replaced(roots: list[Expr], old: Expr, new: Expr) -> list[Expr]:
-    return rewrite(roots, lambda node: new if node is old else node)
+def _emit_accumulate(shader: Shader, store: Store, accumulator: str, term: str) -> None:
+    shader.do(f"{accumulator} = {scalars.apply_opcode(str(store.combine), store.value.dtype, [accumulator, term])};")
+
+
+def _emit_combine_lanes(
+    shader: Shader, store: Store, accumulator: str, schedule: _ReductionSchedule, lane: str, scratch: str
+) -> None:
+    """Emit a tree reduction through the shared array `scratch`, which leaves a chunk's result in lane 0."""
+    dtype = store.value.dtype
+    component = "" if scalars.word_count(dtype) == 2 else ".x"
+    lane_stride = 1 if schedule.lanes_are_adjacent else schedule.chunks_per_group
+    half = schedule.lanes // 2
+    while half:
+        shader.do(f"{scratch}[thread]{component} = {scalars.to_bits(accumulator, dtype)};", "workgroupBarrier();")
+        with shader.block(f"if {lane} < {half}"):
+            partner = f"{scratch}[thread + {half * lane_stride}]{component}"
+            _emit_accumulate(shader, store, accumulator, shader.let(scalars.from_bits(partner, dtype)))
+        shader.do("workgroupBarrier();")
+        half //= 2

@@ -1,4 +1,4 @@
-"""An open connection to an adapter: its memory, its shaders, and the order in which it does things."""
+"""An open WebGPU adapter: its pool of buffers, its compiled shaders and its queue of dispatches."""
 
 from __future__ import annotations
 
@@ -18,53 +18,69 @@ from wengert.core.dtypes import int64, uint32
 from wengert.ops.gathering import BoundsCheck
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_POOLED = 1 << 30  # bytes that are kept for later at most
-_SHADERS = 4096  # that are kept for programs yet to come
-FAILURE_WORDS = 6  # three int64: the number of the first check that failed, and the least and greatest that it saw
+_MAX_POOL_BYTES = 1 << 30  # A larger pool of free buffers is emptied before a new buffer is created.
+_CACHE_SIZE = 4096  # The number of pipelines, and of bind groups, that are kept for reuse.
+# The failure record is three int64: the id of the first bounds check that failed, or 0 if none has, and the least and
+# the greatest index that the check saw.
+FAILURE_WORDS = 6
 
 
 class Pipeline(NamedTuple):
+    """A compiled shader, and the layout of its bindings."""
+
     compiled: wgpu.GPUComputePipeline
     layout: wgpu.GPUBindGroupLayout
 
 
 class Memory:
-    """So many words of a buffer, which returns to the pool with this object. Work runs in order, so that is safe."""
+    """The first `words` 32-bit words of a GPU buffer. The buffer returns to the pool when this object is deleted.
+
+    Pending dispatches may still use the buffer then. That is safe, because the queue runs its work in order.
+    """
 
     def __init__(self, queue: Queue, words: int) -> None:
-        self.buffer = queue.take(words)
+        self.buffer = queue.allocate(words)
         self.queue, self.words = queue, words
 
     def __del__(self) -> None:
-        if hasattr(self, "queue"):
-            self.queue.returned.append(self.buffer)
+        if hasattr(self, "queue"):  # The allocation may have failed.
+            self.queue.released.append(self.buffer)
 
 
 class Queue:
-    """`counts` has the uploads, downloads, dispatches, submissions and new buffers so far."""
+    """Allocates memory on one adapter, and runs transfers and dispatches in order. Use it only within `in_use`.
+
+    Attributes:
+        counts: Running totals of uploads, uploaded bytes, downloads, dispatches, submissions and created buffers.
+        released: The buffers of deleted `Memory` objects, which `allocate` moves to the pool. A finalizer may run at
+            any time, so it does not touch the pool itself.
+        may_have_failed: Whether a bounds check has been dispatched since the failure record was last read.
+    """
 
     def __init__(self, adapter: wgpu.GPUAdapter, limits: Mapping[str, int]) -> None:
         self.device = adapter.request_device_sync(required_limits=dict(limits))
-        page = 1 << (limits["max-storage-buffer-binding-size"] // 4).bit_length() - 1
-        bindings, groups = (
-            limits["max-storage-buffers-per-shader-stage"],
-            limits["max-compute-workgroups-per-dimension"],
+        binding_words = limits["max-storage-buffer-binding-size"] // 4
+        self.limits = Limits(
+            page_words=min(1 << (binding_words.bit_length() - 1), 1 << 29),
+            max_bindings=limits["max-storage-buffers-per-shader-stage"],
+            max_groups=limits["max-compute-workgroups-per-dimension"],
         )
-        self.limits = Limits(min(page, 1 << 29), bindings, groups)
-        self.largest = min(limits["max-buffer-size"], 1 << 32)  # bytes; positions are 32-bit integers
-        self.lock, self.counts = threading.RLock(), Counter[str]()
-        self.returned: list[wgpu.GPUBuffer] = []
-        self._pool: defaultdict[int, list[wgpu.GPUBuffer]] = defaultdict(list)
-        self._pooled = 0
-        self._commands: list[tuple[Pipeline, wgpu.GPUBindGroup, int]] = []
-        self._checks: dict[BoundsCheck, int] = {}
+        self.max_buffer_bytes = min(limits["max-buffer-size"], 1 << 32)  # Shaders compute positions in 32 bits.
+        self.lock = threading.RLock()
+        self.counts = Counter[str]()
+        self.released: list[wgpu.GPUBuffer] = []
+        self._pool: defaultdict[int, list[wgpu.GPUBuffer]] = defaultdict(list)  # The free buffers, by size in bytes.
+        self._pool_bytes = 0
+        self._pending: list[tuple[Pipeline, wgpu.GPUBindGroup, int]] = []
+        self._check_ids: dict[BoundsCheck, int] = {}
         self.may_have_failed = False
-        self.pipeline = lru_cache(_SHADERS)(self._pipeline)
-        self._bind_group = lru_cache(_SHADERS)(self._new_bind_group)
-        self.failure = self.upload(np.zeros(FAILURE_WORDS, uint32))
+        self._cached_pipeline = lru_cache(_CACHE_SIZE)(self._create_pipeline)
+        self._cached_bind_group = lru_cache(_CACHE_SIZE)(self._create_bind_group)
+        self.failure_record = self.upload(np.zeros(FAILURE_WORDS, uint32))
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
+        """Hold the queue's lock, and translate wgpu's errors to Python's built-in exceptions."""
         with self.lock:
             try:
                 yield
@@ -75,19 +91,22 @@ class Queue:
 
     # Memory
 
-    def take(self, words: int) -> wgpu.GPUBuffer:
-        if 4 * words > self.largest:
-            raise MemoryError(f"a tensor needs {4 * words:,} bytes, but this adapter allows {self.largest:,}")
-        unit = 1 << max(words.bit_length() - 4, 2)  # up by an eighth at most, so that like sizes share buffers
-        size = min(4 * max(math.ceil(words / unit), 1) * unit, self.largest & ~3)
-        while self.returned:
-            self._pool[(buffer := self.returned.pop()).size].append(buffer)
-            self._pooled += buffer.size
+    def allocate(self, words: int) -> wgpu.GPUBuffer:
+        """Return a buffer of at least `words` words, from the pool if possible."""
+        if 4 * words > self.max_buffer_bytes:
+            raise MemoryError(f"a tensor needs {4 * words:,} bytes, but this adapter allows {self.max_buffer_bytes:,}")
+        # Round the size up by at most an eighth, so that tensors of similar sizes can reuse each other's buffers.
+        unit = 1 << max(words.bit_length() - 4, 2)
+        size = min(4 * max(math.ceil(words / unit), 1) * unit, self.max_buffer_bytes & ~3)
+        while self.released:
+            buffer = self.released.pop()
+            self._pool[buffer.size].append(buffer)
+            self._pool_bytes += buffer.size
         if self._pool[size]:
-            self._pooled -= size
+            self._pool_bytes -= size
             return self._pool[size].pop()
         self.counts["buffers"] += 1
-        if self._pooled > _POOLED:
+        if self._pool_bytes > _MAX_POOL_BYTES:
             self._empty_pool()
         try:
             return self.device.create_buffer(size=size, usage=_USAGE)
@@ -97,14 +116,15 @@ class Queue:
 
     def _empty_pool(self) -> None:
         self.submit()
-        self._bind_group.cache_clear()
+        self._cached_bind_group.cache_clear()
         for buffer in [buffer for buffers in self._pool.values() for buffer in buffers]:
             buffer.destroy()
         self._pool.clear()
-        self._pooled = 0
+        self._pool_bytes = 0
 
     def upload(self, words: np.ndarray) -> Memory:
-        self.submit()  # a write comes before all that is not submitted, which may still use this buffer
+        # A write would overtake the pending dispatches, which may still use the buffer that the pool hands out.
+        self.submit()
         memory = Memory(self, words.size)
         if words.size:
             self.device.queue.write_buffer(memory.buffer, 0, words)
@@ -117,31 +137,34 @@ class Queue:
         return np.frombuffer(self.device.queue.read_buffer(memory.buffer, 0, 4 * memory.words), uint32)
 
     def download(self, memory: Memory) -> np.ndarray:
-        self.raise_failure()
+        self.raise_if_check_failed()
         self.counts["downloads"] += 1
         return self._read(memory) if memory.words else np.empty(0, uint32)
 
-    # Checks
+    # Bounds checks
 
-    def number_of(self, check: BoundsCheck) -> int:
-        return self._checks.setdefault(check, len(self._checks) + 1)
+    def register_check(self, check: BoundsCheck) -> int:
+        """Return the id that stands for `check` in the failure record. The ids start at 1."""
+        return self._check_ids.setdefault(check, len(self._check_ids) + 1)
 
     def wait(self) -> None:
-        self.may_have_failed = True
-        self.raise_failure()
+        """Block until all work is done, and raise the error of a failed check."""
+        self.may_have_failed = True  # Reading the failure record waits for all earlier work.
+        self.raise_if_check_failed()
 
-    def raise_failure(self) -> None:
+    def raise_if_check_failed(self) -> None:
+        """Raise the error of the first bounds check that has failed, if any, and clear the failure record."""
         if self.may_have_failed:
             self.may_have_failed = False
-            number, least, greatest = self._read(self.failure).view(int64).tolist()
-            if number:
-                self.device.queue.write_buffer(self.failure.buffer, 0, np.zeros(FAILURE_WORDS, uint32))
-                list(self._checks)[number - 1].verify(least, greatest)
+            check_id, least, greatest = self._read(self.failure_record).view(int64).tolist()
+            if check_id:
+                self.device.queue.write_buffer(self.failure_record.buffer, 0, np.zeros(FAILURE_WORDS, uint32))
+                list(self._check_ids)[check_id - 1].verify(least, greatest)
 
-    # Work
+    # Dispatches
 
-    def _pipeline(self, source: str, writes: tuple[bool, ...]) -> Pipeline:
-        """The layout is explicit: an automatic one drops the bindings that are not used."""
+    def _create_pipeline(self, source: str, writes: tuple[bool, ...]) -> Pipeline:
+        """Compile a shader. The layout is explicit, because an automatic layout would drop unused bindings."""
         kinds = [{"type": "storage" if is_written else "read-only-storage"} for is_written in writes]
         entries = [{"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": x} for n, x in enumerate(kinds)]
         layout = self.device.create_bind_group_layout(entries=entries)
@@ -151,36 +174,40 @@ class Queue:
         )
         return Pipeline(compiled, layout)
 
-    def prepare(self, step: Dispatch) -> Pipeline:
-        writes = [is_written for x, is_written in step.buffers.items() for _ in range(self.limits.pages(x))]
-        return self.pipeline(step.source, tuple(writes))
+    def prepare(self, dispatch: Dispatch) -> Pipeline:
+        """Return the compiled shader of `dispatch`."""
+        writes = [is_written for x, is_written in dispatch.buffers.items() for _ in range(self.limits.page_count(x))]
+        return self._cached_pipeline(dispatch.source, tuple(writes))
 
-    def _new_bind_group(self, pipeline: Pipeline, *buffers: tuple[wgpu.GPUBuffer, int]) -> wgpu.GPUBindGroup:
-        page = self.limits.page
-        windows = [
-            {"buffer": buffer, "offset": 4 * start, "size": 4 * min(page, words - start)}
+    def _create_bind_group(self, pipeline: Pipeline, *buffers: tuple[wgpu.GPUBuffer, int]) -> wgpu.GPUBindGroup:
+        """Bind every page of `buffers`, each of which is given with its length in words."""
+        page_words = self.limits.page_words
+        pages = [
+            {"buffer": buffer, "offset": 4 * start, "size": 4 * min(page_words, words - start)}
             for buffer, words in buffers
-            for start in range(0, words, page)
+            for start in range(0, words, page_words)
         ]
-        entries = [{"binding": n, "resource": window} for n, window in enumerate(windows)]
+        entries = [{"binding": n, "resource": page} for n, page in enumerate(pages)]
         return self.device.create_bind_group(layout=pipeline.layout, entries=entries)
 
     def dispatch(self, pipeline: Pipeline, memories: Sequence[Memory], groups: int) -> None:
-        """Binding nothing would abort the process, so an empty buffer has one word."""
-        bound = self._bind_group(pipeline, *[(x.buffer, max(x.words, 1)) for x in memories])
-        self._commands.append((pipeline, bound, groups))
+        """Queue a launch of `pipeline` on `groups` workgroups. It starts at the next `submit`."""
+        # An empty binding would abort the process, so an empty buffer is bound with one word.
+        bind_group = self._cached_bind_group(pipeline, *[(x.buffer, max(x.words, 1)) for x in memories])
+        self._pending.append((pipeline, bind_group, groups))
 
     def submit(self) -> None:
-        commands, self._commands = self._commands, []
-        if not commands:
+        """Send the pending dispatches to the GPU, without waiting for them to finish."""
+        pending, self._pending = self._pending, []
+        if not pending:
             return
         encoder = self.device.create_command_encoder()
-        computing = encoder.begin_compute_pass()
-        for pipeline, bound, groups in commands:
-            rows = math.ceil(groups / self.limits.groups)
-            computing.set_pipeline(pipeline.compiled)
-            computing.set_bind_group(0, bound)
-            computing.dispatch_workgroups(math.ceil(groups / rows), rows)
-        computing.end()
+        compute_pass = encoder.begin_compute_pass()
+        for pipeline, bind_group, groups in pending:
+            rows = math.ceil(groups / self.limits.max_groups)
+            compute_pass.set_pipeline(pipeline.compiled)
+            compute_pass.set_bind_group(0, bind_group)
+            compute_pass.dispatch_workgroups(math.ceil(groups / rows), rows)
+        compute_pass.end()
         self.device.queue.submit([encoder.finish()])
-        self.counts.update(dispatches=len(commands), submissions=1)
+        self.counts.update(dispatches=len(pending), submissions=1)

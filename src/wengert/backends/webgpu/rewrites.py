@@ -1,5 +1,7 @@
 """Replaces the ops that the WebGPU backend has no good kernel for with equivalent ops, before lowering."""
 
+from __future__ import annotations
+
 from wengert.compiler.products import complex_product, matmul_as_sum
 from wengert.core.dtypes import float32
 from wengert.core.op import Op

@@ -1,7 +1,10 @@
-"""Scalar opcodes as WGSL.
+"""Renders scalar opcodes as WGSL, and defines how elements are stored on the GPU.
 
-In memory an element is one word, or two if it has 64 bits. A narrower integer is kept extended to 32 bits.
+Every buffer is an array of 32-bit words. An element takes one word, or two if it has 64 bits. Integers of 8 or 16 bits
+are extended to 32 bits, both in memory and in variables. A 64-bit number is a `vec2u` of its low and its high word.
 """
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 
@@ -11,101 +14,125 @@ from wengert.backends.webgpu.library import definitions
 from wengert.core.dtypes import DType, float64, int32, int64, uint32, uint64
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "fmod": "%", "less": "<", "equal": "=="}
-_BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-_ON_BOOLS = {"add": "||", "bitwise_or": "||", "multiply": "&&", "bitwise_and": "&&", "equal": "=="}
-_ON_BOOLS |= {"subtract": "!=", "bitwise_xor": "!="}
+_BITWISE_OPERATORS = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_BOOL_OPERATORS = {"add": "||", "bitwise_or": "||", "multiply": "&&", "bitwise_and": "&&", "equal": "=="}
+_BOOL_OPERATORS |= {"subtract": "!=", "bitwise_xor": "!="}
 
 
-def words(dtype: DType) -> int:
-    """Of a real element. A complex one has those of two."""
+def word_count(dtype: DType) -> int:
+    """Return the number of words in one element. A complex element has the words of both its parts."""
     return max(dtype.itemsize // 4, 1)
 
 
 def to_words(array: np.ndarray) -> np.ndarray:
+    """Return the elements of `array` as the GPU stores them, in a flat uint32 array."""
     flat = np.ravel(array)
     if flat.itemsize < 4:
         flat = flat.astype(int32) if flat.dtype.kind in "biu" else flat.view(np.uint16).astype(int32)
     return flat.view(uint32)
 
 
-def from_words(flat: np.ndarray, dtype: DType) -> np.ndarray:
-    return (flat if dtype.itemsize >= 4 else flat.astype(f"u{dtype.itemsize}")).view(dtype)
+def from_words(words: np.ndarray, dtype: DType) -> np.ndarray:
+    """Return the flat array of `dtype` that `words` stores. This is the inverse of `to_words`."""
+    return (words if dtype.itemsize >= 4 else words.astype(f"u{dtype.itemsize}")).view(dtype)
 
 
 def type_name(dtype: DType) -> str:
-    return "bool" if dtype.kind == "b" else "vec2u" if dtype.itemsize == 8 else f"{dtype.kind}32"
+    if dtype.kind == "b":
+        return "bool"
+    return "vec2u" if dtype.itemsize == 8 else f"{dtype.kind}32"
 
 
-def loaded(bits: str, dtype: DType) -> str:
+def from_bits(bits: str, dtype: DType) -> str:
+    """Return the value of `dtype` that the word, or pair of words, `bits` stores."""
     return f"({bits} != 0u)" if dtype.kind == "b" else f"bitcast<{type_name(dtype)}>({bits})"
 
 
-def stored(x: str, dtype: DType) -> str:
-    return f"u32({x})" if dtype.kind == "b" else x if dtype.itemsize == 8 else f"bitcast<u32>({x})"
+def to_bits(x: str, dtype: DType) -> str:
+    """Return the word, or pair of words, that stores `x`."""
+    if dtype.kind == "b":
+        return f"u32({x})"
+    return x if dtype.itemsize == 8 else f"bitcast<u32>({x})"
 
 
 def constant(array: np.ndarray) -> str:
-    """Hidden from the shader's compiler, which would refuse infinity or an overflow among constants."""
+    """Return an expression for a scalar constant.
+
+    A 32-bit constant is added to `runtime_zero`, because the shader compiler rejects a constant expression that is
+    infinite or overflows.
+    """
     bits = [f"{word:#x}u" for word in to_words(array).tolist()]
     if array.dtype.kind == "b":
         return str(bool(array)).lower()
-    return f"vec2u({', '.join(bits)})" if len(bits) == 2 else loaded(f"{bits[0]} + unknown", array.dtype)
+    return f"vec2u({', '.join(bits)})" if len(bits) == 2 else from_bits(f"{bits[0]} + runtime_zero", array.dtype)
 
 
-def _wrapped(x: str, dtype: DType) -> str:
-    spare = 32 - 8 * dtype.itemsize
-    return f"((({x}) << {spare}u) >> {spare}u)" if spare > 0 else f"({x})"
+def _wrap_around(x: str, dtype: DType) -> str:
+    """Return the 32-bit integer `x` wrapped around to the range of `dtype`, if that dtype is narrower."""
+    unused_bits = 32 - 8 * dtype.itemsize
+    return f"((({x}) << {unused_bits}u) >> {unused_bits}u)" if unused_bits > 0 else f"({x})"
 
 
-def _function(opcode: str, dtype: DType) -> str | None:
-    """Where the sign makes no difference, int64 has those of uint64."""
-    names = [f"{opcode}_{dtype.kind}{32 * words(dtype)}", *[f"{opcode}_u64"] * (dtype == int64)]
+def _library_function(opcode: str, dtype: DType) -> str | None:
+    """Return the name of the function in the `.wgsl` files that implements `opcode`, or None if there is none."""
+    names = [f"{opcode}_{dtype.kind}{32 * word_count(dtype)}"]
+    if dtype == int64:  # Where the sign makes no difference, the library has only the unsigned function.
+        names.append(f"{opcode}_u64")
     return next((name for name in names if name in definitions()), None)
 
 
-def operate(opcode: str, dtype: DType, args: Sequence[str]) -> str:
-    """`opcode` on operands of `dtype`, which are names."""
+def apply_opcode(opcode: str, dtype: DType, args: Sequence[str]) -> str:
+    """Return the expression that applies `opcode` to `args`, which must be names of variables of `dtype`."""
     x, y = args[0], args[-1]
-    if (function := _function(opcode, dtype)) is not None:
+    if (function := _library_function(opcode, dtype)) is not None:
         return f"{function}({', '.join(args)})"
     match opcode:
         case "where":
             return f"select({y}, {args[1]}, {x})"
         case "not_equal":
-            return f"!{operate('equal', dtype, args)}"
+            return f"!{apply_opcode('equal', dtype, args)}"
         case "less_equal":
-            return f"({operate('less', dtype, args)} || {operate('equal', dtype, args)})"
+            return f"({apply_opcode('less', dtype, args)} || {apply_opcode('equal', dtype, args)})"
         case "maximum" | "minimum":
-            wins = operate("less", dtype, [y, x] if opcode == "maximum" else [x, y])
-            return f"select({y}, {x}, {wins} || {operate('not_equal', dtype, [x, x])})"
+            x_wins = apply_opcode("less", dtype, [y, x] if opcode == "maximum" else [x, y])
+            x_is_nan = apply_opcode("not_equal", dtype, [x, x])
+            return f"select({y}, {x}, {x_wins} || {x_is_nan})"
         case "bitwise_invert":
-            return f"!{x}" if dtype.kind == "b" else _wrapped(f"~{x}", dtype)
+            return f"!{x}" if dtype.kind == "b" else _wrap_around(f"~{x}", dtype)
     if dtype.kind == "b":
-        return x if opcode == "abs" else f"(!{x} && {y})" if opcode == "less" else f"({x} {_ON_BOOLS[opcode]} {y})"
-    if opcode in _BITWISE:
-        return f"({x} {_BITWISE[opcode]} {y})"
+        if opcode == "abs":
+            return x
+        return f"(!{x} && {y})" if opcode == "less" else f"({x} {_BOOL_OPERATORS[opcode]} {y})"
+    if opcode in _BITWISE_OPERATORS:
+        return f"({x} {_BITWISE_OPERATORS[opcode]} {y})"
     if opcode in _OPERATORS and dtype.itemsize < 8:
         result = f"({x} {_OPERATORS[opcode]} {y})"
-        return result if opcode in ("less", "equal") else _wrapped(result, dtype)
+        return result if opcode in ("less", "equal") else _wrap_around(result, dtype)
     if dtype.kind in "iu":
-        others = {"negative": f"{type_name(dtype)}() - {x}", "abs": f"abs({x})"}
-        others |= {"bitwise_left_shift": f"{x} << u32({y})", "bitwise_right_shift": f"{x} >> u32({y})"}
-        return _wrapped(others[opcode], dtype)
-    raise refusal(opcode)
+        expressions = {
+            "negative": f"{type_name(dtype)}() - {x}",
+            "abs": f"abs({x})",
+            "bitwise_left_shift": f"{x} << u32({y})",
+            "bitwise_right_shift": f"{x} >> u32({y})",
+        }
+        return _wrap_around(expressions[opcode], dtype)
+    raise unsupported_error(opcode)
 
 
-def refusal(what: str) -> TypeError:
+def unsupported_error(function: str) -> TypeError:
+    """Return the error for a math function that the library implements only in float32."""
     return TypeError(
-        f"WebGPU has no {what} in float64, which complex functions need too; use float32, or "
+        f"WebGPU has no {function} in float64, which complex functions need too; use float32, or "
         'move the tensor with .to("cpu")'
     )
 
 
 def cast(x: str, source: DType, target: DType) -> str:
+    """Return the expression that converts `x` from `source` to `target`."""
     if source == target:
         return x
     if target.kind == "b":
-        return operate("not_equal", source, [x, constant(np.zeros((), source))])
+        return apply_opcode("not_equal", source, [x, constant(np.zeros((), source))])
     if source.kind == "b":
         return f"select({constant(np.zeros((), target))}, {constant(np.ones((), target))}, {x})"
     if source.kind == "f" and target.kind == "f":
@@ -115,12 +142,12 @@ def cast(x: str, source: DType, target: DType) -> str:
     if source.itemsize == 8:
         if target.kind == "f":
             return f"{source.kind}64_to_f{8 * target.itemsize}({x})"
-        return x if target.itemsize == 8 else _wrapped(loaded(f"{x}.x", target), target)
+        return x if target.itemsize == 8 else _wrap_around(from_bits(f"{x}.x", target), target)
     if target.itemsize == 8:
-        wide, dtype = (f"widen_signed({x})", int64) if source.kind == "i" else (f"wide({x})", uint64)
+        wide, dtype = (f"widen_signed({x})", int64) if source.kind == "i" else (f"widen_unsigned({x})", uint64)
         return cast(wide, dtype, target)
-    return f"f32({x})" if target.kind == "f" else _wrapped(f"bitcast<{type_name(target)}>({x})", target)
+    return f"f32({x})" if target.kind == "f" else _wrap_around(f"bitcast<{type_name(target)}>({x})", target)
 
 
 def bitcast(x: str, source: DType, target: DType) -> str:
-    return x if source.itemsize == 8 else _wrapped(f"bitcast<{type_name(target)}>({x})", target)
+    return x if source.itemsize == 8 else _wrap_around(f"bitcast<{type_name(target)}>({x})", target)

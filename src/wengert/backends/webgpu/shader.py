@@ -1,4 +1,4 @@
-"""Writes one compute shader: its bindings, its indices and its expressions."""
+"""Builds the WGSL source of one compute shader: its bindings, its index arithmetic and its scalar expressions."""
 
 from __future__ import annotations
 
@@ -12,139 +12,183 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.backends.webgpu import scalars
-from wengert.backends.webgpu.library import linked
+from wengert.backends.webgpu.library import link
 from wengert.compiler.kernels import Access, Buffer, access_of
+from wengert.core.dtypes import int32
 from wengert.core.ir.scalar import Expr, walk
 
-THREADS = 256  # of a workgroup, which every adapter allows
-Counters = Mapping[int, str]  # the name of each loop's counter
+THREADS = 256  # The number of threads in a workgroup. Every adapter allows this many.
+Counters = Mapping[int, str]  # Maps the axis of a loop to the variable that holds the loop's counter.
 
 
 class Limits(NamedTuple):
-    page: int  # the words that one binding may have: a power of two
-    bindings: int
-    groups: int  # along one dimension
+    """The limits of an adapter. A buffer that is too large for one binding is bound as several pages."""
 
-    def pages(self, buffer: Buffer) -> int:
-        return max(math.ceil(buffer.size * scalars.words(buffer.dtype) / self.page), 1)
+    page_words: int  # The most words in one binding, rounded down to a power of two.
+    max_bindings: int  # The most bindings in one shader.
+    max_groups: int  # The most workgroups along one dimension of a dispatch.
+
+    def page_count(self, buffer: Buffer) -> int:
+        """Return the number of bindings that `buffer` takes."""
+        return max(math.ceil(buffer.size * scalars.word_count(buffer.dtype) / self.page_words), 1)
 
 
 @dataclass(eq=False)
 class Dispatch:
+    """One launch of a shader, on `groups` workgroups."""
+
     source: str
-    buffers: dict[Buffer, bool]  # each with whether it is written
+    buffers: dict[Buffer, bool]  # The buffers in binding order, each with whether the shader writes it.
     groups: int
 
 
 class Shader:
-    """Its code sees `group`, the number of the workgroup, and `thread`, that within it."""
+    """A shader under construction. Its methods take and return WGSL expressions as strings.
+
+    The code may use two variables: `group` is the index of the workgroup, and `thread` the index within the workgroup.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.lines, self.declarations = limits, list[str](), list[str]()
+        self.limits = limits
+        self.lines: list[str] = []
+        self.declarations: list[str] = []
         self.buffers: dict[Buffer, bool] = {}
-        self._numbers = itertools.count()
+        self._variable_ids = itertools.count()
 
     def do(self, *lines: str) -> None:
+        """Append statements to the body."""
         self.lines += lines
 
     def let(self, value: str, keyword: str = "let") -> str:
-        name = f"v{next(self._numbers)}"
+        """Assign `value` to a new variable, and return the variable's name. The keyword "var" makes it mutable."""
+        name = f"v{next(self._variable_ids)}"
         self.do(f"{keyword} {name} = {value};")
         return name
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
-        self.do(head + " {")
+    def block(self, header: str) -> Iterator[None]:
+        """Put the statements of the `with` block in braces after `header`, which is an `if` or a loop."""
+        self.do(header + " {")
         yield
         self.do("}")
 
-    def shared(self, type: str, count: int) -> str:
+    def shared_array(self, element_type: str, size: int) -> str:
+        """Declare an array in the workgroup's shared memory, and return its name."""
         name = f"shared{len(self.declarations)}"
-        self.declarations.append(f"var<workgroup> {name}: array<{type}, {count}>;")
+        self.declarations.append(f"var<workgroup> {name}: array<{element_type}, {size}>;")
         return name
 
-    def unravel(self, flat: str, sizes: Mapping[int, int]) -> dict[int, str]:
-        """The counters of some loops, of which the last runs fastest."""
-        counters, rest = {}, self.let(f"u32({flat})")
+    def global_thread_index(self) -> str:
+        return self.let(f"group * {THREADS} + thread")
+
+    def unravel(self, flat_index: str, sizes: Mapping[int, int]) -> dict[int, str]:
+        """Split a row-major index into a counter for each axis in `sizes`, like `np.unravel_index`."""
+        counters = {}
+        quotient = self.let(f"u32({flat_index})")
         for axis, size in reversed(list(sizes.items())):
-            counters[axis], rest = self.let(f"i32({rest} % {size}u)"), self.let(f"{rest} / {size}u")
+            counters[axis] = self.let(f"i32({quotient} % {size}u)")
+            quotient = self.let(f"{quotient} / {size}u")
         return counters
 
     # Memory
 
-    def _name(self, buffer: Buffer, writes: bool) -> str:
+    def _bind(self, buffer: Buffer, writes: bool) -> str:
+        """Record that the shader uses `buffer`, and return the buffer's name."""
         self.buffers[buffer] = self.buffers.get(buffer, False) or writes
         return f"b{list(self.buffers).index(buffer)}"
 
     def position(self, access: Access, counters: Counters, shift: str | None = None) -> str:
-        terms = [f"{name} * {access.strides[axis]}" for axis, name in counters.items() if access.strides[axis]]
-        return " + ".join([f"i32({access.offset})", *terms, *([f"bitcast<i32>({shift}.x)"] if shift else [])])
+        """Return the i32 position of the element that `access` addresses, plus the int64 variable `shift`."""
+        terms = [f"i32({access.offset})"]
+        terms += [f"{name} * {access.strides[axis]}" for axis, name in counters.items() if access.strides[axis]]
+        if shift:
+            terms.append(f"bitcast<i32>({shift}.x)")
+        return " + ".join(terms)
 
     def load(self, buffer: Buffer, position: str) -> str:
-        name, at = self._name(buffer, False), self.let(f"bitcast<u32>({position})")
-        is_wide = scalars.words(buffer.dtype) == 2
-        bits = f"vec2u(get_{name}(2u * {at}), get_{name}(2u * {at} + 1u))" if is_wide else f"get_{name}({at})"
-        return self.let(scalars.loaded(bits, buffer.dtype))
+        name = self._bind(buffer, writes=False)
+        index = self.let(f"bitcast<u32>({position})")
+        if scalars.word_count(buffer.dtype) == 2:
+            bits = f"vec2u(get_{name}(2u * {index}), get_{name}(2u * {index} + 1u))"
+        else:
+            bits = f"get_{name}({index})"
+        return self.let(scalars.from_bits(bits, buffer.dtype))
 
     def store(self, buffer: Buffer, position: str, value: str) -> None:
-        name, at = self._name(buffer, True), self.let(f"bitcast<u32>({position})")
-        if scalars.words(buffer.dtype) == 2:
-            self.do(f"set_{name}(2u * {at}, {value}.x);", f"set_{name}(2u * {at} + 1u, {value}.y);")
+        name = self._bind(buffer, writes=True)
+        index = self.let(f"bitcast<u32>({position})")
+        if scalars.word_count(buffer.dtype) == 2:
+            self.do(f"set_{name}(2u * {index}, {value}.x);", f"set_{name}(2u * {index} + 1u, {value}.y);")
         else:
-            self.do(f"set_{name}({at}, {scalars.stored(value, buffer.dtype)});")
+            self.do(f"set_{name}({index}, {scalars.to_bits(value, buffer.dtype)});")
+
+    def load_parameter(self, value: int) -> str:
+        """Load an i32 from a constant buffer, so that dispatches which differ only in `value` share one shader."""
+        return self.load(Buffer(int32, 1, np.array([value], int32)), "0i")
 
     # Expressions
 
     def evaluate(self, roots: Sequence[Expr], counters: Counters) -> dict[Expr, str]:
-        names: dict[Expr, str] = {}
+        """Emit the expressions `roots`, and return the variable that holds each of their nodes."""
+        variables: dict[Expr, str] = {}
         for node in walk(roots):
-            names[node] = self.let(self._compute(node, [names[x] for x in node.args], counters))
-        return names
+            variables[node] = self.let(self._render_node(node, [variables[x] for x in node.args], counters))
+        return variables
 
-    def _compute(self, node: Expr, args: list[str], counters: Counters) -> str:
+    def _render_node(self, node: Expr, args: list[str], counters: Counters) -> str:
         if isinstance(node.detail, bytes):
             return scalars.constant(np.frombuffer(node.detail, node.dtype).reshape(()))
         if (access := access_of(node)) is not None:
             position = self.position(access, counters, *args)
             return self.load(access.buffer, position) if node.opcode == "load" else f"widen_signed({position})"
         if node.opcode in ("cast", "bitcast"):
-            return (scalars.cast if node.opcode == "cast" else scalars.bitcast)(args[0], node.args[0].dtype, node.dtype)
-        if isinstance(node.detail, tuple):
-            raise scalars.refusal(f"complex {node.detail[0][1:]}")
-        return scalars.operate(node.opcode, node.args[-1].dtype, args)
+            convert = scalars.cast if node.opcode == "cast" else scalars.bitcast
+            return convert(args[0], node.args[0].dtype, node.dtype)
+        if isinstance(node.detail, tuple):  # A call of one of C's complex functions, whose names start with "c".
+            raise scalars.unsupported_error(f"complex {node.detail[0][1:]}")
+        return scalars.apply_opcode(node.opcode, node.args[-1].dtype, args)
 
-    def _bindings(self) -> Iterator[str]:
-        """A buffer that is larger than a binding may be takes several."""
-        slots, page = itertools.count(), self.limits.page
-        for n, (buffer, writes) in enumerate(self.buffers.items()):
-            pages = [f"b{n}_{k}" for k in range(self.limits.pages(buffer))]
-            for name in pages:
-                mode = "read_write" if writes else "read"
-                yield f"@group(0) @binding({next(slots)}) var<storage, {mode}> {name}: array<u32>;"
+    # The finished source
 
-            def on_its_page(statement: str, pages: list[str] = pages) -> str:
-                *first, last = [statement.format(f"{name}[at - {k * page}u]") for k, name in enumerate(pages)]
-                return "".join(f"if at < {k * page}u {{ {x} }} else " for k, x in enumerate(first, 1)) + f"{{ {last} }}"
+    def _declare_buffers(self) -> Iterator[str]:
+        """Yield the bindings of each buffer, and the functions that get and set one of its words."""
+        slots = itertools.count()
+        for n, (buffer, is_written) in enumerate(self.buffers.items()):
+            pages = [f"b{n}_{page}" for page in range(self.limits.page_count(buffer))]
+            mode = "read_write" if is_written else "read"
+            for page in pages:
+                yield f"@group(0) @binding({next(slots)}) var<storage, {mode}> {page}: array<u32>;"
+            read = self._select_page(pages, "word = {};")
+            yield f"fn get_b{n}(at: u32) -> u32 {{ var word = 0u; {read} return word; }}"
+            if is_written:
+                yield f"fn set_b{n}(at: u32, word: u32) {{ {self._select_page(pages, '{} = word;')} }}"
 
-            yield f"fn get_b{n}(at: u32) -> u32 {{ var word = 0u; {on_its_page('word = {};')} return word; }}"
-            if writes:
-                yield f"fn set_b{n}(at: u32, word: u32) {{ {on_its_page('{} = word;')} }}"
+    def _select_page(self, pages: list[str], template: str) -> str:
+        """Return an if-else chain that runs the statement `template` on word `at`, in the page that holds that word."""
+        size = self.limits.page_words
+        *earlier, last = [template.format(f"{page}[at - {n * size}u]") for n, page in enumerate(pages)]
+        branches = [f"if at < {n * size}u {{ {statement} }}" for n, statement in enumerate(earlier, 1)]
+        return " else ".join([*branches, f"{{ {last} }}"])
 
     def dispatch(self, groups: int) -> Dispatch:
-        if (needed := sum(map(self.limits.pages, self.buffers))) > self.limits.bindings:
+        """Finish the shader, and return its launch on `groups` workgroups."""
+        bindings = sum(map(self.limits.page_count, self.buffers))
+        if bindings > self.limits.max_bindings:
             raise MemoryError(
-                f"a kernel needs {needed} bindings of {self.limits.page >> 18} MiB, but this adapter allows "
-                f"{self.limits.bindings}; use smaller tensors"
+                f"a kernel needs {bindings} bindings of {self.limits.page_words >> 18} MiB, but this adapter allows "
+                f"{self.limits.max_bindings}; use smaller tensors"
             )
-        head = [
-            "var<private> unknown: u32;",
+        # The grid of workgroups has two dimensions, and may be slightly too large. Its z coordinate is always zero,
+        # which the shader compiler cannot know.
+        prologue = [
+            "var<private> runtime_zero: u32;",
             f"@compute @workgroup_size({THREADS})",
-            "fn main(@builtin(workgroup_id) place: vec3u, @builtin(num_workgroups) grid: vec3u,",
-            "        @builtin(local_invocation_index) within: u32) {",
-            "unknown = place.z;",
-            "let group = i32(place.x + place.y * grid.x);",
-            "let thread = i32(within);",
+            "fn main(@builtin(workgroup_id) group_id: vec3u, @builtin(num_workgroups) grid: vec3u,",
+            "        @builtin(local_invocation_index) thread_id: u32) {",
+            "runtime_zero = group_id.z;",
+            "let group = i32(group_id.x + group_id.y * grid.x);",
+            "let thread = i32(thread_id);",
             f"if group >= {groups} {{ return; }}",
         ]
-        source = "\n".join([*self._bindings(), *self.declarations, *head, *self.lines, "}"])
-        return Dispatch(linked(source), self.buffers, groups)
+        source = "\n".join([*self._declare_buffers(), *self.declarations, *prologue, *self.lines, "}"])
+        return Dispatch(link(source), self.buffers, groups)

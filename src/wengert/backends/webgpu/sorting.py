@@ -1,44 +1,52 @@
-"""A stable merge sort, in which each element finds its own place by bisection."""
+"""Renders an argsort as a stable merge sort, in which each element finds its merged position by binary search."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from wengert.backends.webgpu.shader import THREADS, Dispatch, Limits, Shader
 from wengert.compiler.kernels import Buffer, SortStep
-from wengert.core.dtypes import int32, int64
+from wengert.core.dtypes import int64
 
 
 def dispatches(step: SortStep, limits: Limits) -> Iterator[Dispatch]:
-    """Each merges pairs of sorted runs of positions. The last must write the result."""
-    size, passes = step.rows * step.length, max((step.length - 1).bit_length(), 1)
-    targets = [step.out.buffer, Buffer(int64, size)]
-    for n in range(passes):
-        source, target = targets[(passes - n) % 2] if n else None, targets[(passes - n - 1) % 2]
-        yield _merge(step, 1 << n, source, target, limits)
+    """Yield a dispatch for each merge pass. The passes alternate between two buffers, and end in the output."""
+    pass_count = max((step.length - 1).bit_length(), 1)
+    buffers = [step.out.buffer, Buffer(int64, step.rows * step.length)]
+    source = None
+    for n in range(pass_count):
+        target = buffers[(pass_count - n - 1) % 2]
+        yield _render_merge(step, 1 << n, source, target, limits)
+        source = target
 
 
-def _merge(step: SortStep, run_length: int, source: Buffer | None, target: Buffer, limits: Limits) -> Dispatch:
-    shader, length = Shader(limits), step.length
-    element, run = (
-        shader.let(f"group * {THREADS} + thread"),
-        shader.load(Buffer(int32, 1, np.array([run_length], int32)), "0i"),
-    )
+def _render_merge(step: SortStep, run_length: int, source: Buffer | None, target: Buffer, limits: Limits) -> Dispatch:
+    """Return a dispatch that merges pairs of sorted runs of indices. A `source` of None stands for 0, 1, 2, ..."""
+    shader = Shader(limits)
+    length = step.length
+    element = shader.global_thread_index()
+    run = shader.load_parameter(run_length)
 
-    def entry(place: str) -> tuple[str, str]:
-        position = shader.load(source, f"{row} + {place}") if source else shader.let(f"widen_signed({place})")
-        return position, shader.load(step.keys.buffer, f"{row} + i32({position}.x)")
+    def load_index_and_key(column: str) -> tuple[str, str]:
+        index = shader.load(source, f"{row_start} + {column}") if source else shader.let(f"widen_signed({column})")
+        return index, shader.load(step.keys.buffer, f"{row_start} + i32({index}.x)")
 
     with shader.block(f"if {element} < {step.rows * length}"):
-        place, row = shader.let(f"{element} % {length}"), shader.let(f"{element} / {length} * {length}")
-        own, (position, key) = shader.let(f"{place} & -{run}"), entry(place)
-        other = shader.let(f"min({own} ^ {run}, {length})")
-        low, high = shader.let(other, "var"), shader.let(f"min({other} + {run}, {length})", "var")
+        column = shader.let(f"{element} % {length}")
+        row_start = shader.let(f"{element} / {length} * {length}")
+        own_start = shader.let(f"{column} & -{run}")
+        index, key = load_index_and_key(column)
+        other_start = shader.let(f"min({own_start} ^ {run}, {length})")
+
+        # Count the elements of the other run that precede this element. Among equal keys, the earlier run comes first.
+        low = shader.let(other_start, "var")
+        high = shader.let(f"min({other_start} + {run}, {length})", "var")
         with shader.block(f"while {low} < {high}"):
             middle = shader.let(f"{low} + ({high} - {low}) / 2")
-            _, rival = entry(middle)
-            is_before = f"less_i64({rival}, {key}) || ({other} < {own} && equal_u64({rival}, {key}))"
-            shader.do(f"if {is_before} {{ {low} = {middle} + 1; }} else {{ {high} = {middle}; }}")
-        shader.store(target, f"{row} + min({own}, {other}) + {place} - {own} + {low} - {other}", position)
+            _, other_key = load_index_and_key(middle)
+            precedes = f"less_i64({other_key}, {key}) || ({other_start} < {own_start} && equal_u64({other_key}, {key}))"
+            shader.do(f"if {precedes} {{ {low} = {middle} + 1; }} else {{ {high} = {middle}; }}")
+        rank = f"{column} - {own_start} + {low} - {other_start}"
+        shader.store(target, f"{row_start} + min({own_start}, {other_start}) + {rank}", index)
     return shader.dispatch(math.ceil(step.rows * length / THREADS))
