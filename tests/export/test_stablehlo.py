@@ -52,12 +52,12 @@ class TestExport:
     @pytest.mark.heavy
     def test_layers_trees_loops_and_a_bad_index_in_iree(self):
         wg.random.seed(0)
-        seeing = nn.Sequential(nn.Conv2D(4, 3), nn.BatchNorm(), nn.gelu, nn.MaxPool2D(3, stride=2), nn.Dropout(0.5))
+        convnet = nn.Sequential(nn.Conv2D(4, 3), nn.BatchNorm(), nn.gelu, nn.MaxPool2D(3, stride=2), nn.Dropout(0.5))
         embedding, lstm = nn.Embedding(9, 4), nn.LSTM(5)
-        f = lambda batch: [nn.softmax(seeing(batch["image"])), lstm(embedding(batch["words"]))[0]]
+        f = lambda batch: [nn.softmax(convnet(batch["image"])), lstm(embedding(batch["words"]))[0]]
         batch = {"image": normal(2, 9, 9, 3, dtype=np.float32), "words": np.arange(8).reshape(2, 4)}
         f(batch)
-        seeing.eval()
+        convnet.eval()
         text = wg.export.stablehlo(f, batch)
         assert_same(run_in_iree(text, *batch.values()), f(batch), 1e-4)
         assert all(np.isnan(y).all() for y in run_in_iree(text, batch["image"], batch["words"] + 2))

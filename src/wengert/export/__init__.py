@@ -1,4 +1,4 @@
-"""Taking a trained model out of Python."""
+"""Exports a function and its weights in a format that runs without Python."""
 
 from wengert.export.stablehlo_module import stablehlo
 

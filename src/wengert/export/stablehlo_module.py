@@ -1,14 +1,15 @@
-"""A function and the tensors that it closes over, as a module that other runtimes load."""
+"""Exports a function, with the tensors that it captures, as a StableHLO module that other runtimes can load."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 
 import numpy as np
 
-from wengert.backends.xla.render import Renderer, expanded, needs_host
+from wengert.backends.xla.render import Renderer, expand_composites, find_host_op
 from wengert.core import tree
-from wengert.core.dtypes import is_inexact
+from wengert.core.dtypes import DType, is_inexact
 from wengert.core.values import Value
-from wengert.interpreters.control.loop import operations
 from wengert.ops.pointwise import where
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
@@ -24,11 +25,21 @@ _CALLER = "export.stablehlo"
 
 @api_boundary
 def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
-    """The text of a StableHLO module whose function `main` computes `f` on arguments like these.
+    """Trace `f`, and return the text of a StableHLO module whose function `main` computes it.
 
     `main` takes the arrays and numbers among the arguments, and returns the tensors of the result, both in the order
-    of `wg.tree.leaves`. Bools, other static arguments and the tensors that `f` closes over are in it as constants.
-    It cannot raise, so after an index out of range its results are NaN, or the least value of their dtype.
+    of `wg.tree.leaves`. Bools, other static arguments and the tensors that `f` captures, such as a model's weights,
+    become constants of the module. StableHLO cannot raise, so after an index that is out of range, all results are
+    NaN, or the least value of their dtype.
+
+    Args:
+        f: The function or model to export. Call a model once beforehand, so that its weights exist, and then call
+            its `eval()` method.
+        *example_args: Arguments for `f`. They fix the shapes and dtypes that `main` takes.
+
+    Raises:
+        ValueError: If `f` changes state, returns no tensor, or uses an op that runs only in Python, such as a callback
+            or a general linear solve.
 
     >>> print(wg.export.stablehlo(wg.tanh, wg.ones(3)))
     module {
@@ -42,7 +53,8 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     require_callable(f, _CALLER)
     if thread_state.frame.parent is not None:
         raise RuntimeError(f"{_CALLER}: call it outside all transforms")
-    # Each example becomes a tensor of its own: one that came twice, or was captured too, would be a single input.
+
+    # Each example is detached. Otherwise a tensor that is passed twice, or also captured, would be a single input.
     leaves, structure = tree.flatten(example_args)
     leaves = [as_cell(leaf, _CALLER).detach() if is_traced(leaf) else leaf for leaf in leaves]
     trace = trace_function(_CALLER, f, CallArguments(tree.unflatten(structure, leaves), {}, {}), path=None)
@@ -51,24 +63,35 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
             f"{_CALLER}: the function changes state, which a module cannot keep; call the model once beforehand and "
             "then model.eval(), pass random keys as arguments, and return new values instead of assigning them"
         )
-    program = expanded(trace.full_program())
+    program = expand_composites(trace.full_program())
     if not program.outputs:
         raise ValueError(f"{_CALLER}: the function returns no tensor")
-    if (op := next((op for op in operations(program) if needs_host(op, replicated=False)), None)) is not None:
+    if (op := find_host_op(program, replicated=False)) is not None:
         raise ValueError(
             f"{_CALLER}: {op.name} runs only in Python; compute it outside, and pass or capture the result"
         )
+
+    # The program's inputs are the arguments, followed by the captured tensors.
     cells: list[Cell] = [leaf for leaf in leaves if isinstance(leaf, Cell)]
     frame = thread_state.frame
-    values = trace.inputs.collect_traced(frame, Inputs(cells, list(map(frame.read_with_history, cells)), {})).values
-    renderer, weights = Renderer(None, program.can_fail), list(map(concrete, values[trace.inputs.arity :]))
+    arguments = Inputs(cells, list(map(frame.read_with_history, cells)), {})
+    input_values = trace.inputs.collect_traced(frame, arguments).values
+    argument_count = trace.inputs.arity
+    captured = list(map(concrete, input_values[argument_count:]))
+    renderer = Renderer(platform=None, can_fail=program.can_fail)
 
-    def body(*args: Value) -> list[Value]:
-        results = renderer.render(program, [*args, *weights])
-        return [where(renderer.has_failed(), _poison(y), y) for y in results] if renderer.checks else results
+    def write_main(*args: Value) -> list[Value]:
+        results = renderer.render(program, [*args, *captured])
+        if not renderer.checks:
+            return results
+        return [where(renderer.has_failed(), _failure_value(y.dtype), y) for y in results]
 
-    return renderer.module([var.type for var in program.inputs[: trace.inputs.arity]], body, {}, 1)
+    parameter_types = [var.type for var in program.inputs[:argument_count]]
+    return renderer.module(parameter_types, write_main, aliases={}, replicas=1)
 
 
-def _poison(x: Value) -> np.ndarray:
-    return np.array(np.nan if is_inexact(x.dtype) else x.dtype.kind == "i" and np.iinfo(x.dtype).min, x.dtype)
+def _failure_value(dtype: DType) -> np.ndarray:
+    """Return the scalar that fills a result after a failed bounds check: NaN, or else the least value of `dtype`."""
+    if is_inexact(dtype):
+        return np.array(np.nan, dtype)
+    return np.array(np.iinfo(dtype).min if dtype.kind == "i" else 0, dtype)

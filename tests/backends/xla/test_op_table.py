@@ -27,7 +27,7 @@ def on_xla(f, args):
     return found
 
 
-def each(f):
+def for_each_case(f):
     return lambda cases: [f(*args) for args in cases]
 
 
@@ -40,9 +40,9 @@ def test_values(row):
     usual = "float32" if "float32" in row.dtypes else row.dtypes[0]
     cases = [random_arguments(row, shapes, usual) for shapes in row.cases]
     cases += [random_arguments(row, row.cases[0], dtype) for dtype in row.dtypes if dtype != usual]
-    expected = on_cpu(each(row.ours), cases)
-    assert_same(on_xla(wg.jit(each(row.ours)), cases), expected, epsilons=row.tolerance)
-    assert_same(on_xla(each(row.ours), cases[:1]), expected[:1], epsilons=row.tolerance)
+    expected = on_cpu(for_each_case(row.ours), cases)
+    assert_same(on_xla(wg.jit(for_each_case(row.ours)), cases), expected, epsilons=row.tolerance)
+    assert_same(on_xla(for_each_case(row.ours), cases[:1]), expected[:1], epsilons=row.tolerance)
 
 
 @rows_where(lambda row: row.pointwise)
@@ -50,7 +50,9 @@ def test_extreme_values(row):
     """XLA flushes subnormal numbers to zero, so they and the smallest normal number are left out."""
     usable = lambda x: x[~((x != 0) & (abs(x) <= np.finfo(x.dtype).tiny))] if x.dtype.kind == "f" else x
     cases = [np.meshgrid(*[usable(extreme_values(x))] * len(row.cases[0])) for x in row.dtypes if x not in COMPLEX]
-    for found, expected in zip(on_xla(wg.jit(each(row.ours)), cases), on_cpu(each(row.ours), cases), strict=True):
+    for found, expected in zip(
+        on_xla(wg.jit(for_each_case(row.ours)), cases), on_cpu(for_each_case(row.ours), cases), strict=True
+    ):
         if expected.dtype.kind == "f":
             info = np.finfo(expected.dtype)
             np.testing.assert_allclose(found, expected, rtol=16 * info.eps, atol=info.tiny, strict=True)
@@ -62,7 +64,7 @@ def test_extreme_values(row):
 def test_gradients(row):
     cases = [random_arguments(row, row.cases[0], dtype) for dtype in ("float32", "complex128") if dtype in row.dtypes]
     loss = lambda *xs: nonlinearity(row.ours(*xs).astype(wg.complex128)).sum()
-    gradients = each(wg.grad(loss, tuple(range(len(row.cases[0])))))
+    gradients = for_each_case(wg.grad(loss, tuple(range(len(row.cases[0])))))
     cases = cases or [random_arguments(row, row.cases[0], "float64")]
     assert_same(on_xla(wg.jit(gradients), cases), on_cpu(gradients, cases), tol=1e-3)
 

@@ -31,9 +31,14 @@ def pjrt():
 @pytest.fixture
 def modules(monkeypatch, pjrt):
     """A list that gets the StableHLO text and the replica count of every compiled module."""
-    found, compiled = [], pjrt.compiled
-    monkeypatch.setattr(pjrt, "compiled", lambda text, chips: found.append((text, len(chips))) or compiled(text, chips))
-    return found
+    recorded, compile_module = [], pjrt.compile_module
+
+    def record_and_compile(text, devices):
+        recorded.append((text, len(devices)))
+        return compile_module(text, devices)
+
+    monkeypatch.setattr(pjrt, "compile_module", record_and_compile)
+    return recorded
 
 
 def address(x):
@@ -87,12 +92,21 @@ class TestState:
         assert (w.tolist(), [address(part) for part in w.shards]) == ([72, 73, 74], before)
 
     def test_ctrl_c_never_leaves_a_step_half_applied(self, xla, monkeypatch, pjrt):
-        def interrupted(text, chips):
-            launch = compiled(text, chips)
-            return lambda args: (launch(args), signals and signal.raise_signal(signals.pop()))[0]
+        compile_module, signals = pjrt.compile_module, []
 
-        first, second, compiled, signals = wg.zeros(3), wg.zeros((), device="cpu"), pjrt.compiled, []
-        monkeypatch.setattr(pjrt, "compiled", interrupted)
+        def compile_with_interrupt(text, devices):
+            execute = compile_module(text, devices)
+
+            def execute_then_interrupt(args):
+                results = execute(args)
+                if signals:
+                    signal.raise_signal(signals.pop())
+                return results
+
+            return execute_then_interrupt
+
+        monkeypatch.setattr(pjrt, "compile_module", compile_with_interrupt)
+        first, second = wg.zeros(3), wg.zeros((), device="cpu")
         step = wg.jit(lambda: (first.assign_add(1), second.assign_add(1)))
         for total in (0, 2):  # the first run donates no buffer, so it can simply stop
             signals.append(signal.SIGINT)
@@ -121,12 +135,12 @@ class TestPrograms:
         with wg.device("cpu"):
             assert_close(found, f(wg.asarray(x)))
 
-    @pytest.mark.parametrize("spread", [False, True])
-    def test_a_loop_ends_at_an_index_out_of_range(self, spread):
+    @pytest.mark.parametrize("across_devices", [False, True])
+    def test_a_loop_ends_at_an_index_out_of_range(self, across_devices):
         table = wg.ones(4, device="xla")
         count = lambda i: wg.while_loop(lambda n: table[n] > 0, lambda n: n + 1, i)
-        meet = lambda i: wg.while_loop(lambda n: wg.psum(table[n], "i") > 0, lambda n: n + 1, i)
-        f = wg.pmap(meet, "i", devices=wg.devices("xla")) if spread else wg.jit(wg.vmap(count))
+        count_with_psum = lambda i: wg.while_loop(lambda n: wg.psum(table[n], "i") > 0, lambda n: n + 1, i)
+        f = wg.pmap(count_with_psum, "i", devices=wg.devices("xla")) if across_devices else wg.jit(wg.vmap(count))
         with pytest.raises(IndexError, match="4 is out"):
             f(np.array([0, 2]))
 
@@ -221,11 +235,9 @@ class TestPrograms:
         y = wg.pmap(wg.pmap(f, "j"), "i", devices=wg.devices("xla"))(x := normal(2, 4))
         assert_close(y, x.sum(0) * x.max(1, keepdims=True))
         text, replicas = modules[-1]
-        assert (replicas, "[[0, 4], [1, 5], [2, 6], [3, 7]]" in text, "[[0, 1, 2, 3], [4, 5, 6, 7]]" in text) == (
-            8,
-            1,
-            1,
-        )
+        assert replicas == 8
+        assert "[[0, 4], [1, 5], [2, 6], [3, 7]]" in text
+        assert "[[0, 1, 2, 3], [4, 5, 6, 7]]" in text
 
     def test_too_much_memory_is_a_memory_error(self, xla):
         with pytest.raises(MemoryError):
@@ -272,6 +284,7 @@ class TestDevices:
             from types import SimpleNamespace
             import wengert as wg
             from wengert.backends.xla import pjrt
-            pjrt.chips = lambda: [SimpleNamespace(platform=name, device_kind=name.upper()) for name in ("tpu", "gpu")]
+            devices = [SimpleNamespace(platform=name, device_kind=name.upper()) for name in ("tpu", "gpu")]
+            pjrt.local_devices = lambda: devices
             print(wg.devices("gpu"), wg.devices("tpu"))"""
         assert run_python(source) == "[gpu:0 (GPU through XLA)] [tpu:0 (TPU through XLA)]"

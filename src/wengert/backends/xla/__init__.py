@@ -1,1 +1,1 @@
-"""Programs as StableHLO, and XLA's devices to run it. Only `pjrt` imports JAX."""
+"""The XLA backend, which renders programs as StableHLO and runs them on XLA's devices. Only `pjrt` imports JAX."""

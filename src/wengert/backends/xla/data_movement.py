@@ -1,4 +1,6 @@
-"""The ops that only move elements: views, windows, gather and scatter."""
+"""Rules for the ops that only move elements: reshapes, slices, sliding windows, gather and scatter."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -6,8 +8,8 @@ from functools import reduce
 
 import numpy as np
 
-from wengert.backends.xla.reductions import combining
-from wengert.backends.xla.text import Hlo, integer, integers, listed
+from wengert.backends.xla.reductions import combiner_region
+from wengert.backends.xla.writer import Hlo, format_list, int_attribute, ints_attribute
 from wengert.core.dtypes import bool_, int64
 from wengert.core.shapes import Shape, broadcast_shapes, row_major_strides
 from wengert.core.values import Value, type_of
@@ -33,168 +35,201 @@ from wengert.ops.slicing import (
     window_along,
 )
 
-
-def reshaped(op: Reshape, x: Hlo) -> Value:
-    return x.then("reshape", gives=x.shaped(op.shape))
+_SMALL_PART_RATIO = 16  # A part of an `Assemble` is small if the result is more than this many times as large.
 
 
-def transposed(op: Transpose, x: Hlo) -> Value:
-    return x.then("transpose", gives=op.infer(type_of(x)), permutation=integers(op.axes))
+def render_reshape(op: Reshape, x: Hlo) -> Value:
+    return x.emit("reshape", result_type=x.type_with_shape(op.shape))
 
 
-def repeated(op: Broadcast, x: Hlo) -> Value:
-    axes = range(len(op.shape) - x.ndim, len(op.shape))
-    return x.then("broadcast_in_dim", gives=x.shaped(op.shape), broadcast_dimensions=integers(axes))
+def render_transpose(op: Transpose, x: Hlo) -> Value:
+    return x.emit("transpose", result_type=op.infer(type_of(x)), permutation=ints_attribute(op.axes))
 
 
-# Windows
+def render_broadcast(op: Broadcast, x: Hlo) -> Value:
+    trailing_axes = ints_attribute(range(len(op.shape) - x.ndim, len(op.shape)))
+    return x.emit("broadcast_in_dim", result_type=x.type_with_shape(op.shape), broadcast_dimensions=trailing_axes)
 
 
-def _ascending(window: Window) -> tuple[list[range], list[int]]:
-    """Runs over the same elements, and the axes along which the window goes the other way."""
-    runs = [run if len(run) > 1 else range(run.start, run.start + 1) for run in as_ranges(window)]
-    return [run[::-1] if run.step < 0 else run for run in runs], [n for n, run in enumerate(runs) if run.step < 0]
+# Slices. StableHLO has no negative strides, so a descending range becomes an ascending range and a `reverse`.
 
 
-def _reversed(x: Hlo, axes: Sequence[int]) -> Hlo:
-    return x.then("reverse", dimensions=integers(axes)) if axes else x
+def _to_ascending(window: Window) -> tuple[list[range], list[int]]:
+    """Return ascending ranges over the elements of `window`, and the axes along which the window descends."""
+    ranges = [span if len(span) > 1 else range(span.start, span.start + 1) for span in as_ranges(window)]
+    descending_axes = [axis for axis, span in enumerate(ranges) if span.step < 0]
+    return [span[::-1] if span.step < 0 else span for span in ranges], descending_axes
 
 
-def sliced(op: Slice, x: Hlo) -> Value:
-    runs, backward = _ascending(op.window)
-    if tuple(runs) != full_window(x.shape):
-        x = x.then(
+def _has_unit_steps(window: Window) -> bool:
+    ranges, _ = _to_ascending(window)
+    return all(span.step == 1 for span in ranges)
+
+
+def _reverse(x: Hlo, axes: Sequence[int]) -> Hlo:
+    return x.emit("reverse", dimensions=ints_attribute(axes)) if axes else x
+
+
+def render_slice(op: Slice, x: Hlo) -> Value:
+    ranges, descending_axes = _to_ascending(op.window)
+    if tuple(ranges) != full_window(x.shape):
+        x = x.emit(
             "slice",
-            gives=x.shaped(map(len, runs)),
-            start_indices=integers(run.start for run in runs),
-            limit_indices=integers(run[-1] + 1 for run in runs),
-            strides=integers(run.step for run in runs),
+            result_type=x.type_with_shape(map(len, ranges)),
+            start_indices=ints_attribute(span.start for span in ranges),
+            limit_indices=ints_attribute(span[-1] + 1 for span in ranges),
+            strides=ints_attribute(span.step for span in ranges),
         )
-    return reshape(_reversed(x, backward), op.infer(type_of(x)).shape)
+    return reshape(_reverse(x, descending_axes), op.infer(type_of(x)).shape)
 
 
-def _aligned(part: Hlo, window: Window) -> tuple[Hlo, list[range]]:
-    """The part as its elements lie in the whole."""
-    runs, backward = _ascending(window)
-    return _reversed(part.level.lifted(reshape(part, tuple(map(len, runs)))), backward), runs
+def _align_to_target(part: Hlo, window: Window) -> tuple[Hlo, list[range]]:
+    """Return `part` with the axes and element order of the array that it goes into, and its ascending ranges there."""
+    ranges, descending_axes = _to_ascending(window)
+    with_all_axes = part.level.as_hlo(reshape(part, tuple(map(len, ranges))))
+    return _reverse(with_all_axes, descending_axes), ranges
 
 
-def _padded(part: Hlo, window: Window, shape: Shape) -> Value:
-    part, runs = _aligned(part, window)
-    return part.then(
+def _pad_to_shape(part: Hlo, window: Window, shape: Shape) -> Value:
+    """Return an array of `shape` that has `part` in `window`, and zeros elsewhere."""
+    part, ranges = _align_to_target(part, window)
+    return part.emit(
         "pad",
         np.zeros((), part.dtype),
-        gives=part.shaped(shape),
-        edge_padding_low=integers(run.start for run in runs),
-        edge_padding_high=integers(size - 1 - run[-1] for run, size in zip(runs, shape, strict=True)),
-        interior_padding=integers(run.step - 1 for run in runs),
+        result_type=part.type_with_shape(shape),
+        edge_padding_low=ints_attribute(span.start for span in ranges),
+        edge_padding_high=ints_attribute(size - 1 - span[-1] for span, size in zip(ranges, shape, strict=True)),
+        interior_padding=ints_attribute(span.step - 1 for span in ranges),
     )
 
 
-def _is_block(window: Window) -> bool:
-    return all(run.step == 1 for run in _ascending(window)[0])
-
-
-def updated(op: Update, x: Hlo, part: Hlo) -> Value:
+def render_update(op: Update, x: Hlo, part: Hlo) -> Value:
     if not part.size:
         return x
-    if not _is_block(op.window):
-        mask = _padded(x.level.lifted(broadcast_scalar(part.shape, True, bool_)), op.window, x.shape)
-        return where(mask, _padded(part, op.window, x.shape), x)
-    part, runs = _aligned(part, op.window)
-    return x.then("dynamic_update_slice", part, *[np.array(run.start, int64) for run in runs])
+    if not _has_unit_steps(op.window):  # `dynamic_update_slice` takes no strides.
+        all_true = x.level.as_hlo(broadcast_scalar(part.shape, True, bool_))
+        return where(_pad_to_shape(all_true, op.window, x.shape), _pad_to_shape(part, op.window, x.shape), x)
+    part, ranges = _align_to_target(part, op.window)
+    return x.emit("dynamic_update_slice", part, *[np.array(span.start, int64) for span in ranges])
 
 
-def assembled(op: Assemble, *args: Hlo) -> Value:
-    writer, pairs = args[0].level, [(window, x) for window, x in zip(op.windows, args, strict=True) if x.size]
-    if pairs and (axis := concatenation_axis(tuple(window for window, _ in pairs), op.shape)) is not None:
-        in_order = sorted(pairs, key=lambda pair: as_ranges(pair[0])[axis].start)
-        parts = [_aligned(x, window)[0] for window, x in in_order]
-        return parts[0].then("concatenate", *parts[1:], gives=parts[0].shaped(op.shape), dimension=integer(axis))
-    total: Value = writer.lifted(broadcast_scalar(op.shape, 0, args[0].dtype))
-    for n, (window, x) in enumerate(pairs):
+def render_assemble(op: Assemble, *args: Hlo) -> Value:
+    parts = [(window, x) for window, x in zip(op.windows, args, strict=True) if x.size]
+    if parts and (axis := concatenation_axis(tuple(window for window, _ in parts), op.shape)) is not None:
+        parts.sort(key=lambda part: as_ranges(part[0])[axis].start)
+        first, *others = [_align_to_target(x, window)[0] for window, x in parts]
+        return first.emit(
+            "concatenate", *others, result_type=first.type_with_shape(op.shape), dimension=int_attribute(axis)
+        )
+    result: Value = args[0].level.as_hlo(broadcast_scalar(op.shape, 0, args[0].dtype))
+    for n, (window, x) in enumerate(parts):
         if op.tiles:
-            total = Update(window)(total, x)
-        elif n and _is_block(window) and 16 * x.size < total.size:  # a small part costs only its own size
-            total = Update(window)(total, add(Slice(window)(total), x))
+            result = Update(window)(result, x)
+        elif n == 0:
+            result = _pad_to_shape(x, window, op.shape)
+        elif _has_unit_steps(window) and _SMALL_PART_RATIO * x.size < result.size:
+            # An update in place costs only the size of the part, whereas a padded sum costs the size of the result.
+            result = Update(window)(result, add(Slice(window)(result), x))
         else:
-            total = add(total, _padded(x, window, op.shape)) if n else _padded(x, window, op.shape)
-    return total
-
-
-def windows(op: Windows, x: Hlo) -> Value:
-    """Axis by axis, so that the slices are only as many as the window's sides are long."""
-    first, result = x.ndim - 1 - len(op.geometry), broadcast(x, x.shape)
-    for axis, way in enumerate(op.geometry, first):
-        runs = [range(n * way.dilation, way.padded, way.stride)[: way.places] for n in range(way.window)]
-        result = stack([Slice(window_along(result.shape, axis, run))(result) for run in runs], result.ndim - 1)
+            result = add(result, _pad_to_shape(x, window, op.shape))
     return result
 
 
-# Gather and scatter. StableHLO keeps an index that is out of range inside the array, and a check has seen it by then.
+def render_windows(op: Windows, x: Hlo) -> Value:
+    """Stack slices one axis at a time, so that a window of 5 by 5 takes 10 slices instead of 25."""
+    result: Value = x
+    for axis, sliding in enumerate(op.geometry, x.ndim - 1 - len(op.geometry)):
+        starts = [offset * sliding.dilation for offset in range(sliding.window)]
+        ranges = [range(start, sliding.padded, sliding.stride)[: sliding.places] for start in starts]
+        result = stack([Slice(window_along(result.shape, axis, span))(result) for span in ranges], result.ndim - 1)
+    return result
 
 
-def _from_the_front(indices: Sequence[Value], sizes: Shape) -> list[Value]:
-    return [where(i < 0, i + size, i) for i, size in zip(indices, sizes, strict=False)]
+# Gather and scatter. An index that is out of range has already failed a bounds check. The program continues after that,
+# which is safe because StableHLO never accesses memory outside the array.
 
 
-def _corner(indices: Sequence[Value], x: Hlo) -> list[Value]:
-    return [*indices, *[np.zeros((), int64)] * (x.ndim - len(indices))]
+def _wrap_negative(indices: Sequence[Value], shape: Shape) -> list[Value]:
+    return [where(index < 0, index + size, index) for index, size in zip(indices, shape, strict=False)]
 
 
-def _places(indices: Sequence[Value]) -> Shape:
-    return broadcast_shapes("index", *[i.shape for i in indices])
+def _start_indices(indices: Sequence[Value], ndim: int) -> list[Value]:
+    """Return the `ndim` scalars at which a dynamic slice starts: the one-element `indices`, followed by zeros."""
+    zero = np.zeros((), int64)
+    return [*[reshape(index, ()) for index in indices], *[zero] * (ndim - len(indices))]
 
 
-def gathered(op: Gather, x: Hlo, *given: Hlo) -> Value:
-    type, indices, places = op.infer(*map(type_of, (x, *given))), _from_the_front(given, x.shape), _places(given)
+def _index_shape(indices: Sequence[Value]) -> Shape:
+    return broadcast_shapes("index", *[index.shape for index in indices])
+
+
+def render_gather(op: Gather, x: Hlo, *signed_indices: Hlo) -> Value:
+    result_type = op.infer(*map(type_of, (x, *signed_indices)))
+    indices = _wrap_negative(signed_indices, x.shape)
+    index_shape = _index_shape(indices)
     if not x.size:
-        return broadcast_scalar(type.shape, 0, type.dtype)
-    sizes = (1,) * op.count + x.shape[op.count :]
-    if math.prod(places) == 1:
-        corner = _corner([reshape(i, ()) for i in indices], x)
-        return reshape(x.then("dynamic_slice", *corner, gives=x.shaped(sizes), slice_sizes=integers(sizes)), type.shape)
-    picked = listed(range(op.count))
+        return broadcast_scalar(result_type.shape, 0, result_type.dtype)
+    slice_shape = (1,) * op.count + x.shape[op.count :]
+    slice_sizes = ints_attribute(slice_shape)
+    if math.prod(index_shape) == 1:
+        starts = _start_indices(indices, x.ndim)
+        part = x.emit("dynamic_slice", *starts, result_type=x.type_with_shape(slice_shape), slice_sizes=slice_sizes)
+        return reshape(part, result_type.shape)
+    index_ndim = len(index_shape)
+    indexed_axes = format_list(range(op.count))
     numbers = (
-        f"#stablehlo.gather<offset_dims = {listed(range(len(places), len(type.shape)))}, "
-        f"collapsed_slice_dims = {picked}, start_index_map = {picked}, index_vector_dim = {len(places)}>"
+        f"#stablehlo.gather<offset_dims = {format_list(range(index_ndim, len(result_type.shape)))}, "
+        f"collapsed_slice_dims = {indexed_axes}, start_index_map = {indexed_axes}, index_vector_dim = {index_ndim}>"
     )
-    vectors = stack([broadcast(i, places) for i in indices], len(places))
-    return x.then("gather", vectors, gives=type, dimension_numbers=numbers, slice_sizes=integers(sizes))
+    index_vectors = stack([broadcast(index, index_shape) for index in indices], index_ndim)
+    return x.emit("gather", index_vectors, result_type=result_type, dimension_numbers=numbers, slice_sizes=slice_sizes)
 
 
-def _scatter(x: Hlo, parts: Value, indices: Sequence[Value], combine: str | None) -> Value:
-    """Of flat indices."""
-    writer, picked = x.level, listed(range(len(indices)))
+def _emit_scatter(x: Hlo, updates: Value, indices: Sequence[Value], combine: str | None) -> Value:
+    """Combine `updates` with `x[indices]`, for one-dimensional indices. A `combine` of None overwrites."""
+    writer = x.level
+    indexed_axes = format_list(range(len(indices)))
     numbers = (
-        f"#stablehlo.scatter<update_window_dims = {listed(range(1, parts.ndim))}, inserted_window_dims = {picked}, "
-        f"scatter_dims_to_operand_dims = {picked}, index_vector_dim = 1>"
+        f"#stablehlo.scatter<update_window_dims = {format_list(range(1, updates.ndim))}, "
+        f"inserted_window_dims = {indexed_axes}, scatter_dims_to_operand_dims = {indexed_axes}, index_vector_dim = 1>"
     )
-    region = combining(writer, combine, x.dtype) if combine else writer.region([x.shaped(())] * 2, lambda _, new: [new])
-    vectors = concat([reshape(i, (i.size, 1)) for i in indices], 1)
-    return writer.emit("scatter", [x, vectors, parts], [type_of(x)], [region], scatter_dimension_numbers=numbers)[0]
+    if combine:
+        region = combiner_region(writer, combine, x.dtype)
+    else:
+        region = writer.region([x.type_with_shape(())] * 2, lambda old, new: [new])
+    index_vectors = concat([reshape(index, (index.size, 1)) for index in indices], 1)
+    operands = [x, index_vectors, updates]
+    return writer.emit("scatter", operands, [type_of(x)], [region], scatter_dimension_numbers=numbers)[0]
 
 
-def _last_writers(x: Hlo, indices: Sequence[Value]) -> Value:
-    """For each write, the last one to the same place. A GPU makes them in any order."""
-    sizes, turns = x.shape[: len(indices)], Iota(indices[0].shape)(x)
-    if turns.size**2 > math.prod(sizes):
-        return Gather(len(indices))(
-            _scatter(x.level.lifted(broadcast_scalar(sizes, 0, int64)), turns, indices, "maximum"), *indices
-        )
-    flat = reduce(add, [i * stride for i, stride in zip(indices, row_major_strides(sizes), strict=True)])
-    return Max((1,))(where(equal(reshape(flat, (flat.size, 1)), flat), turns, 0))
+def _last_write_to_same_index(x: Hlo, indices: Sequence[Value]) -> Value:
+    """Return, for each write to `x`, the number of the last write that has the same index."""
+    indexed_shape = x.shape[: len(indices)]
+    write_numbers = Iota(indices[0].shape)(x)
+    if write_numbers.size**2 > math.prod(indexed_shape):  # A table is then smaller than a comparison of all pairs.
+        zeros = x.level.as_hlo(broadcast_scalar(indexed_shape, 0, int64))
+        last_writes = _emit_scatter(zeros, write_numbers, indices, "maximum")
+        return Gather(len(indices))(last_writes, *indices)
+    strides = row_major_strides(indexed_shape)
+    flat_index = reduce(add, [index * stride for index, stride in zip(indices, strides, strict=True)])
+    is_same_index = equal(reshape(flat_index, (flat_index.size, 1)), flat_index)
+    return Max((1,))(where(is_same_index, write_numbers, 0))
 
 
-def scattered(op: Scatter, x: Hlo, given_parts: Hlo, *given: Hlo) -> Value:
-    places, rest = _places(given), x.shape[op.count :]
-    if not (count := math.prod(places)):
+def render_scatter(op: Scatter, x: Hlo, updates: Hlo, *signed_indices: Hlo) -> Value:
+    index_shape = _index_shape(signed_indices)
+    slice_shape = x.shape[op.count :]
+    write_count = math.prod(index_shape)
+    if not write_count:
         return x
-    indices = [reshape(broadcast(i, places), (count,)) for i in _from_the_front(given, x.shape)]
-    parts = reshape(broadcast(given_parts, places + rest), (count, *rest))
+    indices = _wrap_negative(signed_indices, x.shape)
+    indices = [reshape(broadcast(index, index_shape), (write_count,)) for index in indices]
+    flat_updates = reshape(broadcast(updates, index_shape + slice_shape), (write_count, *slice_shape))
     if isinstance(op, ScatterAdd):
-        return _scatter(x, parts, indices, "add")
-    if count == 1:
-        corner = _corner([reshape(i, ()) for i in indices], x)
-        return x.then("dynamic_update_slice", reshape(parts, (1,) * op.count + rest), *corner)
-    return _scatter(x, Gather(1)(parts, _last_writers(x, indices)), indices, None)
+        return _emit_scatter(x, flat_updates, indices, "add")
+    if write_count == 1:
+        starts = _start_indices(indices, x.ndim)
+        return x.emit("dynamic_update_slice", reshape(flat_updates, (1,) * op.count + slice_shape), *starts)
+    # A GPU performs the writes in any order, so all writes to one index carry the value of the last of them.
+    final_updates = Gather(1)(flat_updates, _last_write_to_same_index(x, indices))
+    return _emit_scatter(x, final_updates, indices, None)

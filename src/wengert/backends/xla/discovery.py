@@ -1,4 +1,6 @@
-"""XLA's devices, if a version of JAX is installed that `pjrt` is known to work with."""
+"""Finds XLA's devices, after checking that `pjrt` is known to work with the installed version of JAX."""
+
+from __future__ import annotations
 
 import re
 from importlib.metadata import version
@@ -6,19 +8,22 @@ from importlib.metadata import version
 from wengert.core.devices import Device
 from wengert.utils.interrupts import import_uninterrupted
 
-_OLDEST, _NEWEST = "0.10.2", "0.12"  # of jaxlib
+_OLDEST_JAXLIB = "0.10.2"
+_NEWEST_JAXLIB = "0.12"  # Any patch release of this version is accepted.
 
 
-def _numbers(text: str) -> list[int]:
+def _parse_version(text: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", text)))
 
 
 def found() -> list[Device]:
+    """Return XLA's devices, or raise a `RuntimeError` that says what to install."""
     try:
         installed = version("jaxlib")
-        if _numbers(installed) < _numbers(_OLDEST) or _numbers(installed)[:2] > _numbers(_NEWEST):
-            raise ImportError(f"it needs a jaxlib from {_OLDEST} to {_NEWEST}, not {installed}")
-        devices: list[Device] = import_uninterrupted("wengert.backends.xla.device").found()
+        numbers = _parse_version(installed)
+        if numbers < _parse_version(_OLDEST_JAXLIB) or numbers[:2] > _parse_version(_NEWEST_JAXLIB):
+            raise ImportError(f"wengert needs a jaxlib from {_OLDEST_JAXLIB} to {_NEWEST_JAXLIB}, not {installed}")
+        devices: list[Device] = import_uninterrupted("wengert.backends.xla.device").list_devices()
     except ImportError as error:
         raise RuntimeError(f"XLA cannot start: {error}; run `pip install 'wengert[xla]'`") from None
     return devices

@@ -1,4 +1,4 @@
-"""A program as one XLA executable, on one device or replicated over several."""
+"""Compiles a program as one XLA executable, for one device or replicated over a mesh, and runs it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import cast
 
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.render import Renderer
-from wengert.backends.xla.text import Hlo
+from wengert.backends.xla.writer import Hlo
 from wengert.core.devices import Device, DeviceArray
 from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
@@ -19,8 +19,12 @@ from wengert.ops.transfer import shards_of
 from wengert.utils import interrupts
 
 
-class Buffer:
-    """The memory of an array on one device. A call that takes it over puts its successor here."""
+class XLABuffer:
+    """The memory of an array on one device.
+
+    Donation invalidates a PJRT array, so the call stores the output that reuses the memory here. The donated input
+    thus remains valid, and after a failed bounds check it still has its old values.
+    """
 
     __slots__ = ("array",)
 
@@ -28,34 +32,41 @@ class Buffer:
         self.array = array
 
 
-Buffers = Sequence[Buffer]  # one on each device
+_Shards = Sequence[XLABuffer]  # The buffers of one array, one on each device.
 
 
-def buffer_of(x: Value, expected: ArrayType) -> Buffer:
+def buffer_of(x: Value, expected: ArrayType) -> XLABuffer:
     """Return the buffer of `x` after checking its type, because PJRT compares only sizes in bytes."""
     if (x.shape, x.dtype) != expected:
         raise TypeError(f"XLA: a program takes {expected}, not {type_of(x)}")
-    return cast("Buffer", cast("DeviceArray", x).memory)
+    return cast("XLABuffer", cast("DeviceArray", x).memory)
 
 
 class XLAExecutable(Executable):
-    """A call that can fail waits for its checks. If one has failed, what it took over still has the old values."""
+    """A program that XLA has compiled, with one replica on each of `pjrt_devices`.
+
+    If the program has bounds checks, its failure record is an extra last output, and a call waits for that output.
+    After a failure on any device of `worlds`, each output that replaces an input is a copy of that input, so a call
+    that raises changes no state.
+    """
 
     def __init__(
         self,
         device: Device,
         program: Program,
         updates: Mapping[int, int],
-        chips: tuple[pjrt.Chip, ...],
+        pjrt_devices: tuple[pjrt.Device, ...],
         worlds: Sequence[World] = (),
     ) -> None:
         self.device = device
+        self.pjrt_devices = pjrt_devices
+        self.input_types = [var.type for var in program.inputs]
         self.output_types = [atom.type for atom in program.outputs]
-        self.types, self.chips = [var.type for var in program.inputs], chips
-        self.updates = {new: old for new, old in updates.items() if self.types[old].size}
-        renderer = Renderer(chips[0].platform, program.can_fail)
+        # Maps the position of an output (`new`) to the position of the input (`old`) whose memory the output reuses.
+        self.updates = {new: old for new, old in updates.items() if self.input_types[old].size}
+        renderer = Renderer(pjrt_devices[0].platform, program.can_fail)
 
-        def body(*args: Hlo) -> list[Value]:
+        def write_main(*args: Hlo) -> list[Value]:
             results = renderer.render(program, args)
             if not renderer.checks:
                 return results
@@ -63,51 +74,59 @@ class XLAExecutable(Executable):
                 failed = renderer.has_failed(worlds)
                 for new, old in self.updates.items():
                     results[new] = where(failed, args[old], results[new])
-            return [*results, stack(renderer.failure, 0)]
+            return [*results, stack(renderer.failure_record, 0)]
 
-        text = renderer.module(self.types, body, {old: new for new, old in self.updates.items()}, len(chips))
-        self.checks, self.has_run = renderer.checks, False
-        with pjrt.errors:
-            self.launch = pjrt.compiled(text, chips)
-            self.constants = [[pjrt.copy_to(x, chip) for chip in chips] for x, _ in renderer.hoisted.values()]
+        aliases = {old: new for new, old in self.updates.items()}
+        text = renderer.module(self.input_types, write_main, aliases, replicas=len(pjrt_devices))
+        self.checks = renderer.checks
+        self.has_run = False
+        with pjrt.translate_errors:
+            self.execute = pjrt.compile_module(text, pjrt_devices)
+            self.constants = [
+                [pjrt.copy_to(array, target) for target in pjrt_devices]
+                for array, _ in renderer.hoisted_constants.values()
+            ]
 
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
         is_mesh = bool(self.device._members)
         buffers = [
-            [buffer_of(part, type) for part in (shards_of(x) if is_mesh else [x])]
-            for x, type in zip(inputs, self.types, strict=True)
+            [buffer_of(shard, type) for shard in (shards_of(x) if is_mesh else [x])]
+            for x, type in zip(inputs, self.input_types, strict=True)
         ]
-        return list(map(self._as_array, self._launch(buffers, donated), self.output_types))
+        return list(map(self._to_device_array, self._run(buffers, donated), self.output_types))
 
-    def _as_array(self, buffers: Buffers, type: ArrayType) -> Value:
+    def _to_device_array(self, buffers: _Shards, type: ArrayType) -> Value:
         if not (members := self.device._members):
             return DeviceArray(self.device, buffers[0], type)
-        parts = tuple(DeviceArray(member, buffer, type) for member, buffer in zip(members, buffers, strict=True))
-        return DeviceArray(self.device, parts, type)
+        shards = tuple(DeviceArray(member, buffer, type) for member, buffer in zip(members, buffers, strict=True))
+        return DeviceArray(self.device, shards, type)
 
-    def _launch(self, inputs: Sequence[Buffers], spare: Collection[int]) -> list[Buffers]:
-        # A run that lacks memory loses what it took over. Mostly that is the first, so the first takes over nothing.
-        spare = spare if self.has_run else ()
+    def _run(self, inputs: Sequence[_Shards], donated: Collection[int]) -> list[_Shards]:
+        # A run that is out of memory destroys its donated inputs. That mostly happens in the first run, so nothing is
+        # donated until one run has succeeded.
+        donated = donated if self.has_run else ()
         args = [[buffer.array for buffer in buffers] for buffers in inputs]
-        with pjrt.errors:
+        with pjrt.translate_errors:
+            # The executable always overwrites its aliased inputs, so it gets a copy of any that is not donated.
             for old in self.updates.values():
-                if old not in spare:
-                    args[old] = list(map(pjrt.copy_to, args[old], self.chips))
-            if spare:
+                if old not in donated:
+                    args[old] = list(map(pjrt.copy_to, args[old], self.pjrt_devices))
+            if donated:
                 interrupts.start_deferring()
-            found = self.launch([*args, *self.constants])
+            output_arrays = self.execute([*args, *self.constants])
             if self.updates and not self.has_run:
-                for array in found[next(iter(self.updates))]:
+                for array in output_arrays[next(iter(self.updates))]:
                     array.block_until_ready()
                 self.has_run = True
-            results: list[Buffers] = [list(map(Buffer, arrays)) for arrays in found]
+
+            outputs: list[_Shards] = [list(map(XLABuffer, arrays)) for arrays in output_arrays]
             for new, old in self.updates.items():
-                if old in spare:
-                    results[new] = inputs[old]
-                    for buffer, array in zip(inputs[old], found[new], strict=True):
+                if old in donated:
+                    outputs[new] = inputs[old]
+                    for buffer, array in zip(inputs[old], output_arrays[new], strict=True):
                         buffer.array = array
-            failures = [pjrt.to_numpy(x.array).tolist() for x in results.pop()] if self.checks else []
-        if failed := [failure for failure in failures if failure[0]]:
-            number, least, greatest = min(failed)
-            self.checks[number - 1].verify(least, greatest)
-        return results
+            failure_records = [pjrt.to_numpy(x.array).tolist() for x in outputs.pop()] if self.checks else []
+        if failures := [record for record in failure_records if record[0]]:
+            check_id, least, greatest = min(failures)
+            self.checks[check_id - 1].verify(least, greatest)
+        return outputs

@@ -1,9 +1,11 @@
-"""Reductions, running sums and sorting."""
+"""Rules for reductions, cumulative reductions, argmax and argmin, sorting and iota."""
+
+from __future__ import annotations
 
 import numpy as np
 
-from wengert.backends.xla.scalars import opaque
-from wengert.backends.xla.text import Hlo, Writer, dense, integer, integers
+from wengert.backends.xla.scalars import hide_from_simplifier
+from wengert.backends.xla.writer import Hlo, Writer, dense_attribute, int_attribute, ints_attribute
 from wengert.compiler.kernels import reduction_identity
 from wengert.core.dtypes import DType, accumulation_dtype, compute_dtype, int64, is_inexact
 from wengert.core.shapes import Shape
@@ -16,91 +18,110 @@ from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import reshape
 
+_BEYOND_ANY_INDEX = 2**62
 
-def combining(writer: Writer, combine: str, dtype: DType) -> str:
-    """The region of a fold."""
+
+def combiner_region(writer: Writer, combine: str, dtype: DType) -> str:
+    """Return the region that applies the elementwise op `combine` to two scalars, for a reduction or a scatter."""
     return writer.region([ArrayType((), dtype)] * 2, lambda a, b: [ELEMENTWISE[combine](a, b)])
 
 
-def _start(combine: str, dtype: DType) -> np.ndarray:
-    return np.asarray(
-        int(combine == "multiply") if combine in ("add", "multiply") else reduction_identity(combine, dtype), dtype
-    )
+def _identity(combine: str, dtype: DType) -> np.ndarray:
+    return np.ones((), dtype) if combine == "multiply" else reduction_identity(combine, dtype)
 
 
-def _widened(x: Hlo, combine: str) -> Value:
-    """XLA sums in a tree, which needs no wider total. A product might leave the range on its way."""
+def _cast_to_accumulator(x: Hlo, combine: str) -> Value:
+    """XLA sums pairwise, so a sum needs no extra precision. A product is widened, or a partial product may overflow."""
     return cast(x, accumulation_dtype(x.dtype) if combine == "multiply" else compute_dtype(x.dtype))
 
 
-def _folded(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:
-    wide = _widened(x, combine)
-    operands, region = [wide, _start(combine, wide.dtype)], combining(x.level, combine, wide.dtype)
-    (total,) = x.level.emit(
-        "reduce", operands, [Reduction(axes).infer(type_of(wide))], [region], dimensions=integers(axes)
-    )
-    return cast(total, x.dtype)
-
-
-def reduction(op: Reduction, x: Hlo) -> Value:
-    if op.combine != "add" and x.origin.opcode == "multiply" and is_inexact(x.dtype):
-        # In `x - max(x)` a fused multiply-add would use the unrounded product. XLA's own barrier does not stop that.
-        x = x.level.replace(x, opaque(x))
-    return reshape(_folded(x, op.axes, op.combine), op.infer(type_of(x)).shape)
-
-
-def product(op: Prod, x: Hlo) -> Value:
-    return _folded(x, (x.ndim - 1,), "multiply")
-
-
-def running(op: Cumulative, x: Hlo) -> Value:
-    wide, padding = _widened(x, op.combine), np.zeros((x.ndim, 2), int64)
-    padding[-1, 0] = x.shape[-1] - 1
-    (totals,) = x.level.emit(
-        "reduce_window",
-        [wide, _start(op.combine, wide.dtype)],
-        [type_of(wide)],
-        [combining(x.level, op.combine, wide.dtype)],
-        window_dimensions=integers([*[1] * (x.ndim - 1), x.shape[-1]]),
-        padding=dense(padding),
-    )
-    return cast(totals, x.dtype)
-
-
-def _positions(writer: Writer, shape: Shape, axis: int) -> Hlo:
-    return writer.emit("iota", [], [ArrayType(shape, int64)], iota_dimension=integer(axis))[0]
-
-
-def count(op: Iota, x: Hlo) -> Value:
-    return reshape(_positions(x.level, (op.infer().size,), 0), op.shape)
-
-
-def first_extremum(op: ArgExtremum, x: Hlo) -> Value:
-    """In one pass, since two might not see the very same numbers."""
-
-    def better(a: Hlo, i: Hlo, b: Hlo, j: Hlo) -> list[Value]:
-        wins, ties = a > b if op.combine == "maximum" else a < b, equal(a, b)
-        if is_inexact(a.dtype):
-            wins, ties = wins | (isnan(a) & ~isnan(b)), ties | (isnan(a) & isnan(b))
-        wins = wins | (ties & (i < j))
-        return [where(wins, a, b), where(wins, i, j)]
-
-    writer, shape = x.level, Reduction(op.axes).infer(type_of(x)).shape
-    _, found = writer.emit(
+def _emit_reduce(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:
+    wide = _cast_to_accumulator(x, combine)
+    (result,) = x.level.emit(
         "reduce",
-        [x, _positions(writer, x.shape, op.axes[0]), _start(op.combine, x.dtype), np.array(2**31 * 2**31, int64)],
-        [x.shaped(shape), ArrayType(shape, int64)],
-        [writer.region([x.shaped(()), ArrayType((), int64)] * 2, better)],
-        dimensions=integers(op.axes),
+        [wide, _identity(combine, wide.dtype)],
+        [Reduction(axes).infer(type_of(wide))],
+        [combiner_region(x.level, combine, wide.dtype)],
+        dimensions=ints_attribute(axes),
     )
-    return reshape(found, op.infer(type_of(x)).shape)
+    return cast(result, x.dtype)
 
 
-def order(op: ArgSort, x: Hlo) -> Value:
-    def comes_first(a: Hlo, b: Hlo, *_: Hlo) -> list[Value]:
+def render_reduction(op: Reduction, x: Hlo) -> Value:
+    if op.combine != "add" and x.producer.opcode == "multiply" and is_inexact(x.dtype):
+        # In `x - max(x)` a fused multiply-add would use the unrounded product. XLA's own barrier does not stop that.
+        x = x.level.replace_later_uses(x, hide_from_simplifier(x))
+    return reshape(_emit_reduce(x, op.axes, op.combine), op.infer(type_of(x)).shape)
+
+
+def render_prod(op: Prod, x: Hlo) -> Value:
+    return _emit_reduce(x, (x.ndim - 1,), "multiply")
+
+
+def render_cumulative(op: Cumulative, x: Hlo) -> Value:
+    """Reduce the window that ends at each element. The window is as long as the last axis, whose start is padded."""
+    wide = _cast_to_accumulator(x, op.combine)
+    length = x.shape[-1]
+    padding = np.zeros((x.ndim, 2), int64)
+    padding[-1, 0] = length - 1
+    (result,) = x.level.emit(
+        "reduce_window",
+        [wide, _identity(op.combine, wide.dtype)],
+        [type_of(wide)],
+        [combiner_region(x.level, op.combine, wide.dtype)],
+        window_dimensions=ints_attribute([*[1] * (x.ndim - 1), length]),
+        padding=dense_attribute(padding),
+    )
+    return cast(result, x.dtype)
+
+
+def _emit_iota(writer: Writer, shape: Shape, axis: int) -> Hlo:
+    """Return an array of `shape` that holds each element's index along `axis`."""
+    return writer.emit("iota", [], [ArrayType(shape, int64)], iota_dimension=int_attribute(axis))[0]
+
+
+def render_iota(op: Iota, x: Hlo) -> Value:
+    return reshape(_emit_iota(x.level, (op.infer().size,), 0), op.shape)
+
+
+def render_arg_extremum(op: ArgExtremum, x: Hlo) -> Value:
+    """Reduce values and indices together. A second pass might recompute `x` with other rounding, and find no match."""
+
+    def choose(a: Hlo, a_index: Hlo, b: Hlo, b_index: Hlo) -> list[Value]:
+        a_wins = a > b if op.combine == "maximum" else a < b
+        is_tie = equal(a, b)
+        if is_inexact(a.dtype):
+            a_wins = a_wins | (isnan(a) & ~isnan(b))
+            is_tie = is_tie | (isnan(a) & isnan(b))
+        a_wins = a_wins | (is_tie & (a_index < b_index))
+        return [where(a_wins, a, b), where(a_wins, a_index, b_index)]
+
+    writer = x.level
+    shape = Reduction(op.axes).infer(type_of(x)).shape
+    indices = _emit_iota(writer, x.shape, op.axes[0])
+    _, best_indices = writer.emit(
+        "reduce",
+        [x, indices, _identity(op.combine, x.dtype), np.array(_BEYOND_ANY_INDEX, int64)],
+        [x.type_with_shape(shape), ArrayType(shape, int64)],
+        [writer.region([x.type_with_shape(()), ArrayType((), int64)] * 2, choose)],
+        dimensions=ints_attribute(op.axes),
+    )
+    return reshape(best_indices, op.infer(type_of(x)).shape)
+
+
+def render_argsort(op: ArgSort, x: Hlo) -> Value:
+    def precedes(a: Hlo, b: Hlo, *_indices: Hlo) -> list[Value]:
         return [(a < b) | (isnan(b) & ~isnan(a)) if is_inexact(a.dtype) else a < b]
 
-    writer, positions = x.level, _positions(x.level, x.shape, x.ndim - 1)
-    region = writer.region([x.shaped(())] * 2 + [positions.shaped(())] * 2, comes_first)
-    types = [type_of(x), type_of(positions)]
-    return writer.emit("sort", [x, positions], types, [region], dimension=integer(x.ndim - 1), is_stable="true")[1]
+    writer, axis = x.level, x.ndim - 1
+    indices = _emit_iota(writer, x.shape, axis)
+    comparator = writer.region([x.type_with_shape(())] * 2 + [ArrayType((), int64)] * 2, precedes)
+    _, sorted_indices = writer.emit(
+        "sort",
+        [x, indices],
+        [type_of(x), type_of(indices)],
+        [comparator],
+        dimension=int_attribute(axis),
+        is_stable="true",
+    )
+    return sorted_indices

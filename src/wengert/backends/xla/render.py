@@ -1,14 +1,20 @@
-"""A program as StableHLO. The renderer is a level, so a rule may be written in terms of other ops."""
+"""Renders a program as StableHLO.
+
+`Renderer` is an interpreter level, and rendering a program is replaying it on `Hlo` tracers. So the rule for an op may
+either write StableHLO or call other ops. This module holds the tables of rules, and the rules for control flow and for
+bounds checks.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from wengert.backends.xla import collectives, data_movement, products, reductions, routines, scalars
-from wengert.backends.xla.text import Hlo, Writer
+from wengert.backends.xla import collectives, data_movement, linalg, matmul, reductions, scalars
+from wengert.backends.xla.writer import Hlo, Writer
 from wengert.core.dtypes import int32, int64
 from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, Op, Operation, stage_effects_in
@@ -39,112 +45,139 @@ from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update
 
 _RULES: Mapping[type, Callable[..., Value]] = {
-    Reshape: data_movement.reshaped,
-    Transpose: data_movement.transposed,
-    Broadcast: data_movement.repeated,
-    Slice: data_movement.sliced,
-    Update: data_movement.updated,
-    Assemble: data_movement.assembled,
-    Windows: data_movement.windows,
-    Gather: data_movement.gathered,
-    Scatter: data_movement.scattered,
-    Sum: reductions.reduction,
-    Extremum: reductions.reduction,
-    ArgExtremum: reductions.first_extremum,
-    Prod: reductions.product,
-    Cumulative: reductions.running,
-    ArgSort: reductions.order,
-    Iota: reductions.count,
-    Matmul: products.product,
-    Convolve: products.convolution,
-    Correlate: products.correlation,
+    Reshape: data_movement.render_reshape,
+    Transpose: data_movement.render_transpose,
+    Broadcast: data_movement.render_broadcast,
+    Slice: data_movement.render_slice,
+    Update: data_movement.render_update,
+    Assemble: data_movement.render_assemble,
+    Windows: data_movement.render_windows,
+    Gather: data_movement.render_gather,
+    Scatter: data_movement.render_scatter,
+    Sum: reductions.render_reduction,
+    Extremum: reductions.render_reduction,
+    ArgExtremum: reductions.render_arg_extremum,
+    Prod: reductions.render_prod,
+    Cumulative: reductions.render_cumulative,
+    ArgSort: reductions.render_argsort,
+    Iota: reductions.render_iota,
+    Matmul: matmul.render_matmul,
+    Convolve: matmul.render_convolve,
+    Correlate: matmul.render_correlate,
 }
-_MULTI_RULES: Mapping[type, Callable[..., Sequence[Value]]] = {
-    Fourier: routines.spectrum,
-    Cholesky: routines.cholesky,
-    Solve: routines.triangular,
-    exchange.RankSum: collectives.total,
-    exchange.RankAllToAll: collectives.swapped,
-    exchange.RankAllGather: collectives.stacked,
-    exchange.RankPermute: collectives.routed,
+_MULTI_OUTPUT_RULES: Mapping[type, Callable[..., Sequence[Value]]] = {
+    Fourier: linalg.render_fft,
+    Cholesky: linalg.render_cholesky,
+    Solve: linalg.render_triangular_solve,
+    exchange.RankSum: collectives.render_all_reduce,
+    exchange.RankAllToAll: collectives.render_all_to_all,
+    exchange.RankAllGather: collectives.render_all_gather,
+    exchange.RankPermute: collectives.render_permute,
 }
-_NO_FAILURE: list[Value] = [np.zeros((), int64)] * 3
+_NO_FAILURE: list[Value] = [np.zeros((), int64)] * 3  # The failure record before any check has failed.
+_Result = TypeVar("_Result")
 
 
-def _family(op: Operation, rules: Mapping[type, object]) -> type:
-    """The class under which its rule stands, or else `object`."""
-    return next((cls for cls in type(op).__mro__ if cls in rules), object)
+def _find_rule(op: Operation, rules: Mapping[type, Callable[..., _Result]]) -> Callable[..., _Result] | None:
+    """Return the rule for the class of `op` or for its nearest base class, or None if there is no rule."""
+    return next((rules[cls] for cls in type(op).__mro__ if cls in rules), None)
 
 
 def needs_host(op: Operation, replicated: bool) -> bool:
-    """Whether StableHLO has nothing for it: Python code, most of LAPACK, and messages that leave the executable."""
+    """Return whether StableHLO cannot express `op`.
+
+    That is true of callbacks, most of LAPACK, and exchanges with ranks outside the executable. `replicated` says
+    whether the executable spans a whole mesh, whose devices can then exchange data through collectives.
+    """
     if isinstance(op, exchange.Exchange):
         return not (replicated and isinstance(op.world, MeshAxis))
     if isinstance(op, Solve):
         return op.form == "full"
-    return isinstance(op, Routine | Effect) and _family(op, _MULTI_RULES) is object
+    return isinstance(op, Routine | Effect) and _find_rule(op, _MULTI_OUTPUT_RULES) is None
+
+
+def find_host_op(program: Program, replicated: bool) -> Operation | None:
+    """Return the first op of `program`, or of a nested program, that needs the host. Return None if no op does."""
+    return next((op for op in operations(program) if needs_host(op, replicated)), None)
 
 
 def _is_composite(op: Operation) -> bool:
-    is_known = not isinstance(op, Op) or isinstance(op, Elementwise | BoundsCheck) or _family(op, _RULES) is not object
-    return isinstance(op, Custom) or not is_known
+    """Return whether `op` has no rule, and has to be expanded into other ops."""
+    if isinstance(op, Op):
+        return not isinstance(op, Elementwise | BoundsCheck) and _find_rule(op, _RULES) is None
+    return isinstance(op, Custom)
 
 
-def expanded(program: Program) -> Program:
-    """With only the ops that have a rule or need the host. A composite op may turn out to need it."""
+def expand_composites(program: Program) -> Program:
+    """Return an equivalent program in which every op has a rule or needs the host.
+
+    Call this before `find_host_op`, because the expansion of an op may contain an op that needs the host.
+    """
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp) and not isinstance(op, Custom):
-            return (op.with_programs(expanded) if isinstance(op, ControlFlowOp) else op)(*args)
+            return (op.with_programs(expand_composites) if isinstance(op, ControlFlowOp) else op)(*args)
         if isinstance(op, Op) and not _is_composite(op):
             return [op(*args)]
-        parts = trace_to_program(
-            op.lowered if isinstance(op, Custom) else partial(_expansion, op), list(map(type_of, args))
-        )
-        return parts.replay(args, apply)
+        expand = op.lowered if isinstance(op, Custom) else partial(_expand_op, op)
+        return trace_to_program(expand, list(map(type_of, args))).replay(args, apply)
 
     if not any(map(_is_composite, operations(program))):
         return program
     return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
 
 
-def _expansion(op: Op, args: list[Value]) -> list[Value]:
+def _expand_op(op: Op, args: list[Value]) -> list[Value]:
     if (result := op.expand(*args)) is None:
         raise TypeError(f"{op.name} cannot be written as StableHLO")
     return [result]
 
 
-def _worlds(op: ControlFlowOp) -> list[World]:
-    """Those whose devices meet inside it, and so must go the same way even if one of them has failed."""
-    inside = [x for program in op.programs for x in operations(program)]
-    return list(dict.fromkeys(x.world for x in inside if isinstance(x, exchange.Exchange)))
+def _communicating_worlds(op: ControlFlowOp) -> list[World]:
+    """Return the worlds of the collectives inside `op`.
+
+    All devices of such a world must take the same path through `op`, even if a check has failed on only one device.
+    Otherwise the other devices would wait forever.
+    """
+    nested_ops = [nested for program in op.programs for nested in operations(program)]
+    return list(dict.fromkeys(nested.world for nested in nested_ops if isinstance(nested, exchange.Exchange)))
+
+
+def _zeros(types: Sequence[ArrayType]) -> list[Value]:
+    return [broadcast_scalar(shape, 0, dtype) for shape, dtype in types]
 
 
 class Renderer(Writer):
-    """Writes programs that are `expanded` and do not need the host.
+    """Writes programs that have no composite ops and do not need the host.
 
-    After a failed check the program goes on, but leaves its loops, and skips branches in which devices meet.
+    StableHLO cannot raise, so a failed bounds check is only recorded. The program then continues, but it leaves its
+    loops, and it skips any branch that contains a collective.
 
     Attributes:
-        checks: Those that have been written, numbered from 1.
-        failure: The number of the first that failed, or 0, and the least and the greatest value that it saw.
+        can_fail: Whether the whole program contains a bounds check.
+        checks: The bounds checks that have been written. The id of a check is its position, counted from 1.
+        failure_record: Three int64 scalars, as of the current point in the program: the id of the first check that
+            failed, or 0 if none has, and the least and the greatest index that the check saw.
     """
 
     def __init__(self, platform: str | None, can_fail: bool) -> None:
         super().__init__(platform)
         self.can_fail = can_fail
         self.checks: list[BoundsCheck] = []
-        self.failure = _NO_FAILURE
+        self.failure_record = _NO_FAILURE
 
     def render(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        """Write the ops of `program` into the current block, and return the program's outputs."""
         with stage_effects_in(self):
-            return program.replay(list(map(self.lifted, args)))
+            return program.replay(list(map(self.as_hlo, args)))
 
     def has_failed(self, worlds: Sequence[World] = ()) -> Value:
-        """On this device, or on any that it reaches through `worlds`."""
-        own = ~equal(self.failure[0], 0)
+        """Return a bool scalar: whether a check has failed on this device, or on any device of `worlds`."""
+        failed = ~equal(self.failure_record[0], 0)
         with stage_effects_in(self):
-            return reduce(lambda failed, world: exchange.RankSum(world, Intent("check")).apply(failed), worlds, own)
+            for world in worlds:
+                failed = exchange.RankSum(world, Intent("check")).apply(failed)
+        return failed
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         shape, dtype = op.infer(*map(type_of, args))
@@ -152,77 +185,105 @@ class Renderer(Writer):
         if 0 in shape:
             result = broadcast_scalar(shape, 0, dtype)
         elif isinstance(op, Elementwise):
-            result = broadcast(self.lifted(scalars.rendered(self, op.expression, args)), shape)
+            result = broadcast(self.as_hlo(scalars.render_expression(self, op.expression, args)), shape)
         elif isinstance(op, BoundsCheck):
-            result = self._checked(op, *args)
+            result = self._render_bounds_check(op, *args)
         else:
-            result = _RULES[_family(op, _RULES)](op, *map(self.lifted, args))
-        return self.lifted(result)
+            rule = _find_rule(op, _RULES)
+            assert rule is not None, f"{op.name} should have been expanded"
+            result = rule(op, *map(self.as_hlo, args))
+        return self.as_hlo(result)
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
-        given, types = list(map(self.lifted, args)), op.infer([type_of(x) for x in args])
+        operands = list(map(self.as_hlo, args))
+        result_types = op.infer([type_of(x) for x in args])
         if isinstance(op, Loop):
-            results = self._loop(op, given)
+            results = self._render_loop(op, operands)
         elif isinstance(op, Branch):
-            results = self._branch(op, given[0], given[1:], types)
+            results = self._render_branch(op, operands[0], operands[1:], result_types)
         elif isinstance(op, ControlFlowOp):
-            results = op.lowered(given)
-        elif not all(type.size for type in types):
-            results = [broadcast_scalar(shape, 0, dtype) for shape, dtype in types]
+            results = op.lowered(operands)
+        elif not all(type.size for type in result_types):
+            results = _zeros(result_types)
         else:
+            rule = _find_rule(op, _MULTI_OUTPUT_RULES)
+            assert rule is not None
             assert not needs_host(op, replicated=True)
-            results = list(_MULTI_RULES[_family(op, _MULTI_RULES)](op, *given))
-        return list(map(self.lifted, results))
+            results = list(rule(op, *operands))
+        return list(map(self.as_hlo, results))
 
-    def _checked(self, check: BoundsCheck, x: Value) -> Value:
+    def _render_bounds_check(self, check: BoundsCheck, x: Value) -> Value:
         self.checks.append(check)
-        least, greatest = (fold(tuple(range(x.ndim)))(x) if x.ndim else x for fold in (Min, Max))
-        is_first = ((least < check.low) | (greatest > check.high)) & equal(self.failure[0], 0)
-        found = [np.array(len(self.checks), int64), least, greatest]
-        self.failure = [where(is_first, new, old) for new, old in zip(found, self.failure, strict=True)]
+        least, greatest = (extremum(tuple(range(x.ndim)))(x) if x.ndim else x for extremum in (Min, Max))
+        is_out_of_bounds = (least < check.low) | (greatest > check.high)
+        is_first_failure = is_out_of_bounds & equal(self.failure_record[0], 0)
+        new_record = [np.array(len(self.checks), int64), least, greatest]
+        self.failure_record = [
+            where(is_first_failure, new, old) for new, old in zip(new_record, self.failure_record, strict=True)
+        ]
         return x
 
-    def _loop(self, op: Loop, args: list[Hlo]) -> list[Value]:
-        """After the carry come the failure, if the body can fail, and the number of rounds, if that is known."""
-        before, carried = self.failure, op.carried
-        starts = [*args[:carried], *before * op.can_fail, *[np.zeros((), int64)] * (op.rounds is not None)]
+    def _record_if_fallible(self, op: ControlFlowOp) -> list[Value]:
+        """Return the values that a region of `op` has to pass on: the failure record, if `op` can change it."""
+        return self.failure_record if op.can_fail else []
 
-        def enter(state: Sequence[Value]) -> None:
-            self.failure = list(state[carried : carried + 3]) if op.can_fail else before
+    def _render_loop(self, op: Loop, args: list[Hlo]) -> list[Value]:
+        """Write a `while` op.
 
-        def goes_on(*state: Hlo) -> list[Value]:
-            enter(state)
-            if op.rounds is not None:
-                flag, may_stop = state[-1] < op.rounds, op.can_fail  # a plain count spares a GPU the wait for the flag
-            else:  # IREE's compiler crashes on a condition that is the carried flag itself
-                flag, may_stop = equal(cast(state[0], int32), 1), self.can_fail
-            return [flag & ~self.has_failed(_worlds(op)) if may_stop else flag]
+        Its state is the loop's carry, then the failure record if the body can fail, and then an iteration counter if
+        the trip count is known.
+        """
+        outer_record = self.failure_record
+        carry_count, trip_count = op.carried, op.rounds
 
-        def step(*state: Hlo) -> list[Value]:
-            enter(state)
-            carry = self.render(op.body, [*state[:carried], *args[carried:]])
-            return [*carry, *self.failure * op.can_fail, *([] if op.rounds is None else [state[-1] + 1])]
+        def restore_record(state: Sequence[Value]) -> None:
+            self.failure_record = list(state[carry_count:][: len(_NO_FAILURE)]) if op.can_fail else outer_record
 
-        types = list(map(type_of, starts))
-        ends = self.emit("while", starts, types, [self.region(types, goes_on), self.region(types, step)])
-        enter(ends)
-        return list(ends[:carried])
+        def condition(*state: Hlo) -> list[Value]:
+            restore_record(state)
+            if trip_count is not None:
+                # If the condition is only a count, a GPU does not have to wait for its value in each iteration.
+                continues = state[-1] < trip_count
+                stops_on_failure = op.can_fail
+            else:
+                # IREE's compiler crashes on a condition that returns the carried flag itself.
+                continues = equal(cast(state[0], int32), 1)
+                stops_on_failure = self.can_fail  # After any earlier failure, this loop might never end.
+            return [continues & ~self.has_failed(_communicating_worlds(op)) if stops_on_failure else continues]
 
-    def _branch(self, op: Branch, index: Hlo, args: list[Hlo], types: list[ArrayType]) -> list[Value]:
-        if len(op.programs) == 1:  # `remat`, whose second run XLA would otherwise merge with the first
-            return self.render(
-                op.body, self.emit("optimization_barrier", args, list(map(type_of, args))) if args else []
-            )
-        before, arms = self.failure, [partial(self.render, program, args) for program in op.programs]
-        if self.can_fail and (worlds := _worlds(op)):
-            index = self.lifted(where(self.has_failed(worlds), len(arms), index))
-            arms.append(partial(list, [broadcast_scalar(shape, 0, dtype) for shape, dtype in types]))
+        def body(*state: Hlo) -> list[Value]:
+            restore_record(state)
+            carry = self.render(op.body, [*state[:carry_count], *args[carry_count:]])
+            counter = [] if trip_count is None else [state[-1] + 1]
+            return [*carry, *self._record_if_fallible(op), *counter]
 
-        def region(arm: Callable[[], list[Value]]) -> str:
-            self.failure = before
-            return self.region([], lambda: [*arm(), *self.failure * op.can_fail])
+        initial_counter = [] if trip_count is None else [np.zeros((), int64)]
+        initial_state = [*args[:carry_count], *self._record_if_fallible(op), *initial_counter]
+        types = list(map(type_of, initial_state))
+        regions = [self.region(types, condition), self.region(types, body)]
+        final_state = self.emit("while", initial_state, types, regions)
+        restore_record(final_state)
+        return list(final_state[:carry_count])
 
-        kept = [ArrayType((), int64)] * 3 * op.can_fail
-        results = self.emit("case", [cast(index, int32)], [*types, *kept], list(map(region, arms)))
-        self.failure = list(results[len(types) :]) if op.can_fail else before
-        return list(results[: len(types)])
+    def _render_branch(self, op: Branch, index: Hlo, args: list[Hlo], result_types: list[ArrayType]) -> list[Value]:
+        """Write a `case` op, whose results end with the failure record if a branch can fail."""
+        if len(op.programs) == 1:
+            # This is `remat`. Without the barrier, XLA would merge the recomputation with the forward pass.
+            operands = self.emit("optimization_barrier", args, list(map(type_of, args))) if args else []
+            return self.render(op.body, operands)
+
+        outer_record = self.failure_record
+        branches = [partial(self.render, program, args) for program in op.programs]
+        if self.can_fail and (worlds := _communicating_worlds(op)):
+            # After a failure the devices might disagree on the index, so they all take an extra branch that is empty.
+            index = self.as_hlo(where(self.has_failed(worlds), len(branches), index))
+            branches.append(partial(_zeros, result_types))
+
+        def write_region(branch: Callable[[], list[Value]]) -> str:
+            self.failure_record = outer_record
+            return self.region([], lambda: [*branch(), *self._record_if_fallible(op)])
+
+        types = [*result_types, *map(type_of, self._record_if_fallible(op))]
+        results = self.emit("case", [cast(index, int32)], types, list(map(write_region, branches)))
+        self.failure_record = list(results[len(result_types) :]) if op.can_fail else outer_record
+        return list(results[: len(result_types)])

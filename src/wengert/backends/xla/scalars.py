@@ -1,11 +1,17 @@
-"""Scalar expressions as StableHLO ops on whole arrays."""
+"""Renders the scalar expression of an elementwise op as StableHLO ops on whole arrays.
+
+XLA's algebraic simplifier treats floats as real numbers, which changes results. This module also hides operands from
+the simplifier where that would happen.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wengert.backends.xla import mathlib
-from wengert.backends.xla.text import Hlo, Writer
+from wengert.backends.xla.writer import Hlo, Writer
 from wengert.core.dtypes import real_of
 from wengert.core.ir.scalar import Expr, call, literal, select, walk
 from wengert.core.shapes import broadcast_shapes
@@ -14,7 +20,8 @@ from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import isnan
 from wengert.ops.pointwise import where
 
-_NAMES = {
+# The StableHLO names of scalar opcodes. An opcode that is not listed has the same name in StableHLO.
+_HLO_OPCODES = {
     "negative": "negate",
     "fmod": "remainder",
     "pow": "power",
@@ -33,26 +40,67 @@ _NAMES = {
     "bitwise_invert": "not",
     "bitwise_left_shift": "shift_left",
 }
-_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
-_REPEATED = ("broadcast_in_dim", "constant")
-# XLA rewrites an op on the result of one of these by the rules of real numbers: `a / b / c` becomes `a / (b * c)`,
-# which may overflow. It regroups sums and products where an operand is a constant.
-_REWRITTEN = {
+_HLO_OPCODES_FOR_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_COMPARISON_DIRECTIONS = {"less": "LT", "less_equal": "LE", "equal": "EQ", "not_equal": "NE"}
+
+# For a scalar opcode, the StableHLO producers of an operand that the simplifier would merge with that opcode. For
+# example, `a / b / c` would become `a / (b * c)`, which may overflow.
+_MERGED_PRODUCERS = {
     "divide": ("divide", "exponential", "power"),
     "multiply": ("exponential",),
     "log": ("exponential", "power"),
     "pow": ("exponential", "power"),
     "sqrt": ("multiply",),
 }
-_REGROUPED = {"add": ("add", "subtract"), "subtract": ("add", "subtract"), "multiply": ("multiply",)}
-_DIRECTIONS = {"less": "LT", "less_equal": "LE", "equal": "EQ", "not_equal": "NE"}
+# The simplifier reassociates these sums and products only if an operand is a constant or a broadcast.
+_REASSOCIATED_PRODUCERS = {"add": ("add", "subtract"), "subtract": ("add", "subtract"), "multiply": ("multiply",)}
+_CONSTANT_OR_BROADCAST = ("constant", "broadcast_in_dim")
 
 
-def _expansion(node: Expr, platform: str | None) -> Callable[..., Expr] | None:
-    """The node in terms of others, where StableHLO has no op for it."""
+def render_expression(writer: Writer, expression: Callable[..., Expr], args: Sequence[Value]) -> Value:
+    """Apply `expression` to arrays. The result has the broadcast shape of only the arguments that it depends on."""
+    inputs = [
+        Expr("input", (), x.dtype) if isinstance(x, Hlo) or x.shape else literal(np.asarray(x), x.dtype) for x in args
+    ]
+    values = dict(zip(inputs, args, strict=True))
+    root = expression(*inputs)
+    for node in walk([root]):
+        if node not in values:
+            values[node] = _render_node(writer, node, [values[arg] for arg in node.args])
+    return values[root]
+
+
+def _render_node(writer: Writer, node: Expr, args: list[Value]) -> Value:
+    if isinstance(node.detail, bytes):
+        return np.frombuffer(node.detail, node.dtype).reshape(())
+    if (decomposition := _find_decomposition(node, writer.platform)) is not None:
+        return render_expression(writer, decomposition, args)
+    opcode, kind = node.opcode, args[-1].dtype.kind
+    result_type = ArrayType(broadcast_shapes(opcode, *[x.shape for x in args]), node.dtype)
+    operands = [writer.as_hlo(broadcast(writer.as_hlo(x), result_type.shape)) for x in args]
+    if kind == "f" and writer.platform:
+        operands = _prevent_simplification(writer, opcode, operands)
+    first, *others = operands
+    if opcode in _COMPARISON_DIRECTIONS:
+        direction = f"#stablehlo<comparison_direction {_COMPARISON_DIRECTIONS[opcode]}>"
+        return first.emit("compare", *others, result_type=result_type, comparison_direction=direction)
+    return first.emit(_hlo_opcode(opcode, kind), *others, result_type=result_type)
+
+
+def _hlo_opcode(opcode: str, kind: str) -> str:
+    """Return the StableHLO name of `opcode`, for operands whose dtype is of `kind`."""
+    if opcode == "bitwise_right_shift":
+        return "shift_right_arithmetic" if kind == "i" else "shift_right_logical"
+    if kind == "b" and opcode in _HLO_OPCODES_FOR_BOOLS:
+        return _HLO_OPCODES_FOR_BOOLS[opcode]
+    return _HLO_OPCODES.get(opcode, opcode)
+
+
+def _find_decomposition(node: Expr, platform: str | None) -> Callable[..., Expr] | None:
+    """Return a function that computes `node` with other opcodes, or None if StableHLO has a suitable op."""
     source, target = node.args[0].dtype, node.dtype
     if node.opcode in ("maximum", "minimum") and source.kind == "f" and platform == "cpu":
-        # XLA would know the plain op, and give a large array to a library that drops NaN.
+        # XLA would recognize the plain op, and hand a large array to a library that does not propagate NaN.
         return lambda x, y: select((x > y if node.opcode == "maximum" else x < y) | call("not_equal", x, x), x, y)
     if node.opcode == "abs" and source.kind in "bu":
         return lambda x: x
@@ -62,48 +110,24 @@ def _expansion(node: Expr, platform: str | None) -> Callable[..., Expr] | None:
         return lambda z: Expr("real", (z,), real_of(source)).cast(target)
     if node.opcode == "cast" and target.kind == "c" and source.kind != "c":
         return lambda x: Expr("complex", (x.cast(real_of(target)), literal(0, real_of(target))), target)
-    return (mathlib.COMPLEX if source.kind == "c" else mathlib.REAL).get(node.opcode)
+    return (mathlib.COMPLEX_FUNCTIONS if source.kind == "c" else mathlib.REAL_FUNCTIONS).get(node.opcode)
 
 
-def opaque(x: Hlo) -> Value:
-    """The same floats, in a form that XLA's simplifier does not see through. It still fuses, unlike a barrier."""
+def hide_from_simplifier(x: Hlo) -> Value:
+    """Return the same floats in a form that XLA's simplifier cannot analyze. Unlike a barrier, this still fuses."""
     return where(isnan(x), np.nan, x)
 
 
-def _as_written(opcode: str, args: list[Hlo]) -> list[Value]:
-    has_constant = any(x.origin.opcode in _REPEATED for x in args)
-    origins = _REWRITTEN.get(opcode, ()) + _REGROUPED.get(opcode, ()) * has_constant
-    return [opaque(x) if x.origin.opcode in origins else x for x in args]
-
-
-def _instruction(writer: Writer, node: Expr, args: list[Value]) -> Value:
-    if isinstance(node.detail, bytes):
-        return np.frombuffer(node.detail, node.dtype).reshape(())
-    if (expansion := _expansion(node, writer.platform)) is not None:
-        return rendered(writer, expansion, args)
-    opcode, kind, shape = node.opcode, args[-1].dtype.kind, broadcast_shapes(node.opcode, *[x.shape for x in args])
-    first, *others = [writer.lifted(broadcast(writer.lifted(x), shape)) for x in args]
-    if kind == "f" and writer.platform:
-        first, *others = map(writer.lifted, _as_written(opcode, [first, *others]))
-    gives = ArrayType(shape, node.dtype)
-    if opcode == "divide" and kind == "f" and writer.platform and others[0].origin.opcode in _REPEATED:
-        # XLA would multiply by the reciprocal, and 49 / 49 would not be 1.
-        others = [writer.lifted(where(isnan(first), first, others[0]))]
-    if opcode in _DIRECTIONS:
-        direction = f"#stablehlo<comparison_direction {_DIRECTIONS[opcode]}>"
-        return first.then("compare", *others, gives=gives, comparison_direction=direction)
-    if opcode == "bitwise_right_shift":
-        opcode = "shift_right_arithmetic" if kind == "i" else "shift_right_logical"
-    return first.then((kind == "b" and _ON_BOOLS.get(opcode)) or _NAMES.get(opcode, opcode), *others, gives=gives)
-
-
-def rendered(writer: Writer, expression: Callable[..., Expr], args: Sequence[Value]) -> Value:
-    """Its shape is that of the arguments which the expression uses."""
-    inputs = [
-        Expr("input", (), x.dtype) if isinstance(x, Hlo) or x.shape else literal(np.asarray(x), x.dtype) for x in args
+def _prevent_simplification(writer: Writer, opcode: str, operands: list[Hlo]) -> list[Hlo]:
+    """Return equal operands, with which XLA computes the floating-point `opcode` as written."""
+    unsafe_producers = _MERGED_PRODUCERS.get(opcode, ())
+    if any(x.producer.opcode in _CONSTANT_OR_BROADCAST for x in operands):
+        unsafe_producers += _REASSOCIATED_PRODUCERS.get(opcode, ())
+    operands = [
+        writer.as_hlo(hide_from_simplifier(x)) if x.producer.opcode in unsafe_producers else x for x in operands
     ]
-    values, root = dict(zip(inputs, args, strict=True)), expression(*inputs)
-    for node in walk([root]):
-        if node not in values:
-            values[node] = _instruction(writer, node, [values[arg] for arg in node.args])
-    return values[root]
+    if opcode == "divide" and operands[1].producer.opcode in _CONSTANT_OR_BROADCAST:
+        # XLA would multiply by the reciprocal, and 49 / 49 would not be 1. So the divisor depends on the dividend.
+        dividend, divisor = operands
+        return [dividend, writer.as_hlo(where(isnan(dividend), dividend, divisor))]
+    return operands
