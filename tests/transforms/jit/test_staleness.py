@@ -25,7 +25,6 @@ from numpy.random import PCG64, Generator, default_rng
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.heavy import torch
 from tests.support.inputs import normal
 from tests.support.jit import count_calls
 
@@ -299,6 +298,7 @@ class TestDraws:
 
     @pytest.mark.heavy
     def test_pytorchs_draws(self):
+        torch = pytest.importorskip("torch")  # The lazy module of the other tests would hide PyTorch from `jit`.
         f = wg.jit(lambda x: x + torch.empty(()).uniform_().item())
         assert len({f(wg.zeros(())).item() for _ in range(3)}) == 3
 
