@@ -1,4 +1,8 @@
-"""The user's functions inside loops and branches, with the tensors that they reach outside themselves."""
+"""Traces the body of a loop or branch into a pure function, for `control.py`.
+
+A body may read and write tensors that it closes over, but the loop and branch ops take only pure functions. So the
+values of those captured tensors, called the *state* here, become extra arguments and results.
+"""
 
 from __future__ import annotations
 
@@ -16,65 +20,101 @@ from wengert.transforms.jit.arguments import CallArguments, Inputs
 from wengert.transforms.jit.tracing import TracingFrame, trace_reusable
 from wengert.utils.lists import split_list
 
-State = dict[int, Value]  # the values of what a body reaches outside itself, by the id of the cell
+# The values that a body closes over. The key is the id of the captured cell, or of the value if it has no cell.
+State = dict[int, Value]
 
 
 class Body:
-    """`f`, which calls the `user`'s function, traced on tensors like `examples` and then callable on values."""
+    """A function that has been traced once, and can then be called on values.
+
+    Args:
+        caller: The public function, for messages.
+        user_function: The user's function, which `f` calls. The trace checks that it rebinds no Python state.
+        f: The function to trace. It takes a flat list of tensors, and returns a tree.
+        examples: Tensors with the shapes and dtypes of the arguments of `f`.
+        branch: The name of the branch that `f` is, if it is one, for the error messages of collectives.
+
+    Attributes:
+        results: The result that `f` returned while it was traced.
+        cells: The cells of the program's inputs: the arguments, followed by the captured tensors.
+        keys: The keys of the state, in the order of the program's inputs.
+        state: The state before the loop or branch.
+        written: By key, each captured cell that `f` writes to, with the kind of write.
+    """
 
     def __init__(
         self,
         caller: str,
-        user: Callable[..., object],
+        user_function: Callable[..., object],
         f: Callable[[list[Tensor]], object],
         examples: Sequence[Tensor],
         branch: str | None = None,
     ) -> None:
-        @wraps(user, caller)  # so that the trace can tell what the user's function rebinds
+        @wraps(user_function, caller)  # The search for bindings finds the user's code through `__wrapped__`.
         def traced(*args: Tensor) -> list[Tensor]:
-            thread_state.frame.set_mode(thread_state.frame.mode._replace(transform=caller))
-            if branch is not None and isinstance(thread_state.frame, TracingFrame):
-                thread_state.frame.stager.branches.append(f"{branch} of {caller}")
+            inner = thread_state.frame
+            inner.set_mode(inner.mode._replace(transform=caller))
+            if branch is not None and isinstance(inner, TracingFrame):
+                inner.stager.branches.append(f"{branch} of {caller}")
             self.results = Leaves(f([x.clone() for x in args]), caller, "the result")
             return [y.clone() for y in self.results.cells]
 
         frame = thread_state.frame
-        blanks = [x._like(broadcast_scalar(x.shape, 0, x._value.dtype), frame.tag) for x in examples]
-        self.trace = trace = trace_reusable(caller, traced, CallArguments(tuple(blanks), {}, {}), path=None)
-        if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in trace.changes):
+        placeholders = list(map(placeholder_like, examples))
+        entry = trace_reusable(caller, traced, CallArguments(tuple(placeholders), {}, {}), path=None)
+        if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in entry.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
-        cells, values, _ = trace.inputs.collect_traced(frame, Inputs(list(blanks), [x._value for x in blanks], {}))
-        functionalization.check(frame, cells, trace.changes)
-        self.caller, self.cells = caller, cells
-        self.keys = [*map(id, cells[len(blanks) :]), *map(id, trace.closure)]
-        self.state: State = dict(zip(self.keys, [*values[len(blanks) :], *trace.closure], strict=True))
-        self.written = {id(cells[position]): (cells[position], action) for position, action in trace.changes}
+        arguments = Inputs(list(placeholders), [x._value for x in placeholders], {})
+        cells, values, _ = entry.inputs.collect_traced(frame, arguments)
+        functionalization.check(frame, cells, entry.changes)
+
+        arity = len(placeholders)
+        self.caller, self.trace, self.cells = caller, entry, cells
+        self.keys = [*map(id, cells[arity:]), *map(id, entry.closure)]
+        self.state: State = dict(zip(self.keys, [*values[arity:], *entry.closure], strict=True))
+        self.written = {id(cells[position]): (cells[position], action) for position, action in entry.changes}
 
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
-        """The results, and the state after the function's writes."""
-        values = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
-        results, written = split_list(values, self.trace.results.count)
+        """Return the results, and the state after the function's writes."""
+        outputs = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
+        results, written = split_list(outputs, self.trace.results.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 
 
-class Outside:
-    """What some bodies reach outside themselves. What they write is carried, and the rest is only read."""
+def placeholder_like(x: Tensor) -> Tensor:
+    """Return zeros that take no memory, with the shape and dtype of `x`. They are weakly typed if `x` is."""
+    return x._like(broadcast_scalar(x.shape, 0, x._value.dtype), thread_state.frame.tag)
+
+
+class StateLayout:
+    """Lays out the state of all bodies of one loop or branch as a flat list, with the written values first.
+
+    Attributes:
+        carried: The initial values of the tensors that some body writes to. A loop adds them to its carry.
+        read_only: The values of the other captured tensors.
+    """
 
     def __init__(self, *bodies: Body) -> None:
-        self.writes: dict[int, tuple[Cell, Action]] = {key: x for body in bodies for key, x in body.written.items()}
-        reached = [cell for body in bodies for cell in body.cells]
+        all_cells = [cell for body in bodies for cell in body.cells]
         for body in bodies:
-            functionalization.refuse_overlap(body.cells + reached, body.trace.changes, body.caller, merged=True)
-        state = {key: value for body in bodies for key, value in body.state.items()}
-        self.keys = [*self.writes, *[key for key in state if key not in self.writes]]
-        self.carried, self.read = split_list([state[key] for key in self.keys], len(self.writes))
+            functionalization.refuse_overlap(body.cells + all_cells, body.trace.changes, body.caller, merged=True)
+        self._writes: dict[int, tuple[Cell, Action]] = {}
+        state: State = {}
+        for body in bodies:
+            self._writes |= body.written
+            state |= body.state
+        self._keys = [*self._writes, *[key for key in state if key not in self._writes]]
+        self.carried, self.read_only = split_list([state[key] for key in self._keys], len(self._writes))
 
-    def state(self, values: Sequence[Value]) -> State:
-        return dict(zip(self.keys, values, strict=True))
+    def unflatten(self, values: Sequence[Value]) -> State:
+        """Return the state for `values`, which are in the order of `carried + read_only`."""
+        return dict(zip(self._keys, values, strict=True))
 
-    def written(self, state: State) -> list[Value]:
-        return [state[key] for key in self.writes]
+    def carried_values(self, state: State) -> list[Value]:
+        return [state[key] for key in self._writes]
 
-    def commit(self, values: Sequence[Value]) -> None:
-        changes = [Change(n, action) for n, (_, action) in enumerate(self.writes.values())]
-        functionalization.commit(thread_state.frame, [cell for cell, _ in self.writes.values()], changes, values)
+    def commit(self, carried_values: Sequence[Value]) -> None:
+        """Write the final carried values to the captured tensors."""
+        cells = [cell for cell, _ in self._writes.values()]
+        changes = [Change(n, action) for n, (_, action) in enumerate(self._writes.values())]
+        functionalization.commit(thread_state.frame, cells, changes, carried_values)

@@ -1,4 +1,4 @@
-"""Calling NumPy, SciPy or any other Python code from a compiled program."""
+"""`callback`, which calls NumPy, SciPy or any other Python code from a compiled program."""
 
 from __future__ import annotations
 
@@ -20,11 +20,19 @@ from wengert.utils.arguments import require_callable
 
 
 def callback(f: Callable[..., object], result_like: object, /, *args: object) -> Tree:
-    """`f(*args)` with the tensors among `args` as NumPy arrays, on every call of a compiled function.
+    """Call `f(*args)` in Python, with real values, each time that a compiled function runs.
 
-    `result_like` is a tree of arrays or numbers with the shapes and dtypes of the result, or None to ignore the result.
-    What `f` raises reaches the caller. Under `vmap` it is called for each example. It has no derivative, unless
-    `custom_vjp` or `custom_jvp` gives it one.
+    An exception that `f` raises reaches the caller. Under `vmap`, `f` is called once for each batch element. The result
+    has no derivative, unless `custom_vjp` or `custom_jvp` gives it one.
+
+    Args:
+        f: The function. It gets NumPy arrays in place of the tensors in `args`.
+        result_like: A tree of arrays or numbers with the structure, shapes and dtypes of the result of `f`. With None,
+            the result is ignored.
+        *args: The arguments of `f`, which may be trees.
+
+    Returns:
+        The result of `f`, as a tree of tensors like `result_like`.
 
     >>> f = wg.jit(lambda x: 2 * wg.callback(np.cbrt, x, x))
     >>> f(wg.tensor([1.0, 8.0]))
@@ -33,52 +41,55 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     require_callable(f, "callback")
     for frame in tracing_frames():
         frame.assumptions.callbacks.append(f)
-    inputs, model = Leaves(args, "callback", "args", strict=False), Leaves(result_like, "callback", "result_like")
-    types = [ArrayType(x.shape, x.dtype) for x in model.cells]
-    names, structure = [model.name(n) for n in model.positions], model.structure
-    sequence = next((cls for cls in (tuple, list) if type(result_like) is cls), None)
-    values, are_numbers = (
-        list(map(thread_state.frame.read, inputs.cells)),
-        [x._weak_dtype is not None for x in inputs.cells],
-    )
-    # A program keeps this function, which must not keep the first call's tensors.
-    template = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
-    positions, layout, mode = (
-        inputs.positions,
-        inputs.structure,
-        Mode(default_float=thread_state.frame.mode.default_float),
-    )
+    inputs = Leaves(args, "callback", "args", strict=False)
+    expected = Leaves(result_like, "callback", "result_like")
+    values = list(map(thread_state.frame.read, inputs.cells))
+
+    # A program keeps `on_arrays` alive, so that must not close over `inputs`, `expected` or any other tensor.
+    static_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
+    tensor_positions, args_structure = inputs.positions, inputs.structure
+    are_numbers = [x._weak_dtype is not None for x in inputs.cells]
+    result_types = [ArrayType(x.shape, x.dtype) for x in expected.cells]
+    result_names = [expected.name(n) for n in expected.positions]
+    result_structure = expected.structure
+    sequence_class = next((cls for cls in (tuple, list) if type(result_like) is cls), None)
+    mode = Mode(default_float=thread_state.frame.mode.default_float)
 
     def on_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        leaves = template.copy()
-        for position, array, is_number in zip(positions, arrays, are_numbers, strict=True):
+        leaves = static_leaves.copy()
+        for position, array, is_number in zip(tensor_positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array
         with ExitStack() as scopes:
             for frame in tracing_frames():
                 scopes.enter_context(frame.assumptions.ignoring_outside_reads())
-            scopes.enter_context(running(Frame(mode=mode)))
-            result = f(*tree.unflatten(layout, leaves))
-            if not types:
+            scopes.enter_context(running(Frame(mode=mode)))  # `f` runs eagerly, outside every transform.
+            result = f(*tree.unflatten(args_structure, leaves))
+            if not result_types:
                 return []
-            if isinstance(result, tuple | list) and sequence is not None:  # such as a named tuple from NumPy
-                result = sequence(result)
-            parts = tree.subtrees(structure, result, "callback: the function's result does not match result_like")
-            return list(map(_fitted, parts, types, names))
+            if isinstance(result, tuple | list) and sequence_class is not None:
+                result = sequence_class(result)  # This lets NumPy's named tuples match a plain tuple.
+            parts = tree.subtrees(
+                result_structure, result, "callback: the function's result does not match result_like"
+            )
+            return list(map(_as_checked_array, parts, result_types, result_names))
 
-    _, *results = Callback(on_arrays, types, getattr(f, "__qualname__", type(f).__name__))(np.array(True), *values)
-    return model.with_cells(list(map(wrap, results)))
+    op = Callback(on_arrays, result_types, getattr(f, "__qualname__", type(f).__name__))
+    _, *results = op(np.array(True), *values)  # The first operand and result say whether the call is active.
+    return expected.with_cells(list(map(wrap, results)))
 
 
-def _fitted(part: object, type: ArrayType, name: str) -> np.ndarray:
-    array = np.asarray(part)
-    fits = array.dtype.kind not in "OSU" and np.can_cast(
-        dtypes.compute_dtype(array.dtype), dtypes.compute_dtype(type.dtype), "same_kind"
+def _as_checked_array(leaf: object, expected: ArrayType, name: str) -> np.ndarray:
+    """Return a leaf of the function's result as an array. Raise if it cannot be converted to the `expected` type."""
+    array = np.asarray(leaf)
+    is_numeric = array.dtype.kind not in "OSU"
+    can_cast = is_numeric and np.can_cast(
+        dtypes.compute_dtype(array.dtype), dtypes.compute_dtype(expected.dtype), "same_kind"
     )
-    if not fits or array.shape != type.shape:
-        found = f"{array.dtype} of shape {array.shape}" if array.dtype.kind != "O" else f"{part!r:.60}"
-        raise (ValueError if fits else TypeError)(
-            f"callback: {name} is {type.dtype} of shape {type.shape}, but the function returned {found}"
+    if not can_cast or array.shape != expected.shape:
+        returned = f"{array.dtype} of shape {array.shape}" if array.dtype.kind != "O" else f"{leaf!r:.60}"
+        raise (ValueError if can_cast else TypeError)(
+            f"callback: {name} is {expected.dtype} of shape {expected.shape}, but the function returned {returned}"
         )
-    if type.dtype.kind in "iu" and (array.astype(type.dtype) != array).any():
-        raise OverflowError(f"callback: {name} is {type.dtype}, which {part!r:.60} does not fit")
+    if expected.dtype.kind in "iu" and (array.astype(expected.dtype) != array).any():
+        raise OverflowError(f"callback: {name} is {expected.dtype}, which {leaf!r:.60} does not fit")
     return array

@@ -1,4 +1,8 @@
-"""What the eager transforms share: running a user's function in a frame, and taking its results back out."""
+"""Helpers with which `grad`, `jvp`, `vmap` and the other transforms call the user's function.
+
+`Leaves` flattens the arguments and results. `run_in_frame` runs the function in a new frame and defers its side
+effects, and `run_differentiated` builds on that for both modes of differentiation.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ from wengert.tensors.number import as_cell
 from wengert.tensors.operands import is_array
 from wengert.tensors.placement import place
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.container_copies import Copies, Export, array_writer
+from wengert.transforms.container_copies import ContainerCopies, ExportTensor, array_writer
 from wengert.utils.arguments import require_callable
 from wengert.utils.locks import CachedProperty
 
@@ -34,49 +38,66 @@ ArgNums = int | Sequence[int]
 
 
 def wraps(f: object, caller: str) -> Callable[[F], F]:
-    """Check that `f` is a function, and give its name and docstring to the transformed one."""
+    """Like `functools.wraps`, but raise if `f` is not callable, and do not copy the attributes of `f`."""
     return cast("Callable[[F], F]", functools.wraps(require_callable(f, caller), updated=()))
 
 
-def positions(argnums: ArgNums, count: int, caller: str) -> list[int]:
-    wanted = as_ints(argnums, caller, "argnums")
+def normalize_argnums(argnums: ArgNums, count: int, caller: str) -> list[int]:
+    """Return `argnums` as a list of non-negative positions among `count` arguments."""
+    given = as_ints(argnums, caller, "argnums")
     if getattr(argnums, "ndim", 0):
         raise TypeError(f"{caller}: argnums must be an integer or a tuple of them, not {argnums!r}")
-    if any(not -count <= position < count for position in wanted):
+    if any(not -count <= position < count for position in given):
         raise TypeError(f"{caller}: argnums is {argnums}, but the call has {count} positional arguments")
-    found = [position % count for position in wanted]
-    if len(set(found)) < len(found):
+    positions = [position % count for position in given]
+    if len(set(positions)) < len(positions):
         raise ValueError(f"{caller}: argnums {argnums} names an argument twice")
-    return found
+    return positions
 
 
 class Leaves:
-    """A tree taken apart, with its arrays and numbers as tensors. `what` is its name in messages."""
+    """A flattened argument or result, which can be rebuilt with other tensors.
 
-    def __init__(self, data: object, caller: str, what: str, strict: bool = True) -> None:
-        self.caller, self.what, self.data = caller, what, data
+    Args:
+        data: The tree.
+        caller: The public function, for messages.
+        label: The name of the tree in messages, such as "argument 0".
+        strict: Whether every leaf must be an array or a number, and is converted to a tensor. Otherwise only the leaves
+            that are tensors already are in `cells`, and the other leaves pass through unchanged.
+
+    Attributes:
+        leaves: All leaves, unconverted.
+        cells: The tensors.
+        positions: The position in `leaves` of each of `cells`.
+        has_changed: Whether the user's function has changed a container in this argument.
+    """
+
+    def __init__(self, data: object, caller: str, label: str, strict: bool = True) -> None:
+        self.caller, self.label, self.data = caller, label, data
         self.leaves, self.structure = tree.flatten(data)
-        self.has_changed = False  # whether the user's function changed a container in its copy of the argument
+        self.has_changed = False
         self.positions = [n for n, leaf in enumerate(self.leaves) if is_array(leaf)]
         if strict and len(self.positions) < len(self.leaves):
             n = next(n for n, leaf in enumerate(self.leaves) if not is_array(leaf))
             raise TypeError(
                 f"{caller}: {self.name(n)} must be a tensor or a number, not {type(self.leaves[n]).__name__}"
             )
-        if not strict:  # what is only passed along keeps its Python numbers
+        if not strict:
             self.positions = [n for n in self.positions if isinstance(self.leaves[n], Tensor)]
         self.cells = [as_cell(self.leaves[n], caller) for n in self.positions]
 
     def name(self, position: int) -> str:
-        return self.what + self.structure.paths()[position]
+        """Return the name of a leaf in messages, such as "argument 0['w']"."""
+        return self.label + self.structure.paths()[position]
 
     @CachedProperty
     def constants(self) -> list[bool]:
-        """For each cell, whether its tree keeps derivatives from it, as a module does from its state."""
+        """For each cell, whether its tree marks it as not differentiable, as a module marks its running statistics."""
         flags = self.structure.constants()
         return [flags[position] for position in self.positions]
 
     def require_floats(self) -> Leaves:
+        """Raise if a cell that is not a constant has a dtype without derivatives. Otherwise return `self`."""
         for position, cell, is_constant in zip(self.positions, self.cells, self.constants, strict=True):
             if not (is_inexact(cell.dtype) or is_constant):
                 raise TypeError(
@@ -86,60 +107,67 @@ class Leaves:
         return self
 
     def with_cells(self, cells: Sequence[object]) -> object:
+        """Rebuild the tree with `cells` in place of its tensors."""
         leaves = list(self.leaves)
         for position, cell in zip(self.positions, cells, strict=True):
             leaves[position] = cell
         return tree.build(self.structure, iter(leaves))
 
     def with_values(self, values: Sequence[Value]) -> object:
-        """The tree with new tensors of these values, in the running frame."""
-        home = thread_state.frame.tag
-        # A derivative that is a constant, such as zeros, has been computed on the host.
+        """Rebuild the tree with new tensors that hold `values`, and that belong to the running frame."""
+        tag = thread_state.frame.tag
+        # A constant derivative, such as zeros, is computed on the host, and must move to the device of its cell.
         values = [
             x if type(cell._value) in NUMPY_TYPES or device_of(x) is not CPU else place(x, device_of(cell._value))
             for cell, x in zip(self.cells, values, strict=True)
         ]
-        return self.with_cells([cell._like(value, home) for cell, value in zip(self.cells, values, strict=True)])
+        return self.with_cells([cell._like(value, tag) for cell, value in zip(self.cells, values, strict=True)])
 
-    def paired(self, gradient: object) -> object:
-        """`gradient` in the structure that the tree has since the function changed it, with zeros for new leaves."""
+    def align_gradient(self, gradient: object) -> object:
+        """Give `gradient` the structure that the argument has after the function's changes, with zeros for new leaves.
+
+        The caller can then map over the argument and its gradient together.
+        """
         if not self.has_changed:
             return gradient
         leaves, structure = tree.flatten(self.data)
-        now = dict(zip(structure.paths(), leaves, strict=True))
-        rows = zip(self.structure.paths(), self.leaves, tree.flatten(gradient)[0], self.constants, strict=True)
-        found = {}
-        for path, leaf, part, is_constant in rows:
-            if now.get(path) is leaf:
-                found[path] = part
-            elif not is_constant:  # the tree has lost a leaf that the caller wants the gradient of
+        current_leaves = dict(zip(structure.paths(), leaves, strict=True))
+        old_rows = zip(self.structure.paths(), self.leaves, tree.flatten(gradient)[0], self.constants, strict=True)
+        gradients: dict[str, object] = {}
+        for path, leaf, leaf_gradient, is_constant in old_rows:
+            if current_leaves.get(path) is leaf:
+                gradients[path] = leaf_gradient
+            elif not is_constant:  # This leaf was removed or replaced, and aligning would lose its gradient.
                 return gradient
-        new = {path: zeros_like(x) if is_array(x) else x for path, x in now.items() if path not in found}
-        return tree.build(structure, map((found | new).__getitem__, now))
+        for path, leaf in current_leaves.items():
+            if path not in gradients:
+                gradients[path] = zeros_like(leaf) if is_array(leaf) else leaf
+        return tree.build(structure, (gradients[path] for path in current_leaves))
 
     def exported(self, frame: Frame) -> list[Value]:
+        """Return the values of the cells without the history that `frame` has recorded, for use outside `frame`."""
         return [frame.recorder.unwrap(frame.read(cell)) for cell in self.cells]
 
 
 def run_in_frame(
     frame: Frame,
-    body: Callable[[Copies], T],
+    body: Callable[[ContainerCopies], T],
     export_write: Callable[[int, Value], Value],
-    export_stored: Export = lambda _, x: x,
+    export_stored: ExportTensor = lambda _, x: x,
 ) -> tuple[T, Commit]:
     """Run the body of an eager transform in `frame`. Return its result, and a function that commits its side effects.
 
-    Nothing outside the frame changes until the commit is called, so a transform that raises leaves no trace.
+    Nothing outside the frame changes until the commit is called, so a transform that raises has no effect.
 
     Args:
         frame: The transform's new frame.
-        body: Calls the user's function. It registers the containers that it passes to that function with its argument.
+        body: Calls the user's function, after adding that function's arguments to the given `ContainerCopies`.
         export_write: Removes the transform's tracer from a value that was written to the capture at some position.
         export_stored: Does the same for a tensor that the function has stored in a container among its arguments.
     """
     assert frame.level is not None
     caller = frame.level.name
-    copies = Copies(caller)
+    copies = ContainerCopies(caller)
     with functionalization.entered(frame):
         result = body(copies)
         changes, values = functionalization.changes(frame)
@@ -183,7 +211,7 @@ def run_differentiated(
     frame = Frame(outer, level, outer.mode._replace(recording=True, differentiator=caller, transform=caller))
     array_writers: list[Commit] = []
 
-    def pass_tree(leaves: Leaves, copies: Copies) -> object:
+    def make_argument(leaves: Leaves, copies: ContainerCopies) -> object:
         pairs = zip(leaves.cells, leaves.constants, strict=True)
         copy = leaves.with_cells([frame.make_proxy(x, partial(make_tracer, is_constant)) for x, is_constant in pairs])
         if leaves.structure is not tree.LEAF:
@@ -192,11 +220,11 @@ def run_differentiated(
             array_writers.append(array_writer(caller, leaves.leaves, leaves.cells))
         return copy
 
-    def body(copies: Copies) -> tuple[Leaves, list[Value], Leaves, list[Value]]:
-        result, aux = _split_aux(f([pass_tree(leaves, copies) for leaves in inputs]), has_aux, caller)
+    def body(copies: ContainerCopies) -> tuple[Leaves, list[Value], Leaves, list[Value]]:
+        result, aux = _split_aux(f([make_argument(leaves, copies) for leaves in inputs]), has_aux, caller)
         outputs = Leaves(result, caller, "the result")
-        for pair in copies.changed:
-            cast("Leaves", pair.argument).has_changed = True
+        for container in copies.changed:
+            cast("Leaves", container.argument_key).has_changed = True
         return outputs, outputs.exported(frame), aux, aux.exported(frame)
 
     (outputs, values, aux, aux_values), commit_frame = run_in_frame(frame, body, lambda _, value: level.unwrap(value))

@@ -29,7 +29,7 @@ from wengert.ops.shaping import moveaxis, reshape
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_cell
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.named_axes import index_along, intent, named
+from wengert.transforms.named_axes import find_axes, index_along, intent
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class CollectiveCall:
 
     def __init__(self, caller: str, axis_name: Hashable, *details: str) -> None:
         self.caller, self.axis_name, self.details = caller, axis_name, details
-        self.axes = named(axis_name, caller)
+        self.axes = find_axes(axis_name, caller)
         self.sizes = [axis.size for axis in self.axes]
         self.size = math.prod(self.sizes)
 

@@ -1,8 +1,13 @@
-"""A transform gives its function copies of the containers among the arguments. Changes to those reach the caller's."""
+"""Carries a function's changes to the containers among its arguments back to the caller of a transform.
+
+A transform rebuilds the argument trees with proxies as their leaves, so the function gets copies of the caller's lists,
+dicts and modules. If the function runs `self.h = h` or `log.append(x)`, it changes only a copy. This file detects such
+changes and repeats them on the originals. `array_writer` does the same for writes to NumPy arguments.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -19,122 +24,160 @@ from wengert.utils import holders
 from wengert.utils.forms import ATOMS, Form
 from wengert.utils.locks import CachedProperty
 
-# From the key of an argument, and a tensor that the function has put into it, to the tensor that the caller gets.
-Export = Callable[[object, Tensor], Tensor]
+# Takes the key of an argument and a tensor that the function has stored in it. Returns the tensor for the caller.
+ExportTensor = Callable[[object, Tensor], Tensor]
 
 
-class Pair(NamedTuple):
-    argument: object  # the key of the one that they are in
-    form: Form[object]
+class CopiedContainer(NamedTuple):
+    """A container of the caller's, and the copy that the function got in its place.
+
+    Attributes:
+        argument_key: Identifies the argument that holds the container. The transform chooses the key.
+        adapter: Reads and writes the container's attributes and items.
+        old_attributes: The attributes of the copy before the function ran.
+        old_items: The items of the copy before the function ran.
+        children: Each item and then each attribute of the original, paired with its counterpart in the copy.
+    """
+
+    argument_key: object
+    adapter: Form[object]
     original: object
     copy: object
-    attributes: dict[str, object]  # of the copy, before the function ran
-    items: list[object]
-    inner: list[tuple[object, object]]  # the original's parts, each with the copy's
+    old_attributes: dict[str, object]
+    old_items: list[object]
+    children: list[tuple[object, object]]
 
 
-class Copies:
+class ContainerCopies:
     """The lists, dicts, modules and other objects that were copied for one call, each with its original."""
 
     def __init__(self, caller: str) -> None:
         self.caller = caller
-        self._pairs: dict[int, Pair] = {}  # by the id of the copy
-        self._arguments: list[tuple[object, object]] = []
+        self._containers: dict[int, CopiedContainer] = {}  # By the id of the copy.
+        self._arguments: list[tuple[object, object]] = []  # Each original argument with its copy.
 
-    def add(self, argument: object, original: object, copy: object) -> None:
-        """Call it before the function runs."""
-        self._arguments += (pending := [(original, copy)])
+    def add(self, argument_key: object, original: object, copy: object) -> None:
+        """Record the contents of an argument and of all containers inside it. Call this before the function runs."""
+        pending = [(original, copy)]
+        self._arguments += pending
         while pending:
             original, copy = pending.pop()
-            if (form := holders.form_of(copy)) is None or id(copy) in self._pairs:
+            adapter = holders.form_of(copy)
+            if adapter is None or id(copy) in self._containers:
                 continue
-            if type(original) is type(copy) or holders.form_of(original) is form:
-                attributes, items = form.attributes(copy), form.items(copy)
-                inner = list(zip(form.items(original), items, strict=False)) if items and form.has_names else []
-                if attributes:
-                    theirs = form.attributes(original)
-                    inner += [(theirs[name], x) for name, x in attributes.items() if name in theirs]
-                self._pairs[id(copy)] = Pair(argument, form, original, copy, attributes, items, inner)
-                pending += [x for x in inner if x[0] is not x[1] and not issubclass(type(x[1]), Tensor)]
+            if type(original) is not type(copy) and holders.form_of(original) is not adapter:
+                continue
+            attributes, items = adapter.attributes(copy), adapter.items(copy)
+            children = list(zip(adapter.items(original), items, strict=False)) if items and adapter.has_names else []
+            if attributes:
+                originals = adapter.attributes(original)
+                children += [(originals[name], x) for name, x in attributes.items() if name in originals]
+            container = CopiedContainer(argument_key, adapter, original, copy, attributes, items, children)
+            self._containers[id(copy)] = container
+            pending += [(old, new) for old, new in children if old is not new and not issubclass(type(new), Tensor)]
 
-    def _originals(self) -> dict[int, object]:
-        """By the id of the copy, or of the stand-in for a leaf."""
-        couples = chain(self._arguments, *[pair.inner for pair in self._pairs.values()])
-        return {id(copy): original for original, copy in couples if type(copy) not in ATOMS}
+    def _originals_by_id(self) -> dict[int, object]:
+        """Map the id of each copied container, and of each leaf's proxy, to the caller's object."""
+        pairs = chain(self._arguments, *[container.children for container in self._containers.values()])
+        return {id(copy): original for original, copy in pairs if type(copy) not in ATOMS}
 
     @CachedProperty
-    def changed(self) -> list[Pair]:
-        return [pair for pair in self._pairs.values() if not _is_unchanged(pair)]
+    def changed(self) -> list[CopiedContainer]:
+        """The containers that the function has changed. The list is cached, so read it only after the function ran."""
+        return [container for container in self._containers.values() if not _is_unchanged(container)]
 
-    def collect(self, export: Export) -> Commit:
-        """Call it in the transform's frame, after the function. The result changes the originals, outside it."""
+    def collect(self, export: ExportTensor) -> Commit:
+        """Return a function that repeats the changes on the originals.
+
+        Call `collect` inside the transform's frame, and its result after leaving that frame.
+        """
         commits: list[Commit] = []
         changed = self.changed
-        originals = self._originals() if changed else {}
-        for pair in changed:
-            commits += self._changes(pair, _Restorer(originals, partial(export, pair.argument), commits))
+        originals = self._originals_by_id() if changed else {}
+        for container in changed:
+            export_object = _ObjectExporter(originals, partial(export, container.argument_key), commits)
+            commits += self._commits_for(container, export_object)
         return lambda: [commit() for commit in commits]
 
-    def _changes(self, pair: Pair, restore: _Restorer) -> Iterable[Commit]:
-        _, form, original, copy, attributes, items, inner = pair
-        now = form.attributes(copy)
-        new = {name: restore(x) for name, x in now.items() if name not in attributes or attributes[name] is not x}
-        commits: list[Commit] = [partial(form.set_attributes, original, new)]
-        commits += [partial(object.__delattr__, original, name) for name in attributes.keys() - now.keys()]
-        if not _are_same(changed := form.items(copy), items):
-            before = [x for x, _ in inner[: len(items)]] if form.has_names else list(map(restore, items))
-            if form.has_names and not _are_same(form.items(original), before):
+    def _commits_for(self, container: CopiedContainer, export: _ObjectExporter) -> Iterable[Commit]:
+        _, adapter, original, copy, old_attributes, old_items, children = container
+        attributes = adapter.attributes(copy)
+        assigned = {
+            name: export(x)
+            for name, x in attributes.items()
+            if name not in old_attributes or old_attributes[name] is not x
+        }
+        commits: list[Commit] = [partial(adapter.set_attributes, original, assigned)]
+        commits += [partial(object.__delattr__, original, name) for name in old_attributes.keys() - attributes.keys()]
+
+        items = adapter.items(copy)
+        if _are_same_objects(items, old_items):
+            return commits
+        if adapter.has_names:
+            original_items = [x for x, _ in children[: len(old_items)]]
+            if not _are_same_objects(adapter.items(original), original_items):
                 raise RuntimeError(
                     f"{self.caller}: the function changes a {type(original).__name__} both through an argument and in "
                     "another way, and only one change could be kept; use the argument alone"
                 )
-            kept = dict(zip(map(id, items), before, strict=True))
-            after = [kept[id(x)] if id(x) in kept else restore(x) for x in changed]
-            commits.append(partial(form.set_items, original, after))
-        return commits
+        else:  # The items have no order, as in a set, so `add` could not pair them with their originals.
+            original_items = list(map(export, old_items))
+        original_by_id = dict(zip(map(id, old_items), original_items, strict=True))
+        new_items = [original_by_id[id(x)] if id(x) in original_by_id else export(x) for x in items]
+        return [*commits, partial(adapter.set_items, original, new_items)]
 
 
-class _Restorer:
-    """Makes a new value fit for the caller: originals take the place of copies, and new tensors leave the frame."""
+class _ObjectExporter:
+    """Converts an object that the function has stored into the object that the caller is to see.
 
-    def __init__(self, originals: dict[int, object], export: Callable[[Tensor], Tensor], commits: list[Commit]) -> None:
-        self.done, self.export, self.commits = dict(originals), export, commits
+    At any depth, copies and proxies are replaced by their originals, and tensors that were created in the transform's
+    frame go through `export_tensor`.
+    """
+
+    def __init__(
+        self, originals: dict[int, object], export_tensor: Callable[[Tensor], Tensor], commits: list[Commit]
+    ) -> None:
+        self._results = dict(originals)  # By the id of the object inside the transform.
+        self._export_tensor = export_tensor
+        self._commits = commits
 
     def __call__(self, x: object) -> object:
-        if id(x) in self.done:
-            return self.done[id(x)]
-        self.done[id(x)] = x
+        if id(x) in self._results:
+            return self._results[id(x)]
+        self._results[id(x)] = x  # This ends the recursion if `x` refers to itself.
         if isinstance(x, Tensor) and tag_of(x) is thread_state.frame.tag:
-            self.done[id(x)] = exported = self.export(x)
-            self.commits.append(
-                lambda: thread_state.frame.resolve(exported)
-            )  # so that an enclosing trace sees it as its own
-        elif (form := holders.form_of(x)) is not None and not holders.is_plain_data(x):
-            changes = {key: new for key, part in form.parts(x).items() if (new := self(part)) is not part}
-            if changes and form.can_copy(x, changes):
-                self.done[id(x)] = form.finish(x, x, changes)
-        return self.done[id(x)]
+            self._results[id(x)] = exported = self._export_tensor(x)
+            # The enclosing frame adopts the tensor, so that an enclosing trace knows that it was created there.
+            self._commits.append(lambda: thread_state.frame.resolve(exported))
+        elif (adapter := holders.form_of(x)) is not None and not holders.is_plain_data(x):
+            new_parts = {key: new for key, part in adapter.parts(x).items() if (new := self(part)) is not part}
+            if new_parts and adapter.can_copy(x, new_parts):
+                self._results[id(x)] = adapter.finish(x, x, new_parts)
+        return self._results[id(x)]
 
 
-def _are_same(a: list[object], b: list[object]) -> bool:
+def _are_same_objects(a: list[object], b: list[object]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 
-def _is_unchanged(pair: Pair) -> bool:
-    now: Mapping[str, object] = pair.form.attributes(pair.copy)
-    if now.keys() != pair.attributes.keys() or not all(map(is_, now.values(), pair.attributes.values())):
+def _is_unchanged(container: CopiedContainer) -> bool:
+    old, new = container.old_attributes, container.adapter.attributes(container.copy)
+    if new.keys() != old.keys() or not all(map(is_, new.values(), old.values())):
         return False
-    return _are_same(pair.form.items(pair.copy), pair.items)
+    return _are_same_objects(container.adapter.items(container.copy), container.old_items)
 
 
 def array_writer(caller: str, leaves: Iterable[object], cells: Iterable[Tensor]) -> Commit:
-    """The NumPy arrays among `leaves` were copied into `cells`. The result copies back what has been written since."""
-    copies = [(x, cell, cell._value) for x, cell in zip(leaves, cells, strict=True) if isinstance(x, np.ndarray)]
+    """Return a function that copies later writes to `cells` back into the NumPy arrays among `leaves`.
+
+    Each of `cells` is the tensor that the corresponding leaf was converted to.
+    """
+    converted = [(x, cell, cell._value) for x, cell in zip(leaves, cells, strict=True) if isinstance(x, np.ndarray)]
 
     def commit() -> None:
-        for position, (array, cell, before) in enumerate(copies):
-            if cell._value is not before:
-                others = [other for n, (other, *_) in enumerate(copies) if n != position]
+        for position, (array, cell, old_value) in enumerate(converted):
+            if cell._value is not old_value:
+                others = [other for n, (other, _, _) in enumerate(converted) if n != position]
                 numpy_arguments.check_writable(caller, array, others)
                 numpy_arguments.check_no_history(caller, cell)
                 numpy_arguments.write_back(array, cell)

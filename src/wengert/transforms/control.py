@@ -1,4 +1,9 @@
-"""Loops and branches that compile as such, however many steps they take."""
+"""`scan`, `while_loop`, `fori_loop`, `cond`, `switch` and `remat`.
+
+Each traces the user's functions once (see `bodies.py`), and applies a loop or branch op from `interpreters/control` to
+the flattened values. So the size of a compiled program does not depend on the number of steps. Under `no_jit`, the
+loops and branches run in Python instead.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +19,9 @@ from wengert.core.dtypes import DType, bool_, int64, promote
 from wengert.core.shapes import as_int
 from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value, type_of, unwrapped
-from wengert.interpreters.control import scan as scanning
 from wengert.interpreters.control.branch import branch
 from wengert.interpreters.control.loop import run_loop
+from wengert.interpreters.control.scan import scan as flat_scan
 from wengert.ops import pointwise
 from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
@@ -25,9 +30,9 @@ from wengert.tensors.number import as_cell, as_counter
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
-from wengert.transforms.bodies import Body, Outside, State
+from wengert.transforms.bodies import Body, State, StateLayout, placeholder_like
 from wengert.transforms.calling import Leaves, wraps
-from wengert.transforms.container_copies import Copies
+from wengert.transforms.container_copies import ContainerCopies
 from wengert.transforms.jit.bindings import Watched
 from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.lists import split_list
@@ -37,69 +42,78 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _as(x: Tensor, like: Tensor, caller: str) -> Tensor:
-    """A Python number in the dtype of what it meets."""
+def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
+    """If `x` is a weak scalar, convert it to the dtype that `x + other` would have. Otherwise return `x`."""
     if x._weak_dtype is None:
         return x
-    if like._weak_dtype is None:
-        return wrap(to_value(x, caller, result_dtype(caller, (x, like))))
-    return x._like(
-        pointwise.cast(thread_state.frame.read(x), promote(x._value.dtype, like._value.dtype)), thread_state.frame.tag
-    )
+    if other._weak_dtype is None:
+        return wrap(to_value(x, caller, result_dtype(caller, (x, other))))
+    frame = thread_state.frame
+    return x._like(pointwise.cast(frame.read(x), promote(x._value.dtype, other._value.dtype)), frame.tag)
 
 
-def _known(x: Value) -> int | None:
-    """Under `no_jit`, the number on which Python itself can branch, unless it differs by example."""
+def _dtype_and_weakness(x: Tensor) -> tuple[DType, bool]:
+    return x._value.dtype, x._weak_dtype is not None
+
+
+def _eager_value(x: Value) -> int | None:
+    """Return the scalar `x` if Python is to branch on it, as under `no_jit`. Return None if it is batched or traced."""
     x = unwrapped(x)
     return int(x) if thread_state.frame.mode.eager and not isinstance(x, Tracer) else None
 
 
-def _as_result(caller: str, leaf: object) -> Tensor:
-    return as_cell(leaf, caller).clone()
+def _clone_leaves(caller: str, x: object) -> Tree:
+    """Return the tree `x` with a new tensor for each leaf, so that eager results are copies, as traced ones are."""
+    return trees.map(lambda leaf: as_cell(leaf, caller).clone(), x)
 
 
-def _kind(x: Tensor) -> tuple[DType, bool]:
-    return x._value.dtype, x._weak_dtype is None
+def _as_predicate(x: object, caller: str, argument: str) -> Value:
+    predicate = to_value(x, caller, bool_)
+    if predicate.shape:
+        raise TypeError(f"{caller}: {argument} must be one bool, not of shape {predicate.shape}; use any() or all()")
+    return predicate
 
 
-def _stable(
+def _trace_loop_body(
     caller: str,
-    user: Callable[..., object],
+    user_function: Callable[..., object],
     carry: Leaves,
-    others: Sequence[Tensor],
+    elements: Sequence[Tensor],
     step: Callable[[Tree, list[Tensor]], tuple[object, object]],
 ) -> Body:
-    """The body of a loop. A Python number in the carry takes the dtype that a step gives it, by tracing again."""
-    count = len(carry.cells)
+    """Trace `new_carry, y = step(carry, elements)`, and check that the carry keeps its structure, shapes and dtypes.
 
-    def on_cells(cells: list[Tensor]) -> object:
-        new, extra = step(carry.with_cells(cells[:count]), cells[count:])
-        leaves = tree.flatten_like(
-            carry.structure, new, f"{caller}: the carry that comes out differs from that which goes in"
-        )
-        return [_as(as_cell(leaf, caller), old, caller) for leaf, old in zip(leaves, cells, strict=False)], extra
+    A Python number in the carry is promoted to the dtype that the step gives it, and the step is traced again, until
+    the dtypes reach a fixed point. `carry.cells` is updated to the promoted tensors.
+    """
+    carry_count = len(carry.cells)
+
+    def flat_step(cells: list[Tensor]) -> object:
+        old_cells, element_cells = split_list(cells, carry_count)
+        new_carry, y = step(carry.with_cells(old_cells), element_cells)
+        mismatch = f"{caller}: the carry that comes out differs from that which goes in"
+        pairs = zip(tree.flatten_like(carry.structure, new_carry, mismatch), old_cells, strict=False)
+        return [_promote_weak(as_cell(new, caller), old, caller) for new, old in pairs], y
 
     while True:
-        body = Body(caller, user, on_cells, [*carry.cells, *others])
-        before, carry.cells = (
-            carry.cells,
-            [_as(old, new, caller) for old, new in zip(carry.cells, body.results.cells, strict=False)],
-        )
-        if list(map(_kind, before)) == list(map(_kind, carry.cells)):
+        body = Body(caller, user_function, flat_step, [*carry.cells, *elements])
+        new_cells = body.results.cells[:carry_count]
+        old_dtypes = list(map(_dtype_and_weakness, carry.cells))
+        carry.cells = [_promote_weak(old, new, caller) for old, new in zip(carry.cells, new_cells, strict=True)]
+        if old_dtypes == list(map(_dtype_and_weakness, carry.cells)):
             break
-    for position, (old, new) in enumerate(zip(carry.cells, body.results.cells, strict=False)):
+    for position, (old, new) in enumerate(zip(carry.cells, new_cells, strict=True)):
         if type_of(old._value) != type_of(new._value):
             raise (ValueError if old.shape != new.shape else TypeError)(
                 f"{caller}: {carry.name(position)} goes in as {old.dtype} of shape {old.shape}, but comes out as "
-                f"{new.dtype} of shape {new.shape}; start it as it will end"
+                f"{new.dtype} of shape {new.shape}; give the initial value that shape and dtype"
             )
     return body
 
 
-def _scan(
-    caller: str, f: Callable[[Tree, Tree], object], init: object, xs: object, length: int | None, reverse: bool
-) -> tuple[Tree, Tree]:
-    carry, sequences = Leaves(init, caller, "carry"), Leaves(xs, caller, "xs")
+def _count_steps(caller: str, sequences: Leaves, length: int | None) -> int:
+    """Return the number of steps of a scan, on which `length` and the first axes of all `sequences` must agree."""
+    # The key for a scalar is (), which sorts before (0,), as a negative length does.
     lengths = {x.shape[:1]: f"{sequences.name(n)} of shape {x.shape}" for n, x in enumerate(sequences.cells)}
     if length is not None:
         lengths.setdefault((as_int(length, caller, "length"),), f"length {length}")
@@ -107,50 +121,67 @@ def _scan(
         raise ValueError(
             f"{caller}: xs and length must give one number of steps, not {' and '.join(lengths.values()) or 'none'}"
         )
+    return min(lengths)[0]
 
-    def step(state: Tree, elements: list[Tensor]) -> tuple[object, object]:
-        given, before, copies = sequences.with_cells(elements), [x._value for x in elements], Copies(caller)
-        copies.add(None, xs, given)
-        result = f(state, given)
-        if any(isinstance(pair.copy, Watched) for pair in copies.changed):
+
+def _scan(
+    caller: str, f: Callable[[Tree, Tree], object], init: object, xs: object, length: int | None, reverse: bool
+) -> tuple[Tree, Tree]:
+    carry, sequences = Leaves(init, caller, "carry"), Leaves(xs, caller, "xs")
+    step_count = _count_steps(caller, sequences, length)
+    # A step's writes to these leaves of `xs`, such as the running statistics of stacked layers, reach the caller.
+    writable = [n for n, x in enumerate(sequences.cells) if sequences.constants[n] or isinstance(x, Variable)]
+
+    def step(carry_tree: Tree, elements: list[Tensor]) -> tuple[object, object]:
+        """Call `f`. Return the new carry and `(y, written)`, where `written` maps positions in `xs` to new values."""
+        x = sequences.with_cells(elements)
+        old_values = [element._value for element in elements]
+        copies = ContainerCopies(caller)
+        copies.add(None, xs, x)
+        result = f(carry_tree, x)
+        if any(isinstance(container.copy, Watched) for container in copies.changed):
             raise RuntimeError(
                 f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
                 "keep such state in a Variable and assign to that"
             )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{caller}: the function must return a pair (carry, y), not {reprlib.repr(result)}")
-        written = {n: elements[n].detach() for n in states if elements[n]._value is not before[n]}
+        written = {n: elements[n].detach() for n in writable if elements[n]._value is not old_values[n]}
         return result[0], (result[1], written)
 
-    def finished(ys: Tree, written: Mapping[int, Tensor]) -> Tree:
-        for n, value in written.items():
-            sequences.cells[n].assign(value)
-        return ys
+    if thread_state.frame.mode.eager and step_count:
+        final_carry, outputs, direction = init, [], -1 if reverse else 1
+        for n in range(step_count)[::direction]:
+            final_carry, output = step(_clone_leaves(caller, final_carry), [x[n].clone() for x in sequences.cells])
+            outputs.append(_clone_leaves(caller, output))
+        stacked: Tree = trees.map(lambda *leaves: stack(leaves[::direction]), *outputs)
+        final_carry = _clone_leaves(caller, final_carry)
+    else:
+        placeholders = [wrap(broadcast_scalar(x.shape[1:], 0, x.dtype)) for x in sequences.cells]
+        body = _trace_loop_body(caller, f, carry, placeholders, step)
+        final_carry, stacked = _run_traced_scan(body, carry, sequences, step_count, reverse)
+    ys, written = stacked
+    for n, value in written.items():
+        sequences.cells[n].assign(value)
+    return final_carry, ys
 
-    # What a step writes to these, such as the running statistics of stacked layers, reaches the caller.
-    states = [n for n, x in enumerate(sequences.cells) if sequences.constants[n] or isinstance(x, Variable)]
-    ((steps,),) = lengths
-    if thread_state.frame.mode.eager and steps:
-        state, outputs, order = init, [], -1 if reverse else 1
-        for n in range(steps)[::order]:
-            state, y = step(trees.map(partial(_as_result, caller), state), [x[n].clone() for x in sequences.cells])
-            outputs.append(trees.map(partial(_as_result, caller), y))
-        stacked: Tree = trees.map(lambda *ys: stack(ys[::order]), *outputs)
-        return trees.map(partial(_as_result, caller), state), finished(*stacked)
-    body = _stable(caller, f, carry, [wrap(broadcast_scalar(x.shape[1:], 0, x.dtype)) for x in sequences.cells], step)
-    outside, count, read = Outside(body), len(carry.cells), thread_state.frame.read
 
-    def on_values(values: list[Value]) -> list[Value]:
-        state, written, elements, rest = split_list(values, count, len(outside.carried), len(sequences.cells))
-        results, after = body(state + elements, outside.state(written + rest))
-        return [*results[:count], *outside.written(after), *results[count:]]
+def _run_traced_scan(body: Body, carry: Leaves, sequences: Leaves, step_count: int, reverse: bool) -> tuple[Tree, Tree]:
+    """Apply the scan op, and commit the writes of `body`. Return the final carry and the stacked outputs."""
+    layout, read = StateLayout(body), thread_state.frame.read
+    carry_count, carried_count = len(carry.cells), len(layout.carried)
 
-    starts = [*map(read, carry.cells), *outside.carried]
-    found = scanning.scan(on_values, starts, list(map(read, sequences.cells)), outside.read, steps, reverse)
-    last, written, stacks = split_list(found, count, len(outside.carried))
-    outside.commit(written)
-    _, stacked = cast("tuple[object, Tree]", body.results.with_values(last + stacks))
-    return carry.with_values(last), finished(*stacked)
+    def flat_step(values: list[Value]) -> list[Value]:
+        old_carry, carried, elements, read_only = split_list(values, carry_count, carried_count, len(sequences.cells))
+        results, state = body(old_carry + elements, layout.unflatten(carried + read_only))
+        return [*results[:carry_count], *layout.carried_values(state), *results[carry_count:]]
+
+    initial = [*map(read, carry.cells), *layout.carried]
+    results = flat_scan(flat_step, initial, list(map(read, sequences.cells)), layout.read_only, step_count, reverse)
+    final_carry, carried, stacks = split_list(results, carry_count, carried_count)
+    layout.commit(carried)
+    _, stacked = cast("tuple[object, Tree]", body.results.with_values(final_carry + stacks))
+    return carry.with_values(final_carry), stacked
 
 
 @api_boundary
@@ -161,9 +192,20 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[T, Tree]:
-    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, and return the last carry and all `y`.
+    """Run `carry, y = f(carry, x)` for each slice `x` of `xs` along the first axis.
 
-    `init`, `xs` and `y` are trees. Without `xs`, `length` is the number of steps. With `reverse` it runs from the end.
+    `f` is traced, so Python code in it cannot read the values of the carry or of `x`. It may write to tensors that it
+    closes over.
+
+    Args:
+        f: The step. The carry that it returns must have the structure, shapes and dtypes of the carry that it takes.
+        init: The initial carry, a tensor or a tree. A Python number takes the dtype that `f` gives it.
+        xs: A tensor of shape `(steps, ...)`, or a tree of such tensors. With None, `x` is None in every step.
+        length: The number of steps. It is needed only without `xs`.
+        reverse: Whether to go from the last slice to the first. `ys[i]` still belongs to `xs[i]`.
+
+    Returns:
+        `(final_carry, ys)`, where `ys` has the structure of `y`, with each leaf stacked along a new first axis.
 
     >>> wg.scan(lambda total, x: (total + x, total), 0.0, wg.arange(4.0))
     (Tensor(6., dtype=float32), Tensor([0., 0., 1., 3.], dtype=float32))
@@ -172,167 +214,222 @@ def scan(
     return _scan("scan", f, init, xs, length, bool(reverse))
 
 
-def _flag(x: object, caller: str, argument: str) -> Value:
-    flag = to_value(x, caller, bool_)
-    if flag.shape:
-        raise TypeError(f"{caller}: {argument} must be one bool, not of shape {flag.shape}; use any() or all()")
-    return flag
-
-
 def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree], object], init: object) -> Tree:
+    # Under `no_jit`, Python runs the steps for as long as it can read the condition. The loop op runs any others.
     while thread_state.frame.mode.eager:
-        init = trees.map(partial(_as_result, caller), init)
-        if (goes_on := _known(_flag(condition(init), caller, "the condition"))) is None:
+        init = _clone_leaves(caller, init)
+        should_continue = _eager_value(_as_predicate(condition(init), caller, "the condition"))
+        if should_continue is None:
             break
-        if not goes_on:
+        if not should_continue:
             return init
         init = f(init)
+
     carry = Leaves(init, caller, "carry")
-    body = _stable(caller, f, carry, [], lambda state, _: (f(state), None))
-    test = Body(
-        caller,
-        condition,
-        lambda cells: wrap(_flag(condition(carry.with_cells(cells)), caller, "the condition")),
-        carry.cells,
-    )
-    outside, count = Outside(body, test), len(carry.cells)
+    carry_count = len(carry.cells)
 
-    def tested(state: list[Value], before: State) -> list[Value]:
-        flag, after = test(state, before)
-        return [*flag, *state, *outside.written(after)]
+    def flat_condition(cells: list[Tensor]) -> Tensor:
+        return wrap(_as_predicate(condition(carry.with_cells(cells)), caller, "the condition"))
 
-    def step(values: list[Value]) -> list[Value]:
-        return tested(*body(values[1 : 1 + count], outside.state(values[1 + count :])))
+    body = _trace_loop_body(caller, f, carry, [], lambda carry_tree, _: (f(carry_tree), None))
+    traced_condition = Body(caller, condition, flat_condition, carry.cells)
+    layout = StateLayout(body, traced_condition)
 
-    first = tested(list(map(thread_state.frame.read, carry.cells)), outside.state(outside.carried + outside.read))
-    _, last, written = split_list(run_loop(step, first + outside.read), 1, count)
-    outside.commit(written)
-    return carry.with_values(last)
+    def with_predicate(carry_values: list[Value], state: State) -> list[Value]:
+        """Evaluate the condition, and return the loop op's carry, which starts with the predicate."""
+        predicate, state = traced_condition(carry_values, state)
+        return [*predicate, *carry_values, *layout.carried_values(state)]
+
+    def flat_step(values: list[Value]) -> list[Value]:
+        _, carry_values, state_values = split_list(values, 1, carry_count)
+        return with_predicate(*body(carry_values, layout.unflatten(state_values)))
+
+    initial_state = layout.unflatten(layout.carried + layout.read_only)
+    initial = with_predicate(list(map(thread_state.frame.read, carry.cells)), initial_state)
+    _, final_carry, carried = split_list(run_loop(flat_step, initial + layout.read_only), 1, carry_count)
+    layout.commit(carried)
+    return carry.with_values(final_carry)
 
 
 @api_boundary
 def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
-    """`while cond_fun(x): x = body_fun(x)`, from `init_val`, a tree. Under `vmap` each example takes its own steps.
+    """Run `while cond_fun(x): x = body_fun(x)` as one op, and return the final `x`.
+
+    Both functions are traced, as in `scan`. Under `vmap`, each batch element takes its own number of steps.
+
+    Args:
+        cond_fun: Takes the carry `x`, and returns a scalar bool.
+        body_fun: Takes the carry, and returns a new carry with the same structure, shapes and dtypes.
+        init_val: The initial carry, a tensor or a tree.
 
     >>> wg.while_loop(lambda x: x < 100, lambda x: x * 3, wg.tensor(1))
     Tensor(243, dtype=int64)
     """
     require_callable(cond_fun, "while_loop", "cond_fun")
     require_callable(body_fun, "while_loop", "body_fun")
-    last: T = _while("while_loop", cond_fun, body_fun, init_val)
-    return last
+    return cast("T", _while("while_loop", cond_fun, body_fun, init_val))
 
 
-class _Counted(NamedTuple):
+class _IndexedCarry(NamedTuple):
     i: Tree
     value: Tree
 
 
 @api_boundary
 def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T], T], init_val: T) -> T:
-    """`for i in range(lower, upper): x = body_fun(i, x)`, from `init_val`, a tree. The bounds may be traced."""
+    """Run `for i in range(lower, upper): x = body_fun(i, x)` as one op, and return the final `x`.
+
+    The loop is a `scan` if both bounds are Python integers, and otherwise a `while_loop`.
+
+    Args:
+        lower: The first index, an integer or a scalar integer tensor. It may be traced.
+        upper: The index at which to stop, of the same kind. It is not included.
+        body_fun: Takes the index, as a scalar tensor, and the carry `x`. It returns a new carry with the same
+            structure, shapes and dtypes.
+        init_val: The initial carry, a tensor or a tree.
+
+    >>> wg.fori_loop(1, 5, lambda i, product: product * i, wg.tensor(1))
+    Tensor(24, dtype=int64)
+    """
     require_callable(body_fun, "fori_loop", "body_fun")
-    if any(x.shape or x.dtype.kind not in "iu" for x in (as_tensor(lower, "fori_loop"), as_tensor(upper, "fori_loop"))):
+    bounds = as_tensor(lower, "fori_loop"), as_tensor(upper, "fori_loop")
+    if any(x.shape or x.dtype.kind not in "iu" for x in bounds):
         raise TypeError(f"fori_loop: lower and upper must be integers, not {lower!r} and {upper!r}")
 
     @wraps(body_fun, "fori_loop")
-    def step(state: _Counted) -> object:
-        value, structure = body_fun(as_counter(state.i, lower, upper), state.value), tree.flatten(state.value)[1]
+    def step(carry: _IndexedCarry) -> object:
+        value = body_fun(as_counter(carry.i, lower, upper), carry.value)
+        _, structure = tree.flatten(carry.value)
         tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")
-        return _Counted(state.i + 1, value)
+        return _IndexedCarry(carry.i + 1, value)
 
-    start = _Counted(lower, init_val)
+    initial = _IndexedCarry(lower, init_val)
     if isinstance(lower, int) and isinstance(upper, int):
-        last = _scan(
-            "fori_loop",
-            wraps(step, "fori_loop")(lambda state, _: (step(state), None)),
-            start,
-            None,
-            max(upper - lower, 0),
-            False,
-        )[0]
+        scan_step = wraps(step, "fori_loop")(lambda carry, _: (step(carry), None))
+        final, _ = _scan("fori_loop", scan_step, initial, xs=None, length=max(upper - lower, 0), reverse=False)
     else:
-        last = _while("fori_loop", lambda state: state.i < upper, step, start)
-    return cast("T", last.value)
+        final = _while("fori_loop", lambda carry: carry.i < upper, step, initial)
+    return cast("T", final.value)
+
+
+def _common_result_types(caller: str, bodies: Mapping[str, Body]) -> list[Tensor]:
+    """Return a placeholder with the type of each result of the branches. Raise if the branches disagree.
+
+    A Python number that one branch returns is promoted to the dtype that the other branches return.
+    """
+    (first_name, first), *others = bodies.items()
+    for name, other in others:
+        mismatch = f"{caller}: the result of {name} differs from that of {first_name}"
+        tree.flatten_like(first.results.structure, other.results.with_cells(other.results.cells), mismatch)
+    common_types = []
+    for position, results in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
+        placeholders = list(map(placeholder_like, results))
+        common = reduce(partial(_promote_weak, caller=caller), placeholders)
+        common_dtype = _dtype_and_weakness(common)
+        for name, x in zip(bodies, placeholders, strict=True):
+            if x.shape != common.shape or _dtype_and_weakness(_promote_weak(x, common, caller)) != common_dtype:
+                raise (ValueError if x.shape != common.shape else TypeError)(
+                    f"{caller}: {first.results.name(position)} is {results[0].dtype} of shape {results[0].shape} in "
+                    f"{first_name}, but {x.dtype} of shape {x.shape} in {name}"
+                )
+        common_types.append(common)
+    return common_types
 
 
 def _switch(
     caller: str, index: Value, branches: Mapping[str, Callable[..., object]], operands: tuple[object, ...]
 ) -> Tree:
-    if (known := _known(index)) is not None:
-        return trees.map(partial(_as_result, caller), list(branches.values())[known](*operands))
-    # The bodies capture the operands, so that a write to one reaches the caller.
-    bound = {name: partial(f, *operands) for name, f in branches.items()}
-    bodies = {name: Body(caller, f, partial(lambda f, _: f(), f), [], name) for name, f in bound.items()}
-    (first_name, first), *others = bodies.items()
-    for name, other in others:
-        complaint = f"{caller}: the result of {name} differs from that of {first_name}"
-        tree.flatten_like(first.results.structure, other.results.with_cells(other.results.cells), complaint)
-    blanks = []
-    for position, column in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
-        blank = [x._like(broadcast_scalar(x.shape, 0, x._value.dtype), thread_state.frame.tag) for x in column]
-        joint = reduce(lambda a, b: _as(a, b, caller), blank)
-        for name, x in zip(bodies, blank, strict=True):
-            if x.shape != joint.shape or _kind(_as(x, joint, caller)) != _kind(joint):
-                raise (ValueError if x.shape != joint.shape else TypeError)(
-                    f"{caller}: {first.results.name(position)} is {column[0].dtype} of shape {column[0].shape} in "
-                    f"{first_name}, but {x.dtype} of shape {x.shape} in {name}"
-                )
-        blanks.append(joint)
-    outside = Outside(*bodies.values())
+    """Run the branch at `index`. The keys of `branches` are their names in messages."""
+    if (eager_index := _eager_value(index)) is not None:
+        return _clone_leaves(caller, list(branches.values())[eager_index](*operands))
 
-    def on_values(body: Body, values: list[Value]) -> list[Value]:
-        results, after = body([], outside.state(values))
-        return [*map(pointwise.cast, results, [x._value.dtype for x in blanks]), *outside.written(after)]
+    def trace_branch(name: str) -> Body:
+        # The body captures the operands and takes no arguments, so that a write to an operand reaches the caller.
+        f = partial(branches[name], *operands)
+        return Body(caller, f, lambda _: f(), [], name)
 
-    inputs = [*outside.carried, *outside.read]
-    results, written = split_list(
-        branch([partial(on_values, body) for body in bodies.values()], index, inputs), len(blanks)
-    )
-    outside.commit(written)
-    return first.results.with_cells(
-        [x._like(value, thread_state.frame.tag) for x, value in zip(blanks, results, strict=True)]
-    )
+    bodies = {name: trace_branch(name) for name in branches}
+    result_types = _common_result_types(caller, bodies)
+    layout = StateLayout(*bodies.values())
+
+    def flat_branch(body: Body, values: list[Value]) -> list[Value]:
+        results, state = body([], layout.unflatten(values))
+        dtypes = [x._value.dtype for x in result_types]
+        return [*map(pointwise.cast, results, dtypes), *layout.carried_values(state)]
+
+    flat_branches = [partial(flat_branch, body) for body in bodies.values()]
+    results, carried = split_list(branch(flat_branches, index, layout.carried + layout.read_only), len(result_types))
+    layout.commit(carried)
+    cells = [x._like(value, thread_state.frame.tag) for x, value in zip(result_types, results, strict=True)]
+    return next(iter(bodies.values())).results.with_cells(cells)
 
 
 @api_boundary
 def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object) -> T:
-    """`true_fun(*operands) if pred else false_fun(*operands)`. Both are traced, and must return the same kind of tree.
+    """Return `true_fun(*operands) if pred else false_fun(*operands)`, where `pred` may be traced or batched.
+
+    Both functions are traced, so Python code in them cannot read the values of tensors. They may write to the operands
+    and to tensors that they close over. Only the writes of the selected branch take effect.
+
+    Args:
+        pred: A scalar bool.
+        true_fun: The branch for a true `pred`.
+        false_fun: The branch for a false `pred`. Its result must have the same structure, shapes and dtypes.
+        *operands: The arguments of the branches.
 
     >>> wg.vmap(wg.grad(lambda x: wg.cond(x > 0, wg.log, wg.negative, x)))(wg.tensor([4.0, 0.0]))
     Tensor([ 0.25, -1.  ], dtype=float32)
     """
     require_callable(true_fun, "cond", "true_fun")
     require_callable(false_fun, "cond", "false_fun")
-    index = pointwise.cast(~_flag(pred, "cond", "pred"), int64)
-    result: T = _switch("cond", index, {"true_fun": true_fun, "false_fun": false_fun}, operands)
-    return result
+    index = pointwise.cast(~_as_predicate(pred, "cond", "pred"), int64)
+    return cast("T", _switch("cond", index, {"true_fun": true_fun, "false_fun": false_fun}, operands))
 
 
 @api_boundary
 def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: object) -> T:
-    """`branches[index](*operands)`. An index from outside 0 to the last raises `IndexError`."""
-    chosen, branches = to_value(index, "switch"), as_list(branches, "switch", "branches")
-    if chosen.shape or chosen.dtype.kind not in "biu" or not branches or not all(map(callable, branches)):
-        raise TypeError(f"switch: pass one integer and a list of functions, not {type_of(chosen)} and {branches!r:.60}")
-    chosen = check_bounds(
-        chosen, 0, len(branches) - 1, IndexError, f"switch: there is no branch {{}} among {len(branches)}"
-    )
-    result: T = _switch("switch", chosen, {f"branch {n}": f for n, f in enumerate(branches)}, operands)
-    return result
+    """Return `branches[index](*operands)`, where `index` may be traced or batched. This is `cond` for many branches.
+
+    Args:
+        index: A scalar integer.
+        branches: The functions. Their results must all have the same structure, shapes and dtypes.
+        *operands: The arguments of the branches.
+
+    Raises:
+        IndexError: If `index` is negative or too large. Unlike in JAX, it is not clamped.
+
+    >>> wg.switch(wg.tensor(1), [wg.sin, wg.cos, wg.negative], wg.tensor(0.0))
+    Tensor(1., dtype=float32)
+    """
+    position = to_value(index, "switch")
+    branches = as_list(branches, "switch", "branches")
+    if position.shape or position.dtype.kind not in "biu" or not branches or not all(map(callable, branches)):
+        raise TypeError(
+            f"switch: pass one integer and a list of functions, not {type_of(position)} and {branches!r:.60}"
+        )
+    out_of_range = f"switch: there is no branch {{}} among {len(branches)}"
+    position = check_bounds(position, 0, len(branches) - 1, IndexError, out_of_range)
+    return cast("T", _switch("switch", position, {f"branch {n}": f for n, f in enumerate(branches)}, operands))
 
 
 def remat(f: Callable[P, T]) -> Callable[P, T]:
-    """`f`, with its derivative keeping only the arguments and running `f` again, which trades time for memory.
+    """Return a version of `f` whose backward pass runs `f` again, in place of saving its intermediate values.
 
-    `f` is traced like a branch of `cond`, and draws the same random numbers both times.
+    This is gradient checkpointing, which trades time for memory. Both runs draw the same random numbers.
+
+    Args:
+        f: The function. It is traced like a branch of `cond`, so Python code in it cannot read the values of tensors.
+
+    >>> block = wg.remat(lambda x: wg.sin(wg.sin(x)))
+    >>> wg.grad(block)(0.0)
+    Tensor(1., dtype=float32)
     """
 
     @wraps(f, "remat")
     @api_boundary
-    def again(*args: P.args, **kwargs: P.kwargs) -> T:
-        only = wraps(f, "remat")(lambda args, kwargs: f(*args, **kwargs))
-        result: T = _switch("remat", broadcast_scalar((), 0, int64), {"f": only}, (args, kwargs))
-        return result
+    def rematerialized(*args: P.args, **kwargs: P.kwargs) -> T:
+        # The backward pass of a branch op recomputes the branch, so a switch with a single branch does the job.
+        only_branch = wraps(f, "remat")(lambda args, kwargs: f(*args, **kwargs))
+        return cast("T", _switch("remat", broadcast_scalar((), 0, int64), {"f": only_branch}, (args, kwargs)))
 
-    return again
+    return rematerialized

@@ -1,4 +1,8 @@
-"""Functions with derivative rules of the user's own."""
+"""`custom_jvp` and `custom_vjp`, which give a function the user's own derivative rules.
+
+The user's function and rules take trees of tensors. This file wraps them as functions on flat lists of values, and
+applies the `Custom` op of `interpreters/control/custom.py`, which carries the rules through every transform.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast
 
@@ -27,7 +32,7 @@ from wengert.tensors.operands import is_array, to_value
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms import collectives
 from wengert.transforms.calling import Leaves, wraps
-from wengert.transforms.container_copies import Copies
+from wengert.transforms.container_copies import ContainerCopies
 from wengert.transforms.jit.bindings import Bindings, Watched
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.transforms.named_axes import index_cell
@@ -40,22 +45,32 @@ T = TypeVar("T")
 
 
 class SealedFrame(Frame):
-    """A rule may run long after the call, and inside other transforms. It sees captured tensors as the call did."""
+    """The frame in which a rule runs. The rule can read only the `captured` tensors, and sees them with `values`.
+
+    A rule may run long after the call, and inside other transforms, so it must not read the tensors' current values.
+
+    Attributes:
+        read_ids: The ids of the captured tensors that have been read.
+    """
 
     def __init__(self, name: str, captured: Sequence[Cell], values: Sequence[Value], axes: tuple[Axis, ...]) -> None:
         outer = thread_state.frame
         super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name, axes=axes))
-        self.name, self.read_cells = name, set[int]()
+        self.name = name
+        self.read_ids: set[int] = set()
         self.proxies = {id(cell): cell._proxy(value, self.tag) for cell, value in zip(captured, values, strict=True)}
 
     def resolve(self, cell: Cell) -> Cell:
-        """A captured cell may belong to a trace that has ended."""
+        # A captured cell may belong to a trace that has ended, and the base class would raise for such a cell.
         return self.capture(cell) if id(cell) in self.proxies else super().resolve(cell)
 
     def capture(self, cell: Cell) -> Cell:
         if id(cell) not in self.proxies:
-            raise RuntimeError(f"{self.name}: it reaches a tensor that it does not name; pass that as an argument")
-        self.read_cells.add(id(cell))
+            raise RuntimeError(
+                f"{self.name}: the function or a rule uses a tensor that was not found among the variables and "
+                "attributes that its code names; pass that tensor as an argument"
+            )
+        self.read_ids.add(id(cell))
         return self.proxies[id(cell)]
 
     def put(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
@@ -64,40 +79,61 @@ class SealedFrame(Frame):
         super().put(cell, part, tracked, step)
 
 
-class Invocation:
-    """One call of a function with custom rules, with each of them as a function on values."""
+class CustomCall:
+    """One call of a function with custom rules. It provides the function and its rules as functions on flat values.
 
-    def __init__(self, owner: WithRules[P, T], args: tuple[object, ...]) -> None:
-        self.owner, self.name = owner, getattr(owner.__wrapped__, "__name__", "the function")
+    The list that each flat function takes starts with the `arity` tensors among the arguments, followed by `captured`.
+
+    Attributes:
+        captured: The tensors that the function or its rules close over.
+        outputs: The result of the first run of the function or of a rule. Later runs must match its structure.
+    """
+
+    def __init__(self, function: WithRules[P, T], args: tuple[object, ...]) -> None:
+        self.function = function
+        self.name = getattr(function.__wrapped__, "__name__", "the function")
+        self.axes = thread_state.frame.mode.axes
         leaves, structure = tree.flatten(args)
         args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
         self.inputs = Leaves(args, self.name, "argument ", strict=False)
-        roots = {"f": owner, **{f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}}
-        bindings, self.axes = Bindings(roots), thread_state.frame.mode.axes
-        for frame in tracing_frames():  # a rule may run after the trace has ended, and then takes arrays as constants
+        self.arity = len(self.inputs.cells)
+        self.outputs: Leaves | None = None
+        self._forward_read_ids: set[int] = set()  # The ids of the captured tensors that the result may depend on.
+
+        static_leaves = {f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}
+        bindings = Bindings({"f": function, **static_leaves})
+        # A rule may run after an enclosing trace has ended, and then takes captured NumPy arrays as constants.
+        for frame in tracing_frames():
             frame.assumptions.arrays.guard_contents()
         self.captured = bindings.tensors
+        # Collectives read the axis indices. Capturing an index makes the results batched, so do that only if needed.
         if self.axes and bindings.mentions_any(collectives.ALL):
             self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]
-        self.arity, self.read_cells = len(self.inputs.cells), set[int]()
-        self.outputs: Leaves | None = None
 
     def rules(self) -> Rules:
-        push, forward = self.push if self.owner._jvp else None, self.forward if self.owner._vjp else None
-        return Rules(self.name, self.arity, self.primal, push, forward, self.refuse)
+        jvp = self._jvp if self.function._jvp else None
+        vjp_forward = self._vjp_forward if self.function._vjp else None
+        return Rules(self.name, self.arity, self._primal, jvp, vjp_forward, self._check_captured_not_differentiated)
 
-    def _run(self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_primal: bool = True) -> list[Value]:
-        own, captured = split_list(values, self.arity, len(self.captured))[:2]
-        frame = SealedFrame(self.name, self.captured, captured, self.axes)
-        with entered(frame), self.unchanged(self.inputs.with_values(own)) as args:
-            found = [frame.recorder.unwrap(value) for value in body(args)]
-        self.read_cells |= frame.read_cells if is_primal else set()
-        return found
+    def _run(
+        self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_forward: bool = True
+    ) -> list[Value]:
+        """Rebuild the arguments from the start of `values`, and call `body` on them in a `SealedFrame`."""
+        arg_values, captured_values, _ = split_list(values, self.arity, len(self.captured))
+        frame = SealedFrame(self.name, self.captured, captured_values, self.axes)
+        with entered(frame), self.forbidding_changes(self.inputs.with_values(arg_values)) as args:
+            results = [frame.recorder.unwrap(value) for value in body(args)]
+        if is_forward:
+            self._forward_read_ids |= frame.read_ids
+        return results
 
     @contextmanager
-    def unchanged(self, args: Tree) -> Iterator[Tree]:
-        """The function and its rules get copies of the containers among the arguments, and may run more than once."""
-        copies = Copies(self.name)
+    def forbidding_changes(self, args: Tree) -> Iterator[Tree]:
+        """Yield `args`, and raise if the block changes a container in them.
+
+        The function and its rules get copies of the containers and may run more than once, so a change would be lost.
+        """
+        copies = ContainerCopies(self.name)
         copies.add(None, self.inputs.data, args)
         yield args
         if copies.changed:
@@ -106,93 +142,114 @@ class Invocation:
                 "return the new values instead"
             )
 
-    def _results(self, result: object) -> list[Value]:
-        """The first run of the function or a rule decides what the result is like."""
+    def _flatten_result(self, result: object) -> list[Value]:
         self.outputs = self.outputs or Leaves(result, self.name, "the result")
-        return self._like(self.outputs, result, "value")
+        return self._flatten_like(self.outputs, result, "value")
 
-    def _like(self, model: Leaves, given: object, kind: str) -> list[Value]:
-        """The values of `given`, which a rule has returned for `model`. None stands for zeros."""
-        absent = given is None and kind != "value"
-        parts = (
-            [None] * len(model.leaves)
-            if absent
-            else tree.subtrees(
-                model.structure, given, f"{self.name}: a rule's {kind} does not match {model.what.strip()}"
-            )
-        )
+    def _flatten_like(self, expected: Leaves, returned: object, kind: str) -> list[Value]:
+        """Flatten a tree that a rule has `returned`, and check it against `expected`. None stands for zeros.
+
+        `kind` is "value", "tangent" or "gradient".
+        """
+        parts: Sequence[object]
+        if returned is None and kind != "value":
+            parts = [None] * len(expected.leaves)
+        else:
+            mismatch = f"{self.name}: a rule's {kind} does not match {expected.label.strip()}"
+            parts = tree.subtrees(expected.structure, returned, mismatch)
         values = []
-        for position, cell in zip(model.positions, model.cells, strict=True):
+        for position, cell in zip(expected.positions, expected.cells, strict=True):
             part = parts[position]
-            values.append(zeros_like(cell._value) if part is None else to_value(part, self.name, cell._value.dtype))
-            if values[-1].shape != cell.shape:
+            value = zeros_like(cell._value) if part is None else to_value(part, self.name, cell._value.dtype)
+            if value.shape != cell.shape:
                 raise ValueError(
-                    f"{self.name}: {model.name(position)} has shape {cell.shape}, "
-                    f"but a rule's {kind} for it has {values[-1].shape}"
+                    f"{self.name}: {expected.name(position)} has shape {cell.shape}, "
+                    f"but a rule's {kind} for it has {value.shape}"
                 )
+            values.append(value)
         return values
 
-    def _pair(self, result: object, rule: str) -> tuple[object, object]:
+    def _require_pair(self, result: object, rule: str) -> tuple[object, object]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.name}: {rule} must return a pair, not {reprlib.repr(result)}")
         return result[0], result[1]
 
-    def primal(self, values: list[Value]) -> list[Value]:
-        return self._run(values, lambda args: self._results(self.owner.__wrapped__(*args)))
+    def _primal(self, values: list[Value]) -> list[Value]:
+        return self._run(values, lambda args: self._flatten_result(self.function.__wrapped__(*args)))
 
-    def push(self, values: list[Value]) -> list[Value]:
+    def _jvp(self, values: list[Value]) -> list[Value]:
+        """Run the jvp rule. `values` ends with the arguments' tangents. Return the results, and then their tangents."""
+
         def body(args: Tree) -> list[Value]:
-            assert self.owner._jvp is not None
+            assert self.function._jvp is not None
             leaves, structure = tree.flatten(self.inputs.with_values(values[len(values) - self.arity :]))
-            tangents = [x if isinstance(x, Tensor) else 0.0 if is_array(x) else None for x in leaves]
-            result, slope = self._pair(self.owner._jvp(args, tree.unflatten(structure, tangents)), "the rule of defjvp")
-            results = self._results(result)
-            return results + self._like(cast("Leaves", self.outputs), slope, "tangent")
+            tangents = tree.unflatten(structure, map(_as_tangent_leaf, leaves))
+            result, tangent = self._require_pair(self.function._jvp(args, tangents), "the rule of defjvp")
+            results = self._flatten_result(result)
+            return results + self._flatten_like(cast("Leaves", self.outputs), tangent, "tangent")
 
         return self._run(values, body)
 
-    def forward(self, values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
-        assert self.owner._vjp is not None
-        (there, back), kept = self.owner._vjp, list[Leaves]()
+    def _vjp_forward(self, values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
+        """Run the forward rule of `defvjp`. Return the results, the residuals and the flat backward rule."""
+        assert self.function._vjp is not None
+        forward_rule, backward_rule = self.function._vjp
+        saved: list[Leaves] = []  # `body` puts the tree of residuals here.
 
         def body(args: Tree) -> list[Value]:
-            result, residuals = self._pair(there(*args), "the forward rule of defvjp")
-            kept.append(Leaves(residuals, self.name, "residuals", strict=False))
-            return self._results(result) + list(map(thread_state.frame.read, kept[0].cells))
+            result, residuals = self._require_pair(forward_rule(*args), "the forward rule of defvjp")
+            saved.append(Leaves(residuals, self.name, "residuals", strict=False))
+            return self._flatten_result(result) + list(map(thread_state.frame.read, saved[0].cells))
 
-        def backward(values: list[Value]) -> list[Value]:
-            _, residuals, seeds = split_list(values, self.arity + len(self.captured), len(kept[0].cells))
+        outputs = self._run(values, body)
+        (residuals,) = saved
+        results, residual_values = split_list(outputs, len(outputs) - len(residuals.cells))
+        return results, residual_values, partial(self._vjp_backward, backward_rule, residuals)
 
-            def pull(args: Tree) -> list[Value]:
-                found = back(kept[0].with_values(residuals), cast("Leaves", self.outputs).with_values(seeds))
-                if not isinstance(found, tuple | list) or len(found) != len(args):
-                    raise TypeError(
-                        f"{self.name}: the backward rule must return a tuple of {len(args)} gradients, "
-                        f"not {tree.flatten(found)[1]}"
-                    )
-                filled = [
-                    trees.map(lambda _: None, arg) if part is None else part
-                    for part, arg in zip(found, args, strict=True)
-                ]
-                return self._like(self.inputs, tuple(filled), "gradient")
+    def _vjp_backward(
+        self, rule: Callable[[Tree, Tree], object], residuals: Leaves, values: list[Value]
+    ) -> list[Value]:
+        """Run the backward rule. `values` ends with the residuals and the results' cotangents."""
+        _, residual_values, cotangents = split_list(values, self.arity + len(self.captured), len(residuals.cells))
 
-            return self._run(values, pull, is_primal=False)
+        def body(args: Tree) -> list[Value]:
+            outputs = cast("Leaves", self.outputs)
+            gradients = rule(residuals.with_values(residual_values), outputs.with_values(cotangents))
+            if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
+                raise TypeError(
+                    f"{self.name}: the backward rule must return a tuple of {len(args)} gradients, "
+                    f"not {tree.flatten(gradients)[1]}"
+                )
+            # None for a whole argument stands for None at each of its leaves.
+            pairs = zip(gradients, args, strict=True)
+            expanded = tuple(trees.map(lambda _: None, arg) if g is None else g for g, arg in pairs)
+            return self._flatten_like(self.inputs, expanded, "gradient")
 
-        found = self._run(values, body)
-        results, residuals = split_list(found, len(found) - len(kept[0].cells))
-        return results, residuals, backward
+        return self._run(values, body, is_forward=False)
 
-    def refuse(self, differentiated: Sequence[bool]) -> None:
-        for cell, is_wanted in zip(self.captured, differentiated[self.arity :], strict=True):
-            if is_wanted and id(cell) in self.read_cells:
+    def _check_captured_not_differentiated(self, differentiated: Sequence[bool]) -> None:
+        """Raise if a derivative is wanted with respect to a captured tensor that the result may depend on."""
+        for cell, is_differentiated in zip(self.captured, differentiated[self.arity :], strict=True):
+            if is_differentiated and id(cell) in self._forward_read_ids:
                 raise TypeError(
                     f"{self.name}: its rules give no derivative for a {cell.shape} tensor that it closes over; "
                     "pass that as an argument, or detach() it outside"
                 )
 
 
+def _as_tangent_leaf(leaf: object) -> object:
+    """Return a tangent tensor as it is. Any other leaf is a static argument: a number gets 0.0, and the rest None."""
+    if isinstance(leaf, Tensor):
+        return leaf
+    return 0.0 if is_array(leaf) else None
+
+
 class WithRules(Watched, Generic[P, T]):
-    """A function whose derivatives come from the rules that it is given, in every style and under every transform."""
+    """A function with custom derivative rules, as `custom_jvp` and `custom_vjp` return it.
+
+    `.backward()`, tapes and all transforms use the rules. One function can have both kinds of rule. The function and
+    its rules may read tensors that they close over, but cannot write to them or give derivatives with respect to them.
+    """
 
     __wrapped__: Callable[..., T]
 
@@ -204,13 +261,26 @@ class WithRules(Watched, Generic[P, T]):
             self.__wrapped__, self._jvp, self._vjp = f.__wrapped__, f._jvp, f._vjp
 
     def defjvp(self, rule: Callable[[Tree, Tree], object]) -> Callable[[Tree, Tree], object]:
-        """`rule(primals, tangents)` returns the result and its tangent. Without `defvjp` it serves reverse mode too."""
+        """Set the forward-mode rule, and return it, so that this method works as a decorator.
+
+        Unless `defvjp` is called too, reverse mode transposes this rule.
+
+        Args:
+            rule: Called as `rule(primals, tangents)`, with the tuple of arguments and the tuple of their tangents. It
+                returns `(result, result_tangent)`, where `result_tangent` is linear in `tangents`.
+        """
         require_callable(rule, "defjvp", "rule")
         self._jvp = rule
         return rule
 
     def defvjp(self, fwd: Callable[..., object], bwd: Callable[[Tree, Tree], object]) -> None:
-        """`fwd(*args)` returns the result and residuals; `bwd(residuals, g)` a gradient or None for each argument."""
+        """Set the reverse-mode rule.
+
+        Args:
+            fwd: Takes the function's arguments, and returns `(result, residuals)`. `residuals` is any tree.
+            bwd: Called as `bwd(residuals, cotangent)`, where `cotangent` has the structure and shapes of the result. It
+                returns a tuple with a gradient for each argument. None stands for zeros.
+        """
         require_callable(fwd, "defvjp", "fwd")
         require_callable(bwd, "defvjp", "bwd")
         self._vjp = fwd, bwd
@@ -226,17 +296,24 @@ class WithRules(Watched, Generic[P, T]):
         bound.apply_defaults()
         if bound.kwargs:
             raise TypeError(f"rules take their arguments by position, so {list(bound.kwargs)} cannot be keyword-only")
-        call = Invocation(self, bound.args)
+        call = CustomCall(self, bound.args)
         values = list(map(thread_state.frame.read, call.inputs.cells))
-        if highest_level(values) is None:  # no argument has a derivative for the rules to give
-            with call.unchanged(call.inputs.with_cells(call.inputs.cells)) as given:
-                return self.__wrapped__(*given)
+        if highest_level(values) is None:  # No argument is traced, so the rules can never be needed.
+            with call.forbidding_changes(call.inputs.with_cells(call.inputs.cells)) as copied_args:
+                return self.__wrapped__(*copied_args)
         results = Custom(call.rules())(*values, *map(thread_state.frame.read, call.captured))
         return cast("T", cast("Leaves", call.outputs).with_values(results))
 
 
 def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
-    """`f`, ready to be given its own reverse-mode rule with `defvjp`, and a forward-mode one with `defjvp`.
+    """Wrap `f` so that its reverse-mode derivative comes from a rule of your own. Set the rule with `defvjp`.
+
+    Forward mode raises, unless you also set a rule with `defjvp`.
+
+    Args:
+        f: The function. Its arguments and result may be trees. It cannot have keyword-only parameters.
+
+    This identity function clips the gradient that passes through it:
 
     >>> clipped = wg.custom_vjp(lambda x: x)
     >>> clipped.defvjp(lambda x: (x, None), lambda _, g: (wg.clip(g, -1, 1),))
@@ -247,5 +324,18 @@ def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
 
 
 def custom_jvp(f: Callable[P, T]) -> WithRules[P, T]:
-    """`f`, ready to be given its own rule with `defjvp`, which serves both modes."""
+    """Wrap `f` so that its derivatives, in both modes, come from a rule of your own. Set the rule with `defjvp`.
+
+    Args:
+        f: The function. Its arguments and result may be trees. It cannot have keyword-only parameters.
+
+    This function rounds, but has the derivative of the identity:
+
+    >>> rounded = wg.custom_jvp(lambda x: wg.round(x))
+    >>> @rounded.defjvp
+    ... def rounded_jvp(primals, tangents):
+    ...     return rounded(*primals), tangents[0]
+    >>> wg.value_and_grad(rounded)(wg.tensor(0.7))
+    (Tensor(1., dtype=float32), Tensor(1., dtype=float32))
+    """
     return WithRules(f, "custom_jvp")

@@ -1,4 +1,6 @@
-"""Forward mode as a function."""
+"""`jvp`, the public function of forward mode. The tangents are propagated by `interpreters/forward.py`."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -19,9 +21,17 @@ from wengert.utils.source_info import api_boundary
 def jvp(
     f: Callable[..., object], primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
 ) -> tuple[Tree, ...]:
-    """The result of `f(*primals)`, and its derivative in the direction `tangents`.
+    """Evaluate `f(*primals)` together with its Jacobian-vector product, in forward mode.
 
-    With `has_aux`, `f` returns a pair whose second part is returned third.
+    Args:
+        f: The function. It returns a tensor or a tree of tensors.
+        primals: A tuple with the arguments of `f`. Each is a float tensor or number, or a tree of them.
+        tangents: The direction of the derivative, as a tuple with the structure and shapes of `primals`.
+        has_aux: Whether `f` returns a pair `(result, aux)`, of which only `result` is differentiated.
+
+    Returns:
+        `(result, tangent)`, where `tangent` has the structure and shapes of `result`. With `has_aux`,
+        `(result, tangent, aux)`.
 
     >>> wg.jvp(lambda x: x * x, (3.0,), (1.0,))
     (Tensor(9., dtype=float32), Tensor(6., dtype=float32))
@@ -29,23 +39,25 @@ def jvp(
     require_callable(f, "jvp")
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp: primals and tangents must be tuples with an entry for each argument, such as (x,)")
-    return push_forward("jvp", f, tuple(primals), tuple(tangents), has_aux)
+    return run_jvp("jvp", f, tuple(primals), tuple(tangents), has_aux)
 
 
-def push_forward(
+def run_jvp(
     caller: str, f: Callable[..., object], primals: tuple[object, ...], tangents: tuple[object, ...], has_aux: bool
 ) -> tuple[object, ...]:
+    """Do the work of `jvp`, for the public function `caller`."""
     inputs = Leaves(primals, caller, "primals").require_floats()
-    given = tree.subtrees(inputs.structure, tangents, f"{caller}: tangents does not match primals")
-    directions: list[Value] = []
-    for position, (cell, tangent) in enumerate(zip(inputs.cells, given, strict=True)):
-        directions.append(to_value(tangent, caller, cell._value.dtype))
-        if directions[-1].shape != cell.shape:
+    tangent_leaves = tree.subtrees(inputs.structure, tangents, f"{caller}: tangents does not match primals")
+    in_tangents: list[Value] = []
+    for position, (cell, leaf) in enumerate(zip(inputs.cells, tangent_leaves, strict=True)):
+        tangent = to_value(leaf, caller, cell._value.dtype)
+        if tangent.shape != cell.shape:
             raise ValueError(
-                f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {directions[-1].shape}"
+                f"{caller}: {inputs.name(position)} has shape {cell.shape}, but its tangent has {tangent.shape}"
             )
+        in_tangents.append(tangent)
     level = JVPInterpreter(caller)
-    remaining_tangents = iter(directions)
+    remaining_tangents = iter(in_tangents)
 
     def attach_tangent(is_constant: bool, value: Value) -> Value:
         tangent = next(remaining_tangents)
@@ -58,5 +70,6 @@ def push_forward(
     out_tangents = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
     history.deliver(f"a result of {caller}", values + out_tangents)
     commit()
-    pair = outputs.with_values([level.unwrap(value) for value in values]), outputs.with_values(out_tangents)
-    return (*pair, aux) if has_aux else pair
+    result = outputs.with_values([level.unwrap(value) for value in values])
+    result_tangent = outputs.with_values(out_tangents)
+    return (result, result_tangent, aux) if has_aux else (result, result_tangent)

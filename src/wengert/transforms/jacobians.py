@@ -1,4 +1,8 @@
-"""Whole Jacobians and Hessians: one derivative pass, batched over a basis."""
+"""`jacfwd`, `jacrev` and `hessian`.
+
+A Jacobian is one jvp or vjp that is batched over the standard basis of the inputs or of the outputs. The batch is then
+split into a block for each pair of an output leaf and an input leaf.
+"""
 
 from __future__ import annotations
 
@@ -15,59 +19,74 @@ from wengert.tensors import history
 from wengert.tensors.frames import thread_state
 from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.calling import ArgNums, Leaves, positions, wraps
-from wengert.transforms.forward import push_forward
-from wengert.transforms.reverse import Linearized
+from wengert.transforms.calling import ArgNums, Leaves, normalize_argnums, wraps
+from wengert.transforms.forward import run_jvp
+from wengert.transforms.reverse import RecordedCall
 from wengert.transforms.vmap import map_over
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
-
-def _basis(leaves: Leaves) -> tuple[object, list[tuple[int, int]]]:
-    """A batch of trees with a single 1 each, and for each leaf the part of the batch in which it has the 1."""
-    runs = list(itertools.pairwise(itertools.accumulate((x.size for x in leaves.cells), initial=0)))
-    if not runs:
-        raise ValueError(f"{leaves.caller}: {leaves.what} holds no tensor, so there is no Jacobian")
-    total = runs[-1][1]
-    blocks = [
-        wrap(
-            place_as_requested(
-                np.eye(total, x.size, -start, x._value.dtype).reshape(total, *x.shape), x.device, leaves.caller
-            )
-        )
-        for x, (start, _) in zip(leaves.cells, runs, strict=True)
-    ]
-    return leaves.with_cells(blocks), runs
+IndexRange = tuple[int, int]  # The start and stop of a slice of the batch.
 
 
-def _unrounded(derivatives: object, examples: list[Tensor]) -> object:
-    """Notes the leaves in `examples`. A batch of Python numbers would be rounded, so those go as 64-bit tensors."""
+def _standard_basis(leaves: Leaves) -> tuple[object, list[IndexRange]]:
+    """Return the one-hot trees like `leaves`, stacked along a first axis, and the range in which each leaf is hot."""
+    ranges = list(itertools.pairwise(itertools.accumulate((x.size for x in leaves.cells), initial=0)))
+    if not ranges:
+        raise ValueError(f"{leaves.caller}: {leaves.label} holds no tensor, so there is no Jacobian")
+    total_size = ranges[-1][1]
+    batches = []
+    for x, (start, _) in zip(leaves.cells, ranges, strict=True):
+        one_hot = np.eye(total_size, x.size, -start, x._value.dtype).reshape(total_size, *x.shape)
+        batches.append(wrap(place_as_requested(one_hot, x.device, leaves.caller)))
+    return leaves.with_cells(batches), ranges
+
+
+def _keep_full_precision(derivatives: object, prototypes: list[Tensor]) -> object:
+    """Convert weak scalars to 64-bit tensors, because the map would round a batch of weak scalars to the default dtype.
+
+    The unconverted leaves are appended to `prototypes`, from which `_extract_block` restores the weak types.
+    """
     leaves, structure = tree.flatten(derivatives)
-    examples += leaves
+    prototypes += leaves
     return tree.unflatten(structure, [x if x._weak_dtype is None else x.astype(x._value.dtype) for x in leaves])
 
 
-def _block(batch: object, axis: int, run: tuple[int, int], example: Tensor, other: Tensor) -> Tensor:
-    """The part of a batch that belongs to the leaf `other`, with that leaf's shape in place of the batch axis."""
+def _extract_block(batch: object, axis: int, indices: IndexRange, prototype: Tensor, basis_leaf: Tensor) -> Tensor:
+    """Return one block of the Jacobian.
+
+    Args:
+        batch: One leaf of the derivatives, batched over the whole basis.
+        axis: The batch axis. In the block, the axes of `basis_leaf` take its place.
+        indices: The part of the batch in which `basis_leaf` is hot.
+        prototype: The leaf of the derivatives before it was batched.
+        basis_leaf: An input in forward mode, and an output in reverse mode.
+    """
     assert isinstance(batch, Tensor)
     value, axis = thread_state.frame.read(batch), axis % batch.ndim
     history.deliver("a Jacobian", [value])
-    block = reshape(slice_axis(value, axis, *run), value.shape[:axis] + other.shape + value.shape[axis + 1 :])
-    if example._weak_dtype is None or other._value.dtype == block.dtype == other.dtype:
+    block = reshape(slice_axis(value, axis, *indices), value.shape[:axis] + basis_leaf.shape + value.shape[axis + 1 :])
+    if prototype._weak_dtype is None or basis_leaf._value.dtype == block.dtype == basis_leaf.dtype:
         return wrap(block)
-    return example._like(block, thread_state.frame.tag)
+    return prototype._like(block, thread_state.frame.tag)
 
 
-def _by_argnums(argnums: ArgNums, per_argument: object) -> object:
+def _unpack_single(argnums: ArgNums, per_argument: object) -> object:
+    """Return the only item of the tuple `per_argument` if `argnums` is an integer, and otherwise the whole tuple."""
     assert isinstance(per_argument, tuple)
     return per_argument if isinstance(argnums, Sequence) else per_argument[0]
 
 
 def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
-    """The function that computes the Jacobian of `f` in forward mode, which suits few inputs and many outputs.
+    """Return a function that computes the Jacobian of `f` in forward mode, which suits few inputs and many outputs.
 
-    It has the structure of the result, with that of the argument at each leaf. Each block has the shape of the output
-    followed by that of the input. `argnums` and `has_aux` are as for `grad`.
+    For an input `x` and an output `y`, the Jacobian has the shape `y.shape + x.shape`. For trees, it has the structure
+    of the result, and each leaf of that is replaced by a tree with the structure of the argument.
+
+    Args:
+        f: The function. It returns a tensor or a tree of tensors.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of positions.
+        has_aux: Whether `f` returns a pair `(result, aux)`. The new function then returns `(jacobian, aux)`.
 
     >>> wg.jacfwd(lambda x: x * x)(wg.tensor([1.0, 2.0]))
     Tensor([[2., 0.],
@@ -77,63 +96,92 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     @wraps(f, "jacfwd")
     @api_boundary
     def jacobian(*args: object, **kwargs: object) -> object:
-        chosen = positions(argnums, len(args), "jacfwd")
-        for n in chosen:
+        positions = normalize_argnums(argnums, len(args), "jacfwd")
+        for n in positions:
             Leaves(args[n], "jacfwd", f"argument {n}").require_floats()
-        primals = tuple(args[n] for n in chosen)
+        primals = tuple(args[n] for n in positions)
         inputs = Leaves(primals, "jacfwd", "the argument")
-        basis, runs = _basis(inputs)
-        aux: list[Leaves] = []
-        examples: list[Tensor] = []
+        basis, ranges = _standard_basis(inputs)
+        # `column` runs once, on the whole batch, and fills these two lists.
+        aux_leaves: list[Leaves] = []
+        prototypes: list[Tensor] = []
 
-        def of_chosen(*values: object) -> object:
-            given = dict(zip(chosen, values, strict=True))
-            return f(*[given.get(n, arg) for n, arg in enumerate(args)], **kwargs)
+        def f_of_primals(*values: object) -> object:
+            replaced = dict(zip(positions, values, strict=True))
+            return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
 
         def column(tangents: tuple[object, ...]) -> object:
-            _, slopes, *rest = push_forward("jacfwd", of_chosen, primals, tangents, has_aux)
-            aux.append(Leaves(tuple(rest), "jacfwd", "aux", strict=False))
-            return _unrounded(slopes, examples), aux[0].cells
+            _, out_tangents, *aux = run_jvp("jacfwd", f_of_primals, primals, tangents, has_aux)
+            aux_leaves.append(Leaves(tuple(aux), "jacfwd", "aux", strict=False))
+            return _keep_full_precision(out_tangents, prototypes), aux_leaves[0].cells
 
-        found = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None), over_examples=False)
-        assert isinstance(found, tuple)
-        columns, structure = tree.flatten(found[0])
-        rows = [
-            [_block(column, -1, run, example, x) for x, run in zip(inputs.cells, runs, strict=True)]
-            for column, example in zip(columns, examples, strict=True)
-        ]
-        result = tree.unflatten(structure, [_by_argnums(argnums, inputs.with_cells(row)) for row in rows])
-        return (result, _by_argnums(0, aux[0].with_cells(found[1]))) if has_aux else result
+        mapped = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None), over_examples=False)
+        assert isinstance(mapped, tuple)
+        columns, aux_cells = mapped
+        batches, structure = tree.flatten(columns)
+        per_output = []
+        for batch, prototype in zip(batches, prototypes, strict=True):
+            pairs = zip(inputs.cells, ranges, strict=True)
+            blocks = [_extract_block(batch, -1, indices, prototype, x) for x, indices in pairs]
+            per_output.append(_unpack_single(argnums, inputs.with_cells(blocks)))
+        result = tree.unflatten(structure, per_output)
+        return (result, _unpack_single(0, aux_leaves[0].with_cells(aux_cells))) if has_aux else result
 
     return jacobian
 
 
 def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
-    """Like `jacfwd`, but in reverse mode, which suits many inputs and few outputs."""
+    """Return a function that computes the Jacobian of `f` in reverse mode, which suits many inputs and few outputs.
+
+    The Jacobian has the same structure and shapes as with `jacfwd`: `y.shape + x.shape` for an input `x` and an
+    output `y`.
+
+    Args:
+        f: The function. It returns a float tensor or a tree of them.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of positions.
+        has_aux: Whether `f` returns a pair `(result, aux)`. The new function then returns `(jacobian, aux)`.
+
+    >>> wg.jacrev(lambda x: x[:2] * x[2])(wg.tensor([1.0, 2.0, 3.0]))
+    Tensor([[3., 0., 1.],
+            [0., 3., 2.]], dtype=float32)
+    """
 
     @wraps(f, "jacrev")
     @api_boundary
     def jacobian(*args: object, **kwargs: object) -> object:
-        linear = Linearized("jacrev", f, args, kwargs, positions(argnums, len(args), "jacrev"), has_aux)
-        outputs = linear.outputs.require_floats()
-        basis, runs = _basis(outputs)
-        examples: list[Tensor] = []
+        call = RecordedCall("jacrev", f, args, kwargs, normalize_argnums(argnums, len(args), "jacrev"), has_aux)
+        outputs = call.outputs.require_floats()
+        basis, ranges = _standard_basis(outputs)
+        prototypes: list[Tensor] = []
 
         def row(cotangent: object) -> object:
-            return _unrounded(_by_argnums(argnums, linear.pull_tree(cotangent)), examples)
+            return _keep_full_precision(_unpack_single(argnums, call.tree_vjp(cotangent)), prototypes)
 
         batches, structure = tree.flatten(map_over("jacrev", row, (basis,), {}, over_examples=False))
-        rows = [
-            [_block(batch, 0, run, example, y) for batch, example in zip(batches, examples, strict=True)]
-            for y, run in zip(outputs.cells, runs, strict=True)
-        ]
-        result = outputs.with_cells([tree.unflatten(structure, blocks) for blocks in rows])
-        return (result, linear.aux) if has_aux else result
+        per_output = []
+        for y, indices in zip(outputs.cells, ranges, strict=True):
+            pairs = zip(batches, prototypes, strict=True)
+            blocks = [_extract_block(batch, 0, indices, prototype, y) for batch, prototype in pairs]
+            per_output.append(tree.unflatten(structure, blocks))
+        result = outputs.with_cells(per_output)
+        return (result, call.aux) if has_aux else result
 
     return jacobian
 
 
 def hessian(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
-    """The function that computes the Hessian of `f`: `jacfwd` of `jacrev`."""
+    """Return a function that computes the Hessian of `f`, as `jacfwd(jacrev(f))`.
+
+    For an input `x` and an output `y`, the Hessian has the shape `y.shape + x.shape + x.shape`.
+
+    Args:
+        f: The function. It returns a float tensor, usually a scalar, or a tree of them.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of positions.
+        has_aux: Whether `f` returns a pair `(result, aux)`. The new function then returns `(hessian, aux)`.
+
+    >>> wg.hessian(lambda x: x[0] ** 2 * x[1])(wg.tensor([1.0, 3.0]))
+    Tensor([[6., 2.],
+            [2., 0.]], dtype=float32)
+    """
     require_callable(f, "hessian")
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

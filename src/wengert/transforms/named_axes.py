@@ -1,4 +1,9 @@
-"""The named axes that are open, and what ranks tell each other about a collective over one."""
+"""Looks up the named axes of the enclosing `vmap` and `pmap` calls, for the collectives.
+
+It also describes each collective call, so that the ranks can check that they are all making the same call.
+"""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
@@ -16,24 +21,29 @@ from wengert.transforms.jit.tracing import TracingFrame
 from wengert.utils.source_info import user_line
 
 
-def named(axis_name: Hashable, caller: str) -> list[Axis]:
+def find_axes(axis_name: Hashable, caller: str) -> list[Axis]:
+    """Return the axes of the enclosing maps for one name or for a tuple of names."""
     if isinstance(axis_name, list):
         raise TypeError(f"{caller}: several names must be a tuple, not a list")
     if not isinstance(axis_name, Hashable):
         raise TypeError(f"{caller}: axis_name must be a name such as 'batch', not a {type(axis_name).__name__}")
-    known = {axis.name: axis for axis in thread_state.frame.mode.axes if axis.name is not None}
-    names = axis_name if isinstance(axis_name, tuple) and axis_name not in known else (axis_name,)
+    open_axes = {axis.name: axis for axis in thread_state.frame.mode.axes if axis.name is not None}
+    names = axis_name if isinstance(axis_name, tuple) and axis_name not in open_axes else (axis_name,)
     for name in names:
-        if name not in known:
-            raise NameError(f"{caller}: no axis is named {name!r}; the names that are open are {list(known)}")
+        if name not in open_axes:
+            raise NameError(f"{caller}: no axis is named {name!r}; the names that are open are {list(open_axes)}")
     if len(set(names)) < len(names):
         raise ValueError(f"{caller}: axis_name {axis_name} names an axis twice")
-    return [known[name] for name in names]
+    return [open_axes[name] for name in names]
 
 
 @cache
 def index_cell(name: Hashable) -> Tensor:
-    """A map with this name gives it a value for each lane. Being a tensor, it is a live input of traces inside."""
+    """Return the tensor that holds a shard's index along the axis with this name.
+
+    Inside a map with that name, the tensor's proxy is batched over the indices. The index is kept in a tensor so that
+    a jitted function inside the map captures it as an input, and not as a constant.
+    """
     return Tensor._new(np.zeros((), int64), TOP)
 
 
@@ -41,10 +51,10 @@ def index_along(axis: Axis) -> Value:
     return thread_state.frame.read(index_cell(axis.name))
 
 
-def intent(world: World, what: str, details: tuple[str, ...] = ()) -> Intent:
-    """With the user's line, and the branches that have led there."""
+def intent(world: World, description: str, details: tuple[str, ...] = ()) -> Intent:
+    """Describe a collective call for comparison between ranks, with the user's line and the branches that led there."""
     if world.size == 1:
-        return Intent(what)
+        return Intent(description)
     traces = [frame for frame in reversed(thread_state.frame.stack()) if isinstance(frame, TracingFrame)]
     path = tuple(itertools.chain.from_iterable(frame.stager.branches for frame in traces))
-    return Intent(f"{what} at {user_line()}", details, path if traces else None)
+    return Intent(f"{description} at {user_line()}", details, path if traces else None)

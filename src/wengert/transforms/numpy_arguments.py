@@ -1,4 +1,9 @@
-"""A transform takes a NumPy argument as a tensor. What the function writes to that tensor goes back into the array."""
+"""Copies a function's writes back into the NumPy arrays that were passed to a transform.
+
+The function gets such an argument as a tensor, so its writes would otherwise not reach the caller.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 
@@ -9,7 +14,7 @@ from wengert.tensors.cell import Cell
 
 
 def check_writable(caller: str, array: np.ndarray, others: Iterable[np.ndarray]) -> None:
-    """`others` are the remaining arrays that the function reads, which would not show the write."""
+    """Raise if `array` is read-only, or if it overlaps any of `others`, whose tensors have missed the write."""
     if not array.flags.writeable:
         raise ValueError(f"{caller}: the function writes to a NumPy argument that is read-only; pass a copy")
     if any(np.shares_memory(array, other) for other in others):
@@ -20,6 +25,7 @@ def check_writable(caller: str, array: np.ndarray, others: Iterable[np.ndarray])
 
 
 def check_no_history(caller: str, cell: Cell) -> None:
+    """Raise if `cell` is being differentiated, because a NumPy array would silently drop the derivative."""
     if conversion_checks.is_differentiated(cell):
         raise conversion_checks.lost_gradient(cell, f"{caller}: writing to a NumPy argument the values")
 

@@ -1,4 +1,9 @@
-"""A compiled map, whose axis spans the cores of this process, several devices, or all ranks."""
+"""`pmap`: a compiled map, whose axis spans the cores of this process, several devices, or all ranks.
+
+On the CPU, `pmap` is `jit` of `vmap`, and the compiled kernels use all cores. Across ranks, each rank maps its own
+shards, and the collectives exchange data. Across devices, `MeshPmap` splits the arguments over a mesh of devices, which
+all run the same program.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,10 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.devices import CPU, Device, as_device, devices as of_kind
+from wengert.core.devices import CPU, Device, as_device, devices as devices_of_kind
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import as_axis
+from wengert.core.values import Value
 from wengert.core.world import ALONE, Intent, World, job
 from wengert.interpreters.mesh import Mesh, mesh_of
 from wengert.interpreters.placement import Accelerator
@@ -28,61 +34,76 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import Leaves, wraps
 from wengert.transforms.jit.compiled import Compiled
 from wengert.transforms.replicas import require_equal
-from wengert.transforms.vmap import map_over, mapped_leaves
+from wengert.transforms.vmap import find_mapped_leaves, map_over
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
-Members = tuple[Accelerator, ...]
+Accelerators = tuple[Accelerator, ...]
 
 
-class Map(NamedTuple):
+class MapSpec(NamedTuple):
+    """The options of one call of `pmap`."""
+
     axis_name: Hashable
     in_axes: object
     out_axes: object
 
 
-class Mapped(Compiled[..., object]):
-    _nest: Nest | None = None  # if a map around it may join it
+class CompiledPmap(Compiled[..., object]):
+    """The result of `pmap` on one device or across ranks."""
+
+    _nested_maps: NestedMaps | None = None  # It is set if an enclosing `pmap` may merge with this one.
 
 
-class Nest(NamedTuple):
-    """Maps that are applied directly to each other, the outermost first, and then to `f`."""
+class NestedMaps(NamedTuple):
+    """The calls in `pmap(pmap(...(f)))`, the outermost first. They compile to one program, and share `devices`."""
 
-    maps: tuple[Map, ...]
+    maps: tuple[MapSpec, ...]
     f: Callable[..., object]
-    members: Members = ()
+    devices: Accelerators = ()
 
-    def over(self, worlds: Sequence[World]) -> Mapped:
-        def around(f: Callable[..., object], one: Map, world: World) -> Callable[..., object]:
-            run = partial(map_over, "pmap", in_axes=one.in_axes, out_axes=one.out_axes, axis_name=one.axis_name)
-            shard = _with_shared_checked(f, world) if world is job.world and world.size > 1 else f
-            return wraps(f, "pmap")(lambda *args, **kwargs: run(shard, args, kwargs, world=world))
-
+    def compile(self, worlds: Sequence[World]) -> CompiledPmap:
+        """Return `f` under all maps and under `jit`. The axis of each map spans the corresponding one of `worlds`."""
         f = self.f
-        for one, world in reversed(list(zip(self.maps, worlds, strict=True))):
-            f = around(f, one, world)
-        return Mapped(f)
+        for spec, world in reversed(list(zip(self.maps, worlds, strict=True))):
+            f = _apply_map(f, spec, world)
+        return CompiledPmap(f)
 
 
-def _with_shared_checked(f: Callable[..., object], world: World) -> Callable[..., object]:
-    """What shards share must be equal on all ranks, or the result would depend on which rank a shard is on."""
+def _apply_map(f: Callable[..., object], spec: MapSpec, world: World) -> Callable[..., object]:
+    per_shard = _with_replica_check(f, world) if world is job.world and world.size > 1 else f
 
-    def shard(*args: object, **kwargs: object) -> object:
+    @wraps(f, "pmap")
+    def mapped(*args: object, **kwargs: object) -> object:
+        return map_over("pmap", per_shard, args, kwargs, spec.in_axes, spec.out_axes, spec.axis_name, world=world)
+
+    return mapped
+
+
+def _with_replica_check(f: Callable[..., object], world: World) -> Callable[..., object]:
+    """Return `f` with a check that the tensors that its shards share are equal on all ranks.
+
+    Otherwise the result of a shard would depend on which rank the shard is on.
+    """
+
+    def per_shard(*args: object, **kwargs: object) -> object:
         frame = thread_state.frame
-        mapped = len(frame.captures)
-        job.may_split_weights |= any(loan.proxy._value.shape for loan in frame.captures.values())
+        # So far the frame has captured only the mapped arguments. Any tensor that `f` adds is shared by the shards.
+        mapped_count = len(frame.captures)
+        # A mapped argument may hold weights that differ by rank on purpose, which later replica checks must allow.
+        job.may_split_weights |= any(capture.proxy._value.shape for capture in frame.captures.values())
         result = f(*args, **kwargs)
-        cells = [loan.original for loan in list(frame.captures.values())[mapped:]]
+        cells = [capture.original for capture in list(frame.captures.values())[mapped_count:]]
         shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
         with running(frame.outside()):
             require_equal("pmap", shared, remedy)
-            if shared:
+            if shared:  # `require_equal` sends nothing itself, so this empty exchange carries the check.
                 Exchange(world, Intent("pmap", tuple(name for name, _ in shared))).apply(np.array(True))
         return result
 
-    return shard
+    return per_shard
 
 
 def pmap(
@@ -93,93 +114,111 @@ def pmap(
     out_axes: object = 0,
     devices: World | Sequence[Device | str] | str | None = None,
 ) -> Callable[..., T]:
-    """The compiled function that applies `f`, which is written for one shard, to all of them in parallel.
+    """Compile `f`, which is written for one shard, into a function that runs on all shards in parallel.
+
+    A shard is one slice of the arguments along the mapped axis. The number of shards need not be the number of cores or
+    devices.
 
     Args:
         f: The function. If it is a `pmap` itself, the two axes share the devices.
-        axis_name: The name by which `psum` and the other collectives reach across the shards.
-        in_axes: As for `vmap`. The axis may have any size.
-        out_axes: As for `vmap`.
-        devices: What `wg.distributed.init()` returned: each rank then passes its own shards and gets their results, and
-            the named axis spans those of all ranks. Or a list or kind of devices, which share the axis equally.
-            By default, the cores of this process or the device that holds the arguments.
+        axis_name: A name for the mapped axis, for `psum` and the other collectives.
+        in_axes: The mapped axis of the arguments, as for `vmap`.
+        out_axes: The position of the mapped axis in the results, as for `vmap`.
+        devices: Where the shards run. By default, on the cores of this process, or on the device that holds the
+            arguments. With a list of devices, or the name of a kind of device, each device gets equally many shards.
+            With the world that `wg.distributed.init()` returned, each rank passes its own shards and gets their
+            results, and the named axis spans the shards of all ranks.
 
     >>> wg.pmap(lambda x: x - wg.pmean(x, "i"), axis_name="i")(wg.arange(3.0))
     Tensor([-1.,  0.,  1.], dtype=float32)
     """
-    own = Map(axis_name, in_axes, out_axes)
+    spec = MapSpec(axis_name, in_axes, out_axes)
     if isinstance(devices, World):
-        return cast("Callable[..., T]", Nest((own,), require_callable(f, "pmap")).over([devices]))
-    members = _members(devices)
-    inner = (f._nest if isinstance(f, Mapped | OnMesh) else None) or Nest((), require_callable(f, "pmap"))
-    if members and inner.members and members != inner.members:
+        return cast("Callable[..., T]", NestedMaps((spec,), require_callable(f, "pmap")).compile([devices]))
+    accelerators = _as_accelerators(devices)
+    inner = f._nested_maps if isinstance(f, CompiledPmap | MeshPmap) else None
+    if inner is None:
+        inner = NestedMaps((), require_callable(f, "pmap"))
+    if accelerators and inner.devices and accelerators != inner.devices:
         raise ValueError("pmap: nested maps share one list of devices; give it to the outer one alone")
-    nest = Nest((own, *inner.maps), inner.f, members or inner.members)
-    if nest.members:
-        return cast("Callable[..., T]", OnMesh(nest))
-    mapped = nest.over([ALONE] * len(nest.maps))
-    mapped._nest = nest
-    return cast("Callable[..., T]", mapped)
+    nested = NestedMaps((spec, *inner.maps), inner.f, accelerators or inner.devices)
+    if nested.devices:
+        return cast("Callable[..., T]", MeshPmap(nested))
+    compiled = nested.compile([ALONE] * len(nested.maps))
+    compiled._nested_maps = nested
+    return cast("Callable[..., T]", compiled)
 
 
-def _members(devices: Sequence[Device | str] | str | None) -> Members:
+def _as_accelerators(devices: Sequence[Device | str] | str | None) -> Accelerators:
+    """Return the accelerators that the `devices` argument names. The result is empty for the default and the CPU."""
     if devices is None:
         return ()
     if isinstance(devices, str) and ":" not in devices:
-        devices = of_kind(devices)
+        devices = devices_of_kind(devices)
     if not isinstance(devices, list | tuple) or not devices or any(isinstance(x, World) for x in devices):
         raise TypeError(f"pmap: devices must be a list of devices, or the world itself, not {devices!r}")
     chosen = [as_device(device, "pmap") for device in devices]
-    members = tuple(x for x in chosen if isinstance(x, Accelerator))
-    if set(chosen) != {CPU} and len(set(members)) < len(chosen):
+    accelerators = tuple(x for x in chosen if isinstance(x, Accelerator))
+    if set(chosen) != {CPU} and len(set(accelerators)) < len(chosen):
         raise ValueError(f"pmap: devices must be the CPU, or other devices that all differ, not {devices!r}")
-    return members
+    return accelerators
 
 
-def _mesh_for(sizes: Sequence[int], members: Members) -> Mesh:
-    """Few shards get a device each. Otherwise every device gets as many, and the outer axes are cut first."""
-    if 0 < math.prod(sizes) <= len(members):
-        return mesh_of(members[: math.prod(sizes)], tuple(sizes))
-    counts: list[int] = []
+def _choose_mesh(sizes: Sequence[int], devices: Accelerators) -> Mesh:
+    """Arrange `devices` as a mesh with one axis for each map, where `sizes` are the maps' numbers of shards.
+
+    If there are enough devices, each shard gets its own. Otherwise all devices get equally many shards, and the outer
+    maps are spread over as many devices as possible.
+    """
+    shard_count = math.prod(sizes)
+    if 0 < shard_count <= len(devices):
+        return mesh_of(devices[:shard_count], tuple(sizes))
+    mesh_shape: list[int] = []
     for size in sizes:
-        counts.append(math.gcd(size, len(members) // math.prod(counts)))
-    if math.prod(counts) < len(members):
+        mesh_shape.append(math.gcd(size, len(devices) // math.prod(mesh_shape)))
+    if math.prod(mesh_shape) < len(devices):
         axes = f"axis has size {sizes[0]}" if len(sizes) == 1 else f"axes have sizes {tuple(sizes)}"
-        raise ValueError(f"pmap: the mapped {axes}, which {len(members)} devices cannot share")
-    return mesh_of(members, tuple(counts))
+        raise ValueError(f"pmap: the mapped {axes}, which {len(devices)} devices cannot share")
+    return mesh_of(devices, tuple(mesh_shape))
 
 
-def _ways(axes: Sequence[object], ndim: int, otherwise: Replication) -> Ways:
-    """Each map counts axes without those of the maps around it."""
-    left = list(range(ndim))
-    return tuple(otherwise if axis is None else left.pop(as_axis(axis, len(left), "pmap")) for axis in axes)
+def _sharding_for(axes: Sequence[object], ndim: int, replication: Replication) -> Ways:
+    """Return, for each map, the axis of the whole array that the map splits, or `replication` if it splits none.
+
+    Each of `axes` is as the user gave it: an index among the axes that the enclosing maps have left.
+    """
+    remaining = list(range(ndim))
+    return tuple(replication if axis is None else remaining.pop(as_axis(axis, len(remaining), "pmap")) for axis in axes)
 
 
-class OnMesh:
-    """Gives each device its part of the mapped arguments, and leaves it that of the results."""
+class MeshPmap:
+    """The result of `pmap` over several devices. It shards the arguments, runs the program, and unshards the result."""
 
-    def __init__(self, nest: Nest) -> None:
-        wraps(nest.f, "pmap")(self)
-        self._nest, self._compiled = nest, dict[Mesh, Mapped]()
+    def __init__(self, nested_maps: NestedMaps) -> None:
+        wraps(nested_maps.f, "pmap")(self)
+        self._nested_maps = nested_maps
+        self._compiled: dict[Mesh, CompiledPmap] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         return self if instance is None else partial(self, instance)
 
-    def _mapped(
+    def _find_shardings(
         self, args: tuple[object, ...], leaves: list[object], structure: tree.Structure
     ) -> tuple[dict[int, tuple[Tensor, Ways]], list[int]]:
-        """The mapped leaves by position, and the size of each map."""
-        found: dict[int, tuple[Tensor, list[int | None]]] = {}
-        sizes, seen = [], list(leaves)
-        for depth, one in enumerate(self._nest.maps):
-            for n, (x, axis) in mapped_leaves("pmap", args, seen, structure, one.in_axes).items():
-                found.setdefault(n, (x, [None] * len(self._nest.maps)))[1][depth] = axis
-                seen[n] = Tensor._new(
-                    broadcast_scalar(x.shape[:axis] + x.shape[axis + 1 :], False, bool_), thread_state.frame.tag
-                )
+        """Return each mapped leaf with its sharding, by its position, and the number of shards of each map."""
+        maps = self._nested_maps.maps
+        mapped: dict[int, tuple[Tensor, list[int | None]]] = {}  # Each leaf with its axis in each map.
+        sizes = []
+        inner_leaves = list(leaves)  # Placeholders with the shapes that the next map sees replace the mapped leaves.
+        for depth, spec in enumerate(maps):
+            for n, (x, axis) in find_mapped_leaves("pmap", args, inner_leaves, structure, spec.in_axes).items():
+                _, axes = mapped.setdefault(n, (x, [None] * len(maps)))
+                axes[depth] = axis
+                shard_shape = x.shape[:axis] + x.shape[axis + 1 :]
+                inner_leaves[n] = Tensor._new(broadcast_scalar(shard_shape, False, bool_), thread_state.frame.tag)
                 size = x.shape[axis]
             sizes.append(size)
-        return {n: (x, _ways(axes, x.ndim, Replication.ALL)) for n, (x, axes) in found.items()}, sizes
+        return {n: (x, _sharding_for(axes, x.ndim, Replication.ALL)) for n, (x, axes) in mapped.items()}, sizes
 
     @api_boundary
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -190,37 +229,62 @@ class OnMesh:
                 "outside it"
             )
         leaves, structure = tree.flatten((args, kwargs))
-        batches, sizes = self._mapped(args, leaves, structure)
-        mesh = _mesh_for(sizes, self._nest.members)
+        mapped, sizes = self._find_shardings(args, leaves, structure)
+        mesh = _choose_mesh(sizes, self._nested_maps.devices)
         if mesh not in self._compiled:
-            self._compiled[mesh] = self._nest.over(mesh.axes)
-        originals = {(id(x), ways): x for x, ways in batches.values()}  # a tensor that is passed twice is one cell
-        parts = {key: x._proxy(Shard(x.device, mesh, key[1])(frame.read(x)), frame.tag) for key, x in originals.items()}
-        given = [parts[id(batches[n][0]), batches[n][1]] if n in batches else leaf for n, leaf in enumerate(leaves)]
-        positional, named = tree.unflatten(structure, given)
-        before = {key: (part._value, root_of(originals[key])._value) for key, part in parts.items()}
-        with scopes.device(mesh):
-            result = self._compiled[mesh](*positional, **named)
-        written = [key for key, part in parts.items() if part._value is not before[key][0]]
-        reached = [*originals.values(), *given, *(self._compiled[mesh]._captured_tensors() if written else ())]
-        sharers = Counter(id(root_of(x)) for x in reached if isinstance(x, Tensor))
-        for key, x in originals.items():
-            if root_of(x)._value is not before[key][1] or (key in written and sharers[id(root_of(x))] > 1):
-                raise RuntimeError(
-                    f"pmap: the function writes to a tensor of shape {x.shape} whose elements it also reaches in "
-                    "another way; pass it once, and take views inside"
-                )
-        for key in written:
-            ways = tuple(Replication.FIRST if way is Replication.ALL else way for way in key[1])
-            whole = Unshard(mesh, mesh._primary, ways)(frame.read(parts[key]))
-            frame.write(originals[key], whole, tracked=parts[key].grad_fn is not None)
-        return self._collected(mesh, result)
+            self._compiled[mesh] = self._nested_maps.compile(mesh.axes)
+        compiled = self._compiled[mesh]
 
-    def _collected(self, mesh: Mesh, result: object) -> object:
-        frame, outputs = thread_state.frame, Leaves(result, "pmap", "the result")
-        wanted = zip(*[tree.spread(one.out_axes, result, "pmap: out_axes") for one in self._nest.maps], strict=True)
-        values = [
-            Unshard(mesh, mesh._primary, _ways(axes, y.ndim, Replication.FIRST))(move(frame.read(y), mesh))
-            for y, axes in zip(outputs.cells, wanted, strict=True)
-        ]
+        # A tensor that is passed twice with the same sharding is sharded once, so that both arguments are one cell.
+        arguments: dict[tuple[int, Ways], ShardedArgument] = {}
+        for position, (x, sharding) in mapped.items():
+            if (key := (id(x), sharding)) not in arguments:
+                proxy = x._proxy(Shard(x.device, mesh, sharding)(frame.read(x)), frame.tag)
+                arguments[key] = ShardedArgument(x, sharding, proxy, root_of(x)._value, proxy._value)
+            leaves[position] = arguments[key].proxy
+        sharded_args, sharded_kwargs = tree.unflatten(structure, leaves)
+        with scopes.device(mesh):
+            result = compiled(*sharded_args, **sharded_kwargs)
+        _write_back(mesh, list(arguments.values()), leaves, compiled)
+        return self._unshard_result(mesh, result)
+
+    def _unshard_result(self, mesh: Mesh, result: object) -> object:
+        outputs = Leaves(result, "pmap", "the result")
+        axes_by_map = [tree.spread(spec.out_axes, result, "pmap: out_axes") for spec in self._nested_maps.maps]
+        values = []
+        for y, axes in zip(outputs.cells, zip(*axes_by_map, strict=True), strict=True):
+            unshard = Unshard(mesh, mesh._primary, _sharding_for(axes, y.ndim, Replication.FIRST))
+            values.append(unshard(move(thread_state.frame.read(y), mesh)))
         return outputs.with_values(values)
+
+
+class ShardedArgument(NamedTuple):
+    """A mapped tensor of the caller's, and the proxy on the mesh that the function gets in its place."""
+
+    original: Tensor
+    sharding: Ways
+    proxy: Tensor
+    old_base_value: Value  # The value of `original`, or of its base if it is a view, before the call.
+    old_proxy_value: Value
+
+
+def _write_back(mesh: Mesh, arguments: list[ShardedArgument], leaves: list[object], compiled: CompiledPmap) -> None:
+    """Copy the function's writes from the proxies to the caller's tensors. `leaves` are all that the function got."""
+    written = [x for x in arguments if x.proxy._value is not x.old_proxy_value]
+    # A proxy is a copy, so a write would be missed by any other argument or captured tensor with the same base.
+    overlapping = [x for x in arguments if root_of(x.original)._value is not x.old_base_value]
+    if written:
+        reachable = [*[x.original for x in arguments], *leaves, *compiled._captured_tensors()]
+        uses_of_base = Counter(id(root_of(x)) for x in reachable if isinstance(x, Tensor))
+        overlapping += [x for x in written if uses_of_base[id(root_of(x.original))] > 1]
+    if overlapping:
+        raise RuntimeError(
+            f"pmap: the function writes to a tensor of shape {overlapping[0].original.shape} whose elements it also "
+            "reaches in another way; pass it once, and take views inside"
+        )
+    frame = thread_state.frame
+    for argument in written:
+        # The replicas are equal, so take the first. `Replication.ALL` would sum them.
+        sharding = tuple(Replication.FIRST if entry is Replication.ALL else entry for entry in argument.sharding)
+        whole = Unshard(mesh, mesh._primary, sharding)(frame.read(argument.proxy))
+        frame.write(argument.original, whole, tracked=argument.proxy.grad_fn is not None)

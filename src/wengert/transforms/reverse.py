@@ -1,4 +1,8 @@
-"""Reverse mode as functions: `grad`, `vjp`, `gradients` and `watch`."""
+"""The public functions of reverse mode: `grad`, `value_and_grad`, `vjp`, `gradients`, `stop_gradient` and `watch`.
+
+`grad` and `vjp` record the function with a recorder of their own, while `gradients` uses the history that tensors
+already have. The backward pass of both is in `interpreters/reverse.py`.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +27,22 @@ from wengert.tensors.gradient_sources import sources
 from wengert.tensors.operands import ArrayLike, is_array_like
 from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.calling import ArgNums, Leaves, positions, run_differentiated, wraps
+from wengert.transforms.calling import ArgNums, Leaves, normalize_argnums, run_differentiated, wraps
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
 
 
-class Linearized:
-    """One run of a function, recorded so that it can be pulled back to the arguments at `chosen`."""
+class RecordedCall:
+    """Runs a function once and records it, so that its vjp with respect to the arguments at `positions` can be taken.
+
+    Attributes:
+        inputs: The arguments at `positions`.
+        outputs: The function's result as it was inside the transform, which gives the structure and the shapes.
+        result: The function's result, for the caller.
+        aux: The auxiliary result, or None without `has_aux`.
+    """
 
     def __init__(
         self,
@@ -39,31 +50,35 @@ class Linearized:
         f: Callable[..., object],
         args: Sequence[object],
         kwargs: Mapping[str, object],
-        chosen: Sequence[int],
+        positions: Sequence[int],
         has_aux: bool,
     ) -> None:
-        self.inputs = [Leaves(args[n], caller, f"argument {n}").require_floats() for n in chosen]
-        self.sources: list[Node] = []
+        self.inputs = [Leaves(args[n], caller, f"argument {n}").require_floats() for n in positions]
+        self._input_nodes: list[Node] = []
         level = Recorder(caller)
 
         def track(is_constant: bool, value: Value) -> Value:
             tracked = level.track(value)
-            self.sources.append(tracked.node)
+            self._input_nodes.append(tracked.node)
             return value if is_constant else tracked
 
         def call(trees: list[object]) -> object:
-            replaced = dict(zip(chosen, trees, strict=True))
+            replaced = dict(zip(positions, trees, strict=True))
             return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
 
         self.outputs, values, self.aux, commit = run_differentiated(level, call, self.inputs, track, has_aux)
         history.deliver(f"the result of {caller}'s function", values)
         commit()
-        self.ends = [level.node_of(value) for value in values]
+        self._output_nodes = [level.node_of(value) for value in values]
         self.result = self.outputs.with_values([level.unwrap(value) for value in values])
 
-    def pull(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
-        found = backpropagate(list(zip(self.ends, seeds, strict=True)), self.sources, frees)
-        pairs = zip(found, self.sources, strict=True)
+    def flat_vjp(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
+        """Return the cotangent of each of `inputs`, given a flat list with the cotangent of each output.
+
+        The nodes that `frees` accepts release their saved values.
+        """
+        cotangents = backpropagate(list(zip(self._output_nodes, seeds, strict=True)), self._input_nodes, frees)
+        pairs = zip(cotangents, self._input_nodes, strict=True)
         gradients = [broadcast_scalar(node.shape, 0, node.dtype) if g is None else to_dense(g) for g, node in pairs]
         history.deliver("a gradient", gradients)
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
@@ -73,33 +88,35 @@ class Linearized:
         return results
 
     @api_boundary
-    def pull_tree(self, cotangent: object) -> tuple[object, ...]:
-        """The arguments' cotangents, for one that has the result's structure."""
+    def tree_vjp(self, cotangent: object) -> tuple[object, ...]:
+        """Like `flat_vjp`, for a cotangent with the structure of the result."""
         caller = self.outputs.caller
         parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
-        return self.pull([_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)])
+        seeds = [_as_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)]
+        return self.flat_vjp(seeds)
 
     @api_boundary
-    def pull_paired(self, cotangent: object) -> tuple[object, ...]:
-        """Like `pull_tree`, in the structures that the arguments have after the function's writes."""
-        return tuple(map(Leaves.paired, self.inputs, self.pull_tree(cotangent)))
+    def pullback(self, cotangent: object) -> tuple[object, ...]:
+        """Return a tuple with the cotangent of each argument, given the cotangent of the result."""
+        return tuple(map(Leaves.align_gradient, self.inputs, self.tree_vjp(cotangent)))
 
 
-def _seed(cell: Tensor, cotangent: object, caller: str) -> Value:
-    return history.seed_for(
-        cell, broadcast_scalar(cell.shape, 0, cell.dtype) if cotangent is None else cotangent, caller
-    )
+def _as_seed(output: Tensor, cotangent: object, caller: str) -> Value:
+    """Check and convert the cotangent that the user gave for `output`. None stands for zeros."""
+    if cotangent is None:
+        cotangent = broadcast_scalar(output.shape, 0, output.dtype)
+    return history.seed_for(output, cotangent, caller)
 
 
-def _value_and_grad(
+def _value_aux_and_grad(
     caller: str, f: Callable[..., object], argnums: ArgNums, has_aux: bool
 ) -> Callable[..., tuple[object, object, object]]:
     def run(*args: object, **kwargs: object) -> tuple[object, object, object]:
-        linear = Linearized(caller, f, args, kwargs, positions(argnums, len(args), caller), has_aux)
-        loss = linear.result
+        call = RecordedCall(caller, f, args, kwargs, normalize_argnums(argnums, len(args), caller), has_aux)
+        loss = call.result
         if not isinstance(loss, Tensor):
             raise TypeError(
-                f"{caller}: the function must return one scalar, not {linear.outputs.structure}; "
+                f"{caller}: the function must return one scalar, not {call.outputs.structure}; "
                 "to return more, give the loss first in a pair and pass has_aux=True"
             )
         if loss.shape or kind(loss.dtype) != "f":
@@ -107,24 +124,30 @@ def _value_and_grad(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"
             )
-        grads = tuple(
-            map(Leaves.paired, linear.inputs, linear.pull([reshape(history.ones_for(loss), ())], frees=lambda _: True))
-        )
-        return loss, linear.aux, grads if isinstance(argnums, Sequence) else grads[0]
+        seed = reshape(history.ones_for(loss), ())
+        grads = call.flat_vjp([seed], frees=lambda _: True)
+        grads = tuple(map(Leaves.align_gradient, call.inputs, grads))
+        return loss, call.aux, grads if isinstance(argnums, Sequence) else grads[0]
 
     return run
 
 
 def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
-    """The function that computes the gradient of `f`, which returns a float scalar.
+    """Return a function that takes the arguments of `f`, and computes the gradient of `f`.
+
+    The gradient has the structure, shapes and dtypes of its argument. It is taken only through that argument: if `f`
+    also closes over the same tensor, that use counts as a constant. No `.grad` attribute changes.
 
     Args:
-        f: The function. Python control flow in it is followed as it runs.
-        argnums: The argument to differentiate by, a tree of floats; or a tuple of them, for a tuple of gradients.
-        has_aux: `f` returns `(loss, aux)`, and the new function `(gradient, aux)`.
+        f: A function that returns a float scalar. It may use Python's control flow.
+        argnums: The position of the argument to differentiate with respect to, which must be a float tensor or number,
+            or a tree of them. A tuple of positions gives a tuple of gradients.
+        has_aux: Whether `f` returns a pair `(loss, aux)`. The new function then returns `(gradient, aux)`.
 
     >>> wg.grad(lambda x: x**3)(2.0)
     Tensor(12., dtype=float32)
+    >>> wg.grad(lambda params, x: (params["w"] * x).sum())({"w": wg.ones(2)}, wg.tensor([3.0, 4.0]))
+    {'w': Tensor([3., 4.], dtype=float32)}
     """
     return gradient_of("grad", f, argnums, has_aux)
 
@@ -132,7 +155,8 @@ def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) 
 def gradient_of(
     caller: str, f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 ) -> Callable[..., Tree]:
-    run = _value_and_grad(caller, f, argnums, has_aux)
+    """Like `grad`, with `caller` as the name in error messages."""
+    run = _value_aux_and_grad(caller, f, argnums, has_aux)
 
     @wraps(f, caller)
     @api_boundary
@@ -146,64 +170,110 @@ def gradient_of(
 def value_and_grad(
     f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Tree, Tree]]:
-    """Like `grad`, but the new function returns `(value, gradient)`, or with `has_aux` `((value, aux), gradient)`."""
-    run = _value_and_grad("value_and_grad", f, argnums, has_aux)
+    """Like `grad`, but the new function returns `(value, gradient)`, from a single run of `f`.
+
+    Args:
+        f: A function that returns a float scalar.
+        argnums: The position of the argument to differentiate with respect to. A tuple of positions gives a tuple of
+            gradients.
+        has_aux: Whether `f` returns a pair `(value, aux)`. The new function then returns `((value, aux), gradient)`.
+
+    >>> wg.value_and_grad(lambda x: x**3)(2.0)
+    (Tensor(8., dtype=float32), Tensor(12., dtype=float32))
+    """
+    run = _value_aux_and_grad("value_and_grad", f, argnums, has_aux)
 
     @wraps(f, "value_and_grad")
     @api_boundary
-    def both(*args: object, **kwargs: object) -> tuple[object, object]:
+    def value_and_gradient(*args: object, **kwargs: object) -> tuple[object, object]:
         value, aux, grads = run(*args, **kwargs)
         return (value, aux) if has_aux else value, grads
 
-    return both
+    return value_and_gradient
 
 
 @api_boundary
 def vjp(
     f: Callable[..., object], *primals: object, argnums: ArgNums | None = None, has_aux: bool = False
 ) -> tuple[Tree, ...]:
-    """Run `f`, and return its result and a function from a cotangent of that to a tuple with those of the arguments.
+    """Evaluate `f(*primals)`, and return the result with a function that computes vector-Jacobian products.
 
-    `argnums` chooses the arguments, by default all. With `has_aux`, `f` returns a pair whose second part is returned
-    third. The function may be called any number of times.
+    Args:
+        f: The function. It returns a tensor or a tree of tensors.
+        *primals: The arguments of `f`.
+        argnums: The positions of the arguments to differentiate with respect to, by default all. Each of these must be
+            a float tensor or number, or a tree of them.
+        has_aux: Whether `f` returns a pair `(result, aux)`, of which only `result` is differentiated.
 
-    >>> y, pull = wg.vjp(wg.sin, wg.zeros(2))
-    >>> pull(wg.tensor([1.0, 5.0]))
+    Returns:
+        `(result, pullback)`, or with `has_aux` `(result, pullback, aux)`. `pullback` takes a cotangent with the
+        structure and shapes of `result`, and returns a tuple with the cotangent of each differentiated argument. It can
+        be called any number of times.
+
+    >>> y, pullback = wg.vjp(wg.sin, wg.zeros(2))
+    >>> pullback(wg.tensor([1.0, 5.0]))
     (Tensor([1., 5.], dtype=float32),)
     """
     require_callable(f, "vjp")
-    chosen = range(len(primals)) if argnums is None else positions(argnums, len(primals), "vjp")
-    linear = Linearized("vjp", f, primals, {}, chosen, has_aux)
-    return (linear.result, linear.pull_paired, linear.aux) if has_aux else (linear.result, linear.pull_paired)
+    positions = range(len(primals)) if argnums is None else normalize_argnums(argnums, len(primals), "vjp")
+    call = RecordedCall("vjp", f, primals, {}, positions, has_aux)
+    return (call.result, call.pullback, call.aux) if has_aux else (call.result, call.pullback)
 
 
 @api_boundary
 def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
-    """The gradients of `y` by the tensors `xs`, with None for one that `y` does not depend on. No `.grad` changes.
+    """Return the gradients of `y` with respect to `xs`, like `torch.autograd.grad`. No `.grad` attribute changes.
 
     Args:
-        y: A tensor with history, or a tree of them whose gradients are summed.
-        xs: A tensor or a list of them, which give a tuple; or another tree, which gives its like.
-        v: The cotangent of `y`. A tensor of one element needs none.
-        retain_graph: Keep the values that the pass used, so that another can follow.
-        create_graph: Give the gradients history, so that they can be differentiated. It implies `retain_graph`.
+        y: A tensor with history. For a tree of tensors, the gradients of all leaves are summed.
+        xs: The tensors to differentiate with respect to: one tensor, a list, or any other tree.
+        v: The cotangent of `y`, with the structure and shapes of `y`. A tensor with one element needs no cotangent.
+        retain_graph: Whether to keep the values that the backward pass uses, so that another pass can follow.
+        create_graph: Whether the gradients get history, so that they can be differentiated. It implies `retain_graph`.
+
+    Returns:
+        A tuple of gradients if `xs` is a tensor or a list, and otherwise a tree like `xs`. The gradient is None for a
+        tensor that `y` does not depend on.
+
+    >>> x = wg.tensor([1.0, 2.0], requires_grad=True)
+    >>> wg.gradients((x * x).sum(), x)
+    (Tensor([2., 4.], dtype=float32),)
     """
     outputs, structure = tensors_of(y, "gradients", "y")
     cotangents = [None] * len(outputs) if v is None else tree.subtrees(structure, v, "gradients: v does not match y")
-    xs = (xs,) if isinstance(xs, Tensor) else tuple(xs) if isinstance(xs, list) else xs
+    if isinstance(xs, Tensor):
+        xs = (xs,)
+    elif isinstance(xs, list):
+        xs = tuple(xs)
     inputs, structure = tensors_of(xs, "gradients", "xs")
     return gradient_tree(structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph))
 
 
 def stop_gradient(x: T) -> T:
-    """The tree `x` with each tensor detached."""
+    """Return `x` as a constant for every derivative, in forward and reverse mode. This is `detach()` for trees.
+
+    Args:
+        x: A tensor or a tree. Leaves that are not tensors are returned unchanged.
+
+    >>> wg.grad(lambda x: x * wg.stop_gradient(x))(3.0)
+    Tensor(3., dtype=float32)
+    """
     return trees.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, x)
 
 
 def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
-    """A tensor with the values of `x` by which one can differentiate. `x` itself is not changed.
+    """Return a tensor with the values of `x`, with respect to which gradients can be taken. `x` is not changed.
 
-    That is `x` if it is tracked already, or if a `tape` is given, which then watches it; otherwise a new leaf.
+    Args:
+        x: A tensor, an array or a number.
+        tape: A tape that is to watch the tensor.
+
+    Returns:
+        `x` as a tensor, if a `tape` is given or if `x` is already tracked. Otherwise a new leaf that requires grad.
+
+    >>> x = wg.watch(wg.tensor(3.0))
+    >>> wg.gradients(x * x, x)
+    (Tensor(6., dtype=float32),)
     """
     if not is_array_like(x):
         raise ValueError(f"watch: expected a tensor, an array or a number, not {type(x).__name__}")

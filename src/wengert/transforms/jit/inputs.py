@@ -74,7 +74,7 @@ class InputSpec:
         return Inputs(cells, values, arguments.numpy_arguments)
 
     def collect_traced(self, frame: Frame, arguments: Inputs) -> Inputs:
-        """Return all inputs of the very call that was traced."""
+        """Like `collect`, for the call that was just traced, whose inputs always fit."""
         inputs = self.collect(frame, arguments)
         assert inputs is not None
         return inputs

@@ -23,7 +23,7 @@ from wengert.transforms.jit.arguments import Inputs
 
 
 class InputLeaf(NamedTuple):
-    """A leaf of the result that is one of the program's inputs. The caller gets that very tensor back."""
+    """A leaf of the result that is one of the program's inputs. The caller gets the same tensor object back."""
 
     position: int
 
@@ -124,7 +124,7 @@ class ResultSpec:
                 value = recorder.add_node(self.freed_node_class(None, parents, None, value.shape, value.dtype), value)
             if self.are_iterates and (node := recorder.node_of(value)):
                 node.ensure_metadata().is_iterate = True
-            if position < len(self.stored):  # Python holds the very tensor that was traced, so that gets the value.
+            if position < len(self.stored):  # Python holds the traced tensor object, so that is given the value.
                 cell = self.stored[position]
                 cell._value, cell._tag, cell._views = value, frame.tag, None
             else:

@@ -38,7 +38,7 @@ from wengert.utils.source_info import stops_location_search
 
 
 class JitOptions(NamedTuple):
-    """What only `jit` asks of a trace. Other callers take the program alone, and never call `CacheEntry.run`.
+    """The options that only `jit` gives a trace. Other callers take only the program, and never call `CacheEntry.run`.
 
     Attributes:
         label: The name of the call in graphs and profiles.
@@ -291,7 +291,7 @@ def _note_class(classes: set[type], x: object) -> bool:
 
 
 def _created_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
-    """Return those of `tensors` that were created in `frame`, and their `.grad` tensors."""
+    """Return the `tensors` that were created in `frame`, and their `.grad` tensors."""
     created = [x for x in tensors if tag_of(x) is frame.tag]
     return [*created, *[x._grad for x in created if x._grad is not None and tag_of(x._grad) is frame.tag]]
 
