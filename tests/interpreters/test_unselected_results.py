@@ -90,7 +90,7 @@ def closed_over(scan, x):
 LOOPS = {
     "a stacked output": lambda scan, x: roots(scan, x)[0],
     "outputs by where": lambda scan, x: wg.where(x > 0, roots(scan, x), 0).sum(),
-    "what is scanned": lambda scan, x: scan(lambda c, v: (c, 2 * v), 0.0, wg.sqrt(x))[1][0],
+    "the scanned sequence": lambda scan, x: scan(lambda c, v: (c, 2 * v), 0.0, wg.sqrt(x))[1][0],
     "the steps up to an output": lambda scan, x: scan(lambda c, v: (c + wg.sqrt(v),) * 2, 0.0, x)[1][0],
     "a part of the carry": lambda scan, x: scan(lambda c, v: (wg.sqrt(c), v), wg.sqrt(x), x)[0][0],
     "the outputs beside an unused carry": lambda scan, x: scan(lambda c, v: (c + wg.sqrt(v), v), 0.0, x)[1].sum(),
@@ -98,7 +98,7 @@ LOOPS = {
     "a carry that the next step selects from": lambda scan, x: scan(lambda c, v: (wg.sqrt(x) + c[0], v), x, wg.ones(2))[
         0
     ][0],
-    "what the body closes over": closed_over,
+    "a tensor that the body closes over": closed_over,
     "a loop in a loop": lambda scan, x: scan(lambda c, v: (c, roots(scan, v)), 0.0, wg.stack([x, x]))[1][1, 0],
     "a loop in a loop, of roots": lambda scan, x: scan(
         lambda c, v: (c, scan(lambda c, v: (c, 2 * v), 0.0, v)[1]), 0.0, wg.sqrt(wg.stack([x, x]))

@@ -1,4 +1,6 @@
-"""Forward mode: a level whose values carry a tangent."""
+"""The interpreter of forward mode, behind `jvp` and `jacfwd`, which computes a tangent alongside each value."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 
@@ -10,15 +12,20 @@ from wengert.ops.cotangents import to_dense
 
 
 class JVPTracer(WrapperTracer):
+    """A primal value together with its tangent."""
+
     __slots__ = ("tangent",)
 
     def __init__(self, level: Level, value: Value, tangent: Value) -> None:
-        self.level, self.value, self.tangent = level, value, tangent
-        self.shape, self.dtype = value.shape, value.dtype
+        self.level = level
+        self.value = value
+        self.tangent = tangent
+        self.shape = value.shape
+        self.dtype = value.dtype
 
 
 class JVPInterpreter(Interpreter):
-    """A tangent of None is a zero that is never computed with."""
+    """Applies each op's `jvp` rule. None stands for a zero tangent, and a value with that tangent gets no tracer."""
 
     def wrap(self, value: Value, tangent: Value | None) -> Value:
         return value if tangent is None else JVPTracer(self, value, tangent)
@@ -31,19 +38,26 @@ class JVPInterpreter(Interpreter):
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         values = [self.unwrap(x) for x in args]
+        # An argument with respect to which the op has no derivative, as in `stop_gradient`, loses its tangent.
         tangents = [None if op.vjp_reads(index) is None else self.tangent_of(x) for index, x in enumerate(args)]
         result = bind(op, values)
         if all(tangent is None for tangent in tangents):
             return result
         if active_hooks:
-            given, rule = (
-                [t for t in tangents if t is not None],
-                lambda: [no_fp_warnings().run(op.jvp, values, result, tangents)],
-            )
-            return JVPTracer(
-                self, result, to_dense(debug_hooks.on_differentiate(debug_hooks.location_of(op.name), given, rule)[0])
-            )
+            return JVPTracer(self, result, _jvp_with_hooks(op, values, result, tangents))
         return JVPTracer(self, result, no_fp_warnings().run(op.jvp, values, result, tangents))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
-        return list(map(self.wrap, *op.jvp([self.unwrap(x) for x in args], [self.tangent_of(x) for x in args])))
+        results, out_tangents = op.jvp([self.unwrap(x) for x in args], [self.tangent_of(x) for x in args])
+        return list(map(self.wrap, results, out_tangents))
+
+
+def _jvp_with_hooks(op: Op, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+    """Like `op.jvp`, but the active debug hooks see the rule run."""
+
+    def run_rule() -> list[Value]:
+        return [no_fp_warnings().run(op.jvp, args, result, tangents)]
+
+    nonzero_tangents = [tangent for tangent in tangents if tangent is not None]
+    (out_tangent,) = debug_hooks.on_differentiate(debug_hooks.location_of(op.name), nonzero_tangents, run_rule)
+    return to_dense(out_tangent)

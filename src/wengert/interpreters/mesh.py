@@ -1,4 +1,8 @@
-"""Several devices as one, which runs each program on all of them. Its arrays have a part on each."""
+"""A mesh: a grid of accelerators that acts as one device, on which `pmap` runs.
+
+An array on a mesh has one shard on each member, and every member runs the same program on its own shards. Collectives
+communicate along one axis of the grid.
+"""
 
 from __future__ import annotations
 
@@ -21,68 +25,86 @@ from wengert.ops.transfer import move, shards_of
 
 
 class Rendezvous:
-    """Where the threads of one group lay their arrays down."""
+    """The state through which the threads of one group of devices exchange arrays."""
 
     def __init__(self, size: int) -> None:
-        self.barrier, self.arrays = threading.Barrier(size), dict[int, np.ndarray]()
+        self.barrier = threading.Barrier(size)
+        self.arrays_by_rank: dict[int, np.ndarray] = {}
 
 
 class ThreadLink(threading.local):
-    """Between devices, each of which has a thread for the time of a call. Arrays go through the host."""
+    """Implements the collectives of `Link` between the threads of a `ThreadedExecutable`, through host memory.
 
-    table: Rendezvous
+    Each thread drives one device, and sets its own `rendezvous` and `rank` before it runs the program.
+    """
+
+    rendezvous: Rendezvous
     rank: int
 
-    def _everyones(self, x: np.ndarray) -> list[np.ndarray]:
-        table = self.table
-        table.arrays[self.rank] = x
-        table.barrier.wait()
-        found = [table.arrays[rank] for rank in range(table.barrier.parties)]
-        table.barrier.wait()
-        return found
+    def _all_gather(self, x: np.ndarray) -> list[np.ndarray]:
+        """Return every rank's `x`, in the order of the ranks."""
+        rendezvous = self.rendezvous
+        rendezvous.arrays_by_rank[self.rank] = x
+        rendezvous.barrier.wait()
+        arrays = [rendezvous.arrays_by_rank[rank] for rank in range(rendezvous.barrier.parties)]
+        rendezvous.barrier.wait()  # No thread may store its next array before all have read the current arrays.
+        return arrays
 
     def meet(self, intent: Intent) -> None:
-        """All run the same program."""
+        """Skip the consistency check. All members run the same program, so they call the same collectives."""
 
     def total(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(reduce(np.add, self._everyones(x)))
+        return np.asarray(reduce(np.add, self._all_gather(x)))
 
     def swap(self, x: np.ndarray) -> np.ndarray:
-        return np.stack([rows[self.rank] for rows in self._everyones(x)])
+        return np.stack([rows[self.rank] for rows in self._all_gather(x)])
 
     def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-        rows, result = np.concat(self._everyones(x)), np.zeros_like(x)
+        all_rows = np.concat(self._all_gather(x))
+        result = np.zeros_like(x)
         for source, target in pairs:
-            if target // len(x) == self.rank:
-                result[target % len(x)] = rows[source]
+            target_rank, target_row = divmod(target, len(x))
+            if target_rank == self.rank:
+                result[target_row] = all_rows[source]
         return result
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        return {name: self._everyones(x)[0] for name, x in arrays.items()}
+        return {name: self._all_gather(x)[0] for name, x in arrays.items()}
 
 
 class MeshAxis(World):
-    """The world of each device along one axis of a mesh.
+    """The world for collectives along one axis of a mesh.
+
+    The members whose coordinates differ only along this axis form a group, and communicate only within that group. One
+    object serves all groups, because they all run the same program.
 
     Attributes:
-        groups: The numbers of the devices in each such world, by rank.
-        ranks: That of each device.
+        groups: For each group, the indices of its devices in `mesh.members`, in the order of their ranks.
+        ranks: For each member of the mesh, its rank in its group.
     """
 
     def __init__(self, mesh: Mesh, axis: int) -> None:
-        self.mesh, self.link = mesh, ThreadLink()
+        self.mesh = mesh
+        self.link = ThreadLink()
         super().__init__(0, mesh._sizes[axis], self.link)
-        numbers = np.arange(len(mesh.members)).reshape(mesh._sizes)
-        self.groups: list[list[int]] = np.moveaxis(numbers, axis, -1).reshape(-1, self.size).tolist()
+        member_indices = np.arange(len(mesh.members)).reshape(mesh._sizes)
+        self.groups: list[list[int]] = np.moveaxis(member_indices, axis, -1).reshape(-1, self.size).tolist()
         self.ranks = np.indices(mesh._sizes, int64)[axis].ravel()
-        parts = tuple(device._upload(np.asarray(rank)) for device, rank in zip(mesh.members, self.ranks, strict=True))
-        self._position = DeviceArray(mesh, parts, ArrayType((), int64))
+        shards = tuple(device._upload(np.asarray(rank)) for device, rank in zip(mesh.members, self.ranks, strict=True))
+        self._position = DeviceArray(mesh, shards, ArrayType((), int64))
 
     def _crosses(self, other: World) -> bool:
         return isinstance(other, MeshAxis) and other.mesh is self.mesh and other is not self
 
 
 class Mesh(Accelerator):
+    """A grid of accelerators. Get one from `mesh_of`.
+
+    Args:
+        members: The devices, in row-major order.
+        sizes: The shape of the grid.
+    """
+
     def __init__(self, members: tuple[Accelerator, ...], sizes: tuple[int, ...]) -> None:
         super().__init__("+".join(device.name for device in members))
         self._members = self.members = members
@@ -99,14 +121,14 @@ class Mesh(Accelerator):
         return np.asarray(CPU._receive(shards_of(x)[0]))
 
     def _wait(self, x: DeviceArray) -> None:
-        for part in shards_of(x):
-            part.device._wait(part)
+        for shard in shards_of(x):
+            shard.device._wait(shard)
 
     def _reshape_view(self, x: DeviceArray, shape: Shape) -> DeviceArray | None:
-        parts = tuple(
-            member._reshape_view(part, shape) for member, part in zip(self.members, shards_of(x), strict=True)
+        views = tuple(
+            member._reshape_view(shard, shape) for member, shard in zip(self.members, shards_of(x), strict=True)
         )
-        return DeviceArray(self, parts, ArrayType(shape, x.dtype)) if all(parts) else None
+        return DeviceArray(self, views, ArrayType(shape, x.dtype)) if all(views) else None
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
         return self.members[0]._compile_for_mesh(self, program, updates) or ThreadedExecutable(self, program)
@@ -132,12 +154,12 @@ class ThreadedExecutable(Executable):
         # A member that fails breaks the barriers of the others. Raise its error, and not theirs.
         for future in sorted(futures, key=lambda x: isinstance(x.exception(), threading.BrokenBarrierError)):
             future.result()
-        parts_by_output = zip(*[future.result() for future in futures], strict=True)
-        return [DeviceArray(self.mesh, parts, type) for parts, type in zip(parts_by_output, self.types, strict=True)]
+        shards_by_output = zip(*[future.result() for future in futures], strict=True)
+        return [DeviceArray(self.mesh, shards, type) for shards, type in zip(shards_by_output, self.types, strict=True)]
 
     def _run_member(self, member: int, inputs: Sequence[Value], rendezvous: list[dict[int, Rendezvous]]) -> list[Value]:
         for axis, by_member in zip(self.mesh.axes, rendezvous, strict=True):
-            axis.link.table = by_member[member]
+            axis.link.rendezvous = by_member[member]
             axis.link.rank = int(axis.ranks[member])
         try:
             return self.executables[member]([shards_of(x)[member] for x in inputs])
@@ -147,4 +169,5 @@ class ThreadedExecutable(Executable):
             raise
 
 
+# Devices are compared by identity, so the same members and sizes must always give the same mesh.
 mesh_of = cache(Mesh)

@@ -1,4 +1,8 @@
-"""The lowest level: it runs each op on a device's arrays as a compiled program on that device."""
+"""Eager execution on accelerators.
+
+An array on an accelerator is a tracer of that device's interpreter, which is the lowest level. The interpreter runs
+each op as a small compiled program, so a backend only has to compile programs and to move arrays.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape
 from wengert.ops.transfer import Transfer
 
-_MAX_CACHED_OPS = 4096  # Compiled programs of single ops, for each device.
+_MAX_CACHED_OPS = 4096  # Each device keeps the compiled programs of this many single ops.
 
 
 class Accelerator(Device):
@@ -65,7 +69,7 @@ class DeviceInterpreter(Interpreter):
         if isinstance(op, Transfer):
             return op.perform(x)
         if isinstance(x, DeviceArray) and op in (positive, stop_gradient, reassign):
-            return x
+            return x  # These ops return their last argument unchanged, so they need no kernel.
         if isinstance(x, DeviceArray) and isinstance(op, Reshape) and (view := self.device._reshape_view(x, op.shape)):
             return view
         return self._run_single_op(op, args)[0]

@@ -90,7 +90,7 @@ class Recorder(Interpreter):
         return GradTracer(self, value, source_node(value, uses_mask))
 
     def reattach(self, values: Sequence[Value], nodes: Sequence[Node | None]) -> list[Value]:
-        """Return saved values as tracers with these nodes, so that what is computed from them is recorded."""
+        """Return saved values as tracers with these nodes, so that the ops on them are recorded."""
         pairs = zip(values, nodes, strict=True)
         return [x if node is None or x is UNSAVED else GradTracer(self, x, node) for x, node in pairs]
 
@@ -197,19 +197,20 @@ def vjp_flat(
 ) -> list[Cotangent | None]:
     """Run `f(args)`, and return the cotangents of the `wanted` arguments, given the cotangents `seeds` of the results.
 
-    `with_masks` says, for each wanted argument, whether its cotangent should keep its mask. The cotangent of a
-    half-precision argument is left in float32.
+    The returned list has one item for each wanted argument, and so has `with_masks`, which says whether the cotangent
+    should keep its mask. The cotangent of a half-precision argument is left in float32.
     """
-    recorder, masks = Recorder("grad"), iter(with_masks)
+    recorder = Recorder("grad")
+    masks = iter(with_masks)
     sources = [recorder.track(x, next(masks, False)) for x in compress(args, wanted)]
     results = f([x if source is None else source for x, source in zip(args, expand_list(sources, wanted), strict=True)])
-    ends = [
+    recorded_seeds = [
         (node, seed)
         for y, seed in zip(results, seeds, strict=True)
         if y is not None and seed is not None and (node := recorder.node_of(y))
     ]
-    backward_pass = BackwardPass(ancestors(node for node, _ in ends), {source.node for source in sources})
-    cotangents = backward_pass.run_unrounded(ends)
+    nodes = ancestors(node for node, _ in recorded_seeds)
+    cotangents = BackwardPass(nodes, {source.node for source in sources}).run_unrounded(recorded_seeds)
     return [cotangents.get(source.node) for source in sources]
 
 
@@ -232,7 +233,7 @@ def transpose_jvp(
 def _linearize(
     op: MultiOp, args: Sequence[Value], wanted: Sequence[bool]
 ) -> tuple[list[Value], Sequence[bool], Pullback]:
-    """Like `op.linearize`, but also for a `Routine`, which lies below this package and so cannot transpose its JVP."""
+    """Like `op.linearize`, but also for a `Routine`, which cannot import `transpose_jvp` from its lower package."""
     if not isinstance(op, Routine):
         return op.linearize(args, wanted)
     results = op(*args)

@@ -34,7 +34,7 @@ class BackwardPass:
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: NodeFilter | None = None) -> None:
         self.targets = targets
         self.needed: set[Node] = set()
-        self.endpoints: set[Node] = set()  # The targets that have no other target behind them.
+        self.endpoints: set[Node] = set()  # The targets that have no other target among their ancestors.
         self.order: list[Node] = []
         needed, order = self.needed, self.order
         for node in nodes:

@@ -1,5 +1,7 @@
 """Runs a program on an accelerator when some of its inputs are on the host."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -30,9 +32,8 @@ class SplitExecutable(Executable):
         uploaded = [
             x if isinstance(x, DeviceArray) else self.device._upload(np.asarray(x)) for x in host_results[:count]
         ]
-        outputs = self.device_part(
-            uploaded, {split.donatable_inputs[n] for n in donated if n in split.donatable_inputs}
-        )
+        donated_on_device = {split.donatable_inputs[n] for n in donated if n in split.donatable_inputs}
+        outputs = self.device_part(uploaded, donated_on_device)
         for position, value in zip(split.host_outputs, host_results[count:], strict=True):
             outputs.insert(position, value)
         return outputs

@@ -1,4 +1,8 @@
-"""Jacobians and Hessians as SciPy's sparse arrays."""
+"""`sparse_jacobian` and `sparse_hessian`, which return SciPy's sparse arrays.
+
+This file checks the arguments, traces the user's function and caches the trace. `evaluation.py` turns the traced
+program into compiled code for the matrix.
+"""
 
 from __future__ import annotations
 
@@ -27,22 +31,30 @@ if TYPE_CHECKING:
 
     from wengert.sparsity.evaluation import Entries
 
-_REMEMBERED = 16  # signatures
+_MAX_CACHED_SIGNATURES = 16  # The limit for each function that `sparse_jacobian` returns.
 
 
-def _real(x: object, caller: str, what: str) -> Tensor:
+def _as_real_tensor(x: object, caller: str, description: str) -> Tensor:
+    """Return `x` as a tensor, and raise unless it is one array of real floats. The error calls it `description`."""
     if not is_array(x):
-        raise TypeError(f"{caller}: {what} must be one array, not {type(x).__name__}; join its parts with wg.concat")
-    if (tensor := as_tensor(x, caller)).dtype.kind in "biuc":
-        raise TypeError(f"{caller}: {what} must be of real floats, not {tensor.dtype}; convert it with astype")
+        raise TypeError(
+            f"{caller}: {description} must be one array, not {type(x).__name__}; join its parts with wg.concat"
+        )
+    tensor = as_tensor(x, caller)
+    if tensor.dtype.kind in "biuc":
+        raise TypeError(f"{caller}: {description} must hold real floats, not {tensor.dtype}; convert it with astype")
     return tensor
 
 
-def _traced(caller: str, f: Callable[..., object], arguments: CallArguments, path: list[int]) -> CacheEntry:
-    own = wraps(f, caller)(
-        lambda x, *args, **kwargs: _real(f(x.clone(), *args, **kwargs), caller, "the result").clone()
-    )
-    trace = trace_reusable(caller, own, arguments, path)
+def _trace_pure(caller: str, f: Callable[..., object], arguments: CallArguments, path: list[int]) -> CacheEntry:
+    """Trace `f` with the guard outcomes in `path`, and raise if `f` changes any state."""
+
+    @wraps(f, caller)
+    def checked(x: Tensor, /, *args: object, **kwargs: object) -> Tensor:
+        # The clones let `f` write to its argument, and make the result a program output even if `f` returns an input.
+        return _as_real_tensor(f(x.clone(), *args, **kwargs), caller, "the result").clone()
+
+    trace = trace_reusable(caller, checked, arguments, path)
     if trace.changes:
         raise RuntimeError(
             f"{caller}: the function must not write to a tensor from outside, or draw from the global random stream"
@@ -50,61 +62,100 @@ def _traced(caller: str, f: Callable[..., object], arguments: CallArguments, pat
     return trace
 
 
-def _sparse(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
+def _check_not_transformed(caller: str) -> None:
+    """Raise inside a trace or a derivative, neither of which can follow a SciPy array."""
+    mode = thread_state.frame.mode
+    transform = "a traced function" if mode.is_tracing else mode.recording and mode.differentiator
+    if transform:
+        raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {transform}")
+
+
+def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
     require("scipy", "sparse", caller)
     from wengert.sparsity.evaluation import Entries
 
-    known: dict[Hashable, tuple[CacheEntry, Entries]] = {}
+    cache: dict[Hashable, tuple[CacheEntry, Entries]] = {}  # By the signature of the arguments.
 
-    def evaluated(arguments: CallArguments) -> csr_array[np.floating]:
+    def evaluate(arguments: CallArguments) -> csr_array[np.floating]:
         frame = thread_state.frame
-        key, traced = flatten_call(frame, arguments)
-        trace, entries = known.get(key, (None, None))
-        path: list[int] = []  # the outcomes of guards as compiled code has found them, which may round otherwise
+        signature, traced_args = flatten_call(frame, arguments)
+        trace, entries = cache.get(signature, (None, None))
+        # A new trace must take the guard outcomes that compiled code found, because NumPy may round differently.
+        path: list[int] = []
         while True:
-            if trace is None or (inputs := trace.match(frame, traced)) is None:
-                trace, entries = _traced(caller, f, arguments, path), None
-                inputs = trace.inputs.collect_traced(frame, traced)
+            if trace is None or (inputs := trace.match(frame, traced_args)) is None:
+                trace = _trace_pure(caller, f, arguments, path)
+                inputs = trace.inputs.collect_traced(frame, traced_args)
+                entries = None
             arrays = list(map(concrete, inputs.values + trace.closure))
-            if not (entries and entries.holds_for(arrays)):
-                known[key] = _, entries = trace, Entries(trace.call.program, arrays)
-                for old in list(known)[:-_REMEMBERED]:
-                    known.pop(old, None)
+            if entries is None or not entries.holds_for(arrays):
+                entries = Entries(trace.call.program, arrays)
+                cache[signature] = trace, entries
+                for old_signature in list(cache)[:-_MAX_CACHED_SIGNATURES]:
+                    cache.pop(old_signature, None)
             try:
                 return entries(arrays)
-            except GuardFailure as deviation:
-                path, trace = [*trace.guard_outcomes[: deviation.position], deviation.outcome], None
+            except GuardFailure as failure:
+                path = [*trace.guard_outcomes[: failure.position], failure.outcome]
+                trace = None
 
     @wraps(f, caller)
     @api_boundary
     def jacobian(x: object, /, *args: object, **kwargs: object) -> csr_array[np.floating]:
-        mode = thread_state.frame.mode
-        if inside := "a traced function" if mode.is_tracing else mode.recording and mode.differentiator:
-            raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {inside}")
-        is_plain = isinstance(x, np.ndarray) and x.dtype.kind == "f"  # which is then not copied
-        point = x if is_plain else _real(as_tensor(x, caller), caller, "the first argument")
+        _check_not_transformed(caller)
+        if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):  # Converting a NumPy array would copy it.
+            x = _as_real_tensor(as_tensor(x, caller), caller, "the first argument")
+        # The trace must be the same inside `no_grad`, `no_jit` or a solver as at the top level.
         with override_mode(
             lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)
         ):
-            return evaluated(CallArguments((point, *args), kwargs, {}))
+            return evaluate(CallArguments((x, *args), kwargs, {}))
 
     return jacobian
 
 
 def sparse_jacobian(f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
-    """The function that computes the Jacobian of `f` by its first argument, as a `scipy.sparse.csr_array`.
+    """Return a function that computes the sparse Jacobian of `f` with respect to its first argument.
 
-    `f` takes an array and returns one, and the matrix has a row and a column for each of their elements. The first call
-    finds a pattern that holds at every point, and compiles the few products that give its entries. It needs the extra
-    `sparse`.
+    The first call for each shape is slow: it finds a sparsity pattern that is valid at every point, and compiles the
+    few Jacobian-vector products that give the entries. The returned function caches that work, so create it once. It
+    needs SciPy, from the extra `sparse`, and cannot be called inside a transform.
+
+    Args:
+        f: A function whose first argument and whose result are each one array of real floats. It must not change any
+            state, or branch in Python on its first argument.
+
+    Returns:
+        A function with the arguments of `f` that returns a `scipy.sparse.csr_array` of shape `(y.size, x.size)`, where
+        `y = f(x, ...)`. The matrix can contain explicit zeros.
 
     >>> wg.sparse_jacobian(lambda x: x[1:] * x[:-1])(wg.tensor([1.0, 2.0, 3.0])).toarray()
     array([[2., 1., 0.],
            [0., 3., 2.]], dtype=float32)
     """
-    return _sparse("sparse_jacobian", require_callable(f, "sparse_jacobian"))
+    return _make_sparse_jacobian("sparse_jacobian", require_callable(f, "sparse_jacobian"))
 
 
 def sparse_hessian(f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
-    """Like `sparse_jacobian`, for the second derivatives of a function that returns a scalar."""
-    return _sparse("sparse_hessian", gradient_of("sparse_hessian", f))
+    """Return a function that computes the sparse Hessian of `f` with respect to its first argument.
+
+    This is the `sparse_jacobian` of the gradient of `f`, with the same caching and the same restrictions.
+
+    Args:
+        f: A function whose first argument is one array of real floats, and which returns a real scalar.
+
+    Returns:
+        A function with the arguments of `f` that returns a `scipy.sparse.csr_array` of shape `(x.size, x.size)`, where
+        `x` is the first argument.
+
+    >>> spring_energy = lambda x: ((x[1:] - x[:-1]) ** 2).sum() / 2
+    >>> hessian = wg.sparse_hessian(spring_energy)(wg.zeros(4))
+    >>> hessian.toarray()
+    array([[ 1., -1.,  0.,  0.],
+           [-1.,  2., -1.,  0.],
+           [ 0., -1.,  2., -1.],
+           [ 0.,  0., -1.,  1.]], dtype=float32)
+    >>> hessian.nnz
+    10
+    """
+    return _make_sparse_jacobian("sparse_hessian", gradient_of("sparse_hessian", f))

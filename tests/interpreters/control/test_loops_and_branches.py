@@ -42,8 +42,11 @@ PYTHON = SimpleNamespace(
 )
 
 
-def swapping(c, x):
-    (a, b, n), ys = c.scan(
+# Each program takes `flow`, which is either `wg` or `PYTHON`, and uses the control flow functions from there.
+
+
+def reversed_scan_over_trees(flow, x):
+    (a, b, n), ys = flow.scan(
         lambda s, v: ((s[1] * v["v"], wg.sin(s[0] + x[0]), s[2] + 1), [s[0], s[2]]),
         (0.5, x[1], 0),
         {"v": x},
@@ -52,56 +55,57 @@ def swapping(c, x):
     return a * b * n + (ys[0] * ys[1]).sum()
 
 
-def long_with_a_matrix(c, x):
+def long_scan_with_a_matmul(flow, x):
     w = x[:, None] * x[::-1] / 9
-    return (c.scan(lambda h, _: (wg.tanh(h @ w + x), h), x, length=40)[1] ** 2).sum()
+    return (flow.scan(lambda h, _: (wg.tanh(h @ w + x), h), x, length=40)[1] ** 2).sum()
 
 
-def counted_by_values(c, x):
-    return c.while_loop(lambda s: s[1] < 9 * abs(x[0]), lambda s: (wg.sin(s[0]) * x[1] + x, s[1] + 1), (x, 0))[0].sum()
+def while_with_data_dependent_length(flow, x):
+    step = lambda s: (wg.sin(s[0]) * x[1] + x, s[1] + 1)
+    return flow.while_loop(lambda s: s[1] < 9 * abs(x[0]), step, (x, 0))[0].sum()
 
 
-def never_entered(c, x):
-    return c.while_loop(lambda y: y.sum() > 99, wg.exp, x * x).sum()
+def while_with_zero_steps(flow, x):
+    return flow.while_loop(lambda y: y.sum() > 99, wg.exp, x * x).sum()
 
 
-def indexing_up_to_the_end(c, x):
-    return c.fori_loop(x.argmax(), 3, lambda i, total: total * x[i] + 1, x[0])
+def fori_with_a_traced_bound(flow, x):
+    return flow.fori_loop(x.argmax(), 3, lambda i, total: total * x[i] + 1, x[0])
 
 
-def branching(c, x):
-    y = c.cond(x[0] > 0, lambda v: wg.log(v[0]) * v, lambda v: wg.sqrt(-v[0]) * x[1] + v, x)
-    return c.switch(x.argmin(), [wg.sum, lambda v: 2.0, lambda v: v[0] * v[2] * x[1]], y) * x[0]
+def cond_and_switch(flow, x):
+    y = flow.cond(x[0] > 0, lambda v: wg.log(v[0]) * v, lambda v: wg.sqrt(-v[0]) * x[1] + v, x)
+    return flow.switch(x.argmin(), [wg.sum, lambda v: 2.0, lambda v: v[0] * v[2] * x[1]], y) * x[0]
 
 
-def nested(c, x):
+def nested_control_flow(flow, x):
     def step(h, v):
-        inner = lambda: c.fori_loop(0, 2, lambda i, y: wg.cos(y * v + i), h)
-        return c.cond(v > 0, inner, lambda: c.remat(lambda y, scale: y * v * scale)(h, scale=0.5)), None
+        inner = lambda: flow.fori_loop(0, 2, lambda i, y: wg.cos(y * v + i), h)
+        return flow.cond(v > 0, inner, lambda: flow.remat(lambda y, scale: y * v * scale)(h, scale=0.5)), None
 
-    return c.scan(step, x[0], x)[0]
+    return flow.scan(step, x[0], x)[0]
 
 
-def writing_outside(c, x):
+def writes_to_outside_tensors(flow, x):
     out, steps = wg.zeros(3, x.dtype), wg.zeros((), x.dtype)
 
     def step(i, y):
         out[i] = y * out[i - 1] + x[i]
-        c.cond(y > 0, lambda: steps.assign_add(1) * 0, lambda: steps * 0)
+        flow.cond(y > 0, lambda: steps.assign_add(1) * 0, lambda: steps * 0)
         return wg.sin(y + x[i])
 
-    return c.fori_loop(0, 3, step, x[2]) + out.sum() * steps
+    return flow.fori_loop(0, 3, step, x[2]) + out.sum() * steps
 
 
 PROGRAMS = [
-    swapping,
-    long_with_a_matrix,
-    counted_by_values,
-    never_entered,
-    indexing_up_to_the_end,
-    branching,
-    nested,
-    writing_outside,
+    reversed_scan_over_trees,
+    long_scan_with_a_matmul,
+    while_with_data_dependent_length,
+    while_with_zero_steps,
+    fori_with_a_traced_bound,
+    cond_and_switch,
+    nested_control_flow,
+    writes_to_outside_tensors,
 ]
 DERIVATIVES = {
     "value": lambda f: f,
@@ -115,7 +119,7 @@ DERIVATIVES = {
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 def test_control_flow_matches_python_under_every_transform(program, derivative):
-    ours, plain = (DERIVATIVES[derivative](lambda x, c=c: program(c, x)) for c in (wg, PYTHON))
+    ours, plain = (DERIVATIVES[derivative](lambda x, flow=flow: program(flow, x)) for flow in (wg, PYTHON))
     xs = wg.asarray(normal(4, 3, seed=3))
     expected = wg.stack([plain(x) for x in xs])
     assert_close(ours(xs[0]), expected[0], 1e-9)
@@ -125,15 +129,16 @@ def test_control_flow_matches_python_under_every_transform(program, derivative):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_backward_goes_through_a_compiled_batch(program):
+def test_backward_through_jit_of_vmap(program):
     xs = wg.tensor(normal(4, 3, seed=3), requires_grad=True)
     wg.jit(wg.vmap(lambda x: program(wg, x)))(xs).sum().backward()
     assert_close(xs.grad, wg.stack([wg.grad(lambda x: program(PYTHON, x))(x) for x in xs.detach()]), 1e-9)
 
 
 def test_reverse_mode_through_while_for_every_count_of_steps():
-    def f(c, x, n):
-        return c.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] + wg.sin(s[1] * x + s[0]) / 50), (0, x))[1]
+    def f(flow, x, n):
+        step = lambda s: (s[0] + 1, s[1] + wg.sin(s[1] * x + s[0]) / 50)
+        return flow.while_loop(lambda s: s[0] < n, step, (0, x))[1]
 
     compiled = wg.jit(wg.grad(lambda x, n: f(wg, x, n)))
     for n in [*range(20), 127, 128, 129, 1000]:
@@ -148,9 +153,10 @@ def test_a_python_number_as_carry_stays_weakly_typed_even_with_zero_steps(wrap):
 
 @eager_and_jit
 def test_each_step_draws_its_own_numbers(wrap):
-    def draws(c):
+    def draws(flow):
         wg.random.seed(0)
-        return [c.scan(lambda c, _: (c, wg.random.normal(wg.random.next_key())), 0, length=40)[1], wg.random.next_key()]
+        _, numbers = flow.scan(lambda carry, _: (carry, wg.random.normal(wg.random.next_key())), 0, length=40)
+        return [numbers, wg.random.next_key()]
 
     assert_same(wrap(lambda: draws(wg))(), draws(PYTHON))
 
@@ -163,7 +169,7 @@ def test_a_bad_index_inside_an_unused_loop_raises_and_changes_nothing():
     assert_close(total, 0)
 
 
-def test_a_body_that_rebinds_is_refused():
+def test_a_body_that_assigns_to_an_attribute_raises():
     state = SimpleNamespace(steps=0)
 
     def step(i, x):
@@ -174,7 +180,7 @@ def test_a_body_that_rebinds_is_refused():
         wg.fori_loop(0, 3, step, 0.0)
 
 
-def test_remat_halves_the_peak_of_a_deep_gradient():
+def test_remat_halves_the_peak_memory_of_a_deep_gradient():
     def peak(wrap):
         def segment(h, w):
             for _ in range(5):

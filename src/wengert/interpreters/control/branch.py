@@ -1,8 +1,10 @@
-"""A choice among programs, of which only one runs."""
+"""The op behind `cond` and `switch`: it holds several programs, and runs the program that an index selects."""
 
-from collections.abc import Hashable, Sequence
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
-from itertools import repeat as endlessly
+from itertools import repeat
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from wengert.interpreters.control.flat_transforms import (
     vmap_flat,
 )
 from wengert.interpreters.control.loop import ControlFlowOp, run_loop
-from wengert.interpreters.control.masks import Masks, flat
+from wengert.interpreters.control.masks import CotangentMasks, flatten_groups
 from wengert.interpreters.recording import detached, vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import equal
@@ -32,90 +34,120 @@ from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 
 class Branch(ControlFlowOp):
-    """Its first argument is the number of the program, which is in range, and the others are that program's."""
+    """Runs one of `programs`, all of which have the same input types and the same output types.
+
+    The op's first argument is the index of the program, which must be in range. The other arguments are the operands,
+    which become the inputs of that program.
+    """
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [atom.type for atom in self.programs[0].outputs]
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return list(map(np.asarray, self.programs[int(args[0])].replay(args[1:])))
+        index, *operands = args
+        return list(map(np.asarray, self.programs[int(index)].replay(operands)))
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
-        """Each program is a loop that runs once or not at all."""
+        """Compute the results with one `Loop` for each program. The selected loop runs once, and the others never."""
+        index, *operands = args
         results: list[Value] = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self.infer([])]
-        skipped = 1 + len(results)
+        num_carry = 1 + len(results)  # Each loop carries its condition and the results.
 
-        def once(program: Program, values: list[Value]) -> list[Value]:
-            return [np.array(False), *program.replay(values[skipped:])]
+        def run_once(program: Program, values: list[Value]) -> list[Value]:
+            return [np.array(False), *program.replay(values[num_carry:])]
 
-        for n, program in enumerate(self.programs):
-            results = run_loop(partial(once, program), [equal(args[0], n), *results, *args[1:]])[1:]
+        for position, program in enumerate(self.programs):
+            _, *results = run_loop(partial(run_once, program), [equal(index, position), *results, *operands])
         return results
 
-    def _moves(self, inputs: Sequence[bool]) -> list[bool]:
-        return list(map(any, zip(*[propagate_nonzero(program, inputs)[1] for program in self.programs], strict=True)))
+    def _nonzero_outputs(self, in_nonzero: Sequence[bool]) -> list[bool]:
+        """Return which results may have a nonzero tangent in any branch, given the operands that have one."""
+        return _in_any_branch(propagate_nonzero(program, in_nonzero)[1] for program in self.programs)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         axis = axis_name, args[batched.index(True)].shape[0]
-        if batched[0]:
-            results = vmap_flat(self._all_and_select, args, batched, axis, endlessly(True))
+        index, *operands = args
+        is_index_batched, *in_batched = batched
+        if is_index_batched:
+            results = vmap_flat(self._run_all_and_select, args, batched, axis, repeat(True))
             return results, [True] * len(results)
-        wanted = list(map(any, zip(*[batched_outputs(x, axis, batched[1:]) for x in self.programs], strict=True)))
-        each = [partial(vmap_flat, x.replay, batched=batched[1:], axis=axis, wanted=wanted) for x in self.programs]
-        return branch(each, args[0], args[1:]), wanted
+        out_batched = _in_any_branch(batched_outputs(program, axis, in_batched) for program in self.programs)
+        functions = [
+            partial(vmap_flat, program.replay, batched=in_batched, axis=axis, out_batched=out_batched)
+            for program in self.programs
+        ]
+        return branch(functions, index, operands), out_batched
 
-    def _all_and_select(self, args: list[Value]) -> list[Value]:
+    def _run_all_and_select(self, args: list[Value]) -> list[Value]:
+        """Run every branch and select the results with `where`, because each batch element has its own index."""
+        index, *operands = args
         results: list[Value] = []
-        for n, program in enumerate(self.programs):
-            is_taken = equal(args[0], n)
-            # Selecting the arguments too keeps a NaN in a branch that is not taken out of their gradients.
-            found = replay_predicated(
-                is_taken, program, [where(is_taken, x, detached(x)) if is_inexact(x.dtype) else x for x in args[1:]]
-            )
-            results = [where(is_taken, new, old) for new, old in zip(found, results, strict=True)] if n else found
+        for position, program in enumerate(self.programs):
+            is_taken = equal(index, position)
+            # Selecting the operands too keeps a NaN in a branch that is not taken out of their gradients.
+            inputs = [where(is_taken, x, detached(x)) if is_inexact(x.dtype) else x for x in operands]
+            outputs = replay_predicated(is_taken, program, inputs)
+            if position == 0:
+                results = outputs
+            else:
+                results = [where(is_taken, new, old) for new, old in zip(outputs, results, strict=True)]
         return results
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        moving = not_none(tangents[1:])
-        moves = self._moves(moving)
+        """Run one `Branch` whose operands and results are followed by their nonzero tangents."""
+        index, *operands = args
+        in_nonzero = not_none(tangents[1:])
+        out_nonzero = self._nonzero_outputs(in_nonzero)
 
-        def with_slopes(program: Program, values: list[Value]) -> list[Value]:
-            results, slopes = jvp_flat(
-                program.replay, values[: len(moving)], expand_list(values[len(moving) :], moving), moves
-            )
-            return results + slopes
+        def run_jvp(program: Program, values: list[Value]) -> list[Value]:
+            inputs, in_tangents = split_list(values, len(operands))
+            outputs, out_tangents = jvp_flat(program.replay, inputs, expand_list(in_tangents, in_nonzero), out_nonzero)
+            return outputs + out_tangents
 
-        each = [partial(with_slopes, program) for program in self.programs]
-        results, slopes = split_list(
-            branch(each, args[0], [*args[1:], *instantiate_zeros(tangents[1:], args[1:], moving)]), len(moves)
-        )
-        return results, expand_list(slopes, moves)
+        functions = [partial(run_jvp, program) for program in self.programs]
+        dense_tangents = instantiate_zeros(tangents[1:], operands, in_nonzero)
+        results, result_tangents = split_list(branch(functions, index, operands + dense_tangents), len(out_nonzero))
+        return results, expand_list(result_tangents, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        results, count = self(*args), len(args) - 1
+        """Run the op and save only its arguments. The pullback is a `Branch` that recomputes the selected program."""
+        index, *operands = args
+        results = self(*args)
 
-        def pullback(seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-            arrays, layout = flatten_cotangents(seeds, [True] * len(seeds))
-            masks, given = Masks(compress_list(with_masks, wanted)), [*args[1:], *arrays]
+        def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+            cotangent_arrays, layout = flatten_cotangents(cotangents, [True] * len(cotangents))
+            masks = CotangentMasks(compress_list(with_masks, wanted))
 
-            def backward(program: Program, values: list[Value]) -> list[Value]:
-                ends = unflatten_cotangents(layout, values[count:])
-                parts = vjp_flat(program.replay, values[:count], wanted[1:], ends, masks.useful)
-                return flat(masks.results(parts, compress_list(args, wanted)))
+            def run_vjp(program: Program, values: list[Value]) -> list[Value]:
+                inputs, arrays = split_list(values, len(operands))
+                out_cotangents = unflatten_cotangents(layout, arrays)
+                in_cotangents = vjp_flat(program.replay, inputs, wanted[1:], out_cotangents, masks.with_masks)
+                return flatten_groups(masks.to_output_groups(in_cotangents, compress_list(args, wanted)))
 
-            each = [partial(backward, program) for program in self.for_recompute().programs]
-            found = masks.settle(partial(_traced, each, given))(args[0], *given)
-            return expand_list(masks.cotangents(range(sum(wanted)), found), wanted)
+            functions = [partial(run_vjp, program) for program in self.for_recompute().programs]
+            backward_operands = operands + cotangent_arrays
+            backward_op = masks.trace_to_fixed_point(partial(_trace_branch, functions, backward_operands))
+            backward_results = backward_op(index, *backward_operands)
+            return expand_list(masks.unflatten(range(sum(wanted)), backward_results), wanted)
 
-        return results, self._moves(wanted[1:]), pullback
-
-
-def _traced(functions: Sequence[FlatFunction], args: Sequence[Value]) -> Branch:
-    return Branch(*[trace_to_program(f, [type_of(x) for x in args]) for f in functions])
+        return results, self._nonzero_outputs(wanted[1:]), pullback
 
 
-def branch(functions: Sequence[FlatFunction], index: Value, args: Sequence[Value]) -> list[Value]:
-    """The functions close over no tracer, and their results have the same types."""
-    return _traced(functions, args)(index, *args)
+def _in_any_branch(flags_by_branch: Iterable[Sequence[bool]]) -> list[bool]:
+    """Return, for each result, whether any branch has its flag set."""
+    return [any(flags) for flags in zip(*flags_by_branch, strict=True)]
+
+
+def _trace_branch(functions: Sequence[FlatFunction], operands: Sequence[Value]) -> Branch:
+    types = [type_of(x) for x in operands]
+    return Branch(*[trace_to_program(f, types) for f in functions])
+
+
+def branch(functions: Sequence[FlatFunction], index: Value, operands: Sequence[Value]) -> list[Value]:
+    """Return `functions[index](operands)`, where `index` may be traced.
+
+    The functions must not close over a tracer, and their results must have the same types.
+    """
+    return _trace_branch(functions, operands)(index, *operands)

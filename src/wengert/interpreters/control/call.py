@@ -1,4 +1,8 @@
-"""A compiled program as an operation. Its derivatives and batched forms are compiled programs too, made when needed."""
+"""The op behind `jit`: a call of a compiled program.
+
+Differentiating or batching a call gives a call of a transformed program, so that `grad(jit(f))` and `vmap(jit(f))` run
+compiled code too. Each transformed program is traced on first use, and cached on the original call.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +36,12 @@ from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import Elementwise
-from wengert.utils.lists import expand_list, not_none
+from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 from wengert.utils.locks import CachedProperty
 
+Key = TypeVar("Key")
 T = TypeVar("T")
-R = TypeVar("R")
-Flags = tuple[bool, ...]
+Flags = tuple[bool, ...]  # One flag for each argument, or for each result.
 
 
 class Call(MultiOp):
@@ -45,32 +49,36 @@ class Call(MultiOp):
 
     Args:
         program: The program.
-        visible: How many of the leading results reach the user, by default all. The others are residuals.
+        num_visible: How many of the leading results reach the user, by default all. The others are residuals.
         updates: Maps the position of an output to the position of the input that it will replace.
         label: The name under which graphs, profiles and messages show the call.
     """
 
     def __init__(
-        self, program: Program, visible: int | None = None, updates: Mapping[int, int] | None = None, label: str = "jit"
+        self,
+        program: Program,
+        num_visible: int | None = None,
+        updates: Mapping[int, int] | None = None,
+        label: str = "jit",
     ) -> None:
         self.program = program
-        self.visible = len(program.outputs) if visible is None else visible
+        self.visible = len(program.outputs) if num_visible is None else num_visible
         self.updates = updates or {}
         self.label = label
         self.types = [var.type for var in program.inputs]
         self.has_effects = program.has_effects
         self._executables: dict[tuple[Device, Flags, bool], Executable] = {}
-        self._jvps: dict[Flags, tuple[Call, Flags]] = {}
-        self._batches: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
+        self._jvp_calls: dict[Flags, tuple[Call, Flags]] = {}
+        self._batched_calls: dict[tuple[Flags, int, Hashable], tuple[Call, Flags]] = {}
         self._splits: dict[Flags, ForwardBackwardSplit] = {}
 
     @property
     def name(self) -> str:
         return self.label
 
-    def derived(self, program: Program, visible: int) -> Call:
+    def with_program(self, program: Program, num_visible: int) -> Call:
         """Return a call of a transformed version of this program, under the same label."""
-        return Call(program, visible, label=self.label)
+        return Call(program, num_visible, label=self.label)
 
     def executable(self, device: Device, args: Sequence[Value] = ()) -> Executable:
         """Return the program compiled for `device`. On an accelerator, it depends on which `args` are on the host."""
@@ -96,7 +104,7 @@ class Call(MultiOp):
         return cast("list[np.ndarray]", self.executable(CPU)(args))
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
-        """Without guards, since NumPy may round otherwise."""
+        """Replay the program without its guards, which could fail only because NumPy rounds differently."""
         return self.program.replay(args, lambda op, values: values if isinstance(op, Guard) else apply_op(op, values))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
@@ -106,132 +114,186 @@ class Call(MultiOp):
         return self.program.replay(args)
 
     def for_recompute(self) -> MultiOp:
-        return self._rerun if self.has_effects else self
+        return self._without_effects if self.has_effects else self
 
     @CachedProperty
-    def _rerun(self) -> Call:
-        return self.derived(self.program.for_recompute(), self.visible)
+    def _without_effects(self) -> Call:
+        return self.with_program(self.program.for_recompute(), self.visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
-        return None if self._stages is None else self._stages.replay
+        return None if self._staged_program is None else self._staged_program.replay
 
     @CachedProperty
-    def _stages(self) -> Program | None:
+    def _staged_program(self) -> Program | None:
+        """The program as several calls in a row, or None if no visible result is computed from another."""
         stages = split_at(self.program, self.program.outputs[: self.visible])
         if len(stages) < 2:
             return None
-        lines = [Equation(self.derived(stage, 0), stage.inputs, results) for stage, results in stages]
-        return Program(self.program.inputs, tuple(lines), self.program.outputs)
+        equations = [Equation(self.with_program(stage, 0), stage.inputs, results) for stage, results in stages]
+        return Program(self.program.inputs, tuple(equations), self.program.outputs)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        call, moving = _once(self._jvps, tuple(not_none(tangents)), self._derive_jvp)
-        results = call(*args, *[tangent for tangent in tangents if tangent is not None])
-        return results[: len(moving)], expand_list(results[len(moving) :], moving)
+        call, out_nonzero = _cached(self._jvp_calls, tuple(not_none(tangents)), self._trace_jvp)
+        outputs = call(*args, *[tangent for tangent in tangents if tangent is not None])
+        num_results = len(out_nonzero)
+        return outputs[:num_results], expand_list(outputs[num_results:], out_nonzero)
 
-    def _derive_jvp(self, moving: Flags) -> tuple[Call, Flags]:
-        found: list[Value | None] = []
+    def _trace_jvp(self, in_nonzero: Flags) -> tuple[Call, Flags]:
+        """Return a call that also takes and returns the nonzero tangents, and which results have such a tangent."""
+        out_nonzero: list[bool] = []
 
-        def pushed(values: list[Value]) -> list[Value]:
-            level, count = JVPInterpreter("jvp"), len(moving)
-            results = self.program.replay(list(map(level.wrap, values[:count], expand_list(values[count:], moving))))
-            found.extend(map(level.tangent_of, results))
-            return [*map(level.unwrap, results), *[tangent for tangent in found if tangent is not None]]
+        def run_jvp(values: list[Value]) -> list[Value]:
+            level = JVPInterpreter("jvp")
+            args, tangents = split_list(values, len(in_nonzero))
+            results = self.program.replay(list(map(level.wrap, args, expand_list(tangents, in_nonzero))))
+            out_tangents = [level.tangent_of(y) for y in results]
+            out_nonzero.extend(not_none(out_tangents))
+            return [*map(level.unwrap, results), *[tangent for tangent in out_tangents if tangent is not None]]
 
-        return self.derived(
-            trace_to_program(pushed, [*self.types, *compress(self.types, moving)]), self.visible
-        ), tuple(not_none(found))
+        program = trace_to_program(run_jvp, [*self.types, *compress(self.types, in_nonzero)])
+        return self.with_program(program, self.visible), tuple(out_nonzero)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        key = tuple(batched), args[batched.index(True)].shape[0], axis_name
-        call, results_batched = _once(self._batches, key, partial(self._derive_batch, list(map(type_of, args))))
-        return call(*args), results_batched
+        size = args[batched.index(True)].shape[0]
+        key = tuple(batched), size, axis_name
+        call, out_batched = _cached(self._batched_calls, key, partial(self._trace_batched, args))
+        return call(*args), out_batched
 
-    def _derive_batch(self, types: list[ArrayType], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
+    def _trace_batched(self, args: Sequence[Value], key: tuple[Flags, int, Hashable]) -> tuple[Call, Flags]:
+        """Return the batched call for arguments like `args`, and which of its results are batched."""
         batched, _, axis_name = key
-        program, found = batch_program(self.program, types, batched, axis_name)
-        return self.derived(program, self.visible), tuple(found)
+        program, out_batched = batch_program(self.program, list(map(type_of, args)), batched, axis_name)
+        return self.with_program(program, self.visible), tuple(out_batched)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        split = _once(self._splits, tuple(wanted), partial(ForwardBackwardSplit, self))
-        results = split.forward(*args)
-        count = len(split.depends)
-        return results[:count], split.depends, partial(split.pull, [*args, *results[count:]])
+        split = _cached(self._splits, tuple(wanted), partial(ForwardBackwardSplit, self))
+        outputs = split.forward(*args)
+        num_results = len(split.out_nonzero)
+        saved = [*args, *outputs[num_results:]]
+        return outputs[:num_results], split.out_nonzero, partial(split.pullback, saved)
 
 
 class ForwardBackwardSplit:
-    """A program cut in two for reverse mode.
+    """A call split into a forward program and a backward program, for reverse mode.
 
-    The forward half also returns residuals: the costly results that the backward half needs. What is cheap, the
-    backward half computes again from them and the arguments, where it fuses into kernels that run anyway.
+    The forward program also returns residuals: the costly intermediate values that the backward program needs. The
+    backward program recomputes the cheap values from the residuals and the arguments, because that work fuses into
+    kernels that run anyway.
+
+    Args:
+        call: The call to differentiate.
+        wanted: For each argument, whether it gets a cotangent.
+
+    Attributes:
+        forward: The call that returns the results, followed by the residuals.
+        out_nonzero: For each result, whether it depends on a wanted argument.
     """
 
     def __init__(self, call: Call, wanted: Flags) -> None:
-        self.program, self.types, self.wanted = call.program, call.types, wanted
-        self._backwards: dict[tuple[CotangentLayout, Flags], tuple[Call, CotangentLayout]] = {}
-        self.depends: list[bool] = []
+        self.program = call.program
+        self.types = call.types
+        self.wanted = wanted
+        self._backward_calls: dict[tuple[CotangentLayout, Flags], tuple[Call, CotangentLayout]] = {}
 
-        def recorded(args: list[Value]) -> list[Value]:
+        forward, self.out_nonzero = self._trace_forward()
+        self._num_forward_equations = len(forward.equations)
+        # Every trace of the vjp starts with the equations of `forward`, though with new variables. So a residual is
+        # identified by the index of its equation and its index among that equation's results.
+        self._residual_indices = [
+            (equation_index, result_index)
+            for equation_index, equation in enumerate(forward.equations)
+            if _is_costly(equation.op)
+            for result_index in range(len(equation.results))
+        ]
+        self._drop_unused_residuals()
+        self.forward = call
+        if self._residual_indices:
+            outputs = (*forward.outputs, *self._residuals_in(forward))
+            self.forward = call.with_program(Program(forward.inputs, forward.equations, outputs), call.visible)
+
+    def _trace_forward(self) -> tuple[Program, list[bool]]:
+        """Trace the program as reverse mode runs it. Also return which results depend on a wanted argument."""
+        out_nonzero: list[bool] = []
+
+        def run_recorded(args: list[Value]) -> list[Value]:
             recorder = Recorder("grad")
-            results = self.program.replay([recorder.track(x) if on else x for x, on in zip(args, wanted, strict=True)])
-            self.depends = not_none(map(recorder.node_of, results))
+            inputs = [recorder.track(x) if is_wanted else x for x, is_wanted in zip(args, self.wanted, strict=True)]
+            results = self.program.replay(inputs)
+            out_nonzero.extend(not_none(map(recorder.node_of, results)))
             return list(map(recorder.unwrap, results))
 
-        forward = trace_to_program(recorded, self.types)
+        return trace_to_program(run_recorded, self.types), out_nonzero
 
-        # Every trace of both halves starts with these same equations, so a residual is known by its position.
-        self.length = len(forward.equations)
-        costly = [(n, line) for n, line in enumerate(forward.equations) if _is_costly(line.op)]
-        self.positions = [(n, k) for n, line in costly for k in range(len(line.results))]
-        general, _ = self._backward(tuple(map(int, self.depends)), (False,) * len(wanted))
-        used = {atom for equation in general.equations for atom in equation.args}.union(general.outputs)
-        self.positions = list(compress(self.positions, [var in used for var in general.inputs[len(wanted) :]]))
-        outputs = (*forward.outputs, *self._residuals(forward))
-        self.forward = (
-            call.derived(Program(forward.inputs, forward.equations, outputs), call.visible) if self.positions else call
-        )
+    def _drop_unused_residuals(self) -> None:
+        """Keep only the residuals that the backward program reads when every result has a dense cotangent."""
+        dense_layout = tuple(map(int, self.out_nonzero))
+        backward, _ = self._trace_backward(dense_layout, (False,) * len(self.wanted))
+        used = {atom for equation in backward.equations for atom in equation.args}.union(backward.outputs)
+        is_used = [var in used for var in backward.inputs[len(self.types) :]]
+        self._residual_indices = compress_list(self._residual_indices, is_used)
 
-    def _residuals(self, program: Program) -> list[Var]:
-        return [program.equations[n].results[k] for n, k in self.positions]
+    def _residuals_in(self, trace: Program) -> list[Var]:
+        return [trace.equations[equation].results[result] for equation, result in self._residual_indices]
 
-    def _backward(self, layout: CotangentLayout, with_masks: Flags) -> tuple[Program, CotangentLayout]:
-        """The program from the arguments, the residuals and the results' cotangents to those of the arguments."""
-        count, found = len(self.types), list[int]()
+    def _trace_backward(self, layout: CotangentLayout, with_masks: Flags) -> tuple[Program, CotangentLayout]:
+        """Return the backward program, and the layout of the cotangents that it returns.
 
-        def both_halves(values: list[Value]) -> list[Value]:
-            ends, useful = unflatten_cotangents(layout, values[count:]), compress(with_masks, self.wanted)
-            parts = vjp_flat(self.program.replay, values[:count], self.wanted, ends, useful)
-            arrays, found[:] = flatten_cotangents(expand_list(parts, self.wanted), with_masks)
-            return arrays
+        The program takes the arguments, the residuals, and the results' cotangents as `layout` describes them. It
+        returns the cotangents of the arguments, with a mask only where `with_masks` asks for one.
+        """
+        num_args = len(self.types)
+        arg_layout: list[int] = []
 
-        outputs = zip([atom.type for atom in self.program.outputs], layout, strict=True)
-        seeds = [ArrayType(y.shape, dtype) for y, n in outputs for dtype in (compute_dtype(y.dtype), bool_)[:n]]
-        joint = trace_to_program(both_halves, self.types + seeds)
-        inputs = (*joint.inputs[:count], *self._residuals(joint), *joint.inputs[count:])
-        effects = [var for line in joint.equations[self.length :] if line.op.has_effects for var in line.results]
-        lines = Program(inputs, joint.equations, (*joint.outputs, *effects)).pruned(with_checks=False).equations
-        return Program(inputs, lines, joint.outputs), tuple(found)
+        def run_vjp(values: list[Value]) -> list[Value]:
+            args, arrays = split_list(values, num_args)
+            cotangents = unflatten_cotangents(layout, arrays)
+            wanted_masks = compress(with_masks, self.wanted)
+            arg_cotangents = vjp_flat(self.program.replay, args, self.wanted, cotangents, wanted_masks)
+            outputs, output_layout = flatten_cotangents(expand_list(arg_cotangents, self.wanted), with_masks)
+            arg_layout.extend(output_layout)
+            return outputs
 
-    def _derive(self, key: tuple[CotangentLayout, Flags]) -> tuple[Call, CotangentLayout]:
-        program, layout = self._backward(*key)
-        return Call(program, visible=0), layout
+        vjp = trace_to_program(run_vjp, self.types + self._cotangent_types(layout))
+        # Once the residuals are inputs, pruning removes the forward equations that computed them. It also removes the
+        # checks and effects of the forward pass, which have already run, but the backward pass must keep its effects.
+        inputs = (*vjp.inputs[:num_args], *self._residuals_in(vjp), *vjp.inputs[num_args:])
+        backward_equations = vjp.equations[self._num_forward_equations :]
+        effects = [var for equation in backward_equations if equation.op.has_effects for var in equation.results]
+        pruned = Program(inputs, vjp.equations, (*vjp.outputs, *effects)).pruned(with_checks=False)
+        return Program(inputs, pruned.equations, vjp.outputs), tuple(arg_layout)
 
-    def pull(
-        self, saved: Sequence[Value], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
+    def _cotangent_types(self, layout: CotangentLayout) -> list[ArrayType]:
+        """Return the types of the arrays that represent the results' cotangents."""
+        types: list[ArrayType] = []
+        for output, num_arrays in zip(self.program.outputs, layout, strict=True):
+            shape, dtype = output.type
+            value_and_mask = [ArrayType(shape, compute_dtype(dtype)), ArrayType(shape, bool_)]
+            types += value_and_mask[:num_arrays]
+        return types
+
+    def _make_backward_call(self, key: tuple[CotangentLayout, Flags]) -> tuple[Call, CotangentLayout]:
+        program, arg_layout = self._trace_backward(*key)
+        return Call(program, num_visible=0), arg_layout
+
+    def pullback(
+        self, saved: Sequence[Value], cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]
     ) -> list[Cotangent | None]:
-        arrays, layout = flatten_cotangents(seeds, [True] * len(seeds))
-        call, found = _once(self._backwards, (layout, tuple(with_masks)), self._derive)
-        return unflatten_cotangents(found, call(*saved, *arrays))
+        """Return the cotangents of the arguments. `saved` holds the arguments followed by the residuals."""
+        arrays, layout = flatten_cotangents(cotangents, [True] * len(cotangents))
+        call, arg_layout = _cached(self._backward_calls, (layout, tuple(with_masks)), self._make_backward_call)
+        return unflatten_cotangents(arg_layout, call(*saved, *arrays))
 
 
 def _is_costly(op: Op | MultiOp) -> bool:
-    return isinstance(op, MultiOp) or not (
-        op.makes_view or op.can_fail or isinstance(op, Elementwise | Broadcast | Iota)
-    )
+    """Return whether saving the op's results for the backward pass is cheaper than recomputing them."""
+    if isinstance(op, MultiOp):
+        return True
+    return not (op.makes_view or op.can_fail or isinstance(op, Elementwise | Broadcast | Iota))
 
 
-def _once(cache: dict[T, R], key: T, derive: Callable[[T], R]) -> R:
+def _cached(cache: dict[Key, T], key: Key, compute: Callable[[Key], T]) -> T:
     if key not in cache:
-        cache[key] = derive(key)
+        cache[key] = compute(key)
     return cache[key]

@@ -1,10 +1,15 @@
-"""A function with its own derivative rules, as one operation that every transform carries along."""
+"""The op behind `custom_jvp` and `custom_vjp`: a function together with the user's derivative rules.
+
+A transform that met only the function's body would lose the rules. So batching or predicating a `Custom` op creates
+another `Custom` op, whose function and rules have all been transformed. `transforms/custom.py` turns the user's
+functions on trees of tensors into the flat functions that are used here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import repeat as endlessly
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -22,170 +27,251 @@ from wengert.interpreters.staging import trace_to_program
 from wengert.ops.reductions import reduce_sum
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
-Forward = Callable[[list[Value]], tuple[list[Value], list[Value], FlatFunction]]
-# Calls a function on its values, and has further values at hand.
-Runner = Callable[[FlatFunction, list[Value], list[Value]], Sequence[Value]]
+ForwardResult = tuple[list[Value], list[Value], FlatFunction]  # The results, the residuals and the backward function.
+ForwardRule = Callable[[list[Value]], ForwardResult]
+
+# `wrapper(f, values, extras)` replaces the call `f(values)`. `extras` are the arguments that were appended to the op.
+Wrapper = Callable[[FlatFunction, list[Value], list[Value]], Sequence[Value]]
 
 
 class Rules(NamedTuple):
-    """Functions on values. Of the arguments the first `arity` have derivatives, and the others are only read.
+    """A function and its derivative rules, as functions on flat lists of values.
 
-    `push` takes the arguments and their tangents, and gives the results and theirs. `forward` gives the results,
-    the residuals, and a function from the arguments, the residuals and the results' cotangents to theirs.
+    The op's first `arity` arguments are the explicit arguments, for which the rules give derivatives. The remaining
+    arguments, such as the tensors that the function closes over, are only read.
+
+    Attributes:
+        name: The function's name, for messages.
+        arity: The number of explicit arguments.
+        primal: Maps all arguments to the results.
+        jvp: Maps all arguments and the tangents of the explicit arguments to the results and their tangents.
+        vjp_forward: Maps all arguments to the results, the residuals and a backward function. The backward function
+            maps all arguments, the residuals and the results' cotangents to the cotangents of the explicit arguments.
+        check_closure: Takes a flag for each argument that is being differentiated. It raises if the function has read
+            a flagged argument that is not explicit, because the rules give no derivative for that argument.
     """
 
     name: str
     arity: int
     primal: FlatFunction
-    push: FlatFunction | None
-    forward: Forward | None
-    # Raises if the function has read an argument after the first `arity` whose flag is set.
-    refuse: Callable[[Sequence[bool]], None]
+    jvp: FlatFunction | None
+    vjp_forward: ForwardRule | None
+    check_closure: Callable[[Sequence[bool]], None]
 
 
 class Custom(MultiOp):
+    """One call of a function that has custom derivative rules.
+
+    Attributes:
+        rules: The function and its rules.
+        program: The traced function, or None until `infer` has traced it.
+    """
+
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self.program: Program | None = None  # once it has been staged
+        self.program: Program | None = None
 
     @property
     def name(self) -> str:
         return self.rules.name
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        f = self.rules.primal if self.program is None else self.program.replay
-        return list(map(np.asarray, f(list(args))))
+        return list(map(np.asarray, self.lowered(args)))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         self.program = self.program or trace_to_program(self.rules.primal, args)
-        self.can_fail, self.has_effects = self.program.can_fail, self.program.has_effects
+        self.can_fail = self.program.can_fail
+        self.has_effects = self.program.has_effects
         return [atom.type for atom in self.program.outputs]
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
+        """Run the function's own ops without the rules, for a caller that will not differentiate the results."""
         return list(self.rules.primal(list(args)) if self.program is None else self.program.replay(args))
 
-    def _around(self, count: int, run: Runner, back: Runner, primal: Runner | None = None) -> Custom:
-        """With further arguments after the `count` that it has. Its functions are called through these runners."""
-        name, arity, old_primal, push, forward, refuse = self.rules
+    def _with_wrappers(self, num_args: int, *, primal: Wrapper, forward: Wrapper, backward: Wrapper) -> Custom:
+        """Return an op that calls this op's functions through wrappers, and that may take extra arguments for them.
 
-        def through(runner: Runner, f: FlatFunction, extra: int) -> FlatFunction:
-            return lambda values: runner(f, values[:count] + values[count + extra :], values[count : count + extra])
+        Args:
+            num_args: The number of arguments of this op. The new op's arguments after these are the extras.
+            primal: The wrapper of the function itself.
+            forward: The wrapper of the `jvp` rule and of the `vjp_forward` rule.
+            backward: The wrapper of the backward function that `vjp_forward` returns.
+        """
+        rules = self.rules
 
-        def new_forward(values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
-            assert forward is not None
-            extra = len(values) - count
-            results, residuals, backward = _flat(forward, lambda f: through(run, f, extra)(values))
-            return results, residuals, through(back, backward, extra)
+        def call(wrapper: Wrapper, f: FlatFunction, num_extras: int, values: list[Value]) -> Sequence[Value]:
+            args, extras, rule_inputs = split_list(values, num_args, num_extras)
+            return wrapper(f, args + rule_inputs, extras)
 
-        rules = Rules(
-            name,
-            arity,
-            lambda values: through(primal or run, old_primal, len(values) - count)(values),
-            push and (lambda values: through(run, push, len(values) - count - arity)(values)),
-            forward and new_forward,
-            lambda flags: refuse(flags[:count]),
+        def wrapped_primal(values: list[Value]) -> Sequence[Value]:
+            return call(primal, rules.primal, len(values) - num_args, values)
+
+        def wrapped_jvp(values: list[Value]) -> Sequence[Value]:
+            assert rules.jvp is not None
+            return call(forward, rules.jvp, len(values) - num_args - rules.arity, values)
+
+        def wrapped_vjp_forward(values: list[Value]) -> ForwardResult:
+            assert rules.vjp_forward is not None
+            num_extras = len(values) - num_args
+            results, residuals, backward_rule = _transform_forward_rule(
+                rules.vjp_forward, lambda f: call(forward, f, num_extras, values)
+            )
+            return results, residuals, partial(call, backward, backward_rule, num_extras)
+
+        wrapped_rules = rules._replace(
+            primal=wrapped_primal,
+            jvp=None if rules.jvp is None else wrapped_jvp,
+            vjp_forward=None if rules.vjp_forward is None else wrapped_vjp_forward,
+            check_closure=lambda flags: rules.check_closure(flags[:num_args]),
         )
-        return Custom(rules)
+        return Custom(wrapped_rules)
 
     def for_recompute(self) -> Custom:
         if self.program is None or not self.has_effects:
             return self
-        muted: Runner = lambda f, values, _: _traced(f, values).for_recompute().replay(values)
-        return self._around(len(self.program.inputs), muted, _directly)
+        # The backward function is not a recomputation, so it keeps its effects.
+        return self._with_wrappers(
+            len(self.program.inputs), primal=_call_without_effects, forward=_call_without_effects, backward=_call
+        )
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        gated: Runner = lambda f, values, extras: replay_predicated(extras[0], _traced(f, values), values)
-        return self._around(len(args), gated, gated)(*args, is_active)
+        op = self._with_wrappers(len(args), primal=_call_if_active, forward=_call_if_active, backward=_call_if_active)
+        return op(*args, is_active)
+
+    def _run_jvp_rule(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> list[list[Value]]:
+        """Return the results and their tangents. The user's rule gets zeros in place of a tangent that is None."""
+        assert self.rules.jvp is not None
+        outputs = self.rules.jvp([*args, *instantiate_zeros(tangents, args, [True] * self.rules.arity)])
+        return split_list(outputs, len(outputs) // 2)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        name, count, _, push, _, refuse = self.rules
-        if push is None:
+        if self.rules.jvp is None:
             raise NoDerivativeError(
-                f"{name} has a rule for reverse mode only; give it one for forward mode with defjvp"
+                f"{self.name} has a rule for reverse mode only; give it one for forward mode with defjvp"
             )
-        found = push([*args, *instantiate_zeros(tangents, args, [True] * count)])
-        refuse(not_none(tangents))
-        results, slopes = split_list(found, len(found) // 2)
-        return results, [slope if is_inexact(slope.dtype) else None for slope in slopes]
+        results, result_tangents = self._run_jvp_rule(args, tangents)
+        self.rules.check_closure(not_none(tangents))  # Only running the rule reveals which arguments it reads.
+        return results, [tangent if is_inexact(tangent.dtype) else None for tangent in result_tangents]
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        _, count, _, push, forward, refuse = self.rules
-        moving = [on and n < count for n, on in enumerate(wanted)]
-        results, residuals, backward = (self(*args), [], None) if forward is None else forward(list(args))
-        # The levels below need the rules too. Only a forward-mode one that has no rule goes through `forward` instead.
-        if forward and highest_level(args) is not None and (push is not None or not any(map(_has_tangent, args))):
-            known: Runner = lambda f, values, extras: extras
-            results = self._around(len(args), _directly, _directly, known)(*args, *map(detached, results))
+        """Use the `vjp_forward` rule if there is one, and otherwise transpose the `jvp` rule."""
+        rules = self.rules
+        nonzero = [is_wanted and position < rules.arity for position, is_wanted in enumerate(wanted)]
+        residuals: list[Value] = []
+        backward_rule = None
+        if rules.vjp_forward is None:
+            results = self(*args)
+        else:
+            results, residuals, backward_rule = rules.vjp_forward(list(args))
+            results = self._attach_rules(args, results)
 
-        def pullback(seeds: Sequence[Cotangent | None], _: Sequence[bool]) -> list[Cotangent | None]:
-            refuse(wanted)
-            if backward is not None:
-                cotangents = backward([*args, *residuals, *instantiate_zeros(seeds, results, endlessly(True))])
-                return list(expand_list(compress_list(cotangents, moving), moving))
-
-            def jvp(tangents: list[Value | None]) -> Sequence[Value]:
-                assert push is not None
-                return push([*args, *instantiate_zeros(tangents, args, [True] * count)])[len(results) :]
-
-            dense_seeds = expand_list(instantiate_zeros(seeds, results, not_none(seeds)), not_none(seeds))
-            cotangents = instantiate_zeros(transpose_jvp(jvp, args, moving, dense_seeds), args, moving)
-            return list(expand_list(cotangents, moving))
+        def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+            rules.check_closure(wanted)
+            if backward_rule is None:
+                arg_cotangents = self._transpose_jvp_rule(args, results, nonzero, cotangents)
+            else:
+                dense_cotangents = instantiate_zeros(cotangents, results, repeat(True))
+                arg_cotangents = compress_list(backward_rule([*args, *residuals, *dense_cotangents]), nonzero)
+            return list(expand_list(arg_cotangents, nonzero))
 
         return results, [is_inexact(y.dtype) for y in results], pullback
+
+    def _attach_rules(self, args: Sequence[Value], results: list[Value]) -> list[Value]:
+        """Make enclosing transforms differentiate `results`, which `vjp_forward` computed, with the custom rules too.
+
+        The results pass through an op that has the same rules, and whose function only returns them. An enclosing `jvp`
+        cannot use that op if there is no `jvp` rule, so it differentiates the ops of `vjp_forward` instead.
+        """
+        if highest_level(args) is None or (self.rules.jvp is None and any(map(_has_tangent, args))):
+            return results
+        op = self._with_wrappers(len(args), primal=_return_extras, forward=_call, backward=_call)
+        return op(*args, *map(detached, results))
+
+    def _transpose_jvp_rule(
+        self, args: Sequence[Value], results: list[Value], nonzero: list[bool], cotangents: Sequence[Cotangent | None]
+    ) -> list[Value]:
+        """Return a dense cotangent for each argument that `nonzero` flags, given the cotangents of `results`."""
+        is_given = not_none(cotangents)
+        dense_cotangents = expand_list(instantiate_zeros(cotangents, results, is_given), is_given)
+        arg_cotangents = transpose_jvp(
+            lambda tangents: self._run_jvp_rule(args, tangents)[1], args, nonzero, dense_cotangents
+        )
+        return instantiate_zeros(arg_cotangents, args, nonzero)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        name, count, primal, push, forward, refuse = self.rules
-        each = partial(vmap_flat, axis=(axis_name, args[batched.index(True)].shape[0]), wanted=endlessly(True))
+        """Apply an op whose function and rules are all mapped over the batch. Every result and residual is batched."""
+        rules = self.rules
+        size = args[batched.index(True)].shape[0]
+        vmap = partial(vmap_flat, axis=(axis_name, size), out_batched=repeat(True))
 
-        def forward_each(values: list[Value]) -> tuple[list[Value], list[Value], FlatFunction]:
-            assert forward is not None
-            results, residuals, backward = _flat(forward, lambda f: each(f, values, batched))
+        def batched_vjp_forward(values: list[Value]) -> ForwardResult:
+            assert rules.vjp_forward is not None
+            results, residuals, backward_rule = _transform_forward_rule(
+                rules.vjp_forward, lambda f: vmap(f, values, batched)
+            )
 
-            def backward_each(values: list[Value]) -> list[Value]:
-                parts = each(backward, values, [*batched, *[True] * (len(values) - len(batched))])
-                return [g if is_batch else reduce_sum(g, 0, False) for g, is_batch in zip(parts, batched, strict=False)]
+            def batched_backward(values: list[Value]) -> list[Value]:
+                cotangents = vmap(backward_rule, values, [*batched, *[True] * (len(values) - len(batched))])
+                # All batch elements share an unbatched argument, so its cotangent is the sum over the batch.
+                pairs = zip(cotangents, batched, strict=False)
+                return [g if is_batched else reduce_sum(g, 0, False) for g, is_batched in pairs]
 
-            return results, residuals, backward_each
+            return results, residuals, batched_backward
 
-        pushes = None if push is None else partial(each, push, batched=[*batched, *batched[:count]])
-        rules = Rules(
-            name,
-            count,
-            partial(each, primal, batched=batched),
-            pushes,
-            None if forward is None else forward_each,
-            refuse,
+        jvp_in_batched = [*batched, *batched[: rules.arity]]  # A tangent is batched if its argument is.
+        batched_rules = rules._replace(
+            primal=partial(vmap, rules.primal, batched=batched),
+            jvp=None if rules.jvp is None else partial(vmap, rules.jvp, batched=jvp_in_batched),
+            vjp_forward=None if rules.vjp_forward is None else batched_vjp_forward,
         )
-        results = Custom(rules)(*args)
+        results = Custom(batched_rules)(*args)
         return results, [True] * len(results)
 
 
-def _flat(
-    forward: Forward, call: Callable[[FlatFunction], Sequence[Value]]
-) -> tuple[list[Value], list[Value], FlatFunction]:
-    """What `forward` gives, if `call` runs it as a function that returns values alone."""
-    noted: list[tuple[int, FlatFunction]] = []
+def _transform_forward_rule(rule: ForwardRule, run: Callable[[FlatFunction], Sequence[Value]]) -> ForwardResult:
+    """Run a `vjp_forward` rule under a transform that accepts only flat functions.
 
-    def on_values(values: list[Value]) -> list[Value]:
-        results, residuals, backward = forward(values)
-        noted.append((len(results), backward))
+    `run` gets a flat function that returns the results followed by the residuals, and must call it. The backward
+    function is not a value, so it bypasses `run` and is returned untransformed.
+    """
+    side_outputs: list[tuple[int, FlatFunction]] = []
+
+    def flat_rule(values: list[Value]) -> list[Value]:
+        results, residuals, backward_rule = rule(values)
+        side_outputs.append((len(results), backward_rule))
         return results + residuals
 
-    results, residuals = split_list(call(on_values), noted[0][0])
-    return results, residuals, noted[0][1]
+    outputs = run(flat_rule)
+    num_results, backward_rule = side_outputs[0]
+    results, residuals = split_list(outputs, num_results)
+    return results, residuals, backward_rule
 
 
-def _directly(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+def _call(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
     return f(values)
 
 
-def _traced(f: FlatFunction, values: list[Value]) -> Program:
+def _call_without_effects(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+    return _trace(f, values).for_recompute().replay(values)
+
+
+def _call_if_active(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+    is_active = extras[0]
+    return replay_predicated(is_active, _trace(f, values), values)
+
+
+def _return_extras(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:
+    return extras
+
+
+def _trace(f: FlatFunction, values: list[Value]) -> Program:
     return trace_to_program(f, list(map(type_of, values)))
 
 
 def _has_tangent(x: Value) -> bool:
+    """Return whether the highest level of `x`, apart from batching, is forward mode."""
     while isinstance(x, BatchTracer):
         x = x.batch
     return isinstance(x, JVPTracer)

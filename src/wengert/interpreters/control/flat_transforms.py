@@ -1,4 +1,10 @@
-"""Transforms of the programs inside loops and branches, as functions on lists of values."""
+"""`jvp`, `vmap` and related analyses for flat functions, which take and return lists of values.
+
+The control flow ops build their derivative and batching rules from these functions. Unlike the public transforms, they
+know nothing of tensors, trees or frames. Their counterpart for reverse mode is `recording.vjp_flat`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress
@@ -17,92 +23,133 @@ from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import cast
 
 FlatFunction = Callable[[list[Value]], Sequence[Value]]
-# For each cotangent the number of arrays that carry it: 0 if there is none, 1 if it is dense, 2 with a mask.
+BatchAxis = tuple[Hashable, int]  # The name and the size of a batch axis.
+# For each cotangent, the number of arrays that represent it: 0 if it is None, 1 if it is dense, and 2 if it has a mask.
 CotangentLayout = tuple[int, ...]
 
 
-def instantiate_zeros(given: Iterable[Cotangent | None], like: Iterable[Value], flags: Iterable[bool]) -> list[Value]:
-    """The flagged tangents or cotangents in the dtypes of their values, with zeros for those that are missing."""
-    triples = zip(given, like, flags, strict=False)
-    return [zeros_like(x) if g is None else cast(to_dense(g), x.dtype) for g, x, flag in triples if flag]
+def instantiate_zeros(
+    derivatives: Iterable[Cotangent | None], primals: Iterable[Value], selected: Iterable[bool]
+) -> list[Value]:
+    """Return the `selected` tangents or cotangents as dense arrays in their primals' dtypes, with zeros for None."""
+    return [
+        zeros_like(primal) if derivative is None else cast(to_dense(derivative), primal.dtype)
+        for derivative, primal, is_selected in zip(derivatives, primals, selected, strict=False)
+        if is_selected
+    ]
 
 
 def fixed_point(
-    follow: Callable[[list[bool]], list[bool]], inputs: Sequence[bool], carried: int
+    propagate: Callable[[list[bool]], list[bool]], in_flags: Sequence[bool], num_carry: int
 ) -> tuple[list[bool], list[bool]]:
-    """The flags of the inputs, and those that `follow` gives the outputs, if the first `carried` are fed back."""
-    flags = list(inputs)
+    """Return which inputs and outputs of a loop body have a property, such as being batched, in any step.
+
+    Args:
+        propagate: Maps the flags of the body's inputs to the flags of its outputs.
+        in_flags: The flags of the inputs in the first step.
+        num_carry: The number of leading outputs that become the leading inputs of the next step.
+    """
+    flags = list(in_flags)
     while True:
-        outputs = follow(flags)
-        joined = [a or b for a, b in zip(flags[:carried], outputs, strict=False)]
-        if joined == flags[:carried]:
-            return flags, joined + outputs[carried:]
-        flags[:carried] = joined
+        out_flags = propagate(flags)
+        carry_flags = [before or after for before, after in zip(flags[:num_carry], out_flags, strict=False)]
+        if carry_flags == flags[:num_carry]:
+            return flags, carry_flags + out_flags[num_carry:]
+        flags[:num_carry] = carry_flags
 
 
-def propagate_nonzero(program: Program, inputs: Sequence[bool], carried: int = 0) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs may have a derivative with respect to the flagged inputs."""
+def propagate_nonzero(
+    program: Program, in_nonzero: Sequence[bool], num_carry: int = 0
+) -> tuple[list[bool], list[bool]]:
+    """Return which inputs and which outputs may have a nonzero tangent, given the inputs that start with one.
 
-    def follow(flags: list[bool]) -> list[bool]:
-        marked: set[Atom] = set(compress(program.inputs, flags))
+    With `num_carry`, the program is a loop body, whose carry may acquire a tangent in a later step.
+    """
+
+    def propagate(flags: list[bool]) -> list[bool]:
+        nonzero: set[Atom] = set(compress(program.inputs, flags))
         for op, args, results in program.equations:
-            if any(x in marked and not (isinstance(op, Op) and op.vjp_reads(n) is None) for n, x in enumerate(args)):
-                marked.update(var for var in results if is_inexact(var.type.dtype))
-        return [atom in marked for atom in program.outputs]
+            if any(arg in nonzero and _is_differentiable(op, index) for index, arg in enumerate(args)):
+                nonzero.update(var for var in results if is_inexact(var.type.dtype))
+        return [atom in nonzero for atom in program.outputs]
 
-    return fixed_point(follow, inputs, carried)
+    return fixed_point(propagate, in_nonzero, num_carry)
+
+
+def _is_differentiable(op: Op | MultiOp, index: int) -> bool:
+    """Return whether `op` may have a derivative with respect to its argument `index`."""
+    return not isinstance(op, Op) or op.vjp_reads(index) is not None
 
 
 def batch_program(
     program: Program, types: Sequence[ArrayType], batched: Sequence[bool], axis_name: Hashable
 ) -> tuple[Program, list[bool]]:
-    """The program for inputs of these types, of which some are batches, and which of its outputs are."""
-    found: list[bool] = []
+    """Return the batched version of `program`, and which of its outputs are batched.
 
-    def on_lanes(values: list[Value]) -> list[Value]:
+    `types` are the input types of the new program, so the type of a `batched` input includes the batch axis.
+    """
+    out_batched: list[bool] = []
+
+    def run_batched(values: list[Value]) -> list[Value]:
         level = BatchInterpreter("vmap", axis_name)
         results = program.replay(list(map(level.wrap, values, batched)))
-        found.extend(map(level.owns, results))
+        out_batched.extend(map(level.owns, results))
         return list(map(level.unwrap, results))
 
-    return trace_to_program(on_lanes, types), found
+    return trace_to_program(run_batched, types), out_batched
 
 
-def batched_outputs(program: Program, axis: tuple[Hashable, int], batched: Sequence[bool]) -> list[bool]:
-    """Which outputs differ from lane to lane. Across a named axis, one that depends on such an input need not."""
-    pairs = zip(program.inputs, batched, strict=True)
-    types = [ArrayType((axis[1],) * on + x.type.shape, x.type.dtype) for x, on in pairs]
-    return batch_program(program, types, batched, axis[0])[1]
+def batched_outputs(program: Program, axis: BatchAxis, batched: Sequence[bool]) -> list[bool]:
+    """Return which outputs of `program` are batched if the flagged inputs are.
+
+    Following the data flow would not be enough, because a collective such as `psum` makes a batched value unbatched.
+    """
+    axis_name, size = axis
+    types = [
+        ArrayType((size, *var.type.shape), var.type.dtype) if is_batched else var.type
+        for var, is_batched in zip(program.inputs, batched, strict=True)
+    ]
+    _, out_batched = batch_program(program, types, batched, axis_name)
+    return out_batched
 
 
 def jvp_flat(
-    f: FlatFunction, args: Sequence[Value], tangents: Sequence[Value | None], wanted: Sequence[bool]
+    f: FlatFunction, args: Sequence[Value], tangents: Sequence[Value | None], out_nonzero: Sequence[bool]
 ) -> tuple[list[Value], list[Value]]:
-    """The results, and the tangents of the `wanted` ones."""
+    """Return the results of `f(args)`, and a dense tangent for each result that `out_nonzero` flags."""
     level = JVPInterpreter("jvp")
-    results = f(list(map(level.wrap, args, tangents)))
-    values = list(map(level.unwrap, results))
-    return values, instantiate_zeros(map(level.tangent_of, results), values, wanted)
+    tracers = f(list(map(level.wrap, args, tangents)))
+    results = list(map(level.unwrap, tracers))
+    return results, instantiate_zeros(map(level.tangent_of, tracers), results, out_nonzero)
 
 
 def vmap_flat(
-    f: FlatFunction, args: Sequence[Value], batched: Sequence[bool], axis: tuple[Hashable, int], wanted: Iterable[bool]
+    f: FlatFunction, args: Sequence[Value], batched: Sequence[bool], axis: BatchAxis, out_batched: Iterable[bool]
 ) -> list[Value]:
-    """`f` for each lane of the axis with this name and size. The `wanted` results are batches, and no others are."""
-    level = BatchInterpreter("vmap", axis[0])
-    pairs = zip(f(list(map(level.wrap, args, batched))), wanted, strict=False)
-    return [broadcast(level.unwrap(y), (axis[1], *y.shape)) if is_batch else y for y, is_batch in pairs]
+    """Map `f` over the first axis of the `batched` arguments.
+
+    Each result that `out_batched` flags gets a batch axis, by broadcasting if necessary. The other results must not
+    vary across the batch.
+    """
+    axis_name, size = axis
+    level = BatchInterpreter("vmap", axis_name)
+    results = f(list(map(level.wrap, args, batched)))
+    return [
+        broadcast(level.unwrap(y), (size, *y.shape)) if is_batched else y
+        for y, is_batched in zip(results, out_batched, strict=False)
+    ]
 
 
 def replay_predicated(is_active: Value, program: Program, args: Sequence[Value]) -> list[Value]:
-    """For a lane that may be idle, and must then not fail a check, call back or enter a loop."""
+    """Replay `program` so that it cannot fail a check, run a callback or enter a loop unless `is_active` is true.
+
+    Under `vmap`, a batch element also runs the branches that it does not take, and the steps after its loop has ended.
+    """
 
     def apply(op: Op | MultiOp, values: list[Value]) -> list[Value]:
-        return (
-            op.call_predicated(is_active, values)
-            if isinstance(op, MultiOp)
-            else [op.call_predicated(is_active, values)]
-        )
+        if isinstance(op, MultiOp):
+            return op.call_predicated(is_active, values)
+        return [op.call_predicated(is_active, values)]
 
     return program.replay(args, apply)
 
@@ -110,6 +157,10 @@ def replay_predicated(is_active: Value, program: Program, args: Sequence[Value])
 def flatten_cotangents(
     cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]
 ) -> tuple[list[Value], CotangentLayout]:
+    """Return the arrays of `cotangents` as one list, and the layout from which `unflatten_cotangents` rebuilds them.
+
+    A cotangent keeps its mask only if its flag in `with_masks` is set.
+    """
     groups: list[list[Value]] = []
     for cotangent, with_mask in zip(cotangents, with_masks, strict=True):
         g = None if cotangent is None else resolve(cotangent, with_mask)
@@ -121,5 +172,12 @@ def flatten_cotangents(
 
 
 def unflatten_cotangents(layout: CotangentLayout, arrays: Iterable[Value]) -> list[Cotangent | None]:
-    rest = iter(arrays)
-    return [MaskedCotangent(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in layout]
+    """Undo `flatten_cotangents`."""
+    remaining = iter(arrays)
+    cotangents: list[Cotangent | None] = []
+    for count in layout:
+        if count == 2:
+            cotangents.append(MaskedCotangent(next(remaining), next(remaining)))
+        else:
+            cotangents.append(next(remaining) if count else None)
+    return cotangents

@@ -1,9 +1,11 @@
-"""A loop whose number of steps depends on values, as one operation."""
+"""The op behind `while_loop`, and the base class of the control flow ops, all of which are lowered to that op."""
+
+from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat as endlessly, takewhile
+from itertools import count, repeat
 from typing import Self
 
 import numpy as np
@@ -23,7 +25,7 @@ from wengert.interpreters.control.flat_transforms import (
     replay_predicated,
     vmap_flat,
 )
-from wengert.interpreters.control.masks import added, flat, for_loop
+from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
@@ -34,69 +36,92 @@ from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import reduce_any
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
-MAX_EAGER_STEPS = 32  # steps that run eagerly before it pays to compile the rest
-_CHECKPOINTS = 34  # one for each bit of the count of steps, one for the start, and a spare
-ZERO = np.zeros((), int64)
+MAX_EAGER_STEPS = 32  # Beyond this many steps, compiling a loop is faster than running its body op by op.
+ZERO = np.zeros((), int64)  # The initial value of a step counter.
+
+_STEP_BITS = 32  # Reverse mode handles loops of up to `2**_STEP_BITS` steps.
+# A stack of checkpoints has a slot for the initial carry, one for each bit of a step's index, and a scratch slot.
+_SCRATCH_SLOT = _STEP_BITS + 1
+_check_step_count = BoundsCheck(
+    0, 2**_STEP_BITS, OverflowError, "while_loop: {} steps are too many to differentiate in reverse mode"
+)
 
 
 class ControlFlowOp(MultiOp):
-    """An operation that holds programs. Arguments that are added at its end become their last inputs."""
+    """An op that holds programs: a `Loop`, a `Scan` or a `Branch`.
+
+    In every subclass, an argument that is appended to the op's arguments becomes the last input of each program.
+    """
 
     def __init__(self, *programs: Program) -> None:
         self.programs = programs
-        self.can_fail, self.has_effects = any(x.can_fail for x in programs), any(x.has_effects for x in programs)
+        self.can_fail = any(program.can_fail for program in programs)
+        self.has_effects = any(program.has_effects for program in programs)
 
     @property
     def body(self) -> Program:
         return self.programs[0]
 
-    def with_programs(self, change: Callable[[Program], Program]) -> Self:
-        changed = copy.copy(self)
-        ControlFlowOp.__init__(changed, *map(change, self.programs))
-        return changed
+    def with_programs(self, transform: Callable[[Program], Program]) -> Self:
+        """Return a copy of this op in which `transform` has been applied to each program."""
+        op = copy.copy(self)
+        ControlFlowOp.__init__(op, *map(transform, self.programs))
+        return op
 
     def for_recompute(self) -> Self:
         return self.with_programs(Program.for_recompute) if self.has_effects else self
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        def gated(program: Program) -> Program:
+        def add_predicate_input(program: Program) -> Program:
             types = [*[var.type for var in program.inputs], type_of(is_active)]
             return trace_to_program(lambda values: replay_predicated(values[-1], program, values[:-1]), types)
 
-        return self.with_programs(gated)(*args, is_active)
+        return self.with_programs(add_predicate_input)(*args, is_active)
 
     def describe(self) -> str:
-        return self.name + "".join("{" + str(program).replace("\n", "\n    ") + "}" for program in self.programs)
+        listings = [str(program).replace("\n", "\n    ") for program in self.programs]
+        return self.name + "".join("{" + listing + "}" for listing in listings)
 
     def lowered(self, args: Sequence[Value]) -> list[Value]:
-        """The results by way of `Loop`, which is all that the compiler knows."""
+        """Compute the results with `Loop`, which is the only control flow op that the compiler handles."""
         raise NotImplementedError
 
-    def compiled(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return Call(trace_to_program(lambda values: self(*values), [type_of(x) for x in args])).evaluate(args)
+    def _evaluate_compiled(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Compile a program that consists of this op alone, and run it on the CPU."""
+        program = trace_to_program(lambda values: self(*values), [type_of(x) for x in args])
+        return Call(program).evaluate(args)
 
 
 class Loop(ControlFlowOp):
-    """Runs `body` while the first of its arguments, a bool, holds.
+    """Runs `body` for as long as a condition is true.
 
-    The body's outputs are the next values of the leading arguments, the carry. The other arguments stay as they are.
+    The op's arguments are the initial carry, followed by values that are the same in every step (`consts`). The body
+    takes the same values and returns the next carry. The first value of the carry is the condition, a bool scalar. The
+    op's results are the final carry.
+
+    Args:
+        body: The program of one step.
+        trip_count: The number of steps, if it is known. A device then does not have to wait for the condition.
     """
 
-    def __init__(self, body: Program, rounds: int | None = None) -> None:
-        """A known number of `rounds` spares a device the wait for the flag."""
+    def __init__(self, body: Program, trip_count: int | None = None) -> None:
         super().__init__(body)
-        self.carried, self.rounds = len(body.outputs), rounds
+        self.carried = len(body.outputs)
+        self.rounds = trip_count
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        values = self._advanced(args, range(MAX_EAGER_STEPS))
-        return self.compiled(values) if values[0] else values[: self.carried]
+        values = self._run_eagerly(args, range(MAX_EAGER_STEPS))
+        return self._evaluate_compiled(values) if values[0] else values[: self.carried]
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return self._advanced(args, endlessly(None))[: self.carried]
+        return self._run_eagerly(args, count())[: self.carried]
 
-    def _advanced(self, args: Sequence[np.ndarray], rounds: Iterable[object]) -> list[np.ndarray]:
+    def _run_eagerly(self, args: Sequence[np.ndarray], steps: Iterable[int]) -> list[np.ndarray]:
+        """Run the body until the condition is false or `steps` is exhausted. Return the carry and the consts."""
         values = list(args)
-        for _ in takewhile(lambda _: values[0], rounds):
+        for _ in steps:
+            if not values[0]:
+                break
             values[: self.carried] = map(np.asarray, self.body.replay(values))
         return values
 
@@ -104,129 +129,178 @@ class Loop(ControlFlowOp):
         return list(args[: self.carried])
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
+        # An inactive loop takes no step, so the number of steps is not known in advance.
         return Loop(self.body)(args[0] & is_active, *args[1:])
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        """Goes on while any lane does, and leaves the others as they are."""
-        carry, flags = (
-            broadcast_batch_axis(args, batched)[: self.carried],
-            [*[True] * self.carried, *batched[self.carried :]],
-        )
+        """Loop while the condition is true for any batch element. An element that has finished keeps its carry."""
+        carry = broadcast_batch_axis(args, batched)[: self.carried]
+        consts = args[self.carried :]
+        in_batched = [*[True] * self.carried, *batched[self.carried :]]
+        axis = axis_name, carry[0].shape[0]
+        collective = _find_collective(self.body, axis_name)
 
-        def lane(values: list[Value]) -> list[Value]:
-            return [
-                where(values[0], new, old)
-                for new, old in zip(replay_predicated(values[0], self.body, values), values, strict=False)
-            ]
+        def any_is_active(conditions: Value) -> Value:
+            is_active = reduce_any(conditions, 0, False)
+            if collective is None:
+                return is_active
+            # Every rank must join each call of the collective, so all ranks take the same number of steps.
+            return RankSum(collective.axis.world, collective.intent).apply(is_active)
+
+        def step_one_element(values: list[Value]) -> list[Value]:
+            is_active = values[0]
+            next_carry = replay_predicated(is_active, self.body, values)
+            return [where(is_active, new, old) for new, old in zip(next_carry, values, strict=False)]
 
         def step(values: list[Value]) -> list[Value]:
-            kept = vmap_flat(lane, values[1:], flags, (axis_name, carry[0].shape[0]), endlessly(True))
-            return [in_any(kept[0]), *kept]
+            next_carry = vmap_flat(step_one_element, values[1:], in_batched, axis, repeat(True))
+            return [any_is_active(next_carry[0]), *next_carry]
 
-        def in_any(goes_on: Value) -> Value:
-            """With a collective in the body, the lanes of all ranks go round together."""
-            flag = reduce_any(goes_on, 0, False)
-            return flag if spanning is None else RankSum(spanning.axis.world, spanning.intent).apply(flag)
-
-        inside = (op for op in operations(self.body) if isinstance(op, Collective))
-        spanning = next((op for op in inside if op.axis.name == axis_name), None)
-        return run_loop(step, [in_any(carry[0]), *carry, *args[self.carried :]])[1:], [True] * self.carried
+        _, *results = run_loop(step, [any_is_active(carry[0]), *carry, *consts])
+        return results, [True] * self.carried
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        moving, moves = propagate_nonzero(self.body, not_none(tangents), self.carried)
-        counts = self.carried, sum(moves), len(args) - self.carried
+        """Run one loop in which the carry and the consts are each followed by their nonzero tangents (`dots`)."""
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.carried)
+        num_carry_dots = sum(out_nonzero)
+        num_consts = len(args) - self.carried
 
         def step(values: list[Value]) -> list[Value]:
-            carry, slopes, rest, other_slopes = split_list(values, *counts)
-            results, slopes = jvp_flat(
-                self.body.replay, carry + rest, expand_list(slopes + other_slopes, moving), moves
-            )
-            return results + slopes
+            carry, carry_dots, consts, consts_dots = split_list(values, self.carried, num_carry_dots, num_consts)
+            in_tangents = expand_list(carry_dots + consts_dots, in_nonzero)
+            carry, carry_dots = jvp_flat(self.body.replay, carry + consts, in_tangents, out_nonzero)
+            return carry + carry_dots
 
-        slopes, other_slopes = split_list(instantiate_zeros(tangents, args, moving), sum(moves))
-        results = run_loop(step, [*args[: self.carried], *slopes, *args[self.carried :], *other_slopes])
-        return results[: self.carried], expand_list(results[self.carried :], moves)
+        carry, consts = split_list(args, self.carried)
+        carry_dots, consts_dots = split_list(instantiate_zeros(tangents, args, in_nonzero), num_carry_dots)
+        carry, carry_dots = split_list(run_loop(step, carry + carry_dots + consts + consts_dots), self.carried)
+        return carry, expand_list(carry_dots, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        def counting(values: list[Value]) -> list[Value]:
-            carry, (steps,), rest = split_list(values, self.carried, 1)
-            return [*self.body.replay(carry + rest), steps + 1]
+        """Run the loop, saving only its arguments and the number of steps. The backward pass recomputes the rest."""
 
-        *results, steps = run_loop(counting, [*args[: self.carried], ZERO, *args[self.carried :]])
-        moving, moves = propagate_nonzero(self.body, wanted, self.carried)
-        return results, moves, partial(self.for_recompute()._pull, args, steps, moving)
+        def step_and_count(values: list[Value]) -> list[Value]:
+            carry, (num_steps,), consts = split_list(values, self.carried, 1)
+            return [*self.body.replay(carry + consts), num_steps + 1]
 
-    def _pull(
+        *results, num_steps = run_loop(step_and_count, [*args[: self.carried], ZERO, *args[self.carried :]])
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.carried)
+        return results, out_nonzero, partial(self.for_recompute()._backward, args, num_steps, in_nonzero)
+
+    def _backward(
         self,
         args: Sequence[Value],
-        steps: Value,
-        moving: list[bool],
-        seeds: Sequence[Cotangent | None],
+        num_steps: Value,
+        nonzero: list[bool],
+        cotangents: Sequence[Cotangent | None],
         with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
-        """Goes back step by step, computing each carry again from the nearest checkpoint.
+        """Return the cotangents of `args`, computed by a loop that visits the steps from the last to the first.
 
-        The checkpoints are at the steps whose numbers are binary prefixes of the current one, so that a stack of fixed
-        size serves any length, and n steps cost n log n.
+        The vjp of a step needs the carry that went into that step. Saving every carry would need memory of a size that
+        is unknown at compile time, so each carry is recomputed from the nearest checkpoint. While step `target` is
+        differentiated, the checkpoints are at the binary prefixes of `target`: for step 0b1011, at the steps 0, 0b1000,
+        0b1010 and 0b1011. They fit on a stack of fixed size, and n steps take O(n log n) time.
+
+        Below, `ct` is short for cotangent. In a flat list, a cotangent takes up one array, or two if it has a mask.
+
+        Args:
+            args: The arguments of the forward loop.
+            num_steps: The number of steps that the forward loop took.
+            nonzero: For each argument, whether it gets a cotangent.
+            cotangents: The cotangents of the results.
+            with_masks: For each argument, whether the caller can make use of a mask on its cotangent.
         """
-        n, count = self.carried, sum(moving[: self.carried])
-        of_carry, of_rest = range(count), range(count, sum(moving))
-        masks = for_loop(self.body, n, moving, seeds, with_masks)
+        initial_carry, consts = split_list(args, self.carried)
+        carry_nonzero = nonzero[: self.carried]
+        # The positions of the carry and of the consts among the arguments that get a cotangent.
+        carry_positions = range(sum(carry_nonzero))
+        consts_positions = range(carry_positions.stop, sum(nonzero))
+        masks = masks_for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
 
-        def advance(values: list[Value]) -> list[Value]:
-            (_, position, depth), carry, stacks, (target,), rest = split_list(values, 3, n, n, 1)
-            carry, position = self.body.replay(carry + rest), position + 1
-            is_prefix = target - position < (position & -position)
-            depth = depth + cast(is_prefix, int64)
-            slot = where(is_prefix, depth, _CHECKPOINTS - 1)
-            return [position < target, position, depth, *carry, *map(Scatter(1), stacks, carry, endlessly(slot))]
+        def step(values: list[Value]) -> list[Value]:
+            counts = self.carried, sum(masks.layout(carry_positions)), sum(masks.layout(consts_positions))
+            (_, target, checkpoint, top), stacks, carry_cts, consts_totals, consts = split_list(values, 4, *counts)
+            carry, stacks, top = self._recompute_carry(target, checkpoint, top, stacks, consts)
 
-        def retreat(values: list[Value]) -> list[Value]:
-            sizes = sum(masks.layout(of_carry)), sum(masks.layout(of_rest))
-            (_, target, start, depth), stacks, gs, totals, rest = split_list(values, 4, n, *sizes)
-            carry = [gather(stack, [depth]) for stack in stacks]
-            (_, _, depth), carry, stacks = split_list(
-                run_loop(advance, [start < target, start, depth, *carry, *stacks, target, *rest]), 3, n
-            )
-            ends = expand_list(masks.cotangents(of_carry, gs), moving[:n])
-            parts = vjp_flat(self.body.replay, carry + rest, moving, ends, masks.useful)
-            own, shared = split_list(masks.results(parts, compress_list(carry + rest, moving)), count)
-            counters = target > 0, target - 1, target & (target - 1), where(depth > 0, depth - 1, 0)
-            return [*counters, *stacks, *flat(own), *added(totals, shared)]
+            inputs = carry + consts
+            output_cts = expand_list(masks.unflatten(carry_positions, carry_cts), carry_nonzero)
+            input_cts = vjp_flat(self.body.replay, inputs, nonzero, output_cts, masks.with_masks)
+            groups = masks.to_output_groups(input_cts, compress_list(inputs, nonzero))
+            carry_groups, consts_groups = split_list(groups, len(carry_positions))
 
-        last = (
-            BoundsCheck(0, 2 ** (_CHECKPOINTS - 2), OverflowError, "while_loop: {} steps are too many to go back")(
-                steps
-            )
-            - 1
-        )
-        stacks = [broadcast(x, (_CHECKPOINTS, *x.shape)) for x in args[:n]]
+            # Pop the checkpoint of `target`. The step number of the checkpoint below lacks the lowest set bit.
+            counters = target > 0, target - 1, target & (target - 1), where(top > 0, top - 1, 0)
+            return [*counters, *stacks, *flatten_groups(carry_groups), *add_to_totals(consts_totals, consts_groups)]
 
-        def backward() -> Callable[[], list[Value]]:
-            starts = masks.groups([*compress_list(seeds, moving), *[None] * len(of_rest)], compress_list(args, moving))
-            values = [last >= 0, last, ZERO, ZERO, *stacks, *flat(starts), *args[n:]]
-            return partial(Loop(trace_to_program(retreat, list(map(type_of, values)))), *values)
+        last_step = _check_step_count(num_steps) - 1
+        initial_stacks = [broadcast(x, (_SCRATCH_SLOT + 1, *x.shape)) for x in initial_carry]
 
-        arrays = masks.settle(backward)()[4 + n :]
-        return expand_list(masks.cotangents(range(sum(moving)), arrays), moving)
+        def trace_backward_loop() -> Callable[[], list[Value]]:
+            initial_cts = [*compress_list(cotangents, nonzero), *[None] * len(consts_positions)]
+            groups = masks.to_groups(initial_cts, compress_list(args, nonzero))
+            values = [last_step >= 0, last_step, ZERO, ZERO, *initial_stacks, *flatten_groups(groups), *consts]
+            return partial(Loop(trace_to_program(step, list(map(type_of, values)))), *values)
+
+        run_backward_loop = masks.trace_to_fixed_point(trace_backward_loop)
+        _counters, _stacks, arg_cts = split_list(run_backward_loop(), 4, self.carried)
+        return expand_list(masks.unflatten(range(sum(nonzero)), arg_cts), nonzero)
+
+    def _recompute_carry(
+        self, target: Value, checkpoint: Value, top: Value, stacks: list[Value], consts: list[Value]
+    ) -> tuple[list[Value], list[Value], Value]:
+        """Run forward from the top checkpoint to step `target`, pushing a checkpoint at each binary prefix of `target`.
+
+        Args:
+            target: The number of the step whose incoming carry is needed.
+            checkpoint: The step number of the top checkpoint, which is a binary prefix of `target`.
+            top: The slot of the top checkpoint.
+            stacks: For each value of the carry, its checkpoints along the first axis.
+            consts: The loop's arguments after the carry.
+
+        Returns:
+            The carry that goes into step `target`, the new `stacks`, and the new `top`.
+        """
+
+        def step(values: list[Value]) -> list[Value]:
+            (_, position, top), carry, stacks, (target,), consts = split_list(values, 3, self.carried, self.carried, 1)
+            carry = self.body.replay(carry + consts)
+            position = position + 1
+            is_prefix = target - position < (position & -position)  # `n & -n` is the lowest set bit of `n`.
+            top = top + cast(is_prefix, int64)
+            slot = where(is_prefix, top, _SCRATCH_SLOT)  # Every step writes to some slot, which avoids a branch.
+            condition = position < target
+            stacks = [Scatter(1)(stack, x, slot) for stack, x in zip(stacks, carry, strict=True)]
+            return [condition, position, top, *carry, *stacks]
+
+        carry = [gather(stack, [top]) for stack in stacks]
+        results = run_loop(step, [checkpoint < target, checkpoint, top, *carry, *stacks, target, *consts])
+        (_, _, top), carry, stacks = split_list(results, 3, self.carried)
+        return carry, stacks, top
 
 
 def programs_in(op: Operation) -> Sequence[Program]:
-    return (
-        op.programs if isinstance(op, ControlFlowOp) else [op.program] if isinstance(op, Custom) and op.program else []
-    )
+    """Return the programs that a control flow op or a staged custom function holds. Other ops hold none."""
+    if isinstance(op, ControlFlowOp):
+        return op.programs
+    return [op.program] if isinstance(op, Custom) and op.program else []
 
 
 def operations(program: Program) -> Iterator[Operation]:
-    """Those inside its loops, branches and custom functions too."""
+    """Yield every op of `program`, including the ops inside its loops, branches and custom functions."""
     for op, _, _ in program.equations:
         yield op
-        for inner in programs_in(op):
-            yield from operations(inner)
+        for inner_program in programs_in(op):
+            yield from operations(inner_program)
 
 
-def run_loop(step: FlatFunction, args: Sequence[Value], rounds: int | None = None) -> list[Value]:
-    """The last carry of a `Loop` over `step`, which closes over no tracer."""
-    return Loop(trace_to_program(step, [type_of(x) for x in args]), rounds)(*args)
+def _find_collective(program: Program, axis_name: Hashable) -> Collective | None:
+    """Return the first collective over the axis `axis_name` anywhere in `program`, or None."""
+    return next((op for op in operations(program) if isinstance(op, Collective) and op.axis.name == axis_name), None)
+
+
+def run_loop(step: FlatFunction, args: Sequence[Value], trip_count: int | None = None) -> list[Value]:
+    """Run a `Loop` whose body is `step`, and return the final carry. `step` must not close over a tracer."""
+    return Loop(trace_to_program(step, [type_of(x) for x in args]), trip_count)(*args)

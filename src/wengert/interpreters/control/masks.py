@@ -1,4 +1,11 @@
-"""How cotangents keep their masks through the backward programs of loops and branches."""
+"""Keeps the masks of cotangents intact through the backward programs of loops and branches.
+
+A `MaskedCotangent` records which elements `where` or an index selected, so that a NaN in an unselected element
+contributes exactly 0 to the gradient. A program takes and returns only arrays, so a cotangent crosses its boundary as a
+*group* of arrays: the value, followed by the mask if there is one.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import add, or_
@@ -8,83 +15,116 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.ir.program import Program
 from wengert.core.values import Value
-from wengert.interpreters.control.flat_transforms import propagate_nonzero, unflatten_cotangents
+from wengert.interpreters.control.flat_transforms import CotangentLayout, propagate_nonzero, unflatten_cotangents
 from wengert.ops.cotangents import mask_of, resolve, to_dense, zero_cotangent
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
 from wengert.utils.lists import compress_list
 
 T = TypeVar("T")
-Group = list[Value]  # the value of a cotangent, and perhaps its mask
+Group = list[Value]  # Either `[value]` or `[value, mask]`.
 
 
-class Masks:
-    """Which of a program's cotangents have a mask.
+class CotangentMasks:
+    """Decides which of the cotangents that a backward program returns have a mask.
 
-    Every step of a loop and every branch must give the same arrays. So a cotangent starts without a mask, which costs
-    nothing, and gets one once a trace has produced one for it, if that is `useful`.
+    All steps of a loop, and all branches of a `cond`, must return the same number of arrays. A cotangent starts without
+    a mask, which costs nothing. If tracing produces a mask for the cotangent, the program is traced again with that
+    mask among its outputs. A position in this class counts only the arguments that get a cotangent.
+
+    Args:
+        with_masks: For each position, whether the cotangent's consumer has a use for a mask.
+        initially_masked: The positions that are known to need a mask before anything is traced.
     """
 
-    def __init__(self, useful: Sequence[bool], known: Iterable[int] = ()) -> None:
-        self.useful, self._found = useful, set(known)
-        self._masked = frozenset(self._found)
+    def __init__(self, with_masks: Sequence[bool], initially_masked: Iterable[int] = ()) -> None:
+        self.with_masks = with_masks
+        self._discovered = set(initially_masked)  # This set grows during a trace.
+        self._masked = frozenset(self._discovered)  # The current trace assumes masks at exactly these positions.
 
-    def settle(self, build: Callable[[], T]) -> T:
-        """The result of `build`, which traces, and runs again until no further mask turns up."""
+    def trace_to_fixed_point(self, trace: Callable[[], T]) -> T:
+        """Call `trace` repeatedly until it discovers no further mask, and return its last result."""
         while True:
-            result = build()
-            if self._found == self._masked:
+            result = trace()
+            if self._discovered == self._masked:
                 return result
-            self._masked = frozenset(self._found)
+            self._masked = frozenset(self._discovered)
 
-    def layout(self, positions: range) -> tuple[int, ...]:
-        return tuple(1 + (n in self._masked) for n in positions)
+    def layout(self, positions: range) -> CotangentLayout:
+        """Return the number of arrays in the group at each of `positions`."""
+        return tuple(2 if position in self._masked else 1 for position in positions)
 
-    def groups(self, parts: Iterable[Cotangent | None], likes: Iterable[Value], first: int = 0) -> list[Group]:
-        """The arrays of the cotangents from position `first` on. No element of a missing cotangent is selected."""
-        found = []
-        for n, (part, like) in enumerate(zip(parts, likes, strict=True), first):
-            g = None if part is None else resolve(part, n in self._masked)
-            group = [zero_cotangent(like) if g is None else cast(to_dense(g), compute_dtype(like.dtype))]
-            if n in self._masked:
-                group.append(broadcast_scalar(like.shape, False, bool_) if g is None else mask_of(g))
-            found.append(group)
-        return found
+    def to_groups(
+        self, cotangents: Iterable[Cotangent | None], primals: Iterable[Value], first_position: int = 0
+    ) -> list[Group]:
+        """Convert the cotangents of `primals`, which have consecutive positions, to groups in the current layout.
 
-    def results(self, parts: Iterable[Cotangent | None], likes: Iterable[Value]) -> list[Group]:
-        """`groups` for all cotangents that a traced program gives, noting their masks."""
-        resolved = [None if g is None else resolve(g, on) for g, on in zip(parts, self.useful, strict=True)]
-        self._found.update(
-            n for n, g in enumerate(resolved) if self.useful[n] and isinstance(g, MaskedCotangent | None)
-        )
-        return self.groups(resolved, likes)
+        A cotangent that is None becomes zeros, with a mask that selects no element.
+        """
+        groups = []
+        for position, (cotangent, primal) in enumerate(zip(cotangents, primals, strict=True), first_position):
+            has_mask = position in self._masked
+            g = None if cotangent is None else resolve(cotangent, has_mask)
+            group = [zero_cotangent(primal) if g is None else cast(to_dense(g), compute_dtype(primal.dtype))]
+            if has_mask:
+                group.append(broadcast_scalar(primal.shape, False, bool_) if g is None else mask_of(g))
+            groups.append(group)
+        return groups
 
-    def cotangents(self, positions: range, arrays: Iterable[Value]) -> list[Cotangent | None]:
+    def to_output_groups(self, cotangents: Iterable[Cotangent | None], primals: Iterable[Value]) -> list[Group]:
+        """Like `to_groups`, for all outputs of the program being traced. Also record which outputs need a mask."""
+        resolved = []
+        for position, (cotangent, with_mask) in enumerate(zip(cotangents, self.with_masks, strict=True)):
+            g = None if cotangent is None else resolve(cotangent, with_mask)
+            if with_mask and isinstance(g, MaskedCotangent | None):
+                self._discovered.add(position)
+            resolved.append(g)
+        return self.to_groups(resolved, primals)
+
+    def unflatten(self, positions: range, arrays: Iterable[Value]) -> list[Cotangent | None]:
+        """Rebuild the cotangents at `positions` from their flattened groups."""
         return unflatten_cotangents(self.layout(positions), arrays)
 
 
-def for_loop(
-    body: Program, carried: int, moving: Sequence[bool], seeds: Sequence[Cotangent | None], with_masks: Sequence[bool]
-) -> Masks:
-    """The masks of a loop's `moving` arguments. A carry's mask is always of use to the step before."""
-    are_dense = [g is not None and not isinstance(g, MaskedCotangent) for g in seeds]
+def masks_for_loop(
+    body: Program,
+    num_carry: int,
+    nonzero: Sequence[bool],
+    cotangents: Sequence[Cotangent | None],
+    with_masks: Sequence[bool],
+) -> CotangentMasks:
+    """Return the initial masks for the backward pass of a loop or a scan.
 
-    def starts_masked(position: int) -> bool:
-        """An unused carry needs no mask if a dense cotangent is going to be added to it."""
-        if seeds[position] is not None:
-            return not are_dense[position]
-        _, outputs = propagate_nonzero(body, [n == position for n in range(len(moving))], carried)
-        return not any(compress_list(outputs, are_dense))
+    Args:
+        body: The body of the forward loop.
+        num_carry: The number of leading arguments that form the carry.
+        nonzero: For each argument, whether it gets a cotangent.
+        cotangents: The cotangents of the loop's results.
+        with_masks: For each argument, whether the caller can make use of a mask on its cotangent.
+    """
+    is_dense = [g is not None and not isinstance(g, MaskedCotangent) for g in cotangents]
 
-    known = [n for n, position in enumerate(compress_list(range(carried), moving)) if starts_masked(position)]
-    return Masks(compress_list([*[True] * carried, *with_masks[carried:]], moving), known)
+    def starts_masked(carry_index: int) -> bool:
+        if cotangents[carry_index] is not None:
+            return not is_dense[carry_index]
+        # The final value of this carry is unused. It needs no mask if a dense cotangent will be added to its cotangent.
+        _, dependent_outputs = propagate_nonzero(body, [n == carry_index for n in range(len(nonzero))], num_carry)
+        return not any(compress_list(dependent_outputs, is_dense))
+
+    carry_indices = compress_list(range(num_carry), nonzero)
+    initially_masked = [position for position, index in enumerate(carry_indices) if starts_masked(index)]
+    # The preceding step can always use the mask of a carry's cotangent, even if the caller cannot.
+    with_masks = [*[True] * num_carry, *with_masks[num_carry:]]
+    return CotangentMasks(compress_list(with_masks, nonzero), initially_masked)
 
 
-def flat(groups: Iterable[Group]) -> list[Value]:
+def flatten_groups(groups: Iterable[Group]) -> list[Value]:
     return [array for group in groups for array in group]
 
 
-def added(totals: Sequence[Value], groups: Iterable[Group]) -> list[Value]:
-    """The flat `totals` plus the groups. An element is selected if any step has selected it."""
-    rest = iter(totals)
-    return [join(next(rest), array) for group in groups for join, array in zip((add, or_), group, strict=False)]
+def add_to_totals(totals: Sequence[Value], groups: Iterable[Group]) -> list[Value]:
+    """Add one step's `groups` to the flattened running `totals`. An element is selected if any step selected it."""
+    remaining = iter(totals)
+    return [
+        combine(next(remaining), array) for group in groups for combine, array in zip((add, or_), group, strict=False)
+    ]

@@ -1,5 +1,7 @@
 """The scan op: a loop of known length that runs along the first axis of its inputs and stacks its outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
@@ -22,7 +24,7 @@ from wengert.interpreters.control.flat_transforms import (
     vmap_flat,
 )
 from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, ControlFlowOp, run_loop
-from wengert.interpreters.control.masks import added, flat, for_loop
+from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
@@ -37,16 +39,16 @@ from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 class Scan(ControlFlowOp):
     """Runs `body` once for each of `length` positions, from the last to the first if `reverse` is set.
 
-    The op's arguments come in three groups: `carried` initial values of the carry, `scanned` sequences (`xs`), and
+    The op's arguments come in three groups: `num_carry` initial values of the carry, `num_xs` sequences (`xs`), and
     values that are the same in every step (`consts`). The body takes the carry, one element of each sequence, and the
     consts. It returns the next carry, and one element of each output sequence (`ys`). The op's results are the final
     carry and the stacked output sequences.
     """
 
-    def __init__(self, body: Program, carried: int, scanned: int, length: int, reverse: bool) -> None:
+    def __init__(self, body: Program, num_carry: int, num_xs: int, length: int, reverse: bool) -> None:
         super().__init__(body)
-        self.carried = carried
-        self.scanned = scanned
+        self.carried = num_carry
+        self.scanned = num_xs
         self.length = length
         self.reverse = reverse
 
@@ -67,7 +69,7 @@ class Scan(ControlFlowOp):
         return inputs, outputs
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return self.compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
+        return self._evaluate_compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         carry, xs, consts = split_list(args, self.carried, self.scanned)
@@ -114,12 +116,12 @@ class Scan(ControlFlowOp):
             for x, is_batched, was_batched in zip(carry, in_batched, batched, strict=False)
         ]
         xs = _swap_batch_and_scan_axes(xs, in_batched[self.carried :])
-        step = partial(vmap_flat, self.body.replay, batched=in_batched, axis=axis, wanted=out_batched)
+        step = partial(vmap_flat, self.body.replay, batched=in_batched, axis=axis, out_batched=out_batched)
         carry, ys = split_list(self._scan_with(step, carry, xs, consts), self.carried)
         return carry + _swap_batch_and_scan_axes(ys, out_batched[self.carried :]), out_batched
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
-        """Run one scan in which each group of arguments and results is followed by its nonzero tangents."""
+        """Run one scan in which each group of arguments and results is followed by its nonzero tangents (`dots`)."""
         in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.carried)
         num_carry_dots, num_xs_dots, _ = map(sum, split_list(in_nonzero, self.carried, self.scanned))
         num_consts = len(args) - self.carried - self.scanned
@@ -195,7 +197,7 @@ class Scan(ControlFlowOp):
         carry_positions = range(sum(carry_nonzero))
         xs_positions = range(carry_positions.stop, carry_positions.stop + sum(xs_nonzero))
         consts_positions = range(xs_positions.stop, sum(nonzero))
-        masks = for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
+        masks = masks_for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
         ys_cotangents = cotangents[self.carried :]
         stacked_ys_cts, ys_layout = flatten_cotangents(ys_cotangents, [True] * len(ys_cotangents))
         num_products = len(residuals) - self.carried
@@ -208,31 +210,33 @@ class Scan(ControlFlowOp):
             carry_cts, consts_totals, carry, products, xs, ys_cts, consts = split_list(
                 values, *carried_counts(), self.carried, num_products, self.scanned, len(stacked_ys_cts)
             )
-            output_cts = expand_list(masks.cotangents(carry_positions, carry_cts), carry_nonzero)
+            output_cts = expand_list(masks.unflatten(carry_positions, carry_cts), carry_nonzero)
             output_cts += unflatten_cotangents(ys_layout, ys_cts)
             inputs = carry + xs + consts
             body = partial(self._replay_with_saved_products, products)
-            input_cts = vjp_flat(body, inputs, nonzero, output_cts, masks.useful)
-            groups = masks.results(input_cts, compress_list(inputs, nonzero))
+            input_cts = vjp_flat(body, inputs, nonzero, output_cts, masks.with_masks)
+            groups = masks.to_output_groups(input_cts, compress_list(inputs, nonzero))
             carry_groups, xs_groups, consts_groups = split_list(groups, len(carry_positions), len(xs_positions))
-            return flat(carry_groups) + added(consts_totals, consts_groups) + flat(xs_groups)
+            consts_totals = add_to_totals(consts_totals, consts_groups)
+            return flatten_groups(carry_groups) + consts_totals + flatten_groups(xs_groups)
 
         def trace_backward_scan() -> Callable[[], list[Value]]:
             final_carry_cts = compress_list(cotangents[: self.carried], nonzero)
-            carry_groups = masks.groups(final_carry_cts, compress_list(carry, nonzero))
-            zero_totals = masks.groups(
+            carry_groups = masks.to_groups(final_carry_cts, compress_list(carry, nonzero))
+            zero_totals = masks.to_groups(
                 [None] * len(consts_positions), compress_list(consts, consts_nonzero), consts_positions.start
             )
             sequences = [*residuals, *xs, *stacked_ys_cts]
-            return _trace_scan(step, flat(carry_groups + zero_totals), sequences, consts, self.length, not self.reverse)
+            initial_carry = flatten_groups(carry_groups + zero_totals)
+            return _trace_scan(step, initial_carry, sequences, consts, self.length, not self.reverse)
 
-        run_backward_scan = masks.settle(trace_backward_scan)
+        run_backward_scan = masks.trace_to_fixed_point(trace_backward_scan)
         carry_cts, consts_cts, xs_cts = split_list(run_backward_scan(), *carried_counts())
-        return expand_list(masks.cotangents(range(sum(nonzero)), carry_cts + xs_cts + consts_cts), nonzero)
+        return expand_list(masks.unflatten(range(sum(nonzero)), carry_cts + xs_cts + consts_cts), nonzero)
 
 
 def _values_read(equation: Equation) -> list[Var]:
-    """Return the variables whose values the equation needs. `reassign` uses its first only for the derivative."""
+    """Return the variables whose values the equation needs. `reassign` only differentiates its first argument."""
     return variables_in(equation.args[1:]) if equation.op is reassign else equation.reads()
 
 
