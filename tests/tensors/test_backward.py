@@ -179,7 +179,7 @@ class TestGradients:
         y = x * x
         assert_close(wg.vmap(lambda v: wg.gradients(y, x, v)[0])(wg.eye(2)), [[2, 0], [0, 4]])
 
-    def test_history_that_lies_outside_a_transform_is_not_dropped_silently(self):
+    def test_history_from_outside_a_transform_is_not_dropped_silently(self):
         w = leaf(2.0)
         h = w * w
         with pytest.raises(RuntimeError, match="outside"):

@@ -135,7 +135,7 @@ class TestLoops:
                 cycle.append(cycle)
                 yield (w := wg.tanh(w))
 
-        monkeypatch.setattr(history_collector, "_CYCLES", 20 * WEIGHT_BYTES)
+        monkeypatch.setattr(history_collector, "_FULL_GC_BYTES", 20 * WEIGHT_BYTES)
         monkeypatch.setattr(TOP.recorder.collector, "_cycles_at", 20 * WEIGHT_BYTES)
         thresholds = gc.get_threshold()
         gc.set_threshold(10**9)
@@ -169,7 +169,7 @@ class TestLoops:
         assert len(ancestors([h.grad_fn])) <= 5
 
 
-class TestWhatStays:
+class TestHistoryThatIsKept:
     def test_a_live_first_model(self):
         first = w = wg.Variable(normal(SIDE, SIDE))
         for _ in range(50):
@@ -238,7 +238,7 @@ OPS = [
 ]
 
 
-def answers_of_a_random_session(seed, between):
+def results_of_a_random_session(seed, between):
     """Compute, drop and differentiate tensors at random, and return every gradient and error."""
     choose, answers, tape = random.Random(seed), [], None
     live = [wg.Variable(normal(2, seed=n)) for n in range(4)]
@@ -262,10 +262,10 @@ def answers_of_a_random_session(seed, between):
     return wg.tree.map(lambda x: x.tolist() if isinstance(x, wg.Tensor) else x, answers)
 
 
-def test_pruning_changes_no_answer_and_no_error(sweep, monkeypatch):
-    pruned = [answers_of_a_random_session(seed, sweep) for seed in range(60)]
+def test_pruning_changes_no_gradient_and_no_error(sweep, monkeypatch):
+    pruned = [results_of_a_random_session(seed, sweep) for seed in range(60)]
     monkeypatch.setattr(TOP.recorder, "collector", None)
-    assert pruned == [answers_of_a_random_session(seed, lambda: None) for seed in range(60)]
+    assert pruned == [results_of_a_random_session(seed, lambda: None) for seed in range(60)]
 
 
 class TestAfterAnotherLoop:
@@ -284,7 +284,7 @@ class TestAfterAnotherLoop:
     def test_steps_with_a_fixed_encoder_are_reported(self, wrap, monkeypatch):
         monkeypatch.setattr(leak_warning, "LIMIT", 4 << 20)
         monkeypatch.setattr(leak_warning, "_warned", set())
-        monkeypatch.setattr(history_collector, "_WEIGHING", 32)
+        monkeypatch.setattr(history_collector, "_MIN_ESTIMATE_WORK", 32)
         encoder = wg.Variable(np.ones(SIDE**2))
         small = functools.reduce(lambda x, _: x * 1, range(3000), encoder[0])
         step = wrap(lambda w: w - 0.01 * wg.grad(lambda w: wg.tanh(w * encoder).sum())(w))

@@ -1,4 +1,9 @@
-"""Keeps a function that is composed of several ops from rounding on the way, in half precision or Python's floats."""
+"""Keeps a function that is composed of several ops from rounding its intermediate results.
+
+Such a function computes in float32 if its arguments are in half precision, and in float64 if they are Python numbers.
+"""
+
+from __future__ import annotations
 
 import functools
 import inspect
@@ -17,63 +22,63 @@ from wengert.tensors.tensor import Tensor, WeakScalar, wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_ARRAYS, _SEQUENCES = (Tensor, np.ndarray, np.generic), (tuple, list)
+_ARRAY_TYPES = (Tensor, np.ndarray, np.generic)
+_SEQUENCE_TYPES = (tuple, list)
 
 
-def _dtypes(arguments: Iterable[object]) -> list[DType]:
-    """The dtypes of the arrays among the arguments, and in their tuples and lists. Python numbers have none."""
-    found: list[DType] = []
+def _array_dtypes(arguments: Iterable[object]) -> list[DType]:
+    """Return the dtypes of the arrays among `arguments`, also inside tuples and lists. Weak scalars are skipped."""
+    dtypes: list[DType] = []
     for x in arguments:
         if isinstance(x, Tensor):
             if x._weak_dtype is None:
-                found.append(x._value.dtype)
-        elif isinstance(x, _ARRAYS):
-            found.append(x.dtype)
-        elif isinstance(x, _SEQUENCES):
-            found += _dtypes(x)
-    return found
+                dtypes.append(x._value.dtype)
+        elif isinstance(x, _ARRAY_TYPES):
+            dtypes.append(x.dtype)
+        elif isinstance(x, _SEQUENCE_TYPES):
+            dtypes += _array_dtypes(x)
+    return dtypes
 
 
 def are_python_floats(args: Sequence[object]) -> bool:
-    """Whether these are Python numbers alone, which computing with them would round to float32."""
+    """Return whether all of `args` are Python numbers or weak scalars that promotion would round to float32."""
     return bool(args) and all(map(is_weak, args)) and result_dtype("promote", args) == float32
 
 
 def weakly(f: Callable[..., Tensor], *args: object) -> Tensor:
-    """A scalar function of Python numbers, computed in 64 bits. The result is weak, as those numbers are."""
+    """Call `f` on Python numbers in float64. A scalar result is weak, as the arguments are. An array is float32."""
     with default_dtype(float64):
         result = f(*[x.astype(float64) if isinstance(x, WeakScalar) and x.dtype == float32 else x for x in args])
-    return (
-        WeakScalar.holding(result._value, thread_state.frame.tag, float32)
-        if not result.shape
-        else result.astype(float32)
-    )
+    if result.shape:
+        return result.astype(float32)
+    return WeakScalar.holding(result._value, thread_state.frame.tag, float32)
 
 
 def computes_half_in_float32(f: Callable[P, T]) -> Callable[P, T]:
-    """Half-precision arguments go in as float32, and float32 results come back in the dtype of the operands.
+    """Decorate `f` to widen half-precision arguments to float32, and to round its results to the operands' dtype.
 
     Keyword-only arguments, such as a mask or class weights, are options: they do not decide the dtype of the result.
     """
-    options = inspect.getfullargspec(f).kwonlyargs
+    option_names = inspect.getfullargspec(f).kwonlyargs
     call = cast("Callable[..., object]", f)
 
     def widen(x: object) -> object:
-        if not any(map(is_half, _dtypes([x]))):
+        if not any(map(is_half, _array_dtypes([x]))):
             return x
-        return wrap(widen_half(to_value(x, f.__name__))) if isinstance(x, _ARRAYS) else tree.map(widen, x)
+        return wrap(widen_half(to_value(x, f.__name__))) if isinstance(x, _ARRAY_TYPES) else tree.map(widen, x)
 
     @functools.wraps(f)
-    def widened(*args: object, **kwargs: object) -> object:
-        if not any(map(is_half, given := _dtypes((*args, *kwargs.values())))):
-            if not given and are_python_floats(args):
+    def wrapper(*args: object, **kwargs: object) -> object:
+        argument_dtypes = _array_dtypes((*args, *kwargs.values()))
+        if not any(map(is_half, argument_dtypes)):
+            if not argument_dtypes and are_python_floats(args):
                 return weakly(functools.partial(cast("Callable[..., Tensor]", f), **kwargs), *args)
             return call(*args, **kwargs)
-        operands = _dtypes([*args, *[x for name, x in kwargs.items() if name not in options]])
+        operand_dtypes = _array_dtypes([*args, *[x for name, x in kwargs.items() if name not in option_names]])
         result = call(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
-        if not any(map(is_half, operands)):
+        if not any(map(is_half, operand_dtypes)):
             return result
-        dtype = functools.reduce(promote, operands)
+        dtype = functools.reduce(promote, operand_dtypes)
         return tree.map(lambda y: wrap(round_to_half(to_value(y, f.__name__), dtype)), result)
 
-    return cast("Callable[P, T]", widened)
+    return cast("Callable[P, T]", wrapper)

@@ -1,4 +1,11 @@
-"""A cell holds a value, or is a live view of part of another cell."""
+"""The cell, which is the mutable state of a tensor, and the views between cells.
+
+A cell either holds its own value or is a view of a *base* cell. Following the bases leads to the *root*, which is no
+view. A write to a view replaces the root's value, and marks all views of that root as stale.
+
+Values are immutable in principle. As an optimization, an array is overwritten in place when its reference count shows
+that only its cell holds it.
+"""
 
 from __future__ import annotations
 
@@ -25,29 +32,47 @@ from wengert.ops.shaping import Reshape, Transpose, inverse_permutation, reshape
 
 
 class FrameTag:
-    """Where a cell's value is valid: the top level, or one run of a transform. Its recorder keeps history there."""
+    """Names the frame in which a cell's value is valid, without keeping that frame alive.
+
+    Attributes:
+        outer: The tag of the enclosing frame, or None at the top level.
+        recorder: The recorder of the frame's history. It is closed once the frame has ended.
+    """
 
     def __init__(self, outer: FrameTag | None, recorder: Recorder) -> None:
-        self.outer, self.recorder = outer, recorder
+        self.outer = outer
+        self.recorder = recorder
 
 
+# The top-level frames of all threads share this tag, and therefore share their tensors and their history.
 TOP = FrameTag(None, Recorder("history", is_history=True))
 
 
 class Cell:
-    """The state of a tensor. A frame reads and writes it."""
+    """The state of a tensor. Read and write it through the running `Frame`.
 
-    __slots__ = ("__weakref__", "_grad", "_origin", "_paused", "_tag", "_value", "_views")
+    Attributes:
+        _value: The current value. A stale view holds a placeholder with the right shape and dtype.
+        _tag: The tag of the cell's frame. A view has its `ViewInfo` here instead, so that a single comparison tells
+            an eager op whether it may use `_value` directly.
+        _grad: The cell that `.grad` returns.
+        _views: For a root, the views whose cached values are up to date.
+        _weak_dtype: For a weak scalar, the dtype that it takes when no other operand decides. Otherwise None.
+        _frozen_leaf: For a frozen leaf, its former recorder and source node. The node holds the leaf's hooks.
+        _origin: For a leaf of a module, the parameter that the leaf was derived from. See `nn/origins.py`.
+    """
+
+    __slots__ = ("__weakref__", "_frozen_leaf", "_grad", "_origin", "_tag", "_value", "_views")
     _value: Value
     _tag: FrameTag | ViewInfo
     _grad: Cell | None
-    _views: set[weakref.ref[Cell]] | None  # those whose cached value is current
-    _weak_dtype: DType | None = None  # of a traced Python number: the dtype that it takes where nothing else decides
+    _views: set[weakref.ref[Cell]] | None
+    _weak_dtype: DType | None = None
     _is_read_only = False
     _is_key = False
-    # These two are unset on most cells, so that making a cell costs nothing for them.
-    _paused: tuple[Recorder, Node]  # the source node, with the hooks, that a frozen leaf had
-    _origin: tuple[object, ...]  # of a module's leaf: the parameter that it stands for
+    # These two slots stay unset on most cells, so that they add nothing to the cost of creating a cell.
+    _frozen_leaf: tuple[Recorder, Node]
+    _origin: tuple[object, ...]
 
     @property
     def shape(self) -> Shape:
@@ -73,30 +98,33 @@ class Cell:
         """Return the value that a transform starts from. Only the global random stream returns another value."""
         return value
 
-    def _like(self, value: Value, home: FrameTag) -> Cell:
-        """A cell for something of this one's type, such as its gradient."""
+    def _like(self, value: Value, tag: FrameTag) -> Cell:
+        """Return a new tensor for a value that is derived from this cell, such as its gradient or its clone."""
         raise NotImplementedError
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        """A cell that stands in for this one inside a transform."""
-        return self._new(value, home)
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Return a new cell of the same class, to represent this cell inside a transform or to be its copy."""
+        return self._new(value, tag)
 
     def _for_each_lane(self, axis: Axis) -> Cell | None:
-        """For a cell that the examples of a `vmap` must not share, a value of their own for each of them."""
+        """Return a separate value for each example of a `vmap`, stacked, or None if the examples share this cell."""
         return None
 
     @classmethod
-    def _new(cls, value: Value, home: FrameTag | ViewInfo) -> Self:
+    def _new(cls, value: Value, tag: FrameTag | ViewInfo) -> Self:
         cell = object.__new__(cls)
-        cell._value, cell._tag, cell._grad, cell._views = value, home, None, None
+        cell._value, cell._tag, cell._grad, cell._views = value, tag, None, None
         return cell
 
 
 class ViewOp(Protocol):
-    """A way to take part of a value, and to put a changed part back."""
+    """The relation between a view and its base, such as a slice or a transpose."""
 
-    def get(self, x: Value) -> Value: ...
-    def put(self, x: Value, part: Value) -> Value: ...
+    def get(self, x: Value) -> Value:
+        """Return the view's value, given the base's value `x`."""
+
+    def put(self, x: Value, part: Value) -> Value:
+        """Return the base's value `x` with the viewed elements replaced by `part`."""
 
 
 @dataclass(slots=True)
@@ -122,20 +150,36 @@ class TransposeView:
 
 
 class ViewInfo:
-    """Makes a cell a view: its value is `step.get` of that of `base`, and is cached until `root` is written."""
+    """The data that makes a cell a view. The view's value is `op.get` of the value of `base`.
 
-    __slots__ = ("base", "node", "op", "parent", "recording", "root", "stale", "tag")
+    Attributes:
+        base: The cell that the view was taken from, which may be a view itself.
+        op: The relation between the view and `base`.
+        tag: The tag of the view's frame.
+        recording: False if the view was taken under `no_grad`, in which case it never has history.
+        root: The root of `base`.
+        stale: Whether the root has been written since the view's value was cached.
+        node: The graph node that the view had when its value was last computed.
+        base_node: The node that `base` had at that time. The reference is weak, because otherwise a stale view would
+            keep that node in use, and no later history could be pruned.
+    """
 
-    def __init__(self, base: Cell, step: ViewOp, home: FrameTag, recording: bool) -> None:
-        self.base, self.op, self.tag, self.recording = base, step, home, recording
+    __slots__ = ("base", "base_node", "node", "op", "recording", "root", "stale", "tag")
+
+    def __init__(self, base: Cell, op: ViewOp, tag: FrameTag, recording: bool) -> None:
+        self.base = base
+        self.op = op
+        self.tag = tag
+        self.recording = recording
         self.root = root_of(base)
         self.stale = False
-        # The last nodes that the view and its base had.
         self.node: Node | None = None
-        self.parent: weakref.ref[Node] | None = None  # weak, or a stale view would keep all later history
+        self.base_node: weakref.ref[Node] | None = None
 
     def cache(self, view: Cell, value: Value) -> None:
-        view._value, self.stale = value, False
+        """Store the up-to-date `value` in `view`, and register the view for invalidation by the root's next write."""
+        view._value = value
+        self.stale = False
         root = root_of(self.root)
         if (views := root._views) is None:
             views = root._views = set()
@@ -143,40 +187,43 @@ class ViewInfo:
 
 
 class SharedMemory(Cell):
-    """The hidden base of tensors that share `array` with another library.
+    """The hidden root of the tensors that share `array` with another library.
 
-    Either side may change it at any time, so reading copies the part that is read, and writing goes into the array.
+    Either library may change the array at any time. So a read copies the elements that it needs, and a write goes into
+    the array itself.
     """
 
     __slots__ = ("array",)
     array: np.ndarray
 
 
-def share(cell: Cell, array: np.ndarray, home: FrameTag) -> None:
+def share(cell: Cell, array: np.ndarray, tag: FrameTag) -> None:
     """Make `cell` a view of all of `array`."""
     invalidate_views(cell)
-    memory = SharedMemory._new(array, home)
+    memory = SharedMemory._new(array, tag)
     memory.array = cell._value = array
-    cell._tag = ViewInfo(memory, ReshapeView(array.shape), home, recording=True)
+    cell._tag = ViewInfo(memory, ReshapeView(array.shape), tag, recording=True)
     cell._tag.stale = True
 
 
 def shared_part(cell: Cell) -> np.ndarray | None:
-    """What `cell` shows of another library's array, if that is where its values are."""
-    root, steps = root_of(cell), []
+    """Return the elements of `cell` within another library's array, or None if `cell` does not share its memory."""
+    root = root_of(cell)
     if type(root) is not SharedMemory or root._value is not root.array:
         return None
-    while isinstance(lens := cell._tag, ViewInfo):
-        steps.append(lens.op)
-        cell = lens.base
+    view_ops = []
+    while isinstance(view_info := cell._tag, ViewInfo):
+        view_ops.append(view_info.op)
+        cell = view_info.base
     part: Value = root.array
-    for step in reversed(steps):
-        part = step.get(part)
+    for view_op in reversed(view_ops):
+        part = view_op.get(part)
     return np.asarray(part) if cell is root else None
 
 
 def root_of(cell: Cell) -> Cell:
-    while isinstance(cell._tag, ViewInfo):  # more than once only if a root has been shared since
+    """Return the cell that holds the values of `cell`, which is `cell` itself unless it is a view."""
+    while isinstance(cell._tag, ViewInfo):  # This repeats only if `share` has turned a former root into a view.
         cell = cell._tag.root
     return cell
 
@@ -184,9 +231,9 @@ def root_of(cell: Cell) -> Cell:
 def check_not_read_only(cell: Cell) -> None:
     """Raise if `cell` is read-only, as a value of a `state_dict()` is, or is a view of such a cell."""
     while not cell._is_read_only:
-        if not isinstance(lens := cell._tag, ViewInfo):
+        if not isinstance(view_info := cell._tag, ViewInfo):
             return
-        cell = lens.base
+        cell = view_info.base
     raise RuntimeError(
         "this tensor is a snapshot, as the values of a state_dict() are, so a write would not reach its owner; use "
         "assign on the Variable itself, or compute new tensors (state[name] = state[name] / 2) for load_state_dict"
@@ -198,32 +245,39 @@ def tag_of(cell: Cell) -> FrameTag:
 
 
 def invalidate_views(root: Cell) -> None:
-    """Make the views of `root` derive their values again, and let go of its array."""
+    """Mark the views of `root` as stale, and drop their references to its array."""
     views, root._views = root._views, None
     while views:
         view = views.pop()()
         if view is not None and isinstance(view._tag, ViewInfo):
-            view._value, view._tag.stale = zeros_like(view._value), True
+            view._value = zeros_like(view._value)  # Broadcast zeros keep the shape and dtype, and take no memory.
+            view._tag.stale = True
 
 
-def _holders(cell: Cell) -> int:
+def _value_refcount(cell: Cell) -> int:
     return sys.getrefcount(cell._value)
 
 
-_SOLE_HOLDER = _holders(Cell._new(np.empty(0), TOP))
+# The count for a value that only its cell refers to. It is measured because it depends on the Python version.
+_UNSHARED_REFCOUNT = _value_refcount(Cell._new(np.empty(0), TOP))
 
 
-def _array_holders(cell: Cell) -> int:
+def _wrapped_array_refcount(cell: Cell) -> int:
     return sys.getrefcount(cast("GradTracer", cell._value).value)
 
 
 class Donation(FrameTag):
-    """The home of cells whose arrays compiled code may be overwriting. Another thread that reads one waits."""
+    """A temporary tag for the cells whose arrays a compiled call may be overwriting.
 
-    def __init__(self, home: FrameTag, cells: Sequence[Cell]) -> None:
-        super().__init__(home.outer, home.recorder)
-        self.tag, self.cells = home, cells
-        self.lock, self.process = threading.RLock(), os.getpid()
+    Inside the `with` block, another thread that reads one of these cells waits until the call has finished.
+    """
+
+    def __init__(self, tag: FrameTag, cells: Sequence[Cell]) -> None:
+        super().__init__(tag.outer, tag.recorder)
+        self.tag = tag
+        self.cells = cells
+        self.lock = threading.RLock()
+        self.process_id = os.getpid()
 
     def __enter__(self) -> Self:
         self.lock.acquire()
@@ -241,39 +295,45 @@ class Donation(FrameTag):
             self.lock.release()
 
     def wait_for(self, cell: Cell) -> None:
-        with self.lock if self.process == os.getpid() else nullcontext():  # the lender does not survive a fork
+        # After a fork, the thread that holds the lock does not exist in the child, and so would never release it.
+        with self.lock if self.process_id == os.getpid() else nullcontext():
             if cell._tag is self:
                 cell._tag = self.tag
 
     def can_donate(self, cell: Cell, listed: int) -> bool:
-        """Whether nothing but the cell holds its array, apart from the caller's `listed` references to its value."""
+        """Return whether only `cell` holds its array. `listed` counts the caller's own references to the value."""
         if cell._tag is not self:
             return False
         invalidate_views(cell)
-        if _holders(cell) != _SOLE_HOLDER + listed:
+        if _value_refcount(cell) != _UNSHARED_REFCOUNT + listed:
             return False
-        return type(cell._value) is not GradTracer or _array_holders(cell) == _SOLE_HOLDER
+        return type(cell._value) is not GradTracer or _wrapped_array_refcount(cell) == _UNSHARED_REFCOUNT
 
 
 def _may_overwrite(root: Cell) -> bool:
     if type(root) is SharedMemory:
         return root._value is root.array and root.array.flags.writeable
-    if _holders(root) != _SOLE_HOLDER:  # its views hold it too
+    if _value_refcount(root) != _UNSHARED_REFCOUNT:
         return False
     return isinstance(root._value, np.ndarray) and root._value.flags.owndata and root._value.flags.writeable
 
 
-def write_in_place(root: Cell, steps: Sequence[ViewOp], part: np.ndarray) -> bool:
-    """Write into the array of `root` if that is shared, or if nobody could tell because nothing else holds it."""
+def write_in_place(root: Cell, view_ops: Sequence[ViewOp], part: np.ndarray) -> bool:
+    """Try to write `part` directly into the array of `root`, and return whether that succeeded.
+
+    The array may be overwritten if it is shared with another library, or if nothing but `root` refers to it. The caller
+    must first invalidate the views, which refer to the array too. `view_ops` lead from `root` to the written elements.
+    """
     if not _may_overwrite(root):
         return False
-    array, last = root._value, steps[-1] if steps else None
+    array = root._value
+    last_op = view_ops[-1] if view_ops else None
     target: Value = array
-    for step in steps[:-1] if isinstance(last, Selection) else steps:
-        target = step.get(target)
+    for view_op in view_ops[:-1] if isinstance(last_op, Selection) else view_ops:
+        target = view_op.get(target)
     if not isinstance(target, np.ndarray) or not np.may_share_memory(target, np.asarray(array)):
-        return False  # an index is traced, or a reshape had to copy
-    if isinstance(last, Selection):
-        return last.put_in_place(target, part)
+        return False  # An index is traced, or a reshape had to copy.
+    if isinstance(last_op, Selection):
+        return last_op.put_in_place(target, part)
     target[...] = part
     return True

@@ -1,8 +1,10 @@
 """Keeps a tensor from turning into NumPy data or a Python float where that would silently drop its gradient.
 
-A conversion that only displays or tests the values is allowed. Python does not say why it converts an object, so that
-is read off the calling frames, and only for a tensor that has a gradient to lose.
+A conversion that only displays or tests the values is allowed. Python does not say why it converts an object, so the
+reason is inferred from the call stack and its bytecode. That is slow, and is done only if there is a gradient to lose.
 """
+
+from __future__ import annotations
 
 import math
 import sys
@@ -19,22 +21,24 @@ from wengert.utils import bytecode
 from wengert.utils.packages import callers, is_library, module_of, package_of
 
 CUTS = ".numpy(), .item() or .detach()"
-_PLOTTING = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
-_VIEWERS = (*_PLOTTING, "json.", "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
-# In these, `float(x)` is a step of a computation.
+_PLOTTING_MODULES = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
+# These modules only display or compare values.
+_VIEWER_MODULES = (*_PLOTTING_MODULES, "json.", "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
+# In these packages, even an explicit `float(x)` is a step of a computation.
 _NUMERICAL_LIBRARIES = ("numpy", "scipy", "sklearn", "statistics", "wengert")
-_PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
+_MATH_PREDICATES = (math.isnan, math.isinf, math.isfinite, math.isclose)
 
 
 def differentiating_transform(cell: Cell) -> str | None:
-    """The name of a running transform, such as `grad` or `jvp`, that takes a derivative through `cell`."""
+    """Return the name of a running transform, such as `grad` or `jvp`, that differentiates through `cell`, or None."""
     frame = thread_state.frame
     if frame.mode.differentiator is None:
         return None
     frames = frame.stack()
-    value, histories = frame.read(cell), [outer.recorder for outer in frames]
+    value = frame.read(cell)
+    history_recorders = [outer.recorder for outer in frames]
     while isinstance(value, GradTracer | JVPTracer):
-        if not (value.level.closed or value.level in histories):
+        if not (value.level.closed or value.level in history_recorders):
             return value.level.name
         value = value.value
     if isinstance(value, StagingTracer) and is_inexact(value.dtype):
@@ -44,10 +48,12 @@ def differentiating_transform(cell: Cell) -> str | None:
 
 
 def is_differentiated(cell: Cell) -> bool:
-    """Whether `.backward()`, a tape or a transform may take a derivative through `cell`."""
+    """Return whether `.backward()`, a tape or a transform may take a derivative through `cell`."""
     frame = thread_state.frame
-    has_history = frame.mode.recording and (type(cell._value) is GradTracer or frame.parent or frame.watched)
-    return bool(has_history and type(frame.read(cell)) is GradTracer) or differentiating_transform(cell) is not None
+    may_have_history = frame.mode.recording and (type(cell._value) is GradTracer or frame.parent or frame.watched)
+    if may_have_history and type(frame.read(cell)) is GradTracer:
+        return True
+    return differentiating_transform(cell) is not None
 
 
 def lost_gradient(cell: Cell, conversion: str) -> TypeError:
@@ -60,8 +66,8 @@ def lost_gradient(cell: Cell, conversion: str) -> TypeError:
 
 
 def is_called_by_viewer() -> bool:
-    """Whether a plotting or testing library is the caller, directly or through other libraries."""
-    return any(f"{name}.".startswith(_VIEWERS) for name in takewhile(is_library, map(module_of, callers())))
+    """Return whether a plotting or testing library is the caller, directly or through other libraries."""
+    return any(f"{name}.".startswith(_VIEWER_MODULES) for name in takewhile(is_library, map(module_of, callers())))
 
 
 def check_conversion(cell: Cell, conversion: str) -> None:
@@ -71,18 +77,22 @@ def check_conversion(cell: Cell, conversion: str) -> None:
 
 
 def check_outside_transforms(cell: Cell, conversion: str) -> None:
-    """For a conversion that is known to drop history, and that is a mistake only inside `grad` or `jvp`."""
+    """Raise inside `grad` or `jvp`. Elsewhere, users expect this conversion to drop the history of `cell`."""
     if differentiating_transform(cell) is not None:
         raise lost_gradient(cell, conversion)
 
 
 def check_number_conversion(cell: Cell, number_type: type) -> None:
-    """For `__float__` and `__complex__`, which `math.sin(x)` and `array[i] = x` call just as `float(x)` does."""
+    """Check a conversion to `number_type`. Call this directly from `__float__` or `__complex__`.
+
+    Python calls those methods for an explicit `float(x)`, but also implicitly, for `math.sin(x)` and `array[i] = x`.
+    """
     if not is_differentiated(cell):
         return
     caller = sys._getframe(2)
     call = bytecode.running_call(caller)
-    if bytecode.running_operator(caller) in ("%", "%=") or any(f is x for f in call[:1] for x in _PREDICATES):
+    is_formatting = bytecode.running_operator(caller) in ("%", "%=")
+    if is_formatting or _calls_any_of(call, _MATH_PREDICATES):
         return
     if not _is_explicit(caller, call, number_type):
         check_conversion(cell, f"an implicit conversion to {number_type.__name__}")
@@ -90,17 +100,22 @@ def check_number_conversion(cell: Cell, number_type: type) -> None:
         check_outside_transforms(cell, f"{number_type.__name__}()")
 
 
+def _calls_any_of(call: list[object], functions: tuple[object, ...]) -> bool:
+    return bool(call) and any(call[0] is function for function in functions)
+
+
 def _is_explicit(caller: FrameType, call: list[object], number_type: type) -> bool:
-    """Whether the caller has written `float(x)`, `max(xs, key=float)` or `map(float, xs)`."""
+    """Return whether the caller has written `float(x)`, `max(xs, key=float)` or `map(float, xs)`."""
     if package_of(module_of(caller)) in _NUMERICAL_LIBRARIES:
         return False
     if call and call[0] is number_type:
         return True
-    if any(f is x for f in call[:1] for x in (min, max, sorted)):
+    if _calls_any_of(call, (min, max, sorted)):
         return bytecode.last_argument(caller) is number_type
     if list(map(id, call[1:3])) == [id(map), id(number_type)]:
         return True
-    # Python calls the mapped function wherever the items are taken, which may be in a comprehension's own frame.
-    frames = [caller, caller.f_back] if caller.f_code.co_name.startswith("<") and caller.f_back else [caller]
-    mapped = next(filter(None, (bytecode.first_arguments(frame.f_code, "map") for frame in frames)), set())
-    return bytecode.is_iterating(caller) and mapped == {number_type.__name__}
+    # Python calls the mapped function wherever the items are consumed, which may be in a comprehension's own frame.
+    is_anonymous = caller.f_code.co_name.startswith("<")
+    frames = [caller, caller.f_back] if is_anonymous and caller.f_back else [caller]
+    mapped_names = next(filter(None, (bytecode.first_arguments(frame.f_code, "map") for frame in frames)), set())
+    return bytecode.is_iterating(caller) and mapped_names == {number_type.__name__}

@@ -1,4 +1,6 @@
-"""The steps to views whose dtype differs from their base's."""
+"""The view ops whose result has another dtype than their base. See `ViewOp` in `cell.py`."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
@@ -21,7 +23,7 @@ class ImaginaryPart:
     def get(self, x: Value) -> Value:
         if x.dtype.kind == "c":
             return imag(x)
-        return move(imag(x), device_of(x))  # zeros, which start on the host
+        return move(imag(x), device_of(x))  # A real tensor's imaginary part is zeros, which start on the CPU.
 
     def put(self, x: Value, part: Value) -> Value:
         if x.dtype.kind != "c":
@@ -31,7 +33,7 @@ class ImaginaryPart:
 
 @dataclass(slots=True)
 class CastView:
-    """Shows a value in a narrower dtype: the 64 bits of a weak scalar, or the float32 total behind a `.grad`."""
+    """A view in a narrower dtype. Its base is a 64-bit weak scalar, or the float32 sum behind a half `.grad`."""
 
     dtype: DType
 

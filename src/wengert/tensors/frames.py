@@ -1,7 +1,8 @@
-"""Frames: how the running thread reads and writes cells, at the top level or inside a transform.
+"""The frame, through which the running thread reads and writes cells.
 
-Inside a transform, a cell from outside is represented by a twin that is made when it is first used. Changes go to the
-twin, and reach the cell itself when the transform has ended without an error.
+Each thread has a top-level frame, and each running transform adds another. When the code inside a transform first uses
+a cell from outside, the frame *captures* that cell: it creates a *proxy* cell, which receives all reads and writes. If
+the transform ends without an error, `functionalization.py` applies the proxy's changes to the original.
 """
 
 from __future__ import annotations
@@ -38,24 +39,25 @@ from wengert.tensors.cell import (
     write_in_place,
 )
 from wengert.tensors.dtype_views import CastView
+from wengert.tensors.leaves import leaf_node, owns_node, track_as_leaf, track_as_leaf_again
 from wengert.tensors.view_merging import skip_unused_bases
 
 
 class Mode(NamedTuple):
-    """The settings under which a function runs. With its inputs, they decide what a trace of it holds."""
+    """The scoped settings under which a function runs. A compiled function has separate traces for each mode."""
 
-    recording: bool = True  # False under no_grad
+    recording: bool = True  # False under `no_grad`.
     default_float: DType = float32
-    taping: bool = False  # a tape is open
-    differentiator: str | None = None  # the innermost transform that takes derivatives
-    transform: str | None = None  # the innermost transform other than jit
-    inlining: bool = False  # a jitted function is simply called: inside another trace, or under no_jit
-    eager: bool = False  # under no_jit, where loops and branches are Python's too
-    device: Device | None = None  # that `wg.device` has chosen
-    debug_hooks: tuple[str, ...] = ()  # the tools of `wg.debug` that are at work, by name
+    taping: bool = False  # Whether a tape is open, in this frame or in an enclosing frame.
+    differentiator: str | None = None  # The name of the innermost transform that takes derivatives.
+    transform: str | None = None  # The name of the innermost transform other than `jit`.
+    inlining: bool = False  # Whether jitted functions run as plain Python: inside another trace, or under `no_jit`.
+    eager: bool = False  # True under `no_jit`, where loops and branches run as plain Python too.
+    device: Device | None = None  # The device of the enclosing `wg.device` scope.
+    debug_hooks: tuple[str, ...] = ()  # The names of the active `wg.debug` tools.
     detects_nans: bool = False  # Under `wg.debug.detect_nans`, every write is an op that leaves its arguments intact.
-    stream: Hashable = None  # what stands in for the global random stream
-    axes: tuple[Axis, ...] = ()  # those that have a name, or span ranks
+    stream: Hashable = None  # The replacement for the global random stream, if there is one.
+    axes: tuple[Axis, ...] = ()  # The enclosing mapped axes that have a name or span several ranks.
 
     @property
     def is_tracing(self) -> bool:
@@ -63,12 +65,14 @@ class Mode(NamedTuple):
 
 
 class Tape(Protocol):
+    """The part of `GradientTape` that frames and backward passes need."""
+
     def _sees(self, node: Node) -> bool: ...
 
 
 @dataclass(eq=False)
 class TapeWatch:
-    """The source node that tapes give to a cell without history."""
+    """A cell that is passed to `tape.watch`, and the source node that it has while such a tape is open."""
 
     cell: Cell
     node: Node
@@ -76,50 +80,78 @@ class TapeWatch:
 
 @dataclass(eq=False)
 class Capture:
-    """A cell from outside the frame, and its twin inside."""
+    """A cell from outside a frame, its proxy inside the frame, and what has been done to the proxy.
+
+    Attributes:
+        position: The index among the frame's captures.
+        was_leaf: Whether the original was a leaf when it was captured.
+        watched: Whether the original is a source in the outer frame, because a tape watches it or it is a leaf.
+        tracked_write: None until the proxy is written, and then whether any write recorded history.
+        grad_known: Whether the proxy's `.grad` has been set, or fetched from the original.
+        grad_set: Whether the proxy's `.grad` has been set.
+    """
 
     position: int
     original: Cell
     proxy: Cell
     was_leaf: bool
-    watched: bool  # it has history only because a tape outside watches it
-    tracked_write: bool | None = None  # None until it is written
-    grad_known: bool = False  # the twin's `.grad` has been fetched or set
+    watched: bool
+    tracked_write: bool | None = None
+    grad_known: bool = False
     grad_set: bool = False
 
 
 class Frame:
+    """The context of the top level of a thread, or of one run of a transform.
+
+    Attributes:
+        parent: The enclosing frame, or None at the top level.
+        level: The transform's interpreter, or None at the top level.
+        tag: The tag of the cells that belong to this frame.
+        recorder: The recorder of this frame's history.
+        unspent_tapes: The tapes that may still compute a gradient, whose saved values must not be freed.
+        open_tapes: The tapes that are recording, each with its watches by the id of the cell.
+        watches: The watches of all tapes, open or not, by the id of the cell.
+        watched: The watches of the open tapes, by the id of the cell.
+        captures: The captures, by the id of the proxy.
+        proxies: The proxies, by the id of the original.
+        outer_history: The source nodes of proxies whose history continues in the outer frame, with their originals.
+        pending_hooks: The handles of the hooks that were registered inside the transform and have not run yet.
+    """
+
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
-        self.parent, self.level = parent, level
-        # Its recorder opens after the level and so ranks above it: under vmap, a tape sees single examples.
+        self.parent = parent
+        self.level = level
+        # The recorder is created after `level` and so ranks above it. A tape inside `vmap` thus sees single examples.
         self.tag: FrameTag = TOP if parent is None else FrameTag(parent.tag, Recorder("history", is_history=True))
         self.recorder = self.tag.recorder
         self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
-        self.open_tapes: dict[Tape, dict[int, TapeWatch]] = {}  # each with what it watches, by the id of the cell
+        self.open_tapes: dict[Tape, dict[int, TapeWatch]] = {}
         self.watches: weakref.WeakValueDictionary[int, TapeWatch] = weakref.WeakValueDictionary()
-        self.watched: dict[int, TapeWatch] = {}  # those of the open tapes
-        self.captures: dict[int, Capture] = {}  # by the id of the twin
-        self.proxies: dict[int, Cell] = {}  # by the id of the outer cell
-        self.outer_history: dict[Node, Cell] = {}  # sources whose history goes on outside, and the outer cell of each
-        self.idle_hooks: set[object] = set()
+        self.watched: dict[int, TapeWatch] = {}
+        self.captures: dict[int, Capture] = {}
+        self.proxies: dict[int, Cell] = {}
+        self.outer_history: dict[Node, Cell] = {}
+        self.pending_hooks: set[object] = set()
         self.set_mode(mode or Mode())
 
     def set_mode(self, mode: Mode) -> None:
         self.mode = mode
         self.device = mode.device  # Every eager op reads this, and an attribute is quicker than a tuple's field.
-        # A cell with this home can be read without calling `read`.
+        # An eager op may use the `_value` of a cell with this tag, without calling `read`.
         self.direct_tag = self.tag if mode.recording and not self.watched else None
 
-    def tapes_changed(self) -> None:
+    def update_tapes(self) -> None:
+        """Bring `watched` and the mode up to date after a tape has opened or closed."""
         before = self.watched
         self.watched = {key: watch for watches in self.open_tapes.values() for key, watch in watches.items()}
-        for key in before.keys() ^ self.watched.keys():
+        for key in before.keys() ^ self.watched.keys():  # The views of these cells gain or lose their history.
             invalidate_views(root_of((before.get(key) or self.watched[key]).cell))
         taping = bool(self.open_tapes) or (self.parent is not None and self.parent.mode.taping)
         self.set_mode(self.mode._replace(taping=taping))
 
     def watch(self, cell: Cell, tape: Tape) -> TapeWatch:
-        """The watch on a local cell, which all tapes share."""
+        """Start watching a cell of this frame for `tape`. All tapes share one watch for each cell."""
         watch = self.watches.setdefault(id(cell), TapeWatch(cell, source_node(cell._value)))
         if tape in self.open_tapes and id(cell) not in self.watched:
             self.watched[id(cell)] = watch
@@ -128,266 +160,267 @@ class Frame:
         return watch
 
     def stack(self) -> list[Frame]:
-        """This frame and those around it."""
+        """Return this frame and the frames that enclose it, innermost first."""
         return [self, *(self.parent.stack() if self.parent else ())]
 
     # Reading
 
     def read(self, cell: Cell) -> Value:
+        """Return the value of `cell` for use in an op. Under `no_grad` the value is detached."""
         if cell._tag is self.direct_tag:
             return cell._value
         value = self.read_with_history(cell)
         return value if self.mode.recording else detached(value)
 
     def read_with_history(self, cell: Cell) -> Value:
-        """The value with its history, even under `no_grad`."""
+        """Return the value of `cell` with its history, even under `no_grad`."""
         if cell._tag is not self.tag:
             cell = self.resolve(cell)
             if not isinstance(cell._value, Tracer) and (part := shared_part(cell)) is not None:
-                return self._watched(cell, part.copy())
-        return self._watched(cell, cell._value) if self.watched else cell._value
+                return self._track_if_watched(cell, part.copy())
+        return self._track_if_watched(cell, cell._value) if self.watched else cell._value
 
-    def _watched(self, cell: Cell, value: Value) -> Value:
+    def _track_if_watched(self, cell: Cell, value: Value) -> Value:
         if (watch := self.watched.get(id(cell))) and not self.recorder.node_of(value):
             return GradTracer(self.recorder, value, watch.node)
         return value
 
     def resolve(self, cell: Cell) -> Cell:
-        """The cell that stands for `cell` here, with its value up to date."""
+        """Return `cell`, or its proxy if it belongs to an outer frame. The result's `_value` is up to date."""
         while type(cell._tag) is Donation:
             cell._tag.wait_for(cell)
         if cell._tag is self.tag:
             return cell
         if tag_of(cell).recorder.closed:
-            _adopt(cell)
+            _move_to_open_frame(cell)
         if tag_of(cell) is not self.tag:
             return self.capture(cell)
-        stale = []
+        stale_views = []
         view = cell
-        while isinstance(lens := view._tag, ViewInfo) and lens.stale:
-            stale.append((view, lens))
-            view = lens.base
-        for view, lens in reversed(stale):
-            self._derive(view, lens)
+        while isinstance(view_info := view._tag, ViewInfo) and view_info.stale:
+            stale_views.append((view, view_info))
+            view = view_info.base
+        for view, view_info in reversed(stale_views):
+            self._refresh_view(view, view_info)
         return cell
 
-    def _derive(self, view: Cell, lens: ViewInfo) -> None:
-        """Bring a view up to date. It keeps its node, and so its hooks and its place on tapes, while its base does."""
-        base: Value | None = None if self.watched else shared_part(lens.base)
+    def _refresh_view(self, view: Cell, view_info: ViewInfo) -> None:
+        """Compute the value of a view from its base.
+
+        As long as the base keeps its graph node, the view keeps its own node, so its hooks and tapes still reach it.
+        """
+        base: Value | None = None if self.watched else shared_part(view_info.base)
         if base is None:
-            base = self.read_with_history(lens.base) if lens.recording else detached(self.read_with_history(lens.base))
-        parent = self.recorder.node_of(base)
-        is_same = parent is not None and lens.parent is not None and parent is lens.parent()
-        if is_same and lens.node is not None and lens.node.saved is not None:
-            value: Value = GradTracer(self.recorder, lens.op.get(self.recorder.unwrap(base)), lens.node)
+            base = self.read_with_history(view_info.base)
+            if not view_info.recording:
+                base = detached(base)
+        base_node = self.recorder.node_of(base)
+        is_same_node = base_node is not None and view_info.base_node is not None and base_node is view_info.base_node()
+        if is_same_node and view_info.node is not None and view_info.node.saved is not None:
+            value: Value = GradTracer(self.recorder, view_info.op.get(self.recorder.unwrap(base)), view_info.node)
         else:
-            value = lens.op.get(base)
-        if parent is not None:
-            lens.parent, lens.node = weakref.ref(parent), self.recorder.node_of(value)
-        lens.cache(view, value)
+            value = view_info.op.get(base)
+        if base_node is not None:
+            view_info.base_node = weakref.ref(base_node)
+            view_info.node = self.recorder.node_of(value)
+        view_info.cache(view, value)
+
+    def view(self, cell: Cell, view_op: ViewOp, cls: type[Cell]) -> Cell:
+        """Return a new view of `cell`, as an instance of `cls`."""
+        base = self.resolve(cell)
+        view_info = ViewInfo(base, view_op, self.tag, self.mode.recording)
+        if view_info.root is not base:
+            skip_unused_bases(base)
+        view = cls._new(base._value, view_info)
+        self._refresh_view(view, view_info)
+        return view
 
     def node_of(self, cell: Cell) -> Node | None:
+        """Return the node of `cell` in this frame's history, or None if the cell has no history."""
         return self.recorder.node_of(self.read_with_history(cell))
 
     def is_leaf(self, cell: Cell) -> bool:
-        """Whether `cell` requires grad for its own sake, and not because of what it was computed from."""
-        return _leaf_node(self.resolve(cell), self.recorder) is not None
+        """Return whether `cell` requires grad by request, and not because it was computed from such a cell."""
+        return leaf_node(self.resolve(cell), self.recorder) is not None
 
     # Writing
 
-    def view(self, cell: Cell, step: ViewOp, cls: type[Cell]) -> Cell:
-        base = self.resolve(cell)
-        lens = ViewInfo(base, step, self.tag, self.mode.recording)
-        if lens.root is not base:
-            skip_unused_bases(base)
-        view = cls._new(base._value, lens)
-        self._derive(view, lens)
-        return view
-
     def check_writable(self, cell: Cell) -> None:
+        """Raise if `cell` cannot take a write that records history."""
         if self.is_leaf(root_of(self.resolve(cell))):
             raise RuntimeError(
                 "a leaf that requires grad cannot be changed while history is recorded; "
                 "use assign, assign_add or assign_sub, or change it under wg.no_grad()"
             )
 
-    def write(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
-        """Replace the value of `cell`, or what `step` takes of it. What is written untracked is a constant."""
+    def write(self, cell: Cell, part: Value, tracked: bool, view_op: ViewOp | None = None) -> None:
+        """Replace the value of `cell`, or only the elements that `view_op` selects, with `part`.
+
+        A `tracked` write records history, as `x += 1` does. Otherwise `part` becomes a constant, as with `assign`.
+        """
         if tracked:
             self.check_writable(cell)
-        self.put(cell, part if tracked else detached(part), tracked, step)
+        self.put(cell, part if tracked else detached(part), tracked, view_op)
 
-    def put(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
+    def put(self, cell: Cell, part: Value, tracked: bool, view_op: ViewOp | None = None) -> None:
+        """Like `write`, for a caller that has already checked the cell and, if necessary, detached `part`."""
         root = self.resolve(cell)
         if root._is_read_only or root._tag is not self.tag:
             check_not_read_only(root)
-        path = [] if step is None else [(root, step)]
-        while isinstance(lens := root._tag, ViewInfo):
-            root = lens.base
-            path.append((root, lens.op))
+        path = [] if view_op is None else [(root, view_op)]  # The bases and view ops, from `cell` up to its root.
+        while isinstance(view_info := root._tag, ViewInfo):
+            root = view_info.base
+            path.append((root, view_info.op))
         if type(part) not in NUMPY_TYPES or device_of(root._value) is not CPU:  # A write keeps the target's device.
             part = move(part, device_of(root._value))
         invalidate_views(root)
-        plain = path and not isinstance(part, Tracer) and id(root) not in self.watched
-        plain = plain and not (self.mode.detects_nans and type(root) is not SharedMemory)
-        if not (plain and write_in_place(root, [step for _, step in reversed(path)], np.asarray(part))):
-            for base, way in path:
-                part = way.put(self.read_with_history(base), part)
+        may_write_in_place = (
+            path
+            and not isinstance(part, Tracer)
+            and id(root) not in self.watched
+            and not (self.mode.detects_nans and type(root) is not SharedMemory)
+        )
+        if not (may_write_in_place and write_in_place(root, [op for _, op in reversed(path)], np.asarray(part))):
+            for base, op in path:
+                part = op.put(self.read_with_history(base), part)
             if type(root) is SharedMemory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
                 invalidate_views(root)
             else:
                 self._store(root, part, tracked)
-        if loan := self.captures.get(id(root)):
-            loan.tracked_write = tracked or bool(loan.tracked_write)
+        if capture := self.captures.get(id(root)):
+            capture.tracked_write = tracked or bool(capture.tracked_write)
 
     def keeps_node(self, cell: Cell) -> bool:
-        """Whether `cell` stays the same source when constants are written to it: it is a leaf, or watched outside."""
-        loan = self.captures.get(id(cell))
-        return self.is_leaf(cell) or (loan is not None and loan.watched and not loan.tracked_write)
+        """Return whether `cell` keeps its source node in an untracked write. Leaves and watched captures do."""
+        capture = self.captures.get(id(cell))
+        return self.is_leaf(cell) or (capture is not None and capture.watched and not capture.tracked_write)
 
     def _store(self, cell: Cell, value: Value, tracked: bool) -> None:
+        """Replace the whole value of a root cell."""
         node = self.recorder.node_of(cell._value)
         if node and not tracked and self.keeps_node(cell):
-            old, value = self.recorder.unwrap(cell._value), detached(value)
-            # Seen from outside this frame too, what follows depends on the same leaf.
-            value = GradTracer(self.recorder, reassign(old, value) if isinstance(old, Tracer) else value, node)
-        elif node and _is_owner(cell, node) and (successor := self.recorder.node_of(value)):
-            successor.ensure_metadata().owner = weakref.ref(cell)  # retain_grad goes on
+            old_value = self.recorder.unwrap(cell._value)
+            value = detached(value)
+            if isinstance(old_value, Tracer):  # Outer levels must also see later results as depending on this leaf.
+                value = reassign(old_value, value)
+            value = GradTracer(self.recorder, value, node)
+        elif node and owns_node(cell, node) and (new_node := self.recorder.node_of(value)):
+            new_node.ensure_metadata().owner = weakref.ref(cell)  # `retain_grad` stays in effect after the write.
         cell._value = value
         invalidate_views(cell)
 
-    def set_requires_grad(self, cell: Cell, wanted: bool) -> None:
+    # Leaves and their gradients
+
+    def set_requires_grad(self, cell: Cell, requires_grad: bool) -> None:
         cell = self.resolve(cell)
         if self.recorder.node_of(cell._value) is None:
-            if not wanted:
+            if not requires_grad:
                 return
             cell._value = self.recorder.unwrap(self.read_with_history(cell))
-            cell._tag = self.tag  # a view parts from its base, which would otherwise overwrite the leaf
-            cell._value = self._resumed(cell)
-        elif wanted:
+            cell._tag = self.tag  # A view stops being a view, or a write to its base would overwrite the leaf.
+            cell._value = track_as_leaf_again(cell, self.recorder, self._frozen_leaf_of(cell))
+        elif requires_grad:
             return
-        elif node := _leaf_node(cell, self.recorder):
-            cell._paused = self.recorder, node
+        elif node := leaf_node(cell, self.recorder):
+            cell._frozen_leaf = self.recorder, node
             cell._value = detached(cell._value) if id(cell) in self.captures else self.recorder.unwrap(cell._value)
         else:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() on a computed tensor")
         invalidate_views(cell)
 
-    def _resumed(self, cell: Cell) -> GradTracer:
-        """The cell's value as a leaf. A cell that was a leaf before keeps its hooks and its earlier results."""
-        leaf = _as_leaf(cell, cell._value, self.recorder)
-        if (paused := self._paused(cell)) is None:
-            return leaf
-        (recorder, old), new = paused, leaf.node
-        is_alike = (old.shape, old.dtype, old.ensure_metadata().device) == (
-            new.shape,
-            new.dtype,
-            new.ensure_metadata().device,
-        )
-        if recorder is self.recorder and is_alike:
-            return GradTracer(recorder, cell._value, old)
-        new.ensure_metadata().hooks = (
-            old.ensure_metadata().hooks
-        )  # the same table, from which their handles remove them
-        return leaf
-
-    def _paused(self, cell: Cell) -> tuple[Recorder, Node] | None:
-        paused: tuple[Recorder, Node] | None = getattr(cell, "_paused", None)
-        loan = self.captures.get(id(cell))
-        return self.outside()._paused(loan.original) if paused is None and loan is not None else paused
+    def _frozen_leaf_of(self, cell: Cell) -> tuple[Recorder, Node] | None:
+        """Return the recorder and node that `cell`, or the original of a proxy, had before it was frozen."""
+        frozen_leaf: tuple[Recorder, Node] | None = getattr(cell, "_frozen_leaf", None)
+        if frozen_leaf is None and (capture := self.captures.get(id(cell))):
+            return self.outside()._frozen_leaf_of(capture.original)
+        return frozen_leaf
 
     def grad_of(self, cell: Cell) -> Cell | None:
         cell = self.resolve(cell)
-        if (loan := self.captures.get(id(cell))) and not loan.grad_known:
-            cell._grad, loan.grad_known = self.fetch_grad(loan), True
+        if (capture := self.captures.get(id(cell))) and not capture.grad_known:
+            cell._grad = self.fetch_grad(capture)
+            capture.grad_known = True
         return cell._grad
 
     def set_grad(self, cell: Cell, grad: Cell | None) -> None:
         cell = self.resolve(cell)
         cell._grad = grad
-        if loan := self.captures.get(id(cell)):
-            loan.grad_known = loan.grad_set = True
+        if capture := self.captures.get(id(cell)):
+            capture.grad_known = capture.grad_set = True
 
-    def as_grad(self, cell: Cell, total: Cell) -> Cell:
-        """The `.grad` of `cell` that shows `total`. In half precision a sum stops growing, so it views float32."""
+    def as_grad(self, cell: Cell, accumulator: Cell) -> Cell:
+        """Return the `.grad` for `cell`, given the cell that holds the sum of its gradients.
+
+        A half-precision sum stops growing once its terms are small, so such a `.grad` is a view of a float32 sum.
+        """
         dtype = cell._value.dtype
-        is_wider = is_half(dtype) and total._value.dtype == float32
-        return self.view(total, CastView(dtype), type(total)) if is_wider else total
+        is_wider = is_half(dtype) and accumulator._value.dtype == float32
+        return self.view(accumulator, CastView(dtype), type(accumulator)) if is_wider else accumulator
 
     def total_of(self, grad: Cell) -> Cell:
-        """The inverse of `as_grad`."""
-        lens = (grad := self.resolve(grad))._tag
-        return lens.base if isinstance(lens, ViewInfo) and isinstance(lens.op, CastView) else grad
+        """Return the cell that holds the sum behind a `.grad`. This is the inverse of `as_grad`."""
+        grad = self.resolve(grad)
+        tag = grad._tag
+        return tag.base if isinstance(tag, ViewInfo) and isinstance(tag.op, CastView) else grad
 
-    # Cells from outside
+    # Capturing cells of outer frames
 
     def outside(self) -> Frame:
+        """Return the parent frame. A search for a cell's frame that passes the top level raises here."""
         if self.parent is None:
             raise RuntimeError("a tensor that belongs to a running transform was used outside it, or by another thread")
         return self.parent
 
     def capture(self, cell: Cell) -> Cell:
-        outer = self.outside().resolve(cell)
-        if (twin := self.proxies.get(id(outer))) is None:
-            twin = self.proxies[id(outer)] = self.make_proxy(outer, lambda value: value)
-        return twin
+        """Return the proxy of a cell from an outer frame, and create the proxy on first use."""
+        original = self.outside().resolve(cell)
+        if (proxy := self.proxies.get(id(original))) is None:
+            proxy = self.proxies[id(original)] = self.make_proxy(original, lambda value: value)
+        return proxy
 
-    def fetch_grad(self, loan: Capture) -> Cell | None:
-        return self.outside().grad_of(loan.original)
+    def fetch_grad(self, capture: Capture) -> Cell | None:
+        """Return the `.grad` that a proxy starts with."""
+        return self.outside().grad_of(capture.original)
 
     def make_proxy(self, cell: Cell, convert: Callable[[Value], Value]) -> Cell:
-        """A new twin of `cell`, holding its converted value. It requires grad if the cell does."""
+        """Return a new proxy that holds `convert` of the value of `cell`. It requires grad if `cell` does."""
         parent = self.outside()
         cell = parent.resolve(cell)
-        outside = parent.node_of(cell)
-        watched = outside is not None and (parent.recorder.node_of(cell._value) is None or parent.keeps_node(cell))
-        # A frame that is itself under no_grad detaches what it reads, and must keep what it does not overwrite.
-        twin = cell._proxy(
-            convert(parent.read(cell) if self.mode.recording else parent.read_with_history(cell)), self.tag
-        )
-        loan = self.captures[id(twin)] = Capture(len(self.captures), cell, twin, parent.is_leaf(cell), watched)
-        if outside is not None:
-            twin._value = value = self.recorder.track(twin._value)
-            if outside.metadata is not None:
-                value.node.ensure_metadata().hooks = dict(outside.metadata.hooks)
-            if loan.was_leaf:
-                value.node.ensure_metadata().owner = weakref.ref(twin)
+        outer_node = parent.node_of(cell)
+        watched = outer_node is not None and (parent.recorder.node_of(cell._value) is None or parent.keeps_node(cell))
+        # A frame under `no_grad` detaches each read itself. Its proxy needs the history all the same, because a partial
+        # write must keep the history of the other elements.
+        value = parent.read(cell) if self.mode.recording else parent.read_with_history(cell)
+        proxy = cell._proxy(convert(value), self.tag)
+        capture = self.captures[id(proxy)] = Capture(len(self.captures), cell, proxy, parent.is_leaf(cell), watched)
+        if outer_node is not None:
+            proxy._value = source = self.recorder.track(proxy._value)
+            if outer_node.metadata is not None:
+                source.node.ensure_metadata().hooks = dict(outer_node.metadata.hooks)
+            if capture.was_leaf:
+                source.node.ensure_metadata().owner = weakref.ref(proxy)
             else:
-                self.outer_history[value.node] = cell
-        return twin
+                self.outer_history[source.node] = cell
+        return proxy
 
 
-def _is_owner(cell: Cell, node: Node) -> bool:
-    return node.metadata is not None and node.metadata.owner is not None and node.metadata.owner() is cell
-
-
-def _leaf_node(cell: Cell, recorder: Recorder) -> Node | None:
-    node = recorder.node_of(cell._value)
-    return node if node and not node.parents and _is_owner(cell, node) else None
-
-
-def _as_leaf(cell: Cell, value: Value, recorder: Recorder) -> GradTracer:
-    leaf = recorder.track(value)
-    leaf.node.ensure_metadata().owner = weakref.ref(cell)
-    return leaf
-
-
-def _adopt(cell: Cell) -> None:
-    """Move a cell that outlived its transform to the nearest home that is still open."""
-    home = born = tag_of(cell)
-    while home.recorder.closed and home.outer is not None:
-        home = home.outer
-    if isinstance(lens := cell._tag, ViewInfo) and lens.stale:
-        _adopt(lens.base)
-        cell._value = lens.op.get(lens.base._value)
+def _move_to_open_frame(cell: Cell) -> None:
+    """Move a cell that has outlived its transform to the nearest enclosing frame that is still running."""
+    new_tag = old_tag = tag_of(cell)
+    while new_tag.recorder.closed and new_tag.outer is not None:
+        new_tag = new_tag.outer
+    if isinstance(view_info := cell._tag, ViewInfo) and view_info.stale:
+        _move_to_open_frame(view_info.base)
+        cell._value = view_info.op.get(view_info.base._value)
     value = strip_closed_tracers(cell._value)
-    if _leaf_node(cell, born.recorder) and not home.recorder.node_of(value):
-        value = _as_leaf(cell, value, home.recorder)
-    cell._value, cell._tag = value, home
+    if leaf_node(cell, old_tag.recorder) and not new_tag.recorder.node_of(value):
+        value = track_as_leaf(cell, value, new_tag.recorder)
+    cell._value, cell._tag = value, new_tag
 
 
 class _ThreadState(threading.local):
-    frame = Frame()  # for a finalizer that the garbage collector runs while a new thread is making its own
+    # A finalizer uses this default if the garbage collector runs it while a new thread is still creating its frame.
+    frame = Frame()
 
     def __init__(self) -> None:
         self.frame = Frame()

@@ -1,4 +1,12 @@
-"""The start and the end of a transform's frame, and how changes to cells cross it."""
+"""Turns the mutations inside a transform into outputs, and applies them to the original cells afterwards.
+
+A transform needs a pure function, but the user's function may write to tensors from outside or set their `.grad`.
+Inside the transform's frame those mutations reach only proxies. When the function has returned, `changes` lists them
+with their new values. The transform treats these values as extra outputs, and then calls `check` and `commit` in the
+enclosing frame.
+"""
+
+from __future__ import annotations
 
 import enum
 from collections import Counter
@@ -11,12 +19,12 @@ from wengert.interpreters.recording import detached
 from wengert.tensors.cell import Cell, ViewInfo, check_not_read_only, root_of, tag_of
 from wengert.tensors.frames import Frame, thread_state
 
-Commit = Callable[[], object]  # applies a change that has been checked already
+Commit = Callable[[], object]  # Applies a change that has already been checked.
 
 
 class Action(enum.Enum):
-    WRITE = enum.auto()  # with history
-    ASSIGN = enum.auto()
+    WRITE = enum.auto()  # A write that records history, such as `x += 1`.
+    ASSIGN = enum.auto()  # A write that records no history, such as `x.assign(1)`.
     SET_GRAD = enum.auto()
     CLEAR_GRAD = enum.auto()
     REQUIRE_GRAD = enum.auto()
@@ -27,7 +35,7 @@ _WRITES = (Action.WRITE, Action.ASSIGN)
 
 
 class Change(NamedTuple):
-    """Something done to the cell at `position` among a frame's loans."""
+    """A mutation of the cell at `position` among a frame's captures."""
 
     position: int
     action: Action
@@ -35,7 +43,9 @@ class Change(NamedTuple):
 
 @contextmanager
 def running(frame: Frame) -> Iterator[None]:
-    before, thread_state.frame = thread_state.frame, frame
+    """Make `frame` the running frame inside the block."""
+    before = thread_state.frame
+    thread_state.frame = frame
     try:
         yield
     finally:
@@ -43,14 +53,14 @@ def running(frame: Frame) -> Iterator[None]:
 
 
 def in_frame_of(cell: Cell) -> AbstractContextManager[None]:
-    """Run in the frame that `cell` was made in. State that is made there for it outlives the transforms in between."""
+    """Run the block in the frame of `cell`, so that tensors created in the block outlive any inner transforms."""
     frames = thread_state.frame.stack()
     return running(next((frame for frame in frames if frame.tag is tag_of(cell)), frames[-1]))
 
 
 @contextmanager
 def entered(frame: Frame) -> Iterator[None]:
-    """Run in a transform's frame. Its levels close at the end, also after an error."""
+    """Run the block in a transform's new frame, and close the frame's levels afterwards, even after an error."""
     assert frame.level is not None
     thread_state.frame = frame
     try:
@@ -61,36 +71,38 @@ def entered(frame: Frame) -> Iterator[None]:
 
 
 def exported(frame: Frame, cell: Cell) -> Value:
-    """The value of `cell`, without the history that is private to the frame."""
+    """Return the value of `cell` without the history that `frame` recorded, which ends with the frame."""
     return frame.recorder.unwrap(frame.read_with_history(cell))
 
 
 def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
-    """What was done to cells from outside, and a value for each write and each new `.grad`."""
-    found, values = [], []
-    for position, loan in enumerate(list(frame.captures.values())):
-        is_leaf = frame.is_leaf(loan.proxy)
-        if loan.was_leaf and not is_leaf:
-            found.append(Change(position, Action.FREEZE))
-        if loan.tracked_write is not None:
-            value = exported(frame, loan.proxy)
-            found.append(Change(position, Action.WRITE if loan.tracked_write else Action.ASSIGN))
-            values.append(detached(value) if frame.keeps_node(loan.proxy) else value)
-        if is_leaf and not loan.was_leaf:
-            found.append(Change(position, Action.REQUIRE_GRAD))
-        if loan.grad_set:
-            grad = loan.proxy._grad
-            found.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
-            values += [] if grad is None else [exported(frame, frame.total_of(grad))]
-    return found, values
+    """Return the mutations of the captured cells, and the new value for each write and each new `.grad`."""
+    mutations = []
+    values = []
+    for position, capture in enumerate(list(frame.captures.values())):
+        is_leaf = frame.is_leaf(capture.proxy)
+        if capture.was_leaf and not is_leaf:
+            mutations.append(Change(position, Action.FREEZE))
+        if capture.tracked_write is not None:
+            value = exported(frame, capture.proxy)
+            mutations.append(Change(position, Action.WRITE if capture.tracked_write else Action.ASSIGN))
+            values.append(detached(value) if frame.keeps_node(capture.proxy) else value)
+        if is_leaf and not capture.was_leaf:
+            mutations.append(Change(position, Action.REQUIRE_GRAD))
+        if capture.grad_set:
+            grad = capture.proxy._grad
+            mutations.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
+            if grad is not None:
+                values.append(exported(frame, frame.total_of(grad)))
+    return mutations, values
 
 
 def leaves_history(frame: Frame) -> bool:
-    """Whether a cell from outside, or its `.grad`, has been given history that the frame recorded."""
+    """Return whether a captured cell, or its `.grad`, has received history that the frame recorded."""
     written = [
         x.proxy for x in frame.captures.values() if x.tracked_write is not None and not frame.keeps_node(x.proxy)
     ]
-    grads = [loan.proxy._grad for loan in frame.captures.values() if loan.grad_set]
+    grads = [capture.proxy._grad for capture in frame.captures.values() if capture.grad_set]
     return any(cell is not None and frame.node_of(cell) for cell in written + grads)
 
 
@@ -98,43 +110,50 @@ def carries_value(change: Change) -> bool:
     return change.action in (*_WRITES, Action.SET_GRAD)
 
 
-def overlapping(cells: Sequence[Cell], found: Sequence[Change], merged: bool) -> Cell | None:
-    """A written cell whose elements another of `cells` shows too. With `merged`, a repeated cell had one twin."""
-    if not any(isinstance(cell._tag, ViewInfo) for cell in cells) and (
-        merged or len(set(map(id, cells))) == len(cells)
-    ):
+def overlapping(cells: Sequence[Cell], mutations: Sequence[Change], merged: bool) -> Cell | None:
+    """Return a written cell that shares its root with another of `cells`, or None.
+
+    With `merged`, a cell that occurs several times had a single proxy, and so does not count as its own alias.
+    """
+    has_views = any(isinstance(cell._tag, ViewInfo) for cell in cells)
+    if not has_views and (merged or len(set(map(id, cells))) == len(cells)):
         return None
-    sharers = Counter(id(root_of(cell)) for cell in ({id(cell): cell for cell in cells}.values() if merged else cells))
-    return next((cells[n] for n, action in found if action in _WRITES and sharers[id(root_of(cells[n]))] > 1), None)
+    proxied_cells = {id(cell): cell for cell in cells}.values() if merged else cells
+    count_by_root = Counter(id(root_of(cell)) for cell in proxied_cells)
+    for position, action in mutations:
+        if action in _WRITES and count_by_root[id(root_of(cells[position]))] > 1:
+            return cells[position]
+    return None
 
 
-def check(frame: Frame, cells: Sequence[Cell], found: Sequence[Change]) -> None:
-    """Raise before anything changes, if the changes cannot all be made."""
-    for position, action in found:
+def check(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change]) -> None:
+    """Raise if any of the mutations is not allowed. Call this before `commit`, so that an error changes nothing."""
+    for position, action in mutations:
         cell = cells[position]
         if (cell._is_read_only or cell._tag is not frame.tag) and action in _WRITES:
             check_not_read_only(cell)
-        if action is Action.WRITE and Change(position, Action.FREEZE) not in found:
+        if action is Action.WRITE and Change(position, Action.FREEZE) not in mutations:
             frame.check_writable(cell)
 
 
-def refuse_overlap(cells: Sequence[Cell], found: Sequence[Change], transform: str, merged: bool = False) -> None:
-    if (cell := overlapping(cells, found, merged)) is not None:
+def refuse_overlap(cells: Sequence[Cell], mutations: Sequence[Change], transform: str, merged: bool = False) -> None:
+    """Raise if `overlapping` finds a cell. Aliases get independent proxies, so one would miss the other's write."""
+    if (cell := overlapping(cells, mutations, merged)) is not None:
         raise RuntimeError(
             f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
             "reaches through another argument or a view made outside; pass the base once and take views inside"
         )
 
 
-def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values: Sequence[Value]) -> None:
-    """Make the changes to `cells`, which are the outer ones of the loans, in the frame around the transform."""
-    rest = iter(values)
-    for position, action in found:
+def commit(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change], values: Sequence[Value]) -> None:
+    """Apply the mutations to `cells`, the originals of the captures. `frame` is the frame around the transform."""
+    new_values = iter(values)
+    for position, action in mutations:
         cell = cells[position]
         if action in _WRITES:
-            frame.put(cell, next(rest), tracked=action is Action.WRITE)
+            frame.put(cell, next(new_values), tracked=action is Action.WRITE)
         elif action is Action.SET_GRAD:
-            frame.set_grad(cell, frame.as_grad(cell, cell._like(next(rest), frame.tag)))
+            frame.set_grad(cell, frame.as_grad(cell, cell._like(next(new_values), frame.tag)))
         elif action is Action.CLEAR_GRAD:
             frame.set_grad(cell, None)
         else:
@@ -142,9 +161,9 @@ def commit(frame: Frame, cells: Sequence[Cell], found: Sequence[Change], values:
 
 
 def refuse_idle_hooks(frame: Frame) -> None:
-    """Call at the end of a transform through which an outer backward pass would go without running the hooks."""
-    if frame.idle_hooks and frame.level is not None:
+    """Raise if a hook that was registered in the frame has not run, because no outer backward pass will run it."""
+    if frame.pending_hooks and frame.level is not None:
         raise RuntimeError(
             f"register_hook: a hook that is registered inside {frame.level.name} runs only in a backward pass inside "
-            "it, and none reached this one; register it outside, on an argument or a result"
+            "it, and no such pass reached this hook; register it outside, on an argument or a result"
         )

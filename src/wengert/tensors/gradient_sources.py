@@ -6,6 +6,8 @@ transform, so it is stored as a *proxy chain*: the cell itself, then the cell th
 the original.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -14,7 +16,7 @@ from wengert.tensors.cell import Cell, tag_of
 from wengert.tensors.frames import thread_state
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
-Source = list[weakref.ref[Cell]]  # a proxy chain that keeps none of its cells alive
+Source = list[weakref.ref[Cell]]  # A proxy chain that keeps none of its cells alive.
 
 
 def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
@@ -39,8 +41,8 @@ class GradientSources:
 
     def __init__(self) -> None:
         self._by_gradient = WeakIdentityMap[object, Source]()
-        self._latest: list[tuple[Shape, Source]] = []  # the sources of the latest backward pass, with their shapes
-        self.passes = 0  # the number of backward passes so far
+        self._latest: list[tuple[Shape, Source]] = []  # The sources of the latest backward pass, with their shapes.
+        self.passes = 0  # The number of backward passes so far.
 
     def note(self, gradients: Iterable[object], variables: Iterable[object]) -> None:
         """Record the gradients of one backward pass, and the variables that they were taken with respect to."""

@@ -1,4 +1,10 @@
-"""Backward passes over the history of cells, and hooks on it."""
+"""Runs backward passes over a frame's history, for `Tensor.backward`, `wg.gradients` and tapes, and registers hooks.
+
+The *history* of a tensor is the autograd graph that leads to it. The pass itself is in `interpreters/reverse.py`. This
+file finds the nodes of the tensors, decides which saved values to free, and accumulates `.grad`.
+"""
+
+from __future__ import annotations
 
 import gc
 import weakref
@@ -28,8 +34,10 @@ from wengert.tensors.operands import to_value
 from wengert.tensors.placement import place
 from wengert.utils.locks import Lock
 
-_accumulating = Lock()  # threads may add to one `.grad`
-TOP.recorder.collector = _collector = HistoryCollector()  # the history inside a transform ends with the transform
+_grad_lock = Lock()  # Several threads may add to one `.grad`.
+
+# Only the top level needs a collector, because the history inside a transform ends with the transform.
+TOP.recorder.collector = _collector = HistoryCollector()
 gc.callbacks.append(_collector.after_garbage_collection)
 
 
@@ -42,17 +50,18 @@ def ones_for(cell: Cell) -> Value:
 
 
 def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
-    """`cotangent`, checked against `cell`. None means ones."""
+    """Convert a user's `cotangent` to the dtype of `cell`, and check its shape. None stands for ones."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if cotangent is None:
         return ones_for(cell)
     value = to_value(cotangent, caller, dtype)
     if value.shape != shape:
-        raise ValueError(f"{caller}: the gradient has shape {value.shape}, but it must have its tensor's, {shape}")
+        raise ValueError(f"{caller}: the gradient has shape {value.shape}, but its tensor has shape {shape}")
     return value
 
 
-def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[Node, Value]:
+def _node_and_cotangent(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[Node, Value]:
+    """Return the node of an output at which a backward pass starts, and the cotangent for that node."""
     if (node := frame.node_of(cell)) is None:
         raise RuntimeError(
             f"{caller}: the tensor has no history; compute it, outside no_grad, from a tensor with requires_grad=True "
@@ -67,32 +76,41 @@ def _seeded(frame: Frame, cell: Cell, cotangent: object, caller: str) -> tuple[N
     return node, seed_for(cell, cotangent, caller)
 
 
-def run(
-    frame: Frame, walk: BackwardPass, seeds: Sequence[tuple[Node, Value]], retain: bool, record: bool
+def run_backward_pass(
+    frame: Frame,
+    backward_pass: BackwardPass,
+    seeds: Sequence[tuple[Node, Value]],
+    retain_graph: bool,
+    create_graph: bool,
 ) -> dict[Node, Value]:
-    """Run a pass over the frame's history. With `record`, the gradients have history there too."""
-    tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # iterating a weak set is slow
-    # `bool` is true of every node, and quicker than a function of ours.
-    is_unseen: NodeFilter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
-    frees = None if retain or record else is_unseen
-    if not record:
+    """Run a pass over the frame's history from the cotangents `seeds`, and return the gradients by target node.
+
+    Unless `retain_graph` or `create_graph` is set, the pass frees the saved values that no tape may still need.
+    """
+    tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # Iterating even an empty weak set is slow.
+    # `bool` accepts every node, and is quicker than a Python function.
+    is_on_no_tape: NodeFilter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
+    may_free = None if retain_graph or create_graph else is_on_no_tape
+    if not create_graph:
         seeds = [(node, frame.recorder.unwrap(seed)) for node, seed in seeds]
-    found = {
-        node: to_dense(g) for node, g in walk.run(seeds, frees, frame.recorder.reattach if record else None).items()
-    }
-    deliver("a gradient", list(found.values()))
-    return found
+    reattach = frame.recorder.reattach if create_graph else None
+    gradient_by_node = {node: to_dense(g) for node, g in backward_pass.run(seeds, may_free, reattach).items()}
+    deliver("a gradient", list(gradient_by_node.values()))
+    return gradient_by_node
 
 
-def deliver(what: str, values: Sequence[Value]) -> None:
-    """Show a watcher what is final. Inside a transform it may yet be masked."""
+def deliver(description: str, values: Sequence[Value]) -> None:
+    """Pass final results to the debug hooks. Inside a transform nothing is final: a NaN may still be masked out."""
     if active_hooks and thread_state.frame.parent is None:
-        debug_hooks.on_output(what, values)
+        debug_hooks.on_output(description, values)
 
 
-def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> None:
-    """Raise if a pass reaches one of `nodes`, behind which lies history that it cannot follow from here."""
-    for node in nodes:
+def check_no_outer_history(frame: Frame, reached: Collection[Node], caller: str) -> None:
+    """Raise unless `reached` is empty. It holds the nodes of `frame.outer_history` that a backward pass would reach.
+
+    The history behind those nodes belongs to an outer frame, so the pass would silently miss part of the gradient.
+    """
+    for node in reached:
         assert frame.level is not None
         kind = "view" if isinstance(frame.outer_history[node]._tag, ViewInfo) else "tensor"
         raise RuntimeError(
@@ -101,79 +119,97 @@ def refuse_cut_history(frame: Frame, nodes: Collection[Node], caller: str) -> No
         )
 
 
-def backward(cell: Cell, cotangent: object, retain: bool, create_graph: bool) -> None:
+def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bool) -> None:
+    """Implement `Tensor.backward`."""
     frame = thread_state.frame
     if frame.mode.transform is not None:
         raise RuntimeError(
             f"backward: .grad cannot be accumulated inside {frame.mode.transform}; use wg.grad or a GradientTape"
         )
-    end, seed = _seeded(frame, cell, cotangent, "backward")
-    nodes = ancestors([end])
+    output_node, seed = _node_and_cotangent(frame, cell, cotangent, "backward")
+    nodes = ancestors([output_node])
     if frame.outer_history:
-        refuse_cut_history(frame, frame.outer_history.keys() & nodes, "backward")
-    # A node with hooks is a target too, so that they run even if the leaves behind it have been pruned.
-    owners = {x: notes.owner and notes.owner() for x in nodes if (notes := x.metadata) and (notes.owner or notes.hooks)}
-    found = run(
-        frame, BackwardPass(nodes, owners), [(end, seed if create_graph else detached(seed))], retain, create_graph
-    )
-    for node, g in found.items():
-        owner = owners[node]
+        check_no_outer_history(frame, frame.outer_history.keys() & nodes, "backward")
+    # A node with hooks is a target too, so that its hooks run even if the leaves behind it have been pruned.
+    owner_by_target = {
+        node: metadata.owner and metadata.owner()
+        for node in nodes
+        if (metadata := node.metadata) and (metadata.owner or metadata.hooks)
+    }
+    seeds = [(output_node, seed if create_graph else detached(seed))]
+    gradient_by_node = run_backward_pass(frame, BackwardPass(nodes, owner_by_target), seeds, retain_graph, create_graph)
+    for node, g in gradient_by_node.items():
+        owner = owner_by_target[node]
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
-            with _accumulating.current:
-                frame.set_grad(owner, _grad_plus(frame, owner, g, create_graph))
+            with _grad_lock.current:
+                frame.set_grad(owner, _accumulate_grad(frame, owner, g, create_graph))
     if job.world.size > 1:
-        leaves = [x for node in found if isinstance(x := owners[node], Cell) and frame.is_leaf(x)]
+        owners = [owner_by_target[node] for node in gradient_by_node]
+        leaves = [owner for owner in owners if isinstance(owner, Cell) and frame.is_leaf(owner)]
         sources.note(map(frame.grad_of, leaves), leaves)
 
 
-def _grad_plus(frame: Frame, owner: Cell, g: Value, with_history: bool) -> Cell:
-    """A new `.grad` for `owner`, with `g` added."""
-    if (earlier := frame.grad_of(owner)) is None:
-        return owner._like(g if with_history else detached(g), frame.tag)
+def _accumulate_grad(frame: Frame, owner: Cell, g: Value, create_graph: bool) -> Cell:
+    """Return a new `.grad` for `owner`, which is the sum of its current `.grad` and `g`."""
+    if (old_grad := frame.grad_of(owner)) is None:
+        return owner._like(g if create_graph else detached(g), frame.tag)
     if is_half(g.dtype):
-        total = add(cast(frame.read_with_history(frame.total_of(earlier)), float32), cast(g, float32))
-        return frame.as_grad(owner, owner._like(total if with_history else detached(total), frame.tag))
-    total = add(frame.read_with_history(earlier), g)
-    return owner._like(total if with_history else detached(total), frame.tag)
+        total = add(cast(frame.read_with_history(frame.total_of(old_grad)), float32), cast(g, float32))
+        return frame.as_grad(owner, owner._like(total if create_graph else detached(total), frame.tag))
+    total = add(frame.read_with_history(old_grad), g)
+    return owner._like(total if create_graph else detached(total), frame.tag)
 
 
-def frame_of(cells: Sequence[Cell], caller: str) -> Frame:
-    """The innermost frame in which one of `cells` was computed. That is where their history is."""
-    homes = {tag_of(cell) for cell in cells}
+def _frame_with_history_of(cells: Sequence[Cell]) -> Frame:
+    """Return the innermost frame in which any of `cells` was computed."""
+    tags = {tag_of(cell) for cell in cells}
     frames = thread_state.frame.stack()
-    return reachable(next((frame for frame in frames if frame.tag in homes), frames[0]), caller)
+    return next((frame for frame in frames if frame.tag in tags), frames[0])
 
 
-def reachable(frame: Frame, caller: str) -> Frame:
-    """`frame`, if the running one may make a backward pass over its history."""
+def check_history_reachable(frame: Frame, caller: str) -> None:
+    """Raise unless the running frame can differentiate the history of `frame`.
+
+    For that, `frame` must be the running frame or enclose it, with no trace in between.
+    """
     for inner in thread_state.frame.stack():
         if inner.tag is frame.tag:
-            return frame
+            return
         if isinstance(inner.level, StagingInterpreter):
             raise RuntimeError(
                 f"{caller}: what was recorded outside {inner.level.name} cannot be differentiated inside it; "
                 "move the computation, and any tape, into the function"
             )
     assert frame.level is not None
-    raise RuntimeError(f"{caller}: the tape was opened inside {frame.level.name}, so ask it there too")
+    raise RuntimeError(f"{caller}: the tape was opened inside {frame.level.name}, so call {caller} there too")
 
 
 def gradients(
-    outputs: Sequence[Cell], cotangents: Sequence[object], inputs: Sequence[Cell], retain: bool, create_graph: bool
+    outputs: Sequence[Cell],
+    cotangents: Sequence[object],
+    inputs: Sequence[Cell],
+    retain_graph: bool,
+    create_graph: bool,
 ) -> list[Value | None]:
-    frame = frame_of(outputs, "gradients")
-    seeds = [_seeded(frame, y, v, "gradients") for y, v in zip(outputs, cotangents, strict=True)]
-    sources = []
+    """Implement `wg.gradients` on flat lists. An input that no output depends on gets None."""
+    frame = _frame_with_history_of(outputs)
+    check_history_reachable(frame, "gradients")
+    seeds = [_node_and_cotangent(frame, y, v, "gradients") for y, v in zip(outputs, cotangents, strict=True)]
+    input_nodes = []
     for position, x in enumerate(inputs):
         if (node := frame.node_of(x)) is None:
             raise RuntimeError(f"gradients: input {position} does not require grad; compute from wg.watch(x) instead")
-        sources.append(node)
-    oldest = 0 if frame.outer_history else min((node.time for node in sources), default=0)
-    nodes = ancestors((node for node, _ in seeds), lambda node: node.time > oldest)
+        input_nodes.append(node)
+    # A node that is older than all inputs cannot depend on them, unless its history continues in an outer frame.
+    oldest_time = 0 if frame.outer_history else min((node.time for node in input_nodes), default=0)
+    nodes = ancestors((node for node, _ in seeds), lambda node: node.time > oldest_time)
     if any(id(frame.resolve(x)) in frame.captures for x in inputs):
-        refuse_cut_history(frame, (frame.outer_history.keys() & nodes) - set(sources), "gradients")
-    found = run(frame, BackwardPass(nodes, set(sources)), seeds, retain, create_graph)
-    return [(found[node] if create_graph else detached(found[node])) if node in found else None for node in sources]
+        check_no_outer_history(frame, (frame.outer_history.keys() & nodes) - set(input_nodes), "gradients")
+    gradient_by_node = run_backward_pass(
+        frame, BackwardPass(nodes, set(input_nodes)), seeds, retain_graph, create_graph
+    )
+    results = [gradient_by_node.get(node) for node in input_nodes]
+    return results if create_graph else [None if g is None else detached(g) for g in results]
 
 
 def retain_grad(cell: Cell) -> None:
@@ -185,37 +221,42 @@ def retain_grad(cell: Cell) -> None:
 
 @dataclass(eq=False, repr=False)
 class HookHandle:
-    _tables: list[dict[object, GradientHook]]
-    _idle: set[object]
+    """The result of `Tensor.register_hook`, with which the hook can be removed."""
+
+    _hook_tables: list[dict[object, GradientHook]]  # The `hooks` of each node on which the hook is registered.
+    _pending_hooks: set[object]  # The `pending_hooks` of the frame in which the hook was registered.
 
     def remove(self) -> None:
-        """Stop the hook from running."""
-        self._idle.discard(self)
-        for table in self._tables:
+        """Unregister the hook. Calling this again has no effect."""
+        self._pending_hooks.discard(self)
+        for table in self._hook_tables:
             table.pop(self, None)
 
 
 def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
+    """Implement `Tensor.register_hook`."""
     if not callable(hook):
         raise TypeError(f"register_hook: the hook must be a function, not {type(hook).__name__}")
     frame = thread_state.frame
-    value, blank = (
-        frame.read_with_history(cell),
-        cell._like(broadcast_scalar(cell._value.shape, 0, cell._value.dtype), frame.tag),
-    )
-    handle = HookHandle([], frame.idle_hooks)
+    value = frame.read_with_history(cell)
+    # The closure below holds this empty stand-in, because holding `cell` would form a reference cycle.
+    prototype = cell._like(broadcast_scalar(cell._value.shape, 0, cell._value.dtype), frame.tag)
+    handle = HookHandle([], frame.pending_hooks)
 
-    def on_values(g: Value) -> Value | None:
-        handle._idle.discard(handle)
-        changed = hook(given := blank._like(g, thread_state.frame.tag))  # `Module.to` may have changed the dtype since
-        return None if changed is None else seed_for(given, changed, "the result of a hook")
+    def hook_on_values(g: Value) -> Value | None:
+        handle._pending_hooks.discard(handle)
+        gradient = prototype._like(g, thread_state.frame.tag)
+        replacement = hook(gradient)
+        # The result takes the dtype of `gradient`, because `Module.to` may have changed the dtype of `cell`.
+        return None if replacement is None else seed_for(gradient, replacement, "the result of a hook")
 
-    while isinstance(value, GradTracer):  # every reverse pass that goes through this tensor runs the hook
-        handle._tables.append(value.node.ensure_metadata().hooks)
-        handle._tables[-1][handle] = on_values
+    while isinstance(value, GradTracer):  # The backward pass of every level that tracks this tensor runs the hook.
+        table = value.node.ensure_metadata().hooks
+        table[handle] = hook_on_values
+        handle._hook_tables.append(table)
         value = value.value
-    if not handle._tables:
+    if not handle._hook_tables:
         raise RuntimeError("register_hook: the tensor has no history, so no gradient will reach it")
     if frame.parent is not None:
-        frame.idle_hooks.add(handle)
+        frame.pending_hooks.add(handle)
     return handle

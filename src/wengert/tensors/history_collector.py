@@ -1,4 +1,14 @@
-"""When history is pruned: often while that frees memory, and otherwise so seldom that it takes no noticeable time."""
+"""Decides when the top-level history is pruned. `pruning.py` does the pruning.
+
+A loop such as `w = w - lr * grad(w)` extends the history forever, although no backward pass can use its early part. A
+*sweep* prunes such history, but visits every live node. So sweeps are frequent while they free memory, and otherwise
+so rare that they take no noticeable time. Between sweeps, a much quicker *census* counts the live nodes, to notice
+when the program has moved on to another loop that the schedule does not suit.
+
+Time is measured in *work*. Recording a node is one unit of work, and a node with large values counts as several.
+"""
+
+from __future__ import annotations
 
 import gc
 import operator
@@ -9,123 +19,164 @@ from wengert.interpreters.recording import NODE_WORK
 from wengert.tensors import leak_warning, pruning
 from wengert.utils.locks import Lock
 
-_SLACK = 64 << 10  # bytes of orphans that may gather between two sweeps
-_CYCLES = 16 << 20  # bytes of lasting history, beyond which Python is asked to collect its garbage
-_PATIENCE = 64  # the most work between two sweeps, for each node that a sweep visits
-_FEW = 16  # nodes
-_CENSUS = 256  # the least work between two countings of the live nodes
-_WEIGHING = 2048  # the least work on large values between two estimates of the history's bytes
+_TARGET_GARBAGE_BYTES = 64 << 10  # The schedule aims to let this much prunable history gather between two sweeps.
+_FULL_GC_BYTES = 16 << 20  # If more history than this survives a sweep, run Python's garbage collector.
+_MAX_WORK_PER_SWEPT_NODE = 64  # The work between two sweeps is at most this times the number of live nodes.
+_FEW_NODES = 16
+_MIN_CENSUS_WORK = 256  # The least work between two censuses.
+_MIN_ESTIMATE_WORK = 2048  # The least work on large values between two estimates of the history's bytes.
 
 
 class HistoryCollector:
-    """Holds a weak reference to every node, since a loss that is kept in a list is no ancestor of any later result.
+    """The `GraphCollector` of the top-level recorder.
 
-    Work is counted in recorded nodes, and a node with large values counts as several. Sweeps follow a schedule, which
-    suits the loop that is running. Between them a census, which is much quicker, tells whether another has begun.
+    It holds a weak reference to every node, because a loss that is kept in a list is no ancestor of any later result.
+    No local variable may hold a node while `prune` runs, or that node would count as being in use.
     """
 
     def __init__(self) -> None:
         self.nodes: list[weakref.ref[Node]] = []
-        self.budget = self._granted = 0
-        self._period = self._due = float(_FEW)  # the work between two sweeps, and until the next
-        self._peak = 0  # live nodes at recent sweeps
-        self._swept_at = self._counted_at = -1
-        self._counted = self._listed = 0  # the length of `nodes` after the last census, and after the last run
-        self._uncounted = self._unweighed = 0.0  # work since the last census, and on large values since an estimate
-        self._lightest = 0  # bytes: the least estimate since the last sweep
-        self._cycles_at = _CYCLES
+        self.budget = self._initial_budget = 0
+        self._sweep_interval = self._work_until_sweep = float(_FEW_NODES)
+        self._recent_peak_count = 0  # The number of live nodes at recent sweeps.
+        self._last_sweep_time = self._last_census_time = -1  # Readings of the node clock.
+        self._count_after_census = self._count_after_run = 0  # Lengths of `nodes`.
+        self._work_since_census = 0.0
+        self._large_work_since_estimate = 0.0  # Only the work beyond one unit a node.
+        self._smallest_estimate = 0  # The least estimate of the history's bytes since the last sweep.
+        self._full_gc_threshold = _FULL_GC_BYTES
         self._warning = leak_warning.LeakWarning()
         self._lock = Lock()
 
     def run(self, latest: Node) -> None:
-        work = (self._granted - self.budget) / NODE_WORK
-        self._due -= work
-        self._uncounted += work
-        self._unweighed += work - (len(self.nodes) - self._listed)
-        self._grant(_CENSUS)
+        """Take a census or sweep if one is due, and set the next budget. `latest` has just been recorded."""
+        work = (self._initial_budget - self.budget) / NODE_WORK
+        self._work_until_sweep -= work
+        self._work_since_census += work
+        self._large_work_since_estimate += work - (len(self.nodes) - self._count_after_run)
+        self._set_budget(_MIN_CENSUS_WORK)
         if self._needs_census() and (lock := self._lock.current).acquire(blocking=False):
             try:
                 count = self._census()
-                if self._has_lasting_orphan():  # the schedule was made for an earlier loop
-                    self._period, self._due = float(_FEW), 0
-                if self._due <= 0 or count > 4 * self._peak + 2 * _FEW or self._has_doubled():
+                if self._has_lasting_orphan():  # The schedule was made for an earlier loop, so start again.
+                    self._sweep_interval = float(_FEW_NODES)
+                    self._work_until_sweep = 0
+                has_many_more_nodes = count > 4 * self._recent_peak_count + 2 * _FEW_NODES
+                if self._work_until_sweep <= 0 or has_many_more_nodes or self._has_doubled_in_bytes():
                     self._sweep(count)
-                self._counted, self._counted_at, self._uncounted = len(self.nodes), next(clock), 0
+                self._count_after_census = len(self.nodes)
+                self._last_census_time = next(clock)
+                self._work_since_census = 0
             finally:
                 lock.release()
-        self._listed = len(self.nodes)
-        self._grant(min(self._due, _CENSUS))
+        self._count_after_run = len(self.nodes)
+        self._set_budget(min(self._work_until_sweep, _MIN_CENSUS_WORK))
         if self._warning.suspects:
-            self._grant(0)  # so that every node comes here
-            self._warning.follow(latest)
+            self._set_budget(0)  # The warning must see every new node.
+            self._warning.on_new_node(latest)
 
     def prune(self) -> int:
-        """Returns about how many bytes that has released."""
-        nodes = ancestors(self._live())
-        exposed = pruning.exposed_among(nodes)
+        """Prune the history, and return roughly how many bytes that has released."""
+        nodes = ancestors(self._live_nodes())
+        exposed = pruning.find_exposed(nodes)
         released = pruning.sever_orphans(nodes, exposed)
         pruning.merge_freed(nodes, exposed)
-        known = self.nodes[:]
-        self.nodes[: len(known)] = [ref for ref in known if (node := ref()) and any(node.parents)]
+        snapshot = self.nodes[:]
+        self.nodes[: len(snapshot)] = [ref for ref in snapshot if (node := ref()) and any(node.parents)]
         return released
 
     def after_garbage_collection(self, phase: str, info: dict[str, int]) -> None:
-        """A full collection also drops the references to dead nodes, so that memory can be measured after it."""
+        """Drop the dead references after a full collection, so that they do not look like a leak to a memory test."""
         if info["generation"] == 2 and phase == "stop" and (lock := self._lock.current).acquire(blocking=False):
             try:
                 self._census()
             finally:
                 lock.release()
 
-    def _grant(self, work: float) -> None:
-        self.budget = self._granted = int(work * NODE_WORK)
+    def _set_budget(self, work: float) -> None:
+        self.budget = self._initial_budget = int(work * NODE_WORK)
 
     def _needs_census(self) -> bool:
-        if self._due <= 0 or self._warning.suspects:
-            return self._due <= 0
-        has_ended = self._counted > _CENSUS and not any(map(operator.call, self.nodes[:1]))  # a large history
-        return has_ended or self._uncounted >= max(2 * self._counted, _CENSUS) or self._needs_weighing()
+        if self._work_until_sweep <= 0 or self._warning.suspects:
+            return self._work_until_sweep <= 0
+        # If the oldest node of a large history has died, the whole history has probably gone.
+        has_ended = self._count_after_census > _MIN_CENSUS_WORK and not any(map(operator.call, self.nodes[:1]))
+        is_due = self._work_since_census >= max(2 * self._count_after_census, _MIN_CENSUS_WORK)
+        return has_ended or is_due or self._needs_estimate()
 
-    def _needs_weighing(self) -> bool:
-        return self._unweighed > _WEIGHING + self._counted / 32
+    def _needs_estimate(self) -> bool:
+        return self._large_work_since_estimate > _MIN_ESTIMATE_WORK + self._count_after_census / 32
 
-    def _has_doubled(self) -> bool:
-        """Whether the history has grown large. The schedule may have been made for far smaller values."""
-        if not self._needs_weighing():
+    def _has_doubled_in_bytes(self) -> bool:
+        """Return whether the history is large and has doubled. The schedule may be meant for far smaller values."""
+        if not self._needs_estimate():
             return False
-        size = leak_warning.estimate_bytes(self._live())
-        self._unweighed, self._lightest = 0, min(size, self._lightest)
-        return size > max(leak_warning.LIMIT / 2, 2 * self._lightest)
+        size = leak_warning.estimate_bytes(self._live_nodes())
+        self._large_work_since_estimate = 0
+        self._smallest_estimate = min(size, self._smallest_estimate)
+        return size > max(leak_warning.LIMIT / 2, 2 * self._smallest_estimate)
 
     def _has_lasting_orphan(self) -> bool:
-        """Looks only at the oldest nodes, where a loop that has lost its first model begins."""
-        oldest = filter(None, map(operator.call, self.nodes[:_FEW]))
-        return any(self._swept_at < x.time < self._counted_at and pruning.has_lost_leaf(x) for x in oldest)
+        """Return whether a node that no sweep has seen has lost a leaf, and has survived a whole census interval.
 
-    def _live(self) -> list[Node]:
+        Only the oldest nodes are tested, because a loop whose first model is gone starts there.
+        """
+        oldest = filter(None, map(operator.call, self.nodes[:_FEW_NODES]))
+        return any(self._last_sweep_time < x.time < self._last_census_time and pruning.has_lost_leaf(x) for x in oldest)
+
+    def _live_nodes(self) -> list[Node]:
         return list(filter(None, map(operator.call, self.nodes)))
 
     def _census(self) -> int:
-        known = self.nodes[:]  # other threads go on appending
-        self.nodes[: len(known)] = filter(operator.call, known)
+        """Drop the references to dead nodes, and return the number of live nodes."""
+        snapshot = self.nodes[:]  # Other threads go on appending.
+        self.nodes[: len(snapshot)] = filter(operator.call, snapshot)
         return len(self.nodes)
 
-    def _sweep(self, count: int) -> None:
-        size, is_intact = leak_warning.estimate_bytes(self._live()), pruning.is_intact(self._live())
-        # A small history stays whole, so that `draw` shows it even if its leaves were temporary.
-        released = 0 if is_intact or (count < 4 * _FEW and size < _SLACK / 2) else self.prune()
-        size = leak_warning.estimate_bytes(self._live()) if released else size
-        if size > self._cycles_at and gc.isenabled() and any(x.time < self._swept_at for x in self._live()[:1]):
-            # A discarded model in a reference cycle keeps all later history alive. Python's collector may not run
-            # in time, because it is triggered by the number of objects and not by their size.
-            gc.collect()
-            in_cycles = 0 if pruning.is_intact(self._live()) else self.prune()
-            self._cycles_at = _CYCLES if in_cycles > _CYCLES / 2 else 2 * size
-            released, size = released + in_cycles, leak_warning.estimate_bytes(self._live())
-        left, elapsed = self._census(), self._period - self._due
-        longest = min(max(_PATIENCE * max(left, _FEW), self._period / 2), self._period * (8 if is_intact else 2))
-        period = min(elapsed * _SLACK / released, longest) if released else longest
-        soon = elapsed * max(self._warning.inspect(self._live(), size + pruning.NODE_BYTES * left), 1 / 8)
-        self._period = self._due = max(min(max(period, left), soon), left / 8, 1)
-        self._peak = left if released > _SLACK else max(count, self._peak // 2)
-        self._swept_at, self._lightest, self._unweighed = next(clock), size, 0
+    def _sweep(self, count_before: int) -> None:
+        """Prune the history if that is worthwhile, and schedule the next sweep."""
+        size = leak_warning.estimate_bytes(self._live_nodes())
+        is_intact = pruning.is_intact(self._live_nodes())
+        # A small history stays whole, so that `debug.draw` shows it even if its leaves were temporary.
+        is_small = count_before < 4 * _FEW_NODES and size < _TARGET_GARBAGE_BYTES / 2
+        released = 0 if is_intact or is_small else self.prune()
+        if released:
+            size = leak_warning.estimate_bytes(self._live_nodes())
+        if size > self._full_gc_threshold and gc.isenabled() and self._has_node_from_before_last_sweep():
+            released += self._prune_after_full_gc(size)
+            size = leak_warning.estimate_bytes(self._live_nodes())
+        count = self._census()
+        self._sweep_interval = self._work_until_sweep = self._next_interval(count, size, released, is_intact)
+        is_productive = released > _TARGET_GARBAGE_BYTES
+        self._recent_peak_count = count if is_productive else max(count_before, self._recent_peak_count // 2)
+        self._last_sweep_time = next(clock)
+        self._smallest_estimate = size
+        self._large_work_since_estimate = 0
+
+    def _has_node_from_before_last_sweep(self) -> bool:
+        return any(oldest.time < self._last_sweep_time for oldest in self._live_nodes()[:1])
+
+    def _prune_after_full_gc(self, size: int) -> int:
+        """Run Python's garbage collector, prune again, and return the bytes released from a history of `size` bytes.
+
+        A discarded model in a reference cycle keeps all later history alive. Python's collector may not run in time,
+        because it is triggered by the number of objects and not by their size.
+        """
+        gc.collect()
+        released = 0 if pruning.is_intact(self._live_nodes()) else self.prune()
+        self._full_gc_threshold = _FULL_GC_BYTES if released > _FULL_GC_BYTES / 2 else 2 * size
+        return released
+
+    def _next_interval(self, count: int, size: int, released: int, is_intact: bool) -> float:
+        """Return the work until the next sweep. This sweep `released` bytes, and left `count` nodes of `size` bytes."""
+        elapsed = self._sweep_interval - self._work_until_sweep
+        # Back off exponentially, up to a limit that is proportional to the cost of a sweep.
+        limit = max(_MAX_WORK_PER_SWEPT_NODE * max(count, _FEW_NODES), self._sweep_interval / 2)
+        interval = min(self._sweep_interval * (8 if is_intact else 2), limit)
+        if released:
+            interval = min(interval, elapsed * _TARGET_GARBAGE_BYTES / released)
+        interval = max(interval, count)  # Sweeping must not cost more than recording does.
+        # The leak warning may need an earlier sweep, to see the history pass its limit.
+        delay_factor = self._warning.inspect(self._live_nodes(), size + pruning.NODE_BYTES * count)
+        interval = min(interval, elapsed * max(delay_factor, 1 / 8))
+        return max(interval, count / 8, 1)

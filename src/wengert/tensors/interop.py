@@ -1,5 +1,7 @@
 """The protocols through which NumPy, the Array API standard and DLPack reach tensors."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -18,14 +20,14 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _FRAMEWORKS = ("torch", "jax", "tensorflow")
 
 
-def namespace(api_version: str | None) -> ModuleType:
+def array_namespace(api_version: str | None) -> ModuleType:
     if api_version is not None and api_version not in API_VERSIONS:
         raise ValueError(f"__array_namespace__: api_version must be one of {API_VERSIONS}, not {api_version!r}")
     return sys.modules["wengert"]
 
 
 def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Answer a call of a NumPy function. The answers lie in a higher layer, which is loaded when NumPy first asks."""
+    """Handle a NumPy function that was called on a tensor. The handlers are in a higher layer, loaded on first use."""
     return _dispatcher().dispatch(function, args, kwargs)
 
 
@@ -34,10 +36,15 @@ def _dispatcher() -> ModuleType:
     return import_uninterrupted("wengert.numpy_dispatch")
 
 
-def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
-    """The array to hand out through DLPack. Whoever gets it may write, which no snapshot or history must see."""
+def array_for_dlpack(cell: Cell, copy: bool | None) -> np.ndarray:
+    """Return the array to export through DLPack, which shares memory with `cell` if possible and unless `copy` is true.
+
+    The consumer may write to the array, and no snapshot or saved value may see that. So the first export moves the
+    tensor's values to a new array, which only the tensor and its views use.
+    """
     frame = thread_state.frame
-    if frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS:  # a weight is being ported
+    is_porting_weight = frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS
+    if is_porting_weight:
         conversion_checks.check_outside_transforms(cell, "DLPack")
     else:
         conversion_checks.check_conversion(cell, "DLPack")
@@ -45,14 +52,11 @@ def shareable(cell: Cell, copy: bool | None) -> np.ndarray:
     if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak_dtype is None:
         if shared_part(root) is None:
             share(root, np.array(root._value), frame.tag)
-        part, whole = shared_part(cell), shared_part(root_of(cell))
-        # PyTorch aborts on a negative stride.
-        if (
-            part is not None
-            and min(part.strides, default=0) >= 0
-            and (not part.size or np.may_share_memory(part, whole))
-        ):
-            return part
+        part = shared_part(cell)
+        if part is not None and min(part.strides, default=0) >= 0:  # PyTorch aborts on a negative stride.
+            whole = shared_part(root_of(cell))
+            if not part.size or np.may_share_memory(part, whole):  # A reshape may have had to copy.
+                return part
     if copy is False:
-        raise BufferError("DLPack: a tensor with history, or one that runs backwards, cannot be shared; allow a copy")
+        raise BufferError("DLPack: a tensor with history or with a negative stride cannot be shared; allow a copy")
     return np.array(reading.to_numpy(cell))

@@ -1,4 +1,8 @@
-"""What a Python number becomes when a derivative, a loop or a compiled function's result holds it."""
+"""The tensor that a Python number becomes as an argument of a transform, a loop's carry or a compiled result.
+
+Python's integers never overflow, but these have 64 bits. So integer arithmetic checks for overflow, except where a
+bound on the number of bits rules it out.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,15 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tensor
 
 _MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
-_ALL_BITS = 63
-_COUNTER_BITS = 31  # taken for the counter of a loop whose bounds are traced
+_MAX_BITS = 63  # The bits of an int64 without its sign.
+_COUNTER_BITS = 31  # The bits that are assumed for the counter of a loop with traced bounds.
 
 
 class Number(WeakScalar):
-    """A weak tensor that is immutable and hashes by its value, as a Python number does."""
+    """A weak scalar that is immutable and hashes by its value, as a Python number does."""
 
-    __slots__ = ("_bits",)
-    _bits: int  # of an integer's magnitude, where a bound is known
+    __slots__ = ("_max_bits",)
+    _max_bits: int  # An upper bound on the bit length of an integer. It is unset if no bound is known.
 
     def __hash__(self) -> int:
         return hash(self.item())
@@ -33,63 +37,68 @@ class Number(WeakScalar):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
 
-    def _view(self, step: ViewOp) -> Tensor:
-        return self._like(step.get(thread_state.frame.read(self)), thread_state.frame.tag)
+    def _view(self, op: ViewOp) -> Tensor:
+        """Return a copy, because a write through a view would change the number."""
+        return self._like(op.get(thread_state.frame.read(self)), thread_state.frame.tag)
 
     def _unary(self, op: Elementwise) -> Tensor:
-        return Number.computed(op, (self,))
+        return Number.from_op(op, (self,))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
-            return NOT_IMPLEMENTED  # `[x] * n` repeats a list
+            return NOT_IMPLEMENTED  # `[x] * n` must repeat the list.
         if not (operands.is_weak(a) and operands.is_weak(b)):
             return super()._infix(op, a, b)
-        result = Number.computed(op, (a, b))
+        result = Number.from_op(op, (a, b))
         if result._value.dtype == int64:
-            result._bits = min(bits := _bits_of_result(op, a, b), _ALL_BITS)
+            bits = _max_bit_length_of_result(op, a, b)
+            result._max_bits = min(bits, _MAX_BITS)
             if _needs_check(op, a, b, bits) or not isinstance(result._value, Tracer):
-                _check(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
+                _check_matches_python(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
         return result
 
     def _in_place(self, op: Elementwise, other: object) -> Self:
-        """A new tensor. No user's variable has this class as its type, so none is misled."""
+        """Return a new tensor, as `x += 1` does for a Python number. The result need not be of this class."""
         return typing.cast("Self", self._infix(op, self, other))
 
 
 def as_counter(x: Tensor, *bounds: object) -> Tensor:
-    """Note that `x` counts the steps of a loop between these bounds, which may be traced."""
+    """Return `x`, marked as the counter of a loop between `bounds`, so that arithmetic on it needs fewer checks."""
     if isinstance(x, Number):
-        x._bits = max(_bits(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
+        x._max_bits = max(_max_bit_length(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
     return x
 
 
-def _bits(x: object) -> int:
-    return abs(x).bit_length() if isinstance(x, int) else getattr(x, "_bits", _ALL_BITS)
+def _max_bit_length(x: object) -> int:
+    return abs(x).bit_length() if isinstance(x, int) else getattr(x, "_max_bits", _MAX_BITS)
 
 
-def _bits_of_result(op: Elementwise, a: object, b: object) -> int:
+def _max_bit_length_of_result(op: Elementwise, a: object, b: object) -> int:
     if op is ew.multiply:
-        return _bits(a) + _bits(b)
+        return _max_bit_length(a) + _max_bit_length(b)
     if op is ew.remainder:
-        return _bits(b)
+        return _max_bit_length(b)
     if op in (ew.pow, ew.bitwise_left_shift):
-        if not isinstance(b, int):  # a traced exponent may be of any size
-            return _ALL_BITS + 1
-        return _bits(a) * b if op is ew.pow else _bits(a) + b
-    return max(_bits(a), _bits(b)) + 1
+        if not isinstance(b, int):  # A traced exponent may be of any size.
+            return _MAX_BITS + 1
+        return _max_bit_length(a) * b if op is ew.pow else _max_bit_length(a) + b
+    return max(_max_bit_length(a), _max_bit_length(b)) + 1
 
 
 def _needs_check(op: Elementwise, a: object, b: object, bits: int) -> bool:
-    """A check keeps a small loop from being one kernel, which slows it many times, so counting and indexing have none.
+    """Return whether an integer op, whose result has up to `bits` bits, may overflow or divide by zero.
 
-    A count that grows by less than 2³¹ a step takes over 2³² steps to overflow.
+    A check keeps a small loop from compiling to one kernel, which makes it many times slower. So adding a small number
+    is not checked: a count that grows by less than 2³¹ a step takes over 2³² steps to overflow.
     """
     if op in (ew.floor_divide, ew.remainder):
         return not (isinstance(b, int) and b)
-    return bits > _ALL_BITS and not (op in (ew.add, ew.subtract) and min(_bits(a), _bits(b)) <= _COUNTER_BITS)
+    if bits <= _MAX_BITS:
+        return False
+    return op not in (ew.add, ew.subtract) or min(_max_bit_length(a), _max_bit_length(b)) > _COUNTER_BITS
 
 
-def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
+def _check_matches_python(op: Elementwise, args: Sequence[Value], result: Value) -> None:
     """Raise unless Python's integers would have given `result` too."""
     if op in (ew.floor_divide, ew.remainder):
         raise_if_any(ew.equal(args[1], 0), ZeroDivisionError, f"{op.name}: integer division by zero")
@@ -103,7 +112,7 @@ def _check(op: Elementwise, args: Sequence[Value], result: Value) -> None:
 
 
 def as_cell(x: object, caller: str) -> Tensor:
-    """A leaf of a transform's argument or result as a tensor. A Python number stays weak."""
+    """Convert a leaf of a transform's argument or result to a tensor. A Python number stays weak."""
     if type(x) in SCALAR_DTYPES:
         frame = thread_state.frame
         value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])

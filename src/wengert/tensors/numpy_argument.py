@@ -1,4 +1,6 @@
-"""The tensor that stands for a NumPy argument of a compiled function, and that `isinstance` takes for that."""
+"""The tensor that a compiled function receives in place of a NumPy argument."""
+
+from __future__ import annotations
 
 import sys
 from typing import Self, cast
@@ -11,20 +13,23 @@ from wengert.utils.packages import is_library, module_of
 
 
 class NumpyArgument(Tensor):
+    """A traced tensor that passes the user's `isinstance` checks for the class of the original argument."""
+
     __slots__ = ("_numpy_class",)
     _numpy_class: type
 
     @classmethod
     def viewing(cls, tensor: Cell, argument: object) -> Self:
+        """Return a view of all of `tensor` that poses as an instance of the class of `argument`."""
         view = cast("Self", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))
         view._numpy_class = type(argument)
         return view
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        return cast("Self", Tensor._new(value, home))
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        return cast("Self", Tensor._new(value, tag))
 
     def __getattribute__(self, name: str) -> object:
-        """`isinstance` asks for `__class__` when the real class does not match. Libraries need the truth."""
+        """`isinstance` reads `__class__` if the real class does not match. Only user code gets the NumPy class."""
         if name == "__class__" and not is_library(module_of(sys._getframe(1))):
             return self._numpy_class
         return super().__getattribute__(name)

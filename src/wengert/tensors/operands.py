@@ -1,4 +1,9 @@
-"""Turns what users pass (tensors, NumPy arrays, lists, numbers) into values, and gives operands a common dtype."""
+"""Converts the operands that users pass (tensors, NumPy arrays, lists, numbers) to values, and promotes their dtypes.
+
+Python numbers are *weak*, as in JAX: they take the dtype of the arrays that they are combined with.
+"""
+
+from __future__ import annotations
 
 import math
 import threading
@@ -37,30 +42,38 @@ ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["Array
 
 _KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
 
+# On Python bools these ops give integers: `True + True` is 2.
+_ARITHMETIC_OPS = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)
 
-class _Capture(threading.local):
+
+class _NumpyArrayHook(threading.local):
     convert: Callable[[np.ndarray], Value | None] | None = None
 
 
-_capture = _Capture()
+_numpy_hook = _NumpyArrayHook()
 
 
 @contextmanager
 def capturing(convert: Callable[[np.ndarray], Value | None]) -> Iterator[None]:
-    """Offer each NumPy array to `convert`, which may give a traced value to use instead of a copy."""
-    before, _capture.convert = _capture.convert, convert
+    """Inside the block, `to_value` uses `convert(array)` instead of a copy of a NumPy array, unless that is None.
+
+    `jit` uses this to make the arrays that a function closes over inputs of its trace.
+    """
+    before = _numpy_hook.convert
+    _numpy_hook.convert = convert
     try:
         yield
     finally:
-        _capture.convert = before
+        _numpy_hook.convert = before
 
 
 def is_array(x: object) -> bool:
+    """Return whether `x` is a tensor, a NumPy array or a number."""
     return isinstance(x, Cell | np.ndarray | np.generic | int | float | complex)
 
 
 def is_array_like(x: object) -> bool:
-    return is_array(x) or isinstance(x, list | tuple | range) or _converts_itself(x)
+    return is_array(x) or isinstance(x, list | tuple | range) or _has_array_protocol(x)
 
 
 def is_weak(x: object) -> bool:
@@ -68,14 +81,15 @@ def is_weak(x: object) -> bool:
 
 
 def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
-    """`x` as a value of `dtype`, by default its natural one. NumPy data is copied."""
+    """Return `x` as a value of `dtype`, by default the dtype that `wg.asarray` would choose. NumPy data is copied."""
     if isinstance(x, Cell):
-        value, dtype = thread_state.frame.read(x), dtype or x._weak_dtype
+        value = thread_state.frame.read(x)
+        dtype = dtype or x._weak_dtype
         if x._weak_dtype is not None and dtype is not None and value.dtype.kind == "i" and dtype.kind in "iu":
-            value = _fitting(value, dtype, caller)
+            value = _check_integer_range(value, dtype, caller)
         if dtype is None or dtype is value.dtype:
             return value
-        refuse_lost_imaginary(value.dtype, dtype, caller)
+        check_keeps_imaginary_part(value.dtype, dtype, caller)
         return cast(value, dtype)
     if isinstance(x, int | float | complex) and type(x) in SCALAR_DTYPES:
         dtype = dtype or promote_weak(None, SCALAR_DTYPES[type(x)], thread_state.frame.mode.default_float)
@@ -84,34 +98,35 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         return _from_sequence(x, caller, dtype)
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError(f"{caller}: a masked array would lose its mask; pass x.filled(...)")
-    if isinstance(x, np.ndarray | np.generic | int | float | complex | memoryview) or _converts_itself(x):
+    if isinstance(x, np.ndarray | np.generic | int | float | complex | memoryview) or _has_array_protocol(x):
         array = dlpack.as_array(x)
-        natural = as_dtype(array.dtype, caller)
+        own_dtype = as_dtype(array.dtype, caller)
         if dtype is not None:
-            refuse_lost_imaginary(natural, dtype, caller)
-        if _capture.convert is not None and (live := _capture.convert(array)) is not None:
-            return cast(live, dtype or natural)
-        if dtype is not None and dtype.kind in "iu" and is_inexact(natural):  # NumPy's cast would not saturate
-            return cast(array.astype(natural, "C"), dtype)
-        copy: np.ndarray = no_fp_warnings().run(array.astype, dtype or natural, "C")
+            check_keeps_imaginary_part(own_dtype, dtype, caller)
+        if _numpy_hook.convert is not None and (traced := _numpy_hook.convert(array)) is not None:
+            return cast(traced, dtype or own_dtype)
+        if dtype is not None and dtype.kind in "iu" and is_inexact(own_dtype):  # NumPy's cast would not saturate.
+            return cast(array.astype(own_dtype, "C"), dtype)
+        copy: np.ndarray = no_fp_warnings().run(array.astype, dtype or own_dtype, "C")
         return copy
     raise TypeError(f"{caller}: expected a tensor, a NumPy array, a number or a list of them, not {_describe(x)}")
 
 
-def refuse_lost_imaginary(source: DType, target: DType, caller: str) -> None:
+def check_keeps_imaginary_part(source: DType, target: DType, caller: str) -> None:
     if source.kind == "c" and target.kind not in "bc":
         raise TypeError(f"{caller}: {source} does not fit {target}; take wg.real or wg.abs first")
 
 
-def _fitting(number: Value, dtype: DType, caller: str) -> Value:
-    """A traced Python integer, which may no more wrap around than a plain one."""
+def _check_integer_range(number: Value, dtype: DType, caller: str) -> Value:
+    """Return a traced Python integer, with a check that it fits `dtype`. A plain Python integer raises likewise."""
     if dtype == number.dtype:
         return number
-    limits, message = np.iinfo(dtype), f"{caller}: {{}} does not fit {dtype}; use a wider dtype"
+    limits = np.iinfo(dtype)
+    message = f"{caller}: {{}} does not fit {dtype}; use a wider dtype"
     return check_bounds(number, limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
 
 
-def _converts_itself(x: object) -> bool:
+def _has_array_protocol(x: object) -> bool:
     return hasattr(x, "__array__") and not isinstance(x, type)
 
 
@@ -129,6 +144,7 @@ def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
 
 
 def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
+    """Return the types of the elements of a nested sequence."""
     found = set(map(type, items))
     if any(issubclass(kind, list | tuple | range) for kind in found):
         if depth > 64:
@@ -141,15 +157,15 @@ def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
 
 
 def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) -> Value:
-    kinds = _element_types(items)
-    if kinds <= SCALAR_DTYPES.keys():
-        widest = next((kind for kind in (complex, float, int, bool) if kind in kinds), float)
+    types = _element_types(items)
+    if types <= SCALAR_DTYPES.keys():
+        widest = next((kind for kind in (complex, float, int, bool) if kind in types), float)
         try:
             return _from_python(items, dtype or promote_weak(None, SCALAR_DTYPES[widest], default_float()), caller)
         except ValueError as error:
-            if "inhomogeneous" not in str(error):
+            if "inhomogeneous" not in str(error):  # A ragged list gets a clearer error below.
                 raise
-    dtype = dtype or result_dtype(caller, _elements(items))
+    dtype = dtype or result_dtype(caller, _flatten_for_promotion(items))
     parts = [to_value(item, caller, dtype) for item in items]
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise ValueError(
@@ -158,16 +174,16 @@ def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) ->
     return stack(parts, 0) if parts else np.empty(0, dtype)
 
 
-def _elements(items: Sequence[object]) -> list[object]:
-    """The contents of nested lists. Of one that holds only Python numbers, one number of each type."""
+def _flatten_for_promotion(items: Sequence[object]) -> list[object]:
+    """Flatten nested sequences for promotion. A sequence of Python numbers is reduced to one number of each type."""
     found: list[object] = []
     for item in items:
         if not isinstance(item, list | tuple | range):
             found.append(item)
-        elif (kinds := _element_types(item)) <= SCALAR_DTYPES.keys():
-            found += [kind() for kind in kinds]
+        elif (types := _element_types(item)) <= SCALAR_DTYPES.keys():
+            found += [kind() for kind in types]
         else:
-            found += _elements(item)
+            found += _flatten_for_promotion(item)
     return found
 
 
@@ -176,8 +192,8 @@ def default_float() -> DType:
 
 
 def result_dtype(caller: str, operands: Sequence[object]) -> DType:
-    """The dtype in which `operands` are combined. Python numbers, in lists too, adapt to the arrays."""
-    elements = _elements(operands)
+    """Return the promoted dtype of `operands`, and check their devices. Python numbers are weak, even in lists."""
+    elements = _flatten_for_promotion(operands)
     common_device(caller, elements)
     strong: list[DType] = []
     weak: list[DType] = []
@@ -192,10 +208,10 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
             strong.append(x._value.dtype)
         else:
             strong.append(as_dtype(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype)
-    found = reduce(promote, strong) if strong else None
+    result = reduce(promote, strong) if strong else None
     for dtype in dict.fromkeys(weak):
-        found = promote_weak(found, dtype, fallback)
-    return found or fallback
+        result = promote_weak(result, dtype, fallback)
+    return result or fallback
 
 
 def promoted(caller: str, operands: Sequence[object], inexact: bool = False) -> list[Value]:
@@ -214,18 +230,18 @@ def floating(x: object, caller: str) -> Value:
     return promoted(caller, (x,), inexact=True)[0]
 
 
-def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) -> Value:
-    """`op` on operands of any kind. Numbers that are combined `exactly` keep their 64 bits."""
+def apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
+    """Promote operands of any kind, and apply `op`. With `in_64_bits`, compute as Python does with its numbers."""
     dtype = result_dtype(op.name, operands)
     if op.takes == BOOLS:
         dtype = bool_
     elif "f" in op.takes and "i" not in op.takes and not is_inexact(dtype):
         dtype = default_float()
     elif op.gives == bool_ and len(operands) == 2:
-        dtype, operands = _for_comparison(dtype, operands, op.name)
-    if op.gives == bool_ and dtype == dtypes.float64 and (signs := _of_both_signs(op.name, operands)):
-        return _compared_exactly(op, *signs)
-    if exactly and (dtype.kind != "b" or op in _ARITHMETIC):
+        dtype, operands = _promote_for_comparison(dtype, operands, op.name)
+    if op.gives == bool_ and dtype == dtypes.float64 and (integers := _mixed_sign_integers(op.name, operands)):
+        return _compare_mixed_signs(op, *integers)
+    if in_64_bits and (dtype.kind != "b" or op in _ARITHMETIC_OPS):
         dtype = dtypes.accumulation_dtype(dtype) if is_inexact(dtype) else dtypes.int64
     wide = compute_dtype(dtype)
     if wide.kind == "c" and op.on_complex is not None:
@@ -233,7 +249,7 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
     if wide.kind not in op.takes:
         accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.takes))
         raise TypeError(f"{op.name}: dtype {dtype} is not supported, only {accepted} are; convert with astype")
-    # A number is compared with a half as the half that it would be stored as, but enters arithmetic whole.
+    # Next to a half-precision tensor, a Python number is rounded to half for a comparison, but not for arithmetic.
     values = [widen_half(to_value(x, op.name, dtype if op.gives else wide)) for x in operands]
     if op is ew.pow and dtype.kind == "i":
         message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
@@ -242,44 +258,48 @@ def apply(op: Elementwise, operands: Sequence[object], exactly: bool = False) ->
 
 
 def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b: object) -> Value:
+    """Promote `a` and `b`, and apply the product `f`. Half precision is computed in float32."""
     x, y = promoted(caller, (a, b))
     return in_float32(f)(x, y) if is_half(x.dtype) else f(x, y)
 
 
-_ARITHMETIC = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.floor_divide, ew.remainder, ew.pow)
-
-
-def _for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> tuple[DType, Sequence[object]]:
-    """A number is compared with integers as it is, even where it does not fit their dtype."""
+def _promote_for_comparison(dtype: DType, operands: Sequence[object], caller: str) -> tuple[DType, Sequence[object]]:
+    """Return a dtype and operands that compare an integer array exactly with a Python number of any size."""
     strong = [x for x in operands if not is_weak(x)]
     if len(strong) != 1 or result_dtype(caller, strong).kind not in "iu":
         return dtype, operands
     if is_inexact(dtype):
         return dtypes.accumulation_dtype(dtype), operands
     numbers = [x for x in operands if type(x) in (int, bool) and isinstance(x, int)]
-    if not numbers:  # the number is traced
+    if not numbers:  # The number is traced.
         return dtypes.float64 if dtype == dtypes.uint64 else dtypes.int64, operands
-    if np.iinfo(dtype).min <= numbers[0] <= np.iinfo(dtype).max:
+    number = numbers[0]
+    if np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         return dtype, operands
-    return dtypes.float32, [(math.inf if numbers[0] > 0 else -math.inf) if x is numbers[0] else x for x in operands]
+    infinity = math.inf if number > 0 else -math.inf  # It compares with every element as the number does.
+    return dtypes.float32, [infinity if x is number else x for x in operands]
 
 
-def _of_both_signs(caller: str, operands: Sequence[object]) -> list[Value] | None:
-    """The values, if one is uint64 and the other a signed integer. No dtype holds both."""
+def _mixed_sign_integers(caller: str, operands: Sequence[object]) -> list[Value] | None:
+    """Return the values if one operand is unsigned and the other is a signed integer, and otherwise None."""
     if {result_dtype(caller, [x]).kind for x in operands} != {"i", "u"}:
         return None
     return [to_value(x, caller) for x in operands]
 
 
-def _compared_exactly(op: Elementwise, x: Value, y: Value) -> Value:
-    """A negative number compares with any unsigned one as it does with 0. Other numbers fit uint64."""
-    signed, zero = x if x.dtype.kind == "i" else y, np.zeros((), dtypes.int64)
+def _compare_mixed_signs(op: Elementwise, x: Value, y: Value) -> Value:
+    """Compare a signed integer with a uint64 exactly, although no dtype holds both.
+
+    A negative number compares with any unsigned number as it does with 0. All other numbers fit uint64.
+    """
+    signed = x if x.dtype.kind == "i" else y
+    zero = np.zeros((), dtypes.int64)
     if_negative = op(*[cast(signed, dtypes.int64) if z is signed else zero for z in (x, y)])
     return where(ew.less(signed, 0), if_negative, op(cast(x, dtypes.uint64), cast(y, dtypes.uint64)))
 
 
 def to_index(index: object) -> list[object]:
-    """The parts of an index, with tensors and lists as values."""
+    """Return the parts of an index, with its tensors, arrays and lists converted to values."""
     parts: list[object] = []
     for part in index if isinstance(index, tuple) else (index,):
         if type(part) is slice or type(part) is int:
@@ -287,7 +307,8 @@ def to_index(index: object) -> list[object]:
         elif isinstance(part, list | tuple | range):
             value = to_value(part, "index")
             parts.append(value if value.size else cast(value, dtypes.int64))
-        elif isinstance(part, np.ndarray) and part.dtype == bool_:  # never live, since it decides the result's shape
+        elif isinstance(part, np.ndarray) and part.dtype == bool_:
+            # A mask decides the result's shape. The copy keeps `jit` from making the mask an input of the trace.
             parts.append(to_value(part.copy(), "index"))
         else:
             parts.append(to_value(part, "index") if isinstance(part, Cell | np.ndarray) else part)

@@ -4,6 +4,8 @@ The tensors in an op must share a device, which must also be the device of an en
 broadcast scalars and random keys may mix with any device.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np

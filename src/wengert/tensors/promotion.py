@@ -1,5 +1,7 @@
 """Converts the arguments of a public function to tensors with a common dtype and device."""
 
+from __future__ import annotations
+
 from wengert.core.dtypes import DType, is_inexact
 from wengert.tensors.operands import floating, promoted, to_value
 from wengert.tensors.placement import common_device, place

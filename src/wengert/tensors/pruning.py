@@ -1,13 +1,16 @@
-"""Dropping the history that no backward pass can use.
+"""Drops the parts of the top-level history that no backward pass can use.
 
-A pass can be asked only about an *exposed* node: one that has hooks, or that anything but its children refers to, such
-as a tensor, a view, a tape or a running pass. Reference counts tell which nodes those are, so an unknown holder errs on
-the side of keeping. A node's *frontier* is the nearest exposed node on each path through its ancestors.
+A gradient can be requested only for an *exposed* node: a node that has hooks, or that something other than its children
+refers to, such as a tensor, a view, a tape or a running pass. Reference counts tell which nodes are exposed, so an
+unknown holder errs on the side of keeping. A node's *frontier* is the set of the nearest exposed nodes on all paths
+through its ancestors. There are two rules:
 
-- A node with an empty frontier is an orphan. No gradient behind it can be asked for, so it forgets its ancestors.
-- If every path to the frontier crosses a freed node, any pass that needs such a path raises. One freed node whose
-  parents are the frontier does the same.
+- A node with an empty frontier is an *orphan*. No gradient behind it can be requested, so it drops its ancestors.
+- A node is *blocked* if every path to its frontier crosses a node whose saved values were freed. Any pass along those
+  paths raises, so the node becomes a freed node whose parents are its frontier, which raises the same error.
 """
+
+from __future__ import annotations
 
 import sys
 from collections import Counter
@@ -20,17 +23,19 @@ import numpy as np
 from wengert.interpreters.graph import MultiOutputNode, Node, OutputNode, source_node
 from wengert.tensors.cell import TOP, Cell
 
-NODE_BYTES = 250
-_WIDEST = 1024  # a node with a larger frontier is kept as if exposed, or copying frontiers would take quadratic time
+NODE_BYTES = 250  # Roughly the memory of a node without its saved values.
+
+# A node with a larger frontier is treated as exposed. Otherwise copying frontiers would take quadratic time.
+_MAX_FRONTIER_SIZE = 1024
 
 
 def is_intact(nodes: list[Node]) -> bool:
-    """Whether no node is freed and all sources are live leaves. That is quick to see, and leaves nothing to prune."""
+    """Return whether no node is freed and all sources are live leaves. This quick test rules out any pruning."""
     if None in map(attrgetter("saved"), nodes):
         return False
     parents = set(_parents_of(nodes)).difference(nodes)
-    if joints := [node for node in parents if isinstance(node, MultiOutputNode)]:
-        parents = parents.union(_parents_of(joints)).difference(nodes, joints)
+    if multi_output_nodes := [node for node in parents if isinstance(node, MultiOutputNode)]:
+        parents = parents.union(_parents_of(multi_output_nodes)).difference(nodes, multi_output_nodes)
     return all(node is None or _is_live_leaf(node) for node in parents)
 
 
@@ -44,32 +49,36 @@ def _is_live_leaf(node: Node) -> bool:
 
 
 def has_lost_leaf(node: Node) -> bool:
-    """Whether the op or the call that made `node` took a leaf that is gone."""
-    step = node.parents[0] if isinstance(node, OutputNode) else node
-    owners = [x.metadata.owner for x in (step.parents if step else ()) if x and not x.parents and x.metadata]
+    """Return whether the op of `node` had a leaf as an argument, and that leaf tensor has been deleted."""
+    op_node = node.parents[0] if isinstance(node, OutputNode) else node
+    if op_node is None:
+        return False
+    owners = [x.metadata.owner for x in op_node.parents if x and not x.parents and x.metadata]
     return any(owner is not None and owner() is None for owner in owners)
 
 
-def _references(nodes: list[Node]) -> list[int]:
+def _refcounts(nodes: list[Node]) -> list[int]:
     return list(map(sys.getrefcount, nodes))
 
 
-(_UNREFERENCED,) = _references([source_node(np.empty(0))])
+# The count for a node that only the list refers to. It is measured because it depends on the Python version.
+(_UNREFERENCED_COUNT,) = _refcounts([source_node(np.empty(0))])
 
 
-def exposed_among(nodes: list[Node]) -> set[Node]:
-    """`nodes` must include the ancestors of each, and be the caller's only reference to them."""
-    children = Counter(map(id, _parents_of(nodes)))
+def find_exposed(nodes: list[Node]) -> set[Node]:
+    """Return the exposed nodes. `nodes` must include all their ancestors, and be the caller's only reference."""
+    child_counts = Counter(map(id, _parents_of(nodes)))
     return {
         node
-        for node, references in zip(nodes, _references(nodes), strict=True)
-        if references > _UNREFERENCED + children.get(id(node), 0) or (node.metadata is not None and node.metadata.hooks)
+        for node, refcount in zip(nodes, _refcounts(nodes), strict=True)
+        if refcount > _UNREFERENCED_COUNT + child_counts.get(id(node), 0) or (node.metadata and node.metadata.hooks)
     }
 
 
 def sever_orphans(nodes: Sequence[Node], exposed: set[Node]) -> int:
-    """`nodes` come oldest first. Returns about how many bytes the orphans held."""
-    needed, released = set(exposed), 0
+    """Make each orphan drop its ancestors, and return roughly how many bytes that frees. `nodes` are oldest first."""
+    needed = set(exposed)
+    released = 0
     for node in nodes:
         if not needed.isdisjoint(node.parents):
             needed.add(node)
@@ -80,26 +89,25 @@ def sever_orphans(nodes: Sequence[Node], exposed: set[Node]) -> int:
 
 
 def merge_freed(nodes: Sequence[Node], exposed: set[Node]) -> None:
-    """`nodes` come oldest first, and their orphans have been severed."""
+    """Connect each blocked node directly to its frontier. `nodes` are oldest first, and have no orphans left."""
     if all(node.saved is not None for node in nodes):
         return
     last_child = {parent: node for node in nodes for parent in node.parents}
-    frontiers: dict[Node | None, frozenset[Node]] = {}  # as the children of each node see it
-    blockers: dict[
-        Node | None, Node
-    ] = {}  # where every path to the frontier is blocked, the newest node that blocks one
+    frontiers: dict[Node | None, frozenset[Node]] = {}  # The part that each node adds to its children's frontiers.
+    blockers: dict[Node | None, Node] = {}  # For each blocked node, the newest freed node on its paths.
     for node in nodes:
         parents = [parent for parent in node.parents if parent in frontiers]
         frontier = frontiers[parents[0]] if parents else frozenset()
         for parent in parents[1:]:
-            frontier = frontier if frontiers[parent] <= frontier else frontier | frontiers[parent]
+            if not frontiers[parent] <= frontier:
+                frontier = frontier | frontiers[parent]
         for parent in parents:
             if last_child[parent] is node:
                 frontiers.pop(parent, None)
-        blocker = _blocker(node, [blockers.get(parent) for parent in parents]) if parents else None
+        blocker = _find_blocker(node, [blockers.get(parent) for parent in parents]) if parents else None
         if blocker is not None and not _is_view(node):
-            _block(node, blocker, frontier)
-        if node in exposed or len(frontier) > _WIDEST:
+            _replace_with_freed_node(node, blocker, frontier)
+        if node in exposed or len(frontier) > _MAX_FRONTIER_SIZE:
             frontiers[node] = frozenset([node])
         elif frontier:
             frontiers[node] = frontier
@@ -108,20 +116,23 @@ def merge_freed(nodes: Sequence[Node], exposed: set[Node]) -> None:
 
 
 def _is_view(node: Node) -> bool:
-    """A tape sees a view whenever it was made, so a view keeps its own parent."""
+    """Return whether `node` is a view. Tapes follow views of any age, so a view must keep its real parent."""
     return node.op is not None and node.op.makes_view
 
 
-def _blocker(node: Node, behind_parents: list[Node | None]) -> Node | None:
+def _find_blocker(node: Node, parent_blockers: list[Node | None]) -> Node | None:
+    """Return the newest freed node that blocks `node`, or None if some path to its frontier is usable."""
     if node.saved is None:
         return None if _is_view(node) else node
-    if isinstance(node, OutputNode) or not all(behind_parents):  # a call's result need not depend on every argument
+    # One output of a multi-output op need not depend on every argument, so it is never blocked by its parents.
+    if isinstance(node, OutputNode) or not all(parent_blockers):
         return None
-    return max(filter(None, behind_parents), key=attrgetter("time"))
+    return max(filter(None, parent_blockers), key=attrgetter("time"))
 
 
-def _block(node: Node, blocker: Node, frontier: frozenset[Node]) -> None:
+def _replace_with_freed_node(node: Node, blocker: Node, frontier: frozenset[Node]) -> None:
+    """Turn `node` into a freed node that raises the error of `blocker`, and whose parents are `frontier`."""
     if blocker is not node:
         node.ensure_metadata().freed_message = sys.intern(blocker.freed_message())
-    # A tape that is still open stops at the blocker, which is older than the tape. So it must stop at this node too.
+    # A tape that was opened after the blocker stops there without an error. With the same time, it stops here too.
     node.time, node.parents, node.saved = blocker.time, tuple(frontier), None

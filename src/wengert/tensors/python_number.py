@@ -1,8 +1,8 @@
-"""A Python number among the arguments of a compiled function, which the user's code cannot tell from a real one.
+"""The tensor that a compiled function receives in place of a Python number, and that behaves exactly like one.
 
-The program computes with such numbers in 64 bits. That mostly gives Python's result, but Python may also raise, change
-the type (`10 ** -n`) or need more bits. So the trace keeps the arithmetic that was done on them, and repeats it in
-Python before each call, as a guard.
+The compiled program computes with such numbers in 64 bits. That mostly gives Python's result, but Python may also
+raise, change the type (`10 ** -n`) or need more bits. So the trace records the arithmetic on these numbers, and a guard
+replays it in Python before each call.
 """
 
 from __future__ import annotations
@@ -29,10 +29,11 @@ from wengert.utils.packages import module_of, package_of
 
 Function = Callable[..., object]
 
-_EXACT_IN_FLOAT = 2**53
-_LARGEST_EXPONENT = 1 << 16  # that a guard works out: the trace may be of a path on which the exponent is small
-# These never raise on floats, and always give the same type.
-_TOTAL_ON_FLOATS = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)
+_MAX_EXACT_FLOAT_INTEGER = 2**53  # A float64 holds all integers up to this magnitude exactly.
+# A guard fails instead of computing a larger power, which could take hours for a branch that the call would not take.
+_MAX_GUARD_EXPONENT = 1 << 16
+# These functions never raise on floats, and always give a float.
+_SAFE_ON_FLOATS = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 
 
@@ -40,85 +41,99 @@ def fits_64_bits(x: object) -> bool:
     return type(x) in SCALAR_DTYPES and (type(x) is not int or -(2**63) <= x < 2**63)
 
 
-def _kind(x: object) -> Hashable:
-    """All about a number that decides whether the program's arithmetic on it is Python's."""
-    return type(x).__name__, type(x) is int and abs(x) <= _EXACT_IN_FLOAT, fits_64_bits(x)
+def _type_and_range(x: object) -> Hashable:
+    """Return the properties of a number that decide whether the program's arithmetic on it matches Python's."""
+    return type(x).__name__, type(x) is int and abs(x) <= _MAX_EXACT_FLOAT_INTEGER, fits_64_bits(x)
 
 
 class NumberRef(NamedTuple):
-    """Refers to an earlier number of an `NumberGuards`."""
+    """Refers to an argument or an earlier result in a `NumberGuards`."""
 
     position: int
 
 
 class NumberOperation(NamedTuple):
-    result: int  # the position of the slot that receives the result
+    """One recorded operation on Python numbers.
+
+    Attributes:
+        result: The position of the result's `NumberRef`.
+        args: Constants and `NumberRef`s.
+        guarded_property: Extracts the property of the result that the trace depends on. None means no guard.
+        expected: The value that this property had while tracing.
+    """
+
+    result: int
     function: Function
-    args: tuple[object, ...]  # each is a constant, or the `NumberRef` that holds a number of the trace
-    describe: Callable[[object], Hashable] | None  # the part of the result that the trace depends on, if any
+    args: tuple[object, ...]
+    guarded_property: Callable[[object], Hashable] | None
     expected: Hashable
 
 
 class NumberGuards:
-    """The operations of one trace on its Python numbers."""
+    """The operations of one trace on its Python numbers, and the guards on their results."""
 
     def __init__(self) -> None:
-        self._inputs: dict[int, int] = {}  # for each slot that holds an argument, the position of the program's input
+        self._inputs: dict[int, int] = {}  # The position among the program's inputs, by the position of the reference.
         self._operations: list[NumberOperation] = []
         self._count = 0
 
-    def _new_slot(self) -> NumberRef:
+    def _new_ref(self) -> NumberRef:
         self._count += 1
         return NumberRef(self._count - 1)
 
     def argument(self, position: int, staged: Cell, example: Scalar) -> PythonNumber:
-        slot = self._new_slot()
-        self._inputs[slot.position] = position
-        return PythonNumber.standing_for(example, staged._value, self, slot)
+        """Return the number for the program's input at `position`, whose value in the traced call is `example`."""
+        ref = self._new_ref()
+        self._inputs[ref.position] = position
+        return PythonNumber.from_example(example, staged._value, self, ref)
 
     def record(
-        self, function: Function, args: Sequence[object], describe: Callable[[object], Hashable] | None, result: object
+        self,
+        function: Function,
+        args: Sequence[object],
+        guarded_property: Callable[[object], Hashable] | None,
+        result: object,
     ) -> NumberRef:
-        slot = self._new_slot()
-        given = tuple(x._slot if isinstance(x, PythonNumber) else x for x in args)
-        self._operations.append(
-            NumberOperation(slot.position, function, given, describe, describe and describe(result))
-        )
-        return slot
+        """Record that `function(*args)` gave `result`, and guard that `guarded_property` of it stays the same."""
+        ref = self._new_ref()
+        recorded_args = tuple(x._ref if isinstance(x, PythonNumber) else x for x in args)
+        expected = None if guarded_property is None else guarded_property(result)
+        self._operations.append(NumberOperation(ref.position, function, recorded_args, guarded_property, expected))
+        return ref
 
     def finish(self) -> Self | None:
-        """Drop the operations that no guard needs. None if there are no guards."""
+        """Drop the operations that no guard needs. Return this object, or None if there are no guards."""
         needed: set[int] = set()
         for x in reversed(self._operations):
-            if x.describe is not None or x.result in needed:
+            if x.guarded_property is not None or x.result in needed:
                 needed.update([x.result], [arg.position for arg in x.args if type(arg) is NumberRef])
         self._operations = [x for x in self._operations if x.result in needed]
-        self._inputs = {slot: position for slot, position in self._inputs.items() if slot in needed}
+        self._inputs = {ref: position for ref, position in self._inputs.items() if ref in needed}
         return self if self._operations else None
 
     def holds(self, values: Sequence[Value]) -> bool:
-        """Whether the trace is right for a call with these inputs."""
-        numbers = {slot: cast("np.ndarray", values[position]).item() for slot, position in self._inputs.items()}
-        for slot, function, given, describe, expected in self._operations:
-            args = [numbers[x.position] if type(x) is NumberRef else x for x in given]
+        """Return whether all guards hold for a call with these inputs."""
+        numbers = {ref: cast("np.ndarray", values[position]).item() for ref, position in self._inputs.items()}
+        for ref, function, recorded_args, guarded_property, expected in self._operations:
+            args = [numbers[x.position] if type(x) is NumberRef else x for x in recorded_args]
             if function in (pow, operator.lshift) and len(args) == 2 and _is_huge(args[1]):
                 return False
-            numbers[slot] = result = _outcome(function, args)
-            if describe is not None and describe(result) != expected:
+            numbers[ref] = result = _result_or_error(function, args)
+            if guarded_property is not None and guarded_property(result) != expected:
                 return False
         return True
 
 
-def _itself(x: object) -> object:
+def _identity(x: object) -> object:
     return x
 
 
 def _is_huge(exponent: object) -> bool:
-    return type(exponent) is int and exponent > _LARGEST_EXPONENT
+    return type(exponent) is int and exponent > _MAX_GUARD_EXPONENT
 
 
-def _outcome(function: Function, args: Sequence[object]) -> object:
-    """The result, or the class of the error."""
+def _result_or_error(function: Function, args: Sequence[object]) -> object:
+    """Return `function(*args)`, or the class of the error that it raises."""
     try:
         return function(*args)
     except (ArithmeticError, ValueError, TypeError) as error:
@@ -126,52 +141,54 @@ def _outcome(function: Function, args: Sequence[object]) -> object:
 
 
 def _is_called_by_user() -> bool:
-    """wengert's own code treats the number as the tensor that it is. Call this directly from a special method."""
+    """Return whether code outside wengert called the method that calls this. To wengert, the number is a tensor."""
     return package_of(module_of(sys._getframe(2))) != "wengert"
 
 
 class PythonNumber(Number):
-    __slots__ = ("_arithmetic", "_example", "_slot")
-    _arithmetic: NumberGuards
-    _example: Scalar  # its value in the call that is being traced
-    _slot: NumberRef
+    """A number argument of the function being traced, or a result of Python arithmetic on such arguments."""
+
+    __slots__ = ("_example", "_guards", "_ref")
+    _guards: NumberGuards
+    _example: Scalar  # The number's value in the call that is being traced.
+    _ref: NumberRef
 
     @classmethod
-    def standing_for(cls, example: Scalar, value: Value, arithmetic: NumberGuards, slot: NumberRef) -> Self:
+    def from_example(cls, example: Scalar, value: Value, guards: NumberGuards, ref: NumberRef) -> Self:
         frame = thread_state.frame
         number = cls.holding(value, frame.tag, frame.mode.default_float)
-        number._example, number._arithmetic, number._slot = example, arithmetic, slot
+        number._example, number._guards, number._ref = example, guards, ref
         return number
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        """Inside a further transform, or after the call, it is an ordinary traced number."""
-        return cast("Self", Number.holding(value, home, self._weak_dtype))
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Return a plain `Number`, because arithmetic inside a further transform cannot be replayed as a guard."""
+        return cast("Self", Number.holding(value, tag, self._weak_dtype))
 
     def _is_live(self) -> bool:
-        """Whether its trace is still running. Python may keep the number for longer."""
+        """Return whether the number's trace is still running. The user's code may keep the number for longer."""
         return tag_of(self).outer is not None and not tag_of(self).recorder.closed
 
     def pinned(self) -> Scalar:
-        """The real number, under a guard that it stays the same."""
-        self._arithmetic.record(_itself, [self], exact, self._example)
+        """Return the actual Python number, and guard that it stays the same."""
+        self._guards.record(_identity, [self], exact, self._example)
         return self._example
 
-    def _combines_with(self, x: object) -> bool:
-        return type(x) in SCALAR_DTYPES or (isinstance(x, PythonNumber) and x._arithmetic is self._arithmetic)
+    def _is_number_of_same_trace(self, x: object) -> bool:
+        return type(x) in SCALAR_DTYPES or (isinstance(x, PythonNumber) and x._guards is self._guards)
 
     def __getattribute__(self, name: str) -> object:
-        """`isinstance` asks for `__class__` when the real class does not match."""
+        """`isinstance` reads `__class__` if the real class does not match. User code gets the number's class."""
         if name == "__class__" and _is_called_by_user():
             return type(self._example)
         return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> object:
-        """Methods such as `is_integer` and `bit_length`, whose results guard the value."""
+        """Offer the other attributes of Python's numbers, such as `bit_length`. Using one guards the value."""
         if name.startswith("_") or not hasattr(self._example, name):
             raise AttributeError(f"{type(self._example).__name__!r} object has no attribute {name!r}")
         return getattr(self.item(), name)
 
-    # Reading the value is a guard of the trace that the number belongs to, also inside the body of a loop.
+    # Reading the value adds a guard to the number's own trace, even from inside the body of a loop.
 
     def item(self) -> float:
         with in_frame_of(self):
@@ -194,76 +211,77 @@ class PythonNumber(Number):
         return repr(self.item()) if _is_called_by_user() and self._is_live() else super().__repr__()
 
     def _evaluate(self, function: Function, op: Elementwise | None, args: Sequence[object]) -> object:
-        """`function(*args)`. It is staged as `op` where that gives the same number, and is otherwise a constant."""
+        """Return `function(*args)`, staged as `op` if that matches Python, and otherwise as a guarded constant."""
         examples = [x._example if isinstance(x, PythonNumber) else x for x in args]
-        result, arithmetic = _outcome(function, examples), self._arithmetic
+        result = _result_or_error(function, examples)
         with in_frame_of(self):
             if op is None or not _is_stageable(function, examples, result):
-                slot = arithmetic.record(function, args, exact, result)
+                ref = self._guards.record(function, args, exact, result)
                 if not fits_64_bits(result):
                     return function(*examples)
                 value = operands.to_value(result, "jit", SCALAR_DTYPES[type(result)])
             else:
-                slot = self._record_conditions(function, args, examples, result)
-                value = _staged(op, args, type(result))
-            return PythonNumber.standing_for(cast("Scalar", result), value, arithmetic, slot)
+                ref = self._record_staged(function, args, examples, result)
+                value = _stage(op, args, type(result))
+            return PythonNumber.from_example(cast("Scalar", result), value, self._guards, ref)
 
-    def _record_conditions(
+    def _record_staged(
         self, function: Function, args: Sequence[object], examples: Sequence[object], result: object
     ) -> NumberRef:
-        """Guard that the operation stays one that the program gets right."""
+        """Record a staged operation, with the guards under which the program's result matches Python's."""
         types = set(map(type, examples))
         if _needs_exact_floats(function, types):
             for x in args:
                 if isinstance(x, PythonNumber) and type(x._example) is int:
-                    self._arithmetic.record(_itself, [x], _kind, x._example)
-        is_total = function in _COMPARISONS or (function in _TOTAL_ON_FLOATS and float in types)
-        return self._arithmetic.record(function, args, None if is_total else _kind, result)
+                    self._guards.record(_identity, [x], _type_and_range, x._example)
+        always_matches = function in _COMPARISONS or (function in _SAFE_ON_FLOATS and float in types)
+        return self._guards.record(function, args, None if always_matches else _type_and_range, result)
 
 
 def _needs_exact_floats(function: Function, types: set[type]) -> bool:
-    """Python divides integers, and compares them with floats, without rounding them. The program converts them."""
+    """Return whether the program rounds integer operands to floats where Python uses their exact values."""
     return function is operator.truediv or (function in _COMPARISONS and len(types) > 1)
 
 
 def _is_stageable(function: Function, args: Sequence[object], result: object) -> bool:
     types = set(map(type, args))
-    if _needs_exact_floats(function, types) and any(type(x) is int and abs(x) > _EXACT_IN_FLOAT for x in args):
+    if _needs_exact_floats(function, types) and any(type(x) is int and abs(x) > _MAX_EXACT_FLOAT_INTEGER for x in args):
         return False
     return fits_64_bits(result) and all(map(fits_64_bits, args)) and (type(result) is not complex or complex in types)
 
 
-def _staged(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
-    """Bools and integers first take the result's type, as Python's do in `True + True` and `10 ** -1`."""
-    dtype, frame = SCALAR_DTYPES[result_type], thread_state.frame
+def _stage(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
+    """Stage `op`. Bools and integers first take the result's type, as in Python's `True + True` and `10 ** -1`."""
+    dtype = SCALAR_DTYPES[result_type]
+    frame = thread_state.frame
 
-    def converted(x: object) -> object:
+    def convert_operand(x: object) -> object:
         is_integer = type(x._example if isinstance(x, PythonNumber) else x) in (bool, int)
         if not is_integer or result_type is bool:
             return x
         return Number.holding(operands.to_value(x, op.name, dtype), frame.tag, frame.mode.default_float)
 
-    return pointwise.cast(operands.apply(op, list(map(converted, args)), exactly=True), dtype)
+    return pointwise.cast(operands.apply(op, list(map(convert_operand, args)), in_64_bits=True), dtype)
 
 
-def _define(name: str, function: Function, op: Elementwise, is_reflected: bool = False) -> None:
-    """Give PythonNumber the special method `name`. With any operand but a Python number, it is a tensor's method."""
+def _define_special_method(name: str, function: Function, op: Elementwise, is_reflected: bool = False) -> None:
+    """Give `PythonNumber` the special method `name`. Unless all operands are Python numbers, it acts as a tensor's."""
 
     def method(self: PythonNumber, *others: object) -> object:
-        if _is_called_by_user() and self._is_live() and all(map(self._combines_with, others)):
+        if _is_called_by_user() and self._is_live() and all(map(self._is_number_of_same_trace, others)):
             args = (*others, self) if is_reflected else (self, *others)
             if function is divmod:
-                return tuple(self._evaluate(*_BINARY[part], args) for part in ("floordiv", "mod"))
-            has_option = len(args) > (1 if function is round else 2)  # `ndigits`, or the modulus of `pow`
+                return tuple(self._evaluate(*_BINARY_OPERATORS[part], args) for part in ("floordiv", "mod"))
+            has_option = len(args) > (1 if function is round else 2)  # `ndigits`, or the modulus of `pow`.
             return self._evaluate(function, None if has_option else op, args)
         if not is_reflected and any(isinstance(x, np.ndarray | np.generic) for x in others):
-            return NotImplemented  # NumPy then calls its ufunc, which promotes as it does for a Python number
+            return NotImplemented  # NumPy then calls its ufunc, which promotes as it does for a Python number.
         return getattr(Number, name, lambda *_: NotImplemented)(self, *others)
 
     setattr(PythonNumber, name, method)
 
 
-_BINARY: dict[str, tuple[Function, Elementwise]] = {
+_BINARY_OPERATORS: dict[str, tuple[Function, Elementwise]] = {
     "add": (operator.add, ew.add),
     "sub": (operator.sub, ew.subtract),
     "mul": (operator.mul, ew.multiply),
@@ -278,7 +296,7 @@ _BINARY: dict[str, tuple[Function, Elementwise]] = {
     "lshift": (operator.lshift, ew.bitwise_left_shift),
     "rshift": (operator.rshift, ew.bitwise_right_shift),
 }
-_OTHERS: dict[str, tuple[Function, Elementwise]] = {
+_UNREFLECTED_OPERATORS: dict[str, tuple[Function, Elementwise]] = {
     "lt": (operator.lt, ew.less),
     "le": (operator.le, ew.less_equal),
     "gt": (operator.gt, ew.greater),
@@ -294,9 +312,9 @@ _OTHERS: dict[str, tuple[Function, Elementwise]] = {
     "ceil": (math.ceil, ew.ceil),
     "trunc": (math.trunc, ew.trunc),
 }
-for _name, (_function, _op) in _BINARY.items():
-    _define(f"__{_name}__", _function, _op)
-    _define(f"__i{_name}__", _function, _op)
-    _define(f"__r{_name}__", _function, _op, is_reflected=True)
-for _name, (_function, _op) in _OTHERS.items():
-    _define(f"__{_name}__", _function, _op)
+for _name, (_function, _op) in _BINARY_OPERATORS.items():
+    _define_special_method(f"__{_name}__", _function, _op)
+    _define_special_method(f"__i{_name}__", _function, _op)
+    _define_special_method(f"__r{_name}__", _function, _op, is_reflected=True)
+for _name, (_function, _op) in _UNREFLECTED_OPERATORS.items():
+    _define_special_method(f"__{_name}__", _function, _op)

@@ -1,4 +1,6 @@
-"""Taking a cell's values out to Python and NumPy."""
+"""Converts a cell's value to a NumPy array, a Python number or text, and waits for values on a device."""
+
+from __future__ import annotations
 
 import numpy as np
 
@@ -16,14 +18,14 @@ from wengert.tensors.frames import thread_state
 
 
 def concrete(value: Value) -> np.ndarray:
-    """The array beneath all tracers. Raises under a transform in which there is none."""
+    """Return the NumPy array beneath all tracers. Raise if a transform, such as `jit`, has no concrete array."""
     while isinstance(value, Tracer):
         value = value.lower()
     return np.asarray(value)
 
 
 def shared_values(cell: Cell) -> np.ndarray | None:
-    """The values of a tensor at the top level that shares another library's memory, without copying them."""
+    """Return the memory that `cell` shares with another library, or None if it shares none or must be read normally."""
     frame = thread_state.frame
     return shared_part(cell) if frame.parent is None and not frame.watched else None
 
@@ -31,13 +33,14 @@ def shared_values(cell: Cell) -> np.ndarray | None:
 def to_numpy(cell: Cell) -> np.ndarray:
     if active_hooks:
         debug_hooks.on_output("NumPy", [thread_state.frame.read_with_history(cell)])
-    return _array(cell)
+    return _read_only_array(cell)
 
 
-def _array(cell: Cell) -> np.ndarray:
+def _read_only_array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
-    array = concrete(thread_state.frame.read_with_history(cell)) if array is None else array
-    # A view counts as a holder of the array, so the tensor's next write will go to a copy.
+    if array is None:
+        array = concrete(thread_state.frame.read_with_history(cell))
+    # The NumPy view holds a reference to the array, so the tensor's next write will go to a copy.
     view: np.ndarray = (
         array.view() if cell._weak_dtype is None else no_fp_warnings().run(array.astype, cell._weak_dtype)
     )
@@ -58,43 +61,47 @@ def only_element(cell: Cell, caller: str) -> float:
     return number
 
 
-def truth(cell: Cell) -> bool:
-    """Under `jit` only the outcome is guarded, not the number."""
+def to_bool(cell: Cell) -> bool:
+    """Implement `bool(cell)`. The cast comes first, so that `jit` guards the truth value and not the number."""
     _require_one_element(cell, "bool", "use any() or all()")
     value = thread_state.frame.read_with_history(cell)
     return bool(concretize(cast(value, bool_) if isinstance(value, Tracer) else value))
 
 
-def formatted(cell: Cell, spec: str) -> str:
-    """One number is formatted as that, unless it is not known yet and no format asks for it."""
+def format_cell(cell: Cell, spec: str) -> str:
+    """Implement `format(cell, spec)`. A scalar is formatted as a number, except a traced scalar without a `spec`."""
     if spec:
         return format(only_element(cell, "format"), spec)
     value = unwrapped(thread_state.frame.read_with_history(cell))
-    return str(
-        cell if value.shape or (isinstance(value, Tracer) and not isinstance(value, DeviceArray)) else _array(cell)
-    )
+    is_traced = isinstance(value, Tracer) and not isinstance(value, DeviceArray)
+    return str(cell if value.shape or is_traced else _read_only_array(cell))
 
 
-def show(cell: Cell, kind: str, *extra: str) -> str:
+def format_repr(cell: Cell, class_name: str, *extra_fields: str) -> str:
+    """Return the `repr` of a tensor. `extra_fields` follow the dtype and the device."""
     frame = thread_state.frame
     value = frame.read_with_history(cell)
     node = frame.recorder.node_of(value)
-    notes = [f"dtype={cell._weak_dtype or value.dtype}", *extra]
+    fields = [f"dtype={cell._weak_dtype or value.dtype}", *extra_fields]
     if node is not None:
-        notes.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
+        fields.append(f"grad_fn={node}" if node.parents else "requires_grad=True")
     value = unwrapped(value)
     if isinstance(value, DeviceArray):
-        notes.insert(1, f"device={value.device.name!r}")
+        fields.insert(1, f"device={value.device.name!r}")
     if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
         body = f"<{type_of(value)} inside {value.level.name}>"
     else:
-        body = np.array2string(_array(cell), separator=", ", prefix=f"{kind}(")
-        notes[:0] = [f"shape={value.shape}"] if not value.size or "..." in body else []
-    return f"{kind}({', '.join([body, *notes])})"
+        body = np.array2string(_read_only_array(cell), separator=", ", prefix=f"{class_name}(")
+        if not value.size or "..." in body:  # The printed elements do not reveal the shape.
+            fields.insert(0, f"shape={value.shape}")
+    return f"{class_name}({', '.join([body, *fields])})"
 
 
 def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
-    """The values, for a function whose result's size depends on them."""
+    """Return the values of `cell`, for a function whose result's shape depends on them.
+
+    Inside a trace, a single number becomes a guard, and an array must be computable from constants.
+    """
     value = strip_closed_tracers(thread_state.frame.read_with_history(cell))
     while isinstance(value, WrapperTracer):
         value = strip_closed_tracers(value.value)
@@ -113,5 +120,8 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
 
 def wait_for(cell: Cell) -> None:
     value = unwrapped(thread_state.frame.read_with_history(cell))
-    for part in value.parts if isinstance(value, Sharded) else [value] if isinstance(value, DeviceArray) else []:
-        part.device._wait(part)
+    if isinstance(value, Sharded):
+        for shard in value.parts:
+            shard.device._wait(shard)
+    elif isinstance(value, DeviceArray):
+        value.device._wait(value)

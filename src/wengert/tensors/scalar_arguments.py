@@ -1,4 +1,10 @@
-"""Checks of an argument that is one number, such as a rate or a tolerance. It may be a tensor."""
+"""Validates arguments that are a single number, such as a rate or a tolerance.
+
+Such an argument may be a tensor, and may be traced. A condition that Python cannot read is checked when the program
+runs.
+"""
+
+from __future__ import annotations
 
 import math
 from numbers import Real
@@ -13,42 +19,51 @@ from wengert.utils.arguments import wrong_type
 
 T = TypeVar("T")
 _OBJECT = np.dtype(object)
+_NOT_REAL = "cOSU"  # The dtype kinds of complex numbers, objects, bytes and strings.
 
 
 def known(condition: object) -> bool | None:
-    """None under `vmap` or in a loop's body, where Python cannot read it."""
+    """Return `bool(condition)`, or None where Python cannot read it, as under `vmap` or in a loop's body."""
     try:
         return bool(condition)
     except TypeError:
         return None
 
 
-def require(condition: object, demand: str, given: object) -> None:
-    """Raises a ValueError unless the condition holds: now, or else when the program runs."""
+def require(condition: object, message: str, given: object) -> None:
+    """Raise a ValueError with `message` unless `condition` holds for the argument `given`."""
     if (holds := known(condition)) is None:
-        raise_if_any(~to_value(condition, demand), ValueError, demand)
+        raise_if_any(~to_value(condition, message), ValueError, message)
     elif not holds:
-        raise ValueError(f"{demand}, not {given:g}" if isinstance(given, Cell) else f"{demand}, not {given}")
+        raise ValueError(f"{message}, not {given:g}" if isinstance(given, Cell) else f"{message}, not {given}")
 
 
 def is_plain_zero(x: object) -> bool:
-    """Whether the work that `x` scales can be left out. A tensor may be 0 and still have a derivative."""
+    """Return whether a term that is scaled by `x` can be skipped. A tensor may be 0 and still have a derivative."""
     return not isinstance(x, Cell) and x == 0
 
 
 def one_number(x: object, caller: str, argument: str) -> float:
-    if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in "cOSU"):
+    """Return `x`, which must be a real number, or a real array or tensor without axes."""
+    if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in _NOT_REAL):
         raise wrong_type(x, caller, argument, "one real number")
     return cast("float", x)
 
 
 def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
-    must = f"lie from {low} to {high}" if high < math.inf else f"be at least {low}" if low > -math.inf else "not be NaN"
+    """Return `x`, which must be one real number from `low` to `high`, inclusive."""
+    if high < math.inf:
+        requirement = f"lie from {low} to {high}"
+    elif low > -math.inf:
+        requirement = f"be at least {low}"
+    else:
+        requirement = "not be NaN"
     number = one_number(x, caller, argument)
-    require((number >= low) & (number <= high), f"{caller}: {argument} must {must}", x)
+    require((number >= low) & (number <= high), f"{caller}: {argument} must {requirement}", x)
     return x
 
 
 def above_zero(x: T, caller: str, argument: str) -> T:
+    """Return `x`, which must be one positive number."""
     require(one_number(x, caller, argument) > 0, f"{caller}: {argument} must be positive", x)
     return x

@@ -1,4 +1,6 @@
-"""Settings that hold for a block of code, in the running thread."""
+"""The context managers that change the running frame's `Mode` for a block of code. Each affects only its thread."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager, nullcontext
@@ -19,9 +21,20 @@ def no_grad() -> _GeneratorContextManager[None]: ...
 @overload
 def no_grad(f: F, /) -> F: ...
 def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
-    """Compute without history: inside the block every tensor is a constant to every derivative.
+    """Compute without recording history, inside a `with` block or a decorated function.
 
-    It also decorates a function. A `grad` or `jvp` that is called inside it works as usual.
+    The results are constants to `.backward()`, to tapes and to enclosing transforms. A `grad` or `jvp` that is called
+    inside the block works as usual. A leaf may be changed in place inside the block, and stays a leaf.
+
+    Args:
+        f: The function to decorate. Both `@wg.no_grad` and `@wg.no_grad()` work.
+
+    >>> w = wg.Variable([1.0, 2.0])
+    >>> with wg.no_grad():
+    ...     y = w * 2
+    ...     w -= 0.5
+    >>> y.requires_grad, w.requires_grad
+    (False, True)
     """
     if f is not None:
         require_callable(f, "no_grad")
@@ -31,17 +44,24 @@ def no_grad(f: F | None = None, /) -> _GeneratorContextManager[None] | F:
 
 @contextmanager
 def override_mode(change: Callable[[Mode], Mode]) -> Iterator[None]:
+    """Run the block in the mode that `change` returns for the current mode."""
     frame = thread_state.frame
     before = frame.mode
     frame.set_mode(change(before))
     try:
         yield
-    finally:  # a tape may have opened or closed meanwhile
+    finally:  # A tape may have opened or closed inside the block.
         frame.set_mode(before._replace(taping=frame.mode.taping))
 
 
 def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
-    """Make Python floats, and new tensors that are given no dtype, `dtype` instead of float32.
+    """Use `dtype` instead of float32 as the default float, inside a `with` block or a decorated function.
+
+    The default applies to Python floats, and to creation functions, random draws and layers that are given no dtype.
+    Existing tensors and NumPy arrays keep their dtypes.
+
+    Args:
+        dtype: A real floating-point dtype.
 
     >>> with wg.default_dtype(wg.float64):
     ...     wg.ones(2).dtype
@@ -54,22 +74,45 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
 
 
 def no_jit() -> _GeneratorContextManager[None]:
-    """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values."""
+    """Run every jitted function, loop and branch eagerly inside the block, so that `print` and pdb see values.
+
+    >>> @wg.jit
+    ... def double(x):
+    ...     print(x)
+    ...     return 2 * x
+    >>> with wg.no_jit():
+    ...     y = double(wg.ones(2))
+    Tensor([1., 1.], dtype=float32)
+    """
     return override_mode(lambda mode: mode._replace(inlining=True, eager=True))
 
 
 def device(device: Device | str) -> _GeneratorContextManager[None]:
-    """Make new tensors on `device`, and refuse to compute on those of another."""
+    """Create new tensors on `device`, inside a `with` block or a decorated function.
+
+    Existing tensors do not move. An op on a tensor from another device raises a ValueError, so move that tensor with
+    `.to(device)` first. CPU scalars and random keys may be used on any device.
+
+    Args:
+        device: One of `wg.devices()`, or its name.
+
+    >>> with wg.device("cpu"):
+    ...     x = wg.ones(2)
+    >>> x.device == wg.devices("cpu")[0]
+    True
+    """
     chosen = as_device(device, "device")
     return override_mode(lambda mode: mode._replace(device=chosen))
 
 
 def device_guard(x: Tensor) -> AbstractContextManager[None]:
     """Return a scope in which new tensors are created on the device of `x`."""
-    own, scope = device_of(root_of(x)._value), thread_state.frame.mode.device
-    return nullcontext() if own is None or (own is CPU and scope is None) else device(x.device)
+    value_device = device_of(root_of(x)._value)
+    if value_device is None or (value_device is CPU and thread_state.frame.mode.device is None):
+        return nullcontext()
+    return device(x.device)
 
 
 def no_device_scope() -> _GeneratorContextManager[None]:
-    """Suspends `device`, for work that is done wherever its operands lie."""
+    """Suspend any enclosing `device` scope, so that each op runs on the device of its operands."""
     return override_mode(lambda mode: mode._replace(device=None))

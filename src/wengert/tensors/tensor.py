@@ -1,4 +1,7 @@
-"""The tensor: its views, writes and operators. `methods/` has its other methods."""
+"""The `Tensor` class with its operators, and the fast path of eager elementwise ops.
+
+The mixins in `methods/` supply the methods that can be written without naming `Tensor`.
+"""
 
 from __future__ import annotations
 
@@ -13,21 +16,21 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, constant, is_inexact
 from wengert.core.op import bind
-from wengert.core.shapes import Ints, Shape, as_int, broadcasts_to, resolve_reshape
-from wengert.core.values import Tracer, Value
+from wengert.core.shapes import Ints, as_int
+from wengert.core.values import Value
 from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops import contraction, elementwise as ew, pointwise, shaping
-from wengert.ops.broadcasting import broadcast
-from wengert.ops.indexing import MaskedAssignment, selection
+from wengert.ops.indexing import selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import Sharded, move
 from wengert.tensors import conversion_checks, operands, reading
-from wengert.tensors.cell import FrameTag, ReshapeView, TransposeView, ViewOp
-from wengert.tensors.dtype_views import CastView, ImaginaryPart, RealPart
+from wengert.tensors.cell import FrameTag, ViewOp
+from wengert.tensors.dtype_views import CastView
 from wengert.tensors.frames import thread_state
-from wengert.tensors.methods.autograd import AutogradMethods
 from wengert.tensors.methods.conversions import ConversionMethods
 from wengert.tensors.methods.reductions import ReductionMethods
+from wengert.tensors.methods.views import ViewMethods
+from wengert.tensors.methods.writes import WriteMethods
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, is_host_scalar, other_device_error, place
 
@@ -58,9 +61,9 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
             y = constant(b, x.dtype)
         if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.dtypes:
             tensor = a if isinstance(a, Tensor) else b
-            return (
-                tensor._infix(op, a, b) if is_operator and isinstance(tensor, Tensor) else _apply_promoted(op, (a, b))
-            )
+            if is_operator and isinstance(tensor, Tensor):
+                return tensor._infix(op, a, b)
+            return _apply_promoted(op, (a, b))
         value: Value | None = None
         scope = frame.device
         if scope is None:
@@ -96,15 +99,24 @@ def _augmented(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return lambda self, other: self._in_place(op, other)
 
 
-class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMethods):
+class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Tensor"], ConversionMethods):
     """An array that can be differentiated. Create one with `wg.tensor`, `wg.asarray`, `wg.zeros` and the like.
 
-    In-place writes never corrupt a gradient: the backward pass uses the old values.
+    Operators, broadcasting and indexing follow NumPy.
 
     >>> x = wg.tensor([1.0, 2.0], requires_grad=True)
     >>> (x * x).sum().backward()
     >>> x.grad
     Tensor([2., 4.], dtype=float32)
+
+    Basic slices, reshapes and transposes are views, through which a write reaches the base. In-place writes never
+    corrupt a gradient: the backward pass uses the old values.
+
+    >>> y = wg.zeros(3)
+    >>> tail = y[1:]
+    >>> tail += 1
+    >>> y
+    Tensor([0., 1., 1.], dtype=float32)
     """
 
     __slots__ = ()
@@ -131,7 +143,7 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
         return bool(binary(ew.equal, self, item).any())
 
     def __repr__(self) -> str:
-        return reading.show(self, "Tensor")
+        return reading.format_repr(self, "Tensor")
 
     # Devices
 
@@ -154,9 +166,18 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
         return [Tensor._new(part, frame.tag) for part in parts]
 
     def to(self, device: Device | str, /) -> Tensor:
-        """Return this tensor if it is on `device`, and otherwise a copy there through which gradients flow back."""
+        """Return this tensor if it is on `device`, and otherwise a copy there through which gradients flow back.
+
+        Args:
+            device: One of `wg.devices()`, or its name. To change the dtype, use `astype`.
+
+        >>> x = wg.ones(2)
+        >>> x.to("cpu") is x
+        True
+        """
         frame = thread_state.frame
-        source, target = device_of(frame.read_with_history(self)), as_device(device, "to")
+        source = device_of(frame.read_with_history(self))
+        target = as_device(device, "to")
         if source is None and target is not (frame.mode.device or CPU):
             raise other_device_error("to", target)
         return self if source in (None, target) else Tensor._new(move(to_value(self, "to"), target), frame.tag)
@@ -185,21 +206,29 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
         return self.__copy__()
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        """Return a copy in another dtype. Gradients flow back through a cast from one float to another."""
+        """Return a copy in another dtype. Gradients flow back through a cast from one float to another.
+
+        >>> wg.tensor([1.7, -1.7]).astype(wg.int32)
+        Tensor([ 1, -1], dtype=int32)
+        """
         target = as_dtype(dtype, "astype")
         value = thread_state.frame.read(self)
-        operands.refuse_lost_imaginary(value.dtype, target, "astype")
+        operands.check_keeps_imaginary_part(value.dtype, target, "astype")
         return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
 
     def flatten(self) -> Tensor:
-        """Return a copy with one axis."""
+        """Return a copy with one axis, in row-major order.
+
+        >>> wg.tensor([[1, 2], [3, 4]]).flatten()
+        Tensor([1, 2, 3, 4], dtype=int64)
+        """
         return wrap(ew.positive(shaping.reshape(to_value(self, "flatten"), (self.size,))))
 
     def conj(self) -> Tensor:
         """Return the complex conjugate."""
         return wrap(ew.positive(pointwise.conj(to_value(self, "conj"))))
 
-    # Views
+    # Indexing
 
     def _view(self, op: ViewOp) -> Tensor:
         return cast("Tensor", thread_state.frame.view(self, op, Tensor))
@@ -213,99 +242,6 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
         # Reading memory that another library shares copies it, so select first and copy only the result.
         value = selected.get(shared)
         return wrap(value.copy() if isinstance(value, np.ndarray) else value)
-
-    def reshape(self, *shape: Ints) -> Tensor:
-        """Return a view with another shape, given as a tuple or as separate sizes. One size may be -1.
-
-        >>> wg.arange(6).reshape(2, -1).shape
-        (2, 3)
-        """
-        return self._view(ReshapeView(resolve_reshape(shape[0] if len(shape) == 1 else shape, self.shape)))
-
-    def squeeze(self, axis: Axes = None) -> Tensor:
-        """Return a view without the given axes of size 1, by default without all such axes."""
-        return self._view(ReshapeView(shaping.squeezed_shape(self.shape, axis)))
-
-    @property
-    def T(self) -> Tensor:  # noqa: N802
-        """A view with the axes reversed."""
-        return self._view(TransposeView(tuple(reversed(range(self.ndim)))))
-
-    @property
-    def mT(self) -> Tensor:  # noqa: N802
-        """A view with the last two axes swapped."""
-        if (n := self.ndim) < 2:
-            raise ValueError(f"mT: shape {self.shape} needs at least two axes")
-        return self._view(TransposeView((*range(n - 2), n - 1, n - 2)))
-
-    @property
-    def real(self) -> Tensor:
-        """A view of the real part."""
-        return self._view(RealPart() if self.dtype.kind == "c" else ReshapeView(self.shape))
-
-    @real.setter
-    def real(self, value: ArrayLike) -> None:
-        self.real[...] = value
-
-    @property
-    def imag(self) -> Tensor:
-        """A view of the imaginary part."""
-        return self._view(ImaginaryPart())
-
-    @imag.setter
-    def imag(self, value: ArrayLike) -> None:
-        self.imag[...] = value
-
-    # Writes
-
-    def __setitem__(self, index: object, value: ArrayLike) -> None:
-        frame, parts = thread_state.frame, operands.to_index(index)
-        # A traced mask selects an unknown number of elements. It can be written if all of them get the same value.
-        mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
-        is_uniform = mask is not None and mask.ndim + as_tensor(value, "setitem").ndim <= self.ndim
-        selected = (
-            MaskedAssignment(self.shape, mask) if mask is not None and is_uniform else selection(self.shape, parts)
-        )
-        frame.write(
-            self, _broadcast_for_write(value, selected.shape, self._value.dtype), frame.mode.recording, selected
-        )
-
-    def assign(self, value: ArrayLike) -> Self:
-        """Replace the values without recording history, and return this tensor. A leaf stays a leaf.
-
-        `value` has this tensor's shape, or is one number.
-
-        >>> wg.Variable([1.0, 2.0]).assign(0)
-        Variable([0., 0.], dtype=float32, requires_grad=True)
-        """
-        new = to_value(value, "assign", self._value.dtype)
-        if new.shape and new.shape != self.shape:
-            raise ValueError(f"assign: the value has shape {new.shape}, but the tensor has {self.shape}")
-        thread_state.frame.write(self, broadcast(new, self.shape), tracked=False)
-        return self
-
-    def assign_add(self, value: ArrayLike) -> Self:
-        """Add `value` in place without recording history, and return this tensor."""
-        return self._write_result("assign_add", binary(ew.add, self.detach(), value), tracked=False)
-
-    def assign_sub(self, value: ArrayLike) -> Self:
-        """Subtract `value` in place without recording history, and return this tensor."""
-        return self._write_result("assign_sub", binary(ew.subtract, self.detach(), value), tracked=False)
-
-    def zero_(self) -> Self:
-        """Set every element to zero without recording history, and return this tensor."""
-        return self.assign(0)
-
-    def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
-        return self._write_result(f"in-place {op.name}", binary(op, self, other), thread_state.frame.mode.recording)
-
-    def _write_result(self, caller: str, result: Tensor, tracked: bool) -> Self:
-        if result.shape != self.shape:
-            raise ValueError(f"{caller}: the result has shape {result.shape}, but the tensor has {self.shape}")
-        if not np.can_cast(dtypes.compute_dtype(result.dtype), dtypes.compute_dtype(self.dtype), "same_kind"):
-            raise TypeError(f"{caller}: a {result.dtype} result does not fit a {self.dtype} tensor; convert it first")
-        thread_state.frame.write(self, to_value(result, caller, self._value.dtype), tracked)
-        return self
 
     # Operators
 
@@ -395,12 +331,20 @@ class Tensor(AutogradMethods["Tensor"], ReductionMethods["Tensor"], ConversionMe
             quotient, remainder = divmod(self, unit)
             is_odd_tie = (remainder == unit - remainder) & (quotient % 2 == 1)
             return (quotient + ((remainder > unit - remainder) | is_odd_tie)) * unit
-        wide, scale = self.astype(dtypes.accumulation_dtype(self.dtype)), 10.0**ndigits
+        wide = self.astype(dtypes.accumulation_dtype(self.dtype))
+        scale = 10.0**ndigits
         scaled = wide * scale
         # A number that overflows when it is scaled has no digits to round.
         choices = abs(scaled) < np.inf, scaled._unary(ew.round) / scale, wide
         rounded = pointwise.where(*[to_value(x, "round") for x in choices])
         return self._like(pointwise.cast(rounded, self._value.dtype), thread_state.frame.tag)
+
+    @staticmethod
+    def _binary(op: Elementwise, a: object, b: object) -> Tensor:
+        return _binary_function(op, False)(a, b)
+
+    def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
+        return self._write_result(f"in-place {op.name}", binary(op, self, other), thread_state.frame.mode.recording)
 
     def _unary(self, op: Elementwise) -> Tensor:
         return unary(op, self)
@@ -427,10 +371,10 @@ class WeakScalar(Tensor):
         return number
 
     @classmethod
-    def computed(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
+    def from_op(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
         """Return `op` of Python numbers or weak scalars, computed in 64 bits."""
         default_float = dtypes.real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
-        return cls.holding(operands.apply(op, numbers, exactly=True), thread_state.frame.tag, default_float)
+        return cls.holding(operands.apply(op, numbers, in_64_bits=True), thread_state.frame.tag, default_float)
 
     @property
     def dtype(self) -> DType:
@@ -458,6 +402,7 @@ def wrap(value: Value) -> Tensor:
 
 
 def as_tensor(x: object, caller: str) -> Tensor:
+    """Return `x` itself if it is a tensor, and otherwise a new tensor with its values."""
     return x if isinstance(x, Tensor) else wrap(to_value(x, caller))
 
 
@@ -468,25 +413,12 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
     return tensor
 
 
-def _broadcast_for_write(data: ArrayLike, shape: Shape, dtype: DType) -> Value:
-    """Convert and broadcast the right side of `x[index] = data`. As in NumPy, leading axes of size 1 are dropped."""
-    value = to_value(data, "setitem", dtype)
-    if isinstance(value, np.ndarray) and value.base is not None:
-        value = value.copy()  # A view of the target's own array would keep that array from being written in place.
-    extra_axes = value.ndim - len(shape)
-    can_squeeze = extra_axes > 0 and set(value.shape[:extra_axes]) == {1}
-    squeezed = shaping.reshape(value, value.shape[extra_axes:]) if can_squeeze else value
-    if not broadcasts_to(squeezed.shape, shape):
-        raise ValueError(f"setitem: a value of shape {value.shape} does not broadcast to shape {shape}")
-    return broadcast(squeezed, shape)
-
-
 def _apply_promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
     """Apply `op` to operands of any kind. A float that is computed from Python numbers alone stays a weak scalar."""
     if op.gives is None and "f" in op.takes and all(map(operands.is_weak, args)):
         is_float = "i" not in op.takes or is_inexact(operands.result_dtype(op.name, args))
         if is_float and op is not ew.nextafter:  # The result of `nextafter` depends on the precision.
-            return WeakScalar.computed(op, args)
+            return WeakScalar.from_op(op, args)
     return wrap(operands.apply(op, args))
 
 

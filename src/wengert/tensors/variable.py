@@ -1,4 +1,6 @@
-"""A tensor that is a model's parameter or state."""
+"""`Variable`, the tensor class for a model's parameters and state."""
+
+from __future__ import annotations
 
 from typing import Self
 
@@ -15,11 +17,24 @@ from wengert.tensors.tensor import Tensor
 
 
 class Variable(Tensor):
-    """A tensor that requires grad, so that tapes watch it. With `trainable=False`, or of integers, it is plain state.
+    """A tensor that holds a model's parameter or state. It works wherever a tensor does.
+
+    A trainable variable is a leaf that requires grad, so tapes watch it and `.backward()` fills its `.grad`. Change it
+    with `assign`, `assign_add` or `assign_sub`.
+
+    Args:
+        value: The initial value. It is copied, without its history.
+        trainable: Whether the variable requires grad. Pass False for state such as a running mean. A variable of
+            integers or bools is never trainable.
+        name: A label that `repr` shows.
+        dtype: The dtype, by default that of `value`.
+        device: The device, by default that of the enclosing `wg.device` scope, or else that of `value`.
 
     >>> w = wg.Variable([1.0, 2.0], name="w")
     >>> w.assign_sub(0.5)
     Variable([0.5, 1.5], dtype=float32, name='w', requires_grad=True)
+    >>> wg.Variable(0, name="step").trainable
+    False
     """
 
     __slots__ = ("_is_state", "name")
@@ -35,29 +50,31 @@ class Variable(Tensor):
     ) -> None:
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
-        start = detached(to_value(value, "Variable", None if dtype is None else as_dtype(dtype, "Variable")))
-        self._value = place_as_requested(start, device, "Variable")
-        self._tag, self._grad, self._views, self.name = thread_state.frame.tag, None, None, name
-        self._is_state = not (trainable and is_inexact(self.dtype))  # unlike a parameter that is frozen later
+        target_dtype = None if dtype is None else as_dtype(dtype, "Variable")
+        initial_value = detached(to_value(value, "Variable", target_dtype))
+        self._value = place_as_requested(initial_value, device, "Variable")
+        self._tag, self._grad, self._views = thread_state.frame.tag, None, None
+        self.name = name
+        # This tells state from a parameter that is frozen later. Pickles store the attribute under this name.
+        self._is_state = not (trainable and is_inexact(self.dtype))
         self.requires_grad_(not self._is_state)
 
     @property
     def trainable(self) -> bool:
-        """Whether it requires grad now."""
+        """Whether the variable requires grad. `requires_grad_` changes this."""
         return thread_state.frame.is_leaf(self)
 
-    def _proxy(self, value: Value, home: FrameTag) -> Self:
-        twin = self._new(value, home)
-        twin.name, twin._is_state = self.name, self._is_state
-        return twin
+    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+        proxy = self._new(value, tag)
+        proxy.name, proxy._is_state = self.name, self._is_state
+        return proxy
 
     def __reduce__(self) -> tuple[object, ...]:
         conversion_checks.check_outside_transforms(self, "pickle")
-        return (
-            type(self),
-            (self.numpy(), self.trainable, self.name),
-            (None, {"grad": self.grad, "_is_state": self._is_state}),
-        )
+        arguments = (self.numpy(), self.trainable, self.name)
+        slot_state = {"grad": self.grad, "_is_state": self._is_state}
+        return type(self), arguments, (None, slot_state)
 
     def __repr__(self) -> str:
-        return reading.show(self, "Variable", *([] if self.name is None else [f"name={self.name!r}"]))
+        extra_fields = [] if self.name is None else [f"name={self.name!r}"]
+        return reading.format_repr(self, "Variable", *extra_fields)

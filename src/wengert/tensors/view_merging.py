@@ -1,4 +1,6 @@
-"""Merging the steps of views, so that a loop such as `x = x[1:]` does not keep a chain of all its earlier views."""
+"""Merges consecutive view ops, so that a loop such as `x = x[1:]` does not keep all its earlier views alive."""
+
+from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, Vie
 
 @dataclass(slots=True)
 class WindowView:
-    """A window with its axes permuted. Any number of slices and transposes come to that."""
+    """A slice followed by a transpose. Any sequence of slices and transposes can be written in this form."""
 
     window: Window
     axes: tuple[int, ...]
@@ -23,48 +25,54 @@ class WindowView:
     def put(self, x: Value, part: Value) -> Value:
         return Update(self.window)(x, transpose(part, inverse_permutation(self.axes)))
 
-    def then(self, step: "WindowView") -> "WindowView":
+    def then(self, second: WindowView) -> WindowView:
+        """Return the single view op that equals this op followed by `second`."""
         window = list(self.window)
-        runs = [(axis, run) for axis, run in enumerate(window) if isinstance(run, range)]
-        for position, part in zip(self.axes, step.window, strict=True):
-            axis, run = runs[position]
-            window[axis] = run[part] if isinstance(part, int) else _within(run, part)
-        kept = [position for position, part in zip(self.axes, step.window, strict=True) if isinstance(part, range)]
-        return WindowView(tuple(window), tuple(sorted(kept).index(kept[axis]) for axis in step.axes))
+        # An integer in a window drops its axis, so only the ranges are axes of the sliced array.
+        sliced_axes = [(axis, indices) for axis, indices in enumerate(window) if isinstance(indices, range)]
+        for position, selected in zip(self.axes, second.window, strict=True):
+            axis, indices = sliced_axes[position]
+            window[axis] = indices[selected] if isinstance(selected, int) else _subrange(indices, selected)
+        kept = [position for position, part in zip(self.axes, second.window, strict=True) if isinstance(part, range)]
+        return WindowView(tuple(window), tuple(sorted(kept).index(kept[axis]) for axis in second.axes))
 
 
-def _within(run: range, part: range) -> range:
-    if not part:
-        return part
-    step = run.step * part.step if len(part) > 1 else 1
-    return range(run[part[0]], run[part[-1]] + (1 if step > 0 else -1), step)
+def _subrange(indices: range, positions: range) -> range:
+    """Return the items of `indices` at `positions`."""
+    if not positions:
+        return positions
+    step = indices.step * positions.step if len(positions) > 1 else 1
+    stop = indices[positions[-1]] + (1 if step > 0 else -1)
+    return range(indices[positions[0]], stop, step)
 
 
-def _as_windowing(lens: ViewInfo) -> WindowView | None:
-    step = lens.op
-    if isinstance(step, TransposeView):
-        return WindowView(full_window(lens.base._value.shape), step.axes)
-    if isinstance(step, Selection) and not step.indices and step.spread == window_shape(step.window):
-        return WindowView(step.window, tuple(range(len(step.spread))))
-    return step if isinstance(step, WindowView) else None
+def _as_window_view(view_info: ViewInfo) -> WindowView | None:
+    op = view_info.op
+    if isinstance(op, TransposeView):
+        return WindowView(full_window(view_info.base._value.shape), op.axes)
+    if isinstance(op, Selection) and not op.indices and op.spread == window_shape(op.window):
+        return WindowView(op.window, tuple(range(len(op.spread))))
+    return op if isinstance(op, WindowView) else None
 
 
-def _merged(outer: ViewInfo, inner: ViewInfo) -> ViewOp | None:
-    if isinstance(outer.op, ReshapeView) and isinstance(inner.op, ReshapeView):
-        return inner.op
-    first, second = _as_windowing(outer), _as_windowing(inner)
+def _merge_view_ops(base_info: ViewInfo, view_info: ViewInfo) -> ViewOp | None:
+    """Return one view op that equals the op of `base_info` followed by the op of `view_info`, if there is one."""
+    if isinstance(base_info.op, ReshapeView) and isinstance(view_info.op, ReshapeView):
+        return view_info.op
+    first, second = _as_window_view(base_info), _as_window_view(view_info)
     return first and second and first.then(second)
 
 
 def skip_unused_bases(view: Cell) -> None:
-    """While the base of `view` is a view that nothing else holds, take `view` from the base of that one instead."""
-    while isinstance(inner := view._tag, ViewInfo) and isinstance(outer := inner.base._tag, ViewInfo):
-        # With history, the base's node may have hooks. The two references are the lens's and the argument.
-        if outer.node or sys.getrefcount(inner.base) > 2 or inner.base._is_read_only:
+    """While the base of `view` is a view that nothing else refers to, attach `view` to the base's base instead."""
+    while isinstance(view_info := view._tag, ViewInfo) and isinstance(base_info := view_info.base._tag, ViewInfo):
+        # A base with history stays, because its node may have hooks. An unused base has two references: the attribute
+        # `view_info.base`, and the argument of `getrefcount`.
+        if base_info.node or sys.getrefcount(view_info.base) > 2 or view_info.base._is_read_only:
             return
-        if (step := _merged(outer, inner)) is None:
+        if (merged_op := _merge_view_ops(base_info, view_info)) is None:
             return
-        lens = ViewInfo(outer.base, step, inner.tag, outer.recording and inner.recording)
-        lens.stale = inner.stale
-        view._tag = lens
-        del outer  # or it would count as a reference to the next base
+        merged_info = ViewInfo(base_info.base, merged_op, view_info.tag, base_info.recording and view_info.recording)
+        merged_info.stale = view_info.stale
+        view._tag = merged_info
+        del base_info  # It refers to the new base, and would be counted in the next iteration.

@@ -1,6 +1,6 @@
 """The methods of `Tensor`, as one mixin class for each topic.
 
-The mixins lie below `Tensor`, so they name it by the type variable `TensorT`.
+`tensor.py` imports the mixins, so they cannot import `Tensor`, and name it by the type variable `TensorT` instead.
 """
 
 from typing import TypeVar

@@ -37,6 +37,9 @@ class AutogradMethods(Cell, Generic[TensorT]):
         """Make this tensor a leaf that requires grad, or freeze it, and return it.
 
         A view that becomes a leaf stops sharing its base's values.
+
+        >>> wg.ones(2).requires_grad_()
+        Tensor([1., 1.], dtype=float32, requires_grad=True)
         """
         if requires_grad and not is_inexact(self.dtype):
             raise TypeError(f"requires_grad: only floats have gradients, not {self.dtype}; pass dtype=wg.float32")
@@ -82,7 +85,14 @@ class AutogradMethods(Cell, Generic[TensorT]):
         history.backward(self, gradient, retain_graph, create_graph)
 
     def retain_grad(self) -> None:
-        """Make `backward` fill the `.grad` of this intermediate result, as it does for leaves."""
+        """Make `backward` fill the `.grad` of this intermediate result, as it does for leaves.
+
+        >>> y = 3 * wg.tensor(1.0, requires_grad=True)
+        >>> y.retain_grad()
+        >>> (y * y).backward()
+        >>> y.grad
+        Tensor(6., dtype=float32)
+        """
         history.retain_grad(self)
 
     def register_hook(self, hook: Callable[[TensorT], ArrayLike | None]) -> HookHandle:
@@ -100,11 +110,25 @@ class AutogradMethods(Cell, Generic[TensorT]):
         return history.register_hook(self, cast("Callable[[Cell], object]", hook))
 
     def detach(self) -> TensorT:
-        """Return a copy that is a constant with respect to every derivative. Writes to it do not reach this tensor."""
+        """Return a copy that is a constant with respect to every derivative. Writes to it do not reach this tensor.
+
+        >>> x = wg.tensor(3.0, requires_grad=True)
+        >>> (x * x.detach()).backward()
+        >>> x.grad
+        Tensor(3., dtype=float32)
+        """
         frame = thread_state.frame
         return cast("TensorT", self._like(detached(frame.read_with_history(self)), frame.tag))
 
     def clone(self) -> TensorT:
-        """Return a copy through which gradients flow back to this tensor."""
+        """Return a copy through which gradients flow back to this tensor. Writes to it do not reach this tensor.
+
+        >>> x = wg.tensor([1.0, 2.0], requires_grad=True)
+        >>> y = x.clone()
+        >>> y[0] = 0
+        >>> y.sum().backward()
+        >>> x.grad
+        Tensor([0., 1.], dtype=float32)
+        """
         frame = thread_state.frame
         return cast("TensorT", self._like(positive(frame.read(self)), frame.tag))

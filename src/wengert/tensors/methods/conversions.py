@@ -29,11 +29,19 @@ class ConversionMethods(Cell):
         return reading.to_numpy(self)
 
     def item(self) -> float:
-        """Return the only element as a Python number, without history."""
+        """Return the only element as a Python number, without history. Under `jit`, the number becomes a guard.
+
+        >>> wg.tensor([2.5]).item()
+        2.5
+        """
         return reading.only_element(self, "item")
 
     def tolist(self) -> Tree:
-        """Return the values as nested lists of Python numbers, without history."""
+        """Return the values as nested lists of Python numbers, without history.
+
+        >>> wg.arange(4).reshape(2, 2).tolist()
+        [[0, 1], [2, 3]]
+        """
         return self.numpy().tolist()
 
     def block_until_ready(self) -> Self:
@@ -44,7 +52,7 @@ class ConversionMethods(Cell):
         return self
 
     def __bool__(self) -> bool:
-        return reading.truth(self)
+        return reading.to_bool(self)
 
     def __int__(self) -> int:
         return int(reading.only_element(self, "int"))
@@ -69,7 +77,7 @@ class ConversionMethods(Cell):
         return int(self)
 
     def __format__(self, spec: str) -> str:
-        return reading.formatted(self, spec)
+        return reading.format_cell(self, spec)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         conversion_checks.check_conversion(self, "np.asarray")
@@ -84,7 +92,7 @@ class ConversionMethods(Cell):
         return interop.dispatch(function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        return interop.namespace(api_version)
+        return interop.array_namespace(api_version)
 
     def __dlpack__(
         self,
@@ -97,7 +105,7 @@ class ConversionMethods(Cell):
     ) -> object:
         if stream is not None:
             raise ValueError(f"DLPack: memory on the CPU has no stream, so stream must be None, not {stream!r}")
-        return dlpack.to_capsule(interop.shareable(self, copy), max_version, dl_device, copy)
+        return dlpack.to_capsule(interop.array_for_dlpack(self, copy), max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
