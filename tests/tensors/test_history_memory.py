@@ -136,7 +136,7 @@ class TestLoops:
                 yield (w := wg.tanh(w))
 
         monkeypatch.setattr(history_collector, "_FULL_GC_BYTES", 20 * WEIGHT_BYTES)
-        monkeypatch.setattr(TOP.recorder.collector, "_cycles_at", 20 * WEIGHT_BYTES)
+        monkeypatch.setattr(TOP.recorder.collector, "_full_gc_threshold", 20 * WEIGHT_BYTES)
         thresholds = gc.get_threshold()
         gc.set_threshold(10**9)
         try:
