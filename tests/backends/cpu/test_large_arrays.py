@@ -51,8 +51,8 @@ def test_elementwise_gradients_ignore_unselected_elements(shapes):
     x, y = (normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
     f = lambda x, y: wg.where(x * y > 0, wg.log(x * y) + wg.tanh(x), 0).sum()
     counts = (x * y > 0).astype(float)
-    by_x, by_y = counts * (1 / x + 1 - np.tanh(x) ** 2), counts / y
-    for found, expected, like in zip(wg.grad(f, (0, 1))(x, y), (by_x, by_y), (x, y), strict=True):
+    grad_x, grad_y = counts * (1 / x + 1 - np.tanh(x) ** 2), counts / y
+    for found, expected, like in zip(wg.grad(f, (0, 1))(x, y), (grad_x, grad_y), (x, y), strict=True):
         axes = [n for n, size in enumerate((1,) * (expected.ndim - like.ndim) + like.shape) if size == 1]
         assert_close(found, expected.sum(tuple(axes)).reshape(like.shape), 1e-9)
 

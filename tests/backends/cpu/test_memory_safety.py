@@ -20,7 +20,7 @@ def test_no_kernel_touches_the_pages_around_its_buffers(vector_bytes, registers)
 
 @pytest.mark.heavy
 @linux_only
-def test_threads_go_on_through_errors_and_ctrl_c():
+def test_threads_survive_errors_and_ctrl_c():
     counts = run_job("soak", 4, 8, 1200)
     assert not counts["wrong"]
     assert min(counts["KeyboardInterrupt"], counts["PlannedError"], counts["IndexError"]) > 0
@@ -28,7 +28,7 @@ def test_threads_go_on_through_errors_and_ctrl_c():
 
 @pytest.mark.skipif(not os.environ.get("WENGERT_HUGE"), reason="it takes 12 GB; set WENGERT_HUGE=1")
 @eager_and_jit
-def test_more_elements_than_32_bits_count(wrap):
+def test_arrays_with_more_elements_than_fit_in_int32(wrap):
     rows, columns = 2**16 + 3, 2**15 + 1
     x = wg.ones((rows, columns), wg.uint8)
     x[-1, -2] = 7
@@ -52,7 +52,7 @@ def test_an_impossible_allocation_is_a_memory_error(size, wrap):
 
 
 @linux_only
-def test_running_out_of_memory_loses_nothing():
+def test_running_out_of_memory_leaves_variables_unchanged():
     source = """
         import resource, wengert as wg
         w = wg.Variable(wg.ones(40_000))

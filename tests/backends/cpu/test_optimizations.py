@@ -20,13 +20,13 @@ def products(f, *args):
 
 
 @pytest.fixture(params=[16, 32, 64])
-def every_width(request, monkeypatch):
+def every_vector_width(request, monkeypatch):
     target = machine.host()._replace(vector_bytes=request.param, vector_registers=32 if request.param != 32 else 16)
     monkeypatch.setattr(machine, "host", lambda: target)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(13, 20, 70), (64, 700, 33), (7, 1300, 130)])
-def test_a_sum_of_products_is_made_in_place(every_width, m, k, n):
+def test_a_sum_of_products_accumulates_in_place(every_vector_width, m, k, n):
     a, b, c, d = args = [normal(*shape, seed=seed) for seed, shape in enumerate([(m, k), (k, n), (9, m), (9, n)])]
     f = lambda a, b, c, d: a @ b + c.T @ d
     assert [step.adds for step in products(f, *args)] == [False, True]
@@ -73,20 +73,22 @@ def test_a_deep_product_with_a_small_result(depth):
 
 @eager_and_jit
 @pytest.mark.parametrize("shape", [(2048, 2048), (1500, 3003)])
-def test_results_that_outgrow_the_cache(every_width, wrap, shape):
+def test_results_that_outgrow_the_cache(every_vector_width, wrap, shape):
     x, row = normal(*shape, dtype=np.float32), normal(shape[1], dtype=np.float32)
     assert_same(wrap(lambda x, row: (x * row, x > row))(wg.asarray(x), wg.asarray(row)), (x * row, x > row), 1e-30)
 
 
 def test_only_large_aligned_results_use_streaming_stores():
-    streams = lambda f, *shape: bool(schedule.streamed(compile_plan(f, wg.zeros(shape)).steps[0], machine.host()))
+    streams = lambda f, *shape: bool(
+        schedule.streamed_writes(compile_plan(f, wg.zeros(shape)).steps[0], machine.host())
+    )
     assert streams(lambda x: x + 1, 4096, 1024)
     assert not streams(lambda x: x + 1, 64, 1024)
     assert not streams(lambda x: x + x[0], 4096, 1023)
 
 
 @pytest.mark.parametrize("shape", [(1, 70_001, 9), (3, 301, 4100), (43, 67, 200), (9001, 17, 8)])
-def test_long_reductions_that_take_several_rows_at_a_time(every_width, shape):
+def test_long_reductions_that_take_several_rows_at_a_time(every_vector_width, shape):
     x = normal(*shape, dtype=np.float32)
     f = lambda x: [x.sum(1), x.sum(2), x.min(1), x.max(2), (x * x).sum((0, 1))]
     assert_same(wg.jit(f)(x), [y.astype(np.float32) for y in f(x.astype(float))], 2e-5)
@@ -117,7 +119,7 @@ def test_eager_ops_on_large_views(view):
 @pytest.mark.parametrize(
     "shape", [(1, 70_001, 1), (9001, 5, 1), (3, 4001, 3), (300, 33, 37), (2, 1, 20_000), (5, 999, 64)]
 )
-def test_eager_reductions_of_every_proportion(every_width, shape, dtype):
+def test_eager_reductions_of_every_aspect_ratio(every_vector_width, shape, dtype):
     x = normal(*shape, dtype=dtype) - 9
     x[-1, -1, -1] = np.nan
     f = lambda x: [y for axes in (0, 1, 2, (0, 1), (1, 2)) for y in (x.sum(axes), x.max(axes), (-x).min(axes))]

@@ -17,8 +17,9 @@ from tests.support.assertions import assert_close, assert_same
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from tests.support.random_programs import check_random_program
-from wengert.backends.cpu import dynamic_kernels, executable, gemm, instructions, machine, processors, render, runtime
+from wengert.backends.cpu import dynamic_kernels, executable, instructions, machine, processors, render, runtime
 from wengert.backends.cpu.allocator import Allocator
+from wengert.backends.cpu.gemm_kernel import GemmEmitter
 
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
 
@@ -49,7 +50,7 @@ def check_products(sizes, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_products_of_every_edge_and_layout(dtype):
+def test_products_with_partial_tiles_and_transposed_operands(dtype):
     check_products(itertools.product([2, 6, 13, 130], [7, 576, 601], [3, 16, 65, 530]), dtype)
 
 
@@ -63,7 +64,7 @@ def test_products_of_every_edge_and_layout(dtype):
     ],
     ids=["steps", "repeats", "stacks", "moved"],
 )
-def test_products_of_strided_stacks(f):
+def test_products_of_strided_batches(f):
     args = wg.asarray(normal(5, 40, 40)), wg.asarray(normal(5, 40, 50, seed=1))
     assert_same(wg.jit(f)(*args), f(*args), 1e-12)
 
@@ -88,11 +89,11 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     target = machine.Target(triple, cpu, "", vector_bytes, 32)
     (kernel,) = executable.plan_for(wg.make_program(lambda x: wg.nn.log_softmax(wg.sin(x)))(wg.ones((99, 99)))).steps
     functions = [
-        render.render(kernel, "kernel", target)[0],
-        gemm.Gemm("gemm", wg.float32, 2, target).f,
-        dynamic_kernels.Folds("add", wg.float32, 4).f,
+        render.render_kernel(kernel, "kernel", target)[0],
+        GemmEmitter("gemm", wg.float32, 2, target).f,
+        dynamic_kernels.DynamicReductionEmitter("add", wg.float32, 4).f,
     ]
-    code = machine.Toolchain(target).assemble(functions + runtime.functions(target))
+    code = machine.ObjectCompiler(target).object_code(functions + runtime.native_functions(target))
     elf_machine = int.from_bytes(code[18:20], "little")
     assert elf_machine == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]
 
@@ -130,7 +131,7 @@ def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
     source = """
         import psutil, wengert as wg
         from wengert.backends.cpu import machine, sorting
-        f, functions = wg.jit(lambda x: wg.exp(x) + 2), [sorting.sort_rows()]
+        f, functions = wg.jit(lambda x: wg.exp(x) + 2), [sorting.argsort_kernel()]
         f(wg.zeros(()))
         resident = []
         for count in (200, 1500):
@@ -138,9 +139,9 @@ def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
                 machine.load(functions)
             resident.append(psutil.Process().memory_info().rss)
         print(f(wg.zeros(())).item(), (resident[1] - resident[0]) // count)"""
-    result, bytes_a_load = run_python(source).split()
+    result, bytes_per_load = run_python(source).split()
     assert result == "3.0"
-    assert int(bytes_a_load) < 2000
+    assert int(bytes_per_load) < 2000
 
 
 def test_neither_a_fork_nor_ctrl_c_interrupts_llvm():
@@ -165,7 +166,7 @@ THREADED = """
 """
 
 
-def test_the_number_of_threads_changes_no_bit():
+def test_results_are_bitwise_equal_for_any_number_of_threads():
     source = THREADED + "    print(f(x).item().hex())"
     assert len({run_python(source, WENGERT_THREADS=str(n)) for n in (1, 2, 5)}) == 1
 
@@ -180,7 +181,7 @@ def test_a_forked_child_has_threads_of_its_own():
 
 
 @pytest.mark.parametrize("busy", ["Lazy().value", "next(iter(data))"])
-def test_a_forked_child_waits_for_no_thread_that_it_lacks(busy):
+def test_a_forked_child_does_not_wait_for_a_thread_of_its_parent(busy):
     source = f"""
         import os, signal, threading, wengert as wg
         from wengert.utils.locks import CachedProperty
@@ -222,7 +223,7 @@ def test_the_default_thread_count_respects_affinity_and_quota(monkeypatch):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)), raising=False)
     for quota, expected in [(math.inf, 6), (2.5, 2), (0.2, 1)]:
-        monkeypatch.setattr(processors, "quota", lambda quota=quota: quota)
+        monkeypatch.setattr(processors, "cgroup_quota", lambda quota=quota: quota)
         assert processors.count.__wrapped__() == expected
 
 
@@ -240,7 +241,7 @@ def test_container_quotas(tmp_path, files, expected):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert processors.quota(tmp_path, tmp_path / "self") == expected
+    assert processors.cgroup_quota(tmp_path, tmp_path / "self") == expected
 
 
 def test_a_large_result_is_not_overwritten_while_any_view_of_it_lives():
@@ -258,17 +259,17 @@ def test_the_allocator_reuses_blocks_and_keeps_to_its_capacity():
     assert address % 64 == 0
     for size in (300, 500, 2000, 700):
         allocator.empty((size,), wg.uint8, size)
-        assert sum(n * len(blocks) for n, blocks in allocator.blocks.items()) == allocator.total <= 1000
+        assert sum(n * len(blocks) for n, blocks in allocator.blocks.items()) == allocator.cached_bytes <= 1000
 
 
 def test_code_is_shared_between_functions_and_freed_with_them():
-    before = set(executable._compiled)
-    twins = [wg.jit(lambda x: wg.atan(x) * 1.2345) for _ in range(2)]
-    for f in twins:
+    before = set(executable._kernel_cache)
+    functions = [wg.jit(lambda x: wg.atan(x) * 1.2345) for _ in range(2)]
+    for f in functions:
         f(wg.ones(11))
-    (key,) = set(executable._compiled) - before
-    code = weakref.ref(executable._compiled[key])
-    del twins, f
+    (key,) = set(executable._kernel_cache) - before
+    code = weakref.ref(executable._kernel_cache[key])
+    del functions, f
     gc.collect()
     assert code() is None
 
@@ -284,8 +285,9 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
         import wengert as wg
         from wengert.backends.cpu import eager, gemm, machine
         with ThreadPoolExecutor(4) as pool:
-            for load in (lambda _: eager._fold_kernel("add", wg.float32, host), lambda _: gemm.usual(host)):
-                host = machine.host()
+            target = machine.host()
+            load_reduction = lambda _: eager._load_reduction_kernel("add", wg.float32, target)
+            for load in (load_reduction, lambda _: gemm.load_common_kernel(target)):
                 print(len(set(map(id, list(pool.map(load, range(4)))))))"""
     assert run_python(source).split() == ["1", "1"]
 

@@ -1,4 +1,6 @@
-"""The running folds of reductions."""
+"""Emits the accumulators of reductions, which hold a vector of partial results."""
+
+from __future__ import annotations
 
 import math
 
@@ -8,40 +10,56 @@ from wengert.backends.cpu.instructions import operate
 from wengert.compiler import kernels
 from wengert.core.dtypes import DType, float32, float64
 
-SHORT = 8  # terms, which may be added one after the other in float32
+MAX_FLOAT32_TERMS = 8  # At most this many terms are added one after the other in float32.
 
 
-def total_dtype(combine: str, dtype: DType, terms: float = math.inf) -> DType:
-    """A long float32 sum is kept in float64, or it would lose its later terms."""
-    return float64 if combine == "add" and dtype == float32 and terms > SHORT else dtype
+def accumulator_dtype(combine: str, dtype: DType, terms: float = math.inf) -> DType:
+    """Return the dtype in which to reduce. A long float32 sum uses float64, or rounding would lose its later terms."""
+    return float64 if combine == "add" and dtype == float32 and terms > MAX_FLOAT32_TERMS else dtype
 
 
-def neutral(f: Function, combine: str, dtype: DType, lanes: int) -> Register:
+def identity_vector(f: Function, combine: str, dtype: DType, lanes: int) -> Register:
+    """Return a vector that has the identity element of the reduction in every lane."""
     return instructions.constant(f, kernels.reduction_identity(combine, dtype).item(), dtype, lanes)
 
 
-class Total:
-    """A vector of folds, which is kept in `dtype` and `gives` its result in another."""
+class Accumulator:
+    """A vector of partial results of the reduction `combine`, kept in `dtype` and returned in `result_dtype`."""
 
-    def __init__(self, f: Function, combine: str, dtype: DType, gives: DType, lanes: int) -> None:
-        self.f, self.combine, self.dtype, self.gives = f, combine, dtype, gives
-        self.variable = Variable(f, neutral(f, combine, dtype, lanes))
+    def __init__(self, f: Function, combine: str, dtype: DType, result_dtype: DType, lanes: int) -> None:
+        self.f = f
+        self.combine = combine
+        self.dtype = dtype
+        self.result_dtype = result_dtype
+        self.partial_results = Variable(f, identity_vector(f, combine, dtype, lanes))
 
-    def narrowed(self, x: Register, dtype: DType, lanes: int) -> Register:
-        """`x` in so many lanes, by folding its halves."""
-        f, whole = self.f, max(1 << (x.lanes - 1).bit_length(), lanes)
-        if x.lanes not in (lanes, whole):
-            x = f.shuffle(x, neutral(f, self.combine, dtype, x.lanes), [min(lane, x.lanes) for lane in range(whole)])
-        while x.lanes > lanes:
-            half = x.lanes // 2
-            x = operate(f, self.combine, dtype, [f.shuffle(x, None, range(at, at + half)) for at in (0, half)])
-        return x
-
-    def take(self, term: Register, dtype: DType) -> None:
-        before = self.variable.get()
-        term = instructions.cast(self.f, self.narrowed(term, dtype, before.lanes), dtype, self.dtype)
-        self.variable.set(operate(self.f, self.combine, self.dtype, [before, term]))
+    def accumulate(self, terms: Register, dtype: DType) -> None:
+        """Combine a vector of `dtype` with the partial results. The vector may have any number of lanes."""
+        previous = self.partial_results.get()
+        terms = self._reduce_to_lanes(terms, dtype, previous.lanes)
+        terms = instructions.cast(self.f, terms, dtype, self.dtype)
+        self.partial_results.set(operate(self.f, self.combine, self.dtype, [previous, terms]))
 
     def result(self, lanes: int) -> Register:
-        value = self.narrowed(self.variable.get(), self.dtype, lanes)
-        return instructions.cast(self.f, value, self.dtype, self.gives)
+        """Return the partial results, combined into a vector of `lanes` lanes."""
+        value = self._reduce_to_lanes(self.partial_results.get(), self.dtype, lanes)
+        return instructions.cast(self.f, value, self.dtype, self.result_dtype)
+
+    def load_from(self, address: Register) -> None:
+        self.partial_results.set(address.load(self.partial_results.type))
+
+    def store_to(self, address: Register) -> None:
+        address.store(self.partial_results.get())
+
+    def _reduce_to_lanes(self, x: Register, dtype: DType, lanes: int) -> Register:
+        """Pad `x` with the identity element, and then combine its two halves until `lanes` lanes are left."""
+        f = self.f
+        padded_lanes = max(1 << (x.lanes - 1).bit_length(), lanes)
+        if x.lanes not in (lanes, padded_lanes):
+            padding = identity_vector(f, self.combine, dtype, x.lanes)
+            x = f.shuffle(x, padding, [min(lane, x.lanes) for lane in range(padded_lanes)])
+        while x.lanes > lanes:
+            half = x.lanes // 2
+            halves = [f.shuffle(x, None, range(start, start + half)) for start in (0, half)]
+            x = operate(f, self.combine, dtype, halves)
+        return x

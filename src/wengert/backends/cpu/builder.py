@@ -1,62 +1,80 @@
-"""Writes LLVM functions as text, with loops and branches as `with` blocks."""
+"""A small builder of LLVM IR as text, in which loops and branches are `with` blocks.
+
+The methods and operators here do not compute anything: they append instructions to a `Function`. Throughout this
+package, `f` names the function that is being built.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-INT, POINTER = "i64", "ptr"
+INT = "i64"
+POINTER = "ptr"
+CACHE_LINE_BYTES = 64
 
 
-def vector(element: str, lanes: int) -> str:
-    return f"<{lanes} x {element}>"
+def vector(element_type: str, lanes: int) -> str:
+    """Return the LLVM type of a vector, such as `<8 x float>`."""
+    return f"<{lanes} x {element_type}>"
 
 
 class Register:
-    """An LLVM value. Its operators work on 64-bit integers, and `+` also moves a pointer by bytes."""
+    """A typed LLVM value: a virtual register or a constant.
+
+    The arithmetic operators emit integer instructions, and `+` also advances a pointer by a number of bytes. `//` and
+    `%` are unsigned, while `<` and `>` are signed.
+    """
 
     __slots__ = ("function", "name", "type")
 
     def __init__(self, function: Function, type: str, name: str) -> None:
-        self.function, self.type, self.name = function, type, name
+        self.function = function
+        self.type = type
+        self.name = name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
     @property
     def lanes(self) -> int:
+        """The length of a vector."""
         return int(self.type[1:].split()[0])
 
     @property
-    def element(self) -> str:
+    def element_type(self) -> str:
         return self.type[:-1].split()[-1]
 
+    @property
+    def constant_value(self) -> int | None:
+        """The value of an integer constant, or None for any other register."""
+        return int(self.name) if self.type == INT and not self.name.startswith("%") else None
+
     def apply(self, instruction: str, other: Operand, type: str | None = None) -> Register:
+        """Emit a binary instruction. The result has this register's type, unless `type` is given."""
         name = other.name if isinstance(other, Register) else other
         return self.function.emit(type or self.type, f"{instruction} {self}, {name}")
 
-    @property
-    def known(self) -> int | None:
-        """The value of an integer constant. Addresses made of those let LLVM keep stack slots in registers."""
-        return int(self.name) if self.type == INT and not self.name.startswith("%") else None
+    # `+` and `*` fold constants, because LLVM promotes stack memory to registers only if its offsets are constants.
 
     def __add__(self, other: Operand) -> Register:
-        if (amount := self.function.value(other).known) == 0:
+        amount = self.function.value(other).constant_value
+        if amount == 0:
             return self
-        if self.known is not None and amount is not None:
-            return self.function.value(self.known + amount)
+        if self.constant_value is not None and amount is not None:
+            return self.function.value(self.constant_value + amount)
         if self.type == POINTER:
             return self.function.emit(POINTER, f"getelementptr i8, {self}, {self.function.value(other)}")
         return self.apply("add", other)
 
+    def __mul__(self, other: Operand) -> Register:
+        if self.constant_value is not None and isinstance(other, int):
+            return self.function.value(self.constant_value * other)
+        return self.apply("mul", other)
+
     def __sub__(self, other: Operand) -> Register:
         return self.apply("sub", other)
-
-    def __mul__(self, other: Operand) -> Register:
-        if self.known is not None and isinstance(other, int):
-            return self.function.value(self.known * other)
-        return self.apply("mul", other)
 
     def __floordiv__(self, other: Operand) -> Register:
         return self.apply("udiv", other)
@@ -79,53 +97,68 @@ class Register:
     def equals(self, other: Operand) -> Register:
         return self.apply("icmp eq", other, "i1")
 
-    def differs(self, other: Operand) -> Register:
+    def not_equals(self, other: Operand) -> Register:
         return self.apply("icmp ne", other, "i1")
 
     def convert(self, instruction: str, type: str) -> Register:
+        """Emit a conversion to `type`, such as `zext` or `bitcast`."""
         return self.function.emit(type, f"{instruction} {self} to {type}")
 
     def load(self, type: str = INT) -> Register:
         return self.function.emit(type, f"load {type}, {self}, align 1")
 
+    def load_word(self, index: int, type: str = INT) -> Register:
+        """Load the 64-bit word at position `index` of the array that this register points to."""
+        return (self + 8 * index).load(type)
+
     def store(self, value: Operand) -> None:
-        self.function.do(f"store {self.function.value(value)}, {self}, align 1")
+        self.function.emit_void(f"store {self.function.value(value)}, {self}, align 1")
 
     def stream(self, value: Register) -> None:
-        """Store a vector at the start of a cache line, without first reading that. Needs a `fence`."""
-        self.function.do(f"store {value}, {self}, align 64, !nontemporal !{{i32 1}}")
+        """Emit a streaming (non-temporal) store of a vector, which bypasses the cache.
+
+        The address must be the start of a cache line, and a `fence` must follow before another thread reads the data.
+        """
+        self.function.emit_void(f"store {value}, {self}, align 64, !nontemporal !{{i32 1}}")
 
 
-Operand = Register | int
+Operand = Register | int  # A Python int stands for an i64 constant.
 
 
 class Variable:
-    """A stack slot, which LLVM turns into a register."""
+    """A mutable local value. It lives on the stack until LLVM promotes it to a register."""
 
     def __init__(self, function: Function, initial: Operand) -> None:
         self.type = function.value(initial).type
-        self.slot = function.reserve(self.type)
+        self.address = function.alloca(self.type)
         self.set(initial)
 
     def get(self) -> Register:
-        return self.slot.load(self.type)
+        return self.address.load(self.type)
 
     def set(self, value: Operand) -> None:
-        self.slot.store(value)
+        self.address.store(value)
 
 
 class Function:
-    def __init__(self, name: str, returns: str, parameters: Sequence[str]) -> None:
-        self.name, self.returns = name, returns
-        self.parameters = [Register(self, type, f"%p{n}") for n, type in enumerate(parameters)]
+    """An LLVM function under construction. `str` gives its definition.
+
+    Attributes:
+        declarations: The declaration of each function that this function calls by name.
+    """
+
+    def __init__(self, name: str, return_type: str, parameter_types: Sequence[str]) -> None:
+        self.name = name
+        self.return_type = return_type
+        self.parameters = [Register(self, type, f"%p{n}") for n, type in enumerate(parameter_types)]
         self.declarations: dict[str, str] = {}
-        self._slots: list[str] = []
+        self._allocas: list[str] = []
         self._lines: list[str] = []
-        self._numbers = itertools.count()
+        self._ids = itertools.count()
 
     def __str__(self) -> str:
-        head = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([head, *self._slots, *self._lines, "unreachable", "}"])
+        header = f"define {self.return_type} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        return "\n".join([header, *self._allocas, *self._lines, "unreachable", "}"])
 
     def value(self, operand: Operand) -> Register:
         return operand if isinstance(operand, Register) else self.constant(INT, str(operand))
@@ -133,123 +166,146 @@ class Function:
     def constant(self, type: str, text: str) -> Register:
         return Register(self, type, text)
 
-    def do(self, instruction: str) -> None:
-        self._lines.append(instruction)
-
     def emit(self, type: str, instruction: str) -> Register:
-        result = Register(self, type, f"%v{next(self._numbers)}")
+        """Append an instruction whose result has this `type`, and return the result."""
+        result = Register(self, type, f"%v{next(self._ids)}")
         self._lines.append(f"{result.name} = {instruction}")
         return result
 
-    def reserve(self, type: str) -> Register:
-        """Room on the stack, for the whole call."""
-        slot = Register(self, POINTER, f"%s{next(self._numbers)}")
-        self._slots.append(f"{slot.name} = alloca {type}, align 64")
-        return slot
+    def emit_void(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
+        self._lines.append(instruction)
 
-    def call(self, returns: str, callee: str | Register, *args: Operand) -> Register:
+    def alloca(self, type: str) -> Register:
+        """Return a pointer to stack memory, which is allocated once on entry to the function."""
+        address = Register(self, POINTER, f"%s{next(self._ids)}")
+        self._allocas.append(f"{address.name} = alloca {type}, align 64")
+        return address
+
+    def call(self, return_type: str, callee: str | Register, *args: Operand) -> Register:
+        """Call a function by its name, which also declares it, or through a pointer."""
         values = [self.value(arg) for arg in args]
         if isinstance(callee, str):
-            self.declarations[callee] = f"declare {returns} @{callee}({', '.join(x.type for x in values)})"
+            self.declarations[callee] = f"declare {return_type} @{callee}({', '.join(x.type for x in values)})"
         target = f"@{callee}" if isinstance(callee, str) else callee.name
-        instruction = f"call {returns} {target}({', '.join(map(str, values))})"
-        if returns == "void":
-            self.do(instruction)
+        instruction = f"call {return_type} {target}({', '.join(map(str, values))})"
+        if return_type == "void":
+            self.emit_void(instruction)
             return self.constant("void", "")
-        return self.emit(returns, instruction)
+        return self.emit(return_type, instruction)
 
     def select(self, condition: Register, if_true: Operand, if_false: Operand) -> Register:
-        chosen = self.value(if_true)
-        return self.emit(chosen.type, f"select {condition}, {chosen}, {self.value(if_false)}")
+        if_true = self.value(if_true)
+        return self.emit(if_true.type, f"select {condition}, {if_true}, {self.value(if_false)}")
 
-    def prefetch(self, place: Register, level: int = 1) -> None:
-        for_reading, nearness, as_data = (self.constant("i32", str(n)) for n in (0, 4 - level, 1))
-        self.call("void", "llvm.prefetch.p0", place, for_reading, nearness, as_data)
+    def minimum(self, a: Operand, b: Operand) -> Register:
+        return self.select(self.value(a) < b, a, b)
+
+    def prefetch(self, address: Register, cache_level: int = 1) -> None:
+        for_reading, locality, data_cache = (self.constant("i32", str(n)) for n in (0, 4 - cache_level, 1))
+        self.call("void", "llvm.prefetch.p0", address, for_reading, locality, data_cache)
 
     def fence(self) -> None:
-        self.do("fence seq_cst")
-
-    def least(self, a: Operand, b: Operand) -> Register:
-        return self.select(self.value(a) < b, a, b)
+        self.emit_void("fence seq_cst")
 
     # Vectors
 
-    def shuffle(self, a: Register, b: Register | None, picks: Sequence[int]) -> Register:
-        """The lanes `picks` of `a` followed by `b`."""
-        order = f"{vector('i32', len(picks))} <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.emit(vector(a.element, len(picks)), f"shufflevector {a}, {b or f'{a.type} poison'}, {order}")
+    def integer_vector(self, element_type: str, values: Iterable[int]) -> Register:
+        """Return a constant vector of `values`."""
+        elements = [f"{element_type} {value}" for value in values]
+        return self.constant(vector(element_type, len(elements)), f"<{', '.join(elements)}>")
 
-    def splat(self, x: Register, lanes: int) -> Register:
-        return self.shuffle(self.with_lane(self.constant(vector(x.type, 1), "poison"), 0, x), None, [0] * lanes)
+    def shuffle(self, a: Register, b: Register | None, indices: Sequence[int]) -> Register:
+        """Return the lanes at `indices` in the concatenation of `a` and `b`."""
+        second = b or self.constant(a.type, "poison")
+        mask = self.integer_vector("i32", indices)
+        return self.emit(vector(a.element_type, len(indices)), f"shufflevector {a}, {second}, {mask}")
 
-    def lane(self, x: Register, index: int) -> Register:
-        return self.emit(x.element, f"extractelement {x}, i32 {index}")
+    def splat(self, scalar: Register, lanes: int) -> Register:
+        """Return a vector that has `scalar` in every lane."""
+        one_lane = self.insert_lane(self.constant(vector(scalar.type, 1), "poison"), 0, scalar)
+        return self.shuffle(one_lane, None, [0] * lanes)
 
-    def with_lane(self, x: Register, index: int, value: Register) -> Register:
+    def extract_lane(self, x: Register, index: int) -> Register:
+        return self.emit(x.element_type, f"extractelement {x}, i32 {index}")
+
+    def insert_lane(self, x: Register, index: int, value: Register) -> Register:
         return self.emit(x.type, f"insertelement {x}, {value}, i32 {index}")
 
     # Control flow
 
-    def _label(self) -> str:
-        return f"b{next(self._numbers)}"
+    def _new_label(self) -> str:
+        return f"b{next(self._ids)}"
 
-    def _jump(self, target: str, then: str | None = None) -> None:
-        """End the block, and go on writing in `then`."""
-        self._lines += [f"br label %{target}", f"{then or self._label()}:"]
+    def _jump(self, target: str, next_block: str | None = None) -> None:
+        """End the current basic block with a jump to `target`, and start `next_block` or else an unreachable block."""
+        self._lines += [f"br label %{target}", f"{next_block or self._new_label()}:"]
 
     def give(self, value: Operand | None = None) -> None:
-        self._lines += ["ret void" if value is None else f"ret {self.value(value)}", f"{self._label()}:"]
+        """Return from the function."""
+        self._lines += ["ret void" if value is None else f"ret {self.value(value)}", f"{self._new_label()}:"]
 
     @contextmanager
-    def when(self, condition: Register, is_rare: bool = False) -> Iterator[None]:
-        inside, after = self._label(), self._label()
-        odds = ', !prof !{!"branch_weights", i32 1, i32 2000}' * is_rare
-        self._lines += [f"br {condition}, label %{inside}, label %{after}{odds}", f"{inside}:"]
+    def when(self, condition: Register, unlikely: bool = False) -> Iterator[None]:
+        """Run the code of the `with` block only if `condition` is true."""
+        inside, after = self._new_label(), self._new_label()
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if unlikely else ""
+        self._lines += [f"br {condition}, label %{inside}, label %{after}{weights}", f"{inside}:"]
         yield
         self._jump(after, after)
-
-    def choose(
-        self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]
-    ) -> Register:
-        """Like `select`, but only one side is computed."""
-        labels, after, incoming = (self._label(), self._label()), self._label(), []
-        self._lines += [f"br {condition}, label %{labels[0]}, label %{labels[1]}", f"{labels[0]}:"]
-        for side, following in ((if_true, labels[1]), (if_false, after)):
-            value, end = side(), self._label()
-            self._jump(end, end)
-            self._jump(after, following)
-            incoming.append(f"[{value.name}, %{end}]")
-        return self.emit(value.type, f"phi {value.type} {', '.join(incoming)}")
 
     def unless(self, condition: Register) -> AbstractContextManager[None]:
         return self.when(condition.equals(0))
 
+    def if_else(
+        self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]
+    ) -> Register:
+        """Return the value of one of two branches. Unlike with `select`, only the code of that branch runs."""
+        true_block, false_block, after = self._new_label(), self._new_label(), self._new_label()
+        self._lines += [f"br {condition}, label %{true_block}, label %{false_block}", f"{true_block}:"]
+        incoming = []
+        for emit_branch, next_block in ((if_true, false_block), (if_false, after)):
+            value = emit_branch()
+            last_block = self._new_label()  # The phi needs this name, and the branch may have opened blocks of its own.
+            self._jump(last_block, last_block)
+            self._jump(after, next_block)
+            incoming.append(f"[{value.name}, %{last_block}]")
+        return self.emit(value.type, f"phi {value.type} {', '.join(incoming)}")
+
     @contextmanager
     def forever(self) -> Iterator[Callable[[], None]]:
-        """A loop. Calling what it yields leaves it."""
-        top, after = self._label(), self._label()
+        """Repeat the code of the `with` block. Yield a function that emits a `break`."""
+        top, after = self._new_label(), self._new_label()
         self._jump(top, top)
         yield lambda: self._jump(after)
         self._jump(top, after)
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Register]:
-        first, last = self.value(start).known, self.value(stop).known
-        if first is not None and last is not None and isinstance(step, int) and first < last <= first + step:
-            yield self.value(start)
+        """Run the code of the `with` block for each index in `range(start, stop, step)`, and yield the index."""
+        first, limit = self.value(start).constant_value, self.value(stop).constant_value
+        if first is not None and limit is not None and isinstance(step, int) and first < limit <= first + step:
+            yield self.value(start)  # A single iteration needs no loop.
             return
-        counter, top, after = Variable(self, start), self._label(), self._label()
-        entered = self.value(start) < stop
-        self._lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:"]
+        counter = Variable(self, start)
+        top, after = self._new_label(), self._new_label()
+        is_nonempty = self.value(start) < stop
+        self._lines += [f"br {is_nonempty}, label %{top}, label %{after}", f"{top}:"]
         index = counter.get()
         yield index
-        following = index.apply("add nsw", step)
-        counter.set(following)
-        more = following < stop
-        self._lines += [f"br {more}, label %{top}, label %{after}", f"{after}:"]
+        next_index = index.apply("add nsw", step)
+        counter.set(next_index)
+        continues = next_index < stop
+        self._lines += [f"br {continues}, label %{top}, label %{after}", f"{after}:"]
 
 
-def module(functions: Sequence[Function], attributes: str) -> str:
+def kernel_function(name: str) -> Function:
+    """Start a function with the signature of every kernel: `i64 (ptr arguments, i64 task, i64 thread)`."""
+    return Function(name, INT, [POINTER, INT, INT])
+
+
+def module_text(functions: Sequence[Function], attributes: str) -> str:
+    """Return an LLVM module that defines `functions`, each with these `attributes`, and declares their callees."""
     declarations = {name: line for function in functions for name, line in function.declarations.items()}
     for function in functions:
         declarations.pop(function.name, None)

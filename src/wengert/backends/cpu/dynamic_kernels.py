@@ -1,122 +1,172 @@
-"""Kernels over a stack of matrices whose sizes come at run time."""
+"""The elementwise and reduction kernels of `eager`. Each works on a batch of matrices whose sizes come at run time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.accumulators import Total, neutral, total_dtype
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, vector
-from wengert.backends.cpu.loops import Loops
+from wengert.backends.cpu.accumulators import Accumulator, accumulator_dtype, identity_vector
+from wengert.backends.cpu.builder import POINTER, Function, Register, kernel_function, vector
+from wengert.backends.cpu.loops import LoopNestEmitter
 from wengert.compiler.kernels import Access, Buffer, LoopNest, Store
 from wengert.core.dtypes import DType
 
 _ROWS_AT_ONCE = 4
 
 
-def sharing(rows: int, length: int, lanes: int, wanted: int) -> tuple[tuple[int, ...], int]:
-    """The last arguments of `elementwise`, and its tasks: each has some rows, or a piece of one."""
-    height, pieces = math.ceil(rows / wanted), max(wanted // rows, 1)
-    width = math.ceil(length / lanes / pieces) * lanes
-    pieces = max(length // width, 1)  # the last takes what is left, so that no two write the same element
-    return (rows, length, height, width, pieces), math.ceil(rows / height) * pieces
+class ElementwisePartition(NamedTuple):
+    """A split of the rows of all matrices into tasks. A task has either several whole rows or a segment of one row."""
+
+    rows: int
+    columns: int
+    rows_per_task: int
+    segment_columns: int
+    segments_per_row: int
+
+    @property
+    def tasks(self) -> int:
+        return math.ceil(self.rows / self.rows_per_task) * self.segments_per_row
 
 
-def elementwise(store: Store, buffers: Sequence[Buffer], lanes: int, streams: bool) -> Function:
-    """A row is at least one vector long.
+def partition_elementwise(rows: int, columns: int, lanes: int, wanted_tasks: int) -> ElementwisePartition:
+    wanted_segments = max(wanted_tasks // rows, 1)
+    segment_columns = math.ceil(columns / lanes / wanted_segments) * lanes
+    # The last segment also takes the remainder. A segment shorter than a vector would overlap another task's segment.
+    segments_per_row = max(columns // segment_columns, 1)
+    return ElementwisePartition(rows, columns, math.ceil(rows / wanted_tasks), segment_columns, segments_per_row)
 
-    It takes a pointer for each buffer, the bytes between the matrices of each and between their rows, the rows of one
-    matrix, and what `sharing` gives for the rows of all.
+
+def elementwise_kernel(store: Store, buffers: Sequence[Buffer], lanes: int, streams: bool) -> Function:
+    """Return a kernel that performs `store` for each element. A row must have at least `lanes` elements.
+
+    The kernel's arguments are a pointer for each buffer, the byte stride between the matrices of each buffer, the byte
+    stride between the rows of each buffer, the number of rows in a matrix, and an `ElementwisePartition`. With
+    `streams`, the result bypasses the cache.
     """
-    f, count = Function("sweep", INT, [POINTER, INT, INT]), len(buffers)
+    f = kernel_function("elementwise")
     arguments, task, _ = f.parameters
-    pointers = [(arguments + 8 * n).load(POINTER) for n in range(count)]
-    *steps, period, rows, length, height, width, pieces = (
-        (arguments + 8 * n).load() for n in range(count, 3 * count + 6)
+    count = len(buffers)
+    pointers = [arguments.load_word(n, POINTER) for n in range(count)]
+    matrix_strides = [arguments.load_word(count + n) for n in range(count)]
+    row_strides = [arguments.load_word(2 * count + n) for n in range(count)]
+    rows_per_matrix, rows, columns, rows_per_task, segment_columns, segments_per_row = (
+        arguments.load_word(3 * count + n) for n in range(6)
     )
-    top, piece = task // pieces * height, task % pieces
-    stop = f.select((piece + 1).equals(pieces), length, (piece + 1) * width)
-    with f.loop(top, f.least(top + height, rows)) as row:
-        matrix, within = row // period, row % period
-        starts = {x: pointers[n] + matrix * steps[n] + within * steps[count + n] for n, x in enumerate(buffers)}
-        with f.loop(piece * width, stop, lanes) as column:
-            at = f.least(column, stop - lanes)  # the last vector overlaps the one before it
+    first_row = task // segments_per_row * rows_per_task
+    segment = task % segments_per_row
+    segment_end = f.select((segment + 1).equals(segments_per_row), columns, (segment + 1) * segment_columns)
+    with f.loop(first_row, f.minimum(first_row + rows_per_task, rows)) as row:
+        matrix, row_in_matrix = row // rows_per_matrix, row % rows_per_matrix
+        row_addresses = {
+            buffer: pointers[n] + matrix * matrix_strides[n] + row_in_matrix * row_strides[n]
+            for n, buffer in enumerate(buffers)
+        }
+        with f.loop(segment * segment_columns, segment_end, lanes) as column:
+            column = f.minimum(column, segment_end - lanes)  # The last vector overlaps the previous vector.
 
-            def base(access: Access) -> Register:
-                return starts[access.buffer] + at * (access.strides[0] * access.buffer.dtype.itemsize)
+            def base_address(access: Access) -> Register:
+                return row_addresses[access.buffer] + column * (access.strides[0] * access.buffer.dtype.itemsize)
 
-            Loops(f, LoopNest((lanes,), [store]), lanes, base, {}, {}, [store.access] * streams).run()
+            one_vector = LoopNest((lanes,), [store])
+            LoopNestEmitter(f, one_vector, lanes, base_address, {}, {}, [store.access] if streams else []).emit()
     if streams:
         f.fence()
     f.give(0)
     return f
 
 
-class Folds:
-    """Folds the rows of each matrix in a stack, which a task does for a `chunk` of the rows of a `group` of matrices.
+class DynamicReductionEmitter:
+    """Emits into `f` a kernel that reduces a dense array of shape `(matrices, rows, columns)` over its rows.
 
-    It takes the stack, room for the totals of each chunk, the three sizes, `chunk` and `group`.
+    A task reduces one chunk of the rows, in each of several matrices. The output has the shape
+    `(chunks, matrices, columns)` and the accumulator's dtype, and the caller combines the chunks.
+
+    The kernel's arguments are the input, the output, the three sizes, the number of rows in a chunk, and the number of
+    matrices for each task.
     """
 
     def __init__(self, combine: str, dtype: DType, lanes: int) -> None:
-        self.f = f = Function("folds", INT, [POINTER, INT, INT])
-        self.combine, self.dtype, self.wide, self.lanes = combine, dtype, total_dtype(combine, dtype), lanes
+        self.f = f = kernel_function("reduce")
+        self.combine = combine
+        self.dtype = dtype
+        self.out_dtype = accumulator_dtype(combine, dtype)
+        self.lanes = lanes
         arguments, task, _ = f.parameters
-        x, out = ((arguments + at).load(POINTER) for at in (0, 8))
-        count, rows, length, chunk, group = ((arguments + 8 * n).load() for n in range(2, 7))
-        parts = (rows + chunk - 1) // chunk
-        first, part = task // parts * group, task % parts
-        height = f.least(chunk, rows - part * chunk)
-        with f.loop(first, f.least(first + group, count)) as matrix:
-            source = x + (matrix * rows + part * chunk) * length * dtype.itemsize
-            target = out + (part * count + matrix) * length * self.wide.itemsize
-            with f.when(length.equals(1)):
-                self.column(source, target, height)
-            with f.when(length > 1):
-                self.wide_columns(source, target, height, length)
-                self.last_columns(source, target, height, length)
+        x, out = (arguments.load_word(n, POINTER) for n in range(2))
+        matrices, rows, columns, rows_per_chunk, matrices_per_task = (arguments.load_word(n) for n in range(2, 7))
+        chunks = (rows + rows_per_chunk - 1) // rows_per_chunk
+        first_matrix = task // chunks * matrices_per_task
+        chunk = task % chunks
+        chunk_rows = f.minimum(rows_per_chunk, rows - chunk * rows_per_chunk)
+        with f.loop(first_matrix, f.minimum(first_matrix + matrices_per_task, matrices)) as matrix:
+            source = x + (matrix * rows + chunk * rows_per_chunk) * columns * dtype.itemsize
+            destination = out + (chunk * matrices + matrix) * columns * self.out_dtype.itemsize
+            with f.when(columns.equals(1)):
+                self._reduce_single_column(source, destination, chunk_rows)
+            with f.when(columns > 1):
+                self._reduce_vector_columns(source, destination, chunk_rows, columns)
+                self._reduce_remaining_columns(source, destination, chunk_rows, columns)
         f.give(0)
 
-    def total(self) -> Total:
-        return Total(self.f, self.combine, self.wide, self.wide, self.lanes)
+    def _new_accumulator(self) -> Accumulator:
+        return Accumulator(self.f, self.combine, self.out_dtype, self.out_dtype, self.lanes)
 
-    def some(self, place: Register, count: Register) -> Register:
-        return instructions.load_first(self.f, place, neutral(self.f, self.combine, self.dtype, self.lanes), count)
+    def _load(self, address: Register) -> Register:
+        return address.load(vector(instructions.register_type(self.dtype), self.lanes))
 
-    def load(self, place: Register) -> Register:
-        return place.load(vector(instructions.element(self.dtype), self.lanes))
+    def _load_padded(self, address: Register, count: Register) -> Register:
+        """Load `count` elements, and fill the rest of the vector with the reduction's identity element."""
+        padding = identity_vector(self.f, self.combine, self.dtype, self.lanes)
+        return instructions.masked_load(self.f, address, padding, count)
 
-    def column(self, source: Register, target: Register, height: Register) -> None:
-        f, total, size, even = self.f, self.total(), self.dtype.itemsize, height - height % self.lanes
-        with f.loop(0, even, self.lanes) as row:
-            total.take(self.load(source + row * size), self.dtype)
-        total.take(self.some(source + even * size, height - even), self.dtype)
-        target.store(total.result(1))
+    def _reduce_single_column(self, source: Register, destination: Register, rows: Register) -> None:
+        """Reduce a matrix with one column. That column is contiguous, so the vectors run along it."""
+        itemsize = self.dtype.itemsize
+        accumulator = self._new_accumulator()
+        remainder_start = rows - rows % self.lanes
+        with self.f.loop(0, remainder_start, self.lanes) as row:
+            accumulator.accumulate(self._load(source + row * itemsize), self.dtype)
+        remainder = self._load_padded(source + remainder_start * itemsize, rows - remainder_start)
+        accumulator.accumulate(remainder, self.dtype)
+        destination.store(accumulator.result(1))
 
-    def wide_columns(self, source: Register, target: Register, height: Register, length: Register) -> None:
-        """Those that fill vectors. Their totals are in memory, so that each row is read in order."""
-        f, even, share = self.f, length - length % self.lanes, height // _ROWS_AT_ONCE
+    def _reduce_vector_columns(
+        self, source: Register, destination: Register, rows: Register, columns: Register
+    ) -> None:
+        """Reduce the columns that fill whole vectors. The partial results stay in memory, so rows are read in order."""
+        f = self.f
+        vector_columns = columns - columns % self.lanes
+        spacing = rows // _ROWS_AT_ONCE
 
-        def take(rows: Sequence[Register]) -> None:
-            with f.loop(0, even, self.lanes) as column:
-                total, place = self.total(), target + column * self.wide.itemsize
-                if rows:
-                    total.variable.set(place.load(total.variable.type))
-                for row in rows:
-                    total.take(self.load(source + (row * length + column) * self.dtype.itemsize), self.dtype)
-                place.store(total.variable.get())
+        def add_rows(row_indices: Sequence[Register]) -> None:
+            with f.loop(0, vector_columns, self.lanes) as column:
+                accumulator = self._new_accumulator()
+                address = destination + column * self.out_dtype.itemsize
+                if row_indices:
+                    accumulator.load_from(address)
+                for row in row_indices:
+                    terms = self._load(source + (row * columns + column) * self.dtype.itemsize)
+                    accumulator.accumulate(terms, self.dtype)
+                accumulator.store_to(address)
 
-        with f.when(even > 0):
-            take([])
-            with f.loop(0, share) as row:
-                take([row + share * n for n in range(_ROWS_AT_ONCE)])
-            with f.loop(share * _ROWS_AT_ONCE, height) as row:
-                take([row])
+        with f.when(vector_columns > 0):
+            add_rows([])  # This fills the destination with the identity element.
+            with f.loop(0, spacing) as row:
+                add_rows([row + spacing * n for n in range(_ROWS_AT_ONCE)])
+            with f.loop(spacing * _ROWS_AT_ONCE, rows) as row:
+                add_rows([row])
 
-    def last_columns(self, source: Register, target: Register, height: Register, length: Register) -> None:
-        f, total, left = self.f, self.total(), length % self.lanes
-        with f.when(left > 0):
-            with f.loop(0, height) as row:
-                total.take(self.some(source + ((row + 1) * length - left) * self.dtype.itemsize, left), self.dtype)
-            instructions.store_first(f, target + (length - left) * self.wide.itemsize, total.variable.get(), left)
+    def _reduce_remaining_columns(
+        self, source: Register, destination: Register, rows: Register, columns: Register
+    ) -> None:
+        f = self.f
+        accumulator = self._new_accumulator()
+        remaining = columns % self.lanes
+        with f.when(remaining > 0):
+            with f.loop(0, rows) as row:
+                terms = self._load_padded(source + ((row + 1) * columns - remaining) * self.dtype.itemsize, remaining)
+                accumulator.accumulate(terms, self.dtype)
+            address = destination + (columns - remaining) * self.out_dtype.itemsize
+            instructions.masked_store(f, address, accumulator.partial_results.get(), remaining)

@@ -1,7 +1,8 @@
-"""Single ops on large arrays, for eager code. The kernels take sizes at run time, so a new shape compiles nothing.
+"""Runs single ops on large arrays for eager code. This module implements `core.eager_kernels.EagerKernels`.
 
-Each function returns None for operands that NumPy serves as well. That depends on their types and layout alone, so the
-same call always rounds the same way.
+The kernels take their sizes at run time, so a new shape compiles nothing. Each public function returns None for
+operands that are better left to NumPy. That choice depends only on dtypes, shapes and strides, so the same call always
+rounds the same way.
 """
 
 from __future__ import annotations
@@ -10,17 +11,18 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import attrgetter, mul
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from wengert.backends.cpu import dynamic_kernels, gemm, machine, processors, schedule, threads
-from wengert.backends.cpu.accumulators import total_dtype
+from wengert.backends.cpu.accumulators import accumulator_dtype
 from wengert.backends.cpu.allocator import maker
-from wengert.backends.cpu.machine import Library
-from wengert.backends.cpu.runtime import Row, Runner, runner, runtime, table
-from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, cost, dense_access, load
+from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
+from wengert.backends.cpu.machine import Library, Target
+from wengert.backends.cpu.runtime import Row, Runner, immediate, runner, runtime, table
+from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
 from wengert.core.ir.program import Atom, Literal, Program
@@ -30,185 +32,268 @@ from wengert.core.values import ArrayType, Value
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.pointwise import Elementwise
 
-Formula = Callable[..., Value]
-Sweep = Callable[[Sequence[np.ndarray]], np.ndarray]
-_WORTH_A_COPY = 16  # instructions for each element
-_FEWEST_ROWS = 64  # that a task folds, beside which its totals cost little
-_REMEMBERED = 1024  # tables, which hold no code
+_MIN_COST_FOR_COPY = 16  # From this many instructions per element on, a kernel is worth a copy of strided operands.
+_MIN_ROWS_PER_CHUNK = 64  # With this many rows in a chunk of a reduction, combining the chunks costs little.
+_REDUCTION_ELEMENT_COST = 4
+_LAUNCH_CACHE_SIZE = 1024  # An entry holds only the arguments for one set of shapes. The code is cached separately.
 
-
-Layout = tuple[Shape, Shape, DType]  # a shape, its strides in bytes, and a dtype
-_layout = attrgetter("shape", "strides", "dtype")
+_Layout = tuple[Shape, Shape, DType]  # A shape, its strides in bytes, and a dtype.
+_layout_of = attrgetter("shape", "strides", "dtype")
+_ArrayFunction = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
 @dataclass(slots=True)
-class Launch:
-    run: Runner
-    held: object  # what its table points to
+class _EagerLaunch:
+    """A kernel with its arguments for one set of operand layouts. A call allocates the result and runs the kernel."""
 
-    def __call__(self, arrays: Sequence[np.ndarray], /) -> np.ndarray:
-        results = self.run(arrays)
+    run: Runner
+    keep_alive: object  # The owner of the code and the constants whose addresses `run` uses.
+
+    def __call__(self, operands: Sequence[np.ndarray], /) -> np.ndarray:
+        results = self.run(operands)
         assert results
         return results[0]
 
 
-def _launch(row: Row, types: Sequence[ArrayType], held: object = None) -> Launch:
-    """Of `types`, the first is the result's, and a second that of a workspace."""
+def _prepare_launch(
+    function: int,
+    tasks: int,
+    operand_count: int,
+    allocated_types: Sequence[ArrayType],
+    integers: Sequence[int],
+    keep_alive: object = None,
+) -> _EagerLaunch:
+    """Prepare a call of a kernel that takes the operands, then the newly allocated arrays, and then `integers`.
+
+    The first of the `allocated_types` is the type of the result, and any other is scratch memory.
+    """
+    arrays = [(number, 0) for number in range(1, 1 + operand_count + len(allocated_types))]
+    command = Row(function, tasks, [*arrays, *map(immediate, integers)])
     with machine.lock:
-        if row.tasks > 1:
+        if tasks > 1:
             runtime().start_workers()
-        return Launch(runner(table([row], releases_gil=True, results=1), list(map(maker, types))), held)
+        command_table = table([command], releases_gil=True, result_count=1)
+        return _EagerLaunch(runner(command_table, list(map(maker, allocated_types))), keep_alive)
 
 
-# Elementwise
+# Elementwise ops
+
+# The function behind each key of `pointwise`. The caches below use the key, as the function may be new on each call.
+_functions: dict[Hashable, Callable[..., Value]] = {}
 
 
-def pointwise(key: Hashable, f: Formula, args: Sequence[np.ndarray]) -> np.ndarray | None:
-    """`f(*args)` in one pass, if that is made of elementwise ops. `key` stands for `f`."""
-    _formulas[key] = f
-    sweep = _sweep(key, *map(_layout, args))
-    return None if sweep is None else sweep(args)
+def pointwise(key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Compute `f(*args)` in one fused kernel, if `f` consists of elementwise ops. Equal keys must mean equal `f`."""
+    _functions[key] = f
+    launch = _elementwise_launch(key, *map(_layout_of, args))
+    return None if launch is None else launch(args)
 
 
-_formulas: dict[Hashable, Formula] = {}
+_Loop = tuple[int, list[int]]  # The size of a loop, and the byte stride of each operand along it.
 
 
-def _as_matrices(shape: Shape, operands: Sequence[Layout]) -> list[tuple[int, list[int]]] | None:
-    """Matrices, rows and columns with the operands' strides, if each then lies in order or repeats along a row."""
-    padded = [
-        (0,) * (len(shape) - len(own)) + tuple(map(mul, steps, [n > 1 for n in own])) for own, steps, _ in operands
-    ]
-    loops = [(1, [0] * len(operands))] * 2
-    for size, *strides in zip(shape, *padded, strict=True):
-        if size > 1:
-            follows_on = len(loops) > 2 and loops[-1][1] == [stride * size for stride in strides]
-            loops.append((size * loops.pop()[0] if follows_on else size, strides))
-    in_order = all(stride in (0, dtype.itemsize) for stride, (*_, dtype) in zip(loops[-1][1], operands, strict=True))
-    return loops[-3:] if in_order and 2 < len(loops) <= 5 else None
+def _as_three_loops(shape: Shape, operands: Sequence[_Layout]) -> list[_Loop] | None:
+    """Collapse the broadcast `shape` into loops over matrices, rows and columns.
+
+    Return None if that takes more than three loops, or if an operand is neither contiguous nor constant along a row.
+    """
+    broadcast_strides = []
+    for operand_shape, strides, _ in operands:
+        own_strides = [stride if size > 1 else 0 for size, stride in zip(operand_shape, strides, strict=True)]
+        broadcast_strides.append([0] * (len(shape) - len(operand_shape)) + own_strides)
+
+    loops: list[_Loop] = []
+    for size, *axis_strides in zip(shape, *broadcast_strides, strict=True):
+        if size <= 1:
+            continue
+        if loops and loops[-1][1] == [stride * size for stride in axis_strides]:
+            size *= loops.pop()[0]
+        loops.append((size, axis_strides))
+    if not 1 <= len(loops) <= 3:
+        return None
+    if any(stride not in (0, dtype.itemsize) for stride, (_, _, dtype) in zip(loops[-1][1], operands, strict=True)):
+        return None
+    return [(1, [0] * len(operands))] * (3 - len(loops)) + loops
 
 
-@lru_cache(_REMEMBERED)
-def _sweep(key: Hashable, *operands: Layout) -> Sweep | None:
-    shape, dtypes = np.broadcast_shapes(*[shape for shape, _, _ in operands]), tuple(x for *_, x in operands)
+@lru_cache(_LAUNCH_CACHE_SIZE)
+def _elementwise_launch(key: Hashable, *operands: _Layout) -> _ArrayFunction | None:
+    shape = np.broadcast_shapes(*[operand_shape for operand_shape, _, _ in operands])
     if 0 in shape:
         return None
-    if (loops := _as_matrices(shape, operands)) is None:
-        return _after_copying(key, shape, operands)
-    (count, gaps), (period, pitches), (length, steps) = loops
-    rows, moving = count * period, tuple(map(bool, steps))
-    if (kernel := _sweep_kernel(key, dtypes, moving, False, machine.host())) is None or length < kernel.lanes:
+    loops = _as_three_loops(shape, operands)
+    if loops is None:
+        return _elementwise_launch_on_copies(key, shape, operands)
+    (matrices, matrix_strides), (rows_per_matrix, row_strides), (columns, column_strides) = loops
+    dtypes = tuple(dtype for _, _, dtype in operands)
+    varies_along_row = tuple(map(bool, column_strides))
+    kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, False, machine.host())
+    if kernel is None or columns < kernel.lanes:
         return None
-    pitch, traffic = length * kernel.dtype.itemsize, sum(math.prod(own) * x.itemsize for own, _, x in operands)
-    is_aligned = length % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
-    if is_aligned and schedule.outgrows_cache(rows * pitch, traffic):
-        kernel = _sweep_kernel(key, dtypes, moving, True, machine.host()) or kernel
-    numbers, tasks = dynamic_kernels.sharing(
-        rows, length, kernel.lanes, schedule.tasks_for(rows * length * kernel.work)
+
+    rows = matrices * rows_per_matrix
+    out_row_bytes = columns * kernel.dtype.itemsize
+    bytes_read = sum(math.prod(operand_shape) * dtype.itemsize for operand_shape, _, dtype in operands)
+    is_aligned = columns % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
+    if is_aligned and schedule.outgrows_cache(rows * out_row_bytes, bytes_read):
+        kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, True, machine.host()) or kernel
+
+    wanted_tasks = schedule.count_tasks(rows * columns * kernel.element_cost)
+    partition = dynamic_kernels.partition_elementwise(rows, columns, kernel.lanes, wanted_tasks)
+    out_matrix_bytes = rows_per_matrix * out_row_bytes
+    integers = [*matrix_strides, out_matrix_bytes, *row_strides, out_row_bytes, rows_per_matrix, *partition]
+    result_type = ArrayType(shape, kernel.dtype)
+    return _prepare_launch(
+        kernel.library["elementwise"], partition.tasks, len(operands), [result_type], integers, kernel
     )
-    numbers = (*gaps, period * pitch, *pitches, pitch, period, *numbers)
-    arguments = [(n, 0) for n in range(1, len(operands) + 2)] + [(0, n) for n in numbers]
-    return _launch(Row(kernel.library["sweep"], tasks, arguments), [ArrayType(shape, kernel.dtype)], kernel)
 
 
-def _after_copying(key: Hashable, shape: Shape, operands: Sequence[Layout]) -> Sweep | None:
-    """The sweep over dense copies of the operands, for a formula that is costly enough."""
-    dense = [(own, tuple(n * dtype.itemsize for n in row_major_strides(own)), dtype) for own, _, dtype in operands]
-    if (loops := _as_matrices(shape, dense)) is None:
+def _elementwise_launch_on_copies(key: Hashable, shape: Shape, operands: Sequence[_Layout]) -> _ArrayFunction | None:
+    """Return a function that runs the kernel on contiguous copies of the operands, or None if copying does not pay."""
+    dense_operands = [
+        (operand_shape, tuple(stride * dtype.itemsize for stride in row_major_strides(operand_shape)), dtype)
+        for operand_shape, _, dtype in operands
+    ]
+    loops = _as_three_loops(shape, dense_operands)
+    if loops is None:
         return None
-    kernel = _sweep_kernel(key, tuple(x for *_, x in operands), tuple(map(bool, loops[-1][1])), False, machine.host())
-    if kernel is None or kernel.work < _WORTH_A_COPY or (sweep := _sweep(key, *dense)) is None:
+    dtypes = tuple(dtype for _, _, dtype in operands)
+    _, column_strides = loops[-1]
+    kernel = _load_elementwise_kernel(key, dtypes, tuple(map(bool, column_strides)), False, machine.host())
+    if kernel is None or kernel.element_cost < _MIN_COST_FOR_COPY:
         return None
-    return lambda args: sweep([np.asarray(x, order="C") for x in args])
+    launch = _elementwise_launch(key, *dense_operands)
+    if launch is None:
+        return None
+    return lambda args: launch([np.asarray(x, order="C") for x in args])
 
 
-class SweepKernel(NamedTuple):
+class _ElementwiseKernel(NamedTuple):
     library: Library
-    dtype: DType
+    dtype: DType  # The dtype of the result.
     lanes: int
-    work: int  # for each element
+    element_cost: int
 
 
-@machine.once
-def _sweep_kernel(
-    key: Hashable, dtypes: tuple[DType, ...], moving: tuple[bool, ...], streams: bool, target: machine.Target
-) -> SweepKernel | None:
-    buffers = [Buffer(dtype, 1) for dtype in dtypes]
-    if any(dtype.kind == "c" or is_half(dtype) for dtype in dtypes):
+def _needs_legalization(dtype: DType) -> bool:
+    """Return whether the dtype is complex or half precision, which only the compiler's `legalize` pass can handle."""
+    return dtype.kind == "c" or is_half(dtype)
+
+
+@machine.locked_cache
+def _load_elementwise_kernel(
+    key: Hashable, dtypes: tuple[DType, ...], varies_along_row: tuple[bool, ...], streams: bool, target: Target
+) -> _ElementwiseKernel | None:
+    """Trace and compile the function of `key`. Return None if it cannot be vectorized as one expression."""
+    if any(map(_needs_legalization, dtypes)):
         return None
-    program = trace_to_program(lambda values: [_formulas[key](*values)], [ArrayType((), dtype) for dtype in dtypes])
-    value = _expression(program, [load(Access(x, 0, (int(on),))) for x, on in zip(buffers, moving, strict=True)])
+    program = trace_to_program(lambda values: [_functions[key](*values)], [ArrayType((), dtype) for dtype in dtypes])
+    buffers = [Buffer(dtype, 1) for dtype in dtypes]
+    loads = [load(Access(buffer, 0, (int(varies),))) for buffer, varies in zip(buffers, varies_along_row, strict=True)]
+    value = _as_expression(program, loads)
     if value is None:
         return None
     out = Buffer(value.dtype, 1)
-    nest = LoopNest((1 << 20,), [Store(Access(out, 0, (1,)), value)])
-    if schedule.calls_library(nest) or any(x.dtype.kind == "c" or is_half(x.dtype) for x in nest.nodes):
+    store = Store(Access(out, 0, (1,)), value)
+    typical_nest = LoopNest((1 << 20,), [store])  # The real size is unknown, so schedule for a large array.
+    if schedule.calls_library(typical_nest) or any(_needs_legalization(node.dtype) for node in typical_nest.nodes):
         return None
-    lanes = min(schedule.lanes(nest, target), 2 * target.vector_bytes // 4)
-    library = machine.load([dynamic_kernels.elementwise(nest.stores[0], [*buffers, out], lanes, streams)])
-    return SweepKernel(library, value.dtype, lanes, 2 + cost(nest.nodes))
+    # A row must be at least one vector long, so a vector is limited to two registers of float32.
+    lanes = min(schedule.lanes(typical_nest, target), 2 * target.vector_bytes // float32.itemsize)
+    library = machine.load([dynamic_kernels.elementwise_kernel(store, [*buffers, out], lanes, streams)])
+    return _ElementwiseKernel(library, value.dtype, lanes, schedule.element_cost(typical_nest))
 
 
-def _expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
-    known: dict[Atom, Expr] = dict(zip(program.inputs, inputs, strict=True))
+def _as_expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
+    """Return the program's output as a scalar expression, or None if the program has an op that is not elementwise.
+
+    Also return None if the output is just one of the inputs, because that needs no kernel.
+    """
+    expressions: dict[Atom, Expr] = dict(zip(program.inputs, inputs, strict=True))
 
     def read(atom: Atom) -> Expr:
-        return literal(atom.value, atom.type.dtype) if isinstance(atom, Literal) else known[atom]
+        return literal(atom.value, atom.type.dtype) if isinstance(atom, Literal) else expressions[atom]
 
     for op, args, results in program.equations:
         if not isinstance(op, Elementwise):
             return None
-        known[results[0]] = op.expression(*map(read, args))
+        expressions[results[0]] = op.expression(*map(read, args))
     result = read(program.outputs[0])
-    return None if result in inputs else result  # which needs no copy
+    return None if result in inputs else result
 
 
-# Reductions and products
+# Reductions
 
 
 def fold(combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
-    """Along adjacent axes. The result has one axis."""
-    if not x.flags.c_contiguous or (launch := _fold(combine, x.shape, x.dtype, axes)) is None:
+    """Reduce `x` over adjacent `axes` with "add", "minimum" or "maximum", and return the result flattened."""
+    if not x.flags.c_contiguous:
         return None
-    parts = launch([x])
-    total = parts[0] if len(parts) == 1 else getattr(np, combine).reduce(parts)
-    return np.asarray(total, x.dtype)
-
-
-@lru_cache(_REMEMBERED)
-def _fold(combine: str, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> Launch | None:
-    if dtype not in (float32, float64) or not axes or axes[-1] - axes[0] >= len(axes):
+    launch = _reduction_launch(combine, x.shape, x.dtype, axes)
+    if launch is None:
         return None
-    count, rows, length = map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]))
-    wanted = schedule.tasks_for(4 * math.prod(shape))
-    chunk, group = max(math.ceil(rows / max(wanted // count, 1)), _FEWEST_ROWS), math.ceil(count / wanted)
-    parts, library = math.ceil(rows / chunk), _fold_kernel(combine, dtype, machine.host())
-    arguments = [(1, 0), (2, 0), *[(0, n) for n in (count, rows, length, chunk, group)]]
-    row = Row(library["folds"], parts * math.ceil(count / group), arguments)
-    return _launch(row, [ArrayType((parts, count * length), total_dtype(combine, dtype))])
+    chunk_results = launch([x])
+    result = chunk_results[0] if len(chunk_results) == 1 else getattr(np, combine).reduce(chunk_results)
+    return np.asarray(result, x.dtype)
 
 
-@machine.once
-def _fold_kernel(combine: str, dtype: DType, target: machine.Target) -> Library:
-    return machine.load([dynamic_kernels.Folds(combine, dtype, target.vector_bytes // 4).f])
+@lru_cache(_LAUNCH_CACHE_SIZE)
+def _reduction_launch(combine: str, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> _EagerLaunch | None:
+    are_adjacent = bool(axes) and axes[-1] - axes[0] < len(axes)
+    if dtype not in (float32, float64) or not are_adjacent:
+        return None
+    start, stop = axes[0], axes[-1] + 1
+    matrices, rows, columns = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+    wanted_tasks = schedule.count_tasks(_REDUCTION_ELEMENT_COST * math.prod(shape))
+    wanted_chunks = max(wanted_tasks // matrices, 1)
+    rows_per_chunk = max(math.ceil(rows / wanted_chunks), _MIN_ROWS_PER_CHUNK)
+    matrices_per_task = math.ceil(matrices / wanted_tasks)
+    chunks = math.ceil(rows / rows_per_chunk)
+    return _prepare_launch(
+        function=_load_reduction_kernel(combine, dtype, machine.host())["reduce"],
+        tasks=chunks * math.ceil(matrices / matrices_per_task),
+        operand_count=1,
+        allocated_types=[ArrayType((chunks, matrices * columns), accumulator_dtype(combine, dtype))],
+        integers=[matrices, rows, columns, rows_per_chunk, matrices_per_task],
+    )
+
+
+@machine.locked_cache
+def _load_reduction_kernel(combine: str, dtype: DType, target: Target) -> Library:
+    lanes = target.vector_bytes // float32.itemsize
+    return machine.load([dynamic_kernels.DynamicReductionEmitter(combine, dtype, lanes).f])
+
+
+# Matrix products
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
-    """BLAS would bring a second pool of spinning threads."""
-    launch = _product(_layout(a), _layout(b))
+    """Compute `a @ b` for operands with equal batch shapes.
+
+    NumPy's BLAS would start a second pool of spinning threads, which would compete with this backend's threads.
+    """
+    launch = _matmul_launch(_layout_of(a), _layout_of(b))
     return None if launch is None else launch((a, b))
 
 
-@lru_cache(_REMEMBERED)
-def _product(*operands: Layout) -> Launch | None:
-    ((*rows, depth), _, dtype), ((*_, columns), _, _) = operands
-    is_aligned = not any(n % dtype.itemsize for _, strides, _ in operands for n in strides)
-    if dtype not in (float32, float64) or min(rows[-1], depth, columns) < 2 or not is_aligned:
+@lru_cache(_LAUNCH_CACHE_SIZE)
+def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
+    (*batch_shape, rows, depth), a_strides, dtype = a_layout
+    (*_, columns), b_strides, _ = b_layout
+    is_aligned = all(stride % dtype.itemsize == 0 for stride in (*a_strides, *b_strides))
+    if dtype not in (float32, float64) or min(rows, depth, columns) < 2 or not is_aligned:
         return None
-    result, buffer = (*rows, columns), Buffer(dtype, 1)
-    a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for _, strides, _ in operands)
-    job = gemm.job(
-        MatmulStep(result, depth, a, b, dense_access(buffer, result)), machine.host(), threads.active_count()
+    shape = (*batch_shape, rows, columns)
+    buffer = Buffer(dtype, 1)  # A placeholder: planning needs only the dtype and the strides.
+    a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
+    step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
+    call = gemm.plan_call(step, machine.host(), threads.active_count())
+    scratch_type = ArrayType((processors.count() * SCRATCH_BYTES_PER_THREAD,), uint8)
+    return _prepare_launch(
+        function=call.function,
+        tasks=call.tasks,
+        operand_count=2,
+        allocated_types=[ArrayType(shape, dtype), scratch_type],
+        integers=[*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments],
+        keep_alive=call,
     )
-    arguments = [(n, 0) for n in range(1, 5)] + [(0, n) for n in (*[x.ctypes.data for x in job.tables], *job.numbers)]
-    scratch = ArrayType((processors.count() * gemm.SCRATCH,), uint8)
-    return _launch(Row(job.function, job.tasks, arguments), [ArrayType(result, dtype), scratch], job)

@@ -1,4 +1,4 @@
-"""A program, compiled: the table of its steps, and the call that runs it."""
+"""Compiles a program for the CPU: plans it, loads its kernels, and encodes its steps as commands for the `runtime`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, host, machine, processors, render, rewrites, schedule, threads
+from wengert.backends.cpu import gemm, machine, processors, render, rewrites, schedule, threads
 from wengert.backends.cpu.allocator import allocator, maker
+from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
+from wengert.backends.cpu.host_calls import run_host_call
 from wengert.backends.cpu.machine import Library, Target
-from wengert.backends.cpu.runtime import Argument, Row, runner, runtime, table
-from wengert.backends.cpu.sorting import sort_rows
+from wengert.backends.cpu.runtime import Argument, Row, immediate, runner, runtime, table
+from wengert.backends.cpu.sorting import argsort_kernel
 from wengert.compiler import memory, pipeline
 from wengert.compiler.kernels import (
+    Access,
     BoundsCheckStep,
     Buffer,
     HostCall,
@@ -38,111 +41,150 @@ from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value
 
-_SPELL = 1 << 20  # elements of work that a tight loop does before it comes back to the table
-_BRIEF = 1 << 14  # elements: a program that touches fewer is over before another thread could use the GIL
+# Work is measured in elements here.
+_MAX_WORK_WITH_GIL = 1 << 14  # A program with less work ends before another thread could make use of the GIL.
+_FUSED_LOOP_WORK_PER_CALL = 1 << 20  # A fused loop returns after this much work, so that Ctrl-C can be handled.
+_STEP_OVERHEAD_WORK = 100
+_MIN_SORT_TASK_ELEMENTS = 2048
 
 
 @dataclass
-class Code:
-    library: Library
+class _LoadedKernel:
+    library: Library  # Keeps the code at `address` loaded.
     address: int
     tasks: int
 
 
-# Equal kernels are compiled once, and their code lives as long as a program that uses it.
-_compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+# Equal kernels are compiled once, and their code stays loaded as long as a program uses it.
+_kernel_cache: weakref.WeakValueDictionary[Hashable, _LoadedKernel] = weakref.WeakValueDictionary()
 
 
-def _compile(kernels: Sequence[Kernel], reused: set[Buffer], target: Target) -> dict[Kernel, Code]:
-    """The `reused` buffers may be the memory of an input."""
-    streams = {x: bool(schedule.streamed(x, target)) and reused.isdisjoint(buffers_of(x)) for x in kernels}
-    keys = {kernel: (target, streams[kernel], render.identity(kernel)) for kernel in kernels}
-    found = {key: code for key in keys.values() if (code := _compiled.get(key))}
-    missing = {key: kernel for kernel, key in keys.items() if key not in found}
+def _load_kernels(
+    kernels: Sequence[Kernel], in_place_outputs: set[Buffer], target: Target
+) -> dict[Kernel, _LoadedKernel]:
+    """Return the code of each kernel. The kernels that are not in the cache are compiled together, as one library."""
+    # An output that is updated in place may be the memory of an input, which need not be aligned for streaming stores.
+    streams = {
+        kernel: bool(schedule.streamed_writes(kernel, target)) and in_place_outputs.isdisjoint(buffers_of(kernel))
+        for kernel in kernels
+    }
+    keys = {kernel: (target, streams[kernel], render.cache_key(kernel)) for kernel in kernels}
+    loaded = {key: code for key in keys.values() if (code := _kernel_cache.get(key))}
+    missing = {key: kernel for kernel, key in keys.items() if key not in loaded}
     rendered = [
-        render.render(kernel, f"kernel{n}", target, streams[kernel]) for n, kernel in enumerate(missing.values())
+        render.render_kernel(kernel, f"kernel{n}", target, streams[kernel]) for n, kernel in enumerate(missing.values())
     ]
     if rendered:
         library = machine.load([function for function, _ in rendered])
         for key, (function, tasks) in zip(missing, rendered, strict=True):
-            found[key] = _compiled[key] = Code(library, library[function.name], tasks)
-    return {kernel: found[key] for kernel, key in keys.items()}
+            loaded[key] = _kernel_cache[key] = _LoadedKernel(library, library[function.name], tasks)
+    return {kernel: loaded[key] for kernel, key in keys.items()}
 
 
-def _compile_tight(tight: Sequence[WhileLoop], target: Target) -> dict[WhileLoop, Code]:
-    functions = [render.render_tight(loop, f"loop{n}", target) for n, loop in enumerate(tight)]
-    if not functions:
+def _load_fused_loops(loops: Sequence[WhileLoop], target: Target) -> dict[WhileLoop, _LoadedKernel]:
+    if not loops:
         return {}
-    library = machine.load(functions)
-    return {loop: Code(library, library[function.name], 1) for loop, function in zip(tight, functions, strict=True)}
+    functions = {loop: render.render_fused_loop(loop, f"loop{n}", target) for n, loop in enumerate(loops)}
+    library = machine.load(list(functions.values()))
+    return {loop: _LoadedKernel(library, library[function.name], 1) for loop, function in functions.items()}
 
 
-@machine.once
-def _sort() -> Library:
-    return machine.load([sort_rows()])
+@machine.locked_cache
+def _load_argsort_kernel() -> Library:
+    return machine.load([argsort_kernel()])
 
 
 def plan_for(program: Program) -> Plan:
+    """Lower `program` to the kernel IR, with the rewrites that suit a CPU."""
     return pipeline.plan_for(program, rewrites.rewrite)
-
-
-def _is_whole(x: Value) -> bool:
-    """Whether `x` has its memory to itself, laid out as a result's is."""
-    return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
-
-
-@dataclass
-class Failures:
-    """Raises the error of a row. It is apart from the executable, which a cycle would otherwise keep alive."""
-
-    steps: list[Step | None]  # the one behind each row
-    offsets: Mapping[Buffer, int]
-
-    def __call__(self, row: int, arrays: list[np.ndarray]) -> None:
-        step = self.steps[row - 1]
-        assert isinstance(step, BoundsCheckStep)
-        workspace = arrays[-1].data
-        step.check.verify(*[np.frombuffer(workspace, int64, 1, self.offsets[x.buffer]).item() for x in step.reads()])
 
 
 def warm_up() -> None:
     """Compile the code that all programs share."""
     with machine.lock:
         runtime()
-        gemm.usual(machine.host())
+        gemm.load_common_kernel(machine.host())
+
+
+def _can_overwrite(x: Value) -> bool:
+    """Return whether `x` is a contiguous, writable array that shares its memory with no other array."""
+    return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
+
+
+@dataclass
+class _BoundsErrorReporter:
+    """Raises the error of a failed bounds check.
+
+    This is not a method of the executable, because the reference cycle would delay freeing the executable.
+    """
+
+    steps: list[Step | None]  # The step that each command belongs to.
+    workspace_offsets: Mapping[Buffer, int]
+
+    def __call__(self, command_number: int, arrays: list[np.ndarray]) -> None:
+        step = self.steps[command_number - 1]
+        assert isinstance(step, BoundsCheckStep)
+        workspace = arrays[-1].data
+        least, greatest = (
+            np.frombuffer(workspace, int64, 1, self.workspace_offsets[access.buffer]).item() for access in step.reads()
+        )
+        step.check.verify(least, greatest)
 
 
 class CPUExecutable(Executable):
-    """The arrays of a call are the inputs, then the outputs, then the workspace if there is one."""
+    """A program that has been compiled for the CPU.
+
+    The arrays of a call are the inputs, then the outputs, and then the workspace if the program needs one. The
+    workspace holds the temporaries, followed by each thread's scratch memory for matrix products.
+
+    Args:
+        updates: Maps the position of an output to the position of the input that it replaces.
+    """
 
     def __init__(self, program: Program, updates: Mapping[int, int]) -> None:
-        self.is_timed = debug_hooks.times_kernels()
         self.plan = plan = plan_for(program)
         self.in_place = memory.safe_in_place_updates(plan, updates)
-        steps, passed = list(walk_steps(plan.steps)), [*plan.inputs, *plan.outputs]
-        offsets, scratch = memory.assign_offsets(plan)
-        self.places: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed, 1)}
-        self.places |= {buffer: (len(passed) + 1, offset) for buffer, offset in offsets.items()}
-        self.scratch = len(passed) + 1, scratch
-        has_products = any(isinstance(step, MatmulStep) for step in steps)
-        workspace = scratch + has_products * processors.count() * gemm.SCRATCH
-        made = [atom.type for atom in program.outputs] + [ArrayType((workspace,), uint8)] * (workspace > 0)
-        self.types, self.makers = [var.type for var in program.inputs], list(map(maker, made))
-        self.constants: list[object] = []  # what the table points to
+        self._is_profiled = debug_hooks.times_kernels()
+        self._input_types = [var.type for var in program.inputs]
+        self._keep_alive: list[object] = []  # The objects whose addresses are in the commands.
+        steps = list(walk_steps(plan.steps))
+
+        offsets, self._temporary_bytes = memory.assign_offsets(plan)
+        passed_buffers = [*plan.inputs, *plan.outputs]
+        workspace_number = len(passed_buffers) + 1
+        self._locations: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed_buffers, 1)}
+        self._locations |= {buffer: (workspace_number, offset) for buffer, offset in offsets.items()}
+        self._gemm_scratch: Argument = (workspace_number, self._temporary_bytes)
+        workspace_bytes = self._temporary_bytes
+        if any(isinstance(step, MatmulStep) for step in steps):
+            workspace_bytes += processors.count() * SCRATCH_BYTES_PER_THREAD
+        self._factories = [maker(atom.type) for atom in program.outputs]
+        if workspace_bytes:
+            self._factories.append(maker(ArrayType((workspace_bytes,), uint8)))
+
         with machine.lock:
-            tight = [step for step in steps if isinstance(step, WhileLoop) and render.is_tight(step, machine.host())]
-            inlined = {kernel for loop in tight for kernel in loop.body}
-            kernels = [x for x in steps if isinstance(x, Kernel) and x not in inlined]
-            self.code = _compile(kernels, {plan.outputs[n] for n in self.in_place}, machine.host())
-            self.tight = _compile_tight(tight, machine.host())
-            self.failures = Failures([], offsets)
-            rows = self._rows(plan.steps) + self._announcement(None)
-            if any(row.tasks > 1 for row in rows):
+            target = machine.host()
+            fused_loops = [step for step in steps if isinstance(step, WhileLoop) and render.can_fuse_loop(step, target)]
+            inlined = {kernel for loop in fused_loops for kernel in loop.body}
+            kernels = [step for step in steps if isinstance(step, Kernel) and step not in inlined]
+            self._kernels = _load_kernels(kernels, {plan.outputs[n] for n in self.in_place}, target)
+            self._fused_loops = _load_fused_loops(fused_loops, target)
+
+            self._error_reporter = _BoundsErrorReporter([], offsets)
+            commands: list[Row] = []
+            self._append_steps(commands, plan.steps)
+            self._append_profiler_event(commands, None)
+            if any(command.tasks > 1 for command in commands):
                 runtime().start_workers()
-            touched = {buffer for step in plan.steps for buffer in buffers_of(step)}
-            used = {n for n, buffer in enumerate(plan.inputs) if buffer in touched}
-            self.table = table(rows, sum(map(_work, steps)) > _BRIEF, len(plan.outputs), self.types, used)
-            self.run = runner(self.table, self.makers, self.failures)
+            used_buffers = {buffer for step in plan.steps for buffer in buffers_of(step)}
+            self._command_table = table(
+                commands,
+                releases_gil=sum(map(_estimate_work, steps)) > _MAX_WORK_WITH_GIL,
+                result_count=len(plan.outputs),
+                input_types=self._input_types,
+                used_inputs={n for n, buffer in enumerate(plan.inputs) if buffer in used_buffers},
+            )
+            self._run = runner(self._command_table, self._factories, self._error_reporter)
 
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
         return cast("list[Value]", self._runner_for(inputs, donated)(inputs))
@@ -153,97 +195,120 @@ class CPUExecutable(Executable):
         outputs += itertools.chain.from_iterable(map(run, [inputs]))
 
     def checked_call(self) -> CheckedCall:
-        return self.run
+        return self._run
 
     def _runner_for(self, inputs: Sequence[Value], donated: Collection[int]) -> CheckedCall:
         """Return the native entry point, set up to write outputs into the `donated` inputs that they replace."""
         if not donated:
-            return self.run
-        makers = self.makers.copy()
+            return self._run
+        factories = self._factories.copy()
         for output, replaced in self.in_place.items():
-            if replaced in donated and _is_whole(inputs[replaced]):
-                makers[output] = partial(np.asarray, inputs[replaced])
-        return runner(self.table, makers, self.failures)
+            if replaced in donated and _can_overwrite(inputs[replaced]):
+                factories[output] = partial(np.asarray, inputs[replaced])
+        return runner(self._command_table, factories, self._error_reporter)
 
     def listing(self) -> list[str]:
-        notes = [f"workspace of {self.scratch[1]} bytes"] * bool(self.scratch[1])
-        notes += [f"{len(self.in_place)} updates in place"] * bool(self.in_place)
-        return [*listing(self.plan.steps), *notes]
+        lines = list(listing(self.plan.steps))
+        if self._temporary_bytes:
+            lines.append(f"workspace of {self._temporary_bytes} bytes")
+        if self.in_place:
+            lines.append(f"{len(self.in_place)} updates in place")
+        return lines
 
-    def _address(self, data: np.ndarray) -> Argument:
-        self.constants.append(data)
-        return 0, data.ctypes.data
+    # Encoding the steps as commands
 
-    def _python(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Row:
-        self.constants.append(function)
-        return Row(runtime().library["python"], 1, [(0, id(function)), *arguments])
+    def _append(self, commands: list[Row], command: Row, step: Step | None) -> None:
+        commands.append(command)
+        self._error_reporter.steps.append(step)
+
+    def _append_steps(self, commands: list[Row], steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._append_profiler_event(commands, step)
+            if isinstance(step, WhileLoop):
+                self._append_loop(commands, step)
+            else:
+                self._append(commands, self._command_for(step), step)
+
+    def _append_loop(self, commands: list[Row], loop: WhileLoop) -> None:
+        """Append the jump to the loop's exit, the loop's body, and the jump back to the start."""
+        body_steps = [step for step in walk_steps(loop.body) if not isinstance(step, WhileLoop)]
+        work = _STEP_OVERHEAD_WORK + sum(_estimate_work(step) + _STEP_OVERHEAD_WORK for step in body_steps)
+        start = len(commands)
+        self._append(commands, Row(0, 0, [self._argument(loop.carry[0], 0)]), loop)  # The target is set below.
+        if loop in self._fused_loops:
+            iterations_per_call = 1 + _FUSED_LOOP_WORK_PER_CALL // work
+            work *= iterations_per_call
+            buffers = [self._argument(buffer, 0) for buffer in render.loop_buffers(loop)]
+            body = Row(self._fused_loops[loop].address, 1, [*buffers, immediate(iterations_per_call)])
+            self._append(commands, body, loop)
+        else:
+            self._append_steps(commands, loop.body)
+        self._append(commands, Row(start, 0, [immediate(work), immediate(0)]), loop)
+        commands[start] = commands[start]._replace(function=len(commands))
+
+    def _append_profiler_event(self, commands: list[Row], next_step: Step | None) -> None:
+        """If the program is profiled, append a command that tells the profiler which kernel starts next, if any."""
+        if not self._is_profiled:
+            return
+        is_unfused_loop = isinstance(next_step, WhileLoop) and next_step not in self._fused_loops
+        if next_step is None or is_unfused_loop or isinstance(next_step, BoundsCheckStep):
+            kernel_info = None
+        else:
+            kernel_info = _kernel_info(next_step)
+        self._append(commands, self._python_command(lambda _: debug_hooks.on_kernel_start(kernel_info)), None)
+
+    def _command_for(self, step: Step) -> Row:
+        if isinstance(step, Kernel):
+            code = self._kernels[step]
+            arguments = [self._argument(buffer, offset) for buffer, offset in render.pointer_arguments(step)]
+            return Row(code.address, code.tasks, arguments)
+        if isinstance(step, BoundsCheckStep):
+            limits = [immediate(step.check.low), immediate(step.check.high)]
+            return Row(runtime().library["check_bounds"], 1, self._arguments(step.reads()) + limits)
+        if isinstance(step, HostCall):
+            return self._python_command(partial(run_host_call, step), self._arguments(step.reads() + step.writes()))
+        if isinstance(step, SortStep):
+            rows_per_task = max(_MIN_SORT_TASK_ELEMENTS // step.length, math.ceil(step.rows / schedule.MAX_TASKS))
+            arguments = self._arguments([step.keys, step.spare, step.out])
+            arguments += map(immediate, (step.rows, step.length, rows_per_task))
+            return Row(_load_argsort_kernel()["argsort"], math.ceil(step.rows / rows_per_task), arguments)
+        assert isinstance(step, MatmulStep)
+        call = gemm.plan_call(step, machine.host(), threads.active_count())
+        arguments = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
+        arguments += map(self._address, call.offset_tables)
+        arguments += map(immediate, call.integer_arguments)
+        return Row(call.function, call.tasks, arguments)
+
+    def _python_command(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Row:
+        """Return a command that calls `function` with the address of an array that holds the `arguments`."""
+        self._keep_alive.append(function)
+        return Row(runtime().library["call_python"], 1, [immediate(id(function)), *arguments])
+
+    def _arguments(self, accesses: Sequence[Access]) -> list[Argument]:
+        return [self._argument(access.buffer, access.offset) for access in accesses]
 
     def _argument(self, buffer: Buffer, offset: int) -> Argument:
-        array, start = self.places[buffer] if buffer.data is None else self._address(buffer.data)
-        return array, start + offset * buffer.dtype.itemsize
+        """Return the argument that points to the element of `buffer` at `offset`."""
+        array_number, start = self._locations[buffer] if buffer.data is None else self._address(buffer.data)
+        return array_number, start + offset * buffer.dtype.itemsize
 
-    def _rows(self, steps: Sequence[Step]) -> list[Row]:
-        rows = []
-        for step in steps:
-            rows += self._announcement(step)
-            top = len(self.failures.steps)
-            self.failures.steps.append(step)
-            if isinstance(step, WhileLoop):
-                work = 100 + sum(_work(x) + 100 for x in walk_steps(step.body) if not isinstance(x, WhileLoop))
-                if step in self.tight:
-                    rounds = 1 + _SPELL // work
-                    arguments = [*[self._argument(buffer, 0) for buffer in render.loop_buffers(step)], (0, rounds)]
-                    body, work = [Row(self.tight[step].address, 1, arguments)], work * rounds
-                    self.failures.steps.append(step)
-                else:
-                    body = self._rows(step.body)
-                self.failures.steps.append(step)
-                back = Row(top, 0, [(0, work), (0, 0)])
-                rows += [Row(len(self.failures.steps), 0, [self._argument(step.carry[0], 0)]), *body, back]
-            else:
-                rows.append(self._row(step))
-        return rows
-
-    def _announcement(self, step: Step | None) -> list[Row]:
-        """For a profile, a row that says which kernel comes next."""
-        if not self.is_timed:
-            return []
-        kernel = None
-        if (
-            step is not None
-            and not isinstance(step, BoundsCheckStep)
-            and (step in self.tight or not isinstance(step, WhileLoop))
-        ):
-            written = list(dict.fromkeys(access.buffer for access in step.writes()))
-            place = next((buffer.place for buffer in reversed(written) if buffer.place), None)
-            text = " ".join(line.strip() for line in listing([step]))
-            kernel = debug_hooks.KernelInfo(text, place, sum(buffer.nbytes for buffer in written))
-        self.failures.steps.append(None)
-        return [self._python(lambda _: debug_hooks.on_kernel_start(kernel))]
-
-    def _row(self, step: Step) -> Row:
-        if isinstance(step, Kernel):
-            code = self.code[step]
-            return Row(code.address, code.tasks, [self._argument(*pointer) for pointer in render.pointers(step)])
-        arguments = [self._argument(access.buffer, access.offset) for access in (*step.reads(), *step.writes())]
-        if isinstance(step, BoundsCheckStep):
-            return Row(runtime().library["verify"], 1, [*arguments, (0, step.check.low), (0, step.check.high)])
-        if isinstance(step, HostCall):
-            return self._python(partial(host.perform, step), arguments)
-        if isinstance(step, SortStep):
-            chunk = max(_BRIEF // 8 // step.length, math.ceil(step.rows / 64))
-            sizes = [(0, step.rows), (0, step.length), (0, chunk)]
-            return Row(_sort()["sort_rows"], math.ceil(step.rows / chunk), arguments[1:] + sizes)
-        assert isinstance(step, MatmulStep)
-        job = gemm.job(step, machine.host(), threads.active_count())
-        arguments = [self._argument(x.buffer, x.offset) for x in (step.a, step.b, step.out)]
-        arguments += [self.scratch, *map(self._address, job.tables), *[(0, number) for number in job.numbers]]
-        return Row(job.function, job.tasks, arguments)
+    def _address(self, constant: np.ndarray) -> Argument:
+        """Return the argument that points to `constant`, and keep that array alive."""
+        self._keep_alive.append(constant)
+        return immediate(constant.ctypes.data)
 
 
-def _work(step: Step) -> int:
+def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
+    written = list(dict.fromkeys(access.buffer for access in step.writes()))
+    source_location = next((buffer.place for buffer in reversed(written) if buffer.place), None)
+    text = " ".join(line.strip() for line in listing([step]))
+    return debug_hooks.KernelInfo(text, source_location, sum(buffer.nbytes for buffer in written))
+
+
+def _estimate_work(step: Step) -> int:
+    """Estimate the work of a step, in elements. A sort, a loop or a call into Python counts as too long for the GIL."""
     if isinstance(step, MatmulStep):
         return math.prod(step.shape) * step.depth // 8
     if isinstance(step, Kernel):
         return sum(nest.size for nest in step.nests)
-    return 0 if isinstance(step, BoundsCheckStep) else _BRIEF + 1
+    return 0 if isinstance(step, BoundsCheckStep) else _MAX_WORK_WITH_GIL + 1

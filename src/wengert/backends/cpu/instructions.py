@@ -1,4 +1,9 @@
-"""Scalar opcodes as LLVM instructions on vectors. No fast-math flag is set, and no product is contracted into a sum."""
+"""Emits the scalar opcodes of the kernel IR as LLVM instructions on vectors.
+
+No fast-math flag is set, so LLVM neither reorders float arithmetic nor contracts a product and a sum into an FMA.
+"""
+
+from __future__ import annotations
 
 import platform
 import struct
@@ -8,10 +13,12 @@ from collections.abc import Sequence
 from wengert.backends.cpu.builder import Function, Register, Variable, vector
 from wengert.core.dtypes import DType, Scalar
 
-_ON_WINDOWS, _WINDOWS_NAMES = sys.platform == "win32", {"hypotf": "_hypotf"}
+_ON_WINDOWS = sys.platform == "win32"
+_WINDOWS_NAMES = {"hypotf": "_hypotf"}
 _COMPLEX = "{double, double}"
 
 # For each opcode, the instruction on floats, signed integers, unsigned integers and bools.
+_KINDS = "fiub"
 _BINARY = {
     "add": ("fadd", "add", "add", "or"),
     "subtract": ("fsub", "sub", "sub", "xor"),
@@ -31,55 +38,51 @@ _COMPARISONS = {
     "not_equal": ("fcmp une", "icmp ne", "icmp ne", "icmp ne"),
 }
 _INTRINSICS = {"abs": "fabs"} | {name: name for name in ("sqrt", "fma", "copysign", "floor", "ceil", "trunc", "rint")}
-_OTHERS = (
-    "where",
-    "negative",
-    "bitwise_invert",
-    "maximum",
-    "minimum",
-    "constant",
-    "cast",
-    "bitcast",
-    "load",
-    "position",
+_INLINE_OPCODES = frozenset(_BINARY).union(
+    _COMPARISONS,
+    _INTRINSICS,
+    ("where", "negative", "bitwise_invert", "maximum", "minimum", "constant", "cast", "bitcast", "load", "position"),
 )
 
 
 def is_library_call(opcode: str, dtype: DType) -> bool:
-    inline = opcode in _BINARY or opcode in _COMPARISONS or opcode in _INTRINSICS or opcode in _OTHERS
-    return not inline or (opcode == "fmod" and dtype.kind == "f")
+    """Return whether LLVM has no instruction for the opcode, so that `operate` calls C's math library."""
+    return opcode not in _INLINE_OPCODES or (opcode == "fmod" and dtype.kind == "f")
 
 
-def element(dtype: DType) -> str:
-    """The type in registers."""
-    return "i1" if dtype.kind == "b" else in_memory(dtype)
+def register_type(dtype: DType) -> str:
+    """Return the LLVM type of an element in a register. A bool is a bit there, but a byte in memory."""
+    return "i1" if dtype.kind == "b" else memory_type(dtype)
 
 
-def in_memory(dtype: DType) -> str:
+def memory_type(dtype: DType) -> str:
     return {4: "float", 8: "double"}[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
 
 
-def suffix(type: Register) -> str:
-    """How a vector type is spelled in the name of an intrinsic."""
-    return f"v{type.lanes}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(type.element, type.element)
+def _intrinsic_suffix(x: Register) -> str:
+    """Return the vector type of `x` as the name of an intrinsic spells it, such as `v8f32`."""
+    return f"v{x.lanes}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
 
 
 def constant(f: Function, number: Scalar, dtype: DType, lanes: int) -> Register:
+    """Return a vector that has `number` in every lane."""
     text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number.real))
-    return f.constant(vector(element(dtype), lanes), f"splat ({element(dtype)} {text})")
+    element_type = register_type(dtype)
+    return f.constant(vector(element_type, lanes), f"splat ({element_type} {text})")
 
 
 def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) -> Register:
-    """`opcode` on operands of `dtype`."""
-    x, column = args[0], "fiub".index(dtype.kind)
+    """Emit the elementwise operation `opcode` on vectors of `dtype`."""
+    x = args[0]
+    kind = _KINDS.index(dtype.kind)
     if is_library_call(opcode, dtype):
         return library_call(f, opcode, args)
     if opcode in _BINARY:
-        return x.apply(_BINARY[opcode][column], args[1])
+        return x.apply(_BINARY[opcode][kind], args[1])
     if opcode in _COMPARISONS:
-        return x.apply(_COMPARISONS[opcode][column], args[1], vector("i1", x.lanes))
+        return x.apply(_COMPARISONS[opcode][kind], args[1], vector("i1", x.lanes))
     if opcode in _INTRINSICS and dtype.kind == "f":
-        return f.call(x.type, f"llvm.{_INTRINSICS[opcode]}.{suffix(x)}", *args)
+        return f.call(x.type, f"llvm.{_INTRINSICS[opcode]}.{_intrinsic_suffix(x)}", *args)
     match opcode:
         case "where":
             return f.select(*args)
@@ -89,65 +92,92 @@ def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) ->
             return x.apply("xor", constant(f, -1, dtype, x.lanes))
         case "abs":
             return operate(f, "maximum", dtype, [x, operate(f, "negative", dtype, args)]) if dtype.kind == "i" else x
-    y = args[1]
-    chosen = f.select(operate(f, "less", dtype, [y, x] if opcode == "maximum" else [x, y]), x, y)  # y if either is NaN
-    return f.select(operate(f, "not_equal", dtype, [x, x]), x, chosen) if dtype.kind == "f" else chosen
+    return _extremum(f, opcode, dtype, x, args[1])
+
+
+def _extremum(f: Function, opcode: str, dtype: DType, x: Register, y: Register) -> Register:
+    """Emit `maximum` or `minimum`. As in NumPy, the result is NaN if either operand is NaN."""
+    x_wins = operate(f, "less", dtype, [y, x] if opcode == "maximum" else [x, y])
+    result = f.select(x_wins, x, y)  # This is `y` if either operand is NaN.
+    if dtype.kind != "f":
+        return result
+    x_is_nan = operate(f, "not_equal", dtype, [x, x])
+    return f.select(x_is_nan, x, result)
 
 
 def multiply_add(f: Function, x: Register, y: Register, z: Register) -> Register:
-    """Rounded once where the processor has an instruction for it."""
-    return f.call(x.type, f"llvm.fmuladd.{suffix(x)}", x, y, z)
+    """Emit `x * y + z`, as a fused multiply-add if the processor has that instruction."""
+    return f.call(x.type, f"llvm.fmuladd.{_intrinsic_suffix(x)}", x, y, z)
 
 
-def _first(f: Function, count: Register, lanes: int) -> Register:
-    ramp = f.constant(vector("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
-    return ramp.apply("icmp slt", f.splat(count.convert("trunc", "i32"), lanes), vector("i1", lanes))
+def _prefix_mask(f: Function, count: Register, lanes: int) -> Register:
+    """Return a vector of bools that is true in the first `count` lanes."""
+    limit = f.splat(count.convert("trunc", "i32"), lanes)
+    return f.integer_vector("i32", range(lanes)).apply("icmp slt", limit, vector("i1", lanes))
 
 
-def load_first(f: Function, place: Register, rest: Register, count: Register) -> Register:
-    """A vector that is like `rest` after `count` elements, beyond which no memory is touched."""
-    mask, alignment = _first(f, count, rest.lanes), f.constant("i32", "1")
-    return f.call(rest.type, f"llvm.masked.load.{suffix(rest)}.p0", place, alignment, mask, rest)
+def masked_load(f: Function, address: Register, fill: Register, count: Register) -> Register:
+    """Load the first `count` lanes of a vector and take the other lanes from `fill`, without reading their memory."""
+    mask = _prefix_mask(f, count, fill.lanes)
+    alignment = f.constant("i32", "1")
+    return f.call(fill.type, f"llvm.masked.load.{_intrinsic_suffix(fill)}.p0", address, alignment, mask, fill)
 
 
-def store_first(f: Function, place: Register, x: Register, count: Register) -> None:
-    f.call("void", f"llvm.masked.store.{suffix(x)}.p0", x, place, f.constant("i32", "1"), _first(f, count, x.lanes))
+def masked_store(f: Function, address: Register, x: Register, count: Register) -> None:
+    """Store the first `count` lanes of `x`."""
+    mask = _prefix_mask(f, count, x.lanes)
+    alignment = f.constant("i32", "1")
+    f.call("void", f"llvm.masked.store.{_intrinsic_suffix(x)}.p0", x, address, alignment, mask)
 
 
 def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
-    """A function of C's math library, called for one lane after another."""
+    """Call a function of C's math library on each lane in turn."""
     x = args[0]
-    result, full = Variable(f, x), name + "f" * (x.element == "float")
+    symbol = name + "f" if x.element_type == "float" else name
+    if _ON_WINDOWS:
+        symbol = _WINDOWS_NAMES.get(symbol, symbol)
+    result = Variable(f, x)
     with f.loop(0, x.lanes) as lane:
-        numbers = [f.emit(x.element, f"extractelement {arg}, {lane}") for arg in args]
-        number = f.call(x.element, _WINDOWS_NAMES.get(full, full) if _ON_WINDOWS else full, *numbers)
-        result.set(f.emit(x.type, f"insertelement {result.get()}, {number}, {lane}"))
+        scalars = [f.emit(x.element_type, f"extractelement {arg}, {lane}") for arg in args]
+        scalar_result = f.call(x.element_type, symbol, *scalars)
+        result.set(f.emit(x.type, f"insertelement {result.get()}, {scalar_result}, {lane}"))
     return result.get()
-
-
-def _complex_result(f: Function, name: str, doubles: Sequence[Register]) -> Register:
-    """Windows on x86 passes complex numbers by their addresses, the result's first. Others use pairs of registers."""
-    if not (_ON_WINDOWS and platform.machine() == "AMD64"):
-        return f.call(_COMPLEX, name, *doubles)
-    places = [f.reserve(_COMPLEX) for _ in range(1 + len(doubles) // 2)]
-    for n, x in enumerate(doubles):
-        (places[1 + n // 2] + 8 * (n % 2)).store(x)
-    f.call("void", name, *places)
-    return places[0].load(_COMPLEX)
 
 
 def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) -> Register:
-    """One part of a function of C's complex math library."""
+    """Call a function of C's complex math library on each lane in turn.
+
+    Args:
+        part: 0 to return the real part of the result, or 1 to return the imaginary part.
+        args: The real and the imaginary part of each operand, as float64 vectors.
+    """
     result = Variable(f, args[0])
     with f.loop(0, args[0].lanes) as lane:
-        pair = _complex_result(f, name, [f.emit("double", f"extractelement {arg}, {lane}") for arg in args])
-        number = f.emit("double", f"extractvalue {pair}, {part}")
-        result.set(f.emit(result.type, f"insertelement {result.get()}, {number}, {lane}"))
+        scalars = [f.emit("double", f"extractelement {arg}, {lane}") for arg in args]
+        complex_result = _call_with_complex_abi(f, name, scalars)
+        scalar_result = f.emit("double", f"extractvalue {complex_result}, {part}")
+        result.set(f.emit(result.type, f"insertelement {result.get()}, {scalar_result}, {lane}"))
     return result.get()
 
 
+def _call_with_complex_abi(f: Function, name: str, parts: Sequence[Register]) -> Register:
+    """Call a C function that takes and returns complex numbers, in the calling convention of this system.
+
+    Windows on x86 passes them by address, with the result's address first. Other systems use pairs of registers.
+    """
+    if not (_ON_WINDOWS and platform.machine() == "AMD64"):
+        return f.call(_COMPLEX, name, *parts)
+    result = f.alloca(_COMPLEX)
+    operands = [f.alloca(_COMPLEX) for _ in range(len(parts) // 2)]
+    for n, part in enumerate(parts):
+        (operands[n // 2] + 8 * (n % 2)).store(part)
+    f.call("void", name, result, *operands)
+    return result.load(_COMPLEX)
+
+
 def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
-    type = vector(element(target), x.lanes)
+    """Convert a vector from the dtype `source` to the dtype `target`."""
+    type = vector(register_type(target), x.lanes)
     if type == x.type:
         return x
     if target.kind == "b":
@@ -156,7 +186,9 @@ def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
         return x.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", type)
     if target.kind == "f":
         return x.convert("sitofp" if source.kind == "i" else "uitofp", type)
-    if source.kind != "f":
-        narrows = target.itemsize < source.itemsize
-        return x.convert("trunc" if narrows else "sext" if source.kind == "i" else "zext", type)
-    return f.emit(type, f"freeze {x.convert('fptosi', type)}")  # a float that does not fit would give poison
+    if source.kind == "f":
+        # A float that is out of range converts to poison, which `freeze` turns into an arbitrary integer.
+        return f.emit(type, f"freeze {x.convert('fptosi', type)}")
+    if target.itemsize < source.itemsize:
+        return x.convert("trunc", type)
+    return x.convert("sext" if source.kind == "i" else "zext", type)

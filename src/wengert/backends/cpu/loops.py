@@ -1,6 +1,7 @@
-"""Emits the loops of a nest.
+"""Emits the loops of a nest around the body that `loop_body` emits.
 
-The last loop runs on vectors. What is left over at its end runs once more, on a shorter vector.
+The *free* loops, which are not reduced, go outside. The reduced loops go inside them, with an accumulator for each
+reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector.
 """
 
 from __future__ import annotations
@@ -10,170 +11,215 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from wengert.backends.cpu import schedule
-from wengert.backends.cpu.accumulators import SHORT, Total, total_dtype
-from wengert.backends.cpu.body import Body
-from wengert.backends.cpu.builder import Function, Operand, Register
+from wengert.backends.cpu.accumulators import MAX_FLOAT32_TERMS, Accumulator, accumulator_dtype
+from wengert.backends.cpu.builder import CACHE_LINE_BYTES, Function, Operand, Register
+from wengert.backends.cpu.loop_body import BaseAddress, LoopBodyEmitter
 from wengert.compiler.kernels import Access, LoopNest, Store
 from wengert.core.ir.scalar import Expr
 
-Bounds = dict[int, tuple[Operand, Operand]]  # of the loops that run only in part
+Bounds = dict[int, tuple[Operand, Operand]]  # The start and the stop of each loop that covers only part of its axis.
 
 
-class Loops:
-    """Emits one nest: its free loops outside, and inside them its reduced loops with their running totals."""
+class LoopNestEmitter:
+    """Emits one loop nest into `f`.
+
+    Args:
+        lanes: The number of iterations of the last axis that run at once.
+        counters: The counters of the loops that the caller has already opened, by axis.
+        streamed: The stores that bypass the cache.
+        prefetches: The memory to prefetch in each iteration.
+    """
 
     def __init__(
         self,
         f: Function,
         nest: LoopNest,
         lanes: int,
-        base: Callable[[Access], Register],
+        base_address: BaseAddress,
         bounds: Bounds,
         counters: dict[int, Register],
         streamed: Sequence[Access] = (),
+        prefetches: Sequence[schedule.Prefetch] = (),
     ) -> None:
-        self.f, self.nest, self.lanes, self.bounds, self.counters = f, nest, lanes, bounds, counters
-        self.body = Body(f, nest, lanes == 1, base, counters, streamed)
-        self.last = self.body.last
+        self.f = f
+        self.nest = nest
+        self.lanes = lanes
+        self.bounds = bounds
+        self.counters = counters
+        self.prefetches = prefetches
+        self.body = LoopBodyEmitter(f, nest, lanes == 1, base_address, counters, streamed)
+        self.vector_axis = self.body.vector_axis
         axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
-        self.free, self.reduced = ([axis for axis in axes if (axis in nest.reduced) == on] for on in (False, True))
-        self.folds = [store for store in self.body.stores if store.combine]
-        self.terms = math.prod(nest.shape[axis] for axis in self.reduced)
-        self.hoisted: dict[Expr, Register] = {}
-        self.ahead: Sequence[tuple[Access, int]] = ()
+        self.free_axes = [axis for axis in axes if axis not in nest.reduced]
+        self.reduced_axes = [axis for axis in axes if axis in nest.reduced]
+        self.reductions = [store for store in self.body.stores if store.combine]
+        self.terms_per_result = math.prod(nest.shape[axis] for axis in self.reduced_axes)
+        self.hoisted: dict[Expr, Register] = {}  # The invariant nodes, computed just outside the innermost loop.
 
-    def run(self, ahead: Sequence[tuple[Access, int]] = ()) -> None:
-        """Along the way it fetches into the cache what lies so many bytes beyond each access `ahead`."""
-        self.ahead = ahead
-        if self.last in self.free and schedule.sums_by_rows(self.nest):
-            self.loop(self.free[:-1], 1, self.reduce_by_rows)
-        elif self.free and schedule.folds_abreast(self.nest):
-            self.loop(self.free[:-1], 1, self.reduce_abreast)
+    def emit(self) -> None:
+        if self.vector_axis in self.free_axes and schedule.is_long_column_reduction(self.nest):
+            self._emit_loops(self.free_axes[:-1], 1, self._emit_column_reduction)
+        elif self.free_axes and schedule.is_memory_bound_row_reduction(self.nest):
+            self._emit_loops(self.free_axes[:-1], 1, self._emit_interleaved_row_reductions)
         else:
-            self.loop(self.free, 1, self.reduce)
+            self._emit_loops(self.free_axes, 1, self._emit_reduced_loops)
 
-    def range_of(self, axis: int) -> tuple[Operand, Operand]:
+    def _bounds_of(self, axis: int) -> tuple[Operand, Operand]:
         return self.bounds.get(axis, (0, self.nest.shape[axis]))
 
-    def loop(self, axes: Sequence[int], lanes: int, body: Callable[[int], None]) -> None:
-        """Emit `body` inside the loops `axes`. It is told how many lanes it has."""
-        if not axes:
-            body(lanes)
-            return
-        f, axis, extent = self.f, axes[0], self.nest.shape[axes[0]]
-        (start, stop), step = self.range_of(axis), self.lanes if axis == self.last else 1
-        if axis == self.last and len(self.counters) == len(self.nest.shape) - 1:
-            self.hoisted = self.body.evaluate([node for node in self.body.nodes if node in self.body.steady], 1, {})
-        even = extent - extent % step
-        if even:
-            with f.loop(start, stop if even == extent else f.least(stop, even), step) as self.counters[axis]:
-                self.loop(axes[1:], step if axis == self.last else lanes, body)
-        if even < extent:
-            with f.when(f.value(stop).equals(extent)):
-                self.counters[axis] = f.value(even)
-                self.loop(axes[1:], extent - even, body)
-        self.counters.pop(axis)
+    def _emit_loops(self, axes: Sequence[int], lanes: int, emit_body: Callable[[int], None]) -> None:
+        """Emit the loops over `axes` around `emit_body`, which is called with the number of lanes that it has.
 
-    def total(self, store: Store, terms: int, lanes: int) -> Total:
-        combine, dtype = str(store.combine), store.value.dtype
-        return Total(self.f, combine, total_dtype(combine, dtype, terms), dtype, lanes)
-
-    def totals(self, lanes: int) -> list[Total]:
-        """For `lanes` results. Where the last loop is reduced, a vector's terms are first folded among themselves."""
-        if self.last not in self.reduced:
-            return [self.total(store, self.terms, lanes) for store in self.folds]
-        steps = math.ceil(self.nest.shape[-1] / self.lanes) * self.terms // self.nest.shape[-1]
-
-        def in_one_register(store: Store) -> Total:
-            """Of the four that a step has at most. Float64 needs twice the room."""
-            is_widened = total_dtype(str(store.combine), store.value.dtype, steps) != store.value.dtype
-            return self.total(store, steps, max(self.lanes // (8 if is_widened else 4), min(self.lanes, 4)))
-
-        return list(map(in_one_register, self.folds))
-
-    def reduce(self, lanes: int) -> None:
-        totals = self.totals(lanes)
-        self.loop(self.reduced, lanes, partial(self.step, totals))
-        self.finish(totals, lanes)
-
-    def reduce_abreast(self, _: int) -> None:
-        """Folds several rows at once. Memory then has more requests in flight, and what they share is loaded once."""
-        f, axis, count = self.f, self.free[-1], schedule.abreast(self.nest)
-        start, stop = map(f.value, self.range_of(axis))
-        share = (stop - start + (count - 1)) // count
-        with f.loop(start, start + share) as first:
-            rows = [(f.least(first + share * n, stop - 1), self.totals(1)) for n in range(count)]
-
-            def for_each_row(emit: Callable[[list[Total], int], None], lanes: int) -> None:
-                for row, totals in rows:
-                    self.counters[axis] = row
-                    emit(totals, lanes)
-                del self.counters[axis]
-
-            self.loop(self.reduced, 1, partial(for_each_row, self.step))
-            for_each_row(self.finish, 1)
-
-    def reduce_by_rows(self, _: int) -> None:
-        """Keeps the totals of a block of columns on the stack, and adds a few rows at a time.
-
-        Those lie far apart, so that each goes on where one of the step before ended, as the prefetcher expects.
+        That number is `lanes`, unless the vectorized axis is among `axes`.
         """
-        f, last, outer_bounds, (*others, inner) = self.f, self.free[-1], self.bounds, self.reduced
-        (start, stop), rows, count = self.range_of(last), self.nest.shape[inner], schedule.abreast(self.nest)
-        rooms = [f.reserve(f"[{min(self.nest.shape[last], schedule.COLUMNS)} x i64]") for _ in self.folds]
+        if not axes:
+            emit_body(lanes)
+            return
+        f = self.f
+        axis, *inner_axes = axes
+        size = self.nest.shape[axis]
+        start, stop = self._bounds_of(axis)
+        is_vectorized = axis == self.vector_axis
+        if is_vectorized and len(self.counters) == len(self.nest.shape) - 1:  # All other loops are open.
+            invariant_nodes = [node for node in self.body.nodes if node in self.body.invariant]
+            self.hoisted = self.body.evaluate(invariant_nodes, 1, {})
 
-        def place(room: Register, total: Total) -> Register:
-            return room + (self.counters[last] - left) * total.dtype.itemsize
+        step = self.lanes if is_vectorized else 1
+        remainder = size % step
+        remainder_start = size - remainder
+        if remainder_start:
+            with f.loop(start, f.minimum(stop, remainder_start) if remainder else stop, step) as counter:
+                self.counters[axis] = counter
+                self._emit_loops(inner_axes, step if is_vectorized else lanes, emit_body)
+        if remainder:
+            with f.when(f.value(stop).equals(size)):  # Only the task that reaches the end of the axis has a remainder.
+                self.counters[axis] = f.value(remainder_start)
+                self._emit_loops(inner_axes, remainder, emit_body)
+        del self.counters[axis]
 
-        def keep(totals: Sequence[Total]) -> None:
-            for room, total in zip(rooms, totals, strict=True):
-                place(room, total).store(total.variable.get())
+    def _new_accumulator(self, store: Store, terms: int, lanes: int) -> Accumulator:
+        combine, dtype = str(store.combine), store.value.dtype
+        return Accumulator(self.f, combine, accumulator_dtype(combine, dtype, terms), dtype, lanes)
 
-        def kept(lanes: int) -> list[Total]:
-            totals = self.totals(lanes)
-            for room, total in zip(rooms, totals, strict=True):
-                total.variable.set(place(room, total).load(total.variable.type))
-            return totals
+    def _new_accumulators(self, result_lanes: int) -> list[Accumulator]:
+        """Return an accumulator for each reduction of the nest, which computes `result_lanes` results at once."""
+        if self.vector_axis not in self.reduced_axes:
+            return [self._new_accumulator(store, self.terms_per_result, result_lanes) for store in self.reductions]
 
-        def add_rows(numbers: Sequence[Register], lanes: int) -> None:
-            parts = [self.total(store, SHORT, lanes) for store in self.folds]
-            for row in numbers:
-                self.counters[inner] = row
-                self.step(parts, lanes)
-            del self.counters[inner]
-            totals = kept(lanes)
-            for total, part in zip(totals, parts, strict=True):
-                total.take(part.variable.get(), part.dtype)
-            keep(totals)
+        # All lanes contribute to the same result. An iteration spans up to four registers, whose terms are combined
+        # with each other first, so that the accumulator needs only one register. In float64 that is half the lanes.
+        row_length = self.nest.shape[-1]
+        iterations = math.ceil(row_length / self.lanes) * self.terms_per_result // row_length
+        accumulators = []
+        for store in self.reductions:
+            is_widened = accumulator_dtype(str(store.combine), store.value.dtype, iterations) != store.value.dtype
+            lanes = max(self.lanes // (8 if is_widened else 4), min(self.lanes, 4))
+            accumulators.append(self._new_accumulator(store, iterations, lanes))
+        return accumulators
 
-        def all_rows(_: int) -> None:
-            share = rows // count
-            with f.loop(0, share) as first:
-                self.loop([last], 1, partial(add_rows, [first + share * n for n in range(count)]))
-            if rows % count:
-                with f.loop(share * count, rows) as row:
-                    self.loop([last], 1, partial(add_rows, [row]))
+    def _emit_reduced_loops(self, lanes: int) -> None:
+        """Emit everything inside the free loops. For a nest without reductions, that is a single iteration."""
+        accumulators = self._new_accumulators(lanes)
+        self._emit_loops(self.reduced_axes, lanes, partial(self._emit_iteration, accumulators))
+        self._store_results(accumulators, lanes)
 
-        with f.loop(start, stop, schedule.COLUMNS) as left:
-            self.bounds = outer_bounds | {last: (left, f.least(left + schedule.COLUMNS, stop))}
-            self.loop([last], 1, lambda lanes: keep(self.totals(lanes)))
-            self.loop(others, 1, all_rows)
-            self.loop([last], 1, lambda lanes: self.finish(kept(lanes), lanes))
+    def _emit_interleaved_row_reductions(self, _lanes: int) -> None:
+        """Emit the last free loop and the reduced loops, so that several rows are reduced at once.
+
+        More loads are then in flight, and an operand that the rows share is loaded only once.
+        """
+        f, row_axis = self.f, self.free_axes[-1]
+        rows_at_once = schedule.rows_at_once(self.nest)
+        start, stop = map(f.value, self._bounds_of(row_axis))
+        spacing = (stop - start + (rows_at_once - 1)) // rows_at_once
+        with f.loop(start, start + spacing) as first_row:
+            # A row past the end is clamped, so the last row may be computed and stored more than once.
+            rows = [
+                (f.minimum(first_row + spacing * n, stop - 1), self._new_accumulators(1)) for n in range(rows_at_once)
+            ]
+
+            def for_each_row(emit: Callable[[list[Accumulator], int], None], lanes: int) -> None:
+                for row, accumulators in rows:
+                    self.counters[row_axis] = row
+                    emit(accumulators, lanes)
+                del self.counters[row_axis]
+
+            self._emit_loops(self.reduced_axes, 1, partial(for_each_row, self._emit_iteration))
+            for_each_row(self._store_results, 1)
+
+    def _emit_column_reduction(self, _lanes: int) -> None:
+        """Emit the last free loop, over columns, inside the reduced loops, so that memory is read along rows.
+
+        The partial results of a block of columns are kept on the stack, and a few rows at a time are added to them.
+        Those rows lie far apart, so that each continues where a row of the previous pass ended, which is the pattern
+        that the hardware prefetcher detects.
+        """
+        f, column_axis = self.f, self.free_axes[-1]
+        *outer_reduced_axes, row_axis = self.reduced_axes
+        block_columns = min(self.nest.shape[column_axis], schedule.COLUMN_BLOCK)
+        stack_buffers = [f.alloca(f"[{block_columns} x i64]") for _ in self.reductions]
+
+        def for_each_column(emit_body: Callable[[int], None]) -> None:
+            self._emit_loops([column_axis], 1, emit_body)
+
+        def stack_address(buffer: Register, accumulator: Accumulator) -> Register:
+            return buffer + (self.counters[column_axis] - block_start) * accumulator.dtype.itemsize
+
+        def spill(accumulators: Sequence[Accumulator]) -> None:
+            for buffer, accumulator in zip(stack_buffers, accumulators, strict=True):
+                accumulator.store_to(stack_address(buffer, accumulator))
+
+        def reload(lanes: int) -> list[Accumulator]:
+            accumulators = self._new_accumulators(lanes)
+            for buffer, accumulator in zip(stack_buffers, accumulators, strict=True):
+                accumulator.load_from(stack_address(buffer, accumulator))
+            return accumulators
+
+        def add_rows(rows: Sequence[Register], lanes: int) -> None:
+            subtotals = [self._new_accumulator(store, MAX_FLOAT32_TERMS, lanes) for store in self.reductions]
+            for row in rows:
+                self.counters[row_axis] = row
+                self._emit_iteration(subtotals, lanes)
+            del self.counters[row_axis]
+            accumulators = reload(lanes)
+            for accumulator, subtotal in zip(accumulators, subtotals, strict=True):
+                accumulator.accumulate(subtotal.partial_results.get(), subtotal.dtype)
+            spill(accumulators)
+
+        def add_all_rows(_lanes: int) -> None:
+            row_count = self.nest.shape[row_axis]
+            rows_at_once = schedule.rows_at_once(self.nest)
+            spacing = row_count // rows_at_once
+            with f.loop(0, spacing) as first_row:
+                for_each_column(partial(add_rows, [first_row + spacing * n for n in range(rows_at_once)]))
+            if row_count % rows_at_once:
+                with f.loop(spacing * rows_at_once, row_count) as row:
+                    for_each_column(partial(add_rows, [row]))
+
+        outer_bounds = self.bounds
+        start, stop = self._bounds_of(column_axis)
+        with f.loop(start, stop, schedule.COLUMN_BLOCK) as block_start:
+            block_stop = f.minimum(block_start + schedule.COLUMN_BLOCK, stop)
+            self.bounds = outer_bounds | {column_axis: (block_start, block_stop)}
+            for_each_column(lambda lanes: spill(self._new_accumulators(lanes)))
+            self._emit_loops(outer_reduced_axes, 1, add_all_rows)
+            for_each_column(lambda lanes: self._store_results(reload(lanes), lanes))
         self.bounds = outer_bounds
 
-    def step(self, totals: Sequence[Total], lanes: int) -> None:
+    def _emit_iteration(self, accumulators: Sequence[Accumulator], lanes: int) -> None:
+        """Emit the nest's expressions and plain stores, and add the terms of its reductions to `accumulators`."""
         body = self.body
         values = body.evaluate(body.nodes, lanes, dict(self.hoisted))
-        for access, distance in self.ahead:
-            for line in range(0, lanes * access.buffer.dtype.itemsize, 64):
-                self.f.prefetch(body.address(access, None) + (distance + line))
+        for access, distance in self.prefetches:
+            for offset in range(0, lanes * access.buffer.dtype.itemsize, CACHE_LINE_BYTES):
+                self.f.prefetch(body.address(access, None) + (distance + offset))
         for store in body.stores:
             if store.combine is None:
                 shift = None if store.shift is None else values[store.shift]
-                body.store(store.access, body.spread(values[store.value], lanes), shift)
-        for store, total in zip(self.folds, totals, strict=True):
-            total.take(body.spread(values[store.value], lanes), store.value.dtype)
+                body.store(store.access, body.broadcast(values[store.value], lanes), shift)
+        for store, accumulator in zip(self.reductions, accumulators, strict=True):
+            accumulator.accumulate(body.broadcast(values[store.value], lanes), store.value.dtype)
 
-    def finish(self, totals: Sequence[Total], lanes: int) -> None:
-        for store, total in zip(self.folds, totals, strict=True):
-            self.body.store(store.access, total.result(lanes), None)
+    def _store_results(self, accumulators: Sequence[Accumulator], lanes: int) -> None:
+        for store, accumulator in zip(self.reductions, accumulators, strict=True):
+            self.body.store(store.access, accumulator.result(lanes), None)

@@ -1,4 +1,4 @@
-"""The processor that code is made for, and the step from LLVM text to loaded machine code."""
+"""The interface to LLVM: describes the target processor, compiles LLVM text, and loads the machine code."""
 
 from __future__ import annotations
 
@@ -15,24 +15,28 @@ from typing import NamedTuple, TypeVar
 import llvmlite
 import llvmlite.binding as llvm
 
-from wengert.backends.cpu import disk
-from wengert.backends.cpu.builder import Function, module
+from wengert.backends.cpu import disk_cache
+from wengert.backends.cpu.builder import Function, module_text
 from wengert.utils import interrupts
 
 T = TypeVar("T")
 
-# Held for every call of LLVM, and across a fork, so that a child never inherits LLVM in the middle of a change.
+# This lock is held for every call of LLVM and across a fork, so that a child never inherits a half-changed LLVM.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-_OWN_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # all else that shapes the code is in its text
-_library_numbers = itertools.count()
+# This file sets the compiler's options, so it is part of the disk cache's key. Other files affect only the LLVM text.
+_SOURCE_HASH = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 _LIBRARIES_PER_LINKER = 32
+_library_numbers = itertools.count()
 
 
-def once(load: Callable[..., T]) -> Callable[..., T]:
-    """A cache for loaded code. With `functools.cache` two threads could each load it, and one copy be freed in use."""
+def locked_cache(load: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function that loads code, and call it under the lock.
+
+    With `functools.cache` alone, two threads could each load the code, and one copy would be unloaded while in use.
+    """
     cached = cache(load)
 
     @wraps(load)
@@ -44,34 +48,42 @@ def once(load: Callable[..., T]) -> Callable[..., T]:
 
 
 class Target(NamedTuple):
+    """The processor and the system that code is compiled for.
+
+    Attributes:
+        vector_bytes: The size of a vector register.
+        vector_registers: The number of vector registers.
+        has_jitlink: Whether LLVM's JITLink is available, which maps code and its constants as one block. LLVM's other
+            linker may put them any distance apart, so the code must then use 64-bit addresses.
+    """
+
     triple: str
     cpu: str
     features: str
     vector_bytes: int
     vector_registers: int
-    # JITLink maps code and its constants as one block. LLVM's other linker may put them any distance apart, so there
-    # the code must use 64-bit addresses.
     has_jitlink: bool = True
 
 
 @cache
 def host() -> Target:
+    """Initialize LLVM, and return the target that this process runs on."""
     with interrupts.deferred(), lock:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         try:
             features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # some systems do not say, and then the name of the processor decides
+        except RuntimeError:  # Some systems do not report features. LLVM then infers them from the processor's name.
             features = ""
-    present = features.split(",")
-    vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
-    registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Target(triple, cpu, features, vector_bytes, registers, "windows" not in triple)
+    flags = features.split(",")
+    vector_bytes = 64 if "+avx512f" in flags else 32 if "+avx" in flags else 16
+    vector_registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
+    return Target(triple, cpu, features, vector_bytes, vector_registers, has_jitlink="windows" not in triple)
 
 
 class Library:
-    """Loaded code, with the address of each function. It stays loaded at least as long as this object lives."""
+    """Loaded code. Indexing by a function's name gives its address, which is valid while this object is alive."""
 
     def __init__(self, addresses: Mapping[str, int]) -> None:
         self._addresses = addresses
@@ -80,59 +92,74 @@ class Library:
         return self._addresses[name]
 
 
-# The next load unloads what has been dropped. A finalizer would do so at any moment: beside a fork, or under Ctrl-C.
+# The code of a garbage-collected library is unloaded by the next `load`. A finalizer would be unsafe, because it can
+# run at any moment, such as during a fork or while Ctrl-C is not deferred.
 _unloaders: dict[weakref.ref[Library], Callable[[], None]] = {}
-_dropped: list[weakref.ref[Library]] = []
+_collected_libraries: list[weakref.ref[Library]] = []
 
 
-class Toolchain:
+class ObjectCompiler:
+    """Compiles LLVM functions to object code for one target."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
-        model = "small" if target.has_jitlink else "large"
-        self.machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=2, reloc="pic", codemodel=model, jit=True
+        code_model = "small" if target.has_jitlink else "large"
+        self.target_machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=2, reloc="pic", codemodel=code_model, jit=True
         )
 
-    def assemble(self, functions: Sequence[Function]) -> bytes:
-        """Object code. The text is vector code already, so one pass is enough: the one that puts slots in registers."""
+    def object_code(self, functions: Sequence[Function]) -> bytes:
+        """Return an object file that defines `functions`, from the disk cache if possible."""
         bits = 8 * self.target.vector_bytes
-        text = module(functions, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
-        key = hashlib.sha256(f"{llvmlite.__version__} {self.target} {_OWN_SOURCE} {text}".encode()).hexdigest()
-        if (code := disk.read(key)) is None:
-            disk.write(key, code := self._compile(text))
+        text = module_text(functions, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+        key = hashlib.sha256(f"{llvmlite.__version__} {self.target} {_SOURCE_HASH} {text}".encode()).hexdigest()
+        code = disk_cache.read(key)
+        if code is None:
+            code = self._compile(text)
+            disk_cache.write(key, code)
         return code
 
     def _compile(self, text: str) -> bytes:
-        with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
-            parsed.triple, parsed.data_layout = self.target.triple, str(self.machine.target_data)
+        with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple = self.target.triple
+            module.data_layout = str(self.target_machine.target_data)
+            # The text is already vectorized, so the only pass needed is SROA, which promotes stack slots to registers.
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
-            passes.run(parsed, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(0)))
-            code: bytes = self.machine.emit_object(parsed)
+            passes.run(module, llvm.create_pass_builder(self.target_machine, llvm.create_pipeline_tuning_options(0)))
+            code: bytes = self.target_machine.emit_object(module)
             return code
 
 
-toolchain = cache(Toolchain)
+_compiler_for = cache(ObjectCompiler)
 
 
 @lru_cache(1)
 def _linker(has_jitlink: bool, generation: int) -> object:
-    """A linker never frees 9 KiB of each library, so each generation gets a new one, freed with its last library."""
+    """Return the linker for this `generation` of libraries.
+
+    A linker keeps 9 KiB for each library that it has unloaded, so it is replaced regularly. An old linker is freed
+    together with its last library.
+    """
     return llvm.create_lljit_compiler(use_jit_link=has_jitlink, suppress_errors=True)
 
 
 def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
-    """Compile and link. What the code calls is looked up in `symbols`, and then in the running process."""
-    with interrupts.deferred(), lock:  # llvmlite frees an object twice if Ctrl-C strikes while it closes that
-        while _dropped:
-            _unloaders.pop(_dropped.pop())()
-        builder = llvm.JITLibraryBuilder().add_object_img(toolchain(host()).assemble(functions)).add_current_process()
+    """Compile and link `functions`. Their callees are looked up in `symbols`, and then in the running process."""
+    # Ctrl-C is deferred because llvmlite frees an object twice if it is interrupted while closing that object.
+    with interrupts.deferred(), lock:
+        while _collected_libraries:
+            unload = _unloaders.pop(_collected_libraries.pop())
+            unload()
+        code = _compiler_for(host()).object_code(functions)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
         number = next(_library_numbers)
-        linked = builder.link(_linker(host().has_jitlink, number // _LIBRARIES_PER_LINKER), f"wengert{number}")
+        linker = _linker(host().has_jitlink, number // _LIBRARIES_PER_LINKER)
+        linked = builder.link(linker, f"wengert{number}")
         library = Library(linked)
-        _unloaders[weakref.ref(library, _dropped.append)] = linked.close
+        _unloaders[weakref.ref(library, _collected_libraries.append)] = linked.close
         return library

@@ -1,64 +1,72 @@
-"""Renders a kernel, or a tight loop of them, as an LLVM function `i64 (ptr arguments, i64 task, i64 thread)`."""
+"""Renders a kernel of the kernel IR, or a while loop of small kernels, as one LLVM function."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from wengert.backends.cpu import schedule
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, vector
-from wengert.backends.cpu.instructions import in_memory
-from wengert.backends.cpu.loops import Bounds, Loops
+from wengert.backends.cpu.builder import POINTER, Function, Register, Variable, kernel_function, vector
+from wengert.backends.cpu.instructions import memory_type
+from wengert.backends.cpu.loop_body import BaseAddress
+from wengert.backends.cpu.loops import Bounds, LoopNestEmitter
 from wengert.backends.cpu.machine import Target
 from wengert.compiler.kernels import Access, Buffer, Kernel, WhileLoop, access_of, buffers_of
 from wengert.core.ir.scalar import Expr
 
-_TIGHT_KERNELS = 64
-_FEW = 8  # elements
-Pointer = tuple[Buffer, int]  # a buffer and an offset in elements
+_MAX_KERNELS_PER_FUSED_LOOP = 64
+_MAX_REGISTER_BUFFER_SIZE = 8  # A fused loop keeps buffers of up to this many elements in registers.
+
+Pointer = tuple[Buffer, int]  # A buffer, and an offset into it in elements.
 
 
-def pointers(kernel: Kernel) -> list[Pointer]:
-    """The kernel's arguments. Offsets are not in the code, so kernels on different slices can share it."""
+def pointer_arguments(kernel: Kernel) -> list[Pointer]:
+    """Return the arguments of the kernel's function.
+
+    Offsets are part of the arguments and not of the code, so kernels that work on different slices can share code.
+    """
     return list(dict.fromkeys((access.buffer, access.offset) for access in (*kernel.writes(), *kernel.reads())))
 
 
-def identity(kernel: Kernel) -> Hashable:
-    """Equal for kernels that render to the same code."""
-    places: dict[Hashable, int] = {pointer: n for n, pointer in enumerate(pointers(kernel))}
-    local = {buffer: (n, size) for n, (buffer, size) in enumerate(kernel.locals.items())}
+def cache_key(kernel: Kernel) -> Hashable:
+    """Return a key that is equal for kernels that render to the same code."""
+    argument_numbers: dict[Hashable, int] = {pointer: n for n, pointer in enumerate(pointer_arguments(kernel))}
+    local_keys = {buffer: (n, size) for n, (buffer, size) in enumerate(kernel.locals.items())}
 
-    def describe(access: Access) -> Hashable:
-        place = places.get((access.buffer, access.offset), (local.get(access.buffer), access.offset))
-        return place, access.strides
+    def access_key(access: Access) -> Hashable:
+        local_key = (local_keys.get(access.buffer), access.offset)
+        return argument_numbers.get((access.buffer, access.offset), local_key), access.strides
 
     key: list[Hashable] = []
     for nest in kernel.nests:
-        numbers: dict[Expr | None, int] = {None: -1}
+        node_numbers: dict[Expr | None, int] = {None: -1}
         for node in nest.nodes:
-            numbers[node], access = len(numbers), access_of(node)
-            key.append(
-                (node.opcode, node.dtype, describe(access) if access else node.detail, *map(numbers.get, node.args))
-            )
-        key += [(describe(x.access), numbers[x.value], x.combine, numbers[x.shift]) for x in nest.stores]
+            node_numbers[node] = len(node_numbers)
+            access = access_of(node)
+            detail = access_key(access) if access else node.detail
+            key.append((node.opcode, node.dtype, detail, *map(node_numbers.get, node.args)))
+        for store in nest.stores:
+            key.append((access_key(store.access), node_numbers[store.value], store.combine, node_numbers[store.shift]))
         key.append((nest.shape, nest.reduced))
     return tuple(key)
 
 
-def render(kernel: Kernel, name: str, target: Target, streams: bool = False) -> tuple[Function, int]:
-    """The function, and the number of tasks that make up the kernel. If it `streams`, its results skip the cache."""
-    f = Function(name, INT, [POINTER, INT, INT])
+def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = False) -> tuple[Function, int]:
+    """Return the kernel's function and its number of tasks. With `may_stream`, large results bypass the cache."""
+    f = kernel_function(name)
     arguments, task, _ = f.parameters
-    bases = {pointer: (arguments + 8 * n).load(POINTER) for n, pointer in enumerate(pointers(kernel))}
-    if _is_copy(kernel):  # as before an indexed write, which then costs little where it is made in place
-        target_base, source_base = bases.values()
-        with f.when(target_base.equals(source_base)):
+    addresses = {pointer: arguments.load_word(n, POINTER) for n, pointer in enumerate(pointer_arguments(kernel))}
+    if _is_copy(kernel):
+        # An indexed write starts with a copy of its operand. If the write is done in place, the copy can be skipped.
+        destination, source = addresses.values()
+        with f.when(destination.equals(source)):
             f.give(0)
     bounds: Bounds = {}
-    if (split := schedule.split(kernel, target)) is not None:
+    split = schedule.split_into_tasks(kernel, target)
+    if split is not None:
         start = task * split.chunk
-        bounds[split.axis] = start, f.least(start + split.chunk, kernel.nests[0].shape[split.axis])
-    streamed = schedule.streamed(kernel, target) if streams else []
-    _emit(f, kernel, target, lambda access: bases[access.buffer, access.offset], bounds, streamed)
+        bounds[split.axis] = start, f.minimum(start + split.chunk, kernel.nests[0].shape[split.axis])
+    streamed = schedule.streamed_writes(kernel, target) if may_stream else []
+    _emit_kernel(f, kernel, target, lambda access: addresses[access.buffer, access.offset], bounds, streamed)
     if streamed:
         f.fence()
     f.give(0)
@@ -66,70 +74,94 @@ def render(kernel: Kernel, name: str, target: Target, streams: bool = False) -> 
 
 
 def _is_copy(kernel: Kernel) -> bool:
-    (access, value, combine, shift), *others = [store for nest in kernel.nests for store in nest.stores]
+    """Return whether the kernel only copies one buffer to another buffer with the same strides."""
+    (destination, value, combine, shift), *other_stores = [store for nest in kernel.nests for store in nest.stores]
+    if other_stores or combine is not None or shift is not None or len(pointer_arguments(kernel)) != 2:
+        return False
     source = access_of(value) if value.opcode == "load" and not value.args else None
-    is_plain = not others and combine is None and shift is None and len(pointers(kernel)) == 2
-    return is_plain and source is not None and source.strides == access.strides
+    return source is not None and source.strides == destination.strides
 
 
-def is_tight(loop: WhileLoop, target: Target) -> bool:
-    """Whether the loop's body is a few small kernels, which cost less than going through the table would."""
-    is_small = all(isinstance(step, Kernel) and schedule.split(step, target) is None for step in loop.body)
-    return is_small and len(loop.body) <= _TIGHT_KERNELS
+def can_fuse_loop(loop: WhileLoop, target: Target) -> bool:
+    """Return whether the loop's body is a few single-task kernels, for which a call each would cost too much."""
+    return len(loop.body) <= _MAX_KERNELS_PER_FUSED_LOOP and all(
+        isinstance(step, Kernel) and schedule.split_into_tasks(step, target) is None for step in loop.body
+    )
 
 
 def loop_buffers(loop: WhileLoop) -> list[Buffer]:
     return list(dict.fromkeys(buffers_of(loop)))
 
 
-def render_tight(loop: WhileLoop, name: str, target: Target) -> Function:
-    """Runs the loop, but for at most as many rounds as its last argument says. Small arrays stay in registers."""
-    f, used = Function(name, INT, [POINTER, INT, INT]), loop_buffers(loop)
-    homes = {buffer: (f.parameters[0] + 8 * n).load(POINTER) for n, buffer in enumerate(used)}
-    small = {buffer: vector(in_memory(buffer.dtype), buffer.size) for buffer in used if 0 < buffer.size <= _FEW}
-    places = homes | {buffer: f.reserve(type) for buffer, type in small.items()}
-    for buffer, type in small.items():
-        places[buffer].store(homes[buffer].load(type))
-    rounds = Variable(f, (f.parameters[0] + 8 * len(used)).load())
-    with f.forever() as leave:
+def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
+    """Return a function that runs the loop with all of its kernels inlined.
+
+    Its arguments are the `loop_buffers` and a maximum number of iterations. The caller tests the loop's condition
+    before each call, and can handle Ctrl-C between calls.
+    """
+    f = kernel_function(name)
+    arguments = f.parameters[0]
+    buffers = loop_buffers(loop)
+    addresses = {buffer: arguments.load_word(n, POINTER) for n, buffer in enumerate(buffers)}
+
+    # Small buffers are copied to the stack, from where LLVM promotes them to registers.
+    small_buffer_types = {
+        buffer: vector(memory_type(buffer.dtype), buffer.size)
+        for buffer in buffers
+        if 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
+    }
+    working_addresses = addresses | {buffer: f.alloca(type) for buffer, type in small_buffer_types.items()}
+    for buffer, type in small_buffer_types.items():
+        working_addresses[buffer].store(addresses[buffer].load(type))
+
+    def base_address(access: Access) -> Register:
+        return working_addresses[access.buffer] + access.offset * access.buffer.dtype.itemsize
+
+    iterations_left = Variable(f, arguments.load_word(len(buffers)))
+    condition_address = working_addresses[loop.carry[0]]
+    with f.forever() as break_loop:
         for kernel in loop.body:
             assert isinstance(kernel, Kernel)
-            _emit(f, kernel, target, lambda x: places[x.buffer] + x.offset * x.buffer.dtype.itemsize, {})
-        rounds.set(rounds.get() - 1)
-        with f.when(rounds.get().equals(0) | places[loop.carry[0]].load("i8").equals(0)):
-            leave()
+            _emit_kernel(f, kernel, target, base_address, {})
+        iterations_left.set(iterations_left.get() - 1)
+        with f.when(iterations_left.get().equals(0) | condition_address.load("i8").equals(0)):
+            break_loop()
     for buffer in loop.carry:
-        if buffer in small:
-            homes[buffer].store(places[buffer].load(small[buffer]))
+        if buffer in small_buffer_types:
+            addresses[buffer].store(working_addresses[buffer].load(small_buffer_types[buffer]))
     f.give(0)
     return f
 
 
-def _emit(
+def _emit_kernel(
     f: Function,
     kernel: Kernel,
     target: Target,
-    outside: Callable[[Access], Register],
+    nonlocal_address: BaseAddress,
     bounds: Bounds,
     streamed: Sequence[Access] = (),
 ) -> None:
-    rooms = {buffer: f.reserve(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()}
+    """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack."""
+    local_addresses = {
+        buffer: f.alloca(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()
+    }
+
+    def base_address(access: Access) -> Register:
+        if access.buffer in local_addresses:
+            return local_addresses[access.buffer] + access.offset * access.buffer.dtype.itemsize
+        return nonlocal_address(access)
+
+    def drop_row_stride_if_local(access: Access) -> Access:
+        return access.with_strides((0, *access.strides[1:])) if access.buffer in local_addresses else access
+
     first = kernel.nests[0]
-
-    def base(access: Access) -> Register:
-        if access.buffer in rooms:
-            return rooms[access.buffer] + access.offset * access.buffer.dtype.itemsize
-        return outside(access)
-
-    def within_row(access: Access) -> Access:
-        return access.with_strides((0, *access.strides[1:])) if access.buffer in rooms else access
-
     if len(kernel.nests) == 1:
-        Loops(f, first, schedule.lanes(first, target), base, bounds, {}, streamed).run()
+        LoopNestEmitter(f, first, schedule.lanes(first, target), base_address, bounds, {}, streamed).emit()
         return
+    busiest, busiest_prefetches = schedule.prefetches(kernel, streamed)
     with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
-        busiest, wanted = schedule.ahead(kernel, streamed)
         for nest in kernel.nests:
             lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
-            loops = Loops(f, nest.moved(nest.shape, nest.reduced, within_row), lanes, base, {}, {0: row}, streamed)
-            loops.run(wanted if nest is busiest else ())
+            prefetches = busiest_prefetches if nest is busiest else ()
+            row_nest = nest.moved(nest.shape, nest.reduced, drop_row_stride_if_local)
+            LoopNestEmitter(f, row_nest, lanes, base_address, {}, {0: row}, streamed, prefetches).emit()

@@ -5,11 +5,13 @@ so that several threads can work on them. The chunks depend on the shapes alone,
 how a result is rounded.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from functools import reduce
 
-from wengert.backends.cpu.schedule import COLUMNS, LONG_REDUCTION, MOST_TASKS
+from wengert.backends.cpu.schedule import COLUMN_BLOCK, LONG_REDUCTION, MAX_TASKS
 from wengert.compiler import products
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
@@ -144,14 +146,14 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     if x.size < LONG_REDUCTION or terms_per_result < 2 * _MIN_CHUNK_TERMS or is_half(x.dtype):
         return None
     innermost_axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
-    enough_results_for_threads = 16 if innermost_axis in op.axes else 8 * COLUMNS
+    enough_results_for_threads = 16 if innermost_axis in op.axes else 8 * COLUMN_BLOCK
     if x.size // terms_per_result >= enough_results_for_threads:
         return None
 
     # Split the first reduced axis that is long enough, or else the longest. Prefer a count that divides it evenly.
     axis = next((axis for axis in op.axes if x.shape[axis] >= 16), max(op.axes, key=x.shape.__getitem__))
     size = x.shape[axis]
-    limit = min(MOST_TASKS, size, terms_per_result // _MIN_CHUNK_TERMS, x.size // (LONG_REDUCTION // 4))
+    limit = min(MAX_TASKS, size, terms_per_result // _MIN_CHUNK_TERMS, x.size // (LONG_REDUCTION // 4))
     chunks = next((count for count in range(limit, limit // 2, -1) if size % count == 0), limit)
     chunk_size = size // chunks
     remainder_start = chunks * chunk_size

@@ -1,14 +1,21 @@
-"""The native entry point: a CPython built-in that runs a whole table of steps without coming back to Python.
+"""Runs compiled programs: a native CPython built-in executes a whole table of commands without returning to Python.
 
-`launch(table, makers, fail, inputs)` calls each of `makers` for one more array, runs the table, and returns the list of
-results. It returns None if the inputs are not of the table's types, and calls `fail(row, arrays)` if a row fails.
+`launch(command_table, factories, on_failure, inputs)` allocates one more array with each of the `factories`, runs the
+commands, and returns the list of results. It returns None if the inputs do not have the types that the table lists. If
+a command fails, it calls `on_failure(command_number, arrays)`, which raises the error.
 
-A table of 64-bit words starts with a `Header`. Then for each row: its number from 1, its function, its tasks, its
-number of arguments, and each argument as an array's number and an offset in bytes. Array 0 is the null pointer, so an
-offset from it is a number or an address. Last come the inputs' types: for each the flags it needs, dtype and shape.
+The table is an array of 64-bit words, in three parts:
 
-A row without tasks is a jump, unless it has an argument that points to a true bool. Its "function" is where it leads.
-The jump back at the end of a loop has two arguments, of which the first is the work of one round.
+1. A `_TableHeader`.
+2. The commands. Each has its number (from 1), its function, its number of tasks, its number of arguments, and then an
+   `Argument` of two words for each argument.
+3. The types of the inputs. Each has the NumPy flags that the input needs, its dtype object, its rank and its shape.
+
+A command with no tasks is a jump, and has the target in place of a function. A loop consists of two jumps:
+
+- The jump to its exit has one argument, which points to the loop's condition. It is taken if the condition is false.
+- The jump back to its start has two arguments and is always taken. The first is the work of one iteration, which
+  decides when to check for Ctrl-C. The second only tells the two kinds of jump apart.
 """
 
 from __future__ import annotations
@@ -22,248 +29,361 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.backends.cpu import machine, threads
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
+from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, kernel_function
 from wengert.backends.cpu.machine import Target
 from wengert.core.values import ArrayType
 
-_RAISED = -1
-_PATIENCE = 1 << 26  # the work, in elements, after which a loop lets Python handle signals such as Ctrl-C
-_METH_FASTCALL, _EQUAL = 0x80, "2"
-# Byte offsets in an array object, which NumPy's binary interface fixes.
-_DATA = object.__basicsize__
-_TYPE, _NDIM, _SHAPE, _DTYPE, _FLAGS = _DATA - 8, _DATA + 8, _DATA + 16, _DATA + 40, _DATA + 48
-_CONTIGUOUS = 1
+_EXCEPTION_SET = -1  # The status of a run that ends with a Python exception. Any other failure is a command's number.
+_WORK_BETWEEN_SIGNAL_CHECKS = 1 << 26  # After this many elements, a loop lets Python handle signals such as Ctrl-C.
 
+# Constants of CPython's and NumPy's C APIs.
+_METH_FASTCALL = 0x80
+_PY_EQ = 2
+_NPY_C_CONTIGUOUS = 1
+
+# Byte offsets in a NumPy array object, which NumPy's ABI fixes.
+_ARRAY_DATA = object.__basicsize__
+_OBJECT_TYPE = _ARRAY_DATA - 8
+_ARRAY_NDIM = _ARRAY_DATA + 8
+_ARRAY_SHAPE = _ARRAY_DATA + 16
+_ARRAY_DTYPE = _ARRAY_DATA + 40
+_ARRAY_FLAGS = _ARRAY_DATA + 48
+
+# Byte offsets in a command of the table, and in the type of an input.
+_COMMAND_FUNCTION, _COMMAND_TASKS, _COMMAND_ARGUMENT_COUNT, _COMMAND_ARGUMENTS = 8, 16, 24, 32
+_ARGUMENT_BYTES = 16
+_INPUT_DTYPE, _INPUT_NDIM, _INPUT_SHAPE = 8, 16, 24
+
+# The number of one of a call's arrays, and a byte offset into that array. The inputs count from 1, and the allocated
+# arrays follow them. Array 0 is the null pointer, so an offset into it is a plain integer or an absolute address.
 Argument = tuple[int, int]
 Runner = Callable[[Sequence[object]], list[np.ndarray] | None]  # Returns None for inputs of the wrong types.
-Maker = Callable[[], np.ndarray]
-Fail = Callable[[int, list[np.ndarray]], None]
+ArrayFactory = Callable[[], np.ndarray]
+FailureCallback = Callable[[int, list[np.ndarray]], None]
+
+
+def immediate(value: int) -> Argument:
+    """Return the argument that passes an integer or an absolute address."""
+    return 0, value
 
 
 class Row(NamedTuple):
+    """A command of the table: a call of the kernel at the address `function` for each of its `tasks`.
+
+    If `tasks` is 0, the command is a jump, and `function` is the index of the command that it jumps to.
+    """
+
     function: int
     tasks: int
     arguments: Sequence[Argument]
 
 
-class Header(NamedTuple):
-    pool: int
+class _TableHeader(NamedTuple):
+    pool_address: int
     releases_gil: bool
-    most_arguments: int  # of a row
-    end_of_rows: int  # in bytes
-    results: int  # how many of the arrays that are made
-    typed_inputs: int  # or -1, if the caller answers for their types and layout
+    max_arguments: int  # The most arguments that a command has.
+    end_of_commands: int  # A byte offset in the table.
+    result_count: int  # The results are the first of the allocated arrays.
+    input_count: int  # -1 if the table lists no types, and the caller guarantees the inputs' types and layouts.
 
 
-_FIRST_ROW = 8 * len(Header._fields)
+_FIRST_COMMAND = 8 * len(_TableHeader._fields)
 
 
 def table(
-    rows: Sequence[Row],
+    commands: Sequence[Row],
     releases_gil: bool,
-    results: int,
-    inputs: Sequence[ArrayType] | None = None,
-    used: Collection[int] = (),
+    result_count: int,
+    input_types: Sequence[ArrayType] | None = None,
+    used_inputs: Collection[int] = (),
 ) -> np.ndarray:
-    """A jump among `rows` names the position of the row that it leads to. The `inputs` must outlive the table."""
-    starts = list(itertools.accumulate((32 + 16 * len(row.arguments) for row in rows), initial=_FIRST_ROW))
-    most, typed = max((len(row.arguments) for row in rows), default=0), -1 if inputs is None else len(inputs)
-    words = list(Header(runtime().pool.address, releases_gil, most, starts[-1], results, typed))
-    for number, (function, tasks, arguments) in enumerate(rows, 1):
-        words += [number, function if tasks else starts[function], tasks, len(arguments)]
+    """Encode `commands` as the array of words that `launch` runs.
+
+    Args:
+        input_types: The types that `launch` checks the inputs against, or None for no check. The words point to the
+            dtype objects, so the caller must keep `input_types` alive.
+        used_inputs: The positions of the inputs that the commands read. `launch` makes these inputs contiguous.
+    """
+    sizes = (_COMMAND_ARGUMENTS + _ARGUMENT_BYTES * len(command.arguments) for command in commands)
+    offsets = list(itertools.accumulate(sizes, initial=_FIRST_COMMAND))
+    header = _TableHeader(
+        pool_address=runtime().pool.address,
+        releases_gil=releases_gil,
+        max_arguments=max((len(command.arguments) for command in commands), default=0),
+        end_of_commands=offsets[-1],
+        result_count=result_count,
+        input_count=-1 if input_types is None else len(input_types),
+    )
+    words = list(header)
+    for number, (function, tasks, arguments) in enumerate(commands, 1):
+        words += [number, function if tasks else offsets[function], tasks, len(arguments)]
         words += [word for argument in arguments for word in argument]
-    for n, (shape, dtype) in enumerate(inputs or ()):
-        words += [_CONTIGUOUS * (n in used), id(dtype), len(shape), *shape]
+    for position, (shape, dtype) in enumerate(input_types or ()):
+        words += [_NPY_C_CONTIGUOUS if position in used_inputs else 0, id(dtype), len(shape), *shape]
     return np.array(words, np.int64)
 
 
-def runner(table: np.ndarray, makers: Sequence[Maker], fail: Fail | None = None) -> Runner:
-    return partial(runtime().launch, table, makers, fail)
+def runner(
+    command_table: np.ndarray, factories: Sequence[ArrayFactory], on_failure: FailureCallback | None = None
+) -> Runner:
+    """Return a function from the inputs to the results, whose call runs no Python bytecode of its own."""
+    return partial(runtime().launch, command_table, factories, on_failure)
 
 
-def _as_array(x: object) -> np.ndarray | None:
+def _as_contiguous_array(x: object) -> np.ndarray | None:
     return np.asarray(x, order="C") if isinstance(x, np.ndarray | np.generic) else None
 
 
-def _field(words: Register, name: str, type: str = INT) -> Register:
-    return (words + 8 * Header._fields.index(name)).load(type)
+def _header_field(words: Register, name: str, type: str = INT) -> Register:
+    return words.load_word(_TableHeader._fields.index(name), type)
 
 
-def _words(f: Function, count: Register) -> Register:
+def _alloca_words(f: Function, count: Register) -> Register:
     return f.emit(POINTER, f"alloca i64, {count}")
 
 
-def _run_steps() -> Function:
-    f = Function("run_steps", INT, [POINTER, POINTER])
-    words, arrays = f.parameters
-    arguments, cursor = _words(f, _field(words, "most_arguments") + 1), Variable(f, _FIRST_ROW)
-    patience = Variable(f, _PATIENCE)
+def _run_commands_function() -> Function:
+    """Return `run_commands(words, addresses)`, which interprets a table, given the address of each array's data.
+
+    The function returns 0 on success, `_EXCEPTION_SET`, or the number of the command that failed.
+    """
+    f = Function("run_commands", INT, [POINTER, POINTER])
+    words, addresses = f.parameters
+    arguments = _alloca_words(f, _header_field(words, "max_arguments") + 1)
+    cursor = Variable(f, _FIRST_COMMAND)
+    work_until_signal_check = Variable(f, _WORK_BETWEEN_SIGNAL_CHECKS)
     with f.forever():
-        with f.when(cursor.get().equals(_field(words, "end_of_rows"))):
+        with f.when(cursor.get().equals(_header_field(words, "end_of_commands"))):
             f.give(0)
-        row = words + cursor.get()
-        function, tasks, count = (row + 8).load(POINTER), (row + 16).load(), (row + 24).load()
-        with f.loop(0, count) as n:
-            pair = row + 32 + n * 16
-            (arguments + n * 8).store((arrays + pair.load() * 8).load() + (pair + 8).load())
-        following = cursor.get() + 32 + count * 16
-        cursor.set(f.select(tasks.equals(0), (row + 8).load(), following))
-        with f.when(tasks.equals(0) & count.equals(1)), f.when(arguments.load(POINTER).load("i8").differs(0)):
-            cursor.set(following)
-        with f.when(tasks.equals(0) & count.equals(2)):
-            patience.set(patience.get() - arguments.load())
-            with f.when(patience.get() < 0):
-                patience.set(_PATIENCE)
-                state = f.call("i32", "PyGILState_Ensure")
-                raised = f.call("i32", "PyErr_CheckSignals")
-                f.call("void", "PyGILState_Release", state)
-                with f.when(raised.differs(0)):
-                    f.give(_RAISED)
+        command = words + cursor.get()
+        function = (command + _COMMAND_FUNCTION).load(POINTER)
+        tasks = (command + _COMMAND_TASKS).load()
+        argument_count = (command + _COMMAND_ARGUMENT_COUNT).load()
+        with f.loop(0, argument_count) as n:
+            argument = command + _COMMAND_ARGUMENTS + n * _ARGUMENT_BYTES
+            destination = arguments + n * 8
+            array_address = (addresses + argument.load_word(0) * 8).load()
+            destination.store(array_address + argument.load_word(1))
+        next_command = cursor.get() + _COMMAND_ARGUMENTS + argument_count * _ARGUMENT_BYTES
+        cursor.set(f.select(tasks.equals(0), (command + _COMMAND_FUNCTION).load(), next_command))
+
+        is_exit_jump = tasks.equals(0) & argument_count.equals(1)
+        with f.when(is_exit_jump), f.when(arguments.load(POINTER).load("i8").not_equals(0)):
+            cursor.set(next_command)  # The loop's condition is true, so the jump is not taken.
+
+        is_backward_jump = tasks.equals(0) & argument_count.equals(2)
+        with f.when(is_backward_jump):
+            work_until_signal_check.set(work_until_signal_check.get() - arguments.load())
+            with f.when(work_until_signal_check.get() < 0):
+                work_until_signal_check.set(_WORK_BETWEEN_SIGNAL_CHECKS)
+                gil_state = f.call("i32", "PyGILState_Ensure")
+                signal_status = f.call("i32", "PyErr_CheckSignals")
+                f.call("void", "PyGILState_Release", gil_state)
+                with f.when(signal_status.not_equals(0)):
+                    f.give(_EXCEPTION_SET)
+
         with f.when(tasks > 1):
-            f.call("void", "parallel", _field(words, "pool", POINTER), function, arguments, tasks)
-        with f.when(tasks.equals(1)), f.when((status := f.call(INT, function, arguments, 0, 0)).differs(0)):
-            f.give(f.select(status.equals(_RAISED), status, row.load()))
+            f.call("void", "parallel", _header_field(words, "pool_address", POINTER), function, arguments, tasks)
+        with f.when(tasks.equals(1)):  # Only a command with a single task can fail.
+            status = f.call(INT, function, arguments, 0, 0)
+            with f.when(status.not_equals(0)):
+                f.give(f.select(status.equals(_EXCEPTION_SET), status, command.load()))
     return f
 
 
-class _Launch:
-    """Emits the built-in, which is bound to the type of arrays, `_as_array` and None."""
+class _LaunchEmitter:
+    """Emits `launch` into `f`: a `METH_FASTCALL` function whose `self` is `(np.ndarray, _as_contiguous_array, None)`.
+
+    Attributes:
+        words: A pointer to the table.
+        arrays: A Python list that owns a reference to each array of the call.
+        addresses: A stack array with the null pointer, and then the address of the data of each of the `arrays`.
+    """
 
     def __init__(self) -> None:
         self.f = f = Function("launch", POINTER, [POINTER, POINTER, INT])
-        self.array_type, self.as_array = (f.call(POINTER, "PyTuple_GetItem", f.parameters[0], n) for n in range(2))
-        table, makers, fail, inputs = ((f.parameters[1] + 8 * n).load(POINTER) for n in range(4))
-        self.words = words = (table + _DATA).load(POINTER)
-        self.null, given = f.constant(POINTER, "null"), f.call(INT, "PySequence_Size", inputs)
-        count = given + f.call(INT, "PySequence_Size", makers)
-        self.held = f.call(POINTER, "PyList_New", count)
-        self.stop_unless(self.held)
-        self.addresses = _words(f, count + 1)
+        self.bound_objects, args, _ = f.parameters
+        self.null = f.constant(POINTER, "null")
+        self.ndarray_type = f.call(POINTER, "PyTuple_GetItem", self.bound_objects, 0)
+        self.as_contiguous_array = f.call(POINTER, "PyTuple_GetItem", self.bound_objects, 1)
+        command_table, factories, on_failure, inputs = (args.load_word(n, POINTER) for n in range(4))
+        self.words = (command_table + _ARRAY_DATA).load(POINTER)
+        input_count = f.call(INT, "PySequence_Size", inputs)
+        array_count = input_count + f.call(INT, "PySequence_Size", factories)
+        self.arrays = f.call(POINTER, "PyList_New", array_count)
+        self._propagate_error_if_null(self.arrays)
+        self.addresses = _alloca_words(f, array_count + 1)
         self.addresses.store(0)
-        self.take_inputs(inputs, given)
-        with f.loop(given, count) as n:
-            maker = f.call(POINTER, "PySequence_GetItem", makers, n - given)
-            made = f.call(POINTER, "PyObject_CallNoArgs", maker)
-            f.call("void", "Py_DecRef", maker)
-            self.hold(n, made)
-            (self.addresses + 8 + n * 8).store((made + _DATA).load())
-        status = self.run()
-        with f.when(status.equals(0)):
-            self.give(f.call(POINTER, "PyList_GetSlice", self.held, given, given + _field(words, "results")))
-        with f.when(status.equals(_RAISED)):
-            self.give(self.null)
-        row, pair = f.call(POINTER, "PyLong_FromLongLong", status), f.reserve("[2 x ptr]")
-        self.stop_unless(row)
-        pair.store(row)
-        (pair + 8).store(self.held)
-        raised = f.call(POINTER, "PyObject_Vectorcall", fail, pair, 2, self.null)
-        f.call("void", "Py_DecRef", row)
-        self.give(raised)
 
-    def give(self, result: Register) -> None:
-        self.f.call("void", "Py_DecRef", self.held)
+        self._collect_inputs(inputs, input_count)
+        self._allocate_arrays(factories, input_count, array_count)
+        status = self._run_commands()
+        with f.when(status.equals(0)):
+            end_of_results = input_count + _header_field(self.words, "result_count")
+            self._return(f.call(POINTER, "PyList_GetSlice", self.arrays, input_count, end_of_results))
+        with f.when(status.equals(_EXCEPTION_SET)):
+            self._return(self.null)
+        self._report_failure(on_failure, status)
+
+    def _return(self, result: Register) -> None:
+        self.f.call("void", "Py_DecRef", self.arrays)
         self.f.give(result)
 
-    def stop_unless(self, made: Register) -> None:
-        with self.f.when(made.equals(self.null), is_rare=True):
-            self.give(self.null)
+    def _propagate_error_if_null(self, python_object: Register) -> None:
+        with self.f.when(python_object.equals(self.null), unlikely=True):
+            self._return(self.null)
 
-    def hold(self, position: Register, x: Register) -> None:
-        self.stop_unless(x)
-        self.f.call("i32", "PyList_SetItem", self.held, position, x)
+    def _return_none_if(self, condition: Register) -> None:
+        with self.f.when(condition, unlikely=True):
+            self._return(self.f.call(POINTER, "PySequence_GetItem", self.bound_objects, 2))
 
-    def take_inputs(self, inputs: Register, count: Register) -> None:
-        f, typed = self.f, _field(self.words, "typed_inputs")
-        is_typed, cursor = typed > -1, Variable(f, self.words + _field(self.words, "end_of_rows"))
+    def _keep_alive(self, position: Register, new_reference: Register) -> None:
+        """Hand the result of a C API call, which is null after an error, over to the list of arrays."""
+        self._propagate_error_if_null(new_reference)
+        self.f.call("i32", "PyList_SetItem", self.arrays, position, new_reference)
 
-        def refuse_if(condition: Register) -> None:
-            with f.when(condition, is_rare=True):
-                self.give(f.call(POINTER, "PySequence_GetItem", f.parameters[0], 2))
-
-        refuse_if(is_typed & typed.differs(count))
+    def _collect_inputs(self, inputs: Register, count: Register) -> None:
+        """Record the address of each input. Return None from `launch` if an input has the wrong type."""
+        f = self.f
+        expected_count = _header_field(self.words, "input_count")
+        checks_types = expected_count > -1
+        type_cursor = Variable(f, self.words + _header_field(self.words, "end_of_commands"))
+        self._return_none_if(checks_types & expected_count.not_equals(count))
         with f.loop(0, count) as n:
-            self.hold(n, given := f.call(POINTER, "PySequence_GetItem", inputs, n))
-            entry, array = cursor.get(), Variable(f, given)
-            flags = f.choose(is_typed, lambda: entry.load().convert("trunc", "i32"), lambda: f.constant("i32", "0"))
-            is_array = (given + _TYPE).load(POINTER).equals(self.array_type)
-            with f.unless(
-                f.choose(is_array, lambda: ((given + _FLAGS).load("i32") & flags).equals(flags), lambda: is_array)
-            ):
-                array.set(f.call(POINTER, "PyObject_CallOneArg", self.as_array, given))
-                self.hold(n, array.get())
-                refuse_if((array.get() + _TYPE).load(POINTER).differs(self.array_type))
-            (self.addresses + 8 + n * 8).store((array.get() + _DATA).load())
-            with f.when(is_typed):
-                dtypes, ndim = [x.load(POINTER) for x in (array.get() + _DTYPE, entry + 8)], (entry + 16).load()
-                refuse_if(f.call("i32", "PyObject_RichCompareBool", *dtypes, f.constant("i32", _EQUAL)).differs(1))
-                refuse_if((array.get() + _NDIM).load("i32").convert("sext", INT).differs(ndim))
-                with f.loop(0, ndim * 8, 8) as axis:
-                    refuse_if(((array.get() + _SHAPE).load(POINTER) + axis).load().differs((entry + 24 + axis).load()))
-                cursor.set(entry + 24 + ndim * 8)
+            given = f.call(POINTER, "PySequence_GetItem", inputs, n)
+            self._keep_alive(n, given)
+            expected = type_cursor.get()
+            array = Variable(f, given)
 
-    def run(self) -> Register:
-        f, steps = self.f, partial(self.f.call, INT, "run_steps", self.words, self.addresses)
+            # A NumPy scalar, an instance of a subclass, or an array without the required flags is converted in Python.
+            flags = f.if_else(
+                checks_types, lambda: expected.load().convert("trunc", "i32"), lambda: f.constant("i32", "0")
+            )
+            is_ndarray = (given + _OBJECT_TYPE).load(POINTER).equals(self.ndarray_type)
+            is_usable = f.if_else(
+                is_ndarray, lambda: ((given + _ARRAY_FLAGS).load("i32") & flags).equals(flags), lambda: is_ndarray
+            )
+            with f.unless(is_usable):
+                array.set(f.call(POINTER, "PyObject_CallOneArg", self.as_contiguous_array, given))
+                self._keep_alive(n, array.get())
+                self._return_none_if((array.get() + _OBJECT_TYPE).load(POINTER).not_equals(self.ndarray_type))
 
-        def without_gil() -> Register:
-            state, status = f.call(POINTER, "PyEval_SaveThread"), steps()
-            f.call("void", "PyEval_RestoreThread", state)
+            (self.addresses + 8 + n * 8).store((array.get() + _ARRAY_DATA).load())
+            with f.when(checks_types):
+                ndim = self._check_type(array, expected)
+                type_cursor.set(expected + _INPUT_SHAPE + ndim * 8)
+
+    def _check_type(self, array: Variable, expected: Register) -> Register:
+        """Compare the array's dtype and shape with the input type that `expected` points to, and return its rank."""
+        f = self.f
+        dtypes = [address.load(POINTER) for address in (array.get() + _ARRAY_DTYPE, expected + _INPUT_DTYPE)]
+        ndim = (expected + _INPUT_NDIM).load()
+        dtypes_are_equal = f.call("i32", "PyObject_RichCompareBool", *dtypes, f.constant("i32", str(_PY_EQ)))
+        self._return_none_if(dtypes_are_equal.not_equals(1))
+        self._return_none_if((array.get() + _ARRAY_NDIM).load("i32").convert("sext", INT).not_equals(ndim))
+        with f.loop(0, ndim * 8, 8) as offset:
+            size = ((array.get() + _ARRAY_SHAPE).load(POINTER) + offset).load()
+            self._return_none_if(size.not_equals((expected + _INPUT_SHAPE + offset).load()))
+        return ndim
+
+    def _allocate_arrays(self, factories: Register, input_count: Register, array_count: Register) -> None:
+        f = self.f
+        with f.loop(input_count, array_count) as n:
+            factory = f.call(POINTER, "PySequence_GetItem", factories, n - input_count)
+            array = f.call(POINTER, "PyObject_CallNoArgs", factory)
+            f.call("void", "Py_DecRef", factory)
+            self._keep_alive(n, array)
+            (self.addresses + 8 + n * 8).store((array + _ARRAY_DATA).load())
+
+    def _run_commands(self) -> Register:
+        f = self.f
+
+        def run() -> Register:
+            return f.call(INT, "run_commands", self.words, self.addresses)
+
+        def run_without_gil() -> Register:
+            thread_state = f.call(POINTER, "PyEval_SaveThread")
+            status = run()
+            f.call("void", "PyEval_RestoreThread", thread_state)
             return status
 
-        return f.choose(_field(self.words, "releases_gil").equals(0), steps, without_gil)
+        return f.if_else(_header_field(self.words, "releases_gil").equals(0), run, run_without_gil)
+
+    def _report_failure(self, on_failure: Register, command_number: Register) -> None:
+        f = self.f
+        python_number = f.call(POINTER, "PyLong_FromLongLong", command_number)
+        args = f.alloca("[2 x ptr]")
+        self._propagate_error_if_null(python_number)
+        args.store(python_number)
+        (args + 8).store(self.arrays)
+        result = f.call(POINTER, "PyObject_Vectorcall", on_failure, args, 2, self.null)
+        f.call("void", "Py_DecRef", python_number)
+        self._return(result)
 
 
-def _verify() -> Function:
-    """A step that fails unless low <= *least and *greatest <= high."""
-    f = Function("verify", INT, [POINTER, INT, INT])
-    least, greatest = ((f.parameters[0] + at).load(POINTER).load() for at in (0, 8))
-    low, high = ((f.parameters[0] + at).load() for at in (16, 24))
+def _check_bounds_kernel() -> Function:
+    """Return `check_bounds`, a kernel that fails unless `low <= *least` and `*greatest <= high`."""
+    f = kernel_function("check_bounds")
+    arguments = f.parameters[0]
+    least, greatest = (arguments.load_word(n, POINTER).load() for n in (0, 1))
+    low, high = (arguments.load_word(n) for n in (2, 3))
     f.give(((least < low) | (greatest > high)).convert("zext", INT))
     return f
 
 
-def _python() -> Function:
-    """A step that calls the object at its first argument with the address of the others.
+def _call_python_kernel() -> Function:
+    """Return `call_python`, a kernel that calls its first argument, a Python object, with the address of the others.
 
-    A ctypes callback would swallow a Ctrl-C that arrives as it is entered, and the program would go on without it.
+    A ctypes callback would swallow a Ctrl-C that arrives on entry, and the program would go on without the call.
     """
-    f = Function("python", INT, [POINTER, INT, INT])
-    state, arguments = f.call("i32", "PyGILState_Ensure"), f.parameters[0]
+    f = kernel_function("call_python")
+    arguments = f.parameters[0]
+    gil_state = f.call("i32", "PyGILState_Ensure")
     address = f.call(POINTER, "PyLong_FromVoidPtr", arguments + 8)
     result = f.call(POINTER, "PyObject_CallOneArg", arguments.load(POINTER), address)
     f.call("void", "Py_DecRef", address)
     f.call("void", "Py_DecRef", result)
-    f.call("void", "PyGILState_Release", state)
-    f.give(result.equals(f.constant(POINTER, "null")).convert("sext", INT))
+    f.call("void", "PyGILState_Release", gil_state)
+    has_raised = result.equals(f.constant(POINTER, "null"))
+    f.give(has_raised.convert("sext", INT))  # Sign extension turns true into -1, which is `_EXCEPTION_SET`.
     return f
 
 
-def functions(target: Target) -> list[Function]:
-    return [_Launch().f, _run_steps(), _verify(), _python(), *threads.functions(target)]
+def native_functions(target: Target) -> list[Function]:
+    own = [_LaunchEmitter().f, _run_commands_function(), _check_bounds_kernel(), _call_python_kernel()]
+    return own + threads.native_functions(target)
 
 
-class _MethodDef(ctypes.Structure):
+class _PyMethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("call", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
+def _has_expected_abi() -> bool:
+    """Return whether pointers have 64 bits, and an array object has its data pointer where `launch` reads it."""
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
+        return False
+    probe = np.zeros(1)
+    data_address: int = probe.ctypes.data
+    return ctypes.c_void_p.from_address(id(probe) + _ARRAY_DATA).value == data_address
+
+
 class Runtime:
+    """The loaded native code that all programs share, and the thread pool. A process has a single instance."""
+
     def __init__(self) -> None:
-        probe = np.zeros(1)
-        if (
-            ctypes.sizeof(ctypes.c_void_p) != 8
-            or ctypes.c_void_p.from_address(id(probe) + _DATA).value != probe.ctypes.data
-        ):
+        if not _has_expected_abi():
             raise RuntimeError("jit needs a 64-bit CPython with NumPy 2")
         self.pool = threads.Pool()
-        native = functions(machine.host())
-        called = {name for function in native for name in function.declarations if name.startswith("Py")}
-        symbols = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in called}
-        self.library = machine.load(native, symbols)
-        self.definition = _MethodDef(b"launch", self.library["launch"], _METH_FASTCALL, None)
-        bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-            ("PyCFunction_NewEx", ctypes.pythonapi)
-        )
-        self.launch: Callable[..., list[np.ndarray] | None] = bind(
-            ctypes.addressof(self.definition), (np.ndarray, _as_array, None), None
+        functions = native_functions(machine.host())
+        api_names = {name for function in functions for name in function.declarations if name.startswith("Py")}
+        symbols = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in api_names}
+        self.library = machine.load(functions, symbols)
+
+        self._method_def = _PyMethodDef(b"launch", self.library["launch"], _METH_FASTCALL, None)
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+        self.launch: Callable[..., list[np.ndarray] | None] = new_builtin(
+            ctypes.addressof(self._method_def), (np.ndarray, _as_contiguous_array, None), None
         )
         # The workers may still be running this code while the interpreter shuts down, so it is never unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

@@ -1,4 +1,9 @@
-"""Decisions that suit a CPU: how wide the vectors are, how memory is walked, and how work is shared out."""
+"""Chooses how a kernel runs on a CPU: its vector width, its use of the cache, and its split into tasks for threads.
+
+*Cost* is the estimated number of instructions for one element, and *work* is cost times the number of elements.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -8,119 +13,175 @@ from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
-from wengert.compiler.kernels import Access, Kernel, LoopNest, access_of, cost
+from wengert.compiler.kernels import Access, Kernel, LoopNest, accesses_in, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.ir.scalar import walk
 
-_TASK_WORK = 1 << 16  # instructions on single elements: some microseconds, which pays for handing the task over
-MOST_TASKS = 64
-LONG_REDUCTION = 1 << 16
-COLUMNS = 4096  # that a long reduction of columns takes at a time
-_BEYOND_CACHE = 1 << 19  # elements that no longer fit the cache of one core
-_WORTH_UNROLLING = 4096  # elements; for fewer, the longer code costs more to compile than it ever saves
-# Instructions for each element, up to which a kernel waits for memory, is quick to compile, and has registers to spare.
-_IDLE, _LIGHT, _ROOMY = 12, 40, 120
-_LAST_CACHE = 24 << 20  # bytes that a kernel can expect to keep in the outermost cache
+MAX_TASKS = 64
+LONG_REDUCTION = 1 << 16  # A reduction over an array of at least this many elements counts as long.
+COLUMN_BLOCK = 4096  # A long reduction of columns works on this many columns at a time.
+
+_MIN_TASK_WORK = 1 << 16  # This takes some microseconds, which pays for handing the task to another thread.
+_MAX_LANES = 64
+_CORE_CACHE_ELEMENTS = 1 << 19  # This many elements do not fit in the cache of one core.
+_LAST_LEVEL_CACHE_BYTES = 24 << 20  # A kernel can expect to keep this much in the last-level cache.
+_MIN_UNROLLED_ELEMENTS = 4096  # For fewer elements, unrolled code takes longer to compile than it ever saves.
+_MAX_MEMORY_BOUND_COST = 12  # Up to this cost, a kernel mostly waits for memory.
+_MAX_QUICKLY_COMPILED_COST = 40
+_MAX_UNROLLED_COST = 120  # Above this cost, a kernel has no registers to spare for unrolling.
 
 
 def calls_library(nest: LoopNest) -> bool:
-    return any(is_library_call(x.opcode, x.dtype) and x.opcode not in POLYNOMIALS for x in nest.nodes)
+    """Return whether the nest calls C's math library, which handles one lane at a time."""
+    return any(is_library_call(node.opcode, node.dtype) and node.opcode not in POLYNOMIALS for node in nest.nodes)
+
+
+def element_cost(nest: LoopNest) -> int:
+    """Return the cost of one iteration, including its store and the overhead of the loop."""
+    return 2 + cost(nest.nodes)
+
+
+# Vector width
 
 
 def lanes(nest: LoopNest, target: Target) -> int:
-    """How many steps of the last loop run at once. Several registers' worth hides the latency of each instruction."""
-    nodes = nest.nodes
+    """Return the number of iterations of the last loop that run at once."""
     if not nest.shape:
         return 1
     if nest.is_ordered and not nest.is_parallel_axis(len(nest.shape) - 1):
         return 1
-    floats = [node.dtype.itemsize for node in nodes if node.dtype.kind == "f"]
-    native = target.vector_bytes // max(floats or [node.dtype.itemsize for node in nodes])
-    work = cost(nodes)
-    jumps = any(abs(access.strides[-1]) > 1 for access in nest.accesses()) or any(
-        any(a.strides[-1] for a in map(access_of, walk(x.args)) if a) for x in nodes if x.opcode == "load"
-    )
-    is_heavy = calls_library(nest) or jumps or nest.size < _WORTH_UNROLLING or work > _ROOMY
-    repays_compiling = work <= _LIGHT or nest.size >= _BEYOND_CACHE
-    unroll = 1 if is_heavy else 4 if repays_compiling and len(nest.stores) <= 2 else 2
-    return min(native * unroll, 64, 1 << (nest.shape[-1] - 1).bit_length())
+    float_sizes = [node.dtype.itemsize for node in nest.nodes if node.dtype.kind == "f"]
+    lanes_per_register = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
+    padded_length = 1 << (nest.shape[-1] - 1).bit_length()
+    return min(lanes_per_register * _unroll_factor(nest), _MAX_LANES, padded_length)
 
 
-def sums_by_rows(nest: LoopNest) -> bool:
-    """Whether a reduction whose last loop is free is long enough to add several rows at a time."""
+def _unroll_factor(nest: LoopNest) -> int:
+    """Return the number of registers that a vector spans. Several registers hide the latency of each instruction."""
+    nest_cost = cost(nest.nodes)
+    if nest.size < _MIN_UNROLLED_ELEMENTS or nest_cost > _MAX_UNROLLED_COST:
+        return 1
+    if calls_library(nest) or _accesses_lanes_separately(nest):
+        return 1
+    is_worth_compiling = nest_cost <= _MAX_QUICKLY_COMPILED_COST or nest.size >= _CORE_CACHE_ELEMENTS
+    return 4 if is_worth_compiling and len(nest.stores) <= 2 else 2
+
+
+def _accesses_lanes_separately(nest: LoopNest) -> bool:
+    """Return whether the last loop has a strided access, or a gather whose index differs between lanes."""
+    if any(abs(access.strides[-1]) > 1 for access in nest.accesses()):
+        return True
+    index_nodes = walk(index for node in nest.nodes if node.opcode == "load" for index in node.args)
+    return any(access.strides[-1] for access in accesses_in(index_nodes))
+
+
+# Reductions
+
+
+def is_long_column_reduction(nest: LoopNest) -> bool:
+    """Return whether a nest whose last loop is not reduced is large enough to be reduced row by row."""
     rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
     return rows > 16 and nest.shape[-1] >= 8 and nest.size >= LONG_REDUCTION and not has_bools
 
 
-def abreast(nest: LoopNest) -> int:
-    """How many rows a long reduction takes at a time. Only one that computes little gains from several."""
-    return 4 if cost(nest.nodes) <= _IDLE else 1
+def is_memory_bound_row_reduction(nest: LoopNest) -> bool:
+    """Return whether the nest only reduces contiguous rows, and waits for memory more than it computes."""
+    only_reduces = len(nest.stores) == 1 and nest.stores[0].combine is not None
+    reduces_last_axis = len(nest.shape) - 1 in nest.reduced
+    is_contiguous = all(abs(access.strides[-1]) <= 1 for access in nest.reads())
+    is_memory_bound = nest.size >= _CORE_CACHE_ELEMENTS and rows_at_once(nest) > 1
+    return only_reduces and reduces_last_axis and is_contiguous and is_memory_bound
 
 
-def folds_abreast(nest: LoopNest) -> bool:
-    """Whether it folds along its last loop, and waits for memory more than it computes."""
-    only_folds = len(nest.stores) == 1 and len(nest.shape) - 1 in nest.reduced and nest.stores[0].combine is not None
-    in_order = all(abs(x.strides[-1]) <= 1 for x in nest.reads())
-    return only_folds and in_order and nest.size >= _BEYOND_CACHE and abreast(nest) > 1
+def rows_at_once(nest: LoopNest) -> int:
+    """Return the number of rows that a long reduction reads at a time. Only a cheap reduction gains from several."""
+    return 4 if cost(nest.nodes) <= _MAX_MEMORY_BOUND_COST else 1
 
 
-def outgrows_cache(written: int, read: int) -> bool:
-    """Whether a result of so many bytes is better written past the cache. A small one never is, whatever is read.
+# Streaming stores and prefetching
 
-    It would be pushed out before it is read, and an ordinary store first fetches the line that it overwrites.
+
+def outgrows_cache(bytes_written: int, bytes_read: int) -> bool:
+    """Return whether a result would be evicted from the cache before anything reads it.
+
+    Such a result is better written with streaming stores, because an ordinary store first fetches the cache line that
+    it overwrites. The inputs count for at most twice the result, so that a small result always stays in the cache.
     """
-    return written + min(read, 2 * written) > _LAST_CACHE
+    return bytes_written + min(bytes_read, 2 * bytes_written) > _LAST_LEVEL_CACHE_BYTES
 
 
-def streamed(kernel: Kernel, target: Target) -> list[Access]:
-    """The results for which that holds. Each is written in whole vectors, which the allocator has aligned."""
-    read, found = {x.buffer for x in kernel.reads()}, []
-    traffic = sum(buffer.nbytes for buffer in read)
-    for nest in [nest for nest in kernel.nests if nest.size >= _BEYOND_CACHE and not (nest.reduced or nest.is_ordered)]:
-        for x in [x for x in nest.writes() if x.strides[-1] == 1 and x.buffer not in read.union(kernel.locals)]:
-            size, step = x.buffer.dtype.itemsize, math.gcd(x.offset, lanes(nest, target), *x.strides[:-1])
-            found += [x] * (step * size % ALIGNMENT == 0 and outgrows_cache(nest.size * size, traffic))
-    return found
+def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
+    """Return the writes that should use streaming stores. They must be contiguous, and every vector must be aligned."""
+    read_buffers = {access.buffer for access in kernel.reads()}
+    bytes_read = sum(buffer.nbytes for buffer in read_buffers)
+    streamed = []
+    for nest in kernel.nests:
+        if nest.size < _CORE_CACHE_ELEMENTS or nest.reduced or nest.is_ordered:
+            continue
+        for access in nest.writes():
+            if access.strides[-1] != 1 or access.buffer in read_buffers or access.buffer in kernel.locals:
+                continue
+            itemsize = access.buffer.dtype.itemsize
+            alignment = math.gcd(access.offset, lanes(nest, target), *access.strides[:-1]) * itemsize
+            if alignment % ALIGNMENT == 0 and outgrows_cache(nest.size * itemsize, bytes_read):
+                streamed.append(access)
+    return streamed
 
 
-def ahead(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, list[tuple[Access, int]]]:
-    """Of nests that run row by row, the one that computes most; and the memory that would keep the others waiting.
+Prefetch = tuple[Access, int]  # Stands for the memory that lies this many bytes after the access's current element.
 
-    That is the next row of what is read, and this row of what is written.
+
+def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, list[Prefetch]]:
+    """Return the nest of a row-by-row kernel that computes most, and the memory that this nest should prefetch.
+
+    The nest prefetches the next row of each input and the current row of each output, so that the other nests do not
+    wait for memory.
     """
     busiest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes))
-    if busiest.size < _BEYOND_CACHE or len(busiest.shape) != 2:
+    if busiest.size < _CORE_CACHE_ELEMENTS or len(busiest.shape) != 2:
         return busiest, []
-    wanted = {x: x.strides[0] * x.buffer.dtype.itemsize for x in kernel.reads()}
-    wanted |= {x: 0 for x in kernel.writes() if x not in streamed}
-    return busiest, [(x, bytes) for x, bytes in wanted.items() if x.strides == (busiest.shape[1], 1)]
+    distances = {access: access.strides[0] * access.buffer.dtype.itemsize for access in kernel.reads()}
+    distances |= {access: 0 for access in kernel.writes() if access not in streamed}
+    dense_strides = (busiest.shape[1], 1)
+    return busiest, [(access, distance) for access, distance in distances.items() if access.strides == dense_strides]
 
 
-class Split(NamedTuple):
-    """Each of `tasks` runs `chunk` steps of the loop `axis`."""
+# Tasks
+
+
+class TaskSplit(NamedTuple):
+    """A split of the loop `axis` into `tasks` tasks, each of which runs up to `chunk` iterations."""
 
     axis: int
     chunk: int
     tasks: int
 
 
-def tasks_for(work: int) -> int:
-    return max(min(work // _TASK_WORK, MOST_TASKS), 1)
+def count_tasks(work: int) -> int:
+    return max(min(work // _MIN_TASK_WORK, MAX_TASKS), 1)
 
 
-def split(kernel: Kernel, target: Target) -> Split | None:
+def split_into_tasks(kernel: Kernel, target: Target) -> TaskSplit | None:
+    """Return how threads share the kernel, or None if it runs as a single task."""
     first = kernel.nests[0]
-    wanted = tasks_for(sum(nest.size * (2 + cost(nest.nodes)) for nest in kernel.nests))
-    free = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
-    if first.is_ordered:  # each task goes through all the indices
-        free, wanted = [axis for axis in free if first.is_parallel_axis(axis)], min(wanted, threads.active_count())
-    if wanted < 2 or not free:
+    last_axis = len(first.shape) - 1
+    wanted_tasks = count_tasks(sum(nest.size * element_cost(nest) for nest in kernel.nests))
+    axes = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
+    if first.is_ordered:
+        axes = [axis for axis in axes if first.is_parallel_axis(axis)]
+        # Every task of a scatter reads all the indices, so more tasks than threads would only repeat that work.
+        wanted_tasks = min(wanted_tasks, threads.active_count())
+    if wanted_tasks < 2 or not axes:
         return None
-    grain = {axis: lanes(first, target) if axis == len(first.shape) - 1 else 1 for axis in free}
-    if len(kernel.nests) == 1 and free[-1] == len(first.shape) - 1 and sums_by_rows(first):
-        grain[free[-1]] = COLUMNS
-    steps = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in free}
-    axis = max(free, key=lambda axis: min(steps[axis], 8))
-    chunk = math.ceil(steps[axis] / wanted) * grain[axis]
-    return Split(axis, chunk, math.ceil(first.shape[axis] / chunk))
+
+    # A chunk of the last axis consists of whole vectors, or of whole blocks of columns.
+    grain = dict.fromkeys(axes, 1)
+    if last_axis in axes:
+        has_column_blocks = len(kernel.nests) == 1 and is_long_column_reduction(first)
+        grain[last_axis] = COLUMN_BLOCK if has_column_blocks else lanes(first, target)
+    grain_counts = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in axes}
+    # Split the outermost axis that allows 8 tasks, or else the axis that allows most.
+    axis = max(axes, key=lambda axis: min(grain_counts[axis], 8))
+    chunk = math.ceil(grain_counts[axis] / wanted_tasks) * grain[axis]
+    return TaskSplit(axis, chunk, math.ceil(first.shape[axis] / chunk))

@@ -1,51 +1,68 @@
-"""A stable merge sort of int64 keys, which carries their positions along."""
+"""The kernel of a `SortStep`: a stable, bottom-up merge sort of int64 keys that moves their indices along."""
 
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
+from __future__ import annotations
+
+from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, kernel_function
+
+_WORD = 8  # The size of a key or an index. All offsets and lengths of runs in this file are in bytes.
 
 
-def sort_rows() -> Function:
-    """Takes the keys, room for twice as many words, the result, the rows, their length and the rows of a task."""
-    f = Function("sort_rows", INT, [POINTER, INT, INT])
+def argsort_kernel() -> Function:
+    """Return a kernel that writes the indices that sort each row, and overwrites the keys.
+
+    Its arguments are the keys, scratch space of twice their size, the output, the number of rows, the length of a row,
+    and the number of rows for each task.
+    """
+    f = kernel_function("argsort")
     arguments, task, _ = f.parameters
-    keys, spare, out = ((arguments + 8 * n).load(POINTER) for n in range(3))
-    rows, length, chunk = ((arguments + 8 * n).load() for n in range(3, 6))
-    size = length * 8  # all positions below are in bytes
-    with f.loop(task * chunk, f.least(task * chunk + chunk, rows)) as row:
-        result, room = out + row * size, spare + row * size * 2
-        source, target = (
-            [Variable(f, keys + row * size), Variable(f, result)],
-            [Variable(f, room), Variable(f, room + size)],
-        )
-        with f.loop(0, length) as n:
-            (result + n * 8).store(n)
-        run = Variable(f, 8)
-        with f.forever() as leave:
-            with f.unless(run.get() < size):
-                leave()
-            old, new = [x.get() for x in source], [x.get() for x in target]
-            with f.loop(0, size, run.get() * 2) as start:
-                middle = f.least(start + run.get(), size)
-                _merge(f, old, new, start, middle, f.least(middle + run.get(), size))
-            for variable, pointer in zip(source + target, new + old, strict=True):
-                variable.set(pointer)
-            run.set(run.get() * 2)
-        with f.loop(0, size, 8) as n:
-            (result + n).store((source[1].get() + n).load())
+    keys, scratch, out = (arguments.load_word(n, POINTER) for n in range(3))
+    rows, length, rows_per_task = (arguments.load_word(n) for n in range(3, 6))
+    row_bytes = length * _WORD
+    with f.loop(task * rows_per_task, f.minimum(task * rows_per_task + rows_per_task, rows)) as row:
+        out_row = out + row * row_bytes
+        scratch_row = scratch + row * row_bytes * 2
+        # Each pass merges from one pair of arrays, keys and indices, into the other. Then the pairs swap roles.
+        source_slots = [Variable(f, keys + row * row_bytes), Variable(f, out_row)]
+        target_slots = [Variable(f, scratch_row), Variable(f, scratch_row + row_bytes)]
+        with f.loop(0, length) as index:
+            (out_row + index * _WORD).store(index)
+        run_bytes = Variable(f, _WORD)
+        with f.forever() as break_loop:
+            with f.unless(run_bytes.get() < row_bytes):
+                break_loop()
+            sources = [slot.get() for slot in source_slots]
+            targets = [slot.get() for slot in target_slots]
+            with f.loop(0, row_bytes, run_bytes.get() * 2) as start:
+                middle = f.minimum(start + run_bytes.get(), row_bytes)
+                end = f.minimum(middle + run_bytes.get(), row_bytes)
+                _emit_merge(f, sources, targets, start, middle, end)
+            for slot, pointer in zip(source_slots + target_slots, targets + sources, strict=True):
+                slot.set(pointer)
+            run_bytes.set(run_bytes.get() * 2)
+        sorted_indices = source_slots[1]
+        with f.loop(0, row_bytes, _WORD) as offset:
+            (out_row + offset).store((sorted_indices.get() + offset).load())
     f.give(0)
     return f
 
 
-def _merge(
-    f: Function, old: list[Register], new: list[Register], start: Register, middle: Register, end: Register
+def _emit_merge(
+    f: Function, sources: list[Register], targets: list[Register], start: Register, middle: Register, end: Register
 ) -> None:
-    """Without a branch on the keys, which could not be predicted."""
-    left, right, last = Variable(f, start), Variable(f, middle), end - 8
-    with f.loop(start, end, 8) as place:
-        i, j = left.get(), right.get()
-        is_less = (old[0] + f.least(j, last)).load() < (old[0] + f.least(i, last)).load()
-        from_right = (j < end) & (is_less | i.equals(middle))
-        chosen, step = f.select(from_right, j, i), from_right.convert("zext", INT) * 8
-        for origin, destination in zip(old, new, strict=True):
-            (destination + place).store((origin + chosen).load())
-        left.set(i + 8 - step)
-        right.set(j + step)
+    """Merge the sorted runs `start:middle` and `middle:end`. No branch depends on the keys, as it would mispredict."""
+    keys = sources[0]
+    left_cursor, right_cursor = Variable(f, start), Variable(f, middle)
+    last = end - _WORD
+    with f.loop(start, end, _WORD) as offset:
+        left, right = left_cursor.get(), right_cursor.get()
+        # The cursor of an exhausted run is clamped, so that its load stays in bounds.
+        right_key = (keys + f.minimum(right, last)).load()
+        left_key = (keys + f.minimum(left, last)).load()
+        right_is_less = right_key < left_key
+        takes_right = (right < end) & (right_is_less | left.equals(middle))
+        taken = f.select(takes_right, right, left)
+        right_step = takes_right.convert("zext", INT) * _WORD
+        for source, target in zip(sources, targets, strict=True):
+            (target + offset).store((source + taken).load())
+        left_cursor.set(left + _WORD - right_step)
+        right_cursor.set(right + right_step)

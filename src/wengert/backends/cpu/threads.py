@@ -1,187 +1,231 @@
-"""One pool of native threads, which spin briefly for the next job and then sleep.
+"""The pool of native threads that run the tasks of a kernel. The pool's own code is LLVM too, and needs no GIL.
 
-A job is a function and a number of tasks. The caller takes tasks from the front and the workers from the back, so it
-never waits for a worker that has not started one, and each thread keeps to the same memory from job to job.
+A *job* is a kernel function, its arguments and a number of tasks. The calling thread takes tasks from the front of the
+range and the workers take them from the back. The caller therefore never waits for a worker that has not started a
+task, and each thread tends to touch the same memory from job to job. An idle worker spins briefly, and then sleeps.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import ClassVar
 
 import numpy as np
 
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable
+from wengert.backends.cpu import processors
+from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Function, Operand, Register, Variable
 from wengert.backends.cpu.machine import Target
-from wengert.backends.cpu.processors import MOST_THREADS, allowed, count, quota, setting
 
-_SPINS = 4000  # of some tens of nanoseconds each
-_BETWEEN_YIELDS = 64
-_IDLE_SPINS = 50_000  # before a worker sleeps: more than the gaps between the ops of eager code
+# A spin takes some tens of nanoseconds.
+_CALLER_SPINS_BEFORE_YIELD = 4000
+_WORKER_SPINS_BETWEEN_YIELDS = 64
+_WORKER_SPINS_BEFORE_SLEEP = 50_000  # This outlasts the gaps between the ops of eager code.
 
-# Byte offsets in the pool's state. What different threads write lies in different cache lines.
-_BUSY, _WORKERS, _UNCLAIMED, _FUNCTION, _ARGUMENTS, _FINISHED, _SEATS = 0, 8, 64, 72, 80, 128, 192
-_SEAT, _ASLEEP, _ALARM, _NUMBER = 64, 0, 8, 16  # the size and the fields of one worker's part
+# Byte offsets in the pool's shared state. Fields that different threads write lie in different cache lines.
+_IS_BUSY = 0  # 1 while a job is using the pool.
+_WORKER_COUNT = 8
+_UNCLAIMED_RANGE = 64  # The range of tasks that no thread has taken: its start in the high half, its stop in the low.
+_JOB_FUNCTION = 72
+_JOB_ARGUMENTS = 80
+_FINISHED_COUNT = 128
+_WORKER_RECORDS = 192  # A record for each worker follows.
+
+# Byte offsets in the record of a worker.
+_IS_ASLEEP = 0
+_WAKE_LOCK = 8  # A CPython lock. The worker sleeps by acquiring it, and the caller wakes the worker by releasing it.
+_THREAD_NUMBER = 16  # Workers count from 1, because the caller is thread 0.
+_RECORD_BYTES = CACHE_LINE_BYTES
 
 
 def active_count() -> int:
-    return min(count(), Pool.allowance)
+    """Return the number of threads that run a job, including the caller."""
+    return min(processors.count(), Pool.allowance)
 
 
-def share(ranks: Sequence[frozenset[int]]) -> None:
-    """Keep to a fair part of the host, given the processors of each rank on it, this one's included."""
-    fair = sum(Fraction(1, sum(number in other for other in ranks)) for number in allowed())
-    Pool.allowance = setting() or max(1, int(min(float(fair), quota() / len(ranks))))
-    for pool in Pool.made:  # the workers beyond that are woken no more
-        pool.state[_WORKERS // 8] = min(pool.state[_WORKERS // 8], active_count() - 1)
+def share(affinities: Sequence[frozenset[int]]) -> None:
+    """Limit this process to its fair share of the processors, when several ranks of a distributed job share a host.
+
+    Args:
+        affinities: For each rank on the host, including this rank, the processors that it may run on.
+    """
+    ranks_per_processor = [sum(processor in affinity for affinity in affinities) for processor in processors.allowed()]
+    processor_share = float(sum(Fraction(1, ranks) for ranks in ranks_per_processor))
+    quota_share = processors.cgroup_quota() / len(affinities)
+    Pool.allowance = processors.requested_threads() or max(1, int(min(processor_share, quota_share)))
+    for pool in Pool.made:  # Workers beyond the limit keep existing, but are never woken again.
+        pool.state[_WORKER_COUNT // 8] = min(pool.state[_WORKER_COUNT // 8], active_count() - 1)
 
 
-def _read(f: Function, place: Register) -> Register:
-    return f.emit(INT, f"load atomic i64, {place} seq_cst, align 8")
+def _atomic_load(f: Function, address: Register) -> Register:
+    return f.emit(INT, f"load atomic i64, {address} seq_cst, align 8")
 
 
-def _change(f: Function, how: str, place: Register, value: Register | int) -> Register:
-    """Atomically. Returns what was there before."""
-    return f.emit(INT, f"atomicrmw {how} {place}, {f.value(value)} seq_cst")
+def _atomic_update(f: Function, operation: str, address: Register, value: Operand) -> Register:
+    """Emit an atomic read-modify-write, such as `add` or `xchg`, and return the previous value."""
+    return f.emit(INT, f"atomicrmw {operation} {address}, {f.value(value)} seq_cst")
 
 
-def _pause(f: Function, target: Target) -> None:
+def _spin_hint(f: Function, target: Target) -> None:
+    """Tell the processor that this thread is in a spin loop."""
     if target.triple.startswith("x86"):
         f.call("void", "llvm.x86.sse2.pause")
     elif target.triple.startswith(("aarch64", "arm64")):
         f.call("void", "llvm.aarch64.isb", f.constant("i32", "15"))
 
 
-def _yield(f: Function, target: Target) -> None:
+def _yield_processor(f: Function, target: Target) -> None:
     f.call("i32", "SwitchToThread" if "windows" in target.triple else "sched_yield")
 
 
-def _ends(unclaimed: Register) -> tuple[Register, Register]:
-    return unclaimed.apply("lshr", 32), unclaimed & 0xFFFFFFFF
+def _unpack_range(packed: Register) -> tuple[Register, Register]:
+    return packed.apply("lshr", 32), packed & 0xFFFFFFFF
 
 
-def _has_work(f: Function, pool: Register) -> Register:
-    front, back = _ends(_read(f, pool + _UNCLAIMED))
-    return front < back
+def _has_unclaimed_tasks(f: Function, pool: Register) -> Register:
+    start, stop = _unpack_range(_atomic_load(f, pool + _UNCLAIMED_RANGE))
+    return start < stop
 
 
-def _take_tasks() -> Function:
+def _take_tasks_function() -> Function:
+    """Return `take_tasks(pool, thread)`, which claims and runs tasks of the current job until none is unclaimed."""
     f = Function("take_tasks", "void", [POINTER, INT])
     pool, thread = f.parameters
     with f.forever():
-        unclaimed = _read(f, pool + _UNCLAIMED)
-        (front, back), is_caller = _ends(unclaimed), thread.equals(0)
-        with f.unless(front < back):
+        unclaimed = _atomic_load(f, pool + _UNCLAIMED_RANGE)
+        start, stop = _unpack_range(unclaimed)
+        is_caller = thread.equals(0)
+        with f.unless(start < stop):
             f.give()
-        rest = unclaimed + f.select(is_caller, 1 << 32, -1)
-        outcome = f.emit("{i64, i1}", f"cmpxchg {pool + _UNCLAIMED}, {unclaimed}, {rest} seq_cst seq_cst")
-        with f.when(f.emit("i1", f"extractvalue {outcome}, 1")):
-            # The job cannot end before this task does, so its function and arguments hold still.
-            function, arguments = (pool + _FUNCTION).load(POINTER), (pool + _ARGUMENTS).load(POINTER)
-            f.call(INT, function, arguments, f.select(is_caller, front, back - 1), thread)
-            _change(f, "add", pool + _FINISHED, 1)
+        remaining = unclaimed + f.select(is_caller, 1 << 32, -1)  # Raise the start or lower the stop.
+        outcome = f.emit("{i64, i1}", f"cmpxchg {pool + _UNCLAIMED_RANGE}, {unclaimed}, {remaining} seq_cst seq_cst")
+        is_claimed = f.emit("i1", f"extractvalue {outcome}, 1")
+        with f.when(is_claimed):
+            # The job cannot end before this task does, so its function and arguments cannot change.
+            function = (pool + _JOB_FUNCTION).load(POINTER)
+            arguments = (pool + _JOB_ARGUMENTS).load(POINTER)
+            task = f.select(is_caller, start, stop - 1)
+            f.call(INT, function, arguments, task, thread)
+            _atomic_update(f, "add", pool + _FINISHED_COUNT, 1)
     return f
 
 
-def _worker(target: Target) -> Function:
+def _worker_function(target: Target) -> Function:
+    """Return `worker(record)`, the endless main loop of a worker thread."""
     f = Function("worker", "void", [POINTER])
-    (seat,) = f.parameters
-    number = (seat + _NUMBER).load()
-    pool = seat + ((number - 1) * -_SEAT - _SEATS)
-    idle = Variable(f, 0)
+    (record,) = f.parameters
+    thread = (record + _THREAD_NUMBER).load()
+    pool = record + ((thread - 1) * -_RECORD_BYTES - _WORKER_RECORDS)
+    idle_spins = Variable(f, 0)
     with f.forever():
-        with f.when(_has_work(f, pool)):
-            f.call("void", "take_tasks", pool, number)
-            idle.set(0)
-        _pause(f, target)
-        idle.set(idle.get() + 1)
-        # On a busy machine it should lose its processor now, and not in a task for which the caller would wait.
-        with f.when((idle.get() % _BETWEEN_YIELDS).equals(0)):
-            _yield(f, target)
-        with f.when(idle.get() > _IDLE_SPINS):
-            _change(f, "xchg", seat + _ASLEEP, 1)
-            sleeps = Variable(f, 1)
-            with f.when(_has_work(f, pool)):  # whoever clears the flag first decides whether the alarm rings
-                sleeps.set(f.value(1) - _change(f, "xchg", seat + _ASLEEP, 0))
-            with f.when(sleeps.get().equals(1)):
-                f.call("i32", "PyThread_acquire_lock", (seat + _ALARM).load(POINTER), f.constant("i32", "1"))
-            idle.set(0)
+        with f.when(_has_unclaimed_tasks(f, pool)):
+            f.call("void", "take_tasks", pool, thread)
+            idle_spins.set(0)
+        _spin_hint(f, target)
+        idle_spins.set(idle_spins.get() + 1)
+        # On a busy machine, a worker should lose its processor while idle, and not in a task that the caller awaits.
+        with f.when((idle_spins.get() % _WORKER_SPINS_BETWEEN_YIELDS).equals(0)):
+            _yield_processor(f, target)
+        with f.when(idle_spins.get() > _WORKER_SPINS_BEFORE_SLEEP):
+            _atomic_update(f, "xchg", record + _IS_ASLEEP, 1)
+            must_acquire = Variable(f, 1)
+            # A job may have arrived just before the flag was set. If the worker clears the flag first, it stays awake.
+            # If the caller cleared the flag first, the caller releases the lock, so the worker must acquire it.
+            with f.when(_has_unclaimed_tasks(f, pool)):
+                must_acquire.set(f.value(1) - _atomic_update(f, "xchg", record + _IS_ASLEEP, 0))
+            with f.when(must_acquire.get().equals(1)):
+                f.call("i32", "PyThread_acquire_lock", (record + _WAKE_LOCK).load(POINTER), f.constant("i32", "1"))
+            idle_spins.set(0)
     return f
 
 
-def _parallel(target: Target) -> Function:
-    """Runs all tasks of a function. If another thread's job has the pool, the caller runs them alone."""
+def _parallel_function(target: Target) -> Function:
+    """Return `parallel(pool, function, arguments, tasks)`, which runs a job and waits until it has finished."""
     f = Function("parallel", "void", [POINTER, POINTER, POINTER, INT])
     pool, function, arguments, tasks = f.parameters
-    with f.when(_change(f, "xchg", pool + _BUSY, 1).equals(1)):
+    # If another thread's job is using the pool, the caller runs all tasks by itself.
+    with f.when(_atomic_update(f, "xchg", pool + _IS_BUSY, 1).equals(1)):
         with f.loop(0, tasks) as task:
             f.call(INT, function, arguments, task, 0)
         f.give()
-    (pool + _FUNCTION).store(function)
-    (pool + _ARGUMENTS).store(arguments)
-    _change(f, "xchg", pool + _FINISHED, 0)
-    _change(f, "xchg", pool + _UNCLAIMED, tasks)
-    with f.loop(0, f.least((pool + _WORKERS).load(), tasks - 1)) as n:
-        seat = pool + _SEATS + n * _SEAT
-        with f.when(_read(f, seat + _ASLEEP).equals(1)), f.when(_change(f, "xchg", seat + _ASLEEP, 0).equals(1)):
-            f.call("void", "PyThread_release_lock", (seat + _ALARM).load(POINTER))
+
+    (pool + _JOB_FUNCTION).store(function)
+    (pool + _JOB_ARGUMENTS).store(arguments)
+    _atomic_update(f, "xchg", pool + _FINISHED_COUNT, 0)
+    _atomic_update(f, "xchg", pool + _UNCLAIMED_RANGE, tasks)  # This publishes the job.
+    with f.loop(0, f.minimum((pool + _WORKER_COUNT).load(), tasks - 1)) as worker:
+        record = pool + _WORKER_RECORDS + worker * _RECORD_BYTES
+        with (
+            f.when(_atomic_load(f, record + _IS_ASLEEP).equals(1)),
+            f.when(_atomic_update(f, "xchg", record + _IS_ASLEEP, 0).equals(1)),
+        ):
+            f.call("void", "PyThread_release_lock", (record + _WAKE_LOCK).load(POINTER))
     f.call("void", "take_tasks", pool, 0)
-    waited = Variable(f, 0)
-    with f.forever() as leave:
-        with f.when(_read(f, pool + _FINISHED).equals(tasks)):
-            leave()
-        _pause(f, target)
-        waited.set(waited.get() + 1)
-        with f.when(waited.get() > _SPINS):  # the worker may need this very processor
-            _yield(f, target)
-    _change(f, "xchg", pool + _BUSY, 0)
+
+    spins = Variable(f, 0)
+    with f.forever() as break_loop:
+        with f.when(_atomic_load(f, pool + _FINISHED_COUNT).equals(tasks)):
+            break_loop()
+        _spin_hint(f, target)
+        spins.set(spins.get() + 1)
+        with f.when(spins.get() > _CALLER_SPINS_BEFORE_YIELD):  # A worker may be waiting for this very processor.
+            _yield_processor(f, target)
+    _atomic_update(f, "xchg", pool + _IS_BUSY, 0)
     f.give()
     return f
 
 
-def functions(target: Target) -> list[Function]:
-    return [_take_tasks(), _worker(target), _parallel(target)]
+def native_functions(target: Target) -> list[Function]:
+    return [_take_tasks_function(), _worker_function(target), _parallel_function(target)]
+
+
+def _python_api(name: str, result_type: type, *argument_types: type) -> Callable[..., int]:
+    """Return a function of CPython's C API, without changing the prototypes that `ctypes.pythonapi` shares."""
+    return ctypes.PYFUNCTYPE(result_type, *argument_types)((name, ctypes.pythonapi))
 
 
 class Pool:
-    """The state that the threads share. They start when first needed, and again in the child of a fork."""
+    """The state that the threads share. The workers start when first needed, and again in the child of a fork."""
 
-    allowance = MOST_THREADS
-    made: ClassVar[list[Pool]] = []
+    allowance = processors.MAX_THREADS  # A limit on the number of threads, which a distributed job lowers.
+    made: ClassVar[list[Pool]] = []  # All instances.
 
     def __init__(self) -> None:
-        room = np.zeros((_SEATS + _SEAT * count()) // 8 + 8, np.int64)
-        self.state = room[-room.ctypes.data % 64 // 8 :]
+        nbytes = _WORKER_RECORDS + _RECORD_BYTES * processors.count()
+        memory = np.zeros((nbytes + CACHE_LINE_BYTES) // 8, np.int64)
+        padding = -memory.ctypes.data % CACHE_LINE_BYTES
+        self.state = memory[padding // 8 :]
         self.address: int = self.state.ctypes.data
-        self.entry = 0
+        self._worker_function = 0  # The address of the workers' main loop, once they have started.
         self.made.append(self)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._restart)
+            os.register_at_fork(after_in_child=self._restart_after_fork)
 
-    def start(self, entry: int) -> None:
-        if self.entry:
+    def start(self, worker_function: int) -> None:
+        """Start the workers, unless they are running."""
+        if self._worker_function:
             return
-        self.entry = entry
-        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-            ("PyThread_acquire_lock", ctypes.pythonapi)
-        )
-        launch = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
-            ("PyThread_start_new_thread", ctypes.pythonapi)
-        )
-        for number in range(1, active_count()):
-            seat, alarm = _SEATS + (number - 1) * _SEAT, new_lock()
-            acquire(alarm, 1)
-            self.state[(seat + _ALARM) // 8], self.state[(seat + _NUMBER) // 8] = alarm, number
-            if launch(entry, self.address + seat) == -1:
-                raise RuntimeError(f"jit: the system refused thread {number + 1} of {count()}; lower WENGERT_THREADS")
-            self.state[_WORKERS // 8] = number
+        self._worker_function = worker_function
+        allocate_lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+        acquire_lock = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+        start_thread = _python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+        for thread in range(1, active_count()):
+            record = _WORKER_RECORDS + (thread - 1) * _RECORD_BYTES
+            wake_lock = allocate_lock()
+            acquire_lock(wake_lock, 1)
+            self.state[(record + _WAKE_LOCK) // 8] = wake_lock
+            self.state[(record + _THREAD_NUMBER) // 8] = thread
+            if start_thread(worker_function, self.address + record) == -1:
+                raise RuntimeError(
+                    f"the CPU backend could not start thread {thread + 1} of {active_count()}; "
+                    "set WENGERT_THREADS to a lower number"
+                )
+            self.state[_WORKER_COUNT // 8] = thread
 
-    def _restart(self) -> None:
-        entry, self.entry = self.entry, 0
+    def _restart_after_fork(self) -> None:
+        worker_function, self._worker_function = self._worker_function, 0
         self.state[:] = 0
-        if entry:
-            self.start(entry)
+        if worker_function:
+            self.start(worker_function)

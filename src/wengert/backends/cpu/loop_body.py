@@ -1,0 +1,197 @@
+"""Emits the body of a loop nest: its expressions, loads and stores, vectorized along the innermost loop.
+
+Every value is an LLVM vector. A value that is *uniform*, which means equal in all lanes, is computed with a single lane
+and broadcast where it is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from wengert.backends.cpu import instructions
+from wengert.backends.cpu.builder import INT, Function, Register, Variable, vector
+from wengert.backends.cpu.instructions import memory_type, operate, register_type
+from wengert.backends.cpu.mathlib import POLYNOMIALS
+from wengert.compiler.kernels import Access, LoopNest, access_of
+from wengert.core.ir.scalar import Expr, rewrite, select, walk
+
+BaseAddress = Callable[[Access], Register]  # Returns the address of an access's element when all counters are 0.
+
+_BRANCHING_OPCODES = ("branch", "fast_path")  # `mathlib` describes these opcodes.
+_MIN_STREAMING_STORE_BYTES = 16
+
+
+class LoopBodyEmitter:
+    """Emits one iteration of `nest`, at the current values of the loop counters.
+
+    Attributes:
+        counters: The counter of each open loop, by axis. The caller updates this dict as it opens and closes loops.
+        streamed: The stores that bypass the cache.
+        stores: The stores of the nest, with the elementary functions expanded into polynomials.
+        nodes: The nodes that every iteration evaluates, each after its operands.
+        vector_axis: The innermost loop, or None if all loops of the nest were open from the start.
+        uniform: The nodes that are equal in all lanes.
+        invariant: The uniform nodes that no store of the nest can change, which can be hoisted out of the innermost
+            loop.
+    """
+
+    def __init__(
+        self,
+        f: Function,
+        nest: LoopNest,
+        is_scalar: bool,
+        base_address: BaseAddress,
+        counters: dict[int, Register],
+        streamed: Sequence[Access],
+    ) -> None:
+        self.f = f
+        self.base_address = base_address
+        self.counters = counters
+        self.streamed = streamed
+        roots = rewrite(nest.roots(), _expand_elementary_function)
+        if not is_scalar:
+            roots = rewrite(roots, _remove_branch)
+        self.stores = nest.with_roots(roots)
+        self.nodes = walk(roots, _unconditional_operands)
+        self.vector_axis = max((axis for axis in range(len(nest.shape)) if axis not in counters), default=None)
+
+        self.uniform: set[Expr] = set()
+        self.invariant: set[Expr] = set()
+        written = {access.buffer for access in nest.writes()}
+        for node in walk(roots):
+            access = access_of(node)
+            if self.uniform.issuperset(node.args) and not (access and self._lane_stride(access)):
+                self.uniform.add(node)
+                if self.invariant.issuperset(node.args) and not (access and access.buffer in written):
+                    self.invariant.add(node)
+
+    # Expressions
+
+    def broadcast(self, x: Register, lanes: int) -> Register:
+        """Return `x` with `lanes` lanes. `x` has either that many lanes or a single lane."""
+        if x.lanes == lanes:
+            return x
+        if x.name.startswith("splat"):  # A constant only needs another type.
+            return self.f.constant(vector(x.element_type, lanes), x.name)
+        return self.f.shuffle(x, None, [0] * lanes)
+
+    def evaluate(self, nodes: Sequence[Expr], lanes: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
+        """Emit the `nodes` that are not yet in `values`, add their registers to `values`, and return that dict."""
+        for node in nodes:
+            if node in values:
+                continue
+            if node.opcode in _BRANCHING_OPCODES:
+                values[node] = self._emit_branch(node, values)
+            else:
+                args = [values[arg] for arg in node.args]
+                values[node] = self._emit_node(node, 1 if node in self.uniform else lanes, args)
+        return values
+
+    def _emit_branch(self, node: Expr, values: dict[Expr, Register]) -> Register:
+        condition, if_true, if_false = node.args
+
+        def emit_side(root: Expr) -> Register:
+            # Registers that are defined in a branch are not valid outside it, so they go into a copy of `values`.
+            return self.evaluate(walk([root], _unconditional_operands), 1, dict(values))[root]
+
+        is_true = self.f.extract_lane(values[condition], 0)
+        return self.f.if_else(is_true, lambda: emit_side(if_true), lambda: emit_side(if_false))
+
+    def _emit_node(self, node: Expr, lanes: int, args: list[Register]) -> Register:
+        f, dtype = self.f, node.dtype
+        if (number := node.number) is not None:
+            return instructions.constant(f, number, dtype, 1)
+        if (access := access_of(node)) is not None:
+            if node.opcode == "load":
+                return self._load(access, lanes, args[0] if args else None)
+            first_position = f.splat(self._loop_offset(access) + access.offset, lanes)
+            return first_position + f.integer_vector(INT, [self._lane_stride(access) * lane for lane in range(lanes)])
+        args = [self.broadcast(arg, lanes) for arg in args]
+        match node.opcode:
+            case "cast":
+                return instructions.cast(f, args[0], node.args[0].dtype, dtype)
+            case "bitcast":
+                return args[0].convert("bitcast", vector(register_type(dtype), lanes))
+            case "complex_library":
+                name, part = cast("tuple[str, int]", node.detail)
+                return instructions.complex_call(f, name, part, args)
+            case "library_fallback":
+                needs_fallback, x, approximation = args
+                result = Variable(f, approximation)
+                in_any_lane = needs_fallback.convert("bitcast", f"i{lanes}").not_equals(0)
+                with f.when(in_any_lane, unlikely=True):
+                    fallback = instructions.library_call(f, str(node.detail), [x])
+                    result.set(f.select(needs_fallback, fallback, approximation))
+                return result.get()
+        return operate(f, node.opcode, node.args[-1].dtype, args)
+
+    # Memory
+
+    def _lane_stride(self, access: Access) -> int:
+        """Return the distance, in elements, between the elements of neighboring lanes."""
+        return 0 if self.vector_axis is None else access.strides[self.vector_axis]
+
+    def _loop_offset(self, access: Access) -> Register:
+        """Return the sum of each open loop's counter times its stride."""
+        terms = [counter * access.strides[axis] for axis, counter in self.counters.items() if access.strides[axis]]
+        return sum(terms[1:], terms[0]) if terms else self.f.value(0)
+
+    def address(self, access: Access, shift: Register | None) -> Register:
+        """Return the address of the first lane's element. The address includes `shift` only if that is uniform."""
+        offset = self._loop_offset(access)
+        if shift is not None and shift.lanes == 1:
+            offset = offset + self.f.extract_lane(shift, 0)
+        return self.base_address(access) + offset * access.buffer.dtype.itemsize
+
+    def _load(self, access: Access, lanes: int, shift: Register | None) -> Register:
+        f, dtype = self.f, access.buffer.dtype
+        type = vector(memory_type(dtype), lanes)
+        stride = self._lane_stride(access)
+        first_address = self.address(access, shift)
+        lane_shifts = shift if shift is not None and shift.lanes > 1 else None
+        if lanes == 1 or (stride == 1 and lane_shifts is None):
+            value = first_address.load(type)
+        elif stride == -1 and lane_shifts is None:
+            last_address = first_address + (1 - lanes) * dtype.itemsize
+            value = f.shuffle(last_address.load(type), None, range(lanes)[::-1])
+        else:
+            value = f.constant(type, "poison")
+            for lane in range(lanes):
+                address = first_address + lane * stride * dtype.itemsize
+                if lane_shifts is not None:
+                    address = address + f.extract_lane(lane_shifts, lane) * dtype.itemsize
+                value = f.insert_lane(value, lane, address.load(value.element_type))
+        if dtype.kind == "b":
+            return value.apply("icmp ne", f.constant(type, "zeroinitializer"), vector("i1", lanes))
+        return value
+
+    def store(self, access: Access, value: Register, shift: Register | None) -> None:
+        f, dtype = self.f, access.buffer.dtype
+        stride = self._lane_stride(access)
+        first_address = self.address(access, shift)
+        if dtype.kind == "b":
+            value = value.convert("zext", vector("i8", value.lanes))
+        if access in self.streamed and (value.lanes * dtype.itemsize) % _MIN_STREAMING_STORE_BYTES == 0:
+            first_address.stream(value)
+        elif stride == 1:
+            first_address.store(value)
+        else:
+            for lane in range(value.lanes):
+                (first_address + lane * stride * dtype.itemsize).store(f.extract_lane(value, lane))
+
+
+def _expand_elementary_function(node: Expr) -> Expr:
+    return POLYNOMIALS[node.opcode](*node.args) if node.opcode in POLYNOMIALS else node
+
+
+def _remove_branch(node: Expr) -> Expr:
+    """Replace a branching node with an equivalent for vector code, whose lanes cannot take different branches."""
+    if node.opcode == "fast_path":
+        return node.args[2]  # The general case.
+    return select(*node.args) if node.opcode == "branch" else node
+
+
+def _unconditional_operands(node: Expr) -> Sequence[Expr]:
+    """Return the operands that are always evaluated, which for a branching node is only its condition."""
+    return node.args[:1] if node.opcode in _BRANCHING_OPCODES else node.args
