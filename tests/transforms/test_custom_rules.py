@@ -80,6 +80,31 @@ def test_rules_see_current_captured_values_and_differentiating_those_raises():
         scaled(wg.Variable(1.0)).backward()
 
 
+@eager_and_jit
+@pytest.mark.parametrize("around", [lambda f: f, wg.vmap])
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_a_captured_variable_raises_only_if_its_gradient_is_asked_for(wrap, around, mode):
+    w, x = wg.Variable(2.0), wg.Variable([1.0, 4.0])
+    f = wg.custom_jvp(lambda x: x * w)
+    if mode == "jvp":
+        f.defjvp(lambda xs, ts: (xs[0] * w, 3 * w * ts[0]))
+    else:
+        f.defvjp(lambda x: (x * w, None), lambda _, g: (3 * w * g,))
+
+    def with_gradients(source):
+        return wg.gradients(around(f)(x).sum(), source)[0]
+
+    def with_tape(source):
+        with wg.GradientTape() as tape:
+            y = around(f)(x).sum()
+        return tape.gradient(y, source)
+
+    for gradient in (with_gradients, with_tape):
+        assert_close(wrap(gradient)(x), [6, 6])
+        with pytest.raises(TypeError, match="closes over"):
+            wrap(gradient)(w)
+
+
 @pytest.mark.parametrize(
     ("backward", "error", "message"),
     [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -159,6 +159,9 @@ class MultiOp(Operation):
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         """Return the results, a flag for each result that depends on the `wanted` arguments, and the pullback."""
         raise NotImplementedError
+
+    def check_differentiable(self, needed: Iterable[bool]) -> None:
+        """Raise if a backward pass needs the cotangent of an argument for which the pullback gives none."""
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable

@@ -193,6 +193,7 @@ class MultiOutputNode(Node):
 
     def backward(self, g: Cotangent, needed: set[Node], reattach: Reattach | None) -> list[tuple[Node, Cotangent]]:
         assert isinstance(g, MultiOutputCotangent)
+        self.multi_op.check_differentiable(map(needed.__contains__, self.parents))
         pullback = g.pullback
         if reattach is not None:
             # The pullback's residuals are not in the graph, so a second derivative needs them computed again.

@@ -189,10 +189,9 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
     running_count = cumsum(cast(flat, int64))
     try:
         count = int(concretize(Sum((0,))(cast(flat, int64))))
-    except TypeError:
-        raise TypeError(
-            f"{caller}: inside vmap the result's size must not depend on values; use wg.where instead"
-        ) from None
+    except TypeError as error:
+        reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
+        raise TypeError(f"{caller}: the result's size depends on values, but {reason}; use wg.where instead") from None
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
     flat_indices = Scatter(1)(
         broadcast_scalar((count + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, count)

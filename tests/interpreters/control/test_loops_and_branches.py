@@ -251,3 +251,17 @@ def test_under_no_jit_python_sees_every_step():
         assert wg.while_loop(lambda x: x < 6, note, last).item() == 6
         assert wg.cond(last > 0, note, note, last).item() == 5
     assert (seen, ys.tolist()) == ([1, 2, 3, 4, 5, 4], [0, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("scan", lambda f, xs: wg.scan(lambda total, x: (total + f(x), None), 0.0, xs)),
+        ("cond", lambda f, xs: wg.cond(xs[0, 0] > 0, f, f, xs)),
+        ("vmap", lambda f, xs: wg.vmap(f)(xs)),
+        ("vmap", lambda f, xs: wg.vmap(wg.jit(f))(xs)),
+    ],
+)
+def test_a_size_that_depends_on_values_names_the_transform_that_forbids_it(name, run):
+    with pytest.raises(TypeError, match=f"size depends on values, but inside {name} .*wg.where"):
+        run(lambda x: x[x > 0].sum(), wg.ones((2, 2)))

@@ -7,7 +7,7 @@ functions on trees of tensors into the flat functions that are used here.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import NamedTuple
@@ -153,6 +153,9 @@ class Custom(MultiOp):
         self.rules.check_closure(not_none(tangents))  # Only running the rule reveals which arguments it reads.
         return results, [tangent if is_inexact(tangent.dtype) else None for tangent in result_tangents]
 
+    def check_differentiable(self, needed: Iterable[bool]) -> None:
+        self.rules.check_closure(list(needed))
+
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         """Use the `vjp_forward` rule if there is one, and otherwise transpose the `jvp` rule."""
         rules = self.rules
@@ -166,7 +169,6 @@ class Custom(MultiOp):
             results = self._attach_rules(args, results)
 
         def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-            rules.check_closure(wanted)
             if backward_rule is None:
                 arg_cotangents = self._transpose_jvp_rule(args, results, nonzero, cotangents)
             else:
