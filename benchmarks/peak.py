@@ -10,18 +10,20 @@ from functools import partial
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import instructions, machine, processors
-from wengert.backends.cpu.builder import INT, POINTER, Function, Variable, vector
-from wengert.backends.cpu.runtime import Row, runner, runtime, table
+from wengert.backends.cpu import instructions, processors, toolchain
+from wengert.backends.cpu.builder import INT, POINTER, Function, StackSlot, vector
+from wengert.backends.cpu.runtime import Command, encode_commands, make_runner, runtime
 
-LANES, CHAINS, ROUNDS, TASKS = machine.host().vector_bytes // 4, 12, 200_000, 16 * processors.count()
+LANES, CHAINS, ROUNDS, TASKS = toolchain.host_target().vector_bytes // 4, 12, 200_000, 16 * processors.max_threads()
 LINE = vector("float", 16)
 
 
 def launch(f, *arrays):
-    library = machine.load([f])
+    library = toolchain.load([f])
     runtime().start_workers()
-    run = runner(table([Row(library[f.name], TASKS, [(n + 1, 0) for n in range(len(arrays))])], True, 0), [])
+    run = make_runner(
+        encode_commands([Command(library[f.name], TASKS, [(n + 1, 0) for n in range(len(arrays))])], True, 0), []
+    )
     return lambda: (library, run(arrays))
 
 
@@ -29,13 +31,13 @@ def multiply_adds():
     f = Function("arithmetic", INT, [POINTER, INT, INT])
     place = f.parameters[0].load(POINTER)
     x, *starts = [(place + 64 * n).load(vector("float", LANES)) for n in range(CHAINS + 1)]
-    sums = [Variable(f, start) for start in starts]
+    sums = [StackSlot(f, start) for start in starts]
     with f.loop(0, ROUNDS):
         for total in sums:
             total.set(instructions.multiply_add(f, x, x, total.get()))
     for n, total in enumerate(sums):
         (place + 64 * n).store(total.get())
-    f.give(0)
+    f.ret(0)
     return launch(f, np.zeros(16 * (CHAINS + 1), np.float32))
 
 
@@ -48,7 +50,7 @@ def traffic(nbytes, streams, write=None):
     """Reads so many bytes in a number of streams for each thread, and may `write` them somewhere else."""
     f, share = Function("traffic", INT, [POINTER, INT, INT]), nbytes // (TASKS * streams * 64) * 64
     source, target = ((f.parameters[0] + at).load(POINTER) for at in (0, 8))
-    start, seen = f.parameters[1] * (share * streams), [Variable(f, source.load(LINE)) for _ in range(streams)]
+    start, seen = f.parameters[1] * (share * streams), [StackSlot(f, source.load(LINE)) for _ in range(streams)]
     with f.loop(start, start + share, 64) as at:
         for n, total in enumerate(seen):
             line = (source + at + n * share).load(LINE)
@@ -58,7 +60,7 @@ def traffic(nbytes, streams, write=None):
     for n, total in enumerate(seen):
         (target + 64 * n).store(total.get())
     f.fence()
-    f.give(0)
+    f.ret(0)
     return launch(f, aligned(nbytes), aligned(nbytes if write else 64 * streams))
 
 

@@ -17,10 +17,10 @@ from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, complex_of
 from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, as_positive_int, checked_shape
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.promotion import as_inexact
-from wengert.tensors.scalar_arguments import real
+from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
 
@@ -224,11 +224,11 @@ def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, devic
     """Compute `fftfreq` or `rfftfreq`, according to `name`."""
     count = as_positive_int(n, name, "n")
     checked_shape((count,), name)
-    spacing = real(d, name, "d")
+    spacing = check_real(d, name, "d")
     half = count // 2
     # `rfftfreq` counts from 0 to `half`. `fftfreq` counts up from 0, wraps around to `-half`, and ends at -1.
     cycles = np.arange(half + 1) if name == "rfftfreq" else (np.arange(count) + half) % count - half
-    frequencies = cycles / count / as_cell(spacing, name)
+    frequencies = cycles / count / as_tensor_or_number(spacing, name)
     return asarray(frequencies, result_dtype(name, (spacing, 0.0)) if dtype is None else dtype, device=device)
 
 

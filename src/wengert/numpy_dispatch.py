@@ -85,7 +85,7 @@ def _call_without_derivative(
     `arguments` is the pair `(args, kwargs)`, and `differentiated` has the tensors among them that need a gradient.
     """
     args, kwargs = arguments
-    in_place_error = conversion_checks.lost_gradient(differentiated[0], f"NumPy's in-place {name}")
+    in_place_error = conversion_checks.lost_gradient_error(differentiated[0], f"NumPy's in-place {name}")
     if name == "at":  # `ufunc.at` writes even to a read-only array
         raise in_place_error
     try:
@@ -95,7 +95,7 @@ def _call_without_derivative(
     values = [move(thread_state.frame.read(cell), CPU) for cell in differentiated]
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # a tensor cannot hold Python objects
-            raise conversion_checks.lost_gradient(differentiated[0], name)
+            raise conversion_checks.lost_gradient_error(differentiated[0], name)
         if type(leaf) in (float, complex) or _has_floats(leaf):
             array = np.asarray(leaf)
             leaves[position] = wrap(Undifferentiable(name, array.astype(as_dtype(array.dtype, name)))(*values))
@@ -129,6 +129,6 @@ class Undifferentiable(Op):
     def _error(self) -> TypeError:
         return TypeError(
             f"{self.name}: wengert lacks this NumPy or SciPy function, or one of its options, so the result has no "
-            f"derivative; use wengert's functions or wg.custom_vjp, or call {conversion_checks.CUTS} on the "
-            "arguments if a constant is what you want"
+            f"derivative; use wengert's functions or wg.custom_vjp, or call "
+            f"{conversion_checks.EXPLICIT_DETACH_METHODS} on the arguments if a constant is what you want"
         )

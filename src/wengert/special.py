@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.ops import special as ops
-from wengert.tensors.operands import ArrayLike, floating
+from wengert.tensors.operands import ArrayLike, to_inexact_value
 from wengert.tensors.tensor import Tensor, binary, unary, wrap
 
 __all__ = ["digamma", "erf", "erfc", "erfinv", "gammaln", "log_ndtr", "logit", "xlogy"]
@@ -56,7 +56,7 @@ def log_ndtr(x: ArrayLike, /) -> Tensor:
     >>> print(f"{wg.special.log_ndtr(wg.tensor(-40.0)):.1f}")
     -804.6
     """
-    value = floating(x, "log_ndtr")
+    value = to_inexact_value(x, "log_ndtr")
     if value.dtype.kind == "c":
         raise TypeError(f"log_ndtr: dtype {value.dtype} is not supported, only floats are")
     return wrap(ops.log_ndtr(value))

@@ -19,8 +19,8 @@ from wengert.core.tree import (
     equal_ignoring_extras,
     flatten,
     flatten_like,
+    flatten_up_to,
     register,
-    subtrees,
     unflatten,
     with_common_extras,
 )
@@ -72,7 +72,7 @@ def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[obj
     for position, other in enumerate(rest, 2):
         error_prefix = f"tree.map: tree {position} differs from the first"
         if is_leaf is not None:
-            leaf_lists.append(subtrees(result_structure, other, error_prefix))
+            leaf_lists.append(flatten_up_to(result_structure, other, error_prefix))
             continue
         other_leaves, other_structure = flatten(other)
         if other_structure != result_structure:

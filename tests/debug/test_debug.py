@@ -19,7 +19,7 @@ from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from wengert import debug, nn
 from wengert.tensors import history_collector, leak_warning
-from wengert.tensors.cell import TOP
+from wengert.tensors.cell import TOP_LEVEL_TAG
 
 
 def line_of(f, offset=0):
@@ -371,7 +371,7 @@ class TestLeak:
     def _small_limit(self, monkeypatch):
         monkeypatch.setattr(leak_warning, "LIMIT", 4 << 20)
         monkeypatch.setattr(leak_warning, "_warned", set())
-        monkeypatch.setattr(TOP.recorder, "collector", history_collector.HistoryCollector())
+        monkeypatch.setattr(TOP_LEVEL_TAG.recorder, "collector", history_collector.HistoryCollector())
 
     def evaluate(self, loss, steps=100, size=20_000):
         w, total = wg.Variable(np.ones(size)), 0

@@ -547,7 +547,7 @@ def test_what_ranks_may_do_differently(job):
 def test_ranks_on_one_host_divide_its_cores(job):
     passes(job("""
         from wengert.backends.cpu import processors, threads
-        assert threads.in_use() == max(1, processors.count() // 2)
+        assert threads.active_count() == max(1, processors.max_threads() // 2)
     """))  # fmt: skip
 
 
@@ -556,9 +556,9 @@ def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
     for name, value in {"allowed": frozenset(range(8)), "quota": np.inf, "count": 8}.items():
         monkeypatch.setattr(threads, name, lambda value=value: value)
-    monkeypatch.setattr(threads.Pool, "allowance", 8)
-    monkeypatch.setattr(threads.Pool, "made", [])
-    threads.share([frozenset(range(8)), *map(frozenset, others)])
+    monkeypatch.setattr(threads.ThreadPool, "thread_limit", 8)
+    monkeypatch.setattr(threads.ThreadPool, "instances", [])
+    threads.limit_to_fair_share([frozenset(range(8)), *map(frozenset, others)])
     assert threads.active_count() == expected
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import eager, executable, machine
+from wengert.backends.cpu import eager, executable, toolchain
 from wengert.compiler import memory
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -63,22 +63,22 @@ def place(plan, usual=memory.assign_offsets):
     return offsets, end
 
 
-def maker(type):
+def array_factory(type):
     return partial(allocate_guarded, *type, holes.copy() if type.dtype == np.uint8 else None)
 
 
-def runner(*args, usual=executable.runner):
+def make_runner(*args, usual=executable.make_runner):
     return lambda inputs: usual(*args)(list(map(guarded_copy, inputs)))
 
 
 def main(vector_bytes, registers, first, programs):
     global side
-    target = machine.host()._replace(vector_bytes=vector_bytes, vector_registers=registers)
-    machine.host, memory.assign_offsets = lambda: target, place
-    executable.maker, executable.runner, eager.runner = maker, runner, runner
-    eager.maker = lambda type: partial(allocate_guarded, *type)
-    address = executable.CPUExecutable._address
-    executable.CPUExecutable._address = lambda self, data: address(self, guarded_copy(data))
+    target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
+    toolchain.host_target, memory.assign_offsets = lambda: target, place
+    executable.array_factory, executable.make_runner, eager.make_runner = array_factory, make_runner, make_runner
+    eager.array_factory = lambda type: partial(allocate_guarded, *type)
+    address = executable.CPUExecutable._constant_argument
+    executable.CPUExecutable._constant_argument = lambda self, data: address(self, guarded_copy(data))
     for seed in range(first, first + programs):
         side = ("after", "after", "before")[seed % 3]
         f, args = random_program(seed)

@@ -15,7 +15,7 @@ from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from wengert.interpreters.graph import ancestors
 from wengert.tensors import history_collector, leak_warning
-from wengert.tensors.cell import TOP
+from wengert.tensors.cell import TOP_LEVEL_TAG
 
 SIDE = 100
 WEIGHT_BYTES = SIDE * SIDE * 8
@@ -24,12 +24,12 @@ WEIGHT_BYTES = SIDE * SIDE * 8
 @pytest.fixture(autouse=True)
 def _no_earlier_history(monkeypatch):
     """Start with a new collector, because the time of the next pruning depends on earlier tests."""
-    monkeypatch.setattr(TOP.recorder, "collector", history_collector.HistoryCollector())
+    monkeypatch.setattr(TOP_LEVEL_TAG.recorder, "collector", history_collector.HistoryCollector())
 
 
 @pytest.fixture
 def sweep(_no_earlier_history):
-    return TOP.recorder.collector.prune
+    return TOP_LEVEL_TAG.recorder.collector.prune
 
 
 def peak_memory(steps, count=150):
@@ -136,7 +136,7 @@ class TestLoops:
                 yield (w := wg.tanh(w))
 
         monkeypatch.setattr(history_collector, "_FULL_GC_BYTES", 20 * WEIGHT_BYTES)
-        monkeypatch.setattr(TOP.recorder.collector, "_full_gc_threshold", 20 * WEIGHT_BYTES)
+        monkeypatch.setattr(TOP_LEVEL_TAG.recorder.collector, "_full_gc_threshold", 20 * WEIGHT_BYTES)
         thresholds = gc.get_threshold()
         gc.set_threshold(10**9)
         try:
@@ -264,7 +264,7 @@ def results_of_a_random_session(seed, between):
 
 def test_pruning_changes_no_gradient_and_no_error(sweep, monkeypatch):
     pruned = [results_of_a_random_session(seed, sweep) for seed in range(60)]
-    monkeypatch.setattr(TOP.recorder, "collector", None)
+    monkeypatch.setattr(TOP_LEVEL_TAG.recorder, "collector", None)
     assert pruned == [results_of_a_random_session(seed, lambda: None) for seed in range(60)]
 
 

@@ -12,7 +12,7 @@ from wengert.arrays.shaping import broadcast_to, concat, slice_along
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
 from wengert.ops.ordering import Iota
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.reading import known
+from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
 
@@ -36,7 +36,9 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tens
         x, axis = x.reshape(-1), 0
     axis = as_axis(axis, x.ndim, "repeat")
     length = x.shape[axis]
-    counts = known(wrap(as_index_array(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where")
+    counts = static_values(
+        wrap(as_index_array(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where"
+    )
     if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise ValueError(f"repeat: repeats must be one count or {length} counts, none of them negative, not {counts}")
     if counts.size != 1:

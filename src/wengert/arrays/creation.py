@@ -20,7 +20,7 @@ from wengert.interpreters.recording import detached
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.pointwise import cast, real, where
-from wengert.tensors.cell import share
+from wengert.tensors.cell import share_memory
 from wengert.tensors.conversion_checks import check_conversion
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
@@ -117,7 +117,7 @@ def _share_memory(array: np.ndarray) -> Tensor:
     """Return a tensor that uses the memory of `array`, so that a write to either shows in both."""
     array = array.view(as_dtype(array.dtype, "asarray"))
     shared = wrap(array)
-    share(shared, array, thread_state.frame.tag)
+    share_memory(shared, array, thread_state.frame.tag)
     return shared
 
 

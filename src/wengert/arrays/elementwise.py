@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from wengert.arrays.precision import are_python_floats, weakly
+from wengert.arrays.precision import are_weak_float32, call_on_python_numbers
 from wengert.core.dtypes import bool_, is_half
 from wengert.core.shapes import broadcast_shapes
 from wengert.ops import elementwise as ew, pointwise
-from wengert.tensors.operands import ArrayLike, promoted, result_dtype, to_value
+from wengert.tensors.operands import ArrayLike, promote_to_values, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 
 
@@ -26,9 +26,9 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     Tensor([0.25, 0.  ], dtype=float32)
     """
     mask = to_value(condition, "where", bool_)
-    if not mask.shape and are_python_floats([x1, x2]):
-        return weakly(where, condition, x1, x2)
-    return wrap(pointwise.where(mask, *promoted("where", (x1, x2))))
+    if not mask.shape and are_weak_float32([x1, x2]):
+        return call_on_python_numbers(where, condition, x1, x2)
+    return wrap(pointwise.where(mask, *promote_to_values("where", (x1, x2))))
 
 
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
@@ -50,11 +50,11 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
         # A Python int outside the dtype's range would not convert, so clamp it: take the middle of the three numbers.
         limits = np.iinfo(dtype)
         bounds = [sorted((limits.min, bound, limits.max))[1] if type(bound) is int else bound for bound in bounds]
-    if are_python_floats([x, *bounds]):
-        return weakly(clip, x, min, max)
+    if are_weak_float32([x, *bounds]):
+        return call_on_python_numbers(clip, x, min, max)
     if dtype.kind == "c":
         raise TypeError("clip: complex numbers have no order; clip the real and imaginary parts")
-    value, *bound_values = promoted("clip", [x, *bounds])
+    value, *bound_values = promote_to_values("clip", [x, *bounds])
     broadcast_shapes("clip", value.shape, *[bound.shape for bound in bound_values])
     comparisons = [ew.greater_equal] if min is None else [ew.less_equal, ew.greater_equal]
     for reaches, bound in zip(comparisons, bound_values, strict=False):

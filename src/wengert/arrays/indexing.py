@@ -20,8 +20,8 @@ from wengert.ops.indexing import Selection
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import cast_to_accumulator
-from wengert.tensors.operands import ArrayLike, promoted, to_value
-from wengert.tensors.reading import known
+from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
+from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
@@ -113,7 +113,7 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: i
     Tensor([2., 0., 4.], dtype=float32)
     """
     caller = "scatter_add"
-    value, update_values = promoted(caller, (x, updates))
+    value, update_values = promote_to_values(caller, (x, updates))
     index_values = as_index_array(indices, caller, "indices")
     axis = as_axis(axis, value.ndim, caller)
     if index_values.ndim > 1:
@@ -155,7 +155,7 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
     if ids.shape != value.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} must match the first axes of {value.shape}")
     if num_segments is None:
-        num_segments = int(known(wrap(ids).max(), caller, "pass num_segments")) + 1 if ids.size else 0
+        num_segments = int(static_values(wrap(ids).max(), caller, "pass num_segments")) + 1 if ids.size else 0
     (row_count,) = as_shape(as_int(num_segments, caller, "num_segments"), caller)
     shape = (row_count, *value.shape[ids.ndim :])
     value = cast_to_accumulator(value, None)
@@ -225,6 +225,6 @@ def dynamic_update_slice(x: ArrayLike, update: ArrayLike, /, start_indices: Sequ
     >>> wg.dynamic_update_slice(wg.arange(5), [8, 9], [wg.tensor(1)])
     Tensor([0, 8, 9, 3, 4], dtype=int64)
     """
-    value, update_value = promoted("dynamic_update_slice", (x, update))
+    value, update_value = promote_to_values("dynamic_update_slice", (x, update))
     window = _window_selection(value.shape, start_indices, update_value.shape, "dynamic_update_slice")
     return wrap(ew.positive(window.put(value, update_value)))

@@ -40,18 +40,18 @@ def _array_dtypes(arguments: Iterable[object]) -> list[DType]:
     return dtypes
 
 
-def are_python_floats(args: Sequence[object]) -> bool:
+def are_weak_float32(args: Sequence[object]) -> bool:
     """Return whether all of `args` are Python numbers or weak scalars that promotion would round to float32."""
     return bool(args) and all(map(is_weak, args)) and result_dtype("promote", args) == float32
 
 
-def weakly(f: Callable[..., Tensor], *args: object) -> Tensor:
+def call_on_python_numbers(f: Callable[..., Tensor], *args: object) -> Tensor:
     """Call `f` on Python numbers in float64. A scalar result is weak, as the arguments are. An array is float32."""
     with default_dtype(float64):
         result = f(*[x.astype(float64) if isinstance(x, WeakScalar) and x.dtype == float32 else x for x in args])
     if result.shape:
         return result.astype(float32)
-    return WeakScalar.holding(result._value, thread_state.frame.tag, float32)
+    return WeakScalar.from_value(result._value, thread_state.frame.tag, float32)
 
 
 def computes_half_in_float32(f: Callable[P, T]) -> Callable[P, T]:
@@ -71,8 +71,8 @@ def computes_half_in_float32(f: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: object, **kwargs: object) -> object:
         argument_dtypes = _array_dtypes((*args, *kwargs.values()))
         if not any(map(is_half, argument_dtypes)):
-            if not argument_dtypes and are_python_floats(args):
-                return weakly(functools.partial(cast("Callable[..., Tensor]", f), **kwargs), *args)
+            if not argument_dtypes and are_weak_float32(args):
+                return call_on_python_numbers(functools.partial(cast("Callable[..., Tensor]", f), **kwargs), *args)
             return call(*args, **kwargs)
         operand_dtypes = _array_dtypes([*args, *[x for name, x in kwargs.items() if name not in option_names]])
         result = call(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})

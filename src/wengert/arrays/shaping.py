@@ -16,7 +16,7 @@ from wengert.core.values import Value
 from wengert.ops import shaping, slicing
 from wengert.ops.broadcasting import Broadcast
 from wengert.tensors.cell import ReshapeView, TransposeView
-from wengert.tensors.operands import ArrayLike, promoted, to_value
+from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 
 
@@ -148,7 +148,7 @@ def _promote_list(arrays: Sequence[ArrayLike], caller: str) -> list[Value]:
         raise TypeError(f"{caller}: pass a list or tuple of tensors, not {type(arrays).__name__}")
     if not arrays:
         raise ValueError(f"{caller}: the list is empty; pass at least one tensor")
-    return promoted(caller, arrays)
+    return promote_to_values(caller, arrays)
 
 
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 
 from wengert.checkpoint import format, shards
 from wengert.core.dtypes import as_dtype
-from wengert.core.tree import Tree
+from wengert.core.tree import MAX_DEPTH, Tree
 from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_path
@@ -45,9 +45,9 @@ def _encode_tree(data: object, path: tuple[object, ...], arrays: dict[str, np.nd
     if data is None or isinstance(data, bool | int | str):
         _check_int_size(data, name if path else "the data")
         return {"value": data}
-    if isinstance(data, list | tuple | Mapping) and len(path) >= format.MAX_DEPTH:
+    if isinstance(data, list | tuple | Mapping) and len(path) >= MAX_DEPTH:
         raise ValueError(
-            f"save: the data is nested more than {format.MAX_DEPTH} levels deep, or contains itself, at {name:.60}...; "
+            f"save: the data is nested more than {MAX_DEPTH} levels deep, or contains itself, at {name:.60}...; "
             "flatten it"
         )
     if isinstance(data, list | tuple):

@@ -20,13 +20,12 @@ import safetensors.numpy
 from wengert.core import dtypes
 from wengert.core.dtypes import complex128, float32, float64
 from wengert.core.shapes import MAX_AXES
-from wengert.core.tree import DEEPEST, Tree
+from wengert.core.tree import MAX_DEPTH, Tree
 from wengert.utils.files import atomic_write
 from wengert.utils.lfs import refuse_lfs_pointer
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # in bytes; the safetensors library has the same limit
-MAX_DEPTH = DEEPEST  # the deepest nesting of containers in a saved tree
 
 # Dtypes, by their codes in a safetensors header.
 _FLOAT8_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}  # with their names in ml_dtypes

@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from wengert.checkpoint import format
+from wengert.core.tree import MAX_DEPTH
 
 
 def is_index(path: Path) -> bool:
@@ -29,7 +30,7 @@ def _read_weight_map(path: Path) -> dict[str, str]:
     index: dict[str, object] = {}
     with suppress(ValueError):
         text = path.read_text("utf-8-sig")
-        index = json.loads(text) if format.json_depth(text) <= format.MAX_DEPTH else {}
+        index = json.loads(text) if format.json_depth(text) <= MAX_DEPTH else {}
     files = index.get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(

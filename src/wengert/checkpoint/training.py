@@ -18,10 +18,10 @@ from wengert.tensors.restorable import (
     FirstReleaseState,
     Restorable,
     Snapshot,
-    assignment,
     check_tied_weights,
-    dotted,
+    prepare_assignment,
     require_names,
+    state_key,
 )
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_path
@@ -100,8 +100,8 @@ class Checkpoint:
         targets: dict[str, Tensor | Restorable] = {}
         for name, part in self._parts.items():
             leaves, structure = tree.flatten(part, lambda x: isinstance(x, Restorable | Snapshot))
-            for steps, leaf in zip(structure.steps(), leaves, strict=True):
-                key = dotted([f".{name}", *steps])
+            for steps, leaf in zip(structure.path_labels(), leaves, strict=True):
+                key = state_key([f".{name}", *steps])
                 if isinstance(leaf, Snapshot):
                     raise TypeError(f"Checkpoint: {key} is a state_dict(), which is only a snapshot; pass its owner")
                 if not isinstance(leaf, Tensor | Restorable):
@@ -191,4 +191,4 @@ class Checkpoint:
                 commits += target._prepare_load(target_state, f"{where}, {name}")
         tensors = {name: target for name, target in targets.items() if isinstance(target, Tensor)}
         require_names(unclaimed, tensors, where)
-        return commits + [assignment(x, unclaimed[name], name, where) for name, x in tensors.items()]
+        return commits + [prepare_assignment(x, unclaimed[name], name, where) for name, x in tensors.items()]

@@ -45,7 +45,7 @@ def fuse(plan: Plan) -> Plan:
 
 def _fuse_steps(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
     steps = [
-        WhileLoop(x.carry, _fuse_steps(x.body, x.carry), x.rounds) if isinstance(x, WhileLoop) else x for x in steps
+        WhileLoop(x.carry, _fuse_steps(x.body, x.carry), x.trip_count) if isinstance(x, WhileLoop) else x for x in steps
     ]
     steps = _merge_nests(steps)
     steps = STEP_DATAFLOW.liveness(steps, outputs, must_run=is_observable, trim=_remove_dead_stores).steps

@@ -364,7 +364,7 @@ class WhileLoop:
 
     carry: list[Buffer]
     body: list[Step]
-    rounds: int | None = None  # The number of iterations, if it is known at compile time.
+    trip_count: int | None = None  # The number of iterations, if it is known at compile time.
 
     def reads(self) -> list[Access]:
         return self._carry_accesses() + [access for step in self.body for access in step.reads()]

@@ -252,11 +252,11 @@ class _Lowering:
         op, atoms, results = equation
         args = [self.read(atom) for atom in atoms]
         if isinstance(op, Loop):
-            carry = [self.copy_to_buffer(x, will_be_modified=True) for x in args[: op.carried]]
+            carry = [self.copy_to_buffer(x, will_be_modified=True) for x in args[: op.num_carry]]
             views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
-            body = _Lowering(op.body, [*views, *map(self.materialize, args[op.carried :])], carry)
+            body = _Lowering(op.body, [*views, *map(self.materialize, args[op.num_carry :])], carry)
             body.run()
-            self.steps.append(WhileLoop(carry, body.steps, op.rounds))
+            self.steps.append(WhileLoop(carry, body.steps, op.trip_count))
             return views
         assert isinstance(op, Routine | Effect)
         inputs = [StridedView(self.stored_access(x), atom.type) for x, atom in zip(args, atoms, strict=True)]

@@ -44,9 +44,9 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
             if isinstance(op, Loop):
-                return Loop(simplify(op.body, rewrite), op.rounds)(*args)
+                return Loop(simplify(op.body, rewrite), op.trip_count)(*args)
             if isinstance(op, ControlFlowOp | Custom) and (op.has_effects or _has_tracer(args)):
-                return trace_to_program(op.lowered, [type_of(x) for x in args]).replay(args, apply)
+                return trace_to_program(op.decompose, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
         if _is_identity(op, args):
             return args[-1:]

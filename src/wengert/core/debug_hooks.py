@@ -34,7 +34,7 @@ class KernelInfo(NamedTuple):
 
     description: str
     location: SourceLocation | None
-    written: int  # The total size of the kernel's outputs, in bytes.
+    bytes_written: int  # The total size of the kernel's outputs, in bytes.
 
 
 class DebugHook:

@@ -125,7 +125,7 @@ def device_of(x: Value) -> Device | None:
 def _find_webgpu_devices() -> list[Device]:
     if importlib.util.find_spec("wgpu") is None:
         raise RuntimeError("WebGPU is not installed; run `pip install 'wengert[gpu]'`")
-    found: list[Device] = import_uninterrupted("wengert.backends.webgpu.device").found()
+    found: list[Device] = import_uninterrupted("wengert.backends.webgpu.device").list_devices()
     if not found:
         raise RuntimeError(
             "WebGPU finds no adapter; install your GPU's Vulkan, Metal or DirectX 12 driver (on Debian, "
@@ -137,7 +137,7 @@ def _find_webgpu_devices() -> list[Device]:
 def _find_xla_devices() -> list[Device]:
     if importlib.util.find_spec("jax") is None:
         raise RuntimeError("XLA is not installed; run `pip install 'wengert[xla]'`")
-    found: list[Device] = import_uninterrupted("wengert.backends.xla.discovery").found()
+    found: list[Device] = import_uninterrupted("wengert.backends.xla.discovery").list_devices()
     return found
 
 

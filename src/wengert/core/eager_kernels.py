@@ -11,7 +11,7 @@ import numpy as np
 from wengert.core.values import Value
 from wengert.utils.interrupts import import_uninterrupted
 
-LARGE = 1 << 15  # From this many elements on, an eager op runs in a kernel instead of NumPy.
+MIN_KERNEL_SIZE = 1 << 15  # From this many elements on, an eager op runs in a kernel instead of NumPy.
 
 
 class EagerKernels(Protocol):
@@ -20,14 +20,14 @@ class EagerKernels(Protocol):
     def pointwise(self, key: Hashable, f: Callable[..., Value], args: Sequence[np.ndarray]) -> np.ndarray | None:
         """Compute `f(*args)` in one fused kernel. `f` consists of elementwise ops, and `key` is its cache key."""
 
-    def fold(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
+    def reduce(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
         """Reduce `x` over `axes` with the ufunc that is called `combine`, and return the result flattened."""
 
-    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
         """Return the matrix product `a @ b`."""
 
 
 @cache
-def kernels() -> EagerKernels:
+def eager_kernels() -> EagerKernels:
     """Import and return the module that implements the kernels. It is in a higher layer, and slow to import."""
     return cast("EagerKernels", import_uninterrupted("wengert.backends.cpu.eager"))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
-from wengert.core.exact_comparison import exact as exact
+from wengert.core.exact_comparison import exact
 from wengert.core.tree_containers import DataclassMeta, DataclassRules, dict_labels, join_dict, split_dict
 from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.attributes import attributes_of
@@ -24,7 +24,7 @@ Tree: TypeAlias = Any
 
 T = TypeVar("T")
 MetaT = TypeVar("MetaT", bound=Hashable)
-DEEPEST = 200  # the maximum nesting depth of a tree, which keeps us well below Python's recursion limit
+MAX_DEPTH = 200  # the maximum nesting depth of a tree, which keeps us well below Python's recursion limit
 _WRAPPER_DEPTH = 4  # an allowance for the containers that we put around a user's tree, such as a tuple of arguments
 
 
@@ -107,14 +107,14 @@ class Structure(NamedTuple):
 
     def paths(self) -> list[str]:
         """Return the path to each leaf, written as in Python: `[0].weight`."""
-        return list(map("".join, self.steps()))
+        return list(map("".join, self.path_labels()))
 
-    def steps(self) -> list[tuple[str, ...]]:
+    def path_labels(self) -> list[tuple[str, ...]]:
         """Return the path to each leaf as a tuple of labels: `("[0]", ".weight")`."""
         if self.kind is None:
             return [()]
         pairs = zip(self.labels(), self.children, strict=True)
-        return [(label, *steps) for label, child in pairs for steps in child.steps()]
+        return [(label, *steps) for label, child in pairs for steps in child.path_labels()]
 
     def constants(self) -> list[bool]:
         """Return, for each leaf, whether differentiation treats the leaf as a constant."""
@@ -135,10 +135,10 @@ class Structure(NamedTuple):
             return Structure(kind, kind.for_call(meta, inputs), children)
         return Structure(kind, meta, tuple(child.for_call(inputs) for child in children))
 
-    def metas(self) -> list[Hashable]:
+    def all_metadata(self) -> list[Hashable]:
         """Return the metadata of every container in the structure that has any, parents first."""
         metas = [] if self.meta is None else [self.meta]
-        return metas + [meta for child in self.children for meta in child.metas()]
+        return metas + [meta for child in self.children for meta in child.all_metadata()]
 
     def __repr__(self) -> str:
         if self.kind is None:
@@ -225,13 +225,13 @@ def is_plain_dataclass(kind: _AnyKind) -> bool:
     return kind.extras is _extras_of
 
 
-def traced_fields(cls: type) -> list[str]:
+def child_fields(cls: type) -> list[str]:
     """Return the names of the fields of a dataclass that are children, which are those not marked as static."""
     return [field.name for field in dataclasses.fields(cls) if not field.metadata.get("static")]
 
 
 def _dataclass_kind(cls: type) -> _AnyKind:
-    rules = DataclassRules(cls, traced_fields(cls), _holds_arrays)
+    rules = DataclassRules(cls, child_fields(cls), _holds_arrays)
     labels = lambda meta: _attribute_labels(meta.child_names)
     identity = lambda meta: (meta.child_names, meta.static)
     return cast("_AnyKind", Kind(cls.__name__, rules.split, rules.join, labels, identity, extras=_extras_of))
@@ -290,7 +290,7 @@ _register_mapping(defaultdict)
 
 
 def _too_deep_error() -> ValueError:
-    return ValueError(f"a tree is nested more than {DEEPEST} deep, or contains itself; use a list for a long chain")
+    return ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself; use a list for a long chain")
 
 
 def _flatten_into(
@@ -301,7 +301,7 @@ def _flatten_into(
     if kind is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return LEAF
-    if depth > DEEPEST + _WRAPPER_DEPTH:
+    if depth > MAX_DEPTH + _WRAPPER_DEPTH:
         raise _too_deep_error()
     children, meta = kind.split(tree)
     return Structure(kind, meta, tuple([_flatten_into(child, leaves, is_leaf, depth + 1) for child in children]))
@@ -331,7 +331,7 @@ def fingerprint(tree: object, leaves: list[object], depth: int = 0) -> Hashable:
     if kind is None:
         leaves.append(tree)
         return None
-    if depth > DEEPEST + _WRAPPER_DEPTH:
+    if depth > MAX_DEPTH + _WRAPPER_DEPTH:
         raise _too_deep_error()
     children, meta = kind.split(tree)
     key = [kind, meta if meta is None else exact(meta)]
@@ -360,7 +360,7 @@ def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     if not isinstance(structure, Structure):
         raise TypeError(f"tree.unflatten: the first argument must be a structure from tree.flatten, not {structure!r}")
     leaves = as_list(leaves, "tree.unflatten", "leaves")
-    expected_count = count(structure)
+    expected_count = leaf_count(structure)
     if len(leaves) != expected_count:
         raise ValueError(f"tree.unflatten: {structure} has {expected_count} leaves, but {len(leaves)} were given")
     return build(structure, iter(leaves))
@@ -385,12 +385,12 @@ def with_common_extras(first: Structure, second: Structure) -> Structure:
     return Structure(kind, meta, tuple(map(with_common_extras, children, second.children)))
 
 
-def count(structure: Structure) -> int:
+def leaf_count(structure: Structure) -> int:
     """Return the number of leaves in `structure`."""
-    return 1 if structure.kind is None else sum(map(count, structure.children))
+    return 1 if structure.kind is None else sum(map(leaf_count, structure.children))
 
 
-def subtrees(structure: Structure, tree: object, error_prefix: str, path: str = "") -> list[object]:
+def flatten_up_to(structure: Structure, tree: object, error_prefix: str, path: str = "") -> list[object]:
     """Flatten `tree` only as deep as `structure` goes: return the subtree wherever `structure` has a leaf.
 
     If `tree` does not match that far, raise a `ValueError` that starts with `error_prefix` and names the position.
@@ -403,7 +403,9 @@ def subtrees(structure: Structure, tree: object, error_prefix: str, path: str = 
         children = list(parts)
         if len(children) == len(structure.children) and kind.identity(meta) == kind.identity(structure.meta):
             rows = zip(structure.children, children, structure.labels(), strict=True)
-            return [part for inner, child, label in rows for part in subtrees(inner, child, error_prefix, path + label)]
+            return [
+                part for inner, child, label in rows for part in flatten_up_to(inner, child, error_prefix, path + label)
+            ]
     actual = repr(flatten(tree)[1])
     if actual == repr(structure):
         actual = "the same leaves with other classes or settings"
@@ -416,16 +418,16 @@ def flatten_like(structure: Structure, tree: object, error_prefix: str) -> list[
     leaves, actual = flatten(tree)
     if actual != structure:
         # This raises an error that names the position, unless `tree` only has containers where leaves should be.
-        subtrees(structure, tree, error_prefix)
+        flatten_up_to(structure, tree, error_prefix)
         raise ValueError(f"{error_prefix}: expected {structure}, got {actual}")
     return leaves
 
 
-def spread(prefix: object, tree: object, error_prefix: str) -> list[object]:
+def broadcast_prefix(prefix: object, tree: object, error_prefix: str) -> list[object]:
     """Broadcast the tree `prefix` to `tree`, as `vmap` does with `in_axes`. Return one item for each leaf of `tree`.
 
     Each leaf of `prefix` applies to the whole subtree of `tree` at its position. In `prefix`, None counts as a leaf.
     """
     prefix_leaves, structure = flatten(prefix, lambda node: node is None)
-    pairs = zip(prefix_leaves, subtrees(structure, tree, error_prefix), strict=True)
+    pairs = zip(prefix_leaves, flatten_up_to(structure, tree, error_prefix), strict=True)
     return [prefix_leaf for prefix_leaf, subtree in pairs for _ in flatten(subtree)[0]]

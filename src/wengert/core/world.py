@@ -38,7 +38,7 @@ class AverageRequest(NamedTuple):
     values: np.ndarray
 
 
-class Intent(NamedTuple):
+class CollectiveSignature(NamedTuple):
     """The description of a collective call that the ranks compare in the consistency check, and show in its error."""
 
     operation: str  # such as "psum over 'i' at train.py:12"
@@ -49,25 +49,25 @@ class Intent(NamedTuple):
     model_label: str | None = None  # the model or optimizer whose gradients are averaged, if it is known
 
 
-class Link(Protocol):
+class Communicator(Protocol):
     """The collectives on NumPy arrays that a world provides. Callers run the consistency check before each of them."""
 
-    def meet(self, signature: Intent) -> None:
+    def check_consistency(self, signature: CollectiveSignature) -> None:
         """Wait for all ranks, as a barrier does, and raise on all of them if their signatures differ."""
 
-    def total(self, x: np.ndarray) -> np.ndarray:
+    def all_reduce_sum(self, x: np.ndarray) -> np.ndarray:
         """Return the elementwise sum of every rank's `x`. For booleans, return the logical or."""
 
-    def swap(self, x: np.ndarray) -> np.ndarray:
+    def all_to_all(self, x: np.ndarray) -> np.ndarray:
         """Send `x[n]` to rank `n`, and return an array whose row `n` came from rank `n`."""
 
-    def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    def permute(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
         """Send row `source` to row `target` for each pair, and return this rank's rows.
 
         Rows are numbered across all ranks, as if every rank's `x` were concatenated. A row that is no target is zero.
         """
 
-    def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    def broadcast(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """Return the `arrays` of rank 0."""
 
 
@@ -85,13 +85,13 @@ class World:
     (0, 1)
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, link: Communicator | None = None) -> None:
         self.rank, self.size = rank, size
-        self._link = link  # None in a world of one rank
+        self._communicator = link  # None in a world of one rank
         # The rank as an array, for use in programs. On a mesh, it holds a different number on each device.
-        self._position: Value = np.array(rank, np.int64)
+        self._rank_array: Value = np.array(rank, np.int64)
 
-    def _crosses(self, other: World) -> bool:
+    def _is_other_axis_of_same_mesh(self, other: World) -> bool:
         """Return whether the two worlds run along different axes of one mesh."""
         return False
 
@@ -99,14 +99,14 @@ class World:
         """Wait until every rank has called `barrier`. It cannot be called inside `jit`."""
         if staging.level is not None:
             raise RuntimeError("barrier: a compiled function would wait only while it is traced; call it outside")
-        if self._link is not None:
-            self._link.meet(Intent("barrier"))
+        if self._communicator is not None:
+            self._communicator.check_consistency(CollectiveSignature("barrier"))
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.size}>"
 
 
-ALONE = World()  # the world of one rank, which an axis has unless it spans processes or devices
+SINGLE_RANK = World()  # the world of one rank, which an axis has unless it spans processes or devices
 
 
 class ShardOrders:
@@ -129,7 +129,7 @@ class _JobState:
     """This process's world, and the data that waits for the next consistency check."""
 
     def __init__(self) -> None:
-        self.world = ALONE  # until `wg.distributed.init` is called
+        self.world = SINGLE_RANK  # until `wg.distributed.init` is called
         self.orders = ShardOrders()
         self.fingerprints: dict[ReplicatedTensors, np.ndarray] = {}  # see `ops/replica_check.py`
         self.average_requests: list[AverageRequest] = []
@@ -146,14 +146,14 @@ class Axis(NamedTuple):
     """An axis that `vmap` or `pmap` maps over. Each rank of `world` holds an equal, contiguous range of its shards."""
 
     name: Hashable
-    lanes: int  # the number of shards on each rank
-    world: World = ALONE
+    local_size: int  # the number of shards on each rank
+    world: World = SINGLE_RANK
 
     @property
     def size(self) -> int:
         """The number of shards on all ranks together."""
-        return self.lanes * self.world.size
+        return self.local_size * self.world.size
 
-    def own(self) -> Value:
+    def local_indices(self) -> Value:
         """Return the indices along the axis of this rank's shards."""
-        return self.world._position * self.lanes + np.arange(self.lanes, dtype=np.int64)
+        return self.world._rank_array * self.local_size + np.arange(self.local_size, dtype=np.int64)

@@ -13,7 +13,7 @@ from wengert.core.shapes import as_positive_int, checked_shape
 from wengert.core.tree import Tree
 from wengert.data.precision import convert_without_rounding
 from wengert.tensors.operands import is_array, result_dtype, to_value
-from wengert.tensors.reading import concrete
+from wengert.tensors.reading import concrete_array
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 
 
@@ -35,7 +35,7 @@ def _to_columns(elements: Sequence[object], caller: str) -> tuple[list[list[obje
     """
     first_leaves, structure = tree.flatten(elements[0], _is_list_of_numbers)
     error_prefix = f"{caller}: an element differs from the first of its batch"
-    rows = [first_leaves, *[tree.subtrees(structure, element, error_prefix) for element in elements[1:]]]
+    rows = [first_leaves, *[tree.flatten_up_to(structure, element, error_prefix) for element in elements[1:]]]
     return list(map(list, zip(*rows, strict=True))), structure
 
 
@@ -66,8 +66,10 @@ def pad_and_stack(elements: Sequence[object], padding_values: object, pad_to_mul
     """Return a batch as `stack_elements` does, after padding. `Dataset.padded_batch` describes the arguments."""
     columns, structure = _to_columns(elements, "padded_batch")
     template = tree.unflatten(structure, [0] * len(columns))
-    fills = tree.spread(padding_values, template, "padded_batch: padding_values does not match the elements")
-    multiples = tree.spread(pad_to_multiple, template, "padded_batch: pad_to_multiple does not match the elements")
+    fills = tree.broadcast_prefix(padding_values, template, "padded_batch: padding_values does not match the elements")
+    multiples = tree.broadcast_prefix(
+        pad_to_multiple, template, "padded_batch: pad_to_multiple does not match the elements"
+    )
     # An array whose shape does not vary in this batch may be a label of fixed size, or a sequence whose lengths happen
     # to be equal. It is rounded up only if the multiple is clearly meant for it.
     array_count = sum(isinstance(column[0], list) or getattr(column[0], "ndim", 0) > 0 for column in columns)
@@ -111,7 +113,7 @@ def _pad_column(tensors: Sequence[Tensor], shape: list[int], fill: Tree, path: s
     dtype = result_dtype("padded_batch", nonempty or tensors)
     if all(list(x.shape) == shape for x in tensors):
         fill = 0  # Nothing is padded, so the padding value does not have to fit the dtype.
-    fill_value = concrete(to_value(fill, "padded_batch", dtype))
+    fill_value = concrete_array(to_value(fill, "padded_batch", dtype))
     if dtype.kind in "biu" and fill_value != fill:
         raise ValueError(f"padded_batch: element{path} is {dtype}, which the padding value {fill} does not fit")
     batch = np.full(checked_shape((len(tensors), *shape), "padded_batch"), fill_value)

@@ -12,7 +12,7 @@ from wengert.core.tree import Tree
 from wengert.data.checksum import checksum
 from wengert.data.precision import convert_without_rounding
 from wengert.tensors.operands import to_value
-from wengert.tensors.reading import concrete
+from wengert.tensors.reading import concrete_array
 from wengert.tensors.tensor import as_tensor, wrap
 from wengert.utils.locks import CachedProperty
 
@@ -57,7 +57,7 @@ def _as_column(leaf: object, where: str) -> np.ndarray:
         value = to_value(tensor.detach(), where)
     except ValueError as error:
         raise ValueError(f"{error}. For arrays side by side use a tuple, and for unequal ones from_generator") from None
-    return concrete(value)
+    return concrete_array(value)
 
 
 def _as_strings(leaf: object) -> list[object] | None:

@@ -28,7 +28,7 @@ from wengert.data.text import Paths, as_encoding, as_paths, read_lines
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.source_info import user_line
 
@@ -55,7 +55,7 @@ def _as_element_function(f: Callable[..., object], caller: str) -> Callable[[Tre
     return lambda element: f(*element) if isinstance(element, tuple) else f(element)
 
 
-class Dataset(Watched, Restorable):
+class Dataset(Guarded, Restorable):
     """A sequence of elements that can be iterated over any number of times, like a `tf.data.Dataset`.
 
     Create a dataset with one of the `from_` methods. Each transformation, such as `map` or `batch`, returns a new

@@ -40,7 +40,7 @@ from wengert.data.stages.shuffle import ShuffleStage
 from wengert.random.stream import shared_key
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
-from wengert.tensors.restorable import Restorable, Snapshot, fitted, require_names
+from wengert.tensors.restorable import Restorable, Snapshot, convert_saved, require_names
 from wengert.tensors.tensor import Tensor
 from wengert.utils.locks import Lock
 
@@ -217,7 +217,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         """Return the position from the oldest format, which stores a count of elements, a length and a single seed."""
         require_names(state, ["position", "length", "key", "shuffles"], where)
         position: int = _read_integers(state, "position", (), where)
-        saved_length = int(fitted(state["length"], ArrayType((), int64), "length", where))  # -1 means unknown
+        saved_length = int(convert_saved(state["length"], ArrayType((), int64), "length", where))  # -1 means unknown
         length = self._stage.length
         if length is not None and (saved_length not in (length, -1) or position > length):
             raise ValueError(
@@ -265,7 +265,7 @@ def _read_epoch(stage: Stage, state: Mapping[str, Tensor], where: str) -> Epoch:
 
 def _read_integers(state: Mapping[str, Tensor], name: str, shape: tuple[int, ...], where: str) -> Tree:
     """Return `state[name]` as an int or as nested lists. Raise if it has another shape, or a negative entry."""
-    integers = fitted(state[name], ArrayType(shape, int64), name, where)
+    integers = convert_saved(state[name], ArrayType(shape, int64), name, where)
     if (integers < 0).any():
         raise ValueError(f"{where}: the saved state is damaged; {name} has a negative number")
     return integers.tolist()

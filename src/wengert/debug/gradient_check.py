@@ -23,10 +23,10 @@ from wengert.debug.hook_scope import check_outside_transforms
 from wengert.tensors import functionalization
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.operands import is_array
-from wengert.tensors.reading import concrete
-from wengert.tensors.scalar_arguments import real
+from wengert.tensors.reading import concrete_array
+from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.calling import Leaves
+from wengert.transforms.calling import FlatTree
 from wengert.transforms.forward import jvp
 from wengert.transforms.reverse import vjp
 from wengert.utils.arguments import require_callable
@@ -73,13 +73,15 @@ def check_grads(f: Callable[..., object], args: Sequence[object], order: int = 1
         for n, primal in zip(float_leaves, primals, strict=True):
             new_leaves[n] = primal.clone()  # `f` may write to its arguments.
         result = f(*tree.unflatten(structure, new_leaves))
-        outputs = [y for y in Leaves(result, "check_grads", "the result").cells if is_inexact(y.dtype)]
+        outputs = [y for y in FlatTree(result, "check_grads", "the result").cells if is_inexact(y.dtype)]
         if not (outputs and float_leaves):
             raise TypeError(f"check_grads: there is no float among the {'results' if float_leaves else 'arguments'}")
         return outputs
 
     names = [f"args{structure.paths()[n]}" for n in float_leaves]
-    checker = _DerivativeChecker(list(float_leaves.values()), names, real(tolerance, "check_grads", "tolerance", 0))
+    checker = _DerivativeChecker(
+        list(float_leaves.values()), names, check_real(tolerance, "check_grads", "tolerance", 0)
+    )
     with np.errstate(all="ignore"):
         checker.check(flat_f, order)
 
@@ -91,9 +93,9 @@ def _to_numpy(x: object) -> np.ndarray:
 def _evaluate(f: TensorListFunction, primals: NumpyArrays) -> NumpyArrays:
     """Call `f` in a frame that is never committed, so that each call sees the same state and the same random draws."""
     frame = Frame(thread_state.frame, Level("check_grads"), thread_state.frame.mode._replace(recording=True))
-    with functionalization.entered(frame):
+    with functionalization.enter_transform(frame):
         outputs = f([as_tensor(x, "check_grads") for x in primals])
-        return [concrete(frame.read(y)) for y in outputs]
+        return [concrete_array(frame.read(y)) for y in outputs]
 
 
 def _jvp_of(f: TensorListFunction, tangents: NumpyArrays, primals: list[Tensor]) -> Sequence[Tensor]:

@@ -28,8 +28,8 @@ from wengert.ops.cotangents import to_dense
 from wengert.tensors import functionalization, history
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
-from wengert.tensors.number import as_cell
-from wengert.tensors.reading import concrete
+from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.reading import concrete_array
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.utils.arguments import require_callable
@@ -160,9 +160,9 @@ class DependencyFrame(Frame):
         self.interpreter = interpreter
         self.variable = variable
         self.outer_nodes: dict[Node, Node] = {}
-        self.unspent_tapes.add(self)
+        self.usable_tapes.add(self)
 
-    def _sees(self, node: Node) -> bool:
+    def _has_recorded(self, node: Node) -> bool:
         """Claim every node, as an open tape would, so that a backward pass inside the loss frees no residuals."""
         return True
 
@@ -185,7 +185,7 @@ class DependencyFrame(Frame):
 
 def _is_zero(cotangent: Cotangent) -> bool:
     parts = cotangent.by_output.values() if isinstance(cotangent, MultiOutputCotangent) else [cotangent]
-    return not any(concrete(to_dense(part)).any() for part in parts)
+    return not any(concrete_array(to_dense(part)).any() for part in parts)
 
 
 class ZeroDerivativeHook(debug_hooks.DebugHook):
@@ -232,7 +232,7 @@ class GradientExplanation(str):
 
 
 def _format_explanation(summary: str, findings: Sequence[GradientFinding] = ()) -> GradientExplanation:
-    lines = [f"- {reason}{',' if location.file else ''}{location.quoted()}" for reason, location in findings]
+    lines = [f"- {reason}{',' if location.file else ''}{location.message_suffix()}" for reason, location in findings]
     lines = list(dict.fromkeys(lines))
     if len(lines) > _MAX_FINDINGS:
         lines = [*lines[:_MAX_FINDINGS], f"- and {len(lines) - _MAX_FINDINGS} more"]
@@ -277,19 +277,19 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
     frame = DependencyFrame(interpreter, variable_node)
     zero_derivatives = ZeroDerivativeHook()
     with debug_hooks.using_hooks(zero_derivatives):
-        with functionalization.entered(frame):
-            loss = as_cell(loss_fn(), "explain_gradient: the result of loss_fn")
+        with functionalization.enter_transform(frame):
+            loss = as_tensor_or_number(loss_fn(), "explain_gradient: the result of loss_fn")
             loss_node = frame.node_of(loss)
-            loss_dependency = interpreter.dependency_of(functionalization.exported(frame, loss))
+            loss_dependency = interpreter.dependency_of(functionalization.export_value(frame, loss))
         # The backward pass has two legs: from the loss to the captured tensors, and from those to the variable.
-        cotangents = backpropagate([(loss_node, history.ones_for(loss))], list(frame.outer_nodes))
+        cotangents = backpropagate([(loss_node, history.ones_cotangent(loss))], list(frame.outer_nodes))
         seeds = [(node, g) for node, g in zip(frame.outer_nodes.values(), cotangents, strict=True) if g is not None]
         (gradient,) = backpropagate(seeds, [variable_node])
 
     ends = [loss_dependency] if loss_dependency else []
     if gradient is not None:
         cuts = _find_cuts(ends, on_all_paths=True)
-        return _describe_gradient(concrete(to_dense(gradient)), name, zero_derivatives.findings, cuts)
+        return _describe_gradient(concrete_array(to_dense(gradient)), name, zero_derivatives.findings, cuts)
     cuts = _find_cuts(ends) or _find_cuts(interpreter.conversions)
     if cuts:
         return _format_explanation(f"{no_gradient}, because on the way to the loss:", cuts)

@@ -45,7 +45,7 @@ class NanOrigin(NamedTuple):
 
     def __str__(self) -> str:
         opening = "It was already in an argument of" if self.was_in_argument else "It came from"
-        return f"{opening} {self.location.description}{self.location.quoted()}"
+        return f"{opening} {self.location.description}{self.location.message_suffix()}"
 
 
 # The ids start at 1. They are never reset, because tagged tensors outlive a `detect_nans` block.
@@ -196,7 +196,7 @@ class NanDetector(debug_hooks.DebugHook):
                 host_args = [np.asarray(x.lower() if isinstance(x, DeviceArray) else x) for x in args]
                 op_by_op = op.evaluate_op_by_op(host_args)
         results = [self._tag(y, op.name, args, op_by_op[n] if op_by_op else None) for n, y in enumerate(results)]
-        self._track_unread(args, results[: op.visible] if isinstance(op, Call) else results)
+        self._track_unread(args, results[: op.num_visible] if isinstance(op, Call) else results)
         return results
 
     def on_differentiate(self, incoming: Sequence[Cotangent], run: debug_hooks.Derivation) -> Sequence[Cotangent]:
@@ -234,7 +234,7 @@ class NanDetector(debug_hooks.DebugHook):
         if origin_id in self.half_precision_ids and len(self.half_precision_ids) > 1:
             lines.append("A NaN in half precision does not carry its origin, so it may instead have come from")
             locations = [origins[n].location for n in self.half_precision_ids if n != origin_id and n in origins]
-            lines += [f"- {location.description}{location.quoted()}" for location in locations]
+            lines += [f"- {location.description}{location.message_suffix()}" for location in locations]
         return FloatingPointError("\n".join(lines))
 
 

@@ -163,7 +163,7 @@ class ProfilerHook(debug_hooks.DebugHook):
         if kernel is not None and not (current is not None and current.is_phase):
             location = debug_hooks.complete_location(kernel.location or SourceLocation("copy"))
             activity = Activity(location, kernel.description)
-            self.open_spans.append(ProfileSpan(activity, perf_counter_ns(), kernel.written))
+            self.open_spans.append(ProfileSpan(activity, perf_counter_ns(), kernel.bytes_written))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -27,7 +27,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import Snapshot
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
-from wengert.transforms.named_axes import intent
+from wengert.transforms.named_axes import describe_collective
 from wengert.transforms.replicas import require_equal
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ def _all_reduce_mean(world: World, tensors: Mapping[str, Tensor], model_label: s
     """Return the mean of each tensor over the ranks, using one all-reduce for each bucket."""
     values = {name: thread_state.frame.read(x) for name, x in tensors.items()}
     details = tuple(f"{name}: {x.dtype} of shape {x.shape}" for name, x in values.items())
-    signature = intent(world, _CALLER, details)._replace(model_label=model_label)
+    signature = describe_collective(world, _CALLER, details)._replace(model_label=model_label)
     if not values:  # the consistency check must still run, because other ranks may have gradients
         Exchange(world, signature)(broadcast_scalar((), 0, bool_))
     means = {}

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
-from wengert.core.world import Intent, job
+from wengert.core.world import CollectiveSignature, job
 from wengert.distributed.labels import model_labels
 from wengert.nn.layer import LazyLayer, Plans
 from wengert.nn.layout import Role, Walk
@@ -17,7 +17,7 @@ from wengert.optim.parameters import as_tree
 from wengert.random import stream
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
-from wengert.tensors.restorable import Restorable, Snapshot, assignment, dotted, require_names
+from wengert.tensors.restorable import Restorable, Snapshot, prepare_assignment, require_names, state_key
 from wengert.tensors.tensor import Tensor, wrap
 
 T = TypeVar("T")
@@ -44,16 +44,16 @@ def broadcast(x: T, /) -> T:
     if thread_state.frame.parent is not None:
         raise RuntimeError("broadcast: call it outside every transform")
     parts = _stateful_parts(as_tree(x), "x")
-    communicator = job.world._link
+    communicator = job.world._communicator
     if communicator is None:
         return x
     job.fingerprints.clear()  # the tensors that wait to be compared may be the ones that this call makes equal
-    communicator.meet(Intent("broadcast", tuple(f"with {name}" for name in parts)))
+    communicator.check_consistency(CollectiveSignature("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():
         model_labels.register(part)
         arrays = {key: value.numpy() for key, value in _state_of(part).items()} if job.world.rank == 0 else {}
-        state = {key: wrap(value) for key, value in communicator.share(arrays).items()}
+        state = {key: wrap(value) for key, value in communicator.broadcast(arrays).items()}
         if job.world.rank != 0:
             commits += _prepare_load(part, state, f"broadcast of {name} from rank 0 to rank {job.world.rank}")
     for commit in commits:
@@ -67,7 +67,7 @@ def _stateful_parts(x: object, name: str) -> dict[str, _Stateful]:
     parts: dict[str, _Stateful] = {}
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         if isinstance(leaf, Checkpoint):
-            parts |= _stateful_parts(leaf._parts, name + path) | {"the random stream": stream.cell()}
+            parts |= _stateful_parts(leaf._parts, name + path) | {"the random stream": stream.key_tensor()}
         elif isinstance(leaf, Tensor | Restorable | Parameters):
             parts[name + path] = leaf.module if isinstance(leaf, Parameters) else leaf
         else:
@@ -80,7 +80,7 @@ def _stateful_parts(x: object, name: str) -> dict[str, _Stateful]:
 
 def _unbuilt_layers(walk: Walk) -> list[tuple[str, LazyLayer, Plans]]:
     """Return each layer that has no weights yet, with the prefix of its weights' names and its plans for them."""
-    layers = [(dotted((*path, ".")), x) for path, x in walk.modules if isinstance(x, LazyLayer)]
+    layers = [(state_key((*path, ".")), x) for path, x in walk.modules if isinstance(x, LazyLayer)]
     return [(prefix, x, x._plans) for prefix, x in layers if x._plans is not None]
 
 
@@ -105,4 +105,4 @@ def _prepare_load(part: _Stateful, state: dict[str, Tensor], where: str) -> list
         commits.append(partial(vars(plans).update, key=state.pop(prefix + _KEY, plans.key), loaded=loaded))
     targets = {_BARE_TENSOR: part} if isinstance(part, Tensor) else dict(Walk(part).tensors(*Role))
     require_names(state, targets, where)
-    return commits + [assignment(x, state[name], name, where) for name, x in targets.items()]
+    return commits + [prepare_assignment(x, state[name], name, where) for name, x in targets.items()]

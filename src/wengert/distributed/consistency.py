@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from wengert.core.world import Intent, ReplicatedTensors
+from wengert.core.world import CollectiveSignature, ReplicatedTensors
 from wengert.ops.replica_check import first_unequal_tensor
 
 # A rank that ends runs one last check with this signature, so that a rank that calls a collective raises, not hangs.
-PROGRAM_END = Intent("the end of its program")
+PROGRAM_END = CollectiveSignature("the end of its program")
 _MAX_DETAIL_LENGTH = 200  # in characters
 
 _RankText = tuple[int, str]  # a rank, and what an error message says about it
@@ -27,7 +27,7 @@ class ReplicaMismatchError(RuntimeError):
 
 
 def check_ranks_agree(
-    signatures: Sequence[Intent], fingerprints: Sequence[Mapping[ReplicatedTensors, np.ndarray]]
+    signatures: Sequence[CollectiveSignature], fingerprints: Sequence[Mapping[ReplicatedTensors, np.ndarray]]
 ) -> None:
     """Raise for the first difference that matters, given the signature and the fingerprints of each rank."""
     _check_same_call(signatures)
@@ -37,7 +37,7 @@ def check_ranks_agree(
     _check_equal_tensors(fingerprints)
 
 
-def _check_same_call(signatures: Sequence[Intent]) -> None:
+def _check_same_call(signatures: Sequence[CollectiveSignature]) -> None:
     first = signatures[0]
     for rank, other in enumerate(signatures):
         if (other.operation, other.details, other.payload) != (first.operation, first.details, first.payload):
@@ -48,7 +48,7 @@ def _check_same_call(signatures: Sequence[Intent]) -> None:
             raise CollectiveMismatchError(message)
 
 
-def _check_same_model(signatures: Sequence[Intent]) -> None:
+def _check_same_model(signatures: Sequence[CollectiveSignature]) -> None:
     """Raise if two ranks average for different models or optimizers. Ranks that do not know theirs are skipped."""
     texts = [
         (rank, f"{signature.operation}, for {signature.model_label}")
@@ -61,7 +61,7 @@ def _check_same_model(signatures: Sequence[Intent]) -> None:
             raise CollectiveMismatchError(_mismatch_message(texts[0], (rank, text), remedy))
 
 
-def _check_same_branches(signatures: Sequence[Intent]) -> None:
+def _check_same_branches(signatures: Sequence[CollectiveSignature]) -> None:
     """Raise if two ranks have taken different branches to the collective. Ranks that run eagerly are skipped."""
     by_rank = {rank: x.branches for rank, x in enumerate(signatures) if x.branches is not None}
 
@@ -75,7 +75,7 @@ def _check_same_branches(signatures: Sequence[Intent]) -> None:
             raise CollectiveMismatchError(_mismatch_message(describe(first_rank), describe(rank), remedy))
 
 
-def _check_same_shard_orders(signatures: Sequence[Intent]) -> None:
+def _check_same_shard_orders(signatures: Sequence[CollectiveSignature]) -> None:
     """Raise if two ranks have read from the same `shard` call, and no pass had the same order on both."""
     first_by_line: dict[str, tuple[int, list[str]]] = {}  # the first rank that has read there, with its orders
     for rank, signature in enumerate(signatures):
@@ -104,7 +104,7 @@ def _check_equal_tensors(fingerprints: Sequence[Mapping[ReplicatedTensors, np.nd
             raise ReplicaMismatchError(f"{tensors.caller}: the ranks hold different values of {name}; {tensors.remedy}")
 
 
-def _describe_call(signature: Intent, other: Intent) -> str:
+def _describe_call(signature: CollectiveSignature, other: CollectiveSignature) -> str:
     """Return the operation of `signature`, with up to three details in which it differs from `other`."""
     differences = [detail[:_MAX_DETAIL_LENGTH] for detail in signature.details if detail not in other.details]
     if not differences and signature.operation == other.operation:

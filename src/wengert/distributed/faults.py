@@ -90,7 +90,7 @@ class FailureHandler:
             self.abort(self.exit_status or 1)
         while self.is_active:
             try:
-                self.communicator.meet(PROGRAM_END)
+                self.communicator.check_consistency(PROGRAM_END)
             except CollectiveMismatchError:
                 continue  # another rank has called a collective instead; it gets the error too, and may handle it
             except ReplicaMismatchError as error:  # the last optimizer step or pass over the data differed

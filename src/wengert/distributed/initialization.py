@@ -6,7 +6,7 @@ import os
 from functools import cache
 
 from wengert.backends.cpu import processors, threads
-from wengert.core.world import Intent, World, job
+from wengert.core.world import CollectiveSignature, World, job
 from wengert.distributed.faults import FailureHandler
 from wengert.random import stream
 from wengert.tensors.frames import thread_state
@@ -59,10 +59,10 @@ def init() -> World:
             )
         return _init_single_process()
     FailureHandler(communicator).install()
-    communicator.meet(Intent("distributed.init"))
-    threads.share(communicator.all_gather_on_host(processors.allowed()))
+    communicator.check_consistency(CollectiveSignature("distributed.init"))
+    threads.limit_to_fair_share(communicator.all_gather_on_host(processors.affinity()))
     # All ranks continue the random stream of rank 0, and fold their rank into each key that they draw.
-    key = communicator.share({"key": stream.state().numpy()})["key"]
-    stream.join(wrap(key), communicator.rank)
+    key = communicator.broadcast({"key": stream.state().numpy()})["key"]
+    stream.set_up_rank(wrap(key), communicator.rank)
     job.world = World(communicator.rank, communicator.size, communicator)
     return job.world

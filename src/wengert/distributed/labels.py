@@ -4,7 +4,7 @@ The consistency check compares them, which catches ranks that average for differ
 equal shapes and weights. An id would differ between processes, so a label is based on an order that all ranks share.
 """
 
-from wengert.tensors.cell import TOP
+from wengert.tensors.cell import TOP_LEVEL_TAG
 from wengert.tensors.tensor import Tensor
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
@@ -30,7 +30,7 @@ class ModelLabels:
     def _label_of(self, x: object) -> str | None:
         # All ranks create their variables in the same order. So a variable that was never registered is labeled by
         # whether it was created before or after the previous such variable.
-        node = TOP.recorder.node_of(x._value) if isinstance(x, Tensor) and x._tag is TOP else None
+        node = TOP_LEVEL_TAG.recorder.node_of(x._value) if isinstance(x, Tensor) and x._tag is TOP_LEVEL_TAG else None
         if node is not None and not node.parents and self._labels.get(x) is None:
             age = "older" if node.time < self._previous_variable_time else "newer"
             self._labels[x] = f"a variable that is {age} than the previously averaged variable"

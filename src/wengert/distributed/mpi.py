@@ -14,9 +14,9 @@ from typing import TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from wengert.backends.cpu.allocator import maker
+from wengert.backends.cpu.allocator import array_factory
 from wengert.core.values import type_of
-from wengert.core.world import AverageRequest, Intent, Link, ShardOrders, job
+from wengert.core.world import AverageRequest, CollectiveSignature, Communicator, ShardOrders, job
 from wengert.distributed.consistency import PROGRAM_END, check_ranks_agree
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def _wait(requests: Sequence[MPI.Request], *buffers: np.ndarray, spin_seconds: f
 
 def _empty_like(x: np.ndarray) -> np.ndarray:
     """Return an array from the allocator's pool. Touching fresh pages would cost several times more than a message."""
-    return maker(type_of(x))()
+    return array_factory(type_of(x))()
 
 
 def _hash_bytes(data: bytes) -> int:
@@ -55,7 +55,7 @@ def _hash_bytes(data: bytes) -> int:
 
 
 @lru_cache(1024)
-def _hash_signature(signature: Intent) -> int:
+def _hash_signature(signature: CollectiveSignature) -> int:
     return _hash_bytes(repr(signature).encode())
 
 
@@ -79,14 +79,14 @@ def _chunks(flat: np.ndarray) -> list[np.ndarray]:
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-class MPICommunicator(Link):
+class MPICommunicator(Communicator):
     """The communicator for all processes of an MPI job. The base class says what each collective does."""
 
     def __init__(self) -> None:
         self.comm = MPI.COMM_WORLD.Dup()  # a duplicate, so that our messages never match the user's own
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
 
-    def meet(self, signature: Intent) -> None:
+    def check_consistency(self, signature: CollectiveSignature) -> None:
         """Compare the signature and everything that waits in `job` between the ranks, and compute requested averages.
 
         If the ranks agree bit for bit, the comparison is a single all-reduce of two numbers.
@@ -123,18 +123,18 @@ class MPICommunicator(Link):
         """Return the mean of each array over the ranks, using one all-reduce for all of them."""
         if not arrays:
             return []
-        flat_mean = self.total(np.concatenate([x.reshape(-1) for x in arrays])) / self.size
+        flat_mean = self.all_reduce_sum(np.concatenate([x.reshape(-1) for x in arrays])) / self.size
         parts = np.split(flat_mean, np.cumsum([x.size for x in arrays[:-1]], dtype=np.int64))
         return [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
-    def total(self, x: np.ndarray) -> np.ndarray:
+    def all_reduce_sum(self, x: np.ndarray) -> np.ndarray:
         result = _empty_like(x)
         op = MPI.LOR if x.dtype.kind == "b" else MPI.SUM
         for chunk, result_chunk in zip(_chunks(x.reshape(-1)), _chunks(result.reshape(-1)), strict=True):
             _wait([self.comm.Iallreduce(chunk, result_chunk, op)], x, result)
         return result
 
-    def swap(self, x: np.ndarray) -> np.ndarray:
+    def all_to_all(self, x: np.ndarray) -> np.ndarray:
         result = _empty_like(x)
         requests: list[MPI.Request] = []
         for shift in range(self.size):  # each rank starts from itself, so that they do not all send to rank 0 first
@@ -144,7 +144,7 @@ class MPICommunicator(Link):
         _wait(requests, x, result)
         return result
 
-    def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    def permute(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
         result = _empty_like(x)
         result.fill(0)
         requests: list[MPI.Request] = []
@@ -164,7 +164,7 @@ class MPICommunicator(Link):
     def _start_receive(self, buffer: np.ndarray, sender: int) -> list[MPI.Request]:
         return [self.comm.Irecv(chunk, sender) for chunk in _chunks(_as_bytes(buffer))]
 
-    def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    def broadcast(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         types = self.comm.bcast({name: (x.shape, x.dtype) for name, x in arrays.items()})
         buffers = {
             name: np.asarray(arrays[name], order="C") if self.rank == 0 else np.empty(shape, dtype)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.dtypes import float64
-from wengert.core.world import AverageRequest, Intent, job
+from wengert.core.world import AverageRequest, CollectiveSignature, job
 from wengert.interpreters.recording import detached
 from wengert.ops.exchange import Exchange
 from wengert.ops.pointwise import cast
@@ -21,7 +21,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.replicas import fingerprints_of
 
-_SIGNATURE = Intent("the averaging of running statistics")
+_SIGNATURE = CollectiveSignature("the averaging of running statistics")
 
 
 @dataclass(frozen=True)

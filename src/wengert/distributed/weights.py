@@ -13,8 +13,8 @@ from wengert.nn.call_log import neighbours
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module
 from wengert.nn.normalization import BatchNorm
-from wengert.tensors.gradient_sources import Source, resolved, sources, with_originals
-from wengert.tensors.restorable import dotted
+from wengert.tensors.gradient_sources import WeakProxyChain, innermost_live_cell, proxy_chains, sources
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
@@ -58,7 +58,7 @@ class ModelReplica:
             x, varies_by_call = origins.resolved(origin)
             if x is None or varies_by_call:
                 continue
-            name = f"{prefix}.{dotted(path)}".lstrip(".")
+            name = f"{prefix}.{state_key(path)}".lstrip(".")
             if role in (Role.PARAMETER, Role.FROZEN):
                 self.weights.append((name, x))
             elif role is Role.STATE:
@@ -68,12 +68,14 @@ class ModelReplica:
 
     def _add_nearby_layers(self) -> None:
         """Add the statistics and the frozen layers that a list of parameters, or a part of a model, leaves out."""
-        chains = with_originals([x for _, x in self.weights] + self._state_tensors)
+        chains = proxy_chains([x for _, x in self.weights] + self._state_tensors)
         seen_ids = {id(x) for chain in chains for x in chain}
 
-        def take_unseen(named_chains: Iterable[tuple[str, Source]], layer_name: str) -> list[tuple[str, Tensor]]:
+        def take_unseen(
+            named_chains: Iterable[tuple[str, WeakProxyChain]], layer_name: str
+        ) -> list[tuple[str, Tensor]]:
             """Return the tensors that have not been added yet, with their full names, and mark them as seen."""
-            cells = [(f"{name} of {layer_name}", resolved(chain)) for name, chain in named_chains]
+            cells = [(f"{name} of {layer_name}", innermost_live_cell(chain)) for name, chain in named_chains]
             unseen = [(name, x) for name, x in cells if isinstance(x, Tensor) and id(x) not in seen_ids]
             seen_ids.update(id(x) for _, x in unseen)
             return unseen
@@ -94,6 +96,8 @@ class ModelReplica:
             statistics = [x for _, x in take_unseen([("", statistic) for statistic in call.statistics], "")]
             if statistics:
                 device = statistics[0].device
-                weights = [x for x in map(resolved, call.weights) if isinstance(x, Tensor) and x.device == device]
+                weights = [
+                    x for x in map(innermost_live_cell, call.weights) if isinstance(x, Tensor) and x.device == device
+                ]
                 if weights:
                     self.outside_statistics.append((statistics, weights))

@@ -13,8 +13,8 @@ from wengert.core.values import Value
 from wengert.ops.pointwise import where
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import as_cell
-from wengert.tensors.reading import concrete
+from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.reading import concrete_array
 from wengert.transforms.jit.arguments import CallArguments, Inputs, is_traced
 from wengert.transforms.jit.tracing import trace_function
 from wengert.utils.arguments import require_callable
@@ -56,7 +56,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
 
     # Each example is detached. Otherwise a tensor that is passed twice, or also captured, would be a single input.
     leaves, structure = tree.flatten(example_args)
-    leaves = [as_cell(leaf, _CALLER).detach() if is_traced(leaf) else leaf for leaf in leaves]
+    leaves = [as_tensor_or_number(leaf, _CALLER).detach() if is_traced(leaf) else leaf for leaf in leaves]
     trace = trace_function(_CALLER, f, CallArguments(tree.unflatten(structure, leaves), {}, {}), path=None)
     if trace.changes or trace.uncacheable_reason is not None:
         raise ValueError(
@@ -77,7 +77,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     arguments = Inputs(cells, list(map(frame.read_with_history, cells)), {})
     input_values = trace.inputs.collect_traced(frame, arguments).values
     argument_count = trace.inputs.arity
-    captured = list(map(concrete, input_values[argument_count:]))
+    captured = list(map(concrete_array, input_values[argument_count:]))
     renderer = Renderer(platform=None, can_fail=program.can_fail)
 
     def write_main(*args: Value) -> list[Value]:

@@ -30,7 +30,7 @@ from wengert.utils.source_info import user_line
 MAX_OPS = 500_000  # The limit on the equations in one trace of the user's code.
 
 # Guards compare floats by their bits, so that NaN equals itself and 0.0 differs from -0.0.
-_float_bits = Elementwise("bits", None, takes=FLOATS, gives=int64, expression=lambda x: x.bitcast(int64))
+_float_bits = Elementwise("bits", None, input_kinds=FLOATS, result_dtype=int64, expression=lambda x: x.bitcast(int64))
 
 
 class GuardFailure(Exception):  # noqa: N818 - This is a signal to `jit`, not an error.
@@ -153,7 +153,7 @@ class GuardingInterpreter(StagingInterpreter):
         op = equation.op
         operands = [self._value_of(arg) for arg in equation.args]
         if isinstance(op, Exchange):  # A collective needs its operands on the devices that take part in it.
-            operands = [move(x, device_of(op.world._position)) for x in operands]
+            operands = [move(x, device_of(op.world._rank_array)) for x in operands]
         with stage_effects_in(None):
             results = apply_op(op, operands)
         self._values.update(zip(equation.results, results, strict=True))

@@ -19,7 +19,7 @@ from wengert.core.executable import Executable
 from wengert.core.ir.program import Program
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.core.world import Intent, World
+from wengert.core.world import CollectiveSignature, World
 from wengert.interpreters.placement import Accelerator
 from wengert.ops.transfer import move, shards_of
 
@@ -32,7 +32,7 @@ class Rendezvous:
         self.arrays_by_rank: dict[int, np.ndarray] = {}
 
 
-class ThreadLink(threading.local):
+class ThreadCommunicator(threading.local):
     """Implements the collectives of `Link` between the threads of a `ThreadedExecutable`, through host memory.
 
     Each thread drives one device, and sets its own `rendezvous` and `rank` before it runs the program.
@@ -50,7 +50,7 @@ class ThreadLink(threading.local):
         rendezvous.barrier.wait()  # No thread may store its next array before all have read the current arrays.
         return arrays
 
-    def meet(self, intent: Intent) -> None:
+    def check_consistency(self, intent: CollectiveSignature) -> None:
         """Skip the consistency check. All members run the same program, so they call the same collectives."""
 
     def total(self, x: np.ndarray) -> np.ndarray:
@@ -85,20 +85,20 @@ class MeshAxis(World):
 
     def __init__(self, mesh: Mesh, axis: int) -> None:
         self.mesh = mesh
-        self.link = ThreadLink()
+        self.link = ThreadCommunicator()
         super().__init__(0, mesh._sizes[axis], self.link)
         member_indices = np.arange(len(mesh.members)).reshape(mesh._sizes)
         self.groups: list[list[int]] = np.moveaxis(member_indices, axis, -1).reshape(-1, self.size).tolist()
         self.ranks = np.indices(mesh._sizes, int64)[axis].ravel()
         shards = tuple(device._upload(np.asarray(rank)) for device, rank in zip(mesh.members, self.ranks, strict=True))
-        self._position = DeviceArray(mesh, shards, ArrayType((), int64))
+        self._rank_array = DeviceArray(mesh, shards, ArrayType((), int64))
 
-    def _crosses(self, other: World) -> bool:
+    def _is_other_axis_of_same_mesh(self, other: World) -> bool:
         return isinstance(other, MeshAxis) and other.mesh is self.mesh and other is not self
 
 
 class Mesh(Accelerator):
-    """A grid of accelerators. Get one from `mesh_of`.
+    """A grid of accelerators. Get one from `get_mesh`.
 
     Args:
         members: The devices, in row-major order.
@@ -170,4 +170,4 @@ class ThreadedExecutable(Executable):
 
 
 # Devices are compared by identity, so the same members and sizes must always give the same mesh.
-mesh_of = cache(Mesh)
+get_mesh = cache(Mesh)

@@ -76,7 +76,7 @@ class DeviceInterpreter(Interpreter):
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         if isinstance(op, Custom):
-            return op.lowered(args)
+            return op.decompose(args)
         if isinstance(op, Call):
             return _report_to_hooks(op, args, lambda: op.executable(self.device, args)(args))
         return self._run_single_op(op, args)

@@ -14,7 +14,7 @@ from wengert.linalg.operands import as_matrices
 from wengert.ops.reductions import euclidean_norm
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
-from wengert.tensors.scalar_arguments import real
+from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Axes, Tensor, wrap
 
 
@@ -43,7 +43,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     """
     x = as_inexact(x, "vector_norm")
     axes = tuple(sorted(as_axes(axis, x.ndim, "vector_norm")))
-    ord = float(real(ord, "vector_norm", "ord"))
+    ord = float(check_real(ord, "vector_norm", "ord"))
     if ord == 2:
         return wrap(euclidean_norm(to_value(x, "vector_norm"), axes, keepdims))
     magnitudes = abs(x)
@@ -78,7 +78,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     Tensor(6., dtype=float32)
     """
     a = as_matrices(x, "matrix_norm")
-    ord = ord if isinstance(ord, str) else real(ord, "matrix_norm", "ord")
+    ord = ord if isinstance(ord, str) else check_real(ord, "matrix_norm", "ord")
     if ord == "fro":
         norms = vector_norm(a, axis=(-2, -1))
     elif ord in ("nuc", 2, -2):

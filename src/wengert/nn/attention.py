@@ -29,7 +29,7 @@ from wengert.nn.module import LayerError
 from wengert.nn.positional_arguments import on_positional_args
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
-from wengert.tensors.scalar_arguments import known
+from wengert.tensors.scalar_arguments import try_bool
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import cond
 from wengert.utils.arguments import as_flag
@@ -73,7 +73,7 @@ def _are_known_finite(*arrays: Tensor) -> bool:
     """Return whether eager code can see that there is no NaN, no inf, and no element whose square overflows."""
     if is_tracing():
         return False
-    return all(known(isfinite((values * values).sum())) for values in map(Tensor.detach, arrays))
+    return all(try_bool(isfinite((values * values).sum())) for values in map(Tensor.detach, arrays))
 
 
 def _zero_nonfinite(x: Tensor) -> Tensor:

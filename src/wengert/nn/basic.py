@@ -23,7 +23,7 @@ from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import Module
 from wengert.tensors.operands import ArrayLike, default_float
 from wengert.tensors.promotion import as_inexact, as_tensor_like
-from wengert.tensors.scalar_arguments import is_plain_zero, known, real
+from wengert.tensors.scalar_arguments import check_real, is_constant_zero, try_bool
 from wengert.tensors.scopes import device_guard
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import cond
@@ -185,7 +185,7 @@ class Embedding(LazyLayer):
 
 def as_dropout_rate(rate: float, caller: str) -> float:
     """Return `rate`, and raise unless it lies from 0 to 1."""
-    return real(rate, caller, "the rate, which is the share that is dropped,", 0, 1)
+    return check_real(rate, caller, "the rate, which is the share that is dropped,", 0, 1)
 
 
 def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: ArrayLike | None = None) -> Tensor:
@@ -201,7 +201,7 @@ def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: Arra
     [0.0, 2.0]
     """
     x = as_inexact(x, "dropout")
-    if is_plain_zero(as_dropout_rate(rate, "dropout")) or not training:
+    if is_constant_zero(as_dropout_rate(rate, "dropout")) or not training:
         return x
     with device_guard(x):
         is_kept = random.bernoulli(_next_dropout_key(rate) if key is None else key, 1 - rate, x.shape)
@@ -215,7 +215,7 @@ def _next_dropout_key(rate: float) -> Tensor:
 
     Eager code returns early for a rate of 0. A traced rate of 0 must leave the stream in the same state.
     """
-    is_positive = known(rate > 0)
+    is_positive = try_bool(rate > 0)
     if is_positive is None:
         return cond(rate > 0, random.next_key, lambda: random.key(0))
     return random.next_key() if is_positive else random.key(0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
-from wengert.tensors.gradient_sources import Source, sources, with_originals
+from wengert.tensors.gradient_sources import WeakProxyChain, proxy_chains, sources
 from wengert.tensors.tensor import Tensor
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
@@ -23,15 +23,15 @@ class LayerTensors(NamedTuple):
     """The tensors of one layer. The layer itself is not kept, because it may be a copy that a transform has made."""
 
     kind: str  # the name of the layer's class
-    weights: Mapping[str, Source]
-    statistics: Sequence[Source]
+    weights: Mapping[str, WeakProxyChain]
+    statistics: Sequence[WeakProxyChain]
 
 
 class StatisticsUpdate(NamedTuple):
     """The running statistics that one call has updated. Ranks average them if their `weights` are equal."""
 
-    statistics: Sequence[Source]
-    weights: list[Source]  # of the layer itself, and of the layers that ran just before and just after it
+    statistics: Sequence[WeakProxyChain]
+    weights: list[WeakProxyChain]  # of the layer itself, and of the layers that ran just before and just after it
 
 
 class LayerCallLog:
@@ -49,7 +49,7 @@ class LayerCallLog:
 
         # The state of the current forward pass. A change in the count of backward passes starts a new one.
         self._backward_pass_count = 0
-        self._previous_weights: list[Source] = []  # of the last layer that had any
+        self._previous_weights: list[WeakProxyChain] = []  # of the last layer that had any
         self._updates_awaiting_next_layer = WeakIdentityMap[Cell, StatisticsUpdate]()
 
     def record_call(
@@ -57,7 +57,7 @@ class LayerCallLog:
     ) -> None:
         """Record a call of a layer. `batch` is the layer's input in training mode, and None otherwise."""
         # Each chain is a tensor followed by its originals outside the running transforms.
-        chains = with_originals([*weights.values(), *statistics])
+        chains = proxy_chains([*weights.values(), *statistics])
         originals = [chain[-1] for chain in chains]
         references = [list(map(weakref.ref, chain)) for chain in chains]
         weight_count = len(weights)
@@ -84,7 +84,7 @@ class LayerCallLog:
         for weight in originals[:weight_count]:
             self._layers_by_weight[weight] = layers
 
-    def _advance(self, weights: list[Source]) -> list[Source]:
+    def _advance(self, weights: list[WeakProxyChain]) -> list[WeakProxyChain]:
         """Take the `weights` of the layer that is running, and return those of the layer that ran before it."""
         if self._backward_pass_count != sources.passes:
             self._backward_pass_count = sources.passes

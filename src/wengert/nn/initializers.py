@@ -22,7 +22,7 @@ from wengert.core.dtypes import DTypeLike, compute_dtype
 from wengert.core.shapes import Shape
 from wengert.random.distributions import dtype_for
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.scalar_arguments import real
+from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_choice
 
@@ -76,13 +76,13 @@ def constant(value: ArrayLike) -> Initializer:
 
 def normal(stddev: float = 0.01) -> Initializer:
     """Return an initializer that draws from a normal distribution with mean 0 and standard deviation `stddev`."""
-    real(stddev, "normal", "stddev")
+    check_real(stddev, "normal", "stddev")
     return _make_initializer(lambda key, shape, dtype: stddev * random.normal(key, shape, dtype))
 
 
 def uniform(bound: float = 0.01) -> Initializer:
     """Return an initializer that draws uniformly between `-bound` and `bound`."""
-    real(bound, "uniform", "bound", 0)
+    check_real(bound, "uniform", "bound", 0)
     return _make_initializer(lambda key, shape, dtype: random.uniform(key, shape, dtype, -bound, bound))
 
 
@@ -100,7 +100,7 @@ def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
     (3, 3, 8, 16)
     """
     fan_in_weights = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
-    real(scale, "variance_scaling", "scale", 0)
+    check_real(scale, "variance_scaling", "scale", 0)
     as_choice(mode, fan_in_weights, "variance_scaling", "mode")
     as_choice(distribution, ("normal", "truncated_normal", "uniform"), "variance_scaling", "distribution")
 
@@ -153,7 +153,7 @@ def orthogonal(scale: float = 1.0) -> Initializer:
     >>> np.allclose(w.T @ w, np.eye(3), atol=1e-5)
     True
     """
-    real(scale, "orthogonal", "scale")
+    check_real(scale, "orthogonal", "scale")
 
     def draw(key: ArrayLike, shape: Shape, dtype: DTypeLike) -> Tensor:
         _check_weight_shape(shape, "orthogonal")

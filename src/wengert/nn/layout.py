@@ -27,10 +27,10 @@ from wengert.nn.machinery.static_values import StaticValue
 from wengert.nn.machinery.uninitialized import UninitializedParameters
 from wengert.nn.origins import LeafOrigin
 from wengert.tensors.frames import thread_state
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils import holders
 from wengert.utils.attributes import attributes_of
 from wengert.utils.forms import ATOMS
@@ -60,7 +60,7 @@ class LeafMarker:
         return LeafMarker, (self.role,)  # a copy is independent of the parameter that the original came from
 
 
-class ModuleBase(Watched):
+class ModuleBase(Guarded):
     """The attributes of `Module` that the machinery reads. It is a separate class so that imports go one way."""
 
     training = True
@@ -175,7 +175,7 @@ class Walk:
         """Yield the tensors that have one of `roles`, with names such as "body.0.weight"."""
         for path, leaf, role in zip(self.paths, self.leaves, self.roles, strict=True):
             if role in roles and isinstance(leaf, Tensor):
-                yield dotted(path), leaf
+                yield state_key(path), leaf
 
     # In the methods below, `owner` is the innermost module on `path`, and `depth` is the length of the owner's path.
 
@@ -261,7 +261,7 @@ class Walk:
 
     def _visit_dataclass(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
         """Walk the fields of a dataclass. Its other attributes are searched later, like those of any helper object."""
-        fields = {name: getattr(x, name) for name in tree.traced_fields(type(x)) if hasattr(x, name)}
+        fields = {name: getattr(x, name) for name in tree.child_fields(type(x)) if hasattr(x, name)}
         other_attributes = {name: value for name, value in attributes_of(x).items() if name not in fields}
         children = [self._visit(value, (*path, f".{name}"), owner, depth) for name, value in fields.items()]
         for name, value in other_attributes.items():
@@ -382,5 +382,5 @@ def describe_module(module: ModuleBase, path: AccessPath = ()) -> str:
     if module.name:
         description += f" {module.name!r}"
     if path:
-        description += f" at {dotted(path)}"
+        description += f" at {state_key(path)}"
     return description

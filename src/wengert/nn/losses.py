@@ -21,7 +21,7 @@ from wengert.core.shapes import as_int, broadcasts_to
 from wengert.nn.activations import log_softmax, softplus
 from wengert.tensors.operands import ArrayLike, result_dtype
 from wengert.tensors.promotion import as_inexact, as_tensor_like, promote_args
-from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real
+from wengert.tensors.scalar_arguments import check_positive, check_real, is_constant_zero
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.utils.arguments import as_choice
 
@@ -149,7 +149,7 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: float = 1.0
     [0.125, 9.5]
     """
     x, y = _as_predictions_and_targets(predictions, targets, "huber_loss")
-    above_zero(delta, "huber_loss", "delta")
+    check_positive(delta, "huber_loss", "delta")
     error = x - y
     losses = where(abs(error) <= delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
     return _reduce(losses, reduction, "huber_loss")
@@ -265,7 +265,7 @@ def cross_entropy(
     caller = "cross_entropy"
     scores = as_inexact(logits, caller)
     targets = as_tensor_like(scores, labels, caller)
-    real(label_smoothing, caller, "label_smoothing", 0, 1)
+    check_real(label_smoothing, caller, "label_smoothing", 0, 1)
     are_probabilities = is_inexact(targets.dtype) and targets.shape == scores.shape and ignore_index is None
     if targets.dtype.kind not in "iu" and not are_probabilities:
         raise TypeError(
@@ -296,7 +296,7 @@ def cross_entropy(
     is_counted = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     classes = _as_class_indices(targets if is_counted is None else where(is_counted, targets, 0), num_classes)
     losses = where(classes[..., None] == np.arange(num_classes, dtype=int64), class_losses, 0).sum(-1)
-    if not is_plain_zero(label_smoothing):
+    if not is_constant_zero(label_smoothing):
         losses = _weigh(1 - label_smoothing, losses) + _weigh(label_smoothing, class_losses.mean(-1))
     if is_counted is not None:
         losses = where(is_counted, losses, 0)

@@ -21,7 +21,7 @@ from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import FirstReleaseState, Mismatch, Restorable, Snapshot, as_state, require_names
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.source_info import warn
 
 _WEIGHT_ROLES = (Role.PARAMETER, Role.FROZEN)
@@ -303,7 +303,7 @@ def _is_dtype(target: object) -> TypeGuard[DTypeLike]:
     return isinstance(target, np.dtype | type) or (isinstance(target, str) and ("float" in target or "int" in target))
 
 
-class Parameters(Sequence[Tensor], Watched):
+class Parameters(Sequence[Tensor], Guarded):
     """A live sequence of a module's weights: every access looks them up again. As a tree, it is a list."""
 
     _tree_kind = tree.kind_of([])

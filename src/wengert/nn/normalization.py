@@ -17,13 +17,13 @@ from wengert.nn.module import LayerError
 from wengert.nn.standardization import divide_by_rms, standardize
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact, as_tensor_like
-from wengert.tensors.scalar_arguments import one_number, real
+from wengert.tensors.scalar_arguments import check_real, check_real_scalar
 from wengert.tensors.tensor import Tensor
 
 
 def _as_real_input(x: ArrayLike, eps: float, caller: str, needs_batch_axis: bool = False) -> Tensor:
     """Check `x` and `eps`, and return `x` as a tensor of real floats."""
-    one_number(eps, caller, "eps")
+    check_real_scalar(eps, caller, "eps")
     x = as_inexact(x, caller)
     if x.dtype.kind == "c":
         raise TypeError(f"{caller}: dtype {x.dtype} is not supported; normalize the real and imaginary parts")
@@ -179,7 +179,7 @@ class NormalizationLayer(LazyLayer):
     bias: Tensor | None
 
     def _set_options(self, eps: float, *, has_weight: bool, has_bias: bool) -> None:
-        self.eps = real(eps, self._class_name, "eps", 0)
+        self.eps = check_real(eps, self._class_name, "eps", 0)
         self._has_weight = has_weight
         self._has_bias = has_bias
 
@@ -350,7 +350,7 @@ class BatchNorm(NormalizationLayer):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.momentum = real(momentum, "BatchNorm", "momentum", 0, 1)
+        self.momentum = check_real(momentum, "BatchNorm", "momentum", 0, 1)
         self._set_options(eps, has_weight=affine, has_bias=affine)
         super().__init__(input_size, name, dtype)
 

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
-from wengert.tensors.cell import TOP, Cell, FrameTag, tag_of
+from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, FrameTag, tag_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.tracing import TracingFrame
@@ -40,7 +40,7 @@ _pinned_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValue
 def of_parameter(x: Tensor, inherited: LeafOrigin) -> LeafOrigin:
     """Return the origin of a parameter: the parameter itself and, inside a transform, the `inherited` candidates."""
     reference = weakref.ref(x)
-    if x._tag is TOP:
+    if x._tag is TOP_LEVEL_TAG:
         return (reference,)
     return (reference, *[candidate for candidate in inherited if candidate is not reference])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from wengert.core.dtypes import accumulation_dtype, is_half
-from wengert.core.eager_kernels import LARGE, kernels
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
@@ -70,7 +70,7 @@ class Reduction(Op):
 
     def try_kernel(self, x: np.ndarray) -> np.ndarray | None:
         """Reduce `x` with a compiled kernel, or return None if no kernel supports its layout and dtype."""
-        result = kernels().fold(self.combine, x, self.axes)
+        result = eager_kernels().reduce(self.combine, x, self.axes)
         return None if result is None else result.reshape(self.infer(ArrayType(x.shape, x.dtype)).shape)
 
     def infer(self, *args: ArrayType) -> ArrayType:
@@ -90,7 +90,7 @@ class Sum(Reduction, Linear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if x.size >= LARGE and (result := self.try_kernel(x)) is not None:
+        if x.size >= MIN_KERNEL_SIZE and (result := self.try_kernel(x)) is not None:
             return result
         # NumPy sums pairwise only along contiguous memory. Otherwise it adds terms one by one, and a float32 total
         # stops growing once it dwarfs the terms, so such sums accumulate in a wider dtype.

@@ -16,7 +16,7 @@ from wengert.core.dtypes import int64
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
-from wengert.core.world import Axis, Intent, SourceTargetPairs
+from wengert.core.world import Axis, CollectiveSignature, SourceTargetPairs
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.exchange import RankAllGather, RankAllToAll, RankPermute, RankSum, backward_signature, reverse_pairs
 from wengert.ops.gathering import Scatter, gather, raise_if_any
@@ -34,7 +34,7 @@ class Collective(Op):
     """
 
     axis: Axis
-    intent: Intent
+    intent: CollectiveSignature
     uses_mask = True
     is_shared = False  # whether all shards get the same result
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent
 from wengert.core.dtypes import accumulation_dtype
-from wengert.core.eager_kernels import LARGE, kernels
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.values import ArrayType, Value
@@ -45,7 +45,7 @@ class Matmul(Bilinear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         a, b = args
-        if a.size * b.shape[-1] >= 8 * LARGE and (result := kernels().product(a, b)) is not None:
+        if a.size * b.shape[-1] >= 8 * MIN_KERNEL_SIZE and (result := eager_kernels().matmul(a, b)) is not None:
             return result
         # BLAS does not accept broadcast (zero-stride) rows or columns, and NumPy's fallback loop is slow.
         if 0 in a.strides[-2:] or 0 in b.strides[-2:]:
@@ -67,7 +67,7 @@ class Matmul(Bilinear):
         if index == 0:
             return self(g, adjoint(saved[1]))
         size = math.prod(shape)
-        factors_are_smaller = size >= LARGE and saved[0].size + g.size < size
+        factors_are_smaller = size >= MIN_KERNEL_SIZE and saved[0].size + g.size < size
         return LowRankCotangent(shape, saved[0], g) if factors_are_smaller else self(adjoint(saved[0]), g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.dtypes import DType, bool_, compute_dtype, is_half
-from wengert.core.eager_kernels import LARGE
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE
 from wengert.core.shapes import Shape
 from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import broadcast_scalar, full_mask
@@ -110,7 +110,7 @@ def mask_of(g: Value | MaskedCotangent) -> Value:
 
 def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
     """Return the sum of two cotangents. An element is masked out only if it is masked out in both."""
-    if type(a) is np.ndarray and type(b) is np.ndarray and a.size < LARGE:
+    if type(a) is np.ndarray and type(b) is np.ndarray and a.size < MIN_KERNEL_SIZE:
         total: Value = a + b
         return total
     if isinstance(a, DeferredCotangent):
@@ -119,7 +119,7 @@ def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
         return b.add(a)
     x = a.value if isinstance(a, MaskedCotangent) else a
     y = b.value if isinstance(b, MaskedCotangent) else b
-    total = x + y if x.size < LARGE else ELEMENTWISE["add"](x, y)
+    total = x + y if x.size < MIN_KERNEL_SIZE else ELEMENTWISE["add"](x, y)
     if isinstance(a, MaskedCotangent) and isinstance(b, MaskedCotangent):
         return MaskedCotangent(total, a.mask | b.mask)
     return total

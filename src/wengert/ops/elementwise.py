@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wengert.core.dtypes import int32, real_of
-from wengert.core.eager_kernels import LARGE
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr, call, select
 from wengert.core.values import Tracer, Value
@@ -37,15 +37,15 @@ from wengert.ops.pointwise import (
 
 # Identities, which differ only in their derivatives. The compiler removes them.
 
-stop_gradient = Elementwise("stop_gradient", lambda x: x, takes=ALL, expression=lambda x: x)
-positive = Elementwise("positive", lambda x: x, lambda g: g, takes=ALL, expression=lambda x: x)
+stop_gradient = Elementwise("stop_gradient", lambda x: x, input_kinds=ALL, expression=lambda x: x)
+positive = Elementwise("positive", lambda x: x, lambda g: g, input_kinds=ALL, expression=lambda x: x)
 # `reassign(x, y)` has the value of `y` but the derivative of `x`. With it, `assign` changes a leaf's value only.
-reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, takes=ALL, expression=lambda x, y: y)
+reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, input_kinds=ALL, expression=lambda x, y: y)
 
 # Comparison and logic
 
-equal = predicate("equal", np.equal, takes=ALL)
-not_equal = predicate("not_equal", np.not_equal, takes=ALL)
+equal = predicate("equal", np.equal, input_kinds=ALL)
+not_equal = predicate("not_equal", np.not_equal, input_kinds=ALL)
 less = predicate("less", np.less)
 less_equal = predicate("less_equal", np.less_equal)
 greater = predicate("greater", np.greater, lambda x, y: x > y)
@@ -65,14 +65,14 @@ isfinite: Elementwise = predicate(
 )
 signbit = predicate("signbit", np.signbit, lambda x: call("copysign", 1, x) < 0, FLOATS)
 
-logical_and = Elementwise("logical_and", np.logical_and, takes=BOOLS, expression=lambda x, y: x & y)
-logical_or = Elementwise("logical_or", np.logical_or, takes=BOOLS, expression=lambda x, y: x | y)
-logical_xor = Elementwise("logical_xor", np.logical_xor, takes=BOOLS, expression=lambda x, y: x ^ y)
-logical_not = Elementwise("logical_not", np.logical_not, takes=BOOLS, expression=lambda x: ~x)
-bitwise_and = Elementwise("bitwise_and", np.bitwise_and, takes=BITS)
-bitwise_or = Elementwise("bitwise_or", np.bitwise_or, takes=BITS)
-bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, takes=BITS)
-bitwise_invert = Elementwise("bitwise_invert", np.invert, takes=BITS)
+logical_and = Elementwise("logical_and", np.logical_and, input_kinds=BOOLS, expression=lambda x, y: x & y)
+logical_or = Elementwise("logical_or", np.logical_or, input_kinds=BOOLS, expression=lambda x, y: x | y)
+logical_xor = Elementwise("logical_xor", np.logical_xor, input_kinds=BOOLS, expression=lambda x, y: x ^ y)
+logical_not = Elementwise("logical_not", np.logical_not, input_kinds=BOOLS, expression=lambda x: ~x)
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and, input_kinds=BITS)
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or, input_kinds=BITS)
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, input_kinds=BITS)
+bitwise_invert = Elementwise("bitwise_invert", np.invert, input_kinds=BITS)
 
 
 def _shift_expression(left: bool) -> Callable[[Expr, Expr], Expr]:
@@ -90,10 +90,10 @@ def _shift_expression(left: bool) -> Callable[[Expr, Expr], Expr]:
 
 
 bitwise_left_shift = Elementwise(
-    "bitwise_left_shift", np.left_shift, takes=INTEGERS, expression=_shift_expression(left=True)
+    "bitwise_left_shift", np.left_shift, input_kinds=INTEGERS, expression=_shift_expression(left=True)
 )
 bitwise_right_shift = Elementwise(
-    "bitwise_right_shift", np.right_shift, takes=INTEGERS, expression=_shift_expression(left=False)
+    "bitwise_right_shift", np.right_shift, input_kinds=INTEGERS, expression=_shift_expression(left=False)
 )
 
 # Piecewise functions. At a kink, the derivative is the subgradient of least norm.
@@ -104,7 +104,7 @@ def _rounding_op(name: str, function: np.ufunc, on_complex: Callable[[Value], Va
         name,
         lambda x: function(x) if x.dtype.kind == "f" else x,
         zero_partial,
-        takes=ORDERED,
+        input_kinds=ORDERED,
         expression=lambda x: call(function.__name__, x) if x.dtype.kind == "f" else x,
         on_complex=on_complex,
     )
@@ -129,15 +129,15 @@ sign = Elementwise(
     "sign",
     np.sign,
     zero_partial,
-    takes=REALS,
+    input_kinds=REALS,
     expression=lambda x: select(scalar.isnan(x), x, (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)),
     on_complex=_complex_sign,
 )
-abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), takes=ORDERED, on_complex=_modulus)
+abs_ = Elementwise("abs", np.abs, lambda g, x: g * sign(x), input_kinds=ORDERED, on_complex=_modulus)
 copysign: Elementwise = Elementwise(
-    "copysign", np.copysign, lambda g, x, y: g * (sign(x) * copysign(1, y)), zero_partial, takes=FLOATS
+    "copysign", np.copysign, lambda g, x, y: g * (sign(x) * copysign(1, y)), zero_partial, input_kinds=FLOATS
 )
-nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, zero_partial, takes=FLOATS)
+nextafter = Elementwise("nextafter", np.nextafter, lambda g: g, zero_partial, input_kinds=FLOATS)
 
 
 def _extremum_partial(g: Value, loses: Value, ties: Value) -> Value:
@@ -150,31 +150,31 @@ maximum = Elementwise(
     np.maximum,
     lambda g, x, y: _extremum_partial(g, x < y, equal(x, y)),
     lambda g, x, y: _extremum_partial(g, y < x, equal(x, y)),
-    takes=ORDERED,
+    input_kinds=ORDERED,
 )
 minimum = Elementwise(
     "minimum",
     np.minimum,
     lambda g, x, y: _extremum_partial(g, x > y, equal(x, y)),
     lambda g, x, y: _extremum_partial(g, y > x, equal(x, y)),
-    takes=ORDERED,
+    input_kinds=ORDERED,
 )
 relu = Elementwise(
     "relu",
     lambda x: np.maximum(x, 0),
     lambda g, out: where(out <= 0, 0, g),
-    takes=REALS,
+    input_kinds=REALS,
     expression=lambda x: select(x <= 0, 0, x),
 )
 
 # Arithmetic
 
-add = Elementwise("add", np.add, lambda g: g, lambda g: g, takes=ALL)
-subtract = Elementwise("subtract", np.subtract, lambda g: g, lambda g: -g, takes=NUMBERS)
-negative = Elementwise("negative", np.negative, lambda g: -g, takes=NUMBERS)
-multiply = Elementwise("multiply", np.multiply, lambda g, y: g * y, lambda g, x: g * x, takes=ALL)
+add = Elementwise("add", np.add, lambda g: g, lambda g: g, input_kinds=ALL)
+subtract = Elementwise("subtract", np.subtract, lambda g: g, lambda g: -g, input_kinds=NUMBERS)
+negative = Elementwise("negative", np.negative, lambda g: -g, input_kinds=NUMBERS)
+multiply = Elementwise("multiply", np.multiply, lambda g, y: g * y, lambda g, x: g * x, input_kinds=ALL)
 divide = Elementwise("divide", np.divide, lambda g, y: g / y, lambda g, y, out: -g * (out / y))
-square = Elementwise("square", np.square, lambda g, x: g * (2 * x), takes=NUMBERS, expression=lambda x: x * x)
+square = Elementwise("square", np.square, lambda g, x: g * (2 * x), input_kinds=NUMBERS, expression=lambda x: x * x)
 reciprocal = Elementwise("reciprocal", lambda x: 1 / x, lambda g, out: -g * out * out, expression=lambda x: 1 / x)
 sqrt = Elementwise("sqrt", np.sqrt, lambda g, out: g / (2 * out))
 
@@ -209,14 +209,19 @@ def _floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 floor_divide = Elementwise(
-    "floor_divide", _floor_divide, zero_partial, zero_partial, takes=REALS, expression=lambda x, y: _divmod(x, y)[0]
+    "floor_divide",
+    _floor_divide,
+    zero_partial,
+    zero_partial,
+    input_kinds=REALS,
+    expression=lambda x, y: _divmod(x, y)[0],
 )
 remainder = Elementwise(
     "remainder",
     np.remainder,
     lambda g: g,
     lambda g, x, y: -g * floor_divide(x, y),
-    takes=REALS,
+    input_kinds=REALS,
     expression=lambda x, y: _divmod(x, y)[1],
 )
 
@@ -286,11 +291,13 @@ def _pow_exponent_partial(g: Value, x: Value, y: Value, out: Value) -> Value:
     return g * (out * log(where(equal(x, 0) & (real(y) > 0), 1, x)))
 
 
-pow = Elementwise("pow", _pow, _pow_base_partial, _pow_exponent_partial, takes=NUMBERS, expression=_pow_expression)
+pow = Elementwise(
+    "pow", _pow, _pow_base_partial, _pow_exponent_partial, input_kinds=NUMBERS, expression=_pow_expression
+)
 # NumPy computes these two ops in a single pass, so a compiled kernel pays off no earlier than for a ufunc.
-pow.min_kernel_size = reciprocal.min_kernel_size = LARGE
+pow.min_kernel_size = reciprocal.min_kernel_size = MIN_KERNEL_SIZE
 # Signed integers are kept off the fast path, so that a negative exponent is checked for first.
-pow.dtypes = frozenset(dtype for dtype in pow.dtypes if dtype.kind != "i")
+pow.fast_path_dtypes = frozenset(dtype for dtype in pow.fast_path_dtypes if dtype.kind != "i")
 
 # Exponentials and logarithms
 
@@ -317,9 +324,9 @@ def _complex_log1p(z: Value) -> Value:
     )
 
 
-expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x), takes=FLOATS, on_complex=_complex_expm1)
+expm1 = Elementwise("expm1", np.expm1, lambda g, x: g * exp(x), input_kinds=FLOATS, on_complex=_complex_expm1)
 log = Elementwise("log", np.log, lambda g, x: g / x)
-log1p = Elementwise("log1p", np.log1p, lambda g, x: g / (1 + x), takes=FLOATS, on_complex=_complex_log1p)
+log1p = Elementwise("log1p", np.log1p, lambda g, x: g / (1 + x), input_kinds=FLOATS, on_complex=_complex_log1p)
 log2 = Elementwise("log2", np.log2, lambda g, x: g / (x * math.log(2)))
 log10 = Elementwise("log10", np.log10, lambda g, x: g / x / math.log(10))
 
@@ -337,7 +344,7 @@ def _sigmoid_expression(x: Expr) -> Expr:
 
 
 sigmoid = Elementwise(
-    "sigmoid", _sigmoid, lambda g, out: g * (out * (1 - out)), takes=FLOATS, expression=_sigmoid_expression
+    "sigmoid", _sigmoid, lambda g, out: g * (out * (1 - out)), input_kinds=FLOATS, expression=_sigmoid_expression
 )
 
 
@@ -356,7 +363,7 @@ logaddexp = Elementwise(
     np.logaddexp,
     lambda g, x, y: g * _softmax_weight(x, y),
     lambda g, x, y: g * _softmax_weight(y, x),
-    takes=FLOATS,
+    input_kinds=FLOATS,
     expression=_logaddexp_expression,
 )
 
@@ -386,11 +393,11 @@ cosine: Elementwise = Elementwise(
     lambda x, y: np.where(y == 0, 0, x / y),
     lambda g, y: g / y,
     lambda g, y, out: -g * (out / y),
-    takes=FLOATS,
+    input_kinds=FLOATS,
     expression=lambda x, y: select(scalar.equal(y, 0), 0, x / y),
 )
 hypot = Elementwise(
-    "hypot", np.hypot, lambda g, x, out: g * cosine(x, out), lambda g, y, out: g * cosine(y, out), takes=FLOATS
+    "hypot", np.hypot, lambda g, x, out: g * cosine(x, out), lambda g, y, out: g * cosine(y, out), input_kinds=FLOATS
 )
 
 
@@ -405,7 +412,7 @@ atan2 = Elementwise(
     np.arctan2,
     lambda g, x, y: g * _over_squared_radius(y, x, y),
     lambda g, x, y: -g * _over_squared_radius(x, x, y),
-    takes=FLOATS,
+    input_kinds=FLOATS,
 )
 asinh = Elementwise("asinh", np.arcsinh, lambda g, x: g / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)))
 acosh = Elementwise("acosh", np.arccosh, lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))

@@ -14,14 +14,14 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.values import ArrayType, Value
-from wengert.core.world import Intent, Link, SourceTargetPairs, World
+from wengert.core.world import CollectiveSignature, Communicator, SourceTargetPairs, World
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cotangents import mask_of, resolve, to_dense
 from wengert.ops.effects import Effect
 from wengert.ops.shaping import moveaxis, reshape
 
 
-def backward_signature(signature: Intent) -> Intent:
+def backward_signature(signature: CollectiveSignature) -> CollectiveSignature:
     """Return the signature for the transpose of a collective, so that a backward call never matches a forward one."""
     return signature._replace(operation=f"the gradient of {signature.operation}")
 
@@ -35,13 +35,13 @@ class Exchange(Effect):
     """An op that runs the consistency check and then `communicate`. This base class returns its argument unchanged."""
 
     world: World
-    signature: Intent
+    signature: CollectiveSignature
 
     @property
     def label(self) -> str:
         return self.signature.operation
 
-    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
+    def communicate(self, communicator: Communicator, x: np.ndarray) -> np.ndarray:
         return x
 
     def transpose(self, g: Value) -> Value:
@@ -54,9 +54,9 @@ class Exchange(Effect):
 
     def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         (x,) = args
-        communicator = self.world._link
+        communicator = self.world._communicator
         assert communicator is not None
-        communicator.meet(self.signature._replace(payload=f"sending {x.dtype} of shape {x.shape}"))
+        communicator.check_consistency(self.signature._replace(payload=f"sending {x.dtype} of shape {x.shape}"))
         return [self.communicate(communicator, np.asarray(x, order="C"))]
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
@@ -86,15 +86,15 @@ class Exchange(Effect):
 class RankSum(Exchange):
     """Gives every rank the sum of all ranks' arrays."""
 
-    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
-        return communicator.total(x)
+    def communicate(self, communicator: Communicator, x: np.ndarray) -> np.ndarray:
+        return communicator.all_reduce_sum(x)
 
 
 class RankAllToAll(Exchange):
     """Sends row `j` of rank `i` to row `i` of rank `j`."""
 
-    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
-        return communicator.swap(x)
+    def communicate(self, communicator: Communicator, x: np.ndarray) -> np.ndarray:
+        return communicator.all_to_all(x)
 
 
 class RankAllGather(Exchange):
@@ -106,8 +106,8 @@ class RankAllGather(Exchange):
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return [ArrayType((self.world.size, *shape), dtype) for shape, dtype in args]
 
-    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
-        return communicator.swap(np.stack([x] * self.world.size))
+    def communicate(self, communicator: Communicator, x: np.ndarray) -> np.ndarray:
+        return communicator.all_to_all(np.stack([x] * self.world.size))
 
     def transpose(self, g: Value) -> Value:
         # The transpose of an all-gather is a reduce-scatter.
@@ -120,8 +120,8 @@ class RankPermute(Exchange):
 
     pairs: SourceTargetPairs
 
-    def communicate(self, communicator: Link, x: np.ndarray) -> np.ndarray:
-        return communicator.route(x, self.pairs)
+    def communicate(self, communicator: Communicator, x: np.ndarray) -> np.ndarray:
+        return communicator.permute(x, self.pairs)
 
     def transpose(self, g: Value) -> Value:
         return RankPermute(self.world, backward_signature(self.signature), reverse_pairs(self.pairs)).apply(g)

@@ -7,7 +7,7 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import constant, float_info, int64
-from wengert.core.eager_kernels import LARGE
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE
 from wengert.core.op import RESULT
 from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
@@ -27,7 +27,7 @@ class Extremum(Reduction):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
-        if x.size >= LARGE and (result := self.try_kernel(x)) is not None:
+        if x.size >= MIN_KERNEL_SIZE and (result := self.try_kernel(x)) is not None:
             return result
         return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
 

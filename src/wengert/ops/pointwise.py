@@ -28,7 +28,7 @@ from wengert.core.dtypes import (
     is_inexact,
     real_of,
 )
-from wengert.core.eager_kernels import LARGE, kernels
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import as_numpy_function
@@ -40,8 +40,8 @@ from wengert.ops.cast_expressions import cast_expression
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
 
-# Sets of dtype kinds, in NumPy's letters, for the `takes` argument of `Elementwise`. If an op takes floats but not
-# integers, its public function converts integers to the default float dtype.
+# Sets of dtype kinds, in NumPy's letters, for the `input_kinds` argument of `Elementwise`. If an op takes floats but
+# not integers, its public function converts integers to the default float dtype.
 BOOLS = "b"
 INTEGERS = "iu"
 BITS = "biu"
@@ -67,8 +67,8 @@ class Elementwise(Op):
         partials: For each argument, a rule that returns `g` times the partial derivative, or None if there is no
             derivative. A rule's parameters after `g` must be named `x`, `y` (the arguments) or `out` (the result).
             Only the values that are named are saved for the backward pass.
-        takes: The dtype kinds that the op accepts, such as `FLOATS`.
-        gives: The dtype of the result, if it differs from the dtype of the arguments.
+        input_kinds: The dtype kinds that the op accepts, such as `FLOATS`.
+        result_dtype: The dtype of the result, if it differs from the dtype of the arguments.
         expression: Builds the op's scalar expression, for the compiler.
         on_complex: Computes the op on complex values with other ops, if its own rules do not hold for complex values.
     """
@@ -80,23 +80,25 @@ class Elementwise(Op):
         name: str,
         function: Callable[..., np.ndarray] | None,
         *partials: Callable[..., Value] | None,
-        takes: str = INEXACT,
-        gives: DType | None = None,
+        input_kinds: str = INEXACT,
+        result_dtype: DType | None = None,
         expression: Callable[..., Expr] | None = None,
         on_complex: Callable[..., Value] | None = None,
     ) -> None:
         self._name = name
         self.partials = partials
-        self.takes = takes
-        self.gives = gives
+        self.input_kinds = input_kinds
+        self.result_dtype = result_dtype
         self.on_complex = on_complex
         self.expression = expression or partial(scalar.call, name)
         self.function = function or as_numpy_function(self.expression)
         # A compiled kernel pays off on smaller arrays if NumPy needs several passes, or does not vectorize the op.
         is_fast_in_numpy = isinstance(function, np.ufunc) and name not in _SLOW_IN_NUMPY
-        self.min_kernel_size = LARGE if is_fast_in_numpy else LARGE // 4
+        self.min_kernel_size = MIN_KERNEL_SIZE if is_fast_in_numpy else MIN_KERNEL_SIZE // 4
         # The dtypes that need no conversion before the op, and so may take the fast path of eager code.
-        self.dtypes = frozenset(dtype for dtype in dtypes.ALL if dtype.kind in takes and not is_half(dtype))
+        self.fast_path_dtypes = frozenset(
+            dtype for dtype in dtypes.ALL if dtype.kind in input_kinds and not is_half(dtype)
+        )
         self._reads = {index: _positions_read_by(rule) for index, rule in enumerate(partials) if rule}
         # The number of arguments if each has a rule in `partials`, and otherwise 0. The recorder has a quicker path
         # for an op that is differentiable in all its arguments.
@@ -141,12 +143,12 @@ class Elementwise(Op):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         for x in args:
-            if x.size >= self.min_kernel_size and (result := kernels().pointwise(self, self, args)) is not None:
+            if x.size >= self.min_kernel_size and (result := eager_kernels().pointwise(self, self, args)) is not None:
                 return result
         return self.function(*args)
 
     def infer(self, *args: ArrayType) -> ArrayType:
-        return ArrayType(broadcast_shapes(self.name, *[x.shape for x in args]), self.gives or args[-1].dtype)
+        return ArrayType(broadcast_shapes(self.name, *[x.shape for x in args]), self.result_dtype or args[-1].dtype)
 
     def vjp_reads(self, index: int) -> tuple[int, ...] | None:
         return self._reads.get(index)
@@ -174,7 +176,7 @@ class Elementwise(Op):
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if g.size >= LARGE and (fused := self._fused_adjoint(index, saved, g)) is not None:
+        if g.size >= MIN_KERNEL_SIZE and (fused := self._fused_adjoint(index, saved, g)) is not None:
             g = fused
         elif (simple_rule := self._simple_rules[index]) is not None and g.dtype.kind != "c":
             rule, position = simple_rule
@@ -184,7 +186,7 @@ class Elementwise(Op):
         return g if g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        value = self._fused_adjoint(index, saved, g.value, g.mask) if g.value.size >= LARGE else None
+        value = self._fused_adjoint(index, saved, g.value, g.mask) if g.value.size >= MIN_KERNEL_SIZE else None
         if value is None:
             value = self._masked_adjoint(index, saved, g.value, g.mask)
         return _unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
@@ -208,7 +210,7 @@ class Elementwise(Op):
                 traced_saved[position] = arg
             return self._masked_adjoint(index, traced_saved, *args[len(reads) :])
 
-        return kernels().pointwise((self, index, len(g_and_mask)), rule, arrays)
+        return eager_kernels().pointwise((self, index, len(g_and_mask)), rule, arrays)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         ndim = max(x.ndim - is_batch for x, is_batch in zip(args, batched, strict=True))
@@ -242,7 +244,7 @@ class Where(Elementwise):
     """`where(condition, x, y)`. Its cotangents are masked, so that an unselected NaN cannot reach any gradient."""
 
     def __init__(self) -> None:
-        super().__init__("where", np.where, takes=ALL, expression=scalar.select)
+        super().__init__("where", np.where, input_kinds=ALL, expression=scalar.select)
         self._reads = {1: (0,), 2: (0,)}
 
     def __call__(self, *args: Value | Scalar) -> Value:
@@ -275,11 +277,11 @@ class Conversion(Elementwise):
         name: str,
         function: Callable[..., np.ndarray] | None,
         expression: Callable[..., Expr],
-        gives: DType,
+        result_dtype: DType,
         *rules: tuple[Callable[[Value], Value], Callable[[Value], Value]],
     ) -> None:
         jvp_rules = [jvp_rule for jvp_rule, _ in rules]
-        super().__init__(name, function, *jvp_rules, takes=ALL, gives=gives, expression=expression)
+        super().__init__(name, function, *jvp_rules, input_kinds=ALL, result_dtype=result_dtype, expression=expression)
         self._vjp_rules = [vjp_rule for _, vjp_rule in rules]
 
     def times_adjoint(self, index: int, g: Value, values: Sequence[Value]) -> Value:
@@ -356,7 +358,7 @@ def _conj_expression(z: Expr) -> Expr:
     return Expr("complex", (Expr("real", (z,), part_dtype), -Expr("imag", (z,), part_dtype)), z.dtype)
 
 
-_conj_op = Elementwise("conj", np.conj, lambda g: conj(g), takes="c", expression=_conj_expression)
+_conj_op = Elementwise("conj", np.conj, lambda g: conj(g), input_kinds="c", expression=_conj_expression)
 
 
 def conj(z: Value) -> Value:
@@ -400,8 +402,10 @@ def predicate(
     name: str,
     function: np.ufunc,
     expression: Callable[..., Expr] | None = None,
-    takes: str = ORDERED,
+    input_kinds: str = ORDERED,
     on_complex: Callable[..., Value] | None = None,
 ) -> Elementwise:
     """Declare an op with a bool result, which has no derivative. The arguments are those of `Elementwise`."""
-    return Elementwise(name, function, takes=takes, gives=bool_, expression=expression, on_complex=on_complex)
+    return Elementwise(
+        name, function, input_kinds=input_kinds, result_dtype=bool_, expression=expression, on_complex=on_complex
+    )

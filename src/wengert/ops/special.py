@@ -19,7 +19,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 
 
 def _special_op(name: str, expression: Callable[..., Expr], *partials: Callable[..., Value]) -> Elementwise:
-    return Elementwise(name, None, *partials, takes=FLOATS, expression=expression)
+    return Elementwise(name, None, *partials, input_kinds=FLOATS, expression=expression)
 
 
 def _approximate(table: Mapping[int, Sequence[float]], x: Expr) -> Expr:

@@ -37,7 +37,9 @@ def threefry(dtype: DType) -> Elementwise:
 
     A uint64 result is the whole encrypted block, and a uint32 result is the xor of its two words.
     """
-    return Elementwise("threefry", None, takes=INTEGERS, gives=dtype, expression=partial(_random_bits, dtype))
+    return Elementwise(
+        "threefry", None, input_kinds=INTEGERS, result_dtype=dtype, expression=partial(_random_bits, dtype)
+    )
 
 
 def _bits_to_unit_float(dtype: DType, bits: Expr) -> Expr:
@@ -49,7 +51,9 @@ def _bits_to_unit_float(dtype: DType, bits: Expr) -> Expr:
 @cache
 def unit_float(dtype: DType) -> Elementwise:
     """Return the op that maps random bits, as wide as `dtype`, to a uniform float of `dtype` in [0, 1)."""
-    return Elementwise("unit_float", None, takes=INTEGERS, gives=dtype, expression=partial(_bits_to_unit_float, dtype))
+    return Elementwise(
+        "unit_float", None, input_kinds=INTEGERS, result_dtype=dtype, expression=partial(_bits_to_unit_float, dtype)
+    )
 
 
 def _margin_expression(p: Expr, *words: Expr) -> Expr:
@@ -64,4 +68,4 @@ def _margin_expression(p: Expr, *words: Expr) -> Expr:
 
 
 # Takes a float32 probability `p` followed by the operands of `threefry`. The result is positive with probability `p`.
-unit_margin = Elementwise("unit_margin", None, takes=ALL, gives=float32, expression=_margin_expression)
+unit_margin = Elementwise("unit_margin", None, input_kinds=ALL, result_dtype=float32, expression=_margin_expression)

@@ -57,10 +57,10 @@ class Replication(enum.Enum):
 
 
 # The sharding of an array: for each mesh axis, the array axis that is sharded over it, or else a `Replication`.
-Ways = tuple[int | Replication, ...]
+Sharding = tuple[int | Replication, ...]
 
 
-def _shard_windows(mesh: Device, sharding: Ways, shape: Shape) -> Iterator[Window | None]:
+def _shard_windows(mesh: Device, sharding: Sharding, shape: Shape) -> Iterator[Window | None]:
     """Yield each member device's slice of an array of `shape`, or None for a device that holds only zeros."""
     for coordinates in np.ndindex(mesh._sizes):
         window = list(full_window(shape))
@@ -73,7 +73,7 @@ def _shard_windows(mesh: Device, sharding: Ways, shape: Shape) -> Iterator[Windo
         yield None if holds_zeros else tuple(window)
 
 
-def _global_shape(x: DeviceArray, sharding: Ways) -> Shape:
+def _global_shape(x: DeviceArray, sharding: Sharding) -> Shape:
     """Return the shape of the whole array, given `x` on a mesh, which has the shape of one shard."""
     shard_counts = dict(zip(sharding, x.device._sizes, strict=True))
     return tuple(size * shard_counts.get(axis, 1) for axis, size in enumerate(x.shape))
@@ -85,7 +85,7 @@ def shards_of(x: Value) -> tuple[DeviceArray, ...]:
     return cast("tuple[DeviceArray, ...]", x.memory)
 
 
-def _gather_shards(x: DeviceArray, sharding: Ways, target: Device) -> Value:
+def _gather_shards(x: DeviceArray, sharding: Sharding, target: Device) -> Value:
     """Assemble the shards of `x`, which is on a mesh, into one array on `target`. Overlapping shards are summed."""
     shape = _global_shape(x, sharding)
     windows, shards = [], []
@@ -98,7 +98,7 @@ def _gather_shards(x: DeviceArray, sharding: Ways, target: Device) -> Value:
     return Assemble(shape, tuple(windows), tiles=Replication.ALL not in sharding)(*shards)
 
 
-class Sharded(DeviceArray):
+class ShardedArray(DeviceArray):
     """A lazy result of `Unshard`, whose shards are still on the mesh.
 
     Its device is the mesh's first member, and the shards are gathered there only when an op reads `memory`. So a result
@@ -111,14 +111,14 @@ class Sharded(DeviceArray):
 
     __slots__ = ("copies", "sharding")
 
-    def __init__(self, on_mesh: DeviceArray, sharding: Ways) -> None:
+    def __init__(self, on_mesh: DeviceArray, sharding: Sharding) -> None:
         self.copies = [on_mesh]
         self.sharding = sharding
         super().__init__(on_mesh.device._members[0], None, ArrayType(_global_shape(on_mesh, sharding), on_mesh.dtype))
         del self.memory  # An empty slot sends reads to `__getattr__`.
 
     @property
-    def parts(self) -> tuple[DeviceArray, ...]:
+    def shards(self) -> tuple[DeviceArray, ...]:
         """The shard on each member device."""
         return shards_of(self.copies[0])
 
@@ -129,7 +129,7 @@ class Sharded(DeviceArray):
         if name != "memory":
             raise AttributeError(name)
         if all(axis is Replication.FIRST for axis in self.sharding):
-            return self.parts[0].memory
+            return self.shards[0].memory
         if len(self.copies) == 1:
             self.copies.append(cast("DeviceArray", _gather_shards(self.copies[0], self.sharding, self.device)))
         return self.copies[1].memory
@@ -142,7 +142,7 @@ _UNSHARED_REFCOUNT = sys.getrefcount(_REFCOUNT_PROBE[0])
 
 def owns_memory(x: DeviceArray) -> bool:
     """Return whether no other array refers to the memory of `x`, so that the memory may be donated."""
-    if isinstance(x, Sharded):
+    if isinstance(x, ShardedArray):
         return _are_unshared(x.copies)
     if sys.getrefcount(x.memory) != _UNSHARED_REFCOUNT:
         return False
@@ -158,11 +158,11 @@ def _are_unshared(arrays: Sequence[DeviceArray]) -> bool:
 class Shard(Transfer):
     """Distributes an array over the mesh `target`."""
 
-    sharding: Ways
+    sharding: Sharding
 
     def perform(self, x: Value) -> Value:
         mesh = self.target
-        if isinstance(x, Sharded) and x.copies[0].device is mesh:
+        if isinstance(x, ShardedArray) and x.copies[0].device is mesh:
             # An array is unsharded with `FIRST` only if it is the same on all those devices, so it is still replicated.
             current = tuple(Replication.ALL if axis is Replication.FIRST else axis for axis in x.sharding)
             if current == self.sharding:
@@ -188,12 +188,12 @@ class Shard(Transfer):
 class Unshard(Transfer):
     """Gathers an array from the mesh `source` onto one device."""
 
-    sharding: Ways
+    sharding: Sharding
 
     def perform(self, x: Value) -> Value:
         on_mesh = cast("DeviceArray", x if isinstance(x, DeviceArray) else self.source._upload(np.asarray(x)))
         if self.target is self.source._members[0] and Replication.ALL not in self.sharding:
-            return Sharded(on_mesh, self.sharding)
+            return ShardedArray(on_mesh, self.sharding)
         return _gather_shards(on_mesh, self.sharding, self.target)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:

@@ -13,7 +13,7 @@ from wengert.core.dtypes import accumulation_dtype, float32, float64, is_inexact
 from wengert.linalg.norms import vector_norm
 from wengert.optim.parameters import find_parameters, named_leaves
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.scalar_arguments import above_zero
+from wengert.tensors.scalar_arguments import check_positive
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.jit.compiled import library_jit
 
@@ -54,7 +54,7 @@ def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
     caller = "clip_by_global_norm"
     leaves, structure = tree.flatten(gradients)
     tensors = [as_tensor(leaf, caller) for leaf in leaves]
-    scaled, norm = _compiled_clip(tensors, above_zero(max_norm, caller, "max_norm"))
+    scaled, norm = _compiled_clip(tensors, check_positive(max_norm, caller, "max_norm"))
     return tree.unflatten(structure, scaled), norm
 
 
@@ -76,7 +76,7 @@ def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
     caller = "clip_grad_norm_"
     tensors = [parameter.tensor for parameter in find_parameters(named_leaves(parameters), caller)]
     pairs = [(x, g) for x in tensors if (g := x.grad) is not None]
-    scaled, norm = _compiled_clip([g.detach() for _, g in pairs], above_zero(max_norm, caller, "max_norm"))
+    scaled, norm = _compiled_clip([g.detach() for _, g in pairs], check_positive(max_norm, caller, "max_norm"))
     for (x, _), g in zip(pairs, scaled, strict=True):
         x.grad = g
     return norm

@@ -25,7 +25,7 @@ from wengert.optim.replica_check import averaging_log
 from wengert.optim.slots import MASTER, Slots, SlotSpec
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
-from wengert.tensors.scalar_arguments import above_zero
+from wengert.tensors.scalar_arguments import check_positive
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.compiled import library_jit
 
@@ -92,7 +92,7 @@ class FirstOrderOptimizer(Optimizer):
         super().__init__(params, lr, **options)
         for name, bound in {"clip_norm": clip_norm, "clip_value": clip_value}.items():
             if bound is not None:
-                above_zero(bound, self._caller, name)
+                check_positive(bound, self._caller, name)
         self.clip_norm, self.clip_value = clip_norm, clip_value
         # `average_gradients(optimizer)` sets this to a function that averages named gradients over the ranks.
         self._average_over_ranks: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None

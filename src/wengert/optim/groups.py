@@ -10,16 +10,16 @@ from wengert.nn.module import Module, Parameters
 from wengert.optim.options import OptionSchema, as_nonnegative
 from wengert.optim.parameters import as_tree, named_leaves
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import Number, as_cell
+from wengert.tensors.number import TracedNumber, as_tensor_or_number
 from wengert.tensors.operands import ArrayLike, default_float, to_value
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 
 LearningRate = float | Tensor | Callable[[Tensor], ArrayLike]
 
 
-class _VariableSchedule(Watched):
+class _VariableSchedule(Guarded):
     """A schedule that ignores the step count and returns the current value of a Variable."""
 
     def __init__(self, variable: Variable) -> None:
@@ -29,7 +29,7 @@ class _VariableSchedule(Watched):
         return self.variable.detach()
 
 
-class ParamGroup(Mapping[str, Tree], Watched):
+class ParamGroup(Mapping[str, Tree], Guarded):
     """An item of `Optimizer.param_groups`. It reads like a dict of "params", "lr" and the optimizer's other options.
 
     Every key but "params" can be assigned to.
@@ -50,7 +50,9 @@ class ParamGroup(Mapping[str, Tree], Watched):
         is_container_of_modules = has_modules and not isinstance(self.params, Module | Parameters)
         self._fixed_leaves = None if is_container_of_modules else leaves
         self.has_own_lr = "lr" in settings
-        self.lr_cell = as_cell(0.0, schema.caller)  # a tensor, so that a new learning rate does not cause a retrace
+        self.lr_cell = as_tensor_or_number(
+            0.0, schema.caller
+        )  # a tensor, so that a new learning rate does not cause a retrace
         self.schedule: Callable[[Tensor], ArrayLike] | None = None  # if there is one, it overrides `lr_cell`
         self["lr"] = settings.get("lr", default_lr)
         self.options: dict[str, Tree] = {
@@ -63,7 +65,7 @@ class ParamGroup(Mapping[str, Tree], Watched):
         return vars(self) | {"lr_cell": self.lr_cell.item()}
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state, lr_cell=as_cell(state["lr_cell"], "pickle"))
+        vars(self).update(state, lr_cell=as_tensor_or_number(state["lr_cell"], "pickle"))
 
     def leaves(self) -> Mapping[str, object]:
         """Return the modules and tensors in `params` by name.
@@ -79,7 +81,7 @@ class ParamGroup(Mapping[str, Tree], Watched):
         value = to_value(self.schedule(self.steps.clone()), "the schedule", float64)
         if value.shape:
             raise ValueError(f"{self.schema.caller}: the schedule must give one number, not shape {value.shape}")
-        return Number.holding(value, thread_state.frame.tag, default_float())
+        return TracedNumber.from_value(value, thread_state.frame.tag, default_float())
 
     def rule_arguments(self) -> dict[str, Tree]:
         """Return the options as keyword arguments for the update rule."""

@@ -22,17 +22,24 @@ from wengert.optim.slots import MASTER, Slots, SlotSpec, SlotTable
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit, in_frame_of
 from wengert.tensors.operands import to_value
-from wengert.tensors.restorable import ReadOnlyTensor, Restorable, Snapshot, assignment, fitted, require_names
+from wengert.tensors.restorable import (
+    ReadOnlyTensor,
+    Restorable,
+    Snapshot,
+    convert_saved,
+    prepare_assignment,
+    require_names,
+)
 from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
 
 GroupedParameter = tuple[ParamGroup, NamedParameter]
 ParameterUpdate = tuple[ParamGroup, NamedParameter, Tensor]  # the tensor is the parameter's gradient
 
 
-class Optimizer(Watched, Restorable):
+class Optimizer(Guarded, Restorable):
     """The base class of the optimizers. Use it in annotations and with `isinstance`; it is not meant to be subclassed.
 
     Every optimizer can take a step in three ways: `step` uses each parameter's `.grad` or a tree of gradients,
@@ -266,7 +273,7 @@ class Optimizer(Watched, Restorable):
                 expected_keys += [prefix + name for name in specs if name != MASTER]
                 with in_frame_of(parameter.tensor):
                     slots_by_parameter[parameter.tensor] = {
-                        name: fitted(state[prefix + name], slot_type, prefix + name, where)
+                        name: convert_saved(state[prefix + name], slot_type, prefix + name, where)
                         for name, (slot_type, _) in specs.items()
                         if prefix + name in state
                     }
@@ -298,9 +305,9 @@ class Optimizer(Watched, Restorable):
         groups_by_lr_key = {f"lr.{n}": group for n, group in enumerate(self.param_groups)}
         saved_slots = {key: x for key, x in state.items() if key.startswith("slots.")}
         require_names([key for key in state if key not in saved_slots], ["steps", *groups_by_lr_key], where)
-        commits = [assignment(self._steps, state["steps"], "steps", where)]
+        commits = [prepare_assignment(self._steps, state["steps"], "steps", where)]
         for key, group in groups_by_lr_key.items():
-            lr = fitted(state[key], ArrayType((), float64), key, where)
+            lr = convert_saved(state[key], ArrayType((), float64), key, where)
             commits.append(partial(group.lr_cell.assign, lr))  # a group with a schedule goes on using the schedule
         try:
             slots, pending = self._slots_from_state(saved_slots, where), {}

@@ -15,7 +15,7 @@ from wengert.nn import origins
 from wengert.nn.layout import Walk
 from wengert.nn.module import Module
 from wengert.optim.parameters import as_tree, named_leaves, parameter_id
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 
 GradientPair = tuple[object, object]  # a gradient and its variable, before either has been checked
@@ -26,7 +26,7 @@ def pair_gradients(gradients: object, params: object, tensors: Sequence[Tensor])
     gradient_leaves = named_leaves(gradients)
     if not any(isinstance(leaf, Module) for leaf in gradient_leaves.values()):
         variables, expected = tree.flatten(params, lambda x: x is None)
-        if list(gradient_leaves) != list(map(dotted, expected.steps())):
+        if list(gradient_leaves) != list(map(state_key, expected.path_labels())):
             actual = tree.flatten(as_tree(gradients))[1]
             raise ValueError(f"step: the gradients must be laid out like the parameters, {expected}, not as {actual}")
         return [(g, x) for g, x in zip(gradient_leaves.values(), variables, strict=True) if x is not None]

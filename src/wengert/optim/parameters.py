@@ -10,7 +10,7 @@ from wengert.core.dtypes import is_inexact
 from wengert.nn.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.tensors.frames import thread_state
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 
@@ -38,7 +38,7 @@ def named_leaves(data: object) -> dict[str, object]:
     """Return the leaves of a tree by their dotted names. None is a leaf here, and so is a whole module."""
     leaves, structure = tree.flatten(as_tree(data), lambda x: x is None or isinstance(x, Module | Parameters))
     by_name: dict[str, object] = {}
-    for name, leaf in zip(map(dotted, structure.steps()), leaves, strict=True):
+    for name, leaf in zip(map(state_key, structure.path_labels()), leaves, strict=True):
         if name in by_name:
             raise ValueError(f"two parameters are both named {name!r}; give one of them another key")
         by_name[name] = leaf.module if isinstance(leaf, Parameters) else leaf
@@ -58,7 +58,7 @@ def find_parameters(leaves: Mapping[str, object], caller: str, skip_unbuilt: boo
             for n, (path, x, role) in enumerate(zip(walk.paths, walk.leaves, walk.roles, strict=True)):
                 if isinstance(x, Tensor) and role is not Role.CONSTANT:
                     is_indirect = n >= walk.direct
-                    full_name = f"{name}.{dotted(path)}".lstrip(".")
+                    full_name = f"{name}.{state_key(path)}".lstrip(".")
                     parameter = NamedParameter(full_name, x, role is Role.PARAMETER, is_indirect)
                     (indirect if is_indirect else parameters).setdefault(id(x), parameter)
         elif isinstance(leaf, Variable) or (isinstance(leaf, Tensor) and is_inexact(leaf.dtype)):

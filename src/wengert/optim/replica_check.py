@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from wengert.core.shapes import Shape
 from wengert.core.world import job
 from wengert.tensors.cell import Cell
-from wengert.tensors.gradient_sources import sources, with_originals
+from wengert.tensors.gradient_sources import proxy_chains, sources
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.replicas import require_equal
 
@@ -35,13 +35,13 @@ class AveragingLog:
 
     def record(self, weights: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
         """Record that `gradients` have been averaged, and that `weights` were compared among the ranks."""
-        originals = {id(chain[-1]): chain[-1] for chain in with_originals(weights)}
+        originals = {id(chain[-1]): chain[-1] for chain in proxy_chains(weights)}
         self._compared_weights.update(originals)
         self._gradient_shapes = None if originals else Counter(g.shape for g in gradients)
 
     def check_step(self, caller: str, updated: Mapping[str, Tensor]) -> None:
         """If a step follows an averaging, have the ranks compare the `updated` weights that the averaging did not."""
-        originals = [chain[-1] for chain in with_originals(updated.values())]
+        originals = [chain[-1] for chain in proxy_chains(updated.values())]
         was_compared = [self._compared_weights.pop(id(x), None) is not None for x in originals]
         shapes = Counter(x.shape for x in updated.values())
         follows_averaging = any(was_compared) or (self._gradient_shapes and self._gradient_shapes <= shapes)

@@ -14,7 +14,7 @@ from wengert.arrays.elementwise import clip, cos, floor, where
 from wengert.core.dtypes import float64
 from wengert.core.shapes import as_positive_int
 from wengert.tensors.operands import ArrayLike
-from wengert.tensors.scalar_arguments import above_zero, is_plain_zero, real, require
+from wengert.tensors.scalar_arguments import check_positive, check_real, is_constant_zero, require
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_list
 
@@ -39,7 +39,7 @@ def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     [1.0, 0.75, 0.5, 0.5]
     """
     steps = as_positive_int(steps, "linear_schedule", "steps")
-    start, end = real(start, "linear_schedule", "start"), real(end, "linear_schedule", "end")
+    start, end = check_real(start, "linear_schedule", "start"), check_real(end, "linear_schedule", "end")
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
 
@@ -56,15 +56,15 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float
     >>> [round(schedule(step).item(), 2) for step in range(8)]
     [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
-    peak, end = real(peak, "cosine_decay", "peak"), real(end, "cosine_decay", "end")
-    warmup_steps = real(warmup_steps, "cosine_decay", "warmup_steps")
+    peak, end = check_real(peak, "cosine_decay", "peak"), check_real(end, "cosine_decay", "end")
+    warmup_steps = check_real(warmup_steps, "cosine_decay", "warmup_steps")
     steps = as_positive_int(steps, "cosine_decay", "steps")
     message = f"cosine_decay: warmup_steps must lie from 0 to below steps, {steps}"
     require((warmup_steps >= 0) & (warmup_steps < steps), message, warmup_steps)
 
     def schedule(step: ArrayLike) -> Tensor:
         rate = end + (peak - end) * (1 + cos(math.pi * _progress(step, warmup_steps, steps))) / 2
-        if is_plain_zero(warmup_steps):
+        if is_constant_zero(warmup_steps):
             return rate
         # Under `jit`, `warmup_steps` may be traced, and can then be 0 even here.
         return where(warmup_steps == 0, rate, rate * _progress(step, 0, warmup_steps))
@@ -86,7 +86,10 @@ def exponential_decay(start: float, steps: int, factor: float, *, staircase: boo
     [1.0, 1.0, 0.25, 0.25, 0.0625]
     """
     steps = as_positive_int(steps, "exponential_decay", "steps")
-    start, factor = real(start, "exponential_decay", "start"), above_zero(factor, "exponential_decay", "factor")
+    start, factor = (
+        check_real(start, "exponential_decay", "start"),
+        check_positive(factor, "exponential_decay", "factor"),
+    )
 
     def schedule(step: ArrayLike) -> Tensor:
         exponent = asarray(step, float64) / steps
@@ -107,8 +110,8 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Sc
     [1.0, 0.5, 0.5, 0.25]
     """
     caller = "piecewise_constant"
-    boundaries = [real(x, caller, "each boundary") for x in as_list(boundaries, caller, "boundaries")]
-    values = [real(x, caller, "each value") for x in as_list(values, caller, "values")]
+    boundaries = [check_real(x, caller, "each boundary") for x in as_list(boundaries, caller, "boundaries")]
+    values = [check_real(x, caller, "each value") for x in as_list(values, caller, "values")]
     if len(values) != len(boundaries) + 1:
         raise ValueError(f"{caller}: give one value more than the boundaries, not {values} for {boundaries}")
     for earlier, later in pairwise(boundaries):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from wengert.core.values import ArrayType
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
 Slots = dict[str, Tensor]  # the slots of one parameter, by name
@@ -15,7 +15,7 @@ SlotSpec = tuple[ArrayType, float]  # the shape and dtype of a slot, and the val
 MASTER = "master"
 
 
-class SlotTable(Watched):
+class SlotTable(Guarded):
     """The slots of all parameters.
 
     Parameters are held weakly. So the slots of a layer that was taken out of the model are freed together with that

@@ -17,7 +17,7 @@ from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
 from wengert.ops.gathering import raise_if_any
 from wengert.random.distributions import dtype_for, minus_uniform, sample_shape, unit_uniform
 from wengert.random.integers import randint
-from wengert.random.keys import as_key, bits, children, compiled_if_large
+from wengert.random.keys import as_key, bits, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -110,7 +110,7 @@ def _shuffled_indices(key: Tensor, count: int) -> Tensor:
     order = arange(count)
     rounds = math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))
     for _ in range(rounds):
-        key, subkey = children(key, (2,))
+        key, subkey = split_unchecked(key, (2,))
         order = take(order, argsort(bits(subkey, (count,), uint32)))
     return order
 

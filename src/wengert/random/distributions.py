@@ -17,7 +17,7 @@ from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadca
 from wengert.ops import special
 from wengert.ops.pointwise import make_complex
 from wengert.ops.threefry import unit_float, unit_margin
-from wengert.random.keys import as_key, bits, children, cipher_inputs, compiled_if_frequent, compiled_if_large
+from wengert.random.keys import as_key, bits, cipher_inputs, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
 
@@ -121,7 +121,7 @@ def standard_normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     if dtype.kind == "c":
         parts = [
             to_value(standard_normal(subkey, shape, dtypes.real_of(dtype)) / math.sqrt(2), "normal")
-            for subkey in children(key, (2,))
+            for subkey in split_unchecked(key, (2,))
         ]
         return wrap(make_complex(*parts))
     # Invert the distribution function on the open interval (-1, 1), since `erfinv(-1)` is infinite.

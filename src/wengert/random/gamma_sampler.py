@@ -23,7 +23,7 @@ from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
 from wengert.ops.shaping import reshape
 from wengert.ops.special import polygamma
 from wengert.random.distributions import dtype_for, sample_shape, standard_normal, unit_uniform
-from wengert.random.keys import as_key, children, compiled_if_large
+from wengert.random.keys import as_key, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
@@ -60,7 +60,7 @@ _reparameterize = Elementwise(
     lambda x, y: y,
     lambda g, x, out: g * _sample_derivative(x, out),
     None,
-    takes=FLOATS,
+    input_kinds=FLOATS,
     expression=lambda x, y: y,
 )
 
@@ -72,8 +72,8 @@ def _rejection_step(carry: list[Value]) -> list[Value]:
     and `inner_key` advances until `v` is positive, which is when a candidate can be tested.
     """
     _, is_pending, outer_key, inner_key, v_cubed, d = map(wrap, carry)
-    inner_key, normal_key = unstack(children(inner_key, (2,)), -2)
-    next_outer_key, _, uniform_key = unstack(children(outer_key, (3,)), -2)
+    inner_key, normal_key = unstack(split_unchecked(inner_key, (2,)), -2)
+    next_outer_key, _, uniform_key = unstack(split_unchecked(outer_key, (3,)), -2)
     x = standard_normal(normal_key, (), d.dtype)
     u = unit_uniform(uniform_key, (), d.dtype)
     v = 1 + x * (1 / 3 / ew.sqrt(d))
@@ -83,7 +83,7 @@ def _rejection_step(carry: list[Value]) -> list[Value]:
     is_rejected = (v <= 0) | (fails_squeeze_test & fails_exact_test)
 
     was_tested = (v > 0)[..., None]
-    inner_key = ew.where(was_tested, children(next_outer_key, (3,))[..., 1, :], inner_key)
+    inner_key = ew.where(was_tested, split_unchecked(next_outer_key, (3,))[..., 1, :], inner_key)
     outer_key = ew.where(was_tested, next_outer_key, outer_key)
     v_cubed = ew.where(is_pending, candidate, v_cubed)
     is_pending = is_pending & is_rejected
@@ -97,8 +97,8 @@ def _gamma(key: Tensor, shape: Shape, dtype: DType, a: Tensor) -> Tensor:
     alpha = ew.where(a >= 0, a.detach(), math.nan)
     # The method needs `alpha >= 1`. For a smaller one, sample with `alpha + 1`, and multiply by `boost` below.
     d = ew.where(alpha >= 1, alpha, alpha + 1) - 1 / 3
-    outer_key, boost_key = unstack(children(children(key, shape), (2,)), -2)
-    inner_key = children(outer_key, (3,))[..., 1, :]
+    outer_key, boost_key = unstack(split_unchecked(split_unchecked(key, shape), (2,)), -2)
+    inner_key = split_unchecked(outer_key, (3,))[..., 1, :]
     is_pending = ew.isfinite(d)
     v_cubed = broadcast_to(wrap(np.ones((), d.dtype)), shape)
     carry = (is_pending.any(), is_pending, outer_key, inner_key, v_cubed, d)

@@ -10,7 +10,7 @@ from wengert.core.dtypes import DType, DTypeLike, int64, uint32, uint64
 from wengert.core.shapes import Ints, Shape
 from wengert.ops.gathering import raise_if_any
 from wengert.random.distributions import dtype_for, sample_shape
-from wengert.random.keys import as_key, bits, children, compiled_if_frequent, compiled_if_large
+from wengert.random.keys import as_key, bits, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 
@@ -39,7 +39,7 @@ def _uniform_below(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Ten
     arithmetic overflows and leaves only `low % span`. We keep that sample too, unless `low` falls in the last,
     incomplete run of `span` values, which would favor small results. Such a sample is replaced using two other words.
     """
-    high, low, extra = (bits(subkey, shape, dtype) for subkey in children(key, (3,)))
+    high, low, extra = (bits(subkey, shape, dtype) for subkey in split_unchecked(key, (3,)))
     span = span.astype(dtype)
     half_word = 2 ** (4 * dtype.itemsize)
     remainder = low % span

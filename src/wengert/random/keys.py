@@ -99,7 +99,7 @@ def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 @compiled_if_frequent
 @no_device_scope()
-def children(key: Tensor, shape: Shape) -> Tensor:
+def split_unchecked(key: Tensor, shape: Shape) -> Tensor:
     """Return new keys as a tensor of shape `(*shape, 2)`. This is `split` without the validation of its arguments."""
     return stack(_high_and_low_words(bits(key, shape, uint64)), -1)
 
@@ -166,7 +166,7 @@ def split(key: ArrayLike, num: Ints = 2) -> Tensor:
     >>> wg.vmap(wg.random.normal)(wg.random.split(second, 5)).shape
     (5,)
     """
-    return KeyTensor.of(children(as_key(key, "split"), as_shape(num, "split")), "split")
+    return KeyTensor.of(split_unchecked(as_key(key, "split"), as_shape(num, "split")), "split")
 
 
 @no_device_scope()

@@ -20,18 +20,18 @@ from wengert.core.values import Value
 from wengert.core.world import Axis
 from wengert.ops.gathering import gather
 from wengert.random import keys
-from wengert.tensors.cell import TOP, FrameTag
+from wengert.tensors.cell import TOP_LEVEL_TAG, FrameTag
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.key import KeyTensor
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.restorable import assignment
+from wengert.tensors.restorable import prepare_assignment
 from wengert.tensors.tensor import Tensor
 from wengert.utils.locks import Lock
 
 T = TypeVar("T")
 R = TypeVar("R")
-_advancing = Lock()  # Held while a stream's key is read and replaced.
+_advance_lock = Lock()  # Held while a stream's key is read and replaced.
 
 
 class Stream(KeyTensor):
@@ -39,10 +39,14 @@ class Stream(KeyTensor):
 
     __slots__ = ()
 
-    def _for_each_lane(self, axis: Axis) -> Tensor:
+    def _per_example_values(self, axis: Axis) -> Tensor:
         """Split off a separate stream for each of this rank's batch elements or shards along `axis`."""
         all_keys = keys.split(shared_key(), axis.size)
-        return all_keys if axis.world.size == 1 else _key_tensor(gather(to_value(all_keys, "pmap"), [axis.own()]))
+        return (
+            all_keys
+            if axis.world.size == 1
+            else _key_tensor(gather(to_value(all_keys, "pmap"), [axis.local_indices()]))
+        )
 
 
 class GlobalStream(Stream):
@@ -61,7 +65,7 @@ class GlobalStream(Stream):
         """Return the key `value` to its first reader, and a different perturbation of it to each other reader."""
         if not isinstance(value, np.ndarray):
             return value
-        with _advancing.current:
+        with _advance_lock.current:
             reader = thread_state.frame.stack()[-1]  # Each thread, and each callback, has its own outermost frame.
             if value is self._value and value is not GlobalStream._claimed_key:
                 GlobalStream._claimed_key, GlobalStream._key_by_reader = value, {reader: value}
@@ -71,7 +75,7 @@ class GlobalStream(Stream):
                 key_by_reader[reader] = value ^ np.array([0x9E3779B9, next(self._perturbations) & 0xFFFFFFFF], uint32)
             return key_by_reader[reader]
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
         return cast("Self", Stream._new(self._claim(value), tag))
 
 
@@ -83,12 +87,12 @@ class RankSalt(KeyTensor):
 
     __slots__ = ()
 
-    def _for_each_lane(self, axis: Axis) -> Tensor | None:
+    def _per_example_values(self, axis: Axis) -> Tensor | None:
         """Use no salt along an axis that spans ranks, so that a shard draws the same numbers on whichever rank."""
-        return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.lanes, 2), uint32))
+        return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.local_size, 2), uint32))
 
 
-class Side:
+class LocalStream:
     """A separately seeded stream, which replaces the global stream while a dataset calls a user's function.
 
     The function's draws then depend only on the seed, and not on when or in which thread the function runs.
@@ -98,7 +102,7 @@ class Side:
     """
 
     def __init__(self, is_shared: bool = False) -> None:
-        self.cell = Stream._new(np.zeros(2, uint32), TOP)
+        self.cell = Stream._new(np.zeros(2, uint32), TOP_LEVEL_TAG)
         self.lock = Lock()
         self.is_shared = is_shared
 
@@ -149,8 +153,8 @@ def _key_from_entropy() -> np.ndarray:
     return np.frombuffer(os.urandom(8), uint32).copy()
 
 
-_global_stream = GlobalStream._new(_key_from_entropy(), TOP)
-_rank_salt = RankSalt._new(np.zeros(2, uint32), TOP)
+_global_stream = GlobalStream._new(_key_from_entropy(), TOP_LEVEL_TAG)
+_rank_salt = RankSalt._new(np.zeros(2, uint32), TOP_LEVEL_TAG)
 _seeded = threading.Event()  # Set once the user has seeded the global stream, or loaded it from a checkpoint.
 
 
@@ -166,7 +170,7 @@ if hasattr(os, "register_at_fork"):
 
 def _active_stream() -> Stream:
     override = thread_state.frame.mode.stream
-    return override.cell if isinstance(override, Side) else _global_stream
+    return override.cell if isinstance(override, LocalStream) else _global_stream
 
 
 def seed(seed: ArrayLike, /) -> None:
@@ -190,7 +194,7 @@ def seed(seed: ArrayLike, /) -> None:
         _seeded.set()
 
 
-def join(key: Tensor, rank: int) -> None:
+def set_up_rank(key: Tensor, rank: int) -> None:
     """Set up the stream for one rank of a job. All ranks pass the same `key`, and each gets a different salt.
 
     Rank 0 has no salt, so it draws the same numbers as a single process does.
@@ -213,7 +217,7 @@ def next_key() -> Tensor:
     False
     """
     override = thread_state.frame.mode.stream
-    if isinstance(override, Side) and override.is_shared:
+    if isinstance(override, LocalStream) and override.is_shared:
         return shared_key()
     return KeyTensor.of(shared_key() ^ _rank_salt, "next_key")
 
@@ -223,13 +227,15 @@ def shared_key() -> Tensor:
     stream = _active_stream()
     # A transform claims the key when it makes its proxy of the stream. Eager code has to make that proxy itself.
     is_outside_transforms = thread_state.frame.parent is None
-    with _advancing.current:
-        advanced_key, key = keys.split(stream._proxy(stream._value, TOP) if is_outside_transforms else stream)
+    with _advance_lock.current:
+        advanced_key, key = keys.split(
+            stream._new_proxy(stream._value, TOP_LEVEL_TAG) if is_outside_transforms else stream
+        )
         stream.assign(advanced_key)
     return key
 
 
-def cell() -> Tensor:
+def key_tensor() -> Tensor:
     """Return the tensor that holds the global stream's key. Writing to the tensor changes the stream."""
     return _global_stream
 
@@ -243,4 +249,4 @@ def prepare_load(saved: Tensor | None, where: str) -> list[Commit]:
     """Validate a saved `state()`, and return the actions that restore it. Error messages start with `where`."""
     if saved is None:
         raise ValueError(f"{where}: the saved state lacks the random stream")
-    return [assignment(_global_stream, saved, "the random stream", where), _seeded.set]
+    return [prepare_assignment(_global_stream, saved, "the random stream", where), _seeded.set]

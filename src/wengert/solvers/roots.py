@@ -26,13 +26,13 @@ from wengert.ops.shaping import reshape, swap_last
 from wengert.solvers.convergence import NOISE_SAMPLES, Accuracy, check_converged
 from wengert.solvers.rounding_noise import run_with_noise
 from wengert.tensors.frames import thread_state
-from wengert.tensors.functionalization import entered
+from wengert.tensors.functionalization import enter_transform
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.scopes import no_grad
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.bodies import Body
-from wengert.transforms.calling import Leaves
-from wengert.transforms.custom import SealedFrame, custom_jvp
+from wengert.transforms.bodies import TracedBody
+from wengert.transforms.calling import FlatTree
+from wengert.transforms.custom import RuleFrame, custom_jvp
 from wengert.transforms.forward import jvp
 from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.reverse import vjp
@@ -66,15 +66,15 @@ def _unravel(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [flat[start:stop].reshape(x.shape).astype(x.dtype) for (start, stop), x in zip(bounds, like, strict=True)]
 
 
-def _run_solver(f: Callable[[T], object], x0: T, solver: Callable[[Callable[[T], object], T], object]) -> Leaves:
+def _run_solver(f: Callable[[T], object], x0: T, solver: Callable[[Callable[[T], object], T], object]) -> FlatTree:
     """Call `solver` under `no_grad`, check its result against `x0`, and return the leaves of the solution."""
-    leaves = Leaves(x0, "root", "x0").require_floats()
+    leaves = FlatTree(x0, "root", "x0").require_floats()
     with no_grad():
-        outputs = tree.subtrees(leaves.structure, solver(f, x0), "root: what the solver returns does not match x0")
+        outputs = tree.flatten_up_to(leaves.structure, solver(f, x0), "root: what the solver returns does not match x0")
         # An unknown whose guess is a Python number takes the dtype of the equations.
         dtypes = [x.dtype for x in leaves.cells]
         if any(x._weak_dtype for x in leaves.cells):
-            dtype = result_dtype("root", [*Leaves(f(x0), "root", "the result of f").cells, 0.0])
+            dtype = result_dtype("root", [*FlatTree(f(x0), "root", "the result of f").cells, 0.0])
             dtypes = [dtype if x._weak_dtype else x.dtype for x in leaves.cells]
         cells = [wrap(to_value(x, "root", dtype)) for x, dtype in zip(outputs, dtypes, strict=True)]
     for n, (guess, solution) in enumerate(zip(leaves.cells, cells, strict=True)):
@@ -154,13 +154,13 @@ class ImplicitDifferentiation:
         point_values = [detached(read(x)) for x in point]
         constant_values = [detached(read(x)) for x in constants]
         captured_values = constant_values[len(constant_values) - len(self.captured) :]
-        frame = SealedFrame("linear_solver", self.captured, captured_values, self.axes)
+        frame = RuleFrame("linear_solver", self.captured, captured_values, self.axes)
 
         def matvec(v: ArrayLike) -> Tensor:
             vector = wrap(to_value(v, "root", b.dtype))
             return product(vector, list(map(wrap, point_values)), list(map(wrap, constant_values)))
 
-        with entered(frame), no_grad():
+        with enter_transform(frame), no_grad():
             solution = to_value(self.linear_solver(matvec, wrap(rhs)), "root", b.dtype)
         if solution.shape != b.shape:
             raise ValueError(f"root: linear_solver must return a vector of shape {b.shape}, not {solution.shape}")
@@ -208,7 +208,7 @@ def root(
     solution = _run_solver(f, x0, solver)
     if not any(x.size for x in solution.cells):
         return x0
-    body = Body("root", f, lambda cells: f(cast("T", solution.with_cells(cells))), solution.cells)
+    body = TracedBody("root", f, lambda cells: f(cast("T", solution.with_cells(cells))), solution.cells)
     if body.written:
         raise RuntimeError("root: f must not write to a tensor from outside, or draw from the global random stream")
     x = _ravel(solution.cells)
@@ -234,7 +234,7 @@ def root(
     coarsest_dtype = max(dtypes, key=lambda dtype: float(float_info(dtype).eps))
     with no_grad():
         inputs = [*map(thread_state.frame.read, solution.cells), *[body.state[key] for key in body.keys]]
-        program = body.trace.call.program
+        program = body.entry.call.program
         runs = [run_with_noise(program, seed, list(map(detached, inputs))) for seed in range(NOISE_SAMPLES)]
         noisy = [_ravel(list(map(wrap, results))).astype(x.dtype) for results in runs]
         accuracy = check_converged(lambda x: residual(x, params, constants), x, noisy, coarsest_dtype)

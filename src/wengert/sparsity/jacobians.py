@@ -14,14 +14,14 @@ import numpy as np
 from wengert.interpreters.guards import GuardFailure
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import is_array
-from wengert.tensors.reading import concrete
+from wengert.tensors.reading import concrete_array
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.calling import wraps
 from wengert.transforms.jit.arguments import CallArguments, flatten_call
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.tracing import trace_reusable
-from wengert.transforms.reverse import gradient_of
+from wengert.transforms.reverse import named_grad
 from wengert.utils.arguments import require_callable
 from wengert.utils.extras import require
 from wengert.utils.source_info import api_boundary
@@ -87,7 +87,7 @@ def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[...
                 trace = _trace_pure(caller, f, arguments, path)
                 inputs = trace.inputs.collect_traced(frame, traced_args)
                 entries = None
-            arrays = list(map(concrete, inputs.values + trace.closure))
+            arrays = list(map(concrete_array, inputs.values + trace.closure))
             if entries is None or not entries.holds_for(arrays):
                 entries = Entries(trace.call.program, arrays)
                 cache[signature] = trace, entries
@@ -158,4 +158,4 @@ def sparse_hessian(f: Callable[..., object]) -> Callable[..., csr_array[np.float
     >>> hessian.nnz
     10
     """
-    return _make_sparse_jacobian("sparse_hessian", gradient_of("sparse_hessian", f))
+    return _make_sparse_jacobian("sparse_hessian", named_grad("sparse_hessian", f))

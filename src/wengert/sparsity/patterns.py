@@ -152,7 +152,7 @@ class PatternFinder:
                 candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
                 return [self._union(values, y.shape) for values, y in zip(candidates, result_types, strict=True)]
             case Custom():
-                return self.run(trace_to_program(op.lowered, types), args)
+                return self.run(trace_to_program(op.decompose, types), args)
         # An FFT mixes the last axis, and a factorization the last two. Any other op may mix all axes.
         ndim = len(types[0].shape)
         mixed_axes = 1 if isinstance(op, Fourier) else 2 if isinstance(op, Factorization) else ndim
@@ -272,11 +272,11 @@ class PatternFinder:
 
     def _scan(self, op: Scan, args: list[AbstractValue], result_types: list[ArrayType]) -> list[AbstractValue]:
         """Return the abstract results of a scan, by running its body for every step."""
-        carry, xs, invariants = split_list(args, op.carried, op.scanned)
-        stacks = [np.zeros(y.shape, np.int32) for y in result_types[op.carried :]]
+        carry, xs, invariants = split_list(args, op.num_carry, op.num_xs)
+        stacks = [np.zeros(y.shape, np.int32) for y in result_types[op.num_carry :]]
         for n in range(op.length)[:: -1 if op.reverse else 1]:
             carry, ys = split_list(
-                self.run(op.body, [*carry, *[_index_first_axis(x, n) for x in xs], *invariants]), op.carried
+                self.run(op.body, [*carry, *[_index_first_axis(x, n) for x in xs], *invariants]), op.num_carry
             )
             for stack, y in zip(stacks, ys, strict=True):
                 stack[n] = _as_nodes(y, ())
@@ -287,16 +287,16 @@ class PatternFinder:
         # Unroll the loop for as long as its condition is known.
         while isinstance(args[0], KnownArray) and not args[0].is_parameter:
             if not self._rely_on(args[0]):
-                return args[: op.carried]
-            args = [*self.run(op.body, args), *args[op.carried :]]
+                return args[: op.num_carry]
+            args = [*self.run(op.body, args), *args[op.num_carry :]]
         # Any number of iterations may follow. So take the pattern of one iteration, and find its transitive closure.
         body = op.body
         starts_linear = [isinstance(x, np.ndarray) for x in args]
-        linear, is_result_linear = fixed_point(partial(_dependent_outputs, body), starts_linear, op.carried)
+        linear, is_result_linear = fixed_point(partial(_dependent_outputs, body), starts_linear, op.num_carry)
         # Passing the loop invariants through as outputs makes the pattern square.
-        outputs = compress_list((*body.outputs, *body.inputs[op.carried :]), linear)
+        outputs = compress_list((*body.outputs, *body.inputs[op.num_carry :]), linear)
         step = Program(body.inputs, body.equations, tuple(outputs))
-        step_args = [*[None] * op.carried, *args[op.carried :]]
+        step_args = [*[None] * op.num_carry, *args[op.num_carry :]]
         closure = PatternFinder(self.inputs_relied_on).pattern(step, step_args, linear)
         while (squared := _square_pattern(closure)).nnz > closure.nnz:
             closure = squared

@@ -45,7 +45,7 @@ class FrameTag:
 
 
 # The top-level frames of all threads share this tag, and therefore share their tensors and their history.
-TOP = FrameTag(None, Recorder("history", is_history=True))
+TOP_LEVEL_TAG = FrameTag(None, Recorder("history", is_history=True))
 
 
 class Cell:
@@ -98,15 +98,15 @@ class Cell:
         """Return the value that a transform starts from. Only the global random stream returns another value."""
         return value
 
-    def _like(self, value: Value, tag: FrameTag) -> Cell:
+    def _new_like(self, value: Value, tag: FrameTag) -> Cell:
         """Return a new tensor for a value that is derived from this cell, such as its gradient or its clone."""
         raise NotImplementedError
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
         """Return a new cell of the same class, to represent this cell inside a transform or to be its copy."""
         return self._new(value, tag)
 
-    def _for_each_lane(self, axis: Axis) -> Cell | None:
+    def _per_example_values(self, axis: Axis) -> Cell | None:
         """Return a separate value for each example of a `vmap`, stacked, or None if the examples share this cell."""
         return None
 
@@ -197,7 +197,7 @@ class SharedMemory(Cell):
     array: np.ndarray
 
 
-def share(cell: Cell, array: np.ndarray, tag: FrameTag) -> None:
+def share_memory(cell: Cell, array: np.ndarray, tag: FrameTag) -> None:
     """Make `cell` a view of all of `array`."""
     invalidate_views(cell)
     memory = SharedMemory._new(array, tag)
@@ -223,7 +223,7 @@ def shared_part(cell: Cell) -> np.ndarray | None:
 
 def root_of(cell: Cell) -> Cell:
     """Return the cell that holds the values of `cell`, which is `cell` itself unless it is a view."""
-    while isinstance(cell._tag, ViewInfo):  # This repeats only if `share` has turned a former root into a view.
+    while isinstance(cell._tag, ViewInfo):  # This repeats only if `share_memory` has turned a former root into a view.
         cell = cell._tag.root
     return cell
 
@@ -259,7 +259,7 @@ def _value_refcount(cell: Cell) -> int:
 
 
 # The count for a value that only its cell refers to. It is measured because it depends on the Python version.
-_UNSHARED_REFCOUNT = _value_refcount(Cell._new(np.empty(0), TOP))
+_UNSHARED_REFCOUNT = _value_refcount(Cell._new(np.empty(0), TOP_LEVEL_TAG))
 
 
 def _wrapped_array_refcount(cell: Cell) -> int:
@@ -300,12 +300,12 @@ class Donation(FrameTag):
             if cell._tag is self:
                 cell._tag = self.tag
 
-    def can_donate(self, cell: Cell, listed: int) -> bool:
-        """Return whether only `cell` holds its array. `listed` counts the caller's own references to the value."""
+    def can_donate(self, cell: Cell, known_references: int) -> bool:
+        """Return whether only `cell` holds its array. The caller has `known_references` to the value itself."""
         if cell._tag is not self:
             return False
         invalidate_views(cell)
-        if _value_refcount(cell) != _UNSHARED_REFCOUNT + listed:
+        if _value_refcount(cell) != _UNSHARED_REFCOUNT + known_references:
             return False
         return type(cell._value) is not GradTracer or _wrapped_array_refcount(cell) == _UNSHARED_REFCOUNT
 

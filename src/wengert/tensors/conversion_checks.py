@@ -20,7 +20,7 @@ from wengert.tensors.frames import thread_state
 from wengert.utils import bytecode
 from wengert.utils.packages import callers, is_library, module_of, package_of
 
-CUTS = ".numpy(), .item() or .detach()"
+EXPLICIT_DETACH_METHODS = ".numpy(), .item() or .detach()"
 _PLOTTING_MODULES = ("matplotlib.", "mpl_toolkits.", "seaborn.", "plotly.", "_plotly_utils.")
 # These modules only display or compare values.
 _VIEWER_MODULES = (*_PLOTTING_MODULES, "json.", "numpy.testing.", "_pytest.python_api.", "_pytest.approx.")
@@ -56,12 +56,12 @@ def is_differentiated(cell: Cell) -> bool:
     return differentiating_transform(cell) is not None
 
 
-def lost_gradient(cell: Cell, conversion: str) -> TypeError:
+def lost_gradient_error(cell: Cell, conversion: str) -> TypeError:
     transform = differentiating_transform(cell)
     where = f"inside {transform}" if transform else "of a tensor with history"
     return TypeError(
         f"{conversion} {where} would silently drop its gradient; use wengert's functions instead of those of math, "
-        f"NumPy or SciPy, or call {CUTS} first if a constant is what you want"
+        f"NumPy or SciPy, or call {EXPLICIT_DETACH_METHODS} first if a constant is what you want"
     )
 
 
@@ -73,13 +73,13 @@ def is_called_by_viewer() -> bool:
 def check_conversion(cell: Cell, conversion: str) -> None:
     """Raise if `cell` has a gradient to lose, unless its values are only going to be displayed or tested."""
     if is_differentiated(cell) and not is_called_by_viewer():
-        raise lost_gradient(cell, conversion)
+        raise lost_gradient_error(cell, conversion)
 
 
 def check_outside_transforms(cell: Cell, conversion: str) -> None:
     """Raise inside `grad` or `jvp`. Elsewhere, users expect this conversion to drop the history of `cell`."""
     if differentiating_transform(cell) is not None:
-        raise lost_gradient(cell, conversion)
+        raise lost_gradient_error(cell, conversion)
 
 
 def check_number_conversion(cell: Cell, number_type: type) -> None:

@@ -24,7 +24,7 @@ from wengert.interpreters.recording import GradTracer, Recorder, detached
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
 from wengert.tensors.cell import (
-    TOP,
+    TOP_LEVEL_TAG,
     Cell,
     Donation,
     FrameTag,
@@ -67,7 +67,7 @@ class Mode(NamedTuple):
 class Tape(Protocol):
     """The part of `GradientTape` that frames and backward passes need."""
 
-    def _sees(self, node: Node) -> bool: ...
+    def _has_recorded(self, node: Node) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -123,9 +123,11 @@ class Frame:
         self.parent = parent
         self.level = level
         # The recorder is created after `level` and so ranks above it. A tape inside `vmap` thus sees single examples.
-        self.tag: FrameTag = TOP if parent is None else FrameTag(parent.tag, Recorder("history", is_history=True))
+        self.tag: FrameTag = (
+            TOP_LEVEL_TAG if parent is None else FrameTag(parent.tag, Recorder("history", is_history=True))
+        )
         self.recorder = self.tag.recorder
-        self.unspent_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self.usable_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self.open_tapes: dict[Tape, dict[int, TapeWatch]] = {}
         self.watches: weakref.WeakValueDictionary[int, TapeWatch] = weakref.WeakValueDictionary()
         self.watched: dict[int, TapeWatch] = {}
@@ -348,7 +350,7 @@ class Frame:
         if capture := self.captures.get(id(cell)):
             capture.grad_known = capture.grad_set = True
 
-    def as_grad(self, cell: Cell, accumulator: Cell) -> Cell:
+    def grad_from_accumulator(self, cell: Cell, accumulator: Cell) -> Cell:
         """Return the `.grad` for `cell`, given the cell that holds the sum of its gradients.
 
         A half-precision sum stops growing once its terms are small, so such a `.grad` is a view of a float32 sum.
@@ -357,8 +359,8 @@ class Frame:
         is_wider = is_half(dtype) and accumulator._value.dtype == float32
         return self.view(accumulator, CastView(dtype), type(accumulator)) if is_wider else accumulator
 
-    def total_of(self, grad: Cell) -> Cell:
-        """Return the cell that holds the sum behind a `.grad`. This is the inverse of `as_grad`."""
+    def accumulator_of(self, grad: Cell) -> Cell:
+        """Return the cell that holds the sum behind a `.grad`. This is the inverse of `grad_from_accumulator`."""
         grad = self.resolve(grad)
         tag = grad._tag
         return tag.base if isinstance(tag, ViewInfo) and isinstance(tag.op, CastView) else grad
@@ -391,7 +393,7 @@ class Frame:
         # A frame under `no_grad` detaches each read itself. Its proxy needs the history all the same, because a partial
         # write must keep the history of the other elements.
         value = parent.read(cell) if self.mode.recording else parent.read_with_history(cell)
-        proxy = cell._proxy(convert(value), self.tag)
+        proxy = cell._new_proxy(convert(value), self.tag)
         capture = self.captures[id(proxy)] = Capture(len(self.captures), cell, proxy, parent.is_leaf(cell), watched)
         if outer_node is not None:
             proxy._value = source = self.recorder.track(proxy._value)

@@ -1,9 +1,9 @@
 """Turns the mutations inside a transform into outputs, and applies them to the original cells afterwards.
 
 A transform needs a pure function, but the user's function may write to tensors from outside or set their `.grad`.
-Inside the transform's frame those mutations reach only proxies. When the function has returned, `changes` lists them
-with their new values. The transform treats these values as extra outputs, and then calls `check` and `commit` in the
-enclosing frame.
+Inside the transform's frame those mutations reach only proxies. When the function has returned, `collect_changes` lists
+them with their new values. The transform treats these values as extra outputs, and then calls `check_changes` and
+`commit_changes` in the enclosing frame.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Change(NamedTuple):
 
 
 @contextmanager
-def running(frame: Frame) -> Iterator[None]:
+def running_in(frame: Frame) -> Iterator[None]:
     """Make `frame` the running frame inside the block."""
     before = thread_state.frame
     thread_state.frame = frame
@@ -55,11 +55,11 @@ def running(frame: Frame) -> Iterator[None]:
 def in_frame_of(cell: Cell) -> AbstractContextManager[None]:
     """Run the block in the frame of `cell`, so that tensors created in the block outlive any inner transforms."""
     frames = thread_state.frame.stack()
-    return running(next((frame for frame in frames if frame.tag is tag_of(cell)), frames[-1]))
+    return running_in(next((frame for frame in frames if frame.tag is tag_of(cell)), frames[-1]))
 
 
 @contextmanager
-def entered(frame: Frame) -> Iterator[None]:
+def enter_transform(frame: Frame) -> Iterator[None]:
     """Run the block in a transform's new frame, and close the frame's levels afterwards, even after an error."""
     assert frame.level is not None
     thread_state.frame = frame
@@ -70,12 +70,12 @@ def entered(frame: Frame) -> Iterator[None]:
         frame.level.closed = frame.recorder.closed = True
 
 
-def exported(frame: Frame, cell: Cell) -> Value:
+def export_value(frame: Frame, cell: Cell) -> Value:
     """Return the value of `cell` without the history that `frame` recorded, which ends with the frame."""
     return frame.recorder.unwrap(frame.read_with_history(cell))
 
 
-def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
+def collect_changes(frame: Frame) -> tuple[list[Change], list[Value]]:
     """Return the mutations of the captured cells, and the new value for each write and each new `.grad`."""
     mutations = []
     values = []
@@ -84,7 +84,7 @@ def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
         if capture.was_leaf and not is_leaf:
             mutations.append(Change(position, Action.FREEZE))
         if capture.tracked_write is not None:
-            value = exported(frame, capture.proxy)
+            value = export_value(frame, capture.proxy)
             mutations.append(Change(position, Action.WRITE if capture.tracked_write else Action.ASSIGN))
             values.append(detached(value) if frame.keeps_node(capture.proxy) else value)
         if is_leaf and not capture.was_leaf:
@@ -93,11 +93,11 @@ def changes(frame: Frame) -> tuple[list[Change], list[Value]]:
             grad = capture.proxy._grad
             mutations.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
             if grad is not None:
-                values.append(exported(frame, frame.total_of(grad)))
+                values.append(export_value(frame, frame.accumulator_of(grad)))
     return mutations, values
 
 
-def leaves_history(frame: Frame) -> bool:
+def has_changes_with_history(frame: Frame) -> bool:
     """Return whether a captured cell, or its `.grad`, has received history that the frame recorded."""
     written = [
         x.proxy for x in frame.captures.values() if x.tracked_write is not None and not frame.keeps_node(x.proxy)
@@ -110,15 +110,15 @@ def carries_value(change: Change) -> bool:
     return change.action in (*_WRITES, Action.SET_GRAD)
 
 
-def overlapping(cells: Sequence[Cell], mutations: Sequence[Change], merged: bool) -> Cell | None:
+def find_aliased_write(cells: Sequence[Cell], mutations: Sequence[Change], deduplicated: bool) -> Cell | None:
     """Return a written cell that shares its root with another of `cells`, or None.
 
-    With `merged`, a cell that occurs several times had a single proxy, and so does not count as its own alias.
+    With `deduplicated`, a cell that occurs several times had a single proxy, and so does not count as its own alias.
     """
     has_views = any(isinstance(cell._tag, ViewInfo) for cell in cells)
-    if not has_views and (merged or len(set(map(id, cells))) == len(cells)):
+    if not has_views and (deduplicated or len(set(map(id, cells))) == len(cells)):
         return None
-    proxied_cells = {id(cell): cell for cell in cells}.values() if merged else cells
+    proxied_cells = {id(cell): cell for cell in cells}.values() if deduplicated else cells
     count_by_root = Counter(id(root_of(cell)) for cell in proxied_cells)
     for position, action in mutations:
         if action in _WRITES and count_by_root[id(root_of(cells[position]))] > 1:
@@ -126,8 +126,8 @@ def overlapping(cells: Sequence[Cell], mutations: Sequence[Change], merged: bool
     return None
 
 
-def check(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change]) -> None:
-    """Raise if any of the mutations is not allowed. Call this before `commit`, so that an error changes nothing."""
+def check_changes(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change]) -> None:
+    """Raise if a mutation is not allowed. Call this before `commit_changes`, so that an error changes nothing."""
     for position, action in mutations:
         cell = cells[position]
         if (cell._is_read_only or cell._tag is not frame.tag) and action in _WRITES:
@@ -136,16 +136,18 @@ def check(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change]) -> N
             frame.check_writable(cell)
 
 
-def refuse_overlap(cells: Sequence[Cell], mutations: Sequence[Change], transform: str, merged: bool = False) -> None:
-    """Raise if `overlapping` finds a cell. Aliases get independent proxies, so one would miss the other's write."""
-    if (cell := overlapping(cells, mutations, merged)) is not None:
+def check_no_aliased_write(
+    cells: Sequence[Cell], mutations: Sequence[Change], transform: str, deduplicated: bool = False
+) -> None:
+    """Raise if a written cell has an alias. Aliases get independent proxies, so one would miss the other's write."""
+    if (cell := find_aliased_write(cells, mutations, deduplicated)) is not None:
         raise RuntimeError(
             f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "
             "reaches through another argument or a view made outside; pass the base once and take views inside"
         )
 
 
-def commit(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change], values: Sequence[Value]) -> None:
+def commit_changes(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change], values: Sequence[Value]) -> None:
     """Apply the mutations to `cells`, the originals of the captures. `frame` is the frame around the transform."""
     new_values = iter(values)
     for position, action in mutations:
@@ -153,14 +155,14 @@ def commit(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Change], val
         if action in _WRITES:
             frame.put(cell, next(new_values), tracked=action is Action.WRITE)
         elif action is Action.SET_GRAD:
-            frame.set_grad(cell, frame.as_grad(cell, cell._like(next(new_values), frame.tag)))
+            frame.set_grad(cell, frame.grad_from_accumulator(cell, cell._new_like(next(new_values), frame.tag)))
         elif action is Action.CLEAR_GRAD:
             frame.set_grad(cell, None)
         else:
             frame.set_requires_grad(cell, action is Action.REQUIRE_GRAD)
 
 
-def refuse_idle_hooks(frame: Frame) -> None:
+def check_hooks_have_run(frame: Frame) -> None:
     """Raise if a hook that was registered in the frame has not run, because no outer backward pass will run it."""
     if frame.pending_hooks and frame.level is not None:
         raise RuntimeError(

@@ -16,10 +16,10 @@ from wengert.tensors.cell import Cell, tag_of
 from wengert.tensors.frames import thread_state
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
-Source = list[weakref.ref[Cell]]  # A proxy chain that keeps none of its cells alive.
+WeakProxyChain = list[weakref.ref[Cell]]  # A proxy chain that keeps none of its cells alive.
 
 
-def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
+def proxy_chains(cells: Iterable[Cell]) -> list[list[Cell]]:
     """Return the proxy chain of each cell. The last item of a chain is the original."""
     captures = (capture for frame in thread_state.frame.stack() for capture in frame.captures.values())
     original_by_proxy_id = {id(capture.proxy): capture.original for capture in captures}
@@ -30,7 +30,7 @@ def with_originals(cells: Iterable[Cell]) -> list[list[Cell]]:
     return chains
 
 
-def resolved(chain: Source) -> Cell | None:
+def innermost_live_cell(chain: WeakProxyChain) -> Cell | None:
     """Return the innermost cell of `chain` that still exists and whose transform has not ended."""
     cells = (reference() for reference in chain)
     return next((x for x in cells if x is not None and not tag_of(x).recorder.closed), None)
@@ -40,16 +40,18 @@ class GradientSources:
     """The table from gradients to their sources. It stays empty in a single process."""
 
     def __init__(self) -> None:
-        self._by_gradient = WeakIdentityMap[object, Source]()
-        self._latest: list[tuple[Shape, Source]] = []  # The sources of the latest backward pass, with their shapes.
+        self._by_gradient = WeakIdentityMap[object, WeakProxyChain]()
+        self._latest: list[
+            tuple[Shape, WeakProxyChain]
+        ] = []  # The sources of the latest backward pass, with their shapes.
         self.passes = 0  # The number of backward passes so far.
 
-    def note(self, gradients: Iterable[object], variables: Iterable[object]) -> None:
+    def record(self, gradients: Iterable[object], variables: Iterable[object]) -> None:
         """Record the gradients of one backward pass, and the variables that they were taken with respect to."""
         pairs = [(g, x) for g, x in zip(gradients, variables, strict=True) if g is not None and isinstance(x, Cell)]
         self.passes += 1
         self._latest = []
-        for (g, x), chain in zip(pairs, with_originals(x for _, x in pairs), strict=True):
+        for (g, x), chain in zip(pairs, proxy_chains(x for _, x in pairs), strict=True):
             weak_chain = list(map(weakref.ref, chain))
             self._by_gradient[g] = weak_chain
             self._latest.append((x._value.shape, weak_chain))
@@ -66,7 +68,7 @@ class GradientSources:
         chains = [self._by_gradient.get(g) or [] for g in gradients]
         if not any(chains) and sorted(g._value.shape for g in gradients) == sorted(shape for shape, _ in self._latest):
             chains = [chain for _, chain in self._latest]
-        return list(map(resolved, chains))
+        return list(map(innermost_live_cell, chains))
 
 
 sources = GradientSources()

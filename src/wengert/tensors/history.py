@@ -26,7 +26,7 @@ from wengert.ops.cotangents import to_dense
 from wengert.ops.elementwise import add
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
-from wengert.tensors.cell import TOP, Cell, ViewInfo, tag_of
+from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.history_collector import HistoryCollector
@@ -37,11 +37,11 @@ from wengert.utils.locks import Lock
 _grad_lock = Lock()  # Several threads may add to one `.grad`.
 
 # Only the top level needs a collector, because the history inside a transform ends with the transform.
-TOP.recorder.collector = _collector = HistoryCollector()
+TOP_LEVEL_TAG.recorder.collector = _collector = HistoryCollector()
 gc.callbacks.append(_collector.after_garbage_collection)
 
 
-def ones_for(cell: Cell) -> Value:
+def ones_cotangent(cell: Cell) -> Value:
     """Return ones like `cell`, on its device so that the backward pass starts there."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if (device := device_of(cell._value)) is CPU:
@@ -49,11 +49,11 @@ def ones_for(cell: Cell) -> Value:
     return broadcast(place(broadcast_scalar((), 1, dtype), device), shape)
 
 
-def seed_for(cell: Cell, cotangent: object, caller: str) -> Value:
+def as_cotangent(cell: Cell, cotangent: object, caller: str) -> Value:
     """Convert a user's `cotangent` to the dtype of `cell`, and check its shape. None stands for ones."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if cotangent is None:
-        return ones_for(cell)
+        return ones_cotangent(cell)
     value = to_value(cotangent, caller, dtype)
     if value.shape != shape:
         raise ValueError(f"{caller}: the gradient has shape {value.shape}, but its tensor has shape {shape}")
@@ -72,8 +72,8 @@ def _node_and_cotangent(frame: Frame, cell: Cell, cotangent: object, caller: str
             f"{caller}: a tensor of shape {node.shape} is not a scalar; sum it, or pass a cotangent of that shape"
         )
     if active_hooks and cotangent is None:
-        deliver("the loss", [frame.read_with_history(cell)])
-    return node, seed_for(cell, cotangent, caller)
+        report_to_debug_hooks("the loss", [frame.read_with_history(cell)])
+    return node, as_cotangent(cell, cotangent, caller)
 
 
 def run_backward_pass(
@@ -87,19 +87,19 @@ def run_backward_pass(
 
     Unless `retain_graph` or `create_graph` is set, the pass frees the saved values that no tape may still need.
     """
-    tapes = list(frame.unspent_tapes) if frame.unspent_tapes else []  # Iterating even an empty weak set is slow.
+    tapes = list(frame.usable_tapes) if frame.usable_tapes else []  # Iterating even an empty weak set is slow.
     # `bool` accepts every node, and is quicker than a Python function.
-    is_on_no_tape: NodeFilter = (lambda node: not any(tape._sees(node) for tape in tapes)) if tapes else bool
+    is_on_no_tape: NodeFilter = (lambda node: not any(tape._has_recorded(node) for tape in tapes)) if tapes else bool
     may_free = None if retain_graph or create_graph else is_on_no_tape
     if not create_graph:
         seeds = [(node, frame.recorder.unwrap(seed)) for node, seed in seeds]
     reattach = frame.recorder.reattach if create_graph else None
     gradient_by_node = {node: to_dense(g) for node, g in backward_pass.run(seeds, may_free, reattach).items()}
-    deliver("a gradient", list(gradient_by_node.values()))
+    report_to_debug_hooks("a gradient", list(gradient_by_node.values()))
     return gradient_by_node
 
 
-def deliver(description: str, values: Sequence[Value]) -> None:
+def report_to_debug_hooks(description: str, values: Sequence[Value]) -> None:
     """Pass final results to the debug hooks. Inside a transform nothing is final: a NaN may still be masked out."""
     if active_hooks and thread_state.frame.parent is None:
         debug_hooks.on_output(description, values)
@@ -146,18 +146,20 @@ def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bo
     if job.world.size > 1:
         owners = [owner_by_target[node] for node in gradient_by_node]
         leaves = [owner for owner in owners if isinstance(owner, Cell) and frame.is_leaf(owner)]
-        sources.note(map(frame.grad_of, leaves), leaves)
+        sources.record(map(frame.grad_of, leaves), leaves)
 
 
 def _accumulate_grad(frame: Frame, owner: Cell, g: Value, create_graph: bool) -> Cell:
     """Return a new `.grad` for `owner`, which is the sum of its current `.grad` and `g`."""
     if (old_grad := frame.grad_of(owner)) is None:
-        return owner._like(g if create_graph else detached(g), frame.tag)
+        return owner._new_like(g if create_graph else detached(g), frame.tag)
     if is_half(g.dtype):
-        total = add(cast(frame.read_with_history(frame.total_of(old_grad)), float32), cast(g, float32))
-        return frame.as_grad(owner, owner._like(total if create_graph else detached(total), frame.tag))
+        total = add(cast(frame.read_with_history(frame.accumulator_of(old_grad)), float32), cast(g, float32))
+        return frame.grad_from_accumulator(
+            owner, owner._new_like(total if create_graph else detached(total), frame.tag)
+        )
     total = add(frame.read_with_history(old_grad), g)
-    return owner._like(total if create_graph else detached(total), frame.tag)
+    return owner._new_like(total if create_graph else detached(total), frame.tag)
 
 
 def _frame_with_history_of(cells: Sequence[Cell]) -> Frame:
@@ -240,15 +242,15 @@ def register_hook(cell: Cell, hook: Callable[[Cell], object]) -> HookHandle:
     frame = thread_state.frame
     value = frame.read_with_history(cell)
     # The closure below holds this empty stand-in, because holding `cell` would form a reference cycle.
-    prototype = cell._like(broadcast_scalar(cell._value.shape, 0, cell._value.dtype), frame.tag)
+    prototype = cell._new_like(broadcast_scalar(cell._value.shape, 0, cell._value.dtype), frame.tag)
     handle = HookHandle([], frame.pending_hooks)
 
     def hook_on_values(g: Value) -> Value | None:
         handle._pending_hooks.discard(handle)
-        gradient = prototype._like(g, thread_state.frame.tag)
+        gradient = prototype._new_like(g, thread_state.frame.tag)
         replacement = hook(gradient)
         # The result takes the dtype of `gradient`, because `Module.to` may have changed the dtype of `cell`.
-        return None if replacement is None else seed_for(gradient, replacement, "the result of a hook")
+        return None if replacement is None else as_cotangent(gradient, replacement, "the result of a hook")
 
     while isinstance(value, GradTracer):  # The backward pass of every level that tracks this tensor runs the hook.
         table = value.node.ensure_metadata().hooks

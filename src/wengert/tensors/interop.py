@@ -11,7 +11,7 @@ import numpy as np
 
 from wengert.core.values import Tracer
 from wengert.tensors import conversion_checks, reading
-from wengert.tensors.cell import Cell, root_of, share, shared_part
+from wengert.tensors.cell import Cell, root_of, share_memory, shared_part
 from wengert.tensors.frames import thread_state
 from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.packages import callers, module_of, package_of
@@ -51,7 +51,7 @@ def array_for_dlpack(cell: Cell, copy: bool | None) -> np.ndarray:
     root = root_of(frame.resolve(cell))
     if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak_dtype is None:
         if shared_part(root) is None:
-            share(root, np.array(root._value), frame.tag)
+            share_memory(root, np.array(root._value), frame.tag)
         part = shared_part(cell)
         if part is not None and min(part.strides, default=0) >= 0:  # PyTorch aborts on a negative stride.
             whole = shared_part(root_of(cell))

@@ -25,7 +25,7 @@ class KeyTensor(Tensor):
     def of(x: object, caller: str) -> KeyTensor:
         return x if isinstance(x, KeyTensor) else KeyTensor._new(to_value(x, caller), thread_state.frame.tag)
 
-    def _like(self, value: Value, tag: FrameTag) -> Tensor:
+    def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
         return KeyTensor._new(value, tag)
 
     def _view(self, op: ViewOp) -> Tensor:

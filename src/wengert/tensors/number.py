@@ -25,7 +25,7 @@ _MAX_BITS = 63  # The bits of an int64 without its sign.
 _COUNTER_BITS = 31  # The bits that are assumed for the counter of a loop with traced bounds.
 
 
-class Number(WeakScalar):
+class TracedNumber(WeakScalar):
     """A weak scalar that is immutable and hashes by its value, as a Python number does."""
 
     __slots__ = ("_max_bits",)
@@ -39,17 +39,17 @@ class Number(WeakScalar):
 
     def _view(self, op: ViewOp) -> Tensor:
         """Return a copy, because a write through a view would change the number."""
-        return self._like(op.get(thread_state.frame.read(self)), thread_state.frame.tag)
+        return self._new_like(op.get(thread_state.frame.read(self)), thread_state.frame.tag)
 
     def _unary(self, op: Elementwise) -> Tensor:
-        return Number.from_op(op, (self,))
+        return TracedNumber.from_op(op, (self,))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             return NOT_IMPLEMENTED  # `[x] * n` must repeat the list.
         if not (operands.is_weak(a) and operands.is_weak(b)):
             return super()._infix(op, a, b)
-        result = Number.from_op(op, (a, b))
+        result = TracedNumber.from_op(op, (a, b))
         if result._value.dtype == int64:
             bits = _max_bit_length_of_result(op, a, b)
             result._max_bits = min(bits, _MAX_BITS)
@@ -62,9 +62,9 @@ class Number(WeakScalar):
         return typing.cast("Self", self._infix(op, self, other))
 
 
-def as_counter(x: Tensor, *bounds: object) -> Tensor:
+def mark_loop_counter(x: Tensor, *bounds: object) -> Tensor:
     """Return `x`, marked as the counter of a loop between `bounds`, so that arithmetic on it needs fewer checks."""
-    if isinstance(x, Number):
+    if isinstance(x, TracedNumber):
         x._max_bits = max(_max_bit_length(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
     return x
 
@@ -111,10 +111,10 @@ def _check_matches_python(op: Elementwise, args: Sequence[Value], result: Value)
         raise_if_any(has_wrapped, OverflowError, message)
 
 
-def as_cell(x: object, caller: str) -> Tensor:
+def as_tensor_or_number(x: object, caller: str) -> Tensor:
     """Convert a leaf of a transform's argument or result to a tensor. A Python number stays weak."""
     if type(x) in SCALAR_DTYPES:
         frame = thread_state.frame
         value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])
-        return Number.holding(value, frame.tag, frame.mode.default_float)
+        return TracedNumber.from_value(value, frame.tag, frame.mode.default_float)
     return as_tensor(x, caller)

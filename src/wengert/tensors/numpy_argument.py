@@ -19,13 +19,13 @@ class NumpyArgument(Tensor):
     _numpy_class: type
 
     @classmethod
-    def viewing(cls, tensor: Cell, argument: object) -> Self:
+    def view_of(cls, tensor: Cell, argument: object) -> Self:
         """Return a view of all of `tensor` that poses as an instance of the class of `argument`."""
         view = cast("Self", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))
         view._numpy_class = type(argument)
         return view
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
         return cast("Self", Tensor._new(value, tag))
 
     def __getattribute__(self, name: str) -> object:

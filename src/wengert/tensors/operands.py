@@ -54,7 +54,7 @@ _numpy_hook = _NumpyArrayHook()
 
 
 @contextmanager
-def capturing(convert: Callable[[np.ndarray], Value | None]) -> Iterator[None]:
+def capturing_numpy_arrays(convert: Callable[[np.ndarray], Value | None]) -> Iterator[None]:
     """Inside the block, `to_value` uses `convert(array)` instead of a copy of a NumPy array, unless that is None.
 
     `jit` uses this to make the arrays that a function closes over inputs of its trace.
@@ -214,7 +214,7 @@ def result_dtype(caller: str, operands: Sequence[object]) -> DType:
     return result or fallback
 
 
-def promoted(caller: str, operands: Sequence[object], inexact: bool = False) -> list[Value]:
+def promote_to_values(caller: str, operands: Sequence[object], inexact: bool = False) -> list[Value]:
     """Return `operands` as values of their common dtype. With `inexact`, integers become the default float."""
     cells = [x for x in operands if isinstance(x, Cell) and x._weak_dtype is None]
     share_dtype = len(cells) == len(operands) and len({x._value.dtype for x in cells}) == 1
@@ -225,32 +225,32 @@ def promoted(caller: str, operands: Sequence[object], inexact: bool = False) -> 
     return [to_value(x, caller, dtype) for x in operands]
 
 
-def floating(x: object, caller: str) -> Value:
+def to_inexact_value(x: object, caller: str) -> Value:
     """Return `x` as a value of floats or complex numbers."""
-    return promoted(caller, (x,), inexact=True)[0]
+    return promote_to_values(caller, (x,), inexact=True)[0]
 
 
-def apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
+def promote_and_apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
     """Promote operands of any kind, and apply `op`. With `in_64_bits`, compute as Python does with its numbers."""
     dtype = result_dtype(op.name, operands)
-    if op.takes == BOOLS:
+    if op.input_kinds == BOOLS:
         dtype = bool_
-    elif "f" in op.takes and "i" not in op.takes and not is_inexact(dtype):
+    elif "f" in op.input_kinds and "i" not in op.input_kinds and not is_inexact(dtype):
         dtype = default_float()
-    elif op.gives == bool_ and len(operands) == 2:
+    elif op.result_dtype == bool_ and len(operands) == 2:
         dtype, operands = _promote_for_comparison(dtype, operands, op.name)
-    if op.gives == bool_ and dtype == dtypes.float64 and (integers := _mixed_sign_integers(op.name, operands)):
+    if op.result_dtype == bool_ and dtype == dtypes.float64 and (integers := _mixed_sign_integers(op.name, operands)):
         return _compare_mixed_signs(op, *integers)
     if in_64_bits and (dtype.kind != "b" or op in _ARITHMETIC_OPS):
         dtype = dtypes.accumulation_dtype(dtype) if is_inexact(dtype) else dtypes.int64
     wide = compute_dtype(dtype)
     if wide.kind == "c" and op.on_complex is not None:
         return op.on_complex(*[to_value(x, op.name, dtype) for x in operands])
-    if wide.kind not in op.takes:
-        accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.takes))
+    if wide.kind not in op.input_kinds:
+        accepted = " and ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in op.input_kinds))
         raise TypeError(f"{op.name}: dtype {dtype} is not supported, only {accepted} are; convert with astype")
     # Next to a half-precision tensor, a Python number is rounded to half for a comparison, but not for arithmetic.
-    values = [widen_half(to_value(x, op.name, dtype if op.gives else wide)) for x in operands]
+    values = [widen_half(to_value(x, op.name, dtype if op.result_dtype else wide)) for x in operands]
     if op is ew.pow and dtype.kind == "i":
         message = "pow: an integer cannot be raised to the negative power {}; make the base a float"
         values[1] = cast(check_bounds(values[1], 0, None, ValueError, message), dtype)
@@ -259,7 +259,7 @@ def apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False)
 
 def matrix_product(f: Callable[[Value, Value], Value], caller: str, a: object, b: object) -> Value:
     """Promote `a` and `b`, and apply the product `f`. Half precision is computed in float32."""
-    x, y = promoted(caller, (a, b))
+    x, y = promote_to_values(caller, (a, b))
     return in_float32(f)(x, y) if is_half(x.dtype) else f(x, y)
 
 

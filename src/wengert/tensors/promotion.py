@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from wengert.core.dtypes import DType, is_inexact
-from wengert.tensors.operands import floating, promoted, to_value
+from wengert.tensors.operands import promote_to_values, to_inexact_value, to_value
 from wengert.tensors.placement import common_device, place
 from wengert.tensors.tensor import Tensor, wrap
 
 
 def as_inexact(x: object, caller: str) -> Tensor:
     """Return `x` as a tensor of floats or complex numbers. Integers and bools become the default float."""
-    return x if isinstance(x, Tensor) and x._weak_dtype is None and is_inexact(x.dtype) else wrap(floating(x, caller))
+    return (
+        x
+        if isinstance(x, Tensor) and x._weak_dtype is None and is_inexact(x.dtype)
+        else wrap(to_inexact_value(x, caller))
+    )
 
 
 def as_tensor_like(like: Tensor, x: object, caller: str, dtype: DType | None = None) -> Tensor:
@@ -22,4 +26,4 @@ def as_tensor_like(like: Tensor, x: object, caller: str, dtype: DType | None = N
 def promote_args(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
     """Return `arrays` as tensors of one dtype on one device. With `inexact`, integers become the default float."""
     device = common_device(caller, arrays)
-    return [wrap(place(value, device)) for value in promoted(caller, arrays, inexact)]
+    return [wrap(place(value, device)) for value in promote_to_values(caller, arrays, inexact)]

@@ -21,7 +21,7 @@ from operator import attrgetter
 import numpy as np
 
 from wengert.interpreters.graph import MultiOutputNode, Node, OutputNode, source_node
-from wengert.tensors.cell import TOP, Cell
+from wengert.tensors.cell import TOP_LEVEL_TAG, Cell
 
 NODE_BYTES = 250  # Roughly the memory of a node without its saved values.
 
@@ -45,7 +45,7 @@ def _parents_of(nodes: Sequence[Node]) -> Iterator[Node | None]:
 
 def _is_live_leaf(node: Node) -> bool:
     owner = node.metadata and node.metadata.owner and node.metadata.owner()
-    return not node.parents and isinstance(owner, Cell) and TOP.recorder.node_of(owner._value) is node
+    return not node.parents and isinstance(owner, Cell) and TOP_LEVEL_TAG.recorder.node_of(owner._value) is node
 
 
 def has_lost_leaf(node: Node) -> bool:

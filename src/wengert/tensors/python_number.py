@@ -16,7 +16,7 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 
 from wengert.core.dtypes import SCALAR_DTYPES, DTypeLike, Scalar
-from wengert.core.tree import exact
+from wengert.core.exact_comparison import exact
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.pointwise import Elementwise
@@ -24,7 +24,7 @@ from wengert.tensors import operands
 from wengert.tensors.cell import Cell, FrameTag, tag_of
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import in_frame_of
-from wengert.tensors.number import Number
+from wengert.tensors.number import TracedNumber
 from wengert.utils.packages import module_of, package_of
 
 Function = Callable[..., object]
@@ -145,7 +145,7 @@ def _is_called_by_user() -> bool:
     return package_of(module_of(sys._getframe(2))) != "wengert"
 
 
-class PythonNumber(Number):
+class PythonNumber(TracedNumber):
     """A number argument of the function being traced, or a result of Python arithmetic on such arguments."""
 
     __slots__ = ("_example", "_guards", "_ref")
@@ -156,19 +156,19 @@ class PythonNumber(Number):
     @classmethod
     def from_example(cls, example: Scalar, value: Value, guards: NumberGuards, ref: NumberRef) -> Self:
         frame = thread_state.frame
-        number = cls.holding(value, frame.tag, frame.mode.default_float)
+        number = cls.from_value(value, frame.tag, frame.mode.default_float)
         number._example, number._guards, number._ref = example, guards, ref
         return number
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a plain `Number`, because arithmetic inside a further transform cannot be replayed as a guard."""
-        return cast("Self", Number.holding(value, tag, self._weak_dtype))
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Return a plain `TracedNumber`, because a guard cannot replay arithmetic inside a further transform."""
+        return cast("Self", TracedNumber.from_value(value, tag, self._weak_dtype))
 
     def _is_live(self) -> bool:
         """Return whether the number's trace is still running. The user's code may keep the number for longer."""
         return tag_of(self).outer is not None and not tag_of(self).recorder.closed
 
-    def pinned(self) -> Scalar:
+    def specialize(self) -> Scalar:
         """Return the actual Python number, and guard that it stays the same."""
         self._guards.record(_identity, [self], exact, self._example)
         return self._example
@@ -259,9 +259,9 @@ def _stage(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
         is_integer = type(x._example if isinstance(x, PythonNumber) else x) in (bool, int)
         if not is_integer or result_type is bool:
             return x
-        return Number.holding(operands.to_value(x, op.name, dtype), frame.tag, frame.mode.default_float)
+        return TracedNumber.from_value(operands.to_value(x, op.name, dtype), frame.tag, frame.mode.default_float)
 
-    return pointwise.cast(operands.apply(op, list(map(convert_operand, args)), in_64_bits=True), dtype)
+    return pointwise.cast(operands.promote_and_apply(op, list(map(convert_operand, args)), in_64_bits=True), dtype)
 
 
 def _define_special_method(name: str, function: Function, op: Elementwise, is_reflected: bool = False) -> None:
@@ -276,7 +276,7 @@ def _define_special_method(name: str, function: Function, op: Elementwise, is_re
             return self._evaluate(function, None if has_option else op, args)
         if not is_reflected and any(isinstance(x, np.ndarray | np.generic) for x in others):
             return NotImplemented  # NumPy then calls its ufunc, which promotes as it does for a Python number.
-        return getattr(Number, name, lambda *_: NotImplemented)(self, *others)
+        return getattr(TracedNumber, name, lambda *_: NotImplemented)(self, *others)
 
     setattr(PythonNumber, name, method)
 

@@ -12,12 +12,12 @@ from wengert.core.op import no_fp_warnings
 from wengert.core.values import Tracer, Value, WrapperTracer, concretize, strip_closed_tracers, type_of, unwrapped
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops.pointwise import cast
-from wengert.ops.transfer import Sharded
+from wengert.ops.transfer import ShardedArray
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import thread_state
 
 
-def concrete(value: Value) -> np.ndarray:
+def concrete_array(value: Value) -> np.ndarray:
     """Return the NumPy array beneath all tracers. Raise if a transform, such as `jit`, has no concrete array."""
     while isinstance(value, Tracer):
         value = value.lower()
@@ -39,7 +39,7 @@ def to_numpy(cell: Cell) -> np.ndarray:
 def _read_only_array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
     if array is None:
-        array = concrete(thread_state.frame.read_with_history(cell))
+        array = concrete_array(thread_state.frame.read_with_history(cell))
     # The NumPy view holds a reference to the array, so the tensor's next write will go to a copy.
     view: np.ndarray = (
         array.view() if cell._weak_dtype is None else no_fp_warnings().run(array.astype, cell._weak_dtype)
@@ -97,7 +97,7 @@ def format_repr(cell: Cell, class_name: str, *extra_fields: str) -> str:
     return f"{class_name}({', '.join([body, *fields])})"
 
 
-def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
+def static_values(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """Return the values of `cell`, for a function whose result's shape depends on them.
 
     Inside a trace, a single number becomes a guard, and an array must be computable from constants.
@@ -115,13 +115,13 @@ def known(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.n
         return array
     if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
         raise TypeError(f"{caller}: inside {value.level.name} the result's size must not depend on values; {remedy}")
-    return concrete(value)
+    return concrete_array(value)
 
 
 def wait_for(cell: Cell) -> None:
     value = unwrapped(thread_state.frame.read_with_history(cell))
-    if isinstance(value, Sharded):
-        for shard in value.parts:
+    if isinstance(value, ShardedArray):
+        for shard in value.shards:
             shard.device._wait(shard)
     elif isinstance(value, DeviceArray):
         value.device._wait(value)

@@ -37,7 +37,7 @@ class ReadOnlyTensor(Tensor):
         frame = thread_state.frame
         return cls._new(detached(frame.read_with_history(x)), frame.tag)
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
         """Return a writable tensor, for copies and proxies. A write to a proxy raises when its transform ends."""
         return cast("Self", Tensor._new(value, tag))
 
@@ -88,7 +88,7 @@ class Restorable:
         return None
 
 
-def dotted(steps: Sequence[str]) -> str:
+def state_key(steps: Sequence[str]) -> str:
     """Return the `state_dict` key for a path in a tree: `[".body", "[0]", ".weight"]` gives "body.0.weight"."""
     return ".".join([step[1:] if step[0] == "." else step[1:-1].strip("'\"") for step in steps])
 
@@ -120,7 +120,7 @@ def _format_names(names: list[str], limit: int = 6) -> str:
     return f"{text} and {len(names) - limit} more" if len(names) > limit else text
 
 
-def fitted(saved: Tensor, target: ArrayType, name: str, where: str) -> Tensor:
+def convert_saved(saved: Tensor, target: ArrayType, name: str, where: str) -> Tensor:
     """Return `saved` in the target's dtype, or raise if it does not fit the target.
 
     The shapes must be equal. The dtypes may differ only in precision, and only for real or complex floats.
@@ -161,9 +161,9 @@ class Assignment:
         return self.target.assign(self.value)
 
 
-def assignment(target: Tensor, saved: Tensor, name: str, where: str) -> Commit:
+def prepare_assignment(target: Tensor, saved: Tensor, name: str, where: str) -> Commit:
     """Return the commit that loads `saved` into `target`, or raise if it does not fit."""
-    return Assignment(target, fitted(saved, ArrayType(target.shape, target.dtype), name, where), name, where)
+    return Assignment(target, convert_saved(saved, ArrayType(target.shape, target.dtype), name, where), name, where)
 
 
 def check_tied_weights(commits: Sequence[Commit]) -> Sequence[Commit]:

@@ -22,7 +22,7 @@ _OBJECT = np.dtype(object)
 _NOT_REAL = "cOSU"  # The dtype kinds of complex numbers, objects, bytes and strings.
 
 
-def known(condition: object) -> bool | None:
+def try_bool(condition: object) -> bool | None:
     """Return `bool(condition)`, or None where Python cannot read it, as under `vmap` or in a loop's body."""
     try:
         return bool(condition)
@@ -32,25 +32,25 @@ def known(condition: object) -> bool | None:
 
 def require(condition: object, message: str, given: object) -> None:
     """Raise a ValueError with `message` unless `condition` holds for the argument `given`."""
-    if (holds := known(condition)) is None:
+    if (holds := try_bool(condition)) is None:
         raise_if_any(~to_value(condition, message), ValueError, message)
     elif not holds:
         raise ValueError(f"{message}, not {given:g}" if isinstance(given, Cell) else f"{message}, not {given}")
 
 
-def is_plain_zero(x: object) -> bool:
+def is_constant_zero(x: object) -> bool:
     """Return whether a term that is scaled by `x` can be skipped. A tensor may be 0 and still have a derivative."""
     return not isinstance(x, Cell) and x == 0
 
 
-def one_number(x: object, caller: str, argument: str) -> float:
+def check_real_scalar(x: object, caller: str, argument: str) -> float:
     """Return `x`, which must be a real number, or a real array or tensor without axes."""
     if not isinstance(x, Real) and (getattr(x, "shape", None) != () or getattr(x, "dtype", _OBJECT).kind in _NOT_REAL):
         raise wrong_type(x, caller, argument, "one real number")
     return cast("float", x)
 
 
-def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
+def check_real(x: T, caller: str, argument: str, low: float = -math.inf, high: float = math.inf) -> T:
     """Return `x`, which must be one real number from `low` to `high`, inclusive."""
     if high < math.inf:
         requirement = f"lie from {low} to {high}"
@@ -58,12 +58,12 @@ def real(x: T, caller: str, argument: str, low: float = -math.inf, high: float =
         requirement = f"be at least {low}"
     else:
         requirement = "not be NaN"
-    number = one_number(x, caller, argument)
+    number = check_real_scalar(x, caller, argument)
     require((number >= low) & (number <= high), f"{caller}: {argument} must {requirement}", x)
     return x
 
 
-def above_zero(x: T, caller: str, argument: str) -> T:
+def check_positive(x: T, caller: str, argument: str) -> T:
     """Return `x`, which must be one positive number."""
-    require(one_number(x, caller, argument) > 0, f"{caller}: {argument} must be positive", x)
+    require(check_real_scalar(x, caller, argument) > 0, f"{caller}: {argument} must be positive", x)
     return x

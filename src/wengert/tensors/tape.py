@@ -72,7 +72,7 @@ class GradientTape:
         if self._is_open():
             raise RuntimeError("GradientTape: the tape is open already; nest a second tape instead")
         self._check_not_used_up("GradientTape")
-        frame.unspent_tapes.add(self)
+        frame.usable_tapes.add(self)
         self._open(frame)
         return self
 
@@ -105,7 +105,7 @@ class GradientTape:
         if self._is_used_up:
             raise RuntimeError(f"{caller}: the tape was already used; create it with persistent=True to use it again")
 
-    def _sees(self, node: Node) -> bool:
+    def _has_recorded(self, node: Node) -> bool:
         """Return whether the op of `node` counts as recorded on this tape."""
         for start, stop in self._intervals:
             if start < node.time < stop:
@@ -176,14 +176,14 @@ class GradientTape:
         >>> tape.gradient(y, [w, unused])
         [Tensor([2., 4.], dtype=float32), None]
         """
-        targets, target_structure = tensors_of(target, "gradient", "target")
+        targets, target_structure = flatten_tensors(target, "gradient", "target")
         cotangents: Sequence[object] = [None] * len(targets)
         if output_gradients is not None:
             mismatch = "gradient: output_gradients does not match target"
-            cotangents = tree.subtrees(target_structure, output_gradients, mismatch)
-        seeds = [history.seed_for(y, v, "gradient") for y, v in zip(targets, cotangents, strict=True)]
-        flat_sources, structure = tensors_of(sources, "gradient", "sources")
-        return gradient_tree(structure, flat_sources, self._vjp("gradient", targets, seeds, flat_sources))
+            cotangents = tree.flatten_up_to(target_structure, output_gradients, mismatch)
+        seeds = [history.as_cotangent(y, v, "gradient") for y, v in zip(targets, cotangents, strict=True)]
+        flat_sources, structure = flatten_tensors(sources, "gradient", "sources")
+        return unflatten_gradients(structure, flat_sources, self._vjp("gradient", targets, seeds, flat_sources))
 
     @api_boundary
     def jacobian(self, target: Tensor, sources: object) -> Tree:
@@ -204,11 +204,11 @@ class GradientTape:
         [[2.0, 0.0], [0.0, 4.0]]
         """
         _require_tensor(target, "jacobian", "target")
-        flat_sources, structure = tensors_of(sources, "jacobian", "sources")
+        flat_sources, structure = flatten_tensors(sources, "jacobian", "sources")
         basis = _standard_basis(target.shape, target._value.dtype)
         rows_by_source = self._batched_vjp("jacobian", target, basis, flat_sources)
         jacobians = [None if rows is None else reshape(rows, target.shape + rows.shape[1:]) for rows in rows_by_source]
-        return gradient_tree(structure, flat_sources, jacobians)
+        return unflatten_gradients(structure, flat_sources, jacobians)
 
     @api_boundary
     def batch_jacobian(self, target: Tensor, source: Tensor) -> Tensor | None:
@@ -247,7 +247,7 @@ class GradientTape:
             return None
         independence.check(detached(slice_axis(gradients, 0, row_count, gradients.shape[0])))
         rows = moveaxis(slice_axis(gradients, 0, 0, row_count), 0, 1)
-        return source._like(reshape(rows, target.shape + source.shape[1:]), thread_state.frame.tag)
+        return source._new_like(reshape(rows, target.shape + source.shape[1:]), thread_state.frame.tag)
 
     def _batched_vjp(self, caller: str, target: Tensor, seeds: Value, sources: list[Tensor]) -> list[Value | None]:
         """Like `_vjp`, for a batch of cotangents along the first axis of `seeds`, in one backward pass."""
@@ -280,14 +280,14 @@ class GradientTape:
             raise RuntimeError(f"{caller}: the target was computed inside a transform, so open the tape there too")
         node_seeds = [(node, g) for y, g in zip(targets, seeds, strict=True) if (node := self._node_of(frame, y))]
         source_nodes = [self._node_of(frame, x) for x in sources]
-        nodes = ancestors((node for node, _ in node_seeds), self._sees)
+        nodes = ancestors((node for node, _ in node_seeds), self._has_recorded)
         if frame.outer_history:
             history.check_no_outer_history(frame, _captured_views_of(frame, sources).intersection(nodes), caller)
-        backward_pass = BackwardPass(nodes, {node for node in source_nodes if node}, self._sees)
+        backward_pass = BackwardPass(nodes, {node for node in source_nodes if node}, self._has_recorded)
         if not self._persistent:
             self._is_used_up = True
             self._close()
-            self._frame.unspent_tapes.discard(self)
+            self._frame.usable_tapes.discard(self)
         mode = thread_state.frame.mode
         create_graph = mode.recording and bool(frame.open_tapes)
         by_node = history.run_backward_pass(frame, backward_pass, node_seeds, self._persistent, create_graph)
@@ -319,16 +319,16 @@ def _require_tensor(x: object, caller: str, argument: str) -> Tensor:
     return x
 
 
-def tensors_of(items: object, caller: str, argument: str) -> tuple[list[Tensor], tree.Structure]:
+def flatten_tensors(items: object, caller: str, argument: str) -> tuple[list[Tensor], tree.Structure]:
     """Flatten a tree or an iterator, and check that all its leaves are tensors."""
     leaves, structure = tree.flatten(list(items) if isinstance(items, Iterator) else items)
     return [_require_tensor(x, caller, argument) for x in leaves], structure
 
 
-def gradient_tree(structure: tree.Structure, sources: list[Tensor], gradients: list[Value | None]) -> object:
+def unflatten_gradients(structure: tree.Structure, sources: list[Tensor], gradients: list[Value | None]) -> object:
     """Return the gradients as a tree of tensors, and remember their sources if the job has several ranks."""
     tag = thread_state.frame.tag
-    cells = [g if g is None else x._like(g, tag) for x, g in zip(sources, gradients, strict=True)]
+    cells = [g if g is None else x._new_like(g, tag) for x, g in zip(sources, gradients, strict=True)]
     if job.world.size > 1:
-        known_sources.note(cells, sources)
+        known_sources.record(cells, sources)
     return tree.unflatten(structure, cells)

@@ -22,7 +22,7 @@ from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops import contraction, elementwise as ew, pointwise, shaping
 from wengert.ops.indexing import selection
 from wengert.ops.pointwise import Elementwise
-from wengert.ops.transfer import Sharded, move
+from wengert.ops.transfer import ShardedArray, move
 from wengert.tensors import conversion_checks, operands, reading
 from wengert.tensors.cell import FrameTag, ViewOp
 from wengert.tensors.dtype_views import CastView
@@ -59,7 +59,7 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
                 x = constant(a, y.dtype)
         elif x is not None and (type(b) is float or type(b) is int) and x.dtype.kind == "f":
             y = constant(b, x.dtype)
-        if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.dtypes:
+        if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.fast_path_dtypes:
             tensor = a if isinstance(a, Tensor) else b
             if is_operator and isinstance(tensor, Tensor):
                 return tensor._infix(op, a, b)
@@ -78,7 +78,7 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
             try:
                 value = bind(op, (x, y))
             except ValueError:
-                value = operands.apply(op, (a, b))  # This checks more, and so raises a clearer error.
+                value = operands.promote_and_apply(op, (a, b))  # This checks more, and so raises a clearer error.
         result = _allocate(Tensor)
         result._value, result._tag, result._grad, result._views = value, frame.tag, None, None
         return result
@@ -125,7 +125,7 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Tensor is not called directly; use wg.tensor(data)")
 
-    def _like(self, value: Value, tag: FrameTag) -> Tensor:
+    def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
         return Tensor._new(value, tag)
 
     def _wrap(self, value: Value) -> Tensor:
@@ -162,7 +162,7 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         """The parts that `pmap` has left on its devices, detached. Any other tensor has itself as its only shard."""
         frame = thread_state.frame
         value = detached(frame.read_with_history(self))
-        parts = value.parts if isinstance(value, Sharded) else [value]
+        parts = value.shards if isinstance(value, ShardedArray) else [value]
         return [Tensor._new(part, frame.tag) for part in parts]
 
     def to(self, device: Device | str, /) -> Tensor:
@@ -197,8 +197,8 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         """A copy of a leaf is a new leaf. A copy of any other tensor keeps its history, as `clone` does."""
         frame = thread_state.frame
         if not frame.is_leaf(self):
-            return self._proxy(ew.positive(frame.read(self)), frame.tag)
-        copy = self._proxy(frame.recorder.unwrap(frame.read(self)), frame.tag).requires_grad_()
+            return self._new_proxy(ew.positive(frame.read(self)), frame.tag)
+        copy = self._new_proxy(frame.recorder.unwrap(frame.read(self)), frame.tag).requires_grad_()
         copy.grad = self.grad
         return copy
 
@@ -337,7 +337,7 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         # A number that overflows when it is scaled has no digits to round.
         choices = abs(scaled) < np.inf, scaled._unary(ew.round) / scale, wide
         rounded = pointwise.where(*[to_value(x, "round") for x in choices])
-        return self._like(pointwise.cast(rounded, self._value.dtype), thread_state.frame.tag)
+        return self._new_like(pointwise.cast(rounded, self._value.dtype), thread_state.frame.tag)
 
     @staticmethod
     def _binary(op: Elementwise, a: object, b: object) -> Tensor:
@@ -364,7 +364,7 @@ class WeakScalar(Tensor):
     _weak_dtype: DType
 
     @classmethod
-    def holding(cls, value: Value, tag: FrameTag, default_float: DType) -> Self:
+    def from_value(cls, value: Value, tag: FrameTag, default_float: DType) -> Self:
         """Return a weak scalar with a 64-bit `value`. A float shows `default_float` as its dtype."""
         number = cls._new(value, tag)
         number._weak_dtype = dtypes.promote_weak(None, value.dtype, dtypes.real_of(default_float))
@@ -374,18 +374,20 @@ class WeakScalar(Tensor):
     def from_op(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
         """Return `op` of Python numbers or weak scalars, computed in 64 bits."""
         default_float = dtypes.real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
-        return cls.holding(operands.apply(op, numbers, in_64_bits=True), thread_state.frame.tag, default_float)
+        return cls.from_value(
+            operands.promote_and_apply(op, numbers, in_64_bits=True), thread_state.frame.tag, default_float
+        )
 
     @property
     def dtype(self) -> DType:
         return self._weak_dtype
 
-    def _like(self, value: Value, tag: FrameTag) -> Tensor:
+    def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
         """An array of weak scalars, such as a batch of them, is an ordinary tensor."""
-        return Tensor._new(pointwise.cast(value, self._weak_dtype), tag) if value.shape else self._proxy(value, tag)
+        return Tensor._new(pointwise.cast(value, self._weak_dtype), tag) if value.shape else self._new_proxy(value, tag)
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
-        return self.holding(value, tag, self._weak_dtype)
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
+        return self.from_value(value, tag, self._weak_dtype)
 
     def _view(self, op: ViewOp) -> Tensor:
         view = cast("WeakScalar", thread_state.frame.view(self, op, WeakScalar))
@@ -415,16 +417,19 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 def _apply_promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
     """Apply `op` to operands of any kind. A float that is computed from Python numbers alone stays a weak scalar."""
-    if op.gives is None and "f" in op.takes and all(map(operands.is_weak, args)):
-        is_float = "i" not in op.takes or is_inexact(operands.result_dtype(op.name, args))
+    if op.result_dtype is None and "f" in op.input_kinds and all(map(operands.is_weak, args)):
+        is_float = "i" not in op.input_kinds or is_inexact(operands.result_dtype(op.name, args))
         if is_float and op is not ew.nextafter:  # The result of `nextafter` depends on the precision.
             return WeakScalar.from_op(op, args)
-    return wrap(operands.apply(op, args))
+    return wrap(operands.promote_and_apply(op, args))
 
 
 def unary(op: Elementwise, a: object) -> Tensor:
     """Apply an elementwise op to a tensor, NumPy array, list or number."""
-    if not (type(a) is Tensor or (isinstance(a, Tensor) and a._weak_dtype is None)) or a._value.dtype not in op.dtypes:
+    if (
+        not (type(a) is Tensor or (isinstance(a, Tensor) and a._weak_dtype is None))
+        or a._value.dtype not in op.fast_path_dtypes
+    ):
         return _apply_promoted(op, (a,))
     frame = thread_state.frame
     x = a._value if a._tag is frame.direct_tag else frame.read(a)

@@ -64,7 +64,7 @@ class Variable(Tensor):
         """Whether the variable requires grad. `requires_grad_` changes this."""
         return thread_state.frame.is_leaf(self)
 
-    def _proxy(self, value: Value, tag: FrameTag) -> Self:
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
         proxy = self._new(value, tag)
         proxy.name, proxy._is_state = self.name, self._is_state
         return proxy

@@ -15,7 +15,7 @@ from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Action, Change
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.jit.arguments import CallArguments, Inputs
 from wengert.transforms.jit.tracing import TracingFrame, trace_reusable
 from wengert.utils.lists import split_list
@@ -24,7 +24,7 @@ from wengert.utils.lists import split_list
 State = dict[int, Value]
 
 
-class Body:
+class TracedBody:
     """A function that has been traced once, and can then be called on values.
 
     Args:
@@ -56,7 +56,7 @@ class Body:
             inner.set_mode(inner.mode._replace(transform=caller))
             if branch is not None and isinstance(inner, TracingFrame):
                 inner.stager.branches.append(f"{branch} of {caller}")
-            self.results = Leaves(f([x.clone() for x in args]), caller, "the result")
+            self.results = FlatTree(f([x.clone() for x in args]), caller, "the result")
             return [y.clone() for y in self.results.cells]
 
         frame = thread_state.frame
@@ -66,24 +66,24 @@ class Body:
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
         arguments = Inputs(list(placeholders), [x._value for x in placeholders], {})
         cells, values, _ = entry.inputs.collect_traced(frame, arguments)
-        functionalization.check(frame, cells, entry.changes)
+        functionalization.check_changes(frame, cells, entry.changes)
 
         arity = len(placeholders)
-        self.caller, self.trace, self.cells = caller, entry, cells
+        self.caller, self.entry, self.cells = caller, entry, cells
         self.keys = [*map(id, cells[arity:]), *map(id, entry.closure)]
         self.state: State = dict(zip(self.keys, [*values[arity:], *entry.closure], strict=True))
         self.written = {id(cells[position]): (cells[position], action) for position, action in entry.changes}
 
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
         """Return the results, and the state after the function's writes."""
-        outputs = self.trace.call.program.replay([*args, *[state[key] for key in self.keys]])
-        results, written = split_list(outputs, self.trace.results.count)
+        outputs = self.entry.call.program.replay([*args, *[state[key] for key in self.keys]])
+        results, written = split_list(outputs, self.entry.results.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 
 
 def placeholder_like(x: Tensor) -> Tensor:
     """Return zeros that take no memory, with the shape and dtype of `x`. They are weakly typed if `x` is."""
-    return x._like(broadcast_scalar(x.shape, 0, x._value.dtype), thread_state.frame.tag)
+    return x._new_like(broadcast_scalar(x.shape, 0, x._value.dtype), thread_state.frame.tag)
 
 
 class StateLayout:
@@ -94,10 +94,12 @@ class StateLayout:
         read_only: The values of the other captured tensors.
     """
 
-    def __init__(self, *bodies: Body) -> None:
+    def __init__(self, *bodies: TracedBody) -> None:
         all_cells = [cell for body in bodies for cell in body.cells]
         for body in bodies:
-            functionalization.refuse_overlap(body.cells + all_cells, body.trace.changes, body.caller, merged=True)
+            functionalization.check_no_aliased_write(
+                body.cells + all_cells, body.entry.changes, body.caller, deduplicated=True
+            )
         self._writes: dict[int, tuple[Cell, Action]] = {}
         state: State = {}
         for body in bodies:
@@ -117,4 +119,4 @@ class StateLayout:
         """Write the final carried values to the captured tensors."""
         cells = [cell for cell, _ in self._writes.values()]
         changes = [Change(n, action) for n, (_, action) in enumerate(self._writes.values())]
-        functionalization.commit(thread_state.frame, cells, changes, carried_values)
+        functionalization.commit_changes(thread_state.frame, cells, changes, carried_values)

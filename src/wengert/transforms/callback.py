@@ -12,9 +12,9 @@ from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.ops.callback import Callback
 from wengert.tensors.frames import Frame, Mode, thread_state
-from wengert.tensors.functionalization import running
+from wengert.tensors.functionalization import running_in
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.calling import Leaves
+from wengert.transforms.calling import FlatTree
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.utils.arguments import require_callable
 
@@ -41,8 +41,8 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     require_callable(f, "callback")
     for frame in tracing_frames():
         frame.assumptions.callbacks.append(f)
-    inputs = Leaves(args, "callback", "args", strict=False)
-    expected = Leaves(result_like, "callback", "result_like")
+    inputs = FlatTree(args, "callback", "args", strict=False)
+    expected = FlatTree(result_like, "callback", "result_like")
     values = list(map(thread_state.frame.read, inputs.cells))
 
     # A program keeps `on_arrays` alive, so that must not close over `inputs`, `expected` or any other tensor.
@@ -62,13 +62,13 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         with ExitStack() as scopes:
             for frame in tracing_frames():
                 scopes.enter_context(frame.assumptions.ignoring_outside_reads())
-            scopes.enter_context(running(Frame(mode=mode)))  # `f` runs eagerly, outside every transform.
+            scopes.enter_context(running_in(Frame(mode=mode)))  # `f` runs eagerly, outside every transform.
             result = f(*tree.unflatten(args_structure, leaves))
             if not result_types:
                 return []
             if isinstance(result, tuple | list) and sequence_class is not None:
                 result = sequence_class(result)  # This lets NumPy's named tuples match a plain tuple.
-            parts = tree.subtrees(
+            parts = tree.flatten_up_to(
                 result_structure, result, "callback: the function's result does not match result_like"
             )
             return list(map(_as_checked_array, parts, result_types, result_names))

@@ -1,6 +1,6 @@
 """Helpers with which `grad`, `jvp`, `vmap` and the other transforms call the user's function.
 
-`Leaves` flattens the arguments and results. `run_in_frame` runs the function in a new frame and defers its side
+`FlatTree` flattens the arguments and results. `run_in_frame` runs the function in a new frame and defers its side
 effects, and `run_differentiated` builds on that for both modes of differentiation.
 """
 
@@ -24,7 +24,7 @@ from wengert.interpreters.recording import Recorder
 from wengert.tensors import functionalization
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import is_array
 from wengert.tensors.placement import place
 from wengert.tensors.tensor import Tensor
@@ -55,7 +55,7 @@ def normalize_argnums(argnums: ArgNums, count: int, caller: str) -> list[int]:
     return positions
 
 
-class Leaves:
+class FlatTree:
     """A flattened argument or result, which can be rebuilt with other tensors.
 
     Args:
@@ -84,7 +84,7 @@ class Leaves:
             )
         if not strict:
             self.positions = [n for n in self.positions if isinstance(self.leaves[n], Tensor)]
-        self.cells = [as_cell(self.leaves[n], caller) for n in self.positions]
+        self.cells = [as_tensor_or_number(self.leaves[n], caller) for n in self.positions]
 
     def name(self, position: int) -> str:
         """Return the name of a leaf in messages, such as "argument 0['w']"."""
@@ -96,7 +96,7 @@ class Leaves:
         flags = self.structure.constants()
         return [flags[position] for position in self.positions]
 
-    def require_floats(self) -> Leaves:
+    def require_floats(self) -> FlatTree:
         """Raise if a cell that is not a constant has a dtype without derivatives. Otherwise return `self`."""
         for position, cell, is_constant in zip(self.positions, self.cells, self.constants, strict=True):
             if not (is_inexact(cell.dtype) or is_constant):
@@ -121,7 +121,7 @@ class Leaves:
             x if type(cell._value) in NUMPY_TYPES or device_of(x) is not CPU else place(x, device_of(cell._value))
             for cell, x in zip(self.cells, values, strict=True)
         ]
-        return self.with_cells([cell._like(value, tag) for cell, value in zip(self.cells, values, strict=True)])
+        return self.with_cells([cell._new_like(value, tag) for cell, value in zip(self.cells, values, strict=True)])
 
     def align_gradient(self, gradient: object) -> object:
         """Give `gradient` the structure that the argument has after the function's changes, with zeros for new leaves.
@@ -168,9 +168,9 @@ def run_in_frame(
     assert frame.level is not None
     caller = frame.level.name
     copies = ContainerCopies(caller)
-    with functionalization.entered(frame):
+    with functionalization.enter_transform(frame):
         result = body(copies)
-        changes, values = functionalization.changes(frame)
+        changes, values = functionalization.collect_changes(frame)
         positions = [change.position for change in changes if functionalization.carries_value(change)]
         values = list(map(export_write, positions, values))
         commit_containers = copies.collect(export_stored)
@@ -178,9 +178,9 @@ def run_in_frame(
     def commit() -> None:
         if changes:
             cells = [capture.original for capture in frame.captures.values()]
-            functionalization.refuse_overlap(cells, changes, caller)
-            functionalization.check(thread_state.frame, cells, changes)
-            functionalization.commit(thread_state.frame, cells, changes, values)
+            functionalization.check_no_aliased_write(cells, changes, caller)
+            functionalization.check_changes(thread_state.frame, cells, changes)
+            functionalization.commit_changes(thread_state.frame, cells, changes, values)
         commit_containers()
 
     return result, commit
@@ -189,7 +189,7 @@ def run_in_frame(
 class DifferentiatedRun(NamedTuple):
     """One run of a function under `grad`, `vjp` or `jvp`."""
 
-    outputs: Leaves
+    outputs: FlatTree
     values: list[Value]  # The values of the outputs, which are still tracers of the transform's level.
     aux: object
     commit: Commit
@@ -198,7 +198,7 @@ class DifferentiatedRun(NamedTuple):
 def run_differentiated(
     level: Recorder | JVPInterpreter,
     f: Callable[[list[object]], object],
-    inputs: Sequence[Leaves],
+    inputs: Sequence[FlatTree],
     make_tracer: Callable[[bool, Value], Value],
     has_aux: bool,
 ) -> DifferentiatedRun:
@@ -211,7 +211,7 @@ def run_differentiated(
     frame = Frame(outer, level, outer.mode._replace(recording=True, differentiator=caller, transform=caller))
     array_writers: list[Commit] = []
 
-    def make_argument(leaves: Leaves, copies: ContainerCopies) -> object:
+    def make_argument(leaves: FlatTree, copies: ContainerCopies) -> object:
         pairs = zip(leaves.cells, leaves.constants, strict=True)
         copy = leaves.with_cells([frame.make_proxy(x, partial(make_tracer, is_constant)) for x, is_constant in pairs])
         if leaves.structure is not tree.LEAF:
@@ -220,11 +220,11 @@ def run_differentiated(
             array_writers.append(array_writer(caller, leaves.leaves, leaves.cells))
         return copy
 
-    def body(copies: ContainerCopies) -> tuple[Leaves, list[Value], Leaves, list[Value]]:
+    def body(copies: ContainerCopies) -> tuple[FlatTree, list[Value], FlatTree, list[Value]]:
         result, aux = _split_aux(f([make_argument(leaves, copies) for leaves in inputs]), has_aux, caller)
-        outputs = Leaves(result, caller, "the result")
+        outputs = FlatTree(result, caller, "the result")
         for container in copies.changed:
-            cast("Leaves", container.argument_key).has_changed = True
+            cast("FlatTree", container.argument_key).has_changed = True
         return outputs, outputs.exported(frame), aux, aux.exported(frame)
 
     (outputs, values, aux, aux_values), commit_frame = run_in_frame(frame, body, lambda _, value: level.unwrap(value))
@@ -237,9 +237,9 @@ def run_differentiated(
     return DifferentiatedRun(outputs, values, aux.with_values(list(map(level.unwrap, aux_values))), commit)
 
 
-def _split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, Leaves]:
+def _split_aux(result: object, has_aux: bool, caller: str) -> tuple[object, FlatTree]:
     if not has_aux:
-        return result, Leaves(None, caller, "aux")
+        return result, FlatTree(None, caller, "aux")
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"{caller}: with has_aux=True the function must return a pair, not {tree.flatten(result)[1]}")
-    return result[0], Leaves(result[1], caller, "aux", strict=False)
+    return result[0], FlatTree(result[1], caller, "aux", strict=False)

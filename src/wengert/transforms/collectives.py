@@ -18,7 +18,7 @@ from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
-from wengert.core.world import Axis, Intent, SourceTargetPairs
+from wengert.core.world import Axis, CollectiveSignature, SourceTargetPairs
 from wengert.ops import extrema, reductions
 from wengert.ops.collectives import AllGather, AllToAll, Collective, PPermute, PSum
 from wengert.ops.elementwise import positive
@@ -27,9 +27,9 @@ from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import where
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.named_axes import find_axes, index_along, intent
+from wengert.transforms.named_axes import describe_collective, find_axes, index_along
 
 T = TypeVar("T")
 
@@ -50,17 +50,17 @@ class CollectiveCall:
         """Apply `f(call, value)` to each leaf of `x`, with the leaf's dtype and shape added to the call's details."""
 
         def on_leaf(leaf: object) -> Tensor:
-            cell = as_cell(leaf, self.caller)
+            cell = as_tensor_or_number(leaf, self.caller)
             call = CollectiveCall(self.caller, self.axis_name, f"on {cell.dtype} of shape {cell.shape}", *self.details)
             result = f(call, thread_state.frame.read(cell))
             # `positive` is the identity. It gives the result its own autograd node, even if `f` returns its input.
-            return cell._like(positive(result), thread_state.frame.tag)
+            return cell._new_like(positive(result), thread_state.frame.tag)
 
         return tree.map(on_leaf, x)
 
-    def apply(self, op: Callable[[Axis, Intent], Collective], x: Value, axis: Axis) -> Value:
+    def apply(self, op: Callable[[Axis, CollectiveSignature], Collective], x: Value, axis: Axis) -> Value:
         """Apply a collective primitive over one of the axes."""
-        signature = intent(axis.world, f"{self.caller} over {axis.name!r}", self.details)
+        signature = describe_collective(axis.world, f"{self.caller} over {axis.name!r}", self.details)
         return op(axis, signature)(x, index_along(axis))
 
     def sum(self, x: Value) -> Value:
@@ -106,7 +106,7 @@ def axis_index(axis_name: Hashable) -> Tensor:
 
 def _widen_to_int64(leaf: object, caller: str, kinds: str) -> Tensor:
     """Return `leaf` as a tensor, in int64 if its dtype is narrower and of one of these NumPy `kinds`."""
-    cell = as_cell(leaf, caller)
+    cell = as_tensor_or_number(leaf, caller)
     return cell.astype(int64) if cell.dtype.kind in kinds and cell.dtype.itemsize < 8 else cell
 
 

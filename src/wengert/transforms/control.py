@@ -26,14 +26,14 @@ from wengert.ops import pointwise
 from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import as_cell, as_counter
+from wengert.tensors.number import as_tensor_or_number, mark_loop_counter
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
-from wengert.transforms.bodies import Body, State, StateLayout, placeholder_like
-from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.bodies import State, StateLayout, TracedBody, placeholder_like
+from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.container_copies import ContainerCopies
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
 from wengert.utils.lists import split_list
 from wengert.utils.source_info import api_boundary
@@ -49,7 +49,7 @@ def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
     if other._weak_dtype is None:
         return wrap(to_value(x, caller, result_dtype(caller, (x, other))))
     frame = thread_state.frame
-    return x._like(pointwise.cast(frame.read(x), promote(x._value.dtype, other._value.dtype)), frame.tag)
+    return x._new_like(pointwise.cast(frame.read(x), promote(x._value.dtype, other._value.dtype)), frame.tag)
 
 
 def _dtype_and_weakness(x: Tensor) -> tuple[DType, bool]:
@@ -64,7 +64,7 @@ def _eager_value(x: Value) -> int | None:
 
 def _clone_leaves(caller: str, x: object) -> Tree:
     """Return the tree `x` with a new tensor for each leaf, so that eager results are copies, as traced ones are."""
-    return trees.map(lambda leaf: as_cell(leaf, caller).clone(), x)
+    return trees.map(lambda leaf: as_tensor_or_number(leaf, caller).clone(), x)
 
 
 def _as_predicate(x: object, caller: str, argument: str) -> Value:
@@ -77,10 +77,10 @@ def _as_predicate(x: object, caller: str, argument: str) -> Value:
 def _trace_loop_body(
     caller: str,
     user_function: Callable[..., object],
-    carry: Leaves,
+    carry: FlatTree,
     elements: Sequence[Tensor],
     step: Callable[[Tree, list[Tensor]], tuple[object, object]],
-) -> Body:
+) -> TracedBody:
     """Trace `new_carry, y = step(carry, elements)`, and check that the carry keeps its structure, shapes and dtypes.
 
     A Python number in the carry is promoted to the dtype that the step gives it, and the step is traced again, until
@@ -93,10 +93,10 @@ def _trace_loop_body(
         new_carry, y = step(carry.with_cells(old_cells), element_cells)
         mismatch = f"{caller}: the carry that comes out differs from that which goes in"
         pairs = zip(tree.flatten_like(carry.structure, new_carry, mismatch), old_cells, strict=False)
-        return [_promote_weak(as_cell(new, caller), old, caller) for new, old in pairs], y
+        return [_promote_weak(as_tensor_or_number(new, caller), old, caller) for new, old in pairs], y
 
     while True:
-        body = Body(caller, user_function, flat_step, [*carry.cells, *elements])
+        body = TracedBody(caller, user_function, flat_step, [*carry.cells, *elements])
         new_cells = body.results.cells[:carry_count]
         old_dtypes = list(map(_dtype_and_weakness, carry.cells))
         carry.cells = [_promote_weak(old, new, caller) for old, new in zip(carry.cells, new_cells, strict=True)]
@@ -111,7 +111,7 @@ def _trace_loop_body(
     return body
 
 
-def _count_steps(caller: str, sequences: Leaves, length: int | None) -> int:
+def _count_steps(caller: str, sequences: FlatTree, length: int | None) -> int:
     """Return the number of steps of a scan, on which `length` and the first axes of all `sequences` must agree."""
     # The key for a scalar is (), which sorts before (0,), as a negative length does.
     lengths = {x.shape[:1]: f"{sequences.name(n)} of shape {x.shape}" for n, x in enumerate(sequences.cells)}
@@ -127,7 +127,7 @@ def _count_steps(caller: str, sequences: Leaves, length: int | None) -> int:
 def _scan(
     caller: str, f: Callable[[Tree, Tree], object], init: object, xs: object, length: int | None, reverse: bool
 ) -> tuple[Tree, Tree]:
-    carry, sequences = Leaves(init, caller, "carry"), Leaves(xs, caller, "xs")
+    carry, sequences = FlatTree(init, caller, "carry"), FlatTree(xs, caller, "xs")
     step_count = _count_steps(caller, sequences, length)
     # A step's writes to these leaves of `xs`, such as the running statistics of stacked layers, reach the caller.
     writable = [n for n, x in enumerate(sequences.cells) if sequences.constants[n] or isinstance(x, Variable)]
@@ -139,7 +139,7 @@ def _scan(
         copies = ContainerCopies(caller)
         copies.add(None, xs, x)
         result = f(carry_tree, x)
-        if any(isinstance(container.copy, Watched) for container in copies.changed):
+        if any(isinstance(container.copy, Guarded) for container in copies.changed):
             raise RuntimeError(
                 f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
                 "keep such state in a Variable and assign to that"
@@ -166,7 +166,9 @@ def _scan(
     return final_carry, ys
 
 
-def _run_traced_scan(body: Body, carry: Leaves, sequences: Leaves, step_count: int, reverse: bool) -> tuple[Tree, Tree]:
+def _run_traced_scan(
+    body: TracedBody, carry: FlatTree, sequences: FlatTree, step_count: int, reverse: bool
+) -> tuple[Tree, Tree]:
     """Apply the scan op, and commit the writes of `body`. Return the final carry and the stacked outputs."""
     layout, read = StateLayout(body), thread_state.frame.read
     carry_count, carried_count = len(carry.cells), len(layout.carried)
@@ -225,14 +227,14 @@ def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree],
             return init
         init = f(init)
 
-    carry = Leaves(init, caller, "carry")
+    carry = FlatTree(init, caller, "carry")
     carry_count = len(carry.cells)
 
     def flat_condition(cells: list[Tensor]) -> Tensor:
         return wrap(_as_predicate(condition(carry.with_cells(cells)), caller, "the condition"))
 
     body = _trace_loop_body(caller, f, carry, [], lambda carry_tree, _: (f(carry_tree), None))
-    traced_condition = Body(caller, condition, flat_condition, carry.cells)
+    traced_condition = TracedBody(caller, condition, flat_condition, carry.cells)
     layout = StateLayout(body, traced_condition)
 
     def with_predicate(carry_values: list[Value], state: State) -> list[Value]:
@@ -298,7 +300,7 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
 
     @wraps(body_fun, "fori_loop")
     def step(carry: _IndexedCarry) -> object:
-        value = body_fun(as_counter(carry.i, lower, upper), carry.value)
+        value = body_fun(mark_loop_counter(carry.i, lower, upper), carry.value)
         _, structure = tree.flatten(carry.value)
         tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")
         return _IndexedCarry(carry.i + 1, value)
@@ -312,7 +314,7 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
     return cast("T", final.value)
 
 
-def _common_result_types(caller: str, bodies: Mapping[str, Body]) -> list[Tensor]:
+def _common_result_types(caller: str, bodies: Mapping[str, TracedBody]) -> list[Tensor]:
     """Return a placeholder with the type of each result of the branches. Raise if the branches disagree.
 
     A Python number that one branch returns is promoted to the dtype that the other branches return.
@@ -343,16 +345,16 @@ def _switch(
     if (eager_index := _eager_value(index)) is not None:
         return _clone_leaves(caller, list(branches.values())[eager_index](*operands))
 
-    def trace_branch(name: str) -> Body:
+    def trace_branch(name: str) -> TracedBody:
         # The body captures the operands and takes no arguments, so that a write to an operand reaches the caller.
         f = partial(branches[name], *operands)
-        return Body(caller, f, lambda _: f(), [], name)
+        return TracedBody(caller, f, lambda _: f(), [], name)
 
     bodies = {name: trace_branch(name) for name in branches}
     result_types = _common_result_types(caller, bodies)
     layout = StateLayout(*bodies.values())
 
-    def flat_branch(body: Body, values: list[Value]) -> list[Value]:
+    def flat_branch(body: TracedBody, values: list[Value]) -> list[Value]:
         results, state = body([], layout.unflatten(values))
         dtypes = [x._value.dtype for x in result_types]
         return [*map(pointwise.cast, results, dtypes), *layout.carried_values(state)]
@@ -360,7 +362,7 @@ def _switch(
     flat_branches = [partial(flat_branch, body) for body in bodies.values()]
     results, carried = split_list(branch(flat_branches, index, layout.carried + layout.read_only), len(result_types))
     layout.commit(carried)
-    cells = [x._like(value, thread_state.frame.tag) for x, value in zip(result_types, results, strict=True)]
+    cells = [x._new_like(value, thread_state.frame.tag) for x, value in zip(result_types, results, strict=True)]
     return next(iter(bodies.values())).results.with_cells(cells)
 
 

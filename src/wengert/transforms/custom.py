@@ -22,18 +22,18 @@ from wengert.core.op import highest_level
 from wengert.core.tree import Tree
 from wengert.core.values import Level, Value
 from wengert.core.world import Axis
-from wengert.interpreters.control.custom import Custom, Rules
+from wengert.interpreters.control.custom import Custom, CustomRules
 from wengert.interpreters.control.flat_transforms import FlatFunction
 from wengert.ops.linear import zeros_like
 from wengert.tensors.cell import Cell, ViewOp, root_of
 from wengert.tensors.frames import Frame, thread_state
-from wengert.tensors.functionalization import entered
+from wengert.tensors.functionalization import enter_transform
 from wengert.tensors.operands import is_array, to_value
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms import collectives
-from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.container_copies import ContainerCopies
-from wengert.transforms.jit.bindings import Bindings, Watched
+from wengert.transforms.jit.bindings import Bindings, Guarded
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.arguments import require_callable
@@ -44,7 +44,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class SealedFrame(Frame):
+class RuleFrame(Frame):
     """The frame in which a rule runs. The rule can read only the `captured` tensors, and sees them with `values`.
 
     A rule may run long after the call, and inside other transforms, so it must not read the tensors' current values.
@@ -58,7 +58,9 @@ class SealedFrame(Frame):
         super().__init__(outer, Level(name), outer.mode._replace(recording=True, transform=name, axes=axes))
         self.name = name
         self.read_ids: set[int] = set()
-        self.proxies = {id(cell): cell._proxy(value, self.tag) for cell, value in zip(captured, values, strict=True)}
+        self.proxies = {
+            id(cell): cell._new_proxy(value, self.tag) for cell, value in zip(captured, values, strict=True)
+        }
 
     def resolve(self, cell: Cell) -> Cell:
         # A captured cell may belong to a trace that has ended, and the base class would raise for such a cell.
@@ -73,10 +75,10 @@ class SealedFrame(Frame):
         self.read_ids.add(id(cell))
         return self.proxies[id(cell)]
 
-    def put(self, cell: Cell, part: Value, tracked: bool, step: ViewOp | None = None) -> None:
+    def put(self, cell: Cell, part: Value, tracked: bool, view_op: ViewOp | None = None) -> None:
         if id(root_of(self.resolve(cell))) in map(id, self.proxies.values()):
             raise RuntimeError(f"{self.name}: it cannot write to a tensor from outside; return the values instead")
-        super().put(cell, part, tracked, step)
+        super().put(cell, part, tracked, view_op)
 
 
 class CustomCall:
@@ -89,15 +91,15 @@ class CustomCall:
         outputs: The result of the first run of the function or of a rule. Later runs must match its structure.
     """
 
-    def __init__(self, function: WithRules[P, T], args: tuple[object, ...]) -> None:
+    def __init__(self, function: CustomFunction[P, T], args: tuple[object, ...]) -> None:
         self.function = function
         self.name = getattr(function.__wrapped__, "__name__", "the function")
         self.axes = thread_state.frame.mode.axes
         leaves, structure = tree.flatten(args)
         args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
-        self.inputs = Leaves(args, self.name, "argument ", strict=False)
+        self.inputs = FlatTree(args, self.name, "argument ", strict=False)
         self.arity = len(self.inputs.cells)
-        self.outputs: Leaves | None = None
+        self.outputs: FlatTree | None = None
         self._forward_read_ids: set[int] = set()  # The ids of the captured tensors that the result may depend on.
 
         static_leaves = {f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}
@@ -110,18 +112,20 @@ class CustomCall:
         if self.axes and bindings.mentions_any(collectives.ALL):
             self.captured += [index_cell(axis.name) for axis in self.axes if axis.name is not None]
 
-    def rules(self) -> Rules:
+    def rules(self) -> CustomRules:
         jvp = self._jvp if self.function._jvp else None
         vjp_forward = self._vjp_forward if self.function._vjp else None
-        return Rules(self.name, self.arity, self._primal, jvp, vjp_forward, self._check_captured_not_differentiated)
+        return CustomRules(
+            self.name, self.arity, self._primal, jvp, vjp_forward, self._check_captured_not_differentiated
+        )
 
     def _run(
         self, values: Sequence[Value], body: Callable[[Tree], list[Value]], is_forward: bool = True
     ) -> list[Value]:
-        """Rebuild the arguments from the start of `values`, and call `body` on them in a `SealedFrame`."""
+        """Rebuild the arguments from the start of `values`, and call `body` on them in a `RuleFrame`."""
         arg_values, captured_values, _ = split_list(values, self.arity, len(self.captured))
-        frame = SealedFrame(self.name, self.captured, captured_values, self.axes)
-        with entered(frame), self.forbidding_changes(self.inputs.with_values(arg_values)) as args:
+        frame = RuleFrame(self.name, self.captured, captured_values, self.axes)
+        with enter_transform(frame), self.forbidding_changes(self.inputs.with_values(arg_values)) as args:
             results = [frame.recorder.unwrap(value) for value in body(args)]
         if is_forward:
             self._forward_read_ids |= frame.read_ids
@@ -143,10 +147,10 @@ class CustomCall:
             )
 
     def _flatten_result(self, result: object) -> list[Value]:
-        self.outputs = self.outputs or Leaves(result, self.name, "the result")
+        self.outputs = self.outputs or FlatTree(result, self.name, "the result")
         return self._flatten_like(self.outputs, result, "value")
 
-    def _flatten_like(self, expected: Leaves, returned: object, kind: str) -> list[Value]:
+    def _flatten_like(self, expected: FlatTree, returned: object, kind: str) -> list[Value]:
         """Flatten a tree that a rule has `returned`, and check it against `expected`. None stands for zeros.
 
         `kind` is "value", "tangent" or "gradient".
@@ -156,7 +160,7 @@ class CustomCall:
             parts = [None] * len(expected.leaves)
         else:
             mismatch = f"{self.name}: a rule's {kind} does not match {expected.label.strip()}"
-            parts = tree.subtrees(expected.structure, returned, mismatch)
+            parts = tree.flatten_up_to(expected.structure, returned, mismatch)
         values = []
         for position, cell in zip(expected.positions, expected.cells, strict=True):
             part = parts[position]
@@ -186,7 +190,7 @@ class CustomCall:
             tangents = tree.unflatten(structure, map(_as_tangent_leaf, leaves))
             result, tangent = self._require_pair(self.function._jvp(args, tangents), "the rule of defjvp")
             results = self._flatten_result(result)
-            return results + self._flatten_like(cast("Leaves", self.outputs), tangent, "tangent")
+            return results + self._flatten_like(cast("FlatTree", self.outputs), tangent, "tangent")
 
         return self._run(values, body)
 
@@ -194,11 +198,11 @@ class CustomCall:
         """Run the forward rule of `defvjp`. Return the results, the residuals and the flat backward rule."""
         assert self.function._vjp is not None
         forward_rule, backward_rule = self.function._vjp
-        saved: list[Leaves] = []  # `body` puts the tree of residuals here.
+        saved: list[FlatTree] = []  # `body` puts the tree of residuals here.
 
         def body(args: Tree) -> list[Value]:
             result, residuals = self._require_pair(forward_rule(*args), "the forward rule of defvjp")
-            saved.append(Leaves(residuals, self.name, "residuals", strict=False))
+            saved.append(FlatTree(residuals, self.name, "residuals", strict=False))
             return self._flatten_result(result) + list(map(thread_state.frame.read, saved[0].cells))
 
         outputs = self._run(values, body)
@@ -207,13 +211,13 @@ class CustomCall:
         return results, residual_values, partial(self._vjp_backward, backward_rule, residuals)
 
     def _vjp_backward(
-        self, rule: Callable[[Tree, Tree], object], residuals: Leaves, values: list[Value]
+        self, rule: Callable[[Tree, Tree], object], residuals: FlatTree, values: list[Value]
     ) -> list[Value]:
         """Run the backward rule. `values` ends with the residuals and the results' cotangents."""
         _, residual_values, cotangents = split_list(values, self.arity + len(self.captured), len(residuals.cells))
 
         def body(args: Tree) -> list[Value]:
-            outputs = cast("Leaves", self.outputs)
+            outputs = cast("FlatTree", self.outputs)
             gradients = rule(residuals.with_values(residual_values), outputs.with_values(cotangents))
             if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
                 raise TypeError(
@@ -244,7 +248,7 @@ def _as_tangent_leaf(leaf: object) -> object:
     return 0.0 if is_array(leaf) else None
 
 
-class WithRules(Watched, Generic[P, T]):
+class CustomFunction(Guarded, Generic[P, T]):
     """A function with custom derivative rules, as `custom_jvp` and `custom_vjp` return it.
 
     `.backward()`, tapes and all transforms use the rules. One function can have both kinds of rule. The function and
@@ -257,7 +261,7 @@ class WithRules(Watched, Generic[P, T]):
         wraps(f, caller)(self)
         self._jvp: Callable[[Tree, Tree], object] | None = None
         self._vjp: tuple[Callable[..., object], Callable[[Tree, Tree], object]] | None = None
-        if isinstance(f, WithRules):
+        if isinstance(f, CustomFunction):
             self.__wrapped__, self._jvp, self._vjp = f.__wrapped__, f._jvp, f._vjp
 
     def defjvp(self, rule: Callable[[Tree, Tree], object]) -> Callable[[Tree, Tree], object]:
@@ -302,10 +306,10 @@ class WithRules(Watched, Generic[P, T]):
             with call.forbidding_changes(call.inputs.with_cells(call.inputs.cells)) as copied_args:
                 return self.__wrapped__(*copied_args)
         results = Custom(call.rules())(*values, *map(thread_state.frame.read, call.captured))
-        return cast("T", cast("Leaves", call.outputs).with_values(results))
+        return cast("T", cast("FlatTree", call.outputs).with_values(results))
 
 
-def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
+def custom_vjp(f: Callable[P, T]) -> CustomFunction[P, T]:
     """Wrap `f` so that its reverse-mode derivative comes from a rule of your own. Set the rule with `defvjp`.
 
     Forward mode raises, unless you also set a rule with `defjvp`.
@@ -320,10 +324,10 @@ def custom_vjp(f: Callable[P, T]) -> WithRules[P, T]:
     >>> wg.grad(lambda x: 7 * clipped(x))(2.0)
     Tensor(1., dtype=float32)
     """
-    return WithRules(f, "custom_vjp")
+    return CustomFunction(f, "custom_vjp")
 
 
-def custom_jvp(f: Callable[P, T]) -> WithRules[P, T]:
+def custom_jvp(f: Callable[P, T]) -> CustomFunction[P, T]:
     """Wrap `f` so that its derivatives, in both modes, come from a rule of your own. Set the rule with `defjvp`.
 
     Args:
@@ -338,4 +342,4 @@ def custom_jvp(f: Callable[P, T]) -> WithRules[P, T]:
     >>> wg.value_and_grad(rounded)(wg.tensor(0.7))
     (Tensor(1., dtype=float32), Tensor(1., dtype=float32))
     """
-    return WithRules(f, "custom_jvp")
+    return CustomFunction(f, "custom_jvp")

@@ -12,7 +12,7 @@ from wengert.interpreters.forward import JVPInterpreter
 from wengert.ops.linear import zeros_like
 from wengert.tensors import history
 from wengert.tensors.operands import to_value
-from wengert.transforms.calling import Leaves, run_differentiated
+from wengert.transforms.calling import FlatTree, run_differentiated
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
@@ -46,8 +46,8 @@ def run_jvp(
     caller: str, f: Callable[..., object], primals: tuple[object, ...], tangents: tuple[object, ...], has_aux: bool
 ) -> tuple[object, ...]:
     """Do the work of `jvp`, for the public function `caller`."""
-    inputs = Leaves(primals, caller, "primals").require_floats()
-    tangent_leaves = tree.subtrees(inputs.structure, tangents, f"{caller}: tangents does not match primals")
+    inputs = FlatTree(primals, caller, "primals").require_floats()
+    tangent_leaves = tree.flatten_up_to(inputs.structure, tangents, f"{caller}: tangents does not match primals")
     in_tangents: list[Value] = []
     for position, (cell, leaf) in enumerate(zip(inputs.cells, tangent_leaves, strict=True)):
         tangent = to_value(leaf, caller, cell._value.dtype)
@@ -68,7 +68,7 @@ def run_jvp(
 
     outputs, values, aux, commit = run_differentiated(level, call, [inputs], attach_tangent, has_aux)
     out_tangents = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
-    history.deliver(f"a result of {caller}", values + out_tangents)
+    history.report_to_debug_hooks(f"a result of {caller}", values + out_tangents)
     commit()
     result = outputs.with_values([level.unwrap(value) for value in values])
     result_tangent = outputs.with_values(out_tangents)

@@ -19,7 +19,7 @@ from wengert.tensors import history
 from wengert.tensors.frames import thread_state
 from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.calling import ArgNums, Leaves, normalize_argnums, wraps
+from wengert.transforms.calling import ArgNums, FlatTree, normalize_argnums, wraps
 from wengert.transforms.forward import run_jvp
 from wengert.transforms.reverse import RecordedCall
 from wengert.transforms.vmap import map_over
@@ -29,7 +29,7 @@ from wengert.utils.source_info import api_boundary
 IndexRange = tuple[int, int]  # The start and stop of a slice of the batch.
 
 
-def _standard_basis(leaves: Leaves) -> tuple[object, list[IndexRange]]:
+def _standard_basis(leaves: FlatTree) -> tuple[object, list[IndexRange]]:
     """Return the one-hot trees like `leaves`, stacked along a first axis, and the range in which each leaf is hot."""
     ranges = list(itertools.pairwise(itertools.accumulate((x.size for x in leaves.cells), initial=0)))
     if not ranges:
@@ -64,11 +64,11 @@ def _extract_block(batch: object, axis: int, indices: IndexRange, prototype: Ten
     """
     assert isinstance(batch, Tensor)
     value, axis = thread_state.frame.read(batch), axis % batch.ndim
-    history.deliver("a Jacobian", [value])
+    history.report_to_debug_hooks("a Jacobian", [value])
     block = reshape(slice_axis(value, axis, *indices), value.shape[:axis] + basis_leaf.shape + value.shape[axis + 1 :])
     if prototype._weak_dtype is None or basis_leaf._value.dtype == block.dtype == basis_leaf.dtype:
         return wrap(block)
-    return prototype._like(block, thread_state.frame.tag)
+    return prototype._new_like(block, thread_state.frame.tag)
 
 
 def _unpack_single(argnums: ArgNums, per_argument: object) -> object:
@@ -98,12 +98,12 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     def jacobian(*args: object, **kwargs: object) -> object:
         positions = normalize_argnums(argnums, len(args), "jacfwd")
         for n in positions:
-            Leaves(args[n], "jacfwd", f"argument {n}").require_floats()
+            FlatTree(args[n], "jacfwd", f"argument {n}").require_floats()
         primals = tuple(args[n] for n in positions)
-        inputs = Leaves(primals, "jacfwd", "the argument")
+        inputs = FlatTree(primals, "jacfwd", "the argument")
         basis, ranges = _standard_basis(inputs)
         # `column` runs once, on the whole batch, and fills these two lists.
-        aux_leaves: list[Leaves] = []
+        aux_leaves: list[FlatTree] = []
         prototypes: list[Tensor] = []
 
         def f_of_primals(*values: object) -> object:
@@ -112,7 +112,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 
         def column(tangents: tuple[object, ...]) -> object:
             _, out_tangents, *aux = run_jvp("jacfwd", f_of_primals, primals, tangents, has_aux)
-            aux_leaves.append(Leaves(tuple(aux), "jacfwd", "aux", strict=False))
+            aux_leaves.append(FlatTree(tuple(aux), "jacfwd", "aux", strict=False))
             return _keep_full_precision(out_tangents, prototypes), aux_leaves[0].cells
 
         mapped = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None), over_examples=False)

@@ -13,8 +13,8 @@ import numpy as np
 
 from wengert.core.dtypes import int64
 from wengert.core.values import Value
-from wengert.core.world import Axis, Intent, World
-from wengert.tensors.cell import TOP
+from wengert.core.world import Axis, CollectiveSignature, World
+from wengert.tensors.cell import TOP_LEVEL_TAG
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.tracing import TracingFrame
@@ -44,17 +44,17 @@ def index_cell(name: Hashable) -> Tensor:
     Inside a map with that name, the tensor's proxy is batched over the indices. The index is kept in a tensor so that
     a jitted function inside the map captures it as an input, and not as a constant.
     """
-    return Tensor._new(np.zeros((), int64), TOP)
+    return Tensor._new(np.zeros((), int64), TOP_LEVEL_TAG)
 
 
 def index_along(axis: Axis) -> Value:
     return thread_state.frame.read(index_cell(axis.name))
 
 
-def intent(world: World, description: str, details: tuple[str, ...] = ()) -> Intent:
+def describe_collective(world: World, description: str, details: tuple[str, ...] = ()) -> CollectiveSignature:
     """Describe a collective call for comparison between ranks, with the user's line and the branches that led there."""
     if world.size == 1:
-        return Intent(description)
+        return CollectiveSignature(description)
     traces = [frame for frame in reversed(thread_state.frame.stack()) if isinstance(frame, TracingFrame)]
     path = tuple(itertools.chain.from_iterable(frame.stager.branches for frame in traces))
-    return Intent(f"{description} at {user_line()}", details, path if traces else None)
+    return CollectiveSignature(f"{description} at {user_line()}", details, path if traces else None)

@@ -27,7 +27,7 @@ def check_writable(caller: str, array: np.ndarray, others: Iterable[np.ndarray])
 def check_no_history(caller: str, cell: Cell) -> None:
     """Raise if `cell` is being differentiated, because a NumPy array would silently drop the derivative."""
     if conversion_checks.is_differentiated(cell):
-        raise conversion_checks.lost_gradient(cell, f"{caller}: writing to a NumPy argument the values")
+        raise conversion_checks.lost_gradient_error(cell, f"{caller}: writing to a NumPy argument the values")
 
 
 def write_back(array: np.ndarray, cell: Cell) -> None:

@@ -20,18 +20,18 @@ from wengert.core.devices import CPU, Device, as_device, devices as devices_of_k
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import as_axis
 from wengert.core.values import Value
-from wengert.core.world import ALONE, Intent, World, job
-from wengert.interpreters.mesh import Mesh, mesh_of
+from wengert.core.world import SINGLE_RANK, CollectiveSignature, World, job
+from wengert.interpreters.mesh import Mesh, get_mesh
 from wengert.interpreters.placement import Accelerator
 from wengert.ops.exchange import Exchange
 from wengert.ops.linear import broadcast_scalar
-from wengert.ops.transfer import Replication, Shard, Unshard, Ways, move
+from wengert.ops.transfer import Replication, Shard, Sharding, Unshard, move
 from wengert.tensors import scopes
 from wengert.tensors.cell import root_of
 from wengert.tensors.frames import thread_state
-from wengert.tensors.functionalization import running
+from wengert.tensors.functionalization import running_in
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.calling import Leaves, wraps
+from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.jit.compiled import Compiled
 from wengert.transforms.replicas import require_equal
 from wengert.transforms.vmap import find_mapped_leaves, map_over
@@ -97,10 +97,10 @@ def _with_replica_check(f: Callable[..., object], world: World) -> Callable[...,
         cells = [capture.original for capture in list(frame.captures.values())[mapped_count:]]
         shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
-        with running(frame.outside()):
+        with running_in(frame.outside()):
             require_equal("pmap", shared, remedy)
             if shared:  # `require_equal` sends nothing itself, so this empty exchange carries the check.
-                Exchange(world, Intent("pmap", tuple(name for name, _ in shared))).apply(np.array(True))
+                Exchange(world, CollectiveSignature("pmap", tuple(name for name, _ in shared))).apply(np.array(True))
         return result
 
     return per_shard
@@ -144,7 +144,7 @@ def pmap(
     nested = NestedMaps((spec, *inner.maps), inner.f, accelerators or inner.devices)
     if nested.devices:
         return cast("Callable[..., T]", MeshPmap(nested))
-    compiled = nested.compile([ALONE] * len(nested.maps))
+    compiled = nested.compile([SINGLE_RANK] * len(nested.maps))
     compiled._nested_maps = nested
     return cast("Callable[..., T]", compiled)
 
@@ -172,17 +172,17 @@ def _choose_mesh(sizes: Sequence[int], devices: Accelerators) -> Mesh:
     """
     shard_count = math.prod(sizes)
     if 0 < shard_count <= len(devices):
-        return mesh_of(devices[:shard_count], tuple(sizes))
+        return get_mesh(devices[:shard_count], tuple(sizes))
     mesh_shape: list[int] = []
     for size in sizes:
         mesh_shape.append(math.gcd(size, len(devices) // math.prod(mesh_shape)))
     if math.prod(mesh_shape) < len(devices):
         axes = f"axis has size {sizes[0]}" if len(sizes) == 1 else f"axes have sizes {tuple(sizes)}"
         raise ValueError(f"pmap: the mapped {axes}, which {len(devices)} devices cannot share")
-    return mesh_of(devices, tuple(mesh_shape))
+    return get_mesh(devices, tuple(mesh_shape))
 
 
-def _sharding_for(axes: Sequence[object], ndim: int, replication: Replication) -> Ways:
+def _sharding_for(axes: Sequence[object], ndim: int, replication: Replication) -> Sharding:
     """Return, for each map, the axis of the whole array that the map splits, or `replication` if it splits none.
 
     Each of `axes` is as the user gave it: an index among the axes that the enclosing maps have left.
@@ -204,7 +204,7 @@ class MeshPmap:
 
     def _find_shardings(
         self, args: tuple[object, ...], leaves: list[object], structure: tree.Structure
-    ) -> tuple[dict[int, tuple[Tensor, Ways]], list[int]]:
+    ) -> tuple[dict[int, tuple[Tensor, Sharding]], list[int]]:
         """Return each mapped leaf with its sharding, by its position, and the number of shards of each map."""
         maps = self._nested_maps.maps
         mapped: dict[int, tuple[Tensor, list[int | None]]] = {}  # Each leaf with its axis in each map.
@@ -236,10 +236,10 @@ class MeshPmap:
         compiled = self._compiled[mesh]
 
         # A tensor that is passed twice with the same sharding is sharded once, so that both arguments are one cell.
-        arguments: dict[tuple[int, Ways], ShardedArgument] = {}
+        arguments: dict[tuple[int, Sharding], ShardedArgument] = {}
         for position, (x, sharding) in mapped.items():
             if (key := (id(x), sharding)) not in arguments:
-                proxy = x._proxy(Shard(x.device, mesh, sharding)(frame.read(x)), frame.tag)
+                proxy = x._new_proxy(Shard(x.device, mesh, sharding)(frame.read(x)), frame.tag)
                 arguments[key] = ShardedArgument(x, sharding, proxy, root_of(x)._value, proxy._value)
             leaves[position] = arguments[key].proxy
         sharded_args, sharded_kwargs = tree.unflatten(structure, leaves)
@@ -249,8 +249,10 @@ class MeshPmap:
         return self._unshard_result(mesh, result)
 
     def _unshard_result(self, mesh: Mesh, result: object) -> object:
-        outputs = Leaves(result, "pmap", "the result")
-        axes_by_map = [tree.spread(spec.out_axes, result, "pmap: out_axes") for spec in self._nested_maps.maps]
+        outputs = FlatTree(result, "pmap", "the result")
+        axes_by_map = [
+            tree.broadcast_prefix(spec.out_axes, result, "pmap: out_axes") for spec in self._nested_maps.maps
+        ]
         values = []
         for y, axes in zip(outputs.cells, zip(*axes_by_map, strict=True), strict=True):
             unshard = Unshard(mesh, mesh._primary, _sharding_for(axes, y.ndim, Replication.FIRST))
@@ -262,7 +264,7 @@ class ShardedArgument(NamedTuple):
     """A mapped tensor of the caller's, and the proxy on the mesh that the function gets in its place."""
 
     original: Tensor
-    sharding: Ways
+    sharding: Sharding
     proxy: Tensor
     old_base_value: Value  # The value of `original`, or of its base if it is a view, before the call.
     old_proxy_value: Value

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.core.world import Intent, ReplicatedTensors, job
+from wengert.core.world import CollectiveSignature, ReplicatedTensors, job
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.recording import detached
 from wengert.interpreters.staging import trace_to_program
@@ -44,4 +44,6 @@ def require_equal(caller: str, tensors: Sequence[tuple[str, Cell]], remedy: str)
         names = tuple(_name_for_error(name, x) for name, x in tensors)
         cells = [x for _, x in tensors]
         description = ReplicatedTensors(caller, names, tuple(type_of(x._value) for x in cells), remedy)
-        RegisterFingerprints(job.world, Intent(f"the check of {caller}"), description).apply(fingerprints_of(cells))
+        RegisterFingerprints(job.world, CollectiveSignature(f"the check of {caller}"), description).apply(
+            fingerprints_of(cells)
+        )

@@ -25,9 +25,9 @@ from wengert.tensors import history
 from wengert.tensors.frames import thread_state
 from wengert.tensors.gradient_sources import sources
 from wengert.tensors.operands import ArrayLike, is_array_like
-from wengert.tensors.tape import GradientTape, gradient_tree, tensors_of
+from wengert.tensors.tape import GradientTape, flatten_tensors, unflatten_gradients
 from wengert.tensors.tensor import Tensor, as_tensor
-from wengert.transforms.calling import ArgNums, Leaves, normalize_argnums, run_differentiated, wraps
+from wengert.transforms.calling import ArgNums, FlatTree, normalize_argnums, run_differentiated, wraps
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
 
@@ -53,7 +53,7 @@ class RecordedCall:
         positions: Sequence[int],
         has_aux: bool,
     ) -> None:
-        self.inputs = [Leaves(args[n], caller, f"argument {n}").require_floats() for n in positions]
+        self.inputs = [FlatTree(args[n], caller, f"argument {n}").require_floats() for n in positions]
         self._input_nodes: list[Node] = []
         level = Recorder(caller)
 
@@ -67,7 +67,7 @@ class RecordedCall:
             return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
 
         self.outputs, values, self.aux, commit = run_differentiated(level, call, self.inputs, track, has_aux)
-        history.deliver(f"the result of {caller}'s function", values)
+        history.report_to_debug_hooks(f"the result of {caller}'s function", values)
         commit()
         self._output_nodes = [level.node_of(value) for value in values]
         self.result = self.outputs.with_values([level.unwrap(value) for value in values])
@@ -80,32 +80,34 @@ class RecordedCall:
         cotangents = backpropagate(list(zip(self._output_nodes, seeds, strict=True)), self._input_nodes, frees)
         pairs = zip(cotangents, self._input_nodes, strict=True)
         gradients = [broadcast_scalar(node.shape, 0, node.dtype) if g is None else to_dense(g) for g, node in pairs]
-        history.deliver("a gradient", gradients)
+        history.report_to_debug_hooks("a gradient", gradients)
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
         results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
         if job.world.size > 1:
-            sources.note(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
+            sources.record(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
         return results
 
     @api_boundary
     def tree_vjp(self, cotangent: object) -> tuple[object, ...]:
         """Like `flat_vjp`, for a cotangent with the structure of the result."""
         caller = self.outputs.caller
-        parts = tree.subtrees(self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result")
+        parts = tree.flatten_up_to(
+            self.outputs.structure, cotangent, f"{caller}: the cotangent does not match the result"
+        )
         seeds = [_as_seed(cell, part, caller) for cell, part in zip(self.outputs.cells, parts, strict=True)]
         return self.flat_vjp(seeds)
 
     @api_boundary
     def pullback(self, cotangent: object) -> tuple[object, ...]:
         """Return a tuple with the cotangent of each argument, given the cotangent of the result."""
-        return tuple(map(Leaves.align_gradient, self.inputs, self.tree_vjp(cotangent)))
+        return tuple(map(FlatTree.align_gradient, self.inputs, self.tree_vjp(cotangent)))
 
 
 def _as_seed(output: Tensor, cotangent: object, caller: str) -> Value:
     """Check and convert the cotangent that the user gave for `output`. None stands for zeros."""
     if cotangent is None:
         cotangent = broadcast_scalar(output.shape, 0, output.dtype)
-    return history.seed_for(output, cotangent, caller)
+    return history.as_cotangent(output, cotangent, caller)
 
 
 def _value_aux_and_grad(
@@ -124,9 +126,9 @@ def _value_aux_and_grad(
                 f"{caller}: the function must return a float scalar, not {loss.dtype} of shape {loss.shape}; "
                 "sum it, or use jacrev for a Jacobian"
             )
-        seed = reshape(history.ones_for(loss), ())
+        seed = reshape(history.ones_cotangent(loss), ())
         grads = call.flat_vjp([seed], frees=lambda _: True)
-        grads = tuple(map(Leaves.align_gradient, call.inputs, grads))
+        grads = tuple(map(FlatTree.align_gradient, call.inputs, grads))
         return loss, call.aux, grads if isinstance(argnums, Sequence) else grads[0]
 
     return run
@@ -149,10 +151,10 @@ def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) 
     >>> wg.grad(lambda params, x: (params["w"] * x).sum())({"w": wg.ones(2)}, wg.tensor([3.0, 4.0]))
     {'w': Tensor([3., 4.], dtype=float32)}
     """
-    return gradient_of("grad", f, argnums, has_aux)
+    return named_grad("grad", f, argnums, has_aux)
 
 
-def gradient_of(
+def named_grad(
     caller: str, f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 ) -> Callable[..., Tree]:
     """Like `grad`, with `caller` as the name in error messages."""
@@ -239,14 +241,18 @@ def gradients(y: object, xs: object, v: object = None, retain_graph: bool = Fals
     >>> wg.gradients((x * x).sum(), x)
     (Tensor([2., 4.], dtype=float32),)
     """
-    outputs, structure = tensors_of(y, "gradients", "y")
-    cotangents = [None] * len(outputs) if v is None else tree.subtrees(structure, v, "gradients: v does not match y")
+    outputs, structure = flatten_tensors(y, "gradients", "y")
+    cotangents = (
+        [None] * len(outputs) if v is None else tree.flatten_up_to(structure, v, "gradients: v does not match y")
+    )
     if isinstance(xs, Tensor):
         xs = (xs,)
     elif isinstance(xs, list):
         xs = tuple(xs)
-    inputs, structure = tensors_of(xs, "gradients", "xs")
-    return gradient_tree(structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph))
+    inputs, structure = flatten_tensors(xs, "gradients", "xs")
+    return unflatten_gradients(
+        structure, inputs, history.gradients(outputs, cotangents, inputs, retain_graph, create_graph)
+    )
 
 
 def stop_gradient(x: T) -> T:
@@ -285,4 +291,4 @@ def watch(x: ArrayLike, tape: GradientTape | None = None) -> Tensor:
     frame = thread_state.frame
     if frame.node_of(tensor) is not None or tape is not None:
         return tensor
-    return tensor._like(frame.read(tensor), frame.tag).requires_grad_()
+    return tensor._new_like(frame.read(tensor), frame.tag).requires_grad_()

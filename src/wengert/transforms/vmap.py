@@ -15,7 +15,7 @@ import numpy as np
 from wengert.core import tree
 from wengert.core.shapes import as_axis, as_positive_int
 from wengert.core.values import Value
-from wengert.core.world import ALONE, Axis, Intent, World, job
+from wengert.core.world import SINGLE_RANK, Axis, CollectiveSignature, World, job
 from wengert.interpreters.batching import BatchInterpreter
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
@@ -23,10 +23,10 @@ from wengert.ops.exchange import Exchange
 from wengert.ops.shaping import moveaxis
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, thread_state
-from wengert.tensors.functionalization import refuse_idle_hooks, running
+from wengert.tensors.functionalization import check_hooks_have_run, running_in
 from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
-from wengert.transforms.calling import Leaves, run_in_frame, wraps
+from wengert.transforms.calling import FlatTree, run_in_frame, wraps
 from wengert.transforms.container_copies import ContainerCopies, array_writer
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.source_info import api_boundary
@@ -46,20 +46,20 @@ class BatchFrame(Frame):
     def capture(self, cell: Cell) -> Cell:
         outer, axis = self.outside().resolve(cell), self.axis
         if id(outer) not in self.proxies:
-            with running(self.outside()):
+            with running_in(self.outside()):
                 is_index = axis.name is not None and cell is index_cell(axis.name)
-                per_example = wrap(axis.own()) if is_index else outer._for_each_lane(axis)
+                per_example = wrap(axis.local_indices()) if is_index else outer._per_example_values(axis)
             if per_example is not None:
                 # This proxy is not recorded as a capture, so writes to it are dropped when the map ends.
                 batch = self.batcher.wrap(self.outside().read(per_example))
-                self.proxies[id(outer)] = outer._proxy(batch, self.tag)
+                self.proxies[id(outer)] = outer._new_proxy(batch, self.tag)
         return super().capture(cell)
 
 
 class BatchResult(NamedTuple):
     """The result of one batched run of a function."""
 
-    outputs: Leaves  # The result for one example, which gives the structure.
+    outputs: FlatTree  # The result for one example, which gives the structure.
     axes: list[int | None]  # The batch axis of each leaf, or None if all examples share the leaf.
     values: list[Value]  # The value of each leaf for the whole batch.
 
@@ -110,7 +110,7 @@ def map_over(
     out_axes: object = 0,
     axis_name: Hashable = None,
     chunk_size: int | None = None,
-    world: World = ALONE,
+    world: World = SINGLE_RANK,
     over_examples: bool = True,
 ) -> object:
     """Call `f` once under a map, and return its batched result. Most parameters are those of `vmap`.
@@ -131,7 +131,7 @@ def map_over(
             rows = zip(structures, _in_leaf_order(args, kwargs), _in_leaf_order(new_args, new_kwargs), strict=True)
             start = 0
             for arg_structure, original, copy in rows:
-                stop = start + tree.count(arg_structure)
+                stop = start + tree.leaf_count(arg_structure)
                 # The argument's key is the set of its leaves' axes, with which a tensor that `f` stores is exported.
                 axes = {batches[n][1] if n in batches else None for n in range(start, stop)}
                 copies.add(axes, original, copy)
@@ -165,7 +165,7 @@ def find_mapped_leaves(
 ) -> MappedLeaves:
     """Match `in_axes` with the `leaves` and `structure` of `(args, kwargs)`, and check that the batch sizes agree."""
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    axes = tree.spread(in_axes, args, f"{caller}: the arguments do not match in_axes")
+    axes = tree.broadcast_prefix(in_axes, args, f"{caller}: the arguments do not match in_axes")
     axes += [0] * (len(leaves) - len(axes))
 
     def name(position: int) -> str:
@@ -200,11 +200,13 @@ def _open_axis(caller: str, axis: Axis) -> tuple[Axis, ...]:
     enclosing = thread_state.frame.mode.axes
     if axis.name is not None and any(axis.name == x.name for x in enclosing):
         raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")
-    if axis.world is not ALONE and any(x.world is not ALONE and not x.world._crosses(axis.world) for x in enclosing):
+    if axis.world is not SINGLE_RANK and any(
+        x.world is not SINGLE_RANK and not x.world._is_other_axis_of_same_mesh(axis.world) for x in enclosing
+    ):
         raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
     if axis.world is job.world:  # This empty exchange checks that all ranks have the same number of shards.
-        Exchange(axis.world, Intent(caller, (f"with {axis.lanes} shards",))).apply(np.array(True))
-    return enclosing if axis.name is None and axis.world is ALONE else (*enclosing, axis)
+        Exchange(axis.world, CollectiveSignature(caller, (f"with {axis.local_size} shards",))).apply(np.array(True))
+    return enclosing if axis.name is None and axis.world is SINGLE_RANK else (*enclosing, axis)
 
 
 def _run_batch(
@@ -217,7 +219,7 @@ def _run_batch(
     is_chunk: bool = False,
 ) -> BatchResult:
     """Run `call` on proxies of the mapped leaves, for a whole batch or for one chunk, and commit its writes."""
-    outer, size = thread_state.frame, mapped_axis.lanes
+    outer, size = thread_state.frame, mapped_axis.local_size
     level = BatchInterpreter(caller, mapped_axis.name)
     mode = outer.mode._replace(transform=caller, axes=_open_axis(caller, mapped_axis))
     frame = BatchFrame(outer, level, mode, mapped_axis) if over_examples else Frame(outer, level, mode)
@@ -261,7 +263,7 @@ def _run_batch(
             return x
         batch = from_tracer(value, min(axis, value.ndim))
         # A Variable stays a Variable, but a batch of weak scalars becomes an ordinary tensor.
-        exported = x._proxy(batch, outer.tag) if x._weak_dtype is None else x._like(batch, outer.tag)
+        exported = x._new_proxy(batch, outer.tag) if x._weak_dtype is None else x._new_like(batch, outer.tag)
         if frame.is_leaf(x):
             outer.set_requires_grad(exported, True)
         return exported
@@ -269,8 +271,8 @@ def _run_batch(
     def body(copies: ContainerCopies) -> BatchResult:
         proxies = {key: frame.make_proxy(x, partial(to_tracer, axis)) for key, (x, axis) in distinct.items()}
         result = call({position: proxies[id(x), axis] for position, (x, axis) in batches.items()}, copies)
-        outputs = Leaves(result, caller, "the result")
-        requested_axes = tree.spread(out_axes, result, f"{caller}: the result does not match out_axes")
+        outputs = FlatTree(result, caller, "the result")
+        requested_axes = tree.broadcast_prefix(out_axes, result, f"{caller}: the result does not match out_axes")
         axes: list[int | None] = []
         values = outputs.exported(frame)
         for position, (value, axis) in enumerate(zip(values, requested_axes, strict=True)):
@@ -278,7 +280,7 @@ def _run_batch(
                 raise ValueError(f"{caller}: {outputs.name(position)} differs by example, so out_axes cannot be None")
             axes.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
         values = [x if axis is None else from_tracer(x, axis) for x, axis in zip(values, axes, strict=True)]
-        refuse_idle_hooks(frame)
+        check_hooks_have_run(frame)
         if is_chunk and copies.changed:
             raise RuntimeError(
                 f"{caller}: with chunk_size, a change to a list, dict or module among the arguments would happen once "

@@ -54,7 +54,7 @@ class SourceLocation(NamedTuple):
         """The text of the line, or "" if it cannot be read."""
         return linecache.getline(self.file, self.line).strip()
 
-    def quoted(self) -> str:
+    def message_suffix(self) -> str:
         """Return " at file:line", and the text of that line below it, to end a message. Unknown parts are omitted."""
         position = f" at {self.file}:{self.line}" if self.file else ""
         return f"{position}\n    {self.source}" if self.source else position

@@ -11,7 +11,7 @@ from wengert.backends.cpu import disk_cache
 
 PROGRAM = """
     import wengert as wg
-    from wengert.backends.cpu.machine import ObjectCompiler
+    from wengert.backends.cpu.toolchain import ObjectCompiler
     compiled, original = [], ObjectCompiler._compile
     ObjectCompiler._compile = lambda *args: compiled.append(1) or original(*args)
     print(float(wg.jit(lambda x: (x @ x + 1).sum())(wg.ones((64, 64)))), len(compiled))"""

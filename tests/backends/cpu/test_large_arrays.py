@@ -8,7 +8,7 @@ from tests.support.assertions import assert_close, assert_same
 from tests.support.heavy import torch
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
-from wengert.backends.cpu import machine
+from wengert.backends.cpu import toolchain
 
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0])
 PAIRS = [
@@ -117,5 +117,5 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
         wg.tanh(x @ w + w[0]).sum(0).sum().backward()
 
     step(256, 260)
-    monkeypatch.setattr(machine, "load", None)
+    monkeypatch.setattr(toolchain, "load", None)
     step(333, 411)

@@ -11,7 +11,7 @@ from tests.support.heavy import torch
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.plans import compile_plan
-from wengert.backends.cpu import machine, schedule
+from wengert.backends.cpu import schedule, toolchain
 from wengert.compiler.kernels import MatmulStep, walk_steps
 
 
@@ -21,8 +21,10 @@ def products(f, *args):
 
 @pytest.fixture(params=[16, 32, 64])
 def every_vector_width(request, monkeypatch):
-    target = machine.host()._replace(vector_bytes=request.param, vector_registers=32 if request.param != 32 else 16)
-    monkeypatch.setattr(machine, "host", lambda: target)
+    target = toolchain.host_target()._replace(
+        vector_bytes=request.param, vector_registers=32 if request.param != 32 else 16
+    )
+    monkeypatch.setattr(toolchain, "host_target", lambda: target)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(13, 20, 70), (64, 700, 33), (7, 1300, 130)])
@@ -80,7 +82,7 @@ def test_results_that_outgrow_the_cache(every_vector_width, wrap, shape):
 
 def test_only_large_aligned_results_use_streaming_stores():
     streams = lambda f, *shape: bool(
-        schedule.streamed_writes(compile_plan(f, wg.zeros(shape)).steps[0], machine.host())
+        schedule.streamed_writes(compile_plan(f, wg.zeros(shape)).steps[0], toolchain.host_target())
     )
     assert streams(lambda x: x + 1, 4096, 1024)
     assert not streams(lambda x: x + 1, 64, 1024)

@@ -17,7 +17,7 @@ from tests.support.assertions import assert_close, assert_same
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from tests.support.random_programs import check_random_program
-from wengert.backends.cpu import dynamic_kernels, executable, instructions, machine, processors, render, runtime
+from wengert.backends.cpu import dynamic_kernels, executable, instructions, processors, render, runtime, toolchain
 from wengert.backends.cpu.allocator import Allocator
 from wengert.backends.cpu.gemm_kernel import GemmEmitter
 
@@ -72,8 +72,8 @@ def test_products_of_strided_batches(f):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 16), (16, 32), (32, 16), (64, 32)])
 def test_every_vector_width_gives_the_same_results(monkeypatch, vector_bytes, registers):
-    target = machine.host()._replace(vector_bytes=vector_bytes, vector_registers=registers)
-    monkeypatch.setattr(machine, "host", lambda: target)
+    target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
+    monkeypatch.setattr(toolchain, "host_target", lambda: target)
     check_products([(13, 301, 150), (64, 16, 64)], np.float32)
     for seed in range(1000, 1012):
         check_random_program(seed)
@@ -86,14 +86,14 @@ def test_every_vector_width_gives_the_same_results(monkeypatch, vector_bytes, re
 def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    target = machine.Target(triple, cpu, "", vector_bytes, 32)
+    target = toolchain.Target(triple, cpu, "", vector_bytes, 32)
     (kernel,) = executable.plan_for(wg.make_program(lambda x: wg.nn.log_softmax(wg.sin(x)))(wg.ones((99, 99)))).steps
     functions = [
         render.render_kernel(kernel, "kernel", target)[0],
         GemmEmitter("gemm", wg.float32, 2, target).f,
         dynamic_kernels.DynamicReductionEmitter("add", wg.float32, 4).f,
     ]
-    code = machine.ObjectCompiler(target).object_code(functions + runtime.native_functions(target))
+    code = toolchain.ObjectCompiler(target).object_code(functions + runtime.native_functions(target))
     elf_machine = int.from_bytes(code[18:20], "little")
     assert elf_machine == {"aarch64": 183, "x86_64": 62}[triple.split("-")[0]]
 
@@ -104,8 +104,8 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     source = f"""
         import ctypes, mmap, numpy as np, wengert as wg
         from wengert.backends.cpu import machine
-        target = machine.host()._replace({change})
-        machine.host = lambda: target
+        target = toolchain.host_target()._replace({change})
+        toolchain.host_target = lambda: target
         wg.jit(wg.cos)(wg.ones(3))
 
         libc, word, gap = ctypes.CDLL(None), ctypes.c_long, 5 << 30
@@ -130,13 +130,13 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
 def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
     source = """
         import psutil, wengert as wg
-        from wengert.backends.cpu import machine, sorting
+        from wengert.backends.cpu import sorting, toolchain
         f, functions = wg.jit(lambda x: wg.exp(x) + 2), [sorting.argsort_kernel()]
         f(wg.zeros(()))
         resident = []
         for count in (200, 1500):
             for _ in range(count):
-                machine.load(functions)
+                toolchain.load(functions)
             resident.append(psutil.Process().memory_info().rss)
         print(f(wg.zeros(())).item(), (resident[1] - resident[0]) // count)"""
     result, bytes_per_load = run_python(source).split()
@@ -150,7 +150,8 @@ def test_neither_a_fork_nor_ctrl_c_interrupts_llvm():
         from llvmlite.binding import ffi
         from wengert.backends.cpu import machine
         safe = set()
-        is_safe = lambda: machine.lock._is_owned() and signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        defers_ctrl_c = lambda: signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        is_safe = lambda: toolchain.lock._is_owned() and defers_ctrl_c()
         ffi.register_lock_callback(lambda: safe.add(is_safe()), lambda: None)
         for size in range(2, 40):
             wg.jit(wg.sin)(wg.ones(size))
@@ -216,7 +217,7 @@ def test_python_threads_share_compiled_functions():
 def test_a_bad_thread_count_gives_a_clear_error(monkeypatch, setting):
     monkeypatch.setenv("WENGERT_THREADS", setting)
     with pytest.raises(ValueError, match=f"WENGERT_THREADS.*{setting}"):
-        processors.count.__wrapped__()
+        processors.max_threads.__wrapped__()
 
 
 def test_the_default_thread_count_respects_affinity_and_quota(monkeypatch):
@@ -224,7 +225,7 @@ def test_the_default_thread_count_respects_affinity_and_quota(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)), raising=False)
     for quota, expected in [(math.inf, 6), (2.5, 2), (0.2, 1)]:
         monkeypatch.setattr(processors, "cgroup_quota", lambda quota=quota: quota)
-        assert processors.count.__wrapped__() == expected
+        assert processors.max_threads.__wrapped__() == expected
 
 
 @pytest.mark.parametrize(
@@ -285,7 +286,7 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
         import wengert as wg
         from wengert.backends.cpu import eager, gemm, machine
         with ThreadPoolExecutor(4) as pool:
-            target = machine.host()
+            target = toolchain.host_target()
             load_reduction = lambda _: eager._load_reduction_kernel("add", wg.float32, target)
             for load in (load_reduction, lambda _: gemm.load_common_kernel(target)):
                 print(len(set(map(id, list(pool.map(load, range(4)))))))"""
@@ -302,7 +303,7 @@ def test_complex_functions_with_the_windows_calling_convention(monkeypatch):
 
     monkeypatch.setattr(instructions, "_ON_WINDOWS", True)
     monkeypatch.setattr(instructions.platform, "machine", lambda: "AMD64")
-    symbols, load = {"cpow": ctypes.cast(power, ctypes.c_void_p).value}, machine.load
+    symbols, load = {"cpow": ctypes.cast(power, ctypes.c_void_p).value}, toolchain.load
     f, z = wg.jit(lambda a, b: a**b), normal(19) + 1j
-    monkeypatch.setattr(machine, "load", lambda functions, given=symbols: load(functions, given))
+    monkeypatch.setattr(toolchain, "load", lambda functions, given=symbols: load(functions, given))
     assert_same(f(z, z[::-1]), z ** z[::-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import Function, Register, Variable
+from wengert.backends.cpu.builder import Function, Register, StackSlot
 from wengert.backends.cpu.instructions import operate
 from wengert.compiler import kernels
 from wengert.core.dtypes import DType, float32, float64
@@ -31,7 +31,7 @@ class Accumulator:
         self.combine = combine
         self.dtype = dtype
         self.result_dtype = result_dtype
-        self.partial_results = Variable(f, identity_vector(f, combine, dtype, lanes))
+        self.partial_results = StackSlot(f, identity_vector(f, combine, dtype, lanes))
 
     def accumulate(self, terms: Register, dtype: DType) -> None:
         """Combine a vector of `dtype` with the partial results. The vector may have any number of lanes."""

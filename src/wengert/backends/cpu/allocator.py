@@ -96,7 +96,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=allocator.lock.acquire, after_in_parent=_release, after_in_child=_release)
 
 
-def maker(type: ArrayType) -> Callable[[], np.ndarray]:
+def array_factory(type: ArrayType) -> Callable[[], np.ndarray]:
     """Return a function that allocates an uninitialized array of this `type`."""
     nbytes = math.prod(checked_shape(type.shape, "jit")) * type.dtype.itemsize
     if nbytes < _MIN_CACHED_BYTES:

@@ -125,7 +125,7 @@ class Register:
 Operand = Register | int  # A Python int stands for an i64 constant.
 
 
-class Variable:
+class StackSlot:
     """A mutable local value. It lives on the stack until LLVM promotes it to a register."""
 
     def __init__(self, function: Function, initial: Operand) -> None:
@@ -241,7 +241,7 @@ class Function:
         """End the current basic block with a jump to `target`, and start `next_block` or else an unreachable block."""
         self._lines += [f"br label %{target}", f"{next_block or self._new_label()}:"]
 
-    def give(self, value: Operand | None = None) -> None:
+    def ret(self, value: Operand | None = None) -> None:
         """Return from the function."""
         self._lines += ["ret void" if value is None else f"ret {self.value(value)}", f"{self._new_label()}:"]
 
@@ -287,7 +287,7 @@ class Function:
         if first is not None and limit is not None and isinstance(step, int) and first < limit <= first + step:
             yield self.value(start)  # A single iteration needs no loop.
             return
-        counter = Variable(self, start)
+        counter = StackSlot(self, start)
         top, after = self._new_label(), self._new_label()
         is_nonempty = self.value(start) < stop
         self._lines += [f"br {is_nonempty}, label %{top}, label %{after}", f"{top}:"]

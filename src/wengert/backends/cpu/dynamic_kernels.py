@@ -73,7 +73,7 @@ def elementwise_kernel(store: Store, buffers: Sequence[Buffer], lanes: int, stre
             LoopNestEmitter(f, one_vector, lanes, base_address, {}, {}, [store.access] if streams else []).emit()
     if streams:
         f.fence()
-    f.give(0)
+    f.ret(0)
     return f
 
 
@@ -108,7 +108,7 @@ class DynamicReductionEmitter:
             with f.when(columns > 1):
                 self._reduce_vector_columns(source, destination, chunk_rows, columns)
                 self._reduce_remaining_columns(source, destination, chunk_rows, columns)
-        f.give(0)
+        f.ret(0)
 
     def _new_accumulator(self) -> Accumulator:
         return Accumulator(self.f, self.combine, self.out_dtype, self.out_dtype, self.lanes)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import dynamic_kernels, gemm, machine, processors, schedule, threads
+from wengert.backends.cpu import dynamic_kernels, gemm, processors, schedule, threads, toolchain
 from wengert.backends.cpu.accumulators import accumulator_dtype
-from wengert.backends.cpu.allocator import maker
+from wengert.backends.cpu.allocator import array_factory
 from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
-from wengert.backends.cpu.machine import Library, Target
-from wengert.backends.cpu.runtime import Row, Runner, immediate, runner, runtime, table
+from wengert.backends.cpu.runtime import Command, Runner, encode_commands, immediate, make_runner, runtime
+from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.dtypes import DType, float32, float64, is_half, uint8
@@ -68,12 +68,12 @@ def _prepare_launch(
     The first of the `allocated_types` is the type of the result, and any other is scratch memory.
     """
     arrays = [(number, 0) for number in range(1, 1 + operand_count + len(allocated_types))]
-    command = Row(function, tasks, [*arrays, *map(immediate, integers)])
-    with machine.lock:
+    command = Command(function, tasks, [*arrays, *map(immediate, integers)])
+    with toolchain.lock:
         if tasks > 1:
             runtime().start_workers()
-        command_table = table([command], releases_gil=True, result_count=1)
-        return _EagerLaunch(runner(command_table, list(map(maker, allocated_types))), keep_alive)
+        command_table = encode_commands([command], releases_gil=True, result_count=1)
+        return _EagerLaunch(make_runner(command_table, list(map(array_factory, allocated_types))), keep_alive)
 
 
 # Elementwise ops
@@ -127,7 +127,7 @@ def _elementwise_launch(key: Hashable, *operands: _Layout) -> _ArrayFunction | N
     (matrices, matrix_strides), (rows_per_matrix, row_strides), (columns, column_strides) = loops
     dtypes = tuple(dtype for _, _, dtype in operands)
     varies_along_row = tuple(map(bool, column_strides))
-    kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, False, machine.host())
+    kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, False, toolchain.host_target())
     if kernel is None or columns < kernel.lanes:
         return None
 
@@ -136,7 +136,7 @@ def _elementwise_launch(key: Hashable, *operands: _Layout) -> _ArrayFunction | N
     bytes_read = sum(math.prod(operand_shape) * dtype.itemsize for operand_shape, _, dtype in operands)
     is_aligned = columns % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
     if is_aligned and schedule.outgrows_cache(rows * out_row_bytes, bytes_read):
-        kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, True, machine.host()) or kernel
+        kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, True, toolchain.host_target()) or kernel
 
     wanted_tasks = schedule.count_tasks(rows * columns * kernel.element_cost)
     partition = dynamic_kernels.partition_elementwise(rows, columns, kernel.lanes, wanted_tasks)
@@ -159,7 +159,7 @@ def _elementwise_launch_on_copies(key: Hashable, shape: Shape, operands: Sequenc
         return None
     dtypes = tuple(dtype for _, _, dtype in operands)
     _, column_strides = loops[-1]
-    kernel = _load_elementwise_kernel(key, dtypes, tuple(map(bool, column_strides)), False, machine.host())
+    kernel = _load_elementwise_kernel(key, dtypes, tuple(map(bool, column_strides)), False, toolchain.host_target())
     if kernel is None or kernel.element_cost < _MIN_COST_FOR_COPY:
         return None
     launch = _elementwise_launch(key, *dense_operands)
@@ -180,7 +180,7 @@ def _needs_legalization(dtype: DType) -> bool:
     return dtype.kind == "c" or is_half(dtype)
 
 
-@machine.locked_cache
+@toolchain.locked_cache
 def _load_elementwise_kernel(
     key: Hashable, dtypes: tuple[DType, ...], varies_along_row: tuple[bool, ...], streams: bool, target: Target
 ) -> _ElementwiseKernel | None:
@@ -200,7 +200,7 @@ def _load_elementwise_kernel(
         return None
     # A row must be at least one vector long, so a vector is limited to two registers of float32.
     lanes = min(schedule.lanes(typical_nest, target), 2 * target.vector_bytes // float32.itemsize)
-    library = machine.load([dynamic_kernels.elementwise_kernel(store, [*buffers, out], lanes, streams)])
+    library = toolchain.load([dynamic_kernels.elementwise_kernel(store, [*buffers, out], lanes, streams)])
     return _ElementwiseKernel(library, value.dtype, lanes, schedule.element_cost(typical_nest))
 
 
@@ -225,7 +225,7 @@ def _as_expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
 # Reductions
 
 
-def fold(combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
+def reduce(combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
     """Reduce `x` over adjacent `axes` with "add", "minimum" or "maximum", and return the result flattened."""
     if not x.flags.c_contiguous:
         return None
@@ -250,7 +250,7 @@ def _reduction_launch(combine: str, shape: Shape, dtype: DType, axes: tuple[int,
     matrices_per_task = math.ceil(matrices / wanted_tasks)
     chunks = math.ceil(rows / rows_per_chunk)
     return _prepare_launch(
-        function=_load_reduction_kernel(combine, dtype, machine.host())["reduce"],
+        function=_load_reduction_kernel(combine, dtype, toolchain.host_target())["reduce"],
         tasks=chunks * math.ceil(matrices / matrices_per_task),
         operand_count=1,
         allocated_types=[ArrayType((chunks, matrices * columns), accumulator_dtype(combine, dtype))],
@@ -258,16 +258,16 @@ def _reduction_launch(combine: str, shape: Shape, dtype: DType, axes: tuple[int,
     )
 
 
-@machine.locked_cache
+@toolchain.locked_cache
 def _load_reduction_kernel(combine: str, dtype: DType, target: Target) -> Library:
     lanes = target.vector_bytes // float32.itemsize
-    return machine.load([dynamic_kernels.DynamicReductionEmitter(combine, dtype, lanes).f])
+    return toolchain.load([dynamic_kernels.DynamicReductionEmitter(combine, dtype, lanes).f])
 
 
 # Matrix products
 
 
-def product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     """Compute `a @ b` for operands with equal batch shapes.
 
     NumPy's BLAS would start a second pool of spinning threads, which would compete with this backend's threads.
@@ -287,8 +287,8 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
     buffer = Buffer(dtype, 1)  # A placeholder: planning needs only the dtype and the strides.
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
     step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
-    call = gemm.plan_call(step, machine.host(), threads.active_count())
-    scratch_type = ArrayType((processors.count() * SCRATCH_BYTES_PER_THREAD,), uint8)
+    call = gemm.plan_call(step, toolchain.host_target(), threads.active_count())
+    scratch_type = ArrayType((processors.max_threads() * SCRATCH_BYTES_PER_THREAD,), uint8)
     return _prepare_launch(
         function=call.function,
         tasks=call.tasks,

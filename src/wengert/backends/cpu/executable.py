@@ -12,13 +12,13 @@ from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, machine, processors, render, rewrites, schedule, threads
-from wengert.backends.cpu.allocator import allocator, maker
+from wengert.backends.cpu import gemm, processors, render, rewrites, schedule, threads, toolchain
+from wengert.backends.cpu.allocator import allocator, array_factory
 from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
 from wengert.backends.cpu.host_calls import run_host_call
-from wengert.backends.cpu.machine import Library, Target
-from wengert.backends.cpu.runtime import Argument, Row, immediate, runner, runtime, table
+from wengert.backends.cpu.runtime import Argument, Command, encode_commands, immediate, make_runner, runtime
 from wengert.backends.cpu.sorting import argsort_kernel
+from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler import memory, pipeline
 from wengert.compiler.kernels import (
     Access,
@@ -75,7 +75,7 @@ def _load_kernels(
         render.render_kernel(kernel, f"kernel{n}", target, streams[kernel]) for n, kernel in enumerate(missing.values())
     ]
     if rendered:
-        library = machine.load([function for function, _ in rendered])
+        library = toolchain.load([function for function, _ in rendered])
         for key, (function, tasks) in zip(missing, rendered, strict=True):
             loaded[key] = _kernel_cache[key] = _LoadedKernel(library, library[function.name], tasks)
     return {kernel: loaded[key] for kernel, key in keys.items()}
@@ -85,13 +85,13 @@ def _load_fused_loops(loops: Sequence[WhileLoop], target: Target) -> dict[WhileL
     if not loops:
         return {}
     functions = {loop: render.render_fused_loop(loop, f"loop{n}", target) for n, loop in enumerate(loops)}
-    library = machine.load(list(functions.values()))
+    library = toolchain.load(list(functions.values()))
     return {loop: _LoadedKernel(library, library[function.name], 1) for loop, function in functions.items()}
 
 
-@machine.locked_cache
+@toolchain.locked_cache
 def _load_argsort_kernel() -> Library:
-    return machine.load([argsort_kernel()])
+    return toolchain.load([argsort_kernel()])
 
 
 def plan_for(program: Program) -> Plan:
@@ -101,9 +101,9 @@ def plan_for(program: Program) -> Plan:
 
 def warm_up() -> None:
     """Compile the code that all programs share."""
-    with machine.lock:
+    with toolchain.lock:
         runtime()
-        gemm.load_common_kernel(machine.host())
+        gemm.load_common_kernel(toolchain.host_target())
 
 
 def _can_overwrite(x: Value) -> bool:
@@ -157,13 +157,13 @@ class CPUExecutable(Executable):
         self._gemm_scratch: Argument = (workspace_number, self._temporary_bytes)
         workspace_bytes = self._temporary_bytes
         if any(isinstance(step, MatmulStep) for step in steps):
-            workspace_bytes += processors.count() * SCRATCH_BYTES_PER_THREAD
-        self._factories = [maker(atom.type) for atom in program.outputs]
+            workspace_bytes += processors.max_threads() * SCRATCH_BYTES_PER_THREAD
+        self._factories = [array_factory(atom.type) for atom in program.outputs]
         if workspace_bytes:
-            self._factories.append(maker(ArrayType((workspace_bytes,), uint8)))
+            self._factories.append(array_factory(ArrayType((workspace_bytes,), uint8)))
 
-        with machine.lock:
-            target = machine.host()
+        with toolchain.lock:
+            target = toolchain.host_target()
             fused_loops = [step for step in steps if isinstance(step, WhileLoop) and render.can_fuse_loop(step, target)]
             inlined = {kernel for loop in fused_loops for kernel in loop.body}
             kernels = [step for step in steps if isinstance(step, Kernel) and step not in inlined]
@@ -171,20 +171,20 @@ class CPUExecutable(Executable):
             self._fused_loops = _load_fused_loops(fused_loops, target)
 
             self._error_reporter = _BoundsErrorReporter([], offsets)
-            commands: list[Row] = []
+            commands: list[Command] = []
             self._append_steps(commands, plan.steps)
             self._append_profiler_event(commands, None)
             if any(command.tasks > 1 for command in commands):
                 runtime().start_workers()
             used_buffers = {buffer for step in plan.steps for buffer in buffers_of(step)}
-            self._command_table = table(
+            self._command_table = encode_commands(
                 commands,
                 releases_gil=sum(map(_estimate_work, steps)) > _MAX_WORK_WITH_GIL,
                 result_count=len(plan.outputs),
                 input_types=self._input_types,
                 used_inputs={n for n, buffer in enumerate(plan.inputs) if buffer in used_buffers},
             )
-            self._run = runner(self._command_table, self._factories, self._error_reporter)
+            self._run = make_runner(self._command_table, self._factories, self._error_reporter)
 
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
         return cast("list[Value]", self._runner_for(inputs, donated)(inputs))
@@ -205,7 +205,7 @@ class CPUExecutable(Executable):
         for output, replaced in self.in_place.items():
             if replaced in donated and _can_overwrite(inputs[replaced]):
                 factories[output] = partial(np.asarray, inputs[replaced])
-        return runner(self._command_table, factories, self._error_reporter)
+        return make_runner(self._command_table, factories, self._error_reporter)
 
     def listing(self) -> list[str]:
         lines = list(listing(self.plan.steps))
@@ -217,11 +217,11 @@ class CPUExecutable(Executable):
 
     # Encoding the steps as commands
 
-    def _append(self, commands: list[Row], command: Row, step: Step | None) -> None:
+    def _append(self, commands: list[Command], command: Command, step: Step | None) -> None:
         commands.append(command)
         self._error_reporter.steps.append(step)
 
-    def _append_steps(self, commands: list[Row], steps: Sequence[Step]) -> None:
+    def _append_steps(self, commands: list[Command], steps: Sequence[Step]) -> None:
         for step in steps:
             self._append_profiler_event(commands, step)
             if isinstance(step, WhileLoop):
@@ -229,24 +229,24 @@ class CPUExecutable(Executable):
             else:
                 self._append(commands, self._command_for(step), step)
 
-    def _append_loop(self, commands: list[Row], loop: WhileLoop) -> None:
+    def _append_loop(self, commands: list[Command], loop: WhileLoop) -> None:
         """Append the jump to the loop's exit, the loop's body, and the jump back to the start."""
         body_steps = [step for step in walk_steps(loop.body) if not isinstance(step, WhileLoop)]
         work = _STEP_OVERHEAD_WORK + sum(_estimate_work(step) + _STEP_OVERHEAD_WORK for step in body_steps)
         start = len(commands)
-        self._append(commands, Row(0, 0, [self._argument(loop.carry[0], 0)]), loop)  # The target is set below.
+        self._append(commands, Command(0, 0, [self._argument(loop.carry[0], 0)]), loop)  # The target is set below.
         if loop in self._fused_loops:
             iterations_per_call = 1 + _FUSED_LOOP_WORK_PER_CALL // work
             work *= iterations_per_call
             buffers = [self._argument(buffer, 0) for buffer in render.loop_buffers(loop)]
-            body = Row(self._fused_loops[loop].address, 1, [*buffers, immediate(iterations_per_call)])
+            body = Command(self._fused_loops[loop].address, 1, [*buffers, immediate(iterations_per_call)])
             self._append(commands, body, loop)
         else:
             self._append_steps(commands, loop.body)
-        self._append(commands, Row(start, 0, [immediate(work), immediate(0)]), loop)
+        self._append(commands, Command(start, 0, [immediate(work), immediate(0)]), loop)
         commands[start] = commands[start]._replace(function=len(commands))
 
-    def _append_profiler_event(self, commands: list[Row], next_step: Step | None) -> None:
+    def _append_profiler_event(self, commands: list[Command], next_step: Step | None) -> None:
         """If the program is profiled, append a command that tells the profiler which kernel starts next, if any."""
         if not self._is_profiled:
             return
@@ -257,42 +257,42 @@ class CPUExecutable(Executable):
             kernel_info = _kernel_info(next_step)
         self._append(commands, self._python_command(lambda _: debug_hooks.on_kernel_start(kernel_info)), None)
 
-    def _command_for(self, step: Step) -> Row:
+    def _command_for(self, step: Step) -> Command:
         if isinstance(step, Kernel):
             code = self._kernels[step]
             arguments = [self._argument(buffer, offset) for buffer, offset in render.pointer_arguments(step)]
-            return Row(code.address, code.tasks, arguments)
+            return Command(code.address, code.tasks, arguments)
         if isinstance(step, BoundsCheckStep):
             limits = [immediate(step.check.low), immediate(step.check.high)]
-            return Row(runtime().library["check_bounds"], 1, self._arguments(step.reads()) + limits)
+            return Command(runtime().library["check_bounds"], 1, self._arguments(step.reads()) + limits)
         if isinstance(step, HostCall):
             return self._python_command(partial(run_host_call, step), self._arguments(step.reads() + step.writes()))
         if isinstance(step, SortStep):
             rows_per_task = max(_MIN_SORT_TASK_ELEMENTS // step.length, math.ceil(step.rows / schedule.MAX_TASKS))
             arguments = self._arguments([step.keys, step.spare, step.out])
             arguments += map(immediate, (step.rows, step.length, rows_per_task))
-            return Row(_load_argsort_kernel()["argsort"], math.ceil(step.rows / rows_per_task), arguments)
+            return Command(_load_argsort_kernel()["argsort"], math.ceil(step.rows / rows_per_task), arguments)
         assert isinstance(step, MatmulStep)
-        call = gemm.plan_call(step, machine.host(), threads.active_count())
+        call = gemm.plan_call(step, toolchain.host_target(), threads.active_count())
         arguments = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
-        arguments += map(self._address, call.offset_tables)
+        arguments += map(self._constant_argument, call.offset_tables)
         arguments += map(immediate, call.integer_arguments)
-        return Row(call.function, call.tasks, arguments)
+        return Command(call.function, call.tasks, arguments)
 
-    def _python_command(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Row:
+    def _python_command(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Command:
         """Return a command that calls `function` with the address of an array that holds the `arguments`."""
         self._keep_alive.append(function)
-        return Row(runtime().library["call_python"], 1, [immediate(id(function)), *arguments])
+        return Command(runtime().library["call_python"], 1, [immediate(id(function)), *arguments])
 
     def _arguments(self, accesses: Sequence[Access]) -> list[Argument]:
         return [self._argument(access.buffer, access.offset) for access in accesses]
 
     def _argument(self, buffer: Buffer, offset: int) -> Argument:
         """Return the argument that points to the element of `buffer` at `offset`."""
-        array_number, start = self._locations[buffer] if buffer.data is None else self._address(buffer.data)
+        array_number, start = self._locations[buffer] if buffer.data is None else self._constant_argument(buffer.data)
         return array_number, start + offset * buffer.dtype.itemsize
 
-    def _address(self, constant: np.ndarray) -> Argument:
+    def _constant_argument(self, constant: np.ndarray) -> Argument:
         """Return the argument that points to `constant`, and keep that array alive."""
         self._keep_alive.append(constant)
         return immediate(constant.ctypes.data)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import machine
+from wengert.backends.cpu import toolchain
 from wengert.backends.cpu.gemm_kernel import (
     BLOCK_ROWS,
     MAX_SLAB_DEPTH,
@@ -17,7 +17,7 @@ from wengert.backends.cpu.gemm_kernel import (
     GemmArguments,
     GemmEmitter,
 )
-from wengert.backends.cpu.machine import Library, Target
+from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler.kernels import Axes, MatmulStep
 from wengert.core.dtypes import DType, float32, int64
 
@@ -112,9 +112,9 @@ def load_common_kernel(target: Target) -> Library:
     return _load_kernel(float32, _max_panel_vectors(target), target)
 
 
-@machine.locked_cache
+@toolchain.locked_cache
 def _load_kernel(dtype: DType, panel_vectors: int, target: Target) -> Library:
-    return machine.load([GemmEmitter("gemm", dtype, panel_vectors, target).f])
+    return toolchain.load([GemmEmitter("gemm", dtype, panel_vectors, target).f])
 
 
 class _GemmTiling(NamedTuple):

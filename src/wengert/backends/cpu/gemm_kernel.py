@@ -17,8 +17,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Register, Variable, kernel_function, vector
-from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Register, StackSlot, kernel_function, vector
+from wengert.backends.cpu.toolchain import Target
 from wengert.core.dtypes import DType
 
 BLOCK_ROWS = 6
@@ -71,8 +71,8 @@ class _RowBlock(NamedTuple):
 class _PackedBlockQueue(NamedTuple):
     """The blocks of A that are packed but not yet used."""
 
-    next_address: Variable
-    length: Variable
+    next_address: StackSlot
+    length: StackSlot
 
 
 class _PrefetchStrip(NamedTuple):
@@ -126,7 +126,7 @@ class GemmEmitter:
                 rows=f.minimum(tile_rows, m - top),
                 columns=f.minimum(tile_columns, n - left),
             )
-        f.give(0)
+        f.ret(0)
 
     def _emit_tile(
         self, a: Register, row_table: Register, b: Register, out: Register, rows: Register, columns: Register
@@ -145,9 +145,9 @@ class GemmEmitter:
             row_bytes = columns * itemsize
             next_b = f.select(is_last_slab, b + row_bytes, b + (slab_start + depth) * args["b_row_stride"])
             prefetches_b = args["b_column_stride"].equals(itemsize) & (rows < TALL_TILE_ROWS // 2)
-            prefetched_bytes = Variable(f, f.select(prefetches_b, 0, row_bytes))  # Of each row of `next_b`.
+            prefetched_bytes = StackSlot(f, f.select(prefetches_b, 0, row_bytes))  # Of each row of `next_b`.
 
-            queue = _PackedBlockQueue(Variable(f, self.packed_blocks), Variable(f, 0))
+            queue = _PackedBlockQueue(StackSlot(f, self.packed_blocks), StackSlot(f, 0))
             with f.loop(0, rows, BLOCK_ROWS) as top:
                 # A row past the end is clamped, so the last row may be computed and stored more than once.
                 block_rows = [f.minimum(top + n, rows - 1) for n in range(BLOCK_ROWS)]
@@ -177,9 +177,9 @@ class GemmEmitter:
     ) -> None:
         """Emit loops over the columns of `block`. `emit_body` gets a column's address, without any row offset."""
         f = self.f
-        run_entry = Variable(f, block.run_table)
+        run_entry = StackSlot(f, block.run_table)
         with f.loop(0, depth, block.run_length) as run_start:
-            column = Variable(f, block.base + run_entry.get().load())
+            column = StackSlot(f, block.base + run_entry.get().load())
             length = f.minimum(block.run_length, depth - run_start)
             run_entry.set(run_entry.get() + 8)
             loops = [(unroll, length // unroll), (1, length % unroll)] if unroll > 1 else [(1, length)]
@@ -256,7 +256,7 @@ class GemmEmitter:
         is_packed = self.args["a_row_stride"].equals(itemsize) & (full_blocks_left > 0)
         with f.when(is_packed & queue.length.get().equals(0)):
             block_count = f.minimum(full_blocks_left, _BLOCKS_PACKED_TOGETHER)
-            cursor = Variable(f, self.packed_blocks)
+            cursor = StackSlot(f, self.packed_blocks)
 
             def pack_column(column: Register) -> None:
                 with f.loop(0, block_count) as n:
@@ -284,15 +284,15 @@ class GemmEmitter:
 
     def _emit_microkernel(
         self, block: _RowBlock, panel: Register, depth: Register, strip: _PrefetchStrip
-    ) -> list[list[Variable]]:
+    ) -> list[list[StackSlot]]:
         """Multiply a block with a panel, and return the accumulators: for each row of the block, a few vectors."""
         f = self.f
         panel_row_bytes = self.panel_width * self.itemsize
         vector_offsets = range(0, panel_row_bytes, self.lanes * self.itemsize)
         zero = instructions.constant(f, 0, self.dtype, self.lanes)
-        accumulators = [[Variable(f, zero) for _ in vector_offsets] for _ in range(BLOCK_ROWS)]
-        panel_cursor = Variable(f, panel)
-        prefetch_cursor = Variable(f, strip.start)
+        accumulators = [[StackSlot(f, zero) for _ in vector_offsets] for _ in range(BLOCK_ROWS)]
+        panel_cursor = StackSlot(f, panel)
+        prefetch_cursor = StackSlot(f, strip.start)
 
         def add_outer_product(a_column: Register) -> None:
             b_vectors = [(panel_cursor.get() + offset).load(self.vector_type) for offset in vector_offsets]
@@ -310,7 +310,7 @@ class GemmEmitter:
 
     def _store_results(
         self,
-        accumulators: list[list[Variable]],
+        accumulators: list[list[StackSlot]],
         out_rows: list[Register],
         columns_left: Register,
         accumulates: Register,

@@ -10,7 +10,7 @@ import struct
 import sys
 from collections.abc import Sequence
 
-from wengert.backends.cpu.builder import Function, Register, Variable, vector
+from wengert.backends.cpu.builder import Function, Register, StackSlot, vector
 from wengert.core.dtypes import DType, Scalar
 
 _ON_WINDOWS = sys.platform == "win32"
@@ -136,7 +136,7 @@ def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
     symbol = name + "f" if x.element_type == "float" else name
     if _ON_WINDOWS:
         symbol = _WINDOWS_NAMES.get(symbol, symbol)
-    result = Variable(f, x)
+    result = StackSlot(f, x)
     with f.loop(0, x.lanes) as lane:
         scalars = [f.emit(x.element_type, f"extractelement {arg}, {lane}") for arg in args]
         scalar_result = f.call(x.element_type, symbol, *scalars)
@@ -151,7 +151,7 @@ def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) ->
         part: 0 to return the real part of the result, or 1 to return the imaginary part.
         args: The real and the imaginary part of each operand, as float64 vectors.
     """
-    result = Variable(f, args[0])
+    result = StackSlot(f, args[0])
     with f.loop(0, args[0].lanes) as lane:
         scalars = [f.emit("double", f"extractelement {arg}, {lane}") for arg in args]
         complex_result = _call_with_complex_abi(f, name, scalars)

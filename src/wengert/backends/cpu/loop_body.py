@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import INT, Function, Register, Variable, vector
+from wengert.backends.cpu.builder import INT, Function, Register, StackSlot, vector
 from wengert.backends.cpu.instructions import memory_type, operate, register_type
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, LoopNest, access_of
@@ -118,7 +118,7 @@ class LoopBodyEmitter:
                 return instructions.complex_call(f, name, part, args)
             case "library_fallback":
                 needs_fallback, x, approximation = args
-                result = Variable(f, approximation)
+                result = StackSlot(f, approximation)
                 in_any_lane = needs_fallback.convert("bitcast", f"i{lanes}").not_equals(0)
                 with f.when(in_any_lane, unlikely=True):
                     fallback = instructions.library_call(f, str(node.detail), [x])

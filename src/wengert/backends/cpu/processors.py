@@ -13,7 +13,7 @@ MAX_THREADS = 1024
 _QUOTA_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
-def allowed() -> frozenset[int]:
+def affinity() -> frozenset[int]:
     """Return the numbers of the processors that this process may run on."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
@@ -29,9 +29,9 @@ def requested_threads() -> int | None:
 
 
 @cache
-def count() -> int:
+def max_threads() -> int:
     """Return the most threads that ever run a kernel: WENGERT_THREADS, or else the number of usable processors."""
-    return requested_threads() or max(1, int(min(len(allowed()), cgroup_quota(), MAX_THREADS)))
+    return requested_threads() or max(1, int(min(len(affinity()), cgroup_quota(), MAX_THREADS)))
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

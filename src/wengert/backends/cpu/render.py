@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from wengert.backends.cpu import schedule
-from wengert.backends.cpu.builder import POINTER, Function, Register, Variable, kernel_function, vector
+from wengert.backends.cpu.builder import POINTER, Function, Register, StackSlot, kernel_function, vector
 from wengert.backends.cpu.instructions import memory_type
 from wengert.backends.cpu.loop_body import BaseAddress
 from wengert.backends.cpu.loops import Bounds, LoopNestEmitter
-from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.toolchain import Target
 from wengert.compiler.kernels import Access, Buffer, Kernel, WhileLoop, access_of, buffers_of
 from wengert.core.ir.scalar import Expr
 
@@ -59,7 +59,7 @@ def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = 
         # An indexed write starts with a copy of its operand. If the write is done in place, the copy can be skipped.
         destination, source = addresses.values()
         with f.when(destination.equals(source)):
-            f.give(0)
+            f.ret(0)
     bounds: Bounds = {}
     split = schedule.split_into_tasks(kernel, target)
     if split is not None:
@@ -69,7 +69,7 @@ def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = 
     _emit_kernel(f, kernel, target, lambda access: addresses[access.buffer, access.offset], bounds, streamed)
     if streamed:
         f.fence()
-    f.give(0)
+    f.ret(0)
     return f, 1 if split is None else split.tasks
 
 
@@ -117,7 +117,7 @@ def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
     def base_address(access: Access) -> Register:
         return working_addresses[access.buffer] + access.offset * access.buffer.dtype.itemsize
 
-    iterations_left = Variable(f, arguments.load_word(len(buffers)))
+    iterations_left = StackSlot(f, arguments.load_word(len(buffers)))
     condition_address = working_addresses[loop.carry[0]]
     with f.forever() as break_loop:
         for kernel in loop.body:
@@ -129,7 +129,7 @@ def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
     for buffer in loop.carry:
         if buffer in small_buffer_types:
             addresses[buffer].store(working_addresses[buffer].load(small_buffer_types[buffer]))
-    f.give(0)
+    f.ret(0)
     return f
 
 

@@ -28,9 +28,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import machine, threads
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, kernel_function
-from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu import threads, toolchain
+from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot, kernel_function
+from wengert.backends.cpu.toolchain import Target
 from wengert.core.values import ArrayType
 
 _EXCEPTION_SET = -1  # The status of a run that ends with a Python exception. Any other failure is a command's number.
@@ -67,7 +67,7 @@ def immediate(value: int) -> Argument:
     return 0, value
 
 
-class Row(NamedTuple):
+class Command(NamedTuple):
     """A command of the table: a call of the kernel at the address `function` for each of its `tasks`.
 
     If `tasks` is 0, the command is a jump, and `function` is the index of the command that it jumps to.
@@ -90,8 +90,8 @@ class _TableHeader(NamedTuple):
 _FIRST_COMMAND = 8 * len(_TableHeader._fields)
 
 
-def table(
-    commands: Sequence[Row],
+def encode_commands(
+    commands: Sequence[Command],
     releases_gil: bool,
     result_count: int,
     input_types: Sequence[ArrayType] | None = None,
@@ -123,7 +123,7 @@ def table(
     return np.array(words, np.int64)
 
 
-def runner(
+def make_runner(
     command_table: np.ndarray, factories: Sequence[ArrayFactory], on_failure: FailureCallback | None = None
 ) -> Runner:
     """Return a function from the inputs to the results, whose call runs no Python bytecode of its own."""
@@ -150,11 +150,11 @@ def _run_commands_function() -> Function:
     f = Function("run_commands", INT, [POINTER, POINTER])
     words, addresses = f.parameters
     arguments = _alloca_words(f, _header_field(words, "max_arguments") + 1)
-    cursor = Variable(f, _FIRST_COMMAND)
-    work_until_signal_check = Variable(f, _WORK_BETWEEN_SIGNAL_CHECKS)
+    cursor = StackSlot(f, _FIRST_COMMAND)
+    work_until_signal_check = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
     with f.forever():
         with f.when(cursor.get().equals(_header_field(words, "end_of_commands"))):
-            f.give(0)
+            f.ret(0)
         command = words + cursor.get()
         function = (command + _COMMAND_FUNCTION).load(POINTER)
         tasks = (command + _COMMAND_TASKS).load()
@@ -180,14 +180,14 @@ def _run_commands_function() -> Function:
                 signal_status = f.call("i32", "PyErr_CheckSignals")
                 f.call("void", "PyGILState_Release", gil_state)
                 with f.when(signal_status.not_equals(0)):
-                    f.give(_EXCEPTION_SET)
+                    f.ret(_EXCEPTION_SET)
 
         with f.when(tasks > 1):
             f.call("void", "parallel", _header_field(words, "pool_address", POINTER), function, arguments, tasks)
         with f.when(tasks.equals(1)):  # Only a command with a single task can fail.
             status = f.call(INT, function, arguments, 0, 0)
             with f.when(status.not_equals(0)):
-                f.give(f.select(status.equals(_EXCEPTION_SET), status, command.load()))
+                f.ret(f.select(status.equals(_EXCEPTION_SET), status, command.load()))
     return f
 
 
@@ -227,7 +227,7 @@ class _LaunchEmitter:
 
     def _return(self, result: Register) -> None:
         self.f.call("void", "Py_DecRef", self.arrays)
-        self.f.give(result)
+        self.f.ret(result)
 
     def _propagate_error_if_null(self, python_object: Register) -> None:
         with self.f.when(python_object.equals(self.null), unlikely=True):
@@ -247,13 +247,13 @@ class _LaunchEmitter:
         f = self.f
         expected_count = _header_field(self.words, "input_count")
         checks_types = expected_count > -1
-        type_cursor = Variable(f, self.words + _header_field(self.words, "end_of_commands"))
+        type_cursor = StackSlot(f, self.words + _header_field(self.words, "end_of_commands"))
         self._return_none_if(checks_types & expected_count.not_equals(count))
         with f.loop(0, count) as n:
             given = f.call(POINTER, "PySequence_GetItem", inputs, n)
             self._keep_alive(n, given)
             expected = type_cursor.get()
-            array = Variable(f, given)
+            array = StackSlot(f, given)
 
             # A NumPy scalar, an instance of a subclass, or an array without the required flags is converted in Python.
             flags = f.if_else(
@@ -273,7 +273,7 @@ class _LaunchEmitter:
                 ndim = self._check_type(array, expected)
                 type_cursor.set(expected + _INPUT_SHAPE + ndim * 8)
 
-    def _check_type(self, array: Variable, expected: Register) -> Register:
+    def _check_type(self, array: StackSlot, expected: Register) -> Register:
         """Compare the array's dtype and shape with the input type that `expected` points to, and return its rank."""
         f = self.f
         dtypes = [address.load(POINTER) for address in (array.get() + _ARRAY_DTYPE, expected + _INPUT_DTYPE)]
@@ -327,7 +327,7 @@ def _check_bounds_kernel() -> Function:
     arguments = f.parameters[0]
     least, greatest = (arguments.load_word(n, POINTER).load() for n in (0, 1))
     low, high = (arguments.load_word(n) for n in (2, 3))
-    f.give(((least < low) | (greatest > high)).convert("zext", INT))
+    f.ret(((least < low) | (greatest > high)).convert("zext", INT))
     return f
 
 
@@ -345,7 +345,7 @@ def _call_python_kernel() -> Function:
     f.call("void", "Py_DecRef", result)
     f.call("void", "PyGILState_Release", gil_state)
     has_raised = result.equals(f.constant(POINTER, "null"))
-    f.give(has_raised.convert("sext", INT))  # Sign extension turns true into -1, which is `_EXCEPTION_SET`.
+    f.ret(has_raised.convert("sext", INT))  # Sign extension turns true into -1, which is `_EXCEPTION_SET`.
     return f
 
 
@@ -373,11 +373,11 @@ class Runtime:
     def __init__(self) -> None:
         if not _has_expected_abi():
             raise RuntimeError("jit needs a 64-bit CPython with NumPy 2")
-        self.pool = threads.Pool()
-        functions = native_functions(machine.host())
+        self.pool = threads.ThreadPool()
+        functions = native_functions(toolchain.host_target())
         api_names = {name for function in functions for name in function.declarations if name.startswith("Py")}
         symbols = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in api_names}
-        self.library = machine.load(functions, symbols)
+        self.library = toolchain.load(functions, symbols)
 
         self._method_def = _PyMethodDef(b"launch", self.library["launch"], _METH_FASTCALL, None)
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

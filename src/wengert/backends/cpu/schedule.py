@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
-from wengert.backends.cpu.machine import Target
 from wengert.backends.cpu.mathlib import POLYNOMIALS
+from wengert.backends.cpu.toolchain import Target
 from wengert.compiler.kernels import Access, Kernel, LoopNest, accesses_in, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.ir.scalar import walk

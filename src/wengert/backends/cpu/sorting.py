@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wengert.backends.cpu.builder import INT, POINTER, Function, Register, Variable, kernel_function
+from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot, kernel_function
 
 _WORD = 8  # The size of a key or an index. All offsets and lengths of runs in this file are in bytes.
 
@@ -22,11 +22,11 @@ def argsort_kernel() -> Function:
         out_row = out + row * row_bytes
         scratch_row = scratch + row * row_bytes * 2
         # Each pass merges from one pair of arrays, keys and indices, into the other. Then the pairs swap roles.
-        source_slots = [Variable(f, keys + row * row_bytes), Variable(f, out_row)]
-        target_slots = [Variable(f, scratch_row), Variable(f, scratch_row + row_bytes)]
+        source_slots = [StackSlot(f, keys + row * row_bytes), StackSlot(f, out_row)]
+        target_slots = [StackSlot(f, scratch_row), StackSlot(f, scratch_row + row_bytes)]
         with f.loop(0, length) as index:
             (out_row + index * _WORD).store(index)
-        run_bytes = Variable(f, _WORD)
+        run_bytes = StackSlot(f, _WORD)
         with f.forever() as break_loop:
             with f.unless(run_bytes.get() < row_bytes):
                 break_loop()
@@ -42,7 +42,7 @@ def argsort_kernel() -> Function:
         sorted_indices = source_slots[1]
         with f.loop(0, row_bytes, _WORD) as offset:
             (out_row + offset).store((sorted_indices.get() + offset).load())
-    f.give(0)
+    f.ret(0)
     return f
 
 
@@ -51,7 +51,7 @@ def _emit_merge(
 ) -> None:
     """Merge the sorted runs `start:middle` and `middle:end`. No branch depends on the keys, as it would mispredict."""
     keys = sources[0]
-    left_cursor, right_cursor = Variable(f, start), Variable(f, middle)
+    left_cursor, right_cursor = StackSlot(f, start), StackSlot(f, middle)
     last = end - _WORD
     with f.loop(start, end, _WORD) as offset:
         left, right = left_cursor.get(), right_cursor.get()

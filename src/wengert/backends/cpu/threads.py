@@ -16,8 +16,8 @@ from typing import ClassVar
 import numpy as np
 
 from wengert.backends.cpu import processors
-from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Function, Operand, Register, Variable
-from wengert.backends.cpu.machine import Target
+from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Function, Operand, Register, StackSlot
+from wengert.backends.cpu.toolchain import Target
 
 # A spin takes some tens of nanoseconds.
 _CALLER_SPINS_BEFORE_YIELD = 4000
@@ -42,20 +42,20 @@ _RECORD_BYTES = CACHE_LINE_BYTES
 
 def active_count() -> int:
     """Return the number of threads that run a job, including the caller."""
-    return min(processors.count(), Pool.allowance)
+    return min(processors.max_threads(), ThreadPool.thread_limit)
 
 
-def share(affinities: Sequence[frozenset[int]]) -> None:
+def limit_to_fair_share(affinities: Sequence[frozenset[int]]) -> None:
     """Limit this process to its fair share of the processors, when several ranks of a distributed job share a host.
 
     Args:
         affinities: For each rank on the host, including this rank, the processors that it may run on.
     """
-    ranks_per_processor = [sum(processor in affinity for affinity in affinities) for processor in processors.allowed()]
+    ranks_per_processor = [sum(processor in affinity for affinity in affinities) for processor in processors.affinity()]
     processor_share = float(sum(Fraction(1, ranks) for ranks in ranks_per_processor))
     quota_share = processors.cgroup_quota() / len(affinities)
-    Pool.allowance = processors.requested_threads() or max(1, int(min(processor_share, quota_share)))
-    for pool in Pool.made:  # Workers beyond the limit keep existing, but are never woken again.
+    ThreadPool.thread_limit = processors.requested_threads() or max(1, int(min(processor_share, quota_share)))
+    for pool in ThreadPool.instances:  # Workers beyond the limit keep existing, but are never woken again.
         pool.state[_WORKER_COUNT // 8] = min(pool.state[_WORKER_COUNT // 8], active_count() - 1)
 
 
@@ -98,7 +98,7 @@ def _take_tasks_function() -> Function:
         start, stop = _unpack_range(unclaimed)
         is_caller = thread.equals(0)
         with f.unless(start < stop):
-            f.give()
+            f.ret()
         remaining = unclaimed + f.select(is_caller, 1 << 32, -1)  # Raise the start or lower the stop.
         outcome = f.emit("{i64, i1}", f"cmpxchg {pool + _UNCLAIMED_RANGE}, {unclaimed}, {remaining} seq_cst seq_cst")
         is_claimed = f.emit("i1", f"extractvalue {outcome}, 1")
@@ -118,7 +118,7 @@ def _worker_function(target: Target) -> Function:
     (record,) = f.parameters
     thread = (record + _THREAD_NUMBER).load()
     pool = record + ((thread - 1) * -_RECORD_BYTES - _WORKER_RECORDS)
-    idle_spins = Variable(f, 0)
+    idle_spins = StackSlot(f, 0)
     with f.forever():
         with f.when(_has_unclaimed_tasks(f, pool)):
             f.call("void", "take_tasks", pool, thread)
@@ -130,7 +130,7 @@ def _worker_function(target: Target) -> Function:
             _yield_processor(f, target)
         with f.when(idle_spins.get() > _WORKER_SPINS_BEFORE_SLEEP):
             _atomic_update(f, "xchg", record + _IS_ASLEEP, 1)
-            must_acquire = Variable(f, 1)
+            must_acquire = StackSlot(f, 1)
             # A job may have arrived just before the flag was set. If the worker clears the flag first, it stays awake.
             # If the caller cleared the flag first, the caller releases the lock, so the worker must acquire it.
             with f.when(_has_unclaimed_tasks(f, pool)):
@@ -149,7 +149,7 @@ def _parallel_function(target: Target) -> Function:
     with f.when(_atomic_update(f, "xchg", pool + _IS_BUSY, 1).equals(1)):
         with f.loop(0, tasks) as task:
             f.call(INT, function, arguments, task, 0)
-        f.give()
+        f.ret()
 
     (pool + _JOB_FUNCTION).store(function)
     (pool + _JOB_ARGUMENTS).store(arguments)
@@ -164,7 +164,7 @@ def _parallel_function(target: Target) -> Function:
             f.call("void", "PyThread_release_lock", (record + _WAKE_LOCK).load(POINTER))
     f.call("void", "take_tasks", pool, 0)
 
-    spins = Variable(f, 0)
+    spins = StackSlot(f, 0)
     with f.forever() as break_loop:
         with f.when(_atomic_load(f, pool + _FINISHED_COUNT).equals(tasks)):
             break_loop()
@@ -173,7 +173,7 @@ def _parallel_function(target: Target) -> Function:
         with f.when(spins.get() > _CALLER_SPINS_BEFORE_YIELD):  # A worker may be waiting for this very processor.
             _yield_processor(f, target)
     _atomic_update(f, "xchg", pool + _IS_BUSY, 0)
-    f.give()
+    f.ret()
     return f
 
 
@@ -186,20 +186,20 @@ def _python_api(name: str, result_type: type, *argument_types: type) -> Callable
     return ctypes.PYFUNCTYPE(result_type, *argument_types)((name, ctypes.pythonapi))
 
 
-class Pool:
+class ThreadPool:
     """The state that the threads share. The workers start when first needed, and again in the child of a fork."""
 
-    allowance = processors.MAX_THREADS  # A limit on the number of threads, which a distributed job lowers.
-    made: ClassVar[list[Pool]] = []  # All instances.
+    thread_limit = processors.MAX_THREADS  # A limit on the number of threads, which a distributed job lowers.
+    instances: ClassVar[list[ThreadPool]] = []  # All instances.
 
     def __init__(self) -> None:
-        nbytes = _WORKER_RECORDS + _RECORD_BYTES * processors.count()
+        nbytes = _WORKER_RECORDS + _RECORD_BYTES * processors.max_threads()
         memory = np.zeros((nbytes + CACHE_LINE_BYTES) // 8, np.int64)
         padding = -memory.ctypes.data % CACHE_LINE_BYTES
         self.state = memory[padding // 8 :]
         self.address: int = self.state.ctypes.data
         self._worker_function = 0  # The address of the workers' main loop, once they have started.
-        self.made.append(self)
+        self.instances.append(self)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._restart_after_fork)
 

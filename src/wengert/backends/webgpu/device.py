@@ -62,7 +62,7 @@ class WebGPU(Accelerator):
 
 
 @cache
-def found() -> list[Device]:
+def list_devices() -> list[Device]:
     """Return the adapters, best first. Only one driver is used, because another may list the same hardware again."""
     adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _DRIVERS]
     adapters.sort(key=lambda x: (_ADAPTER_TYPES.index(x.info["adapter_type"]), _DRIVERS.index(x.info["backend_type"])))

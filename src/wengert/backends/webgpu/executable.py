@@ -97,7 +97,7 @@ class WebGPUExecutable(Executable):
             elif isinstance(step, BoundsCheckStep):
                 yield self._compile_bounds_check(step)
             elif isinstance(step, WhileLoop):
-                yield LoopCommand(step.carry[0], step.rounds, list(self._compile_steps(step.body)))
+                yield LoopCommand(step.carry[0], step.trip_count, list(self._compile_steps(step.body)))
             else:
                 assert isinstance(step, HostCall)
                 yield step

@@ -16,7 +16,7 @@ def _parse_version(text: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", text)))
 
 
-def found() -> list[Device]:
+def list_devices() -> list[Device]:
     """Return XLA's devices, or raise a `RuntimeError` that says what to install."""
     try:
         installed = version("jaxlib")

@@ -20,7 +20,7 @@ from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, 
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value, concretize
-from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations, programs_in
+from wengert.interpreters.control.loop import ControlFlowOp, Loop, subprograms, walk_ops
 from wengert.interpreters.placement import Accelerator
 from wengert.interpreters.staging import trace_to_program
 
@@ -58,7 +58,7 @@ class _CompiledStage(NamedTuple):
 
 
 def _contains_host_op(equation: Equation) -> bool:
-    nested_ops = [op for program in programs_in(equation.op) for op in operations(program)]
+    nested_ops = [op for program in subprograms(equation.op) for op in walk_ops(program)]
     return any(needs_host(op, replicated=False) for op in (equation.op, *nested_ops))
 
 
@@ -71,12 +71,12 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFun
         def run_loop_in_python(inputs: Sequence[Value]) -> list[Value]:
             state = list(inputs)
             while concretize(state[0]):
-                state[: op.carried] = body(state)
-            return state[: op.carried]
+                state[: op.num_carry] = body(state)
+            return state[: op.num_carry]
 
         return run_loop_in_python
     if isinstance(op, ControlFlowOp):
-        return device._compile(trace_to_program(op.lowered, [atom.type for atom in equation.args]), {})
+        return device._compile(trace_to_program(op.decompose, [atom.type for atom in equation.args]), {})
     assert isinstance(op, MultiOp)
     dtypes = [var.type.dtype for var in equation.results]
 

@@ -19,10 +19,10 @@ from wengert.core.dtypes import int32, int64
 from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, Op, Operation, stage_effects_in
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.core.world import Intent, World
+from wengert.core.world import CollectiveSignature, World
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.loop import ControlFlowOp, Loop, operations
+from wengert.interpreters.control.loop import ControlFlowOp, Loop, walk_ops
 from wengert.interpreters.mesh import MeshAxis
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops import exchange
@@ -98,7 +98,7 @@ def needs_host(op: Operation, replicated: bool) -> bool:
 
 def find_host_op(program: Program, replicated: bool) -> Operation | None:
     """Return the first op of `program`, or of a nested program, that needs the host. Return None if no op does."""
-    return next((op for op in operations(program) if needs_host(op, replicated)), None)
+    return next((op for op in walk_ops(program) if needs_host(op, replicated)), None)
 
 
 def _is_composite(op: Operation) -> bool:
@@ -119,10 +119,10 @@ def expand_composites(program: Program) -> Program:
             return (op.with_programs(expand_composites) if isinstance(op, ControlFlowOp) else op)(*args)
         if isinstance(op, Op) and not _is_composite(op):
             return [op(*args)]
-        expand = op.lowered if isinstance(op, Custom) else partial(_expand_op, op)
+        expand = op.decompose if isinstance(op, Custom) else partial(_expand_op, op)
         return trace_to_program(expand, list(map(type_of, args))).replay(args, apply)
 
-    if not any(map(_is_composite, operations(program))):
+    if not any(map(_is_composite, walk_ops(program))):
         return program
     return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
 
@@ -139,7 +139,7 @@ def _communicating_worlds(op: ControlFlowOp) -> list[World]:
     All devices of such a world must take the same path through `op`, even if a check has failed on only one device.
     Otherwise the other devices would wait forever.
     """
-    nested_ops = [nested for program in op.programs for nested in operations(program)]
+    nested_ops = [nested for program in op.programs for nested in walk_ops(program)]
     return list(dict.fromkeys(nested.world for nested in nested_ops if isinstance(nested, exchange.Exchange)))
 
 
@@ -176,7 +176,7 @@ class Renderer(Writer):
         failed = ~equal(self.failure_record[0], 0)
         with stage_effects_in(self):
             for world in worlds:
-                failed = exchange.RankSum(world, Intent("check")).apply(failed)
+                failed = exchange.RankSum(world, CollectiveSignature("check")).apply(failed)
         return failed
 
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
@@ -202,7 +202,7 @@ class Renderer(Writer):
         elif isinstance(op, Branch):
             results = self._render_branch(op, operands[0], operands[1:], result_types)
         elif isinstance(op, ControlFlowOp):
-            results = op.lowered(operands)
+            results = op.decompose(operands)
         elif not all(type.size for type in result_types):
             results = _zeros(result_types)
         else:
@@ -234,7 +234,7 @@ class Renderer(Writer):
         the trip count is known.
         """
         outer_record = self.failure_record
-        carry_count, trip_count = op.carried, op.rounds
+        carry_count, trip_count = op.num_carry, op.trip_count
 
         def restore_record(state: Sequence[Value]) -> None:
             self.failure_record = list(state[carry_count:][: len(_NO_FAILURE)]) if op.can_fail else outer_record

@@ -60,7 +60,7 @@ class CsvReader:
                 self.defaults[name] = float(default)  # Otherwise a batch of nothing but defaults would be of integers.
         self.names = None if names is None else list(names)
         self.delimiter = delimiter
-        self.quoted = quoted
+        self.message_suffix = quoted
         self.decimal = decimal
         self.encoding = encoding
 
@@ -118,13 +118,15 @@ class CsvReader:
         lines = read_lines(path, self.encoding, MAX_ROW)
         head = _take_limited(lines, _HEADER_SEARCH_LINES, len)
         is_numeric = bool(self.columns) and set(self.columns.values()) <= {int, float}
-        header = find_header(head, path, list(self.columns), self.names, self.delimiter, self.quoted, is_numeric)
+        header = find_header(
+            head, path, list(self.columns), self.names, self.delimiter, self.message_suffix, is_numeric
+        )
         if any("\n" in name or "\r" in name for name in header.names):
             # A stray quote may have pulled data rows into the header. Parsing it again strictly raises in that case.
             header_lines = head[header.start : header.end]
-            list(_parse_rows(header_lines, header.delimiter, self.quoted, path, head[: header.start]))
+            list(_parse_rows(header_lines, header.delimiter, self.message_suffix, path, head[: header.start]))
         body = itertools.chain(head[header.end :], lines)
-        return header, _parse_rows(body, header.delimiter, self.quoted, path, head[: header.end])
+        return header, _parse_rows(body, header.delimiter, self.message_suffix, path, head[: header.end])
 
 
 def _take_limited(items: Iterator[T], count: int, characters: Callable[[T], int]) -> list[T]:

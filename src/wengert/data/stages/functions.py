@@ -11,7 +11,7 @@ from wengert.core.tree import Tree
 from wengert.data.order_check import with_order_report
 from wengert.data.snapshot import snapshot_each
 from wengert.data.stages.base import Elements, Epoch, Stage
-from wengert.random.stream import Side
+from wengert.random.stream import LocalStream
 
 
 class FunctionStage(Stage):
@@ -29,12 +29,12 @@ class FunctionStage(Stage):
         super().__init__(input)
         self.function_key = function_key
         self.columns = None
-        self.per_rank_stream = Side()
-        self.shared_stream = Side(is_shared=True)
+        self.per_rank_stream = LocalStream()
+        self.shared_stream = LocalStream(is_shared=True)
         self.seed_index = len(self.find_all(FunctionStage)) - 1
         self.seed_salt = len(self.find_all(PerElementStage))
 
-    def stream_and_seed(self, epoch: Epoch) -> tuple[Side, int]:
+    def stream_and_seed(self, epoch: Epoch) -> tuple[LocalStream, int]:
         """Return the function's random stream, and the seed of that stream in this epoch."""
         entropy = [epoch.function_seeds[self.seed_index], self.seed_salt, *epoch.repetitions]
         (seed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64).tolist()

@@ -47,7 +47,7 @@ class Branch(ControlFlowOp):
         index, *operands = args
         return list(map(np.asarray, self.programs[int(index)].replay(operands)))
 
-    def lowered(self, args: Sequence[Value]) -> list[Value]:
+    def decompose(self, args: Sequence[Value]) -> list[Value]:
         """Compute the results with one `Loop` for each program. The selected loop runs once, and the others never."""
         index, *operands = args
         results: list[Value] = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self.infer([])]

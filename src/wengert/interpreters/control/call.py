@@ -62,7 +62,7 @@ class Call(MultiOp):
         label: str = "jit",
     ) -> None:
         self.program = program
-        self.visible = len(program.outputs) if num_visible is None else num_visible
+        self.num_visible = len(program.outputs) if num_visible is None else num_visible
         self.updates = updates or {}
         self.label = label
         self.types = [var.type for var in program.inputs]
@@ -118,7 +118,7 @@ class Call(MultiOp):
 
     @CachedProperty
     def _without_effects(self) -> Call:
-        return self.with_program(self.program.for_recompute(), self.visible)
+        return self.with_program(self.program.for_recompute(), self.num_visible)
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return None if self._staged_program is None else self._staged_program.replay
@@ -126,7 +126,7 @@ class Call(MultiOp):
     @CachedProperty
     def _staged_program(self) -> Program | None:
         """The program as several calls in a row, or None if no visible result is computed from another."""
-        stages = split_at(self.program, self.program.outputs[: self.visible])
+        stages = split_at(self.program, self.program.outputs[: self.num_visible])
         if len(stages) < 2:
             return None
         equations = [Equation(self.with_program(stage, 0), stage.inputs, results) for stage, results in stages]
@@ -151,7 +151,7 @@ class Call(MultiOp):
             return [*map(level.unwrap, results), *[tangent for tangent in out_tangents if tangent is not None]]
 
         program = trace_to_program(run_jvp, [*self.types, *compress(self.types, in_nonzero)])
-        return self.with_program(program, self.visible), tuple(out_nonzero)
+        return self.with_program(program, self.num_visible), tuple(out_nonzero)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -165,7 +165,7 @@ class Call(MultiOp):
         """Return the batched call for arguments like `args`, and which of its results are batched."""
         batched, _, axis_name = key
         program, out_batched = batch_program(self.program, list(map(type_of, args)), batched, axis_name)
-        return self.with_program(program, self.visible), tuple(out_batched)
+        return self.with_program(program, self.num_visible), tuple(out_batched)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         split = _cached(self._splits, tuple(wanted), partial(ForwardBackwardSplit, self))
@@ -211,7 +211,7 @@ class ForwardBackwardSplit:
         self.forward = call
         if self._residual_indices:
             outputs = (*forward.outputs, *self._residuals_in(forward))
-            self.forward = call.with_program(Program(forward.inputs, forward.equations, outputs), call.visible)
+            self.forward = call.with_program(Program(forward.inputs, forward.equations, outputs), call.num_visible)
 
     def _trace_forward(self) -> tuple[Program, list[bool]]:
         """Trace the program as reverse mode runs it. Also return which results depend on a wanted argument."""

@@ -34,7 +34,7 @@ ForwardRule = Callable[[list[Value]], ForwardResult]
 Wrapper = Callable[[FlatFunction, list[Value], list[Value]], Sequence[Value]]
 
 
-class Rules(NamedTuple):
+class CustomRules(NamedTuple):
     """A function and its derivative rules, as functions on flat lists of values.
 
     The op's first `arity` arguments are the explicit arguments, for which the rules give derivatives. The remaining
@@ -67,7 +67,7 @@ class Custom(MultiOp):
         program: The traced function, or None until `infer` has traced it.
     """
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: CustomRules) -> None:
         self.rules = rules
         self.program: Program | None = None
 
@@ -76,7 +76,7 @@ class Custom(MultiOp):
         return self.rules.name
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return list(map(np.asarray, self.lowered(args)))
+        return list(map(np.asarray, self.decompose(args)))
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         self.program = self.program or trace_to_program(self.rules.primal, args)
@@ -84,7 +84,7 @@ class Custom(MultiOp):
         self.has_effects = self.program.has_effects
         return [atom.type for atom in self.program.outputs]
 
-    def lowered(self, args: Sequence[Value]) -> list[Value]:
+    def decompose(self, args: Sequence[Value]) -> list[Value]:
         """Run the function's own ops without the rules, for a caller that will not differentiate the results."""
         return list(self.rules.primal(list(args)) if self.program is None else self.program.replay(args))
 

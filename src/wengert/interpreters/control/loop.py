@@ -82,7 +82,7 @@ class ControlFlowOp(MultiOp):
         listings = [str(program).replace("\n", "\n    ") for program in self.programs]
         return self.name + "".join("{" + listing + "}" for listing in listings)
 
-    def lowered(self, args: Sequence[Value]) -> list[Value]:
+    def decompose(self, args: Sequence[Value]) -> list[Value]:
         """Compute the results with `Loop`, which is the only control flow op that the compiler handles."""
         raise NotImplementedError
 
@@ -106,15 +106,15 @@ class Loop(ControlFlowOp):
 
     def __init__(self, body: Program, trip_count: int | None = None) -> None:
         super().__init__(body)
-        self.carried = len(body.outputs)
-        self.rounds = trip_count
+        self.num_carry = len(body.outputs)
+        self.trip_count = trip_count
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         values = self._run_eagerly(args, range(MAX_EAGER_STEPS))
-        return self._evaluate_compiled(values) if values[0] else values[: self.carried]
+        return self._evaluate_compiled(values) if values[0] else values[: self.num_carry]
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return self._run_eagerly(args, count())[: self.carried]
+        return self._run_eagerly(args, count())[: self.num_carry]
 
     def _run_eagerly(self, args: Sequence[np.ndarray], steps: Iterable[int]) -> list[np.ndarray]:
         """Run the body until the condition is false or `steps` is exhausted. Return the carry and the consts."""
@@ -122,11 +122,11 @@ class Loop(ControlFlowOp):
         for _ in steps:
             if not values[0]:
                 break
-            values[: self.carried] = map(np.asarray, self.body.replay(values))
+            values[: self.num_carry] = map(np.asarray, self.body.replay(values))
         return values
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        return list(args[: self.carried])
+        return list(args[: self.num_carry])
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         # An inactive loop takes no step, so the number of steps is not known in advance.
@@ -136,9 +136,9 @@ class Loop(ControlFlowOp):
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
         """Loop while the condition is true for any batch element. An element that has finished keeps its carry."""
-        carry = broadcast_batch_axis(args, batched)[: self.carried]
-        consts = args[self.carried :]
-        in_batched = [*[True] * self.carried, *batched[self.carried :]]
+        carry = broadcast_batch_axis(args, batched)[: self.num_carry]
+        consts = args[self.num_carry :]
+        in_batched = [*[True] * self.num_carry, *batched[self.num_carry :]]
         axis = axis_name, carry[0].shape[0]
         collective = _find_collective(self.body, axis_name)
 
@@ -159,34 +159,34 @@ class Loop(ControlFlowOp):
             return [any_is_active(next_carry[0]), *next_carry]
 
         _, *results = run_loop(step, [any_is_active(carry[0]), *carry, *consts])
-        return results, [True] * self.carried
+        return results, [True] * self.num_carry
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Run one loop in which the carry and the consts are each followed by their nonzero tangents (`dots`)."""
-        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.carried)
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.num_carry)
         num_carry_dots = sum(out_nonzero)
-        num_consts = len(args) - self.carried
+        num_consts = len(args) - self.num_carry
 
         def step(values: list[Value]) -> list[Value]:
-            carry, carry_dots, consts, consts_dots = split_list(values, self.carried, num_carry_dots, num_consts)
+            carry, carry_dots, consts, consts_dots = split_list(values, self.num_carry, num_carry_dots, num_consts)
             in_tangents = expand_list(carry_dots + consts_dots, in_nonzero)
             carry, carry_dots = jvp_flat(self.body.replay, carry + consts, in_tangents, out_nonzero)
             return carry + carry_dots
 
-        carry, consts = split_list(args, self.carried)
+        carry, consts = split_list(args, self.num_carry)
         carry_dots, consts_dots = split_list(instantiate_zeros(tangents, args, in_nonzero), num_carry_dots)
-        carry, carry_dots = split_list(run_loop(step, carry + carry_dots + consts + consts_dots), self.carried)
+        carry, carry_dots = split_list(run_loop(step, carry + carry_dots + consts + consts_dots), self.num_carry)
         return carry, expand_list(carry_dots, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         """Run the loop, saving only its arguments and the number of steps. The backward pass recomputes the rest."""
 
         def step_and_count(values: list[Value]) -> list[Value]:
-            carry, (num_steps,), consts = split_list(values, self.carried, 1)
+            carry, (num_steps,), consts = split_list(values, self.num_carry, 1)
             return [*self.body.replay(carry + consts), num_steps + 1]
 
-        *results, num_steps = run_loop(step_and_count, [*args[: self.carried], ZERO, *args[self.carried :]])
-        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.carried)
+        *results, num_steps = run_loop(step_and_count, [*args[: self.num_carry], ZERO, *args[self.num_carry :]])
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.num_carry)
         return results, out_nonzero, partial(self.for_recompute()._backward, args, num_steps, in_nonzero)
 
     def _backward(
@@ -213,15 +213,15 @@ class Loop(ControlFlowOp):
             cotangents: The cotangents of the results.
             with_masks: For each argument, whether the caller can make use of a mask on its cotangent.
         """
-        initial_carry, consts = split_list(args, self.carried)
-        carry_nonzero = nonzero[: self.carried]
+        initial_carry, consts = split_list(args, self.num_carry)
+        carry_nonzero = nonzero[: self.num_carry]
         # The positions of the carry and of the consts among the arguments that get a cotangent.
         carry_positions = range(sum(carry_nonzero))
         consts_positions = range(carry_positions.stop, sum(nonzero))
-        masks = masks_for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
+        masks = masks_for_loop(self.body, self.num_carry, nonzero, cotangents, with_masks)
 
         def step(values: list[Value]) -> list[Value]:
-            counts = self.carried, sum(masks.layout(carry_positions)), sum(masks.layout(consts_positions))
+            counts = self.num_carry, sum(masks.layout(carry_positions)), sum(masks.layout(consts_positions))
             (_, target, checkpoint, top), stacks, carry_cts, consts_totals, consts = split_list(values, 4, *counts)
             carry, stacks, top = self._recompute_carry(target, checkpoint, top, stacks, consts)
 
@@ -245,7 +245,7 @@ class Loop(ControlFlowOp):
             return partial(Loop(trace_to_program(step, list(map(type_of, values)))), *values)
 
         run_backward_loop = masks.trace_to_fixed_point(trace_backward_loop)
-        _counters, _stacks, arg_cts = split_list(run_backward_loop(), 4, self.carried)
+        _counters, _stacks, arg_cts = split_list(run_backward_loop(), 4, self.num_carry)
         return expand_list(masks.unflatten(range(sum(nonzero)), arg_cts), nonzero)
 
     def _recompute_carry(
@@ -265,7 +265,9 @@ class Loop(ControlFlowOp):
         """
 
         def step(values: list[Value]) -> list[Value]:
-            (_, position, top), carry, stacks, (target,), consts = split_list(values, 3, self.carried, self.carried, 1)
+            (_, position, top), carry, stacks, (target,), consts = split_list(
+                values, 3, self.num_carry, self.num_carry, 1
+            )
             carry = self.body.replay(carry + consts)
             position = position + 1
             is_prefix = target - position < (position & -position)  # `n & -n` is the lowest set bit of `n`.
@@ -277,28 +279,28 @@ class Loop(ControlFlowOp):
 
         carry = [gather(stack, [top]) for stack in stacks]
         results = run_loop(step, [checkpoint < target, checkpoint, top, *carry, *stacks, target, *consts])
-        (_, _, top), carry, stacks = split_list(results, 3, self.carried)
+        (_, _, top), carry, stacks = split_list(results, 3, self.num_carry)
         return carry, stacks, top
 
 
-def programs_in(op: Operation) -> Sequence[Program]:
+def subprograms(op: Operation) -> Sequence[Program]:
     """Return the programs that a control flow op or a staged custom function holds. Other ops hold none."""
     if isinstance(op, ControlFlowOp):
         return op.programs
     return [op.program] if isinstance(op, Custom) and op.program else []
 
 
-def operations(program: Program) -> Iterator[Operation]:
+def walk_ops(program: Program) -> Iterator[Operation]:
     """Yield every op of `program`, including the ops inside its loops, branches and custom functions."""
     for op, _, _ in program.equations:
         yield op
-        for inner_program in programs_in(op):
-            yield from operations(inner_program)
+        for inner_program in subprograms(op):
+            yield from walk_ops(inner_program)
 
 
 def _find_collective(program: Program, axis_name: Hashable) -> Collective | None:
     """Return the first collective over the axis `axis_name` anywhere in `program`, or None."""
-    return next((op for op in operations(program) if isinstance(op, Collective) and op.axis.name == axis_name), None)
+    return next((op for op in walk_ops(program) if isinstance(op, Collective) and op.axis.name == axis_name), None)
 
 
 def run_loop(step: FlatFunction, args: Sequence[Value], trip_count: int | None = None) -> list[Value]:

@@ -47,56 +47,58 @@ class Scan(ControlFlowOp):
 
     def __init__(self, body: Program, num_carry: int, num_xs: int, length: int, reverse: bool) -> None:
         super().__init__(body)
-        self.carried = num_carry
-        self.scanned = num_xs
+        self.num_carry = num_carry
+        self.num_xs = num_xs
         self.length = length
         self.reverse = reverse
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        return [*args[: self.carried], *self._stacked_types()]
+        return [*args[: self.num_carry], *self._stacked_types()]
 
     def _stacked_types(self) -> list[ArrayType]:
         """Return the types of the output sequences."""
-        return [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.carried :]]
+        return [ArrayType((self.length, *y.type.shape), y.type.dtype) for y in self.body.outputs[self.num_carry :]]
 
     def body_types(
         self, operands: Sequence[ArrayType], results: Sequence[ArrayType]
     ) -> tuple[list[ArrayType], list[ArrayType]]:
         """Return the input types and the output types that the body must have, for the IR verifier."""
-        carry, xs, consts = split_list(operands, self.carried, self.scanned)
+        carry, xs, consts = split_list(operands, self.num_carry, self.num_xs)
         inputs = [*carry, *map(_element_type, xs), *consts]
-        outputs = [*carry, *map(_element_type, results[self.carried :])]
+        outputs = [*carry, *map(_element_type, results[self.num_carry :])]
         return inputs, outputs
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self._evaluate_compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
         stacks = [np.empty(shape, dtype) for shape, dtype in self._stacked_types()]
         for position in reversed(range(self.length)) if self.reverse else range(self.length):
             outputs = self.body.replay([*carry, *[x[position] for x in xs], *consts])
-            carry, ys = split_list(list(map(np.asarray, outputs)), self.carried)
+            carry, ys = split_list(list(map(np.asarray, outputs)), self.num_carry)
             for stack, y in zip(stacks, ys, strict=True):
                 stack[position] = y
         return carry + stacks
 
-    def lowered(self, args: Sequence[Value]) -> list[Value]:
+    def decompose(self, args: Sequence[Value]) -> list[Value]:
         """Compute the results with a `Loop` that also carries a step counter and the output sequences."""
         empty_stacks = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self._stacked_types()]
-        initial_state = [*args[: self.carried], *empty_stacks]
+        initial_state = [*args[: self.num_carry], *empty_stacks]
         if not self.length:
             return initial_state
 
         def step(values: list[Value]) -> list[Value]:
-            (_, count), carry, stacks, xs, consts = split_list(values, 2, self.carried, len(empty_stacks), self.scanned)
+            (_, count), carry, stacks, xs, consts = split_list(
+                values, 2, self.num_carry, len(empty_stacks), self.num_xs
+            )
             position = self.length - 1 - count if self.reverse else count
             outputs = self.body.replay([*carry, *[gather(x, [position]) for x in xs], *consts])
-            carry, ys = split_list(outputs, self.carried)
+            carry, ys = split_list(outputs, self.num_carry)
             stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
             return [count + 1 < self.length, count + 1, *carry, *stacks]
 
-        _, _, *results = run_loop(step, [np.array(True), ZERO, *initial_state, *args[self.carried :]], self.length)
+        _, _, *results = run_loop(step, [np.array(True), ZERO, *initial_state, *args[self.num_carry :]], self.length)
         return results
 
     def _scan_with(self, step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value]) -> list[Value]:
@@ -109,49 +111,49 @@ class Scan(ControlFlowOp):
         size = args[batched.index(True)].shape[0]
         axis = axis_name, size
         # An unbatched carry becomes batched if any step mixes a batched value into it.
-        in_batched, out_batched = fixed_point(partial(batched_outputs, self.body, axis), batched, self.carried)
-        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        in_batched, out_batched = fixed_point(partial(batched_outputs, self.body, axis), batched, self.num_carry)
+        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
         carry = [
             broadcast(x, (size, *x.shape)) if is_batched and not was_batched else x
             for x, is_batched, was_batched in zip(carry, in_batched, batched, strict=False)
         ]
-        xs = _swap_batch_and_scan_axes(xs, in_batched[self.carried :])
+        xs = _swap_batch_and_scan_axes(xs, in_batched[self.num_carry :])
         step = partial(vmap_flat, self.body.replay, batched=in_batched, axis=axis, out_batched=out_batched)
-        carry, ys = split_list(self._scan_with(step, carry, xs, consts), self.carried)
-        return carry + _swap_batch_and_scan_axes(ys, out_batched[self.carried :]), out_batched
+        carry, ys = split_list(self._scan_with(step, carry, xs, consts), self.num_carry)
+        return carry + _swap_batch_and_scan_axes(ys, out_batched[self.num_carry :]), out_batched
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Run one scan in which each group of arguments and results is followed by its nonzero tangents (`dots`)."""
-        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.carried)
-        num_carry_dots, num_xs_dots, _ = map(sum, split_list(in_nonzero, self.carried, self.scanned))
-        num_consts = len(args) - self.carried - self.scanned
-        num_ys = len(out_nonzero) - self.carried
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, not_none(tangents), self.num_carry)
+        num_carry_dots, num_xs_dots, _ = map(sum, split_list(in_nonzero, self.num_carry, self.num_xs))
+        num_consts = len(args) - self.num_carry - self.num_xs
+        num_ys = len(out_nonzero) - self.num_carry
 
         def step(values: list[Value]) -> list[Value]:
             carry, carry_dots, xs, xs_dots, consts, consts_dots = split_list(
-                values, self.carried, num_carry_dots, self.scanned, num_xs_dots, num_consts
+                values, self.num_carry, num_carry_dots, self.num_xs, num_xs_dots, num_consts
             )
             in_tangents = expand_list(carry_dots + xs_dots + consts_dots, in_nonzero)
             outputs, out_tangents = jvp_flat(self.body.replay, carry + xs + consts, in_tangents, out_nonzero)
-            carry, ys = split_list(outputs, self.carried)
+            carry, ys = split_list(outputs, self.num_carry)
             carry_dots, ys_dots = split_list(out_tangents, num_carry_dots)
             return carry + carry_dots + ys + ys_dots
 
-        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
         dense_tangents = instantiate_zeros(tangents, args, in_nonzero)
         carry_dots, xs_dots, consts_dots = split_list(dense_tangents, num_carry_dots, num_xs_dots)
         results = self._scan_with(step, carry + carry_dots, xs + xs_dots, consts + consts_dots)
-        carry, carry_dots, ys, ys_dots = split_list(results, self.carried, num_carry_dots, num_ys)
+        carry, carry_dots, ys, ys_dots = split_list(results, self.num_carry, num_carry_dots, num_ys)
         return carry + ys, expand_list(carry_dots + ys_dots, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         """Run the scan, saving each step's carry and matrix products. The backward pass recomputes everything else."""
-        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.carried)
+        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.num_carry)
         recomputed_scan = self.for_recompute()
         products = [var for var, is_saved in _products_to_save(recomputed_scan.body).items() if is_saved]
-        outputs = (*self.body.outputs, *self.body.inputs[: self.carried], *products)
+        outputs = (*self.body.outputs, *self.body.inputs[: self.num_carry], *products)
         saving_body = Program(self.body.inputs, self.body.equations, outputs)
-        carry, xs, consts = split_list(args, self.carried, self.scanned)
+        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
         results, residuals = split_list(self._scan_with(saving_body.replay, carry, xs, consts), len(out_nonzero))
         return results, out_nonzero, partial(recomputed_scan._backward, args, residuals, in_nonzero)
 
@@ -191,16 +193,16 @@ class Scan(ControlFlowOp):
             cotangents: The cotangents of the results.
             with_masks: For each argument, whether the caller can make use of a mask on its cotangent.
         """
-        carry, xs, consts = split_list(args, self.carried, self.scanned)
-        carry_nonzero, xs_nonzero, consts_nonzero = split_list(nonzero, self.carried, self.scanned)
+        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
+        carry_nonzero, xs_nonzero, consts_nonzero = split_list(nonzero, self.num_carry, self.num_xs)
         # The positions of the three groups among the arguments that get a cotangent.
         carry_positions = range(sum(carry_nonzero))
         xs_positions = range(carry_positions.stop, carry_positions.stop + sum(xs_nonzero))
         consts_positions = range(xs_positions.stop, sum(nonzero))
-        masks = masks_for_loop(self.body, self.carried, nonzero, cotangents, with_masks)
-        ys_cotangents = cotangents[self.carried :]
+        masks = masks_for_loop(self.body, self.num_carry, nonzero, cotangents, with_masks)
+        ys_cotangents = cotangents[self.num_carry :]
         stacked_ys_cts, ys_layout = flatten_cotangents(ys_cotangents, [True] * len(ys_cotangents))
-        num_products = len(residuals) - self.carried
+        num_products = len(residuals) - self.num_carry
 
         def carried_counts() -> tuple[int, int]:
             """Count the arrays of the two carried groups. The counts grow when tracing discovers a mask."""
@@ -208,7 +210,7 @@ class Scan(ControlFlowOp):
 
         def step(values: list[Value]) -> list[Value]:
             carry_cts, consts_totals, carry, products, xs, ys_cts, consts = split_list(
-                values, *carried_counts(), self.carried, num_products, self.scanned, len(stacked_ys_cts)
+                values, *carried_counts(), self.num_carry, num_products, self.num_xs, len(stacked_ys_cts)
             )
             output_cts = expand_list(masks.unflatten(carry_positions, carry_cts), carry_nonzero)
             output_cts += unflatten_cotangents(ys_layout, ys_cts)
@@ -221,7 +223,7 @@ class Scan(ControlFlowOp):
             return flatten_groups(carry_groups) + consts_totals + flatten_groups(xs_groups)
 
         def trace_backward_scan() -> Callable[[], list[Value]]:
-            final_carry_cts = compress_list(cotangents[: self.carried], nonzero)
+            final_carry_cts = compress_list(cotangents[: self.num_carry], nonzero)
             carry_groups = masks.to_groups(final_carry_cts, compress_list(carry, nonzero))
             zero_totals = masks.to_groups(
                 [None] * len(consts_positions), compress_list(consts, consts_nonzero), consts_positions.start

@@ -16,7 +16,7 @@ from wengert.ops.transfer import move
 from wengert.tensors.cell import ViewInfo, invalidate_views, root_of
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit
-from wengert.tensors.restorable import check_no_overflow, dotted
+from wengert.tensors.restorable import check_no_overflow, state_key
 from wengert.tensors.tensor import Tensor
 
 
@@ -46,7 +46,7 @@ def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, stat
         if frame.resolve(x) is not x or id(x) in frame.captures:
             raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
         if role is not Role.CONSTANT:  # it does no harm if the -1e9 in an attention mask becomes -inf
-            check_no_overflow(x.detach(), x.detach().astype(new_dtype), dotted(path), "to")
+            check_no_overflow(x.detach(), x.detach().astype(new_dtype), state_key(path), "to")
         value = frame.read_with_history(x)
         if frame.is_leaf(x):
             value = frame.recorder.unwrap(value)
@@ -78,4 +78,4 @@ def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
     x._tag = frame.tag
     if was_leaf:
         x.requires_grad_()
-    frame.set_grad(x, None if grad is None else x._like(grad, frame.tag))
+    frame.set_grad(x, None if grad is None else x._new_like(grad, frame.tag))

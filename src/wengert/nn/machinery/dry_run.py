@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from wengert.core.values import Level
 from wengert.tensors.frames import Frame, thread_state
-from wengert.tensors.functionalization import entered
+from wengert.tensors.functionalization import enter_transform
 
 _TRANSFORM_NAME = "build"
 
@@ -17,7 +17,7 @@ def dry_run() -> AbstractContextManager[None]:
     """
     outer = thread_state.frame
     mode = outer.mode._replace(inlining=True, transform=_TRANSFORM_NAME)
-    return entered(Frame(outer, Level(_TRANSFORM_NAME), mode))
+    return enter_transform(Frame(outer, Level(_TRANSFORM_NAME), mode))
 
 
 def is_dry_run() -> bool:

@@ -40,9 +40,9 @@ from wengert.nn.machinery.holder_search import AccessPath, HolderRecord
 from wengert.nn.machinery.static_values import HolderPrototype, StaticValue
 from wengert.nn.origins import LeafOrigin
 from wengert.tensors.frames import thread_state
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.jit.bindings import Guarded
 from wengert.transforms.jit.compiled import Compiled
 from wengert.utils import holders
 from wengert.utils.attributes import set_attributes
@@ -116,10 +116,10 @@ class LeafOrigins:
         self.inherited = inherited
 
 
-class ModuleDef(Watched):
+class ModuleDef(Guarded):
     """All that is needed, besides the leaves, to rebuild a module. JAX calls this a tree's auxiliary data.
 
-    It is not a named tuple, because `tree.exact` would then traverse it on each jitted call, which is slow.
+    It is not a named tuple, because `exact` would then traverse it on each jitted call, which is slow.
     """
 
     def __init__(self, signature: ModuleSignature, leaf_origins: LeafOrigins) -> None:
@@ -152,7 +152,7 @@ class _HolderCopyPlan:
         for record in self.records:
             if not record.adapter.can_copy(record.value, self.placeholders(record)):
                 raise TypeError(
-                    f"{dotted(record.location.path)} is a {type(record.value).__name__} that holds a part of the "
+                    f"{state_key(record.location.path)} is a {type(record.value).__name__} that holds a part of the "
                     "module and cannot be copied, so a new module would go on using the old part; reach that part "
                     "through an attribute of the module instead"
                 )

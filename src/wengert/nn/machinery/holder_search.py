@@ -33,7 +33,7 @@ from wengert.nn.machinery.context_objects import (
     context_members,
     is_used_only_for_settings,
 )
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 from wengert.utils import holders
 from wengert.utils.forms import ATOMS, Form, HolderKey
@@ -172,8 +172,8 @@ class HolderGraph:
                 return ()
             if step.ownership is Ownership.AMBIGUOUS:
                 raise TypeError(
-                    f"{dotted(location.path)} lies in an object that holds the module too, so it may be a part of the "
-                    "module or not; to train and save it with the module, keep it in an attribute of the module as "
+                    f"{state_key(location.path)} lies in an object that holds the module too, so it may be a part of "
+                    "the module or not; to train and save it with the module, keep it in an attribute of the module as "
                     "well, or else refer to that object through weakref.proxy"
                 )
 
@@ -183,7 +183,7 @@ class HolderGraph:
                 step.parent.leaf_indices[step.key] = leaf_index
         elif not collector.is_known(x):
             raise TypeError(
-                f"{dotted(step.unnamed_holder.location.path)} is a {type(step.unnamed_holder.value).__name__}, in "
+                f"{state_key(step.unnamed_holder.location.path)} is a {type(step.unnamed_holder.value).__name__}, in "
                 "which a layer or Variable has no name to be saved under; keep it in an attribute, a list or a dict too"
             )
         return ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from wengert.nn.layout import Role, Walk, describe_module
 from wengert.tensors.functionalization import Commit
-from wengert.tensors.restorable import assignment, check_same, dotted
+from wengert.tensors.restorable import check_same, prepare_assignment, state_key
 from wengert.tensors.tensor import Tensor
 
 
@@ -31,7 +31,7 @@ def saved_tensors(walk: Walk) -> dict[str, Tensor]:
 def load_targets(walk: Walk) -> dict[str, Tensor | None]:
     """Return the tensor that each name of a complete state is loaded into, or None if its layer is not built yet."""
     uninitialized = {
-        dotted((*path, f".{attribute}")): None
+        state_key((*path, f".{attribute}")): None
         for path, layer, _ in walk.unbuilt_layers()
         for attribute in layer._awaited()
     }
@@ -43,10 +43,12 @@ def plan_load(walk: Walk, state: Mapping[str, Tensor], caller: str) -> LoadPlan:
     targets = load_targets(walk)
     state = _with_canonical_names(state, walk, targets, caller)
     commits = [
-        assignment(x, state[name], name, caller) for name, x in targets.items() if x is not None and name in state
+        prepare_assignment(x, state[name], name, caller)
+        for name, x in targets.items()
+        if x is not None and name in state
     ]
     for path, layer, uninitialized in walk.unbuilt_layers():
-        names = {attribute: dotted((*path, f".{attribute}")) for attribute in layer._awaited()}
+        names = {attribute: state_key((*path, f".{attribute}")) for attribute in layer._awaited()}
         values = {attribute: state[name] for attribute, name in names.items() if name in state}
         commits.append(partial(uninitialized.load, values))
     return LoadPlan(commits, state.keys(), list(targets))
@@ -60,7 +62,7 @@ def _with_canonical_names(
     If `decoder.embedding` is `encoder.embedding`, then "decoder.embedding.weight" becomes "encoder.embedding.weight".
     A state may have both names, provided that their values are equal.
     """
-    aliases = {dotted(alias): dotted(first_path) for alias, first_path in walk.aliases if alias != first_path}
+    aliases = {state_key(alias): state_key(first_path) for alias, first_path in walk.aliases if alias != first_path}
 
     def resolve_aliases(name: str) -> str:
         if name in canonical_names:

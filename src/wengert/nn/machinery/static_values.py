@@ -14,10 +14,10 @@ from typing import cast
 
 import numpy as np
 
-from wengert.core import tree
+from wengert.core.exact_comparison import exact
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.custom import WithRules
-from wengert.transforms.jit.bindings import Watched
+from wengert.transforms.custom import CustomFunction
+from wengert.transforms.jit.bindings import Guarded
 from wengert.transforms.jit.compiled import Compiled
 from wengert.utils import holders
 from wengert.utils.forms import ATOMS, Form, HolderKey, ImmutableAdapter
@@ -26,14 +26,14 @@ from wengert.utils.forms import ATOMS, Form, HolderKey, ImmutableAdapter
 holders.register(
     Compiled,
     ImmutableAdapter[Compiled[..., object]](
-        lambda f, parts: f._around(cast("Callable[..., object]", parts[0])), "__wrapped__"
+        lambda f, parts: f._with_function(cast("Callable[..., object]", parts[0])), "__wrapped__"
     ),
 )
 
-_CALLABLES_COMPARED_BY_PARTS = (FunctionType, MethodType, partial, Compiled, WithRules)
+_CALLABLES_COMPARED_BY_PARTS = (FunctionType, MethodType, partial, Compiled, CustomFunction)
 
 
-class StaticValue(Watched):
+class StaticValue(Guarded):
     """An attribute value that holds no leaf of the module. Two are equal if either can replace the other."""
 
     def __init__(self, value: object) -> None:
@@ -53,7 +53,7 @@ class HiddenFromJit:
         self.value = value
 
 
-class HolderPrototype(Watched):
+class HolderPrototype(Guarded):
     """A copy of a function or helper object, in which placeholders stand for the module's layers and weights.
 
     With placeholders inside, the copy's methods must not run. So `==` and the guards of `jit` see only its code or
@@ -84,7 +84,7 @@ def _are_equivalent(a: object, b: object, ancestor_ids: tuple[int, ...]) -> bool
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a.dtype == b.dtype and np.array_equal(a, b)
     if not (type(a) in (list, tuple, dict) or isinstance(a, _CALLABLES_COMPARED_BY_PARTS)):
-        return not isinstance(a, Tensor) and (tree.exact(a) == tree.exact(b)) is True
+        return not isinstance(a, Tensor) and (exact(a) == exact(b)) is True
     if isinstance(a, FunctionType) and isinstance(b, FunctionType) and a.__code__ is not b.__code__:
         return False
     adapter = holders.form_of(a)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from wengert.nn.layout import ModuleBase, Role, Walk
 from wengert.nn.machinery.holder_search import AccessPath
-from wengert.tensors.restorable import dotted
+from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 
 _TOTAL_LABELS = {Role.PARAMETER: "trainable", Role.FROZEN: "frozen", Role.STATE: "of state"}
@@ -18,7 +18,7 @@ def format_summary(walk: Walk, extra_repr: Callable[[ModuleBase], str]) -> str:
     for path, leaf, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
         if isinstance(leaf, Tensor) and role is not Role.CONSTANT:
             owner_depth = max(n for n in range(len(path)) if path[:n] in tensors_by_module)
-            tensors_by_module[path[:owner_depth]].append((dotted(path[owner_depth:]), leaf))
+            tensors_by_module[path[:owner_depth]].append((state_key(path[owner_depth:]), leaf))
             totals[role] += leaf.size
 
     rows = [_row(path, module, extra_repr(module), tensors_by_module[path]) for path, module in walk.modules]
@@ -40,7 +40,7 @@ def _row(
     details = ", ".join(filter(None, [arguments, module.name and f"name={module.name!r}"]))
     label = f"{type(module).__name__}({details})" if details else type(module).__name__
     if path:
-        label = f"  {dotted(path)}: {label}"
+        label = f"  {state_key(path)}: {label}"
     is_built = module._plans is None
     shapes = ", ".join(f"{name} {x.shape}" for name, x in tensors) if is_built else "not built"
     count = sum(x.size for _, x in tensors)

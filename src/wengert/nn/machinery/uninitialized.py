@@ -19,7 +19,7 @@ from wengert.nn.initializers import Initializer
 from wengert.random.keys import fold_in
 from wengert.random.stream import next_key
 from wengert.tensors.functionalization import in_frame_of
-from wengert.tensors.restorable import fitted
+from wengert.tensors.restorable import convert_saved
 from wengert.tensors.scopes import device
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.tensors.variable import Variable
@@ -88,7 +88,7 @@ class UninitializedParameters:
     ) -> Tensor:
         if name in self.loaded:
             try:
-                return fitted(self.loaded[name], array_type, name, "the restored state does not fit")
+                return convert_saved(self.loaded[name], array_type, name, "the restored state does not fit")
             except ValueError as error:
                 raise InitialValueError(str(error)) from None
         value = as_tensor(initializer(key, array_type.shape, array_type.dtype), caller)

@@ -60,8 +60,8 @@ class AutogradMethods(Cell, Generic[TensorT]):
     @grad.setter
     def grad(self, grad: ArrayLike | None) -> None:
         frame = thread_state.frame
-        value = None if grad is None else move(history.seed_for(self, grad, "grad"), device_of(self._value))
-        frame.set_grad(self, None if value is None else self._like(value, frame.tag))
+        value = None if grad is None else move(history.as_cotangent(self, grad, "grad"), device_of(self._value))
+        frame.set_grad(self, None if value is None else self._new_like(value, frame.tag))
 
     @api_boundary
     def backward(
@@ -118,7 +118,7 @@ class AutogradMethods(Cell, Generic[TensorT]):
         Tensor(3., dtype=float32)
         """
         frame = thread_state.frame
-        return cast("TensorT", self._like(detached(frame.read_with_history(self)), frame.tag))
+        return cast("TensorT", self._new_like(detached(frame.read_with_history(self)), frame.tag))
 
     def clone(self) -> TensorT:
         """Return a copy through which gradients flow back to this tensor. Writes to it do not reach this tensor.
@@ -131,4 +131,4 @@ class AutogradMethods(Cell, Generic[TensorT]):
         Tensor([0., 1.], dtype=float32)
         """
         frame = thread_state.frame
-        return cast("TensorT", self._like(positive(frame.read(self)), frame.tag))
+        return cast("TensorT", self._new_like(positive(frame.read(self)), frame.tag))

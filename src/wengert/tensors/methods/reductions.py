@@ -14,7 +14,7 @@ from wengert.ops.pointwise import cast
 from wengert.tensors.cell import Cell
 from wengert.tensors.methods import TensorT
 from wengert.tensors.operands import default_float, to_value
-from wengert.tensors.scalar_arguments import one_number
+from wengert.tensors.scalar_arguments import check_real_scalar
 
 
 class ReductionMethods(Cell, Generic[TensorT]):
@@ -40,12 +40,12 @@ class ReductionMethods(Cell, Generic[TensorT]):
 
     def var(self, axis: Ints | None = None, *, correction: float = 0, keepdims: bool = False) -> TensorT:
         """Return the variance over `axis`. See `wg.var`."""
-        return self._statistic(reductions.variance, axis, keepdims, one_number(correction, "var", "correction"))
+        return self._statistic(reductions.variance, axis, keepdims, check_real_scalar(correction, "var", "correction"))
 
     def std(self, axis: Ints | None = None, *, correction: float = 0, keepdims: bool = False) -> TensorT:
         """Return the standard deviation over `axis`. See `wg.std`."""
         return self._statistic(
-            reductions.standard_deviation, axis, keepdims, one_number(correction, "std", "correction")
+            reductions.standard_deviation, axis, keepdims, check_real_scalar(correction, "std", "correction")
         )
 
     def max(self, axis: Ints | None = None, *, keepdims: bool = False) -> TensorT:

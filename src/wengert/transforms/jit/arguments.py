@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import dtypes, tree
+from wengert.core.exact_comparison import exact
 from wengert.core.shapes import as_ints
 from wengert.core.values import Value
 from wengert.interpreters.recording import GradTracer
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import ArgNums
@@ -127,7 +128,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
         frame.mode,
         tree.fingerprint(args, leaves),
         tree.fingerprint(kwargs, leaves) if kwargs else None,
-        tree.exact(tuple(static.items())) if static else None,
+        exact(tuple(static.items())) if static else None,
     ]
     cells: list[Cell] = []
     values: list[Value] = []
@@ -137,7 +138,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
         if isinstance(leaf, Tensor):
             cell = leaf if leaf._tag is frame.tag else frame.resolve(leaf)
         elif not is_traced(leaf):
-            key.append(tree.exact(leaf))
+            key.append(exact(leaf))
             continue
         else:
             key.append(type(leaf))
@@ -146,7 +147,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
             if type(leaf) is np.ndarray and leaf.dtype in dtypes.ALL:
                 cell = Tensor._new(leaf, frame.tag)  # Compiled code only reads the array, so it needs no copy.
             else:
-                cell = as_cell(leaf, "jit")
+                cell = as_tensor_or_number(leaf, "jit")
         value = cell._value if cell._tag is frame.direct_tag else frame.read_with_history(cell)
         key.append(cell_signature(frame, cell, value))
         cells.append(cell)

@@ -34,7 +34,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.core import dlpack
-from wengert.core.tree import exact, is_registered
+from wengert.core.exact_comparison import exact
+from wengert.core.tree import is_registered
 from wengert.tensors.tensor import Tensor
 from wengert.utils import bytecode
 from wengert.utils.forms import ATOMS
@@ -50,7 +51,7 @@ _REFLECTION_NAMES = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrge
 MISSING = object()  # The value of a name that is not bound.
 
 
-class Watched:
+class Guarded:
     """The base of wengert's classes that hold the user's code or state. `jit` guards every attribute of an instance."""
 
     # The methods that wengert calls on a user's subclass. They are searched even if the user's code never names them.
@@ -279,7 +280,7 @@ class Bindings:
     def _visit_class(self, name: str, cls: type) -> None:
         if self._is_user_module(cls.__module__):
             self._owners.append((name, cls, set()))
-            self.names.update(cls._overridable if issubclass(cls, Watched) else ())
+            self.names.update(cls._overridable if issubclass(cls, Guarded) else ())
             self._bind(f"the attributes of {name}", cls, len, vars(cls).__len__)
             for base in cls.__bases__:
                 self._follow(base.__name__, base)
@@ -348,7 +349,7 @@ class Bindings:
         is_instance = not isinstance(owner, ModuleType | type | FunctionType)
         classes = type(owner).__mro__ if is_instance else ()
         slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
-        is_record = isinstance(owner, Watched) or dataclasses.is_dataclass(owner) or is_registered(owner)
+        is_record = isinstance(owner, Guarded) or dataclasses.is_dataclass(owner) or is_registered(owner)
         follows_all = is_instance and (is_record or self.uses_reflection)
         module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__ if is_instance else None
         is_from_library = module is not None and not _is_namespace(owner) and not self._is_user_module(module)
@@ -395,7 +396,7 @@ def _has_keys(mapping: Mapping[object, object], keys: list[object]) -> bool:
 
 def _is_namespace(x: object) -> bool:
     """Return whether `x` holds the user's attributes, although its class may be a library's."""
-    return isinstance(x, Watched | SimpleNamespace | threading.local) or type(x).__module__ == "argparse"
+    return isinstance(x, Guarded | SimpleNamespace | threading.local) or type(x).__module__ == "argparse"
 
 
 def _is_special_method(key: str, value: object) -> bool:

@@ -25,7 +25,7 @@ import numpy as np
 from wengert.core import dtypes
 from wengert.core.values import Value
 from wengert.ops.shaping import transpose
-from wengert.tensors.operands import capturing
+from wengert.tensors.operands import capturing_numpy_arrays
 from wengert.transforms.jit.bindings import Bindings, ItemAccess
 from wengert.utils import bytecode
 from wengert.utils.breakpoints import Breakpoints
@@ -136,7 +136,7 @@ class CapturedArrays:
     def tracking_conversions(self) -> Iterator[None]:
         """While the function runs, match each load of a tracked array with the array's conversion to a tensor."""
         try:
-            with capturing(self._on_conversion) if self._tracked and self._add_input else nullcontext():
+            with capturing_numpy_arrays(self._on_conversion) if self._tracked and self._add_input else nullcontext():
                 yield
         finally:
             # An array that was loaded but not converted went to other code, which may have read its contents.

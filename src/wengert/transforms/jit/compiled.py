@@ -22,8 +22,8 @@ from wengert.ops.effects import EffectJournal, recording_effects
 from wengert.tensors import scopes
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
-from wengert.tensors.functionalization import refuse_overlap
-from wengert.tensors.number import as_cell
+from wengert.tensors.functionalization import check_no_aliased_write
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.placement import common_device
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import ArgNums, wraps
@@ -63,7 +63,7 @@ class Compiled(Generic[P, T]):
             return name
         return type(self), (self._f, tuple(self._static.positions), tuple(self._static.names))
 
-    def _around(self, f: Callable[P, T]) -> Compiled[P, T]:
+    def _with_function(self, f: Callable[P, T]) -> Compiled[P, T]:
         """Return `f` under `jit`, with the static arguments of this function."""
         return Compiled(f, tuple(self._static.positions), tuple(self._static.names))
 
@@ -144,7 +144,7 @@ class Compiled(Generic[P, T]):
         cache.evict_replaced_tensors(entry)
         if entry.uncacheable_reason is not None and not links_views:
             # The function has changed Python's state, so it cannot be traced a second time with linked views.
-            refuse_overlap(inputs.cells, entry.changes, "jit", merged=True)
+            check_no_aliased_write(inputs.cells, entry.changes, "jit", deduplicated=True)
         uncacheable_reason = _ALIASED_WRITE if links_views else entry.uncacheable_reason
         cache.insert(signature, entry if uncacheable_reason is None else None)
         self._log.add(reports.describe_signature(arguments, traced.values), cause, uncacheable_reason)
@@ -213,7 +213,7 @@ def _call_inline(f: Callable[..., object], arguments: CallArguments) -> object:
         if not isinstance(leaf, np.ndarray):
             return leaf
         arrays.append(leaf)
-        tensors.append(as_cell(leaf, "jit"))
+        tensors.append(as_tensor_or_number(leaf, "jit"))
         return tensors[-1]
 
     def convert(arg: object) -> object:

@@ -87,7 +87,10 @@ class CacheEntry:
 
     def writes_to_aliased_input(self, inputs: Inputs) -> bool:
         """Return whether the program writes to elements that it also reads through another input."""
-        return bool(self.changes) and functionalization.overlapping(inputs.cells, self.changes, merged=True) is not None
+        return (
+            bool(self.changes)
+            and functionalization.find_aliased_write(inputs.cells, self.changes, deduplicated=True) is not None
+        )
 
     def without_guards(self) -> CacheEntry:
         """Return a copy whose program does not check `guard_outcomes`."""
@@ -113,7 +116,7 @@ class CacheEntry:
         try:
             self._compute(frame, inputs, outputs)
             if frame.mode.detects_nans and not self.is_library_call:  # A library call's NaN may still be masked out.
-                history.deliver("a result of a compiled function", outputs)
+                history.report_to_debug_hooks("a result of a compiled function", outputs)
             result = self.results.build(frame, inputs, outputs)
             if self.changes:
                 self._commit(frame, inputs, outputs)
@@ -125,7 +128,7 @@ class CacheEntry:
 
     def _prepare_changes(self, frame: Frame, inputs: Inputs) -> None:
         """Raise if a change cannot be made. Then make the new leaves, because the results will depend on them."""
-        functionalization.check(frame, inputs.cells, self.changes)
+        functionalization.check_changes(frame, inputs.cells, self.changes)
         for position in self.written_arrays:
             others = [x for n, x in inputs.numpy_arguments.items() if n != position]
             captured = [guard.array for guard in self.assumptions.arrays.guards.values()]
@@ -135,7 +138,7 @@ class CacheEntry:
             inputs.values[position] = frame.read_with_history(inputs.cells[position])
 
     def _commit(self, frame: Frame, inputs: Inputs, outputs: list[Value]) -> None:
-        functionalization.commit(frame, inputs.cells, self.changes, outputs[self.results.count :])
+        functionalization.commit_changes(frame, inputs.cells, self.changes, outputs[self.results.count :])
         for position in self.written_arrays:
             numpy_arguments.write_back(inputs.numpy_arguments[position], inputs.cells[position])
 
@@ -148,7 +151,9 @@ class CacheEntry:
         with Donation(frame.tag, [inputs.cells[n] for n in updated]) as donation:
             # Every value is in `inputs`, and an argument's value is also in the `Inputs` that `match` was given.
             arity = self.inputs.arity
-            donated = {n for n in updated if donation.can_donate(inputs.cells[n], listed=2 if n < arity else 1)}
+            donated = {
+                n for n in updated if donation.can_donate(inputs.cells[n], known_references=2 if n < arity else 1)
+            }
             return self._launch(frame, inputs, False, donated, outputs)
 
     def _launch(

@@ -82,7 +82,7 @@ class InputSpec:
     def _read(self, source: GradOf | ArrayGuard, frame: Frame, cells: Sequence[Cell]) -> Cell | None:
         if isinstance(source, GradOf):
             grad = frame.grad_of(cells[source.position])
-            return None if grad is None else frame.total_of(grad)
+            return None if grad is None else frame.accumulator_of(grad)
         return Tensor._new(source.as_array() if self.copies_arrays else source.array, frame.tag)
 
 

@@ -14,9 +14,9 @@ from wengert.core.values import Tracer, Value
 from wengert.interpreters.graph import UNSAVED, Node, ancestors
 from wengert.interpreters.recording import detached
 from wengert.ops.indexing import Selection
-from wengert.tensors.cell import TOP, Cell, ViewInfo, ViewOp, root_of
+from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, ViewOp, root_of
 from wengert.tensors.frames import Frame
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.arguments import Inputs
@@ -128,7 +128,7 @@ class ResultSpec:
                 cell = self.stored[position]
                 cell._value, cell._tag, cell._views = value, frame.tag, None
             else:
-                cell = prototype._proxy(value, frame.tag)
+                cell = prototype._new_proxy(value, frame.tag)
             if is_leaf:
                 frame.set_requires_grad(cell, True)
             created.append(cell)
@@ -160,7 +160,7 @@ def describe_result(
     computed = {id(x): frame.resolve(x) for x in stored}
     for leaf in leaves:
         if isinstance(leaf, Tensor | np.ndarray | np.generic) and id(leaf) not in computed:
-            cell = frame.resolve(as_cell(leaf, "the result"))
+            cell = frame.resolve(as_tensor_or_number(leaf, "the result"))
             if id(cell) in input_leaves:
                 described[id(leaf)] = input_leaves[id(cell)]
             else:
@@ -177,7 +177,12 @@ def describe_result(
     is_differentiated_outside = frame.mode.taping or frame.mode.differentiator
     freed = set() if is_differentiated_outside and not new_leaves else _find_freed_nodes(frame, values, new_leaves)
     outputs = [
-        OutputLeaf(position, cell._proxy(UNSAVED, TOP), frame.is_leaf(cell), frame.recorder.node_of(value) in freed)
+        OutputLeaf(
+            position,
+            cell._new_proxy(UNSAVED, TOP_LEVEL_TAG),
+            frame.is_leaf(cell),
+            frame.recorder.node_of(value) in freed,
+        )
         for position, (cell, value) in enumerate(zip(computed.values(), values, strict=True))
     ]
     described.update(zip(computed, outputs, strict=True))

@@ -20,7 +20,7 @@ from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action, Change
-from wengert.tensors.number import as_cell
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.numpy_argument import NumpyArgument
 from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
@@ -102,7 +102,7 @@ class TracingFrame(Frame):
             self.without_grad.append(capture.position)
             return None
         self.sources.append(GradOf(capture.position))
-        return self.as_grad(capture.proxy, self.add_input(self.outside().total_of(grad)))
+        return self.grad_from_accumulator(capture.proxy, self.add_input(self.outside().accumulator_of(grad)))
 
 
 def tracing_frames() -> list[TracingFrame]:
@@ -131,8 +131,8 @@ def trace_function(
     # The classes of the containers among the arguments have methods that `f` may call, so they are guarded too.
     classes: set[type] = set()
     leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
-    cells = {position: as_cell(leaf, caller) for position, leaf in enumerate(leaves) if is_traced(leaf)}
-    roots = {"f": f, "the arguments": (*classes, *structure.metas()), **arguments.untraced()}
+    cells = {position: as_tensor_or_number(leaf, caller) for position, leaf in enumerate(leaves) if is_traced(leaf)}
+    roots = {"f": f, "the arguments": (*classes, *structure.all_metadata()), **arguments.untraced()}
 
     outer, stager = thread_state.frame, GuardingInterpreter(caller, path, is_jit=jit is not None)
     frame = TracingFrame(outer, stager, jit is not None and jit.links_views)
@@ -141,7 +141,7 @@ def trace_function(
     frame.assumptions = assumptions
     number_guards = NumberGuards()
 
-    with functionalization.entered(frame), stage_effects_in(stager), assumptions.undoing_on_error(frame.tag):
+    with functionalization.enter_transform(frame), stage_effects_in(stager), assumptions.undoing_on_error(frame.tag):
         traced_leaves, identity_guard = _trace_arguments(frame, number_guards, leaves, cells, structure)
         args, kwargs = containers = tree.unflatten(structure, traced_leaves)
         with assumptions.tracing():
@@ -149,14 +149,14 @@ def trace_function(
 
         uncacheable_reason = assumptions.finish()
         _refuse_changed_containers(caller, containers, traced_leaves, structure)
-        functionalization.refuse_idle_hooks(frame)
+        functionalization.check_hooks_have_run(frame)
         # A function that changed Python's state may have stored new tensors there, which will need their values.
         stored = _created_in(frame, Bindings(roots).tensors) if uncacheable_reason else []
         written_arrays = _written_arrays(caller, frame, [leaves[position] for position in cells])
         converted = {id(cell) for position, cell in cells.items() if cell is not leaves[position]}
         results, values = describe_result(frame, result, stored, converted, keeps_views=jit is not None)
-        changes, new_values = functionalization.changes(frame)
-        has_history = any(map(frame.recorder.node_of, values)) or functionalization.leaves_history(frame)
+        changes, new_values = functionalization.collect_changes(frame)
+        has_history = any(map(frame.recorder.node_of, values)) or functionalization.has_changes_with_history(frame)
         program = stager.finish([*map(frame.recorder.unwrap, values), *new_values]).pruned()
     stager.release()
 
@@ -215,9 +215,9 @@ def _trace_arguments(
         leaf = leaves[position]
         if position in numbers:
             number = number_guards.argument(input_position, proxy, cast("Scalar", leaf))
-            traced_leaves[position] = number.pinned() if position in pinned else number
+            traced_leaves[position] = number.specialize() if position in pinned else number
         elif "isinstance" in bindings.names and isinstance(leaf, np.ndarray | np.generic):
-            traced_leaves[position] = NumpyArgument.viewing(proxy, leaf)
+            traced_leaves[position] = NumpyArgument.view_of(proxy, leaf)
         elif (view := frame.linked_view(cells[position])) is not None:
             traced_leaves[position] = view
         elif id(leaf) in compared_ids:  # The function gets the caller's own tensor, which the frame maps to its proxy.
@@ -239,7 +239,7 @@ def _pin_type_checked_numbers(
 
     def pin(variable: str, frame: FrameType) -> None:
         if type(number := frame.f_locals.get(variable)) is PythonNumber:
-            frame.f_locals[variable] = number.pinned()
+            frame.f_locals[variable] = number.specialize()
 
     if checks and not breakpoints.are_possible:
         return numbers
@@ -249,7 +249,7 @@ def _pin_type_checked_numbers(
     if all(check.variable for check in checks):
         return ()
     # An item or attribute is checked, so pin the numbers inside containers. Two steps lead to an argument itself.
-    steps = structure.steps()
+    steps = structure.path_labels()
     return [position for position in numbers if len(steps[position]) > 2]
 
 
@@ -302,7 +302,7 @@ def _refuse_changed_containers(
     leaves, structure = tree.flatten(containers)
     if (
         structure != old_structure
-        or structure.metas() != old_structure.metas()
+        or structure.all_metadata() != old_structure.all_metadata()
         or any(new is not old for new, old in zip(leaves, old_leaves, strict=True))
     ):
         raise RuntimeError(

@@ -66,7 +66,7 @@ class Target(NamedTuple):
 
 
 @cache
-def host() -> Target:
+def host_target() -> Target:
     """Initialize LLVM, and return the target that this process runs on."""
     with interrupts.deferred(), lock:
         llvm.initialize_native_target()
@@ -151,14 +151,14 @@ def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None
         while _collected_libraries:
             unload = _unloaders.pop(_collected_libraries.pop())
             unload()
-        code = _compiler_for(host()).object_code(functions)
+        code = _compiler_for(host_target()).object_code(functions)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
         number = next(_library_numbers)
-        linker = _linker(host().has_jitlink, number // _LIBRARIES_PER_LINKER)
+        linker = _linker(host_target().has_jitlink, number // _LIBRARIES_PER_LINKER)
         linked = builder.link(linker, f"wengert{number}")
         library = Library(linked)
         _unloaders[weakref.ref(library, _collected_libraries.append)] = linked.close
