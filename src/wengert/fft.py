@@ -229,7 +229,7 @@ def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, devic
     # `rfftfreq` counts from 0 to `half`. `fftfreq` counts up from 0, wraps around to `-half`, and ends at -1.
     cycles = np.arange(half + 1) if name == "rfftfreq" else (np.arange(count) + half) % count - half
     frequencies = cycles / count / as_tensor_or_number(spacing, name)
-    return asarray(frequencies, result_dtype(name, (spacing, 0.0)) if dtype is None else dtype, device=device)
+    return asarray(frequencies, result_dtype(name, [spacing], inexact=True) if dtype is None else dtype, device=device)
 
 
 def fftfreq(n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike = None) -> Tensor:

@@ -12,6 +12,7 @@ from wengert.arrays.shaping import broadcast_to, concat, slice_along
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
 from wengert.ops.ordering import Iota
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placement import place
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
@@ -125,7 +126,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
     """
     x = as_tensor(x, "pad")
     widths = _as_pad_widths(pad_width)
-    fills = wrap(to_value(constant_values, "pad", x.dtype))
+    fills = wrap(place(to_value(constant_values, "pad", x.dtype), x.device))
     as_choice(mode, _PAD_MODES, "pad", "mode")
     if (widths < 0).any() or not all(broadcasts_to(shape, (x.ndim, 2)) for shape in (widths.shape, fills.shape)):
         raise ValueError(
@@ -141,7 +142,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
                 broadcast_to(fills[axis, side], (*x.shape[:axis], width, *x.shape[axis + 1 :]))
                 for side, width in enumerate(axis_widths)
             )
-            x = concat([before.to(x.device), x, after.to(x.device)], axis)
+            x = concat([before, x, after], axis)
         elif not x.shape[axis]:
             raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
         else:

@@ -328,7 +328,7 @@ def linspace(
     count = as_int(num, "linspace", "num")
     if count < 0:
         raise ValueError(f"linspace: num must not be negative, but is {count}")
-    inferred_dtype = result_dtype("linspace", (start, stop, 0.0))
+    inferred_dtype = result_dtype("linspace", (start, stop), inexact=True)
     first, last = (to_value(end, "linspace", accumulation_dtype(inferred_dtype)) for end in (start, stop))
     intervals = max(count - bool(endpoint), 1)
     checked_shape((count,), "linspace")

@@ -57,7 +57,7 @@ def promote_for_comparison(caller: str, *arrays: ArrayLike, inexact: bool = Fals
 
     If any array holds integers, the dtype is widened to 64 bits, because float32 cannot tell large integers apart.
     """
-    dtype = result_dtype(caller, (*arrays, 0.0) if inexact else arrays)
+    dtype = result_dtype(caller, arrays, inexact)
     has_integers = any(not is_weak(x) and not is_inexact(result_dtype(caller, [x])) for x in arrays)
     return [wrap(to_value(x, caller, accumulation_dtype(dtype) if has_integers else dtype)) for x in arrays]
 

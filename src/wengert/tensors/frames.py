@@ -109,7 +109,7 @@ class Frame:
         level: The transform's interpreter, or None at the top level.
         tag: The tag of the cells that belong to this frame.
         recorder: The recorder of this frame's history.
-        unspent_tapes: The tapes that may still compute a gradient, whose saved values must not be freed.
+        usable_tapes: The tapes that may still compute a gradient, whose saved values must not be freed.
         open_tapes: The tapes that are recording, each with its watches by the id of the cell.
         watches: The watches of all tapes, open or not, by the id of the cell.
         watched: The watches of the open tapes, by the id of the cell.

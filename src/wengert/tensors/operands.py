@@ -191,12 +191,15 @@ def default_float() -> DType:
     return thread_state.frame.mode.default_float
 
 
-def result_dtype(caller: str, operands: Sequence[object]) -> DType:
-    """Return the promoted dtype of `operands`, and check their devices. Python numbers are weak, even in lists."""
+def result_dtype(caller: str, operands: Sequence[object], inexact: bool = False) -> DType:
+    """Return the promoted dtype of `operands`, and check their devices. Python numbers are weak, even in lists.
+
+    With `inexact`, a result of integers or bools becomes the default float dtype.
+    """
     elements = _flatten_for_promotion(operands)
     common_device(caller, elements)
     strong: list[DType] = []
-    weak: list[DType] = []
+    weak = [dtypes.float64] if inexact else []
     fallback = default_float()
     for x in elements:
         if type(x) in SCALAR_DTYPES:
@@ -221,7 +224,7 @@ def promote_to_values(caller: str, operands: Sequence[object], inexact: bool = F
     if share_dtype and (not inexact or is_inexact(cells[0].dtype)):
         common_device(caller, cells)
         return list(map(thread_state.frame.read, cells))
-    dtype = result_dtype(caller, (*operands, 0.0) if inexact else operands)
+    dtype = result_dtype(caller, operands, inexact)
     return [to_value(x, caller, dtype) for x in operands]
 
 
@@ -232,11 +235,9 @@ def to_inexact_value(x: object, caller: str) -> Value:
 
 def promote_and_apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
     """Promote operands of any kind, and apply `op`. With `in_64_bits`, compute as Python does with its numbers."""
-    dtype = result_dtype(op.name, operands)
+    dtype = result_dtype(op.name, operands, inexact="f" in op.input_kinds and "i" not in op.input_kinds)
     if op.input_kinds == BOOLS:
         dtype = bool_
-    elif "f" in op.input_kinds and "i" not in op.input_kinds and not is_inexact(dtype):
-        dtype = default_float()
     elif op.result_dtype == bool_ and len(operands) == 2:
         dtype, operands = _promote_for_comparison(dtype, operands, op.name)
     if op.result_dtype == bool_ and dtype == dtypes.float64 and (integers := _mixed_sign_integers(op.name, operands)):

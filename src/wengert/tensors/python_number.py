@@ -17,6 +17,7 @@ import numpy as np
 
 from wengert.core.dtypes import SCALAR_DTYPES, DTypeLike, Scalar
 from wengert.core.exact_comparison import exact
+from wengert.core.ir.analysis import Dataflow
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.pointwise import Elementwise
@@ -69,6 +70,12 @@ class NumberOperation(NamedTuple):
     expected: Hashable
 
 
+_DATAFLOW = Dataflow[NumberOperation, int](
+    reads=lambda operation: [x.position for x in operation.args if type(x) is NumberRef],
+    writes=lambda operation: [operation.result],
+)
+
+
 class NumberGuards:
     """The operations of one trace on its Python numbers, and the guards on their results."""
 
@@ -103,12 +110,9 @@ class NumberGuards:
 
     def finish(self) -> Self | None:
         """Drop the operations that no guard needs. Return this object, or None if there are no guards."""
-        needed: set[int] = set()
-        for x in reversed(self._operations):
-            if x.guarded_property is not None or x.result in needed:
-                needed.update([x.result], [arg.position for arg in x.args if type(arg) is NumberRef])
-        self._operations = [x for x in self._operations if x.result in needed]
-        self._inputs = {ref: position for ref, position in self._inputs.items() if ref in needed}
+        live = _DATAFLOW.liveness(self._operations, (), must_run=lambda x: x.guarded_property is not None)
+        self._operations = live.steps
+        self._inputs = {ref: position for ref, position in self._inputs.items() if ref in live.values}
         return self if self._operations else None
 
     def holds(self, values: Sequence[Value]) -> bool:

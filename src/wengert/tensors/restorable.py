@@ -38,7 +38,7 @@ class ReadOnlyTensor(Tensor):
         return cls._new(detached(frame.read_with_history(x)), frame.tag)
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a writable tensor, for copies and proxies. A write to a proxy raises when its transform ends."""
+        """Return a writable tensor. If a transform's function writes to it, copying that write back here raises."""
         return cast("Self", Tensor._new(value, tag))
 
 

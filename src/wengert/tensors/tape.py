@@ -55,8 +55,8 @@ class GradientTape:
     >>> with wg.GradientTape() as outer:
     ...     with wg.GradientTape() as inner:
     ...         y = w**3
-    ...     slope = inner.gradient(y, w)
-    >>> outer.gradient(slope, w)
+    ...     first_derivative = inner.gradient(y, w)
+    >>> outer.gradient(first_derivative, w)
     Tensor(18., dtype=float32)
     """
 

@@ -373,7 +373,7 @@ class WeakScalar(Tensor):
     @classmethod
     def from_op(cls, op: Elementwise, numbers: Sequence[object]) -> Self:
         """Return `op` of Python numbers or weak scalars, computed in 64 bits."""
-        default_float = dtypes.real_of(operands.result_dtype(op.name, (*numbers, 0.0)))
+        default_float = dtypes.real_of(operands.result_dtype(op.name, numbers, inexact=True))
         return cls.from_value(
             operands.promote_and_apply(op, numbers, in_64_bits=True), thread_state.frame.tag, default_float
         )
