@@ -153,11 +153,12 @@ def promote_weak(strong: DType | None, weak: DType, default_float: DType) -> DTy
 def constant(number: Scalar, dtype: DType) -> np.ndarray:
     """Return `number` as a 0-d array, which ufuncs handle faster than a Python scalar. Do not write to the array."""
     # 0.0 and -0.0 would be the same cache key, so zeros are not cached. Nor are complex numbers, as a part may be zero.
-    return _cached_constant(number, dtype) if number and type(number) is not complex else np.array(number, dtype)
+    return nonzero_constant(number, dtype) if number and type(number) is not complex else np.array(number, dtype)
 
 
 @lru_cache(maxsize=1024)
-def _cached_constant(number: Scalar, dtype: DType) -> np.ndarray:
+def nonzero_constant(number: Scalar, dtype: DType) -> np.ndarray:
+    """The cached case of `constant`, for a real number other than 0. Eager operators call it directly to save time."""
     with np.errstate(over="ignore"):
         array = np.array(number, dtype)
     array.flags.writeable = False

@@ -14,7 +14,7 @@ import numpy as np
 from wengert.core import debug_hooks, dtypes
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, as_device, device_of
-from wengert.core.dtypes import DType, DTypeLike, as_dtype, constant, is_inexact
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, constant, is_inexact, nonzero_constant
 from wengert.core.op import bind
 from wengert.core.shapes import Ints, as_int
 from wengert.core.values import Value
@@ -56,9 +56,9 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
         if type(b) is Tensor or (isinstance(b, Tensor) and b._weak_dtype is None):
             y = b._value if b._tag is frame.direct_tag else frame.read(b)
             if (type(a) is float or type(a) is int) and y.dtype.kind == "f":
-                x = constant(a, y.dtype)
+                x = nonzero_constant(a, y.dtype) if a else constant(a, y.dtype)
         elif x is not None and (type(b) is float or type(b) is int) and x.dtype.kind == "f":
-            y = constant(b, x.dtype)
+            y = nonzero_constant(b, x.dtype) if b else constant(b, x.dtype)
         if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.fast_path_dtypes:
             tensor = a if isinstance(a, Tensor) else b
             if is_operator and isinstance(tensor, Tensor):
