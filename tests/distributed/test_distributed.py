@@ -12,7 +12,7 @@ import wengert as wg
 from tests.support.assertions import assert_same
 from tests.support.paths import TESTS
 from tests.support.processes import mpiexec, run_python
-from wengert.backends.cpu import threads
+from wengert.backends.cpu import processors, threads
 from wengert.distributed import averaging
 
 JOBS = TESTS / "jobs"
@@ -354,10 +354,10 @@ def test_equal_weights_cost_no_message(job):
     passes(job(STEPS + """
         model, calls = broadcast(nn.Dense(4, input_size=4)), []
         class Counting:
-            def __getattr__(self, name, comm=world._link.comm):
+            def __getattr__(self, name, comm=world._communicator.comm):
                 calls.append(name)
                 return getattr(comm, name)
-        world._link.comm = Counting()
+        world._communicator.comm = Counting()
         backward(model, wg.optim.SGD(model))
         assert calls == ["Iallreduce"] * 2
     """))  # fmt: skip
@@ -503,7 +503,7 @@ def test_long_messages_go_in_pieces(job):
                     assert all(x.nbytes <= mpi.LONGEST for x in args if isinstance(x, np.ndarray)), name
                     return getattr(self.comm, name)(*args)
                 return call
-        mpi.LONGEST, world._link.comm = 40, Limited(world._link.comm)
+        mpi.LONGEST, world._communicator.comm = 40, Limited(world._communicator.comm)
         whole = np.arange(3 * 3 * 17.0).reshape(3, 3, 17)
         each = lambda x: (
             wg.psum(x, "i"), wg.all_gather(x, "i"), wg.all_to_all(x, "i", 0, 0), wg.ppermute(x, "i", [(0, 2)])
@@ -554,8 +554,8 @@ def test_ranks_on_one_host_divide_its_cores(job):
 @pytest.mark.parametrize(("others", "expected"), [([], 8), ([range(8)] * 3, 2), ([range(8, 16)], 8), ([range(4)], 6)])
 def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
-    for name, value in {"allowed": frozenset(range(8)), "quota": np.inf, "count": 8}.items():
-        monkeypatch.setattr(threads, name, lambda value=value: value)
+    for name, value in {"affinity": frozenset(range(8)), "cgroup_quota": np.inf, "max_threads": 8}.items():
+        monkeypatch.setattr(processors, name, lambda value=value: value)
     monkeypatch.setattr(threads.ThreadPool, "thread_limit", 8)
     monkeypatch.setattr(threads.ThreadPool, "instances", [])
     threads.limit_to_fair_share([frozenset(range(8)), *map(frozenset, others)])

@@ -18,7 +18,7 @@ def test_a_child_draws_although_another_thread_was_drawing():
     source = """
         import os, signal, threading, wengert as wg
         from wengert.random import stream
-        held = threading.Thread(target=stream._advancing.current.acquire)
+        held = threading.Thread(target=stream._advance_lock.current.acquire)
         held.start(), held.join()
         if not (child := os.fork()):
             signal.alarm(30)

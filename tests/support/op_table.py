@@ -683,11 +683,11 @@ NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_
 NOT_OPS |= {"count", "threefry", "unit_float", "unit_margin", "gamma_sample"}
 # Only `jit` creates guards. They are tested in transforms/jit/test_python_semantics.py.
 NOT_OPS |= {"guard"}
-NOT_OPS |= {"folded", "addproduct"}  # what a convolution becomes in the compiler
+NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the compiler
 # Collectives need a named axis. They are tested in transforms/test_pmap.py and in distributed/.
 NOT_OPS |= {"pmap", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "axis_index", "allgather", "alltoall"}
 NOT_OPS |= {"root", "sparse_jacobian", "sparse_hessian"}
-NOT_OPS |= {"devices", "device", "spread", "collect"}
-NOT_OPS |= {"onlyzero"}  # the derivative of a callback, in transforms/test_callback.py
+NOT_OPS |= {"devices", "device", "shard", "unshard"}
+NOT_OPS |= {"assertzero"}  # the derivative of a callback, in transforms/test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}
 NOT_OPS |= {"undifferentiable"}  # a NumPy function that we lack, in tensors/test_conversions.py

@@ -103,7 +103,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
 def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     source = f"""
         import ctypes, mmap, numpy as np, wengert as wg
-        from wengert.backends.cpu import machine
+        from wengert.backends.cpu import toolchain
         target = toolchain.host_target()._replace({change})
         toolchain.host_target = lambda: target
         wg.jit(wg.cos)(wg.ones(3))
@@ -148,7 +148,7 @@ def test_neither_a_fork_nor_ctrl_c_interrupts_llvm():
     source = """
         import gc, signal, wengert as wg
         from llvmlite.binding import ffi
-        from wengert.backends.cpu import machine
+        from wengert.backends.cpu import toolchain
         safe = set()
         defers_ctrl_c = lambda: signal.getsignal(signal.SIGINT) is not signal.default_int_handler
         is_safe = lambda: toolchain.lock._is_owned() and defers_ctrl_c()
@@ -284,7 +284,7 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
     source = """
         from concurrent.futures import ThreadPoolExecutor
         import wengert as wg
-        from wengert.backends.cpu import eager, gemm, machine
+        from wengert.backends.cpu import eager, gemm, toolchain
         with ThreadPoolExecutor(4) as pool:
             target = toolchain.host_target()
             load_reduction = lambda _: eager._load_reduction_kernel("add", wg.float32, target)

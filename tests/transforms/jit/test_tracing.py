@@ -136,7 +136,7 @@ class TestCapturedTensors:
         w = wg.Variable(normal(20, 20))
         node = wg.jit(lambda x: wg.tanh(x @ w).sum())(normal(20, 20)).grad_fn
         split = node.pullback.func.__self__
-        program = split._derive(((1,), (False, False)))[0].program
+        program = split._trace_backward((1,), (False, False))[0]
         assert [line.op.name for line in program.equations].count("matmul") == 1
 
 
