@@ -33,3 +33,10 @@ def test_a_layer_whose_initializer_fails_stays_unbuilt():
     with pytest.raises(ValueError, match=r"Dense: the initializer of weight gave shape \(3, 2\), not \(4, 2\)"):
         layer(wg.ones(4))
     assert layer(wg.ones(3)).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("transform", [wg.remat, wg.vmap])
+def test_build_accepts_one_example_inside_another_transform(transform):
+    layer = nn.BatchNorm()
+    nn.Sequential(transform(layer)).build(wg.ones((1, 1, 3)))
+    assert layer.running_mean.tolist() == [0, 0, 0]

@@ -11,7 +11,7 @@ from wengert.core import tree
 from wengert.core.world import CollectiveSignature, job
 from wengert.distributed.labels import model_labels
 from wengert.nn.layer import LazyLayer, Plans
-from wengert.nn.layout import Role, Walk
+from wengert.nn.machinery.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.optim.parameters import as_tree
 from wengert.random import stream

@@ -8,9 +8,9 @@ gradient was taken with respect to (`tensors/gradient_sources.py`), and which la
 from collections.abc import Iterable, Mapping
 
 from wengert.core.world import job
-from wengert.nn import origins
-from wengert.nn.call_log import neighbours
-from wengert.nn.layout import Role, Walk
+from wengert.nn.machinery import origins
+from wengert.nn.machinery.call_log import neighbours
+from wengert.nn.machinery.layout import Role, Walk
 from wengert.nn.module import Module
 from wengert.nn.normalization import BatchNorm
 from wengert.tensors.gradient_sources import WeakProxyChain, innermost_live_cell, proxy_chains, sources

@@ -18,7 +18,7 @@ from wengert.core.world import job
 from wengert.nn import initializers
 from wengert.nn.initializers import Initializer
 from wengert.nn.layer import Activation, Layer, LazyLayer, as_activation
-from wengert.nn.layout import describe_module
+from wengert.nn.machinery.layout import describe_module
 from wengert.nn.machinery.uninitialized import VariableSpec, VariableSpecs
 from wengert.nn.module import Module
 from wengert.tensors.operands import ArrayLike, default_float

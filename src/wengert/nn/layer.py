@@ -10,10 +10,10 @@ from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.world import job
-from wengert.nn.call_log import neighbours
 from wengert.nn.initializers import Initializer, glorot_uniform
-from wengert.nn.layout import Walk
+from wengert.nn.machinery.call_log import neighbours
 from wengert.nn.machinery.dry_run import is_dry_run
+from wengert.nn.machinery.layout import Walk
 from wengert.nn.machinery.uninitialized import InitialValueError, UninitializedParameters, VariableSpecs
 from wengert.nn.module import LayerError, Module
 from wengert.tensors.operands import default_float

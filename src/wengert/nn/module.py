@@ -11,10 +11,10 @@ from wengert.core import tree
 from wengert.core.devices import DeviceLike, as_device
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.tree import Tree
-from wengert.nn.layout import LeafMarker, ModuleBase, Role, Walk, describe_module
 from wengert.nn.machinery.conversion import convert_tensors
 from wengert.nn.machinery.dry_run import dry_run
 from wengert.nn.machinery.flattening import MODULE_TREE_KIND, deep_copy
+from wengert.nn.machinery.layout import LeafMarker, ModuleBase, Role, Walk, describe_module
 from wengert.nn.machinery.loading import load_targets, plan_load, saved_tensors
 from wengert.nn.machinery.summary import format_summary
 from wengert.tensors.functionalization import Commit

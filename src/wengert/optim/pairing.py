@@ -1,9 +1,9 @@
 """Pairs the gradients that are passed to `Optimizer.step` with the parameters that they belong to.
 
 A plain tree of gradients is paired by position. The gradient with respect to a model is a module of the same class, and
-each of its leaves remembers the parameter that it came from (see `nn/origins.py`). Such a module is paired by those
-origins, so the model need not be exactly what the optimizer was given. If no origin is one of the optimizer's
-parameters, the gradients go to the optimizer's module of the same structure.
+each of its leaves remembers its *origin*, the parameter that it came from (see `nn/machinery/origins.py`). Such a
+module is paired by those origins, so the model need not be exactly what the optimizer was given. If no origin is one of
+the optimizer's parameters, the gradients go to the optimizer's module of the same structure.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from wengert.core import tree
-from wengert.nn import origins
-from wengert.nn.layout import Walk
+from wengert.nn.machinery import origins
+from wengert.nn.machinery.layout import Walk
 from wengert.nn.module import Module
 from wengert.optim.parameters import as_tree, named_leaves, parameter_id
 from wengert.tensors.restorable import state_key

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wengert.core import tree
 from wengert.core.dtypes import is_inexact
-from wengert.nn.layout import Role, Walk
+from wengert.nn.machinery.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import state_key

@@ -59,7 +59,7 @@ class Cell:
         _views: For a root, the views whose cached values are up to date.
         _weak_dtype: For a weak scalar, the dtype that it takes when no other operand decides. Otherwise None.
         _frozen_leaf: For a frozen leaf, its former recorder and source node. The node holds the leaf's hooks.
-        _origin: For a leaf of a module, the parameter that the leaf was derived from. See `nn/origins.py`.
+        _origin: For a leaf of a module, the parameter that the leaf was derived from. See `nn/machinery/origins.py`.
     """
 
     __slots__ = ("__weakref__", "_frozen_leaf", "_grad", "_origin", "_tag", "_value", "_views")

@@ -51,6 +51,7 @@ class Mode(NamedTuple):
     taping: bool = False  # Whether a tape is open, in this frame or in an enclosing frame.
     differentiator: str | None = None  # The name of the innermost transform that takes derivatives.
     transform: str | None = None  # The name of the innermost transform other than `jit`.
+    dry_run: bool = False  # True under `Module.build`, whose call only creates weights.
     inlining: bool = False  # Whether jitted functions run as plain Python: inside another trace, or under `no_jit`.
     eager: bool = False  # True under `no_jit`, where loops and branches run as plain Python too.
     device: Device | None = None  # The device of the enclosing `wg.device` scope.

@@ -10,7 +10,7 @@ from wengert.core.devices import Device
 from wengert.core.dtypes import DType, compute_dtype, kind
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
-from wengert.nn.layout import Role, Walk
+from wengert.nn.machinery.layout import Role, Walk
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import move
 from wengert.tensors.cell import ViewInfo, invalidate_views, root_of

@@ -6,8 +6,6 @@ from wengert.core.values import Level
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import enter_transform
 
-_TRANSFORM_NAME = "build"
-
 
 def dry_run() -> AbstractContextManager[None]:
     """Return a scope whose writes to existing tensors, including the state of the random stream, are discarded.
@@ -16,10 +14,10 @@ def dry_run() -> AbstractContextManager[None]:
     layer creates them in the frame in which it was constructed.
     """
     outer = thread_state.frame
-    mode = outer.mode._replace(inlining=True, transform=_TRANSFORM_NAME)
-    return enter_transform(Frame(outer, Level(_TRANSFORM_NAME), mode))
+    mode = outer.mode._replace(inlining=True, transform="build", dry_run=True)
+    return enter_transform(Frame(outer, Level("build"), mode))
 
 
 def is_dry_run() -> bool:
-    """Return whether the innermost running transform is `Module.build`."""
-    return thread_state.frame.mode.transform == _TRANSFORM_NAME
+    """Return whether `Module.build` is running, perhaps with other transforms inside it."""
+    return thread_state.frame.mode.dry_run

@@ -22,8 +22,10 @@ from types import FunctionType, MappingProxyType
 from typing import NamedTuple
 
 from wengert.core import tree
-from wengert.nn import origins
-from wengert.nn.layout import (
+from wengert.nn.machinery import origins
+from wengert.nn.machinery.attribute_reads import assigned_by_forward
+from wengert.nn.machinery.holder_search import AccessPath, HolderRecord
+from wengert.nn.machinery.layout import (
     ContainerSkeleton,
     LeafMarker,
     LeafRef,
@@ -35,10 +37,8 @@ from wengert.nn.layout import (
     Walk,
     module_attributes,
 )
-from wengert.nn.machinery.attribute_reads import assigned_by_forward
-from wengert.nn.machinery.holder_search import AccessPath, HolderRecord
+from wengert.nn.machinery.origins import LeafOrigin
 from wengert.nn.machinery.static_values import HolderPrototype, StaticValue
-from wengert.nn.origins import LeafOrigin
 from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from wengert.nn.layout import Role, Walk, describe_module
+from wengert.nn.machinery.layout import Role, Walk, describe_module
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import check_same, prepare_assignment, state_key
 from wengert.tensors.tensor import Tensor

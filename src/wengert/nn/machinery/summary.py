@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from wengert.nn.layout import ModuleBase, Role, Walk
 from wengert.nn.machinery.holder_search import AccessPath
+from wengert.nn.machinery.layout import ModuleBase, Role, Walk
 from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 

@@ -21,11 +21,11 @@ from weakref import ProxyTypes
 
 from wengert.core import tree
 from wengert.interpreters.recording import GradTracer
-from wengert.nn import origins
+from wengert.nn.machinery import origins
 from wengert.nn.machinery.holder_search import AccessPath, HolderGraph, OwnedPath
+from wengert.nn.machinery.origins import LeafOrigin
 from wengert.nn.machinery.static_values import StaticValue
 from wengert.nn.machinery.uninitialized import UninitializedParameters
-from wengert.nn.origins import LeafOrigin
 from wengert.tensors.frames import thread_state
 from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
