@@ -1,6 +1,7 @@
 """Settings for every test, including the examples in docstrings and in the manual."""
 
 import doctest
+import gc
 import importlib.util
 import os
 import signal
@@ -13,6 +14,9 @@ os.environ.setdefault("WENGERT_VERIFY", "1")
 
 # XLA's CPU client reads this flag when it starts, and then offers eight devices.
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
+
+# Many tests start a new interpreter. Without cached bytecode, each of those spends a second compiling wengert's source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A background job of a shell ignores Ctrl-C, but the tests that send Ctrl-C need the usual handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,6 +31,17 @@ collect_ignore_glob = [files for package, files in MODULES_THAT_NEED.items() if 
 
 # A doctest cannot carry a marker, so it counts as heavy if it contains one of these calls.
 HEAVY_CALLS = ("debug.draw(", 'devices("xla")', 'device="xla"')
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from rescanning the modules and test items, which live for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):

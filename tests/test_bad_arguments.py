@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import wengert as wg
+from tests.support.heavy import sample_cases
 from tests.support.public_api import public_members, public_objects
 from wengert import nn, optim
 from wengert.data import Dataset
@@ -243,7 +244,7 @@ def is_deliberate(error):
     return is_ours or frame.f_code.co_filename == __file__ or isinstance(error, OSError)
 
 
-@pytest.mark.parametrize("name", CALLABLE)
+@pytest.mark.parametrize("name", sample_cases(CALLABLE, every=7))
 def test_a_bad_argument_gives_a_result_or_a_deliberate_error(name, monkeypatch, tmp_path):
     monkeypatch.setenv("WENGERT_TRACEBACK", "full")
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ def test_digits_are_learned_without_any_program_on_the_path(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.heavy
 def test_the_pendulum_is_fitted(tmp_path):
     stiffness, damping = map(
         float, re.search(r"stiffness (\S+), damping (\S+)\n$", run_example("pendulum", tmp_path)).groups()
@@ -72,5 +73,6 @@ def test_digits_are_learned_on_a_gpu(tmp_path):
     assert float(run_example("digits", tmp_path, "--epochs", 1, "--device", "gpu").split()[-1]) >= 0.85
 
 
+@pytest.mark.heavy
 def test_bratu_reaches_the_known_height(tmp_path):
     assert abs(float(run_example("bratu", tmp_path, "--points", 49).split()[-1]) - 0.7971) < 1e-3

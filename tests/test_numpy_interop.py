@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 from tests.support.derivatives import numerical_gradient
+from tests.support.heavy import sample_cases
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.processes import run_python
@@ -67,7 +68,7 @@ CALLS = [
 
 
 @eager_and_jit
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", sample_cases(CALLS, every=3))
 def test_numpy_functions_give_numpy_values_and_keep_the_gradient(wrap, call):
     f, x = lambda x: eval(call, {"np": np, "x": x}), normal(3, 3)
     result = wrap(f)(wg.asarray(x))

@@ -9,7 +9,7 @@ import wengert as wg
 from tests.support.assertions import assert_close
 from tests.support.heavy import torch
 from tests.support.inputs import normal
-from tests.support.jit import eager_and_jit
+from tests.support.jit import eager_and_heavy_jit, eager_and_jit
 from wengert import nn
 
 half_dtypes = pytest.mark.parametrize("half", ["float16", "bfloat16"])
@@ -75,7 +75,7 @@ SUMS = {
 }
 
 
-@eager_and_jit
+@eager_and_heavy_jit
 @pytest.mark.parametrize("name", SUMS)
 def test_a_gradient_of_many_terms(wrap, name):
     actual = wrap(wg.grad(SUMS[name]))(wg.ones((), dtype=wg.bfloat16))

@@ -13,7 +13,7 @@ import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 from tests.support.heavy import safetensors_torch, torch
 from tests.support.inputs import normal
-from tests.support.jit import eager_and_jit
+from tests.support.jit import eager_and_heavy_jit
 from tests.support.paths import TESTS
 from tests.support.processes import run_python
 from wengert import nn, optim
@@ -86,7 +86,7 @@ class Run:
         return paths
 
 
-@eager_and_jit
+@eager_and_heavy_jit
 def test_a_run_resumes_bit_for_bit_from_any_step_built_or_not(wrap, tmp_path):
     first = Run(0, wrap)
     paths = first.finish(tmp_path)

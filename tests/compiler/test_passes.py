@@ -14,7 +14,7 @@ from wengert.compiler.kernels import Kernel, MatmulStep, buffers_of
 from wengert.compiler.simplify import simplify
 
 
-@pytest.mark.parametrize("seed", sample_cases(range(150), every=5))
+@pytest.mark.parametrize("seed", sample_cases(range(150), every=25))
 def test_a_random_program_matches_eager(seed):
     check_random_program(seed)
 
@@ -148,6 +148,7 @@ def test_large_reductions_see_every_element_and_nan(name, axis):
     assert_same(wg.jit(lambda x: getattr(wg, name)(x, axis))(x), getattr(np, name)(x, axis), 1e-12)
 
 
+@pytest.mark.heavy
 def test_a_very_long_chain_compiles():
     def f(x):
         for _ in range(1500):

@@ -69,6 +69,7 @@ pipelines = lambda names: st.lists(st.tuples(st.sampled_from(names), st.integers
 @seed(0)
 @quickly
 @given(st.integers(0, 14), st.booleans(), pipelines(list(STAGES)))
+@pytest.mark.heavy
 def test_any_pipeline_does_what_lists_do(count, in_memory, pipeline):
     data, expected = numbers(count, in_memory), list(range(count))
     for name, n in pipeline:
@@ -248,7 +249,7 @@ def test_branches_of_one_shuffle_stay_paired_and_get_a_new_order_in_each_epoch()
 
 
 @pytest.mark.parametrize("tail", [lambda d: d, lambda d: d.repeat(3)])
-@pytest.mark.parametrize("middle", [lambda d: d, lambda d: d.repeat(2)])
+@pytest.mark.parametrize("middle", [heavy_case(lambda d: d), lambda d: d.repeat(2)])
 def test_a_branch_stays_paired_with_a_cached_one(middle, tail):
     def branches():
         data = numbers(8).shuffle().map(lambda x: x + wg.random.uniform(wg.random.next_key()))
@@ -477,7 +478,7 @@ REGROUPINGS = {
 
 
 @pytest.mark.parametrize("way", REGROUPINGS)
-@pytest.mark.parametrize("steps", [0, 1, 3, 4, 5, 7])
+@pytest.mark.parametrize("steps", [heavy_case(0), heavy_case(1), heavy_case(3), heavy_case(4), 5, heavy_case(7)])
 def test_another_batch_size_or_number_of_shards_resumes_at_the_same_row(way, steps):
     wg.random.seed(0)
     noisy = lambda x: x + wg.random.uniform(wg.random.next_key())

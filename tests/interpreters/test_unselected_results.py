@@ -7,7 +7,7 @@ import wengert as wg
 from tests.support.assertions import assert_close
 from tests.support.derivatives import numerical_gradient
 from tests.support.inputs import normal
-from tests.support.jit import eager_and_jit
+from tests.support.jit import eager_and_heavy_jit, eager_and_jit
 
 la = wg.linalg
 DEPENDENT = np.c_[normal(4, 2), normal(4, 2).sum(1), normal(4, seed=1)]
@@ -31,7 +31,7 @@ PARTS = {
 }
 
 
-@eager_and_jit
+@eager_and_heavy_jit
 @pytest.mark.parametrize("case", PARTS)
 def test_a_differentiable_part_of_a_decomposition_keeps_its_derivative(wrap, case):
     f, a = PARTS[case]
@@ -39,7 +39,7 @@ def test_a_differentiable_part_of_a_decomposition_keeps_its_derivative(wrap, cas
         assert_close(wrap(derivative(f))(a), numerical_gradient(f, a))
 
 
-@eager_and_jit
+@eager_and_heavy_jit
 @pytest.mark.parametrize(
     "f",
     [

@@ -40,7 +40,7 @@ def test_values_match_numpy(row):
             assert_same(row.ours(*map(convert, args)), reference_result(row, args), epsilons=row.tolerance)
 
 
-@sampled_rows(every=4)
+@sampled_rows(every=15)
 def test_jit_matches_eager(row):
     for dtype in row.dtypes:
         cases = [random_arguments(row, shapes, dtype) for shapes in row.cases]
@@ -50,7 +50,7 @@ def test_jit_matches_eager(row):
         assert_same(compiled(wg.tree.map(scattered, cases)), eager, epsilons=row.tolerance)
 
 
-@rows_where(lambda row: row.pointwise)
+@rows_where(lambda row: row.pointwise, every=4)
 def test_extreme_values_match_numpy(row):
     for dtype in set(row.dtypes) - set(COMPLEX):
         args = np.meshgrid(*[extreme_values(dtype)] * len(row.cases[0]))
@@ -135,7 +135,7 @@ def test_compiled_derivatives_match_eager(row):
     assert_same(derivatives(wg.jit(row.ours), args), eager, 1e-11)
 
 
-@sampled_rows(every=2)
+@sampled_rows(every=7)
 def test_vmap_matches_a_loop(row):
     dtype = "float64" if "float64" in row.dtypes else row.dtypes[0]
     functions = [row.ours]

@@ -10,9 +10,9 @@ import scipy.stats
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 from tests.support.derivatives import numerical_gradient
-from tests.support.heavy import jax
+from tests.support.heavy import heavy_case, jax, sample_cases
 from tests.support.inputs import normal
-from tests.support.jit import eager_and_jit
+from tests.support.jit import eager_and_heavy_jit, eager_and_jit
 from wengert.random import integers
 
 WEIGHTS = np.float32([1, 0, 3, 2, 0.5])
@@ -78,7 +78,7 @@ def test_integers_without_a_dtype_are_those_of_jax_in_32_bits():
     assert wg.random.randint(key, (50,), 0, 2**50).max() > 2**40
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", sample_cases(DRAWS, every=3))
 def test_draws_compile_and_batch(name):
     draw, keys = lambda key: DRAWS[name](wg.random, key), wg.random.split(wg.random.key(1), 3)
     expected = wg.stack([draw(key) for key in keys]).astype(wg.complex128)
@@ -86,7 +86,7 @@ def test_draws_compile_and_batch(name):
         assert_close(batched(keys).astype(wg.complex128), expected, 2e-5)
 
 
-@eager_and_jit
+@eager_and_heavy_jit
 @pytest.mark.parametrize(
     "draw",
     [
@@ -103,7 +103,7 @@ def test_parameters_are_differentiable(wrap, draw):
 
 
 @eager_and_jit
-@pytest.mark.parametrize("a", [0.02, 0.3, 1.0, 2.5, 60.0, 1e4])
+@pytest.mark.parametrize("a", [heavy_case(0.02), 0.3, heavy_case(1.0), 2.5, heavy_case(60.0), heavy_case(1e4)])
 def test_the_derivative_of_gamma_is_that_of_its_quantile_function(wrap, a):
     draw = lambda a: wg.random.gamma(wg.random.key(0), a, (300,), wg.float64)
     quantiles, h = scipy.special.gammainc(a, draw(a).numpy()), 1e-4 * a

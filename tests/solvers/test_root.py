@@ -10,6 +10,7 @@ import scipy.sparse.linalg
 import wengert as wg
 from tests.support.assertions import assert_close
 from tests.support.derivatives import numerical_gradient
+from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 
@@ -50,7 +51,7 @@ SCALAR_EQUATIONS = {  # each with a parameter and a bracket
 class TestConvergence:
     @eager_and_jit
     @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
-    @pytest.mark.parametrize("scale", [1e-20, 1e20])
+    @pytest.mark.parametrize("scale", [1e-20, heavy_case(1e20)])
     def test_too_few_steps_raise_at_any_scale(self, wrap, mode, scale):
         solve = lambda steps: wrap(mode(lambda a: wg.root(lambda x: scale * (x * x - a), 1.0, few_steps(steps))))(9.0)
         assert_close(solve(5), mode(wg.sqrt)(9.0))
@@ -191,7 +192,7 @@ class TestRoot:
     cube_root = staticmethod(lambda a: wg.root(lambda x: x**3 - a, 1.0, newton))
 
     @eager_and_jit
-    @pytest.mark.parametrize("outer", [wg.jacfwd, wg.jacrev])
+    @pytest.mark.parametrize("outer", [heavy_case(wg.jacfwd), wg.jacrev])
     @pytest.mark.parametrize("inner", [wg.jacfwd, wg.jacrev])
     def test_to_second_order(self, wrap, outer, inner):
         a = np.array([8.0, 2.0])

@@ -5,6 +5,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close
+from tests.support.heavy import sample_cases
 from tests.support.inputs import normal
 from wengert import nn
 
@@ -86,7 +87,7 @@ def dense(f, x):
 
 
 class TestSparse:
-    @pytest.mark.parametrize("name", EXACT | BY_THE_POINT)
+    @pytest.mark.parametrize("name", sample_cases(EXACT | BY_THE_POINT, every=3))
     def test_against_the_dense_jacobian(self, name):
         f, seen = (EXACT | BY_THE_POINT)[name], False
         jacobian = wg.sparse_jacobian(f)

@@ -18,9 +18,9 @@ def sampled_rows(every):
     return pytest.mark.parametrize("row", sample_cases(ROWS, every), ids=lambda row: row.name)
 
 
-def rows_where(condition):
-    """Return a decorator that runs a test on each row for which `condition` holds."""
-    return pytest.mark.parametrize("row", list(filter(condition, ROWS)), ids=lambda row: row.name)
+def rows_where(condition, every=1):
+    """Return a decorator that runs a test on the rows that meet `condition`, but in `make test` on one in `every`."""
+    return pytest.mark.parametrize("row", sample_cases(filter(condition, ROWS), every), ids=lambda row: row.name)
 
 
 def random_arguments(row, shapes, dtype, salt=0):

@@ -12,6 +12,7 @@ import pytest
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 from tests.support.derivatives import numerical_gradient
+from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.processes import run_python
@@ -128,15 +129,17 @@ class TestBackward:
         assert peak < 12 * w.numpy().nbytes
         assert_close(w.grad, np.full((200, 200), 0.5))
 
-    def test_a_deep_graph_needs_no_recursion(self):
-        source = """
+    # The smaller depth exceeds Python's recursion limit. The larger one would also overflow the C stack.
+    @pytest.mark.parametrize("depth", [3000, heavy_case(100_000)])
+    def test_a_deep_graph_needs_no_recursion(self, depth):
+        source = f"""
             import wengert as wg
             x = y = wg.tensor(1.0, requires_grad=True)
-            for _ in range(100_000):
+            for _ in range({depth}):
                 y = y * 1.0 + x
             print(int(wg.gradients(y, x)[0]))
             del y"""
-        assert run_python(source) == "100001"
+        assert run_python(source) == str(depth + 1)
 
 
 class TestGradients:

@@ -11,6 +11,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close
+from tests.support.heavy import sample_cases
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from wengert.interpreters.graph import ancestors
@@ -77,7 +78,7 @@ STEPS = {
 
 
 class TestLoops:
-    @pytest.mark.parametrize("kind", STEPS)
+    @pytest.mark.parametrize("kind", sample_cases(STEPS, every=2))
     def test_functional_steps_keep_a_few_models(self, kind):
         def training():
             w = wg.Variable(normal(SIDE, SIDE), trainable=kind != "watch")
@@ -95,6 +96,7 @@ class TestLoops:
         w.sum().backward()
 
     @eager_and_jit
+    @pytest.mark.heavy
     def test_momentum_and_a_list_of_losses(self, wrap):
         @wrap
         def step(params, speed):
@@ -111,6 +113,7 @@ class TestLoops:
         assert peak_memory(training()) < 20 * WEIGHT_BYTES
 
     @eager_and_jit
+    @pytest.mark.heavy
     def test_a_module_and_a_stale_view_of_an_early_step(self, wrap):
         gradient = wg.grad(lambda model: loss(model.weight))
         step = wrap(lambda model: wg.tree.map(lambda w, g: w - 0.01 * g, model, gradient(model)))

@@ -7,9 +7,9 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.collectives import PARTIAL, RING, each_collective
+from tests.support.collectives import COLLECTIVES, PARTIAL, RING, each_collective
 from tests.support.derivatives import numerical_gradient
-from tests.support.heavy import heavy_case, jax
+from tests.support.heavy import heavy_case, jax, sample_cases
 from tests.support.inputs import normal
 
 X = normal(4, 4, 8)
@@ -62,7 +62,7 @@ def test_other_maps_inside_and_around(pmap, f):
 
 
 @each_pmap
-@each_collective
+@pytest.mark.parametrize("f", sample_cases(COLLECTIVES.values(), every=2), ids=COLLECTIVES)
 def test_derivatives_are_those_of_the_sum_over_all_shards(pmap, f):
     shard = lambda x: wg.sin(f(wg, x * x, "i") * x[0, 0]).sum()
     whole = lambda x: pmap(shard, "i")(x).sum()

@@ -5,7 +5,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.heavy import torch
+from tests.support.heavy import heavy_case, torch
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from wengert.backends.cpu import toolchain
@@ -30,7 +30,7 @@ def with_special_values(shape, dtype, seed=0):
 
 
 @pytest.mark.parametrize("shapes", PAIRS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, heavy_case(np.float64)])
 def test_elementwise_ops_in_any_layout(shapes, dtype):
     x, y = (with_special_values(shape, dtype, seed) for seed, shape in enumerate(shapes))
     formulas = [

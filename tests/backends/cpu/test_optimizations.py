@@ -7,7 +7,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.heavy import torch
+from tests.support.heavy import heavy_case, torch
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.plans import compile_plan
@@ -74,7 +74,7 @@ def test_a_deep_product_with_a_small_result(depth):
 
 
 @eager_and_jit
-@pytest.mark.parametrize("shape", [(2048, 2048), (1500, 3003)])
+@pytest.mark.parametrize("shape", [heavy_case((2048, 2048)), (1500, 3003)])
 def test_results_that_outgrow_the_cache(every_vector_width, wrap, shape):
     x, row = normal(*shape, dtype=np.float32), normal(shape[1], dtype=np.float32)
     assert_same(wrap(lambda x, row: (x * row, x > row))(wg.asarray(x), wg.asarray(row)), (x * row, x > row), 1e-30)
@@ -89,7 +89,9 @@ def test_only_large_aligned_results_use_streaming_stores():
     assert not streams(lambda x: x + x[0], 4096, 1023)
 
 
-@pytest.mark.parametrize("shape", [(1, 70_001, 9), (3, 301, 4100), (43, 67, 200), (9001, 17, 8)])
+@pytest.mark.parametrize(
+    "shape", [(1, 70_001, 9), heavy_case((3, 301, 4100)), (43, 67, 200), heavy_case((9001, 17, 8))]
+)
 def test_long_reductions_that_take_several_rows_at_a_time(every_vector_width, shape):
     x = normal(*shape, dtype=np.float32)
     f = lambda x: [x.sum(1), x.sum(2), x.min(1), x.max(2), (x * x).sum((0, 1))]

@@ -14,6 +14,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
+from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from tests.support.random_programs import check_random_program
@@ -24,7 +25,7 @@ from wengert.backends.cpu.gemm_kernel import GemmEmitter
 ULPS = {"exp": 1.5, "expm1": 2.5, "tanh": 3, "log": 1.5, "log1p": 2, "sin": 2, "cos": 2}
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, heavy_case(np.float64)])
 @pytest.mark.parametrize("name", ULPS)
 def test_elementary_functions_are_within_their_stated_error(name, dtype):
     if np.finfo(np.longdouble).eps >= np.finfo(dtype).eps:
@@ -49,7 +50,7 @@ def check_products(sizes, dtype):
         assert_close(actual, a.astype(float) @ b, 40 * np.finfo(dtype).eps * k**0.5)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, heavy_case(np.float64)])
 def test_products_with_partial_tiles_and_transposed_operands(dtype):
     check_products(itertools.product([2, 6, 13, 130], [7, 576, 601], [3, 16, 65, 530]), dtype)
 
@@ -127,6 +128,7 @@ def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     assert agrees == "True"
 
 
+@pytest.mark.heavy
 def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
     source = """
         import psutil, wengert as wg

@@ -149,6 +149,7 @@ def test_a_missing_file_is_reported_at_once(tmp_path):
         Dataset.from_csv(tmp_path / "absent")
 
 
+@pytest.mark.heavy
 def test_a_file_is_streamed(tmp_path):
     (tmp_path / "big.csv").write_text("a,b\n" + f"{'x' * 200},1\n" * 50_000)
     tracemalloc.start()

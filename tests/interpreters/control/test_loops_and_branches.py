@@ -8,6 +8,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
+from tests.support.heavy import heavy_case, sample_cases
 from tests.support.inputs import normal
 from tests.support.jit import eager_and_jit
 from tests.support.processes import run_python
@@ -116,8 +117,13 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("derivative", DERIVATIVES)
+def transform_case(program, derivative):
+    """`make test` runs every transform on the first program, and only the two cheapest on the others."""
+    is_light = program is PROGRAMS[0] or derivative in ("value", "reverse")
+    return (program, derivative) if is_light else heavy_case(program, derivative)
+
+
+@pytest.mark.parametrize(("program", "derivative"), [transform_case(p, d) for p in PROGRAMS for d in DERIVATIVES])
 def test_control_flow_matches_python_under_every_transform(program, derivative):
     ours, plain = (DERIVATIVES[derivative](lambda x, flow=flow: program(flow, x)) for flow in (wg, PYTHON))
     xs = wg.asarray(normal(4, 3, seed=3))
@@ -128,7 +134,7 @@ def test_control_flow_matches_python_under_every_transform(program, derivative):
     assert_close(wg.jit(wg.vmap(ours))(xs), expected, 1e-9)
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", sample_cases(PROGRAMS, every=3))
 def test_backward_through_jit_of_vmap(program):
     xs = wg.tensor(normal(4, 3, seed=3), requires_grad=True)
     wg.jit(wg.vmap(lambda x: program(wg, x)))(xs).sum().backward()

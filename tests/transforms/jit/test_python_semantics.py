@@ -17,6 +17,7 @@ import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
+from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.jit import count_calls
 
@@ -28,13 +29,13 @@ class TestGuards:
         "f",
         [
             lambda x: x * 2 if x.sum() > 0 else wg.exp(x) if x[0] > 0 else -x,
-            lambda x: functools.reduce(lambda y, _: wg.sin(y), range((x > 0).sum()), x),
+            heavy_case(lambda x: functools.reduce(lambda y, _: wg.sin(y), range((x > 0).sum()), x)),
             lambda x: x * math.copysign(1, x[0].item()) + x.sum().item(),
-            lambda x: x[: x.argmax() + 1].mean(),
+            heavy_case(lambda x: x[: x.argmax() + 1].mean()),
             lambda x: x[x > 0] ** 2,
-            lambda x: x.reshape(2, 3)[:, x[:3] > 0],
-            lambda x: wg.stack(wg.nonzero(x.reshape(2, 3) > 0)) * x[0],
-            lambda x: wg.concat([part * x[0] for part in wg.unique_all(wg.round(x))]),
+            heavy_case(lambda x: x.reshape(2, 3)[:, x[:3] > 0]),
+            heavy_case(lambda x: wg.stack(wg.nonzero(x.reshape(2, 3) > 0)) * x[0]),
+            heavy_case(lambda x: wg.concat([part * x[0] for part in wg.unique_all(wg.round(x))])),
             lambda x: wg.segment_sum(x, abs(x).astype(wg.int64)),
         ],
     )
@@ -184,7 +185,9 @@ class TestRebinding:
         assert_same(compiled, eager)
         assert traces == 2
 
-    @pytest.mark.parametrize("draw", [random.random, np.random.rand, np.random.default_rng(0).random])
+    @pytest.mark.parametrize(
+        "draw", [heavy_case(random.random), np.random.rand, heavy_case(np.random.default_rng(0).random)]
+    )
     def test_outside_randomness_is_never_frozen(self, draw):
         f = wg.jit(lambda x: x * draw())
         with pytest.warns(UserWarning, match="wg.random") as caught:

@@ -25,6 +25,7 @@ from numpy.random import PCG64, Generator, default_rng
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
+from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.jit import count_calls
 
@@ -85,7 +86,7 @@ class TestLists:
 
 
 class TestArrays:
-    @SIZES
+    @pytest.mark.parametrize("size", [4, heavy_case(200)], ids=["small", "large"])
     @pytest.mark.parametrize(
         "use",
         [
