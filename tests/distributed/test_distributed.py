@@ -129,7 +129,7 @@ def test_broadcast_carries_a_checkpoint_that_only_rank_0_can_read(job):
 @pytest.mark.heavy
 def test_gradients_of_mixed_dtypes_in_small_buckets(job):
     passes(job("""
-        wg.distributed.averaging.BUCKET = 64
+        wg.distributed.averaging._MAX_BUCKET_BYTES = 64
         shapes = [((3, 4), "f"), ((), "d"), ((9,), "e"), ((0,), "f"), ((40,), "f"), ((2,), "F")]
         make = lambda k: {n: (np.arange(np.prod(s)).reshape(s) * k).astype(t) for n, (s, t) in enumerate(shapes)}
         found = wg.distributed.average_gradients([make(2 * world.rank), None])[0]
@@ -139,7 +139,7 @@ def test_gradients_of_mixed_dtypes_in_small_buckets(job):
 
 
 def test_buckets_are_few_and_bounded(monkeypatch):
-    monkeypatch.setattr(averaging, "BUCKET", 400)
+    monkeypatch.setattr(averaging, "_MAX_BUCKET_BYTES", 400)
     values = {str(n): np.zeros(size, "f") for n, size in enumerate([60, 30, 20, 500, 1])}
     assert [list(bucket) for _, bucket in averaging._buckets(values)] == [["0", "1"], ["2"], ["3"], ["4"]]
 
@@ -500,10 +500,10 @@ def test_long_messages_go_in_pieces(job):
                 self.comm = comm
             def __getattr__(self, name):
                 def call(*args):
-                    assert all(x.nbytes <= mpi.LONGEST for x in args if isinstance(x, np.ndarray)), name
+                    assert all(x.nbytes <= mpi._MAX_MESSAGE_BYTES for x in args if isinstance(x, np.ndarray)), name
                     return getattr(self.comm, name)(*args)
                 return call
-        mpi.LONGEST, world._communicator.comm = 40, Limited(world._communicator.comm)
+        mpi._MAX_MESSAGE_BYTES, world._communicator.comm = 40, Limited(world._communicator.comm)
         whole = np.arange(3 * 3 * 17.0).reshape(3, 3, 17)
         each = lambda x: (
             wg.psum(x, "i"), wg.all_gather(x, "i"), wg.all_to_all(x, "i", 0, 0), wg.ppermute(x, "i", [(0, 2)])

@@ -98,7 +98,8 @@ def read(path: Path) -> Contents:
     with path.open("rb") as file:  # unlike safetensors, this raises Python's usual errors for a bad path
         head = file.read(64)
     refuse_lfs_pointer(head, path)
-    has_json_header = head[8:9] == b"{"
+    has_json_header = head[8:9] == b"{"  # the header follows the 8 bytes that give its size
+    # These are the first bytes of a zip archive and of a pickle, the two formats of `torch.save`.
     if head.startswith((b"PK\x03\x04", b"\x80")) and not has_json_header:
         raise ValueError(f"{path} is a zip archive or a pickle, which is never opened; convert it to safetensors")
     size = int.from_bytes(head[:8], "little")

@@ -171,7 +171,7 @@ class Checkpoint:
         if missing := [name for name in self._parts if name not in saved_parts]:
             raise ValueError(f"{where}: it has {', '.join(saved_parts):.300}, but no {', '.join(missing)}")
         state = tensors_of(contents)
-        is_from_first_release = "types" not in contents.metadata
+        is_from_first_release = "types" not in contents.metadata  # all later releases write this checksum
         commits = self._prepare_load(FirstReleaseState(state) if is_from_first_release else state, where)
         for commit in [*check_tied_weights(commits), *stream.prepare_load(state.get(_RANDOM_STREAM), where)]:
             commit()
@@ -179,16 +179,17 @@ class Checkpoint:
 
     def _prepare_load(self, state: dict[str, Tensor], where: str) -> list[Commit]:
         """Return the commits that load this checkpoint's parts from `state`, or raise if one of them does not fit."""
-        unclaimed = {key: x for key, x in state.items() if re.split("[./]", key)[0] in self._parts}
+        # The entries of this checkpoint's parts. Each object with a `state_dict` removes its own, leaving the tensors.
+        remaining = {key: x for key, x in state.items() if re.split("[./]", key)[0] in self._parts}
         targets = self._targets()
         commits: list[Commit] = []
         for name, target in targets.items():
             if isinstance(target, Restorable):
                 prefix = f"{name}/"
-                keys = [key for key in unclaimed if key.startswith(prefix)]
+                keys = [key for key in remaining if key.startswith(prefix)]
                 # The class is kept, because it tells a module whether the state is from the first release.
-                target_state = type(state)({key.removeprefix(prefix): unclaimed.pop(key) for key in keys})
+                target_state = type(state)({key.removeprefix(prefix): remaining.pop(key) for key in keys})
                 commits += target._prepare_load(target_state, f"{where}, {name}")
         tensors = {name: target for name, target in targets.items() if isinstance(target, Tensor)}
-        require_names(unclaimed, tensors, where)
-        return commits + [prepare_assignment(x, unclaimed[name], name, where) for name, x in tensors.items()]
+        require_names(remaining, tensors, where)
+        return commits + [prepare_assignment(x, remaining[name], name, where) for name, x in tensors.items()]

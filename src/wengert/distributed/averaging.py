@@ -34,7 +34,7 @@ T = TypeVar("T")
 _CALLER = "average_gradients"
 # The most bytes of gradients that are concatenated for one all-reduce. This is large enough to hide a message's
 # latency, and small enough that the concatenated copy needs little memory.
-BUCKET = 32 << 20
+_MAX_BUCKET_BYTES = 32 << 20
 
 
 def average_gradients(x: T, /) -> T:
@@ -159,7 +159,7 @@ def _buckets(values: Mapping[str, Value]) -> Iterator[tuple[DType, dict[str, Val
         for name, x in values.items():
             if compute_dtype(x.dtype) != dtype:
                 continue
-            if bucket and (element_count + x.size) * dtype.itemsize > BUCKET:
+            if bucket and (element_count + x.size) * dtype.itemsize > _MAX_BUCKET_BYTES:
                 yield dtype, bucket
                 bucket, element_count = {}, 0
             bucket[name] = x

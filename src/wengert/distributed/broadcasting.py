@@ -10,7 +10,7 @@ from wengert.checkpoint.training import Checkpoint
 from wengert.core import tree
 from wengert.core.world import CollectiveSignature, job
 from wengert.distributed.labels import model_labels
-from wengert.nn.layer import LazyLayer, Plans
+from wengert.nn.machinery.holder_search import AccessPath
 from wengert.nn.machinery.layout import Role, Walk
 from wengert.nn.module import Module, Parameters
 from wengert.optim.parameters import as_tree
@@ -47,7 +47,8 @@ def broadcast(x: T, /) -> T:
     communicator = job.world._communicator
     if communicator is None:
         return x
-    job.fingerprints.clear()  # the tensors that wait to be compared may be the ones that this call makes equal
+    # Drop the pending comparisons of weights between the ranks, because this call may be what makes them equal.
+    job.fingerprints.clear()
     communicator.check_consistency(CollectiveSignature("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():
@@ -78,10 +79,9 @@ def _stateful_parts(x: object, name: str) -> dict[str, _Stateful]:
     return parts
 
 
-def _unbuilt_layers(walk: Walk) -> list[tuple[str, LazyLayer, Plans]]:
-    """Return each layer that has no weights yet, with the prefix of its weights' names and its plans for them."""
-    layers = [(state_key((*path, ".")), x) for path, x in walk.modules if isinstance(x, LazyLayer)]
-    return [(prefix, x, x._plans) for prefix, x in layers if x._plans is not None]
+def _name_prefix(path: AccessPath) -> str:
+    """Return the start of the names of a layer's weights, such as "body.0."."""
+    return state_key((*path, "."))
 
 
 def _state_of(part: _Stateful) -> Mapping[str, Tensor]:
@@ -90,8 +90,10 @@ def _state_of(part: _Stateful) -> Mapping[str, Tensor]:
         return {_BARE_TENSOR: part} if isinstance(part, Tensor) else part.state_dict()
     walk = Walk(part)
     state = dict(walk.tensors(*Role))  # constants too, since they may be random
-    for prefix, _, plans in _unbuilt_layers(walk):
-        state |= {prefix + name: x for name, x in {_KEY: plans.key, **plans.loaded}.items()}
+    for path, _, uninitialized in walk.unbuilt_layers():
+        prefix = _name_prefix(path)
+        state[prefix + _KEY] = uninitialized.key
+        state |= {prefix + name: x for name, x in uninitialized.loaded.items()}
     return state
 
 
@@ -100,9 +102,17 @@ def _prepare_load(part: _Stateful, state: dict[str, Tensor], where: str) -> list
     if not isinstance(part, Module | Tensor):
         return part._prepare_load(state, where)
     commits: list[Commit] = []
-    for prefix, layer, plans in _unbuilt_layers(Walk(part)) if isinstance(part, Module) else ():
-        loaded = {name: state.pop(prefix + name) for name in layer._awaited() if prefix + name in state}
-        commits.append(partial(vars(plans).update, key=state.pop(prefix + _KEY, plans.key), loaded=loaded))
-    targets = {_BARE_TENSOR: part} if isinstance(part, Tensor) else dict(Walk(part).tensors(*Role))
+    if isinstance(part, Tensor):
+        targets = {_BARE_TENSOR: part}
+    else:
+        walk = Walk(part)
+        targets = dict(walk.tensors(*Role))
+        # An unbuilt layer takes over the key and the loaded values of rank 0, and so will create the same weights.
+        for path, layer, uninitialized in walk.unbuilt_layers():
+            prefix = _name_prefix(path)
+            sent_names = [name for name in uninitialized.names_to_create(layer) if prefix + name in state]
+            loaded = {name: state.pop(prefix + name) for name in sent_names}
+            key = state.pop(prefix + _KEY, uninitialized.key)
+            commits.append(partial(vars(uninitialized).update, key=key, loaded=loaded))
     require_names(state, targets, where)
     return commits + [prepare_assignment(x, state[name], name, where) for name, x in targets.items()]

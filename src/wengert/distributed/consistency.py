@@ -1,7 +1,9 @@
 """The slow half of the consistency check, which finds out how the ranks differ and raises an error that shows it.
 
-`mpi.py` first compares one hash for each rank, and comes here only if the hashes differ. That alone is no error: for
-example, fingerprints may differ by rounding, and one rank may have registered tensors that the others have not.
+Before each collective, the ranks compare its *signature*, which describes the call, and the *fingerprints*, a few
+numbers that summarize each tensor that must be equal on all ranks. `mpi.py` first compares one hash of all that, and
+comes here only if the hashes differ. That alone is no error: for example, fingerprints may differ by rounding, and one
+rank may have registered tensors that the others have not.
 """
 
 from collections.abc import Mapping, Sequence
@@ -76,7 +78,10 @@ def _check_same_branches(signatures: Sequence[CollectiveSignature]) -> None:
 
 
 def _check_same_shard_orders(signatures: Sequence[CollectiveSignature]) -> None:
-    """Raise if two ranks have read from the same `shard` call, and no pass had the same order on both."""
+    """Raise if two ranks have read from the same `Dataset.shard` call, and no epoch had the same order on both.
+
+    The call is identified by its source line. An order is a description of the data and of its shuffling.
+    """
     first_by_line: dict[str, tuple[int, list[str]]] = {}  # the first rank that has read there, with its orders
     for rank, signature in enumerate(signatures):
         orders_by_line: dict[str, list[str]] = {}

@@ -32,6 +32,7 @@ _SHUTDOWN_TIMEOUT_SECONDS = 3
 def _ended_with_exception() -> bool:
     """Return whether an exception ended the program. This works even if the user has replaced our `sys.excepthook`."""
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
+    # Python stores an uncaught exception's traceback there. Tools such as pytest do too, but theirs has a caller.
     return traceback is not None and traceback.tb_frame.f_back is None
 
 
@@ -78,6 +79,7 @@ class FailureHandler:
     def on_exit_code(self, code: object) -> None:
         """Note that `sys.exit(code)` is ending the program, and start the shutdown timeout if that is a failure."""
         if code not in (None, 0) and self.is_active:
+            # An exit status has 8 bits, and a failure must not become 0.
             status = code % 256 if isinstance(code, int) else 1
             self.exit_status = status or 1
             timer = threading.Timer(_SHUTDOWN_TIMEOUT_SECONDS, self.abort, [self.exit_status])

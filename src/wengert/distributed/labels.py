@@ -29,7 +29,8 @@ class ModelLabels:
 
     def _label_of(self, x: object) -> str | None:
         # All ranks create their variables in the same order. So a variable that was never registered is labeled by
-        # whether it was created before or after the previous such variable.
+        # whether it was created before or after the previous such variable. Here a variable is an autograd leaf, a
+        # node without parents, outside all transforms.
         node = TOP_LEVEL_TAG.recorder.node_of(x._value) if isinstance(x, Tensor) and x._tag is TOP_LEVEL_TAG else None
         if node is not None and not node.parents and self._labels.get(x) is None:
             age = "older" if node.time < self._previous_variable_time else "newer"

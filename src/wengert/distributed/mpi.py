@@ -20,7 +20,7 @@ from wengert.core.world import AverageRequest, CollectiveSignature, Communicator
 from wengert.distributed.consistency import PROGRAM_END, check_ranks_agree
 
 T = TypeVar("T")
-LONGEST = 1 << 30  # bytes in one message. Before MPI 4, which includes Open MPI, a count is a 32-bit integer
+_MAX_MESSAGE_BYTES = 1 << 30  # before MPI 4, which includes Open MPI, a count is a 32-bit integer
 _SPIN_SECONDS = 0.05  # how long a rank polls for the others to arrive before it starts to sleep between polls
 _SLEEP_SECONDS = 0.001
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -75,7 +75,7 @@ def _as_bytes(x: np.ndarray) -> np.ndarray:
 
 def _chunks(flat: np.ndarray) -> list[np.ndarray]:
     """Split a vector into views that each fit one message."""
-    length = LONGEST // flat.itemsize
+    length = _MAX_MESSAGE_BYTES // flat.itemsize
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
@@ -87,13 +87,14 @@ class MPICommunicator(Communicator):
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
 
     def check_consistency(self, signature: CollectiveSignature) -> None:
-        """Compare the signature and everything that waits in `job` between the ranks, and compute requested averages.
+        """Compare the signature between the ranks, along with the data orders and fingerprints that `job` holds.
 
+        This also computes the averages that all ranks have requested (see `running_statistics.py`).
         If the ranks agree bit for bit, the comparison is a single all-reduce of two numbers.
         """
         if job.orders.latest:
-            # After their last collective, some ranks may make more passes than others. So at the end of the program,
-            # any pass may be the one that they have in common.
+            # A sharded dataset has been read, and the ranks must have shuffled it alike. After their last collective,
+            # some ranks may run more epochs than others, so at the end of the program any epoch's order may match.
             orders = sorted(job.orders.all) if signature == PROGRAM_END else job.orders.latest.items()
             signature = signature._replace(shard_orders=tuple(orders))
             job.orders = ShardOrders()

@@ -1,8 +1,9 @@
 """Averages the running statistics of layers outside the model whose gradients are averaged, such as a frozen backbone.
 
 Such a layer may have run on only some ranks, or be a different layer on each, so an ordinary all-reduce could hang or
-mix unrelated numbers. Instead, each rank files an `AverageRequest` whose key is the fingerprint of the weights in and
-around the layer. The next consistency check averages only the requests whose keys all ranks have.
+mix unrelated numbers. Instead, each rank files an `AverageRequest` whose key is the fingerprint (a few numbers that
+summarize the values) of the weights in and around the layer. The consistency check, which the ranks run before each
+collective, then averages only the requests whose keys all ranks have.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ _SIGNATURE = CollectiveSignature("the averaging of running statistics")
 
 @dataclass(frozen=True)
 class RequestAverage(Exchange):
-    """Files a request, and sends nothing itself. Its argument and result are a vector of the key and the values."""
+    """Files a request, and sends nothing itself. Its argument and result are the key followed by the values."""
 
     key_size: int
 

@@ -2,14 +2,15 @@
 
 Its argument may be a whole model, but also a list of parameters or bare gradients, which say nothing about frozen
 layers or running statistics. Those are found through two records that are kept during training: which tensor each
-gradient was taken with respect to (`tensors/gradient_sources.py`), and which layers ran just before a weight's layer.
+gradient was taken with respect to (`tensors/gradient_sources.py`), and which layers ran just before a weight's layer
+(`nn/machinery/call_log.py`).
 """
 
 from collections.abc import Iterable, Mapping
 
 from wengert.core.world import job
 from wengert.nn.machinery import origins
-from wengert.nn.machinery.call_log import neighbours
+from wengert.nn.machinery.call_log import layer_calls
 from wengert.nn.machinery.layout import Role, Walk
 from wengert.nn.module import Module
 from wengert.nn.normalization import BatchNorm
@@ -53,9 +54,12 @@ class ModelReplica:
 
     def _add_module(self, prefix: str, walk: Walk) -> None:
         """Add the weights and statistics of a model, or of the model that a module of gradients came from."""
-        in_training_batch_norm = {n for owner, _, n in walk.places if isinstance(owner, BatchNorm) and owner.training}
+        # The indices of the leaves whose layer is a `BatchNorm` in training mode.
+        averaged_indices = {n for x, _, n in walk.leaf_locations if isinstance(x, BatchNorm) and x.training}
         for n, (path, role, origin) in enumerate(zip(walk.paths, walk.roles, walk.origins, strict=True)):
-            x, varies_by_call = origins.resolved(origin)
+            # A leaf's origin is the weight that it is, or is the gradient of. Under `jit`, the origin of an argument
+            # may be another weight in each call, and is then skipped.
+            x, varies_by_call = origins.resolve(origin)
             if x is None or varies_by_call:
                 continue
             name = f"{prefix}.{state_key(path)}".lstrip(".")
@@ -63,11 +67,12 @@ class ModelReplica:
                 self.weights.append((name, x))
             elif role is Role.STATE:
                 self._state_tensors.append(x)
-                if n in in_training_batch_norm:
+                if n in averaged_indices:
                     self.statistics[f"the statistic {name}"] = x
 
     def _add_nearby_layers(self) -> None:
         """Add the statistics and the frozen layers that a list of parameters, or a part of a model, leaves out."""
+        # Each chain is a tensor followed by its originals outside the running transforms. The weights come first.
         chains = proxy_chains([x for _, x in self.weights] + self._state_tensors)
         seen_ids = {id(x) for chain in chains for x in chain}
 
@@ -81,9 +86,10 @@ class ModelReplica:
             return unseen
 
         for (name, _), chain in zip(self.weights, chains, strict=False):
-            for n, layer in enumerate(neighbours.of(chain[-1])):
+            for n, layer in enumerate(layer_calls.own_and_upstream_layers(chain[-1])):
                 is_upstream = n > 0  # the first layer is the weight's own
-                layer_name = f"the {layer.kind} " + (f"at place {n} before {name}" if is_upstream else f"of {name}")
+                position = f"at place {n} before {name}" if is_upstream else f"of {name}"
+                layer_name = f"the {layer.class_name} {position}"
                 if is_upstream and not job.may_split_weights:
                     self.frozen_upstream_weights += take_unseen(layer.weights.items(), layer_name)
                 # An upstream layer with frozen weights is skipped: it may belong to a model that only some ranks run.
@@ -92,12 +98,13 @@ class ModelReplica:
                     self.statistics.update(take_unseen(numbered, layer_name))
         if not self.weights:
             return
-        for call in neighbours.moved_for(chains[0][-1]):
-            statistics = [x for _, x in take_unseen([("", statistic) for statistic in call.statistics], "")]
-            if statistics:
-                device = statistics[0].device
-                weights = [
-                    x for x in map(innermost_live_cell, call.weights) if isinstance(x, Tensor) and x.device == device
-                ]
-                if weights:
-                    self.outside_statistics.append((statistics, weights))
+        # Any other layer that has updated its statistics may have run on only some ranks. See `running_statistics.py`.
+        for update in layer_calls.take_statistics_updates(chains[0][-1]):
+            statistics = [x for _, x in take_unseen([("", statistic) for statistic in update.statistics], "")]
+            if not statistics:
+                continue
+            device = statistics[0].device
+            cells = map(innermost_live_cell, update.weights)
+            weights = [x for x in cells if isinstance(x, Tensor) and x.device == device]
+            if weights:
+                self.outside_statistics.append((statistics, weights))

@@ -252,7 +252,7 @@ class MultiHeadAttention(LazyLayer):
     output_bias: Tensor | None
     _positional_args: tuple[object, ...] = ()
 
-    # Two positional sizes may be PyTorch's (embed_dim, num_heads). Only the size of the first input will tell.
+    # Two positional sizes may be PyTorch's (embed_dim, num_heads). They are kept for `_check_input_size` to test.
     @on_positional_args(lambda layer, args: vars(layer).update(_positional_args=args))
     def __init__(
         self,
@@ -321,6 +321,7 @@ class MultiHeadAttention(LazyLayer):
             raise LayerError(self, f"got a mask of shape {mask.shape}, but wants {shared_shape} or {per_head_shape}")
         num_keys = shared_shape[-1]
         if mask.dtype == bool_ and mask.shape == (num_keys, num_keys) and num_keys > 2:
+            # With two keys or fewer, a mask may well equal PyTorch's causal mask by chance.
             positions = arange(num_keys, device=mask.device)
             raise_if(
                 (mask == (positions > positions[:, None])).all(),

@@ -255,7 +255,7 @@ class Flatten(Layer):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Reshape `(batch, ...)` to `(batch, features)`."""
-        x = self._as_input(x, "...", "batch")
+        x = self._as_input(x, "...", "batch")  # this only requires at least one axis
         return x.reshape(len(x), math.prod(x.shape[1:]))
 
 

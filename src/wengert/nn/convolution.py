@@ -266,6 +266,7 @@ class ConvolutionLayer(LazyLayer):
 
     def _check_channels_last(self, shape: Shape) -> None:
         """Raise for square images in PyTorch's layout, whose width the layer would silently take for the channels."""
+        # 1 or 3 are the channels of gray or color images. A small square is as likely to be a width and the channels.
         if len(shape) == 4 and shape[1] in (1, 3) and shape[2] == shape[3] >= 16:
             raise LayerError(
                 self,
@@ -276,7 +277,7 @@ class ConvolutionLayer(LazyLayer):
     def forward(self, x: ArrayLike) -> Tensor:
         """Map `(batch, *spatial sizes, channels)` to `(batch, *new sizes, filters)`."""
         axes = input_axis_names(self._spatial_dims)
-        if self._plans is not None:
+        if self._uninitialized is not None:
             self._check_channels_last(self._as_input(x, *axes).shape)
         x = self._prepare_input(x, *axes)
         options = (self.stride, self.padding, self.dilation, self.groups)

@@ -11,17 +11,17 @@ from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.core.shapes import Shape, as_positive_int
 from wengert.core.world import job
 from wengert.nn.initializers import Initializer, glorot_uniform
-from wengert.nn.machinery.call_log import neighbours
+from wengert.nn.machinery.call_log import layer_calls
 from wengert.nn.machinery.dry_run import is_dry_run
 from wengert.nn.machinery.layout import Walk
 from wengert.nn.machinery.uninitialized import InitialValueError, UninitializedParameters, VariableSpecs
 from wengert.nn.module import LayerError, Module
-from wengert.tensors.operands import default_float
-from wengert.tensors.tensor import Tensor
+from wengert.tensors.operands import default_float, to_value
+from wengert.tensors.placement import place
+from wengert.tensors.tensor import Tensor, wrap
 from wengert.tensors.variable import Variable
 
 Activation = Callable[[Tensor], Tensor] | None
-Plans = UninitializedParameters
 
 
 def as_activation(activation: Activation, caller: str) -> Activation:
@@ -98,6 +98,8 @@ class Layer(Module):
 class LazyLayer(Layer):
     """A layer that creates its Variables once it knows the size of its input's last axis.
 
+    Until then the layer is *unbuilt*, and `_uninitialized` stands in for the Variables.
+
     A subclass describes its Variables in `_variable_specs`, and starts `forward` with `_prepare_input`. Its constructor
     must call this constructor last, because `_variable_specs` is called here.
     """
@@ -108,10 +110,10 @@ class LazyLayer(Layer):
         initializer = _as_initializer(weight_init, self._class_name)
         super().__init__(name=name, dtype=default_float() if dtype is None else dtype)
         self.input_size: int | None = None
-        self._names: Sequence[str] = ()  # of the attributes that hold weights, once the layer is built
+        self._weight_names: Sequence[str] = ()  # attribute names; empty until the layer is built
         # The names of the Variables do not depend on the input size, so any size will do here.
         variable_names = [attribute for attribute, spec in self._variable_specs(1).items() if spec is not None]
-        self._plans = UninitializedParameters(variable_names, initializer)
+        self._uninitialized = UninitializedParameters(variable_names, initializer)
         if input_size is not None:
             self._create_variables(as_positive_int(input_size, self._class_name, "input_size"))
 
@@ -125,32 +127,32 @@ class LazyLayer(Layer):
     @property
     def dtype(self) -> DType | None:
         """The dtype of the layer's weights. The layer converts its input to this dtype."""
-        first_weight = getattr(self, self._names[0]) if self._names else None
+        first_weight = getattr(self, self._weight_names[0]) if self._weight_names else None
         return first_weight.dtype if isinstance(first_weight, Tensor) else self._dtype
 
     def _prepare_input(self, x: object, *axes: str) -> Tensor:
         """Check and convert `x` as `_as_input` does, and on the first call build the layer for its last axis."""
         tensor = self._as_input(x, *axes[:-1], self.input_size or axes[-1])
-        if self._plans is not None:
+        if self._uninitialized is not None:
             self._create_variables(tensor.shape[-1], tensor.device)
         if job.world.size > 1:
             self._record_call(tensor)
-        if not isinstance(x, Tensor) and self._names:  # NumPy data and lists go to the device of the weights
-            first_weight = getattr(self, self._names[0])
+        if not isinstance(x, Tensor) and self._weight_names:  # NumPy data and lists go to the device of the weights
+            first_weight = getattr(self, self._weight_names[0])
             if isinstance(first_weight, Tensor):
-                return tensor.to(first_weight.device)
+                return wrap(place(to_value(tensor, self._class_name, None), first_weight.device))
         return tensor
 
     def _record_call(self, batch: Tensor | None = None) -> None:
-        """Report this call to data-parallel training, which needs to know the order in which layers run."""
-        attributes = {name: getattr(self, name) for name in self._names}
+        """Report this call, with its input `batch`, to data-parallel training. See `machinery/call_log.py`."""
+        attributes = {name: getattr(self, name) for name in self._weight_names}
         weights = {name: x for name, x in attributes.items() if isinstance(x, Tensor)}
         is_training = self.training and not is_dry_run()
-        neighbours.record_call(self._class_name, weights, self._running_statistics(), batch if is_training else None)
+        layer_calls.record_call(self._class_name, weights, self._running_statistics(), batch if is_training else None)
 
     def _create_variables(self, input_size: int, input_device: Device | None = None) -> None:
         """Build the layer. If that fails, the layer stays unbuilt."""
-        uninitialized = self._plans
+        uninitialized = self._uninitialized
         assert uninitialized is not None
         assert self._dtype is not None
         if not input_size:
@@ -165,8 +167,8 @@ class LazyLayer(Layer):
             raise LayerError(self, str(error)) from None
         vars(self).update({name: variables.get(name) for name in specs})
         self.input_size = input_size
-        self._names = tuple(name for name, spec in specs.items() if spec is not None and spec.trainable)
-        self._plans = None
+        self._weight_names = tuple(name for name, spec in specs.items() if spec is not None and spec.trainable)
+        self._uninitialized = None
 
     def _tied_variables(self, specs: VariableSpecs) -> dict[str, Variable]:
         """Return the Variables that were assigned before the layer was built, as in `decoder.weight = other.weight`."""
@@ -182,9 +184,9 @@ class LazyLayer(Layer):
 
     def __getstate__(self) -> dict[str, object]:
         """Raise if the layer is not built, because the user would expect its pickle to contain weights."""
-        Walk(self).built()
+        Walk(self).require_built()
         return vars(self)
 
     def __getattr__(self, name: str) -> object:
-        hint = "" if self._plans is None else "; its weights are made by its first call, or by build"
+        hint = "" if self._uninitialized is None else "; its weights are made by its first call, or by build"
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")

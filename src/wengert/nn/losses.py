@@ -226,12 +226,14 @@ def _binary_cross_entropy(
     # At 0 and 1, use the derivative at the nearest representable probability. The gradient that reaches the input of a
     # preceding sigmoid then stays below 1.
     info = float_info(original_dtype if is_inexact(original_dtype) else p.dtype)
+    # The floor of 1e-12, which PyTorch also uses, keeps the derivative `1 / gap` far from overflow.
     gap_above_0 = max(float(info.smallest_subnormal), 1e-12)
     gap_below_1 = max(float(info.epsneg), 1e-12)
     # Below this threshold the derivative `weight / p` would overflow, so the derivative at the threshold is used.
     threshold = float(float_info(p.dtype).tiny) * (maximum(weights.detach(), 1) if isinstance(weights, Tensor) else 1)
     exact_log_p = log(p)
     detached_p = p.detach()
+    # `p / gap_above_0` and `p - detached_p` are 0 where they are used. They only supply the derivative.
     capped_log_p = where(p == 0, p / gap_above_0 - 100, exact_log_p.detach() + (p - detached_p) / threshold)
     log_p = where(p < threshold, capped_log_p, exact_log_p)
     log_1_minus_p = where(p == 1, (1 - p) / gap_below_1 - 100, log1p(-p))

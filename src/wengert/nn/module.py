@@ -16,6 +16,7 @@ from wengert.nn.machinery.dry_run import dry_run
 from wengert.nn.machinery.flattening import MODULE_TREE_KIND, deep_copy
 from wengert.nn.machinery.layout import LeafMarker, ModuleBase, Role, Walk, describe_module
 from wengert.nn.machinery.loading import load_targets, plan_load, saved_tensors
+from wengert.nn.machinery.old_pickles import with_current_names
 from wengert.nn.machinery.summary import format_summary
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import FirstReleaseState, Mismatch, Restorable, Snapshot, as_state, require_names
@@ -70,7 +71,7 @@ class Module(ModuleBase, Restorable):
     """
 
     _tree_kind = MODULE_TREE_KIND
-    _overridable = ("forward",)
+    _overridable = ("forward",)  # `jit` guards the names that `forward` reads, since `__call__` calls it
     forward: Callable[..., Tree]
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -102,6 +103,17 @@ class Module(ModuleBase, Restorable):
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         return deep_copy(self, memo)
+
+    def __setstate__(self, state: dict[str, object] | tuple[dict[str, object] | None, dict[str, object]]) -> None:
+        """Do what `pickle` does by default, and also accept the attribute names of earlier releases."""
+        if (mixin_setstate := getattr(super(), "__setstate__", None)) is not None:
+            mixin_setstate(state)
+            return
+        # The state is a pair if a subclass has `__slots__`.
+        attributes, slot_values = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(with_current_names(attributes or {}))
+        for name, value in slot_values.items():
+            setattr(self, name, value)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
@@ -149,7 +161,7 @@ class Module(ModuleBase, Restorable):
         >>> [name for name, _ in model.named_parameters()]
         ['layers.0.weight', 'layers.0.bias']
         """
-        return list(Walk(self).built().tensors(*_WEIGHT_ROLES))
+        return list(Walk(self).require_built().tensors(*_WEIGHT_ROLES))
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return a read-only snapshot of the weights and the state, by name. Later training does not change it.
@@ -157,7 +169,7 @@ class Module(ModuleBase, Restorable):
         >>> list(wg.nn.BatchNorm(3).state_dict())
         ['weight', 'bias', 'running_mean', 'running_var']
         """
-        return Snapshot(saved_tensors(Walk(self).built()))
+        return Snapshot(saved_tensors(Walk(self).require_built()))
 
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> Mismatch:
         """Assign the weights and the state. If any value does not fit, this raises and nothing changes.
@@ -227,9 +239,9 @@ class Module(ModuleBase, Restorable):
             if x.grad_fn is not None:
                 x.assign(x)  # drops the history, since only a leaf can be frozen
             x.requires_grad_(requires_grad)
-        # Unlike a Variable, a frozen plain tensor looks like a constant. A marker records that it is still a weight.
+        # Unlike a Variable, a frozen plain tensor looks like a constant. A `LeafMarker` keeps it a weight.
         markers = [LeafMarker(Role.PARAMETER if requires_grad else Role.FROZEN) for _ in walk.leaves]
-        for owner, path, index in walk.places:
+        for owner, path, index in walk.leaf_locations:
             if walk.roles[index] in _WEIGHT_ROLES and not isinstance(walk.leaves[index], Variable):
                 owner._leaf_markers = (owner._leaf_markers or {}) | {path: markers[index]}
         for _, _, uninitialized in walk.unbuilt_layers():

@@ -361,7 +361,7 @@ class BatchNorm(NormalizationLayer):
         }
 
     def _running_statistics(self) -> Sequence[Tensor]:
-        return (self.running_mean, self.running_var) if self._plans is None else ()
+        return (self.running_mean, self.running_var) if self._uninitialized is None else ()
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Normalize `(batch, ..., channels)`. In training mode, also update the running statistics."""

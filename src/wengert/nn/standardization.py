@@ -79,6 +79,7 @@ def _safe_scale(magnitude: Tensor, eps: float) -> Tensor:
 
 def _is_in_safe_range(mean_square: Tensor) -> bool:
     """Return whether the values are so far from underflow and overflow that the backward pass is safe too."""
+    # The fourth root leaves room for the higher powers of `mean_square` that the derivative of `1 / sqrt` computes.
     bound = float(float_info(mean_square.dtype).tiny) ** 0.25
     values = host_array(mean_square)
     return bool(bound < values.min(initial=1) and values.max(initial=1) < 1 / bound)

@@ -61,7 +61,7 @@ def _update_group(
         if MASTER in slots:
             slots[MASTER].assign(new)
         x.assign(new)
-    if steps is not None:
+    if steps is not None:  # this is `steps += 1` without the overhead of a tensor op
         thread_state.frame.put(steps, thread_state.frame.read(steps) + 1, tracked=False)
 
 
@@ -111,7 +111,7 @@ class FirstOrderOptimizer(Optimizer):
             initial_values = initial_values | {MASTER: 0}
         if not initial_values:
             return {}
-        shape = (2, *x.shape) if dtype.kind == "c" else x.shape
+        shape = (2, *x.shape) if dtype.kind == "c" else x.shape  # the real and imaginary parts are stacked
         slot_type = ArrayType(shape, real_of(compute_dtype(dtype)))
         return {
             name: (_STEP_COUNT_TYPE if name == "step" else slot_type, value) for name, value in initial_values.items()

@@ -50,9 +50,8 @@ class ParamGroup(Mapping[str, Tree], Guarded):
         is_container_of_modules = has_modules and not isinstance(self.params, Module | Parameters)
         self._fixed_leaves = None if is_container_of_modules else leaves
         self.has_own_lr = "lr" in settings
-        self.lr_cell = as_tensor_or_number(
-            0.0, schema.caller
-        )  # a tensor, so that a new learning rate does not cause a retrace
+        # The learning rate is kept in a tensor, so that a new value does not cause a retrace.
+        self.lr_cell = as_tensor_or_number(0.0, schema.caller)
         self.schedule: Callable[[Tensor], ArrayLike] | None = None  # if there is one, it overrides `lr_cell`
         self["lr"] = settings.get("lr", default_lr)
         self.options: dict[str, Tree] = {

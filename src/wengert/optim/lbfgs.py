@@ -61,7 +61,8 @@ class _LBFGSState(NamedTuple):
 
 def _loop(body: Callable[[T], T], state: T, count_left: Callable[[T], Tensor]) -> T:
     """Apply `body` while `count_left(state)` is above 0. Eagerly it is a Python loop, so the loss can be any code."""
-    if thread_state.frame.mode.inlining or thread_state.frame.mode.transform:
+    mode = thread_state.frame.mode
+    if mode.inlining or mode.transform:  # under `jit` or another transform, the count may be a tracer
         return while_loop(lambda state: count_left(state) > 0, body, state)
     while count_left(state) > 0:
         state = body(state)

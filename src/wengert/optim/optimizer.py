@@ -1,6 +1,7 @@
 """The base class of all optimizers: parameter groups, the three ways to take a step, and saving and loading the state.
 
 A subclass passes the declarations of its options to `__init__`, and implements `_slot_specs` and `_apply_updates`.
+A *slot* is a tensor that the optimizer keeps for one parameter, such as a momentum.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from wengert.core.dtypes import DType, float64, int64
 from wengert.core.values import NUMPY_TYPES, ArrayType
 from wengert.interpreters.recording import GradTracer
 from wengert.optim.groups import LearningRate, ParamGroup
+from wengert.optim.old_pickles import in_current_form
 from wengert.optim.options import Option, OptionSchema
 from wengert.optim.pairing import GradientPair, pair_gradients
 from wengert.optim.parameters import NamedParameter, as_tree, find_parameters, named_leaves, parameter_id
@@ -85,6 +87,9 @@ class Optimizer(Guarded, Restorable):
         if name == "learning_rate" or any(name in group.options for group in groups):
             raise AttributeError(f"{self._caller}: set optimizer.lr, or another option in optimizer.param_groups[n]")
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(in_current_form(state))
 
     @property
     def lr(self) -> float:
@@ -356,7 +361,7 @@ def _as_updates(
             continue
         if key in updates:
             raise ValueError(f"{caller}: {parameter.name} has two gradients; list a shared weight once")
-        if not isinstance(gradient, Tensor) or gradient._weak_dtype:
+        if not isinstance(gradient, Tensor) or gradient._weak_dtype:  # a traced Python number is weakly typed
             gradient = wrap(to_value(gradient, caller, x.dtype))
         if gradient.shape != x.shape:
             raise ValueError(f"{caller}: {parameter.name} has shape {x.shape}, but its gradient has {gradient.shape}")

@@ -54,13 +54,13 @@ def _pair_by_origin(
     gradients: Walk, param_leaves: Mapping[str, object], tensors: Sequence[Tensor]
 ) -> list[GradientPair]:
     """Pair each leaf of a module of gradients with the parameter that it came from, or with None if that is unknown."""
-    resolved_origins = list(map(origins.resolved, gradients.origins))
+    resolved_origins = list(map(origins.resolve, gradients.origins))
     if any(varies_by_call for _, varies_by_call in resolved_origins):
         # The gradients are an argument of a function that `jit` is tracing. Unless there is only one model that they
         # can be for, the trace must not be reused for the gradients of another model.
         has_one_candidate = len(param_leaves) == len(_modules_like(gradients, param_leaves)) == 1
         if not has_one_candidate:
-            origins.pin(tensors)
+            origins.specialize_on(tensors)
     return [(g, x) for g, (x, _) in zip(gradients.leaves, resolved_origins, strict=True)]
 
 

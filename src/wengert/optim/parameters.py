@@ -46,18 +46,19 @@ def named_leaves(data: object) -> dict[str, object]:
 
 
 def find_parameters(leaves: Mapping[str, object], caller: str, skip_unbuilt: bool = False) -> list[NamedParameter]:
-    """Return each tensor in the result of `named_leaves` once, under a direct name if it has one.
+    """Return each tensor in the result of `named_leaves` once.
 
+    A name that leads through attributes and containers is preferred to one through a function or a helper object.
     A layer that has not been built raises an error, unless `skip_unbuilt` is set.
     """
     parameters: dict[int, NamedParameter] = {}
     indirect: dict[int, NamedParameter] = {}
     for name, leaf in leaves.items():
         if isinstance(leaf, Module):
-            walk = Walk(leaf) if skip_unbuilt else Walk(leaf).built()
+            walk = Walk(leaf) if skip_unbuilt else Walk(leaf).require_built()
             for n, (path, x, role) in enumerate(zip(walk.paths, walk.leaves, walk.roles, strict=True)):
                 if isinstance(x, Tensor) and role is not Role.CONSTANT:
-                    is_indirect = n >= walk.direct
+                    is_indirect = n >= walk.direct_leaf_count
                     full_name = f"{name}.{state_key(path)}".lstrip(".")
                     parameter = NamedParameter(full_name, x, role is Role.PARAMETER, is_indirect)
                     (indirect if is_indirect else parameters).setdefault(id(x), parameter)

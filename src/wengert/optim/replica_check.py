@@ -35,6 +35,7 @@ class AveragingLog:
 
     def record(self, weights: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
         """Record that `gradients` have been averaged, and that `weights` were compared among the ranks."""
+        # The end of a proxy chain is the tensor as it is outside all transforms.
         originals = {id(chain[-1]): chain[-1] for chain in proxy_chains(weights)}
         self._compared_weights.update(originals)
         self._gradient_shapes = None if originals else Counter(g.shape for g in gradients)
@@ -44,7 +45,9 @@ class AveragingLog:
         originals = [chain[-1] for chain in proxy_chains(updated.values())]
         was_compared = [self._compared_weights.pop(id(x), None) is not None for x in originals]
         shapes = Counter(x.shape for x in updated.values())
-        follows_averaging = any(was_compared) or (self._gradient_shapes and self._gradient_shapes <= shapes)
+        # If the averaging did not know its weights, the step counts as its own if it updates all the averaged shapes.
+        covers_averaged_shapes = self._gradient_shapes and self._gradient_shapes <= shapes
+        follows_averaging = any(was_compared) or covers_averaged_shapes
         if not follows_averaging:
             sources.forget_latest()  # this step has used up the gradients of the latest backward pass
             return

@@ -86,10 +86,8 @@ def exponential_decay(start: float, steps: int, factor: float, *, staircase: boo
     [1.0, 1.0, 0.25, 0.25, 0.0625]
     """
     steps = as_positive_int(steps, "exponential_decay", "steps")
-    start, factor = (
-        check_real(start, "exponential_decay", "start"),
-        check_positive(factor, "exponential_decay", "factor"),
-    )
+    start = check_real(start, "exponential_decay", "start")
+    factor = check_positive(factor, "exponential_decay", "factor")
 
     def schedule(step: ArrayLike) -> Tensor:
         exponent = asarray(step, float64) / steps

@@ -13,6 +13,7 @@ from wengert.tensors.tensor import Tensor
 
 def _max_root(slot: Tensor) -> float:
     """Return the largest root that is stored as a square. The smallest such root is the reciprocal of this one."""
+    # The square then uses 7/8 of the exponent's range, which leaves room to add squares and to scale them.
     return 2.0 ** (float_info(slot.dtype).maxexp * 7 // 16)
 
 
@@ -32,9 +33,11 @@ def store_root(slot: Tensor, root: Tensor) -> Tensor:
 def accumulate_square(slot: Tensor, g: Tensor, decay: float, weight: float) -> Tensor:
     """Set the accumulated square `s` to `decay * s + weight * g**2`, and return the square root of that."""
     # Extreme elements are scaled into range before they are squared. The factors are powers of two, so this is exact.
+    # `shrink` brings the largest float, and `grow` the smallest, to where its square is a normal number.
     max_exponent = float_info(slot.dtype).maxexp
     shrink, grow = 2.0 ** -(max_exponent * 5 // 8), 2.0 ** (max_exponent * 3 // 4)
     max_root = _max_root(slot)
+    # A positive slot is in range already, so only a stored root or `g` can be extreme.
     magnitude = where(-slot > abs(g), -slot, abs(g))
     is_huge = magnitude > max_root
     is_tiny = (magnitude < 1 / max_root) & (slot <= 0)

@@ -46,6 +46,7 @@ def with_indirect_reads(x: object, names: AttributeNames) -> AttributeNames:
         member = getattr_static(x, name, _NOT_FOUND)
         if member is _NOT_FOUND and hasattr(type(x), "__getattr__"):
             return None
+        # Only a method or a property runs code that can read further attributes of `x`.
         is_descriptor = member is getattr_static(type(x), name, _NOT_FOUND) and hasattr(member, "__get__")
         if not is_descriptor or isinstance(member, staticmethod | classmethod | MemberDescriptorType):
             continue

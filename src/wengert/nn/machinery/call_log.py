@@ -22,7 +22,8 @@ from wengert.utils.weak_identity_map import WeakIdentityMap
 class LayerTensors(NamedTuple):
     """The tensors of one layer. The layer itself is not kept, because it may be a copy that a transform has made."""
 
-    kind: str  # the name of the layer's class
+    class_name: str
+    # Each chain is weak references to a tensor as the layer saw it, and to its originals outside each transform.
     weights: Mapping[str, WeakProxyChain]
     statistics: Sequence[WeakProxyChain]
 
@@ -67,6 +68,7 @@ class LayerCallLog:
         previous_weights = self._advance(weight_references)
 
         if statistics and batch is not None:
+            # An input that requires grad comes from a trainable layer. Under `no_grad`, only the order of calls tells.
             follows_layer = batch.requires_grad if thread_state.frame.mode.recording else bool(previous_weights)
             # A trainable layer that follows no other layer needs no entry. If it is in the model that is averaged, it
             # is found through its own weights. Otherwise it belongs to a separate model.
@@ -75,6 +77,7 @@ class LayerCallLog:
                 self._updates_since_averaging[originals[weight_count]] = update
                 self._updates_awaiting_next_layer[originals[weight_count]] = update
 
+        # A trainable layer is linked to the frozen layers that ran just before it. A frozen layer waits for that link.
         layers = [layer]
         if is_trainable:
             layers += [frozen for key, frozen in self._recent_frozen_layers.items() if key is not originals[0]]
@@ -85,7 +88,10 @@ class LayerCallLog:
             self._layers_by_weight[weight] = layers
 
     def _advance(self, weights: list[WeakProxyChain]) -> list[WeakProxyChain]:
-        """Take the `weights` of the layer that is running, and return those of the layer that ran before it."""
+        """Note the `weights` of the layer that is running, and return those of the layer that ran before it.
+
+        They are also added to the updates of the layers just before, which have been waiting for the next weights.
+        """
         if self._backward_pass_count != sources.passes:
             self._backward_pass_count = sources.passes
             self._previous_weights = []
@@ -98,9 +104,10 @@ class LayerCallLog:
         self._previous_weights = weights or previous_weights
         return previous_weights
 
-    def moved_for(self, weight: Cell) -> list[StatisticsUpdate]:
-        """Return the updates to average along with the gradient of `weight`.
+    def take_statistics_updates(self, weight: Cell) -> list[StatisticsUpdate]:
+        """Assign the updates since the last averaging to `weight`, and return all updates that are assigned to it.
 
+        The caller averages their statistics along with the gradient of `weight`, which stands for its whole model.
         The updates of earlier steps are included, because compiled code repeats them without reporting a call.
         """
         updates = self._updates_by_weight.get(weight) or WeakIdentityMap()
@@ -110,9 +117,9 @@ class LayerCallLog:
         self._updates_since_averaging = WeakIdentityMap()
         return [update for _, update in updates.items()]
 
-    def of(self, weight: Cell) -> list[LayerTensors]:
+    def own_and_upstream_layers(self, weight: Cell) -> list[LayerTensors]:
         """Return the layer of `weight`, followed by the layers without trainable weights that ran just before it."""
         return self._layers_by_weight.get(weight) or []
 
 
-neighbours = LayerCallLog()
+layer_calls = LayerCallLog()  # the one log of this process

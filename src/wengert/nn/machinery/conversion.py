@@ -43,6 +43,7 @@ def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, stat
             new_dtype = compute_dtype(dtype) if id(x) in statistic_ids else dtype
         if new_dtype == x.dtype and device in (None, x.device):
             continue
+        # The running transform has captured `x` from outside, and could not write a value of another dtype back.
         if frame.resolve(x) is not x or id(x) in frame.captures:
             raise RuntimeError("to: a module cannot change its dtype inside a transform; use wg.tree.map and astype")
         if role is not Role.CONSTANT:  # it does no harm if the -1e9 in an attention mask becomes -inf

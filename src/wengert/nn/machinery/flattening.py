@@ -1,7 +1,8 @@
 """Flattens a module to its leaves, rebuilds a module from new leaves, and makes deep copies.
 
 This is what lets `wg.grad(loss)(model)` return a module of gradients. Plain attributes and containers are rebuilt from
-their skeletons. Functions and helper objects need more care:
+their *skeletons*, which describe them with the leaves left out (`layout.py`). Functions and helper objects need more
+care:
 
     self.layer = nn.Dense(10)
     self.block = lambda x: self.layer(x) + x
@@ -9,6 +10,11 @@ their skeletons. Functions and helper objects need more care:
 In a rebuilt module, `block` must call the new layer, or the gradient would silently be zero. So each holder (a function
 or helper object) that leads to a part of the module is copied as a template, with a placeholder for that part.
 Rebuilding copies the template again, and fills in the new module's parts.
+
+The new leaves may be any values, such as gradients or numbers. So the rebuilt module keeps a *marker* (`LeafMarker`)
+for each leaf, with two facts that the value does not show. The *role* says whether the leaf stands for a parameter,
+state or a constant. The *origin* is the parameter that the leaf has replaced, by which an optimizer finds the weight
+that a gradient belongs to (`origins.py`).
 """
 
 from __future__ import annotations
@@ -51,7 +57,7 @@ from wengert.utils.forms import Form, HolderKey
 # `copy.deepcopy` either returns these unchanged, as it does functions, or raises.
 _NOT_DEEP_COPYABLE = (Compiled, MappingProxyType, type(lru_cache(len)), weakref.ref, *weakref.ProxyTypes)
 
-LeafMarkers = dict[AccessPath, LeafMarker]
+LeafMarkers = dict[AccessPath, LeafMarker]  # the markers of one module, by the path from that module to the leaf
 
 
 @dataclass(frozen=True)
@@ -111,15 +117,16 @@ class ModuleSignature(NamedTuple):
 class LeafOrigins:
     """The origins of a module's leaves. `jit` does not look into this class, so no trace keeps the parameters alive."""
 
-    def __init__(self, of_all_leaves: Sequence[LeafOrigin], inherited: Sequence[LeafOrigin]) -> None:
+    def __init__(self, of_all_leaves: Sequence[LeafOrigin], of_derived_leaves: Sequence[LeafOrigin]) -> None:
         self.of_all_leaves = of_all_leaves
-        self.inherited = inherited
+        self.of_derived_leaves = of_derived_leaves  # the leaves that are not parameters themselves, such as gradients
 
 
 class ModuleDef(Guarded):
     """All that is needed, besides the leaves, to rebuild a module. JAX calls this a tree's auxiliary data.
 
-    It is not a named tuple, because `exact` would then traverse it on each jitted call, which is slow.
+    It is part of the cache key of a jitted call. `jit` would go through the items of a named tuple on every call, to
+    tell apart values such as 1 and 1.0. An ordinary class is simply compared with `==`, which is faster.
     """
 
     def __init__(self, signature: ModuleSignature, leaf_origins: LeafOrigins) -> None:
@@ -132,10 +139,17 @@ class ModuleDef(Guarded):
     def __eq__(self, other: object) -> bool:
         if not (isinstance(other, ModuleDef) and self.signature == other.signature):
             return False
-        return origins.pinned_among(self.leaf_origins.inherited) == origins.pinned_among(other.leaf_origins.inherited)
+        # Origins are ignored, so that models of the same structure share a trace. The exception is gradients that an
+        # optimizer has paired with its parameters inside a trace, because that trace updates those very parameters.
+        own_parameters = origins.specialized_parameters(self.leaf_origins.of_derived_leaves)
+        return own_parameters == origins.specialized_parameters(other.leaf_origins.of_derived_leaves)
 
     def for_call(self, inputs: Sequence[object]) -> ModuleDef:
-        """Adapt the definition of a module that a trace returned to a compiled call that has these `inputs`."""
+        """Return the definition for the result of one call of a jitted function, given that call's `inputs`.
+
+        `self` describes the module that the function returned when it was traced. If that module was the gradient of
+        the argument, then the origins in each later result must be the parameters of that call's argument.
+        """
         translated = [origins.for_call(origin, inputs) for origin in self.leaf_origins.of_all_leaves]
         return ModuleDef(self.signature, LeafOrigins(translated, ()))
 
@@ -144,6 +158,7 @@ class _HolderCopyPlan:
     """Says which holders a new module needs its own copies of, and which parts to replace in each copy."""
 
     def __init__(self, walk: Walk) -> None:
+        # Leaves and modules are replaced, and so is each holder from which a leaf or a module can be reached.
         by_id = {id(x): PartPlaceholder(LeafRef, n) for n, x in enumerate(walk.leaves) if isinstance(x, Tensor)}
         by_id |= {id(module): PartPlaceholder(ModuleRef, n) for n, (_, module) in enumerate(walk.modules)}
         self.records = walk.holder_graph.holders_leading_to(lambda x: id(x) in by_id)
@@ -165,12 +180,16 @@ class _HolderCopyPlan:
 
 
 def _start_copy(holder: object, keys: Collection[HolderKey]) -> tuple[Form[object], object]:
-    """Return the holder's adapter and an unfinished copy, which is None for an immutable holder."""
+    """Return the adapter that reads and copies this type of holder, and a copy that lacks the new parts at `keys`.
+
+    The copy is None for an immutable holder, which can be made only once its parts exist.
+    """
     adapter = holders.form_of(holder)
     assert adapter is not None
     duplicate = adapter.start_copy(holder, keys)
     if issubclass(type(duplicate), ModuleBase):
-        vars(duplicate)["_is_enclosing_copy"] = True
+        # A module is treated as a holder only if it is an outer model, which a function in a submodule closes over.
+        vars(duplicate)["_is_copy_of_outer_model"] = True
     return adapter, duplicate
 
 
@@ -212,11 +231,11 @@ def _structure_of(walk: Walk) -> ModuleStructure:
 
 
 def _flatten(root: ModuleBase) -> tuple[list[object], ModuleDef]:
-    walk = Walk(root).built()
+    walk = Walk(root).require_built()
     settings = tuple((type(module), module.training, module.name) for _, module in walk.modules)
     origins.attach_to_tensors(thread_state.frame, walk.leaves, walk.origins)
     signature = ModuleSignature(_structure_of(walk), tuple(walk.paths), tuple(walk.roles), settings)
-    return walk.leaves, ModuleDef(signature, LeafOrigins(walk.origins, walk.inherited_origins))
+    return walk.leaves, ModuleDef(signature, LeafOrigins(walk.origins, walk.derived_leaf_origins))
 
 
 class _ModuleRebuilder:
@@ -290,8 +309,11 @@ MODULE_TREE_KIND: tree.Kind[ModuleBase, ModuleDef] = tree.Kind(
     _flatten,
     lambda definition, leaves: _ModuleRebuilder(definition, leaves).rebuild(),
     labels=lambda definition: list(map("".join, definition.signature.paths)),
+    # `tree.map` can combine two modules if `identity` is equal. For their tree structures to be equal, `extras` must be
+    # equal too, which adds the values that `forward` assigns.
     identity=lambda definition: definition.signature.structure.for_pairing(),
     extras=lambda definition: definition.signature.structure,
+    # Only trainable parameters are differentiated.
     constants=lambda definition: [role is not Role.PARAMETER for role in definition.signature.roles],
     for_call=ModuleDef.for_call,
 )
@@ -303,7 +325,7 @@ def deep_copy(root: ModuleBase, memo: dict[int, object]) -> object:
     `copy.deepcopy` never copies a function. So the functions that hold parts of the module are copied here and entered
     in its `memo`, where it finds them.
     """
-    walk = Walk(root).built()
+    walk = Walk(root).require_built()
     plan = _HolderCopyPlan(walk)
     records_by_id = {id(record.value): record for record in plan.records}
     modules = [module for _, module in walk.modules if id(module) not in memo]
@@ -319,6 +341,7 @@ def deep_copy(root: ModuleBase, memo: dict[int, object]) -> object:
     functions = [x for x in plan.records if isinstance(x.value, FunctionType) and id(x.value) not in memo]
     for record in functions:
         _, memo[id(record.value)] = _start_copy(record.value, plan.placeholders(record))
+    # Copying these holders now puts them in `memo`, before `copy.deepcopy` can meet them in an attribute.
     for record in plan.records:
         if issubclass(type(record.value), _NOT_DEEP_COPYABLE):
             copy_of(record.value)

@@ -5,10 +5,11 @@
 
 `layer` is in no attribute of `model`, but users expect it to be trained and saved with the model. So the search looks
 inside every *holder*: an object that is not a tree but refers to other objects, such as a closure, a `partial`, a set
-or an instance of any class.
+or an instance of any class. The objects that a holder refers to are its *parts*.
 
 The hard part is to know when to stop, since a module may also refer to its trainer, or to a callback that knows another
 model. The search therefore follows only the attributes that the code reads, and tracks the `Ownership` of each path.
+Such shared objects are called *contexts*, and `context_objects.py` recognizes them.
 """
 
 from __future__ import annotations
@@ -65,6 +66,7 @@ class OwnedPath(NamedTuple):
         return OwnedPath((*self.path, label), self.owner, self.owner_depth)
 
     def is_marked_as_leaf(self) -> bool:
+        """Return whether the owner has a `LeafMarker` here, so that the value is a leaf whatever its type."""
         return self.from_owner in (self.owner._leaf_markers or ())
 
 
@@ -73,7 +75,7 @@ class HolderRecord:
     """What the search has found out about one holder."""
 
     value: object
-    adapter: Form[object]
+    adapter: Form[object]  # lists the parts of this type of holder, and copies it
     location: OwnedPath  # the first path by which the search reached the holder
     parts: dict[HolderKey, object] = field(default_factory=dict)  # the parts that the search has looked at
     labels: dict[HolderKey, str] = field(default_factory=dict)  # the path step to each part that may lead to a leaf
@@ -112,7 +114,7 @@ class ModuleCollector(ModuleInspector, Protocol):
         """Return whether `x` counts as a leaf when it is found inside a holder."""
 
     def encloses(self, module: object, *candidates: object) -> bool:
-        """Return whether any of the `candidates` is among the direct contents of `module`."""
+        """Return whether any of the `candidates` is among the direct contents of `module`, making it an outer model."""
 
     def collect(self, x: object, location: OwnedPath) -> int | None:
         """Add a module and return None, or add a leaf and return its index."""
@@ -150,7 +152,7 @@ class HolderGraph:
                 for step in reversed(list(self._visit(stack.pop(), collector))):
                     can_add_parts = step.unnamed_holder is None and step.ownership is Ownership.OWNED
                     (stack if can_add_parts else deferred).append(step)
-        # These steps only check, or link to, what the others have collected. So they must come last.
+        # A deferred step cannot add a layer or a weight. It only refers to a collected one, or raises if there is none.
         while deferred:
             deferred += self._visit(deferred.pop(), collector)
 
@@ -205,6 +207,7 @@ class HolderGraph:
         if issubclass(type(x), Iterator):  # code that produces a stream of data does not belong to the model
             parts = {key: part for key, part in parts.items() if adapter.has_names or not callable(part)}
 
+        # None stands for all attributes. Of the visited attributes, only `attributes_to_own` may add layers.
         attributes_to_visit = with_indirect_reads(x, step.read_attributes)
         attributes_to_own: AttributeNames = None
         if context is not None:

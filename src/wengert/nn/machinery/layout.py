@@ -5,7 +5,8 @@ The walk covers the module and its submodules at once. So if an encoder and a de
 counts once, and is still shared in the result of `tree.map`.
 
 Attributes, lists, dicts and dataclasses are walked first. Functions and helper objects are searched afterwards, so the
-name of a weight does not change when a closure refers to that weight too.
+name of a weight does not change when a closure refers to that weight too. These are called *holders*, and
+`holder_search.py` searches them.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class LeafMarker:
 
     def __init__(self, role: Role, origin: LeafOrigin = ()) -> None:
         self.role = role
-        self.origin = origin
+        self.origin = origin  # the parameter that the leaf was derived from; see `origins.py`
 
     def __reduce__(self) -> tuple[object, ...]:
         return LeafMarker, (self.role,)  # a copy is independent of the parameter that the original came from
@@ -65,18 +66,13 @@ class ModuleBase(Guarded):
 
     training = True
     name: str | None = None
+    # By the path from this module. Only a rebuilt module, or one with frozen plain tensors, needs markers.
     _leaf_markers: dict[AccessPath, LeafMarker] | None = None
     # Set while the module is a layer that has not created its weights.
-    _plans: UninitializedParameters | None = None
-    # If a function in a submodule closes over the whole model, then rebuilding the submodule also makes a shallow copy
-    # of the model for that function. This flag marks the shallow copy, which is not a part of the submodule.
-    _is_enclosing_copy = False
-
-    def _awaited(self) -> list[str]:
-        """Return the names of the Variables that building this layer will create."""
-        uninitialized = self._plans
-        names = () if uninitialized is None else uninitialized.names
-        return [name for name in names if name not in vars(self)]  # the user may have tied some to another layer
+    _uninitialized: UninitializedParameters | None = None
+    # A function in `model.body` may close over `model`. Rebuilding `model.body` alone then gives the new function a
+    # shallow copy of `model`. This flag is set on that copy, so that a walk does not count it as a submodule of `body`.
+    _is_copy_of_outer_model = False
 
 
 # The skeleton of a value describes it with the tensors left out. It is made of the five classes below and StaticValue.
@@ -127,12 +123,13 @@ class Walk:
 
     Attributes:
         leaves: The tensors, or whatever `tree.map` has put in their place.
-        paths, roles, origins: One entry for each leaf.
-        inherited_origins: The origins of those leaves that are not parameters themselves, such as gradients.
-        direct: The number of leaves that were found without searching functions and helper objects. They come first.
+        paths, roles: One entry for each leaf.
+        origins: For each leaf, the parameter that it is or was derived from. See `origins.py`.
+        derived_leaf_origins: The origins of those leaves that are not parameters themselves, such as gradients.
+        direct_leaf_count: The number of leaves that were found without searching holders. These leaves come first.
         modules: The root and its submodules, each with its path.
         skeletons: The skeleton of each module, by the module's position.
-        places: For every reference to a leaf: the module that has it, the path from that module, and the leaf's index.
+        leaf_locations: For every reference to a leaf: the innermost module, the path from it, and the leaf's index.
         aliases: Each further path to a leaf or module that was already found, paired with the first path.
         holder_graph: The functions and helper objects.
         refs: The reference that stands for each leaf and module, by id.
@@ -143,22 +140,22 @@ class Walk:
         self.paths: list[AccessPath] = []
         self.roles: list[Role] = []
         self.origins: list[LeafOrigin] = []
-        self.inherited_origins: list[LeafOrigin] = []
+        self.derived_leaf_origins: list[LeafOrigin] = []
         self.modules: list[tuple[AccessPath, ModuleBase]] = []
         self.skeletons: dict[int, ObjectSkeleton] = {}
-        self.places: list[tuple[ModuleBase, AccessPath, int]] = []
+        self.leaf_locations: list[tuple[ModuleBase, AccessPath, int]] = []
         self.aliases: list[tuple[AccessPath, AccessPath]] = []
         self.holder_graph = HolderGraph(root)
         self.refs: dict[Hashable, LeafRef | ModuleRef] = {}
         self._add_module(root, ())
-        self.direct = len(self.leaves)
+        self.direct_leaf_count = len(self.leaves)
         if search_holders:
             self.holder_graph.search(self)
 
-    def built(self) -> Walk:
+    def require_built(self) -> Walk:
         """Raise if any layer has not created its weights yet, and otherwise return this walk."""
         for path, module in self.modules:
-            if module._plans is not None:
+            if module._uninitialized is not None:
                 raise tree.UnbuiltError(
                     f"{describe_module(module, path)} has not seen an input, so it has no weights yet; call the model "
                     "or model.build(example) first, or give the layer its input_size"
@@ -166,10 +163,10 @@ class Walk:
         return self
 
     def unbuilt_layers(self) -> Iterator[tuple[AccessPath, ModuleBase, UninitializedParameters]]:
-        """Yield each layer that has not created its weights yet, between its path and its uninitialized parameters."""
+        """Yield `(path, layer, uninitialized parameters)` for each layer that has not created its weights yet."""
         for path, module in self.modules:
-            if module._plans is not None:
-                yield path, module, module._plans
+            if module._uninitialized is not None:
+                yield path, module, module._uninitialized
 
     def tensors(self, *roles: Role) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors that have one of `roles`, with names such as "body.0.weight"."""
@@ -212,12 +209,14 @@ class Walk:
             self.paths.append(path)
             self.roles.append(_role_of(x, marker))
             origin = () if marker is None else marker.origin
+            # A marked tensor that is neither a Variable nor an autograd leaf was computed from a parameter, as a
+            # gradient is, and keeps the marker's origin. Any other tensor is its own origin.
             if isinstance(x, Tensor) and (marker is None or isinstance(x, Variable) or thread_state.frame.is_leaf(x)):
                 origin = origins.of_parameter(x, origin)
             else:
-                self.inherited_origins.append(origin)
+                self.derived_leaf_origins.append(origin)
             self.origins.append(origin)
-        self.places.append((owner, path[depth:], ref.position))
+        self.leaf_locations.append((owner, path[depth:], ref.position))
         return ref
 
     def _add_holder(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
@@ -244,6 +243,7 @@ class Walk:
             if isinstance(wrapped, ModuleBase):
                 self._add_module(wrapped, path)  # so that `wg.remat(layer)` does not change the names of the weights
             return self._add_holder(x, path, owner, depth)
+        # A shared dict or dataclass may hold other models too, so only the holder search can tell what belongs here.
         if (isinstance(x, dict) or tree.is_plain_dataclass(kind)) and _is_context_of(owner, x):
             return self._add_holder(x, path, owner, depth)
         if tree.is_plain_dataclass(kind):
@@ -251,6 +251,7 @@ class Walk:
 
         contents, meta = kind.split(x)
         items = list(contents)
+        # A container of plain values holds no leaves, unless `tree.map` has turned the owner's leaves into numbers.
         if not owner._leaf_markers and ATOMS.issuperset(map(type, items)):
             return StaticValue(x)
         labels = tuple(kind.labels(meta) if kind.labels else [f"[{n}]" for n in range(len(items))])
@@ -282,8 +283,8 @@ class Walk:
     def is_weight(self, x: object, location: OwnedPath) -> bool:
         if issubclass(type(x), Variable) or location.is_marked_as_leaf():
             return True
-        # A plain tensor is a weight if it is a leaf that requires grad. `is_leaf` is asked last, because asking makes
-        # the tensor an input of the running trace.
+        # A plain tensor is a weight if it is an autograd leaf that requires grad. `is_leaf` is asked last, because
+        # asking makes the tensor an input of the running trace.
         if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is GradTracer):
             return False
         return not x._value.node.parents and thread_state.frame.is_leaf(x)
@@ -295,7 +296,7 @@ class Walk:
 
     def encloses(self, module: object, *candidates: object) -> bool:
         assert isinstance(module, ModuleBase)
-        if module._is_enclosing_copy:
+        if module._is_copy_of_outer_model:
             return True
         content_ids = set(map(id, chain(*self.direct_contents(module))))
         return any(id(x) in content_ids for x in candidates)

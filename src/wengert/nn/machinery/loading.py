@@ -30,12 +30,12 @@ def saved_tensors(walk: Walk) -> dict[str, Tensor]:
 
 def load_targets(walk: Walk) -> dict[str, Tensor | None]:
     """Return the tensor that each name of a complete state is loaded into, or None if its layer is not built yet."""
-    uninitialized = {
+    not_created = {
         state_key((*path, f".{attribute}")): None
-        for path, layer, _ in walk.unbuilt_layers()
-        for attribute in layer._awaited()
+        for path, layer, uninitialized in walk.unbuilt_layers()
+        for attribute in uninitialized.names_to_create(layer)
     }
-    return saved_tensors(walk) | uninitialized
+    return saved_tensors(walk) | not_created
 
 
 def plan_load(walk: Walk, state: Mapping[str, Tensor], caller: str) -> LoadPlan:
@@ -48,7 +48,7 @@ def plan_load(walk: Walk, state: Mapping[str, Tensor], caller: str) -> LoadPlan:
         if x is not None and name in state
     ]
     for path, layer, uninitialized in walk.unbuilt_layers():
-        names = {attribute: state_key((*path, f".{attribute}")) for attribute in layer._awaited()}
+        names = {attribute: state_key((*path, f".{attribute}")) for attribute in uninitialized.names_to_create(layer)}
         values = {attribute: state[name] for attribute, name in names.items() if name in state}
         commits.append(partial(uninitialized.load, values))
     return LoadPlan(commits, state.keys(), list(targets))
@@ -74,10 +74,11 @@ def _with_canonical_names(
                 return resolve_aliases(".".join([canonical_prefix, *steps[count:]]).lstrip("."))
         return name
 
-    original_names: dict[str, str] = {}
+    original_names: dict[str, str] = {}  # the name in `state`, by the name in the result
     for name, x in state.items():
         resolved_name = resolve_aliases(name) if aliases and isinstance(name, str) else name
-        earlier_name = original_names.setdefault(resolved_name if resolved_name in canonical_names else name, name)
+        new_name = resolved_name if resolved_name in canonical_names else name  # an unknown name is reported as given
+        earlier_name = original_names.setdefault(new_name, name)
         if earlier_name != name:
             check_same(state[earlier_name], x, f"{caller}: {earlier_name} and {name}")
     return {new_name: state[name] for new_name, name in original_names.items()}

@@ -34,15 +34,16 @@ class TraceInputOrigin(NamedTuple):
 # The proxy becomes invalid when the transform ends, and then the next candidate, the parameter itself, takes over.
 LeafOrigin: TypeAlias = tuple["weakref.ref[Tensor] | TraceInputOrigin", ...]
 
-_pinned_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# The parameters that `specialize_on` has been called for.
+_specialized_by_id: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-def of_parameter(x: Tensor, inherited: LeafOrigin) -> LeafOrigin:
-    """Return the origin of a parameter: the parameter itself and, inside a transform, the `inherited` candidates."""
+def of_parameter(x: Tensor, previous: LeafOrigin) -> LeafOrigin:
+    """Return the origin of a parameter: the parameter itself and then, inside a transform, its `previous` origin."""
     reference = weakref.ref(x)
     if x._tag is TOP_LEVEL_TAG:
         return (reference,)
-    return (reference, *[candidate for candidate in inherited if candidate is not reference])
+    return (reference, *[candidate for candidate in previous if candidate is not reference])
 
 
 def for_new_module(frame: Frame, leaves: Sequence[object], origins: Sequence[LeafOrigin]) -> Sequence[LeafOrigin]:
@@ -72,12 +73,13 @@ def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
     return origin
 
 
-def resolved(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
+def resolve(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
     """Return the parameter, or None if it is unknown, and whether it may differ in later calls of the running trace."""
+    # A frame's recorder is closed when its transform ends, which invalidates the candidates from that frame.
     for candidate in origin:
         if isinstance(candidate, TraceInputOrigin):
             if not candidate.frame_tag.recorder.closed:
-                parameter, _ = resolved(candidate.while_tracing)
+                parameter, _ = resolve(candidate.while_tracing)
                 return parameter, True
         else:
             parameter = candidate()
@@ -86,18 +88,18 @@ def resolved(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
     return None, False
 
 
-def pin(parameters: Iterable[Tensor]) -> None:
+def specialize_on(parameters: Iterable[Tensor]) -> None:
     """Make `jit` trace separately for the gradients of these parameters.
 
     An optimizer calls this when it pairs gradients with parameters inside a trace. The trace then updates those
     parameters, so it must not be reused for the gradients of another model with the same structure.
     """
-    _pinned_parameters.update({id(x): x for x in parameters})
+    _specialized_by_id.update({id(x): x for x in parameters})
 
 
-def pinned_among(origins: Iterable[LeafOrigin]) -> list[tuple[int, int]]:
-    """Return the position and the parameter's id for each origin that refers to a pinned parameter."""
-    if not _pinned_parameters:
+def specialized_parameters(origins: Iterable[LeafOrigin]) -> list[tuple[int, int]]:
+    """Return the position and the parameter's id for each origin whose parameter was passed to `specialize_on`."""
+    if not _specialized_by_id:
         return []
-    ids = [id(resolved(origin)[0]) for origin in origins]
-    return [(position, parameter_id) for position, parameter_id in enumerate(ids) if parameter_id in _pinned_parameters]
+    ids = [id(resolve(origin)[0]) for origin in origins]
+    return [(position, parameter_id) for position, parameter_id in enumerate(ids) if parameter_id in _specialized_by_id]

@@ -84,6 +84,7 @@ def _are_equivalent(a: object, b: object, ancestor_ids: tuple[int, ...]) -> bool
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a.dtype == b.dtype and np.array_equal(a, b)
     if not (type(a) in (list, tuple, dict) or isinstance(a, _CALLABLES_COMPARED_BY_PARTS)):
+        # `exact` tells apart values such as (1,) and (1.0,). `is True` rejects an `==` that returns an array.
         return not isinstance(a, Tensor) and (exact(a) == exact(b)) is True
     if isinstance(a, FunctionType) and isinstance(b, FunctionType) and a.__code__ is not b.__code__:
         return False

@@ -41,7 +41,7 @@ def _row(
     label = f"{type(module).__name__}({details})" if details else type(module).__name__
     if path:
         label = f"  {state_key(path)}: {label}"
-    is_built = module._plans is None
+    is_built = module._uninitialized is None
     shapes = ", ".join(f"{name} {x.shape}" for name, x in tensors) if is_built else "not built"
     count = sum(x.size for _, x in tensors)
     return label, shapes, f"{count:,}" if count else ""

@@ -61,6 +61,10 @@ class UninitializedParameters:
         self.device: Device | None = None
         self.loaded: Mapping[str, Tensor] = {}
 
+    def names_to_create(self, layer: object) -> list[str]:
+        """Return `names`, without the Variables that the user has tied by assigning them to attributes of `layer`."""
+        return [name for name in self.names if name not in vars(layer)]
+
     def load(self, values: Mapping[str, Tensor]) -> None:
         """Keep `values` for later. Their shapes cannot be checked until the layer is built."""
         self.loaded = {**self.loaded, **values}
