@@ -11,6 +11,12 @@ from wengert.linalg.exponential import expm
 from wengert.linalg.norms import matrix_norm, norm, vector_norm
 from wengert.linalg.products import cross, diagonal, outer, trace
 from wengert.linalg.systems import det, inv, lstsq, matrix_power, matrix_rank, pinv, slogdet, solve, solve_triangular
+from wengert.utils.old_paths import keep_old_path as _keep_old_path
+
+_keep_old_path(
+    "wengert.linalg.factorisations",
+    {f.__name__: f for f in (cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals)},
+)
 
 __all__ = [
     "cholesky",
