@@ -162,7 +162,7 @@ class TestDtypes:
             Expr("complex", (DOUBLE, DOUBLE), complex64),
             Expr("constant", (), float32, DOUBLE.detail),
             Expr("load", (), float64, whole(X)),
-            load(whole(X), shift=SINGLE),
+            load(whole(X), dynamic_offset=SINGLE),
         ],
         ids=lambda value: value.opcode,
     )
@@ -173,7 +173,7 @@ class TestDtypes:
     def test_a_store(self):
         (out,) = floats(1)
         assert_rejected([], [out], [fill(out, self.DOUBLE)], "used for values of dtype f64")
-        nest = LoopNest((4,), [Store(whole(out), self.SINGLE, shift=self.SINGLE)])
+        nest = LoopNest((4,), [Store(whole(out), self.SINGLE, dynamic_offset=self.SINGLE)])
         assert_rejected([], [out], [nest], "the index of a store")
 
     def test_a_product(self):

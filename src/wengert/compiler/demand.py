@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from wengert.core.ir.analysis import last_uses
-from wengert.core.ir.program import Atom, Program
+from wengert.core.ir.program import Atom, Program, variables_in
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import FoldedMatmul, Windows
@@ -49,17 +49,22 @@ def analyze_demand(program: Program) -> Demand:
     # For each variable, its use sites and the number of elements that each of them evaluates.
     use_sites: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
     kernel_numbers: dict[Hashable, int] = {}
-    for op, args, (result, *_) in reversed(program.equations):
+    for equation in reversed(program.equations):
+        op, result = equation.op, equation.results[0]
+        args = equation.reads()
         is_view = isinstance(op, Reshape | Transpose | Slice | Broadcast)
         if isinstance(op, Reshape) and result in contiguous:
             contiguous.update(args)
         if is_view and result in strided and not isinstance(op, Slice):
             strided.update(args)
-        if isinstance(op, Bilinear | AddProduct | Routine | Effect | Gather | Windows | FoldedMatmul):
-            strided.update(args[:1] if isinstance(op, Gather) else args)
+        if isinstance(op, Bilinear | AddProduct | Routine | Effect | Windows | FoldedMatmul):
+            strided.update(args)
+        if isinstance(op, Gather):  # Only the indexed array must be in memory. The indices can be inlined.
+            strided.update(variables_in(equation.args[:1]))
 
         result_sites = use_sites.pop(result, {})
-        if len(result_sites) > _MAX_USE_SITES or (sum(result_sites.values()) > result.type.size and not is_view):
+        repeats_work = sum(result_sites.values()) > result.type.size and not is_view  # A view computes nothing.
+        if repeats_work or len(result_sites) > _MAX_USE_SITES:
             recomputed.add(result)
 
         if isinstance(op, Reduction | Assemble):
@@ -67,16 +72,19 @@ def analyze_demand(program: Program) -> Demand:
             # their arguments. `Assemble` is treated alike because it joins the parts of a two-stage reduction.
             for position, arg in enumerate(args):
                 kernel = op, position, arg.type, frozenset(result_sites)
-                use_sites[arg][kernel_numbers.setdefault(kernel, len(kernel_numbers))] = arg.type.size
+                site_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
+                use_sites[arg][site_number] = arg.type.size
         elif is_view or isinstance(op, Elementwise | Gather | Windows):
             # The op is inlined, so its arguments are evaluated wherever its result is.
             if result in recomputed or result in contiguous or result in strided:
                 result_sites = {result: result.type.size}  # The result is expected to get a kernel of its own.
             for arg in args:
                 for site, count in result_sites.items():
-                    use_sites[arg][(site, op, result.type.shape) if is_view else site] = count
+                    # A view indexes its argument in a new way, which makes a different site.
+                    arg_site = (site, op, result.type.shape) if is_view else site
+                    use_sites[arg][arg_site] = count
         elif not isinstance(op, Iota):  # `Iota` never evaluates its argument.
             for arg in args:
-                use_sites[arg][result, arg] = arg.type.size
+                use_sites[arg][result, arg] = arg.type.size  # The op has a kernel of its own.
     uses: list[Sequence[Atom]] = [equation.reads() for equation in program.equations]
     return Demand(contiguous | strided, recomputed, last_uses([*uses, program.outputs]))

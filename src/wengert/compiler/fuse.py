@@ -60,10 +60,11 @@ def _merge_nests(steps: list[Step]) -> list[Step]:
     last_check = -1
     for step in steps:
         position = len(merged)
-        if isinstance(step, LoopNest) and step.fresh:
+        if isinstance(step, LoopNest) and step.is_sole_writer:
             inputs_ready = max([last_write.get(access.buffer, 0) for access in step.reads()], default=0)
             earliest = max(inputs_ready, position - _MAX_MERGE_DISTANCE)
-            if any(node.opcode == "load" and node.args for node in step.nodes):
+            has_gather = any(node.opcode == "load" and node.args for node in step.nodes)  # `args` is a dynamic offset.
+            if has_gather:
                 earliest = max(earliest, last_check + 1)  # A gather must not move ahead of the check of its indices.
             for candidate in reversed(range(earliest, position)):
                 earlier_step = merged[candidate]
@@ -84,7 +85,7 @@ def _reshape_if_possible(nest: LoopNest, shape: Shape) -> LoopNest:
     if nest.shape == shape or nest.size != math.prod(shape) or nest.reduced:
         return nest
     translate = reshape_mapping(nest.accesses(), nest.shape, shape)
-    return nest if translate is None else nest.moved(shape, (), translate)
+    return nest if translate is None else nest.reindexed(shape, (), translate)
 
 
 def _try_merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
@@ -96,7 +97,7 @@ def _try_merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     first_outputs = {access.buffer for access in first.writes()}
     if any(access.buffer in first_outputs for access in second.reads()):
         second = _reshape_if_possible(second, first.shape)
-    if not first.fresh or first.shape != second.shape:
+    if not first.is_sole_writer or first.shape != second.shape:
         return None
     if first.reduced and second.reduced and first.reduced != second.reduced:
         return None
@@ -108,6 +109,7 @@ def _try_merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
         return None
     stored: dict[Hashable, Expr] = {store.access: store.value for store in first.stores if store.combine is None}
     dependent_loads = [node for node in second.nodes if (access := access_of(node)) and access.buffer in first_outputs]
+    # A load with `args` has a dynamic offset, so it may read any element.
     if any(node.args or node.detail not in stored for node in dependent_loads):
         return None
     roots = rewrite(second.roots(), lambda node: stored.get(node.detail, node) if node.opcode == "load" else node)
@@ -120,14 +122,14 @@ def _remove_dead_stores(step: Step, needed: Set[Buffer]) -> Step:
         return step
     stores = [store for store in step.stores if store.access.buffer in needed]
     reduced = step.reduced if any(store.combine for store in stores) else frozenset()
-    return LoopNest(step.shape, stores, reduced, step.fresh)
+    return LoopNest(step.shape, stores, reduced, step.is_sole_writer)
 
 
 def _deduplicate_nodes(nest: LoopNest) -> LoopNest:
     """Eliminate common subexpressions, which inlining and merging have introduced."""
     unique_nodes: dict[Hashable, Expr] = {}
     roots = rewrite(nest.roots(), lambda x: unique_nodes.setdefault((x.opcode, x.args, x.dtype, x.detail), x))
-    return LoopNest(nest.shape, nest.with_roots(roots), nest.reduced, nest.fresh)
+    return LoopNest(nest.shape, nest.with_roots(roots), nest.reduced, nest.is_sole_writer)
 
 
 def _simplify_loops(nest: LoopNest) -> LoopNest:
@@ -157,7 +159,7 @@ def _simplify_loops(nest: LoopNest) -> LoopNest:
         axes.append(innermost)
     shape = tuple(extents[axis] for axis in axes)
     reduced = [position for position, axis in enumerate(axes) if axis in nest.reduced]
-    return nest.moved(shape, reduced, lambda access: access.with_strides(access.strides[axis] for axis in axes))
+    return nest.reindexed(shape, reduced, lambda access: access.with_strides(access.strides[axis] for axis in axes))
 
 
 def _group_into_kernels(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
@@ -196,11 +198,11 @@ def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:
     rows, row_length = first.shape
     if 8 * row_length > _MAX_ROW_BYTES or len(kernel.nests) >= _MAX_NESTS_PER_KERNEL:  # At up to 8 bytes an element.
         return None
-    if not (first.fresh and nest.fresh) or not nest.shape or 0 in nest.reduced:
+    if not (first.is_sole_writer and nest.is_sole_writer) or not nest.shape or 0 in nest.reduced:
         return None
     if len(nest.shape) == 1 and nest.size > rows and nest.size % rows == 0:  # Split a collapsed loop again.
         length = nest.size // rows
-        nest = nest.moved(
+        nest = nest.reindexed(
             (rows, length), (), lambda access: access.with_strides([access.strides[0] * length, *access.strides])
         )
     if nest.shape[0] != rows:

@@ -5,8 +5,8 @@ results. The others are matrix products, sorts, range checks, calls into Python,
 
 This IR adds two opcodes to the scalar expressions. Both have an `Access` as their `detail`:
 
-- `load` reads the element that the access addresses. If it has an operand, that run-time index (the "shift") is added
-  to the element's position, which is how a gather is expressed.
+- `load` reads the element that the access addresses. If it has an operand, that operand is a *dynamic offset*: a number
+  of elements that is computed at run time and added to the element's position. This is how a gather is expressed.
 - `position` is the position that the access computes, as an int64. It expresses `arange` and loop counters.
 """
 
@@ -47,7 +47,7 @@ class Buffer:
     dtype: DType
     size: int
     data: np.ndarray | None = None  # The elements, if the buffer is a constant.
-    place: SourceLocation | None = None  # The source location of the op whose result the buffer holds.
+    location: SourceLocation | None = None  # The source location of the op whose result the buffer holds.
 
     @property
     def nbytes(self) -> int:
@@ -132,9 +132,9 @@ def reshape_mapping(
     return lambda access: access.with_strides(new_strides[access.strides])
 
 
-def load(access: Access, shift: Expr | None = None) -> Expr:
-    """Return a node that reads the element of `access`, or the one that lies `shift` elements further."""
-    return Expr("load", () if shift is None else (shift,), access.buffer.dtype, access)
+def load(access: Access, dynamic_offset: Expr | None = None) -> Expr:
+    """Return a node that reads the element of `access`, or the element `dynamic_offset` positions further."""
+    return Expr("load", () if dynamic_offset is None else (dynamic_offset,), access.buffer.dtype, access)
 
 
 def access_of(node: Expr) -> Access | None:
@@ -179,31 +179,31 @@ class Store(NamedTuple):
 
     Attributes:
         combine: If given, the store is a reduction: this opcode combines the values over the nest's reduced loops.
-        shift: If given, a run-time index that is added to the element's position, as in a scatter.
+        dynamic_offset: If given, an int64 that is added to the element's position at run time, as in a scatter.
     """
 
     access: Access
     value: Expr
     combine: str | None = None
-    shift: Expr | None = None
+    dynamic_offset: Expr | None = None
 
 
 @dataclass(eq=False, frozen=True)
 class LoopNest:
     """Nested loops, one for each axis of `shape`, whose body performs `stores`.
 
-    The iterations may run in any order or in parallel, except along a loop in which the shift of a store varies.
+    The iterations may run in any order or in parallel, except along a loop in which a store's dynamic offset varies.
 
     Attributes:
         reduced: The loops over which the stores that have a `combine` reduce.
-        fresh: Whether no other step writes the buffers that this nest writes. Only such a nest may be moved or fused,
-            because it cannot overwrite anything that another step still has to read.
+        is_sole_writer: Whether no other step writes the buffers that this nest writes. Only such a nest may be moved
+            or fused, because it cannot overwrite anything that another step still has to read.
     """
 
     shape: Shape
     stores: list[Store]
     reduced: frozenset[int] = frozenset()
-    fresh: bool = True
+    is_sole_writer: bool = True
 
     @property
     def size(self) -> int:
@@ -212,18 +212,18 @@ class LoopNest:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether a store has a shift. Two iterations may then write the same element, so their order matters."""
-        return any(store.shift is not None for store in self.stores)
+        """Whether a store has a dynamic offset. Two iterations may then write the same element, so order matters."""
+        return any(store.dynamic_offset is not None for store in self.stores)
 
     def is_parallel_axis(self, axis: int) -> bool:
-        """Return whether the iterations of this loop of an ordered nest write different elements for any shifts."""
-        shift_nodes = walk(store.shift for store in self.stores if store.shift is not None)
-        shift_varies = any(access.strides[axis] for access in accesses_in(shift_nodes))
-        return bool(self.stores[0].access.strides[axis]) and not shift_varies
+        """Return whether the iterations of this loop write different elements, whatever the dynamic offsets are."""
+        offset_nodes = walk(store.dynamic_offset for store in self.stores if store.dynamic_offset is not None)
+        offset_varies = any(access.strides[axis] for access in accesses_in(offset_nodes))
+        return bool(self.stores[0].access.strides[axis]) and not offset_varies
 
     def roots(self) -> list[Expr]:
-        """Return the expressions that the stores evaluate: each store's value, followed by its shift if it has one."""
-        return [root for store in self.stores for root in (store.value, store.shift) if root is not None]
+        """Return the expressions that the stores evaluate: each store's value, and then any dynamic offset."""
+        return [root for store in self.stores for root in (store.value, store.dynamic_offset) if root is not None]
 
     @CachedProperty
     def nodes(self) -> Sequence[Expr]:
@@ -244,15 +244,17 @@ class LoopNest:
         """Return the stores with their expressions replaced by `roots`, which are ordered as in `self.roots()`."""
         new_roots = iter(roots)
         return [
-            store._replace(value=next(new_roots), shift=None if store.shift is None else next(new_roots))
+            store._replace(
+                value=next(new_roots), dynamic_offset=None if store.dynamic_offset is None else next(new_roots)
+            )
             for store in self.stores
         ]
 
-    def moved(self, shape: Shape, reduced: Iterable[int], translate: Callable[[Access], Access]) -> LoopNest:
+    def reindexed(self, shape: Shape, reduced: Iterable[int], translate: Callable[[Access], Access]) -> LoopNest:
         """Return a nest that does the same work in loops over `shape`. `translate` adapts each access to them."""
         stores = self.with_roots(map_accesses(self.roots(), translate))
         stores = [store._replace(access=translate(store.access)) for store in stores]
-        return LoopNest(shape, stores, frozenset(reduced), self.fresh)
+        return LoopNest(shape, stores, frozenset(reduced), self.is_sole_writer)
 
 
 @dataclass(eq=False)
@@ -281,9 +283,9 @@ class MatmulStep:
     Attributes:
         shape: The shape of `out`.
         depth: The length of the contracted axis `k`.
-        folds: If given, the axes of `a` that together make up `i`, and those that make up `k`. Of `a.strides`, only
-            the batch axis is then used. A convolution reads its windows in this way without copying them.
-        adds: Whether the product is added to the contents of `out`, instead of overwriting them.
+        merged_axes: If given, the axes of `a` that together make up `i`, and those that make up `k`. Of `a.strides`,
+            only the batch axis is then used. A convolution reads its windows in this way without copying them.
+        accumulates: Whether the product is added to the contents of `out`, instead of overwriting them.
     """
 
     shape: Shape
@@ -291,11 +293,11 @@ class MatmulStep:
     a: Access
     b: Access
     out: Access
-    folds: tuple[Axes, Axes] | None = None
-    adds: bool = False
+    merged_axes: tuple[Axes, Axes] | None = None
+    accumulates: bool = False
 
     def reads(self) -> list[Access]:
-        return [self.a, self.b, self.out] if self.adds else [self.a, self.b]
+        return [self.a, self.b, self.out] if self.accumulates else [self.a, self.b]
 
     def writes(self) -> list[Access]:
         return [self.out]
@@ -320,20 +322,20 @@ class BoundsCheckStep:
 class SortStep:
     """A stable argsort of each row of the int64 `keys`, written to `out`.
 
-    The sort overwrites `keys`, and uses `spare`, which is twice as large, as scratch space.
+    The sort overwrites `keys`, and also `scratch`, which is twice as large.
     """
 
     rows: int
     length: int
     keys: Access
-    spare: Access
+    scratch: Access
     out: Access
 
     def reads(self) -> list[Access]:
         return [self.keys]
 
     def writes(self) -> list[Access]:
-        return [self.keys, self.spare, self.out]
+        return [self.keys, self.scratch, self.out]
 
 
 class StridedView(NamedTuple):

@@ -74,8 +74,8 @@ def _split_complex_store(store: Store) -> Iterator[Store]:
         yield store
         return
     for part, value in enumerate(store.value.args):
-        shift = None if store.shift is None else 2 * store.shift
-        yield Store(_part_access(store.access, part), value, store.combine, shift)
+        dynamic_offset = None if store.dynamic_offset is None else 2 * store.dynamic_offset
+        yield Store(_part_access(store.access, part), value, store.combine, dynamic_offset)
 
 
 def _split_complex_node(node: Expr) -> Expr:
@@ -101,8 +101,9 @@ def _result_parts(node: Expr, operands: list[ComplexParts]) -> ComplexParts:
     if (number := node.number) is not None:
         return literal(number.real, dtype), literal(number.imag, dtype)
     if (access := access_of(node)) is not None:
-        shift = tuple(2 * x for x in node.args)
-        return Expr("load", shift, dtype, _part_access(access, 0)), Expr("load", shift, dtype, _part_access(access, 1))
+        offsets = tuple(2 * offset for offset in node.args)  # A dynamic offset, if there is one, must count floats.
+        real_part, imag_part = (Expr("load", offsets, dtype, _part_access(access, part)) for part in (0, 1))
+        return real_part, imag_part
     if not operands:  # This is a cast from a real dtype.
         return node.args[0].cast(dtype), literal(0, dtype)
     (a, b), (c, d) = operands[0], operands[-1]  # The operands are a + bi and, if there are two, c + di.

@@ -19,7 +19,7 @@ def listing(steps: Sequence[Step]) -> Iterator[str]:
             case Kernel():
                 yield "; then ".join(map(_describe_nest, step.nests))
             case MatmulStep():
-                suffix = ", added in place" if step.adds else ""
+                suffix = ", added in place" if step.accumulates else ""
                 yield f"matmul {list(step.shape)} over {step.depth}{suffix}"
             case SortStep():
                 yield f"sort [{step.rows}, {step.length}]"

@@ -2,7 +2,8 @@
 
 Each variable is represented by a `LazyArray`: a scalar expression for one element, whose loads have one stride for
 each axis of the variable. An elementwise op extends that expression, and a transpose, slice or reshape changes the
-strides. A loop nest is emitted only for a reduction, or for an array that has to be in memory.
+strides. A loop nest is emitted only for a reduction, or for an array that has to be in memory. `kernels.py` defines
+the terms: access, loop nest and dynamic offset.
 """
 
 from __future__ import annotations
@@ -146,7 +147,7 @@ class _Lowering:
         else:
             outputs = [self.output_buffer(x) for x in results]
         for buffer, atom in zip(outputs, self.program.outputs, strict=True):
-            buffer.place = buffer.place or atom.location
+            buffer.location = buffer.location or atom.location
         return outputs
 
     def define(self, var: Atom, array: LazyArray) -> None:
@@ -213,7 +214,9 @@ class _Lowering:
             case AddProduct():
                 out = self.writable_buffer(atoms)
                 a, b = (self.stored_access(self.read(atom)) for atom in atoms[1:])
-                self.steps.append(MatmulStep(shape, args[1].shape[-1], a, b, dense_access(out, shape), adds=True))
+                self.steps.append(
+                    MatmulStep(shape, args[1].shape[-1], a, b, dense_access(out, shape), accumulates=True)
+                )
                 return _dense_view(out, shape)
             case FoldedMatmul():
                 return self.multi_axis_product(op, args[0], args[1], result.type)
@@ -224,13 +227,13 @@ class _Lowering:
                 self.write(_slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
                 return _dense_view(target, shape)
             case Gather():
-                access, shift = _indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
-                return LazyArray(load(access, shift), shape)
+                access, dynamic_offset = _indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
+                return LazyArray(load(access, dynamic_offset), shape)
             case Scatter():
                 target = self.writable_buffer(atoms)
                 updates, *indices = map(self.read, atoms[1:])
-                access, shift = _indexed_access(dense_access(target, shape), shape, indices, updates.shape)
-                self.write(access, updates, shift, add=isinstance(op, ScatterAdd))
+                access, dynamic_offset = _indexed_access(dense_access(target, shape), shape, indices, updates.shape)
+                self.write(access, updates, dynamic_offset, add=isinstance(op, ScatterAdd))
                 return _dense_view(target, shape)
             case BoundsCheck():
                 extremes = [self.reduce(args[0], range(len(shape)), combine) for combine in ("minimum", "maximum")]
@@ -272,11 +275,14 @@ class _Lowering:
         return buffer
 
     def copy_to_buffer(self, x: LazyArray, will_be_modified: bool = False) -> Buffer:
-        """Emit a nest that stores `x` in a new buffer, in row-major order, and return that buffer."""
+        """Emit a nest that stores `x` in a new buffer, in row-major order, and return that buffer.
+
+        `will_be_modified` says that a later step writes to the buffer too, which keeps this nest from being fused.
+        """
         buffer = self.allocate(ArrayType(x.shape, x.expr.dtype))
         if buffer.size:
             store = Store(dense_access(buffer, x.shape), x.expr)
-            self.steps.append(LoopNest(x.shape, [store], fresh=not will_be_modified))
+            self.steps.append(LoopNest(x.shape, [store], is_sole_writer=not will_be_modified))
         return buffer
 
     def materialize(self, x: LazyArray) -> LazyArray:
@@ -326,11 +332,13 @@ class _Lowering:
                 return buffer
         return self.copy_to_buffer(x, will_be_modified=True)
 
-    def write(self, target: Access, x: LazyArray, shift: Expr | None = None, add: bool = False) -> None:
+    def write(self, target: Access, x: LazyArray, dynamic_offset: Expr | None = None, add: bool = False) -> None:
         """Emit a nest that writes `x` into an existing buffer, or with `add`, adds `x` to the elements there."""
         if math.prod(x.shape):
-            value = load(target, shift) + x.expr if add else x.expr
-            self.steps.append(LoopNest(x.shape, [Store(target, value, shift=shift)], fresh=False))
+            value = load(target, dynamic_offset) + x.expr if add else x.expr
+            self.steps.append(
+                LoopNest(x.shape, [Store(target, value, dynamic_offset=dynamic_offset)], is_sole_writer=False)
+            )
 
     # Ops
 
@@ -359,12 +367,14 @@ class _Lowering:
         dtype = x.expr.dtype
         *batch_shape, length = x.shape
         out = self.copy_to_buffer(LazyArray(x.expr.cast(accumulation_dtype(dtype)), x.shape), will_be_modified=True)
-        # The last loop advances through a shift instead of a stride, which forces its iterations to run in order.
+        # The last loop advances by a dynamic offset instead of a stride, which forces its iterations to run in order.
         previous = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
         current = previous._replace(offset=1)
-        counter = _position((*[0] * len(batch_shape), 1 if length > 2 else 0))
+        iterations = length - 1  # The first element stays as it is.
+        counter_stride = 1 if iterations > 1 else 0  # In an `Access`, a loop with a single iteration has stride 0.
+        counter = _position((*[0] * len(batch_shape), counter_stride))
         combined = scalar.call(combine, load(previous, counter), load(current, counter))
-        self.write(current, LazyArray(combined, (*batch_shape, length - 1)), counter)
+        self.write(current, LazyArray(combined, (*batch_shape, iterations)), counter)
         return LazyArray(_dense_view(out, x.shape).expr.cast(dtype), x.shape)
 
     def arg_extremum(self, op: ArgExtremum, x: LazyArray) -> LazyArray:
@@ -372,8 +382,10 @@ class _Lowering:
         (axis,) = op.axes
         x = self.materialize(x)  # If each reduction computed `x` itself, the two might round differently.
         extremum = self.reduce(x, op.axes, op.combine).broadcast(x.shape)
+        # The index is the counter of the loop over `axis`, so only that loop has a stride.
         index = _position(tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape)))
-        candidate = select(scalar.equal(x.expr, extremum.expr) | scalar.isnan(x.expr), index, x.shape[axis])
+        is_extreme = scalar.equal(x.expr, extremum.expr) | scalar.isnan(x.expr)
+        candidate = select(is_extreme, index, x.shape[axis])  # The axis's length is larger than any index.
         return self.reduce(LazyArray(candidate, x.shape), op.axes, "minimum")
 
     def argsort(self, x: LazyArray, type: ArrayType) -> LazyArray:
@@ -401,9 +413,10 @@ class _Lowering:
         a_access = self.stored_access(a)
         b_access = self.stored_access(b)
         out = self.allocate(type)
-        split = 1 + op.rows
-        row_axes = collapse_axes(a.shape[1:split], a_access.strides[1:split]) or [(1, 0)]
-        depth_axes = collapse_axes(a.shape[split:], a_access.strides[split:]) or [(1, 0)]
+        first_depth_axis = 1 + op.row_ndim
+        # If all the axes have size 1, none is left after collapsing, so a single axis of size 1 stands in.
+        row_axes = collapse_axes(a.shape[1:first_depth_axis], a_access.strides[1:first_depth_axis]) or [(1, 0)]
+        depth_axes = collapse_axes(a.shape[first_depth_axis:], a_access.strides[first_depth_axis:]) or [(1, 0)]
         out_access = dense_access(out, type.shape)
         self.steps.append(MatmulStep(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
         return _dense_view(out, type.shape)
@@ -431,7 +444,7 @@ def _position(strides: tuple[int, ...]) -> Expr:
 def _sort_key(x: Expr) -> Expr:
     """Return an int64 that sorts as `x` does, with -0.0 equal to 0.0 and NaN last."""
     if x.dtype == uint64:
-        return x.cast(int64) ^ -(2**63)
+        return x.cast(int64) ^ -(2**63)  # Flipping the top bit turns unsigned order into signed order.
     if not is_inexact(x.dtype):
         return x.cast(int64)
     bits = (x.cast(float64) + 0).bitcast(int64)  # Adding 0 turns -0.0 into 0.0.
@@ -443,6 +456,7 @@ def _cost_per_element(x: LazyArray) -> int:
     """Estimate the cost of computing one element of `x`, in instructions."""
     nodes = walk([x.expr])
     size = math.prod(x.shape)
+    # A buffer that is smaller than `x` is broadcast, so its elements are read repeatedly and likely stay in cache.
     large_loads = sum(access.buffer.size >= size for access in accesses_in(nodes))
     return cost(nodes) + _MEMORY_TRAFFIC_COST * large_loads
 
@@ -463,9 +477,9 @@ def _slice_access(access: Access, window: Window) -> Access:
 def _indexed_access(
     array: Access, array_shape: Shape, indices: Sequence[LazyArray], loops: Shape
 ) -> tuple[Access, Expr]:
-    """Return the access and the shift that reach `array[*indices]` from loops over that selection's shape, `loops`.
+    """Return the access and the dynamic offset that address `array[*indices]`.
 
-    Negative indices count from the end of their axis.
+    `loops` is the shape of that selection. Negative indices count from the end of their axis.
     """
     unindexed_strides = array.strides[len(indices) :]
     index_exprs = [index.broadcast(loops, trailing=len(unindexed_strides)).expr for index in indices]

@@ -136,4 +136,5 @@ def _is_elementwise_update(step: Step, output: Buffer, input: Buffer) -> bool:
         return False
     same_element = store.access._replace(buffer=input)
     loads = [node for node in nest.nodes if (access := access_of(node)) and access.buffer is input]
+    # A load with `args` has a dynamic offset, so it may read any element.
     return all(not node.args and node.detail == same_element for node in loads)

@@ -35,7 +35,7 @@ def narrow(program: Program) -> Program:
     """Return a program with the same outputs, whose ops skip the elements that later slices would discard."""
     narrowed_ops = _narrow_ops(program)
     if all(result_box is None or isinstance(op, Slice) for op, _, result_box in narrowed_ops):
-        return program
+        return program  # No op that computes anything would get smaller.
 
     def replay_narrowed(args: list[Value]) -> list[Value]:
         # For each variable, the part of it that has been computed, and the box that this part covers.
@@ -66,8 +66,11 @@ def _narrow_ops(program: Program) -> list[_NarrowedOp]:
         result = equation.results[0]
         box = used_boxes.get(result)
         narrowed = None
-        if box is not None and all(box) and (box != full_window(result.type.shape) or isinstance(equation.op, Slice)):
-            narrowed = _restrict_to_box(equation, box)
+        if box is not None and all(box):  # No range of the box is empty.
+            is_partly_used = box != full_window(result.type.shape)
+            # A slice needs only part of its argument, even if all of its result is used.
+            if is_partly_used or isinstance(equation.op, Slice):
+                narrowed = _restrict_to_box(equation, box)
         if narrowed is None:
             narrowed = _NarrowedOp(equation.op, [full_window(atom.type.shape) for atom in equation.args], None)
         narrowed_ops.append(narrowed)

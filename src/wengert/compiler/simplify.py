@@ -69,5 +69,6 @@ def _is_identity(op: Op, args: Sequence[Value]) -> bool:
     if isinstance(op, Slice):
         return op.window == full_window(args[0].shape)
     if isinstance(op, Assemble):
+        # Without `tiles`, the argument is added to zeros, which turns -0.0 into 0.0.
         return op.tiles and op.windows == (full_window(op.shape),)
     return op in (stop_gradient, positive, reassign)

@@ -113,14 +113,14 @@ class _PlanChecker:
             if self.is_legalized and (node.dtype.kind == "c" or is_half(node.dtype)):
                 raise self.error(f"{node.opcode} still has dtype {short_name(node.dtype)}")
             access = access_of(node) if node.opcode == "load" else None
-            # A run-time index into an empty buffer fails its range check, so a load or store with one never runs.
+            # Any index into an empty buffer fails its bounds check, so an access with a dynamic offset never runs.
             if access is not None and (access.buffer.size or not node.args):
                 self._read(access, nest.shape)
-        for access, value, combine, shift in nest.stores:
+        for access, value, combine, dynamic_offset in nest.stores:
             self._require_dtype([access], value.dtype)
-            if shift is not None and shift.dtype != int64:
-                raise self.error(f"the index of a store has dtype {short_name(shift.dtype)}")
-            if access.buffer.size or shift is None:
+            if dynamic_offset is not None and dynamic_offset.dtype != int64:
+                raise self.error(f"the index of a store has dtype {short_name(dynamic_offset.dtype)}")
+            if access.buffer.size or dynamic_offset is None:
                 self._write(access, nest.shape)
             if combine is not None and any(access.strides[axis] for axis in nest.reduced):
                 raise self.error("the result of a reduction varies along a reduced loop")
@@ -130,7 +130,9 @@ class _PlanChecker:
             self._check_nest(nest)
             if nest.shape[:1] != kernel.nests[0].shape[:1]:
                 raise self.error("the nests of a kernel differ in their first loop")
-            for buffer, offset, strides in nest.accesses() if kernel.locals else ():
+            if not kernel.locals:
+                continue
+            for buffer, offset, strides in nest.accesses():
                 if (row_size := kernel.locals.get(buffer)) is not None:
                     lowest, highest = index_range(offset, strides[1:], nest.shape[1:])
                     if strides[0] != row_size or lowest < 0 or highest >= row_size:
@@ -141,14 +143,14 @@ class _PlanChecker:
     def _check_product(self, product: MatmulStep) -> None:
         *batch_shape, rows, columns = product.shape
         self._require_dtype([product.a, product.b], product.out.buffer.dtype)
-        if product.folds is None:
+        if product.merged_axes is None:
             self._read(product.a, (*batch_shape, rows, product.depth))
         else:
-            row_axes, depth_axes = product.folds
+            row_axes, depth_axes = product.merged_axes
             sizes, strides = zip(*row_axes, *depth_axes, strict=True)
             self._read(product.a.with_strides(product.a.strides[: len(batch_shape)] + strides), (*batch_shape, *sizes))
         self._read(product.b, (*batch_shape, product.depth, columns))
-        if product.adds:
+        if product.accumulates:
             self._read(product.out, product.shape)
         self._write(product.out, product.shape)
 
@@ -157,7 +159,7 @@ class _PlanChecker:
         self._require_dtype(sort.writes(), int64)
         self._read(sort.keys.with_strides([1]), (size,))
         self._write(sort.keys.with_strides([1]), (size,))
-        self._write(sort.spare.with_strides([1]), (2 * size,))
+        self._write(sort.scratch.with_strides([1]), (2 * size,))
         self._write(sort.out.with_strides([1]), (size,))
 
     def _check_loop(self, loop: WhileLoop) -> None:
@@ -188,7 +190,9 @@ class _PlanChecker:
             raise self.error(f"the input or constant {_describe(buffer)} is overwritten")
         if 0 not in shape:
             self._require_in_bounds(access, shape)
-            self.written_counts[buffer] += math.prod([n for n, step in zip(shape, access.strides, strict=True) if step])
+            # A loop with stride 0 writes the same element in every iteration.
+            sizes = [size for size, stride in zip(shape, access.strides, strict=True) if stride]
+            self.written_counts[buffer] += math.prod(sizes)
 
     def require_filled(self, buffer: Buffer) -> None:
         if self.written_counts[buffer] < buffer.size and buffer.data is None and buffer not in self.inputs:

@@ -51,7 +51,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     <BLANKLINE>
     """
     require_callable(f, _CALLER)
-    if thread_state.frame.parent is not None:
+    if thread_state.frame.parent is not None:  # Only the top-level frame has no parent.
         raise RuntimeError(f"{_CALLER}: call it outside all transforms")
 
     # Each example is detached. Otherwise a tensor that is passed twice, or also captured, would be a single input.
@@ -78,7 +78,7 @@ def stablehlo(f: Callable[..., object], /, *example_args: object) -> str:
     input_values = trace.inputs.collect_traced(frame, arguments).values
     argument_count = trace.inputs.arity
     captured = list(map(concrete_array, input_values[argument_count:]))
-    renderer = Renderer(platform=None, can_fail=program.can_fail)
+    renderer = Renderer(platform=None, can_fail=program.can_fail)  # Without a platform, the module is self-contained.
 
     def write_main(*args: Value) -> list[Value]:
         results = renderer.render(program, [*args, *captured])

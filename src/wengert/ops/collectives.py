@@ -28,9 +28,13 @@ from wengert.ops.slicing import Slice, window_along
 
 @dataclass(slots=True, unsafe_hash=True)
 class Collective(Op):
-    """An op `(x, index)` across the shards of `axis`, where `index` is this shard's index along that axis.
+    """An op `(x, shard_index)` across the shards of `axis`. `shard_index` is this shard's index along that axis.
 
-    The index is always batched. It is passed so that the op reaches the axis's interpreter even if `x` is not batched.
+    The shard index is always batched. It is passed so that the op reaches the axis's interpreter even if `x` is not
+    batched.
+
+    The field `intent` describes the user's call, such as "psum over 'i' at train.py:12". The ranks compare it before
+    they communicate, so that ranks in different collectives raise instead of hanging.
     """
 
     axis: Axis
@@ -45,9 +49,9 @@ class Collective(Op):
         """
         raise NotImplementedError
 
-    def transpose(self, g: Value, index: Value) -> Value:
+    def transpose(self, g: Value, shard_index: Value) -> Value:
         """Apply the transposed op to the cotangent `g`. By default, an op is its own transpose."""
-        return type(self)(self.axis, backward_signature(self.intent))(g, index)
+        return type(self)(self.axis, backward_signature(self.intent))(g, shard_index)
 
     def describe(self) -> str:
         return f"{self.name}[{self.axis.name!r}]"
@@ -59,26 +63,29 @@ class Collective(Op):
         return args[0]
 
     def vjp_reads(self, index: int) -> tuple[int, ...] | None:
-        return None if index else (1,)
+        return (1,) if index == 0 else None  # Only `x` has a cotangent, whose rule reads the shard index.
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
         return self(tangents[0], args[1])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return self.transpose(g, saved[1])
+        return self.transpose(g, shard_index=saved[1])
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        return MaskedCotangent(self.transpose(g.value, saved[1]), self.transpose(full_mask(g), saved[1]))
+        # The mask says which elements of the cotangent were selected, so it travels between the shards with them.
+        shard_index = saved[1]
+        return MaskedCotangent(self.transpose(g.value, shard_index), self.transpose(full_mask(g), shard_index))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         """Batch over an axis other than `self.axis`. It goes last, since collectives use only the leading axes."""
-        x, index = args
+        x, shard_index = args
         if batched[1]:
             if not batched[0]:
-                x = broadcast(x, index.shape + x.shape)
-            index = Slice(window_along(index.shape, 0, 0))(index)  # only its level matters, so any one element serves
-        result = self(moveaxis(x, 0, x.ndim - 1), index)
+                x = broadcast(x, shard_index.shape + x.shape)
+            # The shard index only leads the op to the right interpreter, so any one of its elements serves.
+            shard_index = Slice(window_along(shard_index.shape, 0, 0))(shard_index)
+        result = self(moveaxis(x, 0, x.ndim - 1), shard_index)
         return moveaxis(result, result.ndim - 1, 0)
 
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
@@ -129,8 +136,8 @@ class AllGather(Collective):
         by_rank = RankAllGather(self.axis.world, self.intent).apply(shards)
         return reshape(by_rank, (self.axis.size, *shards.shape[1:]))
 
-    def transpose(self, g: Value, index: Value) -> Value:
-        return Sum((0,))(AllToAll(self.axis, backward_signature(self.intent))(g, index))
+    def transpose(self, g: Value, shard_index: Value) -> Value:
+        return Sum((0,))(AllToAll(self.axis, backward_signature(self.intent))(g, shard_index))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -145,5 +152,5 @@ class PPermute(Collective):
         sources, targets = np.array(self.pairs, int64).reshape(-1, 2).T
         return Scatter(1)(zeros_like(shards), gather(shards, [sources]), targets)
 
-    def transpose(self, g: Value, index: Value) -> Value:
-        return PPermute(self.axis, backward_signature(self.intent), reverse_pairs(self.pairs))(g, index)
+    def transpose(self, g: Value, shard_index: Value) -> Value:
+        return PPermute(self.axis, backward_signature(self.intent), reverse_pairs(self.pairs))(g, shard_index)

@@ -114,6 +114,7 @@ def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range
 def sliding_windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
     """Pad `x`, of shape `(..., *sizes, channels)`, with `fill`, and return its windows as `Windows` lays them out."""
     shape, inside = _padded_layout(x.shape, geometry)
+    # The slices of the padded array that hold `fill`: up to two for each axis, which do not overlap.
     borders = [
         (*inside[:axis], padding, *full_window(shape[axis + 1 :]))
         for axis, interior in enumerate(inside)
@@ -134,25 +135,26 @@ class FoldedMatmul(Op):
     differentiation is done, so it has no derivative rules.
 
     Attributes:
-        rows: The number of row axes.
+        row_ndim: The number of row axes.
     """
 
-    rows: int
+    row_ndim: int
 
     def as_matrices(self, a: Value) -> Value:
         """Reshape the left operand to `(stack, m, k)`."""
-        return _to_matrices(a, a.ndim - 1 - self.rows)
+        return _to_matrices(a, a.ndim - 1 - self.row_ndim)
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(matmul(self.as_matrices(args[0]), args[1]))
 
     def infer(self, *args: ArrayType) -> ArrayType:
         a, b = args
-        return ArrayType((a.shape[0], math.prod(a.shape[1 : 1 + self.rows]), b.shape[-1]), a.dtype)
+        return ArrayType((a.shape[0], math.prod(a.shape[1 : 1 + self.row_ndim]), b.shape[-1]), a.dtype)
 
 
-IMAGE, WEIGHT, OUTPUT = range(3)  # the roles of the three arrays in a convolution
-_FEW_CHANNELS = 8  # a matrix product with fewer columns than this leaves most of each SIMD vector unused
+# The roles of the three arrays in a convolution. `Convolve(geometry, role)` computes the array that has that role.
+IMAGE, WEIGHT, OUTPUT = range(3)
+_MIN_MATMUL_COLUMNS = 8  # a matrix product with fewer columns than this leaves most of each SIMD vector unused
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -164,9 +166,8 @@ class Convolve(Bilinear):
     computes one of them from the other two, which are its operands in that order. So the vjp of each variant is another
     variant.
 
-    Attributes:
-        geometry: How the window slides along each spatial axis.
-        gives: The role of the result: `OUTPUT` for the convolution, and `IMAGE` or `WEIGHT` for a transpose.
+    `geometry` says how the window slides along each spatial axis. `gives` says which array the op computes:
+    `OUTPUT` for the convolution, `IMAGE` for the transposed convolution, and `WEIGHT` for the weight's gradient.
     """
 
     geometry: Geometry
@@ -176,7 +177,7 @@ class Convolve(Bilinear):
         return f"convolve[{('image', 'weight', 'output')[self.gives]}]"
 
     @property
-    def takes(self) -> list[int]:
+    def operand_roles(self) -> list[int]:
         """The roles of the two operands."""
         return [role for role in (IMAGE, WEIGHT, OUTPUT) if role != self.gives]
 
@@ -206,9 +207,10 @@ class Convolve(Bilinear):
     def _image_cotangent(self, weight: Value, output: Value, shape: Shape) -> Value:
         """Return the transposed convolution of `output` with `weight`, which has the image's `shape`."""
         geometry = self.geometry
-        if shape[-1] >= _FEW_CHANNELS and all(
-            axis.stride == 1 and max(axis.before, axis.after) < axis.span for axis in geometry
-        ):
+        has_unit_strides = all(axis.stride == 1 for axis in geometry)
+        # More padding than this would make the padding of the transposed geometry negative.
+        has_small_padding = all(max(axis.before, axis.after) < axis.span for axis in geometry)
+        if has_unit_strides and has_small_padding and shape[-1] >= _MIN_MATMUL_COLUMNS:
             # With stride 1, the transpose is itself a convolution, with the flipped weight.
             transposed_geometry = [
                 axis._replace(size=axis.places, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after)
@@ -222,21 +224,20 @@ class Convolve(Bilinear):
         return Slice(inside)(Windows(geometry).transpose(0, window_cotangents, padded))
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        op = Convolve(self.geometry, self.takes[index])
-        by_role = {self.gives: g, self.takes[1 - index]: saved[1 - index]}
-        return op(*[by_role[role] for role in op.takes])
+        op = Convolve(self.geometry, self.operand_roles[index])
+        by_role = {self.gives: g, self.operand_roles[1 - index]: saved[1 - index]}
+        return op(*[by_role[role] for role in op.operand_roles])
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         """Merge the mapped axis into the batch axis if the weight is shared, and otherwise into the group axis."""
         mapped_size = args[batched.index(True)].shape[0]
-        if self.gives != WEIGHT and not batched[self.takes.index(WEIGHT)]:
+        if self.gives != WEIGHT and not batched[self.operand_roles.index(WEIGHT)]:
             batch_size = args[batched.index(True)].shape[2]
-            result = self(
-                *[
-                    _merge_with_next_axis(moveaxis(x, 0, 1), 1) if is_batched else x
-                    for x, is_batched in zip(args, batched, strict=True)
-                ]
-            )
+            operands = [
+                _merge_with_next_axis(moveaxis(x, 0, 1), 1) if is_batched else x
+                for x, is_batched in zip(args, batched, strict=True)
+            ]
+            result = self(*operands)
             return moveaxis(reshape(result, (result.shape[0], mapped_size, batch_size, *result.shape[2:])), 1, 0)
         a, b = broadcast_batch_axis(args, batched)
         result = self(_merge_with_next_axis(a, 0), _merge_with_next_axis(b, 0))

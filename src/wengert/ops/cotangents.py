@@ -1,5 +1,8 @@
 """Adding and converting the three kinds of cotangent: dense arrays, `MaskedCotangent` and `DeferredCotangent`.
 
+A masked cotangent also says which elements `where` or an index has selected, so that the others stay zero even if they
+are multiplied by NaN. A deferred cotangent is a sum that has not been computed yet.
+
 The cotangent of a half-precision value stays float32 until it reaches the user, because a bfloat16 sum of equal terms
 stops growing after 256 of them.
 """

@@ -71,7 +71,8 @@ class CumProd(Cumulative):
         return cast(_flip_last(suffix_sums) * self(_shift_right(x, 1)), g.dtype)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        is_used = cumsum.transpose(0, full_mask(g), shape)  # whether an element is a factor of a selected product
+        # The mask marks the products that `where` or an index has selected. Only their factors get a cotangent.
+        is_used = cumsum.transpose(0, full_mask(g), shape)
         return mask_cotangent(to_dense(self.vjp(index, g.value, [where(is_used, saved[0], 0)], shape)), is_used)
 
 

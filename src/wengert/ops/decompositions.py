@@ -96,7 +96,8 @@ class Solve(Factorization):
         (b_cotangent,) = Solve(adjoint_form)(adjoint(args[0]), to_dense(g))
         if not isinstance(g, MaskedCotangent):
             return [-matmul_chain(b_cotangent, adjoint(x)), b_cotangent]
-        # Each column of `b` is a separate system, so a column with no selected element contributes nothing.
+        # The mask marks the elements of `x` that `where` or an index has selected. Each column of `b` is a separate
+        # system, so a column with no selected element contributes nothing.
         masked_b = mask_cotangent(b_cotangent, any_selected(g, -2))
         a_cotangent = -matmul_chain(masked_b.value, adjoint(where(masked_b.mask, x, 0)))
         return [MaskedCotangent(a_cotangent, any_selected(g, -2, -1)), masked_b]

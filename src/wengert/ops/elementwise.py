@@ -54,13 +54,13 @@ isnan = predicate("isnan", np.isnan, scalar.isnan, ALL)
 isinf: Elementwise = predicate(
     "isinf",
     np.isinf,
-    lambda x: scalar.equal(abs(x), math.inf) if x.dtype.kind == "f" else x < x,
+    lambda x: scalar.equal(abs(x), math.inf) if x.dtype.kind == "f" else x < x,  # never true for integers
     on_complex=lambda z: isinf(real(z)) | isinf(imag(z)),
 )
 isfinite: Elementwise = predicate(
     "isfinite",
     np.isfinite,
-    lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x <= x,
+    lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x <= x,  # always true for integers
     on_complex=lambda z: isfinite(real(z)) & isfinite(imag(z)),
 )
 signbit = predicate("signbit", np.signbit, lambda x: call("copysign", 1, x) < 0, FLOATS)
@@ -251,7 +251,7 @@ def _complex_pow(z: Expr, w: Expr) -> Expr:
     """
     real_exponent = w.cast(real_of(w.dtype))
     int_exponent = select(abs(real_exponent) < 100, real_exponent, 0).cast(int32)
-    int_power = _pow_by_squaring(z, abs(int_exponent), 7)
+    int_power = _pow_by_squaring(z, abs(int_exponent), bits=7)  # 7 bits hold any exponent below 100
     for n, power in enumerate([z, z * z, z * (z * z)], 1):
         int_power = select(scalar.equal(int_exponent, n), power, int_power)
     general = select(int_exponent < 0, 1 / int_power, int_power)
@@ -388,8 +388,8 @@ tanh = Elementwise("tanh", np.tanh, lambda g, out: g * (1 - out * out))
 
 # The direction cosine `x / y`, for a component `x` of a vector of length `y`. This is the derivative of a norm. For
 # the zero vector it is 0, the subgradient of least norm, and its own derivative does not exist there.
-cosine: Elementwise = Elementwise(
-    "cosine",
+direction_cosine: Elementwise = Elementwise(
+    "direction_cosine",
     lambda x, y: np.where(y == 0, 0, x / y),
     lambda g, y: g / y,
     lambda g, y, out: -g * (out / y),
@@ -397,7 +397,11 @@ cosine: Elementwise = Elementwise(
     expression=lambda x, y: select(scalar.equal(y, 0), 0, x / y),
 )
 hypot = Elementwise(
-    "hypot", np.hypot, lambda g, x, out: g * cosine(x, out), lambda g, y, out: g * cosine(y, out), input_kinds=FLOATS
+    "hypot",
+    np.hypot,
+    lambda g, x, out: g * direction_cosine(x, out),
+    lambda g, y, out: g * direction_cosine(y, out),
+    input_kinds=FLOATS,
 )
 
 

@@ -32,7 +32,10 @@ def reverse_pairs(pairs: SourceTargetPairs) -> SourceTargetPairs:
 
 @dataclass(frozen=True)
 class Exchange(Effect):
-    """An op that runs the consistency check and then `communicate`. This base class returns its argument unchanged."""
+    """An op that checks that all ranks are at a call with the same `signature`, and then runs `communicate`.
+
+    This base class returns its argument unchanged.
+    """
 
     world: World
     signature: CollectiveSignature
@@ -70,7 +73,8 @@ class Exchange(Effect):
             assert cotangents[0] is not None
             g = resolve(cotangents[0], with_masks[0])
             result = self.transpose(to_dense(g))
-            # The mask is sent even if it is all true on this rank, because another rank's mask may not be.
+            # The mask marks the elements that `where` or an index has selected. It is sent even if it is all true on
+            # this rank, because another rank's mask may not be.
             return [MaskedCotangent(result, self.transpose(mask_of(g))) if with_masks[0] else result]
 
         return self(*args), wanted, pullback

@@ -46,6 +46,7 @@ class Extremum(Reduction):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         is_extreme, count = self._find_extrema(saved[0], saved[RESULT])
+        # The mask keeps a NaN derivative of any other element out of the gradient, as it does for `where`.
         return MaskedCotangent(where(is_extreme, reshape(g, count.shape) / count, 0), is_extreme)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
@@ -147,4 +148,4 @@ class EuclideanNorm(SmoothReduction):
         return ew.divide(root, reshape(scale, root.shape))
 
     def gradient(self, x: Value, result: Value) -> Value:
-        return ew.cosine(x, reshape(result, self.keepdims_shape(x.shape)))
+        return ew.direction_cosine(x, reshape(result, self.keepdims_shape(x.shape)))

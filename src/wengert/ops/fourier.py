@@ -31,6 +31,11 @@ class Fourier(Routine):
         raise NotImplementedError
 
     def cotangents(self, args: Sequence[Value], results: Sequence[Value], g: Cotangent) -> Sequence[Cotangent]:
+        """Transpose the transform, and pass on the mask of `g` if it has one.
+
+        The mask marks the elements of the result that `where` or an index has selected, and keeps NaN derivatives of
+        the others out of the gradient. Each element depends on its whole row, so one selected element selects the row.
+        """
         g = resolve(g, with_mask=True)
         value = self.transpose(to_dense(g), args[0].shape[-1])
         return [MaskedCotangent(value, any_selected(g, -1)) if isinstance(g, MaskedCotangent) else value]

@@ -147,6 +147,7 @@ class Scatter(Op):
         return self(dx, d_updates, *args[2:])
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        # The result needs a mask even if `g` has none, or a NaN derivative of an overwritten element would spread.
         return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar((), True, bool_)), saved, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
@@ -154,21 +155,18 @@ class Scatter(Op):
         slice_shape = g.value.shape[self.count :]
         index_shape = broadcast_shapes("index", *[i.shape for i in indices])
         if index == 0:
-            return MaskedCotangent(
-                *[
-                    self(x, broadcast_scalar(index_shape + slice_shape, 0, x.dtype), *indices)
-                    for x in (g.value, full_mask(g))
-                ]
+            # The overwritten elements of `x` get no cotangent, so they are cleared in both the value and the mask.
+            value, mask = (
+                self(x, broadcast_scalar(index_shape + slice_shape, 0, x.dtype), *indices)
+                for x in (g.value, full_mask(g))
             )
+            return MaskedCotangent(value, mask)
         # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
         update_numbers = np.arange(math.prod(index_shape), dtype=int64).reshape(index_shape)
-        last_update = gather(
-            self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices), indices
-        )
-        survives = reshape(last_update <= update_numbers, index_shape + (1,) * len(slice_shape)) & gather(
-            full_mask(g), indices
-        )
-        return MaskedCotangent(where(survives, gather(g.value, indices), 0), survives)
+        last_updates = self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices)
+        is_last = reshape(gather(last_updates, indices) <= update_numbers, index_shape + (1,) * len(slice_shape))
+        is_selected = is_last & gather(full_mask(g), indices)
+        return MaskedCotangent(where(is_selected, gather(g.value, indices), 0), is_selected)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         x, updates = broadcast_batch_axis(args, batched)[:2]

@@ -25,12 +25,11 @@ class Selection:
     """The elements that a NumPy index selects from an array of a known shape.
 
     Reading takes three steps: slice out `window`, reshape to insert the new axes, and gather along the axes that are
-    indexed by arrays.
+    indexed by arrays. `spread` is the shape after the first two steps.
 
     Attributes:
         window: The positions that the slices and integers of the index take along each axis.
-        spread: The shape after slicing and inserting the new axes.
-        axes: The axes of that shape that are indexed by arrays.
+        axes: The axes of `spread` that are indexed by arrays.
         indices: The integer array for each of `axes`. Masks have been converted to integers.
         shape: The shape of the result.
         is_basic: Whether all `indices` are scalars, possibly traced, so that the result can be a view.

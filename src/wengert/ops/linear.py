@@ -28,7 +28,8 @@ class Linear(Op):
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
         """Apply the op's transpose to `g`, giving the cotangent of operand `index`, which has `shape`.
 
-        This is also called on the bool mask of a `MaskedCotangent`, for which addition is a logical or.
+        This is also called on the bool mask of a `MaskedCotangent`, which marks the elements that `where` or an index
+        has selected. For a mask, addition is a logical or.
         """
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ from wengert.ops.slicing import slice_axis
 
 
 class MaskedMatmul(Matmul):
-    """A matrix product whose vjp ignores the rows and columns of the result that are masked out.
+    """A matrix product whose vjp ignores the rows and columns of the result that `where` or an index left out.
 
     The jvp rules use it, and reverse mode transposes them. So an eigenvector or a matrix whose derivative is NaN
     affects a gradient only if the user's code uses that vector or matrix.
@@ -33,6 +33,7 @@ class MaskedMatmul(Matmul):
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         used = [any_selected(g, -1), any_selected(g, -2)]  # the rows of the first factor, and the columns of the second
         other = where(used[1 - index], saved[1 - index], 0)
+        # The vjp reads only the other factor, so that factor can stand in both positions of `saved`.
         return mask_cotangent(to_dense(self.vjp(index, g.value, [other, other], shape)), used[index])
 
 
@@ -98,7 +99,8 @@ def factorization_error(a: Value) -> float:
 
     It is fewer epsilons for float32, because NumPy factorizes float32 matrices in float64 and rounds only the result.
     """
-    return epsilon(a) * (16 if epsilon(a) < 1e-10 else 2)
+    is_double_precision = epsilon(a) < 1e-10
+    return epsilon(a) * (16 if is_double_precision else 2)
 
 
 def nan_unless(condition: Value, x: Value) -> Value:

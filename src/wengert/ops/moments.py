@@ -51,7 +51,8 @@ class Mean(Reduction, Linear):
         return ew.divide(Sum(self.axes, self.keepdims)(tangents[0]), self.count(args[0].shape))
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        share = g if g.dtype.kind == "b" else ew.divide(g, self.count(shape))
+        is_mask = g.dtype.kind == "b"  # The mask of a `MaskedCotangent` is only broadcast, not divided.
+        share = g if is_mask else ew.divide(g, self.count(shape))
         return Sum(self.axes, self.keepdims).transpose(index, share, shape)
 
 
@@ -138,5 +139,5 @@ class StandardDeviation(Dispersion):
     def gradient(self, x: Value, result: Value) -> Value:
         std = reshape(result, self.keepdims_shape(x.shape))
         return map_complex_parts(
-            lambda part: ew.divide(ew.cosine(self.half_deviations(part), std), self.degrees_of_freedom / 2), x
+            lambda part: ew.divide(ew.direction_cosine(self.half_deviations(part), std), self.degrees_of_freedom / 2), x
         )

@@ -2,6 +2,9 @@
 
 This file also has the elementwise ops that those rules need themselves: `where`, `cast`, and the parts of complex
 numbers. All other elementwise ops are declared in `elementwise.py` and `special.py`.
+
+The *mask* of a cotangent is true for the elements that `where` or an index has selected. The other elements stay zero
+even if their partial derivative is NaN or infinite.
 """
 
 from __future__ import annotations
@@ -245,7 +248,7 @@ class Where(Elementwise):
 
     def __init__(self) -> None:
         super().__init__("where", np.where, input_kinds=ALL, expression=scalar.select)
-        self._reads = {1: (0,), 2: (0,)}
+        self._reads = {1: (0,), 2: (0,)}  # The rules for `x` and for `y` read only the condition.
 
     def __call__(self, *args: Value | Scalar) -> Value:
         return bind(self, _numbers_to_arrays(args[:1]) + _numbers_to_arrays(args[1:]))

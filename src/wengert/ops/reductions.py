@@ -49,7 +49,7 @@ def reduce_prod(x: Value, axis: object, keepdims: bool, dtype: DType | None = No
     x = cast_to_accumulator(x, dtype)
     n = reduction.count(x.shape)
     shape = reduction.infer(ArrayType(x.shape, x.dtype)).shape
-    if n == 0:
+    if n == 0:  # An empty product is 1. The empty sum gives it the right shape.
         return ew.add(_sum(x, Sum(reduction.axes, keepdims)), 1)
     return in_float32(prod)(reshape(transpose(x, permutation_to_end(x.ndim, reduction.axes)), (*shape, n)))
 

@@ -1,7 +1,7 @@
 """The check that tensors are equal on all ranks, without sending the tensors.
 
-Each tensor is reduced to a *fingerprint* of two numbers. The fingerprints wait in `job`, and the ranks compare them in
-the consistency check of their next collective.
+Each tensor is reduced to a *fingerprint* of two numbers. The fingerprints are stored in `job`, the process's
+distributed state. The ranks compare them in the consistency check that starts their next collective.
 """
 
 from __future__ import annotations

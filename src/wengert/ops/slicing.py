@@ -138,6 +138,7 @@ class Update(Linear):
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         if index == 1:
             return self.transpose(index, g, shape)
+        # Mask out the overwritten elements, so that a NaN in their derivatives cannot reach a gradient.
         return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar(shape, True, bool_)), saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -165,7 +166,8 @@ def concatenation_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
     ranges = list(map(as_ranges, windows))
     cut_axes = {axis for window in ranges for axis, part in enumerate(window) if part != range(shape[axis])}
     if len(cut_axes) != 1:
-        return 0 if shape and not cut_axes and len(windows) == 1 else None
+        is_single_whole_window = not cut_axes and len(windows) == 1  # That is a concatenation along any axis.
+        return 0 if shape and is_single_whole_window else None
     (axis,) = cut_axes
     end = 0
     for part in sorted((window[axis] for window in ranges), key=lambda part: part.start):
@@ -197,9 +199,9 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
     windows = tuple(window_along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(ends))
-    return Assemble(shape, windows, True)(*parts)
+    return Assemble(shape, windows, tiles=True)(*parts)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:
     shape = (*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:])
-    return Assemble(shape, tuple(window_along(shape, axis, i) for i in range(len(parts))), True)(*parts)
+    return Assemble(shape, tuple(window_along(shape, axis, i) for i in range(len(parts))), tiles=True)(*parts)

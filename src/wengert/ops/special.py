@@ -35,14 +35,15 @@ def _in_float64(expression: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def _erfcx(x: Expr) -> Expr:
+    """Return `exp(x**2) * erfc(x)` for x >= 0. `coefficients` explains the change of variable, here and below."""
     return 0.5 * _approximate(coefficients.ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
 
 
-def _erfcx_slope(x: Expr) -> Expr:
+def _erfcx_derivative(x: Expr) -> Expr:
     """Return `2 x erfcx(x) - 2 / sqrt(pi)`. For large `x` the two terms cancel, so an asymptotic series is used."""
     series = [(-0.5) ** k * math.prod(range(1, 2 * k + 2, 2)) / -math.sqrt(math.pi) for k in range(14)]
-    inverse = 1 / x / x
-    return select(x > 12, inverse * polynomial(inverse, series), 2 * x * _erfcx(x) - _TWO_OVER_SQRT_PI)
+    inverse_square = 1 / x / x
+    return select(x > 12, inverse_square * polynomial(inverse_square, series), 2 * x * _erfcx(x) - _TWO_OVER_SQRT_PI)
 
 
 def _erf(x: Expr) -> Expr:
@@ -75,9 +76,9 @@ erf = _special_op("erf", _erf, lambda g, x: _erf_partial(g, x))
 erfc = _special_op("erfc", _erfc, lambda g, x: -_erf_partial(g, x))
 erfinv = _special_op("erfinv", _erfinv, lambda g, out: g * (ew.exp(out * out) / _TWO_OVER_SQRT_PI))
 # `exp(x**2) * erfc(x)` and its derivative, for x >= 0
-erfcx: Elementwise = _special_op("erfcx", _erfcx, lambda g, x: g * erfcx_slope(x))
-erfcx_slope: Elementwise = _special_op(
-    "erfcx_slope", _in_float64(_erfcx_slope), lambda g, x, out: 2 * g * (x * out + erfcx(x))
+erfcx: Elementwise = _special_op("erfcx", _erfcx, lambda g, x: g * erfcx_derivative(x))
+erfcx_derivative: Elementwise = _special_op(
+    "erfcx_derivative", _in_float64(_erfcx_derivative), lambda g, x, out: 2 * g * (x * out + erfcx(x))
 )
 
 

@@ -7,7 +7,7 @@ from wengert.core.ir.scalar import Expr, literal
 from wengert.ops.pointwise import ALL, INTEGERS, Elementwise
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_PARITY = 0x1BD11BDA
+_PARITY = 0x1BD11BDA  # the constant of the cipher's key schedule
 
 
 def _encrypt_block(key0: Expr, key1: Expr, counter_high: Expr, counter_low: Expr) -> tuple[Expr, Expr]:
@@ -20,7 +20,7 @@ def _encrypt_block(key0: Expr, key1: Expr, counter_high: Expr, counter_low: Expr
         left, right = shifts[round_index % 8]
         a = a + b
         b = ((b << left) | (b >> right)) ^ a
-        if round_index % 4 == 3:
+        if round_index % 4 == 3:  # the key is mixed in again after every fourth round
             n = round_index // 4 + 1
             a, b = a + keys[n % 3], b + (keys[(n + 1) % 3] + n)
     return a, b

@@ -31,7 +31,7 @@ def every_vector_width(request, monkeypatch):
 def test_a_sum_of_products_accumulates_in_place(every_vector_width, m, k, n):
     a, b, c, d = args = [normal(*shape, seed=seed) for seed, shape in enumerate([(m, k), (k, n), (9, m), (9, n)])]
     f = lambda a, b, c, d: a @ b + c.T @ d
-    assert [step.adds for step in products(f, *args)] == [False, True]
+    assert [step.accumulates for step in products(f, *args)] == [False, True]
     assert_close(wg.jit(f)(*args), a @ b + c.T @ d, 1e-11)
 
 

@@ -9,4 +9,7 @@
 Every kernel is a native function `i64 (ptr arguments, i64 task, i64 thread)`. `arguments` points to an array of 64-bit
 words, each a pointer or an integer. The work is split into *tasks*, which may run in parallel, and the function is
 called once for each task. It returns 0 on success.
+
+In this package a *lane* is always a SIMD lane, one element of a vector, and has nothing to do with `vmap`. The *vector
+width* is the number of SIMD lanes in a vector.
 """

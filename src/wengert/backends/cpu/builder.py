@@ -15,9 +15,9 @@ POINTER = "ptr"
 CACHE_LINE_BYTES = 64
 
 
-def vector(element_type: str, lanes: int) -> str:
+def vector(element_type: str, vector_width: int) -> str:
     """Return the LLVM type of a vector, such as `<8 x float>`."""
-    return f"<{lanes} x {element_type}>"
+    return f"<{vector_width} x {element_type}>"
 
 
 class Register:
@@ -38,8 +38,8 @@ class Register:
         return f"{self.type} {self.name}"
 
     @property
-    def lanes(self) -> int:
-        """The length of a vector."""
+    def vector_width(self) -> int:
+        """The number of elements, or SIMD lanes, in a vector."""
         return int(self.type[1:].split()[0])
 
     @property
@@ -216,15 +216,15 @@ class Function:
         return self.constant(vector(element_type, len(elements)), f"<{', '.join(elements)}>")
 
     def shuffle(self, a: Register, b: Register | None, indices: Sequence[int]) -> Register:
-        """Return the lanes at `indices` in the concatenation of `a` and `b`."""
+        """Return the SIMD lanes at `indices` in the concatenation of `a` and `b`."""
         second = b or self.constant(a.type, "poison")
         mask = self.integer_vector("i32", indices)
         return self.emit(vector(a.element_type, len(indices)), f"shufflevector {a}, {second}, {mask}")
 
-    def splat(self, scalar: Register, lanes: int) -> Register:
-        """Return a vector that has `scalar` in every lane."""
+    def splat(self, scalar: Register, vector_width: int) -> Register:
+        """Return a vector that has `scalar` in every SIMD lane."""
         one_lane = self.insert_lane(self.constant(vector(scalar.type, 1), "poison"), 0, scalar)
-        return self.shuffle(one_lane, None, [0] * lanes)
+        return self.shuffle(one_lane, None, [0] * vector_width)
 
     def extract_lane(self, x: Register, index: int) -> Register:
         return self.emit(x.element_type, f"extractelement {x}, i32 {index}")

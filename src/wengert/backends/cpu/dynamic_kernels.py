@@ -13,7 +13,7 @@ from wengert.backends.cpu.loops import LoopNestEmitter
 from wengert.compiler.kernels import Access, Buffer, LoopNest, Store
 from wengert.core.dtypes import DType
 
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE = 4  # A reduction adds this many rows to its partial results before it stores them again.
 
 
 class ElementwisePartition(NamedTuple):
@@ -30,16 +30,16 @@ class ElementwisePartition(NamedTuple):
         return math.ceil(self.rows / self.rows_per_task) * self.segments_per_row
 
 
-def partition_elementwise(rows: int, columns: int, lanes: int, wanted_tasks: int) -> ElementwisePartition:
+def partition_elementwise(rows: int, columns: int, vector_width: int, wanted_tasks: int) -> ElementwisePartition:
     wanted_segments = max(wanted_tasks // rows, 1)
-    segment_columns = math.ceil(columns / lanes / wanted_segments) * lanes
+    segment_columns = math.ceil(columns / vector_width / wanted_segments) * vector_width
     # The last segment also takes the remainder. A segment shorter than a vector would overlap another task's segment.
     segments_per_row = max(columns // segment_columns, 1)
     return ElementwisePartition(rows, columns, math.ceil(rows / wanted_tasks), segment_columns, segments_per_row)
 
 
-def elementwise_kernel(store: Store, buffers: Sequence[Buffer], lanes: int, streams: bool) -> Function:
-    """Return a kernel that performs `store` for each element. A row must have at least `lanes` elements.
+def elementwise_kernel(store: Store, buffers: Sequence[Buffer], vector_width: int, streams: bool) -> Function:
+    """Return a kernel that performs `store` for each element. A row must have at least `vector_width` elements.
 
     The kernel's arguments are a pointer for each buffer, the byte stride between the matrices of each buffer, the byte
     stride between the rows of each buffer, the number of rows in a matrix, and an `ElementwisePartition`. With
@@ -63,14 +63,16 @@ def elementwise_kernel(store: Store, buffers: Sequence[Buffer], lanes: int, stre
             buffer: pointers[n] + matrix * matrix_strides[n] + row_in_matrix * row_strides[n]
             for n, buffer in enumerate(buffers)
         }
-        with f.loop(segment * segment_columns, segment_end, lanes) as column:
-            column = f.minimum(column, segment_end - lanes)  # The last vector overlaps the previous vector.
+        with f.loop(segment * segment_columns, segment_end, vector_width) as column:
+            column = f.minimum(column, segment_end - vector_width)  # The last vector overlaps the previous vector.
 
             def base_address(access: Access) -> Register:
                 return row_addresses[access.buffer] + column * (access.strides[0] * access.buffer.dtype.itemsize)
 
-            one_vector = LoopNest((lanes,), [store])
-            LoopNestEmitter(f, one_vector, lanes, base_address, {}, {}, [store.access] if streams else []).emit()
+            one_vector = LoopNest((vector_width,), [store])
+            LoopNestEmitter(
+                f, one_vector, vector_width, base_address, streamed=[store.access] if streams else []
+            ).emit()
     if streams:
         f.fence()
     f.ret(0)
@@ -87,12 +89,12 @@ class DynamicReductionEmitter:
     matrices for each task.
     """
 
-    def __init__(self, combine: str, dtype: DType, lanes: int) -> None:
+    def __init__(self, combine: str, dtype: DType, vector_width: int) -> None:
         self.f = f = kernel_function("reduce")
         self.combine = combine
         self.dtype = dtype
         self.out_dtype = accumulator_dtype(combine, dtype)
-        self.lanes = lanes
+        self.vector_width = vector_width
         arguments, task, _ = f.parameters
         x, out = (arguments.load_word(n, POINTER) for n in range(2))
         matrices, rows, columns, rows_per_chunk, matrices_per_task = (arguments.load_word(n) for n in range(2, 7))
@@ -111,22 +113,22 @@ class DynamicReductionEmitter:
         f.ret(0)
 
     def _new_accumulator(self) -> Accumulator:
-        return Accumulator(self.f, self.combine, self.out_dtype, self.out_dtype, self.lanes)
+        return Accumulator(self.f, self.combine, self.out_dtype, self.out_dtype, self.vector_width)
 
     def _load(self, address: Register) -> Register:
-        return address.load(vector(instructions.register_type(self.dtype), self.lanes))
+        return address.load(vector(instructions.register_type(self.dtype), self.vector_width))
 
     def _load_padded(self, address: Register, count: Register) -> Register:
         """Load `count` elements, and fill the rest of the vector with the reduction's identity element."""
-        padding = identity_vector(self.f, self.combine, self.dtype, self.lanes)
+        padding = identity_vector(self.f, self.combine, self.dtype, self.vector_width)
         return instructions.masked_load(self.f, address, padding, count)
 
     def _reduce_single_column(self, source: Register, destination: Register, rows: Register) -> None:
         """Reduce a matrix with one column. That column is contiguous, so the vectors run along it."""
         itemsize = self.dtype.itemsize
         accumulator = self._new_accumulator()
-        remainder_start = rows - rows % self.lanes
-        with self.f.loop(0, remainder_start, self.lanes) as row:
+        remainder_start = rows - rows % self.vector_width
+        with self.f.loop(0, remainder_start, self.vector_width) as row:
             accumulator.accumulate(self._load(source + row * itemsize), self.dtype)
         remainder = self._load_padded(source + remainder_start * itemsize, rows - remainder_start)
         accumulator.accumulate(remainder, self.dtype)
@@ -137,11 +139,11 @@ class DynamicReductionEmitter:
     ) -> None:
         """Reduce the columns that fill whole vectors. The partial results stay in memory, so rows are read in order."""
         f = self.f
-        vector_columns = columns - columns % self.lanes
-        spacing = rows // _ROWS_AT_ONCE
+        vector_columns = columns - columns % self.vector_width
+        spacing = rows // _ROWS_AT_ONCE  # The distance between the rows that are read together.
 
         def add_rows(row_indices: Sequence[Register]) -> None:
-            with f.loop(0, vector_columns, self.lanes) as column:
+            with f.loop(0, vector_columns, self.vector_width) as column:
                 accumulator = self._new_accumulator()
                 address = destination + column * self.out_dtype.itemsize
                 if row_indices:
@@ -163,7 +165,7 @@ class DynamicReductionEmitter:
     ) -> None:
         f = self.f
         accumulator = self._new_accumulator()
-        remaining = columns % self.lanes
+        remaining = columns % self.vector_width
         with f.when(remaining > 0):
             with f.loop(0, rows) as row:
                 terms = self._load_padded(source + ((row + 1) * columns - remaining) * self.dtype.itemsize, remaining)

@@ -34,7 +34,8 @@ from wengert.ops.pointwise import Elementwise
 
 _MIN_COST_FOR_COPY = 16  # From this many instructions per element on, a kernel is worth a copy of strided operands.
 _MIN_ROWS_PER_CHUNK = 64  # With this many rows in a chunk of a reduction, combining the chunks costs little.
-_REDUCTION_ELEMENT_COST = 4
+_REDUCTION_ELEMENT_COST = 4  # The estimated number of instructions for each element of a reduction.
+_CACHED_STORES, _STREAMING_STORES = False, True  # The values of `streams`: whether the result bypasses the cache.
 _LAUNCH_CACHE_SIZE = 1024  # An entry holds only the arguments for one set of shapes. The code is cached separately.
 
 _Layout = tuple[Shape, Shape, DType]  # A shape, its strides in bytes, and a dtype.
@@ -106,6 +107,7 @@ def _as_three_loops(shape: Shape, operands: Sequence[_Layout]) -> list[_Loop] | 
     for size, *axis_strides in zip(shape, *broadcast_strides, strict=True):
         if size <= 1:
             continue
+        # This axis merges with the previous loop if each operand continues there where this axis ends.
         if loops and loops[-1][1] == [stride * size for stride in axis_strides]:
             size *= loops.pop()[0]
         loops.append((size, axis_strides))
@@ -127,19 +129,20 @@ def _elementwise_launch(key: Hashable, *operands: _Layout) -> _ArrayFunction | N
     (matrices, matrix_strides), (rows_per_matrix, row_strides), (columns, column_strides) = loops
     dtypes = tuple(dtype for _, _, dtype in operands)
     varies_along_row = tuple(map(bool, column_strides))
-    kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, False, toolchain.host_target())
-    if kernel is None or columns < kernel.lanes:
+    target = toolchain.host_target()
+    kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, _CACHED_STORES, target)
+    if kernel is None or columns < kernel.vector_width:
         return None
 
     rows = matrices * rows_per_matrix
     out_row_bytes = columns * kernel.dtype.itemsize
     bytes_read = sum(math.prod(operand_shape) * dtype.itemsize for operand_shape, _, dtype in operands)
-    is_aligned = columns % kernel.lanes == 0 and kernel.lanes * kernel.dtype.itemsize % ALIGNMENT == 0
+    is_aligned = columns % kernel.vector_width == 0 and kernel.vector_width * kernel.dtype.itemsize % ALIGNMENT == 0
     if is_aligned and schedule.outgrows_cache(rows * out_row_bytes, bytes_read):
-        kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, True, toolchain.host_target()) or kernel
+        kernel = _load_elementwise_kernel(key, dtypes, varies_along_row, _STREAMING_STORES, target) or kernel
 
     wanted_tasks = schedule.count_tasks(rows * columns * kernel.element_cost)
-    partition = dynamic_kernels.partition_elementwise(rows, columns, kernel.lanes, wanted_tasks)
+    partition = dynamic_kernels.partition_elementwise(rows, columns, kernel.vector_width, wanted_tasks)
     out_matrix_bytes = rows_per_matrix * out_row_bytes
     integers = [*matrix_strides, out_matrix_bytes, *row_strides, out_row_bytes, rows_per_matrix, *partition]
     result_type = ArrayType(shape, kernel.dtype)
@@ -159,7 +162,9 @@ def _elementwise_launch_on_copies(key: Hashable, shape: Shape, operands: Sequenc
         return None
     dtypes = tuple(dtype for _, _, dtype in operands)
     _, column_strides = loops[-1]
-    kernel = _load_elementwise_kernel(key, dtypes, tuple(map(bool, column_strides)), False, toolchain.host_target())
+    kernel = _load_elementwise_kernel(
+        key, dtypes, tuple(map(bool, column_strides)), _CACHED_STORES, toolchain.host_target()
+    )
     if kernel is None or kernel.element_cost < _MIN_COST_FOR_COPY:
         return None
     launch = _elementwise_launch(key, *dense_operands)
@@ -171,7 +176,7 @@ def _elementwise_launch_on_copies(key: Hashable, shape: Shape, operands: Sequenc
 class _ElementwiseKernel(NamedTuple):
     library: Library
     dtype: DType  # The dtype of the result.
-    lanes: int
+    vector_width: int
     element_cost: int
 
 
@@ -199,9 +204,9 @@ def _load_elementwise_kernel(
     if schedule.calls_library(typical_nest) or any(_needs_legalization(node.dtype) for node in typical_nest.nodes):
         return None
     # A row must be at least one vector long, so a vector is limited to two registers of float32.
-    lanes = min(schedule.lanes(typical_nest, target), 2 * target.vector_bytes // float32.itemsize)
-    library = toolchain.load([dynamic_kernels.elementwise_kernel(store, [*buffers, out], lanes, streams)])
-    return _ElementwiseKernel(library, value.dtype, lanes, schedule.element_cost(typical_nest))
+    vector_width = min(schedule.vector_width(typical_nest, target), 2 * target.vector_bytes // float32.itemsize)
+    library = toolchain.load([dynamic_kernels.elementwise_kernel(store, [*buffers, out], vector_width, streams)])
+    return _ElementwiseKernel(library, value.dtype, vector_width, schedule.element_cost(typical_nest))
 
 
 def _as_expression(program: Program, inputs: Sequence[Expr]) -> Expr | None:
@@ -260,8 +265,8 @@ def _reduction_launch(combine: str, shape: Shape, dtype: DType, axes: tuple[int,
 
 @toolchain.locked_cache
 def _load_reduction_kernel(combine: str, dtype: DType, target: Target) -> Library:
-    lanes = target.vector_bytes // float32.itemsize
-    return toolchain.load([dynamic_kernels.DynamicReductionEmitter(combine, dtype, lanes).f])
+    vector_width = target.vector_bytes // float32.itemsize
+    return toolchain.load([dynamic_kernels.DynamicReductionEmitter(combine, dtype, vector_width).f])
 
 
 # Matrix products

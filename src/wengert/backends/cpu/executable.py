@@ -44,7 +44,7 @@ from wengert.core.values import ArrayType, Value
 # Work is measured in elements here.
 _MAX_WORK_WITH_GIL = 1 << 14  # A program with less work ends before another thread could make use of the GIL.
 _FUSED_LOOP_WORK_PER_CALL = 1 << 20  # A fused loop returns after this much work, so that Ctrl-C can be handled.
-_STEP_OVERHEAD_WORK = 100
+_STEP_OVERHEAD_WORK = 100  # The fixed cost of running a step, however small it is.
 _MIN_SORT_TASK_ELEMENTS = 2048
 
 
@@ -243,6 +243,7 @@ class CPUExecutable(Executable):
             self._append(commands, body, loop)
         else:
             self._append_steps(commands, loop.body)
+        # A command with 0 tasks is a jump. Its second argument marks this jump as the one back to the start.
         self._append(commands, Command(start, 0, [immediate(work), immediate(0)]), loop)
         commands[start] = commands[start]._replace(function=len(commands))
 
@@ -269,7 +270,7 @@ class CPUExecutable(Executable):
             return self._python_command(partial(run_host_call, step), self._arguments(step.reads() + step.writes()))
         if isinstance(step, SortStep):
             rows_per_task = max(_MIN_SORT_TASK_ELEMENTS // step.length, math.ceil(step.rows / schedule.MAX_TASKS))
-            arguments = self._arguments([step.keys, step.spare, step.out])
+            arguments = self._arguments([step.keys, step.scratch, step.out])
             arguments += map(immediate, (step.rows, step.length, rows_per_task))
             return Command(_load_argsort_kernel()["argsort"], math.ceil(step.rows / rows_per_task), arguments)
         assert isinstance(step, MatmulStep)
@@ -300,7 +301,7 @@ class CPUExecutable(Executable):
 
 def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
     written = list(dict.fromkeys(access.buffer for access in step.writes()))
-    source_location = next((buffer.place for buffer in reversed(written) if buffer.place), None)
+    source_location = next((buffer.location for buffer in reversed(written) if buffer.location), None)
     text = " ".join(line.strip() for line in listing([step]))
     return debug_hooks.KernelInfo(text, source_location, sum(buffer.nbytes for buffer in written))
 
@@ -308,7 +309,7 @@ def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
 def _estimate_work(step: Step) -> int:
     """Estimate the work of a step, in elements. A sort, a loop or a call into Python counts as too long for the GIL."""
     if isinstance(step, MatmulStep):
-        return math.prod(step.shape) * step.depth // 8
+        return math.prod(step.shape) * step.depth // 8  # Eight multiplications count as one element.
     if isinstance(step, Kernel):
         return sum(nest.size for nest in step.nests)
     return 0 if isinstance(step, BoundsCheckStep) else _MAX_WORK_WITH_GIL + 1

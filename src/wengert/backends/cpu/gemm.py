@@ -47,10 +47,11 @@ def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
     *batch_shape, m, n = step.shape
     k = step.depth
     dtype = step.out.buffer.dtype
-    row_axes, depth_axes = step.folds or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
+    row_axes, depth_axes = step.merged_axes or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
     *outer_depth_axes, (inner_size, a_column_stride) = depth_axes
 
-    # Cut the contraction into slabs of nearly equal depth, each of which consists of whole runs.
+    # Cut the contraction into slabs of nearly equal depth, each of which consists of whole runs. A run is a stretch of
+    # evenly spaced elements of A. `gemm_kernel` describes slabs, panels and tiles.
     if outer_depth_axes:
         run_length = next(size for size in range(min(inner_size, MAX_SLAB_DEPTH), 0, -1) if inner_size % size == 0)
         slab_depth = _balanced_chunk_size(k // run_length, MAX_SLAB_DEPTH // run_length) * run_length
@@ -58,16 +59,19 @@ def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
         run_length = slab_depth = _balanced_chunk_size(k, MAX_SLAB_DEPTH)
     run_offsets = _offsets([*outer_depth_axes, (math.ceil(inner_size / run_length), run_length * a_column_stride)])
 
-    if len(row_axes) == 1 and row_axes[0][1]:
+    # A row stride of 0 tells the kernel to use the table of row offsets, so broadcast rows need that table too.
+    has_single_nonzero_stride = len(row_axes) == 1 and row_axes[0][1] != 0
+    if has_single_nonzero_stride:
         a_row_stride, row_offsets = row_axes[0][1], run_offsets[:1]  # The kernel does not read this table.
     else:
         a_row_stride, row_offsets = 0, _offsets(row_axes)
     a_offsets, b_offsets = (_offsets(list(zip(batch_shape, x.strides, strict=False))) for x in (step.a, step.b))
     batch_offsets = np.stack([a_offsets, b_offsets], axis=1)
 
-    lanes = target.vector_bytes // dtype.itemsize
-    panel_vectors = min(_max_panel_vectors(target), 1 << (math.ceil(n / lanes) - 1).bit_length())
-    tiling = _choose_tiling(len(batch_offsets), (m, n, k), panel_vectors * lanes, dtype, threads)
+    vector_width = target.vector_bytes // dtype.itemsize
+    # A narrow result gets a narrow panel, whose width in vectors is rounded up to a power of two.
+    panel_vectors = min(_max_panel_vectors(target), 1 << (math.ceil(n / vector_width) - 1).bit_length())
+    tiling = _choose_tiling(len(batch_offsets), (m, n, k), panel_vectors * vector_width, dtype, threads)
     integer_arguments = GemmArguments(
         m=m,
         n=n,
@@ -82,7 +86,7 @@ def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
         slab_depth=slab_depth,
         tile_count=tiling.tile_count,
         tiles_per_task=tiling.tiles_per_task,
-        accumulates=step.adds,
+        accumulates=step.accumulates,
     )
     offset_tables = [offsets * dtype.itemsize for offsets in (batch_offsets, row_offsets, run_offsets)]
     tasks = math.ceil(tiling.tile_count / tiling.tiles_per_task)

@@ -93,11 +93,11 @@ class GemmEmitter:
         self.f = f = kernel_function(name)
         self.dtype = dtype
         self.itemsize = dtype.itemsize
-        self.lanes = target.vector_bytes // self.itemsize
-        self.panel_width = panel_vectors * self.lanes
+        self.vector_width = target.vector_bytes // self.itemsize
+        self.panel_width = panel_vectors * self.vector_width
         self.strip_bytes = max(self.panel_width * self.itemsize // 2, CACHE_LINE_BYTES)
         self.element_type = instructions.register_type(dtype)
-        self.vector_type = vector(self.element_type, self.lanes)
+        self.vector_type = vector(self.element_type, self.vector_width)
         self.panel_row_type = vector(self.element_type, self.panel_width)
         self.zero_panel_row = instructions.constant(f, 0, dtype, self.panel_width)
 
@@ -118,10 +118,11 @@ class GemmEmitter:
             batch_index = tile // (tiles_down * tiles_across)
             top = tile // tiles_across % tiles_down * tile_rows
             left = tile % tiles_across * tile_columns
+            batch_entry = batch_table + batch_index * 16  # An entry is two words: the offsets of A and of B.
             self._emit_tile(
-                a=a + (batch_table + batch_index * 16).load_word(0) + top * args["a_row_stride"],
+                a=a + batch_entry.load_word(0) + top * args["a_row_stride"],
                 row_table=row_table + top * 8,
-                b=b + (batch_table + batch_index * 16).load_word(1) + left * args["b_column_stride"],
+                b=b + batch_entry.load_word(1) + left * args["b_column_stride"],
                 out=out + ((batch_index * m + top) * n + left) * self.itemsize,
                 rows=f.minimum(tile_rows, m - top),
                 columns=f.minimum(tile_columns, n - left),
@@ -191,12 +192,12 @@ class GemmEmitter:
 
     def _pack_b(self, b: Register, depth: Register, columns: Register) -> None:
         """Copy a slab of B into row-major panels. The padding of the last panel never reaches the result."""
-        f, itemsize, width, lanes = self.f, self.itemsize, self.panel_width, self.lanes
+        f, itemsize, width, vector_width = self.f, self.itemsize, self.panel_width, self.vector_width
         row_stride, column_stride = self.args["b_row_stride"], self.args["b_column_stride"]
         full_panel_columns = columns - columns % width
         padded_columns = (columns + (width - 1)) // width * width
         is_row_major = column_stride.equals(itemsize)
-        is_column_major = row_stride.equals(itemsize) & column_stride.not_equals(itemsize) & (depth > lanes - 1)
+        is_column_major = row_stride.equals(itemsize) & column_stride.not_equals(itemsize) & (depth > vector_width - 1)
 
         def packed_address(k: Register, j: Register) -> Register:
             return self.panels + ((j - j % width) * depth + k * width + j % width) * itemsize
@@ -218,11 +219,11 @@ class GemmEmitter:
                     instructions.masked_load(f, source, self.zero_panel_row, columns - full_panel_columns)
                 )
 
-        # Contiguous columns are transposed in registers, in squares of `lanes` by `lanes`.
-        with f.when(is_column_major), f.loop(0, padded_columns, lanes) as j:
-            sources = [column_address(j + n) for n in range(lanes)]
-            with f.loop(0, depth, lanes) as k:
-                k = f.minimum(k, depth - lanes)  # The last square overlaps the previous square.
+        # Contiguous columns are transposed in registers, in squares of `vector_width` by `vector_width`.
+        with f.when(is_column_major), f.loop(0, padded_columns, vector_width) as j:
+            sources = [column_address(j + n) for n in range(vector_width)]
+            with f.loop(0, depth, vector_width) as k:
+                k = f.minimum(k, depth - vector_width)  # The last square overlaps the previous square.
                 destination = packed_address(k, j)
                 square = [(source + k * itemsize).load(self.vector_type) for source in sources]
                 for n, row in enumerate(self._transpose(square)):
@@ -288,8 +289,8 @@ class GemmEmitter:
         """Multiply a block with a panel, and return the accumulators: for each row of the block, a few vectors."""
         f = self.f
         panel_row_bytes = self.panel_width * self.itemsize
-        vector_offsets = range(0, panel_row_bytes, self.lanes * self.itemsize)
-        zero = instructions.constant(f, 0, self.dtype, self.lanes)
+        vector_offsets = range(0, panel_row_bytes, self.vector_width * self.itemsize)
+        zero = instructions.constant(f, 0, self.dtype, self.vector_width)
         accumulators = [[StackSlot(f, zero) for _ in vector_offsets] for _ in range(BLOCK_ROWS)]
         panel_cursor = StackSlot(f, panel)
         prefetch_cursor = StackSlot(f, strip.start)
@@ -301,7 +302,7 @@ class GemmEmitter:
                 f.prefetch(prefetch_cursor.get() + offset, cache_level=2)
             prefetch_cursor.set(prefetch_cursor.get() + strip.row_stride)
             for row_offset, row_accumulators in zip(block.row_offsets, accumulators, strict=True):
-                a_element = f.splat((a_column + row_offset).load(self.element_type), self.lanes)
+                a_element = f.splat((a_column + row_offset).load(self.element_type), self.vector_width)
                 for b_vector, accumulator in zip(b_vectors, row_accumulators, strict=True):
                     accumulator.set(instructions.multiply_add(f, a_element, b_vector, accumulator.get()))
 
@@ -327,7 +328,7 @@ class GemmEmitter:
         row_pairs = list(zip(edge_rows, out_rows, strict=True))
         destination_rows = [f.select(is_edge, edge_row, out_row) for edge_row, out_row in row_pairs]
         destinations = [
-            (row + n * self.lanes * itemsize, accumulator)
+            (row + n * self.vector_width * itemsize, accumulator)
             for row, row_accumulators in zip(destination_rows, accumulators, strict=True)
             for n, accumulator in enumerate(row_accumulators)
         ]
@@ -339,7 +340,7 @@ class GemmEmitter:
                 accumulator.set(accumulator.get().apply("fadd", address.load(self.vector_type)))
         for address, accumulator in destinations:
             address.store(accumulator.get())
-        with f.when(is_edge, unlikely=True), f.loop(0, columns_left, self.lanes) as j:
+        with f.when(is_edge, unlikely=True), f.loop(0, columns_left, self.vector_width) as j:
             for edge_row, out_row in row_pairs:
                 address = out_row + j * itemsize
                 values = (edge_row + j * itemsize).load(self.vector_type)

@@ -61,14 +61,15 @@ def memory_type(dtype: DType) -> str:
 
 def _intrinsic_suffix(x: Register) -> str:
     """Return the vector type of `x` as the name of an intrinsic spells it, such as `v8f32`."""
-    return f"v{x.lanes}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
+    return f"v{x.vector_width}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
 
 
-def constant(f: Function, number: Scalar, dtype: DType, lanes: int) -> Register:
-    """Return a vector that has `number` in every lane."""
+def constant(f: Function, number: Scalar, dtype: DType, vector_width: int) -> Register:
+    """Return a vector that has `number` in every SIMD lane."""
+    # LLVM spells a float of either size as the hexadecimal bits of a double.
     text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number.real))
     element_type = register_type(dtype)
-    return f.constant(vector(element_type, lanes), f"splat ({element_type} {text})")
+    return f.constant(vector(element_type, vector_width), f"splat ({element_type} {text})")
 
 
 def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) -> Register:
@@ -80,16 +81,16 @@ def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) ->
     if opcode in _BINARY:
         return x.apply(_BINARY[opcode][kind], args[1])
     if opcode in _COMPARISONS:
-        return x.apply(_COMPARISONS[opcode][kind], args[1], vector("i1", x.lanes))
+        return x.apply(_COMPARISONS[opcode][kind], args[1], vector("i1", x.vector_width))
     if opcode in _INTRINSICS and dtype.kind == "f":
         return f.call(x.type, f"llvm.{_INTRINSICS[opcode]}.{_intrinsic_suffix(x)}", *args)
     match opcode:
         case "where":
             return f.select(*args)
         case "negative":
-            return f.emit(x.type, f"fneg {x}") if dtype.kind == "f" else constant(f, 0, dtype, x.lanes) - x
+            return f.emit(x.type, f"fneg {x}") if dtype.kind == "f" else constant(f, 0, dtype, x.vector_width) - x
         case "bitwise_invert":
-            return x.apply("xor", constant(f, -1, dtype, x.lanes))
+            return x.apply("xor", constant(f, -1, dtype, x.vector_width))
         case "abs":
             return operate(f, "maximum", dtype, [x, operate(f, "negative", dtype, args)]) if dtype.kind == "i" else x
     return _extremum(f, opcode, dtype, x, args[1])
@@ -110,34 +111,34 @@ def multiply_add(f: Function, x: Register, y: Register, z: Register) -> Register
     return f.call(x.type, f"llvm.fmuladd.{_intrinsic_suffix(x)}", x, y, z)
 
 
-def _prefix_mask(f: Function, count: Register, lanes: int) -> Register:
-    """Return a vector of bools that is true in the first `count` lanes."""
-    limit = f.splat(count.convert("trunc", "i32"), lanes)
-    return f.integer_vector("i32", range(lanes)).apply("icmp slt", limit, vector("i1", lanes))
+def _prefix_mask(f: Function, count: Register, vector_width: int) -> Register:
+    """Return a vector of bools that is true in the first `count` SIMD lanes."""
+    limit = f.splat(count.convert("trunc", "i32"), vector_width)
+    return f.integer_vector("i32", range(vector_width)).apply("icmp slt", limit, vector("i1", vector_width))
 
 
 def masked_load(f: Function, address: Register, fill: Register, count: Register) -> Register:
-    """Load the first `count` lanes of a vector and take the other lanes from `fill`, without reading their memory."""
-    mask = _prefix_mask(f, count, fill.lanes)
+    """Load the first `count` SIMD lanes of a vector and take the others from `fill`, without reading their memory."""
+    mask = _prefix_mask(f, count, fill.vector_width)
     alignment = f.constant("i32", "1")
     return f.call(fill.type, f"llvm.masked.load.{_intrinsic_suffix(fill)}.p0", address, alignment, mask, fill)
 
 
 def masked_store(f: Function, address: Register, x: Register, count: Register) -> None:
-    """Store the first `count` lanes of `x`."""
-    mask = _prefix_mask(f, count, x.lanes)
+    """Store the first `count` SIMD lanes of `x`."""
+    mask = _prefix_mask(f, count, x.vector_width)
     alignment = f.constant("i32", "1")
     f.call("void", f"llvm.masked.store.{_intrinsic_suffix(x)}.p0", x, address, alignment, mask)
 
 
 def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
-    """Call a function of C's math library on each lane in turn."""
+    """Call a function of C's math library on each SIMD lane in turn."""
     x = args[0]
     symbol = name + "f" if x.element_type == "float" else name
     if _ON_WINDOWS:
         symbol = _WINDOWS_NAMES.get(symbol, symbol)
     result = StackSlot(f, x)
-    with f.loop(0, x.lanes) as lane:
+    with f.loop(0, x.vector_width) as lane:
         scalars = [f.emit(x.element_type, f"extractelement {arg}, {lane}") for arg in args]
         scalar_result = f.call(x.element_type, symbol, *scalars)
         result.set(f.emit(x.type, f"insertelement {result.get()}, {scalar_result}, {lane}"))
@@ -145,14 +146,14 @@ def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
 
 
 def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) -> Register:
-    """Call a function of C's complex math library on each lane in turn.
+    """Call a function of C's complex math library on each SIMD lane in turn.
 
     Args:
         part: 0 to return the real part of the result, or 1 to return the imaginary part.
         args: The real and the imaginary part of each operand, as float64 vectors.
     """
     result = StackSlot(f, args[0])
-    with f.loop(0, args[0].lanes) as lane:
+    with f.loop(0, args[0].vector_width) as lane:
         scalars = [f.emit("double", f"extractelement {arg}, {lane}") for arg in args]
         complex_result = _call_with_complex_abi(f, name, scalars)
         scalar_result = f.emit("double", f"extractvalue {complex_result}, {part}")
@@ -177,11 +178,11 @@ def _call_with_complex_abi(f: Function, name: str, parts: Sequence[Register]) ->
 
 def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
     """Convert a vector from the dtype `source` to the dtype `target`."""
-    type = vector(register_type(target), x.lanes)
+    type = vector(register_type(target), x.vector_width)
     if type == x.type:
         return x
     if target.kind == "b":
-        return operate(f, "not_equal", source, [x, constant(f, 0, source, x.lanes)])
+        return operate(f, "not_equal", source, [x, constant(f, 0, source, x.vector_width)])
     if source.kind == "f" and target.kind == "f":
         return x.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", type)
     if target.kind == "f":

@@ -1,7 +1,8 @@
 """Emits the body of a loop nest: its expressions, loads and stores, vectorized along the innermost loop.
 
-Every value is an LLVM vector. A value that is *uniform*, which means equal in all lanes, is computed with a single lane
-and broadcast where it is needed.
+Every value is an LLVM vector. A value that is *uniform*, which means equal in all SIMD lanes, is computed with a single
+lane and broadcast where it is needed. The `dynamic_offset` of a gather or scatter is a vector of element counts, which
+are computed at run time and added to the positions.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from wengert.core.ir.scalar import Expr, rewrite, select, walk
 BaseAddress = Callable[[Access], Register]  # Returns the address of an access's element when all counters are 0.
 
 _BRANCHING_OPCODES = ("branch", "fast_path")  # `mathlib` describes these opcodes.
-_MIN_STREAMING_STORE_BYTES = 16
+_MIN_STREAMING_STORE_BYTES = 16  # The size of the narrowest vector that a streaming store can write.
 
 
 class LoopBodyEmitter:
@@ -61,22 +62,24 @@ class LoopBodyEmitter:
         written = {access.buffer for access in nest.writes()}
         for node in walk(roots):
             access = access_of(node)
-            if self.uniform.issuperset(node.args) and not (access and self._lane_stride(access)):
+            differs_between_lanes = access is not None and self._lane_stride(access) != 0
+            reads_written_buffer = access is not None and access.buffer in written
+            if self.uniform.issuperset(node.args) and not differs_between_lanes:
                 self.uniform.add(node)
-                if self.invariant.issuperset(node.args) and not (access and access.buffer in written):
+                if self.invariant.issuperset(node.args) and not reads_written_buffer:
                     self.invariant.add(node)
 
     # Expressions
 
-    def broadcast(self, x: Register, lanes: int) -> Register:
-        """Return `x` with `lanes` lanes. `x` has either that many lanes or a single lane."""
-        if x.lanes == lanes:
+    def broadcast(self, x: Register, vector_width: int) -> Register:
+        """Return `x` with `vector_width` SIMD lanes. `x` has either that many lanes or a single lane."""
+        if x.vector_width == vector_width:
             return x
         if x.name.startswith("splat"):  # A constant only needs another type.
-            return self.f.constant(vector(x.element_type, lanes), x.name)
-        return self.f.shuffle(x, None, [0] * lanes)
+            return self.f.constant(vector(x.element_type, vector_width), x.name)
+        return self.f.shuffle(x, None, [0] * vector_width)
 
-    def evaluate(self, nodes: Sequence[Expr], lanes: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
+    def evaluate(self, nodes: Sequence[Expr], vector_width: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
         """Emit the `nodes` that are not yet in `values`, add their registers to `values`, and return that dict."""
         for node in nodes:
             if node in values:
@@ -85,7 +88,7 @@ class LoopBodyEmitter:
                 values[node] = self._emit_branch(node, values)
             else:
                 args = [values[arg] for arg in node.args]
-                values[node] = self._emit_node(node, 1 if node in self.uniform else lanes, args)
+                values[node] = self._emit_node(node, 1 if node in self.uniform else vector_width, args)
         return values
 
     def _emit_branch(self, node: Expr, values: dict[Expr, Register]) -> Register:
@@ -98,28 +101,30 @@ class LoopBodyEmitter:
         is_true = self.f.extract_lane(values[condition], 0)
         return self.f.if_else(is_true, lambda: emit_side(if_true), lambda: emit_side(if_false))
 
-    def _emit_node(self, node: Expr, lanes: int, args: list[Register]) -> Register:
+    def _emit_node(self, node: Expr, vector_width: int, args: list[Register]) -> Register:
         f, dtype = self.f, node.dtype
         if (number := node.number) is not None:
             return instructions.constant(f, number, dtype, 1)
         if (access := access_of(node)) is not None:
             if node.opcode == "load":
-                return self._load(access, lanes, args[0] if args else None)
-            first_position = f.splat(self._loop_offset(access) + access.offset, lanes)
-            return first_position + f.integer_vector(INT, [self._lane_stride(access) * lane for lane in range(lanes)])
-        args = [self.broadcast(arg, lanes) for arg in args]
+                return self._load(access, vector_width, args[0] if args else None)
+            # This is a `position` node, whose value is the position itself.
+            first_position = f.splat(self._loop_offset(access) + access.offset, vector_width)
+            lane_offsets = [self._lane_stride(access) * lane for lane in range(vector_width)]
+            return first_position + f.integer_vector(INT, lane_offsets)
+        args = [self.broadcast(arg, vector_width) for arg in args]
         match node.opcode:
             case "cast":
                 return instructions.cast(f, args[0], node.args[0].dtype, dtype)
             case "bitcast":
-                return args[0].convert("bitcast", vector(register_type(dtype), lanes))
+                return args[0].convert("bitcast", vector(register_type(dtype), vector_width))
             case "complex_library":
                 name, part = cast("tuple[str, int]", node.detail)
                 return instructions.complex_call(f, name, part, args)
             case "library_fallback":
                 needs_fallback, x, approximation = args
                 result = StackSlot(f, approximation)
-                in_any_lane = needs_fallback.convert("bitcast", f"i{lanes}").not_equals(0)
+                in_any_lane = needs_fallback.convert("bitcast", f"i{vector_width}").not_equals(0)
                 with f.when(in_any_lane, unlikely=True):
                     fallback = instructions.library_call(f, str(node.detail), [x])
                     result.set(f.select(needs_fallback, fallback, approximation))
@@ -137,47 +142,48 @@ class LoopBodyEmitter:
         terms = [counter * access.strides[axis] for axis, counter in self.counters.items() if access.strides[axis]]
         return sum(terms[1:], terms[0]) if terms else self.f.value(0)
 
-    def address(self, access: Access, shift: Register | None) -> Register:
-        """Return the address of the first lane's element. The address includes `shift` only if that is uniform."""
+    def address(self, access: Access, dynamic_offset: Register | None) -> Register:
+        """Return the address of the first lane's element. It includes `dynamic_offset` only if that is uniform."""
         offset = self._loop_offset(access)
-        if shift is not None and shift.lanes == 1:
-            offset = offset + self.f.extract_lane(shift, 0)
+        if dynamic_offset is not None and dynamic_offset.vector_width == 1:
+            offset = offset + self.f.extract_lane(dynamic_offset, 0)
         return self.base_address(access) + offset * access.buffer.dtype.itemsize
 
-    def _load(self, access: Access, lanes: int, shift: Register | None) -> Register:
+    def _load(self, access: Access, vector_width: int, dynamic_offset: Register | None) -> Register:
         f, dtype = self.f, access.buffer.dtype
-        type = vector(memory_type(dtype), lanes)
+        type = vector(memory_type(dtype), vector_width)
         stride = self._lane_stride(access)
-        first_address = self.address(access, shift)
-        lane_shifts = shift if shift is not None and shift.lanes > 1 else None
-        if lanes == 1 or (stride == 1 and lane_shifts is None):
+        first_address = self.address(access, dynamic_offset)
+        lane_offsets = dynamic_offset if dynamic_offset is not None and dynamic_offset.vector_width > 1 else None
+        if vector_width == 1 or (stride == 1 and lane_offsets is None):
             value = first_address.load(type)
-        elif stride == -1 and lane_shifts is None:
-            last_address = first_address + (1 - lanes) * dtype.itemsize
-            value = f.shuffle(last_address.load(type), None, range(lanes)[::-1])
+        elif stride == -1 and lane_offsets is None:
+            last_address = first_address + (1 - vector_width) * dtype.itemsize
+            value = f.shuffle(last_address.load(type), None, range(vector_width)[::-1])
         else:
             value = f.constant(type, "poison")
-            for lane in range(lanes):
+            for lane in range(vector_width):
                 address = first_address + lane * stride * dtype.itemsize
-                if lane_shifts is not None:
-                    address = address + f.extract_lane(lane_shifts, lane) * dtype.itemsize
+                if lane_offsets is not None:
+                    address = address + f.extract_lane(lane_offsets, lane) * dtype.itemsize
                 value = f.insert_lane(value, lane, address.load(value.element_type))
         if dtype.kind == "b":
-            return value.apply("icmp ne", f.constant(type, "zeroinitializer"), vector("i1", lanes))
+            return value.apply("icmp ne", f.constant(type, "zeroinitializer"), vector("i1", vector_width))
         return value
 
-    def store(self, access: Access, value: Register, shift: Register | None) -> None:
+    def store(self, access: Access, value: Register, dynamic_offset: Register | None) -> None:
         f, dtype = self.f, access.buffer.dtype
         stride = self._lane_stride(access)
-        first_address = self.address(access, shift)
+        first_address = self.address(access, dynamic_offset)
         if dtype.kind == "b":
-            value = value.convert("zext", vector("i8", value.lanes))
-        if access in self.streamed and (value.lanes * dtype.itemsize) % _MIN_STREAMING_STORE_BYTES == 0:
+            value = value.convert("zext", vector("i8", value.vector_width))
+        can_stream = (value.vector_width * dtype.itemsize) % _MIN_STREAMING_STORE_BYTES == 0
+        if access in self.streamed and can_stream:
             first_address.stream(value)
         elif stride == 1:
             first_address.store(value)
         else:
-            for lane in range(value.lanes):
+            for lane in range(value.vector_width):
                 (first_address + lane * stride * dtype.itemsize).store(f.extract_lane(value, lane))
 
 

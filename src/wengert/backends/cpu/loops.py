@@ -24,7 +24,8 @@ class LoopNestEmitter:
     """Emits one loop nest into `f`.
 
     Args:
-        lanes: The number of iterations of the last axis that run at once.
+        vector_width: The number of iterations of the last axis that run at once, each in a SIMD lane.
+        bounds: The part of each axis that this task covers. By default, a loop covers its whole axis.
         counters: The counters of the loops that the caller has already opened, by axis.
         streamed: The stores that bypass the cache.
         prefetches: The memory to prefetch in each iteration.
@@ -34,20 +35,21 @@ class LoopNestEmitter:
         self,
         f: Function,
         nest: LoopNest,
-        lanes: int,
+        vector_width: int,
         base_address: BaseAddress,
-        bounds: Bounds,
-        counters: dict[int, Register],
+        *,
+        bounds: Bounds | None = None,
+        counters: dict[int, Register] | None = None,
         streamed: Sequence[Access] = (),
         prefetches: Sequence[schedule.Prefetch] = (),
     ) -> None:
         self.f = f
         self.nest = nest
-        self.lanes = lanes
-        self.bounds = bounds
-        self.counters = counters
+        self.vector_width = vector_width
+        self.bounds = bounds or {}
+        self.counters = counters = dict(counters or {})
         self.prefetches = prefetches
-        self.body = LoopBodyEmitter(f, nest, lanes == 1, base_address, counters, streamed)
+        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed)
         self.vector_axis = self.body.vector_axis
         axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.free_axes = [axis for axis in axes if axis not in nest.reduced]
@@ -67,13 +69,13 @@ class LoopNestEmitter:
     def _bounds_of(self, axis: int) -> tuple[Operand, Operand]:
         return self.bounds.get(axis, (0, self.nest.shape[axis]))
 
-    def _emit_loops(self, axes: Sequence[int], lanes: int, emit_body: Callable[[int], None]) -> None:
-        """Emit the loops over `axes` around `emit_body`, which is called with the number of lanes that it has.
+    def _emit_loops(self, axes: Sequence[int], vector_width: int, emit_body: Callable[[int], None]) -> None:
+        """Emit the loops over `axes` around `emit_body`, which is called with the width of its vectors.
 
-        That number is `lanes`, unless the vectorized axis is among `axes`.
+        That width is `vector_width`, unless the vectorized axis is among `axes`.
         """
         if not axes:
-            emit_body(lanes)
+            emit_body(vector_width)
             return
         f = self.f
         axis, *inner_axes = axes
@@ -84,46 +86,47 @@ class LoopNestEmitter:
             invariant_nodes = [node for node in self.body.nodes if node in self.body.invariant]
             self.hoisted = self.body.evaluate(invariant_nodes, 1, {})
 
-        step = self.lanes if is_vectorized else 1
+        step = self.vector_width if is_vectorized else 1
         remainder = size % step
         remainder_start = size - remainder
         if remainder_start:
             with f.loop(start, f.minimum(stop, remainder_start) if remainder else stop, step) as counter:
                 self.counters[axis] = counter
-                self._emit_loops(inner_axes, step if is_vectorized else lanes, emit_body)
+                self._emit_loops(inner_axes, step if is_vectorized else vector_width, emit_body)
         if remainder:
             with f.when(f.value(stop).equals(size)):  # Only the task that reaches the end of the axis has a remainder.
                 self.counters[axis] = f.value(remainder_start)
                 self._emit_loops(inner_axes, remainder, emit_body)
         del self.counters[axis]
 
-    def _new_accumulator(self, store: Store, terms: int, lanes: int) -> Accumulator:
+    def _new_accumulator(self, store: Store, terms: int, vector_width: int) -> Accumulator:
         combine, dtype = str(store.combine), store.value.dtype
-        return Accumulator(self.f, combine, accumulator_dtype(combine, dtype, terms), dtype, lanes)
+        return Accumulator(self.f, combine, accumulator_dtype(combine, dtype, terms), dtype, vector_width)
 
-    def _new_accumulators(self, result_lanes: int) -> list[Accumulator]:
-        """Return an accumulator for each reduction of the nest, which computes `result_lanes` results at once."""
+    def _new_accumulators(self, result_width: int) -> list[Accumulator]:
+        """Return an accumulator for each reduction of the nest, which computes `result_width` results at once."""
         if self.vector_axis not in self.reduced_axes:
-            return [self._new_accumulator(store, self.terms_per_result, result_lanes) for store in self.reductions]
+            return [self._new_accumulator(store, self.terms_per_result, result_width) for store in self.reductions]
 
-        # All lanes contribute to the same result. An iteration spans up to four registers, whose terms are combined
-        # with each other first, so that the accumulator needs only one register. In float64 that is half the lanes.
+        # All SIMD lanes contribute to the same result. An iteration spans up to 4 registers, whose terms are combined
+        # with each other first, so that the accumulator needs only one register: a quarter of the vector width, or an
+        # eighth if float32 terms are widened to float64. A short vector keeps up to 4 lanes.
         row_length = self.nest.shape[-1]
-        iterations = math.ceil(row_length / self.lanes) * self.terms_per_result // row_length
+        iterations = math.ceil(row_length / self.vector_width) * self.terms_per_result // row_length
         accumulators = []
         for store in self.reductions:
             is_widened = accumulator_dtype(str(store.combine), store.value.dtype, iterations) != store.value.dtype
-            lanes = max(self.lanes // (8 if is_widened else 4), min(self.lanes, 4))
-            accumulators.append(self._new_accumulator(store, iterations, lanes))
+            vector_width = max(self.vector_width // (8 if is_widened else 4), min(self.vector_width, 4))
+            accumulators.append(self._new_accumulator(store, iterations, vector_width))
         return accumulators
 
-    def _emit_reduced_loops(self, lanes: int) -> None:
+    def _emit_reduced_loops(self, vector_width: int) -> None:
         """Emit everything inside the free loops. For a nest without reductions, that is a single iteration."""
-        accumulators = self._new_accumulators(lanes)
-        self._emit_loops(self.reduced_axes, lanes, partial(self._emit_iteration, accumulators))
-        self._store_results(accumulators, lanes)
+        accumulators = self._new_accumulators(vector_width)
+        self._emit_loops(self.reduced_axes, vector_width, partial(self._emit_iteration, accumulators))
+        self._store_results(accumulators, vector_width)
 
-    def _emit_interleaved_row_reductions(self, _lanes: int) -> None:
+    def _emit_interleaved_row_reductions(self, _vector_width: int) -> None:
         """Emit the last free loop and the reduced loops, so that several rows are reduced at once.
 
         More loads are then in flight, and an operand that the rows share is loaded only once.
@@ -138,16 +141,16 @@ class LoopNestEmitter:
                 (f.minimum(first_row + spacing * n, stop - 1), self._new_accumulators(1)) for n in range(rows_at_once)
             ]
 
-            def for_each_row(emit: Callable[[list[Accumulator], int], None], lanes: int) -> None:
+            def for_each_row(emit: Callable[[list[Accumulator], int], None], vector_width: int) -> None:
                 for row, accumulators in rows:
                     self.counters[row_axis] = row
-                    emit(accumulators, lanes)
+                    emit(accumulators, vector_width)
                 del self.counters[row_axis]
 
             self._emit_loops(self.reduced_axes, 1, partial(for_each_row, self._emit_iteration))
             for_each_row(self._store_results, 1)
 
-    def _emit_column_reduction(self, _lanes: int) -> None:
+    def _emit_column_reduction(self, _vector_width: int) -> None:
         """Emit the last free loop, over columns, inside the reduced loops, so that memory is read along rows.
 
         The partial results of a block of columns are kept on the stack, and a few rows at a time are added to them.
@@ -169,24 +172,24 @@ class LoopNestEmitter:
             for buffer, accumulator in zip(stack_buffers, accumulators, strict=True):
                 accumulator.store_to(stack_address(buffer, accumulator))
 
-        def reload(lanes: int) -> list[Accumulator]:
-            accumulators = self._new_accumulators(lanes)
+        def reload(vector_width: int) -> list[Accumulator]:
+            accumulators = self._new_accumulators(vector_width)
             for buffer, accumulator in zip(stack_buffers, accumulators, strict=True):
                 accumulator.load_from(stack_address(buffer, accumulator))
             return accumulators
 
-        def add_rows(rows: Sequence[Register], lanes: int) -> None:
-            subtotals = [self._new_accumulator(store, MAX_FLOAT32_TERMS, lanes) for store in self.reductions]
+        def add_rows(rows: Sequence[Register], vector_width: int) -> None:
+            subtotals = [self._new_accumulator(store, MAX_FLOAT32_TERMS, vector_width) for store in self.reductions]
             for row in rows:
                 self.counters[row_axis] = row
-                self._emit_iteration(subtotals, lanes)
+                self._emit_iteration(subtotals, vector_width)
             del self.counters[row_axis]
-            accumulators = reload(lanes)
+            accumulators = reload(vector_width)
             for accumulator, subtotal in zip(accumulators, subtotals, strict=True):
                 accumulator.accumulate(subtotal.partial_results.get(), subtotal.dtype)
             spill(accumulators)
 
-        def add_all_rows(_lanes: int) -> None:
+        def add_all_rows(_vector_width: int) -> None:
             row_count = self.nest.shape[row_axis]
             rows_at_once = schedule.rows_at_once(self.nest)
             spacing = row_count // rows_at_once
@@ -201,25 +204,25 @@ class LoopNestEmitter:
         with f.loop(start, stop, schedule.COLUMN_BLOCK) as block_start:
             block_stop = f.minimum(block_start + schedule.COLUMN_BLOCK, stop)
             self.bounds = outer_bounds | {column_axis: (block_start, block_stop)}
-            for_each_column(lambda lanes: spill(self._new_accumulators(lanes)))
+            for_each_column(lambda vector_width: spill(self._new_accumulators(vector_width)))
             self._emit_loops(outer_reduced_axes, 1, add_all_rows)
-            for_each_column(lambda lanes: self._store_results(reload(lanes), lanes))
+            for_each_column(lambda vector_width: self._store_results(reload(vector_width), vector_width))
         self.bounds = outer_bounds
 
-    def _emit_iteration(self, accumulators: Sequence[Accumulator], lanes: int) -> None:
+    def _emit_iteration(self, accumulators: Sequence[Accumulator], vector_width: int) -> None:
         """Emit the nest's expressions and plain stores, and add the terms of its reductions to `accumulators`."""
         body = self.body
-        values = body.evaluate(body.nodes, lanes, dict(self.hoisted))
+        values = body.evaluate(body.nodes, vector_width, dict(self.hoisted))
         for access, distance in self.prefetches:
-            for offset in range(0, lanes * access.buffer.dtype.itemsize, CACHE_LINE_BYTES):
+            for offset in range(0, vector_width * access.buffer.dtype.itemsize, CACHE_LINE_BYTES):
                 self.f.prefetch(body.address(access, None) + (distance + offset))
         for store in body.stores:
             if store.combine is None:
-                shift = None if store.shift is None else values[store.shift]
-                body.store(store.access, body.broadcast(values[store.value], lanes), shift)
+                dynamic_offset = None if store.dynamic_offset is None else values[store.dynamic_offset]
+                body.store(store.access, body.broadcast(values[store.value], vector_width), dynamic_offset)
         for store, accumulator in zip(self.reductions, accumulators, strict=True):
-            accumulator.accumulate(body.broadcast(values[store.value], lanes), store.value.dtype)
+            accumulator.accumulate(body.broadcast(values[store.value], vector_width), store.value.dtype)
 
-    def _store_results(self, accumulators: Sequence[Accumulator], lanes: int) -> None:
+    def _store_results(self, accumulators: Sequence[Accumulator], vector_width: int) -> None:
         for store, accumulator in zip(self.reductions, accumulators, strict=True):
-            self.body.store(store.access, accumulator.result(lanes), None)
+            self.body.store(store.access, accumulator.result(vector_width), None)

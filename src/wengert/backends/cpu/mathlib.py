@@ -3,8 +3,8 @@
 Each function reduces its argument to a small interval, and evaluates a truncated Taylor series there. The expressions
 may contain three opcodes that only `loop_body` knows:
 
-- `library_fallback(condition, x, approximation)` is `approximation`, except in the rare lanes where the condition
-  holds. There it is the math library's function of `x`, which the node's `detail` names.
+- `library_fallback(condition, x, approximation)` is `approximation`, except in the rare SIMD lanes where the
+  condition holds. There it is the math library's function of `x`, which the node's `detail` names.
 - `branch(condition, a, b)` is `where`. Scalar code branches and computes only one side.
 - `fast_path(condition, cheap, general)` is `general`, which equals `cheap` where the condition holds. Scalar code
   branches and computes only one side, and vector code ignores `cheap`.
@@ -96,6 +96,7 @@ def exp(x: Expr) -> Expr:
 def expm1(x: Expr) -> Expr:
     layout = _FloatLayout(x.dtype)
     overflow = 89 if layout.is_float32 else 710
+    # Below -40, the result rounds to -1.
     exponent, q = _split_exp(_at_least(_at_most(x, overflow), -40), layout, layout.bias - 1)
     half_scale = layout.power_of_two(exponent)  # `2**n` itself may overflow although the result is finite.
     return select(abs(x) < 1e-20, x, 2 * call("fma", half_scale, q, half_scale - 0.5))
@@ -103,7 +104,7 @@ def expm1(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     layout = _FloatLayout(x.dtype)
-    exponent, q = _split_exp(_at_most(2 * abs(x), 40), layout, layout.bias)
+    exponent, q = _split_exp(_at_most(2 * abs(x), 40), layout, layout.bias)  # Beyond 40, the result rounds to 1.
     scale = layout.power_of_two(exponent)
     expm1_of_2x = call("fma", scale, q, scale - 1)
     return call("copysign", expm1_of_2x / (expm1_of_2x + 2), x)
@@ -155,7 +156,7 @@ def _sin_or_cos(x: Expr, name: str) -> Expr:
         result = select(equal(x, 0), x, result)  # Keep the sign of a zero.
     is_too_large_to_reduce = abs(x) > (1e5 if layout.is_float32 else 1e9)
     result = Expr("library_fallback", (is_too_large_to_reduce, x, result), x.dtype, name)
-    needs_no_reduction = (abs(x) > 0) & (abs(x) < 0.785)
+    needs_no_reduction = (abs(x) > 0) & (abs(x) < 0.785)  # The bound is just below pi / 4.
     return Expr("fast_path", (needs_no_reduction, _sin_or_cos_series(x, name), result), x.dtype)
 
 

@@ -38,14 +38,16 @@ def cache_key(kernel: Kernel) -> Hashable:
 
     key: list[Hashable] = []
     for nest in kernel.nests:
-        node_numbers: dict[Expr | None, int] = {None: -1}
+        node_numbers: dict[Expr | None, int] = {None: -1}  # None is the dynamic offset of a store that has none.
         for node in nest.nodes:
             node_numbers[node] = len(node_numbers)
             access = access_of(node)
             detail = access_key(access) if access else node.detail
             key.append((node.opcode, node.dtype, detail, *map(node_numbers.get, node.args)))
         for store in nest.stores:
-            key.append((access_key(store.access), node_numbers[store.value], store.combine, node_numbers[store.shift]))
+            key.append(
+                (access_key(store.access), node_numbers[store.value], store.combine, node_numbers[store.dynamic_offset])
+            )
         key.append((nest.shape, nest.reduced))
     return tuple(key)
 
@@ -75,11 +77,13 @@ def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = 
 
 def _is_copy(kernel: Kernel) -> bool:
     """Return whether the kernel only copies one buffer to another buffer with the same strides."""
-    (destination, value, combine, shift), *other_stores = [store for nest in kernel.nests for store in nest.stores]
-    if other_stores or combine is not None or shift is not None or len(pointer_arguments(kernel)) != 2:
+    store, *other_stores = [store for nest in kernel.nests for store in nest.stores]
+    reduces_or_scatters = store.combine is not None or store.dynamic_offset is not None
+    if other_stores or reduces_or_scatters or len(pointer_arguments(kernel)) != 2:
         return False
-    source = access_of(value) if value.opcode == "load" and not value.args else None
-    return source is not None and source.strides == destination.strides
+    is_plain_load = store.value.opcode == "load" and not store.value.args  # A load with an operand is a gather.
+    source = access_of(store.value) if is_plain_load else None
+    return source is not None and source.strides == store.access.strides
 
 
 def can_fuse_loop(loop: WhileLoop, target: Target) -> bool:
@@ -122,7 +126,7 @@ def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
     with f.forever() as break_loop:
         for kernel in loop.body:
             assert isinstance(kernel, Kernel)
-            _emit_kernel(f, kernel, target, base_address, {})
+            _emit_kernel(f, kernel, target, base_address)
         iterations_left.set(iterations_left.get() - 1)
         with f.when(iterations_left.get().equals(0) | condition_address.load("i8").equals(0)):
             break_loop()
@@ -138,10 +142,13 @@ def _emit_kernel(
     kernel: Kernel,
     target: Target,
     nonlocal_address: BaseAddress,
-    bounds: Bounds,
+    bounds: Bounds | None = None,
     streamed: Sequence[Access] = (),
 ) -> None:
-    """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack."""
+    """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack.
+
+    Without `bounds`, which limit the loops to one task's share, the whole kernel is emitted.
+    """
     local_addresses = {
         buffer: f.alloca(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()
     }
@@ -156,12 +163,17 @@ def _emit_kernel(
 
     first = kernel.nests[0]
     if len(kernel.nests) == 1:
-        LoopNestEmitter(f, first, schedule.lanes(first, target), base_address, bounds, {}, streamed).emit()
+        vector_width = schedule.vector_width(first, target)
+        LoopNestEmitter(f, first, vector_width, base_address, bounds=bounds, streamed=streamed).emit()
         return
-    busiest, busiest_prefetches = schedule.prefetches(kernel, streamed)
-    with f.loop(*bounds.get(0, (0, first.shape[0]))) as row:
+    # The nest that computes most also prefetches, so that the other nests do not wait for memory.
+    costliest_nest, row_prefetches = schedule.prefetches(kernel, streamed)
+    first_row, end_row = bounds[0] if bounds and 0 in bounds else (0, first.shape[0])
+    with f.loop(first_row, end_row) as row:
         for nest in kernel.nests:
-            lanes = schedule.lanes(nest, target) if len(nest.shape) > 1 else 1
-            prefetches = busiest_prefetches if nest is busiest else ()
-            row_nest = nest.moved(nest.shape, nest.reduced, drop_row_stride_if_local)
-            LoopNestEmitter(f, row_nest, lanes, base_address, {}, {0: row}, streamed, prefetches).emit()
+            vector_width = schedule.vector_width(nest, target) if len(nest.shape) > 1 else 1
+            prefetches = row_prefetches if nest is costliest_nest else ()
+            row_nest = nest.reindexed(nest.shape, nest.reduced, drop_row_stride_if_local)
+            LoopNestEmitter(
+                f, row_nest, vector_width, base_address, counters={0: row}, streamed=streamed, prefetches=prefetches
+            ).emit()

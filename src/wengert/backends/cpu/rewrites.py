@@ -31,6 +31,7 @@ _MAX_UNROLLED_TERMS = 4  # A reduction over at most this many terms is unrolled.
 _MIN_CHUNK_DEPTH = 2048  # A chunk of a split product contracts over at least this many elements.
 _MAX_PRODUCT_CHUNKS = 16
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
+_MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough to share out among threads.
 
 
 def rewrite(op: Op, args: list[Value]) -> Value | None:
@@ -53,6 +54,7 @@ def _count_depth_chunks(rows: int, depth: int, columns: int, split_axis_size: in
 
     Splitting pays if the result is too small to be shared among threads. The count must divide `split_axis_size`.
     """
+    # A chunk is also at least 4 times as deep as the result is wide or tall, so that the partial results stay small.
     limit = min(depth // max(_MIN_CHUNK_DEPTH, 4 * rows, 4 * columns), _MAX_PRODUCT_CHUNKS)
     return next((count for count in range(limit, 1, -1) if split_axis_size % count == 0), 1)
 
@@ -74,7 +76,7 @@ def _rewrite_matmul(op: Matmul, a: Value, b: Value) -> Value | None:
 
 def _rewrite_multi_axis_product(op: FoldedMatmul, a: Value, b: Value) -> Value | None:
     """Do as `_rewrite_matmul` does, for a product whose rows and contraction each span several axes of `a`."""
-    first_depth_axis = 1 + op.rows
+    first_depth_axis = 1 + op.row_ndim
     row_shape = a.shape[1:first_depth_axis]
     rows = math.prod(row_shape)
     batch_size, depth, columns = b.shape
@@ -84,7 +86,7 @@ def _rewrite_multi_axis_product(op: FoldedMatmul, a: Value, b: Value) -> Value |
     chunks = _count_depth_chunks(rows, depth, columns, split_axis_size)
     if batch_size > 1 or chunks == 1:
         return None
-    a_chunks = moveaxis(reshape(a, (*row_shape, chunks, split_axis_size // chunks, *other_depth_sizes)), op.rows, 0)
+    a_chunks = moveaxis(reshape(a, (*row_shape, chunks, split_axis_size // chunks, *other_depth_sizes)), op.row_ndim, 0)
     b_chunks = reshape(b, (chunks, depth // chunks, columns))
     return Sum((0,), keepdims=True)(op(a_chunks, b_chunks))
 
@@ -123,7 +125,7 @@ def _matmul_without_gemm(a: Value, b: Value) -> Value | None:
     terms = products.matmul_terms(a, b)
     sum_over_depth = Sum((a.ndim - 1,))
     # If `b` is transposed, each result is a sum over contiguous memory, and threads can share out the results.
-    if rows * columns >= 16 and _is_transposed(b):
+    if rows * columns >= _MIN_PARALLEL_ITEMS and _is_transposed(b):
         return sum_over_depth(terms)
     result = _reduce_in_two_stages(sum_over_depth, terms)
     return sum_over_depth(terms) if result is None else result
@@ -146,12 +148,14 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     if x.size < LONG_REDUCTION or terms_per_result < 2 * _MIN_CHUNK_TERMS or is_half(x.dtype):
         return None
     innermost_axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
-    enough_results_for_threads = 16 if innermost_axis in op.axes else 8 * COLUMN_BLOCK
+    # If the innermost axis is kept, a task takes a whole block of columns, so 8 tasks need far more results.
+    enough_results_for_threads = _MIN_PARALLEL_ITEMS if innermost_axis in op.axes else 8 * COLUMN_BLOCK
     if x.size // terms_per_result >= enough_results_for_threads:
         return None
 
     # Split the first reduced axis that is long enough, or else the longest. Prefer a count that divides it evenly.
-    axis = next((axis for axis in op.axes if x.shape[axis] >= 16), max(op.axes, key=x.shape.__getitem__))
+    long_axes = [axis for axis in op.axes if x.shape[axis] >= _MIN_PARALLEL_ITEMS]
+    axis = long_axes[0] if long_axes else max(op.axes, key=x.shape.__getitem__)
     size = x.shape[axis]
     limit = min(MAX_TASKS, size, terms_per_result // _MIN_CHUNK_TERMS, x.size // (LONG_REDUCTION // 4))
     chunks = next((count for count in range(limit, limit // 2, -1) if size % count == 0), limit)

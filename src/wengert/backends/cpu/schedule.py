@@ -22,17 +22,19 @@ LONG_REDUCTION = 1 << 16  # A reduction over an array of at least this many elem
 COLUMN_BLOCK = 4096  # A long reduction of columns works on this many columns at a time.
 
 _MIN_TASK_WORK = 1 << 16  # This takes some microseconds, which pays for handing the task to another thread.
-_MAX_LANES = 64
+_MAX_VECTOR_WIDTH = 64
 _CORE_CACHE_ELEMENTS = 1 << 19  # This many elements do not fit in the cache of one core.
 _LAST_LEVEL_CACHE_BYTES = 24 << 20  # A kernel can expect to keep this much in the last-level cache.
 _MIN_UNROLLED_ELEMENTS = 4096  # For fewer elements, unrolled code takes longer to compile than it ever saves.
 _MAX_MEMORY_BOUND_COST = 12  # Up to this cost, a kernel mostly waits for memory.
 _MAX_QUICKLY_COMPILED_COST = 40
 _MAX_UNROLLED_COST = 120  # Above this cost, a kernel has no registers to spare for unrolling.
+_MAX_SHORT_COLUMN_ROWS = 16  # Columns with up to this many rows are reduced one vector of columns at a time.
+_MIN_COLUMNS_PER_ROW = 8  # A row with fewer columns is too short to gain from being read in memory order.
 
 
 def calls_library(nest: LoopNest) -> bool:
-    """Return whether the nest calls C's math library, which handles one lane at a time."""
+    """Return whether the nest calls C's math library, which handles one SIMD lane at a time."""
     return any(is_library_call(node.opcode, node.dtype) and node.opcode not in POLYNOMIALS for node in nest.nodes)
 
 
@@ -44,16 +46,16 @@ def element_cost(nest: LoopNest) -> int:
 # Vector width
 
 
-def lanes(nest: LoopNest, target: Target) -> int:
+def vector_width(nest: LoopNest, target: Target) -> int:
     """Return the number of iterations of the last loop that run at once."""
     if not nest.shape:
         return 1
     if nest.is_ordered and not nest.is_parallel_axis(len(nest.shape) - 1):
         return 1
     float_sizes = [node.dtype.itemsize for node in nest.nodes if node.dtype.kind == "f"]
-    lanes_per_register = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
-    padded_length = 1 << (nest.shape[-1] - 1).bit_length()
-    return min(lanes_per_register * _unroll_factor(nest), _MAX_LANES, padded_length)
+    register_width = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
+    padded_length = 1 << (nest.shape[-1] - 1).bit_length()  # The last loop's length, rounded up to a power of two.
+    return min(register_width * _unroll_factor(nest), _MAX_VECTOR_WIDTH, padded_length)
 
 
 def _unroll_factor(nest: LoopNest) -> int:
@@ -68,7 +70,7 @@ def _unroll_factor(nest: LoopNest) -> int:
 
 
 def _accesses_lanes_separately(nest: LoopNest) -> bool:
-    """Return whether the last loop has a strided access, or a gather whose index differs between lanes."""
+    """Return whether the last loop has a strided access, or a gather whose index differs between SIMD lanes."""
     if any(abs(access.strides[-1]) > 1 for access in nest.accesses()):
         return True
     index_nodes = walk(index for node in nest.nodes if node.opcode == "load" for index in node.args)
@@ -82,7 +84,8 @@ def is_long_column_reduction(nest: LoopNest) -> bool:
     """Return whether a nest whose last loop is not reduced is large enough to be reduced row by row."""
     rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
-    return rows > 16 and nest.shape[-1] >= 8 and nest.size >= LONG_REDUCTION and not has_bools
+    is_large = rows > _MAX_SHORT_COLUMN_ROWS and nest.shape[-1] >= _MIN_COLUMNS_PER_ROW and nest.size >= LONG_REDUCTION
+    return is_large and not has_bools
 
 
 def is_memory_bound_row_reduction(nest: LoopNest) -> bool:
@@ -123,7 +126,7 @@ def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
             if access.strides[-1] != 1 or access.buffer in read_buffers or access.buffer in kernel.locals:
                 continue
             itemsize = access.buffer.dtype.itemsize
-            alignment = math.gcd(access.offset, lanes(nest, target), *access.strides[:-1]) * itemsize
+            alignment = math.gcd(access.offset, vector_width(nest, target), *access.strides[:-1]) * itemsize
             if alignment % ALIGNMENT == 0 and outgrows_cache(nest.size * itemsize, bytes_read):
                 streamed.append(access)
     return streamed
@@ -138,13 +141,14 @@ def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, li
     The nest prefetches the next row of each input and the current row of each output, so that the other nests do not
     wait for memory.
     """
-    busiest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes))
-    if busiest.size < _CORE_CACHE_ELEMENTS or len(busiest.shape) != 2:
-        return busiest, []
+    costliest_nest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes))
+    if costliest_nest.size < _CORE_CACHE_ELEMENTS or len(costliest_nest.shape) != 2:
+        return costliest_nest, []
     distances = {access: access.strides[0] * access.buffer.dtype.itemsize for access in kernel.reads()}
     distances |= {access: 0 for access in kernel.writes() if access not in streamed}
-    dense_strides = (busiest.shape[1], 1)
-    return busiest, [(access, distance) for access, distance in distances.items() if access.strides == dense_strides]
+    dense_strides = (costliest_nest.shape[1], 1)
+    dense_prefetches = [(access, distance) for access, distance in distances.items() if access.strides == dense_strides]
+    return costliest_nest, dense_prefetches
 
 
 # Tasks
@@ -179,7 +183,7 @@ def split_into_tasks(kernel: Kernel, target: Target) -> TaskSplit | None:
     grain = dict.fromkeys(axes, 1)
     if last_axis in axes:
         has_column_blocks = len(kernel.nests) == 1 and is_long_column_reduction(first)
-        grain[last_axis] = COLUMN_BLOCK if has_column_blocks else lanes(first, target)
+        grain[last_axis] = COLUMN_BLOCK if has_column_blocks else vector_width(first, target)
     grain_counts = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in axes}
     # Split the outermost axis that allows 8 tasks, or else the axis that allows most.
     axis = max(axes, key=lambda axis: min(grain_counts[axis], 8))

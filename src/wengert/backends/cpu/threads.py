@@ -190,7 +190,7 @@ class ThreadPool:
     """The state that the threads share. The workers start when first needed, and again in the child of a fork."""
 
     thread_limit = processors.MAX_THREADS  # A limit on the number of threads, which a distributed job lowers.
-    instances: ClassVar[list[ThreadPool]] = []  # All instances.
+    instances: ClassVar[list[ThreadPool]] = []  # Lets `limit_to_fair_share` reach the pools that exist.
 
     def __init__(self) -> None:
         nbytes = _WORKER_RECORDS + _RECORD_BYTES * processors.max_threads()

@@ -26,11 +26,13 @@ from wengert.compiler.pipeline import plan_for
 from wengert.core.devices import Device, DeviceArray
 from wengert.core.dtypes import int64
 from wengert.core.executable import Executable
+from wengert.core.ir.analysis import dead_after
 from wengert.core.ir.program import Program
 from wengert.core.op import no_fp_warnings
 from wengert.core.values import Value
 
-_FAILURE_RECORD = Buffer(int64, FAILURE_WORDS // 2)  # Stands for `Queue.failure_record` in shaders.
+# A shader cannot raise, so a failed bounds check is noted in `Queue.failure_record`, which this buffer stands for.
+_FAILURE_RECORD = Buffer(int64, FAILURE_WORDS // 2)
 _MAX_COMMANDS_PER_SUBMISSION = 4096  # A long loop is submitted in pieces of about this many commands.
 Allocations = dict[Buffer, Memory]
 
@@ -79,10 +81,9 @@ class WebGPUExecutable(Executable):
         self.commands = list(self._compile_steps(self.plan.steps))
         self.pipelines = {dispatch: queue.prepare(dispatch) for dispatch in _walk_dispatches(self.commands)}
         self.command_buffers = [list(dict.fromkeys(_buffers_used_by(command))) for command in self.commands]
-        # The position of the command after which each buffer can be freed. Outputs outlive all commands.
-        self.last_use = {buffer: n for n, buffers in enumerate(self.command_buffers) for buffer in buffers}
-        self.constants = {x: queue.upload(scalars.to_words(x.data)) for x in self.last_use if x.data is not None}
-        self.last_use |= dict.fromkeys(self.plan.outputs, len(self.commands))
+        self.dead_buffers = dead_after(self.command_buffers, self.plan.outputs)  # Freed after each command.
+        used_buffers = dict.fromkeys(buffer for buffers in self.command_buffers for buffer in buffers)
+        self.constants = {x: queue.upload(scalars.to_words(x.data)) for x in used_buffers if x.data is not None}
 
     def _compile_steps(self, steps: Sequence[Step]) -> Iterator[Command]:
         limits = self.queue.limits
@@ -137,12 +138,11 @@ class WebGPUExecutable(Executable):
         def allocate(buffers: Iterable[Buffer]) -> None:
             live.update({x: Memory(queue, x.size * scalars.word_count(x.dtype)) for x in buffers if x not in live})
 
-        for n, (command, buffers) in enumerate(zip(self.commands, self.command_buffers, strict=True)):
+        for command, buffers, dead in zip(self.commands, self.command_buffers, self.dead_buffers, strict=True):
             allocate(buffers)
             self._run_command(command, live)
-            for buffer in buffers:
-                if self.last_use[buffer] == n:
-                    del live[buffer]
+            for buffer in dead:
+                del live[buffer]
         allocate(self.plan.outputs)
         queue.submit()
         queue.raise_if_check_failed()  # Raise before any tensor receives a result, so a failed call changes no state.

@@ -17,6 +17,7 @@ from wengert.compiler.kernels import Axes, Buffer, LoopNest, MatmulStep, Store, 
 
 _SIDE = 16  # The number of threads along each side of a workgroup, and the depth of a slab.
 _MAX_THREAD_TILE = 4  # One thread computes at most this many rows, and as many columns.
+# A split's depth is its share of the contracted axis.
 # A deeper split would lose small terms to rounding, and would leave a product with a small result to few threads.
 _PREFERRED_SPLIT_DEPTH = 2048
 _MAX_PARTIAL_ELEMENTS = 1 << 24  # Splits get deeper if their partial products would have more elements than this.
@@ -31,10 +32,10 @@ def dispatches(step: MatmulStep, limits: Limits) -> Iterator[Dispatch]:
     out = Buffer(step.out.buffer.dtype, splits * size) if splits > 1 else step.out.buffer
     yield _render_tiles(step, out, splits, limits)
     if splits > 1:
-        total = Buffer(out.dtype, size) if step.adds else step.out.buffer
+        total = Buffer(out.dtype, size) if step.accumulates else step.out.buffer
         sum_splits = Store(dense_access(total, (1, size)), load(dense_access(out, (splits, size))), "add")
         yield from nests.dispatches(LoopNest((splits, size), [sum_splits], frozenset([0])), limits)
-        if step.adds:
+        if step.accumulates:
             target, product = (dense_access(buffer, (size,)) for buffer in (step.out.buffer, total))
             yield from nests.dispatches(LoopNest((size,), [Store(target, load(target) + load(product))]), limits)
 
@@ -50,7 +51,7 @@ def _render_tiles(step: MatmulStep, out: Buffer, splits: int, limits: Limits) ->
     *batch_shape, m, n = step.shape
     k = step.depth
     batch_size = math.prod(batch_shape)
-    a_row_axes, a_depth_axes = step.folds or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
+    a_row_axes, a_depth_axes = step.merged_axes or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
     split_depth = math.ceil(k / splits / _SIDE) * _SIDE
     thread_rows, thread_columns = (min(math.ceil(size / _SIDE), _MAX_THREAD_TILE) for size in (m, n))
     grid = [splits, batch_size, math.ceil(m / thread_rows / _SIDE), math.ceil(n / thread_columns / _SIDE)]
@@ -90,7 +91,7 @@ def _render_tiles(step: MatmulStep, out: Buffer, splits: int, limits: Limits) ->
             shader.do(*[f"{accumulator} += {a[i]} * {b[j]};" for (i, j), accumulator in accumulators.items()])
         shader.do("workgroupBarrier();")
 
-    adds_to_out = step.adds and splits == 1
+    adds_to_out = step.accumulates and splits == 1
     for (i, j), accumulator in accumulators.items():
         with shader.block(f"if {rows[i]} < {m} && {columns[j]} < {n}"):
             position = shader.let(f"(({split} * {batch_size} + {batch}) * {m} + {rows[i]}) * {n} + {columns[j]}")

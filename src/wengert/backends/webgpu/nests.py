@@ -58,7 +58,7 @@ def _split_to_fit_bindings(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]
     The stores are separated first. If that is not enough, subexpressions are computed into temporary buffers.
     """
     while _count_bindings(nest.accesses(), limits) >= limits.max_bindings:
-        if len(nest.stores) > 1 and nest.fresh:
+        if len(nest.stores) > 1 and nest.is_sole_writer:
             for store in nest.stores:
                 reduced = nest.reduced if store.combine else frozenset()
                 yield from _split_to_fit_bindings(LoopNest(nest.shape, [store], reduced), limits)
@@ -102,9 +102,9 @@ def _replace_node(nest: LoopNest, old: Expr, new: Expr) -> LoopNest:
 def _emit_iteration(shader: Shader, nest: LoopNest, counters: Counters) -> dict[Expr, str]:
     """Emit the nest's expressions and the stores that do not reduce. Return the variable that holds each node."""
     variables = shader.evaluate(nest.roots(), counters)
-    for access, value, combine, shift in nest.stores:
+    for access, value, combine, dynamic_offset in nest.stores:
         if combine is None:
-            position = shader.position(access, counters, None if shift is None else variables[shift])
+            position = shader.position(access, counters, None if dynamic_offset is None else variables[dynamic_offset])
             shader.store(access.buffer, position, variables[value])
     return variables
 
@@ -145,23 +145,23 @@ def _render_scatter(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
 class _ReductionSchedule(NamedTuple):
     """How the work of a reduction is divided among threads.
 
-    The terms of each result are cut into chunks. Several threads of one workgroup, the chunk's lanes, each reduce a
-    share of a chunk, and then combine their accumulators in shared memory.
+    The terms of each result are cut into chunks. Several threads of one workgroup each reduce a share of a chunk, and
+    then combine their accumulators in shared memory.
 
     Attributes:
         chunk_size: The number of terms in a chunk.
-        lanes: The number of threads for each chunk, which is a power of two.
-        lanes_are_adjacent: Whether the lanes of a chunk are neighbouring threads. Otherwise neighbouring threads work
+        threads_per_chunk: The number of threads for each chunk, which is a power of two.
+        threads_are_adjacent: Whether the threads of a chunk are neighbours. Otherwise neighbouring threads work
             on neighbouring results. The choice makes neighbouring threads read neighbouring elements.
     """
 
     chunk_size: int
-    lanes: int
-    lanes_are_adjacent: bool
+    threads_per_chunk: int
+    threads_are_adjacent: bool
 
     @property
     def chunks_per_group(self) -> int:
-        return THREADS // self.lanes
+        return THREADS // self.threads_per_chunk
 
 
 def _schedule_reduction(nest: LoopNest, result_count: int, term_count: int) -> _ReductionSchedule:
@@ -172,10 +172,12 @@ def _schedule_reduction(nest: LoopNest, result_count: int, term_count: int) -> _
     terms_per_thread = min(terms_per_thread, _max_iterations_per_thread(nest))
 
     reduces_last_axis = len(nest.shape) - 1 in nest.reduced
-    useful_lanes = term_count // 4 if reduces_last_axis or not is_saturated else 1
-    max_lanes = THREADS if reduces_last_axis else max(THREADS // (1 << result_count.bit_length()), 8)
-    lanes = min(1 << max(useful_lanes.bit_length() - 1, 0), max_lanes)
-    return _ReductionSchedule(lanes * terms_per_thread, lanes, reduces_last_axis)
+    # A thread is worth having if it gets at least 4 terms. Over an outer axis, a workgroup's threads go to
+    # neighbouring results first, but a chunk may always have 8.
+    useful_threads = term_count // 4 if reduces_last_axis or not is_saturated else 1
+    max_threads = THREADS if reduces_last_axis else max(THREADS // (1 << result_count.bit_length()), 8)
+    threads_per_chunk = min(1 << max(useful_threads.bit_length() - 1, 0), max_threads)  # A power of two.
+    return _ReductionSchedule(threads_per_chunk * terms_per_thread, threads_per_chunk, reduces_last_axis)
 
 
 def _render_reduction(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
@@ -190,16 +192,17 @@ def _render_reduction(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
             f"must be at most {_MAX_REDUCTION_SIZE:,}; reduce the tensor in smaller pieces"
         )
     schedule = _schedule_reduction(nest, result_count, term_count)
-    chunk_size, lanes, chunks_per_group = schedule.chunk_size, schedule.lanes, schedule.chunks_per_group
+    chunk_size, threads_per_chunk = schedule.chunk_size, schedule.threads_per_chunk
+    chunks_per_group = schedule.chunks_per_group
     chunks_per_result = math.ceil(term_count / chunk_size)
     total_chunks = result_count * chunks_per_result
     reductions = [store for store in nest.stores if store.combine]
 
     shader = Shader(limits)
-    if schedule.lanes_are_adjacent:
-        lane, chunk_in_group = shader.let(f"thread % {lanes}"), f"thread / {lanes}"
+    if schedule.threads_are_adjacent:
+        thread_in_chunk, chunk_in_group = shader.let(f"thread % {threads_per_chunk}"), f"thread / {threads_per_chunk}"
     else:
-        lane, chunk_in_group = shader.let(f"thread / {chunks_per_group}"), f"thread % {chunks_per_group}"
+        thread_in_chunk, chunk_in_group = shader.let(f"thread / {chunks_per_group}"), f"thread % {chunks_per_group}"
     global_chunk = shader.let(f"group * {chunks_per_group} + {chunk_in_group}")
     # A thread beyond the last chunk cannot return early, because every thread has to reach the barriers.
     is_active = shader.let(f"{global_chunk} < {total_chunks}")
@@ -209,17 +212,18 @@ def _render_reduction(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     identities = [reduction_identity(str(store.combine), store.value.dtype) for store in reductions]
     accumulators = [shader.let(scalars.constant(identity), "var") for identity in identities]
     stop = shader.let(f"select(0, min({term_count}, ({chunk} + 1) * {chunk_size}), {is_active})")
-    with shader.block(f"for (var term = {chunk} * {chunk_size} + {lane}; term < {stop}; term += {lanes})"):
+    first_term = f"{chunk} * {chunk_size} + {thread_in_chunk}"
+    with shader.block(f"for (var term = {first_term}; term < {stop}; term += {threads_per_chunk})"):
         variables = _emit_iteration(shader, nest, counters | shader.unravel("term", reduced_axes))
         for store, accumulator in zip(reductions, accumulators, strict=True):
             _emit_accumulate(shader, store, accumulator, variables[store.value])
-    if lanes > 1:
+    if threads_per_chunk > 1:
         scratch = shader.shared_array("vec2u", THREADS)
         for store, accumulator in zip(reductions, accumulators, strict=True):
-            _emit_combine_lanes(shader, store, accumulator, schedule, lane, scratch)
+            _emit_tree_reduction(shader, store, accumulator, schedule, thread_in_chunk, scratch)
 
     partial_results = [Buffer(store.value.dtype, total_chunks) for store in reductions]
-    with shader.block(f"if {is_active} && {lane} == 0"):
+    with shader.block(f"if {is_active} && {thread_in_chunk} == 0"):
         for store, accumulator, buffer in zip(reductions, accumulators, partial_results, strict=True):
             if chunks_per_result > 1:
                 shader.store(buffer, global_chunk, accumulator)
@@ -239,18 +243,18 @@ def _emit_accumulate(shader: Shader, store: Store, accumulator: str, term: str) 
     shader.do(f"{accumulator} = {scalars.apply_opcode(str(store.combine), store.value.dtype, [accumulator, term])};")
 
 
-def _emit_combine_lanes(
-    shader: Shader, store: Store, accumulator: str, schedule: _ReductionSchedule, lane: str, scratch: str
+def _emit_tree_reduction(
+    shader: Shader, store: Store, accumulator: str, schedule: _ReductionSchedule, thread_in_chunk: str, scratch: str
 ) -> None:
-    """Emit a tree reduction through the shared array `scratch`, which leaves a chunk's result in lane 0."""
+    """Emit a tree reduction through the shared array `scratch`, which leaves a chunk's result in its first thread."""
     dtype = store.value.dtype
     component = "" if scalars.word_count(dtype) == 2 else ".x"
-    lane_stride = 1 if schedule.lanes_are_adjacent else schedule.chunks_per_group
-    half = schedule.lanes // 2
+    thread_stride = 1 if schedule.threads_are_adjacent else schedule.chunks_per_group
+    half = schedule.threads_per_chunk // 2
     while half:
         shader.do(f"{scratch}[thread]{component} = {scalars.to_bits(accumulator, dtype)};", "workgroupBarrier();")
-        with shader.block(f"if {lane} < {half}"):
-            partner = f"{scratch}[thread + {half * lane_stride}]{component}"
+        with shader.block(f"if {thread_in_chunk} < {half}"):
+            partner = f"{scratch}[thread + {half * thread_stride}]{component}"
             _emit_accumulate(shader, store, accumulator, shader.let(scalars.from_bits(partner, dtype)))
         shader.do("workgroupBarrier();")
         half //= 2

@@ -61,6 +61,7 @@ class Queue:
         self.device = adapter.request_device_sync(required_limits=dict(limits))
         binding_words = limits["max-storage-buffer-binding-size"] // 4
         self.limits = Limits(
+            # Round down to a power of two, and to at most 2 GiB.
             page_words=min(1 << (binding_words.bit_length() - 1), 1 << 29),
             max_bindings=limits["max-storage-buffers-per-shader-stage"],
             max_groups=limits["max-compute-workgroups-per-dimension"],

@@ -97,12 +97,12 @@ class Shader:
         self.buffers[buffer] = self.buffers.get(buffer, False) or writes
         return f"b{list(self.buffers).index(buffer)}"
 
-    def position(self, access: Access, counters: Counters, shift: str | None = None) -> str:
-        """Return the i32 position of the element that `access` addresses, plus the int64 variable `shift`."""
+    def position(self, access: Access, counters: Counters, dynamic_offset: str | None = None) -> str:
+        """Return the i32 position that `access` addresses, plus the int64 variable `dynamic_offset`."""
         terms = [f"i32({access.offset})"]
         terms += [f"{name} * {access.strides[axis]}" for axis, name in counters.items() if access.strides[axis]]
-        if shift:
-            terms.append(f"bitcast<i32>({shift}.x)")
+        if dynamic_offset:
+            terms.append(f"bitcast<i32>({dynamic_offset}.x)")
         return " + ".join(terms)
 
     def load(self, buffer: Buffer, position: str) -> str:
@@ -136,7 +136,7 @@ class Shader:
         return variables
 
     def _render_node(self, node: Expr, args: list[str], counters: Counters) -> str:
-        if isinstance(node.detail, bytes):
+        if isinstance(node.detail, bytes):  # A constant.
             return scalars.constant(np.frombuffer(node.detail, node.dtype).reshape(()))
         if (access := access_of(node)) is not None:
             position = self.position(access, counters, *args)
@@ -179,7 +179,7 @@ class Shader:
                 f"{self.limits.max_bindings}; use smaller tensors"
             )
         # The grid of workgroups has two dimensions, and may be slightly too large. Its z coordinate is always zero,
-        # which the shader compiler cannot know.
+        # which the shader compiler cannot know. Adding `runtime_zero` therefore keeps a constant from being folded.
         prologue = [
             "var<private> runtime_zero: u32;",
             f"@compute @workgroup_size({THREADS})",

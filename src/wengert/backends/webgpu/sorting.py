@@ -35,6 +35,7 @@ def _render_merge(step: SortStep, run_length: int, source: Buffer | None, target
     with shader.block(f"if {element} < {step.rows * length}"):
         column = shader.let(f"{element} % {length}")
         row_start = shader.let(f"{element} / {length} * {length}")
+        # `run` is a power of two, so `& -run` rounds down to the start of a run, and `^ run` gives the paired run.
         own_start = shader.let(f"{column} & -{run}")
         index, key = load_index_and_key(column)
         other_start = shader.let(f"min({own_start} ^ {run}, {length})")

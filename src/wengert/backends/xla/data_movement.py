@@ -123,7 +123,7 @@ def render_assemble(op: Assemble, *args: Hlo) -> Value:
         )
     result: Value = args[0].level.as_hlo(broadcast_scalar(op.shape, 0, args[0].dtype))
     for n, (window, x) in enumerate(parts):
-        if op.tiles:
+        if op.tiles:  # The windows do not overlap, so nothing has to be added.
             result = Update(window)(result, x)
         elif n == 0:
             result = _pad_to_shape(x, window, op.shape)
@@ -138,9 +138,9 @@ def render_assemble(op: Assemble, *args: Hlo) -> Value:
 def render_windows(op: Windows, x: Hlo) -> Value:
     """Stack slices one axis at a time, so that a window of 5 by 5 takes 10 slices instead of 25."""
     result: Value = x
-    for axis, sliding in enumerate(op.geometry, x.ndim - 1 - len(op.geometry)):
-        starts = [offset * sliding.dilation for offset in range(sliding.window)]
-        ranges = [range(start, sliding.padded, sliding.stride)[: sliding.places] for start in starts]
+    for axis, dimension in enumerate(op.geometry, x.ndim - 1 - len(op.geometry)):
+        starts = [offset * dimension.dilation for offset in range(dimension.window)]
+        ranges = [range(start, dimension.padded, dimension.stride)[: dimension.places] for start in starts]
         result = stack([Slice(window_along(result.shape, axis, span))(result) for span in ranges], result.ndim - 1)
     return result
 
@@ -177,19 +177,21 @@ def render_gather(op: Gather, x: Hlo, *signed_indices: Hlo) -> Value:
         return reshape(part, result_type.shape)
     index_ndim = len(index_shape)
     indexed_axes = format_list(range(op.count))
-    numbers = (
+    dimension_numbers = (
         f"#stablehlo.gather<offset_dims = {format_list(range(index_ndim, len(result_type.shape)))}, "
         f"collapsed_slice_dims = {indexed_axes}, start_index_map = {indexed_axes}, index_vector_dim = {index_ndim}>"
     )
     index_vectors = stack([broadcast(index, index_shape) for index in indices], index_ndim)
-    return x.emit("gather", index_vectors, result_type=result_type, dimension_numbers=numbers, slice_sizes=slice_sizes)
+    return x.emit(
+        "gather", index_vectors, result_type=result_type, dimension_numbers=dimension_numbers, slice_sizes=slice_sizes
+    )
 
 
 def _emit_scatter(x: Hlo, updates: Value, indices: Sequence[Value], combine: str | None) -> Value:
     """Combine `updates` with `x[indices]`, for one-dimensional indices. A `combine` of None overwrites."""
     writer = x.level
     indexed_axes = format_list(range(len(indices)))
-    numbers = (
+    dimension_numbers = (
         f"#stablehlo.scatter<update_window_dims = {format_list(range(1, updates.ndim))}, "
         f"inserted_window_dims = {indexed_axes}, scatter_dims_to_operand_dims = {indexed_axes}, index_vector_dim = 1>"
     )
@@ -199,7 +201,7 @@ def _emit_scatter(x: Hlo, updates: Value, indices: Sequence[Value], combine: str
         region = writer.region([x.type_with_shape(())] * 2, lambda old, new: [new])
     index_vectors = concat([reshape(index, (index.size, 1)) for index in indices], 1)
     operands = [x, index_vectors, updates]
-    return writer.emit("scatter", operands, [type_of(x)], [region], scatter_dimension_numbers=numbers)[0]
+    return writer.emit("scatter", operands, [type_of(x)], [region], scatter_dimension_numbers=dimension_numbers)[0]
 
 
 def _last_write_to_same_index(x: Hlo, indices: Sequence[Value]) -> Value:

@@ -45,9 +45,9 @@ def buffer_of(x: Value, expected: ArrayType) -> XLABuffer:
 class XLAExecutable(Executable):
     """A program that XLA has compiled, with one replica on each of `pjrt_devices`.
 
-    If the program has bounds checks, its failure record is an extra last output, and a call waits for that output.
-    After a failure on any device of `worlds`, each output that replaces an input is a copy of that input, so a call
-    that raises changes no state.
+    If the program has bounds checks, an extra last output records the first that failed (see `Renderer`), and a call
+    waits for that output. After a failure on any device of `worlds`, each output that replaces an input is a copy of
+    that input, so a call that raises changes no state.
     """
 
     def __init__(
@@ -126,7 +126,8 @@ class XLAExecutable(Executable):
                     for buffer, array in zip(inputs[old], output_arrays[new], strict=True):
                         buffer.array = array
             failure_records = [pjrt.to_numpy(x.array).tolist() for x in outputs.pop()] if self.checks else []
-        if failures := [record for record in failure_records if record[0]]:
+        failures = [record for record in failure_records if record[0]]  # A check id of 0 means that none failed.
+        if failures:
             check_id, least, greatest = min(failures)
             self.checks[check_id - 1].verify(least, greatest)
         return outputs

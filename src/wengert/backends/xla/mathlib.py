@@ -59,6 +59,7 @@ def _half_exp(x: Expr) -> Expr:
 def _sinh(x: Expr) -> Expr:
     exp_minus_1 = call("expm1", abs(x))
     moderate = 0.5 * (exp_minus_1 + exp_minus_1 / (exp_minus_1 + 1))
+    # From 20 on, `exp(-x)` is lost to rounding beside `exp(x)`.
     return copysign(select(abs(x) < 20, moderate, _half_exp(abs(x))), x)
 
 

@@ -102,7 +102,8 @@ def _convolution_axis(axis: WindowDimension, result_role: int) -> _ConvolutionAx
     return _ConvolutionAxis(axis.stride, 1, axis.dilation, (axis.before, axis.after))
 
 
-# StableHLO's layouts for each role of the result. The letters are batch, feature, input feature and output feature.
+# StableHLO's layouts for each array that `Convolve` can compute: the output, or the cotangent of the image or weight.
+# The letters are batch, feature, input feature and output feature.
 _LAYOUTS = {
     OUTPUT: "[b, {spatial}, f]x[{spatial}, i, o]->[b, {spatial}, f]",
     IMAGE: "[b, {spatial}, f]x[{spatial}, o, i]->[b, {spatial}, f]",

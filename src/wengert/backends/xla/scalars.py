@@ -59,6 +59,7 @@ _CONSTANT_OR_BROADCAST = ("constant", "broadcast_in_dim")
 
 def render_expression(writer: Writer, expression: Callable[..., Expr], args: Sequence[Value]) -> Value:
     """Apply `expression` to arrays. The result has the broadcast shape of only the arguments that it depends on."""
+    # A NumPy scalar becomes a literal, so that `expression` can specialize on its value, as `pow` does.
     inputs = [
         Expr("input", (), x.dtype) if isinstance(x, Hlo) or x.shape else literal(np.asarray(x), x.dtype) for x in args
     ]
@@ -71,14 +72,15 @@ def render_expression(writer: Writer, expression: Callable[..., Expr], args: Seq
 
 
 def _render_node(writer: Writer, node: Expr, args: list[Value]) -> Value:
-    if isinstance(node.detail, bytes):
+    if isinstance(node.detail, bytes):  # A constant.
         return np.frombuffer(node.detail, node.dtype).reshape(())
     if (decomposition := _find_decomposition(node, writer.platform)) is not None:
         return render_expression(writer, decomposition, args)
     opcode, kind = node.opcode, args[-1].dtype.kind
     result_type = ArrayType(broadcast_shapes(opcode, *[x.shape for x in args]), node.dtype)
     operands = [writer.as_hlo(broadcast(writer.as_hlo(x), result_type.shape)) for x in args]
-    if kind == "f" and writer.platform:
+    is_for_export = writer.platform is None  # An exported module has no workarounds for XLA's simplifier.
+    if kind == "f" and not is_for_export:
         operands = _prevent_simplification(writer, opcode, operands)
     first, *others = operands
     if opcode in _COMPARISON_DIRECTIONS:
@@ -127,7 +129,8 @@ def _prevent_simplification(writer: Writer, opcode: str, operands: list[Hlo]) ->
         writer.as_hlo(hide_from_simplifier(x)) if x.producer.opcode in unsafe_producers else x for x in operands
     ]
     if opcode == "divide" and operands[1].producer.opcode in _CONSTANT_OR_BROADCAST:
-        # XLA would multiply by the reciprocal, and 49 / 49 would not be 1. So the divisor depends on the dividend.
+        # XLA would multiply by the reciprocal of such a divisor, and 49 / 49 would not be 1. This `where` makes the
+        # divisor look different for each element. It changes the divisor only where the quotient is NaN anyway.
         dividend, divisor = operands
         return [dividend, writer.as_hlo(where(isnan(dividend), dividend, divisor))]
     return operands

@@ -26,7 +26,7 @@ def _element_type(dtype: DType) -> str:
             return f"complex<{_element_type(real_of(dtype))}>"
         case "b":
             return "i1"
-        case "V":
+        case "V":  # NumPy gives bfloat16 this kind.
             return "bf16"
     prefix = "ui" if dtype.kind == "u" else dtype.kind
     return f"{prefix}{8 * dtype.itemsize}"
@@ -156,9 +156,10 @@ class Writer(Interpreter):
             return known[1]
         if (compact := unbroadcast(array)).shape != array.shape:
             return self.as_hlo(Broadcast(array.shape)(self.as_hlo(compact)))
-        if self.platform and array.size > _MAX_SMALL_CONSTANT_SIZE:
+        is_for_export = self.platform is None
+        if not is_for_export and array.size > _MAX_SMALL_CONSTANT_SIZE:
             return self.hoisted_constants.setdefault(id(array), (array, self._new_value(type_of(array))))[1]
-        key = id(array) if array.ndim else (array.dtype, array.tobytes())
+        key = id(array) if array.ndim else (array.dtype, array.tobytes())  # Equal scalars share one constant.
         if key not in self._substitutes:
             (constant,) = self.emit("constant", [], [type_of(array)], value=dense_attribute(array))
             self._substitutes[key] = array, constant
