@@ -40,6 +40,7 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        gc.collect()  # `dataclass(slots=True)` discards classes, which would otherwise stay in `__subclasses__()`.
         gc.freeze()
         gc.enable()
 
