@@ -51,7 +51,7 @@ UNEXPECTED = {
     "bools": lambda: SQUARE() > 0.2,
     "integers": lambda: wg.ones((3, 3), wg.int8),
     "complex": lambda: SQUARE() * 1j,
-    "halves": lambda: SQUARE().astype(wg.float16),
+    "float16": lambda: SQUARE().astype(wg.float16),
     "strings": lambda: np.array(["a"]),
 }
 
@@ -261,6 +261,6 @@ def test_a_bad_argument_gives_a_result_or_a_deliberate_error(name, monkeypatch, 
             except Exception as error:
                 if not is_deliberate(error):
                     where = [x for x in traceback.extract_tb(error.__traceback__) if "wengert" in x.filename][-1:]
-                    place = "".join(f"{Path(x.filename).name}:{x.lineno}" for x in where)
-                    faults.setdefault(f"{parameter} at {place}", {})[label] = repr(error)
+                    location = "".join(f"{Path(x.filename).name}:{x.lineno}" for x in where)
+                    faults.setdefault(f"{parameter} at {location}", {})[label] = repr(error)
     assert not faults, "\n".join(f"{key}: {list(found)} {next(iter(found.values()))}" for key, found in faults.items())

@@ -115,10 +115,10 @@ class TestCopies:
     def test_a_copy_of_a_leaf_is_a_leaf_of_its_own(self, duplicate, make):
         w = make()
         w.sum().backward()
-        twin = duplicate(w)
-        assert (type(twin), repr(twin)) == (type(w), repr(w))
-        (twin.assign_add(1) ** 2).sum().backward()
-        assert (w.tolist(), w.grad.tolist(), twin.grad.tolist()) == ([1, 2], [1, 1], [5, 7])
+        copied = duplicate(w)
+        assert (type(copied), repr(copied)) == (type(w), repr(w))
+        (copied.assign_add(1) ** 2).sum().backward()
+        assert (w.tolist(), w.grad.tolist(), copied.grad.tolist()) == ([1, 2], [1, 1], [5, 7])
 
     def test_copying_keeps_shared_tensors_shared_and_separates_a_view_from_its_base(self):
         x = wg.zeros(2)
@@ -233,7 +233,7 @@ def test_libraries_of_the_array_api_run_on_tensors():
             print(type(result).__name__)
         moved = einops.array_api.rearrange(wg.asarray(data), "a (b c) -> c (a b)", c=2)
         np.testing.assert_array_equal(moved, einops.rearrange(data, "a (b c) -> c (a b)", c=2))
-        slope = wg.grad(scipy.special.logsumexp)(data)
-        np.testing.assert_allclose(slope, scipy.special.softmax(data), atol=1e-12)
+        gradient = wg.grad(scipy.special.logsumexp)(data)
+        np.testing.assert_allclose(gradient, scipy.special.softmax(data), atol=1e-12)
         print(type(moved).__name__)"""
     assert run_python(source, SCIPY_ARRAY_API="1").split() == ["Tensor"] * 4

@@ -48,9 +48,9 @@ def test_higher_derivatives_of_gammaln():
 @eager_and_jit
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_log_ndtr_far_in_the_tails(wrap, dtype):
-    x, slope = np.array([-1e10, -1e3, 50, 1e10], dtype), wg.grad(wg.special.log_ndtr)
-    assert_close(wrap(wg.vmap(slope))(x), [1e10, 1e3 + 1e-3, 0, 0])
-    assert_close(wrap(wg.vmap(wg.grad(slope)))(x), [-1, -1 + 1e-6, 0, 0])
+    x, derivative = np.array([-1e10, -1e3, 50, 1e10], dtype), wg.grad(wg.special.log_ndtr)
+    assert_close(wrap(wg.vmap(derivative))(x), [1e10, 1e3 + 1e-3, 0, 0])
+    assert_close(wrap(wg.vmap(wg.grad(derivative)))(x), [-1, -1 + 1e-6, 0, 0])
 
 
 def test_xlogy_at_zero():

@@ -87,7 +87,7 @@ class Run:
 
 
 @eager_and_heavy_jit
-def test_a_run_resumes_bit_for_bit_from_any_step_built_or_not(wrap, tmp_path):
+def test_a_run_resumes_bit_for_bit_from_any_step_into_a_built_or_unbuilt_model(wrap, tmp_path):
     first = Run(0, wrap)
     paths = first.finish(tmp_path)
     expected = wg.load(paths[-1])
@@ -98,7 +98,7 @@ def test_a_run_resumes_bit_for_bit_from_any_step_built_or_not(wrap, tmp_path):
 
 
 @pytest.mark.heavy
-def test_format_1_opens_whole():
+def test_a_checkpoint_of_format_1_restores_completely():
     path, run = FORMAT_1 / "checkpoint-000005.safetensors", Run(9)
     run.checkpoint.restore(wg.latest_checkpoint(FORMAT_1))
     saved = safetensors_torch.load_file(path)
@@ -107,8 +107,8 @@ def test_format_1_opens_whole():
     found = {
         f"{name}/{key}": x for name in ("model", "optimizer") for key, x in getattr(run, name).state_dict().items()
     }
-    place = run.data.state_dict()
-    found |= {"data/position": place["position"], "data/key": place["keys"][0], "data/shuffles": place["shuffles"]}
+    state = run.data.state_dict()
+    found |= {"data/position": state["position"], "data/key": state["keys"][0], "data/shuffles": state["shuffles"]}
     del saved["data/length"]
     assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in saved.items() if "/" in key}
     assert (run.epoch.item(), run.optimizer.steps.item(), len(list(run.data))) == (1, 5, 4)
@@ -116,7 +116,7 @@ def test_format_1_opens_whole():
     assert (tree["z"].tolist(), tree[3][0].tolist(), tree[3][1:]) == ([1 + 2j], [[True]], (None, "é", [0.5]))
 
 
-def test_a_stored_place_is_found_with_any_batch_size():
+def test_a_stored_dataset_position_restores_with_any_batch_size():
     """The file was saved after 7 batches of 3, which are a pass and 9 rows."""
     for size, expected in [(3, [[9, 10, 11], [0, 1, 2]]), (2, [[9, 10], [11]])]:
         data = iter(Dataset.from_tensor_slices(np.arange(12)).batch(size).repeat())
@@ -124,7 +124,7 @@ def test_a_stored_place_is_found_with_any_batch_size():
         assert [next(data).tolist(), next(data).tolist()] == expected
 
 
-def test_a_count_of_the_first_release_needs_the_same_length():
+def test_a_position_saved_by_the_first_release_needs_a_dataset_of_the_same_length():
     state = {"position": 1, "length": 4, "key": 0, "shuffles": np.zeros((0, 2), np.int64)}
     with pytest.raises(ValueError, match="1 of 4"):
         iter(Dataset.from_tensor_slices(np.arange(8)).batch(4)).load_state_dict(state)
@@ -154,7 +154,7 @@ def test_a_failed_restore_changes_nothing(tmp_path):
     assert wg.Checkpoint(model=run.model).restore(path)
 
 
-def test_keep_deletes_only_older_checkpoints_and_what_a_kill_left(tmp_path):
+def test_keep_deletes_only_older_checkpoints_and_the_files_of_killed_saves(tmp_path):
     others = [tmp_path / "notes.txt", tmp_path / "checkpoint-best.safetensors"]
     for path in [
         *others,
@@ -207,7 +207,7 @@ def test_what_cannot_be_restored_in_place_is_refused():
         wg.Checkpoint(model=nn.Dense(1, input_size=1).state_dict())
 
 
-def test_a_changed_number_among_the_notes_is_damage(tmp_path):
+def test_a_changed_python_number_fails_the_checksum(tmp_path):
     wg.save({"epoch": 1234}, path := tmp_path / "x")
     path.write_bytes(path.read_bytes().replace(b"1234", b"1235"))
     with pytest.raises(ValueError, match="checksum"):
@@ -215,7 +215,7 @@ def test_a_changed_number_among_the_notes_is_damage(tmp_path):
 
 
 @pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'"w":', b'"x":')])
-def test_a_changed_dtype_shape_or_name_is_damage(tmp_path, old, new):
+def test_a_changed_dtype_shape_or_name_is_detected(tmp_path, old, new):
     path = wg.Checkpoint(w=wg.ones((2, 3))).save(tmp_path)
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(ValueError, match="checksum"):
@@ -273,7 +273,7 @@ def test_the_next_save_removes_what_a_killed_one_left_but_not_a_save_in_progress
     assert (len(kept), list(tmp_path.iterdir())) == (1, [tmp_path / "other"])
 
 
-def test_the_draft_of_another_host_is_removed_once_it_is_old(tmp_path):
+def test_the_temporary_file_of_another_host_is_removed_once_it_is_old(tmp_path):
     (scratch := tmp_path / f".w.00000000_00000000{files.PARTIAL}").mkdir()
     for name in ("lock", "draft"):
         (scratch / name).touch()

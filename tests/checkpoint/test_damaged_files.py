@@ -102,8 +102,8 @@ def test_a_damaged_checkpoint_restores_all_or_nothing(path):
         model, count = nn.Sequential(nn.Dense(2), nn.BatchNorm()), wg.Variable(seed)
         optimizer, data = optim.Adam(model), iter(Dataset.from_tensor_slices(wg.eye(4)).shuffle().batch(2))
         optimizer.minimize(lambda: (model(next(data)) ** 3).mean())
-        place = lambda: [data.state_dict()[name] for name in ("shuffles", "keys")]  # the rest may be derived anew
-        state = lambda: [count, wg.random.stream.state(), model.state_dict(), optimizer.state_dict(), place()]
+        data_state = lambda: [data.state_dict()[name] for name in ("shuffles", "keys")]  # the rest may be derived anew
+        state = lambda: [count, wg.random.stream.state(), model.state_dict(), optimizer.state_dict(), data_state()]
         checkpoint = wg.Checkpoint(model=model, optimizer=optimizer, data=data, counts=[count])
         return checkpoint, lambda: [x.numpy().tobytes() for x in wg.tree.leaves(state())]
 

@@ -70,7 +70,7 @@ pipelines = lambda names: st.lists(st.tuples(st.sampled_from(names), st.integers
 @quickly
 @given(st.integers(0, 14), st.booleans(), pipelines(list(STAGES)))
 @pytest.mark.heavy
-def test_any_pipeline_does_what_lists_do(count, in_memory, pipeline):
+def test_any_pipeline_matches_the_same_operations_on_a_list(count, in_memory, pipeline):
     data, expected = numbers(count, in_memory), list(range(count))
     for name, n in pipeline:
         data, expected = STAGES[name][0](data, n), STAGES[name][1](expected, n)
@@ -82,7 +82,7 @@ def test_any_pipeline_does_what_lists_do(count, in_memory, pipeline):
 @seed(0)
 @quickly
 @given(st.booleans(), pipelines([*STAGES, *["shuffle"] * 4]), st.integers(0, 2), st.integers(0, 20), st.booleans())
-def test_any_pipeline_resumes_at_its_place(in_memory, pipeline, epochs, taken, by_iterator):
+def test_any_pipeline_resumes_at_its_saved_position(in_memory, pipeline, epochs, taken, by_iterator):
     def make():
         data = numbers(11, in_memory)
         for name, n in pipeline:
@@ -158,7 +158,7 @@ def test_the_parts_of_a_split_keep_their_elements_and_change_their_order(split, 
     assert sorted(members) == list(range(24)) != members
 
 
-def test_a_lone_take_samples_anew_within_its_part():
+def test_take_without_a_matching_skip_draws_a_new_sample_in_each_epoch():
     data = numbers(30).shuffle(seed=0)
     assert len({row for _ in range(40) for row in plain(data.take(5))}) == 30
     data = numbers(30).shuffle(seed=0)
@@ -461,7 +461,7 @@ def test_a_restore_into_other_elements_of_a_generator_is_refused(tail):
                 next(resumed)
 
 
-def test_a_generator_takes_the_state_of_the_first_release():
+def test_a_generator_loads_a_state_saved_by_the_first_release():
     state = {"position": 2, "length": -1, "key": 7, "shuffles": np.zeros((0, 2), np.int64)}
     noisy = lambda x: (int(x), wg.random.next_key().tolist())
     streamed, in_memory = (iter(numbers(4, x).map(noisy)) for x in (False, True))
@@ -508,7 +508,7 @@ def test_a_restored_cache_has_the_order_and_the_draws_of_the_original(is_filled)
     assert (plain(restored), plain(resumed_from(make(), iterator))) == (expected, expected[1:])
 
 
-def test_a_data_set_takes_the_state_of_the_first_release():
+def test_a_dataset_loads_a_state_saved_by_the_first_release():
     (data := numbers(9).shuffle()).load_state_dict({"shuffles": np.array([[7, 2]])})
     assert plain(data) == np.random.default_rng([7, 2]).permutation(9).tolist()
 
@@ -548,7 +548,7 @@ def test_ranks_compare_the_data_that_they_shard(monkeypatch, tmp_path):
         assert compared(source("ab"), 0) == compared(source("ab"), 1) != compared(source("ba"), 1)
 
 
-def test_a_data_set_frees_its_arrays_without_the_collector():
+def test_a_dataset_frees_its_arrays_without_the_garbage_collector():
     data = numbers(4).shuffle().map(abs).shard(2, 0)
     rows = weakref.ref(data._stage.root.columns.arrays[0])
     list(data)
@@ -572,7 +572,7 @@ def test_slices_are_a_snapshot_of_any_tree_and_batches_take_them_at_once(monkeyp
     assert (batch["x"][0].dtype, batch["x"][1].requires_grad, first["name"]) == (wg.float64, False, "a")
 
 
-def test_map_spreads_a_tuple_unless_it_takes_one_argument():
+def test_map_unpacks_a_tuple_unless_the_function_takes_one_argument():
     pairs = Dataset.from_tensor_slices(([1, 2], [10, 20]))
     assert plain(pairs.map(lambda a, b: a + b)) == plain(pairs.map(lambda pair: pair[0] + pair[1])) == [11, 22]
 
@@ -654,7 +654,7 @@ def test_a_prefetching_thread_keeps_the_default_dtype_runs_little_ahead_and_ends
         (lambda: numbers(3).load_state_dict(numbers(3).shuffle().state_dict()), ValueError, "shuffles"),
     ],
 )
-def test_misuse_is_named(misuse, error, words):
+def test_misuse_gives_a_clear_error(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
 

@@ -42,7 +42,7 @@ def server(monkeypatch):
         running.shutdown()
 
 
-def test_it_fetches_once_with_progress_and_again_if_the_copy_is_damaged(server, tmp_path, capsys):
+def test_a_file_is_fetched_once_with_progress_and_again_if_the_copy_is_damaged(server, tmp_path, capsys):
     url, requests = server
     path = get_file(f"{url}/data.bin", sha256=DIGEST.upper(), cache_dir=tmp_path / "new")
     assert get_file(f"{url}/data.bin", cache_dir=tmp_path / "new") == path

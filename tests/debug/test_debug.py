@@ -42,14 +42,14 @@ class TestExplainGradient:
             (lambda x: wg.where(x > 99, x, 1), "zero.*selects none"),
         ],
     )
-    def test_it_names_the_line(self, wrap, cut, words):
+    def test_the_report_names_the_line_that_cuts_the_gradient(self, wrap, cut, words):
         w = wg.Variable([1.2, 2.3])
         report = debug.explain_gradient(lambda: nn.log_softmax(wrap(cut)(w * 3))[0], w)
         assert re.search(words, report, re.DOTALL)
         assert line_of(cut) in report
 
     @pytest.mark.parametrize("read", ["item", "numpy", "tolist"])
-    def test_a_way_through_python(self, read):
+    def test_a_conversion_to_python_or_numpy_is_reported(self, read):
         w = wg.Variable(2.0)
         assert f"{read} takes" in debug.explain_gradient(lambda: wg.tensor(getattr(w * w, read)()) + 1, w)
 
@@ -62,7 +62,7 @@ class TestExplainGradient:
 
         assert [line.split()[1] for line in debug.explain_gradient(loss, w).splitlines() if line[0] == "-"] == ["floor"]
 
-    def test_the_other_verdicts(self):
+    def test_unused_frozen_copied_and_cancelled_gradients_are_explained(self):
         w, frozen = wg.Variable([0.0, 2.0], name="w"), wg.Variable(1.0, trainable=False)
         before = 3 * w
         assert "exists" in debug.explain_gradient(lambda: [y := (w * w).sum(), y.backward()][0], w)
@@ -75,7 +75,7 @@ class TestExplainGradient:
         assert "2 of 2 elements are not zero, the largest 3." in debug.explain_gradient(lambda: before.sum(), w)
         assert "detach" in debug.explain_gradient(lambda: (w + w.detach()).sum(), w)
 
-    def test_it_changes_nothing(self):
+    def test_explaining_changes_no_state(self):
         model, x = nn.Sequential(nn.Dense(3), nn.BatchNorm(), nn.Dropout(0.5), nn.LSTM(2)), normal(4, 5, 2, dtype="f")
         model(x)
         before, draw = copy.deepcopy(model.state_dict()), lambda: wg.random.normal(wg.random.next_key(), 3)
@@ -146,21 +146,21 @@ class TestDetectNans:
         assert_close(w, np.ones(4))
 
     @eager_and_jit
-    def test_masks_are_no_alarm(self, wrap):
+    def test_a_masked_nan_does_not_raise(self, wrap):
         f, x = lambda x: wg.where(x > 0, wg.jit(wg.log)(x), 0).sum() + wg.sqrt(x)[0], wg.Variable([4.0, -1.0])
         with debug.detect_nans():
             assert_close(wrap(wg.grad(f))(x), [0.5, 0])
             assert_close(wrap(lambda x: wg.where(x > 0, wg.vmap(wg.log)(x), 0)[1:] + wg.sqrt(x)[:1])(x), [2])
             assert_close(wg.vmap(lambda x: wg.cond(x > 0, wg.sqrt, wg.negative, x))(x), [2, 1])
 
-    def test_a_write_masks_and_a_read_does_not(self):
+    def test_overwriting_a_nan_clears_it_but_indexing_past_it_does_not(self):
         with debug.detect_nans():
             y = wg.log(wg.tensor([-1.0, 4.0]))
             y[wg.isnan(y)] = 0
         kept = []
         assert "end of the block" in alarm(lambda: kept.extend([2 * (y := wg.log(wg.tensor([1.0, -1.0]))), y[0]]))
 
-    def test_other_origins(self):
+    def test_the_source_of_a_nan_is_named_for_inputs_and_composite_ops(self):
         data, layer = wg.tensor([1, np.nan]), nn.Conv2D(1, 1)
         assert "already in an argument of multiply" in alarm(lambda: (2 * data).sum().item())
         assert "from mean" in alarm(lambda: wg.mean(wg.zeros(0)).item())
@@ -284,10 +284,10 @@ def texts(x):
 @pytest.mark.heavy
 class TestDraw:
     @pytest.mark.parametrize("name", ["<b>w</b>", r"a\n\G\"", "&amp; &#x41;", '"]; x -> y', "重み"])
-    def test_names_stay_text(self, name):
+    def test_variable_names_are_drawn_verbatim(self, name):
         assert texts(wg.tanh(wg.Variable([1.0], name=name))) == [name, "(1,) float32", "tanh", "(1,) float32"]
 
-    def test_what_xml_forbids_is_spelled_out(self):
+    def test_characters_that_xml_forbids_are_escaped(self):
         assert texts(wg.Variable(1.0, name="a\0\nb"))[0] == r"a\x00\nb"
 
     def test_programs_and_compiled_calls(self):
@@ -308,7 +308,7 @@ class TestDraw:
         debug.draw(wg.ones(2))
         assert "pygraphviz" not in sys.modules
 
-    def test_it_is_saved(self, tmp_path):
+    def test_a_drawing_is_saved_as_svg(self, tmp_path):
         debug.draw(wg.ones(2)).save(tmp_path / "graph.svg")
         assert "without history" in (tmp_path / "graph.svg").read_text()
         with pytest.raises(ValueError, match="svg"):
@@ -401,7 +401,7 @@ class TestLeak:
         assert len(caught) == 1
 
     @eager_and_jit
-    def test_none_for_a_deep_model_and_its_penalty(self, wrap):
+    def test_no_warning_for_a_deep_model_and_its_penalty(self, wrap):
         weights, h = [wg.Variable(np.ones(20_000)) for _ in range(100)], np.ones(20_000)
         sum((w * w).sum() for w in weights)
         layer = wrap(lambda h, w: h + wg.tanh(h * w))
@@ -416,7 +416,7 @@ class TestLeak:
                 w += 1
         assert w.item() == 20
 
-    def test_none_for_what_holds_little(self):
+    def test_no_warning_if_history_holds_little_memory(self):
         loss = lambda w: wg.exp(w).sum()
         self.evaluate(wg.no_grad(loss))
         self.evaluate(lambda w: [y := loss(w), y.backward()][0])

@@ -91,7 +91,7 @@ def test_a_restarted_job_draws_the_same_numbers_on_every_rank(tmp_path):
 
 
 @pytest.mark.heavy
-def test_ranks_draw_apart_but_shuffle_alike(job):
+def test_ranks_draw_different_numbers_but_shuffle_identically(job):
     passes(job("""
         everyones = lambda x: pmap(lambda x: wg.all_gather(x, "i"))(x[None])[0].tolist()
         draw = lambda: wg.random.normal(wg.random.next_key())
@@ -552,7 +552,7 @@ def test_ranks_on_one_host_divide_its_cores(job):
 
 
 @pytest.mark.parametrize(("others", "expected"), [([], 8), ([range(8)] * 3, 2), ([range(8, 16)], 8), ([range(4)], 6)])
-def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
+def test_the_thread_count_of_a_rank_follows_the_cpu_affinities_of_all_ranks(monkeypatch, others, expected):
     monkeypatch.delenv("WENGERT_THREADS", raising=False)
     for name, value in {"affinity": frozenset(range(8)), "cgroup_quota": np.inf, "max_threads": 8}.items():
         monkeypatch.setattr(processors, name, lambda value=value: value)
@@ -562,7 +562,7 @@ def test_the_share_follows_the_ranks_affinities(monkeypatch, others, expected):
     assert threads.active_count() == expected
 
 
-def test_without_mpi_it_is_a_world_of_one_unless_several_were_started():
+def test_without_mpi_init_gives_one_rank_unless_several_were_launched():
     source = """
         import sys, wengert as wg
         sys.modules["mpi4py"] = None

@@ -52,7 +52,7 @@ def guarded_copy(x):
     return copy
 
 
-def place(plan, usual=memory.assign_offsets):
+def assign_guarded_offsets(plan, usual=memory.assign_offsets):
     """Replace the memory planner: give every temporary its own pages, followed by a guard page."""
     offsets, end, forbidden = {}, 0, []
     for buffer in usual(plan)[0]:
@@ -74,7 +74,7 @@ def make_runner(*args, usual=executable.make_runner):
 def main(vector_bytes, registers, first, programs):
     global side
     target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
-    toolchain.host_target, memory.assign_offsets = lambda: target, place
+    toolchain.host_target, memory.assign_offsets = lambda: target, assign_guarded_offsets
     executable.array_factory, executable.make_runner, eager.make_runner = array_factory, make_runner, make_runner
     eager.array_factory = lambda type: partial(allocate_guarded, *type)
     address = executable.CPUExecutable._constant_argument

@@ -105,9 +105,9 @@ def test_a_mean_squared_error_that_fits(wrap):
 
 
 @eager_and_jit
-def test_binary_cross_entropy_leads_away_from_the_wrong_end(wrap):
-    slope = wrap(wg.grad(lambda p, y: nn.binary_cross_entropy(p, y, reduction="sum")))
-    found = slope(single([0, 1, 0, 1, 1e-42, 1e-30]), single([1, 0, 0.3, 0.3, 1, 1])).numpy()
+def test_binary_cross_entropy_has_a_finite_gradient_of_the_right_sign_at_0_and_1(wrap):
+    gradient = wrap(wg.grad(lambda p, y: nn.binary_cross_entropy(p, y, reduction="sum")))
+    found = gradient(single([0, 1, 0, 1, 1e-42, 1e-30]), single([1, 0, 0.3, 0.3, 1, 1])).numpy()
     assert np.isfinite(found).all()
     assert_close(np.sign(found), [-1, 1, -1, 1, -1, -1])
     assert_close(found[-1], -1e30)
@@ -125,7 +125,7 @@ def test_binary_cross_entropy_of_a_saturated_sigmoid_has_a_bounded_gradient(wrap
 
 @pytest.mark.heavy
 @eager_and_jit
-def test_what_has_no_weight_may_be_nan(wrap):
+def test_elements_with_zero_weight_may_be_nan(wrap):
     weight, logits = single([1, 0]), [[1, 2], [nan, inf]]
     for f, reference, x in [
         (
@@ -154,7 +154,7 @@ def test_what_has_no_weight_may_be_nan(wrap):
 
 
 @eager_and_jit
-def test_padding_takes_no_gradient_from_a_pool(wrap):
+def test_the_padding_of_a_max_pool_gets_no_share_of_the_gradient(wrap):
     x = single([-inf, -inf, 1, 1, -inf]).reshape(1, 5, 1)
     found = wrap(wg.grad(lambda x: nn.max_pool1d(x, 3, stride=1, padding=1).sum()))(x)
     assert_close(found.flatten(), [0.5, 0.5, 2, 2, 0])
@@ -183,7 +183,7 @@ HIDING = {
 @pytest.mark.heavy
 @eager_and_jit
 @pytest.mark.parametrize("hiding", HIDING)
-def test_what_a_query_may_not_see_stays_out_of_its_result_and_all_gradients(wrap, hiding):
+def test_masked_positions_affect_neither_attention_nor_its_gradients(wrap, hiding):
     attend = lambda *xs: nn.scaled_dot_product_attention(*xs, **HIDING[hiding])[:, :3]
     clean = [normal(2, 4, 3, seed=n) for n in range(3)]
     expected = theirs(lambda *xs: functional.scaled_dot_product_attention(*xs, is_causal=True)[:, :3], *clean)
@@ -195,7 +195,7 @@ def test_what_a_query_may_not_see_stays_out_of_its_result_and_all_gradients(wrap
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, wg.jit, wg.vmap], ids=["eager", "jit", "vmap"])
-def test_what_a_query_may_see_is_not_hidden(wrap):
+def test_unmasked_positions_still_affect_attention(wrap):
     attend = lambda k, v: nn.scaled_dot_product_attention(wg.zeros((3, 2)), k, v, causal=True)
     k, v = np.ones((1, 3, 2), np.float32), single([[[1, 1, 1, 1], [nan, inf, -inf, 3], [1, -inf, 1, 5]]])
     assert_close(wrap(attend)(k, v)[0], [[1, 1, 1, 1], [nan, inf, -inf, 2], [nan, nan, -inf, 3]])

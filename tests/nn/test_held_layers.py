@@ -135,10 +135,10 @@ def test_a_held_layer_is_trained_saved_mapped_and_copied(way):
     total = wg.tree.map(wg.add, model, other)
     assert_close(total(X).numpy(), 2 * X @ weight, 1e-5)
     assert_close(wg.grad(loss)(total).parameters()[0].numpy(), 2 * expected, 1e-4)
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     optim.SGD(model, lr=0.01).minimize(lambda: loss(model))
     assert_close(layer.weight.numpy(), weight - 0.01 * expected, 1e-5)
-    assert_close(twin(X).numpy(), X @ weight, 1e-5)
+    assert_close(copied(X).numpy(), X @ weight, 1e-5)
     assert model.to(wg.float64).requires_grad_(False).parameters()[0] is layer.weight
     assert (layer.weight.dtype, layer.weight.trainable) == (wg.float64, False)
 
@@ -216,7 +216,7 @@ def test_a_holder_that_cannot_be_copied_is_refused_where_the_gradient_would_be_z
 
 
 @pytest.mark.parametrize("base", [nn.Module, object])
-def test_a_part_that_closes_over_the_whole_takes_only_what_it_reads(base):
+def test_a_submodule_that_closes_over_its_parent_holds_only_the_weights_that_it_reads(base):
     class Pair(base):
         def __init__(self):
             self.scale, self.critic = wg.Variable(2.0), dense()
@@ -364,7 +364,7 @@ class Average:
 
 
 @pytest.mark.parametrize("hold", [call, lambda x: [x], lambda x: x.report, lambda x: SimpleNamespace(inner=x)])
-def test_a_callback_that_holds_the_model_keeps_its_copy_to_itself(hold):
+def test_a_callback_s_copy_of_the_model_adds_no_weights_to_the_model(hold):
     model = nn.Sequential(dense())
     model.callback = hold(Average(model))
     assert list(model.state_dict()) == ["layers.0.weight"]
@@ -417,7 +417,7 @@ def test_a_layer_that_forward_reaches_in_an_object_that_holds_the_model_is_ambig
     assert_close(gradient.head.weight.numpy(), 2 * a.T @ X.T @ X @ a @ b, 1e-4)
 
 
-def test_a_global_model_that_only_a_callback_names_is_no_part():
+def test_a_global_model_that_only_a_callback_names_is_not_a_submodule():
     source = """
         import wengert as wg
         model, critic = wg.nn.Sequential(wg.nn.Dense(1, input_size=1, bias=False)), wg.nn.Dense(1, input_size=1)

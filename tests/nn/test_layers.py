@@ -117,8 +117,8 @@ def test_causal_queries_are_the_last_positions():
 @pytest.mark.heavy
 @pytest.mark.parametrize(("size", "window", "stride"), [(7, 2, 1), (7, 3, 2), (8, 3, 2), (8, 1, 3), (2, 5, 1)])
 def test_same_padding_has_its_greater_half_at_the_end(size, window, stride):
-    x, places = normal(2, size, 3), math.ceil(size / stride)
-    total = max((places - 1) * stride + window - size, 0)
+    x, num_windows = normal(2, size, 3), math.ceil(size / stride)
+    total = max((num_windows - 1) * stride + window - size, 0)
     padded = lambda fill: functional.pad(of(x).mT, (total // 2, total - total // 2), value=fill)
     layer = nn.Conv1D(4, window, stride=stride, padding="same")
     y = layer(x)
@@ -127,10 +127,10 @@ def test_same_padding_has_its_greater_half_at_the_end(size, window, stride):
         nn.MaxPool1D(window, stride=stride, padding="same")(x),
         functional.max_pool1d(padded(-np.inf), window, stride).mT,
     )
-    assert_close(nn.AvgPool1D(window, stride=stride, padding="same")(np.ones_like(x)), np.ones((2, places, 3)))
+    assert_close(nn.AvgPool1D(window, stride=stride, padding="same")(np.ones_like(x)), np.ones((2, num_windows, 3)))
     back = nn.Conv1DTranspose(3, window, stride=stride, padding="same", bias=False)
     back.load_state_dict({"weight": layer.weight})
-    assert_close(back(y), wg.vjp(layer, np.zeros((2, places * stride, 3)))[1](y)[0])
+    assert_close(back(y), wg.vjp(layer, np.zeros((2, num_windows * stride, 3)))[1](y)[0])
 
 
 @pytest.mark.heavy
@@ -263,6 +263,6 @@ def test_a_layer_works_in_half_precision_and_names_a_wrong_shape(kind):
         (lambda: wg.jit(nn.binary_cross_entropy)(wg.tensor(2.0), 1.0), ValueError, "logits"),
     ],
 )
-def test_misuse_is_named(misuse, error, words):
+def test_misuse_gives_a_clear_error(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()

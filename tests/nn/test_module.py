@@ -38,7 +38,7 @@ def loss(model):
     return (model(X) ** 2).mean()
 
 
-def test_it_finds_each_variable_once_and_keeps_state_apart():
+def test_a_module_finds_each_variable_once_and_keeps_state_apart():
     model, weights = built(), ["body.0.weight", "body.0.bias", "body.1.weight", "body.1.bias", "scale"]
     assert [name for name, _ in model.named_parameters()] == [*weights, "head.weight", "head.bias"]
     assert model.state_dict().keys() - dict(model.named_parameters()) == {
@@ -63,7 +63,7 @@ def test_a_cycle_and_a_dataclass_are_fine():
     assert doubled.tied is doubled.inner.weight
 
 
-def test_build_changes_no_statistics_and_not_the_stream():
+def test_build_changes_neither_statistics_nor_the_random_stream():
     wg.random.seed(0)
     model = nn.Sequential(Net(), nn.Dropout())
     expected = wg.random.stream.state()
@@ -103,7 +103,7 @@ def test_backward_goes_through_the_compiled_call_that_built_it():
 
 
 @pytest.mark.parametrize("use", [wg.tree.leaves, pickle.dumps, lambda m: len(m.parameters()), lambda m: m.head.weight])
-def test_an_unbuilt_module_names_build(use):
+def test_the_error_for_an_unbuilt_module_suggests_build(use):
     with pytest.raises((RuntimeError, AttributeError), match="build"):
         use(Net())
 
@@ -153,7 +153,7 @@ def test_jit_sees_what_the_forward_of_an_argument_reads():
         assert f(model) == factor * model.options["sign"]
 
 
-def test_a_change_of_mode_inside_jit_is_not_lost_unseen():
+def test_a_change_of_mode_inside_jit_is_not_silently_lost():
     with pytest.raises(RuntimeError, match="module"):
         wg.jit(lambda model: model.eval()(X))(built())
 
@@ -192,7 +192,7 @@ def test_a_stored_function_follows_the_module_that_it_is_in(store):
     assert wg.tree.structure(other) == wg.tree.structure(model) == wg.tree.structure(Holder())
 
 
-def test_no_weight_drops_out_unseen():
+def test_no_weight_is_silently_dropped():
     model = nn.Dense(2, input_size=3)
     model.extra = model.again = wg.ones(1, requires_grad=True)
     assert list(model.requires_grad_(False).state_dict()) == ["weight", "bias", "extra"]
@@ -204,7 +204,7 @@ def test_no_weight_drops_out_unseen():
     assert tied.build(X).weight is model.weight
 
 
-def test_leaves_may_become_anything():
+def test_the_leaves_of_a_module_can_be_mapped_to_any_type():
     shapes = wg.tree.map(lambda x: x.shape, layer := nn.Dense(2, input_size=3))
     assert (shapes.weight, wg.tree.leaves(shapes)) == ((3, 2), [3, 2, 2])
     axes = wg.tree.map(lambda x: 0 if x.ndim == 1 else None, layer)
@@ -273,7 +273,7 @@ def test_copies_are_independent_and_keep_what_is_shared_or_frozen():
         assert (model.scale.item(), other.head.weight.trainable, len(other.parameters())) == (2, False, 7)
 
 
-def test_it_prints_shapes_and_counts():
+def test_a_module_prints_shapes_and_counts():
     model = nn.Sequential(nn.Dense(1000, name="wide"), nn.relu, nn.BatchNorm())
     assert "not built" in str(model)
     assert str(model.build(X)).splitlines() == [
@@ -395,7 +395,7 @@ def test_a_weight_that_two_parts_of_a_checkpoint_share_takes_only_one_value(tmp_
         checkpoint.restore(untied)
 
 
-def test_a_module_loses_no_weights_to_an_attribute():
+def test_an_assignment_that_would_hide_weights_from_training_raises():
     layer = wg.nn.Dense(1, input_size=1)
     for name, value in {"name": wg.nn.Dense(1), "training": [layer], "bias": 0.5}.items():
         with pytest.raises(TypeError, match="neither trained"):

@@ -36,7 +36,7 @@ attend = lambda x, mask: nn.scaled_dot_product_attention(x, x, x, mask=mask)
         (lambda x: nn.Conv2D(4, 3)(x), (np.ones((1, 3, 32, 32)),), ValueError, "moveaxis"),
     ],
 )
-def test_the_mistake_is_named(wrap, f, args, error, remedy):
+def test_the_error_explains_the_mistake(wrap, f, args, error, remedy):
     with pytest.raises(error, match=remedy):
         wrap(f)(*args)
 

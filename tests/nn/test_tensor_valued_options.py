@@ -37,9 +37,9 @@ def test_one_that_python_cannot_read_works_and_is_checked(over, name):
 @pytest.mark.parametrize("wrap", [lambda f: f, wg.jit], ids=["eager", "jit"])
 def test_one_that_is_zero_has_its_derivative(wrap):
     costs = -scipy.special.log_softmax(X, 1)
-    slope = lambda name: wg.grad(wrap(OPTIONS[name]))(np.float64(0))
-    assert_close(slope("label_smoothing"), costs.mean() - costs[[0, 1], LABELS].mean())
-    assert_close(slope("rate"), X.sum())
+    derivative = lambda name: wg.grad(wrap(OPTIONS[name]))(np.float64(0))
+    assert_close(derivative("label_smoothing"), costs.mean() - costs[[0, 1], LABELS].mean())
+    assert_close(derivative("rate"), X.sum())
 
 
 def test_no_smoothing_ignores_an_impossible_class():

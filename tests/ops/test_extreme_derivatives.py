@@ -19,7 +19,7 @@ def written_twice(x):
     return y.sum()
 
 
-SLOPES = {
+FIRST_DERIVATIVES = {
     "a running product with zeros": (lambda x: wg.cumulative_prod(x).sum(), [2, 0, 3, 0], [1, 8, 0, 0]),
     "a product that is finite only in order": (wg.prod, [1e200, 1e-200, 1e200, 1e-200], [1e-200, 1e200, 1e-200, 1e200]),
     "selu at zero": (lambda x: wg.nn.selu(x).sum(), [0], [1.0507009873554805]),
@@ -63,14 +63,14 @@ SLOPES = {
 
 
 @eager_and_jit
-@pytest.mark.parametrize("case", SLOPES)
-def test_slopes(wrap, case):
-    f, x, expected = SLOPES[case]
+@pytest.mark.parametrize("case", FIRST_DERIVATIVES)
+def test_first_derivatives(wrap, case):
+    f, x, expected = FIRST_DERIVATIVES[case]
     for derivative in (wg.grad, wg.jacfwd):
         np.testing.assert_allclose(wrap(derivative(f))(np.array(x, float)), expected, rtol=1e-12)
 
 
-CURVATURES = {
+SECOND_DERIVATIVES = {
     "a product with two zeros": (wg.prod, [0, 0, 5], [[0, 5, 0], [5, 0, 0], [0, 0, 0]]),
     "a running product": (lambda x: wg.cumulative_prod(x).sum(), [0, 0, 5], [[0, 6, 0], [6, 0, 0], [0, 0, 0]]),
     "softplus at zero": (lambda x: wg.logaddexp(x, 0), 0, 0.25),
@@ -84,9 +84,9 @@ CURVATURES = {
 
 
 @eager_and_jit
-@pytest.mark.parametrize("case", CURVATURES)
-def test_curvatures(wrap, case):
-    f, x, expected = CURVATURES[case]
+@pytest.mark.parametrize("case", SECOND_DERIVATIVES)
+def test_second_derivatives(wrap, case):
+    f, x, expected = SECOND_DERIVATIVES[case]
     for outer, inner in itertools.product((wg.jacfwd, wg.jacrev), repeat=2):
         assert_close(wrap(outer(inner(f)))(np.array(x, float)), expected)
 

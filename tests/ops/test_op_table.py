@@ -25,7 +25,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 
 
-def scattered(x):
+def noncontiguous(x):
     """The same values as a tensor whose memory is neither contiguous nor in order."""
     if not x.ndim:
         return wg.asarray(x)
@@ -36,7 +36,7 @@ def scattered(x):
 def test_values_match_numpy(row):
     for dtype, shapes in itertools.product(row.dtypes, row.cases):
         args = random_arguments(row, shapes, dtype)
-        for convert in (wg.asarray, scattered):
+        for convert in (wg.asarray, noncontiguous):
             assert_same(row.ours(*map(convert, args)), reference_result(row, args), epsilons=row.tolerance)
 
 
@@ -47,7 +47,7 @@ def test_jit_matches_eager(row):
         compiled = wg.jit(lambda cases: [row.ours(*args) for args in cases])
         eager = [row.ours(*map(wg.asarray, args)) for args in cases]
         assert_same(compiled(cases), eager, epsilons=row.tolerance)
-        assert_same(compiled(wg.tree.map(scattered, cases)), eager, epsilons=row.tolerance)
+        assert_same(compiled(wg.tree.map(noncontiguous, cases)), eager, epsilons=row.tolerance)
 
 
 @rows_where(lambda row: row.pointwise, every=4)
@@ -70,7 +70,7 @@ def test_extreme_values_match_numpy(row):
 @rows_where(lambda row: "float32" in row.dtypes and row.name.split()[0] not in ("nextafter", "astype"))
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 @pytest.mark.heavy
-def test_a_half_is_computed_as_float32_and_rounded(row, half):
+def test_half_precision_is_computed_in_float32_and_rounded(row, half):
     args = [wg.asarray(x, half) for x in random_arguments(row, row.cases[0], "float32")]
     expected = row.ours(*[x.astype(wg.float32) for x in args])
     for actual in (row.ours(*args), wg.jit(row.ours)(*args)):
@@ -85,7 +85,7 @@ def inner(xs, ys):
     return sum(float((np.conj(x) * y).sum().real) for x, y in zip(xs, ys, strict=True))
 
 
-def like(x, rng):
+def normal_like(x, rng):
     return rng.standard_normal(x.shape) + (1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else 0)
 
 
@@ -95,15 +95,15 @@ def wide_dtypes(row):
 
 def check_derivatives(f, args, order, rng):
     """Both modes of `f`, which gives a list, against central differences; then the same for both derivatives."""
-    step, tangents = 1e-6, [like(x, rng) for x in args]
+    step, tangents = 1e-6, [normal_like(x, rng) for x in args]
     ahead, behind = (f(*[wg.asarray(x + s * t) for x, t in zip(args, tangents, strict=True)]) for s in (step, -step))
-    slopes = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
-    cotangents = [like(slope, rng) for slope in slopes]
+    expected_tangents = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
+    cotangents = [normal_like(tangent, rng) for tangent in expected_tangents]
     forward = lambda *xs: wg.jvp(f, xs, tangents)[1]
     reverse = lambda *xs: list(wg.vjp(f, *xs)[1](cotangents))
-    for actual, expected in zip(forward(*args), slopes, strict=True):
+    for actual, expected in zip(forward(*args), expected_tangents, strict=True):
         assert_close(actual, expected, 1e-6)
-    assert_close(inner(reverse(*args), tangents), inner(cotangents, slopes), 1e-6)
+    assert_close(inner(reverse(*args), tangents), inner(cotangents, expected_tangents), 1e-6)
     if order > 1:
         check_derivatives(forward, args, order - 1, rng)
         check_derivatives(reverse, args, order - 1, rng)
@@ -124,8 +124,8 @@ def test_derivatives_match_finite_differences(row):
 @pytest.mark.heavy
 def test_compiled_derivatives_match_eager(row):
     def derivatives(f, args):
-        y, pull = wg.vjp(f, *args)
-        return pull(y * y / (1 + abs(y) ** 2)), wg.jvp(f, args, args)[1]
+        y, pullback = wg.vjp(f, *args)
+        return pullback(y * y / (1 + abs(y) ** 2)), wg.jvp(f, args, args)[1]
 
     for shapes, dtype in zip(row.cases[:3], itertools.cycle(wide_dtypes(row))):
         args = random_arguments(row, shapes, dtype)

@@ -98,7 +98,7 @@ def test_plain_tensors_in_a_dict_learn_from_a_dict_of_gradients(wrap):
 
 
 @eager_and_jit
-def test_of_twin_models_the_right_one_moves_or_the_step_raises(wrap):
+def test_of_two_identical_models_the_right_one_is_updated_or_the_step_raises(wrap):
     loss, a, b = lambda model: model(X).sum(), nn.Dense(1, input_size=3), nn.Dense(1, input_size=3)
     optimizer, halved = optim.SGD({"b": b, "a": a}, lr=1.0), wg.jit(lambda g: wg.tree.map(lambda x: x / 2, g))
     wrap(lambda model: optimizer.step(wg.grad(loss)(model)))(b)
@@ -123,7 +123,7 @@ def test_compiled_gradients_know_their_own_models_on_every_call(passed_on):
     assert (a.bias.item(), b.bias.item()) == (-32, -13)
 
 
-def test_its_state_loads_after_a_change_of_dtype_or_options_and_names_other_slots_early():
+def test_optimizer_state_loads_after_a_change_of_dtype_or_options_but_not_with_other_slots():
     model = nn.Dense(1, dtype=wg.float16)
     optimizer = optim.SGD(model, lr=(rate := wg.Variable(0.5)), momentum=0.5)
     optimizer.minimize(lambda: model(X).mean())
@@ -228,7 +228,7 @@ def test_lbfgs_backs_away_from_nan_and_takes_python_branches():
     assert_close(w, 0.1, 1e-3)
 
 
-def test_its_state_resumes_a_run_before_the_model_is_built():
+def test_optimizer_state_loads_before_the_model_is_built():
     (model, loss), (other, _) = model_and_loss(), model_and_loss()
     optimizer, resumed = optim.Adam(model, lr=0.1), optim.Adam(other)
     optimizer.minimize(lambda: loss(model))
@@ -243,7 +243,7 @@ def test_its_state_resumes_a_run_before_the_model_is_built():
 
 @pytest.mark.heavy
 @eager_and_jit
-def test_training_holds_on_to_nothing(wrap):
+def test_training_leaks_no_memory(wrap):
     (model, loss), average = model_and_loss(), wg.Variable(wg.zeros((3, 4)), trainable=False)
     optimizer = optim.Adam(model.build(X)[1:])
 
@@ -295,7 +295,7 @@ W = wg.Variable([1.0, 2.0])
         (lambda: optim.LBFGS(W).step(), TypeError, "minimize"),
     ],
 )
-def test_misuse_is_named_and_changes_nothing(misuse, error, words):
+def test_misuse_gives_a_clear_error_and_changes_nothing(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
     assert_close(W, [1, 2])
@@ -337,7 +337,7 @@ def test_a_copy_of_an_optimizer_keeps_the_slots(duplicate):
 @pytest.mark.parametrize(
     "gradient_of", [lambda f: f, lambda f: lambda models: wg.vmap(f)(models)], ids=["grad", "vmap"]
 )
-def test_a_compiled_step_gives_each_of_two_like_models_its_own_gradient(gradient_of):
+def test_a_compiled_step_gives_each_of_two_similar_models_its_own_gradient(gradient_of):
     a, b = (wg.vmap(lambda _: nn.Dense(1, input_size=3))(wg.arange(1)) for _ in range(2))
     a, b = a.requires_grad_(), b.requires_grad_()
     gradients = gradient_of(wg.grad(lambda models: models[0].bias.sum() + 10 * models[1].bias.sum()))

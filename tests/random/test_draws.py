@@ -275,7 +275,7 @@ class TestStream:
         return wg.stack([draw(wg.zeros(4)) for _ in range(3)])
 
     @pytest.mark.parametrize("wrap", [wg.jit, lambda f: lambda x: wg.jvp(f, (x,), (x,))[0]])
-    def test_it_advances_under_transforms_as_it_does_eagerly(self, wrap):
+    def test_the_stream_advances_under_transforms_as_it_does_eagerly(self, wrap):
         assert_same(self.draws(wrap), self.draws(lambda f: f))
         assert wg.unique_values(self.draws(wrap)).size == 3
 

@@ -68,7 +68,7 @@ class TestConvergence:
             lambda: wg.root(lambda p: [1e9 * (p[0] - 1), p[1] - 1], [0.0, 0.0], lambda f, x: [1.0, 1.1]),
         ],
     )
-    def test_what_is_no_root(self, solve):
+    def test_a_result_that_is_not_a_root_raises(self, solve):
         with pytest.raises(RuntimeError, match="has not converged"):
             solve()
 
@@ -113,10 +113,11 @@ class TestConvergence:
 
     @pytest.mark.parametrize("power", [2, 3])
     def test_the_derivative_of_a_root_that_is_tiny(self, power):
-        slope = lambda steps: wg.grad(lambda a: wg.root(lambda x: x**power - a, 1e-5, few_steps(steps)))(1e-9**power)
-        assert_close(slope(40) * power * 1e-9 ** (power - 1), 1, 1e-4)
+        solve = lambda a, steps: wg.root(lambda x: x**power - a, 1e-5, few_steps(steps))
+        derivative = lambda steps: wg.grad(lambda a: solve(a, steps))(1e-9**power)
+        assert_close(derivative(40) * power * 1e-9 ** (power - 1), 1, 1e-4)
         with pytest.raises(RuntimeError, match="has not converged"):
-            slope(5)
+            derivative(5)
 
     @eager_and_jit
     @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
@@ -180,12 +181,12 @@ class TestConvergence:
             return wg.root(lambda x: x * x - a, a / 2, secant, linear_solver=by_numpy)
 
         a = wg.Variable(np.float64(4))
-        slopes = {
+        derivatives = {
             "backward": lambda: solved(a).backward() or a.grad,
             "grad": lambda: wg.grad(solved)(a),
             "jvp": lambda: wg.jvp(solved, (a,), (1.0,))[1],
         }
-        assert_close(slopes[style]().item(), 0.25)
+        assert_close(derivatives[style]().item(), 0.25)
 
 
 class TestRoot:
@@ -221,9 +222,9 @@ class TestRoot:
             answer = lambda *_: {"x": r.item() / 2**0.5, "y": [r.item() / 2**0.5]}
             return wg.root(f, {"x": 0.0, "y": np.zeros(1)}, answer)
 
-        slopes = wg.jvp(circle, (np.array(3.0),), (1.0,))[1]
-        assert_close(slopes["x"], 0.5**0.5, 1e-12)
-        assert_close(slopes["y"], [0.5**0.5], 1e-12)
+        derivatives = wg.jvp(circle, (np.array(3.0),), (1.0,))[1]
+        assert_close(derivatives["x"], 0.5**0.5, 1e-12)
+        assert_close(derivatives["y"], [0.5**0.5], 1e-12)
 
     @pytest.mark.parametrize("mode", [wg.grad, wg.jacfwd])
     def test_a_linear_solver_of_the_user_s(self, mode):
@@ -253,6 +254,6 @@ class TestRoot:
             (wg.sin, 1.0, None, TypeError, "solver"),
         ],
     )
-    def test_refusals(self, f, x0, solver, error, words):
+    def test_invalid_calls_raise(self, f, x0, solver, error, words):
         with pytest.raises(error, match=words):
             wg.root(f, x0, solver)

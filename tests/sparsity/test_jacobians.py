@@ -116,7 +116,7 @@ class TestSparse:
             (lambda x: wg.concat([x * x[0], x.sum()[None]]), 3),
         ],
     )
-    def test_what_is_dense_only_on_the_way_costs_nothing(self, f, entries):
+    def test_dense_intermediate_values_cost_nothing(self, f, entries):
         x, t = normal(60_000), normal(60_000, seed=1)
         found = wg.sparse_jacobian(f)(x)
         assert entries * len(x) - 1 <= found.nnz <= entries * len(x)
@@ -134,11 +134,11 @@ class TestSparse:
     def test_an_infinite_entry_leaves_the_others_of_its_row(self, f, expected):
         assert_close(wg.sparse_jacobian(f)(np.array([0.0, 4, 0, 1])).toarray(), expected)
 
-    def test_a_dense_one_is_refused(self):
+    def test_a_dense_jacobian_is_refused(self):
         with pytest.raises(MemoryError, match=r"sparse_jacobian: .* dense"):
             wg.sparse_jacobian(lambda x: x - x.mean())(normal(100_000))
 
-    def test_it_follows_arguments_and_captured_tensors(self):
+    def test_the_jacobian_follows_changed_arguments_and_captured_tensors(self):
         index, matrix, settings = wg.tensor([0, 1]), wg.Variable(np.eye(3)), {"power": 2}
         f = lambda x, scale, skip: scale * (matrix @ x)[index] ** settings["power"] + x[skip : skip + 2]
         jacobian, x = wg.sparse_jacobian(f), normal(3)
@@ -157,7 +157,7 @@ class TestSparse:
         for a in np.linspace(-0.3, 2, 9):
             assert_close(jacobian(np.ones(1), a).toarray(), [[np.exp(a) * (a > 0)]])
 
-    def test_a_result_is_the_user_s_own(self):
+    def test_modifying_a_result_does_not_affect_the_next_call(self):
         jacobian = wg.sparse_jacobian(lambda x: x[1:] * x[:-1])
         jacobian(wg.zeros(4)).eliminate_zeros()
         assert (found := jacobian(wg.ones(4))).nnz == found.sum() == 6
@@ -173,10 +173,10 @@ class TestSparse:
             (nn.Dropout(0.5), np.ones(2), RuntimeError, "random stream"),
         ],
     )
-    def test_refusals(self, f, x, error, words):
+    def test_invalid_calls_raise(self, f, x, error, words):
         with pytest.raises(error, match=words):
             wg.sparse_jacobian(f)(x)
 
-    def test_it_does_not_cut_a_derivative_unseen(self):
+    def test_no_derivative_is_silently_dropped(self):
         with pytest.raises(TypeError, match="inside grad"):
             wg.grad(lambda x: wg.sparse_jacobian(wg.sin)(x).sum())(wg.ones(2))

@@ -103,8 +103,8 @@ def test_differentiating_a_jitted_function_repeats_no_callback():
     log = []
     f = wg.jit(lambda x: wg.callback(log.append, None, x) or wg.sin(x) ** 3)
     x = wg.tensor(0.5, requires_grad=True)
-    (slope,) = wg.gradients(f(x), [x], create_graph=True)
-    slope.backward()
+    (gradient,) = wg.gradients(f(x), [x], create_graph=True)
+    gradient.backward()
     assert_close(x.grad, wg.grad(wg.grad(f))(0.5))
     assert log == [0.5, 0.5]
 

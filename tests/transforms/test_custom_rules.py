@@ -72,8 +72,8 @@ def test_rules_see_current_captured_values_and_differentiating_those_raises():
     limit, w = wg.tensor(1.0), wg.Variable(2.0)
     f = wg.custom_vjp(lambda x: x)
     f.defvjp(lambda x: (x, None), lambda _, g: (wg.minimum(g, limit),))
-    slope = wg.grad(wg.jit(lambda x: 9 * f(x)))
-    assert_close([slope(1.0), (limit.assign(4), slope(1.0))[1]], [1, 4])
+    derivative = wg.grad(wg.jit(lambda x: 9 * f(x)))
+    assert_close([derivative(1.0), (limit.assign(4), derivative(1.0))[1]], [1, 4])
     scaled = wg.custom_jvp(lambda x: x * w)
     scaled.defjvp(lambda xs, ts: (xs[0] * w, ts[0]))
     with pytest.raises(TypeError, match="closes over"):

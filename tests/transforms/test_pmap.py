@@ -73,8 +73,8 @@ def test_derivatives_are_those_of_the_sum_over_all_shards(pmap, f):
     assert_close(wg.jvp(whole, (X,), (v,))[1], (expected * v).sum(), 1e-5)
     assert_close(pmap(lambda x, v: wg.jvp(shard, (x,), (v,))[1], "i")(X, v).sum(), (expected * v).sum(), 1e-5)
     gradient = pmap(wg.grad(shard), "i")
-    curvature = (gradient(X + 1e-6 * v) - gradient(X - 1e-6 * v)) / 2e-6
-    assert_close(pmap(wg.grad(lambda x, v: (wg.grad(shard)(x) * v).sum()), "i")(X, v), curvature, 1e-4)
+    hessian_times_v = (gradient(X + 1e-6 * v) - gradient(X - 1e-6 * v)) / 2e-6
+    assert_close(pmap(wg.grad(lambda x, v: (wg.grad(shard)(x) * v).sum()), "i")(X, v), hessian_times_v, 1e-4)
 
 
 def through_custom_rule(g, x):

@@ -62,7 +62,7 @@ def random_table(r):
         writer.writerows([*r.choice([[], [], [["Report, 2024"], []], [["All"] + [""] * (len(kinds) - 1)]]), kinds])
     writer.writerows([text for _, text in row] for row in cells)
     wanted = {name: kinds[name] for name in r.sample(list(kinds), r.randint(1, len(kinds)))}
-    places = [list(kinds).index(name) for name in wanted]
+    column_indices = [list(kinds).index(name) for name in wanted]
     # Between its delimiters `1.234` has a documented reading, so a file that means the other one has to say so.
     usual = "," if delimiter == ";" and (is_hinted or len(kinds) > 1) else "."
     if r.random() < 0.2 or (group == usual and float in wanted.values()):
@@ -72,7 +72,7 @@ def random_table(r):
     content = out.getvalue().replace("\r\n", "\n").replace("\n", end).encode(encoding := r.choice(ENCODINGS))
     options["encoding"] = None if encoding.startswith("utf-8") else encoding
     filled = [row for row in cells if any(text for _, text in row)]
-    return content, {"columns": wanted, **options}, [tuple(row[n][0] for n in places) for row in filled]
+    return content, {"columns": wanted, **options}, [tuple(row[n][0] for n in column_indices) for row in filled]
 
 
 def test_a_table_in_any_dialect_comes_back_or_is_refused(path):
@@ -124,7 +124,7 @@ def test_damaged_text_is_read_or_refused(path):
     ],
     ids=lambda x: ascii(x)[:24],
 )
-def test_what_once_gave_a_wrong_number_or_a_foreign_error(path, content, columns, options, words):
+def test_malformed_content_raises_a_value_error_that_names_the_file(path, content, columns, options, words):
     with pytest.raises(ValueError, match=f"sample.*{words}"):
         raise result_or_error(read, path, content, columns, **options)
 

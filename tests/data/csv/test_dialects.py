@@ -118,7 +118,7 @@ def test_options(read):
         ("", "empty"),
     ],
 )
-def test_what_is_wrong_or_ambiguous_is_named_with_its_place(read, content, words):
+def test_an_error_in_a_file_is_reported_with_its_location(read, content, words):
     with pytest.raises(ValueError, match=rf"t\.csv.*{words}"):
         read(content)
 

@@ -27,11 +27,11 @@ def test_an_update_reuses_the_buffer_that_it_replaces(size, is_passed, make):
         w.assign_sub(speed.assign(0.5 * speed + wg.grad(lambda w: (w * w).sum() / 8)(w)))
 
     compiled = wg.jit(step if is_passed else lambda _: step(w))
-    places = set()
+    addresses = set()
     for _ in range(3):
         compiled(w if is_passed else None)
-        places.add((address(w), address(speed)))
-    assert len(places) == 1
+        addresses.add((address(w), address(speed)))
+    assert len(addresses) == 1
     assert_close(w, np.full(size, 0.171875))
 
 
