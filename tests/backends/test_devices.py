@@ -166,6 +166,7 @@ WITHOUT_A_SCOPE = {
     "array as input": lambda x: nn.Dense(2, input_size=3, weight_init=nn.initializers.ones).to(x.device)(np.ones(3)),
     "bernoulli": lambda x: wg.random.bernoulli(wg.random.key(0), x / 4),
     "categorical": lambda x: wg.random.categorical(wg.random.key(0), x),
+    "weighted choice": lambda x: wg.random.choice(wg.random.key(0), x, (4,), p=x),
 }
 
 

@@ -19,8 +19,16 @@ from wengert.random.distributions import dtype_for, minus_uniform, sample_shape,
 from wengert.random.integers import randint
 from wengert.random.keys import as_key, bits, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placement import place
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+
+_MAX_UNSHIFTED_LOGIT = 100  # Beyond this magnitude, adding noise to a logit would round away too much of the noise.
+
+
+def _place_key(key: Tensor, like: Tensor) -> Tensor:
+    """Return `key` on the device of `like`, so that the random numbers are computed there."""
+    return wrap(place(to_value(key, "random"), like.device))
 
 
 def _one_minus_uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
@@ -84,10 +92,10 @@ def categorical(
     max_logit = logits.max(axis)
     noise_shape = list(sample_shape(shape, "categorical", max_logit))
     noise_shape.insert(len(noise_shape) - max_logit.ndim + axis, class_count)
-    # Large logits are shifted toward 0, or the noise would be rounded away. Logits of inf become 0, and so tie.
-    shift = expand_dims(ew.where(abs(max_logit) > 100, max_logit, 0), axis)
+    # Subtract the maximum from large logits, which leaves their probabilities the same. Logits of inf become 0 and tie.
+    shift = expand_dims(ew.where(abs(max_logit) > _MAX_UNSHIFTED_LOGIT, max_logit, 0), axis)
     shifted = ew.where(logits == shift, 0, logits - shift)
-    noisy = _gumbel(as_key(key, "categorical").to(logits.device), tuple(noise_shape), logits.dtype) + shifted
+    noisy = _gumbel(_place_key(as_key(key, "categorical"), logits), tuple(noise_shape), logits.dtype) + shifted
     zero = _check_all(max_logit > -math.inf, "categorical: each row of logits needs a logit above -inf, and no NaN")
     return (noisy.argmax(axis - logits.ndim) + zero).astype(dtype)
 
@@ -105,7 +113,8 @@ def _as_population(x: ArrayLike, axis: int, dtype: DTypeLike | None, caller: str
 def _shuffled_indices(key: Tensor, count: int) -> Tensor:
     """Return a random permutation of `arange(count)`.
 
-    Each round sorts by 32 random bits. There are enough rounds that two items are unlikely to tie in all of them.
+    Each round sorts by 32 random bits. As in JAX, the rounds together draw at least `3 * log2(count)` bits, so that two
+    items are unlikely to tie in all of them.
     """
     order = arange(count)
     rounds = math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))
@@ -178,15 +187,16 @@ def _weighted_indices(key: Tensor, weights: Tensor, count: int, shape: Shape, re
     """Sample indices below `count` with probabilities proportional to `weights`."""
     if weights.shape != (count,):
         raise ValueError(f"choice: p must have shape ({count},), a weight for each item, not {weights.shape}")
+    key = _place_key(key, weights)
     weights = weights.astype(compute_dtype(weights.dtype))
     min_positive = 1 if replace else math.prod(shape)
     is_valid = ((weights >= 0) & ew.isfinite(weights)).all() & ((weights > 0).sum() >= min_positive)
     message = f"choice: p must be finite and not negative, and at least {min_positive} of its weights must be positive"
     zero = _check_all(is_valid, message)
     if not replace:  # the Gumbel top-k trick
-        noisy = _gumbel(key.to(weights.device), (count,), weights.dtype) + ew.log(weights)
+        noisy = _gumbel(key, (count,), weights.dtype) + ew.log(weights)
         return top_k(noisy, math.prod(shape)).indices + zero
-    # In float32 a small weight would vanish in the running sum, and without the scaling that sum could overflow.
+    # In float32 a small weight would vanish in the running sum. Dividing by the maximum keeps the sum from overflowing.
     cumulative = cumulative_sum(weights.astype(float64) / weights.max())
     # `minus_uniform` supplies the low bits that extend a float32 sample to 46 bits in float64.
     u = unit_uniform(key, shape, weights.dtype)

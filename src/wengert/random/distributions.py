@@ -23,6 +23,7 @@ from wengert.tensors.tensor import Tensor, unary, wrap
 
 # An interval that starts more than this many standard deviations from the mean is sampled with `_tail_quantile`.
 _TAIL_THRESHOLD = 1.5
+_TAIL_NEWTON_STEPS = 8
 
 
 def dtype_for(dtype: DTypeLike | None, caller: str, kinds: str = "f") -> DType:
@@ -76,13 +77,13 @@ def _next_after(x: Tensor, direction: Tensor | float) -> Tensor:
 
 @compiled_if_large
 def _standard_uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    """Call `unit_uniform` as a whole draw, which is compiled if it is large."""
+    """Like `unit_uniform`, but compiled if it is large. Other samplers are compiled whole, and call `unit_uniform`."""
     return unit_uniform(key, shape, dtype)
 
 
 @compiled_if_large
 def _uniform(key: Tensor, shape: Shape, dtype: DType, low: Tensor, high: Tensor) -> Tensor:
-    scale = ew.isinf(high - low).astype(low.dtype) + 1  # halving keeps the width of a huge interval finite
+    scale = ew.isinf(high - low).astype(low.dtype) + 1  # 2 where the width overflows, so that half of it is computed
     u = unit_uniform(key, shape, low.dtype)
     x = ((u * (high / scale - low / scale) + low / scale) * scale).astype(dtype)
     start, end = low.detach().astype(dtype), high.detach().astype(dtype)
@@ -158,13 +159,13 @@ def _tail_quantile(u: Tensor, near: Tensor, far: Tensor) -> Tensor:
     near_mass = _scaled_tail_mass(near)
 
     def log_relative_mass(x: Tensor, scaled_mass: Tensor) -> Tensor:
-        """Return the logarithm of the mass above `x` divided by the mass above `near`. Both might underflow."""
+        """Return the logarithm of the mass above `x` divided by the mass above `near`, without underflow."""
         return ew.log(scaled_mass / near_mass) - (x - near) * (x / 2 + near / 2)
 
     log_far_mass = ew.where(ew.isinf(far), -math.inf, log_relative_mass(far, _scaled_tail_mass(far)))
     target = ew.log(1 - u + u * ew.exp(log_far_mass))
     x = near
-    for _ in range(8):
+    for _ in range(_TAIL_NEWTON_STEPS):
         scaled_mass = _scaled_tail_mass(x)
         x = x + (log_relative_mass(x, scaled_mass) - target) * math.sqrt(math.pi / 2) * scaled_mass
     return x

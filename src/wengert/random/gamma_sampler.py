@@ -49,7 +49,7 @@ def _sample_derivative(concentration: Value, sample: Value) -> Value:
     u = width * _NODES
     exponent = direction * a * u - z * ops.expm1(direction * u)
     integrand = (direction * (ops.log(z) - polygamma(0)(a)) + u) * ops.exp(exponent)
-    integrand = where(exponent < -700, 0, integrand)  # mask the nodes at which `exp` underflows
+    integrand = where(exponent < -700, 0, integrand)  # Drop the nodes at which `exp` is about to underflow float64.
     integral = Sum((sample.ndim,))(z * width * _WEIGHTS * integrand)
     return where(ops.equal(sample, 0), 0, cast(integral, sample.dtype))
 
@@ -78,7 +78,7 @@ def _rejection_step(carry: list[Value]) -> list[Value]:
     u = unit_uniform(uniform_key, (), d.dtype)
     v = 1 + x * (1 / 3 / ew.sqrt(d))
     candidate = v * v * v
-    fails_squeeze_test = u >= 1 - 0.0331 * x**4
+    fails_squeeze_test = u >= 1 - 0.0331 * x**4  # the paper's cheap bound, below which the exact test always passes
     fails_exact_test = ew.log(u) >= 0.5 * x * x + d * (1 - candidate + ew.log(candidate))
     is_rejected = (v <= 0) | (fails_squeeze_test & fails_exact_test)
 

@@ -27,6 +27,7 @@ def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
 def _scale_fraction(high: Tensor, low: Tensor, span: Tensor) -> Tensor:
     """Return `floor(span * f)`, where `f` is the fraction in [0, 1) whose bits are the words `high` and `low`."""
     carry = _multiply_high(low, span)
+    # The comparison is true where adding `carry` to the lower word of `high * span` wraps around.
     return _multiply_high(high, span) + (high * span + carry < carry).astype(span.dtype)
 
 
@@ -99,7 +100,8 @@ def randint(
     span = (last - first + 1).astype(uint64) + zeros.astype(uint64)
 
     fits_32_bits = (first >= -(2**31)) & (last < 2**31) if dtype is None else out_dtype.itemsize < 8
-    if isinstance(fits_32_bits, Tensor) and not type(minval) is type(maxval) is int:
+    are_python_ints = type(minval) is type(maxval) is int
+    if isinstance(fits_32_bits, Tensor) and not are_python_ints:
         # The bounds may be traced or differ between elements, so draw with both word sizes and select.
         offsets_32 = _uniform_below(key, sizes, uint32, span)
         offsets_64 = _uniform_below(key, sizes, uint64, span)

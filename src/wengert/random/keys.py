@@ -66,7 +66,7 @@ def compiled_if_frequent(f: F) -> F:
     @functools.wraps(f)
     def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
         frame = thread_state.frame
-        # The function would be traced again inside a transform, a device scope or a dataset's own random stream.
+        # Stay eager inside a transform, a device scope or a dataset's own random stream, as each would need a retrace.
         is_plain_call = frame.parent is None and frame.device is None and frame.mode.stream is None
         if not is_plain_call or device_of(key._value) is not CPU:
             return f(key, shape, *rest)

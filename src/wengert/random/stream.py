@@ -42,18 +42,17 @@ class Stream(KeyTensor):
     def _per_example_values(self, axis: Axis) -> Tensor:
         """Split off a separate stream for each of this rank's batch elements or shards along `axis`."""
         all_keys = keys.split(shared_key(), axis.size)
-        return (
-            all_keys
-            if axis.world.size == 1
-            else _key_tensor(gather(to_value(all_keys, "pmap"), [axis.local_indices()]))
-        )
+        if axis.world.size == 1:
+            return all_keys
+        return _key_tensor(gather(to_value(all_keys, "pmap"), [axis.local_indices()]))
 
 
 class GlobalStream(Stream):
     """The stream that all threads share.
 
     A transform reads the key when it starts, and writes the advanced key when it ends. Another thread that reads the
-    key in between would draw the same numbers. That thread gets a perturbed key instead, so that no thread has to wait.
+    key in between would draw the same numbers. So the first reader of a key *claims* it, and every other reader gets
+    that key with some bits flipped. No thread has to wait.
     """
 
     __slots__ = ()
@@ -88,7 +87,7 @@ class RankSalt(KeyTensor):
     __slots__ = ()
 
     def _per_example_values(self, axis: Axis) -> Tensor | None:
-        """Use no salt along an axis that spans ranks, so that a shard draws the same numbers on whichever rank."""
+        """Use no salt along an axis that spans ranks, so that a shard's numbers do not depend on its rank."""
         return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.local_size, 2), uint32))
 
 
@@ -98,7 +97,7 @@ class LocalStream:
     The function's draws then depend only on the seed, and not on when or in which thread the function runs.
 
     Args:
-        is_shared: Whether all ranks draw the same numbers too.
+        is_shared: Whether all ranks draw the same numbers. Otherwise `next_key` makes the keys differ between ranks.
     """
 
     def __init__(self, is_shared: bool = False) -> None:
@@ -123,7 +122,7 @@ class LocalStream:
                 yield elements[0]
         finally:
             # Finalizing a generator that is suspended in a scope, such as `no_grad`, restores the mode from before the
-            # scope, which names this stream. `_call_from` switches back to the caller's stream afterwards.
+            # scope, in which this stream is active. Doing so inside `_call_from` reactivates the caller's stream.
             self._call_from(key, list.clear, holder)
 
     def _call_from(self, key: Value, f: Callable[[T], R], argument: T) -> tuple[R, Value]:
@@ -225,12 +224,12 @@ def next_key() -> Tensor:
 def shared_key() -> Tensor:
     """Like `next_key`, but the key is the same on all ranks."""
     stream = _active_stream()
-    # A transform claims the key when it makes its proxy of the stream. Eager code has to make that proxy itself.
+    # Making a proxy of the global stream claims its key, so that no other thread draws the same numbers. A transform
+    # makes that proxy when it captures the stream, but eager code has to make the proxy here.
     is_outside_transforms = thread_state.frame.parent is None
     with _advance_lock.current:
-        advanced_key, key = keys.split(
-            stream._new_proxy(stream._value, TOP_LEVEL_TAG) if is_outside_transforms else stream
-        )
+        current_key = stream._new_proxy(stream._value, TOP_LEVEL_TAG) if is_outside_transforms else stream
+        advanced_key, key = keys.split(current_key)
         stream.assign(advanced_key)
     return key
 
