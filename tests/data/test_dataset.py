@@ -47,7 +47,7 @@ def runs(xs, size, least):
     return [run for n in range(0, len(xs), size) if len(run := xs[n : n + size]) >= least]
 
 
-# For each stage, what it does to a data set and to a list.
+# For each stage, what it does to a dataset and to a list.
 STAGES = {
     "take": (lambda d, n: d.take(n * 3), lambda xs, n: xs[: n * 3]),
     "skip": (lambda d, n: d.skip(n - 1), lambda xs, n: xs[n - 1 :]),
@@ -469,7 +469,7 @@ def test_a_generator_loads_a_state_saved_by_the_first_release():
     assert list(streamed) == list(in_memory) != []
 
 
-# Each gives a data set of three epochs, for a number of shards, an index and a batch size.
+# Each gives a dataset of three epochs, for a number of shards, an index and a batch size.
 REGROUPINGS = {
     "repeat last": lambda d, n, i, size: d.shard(n, i).batch(size).repeat(3),
     "repeat first": lambda d, n, i, size: d.repeat(3).shard(n, i).batch(size).prefetch(),
@@ -526,7 +526,7 @@ def test_a_stream_resumes_at_the_same_row_or_says_why_not():
         lambda n: numbers(n).repeat(),
     ]:
         next(first := iter(make(3)))
-        with pytest.raises(ValueError, match="build the data set as before"):
+        with pytest.raises(ValueError, match="build the dataset as before"):
             resumed_from(make(2), first)
 
 

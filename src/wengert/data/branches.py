@@ -7,8 +7,8 @@ Branches are datasets that derive from a common dataset:
 
 Both `zip(images, labels)` and `list(images), list(labels)` must pair each image with its label, so the two branches
 need the same order. Yet `for batch in shuffled.batch(32)` must get a new order in each epoch, although it builds a new
-branch each time. So a shuffle keeps its order until a branch comes that has already read that order, and branches are
-recognized by their structure, not by their identity.
+branch each time. So a shuffle begins a new order only for a branch that has already read the current order. Branches
+are recognized by their structure, not by their identity.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ def function_key(f: Callable[..., object]) -> object:
     if not isinstance(f, FunctionType):
         return type(f), getattr(f, "__code__", None), getattr(f, "__name__", None)
     # A captured string probably names a column, and so tells two branches apart. A captured number may be the epoch.
-    captured = [value for name, value in FunctionForm().attributes(f).items() if name not in f.__code__.co_names]
+    variables = FunctionForm().attributes(f)
+    captured = [value for name, value in variables.items() if name not in f.__code__.co_names]  # without the globals
     return f.__code__, *[value for value in (*bound_arguments, *captured) if isinstance(value, str)]
 
 
@@ -53,7 +54,7 @@ def begin_epochs(branches: Mapping[Stage, int]) -> dict[Stage, Epoch]:
     for shuffle in {shuffle for branch in branches for shuffle in branch.find_all(ShuffleStage)}:
         orders[shuffle] = _choose_order(shuffle, [branch for branch in branches if shuffle in branch.chain])
 
-    cached_seeds: dict[Stage, int] = {}
+    cached_seeds: dict[Stage, int] = {}  # for each function upstream of a cache, its seed in the first epoch
     for branch in branches:
         for cache in branch.find_all(CacheStage):
             cached_seeds.update(zip(cache.find_all(FunctionStage), cache.function_seeds, strict=False))
@@ -79,7 +80,10 @@ def _branch_key(branch: Stage) -> tuple[object, ...]:
 
 
 def _choose_order(shuffle: ShuffleStage, branches: Sequence[Stage]) -> tuple[int, int]:
-    """Return the shuffle's latest order if none of `branches` has read that order, and otherwise begin a new order."""
+    """Return the shuffle's latest order if none of `branches` has read that order, and otherwise begin a new order.
+
+    An order is identified by the shuffle's seed and the number of earlier orders.
+    """
     keys = set(map(_branch_key, branches))
     # The order of a shard must be the same on all ranks, so it must not depend on what else this rank has read.
     is_sharded = any(branch.find_all(ShardStage) for branch in branches)
@@ -90,7 +94,7 @@ def _choose_order(shuffle: ShuffleStage, branches: Sequence[Stage]) -> tuple[int
     return shuffle.seed, shuffle.epochs_begun - 1
 
 
-def _alignment(branch: Stage) -> list[tuple[object, ...]]:
+def _alignment_settings(branch: Stage) -> list[tuple[object, ...]]:
     return [stage.alignment_settings() for stage in branch.chain if stage.alignment_settings()]
 
 
@@ -102,7 +106,7 @@ def _count_frozen_stages(branch: Stage, branches: Iterable[Stage]) -> int:
     count = 0
     for other in branches:
         caches = other.find_all(CacheStage)
-        if other is branch or not caches or _alignment(other) != _alignment(branch):
+        if other is branch or not caches or _alignment_settings(other) != _alignment_settings(branch):
             continue
         cached_stages = caches[-1].upstream
         shared_count = len(set(cached_stages).intersection(branch.chain))

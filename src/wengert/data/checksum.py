@@ -1,4 +1,7 @@
-"""Checksums of a dataset's elements, which are equal in every process. Checkpoints store them, so they are fixed."""
+"""Checksums of a dataset's elements, which are equal in every process.
+
+Checkpoints store these checksums, so changing the formula would break existing checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from wengert.core import tree
 from wengert.tensors.tensor import Tensor
 from wengert.utils.forms import ATOMS
 
-_PRINTABLE = (int, float, str, bytes, os.PathLike)
+_CHECKSUMMED_AS_TEXT = (int, float, str, bytes, os.PathLike)
 # A larger dict or memory map is probably a table that all elements share, such as a vocabulary, and is skipped.
 _MAX_DICT_ENTRIES = 2**12
 _MAX_MEMMAP_BYTES = 2**24
@@ -35,7 +38,7 @@ def checksum(x: object, crc: int = 0) -> int:
         return crc
     if isinstance(x, np.memmap) and x.nbytes > _MAX_MEMMAP_BYTES:
         return crc
-    if isinstance(x, _PRINTABLE) or (type(x) is list and ATOMS.issuperset(map(type, x))):
+    if isinstance(x, _CHECKSUMMED_AS_TEXT) or (type(x) is list and ATOMS.issuperset(map(type, x))):
         with suppress(ValueError):  # Python refuses to print an integer with very many digits.
             return zlib.crc32(ascii(x).encode(), crc)
     elif isinstance(x, Tensor):

@@ -28,10 +28,11 @@ class Columns:
         leaves, self.structure = tree.flatten(data, lambda x: isinstance(x, list | range))
         names = [f"data{path}" for path in self.structure.paths()]
         self.arrays = [_as_column(x, f"from_tensor_slices: {name}") for x, name in zip(leaves, names, strict=True)]
+        # This has one example for each distinct size of a first axis. The key `()` stands for a scalar.
         first_axes = {x.shape[:1]: f"{name} has shape {x.shape}" for name, x in zip(names, self.arrays, strict=True)}
         if len(first_axes) != 1 or () in first_axes:
             problem = " and ".join(first_axes.values()) or "there are none"
-            raise ValueError(f"from_tensor_slices: the arrays need one first axis, but {problem}")
+            raise ValueError(f"from_tensor_slices: the arrays need first axes of the same size, but {problem}")
         self.length = len(self.arrays[0])
 
     @CachedProperty
@@ -56,7 +57,8 @@ def _as_column(leaf: object, where: str) -> np.ndarray:
         tensor = convert_without_rounding(partial(as_tensor, leaf, where), [leaf])
         value = to_value(tensor.detach(), where)
     except ValueError as error:
-        raise ValueError(f"{error}. For arrays side by side use a tuple, and for unequal ones from_generator") from None
+        remedy = "To pass several arrays, use a tuple. For elements of different shapes, use from_generator"
+        raise ValueError(f"{error}. {remedy}") from None
     return concrete_array(value)
 
 

@@ -168,14 +168,15 @@ class Dataset(Guarded, Restorable):
         return Dataset(FileSource(files, reader.read))
 
     def __iter__(self) -> DatasetIterator:
-        # `jit` sees this attribute change, and so does not cache a trace that has the dataset's elements as constants.
+        # A trace that iterates over the dataset has its elements as constants. `jit` does not cache a trace that
+        # changes an attribute, so this counter keeps such a trace from being reused.
         self._iterators_created += 1
         return DatasetIterator(self._stage)
 
     def __len__(self) -> int:
         if self._stage.length is None:
             reason = "it is endless" if self._stage.is_endless else "it is not known before a whole pass"
-            raise TypeError(f"len: this data set has no length, because {reason}")
+            raise TypeError(f"len: this dataset has no length, because {reason}")
         return self._stage.length
 
     def __bool__(self) -> bool:
@@ -275,7 +276,7 @@ class Dataset(Guarded, Restorable):
         if buffer_size is not None:
             buffer_size = as_positive_int(buffer_size, "shuffle", "buffer_size")
         elif self._stage.is_endless:
-            raise ValueError("shuffle: an endless data set needs a buffer_size; or shuffle before repeat")
+            raise ValueError("shuffle: an endless dataset needs a buffer_size; or shuffle before repeat")
         seed = draw_seed() if seed is None else as_unbounded_int(seed, "shuffle", "seed")
         return Dataset(ShuffleStage(self._stage, buffer_size, seed % 2**63, bool(reshuffle_each_iteration)))
 
@@ -334,7 +335,7 @@ class Dataset(Guarded, Restorable):
         The stored epoch includes its order and its random draws, so put `shuffle` and augmentation after `cache`.
         """
         if self._stage.is_endless:
-            raise ValueError("cache: the data set is endless; cache before repeat")
+            raise ValueError("cache: the dataset is endless; cache before repeat")
         return Dataset(CacheStage(self._stage))
 
     def prefetch(self, buffer_size: int = 2) -> Dataset:

@@ -5,12 +5,13 @@ The state is a dict of int64 tensors. Its names are part of the checkpoint forma
     keys       the seed of each stage that calls a user's function
     shuffles   for each shuffle, its seed and the number of earlier epochs
 
-An iterator's state also has these entries (`resuming.py` explains the cursors):
+An iterator's state also has these entries. A `RowCursor` is a position that does not depend on batch sizes or shards
+(see `resuming.py`).
 
     position   the number of elements that have been read since `origin`
     origin     the `RowCursor` at which this iterator resumed a run with other batch sizes or shards, or zeros
     place      the `RowCursor` of the next element
-    layout     the two digests of the `ResumablePipeline`
+    layout     two checksums of the stages' settings, which show whether `place` and `position` are still valid
     frozen     `Epoch.frozen_stages`, unless that is 0
     generator  the `GeneratorProgress`, if the source is a generator that has been read
 """
@@ -87,8 +88,8 @@ class DatasetIterator(Iterator[Tree], Restorable):
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        # Inside a transform, a drawn seed may be a tracer. A generator then gets the seed 0, which tells it to draw
-        # from the surrounding random stream.
+        # Inside a transform, a drawn seed may be a tracer, so a seed is drawn there only if a `map` or `filter` needs
+        # one. Otherwise a generator gets the seed 0, which tells it to draw from the surrounding random stream.
         seeded_stages = FunctionStage if thread_state.frame.parent is None else PerElementStage
         self._function_seed = draw_seed() if stage.find_all(seeded_stages) else 0
         self._reports: list[StageReport] = []
@@ -98,11 +99,11 @@ class DatasetIterator(Iterator[Tree], Restorable):
             _unstarted[self._serial_number] = self
 
     def _seek(self, epoch: Epoch, position: int = 0, origin: RowCursor | None = None) -> None:
-        """Move to the element of `epoch` that comes `position` elements after `origin`."""
+        """Move to the element of `epoch` that comes `position` elements after `origin`, by default the first row."""
         self._epoch = epoch
         self._position = position
-        self._origin = origin or RowCursor()
-        self._progress = epoch.expected_progress
+        self._start_row = origin or RowCursor()
+        self._generator_progress = epoch.expected_progress
         self._elements = None
         _unstarted.pop(self._serial_number, None)
 
@@ -115,20 +116,21 @@ class DatasetIterator(Iterator[Tree], Restorable):
         """Return the elements from the current position on."""
         self._ensure_started()
         stage = self._stage
-        if any(self._origin):
-            stage = ResumablePipeline(stage).starting_at(self._origin)
+        if any(self._start_row):
+            stage = ResumablePipeline(stage).starting_at(self._start_row)
         for shard in self._stage.find_all(ShardStage):
             description = shard.describe_input(self._epoch) if shard.location else ""
             if description:
                 job.orders[shard.location] = description  # The ranks compare these at their next collective operation.
         self._reports = []
-        epoch = self._epoch._replace(expected_progress=self._progress, report=self._reports.append)
+        epoch = self._epoch._replace(expected_progress=self._generator_progress, report=self._reports.append)
         return stage.values(epoch, self._position)
 
     def _process_reports(self) -> None:
+        """Keep a generator's progress for `state_dict`, and pass on the orders that the ranks must compare."""
         for report in self._reports:
             if isinstance(report, GeneratorProgress):
-                self._progress = report
+                self._generator_progress = report
             else:
                 job.orders[report.subject] = report.description
         self._reports.clear()
@@ -140,7 +142,8 @@ class DatasetIterator(Iterator[Tree], Restorable):
             element = next(self._elements)
         except StopIteration:
             self._process_reports()
-            self._progress = GeneratorProgress()  # No element is left that a resumed run could repeat or miss.
+            # No element is left that a resumed run could repeat or miss, so there is no progress to check.
+            self._generator_progress = GeneratorProgress()
             raise
         except BaseException:
             # The exception has ended the stages' generators, but not the epoch. The next call opens them again.
@@ -157,24 +160,24 @@ class DatasetIterator(Iterator[Tree], Restorable):
         pipeline = ResumablePipeline(self._stage)
         entries: dict[str, object] = {
             "position": self._position,
-            "origin": self._origin,
-            "place": pipeline.cursor_after(self._position, self._origin),
+            "origin": self._start_row,
+            "place": pipeline.cursor_after(self._position, self._start_row),
             "layout": [pipeline.base_digest, pipeline.full_digest],
         }
         if self._epoch.frozen_stages:
             entries["frozen"] = self._epoch.frozen_stages
-        if self._progress.yielded:
-            entries["generator"] = self._progress
+        if self._generator_progress.yielded:
+            entries["generator"] = self._generator_progress
         return _make_state(self._epoch, **entries)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
-        if "length" in state:
+        if "length" in state:  # Only the oldest format has "length" and "key".
             position, origin = self._read_legacy_position(state, where), RowCursor()
         else:
             position, origin = self._read_position(state, where)
         epoch = _read_epoch(self._stage, state, where)
         seeds = [_read_integers(state, "key", (), where)] if "key" in state else epoch.function_seeds
-        # Functions may have been added to the dataset or removed from it since it was saved.
+        # Functions may have been added or removed since the state was saved, so the seeds are repeated or cut to fit.
         function_count = len(self._stage.find_all(FunctionStage))
         epoch = epoch._replace(function_seeds=np.resize(np.array(seeds, int64), function_count).tolist())
         if "frozen" in state:
@@ -206,8 +209,8 @@ class DatasetIterator(Iterator[Tree], Restorable):
             return position, origin
         if base_digest != pipeline.base_digest or (origin.repetition and pipeline.repeat is None):
             raise ValueError(
-                f"{where}: the iterator was saved over a data set of another size or with other stages, so its "
-                "position cannot be found in this one; build the data set as before, or leave the iterator out to "
+                f"{where}: the iterator was saved over a dataset of another size or with other stages, so its "
+                "position cannot be found in this one; build the dataset as before, or leave the iterator out to "
                 "begin a new pass. Only batch and shard may change, if no shuffle, filter, take, skip, or repeat of an "
                 "unknown length follows them"
             )
@@ -221,7 +224,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         length = self._stage.length
         if length is not None and (saved_length not in (length, -1) or position > length):
             raise ValueError(
-                f"{where}: it was saved at element {position} of {saved_length}, but this data set has {length}"
+                f"{where}: it was saved at element {position} of {saved_length}, but this dataset has {length}"
             )
         return position
 
@@ -230,6 +233,7 @@ def dataset_state(stage: Stage) -> dict[str, Tensor]:
     """Return the state of the dataset that ends in `stage`: the seeds and counters that decide its future epochs."""
     with _epoch_lock.current:
         _start_iterators(stage.root)
+        # Only the seeds upstream of a cache outlast an epoch, and the last cache has the most of them.
         seeds = max((cache.function_seeds for cache in stage.find_all(CacheStage)), key=len, default=())
         return _make_state(Epoch(seeds, {x: (x.seed, x.epochs_begun) for x in stage.find_all(ShuffleStage)}))
 

@@ -29,7 +29,12 @@ _MIN_DISTINCT = 8
 
 
 class OrderReport(NamedTuple):
-    """The order of the elements before a shard. Ranks with the same `subject` must have the same `description`."""
+    """The order of the elements before a shard. Ranks with the same `subject` must have the same `description`.
+
+    Attributes:
+        subject: Names the shard, and includes the checksum that ignores the order.
+        description: Includes the checksum that depends on the order.
+    """
 
     subject: str
     description: str

@@ -44,9 +44,9 @@ class _RemainingRows(Stage):
 
 
 class ResumablePipeline:
-    """A dataset, divided into `base`, then the stages `before_repeat`, then `repeat`, then the stages `last`.
+    """A dataset, divided into `base`, then the stages `before_repeat`, then `repeat`, then the stages `final`.
 
-    If there is no `repeat` of a known length among the regrouping stages, all regrouping stages are in `last`.
+    If there is no `repeat` of a known length among the regrouping stages, all regrouping stages are in `final`.
 
     Attributes:
         base_digest: A checksum of the base's settings. A saved `RowCursor` is valid while this is unchanged.
@@ -54,14 +54,15 @@ class ResumablePipeline:
     """
 
     def __init__(self, stage: Stage) -> None:
-        self.base, self.last = _split_off_regrouping(stage)
+        self.base, self.final = _split_off_regrouping(stage)
         self.before_repeat: list[Stage] = []
         self.repeat: RepeatStage | None = None
         if isinstance(self.base, RepeatStage) and self.base.repetition_length:
             self.repeat = self.base
             self.base, self.before_repeat = _split_off_regrouping(self.repeat.input)
-        # A map seeds its draws by position. Leading maps join the base, where each row keeps its position and draws.
-        after_base = self.last if self.repeat is None else self.before_repeat
+        # A map seeds its random draws by the element's position, and positions after the base restart at 0 on resuming.
+        # So maps that directly follow the base count as part of it, and each row gets the same draws as before.
+        after_base = self.final if self.repeat is None else self.before_repeat
         while after_base and isinstance(after_base[0], MapStage | PrefetchStage):
             self.base = after_base.pop(0)
         self.base_digest = _digest(self.base)
@@ -69,19 +70,19 @@ class ResumablePipeline:
 
     def starting_at(self, cursor: RowCursor) -> Stage:
         """Return a stage that yields the dataset's elements from `cursor` on."""
-        return _apply_stages(self.last, self._input_of_last(cursor))
+        return _apply_stages(self.final, self._input_of_final(cursor))
 
     def cursor_after(self, count: int, origin: RowCursor) -> RowCursor:
-        """Return the cursor after reading `count` elements of the dataset from `origin` on."""
-        input = self._input_of_last(origin)
-        repetition, position = 0, count * _inputs_per_element(self.last)
+        """Return the cursor after reading `count` elements of the dataset, starting at the cursor `origin`."""
+        input = self._input_of_final(origin)
+        repetition, position = 0, count * _inputs_per_element(self.final)
         if isinstance(input, RepeatStage):
             repetition, position = input.locate(position)
         first_row = origin.row if repetition == origin.repetition else 0
         return RowCursor(repetition, first_row + position * _inputs_per_element(self.before_repeat))
 
-    def _input_of_last(self, cursor: RowCursor) -> Stage:
-        """Return a stage that yields the input of the stages `last` from `cursor` on."""
+    def _input_of_final(self, cursor: RowCursor) -> Stage:
+        """Return a stage that yields the input of the stages `final` from `cursor` on."""
         rows = _RemainingRows(self.base, cursor.row)
         if self.repeat is None:
             return rows

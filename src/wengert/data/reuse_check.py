@@ -67,7 +67,7 @@ def _is_large(x: object) -> bool:
     """Return whether comparing the state of `x` at every appearance would be too slow."""
     if isinstance(x, _CONTAINERS):
         return len(x) * _BYTES_PER_ITEM > LARGE_BYTES
-    return _is_buffer(x) and getattr(x, "nbytes", LARGE_BYTES + 1) > LARGE_BYTES
+    return _is_buffer(x) and getattr(x, "nbytes", LARGE_BYTES + 1) > LARGE_BYTES  # An unknown size counts as large.
 
 
 def _is_same(a: object, b: object) -> bool:
@@ -85,7 +85,7 @@ class _TrackedObject:
     appearances: int = 1
 
     @property
-    def is_due(self) -> bool:
+    def is_compared_this_time(self) -> bool:
         """Whether the latest appearance is compared. For a large object, only the 2nd, 4th, 8th, ... are."""
         return not self.is_large or self.appearances.bit_count() == 1
 
@@ -125,11 +125,12 @@ class ReuseCheck:
             else:
                 tracked.last_position = self.position
                 tracked.appearances += 1
-                if tracked.is_due:
+                if tracked.is_compared_this_time:
                     tracked.check_unchanged(self.caller)
             state = tracked.state
             children = list(state.values()) if isinstance(state, Mapping) else state[:_MAX_PARTS]
-            parts += list(filter(_should_track, children))[: _MAX_PARTS - len(parts)]
+            trackable = list(filter(_should_track, children))
+            parts += trackable[: _MAX_PARTS - len(parts)]
 
     def end_element(self) -> None:
         """Move on to the next element, and forget the objects that have not appeared for a while."""
@@ -141,5 +142,5 @@ class ReuseCheck:
     def end_epoch(self) -> None:
         """Compare the large objects that were not compared at their last appearance."""
         for tracked in self.recent.values():
-            if not tracked.is_due:
+            if not tracked.is_compared_this_time:
                 tracked.check_unchanged(self.caller)

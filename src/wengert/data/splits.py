@@ -11,8 +11,8 @@ If the shuffle simply had a new order in each epoch, as in `tf.data`, test eleme
 The solution: `take`, `skip` and `shard` record here which positions of the shuffled sequence they select. Two
 selections with no position in common are the parts of a split. Each part gets a *pool*: the positions of the shuffle's
 first order that belong to it, here 0 to 800 and 800 to the end. In later epochs the shuffle replays its first order,
-and permutes the elements only within the pool. If one part has already drawn from the positions of the other part when
-that is created, the leak has happened, and creating the part raises an error.
+and permutes the elements only within the pool. Suppose that `train` is read for two epochs before `test` is created.
+The second epoch has then drawn from all positions, so the leak has happened, and creating `test` raises an error.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ import numpy as np
 from wengert.utils.source_info import warn
 
 T = TypeVar("T")
-_MAX_PEEK = 10  # A `take` of at most this many elements or batches may be just a look at the data.
+_MAX_PEEK = 10  # A `take` of at most this many elements or batches may be a *peek*: a look at the data, not a split.
 
 
 class Interval(NamedTuple):
@@ -51,11 +51,11 @@ ALL_POSITIONS = Interval()
 
 def _leak_error(caller: str, is_exact: bool) -> ValueError:
     if is_exact:
-        reason = "its other part has been read in more than the first order"
+        reason = "its other part has been read after a reshuffle, which mixed the two parts"
     else:
         reason = "a filter or repeat lies between it and the shuffle"
     return ValueError(
-        f"{caller}: this split of a shuffled data set would leak, because {reason}; "
+        f"{caller}: this split of a shuffled dataset would leak, because {reason}; "
         "split before shuffle, or shuffle with reshuffle_each_iteration=False"
     )
 
@@ -127,11 +127,15 @@ class RangeRegistry:
         self.records: dict[Interval, RangeRecord] = {}
 
     def add(self, positions: Interval, caller: str, is_exact: bool) -> RangeRecord:
-        """Record a range, and narrow the pools if it completes a split. Raise if that split would leak."""
+        """Record a range, and narrow the pools if it completes a split. Raise if that split would leak.
+
+        `is_exact` is False after a `filter` or `repeat`, where `positions` are not the true positions in the shuffle.
+        """
         other_parts = self._other_parts(positions)
         if any(not is_exact or part.drawn_from.overlaps(positions) for part in other_parts):
             raise _leak_error(caller, is_exact)
-        if not other_parts and any(x.epochs and not x.positions.overlaps(positions) for x in self.records.values()):
+        has_read_disjoint_range = any(x.epochs and not x.positions.overlaps(positions) for x in self.records.values())
+        if has_read_disjoint_range and not other_parts:
             warn(
                 f"{caller}: an earlier take or skip of this shuffle counts as a peek or a resumed epoch, so later "
                 "passes may repeat its elements; if it was held out, make both parts before reading either"
@@ -168,7 +172,7 @@ _live_registries: WeakSet[RangeRegistry] = WeakSet()
 
 
 class ShardRecord:
-    """The shards with one period that have been selected from a shuffle.
+    """The shards that have been selected from a shuffle and have one *period*, which is the distance between positions.
 
     `shuffled.shard(2, 0)` and `shuffled.shard(2, 1)` are a split. Either one alone draws a new sample in each epoch.
     """

@@ -39,6 +39,8 @@ _STEP_SIZES = [10.0**-n for n in range(1, 10)]
 # A step near 1e-5 suits most functions in float64, so the steps are tried from there outward.
 _LIKELIEST_STEPS_FIRST = sorted(_STEP_SIZES, key=lambda step: abs(np.log10(step) + 5))
 _CONCLUSIVE_ERROR = 3e-3  # A finite difference is trusted if its estimated relative error is below this.
+_OUTPUT_ERROR_EPSILONS = 4  # the relative rounding error that an output of the function is assumed to have
+_SAFETY_FACTOR = 3  # A derivative may differ from a finite difference by this many times the estimated error.
 
 
 @api_boundary
@@ -143,7 +145,7 @@ class _FiniteDifferences:
         values = _as_vector(outputs)
         self.is_finite = np.isfinite(values)  # An output such as a logit of -inf has no derivative to check.
         epsilon = max(float(float_info(y.dtype).eps) for y in outputs)
-        self.output_rounding_error = 4 * epsilon * np.where(self.is_finite, abs(values), 0)
+        self.output_rounding_error = _OUTPUT_ERROR_EPSILONS * epsilon * np.where(self.is_finite, abs(values), 0)
         self.difference = cache(self._difference)
 
     def _outputs_at(self, offset: float) -> np.ndarray:
@@ -181,10 +183,11 @@ class _FiniteDifferences:
             numeric, scale = self._estimate(step, cotangent)
             finer_numeric, _ = self._estimate(smaller_step, cotangent)
             error = _max_abs(numeric - finer_numeric) + self._rounding_error(step, cotangent)
-            agrees = _max_abs(analytic - numeric) <= 3 * error + tolerance * scale < np.inf
+            agrees = _max_abs(analytic - numeric) <= _SAFETY_FACTOR * error + tolerance * scale < np.inf
             errors.append(error)
             comparisons.append(_DerivativeComparison(agrees, error < _CONCLUSIVE_ERROR * scale, analytic, numeric))
-        # The error falls with the step until rounding takes over. Use the first conclusive step at which it turns.
+        # The error falls with the step until rounding takes over. Use the first conclusive step at which it stops
+        # falling.
         for comparison, (error, next_error) in zip(comparisons, pairwise([*errors, np.inf]), strict=True):
             if comparison.is_conclusive and error <= next_error:
                 return comparison
@@ -205,7 +208,10 @@ class _DerivativeChecker:
         return np.asarray(real_part + 1j * imaginary_part if x.dtype.kind == "c" else real_part).astype(x.dtype)
 
     def _directions(self, index: int) -> Iterator[NumpyArrays]:
-        """Yield one random direction of primal `index` in three scalings. The later two are fallbacks."""
+        """Yield one random direction of primal `index`, scaled by `max(abs(x), 1)`, by `abs(x)` and by 1.
+
+        A later scaling is used only if the comparisons along the earlier ones are not conclusive.
+        """
         x = self.primals[index]
         tangent = self._random_like(x)
         for scale in (np.maximum(abs(x), 1), np.where(x == 0, 1, abs(x)), 1):

@@ -25,6 +25,7 @@ from wengert.interpreters.recording import detached
 from wengert.interpreters.reverse import backpropagate
 from wengert.ops import elementwise as ew
 from wengert.ops.cotangents import to_dense
+from wengert.ops.pointwise import Cast
 from wengert.tensors import functionalization, history
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
@@ -131,7 +132,7 @@ def _describe_cut(op: Op | MultiOp, result_dtype: DType) -> GradientFinding:
     location = debug_hooks.location_of(op.name)
     function = location.public_function
     if op is not ew.stop_gradient:
-        subject = f"the conversion to {result_dtype}" if op.name == "cast" else location.description
+        subject = f"the conversion to {result_dtype}" if isinstance(op, Cast) else location.description
         reason = f"{subject} has no derivative"
     elif function in ("detach", "stop_gradient"):
         reason = f"{function} cuts the graph"
@@ -163,13 +164,14 @@ class DependencyFrame(Frame):
         self.usable_tapes.add(self)
 
     def _has_recorded(self, node: Node) -> bool:
-        """Claim every node, as an open tape would, so that a backward pass inside the loss frees no residuals."""
+        """Act as an open tape that has recorded every node, so a backward pass inside the loss frees no residuals."""
         return True
 
     def _start_tracking(self, value: Value) -> Value:
         return DependencyTracer(self.interpreter, detached(value), DependencyNode((), is_differentiable=True))
 
     def capture(self, cell: Cell) -> Cell:
+        """Return the proxy of a cell from outside. Its value is tracked only if it depends on the variable."""
         outer = self.outside().resolve(cell)
         if id(outer) not in self.proxies:
             outer_node = self.outside().node_of(outer)
@@ -207,12 +209,12 @@ class ZeroDerivativeHook(debug_hooks.DebugHook):
         return outgoing
 
 
-def _find_cuts(ends: Iterable[DependencyNode], on_all_paths: bool = False) -> list[GradientFinding]:
-    """Return the cuts among `ends` and their ancestors.
+def _find_cuts(end_nodes: Iterable[DependencyNode], on_all_paths: bool = False) -> list[GradientFinding]:
+    """Return the cuts among `end_nodes` and their ancestors.
 
     The search stops at values that still have a derivative, unless `on_all_paths` is set.
     """
-    visited = dict.fromkeys(ends)
+    visited = dict.fromkeys(end_nodes)
     stack = list(visited)
     while stack:
         for parent in stack.pop().parents:
@@ -281,16 +283,16 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
             loss = as_tensor_or_number(loss_fn(), "explain_gradient: the result of loss_fn")
             loss_node = frame.node_of(loss)
             loss_dependency = interpreter.dependency_of(functionalization.export_value(frame, loss))
-        # The backward pass has two legs: from the loss to the captured tensors, and from those to the variable.
+        # The backward pass has two steps: from the loss to the captured tensors, and from those to the variable.
         cotangents = backpropagate([(loss_node, history.ones_cotangent(loss))], list(frame.outer_nodes))
         seeds = [(node, g) for node, g in zip(frame.outer_nodes.values(), cotangents, strict=True) if g is not None]
         (gradient,) = backpropagate(seeds, [variable_node])
 
-    ends = [loss_dependency] if loss_dependency else []
+    end_nodes = [loss_dependency] if loss_dependency else []
     if gradient is not None:
-        cuts = _find_cuts(ends, on_all_paths=True)
+        cuts = _find_cuts(end_nodes, on_all_paths=True)
         return _describe_gradient(concrete_array(to_dense(gradient)), name, zero_derivatives.findings, cuts)
-    cuts = _find_cuts(ends) or _find_cuts(interpreter.conversions)
+    cuts = _find_cuts(end_nodes) or _find_cuts(interpreter.conversions)
     if cuts:
         return _format_explanation(f"{no_gradient}, because on the way to the loss:", cuts)
     if loss_dependency is not None:

@@ -135,6 +135,7 @@ def _collapse_chains(boxes: list[GraphBox]) -> list[GraphBox]:
 def _collapse_middle(boxes: list[GraphBox]) -> list[GraphBox]:
     """Keep as many of the first and last ops as fit, with their sources, and replace all other boxes by one box."""
     ops = [box for box in boxes if box.kind != "source"]
+    # Start with a third of the boxes for each end, which leaves a third for their sources.
     for ops_per_end in range(min(_MAX_BOXES // 3, len(ops) // 2), -1, -1):
         end_ops = ops[:ops_per_end] + ops[len(ops) - ops_per_end :]
         kept = {*end_ops, *[x for box in end_ops for x in box.parents if x.kind == "source"]}

@@ -2,8 +2,8 @@
 
 Raising at the first NaN would give false alarms, because `where(x > 0, log(x), 0)` computes NaNs and discards them. So
 an error is raised only when a NaN reaches a result, and that NaN then has to be traced back. A NaN has unused payload
-bits, which arithmetic copies from operand to result. Each new NaN is *tagged*: the id of its origin is written into its
-payload. An id of 0 means that a NaN has no tag.
+bits, which arithmetic copies from operand to result. Each new NaN is *tagged*: the id of its *origin*, the op and
+source line that produced it, is written into its payload. An id of 0 means that a NaN has no tag.
 """
 
 from __future__ import annotations
@@ -105,10 +105,12 @@ def _have_same_nans(a: np.ndarray, b: np.ndarray) -> bool:
 class NanDetector(debug_hooks.DebugHook):
     """Tags each new NaN, and raises when a NaN reaches a result.
 
-    A NaN that is computed but never read is reported at the end of the block. Two attributes keep track of such NaNs.
+    A NaN that is computed but never read is reported at the end of the block, unless an op such as `where` has
+    discarded it. The first two attributes keep track of such NaNs.
 
     Attributes:
-        unmasked_ids: An ordered set of the origins whose NaN was in the result of the last op that saw it.
+        undiscarded_ids: An ordered set of the origins whose NaN has not been discarded: the last op that had the NaN
+            in an operand also had it in its result.
         unused_arrays: The live arrays with a NaN that no op has used as an operand yet, keyed by their `id`.
         half_precision_ids: The origins of all NaNs in half-precision arrays, the most recent last. Such a NaN has no
             room for a tag, so it is attributed to the most recent origin.
@@ -117,7 +119,7 @@ class NanDetector(debug_hooks.DebugHook):
     detects_nans = True
 
     def __init__(self) -> None:
-        self.unmasked_ids: dict[int, None] = {}
+        self.undiscarded_ids: dict[int, None] = {}
         self.unused_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self.half_precision_ids: list[int] = []
 
@@ -162,7 +164,7 @@ class NanDetector(debug_hooks.DebugHook):
         return value.device._upload(tagged) if isinstance(value, DeviceArray) else tagged
 
     def _track_unread(self, args: Sequence[Value], results: Sequence[Value]) -> None:
-        """Update `unmasked_ids` and `unused_arrays` after an op."""
+        """Update `undiscarded_ids` and `unused_arrays` after an op."""
         if self.unused_arrays:
             for x in args:
                 self.unused_arrays.pop(id(x), None)
@@ -170,10 +172,10 @@ class NanDetector(debug_hooks.DebugHook):
         is_called_by_user = debug_hooks.thread.location is None and thread_state.frame.mode.differentiator is None
         if not is_called_by_user or not any(is_inexact(y.dtype) for y in results):
             return
-        if self.unmasked_ids:
+        if self.undiscarded_ids:
             for origin_id in self._origin_ids_in(args):
-                self.unmasked_ids.pop(origin_id, None)
-        self.unmasked_ids |= dict.fromkeys(filter(None, self._origin_ids_in(results)))
+                self.undiscarded_ids.pop(origin_id, None)
+        self.undiscarded_ids |= dict.fromkeys(filter(None, self._origin_ids_in(results)))
         for y in results:
             if isinstance(y, np.ndarray) and any(self._origin_ids_in([y])):
                 self.unused_arrays[id(y)] = y
@@ -217,15 +219,15 @@ class NanDetector(debug_hooks.DebugHook):
         origin_ids = self._origin_ids_in(values)
         if origin_ids:
             # If the user catches this error, the end of the block must not report the same NaN again.
-            self.unmasked_ids.clear()
+            self.undiscarded_ids.clear()
             self.unused_arrays.clear()
             raise self._nan_error(what, origin_ids[0])
 
     def check_unread(self) -> None:
-        """Raise if a NaN was computed that has been neither masked out nor reported."""
+        """Raise if a NaN was computed that has been neither discarded nor reported."""
         self.on_output("the end of the block", list(self.unused_arrays.values()))
-        if self.unmasked_ids:
-            raise self._nan_error("the end of the block", next(iter(self.unmasked_ids)))
+        if self.undiscarded_ids:
+            raise self._nan_error("the end of the block", next(iter(self.undiscarded_ids)))
 
     def _nan_error(self, destination: str, origin_id: int) -> FloatingPointError:
         origins = {n: origin for origin, n in _origin_ids.copy().items()}  # Other threads may be adding origins.

@@ -138,7 +138,7 @@ class ProfilerHook(debug_hooks.DebugHook):
         with self._span(Activity(location)) as span:
             results = run()
             for y in results:
-                if isinstance(y, DeviceArray) and not y.device._members:
+                if isinstance(y, DeviceArray) and not y.device._members:  # An array on several devices is skipped.
                     y.device._wait(y)  # A device runs asynchronously.
             is_view = isinstance(op, Op) and op.makes_view
             if not span.child_time and not is_view:  # Any children have counted the bytes already.
@@ -235,7 +235,8 @@ class Profile:
 
 def _format_row(name: str, totals: ProfileTotals, elapsed: int) -> str:
     if len(name) > _MAX_NAME_LENGTH:
-        name = f"{name[: _MAX_NAME_LENGTH - 25]} ... {name[-20:]}"
+        ending = f" ... {name[-20:]}"  # The name of a kernel ends in its source line.
+        name = name[: _MAX_NAME_LENGTH - len(ending)] + ending
     milliseconds = totals.self_time / 1e6
     megabytes = totals.bytes_written / 1e6
     return f"{milliseconds:10.3f} {totals.self_time / elapsed:6.1%} {totals.calls or '':>7} {megabytes:10.2f}  {name}"

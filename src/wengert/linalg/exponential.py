@@ -112,7 +112,8 @@ def _squaring_step(carry: list[Value]) -> list[Value]:
     moved = where(magnitude(as_column(diagonal(remainder))) > 0.5, ones, 0)
     ones = ones - moved
     remainder = where(diagonal_offsets(remainder) == 0, remainder + moved, remainder)
-    # (D + R)^2 is D + (D R + R D) + R^2, since D^2 = D. The `where` avoids multiplying an overflowed entry by 0.
+    # With D = diag(ones) and R = remainder, (D + R)^2 is D + (D R + R D) + R^2, since D^2 = D. The middle term is
+    # `factors * R`, and the `where` avoids multiplying an overflowed entry by 0.
     factors = ones + swap_last(ones)
     squared = where(ew.equal(factors, 0), 0, factors * remainder) + matmul(remainder, remainder)
     should_continue = reduce_any(squarings_left > 1, None, False)

@@ -60,7 +60,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     if 0 < ord < 1:
         powers = where(magnitudes == 0, 0, powers)  # the derivative of the power would be infinite at 0
     norms = where(extreme == 0, 0, scale * powers.sum(axes, keepdims=True) ** (1 / ord))
-    return norms if keepdims else norms.squeeze(axes).clone()
+    return norms if keepdims else norms.squeeze(axes).clone()  # The clone makes the result a tensor and not a view.
 
 
 @computes_half_in_float32

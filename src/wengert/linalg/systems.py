@@ -126,9 +126,9 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
 def _default_rtol(a: Tensor) -> float:
     """Return the size, relative to the largest singular value, up to which a singular value may be rounding error.
 
-    There are two sources of error. That of the factorization grows with the longer side of the matrix, but the
-    factorization runs in float64 for every dtype. That of rounding the elements depends on their own dtype, but grows
-    only with the shorter side.
+    There are two sources of error. The factorization's error grows with the longer side of the matrix, but the
+    factorization runs in float64 for every dtype. The error from rounding the elements depends on their own dtype, but
+    grows only with the shorter side.
     """
     short, long = sorted(a.shape[-2:])
     factorization_error = long * float(float_info(float64).eps)

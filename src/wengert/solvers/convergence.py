@@ -20,9 +20,11 @@ from wengert.tensors.tensor import Tensor, wrap
 # The tolerances for the unknowns, which are looser than any that a solver would ordinarily use.
 _RTOL = 1.5e-3
 _ATOL = 1.5e-5
-# The relative error that passes where `f` is far from linear, as at a double root, as long as no derivative is taken.
+_RELATIVE_FLOOR = 1e-3  # An unknown near 0 gets the tolerance of an unknown this fraction of the largest.
+# Where `f` is far from linear, as at a double root, a solution with this relative error is still accepted, but cannot
+# be differentiated.
 _NONLINEAR_RTOL = 2e-4
-_MAX_SLOPE_CHANGE = 5e-3  # the fraction by which one more Newton step may change the derivative of `f`
+_MAX_DERIVATIVE_CHANGE = 5e-3  # the fraction by which one more Newton step may change the derivative of `f`
 _ROUNDING_EPSILONS = 8  # the relative error, in epsilons, that even the best possible solution may have
 _PROBE_COUNT = 4
 NOISE_SAMPLES = 3  # how many times `f` is evaluated with injected rounding errors
@@ -65,20 +67,23 @@ def check_converged(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Te
     rounding = _ROUNDING_EPSILONS * float(float_info(dtype).eps)
     rtol = max(_RTOL, rounding)
     abs_x = abs(x.astype(float64))
-    radius = rtol * (abs_x + 1e-3 * abs_x.max()) + _ATOL  # the tolerance for each unknown
+    radius = rtol * (abs_x + _RELATIVE_FLOOR * abs_x.max()) + _ATOL  # the tolerance for each unknown
     probes = wrap(probe((_PROBE_COUNT, x.size), float64, to_value(x, "root"))) * radius
 
     def change_of_f(step: Tensor) -> Tensor:
         return f((x + step).astype(x.dtype)).astype(float64) - residual
 
+    # How much each equation changes when `x` moves by its tolerance, or -1 if every probe leaves the domain of `f`.
     sensitivity = _max_magnitude([change_of_f(step) for step in probes])
     noise = _max_magnitude([y - residual for y in noisy])
     error = abs(residual.astype(float64))
     error = ew.where(error <= noise, 0, error)
-    # The terms of an equation may happen to cancel in every probe. More equations make that likelier, so allow more.
+    # The terms of an equation may happen to cancel in every probe. That is likelier among many equations, so the
+    # allowed error grows with their number.
     is_far = (sensitivity >= 0) & (error > sensitivity * x.size ** (1 / _PROBE_COUNT))
     distance = ew.where(sensitivity > 0, error / sensitivity, 0).max()  # to the root, as a multiple of `radius`
-    # A step between that distance and the radius is long enough to rise above the noise, and short enough to be local.
+    # The steps are the geometric mean of that distance and the radius: long enough for the changes of `f` to exceed the
+    # noise, and short enough to measure the curvature near `x`.
     is_nonlinear = _is_nonlinear(change_of_f, probes[:2] * ew.sqrt(distance), error, noise)
     is_close = distance * radius.max() <= _NONLINEAR_RTOL * abs_x.max() + _ATOL
     is_undefined = ~ew.isfinite(residual) & ew.isfinite(x).all()
@@ -96,10 +101,11 @@ def _is_nonlinear(change_of_f: Callable[[Tensor], Tensor], steps: Tensor, error:
     kink, which shows on one side only, does not count as curvature.
     """
     changes = [(change_of_f(step), change_of_f(2 * step)) for step in (*steps, *-steps)]
-    slope = _max_magnitude([near for near, _ in changes])
+    first_difference = _max_magnitude([near for near, _ in changes])
     curvature = reduce(ew.minimum, [_magnitude(far - 2 * near) for near, far in changes]) - 2 * abs(noise)
-    slope_change = curvature / slope * (error / slope)
-    return ((slope > 0) & (slope_change > _MAX_SLOPE_CHANGE * math.sqrt(error.size))).any()
+    derivative_change = curvature / first_difference * (error / first_difference)
+    limit = _MAX_DERIVATIVE_CHANGE * math.sqrt(error.size)
+    return ((first_difference > 0) & (derivative_change > limit)).any()
 
 
 def _max_magnitude(changes: Sequence[Tensor]) -> Tensor:

@@ -91,7 +91,7 @@ class ImplicitDifferentiation:
 
     Attributes:
         captured: The tensors that `linear_solver` closes over. A rule may run long after the call of `root`, so their
-            values at that call travel with it, as the last of the `constants`.
+            values at that call are passed to the rule, as the last of the `constants`.
     """
 
     def __init__(self, linear_solver: LinearSolver) -> None:
@@ -222,6 +222,7 @@ def root(
 
     def residual(x: Tensor, params: list[Tensor], constants: list[Tensor]) -> Tensor:
         read = thread_state.frame.read
+        # The zip drops the tensors of the linear solver, which may follow the constants of `f`.
         state = dict(zip(param_keys + constant_keys, map(read, params + constants), strict=False))
         unknowns = [read(part) for part in _unravel(x, solution.cells)]
         results = body(unknowns, state)[0]
@@ -238,6 +239,7 @@ def root(
         runs = [run_with_noise(program, seed, list(map(detached, inputs))) for seed in range(NOISE_SAMPLES)]
         noisy = [_ravel(list(map(wrap, results))).astype(x.dtype) for results in runs]
         accuracy = check_converged(lambda x: residual(x, params, constants), x, noisy, coarsest_dtype)
+    # The rules' constants are the two fields of `accuracy`, the constants of `f`, and the linear solver's tensors.
     identity = implicit.make_identity(lambda x, params, extra: residual(x, params, extra[2:]), check_accuracy=True)
     x = identity(x, params, [*accuracy, *constants, *[y.detach() for y in implicit.captured]])
     return cast("T", solution.with_cells(_unravel(x, solution.cells)))

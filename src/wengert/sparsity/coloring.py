@@ -31,6 +31,7 @@ def color_jacobian(pattern: csr_array[np.bool_], has_forward_mode: bool) -> Colo
     # The estimated cost if the n longest rows go to reverse mode. A vjp costs about two jvps.
     costs = descending + 2 * np.arange(len(descending))
     best = np.argmin(costs)
+    # Reverse mode alone needs at least one vjp for each entry of the longest column.
     reverse_only_cost = 2 * np.bincount(pattern.indices).max(initial=0)
     max_forward_length = descending[best] if has_forward_mode and costs[best] <= reverse_only_cost else 0
     is_reverse = lengths > max_forward_length
@@ -42,7 +43,7 @@ def color_jacobian(pattern: csr_array[np.bool_], has_forward_mode: bool) -> Colo
 
 def color_rows(pattern: csr_array[np.bool_]) -> np.ndarray:
     """Give each row the lowest color that no earlier row with a column in common has. An empty row gets -1."""
-    colors_in_column = [0] * pattern.shape[1]  # bit sets
+    colors_in_column = [0] * pattern.shape[1]  # Bit `c` is set if a row of color `c` has an entry in the column.
     columns = pattern.indices.data  # a memoryview, which is faster to iterate over than an array
     colors = []
     for start, stop in pairwise(pattern.indptr.data):

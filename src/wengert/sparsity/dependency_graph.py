@@ -76,7 +76,7 @@ class DependencyGraph:
 
         An intermediate layer may depend on nearly all inputs and yet affect few outputs, as after `x - mean(x)` and
         before a sum, or the other way round. So the search is tried from the inputs and then from the outputs, with a
-        memory budget that grows until one direction succeeds. This uses up the graph.
+        memory budget that grows until one direction succeeds. The graph cannot be used afterwards.
         """
         self.connect(self.add_layer((outputs.size,)), outputs.reshape(-1))
         _, input_layer, *layers = itertools.pairwise(self.layer_starts)
@@ -84,7 +84,7 @@ class DependencyGraph:
         # Numbering the nodes from the end reverses the graph, and makes the outputs its first layer.
         last = self.layer_starts[-1] - 1
         reversed_layers = [(last + 1 - stop, last + 1 - start) for start, stop in reversed([input_layer, *layers[:-1]])]
-        budget = 16 * (len(later) + inputs.size + outputs.size)
+        budget = 16 * (len(later) + inputs.size + outputs.size)  # in entries, at first a small multiple of the graph
         while outputs.size and inputs.size:
             forward = _reachable_sources((later, earlier), range(1, 1 + inputs.size), layers, budget)
             if forward is not None:
@@ -105,7 +105,8 @@ class DependencyGraph:
         self.edges.clear()
         is_live = np.arange(self.layer_starts[-1]) >= self.layer_starts[-2]
         for start, stop in np.searchsorted(later, np.array(layers, np.int32))[::-1]:
-            is_live[earlier[start:stop][is_live[later[start:stop]]]] = True
+            is_edge_live = is_live[later[start:stop]]
+            is_live[earlier[start:stop][is_edge_live]] = True
         return later[is_live[later]], earlier[is_live[later]]
 
 
@@ -135,7 +136,9 @@ def _reachable_sources(
         edge_rows = later[first_edge:end_edge] - start
         parents, edge_parents = np.unique(earlier[first_edge:end_edge], return_inverse=True)
         lengths = row_lengths[parents]
-        if np.minimum(np.bincount(edge_rows, lengths[edge_parents]), width).sum() > min(budget, MAX_ENTRIES):
+        # A row has at most as many entries as the rows of its parents together, and at most `width`.
+        max_row_lengths = np.minimum(np.bincount(edge_rows, lengths[edge_parents]), width)
+        if max_row_lengths.sum() > min(budget, MAX_ENTRIES):
             return None
         indptr = np.concat([[0], np.cumsum(lengths)])
         indices = columns[np.repeat(row_starts[parents] - indptr[:-1], lengths) + np.arange(indptr[-1])]

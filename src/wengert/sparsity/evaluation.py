@@ -38,7 +38,7 @@ from wengert.sparsity.patterns import AbstractValue, KnownArray, PatternFinder
 from wengert.utils.lists import split_list
 
 _MAX_BATCH_SIZE = 16  # the number of products that run at once, which bounds the memory use
-_SLOPE_FRACTION_BITS = 30  # a slope is a fixed-point number
+_SLOPE_FRACTION_BITS = 30  # The slope of the line in `CompressedIndices` is a fixed-point number.
 
 
 def _jvp(f: Program, values: list[Value]) -> list[Value]:
@@ -55,6 +55,7 @@ def _vjp(f: Program, values: list[Value]) -> list[Value]:
 
 
 def _to_smallest_int(x: np.ndarray) -> np.ndarray:
+    """Convert `x` to the narrowest signed integer dtype that holds its values."""
     return x.astype(np.min_scalar_type(-int(abs(x).max(initial=0)) - 1))
 
 
@@ -76,7 +77,7 @@ class CompressedIndices:
         return cast(line, int32) + cast(offsets, int32)
 
 
-class Entries:
+class JacobianEvaluator:
     """Evaluates the sparse Jacobian of a program's only output with respect to its first input.
 
     Args:
@@ -110,8 +111,10 @@ class Entries:
         except NoDerivativeError:
             linear = trace_to_program(partial(_vjp, self.f), [*self.input_types, self.y_type])
             has_forward_mode = False
-        known: list[AbstractValue] = [KnownArray(x, frozenset([n]), x.dtype.kind in "fc") for n, x in enumerate(arrays)]
-        args = [None, *known[1:], None]  # the point and the seed are unknown
+        known: list[AbstractValue] = [
+            KnownArray(x, frozenset([n]), is_parameter=x.dtype.kind in "fc") for n, x in enumerate(arrays)
+        ]
+        args = [None, *known[1:], None]  # The pattern must hold for any first input and any seed.
         is_linear = [*[False] * len(arrays), True]
         finder = PatternFinder(set())
         pattern = finder.pattern(linear.pruned(), args, is_linear)
@@ -172,7 +175,7 @@ class Entries:
         """Compute the NaN entries of `jacobian` again, in place, with masked vjps.
 
         A product multiplies an infinite entry by the zeros of its seed, which turns other entries into NaN. A masked
-        cotangent leaves out the rows that are not selected instead. Rows where `f` itself is NaN are left alone.
+        cotangent skips those rows instead of multiplying them by 0. Rows where `f` itself is NaN are left alone.
         """
         rows = np.repeat(np.arange(self.y_type.size), np.diff(jacobian.indptr))
         is_defined = ~np.isnan(np.asarray(self.f.replay(arrays)[0])).ravel()

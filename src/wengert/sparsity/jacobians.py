@@ -29,7 +29,7 @@ from wengert.utils.source_info import api_boundary
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    from wengert.sparsity.evaluation import Entries
+    from wengert.sparsity.evaluation import JacobianEvaluator
 
 _MAX_CACHED_SIGNATURES = 16  # The limit for each function that `sparse_jacobian` returns.
 
@@ -72,29 +72,31 @@ def _check_not_transformed(caller: str) -> None:
 
 def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[..., csr_array[np.floating]]:
     require("scipy", "sparse", caller)
-    from wengert.sparsity.evaluation import Entries
+    from wengert.sparsity.evaluation import JacobianEvaluator
 
-    cache: dict[Hashable, tuple[CacheEntry, Entries]] = {}  # By the signature of the arguments.
+    cache: dict[Hashable, tuple[CacheEntry, JacobianEvaluator]] = {}  # By the signature of the arguments.
 
     def evaluate(arguments: CallArguments) -> csr_array[np.floating]:
         frame = thread_state.frame
         signature, traced_args = flatten_call(frame, arguments)
-        trace, entries = cache.get(signature, (None, None))
-        # A new trace must take the guard outcomes that compiled code found, because NumPy may round differently.
+        trace, evaluator = cache.get(signature, (None, None))
+        # After a guard fails, the new trace is given the outcomes that the compiled code found. Tracing would compute
+        # them with NumPy, which may round differently, and so take the failing branch again.
         path: list[int] = []
         while True:
-            if trace is None or (inputs := trace.match(frame, traced_args)) is None:
+            inputs = None if trace is None else trace.match(frame, traced_args)
+            if trace is None or inputs is None:
                 trace = _trace_pure(caller, f, arguments, path)
                 inputs = trace.inputs.collect_traced(frame, traced_args)
-                entries = None
+                evaluator = None
             arrays = list(map(concrete_array, inputs.values + trace.closure))
-            if entries is None or not entries.holds_for(arrays):
-                entries = Entries(trace.call.program, arrays)
-                cache[signature] = trace, entries
+            if evaluator is None or not evaluator.holds_for(arrays):
+                evaluator = JacobianEvaluator(trace.call.program, arrays)
+                cache[signature] = trace, evaluator
                 for old_signature in list(cache)[:-_MAX_CACHED_SIGNATURES]:
                     cache.pop(old_signature, None)
             try:
-                return entries(arrays)
+                return evaluator(arrays)
             except GuardFailure as failure:
                 path = [*trace.guard_outcomes[: failure.position], failure.outcome]
                 trace = None

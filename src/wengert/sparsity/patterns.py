@@ -1,8 +1,8 @@
 """Finds the sparsity pattern of a Jacobian by abstract interpretation of the function's jvp or vjp program.
 
 That program is linear in its tangent (or cotangent) input. It is run with the nodes of a `DependencyGraph` in place of
-the tangent's numbers, which records what each output element can depend on. The pattern must hold at every point at
-which the Jacobian is evaluated, so it never uses a value that is computed from the point.
+the tangent's numbers, which records what each output element can depend on. The *point* is the argument at which
+the Jacobian is evaluated. The pattern must hold at every point, so it never uses a value that is computed from it.
 """
 
 from __future__ import annotations
@@ -147,7 +147,8 @@ class PatternFinder:
             case Loop():
                 return self._loop(op, args)
             case Branch():
-                index = self._rely_on(args[0]) if isinstance(args[0], KnownArray) and not args[0].is_parameter else None
+                is_index_known = isinstance(args[0], KnownArray) and not args[0].is_parameter
+                index = self._rely_on(args[0]) if is_index_known else None
                 branches = op.programs if index is None else [op.programs[int(index)]]
                 candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
                 return [self._union(values, y.shape) for values, y in zip(candidates, result_types, strict=True)]
@@ -162,11 +163,11 @@ class PatternFinder:
         linear_args = _linear_args(args)
         return self.graph.union(linear_args, shape) if linear_args else None
 
-    def _dense(self, args: Sequence[AbstractValue], stack_axes: int, shape: Shape) -> AbstractValue:
-        """Return a result that depends on all elements of `args` with the same index in the first `stack_axes` axes."""
-        stack_shape = shape[:stack_axes] + (1,) * (len(shape) - stack_axes)
-        unions = [self.graph.union_along(x, range(stack_axes, x.ndim)) for x in _linear_args(args)]
-        return self._union([x.reshape(stack_shape) for x in unions], shape)
+    def _dense(self, args: Sequence[AbstractValue], batch_ndim: int, shape: Shape) -> AbstractValue:
+        """Return a result that depends on all elements of `args` with the same index in the first `batch_ndim` axes."""
+        batch_shape = shape[:batch_ndim] + (1,) * (len(shape) - batch_ndim)
+        unions = [self.graph.union_along(x, range(batch_ndim, x.ndim)) for x in _linear_args(args)]
+        return self._union([x.reshape(batch_shape) for x in unions], shape)
 
     def _apply_single_result(
         self, op: Op, args: list[AbstractValue], types: list[ArrayType], shape: Shape
@@ -178,7 +179,7 @@ class PatternFinder:
                 return self._elementwise(op, args, nodes, shape)
             case Slice() | Reshape() | Transpose() | Broadcast() | Windows() | Update():
                 return np.asarray(op.evaluate(*nodes))  # these ops only move elements
-            case Assemble() if op.tiles:
+            case Assemble() if op.tiles:  # The parts do not overlap, so nothing is added.
                 return op.evaluate(*nodes)
             case Assemble():
                 total = graph.add_layer(shape)
@@ -223,9 +224,8 @@ class PatternFinder:
             return np.broadcast_to(np.where(np.asarray(self._rely_on(mask)), nodes[1], nodes[2]), shape)
         constants = [x for x in args if isinstance(x, KnownArray) and not x.is_parameter]
         if op is ew.multiply and constants and not constants[0].array.all():
-            return np.broadcast_to(
-                np.where(np.asarray(self._rely_on(constants[0])) != 0, _linear_args(args)[0], ZERO), shape
-            )
+            is_nonzero = np.asarray(self._rely_on(constants[0])) != 0
+            return np.broadcast_to(np.where(is_nonzero, _linear_args(args)[0], ZERO), shape)
         # This includes `stop_gradient`, which a jvp rule may apply to a tangent without changing its value.
         return self._union(args, shape)
 
@@ -275,9 +275,8 @@ class PatternFinder:
         carry, xs, invariants = split_list(args, op.num_carry, op.num_xs)
         stacks = [np.zeros(y.shape, np.int32) for y in result_types[op.num_carry :]]
         for n in range(op.length)[:: -1 if op.reverse else 1]:
-            carry, ys = split_list(
-                self.run(op.body, [*carry, *[_index_first_axis(x, n) for x in xs], *invariants]), op.num_carry
-            )
+            slices = [_index_first_axis(x, n) for x in xs]
+            carry, ys = split_list(self.run(op.body, [*carry, *slices, *invariants]), op.num_carry)
             for stack, y in zip(stacks, ys, strict=True):
                 stack[n] = _as_nodes(y, ())
         return [*carry, *[stack if stack.any() else None for stack in stacks]]
@@ -314,16 +313,17 @@ class PatternFinder:
 
 def _dependent_outputs(program: Program, flags: list[bool]) -> list[bool]:
     """Return, for each output of `program`, whether it is a float that depends on an input whose flag is set."""
-    marked = set[Atom](compress_list(program.inputs, flags))
+    dependent = set[Atom](compress_list(program.inputs, flags))
     for _, args, results in program.equations:
-        if not marked.isdisjoint(args):
-            marked.update(var for var in results if is_inexact(var.type.dtype))
-    return [atom in marked for atom in program.outputs]
+        if not dependent.isdisjoint(args):
+            dependent.update(var for var in results if is_inexact(var.type.dtype))
+    return [atom in dependent for atom in program.outputs]
 
 
 def _square_pattern(pattern: csr_array[np.bool_]) -> csr_array[np.bool_]:
     """Return the dependencies that `pattern` gives in one step or in two."""
     counts = np.diff(pattern.indptr).astype(float)
+    # This counts the terms of the product. Many terms may fall on one entry, so the limit is higher than for entries.
     if (pattern @ counts).sum() > 16 * MAX_ENTRIES:
         raise too_dense_error()
     return csr_array(pattern + pattern @ pattern)

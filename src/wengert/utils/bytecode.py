@@ -148,6 +148,7 @@ def consumer(code: Sequence[Instruction], index: int) -> int | None:
         x = code[position]
         if x.jump_effect is not None or x.opname in ("COPY", "SWAP"):
             return None
+        # An instruction is assumed to push one result. A method load may push two, but pops only its object.
         popped = 1 if x.opname in ATTRIBUTE_LOADS else 1 - x.effect
         if popped > above:
             return position
@@ -174,7 +175,7 @@ def is_subscript(x: Instruction) -> bool:
 
 
 def first_arguments(code: CodeType, function: str) -> set[object]:
-    """Return the name or constant with which the arguments start, for each call of the global `function` in `code`."""
+    """Return the name or constant that begins the first argument, for each call of the global `function` in `code`."""
     listing = instructions(code)
     arguments = set()
     for index in loads(code, function):

@@ -5,7 +5,8 @@ such as `functools.partial(nn.dense, weight=w)`. To differentiate with respect t
 object, and make another `partial` that has a new tensor in place of `w`.
 
 Any object that refers to others is called a *holder* here, and the objects that it refers to are its *parts*: its
-items, keyed by position, and its attributes, keyed by name. Each adapter in this file serves one family of holders.
+items, keyed by position, and its attributes, keyed by name. An *adapter* gives uniform access to the parts of one
+family of holders, such as dicts.
 """
 
 from __future__ import annotations

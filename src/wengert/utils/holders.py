@@ -94,7 +94,8 @@ def _adapter_for_class(cls: type) -> Form[object] | None:
         return _EXTENSION_TYPE_ADAPTER if is_holder else None
     package = package_of(cls.__module__)
     if package == "wengert":
-        # A callable, such as a `custom_vjp`, wraps the user's code. An optimizer's weights belong to some model.
+        # A callable, such as a `custom_vjp`, wraps the user's code, and is searched. Other objects of wengert's, such
+        # as an optimizer, only refer to weights that a model owns.
         return INSTANCE if is_callable else None
     if package in sys.stdlib_module_names and not issubclass(cls, _STANDARD_HOLDERS):
         return None

@@ -83,6 +83,7 @@ def user_location(op: str) -> SourceLocation:
             return SourceLocation(op, frame.f_code.co_filename, frame.f_lineno, public_function)
         if frame.f_code in _search_stops:
             break
+        # The search goes outward, so the name that is assigned last is that of the function that the user called.
         if "<" not in frame.f_code.co_qualname:  # Lambdas and nested functions, such as wrappers, have no public name.
             public_function = frame.f_code.co_name
         if frame.f_code.co_name == "__call__" and frame.f_globals["__name__"].startswith("wengert.nn."):

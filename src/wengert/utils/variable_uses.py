@@ -47,7 +47,8 @@ def variable_uses(code: CodeType) -> VariableUses:
     for load, following in pairwise(instructions):
         if any(name in load.opname for name in _VARIABLE_LOADS):
             # One instruction may load two variables. Only the last one can be the subject of an attribute access.
-            *used_whole, subject = map(str, load.argument if isinstance(load.argument, tuple) else [load.argument])
+            names = load.argument if isinstance(load.argument, tuple) else [load.argument]
+            *used_whole, subject = map(str, names)
             attributes.update(dict.fromkeys(used_whole))
         elif load.opname in _ATTRIBUTE_LOADS:
             subject = f".{load.argument}"

@@ -71,7 +71,7 @@ class _TrialParse:
         rows: The rows that are not empty.
         error_line: The line at which a field that is too long stopped the parser, or 0.
         width: The most common number of fields in a row, or 1 if the delimiter splits too few rows.
-        votes: The number of rows that have `width` fields, or 0 if `width` is 1.
+        rows_of_width: The number of rows that have `width` fields, or 0 if `width` is 1.
         typical_filled_width: The median `filled_width` of the rows that have `width` fields.
     """
 
@@ -92,10 +92,11 @@ class _TrialParse:
             self.error_line = start + 1
 
         width_counts = Counter(len(row.fields) for row in self.rows if len(row.fields) > 1)
-        votes, width = max(((count, width) for width, count in width_counts.items()), default=(0, 1))
-        # A short table under a long title has no majority, but it does reach to the last row.
-        is_table = 2 * votes > len(self.rows) or (votes > 0 and len(self.rows[-1].fields) > 1)
-        self.votes = votes if is_table else 0
+        rows_of_width, width = max(((count, width) for width, count in width_counts.items()), default=(0, 1))
+        # The delimiter fits if it splits most rows alike. A short table under a long title is not most of the rows, so
+        # it is also enough that the delimiter splits the last row.
+        is_table = 2 * rows_of_width > len(self.rows) or (rows_of_width > 0 and len(self.rows[-1].fields) > 1)
+        self.rows_of_width = rows_of_width if is_table else 0
         self.width = width if is_table else 1
         widths = sorted(filled_width(row.fields) for row in self.rows if len(row.fields) == self.width)
         self.typical_filled_width = widths[len(widths) // 2] if widths else 1
@@ -163,7 +164,7 @@ def find_header(
     Args:
         lines: The first lines of the file.
         path: The file, for error messages.
-        requested: The names of the columns that the user wants, or none for all columns.
+        requested: The names of the columns that the user wants, or an empty list for all columns.
         names: The names of all columns, if the file has no header. The result then spans no lines.
         delimiter: The delimiter, if the user has given it.
         quoted: Whether fields may be enclosed in double quotes.
@@ -176,17 +177,17 @@ def find_header(
     if names is not None:
         # If both a comma and another delimiter fit, as in `1,5;2`, the comma is probably the decimal mark.
         unlikely = _BAD_FOR_SINGLE_COLUMN if len(names) == 1 else ","
-        best = min(trials, key=lambda x: (abs(x.width - len(names)), -x.votes, x.delimiter in unlikely))
+        best = min(trials, key=lambda x: (abs(x.width - len(names)), -x.rows_of_width, x.delimiter in unlikely))
         return CsvHeader(best.delimiter, first_line, first_line, names)
 
     if all(trial.error_line and not trial.rows for trial in trials):
         raise field_too_long_error(path, trials[0].error_line)
-    trials = sorted((trial for trial in trials if trial.rows), key=lambda trial: (-trial.votes, -trial.width))
+    trials = sorted((trial for trial in trials if trial.rows), key=lambda trial: (-trial.rows_of_width, -trial.width))
     if not trials:
         raise ValueError(f"{path} is empty, without even a header")
     if not requested:
         # Decimal commas split the data rows evenly too, but not the first row. So prefer a delimiter that splits both.
-        consistent = [trial for trial in trials if trial.votes and len(trial.rows[0].fields) == trial.width]
+        consistent = [trial for trial in trials if trial.rows_of_width and len(trial.rows[0].fields) == trial.width]
         return (consistent or trials)[0].guess_header(path)
 
     normalized = _normalize_names(requested)

@@ -18,7 +18,8 @@ _WITH_THOUSANDS = re.compile(
 )
 # Typographic minus signs, spaces and apostrophes, and the full-width characters of East Asian text.
 _TO_ASCII = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
-_TO_ASCII |= {0xFEE0 + ord(character): character for character in "0123456789+-.,"}
+_FULL_WIDTH_OFFSET = 0xFEE0  # from the code point of an ASCII character to that of its full-width form
+_TO_ASCII |= {_FULL_WIDTH_OFFSET + ord(character): character for character in "0123456789+-.,"}
 _MARK_NAMES = {".": "point", ",": "comma"}
 _MAX_DIGITS = 640  # `int` converts this many digits under every setting of `sys.set_int_max_str_digits`.
 
@@ -69,6 +70,7 @@ class NumberParser:
                 self.evidence = text
 
     def _to_python_syntax(self, text: str, may_assume: bool) -> str:
+        """Return the number as Python writes it. With `may_assume`, `usual_mark` may decide an ambiguous number."""
         readings = number_readings(text)
         if not readings:
             raise ValueError("is not a number")

@@ -60,7 +60,7 @@ class CsvReader:
                 self.defaults[name] = float(default)  # Otherwise a batch of nothing but defaults would be of integers.
         self.names = None if names is None else list(names)
         self.delimiter = delimiter
-        self.message_suffix = quoted
+        self.quoted = quoted
         self.decimal = decimal
         self.encoding = encoding
 
@@ -88,7 +88,8 @@ class CsvReader:
             bool: _parse_bool,
             str: _parse_text,
         }
-        plan = [(name, indices[name], parsers.get(kind) or _with_snapshot(kind)) for name, kind in columns.items()]
+        converters = {name: parsers.get(kind) or _with_snapshot(kind) for name, kind in columns.items()}
+        wanted_fields = [(name, indices[name], convert) for name, convert in converters.items()]
         for line, fields in itertools.chain(sample, rows):
             if len(fields) != width and (len(fields) < width or filled_width(fields) > width):
                 raise ValueError(
@@ -96,7 +97,7 @@ class CsvReader:
                     f"the header {width}; a cell that holds {header.delimiter!r} needs quotes"
                 )
             row = {}
-            for name, index, convert in plan:
+            for name, index, convert in wanted_fields:
                 field = fields[index]
                 if self.defaults and name in self.defaults and _takes_default(field, columns[name]):
                     row[name] = snapshot(self.defaults[name])
@@ -104,7 +105,7 @@ class CsvReader:
                 try:
                     row[name] = convert(field)
                 except (ValueError, LookupError, ArithmeticError) as error:
-                    if name in self.defaults and _is_missing(field):  # The user's function has refused the marker.
+                    if name in self.defaults and _is_missing(field):  # The user's function has failed on `NA`.
                         row[name] = snapshot(self.defaults[name])
                         continue
                     problem = _describe_problem(field, error, is_builtin_type=columns[name] in parsers)
@@ -118,15 +119,13 @@ class CsvReader:
         lines = read_lines(path, self.encoding, MAX_ROW)
         head = _take_limited(lines, _HEADER_SEARCH_LINES, len)
         is_numeric = bool(self.columns) and set(self.columns.values()) <= {int, float}
-        header = find_header(
-            head, path, list(self.columns), self.names, self.delimiter, self.message_suffix, is_numeric
-        )
+        header = find_header(head, path, list(self.columns), self.names, self.delimiter, self.quoted, is_numeric)
         if any("\n" in name or "\r" in name for name in header.names):
             # A stray quote may have pulled data rows into the header. Parsing it again strictly raises in that case.
             header_lines = head[header.start : header.end]
-            list(_parse_rows(header_lines, header.delimiter, self.message_suffix, path, head[: header.start]))
+            list(_parse_rows(header_lines, header.delimiter, self.quoted, path, head[: header.start]))
         body = itertools.chain(head[header.end :], lines)
-        return header, _parse_rows(body, header.delimiter, self.message_suffix, path, head[: header.end])
+        return header, _parse_rows(body, header.delimiter, self.quoted, path, head[: header.end])
 
 
 def _take_limited(items: Iterator[T], count: int, characters: Callable[[T], int]) -> list[T]:
@@ -239,7 +238,7 @@ def _takes_default(field: str, column_type: FieldConverter) -> bool:
     """Return whether the column's default replaces `field` without any attempt to convert it."""
     if column_type in (float, int, bool):  # Converting first would not do, because `float` accepts `NaN`.
         return _is_missing(field)
-    # In a text column, `NA` may be Namibia. A user's function gets to see such markers too.
+    # In a text column, `NA` may be Namibia. A user's function also gets to see `NA` and the like.
     return not field.strip()
 
 

@@ -35,15 +35,17 @@ class Epoch(NamedTuple):
         function_seeds: A seed for each stage that calls a user's function, from the source on.
         shuffles: For each shuffle stage, its seed and the number of epochs that it has begun before this one.
         frozen_stages: This many stages, from the source on, replay their first epoch. That keeps this dataset aligned
-            with a cached branch that is read together with it.
+            with a cached branch that is read together with it (see `branches.py`).
         repetitions: For each `repeat` downstream, outermost first, the index of its current repetition.
-        pool: The positions of a shuffle's first order from which the `take` or `skip` downstream may draw.
+        pool: The positions of a shuffle's first order from which the `take` or `skip` downstream may draw. This keeps
+            the parts of a train/test split apart (see `splits.py`).
         is_sharded: Whether a `shard` lies downstream, so that all ranks must see the same elements.
         shard_location: The source location of that `shard`, if it has one shard for each rank of the job.
-        ignored_repetitions: If this is not None, shuffles behave as in their first epoch, and ignore this many leading
-            entries of `repetitions`.
+        ignored_repetitions: A request to replay the first order, unless it is None. Shuffles then behave as in their
+            first epoch, and ignore this many leading entries of `repetitions`. Those entries belong to the repeats
+            downstream of the stage that made the request.
         expected_progress: The progress that the generator has to reach again, if the epoch is being replayed.
-        report: Sends a report to the iterator.
+        report: Tells the iterator how far a generator has come, or in which order elements have reached a shard.
     """
 
     function_seeds: Sequence[int]

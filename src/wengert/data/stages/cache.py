@@ -28,7 +28,7 @@ class CacheStage(Stage):
 
     def __init__(self, input: Stage) -> None:
         super().__init__(input)
-        self.position_map = None
+        self.position_map = None  # Every epoch has the same order, so a split downstream cannot leak.
         self.function_seeds: Sequence[int] = ()
         self.stored: dict[tuple[int, ...], list[Tree]] = {}
         self.is_same_on_all_ranks = False

@@ -59,7 +59,8 @@ class PerElementStage(FunctionStage):
 
     def calls(self, epoch: Epoch, start: int) -> Iterator[tuple[Tree, object]]:
         """Yield each element of the input together with the function's result for it."""
-        # With the built-in `map`, a `StopIteration` from the function would silently end the epoch.
+        # This is a generator, and not the built-in `map`, so that a `StopIteration` from the function is an error and
+        # does not silently end the epoch.
         epoch = epoch.for_stage(self)
         stream, seed = self.stream_and_seed(epoch)
         for position, element in enumerate(self.input.values(epoch, start), start):

@@ -7,8 +7,9 @@ import time
 
 from wengert.data.stages.base import Elements, Epoch, Stage
 
-# After a random filter, a repetition may be empty by chance, so an endless repeat goes on. These limits keep it from
-# hanging: it stops after `_MAX_EMPTY` empty repetitions in a row, or sooner if they are slow and no element came yet.
+# After a random filter, a repetition may be empty by chance, so an endless repeat continues. To keep from hanging, it
+# stops after `_MAX_EMPTY` empty repetitions in a row. If there has been no element at all, it also stops once at least
+# `_MAX_SLOW_EMPTY` empty repetitions have taken `_SLOW_SECONDS` in total.
 _MAX_EMPTY = 10_000
 _MAX_SLOW_EMPTY = 20
 _SLOW_SECONDS = 30.0
@@ -33,7 +34,8 @@ class RepeatStage(Stage):
         self.first_length = self.first_input.length
 
         if count is None:
-            self.position_map = None  # A `take` after an endless repeat limits the steps. It does not split the data.
+            # `repeat().take(1000)` means 1000 training steps, and is not one part of a train/test split.
+            self.position_map = None
         elif count != 1 and input.position_map is not None:
             self.position_map = input.position_map.made_inexact()
 
@@ -69,22 +71,22 @@ class RepeatStage(Stage):
             input = self.first_input if repetition == self.first_repetition else self.input
             input_epoch = epoch._replace(repetitions=(*epoch.repetitions, repetition))
             elements = input.elements(input_epoch, start if repetition == first else 0)
-            head = list(itertools.islice(elements, 1))
-            if head:
+            first_element = list(itertools.islice(elements, 1))
+            if first_element:
                 last_nonempty = repetition
-                yield from itertools.chain(head, elements)
+                yield from itertools.chain(first_element, elements)
             elif self.count is None and last_nonempty is not None:
                 if repetition - last_nonempty >= _MAX_EMPTY:
                     raise _empty_repetitions_error(repetition - last_nonempty)
             elif self.count is None:
                 empty_count = repetition - first
                 if empty_count >= _MAX_EMPTY:
-                    return  # The input is empty, and so is its repetition.
+                    return  # The input has never had an element, so treat it as an empty dataset and end.
                 if empty_count >= _MAX_SLOW_EMPTY and time.monotonic() - start_time > _SLOW_SECONDS:
                     raise _empty_repetitions_error(empty_count)
 
 
 def _empty_repetitions_error(count: int) -> ValueError:
     return ValueError(
-        f"repeat: the last {count:,} passes were empty; check the data set's source and filters, or give repeat a count"
+        f"repeat: the last {count:,} passes were empty; check the dataset's source and filters, or give repeat a count"
     )

@@ -42,7 +42,7 @@ class SliceStage(SelectionStage):
         return self.split_record.pool if isinstance(self.split_record, RangeRecord) else ALL_POSITIONS
 
     def position_settings(self) -> tuple[object, ...]:
-        return "window", self.first, self.stop
+        return "window", self.first, self.stop  # Checkpoints depend on this exact name.
 
     def alignment_settings(self) -> tuple[object, ...]:
         return ("skip", self.first) if self.first else ()

@@ -103,6 +103,7 @@ class ShuffleStage(Stage):
 
 def is_in_first_order(stage: Stage, epoch: Epoch) -> bool:
     """Return whether all shuffles up to `stage` have the same order in `epoch` as in their first epoch."""
-    # NumPy pads a short seed with zeros, so these three ids give the same order.
+    # NumPy pads a short seed with zeros, so `(0,)` for the first epoch and `(0, 0)` for its first repetition give the
+    # same order as `()`, which is the id of a shuffle that never reshuffles.
     first_ids = ((), (0,), (0, 0))
     return all(shuffle.order_id(epoch.for_stage(shuffle)) in first_ids for shuffle in stage.find_all(ShuffleStage))
