@@ -10,14 +10,16 @@ import wengert as wg
 
 
 def residual(u, strength):
-    """By the five-point stencil, at the inner points of the grid."""
-    around, spacing = wg.pad(u, 1), 1 / (len(u) + 1)
-    neighbours = around[:-2, 1:-1] + around[2:, 1:-1] + around[1:-1, :-2] + around[1:-1, 2:]
-    return (neighbours - 4 * u) / spacing**2 + strength * wg.exp(u)
+    """Return the left side of the equation at the inner points of the grid, using the five-point stencil."""
+    padded = wg.pad(u, 1)
+    spacing = 1 / (len(u) + 1)
+    neighbors = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+    return (neighbors - 4 * u) / spacing**2 + strength * wg.exp(u)
 
 
 def main(points, strength):
-    jacobian, u = wg.sparse_jacobian(residual), np.zeros((points, points))
+    jacobian = wg.sparse_jacobian(residual)
+    u = np.zeros((points, points))
     for step in range(1, 21):
         matrix = jacobian(u, strength)
         change = spsolve(matrix, residual(wg.asarray(u), strength).numpy().ravel())
@@ -41,6 +43,6 @@ def main(points, strength):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--points", type=int, default=199, help="along each side")
+    parser.add_argument("--points", type=int, default=199, help="the number of inner grid points along each side")
     parser.add_argument("--strength", type=float, default=6.0)
     main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""Learn colours from their names with character LSTMs, and then answer names that you type."""
+"""Train character LSTMs to predict a color from its name, and then predict colors for names that you type."""
 
 import argparse
 import math
@@ -12,11 +12,13 @@ import wengert as wg
 from wengert import nn, optim
 from wengert.data import Dataset
 
-DATA = Path(__file__).with_name("xkcd_colors.csv")  # from Randall Munroe's colour survey: see README.md
+DATA = Path(__file__).with_name("xkcd_colors.csv")  # from Randall Munroe's color survey: see README.md
 CHANNELS = ("red", "green", "blue")
 
 
 class Colorbot(nn.Module):
+    """Two LSTMs read the bytes of a name, and a dense layer turns the last hidden state into red, green and blue."""
+
     def __init__(self):
         self.readers = [nn.LSTM(256), nn.LSTM(128)]
         self.dropout = nn.Dropout(0.1)
@@ -30,46 +32,55 @@ class Colorbot(nn.Module):
         return self.mixer(self.dropout(last))
 
 
-def intensity(text):
-    if not 0 <= (value := int(text)) <= 255:
+def parse_channel(text):
+    """Convert a CSV field from 0 to 255 to a float from 0 to 1."""
+    value = int(text)
+    if not 0 <= value <= 255:
         raise ValueError("a channel lies from 0 to 255")
     return value / 255
 
 
-def spelled(name):
+def encode_name(name):
+    """Return the UTF-8 bytes of a name as a list of integers, and their number."""
     letters = list(name.lower().encode(errors="replace"))
     return letters, len(letters)
 
 
 def batches(rows):
-    encoded = rows.map(lambda row: (*spelled(row["name"]), [row[channel] for channel in CHANNELS]))
+    """Return batches of `(letters, lengths, colors)`. Names are padded to a multiple of 8, so `jit` sees few shapes."""
+    encoded = rows.map(lambda row: (*encode_name(row["name"]), [row[channel] for channel in CHANNELS]))
     return encoded.padded_batch(64, pad_to_multiple=(8, 1, 1))
 
 
-def load(train, test, encoding):
-    """Without a file for testing, a tenth of the rows is held out."""
-    columns = {"name": str} | dict.fromkeys(CHANNELS, intensity)
+def load(train, test, encoding="utf-8"):
+    """Return the training set and the test set. Without a `test` file, every tenth row of `train` is held out."""
+    columns = {"name": str} | dict.fromkeys(CHANNELS, parse_channel)
     read = lambda path: list(Dataset.from_csv(path, columns, encoding=encoding))
     rows = read(train)
-    training, testing = (rows, read(test)) if test else ([x for n, x in enumerate(rows) if n % 10], rows[::10])
+    if test:
+        training, testing = rows, read(test)
+    else:
+        training, testing = [row for n, row in enumerate(rows) if n % 10], rows[::10]
     if not (training and testing):
-        raise ValueError("there are too few colours to train and test on")
+        raise ValueError("there are too few colors to train and test on")
     return Dataset.from_generator(lambda: training), Dataset.from_generator(lambda: testing)
 
 
 def train(model, training, testing, epochs, folder):
-    """Returns the least error on the test set after any epoch."""
-    optimizer, training = optim.Adam(model.parameters(), lr=0.005, clip_norm=1.0), batches(training.shuffle())
+    """Train the model, and return its lowest error on the test set after any epoch."""
+    optimizer = optim.Adam(model.parameters(), lr=0.005, clip_norm=1.0)
+    training = batches(training.shuffle())
     epoch, best = wg.Variable(0), wg.Variable(math.inf, trainable=False)
     checkpoint = wg.Checkpoint(model=model, optimizer=optimizer, data=training, epoch=epoch, best=best)
     if checkpoint.restore(wg.latest_checkpoint(folder)):
         print(f"resumed after epoch {epoch.item()}")
 
     @wg.jit
-    def step(letters, lengths, colours):
-        return optimizer.minimize(lambda: nn.mse_loss(model(letters, lengths), colours))
+    def step(letters, lengths, colors):
+        return optimizer.minimize(lambda: nn.mse_loss(model(letters, lengths), colors))
 
-    for _ in (progress := trange(epoch.item(), epochs, desc="training", unit="epoch")):
+    progress = trange(epoch.item(), epochs, desc="training", unit="epoch")
+    for _ in progress:
         model.train()
         for batch in training:
             step(*batch)
@@ -85,14 +96,16 @@ def train(model, training, testing, epochs, folder):
 
 
 def guess(model, name):
-    letters, length = spelled(name)
+    letters, length = encode_name(name)
+    padded = letters + [0] * (8 - length % 8)  # The LSTMs are compiled once for each length, so keep the lengths few.
     with wg.no_grad():
-        return model([letters + [0] * (8 - length % 8)], [length])[0].tolist()
+        return model([padded], [length])[0].tolist()
 
 
 def draw(path, model, testing):
-    rows, figure = list(testing.take(24)), Figure(figsize=(12, 6), layout="constrained")
-    figure.suptitle("Held-out colours: the true one on the left, the guess on the right")
+    rows = list(testing.take(24))
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    figure.suptitle("Held-out colors: the true one on the left, the guess on the right")
     for n, row in enumerate(rows, 1):
         axes = figure.add_subplot(4, 6, n)
         axes.imshow([[[row[channel] for channel in CHANNELS], guess(model, row["name"])]])
@@ -101,10 +114,11 @@ def draw(path, model, testing):
     figure.savefig(path)
 
 
-def converse(model):
+def predict_interactively(model):
+    """Ask for names until the answer is empty, and show each predicted color as a swatch in the terminal."""
     while True:
         try:
-            name = input("a colour's name, or nothing to stop> ").strip()
+            name = input("a color's name, or nothing to stop> ").strip()
         except (EOFError, KeyboardInterrupt):
             name = ""
         if not name:
@@ -113,12 +127,12 @@ def converse(model):
         print(f"rgb({red}, {green}, {blue}) \x1b[48;2;{red};{green};{blue}m{' ' * 12}\x1b[0m")
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, default=DATA, help="a CSV file with name, red, green and blue")
-    parser.add_argument("--test", type=Path, help="another; by default a tenth of the first is held out")
-    parser.add_argument("--encoding", default="utf-8", help="of those files")
-    parser.add_argument("--epochs", type=int, default=12, help="in all, counting those of a resumed run")
+    parser.add_argument("--test", type=Path, help="a CSV file to test on; by default a tenth of --train is held out")
+    parser.add_argument("--encoding", default="utf-8", help="the encoding of the CSV files")
+    parser.add_argument("--epochs", type=int, default=12, help="the total, including the epochs before a resume")
     parser.add_argument("--checkpoints", type=Path, default=Path("colorbot_checkpoints"), metavar="DIR")
     parser.add_argument("--picture", type=Path, default=Path("colorbot.png"))
     parser.add_argument("--seed", type=int, default=0)
@@ -136,10 +150,10 @@ def main(options):
     print(f"best test mse: {train(model, training, testing, options.epochs, options.checkpoints):.3f}")
     draw(options.picture, model, testing)
     print(f"saved {options.picture}")
-    converse(model)
+    predict_interactively(model)
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)

@@ -1,7 +1,7 @@
 """Train the digits network in several processes: `mpiexec -n 2 python data_parallel.py`.
 
-Each rank takes its part of every batch, so the weights do not depend on how many there are. A job that is started
-again goes on from its last checkpoint.
+Each rank takes its part of every batch, so the weights do not depend on the number of ranks. A job that is
+started again resumes from its last checkpoint.
 """
 
 import argparse
@@ -22,11 +22,12 @@ def train(model, rows, epochs, folder):
     if BATCH % world.size:
         sys.exit(f"the number of ranks must divide {BATCH}")
     data = rows.shuffle().shard(world.size, world.rank).batch(BATCH // world.size, drop_remainder=True)
-    optimizer, epoch = wg.optim.SGD(model, lr=0.1, momentum=0.9), wg.Variable(0)
+    optimizer = wg.optim.SGD(model, lr=0.1, momentum=0.9)
+    epoch = wg.Variable(0)
     checkpoint = wg.Checkpoint(model=model, optimizer=optimizer, data=data, epoch=epoch)
     if world.rank == 0 and checkpoint.restore(wg.latest_checkpoint(folder)):
         print(f"resumed after epoch {epoch.item()}")
-    distributed.broadcast(checkpoint)
+    distributed.broadcast(checkpoint)  # All ranks start from the state of rank 0, whether it was restored or is new.
 
     @wg.jit
     def step(images, labels):
@@ -45,9 +46,9 @@ def train(model, rows, epochs, folder):
             print(f"epoch {epoch.item()}: loss {loss:.4f} on rank 0 of {world.size}", flush=True)
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=10, help="in all, counting those of a resumed run")
+    parser.add_argument("--epochs", type=int, default=10, help="the total, including the epochs before a resume")
     parser.add_argument("--checkpoints", type=Path, default=Path("data_parallel_checkpoints"), metavar="DIR")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu", help='"cpu", "gpu", "tpu" or "xla"')
@@ -65,6 +66,6 @@ def main(options):
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)

@@ -12,17 +12,20 @@ import wengert as wg
 
 DATA = Path(__file__).with_name("mnist_5k.csv.gz")  # MNIST, by LeCun, Cortes and Burges: see README.md
 WIDTHS = (784, 256, 10)
-HELD_OUT, BATCH, LEARNING_RATE = 1000, 50, 0.3
+HELD_OUT = 1000  # the number of test images
+BATCH = 50
+LEARNING_RATE = 0.3
 
 
 def load(rng):
-    """The images and labels for training, and those for testing."""
+    """Return `(images, labels)` for training, and another such pair for testing."""
     rows = rng.permutation(np.loadtxt(DATA, np.uint8, delimiter=","))  # the file is sorted by label
     images, labels = wg.asarray(rows[:, :-1]) / 255, wg.asarray(rows[:, -1], wg.int64)
     return (images[HELD_OUT:], labels[HELD_OUT:]), (images[:HELD_OUT], labels[:HELD_OUT])
 
 
 def initial_layers(rng):
+    """Return a `(weight, bias)` pair for each layer, with He's initialization."""
     return [
         (wg.Variable(rng.normal(0, (2 / n) ** 0.5, (n, m)), dtype=wg.float32), wg.Variable(wg.zeros(m)))
         for n, m in itertools.pairwise(WIDTHS)
@@ -37,7 +40,7 @@ def predict(layers, x):
 
 
 def train(layers, images, labels, epochs, rng):
-    """Returns the mean loss of each epoch."""
+    """Train with stochastic gradient descent, and return the mean loss of each epoch."""
 
     @wg.jit
     def step(batch):
@@ -49,7 +52,8 @@ def train(layers, images, labels, epochs, rng):
         return loss
 
     losses = []
-    for _ in (progress := trange(epochs, desc="training", unit="epoch")):
+    progress = trange(epochs, desc="training", unit="epoch")
+    for _ in progress:
         batches = rng.permutation(len(images)).reshape(-1, BATCH)
         losses.append(np.mean([step(batch).item() for batch in batches]))
         progress.set_postfix(loss=f"{losses[-1]:.4f}")
@@ -66,13 +70,13 @@ def draw(path, losses, images, labels, guesses):
     right.suptitle("Held-out digits and the network's answers")
     for axes, image, label, guess in zip(right.subplots(4, 8).flat, images, labels, guesses, strict=False):
         axes.imshow(image.reshape(28, 28).numpy(), cmap="gray_r")
-        title, colour = (f"{guess}", "black") if guess == label else (f"{guess}, not {label}", "crimson")
-        axes.set_title(title, color=colour, fontsize=10)
+        title, color = (f"{guess}", "black") if guess == label else (f"{guess}, not {label}", "crimson")
+        axes.set_title(title, color=color, fontsize=10)
         axes.axis("off")
     figure.savefig(path)
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
@@ -94,6 +98,6 @@ def main(options):
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)

@@ -1,4 +1,4 @@
-"""Train a convolutional network to recognise clothes in Fashion-MNIST."""
+"""Train a convolutional network to recognize clothes in Fashion-MNIST."""
 
 import argparse
 import gzip
@@ -18,7 +18,7 @@ CLASSES = ("T-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt"
 
 
 def read_idx(path):
-    """The fourth byte counts the axes. Their sizes follow, and then the elements."""
+    """Read a gzipped IDX file. Its fourth byte is the number of axes, followed by their sizes and then the elements."""
     data = gzip.decompress(path.read_bytes())
     shape = np.frombuffer(data, ">u4", data[3], offset=4)
     return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
@@ -44,7 +44,7 @@ def network():
 
 
 def train(model, batches, epochs):
-    """Returns the loss of each step."""
+    """Train the model, and return the loss of each step."""
     optimizer = optim.Adam(model.parameters(), lr=optim.cosine_decay(2e-3, epochs * len(batches)))
 
     @wg.jit
@@ -70,7 +70,7 @@ def draw(path, losses, images, labels, guesses):
     figure.savefig(path)
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA, help="the folder with the four gzipped IDX files")
     parser.add_argument("--epochs", type=int, default=2)
@@ -100,6 +100,6 @@ def main(options):
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)

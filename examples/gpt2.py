@@ -16,7 +16,7 @@ from wengert import nn, optim
 from wengert.data import Dataset
 
 MODEL = "distilbert/distilgpt2"
-RENAMED = {  # from the names in the file
+RENAMED = {  # from the names in the file of pretrained weights to the attributes below
     "wte": "words",
     "wpe": "places",
     "h": "blocks",
@@ -37,30 +37,35 @@ class Block(nn.Module):
         self.second_norm, self.widening, self.narrowing = nn.LayerNorm(), nn.Dense(4 * width), nn.Dense(width)
 
     def forward(self, x, positions, cache):
-        """`x` is (batch, tokens, width). `cache` has the keys and values of earlier positions, and gets these."""
+        """Transform `x`, of shape `(batch, tokens, width)`, whose tokens are at `positions`.
+
+        `cache` is None, or holds the keys and values of earlier positions, with the shape
+        `(positions, batch, 2, heads, head_size)`. The new keys and values are written into it.
+        """
         parts = self.asking(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        queries, memory = wg.moveaxis(parts[:, :, 0], 1, 2), wg.moveaxis(parts[:, :, 1:], 1, 0)
+        queries = wg.moveaxis(parts[:, :, 0], 1, 2)
+        keys_and_values = wg.moveaxis(parts[:, :, 1:], 1, 0)
         if cache is not None:
-            cache[positions] = memory
-            memory = cache
-        keys, values = wg.permute_dims(memory, (2, 1, 3, 0, 4))
-        mixed = nn.scaled_dot_product_attention(
-            queries, keys, values, mask=wg.arange(len(memory)) <= positions[:, None]
-        )
-        x = x + self.dropout(self.answering(wg.moveaxis(mixed, 1, 2).reshape(x.shape)))
+            cache[positions] = keys_and_values
+            keys_and_values = cache
+        keys, values = wg.permute_dims(keys_and_values, (2, 1, 3, 0, 4))
+        causal_mask = wg.arange(len(keys_and_values)) <= positions[:, None]
+        attended = nn.scaled_dot_product_attention(queries, keys, values, mask=causal_mask)
+        x = x + self.dropout(self.answering(wg.moveaxis(attended, 1, 2).reshape(x.shape)))
         return x + self.dropout(self.narrowing(nn.gelu(self.widening(self.second_norm(x)), approximate=True)))
 
 
 class GPT2(nn.Module):
     def __init__(self, config):
-        width, blank = config["n_embd"], nn.initializers.zeros
-        self.words = nn.Embedding(config["vocab_size"], width, weight_init=blank)
-        self.places = nn.Embedding(config["n_positions"], width, weight_init=blank)
+        width = config["n_embd"]
+        zeros = nn.initializers.zeros  # The pretrained weights replace these, so drawing random ones would waste time.
+        self.words = nn.Embedding(config["vocab_size"], width, weight_init=zeros)
+        self.places = nn.Embedding(config["n_positions"], width, weight_init=zeros)
         self.blocks = [Block(width, config["n_head"]) for _ in range(config["n_layer"])]
         self.last_norm = nn.LayerNorm()
 
     def forward(self, tokens, start=0, caches=None):
-        """The logits of the token after each of `tokens`, which stand at the positions from `start` on."""
+        """Return the logits of the next token after each of `tokens`, whose first token is at position `start`."""
         positions = start + wg.arange(tokens.shape[1])
         x = self.words(tokens) + self.places(positions)
         for n, block in enumerate(self.blocks):
@@ -73,7 +78,8 @@ class GPT2(nn.Module):
 
 def pretrained(name=MODEL):
     model = GPT2(json.loads(Path(hf_hub_download(name, "config.json")).read_text()))
-    pattern, state = "|".join(rf"\b{re.escape(old)}\b" for old in RENAMED), {}
+    pattern = "|".join(rf"\b{re.escape(old)}\b" for old in RENAMED)
+    state = {}
     for key, value in wg.load(hf_hub_download(name, "model.safetensors")).items():
         if not key.endswith(".attn.bias"):  # a causal mask, not a weight
             state[re.sub(pattern, lambda match: RENAMED[match[0]], key.removeprefix("transformer."))] = value
@@ -82,20 +88,25 @@ def pretrained(name=MODEL):
 
 
 def generate(model, prompt, count, temperature):
-    """Yields tokens with their probabilities. One trace serves the prompt, and one all the tokens after it."""
-    caches, tokens, start = model.empty_caches(len(prompt) + count), prompt, 0
+    """Yield `count` tokens with their probabilities, by top-40 sampling.
+
+    The model is traced twice: once for the whole prompt, and once for a single token.
+    """
+    caches = model.empty_caches(len(prompt) + count)
+    tokens, start = prompt, 0
     advance = wg.jit(lambda tokens, start: model(tokens, start, caches)[0, -1])
     for _ in range(count):
         with wg.no_grad():
             logits = advance(wg.tensor([tokens]), start)
-        best, choices = wg.top_k(logits, 40)
-        token = choices[wg.random.categorical(wg.random.next_key(), best / temperature) if temperature else 0].item()
+        top_logits, top_tokens = wg.top_k(logits, 40)
+        index = wg.random.categorical(wg.random.next_key(), top_logits / temperature) if temperature else 0
+        token = top_tokens[index].item()
         yield token, nn.softmax(logits)[token].item()
         tokens, start = [token], start + len(tokens)
 
 
 def fine_tune(model, tokens, steps, length):
-    """Returns the loss of each step."""
+    """Train on passages of `length` tokens, and return the loss of each step."""
     if len(tokens) <= length:
         sys.exit(f"the text has {len(tokens)} tokens, but needs more than --length, {length}")
     passages = [tokens[n : n + length + 1] for n in range(0, len(tokens) - length, length)]
@@ -120,14 +131,14 @@ def draw(path, losses, words, probabilities):
     figure.savefig(path)
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt", default="The derivative of a function is")
     parser.add_argument("--tokens", type=int, default=60, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     parser.add_argument("--fine-tune", type=Path, metavar="FILE", help="a text file to learn from first")
-    parser.add_argument("--encoding", default="utf-8", help="of that file")
-    parser.add_argument("--steps", type=int, default=30, help="of fine-tuning")
+    parser.add_argument("--encoding", default="utf-8", help="the encoding of the --fine-tune file")
+    parser.add_argument("--steps", type=int, default=30, help="the number of fine-tuning steps")
     parser.add_argument("--length", type=int, default=64, help="the tokens in one passage of fine-tuning")
     parser.add_argument("--picture", type=Path, default=Path("gpt2.png"))
     parser.add_argument("--seed", type=int, default=0)
@@ -137,10 +148,13 @@ def parse():
 
 def main(options):
     wg.random.seed(options.seed)
-    model, tokenizer, losses = pretrained(), Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile(), []
-    prompt, context = tokenizer.encode(options.prompt or "<|endoftext|>").ids, len(model.places.weight)
-    if not 0 < options.tokens <= context - len(prompt):
-        sys.exit(f"after this prompt, --tokens must lie from 1 to {context - len(prompt)}")
+    model = pretrained()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    prompt = tokenizer.encode(options.prompt or "<|endoftext|>").ids
+    context_length = len(model.places.weight)
+    if not 0 < options.tokens <= context_length - len(prompt):
+        sys.exit(f"after this prompt, --tokens must lie from 1 to {context_length - len(prompt)}")
+    losses = []
     if options.fine_tune:
         text = "\n".join(Dataset.from_text_lines(options.fine_tune, encoding=options.encoding))
         losses = fine_tune(model, tokenizer.encode(text).ids, options.steps, options.length)
@@ -153,6 +167,6 @@ def main(options):
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)

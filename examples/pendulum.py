@@ -6,13 +6,14 @@ from matplotlib.figure import Figure
 
 import wengert as wg
 
-STEP, STEPS = 0.002, 2000
+STEP = 0.002  # in seconds
+STEPS = 2000
 TRUTH, GUESS = (9.8, 0.3), (8.0, 1.0)  # stiffness and damping
 
 
 @wg.jit
-def swing(parameters):
-    """The angle at each step of the semi-implicit Euler method, after release from 1 radian."""
+def simulate(parameters):
+    """Return the angle at each step of the semi-implicit Euler method, after release from 1 radian."""
     stiffness, damping = parameters
 
     def advance(state, _):
@@ -24,22 +25,25 @@ def swing(parameters):
 
 
 @wg.jit
-def improved(parameters, measured):
-    """Half a Gauss-Newton step."""
-    return parameters + 0.5 * wg.linalg.lstsq(wg.jacfwd(swing)(parameters), measured - swing(parameters)).solution
+def gauss_newton_step(parameters, measured):
+    """Return the parameters after a Gauss-Newton step that is damped by a factor of 0.5."""
+    jacobian = wg.jacfwd(simulate)(parameters)
+    residuals = measured - simulate(parameters)
+    return parameters + 0.5 * wg.linalg.lstsq(jacobian, residuals).solution
 
 
 def main():
-    measured = swing(wg.tensor(TRUTH)) + 0.05 * wg.random.normal(wg.random.key(0), STEPS)
+    measured = simulate(wg.tensor(TRUTH)) + 0.05 * wg.random.normal(wg.random.key(0), STEPS)
     parameters = wg.tensor(GUESS)
     for _ in range(25):
-        parameters = improved(parameters, measured)
+        parameters = gauss_newton_step(parameters, measured)
 
-    figure, times = Figure(figsize=(8, 4), layout="constrained"), STEP * wg.arange(STEPS)
+    times = STEP * wg.arange(STEPS)
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(times, measured, ".", color="silver", markersize=2, label="measured")
-    axes.plot(times, swing(wg.tensor(GUESS)), "--", label="first guess")
-    axes.plot(times, swing(parameters), label="fitted")
+    axes.plot(times, simulate(wg.tensor(GUESS)), "--", label="first guess")
+    axes.plot(times, simulate(parameters), label="fitted")
     axes.set(xlabel="time (s)", ylabel="angle (rad)")
     axes.legend()
     figure.savefig("pendulum.png")

@@ -16,8 +16,8 @@ import wengert as wg
 from wengert import nn
 
 MODEL = "timm/resnet18.a1_in1k"
-NAMES = "microsoft/resnet-50"  # its configuration has the names of ImageNet's classes
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CLASS_NAMES_MODEL = "microsoft/resnet-50"  # its configuration has the names of ImageNet's classes
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's red, green and blue
 
 
 def convolution(filters, size, stride=1):
@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """Its attributes have the names that the weights have in the file."""
+    """ResNet-18, with attributes that are named as in the file of pretrained weights."""
 
     def __init__(self):
         self.conv1, self.bn1 = convolution(64, 7, 2), nn.BatchNorm()
@@ -55,15 +55,16 @@ class ResNet18(nn.Module):
 
 
 def pretrained():
-    model, state = ResNet18(), wg.load(hf_hub_download(MODEL, "model.safetensors"))
-    # PyTorch's weights have their outputs first, and ours last.
-    turned = lambda x: wg.permute_dims(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T
-    model.load_state_dict({name: turned(x) for name, x in state.items() if not name.endswith("num_batches_tracked")})
+    model = ResNet18()
+    state = wg.load(hf_hub_download(MODEL, "model.safetensors"))
+    # The axis of output channels is first in PyTorch's weights, and last in wengert's.
+    convert = lambda x: wg.permute_dims(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T
+    model.load_state_dict({name: convert(x) for name, x in state.items() if not name.endswith("num_batches_tracked")})
     return model.eval()
 
 
 def read_image(path):
-    """The middle of the picture, as 224 by 224 pixels from 0 to 1."""
+    """Return a center crop of the picture, as 224 by 224 pixels with values from 0 to 1."""
     with Image.open(path) as image:
         square = ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), (236, 236), Image.Resampling.BICUBIC)
     return np.asarray(square, np.float32)[6:-6, 6:-6] / 255
@@ -76,7 +77,7 @@ def draw(path, images, answers):
     ):
         left.imshow(image)
         left.axis("off")
-        right.barh(range(len(answer)), [chance for _, chance in answer], tick_label=[name for name, _ in answer])
+        right.barh(range(len(answer)), [p for _, p in answer], tick_label=[name for name, _ in answer])
         right.set(xlabel="probability", xlim=(0, 1))
         right.invert_yaxis()
     figure.savefig(path)
@@ -93,19 +94,19 @@ def main():
         images = list(map(read_image, paths))
     except OSError as error:
         sys.exit(str(error))
-    model, names = pretrained(), json.loads(Path(hf_hub_download(NAMES, "config.json")).read_text())["id2label"]
-    classify = wg.jit(lambda image: wg.top_k(nn.softmax(model((image[None] - MEAN) / DEVIATION)[0]), 5))
+    model = pretrained()
+    names = json.loads(Path(hf_hub_download(CLASS_NAMES_MODEL, "config.json")).read_text())["id2label"]
+    classify = wg.jit(lambda image: wg.top_k(nn.softmax(model((image[None] - MEAN) / STD)[0]), 5))
     answers = []
     for image in tqdm(images, desc="classifying", unit="image"):
         with wg.no_grad():
-            chances, classes = classify(image)
-        answers.append(
-            [(names[str(n)].split(",")[0], p) for n, p in zip(classes.tolist(), chances.tolist(), strict=True)]
-        )
+            probabilities, classes = classify(image)
+        labels = [names[str(n)].split(",")[0] for n in classes.tolist()]  # A name is a list of synonyms.
+        answers.append(list(zip(labels, probabilities.tolist(), strict=True)))
     draw(options.picture, images[:12], answers[:12])
     print(f"saved {options.picture}")
     for path, answer in zip(paths, answers, strict=True):
-        print(f"{path.name}:", ", ".join(f"{name} {chance:.2f}" for name, chance in answer))
+        print(f"{path.name}:", ", ".join(f"{name} {p:.2f}" for name, p in answer))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import wengert as wg
 from wengert import nn, optim
 from wengert.data import Dataset
 
-SLOPE, INTERCEPT, BATCH_SIZES = 3.0, 2.0, (1, 4, 16, 64, 256)
+SLOPE, INTERCEPT = 3.0, 2.0  # of the true line
+BATCH_SIZES = (1, 4, 16, 64, 256)
 
 
 class Line(nn.Module):
@@ -31,14 +32,14 @@ def noisy_points(count, rng):
 
 
 def huber(error):
-    """Of one example. Python's own `if` picks the piece, and the gradient follows it."""
+    """Return the Huber loss of one example. The gradient follows whichever branch Python's `if` takes."""
     if abs(error) <= 1:
         return error**2 / 2
     return abs(error) - 0.5
 
 
 def fit(examples, loss, epochs, rate, label):
-    """Returns the line, and the seconds of the fastest epoch."""
+    """Fit a line. Return it, and the time in seconds of the fastest epoch."""
     line, seconds = Line(), []
     optimizer = optim.SGD(line.parameters(), lr=optim.linear_schedule(rate, 0, epochs * len(examples)))
     for _ in tqdm(range(epochs), desc=label, unit="epoch"):
@@ -51,7 +52,7 @@ def fit(examples, loss, epochs, rate, label):
     return line, min(seconds)
 
 
-def draw(path, x, y, line, single, batched):
+def draw(path, x, y, line, unbatched_seconds, batched):
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     ends = np.array([-2.0, 2.0])
@@ -61,13 +62,13 @@ def draw(path, x, y, line, single, batched):
     left.set(xlabel="x", ylabel="y", title="The fit")
     left.legend()
     right.loglog(BATCH_SIZES, batched, marker="o", label="batched loss")
-    right.axhline(single, linestyle=":", color="gray", label="one example at a time")
+    right.axhline(unbatched_seconds, linestyle=":", color="gray", label="one example at a time")
     right.set(xlabel="batch size", ylabel="seconds per epoch", title="The cost of an epoch")
     right.legend()
     figure.savefig(path)
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=1024)
     parser.add_argument("--epochs", type=int, default=10)
@@ -79,18 +80,19 @@ def parse():
 def main(options):
     x, y = noisy_points(options.points, np.random.default_rng(0))
     examples = Dataset.from_tensor_slices((x, y)).shuffle(seed=0)
-    line, single = fit(examples, lambda guess, y: huber(guess - y), options.epochs, 0.02, "one at a time")
+    line, unbatched_seconds = fit(examples, lambda guess, y: huber(guess - y), options.epochs, 0.02, "one at a time")
     print(f"one at a time: slope {line.slope:.2f}, intercept {line.intercept:.2f}")
     batched = []
     for size in BATCH_SIZES:
-        other, seconds = fit(examples.batch(size), nn.huber_loss, options.epochs, min(0.02 * size, 1), f"by {size}")
-        print(f"batches of {size}: slope {other.slope:.2f}, intercept {other.intercept:.2f}, {seconds:.4f} s an epoch")
+        label = f"batches of {size}"
+        fitted, seconds = fit(examples.batch(size), nn.huber_loss, options.epochs, min(0.02 * size, 1), label)
+        print(f"{label}: slope {fitted.slope:.2f}, intercept {fitted.intercept:.2f}, {seconds:.4f} s an epoch")
         batched.append(seconds)
-    draw(options.picture, x, y, line, single, batched)
+    draw(options.picture, x, y, line, unbatched_seconds, batched)
     print(f"saved {options.picture}")
 
 
 if __name__ == "__main__":
-    options = parse()
+    options = parse_options()
     with wg.device(options.device):
         main(options)
