@@ -1,5 +1,6 @@
 """Every check on every row of the op table."""
 
+import gc
 import inspect
 import itertools
 
@@ -183,6 +184,7 @@ def test_every_primitive_is_reached_by_a_row():
                 reached |= {
                     line.op.name for line in wg.make_program(f)(*random_arguments(row, row.cases[0], dtype)).equations
                 }
+    gc.collect()  # `dataclass(slots=True)` replaces a class, and the original stays a subclass until it is collected.
     classes = [cls for cls in leaves(Op) + leaves(Routine) if not issubclass(cls, Elementwise)]
     declared = {name for name in ELEMENTWISE if "polygamma" not in name} | {cls.__name__.lower() for cls in classes}
     assert declared - NOT_OPS - reached == set()
