@@ -85,9 +85,9 @@ class World:
     (0, 1)
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, link: Communicator | None = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, communicator: Communicator | None = None) -> None:
         self.rank, self.size = rank, size
-        self._communicator = link  # None in a world of one rank
+        self._communicator = communicator  # None in a world of one rank
         # The rank as an array, for use in programs. On a mesh, it holds a different number on each device.
         self._rank_array: Value = np.array(rank, np.int64)
 

@@ -33,7 +33,7 @@ class Rendezvous:
 
 
 class ThreadCommunicator(threading.local):
-    """Implements the collectives of `Link` between the threads of a `ThreadedExecutable`, through host memory.
+    """Implements `Communicator` between the threads of a `ThreadedExecutable`, through host memory.
 
     Each thread drives one device, and sets its own `rendezvous` and `rank` before it runs the program.
     """
@@ -50,16 +50,16 @@ class ThreadCommunicator(threading.local):
         rendezvous.barrier.wait()  # No thread may store its next array before all have read the current arrays.
         return arrays
 
-    def check_consistency(self, intent: CollectiveSignature) -> None:
+    def check_consistency(self, signature: CollectiveSignature) -> None:
         """Skip the consistency check. All members run the same program, so they call the same collectives."""
 
-    def total(self, x: np.ndarray) -> np.ndarray:
+    def all_reduce_sum(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(reduce(np.add, self._all_gather(x)))
 
-    def swap(self, x: np.ndarray) -> np.ndarray:
+    def all_to_all(self, x: np.ndarray) -> np.ndarray:
         return np.stack([rows[self.rank] for rows in self._all_gather(x)])
 
-    def route(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    def permute(self, x: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
         all_rows = np.concat(self._all_gather(x))
         result = np.zeros_like(x)
         for source, target in pairs:
@@ -68,7 +68,7 @@ class ThreadCommunicator(threading.local):
                 result[target_row] = all_rows[source]
         return result
 
-    def share(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    def broadcast(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         return {name: self._all_gather(x)[0] for name, x in arrays.items()}
 
 
@@ -85,8 +85,8 @@ class MeshAxis(World):
 
     def __init__(self, mesh: Mesh, axis: int) -> None:
         self.mesh = mesh
-        self.link = ThreadCommunicator()
-        super().__init__(0, mesh._sizes[axis], self.link)
+        self.communicator = ThreadCommunicator()
+        super().__init__(0, mesh._sizes[axis], self.communicator)
         member_indices = np.arange(len(mesh.members)).reshape(mesh._sizes)
         self.groups: list[list[int]] = np.moveaxis(member_indices, axis, -1).reshape(-1, self.size).tolist()
         self.ranks = np.indices(mesh._sizes, int64)[axis].ravel()
@@ -159,8 +159,8 @@ class ThreadedExecutable(Executable):
 
     def _run_member(self, member: int, inputs: Sequence[Value], rendezvous: list[dict[int, Rendezvous]]) -> list[Value]:
         for axis, by_member in zip(self.mesh.axes, rendezvous, strict=True):
-            axis.link.rendezvous = by_member[member]
-            axis.link.rank = int(axis.ranks[member])
+            axis.communicator.rendezvous = by_member[member]
+            axis.communicator.rank = int(axis.ranks[member])
         try:
             return self.executables[member]([shards_of(x)[member] for x in inputs])
         except BaseException:
