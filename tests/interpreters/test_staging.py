@@ -33,3 +33,15 @@ def test_the_suggested_remedy_does_not_depend_on_the_label(name, is_jit):
     with pytest.raises(TypeError, match=f"inside {name}") as error:
         tracer.lower()
     assert ("static_argnums" in str(error.value)) == is_jit
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [(wg.jit, "jit"), (wg.remat, "a traced function"), (lambda f: wg.jit(wg.remat(f)), "jit")],
+    ids=["jit", "remat", "remat in jit"],
+)
+def test_an_error_in_a_traced_backward_rule_names_no_transform_that_is_not_there(wrap, name):
+    f = wg.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (g.numpy(),))
+    with pytest.raises(TypeError, match=f"inside {name} a tensor has no values"):
+        wg.grad(wrap(f))(1.0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
@@ -25,7 +25,7 @@ class Device:
     # devices too.
 
     _interpreter: Interpreter  # Runs the ops on this device's arrays. The CPU has none, as it uses NumPy arrays.
-    _members: tuple[Device, ...] = ()  # The devices of a mesh, in row-major order.
+    _members: tuple[Device, ...] = ()  # The devices of a mesh, in row-major order. Any other device has none.
     _sizes: tuple[int, ...] = ()  # The sizes of a mesh's axes.
 
     def __init__(self, name: str) -> None:
@@ -46,6 +46,10 @@ class Device:
         inputs may be donated.
         """
         raise NotImplementedError
+
+    def _compile_call(self, program: Program, on_host: Sequence[bool], updates: Mapping[int, int]) -> Executable:
+        """Like `_compile`, but the inputs that `on_host` flags are NumPy arrays. This matters only to accelerators."""
+        return self._compile(program, updates)
 
     def _upload(self, array: np.ndarray) -> Value:
         """Return a NumPy array as a value on this device."""

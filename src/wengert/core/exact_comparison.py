@@ -24,6 +24,7 @@ def exact(value: object) -> Hashable:
         return frozenset(map(exact, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return value, *[exact(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
+    # Numbers are compared by their text, in which 0.0 differs from -0.0, and NaN equals NaN.
     is_number = hasattr(type(value), "imag") and not hasattr(value, "__len__")
     return type(value), repr(value) if is_number else value
 

@@ -108,12 +108,10 @@ class MultiOp(Operation):
 
     def __call__(self, *args: Value) -> list[Value]:
         level = highest_level(args)
-        if (
-            self.has_effects
-            and staging.level is not None
-            and (level is None or level.priority < staging.level.priority)
-        ):
-            level = staging.level
+        # An effect must become part of the program that is being traced, even if no argument belongs to that trace.
+        stager = staging.level if self.has_effects else None
+        if stager is not None and (level is None or level.priority < stager.priority):
+            level = stager
         if isinstance(level, Interpreter):
             return self(*map(strip_closed_tracers, args)) if level.closed else level.apply_multi(self, args)
         arrays = [np.asarray(arg) for arg in args]
@@ -121,7 +119,7 @@ class MultiOp(Operation):
             return list(debug_hooks.on_evaluate(self, arrays, lambda: no_fp_warnings().run(self.evaluate, arrays)))
         return list(no_fp_warnings().run(self.evaluate, arrays))
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         """Compute the results on NumPy arrays."""
         raise NotImplementedError
 

@@ -62,7 +62,7 @@ def as_shape(shape: object, caller: str) -> Shape:
 
 
 def checked_shape(shape: Shape, caller: str) -> Shape:
-    """Return `shape`, or raise if it has too many axes or elements. An axis of size 0 does not excuse the others."""
+    """Return `shape`, or raise if it has too many axes or elements. Axes of size 0 are left out of the count."""
     if len(shape) > MAX_AXES:
         raise ValueError(f"{caller}: an array has at most {MAX_AXES} axes, not {len(shape)}")
     if math.prod(filter(None, shape)) > _MAX_ELEMENTS:

@@ -43,7 +43,7 @@ class Kind(Generic[T, MetaT]):
         extras: Returns the part of the metadata that makes two structures unequal, but does not keep their trees from
             matching leaf by leaf, as in `tree.map`.
         for_call: Takes the metadata of a result that `jit` traced, and the inputs of a later call, and returns the
-            metadata for the result of that call.
+            metadata for the result of that call. A module of gradients uses this to refer to the later call's model.
     """
 
     def __init__(
@@ -202,7 +202,7 @@ def _holds_arrays(value: object, ancestor_ids: tuple[int, ...]) -> bool | None:
     `ancestor_ids` has the ids of the containers that enclose `value`.
     """
     kind = kind_of(value)
-    if kind is None:
+    if kind is None:  # Only numeric arrays count. "V" is the dtype kind of bfloat16.
         return hasattr(type(value), "__array_namespace__") and cast("Tree", value).dtype.kind in "biufcV"
     if id(value) in ancestor_ids:
         return None

@@ -156,7 +156,7 @@ def metadata_with_location(op: Op | None) -> NodeMetadata | None:
 
 
 class _MaskedSourceNode(Node):
-    """A source node inside a nested program, whose cotangent continues to ops outside that use its mask."""
+    """A source node for an input of a loop body, branch or call. An op outside uses the mask of its cotangent."""
 
     __slots__ = ()
 
@@ -174,7 +174,7 @@ def source_node(value: Value, uses_mask: bool = False) -> Node:
 
 
 class MultiOutputNode(Node):
-    """The node of an op with several results, each of which has an `OutputNode` below this node.
+    """The node of an op with several results, each of which has an `OutputNode` whose parent is this node.
 
     The output nodes hold the saved values, which therefore live until the last result is freed or dropped.
     """
@@ -182,7 +182,7 @@ class MultiOutputNode(Node):
     __slots__ = ("count", "linearize", "multi_op")
 
     def __init__(self, op: MultiOp, parents: Sequence[Node | None], count: int, linearize: Linearize) -> None:
-        super().__init__(None, parents, NO_VALUES, (), np.dtype(bool))
+        super().__init__(None, parents, NO_VALUES, (), np.dtype(bool))  # The shape and dtype are never used.
         self.multi_op = op
         self.count = count
         self.linearize = linearize

@@ -63,7 +63,8 @@ class GuardingInterpreter(StagingInterpreter):
             found these outcomes. They override what is computed here, because NumPy may round differently.
         outcomes: The outcome of each guard that has been traced so far.
         branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
-        foldable: The inputs that may be treated as constants, each with a function to call when that happens.
+        foldable: The inputs that are captured NumPy arrays, and so may be treated as constants if NumPy reads them.
+            Each has a function that guards the array's contents in that case.
     """
 
     def __init__(self, name: str, path: Sequence[int] | None = (), is_jit: bool = False) -> None:
@@ -76,7 +77,7 @@ class GuardingInterpreter(StagingInterpreter):
         self._producers: dict[Var, Equation] = {}
         self._indexed_count = 0  # This many equations have been entered in `_producers`.
         self._pending_checks: deque[Equation] = deque()  # Equations that can fail or have effects, in program order.
-        self._evaluated_ids: set[int] = set()
+        self._evaluated_ids: set[int] = set()  # The ids of the equations that have run.
 
     def input_like(self, example: Value) -> StagingTracer:
         """Add an input whose value in the current call is `example`, and return its tracer."""
@@ -163,7 +164,7 @@ class GuardingInterpreter(StagingInterpreter):
         """Return the computed value of `atom` as a NumPy array. A value that is spread over a mesh stays there."""
         value = atom.value if isinstance(atom, Literal) else self._values[atom]
         while isinstance(value, Tracer):
-            if isinstance(value, DeviceArray) and value.device._members:
+            if isinstance(value, DeviceArray) and value.device._members:  # Only a mesh has members.
                 return value
             value = value.lower()
         return np.asarray(value)
@@ -186,5 +187,6 @@ def _from_integers(integers: Sequence[int], type: ArrayType) -> np.ndarray:
     """Decode the result of `_as_integers`."""
     value = np.array(integers, int64)
     if is_inexact(type.dtype):
+        # The bits are those of float64 values, and two of those make a complex128.
         value = value.view(accumulation_dtype(type.dtype))
     return np.asarray(cast(value, type.dtype)).reshape(type.shape)

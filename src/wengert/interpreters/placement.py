@@ -7,13 +7,11 @@ each op as a small compiled program, so a backend only has to compile programs a
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from wengert.core import debug_hooks
-from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import Device, DeviceArray
 from wengert.core.executable import Executable
 from wengert.core.ir.program import Program, apply_op
@@ -22,6 +20,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
+from wengert.interpreters.split_executable import SplitExecutable
 from wengert.interpreters.staging import trace_to_program, unbroadcast
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.elementwise import positive, reassign, stop_gradient
@@ -42,6 +41,9 @@ class Accelerator(Device):
     def _description(self) -> str:
         """Return the name of the hardware."""
         raise NotImplementedError
+
+    def _compile_call(self, program: Program, on_host: Sequence[bool], updates: Mapping[int, int]) -> Executable:
+        return SplitExecutable(self, program, on_host, updates)
 
     def _compile_for_mesh(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Executable | None:
         """Compile one executable for a whole mesh whose first member is this device, if the backend can do that."""
@@ -70,15 +72,17 @@ class DeviceInterpreter(Interpreter):
             return op.perform(x)
         if isinstance(x, DeviceArray) and op in (positive, stop_gradient, reassign):
             return x  # These ops return their last argument unchanged, so they need no kernel.
-        if isinstance(x, DeviceArray) and isinstance(op, Reshape) and (view := self.device._reshape_view(x, op.shape)):
-            return view
+        if isinstance(x, DeviceArray) and isinstance(op, Reshape):
+            view = self.device._reshape_view(x, op.shape)
+            if view is not None:
+                return view
         return self._run_single_op(op, args)[0]
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         if isinstance(op, Custom):
             return op.decompose(args)
         if isinstance(op, Call):
-            return _report_to_hooks(op, args, lambda: op.executable(self.device, args)(args))
+            return op.launch(self.device, args)
         return self._run_single_op(op, args)
 
     def _run_single_op(self, op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
@@ -87,11 +91,7 @@ class DeviceInterpreter(Interpreter):
         # Loops and callbacks are new objects each time, so caching their programs would only keep them alive.
         call_for = self._cached_call_for if isinstance(op, Op | Routine) else _call_for
         call = call_for(op, tuple(map(type_of, inputs)), tuple([x.shape for x in args]))
-        return _report_to_hooks(op, args, lambda: call.executable(self.device, inputs)(inputs))
-
-
-def _report_to_hooks(op: Op | MultiOp, args: Sequence[Value], run: Callable[[], list[Value]]) -> list[Value]:
-    return list(debug_hooks.on_evaluate(op, args, run)) if active_hooks else run()
+        return call.launch(self.device, inputs, reported_as=(op, args))
 
 
 def _call_for(op: Op | MultiOp, types: tuple[ArrayType, ...], shapes: tuple[Shape, ...]) -> Call:

@@ -85,7 +85,7 @@ class Recorder(Interpreter):
 
     def track(self, value: Value, uses_mask: bool = False) -> GradTracer:
         """Return `value` as a new source, with respect to which the graph can be differentiated."""
-        if type(value) is GradTracer and not self.is_history:
+        if type(value) is GradTracer and not self.is_history:  # `grad` is taken at a value that has history.
             value.node.ensure_metadata().is_iterate = True
         return GradTracer(self, value, source_node(value, uses_mask))
 
@@ -163,7 +163,9 @@ class Recorder(Interpreter):
                 return None
             result = bind(op, (x,) if y is None else (x, y))
         saved = NO_VALUES
-        if reads := op.reads_by_tracked[x_node is not None][y_node is not None]:
+        # The positions of the values that the vjp needs depend on which of the arguments have nodes.
+        reads = op.reads_by_tracked[x_node is not None][y_node is not None]
+        if reads:
             saved_x = x if 0 in reads else UNSAVED
             saved_result = result if RESULT in reads else UNSAVED
             saved = (saved_x, saved_result) if y is None else (saved_x, y if 1 in reads else UNSAVED, saved_result)
@@ -179,7 +181,7 @@ class Recorder(Interpreter):
         nodes = [
             OutputNode(op_node, n, y, values, pullback) if is_dependent[n] else None for n, y in enumerate(results)
         ]
-        # The output nodes share their saved values, so only the first is charged for them.
+        # The output nodes share their saved values, so only the first counts them against the collector's budget.
         first = next(filter(None, nodes), None)
         size = sum(x.size for x in first.saved_values()) if first and self.collector else 0
         return [

@@ -33,7 +33,7 @@ class BackwardPass:
 
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node], follows: NodeFilter | None = None) -> None:
         self.targets = targets
-        self.needed: set[Node] = set()
+        self.needed: set[Node] = set()  # The nodes that the pass visits. `order` lists them oldest first.
         self.endpoints: set[Node] = set()  # The targets that have no other target among their ancestors.
         self.order: list[Node] = []
         needed, order = self.needed, self.order
@@ -89,7 +89,8 @@ class BackwardPass:
                     raise RuntimeError(node.freed_message())
                 if active_hooks:
                     contributions = _backward_with_hooks(node, g, needed, reattach)
-                elif node.op is None or type(node.op) is Cast:  # Only these rules can round to half precision.
+                elif node.op is None or type(node.op) is Cast:
+                    # Only the rule of a cast or of a multi-output op can return a half-precision cotangent.
                     contributions = _backward_in_float32(node, g, needed, reattach)
                 else:
                     contributions = node.backward(g, needed, reattach)

@@ -28,18 +28,18 @@ class SplitExecutable(Executable):
             host_results = split.host_program.replay(inputs)
         else:
             host_results = [inputs[position] for position in split.forwarded_inputs]
-        count = len(split.device_program.inputs)
-        uploaded = [
-            x if isinstance(x, DeviceArray) else self.device._upload(np.asarray(x)) for x in host_results[:count]
-        ]
+        num_device_inputs = len(split.device_program.inputs)
+        device_inputs = host_results[:num_device_inputs]
+        uploaded = [x if isinstance(x, DeviceArray) else self.device._upload(np.asarray(x)) for x in device_inputs]
         donated_on_device = {split.donatable_inputs[n] for n in donated if n in split.donatable_inputs}
         outputs = self.device_part(uploaded, donated_on_device)
-        for position, value in zip(split.host_outputs, host_results[count:], strict=True):
+        for position, value in zip(split.host_outputs, host_results[num_device_inputs:], strict=True):
             outputs.insert(position, value)
         return outputs
 
     def checked_call(self) -> CheckedCall | None:
-        if (forwarded := self.split.forwarded_inputs) is None or self.device._members:
+        forwarded, is_mesh = self.split.forwarded_inputs, bool(self.device._members)
+        if forwarded is None or is_mesh:
             return None
         expected = [(self.device, *type) for type in self.types]
 

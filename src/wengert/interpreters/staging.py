@@ -13,7 +13,7 @@ from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
 from wengert.core.ir.verifier import check_pass
-from wengert.core.op import Interpreter, MultiOp, Op, stage_effects_in
+from wengert.core.op import Interpreter, MultiOp, Op, stage_effects_in, staging
 from wengert.core.shapes import checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped_tracer_error, strip_closed_tracers, type_of
 from wengert.ops.broadcasting import Broadcast
@@ -105,7 +105,8 @@ class StagingInterpreter(Interpreter):
         if (entry := self._constants.get(id(array))) is not None:
             return entry[1]
         compact = unbroadcast(array)
-        key = (compact.dtype, compact.shape, compact.tobytes()) if compact.size <= _MAX_COMPARED_ELEMENTS else id(array)
+        is_small = compact.size <= _MAX_COMPARED_ELEMENTS
+        key = (compact.dtype, compact.shape, compact.tobytes()) if is_small else id(array)
         _, atom = self._constants.setdefault(key, (array, Literal(compact)))
         if compact.shape != array.shape:
             (atom,) = self.add_equation(Broadcast(array.shape), (atom,), [type_of(array)])
@@ -149,6 +150,7 @@ def unbroadcast(array: np.ndarray) -> np.ndarray:
     compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
     parts = [compact] if compact.itemsize <= 8 else [compact.real, compact.imag]  # No integer dtype has 128 bits.
     bit_patterns = [part.view(f"u{part.itemsize}") for part in parts]
+    # Comparing the first element with the last rules out most arrays without a pass over all elements.
     if all(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max() for bits in bit_patterns):
         return np.asarray(compact.flat[0])
     return array if compact.shape == array.shape else compact
@@ -159,8 +161,14 @@ def trace_to_program(
     types: Sequence[ArrayType],
     interpreter: StagingInterpreter | None = None,
 ) -> Program:
-    """Trace `f` on inputs of these `types`, and return its program. `f` must not close over a tracer."""
-    interpreter = interpreter or StagingInterpreter("jit", is_jit=True)
+    """Trace `f` on inputs of these `types`, and return its program. `f` must not close over a tracer.
+
+    Without an `interpreter`, error messages name the enclosing trace, or no transform if there is none.
+    """
+    if interpreter is None and isinstance(staging.level, StagingInterpreter):
+        interpreter = StagingInterpreter(staging.level.name, staging.level.is_jit)
+    elif interpreter is None:
+        interpreter = StagingInterpreter("a traced function")
     try:
         # The program may be cached and called from elsewhere, so it must not record the current source location.
         with stage_effects_in(interpreter), debug_hooks.at_location(debug_hooks.UNKNOWN_LOCATION):

@@ -45,7 +45,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     expected = FlatTree(result_like, "callback", "result_like")
     values = list(map(thread_state.frame.read, inputs.cells))
 
-    # A program keeps `on_arrays` alive, so that must not close over `inputs`, `expected` or any other tensor.
+    # A program keeps `on_arrays` alive, so `on_arrays` must not close over `inputs`, `expected` or any tensor.
     static_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
     tensor_positions, args_structure = inputs.positions, inputs.structure
     are_numbers = [x._weak_dtype is not None for x in inputs.cells]
@@ -74,7 +74,10 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
             return list(map(_as_checked_array, parts, result_types, result_names))
 
     op = Callback(on_arrays, result_types, getattr(f, "__qualname__", type(f).__name__))
-    _, *results = op(np.array(True), *values)  # The first operand and result say whether the call is active.
+    # The first operand lets `vmap` skip `f` for a batch element that does not take the branch that calls `f`. The op
+    # returns that flag as its first result.
+    should_call = np.array(True)
+    _, *results = op(should_call, *values)
     return expected.with_cells(list(map(wrap, results)))
 
 

@@ -223,7 +223,7 @@ def run_differentiated(
     def body(copies: ContainerCopies) -> tuple[FlatTree, list[Value], FlatTree, list[Value]]:
         result, aux = _split_aux(f([make_argument(leaves, copies) for leaves in inputs]), has_aux, caller)
         outputs = FlatTree(result, caller, "the result")
-        for container in copies.changed:
+        for container in copies.changed:  # `make_argument` gave each argument its `FlatTree` as its key.
             cast("FlatTree", container.argument_key).has_changed = True
         return outputs, outputs.exported(frame), aux, aux.exported(frame)
 

@@ -249,7 +249,7 @@ def ppermute(x: T, axis_name: Hashable, perm: Iterable[tuple[int, int]]) -> T:
     call = CollectiveCall("ppermute", axis_name, f"perm={pairs}")
     for role, shards in zip(("source", "target"), zip(*pairs, strict=True), strict=False):
         if len(set(shards)) < len(shards) or not 0 <= min(shards) <= max(shards) < call.size:
-            raise ValueError(f"ppermute: each {role} must be another of the shards 0 to {call.size - 1}, not {shards}")
+            raise ValueError(f"ppermute: the {role}s must be distinct shards from 0 to {call.size - 1}, not {shards}")
 
     def on_value(call: CollectiveCall, value: Value) -> Value:
         if len(call.axes) == 1:

@@ -68,6 +68,7 @@ class ContainerCopies:
             if type(original) is not type(copy) and holders.form_of(original) is not adapter:
                 continue
             attributes, items = adapter.attributes(copy), adapter.items(copy)
+            # Items can be paired with their originals only if they have positions or keys, which a set's do not.
             children = list(zip(adapter.items(original), items, strict=False)) if items and adapter.has_names else []
             if attributes:
                 originals = adapter.attributes(original)

@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 
 def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
-    """If `x` is a weak scalar, convert it to the dtype that `x + other` would have. Otherwise return `x`."""
+    """Give `x` the dtype of `x + other` if `x` is weakly typed, as a Python number is. Otherwise return `x`."""
     if x._weak_dtype is None:
         return x
     if other._weak_dtype is None:
@@ -113,7 +113,7 @@ def _trace_loop_body(
 
 def _count_steps(caller: str, sequences: FlatTree, length: int | None) -> int:
     """Return the number of steps of a scan, on which `length` and the first axes of all `sequences` must agree."""
-    # The key for a scalar is (), which sorts before (0,), as a negative length does.
+    # Each key is `(length,)`, or `()` for a scalar. Both a scalar and a negative length compare less than `(0,)`.
     lengths = {x.shape[:1]: f"{sequences.name(n)} of shape {x.shape}" for n, x in enumerate(sequences.cells)}
     if length is not None:
         lengths.setdefault((as_int(length, caller, "length"),), f"length {length}")
@@ -139,7 +139,7 @@ def _scan(
         copies = ContainerCopies(caller)
         copies.add(None, xs, x)
         result = f(carry_tree, x)
-        if any(isinstance(container.copy, Guarded) for container in copies.changed):
+        if any(isinstance(container.copy, Guarded) for container in copies.changed):  # Modules are `Guarded`.
             raise RuntimeError(
                 f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
                 "keep such state in a Variable and assign to that"
@@ -384,7 +384,7 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
     """
     require_callable(true_fun, "cond", "true_fun")
     require_callable(false_fun, "cond", "false_fun")
-    index = pointwise.cast(~_as_predicate(pred, "cond", "pred"), int64)
+    index = pointwise.cast(~_as_predicate(pred, "cond", "pred"), int64)  # `true_fun` is branch 0.
     return cast("T", _switch("cond", index, {"true_fun": true_fun, "false_fun": false_fun}, operands))
 
 

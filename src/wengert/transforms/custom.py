@@ -77,7 +77,9 @@ class RuleFrame(Frame):
 
     def put(self, cell: Cell, part: Value, tracked: bool, view_op: ViewOp | None = None) -> None:
         if id(root_of(self.resolve(cell))) in map(id, self.proxies.values()):
-            raise RuntimeError(f"{self.name}: it cannot write to a tensor from outside; return the values instead")
+            raise RuntimeError(
+                f"{self.name}: a function with custom rules cannot write to a tensor from outside; return the values"
+            )
         super().put(cell, part, tracked, view_op)
 
 

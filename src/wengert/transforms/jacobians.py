@@ -21,7 +21,7 @@ from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import ArgNums, FlatTree, normalize_argnums, wraps
 from wengert.transforms.forward import run_jvp
-from wengert.transforms.reverse import RecordedCall
+from wengert.transforms.reverse import record_call
 from wengert.transforms.vmap import map_over
 from wengert.utils.arguments import require_callable
 from wengert.utils.source_info import api_boundary
@@ -30,7 +30,7 @@ IndexRange = tuple[int, int]  # The start and stop of a slice of the batch.
 
 
 def _standard_basis(leaves: FlatTree) -> tuple[object, list[IndexRange]]:
-    """Return the one-hot trees like `leaves`, stacked along a first axis, and the range in which each leaf is hot."""
+    """Return the one-hot trees like `leaves`, stacked along a first axis, and each leaf's range of that axis."""
     ranges = list(itertools.pairwise(itertools.accumulate((x.size for x in leaves.cells), initial=0)))
     if not ranges:
         raise ValueError(f"{leaves.caller}: {leaves.label} holds no tensor, so there is no Jacobian")
@@ -43,9 +43,11 @@ def _standard_basis(leaves: FlatTree) -> tuple[object, list[IndexRange]]:
 
 
 def _keep_full_precision(derivatives: object, prototypes: list[Tensor]) -> object:
-    """Convert weak scalars to 64-bit tensors, because the map would round a batch of weak scalars to the default dtype.
+    """Convert the weak scalars among `derivatives` to 64-bit tensors.
 
-    The unconverted leaves are appended to `prototypes`, from which `_extract_block` restores the weak types.
+    A weak scalar is a tensor that came from a Python number. It is stored in 64 bits, but the map would round a batch
+    of weak scalars to the default dtype. The unconverted leaves are appended to `prototypes`, from which
+    `_extract_block` restores the weak types.
     """
     leaves, structure = tree.flatten(derivatives)
     prototypes += leaves
@@ -58,7 +60,7 @@ def _extract_block(batch: object, axis: int, indices: IndexRange, prototype: Ten
     Args:
         batch: One leaf of the derivatives, batched over the whole basis.
         axis: The batch axis. In the block, the axes of `basis_leaf` take its place.
-        indices: The part of the batch in which `basis_leaf` is hot.
+        indices: The part of the batch whose one-hot trees have their 1 in `basis_leaf`.
         prototype: The leaf of the derivatives before it was batched.
         basis_leaf: An input in forward mode, and an output in reverse mode.
     """
@@ -149,7 +151,7 @@ def jacrev(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     @wraps(f, "jacrev")
     @api_boundary
     def jacobian(*args: object, **kwargs: object) -> object:
-        call = RecordedCall("jacrev", f, args, kwargs, normalize_argnums(argnums, len(args), "jacrev"), has_aux)
+        call = record_call("jacrev", f, args, kwargs, normalize_argnums(argnums, len(args), "jacrev"), has_aux)
         outputs = call.outputs.require_floats()
         basis, ranges = _standard_basis(outputs)
         prototypes: list[Tensor] = []

@@ -31,7 +31,7 @@ def find_axes(axis_name: Hashable, caller: str) -> list[Axis]:
     names = axis_name if isinstance(axis_name, tuple) and axis_name not in open_axes else (axis_name,)
     for name in names:
         if name not in open_axes:
-            raise NameError(f"{caller}: no axis is named {name!r}; the names that are open are {list(open_axes)}")
+            raise NameError(f"{caller}: no axis is named {name!r}; the enclosing maps have the names {list(open_axes)}")
     if len(set(names)) < len(names):
         raise ValueError(f"{caller}: axis_name {axis_name} names an axis twice")
     return [open_axes[name] for name in names]

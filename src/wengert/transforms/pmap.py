@@ -53,7 +53,7 @@ class MapSpec(NamedTuple):
 class CompiledPmap(Compiled[..., object]):
     """The result of `pmap` on one device or across ranks."""
 
-    _nested_maps: NestedMaps | None = None  # It is set if an enclosing `pmap` may merge with this one.
+    _nested_maps: NestedMaps | None = None  # The maps, for an enclosing `pmap` to merge with. None across ranks.
 
 
 class NestedMaps(NamedTuple):
@@ -238,7 +238,8 @@ class MeshPmap:
         # A tensor that is passed twice with the same sharding is sharded once, so that both arguments are one cell.
         arguments: dict[tuple[int, Sharding], ShardedArgument] = {}
         for position, (x, sharding) in mapped.items():
-            if (key := (id(x), sharding)) not in arguments:
+            key = id(x), sharding
+            if key not in arguments:
                 proxy = x._new_proxy(Shard(x.device, mesh, sharding)(frame.read(x)), frame.tag)
                 arguments[key] = ShardedArgument(x, sharding, proxy, root_of(x)._value, proxy._value)
             leaves[position] = arguments[key].proxy
@@ -286,7 +287,8 @@ def _write_back(mesh: Mesh, arguments: list[ShardedArgument], leaves: list[objec
         )
     frame = thread_state.frame
     for argument in written:
-        # The replicas are equal, so take the first. `Replication.ALL` would sum them.
+        # Along a mesh axis that does not split the tensor, all copies are equal, so take the first.
+        # `Replication.ALL` would sum them.
         sharding = tuple(Replication.FIRST if entry is Replication.ALL else entry for entry in argument.sharding)
         whole = Unshard(mesh, mesh._primary, sharding)(frame.read(argument.proxy))
         frame.write(argument.original, whole, tracked=argument.proxy.grad_fn is not None)

@@ -1,5 +1,7 @@
 """Registers tensors to be compared between the ranks. `ops/replica_check.py` explains how they are compared."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -16,11 +18,11 @@ from wengert.tensors.variable import Variable
 
 @lru_cache(64)
 def _fingerprint_program(types: tuple[ArrayType, ...]) -> Call:
-    return Call(trace_to_program(compute_fingerprints, types))
+    return Call(trace_to_program(compute_fingerprints, types), label="fingerprints")
 
 
 def fingerprints_of(tensors: Sequence[Cell]) -> Value:
-    """Return a float64 matrix with the fingerprint of each tensor as a row."""
+    """Return a float64 matrix with a row for each tensor: its fingerprint, which ranks compare in its place."""
     values = [detached(thread_state.frame.read(x)) for x in tensors]
     return _fingerprint_program(tuple(map(type_of, values)))(*values)[0]
 

@@ -7,6 +7,7 @@ already have. The backward pass of both is in `interpreters/reverse.py`.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from wengert import tree as trees
@@ -34,56 +35,38 @@ from wengert.utils.source_info import api_boundary
 T = TypeVar("T")
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class RecordedCall:
-    """Runs a function once and records it, so that its vjp with respect to the arguments at `positions` can be taken.
+    """One run of a function, as `record_call` has recorded it.
 
     Attributes:
-        inputs: The arguments at `positions`.
+        inputs: The arguments with respect to which the vjp is taken.
+        input_nodes: The graph's node for each tensor in `inputs`.
         outputs: The function's result as it was inside the transform, which gives the structure and the shapes.
+        output_nodes: The graph's node for each tensor in `outputs`, or None if the tensor depends on no input.
         result: The function's result, for the caller.
         aux: The auxiliary result, or None without `has_aux`.
     """
 
-    def __init__(
-        self,
-        caller: str,
-        f: Callable[..., object],
-        args: Sequence[object],
-        kwargs: Mapping[str, object],
-        positions: Sequence[int],
-        has_aux: bool,
-    ) -> None:
-        self.inputs = [FlatTree(args[n], caller, f"argument {n}").require_floats() for n in positions]
-        self._input_nodes: list[Node] = []
-        level = Recorder(caller)
-
-        def track(is_constant: bool, value: Value) -> Value:
-            tracked = level.track(value)
-            self._input_nodes.append(tracked.node)
-            return value if is_constant else tracked
-
-        def call(trees: list[object]) -> object:
-            replaced = dict(zip(positions, trees, strict=True))
-            return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
-
-        self.outputs, values, self.aux, commit = run_differentiated(level, call, self.inputs, track, has_aux)
-        history.report_to_debug_hooks(f"the result of {caller}'s function", values)
-        commit()
-        self._output_nodes = [level.node_of(value) for value in values]
-        self.result = self.outputs.with_values([level.unwrap(value) for value in values])
+    inputs: list[FlatTree]
+    input_nodes: list[Node]
+    outputs: FlatTree
+    output_nodes: list[Node | None]
+    result: object
+    aux: object
 
     def flat_vjp(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
         """Return the cotangent of each of `inputs`, given a flat list with the cotangent of each output.
 
         The nodes that `frees` accepts release their saved values.
         """
-        cotangents = backpropagate(list(zip(self._output_nodes, seeds, strict=True)), self._input_nodes, frees)
-        pairs = zip(cotangents, self._input_nodes, strict=True)
+        cotangents = backpropagate(list(zip(self.output_nodes, seeds, strict=True)), self.input_nodes, frees)
+        pairs = zip(cotangents, self.input_nodes, strict=True)
         gradients = [broadcast_scalar(node.shape, 0, node.dtype) if g is None else to_dense(g) for g, node in pairs]
         history.report_to_debug_hooks("a gradient", gradients)
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
         results = tuple(leaves.with_values([next(values) for _ in leaves.cells]) for leaves in self.inputs)
-        if job.world.size > 1:
+        if job.world.size > 1:  # Averaging a gradient over the ranks needs to know which weight it belongs to.
             sources.record(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
         return results
 
@@ -103,6 +86,36 @@ class RecordedCall:
         return tuple(map(FlatTree.align_gradient, self.inputs, self.tree_vjp(cotangent)))
 
 
+def record_call(
+    caller: str,
+    f: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    positions: Sequence[int],
+    has_aux: bool,
+) -> RecordedCall:
+    """Run `f` once, and record what its vjp with respect to the arguments at `positions` needs."""
+    inputs = [FlatTree(args[n], caller, f"argument {n}").require_floats() for n in positions]
+    input_nodes: list[Node] = []
+    level = Recorder(caller)
+
+    def track(is_constant: bool, value: Value) -> Value:
+        tracked = level.track(value)
+        input_nodes.append(tracked.node)
+        return value if is_constant else tracked
+
+    def call(trees: list[object]) -> object:
+        replaced = dict(zip(positions, trees, strict=True))
+        return f(*[replaced.get(n, arg) for n, arg in enumerate(args)], **kwargs)
+
+    outputs, values, aux, commit = run_differentiated(level, call, inputs, track, has_aux)
+    history.report_to_debug_hooks(f"the result of {caller}'s function", values)
+    commit()
+    output_nodes = [level.node_of(value) for value in values]
+    result = outputs.with_values([level.unwrap(value) for value in values])
+    return RecordedCall(inputs, input_nodes, outputs, output_nodes, result, aux)
+
+
 def _as_seed(output: Tensor, cotangent: object, caller: str) -> Value:
     """Check and convert the cotangent that the user gave for `output`. None stands for zeros."""
     if cotangent is None:
@@ -114,7 +127,7 @@ def _value_aux_and_grad(
     caller: str, f: Callable[..., object], argnums: ArgNums, has_aux: bool
 ) -> Callable[..., tuple[object, object, object]]:
     def run(*args: object, **kwargs: object) -> tuple[object, object, object]:
-        call = RecordedCall(caller, f, args, kwargs, normalize_argnums(argnums, len(args), caller), has_aux)
+        call = record_call(caller, f, args, kwargs, normalize_argnums(argnums, len(args), caller), has_aux)
         loss = call.result
         if not isinstance(loss, Tensor):
             raise TypeError(
@@ -218,7 +231,7 @@ def vjp(
     """
     require_callable(f, "vjp")
     positions = range(len(primals)) if argnums is None else normalize_argnums(argnums, len(primals), "vjp")
-    call = RecordedCall("vjp", f, primals, {}, positions, has_aux)
+    call = record_call("vjp", f, primals, {}, positions, has_aux)
     return (call.result, call.pullback, call.aux) if has_aux else (call.result, call.pullback)
 
 

@@ -126,7 +126,7 @@ def map_over(
     def call(proxies: Mapping[int, object], copies: ContainerCopies) -> object:
         rebuilt = tree.build(structure, (proxies.get(n, leaf) for n, leaf in enumerate(leaves)))
         new_args, new_kwargs = cast("tuple[tuple[object, ...], dict[str, object]]", rebuilt)
-        if kwargs or any(map(tree.kind_of, args)):
+        if kwargs or any(map(tree.kind_of, args)):  # Some argument may be a container, which `f` could change.
             structures = [child for group in structure.children for child in group.children]
             rows = zip(structures, _in_leaf_order(args, kwargs), _in_leaf_order(new_args, new_kwargs), strict=True)
             start = 0
@@ -188,6 +188,7 @@ def find_mapped_leaves(
         batches[position] = x, as_axis(axis, x.ndim, context, "in_axes")
     if not batches:
         raise ValueError(f"{caller}: no argument is mapped, so the batch has no size; give one an axis in in_axes")
+    # Going in reverse leaves each size with the first leaf that has it.
     sizes = {x.shape[axis]: position for position, (x, axis) in reversed(batches.items())}
     if len(sizes) > 1:
         described = [f"{size} in {name(n)} of shape {batches[n][0].shape}" for size, n in reversed(sizes.items())]

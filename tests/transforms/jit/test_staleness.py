@@ -6,6 +6,7 @@ import contextvars
 import datetime
 import functools
 import gc
+import importlib
 import logging
 import os
 import queue
@@ -25,7 +26,7 @@ from numpy.random import PCG64, Generator, default_rng
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
-from tests.support.heavy import heavy_case
+from tests.support.heavy import LazyModule, heavy_case
 from tests.support.inputs import normal
 from tests.support.jit import count_calls
 
@@ -298,10 +299,20 @@ class TestDraws:
         assert len({f(np.zeros(())).item() for _ in range(4)}) == 4
 
     @pytest.mark.heavy
-    def test_pytorchs_draws(self):
-        torch = pytest.importorskip("torch")  # The lazy module of the other tests would hide PyTorch from `jit`.
-        f = wg.jit(lambda x: x + torch.empty(()).uniform_().item())
+    @pytest.mark.parametrize("load", [LazyModule, importlib.import_module], ids=["lazy proxy", "module"])
+    def test_pytorchs_draws(self, load):
+        library = load("torch")
+        f = wg.jit(lambda x: x + library.empty(()).uniform_().item())
         assert len({f(wg.zeros(())).item() for _ in range(3)}) == 3
+
+    @pytest.mark.heavy
+    def test_pytorch_without_a_draw_is_cached_even_inside_its_own_transform(self):
+        library = LazyModule("torch")
+        f = count_calls(lambda x: x + library.pi)
+        compiled = wg.jit(f)
+        for _ in range(3):
+            library.func.grad(lambda t: t * compiled(wg.zeros(())).item())(library.ones(()))
+        assert len(f.calls) == 1
 
     def test_a_seeded_generator_gives_a_constant(self):
         options = SimpleNamespace(seed=1)

@@ -1,8 +1,8 @@
 """Liveness and partitioning, for any straight-line list of steps that read and write values.
 
 The program IR uses these analyses with equations as steps and variables as values, and the kernel IR uses them with
-kernels and buffers. Each IR says once, in a `Dataflow`, which values a step reads and writes. A new kind of operand
-has to be added only there.
+kernels and buffers. Each IR says once, in a `Dataflow`, which values a step reads and writes, and all analyses in
+this file follow that. A pass that treats the operands of particular ops differently reads those operands itself.
 """
 
 from __future__ import annotations

@@ -65,7 +65,7 @@ class Equation(NamedTuple):
         return self.results[0].location if self.results else None
 
     def reads(self) -> list[Var]:
-        """Return the variables that must be defined before this equation. Every analysis gets them from here."""
+        """Return the variables that must be defined before this equation. Liveness is based on these."""
         return variables_in(self.args)
 
     def apply_at_location(self, apply: Apply, op: Op | MultiOp, args: list[Value]) -> list[Value]:
@@ -124,11 +124,12 @@ class Program:
         """Return the program without dead code.
 
         An equation is dead if no output depends on it, or if the results that are needed from it are also among
-        the program's inputs. With `with_checks`, an equation that can fail is kept even then.
+        the program's inputs, as a backward program's residuals are. With `with_checks`, an equation that can fail is
+        kept even then.
         """
         inputs = set(self.inputs)
         must_run = (lambda equation: equation.op.can_fail) if with_checks else None
-        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, inputs)
+        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, available=inputs)
         equations = [
             equation if inputs.isdisjoint(equation.results) else _with_unused_results(equation, inputs)
             for equation in live.steps

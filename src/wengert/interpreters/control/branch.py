@@ -112,18 +112,25 @@ class Branch(ControlFlowOp):
         return results, expand_list(result_tangents, out_nonzero)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        """Run the op and save only its arguments. The pullback is a `Branch` that recomputes the selected program."""
+        """Run the op and save only its arguments. The pullback is a `Branch` that recomputes the selected program.
+
+        A cotangent may have a mask, which says which of its elements `where` or an index selected (see `masks.py`). A
+        program returns only arrays, so it returns each cotangent as a group: the value, and then the mask if any. All
+        branches must return the same groups, but only tracing shows whether a branch makes a mask. So the branches
+        are traced repeatedly, with the masks that were found so far, until no branch needs another mask.
+        """
         index, *operands = args
+        wanted_operands = wanted[1:]  # The index is an integer, so it never gets a cotangent.
         results = self(*args)
 
         def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
-            cotangent_arrays, layout = flatten_cotangents(cotangents, [True] * len(cotangents))
+            cotangent_arrays, layout = flatten_cotangents(cotangents, with_masks=[True] * len(cotangents))
             masks = CotangentMasks(compress_list(with_masks, wanted))
 
             def run_vjp(program: Program, values: list[Value]) -> list[Value]:
                 inputs, arrays = split_list(values, len(operands))
                 out_cotangents = unflatten_cotangents(layout, arrays)
-                in_cotangents = vjp_flat(program.replay, inputs, wanted[1:], out_cotangents, masks.with_masks)
+                in_cotangents = vjp_flat(program.replay, inputs, wanted_operands, out_cotangents, masks.with_masks)
                 return flatten_groups(masks.to_output_groups(in_cotangents, compress_list(args, wanted)))
 
             functions = [partial(run_vjp, program) for program in self.for_recompute().programs]
@@ -132,7 +139,7 @@ class Branch(ControlFlowOp):
             backward_results = backward_op(index, *backward_operands)
             return expand_list(masks.unflatten(range(sum(wanted)), backward_results), wanted)
 
-        return results, self._nonzero_outputs(wanted[1:]), pullback
+        return results, self._nonzero_outputs(wanted_operands), pullback
 
 
 def _in_any_branch(flags_by_branch: Iterable[Sequence[bool]]) -> list[bool]:

@@ -6,10 +6,10 @@ compiled code too. Each transformed program is traced on first use, and cached o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +19,12 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, DeviceArray, mixed_devices_error
 from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.executable import Executable
-from wengert.core.ir.program import Equation, Program, Var, apply_op, split_at
+from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, apply_op, split_at, variables_in
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import (
     CotangentLayout,
+    FlatFunction,
     batch_program,
     flatten_cotangents,
     unflatten_cotangents,
@@ -31,8 +32,7 @@ from wengert.interpreters.control.flat_transforms import (
 from wengert.interpreters.forward import JVPInterpreter
 from wengert.interpreters.guards import Guard
 from wengert.interpreters.recording import Recorder, vjp_flat
-from wengert.interpreters.split_executable import SplitExecutable
-from wengert.interpreters.staging import trace_to_program
+from wengert.interpreters.staging import StagingInterpreter, trace_to_program
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import Elementwise
@@ -45,7 +45,7 @@ Flags = tuple[bool, ...]  # One flag for each argument, or for each result.
 
 
 class Call(MultiOp):
-    """A call of a compiled program. Every program, for every device, is compiled by `executable`.
+    """A call of a compiled program. On every device, `executable` compiles the program and `launch` runs it.
 
     Args:
         program: The program.
@@ -80,16 +80,45 @@ class Call(MultiOp):
         """Return a call of a transformed version of this program, under the same label."""
         return Call(program, num_visible, label=self.label)
 
+    def trace(self, f: FlatFunction, types: Sequence[ArrayType]) -> Program:
+        """Trace a transformed version of this program. An error in a user's derivative rule then names this call."""
+        return trace_to_program(f, types, StagingInterpreter(self.label, is_jit=True))
+
+    def launch(
+        self,
+        device: Device,
+        args: Sequence[Value],
+        outputs: list[Value] | None = None,
+        donated: Collection[int] = (),
+        reported_as: tuple[Op | MultiOp, Sequence[Value]] | None = None,
+    ) -> list[Value]:
+        """Run the program on `device`, and return its results. Only `jit`'s fast entry runs a call in another way.
+
+        Args:
+            device: The device to run on.
+            args: NumPy arrays, or arrays on `device`. None of them is a tracer of a transform.
+            outputs: An empty list that receives the results, even if Ctrl-C arrives while the program runs.
+            donated: The positions of the arguments that may be overwritten. This requires `outputs`.
+            reported_as: The op and the arguments that debug hooks see, by default this call and `args`.
+        """
+        executable = self.executable(device, args)
+        results = [] if outputs is None else outputs
+        if active_hooks and device is not CPU:  # A CPU executable reports each of its kernels to the hooks itself.
+            op, op_args = reported_as or (self, args)
+            results += debug_hooks.on_evaluate(op, op_args, partial(executable, args))
+        elif outputs is None:
+            return executable(args)
+        else:
+            executable.call_into(outputs, args, donated)
+        return results
+
     def executable(self, device: Device, args: Sequence[Value] = ()) -> Executable:
         """Return the program compiled for `device`. On an accelerator, it depends on which `args` are on the host."""
         on_host = () if device is CPU else self._find_host_arguments(device, args)
         key = device, on_host, bool(active_hooks) and debug_hooks.times_kernels()
         if key not in self._executables:
             with debug_hooks.phase("compiling"):
-                if device is CPU:
-                    executable = device._compile(self.program, self.updates)
-                else:
-                    executable = SplitExecutable(device, self.program, on_host, self.updates)
+                executable = device._compile_call(self.program, on_host, self.updates)
             self._executables.setdefault(key, executable)
         return self._executables[key]
 
@@ -100,8 +129,8 @@ class Call(MultiOp):
                 raise mixed_devices_error(self.name, x.device, device)
         return tuple([not isinstance(x, DeviceArray) for x in args])
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return cast("list[np.ndarray]", self.executable(CPU)(args))
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
+        return self.launch(CPU, args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         """Replay the program without its guards, which could fail only because NumPy rounds differently."""
@@ -150,7 +179,7 @@ class Call(MultiOp):
             out_nonzero.extend(not_none(out_tangents))
             return [*map(level.unwrap, results), *[tangent for tangent in out_tangents if tangent is not None]]
 
-        program = trace_to_program(run_jvp, [*self.types, *compress(self.types, in_nonzero)])
+        program = self.trace(run_jvp, [*self.types, *compress(self.types, in_nonzero)])
         return self.with_program(program, self.num_visible), tuple(out_nonzero)
 
     def batch(
@@ -192,6 +221,7 @@ class ForwardBackwardSplit:
     """
 
     def __init__(self, call: Call, wanted: Flags) -> None:
+        self.call = call
         self.program = call.program
         self.types = call.types
         self.wanted = wanted
@@ -224,13 +254,13 @@ class ForwardBackwardSplit:
             out_nonzero.extend(not_none(map(recorder.node_of, results)))
             return list(map(recorder.unwrap, results))
 
-        return trace_to_program(run_recorded, self.types), out_nonzero
+        return self.call.trace(run_recorded, self.types), out_nonzero
 
     def _drop_unused_residuals(self) -> None:
         """Keep only the residuals that the backward program reads when every result has a dense cotangent."""
-        dense_layout = tuple(map(int, self.out_nonzero))
+        dense_layout = tuple(map(int, self.out_nonzero))  # A dense cotangent is one array, and a zero one is none.
         backward, _ = self._trace_backward(dense_layout, (False,) * len(self.wanted))
-        used = {atom for equation in backward.equations for atom in equation.args}.union(backward.outputs)
+        used = set(EQUATION_DATAFLOW.free_values(backward.equations, variables_in(backward.outputs)))
         is_used = [var in used for var in backward.inputs[len(self.types) :]]
         self._residual_indices = compress_list(self._residual_indices, is_used)
 
@@ -255,7 +285,7 @@ class ForwardBackwardSplit:
             arg_layout.extend(output_layout)
             return outputs
 
-        vjp = trace_to_program(run_vjp, self.types + self._cotangent_types(layout))
+        vjp = self.call.trace(run_vjp, self.types + self._cotangent_types(layout))
         # Once the residuals are inputs, pruning removes the forward equations that computed them. It also removes the
         # checks and effects of the forward pass, which have already run, but the backward pass must keep its effects.
         inputs = (*vjp.inputs[:num_args], *self._residuals_in(vjp), *vjp.inputs[num_args:])
@@ -275,7 +305,7 @@ class ForwardBackwardSplit:
 
     def _make_backward_call(self, key: tuple[CotangentLayout, Flags]) -> tuple[Call, CotangentLayout]:
         program, arg_layout = self._trace_backward(*key)
-        return Call(program, num_visible=0), arg_layout
+        return self.call.with_program(program, num_visible=0), arg_layout
 
     def pullback(
         self, saved: Sequence[Value], cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]

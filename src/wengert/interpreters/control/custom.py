@@ -1,8 +1,8 @@
 """The op behind `custom_jvp` and `custom_vjp`: a function together with the user's derivative rules.
 
-A transform that met only the function's body would lose the rules. So batching or predicating a `Custom` op creates
-another `Custom` op, whose function and rules have all been transformed. `transforms/custom.py` turns the user's
-functions on trees of tensors into the flat functions that are used here.
+A transform that met only the function's body would lose the rules. So batching a `Custom` op, or making it
+conditional with `call_predicated`, creates another `Custom` op, whose function and rules have all been transformed.
+`transforms/custom.py` turns the user's functions on trees of tensors into the flat functions that are used here.
 """
 
 from __future__ import annotations
@@ -249,6 +249,9 @@ def _transform_forward_rule(rule: ForwardRule, run: Callable[[FlatFunction], Seq
     num_results, backward_rule = side_outputs[0]
     results, residuals = split_list(outputs, num_results)
     return results, residuals, backward_rule
+
+
+# These are the `Wrapper`s.
 
 
 def _call(f: FlatFunction, values: list[Value], extras: list[Value]) -> Sequence[Value]:

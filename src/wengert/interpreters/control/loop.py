@@ -86,10 +86,10 @@ class ControlFlowOp(MultiOp):
         """Compute the results with `Loop`, which is the only control flow op that the compiler handles."""
         raise NotImplementedError
 
-    def _evaluate_compiled(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def _evaluate_compiled(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         """Compile a program that consists of this op alone, and run it on the CPU."""
         program = trace_to_program(lambda values: self(*values), [type_of(x) for x in args])
-        return Call(program).evaluate(args)
+        return Call(program, label=self.name).evaluate(args)
 
 
 class Loop(ControlFlowOp):
@@ -109,9 +109,10 @@ class Loop(ControlFlowOp):
         self.num_carry = len(body.outputs)
         self.trip_count = trip_count
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         values = self._run_eagerly(args, range(MAX_EAGER_STEPS))
-        return self._evaluate_compiled(values) if values[0] else values[: self.num_carry]
+        is_unfinished = values[0]
+        return self._evaluate_compiled(values) if is_unfinished else values[: self.num_carry]
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self._run_eagerly(args, count())[: self.num_carry]
@@ -222,6 +223,7 @@ class Loop(ControlFlowOp):
 
         def step(values: list[Value]) -> list[Value]:
             counts = self.num_carry, sum(masks.layout(carry_positions)), sum(masks.layout(consts_positions))
+            # The four counters are the loop's condition, followed by the first three arguments of `_recompute_carry`.
             (_, target, checkpoint, top), stacks, carry_cts, consts_totals, consts = split_list(values, 4, *counts)
             carry, stacks, top = self._recompute_carry(target, checkpoint, top, stacks, consts)
 

@@ -68,7 +68,7 @@ class Scan(ControlFlowOp):
         outputs = [*carry, *map(_element_type, results[self.num_carry :])]
         return inputs, outputs
 
-    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         return self._evaluate_compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -238,8 +238,11 @@ class Scan(ControlFlowOp):
 
 
 def _values_read(equation: Equation) -> list[Var]:
-    """Return the variables whose values the equation needs. `reassign` only differentiates its first argument."""
-    return variables_in(equation.args[1:]) if equation.op is reassign else equation.reads()
+    """Return the variables whose values the equation needs.
+
+    `reassign(x, y)` has the value of `y` and the derivative of `x`, so it does not need the value of `x`.
+    """
+    return (equation._replace(args=equation.args[1:]) if equation.op is reassign else equation).reads()
 
 
 def _products_to_save(body: Program) -> dict[Var, bool]:

@@ -50,11 +50,11 @@ class CallArguments(NamedTuple):
                     untraced[f"argument {key}{path}"] = leaf
         return untraced
 
-    def with_unbuilt_as_static(self) -> CallArguments:
-        """Make static any argument that cannot be flattened yet, such as a model that has no weights yet."""
+    def with_lazy_layers_as_static(self) -> CallArguments:
+        """Make static each argument that cannot be flattened, because a layer in it has yet to create its weights."""
         static = dict(self.static)
 
-        def unless_unbuilt(key: int | str, arg: object) -> object:
+        def unless_lazy(key: int | str, arg: object) -> object:
             try:
                 tree.flatten(arg)
             except tree.UnbuiltError:
@@ -64,8 +64,8 @@ class CallArguments(NamedTuple):
                 return None
             return arg
 
-        args = tuple(unless_unbuilt(position, arg) for position, arg in enumerate(self.args))
-        return CallArguments(args, {name: unless_unbuilt(name, arg) for name, arg in self.kwargs.items()}, static)
+        args = tuple(unless_lazy(position, arg) for position, arg in enumerate(self.args))
+        return CallArguments(args, {name: unless_lazy(name, arg) for name, arg in self.kwargs.items()}, static)
 
 
 class StaticParameters:
@@ -112,7 +112,7 @@ class Inputs(NamedTuple):
 
 
 def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
-    """Return everything that a trace may assume about a cell whose value in `frame` is `value`."""
+    """Return everything that a trace may assume about a cell: its type, and how it takes part in autograd."""
     if type(value) is not GradTracer or value.level is not frame.recorder:
         return value.shape, value.dtype, cell._weak_dtype
     is_only_watched = frame.recorder.node_of(cell._value) is None  # It has history only because a tape watches it.

@@ -56,7 +56,7 @@ class Assumptions:
         self.callbacks: list[object] = []
         self.arrays = CapturedArrays(add_array_input, changing_arrays)
         self.breakpoints = Breakpoints()
-        # The arrays of a loop's body cannot go stale, and matter only if the body writes to them.
+        # A trace that serves only one loop cannot go stale, so its arrays need guards only to detect the body's writes.
         self._skips_large_arrays = not is_reused and not usage.may_write_in_place(self.bindings)
         can_track_loads = self.breakpoints.are_possible and not self.bindings.uses_reflection
         self.arrays.add(self.bindings, self.breakpoints if can_track_loads else None, self._skips_large_arrays)

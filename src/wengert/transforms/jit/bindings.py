@@ -66,7 +66,7 @@ class Binding(NamedTuple):
     Attributes:
         name: The name in messages, such as "self.layers[0]".
         owner: The namespace, container, closure cell or object that stores the value.
-        key: The key, index or attribute name in `owner`.
+        key: The key, index or attribute name in `owner`. A binding for the size or the keys of `owner` has `len` here.
         read: Returns the current value.
         value: The value that `read` returned during the search.
     """
@@ -351,7 +351,9 @@ class Bindings:
         slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
         is_record = isinstance(owner, Guarded) or dataclasses.is_dataclass(owner) or is_registered(owner)
         follows_all = is_instance and (is_record or self.uses_reflection)
-        module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__ if is_instance else None
+        module = type(owner).__module__ if is_instance else None
+        if isinstance(owner, ModuleType):
+            module = owner.__name__
         is_from_library = module is not None and not _is_namespace(owner) and not self._is_user_module(module)
         if is_from_library and isinstance(owner, ModuleType):
             self._follow_library_module(name, owner, followed)
@@ -359,6 +361,7 @@ class Bindings:
         for key in (namespace.keys() | slots) - followed:
             is_named = key in self.names
             is_special = isinstance(owner, type) and _is_special_method(key, namespace[key])
+            # A library's code is not searched, so it may read any of its object's data.
             if is_named or is_special or (self._is_state(namespace.get(key)) if is_from_library else follows_all):
                 followed.add(key)
                 access = f".{key}" if is_named and not is_from_library else None

@@ -8,12 +8,12 @@ from collections.abc import Hashable
 import numpy as np
 
 from wengert.tensors.cell import Cell
-from wengert.transforms.jit.captured_arrays import LARGE
+from wengert.transforms.jit.captured_arrays import LARGE_ARRAY_BYTES
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.fast_path import FastEntry
 
 MAX_PATHS = 32  # A function that takes more paths for one signature runs eagerly instead.
-_MAX_ENTRIES = 2 * MAX_PATHS + 1  # For one signature, including the entries whose guards fail at present.
+_MAX_ENTRIES = 2 * MAX_PATHS + 1  # For one signature. This leaves room for as many stale entries as valid ones.
 _MAX_SIGNATURES = 256
 
 
@@ -31,7 +31,7 @@ class JitCache:
         self._entries: dict[Hashable, tuple[CacheEntry, ...]] = {}
         self._last_used: CacheEntry | None = None
         self._replaced_tensors: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # By id.
-        self._alternates_tensors = False  # Whether a captured tensor that was replaced has come back.
+        self._switches_between_tensors = False  # Whether a captured tensor that was replaced has come back.
 
     def __len__(self) -> int:
         """Return the number of signatures."""
@@ -70,17 +70,17 @@ class JitCache:
         for entry in self.lookup(signature):
             changed = [guard.array for guard in entry.assumptions.changed_arrays()]
             self.changing_arrays.update({id(array): array for array in changed})
-            if any(array.nbytes >= LARGE for array in changed):  # A small array may well change back.
+            if any(array.nbytes >= LARGE_ARRAY_BYTES for array in changed):  # A small array may well change back.
                 self._evict(signature, entry)
 
     def evict_replaced_tensors(self, new_entry: CacheEntry) -> None:
         """Drop the stale entries that keep a replaced tensor alive, such as the weights of the previous model.
 
-        A program that switches back and forth between tensors keeps all its entries.
+        A function that switches back and forth between tensors keeps all its entries.
         """
         current = set(map(id, new_entry.inputs.captured_tensors))
-        self._alternates_tensors |= not current.isdisjoint(self._replaced_tensors.keys())
-        if self._alternates_tensors:
+        self._switches_between_tensors |= not current.isdisjoint(self._replaced_tensors.keys())
+        if self._switches_between_tensors:
             return
         for signature, entries in list(self._entries.items()):
             for entry in entries:

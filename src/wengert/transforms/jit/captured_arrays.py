@@ -31,8 +31,8 @@ from wengert.utils import bytecode
 from wengert.utils.breakpoints import Breakpoints
 from wengert.utils.packages import callers
 
-LARGE = 1 << 16  # An array of at least this many bytes is too slow to compare on every call.
-_HUGE_FILE = 1 << 26  # A read-only memory map of more bytes than this is assumed never to change.
+LARGE_ARRAY_BYTES = 1 << 16  # An array of at least this many bytes is too slow to compare on every call.
+_HUGE_FILE_BYTES = 1 << 26  # A read-only memory map of more bytes than this is assumed never to change.
 _METADATA_ATTRIBUTES = ("shape", "dtype", "ndim", "size")
 
 
@@ -53,9 +53,9 @@ class ArrayGuard:
             return False
         if snapshot is None:
             return True
-        if len(snapshot) < LARGE or self.dtype.hasobject:
+        if len(snapshot) < LARGE_ARRAY_BYTES or self.dtype.hasobject:
             return snapshot == array.tobytes("A")
-        return snapshot.startswith(array.ravel("A").view(np.uint8).data)  # This compares without making a copy.
+        return snapshot.startswith(array.ravel("A").view(np.uint8).data)  # Unlike `==`, this needs no copy.
 
     def as_array(self) -> np.ndarray:
         """Return the snapshot as an array, or the array itself if there is none. The array must be in C order."""
@@ -66,7 +66,7 @@ def _is_immutable(array: np.ndarray) -> bool:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    is_huge_file = isinstance(base, mmap) and memoryview(base).readonly and array.nbytes > _HUGE_FILE
+    is_huge_file = isinstance(base, mmap) and memoryview(base).readonly and array.nbytes > _HUGE_FILE_BYTES
     return isinstance(base, bytes) or is_huge_file
 
 
@@ -117,11 +117,12 @@ class CapturedArrays:
         """Guard the arrays in `bindings` that have no guard yet. Without `breakpoints`, none of them is tracked."""
         references_by_name: dict[str, list[ArrayReference]] = {}
         for name, array in bindings.arrays:
-            if id(array) in self.guards or (skips_large and array.nbytes >= LARGE):
+            if id(array) in self.guards or (skips_large and array.nbytes >= LARGE_ARRAY_BYTES):
                 continue
             guard = self.guards[id(array)] = ArrayGuard(name, array)
-            is_worth_tracking = array.nbytes >= LARGE or id(array) in self._changing_ids
-            if breakpoints is not None and is_worth_tracking and (names := _trackable_names(bindings, array)):
+            is_worth_tracking = array.nbytes >= LARGE_ARRAY_BYTES or id(array) in self._changing_ids
+            names = _trackable_names(bindings, array) if breakpoints is not None and is_worth_tracking else []
+            if names:
                 self._tracked.add(guard)
                 for variable, item in names:
                     references_by_name.setdefault(variable, []).append(ArrayReference(guard, item))
@@ -129,7 +130,8 @@ class CapturedArrays:
                 guard.take_snapshot()
         for code, (variable, references) in product(bindings.codes, references_by_name.items()):
             for index in bytecode.loads(code, variable):
-                if breakpoints is not None and (load := _describe_load(code, index, references)) is not None:
+                load = _describe_load(code, index, references)
+                if breakpoints is not None and load is not None:
                     breakpoints.add(code, index, partial(self._on_load, load))
 
     @contextmanager
@@ -215,6 +217,7 @@ def _describe_load(code: CodeType, index: int, references: Sequence[ArrayReferen
         is_item = subscript is not None and instructions[subscript].opname == "BINARY_SUBSCR"
         if subscript is None or not (is_item and all(x.item for x in references)):
             return ArrayLoad(guards, None)
+        # If the key is a string literal, as in `data["x"]`, only the array under that key is loaded.
         if subscript == index + 2 and isinstance(key := instructions[index + 1].argument, str):
             is_constant = instructions[index + 1].opname in bytecode.CONSTANT_LOADS
             guards = [x.guard for x in references if x.item and (x.item.key == key or not is_constant)]

@@ -39,7 +39,7 @@ from wengert.utils.source_info import api_boundary, filter_traceback, warn
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ALIASED_WRITE = "it writes to a tensor that it also gets a view of; take the view inside"
+_ALIASED_WRITE = "it writes to a tensor and also uses a view of it that was made outside; take the view inside"
 
 
 class Compiled(Generic[P, T]):
@@ -84,13 +84,14 @@ class Compiled(Generic[P, T]):
             return _call_inline(self._f, arguments)
         try:
             signature, traced = flatten_call(frame, arguments)
-        except tree.UnbuiltError:
-            arguments = arguments.with_unbuilt_as_static()
+        except tree.UnbuiltError:  # An argument holds a layer that will create its weights in this call.
+            arguments = arguments.with_lazy_layers_as_static()
             signature, traced = flatten_call(frame, arguments)
 
         if frame.mode.device is not None or highest_level(traced.values) is not None:
             tensors = [x for position, x in enumerate(traced.cells) if position not in traced.numpy_arguments]
-            if (device := common_device(self._name, tensors)) not in (None, CPU, frame.mode.device):
+            device = common_device(self._name, tensors)
+            if device not in (None, CPU, frame.mode.device):
                 del traced, tensors  # These references would keep the arguments from being donated.
                 with scopes.device(device):  # The function must create its tensors on the device of its arguments.
                     return self._call(frame, arguments)
@@ -104,10 +105,13 @@ class Compiled(Generic[P, T]):
         path: tuple[int, ...] = ()
         journal = EffectJournal()
         for entry in entries:
-            if (path and entry.guard_outcomes[: len(path)] != path) or (inputs := entry.match(frame, traced)) is None:
+            if path and entry.guard_outcomes[: len(path)] != path:
+                continue
+            inputs = entry.match(frame, traced)
+            if inputs is None:
                 continue
             if entry.writes_to_aliased_input(inputs):
-                return self._trace_and_run(signature, arguments, traced, path, journal, links_views=True)
+                return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=True)
             try:
                 result = _run_entry(entry, frame, inputs, journal)
             except GuardFailure as failure:
@@ -119,7 +123,7 @@ class Compiled(Generic[P, T]):
             if self._cache.mark_used(signature, entry) and is_plain_call:
                 self._cache.fast_entry = make_fast_entry(entry, frame, arguments.args) or self._cache.fast_entry
             return result
-        return self._trace_and_run(signature, arguments, traced, path, journal, links_views=False)
+        return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=False)
 
     def _trace_and_run(
         self,
@@ -128,29 +132,34 @@ class Compiled(Generic[P, T]):
         traced: Inputs,
         path: tuple[int, ...],
         journal: EffectJournal,
-        links_views: bool,
+        recomputes_views: bool,
     ) -> object:
-        """Serve a call that missed the cache."""
+        """Serve a call that missed the cache.
+
+        A view from outside is normally an input of its own, which would miss the program's writes to the view's base.
+        A function that makes such a write is traced again with `recomputes_views` (see `JitOptions`).
+        """
         frame, cache = thread_state.frame, self._cache
+        # Only entries that are not stale count as paths.
         if path and sum(entry.assumptions.hold() for entry in cache.lookup(signature)) >= MAX_PATHS:
             with recording_effects(journal):
                 return self._switch_to_eager(arguments)
         cause = reports.describe_cache_miss(cache.lookup(signature), path)
         cache.evict_changed_arrays(signature)
-        options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), links_views)
+        options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views)
         with recording_effects(journal), debug_hooks.phase("tracing"):
             entry = trace_function("jit", self._f, arguments, path, options)
         inputs = entry.inputs.collect_traced(frame, traced)
         cache.evict_replaced_tensors(entry)
-        if entry.uncacheable_reason is not None and not links_views:
-            # The function has changed Python's state, so it cannot be traced a second time with linked views.
+        if entry.uncacheable_reason is not None and not recomputes_views:
+            # The function has changed Python's state, so it cannot be traced again to recompute its views.
             check_no_aliased_write(inputs.cells, entry.changes, "jit", deduplicated=True)
-        uncacheable_reason = _ALIASED_WRITE if links_views else entry.uncacheable_reason
+        uncacheable_reason = _ALIASED_WRITE if recomputes_views else entry.uncacheable_reason
         cache.insert(signature, entry if uncacheable_reason is None else None)
         self._log.add(reports.describe_signature(arguments, traced.values), cause, uncacheable_reason)
         self._warn_if_traced_often()
-        if not links_views and entry.writes_to_aliased_input(inputs):
-            return self._trace_and_run(signature, arguments, traced, path, journal, links_views=True)
+        if not recomputes_views and entry.writes_to_aliased_input(inputs):
+            return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=True)
         with entry.assumptions.undoing_on_error(entry.tag):
             try:
                 return _run_entry(entry, frame, inputs, journal)
@@ -221,7 +230,7 @@ def _call_inline(f: Callable[..., object], arguments: CallArguments) -> object:
         has_arrays = any(isinstance(x, np.ndarray) for x in leaves)
         return tree.unflatten(structure, map(convert_leaf, leaves)) if has_arrays else arg
 
-    args, kwargs, static = arguments.with_unbuilt_as_static()
+    args, kwargs, static = arguments.with_lazy_layers_as_static()
     converted = CallArguments(tuple(map(convert, args)), {name: convert(x) for name, x in kwargs.items()}, static)
     write_arrays = array_writer("jit", arrays, tensors)
     result = converted.pass_to(f)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wengert.core import debug_hooks
-from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, DeviceArray, device_of
 from wengert.core.ir.program import Program
 from wengert.core.op import highest_level
@@ -31,8 +28,6 @@ from wengert.transforms.jit.assumptions import Assumptions
 from wengert.transforms.jit.inputs import IdentityGuard, InputSpec
 from wengert.transforms.jit.results import InputLeaf, OutputLeaf, ResultSpec
 
-_NO_SCOPE = nullcontext()
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CacheEntry:
@@ -44,19 +39,21 @@ class CacheEntry:
     Attributes:
         call: The program.
         inputs: Where the inputs come from.
-        closure: Tracers of enclosing transforms, and device arrays, that the function used without a tensor.
+        closure: The tracers of enclosing transforms, and the device arrays, that reached an op as bare values, and not
+            through a captured tensor. Each call passes these same values.
         results: How to build the function's result from the outputs.
-        changes: What the function did to its inputs.
+        changes: The function's side effects on its inputs, such as a write or a new `.grad`.
         new_leaves: The positions of the inputs that the function made require grad.
         written_arrays: The positions of the NumPy arguments that the function wrote to.
         has_history: Whether an output may need history outside the call.
         assumptions: The guards on Python's state, such as globals and attributes.
-        number_guards: The guards on Python's arithmetic with the numbers among the arguments.
-        identity_guard: The guard on which arguments are tensors that the function also knows by identity.
+        number_guards: The guards on the Python numbers among the arguments, whose arithmetic must match Python's.
+        identity_guard: The guard for a function that compares an argument with a captured tensor, as in `x is w`.
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
         tag: The tag of the frame in which the function was traced.
-        is_in_named_axis: Whether it was traced for one element of a named axis. Only its batched form can be compiled.
+        is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
+            collectives, so it can be compiled only after that map has batched it.
         is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
     """
 
@@ -115,7 +112,8 @@ class CacheEntry:
             self._prepare_changes(frame, inputs)
         try:
             self._compute(frame, inputs, outputs)
-            if frame.mode.detects_nans and not self.is_library_call:  # A library call's NaN may still be masked out.
+            # The results of a library call are not shown to the user, and later code may still discard a NaN in them.
+            if frame.mode.detects_nans and not self.is_library_call:
                 history.report_to_debug_hooks("a result of a compiled function", outputs)
             result = self.results.build(frame, inputs, outputs)
             if self.changes:
@@ -127,7 +125,7 @@ class CacheEntry:
         return result
 
     def _prepare_changes(self, frame: Frame, inputs: Inputs) -> None:
-        """Raise if a change cannot be made. Then make the new leaves, because the results will depend on them."""
+        """Raise if a change cannot be made. Then make `new_leaves` require grad, so that the call records history."""
         functionalization.check_changes(frame, inputs.cells, self.changes)
         for position in self.written_arrays:
             others = [x for n, x in inputs.numpy_arguments.items() if n != position]
@@ -145,8 +143,11 @@ class CacheEntry:
     def _compute(self, frame: Frame, inputs: Inputs, outputs: list[Value]) -> None:
         """Fill `outputs`, reusing the memory of each updated input that nothing else refers to."""
         mode, updated = frame.mode, self.call.updates.values()
-        needs_history = bool(self.has_history or mode.taping or mode.differentiator)
-        if not updated or frame.parent is not None or needs_history or mode.detects_nans:
+        # An open tape, or an enclosing `grad` or `jvp`, may differentiate even outputs that had no history when traced.
+        is_differentiated_outside = mode.taping or mode.differentiator is not None
+        needs_history = self.has_history or is_differentiated_outside
+        # A backward pass, an enclosing transform and the NaN detector all still need the old values of the inputs.
+        if not updated or needs_history or frame.parent is not None or mode.detects_nans:
             return self._launch(frame, inputs, needs_history, (), outputs)
         with Donation(frame.tag, [inputs.cells[n] for n in updated]) as donation:
             # Every value is in `inputs`, and an argument's value is also in the `Inputs` that `match` was given.
@@ -159,52 +160,61 @@ class CacheEntry:
     def _launch(
         self, frame: Frame, inputs: Inputs, needs_history: bool, donated: Collection[int], outputs: list[Value]
     ) -> None:
+        """Fill `outputs`, by launching the program directly or by applying the call as an op."""
         call, mode = self.call, frame.mode
         args = inputs.values + self.closure
         if not needs_history:
             args = list(map(detached, args))
         level = highest_level(args)
-        borrowed = [*inputs.numpy_arguments, *self.inputs.array_positions]
+        numpy_positions = [*inputs.numpy_arguments, *self.inputs.array_positions]  # These are the user's own arrays.
         device: Device = CPU
         if level is not None or mode.device is not None:
-            device = common_device("jit", [x for n, x in enumerate(inputs.cells) if n not in borrowed]) or CPU
+            device = common_device("jit", [x for n, x in enumerate(inputs.cells) if n not in numpy_positions]) or CPU
+
+        # Enclosing transforms, enclosing traces with effects, and the NaN detector must all see the call as an op.
+        applies_as_op = level is not None and not isinstance(level, DeviceInterpreter)
         if device is not CPU:
             donated = {n for n in donated if isinstance(x := args[n], DeviceArray) and owns_memory(x)}
             args[: len(inputs.values)] = _move_tracers(args[: len(inputs.values)], device)
-
-        # Enclosing transforms, enclosing traces with effects, and the NaN detector must all see the call as an op.
-        is_transformed = level is not None and not isinstance(level, DeviceInterpreter)
-        binds = is_transformed or (device is CPU and not donated and (call.has_effects or mode.detects_nans))
-        if binds or device is not CPU:
-            for position in borrowed:  # History may keep these arrays, and a callback may write to the originals.
+        elif not donated and (call.has_effects or mode.detects_nans):
+            applies_as_op = True
+        if applies_as_op or device is not CPU:
+            # History may keep the arguments, and the user or a callback may write to the original arrays.
+            for position in numpy_positions:
                 args[position] = np.array(args[position])
 
-        with self._forbid_callback_writes(inputs.cells) if call.has_effects else _NO_SCOPE:
-            if binds:
-                outputs += call(*args)
-            elif active_hooks and device is not CPU:  # The CPU reports each of its kernels to the hooks instead.
-                outputs += debug_hooks.on_evaluate(call, args, lambda: call.executable(device, args)(args))
-            else:
-                call.executable(device, args).call_into(outputs, args, donated)
-
-    @contextmanager
-    def _forbid_callback_writes(self, cells: Sequence[Cell]) -> Iterator[None]:
-        """Raise if an input changes during the call, because the program would have missed that change."""
-        watched = [cell for position, cell in enumerate(cells) if position not in self.inputs.claimed]
-        old_values = [root_of(cell)._value for cell in watched]
+        old_values = self._snapshot(inputs.cells) if call.has_effects else ()
         try:
-            yield
+            if applies_as_op:
+                outputs += call(*args)
+            else:
+                call.launch(device, args, outputs, donated)
         finally:
-            for cell, old in zip(watched, old_values, strict=True):
-                if root_of(cell)._value is not old:
-                    raise RuntimeError(
-                        f"callback: a tensor of shape {old.shape} that the compiled function uses was written while "
-                        "that ran; return the new values from the callback, and assign them in the function"
-                    )
+            if old_values:
+                _check_not_written(old_values)
+
+    def _snapshot(self, cells: Sequence[Cell]) -> list[tuple[Cell, Value]]:
+        """Pair each input with its present value. The random stream is left out, as a callback may draw from it."""
+        return [(cell, root_of(cell)._value) for n, cell in enumerate(cells) if n not in self.inputs.stream_positions]
+
+
+def _check_not_written(old_values: Sequence[tuple[Cell, Value]]) -> None:
+    """Raise if a callback has written to an input during the call, because the program has missed that write."""
+    for cell, old in old_values:
+        if root_of(cell)._value is not old:
+            raise RuntimeError(
+                f"callback: a tensor of shape {old.shape} was written during a call of a compiled function that uses "
+                "the tensor; return the new values from the callback, and assign them in the function"
+            )
 
 
 def _move_tracers(values: list[Value], device: Device) -> list[Value]:
-    """Move the tracers to `device` if they would not get there otherwise. The executable uploads NumPy arrays."""
-    if device._members or all(device_of(x) is CPU for x in values):
+    """Move the tracers among `values` to `device`, in the two cases in which the executable's upload is not enough.
+
+    An op runs where its arguments are, so with every value on the CPU the call would ignore a `wg.device` scope. On a
+    mesh, copying a value to all members must be an op, so that the derivative sums over the copies.
+    """
+    is_mesh = bool(device._members)
+    if is_mesh or all(device_of(x) is CPU for x in values):
         return [move(x, device) if isinstance(x, Tracer) else x for x in values]
     return values

@@ -33,7 +33,8 @@ def _is_pure(entry: CacheEntry) -> bool:
     if entry.guard_outcomes or entry.identity_guard or inputs.without_grad or inputs.aliases:
         return False
     are_plain = all(type(x.prototype) in _PLAIN_CLASSES and not (x.is_leaf or x.is_freed) for x in results.outputs)
-    return bool(results.outputs) and are_plain and list(map(id, results.leaves)) == list(map(id, results.outputs))
+    leaves_are_outputs = list(map(id, results.leaves)) == list(map(id, results.outputs))
+    return bool(results.outputs) and are_plain and leaves_are_outputs
 
 
 def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[object]) -> FastEntry | None:
@@ -52,20 +53,23 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     device = mode.device if isinstance(mode.device, Accelerator) else CPU
     if any(device_of(x) is not device or (device is CPU and type(x) not in NUMPY_TYPES) for x in values):
         return None
-    if (run := entry.call.executable(device, values).checked_call()) is None:
+    run = entry.call.executable(device, values).checked_call()
+    if run is None:
         return None
 
     # Arguments on a device select that device, so the call needs no scope around it.
-    other_modes = [mode, mode._replace(device=None)] if example_leaves else [mode]
-    are_leaves = list(map(id, example_leaves)) == list(map(id, example_args))
+    accepted_modes = [mode, mode._replace(device=None)] if example_leaves else [mode]
+    args_are_leaves = list(map(id, example_leaves)) == list(map(id, example_args))
     structure = entry.results.structure
     classes = [type(output.prototype) for output in entry.results.outputs]
 
     def call(frame: Frame, args: Sequence[object]) -> Tree:
-        # `entry` owns the executable behind `run`, so this reference also keeps that alive.
-        if (frame.mode is not mode and frame.mode not in other_modes) or frame.watched or not entry.assumptions.hold():
+        if frame.mode is not mode and frame.mode not in accepted_modes:
             return None
-        if not are_leaves:
+        # This use of `entry` also keeps alive the executable behind `run`, which `entry` owns.
+        if frame.watched or not entry.assumptions.hold():
+            return None
+        if not args_are_leaves:
             leaves: list[object] = []
             try:
                 if tree.fingerprint(args, leaves) != fingerprint:
@@ -79,7 +83,7 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
                 return None
             values.append(x._value)
         results: list[object] = []
-        for value in run(values) or ():  # `run` itself checks the shapes and dtypes.
+        for value in run(values) or ():  # `run` returns None if a shape or dtype differs from the trace's.
             result = _allocate(classes[len(results)])
             result._value, result._tag, result._grad, result._views = value, tag, None, None
             if structure is tree.LEAF:

@@ -33,7 +33,8 @@ class InputSpec:
         signatures: The `cell_signature` of each source. Those of the arguments are in the cache key.
         aliases: The result of `find_aliases` for all inputs.
         without_grad: The positions of the inputs whose `.grad` the function read and found to be None.
-        claimed: The positions of the inputs that override `Cell._claim`.
+        stream_positions: The positions of the inputs that are the global random stream. Each call gets the stream's key
+            from `Cell._claim`, so that threads that call at the same time draw different numbers.
         array_positions: The positions of the inputs that are NumPy arrays that the function closes over.
         copies_arrays: Whether those arrays must be read as they were before tracing, since the function wrote to them.
     """
@@ -43,7 +44,7 @@ class InputSpec:
     signatures: tuple[Hashable, ...]
     aliases: list[int] | None
     without_grad: tuple[int, ...]
-    claimed: tuple[int, ...]
+    stream_positions: tuple[int, ...]
     array_positions: tuple[int, ...]
     copies_arrays: bool
 
@@ -69,7 +70,7 @@ class InputSpec:
                 return None
         if find_aliases(cells) != self.aliases:
             return None
-        for position in self.claimed:
+        for position in self.stream_positions:
             values[position] = cells[position]._claim(values[position])
         return Inputs(cells, values, arguments.numpy_arguments)
 

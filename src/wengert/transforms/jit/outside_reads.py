@@ -10,6 +10,7 @@ a `CallLog` records the calls of this thread through `sys.setprofile`.
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import pickle
@@ -33,6 +34,8 @@ _FILE_READ_FUNCTIONS = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "re
 # Code that mentions one of these names may take entropy from the operating system.
 _ENTROPY_NAMES = {"default_rng", "RandomState", "SeedSequence", "Random", "SystemRandom", "secrets", "uuid4"}
 _ENTROPY_NAMES |= _ENTROPY_FUNCTIONS
+# Code that mentions one of these names may reach any library, as a lazy proxy for a module does.
+_IMPORT_FUNCTIONS = {"import_module", "__import__"}
 
 _DRAW_REASON = "it draws from `random` or `np.random`; use wg.random"
 _CLOCK_REASON = "it reads the clock; pass the time as an argument"
@@ -76,6 +79,7 @@ def _on_profile_event(frame: FrameType, event: str, callee: object) -> None:
 
 def _uncacheable_reason_of_call(frame: FrameType, event: str, callee: object, module: str) -> str | None:
     """Return a reason if the call takes entropy, or if the user's own code reads the clock. Otherwise return None."""
+    # Without a seed, which is its parameter `a`, `Random.seed` takes entropy.
     if event == "call" and frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
         return _DRAW_REASON
     name = getattr(callee, "__qualname__", "") if event == "c_call" else ""
@@ -91,6 +95,7 @@ def _is_creating_seeded_random_state(frame: FrameType | None) -> bool:
         return False
     if not any(f is sys.modules["numpy.random"].RandomState for f in bytecode.running_call(frame)[:1]):
         return False
+    # A seed that is the result of arithmetic cannot be None. Any other seed must be found and checked.
     is_seed_computed = bytecode.instructions(frame.f_code)[bytecode.running_index(frame) - 1].opname == "BINARY_OP"
     return is_seed_computed or not any(bytecode.last_argument(frame) is x for x in (None, bytecode.UNKNOWN))
 
@@ -99,7 +104,8 @@ def _path_read_by(method: object) -> str | None:
     """Return the file's path if `method` belongs to a file that is open only for reading. Otherwise return None."""
     file = getattr(method, "__self__", None)
     is_read_only = isinstance(file, io.IOBase) and getattr(file, "mode", "") in ("r", "rt", "rb")
-    return os.path.abspath(name) if is_read_only and isinstance(name := getattr(file, "name", None), str) else None
+    name = getattr(file, "name", None) if is_read_only else None
+    return os.path.abspath(name) if isinstance(name, str) else None
 
 
 def file_version(path: str) -> str | None:
@@ -153,7 +159,8 @@ class DrawDetector:
     """Detects random draws by comparing the states of generators with their states at the start of the trace.
 
     A change in a generator that the function reaches counts as the function's draw. A change in a global generator of
-    `random` or `np.random` may come from another thread, and so needs more evidence.
+    `random`, `np.random` or PyTorch may come from another thread, and so needs more evidence. Importing `np.random` or
+    PyTorch during the trace counts as a change, because the generator had no state to compare with.
     """
 
     def __init__(self, bindings: Bindings) -> None:
@@ -166,10 +173,11 @@ class DrawDetector:
     def _read_states(self) -> tuple[list[object], list[object]]:
         """Return the states of the generators that the function reaches, and the states of the global generators."""
         reachable_states = list(map(_state_of, self._generators))
+        torch_state = _torch_state()
         if "torch" in map(package_of, self._bindings.libraries):
-            reachable_states.append(sys.modules["torch"].get_rng_state().numpy().tobytes())
+            reachable_states.append(torch_state)
         numpy_global = [sys.modules["numpy.random"].mtrand._rand] if "numpy.random" in sys.modules else []
-        return reachable_states, [random.getstate(), *map(_state_of, numpy_global)]
+        return reachable_states, [random.getstate(), *map(_state_of, numpy_global), torch_state]
 
     def set_generators(self, generators: list[object]) -> None:
         """Replace the list of reachable generators, without losing the draws that have been made so far."""
@@ -191,13 +199,14 @@ class DrawDetector:
         """Return a reason if the function has drawn random numbers or read the clock. Otherwise return None."""
         self.check()
         if log is None:  # The names in the code are the only evidence.
-            is_suspect = may_draw(self._bindings)
-            reason = _DRAW_REASON if is_suspect and not self._bindings.names.isdisjoint(_ENTROPY_NAMES) else None
+            may_have_drawn = may_draw(self._bindings)
+            reason = _DRAW_REASON if may_have_drawn and not self._bindings.names.isdisjoint(_ENTROPY_NAMES) else None
         else:
-            is_suspect = self._globals_changed and _ran_code_that_may_draw(log, self._bindings)
+            may_have_drawn = self._globals_changed and _ran_code_that_may_draw(log, self._bindings)
             reason = log.uncacheable_reason
         is_only_thread = threading.active_count() == 1
-        drew_from_globals = self._globals_changed and (is_only_thread or is_suspect)
+        may_reach_any_library = not self._bindings.names.isdisjoint(_IMPORT_FUNCTIONS)
+        drew_from_globals = self._globals_changed and (is_only_thread or may_have_drawn or may_reach_any_library)
         return _DRAW_REASON if self._has_drawn or drew_from_globals else reason
 
 
@@ -212,6 +221,15 @@ def _ran_code_that_may_draw(log: CallLog, bindings: Bindings) -> bool:
         return "random" in bindings.libraries or _reaches_numpy_random(bindings)
 
     return any(may_use_generator(module) and methods & set(code.co_names) for code, module in log.modules.items())
+
+
+def _torch_state() -> bytes | None:
+    """Return the state of PyTorch's global generator, or None if PyTorch has not been imported."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    if generator is None:
+        return None
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())  # `state.numpy()` would raise inside `torch.func.grad`.
 
 
 def _state_of(generator: object) -> object:

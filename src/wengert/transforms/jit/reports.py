@@ -14,6 +14,7 @@ from wengert.transforms.jit.arguments import CallArguments
 from wengert.transforms.jit.entry import CacheEntry
 
 MAX_TRACES = 64  # `jit` warns about a function that is traced more often, and `explain` lists this many traces.
+_CAPTURED_TENSOR_CHANGED = "a captured tensor changed its shape, dtype or autograd state"
 
 
 class TraceLog:
@@ -51,8 +52,8 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> s
     if (name := entries[0].assumptions.first_changed_name()) is not None:
         return f"`{name}` changed"
     if entries[0].number_guards is not None:
-        return "Python's arithmetic on a number had another outcome, or a captured tensor changed in kind"
-    return "a captured tensor changed in kind"
+        return f"Python's arithmetic on a number had another outcome, or {_CAPTURED_TENSOR_CHANGED}"
+    return _CAPTURED_TENSOR_CHANGED
 
 
 def list_kernels(entry: CacheEntry) -> list[str]:

@@ -41,7 +41,8 @@ class ViewLeaf(NamedTuple):
     """A leaf of the result that is a live view of an input or of an output."""
 
     base: InputLeaf | OutputLeaf
-    # The ops that lead from the base to the view. With each comes the output for each of its indices that was traced.
+    # The ops that lead from the base to the view. Each has a dict that maps the position of each of its traced
+    # indices to the position of the program's output that holds the index.
     ops: Sequence[tuple[ViewOp, dict[int, int]]]
     has_history: bool
 
@@ -81,12 +82,13 @@ class ResultSpec:
     Attributes:
         structure: The structure of the result.
         leaves: An `InputLeaf`, `OutputLeaf` or `ViewLeaf` for each array, and any other leaf as it is.
-        outputs: The tensors to create. The first are for `stored`.
+        outputs: The tensors to create. The list starts with an entry for each of `stored`.
         views: The `ViewLeaf`s among `leaves`, with their positions.
         stored: The tensors that the function created and left in Python's state, such as a new layer's weights.
         count: How many of the program's outputs belong to the result.
         varies_by_call: Whether the structure refers to the arguments, as a module of gradients refers to its model.
-        are_iterates: Whether the function took a gradient at one of its inputs (see `NodeMetadata.is_iterate`).
+        are_iterates: Whether the function took a gradient at one of its inputs, so that its results may be steps of an
+            optimization loop (see `NodeMetadata.is_iterate`).
         freed_node_class: The class of the node that an output with `is_freed` gets.
     """
 
@@ -165,6 +167,7 @@ def describe_result(
                 described[id(leaf)] = input_leaves[id(cell)]
             else:
                 computed[id(leaf)] = cell
+    # A view of an input or of another output is rebuilt from that base, and so moves from `computed` to `views`.
     possible_bases = input_leaves.keys() | map(id, computed.values())
     views = {
         key: computed.pop(key)
@@ -173,6 +176,7 @@ def describe_result(
     }
 
     values = [frame.read_with_history(cell) for cell in computed.values()]
+    # `new_leaves` are the Variables that the function created. They are not inputs, so no gradient can reach them.
     new_leaves = {frame.node_of(x) for x in stored if frame.is_leaf(x) and not frame.mode.differentiator}
     is_differentiated_outside = frame.mode.taping or frame.mode.differentiator
     freed = set() if is_differentiated_outside and not new_leaves else _find_freed_nodes(frame, values, new_leaves)

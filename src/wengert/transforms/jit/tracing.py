@@ -44,25 +44,33 @@ class JitOptions(NamedTuple):
         label: The name of the call in graphs and profiles.
         is_library_call: Whether the function is one of wengert's own.
         changing_arrays: The ids of the NumPy arrays that have been seen to change in place between calls.
-        links_views: Whether a view from outside is derived from its base inside the program. The program is then right
-            even if it writes to the base, but it fits only that one view, so it is not cached.
+        recomputes_views: Whether the program recomputes each outside view from the view's base, instead of taking the
+            view as a separate input. The program is then right even if it writes to the base, but it fits only those
+            particular views, so it is not cached.
     """
 
     label: str
     is_library_call: bool
     changing_arrays: Collection[int]
-    links_views: bool
+    recomputes_views: bool
 
 
 class TracingFrame(Frame):
-    """The frame of a trace. Each cell from outside becomes an input of the program when it is first used."""
+    """The frame of a trace. Each cell from outside becomes an input of the program when it is first used.
+
+    Attributes:
+        stager: The interpreter that builds the program.
+        recomputes_views: As in `JitOptions`.
+        sources: Where each input that is not an argument comes from.
+        without_grad: The positions of the inputs whose `.grad` the function read and found to be None.
+    """
 
     assumptions: Assumptions
 
-    def __init__(self, parent: Frame, stager: GuardingInterpreter, links_views: bool) -> None:
+    def __init__(self, parent: Frame, stager: GuardingInterpreter, recomputes_views: bool) -> None:
         super().__init__(parent, stager, parent.mode._replace(inlining=True))
         self.stager = stager
-        self.links_views = links_views
+        self.recomputes_views = recomputes_views
         self.sources: list[InputSource] = []
         self.without_grad: list[int] = []
         self._first_proxies: dict[int, Cell] = {}  # By the id of the outside cell.
@@ -79,22 +87,24 @@ class TracingFrame(Frame):
         """Add an input for a NumPy array that the function closes over."""
         self.sources.append(guard)
         value = self.add_input(Tensor._new(guard.as_array(), self.outside().tag))._value
+        # If the function hands the input back to NumPy, the array becomes a constant, and its contents need a guard.
         self.stager.foldable[self.stager.inputs[-1]] = partial(self.assumptions.arrays.guard_contents, [guard])
         return value
 
-    def linked_view(self, cell: Cell) -> Cell | None:
-        """With `links_views`, return a view from outside as a view of its base's proxy. Otherwise return None."""
+    def recomputed_view(self, cell: Cell) -> Cell | None:
+        """With `recomputes_views`, return a view from outside as a view of its base's proxy. Otherwise return None."""
         view_info = self.outside().resolve(cell)._tag
-        if self.links_views and isinstance(view_info, ViewInfo):
+        if self.recomputes_views and isinstance(view_info, ViewInfo):
             return self.view(view_info.base, view_info.op, Tensor)
         return None
 
     def capture(self, cell: Cell) -> Cell:
-        if id(cell) not in self.proxies and (view := self.linked_view(cell)) is not None:
-            self.proxies[id(cell)] = view
         if id(cell) not in self.proxies:
-            self.proxies[id(cell)] = self.add_input(cell)
-            self.sources.append(cell)
+            proxy = self.recomputed_view(cell)
+            if proxy is None:
+                proxy = self.add_input(cell)
+                self.sources.append(cell)
+            self.proxies[id(cell)] = proxy
         return self.resolve(self.proxies[id(cell)])
 
     def fetch_grad(self, capture: Capture) -> Cell | None:
@@ -135,7 +145,7 @@ def trace_function(
     roots = {"f": f, "the arguments": (*classes, *structure.all_metadata()), **arguments.untraced()}
 
     outer, stager = thread_state.frame, GuardingInterpreter(caller, path, is_jit=jit is not None)
-    frame = TracingFrame(outer, stager, jit is not None and jit.links_views)
+    frame = TracingFrame(outer, stager, jit is not None and jit.recomputes_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
     frame.assumptions = assumptions
@@ -148,7 +158,7 @@ def trace_function(
             result = CallArguments(args, kwargs, arguments.static).pass_to(f)
 
         uncacheable_reason = assumptions.finish()
-        _refuse_changed_containers(caller, containers, traced_leaves, structure)
+        _check_containers_unchanged(caller, containers, traced_leaves, structure)
         functionalization.check_hooks_have_run(frame)
         # A function that changed Python's state may have stored new tensors there, which will need their values.
         stored = _created_in(frame, Bindings(roots).tensors) if uncacheable_reason else []
@@ -164,13 +174,14 @@ def trace_function(
     updates = {} if assumptions.callbacks else _find_updates(changes, results.count)
     closure: list[Value] = list(stager.closure)
     return CacheEntry(
-        call=Call(program, updates=updates, label=jit.label if jit else "jit"),
+        call=Call(program, updates=updates, label=jit.label if jit else caller),
         inputs=_describe_inputs(frame, len(cells), copies_arrays=uncacheable_reason is not None),
         closure=closure,
         results=results,
         changes=changes,
         new_leaves=tuple(position for position, action in changes if action is Action.REQUIRE_GRAD),
         written_arrays=written_arrays,
+        # A tracer of an enclosing transform may carry a derivative, but a device array cannot.
         has_history=has_history or not all(isinstance(x, DeviceArray) for x in closure),
         assumptions=assumptions,
         number_guards=number_guards.finish(),
@@ -217,8 +228,9 @@ def _trace_arguments(
             number = number_guards.argument(input_position, proxy, cast("Scalar", leaf))
             traced_leaves[position] = number.specialize() if position in pinned else number
         elif "isinstance" in bindings.names and isinstance(leaf, np.ndarray | np.generic):
+            # The code may test `isinstance(x, np.ndarray)`, which this kind of tensor passes.
             traced_leaves[position] = NumpyArgument.view_of(proxy, leaf)
-        elif (view := frame.linked_view(cells[position])) is not None:
+        elif (view := frame.recomputed_view(cells[position])) is not None:
             traced_leaves[position] = view
         elif id(leaf) in compared_ids:  # The function gets the caller's own tensor, which the frame maps to its proxy.
             frame.proxies[id(leaf)] = proxy
@@ -248,7 +260,8 @@ def _pin_type_checked_numbers(
             breakpoints.add(code, start, partial(pin, variable))
     if all(check.variable for check in checks):
         return ()
-    # An item or attribute is checked, so pin the numbers inside containers. Two steps lead to an argument itself.
+    # An item or attribute is checked, so pin the numbers inside containers. The path to an argument itself has two
+    # steps: the choice of `args` or `kwargs`, and the position or name.
     steps = structure.path_labels()
     return [position for position in numbers if len(steps[position]) > 2]
 
@@ -262,7 +275,7 @@ def _describe_inputs(frame: TracingFrame, arity: int, copies_arrays: bool) -> In
         signatures=tuple(cell_signature(outer, cell, outer.read_with_history(cell)) for cell in cells[arity:]),
         aliases=find_aliases(cells),
         without_grad=tuple(frame.without_grad),
-        claimed=tuple(position for position, cell in enumerate(cells) if type(cell)._claim is not Cell._claim),
+        stream_positions=tuple(position for position, cell in enumerate(cells) if type(cell)._claim is not Cell._claim),
         array_positions=tuple(n for n, source in enumerate(frame.sources, arity) if type(source) is ArrayGuard),
         copies_arrays=copies_arrays,
     )
@@ -296,7 +309,7 @@ def _created_in(frame: Frame, tensors: Sequence[Tensor]) -> list[Cell]:
     return [*created, *[x._grad for x in created if x._grad is not None and tag_of(x._grad) is frame.tag]]
 
 
-def _refuse_changed_containers(
+def _check_containers_unchanged(
     caller: str, containers: object, old_leaves: list[object], old_structure: tree.Structure
 ) -> None:
     leaves, structure = tree.flatten(containers)

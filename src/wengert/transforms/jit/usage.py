@@ -14,7 +14,7 @@ from wengert.utils.bytecode import Instruction
 
 _APPEND_METHODS = ("append", "appendleft", "extend")
 _IN_PLACE_FUNCTIONS = {"fill", "put", "sort", "copyto", "shuffle", "at", "__iadd__", "__setitem__"}
-# The classes and attributes that a traced number has, and that a Python number does not have.
+# The classes and attributes by which code can tell a traced number, which is a tensor, from a Python number.
 _TENSOR_ONLY_NAMES = {"Tensor", "Iterable", "Sized", "Container", "Collection", *dir(Tensor)} - set(dir(float))
 
 
