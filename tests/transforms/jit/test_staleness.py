@@ -308,11 +308,10 @@ class TestDraws:
     @pytest.mark.heavy
     def test_pytorch_without_a_draw_is_cached_even_inside_its_own_transform(self):
         library = LazyModule("torch")
-        f = count_calls(lambda x: x + library.pi)
-        compiled = wg.jit(f)
+        compiled = wg.jit(lambda x: x + library.pi)
         for _ in range(3):
             library.func.grad(lambda t: t * compiled(wg.zeros(())).item())(library.ones(()))
-        assert len(f.calls) == 1
+        assert compiled.explain().count("  trace ") == 1
 
     def test_a_seeded_generator_gives_a_constant(self):
         options = SimpleNamespace(seed=1)
