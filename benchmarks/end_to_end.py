@@ -98,21 +98,21 @@ def gpt2_in_torch(ours):
     def model(tokens, start=0, caches=None):
         drop = partial(functional.dropout, p=0.1, training=caches is None)
         x = (
-            functional.embedding(tokens, state["words.weight"])
-            + state["places.weight"][start : start + tokens.shape[1]]
+            functional.embedding(tokens, state["token_embedding.weight"])
+            + state["position_embedding.weight"][start : start + tokens.shape[1]]
         )
         for block in (f"blocks.{n}." for n in range(6)):
-            parts = linear(norm(x, block + "first_norm"), block + "asking").unflatten(-1, (3, 12, 64))
+            parts = linear(norm(x, block + "first_norm"), block + "qkv").unflatten(-1, (3, 12, 64))
             q, k, v = parts.permute(2, 0, 3, 1, 4)
             if caches is not None:
                 k, v = caches[block] = (
                     [torch.cat(both, 2) for both in zip(caches[block], (k, v), strict=True)] if start else (k, v)
                 )
             mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=not start)
-            x = x + drop(linear(mixed.transpose(1, 2).flatten(2), block + "answering"))
-            wide = functional.gelu(linear(norm(x, block + "second_norm"), block + "widening"), approximate="tanh")
-            x = x + drop(linear(wide, block + "narrowing"))
-        return norm(x, "last_norm") @ state["words.weight"].T
+            x = x + drop(linear(mixed.transpose(1, 2).flatten(2), block + "attention_out"))
+            wide = functional.gelu(linear(norm(x, block + "second_norm"), block + "mlp_in"), approximate="tanh")
+            x = x + drop(linear(wide, block + "mlp_out"))
+        return norm(x, "last_norm") @ state["token_embedding.weight"].T
 
     return state, model
 

@@ -34,7 +34,7 @@ def naive_product(queue, x, y):
     element, total = shader.let(f"group * {THREADS} + thread"), shader.let("0f", "var")
     with shader.block(f"for (var k = 0; k < {size}; k++)"):
         row, column = f"{element} / {size} * {size} + k", f"k * {size} + {element} % {size}"
-        shader.do(f"{total} += {shader.load(a, row)} * {shader.load(b, column)};")
+        shader.emit(f"{total} += {shader.load(a, row)} * {shader.load(b, column)};")
     shader.store(out, element, total)
     step = shader.dispatch(math.ceil(size * size / THREADS))
     pipeline, memories = queue.prepare(step), [x._value.memory, y._value.memory, Memory(queue, size * size)]

@@ -17,15 +17,15 @@ from wengert.data import Dataset
 
 MODEL = "distilbert/distilgpt2"
 RENAMED = {  # from the names in the file of pretrained weights to the attributes below
-    "wte": "words",
-    "wpe": "places",
+    "wte": "token_embedding",
+    "wpe": "position_embedding",
     "h": "blocks",
     "ln_1": "first_norm",
-    "attn.c_attn": "asking",
-    "attn.c_proj": "answering",
+    "attn.c_attn": "qkv",
+    "attn.c_proj": "attention_out",
     "ln_2": "second_norm",
-    "mlp.c_fc": "widening",
-    "mlp.c_proj": "narrowing",
+    "mlp.c_fc": "mlp_in",
+    "mlp.c_proj": "mlp_out",
     "ln_f": "last_norm",
 }
 
@@ -33,8 +33,8 @@ RENAMED = {  # from the names in the file of pretrained weights to the attribute
 class Block(nn.Module):
     def __init__(self, width, heads):
         self.heads, self.dropout = heads, nn.Dropout(0.1)
-        self.first_norm, self.asking, self.answering = nn.LayerNorm(), nn.Dense(3 * width), nn.Dense(width)
-        self.second_norm, self.widening, self.narrowing = nn.LayerNorm(), nn.Dense(4 * width), nn.Dense(width)
+        self.first_norm, self.qkv, self.attention_out = nn.LayerNorm(), nn.Dense(3 * width), nn.Dense(width)
+        self.second_norm, self.mlp_in, self.mlp_out = nn.LayerNorm(), nn.Dense(4 * width), nn.Dense(width)
 
     def forward(self, x, positions, cache):
         """Transform `x`, of shape `(batch, tokens, width)`, whose tokens are at `positions`.
@@ -42,7 +42,7 @@ class Block(nn.Module):
         `cache` is None, or holds the keys and values of earlier positions, with the shape
         `(positions, batch, 2, heads, head_size)`. The new keys and values are written into it.
         """
-        parts = self.asking(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        parts = self.qkv(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         queries = wg.moveaxis(parts[:, :, 0], 1, 2)
         keys_and_values = wg.moveaxis(parts[:, :, 1:], 1, 0)
         if cache is not None:
@@ -51,29 +51,29 @@ class Block(nn.Module):
         keys, values = wg.permute_dims(keys_and_values, (2, 1, 3, 0, 4))
         causal_mask = wg.arange(len(keys_and_values)) <= positions[:, None]
         attended = nn.scaled_dot_product_attention(queries, keys, values, mask=causal_mask)
-        x = x + self.dropout(self.answering(wg.moveaxis(attended, 1, 2).reshape(x.shape)))
-        return x + self.dropout(self.narrowing(nn.gelu(self.widening(self.second_norm(x)), approximate=True)))
+        x = x + self.dropout(self.attention_out(wg.moveaxis(attended, 1, 2).reshape(x.shape)))
+        return x + self.dropout(self.mlp_out(nn.gelu(self.mlp_in(self.second_norm(x)), approximate=True)))
 
 
 class GPT2(nn.Module):
     def __init__(self, config):
         width = config["n_embd"]
         zeros = nn.initializers.zeros  # The pretrained weights replace these, so drawing random ones would waste time.
-        self.words = nn.Embedding(config["vocab_size"], width, weight_init=zeros)
-        self.places = nn.Embedding(config["n_positions"], width, weight_init=zeros)
+        self.token_embedding = nn.Embedding(config["vocab_size"], width, weight_init=zeros)
+        self.position_embedding = nn.Embedding(config["n_positions"], width, weight_init=zeros)
         self.blocks = [Block(width, config["n_head"]) for _ in range(config["n_layer"])]
         self.last_norm = nn.LayerNorm()
 
     def forward(self, tokens, start=0, caches=None):
         """Return the logits of the next token after each of `tokens`, whose first token is at position `start`."""
         positions = start + wg.arange(tokens.shape[1])
-        x = self.words(tokens) + self.places(positions)
+        x = self.token_embedding(tokens) + self.position_embedding(positions)
         for n, block in enumerate(self.blocks):
             x = block(x, positions, caches and caches[n])
-        return self.last_norm(x) @ self.words.weight.T
+        return self.last_norm(x) @ self.token_embedding.weight.T
 
     def empty_caches(self, length):
-        return [wg.zeros((length, 1, 2, x.heads, self.words.size // x.heads)) for x in self.blocks]
+        return [wg.zeros((length, 1, 2, x.heads, self.token_embedding.size // x.heads)) for x in self.blocks]
 
 
 def pretrained(name=MODEL):
@@ -151,7 +151,7 @@ def main(options):
     model = pretrained()
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     prompt = tokenizer.encode(options.prompt or "<|endoftext|>").ids
-    context_length = len(model.places.weight)
+    context_length = len(model.position_embedding.weight)
     if not 0 < options.tokens <= context_length - len(prompt):
         sys.exit(f"after this prompt, --tokens must lie from 1 to {context_length - len(prompt)}")
     losses = []

@@ -64,7 +64,7 @@ def test_gpt2_has_pytorchs_logits_and_gradient(wrap):
     logits = wrap(model)(TOKENS)
     nn.cross_entropy(logits[:, :-1], TOKENS[:, 1:]).backward()
     assert np.abs(logits.numpy() - expected.detach().numpy()).max() < 1e-3
-    assert_relatively_close(model.words.weight.grad, shared.grad)
+    assert_relatively_close(model.token_embedding.weight.grad, shared.grad)
 
 
 def test_gpt2_generates_200_tokens_from_its_cache_in_two_traces():

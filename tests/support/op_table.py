@@ -680,7 +680,7 @@ NOT_OPS = {
 # These are tested in arrays/test_data_dependent_shapes.py.
 NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 # The primitives of `wg.random` are tested in random/.
-NOT_OPS |= {"count", "threefry", "unit_float", "unit_margin", "gamma_sample"}
+NOT_OPS |= {"count", "threefry", "unit_float", "bernoulli_margin", "gamma_sample"}
 # Only `jit` creates guards. They are tested in transforms/jit/test_python_semantics.py.
 NOT_OPS |= {"guard"}
 NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the compiler

@@ -74,7 +74,7 @@ def window_layout(
         unpadded = WindowDimension(size, window[n], strides[n], dilations[n], 0, 0)
         before, after = _same_padding(unpadded) if isinstance(widths, str) else widths[n]
         axes.append(WindowDimension(size, window[n], strides[n], dilations[n], before, after))
-    if any(axis.padded < axis.span or min(axis.size, axis.window) < 1 for axis in axes):
+    if any(axis.padded_size < axis.span or min(axis.size, axis.window) < 1 for axis in axes):
         spans = tuple(axis.span for axis in axes)
         raise WindowError(caller, f"a window that spans {spans} does not fit sizes {sizes} with their padding")
     return tuple(axes)
@@ -100,14 +100,14 @@ def padding_mask(layout: WindowLayout, dtype: DType, fill: float = 0) -> Tensor:
 
 def convolution_op(layout: WindowLayout, transposed: bool) -> Convolve:
     """Return the first argument for `convolve`. If `transposed`, then `layout` has the sizes of the result."""
-    return Convolve(layout, IMAGE) if transposed else Convolve(layout)
+    return Convolve(layout, result_role=IMAGE) if transposed else Convolve(layout)
 
 
 def convolve(op: Convolve, groups: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve `x` with `weight` and add `bias`. The caller has checked the shapes and promoted the dtypes."""
     grouped_x = _groups_first(x, groups)
     grouped_weight = _groups_first(weight, groups)
-    grouped_y = op(grouped_weight, grouped_x) if op.gives == IMAGE else op(grouped_x, grouped_weight)
+    grouped_y = op(grouped_weight, grouped_x) if op.result_role == IMAGE else op(grouped_x, grouped_weight)
     groups_last = moveaxis(grouped_y, 0, x.ndim - 1)
     y = wrap(reshape(groups_last, (*groups_last.shape[:-2], groups * groups_last.shape[-1])))
     return y if bias is None else y + bias

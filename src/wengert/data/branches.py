@@ -24,7 +24,7 @@ from wengert.data.stages.functions import FunctionStage
 from wengert.data.stages.repeat import RepeatStage
 from wengert.data.stages.selection import ShardStage
 from wengert.data.stages.shuffle import ShuffleStage
-from wengert.utils.function_form import FunctionForm
+from wengert.utils.function_adapter import FunctionAdapter
 
 
 def function_key(f: Callable[..., object]) -> object:
@@ -39,7 +39,7 @@ def function_key(f: Callable[..., object]) -> object:
     if not isinstance(f, FunctionType):
         return type(f), getattr(f, "__code__", None), getattr(f, "__name__", None)
     # A captured string probably names a column, and so tells two branches apart. A captured number may be the epoch.
-    variables = FunctionForm().attributes(f)
+    variables = FunctionAdapter().attributes(f)
     captured = [value for name, value in variables.items() if name not in f.__code__.co_names]  # without the globals
     return f.__code__, *[value for value in (*bound_arguments, *captured) if isinstance(value, str)]
 

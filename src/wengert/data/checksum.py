@@ -14,7 +14,7 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.tensors.tensor import Tensor
-from wengert.utils.forms import ATOMS
+from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 _CHECKSUMMED_AS_TEXT = (int, float, str, bytes, os.PathLike)
 # A larger dict or memory map is probably a table that all elements share, such as a vocabulary, and is skipped.
@@ -38,7 +38,7 @@ def checksum(x: object, crc: int = 0) -> int:
         return crc
     if isinstance(x, np.memmap) and x.nbytes > _MAX_MEMMAP_BYTES:
         return crc
-    if isinstance(x, _CHECKSUMMED_AS_TEXT) or (type(x) is list and ATOMS.issuperset(map(type, x))):
+    if isinstance(x, _CHECKSUMMED_AS_TEXT) or (type(x) is list and ATOMIC_TYPES.issuperset(map(type, x))):
         with suppress(ValueError):  # Python refuses to print an integer with very many digits.
             return zlib.crc32(ascii(x).encode(), crc)
     elif isinstance(x, Tensor):

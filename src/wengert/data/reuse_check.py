@@ -27,8 +27,8 @@ import numpy as np
 from wengert.data.checksum import checksum, is_foreign_array
 from wengert.tensors.tensor import Tensor
 from wengert.utils.attributes import attributes_of
-from wengert.utils.forms import ATOMS
-from wengert.utils.holders import INSTANCE, form_of
+from wengert.utils.holder_adapters import ATOMIC_TYPES
+from wengert.utils.holders import INSTANCE_ADAPTER, adapter_for
 
 # An object's attributes, a container's items, or a list with the checksum of an array.
 ShallowState: TypeAlias = Mapping[str, object] | list[object]
@@ -46,12 +46,12 @@ def _is_buffer(x: object) -> bool:
 
 def _should_track(x: object) -> bool:
     # Files, iterators and callables, such as a tokenizer with a cache, are expected to change.
-    if type(x) in ATOMS or callable(x) or isinstance(x, np.memmap | io.IOBase | Iterator):
+    if type(x) in ATOMIC_TYPES or callable(x) or isinstance(x, np.memmap | io.IOBase | Iterator):
         return False
     if isinstance(x, _CONTAINERS) or _is_buffer(x):
         return True
     # An image that has not been loaded from its file changes when it is first read.
-    return form_of(x) is INSTANCE and not hasattr(type(x), "__array_interface__")
+    return adapter_for(x) is INSTANCE_ADAPTER and not hasattr(type(x), "__array_interface__")
 
 
 def _shallow_state(x: object) -> ShallowState:
@@ -71,7 +71,7 @@ def _is_large(x: object) -> bool:
 
 
 def _is_same(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in ATOMS and a == b)
+    return a is b or (type(a) is type(b) and type(a) in ATOMIC_TYPES and a == b)
 
 
 @dataclass

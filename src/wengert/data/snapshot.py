@@ -28,7 +28,7 @@ from wengert.core import tree
 from wengert.data.checksum import is_foreign_array
 from wengert.data.reuse_check import LARGE_BYTES, ReuseCheck
 from wengert.tensors.tensor import Tensor
-from wengert.utils.forms import ATOMS
+from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 _BYTES_PER_SPARSE_ENTRY = 16  # a value and its indices
 
@@ -51,17 +51,17 @@ def _ignore(x: object) -> None:
 def snapshot(x: object, on_uncopied: Callable[[object], None] = _ignore) -> object:
     """Return `x` with all arrays and containers in it copied. Call `on_uncopied` on the other mutable objects in it."""
     # The most common types come first, and a container of plain values is copied without recursion.
-    if type(x) in ATOMS:
+    if type(x) in ATOMIC_TYPES:
         return x
     if isinstance(x, Tensor):
         return x.clone()
     if type(x) is tuple:
         return tuple([snapshot(item, on_uncopied) for item in x])
     if type(x) is list:
-        is_flat = ATOMS.issuperset(map(type, x))
+        is_flat = ATOMIC_TYPES.issuperset(map(type, x))
         return x.copy() if is_flat else [snapshot(item, on_uncopied) for item in x]
     if type(x) is dict:
-        is_flat = ATOMS.issuperset(map(type, x.values()))
+        is_flat = ATOMIC_TYPES.issuperset(map(type, x.values()))
         return x.copy() if is_flat else {key: snapshot(value, on_uncopied) for key, value in x.items()}
     if isinstance(x, np.ndarray | np.generic):
         is_read_only_file = isinstance(x, np.memmap) and x.mode == "r"

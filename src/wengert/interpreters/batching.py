@@ -60,7 +60,7 @@ class BatchInterpreter(Interpreter):
         if isinstance(op, Collective) and op.axis.name == self.axis_name:
             # A result that all shards share, such as that of `psum`, has no batch axis.
             shards = broadcast_batch_axis(values, batched)[0]
-            return self.wrap(op.across(shards), batched=not op.is_shared)
+            return self.wrap(op.apply_to_shards(shards), batched=not op.result_is_replicated)
         return BatchTracer(self, op.batch(values, batched))
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:

@@ -206,7 +206,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     a, b = promote_args("lstsq", a, b, inexact=True)
     batched_a, batched_b = broadcast_system(as_matrices(a, "lstsq"), b, "lstsq")
     tolerance = broadcast_to(_as_rtol(a, rcond, "lstsq"), batched_a.shape[:-2])
-    x, residuals, ranks = run_routine(LeastSquares(balances=rcond is None), batched_a, batched_b, tolerance)
+    x, residuals, ranks = run_routine(LeastSquares(equilibrate=rcond is None), batched_a, batched_b, tolerance)
     if ranks.size:
         # The op returns each rank as a float that is NaN after a failure, and repeats it where `a` was broadcast.
         unbroadcast_index = (*[0] * (batched_a.ndim - a.ndim), *map(slice, a.shape[:-2]))

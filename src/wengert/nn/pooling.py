@@ -32,7 +32,7 @@ from wengert.transforms.jit.compiled import library_jit
 
 def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
     """Return the maximum or the mean of each window of `x`."""
-    if all(axis.stride == axis.window and axis.padded == axis.size for axis in layout):
+    if all(axis.stride == axis.window and axis.padded_size == axis.size for axis in layout):
         return _reduce_tiles(layout, is_max, x)
     window_axes = tuple(range(-1 - len(layout), -1))
     if not is_max:
@@ -51,8 +51,8 @@ def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
 
 def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
     """Pool unpadded windows that lie side by side. They are a reshape of `x`, which makes the backward pass cheap."""
-    cropped = x[(slice(None), *[slice(axis.places * axis.window) for axis in layout])]
-    tiles = cropped.reshape(len(x), *[size for axis in layout for size in (axis.places, axis.window)], x.shape[-1])
+    cropped = x[(slice(None), *[slice(axis.output_size * axis.window) for axis in layout])]
+    tiles = cropped.reshape(len(x), *[size for axis in layout for size in (axis.output_size, axis.window)], x.shape[-1])
     window_axes = tuple(range(2, 2 * len(layout) + 1, 2))
     return tiles.max(window_axes) if is_max else tiles.mean(window_axes)
 

@@ -33,16 +33,16 @@ class Collective(Op):
     The shard index is always batched. It is passed so that the op reaches the axis's interpreter even if `x` is not
     batched.
 
-    The field `intent` describes the user's call, such as "psum over 'i' at train.py:12". The ranks compare it before
+    The field `signature` describes the user's call, such as "psum over 'i' at train.py:12". The ranks compare it before
     they communicate, so that ranks in different collectives raise instead of hanging.
     """
 
     axis: Axis
-    intent: CollectiveSignature
+    signature: CollectiveSignature
     uses_mask = True
-    is_shared = False  # whether all shards get the same result
+    result_is_replicated = False  # whether all shards get the same result
 
-    def across(self, shards: Value) -> Value:
+    def apply_to_shards(self, shards: Value) -> Value:
         """Apply the op to this rank's shards, which are stacked along the first axis.
 
         The result is stacked in the same way, unless it is the same for all shards.
@@ -51,7 +51,7 @@ class Collective(Op):
 
     def transpose(self, g: Value, shard_index: Value) -> Value:
         """Apply the transposed op to the cotangent `g`. By default, an op is its own transpose."""
-        return type(self)(self.axis, backward_signature(self.intent))(g, shard_index)
+        return type(self)(self.axis, backward_signature(self.signature))(g, shard_index)
 
     def describe(self) -> str:
         return f"{self.name}[{self.axis.name!r}]"
@@ -91,7 +91,7 @@ class Collective(Op):
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
         """Apply the op inside a branch or loop, and raise if only some of the shards are active there."""
         size = self.axis.size
-        active_count = PSum(self.axis, self.intent)(cast(is_active, int64), args[1])
+        active_count = PSum(self.axis, self.signature)(cast(is_active, int64), args[1])
         message = (
             f"{self.name}: {{}} of the {size} shards have taken the branch or loop that it is in, and the others have "
             "not; move it out, or decide by a value that all share, such as a psum"
@@ -104,10 +104,10 @@ class PSum(Collective):
     """Gives every shard the sum of all shards."""
 
     __slots__ = ()
-    is_shared = True
+    result_is_replicated = True
 
-    def across(self, shards: Value) -> Value:
-        return in_float32(lambda x: RankSum(self.axis.world, self.intent).apply(Sum((0,))(x)))(shards)
+    def apply_to_shards(self, shards: Value) -> Value:
+        return in_float32(lambda x: RankSum(self.axis.world, self.signature).apply(Sum((0,))(x)))(shards)
 
 
 class AllToAll(Collective):
@@ -115,11 +115,11 @@ class AllToAll(Collective):
 
     __slots__ = ()
 
-    def across(self, shards: Value) -> Value:
+    def apply_to_shards(self, shards: Value) -> Value:
         _, local_size, world = self.axis
         # The leading axes are: the target's rank, the target among that rank's shards, and the source on this rank.
         outgoing = reshape(moveaxis(shards, 1, 0), (world.size, local_size, local_size, *shards.shape[2:]))
-        incoming = RankAllToAll(world, self.intent).apply(outgoing)
+        incoming = RankAllToAll(world, self.signature).apply(outgoing)
         return reshape(moveaxis(incoming, 0, 1), shards.shape)
 
 
@@ -127,17 +127,17 @@ class AllGather(Collective):
     """Gives every shard the stack of all shards."""
 
     __slots__ = ()
-    is_shared = True
+    result_is_replicated = True
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return ArrayType((self.axis.size, *args[0].shape), args[0].dtype)
 
-    def across(self, shards: Value) -> Value:
-        by_rank = RankAllGather(self.axis.world, self.intent).apply(shards)
+    def apply_to_shards(self, shards: Value) -> Value:
+        by_rank = RankAllGather(self.axis.world, self.signature).apply(shards)
         return reshape(by_rank, (self.axis.size, *shards.shape[1:]))
 
     def transpose(self, g: Value, shard_index: Value) -> Value:
-        return Sum((0,))(AllToAll(self.axis, backward_signature(self.intent))(g, shard_index))
+        return Sum((0,))(AllToAll(self.axis, backward_signature(self.signature))(g, shard_index))
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -146,11 +146,11 @@ class PPermute(Collective):
 
     pairs: SourceTargetPairs
 
-    def across(self, shards: Value) -> Value:
+    def apply_to_shards(self, shards: Value) -> Value:
         if self.axis.world.size > 1:
-            return RankPermute(self.axis.world, self.intent, self.pairs).apply(shards)
+            return RankPermute(self.axis.world, self.signature, self.pairs).apply(shards)
         sources, targets = np.array(self.pairs, int64).reshape(-1, 2).T
         return Scatter(1)(zeros_like(shards), gather(shards, [sources]), targets)
 
     def transpose(self, g: Value, shard_index: Value) -> Value:
-        return PPermute(self.axis, backward_signature(self.intent), reverse_pairs(self.pairs))(g, shard_index)
+        return PPermute(self.axis, backward_signature(self.signature), reverse_pairs(self.pairs))(g, shard_index)

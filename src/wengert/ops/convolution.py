@@ -42,7 +42,7 @@ class WindowDimension(NamedTuple):
     after: int
 
     @property
-    def padded(self) -> int:
+    def padded_size(self) -> int:
         return self.before + self.size + self.after
 
     @property
@@ -51,9 +51,9 @@ class WindowDimension(NamedTuple):
         return (self.window - 1) * self.dilation + 1
 
     @property
-    def places(self) -> int:
+    def output_size(self) -> int:
         """The number of positions of the window, which is the length of the output."""
-        return (self.padded - self.span) // self.stride + 1
+        return (self.padded_size - self.span) // self.stride + 1
 
 
 Geometry = tuple[WindowDimension, ...]  # one for each spatial axis
@@ -85,7 +85,7 @@ class Windows(Linear):
     def infer(self, *args: ArrayType) -> ArrayType:
         shape, dtype = args[0]
         geometry = self.geometry
-        spatial = [axis.places for axis in geometry] + [axis.window for axis in geometry]
+        spatial = [axis.output_size for axis in geometry] + [axis.window for axis in geometry]
         return ArrayType((*shape[: -1 - len(geometry)], *spatial, shape[-1]), dtype)
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
@@ -95,9 +95,11 @@ class Windows(Linear):
         targets, parts = [], []
         for offsets in itertools.product(*[range(axis.window) for axis in self.geometry]):
             pairs = zip(self.geometry, offsets, strict=True)
-            positions = [range(n * axis.dilation, axis.padded, axis.stride)[: axis.places] for axis, n in pairs]
+            positions = [
+                range(n * axis.dilation, axis.padded_size, axis.stride)[: axis.output_size] for axis, n in pairs
+            ]
             targets.append((*leading, *positions, channels))
-            parts.append(Slice((*leading, *[range(axis.places) for axis in self.geometry], *offsets, channels))(g))
+            parts.append(Slice((*leading, *[range(axis.output_size) for axis in self.geometry], *offsets, channels))(g))
         return Assemble(shape, tuple(targets), tiles=False)(*parts)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -108,7 +110,11 @@ def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range
     """Return the shape of an array of `shape` after padding, and the region that the unpadded array occupies."""
     leading, channels = shape[: -1 - len(geometry)], shape[-1]
     inside = [range(axis.before, axis.before + axis.size) for axis in geometry]
-    return (*leading, *[axis.padded for axis in geometry], channels), (*full_window(leading), *inside, range(channels))
+    return (*leading, *[axis.padded_size for axis in geometry], channels), (
+        *full_window(leading),
+        *inside,
+        range(channels),
+    )
 
 
 def sliding_windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
@@ -166,41 +172,41 @@ class Convolve(Bilinear):
     computes one of them from the other two, which are its operands in that order. So the vjp of each variant is another
     variant.
 
-    `geometry` says how the window slides along each spatial axis. `gives` says which array the op computes:
+    `geometry` says how the window slides along each spatial axis. `result_role` says which array the op computes:
     `OUTPUT` for the convolution, `IMAGE` for the transposed convolution, and `WEIGHT` for the weight's gradient.
     """
 
     geometry: Geometry
-    gives: int = OUTPUT
+    result_role: int = OUTPUT
 
     def describe(self) -> str:
-        return f"convolve[{('image', 'weight', 'output')[self.gives]}]"
+        return f"convolve[{('image', 'weight', 'output')[self.result_role]}]"
 
     @property
     def operand_roles(self) -> list[int]:
         """The roles of the two operands."""
-        return [role for role in (IMAGE, WEIGHT, OUTPUT) if role != self.gives]
+        return [role for role in (IMAGE, WEIGHT, OUTPUT) if role != self.result_role]
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.asarray(self.expand(*args))
 
     def infer(self, *args: ArrayType) -> ArrayType:
         (a, dtype), (b, _) = args
-        if self.gives == IMAGE:
+        if self.result_role == IMAGE:
             return ArrayType((*b[:2], *[axis.size for axis in self.geometry], a[-2]), dtype)
-        if self.gives == WEIGHT:
+        if self.result_role == WEIGHT:
             return ArrayType((a[0], *[axis.window for axis in self.geometry], a[-1], b[-1]), dtype)
-        return ArrayType((*a[:2], *[axis.places for axis in self.geometry], b[-1]), dtype)
+        return ArrayType((*a[:2], *[axis.output_size for axis in self.geometry], b[-1]), dtype)
 
     def expand(self, *args: Value) -> Value:
         """Compute the result as a product with the matrix that has one row for each window."""
         a, b = args
         shape = self.infer(*[ArrayType(x.shape, x.dtype) for x in args]).shape
-        if self.gives == IMAGE:
+        if self.result_role == IMAGE:
             return self._image_cotangent(a, b, shape)
         view = sliding_windows(a, self.geometry)
         row_axes = len(self.geometry) + 1  # the batch and the output positions
-        if self.gives == WEIGHT:  # swap the row axes with the column axes, of which there are as many
+        if self.result_role == WEIGHT:  # swap the row axes with the column axes, of which there are as many
             view = transpose(view, (0, *range(1 + row_axes, view.ndim), *range(1, 1 + row_axes)))
         return reshape(FoldedMatmul(row_axes)(view, _to_matrices(b)), shape)
 
@@ -213,7 +219,9 @@ class Convolve(Bilinear):
         if has_unit_strides and has_small_padding and shape[-1] >= _MIN_MATMUL_COLUMNS:
             # With stride 1, the transpose is itself a convolution, with the flipped weight.
             transposed_geometry = [
-                axis._replace(size=axis.places, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after)
+                axis._replace(
+                    size=axis.output_size, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after
+                )
                 for axis in geometry
             ]
             flipped = reduce(flip, range(1, 1 + len(geometry)), swap_last(weight))
@@ -225,13 +233,13 @@ class Convolve(Bilinear):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         op = Convolve(self.geometry, self.operand_roles[index])
-        by_role = {self.gives: g, self.operand_roles[1 - index]: saved[1 - index]}
+        by_role = {self.result_role: g, self.operand_roles[1 - index]: saved[1 - index]}
         return op(*[by_role[role] for role in op.operand_roles])
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         """Merge the mapped axis into the batch axis if the weight is shared, and otherwise into the group axis."""
         mapped_size = args[batched.index(True)].shape[0]
-        if self.gives != WEIGHT and not batched[self.operand_roles.index(WEIGHT)]:
+        if self.result_role != WEIGHT and not batched[self.operand_roles.index(WEIGHT)]:
             batch_size = args[batched.index(True)].shape[2]
             operands = [
                 _merge_with_next_axis(moveaxis(x, 0, 1), 1) if is_batched else x

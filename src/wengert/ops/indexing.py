@@ -25,11 +25,11 @@ class Selection:
     """The elements that a NumPy index selects from an array of a known shape.
 
     Reading takes three steps: slice out `window`, reshape to insert the new axes, and gather along the axes that are
-    indexed by arrays. `spread` is the shape after the first two steps.
+    indexed by arrays. `expanded_shape` is the shape after the first two steps.
 
     Attributes:
         window: The positions that the slices and integers of the index take along each axis.
-        axes: The axes of `spread` that are indexed by arrays.
+        axes: The axes of `expanded_shape` that are indexed by arrays.
         indices: The integer array for each of `axes`. Masks have been converted to integers.
         shape: The shape of the result.
         is_basic: Whether all `indices` are scalars, possibly traced, so that the result can be a view.
@@ -69,11 +69,11 @@ class Selection:
                     self.indices.append(_checked_indices(item, shape, axis))
                 expanded_shape.append(shape[axis])
         self.window: Window = tuple(window)
-        self.spread = self.shape = tuple(expanded_shape)
+        self.expanded_shape = self.shape = tuple(expanded_shape)
         self.is_basic = not any(i.ndim for i in self.indices)
         if self.indices:
             self._plan_gather(items)
-        if (count := max(len(self.spread), len(self.shape))) > MAX_AXES:
+        if (count := max(len(self.expanded_shape), len(self.shape))) > MAX_AXES:
             raise IndexError(f"index: it needs {count} axes, and the limit is {MAX_AXES}")
 
     def _plan_gather(self, items: Sequence[object]) -> None:
@@ -82,13 +82,13 @@ class Selection:
             index_shape = broadcast_shapes("index", *[i.shape for i in self.indices])
         except ValueError as error:
             raise IndexError(*error.args) from None
-        other_sizes = tuple(size for axis, size in enumerate(self.spread) if axis not in self.axes)
+        other_sizes = tuple(size for axis, size in enumerate(self.expanded_shape) if axis not in self.axes)
         # NumPy leaves the axes of advanced indices in place only if nothing, not even an empty `...`, stands between
         # those indices. Otherwise they come first.
         advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray | Tracer | _BoolIndex)]
         are_adjacent = advanced[-1] - advanced[0] < len(advanced)
         start = self.axes[0] if are_adjacent else 0
-        self.gather_order = moveaxis_permutation(len(self.spread), self.axes, range(len(self.axes)))
+        self.gather_order = moveaxis_permutation(len(self.expanded_shape), self.axes, range(len(self.axes)))
         index_ndim = len(index_shape)
         self.result_order = moveaxis_permutation(
             index_ndim + len(other_sizes), range(index_ndim), range(start, start + index_ndim)
@@ -97,7 +97,7 @@ class Selection:
 
     def _slice_and_expand(self, x: Value) -> Value:
         skips_slice = self.indices and self.window == full_window(x.shape)
-        return reshape(x if skips_slice else Slice(self.window)(x), self.spread)
+        return reshape(x if skips_slice else Slice(self.window)(x), self.expanded_shape)
 
     def get(self, x: Value) -> Value:
         """Return `x[index]`."""
@@ -126,7 +126,7 @@ class Selection:
         if len(indices) < len(self.indices):
             return False
         # The reshape only inserts axes, so `target` is a view of `x`.
-        target = x[(*to_numpy_index(self.window), ...)].reshape(self.spread)
+        target = x[(*to_numpy_index(self.window), ...)].reshape(self.expanded_shape)
         if indices:
             updates = part.transpose(inverse_permutation(self.result_order))
             Scatter(len(indices)).write(target.transpose(self.gather_order), updates, indices)

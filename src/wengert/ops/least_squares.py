@@ -27,14 +27,14 @@ class PInv(Factorization):
     count as zero. The rank is a float, so that it can be NaN after a failure.
 
     Attributes:
-        balances: Whether the columns are scaled to the same norm before the tolerance is applied.
+        equilibrate: Whether the columns are scaled to the same norm before the tolerance is applied.
     """
 
-    balances: bool = False
+    equilibrate: bool = False
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
         a, rtol = args
-        p, rank = lapack.pseudo_inverse(a, rtol, self.balances)
+        p, rank = lapack.pseudo_inverse(a, rtol, self.equilibrate)
         return np.broadcast_to(p, a.mT.shape).astype(a.dtype), np.full(rtol.shape, rank)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
@@ -78,14 +78,14 @@ class LeastSquares(Factorization):
     The operands are `a` of shape `(..., m, n)`, `b` of shape `(..., m, k)` and a tolerance.
     The results are `x = pinv(a) @ b`, the residuals `b - a @ x` and the rank. Both products suffer from cancellation,
     so they are part of this op, which computes in double precision.
-    The tolerance, the rank and `balances` are as in `PInv`.
+    The tolerance, the rank and `equilibrate` are as in `PInv`.
     """
 
-    balances: bool
+    equilibrate: bool
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
         a, b, rtol = args
-        p, rank = lapack.pseudo_inverse(a, rtol, self.balances)
+        p, rank = lapack.pseudo_inverse(a, rtol, self.equilibrate)
         x = p @ b
         return x, b - a @ x, np.full(rtol.shape, rank)
 
@@ -97,7 +97,7 @@ class LeastSquares(Factorization):
         a, b, rtol = args
         x, residuals, _ = results
         da, db, _ = tangents
-        p, ranks = PInv(self.balances)(a, rtol)
+        p, ranks = PInv(self.equilibrate)(a, rtol)
         residual_change = zeros_like(b) if db is None else db  # the tangent of `b - a @ x` with `x` held fixed
         if da is None:
             dx = matmul_chain(p, residual_change)

@@ -68,4 +68,6 @@ def _margin_expression(p: Expr, *words: Expr) -> Expr:
 
 
 # Takes a float32 probability `p` followed by the operands of `threefry`. The result is positive with probability `p`.
-unit_margin = Elementwise("unit_margin", None, input_kinds=ALL, result_dtype=float32, expression=_margin_expression)
+bernoulli_margin = Elementwise(
+    "bernoulli_margin", None, input_kinds=ALL, result_dtype=float32, expression=_margin_expression
+)

@@ -16,7 +16,7 @@ from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, compute_dtype
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
 from wengert.ops import special
 from wengert.ops.pointwise import make_complex
-from wengert.ops.threefry import unit_float, unit_margin
+from wengert.ops.threefry import bernoulli_margin, unit_float
 from wengert.random.keys import as_key, bits, cipher_inputs, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
@@ -61,7 +61,7 @@ def minus_uniform(key: Tensor, shape: Shape, p: Tensor) -> Tensor:
     """
     if p.dtype != float32:
         return p - unit_uniform(key, shape, p.dtype)
-    return wrap(unit_margin(to_value(p, "uniform"), *cipher_inputs(key, shape)))
+    return wrap(bernoulli_margin(to_value(p, "uniform"), *cipher_inputs(key, shape)))
 
 
 def _next_after(x: Tensor, direction: Tensor | float) -> Tensor:

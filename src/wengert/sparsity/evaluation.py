@@ -101,7 +101,9 @@ class JacobianEvaluator:
         self.csr_indices = [CompressedIndices(pattern.indices), CompressedIndices(pattern.indptr)]
         self.tables = [_to_smallest_int(x) for x in (*self.coloring, self._entry_positions(pattern))]
         self.tables += [indices.offsets for indices in self.csr_indices]
-        self.call = Call(trace_to_program(self._compute, [*self.input_types, *map(type_of, self.tables)]))
+        self.call = Call(
+            trace_to_program(self._compute, [*self.input_types, *map(type_of, self.tables)]), label="sparse_jacobian"
+        )
 
     def _find_pattern(self, arrays: Sequence[np.ndarray]) -> tuple[csr_array[np.bool_], bool]:
         """Return the sparsity pattern, and whether `f` has a forward mode. Also set `inputs_relied_on`."""

@@ -50,8 +50,8 @@ def _as_window_view(view_info: ViewInfo) -> WindowView | None:
     op = view_info.op
     if isinstance(op, TransposeView):
         return WindowView(full_window(view_info.base._value.shape), op.axes)
-    if isinstance(op, Selection) and not op.indices and op.spread == window_shape(op.window):
-        return WindowView(op.window, tuple(range(len(op.spread))))
+    if isinstance(op, Selection) and not op.indices and op.expanded_shape == window_shape(op.window):
+        return WindowView(op.window, tuple(range(len(op.expanded_shape))))
     return op if isinstance(op, WindowView) else None
 
 

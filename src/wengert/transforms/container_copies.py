@@ -21,7 +21,7 @@ from wengert.tensors.functionalization import Commit
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
 from wengert.utils import holders
-from wengert.utils.forms import ATOMS, Form
+from wengert.utils.holder_adapters import ATOMIC_TYPES, HolderAdapter
 from wengert.utils.locks import CachedProperty
 
 # Takes the key of an argument and a tensor that the function has stored in it. Returns the tensor for the caller.
@@ -40,7 +40,7 @@ class CopiedContainer(NamedTuple):
     """
 
     argument_key: object
-    adapter: Form[object]
+    adapter: HolderAdapter[object]
     original: object
     copy: object
     old_attributes: dict[str, object]
@@ -62,14 +62,16 @@ class ContainerCopies:
         self._arguments += pending
         while pending:
             original, copy = pending.pop()
-            adapter = holders.form_of(copy)
+            adapter = holders.adapter_for(copy)
             if adapter is None or id(copy) in self._containers:
                 continue
-            if type(original) is not type(copy) and holders.form_of(original) is not adapter:
+            if type(original) is not type(copy) and holders.adapter_for(original) is not adapter:
                 continue
             attributes, items = adapter.attributes(copy), adapter.items(copy)
             # Items can be paired with their originals only if they have positions or keys, which a set's do not.
-            children = list(zip(adapter.items(original), items, strict=False)) if items and adapter.has_names else []
+            children = (
+                list(zip(adapter.items(original), items, strict=False)) if items and adapter.has_stable_keys else []
+            )
             if attributes:
                 originals = adapter.attributes(original)
                 children += [(originals[name], x) for name, x in attributes.items() if name in originals]
@@ -80,7 +82,7 @@ class ContainerCopies:
     def _originals_by_id(self) -> dict[int, object]:
         """Map the id of each copied container, and of each leaf's proxy, to the caller's object."""
         pairs = chain(self._arguments, *[container.children for container in self._containers.values()])
-        return {id(copy): original for original, copy in pairs if type(copy) not in ATOMS}
+        return {id(copy): original for original, copy in pairs if type(copy) not in ATOMIC_TYPES}
 
     @CachedProperty
     def changed(self) -> list[CopiedContainer]:
@@ -114,7 +116,7 @@ class ContainerCopies:
         items = adapter.items(copy)
         if _are_same_objects(items, old_items):
             return commits
-        if adapter.has_names:
+        if adapter.has_stable_keys:
             original_items = [x for x, _ in children[: len(old_items)]]
             if not _are_same_objects(adapter.items(original), original_items):
                 raise RuntimeError(
@@ -150,7 +152,7 @@ class _ObjectExporter:
             self._results[id(x)] = exported = self._export_tensor(x)
             # The enclosing frame adopts the tensor, so that an enclosing trace knows that it was created there.
             self._commits.append(lambda: thread_state.frame.resolve(exported))
-        elif (adapter := holders.form_of(x)) is not None and not holders.is_plain_data(x):
+        elif (adapter := holders.adapter_for(x)) is not None and not holders.is_plain_data(x):
             new_parts = {key: new for key, part in adapter.parts(x).items() if (new := self(part)) is not part}
             if new_parts and adapter.can_copy(x, new_parts):
                 self._results[id(x)] = adapter.finish(x, x, new_parts)

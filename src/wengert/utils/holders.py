@@ -27,12 +27,13 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from wengert.utils.forms import (
-    ATOMS as ATOMS,
+from wengert.utils.function_adapter import FunctionAdapter
+from wengert.utils.holder_adapters import (
+    ATOMIC_TYPES as ATOMS,
     CopyableAdapter,
     DictAdapter,
     ExtensionTypeAdapter,
-    Form,
+    HolderAdapter,
     ImmutableAdapter,
     MappingProxyAdapter,
     ObjectArrayAdapter,
@@ -41,7 +42,6 @@ from wengert.utils.forms import (
     SetAdapter,
     WeakReferenceAdapter,
 )
-from wengert.utils.function_form import FunctionForm
 from wengert.utils.packages import is_library, package_of
 
 T = TypeVar("T")
@@ -52,18 +52,18 @@ _STANDARD_HOLDERS = (Namespace, ChainMap, UserDict, UserList, Queue)
 _BUILTIN_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _MAX_PLAIN_DATA_DEPTH = 5
 
-INSTANCE = Form[object]()  # for instances of ordinary Python classes
+INSTANCE_ADAPTER = HolderAdapter[object]()  # for instances of ordinary Python classes
 _EXTENSION_TYPE_ADAPTER = ExtensionTypeAdapter()
-_adapters: dict[type, Form[object]] = {}
+_adapters: dict[type, HolderAdapter[object]] = {}
 
 
-def register(cls: type[T], adapter: Form[T]) -> None:
+def register(cls: type[T], adapter: HolderAdapter[T]) -> None:
     """Use `adapter` for the instances of `cls` and of its subclasses."""
-    _adapters[cls] = cast("Form[object]", adapter)
+    _adapters[cls] = cast("HolderAdapter[object]", adapter)
     _adapter_for_class.cache_clear()
 
 
-def form_of(x: object) -> Form[object] | None:
+def adapter_for(x: object) -> HolderAdapter[object] | None:
     """Return the adapter for `x`, or None if `x` holds nothing of the user's or is shared by the whole program."""
     cls: type = type(x)
     if cls is FunctionType and _is_library_function(cast("FunctionType", x)):
@@ -82,7 +82,7 @@ def _is_written_in_python(cls: type) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _adapter_for_class(cls: type) -> Form[object] | None:
+def _adapter_for_class(cls: type) -> HolderAdapter[object] | None:
     if cls in ATOMS or issubclass(cls, type | ModuleType | np.generic):
         return None
     for base, adapter in _adapters.items():
@@ -96,10 +96,10 @@ def _adapter_for_class(cls: type) -> Form[object] | None:
     if package == "wengert":
         # A callable, such as a `custom_vjp`, wraps the user's code, and is searched. Other objects of wengert's, such
         # as an optimizer, only refer to weights that a model owns.
-        return INSTANCE if is_callable else None
+        return INSTANCE_ADAPTER if is_callable else None
     if package in sys.stdlib_module_names and not issubclass(cls, _STANDARD_HOLDERS):
         return None
-    return INSTANCE
+    return INSTANCE_ADAPTER
 
 
 def _construct_method(_: MethodType, parts: list[object]) -> MethodType:
@@ -117,7 +117,7 @@ register(dict, DictAdapter())
 register(set, SetAdapter())
 register(SimpleNamespace, CopyableAdapter())
 register(np.ndarray, ObjectArrayAdapter())
-register(FunctionType, FunctionForm())
+register(FunctionType, FunctionAdapter())
 register(tuple, ImmutableAdapter[tuple[object, ...]](lambda x, parts: tuple.__new__(type(x), parts)))
 register(frozenset, ImmutableAdapter[frozenset[object]](lambda x, parts: type(x)(parts), ordered=False))
 register(MappingProxyType, MappingProxyAdapter())

@@ -77,19 +77,19 @@ def _render_tiles(step: MatmulStep, out: Buffer, splits: int, limits: Limits) ->
         b_offset = _emit_offset(shader, f"start + {y}", [(k, step.b.strides[-2])])
         for i, row_offset in enumerate(row_offsets):
             element = shader.load(step.a.buffer, f"{a_start} + {row_offset} + {a_offset}")
-            shader.do(f"{a_slab}[{i * _SIDE**2} + thread] = select(0f, {element}, start + {x} < {k});")
+            shader.emit(f"{a_slab}[{i * _SIDE**2} + thread] = select(0f, {element}, start + {x} < {k});")
         for j, column in enumerate(columns):
             column_offset = f"min({column}, {n - 1}) * {step.b.strides[-1]}"
             element = shader.load(step.b.buffer, f"{b_start} + {b_offset} + {column_offset}")
-            shader.do(f"{b_slab}[{j * _SIDE**2} + thread] = select(0f, {element}, start + {y} < {k});")
-        shader.do("workgroupBarrier();")
+            shader.emit(f"{b_slab}[{j * _SIDE**2} + thread] = select(0f, {element}, start + {y} < {k});")
+        shader.emit("workgroupBarrier();")
 
         # Multiply the slabs.
         with shader.block(f"for (var inner = 0; inner < {_SIDE}; inner++)"):
             a = [shader.let(f"{a_slab}[{i * _SIDE**2} + {y} * {_SIDE} + inner]") for i in range(thread_rows)]
             b = [shader.let(f"{b_slab}[{j * _SIDE**2} + inner * {_SIDE} + {x}]") for j in range(thread_columns)]
-            shader.do(*[f"{accumulator} += {a[i]} * {b[j]};" for (i, j), accumulator in accumulators.items()])
-        shader.do("workgroupBarrier();")
+            shader.emit(*[f"{accumulator} += {a[i]} * {b[j]};" for (i, j), accumulator in accumulators.items()])
+        shader.emit("workgroupBarrier();")
 
     adds_to_out = step.accumulates and splits == 1
     for (i, j), accumulator in accumulators.items():

@@ -240,7 +240,7 @@ def _render_reduction(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
 
 
 def _emit_accumulate(shader: Shader, store: Store, accumulator: str, term: str) -> None:
-    shader.do(f"{accumulator} = {scalars.apply_opcode(str(store.combine), store.value.dtype, [accumulator, term])};")
+    shader.emit(f"{accumulator} = {scalars.apply_opcode(str(store.combine), store.value.dtype, [accumulator, term])};")
 
 
 def _emit_tree_reduction(
@@ -252,9 +252,9 @@ def _emit_tree_reduction(
     thread_stride = 1 if schedule.threads_are_adjacent else schedule.chunks_per_group
     half = schedule.threads_per_chunk // 2
     while half:
-        shader.do(f"{scratch}[thread]{component} = {scalars.to_bits(accumulator, dtype)};", "workgroupBarrier();")
+        shader.emit(f"{scratch}[thread]{component} = {scalars.to_bits(accumulator, dtype)};", "workgroupBarrier();")
         with shader.block(f"if {thread_in_chunk} < {half}"):
             partner = f"{scratch}[thread + {half * thread_stride}]{component}"
             _emit_accumulate(shader, store, accumulator, shader.let(scalars.from_bits(partner, dtype)))
-        shader.do("workgroupBarrier();")
+        shader.emit("workgroupBarrier();")
         half //= 2

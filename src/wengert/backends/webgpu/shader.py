@@ -55,22 +55,22 @@ class Shader:
         self.buffers: dict[Buffer, bool] = {}
         self._variable_ids = itertools.count()
 
-    def do(self, *lines: str) -> None:
+    def emit(self, *lines: str) -> None:
         """Append statements to the body."""
         self.lines += lines
 
     def let(self, value: str, keyword: str = "let") -> str:
         """Assign `value` to a new variable, and return the variable's name. The keyword "var" makes it mutable."""
         name = f"v{next(self._variable_ids)}"
-        self.do(f"{keyword} {name} = {value};")
+        self.emit(f"{keyword} {name} = {value};")
         return name
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         """Put the statements of the `with` block in braces after `header`, which is an `if` or a loop."""
-        self.do(header + " {")
+        self.emit(header + " {")
         yield
-        self.do("}")
+        self.emit("}")
 
     def shared_array(self, element_type: str, size: int) -> str:
         """Declare an array in the workgroup's shared memory, and return its name."""
@@ -118,9 +118,9 @@ class Shader:
         name = self._bind(buffer, writes=True)
         index = self.let(f"bitcast<u32>({position})")
         if scalars.word_count(buffer.dtype) == 2:
-            self.do(f"set_{name}(2u * {index}, {value}.x);", f"set_{name}(2u * {index} + 1u, {value}.y);")
+            self.emit(f"set_{name}(2u * {index}, {value}.x);", f"set_{name}(2u * {index} + 1u, {value}.y);")
         else:
-            self.do(f"set_{name}({index}, {scalars.to_bits(value, buffer.dtype)});")
+            self.emit(f"set_{name}({index}, {scalars.to_bits(value, buffer.dtype)});")
 
     def load_parameter(self, value: int) -> str:
         """Load an i32 from a constant buffer, so that dispatches which differ only in `value` share one shader."""

@@ -47,7 +47,7 @@ def _render_merge(step: SortStep, run_length: int, source: Buffer | None, target
             middle = shader.let(f"{low} + ({high} - {low}) / 2")
             _, other_key = load_index_and_key(middle)
             precedes = f"less_i64({other_key}, {key}) || ({other_start} < {own_start} && equal_u64({other_key}, {key}))"
-            shader.do(f"if {precedes} {{ {low} = {middle} + 1; }} else {{ {high} = {middle}; }}")
+            shader.emit(f"if {precedes} {{ {low} = {middle} + 1; }} else {{ {high} = {middle}; }}")
         rank = f"{column} - {own_start} + {low} - {other_start}"
         shader.store(target, f"{row_start} + min({own_start}, {other_start}) + {rank}", index)
     return shader.dispatch(math.ceil(step.rows * length / THREADS))

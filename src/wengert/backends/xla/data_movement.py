@@ -140,7 +140,7 @@ def render_windows(op: Windows, x: Hlo) -> Value:
     result: Value = x
     for axis, dimension in enumerate(op.geometry, x.ndim - 1 - len(op.geometry)):
         starts = [offset * dimension.dilation for offset in range(dimension.window)]
-        ranges = [range(start, dimension.padded, dimension.stride)[: dimension.places] for start in starts]
+        ranges = [range(start, dimension.padded_size, dimension.stride)[: dimension.output_size] for start in starts]
         result = stack([Slice(window_along(result.shape, axis, span))(result) for span in ranges], result.ndim - 1)
     return result
 

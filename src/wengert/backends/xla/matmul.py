@@ -92,7 +92,7 @@ class _ConvolutionAxis(NamedTuple):
 
 def _convolution_axis(axis: WindowDimension, result_role: int) -> _ConvolutionAxis:
     """Return the attributes with which a plain convolution computes the output, or either of its transposes."""
-    dilated_output_size = (axis.places - 1) * axis.stride + 1
+    dilated_output_size = (axis.output_size - 1) * axis.stride + 1
     if result_role == IMAGE:
         padding = axis.span - 1 - axis.before, axis.size + axis.before - dilated_output_size
         return _ConvolutionAxis(1, axis.stride, axis.dilation, padding)
@@ -125,12 +125,12 @@ def render_convolve(op: Convolve, a: Hlo, b: Hlo) -> Value:
     writer = a.level
     groups, *middle_sizes, channels = result_type.shape
     spatial_axes = range(len(op.geometry))
-    if op.gives == IMAGE:
+    if op.result_role == IMAGE:
         lhs, rhs = _merge_groups(b, -1), reduce(flip, spatial_axes, _merge_groups(a, -2))
     else:
         lhs, rhs = _merge_groups(a, -1), _merge_groups(b, -1)
-    axes = [_convolution_axis(axis, op.gives) for axis in op.geometry]
-    layout = _LAYOUTS[op.gives].format(spatial=", ".join(map(str, spatial_axes)))
+    axes = [_convolution_axis(axis, op.result_role) for axis in op.geometry]
+    layout = _LAYOUTS[op.result_role].format(spatial=", ".join(map(str, spatial_axes)))
     (result,) = writer.emit(
         "convolution",
         _undo_widening(writer.as_hlo(lhs), writer.as_hlo(rhs)),
@@ -140,8 +140,8 @@ def render_convolve(op: Convolve, a: Hlo, b: Hlo) -> Value:
         rhs_dilation=ints_attribute(axis.rhs_dilation for axis in axes),
         padding=dense_attribute(np.array([axis.padding for axis in axes], int64)),
         dimension_numbers=f"#stablehlo.conv<{layout}>",
-        feature_group_count=int_attribute(1 if op.gives == WEIGHT else groups),
-        batch_group_count=int_attribute(groups if op.gives == WEIGHT else 1),
+        feature_group_count=int_attribute(1 if op.result_role == WEIGHT else groups),
+        batch_group_count=int_attribute(groups if op.result_role == WEIGHT else 1),
         precision_config=_HIGHEST_PRECISION,
     )
     return moveaxis(reshape(result, (*middle_sizes, groups, channels)), len(middle_sizes), 0)

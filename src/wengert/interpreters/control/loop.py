@@ -148,7 +148,7 @@ class Loop(ControlFlowOp):
             if collective is None:
                 return is_active
             # Every rank must join each call of the collective, so all ranks take the same number of steps.
-            return RankSum(collective.axis.world, collective.intent).apply(is_active)
+            return RankSum(collective.axis.world, collective.signature).apply(is_active)
 
         def step_one_element(values: list[Value]) -> list[Value]:
             is_active = values[0]

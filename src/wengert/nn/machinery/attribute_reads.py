@@ -11,7 +11,7 @@ from inspect import getattr_static, unwrap
 from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 
 from wengert.utils import holders
-from wengert.utils.forms import HolderKey
+from wengert.utils.holder_adapters import HolderKey
 from wengert.utils.variable_uses import VariableUses, variable_uses
 
 AttributeNames = frozenset[str] | None  # None means that any attribute may be read
@@ -37,7 +37,7 @@ def reads_of_part(holder: object, key: HolderKey) -> AttributeNames:
 
 def with_indirect_reads(x: object, names: AttributeNames) -> AttributeNames:
     """Return `names` and all further attributes of `x` that the methods and properties among them read."""
-    if names is None or not (holders.form_of(x) is holders.INSTANCE or isinstance(x, SimpleNamespace)):
+    if names is None or not (holders.adapter_for(x) is holders.INSTANCE_ADAPTER or isinstance(x, SimpleNamespace)):
         return None
     reads = set(names)
     pending = list(names)

@@ -17,7 +17,7 @@ from wengert.nn.machinery.attribute_reads import explicit_reads
 from wengert.tensors.tensor import Tensor
 from wengert.utils import holders
 from wengert.utils.attributes import attributes_of
-from wengert.utils.forms import ATOMS
+from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 _FUNCTION_TYPES = (FunctionType, MethodType, partial)
 
@@ -81,8 +81,8 @@ def _reachable(roots: Iterable[object], stops_at: Callable[[object], bool]) -> I
         yield x
         if stops_at(x) or issubclass(type(x), Tensor) or holders.is_plain_data(x):
             continue
-        adapter = holders.form_of(x)
+        adapter = holders.adapter_for(x)
         if adapter is not None and adapter.owns_parts:
-            unseen = {id(y): y for y in adapter.parts(x).values() if type(y) not in ATOMS and id(y) not in seen}
+            unseen = {id(y): y for y in adapter.parts(x).values() if type(y) not in ATOMIC_TYPES and id(y) not in seen}
             seen.update(unseen)
             queue += unseen.values()

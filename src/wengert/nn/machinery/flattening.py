@@ -52,7 +52,7 @@ from wengert.transforms.jit.bindings import Guarded
 from wengert.transforms.jit.compiled import Compiled
 from wengert.utils import holders
 from wengert.utils.attributes import set_attributes
-from wengert.utils.forms import Form, HolderKey
+from wengert.utils.holder_adapters import HolderAdapter, HolderKey
 
 # `copy.deepcopy` either returns these unchanged, as it does functions, or raises.
 _NOT_DEEP_COPYABLE = (Compiled, MappingProxyType, type(lru_cache(len)), weakref.ref, *weakref.ProxyTypes)
@@ -179,12 +179,12 @@ class _HolderCopyPlan:
         return placeholders | {key: PartPlaceholder(LeafRef, index) for key, index in record.leaf_indices.items()}
 
 
-def _start_copy(holder: object, keys: Collection[HolderKey]) -> tuple[Form[object], object]:
+def _start_copy(holder: object, keys: Collection[HolderKey]) -> tuple[HolderAdapter[object], object]:
     """Return the adapter that reads and copies this type of holder, and a copy that lacks the new parts at `keys`.
 
     The copy is None for an immutable holder, which can be made only once its parts exist.
     """
-    adapter = holders.form_of(holder)
+    adapter = holders.adapter_for(holder)
     assert adapter is not None
     duplicate = adapter.start_copy(holder, keys)
     if issubclass(type(duplicate), ModuleBase):

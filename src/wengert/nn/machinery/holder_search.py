@@ -37,7 +37,7 @@ from wengert.nn.machinery.context_objects import (
 from wengert.tensors.restorable import state_key
 from wengert.tensors.tensor import Tensor
 from wengert.utils import holders
-from wengert.utils.forms import ATOMS, Form, HolderKey
+from wengert.utils.holder_adapters import ATOMIC_TYPES, HolderAdapter, HolderKey
 from wengert.utils.variable_uses import variable_uses
 
 AccessPath = tuple[str, ...]  # `model.body[0].weight` has the path (".body", "[0]", ".weight")
@@ -75,7 +75,7 @@ class HolderRecord:
     """What the search has found out about one holder."""
 
     value: object
-    adapter: Form[object]  # lists the parts of this type of holder, and copies it
+    adapter: HolderAdapter[object]  # lists the parts of this type of holder, and copies it
     location: OwnedPath  # the first path by which the search reached the holder
     parts: dict[HolderKey, object] = field(default_factory=dict)  # the parts that the search has looked at
     labels: dict[HolderKey, str] = field(default_factory=dict)  # the path step to each part that may lead to a leaf
@@ -129,7 +129,7 @@ class HolderGraph:
     """
 
     def __init__(self, root_module: OwnerModule) -> None:
-        self.roots = HolderRecord(None, holders.INSTANCE, OwnedPath((), root_module, 0))
+        self.roots = HolderRecord(None, holders.INSTANCE_ADAPTER, OwnedPath((), root_module, 0))
         self.records: dict[int, HolderRecord] = {}
         self._root_locations: list[OwnedPath] = []
         self._contexts: dict[int, ContextMembers | None] = {}
@@ -196,7 +196,7 @@ class HolderGraph:
         owner, path = location.owner, location.from_owner
         # After `tree.map`, a leaf may be a plain number. Then even a list of numbers has to be entered.
         has_marked_leaves = any(_is_proper_prefix(path, marked) for marked in owner._leaf_markers or ())
-        adapter = holders.form_of(x)
+        adapter = holders.adapter_for(x)
         if adapter is None or (not has_marked_leaves and holders.is_plain_data(x)):
             return
         if id(x) not in self._contexts:
@@ -205,7 +205,7 @@ class HolderGraph:
         record = self.records.setdefault(id(x), HolderRecord(x, adapter, location))
         parts = adapter.parts(x)
         if issubclass(type(x), Iterator):  # code that produces a stream of data does not belong to the model
-            parts = {key: part for key, part in parts.items() if adapter.has_names or not callable(part)}
+            parts = {key: part for key, part in parts.items() if adapter.has_stable_keys or not callable(part)}
 
         # None stands for all attributes. Of the visited attributes, only `attributes_to_own` may add layers.
         attributes_to_visit = with_indirect_reads(x, step.read_attributes)
@@ -217,7 +217,7 @@ class HolderGraph:
         elif len(path) == 1 and is_used_only_for_settings(x, owner, path[0], collector):
             step = step._replace(ownership=Ownership.EXTERNAL)
         function = x if step.function is None and callable(x) and context is None else step.function
-        unnamed_holder = step.unnamed_holder or (None if adapter.has_names else record)
+        unnamed_holder = step.unnamed_holder or (None if adapter.has_stable_keys else record)
 
         for key, part in parts.items():
             ownership = _external_unless_used(step).ownership if _is_global_of(x, key) else step.ownership
@@ -227,7 +227,7 @@ class HolderGraph:
                 continue
             self._visited_parts.add((id(x), key, ownership))
             record.parts[key] = part
-            if type(part) in ATOMS and not has_marked_leaves:
+            if type(part) in ATOMIC_TYPES and not has_marked_leaves:
                 continue
             record.labels[key] = adapter.label(key, parts)
             if adapter.owns_parts:

@@ -34,7 +34,7 @@ from wengert.tensors.variable import Variable
 from wengert.transforms.jit.bindings import Guarded
 from wengert.utils import holders
 from wengert.utils.attributes import attributes_of
-from wengert.utils.forms import ATOMS
+from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 
 class Role(enum.Enum):
@@ -226,7 +226,7 @@ class Walk:
     def _visit(self, x: object, path: AccessPath, owner: ModuleBase, depth: int) -> Skeleton:
         """Add whatever `x` is or contains, and return the skeleton of `x`."""
         marker = owner._leaf_markers.get(path[depth:]) if owner._leaf_markers else None
-        if marker is None and type(x) in ATOMS:
+        if marker is None and type(x) in ATOMIC_TYPES:
             return StaticValue(x)
         if type(x) in ProxyTypes:  # `isinstance` would mistake a weak proxy for its referent
             return self._add_holder(x, path, owner, depth)
@@ -237,7 +237,7 @@ class Walk:
 
         kind = tree.kind_of(x)
         if kind is None or (isinstance(x, dict) and _has_layers_in_keys(x)):
-            if holders.form_of(x) is None:
+            if holders.adapter_for(x) is None:
                 return StaticValue(x)
             wrapped = inspect.unwrap(x) if callable(x) and hasattr(x, "__wrapped__") else None
             if isinstance(wrapped, ModuleBase):
@@ -252,7 +252,7 @@ class Walk:
         contents, meta = kind.split(x)
         items = list(contents)
         # A container of plain values holds no leaves, unless `tree.map` has turned the owner's leaves into numbers.
-        if not owner._leaf_markers and ATOMS.issuperset(map(type, items)):
+        if not owner._leaf_markers and ATOMIC_TYPES.issuperset(map(type, items)):
             return StaticValue(x)
         labels = tuple(kind.labels(meta) if kind.labels else [f"[{n}]" for n in range(len(items))])
         children = [self._visit(item, (*path, label), owner, depth) for label, item in zip(labels, items, strict=True)]
@@ -266,7 +266,7 @@ class Walk:
         other_attributes = {name: value for name, value in attributes_of(x).items() if name not in fields}
         children = [self._visit(value, (*path, f".{name}"), owner, depth) for name, value in fields.items()]
         for name, value in other_attributes.items():
-            visit = self._visit if type(value) in ATOMS else self._add_holder
+            visit = self._visit if type(value) in ATOMIC_TYPES else self._add_holder
             children.append(visit(value, (*path, f".{name}"), owner, depth))
         if all(type(child) is StaticValue for child in children):
             return StaticValue(x)
@@ -355,7 +355,7 @@ class _LayerDetector(Walk):
 
 def _has_layers_in_keys(mapping: dict[object, object]) -> bool:
     """Return whether a key holds a layer or a weight. Flattening the dict as a tree would miss those."""
-    return not ATOMS.issuperset(map(type, mapping)) and _LayerDetector(tuple(mapping)).has_found_any
+    return not ATOMIC_TYPES.issuperset(map(type, mapping)) and _LayerDetector(tuple(mapping)).has_found_any
 
 
 def _is_context_of(module: ModuleBase, x: object) -> bool:

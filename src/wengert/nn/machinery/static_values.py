@@ -20,7 +20,7 @@ from wengert.transforms.custom import CustomFunction
 from wengert.transforms.jit.bindings import Guarded
 from wengert.transforms.jit.compiled import Compiled
 from wengert.utils import holders
-from wengert.utils.forms import ATOMS, Form, HolderKey, ImmutableAdapter
+from wengert.utils.holder_adapters import ATOMIC_TYPES, HolderAdapter, HolderKey, ImmutableAdapter
 
 # The only part of a jitted function is the function that it wraps. A copy starts with an empty cache.
 holders.register(
@@ -40,7 +40,7 @@ class StaticValue(Guarded):
         self.value = value
 
     def __hash__(self) -> int:
-        return hash(self.value if type(self.value) in ATOMS else type(self.value))
+        return hash(self.value if type(self.value) in ATOMIC_TYPES else type(self.value))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StaticValue) and _are_equivalent(self.value, other.value, ())
@@ -60,11 +60,11 @@ class HolderPrototype(Guarded):
     class, and its parts at `keys`.
     """
 
-    def __init__(self, holder: object, adapter: Form[object], keys: Collection[HolderKey]) -> None:
+    def __init__(self, holder: object, adapter: HolderAdapter[object], keys: Collection[HolderKey]) -> None:
         self.holder = HiddenFromJit(holder)
         self.code = holder if isinstance(holder, FunctionType) else type(holder)
         parts = adapter.parts(holder)
-        self.parts = {key: parts[key] for key in keys} if adapter.has_names else frozenset(parts.values())
+        self.parts = {key: parts[key] for key in keys} if adapter.has_stable_keys else frozenset(parts.values())
 
     def __hash__(self) -> int:
         return id(self.code.__code__ if isinstance(self.code, FunctionType) else self.code)
@@ -88,7 +88,7 @@ def _are_equivalent(a: object, b: object, ancestor_ids: tuple[int, ...]) -> bool
         return not isinstance(a, Tensor) and (exact(a) == exact(b)) is True
     if isinstance(a, FunctionType) and isinstance(b, FunctionType) and a.__code__ is not b.__code__:
         return False
-    adapter = holders.form_of(a)
+    adapter = holders.adapter_for(a)
     if adapter is None:
         return False
     a_parts, b_parts = adapter.parts(a), adapter.parts(b)

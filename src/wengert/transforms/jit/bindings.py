@@ -38,10 +38,10 @@ from wengert.core.exact_comparison import exact
 from wengert.core.tree import is_registered
 from wengert.tensors.tensor import Tensor
 from wengert.utils import bytecode
-from wengert.utils.forms import ATOMS
+from wengert.utils.holder_adapters import ATOMIC_TYPES
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 
-_ATOMS = tuple(ATOMS)
+_ATOMS = tuple(ATOMIC_TYPES)
 # The attributes of a library's object are followed if they have one of these types.
 _DATA_TYPES = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
 _NUMPY_GENERATOR_CLASSES = ("Generator", "RandomState", "BitGenerator", "SeedSequence")

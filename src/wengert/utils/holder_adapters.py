@@ -27,12 +27,12 @@ from wengert.utils.attributes import attributes_of, set_attributes
 
 T = TypeVar("T")
 # The immutable built-in types whose instances have no parts.
-ATOMS: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
+ATOMIC_TYPES: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
 HolderKey = str | int  # names a part of a holder: an attribute's name or an item's position
 Parts = Mapping[HolderKey, object]
 
 
-class Form(Generic[T]):
+class HolderAdapter(Generic[T]):
     """Reads, replaces and copies the parts of one family of holders.
 
     This base class serves instances of classes that are written in Python.
@@ -42,7 +42,7 @@ class Form(Generic[T]):
     """
 
     # Whether a part has the same key in every process, so that it can be saved under that key. Not so in a set.
-    has_names = True
+    has_stable_keys = True
     owns_parts = True  # False for a weak reference
 
     def attributes(self, x: T) -> dict[str, object]:
@@ -87,7 +87,7 @@ class Form(Generic[T]):
         return duplicate
 
 
-class CopyableAdapter(Form[T]):
+class CopyableAdapter(HolderAdapter[T]):
     """The adapter for mutable holders that `copy.copy` can copy."""
 
     def start_copy(self, x: T, keys: Collection[HolderKey]) -> T | None:
@@ -109,7 +109,7 @@ class SequenceAdapter(CopyableAdapter[MutableSequence[object]]):
 
 
 class SetAdapter(CopyableAdapter[set[object]]):
-    has_names = False
+    has_stable_keys = False
 
     def items(self, x: set[object]) -> list[object]:
         return list(x)
@@ -137,7 +137,7 @@ class DictAdapter(CopyableAdapter[Mapping[object, object]]):
         if key % 2 == 0:
             return f"[key{key // 2}]"
         dict_key = parts[key - 1]
-        return f"[{dict_key!r}]" if type(dict_key) in ATOMS else f"[value{key // 2}]"
+        return f"[{dict_key!r}]" if type(dict_key) in ATOMIC_TYPES else f"[value{key // 2}]"
 
 
 class ObjectArrayAdapter(CopyableAdapter[np.ndarray]):
@@ -151,7 +151,7 @@ class ObjectArrayAdapter(CopyableAdapter[np.ndarray]):
             x[index] = item
 
 
-class ImmutableAdapter(Form[T]):
+class ImmutableAdapter(HolderAdapter[T]):
     """The adapter for holders that are copied by calling their constructor, such as tuples and bound methods.
 
     Args:
@@ -165,7 +165,7 @@ class ImmutableAdapter(Form[T]):
     ) -> None:
         self.construct = construct
         self.attribute_names = attribute_names
-        self.has_names = ordered
+        self.has_stable_keys = ordered
 
     def attributes(self, x: T) -> dict[str, object]:
         return {name: getattr(x, name) for name in self.attribute_names}
@@ -211,7 +211,7 @@ class MappingProxyAdapter(DictAdapter):
         return MappingProxyType(cast("dict[object, object]", super().finish(x, {}, new_parts)))
 
 
-class PartialAdapter(Form[partial[object]]):
+class PartialAdapter(HolderAdapter[partial[object]]):
     """The adapter for `functools.partial`.
 
     The items are the positional arguments. The attributes are the function and the keyword arguments.
@@ -235,13 +235,13 @@ class PartialAdapter(Form[partial[object]]):
         return new_partial
 
 
-class ExtensionTypeAdapter(Form[object]):
+class ExtensionTypeAdapter(HolderAdapter[object]):
     """The adapter for other holders that are written in C, such as `itertools.cycle`.
 
     The garbage collector can list their parts, but the parts have no names and cannot be replaced.
     """
 
-    has_names = False
+    has_stable_keys = False
 
     def items(self, x: object) -> list[object]:
         return gc.get_referents(x)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import CellType, FunctionType
 
-from wengert.utils.forms import Form, HolderKey
+from wengert.utils.holder_adapters import HolderAdapter, HolderKey
 from wengert.utils.packages import is_library
 from wengert.utils.variable_uses import variable_uses
 
@@ -19,7 +19,7 @@ from wengert.utils.variable_uses import variable_uses
 _OverlaidGlobals = type("_OverlaidGlobals", (ChainMap, dict), {})
 
 
-class FunctionForm(Form[FunctionType]):
+class FunctionAdapter(HolderAdapter[FunctionType]):
     """Treats a function's variables as its attributes: the defaults, the closure, and the globals that it loads.
 
     The globals of a library's function are left out. The attributes of the function object itself, such as
