@@ -103,22 +103,6 @@ class Recorder(Interpreter):
                 collector.run(node)
         return GradTracer(self, value, node)
 
-    def _record(self, op: Op, parents: Sequence[Node | None], saved: Sequence[Value], value: Value, size: int) -> Value:
-        """Do what `add_node(Node(...), value, size)` does, inlined, because three calls would take twice as long."""
-        node, result = _allocate(Node), _allocate(GradTracer)
-        node.op, node.parents, node.saved = op, parents, saved
-        node.shape = result.shape = value.shape
-        node.dtype = result.dtype = value.dtype
-        node.time = next(clock)
-        node.metadata = metadata_with_location(op) if active_hooks else None
-        result.level, result.value, result.node = self, value, node
-        if (collector := self.collector) is not None:
-            collector.nodes.append(ref(node))
-            collector.budget -= NODE_WORK + size
-            if collector.budget < 0:
-                collector.run(node)
-        return result
-
     def apply(self, op: Op, args: Sequence[Value]) -> Value:
         if type(op) is Elementwise and op.differentiable_arity == len(args):
             y = args[1] if len(args) == 2 else None
@@ -144,7 +128,7 @@ class Recorder(Interpreter):
             for position in read_positions:
                 saved[position] = values[position]
                 size += values[position].size
-        return self._record(op, tuple(parents), tuple(saved), result, size)
+        return self.add_node(Node(op, tuple(parents), tuple(saved), result.shape, result.dtype), result, size)
 
     def apply_elementwise(self, op: Elementwise, x: Value, y: Value | None, only_if_small: bool) -> Value | None:
         """Do what `apply` does for a differentiable elementwise op of one or two arguments, in half the time.
@@ -169,7 +153,22 @@ class Recorder(Interpreter):
             saved_x = x if 0 in reads else UNSAVED
             saved_result = result if RESULT in reads else UNSAVED
             saved = (saved_x, saved_result) if y is None else (saved_x, y if 1 in reads else UNSAVED, saved_result)
-        return self._record(op, (x_node,) if y is None else (x_node, y_node), saved, result, result.size)
+
+        # The rest does what `add_node(Node(...))` does, inlined, because those three calls would take twice as long.
+        node, tracer = _allocate(Node), _allocate(GradTracer)
+        node.op, node.saved = op, saved
+        node.parents = (x_node,) if y is None else (x_node, y_node)
+        node.shape = tracer.shape = result.shape
+        node.dtype = tracer.dtype = result.dtype
+        node.time = next(clock)
+        node.metadata = metadata_with_location(op) if active_hooks else None
+        tracer.level, tracer.value, tracer.node = self, result, node
+        if (collector := self.collector) is not None:
+            collector.nodes.append(ref(node))
+            collector.budget -= NODE_WORK + result.size
+            if collector.budget < 0:
+                collector.run(node)
+        return tracer
 
     def apply_multi(self, op: MultiOp, args: Sequence[Value]) -> list[Value]:
         if (in_stages := op.in_stages()) is not None:

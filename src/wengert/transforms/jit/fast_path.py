@@ -62,6 +62,7 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     args_are_leaves = list(map(id, example_leaves)) == list(map(id, example_args))
     structure = entry.results.structure
     classes = [type(output.prototype) for output in entry.results.outputs]
+    first_class, is_one_tensor = classes[0], structure is tree.LEAF
 
     def call(frame: Frame, args: Sequence[object]) -> Tree:
         if frame.mode is not mode and frame.mode not in accepted_modes:
@@ -82,13 +83,18 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
             if (type(x) is not Tensor and type(x) is not KeyTensor) or x._tag is not tag:
                 return None
             values.append(x._value)
+        outputs = run(values)
+        if outputs is None:  # A shape or dtype differs from the trace's.
+            return None
+        if is_one_tensor:
+            result = _allocate(first_class)
+            result._value, result._tag, result._grad, result._views = outputs[0], tag, None, None
+            return result
         results: list[object] = []
-        for value in run(values) or ():  # `run` returns None if a shape or dtype differs from the trace's.
+        for value in outputs:
             result = _allocate(classes[len(results)])
             result._value, result._tag, result._grad, result._views = value, tag, None, None
-            if structure is tree.LEAF:
-                return result
             results.append(result)
-        return tree.build(structure, iter(results)) if results else None
+        return tree.build(structure, iter(results))
 
     return call
