@@ -210,6 +210,7 @@ from wengert.tensors.scopes import (
     device as device,
     no_grad as no_grad,
     no_jit as no_jit,
+    set_default_dtype as set_default_dtype,
 )
 from wengert.tensors.tape import GradientTape as GradientTape
 from wengert.tensors.tensor import Tensor as Tensor

@@ -1,15 +1,20 @@
 """Handles a call of a NumPy function, or of a SciPy ufunc, that has a tensor among its arguments.
 
-`Tensor.__array_function__` and `Tensor.__array_ufunc__` both end up here. If wengert has an equivalent function, that
-function runs. Otherwise the original function runs on NumPy arrays. Its result then has no derivative, so where an
-argument is being differentiated, the result is a tensor that raises on differentiation instead of giving a silent 0.
+`Tensor.__array_function__` and `Tensor.__array_ufunc__` both end up here. If `wengert.numpy` or `wg.special` has the
+function, that runs. Otherwise the original function runs on NumPy arrays. Its result then has no derivative, so where
+an argument is being differentiated, the result is a tensor that raises on differentiation instead of giving a silent 0.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import TypeGuard
 
 import numpy as np
 
+import wengert
+import wengert.numpy as wnp
+from wengert import special
 from wengert.core import tree
 from wengert.core.devices import CPU
 from wengert.core.dtypes import as_dtype, kind
@@ -17,30 +22,45 @@ from wengert.core.op import Op
 from wengert.core.shapes import Shape
 from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value
-from wengert.numpy_functions import find_override
+from wengert.numpy.arguments import promote
+from wengert.numpy.wrapping import map_tensors, numpy_function
 from wengert.ops.transfer import move
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
-from wengert.tensors.tensor import wrap
+from wengert.tensors.numpy_tensor import as_class, follows_numpy
+from wengert.tensors.python_number import PythonNumber
+from wengert.tensors.tensor import Tensor, wrap
+from wengert.utils import bytecode
+from wengert.utils.packages import callers, module_of, package_of
+
+# These libraries call NumPy's functions in order to get NumPy's arrays.
+_LIBRARIES_BUILT_ON_NUMPY = ("numpy", "scipy", "sklearn", "pandas")
+_OPERATOR_UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "matmul"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+)
+
+Function = Callable[..., object]
 
 
-def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def dispatch(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """Call wengert's equivalent of `function`, or failing that, call `function` itself on NumPy arrays."""
     leaves, structure = _flatten((args, kwargs))
     cells = [x for x in leaves if isinstance(x, Cell)]
     is_traced = any(isinstance(thread_state.frame.read_with_history(cell), Tracer) for cell in cells)
     # A plotting or testing library, such as Matplotlib, expects NumPy's own results.
     is_from_viewer = conversion_checks.is_called_by_viewer()
-    override = None if is_from_viewer else find_override(function, is_traced)
-    if override is not None:
+    expects_arrays = is_from_viewer or (
+        not is_traced and package_of(module_of(next(callers()))) in _LIBRARIES_BUILT_ON_NUMPY
+    )
+    if not expects_arrays and (equivalent := _find_equivalent(function, cells, kwargs, is_traced)) is not None:
         try:
-            result = override(args, kwargs)
-            if result is not NotImplemented:
-                return result
+            return _call(equivalent, args, kwargs, leaves)
         except (TypeError, ValueError):
             # NumPy accepts some arguments that we reject, so let it try, unless that would lose a trace or a gradient.
-            if is_traced:
+            if is_traced or any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0]):
                 raise
     name = getattr(function, "__name__", str(function))
     if any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0]):
@@ -58,6 +78,66 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
         # `__wrapped__` is NumPy's implementation without the dispatch.
         function = getattr(function, "__wrapped__", function)
     return function(*args, **kwargs)
+
+
+def call_by_name(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Call the function `name` of `wengert.numpy`, for a method such as `x.cumsum()`."""
+    return _call(getattr(wnp, name), args, kwargs, [*args, *kwargs.values()])
+
+
+def _call(f: Function, args: Sequence[object], kwargs: Mapping[str, object], leaves: Sequence[object]) -> object:
+    """Call `f`. Its results keep NumPy's rules for later operators only if its arguments have those rules."""
+    result = f(*args, **kwargs)
+    if follows_numpy(leaves):
+        return result
+    return map_tensors(lambda x: x if any(x is leaf for leaf in leaves) else as_class(x, Tensor), result)
+
+
+@cache
+def _equivalents() -> dict[object, Function]:
+    """Map each of NumPy's functions to the function of the same name in `wengert.numpy`."""
+    pairs = [
+        (getattr(theirs, name, None), getattr(ours, name))
+        for theirs, ours in ((np, wnp), (np.linalg, wnp.linalg), (np.fft, wnp.fft))
+        for name in ours.__all__
+    ]
+    return {theirs: ours for theirs, ours in pairs if callable(theirs) and theirs is not ours}
+
+
+@cache
+def _operators() -> dict[object, Function]:
+    """Map the ufunc behind each of Python's operators to the function of `wg`."""
+    return {getattr(np, name): getattr(wengert, name) for name in _OPERATOR_UFUNCS}
+
+
+def _find_equivalent(
+    function: Function, cells: Sequence[Cell], kwargs: Mapping[str, object], is_traced: bool
+) -> Function | None:
+    """Return the function that computes on tensors what a function of NumPy or SciPy computes on arrays, if any."""
+    if function in _operators() and not kwargs and _is_operator_on_plain_tensor(cells):
+        return _operators()[function]
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):  # It is a method, such as `np.add.reduce`.
+        return getattr(_equivalents().get(owner), function.__name__, None)
+    if function in _equivalents():
+        return _equivalents()[function]
+    scipy_special = sys.modules.get("scipy.special")  # Unless SciPy is imported, `function` cannot be one of SciPy's.
+    if is_traced and scipy_special is not None and not kwargs:
+        for name in special.__all__:
+            if getattr(scipy_special, name) is function:
+                return partial(_call_special, getattr(special, name))
+    return None
+
+
+def _is_operator_on_plain_tensor(cells: Sequence[Cell]) -> bool:
+    """Return whether NumPy makes this call for `array * tensor` or the like, which must agree with `tensor * array`."""
+    has_plain_tensor = any(not x._follows_numpy and not isinstance(x, PythonNumber) for x in cells)
+    return has_plain_tensor and bytecode.running_operator(next(callers())) is not None
+
+
+@numpy_function
+def _call_special(f: Callable[..., Tensor], *args: object) -> Tensor:
+    """Call a function of `wg.special` with SciPy's dtypes."""
+    return f(*promote(f.__name__, *args, inexact=True))
 
 
 def _flatten(nested: object) -> tuple[list[object], tree.Structure]:

@@ -70,6 +70,7 @@ class Cell:
     _weak_dtype: DType | None = None
     _is_read_only = False
     _is_key = False
+    _follows_numpy = False  # Whether operators follow NumPy's rules for dtypes. See `numpy_tensor.py`.
     # These two slots stay unset on most cells, so that they add nothing to the cost of creating a cell.
     _frozen_leaf: tuple[Recorder, Node]
     _origin: tuple[object, ...]

@@ -47,7 +47,7 @@ class Mode(NamedTuple):
     """The scoped settings under which a function runs. A compiled function has separate traces for each mode."""
 
     recording: bool = True  # False under `no_grad`.
-    default_float: DType = float32
+    default_float: DType | None = None  # Set by `wg.default_dtype`, which overrides the default of the process.
     taping: bool = False  # Whether a tape is open, in this frame or in an enclosing frame.
     differentiator: str | None = None  # The name of the innermost transform that takes derivatives.
     transform: str | None = None  # The name of the innermost transform other than `jit`.
@@ -429,4 +429,14 @@ class _ThreadState(threading.local):
         self.frame = Frame()
 
 
+class _ProcessState:
+    """The settings that all threads share. Like the mode, they are part of the signature of a jitted call."""
+
+    __slots__ = ("default_float",)
+
+    def __init__(self) -> None:
+        self.default_float = float32
+
+
 thread_state = _ThreadState()
+process_state = _ProcessState()

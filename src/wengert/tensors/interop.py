@@ -31,6 +31,11 @@ def dispatch(function: Callable[..., object], args: Sequence[object], kwargs: Ma
     return _dispatcher().dispatch(function, args, kwargs)
 
 
+def call_numpy(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Call the function `name` of `wengert.numpy`, for a method of a tensor."""
+    return _dispatcher().call_by_name(name, args, kwargs)
+
+
 @cache
 def _dispatcher() -> ModuleType:
     return import_uninterrupted("wengert.numpy_dispatch")

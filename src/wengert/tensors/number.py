@@ -116,5 +116,5 @@ def as_tensor_or_number(x: object, caller: str) -> Tensor:
     if type(x) in SCALAR_DTYPES:
         frame = thread_state.frame
         value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])
-        return TracedNumber.from_value(value, frame.tag, frame.mode.default_float)
+        return TracedNumber.from_value(value, frame.tag, operands.default_float())
     return as_tensor(x, caller)

@@ -35,7 +35,7 @@ from wengert.ops.gathering import check_bounds
 from wengert.ops.pointwise import BOOLS, Elementwise, cast, in_float32, round_to_half, where, widen_half
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import thread_state
+from wengert.tensors.frames import process_state, thread_state
 from wengert.tensors.placement import common_device
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
@@ -92,7 +92,7 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         check_keeps_imaginary_part(value.dtype, dtype, caller)
         return cast(value, dtype)
     if isinstance(x, int | float | complex) and type(x) in SCALAR_DTYPES:
-        dtype = dtype or promote_weak(None, SCALAR_DTYPES[type(x)], thread_state.frame.mode.default_float)
+        dtype = dtype or promote_weak(None, SCALAR_DTYPES[type(x)], default_float())
         return _from_python(x, dtype, caller)
     if isinstance(x, list | tuple | range):
         return _from_sequence(x, caller, dtype)
@@ -165,7 +165,7 @@ def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) ->
         except ValueError as error:
             if "inhomogeneous" not in str(error):  # A ragged list gets a clearer error below.
                 raise
-    dtype = dtype or result_dtype(caller, _flatten_for_promotion(items))
+    dtype = dtype or result_dtype(caller, flatten_for_promotion(items))
     parts = [to_value(item, caller, dtype) for item in items]
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise ValueError(
@@ -174,7 +174,7 @@ def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) ->
     return stack(parts, 0) if parts else np.empty(0, dtype)
 
 
-def _flatten_for_promotion(items: Sequence[object]) -> list[object]:
+def flatten_for_promotion(items: Sequence[object]) -> list[object]:
     """Flatten nested sequences for promotion. A sequence of Python numbers is reduced to one number of each type."""
     found: list[object] = []
     for item in items:
@@ -183,12 +183,12 @@ def _flatten_for_promotion(items: Sequence[object]) -> list[object]:
         elif (types := _element_types(item)) <= SCALAR_DTYPES.keys():
             found += [kind() for kind in types]
         else:
-            found += _flatten_for_promotion(item)
+            found += flatten_for_promotion(item)
     return found
 
 
 def default_float() -> DType:
-    return thread_state.frame.mode.default_float
+    return thread_state.frame.mode.default_float or process_state.default_float
 
 
 def result_dtype(caller: str, operands: Sequence[object], inexact: bool = False) -> DType:
@@ -196,7 +196,7 @@ def result_dtype(caller: str, operands: Sequence[object], inexact: bool = False)
 
     With `inexact`, a result of integers or bools becomes the default float dtype.
     """
-    elements = _flatten_for_promotion(operands)
+    elements = flatten_for_promotion(operands)
     common_device(caller, elements)
     strong: list[DType] = []
     weak = [dtypes.float64] if inexact else []

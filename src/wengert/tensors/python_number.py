@@ -160,7 +160,7 @@ class PythonNumber(TracedNumber):
     @classmethod
     def from_example(cls, example: Scalar, value: Value, guards: NumberGuards, ref: NumberRef) -> Self:
         frame = thread_state.frame
-        number = cls.from_value(value, frame.tag, frame.mode.default_float)
+        number = cls.from_value(value, frame.tag, operands.default_float())
         number._example, number._guards, number._ref = example, guards, ref
         return number
 
@@ -263,7 +263,7 @@ def _stage(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
         is_integer = type(x._example if isinstance(x, PythonNumber) else x) in (bool, int)
         if not is_integer or result_type is bool:
             return x
-        return TracedNumber.from_value(operands.to_value(x, op.name, dtype), frame.tag, frame.mode.default_float)
+        return TracedNumber.from_value(operands.to_value(x, op.name, dtype), frame.tag, operands.default_float())
 
     return pointwise.cast(operands.promote_and_apply(op, list(map(convert_operand, args)), in_64_bits=True), dtype)
 

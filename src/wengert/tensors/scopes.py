@@ -1,4 +1,4 @@
-"""The context managers that change the running frame's `Mode` for a block of code. Each affects only its thread."""
+"""The context managers that change the running thread's `Mode` for a block of code, and `set_default_dtype`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, _GeneratorContextManager, context
 from typing import TypeVar, overload
 
 from wengert.core.devices import CPU, Device, as_device, device_of
-from wengert.core.dtypes import DTypeLike, as_dtype, kind
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, kind
 from wengert.tensors.cell import root_of
-from wengert.tensors.frames import Mode, thread_state
+from wengert.tensors.frames import Mode, process_state, thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import require_callable
 
@@ -67,10 +67,31 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     ...     wg.ones(2).dtype
     dtype('float64')
     """
-    chosen = as_dtype(dtype, "default_dtype")
-    if kind(chosen) != "f":
-        raise TypeError(f"default_dtype: {chosen} is not a float; use wg.float32 or wg.float64")
+    chosen = _as_float_dtype(dtype, "default_dtype")
     return override_mode(lambda mode: mode._replace(default_float=chosen))
+
+
+def set_default_dtype(dtype: DTypeLike) -> None:
+    """Use `dtype` as the default float from now on, in every thread of the process.
+
+    A `default_dtype` block still overrides it. Jitted functions are traced again for the new default.
+
+    Args:
+        dtype: A real floating-point dtype. The default at the start is float32.
+
+    >>> wg.set_default_dtype(wg.float64)
+    >>> wg.ones(2).dtype
+    dtype('float64')
+    >>> wg.set_default_dtype(wg.float32)
+    """
+    process_state.default_float = _as_float_dtype(dtype, "set_default_dtype")
+
+
+def _as_float_dtype(dtype: DTypeLike, caller: str) -> DType:
+    chosen = as_dtype(dtype, caller)
+    if kind(chosen) != "f":
+        raise TypeError(f"{caller}: {chosen} is not a float; use wg.float32 or wg.float64")
+    return chosen
 
 
 def no_jit() -> _GeneratorContextManager[None]:

@@ -14,12 +14,12 @@ import numpy as np
 from wengert.core import debug_hooks, dtypes
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU, Device, as_device, device_of
-from wengert.core.dtypes import DType, DTypeLike, as_dtype, constant, is_inexact, nonzero_constant
+from wengert.core.dtypes import DType, constant, is_inexact, nonzero_constant
 from wengert.core.op import bind
 from wengert.core.shapes import Ints, as_int
 from wengert.core.values import Value
 from wengert.interpreters.recording import GradTracer, detached
-from wengert.ops import contraction, elementwise as ew, pointwise, shaping
+from wengert.ops import contraction, elementwise as ew, pointwise
 from wengert.ops.indexing import selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import ShardedArray, move
@@ -28,6 +28,8 @@ from wengert.tensors.cell import FrameTag, ViewOp
 from wengert.tensors.dtype_views import CastView
 from wengert.tensors.frames import thread_state
 from wengert.tensors.methods.conversions import ConversionMethods
+from wengert.tensors.methods.copies import CopyMethods
+from wengert.tensors.methods.elementwise import ElementwiseMethods
 from wengert.tensors.methods.reductions import ReductionMethods
 from wengert.tensors.methods.views import ViewMethods
 from wengert.tensors.methods.writes import WriteMethods
@@ -51,19 +53,20 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
     def apply(a: object, b: object) -> Tensor:
         frame = thread_state.frame
         x = y = None
-        if type(a) is Tensor or (isinstance(a, Tensor) and a._weak_dtype is None):
+        if type(a) is Tensor or (
+            isinstance(a, Tensor) and a._weak_dtype is None and not (is_operator and a._follows_numpy)
+        ):
             x = a._value if a._tag is frame.direct_tag else frame.read(a)
-        if type(b) is Tensor or (isinstance(b, Tensor) and b._weak_dtype is None):
+        if type(b) is Tensor or (
+            isinstance(b, Tensor) and b._weak_dtype is None and not (is_operator and b._follows_numpy)
+        ):
             y = b._value if b._tag is frame.direct_tag else frame.read(b)
             if (type(a) is float or type(a) is int) and y.dtype.kind == "f":
                 x = nonzero_constant(a, y.dtype) if a else constant(a, y.dtype)
         elif x is not None and (type(b) is float or type(b) is int) and x.dtype.kind == "f":
             y = nonzero_constant(b, x.dtype) if b else constant(b, x.dtype)
         if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.fast_path_dtypes:
-            tensor = a if isinstance(a, Tensor) else b
-            if is_operator and isinstance(tensor, Tensor):
-                return tensor._infix(op, a, b)
-            return _apply_promoted(op, (a, b))
+            return _deciding_operand(a, b)._infix(op, a, b) if is_operator else _apply_promoted(op, (a, b))
         value: Value | None = None
         scope = frame.device
         if scope is None:
@@ -86,6 +89,13 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
     return apply
 
 
+def _deciding_operand(a: object, b: object) -> Tensor:
+    """Return the tensor whose class decides how an operator promotes. One from `wengert.numpy` has precedence."""
+    if isinstance(a, Tensor) and (a._follows_numpy or not (isinstance(b, Tensor) and b._follows_numpy)):
+        return a
+    return cast("Tensor", b)
+
+
 def _operator(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return _binary_function(op, True)
 
@@ -99,7 +109,14 @@ def _augmented(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return lambda self, other: self._in_place(op, other)
 
 
-class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Tensor"], ConversionMethods):
+class Tensor(
+    ViewMethods["Tensor"],
+    WriteMethods["Tensor"],
+    ReductionMethods["Tensor"],
+    ElementwiseMethods["Tensor"],
+    CopyMethods["Tensor"],
+    ConversionMethods,
+):
     """An array that can be differentiated. Create one with `wg.tensor`, `wg.asarray`, `wg.zeros` and the like.
 
     Operators, broadcasting and indexing follow NumPy.
@@ -180,7 +197,9 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         target = as_device(device, "to")
         if source is None and target is not (frame.mode.device or CPU):
             raise other_device_error("to", target)
-        return self if source in (None, target) else Tensor._new(move(to_value(self, "to"), target), frame.tag)
+        if source in (None, target):
+            return self
+        return (type(self) if self._follows_numpy else Tensor)._new(move(to_value(self, "to"), target), frame.tag)
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
         """The name of `to` in the Array API standard."""
@@ -205,29 +224,6 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.__copy__()
 
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        """Return a copy in another dtype. Gradients flow back through a cast from one float to another.
-
-        >>> wg.tensor([1.7, -1.7]).astype(wg.int32)
-        Tensor([ 1, -1], dtype=int32)
-        """
-        target = as_dtype(dtype, "astype")
-        value = thread_state.frame.read(self)
-        operands.check_keeps_imaginary_part(value.dtype, target, "astype")
-        return wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
-
-    def flatten(self) -> Tensor:
-        """Return a copy with one axis, in row-major order.
-
-        >>> wg.tensor([[1, 2], [3, 4]]).flatten()
-        Tensor([1, 2, 3, 4], dtype=int64)
-        """
-        return wrap(ew.positive(shaping.reshape(to_value(self, "flatten"), (self.size,))))
-
-    def conj(self) -> Tensor:
-        """Return the complex conjugate."""
-        return wrap(ew.positive(pointwise.conj(to_value(self, "conj"))))
-
     # Indexing
 
     def _view(self, op: ViewOp) -> Tensor:
@@ -238,10 +234,10 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         if selected.is_basic and selected.shape:
             return self._view(selected)
         if (shared := reading.shared_values(self)) is None:
-            return wrap(selected.get(to_value(self, "index")))
+            return self._wrap(selected.get(to_value(self, "index")))
         # Reading memory that another library shares copies it, so select first and copy only the result.
         value = selected.get(shared)
-        return wrap(value.copy() if isinstance(value, np.ndarray) else value)
+        return self._wrap(value.copy() if isinstance(value, np.ndarray) else value)
 
     # Operators
 
@@ -294,10 +290,10 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
         return _binary_function(ew.not_equal, True)(self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
 
     def __matmul__(self, other: ArrayLike) -> Tensor:
-        return wrap(operands.matrix_product(contraction.matmul, "matmul", self, other))
+        return _deciding_operand(self, other)._product(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> Tensor:
-        return wrap(operands.matrix_product(contraction.matmul, "matmul", other, self))
+        return self._product(other, self)
 
     def __imatmul__(self, other: ArrayLike) -> Self:
         return self._write_result("in-place matmul", self @ other, thread_state.frame.mode.recording)
@@ -348,6 +344,14 @@ class Tensor(ViewMethods["Tensor"], WriteMethods["Tensor"], ReductionMethods["Te
 
     def _unary(self, op: Elementwise) -> Tensor:
         return unary(op, self)
+
+    def _binary_method(self, op: Elementwise, other: ArrayLike) -> Tensor:
+        is_numpy_operator = _deciding_operand(self, other)._follows_numpy and operands.is_array_like(other)
+        return _binary_function(op, is_numpy_operator)(self, other)
+
+    def _product(self, a: object, b: object) -> Tensor:
+        """Return `a @ b`. This tensor is one of `a` and `b`."""
+        return wrap(operands.matrix_product(contraction.matmul, "matmul", a, b))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         """Apply an operator whose operands need promotion. This tensor is one of `a` and `b`."""

@@ -97,12 +97,12 @@ def user_line() -> str:
     return user_location("").file_and_line or "the top of a compiled function"
 
 
-def warn(message: str) -> None:
-    """Issue a `UserWarning` that points at the user's line."""
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that points at the user's line."""
     frame, depth = sys._getframe(), 1
     while frame.f_back is not None and not _is_user_frame(frame):
         frame, depth = frame.f_back, depth + 1
-    warnings.warn(message, stacklevel=depth)
+    warnings.warn(message, category, stacklevel=depth)
 
 
 def filter_traceback(error: BaseException) -> None:

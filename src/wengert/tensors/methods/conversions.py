@@ -36,6 +36,10 @@ class ConversionMethods(Cell):
         """
         return reading.only_element(self, "item")
 
+    def tobytes(self) -> bytes:
+        """Return the bytes of the elements in row-major order, without history."""
+        return self.numpy().tobytes()
+
     def tolist(self) -> Tree:
         """Return the values as nested lists of Python numbers, without history.
 

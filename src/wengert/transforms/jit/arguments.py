@@ -14,7 +14,7 @@ from wengert.core.shapes import as_ints
 from wengert.core.values import Value
 from wengert.interpreters.recording import GradTracer
 from wengert.tensors.cell import Cell
-from wengert.tensors.frames import Frame
+from wengert.tensors.frames import Frame, process_state
 from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
@@ -113,11 +113,12 @@ class Inputs(NamedTuple):
 
 def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     """Return everything that a trace may assume about a cell: its type, and how it takes part in autograd."""
+    promotion_rules: object = type(cell) if cell._follows_numpy else cell._weak_dtype
     if type(value) is not GradTracer or value.level is not frame.recorder:
-        return value.shape, value.dtype, cell._weak_dtype
+        return value.shape, value.dtype, promotion_rules
     is_only_watched = frame.recorder.node_of(cell._value) is None  # It has history only because a tape watches it.
     hooks = tuple(value.node.metadata.hooks) if value.node.metadata else ()
-    return value.shape, value.dtype, cell._weak_dtype, frame.is_leaf(cell), is_only_watched, hooks
+    return value.shape, value.dtype, promotion_rules, frame.is_leaf(cell), is_only_watched, hooks
 
 
 def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, ...], Inputs]:
@@ -126,6 +127,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
     leaves: list[object] = []
     key: list[object] = [
         frame.mode,
+        process_state.default_float,
         tree.fingerprint(args, leaves),
         tree.fingerprint(kwargs, leaves) if kwargs else None,
         exact(tuple(static.items())) if static else None,

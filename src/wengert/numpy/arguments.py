@@ -1,0 +1,109 @@
+"""Converts the arguments of NumPy's functions to tensors, with the dtypes that NumPy would give them.
+
+The results follow NumPy's rules, so a function of this package can combine them with operators and methods.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Final, Literal, TypeAlias, cast
+
+import numpy as np
+
+from wengert.core import dtypes
+from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
+from wengert.core.shapes import as_axis
+from wengert.core.values import Value
+from wengert.ops import pointwise
+from wengert.tensors.cell import ReshapeView
+from wengert.tensors.frames import thread_state
+from wengert.tensors.numpy_tensor import NumPyTensor, common_dtype, natural_dtype, operand_type
+from wengert.tensors.operands import to_value
+from wengert.tensors.placement import place
+from wengert.tensors.tensor import Tensor
+from wengert.utils.source_info import warn
+
+Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
+
+
+class NoValue(enum.Enum):
+    """The default of a parameter for which None has a meaning, or for which NumPy tells "not given" from any value."""
+
+    NO_VALUE = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<no value>"
+
+
+NO_VALUE: Final = NoValue.NO_VALUE
+
+_UNSUPPORTED_KINDS = {"U": "strings", "S": "strings", "T": "strings", "M": "dates", "m": "dates", "O": "objects"}
+
+
+def as_dtype(dtype: DTypeLike, caller: str) -> DType:
+    """Return the dtype that `dtype` stands for. If NumPy has it and a tensor cannot, say which kind is missing."""
+    try:
+        return dtypes.as_dtype(dtype, caller)
+    except TypeError:
+        if kind := _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind):
+            raise TypeError(f"{caller}: a tensor holds only numbers, not {kind}; use NumPy itself for those") from None
+        raise
+
+
+def as_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:
+    """Return `x` as `np.asarray` would. The result shares the elements of a tensor that already has the dtype."""
+    if isinstance(x, NumPyTensor) and dtype is None:
+        return x
+    source = natural_dtype(x, caller)
+    target = source if dtype is None else as_dtype(dtype, caller)
+    frame = thread_state.frame
+    if isinstance(x, Tensor) and x._weak_dtype is None:
+        if source is target:
+            return x if x._follows_numpy else cast("Tensor", frame.view(x, ReshapeView(x.shape), NumPyTensor))
+        return NumPyTensor._new(_converted(x, source, target, caller), frame.tag)
+    return NumPyTensor._new(place(_converted(x, source, target, caller)), frame.tag)
+
+
+def _converted(x: object, source: DType, target: DType, caller: str) -> Value:
+    if source.kind != "c" or target.kind in "bc" or not isinstance(x, Tensor | np.ndarray):
+        return to_value(x, caller, target)
+    warn(f"{caller}: casting complex values to {target} discards the imaginary part", np.exceptions.ComplexWarning)
+    return pointwise.cast(pointwise.real(to_value(x, caller)), target)
+
+
+def as_inexact(x: object, caller: str) -> Tensor:
+    """Return `x` as an array of floats or complex numbers. Integers and bools become float64."""
+    array = as_array(x, caller)
+    return array if is_inexact(array.dtype) else array.astype(float64)
+
+
+def as_indices(x: object, caller: str, argument: str = "indices") -> Tensor:
+    """Return `x` as an array of int64, or raise `TypeError` if it holds floats. An empty `x` may have any dtype."""
+    array = as_array(x, caller)
+    if is_inexact(array.dtype) and array.size:
+        raise TypeError(f"{caller}: {argument} must be integers, not {array.dtype}; convert with astype")
+    return as_array(array, caller, dtypes.int64)
+
+
+def promote(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
+    """Return `arrays` in their common dtype. As for a ufunc, a Python number takes the dtype of the other arrays.
+
+    With `inexact`, a common dtype of integers or bools becomes float64.
+    """
+    dtype = common_dtype(*[operand_type(x, caller) for x in arrays])
+    if inexact and not is_inexact(dtype):
+        dtype = float64
+    return [as_array(x, caller, dtype) for x in arrays]
+
+
+def along_axis(x: object, axis: int | None, caller: str) -> tuple[Tensor, int]:
+    """Return `x` as an array, and `axis` counted from the front. An axis of None flattens `x`, as it does in NumPy."""
+    array = as_array(x, caller)
+    return (array.reshape(-1), 0) if axis is None else (array, as_axis(axis, array.ndim, caller))
+
+
+def check_cast(source: DType, target: DType, casting: Casting, caller: str) -> None:
+    """Raise `TypeError` unless NumPy's rule `casting` allows a conversion from `source` to `target`."""
+    are_floats = dtypes.kind(source) == dtypes.kind(target) == "f"  # NumPy does not count bfloat16 among the floats.
+    if not (np.can_cast(source, target, casting) or (are_floats and casting == "same_kind")):
+        raise TypeError(f"{caller}: cannot cast {source} to {target} by the rule {casting!r}; convert with astype")

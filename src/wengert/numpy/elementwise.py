@@ -1,0 +1,100 @@
+"""The ufuncs that are elementwise functions of `wg` too. They differ only in their dtypes and their options."""
+
+import numpy as np
+
+from wengert.arrays import elementwise as ew, reductions
+from wengert.arrays.sequences import cumulative_prod, cumulative_sum
+from wengert.numpy.ufuncs import ufunc
+
+__all__ = [
+    "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not",
+    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "conj", "conjugate", "copysign", "cos", "cosh",
+    "divide", "equal", "exp", "expm1", "floor", "floor_divide", "greater", "greater_equal", "hypot", "invert",
+    "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "multiply", "negative",
+    "nextafter", "not_equal", "positive", "pow", "power", "remainder", "right_shift", "rint", "sign", "signbit", "sin",
+    "sinh", "sqrt", "square", "subtract", "tan", "tanh", "true_divide", "trunc",
+]  # fmt: skip
+
+absolute = ufunc(np.absolute, ew.abs)
+negative = ufunc(np.negative, ew.negative)
+positive = ufunc(np.positive, ew.positive)
+sign = ufunc(np.sign, ew.sign)
+square = ufunc(np.square, ew.square)
+sqrt = ufunc(np.sqrt, ew.sqrt)
+floor = ufunc(np.floor, ew.floor)
+ceil = ufunc(np.ceil, ew.ceil)
+trunc = ufunc(np.trunc, ew.trunc)
+rint = ufunc(np.rint, ew.round)
+exp = ufunc(np.exp, ew.exp)
+expm1 = ufunc(np.expm1, ew.expm1)
+log = ufunc(np.log, ew.log)
+log1p = ufunc(np.log1p, ew.log1p)
+log2 = ufunc(np.log2, ew.log2)
+log10 = ufunc(np.log10, ew.log10)
+sin = ufunc(np.sin, ew.sin)
+cos = ufunc(np.cos, ew.cos)
+tan = ufunc(np.tan, ew.tan)
+arcsin = ufunc(np.arcsin, ew.asin)
+arccos = ufunc(np.arccos, ew.acos)
+arctan = ufunc(np.arctan, ew.atan)
+sinh = ufunc(np.sinh, ew.sinh)
+cosh = ufunc(np.cosh, ew.cosh)
+tanh = ufunc(np.tanh, ew.tanh)
+arcsinh = ufunc(np.arcsinh, ew.asinh)
+arccosh = ufunc(np.arccosh, ew.acosh)
+arctanh = ufunc(np.arctanh, ew.atanh)
+isfinite = ufunc(np.isfinite, ew.isfinite)
+isinf = ufunc(np.isinf, ew.isinf)
+isnan = ufunc(np.isnan, ew.isnan)
+signbit = ufunc(np.signbit, ew.signbit)
+conjugate = ufunc(np.conjugate, ew.conj)
+logical_not = ufunc(np.logical_not, ew.logical_not)
+invert = ufunc(np.invert, ew.bitwise_invert)
+subtract = ufunc(np.subtract, ew.subtract)
+divide = ufunc(np.divide, ew.divide)
+floor_divide = ufunc(np.floor_divide, ew.floor_divide)
+remainder = ufunc(np.remainder, ew.remainder)
+power = ufunc(np.power, ew.pow)
+arctan2 = ufunc(np.arctan2, ew.atan2)
+hypot = ufunc(np.hypot, ew.hypot)
+copysign = ufunc(np.copysign, ew.copysign)
+nextafter = ufunc(np.nextafter, ew.nextafter)
+logaddexp = ufunc(np.logaddexp, ew.logaddexp)
+equal = ufunc(np.equal, ew.equal)
+not_equal = ufunc(np.not_equal, ew.not_equal)
+less = ufunc(np.less, ew.less)
+less_equal = ufunc(np.less_equal, ew.less_equal)
+greater = ufunc(np.greater, ew.greater)
+greater_equal = ufunc(np.greater_equal, ew.greater_equal)
+logical_xor = ufunc(np.logical_xor, ew.logical_xor)
+bitwise_and = ufunc(np.bitwise_and, ew.bitwise_and)
+bitwise_or = ufunc(np.bitwise_or, ew.bitwise_or)
+bitwise_xor = ufunc(np.bitwise_xor, ew.bitwise_xor)
+left_shift = ufunc(np.left_shift, ew.bitwise_left_shift)
+right_shift = ufunc(np.right_shift, ew.bitwise_right_shift)
+add = ufunc(np.add, ew.add, reductions.sum, cumulative_sum)
+multiply = ufunc(np.multiply, ew.multiply, reductions.prod, cumulative_prod)
+maximum = ufunc(np.maximum, ew.maximum, reductions.max)
+minimum = ufunc(np.minimum, ew.minimum, reductions.min)
+logical_and = ufunc(np.logical_and, ew.logical_and, reductions.all)
+logical_or = ufunc(np.logical_or, ew.logical_or, reductions.any)
+
+# NumPy has two or three names for these.
+abs = absolute
+asin = arcsin
+acos = arccos
+atan = arctan
+asinh = arcsinh
+acosh = arccosh
+atanh = arctanh
+atan2 = arctan2
+conj = conjugate
+bitwise_invert = invert
+bitwise_not = invert
+true_divide = divide
+mod = remainder
+pow = power
+bitwise_left_shift = left_shift
+bitwise_right_shift = right_shift

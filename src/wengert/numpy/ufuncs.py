@@ -1,0 +1,319 @@
+"""`ufunc`, the class of NumPy's elementwise functions, with `out=`, `where=` and the methods such as `reduce`.
+
+NumPy's own ufunc of the same name supplies the dtypes, the identity and the number of arguments, so those cannot drift.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar, cast
+
+import numpy as np
+
+from wengert.arrays import elementwise, shaping
+from wengert.arrays.creation import arange, full
+from wengert.arrays.indexing import scatter_add
+from wengert.arrays.sorting import argsort, searchsorted
+from wengert.core.dtypes import DType, DTypeLike, bool_, is_half
+from wengert.core.shapes import Ints, as_axes, as_axis, broadcast_shapes
+from wengert.numpy import scans
+from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_dtype, as_indices, check_cast
+from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, write_out
+from wengert.tensors.methods import Order, Out
+from wengert.tensors.numpy_tensor import cast_all, cast_for_ufunc, operand_type, ufunc_dtypes
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.reading import static_values
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.control import fori_loop
+
+ResultT = TypeVar("ResultT", bound=Tensor | tuple[Tensor, Tensor])
+
+# These ufuncs may be reordered although they have no identity.
+_ASSOCIATIVE_WITHOUT_IDENTITY = (np.maximum, np.minimum, np.fmax, np.fmin)
+_LOGICAL = (np.logical_and, np.logical_or, np.logical_xor)  # These reduce bools, whatever the dtype of the input.
+
+
+class ufunc(Generic[ResultT]):  # noqa: N801
+    """An elementwise function with NumPy's calling conventions, such as `add` or `sin`.
+
+    >>> import wengert.numpy as np
+    >>> x = np.arange(1, 4)
+    >>> print(np.multiply.outer(x, x)[2], np.maximum.accumulate(-x), np.multiply.reduce(x))
+    [3 6 9] [-1 -1 -1] 6
+    >>> print(np.divide(6, x - 1, out=np.zeros(3), where=x > 1))
+    [0. 6. 3.]
+
+    Args:
+        model: NumPy's ufunc of the same name.
+        compute: The function on tensors, which have the dtypes of the loop that NumPy would run.
+        reduce: A faster `reduce`, called as `reduce(x, axes, keepdims=...)`.
+        accumulate: A faster `accumulate`, called as `accumulate(x, axis)`.
+    """
+
+    def __init__(
+        self,
+        model: np.ufunc,
+        compute: Callable[..., ResultT],
+        reduce: Callable[..., Tensor] | None = None,
+        accumulate: Callable[[Tensor, int], Tensor] | None = None,
+    ) -> None:
+        self._model, self._reduce, self._accumulate = model, reduce, accumulate
+        self._compute: Callable[..., ResultT] = compute
+        self.__name__: str = model.__name__
+        self.__qualname__ = self.__name__
+        self.__doc__ = compute.__doc__
+        self.nin, self.nout, self.nargs, self.identity = model.nin, model.nout, model.nargs, model.identity
+        self._is_associative = model.identity is not None or model in _ASSOCIATIVE_WITHOUT_IDENTITY
+
+    def __repr__(self) -> str:
+        return f"<wengert.numpy.ufunc {self.__name__!r}>"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(
+        self,
+        *args: ArrayLike,
+        out: Out | tuple[Out, ...] = None,
+        where: ArrayLike = True,
+        casting: Casting = "same_kind",
+        order: Order = "K",
+        dtype: DTypeLike | None = None,
+        subok: bool = True,
+    ) -> ResultT:
+        """Apply the function to each element of the broadcast inputs.
+
+        Args:
+            args: The inputs, optionally followed by the arrays for `out`.
+            out: The array, or a tuple of one array for each result, to write into and return.
+            where: Where this mask is false, the result keeps the value of `out`, or is 0 without `out`. Those elements
+                contribute nothing to a gradient, even if the function is NaN there.
+            casting: The conversions that `dtype` and `out` may cause.
+            order: Has no effect, because tensors hide their layout in memory.
+            dtype: The dtype of the result, in which the function is also computed.
+            subok: Has no effect.
+        """
+        if len(args) == self.nin and out is None and where is True and dtype is None and casting == "same_kind":
+            return as_numpy_result(self._compute(*cast_for_ufunc(self._model, args)))
+        if not self.nin <= len(args) <= self.nargs or (len(args) > self.nin and out is not None):
+            raise TypeError(f"{self.__name__}: expected {self.nin} inputs, and `out` at most once; got {len(args)}")
+        outs = args[self.nin :] or (out if isinstance(out, tuple) else (out,))
+        options: dict[str, object] = {"outs": outs, "where": where, "casting": casting, "dtype": dtype}
+        results = in_numpy_mode(self._call_with_options, args[: self.nin], options)
+        return cast("ResultT", results[0] if self.nout == 1 else tuple(results))
+
+    def _call_with_options(
+        self, *args: object, outs: Sequence[object], where: ArrayLike, casting: Casting, dtype: DTypeLike | None
+    ) -> list[object]:
+        caller = self.__name__
+        computed = self._compute(*self._cast_inputs(args, dtype, casting))
+        results = computed if isinstance(computed, tuple) else (computed,)
+        if len(outs) > self.nout:
+            raise ValueError(f"{caller}: out has {len(outs)} arrays, but there are {self.nout} results")
+        returned: list[object] = []
+        for result, out in zip(results, [*outs, *[None] * self.nout], strict=False):
+            if out is not None:
+                target = as_target(out, caller, "out")
+                check_cast(result.dtype, target.dtype, casting, caller)
+                shape = broadcast_shapes(caller, result.shape, target.shape)
+                result = shaping.broadcast_to(as_array(result, caller, target.dtype), shape)
+            if where is not True:
+                result = elementwise.where(_as_mask(where, caller), result, False if out is None else target)
+            returned.append(as_numpy_result(result) if out is None else write_out(result, out, caller))
+        return returned
+
+    def _cast_inputs(self, args: Sequence[object], dtype: DTypeLike | None, casting: Casting) -> Sequence[object]:
+        if dtype is None and casting in ("safe", "same_kind", "unsafe"):
+            return cast_for_ufunc(self._model, args)
+        caller = self.__name__
+        types = [operand_type(x, caller) for x in args]
+        signature = (*[None] * self.nin, *[None if dtype is None else as_dtype(dtype, caller)] * self.nout)
+        resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
+        found = resolve((*types, *[None] * self.nout), signature=signature, casting=casting)
+        return [as_array(x, caller, dtype) for x, dtype in zip(args, found, strict=False)]
+
+    def _combine(self, x: Tensor, y: Tensor) -> Tensor:
+        """Apply a function of two inputs, and keep the dtype of the first, which holds the running result."""
+        return as_array(self(x, y), self.__name__, x.dtype)
+
+    def _operand(self, array: ArrayLike, dtype: DTypeLike | None, out: Out, method: str) -> Tensor:
+        """Return the operand of a reduction in the dtype in which NumPy would reduce it."""
+        caller = f"{self.__name__}.{method}"
+        if (self.nin, self.nout) != (2, 1):
+            raise ValueError(f"{caller}: this needs a function with two inputs and one result")
+        x = as_array(array, caller)
+        if dtype is None and out is not None:
+            dtype = np.result_type(out.dtype, x.dtype) if self._model not in _LOGICAL else None
+        if dtype is None and not is_half(x.dtype):
+            resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
+            dtype = resolve((None, x.dtype, None), reduction=True, casting="unsafe")[0]
+        return as_array(x, caller, bool_ if self._model in _LOGICAL else dtype)
+
+    @numpy_function
+    def reduce(
+        self,
+        array: ArrayLike,
+        axis: Ints | None = 0,
+        dtype: DTypeLike | None = None,
+        out: Out = None,
+        keepdims: bool = False,
+        initial: ArrayLike | NoValue | None = NO_VALUE,
+        where: ArrayLike = True,
+    ) -> Tensor:
+        """Combine the elements along `axis`, or along all axes if it is None.
+
+        The reduction starts from `initial`, and skips the elements at which the mask `where` is false.
+        """
+        caller = f"{self.__name__}.reduce"
+        x = self._operand(array, dtype, out, "reduce")
+        axes = () if x.ndim == 0 and axis in (0, -1) else as_axes(axis, x.ndim, caller)
+        if len(axes) > 1 and not self._is_associative:
+            raise ValueError(f"{caller}: the result depends on the order, so give at most one axis")
+        start = None if initial is NO_VALUE or initial is None else as_array(initial, caller, x.dtype)
+        if start is not None and start.shape:
+            raise ValueError(f"{caller}: initial must be one number, not an array of shape {start.shape}")
+        count = math.prod(x.shape[n] for n in axes)
+        if self._reduce is not None and where is True and start is None and count:
+            return as_array(self._reduce(x, axes, keepdims=keepdims), caller, x.dtype).clone()[()]
+
+        neutral = start if self.identity is None else full((), np.asarray(self.identity).astype(x.dtype))
+        if neutral is None and (where is not True or not count):
+            raise ValueError(f"{caller}: the function has no identity, so an empty or masked reduction needs `initial`")
+        mask = None if where is True else shaping.broadcast_to(_as_mask(where, caller), x.shape)
+        kept_shape = [1 if n in axes else size for n, size in enumerate(x.shape)]
+        shape = kept_shape if keepdims else [size for n, size in enumerate(x.shape) if n not in axes]
+
+        def as_rows(array: Tensor) -> Tensor:
+            return shaping.moveaxis(array, axes, tuple(range(len(axes)))).reshape(count, *shape)
+
+        return self._reduce_rows(as_rows(x), None if mask is None else as_rows(mask), start, neutral)[()]
+
+    def _reduce_rows(self, rows: Tensor, mask: Tensor | None, start: Tensor | None, neutral: Tensor | None) -> Tensor:
+        """Reduce along the first axis. `neutral` is the identity, or else `start`, which can be repeated harmlessly."""
+        first = start if start is not None else neutral
+        if first is not None:
+            first = shaping.broadcast_to(first, rows.shape[1:]).clone()
+        if not self._is_associative:
+            if first is None:
+                first, rows = rows[0].clone(), rows[1:]
+
+            def step(n: Tensor, total: Tensor) -> Tensor:
+                combined = self._combine(total, rows[n])
+                return combined if mask is None else elementwise.where(mask[n], combined, total)
+
+            return as_array(fori_loop(0, len(rows), step, first) if len(rows) else first, self.__name__)
+        if mask is not None and neutral is not None:
+            rows = elementwise.where(mask, rows, neutral)
+        if first is not None and not len(rows):
+            return first
+        total = self._reduce(rows, 0) if self._reduce else scans.reduce_pairwise(self._combine, rows)
+        total = as_array(total, self.__name__, rows.dtype)
+        return total if first is None else self._combine(total, first)
+
+    @numpy_function
+    def accumulate(self, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
+        """Return the running reduction along `axis`, as `cumsum` does for `add`."""
+        x = self._operand(array, dtype, out, "accumulate")
+        axis = as_axis(axis, x.ndim, f"{self.__name__}.accumulate")
+        if self._accumulate is not None:
+            return as_array(self._accumulate(x, axis), self.__name__, x.dtype)
+        scan = scans.scan_by_doubling if self._is_associative else scans.scan_in_order
+        return shaping.moveaxis(scan(self._combine, shaping.moveaxis(x, axis, 0)), 0, axis)
+
+    @numpy_function
+    def reduceat(
+        self, array: ArrayLike, indices: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None, out: Out = None
+    ) -> Tensor:
+        """Reduce each slice from one of `indices` to the next along `axis`. The last slice runs to the end.
+
+        A slice that would be empty gives the element at its start. `indices` cannot be traced.
+        """
+        caller = f"{self.__name__}.reduceat"
+        x = self._operand(array, dtype, out, "reduceat")
+        axis = as_axis(axis, x.ndim, caller)
+        rows = shaping.moveaxis(x, axis, 0)
+        starts = static_values(as_indices(indices, caller), caller, "pass the indices as a list")
+        if starts.ndim != 1 or not ((starts >= 0) & (starts < len(rows))).all():
+            raise IndexError(f"{caller}: indices must be a vector of numbers from 0 to {len(rows) - 1}")
+        lengths = np.maximum(np.diff(starts, append=len(rows)), 1)
+        if not starts.size:
+            totals = rows[:0].clone()
+        elif self._is_associative:
+            ends = np.cumsum(lengths)
+            segments = np.repeat(np.arange(len(starts)), lengths)
+            positions = np.arange(ends[-1]) + (starts + lengths - ends)[segments]
+            totals = scans.scan_by_doubling(self._combine, rows[positions], as_array(segments, caller))[ends - 1]
+        else:
+            slices = [rows[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+            totals = shaping.stack([self._reduce_rows(part, None, None, None) for part in slices])
+        return shaping.moveaxis(totals, 0, axis)
+
+    def outer(
+        self,
+        A: ArrayLike,  # noqa: N803
+        B: ArrayLike,  # noqa: N803
+        /,
+        *,
+        out: Out = None,
+        where: ArrayLike = True,
+        casting: Casting = "same_kind",
+        dtype: DTypeLike | None = None,
+    ) -> ResultT:
+        """Apply the function to every pair of an element of `A` and one of `B`. The shape is `A.shape + B.shape`."""
+        caller = f"{self.__name__}.outer"
+        if self.nin != 2:
+            raise ValueError(f"{caller}: this needs a function with two inputs")
+        x, y = as_array(A, caller), as_array(B, caller)
+        return self(x.reshape((*x.shape, *[1] * y.ndim)), y, out=out, where=where, casting=casting, dtype=dtype)
+
+    @numpy_function
+    def at(self, a: Tensor | np.ndarray, indices: object, b: ArrayLike | None = None, /) -> None:
+        """Update `a[indices]` in place with the function, once for each time that an index occurs.
+
+        >>> import wengert.numpy as np
+        >>> counts = np.zeros(3, int)
+        >>> np.add.at(counts, [0, 0, 2], 1)
+        >>> print(counts)
+        [2 0 1]
+        """
+        caller = f"{self.__name__}.at"
+        if self.nout != 1 or (b is None) != (self.nin == 1):
+            raise ValueError(f"{caller}: a function with one result is needed, and `b` exactly if it has two inputs")
+        target = as_target(a, caller, "a")
+        flat = as_array(target, caller).flatten()
+        positions = arange(flat.size).reshape(target.shape)[indices]
+        operands = [] if b is None else [self._at_operand(flat, b, positions.shape, caller)]
+        if positions.size:
+            target[...] = self._update(flat, positions.reshape(-1), *operands).reshape(target.shape)
+
+    def _at_operand(self, flat: Tensor, b: ArrayLike, shape: tuple[int, ...], caller: str) -> Tensor:
+        dtype = ufunc_dtypes(self._model, flat.dtype, operand_type(b, caller))[1]
+        return shaping.broadcast_to(cast_all([b], [dtype], caller)[0], shape).reshape(-1)
+
+    def _update(self, flat: Tensor, positions: Tensor, *operands: Tensor) -> Tensor:
+        """Return `flat` after each of `positions` has been combined, in turn, with its element of `operands`."""
+        # If the operand has another dtype, the result is converted after each update, so the order matters.
+        can_reorder = bool(operands) and np.can_cast(operands[0].dtype, flat.dtype, "same_kind")
+        if can_reorder and self._model in (np.add, np.subtract) and flat.dtype != bool_:
+            updates = operands[0].astype(flat.dtype)
+            return scatter_add(flat, positions, updates if self._model is np.add else -updates)
+        if can_reorder and self._is_associative:
+            order = argsort(positions)
+            positions = positions[order]
+            totals = scans.scan_by_doubling(self._combine, operands[0][order], positions)
+            last = searchsorted(positions, arange(flat.size), side="right") - 1
+            return elementwise.where(positions[last] == arange(flat.size), self._combine(flat, totals[last]), flat)
+
+        def step(n: Tensor, values: Tensor) -> Tensor:
+            values[positions[n]] = cast("Tensor", self(values[positions[n]], *[x[n] for x in operands]))
+            return values
+
+        return as_array(fori_loop(0, len(positions), step, flat), self.__name__)
+
+
+def _as_mask(where: ArrayLike, caller: str) -> Tensor:
+    mask = as_array(where, caller)
+    if mask.dtype != bool_ and not isinstance(where, list | tuple | int):
+        raise TypeError(f"{caller}: where must hold bools, not {mask.dtype}; write a comparison such as `where=x != 0`")
+    return as_array(mask, caller, bool_)

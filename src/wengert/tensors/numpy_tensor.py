@@ -1,0 +1,215 @@
+"""The tensors that `wengert.numpy` returns, whose operators and methods follow NumPy's rules for dtypes.
+
+`np.arange(3) / 3` must be float64 while `wg.arange(3) / 3` is float32, so the rules have to travel with the tensor.
+They travel as its class, which operators, methods, views and transforms pass on. Floats need the class too, because the
+bools in `(x > 0) * 0.1` come from them.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Self, cast
+
+import numpy as np
+
+from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float64, int64, is_inexact, real_of
+from wengert.core.values import Tracer, Value, unwrapped
+from wengert.ops import elementwise as ew
+from wengert.ops.pointwise import Elementwise
+from wengert.tensors import conversion_checks, operands
+from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo, ViewOp
+from wengert.tensors.frames import thread_state
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placement import common_device, place
+from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, binary, unary, wrap
+from wengert.utils.packages import is_library, module_of
+
+# NumPy describes an operand by its dtype, or by its type if it is a Python int, float or complex.
+OperandType = DType | type
+
+_PYTHON_TYPES: dict[str, OperandType] = {"b": bool_, "i": int, "f": float, "c": complex}
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+class NumPyTensor(Tensor):
+    """A tensor that follows NumPy's rules for dtypes."""
+
+    __slots__ = ()
+    _follows_numpy = True
+
+    def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
+        return NumPyTensor._new(value, tag)
+
+    def _wrap(self, value: Value) -> Tensor:
+        return _with_numpy_class(wrap(value))
+
+    def _view(self, op: ViewOp) -> Tensor:
+        return cast("Tensor", thread_state.frame.view(self, op, NumPyTensor))
+
+    def _unary(self, op: Elementwise) -> Tensor:
+        needs_floats = "i" not in op.input_kinds and not is_inexact(self._value.dtype)
+        # NumPy picks the same float for the integers in every function of floats, so `exp` can stand for all of them.
+        return _with_numpy_class(unary(op, cast_for_ufunc(np.exp, [self])[0] if needs_floats else self))
+
+    def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
+        other = b if self is a else a
+        dtype = self._value.dtype
+        if dtype.kind == "f" and (type(other) is float or type(other) is int):
+            return _with_numpy_class(binary(op, a, b))
+        if isinstance(other, NumPyTensor) and other._value.dtype is dtype and dtype.kind == "f":
+            return _with_numpy_class(binary(op, a, b))
+        if not operands.is_array_like(other) or not follows_numpy((a, b)):
+            return super()._infix(op, a, b)
+        return _with_numpy_class(binary(op, *cast_for_ufunc(getattr(np, op.name), (a, b))))
+
+    def _product(self, a: object, b: object) -> Tensor:
+        if not follows_numpy((a, b)):
+            return super()._product(a, b)
+        return _with_numpy_class(super()._product(*cast_for_ufunc(np.matmul, (a, b))))
+
+    def __str__(self) -> str:
+        """Print as NumPy does, unless the values are not known yet."""
+        value = unwrapped(thread_state.frame.read_with_history(self))
+        return repr(self) if isinstance(value, Tracer) else str(self.numpy())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        conversion_checks.check_outside_transforms(self, "pickle")
+        return _unpickled, (type(self), self.numpy(), thread_state.frame.is_leaf(self), self.grad)
+
+
+def _apparent_class(x: NumPyScalar) -> type:
+    """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer the user's code as for NumPy's scalars."""
+    return NumPyScalar if is_library(module_of(sys._getframe(1))) else x._value.dtype.type
+
+
+class NumPyScalar(NumPyTensor):
+    """The counterpart of `np.float64` and NumPy's other scalars, which is immutable and hashes by its value.
+
+    NumPy programs rely on both: `best = total` must not follow a later `total += 1`, and `counts[labels[i]]` must find
+    its key.
+    """
+
+    __slots__ = ()
+    __class__ = cast("type[NumPyScalar]", property(_apparent_class))  # `isinstance` asks for this as a last resort.
+
+    def __hash__(self) -> int:
+        return hash(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Tensor:
+        """Like Python's floats, give an integer if `ndigits` is omitted."""
+        rounded = super().__round__(ndigits or 0)
+        return rounded.astype(int64) if ndigits is None else rounded
+
+    def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
+        return (NumPyTensor if value.shape else NumPyScalar)._new(value, tag)
+
+    def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
+        has_sequence = isinstance(a, list | tuple) or isinstance(b, list | tuple)
+        if has_sequence and op is ew.multiply and self._value.dtype.kind in "iu":
+            return NOT_IMPLEMENTED  # `[x] * n` repeats the list.
+        return super()._infix(op, a, b)
+
+    def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
+        if thread_state.frame.is_leaf(self):  # A parameter must stay the same tensor, or it would lose its gradient.
+            return super()._in_place(op, other)
+        return cast("Self", self._infix(op, self, other))
+
+
+# Pickles name this function, the two classes and their module, so none of them may be renamed or moved.
+def _unpickled(cls: type[NumPyTensor], values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor:
+    tensor = cls._new(to_value(values, "pickle"), thread_state.frame.tag).requires_grad_(is_leaf)
+    tensor.grad = grad
+    return tensor
+
+
+def _with_numpy_class(result: Tensor) -> Tensor:
+    """Return a tensor that has just been computed in the class that NumPy's rules give it."""
+    value = result._value
+    return (NumPyTensor if value.shape else NumPyScalar)._new(value, result._tag)
+
+
+def as_class(x: Tensor, cls: type[Tensor]) -> Tensor:
+    """Return the values of `x` as a tensor of class `cls`. A view stays a view of its base, and `x` is unchanged."""
+    frame = thread_state.frame
+    if type(x._tag) is ViewInfo:
+        return cast("Tensor", frame.view(x, ReshapeView(x.shape), cls))
+    return cls._new(frame.read(x), frame.tag)
+
+
+def follows_numpy(args: Iterable[object]) -> bool:
+    """Return whether an operator on these operands follows NumPy's rules.
+
+    It does if an operand comes from `wengert.numpy`, unless another is a float32 or half-precision tensor from `wg`.
+    A NumPy program therefore never loses precision, and a mask or an index array never widens a model to float64.
+    """
+    tensors = [x for x in args if isinstance(x, Cell) and x._weak_dtype is None]
+    plain_dtypes = [x._value.dtype for x in tensors if not x._follows_numpy]
+    has_narrow_float = any(is_inexact(dtype) and real_of(dtype) != float64 for dtype in plain_dtypes)
+    return len(plain_dtypes) < len(tensors) and not has_narrow_float
+
+
+def operand_type(x: object, caller: str) -> OperandType:
+    """Return the dtype that NumPy would give `x`, or its type if it is a Python number, which may be traced."""
+    if isinstance(x, Cell):
+        return x._value.dtype if x._weak_dtype is None else _PYTHON_TYPES[x._value.dtype.kind]
+    if type(x) in SCALAR_DTYPES:
+        return _PYTHON_TYPES[SCALAR_DTYPES[type(x)].kind]
+    return natural_dtype(x, caller)
+
+
+def natural_dtype(x: object, caller: str) -> DType:
+    """Return the dtype of `np.asarray(x)`. In a list, a Python float counts as float64."""
+    if isinstance(x, Cell):
+        return x._value.dtype
+    if type(x) in SCALAR_DTYPES:
+        return np.dtype(np.uint64) if type(x) is int and x >= 2**63 else SCALAR_DTYPES[type(x)]
+    if isinstance(x, list | tuple | range):
+        found = {natural_dtype(item, caller) for item in operands.flatten_for_promotion([x])}
+        return common_dtype(*found) if found else float64
+    return as_dtype(x.dtype, caller) if isinstance(x, np.ndarray) else to_value(x, caller).dtype
+
+
+@cache
+def common_dtype(*types: OperandType) -> DType:
+    """Return the dtype to which NumPy promotes these operands. bfloat16, which NumPy lacks, has wengert's rules."""
+    dtypes = [x for x in types if isinstance(x, np.dtype)]
+    numbers = [x() for x in types if isinstance(x, type)]
+    if any(dtype.kind == "V" for dtype in dtypes):
+        return operands.result_dtype("promote", [*[np.empty(0, dtype) for dtype in dtypes], *numbers])
+    return as_dtype(np.result_type(*dtypes, *numbers), "promote")
+
+
+@cache
+def ufunc_dtypes(ufunc: np.ufunc, *types: OperandType) -> tuple[DType, ...]:
+    """Return the dtypes of the inputs, and then of the outputs, of the loop that NumPy's `ufunc` would run."""
+    if brain_floats := [x for x in types if isinstance(x, np.dtype) and x.kind == "V"]:
+        as_float32 = ufunc_dtypes(ufunc, *[np.dtype(np.float32) if x in brain_floats else x for x in types])
+        common = common_dtype(*types)
+        return tuple(common if dtype == np.float32 else dtype for dtype in as_float32)
+    resolve = cast("Callable[..., tuple[DType, ...]]", ufunc.resolve_dtypes)
+    found = resolve((*types, *[None] * ufunc.nout))
+    # NumPy compares two Python integers as objects.
+    return tuple(as_dtype(np.int64 if dtype.kind == "O" else dtype, ufunc.__name__) for dtype in found)
+
+
+def cast_all(args: Sequence[object], dtypes: Sequence[DType], caller: str) -> list[Tensor]:
+    """Return `args` as tensors of the given dtypes on one device. A tensor that has its dtype is returned as it is."""
+    tensors = []
+    for x, dtype in zip(args, dtypes, strict=False):
+        if isinstance(x, Tensor) and x._weak_dtype is None and x._value.dtype is dtype:
+            tensors.append(x)
+        else:
+            value = to_value(x, caller, dtype)
+            tensors.append(wrap(place(value, common_device(caller, args)) if value.shape else value))
+    return tensors
+
+
+def cast_for_ufunc(ufunc: np.ufunc, args: Sequence[object]) -> Sequence[object]:
+    """Convert `args` to the dtypes in which NumPy's `ufunc` would compute."""
+    caller = ufunc.__name__
+    dtypes = ufunc_dtypes(ufunc, *[operand_type(x, caller) for x in args])
+    if ufunc in _COMPARISONS and all(dtype.kind in "iu" for dtype in dtypes[:-1]):
+        return args  # Like NumPy, wengert compares any two integers exactly, even if no dtype holds both.
+    return cast_all(args, dtypes, caller)
