@@ -11,6 +11,7 @@ import wengert as wg
 from tests.support.assertions import assert_close, assert_same
 from tests.support.heavy import heavy_case
 from tests.support.op_cases import (
+    check_derivatives,
     extreme_values,
     is_differentiable,
     nonlinearity,
@@ -82,32 +83,8 @@ def test_half_precision_is_computed_in_float32_and_rounded(row, half):
         assert [g.dtype for g in grads] == [x.dtype for x in args]
 
 
-def inner(xs, ys):
-    return sum(float((np.conj(x) * y).sum().real) for x, y in zip(xs, ys, strict=True))
-
-
-def normal_like(x, rng):
-    return rng.standard_normal(x.shape) + (1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else 0)
-
-
 def wide_dtypes(row):
     return [dtype for dtype in ("float64", "complex128") if dtype in row.dtypes]
-
-
-def check_derivatives(f, args, order, rng):
-    """Both modes of `f`, which gives a list, against central differences; then the same for both derivatives."""
-    step, tangents = 1e-6, [normal_like(x, rng) for x in args]
-    ahead, behind = (f(*[wg.asarray(x + s * t) for x, t in zip(args, tangents, strict=True)]) for s in (step, -step))
-    expected_tangents = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
-    cotangents = [normal_like(tangent, rng) for tangent in expected_tangents]
-    forward = lambda *xs: wg.jvp(f, xs, tangents)[1]
-    reverse = lambda *xs: list(wg.vjp(f, *xs)[1](cotangents))
-    for actual, expected in zip(forward(*args), expected_tangents, strict=True):
-        assert_close(actual, expected, 1e-6)
-    assert_close(inner(reverse(*args), tangents), inner(cotangents, expected_tangents), 1e-6)
-    if order > 1:
-        check_derivatives(forward, args, order - 1, rng)
-        check_derivatives(reverse, args, order - 1, rng)
 
 
 @rows_where(is_differentiable)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import wengert as wg
+from tests.support.assertions import assert_close
 from tests.support.heavy import sample_cases
 from tests.support.op_table import ROWS
 
@@ -66,3 +67,27 @@ def is_differentiable(row):
 def nonlinearity(y):
     """Return a real nonlinear function of `y`. Applied after a linear op, it gives a nonzero second derivative."""
     return wg.sin(y.real) + wg.sin(2 * y.imag)
+
+
+def inner(xs, ys):
+    return sum(float((np.conj(x) * y).sum().real) for x, y in zip(xs, ys, strict=True))
+
+
+def normal_like(x, rng):
+    return rng.standard_normal(x.shape) + (1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else 0)
+
+
+def check_derivatives(f, args, order, rng):
+    """Both modes of `f`, which gives a list, against central differences; then the same for both derivatives."""
+    step, tangents = 1e-6, [normal_like(x, rng) for x in args]
+    ahead, behind = (f(*[wg.asarray(x + s * t) for x, t in zip(args, tangents, strict=True)]) for s in (step, -step))
+    expected_tangents = [((a - b) / (2 * step)).numpy() for a, b in zip(ahead, behind, strict=True)]
+    cotangents = [normal_like(tangent, rng) for tangent in expected_tangents]
+    forward = lambda *xs: wg.jvp(f, xs, tangents)[1]
+    reverse = lambda *xs: list(wg.vjp(f, *xs)[1](cotangents))
+    for actual, expected in zip(forward(*args), expected_tangents, strict=True):
+        assert_close(actual, expected, 1e-6)
+    assert_close(inner(reverse(*args), tangents), inner(cotangents, expected_tangents), 1e-6)
+    if order > 1:
+        check_derivatives(forward, args, order - 1, rng)
+        check_derivatives(reverse, args, order - 1, rng)
