@@ -108,7 +108,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
     ) -> list[object]:
         caller = self.__name__
         computed = self._compute(*self._cast_inputs(args, dtype, casting))
-        results = computed if isinstance(computed, tuple) else (computed,)
+        results = cast("tuple[Tensor, ...]", computed if isinstance(computed, tuple) else (computed,))
         if len(outs) > self.nout:
             raise ValueError(f"{caller}: out has {len(outs)} arrays, but there are {self.nout} results")
         returned: list[object] = []

@@ -27,6 +27,7 @@ from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_tensor_or_number, mark_loop_counter
+from wengert.tensors.numpy_tensor import as_class
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
@@ -43,17 +44,20 @@ T = TypeVar("T")
 
 
 def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
-    """Give `x` the dtype of `x + other` if `x` is weakly typed, as a Python number is. Otherwise return `x`."""
+    """Give `x` the dtype of `x + other` if `x` is weakly typed, as a Python number is.
+
+    If `other` follows NumPy's rules for dtypes, so does the result.
+    """
     if x._weak_dtype is None:
-        return x
+        return as_class(x, type(other)) if other._follows_numpy and not x._follows_numpy else x
     if other._weak_dtype is None:
-        return wrap(to_value(x, caller, result_dtype(caller, (x, other))))
+        return other._wrap(to_value(x, caller, result_dtype(caller, (x, other))))
     frame = thread_state.frame
     return x._new_like(pointwise.cast(frame.read(x), promote(x._value.dtype, other._value.dtype)), frame.tag)
 
 
-def _dtype_and_weakness(x: Tensor) -> tuple[DType, bool]:
-    return x._value.dtype, x._weak_dtype is not None
+def _dtype_and_promotion(x: Tensor) -> tuple[DType, bool, bool]:
+    return x._value.dtype, x._weak_dtype is not None, x._follows_numpy
 
 
 def _eager_value(x: Value) -> int | None:
@@ -98,9 +102,9 @@ def _trace_loop_body(
     while True:
         body = TracedBody(caller, user_function, flat_step, [*carry.cells, *elements])
         new_cells = body.results.cells[:carry_count]
-        old_dtypes = list(map(_dtype_and_weakness, carry.cells))
+        old_dtypes = list(map(_dtype_and_promotion, carry.cells))
         carry.cells = [_promote_weak(old, new, caller) for old, new in zip(carry.cells, new_cells, strict=True)]
-        if old_dtypes == list(map(_dtype_and_weakness, carry.cells)):
+        if old_dtypes == list(map(_dtype_and_promotion, carry.cells)):
             break
     for position, (old, new) in enumerate(zip(carry.cells, new_cells, strict=True)):
         if type_of(old._value) != type_of(new._value):
@@ -157,7 +161,7 @@ def _scan(
         stacked: Tree = trees.map(lambda *leaves: stack(leaves[::direction]), *outputs)
         final_carry = _clone_leaves(caller, final_carry)
     else:
-        placeholders = [wrap(broadcast_scalar(x.shape[1:], 0, x.dtype)) for x in sequences.cells]
+        placeholders = [x._wrap(broadcast_scalar(x.shape[1:], 0, x.dtype)) for x in sequences.cells]
         body = _trace_loop_body(caller, f, carry, placeholders, step)
         final_carry, stacked = _run_traced_scan(body, carry, sequences, step_count, reverse)
     ys, written = stacked
@@ -327,9 +331,9 @@ def _common_result_types(caller: str, bodies: Mapping[str, TracedBody]) -> list[
     for position, results in enumerate(zip(*[body.results.cells for body in bodies.values()], strict=True)):
         placeholders = list(map(placeholder_like, results))
         common = reduce(partial(_promote_weak, caller=caller), placeholders)
-        common_dtype = _dtype_and_weakness(common)
+        common_dtype = _dtype_and_promotion(common)
         for name, x in zip(bodies, placeholders, strict=True):
-            if x.shape != common.shape or _dtype_and_weakness(_promote_weak(x, common, caller)) != common_dtype:
+            if x.shape != common.shape or _dtype_and_promotion(_promote_weak(x, common, caller)) != common_dtype:
                 raise (ValueError if x.shape != common.shape else TypeError)(
                     f"{caller}: {first.results.name(position)} is {results[0].dtype} of shape {results[0].shape} in "
                     f"{first_name}, but {x.dtype} of shape {x.shape} in {name}"

@@ -13,15 +13,17 @@ from wengert.core.devices import CPU, device_of
 from wengert.core.tree import Tree
 from wengert.core.values import NUMPY_TYPES, Value
 from wengert.interpreters.placement import Accelerator
-from wengert.tensors.frames import Frame
+from wengert.tensors.frames import Frame, process_state
 from wengert.tensors.key import KeyTensor
+from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.entry import CacheEntry
 
 # Takes the running frame and the positional arguments. It returns None for a call that it cannot serve.
 FastEntry = Callable[[Frame, Sequence[object]], Tree]
 
-_PLAIN_CLASSES = (Tensor, KeyTensor)
+# The classes of tensor that hold nothing but a value.
+_PLAIN_CLASSES = (Tensor, KeyTensor, NumPyTensor, NumPyScalar)
 _allocate = object.__new__
 
 
@@ -43,13 +45,14 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
         return None
     example_leaves: list[object] = []
     fingerprint = tree.fingerprint(example_args, example_leaves)
-    captured = entry.inputs.sources
+    captured: Sequence[Tree] = entry.inputs.sources
     values: list[Value] = []
     for x in (*example_leaves, *captured):
         if not isinstance(x, Tensor) or type(x) not in _PLAIN_CLASSES or frame.node_of(x):
             return None
         values.append(x._value)
-    mode = frame.mode
+    input_classes = [type(x) for x in (*example_leaves, *captured)]
+    mode, default_float = frame.mode, process_state.default_float
     device = mode.device if isinstance(mode.device, Accelerator) else CPU
     if any(device_of(x) is not device or (device is CPU and type(x) not in NUMPY_TYPES) for x in values):
         return None
@@ -60,27 +63,32 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     # Arguments on a device select that device, so the call needs no scope around it.
     accepted_modes = [mode, mode._replace(device=None)] if example_leaves else [mode]
     args_are_leaves = list(map(id, example_leaves)) == list(map(id, example_args))
+    argument_count = len(example_args)
     structure = entry.results.structure
     classes = [type(output.prototype) for output in entry.results.outputs]
     first_class, is_one_tensor = classes[0], structure is tree.LEAF
 
-    def call(frame: Frame, args: Sequence[object]) -> Tree:
+    def call(frame: Frame, args: Sequence[Tree]) -> Tree:
         if frame.mode is not mode and frame.mode not in accepted_modes:
             return None
         # This use of `entry` also keeps alive the executable behind `run`, which `entry` owns.
-        if frame.watched or not entry.assumptions.hold():
+        if frame.watched or process_state.default_float is not default_float or not entry.assumptions.hold():
             return None
         if not args_are_leaves:
-            leaves: list[object] = []
+            leaves: list[Tree] = []
             try:
                 if tree.fingerprint(args, leaves) != fingerprint:
                     return None
             except tree.UnbuiltError:
                 return None
             args = leaves
-        tag, values = frame.tag, []
+        elif len(args) != argument_count:
+            return None
+        tag = frame.tag
+        values: list[Value] = []
+
         for x in (*args, *captured) if captured else args:
-            if (type(x) is not Tensor and type(x) is not KeyTensor) or x._tag is not tag:
+            if type(x) is not input_classes[len(values)] or x._tag is not tag:
                 return None
             values.append(x._value)
         outputs = run(values)
