@@ -27,6 +27,7 @@ from wengert.numpy import (
     polynomials as _polynomials,
     printing as _printing,
     products as _products,
+    ranges as _ranges,
     reductions as _reductions,
     scalar_types as _scalar_types,
     sets as _sets,
@@ -51,6 +52,7 @@ from wengert.numpy.padding import *
 from wengert.numpy.polynomials import *
 from wengert.numpy.printing import *
 from wengert.numpy.products import *
+from wengert.numpy.ranges import *
 from wengert.numpy.reductions import *
 from wengert.numpy.scalar_types import *
 from wengert.numpy.sets import *
@@ -78,6 +80,7 @@ __all__ += _padding.__all__
 __all__ += _polynomials.__all__
 __all__ += _printing.__all__
 __all__ += _products.__all__
+__all__ += _ranges.__all__
 __all__ += _reductions.__all__
 __all__ += _sets.__all__
 __all__ += _shapes.__all__
