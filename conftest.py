@@ -23,6 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # pytest imports every module to find its doctests. These modules cannot be imported without an optional package.
 MODULES_THAT_NEED = {
+    "einops": "src/wengert/einops_backend.py",
     "jax": "src/wengert/backends/xla/*",
     "mpi4py": "src/wengert/distributed/mpi.py",
     "wgpu": "src/wengert/backends/webgpu/*",

@@ -62,3 +62,12 @@ def test_sorting_puts_nan_last_and_keeps_equal_zeros_in_order(wrap):
 def test_round_does_not_overflow_in_intermediate_steps():
     assert round(wg.tensor(100, wg.float16), 3).item() == 100
     assert [round(wg.tensor(1.5), n).item() for n in (39, -46, 308)] == [1.5, 0, 1.5]
+
+
+def test_expm1_of_a_complex_negative_zero_is_positive_zero():
+    for f in (wg.expm1, wg.jit(wg.expm1)):
+        assert not np.signbit(f(wg.asarray(complex(-0.0, 0.0))).numpy().real)
+
+
+def test_a_diagonal_far_outside_the_matrix_leaves_zeros():
+    assert [wg.eye(2, k=k).tolist() for k in (2**63, -(10**30))] == [[[0, 0], [0, 0]]] * 2

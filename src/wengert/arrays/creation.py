@@ -14,7 +14,7 @@ import numpy as np
 from wengert.core import dlpack
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, as_dtype, is_inexact
-from wengert.core.shapes import Ints, as_int, as_shape, broadcasts_to, checked_shape
+from wengert.core.shapes import Ints, as_int, as_shape, as_unbounded_int, broadcasts_to, checked_shape
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
 from wengert.ops import elementwise as ew
@@ -369,5 +369,6 @@ def eye(
     [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
-    matrix = np.eye(rows, columns, as_int(k, "eye", "k"), _optional_dtype(dtype, "eye") or default_float())
+    offset = min(max(as_unbounded_int(k, "eye", "k"), -rows), columns)  # NumPy overflows on a huge offset.
+    matrix = np.eye(rows, columns, offset, _optional_dtype(dtype, "eye") or default_float())
     return _new_tensor("eye", matrix, device, requires_grad)

@@ -25,7 +25,7 @@ from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import BoundsCheck
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
 from wengert.ops.transfer import move
-from wengert.utils.source_info import user_line
+from wengert.utils.source_info import SourceLocation, user_line, user_location
 
 MAX_OPS = 500_000  # The limit on the equations in one trace of the user's code.
 
@@ -62,6 +62,7 @@ class GuardingInterpreter(StagingInterpreter):
         path: The outcomes that the first guards must take, or None if guards are not allowed. A compiled program
             found these outcomes. They override what is computed here, because NumPy may round differently.
         outcomes: The outcome of each guard that has been traced so far.
+        locations: For each guard, the line of the user's code that read the value.
         branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
         foldable: The inputs that are captured NumPy arrays, and so may be treated as constants if NumPy reads them.
             Each has a function that guards the array's contents in that case.
@@ -71,6 +72,7 @@ class GuardingInterpreter(StagingInterpreter):
         super().__init__(name, is_jit)
         self.path = path
         self.outcomes: list[int] = []
+        self.locations: list[SourceLocation] = []
         self.branches: list[str] = []
         self.foldable: dict[Var, Callable[[], None]] = {}
         self._values: dict[Atom, Value] = {}  # The inputs, and the variables that have been computed so far.
@@ -104,6 +106,7 @@ class GuardingInterpreter(StagingInterpreter):
             outcome = self.path[position] if position < len(self.path) else np.asarray(concrete_part).item()
             Guard(outcome, outcome, GuardFailure, "", position)(traced_part)
             self.outcomes.append(outcome)
+            self.locations.append(user_location("guard"))
         if x.dtype.kind == "b":
             self.branches.append(f"{bool(self.outcomes[-1])} at {user_line()}")
         return _from_integers(self.outcomes[first_position:], type_of(x))

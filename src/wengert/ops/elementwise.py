@@ -307,9 +307,9 @@ exp = Elementwise("exp", np.exp, lambda g, out: g * out)
 def _complex_expm1(z: Value) -> Value:
     """Return `exp(z) - 1`, in a form that avoids cancellation near 0."""
     x, y = real(z), imag(z)
-    near_zero = make_complex(
-        subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2))))), multiply(exp(x), sin(y))
-    )
+    real_part = subtract(multiply(expm1(x), cos(y)), multiply(2, square(sin(divide(y, 2)))))
+    # Adding 0 turns -0 into +0, which the Array API standard asks for.
+    near_zero = make_complex(add(real_part, 0), multiply(exp(x), sin(y)))
     return where((abs_(x) < 1) & isfinite(y), near_zero, subtract(exp(z), 1))
 
 

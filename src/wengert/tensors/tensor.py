@@ -35,6 +35,8 @@ from wengert.tensors.methods.views import ViewMethods
 from wengert.tensors.methods.writes import WriteMethods
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, is_host_scalar, other_device_error, place
+from wengert.utils.import_hooks import when_imported
+from wengert.utils.interrupts import import_uninterrupted
 
 Axes = Ints | None
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
@@ -453,3 +455,6 @@ def unary(op: Elementwise, a: object) -> Tensor:
 def binary(op: Elementwise, a: object, b: object) -> Tensor:
     """Apply an elementwise op to two tensors, NumPy arrays, lists or numbers."""
     return _binary_function(op, False)(a, b)
+
+
+when_imported("einops", lambda: import_uninterrupted("wengert.einops_backend"))

@@ -2,6 +2,8 @@
 
 import operator
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -149,3 +151,11 @@ def test_a_step_moves_only_its_batch_its_loss_and_a_few_numbers(device, make):
 def test_a_float_that_fits_no_integer_converts_as_on_the_cpu(device):
     x = wg.tensor([1e10, -1e10])
     assert_same(x.to(device).astype(wg.int32), x.astype(wg.int32))
+
+
+def test_listing_the_devices_prints_nothing(monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)  # Without it, Mesa's drivers complain.
+    listing = subprocess.run(
+        [sys.executable, "-c", "import wengert; wengert.devices()"], capture_output=True, check=True
+    )
+    assert (listing.stdout, listing.stderr) == (b"", b"")

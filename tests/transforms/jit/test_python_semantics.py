@@ -328,3 +328,22 @@ def test_draws_on_another_thread_are_not_attributed_to_the_function():
             wg.scan(lambda total, x: (total + np.random.rand(), None), 0.0, wg.arange(4))
     finally:
         done.set()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("f", "advice"),
+    [
+        (lambda x, n: (x.sum() * n).item(), "as a Python number; return the tensor"),
+        (lambda x, n: x[n : n + 2], "slices by a changing number.*dynamic_slice"),
+        (lambda x, n: x[x < n].sum(), "changing mask.*wg.where"),
+        (lambda x, n: list(range(99))[n] * x, "as a Python integer.*index a tensor"),
+        (lambda x, n: sum(x[i] for i in range(6) if n >> i & 1), "branches.*wg.cond"),
+        (lambda x, n: wg.nonzero(x < n)[0].sum(), "calls nonzero, whose result has a size"),
+    ],
+)
+def test_the_warning_about_too_many_paths_names_its_cause(f, advice):
+    compiled, x = wg.jit(f), wg.arange(64.0)
+    with pytest.warns(UserWarning, match=rf"test_python_semantics.py:\d+ .*{advice}") as caught:
+        [compiled(x - 0.5, n) for n in range(62)]
+    assert len(caught) == 1

@@ -18,6 +18,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, type_of
 from wengert.interpreters.placement import Accelerator
 from wengert.utils.locks import CachedProperty
+from wengert.utils.native_stderr import logging_stderr
 
 # Both are in order of preference.
 _ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
@@ -64,7 +65,8 @@ class WebGPU(Accelerator):
 @cache
 def list_devices() -> list[Device]:
     """Return the adapters, best first. Only one driver is used, because another may list the same hardware again."""
-    adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _DRIVERS]
+    with logging_stderr("wengert"):  # Drivers complain about a missing display, which computing does not need.
+        adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in _DRIVERS]
     adapters.sort(key=lambda x: (_ADAPTER_TYPES.index(x.info["adapter_type"]), _DRIVERS.index(x.info["backend_type"])))
     same_driver = [x for x in adapters if x.info["backend_type"] == adapters[0].info["backend_type"]]
     return [WebGPU(f"webgpu:{n}", adapter) for n, adapter in enumerate(same_driver)]

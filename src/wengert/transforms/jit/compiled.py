@@ -143,7 +143,7 @@ class Compiled(Generic[P, T]):
         # Only entries that are not stale count as paths.
         if path and sum(entry.assumptions.hold() for entry in cache.lookup(signature)) >= MAX_PATHS:
             with recording_effects(journal):
-                return self._switch_to_eager(arguments)
+                return self._switch_to_eager(arguments, reports.describe_failed_guard(cache.lookup(signature), path))
         cause = reports.describe_cache_miss(cache.lookup(signature), path)
         cache.evict_changed_arrays(signature)
         options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views)
@@ -173,13 +173,10 @@ class Compiled(Generic[P, T]):
                 "Pad arrays to a few shapes, and pass what changes as an argument; explain() lists each trace",
             )
 
-    def _switch_to_eager(self, arguments: CallArguments) -> object:
+    def _switch_to_eager(self, arguments: CallArguments, cause: str) -> object:
         self._is_eager = True
         self._cache.clear()
-        warn(
-            f"jit: {self._name} has taken more than {MAX_PATHS} paths through Python's `if`, `while`, `float` or "
-            "masks, and runs eagerly from now on; use wg.cond, wg.while_loop or wg.where instead",
-        )
+        warn(f"jit: {self._name} has taken more than {MAX_PATHS} paths and runs eagerly from now on, because {cause}")
         return _call_inline(self._f, arguments)
 
     @property

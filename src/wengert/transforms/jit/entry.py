@@ -27,6 +27,7 @@ from wengert.transforms.jit.arguments import Inputs
 from wengert.transforms.jit.assumptions import Assumptions
 from wengert.transforms.jit.inputs import IdentityGuard, InputSpec
 from wengert.transforms.jit.results import InputLeaf, OutputLeaf, ResultSpec
+from wengert.utils.source_info import SourceLocation
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,6 +51,7 @@ class CacheEntry:
         number_guards: The guards on the Python numbers among the arguments, whose arithmetic must match Python's.
         identity_guard: The guard for a function that compares an argument with a captured tensor, as in `x is w`.
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
+        guard_locations: The line of the user's code that read each of those values.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
         tag: The tag of the frame in which the function was traced.
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
@@ -69,6 +71,7 @@ class CacheEntry:
     number_guards: NumberGuards | None
     identity_guard: IdentityGuard | None
     guard_outcomes: tuple[int, ...]
+    guard_locations: tuple[SourceLocation, ...]
     uncacheable_reason: str | None
     tag: FrameTag
     is_in_named_axis: bool

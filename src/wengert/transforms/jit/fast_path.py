@@ -86,8 +86,9 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
             return None
         tag = frame.tag
         values: list[Value] = []
-
-        for x in (*args, *captured) if captured else args:
+        if captured:
+            args = (*args, *captured)
+        for x in args:
             if type(x) is not input_classes[len(values)] or x._tag is not tag:
                 return None
             values.append(x._value)

@@ -16,6 +16,26 @@ from wengert.transforms.jit.entry import CacheEntry
 MAX_TRACES = 64  # `jit` warns about a function that is traced more often, and `explain` lists this many traces.
 _CAPTURED_TENSOR_CHANGED = "a captured tensor changed its shape, dtype or autograd state"
 
+_READS_NUMBER = (
+    "reads a changing value as a Python number",
+    "return the tensor and convert it outside the jitted function, or pass it to wg.callback",
+)
+_INDEXES = (
+    "slices by a changing number, or selects with a changing mask",
+    "use wg.dynamic_slice or wg.dynamic_update_slice for a slice of fixed size, and wg.where in place of a mask",
+)
+# The cause and the remedy for a guard that keeps failing, by the method of the tensor that the user's line calls.
+_GUARD_CAUSES = {
+    "__bool__": ("branches on a changing value", "use wg.cond, wg.while_loop or wg.where instead of `if` or `while`"),
+    "__index__": (
+        "uses a changing number as a Python integer, such as the end of a `range` or an index into a list",
+        "use wg.fori_loop, or index a tensor",
+    ),
+    **dict.fromkeys(["__getitem__", "__setitem__"], _INDEXES),
+    **dict.fromkeys(["item", "__float__", "__int__", "__complex__", "__format__", "__repr__"], _READS_NUMBER),
+    **dict.fromkeys(["__hash__", "__floor__", "__ceil__", "__array__"], _READS_NUMBER),
+}
+
 
 class TraceLog:
     """A description of each of a function's latest traces."""
@@ -54,6 +74,18 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> s
     if entries[0].number_guards is not None:
         return f"Python's arithmetic on a number had another outcome, or {_CAPTURED_TENSOR_CHANGED}"
     return _CAPTURED_TENSOR_CHANGED
+
+
+def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...]) -> str:
+    """Say which line of the user's code made the guard at the end of `path`, and what to write instead."""
+    entry = next(x for x in entries if x.guard_outcomes[: len(path) - 1] == path[:-1])
+    location = entry.guard_locations[len(path) - 1]
+    function = location.public_function
+    cause, remedy = _GUARD_CAUSES.get(function) or (
+        f"calls {function}, whose result has a size that depends on a changing value",
+        "keep that size fixed, for example by padding",
+    )
+    return f"{location.file_and_line or 'its code'} {cause}; {remedy}"
 
 
 def list_kernels(entry: CacheEntry) -> list[str]:

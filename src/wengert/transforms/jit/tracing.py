@@ -187,6 +187,7 @@ def trace_function(
         number_guards=number_guards.finish(),
         identity_guard=identity_guard,
         guard_outcomes=tuple(stager.outcomes),
+        guard_locations=tuple(stager.locations),
         uncacheable_reason=uncacheable_reason,
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
