@@ -163,5 +163,7 @@ def test_every_primitive_is_reached_by_a_row():
                 }
     gc.collect()  # `dataclass(slots=True)` replaces a class, and the original stays a subclass until it is collected.
     classes = [cls for cls in leaves(Op) + leaves(Routine) if not issubclass(cls, Elementwise)]
-    declared = {name for name in ELEMENTWISE if "polygamma" not in name} | {cls.__name__.lower() for cls in classes}
+    # The op for a higher derivative of a special function exists only once some test has asked for it.
+    declared = {name for name in ELEMENTWISE if "polygamma" not in name and "_derivative" not in name}
+    declared |= {cls.__name__.lower() for cls in classes}
     assert declared - NOT_OPS - reached == set()

@@ -291,6 +291,8 @@ EINSUMS = {
 ROWS += [
     *[special_row(name, (-4, 4)) for name in ("erf", "erfc", "log_ndtr")],
     *[special_row(name, domain) for name in ("gammaln", "digamma") for domain in ((0.2, 14), (-2.8, -2.2))],
+    *[special_row(name, (-4, 4)) for name in ("i0", "i1")],
+    *[special_row(name, (-30, 30)) for name in ("i0e", "i1e")],
     special_row("log_ndtr", (-19, -17)),
     special_row("erfinv", (-0.95, 0.95)),
     special_row("logit", (0.05, 0.95)),

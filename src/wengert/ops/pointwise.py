@@ -1,7 +1,7 @@
 """`Elementwise`, the class that derives an op's jvp, vjp and batching rules from its partial derivatives.
 
 This file also has the elementwise ops that those rules need themselves: `where`, `cast`, and the parts of complex
-numbers. All other elementwise ops are declared in `elementwise.py` and `special.py`.
+numbers. All other elementwise ops are declared in `elementwise.py` and `special/`.
 
 The *mask* of a cotangent is true for the elements that `where` or an index has selected. The other elements stay zero
 even if their partial derivative is NaN or infinite.

@@ -14,8 +14,8 @@ from wengert.arrays import elementwise as ew
 from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, compute_dtype, float32, kind
 from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadcasts_to
-from wengert.ops import special
 from wengert.ops.pointwise import make_complex
+from wengert.ops.special.error_function import erf, erfcx, erfinv
 from wengert.ops.threefry import bernoulli_margin, unit_float
 from wengert.random.keys import as_key, bits, cipher_inputs, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
@@ -128,7 +128,7 @@ def standard_normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     # Invert the distribution function on the open interval (-1, 1), since `erfinv(-1)` is infinite.
     lowest = float(dtypes.float_info(compute_dtype(dtype)).epsneg) - 1
     u = 2 * unit_uniform(key, shape, compute_dtype(dtype)) + lowest
-    return (math.sqrt(2) * unary(special.erfinv, u)).astype(dtype)
+    return (math.sqrt(2) * unary(erfinv, u)).astype(dtype)
 
 
 def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
@@ -148,7 +148,7 @@ def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> 
 
 def _scaled_tail_mass(x: Tensor) -> Tensor:
     """Return the normal probability above `x`, times `2 * exp(x**2 / 2)` so that it does not underflow."""
-    return unary(special.erfcx, x / math.sqrt(2))
+    return unary(erfcx, x / math.sqrt(2))
 
 
 def _tail_quantile(u: Tensor, near: Tensor, far: Tensor) -> Tensor:
@@ -178,10 +178,12 @@ def _truncated_normal(
     """Sample by inverting the distribution function. `may_be_in_tail` adds the formula for distant intervals."""
     u = unit_uniform(key, shape, lower.dtype)
     erf_lower, erf_upper = (
-        ew.where(ew.isinf(bound), ew.sign(bound), unary(special.erf, bound / math.sqrt(2))) for bound in (lower, upper)
+        ew.where(ew.isinf(bound), ew.sign(bound), unary(erf, bound / math.sqrt(2))) for bound in (lower, upper)
     )
     below_one = 1 - float(dtypes.float_info(lower.dtype).epsneg)
-    x = math.sqrt(2) * unary(special.erfinv, ew.clip(u * (erf_upper - erf_lower) + erf_lower, -below_one, below_one))
+    x = math.sqrt(2) * unary(
+        error_function.erfinv, ew.clip(u * (erf_upper - erf_lower) + erf_lower, -below_one, below_one)
+    )
     if may_be_in_tail:
         # An interval in the left tail is mirrored into the right tail.
         is_left = upper < -_TAIL_THRESHOLD

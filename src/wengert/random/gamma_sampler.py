@@ -21,7 +21,7 @@ from wengert.ops import elementwise as ops
 from wengert.ops.broadcasting import Sum
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
 from wengert.ops.shaping import reshape
-from wengert.ops.special import polygamma
+from wengert.ops.special.gamma import polygamma
 from wengert.random.distributions import dtype_for, sample_shape, standard_normal, unit_uniform
 from wengert.random.keys import as_key, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Generic
 
-from wengert.ops import elementwise as ew, special
+from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
+from wengert.ops.special.error_function import erf
 from wengert.tensors.cell import Cell
 from wengert.tensors.methods import TensorT
 from wengert.tensors.operands import ArrayLike
@@ -150,7 +151,7 @@ class ElementwiseMethods(Cell, Generic[TensorT]):
 
     def erf(self) -> TensorT:
         """Return `wg.special.erf(x)`."""
-        return self._unary(special.erf)
+        return self._unary(erf)
 
     def rsqrt(self) -> TensorT:
         """Return `1 / wg.sqrt(x)`."""
