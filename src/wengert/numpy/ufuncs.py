@@ -119,7 +119,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
                 shape = broadcast_shapes(caller, result.shape, target.shape)
                 result = shaping.broadcast_to(as_array(result, caller, target.dtype), shape)
             if where is not True:
-                result = elementwise.where(_as_mask(where, caller), result, False if out is None else target)
+                result = elementwise.where(as_mask(where, caller), result, False if out is None else target)
             returned.append(as_numpy_result(result) if out is None else write_out(result, out, caller))
         return returned
 
@@ -180,7 +180,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         neutral = start if self.identity is None else full((), np.asarray(self.identity).astype(x.dtype))
         if neutral is None and (where is not True or not count):
             raise ValueError(f"{caller}: the function has no identity, so an empty or masked reduction needs `initial`")
-        mask = None if where is True else shaping.broadcast_to(_as_mask(where, caller), x.shape)
+        mask = None if where is True else shaping.broadcast_to(as_mask(where, caller), x.shape)
         kept_shape = [1 if n in axes else size for n, size in enumerate(x.shape)]
         shape = kept_shape if keepdims else [size for n, size in enumerate(x.shape) if n not in axes]
 
@@ -312,7 +312,8 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         return as_array(fori_loop(0, len(positions), step, flat), self.__name__)
 
 
-def _as_mask(where: ArrayLike, caller: str) -> Tensor:
+def as_mask(where: ArrayLike, caller: str) -> Tensor:
+    """Return the argument `where` as bools. Like NumPy, this converts a list, but no array of another dtype."""
     mask = as_array(where, caller)
     if mask.dtype != bool_ and not isinstance(where, list | tuple | int):
         raise TypeError(f"{caller}: where must hold bools, not {mask.dtype}; write a comparison such as `where=x != 0`")
