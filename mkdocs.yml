@@ -52,6 +52,7 @@ nav:
       - Tensors and .backward(): tutorials/backward.md
       - grad, jit, vmap and pmap: tutorials/transforms.md
       - tutorials/training.md
+      - From a NumPy script to a fit: tutorials/numpy.md
       - examples/README.md
   - Porting:
       - porting/pytorch.md
@@ -83,6 +84,7 @@ nav:
       - reference/arrays.md
       - reference/transforms.md
       - reference/numerics.md
+      - reference/numpy.md
       - reference/random.md
       - reference/nn.md
       - reference/optim.md

@@ -17,7 +17,9 @@ READS = """
     x[0].cumsum().clip(0).searchsorted(9); x.std(ddof=1); x.var(0, ddof=2); x.mean(0, "float32"); x.sum(1, "float32");
     x.sum(where=x > 0); x.max(initial=9); x.astype("float64", copy=False); x.itemsize; x.nbytes
 """
-WRITES = "x.fill(2); x.sort(0); x.put([0, 7], [1, 2]); x.ravel()[3] = 7; x.flat[::5] = 0; x.flat = 1; x.swapaxes(0, 1)[0] = 9"
+WRITES = """
+    x.fill(2); x.sort(0); x.put([0, 7], [1, 2]); x.ravel()[3] = 7; x.flat[::5] = 0; x.flat = 1; x.swapaxes(0, 1)[0] = 9
+"""
 
 
 @pytest.mark.parametrize("convert", [wg.asarray, wnp.asarray])
@@ -27,7 +29,7 @@ def test_a_method_gives_what_numpys_gives(code, convert):
     assert_same(eval(code, {"x": convert(x)}), eval(code, {"x": x}))
 
 
-@pytest.mark.parametrize("code", WRITES.split("; "))
+@pytest.mark.parametrize("code", WRITES.strip().split("; "))
 def test_a_method_writes_what_numpys_writes(code):
     array = normal(3, 4)
     tensor = wg.asarray(array)

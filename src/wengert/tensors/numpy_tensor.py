@@ -14,7 +14,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float64, int64, is_inexact, real_of
+from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float32, float64, int64, is_inexact, real_of
 from wengert.core.values import Tracer, Value, unwrapped
 from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
@@ -56,9 +56,9 @@ class NumPyTensor(Tensor):
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         other = b if self is a else a
         dtype = self._value.dtype
-        if dtype.kind == "f" and (type(other) is float or type(other) is int):
-            return _with_numpy_class(binary(op, a, b))
-        if isinstance(other, NumPyTensor) and other._value.dtype is dtype and dtype.kind == "f":
+        is_number = type(other) is float or type(other) is int
+        is_alike = is_number or (isinstance(other, NumPyTensor) and other._value.dtype is dtype)
+        if is_alike and (dtype is float64 or dtype is float32):  # Here the two sets of rules agree.
             return _with_numpy_class(binary(op, a, b))
         if not operands.is_array_like(other) or not follows_numpy((a, b)):
             return super()._infix(op, a, b)
@@ -136,6 +136,11 @@ def as_class(x: Tensor, cls: type[Tensor]) -> Tensor:
     if type(x._tag) is ViewInfo:
         return cast("Tensor", frame.view(x, ReshapeView(x.shape), cls))
     return cls._new(frame.read(x), frame.tag)
+
+
+def plain_class_of(x: Cell) -> type[Cell]:
+    """Return the class for a tensor that has the dtype rules of `x`, and none of its other state, such as a name."""
+    return type(x) if x._follows_numpy else Tensor
 
 
 def follows_numpy(args: Iterable[object]) -> bool:

@@ -17,6 +17,7 @@ from wengert.ops.indexing import Selection
 from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, ViewOp, root_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.numpy_tensor import plain_class_of
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.arguments import Inputs
@@ -45,6 +46,7 @@ class ViewLeaf(NamedTuple):
     # indices to the position of the program's output that holds the index.
     ops: Sequence[tuple[ViewOp, dict[int, int]]]
     has_history: bool
+    view_class: type[Cell]
 
     def rebuild(self, frame: Frame, base: Cell, outputs: Sequence[Value]) -> Cell:
         with override_mode(lambda mode: mode._replace(recording=mode.recording and self.has_history)):
@@ -52,7 +54,7 @@ class ViewLeaf(NamedTuple):
                 if isinstance(op, Selection) and traced:
                     op = copy.copy(op)
                     op.indices = [outputs[traced[n]] if n in traced else x for n, x in enumerate(op.indices)]
-                base = frame.view(base, op, Tensor)
+                base = frame.view(base, op, self.view_class)
         return base
 
 
@@ -218,7 +220,7 @@ def describe_result(
 def _describe_view(cell: Cell, base: InputLeaf | OutputLeaf, outputs: list[Value]) -> ViewLeaf:
     """Describe the view `cell` of `base`, and append its traced indices to `outputs`."""
     ops: list[tuple[ViewOp, dict[int, int]]] = []
-    has_history = True
+    has_history, view_class = True, plain_class_of(cell)
     while isinstance(view_info := cell._tag, ViewInfo):
         indices = view_info.op.indices if isinstance(view_info.op, Selection) else []
         traced = {n: index for n, index in enumerate(indices) if isinstance(index, Tracer)}
@@ -226,7 +228,7 @@ def _describe_view(cell: Cell, base: InputLeaf | OutputLeaf, outputs: list[Value
         outputs += traced.values()
         has_history = has_history and view_info.recording
         cell = view_info.base
-    return ViewLeaf(base, ops, has_history)
+    return ViewLeaf(base, ops, has_history, view_class)
 
 
 def _find_freed_nodes(frame: Frame, values: Sequence[Value], new_leaves: set[Node | None]) -> set[Node]:

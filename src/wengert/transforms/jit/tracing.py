@@ -22,6 +22,7 @@ from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action, Change
 from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.numpy_argument import NumpyArgument
+from wengert.tensors.numpy_tensor import plain_class_of
 from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
@@ -95,7 +96,7 @@ class TracingFrame(Frame):
         """With `recomputes_views`, return a view from outside as a view of its base's proxy. Otherwise return None."""
         view_info = self.outside().resolve(cell)._tag
         if self.recomputes_views and isinstance(view_info, ViewInfo):
-            return self.view(view_info.base, view_info.op, Tensor)
+            return self.view(view_info.base, view_info.op, plain_class_of(cell))
         return None
 
     def capture(self, cell: Cell) -> Cell:
