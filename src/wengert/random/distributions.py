@@ -181,9 +181,7 @@ def _truncated_normal(
         ew.where(ew.isinf(bound), ew.sign(bound), unary(erf, bound / math.sqrt(2))) for bound in (lower, upper)
     )
     below_one = 1 - float(dtypes.float_info(lower.dtype).epsneg)
-    x = math.sqrt(2) * unary(
-        error_function.erfinv, ew.clip(u * (erf_upper - erf_lower) + erf_lower, -below_one, below_one)
-    )
+    x = math.sqrt(2) * unary(erfinv, ew.clip(u * (erf_upper - erf_lower) + erf_lower, -below_one, below_one))
     if may_be_in_tail:
         # An interval in the left tail is mirrored into the right tail.
         is_left = upper < -_TAIL_THRESHOLD
