@@ -23,6 +23,7 @@ from wengert.arrays.arranging import (
     triu as triu,
 )
 from wengert.arrays.bfloat16 import bfloat16 as bfloat16
+from wengert.arrays.closeness import allclose as allclose, isclose as isclose
 from wengert.arrays.constants import bool as bool, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
 from wengert.arrays.creation import (
     arange as arange,
@@ -90,6 +91,7 @@ from wengert.arrays.elementwise import (
     maximum as maximum,
     minimum as minimum,
     multiply as multiply,
+    nan_to_num as nan_to_num,
     negative as negative,
     nextafter as nextafter,
     not_equal as not_equal,

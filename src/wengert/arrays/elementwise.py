@@ -9,10 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from wengert.arrays.precision import are_weak_float32, call_on_python_numbers
-from wengert.core.dtypes import bool_, is_half
-from wengert.core.shapes import broadcast_shapes
+from wengert.core.dtypes import bool_, float32, float_info, is_half, is_inexact, real_of
+from wengert.core.shapes import broadcast_shapes, broadcasts_to
+from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.tensors.operands import ArrayLike, promote_to_values, result_dtype, to_value
+from wengert.tensors.placement import common_device
 from wengert.tensors.tensor import Tensor, as_tensor, binary, unary, wrap
 
 
@@ -60,6 +62,42 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
     for reaches, bound in zip(comparisons, bound_values, strict=False):
         value = pointwise.where(reaches(value, bound) | ew.isnan(bound), bound, value)
     return wrap(value if bounds else ew.positive(value))
+
+
+def nan_to_num(
+    x: ArrayLike, /, nan: ArrayLike = 0.0, posinf: ArrayLike | None = None, neginf: ArrayLike | None = None
+) -> Tensor:
+    """Replace NaN and the infinities with finite numbers. The dtype stays the same.
+
+    A replaced element contributes 0 to the gradient. The two parts of a complex number are replaced separately.
+
+    Args:
+        x: The numbers. Integers and bools are returned as they are.
+        nan: The replacement for NaN. Like the other replacements, it may be an array that broadcasts to `x`.
+        posinf: The replacement for inf, by default the largest finite number of the dtype.
+        neginf: The replacement for -inf, by default the most negative finite number of the dtype.
+
+    >>> wg.nan_to_num(wg.tensor([1.0, wg.nan, wg.inf]), posinf=9)
+    Tensor([1., 0., 9.], dtype=float32)
+    """
+    value = to_value(x, "nan_to_num")
+    if not is_inexact(value.dtype):
+        return wrap(ew.positive(value))
+    dtype = real_of(value.dtype)
+    largest = float(float_info(dtype).max)
+    replacements = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+    common_device("nan_to_num", (x, *replacements))
+    for_nan, for_posinf, for_neginf = (to_value(number, "nan_to_num", dtype) for number in replacements)
+    for shape in (for_nan.shape, for_posinf.shape, for_neginf.shape):
+        if not broadcasts_to(shape, value.shape):
+            raise ValueError(f"nan_to_num: a replacement of shape {shape} does not broadcast to x's, {value.shape}")
+
+    def replace(part: Value) -> Value:
+        wide = pointwise.widen_half(part)
+        replacement = pointwise.where(wide > 0, for_posinf, pointwise.where(wide < 0, for_neginf, for_nan))
+        return pointwise.where(ew.isfinite(wide), part, replacement)
+
+    return wrap(pointwise.map_complex_parts(replace, value))
 
 
 def abs(x: ArrayLike, /) -> Tensor:
@@ -373,11 +411,18 @@ def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 
 
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """Return the next representable float after `x1` in the direction of `x2`. Half precision is not supported."""
+    """Return the next representable float after `x1` in the direction of `x2`."""
     dtype = result_dtype("nextafter", (x1, x2))
-    if is_half(dtype):
-        raise TypeError(f"nextafter: {dtype} is not supported, because it is computed in float32; convert with astype")
-    return binary(ew.nextafter, x1, x2)
+    if not is_half(dtype):
+        return binary(ew.nextafter, x1, x2)
+    # Half precision is computed in float32, whose own neighbor would round back to `x1`.
+    x, y = (wrap(value).astype(float32) for value in promote_to_values("nextafter", (x1, x2)))
+    limits = float_info(dtype)
+    # The step is 0.5 to 1.5 times the gap to the neighboring float on either side, so the sum rounds to that neighbor.
+    step = maximum(abs(x) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal)).detach()
+    neighbor = where(isinf(x), sign(x) * float(limits.max), x + sign(y - x) * step)
+    neighbor = where(neighbor == 0, copysign(0, x), neighbor)
+    return where((x == y) | isnan(y), where(isnan(y), y, x), neighbor).astype(dtype)
 
 
 def real(x: ArrayLike, /) -> Tensor:

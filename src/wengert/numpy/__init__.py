@@ -9,6 +9,7 @@ Write `import wengert.numpy as np`, and a NumPy program can be differentiated, b
 
 # ruff: noqa: F403
 from wengert.numpy import (
+    bit_packing as _bit_packing,
     calculus as _calculus,
     composed_ufuncs as _composed_ufuncs,
     creation as _creation,
@@ -36,6 +37,7 @@ from wengert.numpy import (
     statistics as _statistics,
     windows as _windows,
 )
+from wengert.numpy.bit_packing import *
 from wengert.numpy.calculus import *
 from wengert.numpy.composed_ufuncs import *
 from wengert.numpy.creation import *
@@ -63,6 +65,7 @@ from wengert.numpy.ufuncs import ufunc
 from wengert.numpy.windows import *
 
 __all__ = ["fft", "linalg", "ufunc"]
+__all__ += _bit_packing.__all__
 __all__ += _calculus.__all__
 __all__ += _composed_ufuncs.__all__
 __all__ += _creation.__all__

@@ -113,14 +113,8 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             raise ValueError(f"{caller}: out has {len(outs)} arrays, but there are {self.nout} results")
         returned: list[object] = []
         for result, out in zip(results, [*outs, *[None] * self.nout], strict=False):
-            if out is not None:
-                target = as_target(out, caller, "out")
-                check_cast(result.dtype, target.dtype, casting, caller)
-                shape = broadcast_shapes(caller, result.shape, target.shape)
-                result = shaping.broadcast_to(as_array(result, caller, target.dtype), shape)
-            if where is not True:
-                result = elementwise.where(as_mask(where, caller), result, False if out is None else target)
-            returned.append(as_numpy_result(result) if out is None else write_out(result, out, caller))
+            masked = masked_result(result, out, where, casting, caller)
+            returned.append(as_numpy_result(masked) if out is None else write_out(masked, out, caller))
         return returned
 
     def _cast_inputs(self, args: Sequence[object], dtype: DTypeLike | None, casting: Casting) -> Sequence[object]:
@@ -310,6 +304,17 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             return values
 
         return as_array(fori_loop(0, len(positions), step, flat), self.__name__)
+
+
+def masked_result(result: Tensor, out: object, where: ArrayLike, casting: Casting, caller: str) -> Tensor:
+    """Return what a ufunc stores in `out`: `result`, cast and broadcast, and the old values where `where` is false."""
+    previous: ArrayLike = False
+    if out is not None:
+        previous = as_target(out, caller, "out")
+        check_cast(result.dtype, previous.dtype, casting, caller)
+        shape = broadcast_shapes(caller, result.shape, previous.shape)
+        result = shaping.broadcast_to(as_array(result, caller, previous.dtype), shape)
+    return result if where is True else elementwise.where(as_mask(where, caller), result, previous)
 
 
 def as_mask(where: ArrayLike, caller: str) -> Tensor:

@@ -64,17 +64,6 @@ def minus_uniform(key: Tensor, shape: Shape, p: Tensor) -> Tensor:
     return wrap(bernoulli_margin(to_value(p, "uniform"), *cipher_inputs(key, shape)))
 
 
-def _next_after(x: Tensor, direction: Tensor | float) -> Tensor:
-    """Return `nextafter(x, direction)`, also for half precision, which `nextafter` does not support."""
-    if x.dtype == compute_dtype(x.dtype):
-        return ew.nextafter(x, direction)
-    limits = dtypes.float_info(x.dtype)
-    wide = ew.clip(x.astype(float32), float(limits.min), float(limits.max))
-    # The step is 0.5 to 1.5 times the gap to the neighboring float on either side, so the sum rounds to that neighbor.
-    step = ew.maximum(abs(wide) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
-    return (wide + (ew.sign(direction - wide) * step).detach()).astype(x.dtype)
-
-
 @compiled_if_large
 def _standard_uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """Like `unit_uniform`, but compiled if it is large. Other samplers are compiled whole, and call `unit_uniform`."""
@@ -88,7 +77,7 @@ def _uniform(key: Tensor, shape: Shape, dtype: DType, low: Tensor, high: Tensor)
     x = ((u * (high / scale - low / scale) + low / scale) * scale).astype(dtype)
     start, end = low.detach().astype(dtype), high.detach().astype(dtype)
     # Rounding can reach the excluded bound. Step back from it by adding a constant, which keeps the derivative.
-    return x + ew.where(x == end, _next_after(end, start) - end, 0)
+    return x + ew.where(x == end, ew.nextafter(end, start) - end, 0)
 
 
 def uniform(
@@ -192,8 +181,8 @@ def _truncated_normal(
         tail_x = _tail_quantile(tail_u, near, far).astype(x.dtype)
         x = ew.where(is_left, -tail_x, ew.where(lower > _TAIL_THRESHOLD, tail_x, x))
     # Rounding must not put a sample on a bound.
-    smallest = _next_after(lower.astype(dtype), math.inf)
-    largest = _next_after(upper.astype(dtype), -math.inf)
+    smallest = ew.nextafter(lower.astype(dtype), math.inf)
+    largest = ew.nextafter(upper.astype(dtype), -math.inf)
     return ew.where(lower < upper, ew.clip(x.astype(dtype), smallest, largest), math.nan)
 
 
