@@ -8,6 +8,8 @@ Write `import wengert.numpy as np`, and a NumPy program can be differentiated, b
 """
 
 # ruff: noqa: F403
+import typing as _typing
+
 from wengert.numpy import (
     bit_packing as _bit_packing,
     calculus as _calculus,
@@ -24,6 +26,7 @@ from wengert.numpy import (
     matrices as _matrices,
     nan_reductions as _nan_reductions,
     numeric as _numeric,
+    other_names as _other_names,
     padding as _padding,
     polynomials as _polynomials,
     printing as _printing,
@@ -63,6 +66,20 @@ from wengert.numpy.sorting import *
 from wengert.numpy.statistics import *
 from wengert.numpy.ufuncs import ufunc
 from wengert.numpy.windows import *
+
+# Type checkers must not see `__getattr__`, or they would accept any name.
+if _typing.TYPE_CHECKING:
+    from numpy import random as random, testing as testing, typing as typing
+
+    bfloat16: _scalar_types.NumberType
+else:
+
+    def __getattr__(name: str) -> object:
+        return globals().setdefault(name, _other_names.look_up(name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_other_names.NUMPY_MODULES, "bfloat16"]
+
 
 __all__ = ["fft", "linalg", "ufunc"]
 __all__ += _bit_packing.__all__

@@ -379,8 +379,8 @@ def full_like(
 
 @numpy_function
 def eye(
-    N: int,
-    M: int | None = None,
+    N: int,  # noqa: N803
+    M: int | None = None,  # noqa: N803
     k: int = 0,
     dtype: DTypeLike | None = float,
     order: Layout = "C",

@@ -15,7 +15,7 @@ from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes, checked_shape
 from wengert.numpy.arguments import as_array, as_dtype, promote
 from wengert.numpy.creation import raise_if_any, with_axes
-from wengert.numpy.elementwise import power
+from wengert.numpy.elementwise import log10, power
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike
@@ -199,7 +199,7 @@ def geomspace(
     # Turn the sequence so that it starts on the positive real axis, away from the branch cut of the logarithm.
     direction = as_array(where(failed, 1, ew.sign(first)), "geomspace")
     first, last = first / direction, last / direction
-    exponents, _ = _points(*promote("geomspace", ew.log10(first), ew.log10(last)), count, endpoint, "geomspace")
+    exponents, _ = _points(log10(first), log10(last), count, endpoint, "geomspace")
     points = power(10.0, exponents)
     points[:1] = first
     if endpoint and count > 1:
