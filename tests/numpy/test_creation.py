@@ -68,7 +68,7 @@ def test_a_write_to_the_result_reaches_the_argument_as_in_numpy(call):
         (lambda np: np.require([1], requirements="X"), "requirements"),
         (lambda np: np.astype([1], float), "np.array"),
         (lambda np: np.fromiter(range(2), int, 3), "only 2"),
-        (lambda np: np.fromiter([[1, 2]], int), "shape"),
+        (lambda np: np.fromiter([[1, 2]], float), "shape"),
         (lambda np: np.arange(), "stop"),
         (lambda np: np.arange(0, 1, 0), "zero"),
         (lambda np: np.linspace(0, 1, -1), "negative"),

@@ -45,7 +45,7 @@ def as_dtype(dtype: DTypeLike, caller: str) -> DType:
     try:
         return dtypes.as_dtype(dtype, caller)
     except TypeError:
-        if kind := _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind):
+        if not isinstance(dtype, int) and (kind := _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind)):
             raise TypeError(f"{caller}: a tensor holds only numbers, not {kind}; use NumPy itself for those") from None
         raise
 

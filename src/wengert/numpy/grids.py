@@ -119,8 +119,9 @@ class SliceGrid:
         name = self._name
         bounds = [_bounds(item, name) for item in slices]
         counts = [_point_count(step, name) for _, _, step in bounds]
+        # An imaginary step counts as a float.
         numbers = [
-            (start, stop, step if count is None else abs(static_number(step, name, "step")))
+            (start, stop, step if count is None else 1.0)
             for (start, stop, step), count in zip(bounds, counts, strict=True)
         ]
         dtype = common_dtype(int, *[operand_type(x, name) for triple in numbers for x in triple])
@@ -176,7 +177,8 @@ class Concatenator:
         """Return the three options, of which `directive` sets the first few."""
         if directive in ("r", "c"):
             raise TypeError(
-                f"{self._name}: {directive!r} asks for a matrix, which is out of scope; write '0,2' for a row, or '0,2,0' for a column"
+                f"{self._name}: {directive!r} asks for a matrix, which is out of scope; "
+                "write '0,2' for a row, or '0,2,0' for a column"
             )
         try:
             options = tuple(map(int, str(directive).split(",")[:3]))
@@ -187,7 +189,7 @@ class Concatenator:
         return options + self._defaults[len(options) :]
 
     def _expand(self, item: object) -> object:
-        """Return the array that `item` stands for. A Python number stays one, so that it takes the dtype of the rest."""
+        """Return the array that `item` stands for. A Python number stays weak, and takes the dtype of the rest."""
         if isinstance(item, str):
             raise ValueError(f"{self._name}: the string {item!r} must be the first item")
         if not isinstance(item, slice):
