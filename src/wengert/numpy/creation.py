@@ -250,7 +250,7 @@ def empty(
     like: ArrayLike | None = None,
 ) -> Tensor:
     """Return an array to be filled in later. Unlike in NumPy, it always holds zeros."""
-    return _full(shape, 0.0, dtype, order, device, "empty")
+    return _full(shape, 0, _dtype_or(dtype, float64, "empty"), order, device, "empty")
 
 
 @numpy_function
@@ -263,7 +263,7 @@ def zeros(
     like: ArrayLike | None = None,
 ) -> Tensor:
     """Return an array of zeros, by default of float64."""
-    return _full(shape, 0.0, dtype, order, device, "zeros")
+    return _full(shape, 0, _dtype_or(dtype, float64, "zeros"), order, device, "zeros")
 
 
 @numpy_function
@@ -276,7 +276,7 @@ def ones(
     like: ArrayLike | None = None,
 ) -> Tensor:
     """Return an array of ones, by default of float64."""
-    return _full(shape, 1.0, dtype, order, device, "ones")
+    return _full(shape, 1, _dtype_or(dtype, float64, "ones"), order, device, "ones")
 
 
 @numpy_function
@@ -298,7 +298,9 @@ def _full(
 ) -> Tensor:
     _check_order(order, caller)
     sizes = as_shape(shape, caller)
-    # A Python integer has to fit the dtype, but any other number is cast, even a NaN to an integer.
+    if type(fill_value) is int and dtype is not None:
+        return _as_ndarray(creation.full(sizes, fill_value, as_dtype(dtype, caller), device=device))
+    # Unlike a Python integer, a float need not fit the dtype: NumPy casts even a NaN to an integer.
     fill = convert(np.array(fill_value) if type(fill_value) in (float, complex) else fill_value, caller, dtype)
     while fill.ndim > len(sizes) and len(fill) == 1:
         fill = fill[0]

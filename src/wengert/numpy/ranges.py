@@ -17,10 +17,10 @@ from wengert.numpy.arguments import as_array, as_dtype, promote
 from wengert.numpy.creation import raise_if_any, with_axes
 from wengert.numpy.elementwise import log10, power
 from wengert.numpy.wrapping import numpy_function
-from wengert.tensors.numpy_tensor import common_dtype
+from wengert.tensors.numpy_tensor import NumPyTensor, as_class, common_dtype
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.reading import static_values
-from wengert.tensors.tensor import Tensor
+from wengert.tensors.tensor import Tensor, wrap
 
 __all__ = ["arange", "geomspace", "linspace", "logspace"]
 
@@ -62,7 +62,7 @@ def arange(
         raise ZeroDivisionError("arange: step must not be zero")
     target = None if dtype is None else as_dtype(dtype, "arange")
     values = cast("Callable[..., np.ndarray]", np.arange)(*numbers, dtype=target)
-    result = as_array(values, "arange", as_dtype(values.dtype, "arange"))
+    result = as_class(wrap(values.view(as_dtype(values.dtype, "arange"))), NumPyTensor)
     if is_inexact(result.dtype):
         # These terms are zero, so they add the derivatives and leave NumPy's rounding as it is.
         if _may_have_derivative(start):
