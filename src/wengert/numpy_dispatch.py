@@ -96,11 +96,8 @@ def _call(f: Function, args: Sequence[object], kwargs: Mapping[str, object], lea
 @cache
 def _equivalents() -> dict[object, Function]:
     """Map each of NumPy's functions to the function of the same name in `wengert.numpy`."""
-    pairs = [
-        (getattr(theirs, name, None), getattr(ours, name))
-        for theirs, ours in ((np, wnp), (np.linalg, wnp.linalg), (np.fft, wnp.fft))
-        for name in ours.__all__
-    ]
+    modules = (np, wnp), (np.linalg, wnp.linalg), (np.fft, wnp.fft), (np.lib.stride_tricks, wnp.lib.stride_tricks)
+    pairs = [(getattr(theirs, name, None), getattr(ours, name)) for theirs, ours in modules for name in ours.__all__]
     return {theirs: ours for theirs, ours in pairs if callable(theirs) and theirs is not ours}
 
 

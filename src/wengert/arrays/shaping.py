@@ -161,14 +161,21 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Tensor:
     >>> wg.concat([wg.ones((2, 3)), wg.zeros((2, 1))], axis=1).shape
     (2, 4)
     """
-    parts = _promote_list(arrays, "concat")
+    return concat_for("concat", arrays, axis)
+
+
+def concat_for(caller: str, arrays: Sequence[ArrayLike], axis: int | None) -> Tensor:
+    """Implement `concat`, with errors that name the public function `caller`."""
+    parts = _promote_list(arrays, caller)
     if axis is None:
         parts = [shaping.reshape(part, (part.size,)) for part in parts]
     first = parts[0].shape
-    axis = 0 if axis is None else as_axis(axis, len(first), "concat")
+    axis = 0 if axis is None else as_axis(axis, len(first), caller)
     for position, shape in enumerate(part.shape for part in parts):
         if len(shape) != len(first) or shape[:axis] + shape[axis + 1 :] != first[:axis] + first[axis + 1 :]:
-            raise ValueError(f"concat: shapes {first} and {shape} (item {position}) may differ only along axis {axis}")
+            raise ValueError(
+                f"{caller}: shapes {first} and {shape} (item {position}) may differ only along axis {axis}"
+            )
     return wrap(slicing.concat(parts, axis))
 
 

@@ -22,8 +22,10 @@ from wengert.numpy import (
     histograms as _histograms,
     indexing as _indexing,
     joining as _joining,
+    lib,
     linalg,
     matrices as _matrices,
+    memory as _memory,
     nan_reductions as _nan_reductions,
     numeric as _numeric,
     other_names as _other_names,
@@ -51,6 +53,7 @@ from wengert.numpy.histograms import *
 from wengert.numpy.indexing import *
 from wengert.numpy.joining import *
 from wengert.numpy.matrices import *
+from wengert.numpy.memory import *
 from wengert.numpy.nan_reductions import *
 from wengert.numpy.numeric import *
 from wengert.numpy.padding import *
@@ -81,7 +84,7 @@ else:
         return [*__all__, *_other_names.NUMPY_MODULES, "bfloat16"]
 
 
-__all__ = ["fft", "linalg", "ufunc"]
+__all__ = ["fft", "lib", "linalg", "ufunc"]
 __all__ += _bit_packing.__all__
 __all__ += _calculus.__all__
 __all__ += _composed_ufuncs.__all__
@@ -94,6 +97,7 @@ __all__ += _histograms.__all__
 __all__ += _indexing.__all__
 __all__ += _joining.__all__
 __all__ += _matrices.__all__
+__all__ += _memory.__all__
 __all__ += _nan_reductions.__all__
 __all__ += _numeric.__all__
 __all__ += _padding.__all__

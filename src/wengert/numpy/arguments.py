@@ -13,7 +13,7 @@ import numpy as np
 from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
 from wengert.core.shapes import as_axis
-from wengert.core.values import Value
+from wengert.core.values import Tracer, Value, unwrapped
 from wengert.ops import pointwise
 from wengert.tensors.cell import ReshapeView
 from wengert.tensors.frames import thread_state
@@ -100,6 +100,11 @@ def along_axis(x: object, axis: int | None, caller: str) -> tuple[Tensor, int]:
     """Return `x` as an array, and `axis` counted from the front. An axis of None flattens `x`, as it does in NumPy."""
     array = as_array(x, caller)
     return (array.reshape(-1), 0) if axis is None else (array, as_axis(axis, array.ndim, caller))
+
+
+def is_traced(x: Tensor) -> bool:
+    """Return whether the values of `x` are out of Python's reach, as inside `jit` or `vmap`, or on an accelerator."""
+    return isinstance(unwrapped(thread_state.frame.read_with_history(x)), Tracer)
 
 
 def check_cast(source: DType, target: DType, casting: Casting, caller: str) -> None:

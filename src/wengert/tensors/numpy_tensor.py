@@ -105,6 +105,11 @@ class NumPyScalar(NumPyTensor):
     def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
         return (NumPyTensor if value.shape else NumPyScalar)._new(value, tag)
 
+    def _view(self, op: ViewOp) -> Tensor:
+        """Return a view of a copy, so that a write to `np.atleast_1d(x)` cannot change the scalar."""
+        frame = thread_state.frame
+        return NumPyTensor._new(frame.read(self), frame.tag)._view(op)
+
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         has_sequence = isinstance(a, list | tuple) or isinstance(b, list | tuple)
         if has_sequence and op is ew.multiply and self._value.dtype.kind in "iu":
