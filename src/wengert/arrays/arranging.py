@@ -146,9 +146,10 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         elif not x.shape[axis]:
             raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
         else:
-            # The other modes only copy elements, so NumPy can pad the indices, and we gather from them.
+            # The other modes only copy elements, so NumPy can pad the indices, and we gather the borders.
             indices = np.pad(np.arange(x.shape[axis]), axis_widths, cast("Literal['edge']", mode))
-            x = take(x, indices, axis)
+            front, _, back = np.split(indices, [axis_widths[0], axis_widths[0] + x.shape[axis]])
+            x = concat([take(x, front, axis), x, take(x, back, axis)], axis)
     return x.clone()
 
 

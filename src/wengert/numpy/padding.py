@@ -7,13 +7,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from wengert.arrays import arranging, reductions
+from wengert.arrays import arranging
 from wengert.arrays.creation import linspace, zeros
 from wengert.arrays.elementwise import floor
 from wengert.arrays.shaping import broadcast_to, concat, moveaxis
 from wengert.arrays.statistics import median
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_axis, broadcasts_to
+from wengert.numpy import reductions
 from wengert.numpy.arguments import as_array, as_inexact, is_traced
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.operands import ArrayLike

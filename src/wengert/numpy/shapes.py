@@ -246,7 +246,7 @@ def rot90(m: ArrayLike, k: int = 1, axes: Ints = (0, 1)) -> Tensor:
         raise ValueError(f"rot90: axes must name the two axes of a plane, not {axes}")
     first, second = plane
     turns = as_int(k, "rot90", "k") % 4
-    flipped = shaping.flip(array, [(), second, plane, first][turns])
+    flipped = shaping.flip(array, [(), (second,), plane, (first,)][turns])
     return flipped.swapaxes(first, second) if turns % 2 else flipped
 
 
