@@ -53,7 +53,7 @@ def _ellipsis_labels(count: int) -> str:
 
 
 @lru_cache(maxsize=256)
-def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
+def parse_subscripts(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     """Check `subscripts`, and return the labels of each operand, the labels of the result, and each label's size."""
     left, arrow, right = subscripts.partition("->")
     specs = left.split(",")
@@ -156,7 +156,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
             f'einsum: the first argument must be a string such as "ij,jk->ik", not {type(subscripts).__name__}'
         )
     tensors = promote_args("einsum", *operands)
-    inputs, output, sizes = _parse(subscripts, tuple(x.shape for x in tensors))
+    inputs, output, sizes = parse_subscripts(subscripts, tuple(x.shape for x in tensors))
     terms = [_as_term(x, labels, sizes) for x, labels in zip(tensors, inputs, strict=True)]
     path = _contraction_path(tuple(term.labels for term in terms), output, tuple(term.x.shape for term in terms))
     for positions in path:
