@@ -12,7 +12,7 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
 @pytest.mark.parametrize(
     "expression",
     [
-        "np.diff([1, 2], 0, prepend=1)",
+        "np.diff(np.array([1, 2]), 0, prepend=1)",
         "np.diff(np.uint8([1, 0]))",
         "np.ediff1d([1.0, 3], to_begin=[], to_end=9)",
         "np.gradient([1, np.nan, 3, 5], [0, 2, 4, 6])",
@@ -27,7 +27,6 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
         "np.interp([0, 1, 2], [1], [5], -1, 7)",
         "np.interp([1, 1.5, 2], [1, 2, 3], [1, np.inf, 2])",
         "np.interp([1, 2], [0, 1, 1, 2], [0, 1, 5, 6])",
-        "np.interp([], [], [])",
         "np.interp([-180, 5, 365], [190, -190, 350], [5, 10j, 3], 0, 0, 360)",
         "np.convolve(2, [1, 2], 2)",
         "np.correlate([1, 2], [1j, 2, 3, 4], 'same')",

@@ -105,17 +105,20 @@ def test_compiled_eigvals_has_the_dtype_of_each_call():
         assert_same(compiled(a), np.linalg.eigvals(a))
 
 
-@pytest.mark.parametrize("transform", [wg.vmap, lambda f: wg.jit(wg.vmap(f)), lambda f: wg.vmap(wg.jit(f))])
+@pytest.mark.parametrize("transform", [wg.vmap, lambda f: wg.jit(wg.vmap(f))])
 def test_mapped_eigvals_is_real_only_if_every_example_is(transform):
     mapped = transform(wnp.linalg.eigvals)
     for stack in (np.stack([REGULAR, SINGULAR]), np.stack([REGULAR, ROTATION])):
         assert_same(mapped(stack), np.linalg.eigvals(stack))
 
 
-def test_eigvals_is_complex_in_the_body_of_a_loop():
+def test_eigvals_is_complex_where_the_values_cannot_be_read():
     stack = np.stack([REGULAR, SINGULAR])
-    _, values = wg.scan(lambda carry, a: (carry, wnp.linalg.eigvals(a)), 0, stack)
-    assert_same(values, np.linalg.eigvals(stack).astype(complex))
+    compiled = wg.jit(wnp.linalg.eigvals)
+    _, scanned = wg.scan(lambda carry, a: (carry, compiled(a)), 0, stack)
+    for values in (scanned, wg.vmap(compiled)(stack)):
+        assert_same(values, np.linalg.eigvals(stack).astype(complex))
+    assert_same(compiled(REGULAR), np.linalg.eigvals(REGULAR))
 
 
 def test_results_do_not_alias_their_arguments():

@@ -150,8 +150,6 @@ def interp(
     heights = as_array(heights, "interp", dtype)
     if knots.ndim != 1 or knots.shape != heights.shape:
         raise ValueError(f"interp: xp and fp must be vectors of one size, not shapes {knots.shape} and {heights.shape}")
-    if not points.size:
-        return points.astype(dtype)
     if period is not None:
         length = abs(_as_positions(period, "period"))
         raise_if_any(to_value(length == 0, "interp"), ValueError, "interp: period must not be 0; omit it instead")

@@ -23,7 +23,7 @@ from wengert.arrays.sorting import argsort
 from wengert.core.dtypes import DTypeLike, float64, float_info, real_of
 from wengert.core.shapes import Ints, as_axes, as_int
 from wengert.linalg.decompositions import EigResult, QRResult, SVDResult
-from wengert.linalg.operands import as_matrices
+from wengert.linalg.operands import as_matrices, hermitian_part
 from wengert.linalg.systems import SlogdetResult
 from wengert.numpy import products
 from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, promote
@@ -63,11 +63,6 @@ def _raise_if(condition: Tensor, caller: str, reason: str) -> None:
     raise_if_any(to_value(condition.any(), caller), LinAlgError, f"{caller}: {reason}")
 
 
-def _without_nan(a: Tensor, caller: str) -> Tensor:
-    _raise_if(isnan(a), caller, "SVD did not converge, because the matrix contains NaN; remove or replace the NaN")
-    return a
-
-
 def _checked(result: Tensor, operands: Sequence[Tensor], caller: str, reason: str) -> Tensor:
     """Return `result`, but raise if `wg.linalg` has reported a failure by turning finite `operands` into all NaN."""
     if result.size and not (is_concrete_on_host(result) and not np.isnan(host_array(result)).any()):
@@ -84,6 +79,13 @@ def _from_triangle(a: ArrayLike, triangle: str, caller: str) -> Tensor:
     x = _matrices(a, caller, square=True)
     is_lower = np.tri(x.shape[-1], dtype=bool)
     return where(is_lower if triangle.upper() == "L" else is_lower.T, x, x.mT.conj())
+
+
+def _svd_operand(a: ArrayLike, hermitian: bool, caller: str) -> Tensor:
+    """Return the matrices for a function that is based on the SVD, which raises on NaN."""
+    x = hermitian_part(_from_triangle(a, "L", caller)) if hermitian else _matrices(a, caller)
+    _raise_if(isnan(x), caller, "SVD did not converge, because the matrix contains NaN; remove or replace the NaN")
+    return x
 
 
 # Linear systems
@@ -146,12 +148,12 @@ def pinv(
     The default is 1e-15, and `rtol=None` means `max(m, n)` epsilons. If more than rounding error is ignored, the
     derivative is NaN.
     """
-    x = _from_triangle(a, "L", "pinv") if hermitian else _matrices(a, "pinv")
+    x = _svd_operand(a, hermitian, "pinv")
     if rtol is NO_VALUE:
         rtol = 1e-15 if rcond is None else rcond
     elif rcond is not None:
         raise ValueError("pinv: pass either rcond or rtol, not both")
-    return linalg.pinv(_without_nan(x, "pinv"), rtol=_default_rtol(x) if rtol is None else rtol)
+    return linalg.pinv(x, rtol=_default_rtol(x) if rtol is None else rtol)
 
 
 def _default_rtol(a: Tensor) -> float:
@@ -173,7 +175,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None) -> tuple[T
         )
     # NumPy solves in double precision, and takes its cutoff from that precision, whatever the dtype.
     dtype = matrix.dtype
-    wide = _without_nan(matrix, "lstsq").astype(np.promote_types(dtype, float64))
+    wide = _svd_operand(matrix, False, "lstsq").astype(np.promote_types(dtype, float64))
     x, residuals, rank, values = linalg.lstsq(wide, sides, _default_rtol(wide) if rcond is None else rcond)
     rows, columns = matrix.shape
     if rows <= columns or is_known_true(rank < columns):
@@ -264,7 +266,8 @@ def eigvals(a: ArrayLike) -> Tensor:
     """Return the eigenvalues of square matrices. The dtype is real if `a` and all the eigenvalues are real.
 
     `jit` compiles one path for each of the two dtypes. Under `vmap` the result is real if it is for every example, as
-    for a stack of matrices. In the body of `scan`, `cond` and the like it is always complex.
+    for a stack of matrices. It is always complex in the body of `scan`, `cond` and the like, and in a `jit` that is
+    inside `vmap`.
     """
     x = _finite_square(a, "eigvals")
     values = linalg.eigvals(x)
@@ -280,7 +283,7 @@ def _hermitian_svd(a: ArrayLike) -> SVDResult:
 
 
 def _singular_values(a: ArrayLike, hermitian: bool, caller: str) -> Tensor:
-    return linalg.svdvals(_without_nan(_from_triangle(a, "L", caller) if hermitian else _matrices(a, caller), caller))
+    return linalg.svdvals(_svd_operand(a, hermitian, caller))
 
 
 @overload
@@ -301,7 +304,7 @@ def svd(
     """
     if not compute_uv:
         return _singular_values(a, hermitian, "svd")
-    return _hermitian_svd(a) if hermitian else linalg.svd(_without_nan(_matrices(a, "svd"), "svd"), full_matrices)
+    return _hermitian_svd(a) if hermitian else linalg.svd(_svd_operand(a, False, "svd"), full_matrices)
 
 
 @numpy_function

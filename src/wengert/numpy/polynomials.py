@@ -183,9 +183,8 @@ def roots(p: ArrayLike) -> Tensor:
     # The roots have a derivative with respect to the trailing zeros too, so take it from the whole polynomial.
     whole = _companion_eigenvalues(coefficients)
     nearest = whole[abs(found[:, None] - whole).argmin(1)]
-    return with_derivative_of(
-        found.detach(), (nearest if found.dtype.kind == "c" else nearest.real).astype(found.dtype)
-    )
+    surrogate = nearest if found.dtype.kind == "c" else nearest.real
+    return with_derivative_of(found.detach(), surrogate.astype(found.dtype))
 
 
 def _check_samples(x: Tensor, y: Tensor, weights: Tensor | None) -> None:

@@ -16,7 +16,7 @@ def known_minimum(counts: Tensor) -> int:
     """Return the least of `counts`, which are not negative, or 0 if they cannot be read.
 
     Under `vmap` the minimum is over all examples, which must share one dtype and shape. Under `jit` it becomes a guard.
-    It cannot be read in the body of `scan`, `cond` and the like.
+    It cannot be read in the body of `scan`, `cond` and the like, nor in a `jit` that is inside `vmap`.
     """
     value = strip_closed_tracers(to_value(counts, "known_minimum"))
     while isinstance(value, BatchTracer | WrapperTracer):

@@ -84,7 +84,7 @@ ROWS = [
     NumPyRow("interp complex", lambda np, x, xp, y: np.interp(x * 5, xp + STEPS, y * 1j), [[(4,), (5,), (5,)]]),
     row("interp period", [[(4,), (3,), (3,)]], period=-2.5, dtypes=("float64", "float32")),
     *[row(f"{name} {mode}", PAIR, mode) for name in ("convolve", "correlate") for mode in ("full", "same", "valid")],
-    row("poly", [[(3,)], [()], [(3, 3)]], dtypes=NUMBERS, tolerance=1000),
+    row("poly", [[(3,)], [(0,)], [(3, 3)]], dtypes=NUMBERS, tolerance=1000),
     NumPyRow("poly conjugates", lambda np, x: np.poly([x + 1j, 2, x - 1j]), [[()]], ("float64",)),
     row("polyval", [[(3,), (2, 2)], [(3, 2), ()], [(0,), (2,)]]),
     row("polyadd", [*PAIR, [(), (2,)]]),
