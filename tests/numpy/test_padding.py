@@ -13,6 +13,7 @@ from tests.support.numpy_snippets import assert_matches_numpy, assert_raises_lik
     "code",
     [
         "np.pad(v, 0)",
+        "[np.pad(c.ravel(), (3, 5), mode) for mode in ('edge', 'wrap', 'reflect', 'symmetric')]",
         "np.pad(v, 0, 'mean')",
         "np.pad(m, [[1], [2]], constant_values=1.7), np.pad(m, np.array([1, 2]), constant_values=(3, 4)), np.pad(3, 1)",
         "np.pad([], 1), np.pad(m[:0], [(0, 0), (1, 2)], 'maximum'), np.pad(v, 2, 'empty')[2:-2]",

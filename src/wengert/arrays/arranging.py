@@ -146,9 +146,11 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         elif not x.shape[axis]:
             raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
         else:
-            # The other modes only copy elements, so NumPy can pad the indices, and we gather the borders.
-            indices = np.pad(np.arange(x.shape[axis]), axis_widths, cast("Literal['edge']", mode))
-            front, _, back = np.split(indices, [axis_widths[0], axis_widths[0] + x.shape[axis]])
+            # The other modes only copy elements, so NumPy can pad the indices near the ends for us to gather.
+            size, reach = x.shape[axis], max(axis_widths) + 1
+            near_ends = np.r_[:reach, size - reach : size] if 2 * reach < size else np.arange(size)
+            indices = np.pad(near_ends, axis_widths, cast("Literal['edge']", mode))
+            front, _, back = np.split(indices, [axis_widths[0], axis_widths[0] + len(near_ends)])
             x = concat([take(x, front, axis), x, take(x, back, axis)], axis)
     return x.clone()
 
