@@ -9,7 +9,7 @@ import numpy as np
 from wengert.arrays.elementwise import isnan, where
 from wengert.arrays.indexing import as_index_array, take, take_along_axis
 from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
-from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64, is_inexact
+from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, float32, float64, int64, is_inexact
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import ordering
@@ -108,7 +108,20 @@ def sort(x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: b
     Tensor([ 1.,  3., nan], dtype=float32)
     """
     x = as_tensor(x, "sort")
+    value = to_value(x, "sort")
+    if not descending and isinstance(value, np.ndarray) and (x.dtype.kind in "iu" or x.dtype in (float32, float64)):
+        return wrap(_sort_array(value, as_axis(axis, x.ndim, "sort")))
     return take_along_axis(x, _sort_indices(x, axis, descending, "sort"), axis)
+
+
+def _sort_array(array: np.ndarray, axis: int) -> np.ndarray:
+    """Sort values that nothing records. Without indices, NumPy's unstable sort is over ten times faster."""
+    rows = np.moveaxis(array, axis, -1)
+    result = np.sort(rows)
+    if array.dtype.kind == "f":  # Only zeros and NaNs can tie and still differ, so restore their original order.
+        result[result == 0] = rows[rows == 0]
+        result[np.isnan(result)] = rows[np.isnan(rows)]
+    return np.ascontiguousarray(np.moveaxis(result, -1, axis))
 
 
 def top_k(x: ArrayLike, k: int, /, axis: int = -1) -> TopK:
@@ -225,6 +238,17 @@ def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     return tuple(map(wrap, true_positions(to_value(x.astype(bool_), "nonzero"), "nonzero")))
 
 
+def describe_runs(order: Tensor, is_run_start: Tensor, caller: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the first index of each run of equal items, the run of each item, and the length of each run.
+
+    `order` sorts the items stably, and `is_run_start` marks the sorted items that differ from the one before.
+    """
+    run_starts = wrap(true_positions(to_value(is_run_start, caller), caller)[0])
+    inverse = wrap(np.zeros(order.size, int64))
+    inverse[order] = wrap(cumsum(to_value(is_run_start, caller, int64))) - 1
+    return order[run_starts], inverse, concat([run_starts, [order.size]])[1:] - run_starts
+
+
 def _unique(x: ArrayLike, caller: str) -> UniqueAll:
     """Compute the result of `unique_all` by sorting `x` and finding where each run of equal elements starts."""
     x = as_tensor(x, caller)
@@ -236,11 +260,7 @@ def _unique(x: ArrayLike, caller: str) -> UniqueAll:
         order = argsort(flat)
     ascending = flat[order]
     is_run_start = concat([np.ones(min(x.size, 1), bool), ascending[1:] != ascending[:-1]])
-    run_starts = wrap(true_positions(to_value(is_run_start, caller), caller)[0])
-    first_indices = order[run_starts]
-    inverse = wrap(np.zeros(x.size, int64))
-    inverse[order] = wrap(cumsum(to_value(is_run_start, caller, int64))) - 1
-    counts = concat([run_starts, [x.size]])[1:] - run_starts
+    first_indices, inverse, counts = describe_runs(order, is_run_start, caller)
     return UniqueAll(take(x, first_indices), first_indices, inverse.reshape(x.shape).clone(), counts)
 
 

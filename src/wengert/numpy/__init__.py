@@ -40,6 +40,7 @@ from wengert.numpy import (
     shapes as _shapes,
     sorting as _sorting,
     statistics as _statistics,
+    vectorizing as _vectorizing,
     windows as _windows,
 )
 from wengert.numpy.bit_packing import *
@@ -68,6 +69,7 @@ from wengert.numpy.shapes import *
 from wengert.numpy.sorting import *
 from wengert.numpy.statistics import *
 from wengert.numpy.ufuncs import ufunc
+from wengert.numpy.vectorizing import *
 from wengert.numpy.windows import *
 
 # Type checkers must not see `__getattr__`, or they would accept any name.
@@ -110,4 +112,5 @@ __all__ += _sets.__all__
 __all__ += _shapes.__all__
 __all__ += _sorting.__all__
 __all__ += _statistics.__all__
+__all__ += _vectorizing.__all__
 __all__ += _windows.__all__

@@ -15,6 +15,7 @@ from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
 from wengert.core.shapes import as_axis
 from wengert.core.values import Tracer, Value, unwrapped
 from wengert.ops import pointwise
+from wengert.ops.gathering import check_bounds
 from wengert.tensors.cell import ReshapeView
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import NumPyTensor, common_dtype, natural_dtype, operand_type
@@ -112,3 +113,12 @@ def check_cast(source: DType, target: DType, casting: Casting, caller: str) -> N
     are_floats = dtypes.kind(source) == dtypes.kind(target) == "f"  # NumPy does not count bfloat16 among the floats.
     if not (np.can_cast(source, target, casting) or (are_floats and casting == "same_kind")):
         raise TypeError(f"{caller}: cannot cast {source} to {target} by the rule {casting!r}; convert with astype")
+
+
+def check_range(x: Tensor, low: int, high: int, error: type[Exception], message: str) -> Tensor:
+    """Return the integers or bools `x` as int64, and raise `error` unless they lie from `low` to `high`, inclusive.
+
+    Compiled code checks on every call. In `message`, `{}` stands for the offending number.
+    """
+    frame = thread_state.frame
+    return NumPyTensor._new(check_bounds(frame.read(x), low, high, error, message), frame.tag)
