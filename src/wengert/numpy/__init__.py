@@ -33,6 +33,7 @@ from wengert.numpy import (
     polynomials as _polynomials,
     printing as _printing,
     products as _products,
+    quantiles as _quantiles,
     ranges as _ranges,
     reductions as _reductions,
     scalar_types as _scalar_types,
@@ -61,6 +62,7 @@ from wengert.numpy.padding import *
 from wengert.numpy.polynomials import *
 from wengert.numpy.printing import *
 from wengert.numpy.products import *
+from wengert.numpy.quantiles import *
 from wengert.numpy.ranges import *
 from wengert.numpy.reductions import *
 from wengert.numpy.scalar_types import *
@@ -106,6 +108,7 @@ __all__ += _padding.__all__
 __all__ += _polynomials.__all__
 __all__ += _printing.__all__
 __all__ += _products.__all__
+__all__ += _quantiles.__all__
 __all__ += _ranges.__all__
 __all__ += _reductions.__all__
 __all__ += _sets.__all__

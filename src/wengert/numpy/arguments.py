@@ -122,3 +122,8 @@ def check_range(x: Tensor, low: int, high: int, error: type[Exception], message:
     """
     frame = thread_state.frame
     return NumPyTensor._new(check_bounds(frame.read(x), low, high, error, message), frame.tag)
+
+
+def raise_where(is_wrong: Tensor, error: type[Exception], message: str) -> None:
+    """Raise `error` if any element of `is_wrong` is true. Unlike `if`, this needs no guard and works under `vmap`."""
+    check_range(is_wrong.any(), 0, 0, error, message)

@@ -61,7 +61,7 @@ def merge_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
     return rows.reshape(math.prod(reduced_shape(x.shape, axes, False)), math.prod(x.shape[n] for n in axes))
 
 
-def _reduce(
+def reduce_with(
     f: ufunc[Tensor],
     x: Tensor,
     axis: Axes,
@@ -95,7 +95,7 @@ def sum(
     x = as_array(a, "sum")
     if dtype is None and out is None and initial is NO_VALUE and where is True and x.ndim:
         return x.sum(axis, keepdims=keepdims)
-    return _reduce(add, x, axis, dtype, out, keepdims, initial, where, "sum")
+    return reduce_with(add, x, axis, dtype, out, keepdims, initial, where, "sum")
 
 
 @numpy_function
@@ -112,7 +112,7 @@ def prod(
     x = as_array(a, "prod")
     if dtype is None and out is None and initial is NO_VALUE and where is True and x.ndim:
         return x.prod(axis, keepdims=keepdims)
-    return _reduce(multiply, x, axis, dtype, out, keepdims, initial, where, "prod")
+    return reduce_with(multiply, x, axis, dtype, out, keepdims, initial, where, "prod")
 
 
 @numpy_function
@@ -121,7 +121,7 @@ def any(a: ArrayLike, axis: Axes = None, out: Out = None, keepdims: bool = False
     x = as_array(a, "any")
     if where is True and x.ndim:
         return x.any(axis, keepdims=keepdims)
-    return _reduce(logical_or, x, axis, None, None, keepdims, NO_VALUE, where, "any")
+    return reduce_with(logical_or, x, axis, None, None, keepdims, NO_VALUE, where, "any")
 
 
 @numpy_function
@@ -130,7 +130,7 @@ def all(a: ArrayLike, axis: Axes = None, out: Out = None, keepdims: bool = False
     x = as_array(a, "all")
     if where is True and x.ndim:
         return x.all(axis, keepdims=keepdims)
-    return _reduce(logical_and, x, axis, None, None, keepdims, NO_VALUE, where, "all")
+    return reduce_with(logical_and, x, axis, None, None, keepdims, NO_VALUE, where, "all")
 
 
 def _complex_argmax(z: Tensor, axis: int | None, keepdims: bool) -> Tensor:
@@ -148,15 +148,18 @@ def extremum(
     """Return the maximum of `a` if `is_max`, and otherwise the minimum."""
     x = as_array(a, caller)
     is_complex = x.dtype.kind == "c"
-    if initial is NO_VALUE and where is True and x.ndim and not is_complex:
+    has_initial = initial is not NO_VALUE and initial is not None
+    if not has_initial and not x.size and 0 in [x.shape[n] for n in as_axes(axis, x.ndim, caller)]:
+        raise ValueError(f"{caller}: shape {x.shape} has no element to compare along axis={axis}; check the size first")
+    if not has_initial and where is True and x.ndim and not is_complex:
         return x.max(axis, keepdims=keepdims) if is_max else x.min(axis, keepdims=keepdims)
-    if where is not True and (initial is NO_VALUE or initial is None):
+    if not has_initial and where is not True:
         raise ValueError(f"{caller}: where may leave no element, so also give the result for that case, as initial")
     if not is_complex:
-        return _reduce(maximum if is_max else minimum, x, axis, None, None, keepdims, initial, where, caller)
+        return reduce_with(maximum if is_max else minimum, x, axis, None, None, keepdims, initial, where, caller)
     axes = reduction_axes(x, axis, caller)
     rows = merge_axes(x, axes)
-    if initial is not NO_VALUE and initial is not None:
+    if has_initial:
         start = as_array(initial, caller, x.dtype)
         rows = ew.where(merge_axes(broadcast_mask(where, x.shape, caller), axes), rows, start)
         rows = concat([broadcast_to(start, (len(rows), 1)), rows], 1)
