@@ -9,9 +9,9 @@ import wengert.numpy as wnp
 
 
 def test_some_modules_are_numpy_s_own():
-    from wengert.numpy import random, testing, typing
+    from wengert.numpy import testing, typing
 
-    assert (random, testing, typing) == (np.random, np.testing, np.typing)
+    assert (testing, typing) == (np.testing, np.typing)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_missing_name_says_what_to_write(name, message):
 
 def test_no_submodule_hides_one_of_numpy_s_names():
     submodules = {module.name for module in pkgutil.iter_modules(wnp.__path__)}
-    assert submodules & {*dir(np), *wnp.__all__} == {"fft", "linalg"}
+    assert submodules & {*dir(np), *wnp.__all__} == {"fft", "lib", "linalg", "random"}
 
 
 def test_no_name_is_defined_twice():

@@ -76,7 +76,9 @@ from wengert.numpy.windows import *
 
 # Type checkers must not see `__getattr__`, or they would accept any name.
 if _typing.TYPE_CHECKING:
-    from numpy import random as random, testing as testing, typing as typing
+    from numpy import testing as testing, typing as typing
+
+    from wengert.numpy import random as random
 
     bfloat16: _scalar_types.NumberType
 else:
@@ -85,7 +87,7 @@ else:
         return globals().setdefault(name, _other_names.look_up(name))
 
     def __dir__() -> list[str]:
-        return [*__all__, *_other_names.NUMPY_MODULES, "bfloat16"]
+        return [*__all__, *_other_names.LAZY_MODULES, "bfloat16"]
 
 
 __all__ = ["fft", "lib", "linalg", "ufunc"]

@@ -7,7 +7,7 @@ import numpy as np
 from wengert.core import dtypes
 from wengert.numpy.scalar_types import number_type
 
-NUMPY_MODULES = ("random", "testing", "typing")
+LAZY_MODULES = {"random": "wengert.numpy.random", "testing": "numpy.testing", "typing": "numpy.typing"}
 
 # For each topic that is out of scope, NumPy's names and what to write instead of them.
 _OUT_OF_SCOPE = [
@@ -27,9 +27,9 @@ _OUT_OF_SCOPE = [
 
 
 def look_up(name: str) -> object:
-    """Return one of NumPy's own modules or `bfloat16`, or raise an `AttributeError` that says what to write instead."""
-    if name in NUMPY_MODULES:
-        return importlib.import_module(f"numpy.{name}")
+    """Return a lazily loaded module or `bfloat16`, or raise an `AttributeError` that says what to write instead."""
+    if name in LAZY_MODULES:
+        return importlib.import_module(LAZY_MODULES[name])
     if name == "bfloat16":  # It needs ml_dtypes, which is slow to import.
         return number_type(dtypes.bfloat16())
     message = f"module 'wengert.numpy' has no attribute {name!r}"

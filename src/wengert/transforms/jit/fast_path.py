@@ -47,11 +47,12 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     fingerprint = tree.fingerprint(example_args, example_leaves)
     captured: Sequence[Tree] = entry.inputs.sources
     values: list[Value] = []
+    input_classes: list[type[Tensor]] = []
     for x in (*example_leaves, *captured):
         if not isinstance(x, Tensor) or type(x) not in _PLAIN_CLASSES or frame.node_of(x):
             return None
         values.append(x._value)
-    input_classes: list[type[Tensor]] = [type(x) for x in (*example_leaves, *captured)]
+        input_classes.append(type(x))
     mode, default_float = frame.mode, process_state.default_float
     device = mode.device if isinstance(mode.device, Accelerator) else CPU
     if any(device_of(x) is not device or (device is CPU and type(x) not in NUMPY_TYPES) for x in values):

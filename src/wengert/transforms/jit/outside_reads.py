@@ -93,7 +93,8 @@ def _is_creating_seeded_random_state(frame: FrameType | None) -> bool:
     """Return whether `frame` is calling `np.random.RandomState(seed)`, which takes entropy but then discards it."""
     if frame is None or "numpy.random" not in sys.modules:
         return False
-    if not any(f is sys.modules["numpy.random"].RandomState for f in bytecode.running_call(frame)[:1]):
+    random_state = sys.modules["numpy.random"].RandomState
+    if not any(isinstance(f, type) and issubclass(f, random_state) for f in bytecode.running_call(frame)[:1]):
         return False
     # A seed that is the result of arithmetic cannot be None. Any other seed must be found and checked.
     is_seed_computed = bytecode.instructions(frame.f_code)[bytecode.running_index(frame) - 1].opname == "BINARY_OP"
@@ -151,8 +152,8 @@ def may_draw(bindings: Bindings) -> bool:
 
 def _reaches_numpy_random(bindings: Bindings) -> bool:
     # NumPy imports `numpy.random` on first use. Until then, only the name "random" in the code reveals a use.
-    is_named = "numpy" in bindings.libraries and "random" in bindings.names
-    return is_named or any(name.startswith("numpy.random") for name in bindings.libraries)
+    is_named = not bindings.libraries.isdisjoint(("numpy", "wengert.numpy")) and "random" in bindings.names
+    return is_named or any(name.removeprefix("wengert.").startswith("numpy.random") for name in bindings.libraries)
 
 
 class DrawDetector:
