@@ -79,6 +79,8 @@ def test_the_rules_hold_under_every_transform():
     assert_same(wg.fori_loop(0, 1, lambda i, total: total + counts, wg.zeros(3, wg.int64)) / 3, thirds)
     assert_same(wg.cond(counts[0] == 0, lambda: counts, lambda: -counts) / 3, thirds)
     assert_same(wg.jit(lambda step, n: step * n)(1 / 3, counts), thirds)
+    for jacobian in (wg.jacrev, wg.jacfwd):
+        assert ((jacobian(wnp.sin)(wnp.ones(1)) > 0) * 0.1).dtype == wg.float64
     assert_same(wg.grad(lambda x: ((x > 0) * 0.1 * x).sum())(wnp.ones(1)), np.array([0.1]), 1e-16)
 
 

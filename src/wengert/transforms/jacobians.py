@@ -69,7 +69,7 @@ def _extract_block(batch: object, axis: int, indices: IndexRange, prototype: Ten
     history.report_to_debug_hooks("a Jacobian", [value])
     block = reshape(slice_axis(value, axis, *indices), value.shape[:axis] + basis_leaf.shape + value.shape[axis + 1 :])
     if prototype._weak_dtype is None or basis_leaf._value.dtype == block.dtype == basis_leaf.dtype:
-        return wrap(block)
+        return prototype._wrap(block)
     return prototype._new_like(block, thread_state.frame.tag)
 
 
