@@ -2,6 +2,7 @@
 
 import ast as _ast
 import os as _os
+import sys as _sys
 
 from wengert.utils.interrupts import import_uninterrupted as _imported
 
@@ -21,7 +22,7 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> object:
     if (home := _HOMES.get(name)) is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _imported("wengert.utils.habit_hooks").missing_name_error(__name__, name, _sys._getframe().f_back)
     is_module = home == __name__
     module = _imported(f"{home}.{name}" if is_module else home)
     return globals().setdefault(name, module if is_module else getattr(module, name))

@@ -23,6 +23,7 @@ from wengert.tensors.promotion import as_inexact
 from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
+from wengert.utils.habit_hooks import explain_missing_names, explains_arguments
 
 __all__ = [
     "fft",
@@ -116,6 +117,7 @@ def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: No
     return x.clone() if divisor == 1 else x / divisor
 
 
+@explains_arguments
 def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the discrete Fourier transform of `x` along one axis. The result is complex.
 
@@ -132,6 +134,7 @@ def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "bac
     return _transform("fft", x, None if n is None else [n], [axis], norm)
 
 
+@explains_arguments
 def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the inverse discrete Fourier transform along one axis. The arguments are those of `fft`.
 
@@ -141,6 +144,7 @@ def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "ba
     return _transform("ifft", x, None if n is None else [n], [axis], norm)
 
 
+@explains_arguments
 def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the Fourier transform of a real signal, without the redundant negative frequencies.
 
@@ -152,6 +156,7 @@ def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "ba
     return _transform("rfft", x, None if n is None else [n], [axis], norm)
 
 
+@explains_arguments
 def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the inverse of `rfft`, which is a real signal.
 
@@ -180,6 +185,7 @@ def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
     return _transform("ihfft", x, None if n is None else [n], [axis], norm)
 
 
+@explains_arguments
 def fftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """Return the discrete Fourier transform of `x` along several axes. For NumPy's `fft2`, pass `axes=(-2, -1)`.
 
@@ -196,11 +202,13 @@ def fftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm =
     return _transform("fftn", x, s, axes, norm)
 
 
+@explains_arguments
 def ifftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """Return the inverse discrete Fourier transform along several axes. The arguments are those of `fftn`."""
     return _transform("ifftn", x, s, axes, norm)
 
 
+@explains_arguments
 def rfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """Return the Fourier transform of a real signal along several axes. The arguments are those of `fftn`.
 
@@ -212,6 +220,7 @@ def rfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm 
     return _transform("rfftn", x, s, axes, norm)
 
 
+@explains_arguments
 def irfftn(x: ArrayLike, /, s: Ints | None = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """Return the inverse of `rfftn`, which is a real signal.
 
@@ -257,6 +266,7 @@ def _shift(name: str, x: ArrayLike, axes: Axes, direction: int) -> Tensor:
     return roll(x, [direction * (x.shape[axis] // 2) for axis in dims], dims)
 
 
+@explains_arguments
 def fftshift(x: ArrayLike, /, axes: Axes = None) -> Tensor:
     """Roll a spectrum so that its zero frequency is in the middle, along `axes` or by default along every axis.
 
@@ -266,6 +276,10 @@ def fftshift(x: ArrayLike, /, axes: Axes = None) -> Tensor:
     return _shift("fftshift", x, axes, 1)
 
 
+@explains_arguments
 def ifftshift(x: ArrayLike, /, axes: Axes = None) -> Tensor:
     """Undo `fftshift`. The two functions differ only along axes of odd size."""
     return _shift("ifftshift", x, axes, -1)
+
+
+explain_missing_names(__name__)

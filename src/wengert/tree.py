@@ -25,6 +25,7 @@ from wengert.core.tree import (
     with_common_extras,
 )
 from wengert.utils.arguments import require_callable
+from wengert.utils.habit_hooks import explain_missing_names
 
 __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 
@@ -81,3 +82,6 @@ def map(f: Callable[..., object], tree: T, *rest: object, is_leaf: Callable[[obj
             result_structure = with_common_extras(result_structure, other_structure)
         leaf_lists.append(other_leaves)
     return cast("T", unflatten(result_structure, [f(*args) for args in zip(*leaf_lists, strict=True)]))
+
+
+explain_missing_names(__name__)

@@ -48,12 +48,23 @@ def test_the_error_explains_the_mistake(wrap, f, args, error, remedy):
         ("Conv1DTranspose", (3, 16, 3), "without the input's channels"),
         ("LSTM", (10, 20), "input_size="),
         ("GRUCell", (10, 20), "input_size="),
-        ("MaxPool2D", (2, 2), "stride="),
+        ("MaxPool2D", (3, 2, 1), "padding="),
     ],
 )
 def test_a_size_too_many_is_named(kind, args, remedy):
     with pytest.raises(TypeError, match=f"{kind}: .*{remedy}"):
         getattr(nn, kind)(*args)
+
+
+@pytest.mark.parametrize("kind", ["Max", "Avg"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_pooling_takes_the_stride_as_its_second_argument(kind, rank):
+    x = np.random.default_rng(0).normal(size=(1, *[7] * rank, 2))
+    layer, function = getattr(nn, f"{kind}Pool{rank}D"), getattr(nn, f"{kind.lower()}_pool{rank}d")
+    expected = layer(3, stride=2)(x)
+    assert expected.shape == (1, *[3] * rank, 2)
+    assert_close(layer(3, 2)(x), expected)
+    assert_close(function(x, 3, 2), expected)
 
 
 def test_each_remedy_for_a_call_that_was_meant_works():

@@ -16,10 +16,12 @@ from wengert.tensors.placement import place
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
+from wengert.utils.habit_hooks import explains_arguments
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
+@explains_arguments
 def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tensor:
     """Repeat each slice of `x` along an axis. This is `repeat_interleave` in PyTorch; see also `tile`.
 
@@ -51,6 +53,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tens
     return repeated.reshape(*before, length * count, *after).clone()
 
 
+@explains_arguments
 def tile(x: ArrayLike, repetitions: Ints, /) -> Tensor:
     """Repeat the whole of `x` along each axis.
 
@@ -74,6 +77,7 @@ def tile(x: ArrayLike, repetitions: Ints, /) -> Tensor:
     return repeated.reshape([count * size for count, size in pairs]).clone()
 
 
+@explains_arguments
 def roll(x: ArrayLike, /, shift: Ints, axis: Axes = None) -> Tensor:
     """Shift the elements of `x` along an axis. Elements that move past the end come back at the start.
 
@@ -108,6 +112,7 @@ def _as_pad_widths(pad_width: object) -> np.ndarray:
     return np.reshape([int(width) for width in widths.reshape(-1)], widths.shape)
 
 
+@explains_arguments
 def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, constant_values: ArrayLike = 0) -> Tensor:
     """Add a border around `x`, as `numpy.pad` does.
 
@@ -165,6 +170,7 @@ def _triangle(x: ArrayLike, k: int, caller: str, side: int) -> Tensor:
     return where(is_kept, x, False)  # False is the zero that promotes to every dtype
 
 
+@explains_arguments
 def tril(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Return the lower triangle of each matrix in `x`, with zeros above it.
 
@@ -178,6 +184,7 @@ def tril(x: ArrayLike, /, k: int = 0) -> Tensor:
     return _triangle(x, k, "tril", -1)
 
 
+@explains_arguments
 def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Return the upper triangle of each matrix in `x`, with zeros below it.
 

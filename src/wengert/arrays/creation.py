@@ -28,6 +28,7 @@ from wengert.tensors.placement import place_as_requested
 from wengert.tensors.reading import only_element
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_flag
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _optional_dtype(dtype: DTypeLike | None, caller: str) -> DType | None:
@@ -162,6 +163,7 @@ def _full(
     return _new_tensor(caller, value, device, requires_grad)
 
 
+@explains_arguments
 def zeros(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -175,6 +177,7 @@ def zeros(
     return _full("zeros", shape, 0.0, dtype, device, requires_grad)
 
 
+@explains_arguments
 def ones(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -182,6 +185,7 @@ def ones(
     return _full("ones", shape, 1.0, dtype, device, requires_grad)
 
 
+@explains_arguments
 def empty(
     shape: Ints, dtype: DTypeLike | None = None, *, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -189,6 +193,7 @@ def empty(
     return _full("empty", shape, 0.0, dtype, device, requires_grad)
 
 
+@explains_arguments
 def full(
     shape: Ints,
     fill_value: ArrayLike,
@@ -261,6 +266,7 @@ def _as_finite_number(x: object, caller: str, argument: str) -> float:
     return x if isinstance(x, int | float) else x.item()
 
 
+@explains_arguments
 def arange(
     start: float,
     /,
@@ -297,6 +303,7 @@ def arange(
     return _new_tensor("arange", cast(np.arange(start, stop, step), target_dtype), device, requires_grad)
 
 
+@explains_arguments
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,

@@ -23,6 +23,7 @@ from wengert.ops.reductions import cast_to_accumulator
 from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def as_index_array(x: object, caller: str, argument: str) -> Value:
@@ -39,6 +40,7 @@ def _check_in_range(indices: Value, shape: tuple[int, ...], axis: int, caller: s
     return check_bounds(indices, -shape[axis] if lowest is None else lowest, shape[axis] - 1, IndexError, message)
 
 
+@explains_arguments
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor:
     """Gather the slices of `x` at `indices` along an axis. `take(x, i, axis=1)` is `x[:, i]`, but never a view.
 
@@ -73,6 +75,7 @@ def _index_along_axis(x: Value, indices: Value, axis: int, caller: str) -> list[
     return grids
 
 
+@explains_arguments
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Tensor:
     """Gather elements of `x` along an axis, with separate indices for each position on the other axes.
 

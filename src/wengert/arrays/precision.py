@@ -19,6 +19,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import is_weak, result_dtype, to_value
 from wengert.tensors.scopes import default_dtype
 from wengert.tensors.tensor import Tensor, WeakScalar, wrap
+from wengert.utils.habit_hooks import add_call_advice
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,7 +74,11 @@ def computes_half_in_float32(f: Callable[P, T]) -> Callable[P, T]:
         if not any(map(is_half, argument_dtypes)):
             if not argument_dtypes and are_weak_float32(args):
                 return call_on_python_numbers(functools.partial(cast("Callable[..., Tensor]", f), **kwargs), *args)
-            return call(*args, **kwargs)
+            try:
+                return call(*args, **kwargs)
+            except TypeError as error:
+                add_call_advice(error, f, args, kwargs)
+                raise
         operand_dtypes = _array_dtypes([*args, *[x for name, x in kwargs.items() if name not in option_names]])
         result = call(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
         if not any(map(is_half, operand_dtypes)):

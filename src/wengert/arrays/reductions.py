@@ -9,8 +9,10 @@ from __future__ import annotations
 from wengert.core.dtypes import DTypeLike
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor, as_tensor
+from wengert.utils.habit_hooks import explains_arguments
 
 
+@explains_arguments
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """Sum the elements of `x` over `axis`.
 
@@ -26,6 +28,7 @@ def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, k
     return as_tensor(x, "sum").sum(axis, dtype=dtype, keepdims=keepdims)
 
 
+@explains_arguments
 def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """Multiply the elements of `x` over `axis`. The arguments are those of `sum`.
 
@@ -37,6 +40,7 @@ def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, 
     return as_tensor(x, "prod").prod(axis, dtype=dtype, keepdims=keepdims)
 
 
+@explains_arguments
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """Return the variance of `x` over `axis`.
 
@@ -54,6 +58,7 @@ def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: 
     return as_tensor(x, "var").var(axis, correction=correction, keepdims=keepdims)
 
 
+@explains_arguments
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """Return the standard deviation of `x` over `axis`. The arguments are those of `var`.
 
@@ -65,6 +70,7 @@ def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: 
     return as_tensor(x, "std").std(axis, correction=correction, keepdims=keepdims)
 
 
+@explains_arguments
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the int64 index of the largest element along `axis`, by default in the flattened tensor.
 
@@ -76,6 +82,7 @@ def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     return as_tensor(x, "argmax").argmax(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the int64 index of the smallest element along `axis`, by default in the flattened tensor.
 
@@ -87,6 +94,7 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     return as_tensor(x, "argmin").argmin(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean of `x` over `axis`, by default over all axes. Integers give the default float dtype.
 
@@ -96,6 +104,7 @@ def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     return as_tensor(x, "mean").mean(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the largest element of `x` over `axis`, by default over all axes, or NaN if any element is NaN.
 
@@ -107,6 +116,7 @@ def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor
     return as_tensor(x, "max").max(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the smallest element of `x` over `axis`, by default over all axes, or NaN if any element is NaN.
 
@@ -118,11 +128,13 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor
     return as_tensor(x, "min").min(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return whether any element is true or nonzero over `axis`, by default over all axes."""
     return as_tensor(x, "any").any(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return whether every element is true or nonzero over `axis`, by default over all axes."""
     return as_tensor(x, "all").all(axis, keepdims=keepdims)

@@ -20,6 +20,7 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _accumulate(
@@ -40,6 +41,7 @@ def _accumulate(
     return wrap(shaping.moveaxis(totals, last_axis, axis))
 
 
+@explains_arguments
 def cumulative_sum(
     x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
@@ -57,6 +59,7 @@ def cumulative_sum(
     return _accumulate("cumulative_sum", cumsum, x, axis, dtype, include_initial)
 
 
+@explains_arguments
 def cumulative_prod(
     x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
@@ -70,6 +73,7 @@ def cumulative_prod(
     return _accumulate("cumulative_prod", cumprod, x, axis, dtype, include_initial)
 
 
+@explains_arguments
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
 ) -> Tensor:

@@ -18,6 +18,7 @@ from wengert.ops.broadcasting import Broadcast
 from wengert.tensors.cell import ReshapeView, TransposeView
 from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def slice_along(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
@@ -64,6 +65,7 @@ def reshape(x: ArrayLike, /, shape: Ints, *, copy: bool | None = None) -> Tensor
     return view.clone() if copy else view
 
 
+@explains_arguments
 def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """Return a view of `x` without the given axes, which must have size 1. By default, remove every axis of size 1.
 
@@ -73,6 +75,7 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     return as_tensor(x, "squeeze").squeeze(axis)
 
 
+@explains_arguments
 def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> Tensor:
     """Return a view of `x` with new axes of size 1. `axis` gives their positions in the result.
 
@@ -83,6 +86,7 @@ def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> Tensor:
     return x._view(ReshapeView(shaping.expanded_shape(x.shape, axis, "expand_dims")))
 
 
+@explains_arguments
 def permute_dims(x: ArrayLike, /, axes: Ints) -> Tensor:
     """Return a view of `x` with its axes reordered: axis `i` of the result is axis `axes[i]` of `x`.
 
@@ -114,6 +118,7 @@ def matrix_transpose(x: ArrayLike, /) -> Tensor:
     return as_tensor(x, "matrix_transpose").mT
 
 
+@explains_arguments
 def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """Return a view of `x` with the elements reversed along `axis`, by default along every axis.
 
@@ -151,6 +156,7 @@ def _promote_list(arrays: Sequence[ArrayLike], caller: str) -> list[Value]:
     return promote_to_values(caller, arrays)
 
 
+@explains_arguments
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Tensor:
     """Join tensors along an existing axis, and promote them to one dtype.
 
@@ -179,6 +185,7 @@ def concat_for(caller: str, arrays: Sequence[ArrayLike], axis: int | None) -> Te
     return wrap(slicing.concat(parts, axis))
 
 
+@explains_arguments
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Tensor:
     """Join tensors along a new axis, and promote them to one dtype.
 
@@ -197,6 +204,7 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Tensor:
     return wrap(slicing.stack(parts, as_axis(axis, len(first) + 1, "stack")))
 
 
+@explains_arguments
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """Return the slices of `x` along `axis`, each without that axis. This is the inverse of `stack`.
 
@@ -221,6 +229,7 @@ def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
+@explains_arguments
 def split(x: ArrayLike, /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
     """Split `x` along an axis, and return a list of views.
 

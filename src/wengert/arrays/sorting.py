@@ -18,6 +18,7 @@ from wengert.ops.gathering import gather
 from wengert.ops.indexing import true_positions
 from wengert.tensors.operands import ArrayLike, is_weak, result_dtype, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 _MAX_LINEAR_SEARCH = 16  # up to this many candidates, `isin` compares with each of them instead of sorting them
 
@@ -82,6 +83,7 @@ def _sort_indices(x: Tensor, axis: int, descending: bool, caller: str) -> Tensor
     return moveaxis(indices, -1, axis)
 
 
+@explains_arguments
 def argsort(x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """Return the int64 indices that sort `x` along `axis`. The arguments are those of `sort`.
 
@@ -93,6 +95,7 @@ def argsort(x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable
     return _sort_indices(as_tensor(x, "argsort"), axis, descending, "argsort").clone()
 
 
+@explains_arguments
 def sort(x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """Return a sorted copy of `x`. Unlike `torch.sort`, this returns no indices; use `argsort` for those.
 
@@ -124,6 +127,7 @@ def _sort_array(array: np.ndarray, axis: int) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(result, -1, axis))
 
 
+@explains_arguments
 def top_k(x: ArrayLike, k: int, /, axis: int = -1) -> TopK:
     """Return the `k` largest elements along `axis` in descending order, and their indices.
 
@@ -214,6 +218,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     return ~is_found if invert else is_found
 
 
+@explains_arguments
 def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Count the nonzero elements of `x` over `axis`, by default over all axes.
 
@@ -223,6 +228,7 @@ def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False)
     return as_tensor(x, "count_nonzero").astype(bool_).sum(axis, keepdims=keepdims)
 
 
+@explains_arguments
 def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     """Return the indices of the nonzero elements of `x`, as a tuple with one int64 vector for each axis.
 

@@ -22,6 +22,7 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_flag
+from wengert.utils.habit_hooks import explains_arguments
 
 
 @computes_half_in_float32
@@ -47,6 +48,7 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     return result if keepdims else result.squeeze(axes).clone()
 
 
+@explains_arguments
 def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Sum `x` over `axis`, by default over all axes, and skip the elements that are NaN. Their gradient is 0.
 

@@ -20,6 +20,7 @@ from wengert.core.tree import MAX_DEPTH, Tree
 from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_path
+from wengert.utils.habit_hooks import explains_arguments
 
 PathLike = str | os.PathLike[str]
 _MAX_INT_DIGITS = 4300  # by default, Python refuses to parse a longer integer, so `load` would fail
@@ -118,6 +119,7 @@ def save(data: object, path: PathLike) -> None:
     format.write(as_path(path, "save"), format.Contents(arrays, {"tree": encoded}))
 
 
+@explains_arguments
 def load(path: PathLike) -> Tree:
     """Read a safetensors file. Nothing is ever unpickled, and the tensors are on the CPU.
 

@@ -26,6 +26,7 @@ from wengert.tensors.restorable import (
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_path
 from wengert.utils.files import PARTIAL
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import warn
 
 _FILE_PATTERN = r"checkpoint-(\d+)\.safetensors"
@@ -113,6 +114,7 @@ class Checkpoint:
                     raise ValueError(f"Checkpoint: two parts have the name {key}; change a dict's key")
         return targets
 
+    @explains_arguments
     def save(self, folder: PathLike, keep: int | None = None) -> Path | None:
         """Write the state of all parts to the next numbered file in `folder`, such as `checkpoint-000001.safetensors`.
 

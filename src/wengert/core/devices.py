@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import TypeAlias
 
@@ -210,7 +210,11 @@ def as_device(device: object, caller: str) -> Device:
         return device
     kind, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
     if kind not in _KINDS or not (number or "0").isdecimal():
-        remedy = "for a dtype use astype" if isinstance(device, np.dtype) else 'use "cpu", "gpu" or one of wg.devices()'
+        remedy = 'use "cpu", "gpu" or one of wg.devices()'
+        if isinstance(device, AbstractContextManager):  # In PyTorch, `device("cpu")` returns a device.
+            raise TypeError(f"{caller}: wg.device(...) is a scope for a `with` block, not a device; {remedy}")
+        if isinstance(device, np.dtype):
+            remedy = f"for a dtype use astype, as in x.astype(wg.{device})"
         raise ValueError(f"{caller}: there is no device {device!r}; {remedy}")
     index, found = int(number or 0), devices(kind)
     if index >= len(found):

@@ -112,11 +112,12 @@ def as_dtype(dtype: DTypeLike, caller: str) -> DType:
     try:
         parsed = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     except TypeError:
-        remedy = (
-            "give a shape as one tuple, and other numbers by keyword"
-            if isinstance(dtype, int)
-            else "pass one such as wg.float32"
-        )
+        if isinstance(dtype, bool):  # as in PyTorch's `x.sum(0, True)`
+            remedy = "pass a flag such as keepdims= by keyword"
+        elif isinstance(dtype, int):
+            remedy = "give a shape as one tuple, as in zeros((2, 3)), and other numbers by keyword"
+        else:
+            remedy = "pass one such as wg.float32"
         raise TypeError(f"{caller}: {dtype!r} is not a dtype; {remedy}") from None
     is_bfloat16 = parsed.kind == "V" and parsed.name == "bfloat16"
     canonical = bfloat16() if is_bfloat16 else _BY_KIND_AND_SIZE.get((parsed.kind, parsed.itemsize))

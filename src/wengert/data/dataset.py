@@ -30,6 +30,7 @@ from wengert.tensors.restorable import Restorable
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
+from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 from wengert.utils.source_info import user_line
 
 
@@ -55,6 +56,7 @@ def _as_element_function(f: Callable[..., object], caller: str) -> Callable[[Tre
     return lambda element: f(*element) if isinstance(element, tuple) else f(element)
 
 
+@explains_foreign_attributes
 class Dataset(Guarded, Restorable):
     """A sequence of elements that can be iterated over any number of times, like a `tf.data.Dataset`.
 
@@ -66,6 +68,7 @@ class Dataset(Guarded, Restorable):
     [([1, 2, 3], ['b', 'c', 'd']), ([4], ['e'])]
     """
 
+    @explains_arguments
     def __init__(self, stage: Stage) -> None:
         if not isinstance(stage, Stage):
             raise TypeError("Dataset is not called directly; use Dataset.from_tensor_slices or another from_ method")
@@ -87,6 +90,7 @@ class Dataset(Guarded, Restorable):
         return Dataset(ArraySource(Columns(data)))
 
     @staticmethod
+    @explains_arguments
     def from_generator(generate: Callable[[], Iterable[object]]) -> Dataset:
         """Create a dataset of the elements that `generate()` yields.
 
@@ -234,6 +238,7 @@ class Dataset(Guarded, Restorable):
         location = user_line() if has_several_ranks else ""
         return Dataset(ShardStage(self._stage, num_shards, index, drop_remainder, location))
 
+    @explains_arguments
     def map(self, f: Callable[..., object]) -> Dataset:
         """Return a dataset of the results of `f` on each element.
 
@@ -256,6 +261,7 @@ class Dataset(Guarded, Restorable):
         """
         return Dataset(FilterStage(self._stage, _as_element_function(predicate, "filter"), function_key(predicate)))
 
+    @explains_arguments
     def shuffle(
         self, buffer_size: int | None = None, seed: int | None = None, *, reshuffle_each_iteration: bool = True
     ) -> Dataset:
@@ -280,6 +286,7 @@ class Dataset(Guarded, Restorable):
         seed = draw_seed() if seed is None else as_unbounded_int(seed, "shuffle", "seed")
         return Dataset(ShuffleStage(self._stage, buffer_size, seed % 2**63, bool(reshuffle_each_iteration)))
 
+    @explains_arguments
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         """Return a dataset of batches of consecutive elements.
 
@@ -299,6 +306,7 @@ class Dataset(Guarded, Restorable):
             return Dataset(BatchStage(self._stage, batch_size, drop_remainder, stack_elements))
         return Dataset(BatchStage(self._stage, batch_size, drop_remainder, columns.rows, collates_indices=True))
 
+    @explains_arguments
     def padded_batch(
         self, batch_size: int, *, padding_values: object = 0, pad_to_multiple: object = 1, drop_remainder: bool = False
     ) -> Dataset:

@@ -6,5 +6,8 @@ from wengert.debug.gradient_explanation import explain_gradient
 from wengert.debug.nans import detect_nans
 from wengert.debug.printing import print
 from wengert.debug.profiling import profile
+from wengert.utils.habit_hooks import explain_missing_names as _explain_missing_names
 
 __all__ = ["check_grads", "detect_nans", "draw", "explain_gradient", "print", "profile"]
+
+_explain_missing_names(__name__)

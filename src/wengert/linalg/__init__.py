@@ -11,6 +11,7 @@ from wengert.linalg.exponential import expm
 from wengert.linalg.norms import matrix_norm, norm, vector_norm
 from wengert.linalg.products import cross, diagonal, outer, trace
 from wengert.linalg.systems import det, inv, lstsq, matrix_power, matrix_rank, pinv, slogdet, solve, solve_triangular
+from wengert.utils.habit_hooks import explain_missing_names as _explain_missing_names
 from wengert.utils.old_paths import keep_old_path as _keep_old_path
 
 _keep_old_path(
@@ -49,3 +50,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+_explain_missing_names(__name__)

@@ -16,6 +16,7 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Axes, Tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _max_or_min(magnitudes: Tensor, axis: Axes, keepdims: bool, order: float) -> Tensor:
@@ -95,6 +96,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return norms[..., None, None].clone() if keepdims else norms
 
 
+@explains_arguments
 def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return a vector norm or a matrix norm, as `numpy.linalg.norm` does. The gradient at zero is 0.
 

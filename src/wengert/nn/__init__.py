@@ -57,6 +57,7 @@ from wengert.nn.pooling import (
     max_pool2d,
 )
 from wengert.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell, gru_cell, lstm_cell
+from wengert.utils.habit_hooks import explain_missing_names as _explain_missing_names
 from wengert.utils.old_paths import keep_old_path as _keep_old_path
 
 _keep_old_path("wengert.nn.standardising", {f.__name__: f for f in (group_norm, layer_norm, rms_norm)})
@@ -122,3 +123,5 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+
+_explain_missing_names(__name__)

@@ -253,7 +253,7 @@ class MultiHeadAttention(LazyLayer):
     _positional_args: tuple[object, ...] = ()
 
     # Two positional sizes may be PyTorch's (embed_dim, num_heads). They are kept for `_check_input_size` to test.
-    @on_positional_args(lambda layer, args: vars(layer).update(_positional_args=args))
+    @on_positional_args(lambda layer, args, kwargs: vars(layer).update(_positional_args=args))
     def __init__(
         self,
         heads: int,

@@ -28,6 +28,7 @@ from wengert.tensors.scopes import device_guard
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.control import cond
 from wengert.utils.arguments import as_flag
+from wengert.utils.habit_hooks import explains_arguments
 
 
 @computes_half_in_float32
@@ -70,6 +71,7 @@ class Dense(LazyLayer):
     weight: Tensor
     bias: Tensor | None
 
+    @explains_arguments
     def __init__(
         self,
         units: int,
@@ -108,6 +110,7 @@ def _as_indices(indices: ArrayLike, count: int, caller: str) -> Tensor:
     return check_in_range(indices, count - 1, IndexError, message, caller)
 
 
+@explains_arguments
 def one_hot(indices: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """Return an array of shape `(*indices.shape, num_classes)` that is 1 at each index and 0 elsewhere.
 
@@ -157,6 +160,7 @@ class Embedding(LazyLayer):
 
     weight: Tensor
 
+    @explains_arguments
     def __init__(
         self,
         count: int,
@@ -188,6 +192,7 @@ def as_dropout_rate(rate: float, caller: str) -> float:
     return check_real(rate, caller, "the rate, which is the share that is dropped,", 0, 1)
 
 
+@explains_arguments
 def dropout(x: ArrayLike, rate: float = 0.5, *, training: bool = True, key: ArrayLike | None = None) -> Tensor:
     """Set each element of `x` to 0 with probability `rate`, and divide the others by `1 - rate` to keep the mean.
 
@@ -234,6 +239,7 @@ class Dropout(Layer):
     ([0.0, 0.0], [1.0, 1.0])
     """
 
+    @explains_arguments
     def __init__(self, rate: float = 0.5, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.rate = as_dropout_rate(rate, "Dropout")
@@ -273,6 +279,7 @@ class Sequential(Module):
     ((4, 1), (4, 8))
     """
 
+    @explains_arguments
     def __init__(self, *layers: Callable[[Tree], Tree], name: str | None = None) -> None:
         super().__init__(name=name)
         for n, layer in enumerate(layers):

@@ -28,6 +28,7 @@ from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.compiled import library_jit
 from wengert.utils.arguments import as_flag
+from wengert.utils.habit_hooks import explains_arguments
 
 ConvOptions = tuple[Ints, Padding, Ints, int]  # the stride, the padding, the dilation and the number of groups
 
@@ -98,6 +99,7 @@ def _transposed_output_sizes(
     )
 
 
+@explains_arguments
 def conv1d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -119,6 +121,7 @@ def conv1d(
     return _conv(x, weight, bias, 1, (stride, padding, dilation, groups))
 
 
+@explains_arguments
 def conv2d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -150,6 +153,7 @@ def conv2d(
     return _conv(x, weight, bias, 2, (stride, padding, dilation, groups))
 
 
+@explains_arguments
 def conv_transpose1d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -171,6 +175,7 @@ def conv_transpose1d(
     return _conv(x, weight, bias, 1, (stride, padding, dilation, groups), output_padding)
 
 
+@explains_arguments
 def conv_transpose2d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -204,7 +209,7 @@ def conv_transpose2d(
 
 
 _check_positional_args = allow_at_most(
-    2, "pass filters and kernel_size, without the input's channels, and stride= by keyword"
+    2, "kernel_size", "pass filters and kernel_size without the input's channels, as in {call}, and stride= by keyword"
 )
 
 

@@ -25,6 +25,7 @@ from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_choice
+from wengert.utils.habit_hooks import explain_missing_names
 
 __all__ = [
     "constant",
@@ -168,3 +169,6 @@ def orthogonal(scale: float = 1.0) -> Initializer:
 def _check_weight_shape(shape: Shape, caller: str) -> None:
     if len(shape) < 2:
         raise ValueError(f"{caller}: shape {shape} needs an axis of inputs and one of outputs")
+
+
+explain_missing_names(__name__)

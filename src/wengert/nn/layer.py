@@ -20,14 +20,21 @@ from wengert.tensors.operands import default_float, to_value
 from wengert.tensors.placement import place
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.tensors.variable import Variable
+from wengert.utils.foreign_attributes import FOREIGN_ATTRIBUTES
+from wengert.utils.habit_hooks import explains_arguments, missing_attribute_error
 
 Activation = Callable[[Tensor], Tensor] | None
+_FOREIGN_NAMES = frozenset(FOREIGN_ATTRIBUTES["Module"].split())
 
 
 def as_activation(activation: Activation, caller: str) -> Activation:
     """Return `activation`, and raise unless it is a function or None."""
     if activation is not None and not callable(activation):
-        hint = "; input_size is a keyword" if isinstance(activation, int) else ""  # as in PyTorch's `Linear(3, 5)`
+        hint = ""
+        if isinstance(activation, int) and caller == "Dense":  # as in PyTorch's `Linear(3, 5)`
+            hint = f"; a layer learns its input size, so write Dense({activation}), or pass input_size= by keyword"
+        elif isinstance(activation, str):  # as in Keras
+            hint = "; pass the function instead of its name"
         raise TypeError(f"{caller}: activation must be a function such as wg.nn.relu, not {activation!r}{hint}")
     return activation
 
@@ -58,6 +65,7 @@ def _matches_axes(shape: Shape, axes: Sequence[str | int]) -> bool:
 class Layer(Module):
     """A built-in layer. If it has a dtype, it converts its input to that dtype."""
 
+    @explains_arguments
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name)
         self._dtype = None if dtype is None else as_dtype(dtype, self._class_name)
@@ -188,5 +196,7 @@ class LazyLayer(Layer):
         return vars(self)
 
     def __getattr__(self, name: str) -> object:
+        if name in _FOREIGN_NAMES:
+            raise missing_attribute_error(self, "Module", name)
         hint = "" if self._uninitialized is None else "; its weights are made by its first call, or by build"
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")

@@ -24,6 +24,7 @@ from wengert.tensors.promotion import as_inexact, as_tensor_like, promote_args
 from wengert.tensors.scalar_arguments import check_positive, check_real, is_constant_zero
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.utils.arguments import as_choice
+from wengert.utils.habit_hooks import explains_arguments
 
 _REDUCTIONS = ("mean", "sum", "none")
 _PROBABILITY_TOLERANCE = 0.02  # targets may have been rounded to half precision, or to two digits
@@ -185,6 +186,7 @@ def binary_cross_entropy_with_logits(
     return _reduce_binary_losses(losses, y, _as_weights(weight, z, caller, "weight"), reduction, caller)
 
 
+@explains_arguments
 def binary_cross_entropy(
     probabilities: ArrayLike, targets: ArrayLike, *, weight: ArrayLike | None = None, reduction: str = "mean"
 ) -> Tensor:

@@ -23,6 +23,7 @@ from wengert.tensors.restorable import FirstReleaseState, Mismatch, Restorable, 
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
 from wengert.transforms.jit.bindings import Guarded
+from wengert.utils.habit_hooks import add_call_advice, explains_foreign_attributes
 from wengert.utils.source_info import warn
 
 _WEIGHT_ROLES = (Role.PARAMETER, Role.FROZEN)
@@ -49,6 +50,7 @@ class LayerError(ValueError):
         return ValueError, self.args  # the layer may not be picklable
 
 
+@explains_foreign_attributes
 class Module(ModuleBase, Restorable):
     """The base class of layers and models.
 
@@ -121,6 +123,14 @@ class Module(ModuleBase, Restorable):
         except LayerError as error:
             error.set_path_from(self)
             raise
+        except TypeError as error:
+            add_call_advice(error, self.forward, args, kwargs)
+            raise
+        except AttributeError:
+            if hasattr(self, "forward"):
+                raise
+            remedy = "rename its method `call` to `forward`" if hasattr(self, "call") else "define `forward(self, x)`"
+            raise AttributeError(f"{type(self).__name__} has no method `forward`; {remedy}") from None
 
     def build(self, *example: object, **kwargs: object) -> Self:
         """Create the weights of every layer by calling the module on an example input, and return the module.

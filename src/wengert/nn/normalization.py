@@ -19,6 +19,7 @@ from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact, as_tensor_like
 from wengert.tensors.scalar_arguments import check_real, check_real_scalar
 from wengert.tensors.tensor import Tensor
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _as_real_input(x: ArrayLike, eps: float, caller: str, needs_batch_axis: bool = False) -> Tensor:
@@ -123,6 +124,7 @@ def group_norm(
     return _scale_and_shift(y.reshape(x.shape), weight, bias, "group_norm")
 
 
+@explains_arguments
 def batch_norm(
     x: ArrayLike,
     running_mean: Tensor,
@@ -210,6 +212,7 @@ class LayerNorm(NormalizationLayer):
     [[-1.0, 1.0]]
     """
 
+    @explains_arguments
     def __init__(
         self,
         input_size: int | None = None,
@@ -246,6 +249,7 @@ class RMSNorm(NormalizationLayer):
     [[1.0, -1.0]]
     """
 
+    @explains_arguments
     def __init__(
         self,
         input_size: int | None = None,
@@ -283,6 +287,7 @@ class GroupNorm(NormalizationLayer):
     (1, 8, 8, 6)
     """
 
+    @explains_arguments
     def __init__(
         self,
         groups: int,
@@ -340,6 +345,7 @@ class BatchNorm(NormalizationLayer):
     running_mean: Tensor
     running_var: Tensor
 
+    @explains_arguments
     def __init__(
         self,
         input_size: int | None = None,

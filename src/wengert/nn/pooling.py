@@ -28,6 +28,7 @@ from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.compiled import library_jit
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
@@ -78,7 +79,8 @@ def _pool(
     return _jitted_reduce_windows(layout, is_max, x)
 
 
-def max_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
+@explains_arguments
+def max_pool1d(x: ArrayLike, kernel_size: Ints, stride: Ints | None = None, *, padding: Padding = "valid") -> Tensor:
     """Return the maximum of each window of `(batch, length, channels)`. The arguments are as for `max_pool2d`.
 
     >>> wg.nn.max_pool1d(wg.arange(4.0).reshape(1, 4, 1), 2).flatten().tolist()
@@ -87,7 +89,8 @@ def max_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, p
     return _pool(x, kernel_size, stride, padding, spatial_dims=1, is_max=True)
 
 
-def max_pool2d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
+@explains_arguments
+def max_pool2d(x: ArrayLike, kernel_size: Ints, stride: Ints | None = None, *, padding: Padding = "valid") -> Tensor:
     """Return the maximum of each window, in the shape `(batch, new height, new width, channels)`.
 
     Args:
@@ -102,7 +105,8 @@ def max_pool2d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, p
     return _pool(x, kernel_size, stride, padding, spatial_dims=2, is_max=True)
 
 
-def avg_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
+@explains_arguments
+def avg_pool1d(x: ArrayLike, kernel_size: Ints, stride: Ints | None = None, *, padding: Padding = "valid") -> Tensor:
     """Return the mean of each window of `(batch, length, channels)`. The arguments are as for `max_pool2d`.
 
     Padding does not count toward a mean.
@@ -113,7 +117,8 @@ def avg_pool1d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, p
     return _pool(x, kernel_size, stride, padding, spatial_dims=1, is_max=False)
 
 
-def avg_pool2d(x: ArrayLike, kernel_size: Ints, *, stride: Ints | None = None, padding: Padding = "valid") -> Tensor:
+@explains_arguments
+def avg_pool2d(x: ArrayLike, kernel_size: Ints, stride: Ints | None = None, *, padding: Padding = "valid") -> Tensor:
     """Return the mean of each window of `(batch, height, width, channels)`. The arguments are as for `max_pool2d`.
 
     Padding does not count toward a mean, as with PyTorch's `count_include_pad=False`.
@@ -130,12 +135,12 @@ class PoolingLayer(Layer):
     _spatial_dims: ClassVar[int]
     _is_max: ClassVar[bool]
 
-    @on_positional_args(allow_at_most(1, "pass stride= and padding= by keyword"))
+    @on_positional_args(allow_at_most(2, "stride", "pass padding= by keyword"))
     def __init__(
         self,
         kernel_size: Ints = 2,
-        *,
         stride: Ints | None = None,
+        *,
         padding: Padding = "valid",
         name: str | None = None,
         dtype: DTypeLike | None = None,

@@ -175,7 +175,7 @@ class RecurrentLayer(LazyLayer):
     hidden_bias: Tensor | None
     _is_lstm: ClassVar[bool]
 
-    @on_positional_args(allow_at_most(1, "pass only the number of units, and input_size= by keyword"))
+    @on_positional_args(allow_at_most(1, "units", "pass only the units, as in {call}, and input_size= by keyword"))
     def __init__(
         self,
         units: int,

@@ -18,6 +18,7 @@ from wengert.optim.options import DecayOption, DecayPairOption, FlagOption, Numb
 from wengert.optim.slots import Slots
 from wengert.optim.squares import accumulate_square, load_root, store_root, update_root_mean_square
 from wengert.tensors.tensor import Tensor
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _add_weight_decay(g: Tensor, x: Tensor, weight_decay: float | None) -> Tensor:
@@ -56,6 +57,7 @@ class SGD(FirstOrderOptimizer):
     (Tensor(9., dtype=float32), 1.5)
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,
@@ -123,6 +125,7 @@ class Adam(FirstOrderOptimizer):
     2.9
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,
@@ -195,6 +198,7 @@ class AdamW(Adam):
     2.75
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,
@@ -256,6 +260,7 @@ class RMSprop(FirstOrderOptimizer):
     2.9
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,
@@ -336,6 +341,7 @@ class Adagrad(FirstOrderOptimizer):
     2.9
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,

@@ -28,6 +28,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.control import while_loop
 from wengert.utils.arguments import require_callable
+from wengert.utils.habit_hooks import explains_arguments
 
 T = TypeVar("T")
 _MAX_TRIALS = 25  # of one line search
@@ -129,6 +130,7 @@ class LBFGS(Optimizer):
     [1.0, 2.0]
     """
 
+    @explains_arguments
     def __init__(
         self,
         params: object,

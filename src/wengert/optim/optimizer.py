@@ -36,11 +36,13 @@ from wengert.tensors.tape import GradientTape
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
+from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 
 GroupedParameter = tuple[ParamGroup, NamedParameter]
 ParameterUpdate = tuple[ParamGroup, NamedParameter, Tensor]  # the tensor is the parameter's gradient
 
 
+@explains_foreign_attributes
 class Optimizer(Guarded, Restorable):
     """The base class of the optimizers. Use it in annotations and with `isinstance`; it is not meant to be subclassed.
 
@@ -141,6 +143,7 @@ class Optimizer(Guarded, Restorable):
 
     # Steps
 
+    @explains_arguments
     def zero_grad(self) -> None:
         """Set the `.grad` of every parameter to None."""
         for _, parameter in self._parameters(skip_unbuilt=True):

@@ -67,7 +67,8 @@ def find_parameters(leaves: Mapping[str, object], caller: str, skip_unbuilt: boo
             parameters.setdefault(id(leaf), NamedParameter(name or "0", leaf, is_trainable))
         elif leaf is not None:
             kind = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(f"{caller}: parameter {name or 0} must be a tensor of floats or a module, not {kind}")
+            hint = f"; write {caller}(model, lr={leaf})" if isinstance(leaf, float) and not name else ""  # as in Keras
+            raise TypeError(f"{caller}: parameter {name or 0} must be a tensor of floats or a module, not {kind}{hint}")
     for key, parameter in indirect.items():
         parameters.setdefault(key, parameter)
     return list(parameters.values())

@@ -17,6 +17,7 @@ from wengert.tensors.operands import ArrayLike
 from wengert.tensors.scalar_arguments import check_positive, check_real, is_constant_zero, require
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_list
+from wengert.utils.habit_hooks import explains_arguments
 
 Schedule = Callable[[ArrayLike], Tensor]
 
@@ -43,6 +44,7 @@ def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     return lambda step: start + (end - start) * _progress(step, 0, steps)
 
 
+@explains_arguments
 def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float = 0.0) -> Schedule:
     """Return a schedule that rises linearly from 0 to `peak`, and then falls along half a cosine to `end`.
 
@@ -72,6 +74,7 @@ def cosine_decay(peak: float, steps: int, *, warmup_steps: float = 0, end: float
     return schedule
 
 
+@explains_arguments
 def exponential_decay(start: float, steps: int, factor: float, *, staircase: bool = False) -> Schedule:
     """Return the schedule `start * factor ** (step / steps)`.
 

@@ -11,6 +11,7 @@ from wengert.random.gamma_sampler import gamma
 from wengert.random.integers import randint
 from wengert.random.keys import fold_in, key, split
 from wengert.random.stream import next_key, seed
+from wengert.utils.habit_hooks import explain_missing_names as _explain_missing_names
 
 __all__ = [
     "bernoulli",
@@ -29,3 +30,5 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+_explain_missing_names(__name__)

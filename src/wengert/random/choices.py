@@ -22,6 +22,7 @@ from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import place
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 _MAX_UNSHIFTED_LOGIT = 100  # Beyond this magnitude, adding noise to a logit would round away too much of the noise.
 
@@ -61,6 +62,7 @@ def _check_all(condition: Tensor, message: str) -> Tensor:
     return wrap(raise_if_any(to_value(~condition.all(), "random"), ValueError, message))
 
 
+@explains_arguments
 def categorical(
     key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Ints | None = None, dtype: DTypeLike = int64
 ) -> Tensor:
@@ -124,6 +126,7 @@ def _shuffled_indices(key: Tensor, count: int) -> Tensor:
     return order
 
 
+@explains_arguments
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """Return a copy of `x` with its slices along `axis` in a random order.
 
@@ -141,6 +144,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, *, dtype: DTypeLike
     return take(items, order, axis).astype(items.dtype if dtype is None else dtype)
 
 
+@explains_arguments
 def choice(
     key: ArrayLike,
     a: ArrayLike,

@@ -20,6 +20,7 @@ from wengert.ops.threefry import bernoulli_margin, unit_float
 from wengert.random.keys import as_key, bits, cipher_inputs, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 # An interval that starts more than this many standard deviations from the mean is sampled with `_tail_quantile`.
 _TAIL_THRESHOLD = 1.5
@@ -80,6 +81,7 @@ def _uniform(key: Tensor, shape: Shape, dtype: DType, low: Tensor, high: Tensor)
     return x + ew.where(x == end, ew.nextafter(end, start) - end, 0)
 
 
+@explains_arguments
 def uniform(
     key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Tensor:
@@ -120,6 +122,7 @@ def standard_normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     return (math.sqrt(2) * unary(erfinv, u)).astype(dtype)
 
 
+@explains_arguments
 def normal(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
     """Sample the normal distribution with mean 0 and variance 1.
 
@@ -186,6 +189,7 @@ def _truncated_normal(
     return ew.where(lower < upper, ew.clip(x.astype(dtype), smallest, largest), math.nan)
 
 
+@explains_arguments
 def truncated_normal(
     key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Ints | None = None, dtype: DTypeLike | None = None
 ) -> Tensor:
@@ -220,6 +224,7 @@ def _exponential(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     return (-ew.log1p(-unit_uniform(key, shape, compute_dtype(dtype)))).astype(dtype)
 
 
+@explains_arguments
 def exponential(key: ArrayLike, shape: Ints = (), dtype: DTypeLike | None = None) -> Tensor:
     """Sample the exponential distribution with rate 1. For another rate, divide the result by that rate.
 
@@ -236,6 +241,7 @@ def _bernoulli(key: Tensor, shape: Shape, dtype: DType, p: Tensor) -> Tensor:
     return (minus_uniform(key, shape, p.detach()) > 0).astype(dtype)
 
 
+@explains_arguments
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Ints | None = None, dtype: DTypeLike = bool_) -> Tensor:
     """Sample True with probability `p`, and otherwise False. The result is not differentiable with respect to `p`.
 

@@ -13,6 +13,7 @@ from wengert.random.distributions import dtype_for, sample_shape
 from wengert.random.keys import as_key, bits, compiled_if_frequent, compiled_if_large, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
+from wengert.utils.habit_hooks import explains_arguments
 
 
 def _multiply_high(a: Tensor, b: Tensor) -> Tensor:
@@ -64,6 +65,7 @@ def _as_bound(bound: ArrayLike, argument: str, offset: int, dtype: DType) -> tup
     return x.astype(wide_dtype) - offset, (x < max(lowest, x_limits.min)) | (x > min(highest, x_limits.max))
 
 
+@explains_arguments
 def randint(
     key: ArrayLike, shape: Ints, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike | None = None
 ) -> Tensor:

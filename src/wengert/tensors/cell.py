@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Protocol, Self, cast
+from typing import TYPE_CHECKING, Protocol, Self, cast
 
 import numpy as np
 
@@ -79,6 +79,12 @@ class Cell:
     def shape(self) -> Shape:
         """The size of each axis."""
         return self._value.shape
+
+    if not TYPE_CHECKING:  # To a type checker, the shape stays read-only.
+
+        @shape.setter
+        def shape(self, shape: Shape) -> None:
+            raise AttributeError(f"a tensor's shape cannot be assigned; write `x = x.reshape({shape})`")
 
     @property
     def dtype(self) -> DType:

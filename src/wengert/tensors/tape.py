@@ -31,6 +31,7 @@ from wengert.tensors.frames import Frame, TapeWatch, thread_state
 from wengert.tensors.gradient_sources import sources as known_sources
 from wengert.tensors.independence import IndependenceCheck
 from wengert.tensors.tensor import Tensor
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import api_boundary
 
 
@@ -60,6 +61,7 @@ class GradientTape:
     Tensor(18., dtype=float32)
     """
 
+    @explains_arguments
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = persistent
         self._is_used_up = False
@@ -158,6 +160,7 @@ class GradientTape:
             self._watches[id(cell)] = frame.watch(cell, self)
 
     @api_boundary
+    @explains_arguments
     def gradient(self, target: object, sources: object, output_gradients: object = None) -> Tree:
         """Return the gradient of `target` with respect to each tensor in `sources`.
 

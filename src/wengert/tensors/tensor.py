@@ -35,6 +35,7 @@ from wengert.tensors.methods.views import ViewMethods
 from wengert.tensors.methods.writes import WriteMethods
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, is_host_scalar, other_device_error, place
+from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 from wengert.utils.import_hooks import when_imported
 from wengert.utils.interrupts import import_uninterrupted
 
@@ -111,6 +112,7 @@ def _augmented(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return lambda self, other: self._in_place(op, other)
 
 
+@explains_foreign_attributes
 class Tensor(
     ViewMethods["Tensor"],
     WriteMethods["Tensor"],
@@ -184,6 +186,7 @@ class Tensor(
         parts = value.shards if isinstance(value, ShardedArray) else [value]
         return [Tensor._new(part, frame.tag) for part in parts]
 
+    @explains_arguments
     def to(self, device: Device | str, /) -> Tensor:
         """Return this tensor if it is on `device`, and otherwise a copy there through which gradients flow back.
 

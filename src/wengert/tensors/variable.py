@@ -14,6 +14,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import place_as_requested
 from wengert.tensors.tensor import Tensor
+from wengert.utils.habit_hooks import explains_arguments
 
 
 class Variable(Tensor):
@@ -39,6 +40,7 @@ class Variable(Tensor):
 
     __slots__ = ("_is_state", "name")
 
+    @explains_arguments
     def __init__(
         self,
         value: ArrayLike,

@@ -36,6 +36,7 @@ from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.container_copies import ContainerCopies
 from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.arguments import as_list, require_callable
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.lists import split_list
 from wengert.utils.source_info import api_boundary
 
@@ -191,6 +192,7 @@ def _run_traced_scan(
 
 
 @api_boundary
+@explains_arguments
 def scan(
     f: Callable[[T, Tree], tuple[T, object]],
     init: T,
@@ -282,6 +284,7 @@ class _IndexedCarry(NamedTuple):
 
 
 @api_boundary
+@explains_arguments
 def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T], T], init_val: T) -> T:
     """Run `for i in range(lower, upper): x = body_fun(i, x)` as one op, and return the final `x`.
 
@@ -418,6 +421,7 @@ def switch(index: ArrayLike, branches: Sequence[Callable[..., T]], *operands: ob
     return cast("T", _switch("switch", position, {f"branch {n}": f for n, f in enumerate(branches)}, operands))
 
 
+@explains_arguments
 def remat(f: Callable[P, T]) -> Callable[P, T]:
     """Return a version of `f` whose backward pass runs `f` again, in place of saving its intermediate values.
 

@@ -37,6 +37,7 @@ from wengert.transforms.jit.bindings import Bindings, Guarded
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.transforms.named_axes import index_cell
 from wengert.utils.arguments import require_callable
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.lists import split_list
 from wengert.utils.source_info import api_boundary
 
@@ -311,6 +312,7 @@ class CustomFunction(Guarded, Generic[P, T]):
         return cast("T", cast("FlatTree", call.outputs).with_values(results))
 
 
+@explains_arguments
 def custom_vjp(f: Callable[P, T]) -> CustomFunction[P, T]:
     """Wrap `f` so that its reverse-mode derivative comes from a rule of your own. Set the rule with `defvjp`.
 
@@ -329,6 +331,7 @@ def custom_vjp(f: Callable[P, T]) -> CustomFunction[P, T]:
     return CustomFunction(f, "custom_vjp")
 
 
+@explains_arguments
 def custom_jvp(f: Callable[P, T]) -> CustomFunction[P, T]:
     """Wrap `f` so that its derivatives, in both modes, come from a rule of your own. Set the rule with `defjvp`.
 

@@ -36,6 +36,7 @@ from wengert.transforms.jit.compiled import Compiled
 from wengert.transforms.replicas import require_equal
 from wengert.transforms.vmap import find_mapped_leaves, map_over
 from wengert.utils.arguments import require_callable
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ def _with_replica_check(f: Callable[..., object], world: World) -> Callable[...,
     return per_shard
 
 
+@explains_arguments
 def pmap(
     f: Callable[..., T],
     axis_name: Hashable = None,

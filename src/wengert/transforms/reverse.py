@@ -30,6 +30,7 @@ from wengert.tensors.tape import GradientTape, flatten_tensors, unflatten_gradie
 from wengert.tensors.tensor import Tensor, as_tensor
 from wengert.transforms.calling import ArgNums, FlatTree, normalize_argnums, run_differentiated, wraps
 from wengert.utils.arguments import require_callable
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
@@ -147,6 +148,7 @@ def _value_aux_and_grad(
     return run
 
 
+@explains_arguments
 def grad(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     """Return a function that takes the arguments of `f`, and computes the gradient of `f`.
 
@@ -182,6 +184,7 @@ def named_grad(
     return gradient
 
 
+@explains_arguments
 def value_and_grad(
     f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Tree, Tree]]:
@@ -236,6 +239,7 @@ def vjp(
 
 
 @api_boundary
+@explains_arguments
 def gradients(y: object, xs: object, v: object = None, retain_graph: bool = False, create_graph: bool = False) -> Tree:
     """Return the gradients of `y` with respect to `xs`, like `torch.autograd.grad`. No `.grad` attribute changes.
 

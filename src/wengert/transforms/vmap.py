@@ -29,6 +29,7 @@ from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.calling import FlatTree, run_in_frame, wraps
 from wengert.transforms.container_copies import ContainerCopies, array_writer
 from wengert.transforms.named_axes import index_cell
+from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import api_boundary
 
 T = TypeVar("T")
@@ -64,6 +65,7 @@ class BatchResult(NamedTuple):
     values: list[Value]  # The value of each leaf for the whole batch.
 
 
+@explains_arguments
 def vmap(
     f: Callable[..., T],
     in_axes: object = 0,

@@ -12,6 +12,7 @@ from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.methods import Order, TensorT, is_column_major
 from wengert.tensors.operands import to_value
+from wengert.utils.habit_hooks import explains_arguments
 
 
 class CopyMethods(Cell, Generic[TensorT]):
@@ -39,6 +40,7 @@ class CopyMethods(Cell, Generic[TensorT]):
         operands.check_keeps_imaginary_part(value.dtype, target, "astype")
         return self._wrap(ew.positive(value) if value.dtype == target else pointwise.cast(value, target))
 
+    @explains_arguments
     def flatten(self, order: Order = "C") -> TensorT:
         """Return a copy with one axis, in row-major order, or in column-major order for "F".
 

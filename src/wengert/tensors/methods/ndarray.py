@@ -16,6 +16,7 @@ from wengert.tensors.cell import Cell
 from wengert.tensors.methods import Out, TensorT
 from wengert.tensors.methods.writes import WriteMethods
 from wengert.tensors.operands import ArrayLike
+from wengert.utils.habit_hooks import explains_arguments
 
 IndexMode = Literal["raise", "wrap", "clip"]
 
@@ -66,6 +67,7 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """Round to a number of decimals, with ties going to the even digit."""
         return self._call_numpy("round", decimals, out)
 
+    @explains_arguments
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> TensorT:
         """Return the running sum along `axis`, by default of the flattened tensor.
 
@@ -74,6 +76,7 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """
         return self._call_numpy("cumsum", axis, dtype, out)
 
+    @explains_arguments
     def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> TensorT:
         """Return the running product along `axis`, by default of the flattened tensor."""
         return self._call_numpy("cumprod", axis, dtype, out)
@@ -88,6 +91,7 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """Return the sum of `diagonal(offset, axis1, axis2)`."""
         return self._call_numpy("trace", offset, axis1, axis2, dtype, out)
 
+    @explains_arguments
     def repeat(self, repeats: ArrayLike, axis: int | None = None) -> TensorT:
         """Repeat each element, as NumPy does. PyTorch's method of this name is `wg.tile`.
 
@@ -112,6 +116,7 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """Return the slices along `axis` for which `condition` is true."""
         return cast("TensorT", interop.call_numpy("compress", (condition, self, axis, out), {}))
 
+    @explains_arguments
     def nonzero(self) -> tuple[TensorT, ...]:
         """Return the indices of the nonzero elements, as one vector for each axis. PyTorch stacks these vectors."""
         return cast("tuple[TensorT, ...]", self._call_numpy("nonzero"))
@@ -122,10 +127,12 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """Return the indices at which the elements of `v` belong in this sorted vector."""
         return self._call_numpy("searchsorted", v, side, sorter)
 
+    @explains_arguments
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         """Sort in place along `axis`, as NumPy does. `wg.sort` returns a sorted copy instead."""
         self._overwrite(self._call_numpy("sort", axis, kind, stable=stable))
 
+    @explains_arguments
     def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> TensorT:
         """Return the indices that sort along `axis`."""
         return self._call_numpy("argsort", axis, kind, stable=stable)

@@ -11,6 +11,7 @@ from wengert.tensors.dtype_views import ImaginaryPart, RealPart
 from wengert.tensors.methods import Order, TensorT, is_column_major
 from wengert.tensors.methods.writes import WriteMethods
 from wengert.tensors.operands import ArrayLike
+from wengert.utils.habit_hooks import explains_arguments
 
 
 class ViewMethods(Cell, Generic[TensorT]):
@@ -83,6 +84,7 @@ class ViewMethods(Cell, Generic[TensorT]):
         order[first], order[second] = second, first
         return self._view(TransposeView(tuple(order)))
 
+    @explains_arguments
     def squeeze(self, axis: Ints | None = None) -> TensorT:
         """Return a view without the given axes of size 1, by default without all such axes.
 

@@ -34,6 +34,7 @@ from wengert.transforms.jit.cache import MAX_PATHS, JitCache
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.fast_path import make_fast_entry
 from wengert.transforms.jit.tracing import JitOptions, trace_function
+from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 from wengert.utils.source_info import api_boundary, filter_traceback, warn
 
 P = ParamSpec("P")
@@ -42,6 +43,7 @@ T = TypeVar("T")
 _ALIASED_WRITE = "it writes to a tensor and also uses a view of it that was made outside; take the view inside"
 
 
+@explains_foreign_attributes
 class Compiled(Generic[P, T]):
     """A function under `jit`. Call it as you would call the function; `explain()` shows what has been compiled."""
 
@@ -241,6 +243,7 @@ def jit(f: Callable[P, T], static_argnums: ArgNums = (), static_argnames: ArgNam
 def jit(
     *, static_argnums: ArgNums = (), static_argnames: ArgNames = ()
 ) -> Callable[[Callable[P, T]], Compiled[P, T]]: ...
+@explains_arguments
 def jit(
     f: Callable[P, T] | None = None, static_argnums: ArgNums = (), static_argnames: ArgNames = ()
 ) -> Compiled[P, T] | Callable[[Callable[P, T]], Compiled[P, T]]:
