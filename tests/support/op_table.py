@@ -12,6 +12,7 @@ import scipy.linalg
 import scipy.special
 
 import wengert as wg
+import wengert.numpy as wnp
 from tests.support.heavy import torch
 
 FLOATS = ("float32", "float64")
@@ -54,6 +55,16 @@ def unary(name, reference=None, dtypes=INEXACT, domain=(-3, 3)):
 
 def binary(name, dtypes=ALL):
     return Row(name, getattr(wg, name), getattr(np, name), BINARY, dtypes, pointwise=True)
+
+
+def ufunc_row(name, cases, dtypes):
+    """Return a row for a ufunc of `wengert.numpy` that has a primitive of its own."""
+    return Row(name, getattr(wnp, name), getattr(np, name), cases, dtypes, pointwise=True)
+
+
+def frexp_and_back(xp, x):
+    mantissa, exponent = xp.frexp(x)
+    return xp.ldexp(mantissa, exponent - 2)
 
 
 def numpy_row(name, call, cases, dtypes=SOME, domain=(-3, 3), tolerance=100):
@@ -126,6 +137,10 @@ ROWS = [
     binary("remainder", REALS),
     Row("floor_divide", wg.floor_divide, floor_divide, BINARY, REALS, pointwise=True),
     binary("subtract", NUMBERS),
+    ufunc_row("cbrt", UNARY, FLOATS),
+    ufunc_row("fmod", BINARY, REALS),
+    ufunc_row("bitwise_count", UNARY, INTEGERS),
+    Row("ldexp", lambda x: frexp_and_back(wnp, x), lambda x: frexp_and_back(np, x), UNARY, FLOATS, pointwise=True),
     *[binary(name, BITS) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")],
     *[binary(name, INTEGERS) for name in ("bitwise_left_shift", "bitwise_right_shift")],
     binary("divide", INEXACT),

@@ -1,10 +1,16 @@
 """The ufuncs that are elementwise functions of `wg` too. They differ only in their dtypes and their options."""
 
+import math
+from collections.abc import Callable
+from functools import wraps
+
 import numpy as np
 
 from wengert.arrays import elementwise as ew, reductions
 from wengert.arrays.sequences import cumulative_prod, cumulative_sum
+from wengert.core.dtypes import is_inexact
 from wengert.numpy.ufuncs import ufunc
+from wengert.tensors.tensor import Tensor
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
@@ -16,6 +22,40 @@ __all__ = [
     "nextafter", "not_equal", "positive", "pow", "power", "remainder", "right_shift", "rint", "sign", "signbit", "sin",
     "sinh", "sqrt", "square", "subtract", "tan", "tanh", "true_divide", "trunc",
 ]  # fmt: skip
+
+Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def _lexicographic(compare: Binary) -> Binary:
+    """Extend a comparison to complex numbers, which NumPy orders by their real and then by their imaginary parts."""
+
+    @wraps(compare)
+    def extended(x: Tensor, y: Tensor) -> Tensor:
+        # Integers arrive as they were given, so they may be Python numbers or lists.
+        if not isinstance(x, Tensor) or x.dtype.kind != "c":
+            return compare(x, y)
+        is_ordered = ~(ew.isnan(x) | ew.isnan(y))
+        return is_ordered & ew.where(x.real == y.real, compare(x.imag, y.imag), compare(x.real, y.real))
+
+    return extended
+
+
+def _extremum(of_reals: Binary, wins: Binary) -> Binary:
+    """Extend `maximum` or `minimum` to complex numbers, given the comparison that the result must win."""
+    wins = _lexicographic(wins)
+
+    @wraps(of_reals)
+    def extended(x: Tensor, y: Tensor) -> Tensor:
+        return ew.where(ew.isnan(x) | wins(x, y), x, y) if x.dtype.kind == "c" else of_reals(x, y)
+
+    return extended
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Return `x // y`, the quotient rounded down. An infinite `x` gives NaN, unless `y` is 0."""
+    quotient = ew.floor_divide(x, y)
+    return ew.where(ew.isinf(x) & (y != 0), math.nan, quotient) if is_inexact(x.dtype) else quotient
+
 
 absolute = ufunc(np.absolute, ew.abs)
 negative = ufunc(np.negative, ew.negative)
@@ -54,7 +94,7 @@ logical_not = ufunc(np.logical_not, ew.logical_not)
 invert = ufunc(np.invert, ew.bitwise_invert)
 subtract = ufunc(np.subtract, ew.subtract)
 divide = ufunc(np.divide, ew.divide)
-floor_divide = ufunc(np.floor_divide, ew.floor_divide)
+floor_divide = ufunc(np.floor_divide, _floor_divide)
 remainder = ufunc(np.remainder, ew.remainder)
 power = ufunc(np.power, ew.pow)
 arctan2 = ufunc(np.arctan2, ew.atan2)
@@ -64,10 +104,10 @@ nextafter = ufunc(np.nextafter, ew.nextafter)
 logaddexp = ufunc(np.logaddexp, ew.logaddexp)
 equal = ufunc(np.equal, ew.equal)
 not_equal = ufunc(np.not_equal, ew.not_equal)
-less = ufunc(np.less, ew.less)
-less_equal = ufunc(np.less_equal, ew.less_equal)
-greater = ufunc(np.greater, ew.greater)
-greater_equal = ufunc(np.greater_equal, ew.greater_equal)
+less = ufunc(np.less, _lexicographic(ew.less))
+less_equal = ufunc(np.less_equal, _lexicographic(ew.less_equal))
+greater = ufunc(np.greater, _lexicographic(ew.greater))
+greater_equal = ufunc(np.greater_equal, _lexicographic(ew.greater_equal))
 logical_xor = ufunc(np.logical_xor, ew.logical_xor)
 bitwise_and = ufunc(np.bitwise_and, ew.bitwise_and)
 bitwise_or = ufunc(np.bitwise_or, ew.bitwise_or)
@@ -76,8 +116,8 @@ left_shift = ufunc(np.left_shift, ew.bitwise_left_shift)
 right_shift = ufunc(np.right_shift, ew.bitwise_right_shift)
 add = ufunc(np.add, ew.add, reductions.sum, cumulative_sum)
 multiply = ufunc(np.multiply, ew.multiply, reductions.prod, cumulative_prod)
-maximum = ufunc(np.maximum, ew.maximum, reductions.max)
-minimum = ufunc(np.minimum, ew.minimum, reductions.min)
+maximum = ufunc(np.maximum, _extremum(ew.maximum, ew.greater_equal), reductions.max)
+minimum = ufunc(np.minimum, _extremum(ew.minimum, ew.less_equal), reductions.min)
 logical_and = ufunc(np.logical_and, ew.logical_and, reductions.all)
 logical_or = ufunc(np.logical_or, ew.logical_or, reductions.any)
 

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
+from wengert import special
 from wengert.arrays import closeness, elementwise as ew, reductions
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.sequences import cumulative_sum, diff
-from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import DTypeLike, bool_, float64, float_info, is_inexact
 from wengert.core.shapes import as_axis, as_int
-from wengert.core.values import Tracer, unwrapped
 from wengert.numpy import elementwise as ufuncs
 from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_dtype, as_inexact, check_cast, promote
 from wengert.numpy.ufuncs import masked_result
 from wengert.numpy.wrapping import as_target, numpy_function
-from wengert.tensors.frames import thread_state
 from wengert.tensors.methods import Order, Out
 from wengert.tensors.numpy_tensor import NumPyScalar
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.reading import is_traced
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.custom import custom_jvp
 
 __all__ = [
     "allclose",
@@ -34,6 +30,7 @@ __all__ = [
     "array_equiv",
     "clip",
     "fix",
+    "i0",
     "imag",
     "isclose",
     "iscomplex",
@@ -47,6 +44,8 @@ __all__ = [
     "sinc",
     "unwrap",
 ]  # fmt: skip
+
+_SINC_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(12)]  # `sin(y) / y` in powers of `y**2`.
 
 
 @numpy_function
@@ -241,8 +240,7 @@ def isclose(
 
 def _as_bool(answer: Tensor) -> bool | Tensor:
     """Return `answer` as Python's bool, as NumPy does, unless `jit` or `vmap` is tracing it."""
-    value = unwrapped(thread_state.frame.read_with_history(answer))
-    return answer if isinstance(value, Tracer) and not isinstance(value, DeviceArray) else bool(answer)
+    return answer if is_traced(answer) else bool(answer)
 
 
 @numpy_function
@@ -285,39 +283,25 @@ def array_equiv(a1: ArrayLike, a2: ArrayLike) -> bool | Tensor:
 
 
 @numpy_function
+def i0(x: ArrayLike) -> Tensor:
+    """Return the modified Bessel function of the first kind and order 0, for real `x`."""
+    return special.i0(as_inexact(x, "i0"))
+
+
+@numpy_function
 def sinc(x: ArrayLike) -> Tensor:
-    """Return `sin(pi * x) / (pi * x)`, which is 1 at 0. Its derivatives of every order are accurate there too."""
+    """Return `sin(pi * x) / (pi * x)`, which is 1 at 0. Its derivatives are right there too, up to order 23."""
     return _sinc(as_inexact(x, "sinc"))
 
 
 @computes_half_in_float32
 def _sinc(x: Tensor) -> Tensor:
-    return _sine_ratio_derivative(0)(math.pi * x)
-
-
-@cache
-def _sine_ratio_derivative(order: int) -> Callable[[Tensor], Tensor]:
-    """Return the function that computes a derivative of `sin(y) / y`. Its own derivative is the next such function."""
-
-    def derivative(y: Tensor) -> Tensor:
-        # Differentiating `y * f(y) = sin(y)` n times gives the nth derivative of `f` from the one before.
-        result = ew.sin(y) / y
-        for n in range(1, order + 1):
-            wave = ew.cos(y) if n % 2 else ew.sin(y)
-            result = ((wave if n % 4 < 2 else -wave) - n * result) / y
-        if not order:
-            return ew.where(y == 0, 1, result)
-        # Each step multiplies the error by `n / y`, so near 0 the Taylor series takes over.
-        radius = max(1, order / 2)
-        series, square = ew.multiply(y, 0), y * y
-        for power in reversed(range(order % 2, 20 + 2 * order, 2)):
-            series = series * square + (-1) ** ((power + order) // 2) / ((power + order + 1) * math.factorial(power))
-        return ew.where(ew.abs(y) < radius, series * y if order % 2 else series, result)
-
-    def jvp(primals: tuple[Tensor], tangents: tuple[Tensor]) -> tuple[Tensor, Tensor]:
-        (y,), (tangent,) = primals, tangents
-        return _sine_ratio_derivative(order)(y), _sine_ratio_derivative(order + 1)(y) * tangent
-
-    function = custom_jvp(derivative)
-    function.defjvp(jvp)
-    return function
+    y = math.pi * x
+    # The derivatives of the quotient cancel badly near 0, so the Taylor series takes over there.
+    is_small = abs(y) < 1
+    square = ew.square(ew.where(is_small, y, 0))
+    series = square * _SINC_SERIES[-1]
+    for coefficient in reversed(_SINC_SERIES[1:-1]):
+        series = (series + coefficient) * square
+    large = ew.where(is_small, 1, y)
+    return ew.where(is_small, series + 1, ew.sin(large) / large)

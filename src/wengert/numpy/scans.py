@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from wengert.arrays.elementwise import where
-from wengert.arrays.shaping import concat
+from wengert.arrays.shaping import concat, stack
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.control import scan
 
@@ -23,21 +23,28 @@ def reduce_pairwise(combine: Combine, x: Tensor) -> Tensor:
     return x[0].clone()
 
 
-def scan_by_doubling(combine: Combine, x: Tensor, segments: Tensor | None = None) -> Tensor:
-    """Return the running reduction of `x` with an associative function, by the method of Hillis and Steele.
+def associative_scan(combine: Combine, x: Tensor, segments: Tensor | None = None) -> Tensor:
+    """Return the running reduction of `x` with an associative function, by the method of Brent and Kung.
 
-    After each step, a row has been combined with twice as many earlier rows. `segments` gives each row a sorted label,
-    and the reduction starts afresh where the label changes.
+    A scan of the combined pairs gives the odd rows, and one more step gives the even rows, so the work is linear.
+    `segments` gives each row a sorted label, and the reduction starts afresh where the label changes.
     """
-    distance = 1
-    while distance < len(x):
-        combined = combine(x[:-distance], x[distance:])
-        if segments is not None:
-            is_same_segment = segments[:-distance] == segments[distance:]
-            combined = where(is_same_segment.reshape(-1, *[1] * (x.ndim - 1)), combined, x[distance:])
-        x = concat([x[:distance], combined])
-        distance *= 2
-    return x.clone()
+    if len(x) < 2:
+        return x.clone()
+
+    def combine_with_next(totals: Tensor, start: int) -> Tensor:
+        """Combine `totals`, which end at every second row from `start` on, with the rows that follow those."""
+        following = x[start + 1 :: 2]
+        combined = combine(totals[: len(following)], following)
+        if segments is None:
+            return combined
+        is_same_segment = segments[start:-1:2] == segments[start + 1 :: 2]
+        return where(is_same_segment.reshape(-1, *[1] * (x.ndim - 1)), combined, following)
+
+    odd = associative_scan(combine, combine_with_next(x[::2], 0), None if segments is None else segments[1::2])
+    even = concat([x[:1], combine_with_next(odd, 1)])
+    interleaved = stack([even[: len(odd)], odd], 1).reshape(2 * len(odd), *x.shape[1:])
+    return concat([interleaved, even[-1:]]) if len(x) % 2 else interleaved
 
 
 def scan_in_order(combine: Combine, x: Tensor) -> Tensor:

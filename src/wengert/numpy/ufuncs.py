@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
+from types import EllipsisType
 from typing import Generic, TypeVar, cast
 
 import numpy as np
@@ -15,23 +17,32 @@ from wengert.arrays import elementwise, shaping
 from wengert.arrays.creation import arange, full
 from wengert.arrays.indexing import scatter_add
 from wengert.arrays.sorting import argsort, searchsorted
-from wengert.core.dtypes import DType, DTypeLike, bool_, is_half
-from wengert.core.shapes import Ints, as_axes, as_axis, broadcast_shapes
+from wengert.core.dtypes import DType, DTypeLike, bool_, float32
+from wengert.core.shapes import Ints, as_axes, broadcast_shapes
 from wengert.numpy import scans
 from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_dtype, as_indices, check_cast
-from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, write_out
+from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, only_out, write_out
 from wengert.tensors.methods import Order, Out
-from wengert.tensors.numpy_tensor import cast_all, cast_for_ufunc, operand_type, ufunc_dtypes
+from wengert.tensors.numpy_tensor import (
+    NumPyTensor,
+    as_class,
+    cast_for_ufunc,
+    common_dtype,
+    operand_type,
+    ufunc_dtypes,
+)
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.control import fori_loop
 
 ResultT = TypeVar("ResultT", bound=Tensor | tuple[Tensor, Tensor])
+# The dtypes of a loop, as letters such as "dd->d", or with one entry for each input and result.
+Signature = str | tuple[DTypeLike | None, ...]
 
 # These ufuncs may be reordered although they have no identity.
 _ASSOCIATIVE_WITHOUT_IDENTITY = (np.maximum, np.minimum, np.fmax, np.fmin)
-_LOGICAL = (np.logical_and, np.logical_or, np.logical_xor)  # These reduce bools, whatever the dtype of the input.
+_MODULAR = (np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)  # These commute with an integer's overflow.
 
 
 class ufunc(Generic[ResultT]):  # noqa: N801
@@ -62,8 +73,11 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         self._compute: Callable[..., ResultT] = compute
         self.__name__: str = model.__name__
         self.__qualname__ = self.__name__
+        self.__module__ = "wengert.numpy"  # `pickle` looks the name up there.
         self.__doc__ = compute.__doc__
         self.nin, self.nout, self.nargs, self.identity = model.nin, model.nout, model.nargs, model.identity
+        self.types, self.ntypes, self.signature = model.types, model.ntypes, model.signature
+        self.resolve_dtypes = model.resolve_dtypes
         self._is_associative = model.identity is not None or model in _ASSOCIATIVE_WITHOUT_IDENTITY
 
     def __repr__(self) -> str:
@@ -75,56 +89,77 @@ class ufunc(Generic[ResultT]):  # noqa: N801
     def __call__(
         self,
         *args: ArrayLike,
-        out: Out | tuple[Out, ...] = None,
+        out: Out | tuple[Out, ...] | EllipsisType = None,
         where: ArrayLike = True,
         casting: Casting = "same_kind",
         order: Order = "K",
         dtype: DTypeLike | None = None,
         subok: bool = True,
+        signature: Signature | None = None,
     ) -> ResultT:
         """Apply the function to each element of the broadcast inputs.
 
         Args:
             args: The inputs, optionally followed by the arrays for `out`.
-            out: The array, or a tuple of one array for each result, to write into and return.
+            out: The array, or a tuple of one array for each result, to write into and return. With `...`, a result
+                without axes is an array and not a scalar.
             where: Where this mask is false, the result keeps the value of `out`, or is 0 without `out`. Those elements
                 contribute nothing to a gradient, even if the function is NaN there.
             casting: The conversions that `dtype` and `out` may cause.
             order: Has no effect, because tensors hide their layout in memory.
             dtype: The dtype of the result, in which the function is also computed.
             subok: Has no effect.
+            signature: The dtypes of the inputs and the results, as an alternative to `dtype`.
         """
-        if len(args) == self.nin and out is None and where is True and dtype is None and casting == "same_kind":
+        has_default_dtypes = dtype is None and signature is None and casting == "same_kind"
+        if len(args) == self.nin and out is None and where is True and has_default_dtypes:
             return as_numpy_result(self._compute(*cast_for_ufunc(self._model, args)))
         if not self.nin <= len(args) <= self.nargs or (len(args) > self.nin and out is not None):
             raise TypeError(f"{self.__name__}: expected {self.nin} inputs, and `out` at most once; got {len(args)}")
-        outs = args[self.nin :] or (out if isinstance(out, tuple) else (out,))
-        options: dict[str, object] = {"outs": outs, "where": where, "casting": casting, "dtype": dtype}
+        if dtype is not None:
+            if signature is not None:
+                raise TypeError(f"{self.__name__}: give either dtype or signature, not both")
+            signature = (*[None] * self.nin, *[dtype] * self.nout)
+        outs = args[self.nin :] or self._as_outs(None if out is ... else out)
+        options: dict[str, object] = {"outs": outs, "where": where, "casting": casting, "signature": signature}
         results = in_numpy_mode(self._call_with_options, args[: self.nin], options)
+        if out is ...:
+            results = [as_class(cast("Tensor", result), NumPyTensor) for result in results]
         return cast("ResultT", results[0] if self.nout == 1 else tuple(results))
 
+    def _as_outs(self, out: Out | tuple[Out, ...]) -> tuple[Out, ...]:
+        """Return the keyword `out` as a tuple, which is empty or has one entry for each result."""
+        if not isinstance(out, tuple):
+            if out is not None and self.nout > 1:
+                raise TypeError(f"{self.__name__}: there are {self.nout} results, so out must be a tuple of arrays")
+            return () if out is None else (out,)
+        if len(out) != self.nout:
+            raise ValueError(f"{self.__name__}: out has {len(out)} arrays, but there are {self.nout} results")
+        return out
+
     def _call_with_options(
-        self, *args: object, outs: Sequence[object], where: ArrayLike, casting: Casting, dtype: DTypeLike | None
+        self, *args: object, outs: Sequence[object], where: ArrayLike, casting: Casting, signature: Signature | None
     ) -> list[object]:
         caller = self.__name__
-        computed = self._compute(*self._cast_inputs(args, dtype, casting))
+        computed = self._compute(*self._cast_inputs(args, signature, casting))
         results = cast("tuple[Tensor, ...]", computed if isinstance(computed, tuple) else (computed,))
-        if len(outs) > self.nout:
-            raise ValueError(f"{caller}: out has {len(outs)} arrays, but there are {self.nout} results")
         returned: list[object] = []
         for result, out in zip(results, [*outs, *[None] * self.nout], strict=False):
             masked = masked_result(result, out, where, casting, caller)
             returned.append(as_numpy_result(masked) if out is None else write_out(masked, out, caller))
         return returned
 
-    def _cast_inputs(self, args: Sequence[object], dtype: DTypeLike | None, casting: Casting) -> Sequence[object]:
-        if dtype is None and casting in ("safe", "same_kind", "unsafe"):
+    def _cast_inputs(self, args: Sequence[object], signature: Signature | None, casting: Casting) -> Sequence[object]:
+        if signature is None and casting in ("safe", "same_kind", "unsafe"):
             return cast_for_ufunc(self._model, args)
         caller = self.__name__
         types = [operand_type(x, caller) for x in args]
-        signature = (*[None] * self.nin, *[None if dtype is None else as_dtype(dtype, caller)] * self.nout)
+        if not isinstance(signature, str):
+            signature = tuple(None if x is None else as_dtype(x, caller) for x in signature or [None] * self.nargs)
         resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
         found = resolve((*types, *[None] * self.nout), signature=signature, casting=casting)
+        if found == ufunc_dtypes(self._model, *types):
+            return cast_for_ufunc(self._model, args)  # This also compares integers that no one dtype holds.
         return [as_array(x, caller, dtype) for x, dtype in zip(args, found, strict=False)]
 
     def _combine(self, x: Tensor, y: Tensor) -> Tensor:
@@ -137,12 +172,20 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         if (self.nin, self.nout) != (2, 1):
             raise ValueError(f"{caller}: this needs a function with two inputs and one result")
         x = as_array(array, caller)
-        if dtype is None and out is not None:
-            dtype = np.result_type(out.dtype, x.dtype) if self._model not in _LOGICAL else None
-        if dtype is None and not is_half(x.dtype):
-            resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
-            dtype = resolve((None, x.dtype, None), reduction=True, casting="unsafe")[0]
-        return as_array(x, caller, bool_ if self._model in _LOGICAL else dtype)
+        requested = None if dtype is None else as_dtype(dtype, caller)
+        return as_array(x, caller, _reduction_dtype(self._model, x.dtype, requested, _dtype_of(out, caller)))
+
+    def _scan_axis(self, x: Tensor, axis: Ints | None, caller: str) -> int:
+        if not x.ndim:
+            raise TypeError(f"{caller}: the array needs at least one axis")
+        axes = as_axes(axis, x.ndim, caller)
+        if len(axes) != 1:
+            raise ValueError(f"{caller}: give one axis of the {x.ndim}, not {axis}")
+        return axes[0]
+
+    def _fast_reduce(self, x: Tensor) -> Callable[..., Tensor] | None:
+        """Return `wg`'s own reduction, if there is one for `x`. It has none that orders complex numbers."""
+        return None if x.dtype.kind == "c" and self.identity is None else self._reduce
 
     @numpy_function
     def reduce(
@@ -168,12 +211,13 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         if start is not None and start.shape:
             raise ValueError(f"{caller}: initial must be one number, not an array of shape {start.shape}")
         count = math.prod(x.shape[n] for n in axes)
-        if self._reduce is not None and where is True and start is None and count:
-            return as_array(self._reduce(x, axes, keepdims=keepdims), caller, x.dtype).clone()[()]
+        if (reduce := self._fast_reduce(x)) is not None and where is True and start is None and count:
+            return _for_out(as_array(reduce(x, axes, keepdims=keepdims), caller, x.dtype).clone()[()], out, caller)
 
-        neutral = start if self.identity is None else full((), np.asarray(self.identity).astype(x.dtype))
+        has_identity = self.identity is not None and initial is not None
+        neutral = full((), np.asarray(self.identity).astype(x.dtype)) if has_identity else start
         if neutral is None and (where is not True or not count):
-            raise ValueError(f"{caller}: the function has no identity, so an empty or masked reduction needs `initial`")
+            raise ValueError(f"{caller}: with no identity, an empty or masked reduction needs a number as `initial`")
         mask = None if where is True else shaping.broadcast_to(as_mask(where, caller), x.shape)
         kept_shape = [1 if n in axes else size for n, size in enumerate(x.shape)]
         shape = kept_shape if keepdims else [size for n, size in enumerate(x.shape) if n not in axes]
@@ -181,7 +225,8 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         def as_rows(array: Tensor) -> Tensor:
             return shaping.moveaxis(array, axes, tuple(range(len(axes)))).reshape(count, *shape)
 
-        return self._reduce_rows(as_rows(x), None if mask is None else as_rows(mask), start, neutral)[()]
+        total = self._reduce_rows(as_rows(x), None if mask is None else as_rows(mask), start, neutral)
+        return _for_out(total[()], out, caller)
 
     def _reduce_rows(self, rows: Tensor, mask: Tensor | None, start: Tensor | None, neutral: Tensor | None) -> Tensor:
         """Reduce along the first axis. `neutral` is the identity, or else `start`, which can be repeated harmlessly."""
@@ -201,19 +246,21 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             rows = elementwise.where(mask, rows, neutral)
         if first is not None and not len(rows):
             return first
-        total = self._reduce(rows, 0) if self._reduce else scans.reduce_pairwise(self._combine, rows)
+        reduce = self._fast_reduce(rows)
+        total = reduce(rows, 0) if reduce else scans.reduce_pairwise(self._combine, rows)
         total = as_array(total, self.__name__, rows.dtype)
         return total if first is None else self._combine(total, first)
 
     @numpy_function
     def accumulate(self, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
         """Return the running reduction along `axis`, as `cumsum` does for `add`."""
+        caller = f"{self.__name__}.accumulate"
         x = self._operand(array, dtype, out, "accumulate")
-        axis = as_axis(axis, x.ndim, f"{self.__name__}.accumulate")
+        axis = self._scan_axis(x, axis, caller)
         if self._accumulate is not None:
-            return as_array(self._accumulate(x, axis), self.__name__, x.dtype)
-        scan = scans.scan_by_doubling if self._is_associative else scans.scan_in_order
-        return shaping.moveaxis(scan(self._combine, shaping.moveaxis(x, axis, 0)), 0, axis)
+            return _for_out(as_array(self._accumulate(x, axis), caller, x.dtype), out, caller)
+        scan = scans.associative_scan if self._is_associative else scans.scan_in_order
+        return _for_out(shaping.moveaxis(scan(self._combine, shaping.moveaxis(x, axis, 0)), 0, axis), out, caller)
 
     @numpy_function
     def reduceat(
@@ -225,11 +272,13 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         """
         caller = f"{self.__name__}.reduceat"
         x = self._operand(array, dtype, out, "reduceat")
-        axis = as_axis(axis, x.ndim, caller)
+        axis = self._scan_axis(x, axis, caller)
         rows = shaping.moveaxis(x, axis, 0)
         starts = static_values(as_indices(indices, caller), caller, "pass the indices as a list")
-        if starts.ndim != 1 or not ((starts >= 0) & (starts < len(rows))).all():
-            raise IndexError(f"{caller}: indices must be a vector of numbers from 0 to {len(rows) - 1}")
+        if starts.ndim != 1:
+            raise ValueError(f"{caller}: indices must be a vector, not an array of shape {starts.shape}")
+        if not ((starts >= 0) & (starts < len(rows))).all():
+            raise IndexError(f"{caller}: indices must lie from 0 to {len(rows) - 1}, the last position on axis {axis}")
         lengths = np.maximum(np.diff(starts, append=len(rows)), 1)
         if not starts.size:
             totals = rows[:0].clone()
@@ -237,11 +286,11 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             ends = np.cumsum(lengths)
             segments = np.repeat(np.arange(len(starts)), lengths)
             positions = np.arange(ends[-1]) + (starts + lengths - ends)[segments]
-            totals = scans.scan_by_doubling(self._combine, rows[positions], as_array(segments, caller))[ends - 1]
+            totals = scans.associative_scan(self._combine, rows[positions], as_array(segments, caller))[ends - 1]
         else:
             slices = [rows[start : start + length] for start, length in zip(starts, lengths, strict=True)]
             totals = shaping.stack([self._reduce_rows(part, None, None, None) for part in slices])
-        return shaping.moveaxis(totals, 0, axis)
+        return _for_out(shaping.moveaxis(totals, 0, axis), out, caller)
 
     def outer(
         self,
@@ -249,17 +298,21 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         B: ArrayLike,  # noqa: N803
         /,
         *,
-        out: Out = None,
+        out: Out | tuple[Out, ...] = None,
         where: ArrayLike = True,
         casting: Casting = "same_kind",
+        order: Order = "K",
         dtype: DTypeLike | None = None,
+        subok: bool = True,
+        signature: Signature | None = None,
     ) -> ResultT:
         """Apply the function to every pair of an element of `A` and one of `B`. The shape is `A.shape + B.shape`."""
         caller = f"{self.__name__}.outer"
         if self.nin != 2:
             raise ValueError(f"{caller}: this needs a function with two inputs")
         x, y = as_array(A, caller), as_array(B, caller)
-        return self(x.reshape((*x.shape, *[1] * y.ndim)), y, out=out, where=where, casting=casting, dtype=dtype)
+        column = x.reshape((*x.shape, *[1] * y.ndim))
+        return self(column, y, out=out, where=where, casting=casting, dtype=dtype, signature=signature)
 
     @numpy_function
     def at(self, a: Tensor | np.ndarray, indices: object, b: ArrayLike | None = None, /) -> None:
@@ -277,25 +330,27 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         target = as_target(a, caller, "a")
         flat = as_array(target, caller).flatten()
         positions = arange(flat.size).reshape(target.shape)[indices]
-        operands = [] if b is None else [self._at_operand(flat, b, positions.shape, caller)]
+        operands = [] if b is None else [self._at_operand(flat, as_array(b, caller), positions.shape, caller)]
         if positions.size:
             target[...] = self._update(flat, positions.reshape(-1), *operands).reshape(target.shape)
 
-    def _at_operand(self, flat: Tensor, b: ArrayLike, shape: tuple[int, ...], caller: str) -> Tensor:
-        dtype = ufunc_dtypes(self._model, flat.dtype, operand_type(b, caller))[1]
-        return shaping.broadcast_to(cast_all([b], [dtype], caller)[0], shape).reshape(-1)
+    def _at_operand(self, flat: Tensor, b: Tensor, shape: tuple[int, ...], caller: str) -> Tensor:
+        dtype = ufunc_dtypes(self._model, flat.dtype, b.dtype)[1]
+        return shaping.broadcast_to(as_array(b, caller, dtype), shape).reshape(-1)
 
     def _update(self, flat: Tensor, positions: Tensor, *operands: Tensor) -> Tensor:
         """Return `flat` after each of `positions` has been combined, in turn, with its element of `operands`."""
-        # If the operand has another dtype, the result is converted after each update, so the order matters.
-        can_reorder = bool(operands) and np.can_cast(operands[0].dtype, flat.dtype, "same_kind")
+        # The result is converted after each update, so the order matters if that truncates a float or wraps around.
+        kinds = {x.dtype.kind.replace("u", "i") for x in (flat, *operands)}
+        can_reorder = bool(operands) and len(kinds) == 1
         if can_reorder and self._model in (np.add, np.subtract) and flat.dtype != bool_:
             updates = operands[0].astype(flat.dtype)
             return scatter_add(flat, positions, updates if self._model is np.add else -updates)
-        if can_reorder and self._is_associative:
+        may_wrap = can_reorder and kinds == {"i"} and operands[0].dtype != flat.dtype and self._model not in _MODULAR
+        if can_reorder and self._is_associative and not may_wrap:
             order = argsort(positions)
             positions = positions[order]
-            totals = scans.scan_by_doubling(self._combine, operands[0][order], positions)
+            totals = scans.associative_scan(self._combine, operands[0][order], positions)
             last = searchsorted(positions, arange(flat.size), side="right") - 1
             return elementwise.where(positions[last] == arange(flat.size), self._combine(flat, totals[last]), flat)
 
@@ -306,11 +361,33 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         return as_array(fori_loop(0, len(positions), step, flat), self.__name__)
 
 
+@cache
+def _reduction_dtype(model: np.ufunc, dtype: DType, requested: DType | None, out_dtype: DType | None) -> DType:
+    """Return the dtype in which NumPy reduces an array of `dtype`, or raise `TypeError` if it cannot."""
+    if brain_floats := [x for x in (dtype, requested, out_dtype) if x is not None and x.kind == "V"]:
+        # NumPy lacks bfloat16, so ask about float32, and change the answer back.
+        stand_ins = [float32 if x is brain_floats[0] else x for x in (dtype, requested, out_dtype)]
+        found = _reduction_dtype(model, *stand_ins)
+        return (requested or common_dtype(dtype, out_dtype or dtype)) if found == float32 else found
+    resolve = cast("Callable[..., tuple[DType, ...]]", model.resolve_dtypes)
+    found = resolve((out_dtype, dtype, None), signature=(requested, None, None), reduction=True, casting="unsafe")[0]
+    return as_dtype(found, model.__name__)
+
+
+def _dtype_of(out: Out, caller: str) -> DType | None:
+    return None if out is None else as_target(only_out(out), caller, "out").dtype
+
+
+def _for_out(result: Tensor, out: Out, caller: str) -> Tensor:
+    """Return the result of a method in the dtype of `out`. Unlike a call, a method may store floats in integers."""
+    return result if out is None else as_array(result, caller, _dtype_of(out, caller))
+
+
 def masked_result(result: Tensor, out: object, where: ArrayLike, casting: Casting, caller: str) -> Tensor:
     """Return what a ufunc stores in `out`: `result`, cast and broadcast, and the old values where `where` is false."""
     previous: ArrayLike = False
     if out is not None:
-        previous = as_target(out, caller, "out")
+        previous = as_target(only_out(out), caller, "out")
         check_cast(result.dtype, previous.dtype, casting, caller)
         shape = broadcast_shapes(caller, result.shape, previous.shape)
         result = shaping.broadcast_to(as_array(result, caller, previous.dtype), shape)

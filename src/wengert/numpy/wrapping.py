@@ -99,9 +99,14 @@ def as_target(x: object, caller: str, argument: str) -> Tensor | np.ndarray:
     return x
 
 
+def only_out(out: object) -> object:
+    """Return the array that `out` names. NumPy also takes it in a tuple of one."""
+    return out[0] if isinstance(out, tuple) and len(out) == 1 else out
+
+
 def write_out(result: object, out: object, caller: str, casting: Casting = "same_kind") -> Tensor | np.ndarray:
     """Store `result` in the array `out`, and return `out`. Gradients flow through the write."""
-    target, source = as_target(out, caller, "out"), as_array(result, caller)
+    target, source = as_target(only_out(out), caller, "out"), as_array(result, caller)
     if source.shape != target.shape:
         raise ValueError(f"{caller}: the result has shape {source.shape}, but out has shape {target.shape}")
     check_cast(source.dtype, target.dtype, casting, caller)

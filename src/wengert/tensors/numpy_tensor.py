@@ -18,7 +18,7 @@ from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float32, 
 from wengert.core.values import Tracer, Value, unwrapped
 from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
-from wengert.tensors import conversion_checks, operands
+from wengert.tensors import conversion_checks, interop, operands
 from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo, ViewOp
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
@@ -31,6 +31,7 @@ OperandType = DType | type
 
 _PYTHON_TYPES: dict[str, OperandType] = {"b": bool_, "i": int, "f": float, "c": complex}
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_ORDERINGS = (ew.less, ew.less_equal, ew.greater, ew.greater_equal)
 
 
 class NumPyTensor(Tensor):
@@ -58,11 +59,16 @@ class NumPyTensor(Tensor):
         dtype = self._value.dtype
         is_number = type(other) is float or type(other) is int
         is_alike = is_number or (isinstance(other, NumPyTensor) and other._value.dtype is dtype)
-        if is_alike and (dtype is float64 or dtype is float32):  # Here the two sets of rules agree.
+        if is_alike and (dtype is float64 or dtype is float32) and op is not ew.floor_divide:  # Here the rules agree.
             return _with_numpy_class(binary(op, a, b))
         if not operands.is_array_like(other) or not follows_numpy((a, b)):
             return super()._infix(op, a, b)
-        return _with_numpy_class(binary(op, *cast_for_ufunc(getattr(np, op.name), (a, b))))
+        args = cast_for_ufunc(getattr(np, op.name), (a, b))
+        kind = args[0].dtype.kind if isinstance(args[0], Tensor) else "i"
+        if (kind == "c" and op in _ORDERINGS) or (kind == "f" and op is ew.floor_divide):
+            # Unlike `wg`, NumPy orders complex numbers, and gives NaN for `inf // 2`.
+            return cast("Tensor", interop.call_numpy(op.name, (a, b), {}))
+        return _with_numpy_class(binary(op, *args))
 
     def _product(self, a: object, b: object) -> Tensor:
         if not follows_numpy((a, b)):

@@ -97,6 +97,12 @@ def format_repr(cell: Cell, class_name: str, *extra_fields: str) -> str:
     return f"{class_name}({', '.join([body, *fields])})"
 
 
+def is_traced(cell: Cell) -> bool:
+    """Return whether `cell` stands for values that cannot be read now, as it does under `jit` or `vmap`."""
+    value = unwrapped(thread_state.frame.read_with_history(cell))
+    return isinstance(value, Tracer) and not isinstance(value, DeviceArray)
+
+
 def static_values(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """Return the values of `cell`, for a function whose result's shape depends on them.
 

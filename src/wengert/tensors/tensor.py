@@ -333,10 +333,11 @@ class Tensor(
             is_odd_tie = (remainder == unit - remainder) & (quotient % 2 == 1)
             return (quotient + ((remainder > unit - remainder) | is_odd_tie)) * unit
         wide = self.astype(dtypes.accumulation_dtype(self.dtype))
-        scale = 10.0**ndigits
-        scaled = wide * scale
+        scale = 10.0 ** abs(ndigits)  # A negative power of ten would not be exact.
+        scaled = wide * scale if ndigits > 0 else wide / scale
+        whole = scaled._unary(ew.round)
         # A number that overflows when it is scaled has no digits to round.
-        choices = abs(scaled) < np.inf, scaled._unary(ew.round) / scale, wide
+        choices = abs(scaled) < np.inf, whole / scale if ndigits > 0 else whole * scale, wide
         rounded = pointwise.where(*[to_value(x, "round") for x in choices])
         return self._new_like(pointwise.cast(rounded, self._value.dtype), thread_state.frame.tag)
 

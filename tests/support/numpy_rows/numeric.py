@@ -8,7 +8,7 @@ WITH_COMPLEX = (*USUAL, "complex128")
 ROWS = [
     *ufunc_rows("round around real imag angle iscomplex isreal nan_to_num", UNARY, WITH_COMPLEX),
     *ufunc_rows("sinc", UNARY, WITH_COMPLEX),
-    *ufunc_rows("fix real_if_close", UNARY),
+    *ufunc_rows("fix i0 real_if_close", UNARY),
     *ufunc_rows("isclose allclose array_equal array_equiv", [[(3,), (3,)], *BINARY], WITH_COMPLEX),
     NumPyRow("clip", lambda np, x, y: np.clip(x, y, 2), BINARY),
     NumPyRow("clip by keyword", lambda np, x: [np.clip(x, min=0.5), np.clip(x, None, 1)], UNARY),
