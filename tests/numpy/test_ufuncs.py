@@ -54,6 +54,7 @@ CALLS = """
     np.sqrt(n, dtype="float32")
     np.sqrt(-x, dtype=complex)
     np.sqrt(n, dtype=int)
+    np.gcd(x, 6, dtype=int, casting="unsafe")
     np.divide(n, 2, dtype="float32")
     np.less(x, 2, out=x)
     np.less(n, 2, dtype=bool), np.less(x, 2, dtype=bool)

@@ -158,7 +158,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             signature = tuple(None if x is None else as_dtype(x, caller) for x in signature or [None] * self.nargs)
         resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
         found = resolve((*types, *[None] * self.nout), signature=signature, casting=casting)
-        if found == ufunc_dtypes(self._model, *types):
+        if found[-1] == bool_ and found[0].kind in "iu" and found == ufunc_dtypes(self._model, *types):
             return cast_for_ufunc(self._model, args)  # This also compares integers that no one dtype holds.
         return [as_array(x, caller, dtype) for x, dtype in zip(args, found, strict=False)]
 
@@ -286,7 +286,10 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             ends = np.cumsum(lengths)
             segments = np.repeat(np.arange(len(starts)), lengths)
             positions = np.arange(ends[-1]) + (starts + lengths - ends)[segments]
-            totals = scans.associative_scan(self._combine, rows[positions], as_array(segments, caller))[ends - 1]
+            if self._model is np.add and x.dtype != bool_:
+                totals = scatter_add(full((len(starts), *rows.shape[1:]), 0, dtype=x.dtype), segments, rows[positions])
+            else:
+                totals = scans.associative_scan(self._combine, rows[positions], as_array(segments, caller))[ends - 1]
         else:
             slices = [rows[start : start + length] for start, length in zip(starts, lengths, strict=True)]
             totals = shaping.stack([self._reduce_rows(part, None, None, None) for part in slices])
