@@ -6,6 +6,7 @@ The results follow NumPy's rules, so a function of this package can combine them
 from __future__ import annotations
 
 import enum
+from contextlib import suppress
 from typing import Final, Literal, TypeAlias, cast
 
 import numpy as np
@@ -46,9 +47,12 @@ def as_dtype(dtype: DTypeLike, caller: str) -> DType:
     try:
         return dtypes.as_dtype(dtype, caller)
     except TypeError:
-        if not isinstance(dtype, int) and (kind := _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind)):
-            raise TypeError(f"{caller}: a tensor holds only numbers, not {kind}; use NumPy itself for those") from None
-        raise
+        unsupported = None
+        with suppress(TypeError):  # It may be no dtype at all.
+            unsupported = _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind)
+        if unsupported is None:
+            raise
+    raise TypeError(f"{caller}: a tensor holds only numbers, not {unsupported}; use NumPy itself for those")
 
 
 def as_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:

@@ -14,12 +14,14 @@ from wengert.core.dtypes import float64
 from wengert.core.values import NUMPY_TYPES
 from wengert.numpy.arguments import Casting, as_array, check_cast
 from wengert.tensors.cell import root_of
+from wengert.tensors.conversion_checks import check_conversion
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor, as_class
 from wengert.tensors.tensor import Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_FLOAT64 = (float64,)  # The value of `Mode.default_float`.
 
 
 def numpy_function(f: Callable[P, T]) -> Callable[P, T]:
@@ -53,9 +55,9 @@ def in_numpy_mode(f: Callable[..., T], args: Sequence[object], kwargs: dict[str,
     frame = thread_state.frame
     before = frame.mode
     device = before.device or _accelerator_of(args)
-    if before.default_float is float64 and device is before.device:
+    if before.default_float is _FLOAT64 and device is before.device:
         return f(*args, **kwargs)
-    frame.set_mode(before._replace(default_float=float64, device=device))
+    frame.set_mode(before._replace(default_float=_FLOAT64, device=device))
     try:
         return f(*args, **kwargs)
     finally:
@@ -110,5 +112,7 @@ def write_out(result: object, out: object, caller: str, casting: Casting = "same
     if source.shape != target.shape:
         raise ValueError(f"{caller}: the result has shape {source.shape}, but out has shape {target.shape}")
     check_cast(source.dtype, target.dtype, casting, caller)
+    if isinstance(target, np.ndarray):
+        check_conversion(source, f"{caller}: an in-place write into a NumPy array")
     target[...] = as_array(source, caller, target.dtype)
     return target

@@ -47,7 +47,9 @@ class Mode(NamedTuple):
     """The scoped settings under which a function runs. A compiled function has separate traces for each mode."""
 
     recording: bool = True  # False under `no_grad`.
-    default_float: DType | None = None  # Set by `wg.default_dtype`, which overrides the default of the process.
+    # The dtype of `wg.default_dtype`, which overrides the default of the process. It is wrapped because NumPy's float64
+    # compares equal to None, which would make two different modes equal.
+    default_float: tuple[DType] | None = None
     taping: bool = False  # Whether a tape is open, in this frame or in an enclosing frame.
     differentiator: str | None = None  # The name of the innermost transform that takes derivatives.
     transform: str | None = None  # The name of the innermost transform other than `jit`.

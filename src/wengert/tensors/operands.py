@@ -188,7 +188,8 @@ def flatten_for_promotion(items: Sequence[object]) -> list[object]:
 
 
 def default_float() -> DType:
-    return thread_state.frame.mode.default_float or process_state.default_float
+    override = thread_state.frame.mode.default_float
+    return process_state.default_float if override is None else override[0]
 
 
 def result_dtype(caller: str, operands: Sequence[object], inexact: bool = False) -> DType:

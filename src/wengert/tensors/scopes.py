@@ -68,7 +68,7 @@ def default_dtype(dtype: DTypeLike) -> _GeneratorContextManager[None]:
     dtype('float64')
     """
     chosen = _as_float_dtype(dtype, "default_dtype")
-    return override_mode(lambda mode: mode._replace(default_float=chosen))
+    return override_mode(lambda mode: mode._replace(default_float=(chosen,)))
 
 
 def set_default_dtype(dtype: DTypeLike) -> None:

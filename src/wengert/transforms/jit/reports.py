@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from wengert.core import tree
 from wengert.core.devices import CPU
+from wengert.core.dtypes import float32
 from wengert.core.values import Value, type_of
 from wengert.tensors.frames import Mode, thread_state
+from wengert.tensors.operands import default_float
 from wengert.transforms.jit.arguments import CallArguments
 from wengert.transforms.jit.entry import CacheEntry
 
@@ -56,10 +58,11 @@ class TraceLog:
 
 def describe_signature(arguments: CallArguments, values: Sequence[Value]) -> str:
     """Describe the types of the traced arguments, the static values, and any settings that are not the default."""
-    frame, defaults = thread_state.frame, Mode()._asdict()
+    frame, defaults = thread_state.frame, Mode()._asdict() | {"default_float": float32}
     parts = [f"{type_of(x)} with history" if frame.recorder.node_of(x) else str(type_of(x)) for x in values]
     parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
-    parts += [f"{name} = {x}" for name, x in frame.mode._asdict().items() if x != defaults[name]]
+    settings = frame.mode._asdict() | {"default_float": default_float()}
+    parts += [f"{name} = {x}" for name, x in settings.items() if x != defaults[name]]
     return f"({', '.join(parts)})"
 
 
