@@ -259,8 +259,17 @@ def linalg_row(name, call, cases, dtypes=INEXACT):
 
 def special_row(name, domain):
     reference = lambda *xs: getattr(scipy.special, name)(*[x.astype(float) for x in xs]).astype(xs[0].dtype)
-    cases = BINARY if name == "xlogy" else UNARY
+    cases = BINARY if name in ("xlogy", "xlog1py", "rel_entr", "betaln", "gammainc", "gammaincc") else UNARY
+    cases = [[(2, 3), (3,), (2, 1)], [(), (), ()], [(0, 3), (1, 3), ()], [(67,)] * 3] if name == "betainc" else cases
     return Row(f"{name} from {domain[0]}", getattr(wg.special, name), reference, cases, FLOATS, domain)
+
+
+def tetragamma(x):
+    return scipy.special.polygamma(2, x.astype(float)).astype(x.dtype)
+
+
+def multigammaln(a):
+    return scipy.special.multigammaln(a.astype(float), 3).astype(a.dtype)
 
 
 def eigh_invariants(xp, x):
@@ -314,14 +323,19 @@ EINSUMS = {
 }
 
 ROWS += [
-    *[special_row(name, (-4, 4)) for name in ("erf", "erfc", "log_ndtr")],
+    *[special_row(name, (-4, 4)) for name in ("erf", "erfc", "ndtr", "log_ndtr", "expit", "log_expit")],
     *[special_row(name, domain) for name in ("gammaln", "digamma") for domain in ((0.2, 14), (-2.8, -2.2))],
     *[special_row(name, (-4, 4)) for name in ("i0", "i1")],
     *[special_row(name, (-30, 30)) for name in ("i0e", "i1e")],
     special_row("log_ndtr", (-19, -17)),
     special_row("erfinv", (-0.95, 0.95)),
     special_row("logit", (0.05, 0.95)),
-    special_row("xlogy", (0.2, 3)),
+    *[special_row(name, (0.05, 0.95)) for name in ("ndtri", "betainc")],
+    *[special_row(name, (0.2, 3)) for name in ("xlogy", "xlog1py", "entr", "rel_entr", "gamma", "gammainc")],
+    *[special_row(name, (0.2, 20)) for name in ("betaln", "gammaincc")],
+    special_row("erfcx", (-1, 12)),
+    Row("polygamma", lambda x: wg.special.polygamma(2, x), tetragamma, UNARY, FLOATS, (1, 9)),
+    Row("multigammaln", lambda a: wg.special.multigammaln(a, 3), multigammaln, UNARY, FLOATS, (1.2, 9)),
     # Arranging
     numpy_row("broadcast_arrays", lambda xp, x, y: xp.stack(xp.broadcast_arrays(x, y)), BINARY),
     numpy_row("meshgrid", lambda xp, x, y: xp.stack(xp.meshgrid(x, y, x)), [[(2,), (3,)], [(0,), (1,)]]),
@@ -710,6 +724,8 @@ NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_
 NOT_OPS |= {"count", "threefry", "unit_float", "bernoulli_margin", "gamma_sample"}
 # Only `jit` creates guards. They are tested in transforms/jit/test_python_semantics.py.
 NOT_OPS |= {"guard"}
+# The op of the incomplete gamma and beta functions has the name of each function, and expands into these ops.
+NOT_OPS |= {"distributionfunction", "exp_remainder", "power_of_zero"}
 NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the compiler
 # Collectives need a named axis. They are tested in transforms/test_pmap.py and in distributed/.
 NOT_OPS |= {"pmap", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "axis_index", "allgather", "alltoall"}

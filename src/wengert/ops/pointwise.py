@@ -192,7 +192,7 @@ class Elementwise(Op):
         value = self._fused_adjoint(index, saved, g.value, g.mask) if g.value.size >= MIN_KERNEL_SIZE else None
         if value is None:
             value = self._masked_adjoint(index, saved, g.value, g.mask)
-        return _unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
+        return unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
 
     def _masked_adjoint(self, index: int, saved: Sequence[Value], g: Value, mask: Value | None = None) -> Value:
         """Return `times_adjoint`, with zeros outside `mask` even where the derivative is NaN or infinite."""
@@ -237,7 +237,7 @@ def mask_cotangent(g: Value, mask: Value) -> MaskedCotangent:
     return MaskedCotangent(where(mask, g, 0), mask)
 
 
-def _unbroadcast_masked(g: MaskedCotangent, shape: Shape) -> MaskedCotangent:
+def unbroadcast_masked(g: MaskedCotangent, shape: Shape) -> MaskedCotangent:
     if g.value.shape == shape:
         return g
     return MaskedCotangent(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
@@ -258,11 +258,11 @@ class Where(Elementwise):
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         is_selected = saved[0] if index == 1 else ~saved[0]
-        return _unbroadcast_masked(MaskedCotangent(self(is_selected, g, 0), is_selected), shape)
+        return unbroadcast_masked(MaskedCotangent(self(is_selected, g, 0), is_selected), shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         is_selected = (saved[0] if index == 1 else ~saved[0]) & g.mask
-        return _unbroadcast_masked(MaskedCotangent(self(is_selected, g.value, 0), is_selected), shape)
+        return unbroadcast_masked(MaskedCotangent(self(is_selected, g.value, 0), is_selected), shape)
 
 
 where = Where()

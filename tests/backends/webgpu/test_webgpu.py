@@ -73,9 +73,16 @@ class TestArithmetic:
                 found = getattr(wg, name)(wg.asarray(x, device=device))
                 np.testing.assert_allclose(found, getattr(np, name)(x), rtol=1e-15)
 
+    @pytest.mark.parametrize("name", ["exp", "expm1"])
+    def test_exponentials_in_float64(self, device, name):
+        x = np.concatenate([np.linspace(-760, 720, 999), np.linspace(-1, 1, 99), [1e-300, np.inf, -np.inf, np.nan]])
+        with np.errstate(over="ignore"):
+            expected = getattr(np, name)(x)
+        np.testing.assert_allclose(getattr(wg, name)(wg.asarray(x, device=device)).numpy(), expected, 1e-15, 1e-323)
+
     def test_ops_without_a_float64_implementation_raise(self, device):
-        with pytest.raises(TypeError, match="exp in float64"):
-            wg.exp(wg.ones(2, wg.float64, device=device))
+        with pytest.raises(TypeError, match="sin in float64"):
+            wg.sin(wg.ones(2, wg.float64, device=device))
 
 
 @pytest.mark.parametrize(

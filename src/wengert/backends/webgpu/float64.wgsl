@@ -187,6 +187,34 @@ fn log1p_f64(x: vec2u) -> vec2u {
     return select(total, x, equal_u64(sum, one_f64()));
 }
 
+// Returns `exp(x) - 1` for `abs(x) <= 0.5`, from its Taylor series.
+fn expm1_series(x: vec2u) -> vec2u {
+    var total = vec2u();
+    for (var n = 15; n > 0; n--) {
+        total = multiply_f64(add_f64(total, one_f64()), divide_f64(x, i64_to_f64(widen_signed(n))));
+    }
+    return total;
+}
+
+fn exp_f64(x: vec2u) -> vec2u {
+    if !less_f64(abs_f64(x), vec2u(0x00000000u, 0x40877000u)) {  // From 750 on, the result is infinite or 0.
+        return select(select(infinity_f64(0u), vec2u(), top_bit(x) == 1u), x, isnan_f64(x));
+    }
+    let doublings = rint_f64(multiply_f64(x, vec2u(0x652B82FEu, 0x3FF71547u)));  // The factor is 1 / log(2).
+    // log(2) is split in two, so that the product with its first part is exact.
+    let coarse = subtract_f64(x, multiply_f64(doublings, vec2u(0xFEE00000u, 0x3FE62E42u)));
+    let reduced = subtract_f64(coarse, multiply_f64(doublings, vec2u(0x35793C76u, 0x3DEA39EFu)));
+    let a = unpack_f64(add_f64(one_f64(), expm1_series(reduced)));
+    return pack_f64(0u, a.exponent + bitcast<i32>(f64_to_i64(doublings).x), a.significand);
+}
+
+fn expm1_f64(x: vec2u) -> vec2u {
+    if less_f64(abs_f64(x), vec2u(0x00000000u, 0x3FE00000u)) {  // 0.5
+        return expm1_series(x);
+    }
+    return subtract_f64(exp_f64(x), one_f64());
+}
+
 // Conversions
 
 fn f32_to_f64(x: f32) -> vec2u {

@@ -1,1 +1,1 @@
-"""Special functions, by family. Each is one scalar expression, which is both evaluated with NumPy and compiled."""
+"""Special functions, by family. Most are one scalar expression, which is both evaluated with NumPy and compiled."""

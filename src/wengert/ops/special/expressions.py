@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from wengert.core.dtypes import float64
-from wengert.core.ir.scalar import Expr, polynomial
+from wengert.core.ir.scalar import Expr, literal, polynomial
 from wengert.core.values import Value
 from wengert.ops.pointwise import FLOATS, Elementwise
 
@@ -19,3 +19,11 @@ def approximate(table: Mapping[int, Sequence[float]], x: Expr) -> Expr:
 
 def in_float64(expression: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: expression(x.cast(float64)).cast(x.dtype)
+
+
+def power(base: Expr, exponent: int) -> Expr:
+    """Return `base ** exponent`, by repeated squaring."""
+    if exponent < 2:
+        return base if exponent else literal(1, base.dtype)
+    root = power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
