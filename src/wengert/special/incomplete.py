@@ -87,7 +87,7 @@ def _log_poisson(a: Value, mean: Value, log_mean: Value, excess: Value, shift: i
     log_ratio = where(relative > -0.5, ew.log1p(relative), ew.log(mean / a))
     deviance = where(abs(log_ratio) < 0.5, a * _exp_remainder(log_ratio), excess - a * log_ratio)
     saddle_point = -deviance - stirling_series(0)(a) - 0.5 * (ew.log(a) + math.log(2 * math.pi))
-    return where(a < STIRLING_START, direct, saddle_point - log_mean if shift else saddle_point)
+    return where(a < STIRLING_START, direct, saddle_point - shift * log_mean if shift else saddle_point)
 
 
 def _log_pochhammer(x: Value, a: Value) -> Value:
