@@ -1,4 +1,4 @@
-"""The primitives that `wengert.nn` needs and that `wg` has no public function for.
+"""The primitives that `wengert.nn` and `wengert.numpy` need, and that `wg` has no public function for.
 
 Layers are written on tensors, as a user's layers are. These thin functions are their only access to ops and values,
 much as `jax.lax` is for Flax. Convolution and pooling have their primitives in `arrays/windows.py`.
@@ -66,17 +66,19 @@ def as_integer_tensor(x: object, caller: str, argument: str) -> Tensor:
 # Checks of values. They become part of a compiled program, and raise when it runs.
 
 
-def check_in_range(indices: object, last: int, error: type[Exception], message: str, caller: str) -> Tensor:
-    """Return `indices` as int64, and raise `error` unless all lie from 0 to `last`.
+def check_in_range(
+    indices: object, last: int, error: type[Exception], message: str, caller: str, *, first: int = 0
+) -> Tensor:
+    """Return `indices` as int64, and raise `error` unless all lie from `first` to `last`.
 
     `{}` in `message` is replaced by an index that is out of range.
     """
-    return wrap(check_bounds(as_index_array(indices, caller, "indices"), 0, last, error, message))
+    return wrap(check_bounds(as_index_array(indices, caller, "indices"), first, last, error, message))
 
 
-def raise_if(condition: Tensor, message: str) -> None:
-    """Raise a ValueError if `condition` is true. Unlike Python's `if`, this needs no guard and works under `vmap`."""
-    raise_if_any(to_value(condition, _CALLER), ValueError, message)
+def raise_if(condition: Tensor, message: str, error: type[Exception] = ValueError) -> None:
+    """Raise `error` if any of `condition` is true. Unlike Python's `if`, this needs no guard and works under `vmap`."""
+    raise_if_any(to_value(condition, _CALLER), error, message)
 
 
 # Questions about how a tensor is being computed. Layers ask them to skip work that cannot matter.

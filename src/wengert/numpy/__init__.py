@@ -17,6 +17,7 @@ from wengert.numpy import (
     creation as _creation,
     elementwise as _elementwise,
     fft,
+    fitting as _fitting,
     functional as _functional,
     grids as _grids,
     histograms as _histograms,
@@ -49,6 +50,7 @@ from wengert.numpy.calculus import *
 from wengert.numpy.composed_ufuncs import *
 from wengert.numpy.creation import *
 from wengert.numpy.elementwise import *
+from wengert.numpy.fitting import *
 from wengert.numpy.functional import *
 from wengert.numpy.grids import *
 from wengert.numpy.histograms import *
@@ -95,8 +97,8 @@ __all__ += _bit_packing.__all__
 __all__ += _calculus.__all__
 __all__ += _composed_ufuncs.__all__
 __all__ += _creation.__all__
-__all__ += _scalar_types.__all__
 __all__ += _elementwise.__all__
+__all__ += _fitting.__all__
 __all__ += _functional.__all__
 __all__ += _grids.__all__
 __all__ += _histograms.__all__
@@ -113,6 +115,7 @@ __all__ += _products.__all__
 __all__ += _quantiles.__all__
 __all__ += _ranges.__all__
 __all__ += _reductions.__all__
+__all__ += _scalar_types.__all__
 __all__ += _sets.__all__
 __all__ += _shapes.__all__
 __all__ += _sorting.__all__

@@ -11,12 +11,13 @@ from typing import Final, Literal, TypeAlias, cast
 
 import numpy as np
 
+from wengert.arrays.elementwise import where
+from wengert.arrays.nn_primitives import check_in_range
 from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
 from wengert.core.shapes import as_axis
-from wengert.core.values import Tracer, Value, unwrapped
+from wengert.core.values import Value
 from wengert.ops import pointwise
-from wengert.ops.gathering import check_bounds
 from wengert.tensors.cell import ReshapeView
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import NumPyTensor, common_dtype, natural_dtype, operand_type
@@ -90,6 +91,12 @@ def as_indices(x: object, caller: str, argument: str = "indices") -> Tensor:
     return as_array(array, caller, dtypes.int64)
 
 
+def as_positions(indices: Tensor, size: int, last: int, message: str, caller: str) -> Tensor:
+    """Return `indices` counted from the front of an axis. Raise `IndexError` unless they lie from `-size` to `last`."""
+    checked = check_in_range(indices, last, IndexError, message, caller, first=-size)
+    return as_array(where(checked < 0, checked + size, checked), caller)
+
+
 def promote(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]:
     """Return `arrays` in their common dtype. As for a ufunc, a Python number takes the dtype of the other arrays.
 
@@ -101,15 +108,45 @@ def promote(caller: str, *arrays: object, inexact: bool = False) -> list[Tensor]
     return [as_array(x, caller, dtype) for x in arrays]
 
 
-def along_axis(x: object, axis: int | None, caller: str) -> tuple[Tensor, int]:
-    """Return `x` as an array, and `axis` counted from the front. An axis of None flattens `x`, as it does in NumPy."""
+def promote_as_arrays(
+    caller: str, *arrays: object, dtype: DTypeLike | None = None, casting: Casting = "safe"
+) -> list[Tensor]:
+    """Return `arrays` in `dtype`, or in their common dtype. Unlike in `promote`, a Python float counts as float64."""
+    given = [as_array(x, caller) for x in arrays]
+    target = common_dtype(*[x.dtype for x in given]) if dtype is None else as_dtype(dtype, caller)
+    if dtype is not None or casting in ("no", "equiv"):
+        for x in given:
+            check_cast(x.dtype, target, casting, caller)
+    return [x if x.dtype is target else as_array(x, caller, target) for x in given]
+
+
+def require_ndim(x: object, ndim: int, caller: str) -> Tensor:
+    """Return `x` as an array, or raise `ValueError` if it has fewer than `ndim` axes."""
     array = as_array(x, caller)
+    if array.ndim < ndim:
+        raise ValueError(f"{caller}: the array needs {ndim} or more axes, but has shape {array.shape}; reshape it")
+    return array
+
+
+def with_leading_axes(x: Tensor, ndim: int) -> Tensor:
+    """Return a view of `x` with axes of size 1 in front, so that it has at least `ndim` axes."""
+    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
+def without_leading_axes(x: Tensor, ndim: int) -> Tensor:
+    """Drop axes of size 1 from the front of `x` while it has more than `ndim`, as an assignment does to its source."""
+    while x.ndim > ndim and len(x) == 1:
+        x = x[0]
+    return x
+
+
+def along_axis(x: object, axis: int | None, caller: str, *, min_ndim: int = 0) -> tuple[Tensor, int]:
+    """Return `x` as an array, and `axis` counted from the front. An axis of None flattens `x`, as it does in NumPy.
+
+    Some of NumPy's functions treat a scalar as a vector of one element. They pass `min_ndim=1`.
+    """
+    array = with_leading_axes(as_array(x, caller), min_ndim)
     return (array.reshape(-1), 0) if axis is None else (array, as_axis(axis, array.ndim, caller))
-
-
-def is_traced(x: Tensor) -> bool:
-    """Return whether the values of `x` are out of Python's reach, as inside `jit` or `vmap`, or on an accelerator."""
-    return isinstance(unwrapped(thread_state.frame.read_with_history(x)), Tracer)
 
 
 def check_cast(source: DType, target: DType, casting: Casting, caller: str) -> None:
@@ -117,17 +154,3 @@ def check_cast(source: DType, target: DType, casting: Casting, caller: str) -> N
     are_floats = dtypes.kind(source) == dtypes.kind(target) == "f"  # NumPy does not count bfloat16 among the floats.
     if not (np.can_cast(source, target, casting) or (are_floats and casting == "same_kind")):
         raise TypeError(f"{caller}: cannot cast {source} to {target} by the rule {casting!r}; convert with astype")
-
-
-def check_range(x: Tensor, low: int, high: int, error: type[Exception], message: str) -> Tensor:
-    """Return the integers or bools `x` as int64, and raise `error` unless they lie from `low` to `high`, inclusive.
-
-    Compiled code checks on every call. In `message`, `{}` stands for the offending number.
-    """
-    frame = thread_state.frame
-    return NumPyTensor._new(check_bounds(frame.read(x), low, high, error, message), frame.tag)
-
-
-def raise_where(is_wrong: Tensor, error: type[Exception], message: str) -> None:
-    """Raise `error` if any element of `is_wrong` is true. Unlike `if`, this needs no guard and works under `vmap`."""
-    check_range(is_wrong.any(), 0, 0, error, message)

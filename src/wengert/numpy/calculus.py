@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from wengert.arrays import sequences
 from wengert.arrays.elementwise import isfinite, where
+from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
 from wengert.arrays.sorting import argsort
 from wengert.core.dtypes import complex128, float64
 from wengert.core.shapes import as_axes, as_axis, as_int
-from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, check_cast
-from wengert.numpy.products import as_factors
+from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, check_cast, promote_as_arrays
 from wengert.numpy.wrapping import numpy_function
-from wengert.ops.gathering import raise_if_any
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor
 from wengert.utils.arguments import as_choice
 
@@ -32,7 +31,7 @@ def diff(
     """Return the differences of order `n` along `axis`, after joining `prepend` and `append` to `a`."""
     if as_int(n, "diff", "n") == 0:
         return as_array(a, "diff")
-    parts = as_factors("diff", *[part for part in (prepend, a, append) if part is not NO_VALUE])
+    parts = promote_as_arrays("diff", *[part for part in (prepend, a, append) if part is not NO_VALUE])
     before = None if prepend is NO_VALUE else parts.pop(0)
     after = None if append is NO_VALUE else parts.pop()
     return sequences.diff(parts[0], n, axis, before, after)
@@ -152,7 +151,7 @@ def interp(
         raise ValueError(f"interp: xp and fp must be vectors of one size, not shapes {knots.shape} and {heights.shape}")
     if period is not None:
         length = abs(_as_positions(period, "period"))
-        raise_if_any(to_value(length == 0, "interp"), ValueError, "interp: period must not be 0; omit it instead")
+        raise_if(length == 0, "interp: period must not be 0; omit it instead")
         points, knots = points % length, knots % length
         order = argsort(knots)
         knots, heights = knots[order], heights[order]
@@ -166,7 +165,7 @@ def interp(
 
 def _as_signals(a: ArrayLike, v: ArrayLike, mode: str | int, caller: str) -> tuple[Tensor, Tensor, str]:
     """Check the arguments of `convolve` or `correlate`, and return the two vectors and the name of the mode."""
-    x, y = as_factors(caller, a, v)
+    x, y = promote_as_arrays(caller, a, v)
     if x.ndim > 1 or y.ndim > 1 or not x.size or not y.size:
         raise ValueError(f"{caller}: pass two vectors that are not empty, not shapes {x.shape} and {y.shape}")
     name = _MODES[mode] if isinstance(mode, int) and 0 <= mode < len(_MODES) else str(mode)

@@ -9,51 +9,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias, cast
+from typing import cast
 
 import numpy as np
 
 from wengert.arrays import creation, elementwise as ew
-from wengert.arrays.elementwise import where
+from wengert.arrays.nn_primitives import raise_if
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DType, DTypeLike, bool_, float64, int64
+from wengert.core.dtypes import DType, DTypeLike, float64
 from wengert.core.shapes import MAX_AXES, Ints, as_int, as_shape
-from wengert.numpy.arguments import as_array, as_dtype
+from wengert.numpy.arguments import as_array, as_dtype, with_leading_axes, without_leading_axes
 from wengert.numpy.wrapping import numpy_function
-from wengert.ops import pointwise
-from wengert.ops.gathering import check_bounds
 from wengert.tensors.cell import root_of
+from wengert.tensors.methods import Order
 from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor, as_class
-from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor
 
 __all__ = [
-    "array",
-    "asanyarray",
-    "asarray",
-    "asarray_chkfinite",
-    "ascontiguousarray",
-    "asfortranarray",
-    "astype",
-    "copy",
-    "empty",
-    "empty_like",
-    "eye",
-    "from_dlpack",
-    "frombuffer",
-    "fromiter",
-    "fromstring",
-    "full",
-    "full_like",
-    "identity",
-    "ones",
-    "ones_like",
-    "require",
-    "zeros",
-    "zeros_like",
+    "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray", "astype", "copy",
+    "empty", "empty_like", "eye", "from_dlpack", "frombuffer", "fromiter", "fromstring", "full", "full_like",
+    "identity", "ones", "ones_like", "require", "zeros", "zeros_like",
 ]  # fmt: skip
-
-Layout: TypeAlias = Literal["C", "F", "A", "K"] | None
 
 _REQUIREMENTS = {
     *("C", "C_CONTIGUOUS", "CONTIGUOUS", "F", "F_CONTIGUOUS", "FORTRAN", "A", "ALIGNED"),
@@ -61,7 +38,7 @@ _REQUIREMENTS = {
 }
 
 
-def _check_order(order: Layout, caller: str) -> None:
+def _check_order(order: Order, caller: str) -> None:
     if order is not None and str(order).upper() not in ("C", "F", "A", "K"):
         raise ValueError(f"{caller}: order must be 'C', 'F', 'A' or 'K', not {order!r}")
 
@@ -79,18 +56,7 @@ def _on_device(x: Tensor, device: DeviceLike) -> Tensor:
     return x if device is None else x.to(device)
 
 
-def with_axes(x: Tensor, ndim: int) -> Tensor:
-    """Return a view of `x` with leading axes of size 1, so that it has at least `ndim` axes."""
-    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
-
-
-def raise_if_any(condition: Tensor, message: str) -> Tensor:
-    """Return False, or raise `ValueError`. A compiled program raises too, as long as it uses the result."""
-    count = pointwise.cast(to_value(condition.any(), "any"), int64)
-    return wrap(check_bounds(count, 0, 0, ValueError, message)).astype(bool_)
-
-
-def convert(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:
+def parse_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:
     """Like `as_array`, but also take the rarer inputs of `np.array`, such as a deque, fractions or numerals."""
     if isinstance(x, Tensor):
         return as_array(x, caller, dtype)
@@ -107,11 +73,11 @@ def convert(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:
     return as_array(parsed, caller, as_dtype(parsed.dtype, caller))
 
 
-def _asarray(x: object, dtype: DTypeLike | None, order: Layout, copy: bool | None, caller: str) -> Tensor:
+def _asarray(x: object, dtype: DTypeLike | None, order: Order, copy: bool | None, caller: str) -> Tensor:
     _check_order(order, caller)
     is_tensor = isinstance(x, Tensor) and x._weak_dtype is None and type(x) is not NumPyScalar
     if copy is None or copy:
-        result = convert(x, caller, dtype)
+        result = parse_array(x, caller, dtype)
         if type(result) is NumPyScalar:
             return _as_ndarray(result.clone())
         return result.copy() if copy and is_tensor and result.dtype == cast("Tensor", x).dtype else result
@@ -129,7 +95,7 @@ def array(
     dtype: DTypeLike | None = None,
     *,
     copy: bool | None = True,
-    order: Layout = "K",
+    order: Order = "K",
     subok: bool = False,
     ndmin: int = 0,
     ndmax: int = 0,
@@ -146,14 +112,14 @@ def array(
         raise ValueError(f"array: ndmin must be at most {MAX_AXES}, not {ndmin}")
     if ndmax and result.ndim > ndmax:
         raise ValueError(f"array: the data has shape {result.shape}, which is more axes than ndmax={ndmax}")
-    return with_axes(result, ndmin)
+    return with_leading_axes(result, ndmin)
 
 
 @numpy_function
 def asarray(
     a: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = None,
+    order: Order = None,
     *,
     device: DeviceLike = None,
     copy: bool | None = None,
@@ -171,7 +137,7 @@ def asarray(
 def asanyarray(
     a: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = None,
+    order: Order = None,
     *,
     device: DeviceLike = None,
     copy: bool | None = None,
@@ -184,14 +150,14 @@ def asanyarray(
 @numpy_function
 def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None, *, like: ArrayLike | None = None) -> Tensor:
     """Return `a` as an array with at least one axis. A view is copied, where NumPy copies only one with gaps."""
-    return with_axes(_asarray(a, dtype, None, _is_view(a) or None, "ascontiguousarray"), 1)
+    return with_leading_axes(_asarray(a, dtype, None, _is_view(a) or None, "ascontiguousarray"), 1)
 
 
 @numpy_function
 def asfortranarray(a: ArrayLike, dtype: DTypeLike | None = None, *, like: ArrayLike | None = None) -> Tensor:
     """Return `a` as an array with at least one axis. A view or a matrix is copied, as it usually is in NumPy."""
     needs_copy = _is_view(a) or (isinstance(a, Tensor) and sum(size > 1 for size in a.shape) > 1)
-    return with_axes(_asarray(a, dtype, None, needs_copy or None, "asfortranarray"), 1)
+    return with_leading_axes(_asarray(a, dtype, None, needs_copy or None, "asfortranarray"), 1)
 
 
 def _is_view(x: object) -> bool:
@@ -199,11 +165,11 @@ def _is_view(x: object) -> bool:
 
 
 @numpy_function
-def asarray_chkfinite(a: ArrayLike, dtype: DTypeLike | None = None, order: Layout = None) -> Tensor:
-    """Return `a` as an array, or raise `ValueError` if it has a NaN or an infinity. Unlike in NumPy, it is a copy."""
+def asarray_chkfinite(a: ArrayLike, dtype: DTypeLike | None = None, order: Order = None) -> Tensor:
+    """Return `a` as an array, or raise `ValueError` if it has a NaN or an infinity."""
     x = _asarray(a, dtype, order, None, "asarray_chkfinite")
-    failed = raise_if_any(~ew.isfinite(x), "asarray_chkfinite: the array has a NaN or an infinity; see nan_to_num")
-    return _as_ndarray(where(failed, x.dtype.type(0), x))
+    raise_if(~ew.isfinite(x).all(), "asarray_chkfinite: the array has a NaN or an infinity; see nan_to_num")
+    return x
 
 
 @numpy_function
@@ -225,7 +191,7 @@ def require(
 
 
 @numpy_function
-def copy(a: ArrayLike, order: Layout = "K", subok: bool = False) -> Tensor:
+def copy(a: ArrayLike, order: Order = "K", subok: bool = False) -> Tensor:
     """Return a copy of `a`, through which gradients flow back."""
     return _asarray(a, None, order, True, "copy")
 
@@ -244,7 +210,7 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
 def empty(
     shape: Ints,
     dtype: DTypeLike | None = None,
-    order: Layout = "C",
+    order: Order = "C",
     *,
     device: DeviceLike = None,
     like: ArrayLike | None = None,
@@ -257,7 +223,7 @@ def empty(
 def zeros(
     shape: Ints,
     dtype: DTypeLike | None = None,
-    order: Layout = "C",
+    order: Order = "C",
     *,
     device: DeviceLike = None,
     like: ArrayLike | None = None,
@@ -270,7 +236,7 @@ def zeros(
 def ones(
     shape: Ints,
     dtype: DTypeLike | None = None,
-    order: Layout = "C",
+    order: Order = "C",
     *,
     device: DeviceLike = None,
     like: ArrayLike | None = None,
@@ -284,7 +250,7 @@ def full(
     shape: Ints,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = "C",
+    order: Order = "C",
     *,
     device: DeviceLike = None,
     like: ArrayLike | None = None,
@@ -294,31 +260,29 @@ def full(
 
 
 def _full(
-    shape: Ints, fill_value: ArrayLike, dtype: DTypeLike | None, order: Layout, device: DeviceLike, caller: str
+    shape: Ints, fill_value: ArrayLike, dtype: DTypeLike | None, order: Order, device: DeviceLike, caller: str
 ) -> Tensor:
     _check_order(order, caller)
     sizes = as_shape(shape, caller)
     if type(fill_value) is int and dtype is not None:
         return _as_ndarray(creation.full(sizes, fill_value, as_dtype(dtype, caller), device=device))
     # Unlike a Python integer, a float need not fit the dtype: NumPy casts even a NaN to an integer.
-    fill = convert(np.array(fill_value) if type(fill_value) in (float, complex) else fill_value, caller, dtype)
-    while fill.ndim > len(sizes) and len(fill) == 1:
-        fill = fill[0]
-    return _as_ndarray(creation.full(sizes, fill, device=device))
+    fill = parse_array(np.array(fill_value) if type(fill_value) in (float, complex) else fill_value, caller, dtype)
+    return _as_ndarray(creation.full(sizes, without_leading_axes(fill, len(sizes)), device=device))
 
 
 def _full_like(
     a: ArrayLike,
     fill_value: ArrayLike,
     dtype: DTypeLike | None,
-    order: Layout,
+    order: Order,
     shape: Ints | None,
     device: DeviceLike,
     caller: str,
 ) -> Tensor:
-    model = a if isinstance(a, np.ndarray) else convert(a, caller)
-    sizes = model.shape if shape is None else shape
-    return _full(sizes, fill_value, model.dtype if dtype is None else dtype, order, device, caller)
+    prototype = a if isinstance(a, np.ndarray) else parse_array(a, caller)
+    sizes = prototype.shape if shape is None else shape
+    return _full(sizes, fill_value, prototype.dtype if dtype is None else dtype, order, device, caller)
 
 
 @numpy_function
@@ -326,7 +290,7 @@ def empty_like(
     prototype: ArrayLike,
     /,
     dtype: DTypeLike | None = None,
-    order: Layout = "K",
+    order: Order = "K",
     subok: bool = True,
     shape: Ints | None = None,
     *,
@@ -340,7 +304,7 @@ def empty_like(
 def zeros_like(
     a: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = "K",
+    order: Order = "K",
     subok: bool = True,
     shape: Ints | None = None,
     *,
@@ -354,7 +318,7 @@ def zeros_like(
 def ones_like(
     a: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = "K",
+    order: Order = "K",
     subok: bool = True,
     shape: Ints | None = None,
     *,
@@ -369,7 +333,7 @@ def full_like(
     a: ArrayLike,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
-    order: Layout = "K",
+    order: Order = "K",
     subok: bool = True,
     shape: Ints | None = None,
     *,
@@ -385,7 +349,7 @@ def eye(
     M: int | None = None,  # noqa: N803
     k: int = 0,
     dtype: DTypeLike | None = float,
-    order: Layout = "C",
+    order: Order = "C",
     *,
     device: DeviceLike = None,
     like: ArrayLike | None = None,
@@ -408,7 +372,7 @@ def fromiter(iter: Iterable[ArrayLike], dtype: DTypeLike, count: int = -1, *, li
     if len(items) < count:
         raise ValueError(f"fromiter: count is {count}, but the iterator has only {len(items)} items")
     element, item_shape = (isinstance(dtype, np.dtype | tuple) and np.dtype(dtype).subdtype) or (dtype, ())
-    result = convert(items, "fromiter", element)
+    result = parse_array(items, "fromiter", element)
     if items and result.shape[1:] != item_shape:
         raise ValueError(
             f"fromiter: the items have shape {result.shape[1:]}, not {item_shape}; use np.array(list(iter))"
@@ -436,7 +400,7 @@ def frombuffer(
 def fromstring(
     string: str | bytes, dtype: DTypeLike = float, count: int = -1, *, sep: str, like: ArrayLike | None = None
 ) -> Tensor:
-    """Return a vector of the numbers in a text, between which stands `sep`."""
+    """Return a vector of the numbers in `string`, which `sep` separates."""
     return as_array(np.fromstring(string, as_dtype(dtype, "fromstring"), count, sep=sep), "fromstring")
 
 

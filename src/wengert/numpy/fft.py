@@ -1,4 +1,4 @@
-"""`numpy.fft`: the transforms of `wg.fft`, with NumPy's names for the arguments and NumPy's dtypes."""
+"""The transforms of `wg.fft`, with NumPy's names for the arguments and NumPy's dtypes."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ __all__ = [
 Lengths: TypeAlias = Sequence[int | None] | None
 
 
-def _along_axis(transform: Callable[..., Tensor], a: ArrayLike, n: int | None, axis: int, norm: Norm) -> Tensor:
+def _transform_one_axis(transform: Callable[..., Tensor], a: ArrayLike, n: int | None, axis: int, norm: Norm) -> Tensor:
     caller = transform.__name__
     return transform(as_inexact(a, caller), None if n is None else as_positive_int(n, caller, "n"), axis, norm)
 
 
-def _along_axes(transform: Callable[..., Tensor], a: ArrayLike, s: Lengths, axes: Axes, norm: Norm) -> Tensor:
+def _transform_axes(transform: Callable[..., Tensor], a: ArrayLike, s: Lengths, axes: Axes, norm: Norm) -> Tensor:
     caller = transform.__name__
     x = as_inexact(a, caller)
     if s is None:
@@ -50,85 +50,85 @@ def _along_axes(transform: Callable[..., Tensor], a: ArrayLike, s: Lengths, axes
 @numpy_function
 def fft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the discrete Fourier transform along `axis`, which is first cropped or padded with zeros to length `n`."""
-    return _along_axis(fourier.fft, a, n, axis, norm)
+    return _transform_one_axis(fourier.fft, a, n, axis, norm)
 
 
 @numpy_function
 def ifft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the inverse of `fft`."""
-    return _along_axis(fourier.ifft, a, n, axis, norm)
+    return _transform_one_axis(fourier.ifft, a, n, axis, norm)
 
 
 @numpy_function
 def rfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the `n // 2 + 1` terms of the Fourier transform of a real signal whose frequencies are not negative."""
-    return _along_axis(fourier.rfft, a, n, axis, norm)
+    return _transform_one_axis(fourier.rfft, a, n, axis, norm)
 
 
 @numpy_function
 def irfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the inverse of `rfft`: a real signal of length `n`, by default `2 * (a.shape[axis] - 1)`."""
-    return _along_axis(fourier.irfft, a, n, axis, norm)
+    return _transform_one_axis(fourier.irfft, a, n, axis, norm)
 
 
 @numpy_function
 def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the real spectrum, of length `n`, of the signal with Hermitian symmetry whose first half is `a`."""
-    return _along_axis(fourier.hfft, a, n, axis, norm)
+    return _transform_one_axis(fourier.hfft, a, n, axis, norm)
 
 
 @numpy_function
 def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the inverse of `hfft`."""
-    return _along_axis(fourier.ihfft, a, n, axis, norm)
+    return _transform_one_axis(fourier.ihfft, a, n, axis, norm)
 
 
 @numpy_function
 def fftn(a: ArrayLike, s: Lengths = None, axes: Axes = None, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the Fourier transform along `axes`, by default all, which are cropped or padded to the lengths `s`."""
-    return _along_axes(fourier.fftn, a, s, axes, norm)
+    return _transform_axes(fourier.fftn, a, s, axes, norm)
 
 
 @numpy_function
 def ifftn(a: ArrayLike, s: Lengths = None, axes: Axes = None, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the inverse of `fftn`."""
-    return _along_axes(fourier.ifftn, a, s, axes, norm)
+    return _transform_axes(fourier.ifftn, a, s, axes, norm)
 
 
 @numpy_function
 def rfftn(a: ArrayLike, s: Lengths = None, axes: Axes = None, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the Fourier transform of a real signal: `rfft` along the last of `axes`, and `fft` along the others."""
-    return _along_axes(fourier.rfftn, a, s, axes, norm)
+    return _transform_axes(fourier.rfftn, a, s, axes, norm)
 
 
 @numpy_function
 def irfftn(a: ArrayLike, s: Lengths = None, axes: Axes = None, norm: Norm = None, out: Out = None) -> Tensor:
     """Return the inverse of `rfftn`: a real signal with the lengths `s` along `axes`."""
-    return _along_axes(fourier.irfftn, a, s, axes, norm)
+    return _transform_axes(fourier.irfftn, a, s, axes, norm)
 
 
 @numpy_function
 def fft2(a: ArrayLike, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = None, out: Out = None) -> Tensor:
     """Return `fftn`, by default along the last two axes."""
-    return _along_axes(fourier.fftn, a, s, axes, norm)
+    return _transform_axes(fourier.fftn, a, s, axes, norm)
 
 
 @numpy_function
 def ifft2(a: ArrayLike, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = None, out: Out = None) -> Tensor:
     """Return `ifftn`, by default along the last two axes."""
-    return _along_axes(fourier.ifftn, a, s, axes, norm)
+    return _transform_axes(fourier.ifftn, a, s, axes, norm)
 
 
 @numpy_function
 def rfft2(a: ArrayLike, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = None, out: Out = None) -> Tensor:
     """Return `rfftn`, by default along the last two axes."""
-    return _along_axes(fourier.rfftn, a, s, axes, norm)
+    return _transform_axes(fourier.rfftn, a, s, axes, norm)
 
 
 @numpy_function
 def irfft2(a: ArrayLike, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = None, out: Out = None) -> Tensor:
     """Return `irfftn`, by default along the last two axes."""
-    return _along_axes(fourier.irfftn, a, s, axes, norm)
+    return _transform_axes(fourier.irfftn, a, s, axes, norm)
 
 
 def _sample_count(n: object, caller: str) -> int:

@@ -15,8 +15,9 @@ from wengert.arrays.elementwise import where
 from wengert.core.dtypes import bool_, is_inexact
 from wengert.core.shapes import Ints, as_axis, as_ints
 from wengert.numpy.arguments import as_array
-from wengert.numpy.mapping import is_traced, map_batched, may_be_traced, stack_results
+from wengert.numpy.mapping import map_batched, stack_results
 from wengert.numpy.purity import is_library_function, is_pure
+from wengert.numpy.value_dependent import is_traced, may_be_traced
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 

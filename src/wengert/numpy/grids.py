@@ -13,8 +13,8 @@ from wengert.arrays.shaping import broadcast_to, concat, moveaxis, stack
 from wengert.arrays.sorting import nonzero
 from wengert.core.dtypes import DTypeLike, bool_, int64
 from wengert.core.shapes import Ints, Shape, as_int, as_shape
-from wengert.numpy.arguments import as_array, as_dtype, promote
-from wengert.numpy.creation import convert, ones, with_axes
+from wengert.numpy.arguments import as_array, as_dtype, promote, with_leading_axes
+from wengert.numpy.creation import ones, parse_array
 from wengert.numpy.ranges import arange, linspace, static_number
 from wengert.numpy.wrapping import as_numpy_result, numpy_function
 from wengert.tensors.numpy_tensor import common_dtype, natural_dtype, operand_type
@@ -23,31 +23,15 @@ from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_choice
 
 __all__ = [
-    "c_",
-    "diag_indices",
-    "diag_indices_from",
-    "fromfunction",
-    "index_exp",
-    "indices",
-    "ix_",
-    "mask_indices",
-    "meshgrid",
-    "mgrid",
-    "ndenumerate",
-    "ndindex",
-    "ogrid",
-    "r_",
-    "s_",
-    "tril_indices",
-    "tril_indices_from",
-    "triu_indices",
-    "triu_indices_from",
+    "c_", "diag_indices", "diag_indices_from", "fromfunction", "index_exp", "indices", "ix_", "mask_indices",
+    "meshgrid", "mgrid", "ndenumerate", "ndindex", "ogrid", "r_", "s_", "tril_indices", "tril_indices_from",
+    "triu_indices", "triu_indices_from",
 ]  # fmt: skip
 
 T = TypeVar("T")
 
 
-def _open_grid(vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def open_grid(vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Return views of `vectors` that each run along an axis of their own, so that they broadcast to a grid."""
     axes = range(len(vectors))
     return tuple(x.reshape([x.size if axis == own else 1 for axis in axes]) for own, x in enumerate(vectors))
@@ -56,7 +40,7 @@ def _open_grid(vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def _dense_grid(vectors: Sequence[Tensor]) -> Tensor:
     """Return the coordinates of all points of the grid, stacked along a new first axis."""
     shape = [x.size for x in vectors]
-    return stack([broadcast_to(x, shape) for x in _open_grid(vectors)])
+    return stack([broadcast_to(x, shape) for x in open_grid(vectors)])
 
 
 @numpy_function
@@ -68,13 +52,13 @@ def meshgrid(
     With `sparse`, the results only broadcast to the grid. With `copy=False`, they are views.
     """
     as_choice(indexing, ("xy", "ij"), "meshgrid", "indexing")
-    vectors = [convert(x, "meshgrid") for x in xi]
+    vectors = [parse_array(x, "meshgrid") for x in xi]
     order = list(range(len(xi)))
     if indexing == "xy":
         order[:2] = reversed(order[:2])
-    open_grid = _open_grid([vectors[axis] for axis in order])
-    shape = [x.size for x in open_grid]
-    grid = [open_grid[axis] if sparse else broadcast_to(open_grid[axis], shape) for axis in order]
+    sparse_grid = open_grid([vectors[axis] for axis in order])
+    shape = [x.size for x in sparse_grid]
+    grid = [sparse_grid[axis] if sparse else broadcast_to(sparse_grid[axis], shape) for axis in order]
     return tuple(x.copy() if copy else x for x in grid)
 
 
@@ -112,7 +96,7 @@ class SliceGrid:
             start, stop, step = _bounds(key, self._name)
             return arange(start, stop, step) if _point_count(step, self._name) is None else self._vectors([key])[0]
         vectors = self._vectors(key)
-        return _open_grid(vectors) if self._is_open else _dense_grid(vectors)
+        return open_grid(vectors) if self._is_open else _dense_grid(vectors)
 
     def _vectors(self, slices: Sequence[object]) -> list[Tensor]:
         """Return the coordinates along each axis, in the common dtype of all the numbers in `slices`."""
@@ -167,7 +151,7 @@ class Concatenator:
         for x in promote(name, *map(self._expand, items)):
             added = max(ndim - x.ndim, 0)
             first = position + added + 1 if position < 0 else position
-            padded = with_axes(x, ndim)
+            padded = with_leading_axes(x, ndim)
             if added and x.ndim and first < added:
                 padded = moveaxis(padded, range(added, ndim), range(first, first + x.ndim))
             parts.append(padded)
@@ -189,11 +173,11 @@ class Concatenator:
         return options + self._defaults[len(options) :]
 
     def _expand(self, item: object) -> object:
-        """Return the array that `item` stands for. A Python number stays weak, and takes the dtype of the rest."""
+        """Return the array that `item` stands for. A Python number stays one, to take the dtype of the rest."""
         if isinstance(item, str):
             raise ValueError(f"{self._name}: the string {item!r} must be the first item")
         if not isinstance(item, slice):
-            return item if is_weak(item) else convert(item, self._name)
+            return item if is_weak(item) else parse_array(item, self._name)
         start, stop, step = _bounds(item, self._name)
         count = _point_count(step, self._name)
         return arange(start, stop, step) if count is None else linspace(start, stop, count)
@@ -208,13 +192,13 @@ def ix_(*args: ArrayLike) -> tuple[Tensor, ...]:
     """Return indices that select the cross product of the given vectors. A vector of bools selects where it is true."""
     vectors = []
     for given in args:
-        x = convert(given, "ix_")
+        x = parse_array(given, "ix_")
         if x.ndim != 1:
             raise ValueError(f"ix_: each argument must be a vector, but one has shape {x.shape}; flatten it")
         if not x.size and not isinstance(given, Tensor | np.ndarray):
             x = x.astype(int64)
         vectors.append(nonzero(x)[0] if x.dtype == bool_ else x)
-    return _open_grid(vectors)
+    return open_grid(vectors)
 
 
 @overload
@@ -242,7 +226,7 @@ def fromfunction(
 
 def ndenumerate(arr: ArrayLike) -> Iterator[tuple[Shape, Tensor]]:
     """Return an iterator over the pairs of an index and its element, in row-major order."""
-    x = convert(arr, "ndenumerate")
+    x = parse_array(arr, "ndenumerate")
     return ((index, x[index]) for index in np.ndindex(x.shape))
 
 

@@ -15,12 +15,13 @@ import numpy as np
 from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import arange
 from wengert.arrays.indexing import segment_sum
+from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.sequences import diff
 from wengert.arrays.shaping import broadcast_to
 from wengert.arrays.sorting import searchsorted, sort
 from wengert.core.dtypes import bool_, float64, is_inexact, uint8
 from wengert.core.shapes import Shape, as_int
-from wengert.numpy.arguments import as_array, as_indices, as_inexact, promote, raise_where
+from wengert.numpy.arguments import as_array, as_indices, as_inexact, promote
 from wengert.numpy.quantiles import quantile
 from wengert.numpy.ranges import linspace
 from wengert.numpy.wrapping import numpy_function
@@ -78,7 +79,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
     if size < 0:
         raise ValueError(f"{caller}: minlength must not be negative, but is {size}")
     if slots.size:
-        raise_where(slots.min() < 0, ValueError, f"{caller}: x must not be negative; subtract its minimum first")
+        raise_if(slots.min() < 0, f"{caller}: x must not be negative; subtract its minimum first")
         needed = ew.maximum(slots.max() + 1, size)
         try:
             size = int(static_values(needed, caller, "pass a minlength that exceeds every element"))
@@ -86,7 +87,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
             if not size:
                 raise
             message = f"{caller}: under this transform every element must be below minlength, {size}; raise minlength"
-            raise_where(needed > size, ValueError, message)
+            raise_if(needed > size, message)
     return _totals(slots, _as_float_weights(weights, slots.shape, caller), size, caller)
 
 
@@ -108,7 +109,7 @@ def _freedman_diaconis_width(x: Tensor, n: int) -> Tensor:
 
 
 def _automatic_width(x: Tensor, n: int) -> Tensor:
-    """Take the finer of two rules, but let a small interquartile range not produce a huge number of bins."""
+    """Return the smaller of the widths "fd" and "sturges". A lower bound on "fd" prevents a huge number of bins."""
     robust_width = ew.maximum(_freedman_diaconis_width(x, n), _WIDTH_RULES["sqrt"](x, n) / 2)
     return ew.minimum(robust_width, _WIDTH_RULES["sturges"](x, n))
 
@@ -164,7 +165,7 @@ def _outer_edges(x: Tensor, limits: Range, caller: str) -> tuple[Tensor, Tensor]
             raise ValueError(f"{caller}: a range must be a pair (low, high), but this one has {len(limits)} items")
         low, high = promote(caller, *limits, inexact=True)
         message = f"{caller}: range must be two finite numbers, with the lower one first"
-    raise_where(~(ew.isfinite(low) & ew.isfinite(high) & (low <= high)), ValueError, message)
+    raise_if(~(ew.isfinite(low) & ew.isfinite(high) & (low <= high)), message)
     margin = (low == high).astype(low.dtype) / 2
     return low - margin, high + margin
 
@@ -178,7 +179,7 @@ def _as_bins(bins: ArrayLike, caller: str) -> int | Tensor:
         return count
     if edges.ndim != 1 or not edges.size:
         raise ValueError(f"{caller}: bins must be a number or a vector of edges, not of shape {edges.shape}")
-    raise_where(edges[:-1] > edges[1:], ValueError, f"{caller}: the edges in bins must not decrease; sort them")
+    raise_if((edges[:-1] > edges[1:]).any(), f"{caller}: the edges in bins must not decrease; sort them")
     return edges
 
 
@@ -204,7 +205,7 @@ def _edges(x: Tensor, bins: ArrayLike | str, limits: Range, has_weights: bool, c
     dtype = common_dtype(x.dtype, *[operand_type(end, caller) for end in (() if limits is None else limits)])
     edges = linspace(low, high, count + 1, dtype=dtype if is_inexact(dtype) else float64)
     message = f"{caller}: the range is too narrow to hold {count} bins in {edges.dtype}; use fewer, or widen the range"
-    raise_where(edges[:-1] >= edges[1:], ValueError, message)
+    raise_if((edges[:-1] >= edges[1:]).any(), message)
     return edges
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from wengert.arrays import elementwise, indexing, shaping, sorting
 from wengert.arrays.creation import arange, zeros
+from wengert.arrays.nn_primitives import check_in_range, raise_if
 from wengert.arrays.sequences import cumulative_sum
 from wengert.core.dtypes import DType, bool_, int64
 from wengert.core.shapes import Ints, Shape, as_axis, as_ints, broadcast_shapes, broadcasts_to
@@ -22,10 +23,14 @@ from wengert.numpy.arguments import (
     along_axis,
     as_array,
     as_indices,
+    as_positions,
     check_cast,
-    check_range,
     promote,
+    with_leading_axes,
+    without_leading_axes,
 )
+from wengert.numpy.grids import open_grid
+from wengert.numpy.shapes import cycled
 from wengert.numpy.ufuncs import as_mask
 from wengert.numpy.wrapping import as_target, numpy_function
 from wengert.tensors.methods import Out
@@ -89,18 +94,19 @@ def _apply_mode(indices: Tensor, size: int, mode: str, caller: str, *, is_subscr
     """
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'{caller}: mode must be "raise", "wrap" or "clip", not {mode!r}')
-    error = IndexError if is_subscript else ValueError
     if not indices.size:
         return indices
     if not size:
+        error = IndexError if is_subscript else ValueError
         raise error(f"{caller}: an axis of size 0 has no elements to index")
     if mode == "wrap":
         return indices % size
     if mode == "clip":
         return elementwise.clip(indices, 0, size - 1)
     message = f'{caller}: index {{}} is out of range for size {size}; fix it, or pass mode="wrap" or mode="clip"'
-    checked = check_range(indices, -size if is_subscript else 0, size - 1, error, message)
-    return elementwise.where(checked < 0, checked + size, checked) if is_subscript else checked
+    if is_subscript:
+        return as_positions(indices, size, size - 1, message, caller)
+    return check_in_range(indices, size - 1, ValueError, message, caller)
 
 
 def _as_subscripts(x: ArrayLike, caller: str, argument: str) -> Tensor:
@@ -123,12 +129,12 @@ def choose(a: ArrayLike, choices: ArrayLike, out: Out = None, mode: IndexMode = 
         raise error(f"choose: choices must be a sequence of one or more arrays, but has shape {table.shape}")
     indices = _apply_mode(as_indices(a, "choose", "a"), len(table), mode, "choose", is_subscript=False)
     shape = broadcast_shapes("choose", indices.shape, table.shape[1:])
-    return table[(shaping.broadcast_to(indices, shape), *_open_grid(table.shape[1:]))]
+    return table[(shaping.broadcast_to(indices, shape), *_index_grid(table.shape[1:]))]
 
 
-def _open_grid(shape: Shape) -> list[Tensor]:
+def _index_grid(shape: Shape) -> list[Tensor]:
     """Return an index for each axis, such that together they broadcast to all positions in `shape`."""
-    return [arange(size).reshape((size, *[1] * (len(shape) - axis - 1))) for axis, size in enumerate(shape)]
+    return list(open_grid([arange(size) for size in shape]))
 
 
 @numpy_function
@@ -136,8 +142,7 @@ def take(
     a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: Out = None, mode: IndexMode = "raise"
 ) -> Tensor:
     """Return the slices of `a` at `indices` along `axis`, by default the elements of the flattened `a`."""
-    x = as_array(a, "take")
-    x, axis = along_axis(x if x.ndim else x[None], axis, "take")
+    x, axis = along_axis(a, axis, "take", min_ndim=1)
     positions = _as_subscripts(indices, "take", "indices")
     if mode != "raise":  # `wg.take` checks the range itself.
         positions = _apply_mode(positions, x.shape[axis], mode, "take", is_subscript=True)
@@ -172,25 +177,19 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
 def _assign(target: Tensor | np.ndarray, index: Sequence[Tensor], values: Tensor, caller: str) -> None:
     """Run `target[index] = values`. For a target without axes, the index refers to a new axis of size 1."""
     x = target if isinstance(target, Tensor) else as_array(target, caller)
-    (x if x.ndim else x[None])[tuple(index)] = values
+    with_leading_axes(x, 1)[tuple(index)] = values
     if x is not target:
         target[...] = x
 
 
 def _unravel(positions: Tensor, shape: Shape) -> list[Tensor]:
-    """Return the index along each axis for row-major `positions`, which are in range. The first may be `positions`."""
+    """Return the index along each axis for row-major `positions`, which are in range. A vector's is not a copy."""
     index = []
     for size in reversed(shape[1:]):
         quotient = positions // max(size, 1)
         index.append(positions - quotient * size)
         positions = quotient
     return [positions, *reversed(index)]
-
-
-def _cycled(values: Tensor, count: int) -> Tensor:
-    """Return a vector of `count` elements that repeats the flattened `values`, which must not be empty."""
-    repeats = -(-count // values.size)
-    return shaping.broadcast_to(values.reshape(-1), (repeats, values.size)).reshape(-1)[:count]
 
 
 @numpy_function
@@ -200,7 +199,7 @@ def put(a: Tensor | np.ndarray, ind: ArrayLike, v: ArrayLike, mode: IndexMode = 
     positions = _apply_mode(_as_subscripts(ind, "put", "ind").reshape(-1), target.size, mode, "put", is_subscript=True)
     values = as_array(v, "put", target.dtype)
     if positions.size and values.size:
-        _assign(target, _unravel(positions, target.shape), _cycled(values, positions.size), "put")
+        _assign(target, _unravel(positions, target.shape), cycled(values, positions.size), "put")
 
 
 @numpy_function
@@ -213,11 +212,11 @@ def put_along_axis(arr: Tensor | np.ndarray, indices: ArrayLike, values: ArrayLi
     _check_other_axes(shape, positions.shape, position_axis, caller)
     size = shape[position_axis]
     message = f"{caller}: index {{}} is out of range for axis {axis} of shape {target.shape}"
-    positions = check_range(positions, -size, size - 1, IndexError, message)
+    positions = as_positions(positions, size, size - 1, message, caller)
     if axis is None:
-        index = _unravel(positions % max(size, 1), target.shape)
+        index = _unravel(positions, target.shape)
     else:
-        index = _open_grid(shape)
+        index = _index_grid(shape)
         index[position_axis] = positions
     _assign(target, index, as_array(values, caller, target.dtype), caller)
 
@@ -238,7 +237,7 @@ def putmask(a: Tensor | np.ndarray, /, mask: ArrayLike, values: ArrayLike) -> No
     target = as_target(a, "putmask", "a")
     selected, source = _mask_and_values(target, mask, values, "putmask")
     if source.size:
-        target[...] = elementwise.where(selected, _cycled(source, target.size).reshape(target.shape), target)
+        target[...] = elementwise.where(selected, cycled(source, target.size).reshape(target.shape), target)
 
 
 @numpy_function
@@ -247,7 +246,7 @@ def place(arr: Tensor | np.ndarray, mask: ArrayLike, vals: ArrayLike) -> None:
     target = as_target(arr, "place", "arr")
     selected, source = _mask_and_values(target, mask, vals, "place")
     if not source.size:
-        check_range(selected, 0, 0, ValueError, "place: the mask selects elements, so vals must not be empty")
+        raise_if(selected, "place: the mask selects elements, so vals must not be empty")
         return
     ranks = (cumulative_sum(selected.reshape(-1), dtype=int64) - 1) % source.size
     target[...] = elementwise.where(selected, source[ranks].reshape(target.shape), target)
@@ -265,8 +264,7 @@ def copyto(dst: Tensor | np.ndarray, src: ArrayLike, casting: Casting = "same_ki
     target = as_target(dst, "copyto", "dst")
     check_cast(_source_dtype(src, target.dtype), target.dtype, casting, "copyto")
     source, mask = as_array(src, "copyto", target.dtype), as_mask(where, "copyto")
-    while source.ndim > target.ndim and len(source) == 1:
-        source = source[0]
+    source = without_leading_axes(source, target.ndim)
     for argument, x in (("src", source), ("where", mask)):
         if not broadcasts_to(x.shape, target.shape):
             raise ValueError(f"copyto: {argument} of shape {x.shape} does not broadcast to dst's, {target.shape}")
@@ -279,11 +277,10 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: O
     mask = as_array(condition, "compress", bool_)
     if mask.ndim != 1:
         raise ValueError(f"compress: condition must be a vector, not of shape {mask.shape}; use extract, or flatten it")
-    x = as_array(a, "compress")
-    x, axis = along_axis(x if x.ndim else x[None], axis, "compress")
+    x, axis = along_axis(a, axis, "compress", min_ndim=1)
     size = x.shape[axis]
     message = f"compress: condition is true beyond the {size} elements of axis {axis} of shape {x.shape}"
-    check_range(mask[size:], 0, 0, IndexError, message)
+    raise_if(mask[size:], message, IndexError)
     return indexing.take(x, sorting.nonzero(mask)[0], axis)
 
 
@@ -357,6 +354,7 @@ def unravel_index(indices: ArrayLike, shape: Ints, order: Literal["C", "F"] = "C
     if flat.ndim and not sizes:
         raise ValueError(f"{caller}: the shape () takes a single index, not indices of shape {flat.shape}")
     count = math.prod(sizes)
-    flat = check_range(flat, 0, count - 1, ValueError, f"{caller}: index {{}} is out of range for {count} elements")
+    message = f"{caller}: index {{}} is out of range for {count} elements"
+    flat = check_in_range(flat, count - 1, ValueError, message, caller)
     index = _unravel(flat.clone(), sizes)[: len(sizes)]
     return tuple(index if order == "C" else reversed(index))

@@ -12,18 +12,30 @@ from wengert.arrays import shaping
 from wengert.arrays.creation import arange, ones
 from wengert.arrays.elementwise import where
 from wengert.arrays.indexing import take
+from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.arrays.shaping import broadcast_to, concat_for, slice_along
 from wengert.arrays.sorting import argsort
 from wengert.core.dtypes import DTypeLike, bool_, is_inexact
 from wengert.core.shapes import Ints, Shape, as_axis, broadcasts_to
-from wengert.numpy.arguments import Casting, along_axis, as_array, as_dtype, as_indices, check_cast, is_traced
-from wengert.numpy.shapes import ndim, with_leading_axes, with_min_axes, with_three_axes
+from wengert.numpy.arguments import (
+    Casting,
+    along_axis,
+    as_array,
+    as_dtype,
+    as_indices,
+    as_positions,
+    check_cast,
+    promote_as_arrays,
+    require_ndim,
+    with_leading_axes,
+    without_leading_axes,
+)
+from wengert.numpy.shapes import ndim, with_three_axes
 from wengert.numpy.wrapping import as_target, numpy_function
-from wengert.ops.gathering import check_bounds
 from wengert.tensors.methods import Out
 from wengert.tensors.numpy_tensor import common_dtype, operand_type
-from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.tensor import Tensor, wrap
+from wengert.tensors.operands import ArrayLike
+from wengert.tensors.tensor import Tensor
 
 __all__ = [
     "append", "array_split", "block", "column_stack", "concat", "concatenate", "delete", "dsplit", "dstack", "hsplit",
@@ -152,7 +164,7 @@ def block(arrays: ArrayLike) -> Tensor:
 @numpy_function
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor:
     """Return a new array with `values` after `arr` along `axis`. By default, both are flattened."""
-    return concat_for("append", _in_one_dtype("append", _arrays([arr, values], "append"), None, "same_kind"), axis)
+    return concat_for("append", promote_as_arrays("append", arr, values), axis)
 
 
 # Inserting and deleting
@@ -161,16 +173,15 @@ def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor
 def _positions(indices: Tensor, length: int, highest: int, caller: str) -> Tensor:
     """Check that `indices` lie from `-length` to `highest`, and return them counted from the front."""
     message = f"{caller}: index {{}} is out of range for an axis of size {length}"
-    checked = wrap(check_bounds(to_value(indices, caller), -length, highest, IndexError, message))
-    return where(checked < 0, checked + length, checked)
+    return as_positions(indices, length, highest, message, caller)
 
 
 def _new_slices(values: Tensor, shape: Shape) -> Tensor:
-    """Broadcast the values for `insert` as an assignment would, which drops leading axes of size 1."""
-    padded_shape = (1,) * (values.ndim - len(shape)) + shape
-    if not broadcasts_to(values.shape, padded_shape):
+    """Broadcast the values for `insert` as an assignment would."""
+    source = without_leading_axes(values, len(shape))
+    if not broadcasts_to(source.shape, shape):
         raise ValueError(f"insert: values of shape {values.shape} do not broadcast to the new slices, of shape {shape}")
-    return broadcast_to(values, padded_shape).reshape(shape)
+    return broadcast_to(source, shape)
 
 
 @numpy_function
@@ -194,7 +205,7 @@ def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int 
         new = new if positions.ndim else shaping.moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = _new_slices(new, (*array.shape[:axis], count, *array.shape[axis + 1 :]))
-    if positions.size == 1 and not is_traced(positions):
+    if positions.size == 1 and is_concrete_on_host(positions):
         cut = int(positions.item())
         return shaping.concat([slice_along(array, axis, None, cut), new, slice_along(array, axis, cut, None)], axis)
     # The new slices come first, so a stable sort by position puts each before the old slice at its position.
@@ -206,7 +217,7 @@ def _delete_one(array: Tensor, index: Tensor, axis: int) -> Tensor:
     """Delete one slice. The shape of the result is then known even if `index` is traced."""
     length = array.shape[axis]
     position = _positions(index.reshape(()), length, length - 1, "delete")
-    if not is_traced(position):
+    if is_concrete_on_host(position):
         cut = int(position)
         return shaping.concat([slice_along(array, axis, None, cut), slice_along(array, axis, cut + 1, None)], axis)
     is_before = shaping.expand_dims(arange(length - 1) < position, range(1, array.ndim - axis))
@@ -270,20 +281,20 @@ def array_split(ary: ArrayLike, indices_or_sections: Ints, axis: int = 0) -> lis
 @numpy_function
 def hsplit(ary: ArrayLike, indices_or_sections: Ints) -> list[Tensor]:
     """Like `split`, along the second axis, or along the only axis of a vector."""
-    array = with_min_axes(ary, 1, "hsplit")
+    array = require_ndim(ary, 1, "hsplit")
     return _split("hsplit", array, indices_or_sections, 0 if array.ndim == 1 else 1)
 
 
 @numpy_function
 def vsplit(ary: ArrayLike, indices_or_sections: Ints) -> list[Tensor]:
     """Like `split`, along the first of two or more axes."""
-    return _split("vsplit", with_min_axes(ary, 2, "vsplit"), indices_or_sections, 0)
+    return _split("vsplit", require_ndim(ary, 2, "vsplit"), indices_or_sections, 0)
 
 
 @numpy_function
 def dsplit(ary: ArrayLike, indices_or_sections: Ints) -> list[Tensor]:
     """Like `split`, along the third axis."""
-    return _split("dsplit", with_min_axes(ary, 3, "dsplit"), indices_or_sections, 2)
+    return _split("dsplit", require_ndim(ary, 3, "dsplit"), indices_or_sections, 2)
 
 
 @numpy_function

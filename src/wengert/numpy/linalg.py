@@ -1,4 +1,4 @@
-"""`numpy.linalg`, with NumPy's defaults, cutoffs and errors.
+"""The functions of `wg.linalg`, with NumPy's defaults, cutoffs and errors.
 
 Where `wg.linalg` gives NaN for a matrix that is singular or not positive definite, these functions raise `LinAlgError`,
 also under `vmap` and `jit`. A compiled function cannot catch that error itself.
@@ -17,7 +17,7 @@ from numpy.linalg import LinAlgError
 from wengert import linalg
 from wengert.arrays.elementwise import isfinite, isnan, where
 from wengert.arrays.indexing import take_along_axis
-from wengert.arrays.nn_primitives import host_array, is_concrete_on_host
+from wengert.arrays.nn_primitives import host_array, is_concrete_on_host, raise_if
 from wengert.arrays.shaping import flip, moveaxis
 from wengert.arrays.sorting import argsort
 from wengert.core.dtypes import DTypeLike, float64, float_info, real_of
@@ -26,12 +26,11 @@ from wengert.linalg.decompositions import EigResult, QRResult, SVDResult
 from wengert.linalg.operands import as_matrices, hermitian_part
 from wengert.linalg.systems import SlogdetResult
 from wengert.numpy import products
-from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, promote
+from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, promote, promote_as_arrays
 from wengert.numpy.value_dependent import is_known_true
 from wengert.numpy.wrapping import numpy_function
-from wengert.ops.gathering import raise_if_any
 from wengert.tensors.methods import Out
-from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor
 from wengert.utils.arguments import as_choice
 
@@ -58,18 +57,13 @@ def _matrices(a: ArrayLike, caller: str, square: bool = False) -> Tensor:
     return as_matrices(as_inexact(a, caller), caller, square)
 
 
-def _raise_if(condition: Tensor, caller: str, reason: str) -> None:
-    """Raise `LinAlgError` if any of `condition` is true. In a compiled program, the check happens when it runs."""
-    raise_if_any(to_value(condition.any(), caller), LinAlgError, f"{caller}: {reason}")
-
-
-def _checked(result: Tensor, operands: Sequence[Tensor], caller: str, reason: str) -> Tensor:
+def _raise_if_failed(result: Tensor, operands: Sequence[Tensor], caller: str, reason: str) -> Tensor:
     """Return `result`, but raise if `wg.linalg` has reported a failure by turning finite `operands` into all NaN."""
     if result.size and not (is_concrete_on_host(result) and not np.isnan(host_array(result)).any()):
         has_failed = isnan(result).all(_MATRIX_AXES)
         for operand in operands:
             has_failed = has_failed & isfinite(operand).all(_MATRIX_AXES)
-        _raise_if(has_failed, caller, reason)
+        raise_if(has_failed, f"{caller}: {reason}", LinAlgError)
     return result
 
 
@@ -84,7 +78,8 @@ def _from_triangle(a: ArrayLike, triangle: str, caller: str) -> Tensor:
 def _svd_operand(a: ArrayLike, hermitian: bool, caller: str) -> Tensor:
     """Return the matrices for a function that is based on the SVD, which raises on NaN."""
     x = hermitian_part(_from_triangle(a, "L", caller)) if hermitian else _matrices(a, caller)
-    _raise_if(isnan(x), caller, "SVD did not converge, because the matrix contains NaN; remove or replace the NaN")
+    message = f"{caller}: SVD did not converge, because the matrix contains NaN; remove or replace the NaN"
+    raise_if(isnan(x).any(), message, LinAlgError)
     return x
 
 
@@ -97,7 +92,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
     matrices, sides = promote("solve", _matrices(a, "solve", square=True), as_inexact(b, "solve"))
     x = linalg.solve(matrices, sides)
     solution, columns = (x[..., None], sides[:, None]) if sides.ndim == 1 else (x, sides)
-    _checked(solution, [matrices, columns], "solve", _SINGULAR)
+    _raise_if_failed(solution, [matrices, columns], "solve", _SINGULAR)
     return x
 
 
@@ -105,7 +100,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
 def inv(a: ArrayLike) -> Tensor:
     """Return the inverse of each square matrix. A singular matrix raises `LinAlgError`."""
     x = _matrices(a, "inv", square=True)
-    return _checked(linalg.inv(x), [x], "inv", _SINGULAR)
+    return _raise_if_failed(linalg.inv(x), [x], "inv", _SINGULAR)
 
 
 @numpy_function
@@ -157,6 +152,7 @@ def pinv(
 
 
 def _default_rtol(a: Tensor) -> float:
+    """Return NumPy's relative cutoff for singular values, which in float32 can be larger than that of `wg.linalg`."""
     return max(a.shape[-2:]) * float(float_info(a.dtype).eps)
 
 
@@ -213,7 +209,7 @@ def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """
     x = _from_triangle(a, "U" if upper else "L", "cholesky")
     reason = "Matrix is not positive definite; if only by rounding, add a small multiple of the identity"
-    return _checked(linalg.cholesky(x, upper=upper), [x], "cholesky", reason)
+    return _raise_if_failed(linalg.cholesky(x, upper=upper), [x], "cholesky", reason)
 
 
 @overload
@@ -245,7 +241,8 @@ def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Tensor:  # noqa: N803
 
 def _finite_square(a: ArrayLike, caller: str) -> Tensor:
     x = _matrices(a, caller, square=True)
-    _raise_if(~isfinite(x), caller, "the matrix must not contain infs or NaNs; remove or replace them")
+    message = f"{caller}: the matrix must not contain infs or NaNs; remove or replace them"
+    raise_if(~isfinite(x).all(), message, LinAlgError)
     return x
 
 
@@ -433,13 +430,13 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Ints] = 2
 @numpy_function
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """Return the outer product of two vectors."""
-    return linalg.outer(*products.as_factors("outer", x1, x2))
+    return linalg.outer(*promote_as_arrays("outer", x1, x2))
 
 
 @numpy_function
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """Return the cross products of the vectors along `axis`, which must have 3 elements."""
-    return linalg.cross(*products.as_factors("cross", x1, x2), axis=axis)
+    return linalg.cross(*promote_as_arrays("cross", x1, x2), axis=axis)
 
 
 @numpy_function

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wengert.arrays import shaping
-from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import DType
 from wengert.core.shapes import broadcasts_to
-from wengert.core.values import Tracer, strip_closed_tracers
 from wengert.numpy.arguments import as_array
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.vmap import vmap
-
-
-def is_traced(x: Tensor) -> bool:
-    """Return whether `x` has history or belongs to a transform, so that Python numbers cannot stand in for it."""
-    value = strip_closed_tracers(thread_state.frame.read(x))
-    return isinstance(value, Tracer) and not isinstance(value, DeviceArray)
-
-
-def may_be_traced(arrays: Iterable[Tensor]) -> bool:
-    """Return whether a function of `arrays` is likely to be recorded, if only through tensors that it closes over."""
-    return thread_state.frame.parent is not None or any(map(is_traced, arrays))
 
 
 def as_results(result: object) -> tuple[object, ...]:

@@ -11,8 +11,8 @@ from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.dtypes import DTypeLike, int64
 from wengert.core.shapes import as_axes, as_int, as_shape
 from wengert.linalg import products
-from wengert.numpy.arguments import as_array, as_dtype
-from wengert.numpy.shapes import cycled, with_min_axes
+from wengert.numpy.arguments import as_array, as_dtype, require_ndim
+from wengert.numpy.shapes import cycled
 from wengert.numpy.wrapping import as_target, numpy_function
 from wengert.tensors.methods import Out
 from wengert.tensors.numpy_tensor import common_dtype
@@ -49,7 +49,7 @@ def diagflat(v: ArrayLike, k: int = 0) -> Tensor:
 
 def _as_matrices(a: ArrayLike, axis1: int, axis2: int, caller: str) -> Tensor:
     """Return a view of `a` with the two axes moved to the end."""
-    array = with_min_axes(a, 2, caller)
+    array = require_ndim(a, 2, caller)
     return moveaxis(array, as_axes((axis1, axis2), array.ndim, caller, "(axis1, axis2)"), (-2, -1))
 
 

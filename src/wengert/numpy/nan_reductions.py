@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 
 from wengert.arrays import elementwise as ew
+from wengert.arrays.nn_primitives import raise_if
 from wengert.core.dtypes import DTypeLike, is_inexact, real_of
 from wengert.core.shapes import as_axes
 from wengert.numpy import reductions
-from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_dtype, raise_where
+from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_dtype
 from wengert.numpy.elementwise import add, multiply
 from wengert.numpy.reductions import Initial, broadcast_mask, cast_for_out
 from wengert.numpy.wrapping import as_target, numpy_function
@@ -30,8 +31,8 @@ def _without_nan(a: ArrayLike, replacement: complex, caller: str) -> Tensor:
     return as_array(ew.where(ew.isnan(x), replacement, x), caller) if is_inexact(x.dtype) else x
 
 
-def _losing_value(x: Tensor, is_max: bool) -> complex:
-    """Return the number that no element of `x` loses to, in a search for the maximum or for the minimum."""
+def _extremum_identity(x: Tensor, is_max: bool) -> complex:
+    """Return the number that changes no maximum of the elements of `x`, or unless `is_max`, no minimum."""
     infinity = -math.inf if is_max else math.inf
     return complex(infinity, infinity) if x.dtype.kind == "c" else infinity
 
@@ -74,13 +75,13 @@ def nanprod(
 @numpy_function
 def nancumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
     """Return `cumsum`, with each NaN counted as 0."""
-    return reductions.running_total(_without_nan(a, 0, "nancumsum"), axis, dtype, out, "nancumsum")
+    return reductions.running_total(add, _without_nan(a, 0, "nancumsum"), axis, dtype, out, "nancumsum")
 
 
 @numpy_function
 def nancumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
     """Return `cumprod`, with each NaN counted as 1."""
-    return reductions.running_total(_without_nan(a, 1, "nancumprod"), axis, dtype, out, "nancumprod")
+    return reductions.running_total(multiply, _without_nan(a, 1, "nancumprod"), axis, dtype, out, "nancumprod")
 
 
 def _extremum(
@@ -89,12 +90,12 @@ def _extremum(
     x = as_array(a, caller)
     if not is_inexact(x.dtype):
         return reductions.extremum(x, is_max, axis, keepdims, initial, where, caller)
-    loser = _losing_value(x, is_max)
+    identity = _extremum_identity(x, is_max)
     has_number = _included(x, where, caller).any(reductions.reduction_axes(x, axis, caller), keepdims=keepdims)
     if initial is not NO_VALUE and initial is not None:  # An initial NaN is skipped like any other.
         start = as_array(initial, caller, x.dtype)
-        has_number, initial = has_number | ~ew.isnan(start), _without_nan(start, loser, caller)
-    best = reductions.extremum(_without_nan(x, loser, caller), is_max, axis, keepdims, initial, where, caller)
+        has_number, initial = has_number | ~ew.isnan(start), _without_nan(start, identity, caller)
+    best = reductions.extremum(_without_nan(x, identity, caller), is_max, axis, keepdims, initial, where, caller)
     return ew.where(has_number, best, math.nan)
 
 
@@ -124,24 +125,24 @@ def nanmin(
     return cast_for_out(_extremum(a, False, axis, keepdims, initial, where, "nanmin"), out, "nanmin")
 
 
-def _candidates(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Tensor:
-    """Return `a` with each NaN replaced by a number that cannot win. Raise if a slice has nothing else."""
+def _searchable(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Tensor:
+    """Return `a` with each NaN replaced by an infinity that is never preferred. Raise if a slice has nothing else."""
     x = as_array(a, caller).detach()
     has_only_nan = ew.isnan(x).all(reductions.reduction_axes(x, axis, caller))
-    raise_where(has_only_nan, ValueError, f"{caller}: a slice has no element other than NaN; drop it or fill it first")
-    return _without_nan(x, _losing_value(x, is_max), caller)
+    raise_if(has_only_nan, f"{caller}: a slice has no element other than NaN; drop it or fill it first")
+    return _without_nan(x, _extremum_identity(x, is_max), caller)
 
 
 @numpy_function
 def nanargmax(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
     """Return the `argmax` of the elements that are not NaN. Raise `ValueError` if there are no others."""
-    return reductions.argmax(_candidates(a, True, axis, "nanargmax"), axis, keepdims=keepdims)
+    return reductions.argmax(_searchable(a, True, axis, "nanargmax"), axis, keepdims=keepdims)
 
 
 @numpy_function
 def nanargmin(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
     """Return the `argmin` of the elements that are not NaN. Raise `ValueError` if there are no others."""
-    return reductions.argmin(_candidates(a, False, axis, "nanargmin"), axis, keepdims=keepdims)
+    return reductions.argmin(_searchable(a, False, axis, "nanargmin"), axis, keepdims=keepdims)
 
 
 def _check_can_hold_nan(x: Tensor, dtype: DTypeLike | None, out: Out, caller: str) -> None:
@@ -180,13 +181,14 @@ def _dispersion(
     keepdims: bool,
     where: ArrayLike,
     center: ArrayLike | NoValue | None,
-    caller: str,
+    *,
+    is_std: bool,
 ) -> Tensor:
-    """Compute `nanvar` or `nanstd`, whichever `caller` names."""
+    caller = "nanstd" if is_std else "nanvar"
     x = as_array(a, caller)
     _check_can_hold_nan(x, dtype, out, caller)
     axes, mask = as_axes(axis, x.ndim, caller), _included(x, where, caller)
-    result = reductions.masked_dispersion(x, axes, dtype, ddof, keepdims, mask, center, caller)
+    result = reductions.masked_dispersion(x, axes, dtype, ddof, keepdims, mask, center, caller, is_std)
     if is_inexact(x.dtype):
         result = ew.where(mask.sum(axes, keepdims=keepdims) > ddof, result, math.nan)
         result = result.astype(real_of(x.dtype) if dtype is None else dtype)
@@ -208,7 +210,7 @@ def nanvar(
 ) -> Tensor:
     """Return the `var` of the elements that are not NaN, or NaN if there are at most `ddof` of them."""
     ddof = reductions.as_correction(ddof, correction, "nanvar")
-    return _dispersion(a, axis, dtype, out, ddof, keepdims, where, mean, "nanvar")
+    return _dispersion(a, axis, dtype, out, ddof, keepdims, where, mean, is_std=False)
 
 
 @numpy_function
@@ -226,4 +228,4 @@ def nanstd(
 ) -> Tensor:
     """Return the `std` of the elements that are not NaN, or NaN if there are at most `ddof` of them."""
     ddof = reductions.as_correction(ddof, correction, "nanstd")
-    return _dispersion(a, axis, dtype, out, ddof, keepdims, where, mean, "nanstd")
+    return _dispersion(a, axis, dtype, out, ddof, keepdims, where, mean, is_std=True)

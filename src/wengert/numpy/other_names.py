@@ -19,7 +19,7 @@ _OUT_OF_SCOPE = [
         "compute with NumPy itself, and convert the result with .astype('int64')",
     ),
     ("objects and records", "object_ rec recarray record void", "use a list, or a dict with an array for each field"),
-    ("masked arrays", "ma", "use np.where, the argument where= of a reduction, or np.nanmean and its kin"),
+    ("masked arrays", "ma", "use np.where, the argument where= of a reduction, or np.nanmean and the like"),
     ("matrices", "asmatrix bmat matlib matrix", "use np.array or np.block, and multiply with @"),
     ("files", "fromfile fromregex genfromtxt load loadtxt memmap", "import numpy and write np.asarray(numpy.{}(...))"),
     ("files", "save savetxt savez savez_compressed", "import numpy and pass x.numpy() to numpy.{}"),

@@ -10,12 +10,13 @@ import numpy as np
 from wengert.arrays import arranging
 from wengert.arrays.creation import linspace, zeros
 from wengert.arrays.elementwise import floor
+from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.arrays.shaping import broadcast_to, concat, moveaxis
-from wengert.arrays.statistics import median
 from wengert.core.dtypes import is_inexact
 from wengert.core.shapes import as_axis, broadcasts_to
 from wengert.numpy import reductions
-from wengert.numpy.arguments import as_array, as_inexact, is_traced
+from wengert.numpy.arguments import as_array, as_inexact
+from wengert.numpy.quantiles import median
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
@@ -57,7 +58,7 @@ def _as_pairs(x: object, ndim: int, argument: str) -> Tensor:
 def _as_lengths(x: object, ndim: int, argument: str) -> Pairs:
     """Return an option that decides shapes as Python integers, on whose values `jit` guards."""
     pairs = _as_pairs(x, ndim, argument)
-    numbers = [[length.item() for length in pair] for pair in pairs] if is_traced(pairs) else pairs.numpy().tolist()
+    numbers = pairs.tolist() if is_concrete_on_host(pairs) else [[n.item() for n in pair] for pair in pairs]
     lengths = [[round(before), round(after)] for before, after in numbers]
     if any(min(pair) < 0 for pair in lengths):
         raise ValueError(f"pad: {argument} must not be negative, but is {x}")

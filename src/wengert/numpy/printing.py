@@ -11,40 +11,28 @@ from typing import Literal, TypeAlias, cast
 import numpy as np
 from numpy import get_printoptions, geterr, printoptions, set_printoptions
 
-from wengert.core.devices import DeviceArray
-from wengert.core.values import Tracer, unwrapped
-from wengert.numpy.creation import convert
-from wengert.tensors.frames import thread_state
+from wengert.numpy.arguments import NO_VALUE
+from wengert.numpy.creation import parse_array
+from wengert.numpy.value_dependent import has_known_values
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 from wengert.utils.source_info import warn
 
 __all__ = [
-    "array2string",
-    "array_repr",
-    "array_str",
-    "errstate",
-    "format_float_positional",
-    "format_float_scientific",
-    "get_printoptions",
-    "geterr",
-    "printoptions",
-    "set_printoptions",
-    "seterr",
+    "array2string", "array_repr", "array_str", "errstate", "format_float_positional", "format_float_scientific",
+    "get_printoptions", "geterr", "printoptions", "set_printoptions", "seterr",
 ]  # fmt: skip
 
 ErrorAction: TypeAlias = Literal["ignore", "warn", "raise", "call", "print", "log"] | None
+Trim: TypeAlias = Literal["k", ".", "0", "-"]  # What to do with trailing zeros and the decimal point.
 
 
 def _format(f: Callable[..., str], x: ArrayLike, *args: object, **options: object) -> str:
     """Call one of NumPy's formatting functions on the values of `x`. A traced array is described instead."""
     if isinstance(x, np.ndarray):
         return f(x, *args, **options)
-    array = convert(x, f.__name__)
-    value = unwrapped(thread_state.frame.read_with_history(array))
-    if isinstance(value, Tracer) and not isinstance(value, DeviceArray):
-        return repr(array)
-    return f(array.numpy(), *args, **options)
+    array = parse_array(x, f.__name__)
+    return f(array.numpy(), *args, **options) if has_known_values(array) else repr(array)
 
 
 def array_repr(
@@ -91,22 +79,43 @@ def array2string(
     )
 
 
-def _format_float(f: Callable[..., str], x: ArrayLike, *args: object, **options: object) -> str:
+def _format_float(f: Callable[..., str], x: ArrayLike, *options: object) -> str:
     """Call `f` on a scalar of NumPy's, whose dtype decides how many digits identify the number."""
-    return f(x.numpy()[()] if isinstance(x, Tensor) else x, *args, **options)
+    return f(x.numpy()[()] if isinstance(x, Tensor) else x, *options)
 
 
-def format_float_positional(x: ArrayLike, *args: object, **options: object) -> str:
-    """Return a number as text without an exponent. The options are those of NumPy's function."""
-    return _format_float(np.format_float_positional, x, *args, **options)
+def format_float_positional(
+    x: ArrayLike,
+    precision: int | None = None,
+    unique: bool = True,
+    fractional: bool = True,
+    trim: Trim = "k",
+    sign: bool = False,
+    pad_left: int | None = None,
+    pad_right: int | None = None,
+    min_digits: int | None = None,
+) -> str:
+    """Return a number as text without an exponent."""
+    options = precision, unique, fractional, trim, sign, pad_left, pad_right, min_digits
+    return _format_float(np.format_float_positional, x, *options)
 
 
-def format_float_scientific(x: ArrayLike, *args: object, **options: object) -> str:
-    """Return a number as text with an exponent. The options are those of NumPy's function."""
-    return _format_float(np.format_float_scientific, x, *args, **options)
+def format_float_scientific(
+    x: ArrayLike,
+    precision: int | None = None,
+    unique: bool = True,
+    trim: Trim = "k",
+    sign: bool = False,
+    pad_left: int | None = None,
+    exp_digits: int | None = None,
+    min_digits: int | None = None,
+) -> str:
+    """Return a number as text with an exponent."""
+    options = precision, unique, trim, sign, pad_left, exp_digits, min_digits
+    return _format_float(np.format_float_scientific, x, *options)
 
 
-def _warn_if_trapping(caller: str, *actions: ErrorAction) -> None:
+def _warn_if_errors_are_handled(caller: str, *actions: ErrorAction) -> None:
     """Warn if the program asks to be told of errors. It may still need the setting for NumPy's own arrays."""
     if action := next((x for x in actions if x in ("raise", "call", "print", "log")), None):
         warn(
@@ -124,20 +133,21 @@ def seterr(
     invalid: ErrorAction = None,
 ) -> Mapping[str, object]:
     """Set how NumPy's own arrays treat floating-point errors, and return the old settings. Tensors ignore them all."""
-    _warn_if_trapping("seterr", all, divide, over, under, invalid)
+    _warn_if_errors_are_handled("seterr", all, divide, over, under, invalid)
     return np.seterr(all, divide, over, under, invalid)
 
 
 def errstate(
     *,
+    call: object = NO_VALUE,
     all: ErrorAction = None,
     divide: ErrorAction = None,
     over: ErrorAction = None,
     under: ErrorAction = None,
     invalid: ErrorAction = None,
-    **options: object,
 ) -> np.errstate:
     """Return a context manager or decorator that applies the settings of `seterr` for a while."""
-    _warn_if_trapping("errstate", all, divide, over, under, invalid)
+    _warn_if_errors_are_handled("errstate", all, divide, over, under, invalid)
+    handler = {} if call is NO_VALUE else {"call": call}
     create = cast("Callable[..., np.errstate]", np.errstate)
-    return create(all=all, divide=divide, over=over, under=under, invalid=invalid, **options)
+    return create(all=all, divide=divide, over=over, under=under, invalid=invalid, **handler)

@@ -14,10 +14,9 @@ from wengert.arrays.arranging import pad
 from wengert.arrays.shaping import expand_dims, moveaxis, permute_dims
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints
-from wengert.numpy.arguments import Casting, as_array, as_dtype, check_cast
+from wengert.numpy.arguments import Casting, as_array, promote_as_arrays
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.methods import Order, Out
-from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 from wengert.utils.source_info import warn
@@ -33,28 +32,16 @@ Optimize: TypeAlias = bool | str | Sequence[object]
 _SUBLIST_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # These sort in the order of their positions.
 
 
-def as_factors(
-    caller: str, *operands: object, dtype: DTypeLike | None = None, casting: Casting = "safe"
-) -> list[Tensor]:
-    """Return `operands` in `dtype`, or in their common dtype. Unlike for a ufunc, a Python float counts as float64."""
-    arrays = [as_array(x, caller) for x in operands]
-    target = common_dtype(*[x.dtype for x in arrays]) if dtype is None else as_dtype(dtype, caller)
-    if dtype is not None or casting in ("no", "equiv"):
-        for x in arrays:
-            check_cast(x.dtype, target, casting, caller)
-    return [x if x.dtype is target else as_array(x, caller, target) for x in arrays]
-
-
 @numpy_function
 def dot(a: ArrayLike, b: ArrayLike, out: Out = None) -> Tensor:
     """Return the sum of products over the last axis of `a` and the second to last, or only, axis of `b`."""
-    return products.dot(*as_factors("dot", a, b))
+    return products.dot(*promote_as_arrays("dot", a, b))
 
 
 @numpy_function
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     """Return the dot product of the flattened arrays, with `a` conjugated."""
-    x, y = as_factors("vdot", a, b)
+    x, y = promote_as_arrays("vdot", a, b)
     if x.size != y.size:
         raise ValueError(f"vdot: shapes {x.shape} and {y.shape} must have the same number of elements")
     return products.dot(x.reshape(-1).conj(), y.reshape(-1))
@@ -63,7 +50,7 @@ def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
 @numpy_function
 def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     """Return the sum of products over the last axes of `a` and `b`. If one is a scalar, return their product."""
-    x, y = as_factors("inner", a, b)
+    x, y = promote_as_arrays("inner", a, b)
     if x.ndim and y.ndim and x.shape[-1] != y.shape[-1]:
         raise ValueError(f"inner: shapes {x.shape} and {y.shape} must have the same size along their last axes")
     return products.dot(x, y.mT if x.ndim and y.ndim > 1 else y)
@@ -72,13 +59,13 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
 @numpy_function
 def outer(a: ArrayLike, b: ArrayLike, out: Out = None) -> Tensor:
     """Return the matrix of the products of each element of `a` with each element of `b`. Both are flattened."""
-    return linalg.outer(*[x.reshape(-1) for x in as_factors("outer", a, b)])
+    return linalg.outer(*[x.reshape(-1) for x in promote_as_arrays("outer", a, b)])
 
 
 @numpy_function
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Ints] = 2) -> Tensor:
     """Return the sum of products over `axes`: a pair of lists, or a count of last axes of `a` and first axes of `b`."""
-    x, y = as_factors("tensordot", a, b)
+    x, y = promote_as_arrays("tensordot", a, b)
     return products.tensordot(x, y, list(axes) if isinstance(axes, np.ndarray | Tensor) and axes.ndim else axes)
 
 
@@ -126,7 +113,7 @@ def matmul(
     subok: bool = True,
 ) -> Tensor:
     """Return the matrix product `x1 @ x2`. Unlike NumPy's, this is a function and not a `ufunc` object."""
-    x, y = as_factors("matmul", x1, x2, dtype=dtype, casting=casting)
+    x, y = promote_as_arrays("matmul", x1, x2, dtype=dtype, casting=casting)
     left, right = (2 if operand.ndim > 1 else 1 for operand in (x, y))
     return _on_core_axes("matmul", products.matmul, (x, y), (left, right, left + right - 2), axes)
 
@@ -158,7 +145,7 @@ def vecdot(
         totals = products.vecdot(x, y)
         return expand_dims(totals, -1) if keepdims else totals
 
-    operands = as_factors("vecdot", x1, x2, dtype=dtype, casting=casting)
+    operands = promote_as_arrays("vecdot", x1, x2, dtype=dtype, casting=casting)
     return _on_core_axes("vecdot", product, operands, (1, 1, int(keepdims)), axes)
 
 
@@ -176,7 +163,7 @@ def matvec(
     subok: bool = True,
 ) -> Tensor:
     """Return the products of the matrices in `x1` with the vectors in `x2`. The leading axes broadcast."""
-    operands = as_factors("matvec", x1, x2, dtype=dtype, casting=casting)
+    operands = promote_as_arrays("matvec", x1, x2, dtype=dtype, casting=casting)
     return _on_core_axes("matvec", lambda a, x: (a @ x[..., None])[..., 0], operands, (2, 1, 1), axes)
 
 
@@ -194,7 +181,7 @@ def vecmat(
     subok: bool = True,
 ) -> Tensor:
     """Return the products of the conjugated vectors in `x1` with the matrices in `x2`. The leading axes broadcast."""
-    operands = as_factors("vecmat", x1, x2, dtype=dtype, casting=casting)
+    operands = promote_as_arrays("vecmat", x1, x2, dtype=dtype, casting=casting)
     return _on_core_axes("vecmat", lambda x, a: (x.conj()[..., None, :] @ a)[..., 0, :], operands, (1, 2, 1), axes)
 
 
@@ -244,7 +231,7 @@ def einsum(
     The order of the contractions is always optimized, so `optimize` changes nothing.
     """
     subscripts, arrays = _subscripts_and_arrays(operands, "einsum")
-    factors = as_factors("einsum", *arrays, dtype=dtype, casting=casting)
+    factors = promote_as_arrays("einsum", *arrays, dtype=dtype, casting=casting)
     if len(factors) == 1:
         (labels,), output, _ = contractions.parse_subscripts(subscripts, (factors[0].shape,))
         if output and set(labels) == set(output):
@@ -263,7 +250,7 @@ def einsum_path(*operands: object, optimize: Optimize = "greedy") -> tuple[list[
 @numpy_function
 def kron(a: ArrayLike, b: ArrayLike) -> Tensor:
     """Return the Kronecker product: an array of blocks, each of which is `b` times one element of `a`."""
-    x, y = as_factors("kron", a, b)
+    x, y = promote_as_arrays("kron", a, b)
     ndim = max(x.ndim, y.ndim)
     counts, block = ((1,) * (ndim - operand.ndim) + operand.shape for operand in (x, y))
     # The axes of `x` alternate with those of `y`, so that each pair can merge into one axis of the result.
@@ -281,7 +268,7 @@ def cross(
     """
     if axis is not None:
         axisa = axisb = axisc = axis
-    x, y = as_factors("cross", a, b)
+    x, y = promote_as_arrays("cross", a, b)
     x = moveaxis(x, as_axis(axisa, x.ndim, "cross", "axisa"), -1)
     y = moveaxis(y, as_axis(axisb, y.ndim, "cross", "axisb"), -1)
     sizes = {x.shape[-1], y.shape[-1]}

@@ -1,4 +1,4 @@
-"""Recognizes the functions of a user for which one batched call is sure to give the result of many separate calls.
+"""Recognizes a user's functions for which one call under `vmap` is sure to give the same results as a loop.
 
 Such a function is *pure*: it has no branch and no side effect, and it only combines its arguments, numbers and tensors
 with operators and with the functions of this package. The test reads bytecode. Anything that it does not know makes
@@ -68,8 +68,8 @@ def _is_pure_value(x: object, elementwise: bool, depth: int) -> bool:
 
 def _is_pure_name(name: str, elementwise: bool) -> bool:
     """Return whether the attribute `name`, of a tensor or of NumPy's namespaces, is a constant or a pure function."""
-    model = vars(np).get(name)
-    if name in _ELEMENTWISE_NAMES or (isinstance(model, np.ufunc) and model.signature is None):
+    namesake = vars(np).get(name)
+    if name in _ELEMENTWISE_NAMES or (isinstance(namesake, np.ufunc) and namesake.signature is None):
         return True
     if elementwise:
         return False

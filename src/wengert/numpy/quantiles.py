@@ -9,13 +9,15 @@ from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import full
 from wengert.arrays.indexing import take_along_axis
 from wengert.arrays.interpolation import lerp
+from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.sequences import cumulative_sum
 from wengert.arrays.shaping import concat
-from wengert.arrays.sorting import argsort, searchsorted
+from wengert.arrays.sorting import searchsorted
 from wengert.core.dtypes import DType, compute_dtype, float64, int64, is_inexact
 from wengert.core.shapes import as_axes
-from wengert.numpy.arguments import as_array, as_inexact, raise_where
+from wengert.numpy.arguments import as_array, as_inexact
 from wengert.numpy.reductions import cast_for_out, merge_axes, reduced_shape
+from wengert.numpy.sorting import lexicographic_order
 from wengert.numpy.statistics import broadcast_weights
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.methods import Out
@@ -36,7 +38,7 @@ def _plotting_position(alpha: float, beta: float) -> Method:
     return lambda n, q: n * q + (alpha + q * (1 - alpha - beta)) - 1
 
 
-# These methods give a whole position, so the result is one of the elements and keeps their dtype.
+# These methods give an integer position, so the result is one of the elements and keeps their dtype.
 _SELECTING_METHODS: dict[str, Method] = {
     "inverted_cdf": lambda n, q: ew.ceil(n * q) - 1,
     "closest_observation": lambda n, q: ew.round(n * q) - 1,
@@ -68,17 +70,12 @@ class _SortedRows:
     def __init__(self, rows: Tensor, skips_nan: bool, caller: str) -> None:
         self._rows, self._skips_nan, self._caller = rows, skips_nan, caller
         keys = rows.detach()
-        if rows.dtype.kind == "c":  # Two stable sorts order by the real part, and break ties by the imaginary part.
-            by_imag = argsort(keys.imag)
-            real = take_along_axis(ew.where(ew.isnan(keys), math.nan, keys.real), by_imag)
-            self.order = take_along_axis(by_imag, argsort(real))
-        else:
-            self.order = argsort(keys)
+        self.order = lexicographic_order([keys])
         counts = (~ew.isnan(keys)).sum(1, keepdims=True) if skips_nan else [[rows.shape[1]]]
         self.counts = as_array(counts, caller)
 
     def at(self, positions: Tensor) -> Tensor:
-        """Return the elements at the whole `positions` of each row. A position beyond either end means that end."""
+        """Return the elements at the integer `positions` of each row. A position beyond either end means that end."""
         inside = ew.maximum(ew.minimum(positions.detach().astype(int64), self.counts - 1), 0)
         return as_array(take_along_axis(self._rows, take_along_axis(self.order, inside)), self._caller)
 
@@ -101,12 +98,12 @@ class _SortedRows:
         return ew.where(ew.isnan(largest), largest.astype(results.dtype), results)
 
 
-def _median(a: ArrayLike, axis: Axes, out: Out, keepdims: bool, caller: str) -> Tensor:
+def _median(a: ArrayLike, axis: Axes, out: Out, keepdims: bool, caller: str, *, skips_nan: bool = False) -> Tensor:
     x = as_inexact(a, caller)
     axes = as_axes(axis, x.ndim, caller)
     if not x.size:
         return cast_for_out(x.mean(axes, keepdims=keepdims), out, caller)
-    rows = _SortedRows(merge_axes(x, axes), caller == "nanmedian", caller)
+    rows = _SortedRows(merge_axes(x, axes), skips_nan, caller)
     middle = rows.at(concat([(rows.counts - 1) // 2, rows.counts // 2], 1))
     medians = rows.with_nan(middle.mean(1, keepdims=True))
     return cast_for_out(medians.reshape(reduced_shape(x.shape, axes, keepdims)).astype(x.dtype), out, caller)
@@ -125,7 +122,7 @@ def nanmedian(
     a: ArrayLike, axis: Axes = None, out: Out = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Tensor:
     """Return the `median` of the elements that are not NaN, or NaN if there are no others."""
-    return _median(a, axis, out, keepdims, "nanmedian")
+    return _median(a, axis, out, keepdims, "nanmedian", skips_nan=True)
 
 
 def _weighted_positions(rows: _SortedRows, weights: Tensor, fractions: Tensor, caller: str) -> Tensor:
@@ -133,7 +130,7 @@ def _weighted_positions(rows: _SortedRows, weights: Tensor, fractions: Tensor, c
     running = cumulative_sum(take_along_axis(weights, rows.order), 1)
     total = running[:, -1:]
     is_unusable = (~ew.isfinite(total) | (total == 0)) & (rows.counts > 0)
-    raise_where(is_unusable, ValueError, f"{caller}: the weights of each slice must have a finite sum that is not 0")
+    raise_if(is_unusable, f"{caller}: the weights of each slice must have a finite sum that is not 0")
     # The leading elements without weight must not become the quantile 0.
     shares = ew.where(running == 0, -1, running / total).astype(fractions.dtype)
     return vmap(lambda row: searchsorted(row, fractions))(shares)
@@ -143,7 +140,7 @@ def _as_weights(weights: ArrayLike, x: Tensor, axis: Axes, method: str, skips_na
     if method != "inverted_cdf":
         raise ValueError(f'{caller}: weights need method="inverted_cdf", not {method!r}')
     w = as_array(broadcast_weights(weights, x, axis, caller).detach(), caller, float64)
-    raise_where(w < 0, ValueError, f"{caller}: weights must not be negative")
+    raise_if((w < 0).any(), f"{caller}: weights must not be negative")
     return ew.where(ew.isnan(x), 0, w) if skips_nan else w
 
 
@@ -156,21 +153,23 @@ def _quantile(
     keepdims: bool,
     weights: ArrayLike | None,
     caller: str,
+    *,
+    scale: int = 1,
+    skips_nan: bool = False,
 ) -> Tensor:
-    """Compute the one of `quantile`, `percentile`, `nanquantile` and `nanpercentile` that `caller` names."""
-    skips_nan, scale = caller.startswith("nan"), 100 if caller.endswith("percentile") else 1
+    """Return the quantiles at the fractions `q / scale`."""
     x, fractions = as_array(a, caller), as_inexact(q, caller) / scale
     if "c" in (x.dtype.kind, fractions.dtype.kind):
         raise TypeError(f"{caller}: complex numbers have no quantiles; take abs or real first")
     as_choice(method, _METHODS, caller, "method")
-    raise_where(~((fractions >= 0) & (fractions <= 1)), ValueError, f"{caller}: q must lie from 0 to {scale}")
+    raise_if(~((fractions >= 0) & (fractions <= 1)), f"{caller}: q must lie from 0 to {scale}")
     axes = as_axes(axis, x.ndim, caller)
     shape = (*fractions.shape, *reduced_shape(x.shape, axes, keepdims))
     w = None if weights is None else _as_weights(weights, x, axis, method, skips_nan, caller)
 
-    # In NumPy, the integers 0 and 1 select the extremes without interpolation, and a Python float widens no data.
-    has_whole_fractions = scale == 1 and not is_inexact(as_array(q, caller).dtype)
-    selects = method in _SELECTING_METHODS or (method == "linear" and has_whole_fractions)
+    # In NumPy, the integers 0 and 1 select the extremes without interpolation, and a Python float keeps float32 data.
+    q_is_integer = scale == 1 and not is_inexact(as_array(q, caller).dtype)
+    selects = method in _SELECTING_METHODS or (method == "linear" and q_is_integer)
     is_weak = isinstance(operand_type(q, caller), type)
     dtype = x.dtype if selects else common_dtype(x.dtype, float if is_weak else fractions.dtype)
     if not math.prod(x.shape[n] for n in axes):
@@ -230,7 +229,7 @@ def percentile(
     weights: ArrayLike | None = None,
 ) -> Tensor:
     """Return `quantile(a, q / 100)`, with the same options."""
-    return _quantile(a, q, axis, out, method, keepdims, weights, "percentile")
+    return _quantile(a, q, axis, out, method, keepdims, weights, "percentile", scale=100)
 
 
 @numpy_function
@@ -246,7 +245,7 @@ def nanquantile(
     weights: ArrayLike | None = None,
 ) -> Tensor:
     """Return the `quantile` of the elements that are not NaN, or NaN if there are no others."""
-    return _quantile(a, q, axis, out, method, keepdims, weights, "nanquantile")
+    return _quantile(a, q, axis, out, method, keepdims, weights, "nanquantile", skips_nan=True)
 
 
 @numpy_function
@@ -262,4 +261,4 @@ def nanpercentile(
     weights: ArrayLike | None = None,
 ) -> Tensor:
     """Return `nanquantile(a, q / 100)`, with the same options."""
-    return _quantile(a, q, axis, out, method, keepdims, weights, "nanpercentile")
+    return _quantile(a, q, axis, out, method, keepdims, weights, "nanpercentile", scale=100, skips_nan=True)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, SupportsIndex, TypeGuard, cast, overload
+from typing import Literal, SupportsIndex, cast, overload
 
 import numpy as np
 
 from wengert.arrays import creation, elementwise as ew
 from wengert.arrays.elementwise import where
+from wengert.arrays.nn_primitives import raise_if, with_derivative_of
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
+from wengert.core.dtypes import DTypeLike, float64, is_inexact
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes, checked_shape
-from wengert.numpy.arguments import as_array, as_dtype, promote
-from wengert.numpy.creation import raise_if_any, with_axes
+from wengert.numpy.arguments import as_array, as_dtype, promote, with_leading_axes
 from wengert.numpy.elementwise import log10, power
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.numpy_tensor import NumPyTensor, as_class, common_dtype
@@ -63,24 +63,11 @@ def arange(
     target = None if dtype is None else as_dtype(dtype, "arange")
     values = cast("Callable[..., np.ndarray]", np.arange)(*numbers, dtype=target)
     result = as_class(wrap(values.view(as_dtype(values.dtype, "arange"))), NumPyTensor)
-    if is_inexact(result.dtype):
-        # These terms are zero, so they add the derivatives and leave NumPy's rounding as it is.
-        if _may_have_derivative(start):
-            result = result + _zero_with_derivative(start, result.dtype)
-        if _may_have_derivative(step):
-            result = result + _zero_with_derivative(step, result.dtype) * creation.arange(
-                len(result), dtype=result.dtype
-            )
+    if is_inexact(result.dtype) and any(isinstance(x, Tensor) and is_inexact(x.dtype) for x in (start, step)):
+        # The formula supplies only the derivative, because NumPy rounds differently.
+        first, spacing = (as_array(given[name], "arange", result.dtype) for name in ("start", "step"))
+        result = with_derivative_of(result, first + spacing * creation.arange(len(result), dtype=result.dtype))
     return result if device is None else result.to(device)
-
-
-def _may_have_derivative(x: object) -> TypeGuard[Tensor]:
-    return isinstance(x, Tensor) and is_inexact(x.dtype)
-
-
-def _zero_with_derivative(x: Tensor, dtype: DType) -> Tensor:
-    x = as_array(x, "arange", dtype)
-    return x - x.detach()
 
 
 def _as_count(num: SupportsIndex, caller: str) -> int:
@@ -107,8 +94,8 @@ def _points(first: Tensor, last: Tensor, count: int, endpoint: bool, caller: str
     return points, step
 
 
-def _finished(points: Tensor, dtype: DTypeLike | None, axis: int, caller: str) -> Tensor:
-    """Move the axis of the points into place, and convert them."""
+def _move_axis_and_cast(points: Tensor, dtype: DTypeLike | None, axis: int, caller: str) -> Tensor:
+    """Move the first axis of `points` to `axis`, and convert them to `dtype`."""
     axis = as_axis(axis, points.ndim, caller)
     return as_array(moveaxis(points, 0, axis) if axis else points, caller, dtype)
 
@@ -157,7 +144,7 @@ def linspace(
     points, step = _points(first, last, _as_count(num, "linspace"), endpoint, "linspace")
     if dtype is not None and as_dtype(dtype, "linspace").kind in "iu":
         points = ew.floor(points)
-    points = _finished(points, dtype, axis, "linspace")
+    points = _move_axis_and_cast(points, dtype, axis, "linspace")
     points = points if device is None else points.to(device)
     return (points, step) if retstep else points
 
@@ -174,10 +161,11 @@ def logspace(
 ) -> Tensor:
     """Return `base` to the powers `linspace(start, stop, num)`. All three of them may be arrays."""
     base_ndim = as_array(base, "logspace").ndim
-    ends = [as_array(x, "logspace") if base_ndim else x for x in (start, stop)]  # NumPy does not keep them weak then.
+    # If `base` is an array, NumPy treats Python's numbers as float64 instead of adapting them to the other end point.
+    ends = [as_array(x, "logspace") if base_ndim else x for x in (start, stop)]
     first, last = promote("logspace", *ends, inexact=True)
-    exponents, _ = _points(with_axes(first, base_ndim), last, _as_count(num, "logspace"), endpoint, "logspace")
-    return _finished(power(base, exponents), dtype, axis, "logspace")
+    exponents, _ = _points(with_leading_axes(first, base_ndim), last, _as_count(num, "logspace"), endpoint, "logspace")
+    return _move_axis_and_cast(power(base, exponents), dtype, axis, "logspace")
 
 
 @numpy_function
@@ -195,13 +183,13 @@ def geomspace(
     requested = float64 if dtype is None else as_dtype(dtype, "geomspace")
     working = common_dtype(*[x.dtype for x in ends], requested, float)
     first, last = (as_array(x, "geomspace", working) for x in ends)
-    failed = raise_if_any((first == 0) | (last == 0), "geomspace: start and stop must not be zero; use linspace")
+    raise_if((first == 0) | (last == 0), "geomspace: start and stop must not be zero; use linspace")
     # Turn the sequence so that it starts on the positive real axis, away from the branch cut of the logarithm.
-    direction = as_array(where(failed, 1, ew.sign(first)), "geomspace")
+    direction = as_array(ew.sign(first), "geomspace")
     first, last = first / direction, last / direction
     exponents, _ = _points(log10(first), log10(last), count, endpoint, "geomspace")
     points = power(10.0, exponents)
     points[:1] = first
     if endpoint and count > 1:
         points[-1] = last
-    return _finished(points * direction, dtype, axis, "geomspace")
+    return _move_axis_and_cast(points * direction, dtype, axis, "geomspace")

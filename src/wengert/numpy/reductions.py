@@ -46,7 +46,7 @@ def broadcast_mask(where: ArrayLike, shape: Shape, caller: str) -> Tensor:
 
 
 def reduction_axes(x: Tensor, axis: Axes, caller: str) -> tuple[int, ...]:
-    """Return the axes that `axis` names. NumPy lets a scalar be summed or compared along an axis that it lacks."""
+    """Return the axes that `axis` names. NumPy accepts the axes 0 and -1 for a scalar, and reduces nothing."""
     return () if not x.ndim and axis in (0, -1) else as_axes(axis, x.ndim, caller)
 
 
@@ -259,7 +259,7 @@ def mean(
 
 
 def as_correction(ddof: float, correction: float | NoValue, caller: str) -> float:
-    """Return whichever of the two names for the lost degrees of freedom was given."""
+    """Return `ddof`, or `correction` if that was given, which is the Array API's name for it."""
     if correction is not NO_VALUE and ddof != 0:
         raise ValueError(f"{caller}: correction is another name for ddof, so give only one of them")
     return check_real_scalar(ddof if correction is NO_VALUE else correction, caller, "ddof")
@@ -274,8 +274,9 @@ def masked_dispersion(
     mask: Tensor | None,
     center: ArrayLike | NoValue | None,
     caller: str,
+    is_std: bool,
 ) -> Tensor:
-    """Return the variance of the elements that `mask` selects, or its square root if `caller` is `std` or `nanstd`."""
+    """Return the variance of the elements that `mask` selects, or with `is_std` its square root."""
     x = as_inexact(x, caller)
     target = None if dtype is None else as_dtype(dtype, caller)
     wide = x.astype(compute_dtype(x.dtype if target is None else common_dtype(x.dtype, target)), copy=False)
@@ -291,7 +292,7 @@ def masked_dispersion(
     total = squares.sum(axes, None if is_inexact(target) else target, keepdims=keepdims)
     count = math.prod(x.shape[n] for n in axes) if mask is None else mask.sum(axes, keepdims=keepdims)
     result = total / ew.maximum(count - ddof, 0)
-    if caller.endswith("std"):
+    if is_std:
         result = ew.where(result == 0, 0, ew.sqrt(result))  # The square root has no derivative at 0.
     return ew.where((count > 0) | (count > ddof), result, math.nan).astype(target)
 
@@ -304,16 +305,17 @@ def _dispersion(
     keepdims: bool,
     where: ArrayLike,
     center: ArrayLike | NoValue | None,
-    caller: str,
+    *,
+    is_std: bool,
 ) -> Tensor:
-    """Compute `var` or `std`, whichever `caller` names."""
+    caller = "std" if is_std else "var"
     x = as_array(a, caller)
     axes = as_axes(axis, x.ndim, caller)
     # Without degrees of freedom the methods give NaN, whereas NumPy divides by 0.
     if dtype is None and where is True and center is NO_VALUE and math.prod([x.shape[n] for n in axes]) > ddof:
-        return (x.std if caller == "std" else x.var)(axis, correction=ddof, keepdims=keepdims)
+        return (x.std if is_std else x.var)(axis, correction=ddof, keepdims=keepdims)
     mask = None if where is True else broadcast_mask(where, x.shape, caller)
-    return masked_dispersion(x, axes, dtype, ddof, keepdims, mask, center, caller)
+    return masked_dispersion(x, axes, dtype, ddof, keepdims, mask, center, caller, is_std)
 
 
 @numpy_function
@@ -334,7 +336,7 @@ def var(
     `correction` is another name for `ddof`. `mean` is the center, if it is known, with the reduced axes kept.
     """
     ddof = as_correction(ddof, correction, "var")
-    return cast_for_out(_dispersion(a, axis, dtype, ddof, keepdims, where, mean, "var"), out, "var")
+    return cast_for_out(_dispersion(a, axis, dtype, ddof, keepdims, where, mean, is_std=False), out, "var")
 
 
 @numpy_function
@@ -352,18 +354,23 @@ def std(
 ) -> Tensor:
     """Return the square root of `var`. Where all elements are equal, the gradient is 0."""
     ddof = as_correction(ddof, correction, "std")
-    return cast_for_out(_dispersion(a, axis, dtype, ddof, keepdims, where, mean, "std"), out, "std")
+    return cast_for_out(_dispersion(a, axis, dtype, ddof, keepdims, where, mean, is_std=True), out, "std")
 
 
 def running_total(
-    a: ArrayLike, axis: int | None, dtype: DTypeLike | None, out: Out, caller: str, include_initial: bool = False
+    f: ufunc[Tensor],
+    a: ArrayLike,
+    axis: int | None,
+    dtype: DTypeLike | None,
+    out: Out,
+    caller: str,
+    include_initial: bool = False,
 ) -> Tensor:
-    """Return the running product if the name `caller` ends in "prod", and otherwise the running sum."""
-    x = as_array(a, caller)
-    x, axis = along_axis(x if x.ndim else x.reshape(1), axis, caller)
+    """Return the running sum if `f` is `add`, or the running product if it is `multiply`."""
+    x, axis = along_axis(a, axis, caller, min_ndim=1)
     if dtype is None and out is not None:
         dtype = common_dtype(x.dtype, as_target(out, caller, "out").dtype)
-    accumulate = sequences.cumulative_prod if caller.endswith("prod") else sequences.cumulative_sum
+    accumulate = sequences.cumulative_prod if f is multiply else sequences.cumulative_sum
     totals = accumulate(as_array(x, caller, dtype), axis, include_initial=include_initial)
     return cast_for_out(totals if dtype is None else as_array(totals, caller, dtype), out, caller)
 
@@ -371,16 +378,16 @@ def running_total(
 @numpy_function
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
     """Return the running sum along `axis`, by default of the flattened array."""
-    return running_total(a, axis, dtype, out, "cumsum")
+    return running_total(add, a, axis, dtype, out, "cumsum")
 
 
 @numpy_function
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> Tensor:
     """Return the running product along `axis`, by default of the flattened array."""
-    return running_total(a, axis, dtype, out, "cumprod")
+    return running_total(multiply, a, axis, dtype, out, "cumprod")
 
 
-def _with_definite_axis(x: ArrayLike, axis: int | None, caller: str) -> Tensor:
+def _require_axis(x: ArrayLike, axis: int | None, caller: str) -> Tensor:
     array = as_array(x, caller)
     if axis is None and array.ndim > 1:
         raise ValueError(f"{caller}: shape {array.shape} has several axes; say which with axis=")
@@ -399,7 +406,7 @@ def cumulative_sum(
 ) -> Tensor:
     """Return the running sum along `axis`, which only a vector may omit. With `include_initial`, it starts with 0."""
     caller = "cumulative_sum"
-    return running_total(_with_definite_axis(x, axis, caller), axis, dtype, out, caller, include_initial)
+    return running_total(add, _require_axis(x, axis, caller), axis, dtype, out, caller, include_initial)
 
 
 @numpy_function
@@ -414,4 +421,4 @@ def cumulative_prod(
 ) -> Tensor:
     """Return the running product along `axis`, which only a vector may omit. With `include_initial`, 1 comes first."""
     caller = "cumulative_prod"
-    return running_total(_with_definite_axis(x, axis, caller), axis, dtype, out, caller, include_initial)
+    return running_total(multiply, _require_axis(x, axis, caller), axis, dtype, out, caller, include_initial)

@@ -44,8 +44,9 @@ from wengert.core import dtypes
 from wengert.core.dtypes import DType, DTypeLike
 from wengert.core.shapes import Ints, as_shape
 from wengert.numpy.arguments import Casting, as_array, as_dtype
-from wengert.numpy.creation import Layout, array, convert, zeros
+from wengert.numpy.creation import array, parse_array, zeros
 from wengert.tensors.conversion_checks import check_conversion
+from wengert.tensors.methods import Order
 from wengert.tensors.numpy_argument import NumpyArgument
 from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor, as_class, common_dtype, natural_dtype, operand_type
 from wengert.tensors.operands import ArrayLike, flatten_for_promotion
@@ -54,75 +55,13 @@ from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor
 
 __all__ = [
-    "ComplexWarning",
-    "False_",
-    "True_",
-    "bool",
-    "bool_",
-    "byte",
-    "can_cast",
-    "cdouble",
-    "clongdouble",
-    "complex64",
-    "complex128",
-    "complexfloating",
-    "csingle",
-    "double",
-    "dtype",
-    "e",
-    "euler_gamma",
-    "exceptions",
-    "finfo",
-    "float16",
-    "float32",
-    "float64",
-    "floating",
-    "generic",
-    "half",
-    "iinfo",
-    "inexact",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "int_",
-    "intc",
-    "integer",
-    "intp",
-    "iscomplexobj",
-    "isdtype",
-    "isrealobj",
-    "isscalar",
-    "issubdtype",
-    "iterable",
-    "long",
-    "longdouble",
-    "longlong",
-    "min_scalar_type",
-    "nan",
-    "ndarray",
-    "newaxis",
-    "number",
-    "pi",
-    "promote_types",
-    "result_type",
-    "short",
-    "signedinteger",
-    "single",
-    "typecodes",
-    "ubyte",
-    "uint",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "uintc",
-    "uintp",
-    "ulong",
-    "ulonglong",
-    "unsignedinteger",
-    "ushort",
+    "ComplexWarning", "False_", "True_", "bool", "bool_", "byte", "can_cast", "cdouble", "clongdouble", "complex64",
+    "complex128", "complexfloating", "csingle", "double", "dtype", "e", "euler_gamma", "exceptions", "finfo", "float16",
+    "float32", "float64", "floating", "generic", "half", "iinfo", "inexact", "inf", "int8", "int16", "int32", "int64",
+    "int_", "intc", "integer", "intp", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable",
+    "long", "longdouble", "longlong", "min_scalar_type", "nan", "ndarray", "newaxis", "number", "pi", "promote_types",
+    "result_type", "short", "signedinteger", "single", "typecodes", "ubyte", "uint", "uint8", "uint16", "uint32",
+    "uint64", "uintc", "uintp", "ulong", "ulonglong", "unsignedinteger", "ushort",
 ]  # fmt: skip
 
 
@@ -137,7 +76,7 @@ def _numpy_class(x: object) -> type:
     return type(x)
 
 
-class ArrayType(type):
+class NdarrayType(type):
     """The class of `ndarray`, which stands for tensors and NumPy's arrays alike."""
 
     def __instancecheck__(cls, x: object) -> builtins.bool:
@@ -169,7 +108,7 @@ class ArrayType(type):
         buffer: ArrayLike | bytes | bytearray | memoryview | None = None,
         offset: int = 0,
         strides: Ints | None = None,
-        order: Layout = None,
+        order: Order = None,
     ) -> Tensor:
         if buffer is None:
             return zeros(shape, dtype, order)
@@ -185,7 +124,7 @@ if TYPE_CHECKING:
     ndarray = Tensor
 else:
 
-    class ndarray(metaclass=ArrayType):  # noqa: N801
+    class ndarray(metaclass=NdarrayType):  # noqa: N801
         """The type of arrays, for `isinstance` and annotations. `ndarray(shape, dtype)` is `empty(shape, dtype)`.
 
         Every tensor is an instance, except for the counterparts of NumPy's scalars, and so are NumPy's own arrays.
@@ -193,7 +132,10 @@ else:
 
 
 class NumberType(type):
-    """The class of `float64` and its kin. Each derives from NumPy's type, so that NumPy accepts it as a dtype."""
+    """The class of `float64`, `int32` and the other scalar types.
+
+    Each derives from NumPy's type, so that NumPy accepts it as a dtype.
+    """
 
     _dtype: DType
 
@@ -203,7 +145,7 @@ class NumberType(type):
             if cls._dtype.kind != "c" or len(imag) > 1:
                 raise TypeError(f"{cls.__name__}: expected one number or array, but got {1 + len(imag)}; pass a list")
             value = cls(value) + cls(imag[0]) * 1j
-        result = convert(value, cls.__name__, cls._dtype)
+        result = parse_array(value, cls.__name__, cls._dtype)
         return result if result.shape else as_class(result.copy(), NumPyScalar)
 
     def __instancecheck__(cls, x: object) -> builtins.bool:

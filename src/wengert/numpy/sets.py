@@ -16,7 +16,7 @@ from wengert.arrays.indexing import take, take_along_axis
 from wengert.arrays.sequences import cumulative_sum
 from wengert.arrays.sorting import UniqueAll, UniqueCounts, UniqueInverse, describe_runs
 from wengert.core.dtypes import bool_, int64, is_inexact
-from wengert.numpy.arguments import along_axis, as_array, promote
+from wengert.numpy.arguments import along_axis, as_array, promote, promote_as_arrays
 from wengert.numpy.sorting import lexicographic_order, searchsorted, sort
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.operands import ArrayLike
@@ -186,8 +186,8 @@ def _as_set(x: ArrayLike, assume_unique: bool, caller: str) -> Tensor:
     return array.reshape(-1) if assume_unique else _distinct(array)
 
 
-def _joined(first: Tensor, second: Tensor, caller: str) -> Tensor:
-    return shaping.concat(promote(caller, first, second), axis=None)
+def _joined(first: ArrayLike, second: ArrayLike, caller: str) -> Tensor:
+    return shaping.concat(promote_as_arrays(caller, first, second), axis=None)
 
 
 @numpy_function
@@ -211,7 +211,7 @@ def intersect1d(
 @numpy_function
 def union1d(ar1: ArrayLike, ar2: ArrayLike) -> Tensor:
     """Return the sorted elements that either array has."""
-    return _distinct(_joined(as_array(ar1, "union1d"), as_array(ar2, "union1d"), "union1d"))
+    return _distinct(_joined(ar1, ar2, "union1d"))
 
 
 @numpy_function

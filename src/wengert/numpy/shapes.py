@@ -11,11 +11,12 @@ import numpy as np
 from wengert.arrays import arranging, shaping
 from wengert.arrays.creation import arange, zeros
 from wengert.arrays.indexing import take
+from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.core import shapes
 from wengert.core.dtypes import int64
 from wengert.core.shapes import Ints, Shape, as_axes, as_axis, as_int, as_ints, as_shape, broadcasts_to
 from wengert.core.values import Value
-from wengert.numpy.arguments import as_array, is_traced
+from wengert.numpy.arguments import as_array, require_ndim, with_leading_axes
 from wengert.numpy.wrapping import numpy_function
 from wengert.ops.broadcasting import Broadcast
 from wengert.tensors.cell import Cell
@@ -49,19 +50,6 @@ def size(a: ArrayLike, axis: Ints | None = None) -> int:
     """Return the number of elements of `a`, or the number along one or more axes."""
     sizes = shape(a)
     return math.prod(sizes[dim] for dim in as_axes(axis, len(sizes), "size"))
-
-
-def with_min_axes(x: object, count: int, caller: str) -> Tensor:
-    """Return `x` as an array, or raise `ValueError` if it has fewer than `count` axes."""
-    array = as_array(x, caller)
-    if array.ndim < count:
-        raise ValueError(f"{caller}: the array needs {count} or more axes, but has shape {array.shape}; reshape it")
-    return array
-
-
-def with_leading_axes(x: Tensor, count: int) -> Tensor:
-    """Return `x` with axes of size 1 in front, so that it has at least `count` axes."""
-    return x if x.ndim >= count else x.reshape((1,) * (count - x.ndim) + x.shape)
 
 
 # Reshaping
@@ -150,7 +138,7 @@ permute_dims = transpose
 @numpy_function
 def matrix_transpose(x: ArrayLike, /) -> Tensor:
     """Return a view of `x` with its last two axes swapped."""
-    return with_min_axes(x, 2, "matrix_transpose").mT
+    return require_ndim(x, 2, "matrix_transpose").mT
 
 
 @numpy_function
@@ -228,13 +216,13 @@ def flip(m: ArrayLike, axis: Ints | None = None) -> Tensor:
 @numpy_function
 def fliplr(m: ArrayLike) -> Tensor:
     """Return a view of `m` with the columns reversed."""
-    return with_min_axes(m, 2, "fliplr")[:, ::-1]
+    return require_ndim(m, 2, "fliplr")[:, ::-1]
 
 
 @numpy_function
 def flipud(m: ArrayLike) -> Tensor:
     """Return a view of `m` with the rows reversed."""
-    return with_min_axes(m, 1, "flipud")[::-1]
+    return require_ndim(m, 1, "flipud")[::-1]
 
 
 @numpy_function
@@ -262,7 +250,7 @@ def roll(a: ArrayLike, shift: ArrayLike, axis: Ints | None = None) -> Tensor:
     shifts = as_array(shift, "roll", int64)
     if shifts.ndim > 1:
         raise ValueError(f"roll: shift must be a number or a vector, but has shape {shifts.shape}")
-    if not is_traced(shifts):
+    if is_concrete_on_host(shifts):
         return arranging.roll(array, static_values(shifts, "roll").tolist(), axis)
     rolled = array.ravel() if axis is None else array
     axes = [as_axis(dim, rolled.ndim, "roll") for dim in as_ints(0 if axis is None else axis, "roll", "axis")]

@@ -12,10 +12,11 @@ from wengert.arrays import shaping, sorting
 from wengert.arrays.creation import zeros
 from wengert.arrays.elementwise import isnan, where
 from wengert.arrays.indexing import take_along_axis
+from wengert.arrays.nn_primitives import check_in_range, raise_if
 from wengert.arrays.sequences import cumulative_sum
 from wengert.core.dtypes import complex64, complex128, int64
 from wengert.core.shapes import as_axis
-from wengert.numpy.arguments import along_axis, as_array, as_indices, check_range, promote
+from wengert.numpy.arguments import along_axis, as_array, as_indices, promote_as_arrays
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
@@ -82,8 +83,7 @@ def argsort(
 ) -> Tensor:
     """Return the indices that sort along `axis`. Equal elements always keep their order."""
     _check_sort_options(kind, order, stable, "argsort")
-    x = as_array(a, "argsort")
-    x, axis = along_axis(x if x.ndim else x[None], axis, "argsort")
+    x, axis = along_axis(a, axis, "argsort", min_ndim=1)
     return lexicographic_order([x], axis)
 
 
@@ -118,7 +118,7 @@ def _check_partition(x: Tensor, kth: ArrayLike, axis: int, kind: str, caller: st
     positions, size = as_indices(positions, caller, "kth"), x.shape[axis]
     if x.size:
         message = f"{caller}: kth {{}} is out of range for axis {axis} of shape {x.shape}"
-        check_range(positions, -size, size - 1, ValueError, message)
+        check_in_range(positions, size - 1, ValueError, message, caller, first=-size)
 
 
 @numpy_function
@@ -149,8 +149,7 @@ def argpartition(
 ) -> Tensor:
     """Return indices that partition along `axis`. They are those of `argsort`, where NumPy promises less."""
     _check_no_fields(order, "argpartition")
-    x = as_array(a, "argpartition")
-    x, axis = along_axis(x if x.ndim else x[None], axis, "argpartition")
+    x, axis = along_axis(a, axis, "argpartition", min_ndim=1)
     _check_partition(x, kth, axis, kind, "argpartition")
     return lexicographic_order([x], axis)
 
@@ -173,7 +172,7 @@ def searchsorted(
 ) -> Tensor:
     """Return the indices at which the elements of `v` belong in the sorted vector `a`, or in `a[sorter]`."""
     caller = "searchsorted"
-    table, queries = promote(caller, as_array(a, caller), as_array(v, caller))
+    table, queries = promote_as_arrays(caller, a, v)
     if table.ndim != 1:
         raise ValueError(f"{caller}: a must be a vector, not of shape {table.shape}")
     if side not in ("left", "right"):
@@ -183,7 +182,7 @@ def searchsorted(
         if order.shape != table.shape:
             raise ValueError(f"{caller}: sorter must have the shape of a, {table.shape}, not {order.shape}")
         message = f"{caller}: sorter has the index {{}}, which is out of range for shape {table.shape}"
-        table = table[check_range(order, 0, table.size - 1, ValueError, message)]
+        table = table[check_in_range(order, table.size - 1, ValueError, message, caller)]
     return (_search_by_merging if table.dtype.kind == "c" else sorting.searchsorted)(table, queries, side)
 
 
@@ -196,6 +195,6 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
     if edges.ndim != 1:
         raise ValueError(f"digitize: bins must be a vector, not of shape {edges.shape}")
     ascends, descends = (edges[:-1] < edges[1:]).any(), (edges[:-1] > edges[1:]).any()
-    check_range(ascends & descends, 0, 0, ValueError, "digitize: bins must either ascend or descend; sort them")
+    raise_if(ascends & descends, "digitize: bins must either ascend or descend; sort them")
     indices = searchsorted(where(descends, edges[::-1], edges), values, "left" if right else "right")
     return where(descends, len(edges) - indices, indices)

@@ -9,10 +9,11 @@ import numpy as np
 
 from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import full, zeros
+from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.shaping import broadcast_to, concat, permute_dims
 from wengert.core.dtypes import DTypeLike, float64, is_inexact, real_of
 from wengert.core.shapes import as_axes
-from wengert.numpy.arguments import as_array, as_dtype, raise_where
+from wengert.numpy.arguments import as_array, as_dtype
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike
@@ -70,7 +71,7 @@ def average(
     w = broadcast_weights(weights, x, axis, caller)
     w = as_array(w, caller, common_dtype(x.dtype if is_inexact(x.dtype) else float64, w.dtype))
     total = w.sum(axes, keepdims=keepdims)
-    raise_where(total == 0, ZeroDivisionError, f"{caller}: the weights sum to 0; give some element a weight")
+    raise_if(total == 0, f"{caller}: the weights sum to 0; give some element a weight", ZeroDivisionError)
     mean = (x * w).sum(axes, keepdims=keepdims) / total
     return (mean, total) if returned else mean
 
@@ -101,7 +102,7 @@ def _observation_weights(weights: ArrayLike | None, count: int, argument: str) -
         raise RuntimeError(
             f"cov: {argument} must have one number for each of {count} observations, not shape {w.shape}"
         )
-    raise_where(w < 0, ValueError, f"cov: {argument} must not be negative")
+    raise_if((w < 0).any(), f"cov: {argument} must not be negative")
     return w
 
 
@@ -113,7 +114,7 @@ def _covariance(data: Tensor, ddof: float, frequencies: Tensor | None, importanc
     if factors:
         weights = math.prod(factors[1:], start=factors[0])
         total = weights.sum()
-        raise_where(total == 0, ZeroDivisionError, "cov: the weights sum to 0; give some observation a weight")
+        raise_if(total == 0, "cov: the weights sum to 0; give some observation a weight", ZeroDivisionError)
         deviations = data - ((data * weights).sum(1, keepdims=True) / total).astype(data.dtype)
         weighted = deviations * weights
         degrees_of_freedom = total - (ddof if importances is None else ddof * (weights * importances).sum() / total)
@@ -155,7 +156,7 @@ def cov(
     importances = _observation_weights(aweights, data.shape[1], "aweights")
     if frequencies is not None:
         message = "cov: fweights must be whole numbers; pass other weights as aweights"
-        raise_where(frequencies != ew.round(frequencies), TypeError, message)
+        raise_if((frequencies != ew.round(frequencies)).any(), message, TypeError)
     matrix = _covariance(data, (0 if bias else 1) if ddof is None else ddof, frequencies, importances)
     return matrix[0, 0] if len(matrix) == 1 else matrix
 

@@ -1,15 +1,38 @@
-"""Reads the few facts about values on which the dtype or the length of one of NumPy's results depends.
+"""Tells whether Python can read the values of a tensor, and reads the few facts on which NumPy's results depend.
 
-For example, `eigvals` is real if no eigenvalue has an imaginary part. Such a function has a general result that is
-always correct, which NumPy narrows when the values allow it. So the fact need not be readable under every transform.
+For example, the dtype of `eigvals` is real if no eigenvalue has an imaginary part. The complex result is correct too,
+so where a transform hides the values, such a function returns its general result instead of raising.
 """
 
 from __future__ import annotations
 
-from wengert.core.values import WrapperTracer, strip_closed_tracers
+from collections.abc import Iterable
+
+from wengert.core.devices import DeviceArray
+from wengert.core.values import Tracer, Value, WrapperTracer, strip_closed_tracers, unwrapped
 from wengert.interpreters.batching import BatchTracer
+from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
+
+
+def _belongs_to_transform(value: Value) -> bool:
+    return isinstance(value, Tracer) and not isinstance(value, DeviceArray)
+
+
+def has_known_values(x: Tensor) -> bool:
+    """Return False if `jit` or `vmap` is tracing `x`. Unlike `is_concrete_on_host`, this holds on an accelerator."""
+    return not _belongs_to_transform(unwrapped(thread_state.frame.read_with_history(x)))
+
+
+def is_traced(x: Tensor) -> bool:
+    """Return whether `x` has history or belongs to a transform, so that Python numbers cannot stand in for it."""
+    return _belongs_to_transform(strip_closed_tracers(thread_state.frame.read(x)))
+
+
+def may_be_traced(arrays: Iterable[Tensor]) -> bool:
+    """Return whether a function of `arrays` is likely to be recorded, if only through tensors that it closes over."""
+    return thread_state.frame.parent is not None or any(map(is_traced, arrays))
 
 
 def known_minimum(counts: Tensor) -> int:

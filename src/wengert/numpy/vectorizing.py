@@ -18,8 +18,9 @@ from wengert.arrays import shaping
 from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, is_inexact
 from wengert.core.shapes import Shape, as_axis, as_int, broadcast_shapes
 from wengert.numpy.arguments import NO_VALUE, NoValue, as_array
-from wengert.numpy.mapping import as_results, is_traced, map_batched, may_be_traced, stack_results
+from wengert.numpy.mapping import as_results, map_batched, stack_results
 from wengert.numpy.purity import is_pure
+from wengert.numpy.value_dependent import is_traced, may_be_traced
 from wengert.numpy.wrapping import as_target
 from wengert.tensors.methods import Out
 from wengert.tensors.tensor import Tensor
@@ -60,7 +61,7 @@ def _broadcast_rows(x: Array, loop_shape: Shape, core_shape: Shape = ()) -> Arra
     return x.reshape((math.prod(loop_shape), *core_shape))
 
 
-def _widened(x: Tensor) -> Tensor:
+def _in_python_precision(x: Tensor) -> Tensor:
     """Return `x` with the precision of Python's numbers, which NumPy would pass to the function."""
     return x if x.dtype.kind == "b" else as_array(x, "vectorize", accumulation_dtype(x.dtype))
 
@@ -68,7 +69,7 @@ def _widened(x: Tensor) -> Tensor:
 def _elements(vector: Array) -> list[object]:
     """Return the elements as Python's objects, or as scalar tensors if they are traced."""
     if isinstance(vector, Tensor) and is_traced(vector):
-        return list(_widened(vector))
+        return list(_in_python_precision(vector))
     return cast("list[object]", vector.tolist())
 
 
@@ -222,7 +223,7 @@ class vectorize:  # noqa: N801
         else:
             dtypes = self._required_otypes()
         if can_batch and 0 not in shape and all(map(_holds_numbers, dtypes)):
-            batched = map_batched(f, [_widened(cast("Tensor", x)) for x in vectors], caller)
+            batched = map_batched(f, [_in_python_precision(cast("Tensor", x)) for x in vectors], caller)
             if batched is not None and [x.ndim for x in batched] == [1] * len(dtypes):
                 return [as_array(x, caller, dtype).reshape(shape) for x, dtype in zip(batched, dtypes, strict=True)]
         calls = itertools.islice(zip(*map(_elements, vectors), strict=True), len(results), None)
