@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 from matplotlib.figure import Figure
 
 import wengert as wg
@@ -64,6 +65,13 @@ CALLS = [
     "np.inner(x, x[:2]) + np.angle(np.fft.fft2(x))[1, 1]",
     "np.mean(x) * np.size(x) * np.ndim(x) * np.shape(x)[0] + np.zeros_like(x)",
     "np.round(x, 1) * x",
+    "np.cbrt(x) + np.add.reduce(x)",
+    "np.reshape(x, -1, order='F')",
+    "np.sum(x, where=x > 0) + np.nanmax(x)",
+    "np.histogram([0, 1, 1], 2, weights=x[0])[0]",
+    "np.pad(x, 1, 'mean')",
+    "np.linalg.qr(x, 'r')",
+    "np.sort(x * 1j).imag",
 ]
 
 
@@ -79,31 +87,65 @@ def test_numpy_functions_give_numpy_values_and_keep_the_gradient(wrap, call):
 
 @pytest.mark.parametrize(
     "call",
-    ["np.cbrt(x)", "np.add.reduce(x)", "np.reshape(x, -1, order='F')", "np.sum(x, where=x > 0)", "np.histogram(x)[0]",
-     "np.where(x > 0)[0]", "np.nanmax(x)", "np.add(1, x, out=np.zeros((3, 3)))"],
+    ["special.j0(x)", "special.airy(x)[0]", "special.jv.outer(x[0] ** 2, x[1] ** 2)", "np.lib.scimath.sqrt(x * x)",
+     "special.erf(x, dtype=float)"],
 )  # fmt: skip
-def test_an_unsupported_numpy_function_runs_on_arrays_and_has_no_derivative(call):
-    f, x = lambda x: eval(call, {"np": np, "x": x}), normal(3, 3)
-    assert_same(f(wg.tensor(x)), f(x))
-    if "np.where" not in call and "histogram" not in call:
-        with pytest.raises(TypeError, match=r"\.numpy\(\)"):
-            wg.grad(lambda x: wg.sum(f(x)))(x)
+def test_a_function_that_wengert_lacks_runs_on_arrays_and_has_no_derivative(call):
+    f, x = lambda x: eval(call, {"np": np, "special": scipy.special, "x": x}), normal(3, 3)
+    assert isinstance(f(wg.tensor(x)), np.ndarray)
+    assert_same([f(wg.tensor(x)), f(wg.Variable(x))], [f(x)] * 2)
+    with pytest.raises(TypeError, match=r"no derivative.*\.numpy\(\)"):
+        wg.grad(lambda x: wg.sum(f(x)))(x)
 
 
-def test_a_tensor_cannot_be_an_out_argument():
-    with pytest.raises(TypeError, match="out"):
-        np.cbrt(np.ones(2), out=wg.ones(2))
-    with pytest.raises(TypeError, match="scatter_add"):
-        np.add.at(wg.ones(2), [0], 1)
-
-
-@pytest.mark.parametrize(
-    "f", [lambda x: np.pad(x, 1, "mean"), lambda x: np.linalg.qr(x, "r"), lambda x: np.sort(x * 1j)]
-)
-def test_an_unsupported_option_runs_in_numpy_unless_it_would_lose_history(f):
+@pytest.mark.parametrize("f", [lambda x: np.linalg.qr(x, "raw"), lambda x: np.where(x > 0, "plus", "minus")])
+def test_an_argument_that_wengert_rejects_goes_to_numpy_unless_that_would_lose_history(f):
     assert_same(f(wg.asarray(normal(2, 2))), f(normal(2, 2)))
     with pytest.raises((TypeError, ValueError)):
-        f(wg.tensor(normal(2, 2), requires_grad=True))
+        wg.vmap(f)(normal(3, 2, 2))
+
+
+def test_a_rejected_argument_raises_for_a_tensor_with_history():
+    with pytest.raises(ValueError, match="qr: mode"):
+        np.linalg.qr(wg.Variable(normal(2, 2)), "raw")
+
+
+def test_scipy_s_special_functions_give_arrays_unless_a_derivative_is_needed():
+    x = normal(3)
+    assert isinstance(scipy.special.erf(wg.tensor(x)), np.ndarray)
+    assert_close(wg.grad(lambda x: scipy.special.erf(x).sum())(x), 2 / np.sqrt(np.pi) * np.exp(-x * x))
+
+
+def test_a_call_has_numpy_s_dtypes_and_its_result_keeps_the_rules_of_wg():
+    counts = wg.arange(3)
+    assert (np.mean(counts).dtype, np.sin(wg.ones(2)).dtype) == (np.float64, np.float32)
+    assert (np.cumsum(counts) / 3).dtype == (np.ones(3, int) / counts).dtype == wg.float32
+
+
+def test_numpy_s_functions_write_into_tensors():
+    def f(x):
+        y = wg.zeros(2, x.dtype)
+        assert np.square(x, out=y) is y
+        np.add.at(y, [0, 0], x)
+        return y.sum()
+
+    assert_close(wg.value_and_grad(f)(np.array([1.0, 2.0]))[1], [3, 5])
+
+
+def test_an_array_can_be_out_unless_that_would_lose_history():
+    out = np.zeros(2)
+    assert np.add(1, wg.ones(2), out=out) is out
+    assert out.tolist() == [2, 2]
+    for f in (np.sin, scipy.special.j0):
+        with pytest.raises(TypeError, match=r"\.numpy\(\)"):
+            f(wg.Variable([1.0, 2.0]), out=out)
+
+
+def test_a_function_that_wengert_lacks_cannot_write_into_a_tensor():
+    with pytest.raises(TypeError, match="cannot be `out`"):
+        scipy.special.j0(np.ones(2), out=wg.ones(2))
+    with pytest.raises(TypeError, match="cannot write into a tensor"):
+        scipy.special.j0.at(wg.ones(2), [0])
 
 
 class TestCopies:

@@ -64,9 +64,9 @@ def dispatch(function: Function, args: Sequence[object], kwargs: Mapping[str, ob
                 raise
     name = getattr(function, "__name__", str(function))
     if any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0]):
-        raise TypeError(f"{name}: a tensor cannot be `out`; assign the result to it instead")
+        raise TypeError(f"{name}: wengert lacks this function, so a tensor cannot be `out`; assign the result instead")
     if name == "at" and isinstance(args[0], Cell):  # NumPy would write through the read-only array
-        raise TypeError("ufunc.at cannot write into a tensor; use wg.scatter_add, or index assignment")
+        raise TypeError("at: wengert lacks this ufunc, so it cannot write into a tensor; assign to x[indices] instead")
     numpy_leaves = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
     differentiated = list(filter(conversion_checks.is_differentiated, cells))
     if differentiated and not is_from_viewer:

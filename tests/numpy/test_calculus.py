@@ -6,7 +6,7 @@ import pytest
 import wengert as wg
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_expressions import assert_raises_like_numpy, assert_same_as_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
     ],
 )
 def test_edge_cases_match_numpy(expression):
-    assert_same_as_numpy(expression)
+    assert_like_numpy(expression)
 
 
 @pytest.mark.parametrize(

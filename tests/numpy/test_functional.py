@@ -9,7 +9,7 @@ import pytest
 
 import wengert as wg
 import wengert.numpy as wnp
-from tests.support.numpy_calls import assert_like_numpy
+from tests.support.numpy_oracle import assert_same_outcome
 from wengert.numpy.purity import is_pure
 
 M = np.arange(6.0).reshape(2, 3)
@@ -95,7 +95,7 @@ CALLS = [
 
 @pytest.mark.parametrize("call", CALLS, ids=range(len(CALLS)))
 def test_edge_cases_match_numpy(call):
-    assert_like_numpy(call)
+    assert_same_outcome(call, epsilons=0)
 
 
 def test_the_users_code_keeps_its_default_dtype():

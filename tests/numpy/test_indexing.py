@@ -5,7 +5,7 @@ import pytest
 
 import wengert as wg
 import wengert.numpy as wnp
-from tests.support.numpy_calls import assert_like_numpy
+from tests.support.numpy_oracle import assert_same_outcome
 
 M = np.arange(6).reshape(2, 3)
 
@@ -91,7 +91,7 @@ WRITES = [
 
 @pytest.mark.parametrize("call", CALLS, ids=range(len(CALLS)))
 def test_edge_cases_match_numpy(call):
-    assert_like_numpy(call)
+    assert_same_outcome(call, epsilons=0)
 
 
 @pytest.mark.parametrize("write", WRITES, ids=range(len(WRITES)))
@@ -100,8 +100,8 @@ def test_writes_reach_tensors_and_numpy_arrays(write):
         write(library, x)
         return x
 
-    assert_like_numpy(lambda library: written(library, library.array(M)))
-    assert_like_numpy(lambda library: written(library, M.copy()))
+    assert_same_outcome(lambda library: written(library, library.array(M)))
+    assert_same_outcome(lambda library: written(library, M.copy()))
 
 
 def test_results_are_copies():

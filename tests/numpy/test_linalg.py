@@ -6,7 +6,7 @@ import pytest
 import wengert as wg
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_expressions import assert_raises_like_numpy, assert_same_as_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 SINGULAR = np.array([[1.0, 2.0], [2.0, 4.0]])
 REGULAR = np.array([[2.0, 1.0], [1.0, 3.0]])
@@ -48,7 +48,7 @@ ROTATION = np.array([[0.0, -1.0], [1.0, 0.0]])
     ],
 )
 def test_edge_cases_match_numpy(expression):
-    assert_same_as_numpy(expression)
+    assert_like_numpy(expression)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_edge_cases_match_numpy(call):
     ],
 )
 def test_errors_match_numpy(name, call):
-    assert_raises_like_numpy(name, call)
+    assert_raises_like_numpy(lambda np: call(getattr(np, name)), match=f"^{name}: ")
 
 
 def test_compiled_code_raises_for_a_slice_without_numbers():

@@ -6,7 +6,7 @@ import pytest
 import wengert as wg
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_snippets import assert_matches_numpy, assert_raises_like_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,11 @@ from tests.support.numpy_snippets import assert_matches_numpy, assert_raises_lik
     ],
 )
 def test_results_and_views_match_numpy(code):
-    assert_matches_numpy(code)
+    assert_like_numpy(code)
+
+
+def test_the_median_of_complex_numbers_pads_as_in_numpy():
+    assert_like_numpy("np.pad(z, 1, 'median')")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import wengert as wg
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_expressions import assert_raises_like_numpy, assert_same_as_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
     ],
 )
 def test_edge_cases_match_numpy(expression):
-    assert_same_as_numpy(expression)
+    assert_like_numpy(expression)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_errors_match_numpy(expression):
 
 def test_a_fit_of_deficient_rank_warns():
     with pytest.warns(np.exceptions.RankWarning, match="polyfit"):
-        assert_same_as_numpy("np.polyfit([1, 2], [1, 3], 3)")
+        assert_like_numpy("np.polyfit([1, 2], [1, 3], 3)")
 
 
 def test_compiled_roots_follow_the_zeros_of_each_call():

@@ -5,7 +5,7 @@ import pytest
 
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_expressions import assert_raises_like_numpy, assert_same_as_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
         "np.vecdot([1, 2], [3, 4], axis=0)",
         "np.tensordot([1, 2], [3, 4], 0)",
         "np.tensordot([[1, 2]], [[3, 4]], np.array([[1], [1]]))",
-        "np.einsum('i,i', [1, 2], [3, 4], optimize='optimal')",
+        "np.einsum('i,i', [1, 2], [3, 4], optimize='optimal')[()]",
         "np.einsum('', 2)",
         "np.einsum('i->', np.int8([100, 100]), dtype=float)",
         "np.einsum('i,i->i', [1.5], [2], dtype=int, casting='unsafe')",
@@ -30,7 +30,7 @@ from tests.support.numpy_expressions import assert_raises_like_numpy, assert_sam
     ],
 )
 def test_edge_cases_match_numpy(expression):
-    assert_same_as_numpy(expression)
+    assert_like_numpy(expression)
 
 
 @pytest.mark.parametrize(

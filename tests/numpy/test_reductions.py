@@ -54,7 +54,7 @@ def test_edge_cases_match_numpy(call):
     ],
 )
 def test_errors_match_numpy(name, call):
-    assert_raises_like_numpy(name, call)
+    assert_raises_like_numpy(lambda np: call(getattr(np, name)), match=f"^{name}: ")
 
 
 @pytest.mark.parametrize("f", [wnp.sum, wnp.prod, wnp.max, wnp.mean, wnp.cumsum])

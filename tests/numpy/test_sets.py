@@ -5,7 +5,7 @@ import pytest
 
 import wengert as wg
 import wengert.numpy as wnp
-from tests.support.numpy_calls import assert_like_numpy
+from tests.support.numpy_oracle import assert_same_outcome
 
 NANS = [np.nan, 2, 1, np.nan, 2]
 COMPLEX = [complex(np.nan, 1), 2j, complex(1, np.nan), 3, 2j]
@@ -34,7 +34,7 @@ CALLS = [
 
 @pytest.mark.parametrize("call", CALLS, ids=range(len(CALLS)))
 def test_edge_cases_match_numpy(call):
-    assert_like_numpy(call)
+    assert_same_outcome(call, epsilons=0)
 
 
 def test_gradient_goes_to_the_first_occurrence():

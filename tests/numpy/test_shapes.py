@@ -6,7 +6,7 @@ import pytest
 import wengert as wg
 import wengert.numpy as wnp
 from tests.support.assertions import assert_same
-from tests.support.numpy_snippets import assert_matches_numpy, assert_raises_like_numpy
+from tests.support.numpy_oracle import assert_like_numpy, assert_raises_like_numpy
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ from tests.support.numpy_snippets import assert_matches_numpy, assert_raises_lik
     ],
 )
 def test_results_and_views_match_numpy(code):
-    assert_matches_numpy(code)
+    assert_like_numpy(code)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import wengert as wg
 import wengert.numpy as wnp
-from tests.support.numpy_calls import assert_like_numpy
+from tests.support.numpy_oracle import assert_same_outcome
 
 PARTS = (np.nan, 1.0, np.inf, -2.0)
 COMPLEX = np.array([complex(real, imag) for real in PARTS for imag in PARTS] * 2)
@@ -42,7 +42,7 @@ CALLS = [
 
 @pytest.mark.parametrize("call", CALLS, ids=range(len(CALLS)))
 def test_edge_cases_match_numpy(call):
-    assert_like_numpy(call)
+    assert_same_outcome(call, epsilons=0)
 
 
 def test_sort_keeps_the_order_of_signed_zeros_and_nans():

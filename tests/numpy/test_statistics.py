@@ -34,7 +34,8 @@ def test_every_whole_percentile_matches_numpy(method):
         lambda np: np.quantile(MATRIX, [0, 0.5, 1], weights=[[1, 1, 0, 0], [0, 2, 0, 2]], **WEIGHTED),
         lambda np: np.nanpercentile(HOLES, [0, 50, 100], weights=[[1, 9, 1, 0]] * 3, **WEIGHTED),
         lambda np: [np.average(MATRIX, 0, returned=True), np.average(MATRIX > 3, weights=MATRIX.astype("float32"))],
-        lambda np: [np.cov([1.0]), np.cov([1, 2], ddof=2), np.cov(MATRIX, bias=True), np.cov(MATRIX[:0]), np.cov([])],
+        lambda np: [x[()] for x in (np.cov([1.0]), np.cov([1, 2], ddof=2), np.cov([]))],
+        lambda np: [np.cov(MATRIX, bias=True), np.cov(MATRIX[:0])],
         lambda np: [np.cov(MATRIX, fweights=[1, 2, 3, 4]), np.cov(MATRIX, aweights=[1, 2, 3, 4], ddof=0)],
         lambda np: [np.corrcoef([1, 1, 1], [1, 2, 3]), np.corrcoef(MATRIX[:0]), np.corrcoef(2.0)],
     ],
@@ -66,7 +67,7 @@ def test_edge_cases_match_numpy(call):
     ],
 )
 def test_errors_match_numpy(name, call):
-    assert_raises_like_numpy(name, call)
+    assert_raises_like_numpy(lambda np: call(getattr(np, name)), match=f"^{name}: ")
 
 
 def test_compiled_code_checks_weights_and_fractions():

@@ -387,7 +387,7 @@ class poly1d:  # noqa: N801
         return poly1d(other / self.coeffs) if _is_number(other) else polydiv(other, self)
 
     def __pow__(self, exponent: int) -> poly1d:
-        if not _is_number(exponent) or int(exponent) != exponent or exponent < 0:
+        if getattr(exponent, "ndim", 0) or int(exponent) != exponent or exponent < 0:
             raise ValueError(f"poly1d: the exponent must be a whole number that is not negative, not {exponent!r}")
         return functools.reduce(poly1d.__mul__, [self] * int(exponent), poly1d(1))
 
