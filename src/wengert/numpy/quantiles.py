@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import full
@@ -11,12 +11,12 @@ from wengert.arrays.indexing import take_along_axis
 from wengert.arrays.interpolation import lerp
 from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.sequences import cumulative_sum
-from wengert.arrays.shaping import concat
+from wengert.arrays.shaping import concat, moveaxis
 from wengert.arrays.sorting import searchsorted
 from wengert.core.dtypes import DType, compute_dtype, float64, int64, is_inexact
-from wengert.core.shapes import as_axes
+from wengert.core.shapes import Shape, as_axes
 from wengert.numpy.arguments import as_array, as_inexact
-from wengert.numpy.reductions import cast_for_out, merge_axes, reduced_shape
+from wengert.numpy.reductions import cast_for_out
 from wengert.numpy.sorting import lexicographic_order
 from wengert.numpy.statistics import broadcast_weights
 from wengert.numpy.wrapping import numpy_function
@@ -57,6 +57,17 @@ _METHODS: dict[str, Method] = {
     "normal_unbiased": _plotting_position(3 / 8, 3 / 8),
     **_SELECTING_METHODS,
 }
+
+
+def _reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    """Return the shape that is left of `shape` after a reduction over `axes`."""
+    return tuple(1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes)
+
+
+def _merge_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return `x` as a matrix, with one row for each element of the result of a reduction over `axes`."""
+    rows = moveaxis(x, tuple(axes), tuple(range(-len(axes), 0)))
+    return rows.reshape(math.prod(_reduced_shape(x.shape, axes, False)), math.prod(x.shape[n] for n in axes))
 
 
 class _SortedRows:
@@ -103,10 +114,10 @@ def _median(a: ArrayLike, axis: Axes, out: Out, keepdims: bool, caller: str, *, 
     axes = as_axes(axis, x.ndim, caller)
     if not x.size:
         return cast_for_out(x.mean(axes, keepdims=keepdims), out, caller)
-    rows = _SortedRows(merge_axes(x, axes), skips_nan, caller)
+    rows = _SortedRows(_merge_axes(x, axes), skips_nan, caller)
     middle = rows.at(concat([(rows.counts - 1) // 2, rows.counts // 2], 1))
     medians = rows.with_nan(middle.mean(1, keepdims=True))
-    return cast_for_out(medians.reshape(reduced_shape(x.shape, axes, keepdims)).astype(x.dtype), out, caller)
+    return cast_for_out(medians.reshape(_reduced_shape(x.shape, axes, keepdims)).astype(x.dtype), out, caller)
 
 
 @numpy_function
@@ -164,7 +175,7 @@ def _quantile(
     as_choice(method, _METHODS, caller, "method")
     raise_if(~((fractions >= 0) & (fractions <= 1)), f"{caller}: q must lie from 0 to {scale}")
     axes = as_axes(axis, x.ndim, caller)
-    shape = (*fractions.shape, *reduced_shape(x.shape, axes, keepdims))
+    shape = (*fractions.shape, *_reduced_shape(x.shape, axes, keepdims))
     w = None if weights is None else _as_weights(weights, x, axis, method, skips_nan, caller)
 
     # In NumPy, the integers 0 and 1 select the extremes without interpolation, and a Python float keeps float32 data.
@@ -177,12 +188,12 @@ def _quantile(
             raise IndexError(f"{caller}: shape {x.shape} has no element along axes {axes}; nan{caller} gives NaN then")
         return cast_for_out(full(shape, math.nan, dtype=common_dtype(x.dtype, float)), out, caller)
 
-    rows = _SortedRows(merge_axes(x, axes), skips_nan, caller)
+    rows = _SortedRows(_merge_axes(x, axes), skips_nan, caller)
     fractions = fractions.reshape(-1).astype(compute_dtype(fractions.dtype))
     if w is None:
         positions = _METHODS[method](rows.counts.astype(fractions.dtype), fractions)
     else:
-        positions = _weighted_positions(rows, merge_axes(w, axes), fractions, caller)
+        positions = _weighted_positions(rows, _merge_axes(w, axes), fractions, caller)
     results = rows.with_nan(rows.at(positions) if selects else rows.between(positions, dtype))
     return cast_for_out(as_array(results, caller).T.reshape(shape).astype(dtype), out, caller)
 

@@ -7,11 +7,9 @@ gradient of exactly 0. A call without `dtype`, `out`, `initial` or `where` goes 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from wengert.arrays import elementwise as ew, sequences
-from wengert.arrays.indexing import take_along_axis
-from wengert.arrays.shaping import broadcast_to, concat, moveaxis
+from wengert.arrays.shaping import broadcast_to
 from wengert.core.dtypes import DTypeLike, bool_, compute_dtype, is_inexact, real_of
 from wengert.core.shapes import Shape, as_axes, broadcasts_to
 from wengert.numpy.arguments import NO_VALUE, NoValue, along_axis, as_array, as_dtype, as_inexact
@@ -48,17 +46,6 @@ def broadcast_mask(where: ArrayLike, shape: Shape, caller: str) -> Tensor:
 def reduction_axes(x: Tensor, axis: Axes, caller: str) -> tuple[int, ...]:
     """Return the axes that `axis` names. NumPy accepts the axes 0 and -1 for a scalar, and reduces nothing."""
     return () if not x.ndim and axis in (0, -1) else as_axes(axis, x.ndim, caller)
-
-
-def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
-    """Return the shape that is left of `shape` after a reduction over `axes`."""
-    return tuple(1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes)
-
-
-def merge_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return `x` as a matrix, with one row for each element of the result of a reduction over `axes`."""
-    rows = moveaxis(x, tuple(axes), tuple(range(-len(axes), 0)))
-    return rows.reshape(math.prod(reduced_shape(x.shape, axes, False)), math.prod(x.shape[n] for n in axes))
 
 
 def reduce_with(
@@ -147,24 +134,14 @@ def extremum(
 ) -> Tensor:
     """Return the maximum of `a` if `is_max`, and otherwise the minimum."""
     x = as_array(a, caller)
-    is_complex = x.dtype.kind == "c"
     has_initial = initial is not NO_VALUE and initial is not None
     if not has_initial and not x.size and 0 in [x.shape[n] for n in as_axes(axis, x.ndim, caller)]:
         raise ValueError(f"{caller}: shape {x.shape} has no element to compare along axis={axis}; check the size first")
-    if not has_initial and where is True and x.ndim and not is_complex:
+    if not has_initial and where is True and x.ndim and x.dtype.kind != "c":
         return x.max(axis, keepdims=keepdims) if is_max else x.min(axis, keepdims=keepdims)
     if not has_initial and where is not True:
         raise ValueError(f"{caller}: where may leave no element, so also give the result for that case, as initial")
-    if not is_complex:
-        return reduce_with(maximum if is_max else minimum, x, axis, None, None, keepdims, initial, where, caller)
-    axes = reduction_axes(x, axis, caller)
-    rows = merge_axes(x, axes)
-    if has_initial:
-        start = as_array(initial, caller, x.dtype)
-        rows = ew.where(merge_axes(broadcast_mask(where, x.shape, caller), axes), rows, start)
-        rows = concat([broadcast_to(start, (len(rows), 1)), rows], 1)
-    best = take_along_axis(rows, _complex_argmax(rows if is_max else -rows, 1, True), 1)
-    return best.reshape(reduced_shape(x.shape, axes, keepdims)).astype(x.dtype)
+    return reduce_with(maximum if is_max else minimum, x, axis, None, None, keepdims, initial, where, caller)
 
 
 @numpy_function

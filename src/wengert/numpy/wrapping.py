@@ -40,9 +40,7 @@ def numpy_function(f: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         result = in_numpy_mode(f, args, kwargs)
         out = args[out_position] if out_position is not None and out_position < len(args) else kwargs.get("out")
-        if isinstance(out, tuple) and len(out) == 1:  # NumPy passes `out` to a ufunc such as `matmul` in a tuple.
-            (out,) = out
-        if out is None:
+        if only_out(out) is None:
             return as_numpy_result(result)
         casting = cast("Casting", kwargs.get("casting", "same_kind"))
         return cast("T", write_out(result, out, f.__name__, casting))
