@@ -17,7 +17,7 @@ from wengert.core.shapes import Ints, as_axis, as_ints
 from wengert.numpy.arguments import as_array
 from wengert.numpy.mapping import map_batched, stack_results
 from wengert.numpy.purity import is_library_function, is_pure
-from wengert.numpy.value_dependent import is_traced, may_be_traced
+from wengert.numpy.value_dependent import is_tracked, may_be_tracked
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
@@ -45,7 +45,7 @@ def apply_along_axis(
         return as_array(func1d(vector, *args, **kwargs), caller)
 
     batched = None
-    if (may_be_traced([x]) or is_library_function(func1d)) and is_pure(func1d, [*args, *kwargs.values()]):
+    if (may_be_tracked([x]) or is_library_function(func1d)) and is_pure(func1d, [*args, *kwargs.values()]):
         batched = map_batched(call, [vectors.reshape(count, x.shape[axis])], caller)
     if batched is not None:
         stacked = batched[0]
@@ -118,7 +118,7 @@ def piecewise(
         if not callable(piece):
             result[mask] = as_array(piece, caller, array.dtype)
             continue
-        can_use_where = is_traced(mask) and is_pure(piece, [*args, *kw.values()], elementwise=True)
+        can_use_where = is_tracked(mask) and is_pure(piece, [*args, *kw.values()], elementwise=True)
         # Floats never raise outside a function's domain, but integers can, as in `2 ** n`.
         if can_use_where and mask.shape == array.shape and (is_inexact(array.dtype) or not _can_select(mask)):
             result[...] = where(mask, as_array(piece(array.clone(), *args, **kw), caller, array.dtype), result)

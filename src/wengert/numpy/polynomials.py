@@ -24,10 +24,11 @@ from wengert.core.shapes import as_int
 from wengert.numpy import linalg
 from wengert.numpy.arguments import as_array, as_inexact, promote, promote_as_arrays, with_leading_axes
 from wengert.numpy.creation import parse_array
-from wengert.numpy.value_dependent import has_known_values, is_known_true, known_minimum
+from wengert.numpy.value_dependent import is_known_true, known_minimum
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.cell import root_of
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.reading import is_traced
 from wengert.tensors.tensor import Tensor
 
 __all__ = [
@@ -343,12 +344,12 @@ class poly1d:  # noqa: N801
         return np.array(self.coeffs, dtype, copy=copy)
 
     def __repr__(self) -> str:
-        if not has_known_values(self._all_coefficients):
+        if is_traced(self._all_coefficients):
             return f"poly1d({self._all_coefficients!r})"
         return repr(np.poly1d(self.coeffs.numpy()))
 
     def __str__(self) -> str:
-        if not has_known_values(self._all_coefficients):
+        if is_traced(self._all_coefficients):
             return repr(self)
         return str(np.poly1d(self.coeffs.numpy(), variable=self.variable))
 

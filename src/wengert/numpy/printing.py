@@ -13,8 +13,8 @@ from numpy import get_printoptions, geterr, printoptions, set_printoptions
 
 from wengert.numpy.arguments import NO_VALUE
 from wengert.numpy.creation import parse_array
-from wengert.numpy.value_dependent import has_known_values
 from wengert.tensors.operands import ArrayLike
+from wengert.tensors.reading import is_traced
 from wengert.tensors.tensor import Tensor
 from wengert.utils.source_info import warn
 
@@ -32,7 +32,7 @@ def _format(f: Callable[..., str], x: ArrayLike, *args: object, **options: objec
     if isinstance(x, np.ndarray):
         return f(x, *args, **options)
     array = parse_array(x, f.__name__)
-    return f(array.numpy(), *args, **options) if has_known_values(array) else repr(array)
+    return repr(array) if is_traced(array) else f(array.numpy(), *args, **options)
 
 
 def array_repr(

@@ -9,30 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from wengert.core.devices import DeviceArray
-from wengert.core.values import Tracer, Value, WrapperTracer, strip_closed_tracers, unwrapped
+from wengert.core.values import Tracer, WrapperTracer, strip_closed_tracers
 from wengert.interpreters.batching import BatchTracer
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
 
 
-def _belongs_to_transform(value: Value) -> bool:
+def is_tracked(x: Tensor) -> bool:
+    """Return whether `x` is traced or has history, so that Python numbers cannot stand in for it."""
+    value = strip_closed_tracers(thread_state.frame.read(x))
     return isinstance(value, Tracer) and not isinstance(value, DeviceArray)
 
 
-def has_known_values(x: Tensor) -> bool:
-    """Return False if `jit` or `vmap` is tracing `x`. Unlike `is_concrete_on_host`, this holds on an accelerator."""
-    return not _belongs_to_transform(unwrapped(thread_state.frame.read_with_history(x)))
-
-
-def is_traced(x: Tensor) -> bool:
-    """Return whether `x` has history or belongs to a transform, so that Python numbers cannot stand in for it."""
-    return _belongs_to_transform(strip_closed_tracers(thread_state.frame.read(x)))
-
-
-def may_be_traced(arrays: Iterable[Tensor]) -> bool:
+def may_be_tracked(arrays: Iterable[Tensor]) -> bool:
     """Return whether a function of `arrays` is likely to be recorded, if only through tensors that it closes over."""
-    return thread_state.frame.parent is not None or any(map(is_traced, arrays))
+    return thread_state.frame.parent is not None or any(map(is_tracked, arrays))
 
 
 def known_minimum(counts: Tensor) -> int:

@@ -20,7 +20,7 @@ from wengert.core.shapes import Shape, as_axis, as_int, broadcast_shapes
 from wengert.numpy.arguments import NO_VALUE, NoValue, as_array
 from wengert.numpy.mapping import as_results, map_batched, stack_results
 from wengert.numpy.purity import is_pure
-from wengert.numpy.value_dependent import is_traced, may_be_traced
+from wengert.numpy.value_dependent import is_tracked, may_be_tracked
 from wengert.numpy.wrapping import as_target
 from wengert.tensors.methods import Out
 from wengert.tensors.tensor import Tensor
@@ -68,14 +68,14 @@ def _in_python_precision(x: Tensor) -> Tensor:
 
 def _elements(vector: Array) -> list[object]:
     """Return the elements as Python's objects, or as scalar tensors if they are traced."""
-    if isinstance(vector, Tensor) and is_traced(vector):
+    if isinstance(vector, Tensor) and is_tracked(vector):
         return list(_in_python_precision(vector))
     return cast("list[object]", vector.tolist())
 
 
 def _first_element(vector: Array) -> object:
     """Return the first element in its own dtype, as NumPy does to find the dtypes of the results."""
-    return vector[0].numpy()[()] if isinstance(vector, Tensor) and not is_traced(vector) else vector[0]
+    return vector[0].numpy()[()] if isinstance(vector, Tensor) and not is_tracked(vector) else vector[0]
 
 
 def _columns(results: Sequence[object], count: int, caller: str) -> list[Sequence[object]]:
@@ -195,12 +195,12 @@ class vectorize:  # noqa: N801
         tensors = [x for x in operands if isinstance(x, Tensor)]
         can_batch = (
             len(tensors) == len(operands)
-            and may_be_traced(tensors)
+            and may_be_tracked(tensors)
             and is_pure(pyfunc, [given[key] for key in self.excluded if key in given])
         )
         if self._core_axes is None:
             # Python's integers do not overflow, so tensors cannot stand in for them.
-            can_batch = can_batch and all(is_inexact(x.dtype) or is_traced(x) for x in tensors)
+            can_batch = can_batch and all(is_inexact(x.dtype) or is_tracked(x) for x in tensors)
             results = self._map_elements(f, operands, can_batch)
         else:
             results = self._map_core_arrays(f, operands, can_batch, *self._core_axes)
