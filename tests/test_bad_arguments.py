@@ -137,6 +137,12 @@ VALID_BY_FUNCTION = {
     "iinfo": {"type": constant(wg.int8)},
     "optim.LBFGS": {"params": lambda: WEIGHT.assign(1)},
     **{f"{x}.load_state_dict": {"state": lambda x=x: INSTANCES[x]().state_dict()} for x in RESTORABLE},
+    "Tensor.compress": {"condition": constant([True, False])},
+    "Tensor.choose": {"self": ints(0, 1), "choices": constant([[1, 2], [3, 4]])},
+    "Tensor.partition": {"kth": constant(1)},
+    "Tensor.argpartition": {"kth": constant(1)},
+    "Tensor.searchsorted": {"self": lambda: wg.arange(3.0)},
+    "Tensor.swapaxes": {"axis1": constant(0), "axis2": constant(1)},
     "Tensor.item": {"self": ones()},
     "Tensor.backward": {"self": lambda: variable().sum()},
     "Tensor.register_hook": {"self": variable},
@@ -182,10 +188,12 @@ LEFT_OUT = {
     "distributed.init",
     "data.get_file",
     "devices",
+    "set_default_dtype",  # A valid dtype would change the default for all later tests.
 }
 LEFT_OUT |= {"GradientTape.stop_recording", "optim.LBFGS.step", "optim.LBFGS.apply_gradients"}
 # Parameters that are passed on to the user's code unchecked, or that can make a loop endless.
 UNCHECKED = {("callback", "args"), ("nn.Module.build", "kwargs"), ("while_loop", "cond_fun"), ("fori_loop", "upper")}
+UNCHECKED |= {("Tensor.put", "values")}  # As in NumPy, complex values give a warning.
 PUBLIC = dict(public_objects())
 CALLABLE = {name: f for name, f in PUBLIC.items() if callable(f) and name not in LEFT_OUT} | {
     f"{owner}.{name}": f

@@ -6,6 +6,7 @@ import typing
 from pathlib import Path
 
 import wengert as wg
+import wengert.numpy
 from tests.support.public_api import public_members, public_objects
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
@@ -66,6 +67,8 @@ def listing():
         }
         lines += [snapshot_line(f"{name}.{member}", x) for member, x in public_members(cls) if member not in inherited]
     lines += [f"{name}.{key}" for name, (x, keys) in instance_attributes().items() for key in keys if hasattr(x, key)]
+    # The signatures in `wengert.numpy` are NumPy's, which tests/numpy checks.
+    lines += [name for name, _ in public_objects(wengert.numpy, "numpy.")]
     return sorted(set(lines) - {"nn.Conv1D.output_padding", "nn.Conv2D.output_padding"})
 
 

@@ -730,7 +730,7 @@ NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the c
 # Collectives need a named axis. They are tested in transforms/test_pmap.py and in distributed/.
 NOT_OPS |= {"pmap", "pmax", "pmin", "all_gather", "all_to_all", "ppermute", "axis_index", "allgather", "alltoall"}
 NOT_OPS |= {"root", "sparse_jacobian", "sparse_hessian"}
-NOT_OPS |= {"devices", "device", "shard", "unshard"}
+NOT_OPS |= {"set_default_dtype", "devices", "device", "shard", "unshard"}
 NOT_OPS |= {"assertzero"}  # the derivative of a callback, in transforms/test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}
 NOT_OPS |= {"undifferentiable"}  # a NumPy function that we lack, in tensors/test_conversions.py

@@ -141,6 +141,10 @@ def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
         raise TypeError(f"{caller}: {data!r:.60} does not fit {dtype}; take its real part first") from None
     except OverflowError:
         raise OverflowError(f"{caller}: {data!r:.60} does not fit {dtype}; use a wider dtype") from None
+    except ValueError as error:
+        if "NaN" in str(error):
+            raise ValueError(f"{caller}: {data!r:.60} holds NaN, which does not fit {dtype}") from None
+        raise
 
 
 def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:

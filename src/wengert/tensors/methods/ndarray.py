@@ -7,15 +7,13 @@ from __future__ import annotations
 
 from typing import Generic, Literal, cast
 
-import numpy as np
-
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints
 from wengert.tensors import interop
 from wengert.tensors.cell import Cell
 from wengert.tensors.methods import Out, TensorT
 from wengert.tensors.methods.writes import WriteMethods
-from wengert.tensors.operands import ArrayLike
+from wengert.tensors.operands import ArrayLike, to_value
 from wengert.utils.habit_hooks import explains_arguments
 
 IndexMode = Literal["raise", "wrap", "clip"]
@@ -43,7 +41,7 @@ class NDArrayMethods(Cell, Generic[TensorT]):
 
     def fill(self, value: ArrayLike) -> None:
         """Set every element to the number `value`, as `x[...] = value` does."""
-        if np.size(cast("np.ndarray", value)) != 1:
+        if to_value(value, "fill").size != 1:
             raise ValueError("fill: the value must be one number; to copy an array in, write x[...] = array")
         self._overwrite(value)
 
