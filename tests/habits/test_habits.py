@@ -74,7 +74,7 @@ def test_few_spellings_appear_only_in_the_manual():
 
 def test_every_foreign_name_raises_its_advice():
     for habit in habits():
-        for owner in owners(habit) if habit.kind == "name" and habit.owner != "wg.special" else []:
+        for owner in owners(habit) if habit.kind == "name" else []:
             if not inspect.ismodule(vars(owner).get(habit.name) if inspect.ismodule(owner) else None):
                 with pytest.raises(AttributeError, match=re.escape(habit.advice)):
                     getattr(owner, habit.name)
