@@ -3,11 +3,13 @@
 import collections
 import copy
 import itertools
+import numbers
 import operator
 import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import wengert as wg
 import wengert.numpy as wnp
@@ -140,3 +142,78 @@ class TestScalars:
 
 def test_print_shows_what_numpy_shows():
     assert str(wnp.eye(2)) == str(np.eye(2))
+
+
+VIEWS = "m; m[1:]; m[1]; m[:, :2]; m[::2]; m[:, 1]; m.T; m.T[1]; m[::-1]; m[:, None]; m[1:][:, ::2].T; m[:, 4:]; m.T.T"
+RESHAPES = "v.ravel(); v.ravel('F'); v.reshape(-1); v.reshape(2, -1, order='F'); v.reshape(1, *v.shape); v.flat"
+
+
+@pytest.mark.parametrize("view", VIEWS.split("; "))
+@pytest.mark.parametrize("reshape", RESHAPES.split("; "))
+def test_a_reshape_is_a_view_only_where_it_is_in_numpy(view, reshape):
+    def written(xp):
+        names = {"m": xp.arange(16.0).reshape(4, 4)}
+        exec(f"v = {view}\nif v.size: {reshape}[:] = -1", names)
+        return names["m"]
+
+    assert_same(written(wnp), written(np))
+
+
+def test_reshape_can_refuse_to_copy():
+    with pytest.raises(ValueError, match="copy is False"):
+        wnp.reshape(wnp.eye(2).T, 4, copy=False)
+
+
+def keeps_the_old_value(s):
+    t = s
+    t += 1
+    return s * t
+
+
+def test_under_vmap_the_elements_of_a_vector_are_scalars():
+    for x in (wnp.array([2.0, 3.0]), np.array([2.0, 3.0])):
+        assert wg.vmap(keeps_the_old_value)(x).tolist() == [6, 12]
+        assert wg.vmap(wg.grad(keeps_the_old_value))(x).tolist() == [5, 7]
+        assert x.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: keeps_the_old_value(x.sum()),
+        lambda x: ((x > 0.5) * 0.1 * x).sum() + (x > 0.3).mean(),
+        lambda x: {0: 1.0, 1: 2.0}[x.argmax()] * x.sum(),
+        lambda x: ((x > 0.5) * 0.1 * x).sum() * isinstance(x, np.ndarray | wg.Tensor),
+    ],
+)
+def test_numpys_own_float64_arguments_keep_numpys_rules(f):
+    x = np.array([0.4, 0.9, 0.1])
+    for transformed in (wg.jit(f), lambda x: wg.value_and_grad(f)(x)[0], lambda x: wg.jvp(f, (x,), (x,))[0]):
+        assert_same(transformed(x), f(x), 1e-15)
+    assert wg.grad(keeps_the_old_value)(np.float64(2)) == 5
+
+
+def test_numpys_own_batches_do_not_widen_a_model():
+    assert wg.jit(lambda pixels: pixels / 255)(np.ones(2, np.uint8)).dtype == wg.float32
+
+
+def test_the_gradient_of_a_numpy_program_at_a_python_float_is_float64():
+    for gradient in (wg.grad(wnp.exp), wg.jit(wg.grad(wnp.exp)), wg.grad(wg.grad(wnp.exp))):
+        assert_same(gradient(100.0), np.exp(100.0))
+    assert wg.grad(wg.exp)(1.0).dtype == wg.float32
+
+
+def test_a_scalar_is_a_number_to_pythons_tests():
+    count = wnp.arange(3)[2]
+    assert isinstance(count, numbers.Integral)
+    assert not isinstance(count / 1, numbers.Integral)
+    assert ("#" * count, (count / 1).is_integer(), (count / 4).is_integer()) == ("##", True, False)
+
+
+def test_a_product_gives_way_to_a_sparse_matrix():
+    assert_same(wnp.ones(2) @ scipy.sparse.eye_array(2).tocsr(), np.ones(2))
+
+
+def test_item_takes_an_index():
+    x = wnp.arange(6).reshape(2, 3)
+    assert (x.item(4), x.item(1, 0)) == (4, 3)

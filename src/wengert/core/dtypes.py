@@ -48,6 +48,7 @@ ALL = (
     complex64,
     complex128,
 )
+_NON_NUMERIC_KINDS = {"U": "strings", "S": "strings", "T": "strings", "M": "dates", "m": "dates", "O": "objects"}
 _BY_KIND_AND_SIZE = {(dtype.kind, dtype.itemsize): dtype for dtype in ALL}
 
 # The dtype that holds a Python scalar without loss.
@@ -122,6 +123,11 @@ def as_dtype(dtype: DTypeLike, caller: str) -> DType:
     is_bfloat16 = parsed.kind == "V" and parsed.name == "bfloat16"
     canonical = bfloat16() if is_bfloat16 else _BY_KIND_AND_SIZE.get((parsed.kind, parsed.itemsize))
     if canonical is None:
+        if contents := _NON_NUMERIC_KINDS.get(parsed.kind):
+            raise TypeError(
+                f"{caller}: dtype {parsed} is not supported: a tensor holds only numbers, not {contents}; "
+                "use NumPy itself for those"
+            )
         raise TypeError(f"{caller}: dtype {parsed} is not supported; use bfloat16, {', '.join(map(str, ALL))}")
     return canonical
 

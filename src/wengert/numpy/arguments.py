@@ -6,7 +6,6 @@ The results follow NumPy's rules, so a function of this package can combine them
 from __future__ import annotations
 
 import enum
-from contextlib import suppress
 from typing import Final, Literal, TypeAlias, cast
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from wengert.arrays.elementwise import where
 from wengert.arrays.nn_primitives import check_in_range
 from wengert.core import dtypes
-from wengert.core.dtypes import DType, DTypeLike, float64, is_inexact
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, float64, is_inexact
 from wengert.core.shapes import as_axis
 from wengert.core.values import Value
 from wengert.ops import pointwise
@@ -39,21 +38,6 @@ class NoValue(enum.Enum):
 
 
 NO_VALUE: Final = NoValue.NO_VALUE
-
-_UNSUPPORTED_KINDS = {"U": "strings", "S": "strings", "T": "strings", "M": "dates", "m": "dates", "O": "objects"}
-
-
-def as_dtype(dtype: DTypeLike, caller: str) -> DType:
-    """Return the dtype that `dtype` stands for. If NumPy has it and a tensor cannot, say which kind is missing."""
-    try:
-        return dtypes.as_dtype(dtype, caller)
-    except TypeError:
-        unsupported = None
-        with suppress(TypeError):  # It may be no dtype at all.
-            unsupported = _UNSUPPORTED_KINDS.get(np.dtype(dtype).kind)
-        if unsupported is None:
-            raise
-    raise TypeError(f"{caller}: a tensor holds only numbers, not {unsupported}; use NumPy itself for those")
 
 
 def as_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:

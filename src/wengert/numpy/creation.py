@@ -16,9 +16,9 @@ import numpy as np
 from wengert.arrays import creation, elementwise as ew
 from wengert.arrays.nn_primitives import raise_if
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DType, DTypeLike, float64
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, float64
 from wengert.core.shapes import MAX_AXES, Ints, as_int, as_shape
-from wengert.numpy.arguments import as_array, as_dtype, with_leading_axes, without_leading_axes
+from wengert.numpy.arguments import as_array, with_leading_axes, without_leading_axes
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.cell import root_of
 from wengert.tensors.methods import Order

@@ -11,9 +11,9 @@ from numpy import index_exp, ndindex, s_
 
 from wengert.arrays.shaping import broadcast_to, concat, moveaxis, stack
 from wengert.arrays.sorting import nonzero
-from wengert.core.dtypes import DTypeLike, bool_, int64
+from wengert.core.dtypes import DTypeLike, as_dtype, bool_, int64
 from wengert.core.shapes import Ints, Shape, as_int, as_shape
-from wengert.numpy.arguments import as_array, as_dtype, promote, with_leading_axes
+from wengert.numpy.arguments import as_array, promote, with_leading_axes
 from wengert.numpy.creation import ones, parse_array
 from wengert.numpy.ranges import arange, linspace, static_number
 from wengert.numpy.wrapping import as_numpy_result, numpy_function

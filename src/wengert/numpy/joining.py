@@ -15,13 +15,12 @@ from wengert.arrays.indexing import take
 from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.arrays.shaping import broadcast_to, concat_for, slice_along
 from wengert.arrays.sorting import argsort
-from wengert.core.dtypes import DTypeLike, bool_, is_inexact
+from wengert.core.dtypes import DTypeLike, as_dtype, bool_, is_inexact
 from wengert.core.shapes import Ints, Shape, as_axis, broadcasts_to
 from wengert.numpy.arguments import (
     Casting,
     along_axis,
     as_array,
-    as_dtype,
     as_indices,
     as_positions,
     check_cast,

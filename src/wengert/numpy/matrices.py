@@ -8,10 +8,10 @@ from wengert.arrays import arranging
 from wengert.arrays.creation import ones, zeros
 from wengert.arrays.sequences import cumulative_prod
 from wengert.arrays.shaping import broadcast_to, moveaxis
-from wengert.core.dtypes import DTypeLike, int64
+from wengert.core.dtypes import DTypeLike, as_dtype, int64
 from wengert.core.shapes import as_axes, as_int, as_shape
 from wengert.linalg import products
-from wengert.numpy.arguments import as_array, as_dtype, require_ndim
+from wengert.numpy.arguments import as_array, require_ndim
 from wengert.numpy.shapes import cycled
 from wengert.numpy.wrapping import as_target, numpy_function
 from wengert.tensors.methods import Out

@@ -9,10 +9,10 @@ import math
 
 from wengert.arrays import elementwise as ew
 from wengert.arrays.nn_primitives import raise_if
-from wengert.core.dtypes import DTypeLike, is_inexact, real_of
+from wengert.core.dtypes import DTypeLike, as_dtype, is_inexact, real_of
 from wengert.core.shapes import as_axes
 from wengert.numpy import reductions
-from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_dtype
+from wengert.numpy.arguments import NO_VALUE, NoValue, as_array
 from wengert.numpy.elementwise import add, multiply
 from wengert.numpy.reductions import Initial, broadcast_mask, cast_for_out
 from wengert.numpy.wrapping import as_target, numpy_function

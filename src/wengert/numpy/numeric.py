@@ -10,10 +10,10 @@ from wengert import special
 from wengert.arrays import closeness, elementwise as ew, reductions
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.sequences import cumulative_sum, diff
-from wengert.core.dtypes import DTypeLike, bool_, float64, float_info, is_inexact
+from wengert.core.dtypes import DTypeLike, as_dtype, bool_, float64, float_info, is_inexact
 from wengert.core.shapes import as_axis, as_int
 from wengert.numpy import elementwise as ufuncs
-from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_dtype, as_inexact, check_cast, promote
+from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_inexact, check_cast, promote
 from wengert.numpy.ufuncs import masked_result
 from wengert.numpy.wrapping import as_target, numpy_function
 from wengert.tensors.methods import Order, Out

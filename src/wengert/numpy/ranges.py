@@ -12,9 +12,9 @@ from wengert.arrays.elementwise import where
 from wengert.arrays.nn_primitives import raise_if, with_derivative_of
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, float64, is_inexact
+from wengert.core.dtypes import DTypeLike, as_dtype, float64, is_inexact
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes, checked_shape
-from wengert.numpy.arguments import as_array, as_dtype, promote, with_leading_axes
+from wengert.numpy.arguments import as_array, promote, with_leading_axes
 from wengert.numpy.elementwise import log10, power
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.numpy_tensor import NumPyTensor, as_class, common_dtype

@@ -10,9 +10,9 @@ import math
 
 from wengert.arrays import elementwise as ew, sequences
 from wengert.arrays.shaping import broadcast_to
-from wengert.core.dtypes import DTypeLike, bool_, compute_dtype, is_inexact, real_of
+from wengert.core.dtypes import DTypeLike, as_dtype, bool_, compute_dtype, is_inexact, real_of
 from wengert.core.shapes import Shape, as_axes, broadcasts_to
-from wengert.numpy.arguments import NO_VALUE, NoValue, along_axis, as_array, as_dtype, as_inexact
+from wengert.numpy.arguments import NO_VALUE, NoValue, along_axis, as_array, as_inexact
 from wengert.numpy.elementwise import add, logical_and, logical_or, maximum, minimum, multiply, subtract
 from wengert.numpy.ufuncs import as_mask, ufunc
 from wengert.numpy.wrapping import as_target, numpy_function

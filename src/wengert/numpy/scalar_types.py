@@ -41,9 +41,9 @@ from numpy.exceptions import ComplexWarning
 
 from wengert.arrays import inspection
 from wengert.core import dtypes
-from wengert.core.dtypes import DType, DTypeLike
+from wengert.core.dtypes import DType, DTypeLike, as_dtype
 from wengert.core.shapes import Ints, as_shape
-from wengert.numpy.arguments import Casting, as_array, as_dtype
+from wengert.numpy.arguments import Casting, as_array
 from wengert.numpy.creation import array, parse_array, zeros
 from wengert.tensors.conversion_checks import check_conversion
 from wengert.tensors.methods import Order

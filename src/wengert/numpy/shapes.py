@@ -19,7 +19,8 @@ from wengert.core.values import Value
 from wengert.numpy.arguments import as_array, require_ndim, with_leading_axes
 from wengert.numpy.wrapping import numpy_function
 from wengert.ops.broadcasting import Broadcast
-from wengert.tensors.cell import Cell
+from wengert.tensors.cell import Cell, root_of
+from wengert.tensors.frames import thread_state
 from wengert.tensors.methods import Order
 from wengert.tensors.operands import ArrayLike, flatten_for_promotion
 from wengert.tensors.reading import static_values
@@ -57,17 +58,17 @@ def size(a: ArrayLike, axis: Ints | None = None) -> int:
 
 @numpy_function
 def reshape(a: ArrayLike, /, shape: Ints, order: Order = "C", *, copy: bool | None = None) -> Tensor:
-    """Return a view of `a` with a new shape, or a copy if `copy` is True.
-
-    A tensor has no layout in memory, so the result is a view even where NumPy would have to copy.
-    """
-    view = as_array(a, "reshape").reshape(shape, order=order)
-    return view.clone() if copy else view
+    """Return `a` with a new shape: a view if NumPy could make one and `copy` is not True, and otherwise a copy."""
+    array = as_array(a, "reshape")
+    result = array.reshape(shape, order=order)
+    if copy is False and array.shape and root_of(result) is not root_of(thread_state.frame.resolve(array)):
+        raise ValueError(f"reshape: copy is False, but this view of shape {array.shape} has no view of shape {shape}")
+    return result.clone() if copy else result
 
 
 @numpy_function
 def ravel(a: ArrayLike, order: Order = "C") -> Tensor:
-    """Return a view of `a` with one axis, even where NumPy would copy. The orders "A" and "K" mean "C"."""
+    """Return `a` with one axis, as a view if it is contiguous. The orders "A" and "K" mean "C"."""
     return as_array(a, "ravel").ravel(order)
 
 

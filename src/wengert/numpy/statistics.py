@@ -11,9 +11,9 @@ from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import full, zeros
 from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.shaping import broadcast_to, concat, permute_dims
-from wengert.core.dtypes import DTypeLike, float64, is_inexact, real_of
+from wengert.core.dtypes import DTypeLike, as_dtype, float64, is_inexact, real_of
 from wengert.core.shapes import as_axes
-from wengert.numpy.arguments import as_array, as_dtype
+from wengert.numpy.arguments import as_array
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike

@@ -17,10 +17,10 @@ from wengert.arrays import elementwise, shaping
 from wengert.arrays.creation import arange, full
 from wengert.arrays.indexing import scatter_add
 from wengert.arrays.sorting import argsort, searchsorted
-from wengert.core.dtypes import DType, DTypeLike, bool_, float32
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, float32
 from wengert.core.shapes import Ints, as_axes, broadcast_shapes
 from wengert.numpy import scans
-from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_dtype, as_indices, check_cast
+from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_indices, check_cast
 from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, only_out, write_out
 from wengert.tensors.methods import Order, Out
 from wengert.tensors.numpy_tensor import (

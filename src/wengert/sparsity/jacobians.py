@@ -13,6 +13,7 @@ import numpy as np
 
 from wengert.interpreters.guards import GuardFailure
 from wengert.tensors.frames import thread_state
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import is_array
 from wengert.tensors.reading import concrete_array
 from wengert.tensors.scopes import override_mode
@@ -106,7 +107,7 @@ def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[...
     def jacobian(x: object, /, *args: object, **kwargs: object) -> csr_array[np.floating]:
         _check_not_transformed(caller)
         if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):  # Converting a NumPy array would copy it.
-            x = _as_real_tensor(as_tensor(x, caller), caller, "the first argument")
+            x = _as_real_tensor(as_tensor_or_number(x, caller), caller, "the first argument")
         # The trace must be the same inside `no_grad`, `no_jit` or a solver as at the top level.
         with override_mode(
             lambda mode: mode._replace(recording=True, inlining=False, eager=False, differentiator=None)

@@ -18,6 +18,7 @@ from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
 from wengert.tensors.cell import ViewOp
 from wengert.tensors.frames import thread_state
+from wengert.tensors.numpy_tensor import as_class, class_for_argument
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tensor
 
 _MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
@@ -117,4 +118,5 @@ def as_tensor_or_number(x: object, caller: str) -> Tensor:
         frame = thread_state.frame
         value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])
         return TracedNumber.from_value(value, frame.tag, operands.default_float())
-    return as_tensor(x, caller)
+    cls = class_for_argument(x)
+    return as_tensor(x, caller) if cls is Tensor else as_class(as_tensor(x, caller), cls)

@@ -8,6 +8,7 @@ from typing import Self, cast
 from wengert.core.values import Value
 from wengert.tensors.cell import Cell, FrameTag, ReshapeView
 from wengert.tensors.frames import thread_state
+from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor, plain_class_of
 from wengert.tensors.tensor import Tensor
 from wengert.utils.packages import is_library, module_of
 
@@ -18,18 +19,27 @@ class NumpyArgument(Tensor):
     __slots__ = ("_numpy_class",)
     _numpy_class: type
 
-    @classmethod
-    def view_of(cls, tensor: Cell, argument: object) -> Self:
-        """Return a view of all of `tensor` that poses as an instance of the class of `argument`."""
-        view = cast("Self", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))
-        view._numpy_class = type(argument)
-        return view
-
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        return cast("Self", Tensor._new(value, tag))
+        return cast("Self", plain_class_of(self)._new(value, tag))
 
     def __getattribute__(self, name: str) -> object:
         """`isinstance` reads `__class__` if the real class does not match. Only user code gets the NumPy class."""
         if name == "__class__" and not is_library(module_of(sys._getframe(1))):
             return self._numpy_class
         return super().__getattribute__(name)
+
+
+class DoublePrecisionArgument(NumpyArgument, NumPyTensor):
+    """The same, for an argument that keeps NumPy's rules for dtypes."""
+
+    __slots__ = ()
+
+
+def posing_as(argument: object, tensor: Cell) -> Cell:
+    """Return a view of all of `tensor` that passes for an instance of the class of `argument`."""
+    if type(tensor) is NumPyScalar:  # It passes for one already.
+        return tensor
+    cls = DoublePrecisionArgument if tensor._follows_numpy else NumpyArgument
+    view = cast("NumpyArgument", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))
+    view._numpy_class = type(argument)
+    return view

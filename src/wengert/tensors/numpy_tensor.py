@@ -16,15 +16,18 @@ import numpy as np
 
 from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float32, float64, int64, is_inexact, real_of
 from wengert.core.values import Tracer, Value, unwrapped
+from wengert.interpreters.batching import BatchTracer
 from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
 from wengert.tensors import conversion_checks, interop, operands
 from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo, ViewOp
 from wengert.tensors.frames import thread_state
+from wengert.tensors.methods import Order, is_column_major
+from wengert.tensors.numpy_layout import can_reshape_without_copy, is_contiguous
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, place
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, binary, unary, wrap
-from wengert.utils.packages import is_library, module_of
+from wengert.utils.packages import is_standard_or_ours, module_of, package_of
 
 # NumPy describes an operand by its dtype, or by its type if it is a Python int, float or complex.
 OperandType = DType | type
@@ -43,11 +46,36 @@ class NumPyTensor(Tensor):
     def _new_like(self, value: Value, tag: FrameTag) -> Tensor:
         return NumPyTensor._new(value, tag)
 
+    def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Under `vmap`, each example of a vector is a scalar, as it is in a loop over the vector."""
+        is_element = isinstance(value, BatchTracer) and self.ndim == 1 and not value.shape
+        return cast("Self", (NumPyScalar if is_element else plain_class_of(self))._new(value, tag))
+
     def _wrap(self, value: Value) -> Tensor:
         return _with_numpy_class(wrap(value))
 
     def _view(self, op: ViewOp) -> Tensor:
-        return cast("Tensor", thread_state.frame.view(self, op, NumPyTensor))
+        view = cast("Tensor", thread_state.frame.view(self, op, NumPyTensor))
+        is_copy_in_numpy = type(op) is ReshapeView and not can_reshape_without_copy(self, op.shape)
+        return view.clone() if is_copy_in_numpy else view
+
+    def ravel(self, order: Order = "C") -> Tensor:
+        """Return the elements along one axis. As in NumPy, this is a view only if they are contiguous."""
+        x = self.T if is_column_major(order, "ravel") else self
+        return (x if is_contiguous(x) else x.clone()).reshape(self.size)
+
+    def item(self, *index: int) -> float:
+        """Return the only element as a Python number, or the element at a flat index or at one index for each axis."""
+        if not index:
+            return super().item()
+        return (self.flat[index[0]] if len(index) == 1 else self[index]).item()
+
+    def _flat_view(self) -> Tensor:
+        return cast("Tensor", thread_state.frame.view(self, ReshapeView((self.size,)), NumPyTensor))
+
+    def _in_place(self, op: Elementwise, other: ArrayLike) -> Self:
+        result = self._binary_method(op, other)
+        return self._write_result(f"in-place {op.name}", result, thread_state.frame.mode.recording)
 
     def _unary(self, op: Elementwise) -> Tensor:
         needs_floats = "i" not in op.input_kinds and not is_inexact(self._value.dtype)
@@ -86,8 +114,13 @@ class NumPyTensor(Tensor):
 
 
 def _apparent_class(x: NumPyScalar) -> type:
-    """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer the user's code as for NumPy's scalars."""
-    return NumPyScalar if is_library(module_of(sys._getframe(1))) else x._value.dtype.type
+    """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer as for NumPy's scalars."""
+    caller = sys._getframe(1)
+    if module_of(caller) == "abc" and caller.f_back is not None:  # It is a test such as `isinstance(x, numbers.Real)`.
+        caller = caller.f_back
+    # These modules would go on to treat the object's memory as a number's.
+    needs_real_class = is_standard_or_ours(module_of(caller)) or package_of(module_of(caller)) == "numpy"
+    return NumPyScalar if needs_real_class else x._value.dtype.type
 
 
 class NumPyScalar(NumPyTensor):
@@ -103,6 +136,10 @@ class NumPyScalar(NumPyTensor):
     def __hash__(self) -> int:
         return hash(self.item())
 
+    def is_integer(self) -> bool:
+        """Return whether the number is whole."""
+        return float(self.item()).is_integer()
+
     def __round__(self, ndigits: int | None = None) -> Tensor:
         """Like Python's floats, give an integer if `ndigits` is omitted."""
         rounded = super().__round__(ndigits or 0)
@@ -117,7 +154,7 @@ class NumPyScalar(NumPyTensor):
         return NumPyTensor._new(frame.read(self), frame.tag)._view(op)
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
-        has_sequence = isinstance(a, list | tuple) or isinstance(b, list | tuple)
+        has_sequence = any(isinstance(x, list | tuple | str | bytes) for x in (a, b))
         if has_sequence and op is ew.multiply and self._value.dtype.kind in "iu":
             return NOT_IMPLEMENTED  # `[x] * n` repeats the list.
         return super()._infix(op, a, b)
@@ -149,9 +186,22 @@ def as_class(x: Tensor, cls: type[Tensor]) -> Tensor:
     return cls._new(frame.read(x), frame.tag)
 
 
-def plain_class_of(x: Cell) -> type[Cell]:
+def plain_class_of(x: Cell) -> type[Tensor]:
     """Return the class for a tensor that has the dtype rules of `x`, and none of its other state, such as a name."""
-    return type(x) if x._follows_numpy else Tensor
+    if not x._follows_numpy:
+        return Tensor
+    return NumPyScalar if type(x) is NumPyScalar else NumPyTensor
+
+
+def class_for_argument(x: object) -> type[Tensor]:
+    """Return the class of the tensor that a transform's function gets in place of the argument `x`.
+
+    The function should compute what it computes on `x` itself, so NumPy's double precision keeps NumPy's rules. Other
+    dtypes get wengert's rules, because a batch of images or labels must not widen a float32 model.
+    """
+    if not isinstance(x, np.ndarray | np.generic) or real_of(x.dtype) != float64:
+        return Tensor
+    return NumPyTensor if isinstance(x, np.ndarray) else NumPyScalar
 
 
 def follows_numpy(args: Iterable[object]) -> bool:

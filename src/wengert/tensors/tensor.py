@@ -99,6 +99,11 @@ def _deciding_operand(a: object, b: object) -> Tensor:
     return cast("Tensor", b)
 
 
+def _is_from_other_library(x: object) -> bool:
+    """Return whether an operator should give way to `x`, such as a sparse matrix, which may have the reflected one."""
+    return type(x).__module__ != "builtins" and not operands.is_array_like(x)
+
+
 def _operator(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return _binary_function(op, True)
 
@@ -204,7 +209,8 @@ class Tensor(
             raise other_device_error("to", target)
         if source in (None, target):
             return self
-        return (type(self) if self._follows_numpy else Tensor)._new(move(to_value(self, "to"), target), frame.tag)
+        new_tensor = self._new_like if self._follows_numpy else Tensor._new
+        return new_tensor(move(to_value(self, "to"), target), frame.tag)
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
         """The name of `to` in the Array API standard."""
@@ -295,6 +301,8 @@ class Tensor(
         return _binary_function(ew.not_equal, True)(self, other) if operands.is_array_like(other) else NOT_IMPLEMENTED
 
     def __matmul__(self, other: ArrayLike) -> Tensor:
+        if type(other) is not Tensor and _is_from_other_library(other):
+            return NOT_IMPLEMENTED
         return _deciding_operand(self, other)._product(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> Tensor:
@@ -361,8 +369,8 @@ class Tensor(
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
         """Apply an operator whose operands need promotion. This tensor is one of `a` and `b`."""
-        if any(type(x).__module__ != "builtins" and not operands.is_array_like(x) for x in (a, b)):
-            return NOT_IMPLEMENTED  # Another library's type may implement the reflected operator.
+        if _is_from_other_library(a) or _is_from_other_library(b):
+            return NOT_IMPLEMENTED
         return _apply_promoted(op, (a, b))
 
 

@@ -27,7 +27,7 @@ from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import as_tensor_or_number, mark_loop_counter
-from wengert.tensors.numpy_tensor import as_class
+from wengert.tensors.numpy_tensor import as_class, plain_class_of
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.tensors.variable import Variable
@@ -50,7 +50,7 @@ def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
     If `other` follows NumPy's rules for dtypes, so does the result.
     """
     if x._weak_dtype is None:
-        return as_class(x, type(other)) if other._follows_numpy and not x._follows_numpy else x
+        return as_class(x, plain_class_of(other)) if other._follows_numpy and not x._follows_numpy else x
     if other._weak_dtype is None:
         return other._wrap(to_value(x, caller, result_dtype(caller, (x, other))))
     frame = thread_state.frame

@@ -28,8 +28,9 @@ from wengert.ops.linear import zeros_like
 from wengert.tensors.cell import Cell, ViewOp, root_of
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import enter_transform
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import is_array, to_value
-from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.tensors.tensor import Tensor
 from wengert.transforms import collectives
 from wengert.transforms.calling import FlatTree, wraps
 from wengert.transforms.container_copies import ContainerCopies
@@ -99,7 +100,9 @@ class CustomCall:
         self.name = getattr(function.__wrapped__, "__name__", "the function")
         self.axes = thread_state.frame.mode.axes
         leaves, structure = tree.flatten(args)
-        args = tree.unflatten(structure, [as_tensor(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves])
+        args = tree.unflatten(
+            structure, [as_tensor_or_number(x, self.name) if isinstance(x, np.ndarray) else x for x in leaves]
+        )
         self.inputs = FlatTree(args, self.name, "argument ", strict=False)
         self.arity = len(self.inputs.cells)
         self.outputs: FlatTree | None = None

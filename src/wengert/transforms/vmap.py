@@ -24,8 +24,9 @@ from wengert.ops.shaping import moveaxis
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, Mode, thread_state
 from wengert.tensors.functionalization import check_hooks_have_run, running_in
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import is_array
-from wengert.tensors.tensor import Tensor, as_tensor, wrap
+from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import FlatTree, run_in_frame, wraps
 from wengert.transforms.container_copies import ContainerCopies, array_writer
 from wengert.transforms.named_axes import index_cell
@@ -181,7 +182,7 @@ def find_mapped_leaves(
             raise TypeError(
                 f"{caller}: {name(position)} is a {type(leaf).__name__}, not a tensor; give it in_axes None"
             )
-        x = as_tensor(leaf, caller)
+        x = as_tensor_or_number(leaf, caller)
         if not x.ndim:
             raise ValueError(f"{caller}: {name(position)} has shape (), so no axis to map; give it in_axes None")
         # Only an error needs the leaf's name, which is slow to compute.

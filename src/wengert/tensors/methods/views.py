@@ -21,6 +21,9 @@ class ViewMethods(Cell, Generic[TensorT]):
         """Return a new view of this tensor."""
         raise NotImplementedError
 
+    def _flat_view(self) -> TensorT:
+        return self._view(ReshapeView((self.size,)))
+
     def reshape(self, *shape: Ints, order: Order = "C") -> TensorT:
         """Return a view with another shape, given as a tuple or as separate sizes. One size may be -1.
 
@@ -48,7 +51,7 @@ class ViewMethods(Cell, Generic[TensorT]):
         >>> x.tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
-        return self.ravel()
+        return self._flat_view()
 
     @flat.setter
     def flat(self, value: ArrayLike) -> None:

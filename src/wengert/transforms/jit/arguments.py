@@ -16,6 +16,7 @@ from wengert.interpreters.recording import GradTracer
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, process_state
 from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.numpy_tensor import class_for_argument
 from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import ArgNums
@@ -147,7 +148,8 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
             if isinstance(leaf, np.ndarray):
                 numpy_arguments[len(cells)] = leaf
             if type(leaf) is np.ndarray and leaf.dtype in dtypes.ALL:
-                cell = Tensor._new(leaf, frame.tag)  # Compiled code only reads the array, so it needs no copy.
+                # Compiled code only reads the array, so it needs no copy.
+                cell = class_for_argument(leaf)._new(leaf, frame.tag)
             else:
                 cell = as_tensor_or_number(leaf, "jit")
         value = cell._value if cell._tag is frame.direct_tag else frame.read_with_history(cell)

@@ -21,7 +21,7 @@ from wengert.tensors.cell import Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action, Change
 from wengert.tensors.number import as_tensor_or_number
-from wengert.tensors.numpy_argument import NumpyArgument
+from wengert.tensors.numpy_argument import posing_as
 from wengert.tensors.numpy_tensor import plain_class_of
 from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
@@ -231,7 +231,7 @@ def _trace_arguments(
             traced_leaves[position] = number.specialize() if position in pinned else number
         elif "isinstance" in bindings.names and isinstance(leaf, np.ndarray | np.generic):
             # The code may test `isinstance(x, np.ndarray)`, which this kind of tensor passes.
-            traced_leaves[position] = NumpyArgument.view_of(proxy, leaf)
+            traced_leaves[position] = posing_as(leaf, proxy)
         elif (view := frame.recomputed_view(cells[position])) is not None:
             traced_leaves[position] = view
         elif id(leaf) in compared_ids:  # The function gets the caller's own tensor, which the frame maps to its proxy.
