@@ -279,3 +279,15 @@ def test_libraries_of_the_array_api_run_on_tensors():
         np.testing.assert_allclose(gradient, scipy.special.softmax(data), atol=1e-12)
         print(type(moved).__name__)"""
     assert run_python(source, SCIPY_ARRAY_API="1").split() == ["Tensor"] * 4
+
+
+def test_a_function_that_raises_inside_numpy_is_not_called_again():
+    calls = []
+
+    def fail(row):
+        calls.append(row)
+        raise ValueError("mine")
+
+    with pytest.raises(ValueError, match="mine"):
+        np.apply_along_axis(fail, 0, wg.ones((2, 2)))
+    assert len(calls) == 1

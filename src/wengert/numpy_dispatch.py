@@ -55,15 +55,17 @@ def dispatch(function: Function, args: Sequence[object], kwargs: Mapping[str, ob
     expects_arrays = is_from_viewer or (
         not is_traced and package_of(module_of(next(callers()))) in _LIBRARIES_BUILT_ON_NUMPY
     )
+    writes_to_tensor = any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0])
     if not expects_arrays and (equivalent := _find_equivalent(function, cells, kwargs, is_traced)) is not None:
         try:
             return _call(equivalent, args, kwargs, leaves)
         except (TypeError, ValueError):
             # NumPy accepts some arguments that we reject, so let it try, unless that would lose a trace or a gradient.
-            if is_traced or any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0]):
+            # The error may also come from a function of the user's, which must not run twice.
+            if is_traced or writes_to_tensor or any(callable(x) and not isinstance(x, type) for x in leaves):
                 raise
     name = getattr(function, "__name__", str(function))
-    if any(isinstance(x, Cell) for x in _flatten(kwargs.get("out"))[0]):
+    if writes_to_tensor:
         raise TypeError(f"{name}: wengert lacks this function, so a tensor cannot be `out`; assign the result instead")
     if name == "at" and isinstance(args[0], Cell):  # NumPy would write through the read-only array
         raise TypeError("at: wengert lacks this ufunc, so it cannot write into a tensor; assign to x[indices] instead")

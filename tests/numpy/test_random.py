@@ -1,5 +1,6 @@
 """`wengert.numpy.random` draws NumPy's numbers, as tensors."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -68,3 +69,18 @@ def test_a_draw_with_a_fixed_seed_is_compiled_once():
     f = wg.jit(lambda x: x + wnp.random.RandomState(0).rand(2) + wnp.random.default_rng(0).random(2))
     assert f(wg.zeros(2)).tolist() == f(wg.zeros(2)).tolist()
     assert "trace 2" not in f.explain()
+
+
+@pytest.mark.parametrize("source", SOURCES[1:])
+def test_a_copy_of_a_generator_goes_on_with_tensors(source):
+    rng = source(wnp)
+    rng.standard_normal()
+    draw = pickle.loads(pickle.dumps(rng)).standard_normal(3)
+    assert isinstance(draw, wg.Tensor)
+    assert_same(draw, rng.standard_normal(3))
+
+
+def test_a_star_import_brings_only_numpys_names():
+    names = {}
+    exec("from wengert.numpy.random import *", names)
+    assert names.keys() - {"__builtins__"} == set(np.random.__all__)

@@ -145,14 +145,16 @@ def test_print_shows_what_numpy_shows():
 
 
 VIEWS = "m; m[1:]; m[1]; m[:, :2]; m[::2]; m[:, 1]; m.T; m.T[1]; m[::-1]; m[:, None]; m[1:][:, ::2].T; m[:, 4:]; m.T.T"
-RESHAPES = "v.ravel(); v.ravel('F'); v.reshape(-1); v.reshape(2, -1, order='F'); v.reshape(1, *v.shape); v.flat"
+VIEWS += "; m.real; m[:, 1:].imag; m.reshape(2, 2, 4)[:, :1]; m.reshape(2, 2, 4)[..., ::2]; m[1, 2:3]"
+RESHAPES = "v.ravel(); v.ravel('F'); v.reshape(-1); v.reshape(1, *v.shape); v.flat"
+RESHAPES += "; v.reshape(min(v.size, 2), -1, order='F')"
 
 
 @pytest.mark.parametrize("view", VIEWS.split("; "))
 @pytest.mark.parametrize("reshape", RESHAPES.split("; "))
 def test_a_reshape_is_a_view_only_where_it_is_in_numpy(view, reshape):
     def written(xp):
-        names = {"m": xp.arange(16.0).reshape(4, 4)}
+        names = {"m": xp.arange(16.0).reshape(4, 4) * (1 + 1j)}
         exec(f"v = {view}\nif v.size: {reshape}[:] = -1", names)
         return names["m"]
 
@@ -217,3 +219,20 @@ def test_a_product_gives_way_to_a_sparse_matrix():
 def test_item_takes_an_index():
     x = wnp.arange(6).reshape(2, 3)
     assert (x.item(4), x.item(1, 0)) == (4, 3)
+
+
+def test_round_of_a_scalar_is_pythons():
+    assert round(wnp.float64(1e30)) == round(1e30)
+    with pytest.raises(ValueError, match="NaN"):
+        round(wnp.float64("nan"))
+
+
+def test_a_scalar_argument_of_jit_is_a_number():
+    f = lambda x: x * isinstance(x, numbers.Real)
+    assert [wg.jit(f)(x).item() for x in (np.float32(2), np.float64(2), np.int64(2))] == [2, 2, 2]
+
+
+def test_a_broadcast_is_copied_by_ravel():
+    flat = wnp.broadcast_to(wnp.arange(2), (2, 2)).ravel()
+    flat[0] = 9
+    assert flat.tolist() == [9, 1, 0, 1]

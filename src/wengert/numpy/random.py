@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from numpy.random import *  # noqa: F403
 
 
-def _returning_tensors(draw: Callable[..., object]) -> Callable[..., object]:
+def _returning_tensors(draw: Callable[..., object], is_method: bool = False) -> Callable[..., object]:
     @functools.wraps(draw)
     def wrapper(*args: object, **kwargs: object) -> object:
         result = draw(*args, **kwargs)
         # SciPy, and NumPy's own methods, draw from a generator that they are given, and need NumPy's arrays.
-        is_for_user = not is_library(module_of(sys._getframe(1)))
+        is_for_user = not (is_method and is_library(module_of(sys._getframe(1))))
         is_numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc" and result is not kwargs.get("out")
         return as_array(result, draw.__name__) if is_for_user and is_numeric else result
 
@@ -46,8 +46,9 @@ def _shuffle(shuffle_array: Callable[..., None], x: object, *options: object, **
 def _methods_for_tensors(base: type) -> dict[str, object]:
     """Return the members of a subclass of one of NumPy's generators, whose methods take and return tensors."""
     methods = {name: x for name, x in vars(base).items() if callable(x) and not name.startswith("_")}
-    members: dict[str, object] = {name: _returning_tensors(method) for name, method in methods.items()}
+    members: dict[str, object] = {name: _returning_tensors(method, is_method=True) for name, method in methods.items()}
     members["shuffle"] = lambda self, *args, **kwargs: _shuffle(methods["shuffle"].__get__(self), *args, **kwargs)
+    members["__reduce__"] = lambda self: (type(self), *vars(base)["__reduce__"](self)[1:])  # A copy keeps this class.
     return members | {"__doc__": f"NumPy's `{base.__name__}`, whose draws are tensors.", "__module__": __name__}
 
 
@@ -69,4 +70,4 @@ def _public_names() -> dict[str, object]:
     return ours | _GENERATORS | {"default_rng": _default_rng}
 
 
-globals().update(_public_names())
+globals().update(_public_names(), __all__=np.random.__all__)

@@ -30,7 +30,7 @@ def numpy_function(f: Callable[P, T]) -> Callable[P, T]:
     - While `f` runs, the default dtype is float64, and new tensors go to the device of the arguments. A function that
       calls the user's code must therefore not have this decorator, and uses `as_numpy_result` instead.
     - The tensors in the result follow NumPy's rules for dtypes, and a new one without axes becomes a scalar.
-    - If `f` has a parameter `out`, the result is written there. `f` itself ignores that parameter.
+    - If `f` has a parameter `out`, the result is written there. `f` may inspect `out`, but not write to it.
     """
     code = inspect.unwrap(f).__code__
     positional = code.co_varnames[: code.co_argcount]

@@ -1,76 +1,94 @@
 """Works out the strides that a view would have in NumPy, which decide whether NumPy's `reshape` copies.
 
 wengert can make any reshape a view. But NumPy programs write to the result of `image[:, :2].ravel()`, and rely on its
-being a copy.
+being a copy. Strides count elements here, and a tensor that is no view is taken to be row-major.
 """
 
 from __future__ import annotations
 
 import math
-
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from collections.abc import Sequence
 
 from wengert.core.shapes import Shape
 from wengert.ops.indexing import Selection
-from wengert.ops.slicing import Window
+from wengert.ops.slicing import Window, window_shape
 from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, ViewOp
+from wengert.tensors.dtype_views import ImaginaryPart, RealPart
 from wengert.tensors.view_merging import WindowView
 
-_ONE_BYTE = np.zeros(1, np.uint8)
+Strides = Sequence[int]
 
 
 def is_contiguous(x: Cell) -> bool:
     """Return whether NumPy would keep the elements of `x` next to each other, in row-major order."""
-    return type(x._tag) is not ViewInfo or _layout_of(x).flags.c_contiguous
+    return type(x._tag) is not ViewInfo or x.size < 2 or _merged_axes(x.shape, _strides_of(x)) == [(x.size, 1)]
 
 
 def can_reshape_without_copy(x: Cell, shape: Shape) -> bool:
-    return type(x._tag) is not ViewInfo or _reshaped(_layout_of(x), shape) is not None
+    return type(x._tag) is not ViewInfo or x.size < 2 or _reshaped(x.shape, _strides_of(x), shape) is not None
 
 
-def _layout_of(x: Cell) -> np.ndarray:
-    """Return an array with the shape and the strides of `x`. It has no memory behind it, so it must never be read."""
+def _strides_of(x: Cell) -> Strides:
+    """Return the strides of a cell that is not empty."""
     steps = []
     while isinstance(view_info := x._tag, ViewInfo):
-        steps.append((view_info.op, x._value.shape))
+        steps.append((view_info.op, view_info.base.shape, x.shape))
         x = view_info.base
-    layout = _contiguous(x._value.shape)
-    for op, shape in reversed(steps):
-        viewed = _apply(op, layout) if layout.size else None
-        layout = _contiguous(shape) if viewed is None else viewed
-    return layout
+    strides = _row_major(x.shape)
+    for op, old_shape, new_shape in reversed(steps):
+        viewed = _apply(op, old_shape, strides)
+        # Any other view, such as a diagonal or a broadcast, gets gaps along each axis, so that no two axes merge.
+        strides = _row_major((*[size + 1 for size in new_shape], 2))[:-1] if viewed is None else viewed
+    return strides
 
 
-def _contiguous(shape: Shape) -> np.ndarray:
-    return as_strided(_ONE_BYTE, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], writeable=False)
+def _row_major(shape: Shape) -> Strides:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _reshaped(layout: np.ndarray, shape: Shape) -> np.ndarray | None:
-    try:
-        return layout.reshape(shape, copy=False)
-    except ValueError:
-        return None
-
-
-def _apply(op: ViewOp, layout: np.ndarray) -> np.ndarray | None:
-    """Return the layout after `op`, or None if NumPy has no such view."""
+def _apply(op: ViewOp, shape: Shape, strides: Strides) -> Strides | None:
+    """Return the strides after `op`, or None if they are not known."""
     if isinstance(op, ReshapeView):
-        return _reshaped(layout, op.shape)
-    if isinstance(op, TransposeView):
-        return layout.transpose(op.axes)
-    if isinstance(op, WindowView):
-        return _sliced(layout, op.window).transpose(op.axes)
-    if not (isinstance(op, Selection) and op.is_basic):
-        return None
-    expanded = _reshaped(_sliced(layout, op.window), op.expanded_shape)
-    # Only the strides matter, so 0 can stand for a traced index.
-    window = tuple(0 if axis in op.axes else range(size) for axis, size in enumerate(op.expanded_shape))
-    return None if expanded is None else _sliced(expanded, window)
+        return _reshaped(shape, strides, op.shape)
+    if isinstance(op, RealPart | ImaginaryPart):
+        return [2 * stride for stride in strides]
+    if isinstance(op, TransposeView | WindowView):
+        sliced = _sliced(strides, op.window) if isinstance(op, WindowView) else strides
+        return [sliced[axis] for axis in op.axes]
+    if isinstance(op, Selection) and op.is_basic:
+        expanded = _reshaped(window_shape(op.window), _sliced(strides, op.window), op.expanded_shape)
+        return expanded and [stride for axis, stride in enumerate(expanded) if axis not in op.axes]
+    return None
 
 
-def _sliced(layout: np.ndarray, window: Window) -> np.ndarray:
-    index = [x if isinstance(x, int) else slice(x.start, None if x.stop < 0 else x.stop, x.step) for x in window]
-    # An empty range may start at -1, which a slice would count from the end.
-    index = [slice(0) if isinstance(x, range) and not x else part for x, part in zip(window, index, strict=True)]
-    return layout[(*index, ...)]  # With the dots, NumPy returns a view even of one element, and reads nothing.
+def _sliced(strides: Strides, window: Window) -> Strides:
+    """An integer in the window drops its axis."""
+    return [stride * part.step for stride, part in zip(strides, window, strict=True) if isinstance(part, range)]
+
+
+def _merged_axes(shape: Shape, strides: Strides) -> list[tuple[int, int]]:
+    """Merge the neighboring axes that one stride can step through. Return their sizes and strides, innermost first."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size == 1:
+            continue
+        if merged and stride == math.prod(merged[-1]):
+            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        else:
+            merged.append((size, stride))
+    return merged
+
+
+def _reshaped(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
+    """Return the strides for `new_shape`, or None if one of its axes would span a gap between the old axes."""
+    merged = iter(_merged_axes(shape, strides))
+    remaining, stride = 1, 1
+    new_strides = []
+    for size in reversed(new_shape):
+        if remaining == 1 and size != 1:
+            remaining, stride = next(merged)
+        if remaining % size:
+            return None
+        new_strides.append(stride)
+        remaining, stride = remaining // size, stride * size
+    return new_strides[::-1]

@@ -15,11 +15,11 @@ from typing import Self, cast
 import numpy as np
 
 from wengert.core.dtypes import SCALAR_DTYPES, DType, as_dtype, bool_, float32, float64, int64, is_inexact, real_of
-from wengert.core.values import Tracer, Value, unwrapped
+from wengert.core.values import Value
 from wengert.interpreters.batching import BatchTracer
 from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
-from wengert.tensors import conversion_checks, interop, operands
+from wengert.tensors import conversion_checks, interop, operands, reading
 from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo, ViewOp
 from wengert.tensors.frames import thread_state
 from wengert.tensors.methods import Order, is_column_major
@@ -27,7 +27,7 @@ from wengert.tensors.numpy_layout import can_reshape_without_copy, is_contiguous
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, place
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, binary, unary, wrap
-from wengert.utils.packages import is_standard_or_ours, module_of, package_of
+from wengert.utils.packages import is_standard_or_ours, module_testing_class, package_of
 
 # NumPy describes an operand by its dtype, or by its type if it is a Python int, float or complex.
 OperandType = DType | type
@@ -105,8 +105,7 @@ class NumPyTensor(Tensor):
 
     def __str__(self) -> str:
         """Print as NumPy does, unless the values are not known yet."""
-        value = unwrapped(thread_state.frame.read_with_history(self))
-        return repr(self) if isinstance(value, Tracer) else str(self.numpy())
+        return repr(self) if reading.is_traced(self) else str(self.numpy())
 
     def __reduce__(self) -> tuple[object, ...]:
         conversion_checks.check_outside_transforms(self, "pickle")
@@ -115,11 +114,9 @@ class NumPyTensor(Tensor):
 
 def _apparent_class(x: NumPyScalar) -> type:
     """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer as for NumPy's scalars."""
-    caller = sys._getframe(1)
-    if module_of(caller) == "abc" and caller.f_back is not None:  # It is a test such as `isinstance(x, numbers.Real)`.
-        caller = caller.f_back
+    module = module_testing_class(sys._getframe(1))
     # These modules would go on to treat the object's memory as a number's.
-    needs_real_class = is_standard_or_ours(module_of(caller)) or package_of(module_of(caller)) == "numpy"
+    needs_real_class = is_standard_or_ours(module) or package_of(module) == "numpy"
     return NumPyScalar if needs_real_class else x._value.dtype.type
 
 
@@ -134,14 +131,17 @@ class NumPyScalar(NumPyTensor):
     __class__ = cast("type[NumPyScalar]", property(_apparent_class))  # `isinstance` asks for this as a last resort.
 
     def __hash__(self) -> int:
-        return hash(self.item())
+        number = self.item()
+        return hash(number) if number == number else object.__hash__(self)  # Python hashes each NaN by its identity.
 
     def is_integer(self) -> bool:
         """Return whether the number is whole."""
         return float(self.item()).is_integer()
 
     def __round__(self, ndigits: int | None = None) -> Tensor:
-        """Like Python's floats, give an integer if `ndigits` is omitted."""
+        """Like Python's floats, give an integer if `ndigits` is omitted. Unless it is traced, it is Python's own."""
+        if ndigits is None and not reading.is_traced(self):
+            return cast("Tensor", round(self.item()))
         rounded = super().__round__(ndigits or 0)
         return rounded.astype(int64) if ndigits is None else rounded
 

@@ -25,7 +25,10 @@ def concrete_array(value: Value) -> np.ndarray:
 
 
 def shared_values(cell: Cell) -> np.ndarray | None:
-    """Return the memory that `cell` shares with another library, or None if it shares none or must be read normally."""
+    """Return the memory that `cell` shares with another library.
+
+    Return None if it shares none, if a transform is running, or if a tape watches any tensor.
+    """
     frame = thread_state.frame
     return shared_part(cell) if frame.parent is None and not frame.watched else None
 
@@ -40,7 +43,7 @@ def _read_only_array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
     if array is None:
         array = concrete_array(thread_state.frame.read_with_history(cell))
-    # The NumPy view holds a reference to the array, so the tensor's next write will go to a copy.
+    # A cell overwrites its array only if nothing else refers to it. So while this view lives, a write goes to a copy.
     view: np.ndarray = (
         array.view() if cell._weak_dtype is None else no_fp_warnings().run(array.astype, cell._weak_dtype)
     )

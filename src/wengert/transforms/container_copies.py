@@ -155,6 +155,7 @@ class _ObjectExporter:
         elif (adapter := holders.adapter_for(x)) is not None and not holders.is_plain_data(x):
             new_parts = {key: new for key, part in adapter.parts(x).items() if (new := self(part)) is not part}
             if new_parts and adapter.can_copy(x, new_parts):
+                # With `x` as its own duplicate, a mutable holder is updated in place, and any other is rebuilt.
                 self._results[id(x)] = adapter.finish(x, x, new_parts)
         return self._results[id(x)]
 

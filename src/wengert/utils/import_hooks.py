@@ -38,7 +38,7 @@ class _Notifier:
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
     """Call `callback` now if the top-level module `name` is imported, and otherwise as soon as it is."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         callback()
     else:
         sys.meta_path.insert(0, _Notifier(name, callback))

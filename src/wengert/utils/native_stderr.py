@@ -4,10 +4,12 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _STDERR = 2
+_lock = threading.RLock()  # Two threads would restore the descriptor in the wrong order.
 
 
 @contextmanager
@@ -20,7 +22,7 @@ def logging_stderr(logger_name: str) -> Iterator[None]:
     if sys.__stderr__ is None:  # The process has no standard error, as under `pythonw`.
         yield
         return
-    with tempfile.TemporaryFile("w+", errors="replace") as capture:
+    with _lock, tempfile.TemporaryFile("w+", errors="replace") as capture:
         original = os.dup(_STDERR)
         try:
             os.dup2(capture.fileno(), _STDERR)

@@ -36,6 +36,14 @@ def module_of(frame: FrameType) -> str:
     return name
 
 
+def module_testing_class(frame: FrameType) -> str:
+    """Return the module that calls `isinstance`, given the frame that reads `__class__` for it.
+
+    For an abstract class, such as `numbers.Real`, that frame belongs to `abc`.
+    """
+    return module_of(frame.f_back if module_of(frame) == "abc" and frame.f_back is not None else frame)
+
+
 def callers() -> Iterator[FrameType]:
     """Yield the Python stack frames that are not wengert's own, innermost first."""
     frame: FrameType | None = sys._getframe()

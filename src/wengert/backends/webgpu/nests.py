@@ -173,7 +173,7 @@ def _schedule_reduction(nest: LoopNest, result_count: int, term_count: int) -> _
 
     reduces_last_axis = len(nest.shape) - 1 in nest.reduced
     # A thread is worth having if it gets at least 4 terms. Over an outer axis, a workgroup's threads go to
-    # neighbouring results first, but a chunk may always have 8.
+    # neighbouring results first, but the cap on the threads of a chunk never falls below 8.
     useful_threads = term_count // 4 if reduces_last_axis or not is_saturated else 1
     max_threads = THREADS if reduces_last_axis else max(THREADS // (1 << result_count.bit_length()), 8)
     threads_per_chunk = min(1 << max(useful_threads.bit_length() - 1, 0), max_threads)  # A power of two.

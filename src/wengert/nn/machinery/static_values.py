@@ -3,6 +3,9 @@
 These attributes are part of a module's tree structure. Two modules share a compiled trace, and can be combined by
 `tree.map`, only if their structures are equal. Python's `==` is too strict for that: each instance of a model that
 sets `self.activation = lambda x: 2 * x` has its own function object. So functions are compared by code and variables.
+
+A *holder* is an object that refers to others, such as a list, a closure or a `partial`. Its *parts* are its items and
+attributes, which its *adapter* reads (`utils/holders.py`).
 """
 
 from __future__ import annotations
