@@ -7,6 +7,7 @@ from typing import assert_type
 import numpy as np
 
 import wengert as wg
+import wengert.numpy as wnp
 from wengert import nn, optim
 
 
@@ -68,3 +69,11 @@ with tempfile.TemporaryDirectory() as folder:
 accuracy = float((wg.argmax(model(points), 1) == classes).mean())
 assert accuracy > 0.9
 print(f"accuracy {accuracy:.2f}")
+
+grid = wnp.linspace(0, 1, 5)
+assert wnp.allclose(wg.grad(lambda x: wnp.sum(wnp.sin(x).cumsum()[-1]))(grid), wnp.cos(grid))
+try:
+    getattr(wg, "cat")  # noqa: B009 - The advice comes from data files, which the wheel must hold.
+except AttributeError as error:
+    advice = str(error)
+    assert "concat" in advice

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -40,6 +40,7 @@ from wengert.utils.import_hooks import when_imported
 from wengert.utils.interrupts import import_uninterrupted
 
 Axes = Ints | None
+SelfT = TypeVar("SelfT", bound="Tensor")
 NOT_IMPLEMENTED = cast("Tensor", NotImplemented)
 
 _allocate = object.__new__
@@ -113,7 +114,7 @@ def _reflected(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
     return lambda self, other: apply(other, self)
 
 
-def _augmented(op: Elementwise) -> Callable[[Tensor, ArrayLike], Tensor]:
+def _augmented(op: Elementwise) -> Callable[[SelfT, ArrayLike], SelfT]:
     return lambda self, other: self._in_place(op, other)
 
 
