@@ -77,6 +77,7 @@ SUMS = {
 
 @eager_and_heavy_jit
 @pytest.mark.parametrize("name", SUMS)
+@pytest.mark.heavy
 def test_a_gradient_of_many_terms(wrap, name):
     actual = wrap(wg.grad(SUMS[name]))(wg.ones((), dtype=wg.bfloat16))
     assert (actual.dtype, actual.item()) == (wg.bfloat16, TERMS)

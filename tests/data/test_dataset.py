@@ -82,6 +82,7 @@ def test_any_pipeline_matches_the_same_operations_on_a_list(count, in_memory, pi
 @seed(0)
 @quickly
 @given(st.booleans(), pipelines([*STAGES, *["shuffle"] * 4]), st.integers(0, 2), st.integers(0, 20), st.booleans())
+@pytest.mark.heavy
 def test_any_pipeline_resumes_at_its_saved_position(in_memory, pipeline, epochs, taken, by_iterator):
     def make():
         data = numbers(11, in_memory)
@@ -479,6 +480,7 @@ REGROUPINGS = {
 
 @pytest.mark.parametrize("way", REGROUPINGS)
 @pytest.mark.parametrize("steps", [heavy_case(0), heavy_case(1), heavy_case(3), heavy_case(4), 5, heavy_case(7)])
+@pytest.mark.heavy
 def test_another_batch_size_or_number_of_shards_resumes_at_the_same_row(way, steps):
     wg.random.seed(0)
     noisy = lambda x: x + wg.random.uniform(wg.random.next_key())

@@ -562,6 +562,7 @@ def test_the_thread_count_of_a_rank_follows_the_cpu_affinities_of_all_ranks(monk
     assert threads.active_count() == expected
 
 
+@pytest.mark.heavy
 def test_without_mpi_init_gives_one_rank_unless_several_were_launched():
     source = """
         import sys, wengert as wg

@@ -132,6 +132,7 @@ def test_unselected_outputs_of_a_scan_have_a_gradient_of_zero(wrap, name):
         lambda x: wg.cond(x[0] > 0, lambda s, t: s, lambda s, t: t, wg.sqrt(x[0]), wg.sqrt(x[1])),
     ],
 )
+@pytest.mark.heavy
 def test_a_selection_passes_through_other_control_flow(wrap, f):
     assert_close(wrap(wg.grad(f))(AT), [0.25, 0, 0])
     assert_close(wrap(wg.vmap(wg.grad(f)))(np.stack([AT, AT])), [[0.25, 0, 0]] * 2)

@@ -17,6 +17,7 @@ la, inf, nan = wg.linalg, math.inf, math.nan
 
 @eager_and_jit
 @pytest.mark.parametrize(("size", "rank"), [(1, 0), (2, 0), (2, 1), (3, 1), (3, 2), (5, 3), (5, 4)])
+@pytest.mark.heavy
 def test_first_and_second_derivatives_of_det_at_a_singular_matrix(wrap, size, rank):
     rng, first, second = np.random.default_rng(size), wrap(wg.grad(la.det)), wrap(wg.hessian(la.det))
     singular = np.diag(np.arange(size) < rank) @ rng.integers(-3, 4, (size, size)).astype(float)
@@ -83,6 +84,7 @@ def test_a_derivative_that_depends_on_rounding_error_is_nan(f, a):
         (la.expm, np.full((2, 2), inf)), (la.eigvalsh, np.diag([nan, 1])),
     ],
 )  # fmt: skip
+@pytest.mark.heavy
 def test_a_failed_matrix_gives_nan_for_its_batch_element_only(wrap, f, bad):
     good = np.array([[2.0, 0.5], [0.5, 1]])
     batch, loss = np.stack([good, bad]), lambda a: abs(f(a)).sum()

@@ -26,6 +26,7 @@ over_all = pytest.mark.parametrize(
 
 @over_all
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.heavy
 def test_one_that_python_cannot_read_works_and_is_checked(over, name):
     f, values = OPTIONS[name], np.array([0.0, 0.25, 0.5, 1.0])
     assert_close(over(f)(values), [f(x).item() for x in values])

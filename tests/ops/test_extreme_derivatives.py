@@ -85,6 +85,7 @@ SECOND_DERIVATIVES = {
 
 @eager_and_jit
 @pytest.mark.parametrize("case", SECOND_DERIVATIVES)
+@pytest.mark.heavy
 def test_second_derivatives(wrap, case):
     f, x, expected = SECOND_DERIVATIVES[case]
     for outer, inner in itertools.product((wg.jacfwd, wg.jacrev), repeat=2):

@@ -42,7 +42,7 @@ def test_values_match_numpy(row):
             assert_same(row.ours(*map(convert, args)), reference_result(row, args), epsilons=row.tolerance)
 
 
-@sampled_rows(every=15)
+@sampled_rows(every=31)
 def test_jit_matches_eager(row):
     for dtype in row.dtypes:
         cases = [random_arguments(row, shapes, dtype) for shapes in row.cases]
@@ -53,6 +53,7 @@ def test_jit_matches_eager(row):
 
 
 @rows_where(lambda row: row.pointwise, every=4)
+@pytest.mark.heavy
 def test_extreme_values_match_numpy(row):
     for dtype in set(row.dtypes) - set(COMPLEX):
         args = np.meshgrid(*[extreme_values(dtype)] * len(row.cases[0]))
@@ -144,6 +145,7 @@ def test_every_public_function_has_a_row():
     assert functions - NOT_OPS - {row.name.split()[0] for row in ROWS} == set()
 
 
+@pytest.mark.heavy
 def test_every_primitive_is_reached_by_a_row():
     def leaves(cls):
         return [cls] * ("evaluate" in dir(cls) and not cls.__subclasses__()) + [

@@ -71,6 +71,7 @@ def model_and_loss():
         lambda model: (x for name, x in model.named_parameters() if "bias" in name),
     ],
 )
+@pytest.mark.heavy
 def test_a_module_of_gradients_finds_its_parameters_among_any_choice(wrap, choose):
     def run(step):
         model, loss = model_and_loss()

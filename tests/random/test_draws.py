@@ -104,6 +104,7 @@ def test_parameters_are_differentiable(wrap, draw):
 
 @eager_and_jit
 @pytest.mark.parametrize("a", [heavy_case(0.02), 0.3, heavy_case(1.0), 2.5, heavy_case(60.0), heavy_case(1e4)])
+@pytest.mark.heavy
 def test_the_derivative_of_gamma_is_that_of_its_quantile_function(wrap, a):
     draw = lambda a: wg.random.gamma(wg.random.key(0), a, (300,), wg.float64)
     quantiles, h = scipy.special.gammainc(a, draw(a).numpy()), 1e-4 * a
@@ -155,6 +156,7 @@ class TestBias:
             (0, 3 * 2**61, wg.uint64),
         ],
     )
+    @pytest.mark.heavy
     def test_randint_over_a_wide_range(self, wrap, low, high, dtype):
         draw = lambda key, low, high: wg.random.randint(key, (20_000,), low, high, dtype)
         assert_follows_cdf(
@@ -180,6 +182,7 @@ class TestBias:
             lambda key, d: wg.random.truncated_normal(key, -1, math.inf, (9999,), d),
         ],
     )
+    @pytest.mark.heavy
     def test_half_precision_is_float32_rounded(self, wrap, draw, dtype):
         actual, exact = (sample_as_float64(wrap, lambda key, d=d: draw(key, d)) for d in (dtype, wg.float32))
         np.testing.assert_allclose(actual, exact, rtol=2**-6, atol=1e-7)
@@ -189,6 +192,7 @@ class TestBias:
         ("low", "high", "dtype"),
         [(0, 1, wg.bfloat16), (3, 4, wg.float16), (-9001, -9000, wg.float32), (1e15, 1e15 + 1, wg.float64)],
     )
+    @pytest.mark.heavy
     def test_bounds_that_are_excluded(self, wrap, low, high, dtype):
         actual = sample_as_float64(
             wrap, lambda key, *bounds: wg.random.uniform(key, (9999,), dtype, *bounds), low, high
@@ -230,6 +234,7 @@ class TestBias:
             0.02,
         )
 
+    @pytest.mark.heavy
     def test_truncated_normal_at_its_extremes(self, wrap):
         draw = wrap(lambda key, *bounds: wg.random.truncated_normal(key, *bounds))
         assert -8 < draw(key_with_extreme_sample(0), -math.inf, -4.0) < -6

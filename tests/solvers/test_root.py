@@ -52,6 +52,7 @@ class TestConvergence:
     @eager_and_jit
     @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
     @pytest.mark.parametrize("scale", [1e-20, heavy_case(1e20)])
+    @pytest.mark.heavy
     def test_too_few_steps_raise_at_any_scale(self, wrap, mode, scale):
         solve = lambda steps: wrap(mode(lambda a: wg.root(lambda x: scale * (x * x - a), 1.0, few_steps(steps))))(9.0)
         assert_close(solve(5), mode(wg.sqrt)(9.0))
@@ -121,6 +122,7 @@ class TestConvergence:
 
     @eager_and_jit
     @pytest.mark.parametrize("mode", [lambda f: f, wg.grad, wg.jacfwd], ids=["value", "reverse", "forward"])
+    @pytest.mark.heavy
     def test_a_root_far_from_zero(self, wrap, mode):
         solve = lambda steps: wrap(mode(lambda a: wg.root(lambda x: (x - 1000) ** 2 - a, 1010.0, few_steps(steps))))
         assert_close(solve(5)(9.0), mode(lambda a: 1000 + wg.sqrt(a))(9.0), 1e-4)

@@ -79,6 +79,7 @@ STEPS = {
 
 class TestLoops:
     @pytest.mark.parametrize("kind", sample_cases(STEPS, every=2))
+    @pytest.mark.heavy
     def test_functional_steps_keep_a_few_models(self, kind):
         def training():
             w = wg.Variable(normal(SIDE, SIDE), trainable=kind != "watch")

@@ -17,6 +17,7 @@ PROGRAM = """
     print(float(wg.jit(lambda x: (x @ x + 1).sum())(wg.ones((64, 64)))), len(compiled))"""
 
 
+@pytest.mark.heavy
 def test_a_second_run_compiles_nothing_and_damaged_files_are_recompiled(tmp_path):
     run = lambda _=None: run_python(PROGRAM, WENGERT_CACHE=str(tmp_path))
     with ThreadPoolExecutor(3) as pool:

@@ -14,6 +14,7 @@ from tests.support.processes import linux_only, run_job, run_python
 @pytest.mark.parametrize(
     ("vector_bytes", "registers"), [heavy_case(16, 16), heavy_case(16, 32), (32, 16), heavy_case(64, 32)]
 )
+@pytest.mark.heavy
 def test_no_kernel_touches_the_pages_around_its_buffers(vector_bytes, registers):
     assert run_job("guarded", vector_bytes, registers, 100 * (vector_bytes + registers), 12) > 100
 

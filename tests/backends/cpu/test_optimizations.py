@@ -75,6 +75,7 @@ def test_a_deep_product_with_a_small_result(depth):
 
 @eager_and_jit
 @pytest.mark.parametrize("shape", [heavy_case((2048, 2048)), (1500, 3003)])
+@pytest.mark.heavy
 def test_results_that_outgrow_the_cache(every_vector_width, wrap, shape):
     x, row = normal(*shape, dtype=np.float32), normal(shape[1], dtype=np.float32)
     assert_same(wrap(lambda x, row: (x * row, x > row))(wg.asarray(x), wg.asarray(row)), (x * row, x > row), 1e-30)

@@ -101,6 +101,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the test depends on where Linux puts a new mapping")
 @pytest.mark.parametrize("change", ["", "has_jitlink=False"], ids=["usual", "as on Windows"])
+@pytest.mark.heavy
 def test_code_finds_its_constants_when_the_free_pages_lie_far_apart(change):
     source = f"""
         import ctypes, mmap, numpy as np, wengert as wg
@@ -146,6 +147,7 @@ def test_unloading_code_leaks_no_memory_and_leaves_other_code_working():
     assert int(bytes_per_load) < 2000
 
 
+@pytest.mark.heavy
 def test_neither_a_fork_nor_ctrl_c_interrupts_llvm():
     source = """
         import gc, signal, wengert as wg
@@ -169,6 +171,7 @@ THREADED = """
 """
 
 
+@pytest.mark.heavy
 def test_results_are_bitwise_equal_for_any_number_of_threads():
     source = THREADED + "    print(f(x).item().hex())"
     assert len({run_python(source, WENGERT_THREADS=str(n)) for n in (1, 2, 5)}) == 1
@@ -184,6 +187,7 @@ def test_a_forked_child_has_threads_of_its_own():
 
 
 @pytest.mark.parametrize("busy", ["Lazy().value", "next(iter(data))"])
+@pytest.mark.heavy
 def test_a_forked_child_does_not_wait_for_a_thread_of_its_parent(busy):
     source = f"""
         import os, signal, threading, wengert as wg
