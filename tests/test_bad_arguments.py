@@ -137,6 +137,7 @@ VALID_BY_FUNCTION = {
     "iinfo": {"type": constant(wg.int8)},
     "optim.LBFGS": {"params": lambda: WEIGHT.assign(1)},
     **{f"{x}.load_state_dict": {"state": lambda x=x: INSTANCES[x]().state_dict()} for x in RESTORABLE},
+    "special.multigammaln": {"d": constant(2)},
     "Tensor.compress": {"condition": constant([True, False])},
     "Tensor.choose": {"self": ints(0, 1), "choices": constant([[1, 2], [3, 4]])},
     "Tensor.partition": {"kth": constant(1)},

@@ -25,6 +25,7 @@ from wengert.tensors import functionalization
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import Commit
 from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.numpy_tensor import NumPyScalar
 from wengert.tensors.operands import is_array
 from wengert.tensors.placement import place
 from wengert.tensors.tensor import Tensor
@@ -113,15 +114,22 @@ class FlatTree:
             leaves[position] = cell
         return tree.build(self.structure, iter(leaves))
 
-    def with_values(self, values: Sequence[Value]) -> object:
-        """Rebuild the tree with new tensors that hold `values`, and that belong to the running frame."""
+    def with_values(self, values: Sequence[Value], follows_numpy: bool = False) -> object:
+        """Rebuild the tree with new tensors that hold `values`, and that belong to the running frame.
+
+        With `follows_numpy`, a Python number becomes a 64-bit scalar, as in NumPy, instead of staying weak.
+        """
         tag = thread_state.frame.tag
         # A constant derivative, such as zeros, is computed on the host, and must move to the device of its cell.
         values = [
             x if type(cell._value) in NUMPY_TYPES or device_of(x) is not CPU else place(x, device_of(cell._value))
             for cell, x in zip(self.cells, values, strict=True)
         ]
-        return self.with_cells([cell._new_like(value, tag) for cell, value in zip(self.cells, values, strict=True)])
+        cells = [
+            NumPyScalar._new(x, tag) if follows_numpy and cell._weak_dtype is not None else cell._new_like(x, tag)
+            for cell, x in zip(self.cells, values, strict=True)
+        ]
+        return self.with_cells(cells)
 
     def align_gradient(self, gradient: object) -> object:
         """Give `gradient` the structure that the argument has after the function's changes, with zeros for new leaves.

@@ -25,7 +25,6 @@ from wengert.ops.shaping import reshape
 from wengert.tensors import history
 from wengert.tensors.frames import thread_state
 from wengert.tensors.gradient_sources import sources
-from wengert.tensors.numpy_tensor import NumPyScalar
 from wengert.tensors.operands import ArrayLike, is_array_like
 from wengert.tensors.tape import GradientTape, flatten_tensors, unflatten_gradients
 from wengert.tensors.tensor import Tensor, as_tensor
@@ -69,8 +68,7 @@ class RecordedCall:
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
         is_numpy_program = any(output._follows_numpy for output in self.outputs.cells)
         results = tuple(
-            leaves.with_cells([_as_gradient(x, next(values), is_numpy_program) for x in leaves.cells])
-            for leaves in self.inputs
+            leaves.with_values([next(values) for _ in leaves.cells], is_numpy_program) for leaves in self.inputs
         )
         if job.world.size > 1:  # Averaging a gradient over the ranks needs to know which weight it belongs to.
             sources.record(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
@@ -120,12 +118,6 @@ def record_call(
     output_nodes = [level.node_of(value) for value in values]
     result = outputs.with_values([level.unwrap(value) for value in values])
     return RecordedCall(inputs, input_nodes, outputs, output_nodes, result, aux)
-
-
-def _as_gradient(x: Tensor, value: Value, is_numpy_program: bool) -> Tensor:
-    """Return the gradient of `x` as a tensor. To a function written with `wengert.numpy`, a Python float is float64."""
-    tag = thread_state.frame.tag
-    return NumPyScalar._new(value, tag) if is_numpy_program and x._weak_dtype is not None else x._new_like(value, tag)
 
 
 def _as_seed(output: Tensor, cotangent: object, caller: str) -> Value:
