@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.op import no_fp_warnings
-from wengert.core.shapes import as_int, broadcast_shapes
+from wengert.core.shapes import as_int, broadcast_shapes, checked_shape
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum, broadcast
@@ -102,6 +102,7 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Tensor:
 @computes_half_in_float32
 def _multigammaln(a: ArrayLike, *, d: int) -> Tensor:
     (value,) = _to_floats("multigammaln", a)
+    checked_shape((*value.shape, d), "multigammaln")  # Each element has `d` terms.
     terms = gamma_ops.gammaln(reshape(value, (*value.shape, 1)) - np.arange(d, dtype=value.dtype) / 2)
     total = ew.add(Sum((value.ndim,))(terms), d * (d - 1) / 4 * math.log(math.pi))
     return wrap(where(value > (d - 1) / 2, total, math.nan))
