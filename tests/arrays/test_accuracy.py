@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 
 import wengert as wg
 from tests.support.assertions import assert_close, assert_same
@@ -71,3 +72,12 @@ def test_expm1_of_a_complex_negative_zero_is_positive_zero():
 
 def test_a_diagonal_far_outside_the_matrix_leaves_zeros():
     assert [wg.eye(2, k=k).tolist() for k in (2**63, -(10**30))] == [[[0, 0], [0, 0]]] * 2
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_nan_reaches_only_the_outputs_of_a_convolution_that_it_overlaps(mode):
+    signal, compiled = np.arange(1.0, 6.0), wg.jit(lambda a, v: wg.convolve(a, v, mode))
+    for position in range(4):
+        kernel = np.where(np.arange(4) == position, np.nan, np.arange(2.0, 6.0))
+        for actual in (wg.convolve(signal, kernel, mode), compiled(signal, kernel)):
+            np.testing.assert_allclose(actual, np.convolve(signal, kernel, mode))

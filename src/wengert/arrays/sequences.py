@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from wengert.arrays.arranging import pad
 from wengert.arrays.elementwise import clip, isnan, where
 from wengert.arrays.interpolation import lerp
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to, concat, flip, slice_along
 from wengert.arrays.sorting import promote_for_comparison, searchsorted
-from wengert.core.dtypes import DTypeLike, as_dtype
+from wengert.core.dtypes import DTypeLike, as_dtype, is_inexact
 from wengert.core.shapes import as_axis, as_int
 from wengert.ops import shaping, slicing
 from wengert.ops.correlation import correlate
@@ -18,6 +20,7 @@ from wengert.ops.pointwise import in_float32
 from wengert.ops.reductions import cast_to_accumulator
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.promotion import promote_args
+from wengert.tensors.reading import is_traced
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
 from wengert.utils.habit_hooks import explains_arguments
@@ -161,6 +164,18 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")
     widths = {"full": (short.size - 1,) * 2, "same": (short.size // 2, (short.size - 1) // 2), "valid": (0, 0)}
     as_choice(mode, widths, "convolve", "mode")
-    signal = pad(long.reshape(-1), widths[mode])
-    kernel = flip(short.reshape(-1))
+    signal, kernel = pad(long.reshape(-1), widths[mode]), flip(short.reshape(-1))
+    is_nan = kernel != kernel
+    if mode == "valid" or not is_inexact(kernel.dtype) or not (is_traced(is_nan) or is_nan.any()):
+        return _correlate(signal, kernel)
+
+    # The padding times NaN would be NaN. So take the NaNs out, and give NaN only where one of them meets the data.
+    result = _correlate(signal, where(is_nan, 0, kernel))
+    first = widths[mode][0] - np.arange(result.size)  # For each output, the kernel's position at the data's start.
+    nans_before = cumulative_sum(is_nan, include_initial=True)
+    start, stop = np.clip([first, first + long.size], 0, kernel.size)
+    return where(nans_before[stop] > nans_before[start], result * np.nan, result)
+
+
+def _correlate(signal: Tensor, kernel: Tensor) -> Tensor:
     return wrap(correlate(to_value(signal, "convolve"), to_value(kernel, "convolve")))
