@@ -168,6 +168,7 @@ def batch_norm(
         raise ValueError(f"{caller}: training needs more than one value for each channel, but the shape is {x.shape}")
     y, scaled_moments = standardize(x, tuple(range(x.ndim - 1)), eps)
     y = _scale_and_shift(y, weight, bias, caller)
+    # These are the moments times `momentum`. That product may be finite where the variance itself overflows.
     scaled_mean, scaled_variance = scaled_moments(momentum)
     running_mean.assign((1 - momentum) * old_mean + scaled_mean.detach().flatten())
     running_var.assign((1 - momentum) * old_variance + count / (count - 1) * scaled_variance.detach().flatten())
@@ -311,7 +312,7 @@ class GroupNorm(NormalizationLayer):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Normalize each group of channels of `(batch, ..., channels)`."""
-        x = self._prepare_input(x, "...", "batch", "channels")
+        x = self._prepare_input(x, "...", "batch", "channels")  # This asks only for two or more axes.
         return group_norm(x, self.groups, self.weight, self.bias, eps=self.eps)
 
 
@@ -371,7 +372,7 @@ class BatchNorm(NormalizationLayer):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Normalize `(batch, ..., channels)`. In training mode, also update the running statistics."""
-        x = self._prepare_input(x, "...", "batch", "channels")
+        x = self._prepare_input(x, "...", "batch", "channels")  # This asks only for two or more axes.
         is_training = self.training and not is_dry_run()  # so that `build` accepts a batch of one example
         if is_training and x.size < 2 * x.shape[-1]:
             raise LayerError(self, f"got an input of shape {x.shape}, but wants more than one example; or call eval()")

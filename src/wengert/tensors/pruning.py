@@ -116,7 +116,10 @@ def merge_freed(nodes: Sequence[Node], exposed: set[Node]) -> None:
 
 
 def _is_view(node: Node) -> bool:
-    """Return whether `node` is a view. Tapes follow views of any age, so a view must keep its real parent."""
+    """Return whether `node` is a view, which must keep its real parent.
+
+    A tape differentiates through a view even if the view was taken while the tape was not recording.
+    """
     return node.op is not None and node.op.makes_view
 
 
@@ -134,5 +137,6 @@ def _replace_with_freed_node(node: Node, blocker: Node, frontier: frozenset[Node
     """Turn `node` into a freed node that raises the error of `blocker`, and whose parents are `frontier`."""
     if blocker is not node:
         node.ensure_metadata().freed_message = sys.intern(blocker.freed_message())
-    # A tape that was opened after the blocker stops there without an error. With the same time, it stops here too.
+    # A tape ignores a node whose `time` is before the tape opened. Copy the blocker's `time`, so that a tape that
+    # ignored the blocker ignores this node too.
     node.time, node.parents, node.saved = blocker.time, tuple(frontier), None

@@ -170,7 +170,8 @@ def run_in_frame(
     Args:
         frame: The transform's new frame.
         body: Calls the user's function, after adding that function's arguments to the given `ContainerCopies`.
-        export_write: Removes the transform's tracer from a value that was written to the capture at some position.
+        export_write: Takes the position of a captured cell that the function wrote to, among the frame's captures, and
+            the written value. Returns that value without the transform's tracer.
         export_stored: Does the same for a tensor that the function has stored in a container among its arguments.
     """
     assert frame.level is not None

@@ -29,7 +29,11 @@ class LayerTensors(NamedTuple):
 
 
 class StatisticsUpdate(NamedTuple):
-    """The running statistics that one call has updated. Ranks average them if their `weights` are equal."""
+    """The running statistics that one call has updated.
+
+    They are averaged only if every rank has an update whose `weights` have the same values, which is how the ranks
+    recognize the same layer.
+    """
 
     statistics: Sequence[WeakProxyChain]
     weights: list[WeakProxyChain]  # of the layer itself, and of the layers that ran just before and just after it

@@ -84,7 +84,9 @@ class ModuleStructure(NamedTuple):
     """A module and its submodules, without their leaves, training modes and names."""
 
     skeletons: tuple[ObjectSkeleton, ...]  # one for each module
-    holder_roots: tuple[PartPlaceholder | StaticValue, ...]  # what each `HolderRef` stands for
+    # For each function or helper object that a skeleton refers to by a `HolderRef`: the object's placeholder, or the
+    # object itself if it needs no copy.
+    holder_roots: tuple[PartPlaceholder | StaticValue, ...]
     templates: tuple[HolderTemplate, ...]
 
     def for_pairing(self) -> ModuleStructure:

@@ -53,13 +53,14 @@ class NDArrayMethods(Cell, Generic[TensorT]):
         """
         if self._follows_numpy or out is not None:
             return self._call_numpy("clip", min, max, out)
-        return cast("TensorT", interop.array_namespace(None).clip(self, min, max))
+        # The namespace is the module `wengert`, whose functions keep wengert's rules for dtypes.
+        return cast("TensorT", interop.array_namespace(api_version=None).clip(self, min, max))
 
     def dot(self, b: ArrayLike, out: Out = None) -> TensorT:
         """Return the dot product with `b`. See `wg.dot`."""
         if self._follows_numpy or out is not None:
             return self._call_numpy("dot", b, out)
-        return cast("TensorT", interop.array_namespace(None).dot(self, b))
+        return cast("TensorT", interop.array_namespace(api_version=None).dot(self, b))
 
     def round(self, decimals: int = 0, out: Out = None) -> TensorT:
         """Round to a number of decimals, with ties going to the even digit."""
