@@ -347,3 +347,15 @@ def test_the_warning_about_too_many_paths_names_its_cause(f, advice):
     with pytest.warns(UserWarning, match=rf"test_python_semantics.py:\d+ .*{advice}") as caught:
         [compiled(x - 0.5, n) for n in range(62)]
     assert len(caught) == 1
+
+
+def test_the_warning_about_too_many_paths_skips_an_entry_without_guards():
+    reads = True
+    f = wg.jit(lambda x: x.item() if reads else x)
+    for n in range(32):
+        f(wg.tensor(n))
+    reads = False
+    f(wg.tensor(0))
+    reads = True
+    with pytest.warns(UserWarning, match="as a Python number"):
+        assert f(wg.tensor(99)) == 99

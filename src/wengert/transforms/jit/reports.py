@@ -81,8 +81,10 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> s
 
 def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...]) -> str:
     """Say which line of the user's code made the guard at the end of `path`, and what to write instead."""
-    entry = next(x for x in entries if x.guard_outcomes[: len(path) - 1] == path[:-1])
-    location = entry.guard_locations[len(path) - 1]
+    position = len(path) - 1
+    # An entry that was traced with other Python state may share the earlier outcomes and end before this guard.
+    entry = next(x for x in entries if len(x.guard_outcomes) > position and x.guard_outcomes[:position] == path[:-1])
+    location = entry.guard_locations[position]
     function = location.public_function
     cause, remedy = _GUARD_CAUSES.get(function) or (
         f"calls {function}, whose result has a size that depends on a changing value",
