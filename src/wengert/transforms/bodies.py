@@ -1,7 +1,8 @@
 """Traces the body of a loop or branch into a pure function, for `control.py`.
 
 A body may read and write tensors that it closes over, but the loop and branch ops take only pure functions. So the
-values of those captured tensors, called the *state* here, become extra arguments and results.
+values of those captured tensors, called the *state* here, become extra arguments and results. A *cell* is a tensor,
+seen as a mutable holder of an immutable array, its *value*.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class TracedBody:
         examples: Sequence[Tensor],
         branch: str | None = None,
     ) -> None:
-        @wraps(user_function, caller)  # The search for bindings finds the user's code through `__wrapped__`.
+        @wraps(user_function, caller)  # Tracing finds the user's code through `__wrapped__`, to check its names.
         def traced(*args: Tensor) -> list[Tensor]:
             inner = thread_state.frame
             inner.set_mode(inner.mode._replace(transform=caller))
@@ -61,6 +62,7 @@ class TracedBody:
 
         frame = thread_state.frame
         placeholders = list(map(placeholder_like, examples))
+        # With `path=None`, Python code in the body cannot branch on a traced value.
         entry = trace_reusable(caller, traced, CallArguments(tuple(placeholders), {}, {}), path=None)
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in entry.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
@@ -70,6 +72,7 @@ class TracedBody:
 
         arity = len(placeholders)
         self.caller, self.entry, self.cells = caller, entry, cells
+        # `entry.closure` holds the values that the body uses without a cell, such as an enclosing transform's tracers.
         self.keys = [*map(id, cells[arity:]), *map(id, entry.closure)]
         self.state: State = dict(zip(self.keys, [*values[arity:], *entry.closure], strict=True))
         self.written = {id(cells[position]): (cells[position], action) for position, action in entry.changes}

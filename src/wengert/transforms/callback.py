@@ -39,16 +39,17 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     Tensor([2., 4.], dtype=float32)
     """
     require_callable(f, "callback")
+    # `f` runs on every call, so the enclosing traces need no guards on the Python state that only `f` reads.
     for frame in tracing_frames():
         frame.assumptions.callbacks.append(f)
     inputs = FlatTree(args, "callback", "args", strict=False)
     expected = FlatTree(result_like, "callback", "result_like")
-    values = list(map(thread_state.frame.read, inputs.cells))
+    values = list(map(thread_state.frame.read, inputs.cells))  # `cells` are the tensors among the leaves.
 
     # A program keeps `on_arrays` alive, so `on_arrays` must not close over `inputs`, `expected` or any tensor.
     static_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
     tensor_positions, args_structure = inputs.positions, inputs.structure
-    are_numbers = [x._weak_dtype is not None for x in inputs.cells]
+    are_numbers = [x._weak_dtype is not None for x in inputs.cells]  # `f` gets these as Python numbers again.
     result_types = [ArrayType(x.shape, x.dtype) for x in expected.cells]
     result_names = [expected.name(n) for n in expected.positions]
     result_structure = expected.structure
@@ -60,6 +61,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         for position, array, is_number in zip(tensor_positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array
         with ExitStack() as scopes:
+            # If `f` runs during tracing, its random draws and clock reads must not keep the trace from being cached.
             for frame in tracing_frames():
                 scopes.enter_context(frame.assumptions.ignoring_outside_reads())
             scopes.enter_context(running_in(Frame(mode=mode)))  # `f` runs eagerly, outside every transform.
@@ -84,7 +86,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
 def _as_checked_array(leaf: object, expected: ArrayType, name: str) -> np.ndarray:
     """Return a leaf of the function's result as an array. Raise if it cannot be converted to the `expected` type."""
     array = np.asarray(leaf)
-    is_numeric = array.dtype.kind not in "OSU"
+    is_numeric = array.dtype.kind not in "OSU"  # These are NumPy's kinds for objects, bytes and strings.
     can_cast = is_numeric and np.can_cast(
         dtypes.compute_dtype(array.dtype), dtypes.compute_dtype(expected.dtype), "same_kind"
     )

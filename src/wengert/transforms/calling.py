@@ -2,6 +2,11 @@
 
 `FlatTree` flattens the arguments and results. `run_in_frame` runs the function in a new frame and defers its side
 effects, and `run_differentiated` builds on that for both modes of differentiation.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. A *level* is one running transform,
+like JAX's `Trace`. A *frame* is the scope in which a transform runs its function. The frame *captures* each outside
+cell that the function uses, and gives the function a stand-in, the *proxy*. A `Commit` is a function that later applies
+the writes to the originals.
 """
 
 from __future__ import annotations
@@ -117,7 +122,7 @@ class FlatTree:
     def with_values(self, values: Sequence[Value], follows_numpy: bool = False) -> object:
         """Rebuild the tree with new tensors that hold `values`, and that belong to the running frame.
 
-        With `follows_numpy`, a Python number becomes a 64-bit scalar, as in NumPy, instead of staying weak.
+        With `follows_numpy`, a Python number becomes a 64-bit scalar, as in NumPy, instead of staying weakly typed.
         """
         tag = thread_state.frame.tag
         # A constant derivative, such as zeros, is computed on the host, and must move to the device of its cell.
@@ -153,7 +158,7 @@ class FlatTree:
         return tree.build(structure, (gradients[path] for path in current_leaves))
 
     def exported(self, frame: Frame) -> list[Value]:
-        """Return the values of the cells without the history that `frame` has recorded, for use outside `frame`."""
+        """Return the values of the cells for use outside `frame`, detached from the frame's own autograd graph."""
         return [frame.recorder.unwrap(frame.read(cell)) for cell in self.cells]
 
 

@@ -1,7 +1,7 @@
 """The public collectives, which combine values across the shards of a named axis of `pmap` or `vmap`.
 
-Each takes one axis name or a tuple of names. With a tuple, the shards are numbered in row-major order, and the
-collective is composed of one primitive from `ops/collectives.py` for each axis.
+A *shard* is one index along the mapped axis. Each collective takes one axis name or a tuple of names. With a tuple, the
+shards are numbered in row-major order, and one primitive from `ops/collectives.py` is applied for each axis.
 """
 
 from __future__ import annotations
@@ -37,7 +37,8 @@ T = TypeVar("T")
 class CollectiveCall:
     """One call of a collective, with its named axes treated as a single axis of `size` shards.
 
-    `details` describe the call's arguments for the consistency check, so they must be the same on all ranks.
+    Before the ranks (the processes of a distributed job) exchange data, they check that they are all making the same
+    call. `details` describe the call's arguments for that check, so they must be the same on all ranks.
     """
 
     def __init__(self, caller: str, axis_name: Hashable, *details: str) -> None:
@@ -105,7 +106,7 @@ def axis_index(axis_name: Hashable) -> Tensor:
 
 
 def _widen_to_int64(leaf: object, caller: str, kinds: str) -> Tensor:
-    """Return `leaf` as a tensor, in int64 if its dtype is narrower and of one of these NumPy `kinds`."""
+    """Return `leaf` as a tensor, in int64 if its dtype is narrower and of one of these NumPy `kinds` ("b" is bool)."""
     cell = as_tensor_or_number(leaf, caller)
     return cell.astype(int64) if cell.dtype.kind in kinds and cell.dtype.itemsize < 8 else cell
 

@@ -1,8 +1,12 @@
 """Carries a function's changes to the containers among its arguments back to the caller of a transform.
 
-A transform rebuilds the argument trees with proxies as their leaves, so the function gets copies of the caller's lists,
-dicts and modules. If the function runs `self.h = h` or `log.append(x)`, it changes only a copy. This file detects such
-changes and repeats them on the originals. `array_writer` does the same for writes to NumPy arguments.
+A transform replaces each tensor among the arguments by a *proxy*, a stand-in that holds the transform's tracer. To do
+so it rebuilds the argument trees, so the function gets copies of the caller's lists, dicts and modules. If the function
+runs `self.h = h` or `log.append(x)`, it changes only a copy. This file detects such changes and repeats them on the
+originals. `array_writer` does the same for writes to NumPy arguments.
+
+A `Commit` is a function without arguments that applies a deferred change. To *export* an object is to convert it for
+use outside the transform's *frame*, the scope in which the function runs.
 """
 
 from __future__ import annotations
@@ -150,12 +154,12 @@ class _ObjectExporter:
         self._results[id(x)] = x  # This ends the recursion if `x` refers to itself.
         if isinstance(x, Tensor) and tag_of(x) is thread_state.frame.tag:
             self._results[id(x)] = exported = self._export_tensor(x)
-            # The enclosing frame adopts the tensor, so that an enclosing trace knows that it was created there.
+            # `resolve` moves the tensor to the enclosing frame, so that an enclosing trace sees it as created inside.
             self._commits.append(lambda: thread_state.frame.resolve(exported))
         elif (adapter := holders.adapter_for(x)) is not None and not holders.is_plain_data(x):
             new_parts = {key: new for key, part in adapter.parts(x).items() if (new := self(part)) is not part}
             if new_parts and adapter.can_copy(x, new_parts):
-                # With `x` as its own duplicate, a mutable holder is updated in place, and any other is rebuilt.
+                # Passing `x` as its own copy means that a mutable container is updated in place. Others are rebuilt.
                 self._results[id(x)] = adapter.finish(x, x, new_parts)
         return self._results[id(x)]
 

@@ -3,6 +3,10 @@
 Each traces the user's functions once (see `bodies.py`), and applies a loop or branch op from `interpreters/control` to
 the flattened values. So the size of a compiled program does not depend on the number of steps. Under `no_jit`, the
 loops and branches run in Python instead.
+
+A `FlatTree` is a flattened tree, whose tensors are its `cells`. The tensors that a body closes over are its *state*,
+which the op takes as extra operands. `StateLayout` splits the state into `carried` values, which a body writes to, and
+`read_only` values. Its `commit` writes the final values back to the tensors.
 """
 
 from __future__ import annotations
@@ -47,7 +51,7 @@ T = TypeVar("T")
 def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
     """Give `x` the dtype of `x + other` if `x` is weakly typed, as a Python number is.
 
-    If `other` follows NumPy's rules for dtypes, so does the result.
+    If `other` follows NumPy's rules for dtypes, as a tensor from `wengert.numpy` does, so does the result.
     """
     if x._weak_dtype is None:
         return as_class(x, plain_class_of(other)) if other._follows_numpy and not x._follows_numpy else x
@@ -58,6 +62,7 @@ def _promote_weak(x: Tensor, other: Tensor, caller: str) -> Tensor:
 
 
 def _dtype_and_promotion(x: Tensor) -> tuple[DType, bool, bool]:
+    """Return the stored dtype of `x`, whether `x` is weakly typed, and whether it follows NumPy's rules for dtypes."""
     return x._value.dtype, x._weak_dtype is not None, x._follows_numpy
 
 
@@ -144,7 +149,8 @@ def _scan(
         copies = ContainerCopies(caller)
         copies.add(None, xs, x)
         result = f(carry_tree, x)
-        if any(isinstance(container.copy, Guarded) for container in copies.changed):  # Modules are `Guarded`.
+        # `Guarded` is a base class of `Module`.
+        if any(isinstance(container.copy, Guarded) for container in copies.changed):
             raise RuntimeError(
                 f"{caller}: the function changes the attributes of a module in xs, which the caller would not see; "
                 "keep such state in a Variable and assign to that"
@@ -223,7 +229,7 @@ def scan(
 
 
 def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree], object], init: object) -> Tree:
-    # Under `no_jit`, Python runs the steps for as long as it can read the condition. The loop op runs any others.
+    # Under `no_jit`, Python runs the steps for as long as it can read the condition. The loop op runs the rest.
     while thread_state.frame.mode.eager:
         init = _clone_leaves(caller, init)
         should_continue = _eager_value(_as_predicate(condition(init), caller, "the condition"))
@@ -307,6 +313,7 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
 
     @wraps(body_fun, "fori_loop")
     def step(carry: _IndexedCarry) -> object:
+        # Knowing the counter's bounds lets arithmetic on the counter skip some run-time checks.
         value = body_fun(mark_loop_counter(carry.i, lower, upper), carry.value)
         _, structure = tree.flatten(carry.value)
         tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")

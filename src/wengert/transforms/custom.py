@@ -2,6 +2,9 @@
 
 The user's function and rules take trees of tensors. This file wraps them as functions on flat lists of values, and
 applies the `Custom` op of `interpreters/control/custom.py`, which carries the rules through every transform.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. A *frame* is the scope in which a
+transform runs a function. The function gets a stand-in, a *proxy*, for each cell from outside the frame.
 """
 
 from __future__ import annotations
@@ -109,8 +112,10 @@ class CustomCall:
         self._forward_read_ids: set[int] = set()  # The ids of the captured tensors that the result may depend on.
 
         static_leaves = {f"argument {n}": x for n, x in enumerate(leaves) if not is_array(x)}
+        # `Bindings` follows the names in the code of the function and its rules, to find what they close over.
         bindings = Bindings({"f": function, **static_leaves})
-        # A rule may run after an enclosing trace has ended, and then takes captured NumPy arrays as constants.
+        # A rule may run after an enclosing trace has ended, and then takes captured NumPy arrays as constants. So
+        # `jit` must trace again if their contents change.
         for frame in tracing_frames():
             frame.assumptions.arrays.guard_contents()
         self.captured = bindings.tensors

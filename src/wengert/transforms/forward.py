@@ -60,6 +60,7 @@ def run_jvp(
     remaining_tangents = iter(in_tangents)
 
     def attach_tangent(is_constant: bool, value: Value) -> Value:
+        # A constant is a leaf that its tree marks as not differentiable, such as a module's running statistics.
         tangent = next(remaining_tangents)
         return value if is_constant else level.wrap(value, tangent)
 
@@ -69,7 +70,7 @@ def run_jvp(
     outputs, values, aux, commit = run_differentiated(level, call, [inputs], attach_tangent, has_aux)
     out_tangents = [zeros_like(value) if (t := level.tangent_of(value)) is None else t for value in values]
     history.report_to_debug_hooks(f"a result of {caller}", values + out_tangents)
-    commit()
+    commit()  # This applies the function's writes to the caller's tensors and containers.
     result = outputs.with_values([level.unwrap(value) for value in values])
     result_tangent = outputs.with_values(out_tangents)
     return (result, result_tangent, aux) if has_aux else (result, result_tangent)

@@ -1,7 +1,8 @@
 """`jacfwd`, `jacrev` and `hessian`.
 
 A Jacobian is one jvp or vjp that is batched over the standard basis of the inputs or of the outputs. The batch is then
-split into a block for each pair of an output leaf and an input leaf.
+split into a block for each pair of an output leaf and an input leaf. A `FlatTree` is a flattened argument or result,
+whose tensors are its `cells`.
 """
 
 from __future__ import annotations
@@ -68,6 +69,8 @@ def _extract_block(batch: object, axis: int, indices: IndexRange, prototype: Ten
     value, axis = thread_state.frame.read(batch), axis % batch.ndim
     history.report_to_debug_hooks("a Jacobian", [value])
     block = reshape(slice_axis(value, axis, *indices), value.shape[:axis] + basis_leaf.shape + value.shape[axis + 1 :])
+    # The block of a weak scalar keeps its 64 bits if `basis_leaf` really has that dtype. Otherwise `_new_like` makes
+    # the block weak again, or rounds it to the default dtype if it is not a scalar.
     if prototype._weak_dtype is None or basis_leaf._value.dtype == block.dtype == basis_leaf.dtype:
         return prototype._wrap(block)
     return prototype._new_like(block, thread_state.frame.tag)
@@ -117,6 +120,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
             aux_leaves.append(FlatTree(tuple(aux), "jacfwd", "aux", strict=False))
             return _keep_full_precision(out_tangents, prototypes), aux_leaves[0].cells
 
+        # `map_over` is `vmap`. With `over_examples=False`, all columns share the random draws of one run of `f`.
         mapped = map_over("jacfwd", column, (basis,), {}, out_axes=(-1, None), over_examples=False)
         assert isinstance(mapped, tuple)
         columns, aux_cells = mapped

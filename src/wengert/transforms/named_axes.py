@@ -1,6 +1,7 @@
 """Looks up the named axes of the enclosing `vmap` and `pmap` calls, for the collectives.
 
-It also describes each collective call, so that the ranks can check that they are all making the same call.
+It also describes each collective call, so that the ranks (the processes or devices that an axis spans, together called
+a *world*) can check that they are all making the same call.
 """
 
 from __future__ import annotations
@@ -41,8 +42,8 @@ def find_axes(axis_name: Hashable, caller: str) -> list[Axis]:
 def index_cell(name: Hashable) -> Tensor:
     """Return the tensor that holds a shard's index along the axis with this name.
 
-    Inside a map with that name, the tensor's proxy is batched over the indices. The index is kept in a tensor so that
-    a jitted function inside the map captures it as an input, and not as a constant.
+    Inside a map with that name, reading the tensor gives the batch of all indices. The index is kept in a tensor so
+    that a jitted function inside the map captures it as an input, and not as a constant.
     """
     return Tensor._new(np.zeros((), int64), TOP_LEVEL_TAG)
 

@@ -14,7 +14,10 @@ from wengert.tensors.cell import Cell
 
 
 def check_writable(caller: str, array: np.ndarray, others: Iterable[np.ndarray]) -> None:
-    """Raise if `array` is read-only, or if it overlaps any of `others`, whose tensors have missed the write."""
+    """Raise if `array` is read-only, or if it overlaps any of `others`.
+
+    Each array became a separate tensor, so the function would not have seen its write through an overlapping array.
+    """
     if not array.flags.writeable:
         raise ValueError(f"{caller}: the function writes to a NumPy argument that is read-only; pass a copy")
     if any(np.shares_memory(array, other) for other in others):

@@ -3,6 +3,9 @@
 On the CPU, `pmap` is `jit` of `vmap`, and the compiled kernels use all cores. Across ranks, each rank maps its own
 shards, and the collectives exchange data. Across devices, `MeshPmap` splits the arguments over a mesh of devices, which
 all run the same program.
+
+A *shard* is one index along the mapped axis. A `World` is a group of *ranks* that run the same program and communicate:
+either the processes of a distributed job (`job.world`), or the devices along one axis of a mesh.
 """
 
 from __future__ import annotations
@@ -54,7 +57,8 @@ class MapSpec(NamedTuple):
 class CompiledPmap(Compiled[..., object]):
     """The result of `pmap` on one device or across ranks."""
 
-    _nested_maps: NestedMaps | None = None  # The maps, for an enclosing `pmap` to merge with. None across ranks.
+    # An enclosing `pmap` merges with these maps. It is None if the map spans ranks, because such a map is not merged.
+    _nested_maps: NestedMaps | None = None
 
 
 class NestedMaps(NamedTuple):
@@ -90,9 +94,11 @@ def _with_replica_check(f: Callable[..., object], world: World) -> Callable[...,
 
     def per_shard(*args: object, **kwargs: object) -> object:
         frame = thread_state.frame
-        # So far the frame has captured only the mapped arguments. Any tensor that `f` adds is shared by the shards.
+        # `frame.captures` lists the tensors from outside the map that have been used. So far those are only the
+        # mapped arguments, so any tensor that `f` adds is shared by the shards.
         mapped_count = len(frame.captures)
-        # A mapped argument may hold weights that differ by rank on purpose, which later replica checks must allow.
+        # A mapped argument that is not a scalar may hold weights that differ by rank on purpose. Later checks that
+        # the ranks have equal weights must allow for that.
         job.may_split_weights |= any(capture.proxy._value.shape for capture in frame.captures.values())
         result = f(*args, **kwargs)
         cells = [capture.original for capture in list(frame.captures.values())[mapped_count:]]
@@ -225,7 +231,7 @@ class MeshPmap:
     @api_boundary
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         frame = thread_state.frame
-        if frame.mode.inlining:
+        if frame.mode.inlining:  # `inlining` is set inside a trace, and under `no_jit`.
             raise ValueError(
                 "pmap: a traced function (under jit, remat, export or a loop) has one device; call a pmap over several "
                 "outside it"
@@ -237,7 +243,7 @@ class MeshPmap:
             self._compiled[mesh] = self._nested_maps.compile(mesh.axes)
         compiled = self._compiled[mesh]
 
-        # A tensor that is passed twice with the same sharding is sharded once, so that both arguments are one cell.
+        # A tensor that is passed twice with the same sharding is sharded once, so that a write shows in both.
         arguments: dict[tuple[int, Sharding], ShardedArgument] = {}
         for position, (x, sharding) in mapped.items():
             key = id(x), sharding
@@ -264,7 +270,7 @@ class MeshPmap:
 
 
 class ShardedArgument(NamedTuple):
-    """A mapped tensor of the caller's, and the proxy on the mesh that the function gets in its place."""
+    """A mapped tensor of the caller's, and the sharded copy (`proxy`) that the function gets in its place."""
 
     original: Tensor
     sharding: Sharding
@@ -277,6 +283,7 @@ def _write_back(mesh: Mesh, arguments: list[ShardedArgument], leaves: list[objec
     """Copy the function's writes from the proxies to the caller's tensors. `leaves` are all that the function got."""
     written = [x for x in arguments if x.proxy._value is not x.old_proxy_value]
     # A proxy is a copy, so a write would be missed by any other argument or captured tensor with the same base.
+    # `root_of` gives a view's base. If a base has changed already, the function wrote to it other than through a proxy.
     overlapping = [x for x in arguments if root_of(x.original)._value is not x.old_base_value]
     if written:
         reachable = [*[x.original for x in arguments], *leaves, *compiled._captured_tensors()]

@@ -1,4 +1,8 @@
-"""Registers tensors to be compared between the ranks. `ops/replica_check.py` explains how they are compared."""
+"""Registers tensors that must be equal on all ranks (processes) of a distributed job.
+
+The ranks compare only each tensor's *fingerprint*: its projection on a fixed vector, and its squared norm. They do so
+at the start of their next collective (see `ops/replica_check.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """The public functions of reverse mode: `grad`, `value_and_grad`, `vjp`, `gradients`, `stop_gradient` and `watch`.
 
-`grad` and `vjp` record the function with a recorder of their own, while `gradients` uses the history that tensors
-already have. The backward pass of both is in `interpreters/reverse.py`.
+`grad` and `vjp` build a private autograd graph of the function with a new `Recorder`. `gradients` uses the *history*
+that tensors already have: the autograd graph that leads to them. The backward pass of both is in
+`interpreters/reverse.py`. A `FlatTree` is a flattened argument or result, whose tensors are its `cells`.
 """
 
 from __future__ import annotations
@@ -66,9 +67,10 @@ class RecordedCall:
         gradients = [broadcast_scalar(node.shape, 0, node.dtype) if g is None else to_dense(g) for g, node in pairs]
         history.report_to_debug_hooks("a gradient", gradients)
         values = iter(gradients) if thread_state.frame.mode.recording else map(detached, gradients)
-        is_numpy_program = any(output._follows_numpy for output in self.outputs.cells)
+        # If the function computes with `wengert.numpy`, the gradient of a Python number is 64-bit, as in NumPy.
+        follows_numpy = any(output._follows_numpy for output in self.outputs.cells)
         results = tuple(
-            leaves.with_values([next(values) for _ in leaves.cells], is_numpy_program) for leaves in self.inputs
+            leaves.with_values([next(values) for _ in leaves.cells], follows_numpy) for leaves in self.inputs
         )
         if job.world.size > 1:  # Averaging a gradient over the ranks needs to know which weight it belongs to.
             sources.record(tree.flatten(results)[0], [x for leaves in self.inputs for x in leaves.leaves])
@@ -104,6 +106,7 @@ def record_call(
     level = Recorder(caller)
 
     def track(is_constant: bool, value: Value) -> Value:
+        # A constant leaf, such as a running statistic, gets a node that nothing uses, so its gradient is zero.
         tracked = level.track(value)
         input_nodes.append(tracked.node)
         return value if is_constant else tracked
@@ -114,7 +117,7 @@ def record_call(
 
     outputs, values, aux, commit = run_differentiated(level, call, inputs, track, has_aux)
     history.report_to_debug_hooks(f"the result of {caller}'s function", values)
-    commit()
+    commit()  # This applies the function's writes to the caller's tensors and containers.
     output_nodes = [level.node_of(value) for value in values]
     result = outputs.with_values([level.unwrap(value) for value in values])
     return RecordedCall(inputs, input_nodes, outputs, output_nodes, result, aux)
@@ -145,6 +148,7 @@ def _value_aux_and_grad(
             )
         seed = reshape(history.ones_cotangent(loss), ())
         grads = call.flat_vjp([seed], frees=lambda _: True)
+        # If `f` added leaves to an argument, the gradient gets zeros for them, so that the two trees still match.
         grads = tuple(map(FlatTree.align_gradient, call.inputs, grads))
         return loss, call.aux, grads if isinstance(argnums, Sequence) else grads[0]
 

@@ -2,6 +2,10 @@
 
 This file matches the arguments and results with their axes, and carries the function's writes back to the caller. The
 ops themselves are batched by `interpreters/batching.py`.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. The function runs in a scope called a
+*frame*, which *captures* each outside cell that the function uses, and gives the function a stand-in, the *proxy*. The
+*level* is the map's interpreter, which owns the batched tracers. To *export* a value is to convert it for the caller.
 """
 
 from __future__ import annotations
@@ -135,7 +139,7 @@ def map_over(
             start = 0
             for arg_structure, original, copy in rows:
                 stop = start + tree.leaf_count(arg_structure)
-                # The argument's key is the set of its leaves' axes, with which a tensor that `f` stores is exported.
+                # If `f` stores a tensor in this argument, `export_stored` gets these axes to place its batch axis.
                 axes = {batches[n][1] if n in batches else None for n in range(start, stop)}
                 copies.add(axes, original, copy)
                 start = stop
@@ -266,7 +270,7 @@ def _run_batch(
         if axis is None:
             return x
         batch = from_tracer(value, min(axis, value.ndim))
-        # A Variable stays a Variable, but a batch of weak scalars becomes an ordinary tensor.
+        # A Variable stays a Variable, but a batch of Python numbers becomes an ordinary tensor.
         exported = x._new_proxy(batch, outer.tag) if x._weak_dtype is None else x._new_like(batch, outer.tag)
         if frame.is_leaf(x):
             outer.set_requires_grad(exported, True)
@@ -284,7 +288,7 @@ def _run_batch(
                 raise ValueError(f"{caller}: {outputs.name(position)} differs by example, so out_axes cannot be None")
             axes.append(None if axis is None else as_axis(axis, value.ndim + 1, caller, "out_axes"))
         values = [x if axis is None else from_tracer(x, axis) for x, axis in zip(values, axes, strict=True)]
-        check_hooks_have_run(frame)
+        check_hooks_have_run(frame)  # This raises if `f` registered a gradient hook that will never run.
         if is_chunk and copies.changed:
             raise RuntimeError(
                 f"{caller}: with chunk_size, a change to a list, dict or module among the arguments would happen once "

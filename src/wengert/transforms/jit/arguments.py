@@ -1,4 +1,8 @@
-"""Divides the arguments of a jitted call into static ones and inputs, and computes the call's cache key."""
+"""Divides the arguments of a jitted call into static ones and inputs, and computes the call's cache key.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. Cells are read through the current
+*frame*, the scope of the running transform. A cell's `_tag` tells which frame the cell belongs to.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ ArgNames = str | Sequence[str]
 
 
 def is_traced(leaf: object) -> bool:
-    """Return whether a leaf of the arguments becomes an input. A bool is static, because it usually selects a path."""
+    """Return whether a leaf of the arguments becomes an input. A bool is static, because code often branches on it."""
     return isinstance(leaf, Tensor | np.ndarray | np.generic) or (type(leaf) is not bool and fits_64_bits(leaf))
 
 
@@ -117,7 +121,7 @@ def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     promotion_rules: object = type(cell) if cell._follows_numpy else cell._weak_dtype
     if type(value) is not GradTracer or value.level is not frame.recorder:
         return value.shape, value.dtype, promotion_rules
-    is_only_watched = frame.recorder.node_of(cell._value) is None  # It has history only because a tape watches it.
+    is_only_watched = frame.recorder.node_of(cell._value) is None  # Only a gradient tape makes it differentiable.
     hooks = tuple(value.node.metadata.hooks) if value.node.metadata else ()
     return value.shape, value.dtype, promotion_rules, frame.is_leaf(cell), is_only_watched, hooks
 
@@ -126,6 +130,8 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
     """Return the signature of a call, which is its cache key, and the traced leaves of its arguments."""
     args, kwargs, static = arguments
     leaves: list[object] = []
+    # `fingerprint` appends a tree's leaves to `leaves`, and returns a key for its structure. `exact` returns a key that
+    # tells apart equal values such as 1, 1.0 and True.
     key: list[object] = [
         frame.mode,
         process_state.default_float,
@@ -152,6 +158,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
                 cell = class_for_argument(leaf)._new(leaf, frame.tag)
             else:
                 cell = as_tensor_or_number(leaf, "jit")
+        # A cell with `direct_tag` belongs to this frame, and no tape watches it, so its value can be read directly.
         value = cell._value if cell._tag is frame.direct_tag else frame.read_with_history(cell)
         key.append(cell_signature(frame, cell, value))
         cells.append(cell)

@@ -2,6 +2,10 @@
 
 This module combines three others: `bindings` finds the names to guard, `captured_arrays` guards NumPy arrays, and
 `outside_reads` detects random draws and reads of the clock or of files.
+
+A *binding* is a global, closure variable, attribute or item, with the value that it had before tracing. A *breakpoint*
+is a function that `sys.settrace` runs before a bytecode instruction. Breakpoints show how the code uses a NumPy array,
+which can spare each later call a comparison of the array's contents.
 """
 
 from __future__ import annotations
@@ -86,7 +90,7 @@ class Assumptions:
             self.breakpoints.active(),
         ):
             yield
-        if self.breakpoints.were_lost:
+        if self.breakpoints.were_lost:  # A debugger took over `sys.settrace`, so an array's uses are unknown.
             self.arrays.guard_contents()
 
     @contextmanager
@@ -130,6 +134,7 @@ class Assumptions:
         callback_codes: set[CodeType] = set()
         if self._call_log:
             callback_codes = set(filter(None, map(_code_of, self.callbacks))) - self._call_log.modules.keys()
+        # Search once with the callbacks' code and once without. Only callbacks reach the difference.
         full, traced = Bindings(self.roots), Bindings(self.roots, callback_codes)
         dropped_locations = {x.location for x in full.bound} - {x.location for x in traced.bound}
         dropped_ids = full.accesses.keys() - traced.accesses.keys()

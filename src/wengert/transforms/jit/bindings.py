@@ -1,7 +1,8 @@
 """Finds the Python state that a function can reach: globals, closure variables, attributes and items.
 
 The search does not run the function. It starts from the function object, follows the names that the bytecode mentions,
-and records a `Binding` for each value that it reads on the way. `assumptions.py` turns those bindings into guards.
+and records a `Binding` for each value that it reads on the way. `assumptions.py` turns those bindings into guards,
+which make `jit` trace the function again when a value has changed.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ from wengert.utils import bytecode
 from wengert.utils.holder_adapters import ATOMIC_TYPES
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 
-_ATOMS = tuple(ATOMIC_TYPES)
+_ATOMS = tuple(ATOMIC_TYPES)  # Immutable types with nothing inside to search, such as numbers and strings.
 # The attributes of a library's object are followed if they have one of these types.
 _DATA_TYPES = (*_ATOMS, np.ndarray, np.generic, Tensor, tuple, list, deque, set, Mapping, FunctionType)
 _NUMPY_GENERATOR_CLASSES = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
@@ -52,7 +53,7 @@ MISSING = object()  # The value of a name that is not bound.
 
 
 class Guarded:
-    """The base of wengert's classes that hold the user's code or state. `jit` guards every attribute of an instance."""
+    """The base of wengert's classes that hold user code or state, such as `Module`. `jit` guards every attribute."""
 
     # The methods that wengert calls on a user's subclass. They are searched even if the user's code never names them.
     _overridable: tuple[str, ...] = ()
@@ -349,6 +350,7 @@ class Bindings:
         is_instance = not isinstance(owner, ModuleType | type | FunctionType)
         classes = type(owner).__mro__ if is_instance else ()
         slots = {key for cls in classes for key, x in vars(cls).items() if isinstance(x, MemberDescriptorType)}
+        # Generic code, such as tree flattening, reads the fields of these objects without naming them.
         is_record = isinstance(owner, Guarded) or dataclasses.is_dataclass(owner) or is_registered(owner)
         follows_all = is_instance and (is_record or self.uses_reflection)
         module = type(owner).__module__ if is_instance else None

@@ -1,4 +1,9 @@
-"""The cache of one jitted function."""
+"""The cache of one jitted function.
+
+A *signature* is a call's cache key: the types of its inputs, its static arguments and the settings in force. Each entry
+is one trace, for one *path*: one sequence of outcomes of the Python branches on traced values. An entry is *stale* if a
+global, attribute or NumPy array that the trace read has changed since.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,7 @@ class JitCache:
     """Maps each signature to its entries, which differ in their guards. The most recently used entry comes first.
 
     Attributes:
-        fast_entry: Serves calls like the most recent one that had a fast path. It is tried before any lookup.
+        fast_entry: A shortcut that repeats a recent pure call without computing a signature. It is tried first.
         changing_arrays: By id, the captured NumPy arrays that have been seen to change in place.
     """
 

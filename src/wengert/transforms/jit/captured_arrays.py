@@ -8,6 +8,9 @@ each instruction that loads the array shows how the user's code uses it. A track
 - The code reads only the array's shape or dtype, or nothing at all. The contents then do not matter.
 
 Any other use, such as a NumPy computation, ends the tracking, and the array gets a snapshot after all.
+
+A *breakpoint* here is a function that `sys.settrace` runs just before a chosen bytecode instruction. `Bindings` lists
+the arrays that the function can reach, with the variables, attributes and items through which it reaches them.
 """
 
 from __future__ import annotations
@@ -223,6 +226,7 @@ def _describe_load(code: CodeType, index: int, references: Sequence[ArrayReferen
             guards = [x.guard for x in references if x.item and (x.item.key == key or not is_constant)]
         index = subscript
     attribute = bytecode.attribute_taken(instructions, index)
+    # In `len(array)`, the load lies between the load of `len` and the call.
     is_length = instructions[index - 1].argument == "len" and instructions[index + 1].opname == "CALL"
     if attribute in _METADATA_ATTRIBUTES or is_length or not guards:
         return None

@@ -1,7 +1,13 @@
 """`jit` and `make_program`.
 
-A call of a jitted function first tries the cache's fast entry. Otherwise it computes its signature, and runs the first
-entry for that signature whose guards hold. If there is none, the function is traced into a new entry.
+A call of a jitted function first tries the cache's *fast entry*, a shortcut for repeating a recent pure call. Otherwise
+it computes its *signature*, the cache key, and runs the first entry for that signature whose guards hold. If there is
+none, the function is traced into a new entry.
+
+Guards on Python's state, such as globals, are the entry's `assumptions`, and are checked before the program runs. Where
+Python reads a traced value, as in `if x > 0`, a guard inside the program checks for the same outcome. A *path* is the
+sequence of those outcomes. If such a guard fails, the call starts over with another entry, and an `EffectJournal`
+replays the results of the callbacks that have run already.
 """
 
 from __future__ import annotations
@@ -82,7 +88,7 @@ class Compiled(Generic[P, T]):
             raise
 
     def _call(self, frame: Frame, arguments: CallArguments) -> object:
-        if frame.mode.inlining or self._is_eager:
+        if frame.mode.inlining or self._is_eager:  # `inlining` is set inside another trace, and under `no_jit`.
             return _call_inline(self._f, arguments)
         try:
             signature, traced = flatten_call(frame, arguments)
@@ -90,6 +96,7 @@ class Compiled(Generic[P, T]):
             arguments = arguments.with_lazy_layers_as_static()
             signature, traced = flatten_call(frame, arguments)
 
+        # An array on an accelerator is a tracer, so a call without tracers or a device scope is on the CPU.
         if frame.mode.device is not None or highest_level(traced.values) is not None:
             tensors = [x for position, x in enumerate(traced.cells) if position not in traced.numpy_arguments]
             device = common_device(self._name, tensors)
@@ -142,7 +149,7 @@ class Compiled(Generic[P, T]):
         A function that makes such a write is traced again with `recomputes_views` (see `JitOptions`).
         """
         frame, cache = thread_state.frame, self._cache
-        # Only entries that are not stale count as paths.
+        # An entry whose guards on Python's state fail is out of date, and does not count toward the limit on paths.
         if path and sum(entry.assumptions.hold() for entry in cache.lookup(signature)) >= MAX_PATHS:
             with recording_effects(journal):
                 return self._switch_to_eager(arguments, reports.describe_failed_guard(cache.lookup(signature), path))

@@ -1,4 +1,8 @@
-"""A cache entry of `jit`: one traced run of a function, with the guards under which it can serve another call."""
+"""A cache entry of `jit`: one traced run of a function, with the guards under which it can serve another call.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. A *frame* is the scope of a running
+transform, or the top level. A value's *history* is the autograd graph that leads to it.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class CacheEntry:
     """A traced function as a pure program, and all that is needed to call that program in the function's place.
 
     The program's inputs are those of `inputs`, followed by `closure`. Its outputs are the values of `results`, followed
-    by a value for each of `changes` that carries one.
+    by a value for each of `changes` that writes to a tensor or sets a `.grad`.
 
     Attributes:
         call: The program.
@@ -53,7 +57,7 @@ class CacheEntry:
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
         guard_locations: The line of the user's code that read each of those values.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
-        tag: The tag of the frame in which the function was traced.
+        tag: Identifies the frame in which the function was traced.
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
             collectives, so it can be compiled only after that map has batched it.
         is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
@@ -153,7 +157,8 @@ class CacheEntry:
         if not updated or needs_history or frame.parent is not None or mode.detects_nans:
             return self._launch(frame, inputs, needs_history, (), outputs)
         with Donation(frame.tag, [inputs.cells[n] for n in updated]) as donation:
-            # Every value is in `inputs`, and an argument's value is also in the `Inputs` that `match` was given.
+            # Donation goes by reference counts, so it must discount our own references. Every value is in `inputs`,
+            # and an argument's value is also in the `Inputs` that `match` was given.
             arity = self.inputs.arity
             donated = {
                 n for n in updated if donation.can_donate(inputs.cells[n], known_references=2 if n < arity else 1)
@@ -168,7 +173,7 @@ class CacheEntry:
         args = inputs.values + self.closure
         if not needs_history:
             args = list(map(detached, args))
-        level = highest_level(args)
+        level = highest_level(args)  # The innermost transform or device that traces an argument, if there is one.
         numpy_positions = [*inputs.numpy_arguments, *self.inputs.array_positions]  # These are the user's own arrays.
         device: Device = CPU
         if level is not None or mode.device is not None:
@@ -215,7 +220,7 @@ def _move_tracers(values: list[Value], device: Device) -> list[Value]:
     """Move the tracers among `values` to `device`, in the two cases in which the executable's upload is not enough.
 
     An op runs where its arguments are, so with every value on the CPU the call would ignore a `wg.device` scope. On a
-    mesh, copying a value to all members must be an op, so that the derivative sums over the copies.
+    mesh of devices, copying a value to each device must be an op, so that the derivative sums over the copies.
     """
     is_mesh = bool(device._members)
     if is_mesh or all(device_of(x) is CPU for x in values):

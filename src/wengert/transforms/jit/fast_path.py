@@ -2,6 +2,9 @@
 
 Such a call can be so small that computing a cache key and collecting inputs would take most of its time. The
 `jit_call` row of the benchmarks measures this path.
+
+The *frame* is the scope of the running transform, or the top level. Its `mode` holds settings such as the device, and
+`watched` holds the tensors that gradient tapes watch. A tensor's `_tag` tells which frame the tensor belongs to.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     if not _is_pure(entry):
         return None
     example_leaves: list[object] = []
-    fingerprint = tree.fingerprint(example_args, example_leaves)
+    fingerprint = tree.fingerprint(example_args, example_leaves)  # A key for the structure. This also fills the list.
     captured: Sequence[Tree] = entry.inputs.sources
     values: list[Value] = []
     input_classes: list[type[Tensor]] = []
@@ -57,6 +60,7 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
     device = mode.device if isinstance(mode.device, Accelerator) else CPU
     if any(device_of(x) is not device or (device is CPU and type(x) not in NUMPY_TYPES) for x in values):
         return None
+    # `run` checks the shapes and dtypes of its inputs itself. Not every backend has such a function.
     run = entry.call.executable(device, values).checked_call()
     if run is None:
         return None
@@ -80,7 +84,7 @@ def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[obje
             try:
                 if tree.fingerprint(args, leaves) != fingerprint:
                     return None
-            except tree.UnbuiltError:
+            except tree.UnbuiltError:  # An argument holds a layer that has yet to create its weights.
                 return None
             args = leaves
         elif len(args) != argument_count:

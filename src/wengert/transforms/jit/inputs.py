@@ -1,4 +1,8 @@
-"""Where the inputs of a traced program come from on each call, and what the trace assumed about them."""
+"""Where the inputs of a traced program come from on each call, and what the trace assumed about them.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. Cells are read through the current
+*frame*, the scope of the running transform, which may put a stand-in with a tracer in a cell's place.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +34,8 @@ class InputSpec:
     Attributes:
         arity: The number of inputs that are arguments.
         sources: Where the other inputs come from.
-        signatures: The `cell_signature` of each source. Those of the arguments are in the cache key.
-        aliases: The result of `find_aliases` for all inputs.
+        signatures: The shape, dtype and autograd state of each source. Those of the arguments are in the cache key.
+        aliases: For each input, the position of the first input that is the same tensor. None if all are distinct.
         without_grad: The positions of the inputs whose `.grad` the function read and found to be None.
         stream_positions: The positions of the inputs that are the global random stream. Each call gets the stream's key
             from `Cell._claim`, so that threads that call at the same time draw different numbers.

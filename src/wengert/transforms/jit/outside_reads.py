@@ -1,11 +1,14 @@
 """Detects that a function drew random numbers, or read the clock or a file, while it was traced.
 
 The program would keep such values as constants. So a draw or a clock read makes the trace uncacheable, and a file gets
-a guard on its version.
+a guard on its inode, size and modification time.
 
 There are two means of detection. `DrawDetector` compares the states of random generators before and after tracing. That
 is not enough for the global generators, from which other threads draw too, nor for sources without a state. For those,
 a `CallLog` records the calls of this thread through `sys.setprofile`.
+
+`Bindings` is the result of a static search from the function. It has the `names` that the code mentions, and the
+`libraries` and `random_generators` that the code can reach.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The text with which `jit` explains what it has traced, and why."""
+"""The text with which `jit` explains what it has traced, and why.
+
+A call's *signature* is its cache key. Where Python reads a traced value, as in `if x > 0`, the program gets a *guard*
+that checks for the same outcome on later calls. A *path* is the sequence of those outcomes.
+"""
 
 from __future__ import annotations
 

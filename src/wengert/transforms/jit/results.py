@@ -1,4 +1,9 @@
-"""Describes what a traced function returned, so that each later call can build the same tree from the outputs."""
+"""Describes what a traced function returned, so that each later call can build the same tree from the outputs.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. A *frame* is the scope of a running
+transform, or the top level. A value's *history* is the autograd graph that leads to it. A backward pass *frees* the
+history that it goes through, as in PyTorch, so that no second pass can use it.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,7 @@ class OutputLeaf(NamedTuple):
 
     position: int
     prototype: Cell  # A tensor without values, whose class and name the new tensor gets.
-    is_leaf: bool  # Whether it is a leaf of the autograd graph that requires grad.
+    is_leaf: bool  # Whether it is a leaf in PyTorch's sense: it requires grad, and has no history.
     is_freed: bool  # Whether no backward pass can go through its history.
 
 
@@ -90,7 +95,7 @@ class ResultSpec:
         count: How many of the program's outputs belong to the result.
         varies_by_call: Whether the structure refers to the arguments, as a module of gradients refers to its model.
         are_iterates: Whether the function took a gradient at one of its inputs, so that its results may be steps of an
-            optimization loop (see `NodeMetadata.is_iterate`).
+            optimization loop. The warning about a growing autograd graph uses this.
         freed_node_class: The class of the node that an output with `is_freed` gets.
     """
 
@@ -180,12 +185,13 @@ def describe_result(
     values = [frame.read_with_history(cell) for cell in computed.values()]
     # `new_leaves` are the Variables that the function created. They are not inputs, so no gradient can reach them.
     new_leaves = {frame.node_of(x) for x in stored if frame.is_leaf(x) and not frame.mode.differentiator}
+    # `taping` means that a gradient tape is open, and `differentiator` names an enclosing `grad` or `jvp`.
     is_differentiated_outside = frame.mode.taping or frame.mode.differentiator
     freed = set() if is_differentiated_outside and not new_leaves else _find_freed_nodes(frame, values, new_leaves)
     outputs = [
         OutputLeaf(
             position,
-            cell._new_proxy(UNSAVED, TOP_LEVEL_TAG),
+            cell._new_proxy(UNSAVED, TOP_LEVEL_TAG),  # `UNSAVED` is an empty array, so no tracer is kept alive.
             frame.is_leaf(cell),
             frame.recorder.node_of(value) in freed,
         )

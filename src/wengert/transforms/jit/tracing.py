@@ -1,4 +1,12 @@
-"""Traces a Python function that reads and writes tensors into a pure program."""
+"""Traces a Python function that reads and writes tensors into a pure program.
+
+A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. The function runs in a scope called a
+*frame*, which *captures* each outside cell that the function uses, and gives the function a stand-in, the *proxy*. The
+proxies become the program's inputs, and the writes to them become outputs.
+
+Where Python reads a traced value, as in `if x > 0`, the program gets a *guard* that checks for the same outcome on
+later calls. A *path* is the sequence of those outcomes. `Assumptions` holds the guards on globals and attributes.
+"""
 
 from __future__ import annotations
 
@@ -78,6 +86,7 @@ class TracingFrame(Frame):
 
     def add_input(self, cell: Cell) -> Cell:
         """Add an input for `cell`, and return its proxy. A repeated cell keeps its first proxy."""
+        # `_claim` returns the value unchanged, except that the global random stream gives each thread a different key.
         proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value)))
         if (node := self.node_of(proxy)) is not None and node.metadata is not None:
             for hook in node.metadata.hooks.values():  # A backward pass inside the function would run these.
@@ -94,7 +103,7 @@ class TracingFrame(Frame):
 
     def recomputed_view(self, cell: Cell) -> Cell | None:
         """With `recomputes_views`, return a view from outside as a view of its base's proxy. Otherwise return None."""
-        view_info = self.outside().resolve(cell)._tag
+        view_info = self.outside().resolve(cell)._tag  # A view's `_tag` holds its base and how to slice that base.
         if self.recomputes_views and isinstance(view_info, ViewInfo):
             return self.view(view_info.base, view_info.op, plain_class_of(cell))
         return None
@@ -113,6 +122,7 @@ class TracingFrame(Frame):
             self.without_grad.append(capture.position)
             return None
         self.sources.append(GradOf(capture.position))
+        # The input is the accumulator, the sum behind `.grad`, which for a half-precision tensor is kept in float32.
         return self.grad_from_accumulator(capture.proxy, self.add_input(self.outside().accumulator_of(grad)))
 
 
@@ -171,7 +181,7 @@ def trace_function(
         program = stager.finish([*map(frame.recorder.unwrap, values), *new_values]).pruned()
     stager.release()
 
-    # A callback may take a snapshot of an input, so a program with callbacks overwrites no input.
+    # A callback may keep a reference to an input's array, so a program with callbacks donates no input.
     updates = {} if assumptions.callbacks else _find_updates(changes, results.count)
     closure: list[Value] = list(stager.closure)
     return CacheEntry(
@@ -277,6 +287,7 @@ def _describe_inputs(frame: TracingFrame, arity: int, copies_arrays: bool) -> In
         signatures=tuple(cell_signature(outer, cell, outer.read_with_history(cell)) for cell in cells[arity:]),
         aliases=find_aliases(cells),
         without_grad=tuple(frame.without_grad),
+        # Only the global random stream overrides `_claim`.
         stream_positions=tuple(position for position, cell in enumerate(cells) if type(cell)._claim is not Cell._claim),
         array_positions=tuple(n for n, source in enumerate(frame.sources, arity) if type(source) is ArrayGuard),
         copies_arrays=copies_arrays,
@@ -292,6 +303,7 @@ def _find_updates(changes: Sequence[Change], first_output: int) -> dict[int, int
 def _written_arrays(caller: str, frame: Frame, arguments: Sequence[object]) -> tuple[int, ...]:
     """Return the positions of the NumPy arrays among the traced `arguments` to which the function has written."""
     pairs = zip(arguments, frame.captures.values(), strict=False)
+    # `tracked_write` is None until the proxy is written to.
     written = [capture for x, capture in pairs if isinstance(x, np.ndarray) and capture.tracked_write is not None]
     for capture in written:
         if frame.node_of(capture.proxy) is not None:

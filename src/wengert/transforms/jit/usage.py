@@ -1,4 +1,9 @@
-"""Inspects the user's bytecode to tell how the code uses the objects that `Bindings` has found."""
+"""Inspects the user's bytecode to tell how a jitted function uses the objects that it can reach.
+
+`jit` chooses its guards from the answers. `Bindings` lists the reachable objects and code. An *access* is one way in
+which the code reaches an object: a variable or attribute (a string), an item of a container, or a bound method. The
+*consumer* of an instruction is the later instruction that pops its result from the stack.
+"""
 
 from __future__ import annotations
 
