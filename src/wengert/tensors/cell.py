@@ -36,7 +36,7 @@ class FrameTag:
 
     Attributes:
         outer: The tag of the enclosing frame, or None at the top level.
-        recorder: The recorder of the frame's history. It is closed once the frame has ended.
+        recorder: The level that builds the frame's autograd graph. It is closed once the frame has ended.
     """
 
     def __init__(self, outer: FrameTag | None, recorder: Recorder) -> None:
@@ -58,8 +58,10 @@ class Cell:
         _grad: The cell that `.grad` returns.
         _views: For a root, the views whose cached values are up to date.
         _weak_dtype: For a weak scalar, the dtype that it takes when no other operand decides. Otherwise None.
-        _frozen_leaf: For a frozen leaf, its former recorder and source node. The node holds the leaf's hooks.
-        _origin: For a leaf of a module, the parameter that the leaf was derived from. See `nn/machinery/origins.py`.
+        _frozen_leaf: For a leaf that has stopped requiring grad, its former recorder and graph node. The node holds
+            the leaf's hooks.
+        _origin: For a tensor in a module that was rebuilt from a tree, such as a module of gradients, the parameter
+            that was in the same position. See `nn/machinery/origins.py`.
     """
 
     __slots__ = ("__weakref__", "_frozen_leaf", "_grad", "_origin", "_tag", "_value", "_views")
@@ -69,7 +71,7 @@ class Cell:
     _views: set[weakref.ref[Cell]] | None
     _weak_dtype: DType | None = None
     _is_read_only = False
-    _is_key = False
+    _is_key = False  # Whether the cell holds random keys.
     _follows_numpy = False  # Whether operators follow NumPy's rules for dtypes. See `numpy_tensor.py`.
     # These two slots stay unset on most cells, so that they add nothing to the cost of creating a cell.
     _frozen_leaf: tuple[Recorder, Node]
@@ -102,7 +104,10 @@ class Cell:
         return self._value.size
 
     def _claim(self, value: Value) -> Value:
-        """Return the value that a transform starts from. Only the global random stream returns another value."""
+        """Return the value that `jit` passes to its program for this cell, which holds `value`.
+
+        Only the cell with the global random key overrides this, so that no two threads draw from the same key.
+        """
         return value
 
     def _new_like(self, value: Value, tag: FrameTag) -> Cell:
@@ -168,7 +173,7 @@ class ViewInfo:
         stale: Whether the root has been written since the view's value was cached.
         node: The graph node that the view had when its value was last computed.
         base_node: The node that `base` had at that time. The reference is weak, because otherwise a stale view would
-            keep that node in use, and no later history could be pruned.
+            keep that node in use, and the later history could never be freed.
     """
 
     __slots__ = ("base", "base_node", "node", "op", "recording", "root", "stale", "tag")
@@ -302,13 +307,14 @@ class Donation(FrameTag):
             self.lock.release()
 
     def wait_for(self, cell: Cell) -> None:
+        """Wait until the compiled call has finished, and give `cell` its usual tag back."""
         # After a fork, the thread that holds the lock does not exist in the child, and so would never release it.
         with self.lock if self.process_id == os.getpid() else nullcontext():
             if cell._tag is self:
                 cell._tag = self.tag
 
     def can_donate(self, cell: Cell, known_references: int) -> bool:
-        """Return whether only `cell` holds its array. The caller has `known_references` to the value itself."""
+        """Return whether only `cell` holds its array. `known_references` counts the caller's own references."""
         if cell._tag is not self:
             return False
         invalidate_views(cell)
@@ -318,6 +324,7 @@ class Donation(FrameTag):
 
 
 def _may_overwrite(root: Cell) -> bool:
+    """Return whether the array of `root` may be changed in place, instead of being replaced."""
     if type(root) is SharedMemory:
         return root._value is root.array and root.array.flags.writeable
     if _value_refcount(root) != _UNSHARED_REFCOUNT:
@@ -334,6 +341,7 @@ def write_in_place(root: Cell, view_ops: Sequence[ViewOp], part: np.ndarray) -> 
     if not _may_overwrite(root):
         return False
     array = root._value
+    # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so a final one does the write itself.
     last_op = view_ops[-1] if view_ops else None
     target: Value = array
     for view_op in view_ops[:-1] if isinstance(last_op, Selection) else view_ops:

@@ -36,6 +36,7 @@ def differentiating_transform(cell: Cell) -> str | None:
         return None
     frames = frame.stack()
     value = frame.read(cell)
+    # These levels record for `.backward()` and tapes. Any other level that differentiates is a transform's.
     history_recorders = [outer.recorder for outer in frames]
     while isinstance(value, GradTracer | JVPTracer):
         if not (value.level.closed or value.level in history_recorders):
@@ -50,6 +51,7 @@ def differentiating_transform(cell: Cell) -> str | None:
 def is_differentiated(cell: Cell) -> bool:
     """Return whether `.backward()`, a tape or a transform may take a derivative through `cell`."""
     frame = thread_state.frame
+    # A plain value can gain history when it is read: inside a transform, or while a tape watches any tensor.
     may_have_history = frame.mode.recording and (type(cell._value) is GradTracer or frame.parent or frame.watched)
     if may_have_history and type(frame.read(cell)) is GradTracer:
         return True
@@ -90,6 +92,7 @@ def check_number_conversion(cell: Cell, number_type: type) -> None:
     if not is_differentiated(cell):
         return
     caller = sys._getframe(2)
+    # This lists the called function and the globals in its arguments: `list(map(float, xs))` gives [list, map, float].
     call = bytecode.running_call(caller)
     is_formatting = bytecode.running_operator(caller) in ("%", "%=")
     if is_formatting or _calls_any_of(call, _MATH_PREDICATES):
@@ -115,7 +118,7 @@ def _is_explicit(caller: FrameType, call: list[object], number_type: type) -> bo
     if list(map(id, call[1:3])) == [id(map), id(number_type)]:
         return True
     # Python calls the mapped function wherever the items are consumed, which may be in a comprehension's own frame.
-    is_anonymous = caller.f_code.co_name.startswith("<")
+    is_anonymous = caller.f_code.co_name.startswith("<")  # Such as "<listcomp>" or "<genexpr>".
     frames = [caller, caller.f_back] if is_anonymous and caller.f_back else [caller]
     mapped_names = next(filter(None, (bytecode.first_arguments(frame.f_code, "map") for frame in frames)), set())
     return bytecode.is_iterating(caller) and mapped_names == {number_type.__name__}

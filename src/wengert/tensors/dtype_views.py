@@ -1,4 +1,8 @@
-"""The view ops whose result has another dtype than their base. See `ViewOp` in `cell.py`."""
+"""The view ops whose result has another dtype than their base, the tensor that they view.
+
+A *view op* has two methods. `get(x)` computes the view from the base's value `x`. `put(x, part)` returns the base's new
+value after `part` is written to the view.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,11 @@ class ImaginaryPart:
 
 @dataclass(slots=True)
 class CastView:
-    """A view in a narrower dtype. Its base is a 64-bit weak scalar, or the float32 sum behind a half `.grad`."""
+    """A view in a narrower dtype.
+
+    Its base is a weak scalar, which is stored in 64 bits, or the float32 sum in which a half-precision `.grad`
+    accumulates.
+    """
 
     dtype: DType
 

@@ -3,6 +3,10 @@
 Each thread has a top-level frame, and each running transform adds another. When the code inside a transform first uses
 a cell from outside, the frame *captures* that cell: it creates a *proxy* cell, which receives all reads and writes. If
 the transform ends without an error, `functionalization.py` applies the proxy's changes to the original.
+
+A cell's *tag* names its frame. A view is computed from its *base*, and following the bases leads to the *root*, which
+holds the values. A *source node* is a node of the autograd graph without parents, at which a backward pass ends. A
+node's *owner* is the cell whose `.grad` receives its cotangent, and a *leaf* is a cell that owns a source node.
 """
 
 from __future__ import annotations
@@ -59,7 +63,7 @@ class Mode(NamedTuple):
     device: Device | None = None  # The device of the enclosing `wg.device` scope.
     debug_hooks: tuple[str, ...] = ()  # The names of the active `wg.debug` tools.
     detects_nans: bool = False  # Under `wg.debug.detect_nans`, every write is an op that leaves its arguments intact.
-    stream: Hashable = None  # The replacement for the global random stream, if there is one.
+    stream: Hashable = None  # The random generator that replaces the global one, if there is one.
     axes: tuple[Axis, ...] = ()  # The enclosing mapped axes that have a name or span several ranks.
 
     @property
@@ -88,7 +92,7 @@ class Capture:
     Attributes:
         position: The index among the frame's captures.
         was_leaf: Whether the original was a leaf when it was captured.
-        watched: Whether the original is a source in the outer frame, because a tape watches it or it is a leaf.
+        watched: Whether the original has a source node in the outer frame, because a tape watches it or it is a leaf.
         tracked_write: None until the proxy is written, and then whether any write recorded history.
         grad_known: Whether the proxy's `.grad` has been set, or fetched from the original.
         grad_set: Whether the proxy's `.grad` has been set.
@@ -111,7 +115,7 @@ class Frame:
         parent: The enclosing frame, or None at the top level.
         level: The transform's interpreter, or None at the top level.
         tag: The tag of the cells that belong to this frame.
-        recorder: The recorder of this frame's history.
+        recorder: The level that records this frame's history.
         usable_tapes: The tapes that may still compute a gradient, whose saved values must not be freed.
         open_tapes: The tapes that are recording, each with its watches by the id of the cell.
         watches: The watches of all tapes, open or not, by the id of the cell.
@@ -119,6 +123,7 @@ class Frame:
         captures: The captures, by the id of the proxy.
         proxies: The proxies, by the id of the original.
         outer_history: The source nodes of proxies whose history continues in the outer frame, with their originals.
+        direct_tag: The same as `tag`, or None while reads need extra work: under `no_grad`, or if a cell is watched.
         pending_hooks: The handles of the hooks that were registered inside the transform and have not run yet.
     """
 
@@ -181,6 +186,7 @@ class Frame:
         """Return the value of `cell` with its history, even under `no_grad`."""
         if cell._tag is not self.tag:
             cell = self.resolve(cell)
+            # Memory that is shared through DLPack is copied, because the other library may change it at any time.
             if not isinstance(cell._value, Tracer) and (part := shared_part(cell)) is not None:
                 return self._track_if_watched(cell, part.copy())
         return self._track_if_watched(cell, cell._value) if self.watched else cell._value
@@ -192,7 +198,7 @@ class Frame:
 
     def resolve(self, cell: Cell) -> Cell:
         """Return `cell`, or its proxy if it belongs to an outer frame. The result's `_value` is up to date."""
-        while type(cell._tag) is Donation:
+        while type(cell._tag) is Donation:  # A compiled call may be overwriting the cell's array.
             cell._tag.wait_for(cell)
         if cell._tag is self.tag:
             return cell
@@ -200,7 +206,7 @@ class Frame:
             _move_to_open_frame(cell)
         if tag_of(cell) is not self.tag:
             return self.capture(cell)
-        stale_views = []
+        stale_views = []  # The views whose root has been written since their values were cached.
         view = cell
         while isinstance(view_info := view._tag, ViewInfo) and view_info.stale:
             stale_views.append((view, view_info))
@@ -221,6 +227,7 @@ class Frame:
                 base = detached(base)
         base_node = self.recorder.node_of(base)
         is_same_node = base_node is not None and view_info.base_node is not None and base_node is view_info.base_node()
+        # A node whose saved values have been freed cannot be differentiated again, and so is not reused.
         if is_same_node and view_info.node is not None and view_info.node.saved is not None:
             value: Value = GradTracer(self.recorder, view_info.op.get(self.recorder.unwrap(base)), view_info.node)
         else:
@@ -235,7 +242,7 @@ class Frame:
         base = self.resolve(cell)
         view_info = ViewInfo(base, view_op, self.tag, self.mode.recording)
         if view_info.root is not base:
-            skip_unused_bases(base)
+            skip_unused_bases(base)  # Otherwise `x = x[1:]` in a loop would keep every earlier view alive.
         view = cls._new(base._value, view_info)
         self._refresh_view(view, view_info)
         return view
@@ -307,7 +314,7 @@ class Frame:
             old_value = self.recorder.unwrap(cell._value)
             value = detached(value)
             if isinstance(old_value, Tracer):  # Outer levels must also see later results as depending on this leaf.
-                value = reassign(old_value, value)
+                value = reassign(old_value, value)  # This has the new value, and the old value's derivative.
             value = GradTracer(self.recorder, value, node)
         elif node and owns_node(cell, node) and (new_node := self.recorder.node_of(value)):
             new_node.ensure_metadata().owner = weakref.ref(cell)  # `retain_grad` stays in effect after the write.
@@ -334,7 +341,7 @@ class Frame:
         invalidate_views(cell)
 
     def _frozen_leaf_of(self, cell: Cell) -> tuple[Recorder, Node] | None:
-        """Return the recorder and node that `cell`, or the original of a proxy, had before it was frozen."""
+        """Return the recorder and node that `cell`, or a proxy's original, had before it stopped requiring grad."""
         frozen_leaf: tuple[Recorder, Node] | None = getattr(cell, "_frozen_leaf", None)
         if frozen_leaf is None and (capture := self.captures.get(id(cell))):
             return self.outside()._frozen_leaf_of(capture.original)

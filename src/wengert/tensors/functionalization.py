@@ -4,6 +4,9 @@ A transform needs a pure function, but the user's function may write to tensors 
 Inside the transform's frame those mutations reach only proxies. When the function has returned, `collect_changes` lists
 them with their new values. The transform treats these values as extra outputs, and then calls `check_changes` and
 `commit_changes` in the enclosing frame.
+
+A *capture* is the frame's record of one outside cell (the *original*), its proxy, and what was done to the proxy. A
+*leaf* is a cell that requires grad by request. The *root* of a view is the cell that holds its values.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ class Action(enum.Enum):
     SET_GRAD = enum.auto()
     CLEAR_GRAD = enum.auto()
     REQUIRE_GRAD = enum.auto()
-    FREEZE = enum.auto()
+    FREEZE = enum.auto()  # `requires_grad_(False)` on a leaf.
 
 
 _WRITES = (Action.WRITE, Action.ASSIGN)
@@ -83,9 +86,10 @@ def collect_changes(frame: Frame) -> tuple[list[Change], list[Value]]:
         is_leaf = frame.is_leaf(capture.proxy)
         if capture.was_leaf and not is_leaf:
             mutations.append(Change(position, Action.FREEZE))
-        if capture.tracked_write is not None:
+        if capture.tracked_write is not None:  # The proxy was written. True means that a write recorded history.
             value = export_value(frame, capture.proxy)
             mutations.append(Change(position, Action.WRITE if capture.tracked_write else Action.ASSIGN))
+            # A leaf or a cell that a tape watches keeps its own graph node, so its new value carries no history.
             values.append(detached(value) if frame.keeps_node(capture.proxy) else value)
         if is_leaf and not capture.was_leaf:
             mutations.append(Change(position, Action.REQUIRE_GRAD))
@@ -93,6 +97,7 @@ def collect_changes(frame: Frame) -> tuple[list[Change], list[Value]]:
             grad = capture.proxy._grad
             mutations.append(Change(position, Action.CLEAR_GRAD if grad is None else Action.SET_GRAD))
             if grad is not None:
+                # The accumulator is `grad` itself, or the float32 sum of which a half-precision `.grad` is a view.
                 values.append(export_value(frame, frame.accumulator_of(grad)))
     return mutations, values
 

@@ -1,4 +1,4 @@
-"""Remembers which tensor each gradient was taken with respect to.
+"""Remembers the *source* of each gradient, which is the tensor that it was taken with respect to.
 
 `average_gradients` may be given only gradients, yet it must check that the ranks hold equal weights. So in a job of
 several ranks, every backward pass records its gradients' sources here. A source may be a proxy that ends with its
@@ -33,6 +33,7 @@ def proxy_chains(cells: Iterable[Cell]) -> list[list[Cell]]:
 def innermost_live_cell(chain: WeakProxyChain) -> Cell | None:
     """Return the innermost cell of `chain` that still exists and whose transform has not ended."""
     cells = (reference() for reference in chain)
+    # A frame's recorder, which builds its autograd graph, is closed when the transform ends.
     return next((x for x in cells if x is not None and not tag_of(x).recorder.closed), None)
 
 
@@ -41,9 +42,8 @@ class GradientSources:
 
     def __init__(self) -> None:
         self._by_gradient = WeakIdentityMap[object, WeakProxyChain]()
-        self._latest: list[
-            tuple[Shape, WeakProxyChain]
-        ] = []  # The sources of the latest backward pass, with their shapes.
+        # The sources of the latest backward pass, with their shapes.
+        self._latest: list[tuple[Shape, WeakProxyChain]] = []
         self.passes = 0  # The number of backward passes so far.
 
     def record(self, gradients: Iterable[object], variables: Iterable[object]) -> None:

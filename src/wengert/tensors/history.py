@@ -2,6 +2,10 @@
 
 The *history* of a tensor is the autograd graph that leads to it. The pass itself is in `interpreters/reverse.py`. This
 file finds the nodes of the tensors, decides which saved values to free, and accumulates `.grad`.
+
+A frame's *recorder* is the level that builds this graph. A node's *owner* is the cell whose `.grad` receives the node's
+cotangent. The *targets* of a pass are the nodes whose gradients it returns, and its *seeds* are the cotangents that it
+starts from.
 """
 
 from __future__ import annotations
@@ -36,7 +40,8 @@ from wengert.utils.locks import Lock
 
 _grad_lock = Lock()  # Several threads may add to one `.grad`.
 
-# Only the top level needs a collector, because the history inside a transform ends with the transform.
+# The collector prunes the history, which frees the nodes that no backward pass can use. Only the top level needs one,
+# because the history inside a transform ends with the transform.
 TOP_LEVEL_TAG.recorder.collector = _collector = HistoryCollector()
 gc.callbacks.append(_collector.after_garbage_collection)
 
@@ -100,7 +105,10 @@ def run_backward_pass(
 
 
 def report_to_debug_hooks(description: str, values: Sequence[Value]) -> None:
-    """Pass final results to the debug hooks. Inside a transform nothing is final: a NaN may still be masked out."""
+    """Show final results to the active `wg.debug` tools, such as the NaN detector.
+
+    Inside a transform no result is final, because a later `where` may still discard a NaN.
+    """
     if active_hooks and thread_state.frame.parent is None:
         debug_hooks.on_output(description, values)
 
@@ -108,7 +116,8 @@ def report_to_debug_hooks(description: str, values: Sequence[Value]) -> None:
 def check_no_outer_history(frame: Frame, reached: Collection[Node], caller: str) -> None:
     """Raise unless `reached` is empty. It holds the nodes of `frame.outer_history` that a backward pass would reach.
 
-    The history behind those nodes belongs to an outer frame, so the pass would silently miss part of the gradient.
+    Those nodes stand for tensors that were computed outside the running transform. Their history belongs to an outer
+    frame, so the pass would silently miss part of the gradient.
     """
     for node in reached:
         assert frame.level is not None
@@ -143,6 +152,7 @@ def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bo
         if isinstance(owner, Cell) and frame.node_of(owner) is node:
             with _grad_lock.current:
                 frame.set_grad(owner, _accumulate_grad(frame, owner, g, create_graph))
+    # With several ranks, `average_gradients` needs to find the weight that each gradient belongs to.
     if job.world.size > 1:
         owners = [owner_by_target[node] for node in gradient_by_node]
         leaves = [owner for owner in owners if isinstance(owner, Cell) and frame.is_leaf(owner)]
@@ -153,7 +163,7 @@ def _accumulate_grad(frame: Frame, owner: Cell, g: Value, create_graph: bool) ->
     """Return a new `.grad` for `owner`, which is the sum of its current `.grad` and `g`."""
     if (old_grad := frame.grad_of(owner)) is None:
         return owner._new_like(g if create_graph else detached(g), frame.tag)
-    if is_half(g.dtype):
+    if is_half(g.dtype):  # A half-precision `.grad` is a view of a float32 sum, which is called its accumulator.
         total = add(cast(frame.read_with_history(frame.accumulator_of(old_grad)), float32), cast(g, float32))
         return frame.grad_from_accumulator(
             owner, owner._new_like(total if create_graph else detached(total), frame.tag)
@@ -205,6 +215,7 @@ def gradients(
     # A node that is older than all inputs cannot depend on them, unless its history continues in an outer frame.
     oldest_time = 0 if frame.outer_history else min((node.time for node in input_nodes), default=0)
     nodes = ancestors((node for node, _ in seeds), lambda node: node.time > oldest_time)
+    # An input that is a proxy may also reach the outputs through tensors that were computed outside the transform.
     if any(id(frame.resolve(x)) in frame.captures for x in inputs):
         check_no_outer_history(frame, (frame.outer_history.keys() & nodes) - set(input_nodes), "gradients")
     gradient_by_node = run_backward_pass(
@@ -226,7 +237,7 @@ class HookHandle:
     """The result of `Tensor.register_hook`, with which the hook can be removed."""
 
     _hook_tables: list[dict[object, GradientHook]]  # The `hooks` of each node on which the hook is registered.
-    _pending_hooks: set[object]  # The `pending_hooks` of the frame in which the hook was registered.
+    _pending_hooks: set[object]  # The handles of the hooks that the same frame has registered and not yet run.
 
     def remove(self) -> None:
         """Unregister the hook. Calling this again has no effect."""

@@ -6,6 +6,10 @@ so rare that they take no noticeable time. Between sweeps, a much quicker *censu
 when the program has moved on to another loop that the schedule does not suit.
 
 Time is measured in *work*. Recording a node is one unit of work, and a node with large values counts as several.
+
+The *recorder* is the level that builds the history. It appends each new node to the collector's `nodes`, subtracts the
+node's work from `budget`, and calls `run` when the budget is used up. The budget counts array elements, `NODE_WORK` to
+a unit of work.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ from wengert.utils.locks import Lock
 _TARGET_GARBAGE_BYTES = 64 << 10  # The schedule aims to let this much prunable history gather between two sweeps.
 _FULL_GC_BYTES = 16 << 20  # If more history than this survives a sweep, run Python's garbage collector.
 _MAX_WORK_PER_SWEPT_NODE = 64  # The work between two sweeps is at most this times the number of live nodes.
-_FEW_NODES = 16
+_FEW_NODES = 16  # The first interval between sweeps, and the scale below which counts of nodes are too small to matter.
 _MIN_CENSUS_WORK = 256  # The least work between two censuses.
 _MIN_ESTIMATE_WORK = 2048  # The least work on large values between two estimates of the history's bytes.
 
@@ -39,13 +43,13 @@ class HistoryCollector:
         self.budget = self._initial_budget = 0
         self._sweep_interval = self._work_until_sweep = float(_FEW_NODES)
         self._recent_peak_count = 0  # The number of live nodes at recent sweeps.
-        self._last_sweep_time = self._last_census_time = -1  # Readings of the node clock.
+        self._last_sweep_time = self._last_census_time = -1  # Readings of `clock`, which numbers the nodes.
         self._count_after_census = self._count_after_run = 0  # Lengths of `nodes`.
         self._work_since_census = 0.0
         self._large_work_since_estimate = 0.0  # Only the work beyond one unit a node.
         self._smallest_estimate = 0  # The least estimate of the history's bytes since the last sweep.
         self._full_gc_threshold = _FULL_GC_BYTES
-        self._warning = leak_warning.LeakWarning()
+        self._warning = leak_warning.LeakWarning()  # Warns about a loop whose history grows and cannot be pruned.
         self._lock = Lock()
 
     def run(self, latest: Node) -> None:
@@ -71,16 +75,16 @@ class HistoryCollector:
                 lock.release()
         self._count_after_run = len(self.nodes)
         self._set_budget(min(self._work_until_sweep, _MIN_CENSUS_WORK))
-        if self._warning.suspects:
+        if self._warning.suspects:  # A warning is pending, and waits for the next step of the leaking loop.
             self._set_budget(0)  # The warning must see every new node.
             self._warning.on_new_node(latest)
 
     def prune(self) -> int:
         """Prune the history, and return roughly how many bytes that has released."""
         nodes = ancestors(self._live_nodes())
-        exposed = pruning.find_exposed(nodes)
-        released = pruning.sever_orphans(nodes, exposed)
-        pruning.merge_freed(nodes, exposed)
+        exposed = pruning.find_exposed(nodes)  # The nodes whose gradient can still be requested.
+        released = pruning.sever_orphans(nodes, exposed)  # An orphan is a node with no exposed ancestor.
+        pruning.merge_freed(nodes, exposed)  # This shortens the chains of nodes whose saved values have been freed.
         snapshot = self.nodes[:]
         self.nodes[: len(snapshot)] = [ref for ref in snapshot if (node := ref()) and any(node.parents)]
         return released
@@ -105,6 +109,7 @@ class HistoryCollector:
         return has_ended or is_due or self._needs_estimate()
 
     def _needs_estimate(self) -> bool:
+        # An estimate first lists all live nodes, so a longer history is estimated less often.
         return self._large_work_since_estimate > _MIN_ESTIMATE_WORK + self._count_after_census / 32
 
     def _has_doubled_in_bytes(self) -> bool:
@@ -117,7 +122,7 @@ class HistoryCollector:
         return size > max(leak_warning.LIMIT / 2, 2 * self._smallest_estimate)
 
     def _has_lasting_orphan(self) -> bool:
-        """Return whether a node that no sweep has seen has lost a leaf, and has survived a whole census interval.
+        """Return whether a node from between the last sweep and the last census has outlived a leaf that its op used.
 
         Only the oldest nodes are tested, because a loop whose first model is gone starts there.
         """
@@ -136,7 +141,7 @@ class HistoryCollector:
     def _sweep(self, count_before: int) -> None:
         """Prune the history if that is worthwhile, and schedule the next sweep."""
         size = leak_warning.estimate_bytes(self._live_nodes())
-        is_intact = pruning.is_intact(self._live_nodes())
+        is_intact = pruning.is_intact(self._live_nodes())  # An intact history has nothing to prune.
         # A small history stays whole, so that `debug.draw` shows it even if its leaves were temporary.
         is_small = count_before < 4 * _FEW_NODES and size < _TARGET_GARBAGE_BYTES / 2
         released = 0 if is_intact or is_small else self.prune()
@@ -176,7 +181,7 @@ class HistoryCollector:
         if released:
             interval = min(interval, elapsed * _TARGET_GARBAGE_BYTES / released)
         interval = max(interval, count)  # Sweeping must not cost more than recording does.
-        # The leak warning may need an earlier sweep, to see the history pass its limit.
+        # The leak warning may need an earlier sweep, to see the history pass the size at which it warns.
         delay_factor = self._warning.inspect(self._live_nodes(), size + pruning.NODE_BYTES * count)
         interval = min(interval, elapsed * max(delay_factor, 1 / 8))
         return max(interval, count / 8, 1)

@@ -47,6 +47,7 @@ class IndependenceCheck:
 
     def cotangents(self) -> Value:
         """Return one cotangent of the target for each row of factors, stacked."""
+        # `probe` gives fixed pseudo-random numbers with magnitudes from 1 to 2, so dependencies are unlikely to cancel.
         unscaled = cast(probe(self.shape, float32, self.factors) / 2, self.dtype)
         return self._scale_examples(unscaled, len(self.shape))
 

@@ -44,18 +44,21 @@ def _dispatcher() -> ModuleType:
 def array_for_dlpack(cell: Cell, copy: bool | None) -> np.ndarray:
     """Return the array to export through DLPack, which shares memory with `cell` if possible and unless `copy` is true.
 
-    The consumer may write to the array, and no snapshot or saved value may see that. So the first export moves the
-    tensor's values to a new array, which only the tensor and its views use.
+    The consumer may write to the array, which must not change an earlier copy of the tensor or a value that was saved
+    for a backward pass. So the first export moves the tensor's values to a new array, which only the tensor and its
+    views use.
     """
     frame = thread_state.frame
+    # A parameter may go to another framework without `detach()`, since nobody expects gradients to follow it there.
     is_porting_weight = frame.is_leaf(cell) and package_of(module_of(next(callers()))) in _FRAMEWORKS
     if is_porting_weight:
         conversion_checks.check_outside_transforms(cell, "DLPack")
     else:
         conversion_checks.check_conversion(cell, "DLPack")
-    root = root_of(frame.resolve(cell))
+    root = root_of(frame.resolve(cell))  # The tensor that holds the values: `cell` itself, unless it is a view.
+    # Only a plain NumPy array can be shared, outside all transforms. A weak scalar is stored in another dtype.
     if not copy and frame.parent is None and not isinstance(root._value, Tracer) and cell._weak_dtype is None:
-        if shared_part(root) is None:
+        if shared_part(root) is None:  # The memory has not been exported before.
             share_memory(root, np.array(root._value), frame.tag)
         part = shared_part(cell)
         if part is not None and min(part.strides, default=0) >= 0:  # PyTorch aborts on a negative stride.

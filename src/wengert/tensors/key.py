@@ -23,6 +23,7 @@ class KeyTensor(Tensor):
 
     @staticmethod
     def of(x: object, caller: str) -> KeyTensor:
+        """Return `x` as a key tensor. `caller` names the public function, for error messages."""
         return x if isinstance(x, KeyTensor) else KeyTensor._new(to_value(x, caller), thread_state.frame.tag)
 
     def _new_like(self, value: Value, tag: FrameTag) -> Tensor:

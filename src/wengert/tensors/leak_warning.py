@@ -1,7 +1,11 @@
 """Warns about a loop whose history keeps growing, and cannot be pruned because it could still be differentiated.
 
-Two mistakes are recognized: a running sum such as `total += loss`, and a descent loop whose first parameters are still
-in use. A *loop step* is a node that looks like one iteration of either loop.
+Two mistakes are recognized: a running sum such as `total += loss`, and a gradient descent loop whose first parameters
+are still in use. A *loop step* is a node that looks like one iteration of either loop.
+
+A *sweep* is one of the periodic runs that prune the history, by freeing the nodes that no backward pass can use. A
+node's `time` is its number in the order of creation. An op with several results has a `MultiOutputNode`, which is the
+parent of one `OutputNode` for each result.
 """
 
 from __future__ import annotations
@@ -58,7 +62,7 @@ class LeakWarning:
         previous_bytes = self._loop_bytes
         self._loop_bytes = 0
         self.suspects = set()
-        if size < LIMIT / 2:
+        if size < LIMIT / 2:  # Inspect again when the history would reach the limit at a steady rate of growth.
             return LIMIT / max(size, 1) - 1
         step_counts = _count_loop_steps(nodes)
         loop_nodes = [node for node, count in step_counts.items() if count > 1]
@@ -82,7 +86,7 @@ class LeakWarning:
         if not suspect_parents:
             return
         if not (_is_running_sum(op_node) or _is_repeated_call(op_node) or any(map(_is_iterate, suspect_parents))):
-            self.suspects.add(node.time)
+            self.suspects.add(node.time)  # The node is inside a step, so the next step may continue from it.
             return
         self.suspects = set()
         self._last_warning_time = next(clock)

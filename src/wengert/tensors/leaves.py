@@ -1,7 +1,8 @@
 """Marks and recognizes leaves, which are the tensors that require grad by request.
 
 The *owner* of a graph node is the cell whose `.grad` receives the node's cotangent. A leaf is a cell that owns a node
-without parents. `retain_grad` makes an intermediate result the owner of its node too.
+without parents, which is called a *source node*. `retain_grad` makes an intermediate result the owner of its node too.
+A *recorder* is the level that builds an autograd graph. A leaf is *frozen* by `requires_grad_(False)`.
 """
 
 from __future__ import annotations

@@ -46,6 +46,7 @@ class TracedNumber(WeakScalar):
         return TracedNumber.from_op(op, (self,))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
+        """Apply a binary operator. This number is one of `a` and `b`."""
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             return NOT_IMPLEMENTED  # `[x] * n` must repeat the list.
         if not (operands.is_weak(a) and operands.is_weak(b)):
@@ -54,6 +55,7 @@ class TracedNumber(WeakScalar):
         if result._value.dtype == int64:
             bits = _max_bit_length_of_result(op, a, b)
             result._max_bits = min(bits, _MAX_BITS)
+            # A result that is not traced is always checked, because that adds nothing to a compiled program.
             if _needs_check(op, a, b, bits) or not isinstance(result._value, Tracer):
                 _check_matches_python(op, [operands.to_value(x, op.name, int64) for x in (a, b)], result._value)
         return result
@@ -64,7 +66,7 @@ class TracedNumber(WeakScalar):
 
 
 def mark_loop_counter(x: Tensor, *bounds: object) -> Tensor:
-    """Return `x`, marked as the counter of a loop between `bounds`, so that arithmetic on it needs fewer checks."""
+    """Return `x`, the counter of a loop between `bounds`, after bounding its bit length to save overflow checks."""
     if isinstance(x, TracedNumber):
         x._max_bits = max(_max_bit_length(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
     return x
@@ -113,10 +115,10 @@ def _check_matches_python(op: Elementwise, args: Sequence[Value], result: Value)
 
 
 def as_tensor_or_number(x: object, caller: str) -> Tensor:
-    """Convert a leaf of a transform's argument or result to a tensor. A Python number stays weak."""
+    """Convert a pytree leaf of a transform's argument or result to a tensor. A Python number stays weak."""
     if type(x) in SCALAR_DTYPES:
         frame = thread_state.frame
         value = operands.to_value(x, caller, SCALAR_DTYPES[type(x)])
         return TracedNumber.from_value(value, frame.tag, operands.default_float())
-    cls = class_for_argument(x)
+    cls = class_for_argument(x)  # NumPy data in double precision gets a class that keeps NumPy's dtype rules.
     return as_tensor(x, caller) if cls is Tensor else as_class(as_tensor(x, caller), cls)

@@ -20,6 +20,7 @@ class NumpyArgument(Tensor):
     _numpy_class: type
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
+        """Return an ordinary tensor with the same dtype rules, which does not pass for a NumPy array."""
         return cast("Self", plain_class_of(self)._new(value, tag))
 
     def __getattribute__(self, name: str) -> object:
@@ -30,14 +31,14 @@ class NumpyArgument(Tensor):
 
 
 class DoublePrecisionArgument(NumpyArgument, NumPyTensor):
-    """The same, for an argument that keeps NumPy's rules for dtypes."""
+    """A `NumpyArgument` for a float64 or complex128 array, whose operators promote dtypes as NumPy's do."""
 
     __slots__ = ()
 
 
 def posing_as(argument: object, tensor: Cell) -> Cell:
     """Return a view of all of `tensor` that passes for an instance of the class of `argument`."""
-    if type(tensor) is NumPyScalar:  # It passes for one already.
+    if type(tensor) is NumPyScalar:  # This class answers `isinstance` as NumPy's scalars do.
         return tensor
     cls = DoublePrecisionArgument if tensor._follows_numpy else NumpyArgument
     view = cast("NumpyArgument", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))

@@ -2,6 +2,9 @@
 
 wengert can make any reshape a view. But NumPy programs write to the result of `image[:, :2].ravel()`, and rely on its
 being a copy. Strides count elements here, and a tensor that is no view is taken to be row-major.
+
+A view keeps a `ViewInfo` in its `_tag`, with the tensor that it was taken from (its *base*) and the op that computes
+it. A *window* is a slice with a range or an integer for each axis.
 """
 
 from __future__ import annotations
@@ -56,6 +59,7 @@ def _apply(op: ViewOp, shape: Shape, strides: Strides) -> Strides | None:
         sliced = _sliced(strides, op.window) if isinstance(op, WindowView) else strides
         return [sliced[axis] for axis in op.axes]
     if isinstance(op, Selection) and op.is_basic:
+        # A basic index slices out a window, inserts axes for `None`, and drops the `axes` that scalar tensors index.
         expanded = _reshaped(window_shape(op.window), _sliced(strides, op.window), op.expanded_shape)
         return expanded and [stride for axis, stride in enumerate(expanded) if axis not in op.axes]
     return None

@@ -1,8 +1,8 @@
 """The tensors that `wengert.numpy` returns, whose operators and methods follow NumPy's rules for dtypes.
 
 `np.arange(3) / 3` must be float64 while `wg.arange(3) / 3` is float32, so the rules have to travel with the tensor.
-They travel as its class, which operators, methods, views and transforms pass on. Floats need the class too, because the
-bools in `(x > 0) * 0.1` come from them.
+They travel as its class, which operators, methods, views and transforms pass on. Float tensors need the class too,
+because they pass it to the bools in `(x > 0) * 0.1`, whose product must be float64.
 """
 
 from __future__ import annotations
@@ -83,11 +83,12 @@ class NumPyTensor(Tensor):
         return _with_numpy_class(unary(op, cast_for_ufunc(np.exp, [self])[0] if needs_floats else self))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
+        """Apply a binary operator with NumPy's promotion. This tensor is one of `a` and `b`."""
         other = b if self is a else a
         dtype = self._value.dtype
         is_number = type(other) is float or type(other) is int
         is_alike = is_number or (isinstance(other, NumPyTensor) and other._value.dtype is dtype)
-        if is_alike and (dtype is float64 or dtype is float32) and op is not ew.floor_divide:  # Here the rules agree.
+        if is_alike and (dtype is float64 or dtype is float32) and op is not ew.floor_divide:  # NumPy and wg agree.
             return _with_numpy_class(binary(op, a, b))
         if not operands.is_array_like(other) or not follows_numpy((a, b)):
             return super()._infix(op, a, b)
@@ -115,7 +116,7 @@ class NumPyTensor(Tensor):
 def _apparent_class(x: NumPyScalar) -> type:
     """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer as for NumPy's scalars."""
     module = module_testing_class(sys._getframe(1))
-    # These modules would go on to treat the object's memory as a number's.
+    # NumPy, the standard library and wengert get the real class, or they would go on to treat the tensor as a number.
     needs_real_class = is_standard_or_ours(module) or package_of(module) == "numpy"
     return NumPyScalar if needs_real_class else x._value.dtype.type
 
@@ -139,7 +140,7 @@ class NumPyScalar(NumPyTensor):
         return float(self.item()).is_integer()
 
     def __round__(self, ndigits: int | None = None) -> Tensor:
-        """Like Python's floats, give an integer if `ndigits` is omitted. Unless it is traced, it is Python's own."""
+        """Like Python's floats, give an integer if `ndigits` is omitted. That is a Python `int` unless traced."""
         if ndigits is None and not reading.is_traced(self):
             return cast("Tensor", round(self.item()))
         rounded = super().__round__(ndigits or 0)
@@ -173,7 +174,7 @@ def _unpickled(cls: type[NumPyTensor], values: np.ndarray, is_leaf: bool, grad: 
 
 
 def _with_numpy_class(result: Tensor) -> Tensor:
-    """Return a tensor that has just been computed in the class that NumPy's rules give it."""
+    """Return a newly computed tensor as a `NumPyTensor`, or as a `NumPyScalar` if it has no axes."""
     value = result._value
     return (NumPyTensor if value.shape else NumPyScalar)._new(value, result._tag)
 
@@ -181,7 +182,7 @@ def _with_numpy_class(result: Tensor) -> Tensor:
 def as_class(x: Tensor, cls: type[Tensor]) -> Tensor:
     """Return the values of `x` as a tensor of class `cls`. A view stays a view of its base, and `x` is unchanged."""
     frame = thread_state.frame
-    if type(x._tag) is ViewInfo:
+    if type(x._tag) is ViewInfo:  # `x` is a view.
         return cast("Tensor", frame.view(x, ReshapeView(x.shape), cls))
     return cls._new(frame.read(x), frame.tag)
 
@@ -242,7 +243,7 @@ def common_dtype(*types: OperandType) -> DType:
     """Return the dtype to which NumPy promotes these operands. bfloat16, which NumPy lacks, has wengert's rules."""
     dtypes = [x for x in types if isinstance(x, np.dtype)]
     numbers = [x() for x in types if isinstance(x, type)]
-    if any(dtype.kind == "V" for dtype in dtypes):
+    if any(dtype.kind == "V" for dtype in dtypes):  # NumPy reports bfloat16 as the kind "V".
         return operands.result_dtype("promote", [*[np.empty(0, dtype) for dtype in dtypes], *numbers])
     return as_dtype(np.result_type(*dtypes, *numbers), "promote")
 
@@ -250,8 +251,9 @@ def common_dtype(*types: OperandType) -> DType:
 @cache
 def ufunc_dtypes(ufunc: np.ufunc, *types: OperandType) -> tuple[DType, ...]:
     """Return the dtypes of the inputs, and then of the outputs, of the loop that NumPy's `ufunc` would run."""
-    if brain_floats := [x for x in types if isinstance(x, np.dtype) and x.kind == "V"]:
-        as_float32 = ufunc_dtypes(ufunc, *[np.dtype(np.float32) if x in brain_floats else x for x in types])
+    # NumPy has no loops for bfloat16, whose kind is "V", so float32 stands in for it.
+    if bfloat16_types := [x for x in types if isinstance(x, np.dtype) and x.kind == "V"]:
+        as_float32 = ufunc_dtypes(ufunc, *[np.dtype(np.float32) if x in bfloat16_types else x for x in types])
         common = common_dtype(*types)
         return tuple(common if dtype == np.float32 else dtype for dtype in as_float32)
     resolve = cast("Callable[..., tuple[DType, ...]]", ufunc.resolve_dtypes)

@@ -1,6 +1,8 @@
 """Converts the operands that users pass (tensors, NumPy arrays, lists, numbers) to values, and promotes their dtypes.
 
-Python numbers are *weak*, as in JAX: they take the dtype of the arrays that they are combined with.
+Python numbers are *weak*, as in JAX: they take the dtype of the arrays that they are combined with. Other operands
+are *strong*. A cell with a `_weak_dtype` is weak too, because it stands for a Python number, such as a traced one.
+`caller` is the name of the public function, which starts each error message.
 """
 
 from __future__ import annotations
@@ -151,7 +153,7 @@ def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
     """Return the types of the elements of a nested sequence."""
     found = set(map(type, items))
     if any(issubclass(kind, list | tuple | range) for kind in found):
-        if depth > 64:
+        if depth > 64:  # NumPy arrays have at most 64 axes.
             raise ValueError("a list is nested more than 64 deep, or contains itself")
         found = {kind for kind in found if not issubclass(kind, list | tuple | range)}
         for item in items:
@@ -240,16 +242,18 @@ def to_inexact_value(x: object, caller: str) -> Value:
 
 def promote_and_apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
     """Promote operands of any kind, and apply `op`. With `in_64_bits`, compute as Python does with its numbers."""
+    # `input_kinds` has NumPy's letters for the dtypes that the op accepts. An op on floats only converts integers.
     dtype = result_dtype(op.name, operands, inexact="f" in op.input_kinds and "i" not in op.input_kinds)
     if op.input_kinds == BOOLS:
         dtype = bool_
     elif op.result_dtype == bool_ and len(operands) == 2:
         dtype, operands = _promote_for_comparison(dtype, operands, op.name)
+    # A signed integer and a uint64 promote to float64, which would round them.
     if op.result_dtype == bool_ and dtype == dtypes.float64 and (integers := _mixed_sign_integers(op.name, operands)):
         return _compare_mixed_signs(op, *integers)
     if in_64_bits and (dtype.kind != "b" or op in _ARITHMETIC_OPS):
         dtype = dtypes.accumulation_dtype(dtype) if is_inexact(dtype) else dtypes.int64
-    wide = compute_dtype(dtype)
+    wide = compute_dtype(dtype)  # Half precision is computed in float32.
     if wide.kind == "c" and op.on_complex is not None:
         return op.on_complex(*[to_value(x, op.name, dtype) for x in operands])
     if wide.kind not in op.input_kinds:

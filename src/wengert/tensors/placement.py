@@ -2,6 +2,9 @@
 
 The tensors in an op must share a device, which must also be the device of an enclosing `wg.device` scope. CPU scalars,
 broadcast scalars and random keys may mix with any device.
+
+A *mesh* is a group of devices that acts as one device. Its `_members` are those devices, and its `_primary` is the
+first of them. Any other device has no members, and is its own `_primary`.
 """
 
 from __future__ import annotations
@@ -34,6 +37,7 @@ def common_device(caller: str, operands: Iterable[object]) -> Device | None:
     for x in operands:
         if not isinstance(x, Cell):
             continue
+        # A view's cached value may be out of date, so the device is that of the tensor that it views.
         value = root_of(x)._value if type(x._tag) is ViewInfo else x._value
         device = device_of(value)
         if device is common or device is None or (device is CPU and (x._is_key or is_host_scalar(value))):

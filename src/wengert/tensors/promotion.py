@@ -1,4 +1,7 @@
-"""Converts the arguments of a public function to tensors with a common dtype and device."""
+"""Converts the arguments of a public function to tensors with a common dtype and device.
+
+`caller` is the name of that function, which starts each error message.
+"""
 
 from __future__ import annotations
 

@@ -8,6 +8,10 @@ through its ancestors. There are two rules:
 - A node with an empty frontier is an *orphan*. No gradient behind it can be requested, so it drops its ancestors.
 - A node is *blocked* if every path to its frontier crosses a node whose saved values were freed. Any pass along those
   paths raises, so the node becomes a freed node whose parents are its frontier, which raises the same error.
+
+A node is *freed* if a backward pass has released its saved values, so that its `saved` is None. A *source* is a node
+without parents, and a *leaf* is a tensor whose `.grad` receives the cotangent of a source. That tensor is the node's
+`owner`. An op with several results has a `MultiOutputNode`, which is the parent of one `OutputNode` for each result.
 """
 
 from __future__ import annotations
@@ -137,6 +141,6 @@ def _replace_with_freed_node(node: Node, blocker: Node, frontier: frozenset[Node
     """Turn `node` into a freed node that raises the error of `blocker`, and whose parents are `frontier`."""
     if blocker is not node:
         node.ensure_metadata().freed_message = sys.intern(blocker.freed_message())
-    # A tape ignores a node whose `time` is before the tape opened. Copy the blocker's `time`, so that a tape that
-    # ignored the blocker ignores this node too.
+    # A tape ignores a node whose creation `time` is before the tape opened. Copy the blocker's `time`, so that a tape
+    # that ignored the blocker ignores this node too.
     node.time, node.parents, node.saved = blocker.time, tuple(frontier), None

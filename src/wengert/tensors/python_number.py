@@ -48,7 +48,7 @@ def _type_and_range(x: object) -> Hashable:
 
 
 class NumberRef(NamedTuple):
-    """Refers to an argument or an earlier result in a `NumberGuards`."""
+    """Refers to an argument or an earlier result. A `NumberGuards` numbers both in the order of their creation."""
 
     position: int
 
@@ -70,6 +70,7 @@ class NumberOperation(NamedTuple):
     expected: Hashable
 
 
+# Tells the liveness analysis in `finish` which numbers each operation reads and writes.
 _DATAFLOW = Dataflow[NumberOperation, int](
     reads=lambda operation: [x.position for x in operation.args if type(x) is NumberRef],
     writes=lambda operation: [operation.result],
@@ -80,7 +81,7 @@ class NumberGuards:
     """The operations of one trace on its Python numbers, and the guards on their results."""
 
     def __init__(self) -> None:
-        self._inputs: dict[int, int] = {}  # The position among the program's inputs, by the position of the reference.
+        self._inputs: dict[int, int] = {}  # Maps an argument's `NumberRef.position` to its program input.
         self._operations: list[NumberOperation] = []
         self._count = 0
 
@@ -165,15 +166,17 @@ class PythonNumber(TracedNumber):
         return number
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a plain `TracedNumber`, because a guard cannot replay arithmetic inside a further transform."""
+        """Return a `TracedNumber`, which has no guards, because they cannot replay arithmetic in an inner transform."""
         return cast("Self", TracedNumber.from_value(value, tag, self._weak_dtype))
 
     def _is_live(self) -> bool:
         """Return whether the number's trace is still running. The user's code may keep the number for longer."""
+        # The tag describes the number's frame. That frame must be a transform's, and must not have ended.
         return tag_of(self).outer is not None and not tag_of(self).recorder.closed
 
     def specialize(self) -> Scalar:
         """Return the actual Python number, and guard that it stays the same."""
+        # `exact` makes a key that tells apart even 1, 1.0 and True, or 0.0 and -0.0.
         self._guards.record(_identity, [self], exact, self._example)
         return self._example
 

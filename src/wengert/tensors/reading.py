@@ -25,7 +25,7 @@ def concrete_array(value: Value) -> np.ndarray:
 
 
 def shared_values(cell: Cell) -> np.ndarray | None:
-    """Return the memory that `cell` shares with another library.
+    """Return the memory that `cell` shares with another library through DLPack.
 
     Return None if it shares none, if a transform is running, or if a tape watches any tensor.
     """
@@ -34,7 +34,7 @@ def shared_values(cell: Cell) -> np.ndarray | None:
 
 
 def to_numpy(cell: Cell) -> np.ndarray:
-    if active_hooks:
+    if active_hooks:  # A `wg.debug` tool, such as the NaN detector, inspects the values that leave wengert.
         debug_hooks.on_output("NumPy", [thread_state.frame.read_with_history(cell)])
     return _read_only_array(cell)
 
@@ -76,6 +76,7 @@ def format_cell(cell: Cell, spec: str) -> str:
     if spec:
         return format(only_element(cell, "format"), spec)
     value = unwrapped(thread_state.frame.read_with_history(cell))
+    # An array on an accelerator is a `Tracer` too, but its values can be read.
     is_traced = isinstance(value, Tracer) and not isinstance(value, DeviceArray)
     return str(cell if value.shape or is_traced else _read_only_array(cell))
 
@@ -109,10 +110,11 @@ def is_traced(cell: Cell) -> bool:
 def static_values(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """Return the values of `cell`, for a function whose result's shape depends on them.
 
-    Inside a trace, a single number becomes a guard, and an array must be computable from constants.
+    Inside a trace, a single number is read and guarded, so that another value traces again. A larger array must be
+    computable from constants.
     """
     value = strip_closed_tracers(thread_state.frame.read_with_history(cell))
-    while isinstance(value, WrapperTracer):
+    while isinstance(value, WrapperTracer):  # Such a tracer, as `grad` and `jvp` use, wraps the actual value.
         value = strip_closed_tracers(value.value)
     if isinstance(value, StagingTracer) and value.size == 1:
         return concretize(value)

@@ -45,10 +45,11 @@ class ReadOnlyTensor(Tensor):
 class Snapshot(dict[str, Tensor]):
     """The result of `state_dict`: read-only snapshots by name.
 
-    It has its own class so that `Checkpoint` and `broadcast` can refuse it, since restoring a snapshot has no effect.
+    It has its own class so that `Checkpoint` and `distributed.broadcast` can refuse it. They load values into the
+    object that they are given, and loading into a snapshot would not reach the original.
     """
 
-    _tree_kind = tree.kind_of({})  # as a tree, it is a plain dict
+    _tree_kind = tree.kind_of({})  # As a pytree, a snapshot is a plain dict.
 
     def __init__(self, tensors: Mapping[str, Tensor] | None = None, /) -> None:
         # `tensors` is optional because copying and unpickling start from an empty dict.
@@ -56,7 +57,7 @@ class Snapshot(dict[str, Tensor]):
 
 
 class FirstReleaseState(dict[str, Tensor]):
-    """A state from a checkpoint of the first release, which did not save layers inside functions or helper objects."""
+    """A state saved by wengert's first release, which left out the layers inside functions or helper objects."""
 
 
 class Mismatch(NamedTuple):

@@ -1,7 +1,7 @@
 """Validates arguments that are a single number, such as a rate or a tolerance.
 
 Such an argument may be a tensor, and may be traced. A condition that Python cannot read is checked when the program
-runs.
+runs. `caller` and `argument` are the names of the public function and of its parameter, for error messages.
 """
 
 from __future__ import annotations

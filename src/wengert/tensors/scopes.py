@@ -1,4 +1,7 @@
-"""The context managers that change the running thread's `Mode` for a block of code, and `set_default_dtype`."""
+"""The context managers that change the running thread's `Mode` for a block of code, and `set_default_dtype`.
+
+The `Mode` is the tuple of settings under which code runs, such as whether history is recorded. Each frame has one.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ def override_mode(change: Callable[[Mode], Mode]) -> Iterator[None]:
     frame.set_mode(change(before))
     try:
         yield
-    finally:  # A tape may have opened or closed inside the block.
+    finally:  # `taping` says whether a tape is open, which may have changed inside the block.
         frame.set_mode(before._replace(taping=frame.mode.taping))
 
 
@@ -105,6 +108,7 @@ def no_jit() -> _GeneratorContextManager[None]:
     ...     y = double(wg.ones(2))
     Tensor([1., 1.], dtype=float32)
     """
+    # `inlining` makes jitted functions run as plain Python, and `eager` does the same for loops and branches.
     return override_mode(lambda mode: mode._replace(inlining=True, eager=True))
 
 
@@ -128,6 +132,7 @@ def device(device: Device | str) -> _GeneratorContextManager[None]:
 
 def device_guard(x: Tensor) -> AbstractContextManager[None]:
     """Return a scope in which new tensors are created on the device of `x`."""
+    # A view's cached value may be out of date, so ask the tensor that it views. A traced value has no device.
     value_device = device_of(root_of(x)._value)
     if value_device is None or (value_device is CPU and thread_state.frame.mode.device is None):
         return nullcontext()

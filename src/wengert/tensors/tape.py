@@ -1,7 +1,8 @@
 """`GradientTape`, TensorFlow's interface to reverse mode.
 
-A tape stores no ops of its own, because the frame records history in any case. The tape only notes the intervals of
-the node clock during which it was open, and its backward pass follows only the nodes that were created in them.
+A tape stores no ops of its own, because the frame records history in any case. A global counter, `clock`, gives each
+node of that history its `time`. The tape only notes the intervals of time during which it was open, and its backward
+pass follows only the nodes that were created in them.
 """
 
 from __future__ import annotations
@@ -67,14 +68,14 @@ class GradientTape:
         self._is_used_up = False
         self._frame: Frame | None = None
         self._intervals: list[list[float]] = []  # Each is a start and a stop. The stop is infinite while recording.
-        self._watches: dict[int, TapeWatch] = {}  # By the id of the cell.
+        self._watches: dict[int, TapeWatch] = {}  # The watched cells with their graph nodes, by the id of the cell.
 
     def __enter__(self) -> Self:
         frame = self._bind_to_running_frame("GradientTape")
         if self._is_open():
             raise RuntimeError("GradientTape: the tape is open already; nest a second tape instead")
         self._check_not_used_up("GradientTape")
-        frame.usable_tapes.add(self)
+        frame.usable_tapes.add(self)  # Other backward passes then keep the saved values that this tape needs.
         self._open(frame)
         return self
 
@@ -112,7 +113,7 @@ class GradientTape:
         for start, stop in self._intervals:
             if start < node.time < stop:
                 return True
-        # A view always follows its base, so the tape differentiates through it no matter when it was taken.
+        # A view always reflects the tensor that it views, so it counts as recorded no matter when it was taken.
         return node.op is not None and node.op.makes_view and bool(node.shape)
 
     @contextmanager
@@ -240,7 +241,8 @@ class GradientTape:
             raise ValueError(
                 f"batch_jacobian: target {target.shape} and source {source.shape} must have the same first axis"
             )
-        # Each basis vector is applied to all examples at once. The cotangents of the check follow in the same pass.
+        # Each basis vector is applied to all examples at once. The same pass also carries a few extra
+        # cotangents, whose gradients show whether the examples are independent.
         basis = _standard_basis(target.shape[1:], target._value.dtype)[:, None]
         row_count = len(basis)
         independence = IndependenceCheck(target.shape, target.dtype)
@@ -284,7 +286,7 @@ class GradientTape:
         node_seeds = [(node, g) for y, g in zip(targets, seeds, strict=True) if (node := self._node_of(frame, y))]
         source_nodes = [self._node_of(frame, x) for x in sources]
         nodes = ancestors((node for node, _ in node_seeds), self._has_recorded)
-        if frame.outer_history:
+        if frame.outer_history:  # The transform has used tensors whose history lies outside it.
             history.check_no_outer_history(frame, _captured_views_of(frame, sources).intersection(nodes), caller)
         backward_pass = BackwardPass(nodes, {node for node in source_nodes if node}, self._has_recorded)
         if not self._persistent:
@@ -302,7 +304,7 @@ class GradientTape:
 
 
 def _captured_views_of(frame: Frame, sources: list[Tensor]) -> set[Node]:
-    """Return the nodes of the views of `sources` that were taken outside the frame and then captured."""
+    """Return the nodes of the views of `sources` that were taken outside the frame and then used inside it."""
     root_ids = {id(capture.original) for x in sources if (capture := frame.captures.get(id(frame.resolve(x))))}
     return {
         node
@@ -332,6 +334,7 @@ def unflatten_gradients(structure: tree.Structure, sources: list[Tensor], gradie
     """Return the gradients as a tree of tensors, and remember their sources if the job has several ranks."""
     tag = thread_state.frame.tag
     cells = [g if g is None else x._new_like(g, tag) for x, g in zip(sources, gradients, strict=True)]
+    # `average_gradients` looks the sources up, to check that all ranks hold equal weights.
     if job.world.size > 1:
         known_sources.record(cells, sources)
     return tree.unflatten(structure, cells)

@@ -1,6 +1,10 @@
 """The `Tensor` class with its operators, and the fast path of eager elementwise ops.
 
 The mixins in `methods/` supply the methods that can be written without naming `Tensor`.
+
+A tensor's `_tag` names the frame that it belongs to. If that is the running frame's `direct_tag`, an op may use
+`_value` without calling `frame.read`. `_follows_numpy` is true for the tensors of `wengert.numpy`, which promote dtypes
+as NumPy does. A *leaf* is a tensor that requires grad by request, and not because it was computed from one that does.
 """
 
 from __future__ import annotations
@@ -72,16 +76,18 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
         if x is None or y is None or (dtype := x.dtype) is not y.dtype or dtype not in op.fast_path_dtypes:
             return _deciding_operand(a, b)._infix(op, a, b) if is_operator else _apply_promoted(op, (a, b))
         value: Value | None = None
-        scope = frame.device
-        if scope is None:
+        scope_device = frame.device  # The device of an enclosing `wg.device` block.
+        if scope_device is None:
             tracked = x if type(x) is GradTracer else y
             if type(tracked) is not GradTracer:
                 value = op.evaluate_if_small(x, y)
+            # The op has a derivative rule for both arguments, so the level that builds the graph can record it
+            # directly.
             elif op.differentiable_arity == 2 and not tracked.level.closed:
                 value = tracked.level.apply_elementwise(op, x, y, True)
         if value is None:
-            if scope is not None or device_of(x) is not device_of(y):
-                common_device(op.name, (a, b))
+            if scope_device is not None or device_of(x) is not device_of(y):
+                common_device(op.name, (a, b))  # This raises if the devices do not match.
             try:
                 value = bind(op, (x, y))
             except ValueError:
@@ -101,7 +107,7 @@ def _deciding_operand(a: object, b: object) -> Tensor:
 
 
 def _is_from_other_library(x: object) -> bool:
-    """Return whether an operator should give way to `x`, such as a sparse matrix, which may have the reflected one."""
+    """Return whether an operator should defer to `x`, such as a sparse matrix, whose `__radd__` etc. may apply."""
     return type(x).__module__ != "builtins" and not operands.is_array_like(x)
 
 
@@ -228,6 +234,7 @@ class Tensor(
         """A copy of a leaf is a new leaf. A copy of any other tensor keeps its history, as `clone` does."""
         frame = thread_state.frame
         if not frame.is_leaf(self):
+            # `_new_proxy` keeps the class. `positive` is an identity op, which gives the copy its own graph node.
             return self._new_proxy(ew.positive(frame.read(self)), frame.tag)
         copy = self._new_proxy(frame.recorder.unwrap(frame.read(self)), frame.tag).requires_grad_()
         copy.grad = self.grad
@@ -332,7 +339,7 @@ class Tensor(
 
     def __round__(self, ndigits: int = 0) -> Tensor:
         ndigits = as_int(ndigits, "round", "ndigits")
-        if abs(ndigits) > 308:
+        if abs(ndigits) > 308:  # A larger power of ten overflows float64.
             raise ValueError(f"round: ndigits must lie from -308 to 308, not {ndigits}")
         if not ndigits:
             return self._unary(ew.round)
@@ -436,6 +443,7 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 def _apply_promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
     """Apply `op` to operands of any kind. A float that is computed from Python numbers alone stays a weak scalar."""
+    # The op's result has the dtype of its operands, and it accepts floats (kind "f") and perhaps integers ("i").
     if op.result_dtype is None and "f" in op.input_kinds and all(map(operands.is_weak, args)):
         is_float = "i" not in op.input_kinds or is_inexact(operands.result_dtype(op.name, args))
         if is_float and op is not ew.nextafter:  # The result of `nextafter` depends on the precision.

@@ -57,7 +57,8 @@ class Variable(Tensor):
         self._value = place_as_requested(initial_value, device, "Variable")
         self._tag, self._grad, self._views = thread_state.frame.tag, None, None
         self.name = name
-        # This tells state from a parameter that is frozen later. Pickles store the attribute under this name.
+        # State, such as a running mean, is created untrainable. This flag tells it from a parameter that stops
+        # requiring grad later. Pickles store the attribute under this name.
         self._is_state = not (trainable and is_inexact(self.dtype))
         self.requires_grad_(not self._is_state)
 

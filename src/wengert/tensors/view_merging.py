@@ -1,4 +1,9 @@
-"""Merges consecutive view ops, so that a loop such as `x = x[1:]` does not keep all its earlier views alive."""
+"""Merges consecutive view ops, so that a loop such as `x = x[1:]` does not keep all its earlier views alive.
+
+A view's `ViewInfo`, which it keeps in `_tag`, holds its *base* (the tensor that it was taken from) and its *view op*.
+The op's `get` computes the view from the base's value, and its `put` writes a new value of the view back. A *window* is
+a slice with a range or an integer for each axis.
+"""
 
 from __future__ import annotations
 
@@ -47,9 +52,11 @@ def _subrange(indices: range, positions: range) -> range:
 
 
 def _as_window_view(view_info: ViewInfo) -> WindowView | None:
+    """Return the view's op as a `WindowView`, or None if it does more than slice and transpose."""
     op = view_info.op
     if isinstance(op, TransposeView):
         return WindowView(full_window(view_info.base._value.shape), op.axes)
+    # A `Selection` is a NumPy index. It is a plain slice if it has no index arrays and inserts no new axes.
     if isinstance(op, Selection) and not op.indices and op.expanded_shape == window_shape(op.window):
         return WindowView(op.window, tuple(range(len(op.expanded_shape))))
     return op if isinstance(op, WindowView) else None

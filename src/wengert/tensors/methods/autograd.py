@@ -34,9 +34,9 @@ class AutogradMethods(Cell, Generic[TensorT]):
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Make this tensor a leaf that requires grad, or freeze it, and return it.
+        """Make this tensor a leaf that requires grad, or with False make it stop requiring grad. Return the tensor.
 
-        A view that becomes a leaf stops sharing its base's values.
+        A view that becomes a leaf stops sharing its values with the tensor that it was taken from.
 
         >>> wg.ones(2).requires_grad_()
         Tensor([1., 1.], dtype=float32, requires_grad=True)
@@ -131,4 +131,5 @@ class AutogradMethods(Cell, Generic[TensorT]):
         Tensor([0., 1.], dtype=float32)
         """
         frame = thread_state.frame
+        # `positive` is an identity op, which gives the copy its own node in the autograd graph.
         return cast("TensorT", self._new_like(positive(frame.read(self)), frame.tag))

@@ -29,7 +29,7 @@ class ConversionMethods(Cell):
         return reading.to_numpy(self)
 
     def item(self) -> float:
-        """Return the only element as a Python number, without history. Under `jit`, the number becomes a guard.
+        """Return the only element as a Python number, without history. Under `jit`, a new value traces again.
 
         >>> wg.tensor([2.5]).item()
         2.5
@@ -50,7 +50,7 @@ class ConversionMethods(Cell):
 
     def block_until_ready(self) -> Self:
         """Wait until the device has computed the values, and return this tensor. Call it before you stop a timer."""
-        # A stale view holds a NumPy placeholder, even if its base is on a device.
+        # A view, whose `_tag` is a `ViewInfo`, may hold a NumPy placeholder even if its values are on a device.
         if type(self._value) not in NUMPY_TYPES or type(self._tag) is ViewInfo:
             reading.wait_for(self)
         return self
@@ -112,4 +112,5 @@ class ConversionMethods(Cell):
         return dlpack.to_capsule(interop.array_for_dlpack(self, copy), max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        # DLPack always exports from the CPU, whichever device the tensor is on.
         return np.empty(0).__dlpack_device__()

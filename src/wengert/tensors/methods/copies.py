@@ -1,4 +1,8 @@
-"""The methods that return a copy of a tensor, perhaps in another dtype or shape. Gradients flow back through each."""
+"""The methods that return a copy of a tensor, perhaps in another dtype or shape. Gradients flow back through each.
+
+Values are immutable, so a copy need not move any data. It applies the identity op `positive`, which gives it its own
+node in the autograd graph.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,12 @@ class CopyMethods(Cell, Generic[TensorT]):
     __slots__ = ()
 
     def _wrap(self, value: Value) -> TensorT:
+        """Return a new tensor that holds `value`."""
         raise NotImplementedError
 
     def copy(self, order: Order = "C") -> TensorT:
         """NumPy's name for `clone`. `order` has no effect, because a tensor hides its layout in memory."""
-        is_column_major(order, "copy")
+        is_column_major(order, "copy")  # This call only validates `order`.
         frame = thread_state.frame
         return cast("TensorT", self._new_like(ew.positive(frame.read(self)), frame.tag))
 

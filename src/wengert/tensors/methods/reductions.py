@@ -162,6 +162,7 @@ class ReductionMethods(NDArrayMethods[TensorT]):
             minimum = reductions.extremum(value, extrema.Min, axis, True)
             value = cast(subtract(value, minimum), uint64)
         result = reduce(cast(value, float64), axis, *options)
+        # A tensor from `wengert.numpy` keeps the float64 result, as NumPy does.
         return self._wrap(result if self._follows_numpy else cast(result, default_float()))
 
 

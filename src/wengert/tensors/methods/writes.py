@@ -81,7 +81,10 @@ class WriteMethods(AutogradMethods[TensorT]):
         return self.assign(0)
 
     def _write_result(self, caller: str, result: Cell, tracked: bool) -> Self:
-        """Store the result of an in-place op, which may change neither the shape nor the kind of dtype."""
+        """Store the result of an in-place op, which may change neither the shape nor the kind of dtype.
+
+        A `tracked` write records history, as `x += 1` does. Otherwise the result is stored as a constant.
+        """
         if result.shape != self.shape:
             raise ValueError(f"{caller}: the result has shape {result.shape}, but the tensor has {self.shape}")
         if not np.can_cast(dtypes.compute_dtype(result.dtype), dtypes.compute_dtype(self.dtype), "same_kind"):
