@@ -240,6 +240,17 @@ def test_a_layer_works_in_half_precision_and_names_a_wrong_shape(kind):
         nn.Sequential(layer)(x[..., :3])
 
 
+@pytest.mark.parametrize("make_layer", [nn.BatchNorm, lambda: nn.GroupNorm(2)], ids=["BatchNorm", "GroupNorm"])
+def test_a_shape_error_shows_the_batch_axis_first(make_layer):
+    layer = make_layer()
+    with pytest.raises(ValueError, match=r"shape \(4,\), but wants \(batch, \.\.\., channels\)"):
+        layer(normal(4))
+    for shape in [(2, 4), (2, 3, 4), (2, 3, 5, 4)]:
+        assert layer(normal(*shape)).shape == shape
+    with pytest.raises(ValueError, match=r"shape \(2, 4, 3\), but wants \(batch, \.\.\., 4\)"):
+        layer(normal(2, 4, 3))
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "words"),
     [

@@ -24,6 +24,7 @@ from wengert.utils.foreign_attributes import FOREIGN_ATTRIBUTES
 from wengert.utils.habit_hooks import explains_arguments, missing_attribute_error
 
 Activation = Callable[[Tensor], Tensor] | None
+# Attributes of other libraries' layers, such as `kernel`. Reading one raises an error that says what to write.
 _FOREIGN_NAMES = frozenset(FOREIGN_ATTRIBUTES["Module"].split())
 
 
@@ -53,12 +54,12 @@ def _as_initializer(weight_init: Initializer | None, caller: str) -> Initializer
 
 
 def _matches_axes(shape: Shape, axes: Sequence[str | int]) -> bool:
-    """Return whether `shape` fits a pattern such as `("...", "steps", 3)`."""
-    allows_leading_axes = axes[0] == "..."
-    required = axes[1:] if allows_leading_axes else axes
-    if len(shape) < len(required) or (len(shape) > len(required) and not allows_leading_axes):
+    """Return whether `shape` fits a pattern such as `("...", "steps", 3)` or `("batch", "...", 3)`."""
+    has_valid_rank = len(shape) >= len(axes) - 1 if "..." in axes else len(shape) == len(axes)
+    if not has_valid_rank:
         return False
-    pairs = zip(reversed(shape), reversed(required), strict=False)
+    # Required sizes come after the "...", so they line up with the shape from the end.
+    pairs = zip(reversed(shape), reversed(axes), strict=False)
     return not any(isinstance(expected, int) and size != expected for size, expected in pairs)
 
 
@@ -87,10 +88,10 @@ class Layer(Module):
     def _as_input(self, x: object, *axes: str | int) -> Tensor:
         """Return `x` as a tensor of the layer's dtype, and raise unless its shape fits `axes`.
 
-        Each entry of `axes` is a required size, or the name of an axis of any size. A first entry of "..." stands for
-        any number of leading axes.
+        Each entry of `axes` is a required size, or the name of an axis of any size. One entry may be "...", which
+        stands for any number of axes. Only names may come before it.
         """
-        if isinstance(x, tuple) and any(isinstance(part, Tensor) for part in x):
+        if isinstance(x, tuple) and any(isinstance(item, Tensor) for item in x):
             raise LayerError(
                 self, "got a tuple, but wants one tensor; after a recurrent layer, pick its outputs with [0]"
             )
@@ -143,7 +144,7 @@ class LazyLayer(Layer):
         tensor = self._as_input(x, *axes[:-1], self.input_size or axes[-1])
         if self._uninitialized is not None:
             self._create_variables(tensor.shape[-1], tensor.device)
-        if job.world.size > 1:
+        if job.world.size > 1:  # the program runs on several ranks
             self._record_call(tensor)
         if not isinstance(x, Tensor) and self._weight_names:  # NumPy data and lists go to the device of the weights
             first_weight = getattr(self, self._weight_names[0])
@@ -152,10 +153,13 @@ class LazyLayer(Layer):
         return tensor
 
     def _record_call(self, batch: Tensor | None = None) -> None:
-        """Report this call, with its input `batch`, to data-parallel training. See `machinery/call_log.py`."""
+        """Log this call and its input `batch`, so that data-parallel training can find the layer's running statistics.
+
+        An optimizer may know only a list of weights. The log links those weights to the layers that ran near them.
+        """
         attributes = {name: getattr(self, name) for name in self._weight_names}
         weights = {name: x for name, x in attributes.items() if isinstance(x, Tensor)}
-        is_training = self.training and not is_dry_run()
+        is_training = self.training and not is_dry_run()  # `Module.build` calls the layer without lasting effects
         layer_calls.record_call(self._class_name, weights, self._running_statistics(), batch if is_training else None)
 
     def _create_variables(self, input_size: int, input_device: Device | None = None) -> None:

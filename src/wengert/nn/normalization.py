@@ -312,7 +312,7 @@ class GroupNorm(NormalizationLayer):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Normalize each group of channels of `(batch, ..., channels)`."""
-        x = self._prepare_input(x, "...", "batch", "channels")  # This asks only for two or more axes.
+        x = self._prepare_input(x, "batch", "...", "channels")
         return group_norm(x, self.groups, self.weight, self.bias, eps=self.eps)
 
 
@@ -372,7 +372,7 @@ class BatchNorm(NormalizationLayer):
 
     def forward(self, x: ArrayLike) -> Tensor:
         """Normalize `(batch, ..., channels)`. In training mode, also update the running statistics."""
-        x = self._prepare_input(x, "...", "batch", "channels")  # This asks only for two or more axes.
+        x = self._prepare_input(x, "batch", "...", "channels")
         is_training = self.training and not is_dry_run()  # so that `build` accepts a batch of one example
         if is_training and x.size < 2 * x.shape[-1]:
             raise LayerError(self, f"got an input of shape {x.shape}, but wants more than one example; or call eval()")
