@@ -1,5 +1,8 @@
 """The table of other libraries' habits, from which both the error messages and the porting pages are made.
 
+A *habit* is a name or a call that users know from another library, and that does not work in wengert. The *porting
+pages* are the guides in `docs/porting`.
+
 Each library has a TOML file, whose sections are those of its porting page. A row maps one or more spellings, separated
 by " | ", to advice in Markdown. The advice is code to write if it starts with a backtick, and otherwise an instruction.
 `NAME` in it stands for the name in the spelling. There are three kinds of spelling:
@@ -8,7 +11,7 @@ by " | ", to advice in Markdown. The advice is code to write if it starts with a
 - `~torch.zeros(2, 3)` starts with a name that wengert has, but uses differently.
 - `dim=` is a keyword. If its advice has keywords such as `axis=`, it applies only to functions that take one of them.
 
-A spelling that is none of these appears only in the manual.
+A spelling that is none of these appears only on the porting page.
 """
 
 import re
@@ -97,14 +100,14 @@ def habits() -> list[Habit]:
 
 
 def _habits_in(row: Row, library: str) -> Iterator[Habit]:
-    for marked in row.spellings:
-        spelling = marked.removeprefix("~")
+    for raw_spelling in row.spellings:
+        spelling = raw_spelling.removeprefix("~")
         if re.fullmatch(r"\w+=", spelling):
             yield Habit(library, spelling, "keyword", "", spelling[:-1], row.advice)
             continue
         parts = _dotted_parts(spelling)
         for length in reversed(range(1, len(parts))):  # The longest prefix decides.
             if owner := _OWNER_BY_PREFIX.get(".".join(parts[:length])):
-                is_call = spelling != marked
+                is_call = raw_spelling.startswith("~")
                 yield Habit(library, spelling, "call" if is_call else "name", owner, parts[length], row.advice)
                 break

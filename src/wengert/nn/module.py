@@ -1,4 +1,9 @@
-"""The base class of layers and models."""
+"""The base class of layers and models.
+
+Most methods start with a `Walk`, which lists the module's submodules and tensors. It gives each tensor a `Role`:
+trainable parameter, frozen parameter, state such as a running mean, or constant. A layer is *unbuilt* until its first
+call has created its weights.
+"""
 
 from __future__ import annotations
 
@@ -72,8 +77,9 @@ class Module(ModuleBase, Restorable):
     Tensor(3., dtype=float32)
     """
 
-    _tree_kind = MODULE_TREE_KIND
-    _overridable = ("forward",)  # `jit` guards the names that `forward` reads, since `__call__` calls it
+    _tree_kind = MODULE_TREE_KIND  # tells `wg.tree` how to flatten a module, and how to rebuild it
+    # `jit` must guard the variables that `forward` reads, although the user's code calls it only through `__call__`.
+    _overridable = ("forward",)
     forward: Callable[..., Tree]
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -124,7 +130,7 @@ class Module(ModuleBase, Restorable):
             error.set_path_from(self)
             raise
         except TypeError as error:
-            add_call_advice(error, self.forward, args, kwargs)
+            add_call_advice(error, self.forward, args, kwargs)  # if the arguments do not fit, says what to write
             raise
         except AttributeError:
             if hasattr(self, "forward"):
@@ -208,6 +214,7 @@ class Module(ModuleBase, Restorable):
         return Mismatch(missing, unexpected)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        """Check `state`, and return functions that load it. `where` is the start of each error message."""
         commits, given_names, expected_names = plan_load(Walk(self), state, where)
         # Checkpoints of the first release lack the layers that only a function or a helper object holds.
         direct_names = load_targets(Walk(self, search_holders=False))
@@ -227,7 +234,7 @@ class Module(ModuleBase, Restorable):
         In training mode, which is the default, `Dropout` drops elements and `BatchNorm` updates its running statistics.
         """
         if not isinstance(mode, bool):
-            raise TypeError(f"train: mode must be a bool, not {type(mode).__name__}; it sets a mode, and fits nothing")
+            raise TypeError(f"train: mode must be a bool, not {type(mode).__name__}; it only sets `training`")
         for _, module in Walk(self).modules:
             module.training = mode
         return self
@@ -249,7 +256,8 @@ class Module(ModuleBase, Restorable):
             if x.grad_fn is not None:
                 x.assign(x)  # drops the history, since only a leaf can be frozen
             x.requires_grad_(requires_grad)
-        # Unlike a Variable, a frozen plain tensor looks like a constant. A `LeafMarker` keeps it a weight.
+        # Unlike a Variable, a frozen plain tensor looks like a constant. So the module that holds it gets a
+        # `LeafMarker`, which records that the tensor at that path is a weight.
         markers = [LeafMarker(Role.PARAMETER if requires_grad else Role.FROZEN) for _ in walk.leaves]
         for owner, path, index in walk.leaf_locations:
             if walk.roles[index] in _WEIGHT_ROLES and not isinstance(walk.leaves[index], Variable):

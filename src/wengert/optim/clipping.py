@@ -35,7 +35,7 @@ def _clip(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor
     return [(g * scale).astype(g.dtype) for g in gradients], norm if has_float64 else norm.astype(float32)
 
 
-_compiled_clip = library_jit(_clip, "clip")
+_compiled_clip = library_jit(_clip, "clip")  # like `jit`, but it never warns the user about retracing
 
 
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:

@@ -1,4 +1,7 @@
-"""A parameter group: some of an optimizer's parameters, with the learning rate and the options that apply to them."""
+"""A parameter group: some of an optimizer's parameters, with the learning rate and the options that apply to them.
+
+`jit` guards every attribute of an object that derives from `Guarded`, so a jitted step notices a changed option.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,14 @@ class ParamGroup(Mapping[str, Tree], Guarded):
     def __init__(
         self, schema: OptionSchema, steps: Tensor, settings: Mapping[str, object], default_lr: LearningRate
     ) -> None:
-        """`steps` is the optimizer's step count, and `settings` is the dict that the user wrote for this group."""
+        """Check the group's settings, and fill in the defaults.
+
+        Args:
+            schema: The declarations of the optimizer's options, with its class name (`caller`) for error messages.
+            steps: The optimizer's step count.
+            settings: The dict that the user wrote for this group.
+            default_lr: The learning rate, unless `settings` has "lr".
+        """
         names = ["lr", *schema.options]
         if unknown := settings.keys() - {"params", *names}:
             raise TypeError(f"{schema.caller}: a group has {sorted(unknown)}, but the options are {sorted(names)}")
@@ -80,10 +90,11 @@ class ParamGroup(Mapping[str, Tree], Guarded):
         value = to_value(self.schedule(self.steps.clone()), "the schedule", float64)
         if value.shape:
             raise ValueError(f"{self.schema.caller}: the schedule must give one number, not shape {value.shape}")
+        # A `TracedNumber` is weakly typed like a Python float, so it does not widen the dtype of the parameters.
         return TracedNumber.from_value(value, thread_state.frame.tag, default_float())
 
     def rule_arguments(self) -> dict[str, Tree]:
-        """Return the options as keyword arguments for the update rule."""
+        """Return the options as keyword arguments for the optimizer's function that updates one parameter."""
         declarations = self.schema.options
         return {name: declarations[name].rule_argument(value) for name, value in self.options.items()}
 

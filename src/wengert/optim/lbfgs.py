@@ -33,7 +33,8 @@ from wengert.utils.habit_hooks import explains_arguments
 T = TypeVar("T")
 _MAX_TRIALS = 25  # of one line search
 _WOLFE_C1, _WOLFE_C2 = 1e-4, 0.9  # the constants of the sufficient-decrease condition and of the curvature condition
-_S_SLOT, _Y_SLOT = "moves", "changes"  # the names under which each parameter's columns of `s` and `y` are saved
+# A slot is a tensor that an optimizer keeps for one parameter. These two hold the parameter's columns of `s` and `y`.
+_S_SLOT, _Y_SLOT = "moves", "changes"
 
 
 class _Evaluation(NamedTuple):
@@ -63,7 +64,8 @@ class _LBFGSState(NamedTuple):
 def _loop(body: Callable[[T], T], state: T, count_left: Callable[[T], Tensor]) -> T:
     """Apply `body` while `count_left(state)` is above 0. Eagerly it is a Python loop, so the loss can be any code."""
     mode = thread_state.frame.mode
-    if mode.inlining or mode.transform:  # under `jit` or another transform, the count may be a tracer
+    may_be_traced = mode.inlining or mode.transform  # true under `jit` and the other transforms
+    if may_be_traced:
         return while_loop(lambda state: count_left(state) > 0, body, state)
     while count_left(state) > 0:
         state = body(state)
@@ -149,7 +151,7 @@ class LBFGS(Optimizer):
         self._history_size = as_positive_int(history_size, "LBFGS", "history_size")
 
     def _slot_specs(self, group: ParamGroup, x: Tensor) -> dict[str, SlotSpec]:
-        spec = ArrayType((self._history_size, x.size), float64), 0
+        spec = ArrayType((self._history_size, x.size), float64), 0  # the slot's type, and its initial value
         return {_S_SLOT: spec, _Y_SLOT: spec}
 
     def _apply_updates(self, updates: list[ParameterUpdate]) -> None:
@@ -177,8 +179,8 @@ class LBFGS(Optimizer):
         slices = [slice(start, stop) for start, stop in itertools.pairwise(offsets)]  # of each variable, in the vector
 
         def assign_variables(x: Tensor) -> None:
-            for variable, part in zip(variables, slices, strict=True):
-                variable.assign(x[part].reshape(variable.shape))
+            for variable, columns in zip(variables, slices, strict=True):
+                variable.assign(x[columns].reshape(variable.shape))
 
         def as_evaluation(loss: Tensor, updates: list[ParameterUpdate]) -> _Evaluation:
             gradients = {parameter.tensor: g for _, parameter, g in updates}
@@ -198,9 +200,9 @@ class LBFGS(Optimizer):
             state = _loop(lambda state: self._iterate(evaluate, state), state, lambda state: state.iterations_left)
         finally:  # the variables hold the line search's last trial; after an error, this restores their first values
             assign_variables(state.current.x)
-        for slots, part in zip(all_slots, slices, strict=True):
-            slots[_S_SLOT].assign(state.s[:, part])
-            slots[_Y_SLOT].assign(state.y[:, part])
+        for slots, columns in zip(all_slots, slices, strict=True):
+            slots[_S_SLOT].assign(state.s[:, columns])
+            slots[_Y_SLOT].assign(state.y[:, columns])
         self._steps.assign_add(1)
         return loss
 

@@ -1,7 +1,9 @@
 """The base class of all optimizers: parameter groups, the three ways to take a step, and saving and loading the state.
 
 A subclass passes the declarations of its options to `__init__`, and implements `_slot_specs` and `_apply_updates`.
-A *slot* is a tensor that the optimizer keeps for one parameter, such as a momentum.
+A *slot* is a tensor that the optimizer keeps for one parameter, such as a momentum. The slot `MASTER` is the float32
+copy of a half-precision parameter. A layer is *unbuilt* until its first call has created its weights, and an optimizer
+may be made before that.
 """
 
 from __future__ import annotations
@@ -310,6 +312,7 @@ class Optimizer(Guarded, Restorable):
         return Snapshot(state)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        """Check `state`, and return functions that load it. `where` is the start of each error message."""
         groups_by_lr_key = {f"lr.{n}": group for n, group in enumerate(self.param_groups)}
         saved_slots = {key: x for key, x in state.items() if key.startswith("slots.")}
         require_names([key for key in state if key not in saved_slots], ["steps", *groups_by_lr_key], where)

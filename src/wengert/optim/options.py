@@ -1,7 +1,8 @@
 """The kinds of hyperparameter with which an optimizer declares its options, other than the learning rate.
 
-A declaration holds the option's default, checks the values that a user sets, and decides how a value reaches the update
-rule: numbers are traced arguments of the compiled update, and flags are static.
+A declaration holds the option's default, checks the values that a user sets, and decides how a value reaches the
+*update rule*, the function that computes a parameter's new value. Numbers are traced arguments of the compiled rule,
+and flags are static.
 """
 
 from __future__ import annotations

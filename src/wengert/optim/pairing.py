@@ -4,6 +4,8 @@ A plain tree of gradients is paired by position. The gradient with respect to a 
 each of its leaves remembers its *origin*, the parameter that it came from (see `nn/machinery/origins.py`). Such a
 module is paired by those origins, so the model need not be exactly what the optimizer was given. If no origin is one of
 the optimizer's parameters, the gradients go to the optimizer's module of the same structure.
+
+A `Walk` lists the tensors of a module (`leaves`), with the path to each and the origin of each.
 """
 
 from __future__ import annotations
@@ -60,7 +62,7 @@ def _pair_by_origin(
         # can be for, the trace must not be reused for the gradients of another model.
         has_one_candidate = len(param_leaves) == len(_modules_like(gradients, param_leaves)) == 1
         if not has_one_candidate:
-            origins.specialize_on(tensors)
+            origins.specialize_on(tensors)  # makes these parameters part of the cache key of their gradients
     return [(g, x) for g, (x, _) in zip(gradients.leaves, resolved_origins, strict=True)]
 
 

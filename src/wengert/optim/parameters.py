@@ -49,12 +49,14 @@ def find_parameters(leaves: Mapping[str, object], caller: str, skip_unbuilt: boo
     """Return each tensor in the result of `named_leaves` once.
 
     A name that leads through attributes and containers is preferred to one through a function or a helper object.
-    A layer that has not been built raises an error, unless `skip_unbuilt` is set.
+    A layer is unbuilt until its first call has created its weights. It raises an error unless `skip_unbuilt` is set.
     """
     parameters: dict[int, NamedParameter] = {}
     indirect: dict[int, NamedParameter] = {}
     for name, leaf in leaves.items():
         if isinstance(leaf, Module):
+            # A walk lists the module's tensors, the directly held ones first. A tensor's role says whether it is a
+            # trainable parameter, a frozen one, state, or a constant.
             walk = Walk(leaf) if skip_unbuilt else Walk(leaf).require_built()
             for n, (path, x, role) in enumerate(zip(walk.paths, walk.leaves, walk.roles, strict=True)):
                 if isinstance(x, Tensor) and role is not Role.CONSTANT:

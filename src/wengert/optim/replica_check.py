@@ -35,7 +35,7 @@ class AveragingLog:
 
     def record(self, weights: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
         """Record that `gradients` have been averaged, and that `weights` were compared among the ranks."""
-        # The end of a proxy chain is the tensor as it is outside all transforms.
+        # A proxy chain leads from a tensor, as a transform sees it, to the original outside all transforms.
         originals = {id(chain[-1]): chain[-1] for chain in proxy_chains(weights)}
         self._compared_weights.update(originals)
         self._gradient_shapes = None if originals else Counter(g.shape for g in gradients)
@@ -45,13 +45,17 @@ class AveragingLog:
         originals = [chain[-1] for chain in proxy_chains(updated.values())]
         was_compared = [self._compared_weights.pop(id(x), None) is not None for x in originals]
         shapes = Counter(x.shape for x in updated.values())
-        # If the averaging did not know its weights, the step counts as its own if it updates all the averaged shapes.
+        # If the averaging did not know its weights, a step is taken to follow it if the step updates a weight of
+        # the same shape for every averaged gradient.
         covers_averaged_shapes = self._gradient_shapes and self._gradient_shapes <= shapes
         follows_averaging = any(was_compared) or covers_averaged_shapes
         if not follows_averaging:
-            sources.forget_latest()  # this step has used up the gradients of the latest backward pass
+            # `sources` remembers the weights of the latest backward pass, to match averaged gradients to them by shape.
+            # This step has used up that pass's gradients, so a later averaging must not be matched to those weights.
+            sources.forget_latest()
             return
-        # Weights that may be sharded are compared only if the shapes show that all their gradients were averaged.
+        # With `may_split_weights`, each rank may hold its own shard of a weight. Weights are then compared only if the
+        # shapes show that all their gradients were averaged.
         if self._gradient_shapes == shapes or not job.may_split_weights:
             uncompared = [item for item, skip in zip(updated.items(), was_compared, strict=True) if not skip]
             require_equal(caller, uncompared, UNEQUAL_WEIGHTS_REMEDY)

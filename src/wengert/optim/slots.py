@@ -19,7 +19,7 @@ class SlotTable(Guarded):
     """The slots of all parameters.
 
     Parameters are held weakly. So the slots of a layer that was taken out of the model are freed together with that
-    layer, and are still there if the layer is put back.
+    layer, and are still there if the layer is put back. The base class `Guarded` makes `jit` guard the attributes.
     """
 
     def __init__(self, slots_by_parameter: Mapping[Tensor, Slots]) -> None:

@@ -1,8 +1,9 @@
 """Accumulators of squared gradients that neither overflow nor underflow, for Adam, RMSprop and Adagrad.
 
 The square of a very large or very small gradient does not fit the gradient's dtype, though the square root that these
-optimizers divide by does. So each element of such a slot is stored in one of two forms, which its sign tells apart. A
-positive element is the accumulated square, as in PyTorch. A negative element is the negated square root of it.
+optimizers divide by does. The accumulator is a *slot*, a tensor that the optimizer keeps for one parameter. Each of its
+elements is stored in one of two forms, which the sign tells apart. A positive element is the accumulated square, as in
+PyTorch. A negative element is the negated *root*, the square root of the accumulated square.
 """
 
 from wengert.arrays.creation import ones

@@ -91,7 +91,7 @@ def _is_abandoned(scratch: Path, is_from_this_host: bool) -> bool:
     entries = list(scratch.iterdir())
     # A writer locks before it creates its draft, so a draft beside a free lock has no writer. That holds only on this
     # host, because a shared file system may not show the locks of other hosts.
-    has_draft = len(entries) > 1
+    has_draft = len(entries) > 1  # The first entry to be created is the lock file.
     if is_from_this_host and has_draft:
         with (scratch / "lock").open("rb+") as lock:
             if _try_lock(lock):

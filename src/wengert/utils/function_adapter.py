@@ -2,6 +2,10 @@
 
 For `lambda x: layer(x)`, it finds `layer` in the closure or the globals, and can make a function with the same code
 that calls another layer.
+
+An *adapter* lets a search for tensors look inside one type of object. `attributes` lists what the object refers to, by
+name. `start_copy` makes a shallow copy, in which `set_attributes` then replaces the variables that `keys` names. In
+this file, a cell is a Python closure cell.
 """
 
 import copy

@@ -1,5 +1,8 @@
 """The hooks through which a name or a call from another library gets an error that says what to write.
 
+For example, the error for `wg.cat` points to `wg.concat`. The advice for a missing name is looked up by the name and
+its *owner*: the module, such as "wg.nn", or the class, such as "Tensor", in which the user looked for it.
+
 The advice is in the package `habits`, which is loaded only once it is needed. Every hook is installed at run time, so
 type checkers do not see it, and still flag the wrong name or keyword.
 """
@@ -51,7 +54,7 @@ def _with_advice(text: str, owner: str, name: str) -> str:
 
 
 def missing_attribute_error(instance: object, owner: str, name: str) -> AttributeError:
-    """Return the error for an attribute that `instance` lacks. `owner` is the name of its base class in the table."""
+    """Return the error for an attribute that `instance` lacks. `owner` names its base class, such as "Module"."""
     what = f"type object {instance.__name__!r}" if isinstance(instance, type) else f"{type(instance).__name__!r} object"
     # An error that has a `name` but no `obj` gets no "Did you mean" from Python, which would contradict the advice.
     return AttributeError(_with_advice(f"{what} has no attribute {name!r}", owner, name), name=name)

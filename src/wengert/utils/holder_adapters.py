@@ -43,7 +43,7 @@ class HolderAdapter(Generic[T]):
 
     # Whether a part has the same key in every process, so that it can be saved under that key. Not so in a set.
     has_stable_keys = True
-    owns_parts = True  # False for a weak reference
+    owns_parts = True  # whether a search for weights follows the parts; it does not follow a weak reference
 
     def attributes(self, x: T) -> dict[str, object]:
         return attributes_of(x)

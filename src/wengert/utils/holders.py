@@ -1,5 +1,8 @@
 """Chooses the adapter with which to look inside an object, and decides which objects are not looked into.
 
+A *holder* is any object that refers to others, such as a list, a closure or an instance of a user's class. Those others
+are its *parts*. An *adapter* lists the parts of one type of holder, and copies the holder with some parts replaced.
+
 A search for tensors must enter the user's functions, containers and helper objects. It must stop at objects that the
 whole program shares, such as classes, Python modules and loggers, or else it would reach everything in the process.
 """
@@ -29,7 +32,7 @@ import numpy as np
 
 from wengert.utils.function_adapter import FunctionAdapter
 from wengert.utils.holder_adapters import (
-    ATOMIC_TYPES as ATOMS,
+    ATOMIC_TYPES,
     CopyableAdapter,
     DictAdapter,
     ExtensionTypeAdapter,
@@ -83,7 +86,7 @@ def _is_written_in_python(cls: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def _adapter_for_class(cls: type) -> HolderAdapter[object] | None:
-    if cls in ATOMS or issubclass(cls, type | ModuleType | np.generic):
+    if cls in ATOMIC_TYPES or issubclass(cls, type | ModuleType | np.generic):
         return None
     for base, adapter in _adapters.items():
         if issubclass(cls, base):
@@ -111,6 +114,8 @@ def _construct_lru_cache(original: _lru_cache_wrapper[object], parts: list[objec
     return lru_cache(**original.cache_parameters())(cast("Callable[..., object]", parts[0]))
 
 
+# An `ImmutableAdapter` takes a function that makes a copy from the original and the new parts, or None if no copy can
+# be made. Any further arguments name the attributes that are the parts.
 register(list, SequenceAdapter())
 register(deque, SequenceAdapter())
 register(dict, DictAdapter())
@@ -141,7 +146,7 @@ def is_plain_data(x: object) -> bool:
         return False
     objects: Sequence[object] = [x]  # all those at the current depth
     for _ in range(_MAX_PLAIN_DATA_DEPTH):
-        types = set(map(type, objects)) - ATOMS
+        types = set(map(type, objects)) - ATOMIC_TYPES
         other_types = types - _BUILTIN_CONTAINERS
         if not all(issubclass(cls, np.ndarray | np.generic) for cls in other_types):
             return False

@@ -66,7 +66,7 @@ def _is_user_frame(frame: FrameType) -> bool:
 
 
 def stops_location_search(f: Callable[P, T]) -> Callable[P, T]:
-    """Make `user_location` ignore the callers of `f`, which is a function that traces.
+    """Make `user_location` ignore the callers of `f`, which is a function that traces the user's code for `jit`.
 
     A cached trace also serves later calls from other lines, so it must not record the line of its first caller.
     """

@@ -3,6 +3,10 @@
 The search for a module's layers uses this to stay out of objects that the module does not use. Given
 `self.body = Sequential(dense, lambda x: self.scale * x)`, the lambda closes over the whole model but reads only
 `scale`, so the model's other layers are not parameters of `body`.
+
+`variable_uses(code).attributes` maps each variable to the attributes that the code accesses on it. A key with a leading
+dot stands for that attribute of any object, so `self.config.scale` gives `{"self": {"config"}, ".config": {"scale"}}`.
+The value is None for an object that is used *as a whole*: called, indexed or passed on.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,7 +15,6 @@ from inspect import getattr_static, unwrap
 from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 
 from wengert.utils import holders
-from wengert.utils.holder_adapters import HolderKey
 from wengert.utils.variable_uses import VariableUses, variable_uses
 
 AttributeNames = frozenset[str] | None  # None means that any attribute may be read
@@ -26,18 +29,25 @@ def _reads_of_self(method: FunctionType) -> AttributeNames:
     return variable_uses(code).attributes.get(code.co_varnames[0], frozenset())
 
 
-def reads_of_part(holder: object, key: HolderKey) -> AttributeNames:
-    """Return the attributes that `holder`, if it is a function or a bound method, reads of its part at `key`."""
-    if isinstance(holder, FunctionType):
-        return variable_uses(holder.__code__).attributes.get(str(key))
-    if isinstance(holder, MethodType) and isinstance(holder.__func__, FunctionType) and key == "__self__":
-        return _reads_of_self(holder.__func__)
+def reads_of_variable(f: object, variable: str | int) -> AttributeNames:
+    """Return the attributes that the function `f` reads of its closure variable, default argument or global.
+
+    The only such variable of a bound method is "__self__". If `f` is any other object, the result is None.
+    """
+    if isinstance(f, FunctionType):
+        return variable_uses(f.__code__).attributes.get(str(variable))
+    if isinstance(f, MethodType) and isinstance(f.__func__, FunctionType) and variable == "__self__":
+        return _reads_of_self(f.__func__)
     return None
 
 
 def with_indirect_reads(x: object, names: AttributeNames) -> AttributeNames:
     """Return `names` and all further attributes of `x` that the methods and properties among them read."""
-    if names is None or not (holders.adapter_for(x) is holders.INSTANCE_ADAPTER or isinstance(x, SimpleNamespace)):
+    if names is None:
+        return None
+    # Only an instance of an ordinary Python class can be analyzed. A container or a function may use all that it holds.
+    is_ordinary_instance = holders.adapter_for(x) is holders.INSTANCE_ADAPTER or isinstance(x, SimpleNamespace)
+    if not is_ordinary_instance:
         return None
     reads = set(names)
     pending = list(names)
@@ -111,7 +121,7 @@ def explicit_reads(module: object, attribute: str, x: object) -> AttributeNames:
 def reads_at_path(module: object, path: Sequence[str], x: object) -> tuple[AttributeNames, AttributeNames]:
     """Return the attributes of `x` that any method of the module may read, and those that `forward` may read.
 
-    `path` leads from the module to `x`.
+    `path` leads from the module to `x`, as `(".trainer", ".models")` does.
     """
     cls: type = type(module)
     by_any_method = _possible_reads([uses for _, uses in _uses_by_method(cls)], path)

@@ -23,7 +23,8 @@ class LayerTensors(NamedTuple):
     """The tensors of one layer. The layer itself is not kept, because it may be a copy that a transform has made."""
 
     class_name: str
-    # Each chain is weak references to a tensor as the layer saw it, and to its originals outside each transform.
+    # Inside a transform, a layer sees a proxy of each tensor. A chain is a list of weak references that leads from the
+    # tensor that the layer saw, through the proxies of the enclosing transforms, to the original tensor.
     weights: Mapping[str, WeakProxyChain]
     statistics: Sequence[WeakProxyChain]
 
@@ -69,10 +70,11 @@ class LayerCallLog:
         weight_references = references[:weight_count]
         layer = LayerTensors(class_name, dict(zip(weights, weight_references, strict=True)), references[weight_count:])
         is_trainable = any(x.requires_grad for x in weights.values())
-        previous_weights = self._advance(weight_references)
+        previous_weights = self._advance_to_layer(weight_references)
 
         if statistics and batch is not None:
-            # An input that requires grad comes from a trainable layer. Under `no_grad`, only the order of calls tells.
+            # An input that requires grad comes from a trainable layer. Under `no_grad` no input requires grad, so
+            # the test is then whether any layer with weights has run before in this forward pass.
             follows_layer = batch.requires_grad if thread_state.frame.mode.recording else bool(previous_weights)
             # A trainable layer that follows no other layer needs no entry. If it is in the model that is averaged, it
             # is found through its own weights. Otherwise it belongs to a separate model.
@@ -91,12 +93,12 @@ class LayerCallLog:
         for weight in originals[:weight_count]:
             self._layers_by_weight[weight] = layers
 
-    def _advance(self, weights: list[WeakProxyChain]) -> list[WeakProxyChain]:
+    def _advance_to_layer(self, weights: list[WeakProxyChain]) -> list[WeakProxyChain]:
         """Note the `weights` of the layer that is running, and return those of the layer that ran before it.
 
-        They are also added to the updates of the layers just before, which have been waiting for the next weights.
+        `weights` are also added to each `StatisticsUpdate` that still lacks the weights of the layer after its own.
         """
-        if self._backward_pass_count != sources.passes:
+        if self._backward_pass_count != sources.passes:  # `sources.passes` counts the backward passes so far
             self._backward_pass_count = sources.passes
             self._previous_weights = []
             self._updates_awaiting_next_layer = WeakIdentityMap()

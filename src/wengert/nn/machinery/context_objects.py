@@ -23,7 +23,7 @@ _FUNCTION_TYPES = (FunctionType, MethodType, partial)
 
 
 class ModuleInspector(Protocol):
-    """The questions about modules that this file asks. `Walk` answers them."""
+    """The questions about modules that this file asks. The traversal of a module, `layout.Walk`, answers them."""
 
     def is_module(self, x: object) -> bool: ...
 
@@ -42,8 +42,8 @@ class ContextMembers(NamedTuple):
 def context_members(x: object, inspector: ModuleInspector) -> ContextMembers | None:
     """Return the modules that form a cycle with `x`, or None if `x` is not a context."""
 
-    def modules_in(holder: object) -> dict[int, object]:
-        objects = _reachable([holder], lambda y: inspector.is_module(y) or issubclass(type(y), _FUNCTION_TYPES))
+    def modules_in(container: object) -> dict[int, object]:
+        objects = _reachable([container], lambda y: inspector.is_module(y) or issubclass(type(y), _FUNCTION_TYPES))
         return {id(y): y for y in objects if inspector.is_module(y)}
 
     ids = set[int]()
@@ -81,6 +81,8 @@ def _reachable(roots: Iterable[object], stops_at: Callable[[object], bool]) -> I
         yield x
         if stops_at(x) or issubclass(type(x), Tensor) or holders.is_plain_data(x):
             continue
+        # The adapter for the type of `x` lists its parts, which are its items and attributes. Numbers, classes and the
+        # like have no adapter. A weak reference does not own its referent, and is not followed.
         adapter = holders.adapter_for(x)
         if adapter is not None and adapter.owns_parts:
             unseen = {id(y): y for y in adapter.parts(x).values() if type(y) not in ATOMIC_TYPES and id(y) not in seen}

@@ -23,6 +23,7 @@ from wengert.tensors.tensor import Tensor
 def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, statistics: Iterable[Tensor]) -> None:
     """Convert the floats to `dtype`, and move all tensors to `device`. If any conversion fails, nothing changes.
 
+    `walk` lists the module's tensors (`leaves`), with the path to each and its role, such as parameter or constant.
     The running `statistics` stay in at least float32, because small updates would be lost in half precision.
     """
     frame = thread_state.frame
@@ -30,12 +31,13 @@ def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, stat
         raise RuntimeError("to: a module cannot change its device inside a transform; move it outside")
     statistic_ids = set(map(id, statistics))
     leaf_ids = set(map(id, walk.leaves))
-    commits: list[Commit] = []
+    commits: list[Commit] = []  # functions that apply the changes, called only after every conversion has succeeded
     views: list[Tensor] = []
     for path, x, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
         if not isinstance(x, Tensor):
             continue
-        if isinstance(x._tag, ViewInfo) and id(root_of(x)) in leaf_ids:
+        is_view_of_own_tensor = isinstance(x._tag, ViewInfo) and id(root_of(x)) in leaf_ids
+        if is_view_of_own_tensor:
             views.append(x)  # a view such as `weight.T` follows its base
             continue
         new_dtype = x.dtype
@@ -49,7 +51,7 @@ def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, stat
         if role is not Role.CONSTANT:  # it does no harm if the -1e9 in an attention mask becomes -inf
             check_no_overflow(x.detach(), x.detach().astype(new_dtype), state_key(path), "to")
         value = frame.read_with_history(x)
-        if frame.is_leaf(x):
+        if frame.is_leaf(x):  # an autograd leaf stays a leaf, so its conversion must not be recorded
             value = frame.recorder.unwrap(value)
         grad = None if x.grad is None else _cast_and_move(detached(frame.read_with_history(x.grad)), new_dtype, device)
         commits.append(partial(_replace_value, x, _cast_and_move(value, new_dtype, device), grad))
@@ -76,7 +78,7 @@ def _replace_value(x: Tensor, value: Value, grad: Value | None) -> None:
         x.requires_grad_(False)
     invalidate_views(x)
     x._value = value
-    x._tag = frame.tag
+    x._tag = frame.tag  # the tag names the frame in which the value is valid
     if was_leaf:
         x.requires_grad_()
     frame.set_grad(x, None if grad is None else x._new_like(grad, frame.tag))

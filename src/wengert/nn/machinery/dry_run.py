@@ -10,10 +10,12 @@ from wengert.tensors.functionalization import enter_transform
 def dry_run() -> AbstractContextManager[None]:
     """Return a scope whose writes to existing tensors, including the state of the random stream, are discarded.
 
-    The scope is a transform's frame that is never committed. Weights that are created inside it survive, because a
-    layer creates them in the frame in which it was constructed.
+    The scope is a transform's frame, so writes go to proxies, but the proxies are never copied back to the originals.
+    Weights that are created inside the scope survive, because a layer creates them in the frame in which it was
+    constructed.
     """
     outer = thread_state.frame
+    # With `inlining`, jitted functions run as plain Python.
     mode = outer.mode._replace(inlining=True, transform="build", dry_run=True)
     return enter_transform(Frame(outer, Level("build"), mode))
 

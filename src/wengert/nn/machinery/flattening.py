@@ -7,14 +7,19 @@ care:
     self.layer = nn.Dense(10)
     self.block = lambda x: self.layer(x) + x
 
-In a rebuilt module, `block` must call the new layer, or the gradient would silently be zero. So each holder (a function
-or helper object) that leads to a part of the module is copied as a template, with a placeholder for that part.
-Rebuilding copies the template again, and fills in the new module's parts.
+In a rebuilt module, `block` must call the new layer, or the gradient would silently be zero. Such a function or helper
+object is called a *holder*, and the objects that it refers to, such as its closure variables or attributes, are its
+*parts*. An *adapter* lists the parts of one type of holder, and copies the holder with some parts replaced. Each holder
+that leads to a layer or a weight is copied as a *template*, with placeholders for the parts that lead there. Rebuilding
+copies the template again, and fills in the new module's layers and weights.
 
 The new leaves may be any values, such as gradients or numbers. So the rebuilt module keeps a *marker* (`LeafMarker`)
 for each leaf, with two facts that the value does not show. The *role* says whether the leaf stands for a parameter,
 state or a constant. The *origin* is the parameter that the leaf has replaced, by which an optimizer finds the weight
 that a gradient belongs to (`origins.py`).
+
+Flattening starts from a `Walk`, which lists the module's leaves, submodules, skeletons and holders. A `LeafRef` or a
+`ModuleRef` is a position in the list of leaves or of modules, and a `HolderRecord` is the entry of one holder.
 """
 
 from __future__ import annotations
@@ -85,7 +90,7 @@ class ModuleStructure(NamedTuple):
 
     skeletons: tuple[ObjectSkeleton, ...]  # one for each module
     # For each function or helper object that a skeleton refers to by a `HolderRef`: the object's placeholder, or the
-    # object itself if it needs no copy.
+    # object itself, wrapped in a `StaticValue`, if it needs no copy.
     holder_roots: tuple[PartPlaceholder | StaticValue, ...]
     templates: tuple[HolderTemplate, ...]
 
@@ -117,7 +122,7 @@ class ModuleSignature(NamedTuple):
 
 
 class LeafOrigins:
-    """The origins of a module's leaves. `jit` does not look into this class, so no trace keeps the parameters alive."""
+    """The origins of a module's leaves. `jit` puts no guards on them, so no trace keeps the parameters alive."""
 
     def __init__(self, of_all_leaves: Sequence[LeafOrigin], of_derived_leaves: Sequence[LeafOrigin]) -> None:
         self.of_all_leaves = of_all_leaves
@@ -126,6 +131,8 @@ class LeafOrigins:
 
 class ModuleDef(Guarded):
     """All that is needed, besides the leaves, to rebuild a module. JAX calls this a tree's auxiliary data.
+
+    The base class `Guarded` makes `jit` guard the attributes of an instance.
 
     It is part of the cache key of a jitted call. `jit` would go through the items of a named tuple on every call, to
     tell apart values such as 1 and 1.0. An ordinary class is simply compared with `==`, which is faster.

@@ -5,11 +5,15 @@
 
 `layer` is in no attribute of `model`, but users expect it to be trained and saved with the model. So the search looks
 inside every *holder*: an object that is not a tree but refers to other objects, such as a closure, a `partial`, a set
-or an instance of any class. The objects that a holder refers to are its *parts*.
+or an instance of any class. The objects that a holder refers to are its *parts*, each under a *key*: a name or a
+position. Each type of holder has an *adapter*, an object that lists the parts.
 
 The hard part is to know when to stop, since a module may also refer to its trainer, or to a callback that knows another
 model. The search therefore follows only the attributes that the code reads, and tracks the `Ownership` of each path.
-Such shared objects are called *contexts*, and `context_objects.py` recognizes them.
+A *context* is an object, such as a trainer, that holds modules which refer back to it. Those modules are its *members*.
+
+A *leaf* is one of the module's tensors, or whatever `tree.map` has put in its place. Since that may be any value, a
+module that `tree.map` returns keeps *markers*, which record the paths of its leaves.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ from wengert.nn.machinery.attribute_reads import (
     AttributeNames,
     is_used_by_forward,
     reads_at_path,
-    reads_of_part,
+    reads_of_variable,
     with_indirect_reads,
 )
 from wengert.nn.machinery.context_objects import (
@@ -101,11 +105,11 @@ class SearchStep(NamedTuple):
     function: object = None  # the outermost function on the path, if there is any
     unnamed_holder: HolderRecord | None = None  # a holder on the path whose parts have no names, such as a set
     ownership: Ownership = Ownership.OWNED
-    sibling_ids: frozenset[int] = frozenset()  # the modules that share a context on the path with the owner
+    sibling_ids: frozenset[int] = frozenset()  # the members of each context on the path that the owner belongs to
 
 
 class ModuleCollector(ModuleInspector, Protocol):
-    """Receives the layers and weights that the search finds. `Walk` implements it."""
+    """Receives the layers and weights that the search finds. The traversal of a module, `layout.Walk`, does this."""
 
     def is_known(self, x: object) -> bool:
         """Return whether `x` has already been collected."""
@@ -114,7 +118,7 @@ class ModuleCollector(ModuleInspector, Protocol):
         """Return whether `x` counts as a leaf when it is found inside a holder."""
 
     def encloses(self, module: object, *candidates: object) -> bool:
-        """Return whether any of the `candidates` is among the direct contents of `module`, making it an outer model."""
+        """Return whether any of the `candidates` is `module`, a submodule of it, or a holder in their attributes."""
 
     def collect(self, x: object, location: OwnedPath) -> int | None:
         """Add a module and return None, or add a leaf and return its index."""
@@ -236,7 +240,7 @@ class HolderGraph:
                     location=record.location.child(record.labels[key]),
                     parent=record,
                     key=key,
-                    read_attributes=reads_of_part(x, key),
+                    read_attributes=reads_of_variable(x, key),
                     function=function,
                     unnamed_holder=unnamed_holder,
                     ownership=ownership,

@@ -5,8 +5,12 @@ The walk covers the module and its submodules at once. So if an encoder and a de
 counts once, and is still shared in the result of `tree.map`.
 
 Attributes, lists, dicts and dataclasses are walked first. Functions and helper objects are searched afterwards, so the
-name of a weight does not change when a closure refers to that weight too. These are called *holders*, and
-`holder_search.py` searches them.
+name of a weight does not change when a closure refers to that weight too. Such functions and objects are called
+*holders*. The walk hands them to a `HolderGraph`, as the roots of its search.
+
+A *leaf* is one of the module's tensors, or whatever `tree.map` has put in its place. A *path* is a tuple of steps such
+as `(".body", "[0]", ".weight")`. The walk also records each module's *skeleton*, a description of its attributes with
+the leaves left out, from which the module can be *rebuilt* with new leaves, as `tree.map` and `grad` do.
 """
 
 from __future__ import annotations
@@ -62,7 +66,10 @@ class LeafMarker:
 
 
 class ModuleBase(Guarded):
-    """The attributes of `Module` that the machinery reads. It is a separate class so that imports go one way."""
+    """The attributes of `Module` that this package reads. It is a separate class so that imports go one way.
+
+    The base class `Guarded` makes `jit` guard the attributes of an instance.
+    """
 
     training = True
     name: str | None = None
@@ -75,7 +82,7 @@ class ModuleBase(Guarded):
     _is_copy_of_outer_model = False
 
 
-# The skeleton of a value describes it with the tensors left out. It is made of the five classes below and StaticValue.
+# A skeleton is made of the five classes below, and of `StaticValue`, which wraps a value that contains no leaves.
 
 
 class LeafRef(NamedTuple):
@@ -109,9 +116,9 @@ class ObjectSkeleton(NamedTuple):
 class ContainerSkeleton(NamedTuple):
     """A list, tuple, dict or other registered container."""
 
-    kind: tree.Kind[object, Hashable]
-    meta: Hashable
-    labels: tuple[str, ...]
+    kind: tree.Kind[object, Hashable]  # splits this type of container into its items, and joins them again
+    meta: Hashable  # all else that joining needs, such as a dict's keys
+    labels: tuple[str, ...]  # the path step to each child
     children: tuple[Skeleton, ...]
 
 
@@ -124,7 +131,7 @@ class Walk:
     Attributes:
         leaves: The tensors, or whatever `tree.map` has put in their place.
         paths, roles: One entry for each leaf.
-        origins: For each leaf, the parameter that it is or was derived from. See `origins.py`.
+        origins: For each leaf, the parameter that it is or was derived from, as a gradient is from its weight.
         derived_leaf_origins: The origins of those leaves that are not parameters themselves, such as gradients.
         direct_leaf_count: The number of leaves that were found without searching holders. These leaves come first.
         modules: The root and its submodules, each with its path.
@@ -237,14 +244,14 @@ class Walk:
 
         kind = tree.kind_of(x)
         if kind is None or (isinstance(x, dict) and _has_layers_in_keys(x)):
-            if holders.adapter_for(x) is None:
+            if holders.adapter_for(x) is None:  # the search never looks inside `x`, which is a class, say
                 return StaticValue(x)
             wrapped = inspect.unwrap(x) if callable(x) and hasattr(x, "__wrapped__") else None
             if isinstance(wrapped, ModuleBase):
                 self._add_module(wrapped, path)  # so that `wg.remat(layer)` does not change the names of the weights
             return self._add_holder(x, path, owner, depth)
         # A shared dict or dataclass may hold other models too, so only the holder search can tell what belongs here.
-        if (isinstance(x, dict) or tree.is_plain_dataclass(kind)) and _is_context_of(owner, x):
+        if (isinstance(x, dict) or tree.is_plain_dataclass(kind)) and _is_shared_with_peer(owner, x):
             return self._add_holder(x, path, owner, depth)
         if tree.is_plain_dataclass(kind):
             return self._visit_dataclass(x, path, owner, depth)
@@ -358,7 +365,7 @@ def _has_layers_in_keys(mapping: dict[object, object]) -> bool:
     return not ATOMIC_TYPES.issuperset(map(type, mapping)) and _LayerDetector(tuple(mapping)).has_found_any
 
 
-def _is_context_of(module: ModuleBase, x: object) -> bool:
+def _is_shared_with_peer(module: ModuleBase, x: object) -> bool:
     """Return whether the dict or dataclass `x` holds a module of the same class as `module` that refers back to `x`."""
     values = (x if isinstance(x, dict) else attributes_of(x)).values()
     peers = (value for value in values if type(value) is type(module))

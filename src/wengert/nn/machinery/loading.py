@@ -1,4 +1,9 @@
-"""Matches the names in a saved state with the Variables of a module, for `state_dict`, loading and checkpoints."""
+"""Matches the names in a saved state with the Variables of a module, for `state_dict`, loading and checkpoints.
+
+A `Walk` lists a module's tensors and submodules, each under the first path that leads to it. That path gives a tensor
+its *canonical name*, such as "body.0.weight". A layer is *unbuilt* until its first call has created its weights. Values
+that are loaded into such a layer wait in its `UninitializedParameters`.
+"""
 
 from collections.abc import Collection, Mapping
 from functools import partial

@@ -9,7 +9,8 @@ keep_old_path("wengert.nn.layout", {"Slot": LeafMarker, "Role": Role})
 def with_current_names(attributes: dict[str, object]) -> dict[str, object]:
     """Return a pickled module's attributes under their current names, in the same order.
 
-    A user's module is free to use the old names itself, so each name counts only with the value that the library set.
+    A user's module is free to use the old names itself, so an attribute is renamed only if it has the kind of value
+    that the library stored under that name.
     """
     new_names: dict[str, str] = {}
     if "_names" in attributes and "_plans" in attributes and attributes["_plans"] is None:  # a built `LazyLayer`
@@ -22,6 +23,10 @@ def with_current_names(attributes: dict[str, object]) -> dict[str, object]:
 
 
 def _has_old_markers(attributes: dict[str, object]) -> bool:
+    """Return whether `_slots` is the library's dict of `LeafMarker`s, which say which attributes stand for weights.
+
+    A module gets this dict when it is rebuilt from new leaves, as the result of `tree.map` or `grad` is.
+    """
     markers = attributes.get("_slots")
     if not isinstance(markers, dict):
         return False

@@ -25,7 +25,7 @@ from wengert.transforms.jit.tracing import TracingFrame
 class TraceInputOrigin(NamedTuple):
     """Stands for the origin of a trace's input, which differs from call to call."""
 
-    frame_tag: FrameTag
+    frame_tag: FrameTag  # identifies the frame of the trace, without keeping that frame alive
     position: int  # among the inputs of the trace
     while_tracing: LeafOrigin  # the origin of that input in the call that is being traced
 
@@ -41,7 +41,7 @@ _specialized_by_id: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValue
 def of_parameter(x: Tensor, previous: LeafOrigin) -> LeafOrigin:
     """Return the origin of a parameter: the parameter itself and then, inside a transform, its `previous` origin."""
     reference = weakref.ref(x)
-    if x._tag is TOP_LEVEL_TAG:
+    if x._tag is TOP_LEVEL_TAG:  # `x` belongs to no transform, so it stays valid
         return (reference,)
     return (reference, *[candidate for candidate in previous if candidate is not reference])
 
@@ -61,6 +61,7 @@ def attach_to_tensors(frame: Frame, leaves: Iterable[object], origins: Iterable[
     """Store each origin on its tensor, where `for_call` finds it if the tensor becomes an input of a compiled call."""
     for x, origin in zip(leaves, origins, strict=True):
         if isinstance(x, Tensor):
+            # A tensor from outside the running transform is represented in it by a proxy, which `resolve` returns.
             cell = x if x._tag is frame.tag else frame.resolve(x)
             cell._origin = origin
 
@@ -75,7 +76,8 @@ def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
 
 def resolve(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
     """Return the parameter, or None if it is unknown, and whether it may differ in later calls of the running trace."""
-    # A frame's recorder is closed when its transform ends, which invalidates the candidates from that frame.
+    # Each frame has an autograd recorder, which is closed when the frame's transform ends. The candidates from that
+    # frame are then invalid.
     for candidate in origin:
         if isinstance(candidate, TraceInputOrigin):
             if not candidate.frame_tag.recorder.closed:

@@ -5,7 +5,9 @@ These attributes are part of a module's tree structure. Two modules share a comp
 sets `self.activation = lambda x: 2 * x` has its own function object. So functions are compared by code and variables.
 
 A *holder* is an object that refers to others, such as a list, a closure or a `partial`. Its *parts* are its items and
-attributes, which its *adapter* reads (`utils/holders.py`).
+attributes. Each type of holder has an *adapter*, an object that lists the parts (`utils/holders.py`).
+
+`jit` guards every attribute of an object that derives from `Guarded`, and does not look into wengert's other classes.
 """
 
 from __future__ import annotations

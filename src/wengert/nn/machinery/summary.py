@@ -12,11 +12,18 @@ _TOTAL_LABELS = {Role.PARAMETER: "trainable", Role.FROZEN: "frozen", Role.STATE:
 
 
 def format_summary(walk: Walk, extra_repr: Callable[[ModuleBase], str]) -> str:
-    """Return a row for each module and a line of totals. `extra_repr` gives the text that follows a class's name."""
+    """Return a row for each module and a line of totals.
+
+    Args:
+        walk: Lists the model's submodules and tensors. Each has a path such as `(".body", "[0]", ".weight")`, and each
+            tensor has a role: trainable parameter, frozen parameter, state such as a running mean, or constant.
+        extra_repr: Gives the text that follows the name of a module's class.
+    """
     tensors_by_module: dict[AccessPath, list[tuple[str, Tensor]]] = {path: [] for path, _ in walk.modules}
     totals: Counter[Role] = Counter()
     for path, leaf, role in zip(walk.paths, walk.leaves, walk.roles, strict=True):
         if isinstance(leaf, Tensor) and role is not Role.CONSTANT:
+            # A tensor is shown in the row of the innermost module on its path.
             owner_depth = max(n for n in range(len(path)) if path[:n] in tensors_by_module)
             tensors_by_module[path[:owner_depth]].append((state_key(path[owner_depth:]), leaf))
             totals[role] += leaf.size
@@ -41,7 +48,7 @@ def _row(
     label = f"{type(module).__name__}({details})" if details else type(module).__name__
     if path:
         label = f"  {state_key(path)}: {label}"
-    is_built = module._uninitialized is None
+    is_built = module._uninitialized is None  # a layer creates its weights on its first call
     shapes = ", ".join(f"{name} {x.shape}" for name, x in tensors) if is_built else "not built"
     count = sum(x.size for _, x in tensors)
     return label, shapes, f"{count:,}" if count else ""

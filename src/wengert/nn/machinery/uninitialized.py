@@ -1,8 +1,8 @@
 """Stands in for the weights of a layer that does not know the size of its input yet.
 
-`nn.Dense(10)` cannot create its weights until its first call. Until then, users may still freeze the layer, move it to
-a device, or load a checkpoint into it. `UninitializedParameters` records all that, and applies it when the weights are
-created. It plays the part of PyTorch's `UninitializedParameter`, for all the weights of one layer.
+`nn.Dense(10)` cannot create its weights until its first call, which *builds* the layer. Until then, users may still
+freeze the layer, move it to a device, or load a checkpoint into it. `UninitializedParameters` records all that, and
+applies it when the weights are created. It is like PyTorch's `UninitializedParameter`, for all weights of one layer.
 """
 
 from __future__ import annotations
@@ -75,7 +75,8 @@ class UninitializedParameters:
         """Create the Variables, on the device that the layer was moved to, or else on that of its first input."""
         target = self.device or input_device
         variables = {}
-        # Variables that are created in the key's frame outlive any transform that the first call is running in.
+        # The key belongs to the frame in which the layer was constructed. Variables that are created in that frame
+        # outlive any transform that the first call is running in.
         with in_frame_of(self.key), nullcontext() if target is None else device(target._primary):
             for index, (name, spec) in enumerate(specs.items()):
                 if spec is None:
