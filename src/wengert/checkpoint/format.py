@@ -97,7 +97,7 @@ def read(path: Path) -> Contents:
     """Return the contents of a safetensors file, or raise ValueError if it is damaged or of another format."""
     with path.open("rb") as file:  # unlike safetensors, this raises Python's usual errors for a bad path
         head = file.read(64)
-    refuse_lfs_pointer(head, path)
+    refuse_lfs_pointer(head, path)  # a clone without Git LFS has a small text stub in place of the file
     has_json_header = head[8:9] == b"{"  # the header follows the 8 bytes that give its size
     # These are the first bytes of a zip archive and of a pickle, the two formats of `torch.save`.
     if head.startswith((b"PK\x03\x04", b"\x80")) and not has_json_header:
@@ -177,6 +177,7 @@ def _parse_metadata(header_entries: Mapping[str, str], arrays: Mapping[str, np.n
 
 
 def _has_valid_name_lists(metadata: Mapping[str, object]) -> bool:
+    """Return whether the names of the complex128 arrays, and of a checkpoint's parts, are lists of strings."""
     lists = [metadata.get(key, []) for key in ("complex128", "parts")]
     return all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
 

@@ -1,4 +1,8 @@
-"""`Checkpoint`, which saves the state of a training run in numbered files and restores it."""
+"""`Checkpoint`, which saves the state of a training run in numbered files and restores it.
+
+Restoring has two phases, so that it changes everything or nothing. The first phase checks the saved state, and returns
+*commits*: functions that apply the checked changes. The second phase calls the commits.
+"""
 
 from __future__ import annotations
 
@@ -173,8 +177,10 @@ class Checkpoint:
         if missing := [name for name in self._parts if name not in saved_parts]:
             raise ValueError(f"{where}: it has {', '.join(saved_parts):.300}, but no {', '.join(missing)}")
         state = tensors_of(contents)
+        # The first release did not save layers that a module holds inside functions or helper objects.
         is_from_first_release = "types" not in contents.metadata  # all later releases write this checksum
         commits = self._prepare_load(FirstReleaseState(state) if is_from_first_release else state, where)
+        # Tied weights are one tensor with several names, whose saved values must agree.
         for commit in [*check_tied_weights(commits), *stream.prepare_load(state.get(_RANDOM_STREAM), where)]:
             commit()
         return True

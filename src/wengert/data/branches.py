@@ -9,6 +9,9 @@ Both `zip(images, labels)` and `list(images), list(labels)` must pair each image
 need the same order. Yet `for batch in shuffled.batch(32)` must get a new order in each epoch, although it builds a new
 branch each time. So a shuffle begins a new order only for a branch that has already read the current order. Branches
 are recognized by their structure, not by their identity.
+
+A dataset is a chain of *stages*, and a branch is represented here by its last stage. A `FunctionStage` calls a user's
+function, and has a seed for that function's random draws. A stage is *frozen* if it replays its first epoch.
 """
 
 from __future__ import annotations
@@ -87,6 +90,7 @@ def _choose_order(shuffle: ShuffleStage, branches: Sequence[Stage]) -> tuple[int
     keys = set(map(_branch_key, branches))
     # The order of a shard must be the same on all ranks, so it must not depend on what else this rank has read.
     is_sharded = any(branch.find_all(ShardStage) for branch in branches)
+    # `latest_readers` holds the keys of the branches that have read the latest order.
     if is_sharded or not shuffle.latest_readers or keys & shuffle.latest_readers:
         shuffle.epochs_begun += 1
         shuffle.latest_readers = set()
@@ -95,6 +99,7 @@ def _choose_order(shuffle: ShuffleStage, branches: Sequence[Stage]) -> tuple[int
 
 
 def _alignment_settings(branch: Stage) -> list[tuple[object, ...]]:
+    """Return the settings, such as shuffle seeds and skips, in which two branches must agree to be aligned."""
     return [stage.alignment_settings() for stage in branch.chain if stage.alignment_settings()]
 
 

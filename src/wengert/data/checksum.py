@@ -38,6 +38,7 @@ def checksum(x: object, crc: int = 0) -> int:
         return crc
     if isinstance(x, np.memmap) and x.nbytes > _MAX_MEMMAP_BYTES:
         return crc
+    # The atomic types are the immutable scalars, such as numbers and strings.
     if isinstance(x, _CHECKSUMMED_AS_TEXT) or (type(x) is list and ATOMIC_TYPES.issuperset(map(type, x))):
         with suppress(ValueError):  # Python refuses to print an integer with very many digits.
             return zlib.crc32(ascii(x).encode(), crc)
@@ -50,7 +51,7 @@ def checksum(x: object, crc: int = 0) -> int:
     elif isinstance(x, dict | UserDict):
         for key in sorted(x, key=checksum):
             crc = checksum(x[key], crc)
-    elif (kind := tree.kind_of(x)) is not None:
+    elif (kind := tree.kind_of(x)) is not None:  # Any other container that counts as a tree, such as a tuple.
         children, _ = kind.split(x)
         for child in children:
             crc = checksum(child, crc)

@@ -1,4 +1,8 @@
-"""Combines a list of elements into one batch, with or without padding."""
+"""Combines a list of elements into one batch, with or without padding.
+
+An element is a tree, such as a tuple or dict of arrays. A *column* is the list of one leaf's values in all elements,
+and its `path`, such as `['x']`, names the leaf in error messages.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +77,8 @@ def pad_and_stack(elements: Sequence[object], padding_values: object, pad_to_mul
     # An array whose shape does not vary in this batch may be a label of fixed size, or a sequence whose lengths happen
     # to be equal. Its size is rounded up only if the user gave a multiple for each array, or there is no other array.
     array_count = sum(isinstance(column[0], list) or getattr(column[0], "ndim", 0) > 0 for column in columns)
-    always_round = tree.kind_of(pad_to_multiple) is not None or array_count == 1
+    is_multiple_a_tree = tree.kind_of(pad_to_multiple) is not None
+    always_round = is_multiple_a_tree or array_count == 1
 
     def collate(column: list[Tree], path: str, fill: Tree, multiple: object) -> object:
         if not _is_numeric(column[0]):

@@ -1,4 +1,8 @@
-"""The `Dataset` class. Its methods check their arguments and build the stages in `stages/`, which do the work."""
+"""The `Dataset` class. Its methods check their arguments and build the stages in `stages/`, which do the work.
+
+A *stage* is a source or one transformation. A dataset holds the last stage of a chain, and each stage reads from the
+stage before it. A *rank* is one process of a distributed job.
+"""
 
 from __future__ import annotations
 
@@ -199,6 +203,7 @@ class Dataset(Guarded, Restorable):
         return dataset_state(self._stage)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        """Check `state`, and return the functions that restore it. `where` starts any error message."""
         return prepare_dataset_load(self._stage, state, where)
 
     def take(self, count: int) -> Dataset:
@@ -235,6 +240,7 @@ class Dataset(Guarded, Restorable):
             raise ValueError(f"shard: index must lie from 0 to {num_shards - 1}, not {index}")
         has_several_ranks = job.world.size > 1
         drop_remainder = has_several_ranks if drop_remainder is None else bool(drop_remainder)
+        # The ranks identify this shard by the caller's source line, when they compare the order of their data.
         location = user_line() if has_several_ranks else ""
         return Dataset(ShardStage(self._stage, num_shards, index, drop_remainder, location))
 
@@ -301,7 +307,7 @@ class Dataset(Guarded, Restorable):
         [(2, 3), (2, 3), (1, 3)]
         """
         batch_size = as_positive_int(batch_size, "batch", "batch_size")
-        columns = self._stage.columns
+        columns = self._stage.columns  # The arrays in memory, if the elements are still rows of them.
         if columns is None:
             return Dataset(BatchStage(self._stage, batch_size, drop_remainder, stack_elements))
         return Dataset(BatchStage(self._stage, batch_size, drop_remainder, columns.rows, collates_indices=True))

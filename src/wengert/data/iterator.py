@@ -1,5 +1,8 @@
 """The iterator over one epoch of a dataset, and the state that a checkpoint stores of iterators and datasets.
 
+A dataset is a chain of *stages*, and is represented here by its last stage. An `Epoch` holds the seeds that decide the
+elements of one pass. Datasets that derive from a common dataset are *branches*.
+
 The state is a dict of int64 tensors. Its names are part of the checkpoint format:
 
     keys       the seed of each stage that calls a user's function
@@ -12,7 +15,7 @@ An iterator's state also has these entries. A `RowCursor` is a position that doe
     origin     the `RowCursor` at which this iterator resumed a run with other batch sizes or shards, or zeros
     place      the `RowCursor` of the next element
     layout     two checksums of the stages' settings, which show whether `place` and `position` are still valid
-    frozen     `Epoch.frozen_stages`, unless that is 0
+    frozen     how many leading stages replay their first epoch to stay aligned with a cached branch, unless that is 0
     generator  the `GeneratorProgress`, if the source is a generator that has been read
 """
 
@@ -92,7 +95,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         # one. Otherwise a generator gets the seed 0, which tells it to draw from the surrounding random stream.
         seeded_stages = FunctionStage if thread_state.frame.parent is None else PerElementStage
         self._function_seed = draw_seed() if stage.find_all(seeded_stages) else 0
-        self._reports: list[StageReport] = []
+        self._reports: list[StageReport] = []  # What the stages have reported since the last element was read.
         self._elements: Iterator[Tree] | None = None
         with _epoch_lock.current:
             self._serial_number = next(_serial_numbers)
@@ -171,6 +174,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
         return _make_state(self._epoch, **entries)
 
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
+        """Check `state`, and return the functions that restore it. `where` starts any error message."""
         if "length" in state:  # Only the oldest format has "length" and "key".
             position, origin = self._read_legacy_position(state, where), RowCursor()
         else:
@@ -207,6 +211,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
             position, origin = 0, next_row
         elif not any(origin):
             return position, origin
+        # The base is the dataset without its final batches and shards. A `RowCursor` counts the base's elements.
         if base_digest != pipeline.base_digest or (origin.repetition and pipeline.repeat is None):
             raise ValueError(
                 f"{where}: the iterator was saved over a dataset of another size or with other stages, so its "

@@ -1,4 +1,4 @@
-"""Detects ranks that put the same elements in different orders before they shard them.
+"""Detects ranks (processes) that put the same elements in different orders before they shard them.
 
 The problem:
 

@@ -20,7 +20,8 @@ class GeneratorProgress(NamedTuple):
     """How far one call of a user's generator has come.
 
     Attributes:
-        call_id: Identifies the call, by a checksum of the rank and of the repetitions of the repeats downstream.
+        call_id: Identifies the call, by a checksum of the process's rank and of how many times each later `repeat` has
+            started over.
         yielded: The number of elements up to the latest element that was sampled.
         sample_crc: The checksum of all sampled elements.
     """

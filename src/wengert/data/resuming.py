@@ -32,7 +32,7 @@ class RowCursor(NamedTuple):
 
 
 class _RemainingRows(Stage):
-    """The input without its first `count` elements. Unlike `skip`, this never makes a split of a shuffle."""
+    """The input without its first `count` elements. Unlike `skip`, this never counts as a train/test split."""
 
     def __init__(self, input: Stage, count: int) -> None:
         super().__init__(input)
@@ -116,5 +116,6 @@ def _apply_stages(stages: Iterable[Stage], input: Stage) -> Stage:
 
 
 def _digest(stage: Stage) -> int:
+    """Return a checksum of the settings that decide each element's position, from the source up to `stage`."""
     settings = [x.position_settings() for x in stage.chain if x.position_settings()]
     return zlib.crc32(repr(settings).encode())

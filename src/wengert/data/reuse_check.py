@@ -51,6 +51,7 @@ def _should_track(x: object) -> bool:
     if isinstance(x, _CONTAINERS) or _is_buffer(x):
         return True
     # An image that has not been loaded from its file changes when it is first read.
+    # `INSTANCE_ADAPTER` is the adapter for an ordinary object, whose state is in its attributes.
     return adapter_for(x) is INSTANCE_ADAPTER and not hasattr(type(x), "__array_interface__")
 
 

@@ -51,7 +51,7 @@ def _ignore(x: object) -> None:
 def snapshot(x: object, on_uncopied: Callable[[object], None] = _ignore) -> object:
     """Return `x` with all arrays and containers in it copied. Call `on_uncopied` on the other mutable objects in it."""
     # The most common types come first, and a container of plain values is copied without recursion.
-    if type(x) in ATOMIC_TYPES:
+    if type(x) in ATOMIC_TYPES:  # An immutable scalar, such as a number or a string.
         return x
     if isinstance(x, Tensor):
         return x.clone()
@@ -74,7 +74,7 @@ def snapshot(x: object, on_uncopied: Callable[[object], None] = _ignore) -> obje
         duplicate = copy.copy(x)  # Unlike `dataclasses.replace`, this also keeps attributes that are not fields.
         vars(duplicate).update({name: snapshot(value, on_uncopied) for name, value in vars(x).items()})
         return duplicate
-    if (kind := tree.kind_of(x)) is not None:
+    if (kind := tree.kind_of(x)) is not None:  # Any other container that counts as a tree, such as a named tuple.
         children, metadata = kind.split(x)
         return kind.join(metadata, [snapshot(child, on_uncopied) for child in children])
     if (copy_array := _copy_method_of_array(x)) is not None:

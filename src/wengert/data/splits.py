@@ -10,9 +10,13 @@ If the shuffle simply had a new order in each epoch, as in `tf.data`, test eleme
 
 The solution: `take`, `skip` and `shard` record here which positions of the shuffled sequence they select. Two
 selections with no position in common are the parts of a split. Each part gets a *pool*: the positions of the shuffle's
-first order that belong to it, here 0 to 800 and 800 to the end. In later epochs the shuffle replays its first order,
-and permutes the elements only within the pool. Suppose that `train` is read for two epochs before `test` is created.
-The second epoch has then drawn from all positions, so the leak has happened, and creating `test` raises an error.
+*first order*, its order in the first epoch, that belong to the part: here 0 to 800 and 800 to the end. In later epochs
+the shuffle replays its first order, and permutes the elements only within the pool. Suppose that `train` is read for
+two epochs before `test` is created. The second epoch has then drawn from all positions, so the leak has happened, and
+creating `test` raises an error.
+
+A *stage* is one step of a dataset's pipeline, such as a `take`. A *range* is the interval of positions that a `take` or
+`skip` selects.
 """
 
 from __future__ import annotations
@@ -172,7 +176,7 @@ _live_registries: WeakSet[RangeRegistry] = WeakSet()
 
 
 class ShardRecord:
-    """The shards that have been selected from a shuffle and have one *period*, which is the distance between positions.
+    """The shards that were selected from a shuffle with the same *period*: the step between a shard's positions.
 
     `shuffled.shard(2, 0)` and `shuffled.shard(2, 1)` are a split. Either one alone draws a new sample in each epoch.
     """

@@ -62,7 +62,7 @@ def read_lines(path: Path, encoding: str, max_length: int = MAX_LINE) -> Iterato
     with ExitStack() as files:
         raw = files.enter_context(io.BufferedReader(io.FileIO(path), _BUFFER_BYTES))
         head = raw.peek(len(_GZIP_MAGIC))  # This returns the whole buffer.
-        refuse_lfs_pointer(head, path)
+        refuse_lfs_pointer(head, path)  # A clone without Git LFS has a small text stub in place of the data.
         binary = files.enter_context(gzip.GzipFile(fileobj=raw)) if head.startswith(_GZIP_MAGIC) else raw
         text = files.enter_context(io.TextIOWrapper(binary, encoding, newline=""))
         try:

@@ -1,4 +1,4 @@
-"""`draw`, which renders the boxes from `graphs.py` as SVG with Graphviz."""
+"""`draw`, which renders a graph as SVG with Graphviz. `graphs.py` makes a *box* of each op and input."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from wengert.utils.extras import require
 from wengert.utils.files import atomic_write
 
 _MAX_LABEL_LENGTH = 60  # characters in one line of a box
+# By kind of box: an input, a cheap op (elementwise or a view), any other op, or the hidden middle of a large graph.
 _COLORS = {"source": "#d6e8fa", "light": "#f4f4f4", "heavy": "#fde7c4", "collapsed": "#e7dcf5"}
 _STYLE = """ranksep=0.3 nodesep=0.3 bgcolor=white
 node [shape=box style="rounded,filled" fontname=Helvetica fontsize=11 height=0.4]

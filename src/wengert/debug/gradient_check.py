@@ -93,7 +93,7 @@ def _to_numpy(x: object) -> np.ndarray:
 
 
 def _evaluate(f: TensorListFunction, primals: NumpyArrays) -> NumpyArrays:
-    """Call `f` in a frame that is never committed, so that each call sees the same state and the same random draws."""
+    """Call `f` in a frame whose writes are discarded, so that each call sees the same state and random draws."""
     frame = Frame(thread_state.frame, Level("check_grads"), thread_state.frame.mode._replace(recording=True))
     with functionalization.enter_transform(frame):
         outputs = f([as_tensor(x, "check_grads") for x in primals])

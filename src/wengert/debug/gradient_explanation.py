@@ -3,7 +3,8 @@
 The autograd graph cannot tell why a gradient is missing, because it ends exactly where the gradient is cut. So the loss
 is computed under an extra interpreter, beneath reverse mode, that tracks every value which depends on the variable,
 also through `detach`, casts and comparisons. Each step that loses the derivative is noted as a *cut*. During the
-backward pass, a debug hook notes each rule that turns a nonzero cotangent into zeros.
+backward pass, a *debug hook*, which is called around each derivative rule, notes the rules that turn a nonzero
+cotangent into zeros.
 """
 
 from __future__ import annotations
@@ -124,6 +125,7 @@ class DependencyInterpreter(Interpreter):
 
 
 def _has_derivative(op: Op | MultiOp, operand: int) -> bool:
+    """Return whether `op` is differentiable in this operand. An op with several results always counts as such."""
     return not isinstance(op, Op) or op.vjp_reads(operand) is not None
 
 
@@ -148,7 +150,7 @@ def _describe_cut(op: Op | MultiOp, result_dtype: DType) -> GradientFinding:
 
 
 class DependencyFrame(Frame):
-    """The frame in which the loss is computed. It is never committed, so no tensor outside it changes.
+    """The frame in which the loss is computed. Its writes are discarded, so no tensor outside it changes.
 
     Attributes:
         variable: The variable's node in the autograd graph.
@@ -157,11 +159,12 @@ class DependencyFrame(Frame):
     """
 
     def __init__(self, interpreter: DependencyInterpreter, variable: Node) -> None:
+        # These two settings make jitted functions run as plain Python, as under `no_jit`.
         super().__init__(thread_state.frame, interpreter, thread_state.frame.mode._replace(inlining=True, eager=True))
         self.interpreter = interpreter
         self.variable = variable
         self.outer_nodes: dict[Node, Node] = {}
-        self.usable_tapes.add(self)
+        self.usable_tapes.add(self)  # See `_has_recorded`.
 
     def _has_recorded(self, node: Node) -> bool:
         """Act as an open tape that has recorded every node, so a backward pass inside the loss frees no residuals."""

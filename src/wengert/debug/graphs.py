@@ -86,6 +86,7 @@ def boxes_of_history(tensor: Tensor) -> list[GraphBox]:
             detail = "" if isinstance(node, MultiOutputNode) else detail
             boxes[node] = GraphBox([node.name], detail, _kind_of(node.op), parents)
         else:
+            # `owner` is a weak reference to the leaf's tensor.
             leaf = node.metadata.owner() if node.metadata and node.metadata.owner else None
             boxes[node] = GraphBox([_leaf_name(leaf)], detail, "source")
     boxes[result_node].is_result = True

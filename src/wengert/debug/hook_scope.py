@@ -1,4 +1,8 @@
-"""Installs a debug hook for a block, and checks that a debugging tool is not used inside a transform."""
+"""Installs a debug hook for a block, and checks that a debugging tool is not used inside a transform.
+
+A *debug hook* is an object that is called for each op, derivative rule and compiled kernel. The *mode* holds the
+thread's current settings, such as whether `no_grad` is active.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

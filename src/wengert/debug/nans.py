@@ -4,6 +4,9 @@ Raising at the first NaN would give false alarms, because `where(x > 0, log(x), 
 an error is raised only when a NaN reaches a result, and that NaN then has to be traced back. A NaN has unused payload
 bits, which arithmetic copies from operand to result. Each new NaN is *tagged*: the id of its *origin*, the op and
 source line that produced it, is written into its payload. An id of 0 means that a NaN has no tag.
+
+The work is done by a *debug hook*, an object that is called around each op and derivative rule, and for each value that
+is handed to the user.
 """
 
 from __future__ import annotations
@@ -34,7 +37,7 @@ _SIGNATURE = 0b101101
 _SIGNATURE_MASK = 0b111111
 _ID_BITS = 16
 _QUIET_NAN = {4: 0x7FC00000, 8: 0x7FF8000000000000}  # keyed by the size of the float in bytes
-_TAG_SHIFT = {4: 0, 8: 29}
+_TAG_SHIFT = {4: 0, 8: 29}  # float64 has 29 more fraction bits than float32
 
 
 class NanOrigin(NamedTuple):
@@ -183,6 +186,7 @@ class NanDetector(debug_hooks.DebugHook):
     def on_evaluate(
         self, op: debug_hooks.NamedOp, args: Sequence[Value], run: debug_hooks.Evaluation
     ) -> Sequence[Value]:
+        # A `MultiOp` has several results. Compiled calls and loops are such ops.
         if not isinstance(op, MultiOp):
             # A view is left alone, because tagging makes a copy.
             results = run() if isinstance(op, Op) and op.makes_view else [self._tag(run()[0], op.name, args)]
@@ -198,6 +202,7 @@ class NanDetector(debug_hooks.DebugHook):
                 host_args = [np.asarray(x.lower() if isinstance(x, DeviceArray) else x) for x in args]
                 op_by_op = op.evaluate_op_by_op(host_args)
         results = [self._tag(y, op.name, args, op_by_op[n] if op_by_op else None) for n, y in enumerate(results)]
+        # A compiled call's later results are residuals for the backward pass, which the user never sees.
         self._track_unread(args, results[: op.num_visible] if isinstance(op, Call) else results)
         return results
 
@@ -210,12 +215,14 @@ class NanDetector(debug_hooks.DebugHook):
         return list(map(tag, run()))
 
     def on_result(self, value: Value) -> Value:
+        """Tag the result of a public array function, which may have used NumPy directly and so bypassed the ops."""
         if 0 in self._origin_ids_in([value]):
             function = debug_hooks.location_of("").public_function.strip("_")
             value = self._tag(value, function or "an op", [])
         return value
 
     def on_output(self, what: str, values: Sequence[Value]) -> None:
+        """Raise if a NaN is handed to the user. `what` names the destination, such as "item()"."""
         origin_ids = self._origin_ids_in(values)
         if origin_ids:
             # If the user catches this error, the end of the block must not report the same NaN again.

@@ -1,7 +1,8 @@
 """`profile`, which measures time and bytes written for each op, compiled kernel and line of the user's code.
 
-A debug hook opens a span around each op, derivative rule, kernel and phase, such as tracing or compiling. Spans nest,
-and each is charged only the time that is not in its children. All times are in nanoseconds.
+A *debug hook* is called around each op, derivative rule, kernel and *phase*, such as tracing or compiling. The hook
+here times each of those as a *span*. Spans nest, and each is charged only the time that is not in its children. All
+times are in nanoseconds.
 """
 
 from __future__ import annotations
@@ -83,6 +84,7 @@ class ProfileTotals:
 
 def _count_bytes(values: Sequence[Cotangent]) -> int:
     """Return the total size of the arrays in `values`. A broadcast view, which has a stride of 0, counts as nothing."""
+    # A deferred cotangent is a sum that has not been computed yet, so it has written nothing.
     arrays = [x.value if isinstance(x, MaskedCotangent) else x for x in values if not isinstance(x, DeferredCotangent)]
     return sum(x.size * x.dtype.itemsize for x in arrays if 0 not in getattr(x, "strides", ()))
 
@@ -161,6 +163,7 @@ class ProfilerHook(debug_hooks.DebugHook):
             self._close_spans(len(self.open_spans) - 1)
             current = self._current_activity()
         if kernel is not None and not (current is not None and current.is_phase):
+            # A kernel that comes from no op is listed as a copy.
             location = debug_hooks.complete_location(kernel.location or SourceLocation("copy"))
             activity = Activity(location, kernel.description)
             self.open_spans.append(ProfileSpan(activity, perf_counter_ns(), kernel.bytes_written))

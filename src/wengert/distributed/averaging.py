@@ -1,4 +1,9 @@
-"""`average_gradients`, the all-reduce of data-parallel training."""
+"""`average_gradients`, the all-reduce of data-parallel training.
+
+A *rank* is one process of the job. Before each all-reduce, the ranks run a *consistency check*: they compare a
+description of the call (its *signature*) and summaries of their weights. A *bucket* is a group of gradients that are
+concatenated and sent as one message.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +69,7 @@ def average_gradients(x: T, /) -> T:
         return x
     data = as_tree(x)
     leaves, structure = tree.flatten(data, lambda node: isinstance(node, Snapshot))
+    # A `Snapshot` is the result of `state_dict()`.
     if any(isinstance(leaf, Snapshot | Optimizer) for leaf in leaves):
         raise TypeError(f"{_CALLER}: pass gradients, a model or one optimizer; not a state_dict(), nor several")
     names = [f"the gradient of {path}" if path else "the gradient" for path in structure.paths()]
@@ -115,6 +121,8 @@ def _check_and_average(
     world = job.world
     if world.size == 1:
         return gradients
+    # This finds the weights and the running statistics that belong to `data`. Its `outside_statistics` are those of
+    # layers outside the model, which may have run on only some ranks.
     replica = ModelReplica(named_leaves(data), are_weights)
     # The comparisons and the requests are only registered here. The consistency check of the all-reduce runs them.
     require_equal(_CALLER, replica.weights, UNEQUAL_WEIGHTS_REMEDY)
@@ -124,6 +132,7 @@ def _check_and_average(
     ]
     label = model_labels.describe(optimizer, replica.first_leaf)
     means = _all_reduce_mean(world, {**gradients, **replica.statistics}, label)
+    # The next optimizer step is checked against this record.
     averaging_log.record((x for _, x in replica.weights), gradients.values())
     for name, x in replica.statistics.items():
         x.assign(means.pop(name))

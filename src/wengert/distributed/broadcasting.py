@@ -1,4 +1,9 @@
-"""`broadcast`, which gives every rank the state of rank 0."""
+"""`broadcast`, which gives every rank (process) the state of rank 0.
+
+A layer is *unbuilt* until its first call tells it the size of its input. Until then it holds only the random key from
+which it will draw its weights, and any values that have been loaded for them. A *commit* is a function that applies a
+change which has already been checked.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,7 @@ def broadcast(x: T, /) -> T:
     communicator.check_consistency(CollectiveSignature("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
     for name, part in parts.items():
-        model_labels.register(part)
+        model_labels.register(part)  # This numbers the part, so that later checks can identify it across the ranks.
         arrays = {key: value.numpy() for key, value in _state_of(part).items()} if job.world.rank == 0 else {}
         state = {key: wrap(value) for key, value in communicator.broadcast(arrays).items()}
         if job.world.rank != 0:
@@ -88,8 +93,8 @@ def _state_of(part: _Stateful) -> Mapping[str, Tensor]:
     """Return the tensors that rank 0 sends. For a module, these are more than its `state_dict`."""
     if not isinstance(part, Module):
         return {_BARE_TENSOR: part} if isinstance(part, Tensor) else part.state_dict()
-    walk = Walk(part)
-    state = dict(walk.tensors(*Role))  # constants too, since they may be random
+    walk = Walk(part)  # lists the module's tensors and sublayers
+    state = dict(walk.tensors(*Role))  # tensors of every role, even constants, since those may be random
     for path, _, uninitialized in walk.unbuilt_layers():
         prefix = _name_prefix(path)
         state[prefix + _KEY] = uninitialized.key

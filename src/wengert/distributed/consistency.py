@@ -4,6 +4,9 @@ Before each collective, the ranks compare its *signature*, which describes the c
 numbers that summarize each tensor that must be equal on all ranks. `mpi.py` first compares one hash of all that, and
 comes here only if the hashes differ. That alone is no error: for example, fingerprints may differ by rounding, and one
 rank may have registered tensors that the others have not.
+
+A *rank* is one process of the job. A `ReplicatedTensors` names a group of tensors that must be equal on all ranks, such
+as a model's weights.
 """
 
 from collections.abc import Mapping, Sequence
@@ -64,7 +67,7 @@ def _check_same_model(signatures: Sequence[CollectiveSignature]) -> None:
 
 
 def _check_same_branches(signatures: Sequence[CollectiveSignature]) -> None:
-    """Raise if two ranks have taken different branches to the collective. Ranks that run eagerly are skipped."""
+    """Raise if two ranks have taken different branches of compiled code to the collective. Eager ranks are skipped."""
     by_rank = {rank: x.branches for rank, x in enumerate(signatures) if x.branches is not None}
 
     def describe(rank: int) -> _RankText:

@@ -1,4 +1,4 @@
-"""Aborts the whole job when one rank fails.
+"""Aborts the whole job when one rank (process) fails.
 
 Otherwise the job would hang: the failed rank would wait for the others in `MPI_Finalize`, and they would wait for it in
 their next collective. A rank fails by an uncaught exception, or by exiting with a nonzero status.
@@ -92,6 +92,7 @@ class FailureHandler:
             self.abort(self.exit_status or 1)
         while self.is_active:
             try:
+                # This waits for all ranks, and raises unless they have all reached the end of the program.
                 self.communicator.check_consistency(PROGRAM_END)
             except CollectiveMismatchError:
                 continue  # another rank has called a collective instead; it gets the error too, and may handle it

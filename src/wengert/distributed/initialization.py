@@ -1,4 +1,4 @@
-"""`init`, which connects this process to the other ranks of its job."""
+"""`init`, which connects this process to the other processes (ranks) of its job."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Labels that identify a model, an optimizer or a variable across the ranks.
 
-The consistency check compares them, which catches ranks that average for different models even if those models have
-equal shapes and weights. An id would differ between processes, so a label is based on an order that all ranks share.
+The ranks (processes) compare the labels before they average gradients. That catches ranks that average for different
+models, even if those models have equal shapes and weights. An id would differ between processes, so a label is based on
+an order that all ranks share.
 """
 
 from wengert.tensors.cell import TOP_LEVEL_TAG
@@ -31,7 +32,9 @@ class ModelLabels:
         # All ranks create their variables in the same order. So a variable that was never registered is labeled by
         # whether it was created before or after the previous such variable. Here a variable is an autograd leaf, a
         # node without parents, outside all transforms.
-        node = TOP_LEVEL_TAG.recorder.node_of(x._value) if isinstance(x, Tensor) and x._tag is TOP_LEVEL_TAG else None
+        node = None
+        if isinstance(x, Tensor) and x._tag is TOP_LEVEL_TAG:  # The tensor was created outside all transforms.
+            node = TOP_LEVEL_TAG.recorder.node_of(x._value)
         if node is not None and not node.parents and self._labels.get(x) is None:
             age = "older" if node.time < self._previous_variable_time else "newer"
             self._labels[x] = f"a variable that is {age} than the previously averaged variable"

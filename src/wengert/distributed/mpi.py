@@ -1,4 +1,10 @@
-"""The communicator between the processes of a job. This is the only file that imports MPI."""
+"""The communicator between the processes of a job. This is the only file that imports MPI.
+
+Each process is a *rank*. Before a collective, the ranks compare its *signature*, which describes the call. They also
+compare what `job`, the state of this process, has collected since the last collective: descriptions of the order in
+which sharded data was read, and *fingerprints*, a few numbers that summarize each tensor that must be equal on all
+ranks. An `AverageRequest` asks for the mean of a layer's running statistics, if every rank asks with the same key.
+"""
 
 from __future__ import annotations
 

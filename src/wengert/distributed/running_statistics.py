@@ -4,6 +4,9 @@ Such a layer may have run on only some ranks, or be a different layer on each, s
 mix unrelated numbers. Instead, each rank files an `AverageRequest` whose key is the fingerprint (a few numbers that
 summarize the values) of the weights in and around the layer. The consistency check, which the ranks run before each
 collective, then averages only the requests whose keys all ranks have.
+
+A *rank* is one process, and `job` holds its pending requests. Both steps are subclasses of `Exchange`, an op with side
+effects, so that their `perform` methods run in every call of a jitted function too.
 """
 
 from collections.abc import Callable, Sequence

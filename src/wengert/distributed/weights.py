@@ -4,6 +4,10 @@ Its argument may be a whole model, but also a list of parameters or bare gradien
 layers or running statistics. Those are found through two records that are kept during training: which tensor each
 gradient was taken with respect to (`tensors/gradient_sources.py`), and which layers ran just before a weight's layer
 (`nn/machinery/call_log.py`).
+
+A *rank* is one process of the job. A layer is *upstream* of a weight if it has no trainable weights and ran just before
+that weight's layer. A `Walk` lists a module's tensors, each with its path and its role: parameter, frozen weight, state
+or constant.
 """
 
 from collections.abc import Iterable, Mapping
@@ -90,6 +94,7 @@ class ModelReplica:
                 is_upstream = n > 0  # the first layer is the weight's own
                 position = f"at place {n} before {name}" if is_upstream else f"of {name}"
                 layer_name = f"the {layer.class_name} {position}"
+                # If a `pmap` may have given each rank its own slice of a weight, frozen weights need not be equal.
                 if is_upstream and not job.may_split_weights:
                     self.frozen_upstream_weights += take_unseen(layer.weights.items(), layer_name)
                 # An upstream layer with frozen weights is skipped: it may belong to a model that only some ranks run.

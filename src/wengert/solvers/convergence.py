@@ -68,6 +68,7 @@ def check_converged(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Te
     rtol = max(_RTOL, rounding)
     abs_x = abs(x.astype(float64))
     radius = rtol * (abs_x + _RELATIVE_FLOOR * abs_x.max()) + _ATOL  # the tolerance for each unknown
+    # `probe` returns fixed pseudo-random numbers of either sign, with magnitudes from 1 to 2.
     probes = wrap(probe((_PROBE_COUNT, x.size), float64, to_value(x, "root"))) * radius
 
     def change_of_f(step: Tensor) -> Tensor:

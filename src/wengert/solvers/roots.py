@@ -96,6 +96,7 @@ class ImplicitDifferentiation:
 
     def __init__(self, linear_solver: LinearSolver) -> None:
         self.linear_solver = linear_solver
+        # The named axes of the enclosing `vmap` and `pmap` calls, which `linear_solver` may use in collectives.
         self.axes = thread_state.frame.mode.axes
         self.captured = Bindings({"linear_solver": linear_solver}).tensors
 
@@ -154,6 +155,8 @@ class ImplicitDifferentiation:
         point_values = [detached(read(x)) for x in point]
         constant_values = [detached(read(x)) for x in constants]
         captured_values = constant_values[len(constant_values) - len(self.captured) :]
+        # In this frame, the linear solver sees its captured tensors with the values that they had when `root` was
+        # called.
         frame = RuleFrame("linear_solver", self.captured, captured_values, self.axes)
 
         def matvec(v: ArrayLike) -> Tensor:
@@ -208,6 +211,7 @@ def root(
     solution = _run_solver(f, x0, solver)
     if not any(x.size for x in solution.cells):
         return x0
+    # Trace `f` once. The trace can then be called with other values of the unknowns and of the captured tensors.
     body = TracedBody("root", f, lambda cells: f(cast("T", solution.with_cells(cells))), solution.cells)
     if body.written:
         raise RuntimeError("root: f must not write to a tensor from outside, or draw from the global random stream")
@@ -234,6 +238,7 @@ def root(
     dtypes = [y.dtype for y in solution.cells + body.results.cells]
     coarsest_dtype = max(dtypes, key=lambda dtype: float(float_info(dtype).eps))
     with no_grad():
+        # Running `f` with injected rounding errors shows how large a residual rounding alone can explain.
         inputs = [*map(thread_state.frame.read, solution.cells), *[body.state[key] for key in body.keys]]
         program = body.entry.call.program
         runs = [run_with_noise(program, seed, list(map(detached, inputs))) for seed in range(NOISE_SAMPLES)]

@@ -37,6 +37,7 @@ def run_with_noise(program: Program, seed: int, args: Sequence[Value]) -> list[V
 
     @cache
     def noise_pattern(shape: Shape, dtype: DType) -> Value:
+        """Return fixed pseudo-random numbers of either sign, with magnitudes from 1 to 2."""
         return probe(shape, dtype, args[0])
 
     def perturb(x: Value) -> Value:
@@ -53,6 +54,8 @@ def run_with_noise(program: Program, seed: int, args: Sequence[Value]) -> list[V
 
     def replay(program: Program, args: Sequence[Value], on_result: Callable[[Value], Value]) -> list[Value]:
         def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+            # Step into a jitted function, or a function with custom derivative rules, to reach its intermediate
+            # results.
             if isinstance(op, Call | Custom) and op.program is not None:
                 return replay(op.program, args, on_result)
             if isinstance(op, Branch) and on_result is perturb:

@@ -1,7 +1,9 @@
 """Computes the entries of a sparse Jacobian with one compiled program.
 
-The program runs a jvp for each color of the columns and a vjp for each color of the rows, and gathers the nonzero
-entries from these products in CSR order. A seed is the tangent or cotangent that goes into one product.
+The sparsity *pattern* says which entries can be nonzero. Columns that have no nonzero row in common get the same
+*color*, so that one jvp gives all their entries. Rows are colored likewise for vjps, and -1 means no color. The program
+runs a jvp for each color of the columns and a vjp for each color of the rows, and gathers the nonzero entries from
+these *products* in CSR order. A *seed* is the tangent or cotangent that goes into one product.
 """
 
 from __future__ import annotations
@@ -113,6 +115,7 @@ class JacobianEvaluator:
         except NoDerivativeError:
             linear = trace_to_program(partial(_vjp, self.f), [*self.input_types, self.y_type])
             has_forward_mode = False
+        # The pattern may use the zeros and indices of a `KnownArray`. It avoids using a parameter, which may change.
         known: list[AbstractValue] = [
             KnownArray(x, frozenset([n]), is_parameter=x.dtype.kind in "fc") for n, x in enumerate(arrays)
         ]
@@ -156,7 +159,7 @@ class JacobianEvaluator:
                 flat = _products(partial(mode, self.f), args, seed_colors, _batch_layout(colors), seed_type.dtype)
                 products.append(cast(flat, dtype))
         if not products:
-            self.f.replay(args)  # the guards of `f` must run even if its Jacobian is all zeros
+            self.f.replay(args)  # the run-time checks in `f` must run even if its Jacobian is all zeros
         data = gather(concat(products, 0), [cast(positions, int64)]) if products else np.zeros(0, dtype)
         has_nan = reduce_any(isnan(data), None, False)
         return [has_nan, data, *map(CompressedIndices.decompress, self.csr_indices, offsets)]

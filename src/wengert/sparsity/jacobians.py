@@ -2,6 +2,9 @@
 
 This file checks the arguments, traces the user's function and caches the trace. `evaluation.py` turns the traced
 program into compiled code for the matrix.
+
+If the function branches in Python on a traced value, the trace has a *guard*, which checks in each call that the branch
+still goes the same way. A *path* lists the outcomes of those branches.
 """
 
 from __future__ import annotations
@@ -66,7 +69,8 @@ def _trace_pure(caller: str, f: Callable[..., object], arguments: CallArguments,
 def _check_not_transformed(caller: str) -> None:
     """Raise inside a trace or a derivative, neither of which can follow a SciPy array."""
     mode = thread_state.frame.mode
-    transform = "a traced function" if mode.is_tracing else mode.recording and mode.differentiator
+    differentiator = mode.differentiator if mode.recording else None  # The name of a transform such as `grad`.
+    transform = "a traced function" if mode.is_tracing else differentiator
     if transform:
         raise TypeError(f"{caller}: its result is a SciPy array, so it cannot be used inside {transform}")
 
@@ -85,6 +89,7 @@ def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[...
         # them with NumPy, which may round differently, and so take the failing branch again.
         path: list[int] = []
         while True:
+            # `match` returns None if the trace is stale, for example because a global that `f` reads was rebound.
             inputs = None if trace is None else trace.match(frame, traced_args)
             if trace is None or inputs is None:
                 trace = _trace_pure(caller, f, arguments, path)

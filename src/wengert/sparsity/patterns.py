@@ -3,6 +3,10 @@
 That program is linear in its tangent (or cotangent) input. It is run with the nodes of a `DependencyGraph` in place of
 the tangent's numbers, which records what each output element can depend on. The *point* is the argument at which
 the Jacobian is evaluated. The pattern must hold at every point, so it never uses a value that is computed from it.
+
+A *node* is an integer that identifies one scalar of the linear computation, and the node `ZERO` depends on nothing.
+`graph.add_layer` makes an array of new nodes, `graph.connect(a, b)` makes `a` depend on `b`, and `graph.union` returns
+nodes that depend on all its operands, as their sum would.
 """
 
 from __future__ import annotations
@@ -123,7 +127,7 @@ class PatternFinder:
     ) -> list[AbstractValue]:
         """Return the abstract results of one equation."""
         known = [x for x in args if isinstance(x, KnownArray)]
-        if isinstance(op, Guard):
+        if isinstance(op, Guard):  # Python has branched on this value during tracing.
             if not known:
                 raise TypeError(
                     "sparse_jacobian: Python acts on a value that depends on the point, so no pattern would hold at "
@@ -138,7 +142,7 @@ class PatternFinder:
                 return [KnownArray(np.asarray(y), inputs, is_parameter) for y in apply_op(op, [x.array for x in known])]
         if not _linear_args(args):
             return [None] * len(result_types)
-        if isinstance(op, Op):
+        if isinstance(op, Op):  # An `Op` has one result, and a `MultiOp` has several.
             ((shape, dtype),) = result_types
             return [self._apply_single_result(op, args, types, shape) if is_inexact(dtype) and 0 not in shape else None]
         match op:
@@ -152,7 +156,7 @@ class PatternFinder:
                 branches = op.programs if index is None else [op.programs[int(index)]]
                 candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
                 return [self._union(values, y.shape) for values, y in zip(candidates, result_types, strict=True)]
-            case Custom():
+            case Custom():  # a function with custom derivative rules
                 return self.run(trace_to_program(op.decompose, types), args)
         # An FFT mixes the last axis, and a factorization the last two. Any other op may mix all axes.
         ndim = len(types[0].shape)
@@ -179,6 +183,7 @@ class PatternFinder:
                 return self._elementwise(op, args, nodes, shape)
             case Slice() | Reshape() | Transpose() | Broadcast() | Windows() | Update():
                 return np.asarray(op.evaluate(*nodes))  # these ops only move elements
+            # `Assemble` adds each operand into its slice (window) of an array of zeros, as in `concat` and `pad`.
             case Assemble() if op.tiles:  # The parts do not overlap, so nothing is added.
                 return op.evaluate(*nodes)
             case Assemble():
@@ -209,7 +214,7 @@ class PatternFinder:
             case Correlate() if isinstance(args[0], np.ndarray):
                 windows = np.lib.stride_tricks.sliding_window_view(nodes[0], types[1].shape[-1], -1)
                 return graph.union_along(windows, [len(shape)]).reshape(shape)
-            case FoldedMatmul():
+            case FoldedMatmul():  # a matmul whose left operand has several axes for its rows and its columns
                 return self.run(trace_to_program(lambda xs: [Matmul()(op.as_matrices(xs[0]), xs[1])], types), args)[0]
             case Convolve():
                 return self.run(trace_to_program(partial(_expand_convolution, op), types), args)[0]

@@ -1,4 +1,4 @@
-"""Presents the WebGPU adapters of this machine as devices."""
+"""Presents this machine's WebGPU adapters, which are its GPUs and any software renderers, as devices."""
 
 from __future__ import annotations
 

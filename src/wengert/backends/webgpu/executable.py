@@ -1,4 +1,9 @@
-"""Compiles a program to a list of shader dispatches, host calls and loops, and runs that list."""
+"""Compiles a program to a list of shader dispatches, host calls and loops, and runs that list.
+
+Each step of the program's plan (its list of kernels) becomes one or more *commands*. A dispatch is one launch of a
+shader. A host call runs a callback, a LAPACK routine or an FFT in Python. A `Buffer` is only the plan's name for an
+array, and a `Memory` is the GPU allocation that holds the array during one call.
+"""
 
 from __future__ import annotations
 
@@ -80,9 +85,9 @@ class WebGPUExecutable(Executable):
         self.plan = plan_for(program, rewrites.rewrite)
         self.commands = list(self._compile_steps(self.plan.steps))
         self.pipelines = {dispatch: queue.prepare(dispatch) for dispatch in _walk_dispatches(self.commands)}
-        self.command_buffers = [list(dict.fromkeys(_buffers_used_by(command))) for command in self.commands]
-        self.dead_buffers = dead_after(self.command_buffers, self.plan.outputs)  # Freed after each command.
-        used_buffers = dict.fromkeys(buffer for buffers in self.command_buffers for buffer in buffers)
+        self.buffers_by_command = [list(dict.fromkeys(_buffers_used_by(command))) for command in self.commands]
+        self.dead_buffers = dead_after(self.buffers_by_command, self.plan.outputs)  # Freed after each command.
+        used_buffers = dict.fromkeys(buffer for buffers in self.buffers_by_command for buffer in buffers)
         self.constants = {x: queue.upload(scalars.to_words(x.data)) for x in used_buffers if x.data is not None}
 
     def _compile_steps(self, steps: Sequence[Step]) -> Iterator[Command]:
@@ -98,6 +103,7 @@ class WebGPUExecutable(Executable):
             elif isinstance(step, BoundsCheckStep):
                 yield self._compile_bounds_check(step)
             elif isinstance(step, WhileLoop):
+                # The first buffer of a loop's carry is its condition.
                 yield LoopCommand(step.carry[0], step.trip_count, list(self._compile_steps(step.body)))
             else:
                 assert isinstance(step, HostCall)
@@ -138,7 +144,7 @@ class WebGPUExecutable(Executable):
         def allocate(buffers: Iterable[Buffer]) -> None:
             live.update({x: Memory(queue, x.size * scalars.word_count(x.dtype)) for x in buffers if x not in live})
 
-        for command, buffers, dead in zip(self.commands, self.command_buffers, self.dead_buffers, strict=True):
+        for command, buffers, dead in zip(self.commands, self.buffers_by_command, self.dead_buffers, strict=True):
             allocate(buffers)
             self._run_command(command, live)
             for buffer in dead:

@@ -2,9 +2,10 @@
 //
 // A shader compiler may assume that no number is NaN or infinite, so these functions test for both by their bits.
 // WGSL's built-in functions have to be accurate only in a part of their range, so few of them are used.
+// WGSL's `select(a, b, condition)` returns `b` if the condition is true. The 64-bit helpers are in the other two files.
 
 // Returns x in a form that the shader compiler cannot analyze. The compiler would otherwise fold x - x and x * 0, drop
-// a division by zero, and reorder sums.
+// a division by zero, and reorder sums. `runtime_zero` is a variable that every shader sets to 0 when it starts.
 fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + runtime_zero); }
 fn add_f32(x: f32, y: f32) -> f32 { return opaque(x + opaque(y)); }
 fn subtract_f32(x: f32, y: f32) -> f32 { return opaque(x - opaque(y)); }
@@ -31,7 +32,7 @@ fn nan_if(flag: bool, x: f32) -> f32 { return select(x, nan_f32(), flag); }
 
 // Returns `integer` with the sign of x. If x is NaN, or too large to have a fraction, returns x itself.
 fn finish_rounding(x: f32, integer: f32) -> f32 {
-    return select(x, copysign_f32(integer, x), abs_bits(x) < 0x4B000000u);
+    return select(x, copysign_f32(integer, x), abs_bits(x) < 0x4B000000u);  // These are the bits of 2^23.
 }
 
 fn floor_f32(x: f32) -> f32 { return finish_rounding(x, floor(x)); }
@@ -58,11 +59,13 @@ fn fmod_f32(x: f32, y: f32) -> f32 {
     for (var gap = exponent_field(x) - exponent_field(y); gap > 0; gap -= 8) {
         remainder = (remainder << u32(min(gap, 8))) % significand_of(y);
     }
+    // `normalize_parts` scales by 2^(exponent - 62), and 88 is 150 - 62.
     return pack_f32(normalize_parts(sign_bit(x) >> 31u, exponent_field(y) - 88, widen_unsigned(remainder)));
 }
 
 // Exponentials and logarithms
 
+// In float32, exp(x) rounds to 0 below -104, and overflows above 88.72283.
 fn exp_f32(x: f32) -> f32 {
     let finite = select(exp(clamp(x, -110.0, 89.0)), 0.0, less_f32(x, -104.0));
     return nan_if(isnan_f32(x), select(finite, infinity_f32(), less_f32(88.72283, x)));
@@ -82,8 +85,9 @@ fn twice_atanh(s: f32) -> f32 {
 // Splits a positive x into `mantissa * 2^exponent` with a mantissa near 1, and returns (exponent, log(mantissa)).
 fn log_parts(x: f32) -> vec2f {
     let is_subnormal = abs_bits(x) < 0x800000u;
+    // The bits of a subnormal number, read as an integer, are the number times 2^149.
     let bits = bitcast<i32>(select(x, f32(abs_bits(x)), is_subnormal));
-    let exponent = (bits - 0x3F3504F3) >> 23u;
+    let exponent = (bits - 0x3F3504F3) >> 23u;  // These are the bits of sqrt(1 / 2), the least mantissa.
     let mantissa = bitcast<f32>(bits - (exponent << 23u));
     return vec2f(f32(exponent - 149 * i32(is_subnormal)), twice_atanh((mantissa - 1.0) / (mantissa + 1.0)));
 }
@@ -174,6 +178,7 @@ fn shifted_sine(x: f32, quarter_turns: u32) -> f32 {
         var two_over_pi = array(
             0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u, 0xFE5163ABu,
         );
+        // Earlier bits of 2 / pi would add only whole turns to the angle.
         let start = u32(min(exponent_field(x), 254) - 120);
         let word = start >> 5u;
         let significand = significand_of(x);
@@ -181,9 +186,11 @@ fn shifted_sine(x: f32, quarter_turns: u32) -> f32 {
         let middle = shift_left(vec2u(two_over_pi[word + 2u], two_over_pi[word + 1u]), start & 31u).y;
         let low = shift_left(vec2u(two_over_pi[word + 3u], two_over_pi[word + 2u]), start & 31u).y;
         let carry = widen_unsigned(widening_multiply(low, significand).y);
+        // This counts quarter turns in fixed point, with 2 integer bits and 62 fraction bits.
         let turns = add_u64(multiply_u64(vec2u(middle, high), widen_unsigned(significand)), carry);
         let nearest = (turns.y + (1u << 29u)) >> 30u;
         quadrant += nearest;
+        // The factor is (pi / 2) / 2^62.
         angle = i64_to_f32(turns - vec2u(0u, nearest << 30u)) * (1.5707963267948966 / 4611686018427387904.0);
     }
     let z = angle * angle;
@@ -201,6 +208,7 @@ fn atan2_f32(y: f32, x: f32) -> f32 {
     let large = max(abs_bits(x), abs_bits(y));
     let small = min(abs_bits(x), abs_bits(y));
     let ratio = select(from_bits(small) / from_bits(large), f32(large > 0u), large == small);
+    // Above tan(pi / 8), the angle is measured from pi / 4, which keeps the series short.
     let is_steep = ratio > 0.41421356;
     let s = select(ratio, (ratio - 1.0) / (ratio + 1.0), is_steep);
     let z = s * s;

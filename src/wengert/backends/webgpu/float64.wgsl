@@ -1,5 +1,6 @@
 // Emulates float64 arithmetic with integers, rounding to nearest as IEEE 754 specifies. Few adapters support float64,
 // and none supports all of these operations. A float64 is a `vec2u` of its low and its high word.
+// The integer helpers are in integers.wgsl. WGSL's `select(a, b, condition)` returns `b` if the condition is true.
 
 // The magnitude of a finite, nonzero number is `significand * 2^(exponent - 62)`.
 struct Parts { sign: u32, exponent: i32, significand: vec2u }
@@ -38,6 +39,7 @@ fn normalize_parts(sign: u32, exponent: i32, significand: vec2u) -> Parts {
 fn unpack_f64(x: vec2u) -> Parts {
     let biased_exponent = i32((x.y >> 20u) & 0x7FFu);
     let significand = vec2u(x.x, (x.y & 0xFFFFFu) | (u32(biased_exponent > 0) << 20u));
+    // 1013 is the bias 1023, plus the 52 fraction bits, minus the 62 of `Parts`.
     return normalize_parts(top_bit(x), max(biased_exponent, 1) - 1013, significand);
 }
 
@@ -92,6 +94,7 @@ fn multiply_f64(x: vec2u, y: vec2u) -> vec2u {
     );
     let middle = add_u64(cross_terms, widen_unsigned(low.y));
     let high = add_u64(widening_multiply(a.significand.y, b.significand.y), widen_unsigned(middle.y));
+    // The product is scaled by 2^124, so its upper 64 bits are scaled by 2^60, which is 2 bits less than in `Parts`.
     return pack_f64(a.sign ^ b.sign, a.exponent + b.exponent + 2, high | widen_unsigned(u32((low.x | middle.x) != 0u)));
 }
 
@@ -114,6 +117,7 @@ fn divide_f64(x: vec2u, y: vec2u) -> vec2u {
     return pack_f64(a.sign ^ b.sign, a.exponent - b.exponent, quotient | widen_unsigned(u32(!is_zero(remainder))));
 }
 
+// Finds 56 bits of the root, one at a time, which is enough to round to 53.
 fn sqrt_f64(x: vec2u) -> vec2u {
     if iszero_f64(x) || top_bit(x) == 1u || isinf_f64(x) || isnan_f64(x) {
         return select(x, nan_f64(), top_bit(x) == 1u && !iszero_f64(x));
@@ -134,18 +138,20 @@ fn sqrt_f64(x: vec2u) -> vec2u {
 }
 
 fn trunc_f64(x: vec2u) -> vec2u {
-    let fraction_bits = 1075 - i32((x.y >> 20u) & 0x7FFu);
+    let fraction_bits = 1075 - i32((x.y >> 20u) & 0x7FFu);  // 1075 is the bias plus the 52 fraction bits.
     let n = u32(select(max(fraction_bits, 0), 63, fraction_bits > 52));
     return shift_left(shift_right(x, n), n);
 }
 
 fn floor_f64(x: vec2u) -> vec2u {
     let truncated = trunc_f64(x);
+    // The constant is -1.
     return select(truncated, add_f64(truncated, from_high_word(1u, 0x3FF00000u)), less_f64(x, truncated));
 }
 
 fn ceil_f64(x: vec2u) -> vec2u { return negative_f64(floor_f64(negative_f64(x))); }
 
+// From 2^52 on, every float64 is an integer. So adding and subtracting 2^52 rounds to the nearest integer.
 fn rint_f64(x: vec2u) -> vec2u {
     let two_to_52 = vec2u(0u, 0x43300000u);
     let nearest = subtract_f64(add_f64(abs_f64(x), two_to_52), two_to_52);
@@ -176,12 +182,14 @@ fn log_f64(x: vec2u) -> vec2u {
     for (var n = 0; n < 11; n++) {
         total = add_f64(multiply_f64(total, square), series[n]);
     }
+    // The constant is log(2).
     let exponent_term = multiply_f64(i64_to_f64(widen_signed(a.exponent + is_halved)), vec2u(0xFEFA39EFu, 0x3FE62E42u));
     return add_f64(exponent_term, multiply_f64(s, total));
 }
 
 fn log1p_f64(x: vec2u) -> vec2u {
     let sum = add_f64(one_f64(), x);
+    // This makes up for the part of x that was rounded away in the sum.
     let correction = divide_f64(subtract_f64(x, subtract_f64(sum, one_f64())), sum);
     let total = add_f64(log_f64(sum), select(correction, vec2u(), isnan_f64(correction)));
     return select(total, x, equal_u64(sum, one_f64()));
@@ -224,6 +232,7 @@ fn f32_to_f64(x: f32) -> vec2u {
         return select(infinity_f64(bits >> 31u), nan_f64(), isnan_f32(x));
     }
     let significand = widen_unsigned((bits & 0x7FFFFFu) | (u32(biased_exponent > 0) << 23u));
+    // 88 is the bias 127, plus the 23 fraction bits, minus the 62 of `Parts`.
     return pack_f64(bits >> 31u, max(biased_exponent, 1) - 88, significand);
 }
 

@@ -1,4 +1,5 @@
 // Emulates 64-bit integers, which many adapters lack. Each integer is a `vec2u` of its low and its high word.
+// WGSL's `select(a, b, condition)` returns `b` if the condition is true.
 
 fn widen_unsigned(x: u32) -> vec2u { return vec2u(x, 0u); }
 fn widen_signed(x: i32) -> vec2u { return vec2u(bitcast<u32>(x), bitcast<u32>(x >> 31u)); }
@@ -26,7 +27,7 @@ fn widening_multiply(x: u32, y: u32) -> vec2u {
 
 fn multiply_u64(x: vec2u, y: vec2u) -> vec2u { return widening_multiply(x.x, y.x) + vec2u(0u, x.x * y.y + x.y * y.x); }
 
-// In all shifts, n must be less than 64.
+// In all shifts, n must be less than 64. WGSL cannot shift by 32, so a shift by 32 - k is done in two steps.
 fn shift_left(x: vec2u, n: u32) -> vec2u {
     let k = n & 31u;
     return select(vec2u(x.x << k, (x.y << k) | ((x.x >> 1u) >> (31u - k))), vec2u(0u, x.x << k), n > 31u);

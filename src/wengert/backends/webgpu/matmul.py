@@ -1,8 +1,9 @@
 """Renders a float32 matrix product as a tiled shader.
 
-A workgroup is a square of threads that computes one tile of the result. The workgroup moves along the contracted axis,
-and copies a slab of each operand to shared memory before it multiplies the slabs. A long contracted axis is split among
-several workgroups ("split-K"), and a reduction then sums their partial products.
+A workgroup (a thread block, in CUDA's terms) is a square of threads that computes one tile of the result. The length of
+the contracted axis is the *depth*. The workgroup moves along that axis, and copies a thin slice (a *slab*) of each
+operand to shared memory before it multiplies the slabs. A long contracted axis is split among several workgroups
+("split-K"), and a reduction then sums their partial products.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def dispatches(step: MatmulStep, limits: Limits) -> Iterator[Dispatch]:
         total = Buffer(out.dtype, size) if step.accumulates else step.out.buffer
         sum_splits = Store(dense_access(total, (1, size)), load(dense_access(out, (splits, size))), "add")
         yield from nests.dispatches(LoopNest((splits, size), [sum_splits], frozenset([0])), limits)
-        if step.accumulates:
+        if step.accumulates:  # The product is added to the output's contents, instead of overwriting them.
             target, product = (dense_access(buffer, (size,)) for buffer in (step.out.buffer, total))
             yield from nests.dispatches(LoopNest((size,), [Store(target, load(target) + load(product))]), limits)
 
@@ -51,6 +52,7 @@ def _render_tiles(step: MatmulStep, out: Buffer, splits: int, limits: Limits) ->
     *batch_shape, m, n = step.shape
     k = step.depth
     batch_size = math.prod(batch_shape)
+    # Both are lists of (size, stride). For a convolution, several axes of `a` together make up its rows or its depth.
     a_row_axes, a_depth_axes = step.merged_axes or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
     split_depth = math.ceil(k / splits / _SIDE) * _SIDE
     thread_rows, thread_columns = (min(math.ceil(size / _SIDE), _MAX_THREAD_TILE) for size in (m, n))

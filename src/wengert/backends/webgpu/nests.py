@@ -1,4 +1,10 @@
-"""Renders loop nests as shaders. There are three kinds of nest: elementwise, scatter and reduction."""
+"""Renders loop nests as shaders. There are three kinds of nest: elementwise, scatter and reduction.
+
+A *loop nest* has one loop for each axis of its `shape`. Its body evaluates a graph of scalar expressions (its *nodes*),
+and writes the results with its `stores`. A store with a `combine` opcode reduces over the axes in `nest.reduced`. A
+store with a `dynamic_offset` is a scatter. A *dispatch* is one launch of a shader. Each buffer that a shader uses takes
+one or more *bindings*, of which a GPU allows only a few.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +27,14 @@ from wengert.compiler.kernels import (
 )
 from wengert.core.ir.scalar import Expr, rewrite, walk
 
-_TERMS_PER_THREAD = 64
+_TERMS_PER_THREAD = 64  # In a reduction, a thread ordinarily combines this many elements (*terms*) in a loop.
 _CHUNKS_WHEN_SATURATED = 16  # The chunks per result to aim for, if the results of a reduction alone saturate the GPU.
 _SATURATING_THREADS = 1 << 14  # This many threads keep a GPU busy.
 _MAX_REDUCTION_SIZE = 2**31 - 2**24  # With more terms or results, a 32-bit index could overflow.
 
 # Some drivers silently end a thread's loops after 65,535 iterations in total, including those in called functions.
 _ITERATION_BUDGET = 1 << 15
+# The software implementations of these opcodes contain loops, which count toward that limit.
 _OPCODES_WITH_LOOPS = ("divide", "fmod", "sqrt", "pow", "log", "log1p")
 _MAX_ITERATIONS_PER_OPCODE = 140
 
@@ -37,7 +44,7 @@ def dispatches(nest: LoopNest, limits: Limits) -> Iterator[Dispatch]:
     for part in _split_to_fit_bindings(nest, limits):
         if part.reduced:
             yield from _render_reduction(part, limits)
-        elif part.is_ordered:
+        elif part.is_ordered:  # Two iterations may write the same element.
             yield from _render_scatter(part, limits)
         else:
             yield _render_elementwise(part, limits)
@@ -58,7 +65,7 @@ def _split_to_fit_bindings(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]
     The stores are separated first. If that is not enough, subexpressions are computed into temporary buffers.
     """
     while _count_bindings(nest.accesses(), limits) >= limits.max_bindings:
-        if len(nest.stores) > 1 and nest.is_sole_writer:
+        if len(nest.stores) > 1 and nest.is_sole_writer:  # No other step writes this nest's buffers.
             for store in nest.stores:
                 reduced = nest.reduced if store.combine else frozenset()
                 yield from _split_to_fit_bindings(LoopNest(nest.shape, [store], reduced), limits)

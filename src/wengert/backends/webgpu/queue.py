@@ -1,4 +1,8 @@
-"""An open WebGPU adapter: its pool of buffers, its compiled shaders and its queue of dispatches."""
+"""An open WebGPU adapter: its pool of buffers, its compiled shaders and its queue of dispatches.
+
+An *adapter* is WebGPU's name for a GPU. A *dispatch* is one launch of a compiled shader (a *pipeline*) on a set of
+buffers (a *bind group*). A buffer that is too large for one binding is bound in several pieces, called *pages*.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +24,8 @@ from wengert.ops.gathering import BoundsCheck
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _MAX_POOL_BYTES = 1 << 30  # A larger pool of free buffers is emptied before a new buffer is created.
 _CACHE_SIZE = 4096  # The number of pipelines, and of bind groups, that are kept for reuse.
-# The failure record is three int64: the id of the first bounds check that failed, or 0 if none has, and the least and
-# the greatest index that the check saw.
+# A shader cannot raise, so it notes a bad index in the *failure record*. That buffer holds three int64: the id of the
+# first bounds check that failed, or 0 if none has, and the least and the greatest index that the check saw.
 FAILURE_WORDS = 6
 
 

@@ -19,6 +19,7 @@ def rewrite(op: Op, args: list[Value]) -> Value | None:
         if args[0].dtype.kind == "c":
             return complex_product(_real_matmul, *args)
         return None if _fits_matmul_shader(*args) else matmul_as_sum(*args)
+    # A `FoldedMatmul` is a convolution's product, whose left operand has several axes for its rows and its columns.
     if isinstance(op, FoldedMatmul) and (args[0].dtype != float32 or not all(x.size for x in args)):
         return matmul_as_sum(op.as_matrices(args[0]), args[1])
     if isinstance(op, Cumulative):

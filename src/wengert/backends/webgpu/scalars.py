@@ -2,6 +2,9 @@
 
 Every buffer is an array of 32-bit words. An element takes one word, or two if it has 64 bits. Integers of 8 or 16 bits
 are extended to 32 bits, both in memory and in variables. A 64-bit number is a `vec2u` of its low and its high word.
+
+WGSL is WebGPU's shading language, and values are passed around here as strings of WGSL. Its `select(a, b, condition)`
+returns `b` if the condition is true. The *library* is the set of helper functions in this package's `.wgsl` files.
 """
 
 from __future__ import annotations
@@ -58,8 +61,8 @@ def to_bits(x: str, dtype: DType) -> str:
 def constant(array: np.ndarray) -> str:
     """Return an expression for a scalar constant.
 
-    A 32-bit constant is added to `runtime_zero`, because the shader compiler rejects a constant expression that is
-    infinite or overflows.
+    A 32-bit constant is added to `runtime_zero`, a variable that every shader sets to 0 when it starts, because the
+    shader compiler rejects a constant expression that is infinite or overflows.
     """
     bits = [f"{word:#x}u" for word in to_words(array).tolist()]
     if array.dtype.kind == "b":

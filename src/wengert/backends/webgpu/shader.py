@@ -1,4 +1,8 @@
-"""Builds the WGSL source of one compute shader: its bindings, its index arithmetic and its scalar expressions."""
+"""Builds the WGSL source of one compute shader: its bindings, its index arithmetic and its scalar expressions.
+
+WGSL is WebGPU's shading language, and an *adapter* is WebGPU's name for a GPU. A shader sees each buffer as an array of
+32-bit *words*. A 64-bit number takes two words, and its variable is a `vec2u` whose `.x` is the low word.
+"""
 
 from __future__ import annotations
 
@@ -98,7 +102,10 @@ class Shader:
         return f"b{list(self.buffers).index(buffer)}"
 
     def position(self, access: Access, counters: Counters, dynamic_offset: str | None = None) -> str:
-        """Return the i32 position that `access` addresses, plus the int64 variable `dynamic_offset`."""
+        """Return the i32 position that `access` addresses, plus the int64 variable `dynamic_offset`.
+
+        An `Access` is a buffer with an offset and a stride for each loop. Positions count elements, not words.
+        """
         terms = [f"i32({access.offset})"]
         terms += [f"{name} * {access.strides[axis]}" for axis, name in counters.items() if access.strides[axis]]
         if dynamic_offset:
@@ -138,6 +145,7 @@ class Shader:
     def _render_node(self, node: Expr, args: list[str], counters: Counters) -> str:
         if isinstance(node.detail, bytes):  # A constant.
             return scalars.constant(np.frombuffer(node.detail, node.dtype).reshape(()))
+        # The node loads an element, or else stands for the element's position, as an int64.
         if (access := access_of(node)) is not None:
             position = self.position(access, counters, *args)
             return self.load(access.buffer, position) if node.opcode == "load" else f"widen_signed({position})"
@@ -174,8 +182,9 @@ class Shader:
         """Finish the shader, and return its launch on `groups` workgroups."""
         bindings = sum(map(self.limits.page_count, self.buffers))
         if bindings > self.limits.max_bindings:
+            page_mib = 4 * self.limits.page_words // 2**20
             raise MemoryError(
-                f"a kernel needs {bindings} bindings of {self.limits.page_words >> 18} MiB, but this adapter allows "
+                f"a kernel needs {bindings} bindings of {page_mib} MiB, but this adapter allows "
                 f"{self.limits.max_bindings}; use smaller tensors"
             )
         # The grid of workgroups has two dimensions, and may be slightly too large. Its z coordinate is always zero,
@@ -191,4 +200,5 @@ class Shader:
             f"if group >= {groups} {{ return; }}",
         ]
         source = "\n".join([*self._declare_buffers(), *self.declarations, *prologue, *self.lines, "}"])
+        # `link` adds the helper functions that the source calls, from the `.wgsl` files.
         return Dispatch(link(source), self.buffers, groups)

@@ -1,4 +1,8 @@
-"""Renders an argsort as a stable merge sort, in which each element finds its merged position by binary search."""
+"""Renders an argsort as a stable merge sort, in which each element finds its merged position by binary search.
+
+A *dispatch* is one launch of a shader. The code passes WGSL expressions around as strings. The keys and the indices are
+int64, which a shader holds as a pair of 32-bit words whose `.x` is the low word.
+"""
 
 from __future__ import annotations
 

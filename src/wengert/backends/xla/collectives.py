@@ -1,4 +1,10 @@
-"""Rules that render the exchanges between the devices of a mesh as collectives over groups of replicas."""
+"""Rules that render the exchanges between the devices of a mesh as collectives over groups of replicas.
+
+A *mesh* is a grid of devices that each run one *replica* of the program. An `Exchange` is an op that communicates along
+one axis of the mesh, and a device's *rank* is its index along that axis. Each `render_` function writes one op as
+StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the writer, and applying an ordinary op to it
+writes that op too.
+"""
 
 from __future__ import annotations
 

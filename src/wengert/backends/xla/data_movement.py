@@ -1,4 +1,12 @@
-"""Rules for the ops that only move elements: reshapes, slices, sliding windows, gather and scatter."""
+"""Rules for the ops that only move elements: reshapes, slices, sliding windows, gather and scatter.
+
+Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the
+writer, and applying an ordinary op to it writes that op too.
+
+A `Window` is a basic index into an array, with an int or a range for each axis. `Slice` reads a window, `Update`
+overwrites a window, and `Assemble` adds several parts into their windows of an array of zeros. The op `Windows` is
+unrelated: it lists the sliding windows of a convolution. A gather or a scatter indexes the first `op.count` axes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Presents the devices of XLA's PJRT clients as wengert devices."""
+"""Presents the devices of PJRT, XLA's runtime, as wengert devices. PJRT has one *client* for each platform."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ class XLA(Accelerator):
         return isinstance(other, XLA) and other._pjrt_device.client is self._pjrt_device.client
 
     def _receive(self, x: Value) -> Value:
+        """Return `x` on this device. Between devices of one client, the copy does not go through NumPy."""
         if isinstance(x, DeviceArray) and x.device is not self and self._shares_client(x.device):
             return DeviceArray(self, self._copy_to_buffer(buffer_of(x, type_of(x)).array), type_of(x))
         return super()._receive(x)
@@ -57,10 +58,12 @@ class XLA(Accelerator):
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
         program = expand_composites(program)
         if find_host_op(program, replicated=False) is not None:
+            # XLA cannot compile some op, such as a callback, so Python runs that op between compiled parts.
             return StagedExecutable(self, program)
         return XLAExecutable(self, program, updates, (self._pjrt_device,))
 
     def _compile_for_mesh(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Executable | None:
+        """Compile one executable for a whole grid of devices, or return None if each device needs its own."""
         assert isinstance(mesh, Mesh)
         program = expand_composites(program)
         if not all(map(self._shares_client, mesh.members)) or find_host_op(program, replicated=True) is not None:

@@ -1,4 +1,4 @@
-"""Finds XLA's devices, after checking that `pjrt` is known to work with the installed version of JAX."""
+"""Finds XLA's devices, after checking that `pjrt.py`, which calls JAX's unstable APIs, supports the installed JAX."""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Compiles a program as one XLA executable, for one device or replicated over a mesh, and runs it."""
+"""Compiles a program as one XLA executable, for one device or replicated over a mesh, and runs it.
+
+A *mesh* is a grid of devices that each run one replica of the program. PJRT is XLA's runtime, which owns the devices'
+memory. `updates` maps the position of an output to that of the input which the output replaces, as a new weight
+replaces the old weight. Such an input may be donated.
+"""
 
 from __future__ import annotations
 
@@ -84,6 +89,7 @@ class XLAExecutable(Executable):
             self.execute = pjrt.compile_module(text, pjrt_devices)
             self.constants = [
                 [pjrt.copy_to(array, target) for target in pjrt_devices]
+                # Large constants are not in the text. They are passed as extra parameters in each call.
                 for array, _ in renderer.hoisted_constants.values()
             ]
 
@@ -96,7 +102,8 @@ class XLAExecutable(Executable):
         return list(map(self._to_device_array, self._run(buffers, donated), self.output_types))
 
     def _to_device_array(self, buffers: _Shards, type: ArrayType) -> Value:
-        if not (members := self.device._members):
+        members = self.device._members  # Only a mesh has members.
+        if not members:
             return DeviceArray(self.device, buffers[0], type)
         shards = tuple(DeviceArray(member, buffer, type) for member, buffer in zip(members, buffers, strict=True))
         return DeviceArray(self.device, shards, type)
@@ -112,7 +119,7 @@ class XLAExecutable(Executable):
                 if old not in donated:
                     args[old] = list(map(pjrt.copy_to, args[old], self.pjrt_devices))
             if donated:
-                interrupts.start_deferring()
+                interrupts.start_deferring()  # Ctrl-C must wait, because the run destroys the donated inputs.
             output_arrays = self.execute([*args, *self.constants])
             if self.updates and not self.has_run:
                 for array in output_arrays[next(iter(self.updates))]:

@@ -1,7 +1,8 @@
 """Runs a program that contains ops which XLA cannot compile, such as callbacks and most of LAPACK.
 
 The program is partitioned at those ops. Each run of equations between them is compiled as an executable of its own,
-and Python calls the executables and the host ops in turn.
+and Python calls the executables and the host ops in turn. Each of these parts is a *stage*. An *atom* is a variable or
+a literal of the program.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFun
 
         def run_loop_in_python(inputs: Sequence[Value]) -> list[Value]:
             state = list(inputs)
-            while concretize(state[0]):
+            while concretize(state[0]):  # The first carry is the loop's condition.
                 state[: op.num_carry] = body(state)
             return state[: op.num_carry]
 

@@ -1,4 +1,8 @@
-"""Defines the functions of C's math library that StableHLO lacks, as expressions in the opcodes that it has."""
+"""Defines the functions of C's math library that StableHLO lacks, as expressions in the opcodes that it has.
+
+Nothing is computed here. Each function builds an `Expr`, a graph of scalar operations: `call(opcode, ...)` and Python's
+operators add a node, and `select(condition, a, b)` is `where`.
+"""
 
 from __future__ import annotations
 
@@ -112,6 +116,7 @@ def _make_complex(x: Expr, y: Expr) -> Expr:
 
 def _complex_sqrt(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """On the negative real axis, the sign of the zero in `y` chooses the side of the branch cut."""
+    # The prefix selects StableHLO's own op. A plain `sqrt` would be expanded into this function again.
     a, b = _split_complex(call("stablehlo.sqrt", _make_complex(x, abs(y))))
     return a, copysign(b, y)
 

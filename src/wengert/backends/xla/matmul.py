@@ -1,4 +1,9 @@
-"""Rules for matrix products and convolutions, which XLA hands to the tuned kernels of hardware vendors."""
+"""Rules for matrix products and convolutions, which XLA hands to the tuned kernels of hardware vendors.
+
+Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the
+writer, and applying an ordinary op to it writes that op too. Its `producer` is the StableHLO op that computes the
+value.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +83,8 @@ def render_matmul(op: Matmul, a: Hlo, b: Hlo) -> Value:
     )
 
 
-# Convolutions
+# Convolutions. A convolution relates an image, a weight and an output, each with a first axis for the groups.
+# `Convolve` computes the array that its `result_role` names from the other two, so the same op also gives both vjps.
 
 
 class _ConvolutionAxis(NamedTuple):
@@ -91,7 +97,10 @@ class _ConvolutionAxis(NamedTuple):
 
 
 def _convolution_axis(axis: WindowDimension, result_role: int) -> _ConvolutionAxis:
-    """Return the attributes with which a plain convolution computes the output, or either of its transposes."""
+    """Return the attributes with which a plain convolution computes the output, or either of its transposes.
+
+    `axis.before` and `axis.after` are the padding, and `axis.span` is the length of the window with its dilation.
+    """
     dilated_output_size = (axis.output_size - 1) * axis.stride + 1
     if result_role == IMAGE:
         padding = axis.span - 1 - axis.before, axis.size + axis.before - dilated_output_size

@@ -1,4 +1,4 @@
-"""Wraps JAX's PJRT clients, which compile StableHLO and own the devices' memory.
+"""Wraps JAX's clients of PJRT, XLA's runtime, which compile StableHLO and own the devices' memory.
 
 No other module imports JAX. These APIs are not stable, so `discovery` checks the installed version first.
 """

@@ -1,4 +1,9 @@
-"""Rules for reductions, cumulative reductions, argmax and argmin, sorting and iota."""
+"""Rules for reductions, cumulative reductions, argmax and argmin, sorting and iota.
+
+Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the
+writer, and applying an ordinary op to it writes that op too. A *region* is a nested block of code, such as the function
+that a reduction applies. `combine` is the name of the elementwise op that merges two elements, such as "add".
+"""
 
 from __future__ import annotations
 
@@ -48,6 +53,7 @@ def _emit_reduce(x: Hlo, axes: tuple[int, ...], combine: str) -> Value:
 
 
 def render_reduction(op: Reduction, x: Hlo) -> Value:
+    # This is the maximum or minimum of a product: `x.producer` is the StableHLO op that computes `x`.
     if op.combine != "add" and x.producer.opcode == "multiply" and is_inexact(x.dtype):
         # In `x - max(x)` a fused multiply-add would use the unrounded product. XLA's own barrier does not stop that.
         x = x.level.replace_later_uses(x, hide_from_simplifier(x))

@@ -3,6 +3,10 @@
 `Renderer` is an interpreter level, and rendering a program is replaying it on `Hlo` tracers. So the rule for an op may
 either write StableHLO or call other ops. This module holds the tables of rules, and the rules for control flow and for
 bounds checks.
+
+An `Hlo` stands for one value of the StableHLO code. An *exchange* is an op that communicates between ranks, and a
+*mesh* is a grid of devices that all run the same program. A `Routine` is a LAPACK or FFT call, and a `Custom` is a call
+of a function with custom derivative rules.
 """
 
 from __future__ import annotations
@@ -92,7 +96,7 @@ def needs_host(op: Operation, replicated: bool) -> bool:
     if isinstance(op, exchange.Exchange):
         return not (replicated and isinstance(op.world, MeshAxis))
     if isinstance(op, Solve):
-        return op.form == "full"
+        return op.form == "full"  # StableHLO solves only triangular systems.
     return isinstance(op, Routine | Effect) and _find_rule(op, _MULTI_OUTPUT_RULES) is None
 
 
@@ -246,7 +250,7 @@ class Renderer(Writer):
                 continues = state[-1] < trip_count
                 stops_on_failure = op.can_fail
             else:
-                # IREE's compiler crashes on a condition that returns the carried flag itself.
+                # IREE's compiler crashes on a condition that returns the carried flag, `state[0]`, itself.
                 continues = equal(cast(state[0], int32), 1)
                 stops_on_failure = self.can_fail  # After any earlier failure, this loop might never end.
             return [continues & ~self.has_failed(_communicating_worlds(op)) if stops_on_failure else continues]

@@ -2,6 +2,9 @@
 
 XLA's algebraic simplifier treats floats as real numbers, which changes results. This module also hides operands from
 the simplifier where that would happen.
+
+An `Expr` is a node of a scalar expression. An `Hlo` is a tracer for a value of the StableHLO code, and its `producer`
+is the StableHLO op that computes the value.
 """
 
 from __future__ import annotations

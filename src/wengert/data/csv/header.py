@@ -61,6 +61,7 @@ def field_too_long_error(path: Path, line: int) -> ValueError:
 
 
 def _has_number(fields: Sequence[str]) -> bool:
+    """Return whether any field is a number, with either a decimal point or a decimal comma."""
     return any(map(number_readings, fields))
 
 

@@ -74,6 +74,7 @@ class CsvReader:
         all_may_be_empty = all(name in self.defaults or convert is str for name, convert in columns.items())
         rows = _drop_spacer_rows(rows, width, bool(self.defaults), all_may_be_empty)
 
+        # The decimal mark is a point or a comma. It is inferred from a sample of the first rows.
         numbers = NumberParser(self.decimal, usual_mark="," if header.delimiter == ";" else ".")
         sample = _take_limited(rows, _DECIMAL_MARK_SEARCH_ROWS, _row_characters)
         numeric_indices = [indices[name] for name, convert in columns.items() if convert in (int, float)]
@@ -100,7 +101,7 @@ class CsvReader:
             for name, index, convert in wanted_fields:
                 field = fields[index]
                 if self.defaults and name in self.defaults and _takes_default(field, columns[name]):
-                    row[name] = snapshot(self.defaults[name])
+                    row[name] = snapshot(self.defaults[name])  # Each row gets its own copy of a mutable default.
                     continue
                 try:
                     row[name] = convert(field)

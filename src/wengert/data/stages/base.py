@@ -6,6 +6,10 @@ stage can start at any position. So an iterator is restored from its seeds and i
 
 While the elements are rows of arrays in memory, the stages yield row indices instead of rows. Shuffling then moves
 only integers, and `batch` gathers all rows of a batch at once.
+
+Datasets that derive from a common dataset are *branches*. They are *aligned* if their n-th elements come from the same
+element of the common dataset. A shuffle's *first order* is its order in the first epoch. A *rank* is one process of a
+distributed job.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The transformation behind `batch` and `padded_batch`."""
+"""The transformation behind `batch` and `padded_batch`.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +34,9 @@ class BatchStage(Stage):
         self.min_size = batch_size if drop_remainder else 1
         self.collate = collate
         self.collates_indices = collates_indices
-        self.columns = None
+        self.columns = None  # This stage yields batches, not indices of rows in memory.
         self.length = self.output_length(input.length)
+        # The map gives each element's position in a shuffle upstream, which keeps a train/test split from leaking.
         if input.position_map is not None:
             self.position_map = input.position_map.grouped(batch_size)
 
@@ -43,6 +49,7 @@ class BatchStage(Stage):
         return (input_length + self.batch_size - self.min_size) // self.batch_size
 
     def elements(self, epoch: Epoch, start: int) -> Elements:
+        # If the input's elements are row indices, `values` replaces them with the rows.
         read = self.input.elements if self.collates_indices else self.input.values
         groups = in_groups(read(epoch, start * self.batch_size), self.batch_size)
         return (self.collate(group) for group in groups if len(group) >= self.min_size)

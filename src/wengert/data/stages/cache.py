@@ -1,4 +1,10 @@
-"""The `cache` transformation."""
+"""The `cache` transformation.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on. A `FunctionStage` calls a user's function, and has a seed for that function's random draws. A
+*rank* is one process of a distributed job.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +34,7 @@ class CacheStage(Stage):
 
     def __init__(self, input: Stage) -> None:
         super().__init__(input)
-        self.position_map = None  # Every epoch has the same order, so a split downstream cannot leak.
+        self.position_map = None  # Every epoch has the same order, so a later train/test split cannot leak.
         self.function_seeds: Sequence[int] = ()
         self.stored: dict[tuple[int, ...], list[Tree]] = {}
         self.is_same_on_all_ranks = False
@@ -40,7 +46,7 @@ class CacheStage(Stage):
         must_match_ranks = epoch.is_sharded and job.world.size > 1
         stored = self.stored.get(seeds)
         if stored is not None and (self.is_same_on_all_ranks or not must_match_ranks):
-            return map(snapshot, stored[start:])
+            return map(snapshot, stored[start:])  # These are copies, because the reader may write to them.
         elements = self.input.elements(epoch.as_first()._replace(is_sharded=must_match_ranks), 0)
         return itertools.islice(self._fill(elements, seeds, must_match_ranks), start, None)
 

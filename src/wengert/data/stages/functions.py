@@ -1,4 +1,9 @@
-"""The transformations that call a user's function, `map` and `filter`, and the random streams of such functions."""
+"""The transformations that call a user's function, `map` and `filter`, and the random streams of such functions.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,8 @@ class FunctionStage(Stage):
     def __init__(self, input: Stage | None, function_key: object) -> None:
         super().__init__(input)
         self.function_key = function_key
-        self.columns = None
+        self.columns = None  # This stage yields the elements themselves, not indices of rows in memory.
+        # In a distributed job, each rank (process) draws its own numbers, unless a `shard` follows this stage.
         self.per_rank_stream = LocalStream()
         self.shared_stream = LocalStream(is_shared=True)
         self.seed_index = len(self.find_all(FunctionStage)) - 1
@@ -61,7 +67,7 @@ class PerElementStage(FunctionStage):
         """Yield each element of the input together with the function's result for it."""
         # This is a generator, and not the built-in `map`, so that a `StopIteration` from the function is an error and
         # does not silently end the epoch.
-        epoch = epoch.for_stage(self)
+        epoch = epoch.for_stage(self)  # This is the first epoch if the stage must stay aligned with a cache.
         stream, seed = self.stream_and_seed(epoch)
         for position, element in enumerate(self.input.values(epoch, start), start):
             yield element, stream.call(seed + position, self.f, element)
@@ -79,6 +85,7 @@ class FilterStage(PerElementStage):
         super().__init__(input, predicate, function_key)
         self.length = None
         if input.position_map is not None:
+            # An element's position in the shuffle upstream is unknown from here on, so a train/test split is refused.
             self.position_map = input.position_map.made_inexact()
 
     def position_settings(self) -> tuple[object, ...]:

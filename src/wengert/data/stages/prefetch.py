@@ -1,4 +1,10 @@
-"""The `prefetch` transformation, which computes elements ahead in a background thread."""
+"""The `prefetch` transformation, which computes elements ahead in a background thread.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on. A stage calls `epoch.report` to tell the iterator about its progress, which a checkpoint may then
+store.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ class PrefetchStage(Stage):
     def __init__(self, input: Stage, buffer_size: int) -> None:
         super().__init__(input)
         self.buffer_size = buffer_size
-        self.columns = None
+        self.columns = None  # This stage yields the elements themselves, not indices of rows in memory.
 
     def elements(self, epoch: Epoch, start: int) -> Elements:
         # A report from upstream is held back until the element that caused it is consumed. Otherwise the iterator's
@@ -49,6 +55,7 @@ def _read_in_thread(elements: Elements, buffer_size: int) -> Elements:
     ready: queue.SimpleQueue[tuple[Tree] | BaseException | None] = queue.SimpleQueue()
     free_slots = threading.Semaphore(buffer_size - 1)
     is_dropped = threading.Event()
+    # The thread inherits the caller's `no_grad` setting and default dtype.
     caller_mode = thread_state.frame.mode
     mode = Mode(recording=caller_mode.recording, default_float=caller_mode.default_float)
 

@@ -1,4 +1,12 @@
-"""The `repeat` transformation."""
+"""The `repeat` transformation.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on.
+
+A `position_map` maps a stage's elements to their positions in a shuffle upstream, so that a train/test split made with
+`take` and `skip` can be kept from leaking. The map is *inexact* if those positions cannot be computed.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +66,7 @@ class RepeatStage(Stage):
     def elements(self, epoch: Epoch, start: int) -> Elements:
         if self.length == 0:
             return iter(())
-        epoch = epoch.for_stage(self)
+        epoch = epoch.for_stage(self)  # This is the first epoch if the stage must stay aligned with a cache.
         if self.repetition_length is None:
             return itertools.islice(self._repeat_from(epoch, 0, 0), start, None)
         return self._repeat_from(epoch, *self.locate(start))

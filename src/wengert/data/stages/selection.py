@@ -1,4 +1,14 @@
-"""The transformations that select elements by their position: `take`, `skip` and `shard`."""
+"""The transformations that select elements by their position: `take`, `skip` and `shard`.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on.
+
+After a shuffle, two selections with no position in common are the parts of a train/test *split*, and must not trade
+elements in later epochs. So each selection files a `split_record` in the shuffle's `position_map`. A part's *pool* is
+its range of positions in the *first order*, the shuffle's order in its first epoch. A *rank* is one process of a
+distributed job.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""The `shuffle` transformation."""
+"""The `shuffle` transformation.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on.
+
+The *first order* is a shuffle's order in its first epoch. If `take` and `skip`, or several `shard` calls, divide the
+shuffled elements into the *parts* of a train/test split, then later epochs must not move an element to another part.
+`position_map` records those selections (see `splits.py`). `epoch.pool` is the range of positions in the first order
+that belongs to the part being read. A shard's *period* is the distance between the positions that it selects.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +29,8 @@ class ShuffleStage(Stage):
         buffer_size: The number of elements that each output is drawn from. None means all elements.
         reshuffles: Whether each epoch has a new order.
         epochs_begun: The number of orders that have been handed to iterators so far.
-        latest_readers: The keys of the branches that have begun an epoch in the latest order. See `branches.py`.
+        latest_readers: The keys of the derived datasets (*branches*) that have begun an epoch in the latest order. A
+            new order begins when one of them is read again. See `branches.py`.
     """
 
     def __init__(self, input: Stage, buffer_size: int | None, seed: int, reshuffles: bool) -> None:
@@ -53,9 +64,10 @@ class ShuffleStage(Stage):
         """Return the numbers that, together with the seed, determine the order in `epoch`."""
         if not self.reshuffles:
             return ()
-        if epoch.ignored_repetitions is not None:
+        if epoch.ignored_repetitions is not None:  # A stage downstream has asked for the first order.
             return 0, *epoch.repetitions[epoch.ignored_repetitions :]
         _, earlier_epochs = epoch.shuffles[self]
+        # `repetitions` has the index of the current pass of each `repeat` downstream.
         return earlier_epochs, *epoch.repetitions
 
     def describe_order(self, epoch: Epoch) -> str:
@@ -69,7 +81,7 @@ class ShuffleStage(Stage):
         return description
 
     def elements(self, epoch: Epoch, start: int) -> Elements:
-        epoch = epoch.for_stage(self)
+        epoch = epoch.for_stage(self)  # This is the first epoch if the stage must stay aligned with a cache.
         is_split = epoch.pool != ALL_POSITIONS or (epoch.is_sharded and self.split_periods)
         shuffled = self._shuffle_within_parts(epoch) if is_split else self._shuffle_freely(epoch)
         return itertools.islice(shuffled, start, None)

@@ -1,4 +1,9 @@
-"""The stages that a dataset starts with: arrays in memory, files, or a user's generator."""
+"""The stages that a dataset starts with: arrays in memory, files, or a user's generator.
+
+A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
+pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+position `start` on. A *rank* is one process of a distributed job.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +71,7 @@ class GeneratorSource(FunctionStage):
         self.exhausted: Iterable[object] | None = None  # the iterator that the latest complete epoch used up
 
     def elements(self, epoch: Epoch, start: int) -> Elements:
-        epoch = epoch.for_stage(self)
+        epoch = epoch.for_stage(self)  # This is the first epoch if the stage must stay aligned with a cache.
         if thread_state.frame.parent is not None:
             # Inside a transform, seeds and elements may be tracers, so there is no seeding and no checksum.
             elements = self._run_generator(epoch._replace(shard_location=""))
@@ -75,6 +80,7 @@ class GeneratorSource(FunctionStage):
         return snapshot_each(itertools.islice(elements, start, None), "from_generator")
 
     def _run_seeded_and_checked(self, epoch: Epoch) -> Elements:
+        """Give the generator its own random stream, and check that a resumed epoch replays the same elements."""
         if epoch.function_seeds[0]:
             stream, seed = self.stream_and_seed(epoch)
             elements = stream.iterate(seed, lambda: self._run_generator(epoch))
@@ -86,6 +92,7 @@ class GeneratorSource(FunctionStage):
 
     def _run_generator(self, epoch: Epoch) -> Elements:
         iterable = self.generate()
+        # `shard_location` is set if a `shard` downstream divides the elements among the ranks, whose orders must agree.
         elements = self.with_order_check(iterable, epoch, None)
         if epoch.shard_location and isinstance(iterable, list | tuple | np.ndarray):
             elements = list(elements)  # This reports the order at once, so the ranks compare it before the first step.
