@@ -12,7 +12,7 @@ import numpy as np
 import wengert as wg
 from wengert.backends.cpu import instructions, processors, toolchain
 from wengert.backends.cpu.builder import INT, POINTER, Function, StackSlot, vector
-from wengert.backends.cpu.runtime import Command, encode_commands, make_runner, runtime
+from wengert.backends.cpu.runtime import Command, CommandTable, make_runner, runtime
 
 LANES, CHAINS, ROUNDS, TASKS = toolchain.host_target().vector_bytes // 4, 12, 200_000, 16 * processors.max_threads()
 LINE = vector("float", 16)
@@ -22,7 +22,7 @@ def launch(f, *arrays):
     library = toolchain.load([f])
     runtime().start_workers()
     run = make_runner(
-        encode_commands([Command(library[f.name], TASKS, [(n + 1, 0) for n in range(len(arrays))])], True, 0), []
+        CommandTable([Command(library[f.name], TASKS, [(n + 1, 0) for n in range(len(arrays))])], True, 0).encode(), []
     )
     return lambda: (library, run(arrays))
 

@@ -77,8 +77,8 @@ def main(vector_bytes, registers, first, programs):
     toolchain.host_target, memory.assign_offsets = lambda: target, assign_guarded_offsets
     executable.array_factory, executable.make_runner, eager.make_runner = array_factory, make_runner, make_runner
     eager.array_factory = lambda type: partial(allocate_guarded, *type)
-    address = executable.CPUExecutable._constant_argument
-    executable.CPUExecutable._constant_argument = lambda self, data: address(self, guarded_copy(data))
+    address = executable.CPUProgram._constant_argument
+    executable.CPUProgram._constant_argument = lambda self, data: address(self, guarded_copy(data))
     for seed in range(first, first + programs):
         side = ("after", "after", "before")[seed % 3]
         f, args = random_program(seed)

@@ -15,10 +15,13 @@ from wengert.core import dlpack
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
 from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, as_dtype, is_inexact
 from wengert.core.shapes import Ints, as_int, as_shape, as_unbounded_int, broadcasts_to, checked_shape
+from wengert.core.sizes.numbers import Size, is_symbolic, pin
+from wengert.core.sizes.ranges import count_steps
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, real, where
 from wengert.tensors.cell import share_memory
 from wengert.tensors.conversion_checks import check_conversion
@@ -154,7 +157,7 @@ def _full(
     if not broadcasts_to(value.shape, sizes):
         raise ValueError(f"{caller}: a fill_value of shape {value.shape} does not broadcast to shape {sizes}")
     value = place_as_requested(value, device, caller)
-    if not isinstance(value, np.ndarray):  # it is traced, or on a device
+    if not isinstance(value, np.ndarray) or is_symbolic(sizes):  # NumPy cannot make the array.
         value = broadcast(ew.positive(value), sizes)
     elif any(value.tobytes()):
         value = np.full(sizes, value)
@@ -259,7 +262,9 @@ def _as_finite_number(x: object, caller: str, argument: str) -> float:
     """Return an argument of `arange` as a Python number."""
     if isinstance(x, Tensor):
         check_conversion(x, caller)
-        return only_element(x, caller)
+        return x._as_size() if x.dtype.kind in "iu" and not x.shape else only_element(x, caller)
+    if isinstance(x, Size):
+        return x
     if not isinstance(x, int | float | np.integer | np.floating) or not math.isfinite(x):
         error = ValueError if isinstance(x, float) else TypeError
         raise error(f"{caller}: {argument} must be a finite number, not {x!r}")
@@ -295,11 +300,15 @@ def arange(
     step = _as_finite_number(step, "arange", "step")
     if step == 0:
         raise ValueError("arange: step must not be zero")
+    target_dtype = _optional_dtype(dtype, "arange") or result_dtype("arange", (start, stop, step))
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and is_symbolic((start, stop)):
+        values = ew.add(ew.multiply(iota((count_steps(start, stop, pin(step)),)), step), start)
+        return _new_tensor("arange", cast(values, target_dtype), device, requires_grad)
+    start, stop, step = map(pin, (start, stop, step))
     count = (stop - start) / step
     if not math.isfinite(count):
         raise ValueError(f"arange: the number of elements from {start} to {stop} in steps of {step} is not finite")
     checked_shape((max(int(count), 0),), "arange")
-    target_dtype = _optional_dtype(dtype, "arange") or result_dtype("arange", (start, stop, step))
     return _new_tensor("arange", cast(np.arange(start, stop, step), target_dtype), device, requires_grad)
 
 

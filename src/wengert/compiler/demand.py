@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from wengert.core.ir.analysis import last_uses
 from wengert.core.ir.program import Atom, Program, variables_in
+from wengert.core.sizes.numbers import estimate
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import FoldedMatmul, Windows
@@ -63,7 +64,9 @@ def analyze_demand(program: Program) -> Demand:
             strided.update(variables_in(equation.args[:1]))
 
         result_sites = use_sites.pop(result, {})
-        repeats_work = sum(result_sites.values()) > result.type.size and not is_view  # A view computes nothing.
+        repeats_work = (
+            estimate(sum(result_sites.values())) > estimate(result.type.size) and not is_view
+        )  # A view computes nothing.
         if repeats_work or len(result_sites) > _MAX_USE_SITES:
             recomputed.add(result)
 

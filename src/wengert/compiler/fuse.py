@@ -30,6 +30,7 @@ from wengert.compiler.kernels import (
 )
 from wengert.core.ir.scalar import Expr, rewrite
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import bounds, estimate, exact_quotient, is_symbolic, provably_at_most
 
 _MAX_MERGE_DISTANCE = 12  # A nest moves up by at most this many steps to join another nest.
 _MAX_NODES_PER_NEST = 200
@@ -150,7 +151,7 @@ def _simplify_loops(nest: LoopNest) -> LoopNest:
         previous = axis
 
     def count_noncontiguous(axis: int) -> int:
-        return sum(abs(access.strides[axis]) > 1 for access in accesses + nest.writes())  # Stores count twice.
+        return sum(estimate(access.strides[axis]) > 1 for access in accesses + nest.writes())  # Stores count twice.
 
     axes = list(extents)
     if axes and not nest.is_ordered:
@@ -182,8 +183,12 @@ def _make_private_buffers_local(kernel: Kernel, user_counts: Counter[Buffer]) ->
     """Keep only one row of each buffer that no other step uses, for as many buffers as fit in cache."""
     rows = kernel.nests[0].shape[0]
     for buffer in [access.buffer for access in kernel.writes() if user_counts[access.buffer] == 1]:
-        if sum(local.nbytes for local in (*kernel.locals, buffer)) <= _MAX_ROW_BYTES * rows:
-            kernel.locals[buffer] = buffer.size // rows
+        row_size = exact_quotient(buffer.size, rows)
+        if row_size is None or is_symbolic([row_size]):  # The row must fit in a stack buffer of a fixed size.
+            continue
+        row_sizes = kernel.locals | {buffer: row_size}
+        if sum(size * local.dtype.itemsize for local, size in row_sizes.items()) <= _MAX_ROW_BYTES:
+            kernel.locals[buffer] = row_size
 
 
 def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:
@@ -196,12 +201,13 @@ def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:
     if first.reduced != {1} or len(first.shape) != 2:
         return None
     rows, row_length = first.shape
-    if 8 * row_length > _MAX_ROW_BYTES or len(kernel.nests) >= _MAX_NESTS_PER_KERNEL:  # At up to 8 bytes an element.
+    least_row_bytes = 8 * bounds(row_length)[0]  # At up to 8 bytes an element.
+    if least_row_bytes > _MAX_ROW_BYTES or len(kernel.nests) >= _MAX_NESTS_PER_KERNEL:
         return None
     if not (first.is_sole_writer and nest.is_sole_writer) or not nest.shape or 0 in nest.reduced:
         return None
-    if len(nest.shape) == 1 and nest.size > rows and nest.size % rows == 0:  # Split a collapsed loop again.
-        length = nest.size // rows
+    length = exact_quotient(nest.size, rows)
+    if len(nest.shape) == 1 and length is not None and length != 1:  # Split a collapsed loop again.
         nest = nest.reindexed(
             (rows, length), (), lambda access: access.with_strides([access.strides[0] * length, *access.strides])
         )
@@ -217,5 +223,8 @@ def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:
 def _stays_in_row(access: Access, nest: LoopNest) -> bool:
     """Return whether iteration `i` of the nest's first loop touches only row `i` of the buffer."""
     row_size, *inner_strides = access.strides
-    lowest, highest = index_range(access.offset, inner_strides, nest.shape[1:])
-    return row_size * nest.shape[0] == access.buffer.size and lowest >= 0 and highest < row_size
+    reach = index_range(access.offset, inner_strides, nest.shape[1:])
+    if reach is None or row_size * nest.shape[0] != access.buffer.size:
+        return False
+    lowest, highest = reach
+    return provably_at_most(0, lowest) and provably_at_most(highest, row_size - 1)

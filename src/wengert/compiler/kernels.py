@@ -7,7 +7,11 @@ This IR adds two opcodes to the scalar expressions. Both have an `Access` as the
 
 - `load` reads the element that the access addresses. If it has an operand, that operand is a *dynamic offset*: a number
   of elements that is computed at run time and added to the element's position. This is how a gather is expressed.
-- `position` is the position that the access computes, as an int64. It expresses `arange` and loop counters.
+- `position` is the position that the access computes, as an int64. It expresses `arange`, loop counters and
+  the values of symbolic sizes.
+
+Any extent, offset or stride may be a symbolic `Size`, whose symbols are abstract. `==` then means "provably equal", and
+a pass must be right for every value, including extents of 0 and 1. Choices that affect only speed use `estimate`.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ from wengert.core.ir.analysis import Dataflow
 from wengert.core.ir.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape, row_major_strides
+from wengert.core.sizes.numbers import exact_quotient, provably_at_most
 from wengert.core.values import ArrayType
 from wengert.ops.gathering import BoundsCheck
 from wengert.utils.locks import CachedProperty
@@ -79,14 +84,19 @@ def dense_access(buffer: Buffer, shape: Shape) -> Access:
     return Access(buffer, 0, tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))
 
 
-def index_range(offset: int, strides: Sequence[int], shape: Shape) -> tuple[int, int]:
-    """Return the lowest and the highest position that loops over a nonempty `shape` reach from `offset`."""
+def index_range(offset: int, strides: Sequence[int], shape: Shape) -> tuple[int, int] | None:
+    """Return the lowest and the highest position that loops over a nonempty `shape` reach from `offset`.
+
+    Return None if the sign of a symbolic stride is not known.
+    """
     lowest = highest = offset
     for stride, size in zip(strides, shape, strict=True):
-        if stride < 0:
+        if provably_at_most(0, stride):
+            highest += stride * (size - 1)
+        elif provably_at_most(stride, 0):
             lowest += stride * (size - 1)
         else:
-            highest += stride * (size - 1)
+            return None
     return lowest, highest
 
 
@@ -94,7 +104,7 @@ def collapse_axes(shape: Shape, strides: Sequence[int]) -> Axes:
     """Return the fewest axes that visit the same elements in the same order."""
     axes: Axes = []
     for size, stride in zip(shape, strides, strict=True):
-        if size <= 1:
+        if size in (0, 1):
             continue
         if axes and axes[-1][1] == size * stride:
             size *= axes.pop()[0]
@@ -111,11 +121,12 @@ def _reshaped_strides(strides: tuple[int, ...], old_shape: Shape, new_shape: Sha
             new_strides.append(0)
             continue
         axis_size, stride = axes.pop()
-        if axis_size % size:
+        outer_size = exact_quotient(axis_size, size)
+        if outer_size is None:
             return None
         new_strides.append(stride)
-        if axis_size > size:
-            axes.append((axis_size // size, stride * size))
+        if outer_size != 1:
+            axes.append((outer_size, stride * size))
     return tuple(reversed(new_strides))
 
 

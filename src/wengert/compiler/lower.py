@@ -47,6 +47,8 @@ from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import Size, estimate
+from wengert.core.sizes.ranges import length_of
 from wengert.core.values import ArrayType
 from wengert.interpreters.control.loop import Loop
 from wengert.ops.broadcasting import Broadcast, Reduction
@@ -61,6 +63,7 @@ from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.size_values import SizeValue
 from wengert.ops.slicing import Assemble, Slice, Update, Window
 from wengert.utils.source_info import SourceLocation
 
@@ -242,6 +245,8 @@ class _Lowering:
                 return args[0]
             case Iota():
                 return LazyArray(_position(dense_access(NO_BUFFER, shape).strides), shape)
+            case SizeValue():
+                return LazyArray(_size_expr(op.size, 0), shape)
             case Cumulative():
                 return self.cumulative(args[0], op.combine)
             case ArgSort():
@@ -323,7 +328,7 @@ class _Lowering:
             live_readers = [
                 var for var in self.readers[buffer] if var is not target and last_use.get(var, 0) >= self.position
             ]
-            if sum(var.type.size for var in live_readers) < buffer.size:
+            if estimate(sum(var.type.size for var in live_readers)) < estimate(buffer.size):
                 for var in live_readers:
                     copy = self.copy_to_buffer(self.values[var])
                     self.values[var] = _dense_view(copy, var.type.shape)
@@ -358,7 +363,7 @@ class _Lowering:
             return x
         term = x.expr.cast(compute_dtype(x.expr.dtype))
         out = self.allocate(ArrayType(shape, term.dtype))
-        reduced_loops = frozenset(axis for axis in axes if x.shape[axis] > 1)
+        reduced_loops = frozenset(axis for axis in axes if x.shape[axis] != 1)
         self.steps.append(LoopNest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
         return LazyArray(_dense_view(out, shape).expr.cast(x.expr.dtype), shape)
 
@@ -371,7 +376,7 @@ class _Lowering:
         previous = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))
         current = previous._replace(offset=1)
         iterations = length - 1  # The first element stays as it is.
-        counter_stride = 1 if iterations > 1 else 0  # In an `Access`, a loop with a single iteration has stride 0.
+        counter_stride = 0 if iterations == 1 else 1  # In an `Access`, a loop with a single iteration has stride 0.
         counter = _position((*[0] * len(batch_shape), counter_stride))
         combined = scalar.call(combine, load(previous, counter), load(current, counter))
         self.write(current, LazyArray(combined, (*batch_shape, iterations)), counter)
@@ -383,9 +388,9 @@ class _Lowering:
         x = self.materialize(x)  # If each reduction computed `x` itself, the two might round differently.
         extremum = self.reduce(x, op.axes, op.combine).broadcast(x.shape)
         # The index is the counter of the loop over `axis`, so only that loop has a stride.
-        index = _position(tuple(int(n == axis and size > 1) for n, size in enumerate(x.shape)))
+        index = _position(tuple(int(n == axis and size != 1) for n, size in enumerate(x.shape)))
         is_extreme = scalar.equal(x.expr, extremum.expr) | scalar.isnan(x.expr)
-        candidate = select(is_extreme, index, x.shape[axis])  # The axis's length is larger than any index.
+        candidate = select(is_extreme, index, np.iinfo(int64).max)
         return self.reduce(LazyArray(candidate, x.shape), op.axes, "minimum")
 
     def argsort(self, x: LazyArray, type: ArrayType) -> LazyArray:
@@ -403,7 +408,7 @@ class _Lowering:
         loops = (*shape, weights.shape[-1])
         *x_batch_strides, x_stride = x_access.strides
         *weights_batch_strides, weights_stride = weights_access.strides
-        x_access = x_access.with_strides([*x_batch_strides, *[x_stride if size > 1 else 0 for size in loops[-2:]]])
+        x_access = x_access.with_strides([*x_batch_strides, *[0 if size == 1 else x_stride for size in loops[-2:]]])
         weights_access = weights_access.with_strides([*weights_batch_strides, 0, weights_stride])
         terms = LazyArray(load(x_access) * load(weights_access), loops)
         return self.reshape(self.reduce(terms, [len(shape)], "add"), shape)
@@ -441,6 +446,15 @@ def _position(strides: tuple[int, ...]) -> Expr:
     return Expr("position", (), int64, Access(NO_BUFFER, 0, strides))
 
 
+def _size_expr(size: int, ndim: int) -> Expr:
+    """Return `size` as an int64, for an expression inside `ndim` loops."""
+    return (
+        Expr("position", (), int64, Access(NO_BUFFER, size, (0,) * ndim))
+        if type(size) is Size
+        else literal(size, int64)
+    )
+
+
 def _sort_key(x: Expr) -> Expr:
     """Return an int64 that sorts as `x` does, with -0.0 equal to 0.0 and NaN last."""
     if x.dtype == uint64:
@@ -455,9 +469,9 @@ def _sort_key(x: Expr) -> Expr:
 def _cost_per_element(x: LazyArray) -> int:
     """Estimate the cost of computing one element of `x`, in instructions."""
     nodes = walk([x.expr])
-    size = math.prod(x.shape)
+    size = estimate(math.prod(x.shape))
     # A buffer that is smaller than `x` is broadcast, so its elements are read repeatedly and likely stay in cache.
-    large_loads = sum(access.buffer.size >= size for access in accesses_in(nodes))
+    large_loads = sum(estimate(access.buffer.size) >= size for access in accesses_in(nodes))
     return cost(nodes) + _MEMORY_TRAFFIC_COST * large_loads
 
 
@@ -470,7 +484,7 @@ def _slice_access(access: Access, window: Window) -> Access:
             offset += stride * index
         else:
             offset += stride * index.start
-            strides.append(stride * index.step if len(index) > 1 else 0)
+            strides.append(0 if length_of(index) in (0, 1) else stride * index.step)
     return Access(access.buffer, offset, tuple(strides))
 
 
@@ -484,7 +498,7 @@ def _indexed_access(
     unindexed_strides = array.strides[len(indices) :]
     index_exprs = [index.broadcast(loops, trailing=len(unindexed_strides)).expr for index in indices]
     first_term, *other_terms = [
-        select(index < 0, index + size, index) * stride
+        select(index < 0, index + _size_expr(size, len(loops)), index) * _size_expr(stride, len(loops))
         for index, size, stride in zip(index_exprs, array_shape, array.strides, strict=False)
     ]
     access = array.with_strides((0,) * (len(loops) - len(unindexed_strides)) + unindexed_strides)

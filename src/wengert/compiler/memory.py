@@ -1,9 +1,9 @@
 """Plans memory: temporary buffers get offsets in one workspace, and outputs may reuse the memory of inputs.
 
-Two temporaries may share bytes of the workspace if one is dead before the other is first written.
+Two temporaries may share bytes of the workspace if one is dead before the other is first written. If sizes are
+symbolic, so are the offsets, and a buffer reuses only bytes that provably suffice.
 """
 
-import bisect
 from collections.abc import Mapping, Sequence
 
 from wengert.compiler.kernels import (
@@ -20,13 +20,15 @@ from wengert.compiler.kernels import (
 )
 from wengert.compiler.verifier import check_workspace
 from wengert.core.ir.analysis import dead_after, last_uses
+from wengert.core.sizes.numbers import estimate, is_symbolic, provably_at_most
+from wengert.core.sizes.polynomials import FactorValues
 
 ALIGNMENT = 64  # In bytes: a cache line, and the widest vector register.
 
 
 def _reserved_bytes(buffer: Buffer) -> int:
-    """Return the buffer's size rounded up to a positive multiple of `ALIGNMENT`."""
-    return -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+    """Return the buffer's size rounded up to a multiple of `ALIGNMENT`."""
+    return ((buffer.nbytes or 1) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 class _Arena:
@@ -34,31 +36,40 @@ class _Arena:
 
     def __init__(self) -> None:
         self.size = 0
-        self.holes: list[tuple[int, int]] = []  # The start and end of each free range, in ascending order.
+        self.hole_sizes: dict[int, int] = {}  # By the start of each free range.
+        self.hole_starts: dict[int, int] = {}  # By the end of each free range.
+
+    def _take_hole(self, start: int) -> int:
+        """Remove the free range at `start`, and return its end."""
+        end = start + self.hole_sizes.pop(start)
+        del self.hole_starts[end]
+        return end
 
     def allocate(self, nbytes: int) -> int:
         """Reserve `nbytes`, and return their offset."""
-        large_holes = [hole for hole in self.holes if hole[1] - hole[0] >= nbytes]
-        if not large_holes:
-            ends_in_hole = self.holes and self.holes[-1][1] == self.size
-            start = self.holes.pop()[0] if ends_in_hole else self.size
-            self.size = start + nbytes
+        large_holes = [start for start, size in self.hole_sizes.items() if provably_at_most(nbytes, size)]
+        if large_holes:
+            start = min(large_holes, key=lambda start: (estimate(self.hole_sizes[start]), estimate(start)))
+            if (end := self._take_hole(start)) != start + nbytes:
+                self.free(start + nbytes, end - start - nbytes)
             return start
-        start, end = min(large_holes, key=lambda hole: hole[1] - hole[0])
-        index = self.holes.index((start, end))
-        self.holes[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+        start = self.hole_starts.get(self.size, self.size)
+        if start == self.size or not provably_at_most(self.size - start, nbytes):  # The workspace must not shrink.
+            start = self.size
+        else:
+            self._take_hole(start)
+        self.size = start + nbytes
         return start
 
     def free(self, start: int, nbytes: int) -> None:
         """Release a range, and merge it with the holes on either side."""
         end = start + nbytes
-        index = bisect.bisect(self.holes, (start, start))
-        if index < len(self.holes) and self.holes[index][0] == end:
-            _, end = self.holes.pop(index)
-        if index and self.holes[index - 1][1] == start:
-            index -= 1
-            start, _ = self.holes.pop(index)
-        self.holes.insert(index, (start, end))
+        if end in self.hole_sizes:
+            end = self._take_hole(end)
+        if start in self.hole_starts:
+            start = self.hole_starts[start]
+            self._take_hole(start)
+        self.hole_sizes[start], self.hole_starts[end] = end - start, start
 
 
 def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
@@ -94,7 +105,8 @@ def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
                 offsets[buffer] = arena.allocate(_reserved_bytes(buffer))
         for buffer in dead:
             arena.free(offsets[buffer], _reserved_bytes(buffer))
-    check_workspace(plan, offsets, arena.size)
+    if not is_symbolic([arena.size]):  # A backend checks a symbolic workspace once it knows the sizes.
+        check_workspace(plan, offsets, arena.size, FactorValues())
     return offsets, arena.size
 
 

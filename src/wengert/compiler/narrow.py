@@ -12,6 +12,8 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import Size, provably_at_most
+from wengert.core.sizes.ranges import Positions, between, length_of, positions, subrange
 from wengert.core.values import Value
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast, Reduction
@@ -20,7 +22,7 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.shaping import Reshape, Transpose, inverse_permutation
 from wengert.ops.slicing import Slice, Window, full_window, window_shape
 
-BoundingBox = tuple[range, ...]  # For each axis, a range of indices with step 1.
+BoundingBox = tuple[Positions, ...]  # For each axis, a range of indices with step 1.
 
 
 class _NarrowedOp(NamedTuple):
@@ -66,7 +68,7 @@ def _narrow_ops(program: Program) -> list[_NarrowedOp]:
         result = equation.results[0]
         box = used_boxes.get(result)
         narrowed = None
-        if box is not None and all(box):  # No range of the box is empty.
+        if box is not None and all(map(length_of, box)):  # No range of the box is empty.
             is_partly_used = box != full_window(result.type.shape)
             # A slice needs only part of its argument, even if all of its result is used.
             if is_partly_used or isinstance(equation.op, Slice):
@@ -75,7 +77,7 @@ def _narrow_ops(program: Program) -> list[_NarrowedOp]:
             narrowed = _NarrowedOp(equation.op, [full_window(atom.type.shape) for atom in equation.args], None)
         narrowed_ops.append(narrowed)
         for atom, arg_box in zip(equation.args, narrowed.arg_boxes, strict=True):
-            used_boxes[atom] = _enclosing_box(used_boxes.get(atom, arg_box), arg_box)
+            used_boxes[atom] = tuple(map(_union, used_boxes.get(atom, arg_box), arg_box, atom.type.shape))
     return narrowed_ops[::-1]
 
 
@@ -91,16 +93,16 @@ def _restrict_to_box(equation: Equation, box: BoundingBox) -> _NarrowedOp | None
         case Transpose():
             return _NarrowedOp(op, [tuple(box[axis] for axis in inverse_permutation(op.axes))], box)
         case Matmul():
-            contracted = range(shapes[0][-1])
+            contracted = between(0, shapes[0][-1])
             return _NarrowedOp(op, [(*box[:-1], contracted), (*box[:-2], contracted, box[-1])], box)
         case Reduction():
             kept_ranges = iter([indices for axis, indices in enumerate(box) if not (op.keepdims and axis in op.axes)])
-            arg_box = tuple(range(n) if axis in op.axes else next(kept_ranges) for axis, n in enumerate(shapes[0]))
+            arg_box = tuple(between(0, n) if axis in op.axes else next(kept_ranges) for axis, n in enumerate(shapes[0]))
             return _NarrowedOp(op, [arg_box], box)
         case Slice():
             used_ranges = iter(box)  # An integer in the window removes its axis, which therefore has no range here.
-            window = [index if isinstance(index, int) else _subrange(index, next(used_ranges)) for index in op.window]
-            arg_box = tuple(map(_enclosing_range, window))
+            window = [index if isinstance(index, int) else subrange(index, next(used_ranges)) for index in op.window]
+            arg_box = tuple(map(_enclosing_range, window, shapes[0]))
             return _NarrowedOp(Slice(_relative_to(window, arg_box)), [arg_box], box)
         case Reshape():
             old_box = _box_before_reshape(box, op.shape, shapes[0])
@@ -117,7 +119,7 @@ def _box_before_broadcast(box: BoundingBox, shape: Shape) -> BoundingBox:
 def _box_before_reshape(box: BoundingBox, new_shape: Shape, old_shape: Shape) -> BoundingBox | None:
     """Return the same elements as a box in `old_shape`, or None if `box` slices an axis that the reshape changes."""
     old_box = list(full_window(old_shape))
-    unmatched_axes = {axis for axis, indices in enumerate(box) if indices != range(new_shape[axis])}
+    unmatched_axes = {axis for axis, indices in enumerate(box) if indices != between(0, new_shape[axis])}
     old_axes = [axis for axis, size in enumerate(old_shape) if size != 1]
     new_axes = [axis for axis, size in enumerate(new_shape) if size != 1]
     for direction in (1, -1):  # Pair up the leading axes of equal size, and then the trailing ones.
@@ -129,25 +131,28 @@ def _box_before_reshape(box: BoundingBox, new_shape: Shape, old_shape: Shape) ->
     return None if unmatched_axes else tuple(old_box)
 
 
-def _subrange(indices: range, positions: range) -> range:
-    return indices[positions.start : positions.stop]
-
-
-def _enclosing_range(index: int | range) -> range:
-    """Return the smallest range with step 1 that contains an index, or a nonempty range of indices."""
+def _enclosing_range(index: int | Positions, size: int) -> Positions:
+    """Return a range with step 1 that contains an index, or a range of indices, of an axis of `size`."""
     if isinstance(index, int):
-        return range(index, index + 1)
-    return range(min(index[0], index[-1]), max(index[0], index[-1]) + 1)
+        return positions(index, 1)
+    length = length_of(index)
+    if type(length) is Size and abs(index.step) > 1:  # The range may be empty, and then has no last index.
+        return between(0, size)
+    last = index.start + (length - 1) * index.step
+    return between(index.start, last + 1) if index.step > 0 else between(last, index.start + 1)
 
 
-def _enclosing_box(a: BoundingBox, b: BoundingBox) -> BoundingBox:
-    return tuple(range(min(x.start, y.start), max(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
+def _union(a: Positions, b: Positions, size: int) -> Positions:
+    """Return a range that contains both ranges. Where symbols leave that open, it extends to the end of the axis."""
+    start = a.start if provably_at_most(a.start, b.start) else b.start if provably_at_most(b.start, a.start) else 0
+    stop = a.stop if provably_at_most(b.stop, a.stop) else b.stop if provably_at_most(a.stop, b.stop) else size
+    return between(start, stop)
 
 
-def _relative_to(window: Sequence[int | range], box: BoundingBox) -> Window:
+def _relative_to(window: Sequence[int | Positions], box: BoundingBox) -> Window:
     """Return `window` with its indices counted from the first corner of `box`."""
     starts = [indices.start for indices in box]
     return tuple(
-        index - start if isinstance(index, int) else range(index.start - start, index.stop - start, index.step)
+        index - start if isinstance(index, int) else positions(index.start - start, length_of(index), index.step)
         for index, start in zip(window, starts, strict=True)
     )

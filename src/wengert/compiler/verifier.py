@@ -34,6 +34,9 @@ from wengert.core.ir import verifier as program_verifier
 from wengert.core.ir.scalar import COMPARISONS, Expr
 from wengert.core.ir.verifier import VerificationError
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import provably_at_most
+from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.substitution import evaluate_sizes
 
 
 def check_plan(pass_name: str, plan: Plan, is_legalized: bool = False) -> Plan:
@@ -43,17 +46,18 @@ def check_plan(pass_name: str, plan: Plan, is_legalized: bool = False) -> Plan:
     return plan
 
 
-def check_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int) -> None:
-    """Verify a memory plan if the verifier is switched on."""
+def check_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: FactorValues) -> None:
+    """Verify a memory plan, for these values of its symbols, if the verifier is switched on."""
     if program_verifier.ENABLED:
-        verify_workspace(plan, offsets, size)
+        verify_workspace(plan, offsets, size, sizes)
 
 
 def verify_plan(plan: Plan, pass_name: str, is_legalized: bool = False) -> None:
     """Raise `VerificationError` unless `plan` is well formed.
 
     Each buffer must be filled before it is read, inputs and constants must never be written, accesses must stay within
-    their buffers, and dtypes must be consistent. An index that is computed at run time cannot be checked here.
+    their buffers, and dtypes must be consistent. An index that is computed at run time cannot be checked here, and
+    with symbolic sizes only a provable fault is reported.
 
     Args:
         plan: The plan to check.
@@ -134,8 +138,8 @@ class _PlanChecker:
                 continue
             for buffer, offset, strides in nest.accesses():
                 if (row_size := kernel.locals.get(buffer)) is not None:
-                    lowest, highest = index_range(offset, strides[1:], nest.shape[1:])
-                    if strides[0] != row_size or lowest < 0 or highest >= row_size:
+                    reach = index_range(offset, strides[1:], nest.shape[1:])
+                    if strides[0] != row_size or reach is None or _leaves_bounds(*reach, row_size):
                         raise self.error(f"an access leaves its row of the local buffer {_describe(buffer)}")
         for buffer in kernel.locals:
             del self.written_counts[buffer]
@@ -195,21 +199,27 @@ class _PlanChecker:
             self.written_counts[buffer] += math.prod(sizes)
 
     def require_filled(self, buffer: Buffer) -> None:
-        if self.written_counts[buffer] < buffer.size and buffer.data is None and buffer not in self.inputs:
+        has_gaps = provably_at_most(self.written_counts[buffer] + 1, buffer.size)
+        if has_gaps and buffer.data is None and buffer not in self.inputs:
             raise self.error(f"{_describe(buffer)} is read before all of it is written")
 
     def _require_in_bounds(self, access: Access, shape: Shape) -> None:
         buffer, offset, strides = access
         if len(strides) != len(shape):
             raise self.error(f"an access to {_describe(buffer)} has {len(strides)} strides for {len(shape)} loops")
-        lowest, highest = index_range(offset, strides, shape)
-        if lowest < 0 or highest >= buffer.size:
+        reach = index_range(offset, strides, shape)
+        if reach is not None and _leaves_bounds(*reach, buffer.size):
+            lowest, highest = reach
             raise self.error(f"an access to elements {lowest} to {highest} of {_describe(buffer)} is out of bounds")
 
     def _require_dtype(self, accesses: Iterable[Access], dtype: DType) -> None:
         for access in accesses:
             if access.buffer.dtype != dtype:
                 raise self.error(f"{_describe(access.buffer)} is used for values of dtype {short_name(dtype)}")
+
+
+def _leaves_bounds(lowest: int, highest: int, size: int) -> bool:
+    return provably_at_most(lowest, -1) or provably_at_most(size, highest)
 
 
 def _has_consistent_dtypes(node: Expr) -> bool:
@@ -238,14 +248,16 @@ def _has_consistent_dtypes(node: Expr) -> bool:
     return operands.count(dtype) == len(operands) > 0
 
 
-def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int) -> None:
+def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: FactorValues | None = None) -> None:
     """Raise `VerificationError` unless each temporary lies in the workspace, apart from all others that are live.
 
     Args:
         plan: The plan whose temporaries were placed.
         offsets: The offset in bytes of each temporary.
         size: The size of the workspace in bytes.
+        sizes: The values of the symbols, if there are any.
     """
+    sizes = FactorValues() if sizes is None else sizes
     steps = list(walk_steps(plan.steps))
     external = {*plan.inputs, *plan.outputs}
     occupied: list[tuple[int, int, int]] = []  # The first byte, the end and the last step of each buffer, by address.
@@ -253,13 +265,13 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int) -> No
         if buffer in external or buffer.data is not None:
             continue
         problem = None
-        start = offsets.get(buffer, -1)
-        end = start + buffer.nbytes
-        if start < 0 or end > size:
+        start, nbytes = evaluate_sizes((offsets.get(buffer, -1), buffer.nbytes), sizes)
+        end = start + nbytes
+        if start < 0 or end > evaluate_sizes(size, sizes):
             problem = "does not lie in the workspace"
         elif start % buffer.dtype.itemsize:
             problem = "is misaligned"
-        elif buffer.size:
+        elif nbytes:
             # The ranges in `occupied` are disjoint, so those that overlap the new one are next to each other.
             low = bisect.bisect_right(occupied, start, key=lambda entry: entry[1])
             high = bisect.bisect_left(occupied, end, key=lambda entry: entry[0])

@@ -10,9 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from wengert.core.executable import Executable
+from wengert.core.executable import Executable, ExecutableFactory
 from wengert.core.ir.program import Program
 from wengert.core.op import Interpreter
+from wengert.core.sizes.numbers import UndecidedSizeError
+from wengert.core.sizes.polynomials import FactorValues
 from wengert.core.values import ArrayType, Tracer, Value, WrapperTracer, type_of
 from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.source_info import warn
@@ -51,6 +53,10 @@ class Device:
         """Like `_compile`, but the inputs that `on_host` flags are NumPy arrays. This matters only to accelerators."""
         return self._compile(program, updates)
 
+    def _compile_for_all_sizes(self, program: Program, updates: Mapping[int, int]) -> ExecutableFactory | None:
+        """Compile a program with symbolic sizes, or return None to have it compiled for each set of sizes instead."""
+        return None
+
     def _upload(self, array: np.ndarray) -> Value:
         """Return a NumPy array as a value on this device."""
         raise NotImplementedError
@@ -79,8 +85,15 @@ class HostDevice(Device):
     """The CPU, whose arrays are NumPy's. Its backend is imported on first use, to keep `import wengert` quick."""
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
-        executable: Executable = import_uninterrupted(_CPU_BACKEND).CPUExecutable(program, updates)
+        executable: Executable = import_uninterrupted(_CPU_BACKEND).CPUProgram(program, updates)(FactorValues())
         return executable
+
+    def _compile_for_all_sizes(self, program: Program, updates: Mapping[int, int]) -> ExecutableFactory | None:
+        try:
+            factory: ExecutableFactory = import_uninterrupted(_CPU_BACKEND).CPUProgram(program, updates)
+        except UndecidedSizeError:  # The code itself depends on a size. `explain` reports this.
+            return None
+        return factory
 
     def _upload(self, array: np.ndarray) -> Value:
         return array

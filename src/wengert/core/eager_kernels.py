@@ -14,6 +14,11 @@ from wengert.utils.interrupts import import_uninterrupted
 MIN_KERNEL_SIZE = 1 << 15  # From this many elements on, an eager op runs in a kernel instead of NumPy.
 
 
+def is_large_array(x: Value) -> bool:
+    """Return whether `x` is a NumPy array that is large enough for a kernel."""
+    return type(x) is np.ndarray and x.size >= MIN_KERNEL_SIZE
+
+
 class EagerKernels(Protocol):
     """Multithreaded kernels for single ops. Each returns None if NumPy should handle the dtype or layout instead."""
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
 
+from wengert.core.sizes.polynomials import FactorValues
 from wengert.core.values import Value
 from wengert.utils import interrupts
 
@@ -39,3 +41,13 @@ class Executable:
     def listing(self) -> list[str]:
         """Return a line of text for each kernel, if the backend makes its own kernels."""
         return []
+
+
+class ExecutableFactory(Protocol):
+    """A program with symbolic sizes that has been compiled for all their values."""
+
+    def __call__(self, sizes: FactorValues) -> Executable:
+        """Return the executable for these values of the symbols. This compiles nothing."""
+
+    def listing(self) -> list[str]:
+        """Return a line of text for each kernel."""

@@ -13,6 +13,7 @@ from wengert.core import debug_hooks
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.shapes import Shape, checked_shape
+from wengert.core.sizes.substitution import symbols_of
 from wengert.core.values import ArrayType, Level, Tracer, Value, strip_closed_tracers, type_of
 
 # NumPy keeps its error state in a context variable. In this context, all floating-point warnings are off.
@@ -37,6 +38,8 @@ class Operation:
 
     can_fail = False  # Whether the op checks values and may raise. If so, it runs even if its result is unused.
     has_effects = False  # Whether the op has side effects. If so, it runs on every call, even on constant arguments.
+    # Whether the op's fields may hold symbolic sizes although no operand's shape does. NumPy cannot evaluate it then.
+    may_hold_sizes = False
 
     @property
     def name(self) -> str:
@@ -112,6 +115,8 @@ class MultiOp(Operation):
         stager = staging.level if self.has_effects else None
         if stager is not None and (level is None or level.priority < stager.priority):
             level = stager
+        if level is None and self.may_hold_sizes:
+            level = _level_for_constants(self)
         if isinstance(level, Interpreter):
             return self(*map(strip_closed_tracers, args)) if level.closed else level.apply_multi(self, args)
         arrays = [np.asarray(arg) for arg in args]
@@ -178,15 +183,33 @@ class Interpreter(Level):
         raise NotImplementedError
 
 
+class Stager(Interpreter):
+    """An interpreter that builds a program. `interpreters/staging.py` implements it.
+
+    Attributes:
+        constants: The level that takes an op with symbolic sizes if all its operands are NumPy arrays.
+    """
+
+    constants: Interpreter
+
+    def atom(self, value: Value) -> object:
+        """Make `value` part of the program, and return the variable or the literal that stands for it there."""
+        raise NotImplementedError
+
+    def size_of(self, x: Tracer) -> int:
+        """Return the integer scalar `x` as a size."""
+        raise NotImplementedError
+
+
 class _StagingState(threading.local):
-    level: Interpreter | None = None  # The innermost interpreter that is building a program in this thread.
+    level: Stager | None = None  # The innermost interpreter that is building a program in this thread.
 
 
 staging = _StagingState()
 
 
 @contextmanager
-def stage_effects_in(level: Interpreter | None) -> Iterator[None]:
+def stage_effects_in(level: Stager | None) -> Iterator[None]:
     """Send ops with effects to `level`, even if their arguments are constants. With None, effects happen at once."""
     outer_level, staging.level = staging.level, level
     try:
@@ -204,12 +227,19 @@ def highest_level(args: Sequence[Value]) -> Level | None:
     return highest
 
 
+def _level_for_constants(op: Operation) -> Level | None:
+    """Return the level for an op whose operands are NumPy arrays, or None if NumPy can evaluate it."""
+    return staging.level.constants if staging.level is not None and symbols_of(op) else None
+
+
 def bind(op: Op, args: Sequence[Value]) -> Value:
     """Apply `op`: hand it to the highest level among its arguments, or evaluate it if all are NumPy arrays."""
     level = None
     for arg in args:  # This inlines `highest_level`, because every op passes here.
         if isinstance(arg, Tracer) and (level is None or arg.level.priority > level.priority):
             level = arg.level
+    if op.may_hold_sizes and level is None and staging.level is not None:
+        level = _level_for_constants(op)
     if isinstance(level, Interpreter):
         return bind(op, [strip_closed_tracers(arg) for arg in args]) if level.closed else level.apply(op, args)
     evaluate: Callable[..., np.ndarray] = op.evaluate

@@ -13,6 +13,8 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
+from wengert.core.sizes.numbers import Size, is_symbolic, pin, provably_equal, resolve
+
 Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -22,9 +24,9 @@ _MAX_ELEMENTS = 2**56  # More than any memory holds, but small enough that the s
 
 
 def as_int(number: object, caller: str, argument: str) -> int:
-    """Return `number` as an int that fits in int64."""
+    """Return `number` as an int that fits in int64. Under a dynamic `jit`, the result may be a symbolic `Size`."""
     integer = number if type(number) is int else as_unbounded_int(number, caller, argument)
-    if not -(2**63) <= integer < 2**63:
+    if type(integer) is int and not -(2**63) <= integer < 2**63:
         raise OverflowError(f"{caller}: {argument} must fit 64 bits, but is {integer}")
     return integer
 
@@ -35,7 +37,15 @@ def as_unbounded_int(number: object, caller: str, argument: str) -> int:
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     if shape := getattr(number, "shape", ()):
         raise TypeError(f"{caller}: {argument} must be an integer, not an array of shape {shape}")
-    return operator.index(number)
+    return index_or_size(number)
+
+
+def index_or_size(number: SupportsIndex) -> int:
+    """Like `operator.index`, but a `Size` stays symbolic, and an integer tensor may become a `Size`."""
+    if type(number) is Size:
+        return resolve(number)
+    as_size: Callable[[], int] | None = getattr(number, "_as_size", None)
+    return operator.index(number) if as_size is None else as_size()
 
 
 def as_positive_int(number: object, caller: str, argument: str) -> int:
@@ -65,14 +75,15 @@ def checked_shape(shape: Shape, caller: str) -> Shape:
     """Return `shape`, or raise if it has too many axes or elements. Axes of size 0 are left out of the count."""
     if len(shape) > MAX_AXES:
         raise ValueError(f"{caller}: an array has at most {MAX_AXES} axes, not {len(shape)}")
-    if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+    # A symbolic shape is checked when its array is allocated.
+    if not is_symbolic(shape) and math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise MemoryError(f"{caller}: no memory holds an array of shape {shape}")
     return shape
 
 
 def as_axis(axis: object, ndim: int, caller: str, argument: str = "axis") -> int:
     """Return `axis` as a non-negative index. A negative axis counts from the end."""
-    index = as_int(axis, caller, argument)
+    index = axis if type(axis) is int else pin(as_int(axis, caller, argument))
     if not -ndim <= index < ndim:
         remedy = f"use {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes"
         raise np.exceptions.AxisError(f"{caller}: {argument} {index} is out of range for {ndim} axes; {remedy}")
@@ -93,9 +104,13 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            if provably_equal(result[axis], 1):
                 result[axis] = size
-            elif size not in (1, result[axis]):
+            elif provably_equal(size, 1) or size == result[axis] or size == 1:
+                continue
+            elif result[axis] == 1:
+                result[axis] = size
+            else:
                 raise ValueError(
                     f"{caller}: shapes {' and '.join(map(str, shapes))} do not broadcast; "
                     "aligned from the right, sizes must be equal or 1"
@@ -105,21 +120,24 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, target_size) for size, target_size in pairs)
+    return len(shape) <= len(target) and all(provably_equal(size, 1) or size in (goal, 1) for size, goal in pairs)
 
 
 def resolve_reshape(shape: object, old: Shape) -> Shape:
     """Validate the `shape` argument of `reshape` for an array of shape `old`, and replace a -1 with the right size."""
     sizes = as_ints(shape, "reshape", "shape")
     count = math.prod(old)
-    known_product = math.prod([size for size in sizes if size != -1])
+    given_sizes = [size for size in sizes if size >= 0]
+    known_product = math.prod(given_sizes)
     resolved = tuple([count // known_product if size == -1 and known_product else size for size in sizes])
-    if sizes.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != count:
+    if len(given_sizes) < len(sizes) - 1 or any(size < 0 for size in resolved) or math.prod(resolved) != count:
         raise ValueError(
             f"reshape: cannot reshape {old} into {sizes}; the sizes must multiply to {count}, and one may be -1"
         )
     # A non-empty result has as many elements as an array that exists, so only its number of axes can be too large.
-    return resolved if count and len(resolved) <= MAX_AXES else checked_shape(resolved, "reshape")
+    return (
+        resolved if type(count) is int and count and len(resolved) <= MAX_AXES else checked_shape(resolved, "reshape")
+    )
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

@@ -87,6 +87,10 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         """Return the value of a one-element tracer, so that Python can branch on it."""
         return concretize(self.lower())
 
+    def as_size(self) -> int:
+        """Return the value of an integer scalar for use in a shape or a slice. Under `jit` it may be symbolic."""
+        return int(self.concretize())
+
 
 class WrapperTracer(Tracer):
     """A tracer that attaches something, such as a tangent or a graph node, to a value of the same shape."""
@@ -100,6 +104,9 @@ class WrapperTracer(Tracer):
 
     def storage(self) -> Value:
         return self.value
+
+    def as_size(self) -> int:
+        return as_size(self.value)
 
 
 Value: TypeAlias = np.ndarray | Tracer
@@ -122,6 +129,11 @@ def unwrapped(value: Value) -> Value:
 def concretize(value: Value) -> np.ndarray:
     """Return a one-element value as a NumPy array. Under `jit` this adds a guard to the program."""
     return value.concretize() if isinstance(value, Tracer) else np.asarray(value)
+
+
+def as_size(value: Value) -> int:
+    """Return an integer scalar as a size. Under `jit` this adds a guard to the program, or gives a symbolic `Size`."""
+    return value.as_size() if isinstance(value, Tracer) else int(value)
 
 
 def strip_closed_tracers(value: Value) -> Value:

@@ -4,10 +4,14 @@ When the traced function needs a concrete value, as in `if x > 0:`, the value is
 current call, and tracing goes on with it. The program gets a guard: an equation that checks, on each later call, that
 the value is the same again. If a guard fails, `jit` looks up or traces the program for the other outcome. The sequence
 of outcomes that a program assumes is its path.
+
+A traced integer that is used as a size, such as the number of elements that a mask selects, can become a symbol
+instead. The program then serves all values of that integer.
 """
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,12 +22,17 @@ from wengert.core.devices import DeviceArray, device_of
 from wengert.core.dtypes import accumulation_dtype, float64, int64, is_inexact
 from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Var, apply_op
 from wengert.core.op import MultiOp, Op, stage_effects_in
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import from_symbol, pin, resolve
+from wengert.core.sizes.scope import SizeScope
+from wengert.core.sizes.substitution import evaluate_sizes, map_sizes
 from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
 from wengert.interpreters.recording import detached
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import BoundsCheck
-from wengert.ops.pointwise import FLOATS, Elementwise, cast, imag, real
+from wengert.ops.pointwise import FLOATS, Cast, Elementwise, cast, imag, real
+from wengert.ops.size_values import DefineSize, SizeValue
 from wengert.ops.transfer import move
 from wengert.utils.source_info import SourceLocation, user_line, user_location
 
@@ -31,6 +40,24 @@ MAX_OPS = 500_000  # The limit on the equations in one trace of the user's code.
 
 # Guards compare floats by their bits, so that NaN equals itself and 0.0 differs from -0.0.
 _float_bits = Elementwise("bits", None, input_kinds=FLOATS, result_dtype=int64, expression=lambda x: x.bitcast(int64))
+
+_MAX_SIZE_EXPRESSION_DEPTH = 32
+
+
+def _identity(size: int) -> int:
+    return size
+
+
+# The integer ops that have a counterpart on sizes, by name.
+_SIZE_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "negative": operator.neg,
+    "positive": _identity,
+}
 
 
 class GuardFailure(Exception):  # noqa: N818 - This is a signal to `jit`, not an error.
@@ -66,10 +93,25 @@ class GuardingInterpreter(StagingInterpreter):
         branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
         foldable: The inputs that are captured NumPy arrays, and so may be treated as constants if NumPy reads them.
             Each has a function that guards the array's contents in that case.
+        scope: The scope of the trace's symbols, or None if all sizes are static.
+        known_sizes: The values of the first sizes that depend on data. Like `path`, they come from a compiled program.
+        size_guards: The positions in the path of the guards on traced integers that are used as sizes.
     """
 
-    def __init__(self, name: str, path: Sequence[int] | None = (), is_jit: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        path: Sequence[int] | None = (),
+        is_jit: bool = False,
+        scope: SizeScope | None = None,
+        known_sizes: Sequence[int] = (),
+    ) -> None:
         super().__init__(name, is_jit)
+        self.scope = scope
+        self.known_sizes = known_sizes
+        self.size_guards: list[int] = []
+        self._sizes: dict[Atom, int] = {}  # The size that each integer variable has been converted to.
+        self._computed_size_count = 0
         self.path = path
         self.outcomes: list[int] = []
         self.locations: list[SourceLocation] = []
@@ -81,9 +123,9 @@ class GuardingInterpreter(StagingInterpreter):
         self._pending_checks: deque[Equation] = deque()  # Equations that can fail or have effects, in program order.
         self._evaluated_ids: set[int] = set()  # The ids of the equations that have run.
 
-    def input_like(self, example: Value) -> StagingTracer:
-        """Add an input whose value in the current call is `example`, and return its tracer."""
-        tracer = self.input(type_of(example))
+    def input_like(self, example: Value, shape: Shape | None = None) -> StagingTracer:
+        """Add an input whose value in the current call is `example`, and return its tracer. `shape` may be symbolic."""
+        tracer = self.input(ArrayType(example.shape if shape is None else shape, example.dtype))
         self._values[tracer.var] = example
         return tracer
 
@@ -104,12 +146,56 @@ class GuardingInterpreter(StagingInterpreter):
         for traced_part, concrete_part in zip(_as_integers(detached(x)), _as_integers(value), strict=True):
             position = len(self.outcomes)
             outcome = self.path[position] if position < len(self.path) else np.asarray(concrete_part).item()
-            Guard(outcome, outcome, GuardFailure, "", position)(traced_part)
+            Guard(outcome, outcome, GuardFailure, "", position=position)(traced_part)
             self.outcomes.append(outcome)
             self.locations.append(user_location("guard"))
         if x.dtype.kind == "b":
             self.branches.append(f"{bool(self.outcomes[-1])} at {user_line()}")
         return _from_integers(self.outcomes[first_position:], type_of(x))
+
+    def size_of(self, x: Tracer) -> int:
+        """Return the integer scalar `x` as a symbolic size, or as a guarded int if the trace has no symbols."""
+        if self.scope is not None:
+            return resolve(self._size_of_atom(self.atom(x), _MAX_SIZE_EXPRESSION_DEPTH))
+        if isinstance(x, StagingTracer):
+            self.size_guards.append(len(self.outcomes))
+        return super().size_of(x)
+
+    def _size_of_atom(self, atom: Atom, depth: int) -> int:
+        """Follow the arithmetic that computes `atom` for up to `depth` ops, so that `n:n + 1` provably has length 1."""
+        if isinstance(atom, Literal):
+            return int(atom.value)
+        if atom not in self._sizes:
+            self._index_new_equations()
+            equation = self._producers.get(atom)
+            size = self._size_from_operands(equation, depth - 1) if equation and depth else None
+            limits = np.iinfo(atom.type.dtype)
+            # Beyond the limits of its dtype, the program's arithmetic wraps around.
+            is_exact = size is not None and int(limits.min) <= size <= int(limits.max)
+            self._sizes[atom] = size if size is not None and is_exact else self._define_size(atom)
+        return self._sizes[atom]
+
+    def _size_from_operands(self, equation: Equation, depth: int) -> int | None:
+        op, args, _ = equation
+        if isinstance(op, SizeValue):
+            return op.size
+        function = _identity if isinstance(op, Cast | BoundsCheck) else _SIZE_ARITHMETIC.get(op.name)
+        if function is None or any(arg.type.shape or arg.type.dtype.kind not in "iu" for arg in args):
+            return None
+        if function in (operator.floordiv, operator.mod) and not (isinstance(args[1], Literal) and args[1].value):
+            return None
+        return function(*[self._size_of_atom(arg, depth) for arg in args])
+
+    def _define_size(self, var: Var) -> int:
+        """Return a new symbol that has the value of `var`."""
+        assert self.scope is not None
+        position = self._computed_size_count
+        example = self.known_sizes[position] if position < len(self.known_sizes) else int(self._evaluate(var))
+        self._computed_size_count += 1
+        limits = np.iinfo(var.type.dtype)
+        symbol = self.scope.new_symbol(example, int(limits.min), int(limits.max), stage=position + 1)
+        self.add_equation(DefineSize(symbol), (var,), [var.type])
+        return from_symbol(symbol)
 
     def constant_fold(self, x: StagingTracer) -> np.ndarray | None:
         """Return the values of `x` if they depend only on constants and `foldable` inputs, and otherwise None."""
@@ -123,6 +209,8 @@ class GuardingInterpreter(StagingInterpreter):
             return None
         for var in sources:
             self.foldable[var]()
+        if self.scope is not None:
+            map_sizes([equation.op for equation in live_equations], pin)
         return self._evaluate(x.var)
 
     def _evaluate(self, target: Var) -> np.ndarray:
@@ -154,7 +242,7 @@ class GuardingInterpreter(StagingInterpreter):
         self._values.update((var, tracer) for tracer, var in self.closure.items())
 
     def _run_equation(self, equation: Equation) -> None:
-        op = equation.op
+        op = equation.op if self.scope is None else evaluate_sizes(equation.op, self.scope.examples)
         operands = [self._value_of(arg) for arg in equation.args]
         if isinstance(op, Exchange):  # A collective needs its operands on the devices that take part in it.
             operands = [move(x, device_of(op.world._rank_array)) for x in operands]

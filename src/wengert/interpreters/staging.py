@@ -13,10 +13,12 @@ from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
 from wengert.core.ir.verifier import check_pass
-from wengert.core.op import Interpreter, MultiOp, Op, stage_effects_in, staging
+from wengert.core.op import MultiOp, Op, Stager, stage_effects_in, staging
 from wengert.core.shapes import checked_shape
 from wengert.core.values import ArrayType, Level, Tracer, Value, escaped_tracer_error, strip_closed_tracers, type_of
+from wengert.interpreters.symbolic_constants import CONSTANTS, DeferredOp, SymbolicConstant
 from wengert.ops.broadcasting import Broadcast
+from wengert.ops.size_values import Fill
 
 _MAX_COMPARED_ELEMENTS = 64  # Constants up to this size share a literal if their contents are equal.
 
@@ -49,8 +51,12 @@ class StagingTracer(Tracer):
         assert isinstance(self.level, StagingInterpreter)
         return super().concretize() if self.level.closed else self.level.concretize(self)
 
+    def as_size(self) -> int:
+        assert isinstance(self.level, StagingInterpreter)
+        return super().as_size() if self.level.closed else self.level.size_of(self)
 
-class StagingInterpreter(Interpreter):
+
+class StagingInterpreter(Stager):
     """Builds a program from the ops that are applied to its tracers.
 
     A tracer of an enclosing transform that the function closes over becomes an extra input. `closure` maps each such
@@ -62,6 +68,7 @@ class StagingInterpreter(Interpreter):
     """
 
     pass_name = "tracing"  # The verifier blames this pass for a malformed program.
+    constants = CONSTANTS
 
     def __init__(self, name: str, is_jit: bool = False) -> None:
         super().__init__(name)
@@ -71,6 +78,7 @@ class StagingInterpreter(Interpreter):
         self.closure: dict[Tracer, Var] = {}
         # Keyed by an array's id, and for a small array also by its contents. Holding the array keeps its id unique.
         self._constants: dict[Hashable, tuple[np.ndarray, Atom]] = {}
+        self._deferred_results: dict[DeferredOp, tuple[Var, ...]] = {}
 
     def input(self, type: ArrayType) -> StagingTracer:
         """Add an input to the program, and return its tracer."""
@@ -84,6 +92,9 @@ class StagingInterpreter(Interpreter):
             "index a tensor instead of a list, and use wg.dynamic_slice for a slice"
         )
 
+    def size_of(self, x: Tracer) -> int:
+        return int(x.concretize())
+
     def constant_fold(self, x: StagingTracer) -> np.ndarray | None:
         """Return the values of `x` if the program may treat them as constant, and otherwise None."""
         return None
@@ -95,7 +106,17 @@ class StagingInterpreter(Interpreter):
             return self._constant(np.asarray(value))
         if isinstance(value, StagingTracer) and value.level is self:
             return value.var
+        if isinstance(value, SymbolicConstant):
+            return self._symbolic_constant(value)
         return self.closure.setdefault(value, Var(type_of(value)))
+
+    def _symbolic_constant(self, x: SymbolicConstant) -> Var:
+        """Add the equations that compute `x`, unless the program has them already, and return its variable."""
+        for deferred in x.source.with_dependencies(skipped=self._deferred_results):
+            op = Broadcast(deferred.op.shape) if isinstance(deferred.op, Fill) else deferred.op
+            args = tuple(map(self.atom, deferred.args))
+            self._deferred_results[deferred] = self.add_equation(op, args, deferred.types)
+        return self._deferred_results[x.source][x.index]
 
     def _constant(self, array: np.ndarray) -> Atom:
         """Return a literal for `array`, or the broadcast of a smaller literal if `array` repeats its elements.

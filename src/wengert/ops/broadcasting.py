@@ -10,6 +10,7 @@ from wengert.core.dtypes import accumulation_dtype, is_half
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import provably_equal
 from wengert.core.values import ArrayType, Value
 from wengert.ops.linear import Linear
 from wengert.ops.shaping import pad_batch, reshape
@@ -23,6 +24,7 @@ class Broadcast(Linear):
     """Broadcasts its operand to `shape`, by NumPy's rules."""
 
     shape: Shape
+    may_hold_sizes = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -106,17 +108,23 @@ class Sum(Reduction, Linear):
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if provably_equal(x.shape, shape) else Broadcast(shape)(x)
 
 
 def unbroadcast(x: Value, shape: Shape) -> Value:
     """Undo a broadcast from `shape` to `x.shape` by summing `x` over the broadcast axes."""
-    if x.shape == shape:
+    if provably_equal(x.shape, shape):
         return x
     new_axes = x.ndim - len(shape)
-    axes = tuple([i for i, size in enumerate(x.shape) if i < new_axes or (shape[i - new_axes] == 1 and size != 1)])
+    kept_sizes = enumerate(zip(x.shape[new_axes:], shape, strict=True), new_axes)
+    axes = (*range(new_axes), *[axis for axis, (size, target) in kept_sizes if _is_stretched(target, size)])
     total = Sum(axes, keepdims=len(axes) > new_axes)(x) if axes else x
     return reshape(total, total.shape[total.ndim - len(shape) :]) if total.ndim > len(shape) else total
+
+
+def _is_stretched(old_size: int, new_size: int) -> bool:
+    """Return whether a broadcast may have stretched an axis. This asks nothing about sizes that need a guard."""
+    return provably_equal(old_size, 1) and not provably_equal(new_size, 1)
 
 
 def broadcast_batch_axis(args: Sequence[Value], batched: Sequence[bool]) -> list[Value]:

@@ -10,6 +10,7 @@ from wengert.core.dtypes import accumulation_dtype
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
+from wengert.core.sizes.numbers import estimate
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.cotangents import PiecewiseCotangent
@@ -68,7 +69,7 @@ class Matmul(Bilinear):
         if index == 0:
             return self(g, adjoint(saved[1]))
         size = math.prod(shape)
-        factors_are_smaller = size >= MIN_KERNEL_SIZE and saved[0].size + g.size < size
+        factors_are_smaller = estimate(size) >= MIN_KERNEL_SIZE and estimate(saved[0].size + g.size) < estimate(size)
         return LowRankCotangent(shape, saved[0], g) if factors_are_smaller else self(adjoint(saved[0]), g)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
@@ -146,7 +147,7 @@ def matmul(a: Value, b: Value) -> Value:
         return _stack_times_matrix(a, b)
     if a.ndim == 1:
         return matmul(swap_last(b), a)
-    if a.ndim == 2 and b.shape[-1] < _THIN_COLUMNS:
+    if a.ndim == 2 and estimate(b.shape[-1]) < _THIN_COLUMNS:
         return swap_last(_stack_times_matrix(swap_last(b), swap_last(a)))
     stack = broadcast_shapes(f"matmul of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
     return _matmul_op(broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:]))

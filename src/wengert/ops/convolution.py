@@ -14,6 +14,8 @@ import numpy as np
 from wengert.core.cotangent_types import Cotangent
 from wengert.core.op import Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import estimate, provably_at_most, provably_equal
+from wengert.core.sizes.ranges import Positions, between, length_of, positions
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.contraction import Bilinear, matmul
@@ -75,7 +77,7 @@ class Windows(Linear):
         between_windows = [axis.stride * step for axis, step in spatial]
         within_window = [axis.dilation * step for axis, step in spatial]
         steps = [*input_strides[:first_spatial], *between_windows, *within_window, input_strides[-1]]
-        return [step if size > 1 else 0 for step, size in zip(steps, shape, strict=True)]
+        return [0 if size == 1 else step for step, size in zip(steps, shape, strict=True)]
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -91,29 +93,28 @@ class Windows(Linear):
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:
         """Add the cotangent of each offset within the window to the input positions that the offset reads."""
         leading = full_window(shape[: -1 - len(self.geometry)])
-        channels = range(shape[-1])
+        channels = between(0, shape[-1])
+        outputs = [between(0, axis.output_size) for axis in self.geometry]
         targets, parts = [], []
         for offsets in itertools.product(*[range(axis.window) for axis in self.geometry]):
             pairs = zip(self.geometry, offsets, strict=True)
-            positions = [
-                range(n * axis.dilation, axis.padded_size, axis.stride)[: axis.output_size] for axis, n in pairs
-            ]
-            targets.append((*leading, *positions, channels))
-            parts.append(Slice((*leading, *[range(axis.output_size) for axis in self.geometry], *offsets, channels))(g))
+            read_positions = [positions(n * axis.dilation, axis.output_size, axis.stride) for axis, n in pairs]
+            targets.append((*leading, *read_positions, channels))
+            parts.append(Slice((*leading, *outputs, *offsets, channels))(g))
         return Assemble(shape, tuple(targets), tiles=False)(*parts)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return self(*args)
 
 
-def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[range, ...]]:
+def _padded_layout(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[Positions, ...]]:
     """Return the shape of an array of `shape` after padding, and the region that the unpadded array occupies."""
     leading, channels = shape[: -1 - len(geometry)], shape[-1]
-    inside = [range(axis.before, axis.before + axis.size) for axis in geometry]
+    inside = [positions(axis.before, axis.size) for axis in geometry]
     return (*leading, *[axis.padded_size for axis in geometry], channels), (
         *full_window(leading),
         *inside,
-        range(channels),
+        between(0, channels),
     )
 
 
@@ -124,8 +125,8 @@ def sliding_windows(x: Value, geometry: Geometry, fill: float = 0) -> Value:
     borders = [
         (*inside[:axis], padding, *full_window(shape[axis + 1 :]))
         for axis, interior in enumerate(inside)
-        for padding in (range(interior.start), range(interior.stop, shape[axis]))
-        if padding
+        for padding in (between(0, interior.start), between(interior.stop, shape[axis]))
+        if not provably_equal(length_of(padding), 0)
     ]
     parts = [broadcast_scalar(window_shape(border), fill, x.dtype) for border in borders]
     return Windows(geometry)(Assemble(shape, (inside, *borders), tiles=True)(x, *parts) if borders else x)
@@ -215,8 +216,10 @@ class Convolve(Bilinear):
         geometry = self.geometry
         has_unit_strides = all(axis.stride == 1 for axis in geometry)
         # More padding than this would make the padding of the transposed geometry negative.
-        has_small_padding = all(max(axis.before, axis.after) < axis.span for axis in geometry)
-        if has_unit_strides and has_small_padding and shape[-1] >= _MIN_MATMUL_COLUMNS:
+        has_small_padding = all(
+            provably_at_most(n, axis.span - 1) for axis in geometry for n in (axis.before, axis.after)
+        )
+        if has_unit_strides and has_small_padding and estimate(shape[-1]) >= _MIN_MATMUL_COLUMNS:
             # With stride 1, the transpose is itself a convolution, with the flipped weight.
             transposed_geometry = [
                 axis._replace(

@@ -14,8 +14,9 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.dtypes import DType, bool_, compute_dtype, is_half
-from wengert.core.eager_kernels import MIN_KERNEL_SIZE
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, is_large_array
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import provably_at_most
 from wengert.core.values import ELEMENTWISE, Value
 from wengert.ops.linear import broadcast_scalar, full_mask
 from wengert.ops.pointwise import cast
@@ -55,7 +56,7 @@ class PiecewiseCotangent(DeferredCotangent, Generic[PartKey]):
     def add(self, other: Cotangent) -> DeferredCotangent:
         other_terms: Cotangent | None = other
         if isinstance(other, PiecewiseCotangent) and type(other) is type(self):
-            if self.stored_size > 2 * math.prod(self.shape):  # the dense sum takes less memory than the parts
+            if provably_at_most(2 * math.prod(self.shape) + 1, self.stored_size):  # The dense sum takes less memory.
                 self.other_terms = self.resolve(with_mask=True)
                 self.keys, self.parts = [], []
                 self.stored_size = 0
@@ -122,7 +123,7 @@ def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
         return b.add(a)
     x = a.value if isinstance(a, MaskedCotangent) else a
     y = b.value if isinstance(b, MaskedCotangent) else b
-    total = x + y if x.size < MIN_KERNEL_SIZE else ELEMENTWISE["add"](x, y)
+    total = ELEMENTWISE["add"](x, y) if is_large_array(x) else x + y
     if isinstance(a, MaskedCotangent) and isinstance(b, MaskedCotangent):
         return MaskedCotangent(total, a.mask | b.mask)
     return total

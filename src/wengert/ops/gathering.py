@@ -10,11 +10,13 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
+from wengert.core.sizes.numbers import provably_at_most
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.elementwise import minimum
 from wengert.ops.linear import broadcast_scalar, full_mask, zeros_like
+from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
 from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
@@ -30,12 +32,14 @@ class BoundsCheck(Op):
     Attributes:
         error: The class of the exception.
         message: Its text, in which `{}` stands for the offending number.
+        details: Further arguments for `message.format`. Sizes belong here, because they may be symbolic.
     """
 
     low: int
     high: int
     error: type[Exception]
     message: str
+    details: tuple[object, ...] = ()
     can_fail = True
 
     def describe(self) -> str:
@@ -47,7 +51,7 @@ class BoundsCheck(Op):
     def verify(self, least: int, greatest: int) -> None:
         """Raise unless the operand's minimum `least` and maximum `greatest` are in range."""
         if least < self.low or greatest > self.high:
-            raise self.error(self.message.format(least if least < self.low else greatest))
+            raise self.error(self.message.format(least if least < self.low else greatest, *self.details))
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
@@ -62,11 +66,11 @@ class BoundsCheck(Op):
         return self(*args)
 
 
-def check_bounds(x: Value, low: int, high: int | None, error: type[Exception], message: str) -> Value:
+def check_bounds(x: Value, low: int, high: int | None, error: type[Exception], message: str, *details: object) -> Value:
     """Return the integers `x` as int64, raising `error` unless they lie from `low` to `high` (None for no limit)."""
     if x.dtype.kind == "u" and x.dtype.itemsize == 8:
         x = minimum(x, _INT64_MAX)  # the cast to int64 would turn larger numbers negative
-    return BoundsCheck(low, _INT64_MAX if high is None else high, error, message)(cast(x, int64))
+    return BoundsCheck(low, _INT64_MAX if high is None else high, error, message, details)(cast(x, int64))
 
 
 def raise_if_any(is_wrong: Value, error: type[Exception], message: str) -> Value:
@@ -162,7 +166,7 @@ class Scatter(Op):
             )
             return MaskedCotangent(value, mask)
         # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
-        update_numbers = np.arange(math.prod(index_shape), dtype=int64).reshape(index_shape)
+        update_numbers = iota(index_shape)
         last_updates = self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices)
         is_last = reshape(gather(last_updates, indices) <= update_numbers, index_shape + (1,) * len(slice_shape))
         is_selected = is_last & gather(full_mask(g), indices)
@@ -220,7 +224,7 @@ def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
 
     Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
     """
-    is_long = math.prod(broadcast_shapes("index", *[i.shape for i in indices])) > _MANY_UPDATES
+    is_long = not provably_at_most(math.prod(broadcast_shapes("index", *[i.shape for i in indices])), _MANY_UPDATES)
     dtype = accumulation_dtype(x.dtype) if is_long else compute_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
@@ -233,4 +237,4 @@ def _batch_indices(indices: Sequence[Value], batched: Sequence[bool], size: int)
     """Return an index for the batch axis followed by `indices`, reshaped to broadcast with the batch axis first."""
     ndim = max(i.ndim - is_batch for i, is_batch in zip(indices, batched, strict=True))
     padded = [pad_batch(i, ndim) if is_batch else i for i, is_batch in zip(indices, batched, strict=True)]
-    return [pad_batch(np.arange(size, dtype=int64), ndim), *padded]
+    return [pad_batch(iota((size,)), ndim), *padded]

@@ -1,6 +1,6 @@
 """NumPy's indexing, for reading and for writing, built from slices, gathers and scatters."""
 
-import operator
+import copy
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, SupportsIndex
@@ -8,15 +8,18 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.shapes import MAX_AXES, Shape, broadcast_shapes, row_major_strides
-from wengert.core.values import Tracer, Value, concretize
+from wengert.core.shapes import MAX_AXES, Shape, broadcast_shapes, index_or_size, row_major_strides
+from wengert.core.sizes.numbers import open_scopes, pin, provably_equal
+from wengert.core.sizes.ranges import Positions, between, length_of, slice_positions
+from wengert.core.sizes.substitution import SizeMap, map_sizes
+from wengert.core.values import Tracer, Value, as_size, concretize
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
 from wengert.ops.elementwise import floor_divide, remainder
 from wengert.ops.gathering import Scatter, check_bounds, gather
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.ordering import Iota
-from wengert.ops.pointwise import cast, where
+from wengert.ops.pointwise import cast, scalar_value, where
 from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
 from wengert.ops.slicing import Slice, Update, Window, full_window, slice_axis, to_numpy_index, window_shape
 
@@ -38,14 +41,14 @@ class Selection:
     """
 
     def __init__(self, shape: Shape, index: Sequence[object]) -> None:
-        window: list[int | range] = []
+        window: list[int | Positions] = []
         expanded_shape: list[int] = []
         self.axes: list[int] = []
         self.indices: list[Value] = []
         items = _expand_index(shape, index)
-        any_array = any(isinstance(item, np.ndarray | Tracer | _BoolIndex) for item in items)
+        index_arrays = [item for item in items if isinstance(item, np.ndarray | Tracer | _BoolIndex)]
         # As in NumPy, index arrays are not checked for range if together they select nothing.
-        selects_nothing = any_array and any(map(_is_empty, items))
+        selects_nothing = _differ_in_shape(index_arrays) and any(map(_is_empty, index_arrays))
         for item in items:
             axis = len(window)
             if item is None:
@@ -53,18 +56,18 @@ class Selection:
             elif isinstance(item, slice):
                 positions = _slice_to_range(item, shape[axis])
                 window.append(positions)
-                expanded_shape.append(len(positions))
+                expanded_shape.append(length_of(positions))
             elif isinstance(item, _BoolIndex):
                 self.axes.append(len(expanded_shape))
                 self.indices.append(np.zeros(int(item.is_true), np.int64))
                 expanded_shape.append(1)
-            elif isinstance(item, int) and not any_array:
+            elif isinstance(item, int) and not index_arrays:
                 window.append(_checked_int(item, shape, axis))
             elif isinstance(item, int | np.ndarray | Tracer):
-                window.append(range(shape[axis]))
+                window.append(between(0, shape[axis]))
                 self.axes.append(len(expanded_shape))
                 if selects_nothing and not isinstance(item, int) and item.ndim:
-                    self.indices.append(np.zeros(item.shape, np.int64))
+                    self.indices.append(broadcast_scalar(item.shape, 0, int64))
                 else:
                     self.indices.append(_checked_indices(item, shape, axis))
                 expanded_shape.append(shape[axis])
@@ -96,7 +99,7 @@ class Selection:
         self.shape = other_sizes[:start] + index_shape + other_sizes[start:]
 
     def _slice_and_expand(self, x: Value) -> Value:
-        skips_slice = self.indices and self.window == full_window(x.shape)
+        skips_slice = self.indices and provably_equal(self.window, full_window(x.shape))
         return reshape(x if skips_slice else Slice(self.window)(x), self.expanded_shape)
 
     def get(self, x: Value) -> Value:
@@ -115,7 +118,16 @@ class Selection:
             )
             part = transpose(target, inverse_permutation(self.gather_order))
         part = reshape(part, window_shape(self.window))
-        return reshape(part, x.shape) if self.window == full_window(x.shape) else Update(self.window)(x, part)
+        replaces_all = provably_equal(self.window, full_window(x.shape))
+        return reshape(part, x.shape) if replaces_all else Update(self.window)(x, part)
+
+    def map_sizes(self, replace: SizeMap) -> "Selection":
+        old_fields = self.window, self.expanded_shape, self.shape
+        if (new_fields := map_sizes(old_fields, replace)) is old_fields:
+            return self
+        mapped = copy.copy(self)
+        mapped.window, mapped.expanded_shape, mapped.shape = new_fields
+        return mapped
 
     def put_in_place(self, x: np.ndarray, part: np.ndarray) -> bool:
         """Do `x[index] = part` in place and return True, or return False if an index is traced.
@@ -137,6 +149,8 @@ class Selection:
 
 def selection(shape: Shape, index: Sequence[object]) -> Selection:
     """Return the `Selection` of `index` in `shape`. Plain integers and slices are cached, since loops repeat them."""
+    if open_scopes:  # Hashing a size of a running trace would pin it.
+        return Selection(shape, index)
     key: list[int | tuple[int | None, ...]] = []
     for part in index:
         if type(part) is int:
@@ -180,14 +194,14 @@ class MaskedAssignment:
 def true_positions(mask: Value, caller: str) -> list[Value]:
     """Return the indices of the true elements of `mask` along each axis, like NumPy's `nonzero`.
 
-    If `mask` is traced, only the number of true elements has to be concrete.
+    If `mask` is traced, the number of true elements becomes a guard or a symbolic size.
     """
     if not isinstance(mask, Tracer):
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
     running_count = cumsum(cast(flat, int64))
     try:
-        count = int(concretize(Sum((0,))(cast(flat, int64))))
+        count = max(as_size(Sum((0,))(cast(flat, int64))), 0)  # `max` tells a symbol its lower bound.
     except TypeError as error:
         reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
         raise TypeError(f"{caller}: the result's size depends on values, but {reason}; use wg.where instead") from None
@@ -204,7 +218,7 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
 
 def _check_mask(mask_shape: Shape, shape: Shape, axis: int) -> None:
     # As in NumPy, an empty axis of the mask matches an axis of any size.
-    sizes_match = all(size in (0, expected) for size, expected in zip(mask_shape, shape[axis:], strict=False))
+    sizes_match = all(size in (expected, 0) for size, expected in zip(mask_shape, shape[axis:], strict=False))
     if len(mask_shape) > len(shape) - axis or not sizes_match:
         raise IndexError(f"index: a mask of shape {mask_shape} does not fit axis {axis} of shape {shape}")
 
@@ -215,8 +229,15 @@ class _BoolIndex(NamedTuple):
     is_true: bool
 
 
+def _differ_in_shape(index_arrays: Sequence[object]) -> bool:
+    shapes = [getattr(item, "shape", None) for item in index_arrays]
+    return not all(provably_equal(shape, shapes[0]) for shape in shapes)
+
+
 def _is_empty(item: object) -> bool:
-    return not item.is_true if isinstance(item, _BoolIndex) else isinstance(item, np.ndarray | Tracer) and not item.size
+    if isinstance(item, _BoolIndex):
+        return not item.is_true
+    return isinstance(item, np.ndarray | Tracer) and not item.size
 
 
 def _expand_index(shape: Shape, index: Sequence[object]) -> list[object]:
@@ -264,41 +285,38 @@ def _normalize_item(item: object) -> object:
             return array
         raise IndexError(f"index: an array must hold integers or bools, not {array.dtype}")
     if isinstance(item, SupportsIndex):
-        return operator.index(item)
+        return index_or_size(item)
     raise IndexError(f"index: use integers, slices, None, `...` or arrays, not {type(item).__name__} {item!r}")
 
 
-def _slice_to_range(part: slice, size: int) -> range:
-    """Return the positions that the slice `part` takes from an axis of `size`.
-
-    A range of fewer than two positions always gets step 1, so that such ranges have one form.
-    """
-    try:
-        positions = range(size)[part]
-    except (TypeError, ValueError):
-        for bound in (part.start, part.stop, part.step):
-            is_array = isinstance(bound, np.ndarray) and (bound.ndim or bound.dtype.kind not in "iu")
-            if is_array or not isinstance(bound, SupportsIndex | None):
-                raise TypeError(f"index: a slice takes integers or None, not {bound!r:.80}; use // or int()") from None
-        if part.step is not None and operator.index(part.step) == 0:
-            raise ValueError("index: the step of a slice must not be zero; leave it out for a step of 1") from None
-        raise  # the bound is a tensor, whose own error says why it is not an integer
-    if len(positions) > 1:
-        return positions
-    return range(positions.start, positions.start + 1) if positions else range(0)
+def _slice_to_range(part: slice, size: int) -> Positions:
+    """Return the positions that the slice `part` takes from an axis of `size`."""
+    start, stop, step = map(_slice_bound, (part.start, part.stop, part.step))
+    if step == 0:
+        raise ValueError("index: the step of a slice must not be zero; leave it out for a step of 1")
+    return slice_positions(start, stop, 1 if step is None else pin(step), size)
 
 
-def _out_of_range_message(shape: Shape, axis: int) -> str:
-    return f"index: {{}} is out of range for axis {axis} of shape {shape}"
+def _slice_bound(bound: object) -> int | None:
+    if bound is None or type(bound) is int:
+        return bound
+    is_array = isinstance(bound, np.ndarray) and (bound.ndim or bound.dtype.kind not in "iu")
+    if is_array or not isinstance(bound, SupportsIndex):
+        raise TypeError(f"index: a slice takes integers or None, not {bound!r:.80}; use // or int()")
+    return index_or_size(bound)
+
+
+_OUT_OF_RANGE = "index: {} is out of range for axis {} of shape {}"
 
 
 def _checked_int(index: int, shape: Shape, axis: int) -> int:
-    if not -shape[axis] <= index < shape[axis]:
-        raise IndexError(_out_of_range_message(shape, axis).format(index))
-    return index % shape[axis]
+    position = index + shape[axis] if index < 0 else index
+    if not 0 <= position < shape[axis]:
+        raise IndexError(_OUT_OF_RANGE.format(index, axis, shape))
+    return position
 
 
 def _checked_indices(index: int | Value, shape: Shape, axis: int) -> Value:
     if isinstance(index, int):
-        return np.asarray(_checked_int(index, shape, axis), np.int64)
-    return check_bounds(index, -shape[axis], shape[axis] - 1, IndexError, _out_of_range_message(shape, axis))
+        return scalar_value(_checked_int(index, shape, axis), int64)
+    return check_bounds(index, -shape[axis], shape[axis] - 1, IndexError, _OUT_OF_RANGE, axis, shape)

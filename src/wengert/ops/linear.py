@@ -5,17 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
-from wengert.core.op import Op
+from wengert.core.op import Op, staging
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import is_symbolic, provably_equal
 from wengert.core.values import Value
+from wengert.ops.size_values import Fill
 
 
-def broadcast_scalar(shape: Shape, number: object, dtype: np.dtype) -> np.ndarray:
+def broadcast_scalar(shape: Shape, number: object, dtype: np.dtype) -> Value:
     """Return an array of `shape` filled with `number`. Its strides are zero, so it stores only one element."""
+    if staging.level is not None and is_symbolic(shape):
+        return Fill(shape)(np.array(number, dtype))
     return np.ndarray(shape, dtype, np.array(number, dtype), strides=(0,) * len(shape))
 
 
-def zeros_like(x: Value) -> np.ndarray:
+def zeros_like(x: Value) -> Value:
     return broadcast_scalar(x.shape, 0, x.dtype)
 
 
@@ -48,4 +52,5 @@ class Linear(Op):
 
 def full_mask(g: MaskedCotangent) -> Value:
     """Return the mask of `g`, broadcast to the shape of its value."""
-    return g.mask if g.mask.shape == g.value.shape else g.mask | broadcast_scalar(g.value.shape, False, g.mask.dtype)
+    shape = g.value.shape
+    return g.mask if provably_equal(g.mask.shape, shape) else g.mask | broadcast_scalar(shape, False, g.mask.dtype)

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wengert.core.dtypes import constant, float_info, real_of
+from wengert.core.dtypes import float_info, real_of
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import derive
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.extrema import SmoothReduction, safe_scale
 from wengert.ops.linear import Linear
-from wengert.ops.pointwise import complex_parts, map_complex_parts, where
+from wengert.ops.pointwise import complex_parts, map_complex_parts, scalar_value, where
 from wengert.ops.shaping import reshape
-from wengert.ops.slicing import Slice
+from wengert.ops.slicing import Slice, full_window
 
 
 def divided_sum(x: Value, sum_op: Sum, count: Value) -> Value:
     """Return `sum_op(x) / count` for a real `x`. Where the sum overflows, the terms are scaled down first."""
-    scale = 0.5 ** sum_op.count(x.shape).bit_length()
+    scale = 0.5 ** derive(int.bit_length, sum_op.count(x.shape), low=0)
     plain_sum = sum_op(x)
     scaled_sum = sum_op(ew.multiply(x, scale))
     fits = ew.isfinite(plain_sum)
@@ -43,7 +44,7 @@ class Mean(Reduction, Linear):
 
     def expand(self, *args: Value) -> Value:
         (x,) = args
-        return divided_sum(x, Sum(self.axes, self.keepdims), constant(self.count(x.shape), x.dtype))
+        return divided_sum(x, Sum(self.axes, self.keepdims), scalar_value(self.count(x.shape), x.dtype))
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         """Use a plain `Sum`, because `sparse_jacobian` knows the sparsity pattern of that op."""
@@ -95,7 +96,7 @@ class Dispersion(SmoothReduction):
         """
         shape = parts[0].shape
         squares = []
-        first = Slice(tuple(map(range, self.keepdims_shape(shape))))
+        first = Slice(full_window(self.keepdims_shape(shape)))
         for x in parts:
             shifted = ew.subtract(x, first(x))
             mean = ew.divide(Sum(self.axes, keepdims=True)(shifted), self.count(shape))

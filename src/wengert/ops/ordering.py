@@ -49,6 +49,7 @@ class Iota(Op):
     """
 
     shape: Shape
+    may_hold_sizes = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return np.arange(self.infer().size, dtype=int64).reshape(self.shape)
@@ -58,3 +59,8 @@ class Iota(Op):
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         return broadcast(self(*args), (args[0].shape[0], *self.shape))
+
+
+def iota(shape: Shape) -> Value:
+    """Return `arange(prod(shape)).reshape(shape)` as int64, also if `shape` is symbolic."""
+    return Iota(shape)(np.zeros((), int64))

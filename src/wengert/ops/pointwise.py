@@ -31,17 +31,19 @@ from wengert.core.dtypes import (
     is_inexact,
     real_of,
 )
-from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels, is_large_array
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import as_numpy_function
 from wengert.core.op import RESULT, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
+from wengert.core.sizes.numbers import Symbolic, derive, provably_equal, resolve
 from wengert.core.values import ELEMENTWISE, NUMPY_TYPES, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.cast_expressions import cast_expression
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.shaping import pad_batch
+from wengert.ops.size_values import SizeValue
 
 # Sets of dtype kinds, in NumPy's letters, for the `input_kinds` argument of `Elementwise`. If an op takes floats but
 # not integers, its public function converts integers to the default float dtype.
@@ -179,17 +181,17 @@ class Elementwise(Op):
         return broadcast(sum(rest, first), result.shape)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if g.size >= MIN_KERNEL_SIZE and (fused := self._fused_adjoint(index, saved, g)) is not None:
+        if is_large_array(g) and (fused := self._fused_adjoint(index, saved, g)) is not None:
             g = fused
         elif (simple_rule := self._simple_rules[index]) is not None and g.dtype.kind != "c":
             rule, position = simple_rule
             g = rule(g) if position is None else rule(g, saved[position])
         else:
             g = self.times_adjoint(index, g, saved)
-        return g if g.shape == shape else unbroadcast(g, shape)
+        return g if g.ndim == len(shape) and g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        value = self._fused_adjoint(index, saved, g.value, g.mask) if g.value.size >= MIN_KERNEL_SIZE else None
+        value = self._fused_adjoint(index, saved, g.value, g.mask) if is_large_array(g.value) else None
         if value is None:
             value = self._masked_adjoint(index, saved, g.value, g.mask)
         return unbroadcast_masked(MaskedCotangent(value, g.mask), shape)
@@ -229,7 +231,26 @@ def _positions_read_by(rule: Callable[..., Value]) -> tuple[int, ...]:
 def _numbers_to_arrays(args: Sequence[Value | Scalar]) -> list[Value]:
     """Convert the Python numbers among one or two `args` to the other argument's dtype, or else to float64."""
     dtype = getattr(args[0], "dtype", None) or getattr(args[-1], "dtype", float64)
-    return [constant(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
+    return [scalar_value(x, dtype) if isinstance(x, int | float | complex) else x for x in args]
+
+
+def scalar_value(number: Scalar, dtype: DType) -> Value:
+    """Return a Python number, which may be symbolic, as a value without axes. Do not write to the result."""
+    if not isinstance(number, Symbolic) or not isinstance(number := resolve(number), Symbolic):
+        return constant(number, dtype)
+    if isinstance(number, int):
+        return cast(SizeValue(number)(), dtype)
+    # Compiled code receives only integers, so a float travels as its bits.
+    return cast(_from_bits(SizeValue(derive(_bits, typing.cast("float", number)))()), dtype)
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number).view(dtypes.int64))
+
+
+_from_bits = Elementwise(
+    "from_bits", None, input_kinds=INTEGERS, result_dtype=float64, expression=lambda x: x.bitcast(float64)
+)
 
 
 def mask_cotangent(g: Value, mask: Value) -> MaskedCotangent:
@@ -238,7 +259,7 @@ def mask_cotangent(g: Value, mask: Value) -> MaskedCotangent:
 
 
 def unbroadcast_masked(g: MaskedCotangent, shape: Shape) -> MaskedCotangent:
-    if g.value.shape == shape:
+    if provably_equal(g.value.shape, shape):
         return g
     return MaskedCotangent(unbroadcast(g.value, shape), unbroadcast(full_mask(g), shape))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.shapes import Shape, as_axes, as_ints
+from wengert.core.sizes.numbers import provably_equal
 from wengert.core.values import ArrayType, Value
 from wengert.ops.linear import Linear
 
@@ -56,7 +57,7 @@ class Transpose(Linear):
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else Reshape(shape)(x)
+    return x if provably_equal(x.shape, shape) else Reshape(shape)(x)
 
 
 def transpose(x: Value, axes: tuple[int, ...]) -> Value:

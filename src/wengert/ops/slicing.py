@@ -1,4 +1,4 @@
-"""Ops that read, overwrite or assemble slices whose positions are known at trace time."""
+"""Ops that read, overwrite or assemble slices whose positions do not depend on the values of arrays."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,24 +11,26 @@ import numpy as np
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import estimate, is_symbolic, open_scopes, provably_at_most, provably_equal
+from wengert.core.sizes.ranges import Positions, SymbolicRange, between, length_of, positions
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
 from wengert.ops.linear import Linear, broadcast_scalar
 
-# A window is a static slice of an array. For each axis it has a range of positions, or an integer, which takes one
-# position and drops the axis.
-Window: TypeAlias = tuple[int | range, ...]
+# A window is a slice of an array that lies within its bounds. For each axis it has a range of positions, or an integer,
+# which takes one position and drops the axis.
+Window: TypeAlias = tuple[int | Positions, ...]
 
 
-def full_window(shape: Shape) -> tuple[range, ...]:
+def full_window(shape: Shape) -> tuple[Positions, ...]:
     """Return the window that covers all of an array of `shape`."""
-    return tuple(map(range, shape))
+    return tuple([between(0, size) for size in shape] if is_symbolic(shape) else map(range, shape))
 
 
 def window_shape(window: Window) -> Shape:
     """Return the shape of the slice that `window` takes."""
-    return tuple([len(part) for part in window if isinstance(part, range)])
+    return tuple([length_of(part) for part in window if not isinstance(part, int)])
 
 
 @lru_cache(1024)
@@ -37,18 +39,19 @@ def to_numpy_index(window: Window) -> tuple[int | slice, ...]:
     return tuple([part if isinstance(part, int) else _to_slice(part) for part in window])
 
 
-def _to_slice(part: range) -> slice:
-    return slice(part.start, None if part.stop < 0 else part.stop, part.step) if part else slice(0)
+def _to_slice(part: Positions) -> slice:
+    return slice(part.start, None if part.stop < 0 else part.stop, part.step) if length_of(part) else slice(0)
 
 
 def _format_window(window: Window) -> str:
-    def show(part: int | slice) -> str:
+    def show(part: int | Positions) -> str:
         if isinstance(part, int):
             return str(part)
-        step = "" if part.step in (1, None) else f":{part.step}"
-        return f"{part.start or 0}:{'' if part.stop is None else part.stop}{step}"
+        bounds = part if isinstance(part, SymbolicRange) else _to_slice(part)
+        start, stop = 0 if bounds.start is None else bounds.start, "" if bounds.stop is None else bounds.stop
+        return f"{start}:{stop}" if bounds.step in (1, None) else f"{start}:{stop}:{bounds.step}"
 
-    return f"[{', '.join(map(show, to_numpy_index(window)))}]"
+    return f"[{', '.join(map(show, window))}]"
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -57,6 +60,7 @@ class Slice(Linear):
 
     window: Window
     makes_view = True
+    may_hold_sizes = True
 
     def describe(self) -> str:
         return f"slice{_format_window(self.window)}"
@@ -75,7 +79,7 @@ class Slice(Linear):
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         (x,) = args
-        return Slice((range(x.shape[0]), *self.window))(x)
+        return Slice((between(0, x.shape[0]), *self.window))(x)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -90,6 +94,7 @@ class Assemble(Linear):
     shape: Shape
     windows: tuple[Window, ...]
     tiles: bool
+    may_hold_sizes = True
 
     def describe(self) -> str:
         return "assemble" + "".join(map(_format_window, self.windows))
@@ -112,7 +117,7 @@ class Assemble(Linear):
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         parts = broadcast_batch_axis(args, batched)
         size = parts[0].shape[0]
-        return Assemble((size, *self.shape), tuple((range(size), *w) for w in self.windows), self.tiles)(*parts)
+        return Assemble((size, *self.shape), tuple((between(0, size), *w) for w in self.windows), self.tiles)(*parts)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -120,6 +125,7 @@ class Update(Linear):
     """A copy of the first operand, with `window` overwritten by the second, which has the window's shape."""
 
     window: Window
+    may_hold_sizes = True
 
     def describe(self) -> str:
         return f"update{_format_window(self.window)}"
@@ -143,7 +149,7 @@ class Update(Linear):
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         x, part = broadcast_batch_axis(args, batched)
-        return Update((range(x.shape[0]), *self.window))(x, part)
+        return Update((between(0, x.shape[0]), *self.window))(x, part)
 
 
 class SliceCotangent(PiecewiseCotangent[Window]):
@@ -154,51 +160,58 @@ class SliceCotangent(PiecewiseCotangent[Window]):
 
     def covers_all(self) -> bool:
         windows = tuple(self.keys)
-        return windows == (full_window(self.shape),) or concatenation_axis(windows, self.shape) is not None
+        if provably_equal(windows, (full_window(self.shape),)):
+            return True
+        # Hashing a size of a running trace would pin it.
+        return (concatenation_axis if open_scopes else _cached_concatenation_axis)(windows, self.shape) is not None
 
 
-@lru_cache(256)
 def concatenation_axis(windows: tuple[Window, ...], shape: Shape) -> int | None:
     """Return the axis along which `windows` split an array of `shape` into adjacent pieces, as in a concatenation.
 
-    Return None unless the windows cover that axis exactly once and take the whole of every other axis.
+    Return None unless the windows provably cover that axis exactly once and take the whole of every other axis.
     """
     ranges = list(map(as_ranges, windows))
-    cut_axes = {axis for window in ranges for axis, part in enumerate(window) if part != range(shape[axis])}
+    whole = full_window(shape)
+    cut_axes = {axis for window in ranges for axis, part in enumerate(window) if not provably_equal(part, whole[axis])}
     if len(cut_axes) != 1:
         is_single_whole_window = not cut_axes and len(windows) == 1  # That is a concatenation along any axis.
         return 0 if shape and is_single_whole_window else None
     (axis,) = cut_axes
     end = 0
-    for part in sorted((window[axis] for window in ranges), key=lambda part: part.start):
-        if part != range(end, end + len(part)):
+    for part in sorted((window[axis] for window in ranges), key=lambda part: estimate(part.start)):
+        if not provably_equal(part, positions(end, length_of(part))):
             return None
-        end += len(part)
-    return axis if end == shape[axis] else None
+        end += length_of(part)
+    return axis if provably_equal(end, shape[axis]) else None
 
 
-def as_ranges(window: Window) -> tuple[range, ...]:
+_cached_concatenation_axis = lru_cache(256)(concatenation_axis)
+
+
+def as_ranges(window: Window) -> tuple[Positions, ...]:
     """Return `window` with each integer replaced by a range of length 1, so that no axis is dropped."""
-    return tuple(range(part, part + 1) if isinstance(part, int) else part for part in window)
+    return tuple(positions(part, 1) if isinstance(part, int) else part for part in window)
 
 
-def window_along(shape: Shape, axis: int, part: int | range) -> Window:
+def window_along(shape: Shape, axis: int, part: int | Positions) -> Window:
     """Return the window that takes `part` of `axis`, and the whole of every other axis of `shape`."""
     return (*full_window(shape[:axis]), part, *full_window(shape[axis + 1 :]))
 
 
 def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
-    return Slice(window_along(x.shape, axis, range(start, stop)))(x)
+    return Slice(window_along(x.shape, axis, between(start, stop)))(x)
 
 
 def flip(x: Value, axis: int) -> Value:
-    return Slice(window_along(x.shape, axis, range(x.shape[axis])[::-1]))(x) if x.shape[axis] > 1 else x
+    size = x.shape[axis]
+    return x if provably_at_most(size, 1) else Slice(window_along(x.shape, axis, positions(size - 1, size, -1)))(x)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
-    windows = tuple(window_along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(ends))
+    windows = tuple(window_along(shape, axis, between(start, stop)) for start, stop in itertools.pairwise(ends))
     return Assemble(shape, windows, tiles=True)(*parts)
 
 

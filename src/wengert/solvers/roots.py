@@ -240,7 +240,7 @@ def root(
     with no_grad():
         # Running `f` with injected rounding errors shows how large a residual rounding alone can explain.
         inputs = [*map(thread_state.frame.read, solution.cells), *[body.state[key] for key in body.keys]]
-        program = body.entry.call.program
+        program = body.entry.program
         runs = [run_with_noise(program, seed, list(map(detached, inputs))) for seed in range(NOISE_SAMPLES)]
         noisy = [_ravel(list(map(wrap, results))).astype(x.dtype) for results in runs]
         accuracy = check_converged(lambda x: residual(x, params, constants), x, noisy, coarsest_dtype)

@@ -97,7 +97,7 @@ def _make_sparse_jacobian(caller: str, f: Callable[..., object]) -> Callable[...
                 evaluator = None
             arrays = list(map(concrete_array, inputs.values + trace.closure))
             if evaluator is None or not evaluator.holds_for(arrays):
-                evaluator = JacobianEvaluator(trace.call.program, arrays)
+                evaluator = JacobianEvaluator(trace.program, arrays)
                 cache[signature] = trace, evaluator
                 for old_signature in list(cache)[:-_MAX_CACHED_SIGNATURES]:
                     cache.pop(old_signature, None)

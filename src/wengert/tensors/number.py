@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from wengert.core.dtypes import SCALAR_DTYPES, float64, int64
+from wengert.core.sizes.numbers import Size
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import raise_if_any
@@ -23,7 +24,7 @@ from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tenso
 
 _MAY_OVERFLOW = (ew.add, ew.subtract, ew.multiply, ew.pow, ew.bitwise_left_shift)
 _MAX_BITS = 63  # The bits of an int64 without its sign.
-_COUNTER_BITS = 31  # The bits that are assumed for the counter of a loop with traced bounds.
+_COUNTER_BITS = 31  # The bits that are assumed for the counter of a loop with traced bounds, and for a symbolic size.
 
 
 class TracedNumber(WeakScalar):
@@ -73,6 +74,8 @@ def mark_loop_counter(x: Tensor, *bounds: object) -> Tensor:
 
 
 def _max_bit_length(x: object) -> int:
+    if isinstance(x, Size):
+        return _COUNTER_BITS
     return abs(x).bit_length() if isinstance(x, int) else getattr(x, "_max_bits", _MAX_BITS)
 
 

@@ -67,7 +67,7 @@ def _apply(op: ViewOp, shape: Shape, strides: Strides) -> Strides | None:
 
 def _sliced(strides: Strides, window: Window) -> Strides:
     """An integer in the window drops its axis."""
-    return [stride * part.step for stride, part in zip(strides, window, strict=True) if isinstance(part, range)]
+    return [stride * part.step for stride, part in zip(strides, window, strict=True) if not isinstance(part, int)]
 
 
 def _merged_axes(shape: Shape, strides: Strides) -> list[tuple[int, int]]:

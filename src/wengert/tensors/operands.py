@@ -31,10 +31,11 @@ from wengert.core.dtypes import (
     real_of,
 )
 from wengert.core.op import bind, no_fp_warnings
+from wengert.core.sizes.numbers import Symbolic, pin, provably_equal
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import check_bounds
-from wengert.ops.pointwise import BOOLS, Elementwise, cast, in_float32, round_to_half, where, widen_half
+from wengert.ops.pointwise import BOOLS, Elementwise, cast, in_float32, round_to_half, scalar_value, where, widen_half
 from wengert.ops.slicing import stack
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import process_state, thread_state
@@ -42,6 +43,7 @@ from wengert.tensors.placement import common_device
 
 ArrayLike: TypeAlias = Cell | np.ndarray | np.generic | Scalar | Sequence["ArrayLike"]
 
+_PLAIN_NUMBER_TYPES = {bool, int, float, complex}
 _KIND_NAMES = {"b": "bools", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
 
 # On Python bools these ops give integers: `True + True` is 2.
@@ -95,7 +97,7 @@ def to_value(x: object, caller: str, dtype: DType | None = None) -> Value:
         return cast(value, dtype)
     if isinstance(x, int | float | complex) and type(x) in SCALAR_DTYPES:
         dtype = dtype or promote_weak(None, SCALAR_DTYPES[type(x)], default_float())
-        return _from_python(x, dtype, caller)
+        return _from_symbolic(x, dtype, caller) if isinstance(x, Symbolic) else _from_python(x, dtype, caller)
     if isinstance(x, list | tuple | range):
         return _from_sequence(x, caller, dtype)
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
@@ -149,6 +151,18 @@ def _from_python(data: object, dtype: DType, caller: str) -> np.ndarray:
         raise
 
 
+def _from_symbolic(number: Scalar, dtype: DType, caller: str) -> Value:
+    """Like `_from_python`, for a number that depends on symbolic sizes. A conversion that may fail pins the number."""
+    if dtype.kind in "iu" and not (isinstance(number, int) and _fits(number, dtype)):
+        return _from_python(pin(number), dtype, caller)
+    return scalar_value(number, dtype)
+
+
+def _fits(size: int, dtype: DType) -> bool:
+    limits = np.iinfo(dtype)
+    return dtype == dtypes.int64 or int(limits.min) <= size <= int(limits.max)
+
+
 def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
     """Return the types of the elements of a nested sequence."""
     found = set(map(type, items))
@@ -164,7 +178,7 @@ def _element_types(items: Sequence[object], depth: int = 0) -> set[type]:
 
 def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) -> Value:
     types = _element_types(items)
-    if types <= SCALAR_DTYPES.keys():
+    if types <= _PLAIN_NUMBER_TYPES:
         widest = next((kind for kind in (complex, float, int, bool) if kind in types), float)
         try:
             return _from_python(items, dtype or promote_weak(None, SCALAR_DTYPES[widest], default_float()), caller)
@@ -173,10 +187,12 @@ def _from_sequence(items: Sequence[object], caller: str, dtype: DType | None) ->
                 raise
     dtype = dtype or result_dtype(caller, flatten_for_promotion(items))
     parts = [to_value(item, caller, dtype) for item in items]
-    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
-        raise ValueError(
-            f"{caller}: the list is ragged, with items of shapes {shapes[0]} and {shapes[1]}; pad them to one shape"
-        )
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ValueError(
+                f"{caller}: the list is ragged, with items of shapes {parts[0].shape} and {part.shape}; "
+                "pad them to one shape"
+            )
     return stack(parts, 0) if parts else np.empty(0, dtype)
 
 
@@ -186,7 +202,7 @@ def flatten_for_promotion(items: Sequence[object]) -> list[object]:
     for item in items:
         if not isinstance(item, list | tuple | range):
             found.append(item)
-        elif (types := _element_types(item)) <= SCALAR_DTYPES.keys():
+        elif (types := _element_types(item)) <= _PLAIN_NUMBER_TYPES:
             found += [kind() for kind in types]
         else:
             found += flatten_for_promotion(item)
@@ -316,7 +332,7 @@ def to_index(index: object) -> list[object]:
             parts.append(part)
         elif isinstance(part, list | tuple | range):
             value = to_value(part, "index")
-            parts.append(value if value.size else cast(value, dtypes.int64))
+            parts.append(cast(value, dtypes.int64) if provably_equal(value.size, 0) else value)
         elif isinstance(part, np.ndarray) and part.dtype == bool_:
             # A mask decides the result's shape. The copy keeps `jit` from making the mask an input of the trace.
             parts.append(to_value(part.copy(), "index"))

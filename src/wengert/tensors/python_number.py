@@ -18,6 +18,7 @@ import numpy as np
 from wengert.core.dtypes import SCALAR_DTYPES, DTypeLike, Scalar
 from wengert.core.exact_comparison import exact
 from wengert.core.ir.analysis import Dataflow
+from wengert.core.sizes.numbers import Symbolic
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.pointwise import Elementwise
@@ -181,7 +182,9 @@ class PythonNumber(TracedNumber):
         return self._example
 
     def _is_number_of_same_trace(self, x: object) -> bool:
-        return type(x) in SCALAR_DTYPES or (isinstance(x, PythonNumber) and x._guards is self._guards)
+        if isinstance(x, PythonNumber):
+            return x._guards is self._guards
+        return type(x) in SCALAR_DTYPES and not isinstance(x, Symbolic)
 
     def __getattribute__(self, name: str) -> object:
         """`isinstance` reads `__class__` if the real class does not match. User code gets the number's class."""
@@ -204,6 +207,10 @@ class PythonNumber(TracedNumber):
     def __bool__(self) -> bool:
         with in_frame_of(self):
             return super().__bool__()
+
+    def _as_size(self) -> int:
+        with in_frame_of(self):
+            return super()._as_size()
 
     def __int__(self) -> int:
         return int(self.item())

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
+from wengert.core.sizes.ranges import subrange
 from wengert.core.values import Value
 from wengert.ops.indexing import Selection
 from wengert.ops.shaping import inverse_permutation, transpose
@@ -34,21 +35,15 @@ class WindowView:
         """Return the single view op that equals this op followed by `second`."""
         window = list(self.window)
         # An integer in a window drops its axis, so only the ranges are axes of the sliced array.
-        sliced_axes = [(axis, indices) for axis, indices in enumerate(window) if isinstance(indices, range)]
+        sliced_axes = [(axis, indices) for axis, indices in enumerate(window) if not isinstance(indices, int)]
         for position, selected in zip(self.axes, second.window, strict=True):
             axis, indices = sliced_axes[position]
-            window[axis] = indices[selected] if isinstance(selected, int) else _subrange(indices, selected)
-        kept = [position for position, part in zip(self.axes, second.window, strict=True) if isinstance(part, range)]
+            if isinstance(selected, int):
+                window[axis] = indices.start + selected * indices.step
+            else:
+                window[axis] = subrange(indices, selected)
+        kept = [position for position, part in zip(self.axes, second.window, strict=True) if not isinstance(part, int)]
         return WindowView(tuple(window), tuple(sorted(kept).index(kept[axis]) for axis in second.axes))
-
-
-def _subrange(indices: range, positions: range) -> range:
-    """Return the items of `indices` at `positions`."""
-    if not positions:
-        return positions
-    step = indices.step * positions.step if len(positions) > 1 else 1
-    stop = indices[positions[-1]] + (1 if step > 0 else -1)
-    return range(indices[positions[0]], stop, step)
 
 
 def _as_window_view(view_info: ViewInfo) -> WindowView | None:
@@ -57,7 +52,7 @@ def _as_window_view(view_info: ViewInfo) -> WindowView | None:
     if isinstance(op, TransposeView):
         return WindowView(full_window(view_info.base._value.shape), op.axes)
     # A `Selection` is a NumPy index. It is a plain slice if it has no index arrays and inserts no new axes.
-    if isinstance(op, Selection) and not op.indices and op.expanded_shape == window_shape(op.window):
+    if isinstance(op, Selection) and not op.indices and len(op.expanded_shape) == len(window_shape(op.window)):
         return WindowView(op.window, tuple(range(len(op.expanded_shape))))
     return op if isinstance(op, WindowView) else None
 

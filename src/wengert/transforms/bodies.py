@@ -79,7 +79,7 @@ class TracedBody:
 
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
         """Return the results, and the state after the function's writes."""
-        outputs = self.entry.call.program.replay([*args, *[state[key] for key in self.keys]])
+        outputs = self.entry.program.replay([*args, *[state[key] for key in self.keys]])
         results, written = split_list(outputs, self.entry.results.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 

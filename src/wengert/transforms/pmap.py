@@ -73,7 +73,7 @@ class NestedMaps(NamedTuple):
         f = self.f
         for spec, world in reversed(list(zip(self.maps, worlds, strict=True))):
             f = _apply_map(f, spec, world)
-        return CompiledPmap(f)
+        return CompiledPmap(f, dynamic=False)
 
 
 def _apply_map(f: Callable[..., object], spec: MapSpec, world: World) -> Callable[..., object]:

@@ -90,7 +90,7 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     target = toolchain.Target(triple, cpu, "", vector_bytes, 32)
     (kernel,) = executable.plan_for(wg.make_program(lambda x: wg.nn.log_softmax(wg.sin(x)))(wg.ones((99, 99)))).steps
     functions = [
-        render.render_kernel(kernel, "kernel", target)[0],
+        render.render_kernel(kernel, "kernel", target),
         GemmEmitter("gemm", wg.float32, 2, target).f,
         dynamic_kernels.DynamicReductionEmitter("add", wg.float32, 4).f,
     ]

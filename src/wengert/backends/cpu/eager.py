@@ -20,7 +20,7 @@ from wengert.backends.cpu import dynamic_kernels, gemm, processors, schedule, th
 from wengert.backends.cpu.accumulators import accumulator_dtype
 from wengert.backends.cpu.allocator import array_factory
 from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
-from wengert.backends.cpu.runtime import Command, Runner, encode_commands, immediate, make_runner, runtime
+from wengert.backends.cpu.runtime import Command, CommandTable, Runner, immediate, make_runner, runtime
 from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, dense_access, load
 from wengert.compiler.memory import ALIGNMENT
@@ -73,7 +73,7 @@ def _prepare_launch(
     with toolchain.lock:
         if tasks > 1:
             runtime().start_workers()
-        command_table = encode_commands([command], releases_gil=True, result_count=1)
+        command_table = CommandTable([command], releases_gil=True, result_count=1).encode()
         return _EagerLaunch(make_runner(command_table, list(map(array_factory, allocated_types))), keep_alive)
 
 
@@ -292,7 +292,7 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
     buffer = Buffer(dtype, 1)  # A placeholder: planning needs only the dtype and the strides.
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
     step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
-    call = gemm.plan_call(step, toolchain.host_target(), threads.active_count())
+    call = gemm.plan_call(gemm.Product.of(step), toolchain.host_target(), threads.active_count())
     scratch_type = ArrayType((processors.max_threads() * SCRATCH_BYTES_PER_THREAD,), uint8)
     return _prepare_launch(
         function=call.function,

@@ -1,9 +1,14 @@
-"""Compiles a program for the CPU: plans it, loads its kernels, and encodes its steps as commands for the `runtime`."""
+"""Compiles a program for the CPU: plans it, loads its kernels, and encodes its steps as commands for the `runtime`.
+
+A `CPUProgram` holds the code, which serves all values of the program's symbolic sizes. Calling it with those values
+fills in the table of commands, and gives a `CPUExecutable`.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +21,7 @@ from wengert.backends.cpu import gemm, processors, render, rewrites, schedule, t
 from wengert.backends.cpu.allocator import allocator, array_factory
 from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
 from wengert.backends.cpu.host_calls import run_host_call
-from wengert.backends.cpu.runtime import Argument, Command, encode_commands, immediate, make_runner, runtime
+from wengert.backends.cpu.runtime import Argument, ArrayFactory, Command, CommandTable, immediate, make_runner, runtime
 from wengert.backends.cpu.sorting import argsort_kernel
 from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler import memory, pipeline
@@ -35,10 +40,14 @@ from wengert.compiler.kernels import (
     walk_steps,
 )
 from wengert.compiler.listing import listing
+from wengert.compiler.verifier import check_workspace
 from wengert.core import debug_hooks
 from wengert.core.dtypes import int64, uint8
 from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
+from wengert.core.sizes.numbers import Size, derive, estimate
+from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.substitution import evaluate_sizes
 from wengert.core.values import ArrayType, Value
 
 # Work is measured in elements here.
@@ -52,7 +61,6 @@ _MIN_SORT_TASK_ELEMENTS = 2048
 class _LoadedKernel:
     library: Library  # Keeps the code at `address` loaded.
     address: int
-    tasks: int
 
 
 # Equal kernels are compiled once, and their code stays loaded as long as a program uses it.
@@ -75,9 +83,9 @@ def _load_kernels(
         render.render_kernel(kernel, f"kernel{n}", target, streams[kernel]) for n, kernel in enumerate(missing.values())
     ]
     if rendered:
-        library = toolchain.load([function for function, _ in rendered])
-        for key, (function, tasks) in zip(missing, rendered, strict=True):
-            loaded[key] = _kernel_cache[key] = _LoadedKernel(library, library[function.name], tasks)
+        library = toolchain.load(rendered)
+        for key, function in zip(missing, rendered, strict=True):
+            loaded[key] = _kernel_cache[key] = _LoadedKernel(library, library[function.name])
     return {kernel: loaded[key] for kernel, key in keys.items()}
 
 
@@ -86,7 +94,7 @@ def _load_fused_loops(loops: Sequence[WhileLoop], target: Target) -> dict[WhileL
         return {}
     functions = {loop: render.render_fused_loop(loop, f"loop{n}", target) for n, loop in enumerate(loops)}
     library = toolchain.load(list(functions.values()))
-    return {loop: _LoadedKernel(library, library[function.name], 1) for loop, function in functions.items()}
+    return {loop: _LoadedKernel(library, library[function.name]) for loop, function in functions.items()}
 
 
 @toolchain.locked_cache
@@ -111,28 +119,8 @@ def _can_overwrite(x: Value) -> bool:
     return type(x) is np.ndarray and x.flags.carray and (x.flags.owndata or allocator.is_only_user(x))
 
 
-@dataclass
-class _BoundsErrorReporter:
-    """Raises the error of a failed bounds check.
-
-    This is not a method of the executable, because the reference cycle would delay freeing the executable.
-    """
-
-    steps: list[Step | None]  # The step that each command belongs to.
-    workspace_offsets: Mapping[Buffer, int]
-
-    def __call__(self, command_number: int, arrays: list[np.ndarray]) -> None:
-        step = self.steps[command_number - 1]
-        assert isinstance(step, BoundsCheckStep)
-        workspace = arrays[-1].data
-        least, greatest = (
-            np.frombuffer(workspace, int64, 1, self.workspace_offsets[access.buffer]).item() for access in step.reads()
-        )
-        step.check.verify(least, greatest)
-
-
-class CPUExecutable(Executable):
-    """A program that has been compiled for the CPU.
+class CPUProgram:
+    """A program that has been compiled for the CPU. It implements `ExecutableFactory`.
 
     The arrays of a call are the inputs, then the outputs, and then the workspace if the program needs one. The
     workspace holds the temporaries, followed by each thread's scratch memory for matrix products.
@@ -149,42 +137,193 @@ class CPUExecutable(Executable):
         self._keep_alive: list[object] = []  # The objects whose addresses are in the commands.
         steps = list(walk_steps(plan.steps))
 
-        offsets, self._temporary_bytes = memory.assign_offsets(plan)
+        self._offsets, self._temporary_bytes = memory.assign_offsets(plan)
         passed_buffers = [*plan.inputs, *plan.outputs]
         workspace_number = len(passed_buffers) + 1
         self._locations: dict[Buffer, Argument] = {buffer: (n, 0) for n, buffer in enumerate(passed_buffers, 1)}
-        self._locations |= {buffer: (workspace_number, offset) for buffer, offset in offsets.items()}
+        self._locations |= {buffer: (workspace_number, offset) for buffer, offset in self._offsets.items()}
         self._gemm_scratch: Argument = (workspace_number, self._temporary_bytes)
         workspace_bytes = self._temporary_bytes
         if any(isinstance(step, MatmulStep) for step in steps):
             workspace_bytes += processors.max_threads() * SCRATCH_BYTES_PER_THREAD
-        self._factories = [array_factory(atom.type) for atom in program.outputs]
+        allocated_types = [atom.type for atom in program.outputs]
         if workspace_bytes:
-            self._factories.append(array_factory(ArrayType((workspace_bytes,), uint8)))
+            allocated_types.append(ArrayType((workspace_bytes,), uint8))
+        self._allocated_types = list(dict.fromkeys(allocated_types))
+        self._allocated_type_numbers = list(map(self._allocated_types.index, allocated_types))
+
+        # These commands are completed once the sizes are known. Each is listed by its index.
+        self._products: dict[gemm.Product, list[int]] = {}
+        self._host_calls: dict[int, HostCall] = {}
+        self._steps: list[Step | None] = []  # The step that each command belongs to.
 
         with toolchain.lock:
-            target = toolchain.host_target()
+            self._target = target = toolchain.host_target()
             fused_loops = [step for step in steps if isinstance(step, WhileLoop) and render.can_fuse_loop(step, target)]
             inlined = {kernel for loop in fused_loops for kernel in loop.body}
             kernels = [step for step in steps if isinstance(step, Kernel) and step not in inlined]
             self._kernels = _load_kernels(kernels, {plan.outputs[n] for n in self.in_place}, target)
             self._fused_loops = _load_fused_loops(fused_loops, target)
 
-            self._error_reporter = _BoundsErrorReporter([], offsets)
             commands: list[Command] = []
             self._append_steps(commands, plan.steps)
             self._append_profiler_event(commands, None)
-            if any(command.tasks > 1 for command in commands):
-                runtime().start_workers()
+            self._may_use_threads = any(command.tasks not in (0, 1) for command in commands)
             used_buffers = {buffer for step in plan.steps for buffer in buffers_of(step)}
-            self._command_table = encode_commands(
+            self._table = CommandTable(
                 commands,
-                releases_gil=sum(map(_estimate_work, steps)) > _MAX_WORK_WITH_GIL,
+                releases_gil=derive(operator.gt, sum(map(_estimate_work, steps)), _MAX_WORK_WITH_GIL),
                 result_count=len(plan.outputs),
                 input_types=self._input_types,
                 used_inputs={n for n, buffer in enumerate(plan.inputs) if buffer in used_buffers},
             )
-            self._run = make_runner(self._command_table, self._factories, self._error_reporter)
+
+    def __call__(self, sizes: FactorValues) -> CPUExecutable:
+        """Return the executable for these values of the program's symbols."""
+        factories = [array_factory(type) for type in evaluate_sizes(self._allocated_types, sizes)]
+        if type(self._temporary_bytes) is Size:
+            check_workspace(self.plan, self._offsets, self._temporary_bytes, sizes)
+        words = self._table.encode(sizes)
+        keep_alive: list[object] = []
+        uses_threads = self._may_use_threads
+        for product, indices in self._products.items():
+            call = gemm.plan_call(evaluate_sizes(product, sizes), self._target, threads.active_count())
+            integers = [*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments]
+            for index in indices:
+                self._table.complete(words, index, call.function, call.tasks, integers)
+            keep_alive.append(call)
+            uses_threads |= call.tasks > 1
+        for index, step in self._host_calls.items():
+            keep_alive.append(function := partial(run_host_call, step, sizes))
+            self._table.complete(words, index, runtime().library["call_python"], 1, [id(function)])
+        if uses_threads:
+            with toolchain.lock:
+                runtime().start_workers()
+        return CPUExecutable(self, words, [factories[n] for n in self._allocated_type_numbers], sizes, keep_alive)
+
+    def report_failure(self, sizes: FactorValues, command_number: int, arrays: list[np.ndarray]) -> None:
+        """Raise the error of the bounds check that has failed."""
+        step = self._steps[command_number - 1]
+        assert isinstance(step, BoundsCheckStep)
+        workspace = arrays[-1].data
+        offsets = evaluate_sizes([self._offsets[access.buffer] for access in step.reads()], sizes)
+        least, greatest = (np.frombuffer(workspace, int64, 1, offset).item() for offset in offsets)
+        evaluate_sizes(step.check, sizes).verify(least, greatest)
+
+    def listing(self) -> list[str]:
+        lines = list(listing(self.plan.steps))
+        if self._temporary_bytes:
+            lines.append(f"workspace of {self._temporary_bytes} bytes")
+        if self.in_place:
+            lines.append(f"{len(self.in_place)} updates in place")
+        return lines
+
+    # Encoding the steps as commands
+
+    def _append(self, commands: list[Command], command: Command, step: Step | None) -> None:
+        commands.append(command)
+        self._steps.append(step)
+
+    def _append_steps(self, commands: list[Command], steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._append_profiler_event(commands, step)
+            if isinstance(step, WhileLoop):
+                self._append_loop(commands, step)
+            else:
+                self._append(commands, self._command_for(step, len(commands)), step)
+
+    def _append_loop(self, commands: list[Command], loop: WhileLoop) -> None:
+        """Append the jump to the loop's exit, the loop's body, and the jump back to the start."""
+        body_steps = [step for step in walk_steps(loop.body) if not isinstance(step, WhileLoop)]
+        work = _STEP_OVERHEAD_WORK + sum(_estimate_work(step) + _STEP_OVERHEAD_WORK for step in body_steps)
+        start = len(commands)
+        self._append(commands, Command(0, 0, [self._argument(loop.carry[0], 0)]), loop)  # The target is set below.
+        if loop in self._fused_loops:
+            iterations_per_call = 1 + _FUSED_LOOP_WORK_PER_CALL // work
+            work *= iterations_per_call
+            buffers = [self._argument(buffer, 0) for buffer in render.loop_buffers(loop)]
+            integers = [iterations_per_call, *render.loop_sizes(loop)]
+            body = Command(self._fused_loops[loop].address, 1, [*buffers, *map(immediate, integers)])
+            self._append(commands, body, loop)
+        else:
+            self._append_steps(commands, loop.body)
+        # A command with 0 tasks is a jump. Its second argument marks this jump as the one back to the start.
+        self._append(commands, Command(start, 0, [immediate(work), immediate(0)]), loop)
+        commands[start] = commands[start]._replace(function=len(commands))
+
+    def _append_profiler_event(self, commands: list[Command], next_step: Step | None) -> None:
+        """If the program is profiled, append a command that tells the profiler which kernel starts next, if any."""
+        if not self._is_profiled:
+            return
+        is_unfused_loop = isinstance(next_step, WhileLoop) and next_step not in self._fused_loops
+        if next_step is None or is_unfused_loop or isinstance(next_step, BoundsCheckStep):
+            kernel_info = None
+        else:
+            kernel_info = _kernel_info(next_step)
+        self._keep_alive.append(function := lambda _: debug_hooks.on_kernel_start(kernel_info))
+        self._append(commands, _python_command([], id(function)), None)
+
+    def _command_for(self, step: Step, index: int) -> Command:
+        if isinstance(step, Kernel):
+            split = schedule.split_into_tasks(step, self._target)
+            arguments = [self._argument(buffer, offset) for buffer, offset in render.pointer_arguments(step)]
+            arguments += map(immediate, render.integer_arguments(step, split))
+            return Command(self._kernels[step].address, 1 if split is None else split.tasks, arguments)
+        if isinstance(step, BoundsCheckStep):
+            limits = [immediate(step.check.low), immediate(step.check.high)]
+            return Command(runtime().library["check_bounds"], 1, self._arguments(step.reads()) + limits)
+        if isinstance(step, HostCall):
+            self._host_calls[index] = step
+            return _python_command(self._arguments(step.reads() + step.writes()), 0)
+        if isinstance(step, SortStep):
+            rows_per_task = derive(_rows_per_sort_task, step.rows, step.length, low=1)
+            arguments = self._arguments([step.keys, step.scratch, step.out])
+            arguments += map(immediate, (step.rows, step.length, rows_per_task))
+            tasks = derive(max, (step.rows + rows_per_task - 1) // rows_per_task, 1)
+            return Command(_load_argsort_kernel()["argsort"], tasks, arguments)
+        assert isinstance(step, MatmulStep)
+        product = gemm.Product.of(step)
+        gemm.load_kernels(product, self._target)
+        self._products.setdefault(product, []).append(index)
+        arguments = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
+        return Command(0, 1, arguments + [immediate(0)] * gemm.LATE_ARGUMENT_COUNT)
+
+    def _arguments(self, accesses: Sequence[Access]) -> list[Argument]:
+        return [self._argument(access.buffer, access.offset) for access in accesses]
+
+    def _argument(self, buffer: Buffer, offset: int) -> Argument:
+        """Return the argument that points to the element of `buffer` at `offset`."""
+        array_number, start = self._locations[buffer] if buffer.data is None else self._constant_argument(buffer.data)
+        return array_number, start + offset * buffer.dtype.itemsize
+
+    def _constant_argument(self, constant: np.ndarray) -> Argument:
+        """Return the argument that points to `constant`, and keep that array alive."""
+        self._keep_alive.append(constant)
+        return immediate(constant.ctypes.data)
+
+
+class CPUExecutable(Executable):
+    """A `CPUProgram` with the table of commands for one set of sizes.
+
+    Args:
+        factories: The functions that allocate the outputs and the workspace.
+        keep_alive: The objects whose addresses are in the table, apart from those that `program` holds.
+    """
+
+    def __init__(
+        self,
+        program: CPUProgram,
+        command_table: np.ndarray,
+        factories: list[ArrayFactory],
+        sizes: FactorValues,
+        keep_alive: object,
+    ) -> None:
+        self.program = program
+        self._command_table = command_table
+        self._factories = factories
+        self._keep_alive = keep_alive
+        self._report_failure = partial(program.report_failure, sizes)
+        self._run = make_runner(command_table, factories, self._report_failure)
 
     def __call__(self, inputs: Sequence[Value], donated: Collection[int] = ()) -> list[Value]:
         return cast("list[Value]", self._runner_for(inputs, donated)(inputs))
@@ -202,108 +341,30 @@ class CPUExecutable(Executable):
         if not donated:
             return self._run
         factories = self._factories.copy()
-        for output, replaced in self.in_place.items():
+        for output, replaced in self.program.in_place.items():
             if replaced in donated and _can_overwrite(inputs[replaced]):
                 factories[output] = partial(np.asarray, inputs[replaced])
-        return make_runner(self._command_table, factories, self._error_reporter)
+        return make_runner(self._command_table, factories, self._report_failure)
 
     def listing(self) -> list[str]:
-        lines = list(listing(self.plan.steps))
-        if self._temporary_bytes:
-            lines.append(f"workspace of {self._temporary_bytes} bytes")
-        if self.in_place:
-            lines.append(f"{len(self.in_place)} updates in place")
-        return lines
+        return self.program.listing()
 
-    # Encoding the steps as commands
 
-    def _append(self, commands: list[Command], command: Command, step: Step | None) -> None:
-        commands.append(command)
-        self._error_reporter.steps.append(step)
+def _python_command(arguments: Sequence[Argument], function_id: int) -> Command:
+    """Return a command that calls a Python function with the address of an array that holds the `arguments`."""
+    all_arguments = [immediate(len(arguments) + 1), *arguments, immediate(function_id)]
+    return Command(runtime().library["call_python"], 1, all_arguments)
 
-    def _append_steps(self, commands: list[Command], steps: Sequence[Step]) -> None:
-        for step in steps:
-            self._append_profiler_event(commands, step)
-            if isinstance(step, WhileLoop):
-                self._append_loop(commands, step)
-            else:
-                self._append(commands, self._command_for(step), step)
 
-    def _append_loop(self, commands: list[Command], loop: WhileLoop) -> None:
-        """Append the jump to the loop's exit, the loop's body, and the jump back to the start."""
-        body_steps = [step for step in walk_steps(loop.body) if not isinstance(step, WhileLoop)]
-        work = _STEP_OVERHEAD_WORK + sum(_estimate_work(step) + _STEP_OVERHEAD_WORK for step in body_steps)
-        start = len(commands)
-        self._append(commands, Command(0, 0, [self._argument(loop.carry[0], 0)]), loop)  # The target is set below.
-        if loop in self._fused_loops:
-            iterations_per_call = 1 + _FUSED_LOOP_WORK_PER_CALL // work
-            work *= iterations_per_call
-            buffers = [self._argument(buffer, 0) for buffer in render.loop_buffers(loop)]
-            body = Command(self._fused_loops[loop].address, 1, [*buffers, immediate(iterations_per_call)])
-            self._append(commands, body, loop)
-        else:
-            self._append_steps(commands, loop.body)
-        # A command with 0 tasks is a jump. Its second argument marks this jump as the one back to the start.
-        self._append(commands, Command(start, 0, [immediate(work), immediate(0)]), loop)
-        commands[start] = commands[start]._replace(function=len(commands))
-
-    def _append_profiler_event(self, commands: list[Command], next_step: Step | None) -> None:
-        """If the program is profiled, append a command that tells the profiler which kernel starts next, if any."""
-        if not self._is_profiled:
-            return
-        is_unfused_loop = isinstance(next_step, WhileLoop) and next_step not in self._fused_loops
-        if next_step is None or is_unfused_loop or isinstance(next_step, BoundsCheckStep):
-            kernel_info = None
-        else:
-            kernel_info = _kernel_info(next_step)
-        self._append(commands, self._python_command(lambda _: debug_hooks.on_kernel_start(kernel_info)), None)
-
-    def _command_for(self, step: Step) -> Command:
-        if isinstance(step, Kernel):
-            code = self._kernels[step]
-            arguments = [self._argument(buffer, offset) for buffer, offset in render.pointer_arguments(step)]
-            return Command(code.address, code.tasks, arguments)
-        if isinstance(step, BoundsCheckStep):
-            limits = [immediate(step.check.low), immediate(step.check.high)]
-            return Command(runtime().library["check_bounds"], 1, self._arguments(step.reads()) + limits)
-        if isinstance(step, HostCall):
-            return self._python_command(partial(run_host_call, step), self._arguments(step.reads() + step.writes()))
-        if isinstance(step, SortStep):
-            rows_per_task = max(_MIN_SORT_TASK_ELEMENTS // step.length, math.ceil(step.rows / schedule.MAX_TASKS))
-            arguments = self._arguments([step.keys, step.scratch, step.out])
-            arguments += map(immediate, (step.rows, step.length, rows_per_task))
-            return Command(_load_argsort_kernel()["argsort"], math.ceil(step.rows / rows_per_task), arguments)
-        assert isinstance(step, MatmulStep)
-        call = gemm.plan_call(step, toolchain.host_target(), threads.active_count())
-        arguments = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
-        arguments += map(self._constant_argument, call.offset_tables)
-        arguments += map(immediate, call.integer_arguments)
-        return Command(call.function, call.tasks, arguments)
-
-    def _python_command(self, function: Callable[[int], object], arguments: Sequence[Argument] = ()) -> Command:
-        """Return a command that calls `function` with the address of an array that holds the `arguments`."""
-        self._keep_alive.append(function)
-        return Command(runtime().library["call_python"], 1, [immediate(id(function)), *arguments])
-
-    def _arguments(self, accesses: Sequence[Access]) -> list[Argument]:
-        return [self._argument(access.buffer, access.offset) for access in accesses]
-
-    def _argument(self, buffer: Buffer, offset: int) -> Argument:
-        """Return the argument that points to the element of `buffer` at `offset`."""
-        array_number, start = self._locations[buffer] if buffer.data is None else self._constant_argument(buffer.data)
-        return array_number, start + offset * buffer.dtype.itemsize
-
-    def _constant_argument(self, constant: np.ndarray) -> Argument:
-        """Return the argument that points to `constant`, and keep that array alive."""
-        self._keep_alive.append(constant)
-        return immediate(constant.ctypes.data)
+def _rows_per_sort_task(rows: int, length: int) -> int:
+    return max(_MIN_SORT_TASK_ELEMENTS // max(length, 1), math.ceil(rows / schedule.MAX_TASKS), 1)
 
 
 def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
     written = list(dict.fromkeys(access.buffer for access in step.writes()))
     source_location = next((buffer.location for buffer in reversed(written) if buffer.location), None)
     text = " ".join(line.strip() for line in listing([step]))
-    return debug_hooks.KernelInfo(text, source_location, sum(buffer.nbytes for buffer in written))
+    return debug_hooks.KernelInfo(text, source_location, sum(estimate(buffer.nbytes) for buffer in written))
 
 
 def _estimate_work(step: Step) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wengert.backends.cpu import toolchain
+from wengert.backends.cpu.builder import POINTER, kernel_function
 from wengert.backends.cpu.gemm_kernel import (
     BLOCK_ROWS,
     MAX_SLAB_DEPTH,
@@ -18,8 +19,10 @@ from wengert.backends.cpu.gemm_kernel import (
     GemmEmitter,
 )
 from wengert.backends.cpu.toolchain import Library, Target
-from wengert.compiler.kernels import Axes, MatmulStep
+from wengert.compiler.kernels import MatmulStep
 from wengert.core.dtypes import DType, float32, int64
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import Size
 
 _MIN_TASK_MULTIPLICATIONS = 1 << 18
 _TILES_PER_THREAD = 8  # With several tiles for each thread, a slow thread delays the other threads less.
@@ -39,15 +42,46 @@ class GemmCall(NamedTuple):
     integer_arguments: GemmArguments
 
 
-def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
-    """Return the call that computes `step`.
+class Product(NamedTuple):
+    """The sizes and strides of a `MatmulStep`, which are all that decides how it is computed."""
+
+    dtype: DType
+    shape: Shape
+    depth: int
+    a_strides: tuple[int, ...]
+    b_strides: tuple[int, ...]
+    row_axes: tuple[tuple[int, int], ...]
+    depth_axes: tuple[tuple[int, int], ...]
+    accumulates: bool
+
+    @classmethod
+    def of(cls, step: MatmulStep) -> Product:
+        a, b = step.a.strides, step.b.strides
+        row_axes, depth_axes = step.merged_axes or ([(step.shape[-2], a[-2])], [(step.depth, a[-1])])
+        dtype = step.out.buffer.dtype
+        return cls(dtype, step.shape, step.depth, a, b, tuple(row_axes), tuple(depth_axes), step.accumulates)
+
+
+LATE_ARGUMENT_COUNT = 3 + len(GemmArguments._fields)  # The offset tables and the integers.
+
+
+def load_kernels(product: Product, target: Target) -> None:
+    """Load the kernels that a product with symbolic sizes may need, so that no later size has to compile one."""
+    columns = product.shape[-1]
+    for vectors in (1, 2, 4) if type(columns) is Size else ():
+        _load_kernel(product.dtype, min(vectors, _max_panel_vectors(target)), target)
+
+
+def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
+    """Return the call that computes `product`, whose sizes are known.
 
     The order of the additions depends only on the contracted axes, so `threads` never changes how a result is rounded.
     """
-    *batch_shape, m, n = step.shape
-    k = step.depth
-    dtype = step.out.buffer.dtype
-    row_axes, depth_axes = step.merged_axes or ([(m, step.a.strides[-2])], [(k, step.a.strides[-1])])
+    dtype, (*batch_shape, m, n), k, a_strides, b_strides, row_axes, depth_axes, accumulates = product
+    if not k or 0 in product.shape:
+        cleared_bytes = 0 if accumulates else math.prod(product.shape) * dtype.itemsize
+        no_arguments = GemmArguments._make([0] * len(GemmArguments._fields))
+        return GemmCall(_load_clearing_kernel()["clear"], 1, [_offsets([])] * 3, no_arguments._replace(m=cleared_bytes))
     *outer_depth_axes, (inner_size, a_column_stride) = depth_axes
 
     # Cut the contraction into slabs of nearly equal depth, each of which consists of whole runs. A run is a stretch of
@@ -65,7 +99,7 @@ def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
         a_row_stride, row_offsets = row_axes[0][1], run_offsets[:1]  # The kernel does not read this table.
     else:
         a_row_stride, row_offsets = 0, _offsets(row_axes)
-    a_offsets, b_offsets = (_offsets(list(zip(batch_shape, x.strides, strict=False))) for x in (step.a, step.b))
+    a_offsets, b_offsets = (_offsets(list(zip(batch_shape, x, strict=False))) for x in (a_strides, b_strides))
     batch_offsets = np.stack([a_offsets, b_offsets], axis=1)
 
     vector_width = target.vector_bytes // dtype.itemsize
@@ -79,14 +113,14 @@ def plan_call(step: MatmulStep, target: Target, threads: int) -> GemmCall:
         a_row_stride=a_row_stride * dtype.itemsize,
         a_column_stride=a_column_stride * dtype.itemsize,
         run_length=run_length,
-        b_row_stride=step.b.strides[-2] * dtype.itemsize,
-        b_column_stride=step.b.strides[-1] * dtype.itemsize,
+        b_row_stride=b_strides[-2] * dtype.itemsize,
+        b_column_stride=b_strides[-1] * dtype.itemsize,
         tile_rows=tiling.tile_rows,
         tile_columns=tiling.tile_columns,
         slab_depth=slab_depth,
         tile_count=tiling.tile_count,
         tiles_per_task=tiling.tiles_per_task,
-        accumulates=step.accumulates,
+        accumulates=accumulates,
     )
     offset_tables = [offsets * dtype.itemsize for offsets in (batch_offsets, row_offsets, run_offsets)]
     tasks = math.ceil(tiling.tile_count / tiling.tiles_per_task)
@@ -98,7 +132,7 @@ def _balanced_chunk_size(total: int, max_size: int) -> int:
     return math.ceil(total / math.ceil(total / max_size))
 
 
-def _offsets(axes: Axes) -> np.ndarray:
+def _offsets(axes: Sequence[tuple[int, int]]) -> np.ndarray:
     """Return the offset of every element of `axes`, in row-major order."""
     offsets = np.zeros(1, int64)
     for size, stride in axes:
@@ -119,6 +153,18 @@ def load_common_kernel(target: Target) -> Library:
 @toolchain.locked_cache
 def _load_kernel(dtype: DType, panel_vectors: int, target: Target) -> Library:
     return toolchain.load([GemmEmitter("gemm", dtype, panel_vectors, target).f])
+
+
+@toolchain.locked_cache
+def _load_clearing_kernel() -> Library:
+    """Load the kernel for an empty product. It takes the GEMM's arguments, and zeroes `m` bytes of the result."""
+    f = kernel_function("clear")
+    arguments = f.parameters[0]
+    out, nbytes = arguments.load_word(2, POINTER), arguments.load_word(7)
+    with f.loop(0, nbytes) as offset:
+        (out + offset).store(f.constant("i8", "0"))
+    f.ret(0)
+    return toolchain.load([f])
 
 
 class _GemmTiling(NamedTuple):

@@ -111,7 +111,7 @@ def multiply_add(f: Function, x: Register, y: Register, z: Register) -> Register
     return f.call(x.type, f"llvm.fmuladd.{_intrinsic_suffix(x)}", x, y, z)
 
 
-def _prefix_mask(f: Function, count: Register, vector_width: int) -> Register:
+def prefix_mask(f: Function, count: Register, vector_width: int) -> Register:
     """Return a vector of bools that is true in the first `count` SIMD lanes."""
     limit = f.splat(count.convert("trunc", "i32"), vector_width)
     return f.integer_vector("i32", range(vector_width)).apply("icmp slt", limit, vector("i1", vector_width))
@@ -119,14 +119,14 @@ def _prefix_mask(f: Function, count: Register, vector_width: int) -> Register:
 
 def masked_load(f: Function, address: Register, fill: Register, count: Register) -> Register:
     """Load the first `count` SIMD lanes of a vector and take the others from `fill`, without reading their memory."""
-    mask = _prefix_mask(f, count, fill.vector_width)
+    mask = prefix_mask(f, count, fill.vector_width)
     alignment = f.constant("i32", "1")
     return f.call(fill.type, f"llvm.masked.load.{_intrinsic_suffix(fill)}.p0", address, alignment, mask, fill)
 
 
 def masked_store(f: Function, address: Register, x: Register, count: Register) -> None:
     """Store the first `count` SIMD lanes of `x`."""
-    mask = _prefix_mask(f, count, x.vector_width)
+    mask = prefix_mask(f, count, x.vector_width)
     alignment = f.constant("i32", "1")
     f.call("void", f"llvm.masked.store.{_intrinsic_suffix(x)}.p0", x, address, alignment, mask)
 

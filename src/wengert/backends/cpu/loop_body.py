@@ -7,17 +7,20 @@ are computed at run time and added to the positions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import cast
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import INT, Function, Register, StackSlot, vector
+from wengert.backends.cpu.builder import INT, Function, Operand, Register, StackSlot, vector
 from wengert.backends.cpu.instructions import memory_type, operate, register_type
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, LoopNest, access_of
 from wengert.core.ir.scalar import Expr, rewrite, select, walk
+from wengert.core.sizes.numbers import Size
 
 BaseAddress = Callable[[Access], Register]  # Returns the address of an access's element when all counters are 0.
+SizeOperands = Mapping[int, Register]  # The register that holds each symbolic size.
 
 _BRANCHING_OPCODES = ("branch", "fast_path")  # `mathlib` describes these opcodes.
 _MIN_STREAMING_STORE_BYTES = 16  # The size of the narrowest vector that a streaming store can write.
@@ -29,6 +32,8 @@ class LoopBodyEmitter:
     Attributes:
         counters: The counter of each open loop, by axis. The caller updates this dict as it opens and closes loops.
         streamed: The stores that bypass the cache.
+        active_lanes: In the last iterations of a loop with a symbolic extent, the number of SIMD lanes that have an
+            element, which is at least 1. The other lanes must not touch memory. The caller sets this attribute.
         stores: The stores of the nest, with the elementary functions expanded into polynomials.
         nodes: The nodes that every iteration evaluates, each after its operands.
         vector_axis: The innermost loop, or None if all loops of the nest were open from the start.
@@ -45,7 +50,10 @@ class LoopBodyEmitter:
         base_address: BaseAddress,
         counters: dict[int, Register],
         streamed: Sequence[Access],
+        sizes: SizeOperands,
     ) -> None:
+        self.sizes = sizes
+        self.active_lanes: Register | None = None
         self.f = f
         self.base_address = base_address
         self.counters = counters
@@ -68,6 +76,10 @@ class LoopBodyEmitter:
                 self.uniform.add(node)
                 if self.invariant.issuperset(node.args) and not reads_written_buffer:
                     self.invariant.add(node)
+
+    def operand(self, size: int) -> Operand:
+        """Return an extent, an offset or a stride, which may be symbolic, as an operand."""
+        return self.sizes[size] if type(size) is Size else size
 
     # Expressions
 
@@ -109,9 +121,11 @@ class LoopBodyEmitter:
             if node.opcode == "load":
                 return self._load(access, vector_width, args[0] if args else None)
             # This is a `position` node, whose value is the position itself.
-            first_position = f.splat(self._loop_offset(access) + access.offset, vector_width)
-            lane_offsets = [self._lane_stride(access) * lane for lane in range(vector_width)]
-            return first_position + f.integer_vector(INT, lane_offsets)
+            first_position = f.splat(self._loop_offset(access) + self.operand(access.offset), vector_width)
+            stride = self.operand(self._lane_stride(access))
+            if isinstance(stride, int):
+                return first_position + f.integer_vector(INT, [stride * lane for lane in range(vector_width)])
+            return first_position + f.splat(stride, vector_width) * f.integer_vector(INT, range(vector_width))
         args = [self.broadcast(arg, vector_width) for arg in args]
         match node.opcode:
             case "cast":
@@ -139,7 +153,8 @@ class LoopBodyEmitter:
 
     def _loop_offset(self, access: Access) -> Register:
         """Return the sum of each open loop's counter times its stride."""
-        terms = [counter * access.strides[axis] for axis, counter in self.counters.items() if access.strides[axis]]
+        strides = access.strides
+        terms = [counter * self.operand(strides[axis]) for axis, counter in self.counters.items() if strides[axis]]
         return sum(terms[1:], terms[0]) if terms else self.f.value(0)
 
     def address(self, access: Access, dynamic_offset: Register | None) -> Register:
@@ -149,42 +164,56 @@ class LoopBodyEmitter:
             offset = offset + self.f.extract_lane(dynamic_offset, 0)
         return self.base_address(access) + offset * access.buffer.dtype.itemsize
 
+    def _lane_address(self, first_address: Register, access: Access, lane: int) -> Register:
+        stride = self.f.value(self.operand(self._lane_stride(access)))
+        return first_address + stride * (lane * access.buffer.dtype.itemsize) if lane else first_address
+
     def _load(self, access: Access, vector_width: int, dynamic_offset: Register | None) -> Register:
         f, dtype = self.f, access.buffer.dtype
         type = vector(memory_type(dtype), vector_width)
         stride = self._lane_stride(access)
         first_address = self.address(access, dynamic_offset)
         lane_offsets = dynamic_offset if dynamic_offset is not None and dynamic_offset.vector_width > 1 else None
-        if vector_width == 1 or (stride == 1 and lane_offsets is None):
+        is_partial = self.active_lanes is not None and vector_width > 1
+        if vector_width == 1 or (stride == 1 and lane_offsets is None and not is_partial):
             value = first_address.load(type)
-        elif stride == -1 and lane_offsets is None:
+        elif stride == 1 and lane_offsets is None and self.active_lanes is not None:
+            value = instructions.masked_load(f, first_address, f.constant(type, "zeroinitializer"), self.active_lanes)
+        elif stride == -1 and lane_offsets is None and not is_partial:
             last_address = first_address + (1 - vector_width) * dtype.itemsize
             value = f.shuffle(last_address.load(type), None, range(vector_width)[::-1])
         else:
             value = f.constant(type, "poison")
+            addresses: list[Register] = []
             for lane in range(vector_width):
-                address = first_address + lane * stride * dtype.itemsize
+                address = self._lane_address(first_address, access, lane)
                 if lane_offsets is not None:
                     address = address + f.extract_lane(lane_offsets, lane) * dtype.itemsize
+                if lane and self.active_lanes is not None:  # A lane without an element reads the first lane's.
+                    address = f.select(self.active_lanes > lane, address, addresses[0])
+                addresses.append(address)
                 value = f.insert_lane(value, lane, address.load(value.element_type))
         if dtype.kind == "b":
             return value.apply("icmp ne", f.constant(type, "zeroinitializer"), vector("i1", vector_width))
         return value
 
     def store(self, access: Access, value: Register, dynamic_offset: Register | None) -> None:
-        f, dtype = self.f, access.buffer.dtype
+        f, dtype, active_lanes = self.f, access.buffer.dtype, self.active_lanes
         stride = self._lane_stride(access)
         first_address = self.address(access, dynamic_offset)
         if dtype.kind == "b":
             value = value.convert("zext", vector("i8", value.vector_width))
         can_stream = (value.vector_width * dtype.itemsize) % _MIN_STREAMING_STORE_BYTES == 0
-        if access in self.streamed and can_stream:
+        if stride == 1 and active_lanes is not None:
+            instructions.masked_store(f, first_address, value, active_lanes)
+        elif access in self.streamed and can_stream:
             first_address.stream(value)
         elif stride == 1:
             first_address.store(value)
         else:
             for lane in range(value.vector_width):
-                (first_address + lane * stride * dtype.itemsize).store(f.extract_lane(value, lane))
+                with f.when(active_lanes > lane) if lane and active_lanes is not None else nullcontext():
+                    self._lane_address(first_address, access, lane).store(f.extract_lane(value, lane))
 
 
 def _expand_elementary_function(node: Expr) -> Expr:

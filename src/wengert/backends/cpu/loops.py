@@ -1,23 +1,29 @@
 """Emits the loops of a nest around the body that `loop_body` emits.
 
 The *free* loops, which are not reduced, go outside. The reduced loops go inside them, with an accumulator for each
-reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector.
+reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector. If
+that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
-from wengert.backends.cpu import schedule
-from wengert.backends.cpu.accumulators import MAX_FLOAT32_TERMS, Accumulator, accumulator_dtype
+from wengert.backends.cpu import instructions, schedule
+from wengert.backends.cpu.accumulators import MAX_FLOAT32_TERMS, Accumulator, accumulator_dtype, identity_vector
 from wengert.backends.cpu.builder import CACHE_LINE_BYTES, Function, Operand, Register
-from wengert.backends.cpu.loop_body import BaseAddress, LoopBodyEmitter
+from wengert.backends.cpu.loop_body import BaseAddress, LoopBodyEmitter, SizeOperands
 from wengert.compiler.kernels import Access, LoopNest, Store
 from wengert.core.ir.scalar import Expr
+from wengert.core.sizes.numbers import Size, is_symbolic
 
 Bounds = dict[int, tuple[Operand, Operand]]  # The start and the stop of each loop that covers only part of its axis.
+_EmitIteration = Callable[[Register, int], None]  # Takes the counter of a loop, and the width of its vectors.
+
+_MAX_MASKED_WIDTH = 16
 
 
 class LoopNestEmitter:
@@ -29,6 +35,7 @@ class LoopNestEmitter:
         counters: The counters of the loops that the caller has already opened, by axis.
         streamed: The stores that bypass the cache.
         prefetches: The memory to prefetch in each iteration.
+        sizes: The registers of the nest's symbolic sizes.
     """
 
     def __init__(
@@ -42,6 +49,7 @@ class LoopNestEmitter:
         counters: dict[int, Register] | None = None,
         streamed: Sequence[Access] = (),
         prefetches: Sequence[schedule.Prefetch] = (),
+        sizes: SizeOperands | None = None,
     ) -> None:
         self.f = f
         self.nest = nest
@@ -49,13 +57,14 @@ class LoopNestEmitter:
         self.bounds = bounds or {}
         self.counters = counters = dict(counters or {})
         self.prefetches = prefetches
-        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed)
+        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed, sizes or {})
         self.vector_axis = self.body.vector_axis
         axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.free_axes = [axis for axis in axes if axis not in nest.reduced]
         self.reduced_axes = [axis for axis in axes if axis in nest.reduced]
         self.reductions = [store for store in self.body.stores if store.combine]
-        self.terms_per_result = math.prod(nest.shape[axis] for axis in self.reduced_axes)
+        reduced_extents = [nest.shape[axis] for axis in self.reduced_axes]
+        self.terms_per_result = math.inf if is_symbolic(reduced_extents) else math.prod(reduced_extents)
         self.hoisted: dict[Expr, Register] = {}  # The invariant nodes, computed just outside the innermost loop.
 
     def emit(self) -> None:
@@ -67,7 +76,7 @@ class LoopNestEmitter:
             self._emit_loops(self.free_axes, 1, self._emit_reduced_loops)
 
     def _bounds_of(self, axis: int) -> tuple[Operand, Operand]:
-        return self.bounds.get(axis, (0, self.nest.shape[axis]))
+        return self.bounds.get(axis, (0, self.body.operand(self.nest.shape[axis])))
 
     def _emit_loops(self, axes: Sequence[int], vector_width: int, emit_body: Callable[[int], None]) -> None:
         """Emit the loops over `axes` around `emit_body`, which is called with the width of its vectors.
@@ -82,24 +91,51 @@ class LoopNestEmitter:
         size = self.nest.shape[axis]
         start, stop = self._bounds_of(axis)
         is_vectorized = axis == self.vector_axis
-        if is_vectorized and len(self.counters) == len(self.nest.shape) - 1:  # All other loops are open.
-            invariant_nodes = [node for node in self.body.nodes if node in self.body.invariant]
-            self.hoisted = self.body.evaluate(invariant_nodes, 1, {})
-
         step = self.vector_width if is_vectorized else 1
+
+        def emit_iteration(counter: Register, width: int) -> None:
+            self.counters[axis] = counter
+            self._emit_loops(inner_axes, width if is_vectorized else vector_width, emit_body)
+            del self.counters[axis]
+
+        # Even the hoisted loads must not run if the loop is empty, because their buffers may then be empty too.
+        with f.when(f.value(start) < stop) if is_vectorized and type(size) is Size else nullcontext():
+            if is_vectorized and len(self.counters) == len(self.nest.shape) - 1:  # All other loops are open.
+                invariant_nodes = [node for node in self.body.nodes if node in self.body.invariant]
+                self.hoisted = self.body.evaluate(invariant_nodes, 1, {})
+            if step == 1:
+                with f.loop(start, stop) as counter:
+                    emit_iteration(counter, 1)
+            elif type(size) is Size:
+                self._emit_vector_loop_with_masked_remainder(f.value(start), f.value(stop), emit_iteration)
+            else:
+                self._emit_vector_loop(start, stop, size, emit_iteration)
+
+    def _emit_vector_loop(self, start: Operand, stop: Operand, size: int, emit_iteration: _EmitIteration) -> None:
+        f, step = self.f, self.vector_width
         remainder = size % step
         remainder_start = size - remainder
         if remainder_start:
             with f.loop(start, f.minimum(stop, remainder_start) if remainder else stop, step) as counter:
-                self.counters[axis] = counter
-                self._emit_loops(inner_axes, step if is_vectorized else vector_width, emit_body)
+                emit_iteration(counter, step)
         if remainder:
             with f.when(f.value(stop).equals(size)):  # Only the task that reaches the end of the axis has a remainder.
-                self.counters[axis] = f.value(remainder_start)
-                self._emit_loops(inner_axes, remainder, emit_body)
-        del self.counters[axis]
+                emit_iteration(f.value(remainder_start), remainder)
 
-    def _new_accumulator(self, store: Store, terms: int, vector_width: int) -> Accumulator:
+    def _emit_vector_loop_with_masked_remainder(
+        self, start: Register, stop: Register, emit_iteration: _EmitIteration
+    ) -> None:
+        f, step = self.f, self.vector_width
+        remainder_start = stop - (stop - start) % step
+        with f.loop(start, remainder_start, step) as counter:
+            emit_iteration(counter, step)
+        masked_width = min(step, _MAX_MASKED_WIDTH)
+        with f.loop(remainder_start, stop, masked_width) as counter:
+            self.body.active_lanes = stop - counter
+            emit_iteration(counter, masked_width)
+            self.body.active_lanes = None
+
+    def _new_accumulator(self, store: Store, terms: float, vector_width: int) -> Accumulator:
         combine, dtype = str(store.combine), store.value.dtype
         return Accumulator(self.f, combine, accumulator_dtype(combine, dtype, terms), dtype, vector_width)
 
@@ -111,8 +147,9 @@ class LoopNestEmitter:
         # All SIMD lanes contribute to the same result. An iteration spans up to 4 registers, whose terms are combined
         # with each other first, so that the accumulator needs only one register: a quarter of the vector width, or an
         # eighth if float32 terms are widened to float64. A short vector keeps up to 4 lanes.
-        row_length = self.nest.shape[-1]
-        iterations = math.ceil(row_length / self.vector_width) * self.terms_per_result // row_length
+        row_length, iterations = self.nest.shape[-1], self.terms_per_result
+        if iterations < math.inf:
+            iterations = math.ceil(row_length / self.vector_width) * iterations // row_length
         accumulators = []
         for store in self.reductions:
             is_widened = accumulator_dtype(str(store.combine), store.value.dtype, iterations) != store.value.dtype
@@ -159,7 +196,8 @@ class LoopNestEmitter:
         """
         f, column_axis = self.f, self.free_axes[-1]
         *outer_reduced_axes, row_axis = self.reduced_axes
-        block_columns = min(self.nest.shape[column_axis], schedule.COLUMN_BLOCK)
+        columns = self.nest.shape[column_axis]
+        block_columns = schedule.COLUMN_BLOCK if type(columns) is Size else min(columns, schedule.COLUMN_BLOCK)
         stack_buffers = [f.alloca(f"[{block_columns} x i64]") for _ in self.reductions]
 
         def for_each_column(emit_body: Callable[[int], None]) -> None:
@@ -190,12 +228,12 @@ class LoopNestEmitter:
             spill(accumulators)
 
         def add_all_rows(_vector_width: int) -> None:
-            row_count = self.nest.shape[row_axis]
+            row_count = self.body.operand(self.nest.shape[row_axis])
             rows_at_once = schedule.rows_at_once(self.nest)
             spacing = row_count // rows_at_once
             with f.loop(0, spacing) as first_row:
                 for_each_column(partial(add_rows, [first_row + spacing * n for n in range(rows_at_once)]))
-            if row_count % rows_at_once:
+            if rows_at_once > 1 and (isinstance(row_count, Register) or row_count % rows_at_once):
                 with f.loop(spacing * rows_at_once, row_count) as row:
                     for_each_column(partial(add_rows, [row]))
 
@@ -214,14 +252,22 @@ class LoopNestEmitter:
         body = self.body
         values = body.evaluate(body.nodes, vector_width, dict(self.hoisted))
         for access, distance in self.prefetches:
-            for offset in range(0, vector_width * access.buffer.dtype.itemsize, CACHE_LINE_BYTES):
-                self.f.prefetch(body.address(access, None) + (distance + offset))
+            itemsize = access.buffer.dtype.itemsize
+            ahead = body.address(access, None) + body.operand(distance) * itemsize
+            for offset in range(0, vector_width * itemsize, CACHE_LINE_BYTES):
+                self.f.prefetch(ahead + offset)
         for store in body.stores:
             if store.combine is None:
                 dynamic_offset = None if store.dynamic_offset is None else values[store.dynamic_offset]
                 body.store(store.access, body.broadcast(values[store.value], vector_width), dynamic_offset)
         for store, accumulator in zip(self.reductions, accumulators, strict=True):
-            accumulator.accumulate(body.broadcast(values[store.value], vector_width), store.value.dtype)
+            terms, dtype = body.broadcast(values[store.value], vector_width), store.value.dtype
+            if body.active_lanes is not None and self.vector_axis in self.reduced_axes:
+                is_active = instructions.prefix_mask(self.f, body.active_lanes, vector_width)
+                terms = self.f.select(
+                    is_active, terms, identity_vector(self.f, accumulator.combine, dtype, vector_width)
+                )
+            accumulator.accumulate(terms, dtype)
 
     def _store_results(self, accumulators: Sequence[Accumulator], vector_width: int) -> None:
         for store, accumulator in zip(self.reductions, accumulators, strict=True):

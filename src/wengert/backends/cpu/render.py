@@ -7,11 +7,13 @@ from collections.abc import Hashable, Sequence
 from wengert.backends.cpu import schedule
 from wengert.backends.cpu.builder import POINTER, Function, Register, StackSlot, kernel_function, vector
 from wengert.backends.cpu.instructions import memory_type
-from wengert.backends.cpu.loop_body import BaseAddress
+from wengert.backends.cpu.loop_body import BaseAddress, SizeOperands
 from wengert.backends.cpu.loops import Bounds, LoopNestEmitter
 from wengert.backends.cpu.toolchain import Target
 from wengert.compiler.kernels import Access, Buffer, Kernel, WhileLoop, access_of, buffers_of
 from wengert.core.ir.scalar import Expr
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import Size, estimate
 
 _MAX_KERNELS_PER_FUSED_LOOP = 64
 _MAX_REGISTER_BUFFER_SIZE = 8  # A fused loop keeps buffers of up to this many elements in registers.
@@ -20,21 +22,32 @@ Pointer = tuple[Buffer, int]  # A buffer, and an offset into it in elements.
 
 
 def pointer_arguments(kernel: Kernel) -> list[Pointer]:
-    """Return the arguments of the kernel's function.
+    """Return the first arguments of the kernel's function. The `integer_arguments` follow them.
 
     Offsets are part of the arguments and not of the code, so kernels that work on different slices can share code.
     """
     return list(dict.fromkeys((access.buffer, access.offset) for access in (*kernel.writes(), *kernel.reads())))
 
 
+def integer_arguments(kernel: Kernel, split: schedule.TaskSplit | None) -> list[int]:
+    """Return the kernel's symbolic sizes, followed by the axis and the chunk of its `split` if that is symbolic."""
+    has_symbolic_split = split is not None and type(split.tasks) is Size
+    return [*schedule.kernel_sizes(kernel), *(split[:2] if split and has_symbolic_split else ())]
+
+
 def cache_key(kernel: Kernel) -> Hashable:
     """Return a key that is equal for kernels that render to the same code."""
     argument_numbers: dict[Hashable, int] = {pointer: n for n, pointer in enumerate(pointer_arguments(kernel))}
     local_keys = {buffer: (n, size) for n, (buffer, size) in enumerate(kernel.locals.items())}
+    # The code depends on a symbolic size only through the size's estimate.
+    size_keys: dict[int, Hashable] = {size: (n, estimate(size)) for n, size in enumerate(schedule.kernel_sizes(kernel))}
+
+    def sizes_key(sizes: Sequence[int]) -> Hashable:
+        return tuple([size_keys.get(size, size) for size in sizes]) if size_keys else sizes
 
     def access_key(access: Access) -> Hashable:
-        local_key = (local_keys.get(access.buffer), access.offset)
-        return argument_numbers.get((access.buffer, access.offset), local_key), access.strides
+        local_key = (local_keys.get(access.buffer), size_keys.get(access.offset, access.offset))
+        return argument_numbers.get((access.buffer, access.offset), local_key), sizes_key(access.strides)
 
     key: list[Hashable] = []
     for nest in kernel.nests:
@@ -48,12 +61,12 @@ def cache_key(kernel: Kernel) -> Hashable:
             key.append(
                 (access_key(store.access), node_numbers[store.value], store.combine, node_numbers[store.dynamic_offset])
             )
-        key.append((nest.shape, nest.reduced))
+        key.append((sizes_key(nest.shape), estimate(nest.size), nest.reduced))
     return tuple(key)
 
 
-def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = False) -> tuple[Function, int]:
-    """Return the kernel's function and its number of tasks. With `may_stream`, large results bypass the cache."""
+def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = False) -> Function:
+    """Return the kernel's function. With `may_stream`, large results bypass the cache."""
     f = kernel_function(name)
     arguments, task, _ = f.parameters
     addresses = {pointer: arguments.load_word(n, POINTER) for n, pointer in enumerate(pointer_arguments(kernel))}
@@ -62,17 +75,30 @@ def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = 
         destination, source = addresses.values()
         with f.when(destination.equals(source)):
             f.ret(0)
-    bounds: Bounds = {}
     split = schedule.split_into_tasks(kernel, target)
-    if split is not None:
-        start = task * split.chunk
-        bounds[split.axis] = start, f.minimum(start + split.chunk, kernel.nests[0].shape[split.axis])
+    integers = integer_arguments(kernel, split)
+    sizes = {size: arguments.load_word(n) for n, size in enumerate(integers, len(addresses))}
+    bounds = {} if split is None else _task_bounds(f, task, split, kernel.nests[0].shape, sizes)
     streamed = schedule.streamed_writes(kernel, target) if may_stream else []
-    _emit_kernel(f, kernel, target, lambda access: addresses[access.buffer, access.offset], bounds, streamed)
+    _emit_kernel(f, kernel, target, lambda access: addresses[access.buffer, access.offset], sizes, bounds, streamed)
     if streamed:
         f.fence()
     f.ret(0)
-    return f, 1 if split is None else split.tasks
+    return f
+
+
+def _task_bounds(f: Function, task: Register, split: schedule.TaskSplit, shape: Shape, sizes: SizeOperands) -> Bounds:
+    """Return the part of each loop that `task` runs, for the loops that may be split."""
+    chunk = sizes.get(split.chunk, split.chunk)
+    start = task * chunk
+    bounds: Bounds = {}
+    for axis in split.candidate_axes:
+        extent = sizes.get(shape[axis], shape[axis])
+        bounds[axis] = start, f.minimum(start + chunk, extent)
+        if len(split.candidate_axes) > 1:
+            is_split = sizes[split.axis].equals(axis)
+            bounds[axis] = f.select(is_split, start, 0), f.select(is_split, bounds[axis][1], extent)
+    return bounds
 
 
 def _is_copy(kernel: Kernel) -> bool:
@@ -97,36 +123,44 @@ def loop_buffers(loop: WhileLoop) -> list[Buffer]:
     return list(dict.fromkeys(buffers_of(loop)))
 
 
+def loop_sizes(loop: WhileLoop) -> list[int]:
+    """Return the symbolic sizes that a fused loop needs, each once."""
+    sizes = [size for step in loop.body if isinstance(step, Kernel) for size in schedule.kernel_sizes(step)]
+    offsets = [access.offset for access in (*loop.reads(), *loop.writes()) if type(access.offset) is Size]
+    return list(dict.fromkeys(sizes + offsets))
+
+
 def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
     """Return a function that runs the loop with all of its kernels inlined.
 
-    Its arguments are the `loop_buffers` and a maximum number of iterations. The caller tests the loop's condition
-    before each call, and can handle Ctrl-C between calls.
+    Its arguments are the `loop_buffers`, a maximum number of iterations, and the `loop_sizes`. The caller tests the
+    loop's condition before each call, and can handle Ctrl-C between calls.
     """
     f = kernel_function(name)
     arguments = f.parameters[0]
     buffers = loop_buffers(loop)
     addresses = {buffer: arguments.load_word(n, POINTER) for n, buffer in enumerate(buffers)}
+    sizes = {size: arguments.load_word(n) for n, size in enumerate(loop_sizes(loop), len(buffers) + 1)}
 
     # Small buffers are copied to the stack, from where LLVM promotes them to registers.
     small_buffer_types = {
         buffer: vector(memory_type(buffer.dtype), buffer.size)
         for buffer in buffers
-        if 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
+        if type(buffer.size) is int and 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
     }
     working_addresses = addresses | {buffer: f.alloca(type) for buffer, type in small_buffer_types.items()}
     for buffer, type in small_buffer_types.items():
         working_addresses[buffer].store(addresses[buffer].load(type))
 
     def base_address(access: Access) -> Register:
-        return working_addresses[access.buffer] + access.offset * access.buffer.dtype.itemsize
+        return working_addresses[access.buffer] + sizes.get(access.offset, access.offset) * access.buffer.dtype.itemsize
 
     iterations_left = StackSlot(f, arguments.load_word(len(buffers)))
     condition_address = working_addresses[loop.carry[0]]
     with f.forever() as break_loop:
         for kernel in loop.body:
             assert isinstance(kernel, Kernel)
-            _emit_kernel(f, kernel, target, base_address)
+            _emit_kernel(f, kernel, target, base_address, sizes)
         iterations_left.set(iterations_left.get() - 1)
         with f.when(iterations_left.get().equals(0) | condition_address.load("i8").equals(0)):
             break_loop()
@@ -142,6 +176,7 @@ def _emit_kernel(
     kernel: Kernel,
     target: Target,
     nonlocal_address: BaseAddress,
+    sizes: SizeOperands,
     bounds: Bounds | None = None,
     streamed: Sequence[Access] = (),
 ) -> None:
@@ -155,7 +190,9 @@ def _emit_kernel(
 
     def base_address(access: Access) -> Register:
         if access.buffer in local_addresses:
-            return local_addresses[access.buffer] + access.offset * access.buffer.dtype.itemsize
+            return (
+                local_addresses[access.buffer] + sizes.get(access.offset, access.offset) * access.buffer.dtype.itemsize
+            )
         return nonlocal_address(access)
 
     def drop_row_stride_if_local(access: Access) -> Access:
@@ -164,16 +201,23 @@ def _emit_kernel(
     first = kernel.nests[0]
     if len(kernel.nests) == 1:
         vector_width = schedule.vector_width(first, target)
-        LoopNestEmitter(f, first, vector_width, base_address, bounds=bounds, streamed=streamed).emit()
+        LoopNestEmitter(f, first, vector_width, base_address, bounds=bounds, streamed=streamed, sizes=sizes).emit()
         return
     # The nest that computes most also prefetches, so that the other nests do not wait for memory.
     costliest_nest, row_prefetches = schedule.prefetches(kernel, streamed)
-    first_row, end_row = bounds[0] if bounds and 0 in bounds else (0, first.shape[0])
+    first_row, end_row = bounds[0] if bounds and 0 in bounds else (0, sizes.get(first.shape[0], first.shape[0]))
     with f.loop(first_row, end_row) as row:
         for nest in kernel.nests:
             vector_width = schedule.vector_width(nest, target) if len(nest.shape) > 1 else 1
             prefetches = row_prefetches if nest is costliest_nest else ()
             row_nest = nest.reindexed(nest.shape, nest.reduced, drop_row_stride_if_local)
             LoopNestEmitter(
-                f, row_nest, vector_width, base_address, counters={0: row}, streamed=streamed, prefetches=prefetches
+                f,
+                row_nest,
+                vector_width,
+                base_address,
+                counters={0: row},
+                streamed=streamed,
+                prefetches=prefetches,
+                sizes=sizes,
             ).emit()

@@ -16,6 +16,8 @@ from wengert.compiler import products
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
+from wengert.core.sizes.numbers import derive, estimate, is_symbolic, provably_at_most
+from wengert.core.sizes.ranges import between
 from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.interpreters.staging import StagingTracer
 from wengert.ops.broadcasting import Reduction, Sum
@@ -27,7 +29,7 @@ from wengert.ops.shaping import Transpose, moveaxis, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
-_MAX_UNROLLED_TERMS = 4  # A reduction over at most this many terms is unrolled.
+_UNROLLED_TERM_COUNTS = (2, 3, 4)  # A reduction over this many terms is unrolled.
 _MIN_CHUNK_DEPTH = 2048  # A chunk of a split product contracts over at least this many elements.
 _MAX_PRODUCT_CHUNKS = 16
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
@@ -43,7 +45,7 @@ def rewrite(op: Op, args: list[Value]) -> Value | None:
     if isinstance(op, FoldedMatmul):
         return _rewrite_multi_axis_product(op, *args)
     if isinstance(op, Sum | Extremum):
-        if 1 < op.count(args[0].shape) <= _MAX_UNROLLED_TERMS:
+        if op.count(args[0].shape) in _UNROLLED_TERM_COUNTS:
             return _unroll_reduction(op, *args)
         return _reduce_in_two_stages(op, *args)
     return None
@@ -54,6 +56,8 @@ def _count_depth_chunks(rows: int, depth: int, columns: int, split_axis_size: in
 
     Splitting pays if the result is too small to be shared among threads. The count must divide `split_axis_size`.
     """
+    if is_symbolic((rows, depth, columns, split_axis_size)):
+        return 1
     # A chunk is also at least 4 times as deep as the result is wide or tall, so that the partial results stay small.
     limit = min(depth // max(_MIN_CHUNK_DEPTH, 4 * rows, 4 * columns), _MAX_PRODUCT_CHUNKS)
     return next((count for count in range(limit, 1, -1) if split_axis_size % count == 0), 1)
@@ -84,7 +88,7 @@ def _rewrite_multi_axis_product(op: FoldedMatmul, a: Value, b: Value) -> Value |
         return _matmul_without_gemm(op.as_matrices(a), b)
     split_axis_size, *other_depth_sizes = a.shape[first_depth_axis:]
     chunks = _count_depth_chunks(rows, depth, columns, split_axis_size)
-    if batch_size > 1 or chunks == 1:
+    if batch_size != 1 or chunks == 1:
         return None
     a_chunks = moveaxis(reshape(a, (*row_shape, chunks, split_axis_size // chunks, *other_depth_sizes)), op.row_ndim, 0)
     b_chunks = reshape(b, (chunks, depth // chunks, columns))
@@ -96,7 +100,7 @@ def _unroll_reduction(op: Reduction, x: Value) -> Value | None:
     if is_half(x.dtype) or not x.size:
         return None
     ranges_by_axis = [
-        [range(index, index + 1) for index in range(size)] if axis in op.axes else [range(size)]
+        [range(index, index + 1) for index in range(size)] if axis in op.axes else [between(0, size)]
         for axis, size in enumerate(x.shape)
     ]
     first_term, *other_terms = [Slice(window)(x) for window in itertools.product(*ranges_by_axis)]
@@ -113,7 +117,8 @@ def _real_matmul(a: Value, b: Value) -> Value:
 
 def _is_thin(rows: int, depth: int, columns: int) -> bool:
     """Return whether a product is too narrow or too small to fill the tiles of the GEMM kernel."""
-    return min(rows, depth, columns) < 2 or rows * depth * columns <= _MAX_TINY_PRODUCT
+    is_narrow = any(provably_at_most(size, 1) for size in (rows, depth, columns))
+    return is_narrow or provably_at_most(rows * depth * columns, _MAX_TINY_PRODUCT)
 
 
 def _matmul_without_gemm(a: Value, b: Value) -> Value | None:
@@ -125,7 +130,7 @@ def _matmul_without_gemm(a: Value, b: Value) -> Value | None:
     terms = products.matmul_terms(a, b)
     sum_over_depth = Sum((a.ndim - 1,))
     # If `b` is transposed, each result is a sum over contiguous memory, and threads can share out the results.
-    if rows * columns >= _MIN_PARALLEL_ITEMS and _is_transposed(b):
+    if estimate(rows * columns) >= _MIN_PARALLEL_ITEMS and _is_transposed(b):
         return sum_over_depth(terms)
     result = _reduce_in_two_stages(sum_over_depth, terms)
     return sum_over_depth(terms) if result is None else result
@@ -139,26 +144,32 @@ def _is_transposed(x: Value) -> bool:
     return isinstance(op, Transpose) and op.axes[-1] != x.ndim - 1
 
 
+def _count_reduction_chunks(axis_size: int, terms_per_result: int, terms: int) -> int:
+    """Return the number of chunks into which to split a reduced axis. Prefer a count that divides it evenly."""
+    limit = max(min(MAX_TASKS, axis_size, terms_per_result // _MIN_CHUNK_TERMS, terms // (LONG_REDUCTION // 4)), 1)
+    return next((count for count in range(limit, limit // 2, -1) if axis_size % count == 0), limit)
+
+
 def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     """Reduce chunks of a long axis, and then the results of the chunks. Return None if that would not pay.
 
     Each thread can then take a chunk, and read it in memory order.
     """
     terms_per_result = op.count(x.shape)
-    if x.size < LONG_REDUCTION or terms_per_result < 2 * _MIN_CHUNK_TERMS or is_half(x.dtype):
+    is_short = provably_at_most(x.size, LONG_REDUCTION - 1) or estimate(terms_per_result) < 2 * _MIN_CHUNK_TERMS
+    if is_short or is_half(x.dtype):
         return None
-    innermost_axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
+    innermost_axis = max(axis for axis, size in enumerate(x.shape) if size != 1)
     # If the innermost axis is kept, a task takes a whole block of columns, so 8 tasks need far more results.
     enough_results_for_threads = _MIN_PARALLEL_ITEMS if innermost_axis in op.axes else 8 * COLUMN_BLOCK
-    if x.size // terms_per_result >= enough_results_for_threads:
+    if estimate(math.prod(op.keepdims_shape(x.shape))) >= enough_results_for_threads:
         return None
 
-    # Split the first reduced axis that is long enough, or else the longest. Prefer a count that divides it evenly.
-    long_axes = [axis for axis in op.axes if x.shape[axis] >= _MIN_PARALLEL_ITEMS]
-    axis = long_axes[0] if long_axes else max(op.axes, key=x.shape.__getitem__)
+    # Split the first reduced axis that is long enough, or else the longest.
+    long_axes = [axis for axis in op.axes if estimate(x.shape[axis]) >= _MIN_PARALLEL_ITEMS]
+    axis = long_axes[0] if long_axes else max(op.axes, key=lambda axis: estimate(x.shape[axis]))
     size = x.shape[axis]
-    limit = min(MAX_TASKS, size, terms_per_result // _MIN_CHUNK_TERMS, x.size // (LONG_REDUCTION // 4))
-    chunks = next((count for count in range(limit, limit // 2, -1) if size % count == 0), limit)
+    chunks = derive(_count_reduction_chunks, size, terms_per_result, x.size, low=1)
     chunk_size = size // chunks
     remainder_start = chunks * chunk_size
 
@@ -168,7 +179,7 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     partial_results = reduction(tuple(n + 1 if n >= axis else n for n in op.axes))(chunked)
     kept_shape = op.keepdims_shape(x.shape)
     partial_results = reshape(partial_results, (*kept_shape[:axis], chunks, *kept_shape[axis + 1 :]))
-    if remainder_start < size:
+    if remainder_start != size:
         remainder = reduction(op.axes, keepdims=True)(slice_axis(x, axis, remainder_start, size))
         partial_results = concat([partial_results, remainder], axis)
     return op(partial_results)

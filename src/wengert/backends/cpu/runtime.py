@@ -31,6 +31,8 @@ import numpy as np
 from wengert.backends.cpu import threads, toolchain
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot, kernel_function
 from wengert.backends.cpu.toolchain import Target
+from wengert.core.sizes.numbers import Size
+from wengert.core.sizes.polynomials import FactorValues
 from wengert.core.values import ArrayType
 
 _EXCEPTION_SET = -1  # The status of a run that ends with a Python exception. Any other failure is a command's number.
@@ -80,7 +82,7 @@ class Command(NamedTuple):
 
 class _TableHeader(NamedTuple):
     pool_address: int
-    releases_gil: bool
+    releases_gil: int
     max_arguments: int  # The most arguments that a command has.
     end_of_commands: int  # A byte offset in the table.
     result_count: int  # The results are the first of the allocated arrays.
@@ -90,37 +92,61 @@ class _TableHeader(NamedTuple):
 _FIRST_COMMAND = 8 * len(_TableHeader._fields)
 
 
-def encode_commands(
-    commands: Sequence[Command],
-    releases_gil: bool,
-    result_count: int,
-    input_types: Sequence[ArrayType] | None = None,
-    used_inputs: Collection[int] = (),
-) -> np.ndarray:
-    """Encode `commands` as the array of words that `launch` runs.
+class CommandTable:
+    """The words of a table, of which some may be symbolic sizes.
 
     Args:
         input_types: The types that `launch` checks the inputs against, or None for no check. The words point to the
             dtype objects, so the caller must keep `input_types` alive.
         used_inputs: The positions of the inputs that the commands read. `launch` makes these inputs contiguous.
     """
-    sizes = (_COMMAND_ARGUMENTS + _ARGUMENT_BYTES * len(command.arguments) for command in commands)
-    offsets = list(itertools.accumulate(sizes, initial=_FIRST_COMMAND))
-    header = _TableHeader(
-        pool_address=runtime().pool.address,
-        releases_gil=releases_gil,
-        max_arguments=max((len(command.arguments) for command in commands), default=0),
-        end_of_commands=offsets[-1],
-        result_count=result_count,
-        input_count=-1 if input_types is None else len(input_types),
-    )
-    words = list(header)
-    for number, (function, tasks, arguments) in enumerate(commands, 1):
-        words += [number, function if tasks else offsets[function], tasks, len(arguments)]
-        words += [word for argument in arguments for word in argument]
-    for position, (shape, dtype) in enumerate(input_types or ()):
-        words += [_NPY_C_CONTIGUOUS if position in used_inputs else 0, id(dtype), len(shape), *shape]
-    return np.array(words, np.int64)
+
+    def __init__(
+        self,
+        commands: Sequence[Command],
+        releases_gil: int,
+        result_count: int,
+        input_types: Sequence[ArrayType] | None = None,
+        used_inputs: Collection[int] = (),
+    ) -> None:
+        sizes = (_COMMAND_ARGUMENTS + _ARGUMENT_BYTES * len(command.arguments) for command in commands)
+        self._offsets = offsets = list(itertools.accumulate(sizes, initial=_FIRST_COMMAND))
+        header = _TableHeader(
+            pool_address=runtime().pool.address,
+            releases_gil=releases_gil,
+            max_arguments=max((len(command.arguments) for command in commands), default=0),
+            end_of_commands=offsets[-1],
+            result_count=result_count,
+            input_count=-1 if input_types is None else len(input_types),
+        )
+        words = list(header)
+        for number, (function, tasks, arguments) in enumerate(commands, 1):
+            words += [number, function if tasks else offsets[function], tasks, len(arguments)]
+            words += [word for argument in arguments for word in argument]
+        for position, (shape, dtype) in enumerate(input_types or ()):
+            words += [_NPY_C_CONTIGUOUS if position in used_inputs else 0, id(dtype), len(shape), *shape]
+
+        symbolic = {position: word.polynomial for position, word in enumerate(words) if isinstance(word, Size)}
+        numbers = {polynomial: n for n, polynomial in enumerate(dict.fromkeys(symbolic.values()))}
+        self._polynomials = list(numbers)
+        self._symbolic_positions = np.array(list(symbolic), np.intp)
+        self._polynomial_numbers = np.array([numbers[polynomial] for polynomial in symbolic.values()], np.intp)
+        self._words = np.array([0 if position in symbolic else word for position, word in enumerate(words)], np.int64)
+
+    def encode(self, sizes: FactorValues | None = None) -> np.ndarray:
+        """Return the array that `launch` runs, for these values of the symbols."""
+        words = self._words.copy()
+        if sizes is not None and self._polynomials:
+            values = np.array(list(map(sizes.evaluate, self._polynomials)), np.int64)
+            words[self._symbolic_positions] = values[self._polynomial_numbers]
+        return words
+
+    def complete(self, words: np.ndarray, index: int, function: int, tasks: int, integers: Sequence[int]) -> None:
+        """In the encoded `words`, set the function, the tasks and the last arguments of the command at `index`."""
+        start, end = self._offsets[index] // 8, self._offsets[index + 1] // 8
+        words[start + _COMMAND_FUNCTION // 8] = function
+        words[start + _COMMAND_TASKS // 8] = tasks
+        words[end - 2 * len(integers) + 1 : end : 2] = integers
 
 
 def make_runner(
@@ -332,7 +358,9 @@ def _check_bounds_kernel() -> Function:
 
 
 def _call_python_kernel() -> Function:
-    """Return `call_python`, a kernel that calls its first argument, a Python object, with the address of the others.
+    """Return `call_python`, a kernel that calls a Python object with the address of its second argument.
+
+    The object is the last argument, and the first argument gives its position.
 
     A ctypes callback would swallow a Ctrl-C that arrives on entry, and the program would go on without the call.
     """
@@ -340,7 +368,7 @@ def _call_python_kernel() -> Function:
     arguments = f.parameters[0]
     gil_state = f.call("i32", "PyGILState_Ensure")
     address = f.call(POINTER, "PyLong_FromVoidPtr", arguments + 8)
-    result = f.call(POINTER, "PyObject_CallOneArg", arguments.load(POINTER), address)
+    result = f.call(POINTER, "PyObject_CallOneArg", (arguments + arguments.load() * 8).load(POINTER), address)
     f.call("void", "Py_DecRef", address)
     f.call("void", "Py_DecRef", result)
     f.call("void", "PyGILState_Release", gil_state)

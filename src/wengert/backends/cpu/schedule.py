@@ -1,21 +1,25 @@
 """Chooses how a kernel runs on a CPU: its vector width, its use of the cache, and its split into tasks for threads.
 
 *Cost* is the estimated number of instructions for one element, and *work* is cost times the number of elements.
+
+If extents are symbolic, the code is chosen by their estimates, and the split into tasks once they are known.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.backends.cpu.toolchain import Target
-from wengert.compiler.kernels import Access, Kernel, LoopNest, accesses_in, cost
+from wengert.compiler.kernels import NO_BUFFER, Access, Kernel, LoopNest, accesses_in, buffers_of, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.ir.scalar import walk
+from wengert.core.sizes.numbers import Size, derive, estimate, is_symbolic
 
 MAX_TASKS = 64
 LONG_REDUCTION = 1 << 16  # A reduction over an array of at least this many elements counts as long.
@@ -33,6 +37,16 @@ _MAX_SHORT_COLUMN_ROWS = 16  # Columns with up to this many rows are reduced one
 _MIN_COLUMNS_PER_ROW = 8  # A row with fewer columns is too short to gain from being read in memory order.
 
 
+def kernel_sizes(kernel: Kernel) -> list[int]:
+    """Return the symbolic sizes that the kernel's code needs, each once. The offsets of buffers are not among them."""
+    sizes: list[int] = []
+    for nest in kernel.nests:
+        sizes += nest.shape
+        for buffer, offset, strides in nest.accesses():
+            sizes += [offset, *strides] if buffer is NO_BUFFER or buffer in kernel.locals else strides
+    return list(dict.fromkeys(size for size in sizes if type(size) is Size))
+
+
 def calls_library(nest: LoopNest) -> bool:
     """Return whether the nest calls C's math library, which handles one SIMD lane at a time."""
     return any(is_library_call(node.opcode, node.dtype) and node.opcode not in POLYNOMIALS for node in nest.nodes)
@@ -41,6 +55,11 @@ def calls_library(nest: LoopNest) -> bool:
 def element_cost(nest: LoopNest) -> int:
     """Return the cost of one iteration, including its store and the overhead of the loop."""
     return 2 + cost(nest.nodes)
+
+
+def _is_smaller(nest: LoopNest, iterations: int) -> bool:
+    """Return whether the nest has fewer iterations. Code for large nests does little harm if a nest turns out small."""
+    return not is_symbolic(nest.shape) and nest.size < iterations
 
 
 # Vector width
@@ -54,24 +73,26 @@ def vector_width(nest: LoopNest, target: Target) -> int:
         return 1
     float_sizes = [node.dtype.itemsize for node in nest.nodes if node.dtype.kind == "f"]
     register_width = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
-    padded_length = 1 << (nest.shape[-1] - 1).bit_length()  # The last loop's length, rounded up to a power of two.
+    padded_length = (
+        1 << (estimate(nest.shape[-1]) - 1).bit_length()
+    )  # The last loop's length, rounded up to a power of two.
     return min(register_width * _unroll_factor(nest), _MAX_VECTOR_WIDTH, padded_length)
 
 
 def _unroll_factor(nest: LoopNest) -> int:
     """Return the number of registers that a vector spans. Several registers hide the latency of each instruction."""
     nest_cost = cost(nest.nodes)
-    if nest.size < _MIN_UNROLLED_ELEMENTS or nest_cost > _MAX_UNROLLED_COST:
+    if _is_smaller(nest, _MIN_UNROLLED_ELEMENTS) or nest_cost > _MAX_UNROLLED_COST:
         return 1
     if calls_library(nest) or _accesses_lanes_separately(nest):
         return 1
-    is_worth_compiling = nest_cost <= _MAX_QUICKLY_COMPILED_COST or nest.size >= _CORE_CACHE_ELEMENTS
+    is_worth_compiling = nest_cost <= _MAX_QUICKLY_COMPILED_COST or estimate(nest.size) >= _CORE_CACHE_ELEMENTS
     return 4 if is_worth_compiling and len(nest.stores) <= 2 else 2
 
 
 def _accesses_lanes_separately(nest: LoopNest) -> bool:
     """Return whether the last loop has a strided access, or a gather whose index differs between SIMD lanes."""
-    if any(abs(access.strides[-1]) > 1 for access in nest.accesses()):
+    if any(estimate(access.strides[-1]) > 1 for access in nest.accesses()):
         return True
     index_nodes = walk(index for node in nest.nodes if node.opcode == "load" for index in node.args)
     return any(access.strides[-1] for access in accesses_in(index_nodes))
@@ -82,18 +103,19 @@ def _accesses_lanes_separately(nest: LoopNest) -> bool:
 
 def is_long_column_reduction(nest: LoopNest) -> bool:
     """Return whether a nest whose last loop is not reduced is large enough to be reduced row by row."""
-    rows = nest.shape[max(nest.reduced)] if nest.reduced else 0
+    rows = estimate(nest.shape[max(nest.reduced)]) if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
-    is_large = rows > _MAX_SHORT_COLUMN_ROWS and nest.shape[-1] >= _MIN_COLUMNS_PER_ROW and nest.size >= LONG_REDUCTION
-    return is_large and not has_bools
+    if has_bools or rows <= _MAX_SHORT_COLUMN_ROWS:
+        return False
+    return estimate(nest.shape[-1]) >= _MIN_COLUMNS_PER_ROW and not _is_smaller(nest, LONG_REDUCTION)
 
 
 def is_memory_bound_row_reduction(nest: LoopNest) -> bool:
     """Return whether the nest only reduces contiguous rows, and waits for memory more than it computes."""
     only_reduces = len(nest.stores) == 1 and nest.stores[0].combine is not None
     reduces_last_axis = len(nest.shape) - 1 in nest.reduced
-    is_contiguous = all(abs(access.strides[-1]) <= 1 for access in nest.reads())
-    is_memory_bound = nest.size >= _CORE_CACHE_ELEMENTS and rows_at_once(nest) > 1
+    is_contiguous = all(estimate(access.strides[-1]) <= 1 for access in nest.reads())
+    is_memory_bound = estimate(nest.size) >= _CORE_CACHE_ELEMENTS and rows_at_once(nest) > 1
     return only_reduces and reduces_last_axis and is_contiguous and is_memory_bound
 
 
@@ -116,6 +138,8 @@ def outgrows_cache(bytes_written: int, bytes_read: int) -> bool:
 
 def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
     """Return the writes that should use streaming stores. They must be contiguous, and every vector must be aligned."""
+    if is_symbolic(kernel_sizes(kernel)) or is_symbolic(buffer.size for buffer in buffers_of(kernel)):
+        return []
     read_buffers = {access.buffer for access in kernel.reads()}
     bytes_read = sum(buffer.nbytes for buffer in read_buffers)
     streamed = []
@@ -126,13 +150,15 @@ def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
             if access.strides[-1] != 1 or access.buffer in read_buffers or access.buffer in kernel.locals:
                 continue
             itemsize = access.buffer.dtype.itemsize
+            if type(access.offset) is Size:
+                continue
             alignment = math.gcd(access.offset, vector_width(nest, target), *access.strides[:-1]) * itemsize
             if alignment % ALIGNMENT == 0 and outgrows_cache(nest.size * itemsize, bytes_read):
                 streamed.append(access)
     return streamed
 
 
-Prefetch = tuple[Access, int]  # Stands for the memory that lies this many bytes after the access's current element.
+Prefetch = tuple[Access, int]  # Stands for the memory that lies this many elements after the access's current element.
 
 
 def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, list[Prefetch]]:
@@ -141,10 +167,10 @@ def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, li
     The nest prefetches the next row of each input and the current row of each output, so that the other nests do not
     wait for memory.
     """
-    costliest_nest = max(kernel.nests, key=lambda nest: nest.size * cost(nest.nodes))
-    if costliest_nest.size < _CORE_CACHE_ELEMENTS or len(costliest_nest.shape) != 2:
+    costliest_nest = max(kernel.nests, key=lambda nest: estimate(nest.size) * cost(nest.nodes))
+    if estimate(costliest_nest.size) < _CORE_CACHE_ELEMENTS or len(costliest_nest.shape) != 2:
         return costliest_nest, []
-    distances = {access: access.strides[0] * access.buffer.dtype.itemsize for access in kernel.reads()}
+    distances = {access: access.strides[0] for access in kernel.reads()}
     distances |= {access: 0 for access in kernel.writes() if access not in streamed}
     dense_strides = (costliest_nest.shape[1], 1)
     dense_prefetches = [(access, distance) for access, distance in distances.items() if access.strides == dense_strides]
@@ -155,11 +181,15 @@ def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, li
 
 
 class TaskSplit(NamedTuple):
-    """A split of the loop `axis` into `tasks` tasks, each of which runs up to `chunk` iterations."""
+    """A split of the loop `axis` into `tasks` tasks, each of which runs up to `chunk` iterations.
+
+    The fields are symbolic if the kernel's extents are. `axis` is then one of the `candidate_axes`.
+    """
 
     axis: int
     chunk: int
     tasks: int
+    candidate_axes: tuple[int, ...]
 
 
 def count_tasks(work: int) -> int:
@@ -167,25 +197,48 @@ def count_tasks(work: int) -> int:
 
 
 def split_into_tasks(kernel: Kernel, target: Target) -> TaskSplit | None:
-    """Return how threads share the kernel, or None if it runs as a single task."""
+    """Return how threads share the kernel, or None if it always runs as a single task."""
     first = kernel.nests[0]
     last_axis = len(first.shape) - 1
-    wanted_tasks = count_tasks(sum(nest.size * element_cost(nest) for nest in kernel.nests))
+    work = sum(nest.size * element_cost(nest) for nest in kernel.nests)
     axes = [axis for axis in range(len(first.shape)) if axis not in first.reduced]
+    max_tasks = MAX_TASKS
     if first.is_ordered:
         axes = [axis for axis in axes if first.is_parallel_axis(axis)]
         # Every task of a scatter reads all the indices, so more tasks than threads would only repeat that work.
-        wanted_tasks = min(wanted_tasks, threads.active_count())
-    if wanted_tasks < 2 or not axes:
+        max_tasks = min(max_tasks, threads.active_count())
+    is_dynamic = type(work) is Size
+    if not axes or max_tasks < 2 or (not is_dynamic and count_tasks(work) < 2):
         return None
+    if is_dynamic and len(axes) > 1 and type(first.shape[axes[-1]]) is int and first.shape[axes[-1]] < COLUMN_BLOCK:
+        axes.pop()  # A short inner loop is faster with constant bounds.
 
     # A chunk of the last axis consists of whole vectors, or of whole blocks of columns.
-    grain = dict.fromkeys(axes, 1)
+    grains = dict.fromkeys(axes, 1)
     if last_axis in axes:
         has_column_blocks = len(kernel.nests) == 1 and is_long_column_reduction(first)
-        grain[last_axis] = COLUMN_BLOCK if has_column_blocks else vector_width(first, target)
-    grain_counts = {axis: math.ceil(first.shape[axis] / grain[axis]) for axis in axes}
-    # Split the outermost axis that allows 8 tasks, or else the axis that allows most.
-    axis = max(axes, key=lambda axis: min(grain_counts[axis], 8))
-    chunk = math.ceil(grain_counts[axis] / wanted_tasks) * grain[axis]
-    return TaskSplit(axis, chunk, math.ceil(first.shape[axis] / chunk))
+        grains[last_axis] = COLUMN_BLOCK if has_column_blocks else vector_width(first, target)
+    extents = [first.shape[axis] for axis in axes]
+    choose = _split_chooser(tuple(grains.items()), max_tasks)
+    axis, chunk, tasks = (derive(field, work, *extents, low=0) for field in choose)
+    return TaskSplit(axis, chunk, tasks, tuple(axes) if is_dynamic else (axis,))
+
+
+@cache
+def _split_chooser(grains: tuple[tuple[int, int], ...], max_tasks: int) -> list[Callable[..., int]]:
+    """Return the three functions from the work and the extents to the axis, the chunk and the number of tasks.
+
+    `grains` lists the axes that may be split, each with the number of iterations of which a chunk is a multiple.
+    """
+
+    @lru_cache(1)
+    def choose(work: int, *extents: int) -> tuple[int, int, int]:
+        wanted_tasks = min(count_tasks(work), max_tasks)
+        grain_counts = [max(-(-extent // grain), 1) for extent, (_, grain) in zip(extents, grains, strict=True)]
+        # Split the outermost axis that allows 8 tasks, or else the axis that allows most.
+        choice = max(range(len(grains)), key=lambda n: min(grain_counts[n], 8))
+        axis, grain = grains[choice]
+        grains_per_task = -(-grain_counts[choice] // wanted_tasks)
+        return axis, grains_per_task * grain, -(-grain_counts[choice] // grains_per_task)
+
+    return [lambda *sizes, field=field: choose(*sizes)[field] for field in range(3)]

@@ -14,6 +14,7 @@ from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.analysis import Dataflow, dead_after
 from wengert.core.op import MultiOp, Op
+from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
@@ -135,6 +136,27 @@ class Program:
             for equation in live.steps
         ]
         return Program(self.inputs, tuple(equations), self.outputs)
+
+    def map_sizes(self, replace: SizeMap) -> Program:
+        """Return the program with `replace` applied to each symbolic size in its types and ops."""
+        new_vars: dict[Atom, Var] = {}
+
+        def define(var: Var) -> Var:
+            if (type := map_sizes(var.type, replace)) is not var.type:
+                new_vars[var] = Var(type)
+                new_vars[var].location = var.location
+            return new_vars.get(var, var)
+
+        def read(atoms: Sequence[Atom]) -> tuple[Atom, ...]:
+            return tuple([new_vars.get(atom, atom) for atom in atoms])
+
+        inputs = tuple(map(define, self.inputs))
+        equations = tuple(
+            Equation(map_sizes(op, replace), read(args), tuple(map(define, results)))
+            for op, args, results in self.equations
+        )
+        has_new_ops = any(new.op is not old.op for new, old in zip(equations, self.equations, strict=True))
+        return Program(inputs, equations, read(self.outputs)) if new_vars or has_new_ops else self
 
     @CachedProperty
     def can_fail(self) -> bool:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 from wengert.core.ir.program import Atom, Equation, Program, Var, format_program, variables_in
 from wengert.core.op import MultiOp, Op
+from wengert.core.sizes.numbers import open_scopes
 from wengert.core.values import ArrayType
 
 ENABLED = os.environ.get("WENGERT_VERIFY") == "1"
@@ -105,7 +106,10 @@ def _definition_problem(equation: Equation, defined: set[Var]) -> str | None:
 def _type_problem(equation: Equation) -> str | None:
     op, operands = equation.op, _types(equation.args)
     try:
-        inferred = [_infer(op, *operands)] if isinstance(op, Op) else op.infer(operands)
+        infer = type(op).infer if open_scopes else _infer  # Hashing a size of a running trace would pin it.
+        inferred = (
+            [cast("Callable[..., ArrayType]", infer)(op, *operands)] if isinstance(op, Op) else op.infer(operands)
+        )
     except (TypeError, ValueError, IndexError) as error:
         return f"{op.name} rejects operands of types {_format_types(operands)}: {error}"
     results = _types(equation.results)

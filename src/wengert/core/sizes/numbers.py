@@ -13,7 +13,8 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 import numpy as np
@@ -25,9 +26,19 @@ from wengert.utils.packages import module_of, package_of
 T = TypeVar("T")
 
 _MAX_EXPANDED_POWER = 8
-_TYPICAL_SYMBOL_VALUE = 512  # `estimate` assumes this value for a symbol without a smaller upper bound.
+_TYPICAL_SYMBOL_VALUE = 256  # `estimate` assumes this value for a symbol without a smaller upper bound.
 
 open_scopes: list[GuardRecorder] = []  # The scopes of the running traces that have symbols, in all threads.
+
+
+class _ReboundSymbols(threading.local):
+    """The sizes that symbols of ended traces stand for in this thread, in place of their examples. See `captured`."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Symbol, int] = {}
+
+
+rebound = _ReboundSymbols()
 
 
 class UndecidedSizeError(Exception):
@@ -231,7 +242,9 @@ def resolve(number: T) -> T:
 
 
 def _resolve_symbol(symbol: Symbol) -> int:
-    return from_symbol(symbol) if symbol.replacement is None else resolve(from_polynomial(symbol.replacement))
+    if symbol.replacement is None:
+        return from_symbol(symbol)
+    return resolve(rebound.sizes[symbol] if symbol in rebound.sizes else from_polynomial(symbol.replacement))
 
 
 def pin(number: T) -> T:
@@ -241,6 +254,11 @@ def pin(number: T) -> T:
 
 
 # Questions that add no guard
+
+
+def is_symbolic(sizes: Iterable[int]) -> bool:
+    """Return whether any of `sizes`, such as those of a shape, is a `Size`."""
+    return Size in map(type, sizes)
 
 
 def bounds(size: int) -> polynomials.Bounds:
@@ -267,6 +285,14 @@ def provably_equal(a: object, b: object) -> bool:
     if isinstance(a, Symbolic):
         return isinstance(b, Symbolic) and a.polynomial == b.polynomial
     return not isinstance(b, Symbolic) and a == b
+
+
+def exact_quotient(dividend: int, divisor: int) -> int | None:
+    """Return `dividend // divisor` if the division provably leaves no remainder, and otherwise None."""
+    if not isinstance(dividend, Size) and not isinstance(divisor, Size):
+        return None if dividend % divisor else dividend // divisor
+    quotient = polynomials.divide_exactly(to_polynomial(resolve(dividend)), to_polynomial(resolve(divisor)))
+    return None if quotient is None else from_polynomial(quotient)
 
 
 def estimate(size: int) -> int:

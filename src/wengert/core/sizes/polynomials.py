@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Protocol, TypeAlias
@@ -20,6 +21,9 @@ _factor_numbers = itertools.count()
 
 class GuardRecorder(Protocol):
     """The part of `scope.SizeScope` that a symbol of a running trace needs."""
+
+    thread: threading.Thread
+    stages: dict[Symbol, int]
 
     def is_zero(self, polynomial: Polynomial) -> bool: ...
     def is_nonnegative(self, polynomial: Polynomial) -> bool: ...

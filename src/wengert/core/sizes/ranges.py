@@ -58,5 +58,10 @@ def slice_positions(start: int | None, stop: int | None, step: int, size: int) -
 
     start = (first if step > 0 else last) if start is None else clamp(start)
     stop = (last if step > 0 else first) if stop is None else clamp(stop)
+    return positions(start, count_steps(start, stop, step), step)
+
+
+def count_steps(start: int, stop: int, step: int) -> int:
+    """Return `len(range(start, stop, step))`. With a symbolic bound, the range's direction is guarded."""
     distance = stop - start if step > 0 else start - stop
-    return range(0) if distance < 0 else positions(start, (distance + abs(step) - 1) // abs(step), step)
+    return 0 if distance < 0 else (distance + abs(step) - 1) // abs(step)

@@ -7,10 +7,11 @@ that must be equal also have the same polynomial, which is all that the compiler
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar
 
 from wengert.core.sizes import numbers, polynomials
 from wengert.core.sizes.polynomials import FactorValues, Polynomial, Symbol
@@ -65,6 +66,7 @@ class SizeScope:
     """
 
     def __init__(self) -> None:
+        self.thread = threading.current_thread()
         self.examples = FactorValues()
         self.guards: dict[tuple[Polynomial, GuardKind], SizeGuard] = {}
         self.stages: dict[Symbol, int] = {}
@@ -225,7 +227,3 @@ class SizeGuards:
             if not guard.holds(values):
                 return guard
         return None
-
-
-def values_of(symbols: Sequence[Symbol], values: Mapping[Symbol, float] | FactorValues) -> tuple[int, ...]:
-    return cast("tuple[int, ...]", tuple(map(values.__getitem__, symbols)))

@@ -7,6 +7,7 @@ conditional with `call_predicated`, creates another `Custom` op, whose function 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
@@ -18,6 +19,8 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, NoDerivativeError, highest_level
+from wengert.core.sizes.captured import CapturedSizes
+from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.batching import BatchTracer
 from wengert.interpreters.control.flat_transforms import FlatFunction, instantiate_zeros, replay_predicated, vmap_flat
@@ -58,6 +61,21 @@ class CustomRules(NamedTuple):
     vjp_forward: ForwardRule | None
     check_closure: Callable[[Sequence[bool]], None]
 
+    def with_sizes(self, captured: CapturedSizes) -> CustomRules:
+        """Return the rules with the symbolic sizes that they have closed over bound to `captured`."""
+        forward = self.vjp_forward
+
+        def vjp_forward(values: list[Value]) -> ForwardResult:
+            assert forward is not None
+            results, residuals, backward = captured.bind(forward)(values)
+            return results, residuals, captured.bind(backward)
+
+        return self._replace(
+            primal=captured.bind(self.primal),
+            jvp=None if self.jvp is None else captured.bind(self.jvp),
+            vjp_forward=None if forward is None else vjp_forward,
+        )
+
 
 class Custom(MultiOp):
     """One call of a function that has custom derivative rules.
@@ -68,8 +86,18 @@ class Custom(MultiOp):
     """
 
     def __init__(self, rules: CustomRules) -> None:
-        self.rules = rules
+        self.rules = self._unbound_rules = rules
         self.program: Program | None = None
+        self._captured_sizes = CapturedSizes.of_running_traces()
+
+    def map_sizes(self, replace: SizeMap) -> Custom:
+        old_fields = self.program, self._captured_sizes
+        if (new_fields := map_sizes(old_fields, replace)) is old_fields:
+            return self
+        op = copy.copy(self)
+        op.program, op._captured_sizes = new_fields
+        op.rules = self._unbound_rules.with_sizes(op._captured_sizes)
+        return op
 
     @property
     def name(self) -> str:

@@ -105,12 +105,16 @@ def batched_outputs(program: Program, axis: BatchAxis, batched: Sequence[bool]) 
     Following the data flow would not be enough, because a collective such as `psum` makes a batched value unbatched.
     """
     axis_name, size = axis
-    types = [
+    _, out_batched = batch_program(program, batched_types(program, batched, size), batched, axis_name)
+    return out_batched
+
+
+def batched_types(program: Program, batched: Sequence[bool], size: int) -> list[ArrayType]:
+    """Return the program's input types, with a batch axis of `size` on the flagged inputs."""
+    return [
         ArrayType((size, *var.type.shape), var.type.dtype) if is_batched else var.type
         for var, is_batched in zip(program.inputs, batched, strict=True)
     ]
-    _, out_batched = batch_program(program, types, batched, axis_name)
-    return out_batched
 
 
 def jvp_flat(

@@ -14,6 +14,7 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, Operation
+from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.custom import Custom
@@ -53,6 +54,8 @@ class ControlFlowOp(MultiOp):
     In every subclass, an argument that is appended to the op's arguments becomes the last input of each program.
     """
 
+    may_hold_sizes = True
+
     def __init__(self, *programs: Program) -> None:
         self.programs = programs
         self.can_fail = any(program.can_fail for program in programs)
@@ -66,6 +69,14 @@ class ControlFlowOp(MultiOp):
         """Return a copy of this op in which `transform` has been applied to each program."""
         op = copy.copy(self)
         ControlFlowOp.__init__(op, *map(transform, self.programs))
+        return op
+
+    def map_sizes(self, replace: SizeMap) -> Self:
+        old_fields = list(vars(self).values())
+        if (new_fields := map_sizes(old_fields, replace)) is old_fields:
+            return self
+        op = copy.copy(self)
+        vars(op).update(zip(vars(self), new_fields, strict=True))
         return op
 
     def for_recompute(self) -> Self:

@@ -29,7 +29,7 @@ from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
-from wengert.ops.elementwise import reassign
+from wengert.ops.elementwise import less, reassign
 from wengert.ops.gathering import Scatter, gather
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import moveaxis
@@ -98,7 +98,8 @@ class Scan(ControlFlowOp):
             stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
             return [count + 1 < self.length, count + 1, *carry, *stacks]
 
-        _, _, *results = run_loop(step, [np.array(True), ZERO, *initial_state, *args[self.num_carry :]], self.length)
+        has_steps = less(ZERO, self.length)  # A symbolic length may turn out to be 0.
+        _, _, *results = run_loop(step, [has_steps, ZERO, *initial_state, *args[self.num_carry :]], self.length)
         return results
 
     def _scan_with(self, step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value]) -> list[Value]:

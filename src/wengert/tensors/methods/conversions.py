@@ -12,9 +12,10 @@ import numpy as np
 from wengert.core import dlpack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.tree import Tree
-from wengert.core.values import NUMPY_TYPES
+from wengert.core.values import NUMPY_TYPES, as_size
 from wengert.tensors import conversion_checks, interop, reading
 from wengert.tensors.cell import Cell, ViewInfo
+from wengert.tensors.frames import thread_state
 
 
 class ConversionMethods(Cell):
@@ -76,9 +77,17 @@ class ConversionMethods(Cell):
         return math.ceil(reading.only_element(self, "math.ceil"))
 
     def __index__(self) -> int:
+        self._check_is_index()
+        return int(self)
+
+    def _as_size(self) -> int:
+        """Like `__index__`, for a size or the bound of a slice. Under `jit` the result may be a symbolic `Size`."""
+        self._check_is_index()
+        return as_size(thread_state.frame.read_with_history(self))
+
+    def _check_is_index(self) -> None:
         if self.dtype.kind not in "iu" or self.shape:
             raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
-        return int(self)
 
     def __format__(self, spec: str) -> str:
         return reading.format_cell(self, spec)

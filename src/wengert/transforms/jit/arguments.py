@@ -116,8 +116,8 @@ class Inputs(NamedTuple):
     numpy_arguments: Mapping[int, np.ndarray]  # By position, the inputs that the caller passed as NumPy arrays.
 
 
-def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
-    """Return everything that a trace may assume about a cell: its type, and how it takes part in autograd."""
+def cell_signature(frame: Frame, cell: Cell, value: Value) -> tuple[Hashable, ...]:
+    """Return everything that a trace may assume about a cell: its shape, its dtype, and its part in autograd."""
     promotion_rules: object = type(cell) if cell._follows_numpy else cell._weak_dtype
     if type(value) is not GradTracer or value.level is not frame.recorder:
         return value.shape, value.dtype, promotion_rules
@@ -126,7 +126,14 @@ def cell_signature(frame: Frame, cell: Cell, value: Value) -> Hashable:
     return value.shape, value.dtype, promotion_rules, frame.is_leaf(cell), is_only_watched, hooks
 
 
-def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, ...], Inputs]:
+def family_of(frame: Frame, arguments: CallArguments) -> Hashable:
+    """Return the signature of a call without the sizes of its arguments' axes."""
+    return flatten_call(frame, arguments, lambda *args: (args[-1].ndim, cell_signature(*args)[1:]))[0]
+
+
+def flatten_call(
+    frame: Frame, arguments: CallArguments, describe_cell: Callable[[Frame, Cell, Value], Hashable] = cell_signature
+) -> tuple[tuple[object, ...], Inputs]:
     """Return the signature of a call, which is its cache key, and the traced leaves of its arguments."""
     args, kwargs, static = arguments
     leaves: list[object] = []
@@ -160,7 +167,7 @@ def flatten_call(frame: Frame, arguments: CallArguments) -> tuple[tuple[object, 
                 cell = as_tensor_or_number(leaf, "jit")
         # A cell with `direct_tag` belongs to this frame, and no tape watches it, so its value can be read directly.
         value = cell._value if cell._tag is frame.direct_tag else frame.read_with_history(cell)
-        key.append(cell_signature(frame, cell, value))
+        key.append(describe_cell(frame, cell, value))
         cells.append(cell)
         values.append(value)
     return tuple(key), Inputs(cells, values, numpy_arguments)

@@ -3,15 +3,20 @@
 A *signature* is a call's cache key: the types of its inputs, its static arguments and the settings in force. Each entry
 is one trace, for one *path*: one sequence of outcomes of the Python branches on traced values. An entry is *stale* if a
 global, attribute or NumPy array that the trace read has changed since.
+
+An entry with symbolic sizes is also filed under its *family*, the signature without the sizes of the arguments. When a
+call of that family has a new signature, the entry is bound to the call's shapes, and the result is cached like any other
+entry.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from wengert.core.shapes import Shape
 from wengert.tensors.cell import Cell
 from wengert.transforms.jit.captured_arrays import LARGE_ARRAY_BYTES
 from wengert.transforms.jit.entry import CacheEntry
@@ -34,6 +39,7 @@ class JitCache:
         self.fast_entry: FastEntry | None = None
         self.changing_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self._entries: dict[Hashable, tuple[CacheEntry, ...]] = {}
+        self._dynamic_entries: dict[Hashable, tuple[CacheEntry, ...]] = {}  # By family.
         self._last_used: CacheEntry | None = None
         self._replaced_tensors: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # By id.
         self._switches_between_tensors = False  # Whether a captured tensor that was replaced has come back.
@@ -46,7 +52,27 @@ class JitCache:
         return self._entries.get(signature, ())
 
     def all_entries(self) -> list[CacheEntry]:
-        return [entry for entries in list(self._entries.values()) for entry in entries]
+        """Return one entry for each trace."""
+        groups = [*self._entries.values(), *self._dynamic_entries.values()]
+        return list({entry.tag: entry for entries in groups for entry in entries}.values())
+
+    @property
+    def has_dynamic_entries(self) -> bool:
+        return bool(self._dynamic_entries)
+
+    def dynamic_entries(self, family: Hashable) -> tuple[CacheEntry, ...]:
+        return self._dynamic_entries.get(family, ())
+
+    def bind(
+        self, signature: Hashable, family: Hashable, shapes: Sequence[Shape], tried: Sequence[CacheEntry]
+    ) -> list[CacheEntry]:
+        """Add and return the entries of `family` that serve `shapes`, except for the traces that have been `tried`."""
+        tried_tags = {entry.tag for entry in tried}
+        candidates = [entry.for_shapes(shapes) for entry in self.dynamic_entries(family) if entry.tag not in tried_tags]
+        entries = [entry for entry in candidates if entry is not None]
+        for entry in entries:
+            self.insert(signature, entry)
+        return entries
 
     def mark_used(self, signature: Hashable, entry: CacheEntry) -> bool:
         """Move `entry` to the front. Return whether another entry had been used last."""
@@ -60,14 +86,15 @@ class JitCache:
 
     def insert(self, signature: Hashable, entry: CacheEntry | None) -> None:
         """Add a new entry. With None, only record the signature, for a call whose trace cannot be reused."""
-        entries = self.lookup(signature)
-        self._entries[signature] = entries if entry is None else (entry, *entries)[:_MAX_ENTRIES]
+        _prepend(self._entries, signature, entry, _MAX_ENTRIES)
         self._last_used = None
-        for oldest in list(self._entries)[:-_MAX_SIGNATURES]:
-            self._entries.pop(oldest, None)
+
+    def insert_dynamic(self, family: Hashable, entry: CacheEntry) -> None:
+        _prepend(self._dynamic_entries, family, entry, _MAX_SIGNATURES)
 
     def clear(self) -> None:
         self._entries.clear()
+        self._dynamic_entries.clear()
         self._last_used = self.fast_entry = None
 
     def evict_changed_arrays(self, signature: Hashable) -> None:
@@ -76,7 +103,7 @@ class JitCache:
             changed = [guard.array for guard in entry.assumptions.changed_arrays()]
             self.changing_arrays.update({id(array): array for array in changed})
             if any(array.nbytes >= LARGE_ARRAY_BYTES for array in changed):  # A small array may well change back.
-                self._evict(signature, entry)
+                self.evict(entry)
 
     def evict_replaced_tensors(self, new_entry: CacheEntry) -> None:
         """Drop the stale entries that keep a replaced tensor alive, such as the weights of the previous model.
@@ -87,13 +114,25 @@ class JitCache:
         self._switches_between_tensors |= not current.isdisjoint(self._replaced_tensors.keys())
         if self._switches_between_tensors:
             return
-        for signature, entries in list(self._entries.items()):
-            for entry in entries:
-                replaced = {id(x): x for x in entry.inputs.captured_tensors if id(x) not in current}
-                if replaced and not entry.assumptions.hold():
-                    self._replaced_tensors.update(replaced)
-                    self._evict(signature, entry)
+        for entry in self.all_entries():
+            replaced = {id(x): x for x in entry.inputs.captured_tensors if id(x) not in current}
+            if replaced and not entry.assumptions.hold():
+                self._replaced_tensors.update(replaced)
+                self.evict(entry)
 
-    def _evict(self, signature: Hashable, entry: CacheEntry) -> None:
-        self._entries[signature] = tuple(other for other in self.lookup(signature) if other is not entry)
+    def evict(self, entry: CacheEntry) -> None:
+        """Drop the entry's trace, for all shapes."""
+        for groups in (self._entries, self._dynamic_entries):
+            for key, entries in list(groups.items()):
+                groups[key] = tuple(other for other in entries if other.tag is not entry.tag)
         self._last_used = self.fast_entry = None
+
+
+def _prepend(
+    groups: dict[Hashable, tuple[CacheEntry, ...]], key: Hashable, entry: CacheEntry | None, max_entries: int
+) -> None:
+    """Put `entry` first in its group, and drop the oldest entries and groups that exceed the limits."""
+    entries = groups.get(key, ())
+    groups[key] = entries if entry is None else (entry, *entries)[:max_entries]
+    for oldest in list(groups)[:-_MAX_SIGNATURES]:
+        groups.pop(oldest, None)

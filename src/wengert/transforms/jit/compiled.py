@@ -13,7 +13,7 @@ replays the results of the callbacks that have run already.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast, overload
 
@@ -23,6 +23,9 @@ from wengert.core import debug_hooks, tree
 from wengert.core.devices import CPU
 from wengert.core.ir.program import Program
 from wengert.core.op import highest_level
+from wengert.core.shapes import Shape
+from wengert.core.sizes.scope import SizeGuard
+from wengert.interpreters.control.staged_call import SizeGuardFailure
 from wengert.interpreters.guards import GuardFailure
 from wengert.ops.effects import EffectJournal, recording_effects
 from wengert.tensors import scopes
@@ -35,11 +38,13 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import ArgNums, wraps
 from wengert.transforms.container_copies import array_writer
 from wengert.transforms.jit import reports
-from wengert.transforms.jit.arguments import ArgNames, CallArguments, Inputs, StaticParameters, flatten_call
+from wengert.transforms.jit.arguments import ArgNames, CallArguments, Inputs, StaticParameters, family_of, flatten_call
 from wengert.transforms.jit.cache import MAX_PATHS, JitCache
+from wengert.transforms.jit.dynamic import STATIC_TRACES, SizeHistory, SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.fast_path import make_fast_entry
 from wengert.transforms.jit.tracing import JitOptions, trace_function
+from wengert.utils.arguments import as_flag
 from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 from wengert.utils.source_info import api_boundary, filter_traceback, warn
 
@@ -47,6 +52,33 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _ALIASED_WRITE = "it writes to a tensor and also uses a view of it that was made outside; take the view inside"
+_NO_MATCH = object()
+
+
+class _Attempt:
+    """One call of a jitted function, and what the cache entries that have failed so far have found out about it.
+
+    Attributes:
+        path: The outcomes of the call's first guards on values. They rule out the entries that took other paths.
+        has_new_size: Whether the last of those outcomes is an integer that is used as a size.
+        failed_size_guard: The latest guard on a computed size that has failed, if any.
+        journal: The effects that have happened, and that must not be repeated.
+    """
+
+    path: tuple[int, ...] = ()
+    has_new_size = False
+    failed_size_guard: SizeGuard | None = None
+
+    def __init__(self, frame: Frame, signature: Hashable, arguments: CallArguments, traced: Inputs) -> None:
+        self.frame = frame
+        self.signature = signature
+        self.arguments = arguments
+        self.traced = traced
+        self.journal = EffectJournal()
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [x.shape for x in self.traced.values]
 
 
 @explains_foreign_attributes
@@ -56,11 +88,19 @@ class Compiled(Generic[P, T]):
     _label = "jit"
     _is_library_call = False
 
-    def __init__(self, f: Callable[P, T], static_argnums: ArgNums = (), static_argnames: ArgNames = ()) -> None:
+    def __init__(
+        self,
+        f: Callable[P, T],
+        static_argnums: ArgNums = (),
+        static_argnames: ArgNames = (),
+        dynamic: bool | None = None,
+    ) -> None:
         wraps(f, "jit")(self)
         self._f = f
         self._static = StaticParameters(f, static_argnums, static_argnames, "jit")
+        self._dynamic = dynamic
         self._cache = JitCache()
+        self._sizes = SizeHistory(dynamic)
         self._log = reports.TraceLog()
         self._is_eager = False  # Whether the function has taken too many paths to be worth compiling.
 
@@ -69,11 +109,11 @@ class Compiled(Generic[P, T]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return type(self), (self._f, tuple(self._static.positions), tuple(self._static.names))
+        return type(self), (self._f, tuple(self._static.positions), tuple(self._static.names), self._dynamic)
 
     def _with_function(self, f: Callable[P, T]) -> Compiled[P, T]:
-        """Return `f` under `jit`, with the static arguments of this function."""
-        return Compiled(f, tuple(self._static.positions), tuple(self._static.names))
+        """Return `f` under `jit`, with the options of this function."""
+        return Compiled(f, tuple(self._static.positions), tuple(self._static.names), self._dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., T]:
         return self if instance is None else MethodType(self, instance)
@@ -110,76 +150,136 @@ class Compiled(Generic[P, T]):
         except TypeError:
             raise reports.unhashable_argument_error(arguments) from None
 
-        # A guard that fails inside a program tells which path the call takes up to there, and so rules out entries.
-        path: tuple[int, ...] = ()
-        journal = EffectJournal()
+        attempt = _Attempt(frame, signature, arguments, traced)
+        result = self._run_first_match(entries, attempt)
+        if result is _NO_MATCH and self._cache.has_dynamic_entries:
+            entries = self._cache.bind(signature, family_of(frame, arguments), attempt.shapes, tried=entries)
+            result = self._run_first_match(entries, attempt)
+        return self._trace_and_run(attempt) if result is _NO_MATCH else result
+
+    def _run_first_match(self, entries: Sequence[CacheEntry], attempt: _Attempt) -> object:
+        """Run the first of `entries` whose guards hold, and return its result, or else `_NO_MATCH`."""
+        frame, arguments = attempt.frame, attempt.arguments
         for entry in entries:
-            if path and entry.guard_outcomes[: len(path)] != path:
+            if attempt.path and entry.guard_outcomes[: len(attempt.path)] != attempt.path:
                 continue
-            inputs = entry.match(frame, traced)
+            inputs = entry.match(frame, attempt.traced)
             if inputs is None:
                 continue
             if entry.writes_to_aliased_input(inputs):
-                return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=True)
+                return self._trace_and_run(attempt, recomputes_views=True)
             try:
-                result = _run_entry(entry, frame, inputs, journal)
+                result = _run_entry(entry, frame, inputs, attempt.journal)
             except GuardFailure as failure:
-                path = (*entry.guard_outcomes[: failure.position], failure.outcome)
+                attempt.path = (*entry.guard_outcomes[: failure.position], failure.outcome)
+                attempt.has_new_size = failure.position in entry.size_guards
+                continue
+            except SizeGuardFailure as failure:
+                attempt.failed_size_guard = failure.guard
                 continue
             is_plain_call = frame.parent is None and not (
                 arguments.kwargs or arguments.static or frame.mode.debug_hooks
             )
-            if self._cache.mark_used(signature, entry) and is_plain_call:
+            if self._cache.mark_used(attempt.signature, entry) and is_plain_call:
                 self._cache.fast_entry = make_fast_entry(entry, frame, arguments.args) or self._cache.fast_entry
             return result
-        return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=False)
+        return _NO_MATCH
 
     def _trace_and_run(
-        self,
-        signature: Hashable,
-        arguments: CallArguments,
-        traced: Inputs,
-        path: tuple[int, ...],
-        journal: EffectJournal,
-        recomputes_views: bool,
+        self, attempt: _Attempt, recomputes_views: bool = False, known_sizes: Sequence[int] = ()
     ) -> object:
         """Serve a call that missed the cache.
 
         A view from outside is normally an input of its own, which would miss the program's writes to the view's base.
         A function that makes such a write is traced again with `recomputes_views` (see `JitOptions`).
         """
-        frame, cache = thread_state.frame, self._cache
+        frame, cache, signature, journal = attempt.frame, self._cache, attempt.signature, attempt.journal
+        family, entries = family_of(frame, attempt.arguments), cache.lookup(signature)
         # An entry whose guards on Python's state fail is out of date, and does not count toward the limit on paths.
-        if path and sum(entry.assumptions.hold() for entry in cache.lookup(signature)) >= MAX_PATHS:
+        takes_new_path = attempt.path or attempt.failed_size_guard
+        paths = sum(entry.assumptions.hold() for entry in entries) if takes_new_path else 0
+        if paths >= MAX_PATHS:
             with recording_effects(journal):
-                return self._switch_to_eager(arguments, reports.describe_failed_guard(cache.lookup(signature), path))
-        cause = reports.describe_cache_miss(cache.lookup(signature), path)
+                cause = reports.describe_failed_guard(entries, attempt.path, attempt.failed_size_guard)
+                return self._switch_to_eager(attempt.arguments, cause)
+        cause = reports.describe_cache_miss(entries, attempt.path, attempt.failed_size_guard)
+        if not entries and (dynamic_entries := cache.dynamic_entries(family)):
+            cause = reports.describe_new_shapes(dynamic_entries[0], attempt.shapes)
         cache.evict_changed_arrays(signature)
-        options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views)
-        with recording_effects(journal), debug_hooks.phase("tracing"):
-            entry = trace_function("jit", self._f, arguments, path, options)
-        inputs = entry.inputs.collect_traced(frame, traced)
+
+        sizes = None if recomputes_views else self._choose_symbols(attempt, family, paths, known_sizes)
+        options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views, sizes)
+        entry = self._trace(attempt, options)
+        inputs = entry.inputs.collect_traced(frame, attempt.traced)
         cache.evict_replaced_tensors(entry)
         if entry.uncacheable_reason is not None and not recomputes_views:
             # The function has changed Python's state, so it cannot be traced again to recompute its views.
             check_no_aliased_write(inputs.cells, entry.changes, "jit", deduplicated=True)
         uncacheable_reason = _ALIASED_WRITE if recomputes_views else entry.uncacheable_reason
         cache.insert(signature, entry if uncacheable_reason is None else None)
-        self._log.add(reports.describe_signature(arguments, traced.values), cause, uncacheable_reason)
+        if uncacheable_reason is None and entry.dynamic is not None and entry.dynamic.has_dynamic_axes:
+            cache.insert_dynamic(family, entry)
+        self._sizes.note_outcome(signature, is_cached=uncacheable_reason is None)
+        description = reports.describe_signature(attempt.arguments, attempt.traced.values, entry.dynamic)
+        self._log.add(description, cause, uncacheable_reason)
         self._warn_if_traced_often()
         if not recomputes_views and entry.writes_to_aliased_input(inputs):
-            return self._trace_and_run(signature, arguments, traced, path, journal, recomputes_views=True)
-        with entry.assumptions.undoing_on_error(entry.tag):
-            try:
-                return _run_entry(entry, frame, inputs, journal)
-            except GuardFailure:  # Compiled code has rounded a guarded number differently than NumPy did when tracing.
-                return _run_entry(entry.without_guards(), frame, inputs, journal)
+            return self._trace_and_run(attempt, recomputes_views=True)
+
+        # A guard can fail here only because compiled code has rounded a number differently than NumPy did when tracing.
+        try:
+            with entry.assumptions.undoing_on_error(entry.tag):
+                try:
+                    return _run_entry(entry, frame, inputs, journal)
+                except GuardFailure:
+                    return _run_entry(entry.without_guards(), frame, inputs, journal)
+        except SizeGuardFailure as failure:
+            known_sizes, attempt.failed_size_guard = failure.known_sizes, failure.guard
+        return self._trace_and_run(attempt, known_sizes=known_sizes)
+
+    def _choose_symbols(
+        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int]
+    ) -> SymbolicSizes | None:
+        """Return the symbols for the next trace, or None for a trace in which all sizes are static."""
+        history = self._sizes
+        if history.dynamic is False:
+            return None
+        dynamic_axes = history.note_trace(attempt.signature, family, attempt.traced.cells, attempt.shapes)
+        if not history.uses_symbols and (dynamic_axes or (attempt.has_new_size and paths >= STATIC_TRACES)):
+            history.uses_symbols = True
+            # From now on a computed size is not part of a path, so the paths that contain one can no longer be compared.
+            attempt.path = ()
+            for entry in self._cache.all_entries():
+                if entry.size_guards:
+                    self._cache.evict(entry)
+        return SymbolicSizes.create(attempt.shapes, dynamic_axes, known_sizes) if history.uses_symbols else None
+
+    def _trace(self, attempt: _Attempt, options: JitOptions) -> CacheEntry:
+        """Trace the function. If it raises while sizes are symbolic, trace it again with the sizes of this call.
+
+        An error of the function's own then shows numbers, as it does in eager code. If there is no error the second
+        time, the function has used something that takes only real ints, and its sizes stay static from then on.
+        """
+        try:
+            with recording_effects(attempt.journal), debug_hooks.phase("tracing"):
+                return trace_function("jit", self._f, attempt.arguments, attempt.path, options)
+        except Exception as error:
+            if options.sizes is None or not options.sizes.scope.stages:
+                raise
+            reason = reports.describe_error(error)
+        attempt.path = ()
+        entry = self._trace(attempt, options._replace(sizes=None))
+        self._sizes = SizeHistory(dynamic=False)
+        self._cache.clear()
+        self._log.static_reason = reason
+        warn(f"jit: {self._name} is compiled for each shape from now on, because with symbolic sizes {reason}")
+        return entry
 
     def _warn_if_traced_often(self) -> None:
         if self._log.count == reports.MAX_TRACES + 1 and not self._is_library_call:
             warn(
                 f"jit: {self._name} has been traced {self._log.count} times, most recently for {self._log.latest[-1]}. "
-                "Pad arrays to a few shapes, and pass what changes as an argument; explain() lists each trace",
+                "Pass what changes as an argument, and write x.shape[0] for len(x); explain() lists each trace",
             )
 
     def _switch_to_eager(self, arguments: CallArguments, cause: str) -> object:
@@ -213,7 +313,7 @@ class Compiled(Generic[P, T]):
 
 def _run_entry(entry: CacheEntry, frame: Frame, inputs: Inputs, journal: EffectJournal) -> object:
     """Run an entry. If a failed guard makes the call start over, `journal` keeps its effects from repeating."""
-    if not entry.call.has_effects or not (entry.guard_outcomes or journal.entries):
+    if not entry.call.has_effects or not (entry.guard_outcomes or entry.dynamic or journal.entries):
         return entry.run(frame, inputs)
     with recording_effects(journal):
         return entry.run(frame, inputs)
@@ -245,42 +345,53 @@ def _call_inline(f: Callable[..., object], arguments: CallArguments) -> object:
 
 
 @overload
-def jit(f: Callable[P, T], static_argnums: ArgNums = (), static_argnames: ArgNames = ()) -> Compiled[P, T]: ...
+def jit(
+    f: Callable[P, T], static_argnums: ArgNums = (), static_argnames: ArgNames = (), *, dynamic: bool | None = None
+) -> Compiled[P, T]: ...
 @overload
 def jit(
-    *, static_argnums: ArgNums = (), static_argnames: ArgNames = ()
+    *, static_argnums: ArgNums = (), static_argnames: ArgNames = (), dynamic: bool | None = None
 ) -> Callable[[Callable[P, T]], Compiled[P, T]]: ...
 @explains_arguments
 def jit(
-    f: Callable[P, T] | None = None, static_argnums: ArgNums = (), static_argnames: ArgNames = ()
+    f: Callable[P, T] | None = None,
+    static_argnums: ArgNums = (),
+    static_argnames: ArgNames = (),
+    *,
+    dynamic: bool | None = None,
 ) -> Compiled[P, T] | Callable[[Callable[P, T]], Compiled[P, T]]:
     """Compile `f` to native code. Without `f`, return a decorator.
 
     The tensors, NumPy arrays and Python numbers among the arguments are inputs of the compiled program, and so are the
-    tensors that `f` closes over. `f` is traced again when the shape or dtype of an input changes, when any other
+    tensors that `f` closes over. `f` is traced again when the dtype or rank of an input changes, when any other
     argument changes, when a global or attribute that it reads changes, or when Python's control flow takes a new path.
+    `dynamic` decides whether a new shape needs a new trace too.
 
     Args:
         f: The function. It may write to tensors, call `.backward()` and step an optimizer.
         static_argnums: The positions of arguments to treat as constants. Their values must be hashable.
         static_argnames: The names of such arguments.
+        dynamic: With True, one program serves all sizes of the arguments, and of results such as `x[mask]`. With
+            False, each shape gets a program of its own. By default the first three shapes do, and then the sizes that
+            have changed become dynamic.
 
     >>> f = wg.jit(lambda x: (x * x).sum())
     >>> f(wg.arange(4.0))
     Tensor(14., dtype=float32)
     """
+    dynamic = None if dynamic is None else as_flag(dynamic, "jit", "dynamic")
     CPU._warm_up()  # The first call then pays only for its own program.
     if f is None:
-        return lambda f: Compiled(f, static_argnums, static_argnames)
-    return Compiled(f, static_argnums, static_argnames)
+        return lambda f: Compiled(f, static_argnums, static_argnames, dynamic)
+    return Compiled(f, static_argnums, static_argnames, dynamic)
 
 
-def library_jit(f: Callable[P, T], label: str, static_argnums: ArgNums = ()) -> Compiled[P, T]:
+def library_jit(f: Callable[P, T], label: str, static_argnums: ArgNums = (), dynamic: bool = False) -> Compiled[P, T]:
     """Like `jit`, for a function of wengert's own, which graphs and profiles show as `label`.
 
     It never warns about retracing, because the user could do nothing about that.
     """
-    compiled = Compiled(f, static_argnums)
+    compiled = Compiled(f, static_argnums, dynamic=dynamic)
     compiled._label = label
     compiled._is_library_call = True
     return compiled

@@ -14,9 +14,10 @@ import numpy as np
 from wengert.core.devices import CPU, Device, DeviceArray, device_of
 from wengert.core.ir.program import Program
 from wengert.core.op import highest_level
+from wengert.core.shapes import Shape
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.call import Call
-from wengert.interpreters.guards import Guard
+from wengert.interpreters.control.staged_call import DynamicProgram, StagedCall
 from wengert.interpreters.placement import DeviceInterpreter
 from wengert.interpreters.recording import detached
 from wengert.ops.transfer import move, owns_memory
@@ -42,7 +43,8 @@ class CacheEntry:
     by a value for each of `changes` that writes to a tensor or sets a `.grad`.
 
     Attributes:
-        call: The program.
+        call: The program, for the shapes of this entry's signature.
+        dynamic: The program for other shapes too, or None if all its sizes are static.
         inputs: Where the inputs come from.
         closure: The tracers of enclosing transforms, and the device arrays, that reached an op as bare values, and not
             through a captured tensor. Each call passes these same values.
@@ -56,6 +58,7 @@ class CacheEntry:
         identity_guard: The guard for a function that compares an argument with a captured tensor, as in `x is w`.
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
         guard_locations: The line of the user's code that read each of those values.
+        size_guards: The positions among those values of the integers that are used as sizes, and so could be symbols.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
         tag: Identifies the frame in which the function was traced.
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
@@ -63,7 +66,8 @@ class CacheEntry:
         is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
     """
 
-    call: Call
+    call: Call | StagedCall
+    dynamic: DynamicProgram | None
     inputs: InputSpec
     closure: list[Value]
     results: ResultSpec
@@ -76,10 +80,22 @@ class CacheEntry:
     identity_guard: IdentityGuard | None
     guard_outcomes: tuple[int, ...]
     guard_locations: tuple[SourceLocation, ...]
+    size_guards: tuple[int, ...]
     uncacheable_reason: str | None
     tag: FrameTag
     is_in_named_axis: bool
     is_library_call: bool
+
+    @property
+    def program(self) -> Program:
+        """The program of an entry that was traced without symbols."""
+        assert isinstance(self.call, Call)
+        return self.call.program
+
+    def for_shapes(self, shapes: Sequence[Shape]) -> CacheEntry | None:
+        """Return the entry that runs the same trace on arguments of other shapes, or None if the trace cannot."""
+        call = self.dynamic and self.dynamic.bind(shapes)
+        return call and replace(self, call=call)
 
     def match(self, frame: Frame, arguments: Inputs) -> Inputs | None:
         """Return the program's inputs for a call with this entry's signature, or None if a guard fails."""
@@ -98,13 +114,11 @@ class CacheEntry:
 
     def without_guards(self) -> CacheEntry:
         """Return a copy whose program does not check `guard_outcomes`."""
-        program = self.call.program
-        equations = tuple(equation for equation in program.equations if not isinstance(equation.op, Guard))
-        return replace(self, call=Call(Program(program.inputs, equations, program.outputs), label=self.call.label))
+        return replace(self, call=self.call.without_guards())
 
     def full_program(self) -> Program:
         """Return the program with an output for every tensor of the result, even one that is just an input."""
-        program = self.call.program
+        program = self.program
         returned = [
             (program.inputs if isinstance(leaf, InputLeaf) else program.outputs)[leaf.position]
             for leaf in self.results.leaves

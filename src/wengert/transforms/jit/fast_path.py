@@ -15,6 +15,7 @@ from wengert.core import tree
 from wengert.core.devices import CPU, device_of
 from wengert.core.tree import Tree
 from wengert.core.values import NUMPY_TYPES, Value
+from wengert.interpreters.control.call import Call
 from wengert.interpreters.placement import Accelerator
 from wengert.tensors.frames import Frame, process_state
 from wengert.tensors.key import KeyTensor
@@ -35,7 +36,7 @@ def _is_pure(entry: CacheEntry) -> bool:
     inputs, results = entry.inputs, entry.results
     if entry.changes or entry.call.has_effects or entry.closure or entry.has_history or results.varies_by_call:
         return False
-    if entry.guard_outcomes or entry.identity_guard or inputs.without_grad or inputs.aliases:
+    if entry.guard_outcomes or entry.identity_guard or results.size_outputs or inputs.without_grad or inputs.aliases:
         return False
     are_plain = all(type(x.prototype) in _PLAIN_CLASSES and not (x.is_leaf or x.is_freed) for x in results.outputs)
     leaves_are_outputs = list(map(id, results.leaves)) == list(map(id, results.outputs))
@@ -44,7 +45,7 @@ def _is_pure(entry: CacheEntry) -> bool:
 
 def make_fast_entry(entry: CacheEntry, frame: Frame, example_args: Sequence[object]) -> FastEntry | None:
     """Return a fast entry for calls like the one with `example_args`, which `entry` has served, if it qualifies."""
-    if not _is_pure(entry):
+    if not isinstance(entry.call, Call) or not _is_pure(entry):
         return None
     example_leaves: list[object] = []
     fingerprint = tree.fingerprint(example_args, example_leaves)  # A key for the structure. This also fills the list.

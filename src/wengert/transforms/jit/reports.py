@@ -6,18 +6,27 @@ that checks for the same outcome on later calls. A *path* is the sequence of tho
 
 from __future__ import annotations
 
+import os
 import reprlib
+import traceback
 from collections import deque
 from collections.abc import Sequence
+from typing import cast
 
 from wengert.core import tree
 from wengert.core.devices import CPU
 from wengert.core.dtypes import float32
+from wengert.core.shapes import Shape
+from wengert.core.sizes.polynomials import split_constant
+from wengert.core.sizes.scope import SizeGuard
 from wengert.core.values import Value, type_of
+from wengert.interpreters.control.call import Call
+from wengert.interpreters.control.staged_call import DynamicProgram
 from wengert.tensors.frames import Mode, thread_state
 from wengert.tensors.operands import default_float
 from wengert.transforms.jit.arguments import CallArguments
 from wengert.transforms.jit.entry import CacheEntry
+from wengert.utils.source_info import filter_traceback
 
 MAX_TRACES = 64  # `jit` warns about a function that is traced more often, and `explain` lists this many traces.
 _CAPTURED_TENSOR_CHANGED = "a captured tensor changed its shape, dtype or autograd state"
@@ -44,10 +53,11 @@ _GUARD_CAUSES = {
 
 
 class TraceLog:
-    """A description of each of a function's latest traces."""
+    """A description of each of a function's latest traces, and why its sizes cannot be symbolic, if they cannot."""
 
     def __init__(self) -> None:
         self.count = 0
+        self.static_reason: str | None = None
         self.latest: deque[str] = deque(maxlen=MAX_TRACES)
 
     def add(self, signature: str, cause: str, uncacheable_reason: str | None) -> None:
@@ -57,23 +67,53 @@ class TraceLog:
 
     def lines(self) -> list[str]:
         first = self.count - len(self.latest) + 1
-        return [f"trace {number} {text}" for number, text in enumerate(self.latest, first)]
+        lines = [f"trace {number} {text}" for number, text in enumerate(self.latest, first)]
+        return [*lines, f"sizes are static, because with symbols {self.static_reason}"] if self.static_reason else lines
 
 
-def describe_signature(arguments: CallArguments, values: Sequence[Value]) -> str:
+def describe_signature(arguments: CallArguments, values: Sequence[Value], dynamic: DynamicProgram | None) -> str:
     """Describe the types of the traced arguments, the static values, and any settings that are not the default."""
     frame, defaults = thread_state.frame, Mode()._asdict() | {"default_float": float32}
-    parts = [f"{type_of(x)} with history" if frame.recorder.node_of(x) else str(type_of(x)) for x in values]
+    types = map(type_of, values) if dynamic is None else [var.type for var in dynamic.program.inputs]
+    parts = [
+        f"{type} with history" if frame.recorder.node_of(x) else str(type)
+        for x, type in zip(values, types, strict=False)
+    ]
     parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
     settings = frame.mode._asdict() | {"default_float": default_float()}
     parts += [f"{name} = {x}" for name, x in settings.items() if x != defaults[name]]
     return f"({', '.join(parts)})"
 
 
-def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> str:
+def describe_error(error: Exception) -> str:
+    """Name an error of a trace, and the innermost line of the user's code that it came through."""
+    filter_traceback(error)
+    lines = traceback.extract_tb(error.__traceback__)
+    where = f"{os.path.basename(lines[-1].filename)}:{lines[-1].lineno}" if lines else "it"
+    return f"{where} raises {type(error).__name__}: {error}"
+
+
+def _describe_size_guard(guard: SizeGuard) -> str:
+    location = guard.location
+    function = f" in {location.public_function}" if not location.public_function.startswith("_") else ""
+    line = f", from {location.file_and_line}{function if location.public_function else ''}" if location.file else ""
+    return guard.describe() + line
+
+
+def describe_new_shapes(entry: CacheEntry, shapes: Sequence[Shape]) -> str:
+    """Say why a dynamic entry of the same family does not serve arguments of these shapes."""
+    assert entry.dynamic is not None
+    values = entry.dynamic.match_pattern(shapes)
+    guard = None if values is None else entry.dynamic.guards.first_failure(values)
+    return "a size is 0 or 1, or was static" if guard is None else f"the sizes fail {_describe_size_guard(guard)}"
+
+
+def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int], size_guard: SizeGuard | None) -> str:
     """Say why none of a signature's `entries` served a call. `path` ends at the guard that failed, if one did."""
     if path:
         return f"guard {len(path)} had another outcome"
+    if size_guard is not None:
+        return f"a computed size fails {_describe_size_guard(size_guard)}"
     if not entries:
         return "a new signature"
     if (name := entries[0].assumptions.first_changed_name()) is not None:
@@ -83,8 +123,11 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int]) -> s
     return _CAPTURED_TENSOR_CHANGED
 
 
-def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...]) -> str:
-    """Say which line of the user's code made the guard at the end of `path`, and what to write instead."""
+def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...], size_guard: SizeGuard | None) -> str:
+    """Say which line of the user's code made `size_guard`, or the guard at the end of `path`, and what to write."""
+    if size_guard is not None:
+        line = size_guard.location.file_and_line or "its code"
+        return f"{line} needs the value of a size that keeps changing; write x.shape[0] for len(x), and use wg.fori_loop for range"
     position = len(path) - 1
     # An entry that was traced with other Python state may share the earlier outcomes and end before this guard.
     entry = next(x for x in entries if len(x.guard_outcomes) > position and x.guard_outcomes[:position] == path[:-1])
@@ -98,9 +141,30 @@ def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...]) 
 
 
 def list_kernels(entry: CacheEntry) -> list[str]:
-    types = ", ".join(map(str, entry.call.types[: entry.inputs.arity]))
+    dynamic = entry.dynamic
+    program = entry.program if dynamic is None else dynamic.program
+    types = ", ".join(str(var.type) for var in program.inputs[: entry.inputs.arity])
     guards = f" with guards {list(entry.guard_outcomes)}" if entry.guard_outcomes else ""
-    return [f"kernels for ({types}){guards}", *[f"  {line}" for line in entry.call.executable(CPU).listing()]]
+    if dynamic is None:
+        lines = cast("Call", entry.call).executable(CPU).listing()
+    else:
+        lines = [f"requires {_describe_size_guard(guard)}" for guard in dynamic.all_guards if not _is_trivial(guard)]
+        for stage, _, symbol, _ in dynamic.computed_sizes:
+            lines += [*(_list_stage(stage.call) if stage else []), f"read {symbol}"]
+        lines += _list_stage(dynamic.last_stage.call)
+    return [f"kernels for ({types}){guards}", *[f"  {line}" for line in lines]]
+
+
+def _is_trivial(guard: SizeGuard) -> bool:
+    """Return whether the guard only says that an integer does not overflow."""
+    return abs(split_constant(guard.polynomial)[1]) >= 2**30
+
+
+def _list_stage(call: Call) -> list[str]:
+    if not call.symbols:
+        return call.executable(CPU).listing()
+    compiled = call.compile_for_all_sizes(CPU)
+    return ["compiled for each size"] if compiled is None else compiled.listing()
 
 
 def unhashable_argument_error(arguments: CallArguments) -> TypeError:

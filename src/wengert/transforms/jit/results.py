@@ -8,17 +8,23 @@ history that it goes through, as in PyTorch, so that no second pass can use it.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from wengert.core import tree
-from wengert.core.values import Tracer, Value
+from wengert.core.ir.program import Program
+from wengert.core.sizes.captured import pin_reachable
+from wengert.core.sizes.numbers import Symbolic, from_symbol, resolve
+from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.substitution import evaluate_sizes, map_sizes, symbols_of
+from wengert.core.values import Tracer, Value, concretize
 from wengert.interpreters.graph import UNSAVED, Node, ancestors
 from wengert.interpreters.recording import detached
 from wengert.ops.indexing import Selection
+from wengert.ops.size_values import SizeValue
 from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, ViewOp, root_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_tensor_or_number
@@ -26,6 +32,7 @@ from wengert.tensors.numpy_tensor import plain_class_of
 from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.arguments import Inputs
+from wengert.utils.lists import compress_list
 
 
 class InputLeaf(NamedTuple):
@@ -93,6 +100,7 @@ class ResultSpec:
         views: The `ViewLeaf`s among `leaves`, with their positions.
         stored: The tensors that the function created and left in Python's state, such as a new layer's weights.
         count: How many of the program's outputs belong to the result.
+        size_outputs: For each symbol in `leaves`, as in a returned shape, the position of the output with its value.
         varies_by_call: Whether the structure refers to the arguments, as a module of gradients refers to its model.
         are_iterates: Whether the function took a gradient at one of its inputs, so that its results may be steps of an
             optimization loop. The warning about a growing autograd graph uses this.
@@ -105,6 +113,7 @@ class ResultSpec:
     views: list[tuple[int, ViewLeaf]]
     stored: Sequence[Cell]
     count: int
+    size_outputs: Mapping[Symbol, int]
     varies_by_call: bool
     are_iterates: bool
     freed_node_class: type[Node]
@@ -117,7 +126,12 @@ class ResultSpec:
             else (cells[leaf.position] if type(leaf) is InputLeaf else leaf)
             for leaf in self.leaves
         ]
-        for position, view in self.views:
+        views = self.views
+        if self.size_outputs:
+            sizes = FactorValues({symbol: int(concretize(outputs[n])) for symbol, n in self.size_outputs.items()})
+            leaves = [evaluate_sizes(leaf, sizes) if isinstance(leaf, Symbolic) else leaf for leaf in leaves]
+            views = evaluate_sizes(views, sizes)
+        for position, view in views:
             base = (created if type(view.base) is OutputLeaf else cells)[view.base.position]
             leaves[position] = view.rebuild(frame, base, outputs)
         structure = self.structure.for_call(cells) if self.varies_by_call else self.structure
@@ -145,7 +159,7 @@ class ResultSpec:
 
 
 def describe_result(
-    frame: Frame, result: object, stored: Sequence[Cell], converted: set[int], keeps_views: bool
+    frame: Frame, result: object, stored: Sequence[Cell], converted: set[int], keeps_views: bool, has_symbols: bool
 ) -> tuple[ResultSpec, list[Value]]:
     """Return how to rebuild `result`, and the values that the program must output for that.
 
@@ -156,6 +170,7 @@ def describe_result(
         converted: The ids of the input cells that the caller passed as NumPy arrays or numbers. The caller has no such
             tensor to get back, so a result that is one of these is an output.
         keeps_views: Whether a view of an input or output stays a view. Otherwise it is returned as a copy.
+        has_symbols: Whether the trace has symbolic sizes of its own.
     """
     leaves, structure = tree.flatten(result)
     input_leaves = {
@@ -208,6 +223,7 @@ def describe_result(
         described[key] = _describe_view(cell, bases[id(root_of(cell))], values)
 
     described_leaves: list[object] = [described.get(id(leaf), leaf) for leaf in leaves]
+    size_outputs = _output_sizes(described_leaves, structure, values) if has_symbols else {}
     input_nodes = [frame.recorder.node_of(capture.proxy._value) for capture in frame.captures.values()]
     spec = ResultSpec(
         structure=structure,
@@ -216,11 +232,27 @@ def describe_result(
         views=[(position, leaf) for position, leaf in enumerate(described_leaves) if type(leaf) is ViewLeaf],
         stored=stored,
         count=len(values),
+        size_outputs=size_outputs,
         varies_by_call=structure.varies_by_call(),
         are_iterates=any(node and node.metadata and node.metadata.is_iterate for node in input_nodes),
         freed_node_class=NewVariableNode if new_leaves else FreedCallNode,
     )
     return spec, values
+
+
+def _output_sizes(leaves: list[object], structure: tree.Structure, outputs: list[Value]) -> dict[Symbol, int]:
+    """Append the symbols that the result needs to `outputs`, and return their positions there.
+
+    Numbers and views are rebuilt for each call. Any other object is returned as it is, so its sizes are pinned.
+    """
+    is_rebuilt = [isinstance(leaf, Symbolic | InputLeaf | OutputLeaf | ViewLeaf) for leaf in leaves]
+    other_leaves = [leaf for leaf, flag in zip(leaves, is_rebuilt, strict=True) if not flag]
+    pin_reachable([*other_leaves, *structure.all_metadata()], opaque=(Cell, Tracer, Program))
+    leaves[:] = [map_sizes(leaf, resolve) if flag else leaf for leaf, flag in zip(leaves, is_rebuilt, strict=True)]
+    symbols = symbols_of(compress_list(leaves, is_rebuilt))
+    positions = {symbol: position for position, symbol in enumerate(symbols, len(outputs))}
+    outputs += [SizeValue(from_symbol(symbol))() for symbol in symbols]
+    return positions
 
 
 def _describe_view(cell: Cell, base: InputLeaf | OutputLeaf, outputs: list[Value]) -> ViewLeaf:

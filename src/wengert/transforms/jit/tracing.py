@@ -11,6 +11,7 @@ later calls. A *path* is the sequence of those outcomes. `Assumptions` holds the
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import NamedTuple, cast
@@ -21,8 +22,12 @@ from wengert.core import tree
 from wengert.core.devices import CPU, DeviceArray
 from wengert.core.dtypes import SCALAR_DTYPES, Scalar
 from wengert.core.op import stage_effects_in
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import Symbolic, pin, resolve
+from wengert.core.sizes.substitution import map_sizes
 from wengert.core.values import Value
 from wengert.interpreters.control.call import Call
+from wengert.interpreters.control.staged_call import DynamicProgram
 from wengert.interpreters.guards import GuardingInterpreter
 from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell, ViewInfo, tag_of
@@ -39,6 +44,7 @@ from wengert.transforms.jit.arguments import CallArguments, cell_signature, is_t
 from wengert.transforms.jit.assumptions import Assumptions
 from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.jit.captured_arrays import ArrayGuard
+from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases
 from wengert.transforms.jit.results import describe_result
@@ -56,12 +62,14 @@ class JitOptions(NamedTuple):
         recomputes_views: Whether the program recomputes each outside view from the view's base, instead of taking the
             view as a separate input. The program is then right even if it writes to the base, but it fits only those
             particular views, so it is not cached.
+        sizes: The trace's symbols, or None if all sizes are static.
     """
 
     label: str
     is_library_call: bool
     changing_arrays: Collection[int]
     recomputes_views: bool
+    sizes: SymbolicSizes | None
 
 
 class TracingFrame(Frame):
@@ -84,10 +92,10 @@ class TracingFrame(Frame):
         self.without_grad: list[int] = []
         self._first_proxies: dict[int, Cell] = {}  # By the id of the outside cell.
 
-    def add_input(self, cell: Cell) -> Cell:
+    def add_input(self, cell: Cell, shape: Shape | None = None) -> Cell:
         """Add an input for `cell`, and return its proxy. A repeated cell keeps its first proxy."""
         # `_claim` returns the value unchanged, except that the global random stream gives each thread a different key.
-        proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value)))
+        proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value), shape))
         if (node := self.node_of(proxy)) is not None and node.metadata is not None:
             for hook in node.metadata.hooks.values():  # A backward pass inside the function would run these.
                 self.assumptions.add_root("a hook", hook)
@@ -155,15 +163,22 @@ def trace_function(
     cells = {position: as_tensor_or_number(leaf, caller) for position, leaf in enumerate(leaves) if is_traced(leaf)}
     roots = {"f": f, "the arguments": (*classes, *structure.all_metadata()), **arguments.untraced()}
 
-    outer, stager = thread_state.frame, GuardingInterpreter(caller, path, is_jit=jit is not None)
+    outer, sizes = thread_state.frame, jit and jit.sizes
+    scope, known_sizes = (sizes.scope, sizes.known_sizes) if sizes else (None, ())
+    stager = GuardingInterpreter(caller, path, jit is not None, scope, known_sizes)
     frame = TracingFrame(outer, stager, jit is not None and jit.recomputes_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
     frame.assumptions = assumptions
     number_guards = NumberGuards()
 
-    with functionalization.enter_transform(frame), stage_effects_in(stager), assumptions.undoing_on_error(frame.tag):
-        traced_leaves, identity_guard = _trace_arguments(frame, number_guards, leaves, cells, structure)
+    with (
+        scope.opened() if scope else nullcontext(),
+        functionalization.enter_transform(frame),
+        stage_effects_in(stager),
+        assumptions.undoing_on_error(frame.tag),
+    ):
+        traced_leaves, identity_guard = _trace_arguments(frame, number_guards, leaves, cells, structure, sizes)
         args, kwargs = containers = tree.unflatten(structure, traced_leaves)
         with assumptions.tracing():
             result = CallArguments(args, kwargs, arguments.static).pass_to(f)
@@ -175,17 +190,23 @@ def trace_function(
         stored = _created_in(frame, Bindings(roots).tensors) if uncacheable_reason else []
         written_arrays = _written_arrays(caller, frame, [leaves[position] for position in cells])
         converted = {id(cell) for position, cell in cells.items() if cell is not leaves[position]}
-        results, values = describe_result(frame, result, stored, converted, keeps_views=jit is not None)
+        has_symbols = bool(scope and scope.stages)
+        results, values = describe_result(frame, result, stored, converted, jit is not None, has_symbols)
         changes, new_values = functionalization.collect_changes(frame)
         has_history = any(map(frame.recorder.node_of, values)) or functionalization.has_changes_with_history(frame)
         program = stager.finish([*map(frame.recorder.unwrap, values), *new_values]).pruned()
+        # A callback may keep a reference to an input's array, so a program with callbacks donates no input.
+        updates = {} if assumptions.callbacks else _find_updates(changes, results.count)
+        call = Call(program, updates=updates, label=jit.label if jit else caller)
+        dynamic = DynamicProgram(call, sizes.scope, sizes.pattern) if sizes and has_symbols else None
     stager.release()
 
-    # A callback may keep a reference to an input's array, so a program with callbacks donates no input.
-    updates = {} if assumptions.callbacks else _find_updates(changes, results.count)
+    bound_call = call if dynamic is None else dynamic.bind([cell.shape for cell in cells.values()])
+    assert bound_call is not None
     closure: list[Value] = list(stager.closure)
     return CacheEntry(
-        call=Call(program, updates=updates, label=jit.label if jit else caller),
+        call=bound_call,
+        dynamic=dynamic,
         inputs=_describe_inputs(frame, len(cells), copies_arrays=uncacheable_reason is not None),
         closure=closure,
         results=results,
@@ -199,6 +220,7 @@ def trace_function(
         identity_guard=identity_guard,
         guard_outcomes=tuple(stager.outcomes),
         guard_locations=tuple(stager.locations),
+        size_guards=tuple(stager.size_guards),
         uncacheable_reason=uncacheable_reason,
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
@@ -225,19 +247,23 @@ def _trace_arguments(
     leaves: list[object],
     cells: Mapping[int, Cell],
     structure: tree.Structure,
+    sizes: SymbolicSizes | None,
 ) -> tuple[list[object], IdentityGuard | None]:
     """Return the leaves as the function will get them. `cells` has the traced leaves, by their position."""
     bindings = frame.assumptions.bindings
-    proxies = {position: frame.add_input(cell) for position, cell in cells.items()}
+    shapes = sizes.shapes() if sizes else [cell.shape for cell in cells.values()]
+    proxies = {n: frame.add_input(cell, shape) for (n, cell), shape in zip(cells.items(), shapes, strict=True)}
     numbers = [position for position in cells if type(leaves[position]) in SCALAR_DTYPES]
-    type_checks = list(usage.type_checks(bindings)) if numbers else []
+    type_checks = list(usage.type_checks(bindings)) if numbers or sizes else []
+    if any(check.reads_shape or not frame.assumptions.breakpoints.are_possible for check in type_checks):
+        map_sizes(shapes, pin)  # No breakpoint can pin the size before `type(x.shape[0])` is evaluated.
     pinned = _pin_type_checked_numbers(type_checks, frame.assumptions.breakpoints, numbers, structure)
     compared_ids = usage.tensors_compared_by_identity(bindings) if frame.outside().parent is None else set()
     traced_leaves = list(leaves)
     for input_position, (position, proxy) in enumerate(proxies.items()):
         leaf = leaves[position]
         if position in numbers:
-            number = number_guards.argument(input_position, proxy, cast("Scalar", leaf))
+            number = number_guards.argument(input_position, proxy, cast("Scalar", resolve(leaf)))
             traced_leaves[position] = number.specialize() if position in pinned else number
         elif "isinstance" in bindings.names and isinstance(leaf, np.ndarray | np.generic):
             # The code may test `isinstance(x, np.ndarray)`, which this kind of tensor passes.
@@ -246,6 +272,7 @@ def _trace_arguments(
             traced_leaves[position] = view
         elif id(leaf) in compared_ids:  # The function gets the caller's own tensor, which the frame maps to its proxy.
             frame.proxies[id(leaf)] = proxy
+            map_sizes(proxy.shape, pin)
         else:
             traced_leaves[position] = proxy
     return traced_leaves, IdentityGuard.of(compared_ids, list(cells.values())) if compared_ids else None
@@ -254,22 +281,25 @@ def _trace_arguments(
 def _pin_type_checked_numbers(
     checks: Sequence[usage.TypeCheck], breakpoints: Breakpoints, numbers: list[int], structure: tree.Structure
 ) -> Collection[int]:
-    """Make `type(x)` give `int` or `float` for a traced Python number, which a tracer cannot imitate.
+    """Make `type(x)` give `int` or `float` for a traced Python number or a symbolic size, which a tracer cannot imitate.
 
     To *pin* a number is to replace it by the real number, under a guard on its value. If the code checks a variable,
     a breakpoint pins that variable just before the check. Returns the positions, among `numbers`, of the leaves that
     must be pinned from the start because no breakpoint can reach them.
     """
 
-    def pin(variable: str, frame: FrameType) -> None:
-        if type(number := frame.f_locals.get(variable)) is PythonNumber:
+    def pin_variable(variable: str, frame: FrameType) -> None:
+        number = frame.f_locals.get(variable)
+        if type(number) is PythonNumber:
             frame.f_locals[variable] = number.specialize()
+        elif isinstance(number, Symbolic):
+            frame.f_locals[variable] = pin(number)
 
     if checks and not breakpoints.are_possible:
         return numbers
     for code, start, variable in checks:
         if variable is not None:
-            breakpoints.add(code, start, partial(pin, variable))
+            breakpoints.add(code, start, partial(pin_variable, variable))
     if all(check.variable for check in checks):
         return ()
     # An item or attribute is checked, so pin the numbers inside containers. The path to an argument itself has two

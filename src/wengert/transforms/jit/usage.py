@@ -116,6 +116,7 @@ class TypeCheck(NamedTuple):
     code: CodeType
     start: int  # The index of the expression's first instruction.
     variable: str | None  # The name of `x`, or None if `x` is not a local variable.
+    reads_shape: bool = False  # Whether the expression is like `type(x.shape[0])`.
 
 
 def type_checks(bindings: Bindings) -> Iterator[TypeCheck]:
@@ -137,7 +138,8 @@ def _calls_that_check_types(bindings: Bindings) -> Iterator[TypeCheck]:
                 is_variable = is_whole_argument and first.opname in bytecode.LOCAL_LOADS
                 # In `if not isinstance(x, Tensor): x = wg.tensor(x)`, both outcomes lead to the same tensor.
                 if not (is_variable and "Tensor" in names and _converts_to_tensor(instructions, first)):
-                    yield TypeCheck(code, start, str(first.argument) if is_variable else None)
+                    reads_shape = function == "type" and not is_variable and not names.isdisjoint(("shape", "size"))
+                    yield TypeCheck(code, start, str(first.argument) if is_variable else None, reads_shape)
 
 
 def _identity_tests_with_booleans(bindings: Bindings) -> Iterator[TypeCheck]:

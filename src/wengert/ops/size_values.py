@@ -1,0 +1,65 @@
+"""Ops that make arrays from sizes alone, and the op that makes a size from an array.
+
+`Fill` and `SizeValue` are needed only for symbolic sizes, for which NumPy cannot create the array.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from wengert.core.dtypes import int64
+from wengert.core.op import Op
+from wengert.core.shapes import Shape
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.values import ArrayType
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Fill(Op):
+    """An array of `shape` that repeats a NumPy scalar. In a program it becomes a `Broadcast`, so it needs no rules."""
+
+    shape: Shape
+    may_hold_sizes = True
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, args[0].dtype, args[0], strides=(0,) * len(self.shape))
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return ArrayType(self.shape, args[0].dtype)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class SizeValue(Op):
+    """The int64 scalar that equals `size`. The op has no operands."""
+
+    size: int
+    may_hold_sizes = True
+
+    def describe(self) -> str:
+        return f"size[{self.size}]"
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.array(self.size, int64)
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return ArrayType((), int64)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class DefineSize(Op):
+    """The identity on an integer scalar, whose value is the value of `symbol` in the equations that follow.
+
+    The op exists only in a trace. Before compiling, the program is cut into stages at each of these ops.
+    """
+
+    symbol: Symbol
+    can_fail = True  # The guards on the symbol are checked here.
+
+    def describe(self) -> str:
+        return f"define[{self.symbol}]"
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return args[0]
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]

@@ -1,0 +1,106 @@
+"""Decides which sizes of a jitted function's calls are symbolic, and gives them their symbols.
+
+A *family* is a signature without the sizes of the arguments' axes. The calls of one family can share a dynamic trace.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import from_symbol
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.scope import SizeScope
+from wengert.interpreters.control.staged_call import MIN_DYNAMIC_SIZE
+from wengert.tensors.cell import Cell
+from wengert.tensors.variable import Variable
+
+STATIC_TRACES = 3  # By default, a function is specialized to this many shapes, or values of a computed size.
+_MAX_FAMILIES = 256
+
+Axis = tuple[int, int]  # The position of a traced argument, and one of its axes.
+
+
+class SymbolicSizes(NamedTuple):
+    """The symbols for one trace.
+
+    Attributes:
+        scope: Their scope, which also gets a symbol for each size that the function computes from data.
+        pattern: For each traced argument, the symbol or the static size of each axis.
+        known_sizes: The first computed sizes, if a compiled program has found them. NumPy may round differently.
+    """
+
+    scope: SizeScope
+    pattern: Sequence[Sequence[Symbol | int]]
+    known_sizes: Sequence[int]
+
+    @classmethod
+    def create(cls, shapes: Sequence[Shape], dynamic_axes: set[Axis], known_sizes: Sequence[int]) -> SymbolicSizes:
+        scope = SizeScope()
+        pattern = [
+            [
+                scope.new_symbol(size, MIN_DYNAMIC_SIZE)
+                if (position, axis) in dynamic_axes and size >= MIN_DYNAMIC_SIZE
+                else size
+                for axis, size in enumerate(shape)
+            ]
+            for position, shape in enumerate(shapes)
+        ]
+        return cls(scope, pattern, known_sizes)
+
+    def shapes(self) -> list[Shape]:
+        return [tuple(from_symbol(x) if isinstance(x, Symbol) else x for x in axes) for axes in self.pattern]
+
+
+class SizeHistory:
+    """The shapes for which one function has been traced.
+
+    Attributes:
+        dynamic: The option of `jit`.
+        uses_symbols: Whether traces have symbols, at least for the sizes that they compute from data.
+    """
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self.dynamic = dynamic
+        self.uses_symbols = dynamic is True
+        self._traced_shapes: dict[Hashable, list[Sequence[Shape]]] = {}  # By family, the first few distinct shapes.
+        self._changed_axes: dict[Hashable, set[Axis]] = {}
+        self._uncached_signatures: deque[Hashable] = deque(maxlen=2)  # Those of the latest traces, if none was cached.
+
+    def note_outcome(self, signature: Hashable, is_cached: bool) -> None:
+        if is_cached:
+            self._uncached_signatures.clear()
+        else:
+            self._uncached_signatures.append(signature)
+
+    def note_trace(
+        self, signature: Hashable, family: Hashable, cells: Sequence[Cell], shapes: Sequence[Shape]
+    ) -> set[Axis]:
+        """Record that the function is about to be traced for these arguments. Return the axes to make dynamic."""
+        # A function that stores a size, as in `self.batch = x.shape[0]`, can be cached only if that size is static.
+        if self._uncached_signatures.count(signature) == 2:
+            return set()
+        if family not in self._traced_shapes and len(self._traced_shapes) == _MAX_FAMILIES:
+            self._traced_shapes.clear()
+            self._changed_axes.clear()
+        traced = self._traced_shapes.setdefault(family, [shapes])
+        changed = self._changed_axes.setdefault(family, set())
+        changed.update(axis for axis in _axes_of(shapes) if _size_at(axis, shapes) != _size_at(axis, traced[0]))
+        if self.dynamic:
+            # Weights and keys seldom change their shapes, and code that knows those shapes is faster.
+            is_fixed = [isinstance(cell, Variable) or cell._is_key for cell in cells]
+            return changed | {(position, axis) for position, axis in _axes_of(shapes) if not is_fixed[position]}
+        if shapes not in traced and len(traced) < STATIC_TRACES:
+            traced.append(shapes)
+        return set() if shapes in traced else changed
+
+
+def _axes_of(shapes: Sequence[Shape]) -> list[Axis]:
+    return [(position, axis) for position, shape in enumerate(shapes) for axis in range(len(shape))]
+
+
+def _size_at(axis: Axis, shapes: Sequence[Shape]) -> int:
+    position, index = axis
+    return shapes[position][index]
