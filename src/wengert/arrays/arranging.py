@@ -10,6 +10,7 @@ from wengert.arrays.elementwise import where
 from wengert.arrays.indexing import as_index_array, take
 from wengert.arrays.shaping import broadcast_to, concat, slice_along
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
+from wengert.core.sizes.substitution import symbols_of
 from wengert.ops.ordering import Iota
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import place
@@ -103,9 +104,13 @@ def roll(x: ArrayLike, /, shift: Ints, axis: Axes = None) -> Tensor:
 
 
 def _as_pad_widths(pad_width: object) -> np.ndarray:
-    """Return `pad_width` as a NumPy array. Reading a traced width with `int` makes `jit` guard on its value."""
-    if type(pad_width) is int:
-        return np.array(as_int(pad_width, "pad", "pad_width"))
+    """Return `pad_width` as a NumPy array of Python integers, which under `jit` may be symbolic sizes."""
+    if isinstance(pad_width, int) and not isinstance(pad_width, bool):
+        width = np.empty((), object)
+        width[()] = as_int(pad_width, "pad", "pad_width")
+        return width
+    if isinstance(pad_width, list | tuple) and symbols_of(pad_width):
+        return np.stack(list(map(_as_pad_widths, pad_width)))
     widths = as_tensor(pad_width, "pad")
     if widths.dtype.kind not in "iu" and widths.size:
         raise TypeError(f"pad: pad_width must be integers, not {pad_width!r}")

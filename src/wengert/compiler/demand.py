@@ -64,9 +64,8 @@ def analyze_demand(program: Program) -> Demand:
             strided.update(variables_in(equation.args[:1]))
 
         result_sites = use_sites.pop(result, {})
-        repeats_work = (
-            estimate(sum(result_sites.values())) > estimate(result.type.size) and not is_view
-        )  # A view computes nothing.
+        # A view computes nothing.
+        repeats_work = not is_view and estimate(sum(result_sites.values())) > estimate(result.type.size)
         if repeats_work or len(result_sites) > _MAX_USE_SITES:
             recomputed.add(result)
 

@@ -202,14 +202,14 @@ class Stager(Interpreter):
 
 
 class _StagingState(threading.local):
-    level: Stager | None = None  # The innermost interpreter that is building a program in this thread.
+    level: Interpreter | None = None  # The innermost interpreter that is building a program in this thread.
 
 
 staging = _StagingState()
 
 
 @contextmanager
-def stage_effects_in(level: Stager | None) -> Iterator[None]:
+def stage_effects_in(level: Interpreter | None) -> Iterator[None]:
     """Send ops with effects to `level`, even if their arguments are constants. With None, effects happen at once."""
     outer_level, staging.level = staging.level, level
     try:
@@ -229,7 +229,7 @@ def highest_level(args: Sequence[Value]) -> Level | None:
 
 def _level_for_constants(op: Operation) -> Level | None:
     """Return the level for an op whose operands are NumPy arrays, or None if NumPy can evaluate it."""
-    return staging.level.constants if staging.level is not None and symbols_of(op) else None
+    return staging.level.constants if isinstance(staging.level, Stager) and symbols_of(op) else None
 
 
 def bind(op: Op, args: Sequence[Value]) -> Value:

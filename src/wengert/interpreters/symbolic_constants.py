@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from wengert.core.ir.program import apply_op
-from wengert.core.op import Interpreter, MultiOp, Op, stage_effects_in, staging
+from wengert.core.op import Interpreter, MultiOp, Op, Stager, stage_effects_in, staging
 from wengert.core.sizes.numbers import pin
 from wengert.core.sizes.substitution import map_sizes
 from wengert.core.values import ArrayType, Tracer, Value, type_of
@@ -62,7 +62,7 @@ class SymbolicConstant(Tracer):
         return value if isinstance(value, Tracer) else np.asarray(value)
 
     def as_size(self) -> int:
-        return super().as_size() if staging.level is None else staging.level.size_of(self)
+        return staging.level.size_of(self) if isinstance(staging.level, Stager) else super().as_size()
 
 
 class ConstantInterpreter(Interpreter):
@@ -80,7 +80,7 @@ class ConstantInterpreter(Interpreter):
         return self._defer(op, args) if results is None else results
 
     def _defer(self, op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
-        if staging.level is None:  # Python has kept a constant beyond its trace.
+        if not isinstance(staging.level, Stager):  # Python has kept a constant beyond its trace.
             return apply_op(op, [x.lower() if isinstance(x, SymbolicConstant) else x for x in args])
         arg_types = list(map(type_of, args))
         deferred = DeferredOp(op, args, [op.infer(*arg_types)] if isinstance(op, Op) else op.infer(arg_types))

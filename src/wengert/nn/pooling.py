@@ -53,7 +53,8 @@ def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
 def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
     """Pool unpadded windows that lie side by side. They are a reshape of `x`, which makes the backward pass cheap."""
     cropped = x[(slice(None), *[slice(axis.output_size * axis.window) for axis in layout])]
-    tiles = cropped.reshape(len(x), *[size for axis in layout for size in (axis.output_size, axis.window)], x.shape[-1])
+    tile_sizes = [size for axis in layout for size in (axis.output_size, axis.window)]
+    tiles = cropped.reshape(x.shape[0], *tile_sizes, x.shape[-1])
     window_axes = tuple(range(2, 2 * len(layout) + 1, 2))
     return tiles.max(window_axes) if is_max else tiles.mean(window_axes)
 

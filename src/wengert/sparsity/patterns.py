@@ -43,7 +43,6 @@ from wengert.ops.cumulative import CumSum
 from wengert.ops.decompositions import Factorization
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
-from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Assemble, Slice, Update, to_numpy_index
@@ -74,7 +73,7 @@ AbstractValue: TypeAlias = np.ndarray | KnownArray | None
 
 def _as_nodes(x: AbstractValue, shape: Shape) -> np.ndarray:
     """Return the nodes of `x`. A value that is not linear in the tangent has the node `ZERO` everywhere."""
-    return x if isinstance(x, np.ndarray) else broadcast_scalar(shape, ZERO, np.dtype(np.int32))
+    return x if isinstance(x, np.ndarray) else np.broadcast_to(np.int32(ZERO), shape)
 
 
 def _linear_args(args: Sequence[AbstractValue]) -> list[np.ndarray]:
@@ -242,7 +241,7 @@ class PatternFinder:
         """
         arrays = list(map(self._rely_on, args))
         indices = [
-            broadcast_scalar(type.shape, 0, type.dtype) if i is None else i
+            np.broadcast_to(np.zeros((), type.dtype), type.shape) if i is None else i
             for i, type in zip(arrays, types, strict=True)
         ]
         return tuple(indices), [axis for axis, i in enumerate(arrays) if i is None]

@@ -123,15 +123,15 @@ def _trace_loop_body(
 
 def _count_steps(caller: str, sequences: FlatTree, length: int | None) -> int:
     """Return the number of steps of a scan, on which `length` and the first axes of all `sequences` must agree."""
-    # Each key is `(length,)`, or `()` for a scalar. Both a scalar and a negative length compare less than `(0,)`.
-    lengths = {x.shape[:1]: f"{sequences.name(n)} of shape {x.shape}" for n, x in enumerate(sequences.cells)}
+    # Each count is `(length,)`, or `()` for a scalar.
+    counts = [x.shape[:1] for x in sequences.cells]
     if length is not None:
-        lengths.setdefault((as_int(length, caller, "length"),), f"length {length}")
-    if len(lengths) != 1 or min(lengths) < (0,):
-        raise ValueError(
-            f"{caller}: xs and length must give one number of steps, not {' and '.join(lengths.values()) or 'none'}"
-        )
-    return min(lengths)[0]
+        counts.append((as_int(length, caller, "length"),))
+    if counts and all(count == counts[0] for count in counts) and counts[0] and counts[0][0] >= 0:
+        return counts[0][0]
+    sources = [*[f"{sequences.name(n)} of shape {x.shape}" for n, x in enumerate(sequences.cells)], f"length {length}"]
+    described = " and ".join(dict(zip(counts, sources, strict=False)).values())
+    raise ValueError(f"{caller}: xs and length must give one number of steps, not {described or 'none'}")
 
 
 def _scan(

@@ -195,9 +195,10 @@ def find_mapped_leaves(
         batches[position] = x, as_axis(axis, x.ndim, context, "in_axes")
     if not batches:
         raise ValueError(f"{caller}: no argument is mapped, so the batch has no size; give one an axis in in_axes")
-    # Going in reverse leaves each size with the first leaf that has it.
-    sizes = {x.shape[axis]: position for position, (x, axis) in reversed(batches.items())}
-    if len(sizes) > 1:
+    first_size, *other_sizes = [x.shape[axis] for x, axis in batches.values()]
+    if any(size != first_size for size in other_sizes):
+        # Going in reverse leaves each size with the first leaf that has it.
+        sizes = {x.shape[axis]: position for position, (x, axis) in reversed(batches.items())}
         described = [f"{size} in {name(n)} of shape {batches[n][0].shape}" for size, n in reversed(sizes.items())]
         raise ValueError(f"{caller}: the mapped axes differ in size: {', '.join(described)}; check in_axes")
     return batches

@@ -146,14 +146,14 @@ def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
     small_buffer_types = {
         buffer: vector(memory_type(buffer.dtype), buffer.size)
         for buffer in buffers
-        if type(buffer.size) is int and 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
+        if not isinstance(buffer.size, Size) and 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
     }
     working_addresses = addresses | {buffer: f.alloca(type) for buffer, type in small_buffer_types.items()}
     for buffer, type in small_buffer_types.items():
         working_addresses[buffer].store(addresses[buffer].load(type))
 
     def base_address(access: Access) -> Register:
-        return working_addresses[access.buffer] + sizes.get(access.offset, access.offset) * access.buffer.dtype.itemsize
+        return _element_address(working_addresses[access.buffer], access, sizes)
 
     iterations_left = StackSlot(f, arguments.load_word(len(buffers)))
     condition_address = working_addresses[loop.carry[0]]
@@ -169,6 +169,10 @@ def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
             addresses[buffer].store(working_addresses[buffer].load(small_buffer_types[buffer]))
     f.ret(0)
     return f
+
+
+def _element_address(buffer_address: Register, access: Access, sizes: SizeOperands) -> Register:
+    return buffer_address + sizes.get(access.offset, access.offset) * access.buffer.dtype.itemsize
 
 
 def _emit_kernel(

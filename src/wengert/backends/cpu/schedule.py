@@ -73,9 +73,7 @@ def vector_width(nest: LoopNest, target: Target) -> int:
         return 1
     float_sizes = [node.dtype.itemsize for node in nest.nodes if node.dtype.kind == "f"]
     register_width = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
-    padded_length = (
-        1 << (estimate(nest.shape[-1]) - 1).bit_length()
-    )  # The last loop's length, rounded up to a power of two.
+    padded_length = 1 << (estimate(nest.shape[-1]) - 1).bit_length()  # The length, rounded up to a power of two.
     return min(register_width * _unroll_factor(nest), _MAX_VECTOR_WIDTH, padded_length)
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
@@ -64,7 +65,8 @@ def render_broadcast(op: Broadcast, x: Hlo) -> Value:
 
 def _to_ascending(window: Window) -> tuple[list[range], list[int]]:
     """Return ascending ranges over the elements of `window`, and the axes along which the window descends."""
-    ranges = [span if len(span) > 1 else range(span.start, span.start + 1) for span in as_ranges(window)]
+    spans = cast("Sequence[range]", as_ranges(window))  # XLA compiles for static sizes.
+    ranges = [span if len(span) > 1 else range(span.start, span.start + 1) for span in spans]
     descending_axes = [axis for axis, span in enumerate(ranges) if span.step < 0]
     return [span[::-1] if span.step < 0 else span for span in ranges], descending_axes
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Protocol, cast, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from wengert.core.ir.program import Atom, Equation, Program, Var, format_program, variables_in
 from wengert.core.op import MultiOp, Op
@@ -106,18 +106,20 @@ def _definition_problem(equation: Equation, defined: set[Var]) -> str | None:
 def _type_problem(equation: Equation) -> str | None:
     op, operands = equation.op, _types(equation.args)
     try:
-        infer = type(op).infer if open_scopes else _infer  # Hashing a size of a running trace would pin it.
-        inferred = (
-            [cast("Callable[..., ArrayType]", infer)(op, *operands)] if isinstance(op, Op) else op.infer(operands)
-        )
+        inferred = [_infer(op, operands)] if isinstance(op, Op) else op.infer(operands)
     except (TypeError, ValueError, IndexError) as error:
         return f"{op.name} rejects operands of types {_format_types(operands)}: {error}"
     results = _types(equation.results)
     return None if results == inferred else _type_mismatch(f"the results of {op.name}", results, inferred)
 
 
+def _infer(op: Op, operands: Sequence[ArrayType]) -> ArrayType:
+    # Hashing a size of a running trace would pin it.
+    return op.infer(*operands) if open_scopes else _cached_infer(op, *operands)
+
+
 @lru_cache(maxsize=4096)
-def _infer(op: Op, *operands: ArrayType) -> ArrayType:
+def _cached_infer(op: Op, *operands: ArrayType) -> ArrayType:
     """Return the op's result type. Successive passes ask about mostly the same equations, hence the cache."""
     return op.infer(*operands)
 

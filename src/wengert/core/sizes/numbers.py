@@ -48,7 +48,6 @@ class UndecidedSizeError(Exception):
 class Symbolic:
     """A number that is a function of symbols. `isinstance` takes it for the Python type that it stands for."""
 
-    __slots__ = ("polynomial", "symbols")
     _python_type: type
 
     def __init__(self, polynomial: Polynomial) -> None:
@@ -74,7 +73,7 @@ class Symbolic:
         return hash(self.polynomial if self.scope is None else pin(self))
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(operator.ne(self, 0))
 
     def __float__(self) -> float:
         return float(cast("float", pin(self)))
@@ -131,7 +130,8 @@ class Symbolic:
 # A shape is annotated as a tuple of ints, so type checkers see these classes as subclasses of int and float. At run
 # time they must not be, because `range` and NumPy would then read the stored number and skip `__index__`.
 if TYPE_CHECKING:
-    _Int, _Float = int, float
+    _Int = int
+    _Float = float
 else:
     _Int = _Float = object
 
@@ -139,7 +139,6 @@ else:
 class Size(Symbolic, _Int):
     """An integer that depends on symbols. A shape under a dynamic `jit` holds these beside plain ints."""
 
-    __slots__ = ()
     _python_type = int
 
     def __index__(self) -> int:
@@ -151,7 +150,6 @@ class Size(Symbolic, _Int):
 class SymbolicFloat(Symbolic, _Float):
     """A float that is computed from sizes, such as `n / 2`. Python computes it again for each call."""
 
-    __slots__ = ()
     _python_type = float
 
     def __int__(self) -> int:
@@ -356,7 +354,7 @@ def _is_at_most(a: int, b: int) -> bool:
 
 
 def _define_operator(name: str, function: Function, on_sizes: Callable[[int, int], int | None] | None) -> None:
-    """Define `__name__` and its reflection. `on_sizes` handles two integers, or returns None to leave them to Python."""
+    """Define `__name__` and its reflection. `on_sizes` handles two integers, unless it returns None."""
     float_function = _on_floats(function)
 
     def apply(a: float, b: float) -> object:
@@ -379,7 +377,7 @@ def _define_operator(name: str, function: Function, on_sizes: Callable[[int, int
 
 def _apply_in_python(function: Function, float_function: Function, *args: float) -> object:
     """Apply an operator that has no polynomial form. Python applies it again before each call."""
-    scope = next(x for x in args if isinstance(x, Symbolic)).scope
+    scope = next(x.scope for x in args if isinstance(x, Size | SymbolicFloat))
     if scope is None and function in (operator.eq, operator.ne):
         return provably_equal(*map(_formula_argument, args)) == (function is operator.eq)
     if function in _COMPARISONS:

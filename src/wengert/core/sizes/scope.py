@@ -30,7 +30,7 @@ _PROPERTIES: dict[GuardKind, Callable[[float], object]] = {
 
 
 class SizeGuard(NamedTuple):
-    """Requires that the property `kind` of the value of `polynomial` is `expected`, because of the user's `location`."""
+    """Requires that the property `kind` of the polynomial's value is `expected`. The code at `location` asked."""
 
     polynomial: Polynomial
     kind: GuardKind
@@ -151,7 +151,7 @@ class SizeScope:
     # Learning from guards
 
     def _tighten_bounds(self, nonnegative: Polynomial) -> None:
-        """Narrow a symbol's bounds, if the polynomial that is known to be `nonnegative` is linear in that one symbol."""
+        """If a polynomial that is known to be `nonnegative` is linear in one symbol, narrow that symbol's bounds."""
         terms, constant = polynomials.split_constant(nonnegative)
         (monomial, coefficient), *other_terms = terms
         symbol = monomial[0]
@@ -166,7 +166,7 @@ class SizeScope:
 
     def _eliminate(self, zero: Polynomial) -> None:
         """Replace symbols until the polynomial, which is 0 under the guards, is 0 as a polynomial too."""
-        while zero and not self._solve_linear(zero):
+        while zero and not self._solve_linear(zero := _without_positive_factors(zero)):
             if not self._split_by_remainder(zero):
                 self.pin(polynomials.of_factor(self._latest_symbols(zero)[0]))
             zero = numbers.to_polynomial(numbers.resolve(numbers.from_polynomial(zero)))
@@ -214,6 +214,15 @@ class SizeScope:
         self._guard(polynomials.subtract(whole, polynomials.scale(quotient.definition, divisor)), "value")
         multiple = polynomials.scale(polynomials.of_factor(quotient), divisor)
         symbol.replacement = polynomials.add(multiple, polynomials.of_constant(remainder))
+
+
+def _without_positive_factors(zero: Polynomial) -> Polynomial:
+    """Divide out the common factors that cannot be 0, so that `n * m == 6 * n` is solved for `m`."""
+    for factor in zero[0][0]:
+        divisor = polynomials.of_factor(factor)
+        if polynomials.bounds(divisor)[0] > 0:
+            zero = polynomials.divide_exactly(zero, divisor) or zero
+    return zero
 
 
 @dataclass(frozen=True, slots=True)

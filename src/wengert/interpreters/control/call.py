@@ -225,7 +225,8 @@ class Call(MultiOp):
             (program, details), symbols, guards = trace_variant(
                 transform, self.generic_program, self.symbols, self.sizes
             )
-            call = program and Call(program, num_visible, None, self.label, symbols_of(program) if symbols else ())
+            new_symbols = symbols_of(program) if symbols else ()
+            call = None if program is None else Call(program, num_visible, label=self.label, symbols=new_symbols)
             variants.appendleft(Variant((call, details), symbols, guards))
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:

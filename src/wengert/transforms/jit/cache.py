@@ -5,8 +5,8 @@ is one trace, for one *path*: one sequence of outcomes of the Python branches on
 global, attribute or NumPy array that the trace read has changed since.
 
 An entry with symbolic sizes is also filed under its *family*, the signature without the sizes of the arguments. When a
-call of that family has a new signature, the entry is bound to the call's shapes, and the result is cached like any other
-entry.
+call of that family has a new signature, the entry is bound to the call's shapes, and the result is cached like any
+other entry.
 """
 
 from __future__ import annotations
@@ -65,11 +65,11 @@ class JitCache:
 
     def bind(
         self, signature: Hashable, family: Hashable, shapes: Sequence[Shape], tried: Sequence[CacheEntry]
-    ) -> list[CacheEntry]:
+    ) -> tuple[CacheEntry, ...]:
         """Add and return the entries of `family` that serve `shapes`, except for the traces that have been `tried`."""
         tried_tags = {entry.tag for entry in tried}
         candidates = [entry.for_shapes(shapes) for entry in self.dynamic_entries(family) if entry.tag not in tried_tags]
-        entries = [entry for entry in candidates if entry is not None]
+        entries = tuple(entry for entry in candidates if entry is not None)
         for entry in entries:
             self.insert(signature, entry)
         return entries

@@ -247,7 +247,7 @@ class Compiled(Generic[P, T]):
         dynamic_axes = history.note_trace(attempt.signature, family, attempt.traced.cells, attempt.shapes)
         if not history.uses_symbols and (dynamic_axes or (attempt.has_new_size and paths >= STATIC_TRACES)):
             history.uses_symbols = True
-            # From now on a computed size is not part of a path, so the paths that contain one can no longer be compared.
+            # A symbol is not part of a path, so the paths that contain a size cannot be compared with later ones.
             attempt.path = ()
             for entry in self._cache.all_entries():
                 if entry.size_guards:

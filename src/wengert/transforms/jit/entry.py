@@ -94,8 +94,8 @@ class CacheEntry:
 
     def for_shapes(self, shapes: Sequence[Shape]) -> CacheEntry | None:
         """Return the entry that runs the same trace on arguments of other shapes, or None if the trace cannot."""
-        call = self.dynamic and self.dynamic.bind(shapes)
-        return call and replace(self, call=call)
+        call = None if self.dynamic is None else self.dynamic.bind(shapes)
+        return None if call is None else replace(self, call=call)
 
     def match(self, frame: Frame, arguments: Inputs) -> Inputs | None:
         """Return the program's inputs for a call with this entry's signature, or None if a guard fails."""

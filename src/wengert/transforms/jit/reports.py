@@ -127,7 +127,7 @@ def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...], 
     """Say which line of the user's code made `size_guard`, or the guard at the end of `path`, and what to write."""
     if size_guard is not None:
         line = size_guard.location.file_and_line or "its code"
-        return f"{line} needs the value of a size that keeps changing; write x.shape[0] for len(x), and use wg.fori_loop for range"
+        return f"{line} reads a changing size as a Python integer; use x.shape[0] for len(x), and wg.fori_loop to loop"
     position = len(path) - 1
     # An entry that was traced with other Python state may share the earlier outcomes and end before this guard.
     entry = next(x for x in entries if len(x.guard_outcomes) > position and x.guard_outcomes[:position] == path[:-1])

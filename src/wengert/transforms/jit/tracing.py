@@ -281,7 +281,7 @@ def _trace_arguments(
 def _pin_type_checked_numbers(
     checks: Sequence[usage.TypeCheck], breakpoints: Breakpoints, numbers: list[int], structure: tree.Structure
 ) -> Collection[int]:
-    """Make `type(x)` give `int` or `float` for a traced Python number or a symbolic size, which a tracer cannot imitate.
+    """Make `type(x)` give `int` or `float` for a traced or symbolic number, which cannot imitate that.
 
     To *pin* a number is to replace it by the real number, under a guard on its value. If the code checks a variable,
     a breakpoint pins that variable just before the check. Returns the positions, among `numbers`, of the leaves that
@@ -297,7 +297,7 @@ def _pin_type_checked_numbers(
 
     if checks and not breakpoints.are_possible:
         return numbers
-    for code, start, variable in checks:
+    for code, start, variable, _ in checks:
         if variable is not None:
             breakpoints.add(code, start, partial(pin_variable, variable))
     if all(check.variable for check in checks):
