@@ -55,10 +55,15 @@ def test_extreme_integers(dtype, transform):
         assert_matches(name, transform, *np.meshgrid(x, x))
 
 
+def test_compiled_cube_roots_of_cubes_are_exact():
+    """Eager code calls `np.cbrt`, whose last bit depends on the processor."""
+    n = wnp.arange(-200.0, 200.0)
+    assert wnp.array_equal(wg.jit(lambda x: wnp.cbrt(x))(n**3), n)
+
+
 @EAGER_AND_COMPILED
 def test_exact_results_are_exact(transform):
     n = wnp.arange(-200.0, 200.0)
-    assert wnp.array_equal(transform(lambda x: wnp.cbrt(x))(n**3), n)
     assert wnp.array_equal(transform(lambda x: wnp.exp2(x))(n), wnp.ldexp(1.0, n.astype(int)))
     assert wnp.array_equal(transform(lambda x: wnp.logaddexp2(x, x))(n), n + 1)
 

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.shapes import Ints, as_axis, as_int, as_shape, broadcast_shapes, broadcasts_to
+from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape, broadcast_shapes, broadcasts_to
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew, gathering
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.gathering import check_bounds, gather
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import broadcast_scalar
+from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
 from wengert.ops.reductions import cast_to_accumulator
 from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
@@ -65,12 +66,17 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor
     return wrap(Selection(x.shape, index).get(to_value(x, "take")))
 
 
+def _open_grids(shape: Shape) -> list[Value]:
+    """Return an `arange` for each axis, shaped to broadcast against the others, as `np.ix_` does."""
+    return [iota((size, *[1] * (len(shape) - 1 - axis))) for axis, size in enumerate(shape)]
+
+
 def _index_along_axis(x: Value, indices: Value, axis: int, caller: str) -> list[Value]:
     """Return an advanced index into `x` that has `indices` for `axis`, and an `arange` for every other axis."""
     if indices.ndim != x.ndim:
         raise ValueError(f"{caller}: indices of shape {indices.shape} must have as many axes as the tensor, {x.shape}")
     broadcast_shapes(caller, *[(*shape[:axis], 1, *shape[axis + 1 :]) for shape in (x.shape, indices.shape)])
-    grids: list[Value] = list(np.ix_(*[np.arange(size, dtype=int64) for size in x.shape]))
+    grids = _open_grids(x.shape)
     grids[axis] = _check_in_range(indices, x.shape, axis, caller)
     return grids
 
@@ -125,7 +131,7 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, /, axis: i
     else:
         # The axes before `axis` are indexed by aranges, shaped so that they broadcast against the indices.
         grid_shape = (*value.shape[:axis], *[1] * index_values.ndim)
-        leading_index = np.ix_(*[np.arange(size, dtype=int64) for size in grid_shape])[:axis]
+        leading_index = _open_grids(grid_shape)[:axis]
         index = [*leading_index, _check_in_range(index_values, value.shape, axis, caller)]
         shape = (*value.shape[:axis], *index_values.shape, *value.shape[axis + 1 :])
     if not broadcasts_to(update_values.shape, shape):

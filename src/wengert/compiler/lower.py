@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,14 +30,20 @@ from wengert.compiler.kernels import (
     Store,
     StridedView,
     WhileLoop,
-    access_of,
     accesses_in,
     collapse_axes,
-    cost,
     dense_access,
     load,
-    map_accesses,
     reshape_mapping,
+)
+from wengert.compiler.lazy_arrays import (
+    LazyArray,
+    cost_per_element,
+    dense_view,
+    indexed_access,
+    position_expr,
+    size_expr,
+    slice_access,
 )
 from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
@@ -47,8 +52,7 @@ from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape
-from wengert.core.sizes.numbers import Size, estimate
-from wengert.core.sizes.ranges import length_of
+from wengert.core.sizes.numbers import estimate
 from wengert.core.values import ArrayType
 from wengert.interpreters.control.loop import Loop
 from wengert.ops.broadcasting import Broadcast, Reduction
@@ -64,43 +68,17 @@ from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.size_values import SizeValue
-from wengert.ops.slicing import Assemble, Slice, Update, Window
+from wengert.ops.slicing import Assemble, Slice, Update
 from wengert.utils.source_info import SourceLocation
 
 _MAX_EXPRESSION_DEPTH = 48  # A deeper expression is stored, as compile time grows faster than a kernel's length.
 _MAX_RECOMPUTE_COST = 10  # Up to this many instructions, computing an element again is cheaper than storing it.
-_MEMORY_TRAFFIC_COST = 3  # The extra cost, in instructions, of a load that reads a new element in each iteration.
-
-
-class LazyArray(NamedTuple):
-    """An array that is defined by the expression for its elements, and need not exist in memory."""
-
-    expr: Expr
-    shape: Shape
-
-    @property
-    def access(self) -> Access | None:
-        """The array's access if it is a plain strided view of a buffer, and otherwise None."""
-        return access_of(self.expr) if self.expr.opcode == "load" and not self.expr.args else None
-
-    def reindex(self, shape: Shape, translate: Callable[[Access], Access]) -> LazyArray:
-        """Return a view of this `shape`. `translate` adapts each access in the expression to the new axes."""
-        return LazyArray(map_accesses([self.expr], translate)[0], shape)
-
-    def broadcast(self, shape: Shape, trailing: int = 0) -> LazyArray:
-        """Broadcast to `shape`, after appending `trailing` axes of size 1."""
-        if self.shape == shape:
-            return self
-        leading_strides = (0,) * (len(shape) - trailing - len(self.shape))
-        return self.reindex(
-            shape, lambda access: access.with_strides(leading_strides + access.strides + (0,) * trailing)
-        )
 
 
 def lower(program: Program) -> Plan:
     """Return the plan for a simplified program, in which the only control flow op is `Loop`."""
     inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
-    views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
+    views = [dense_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
     lowering = _Lowering(program, views)
     outputs = lowering.run()
     return Plan(inputs, outputs, lowering.steps)
@@ -155,7 +133,7 @@ class _Lowering:
 
     def define(self, var: Atom, array: LazyArray) -> None:
         """Bind `var` to `array`, which is first stored unless it is better to inline it into its users."""
-        is_costly = var in self.demand.recomputed and _cost_per_element(array) > _MAX_RECOMPUTE_COST
+        is_costly = var in self.demand.recomputed and cost_per_element(array) > _MAX_RECOMPUTE_COST
         if is_costly or var in self.demand.stored or array.expr.depth > _MAX_EXPRESSION_DEPTH:
             array = self.materialize(array)
         self.values[var] = array
@@ -169,7 +147,7 @@ class _Lowering:
             if not shape:
                 return LazyArray(literal(atom.value, dtype), ())
             data = np.require(atom.value, requirements=("C_CONTIGUOUS", "ALIGNED"))
-            self.values[atom] = _dense_view(Buffer(dtype, atom.type.size, data), shape)
+            self.values[atom] = dense_view(Buffer(dtype, atom.type.size, data), shape)
         return self.values[atom]
 
     def write_carry(self, results: Sequence[LazyArray]) -> None:
@@ -180,7 +158,7 @@ class _Lowering:
         self.temporaries -= set(self.carry)  # A result that is another part of the old carry has to be copied too.
         sources = [self.as_temporary(x) or self.copy_to_buffer(x) for _, x in changed]
         for (buffer, _), source in zip(changed, sources, strict=True):
-            self.write(dense_access(buffer, (buffer.size,)), _dense_view(source, (source.size,)))
+            self.write(dense_access(buffer, (buffer.size,)), dense_view(source, (source.size,)))
 
     def lower_op(self, equation: Equation) -> LazyArray:
         """Return the result of an equation that has one result, after emitting any steps that it needs."""
@@ -199,7 +177,7 @@ class _Lowering:
                     shape, lambda access: access.with_strides(access.strides[axis] for axis in op.axes)
                 )
             case Slice():
-                return args[0].reindex(shape, lambda access: _slice_access(access, op.window))
+                return args[0].reindex(shape, lambda access: slice_access(access, op.window))
             case Windows():
                 source = self.stored_access(args[0])
                 return LazyArray(load(source.with_strides(op.strides(source.strides, shape))), shape)
@@ -213,40 +191,40 @@ class _Lowering:
                 a, b = map(self.stored_access, args)
                 out = self.allocate(result.type)
                 self.steps.append(MatmulStep(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
-                return _dense_view(out, shape)
+                return dense_view(out, shape)
             case AddProduct():
                 out = self.writable_buffer(atoms)
                 a, b = (self.stored_access(self.read(atom)) for atom in atoms[1:])
                 self.steps.append(
                     MatmulStep(shape, args[1].shape[-1], a, b, dense_access(out, shape), accumulates=True)
                 )
-                return _dense_view(out, shape)
+                return dense_view(out, shape)
             case FoldedMatmul():
                 return self.multi_axis_product(op, args[0], args[1], result.type)
             case Assemble():
                 return self.assemble(op, args, result.type)
             case Update():
                 target = self.writable_buffer(atoms)
-                self.write(_slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
-                return _dense_view(target, shape)
+                self.write(slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
+                return dense_view(target, shape)
             case Gather():
-                access, dynamic_offset = _indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
+                access, dynamic_offset = indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
                 return LazyArray(load(access, dynamic_offset), shape)
             case Scatter():
                 target = self.writable_buffer(atoms)
                 updates, *indices = map(self.read, atoms[1:])
-                access, dynamic_offset = _indexed_access(dense_access(target, shape), shape, indices, updates.shape)
+                access, dynamic_offset = indexed_access(dense_access(target, shape), shape, indices, updates.shape)
                 self.write(access, updates, dynamic_offset, add=isinstance(op, ScatterAdd))
-                return _dense_view(target, shape)
+                return dense_view(target, shape)
             case BoundsCheck():
                 extremes = [self.reduce(args[0], range(len(shape)), combine) for combine in ("minimum", "maximum")]
                 least, greatest = (dense_access(self.copy_to_buffer(self.reshape(x, ())), ()) for x in extremes)
                 self.steps.append(BoundsCheckStep(least, greatest, op))
                 return args[0]
             case Iota():
-                return LazyArray(_position(dense_access(NO_BUFFER, shape).strides), shape)
+                return LazyArray(position_expr(dense_access(NO_BUFFER, shape).strides), shape)
             case SizeValue():
-                return LazyArray(_size_expr(op.size, 0), shape)
+                return LazyArray(size_expr(op.size, 0), shape)
             case Cumulative():
                 return self.cumulative(args[0], op.combine)
             case ArgSort():
@@ -261,7 +239,7 @@ class _Lowering:
         args = [self.read(atom) for atom in atoms]
         if isinstance(op, Loop):
             carry = [self.copy_to_buffer(x, will_be_modified=True) for x in args[: op.num_carry]]
-            views = [_dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
+            views = [dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
             body = _Lowering(op.body, [*views, *map(self.materialize, args[op.num_carry :])], carry)
             body.run()
             self.steps.append(WhileLoop(carry, body.steps, op.trip_count))
@@ -292,7 +270,7 @@ class _Lowering:
 
     def materialize(self, x: LazyArray) -> LazyArray:
         """Return `x` as a view of a buffer, storing it first if it is not one yet."""
-        return x if x.access else _dense_view(self.copy_to_buffer(x), x.shape)
+        return x if x.access else dense_view(self.copy_to_buffer(x), x.shape)
 
     def stored_access(self, x: LazyArray) -> Access:
         """Materialize `x`, and return its access."""
@@ -331,7 +309,7 @@ class _Lowering:
             if estimate(sum(var.type.size for var in live_readers)) < estimate(buffer.size):
                 for var in live_readers:
                     copy = self.copy_to_buffer(self.values[var])
-                    self.values[var] = _dense_view(copy, var.type.shape)
+                    self.values[var] = dense_view(copy, var.type.shape)
                     self.readers[copy].append(var)
                 del self.readers[buffer]
                 return buffer
@@ -352,7 +330,7 @@ class _Lowering:
         if x.shape == shape:
             return x
         translate = reshape_mapping(accesses_in(walk([x.expr])), x.shape, shape)
-        return _dense_view(self.copy_to_buffer(x), shape) if translate is None else x.reindex(shape, translate)
+        return dense_view(self.copy_to_buffer(x), shape) if translate is None else x.reindex(shape, translate)
 
     def reduce(self, x: LazyArray, axes: Sequence[int], combine: str) -> LazyArray:
         """Reduce `x` over `axes` with the opcode `combine`, keeping those axes with size 1."""
@@ -365,7 +343,7 @@ class _Lowering:
         out = self.allocate(ArrayType(shape, term.dtype))
         reduced_loops = frozenset(axis for axis in axes if x.shape[axis] != 1)
         self.steps.append(LoopNest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
-        return LazyArray(_dense_view(out, shape).expr.cast(x.expr.dtype), shape)
+        return LazyArray(dense_view(out, shape).expr.cast(x.expr.dtype), shape)
 
     def cumulative(self, x: LazyArray, combine: str) -> LazyArray:
         """Return the cumulative reduction of `x` along its last axis, computed in place on a copy."""
@@ -377,10 +355,10 @@ class _Lowering:
         current = previous._replace(offset=1)
         iterations = length - 1  # The first element stays as it is.
         counter_stride = 0 if iterations == 1 else 1  # In an `Access`, a loop with a single iteration has stride 0.
-        counter = _position((*[0] * len(batch_shape), counter_stride))
+        counter = position_expr((*[0] * len(batch_shape), counter_stride))
         combined = scalar.call(combine, load(previous, counter), load(current, counter))
         self.write(current, LazyArray(combined, (*batch_shape, iterations)), counter)
-        return LazyArray(_dense_view(out, x.shape).expr.cast(dtype), x.shape)
+        return LazyArray(dense_view(out, x.shape).expr.cast(dtype), x.shape)
 
     def arg_extremum(self, op: ArgExtremum, x: LazyArray) -> LazyArray:
         """Find the extremum in one reduction, and the first index at which it or a NaN occurs in a second."""
@@ -388,7 +366,7 @@ class _Lowering:
         x = self.materialize(x)  # If each reduction computed `x` itself, the two might round differently.
         extremum = self.reduce(x, op.axes, op.combine).broadcast(x.shape)
         # The index is the counter of the loop over `axis`, so only that loop has a stride.
-        index = _position(tuple(int(n == axis and size != 1) for n, size in enumerate(x.shape)))
+        index = position_expr(tuple(int(n == axis and size != 1) for n, size in enumerate(x.shape)))
         is_extreme = scalar.equal(x.expr, extremum.expr) | scalar.isnan(x.expr)
         candidate = select(is_extreme, index, np.iinfo(int64).max)
         return self.reduce(LazyArray(candidate, x.shape), op.axes, "minimum")
@@ -399,7 +377,7 @@ class _Lowering:
         scratch = self.allocate(ArrayType((2, *shape), int64))
         out = self.allocate(type)
         self.steps.append(SortStep(math.prod(shape[:-1]), shape[-1], keys, Access(scratch, 0, ()), Access(out, 0, ())))
-        return _dense_view(out, shape)
+        return dense_view(out, shape)
 
     def correlate(self, x: LazyArray, weights: LazyArray, shape: Shape) -> LazyArray:
         """Sum `x[..., i + k] * weights[..., k]` over `k`, in loops over `(..., i, k)`."""
@@ -424,7 +402,7 @@ class _Lowering:
         depth_axes = collapse_axes(a.shape[first_depth_axis:], a_access.strides[first_depth_axis:]) or [(1, 0)]
         out_access = dense_access(out, type.shape)
         self.steps.append(MatmulStep(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
-        return _dense_view(out, type.shape)
+        return dense_view(out, type.shape)
 
     def assemble(self, op: Assemble, parts: Sequence[LazyArray], type: ArrayType) -> LazyArray:
         """Write each part to its window of a new buffer. If the windows do not tile it, add the parts to zeros."""
@@ -433,26 +411,8 @@ class _Lowering:
         else:
             out = self.copy_to_buffer(LazyArray(literal(0, type.dtype), op.shape), will_be_modified=True)
         for window, part in zip(op.windows, parts, strict=True):
-            self.write(_slice_access(dense_access(out, op.shape), window), part, add=not op.tiles)
-        return _dense_view(out, op.shape)
-
-
-def _dense_view(buffer: Buffer, shape: Shape) -> LazyArray:
-    return LazyArray(load(dense_access(buffer, shape)), shape)
-
-
-def _position(strides: tuple[int, ...]) -> Expr:
-    """Return the sum of each loop's counter times its stride."""
-    return Expr("position", (), int64, Access(NO_BUFFER, 0, strides))
-
-
-def _size_expr(size: int, ndim: int) -> Expr:
-    """Return `size` as an int64, for an expression inside `ndim` loops."""
-    return (
-        Expr("position", (), int64, Access(NO_BUFFER, size, (0,) * ndim))
-        if type(size) is Size
-        else literal(size, int64)
-    )
+            self.write(slice_access(dense_access(out, op.shape), window), part, add=not op.tiles)
+        return dense_view(out, op.shape)
 
 
 def _sort_key(x: Expr) -> Expr:
@@ -464,42 +424,3 @@ def _sort_key(x: Expr) -> Expr:
     bits = (x.cast(float64) + 0).bitcast(int64)  # Adding 0 turns -0.0 into 0.0.
     # The bits of negative floats sort in reverse, so all except the sign are flipped.
     return select(scalar.isnan(x), 2**63 - 1, select(bits < 0, bits ^ (2**63 - 1), bits))
-
-
-def _cost_per_element(x: LazyArray) -> int:
-    """Estimate the cost of computing one element of `x`, in instructions."""
-    nodes = walk([x.expr])
-    size = estimate(math.prod(x.shape))
-    # A buffer that is smaller than `x` is broadcast, so its elements are read repeatedly and likely stay in cache.
-    large_loads = sum(estimate(access.buffer.size) >= size for access in accesses_in(nodes))
-    return cost(nodes) + _MEMORY_TRAFFIC_COST * large_loads
-
-
-def _slice_access(access: Access, window: Window) -> Access:
-    """Return the access to `window` of an array. An integer in the window removes its axis."""
-    offset = access.offset
-    strides = []
-    for index, stride in zip(window, access.strides, strict=True):
-        if isinstance(index, int):
-            offset += stride * index
-        else:
-            offset += stride * index.start
-            strides.append(0 if length_of(index) in (0, 1) else stride * index.step)
-    return Access(access.buffer, offset, tuple(strides))
-
-
-def _indexed_access(
-    array: Access, array_shape: Shape, indices: Sequence[LazyArray], loops: Shape
-) -> tuple[Access, Expr]:
-    """Return the access and the dynamic offset that address `array[*indices]`.
-
-    `loops` is the shape of that selection. Negative indices count from the end of their axis.
-    """
-    unindexed_strides = array.strides[len(indices) :]
-    index_exprs = [index.broadcast(loops, trailing=len(unindexed_strides)).expr for index in indices]
-    first_term, *other_terms = [
-        select(index < 0, index + _size_expr(size, len(loops)), index) * _size_expr(stride, len(loops))
-        for index, size, stride in zip(index_exprs, array_shape, array.strides, strict=False)
-    ]
-    access = array.with_strides((0,) * (len(loops) - len(unindexed_strides)) + unindexed_strides)
-    return access, sum(other_terms, first_term)

@@ -196,7 +196,7 @@ class TestRebinding:
 
 
 def test_many_signatures_warn_once_and_go_on_compiling():
-    f = wg.jit(lambda x: x)
+    f = wg.jit(lambda x: x, dynamic=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert all(f(wg.ones(n)).size == n for n in range(300))

@@ -135,8 +135,8 @@ class TestCapturedTensors:
     def test_the_backward_pass_does_not_repeat_a_matmul(self):
         w = wg.Variable(normal(20, 20))
         node = wg.jit(lambda x: wg.tanh(x @ w).sum())(normal(20, 20)).grad_fn
-        split = node.pullback.func.__self__
-        program = split._trace_backward((1,), (False, False))[0]
+        call, residuals = node.pullback.func.__self__, node.pullback.args[0]
+        program = residuals.trace_backward((1,), (False, False), call.program)[0]
         assert [line.op.name for line in program.equations].count("matmul") == 1
 
 
