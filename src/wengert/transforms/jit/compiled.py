@@ -13,7 +13,7 @@ replays the results of the callbacks that have run already.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Generic, ParamSpec, TypeVar, cast, overload
 
@@ -40,7 +40,7 @@ from wengert.transforms.container_copies import array_writer
 from wengert.transforms.jit import reports
 from wengert.transforms.jit.arguments import ArgNames, CallArguments, Inputs, StaticParameters, family_of, flatten_call
 from wengert.transforms.jit.cache import MAX_PATHS, JitCache
-from wengert.transforms.jit.dynamic import STATIC_TRACES, SizeHistory, SymbolicSizes
+from wengert.transforms.jit.dynamic import STATIC_TRACES, DeclaredAxes, SizeHistory, SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.fast_path import make_fast_entry
 from wengert.transforms.jit.tracing import JitOptions, trace_function
@@ -386,14 +386,32 @@ def jit(
     return Compiled(f, static_argnums, static_argnames, dynamic)
 
 
-def library_jit(f: Callable[P, T], label: str, static_argnums: ArgNums = (), dynamic: bool = False) -> Compiled[P, T]:
+class _LibraryFunction(Compiled[P, T]):
+    """A function under `library_jit`."""
+
+    _is_library_call = True
+    _declared_axes: DeclaredAxes | None = None
+
+    def _choose_symbols(
+        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int]
+    ) -> SymbolicSizes | None:
+        if self._declared_axes is None or self._sizes.dynamic is False:
+            return super()._choose_symbols(attempt, family, paths, known_sizes)
+        dynamic_axes = self._declared_axes.note_trace(family, attempt.arguments.args, attempt.shapes)
+        return SymbolicSizes.create(attempt.shapes, dynamic_axes, known_sizes)
+
+
+def library_jit(
+    f: Callable[P, T], label: str, static_argnums: ArgNums = (), dynamic: bool | Mapping[int, slice] = False
+) -> Compiled[P, T]:
     """Like `jit`, for a function of wengert's own, which graphs and profiles show as `label`.
 
-    It never warns about retracing, because the user could do nothing about that.
+    It never warns about retracing, because the user could do nothing about that. `dynamic` may also say which axes
+    vary: `{2: slice(-1)}` stands for all axes but the last, of each array in argument 2. See `DeclaredAxes`.
     """
-    compiled = Compiled(f, static_argnums, dynamic=dynamic)
+    compiled = _LibraryFunction(f, static_argnums, dynamic=bool(dynamic))
     compiled._label = label
-    compiled._is_library_call = True
+    compiled._declared_axes = None if isinstance(dynamic, bool) else DeclaredAxes(dynamic)
     return compiled
 
 

@@ -6,9 +6,10 @@ A *family* is a signature without the sizes of the arguments' axes. The calls of
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from wengert.core import tree
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import from_symbol
 from wengert.core.sizes.polynomials import Symbol
@@ -16,6 +17,7 @@ from wengert.core.sizes.scope import SizeScope
 from wengert.interpreters.control.staged_call import MIN_DYNAMIC_SIZE
 from wengert.tensors.cell import Cell
 from wengert.tensors.variable import Variable
+from wengert.transforms.jit.arguments import is_traced
 
 STATIC_TRACES = 3  # By default, a function is specialized to this many shapes, or values of a computed size.
 _MAX_FAMILIES = 256
@@ -95,6 +97,34 @@ class SizeHistory:
         if shapes not in traced and len(traced) < STATIC_TRACES:
             traced.append(shapes)
         return set() if shapes in traced else changed
+
+
+class DeclaredAxes:
+    """The axes that vary among the calls of a library function, such as the batch and the image of a convolution.
+
+    The other axes, such as the channels, stay static, because kernels that know their inner sizes are faster. The first
+    shape gets static code too, so that a program whose shapes never change loses nothing. Later shapes share a trace.
+
+    Args:
+        axes_by_argument: For the position of an argument, the axes that vary in each array of that argument.
+    """
+
+    def __init__(self, axes_by_argument: Mapping[int, slice]) -> None:
+        self._axes_by_argument = axes_by_argument
+        self._first_shapes: dict[Hashable, Sequence[Shape]] = {}  # By family and static sizes.
+
+    def note_trace(self, family: Hashable, args: Sequence[object], shapes: Sequence[Shape]) -> set[Axis]:
+        """Record that the function is about to be traced for these arguments. Return the axes to make dynamic."""
+        slices = [
+            self._axes_by_argument.get(argument, slice(0))
+            for argument, arg in enumerate(args)
+            for _ in filter(is_traced, tree.flatten(arg)[0])
+        ]
+        varying = {(n, axis) for n, part in enumerate(slices) for axis in range(len(shapes[n]))[part]}
+        key = family, *[_size_at(axis, shapes) for axis in _axes_of(shapes) if axis not in varying]
+        if key not in self._first_shapes and len(self._first_shapes) == _MAX_FAMILIES:
+            self._first_shapes.clear()
+        return set() if self._first_shapes.setdefault(key, shapes) == shapes else varying
 
 
 def _axes_of(shapes: Sequence[Shape]) -> list[Axis]:
