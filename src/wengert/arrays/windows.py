@@ -11,6 +11,7 @@ import numpy as np
 
 from wengert.core.dtypes import DType
 from wengert.core.shapes import Ints, Shape, as_int, as_ints
+from wengert.core.sizes.numbers import pin
 from wengert.core.values import Value
 from wengert.ops.convolution import IMAGE, Convolve, Geometry, WindowDimension, sliding_windows
 from wengert.ops.shaping import moveaxis, reshape
@@ -69,6 +70,7 @@ def window_layout(
     strides = as_per_axis(stride, spatial_dims, caller, "stride")
     dilations = as_per_axis(dilation, spatial_dims, caller, "dilation")
     widths = as_padding(padding, spatial_dims, caller)
+    window = tuple(map(pin, window))  # The backward pass has code for each position in the window.
     axes = []
     for n, size in enumerate(sizes):
         unpadded = WindowDimension(size, window[n], strides[n], dilations[n], 0, 0)

@@ -91,7 +91,8 @@ class HostDevice(Device):
     def _compile_for_all_sizes(self, program: Program, updates: Mapping[int, int]) -> ExecutableFactory | None:
         try:
             factory: ExecutableFactory = import_uninterrupted(_CPU_BACKEND).CPUProgram(program, updates)
-        except UndecidedSizeError:  # The code itself depends on a size. `explain` reports this.
+        except UndecidedSizeError as error:
+            warn(f"jit: a program with symbolic sizes is compiled for each shape, because {error} to generate its code")
             return None
         return factory
 

@@ -1,6 +1,7 @@
 """Each optimization of the CPU backend gives the same result as NumPy or PyTorch."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -67,10 +68,14 @@ def test_the_gradient_of_a_shared_weight_is_one_matmul():
     assert [x.depth for x in products(gradient, normal(200, 200), normal(3, 200)) if x.shape == (200, 200)] == [9]
 
 
-@pytest.mark.parametrize("depth", [4096, 20_000, 20_011])
-def test_a_deep_product_with_a_small_result(depth):
-    a, b = normal(depth, 9), normal(depth, 20, seed=1)
-    assert_close(wg.jit(lambda a, b: a.T @ b)(a, b), a.T @ b, 1e-10)
+@pytest.mark.parametrize("wrap", [lambda f: f, wg.jit, partial(wg.jit, dynamic=True)], ids=["eager", "jit", "dynamic"])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_deep_product_with_a_small_result(wrap, batch):
+    two_products = lambda a, b: a.mT @ b + (a * a).mT @ b  # The second product adds to the result of the first.
+    f = wrap(two_products)
+    for depth in (4096, 100, 40_011):
+        a, b = normal(*batch, depth, 9), normal(*batch, depth, 21, seed=1)
+        assert_close(f(wg.asarray(a), wg.asarray(b)), two_products(a, b), 1e-10)
 
 
 @eager_and_jit

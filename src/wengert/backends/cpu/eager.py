@@ -16,10 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import dynamic_kernels, gemm, processors, schedule, threads, toolchain
+from wengert.backends.cpu import dynamic_kernels, gemm, schedule, threads, toolchain
 from wengert.backends.cpu.accumulators import accumulator_dtype
 from wengert.backends.cpu.allocator import array_factory
-from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
 from wengert.backends.cpu.runtime import Command, CommandTable, Runner, immediate, make_runner, runtime
 from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler.kernels import Access, Buffer, LoopNest, MatmulStep, Store, dense_access, load
@@ -63,17 +62,21 @@ def _prepare_launch(
     allocated_types: Sequence[ArrayType],
     integers: Sequence[int],
     keep_alive: object = None,
+    final_function: int | None = None,
 ) -> _EagerLaunch:
     """Prepare a call of a kernel that takes the operands, then the newly allocated arrays, and then `integers`.
 
-    The first of the `allocated_types` is the type of the result, and any other is scratch memory.
+    The first of the `allocated_types` is the type of the result, and any other is scratch memory. If there is a
+    `final_function`, it runs once afterward, with the same arguments.
     """
     arrays = [(number, 0) for number in range(1, 1 + operand_count + len(allocated_types))]
-    command = Command(function, tasks, [*arrays, *map(immediate, integers)])
+    commands = [Command(function, tasks, [*arrays, *map(immediate, integers)])]
+    if final_function is not None:
+        commands.append(commands[0]._replace(function=final_function, tasks=1))
     with toolchain.lock:
         if tasks > 1:
             runtime().start_workers()
-        command_table = CommandTable([command], releases_gil=True, result_count=1).encode()
+        command_table = CommandTable(commands, releases_gil=True, result_count=1).encode()
         return _EagerLaunch(make_runner(command_table, list(map(array_factory, allocated_types))), keep_alive)
 
 
@@ -293,7 +296,7 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
     step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
     call = gemm.plan_call(gemm.Product.of(step), toolchain.host_target(), threads.active_count())
-    scratch_type = ArrayType((processors.max_threads() * SCRATCH_BYTES_PER_THREAD,), uint8)
+    scratch_type = ArrayType((gemm.scratch_bytes(),), uint8)
     return _prepare_launch(
         function=call.function,
         tasks=call.tasks,
@@ -301,4 +304,5 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
         allocated_types=[ArrayType(shape, dtype), scratch_type],
         integers=[*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments],
         keep_alive=call,
+        final_function=call.sum_function,
     )

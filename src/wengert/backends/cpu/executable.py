@@ -17,9 +17,8 @@ from typing import cast
 
 import numpy as np
 
-from wengert.backends.cpu import gemm, processors, render, rewrites, schedule, threads, toolchain
+from wengert.backends.cpu import gemm, render, rewrites, schedule, threads, toolchain
 from wengert.backends.cpu.allocator import allocator, array_factory
-from wengert.backends.cpu.gemm_kernel import SCRATCH_BYTES_PER_THREAD
 from wengert.backends.cpu.host_calls import run_host_call
 from wengert.backends.cpu.runtime import Argument, ArrayFactory, Command, CommandTable, immediate, make_runner, runtime
 from wengert.backends.cpu.sorting import argsort_kernel
@@ -123,7 +122,7 @@ class CPUProgram:
     """A program that has been compiled for the CPU. It implements `ExecutableFactory`.
 
     The arrays of a call are the inputs, then the outputs, and then the workspace if the program needs one. The
-    workspace holds the temporaries, followed by each thread's scratch memory for matrix products.
+    workspace holds the temporaries, followed by the scratch memory for matrix products.
 
     Args:
         updates: Maps the position of an output to the position of the input that it replaces.
@@ -145,7 +144,7 @@ class CPUProgram:
         self._gemm_scratch: Argument = (workspace_number, self._temporary_bytes)
         workspace_bytes = self._temporary_bytes
         if any(isinstance(step, MatmulStep) for step in steps):
-            workspace_bytes += processors.max_threads() * SCRATCH_BYTES_PER_THREAD
+            workspace_bytes += gemm.scratch_bytes()
         allocated_types = [atom.type for atom in program.outputs]
         if workspace_bytes:
             allocated_types.append(ArrayType((workspace_bytes,), uint8))
@@ -191,6 +190,8 @@ class CPUProgram:
             integers = [*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments]
             for index in indices:
                 self._table.complete(words, index, call.function, call.tasks, integers)
+                if sum_function := gemm.sum_function_for(product, self._target):
+                    self._table.complete(words, index + 1, sum_function, 1, integers)
             keep_alive.append(call)
             uses_threads |= call.tasks > 1
         for index, step in self._host_calls.items():
@@ -229,6 +230,8 @@ class CPUProgram:
             self._append_profiler_event(commands, step)
             if isinstance(step, WhileLoop):
                 self._append_loop(commands, step)
+            elif isinstance(step, MatmulStep):
+                self._append_product(commands, step)
             else:
                 self._append(commands, self._command_for(step, len(commands)), step)
 
@@ -250,6 +253,17 @@ class CPUProgram:
         # A command with 0 tasks is a jump. Its second argument marks this jump as the one back to the start.
         self._append(commands, Command(start, 0, [immediate(work), immediate(0)]), loop)
         commands[start] = commands[start]._replace(function=len(commands))
+
+    def _append_product(self, commands: list[Command], step: MatmulStep) -> None:
+        """Append the command that multiplies and, if the product may be deep, the command that adds up its chunks."""
+        product = gemm.Product.of(step)
+        gemm.load_kernels(product, self._target)
+        self._products.setdefault(product, []).append(len(commands))
+        pointers = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
+        command = Command(0, 1, pointers + [immediate(0)] * gemm.LATE_ARGUMENT_COUNT)
+        self._append(commands, command, step)
+        if gemm.sum_function_for(product, self._target):
+            self._append(commands, command, step)
 
     def _append_profiler_event(self, commands: list[Command], next_step: Step | None) -> None:
         """If the program is profiled, append a command that tells the profiler which kernel starts next, if any."""
@@ -275,18 +289,12 @@ class CPUProgram:
         if isinstance(step, HostCall):
             self._host_calls[index] = step
             return _python_command(self._arguments(step.reads() + step.writes()), 0)
-        if isinstance(step, SortStep):
-            rows_per_task = derive(_rows_per_sort_task, step.rows, step.length, low=1)
-            arguments = self._arguments([step.keys, step.scratch, step.out])
-            arguments += map(immediate, (step.rows, step.length, rows_per_task))
-            tasks = derive(max, (step.rows + rows_per_task - 1) // rows_per_task, 1)
-            return Command(_load_argsort_kernel()["argsort"], tasks, arguments)
-        assert isinstance(step, MatmulStep)
-        product = gemm.Product.of(step)
-        gemm.load_kernels(product, self._target)
-        self._products.setdefault(product, []).append(index)
-        arguments = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
-        return Command(0, 1, arguments + [immediate(0)] * gemm.LATE_ARGUMENT_COUNT)
+        assert isinstance(step, SortStep)
+        rows_per_task = derive(_rows_per_sort_task, step.rows, step.length, low=1)
+        arguments = self._arguments([step.keys, step.scratch, step.out])
+        arguments += map(immediate, (step.rows, step.length, rows_per_task))
+        tasks = derive(max, (step.rows + rows_per_task - 1) // rows_per_task, 1)
+        return Command(_load_argsort_kernel()["argsort"], tasks, arguments)
 
     def _arguments(self, accesses: Sequence[Access]) -> list[Argument]:
         return [self._argument(access.buffer, access.offset) for access in accesses]

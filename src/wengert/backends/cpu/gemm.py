@@ -8,36 +8,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.backends.cpu import toolchain
-from wengert.backends.cpu.builder import POINTER, kernel_function
+from wengert.backends.cpu import processors, toolchain
 from wengert.backends.cpu.gemm_kernel import (
     BLOCK_ROWS,
     MAX_SLAB_DEPTH,
     MAX_TILE_ROW_BYTES,
+    PARTIAL_RESULT_BYTES,
+    SCRATCH_BYTES_PER_THREAD,
     TALL_TILE_ROWS,
     GemmArguments,
     GemmEmitter,
+    chunk_sum_kernel,
+    clearing_kernel,
 )
 from wengert.backends.cpu.toolchain import Library, Target
 from wengert.compiler.kernels import MatmulStep
 from wengert.core.dtypes import DType, float32, int64
 from wengert.core.shapes import Shape
-from wengert.core.sizes.numbers import Size
+from wengert.core.sizes.numbers import Size, provably_at_most
 
 _MIN_TASK_MULTIPLICATIONS = 1 << 18
 _TILES_PER_THREAD = 8  # With several tiles for each thread, a slow thread delays the other threads less.
+_MIN_CHUNK_DEPTH = 2048
+_MAX_CHUNKS = 16  # For the whole batch.
 
 
 class GemmCall(NamedTuple):
-    """The kernel for one product, and its arguments other than the pointers to A, B, the result and scratch memory.
+    """The kernels for one product, and their arguments other than the pointers to A, B, the result and scratch memory.
 
     Attributes:
+        function: The kernel that multiplies, which runs `tasks` times.
+        sum_function: If the product is cut into chunks, the kernel that then runs once, with the same arguments.
         offset_tables: Three arrays of byte offsets: of A and B for each product in the batch, of the rows of A, and of
             the runs of A.
     """
 
     function: int
     tasks: int
+    sum_function: int | None
     offset_tables: Sequence[np.ndarray]
     integer_arguments: GemmArguments
 
@@ -65,6 +73,16 @@ class Product(NamedTuple):
 LATE_ARGUMENT_COUNT = 3 + len(GemmArguments._fields)  # The offset tables and the integers.
 
 
+def scratch_bytes() -> int:
+    return PARTIAL_RESULT_BYTES + processors.max_threads() * SCRATCH_BYTES_PER_THREAD
+
+
+def sum_function_for(product: Product, target: Target) -> int | None:
+    """Return the kernel that adds up the chunks, unless `product` is too shallow to be cut into chunks at any size."""
+    is_shallow = provably_at_most(product.depth, 2 * _MIN_CHUNK_DEPTH - 1)
+    return None if is_shallow else _load_chunk_sum_kernel(product.dtype, target)["sum"]
+
+
 def load_kernels(product: Product, target: Target) -> None:
     """Load the kernels that a product with symbolic sizes may need, so that no later size has to compile one."""
     columns = product.shape[-1]
@@ -75,22 +93,27 @@ def load_kernels(product: Product, target: Target) -> None:
 def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     """Return the call that computes `product`, whose sizes are known.
 
-    The order of the additions depends only on the contracted axes, so `threads` never changes how a result is rounded.
+    The order of the additions depends only on the sizes, so `threads` never changes how a result is rounded.
     """
     dtype, (*batch_shape, m, n), k, a_strides, b_strides, row_axes, depth_axes, accumulates = product
-    if not k or 0 in product.shape:
-        cleared_bytes = 0 if accumulates else math.prod(product.shape) * dtype.itemsize
-        no_arguments = GemmArguments._make([0] * len(GemmArguments._fields))
-        return GemmCall(_load_clearing_kernel()["clear"], 1, [_offsets([])] * 3, no_arguments._replace(m=cleared_bytes))
+    result_bytes = math.prod(product.shape) * dtype.itemsize
+    if not k or not result_bytes:
+        zeros = GemmArguments._make([0] * len(GemmArguments._fields))
+        arguments = zeros._replace(result_bytes=result_bytes, accumulates=accumulates)
+        return GemmCall(_load_clearing_kernel()["clear"], 1, None, [_offsets([])] * 3, arguments)
     *outer_depth_axes, (inner_size, a_column_stride) = depth_axes
 
-    # Cut the contraction into slabs of nearly equal depth, each of which consists of whole runs. A run is a stretch of
-    # evenly spaced elements of A. `gemm_kernel` describes slabs, panels and tiles.
+    # Cut the contraction into chunks, and those into slabs of nearly equal depth. Each consists of whole runs. A run is
+    # a stretch of evenly spaced elements of A. `gemm_kernel` describes chunks, slabs, panels and tiles.
+    min_chunk_depth = math.ceil(k / _count_chunks(product))
     if outer_depth_axes:
         run_length = next(size for size in range(min(inner_size, MAX_SLAB_DEPTH), 0, -1) if inner_size % size == 0)
-        slab_depth = _balanced_chunk_size(k // run_length, MAX_SLAB_DEPTH // run_length) * run_length
     else:
-        run_length = slab_depth = _balanced_chunk_size(k, MAX_SLAB_DEPTH)
+        run_length = _balanced_part_size(min_chunk_depth, MAX_SLAB_DEPTH)
+    runs_per_chunk = math.ceil(min_chunk_depth / run_length)
+    slab_depth = _balanced_part_size(runs_per_chunk, MAX_SLAB_DEPTH // run_length) * run_length
+    chunk_depth = runs_per_chunk * run_length
+    chunk_count = math.ceil(k / chunk_depth)
     run_offsets = _offsets([*outer_depth_axes, (math.ceil(inner_size / run_length), run_length * a_column_stride)])
 
     # A row stride of 0 tells the kernel to use the table of row offsets, so broadcast rows need that table too.
@@ -105,7 +128,8 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     vector_width = target.vector_bytes // dtype.itemsize
     # A narrow result gets a narrow panel, whose width in vectors is rounded up to a power of two.
     panel_vectors = min(_max_panel_vectors(target), 1 << (math.ceil(n / vector_width) - 1).bit_length())
-    tiling = _choose_tiling(len(batch_offsets), (m, n, k), panel_vectors * vector_width, dtype, threads)
+    matrix_count = len(batch_offsets) * chunk_count
+    tiling = _choose_tiling(matrix_count, (m, n, chunk_depth), panel_vectors * vector_width, dtype, threads)
     integer_arguments = GemmArguments(
         m=m,
         n=n,
@@ -118,17 +142,33 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
         tile_rows=tiling.tile_rows,
         tile_columns=tiling.tile_columns,
         slab_depth=slab_depth,
+        chunk_depth=chunk_depth,
+        chunk_count=chunk_count,
+        result_bytes=result_bytes,
         tile_count=tiling.tile_count,
         tiles_per_task=tiling.tiles_per_task,
         accumulates=accumulates,
     )
     offset_tables = [offsets * dtype.itemsize for offsets in (batch_offsets, row_offsets, run_offsets)]
     tasks = math.ceil(tiling.tile_count / tiling.tiles_per_task)
-    return GemmCall(_load_kernel(dtype, panel_vectors, target)["gemm"], tasks, offset_tables, integer_arguments)
+    sum_function = sum_function_for(product, target) if chunk_count > 1 else None
+    function = _load_kernel(dtype, panel_vectors, target)["gemm"]
+    return GemmCall(function, tasks, sum_function, offset_tables, integer_arguments)
 
 
-def _balanced_chunk_size(total: int, max_size: int) -> int:
-    """Return the smallest size that splits `total` into as few chunks as `max_size` does."""
+def _count_chunks(product: Product) -> int:
+    """Return the number of chunks for the contraction. A power of two divides evenly among most counts of threads."""
+    *batch_shape, rows, columns = product.shape
+    limit = min(
+        product.depth // max(_MIN_CHUNK_DEPTH, 4 * rows, 4 * columns),  # A shallower product has enough tiles.
+        _MAX_CHUNKS // math.prod(batch_shape),
+        1 + PARTIAL_RESULT_BYTES // (math.prod(product.shape) * product.dtype.itemsize),
+    )
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
+def _balanced_part_size(total: int, max_size: int) -> int:
+    """Return the smallest size that splits `total` into as few parts as `max_size` does."""
     return math.ceil(total / math.ceil(total / max_size))
 
 
@@ -157,14 +197,12 @@ def _load_kernel(dtype: DType, panel_vectors: int, target: Target) -> Library:
 
 @toolchain.locked_cache
 def _load_clearing_kernel() -> Library:
-    """Load the kernel for an empty product. It takes the GEMM's arguments, and zeroes `m` bytes of the result."""
-    f = kernel_function("clear")
-    arguments = f.parameters[0]
-    out, nbytes = arguments.load_word(2, POINTER), arguments.load_word(7)
-    with f.loop(0, nbytes) as offset:
-        (out + offset).store(f.constant("i8", "0"))
-    f.ret(0)
-    return toolchain.load([f])
+    return toolchain.load([clearing_kernel()])
+
+
+@toolchain.locked_cache
+def _load_chunk_sum_kernel(dtype: DType, target: Target) -> Library:
+    return toolchain.load([chunk_sum_kernel(dtype, target)])
 
 
 class _GemmTiling(NamedTuple):

@@ -9,6 +9,9 @@ The blocking follows GotoBLAS and BLIS. A task computes some *tiles* of the resu
 
 The contracted axis of A consists of *runs* of evenly spaced elements. A table gives the offset of each run, and another
 table may give the offset of each row. A convolution can therefore read its windows from the image without a copy.
+
+A deep product with a small result has too few tiles for the threads, so its contracted axis is first cut into *chunks*.
+The first chunk's product goes to the result, and the others go to scratch memory, from where a second kernel adds them.
 """
 
 from __future__ import annotations
@@ -17,7 +20,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, POINTER, Register, StackSlot, kernel_function, vector
+from wengert.backends.cpu.builder import (
+    CACHE_LINE_BYTES,
+    INT,
+    POINTER,
+    Function,
+    Register,
+    StackSlot,
+    kernel_function,
+    vector,
+)
 from wengert.backends.cpu.toolchain import Target
 from wengert.core.dtypes import DType
 
@@ -30,7 +42,9 @@ _UNROLL = 4
 _BLOCKS_PACKED_TOGETHER = 8  # Neighboring blocks of a transposed A share cache lines, which are then fetched only once.
 _PACKING_PREFETCH_DISTANCE = 6  # In steps along the contracted axis.
 
-# The scratch memory of a thread holds the panels of B, and then the packed blocks of A.
+# The scratch memory starts with the partial results of the chunks. Then, for each thread, it holds the panels of B and
+# the packed blocks of A.
+PARTIAL_RESULT_BYTES = 2 << 20
 _PANELS_BYTES = MAX_SLAB_DEPTH * MAX_TILE_ROW_BYTES
 _PACKED_BLOCK_BYTES = MAX_SLAB_DEPTH * BLOCK_ROWS * 8 + CACHE_LINE_BYTES
 SCRATCH_BYTES_PER_THREAD = _PANELS_BYTES + _BLOCKS_PACKED_TOGETHER * _PACKED_BLOCK_BYTES
@@ -53,9 +67,20 @@ class GemmArguments(NamedTuple):
     tile_rows: int
     tile_columns: int
     slab_depth: int
+    chunk_depth: int
+    chunk_count: int
+    result_bytes: int
     tile_count: int
     tiles_per_task: int
     accumulates: bool  # Whether the product is added to the contents of the result.
+
+
+class _Chunk(NamedTuple):
+    """A range of the contracted axis, and whether its product is added to the contents of its result."""
+
+    start: Register
+    stop: Register
+    accumulates: Register
 
 
 class _RowBlock(NamedTuple):
@@ -82,6 +107,40 @@ class _PrefetchStrip(NamedTuple):
     row_stride: Register  # 0 if there is nothing to prefetch.
 
 
+def _load_integer_arguments(arguments: Register) -> dict[str, Register]:
+    return {field: arguments.load_word(n) for n, field in enumerate(GemmArguments._fields, 7)}
+
+
+def clearing_kernel() -> Function:
+    """Return the kernel for a product with no terms, which takes the same arguments and zeroes the result."""
+    f = kernel_function("clear")
+    arguments = f.parameters[0]
+    out, args = arguments.load_word(2, POINTER), _load_integer_arguments(arguments)
+    with f.when(args["accumulates"].equals(0)), f.loop(0, args["result_bytes"]) as offset:
+        (out + offset).store(f.constant("i8", "0"))
+    f.ret(0)
+    return f
+
+
+def chunk_sum_kernel(dtype: DType, target: Target) -> Function:
+    """Return the kernel that adds the partial results of the chunks to the result. It takes the same arguments."""
+    f = kernel_function("sum")
+    arguments = f.parameters[0]
+    out, partial_results = arguments.load_word(2, POINTER), arguments.load_word(3, POINTER)
+    args = _load_integer_arguments(arguments)
+    result_bytes = args["result_bytes"]
+    zero = instructions.constant(f, 0, dtype, target.vector_bytes // dtype.itemsize)
+    with f.when(args["chunk_count"] > 1), f.loop(0, result_bytes, target.vector_bytes) as offset:
+        count = (result_bytes - offset) // dtype.itemsize
+        total = StackSlot(f, instructions.masked_load(f, out + offset, zero, count))
+        with f.loop(0, args["chunk_count"] - 1) as chunk:
+            term = instructions.masked_load(f, partial_results + chunk * result_bytes + offset, zero, count)
+            total.set(total.get().apply("fadd", term))
+        instructions.masked_store(f, out + offset, total.get(), count)
+    f.ret(0)
+    return f
+
+
 class GemmEmitter:
     """Emits the kernel into `f`, with panels that are `panel_vectors` vector registers wide.
 
@@ -104,10 +163,10 @@ class GemmEmitter:
         arguments, task, thread = f.parameters
         pointers = [arguments.load_word(n, POINTER) for n in range(7)]
         a, b, out, scratch, batch_table, row_table, self.run_table = pointers
-        self.args = args = {field: arguments.load_word(n) for n, field in enumerate(GemmArguments._fields, 7)}
+        self.args = args = _load_integer_arguments(arguments)
         self.zero_table = f.alloca(INT)  # A table of offsets whose only entry is 0.
         self.zero_table.store(0)
-        self.panels = scratch + thread * SCRATCH_BYTES_PER_THREAD
+        self.panels = scratch + PARTIAL_RESULT_BYTES + thread * SCRATCH_BYTES_PER_THREAD
         self.packed_blocks = self.panels + _PANELS_BYTES
 
         m, n, tile_rows, tile_columns = args["m"], args["n"], args["tile_rows"], args["tile_columns"]
@@ -115,34 +174,50 @@ class GemmEmitter:
         tiles_across = (n + tile_columns - 1) // tile_columns
         first_tile = task * args["tiles_per_task"]
         with f.loop(first_tile, f.minimum(first_tile + args["tiles_per_task"], args["tile_count"])) as tile:
-            batch_index = tile // (tiles_down * tiles_across)
+            matrix_index = tile // (tiles_down * tiles_across)
+            batch_index, chunk = matrix_index // args["chunk_count"], matrix_index % args["chunk_count"]
             top = tile // tiles_across % tiles_down * tile_rows
             left = tile % tiles_across * tile_columns
             batch_entry = batch_table + batch_index * 16  # An entry is two words: the offsets of A and of B.
+            is_first_chunk = chunk.equals(0)
+            result = f.select(is_first_chunk, out, scratch + (chunk - 1) * args["result_bytes"])
+            start = chunk * args["chunk_depth"]
             self._emit_tile(
                 a=a + batch_entry.load_word(0) + top * args["a_row_stride"],
                 row_table=row_table + top * 8,
                 b=b + batch_entry.load_word(1) + left * args["b_column_stride"],
-                out=out + ((batch_index * m + top) * n + left) * self.itemsize,
+                out=result + ((batch_index * m + top) * n + left) * self.itemsize,
                 rows=f.minimum(tile_rows, m - top),
                 columns=f.minimum(tile_columns, n - left),
+                chunk=_Chunk(
+                    start=start,
+                    stop=f.minimum(start + args["chunk_depth"], args["k"]),
+                    accumulates=is_first_chunk & args["accumulates"].not_equals(0),
+                ),
             )
         f.ret(0)
 
     def _emit_tile(
-        self, a: Register, row_table: Register, b: Register, out: Register, rows: Register, columns: Register
+        self,
+        a: Register,
+        row_table: Register,
+        b: Register,
+        out: Register,
+        rows: Register,
+        columns: Register,
+        chunk: _Chunk,
     ) -> None:
         """Emit the computation of one tile. The pointers are to the tile's first row and first column."""
         f, args, itemsize = self.f, self.args, self.itemsize
         out_row_stride = args["n"] * itemsize
-        with f.loop(0, args["k"], args["slab_depth"]) as slab_start:
-            depth = f.minimum(args["slab_depth"], args["k"] - slab_start)
+        with f.loop(chunk.start, chunk.stop, args["slab_depth"]) as slab_start:
+            depth = f.minimum(args["slab_depth"], chunk.stop - slab_start)
             self._pack_b(b + slab_start * args["b_row_stride"], depth, columns)
             run_table = self.run_table + slab_start // args["run_length"] * 8
-            accumulates = (slab_start | args["accumulates"]).not_equals(0)  # Every slab but the first adds.
+            accumulates = chunk.accumulates | (slab_start > chunk.start)  # Every slab but the first adds.
 
             # A short tile would wait for B while packing it, so it prefetches the next slab, or the next tile's first.
-            is_last_slab = (slab_start + depth).equals(args["k"])
+            is_last_slab = (slab_start + depth).equals(chunk.stop)
             row_bytes = columns * itemsize
             next_b = f.select(is_last_slab, b + row_bytes, b + (slab_start + depth) * args["b_row_stride"])
             prefetches_b = args["b_column_stride"].equals(itemsize) & (rows < TALL_TILE_ROWS // 2)

@@ -1,8 +1,8 @@
 """Replaces matrix products and reductions with equivalent ops that run faster on a CPU, before lowering.
 
-Small ones become elementwise ops, which fuse with their neighbors. Long ones with few results are split into chunks,
-so that several threads can work on them. The chunks depend on the shapes alone, so the number of threads never changes
-how a result is rounded.
+Small ones become elementwise ops, which fuse with their neighbors. Long reductions with few results are split into
+chunks, so that several threads can work on them. The chunks depend on the shapes alone, so the number of threads never
+changes how a result is rounded.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from wengert.compiler import products
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
-from wengert.core.sizes.numbers import derive, estimate, is_symbolic, provably_at_most
+from wengert.core.sizes.numbers import derive, estimate, provably_at_most
 from wengert.core.sizes.ranges import between
 from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.interpreters.staging import StagingTracer
@@ -25,13 +25,11 @@ from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import FoldedMatmul
 from wengert.ops.elementwise import add
 from wengert.ops.extrema import Extremum
-from wengert.ops.shaping import Transpose, moveaxis, reshape
+from wengert.ops.shaping import Transpose, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
 _UNROLLED_TERM_COUNTS = (2, 3, 4)  # A reduction over this many terms is unrolled.
-_MIN_CHUNK_DEPTH = 2048  # A chunk of a split product contracts over at least this many elements.
-_MAX_PRODUCT_CHUNKS = 16
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
 _MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough to share out among threads.
 
@@ -39,60 +37,17 @@ _MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough
 def rewrite(op: Op, args: list[Value]) -> Value | None:
     """Return the result of `op` computed with other ops, or None to keep the op."""
     if isinstance(op, Matmul):
-        return (
-            products.complex_product(_real_matmul, *args) if args[0].dtype.kind == "c" else _rewrite_matmul(op, *args)
-        )
+        is_complex = args[0].dtype.kind == "c"
+        return products.complex_product(_real_matmul, *args) if is_complex else _matmul_without_gemm(*args)
     if isinstance(op, FoldedMatmul):
-        return _rewrite_multi_axis_product(op, *args)
+        a, b = args
+        is_thin = _is_thin(math.prod(a.shape[1 : 1 + op.row_ndim]), *b.shape[1:])
+        return _matmul_without_gemm(op.as_matrices(a), b) if is_thin else None
     if isinstance(op, Sum | Extremum):
         if op.count(args[0].shape) in _UNROLLED_TERM_COUNTS:
             return _unroll_reduction(op, *args)
         return _reduce_in_two_stages(op, *args)
     return None
-
-
-def _count_depth_chunks(rows: int, depth: int, columns: int, split_axis_size: int) -> int:
-    """Return the number of chunks into which to split the contraction of a product, or 1 to leave it whole.
-
-    Splitting pays if the result is too small to be shared among threads. The count must divide `split_axis_size`.
-    """
-    if is_symbolic((rows, depth, columns, split_axis_size)):
-        return 1
-    # A chunk is also at least 4 times as deep as the result is wide or tall, so that the partial results stay small.
-    limit = min(depth // max(_MIN_CHUNK_DEPTH, 4 * rows, 4 * columns), _MAX_PRODUCT_CHUNKS)
-    return next((count for count in range(limit, 1, -1) if split_axis_size % count == 0), 1)
-
-
-def _rewrite_matmul(op: Matmul, a: Value, b: Value) -> Value | None:
-    """Turn a thin product into a sum, and a deep one into a batch of partial products that are then added up."""
-    result = _matmul_without_gemm(a, b)
-    if result is not None or a.ndim > 2:
-        return result
-    rows, depth = a.shape
-    columns = b.shape[1]
-    chunks = _count_depth_chunks(rows, depth, columns, depth)
-    if chunks == 1:
-        return None
-    a_chunks = moveaxis(reshape(a, (rows, chunks, depth // chunks)), 1, 0)
-    b_chunks = reshape(b, (chunks, depth // chunks, columns))
-    return Sum((0,))(op(a_chunks, b_chunks))
-
-
-def _rewrite_multi_axis_product(op: FoldedMatmul, a: Value, b: Value) -> Value | None:
-    """Do as `_rewrite_matmul` does, for a product whose rows and contraction each span several axes of `a`."""
-    first_depth_axis = 1 + op.row_ndim
-    row_shape = a.shape[1:first_depth_axis]
-    rows = math.prod(row_shape)
-    batch_size, depth, columns = b.shape
-    if _is_thin(rows, depth, columns):
-        return _matmul_without_gemm(op.as_matrices(a), b)
-    split_axis_size, *other_depth_sizes = a.shape[first_depth_axis:]
-    chunks = _count_depth_chunks(rows, depth, columns, split_axis_size)
-    if batch_size != 1 or chunks == 1:
-        return None
-    a_chunks = moveaxis(reshape(a, (*row_shape, chunks, split_axis_size // chunks, *other_depth_sizes)), op.row_ndim, 0)
-    b_chunks = reshape(b, (chunks, depth // chunks, columns))
-    return Sum((0,), keepdims=True)(op(a_chunks, b_chunks))
 
 
 def _unroll_reduction(op: Reduction, x: Value) -> Value | None:
