@@ -6,6 +6,8 @@ much as `jax.lax` is for Flax. Convolution and pooling have their primitives in 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from wengert.arrays.indexing import as_index_array
@@ -67,13 +69,21 @@ def as_integer_tensor(x: object, caller: str, argument: str) -> Tensor:
 
 
 def check_in_range(
-    indices: object, last: int, error: type[Exception], message: str, caller: str, *, first: int = 0
+    indices: object,
+    last: int,
+    error: type[Exception],
+    message: str,
+    caller: str,
+    *,
+    first: int = 0,
+    details: Sequence[int] = (),
 ) -> Tensor:
     """Return `indices` as int64, and raise `error` unless all lie from `first` to `last`.
 
-    `{}` in `message` is replaced by an index that is out of range.
+    `{}` in `message` is replaced by an index that is out of range. Sizes, which may be symbolic, go in `details`,
+    and are then the further arguments of `message.format`.
     """
-    return wrap(check_bounds(as_index_array(indices, caller, "indices"), first, last, error, message))
+    return wrap(check_bounds(as_index_array(indices, caller, "indices"), first, last, error, message, *details))
 
 
 def raise_if(condition: Tensor, message: str, error: type[Exception] = ValueError) -> None:

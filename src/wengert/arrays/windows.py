@@ -6,14 +6,14 @@ Both slide a window over the spatial axes of an array of shape `(batch, *spatial
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from wengert.core.dtypes import DType
 from wengert.core.shapes import Ints, Shape, as_int, as_ints
-from wengert.core.sizes.numbers import pin
+from wengert.core.sizes.numbers import derive, pin, provably_at_most, provably_equal
 from wengert.core.values import Value
 from wengert.ops.convolution import IMAGE, Convolve, Geometry, WindowDimension, sliding_windows
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import moveaxis, reshape
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
@@ -62,30 +62,41 @@ def as_padding(padding: Padding, spatial_dims: int, caller: str) -> PaddingWidth
     return tuple(as_per_axis(entry, 2, caller, "padding", minimum=0) for entry in entries)
 
 
-def window_layout(
-    sizes: Shape, window: Shape, stride: Ints, padding: Padding, dilation: Ints, caller: str
-) -> WindowLayout:
-    """Check the user's options, and return how a window of shape `window` moves over spatial axes of these `sizes`."""
-    spatial_dims = len(sizes)
-    strides = as_per_axis(stride, spatial_dims, caller, "stride")
-    dilations = as_per_axis(dilation, spatial_dims, caller, "dilation")
-    widths = as_padding(padding, spatial_dims, caller)
-    window = tuple(map(pin, window))  # The backward pass has code for each position in the window.
-    axes = []
-    for n, size in enumerate(sizes):
-        unpadded = WindowDimension(size, window[n], strides[n], dilations[n], 0, 0)
-        before, after = _same_padding(unpadded) if isinstance(widths, str) else widths[n]
-        axes.append(WindowDimension(size, window[n], strides[n], dilations[n], before, after))
-    if any(axis.padded_size < axis.span or min(axis.size, axis.window) < 1 for axis in axes):
-        spans = tuple(axis.span for axis in axes)
-        raise WindowError(caller, f"a window that spans {spans} does not fit sizes {sizes} with their padding")
-    return tuple(axes)
+class WindowOptions(NamedTuple):
+    """How a window slides, whatever the size of the input. Each field has an entry for each spatial axis."""
+
+    stride: Shape
+    padding: PaddingWidths | str
+    dilation: Shape
+
+    @classmethod
+    def parse(cls, spatial_dims: int, stride: Ints, padding: Padding, dilation: Ints, caller: str) -> WindowOptions:
+        """Check the user's options."""
+        strides = as_per_axis(stride, spatial_dims, caller, "stride")
+        dilations = as_per_axis(dilation, spatial_dims, caller, "dilation")
+        return cls(strides, as_padding(padding, spatial_dims, caller), dilations)
+
+    def layout(self, sizes: Shape, window: Shape, caller: str) -> WindowLayout:
+        """Return how a window of shape `window` moves over spatial axes of these `sizes`. Raise if it does not fit."""
+        window = tuple(map(pin, window))  # The backward pass has code for each position in the window.
+        axes = []
+        for n, size in enumerate(sizes):
+            unpadded = WindowDimension(size, window[n], self.stride[n], self.dilation[n], 0, 0)
+            before, after = _same_padding(unpadded) if isinstance(self.padding, str) else self.padding[n]
+            axes.append(unpadded._replace(before=before, after=after))
+        if any(axis.size < 1 or axis.window < 1 or axis.padded_size < axis.span for axis in axes):
+            spans = tuple(axis.span for axis in axes)
+            raise WindowError(caller, f"a window that spans {spans} does not fit sizes {sizes} with their padding")
+        return tuple(axes)
 
 
 def _same_padding(axis: WindowDimension) -> tuple[int, int]:
     """Return the padding that gives `ceil(size / stride)` outputs. If the total is odd, the end gets the extra one."""
-    output_size = -(-axis.size // axis.stride)
-    total = max((output_size - 1) * axis.stride + axis.span - axis.size, 0)
+    if provably_equal(axis.span, 1):
+        return 0, 0
+    total = axis.span - 1 - (axis.size - 1) % axis.stride
+    if not provably_at_most(axis.stride, axis.span):  # The last window may then end before the input does.
+        total = derive(max, total, 0, low=0)
     return total // 2, total - total // 2
 
 
@@ -96,23 +107,23 @@ def extract_windows(x: Tensor, layout: WindowLayout, fill: float = 0) -> Tensor:
 
 def padding_mask(layout: WindowLayout, dtype: DType, fill: float = 0) -> Tensor:
     """Return a constant that broadcasts with `extract_windows`, and is 1 inside the input and `fill` in the padding."""
-    ones = np.ones((*[axis.size for axis in layout], 1), dtype)
+    ones = broadcast_scalar((*[axis.size for axis in layout], 1), 1, dtype)
     return wrap(sliding_windows(ones, layout, fill))
 
 
-def convolution_op(layout: WindowLayout, transposed: bool) -> Convolve:
-    """Return the first argument for `convolve`. If `transposed`, then `layout` has the sizes of the result."""
-    return Convolve(layout, result_role=IMAGE) if transposed else Convolve(layout)
+def convolve(x: Tensor, weight: Tensor, layout: WindowLayout, groups: int, is_transposed: bool) -> Tensor:
+    """Convolve `x` with `weight`. The caller has checked the shapes and promoted the dtypes.
 
-
-def convolve(op: Convolve, groups: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve `x` with `weight` and add `bias`. The caller has checked the shapes and promoted the dtypes."""
+    If `is_transposed`, then `layout` has the sizes of the result.
+    """
     grouped_x = _groups_first(x, groups)
     grouped_weight = _groups_first(weight, groups)
-    grouped_y = op(grouped_weight, grouped_x) if op.result_role == IMAGE else op(grouped_x, grouped_weight)
+    if is_transposed:
+        grouped_y = Convolve(layout, result_role=IMAGE)(grouped_weight, grouped_x)
+    else:
+        grouped_y = Convolve(layout)(grouped_x, grouped_weight)
     groups_last = moveaxis(grouped_y, 0, x.ndim - 1)
-    y = wrap(reshape(groups_last, (*groups_last.shape[:-2], groups * groups_last.shape[-1])))
-    return y if bias is None else y + bias
+    return wrap(reshape(groups_last, (*groups_last.shape[:-2], groups * groups_last.shape[-1])))
 
 
 def _groups_first(x: Tensor, groups: int) -> Value:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.windows import (
     Padding,
     WindowError,
+    WindowOptions,
     as_padding,
     as_per_axis,
-    convolution_op,
     convolve,
     input_axis_names,
-    window_layout,
 )
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, Shape, as_positive_int
@@ -32,8 +31,27 @@ from wengert.utils.habit_hooks import explains_arguments
 
 ConvOptions = tuple[Ints, Padding, Ints, int]  # the stride, the padding, the dilation and the number of groups
 
-# A convolution runs compiled even in eager code. Its first two arguments are static.
-_jitted_convolve = library_jit(convolve, "convolve", (0, 1))
+
+class _Convolution(NamedTuple):
+    """The checked options of a convolution. `output_padding` is None unless the convolution is transposed."""
+
+    caller: str
+    sliding: WindowOptions
+    groups: int
+    output_padding: Shape | None
+
+
+def _convolve(convolution: _Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    caller, sliding, groups, output_padding = convolution
+    sizes, window = x.shape[1:-1], weight.shape[:-2]
+    if output_padding is not None:  # the window of a transposed convolution slides over the result
+        sizes = _transposed_output_sizes(sizes, window, sliding, output_padding)
+    y = convolve(x, weight, sliding.layout(sizes, window, caller), groups, is_transposed=output_padding is not None)
+    return y if bias is None else y + bias
+
+
+# A convolution runs compiled even in eager code, with the same code for all batch sizes and spatial sizes of `x`.
+_jitted_convolve = library_jit(_convolve, "convolve", 0, dynamic={1: slice(-1)})
 
 
 @computes_half_in_float32
@@ -70,27 +88,24 @@ def _conv(
     output_channels = weight.shape[-2] * groups if is_transposed else weight.shape[-1]
     if bias is not None and bias.shape != (output_channels,):
         raise ValueError(f"{caller}: bias must have shape {(output_channels,)}, not {bias.shape}")
-    sizes, window = x.shape[1:-1], weight.shape[:-2]
-    if output_padding is not None:  # the window of a transposed convolution slides over the result
-        sizes = _transposed_output_sizes(sizes, window, options, output_padding, caller)
-    op = convolution_op(window_layout(sizes, window, stride, padding, dilation, caller), is_transposed)
-    return _jitted_convolve(op, groups, x, weight, bias)
+    sliding = WindowOptions.parse(spatial_dims, stride, padding, dilation, caller)
+    extras = None if output_padding is None else _as_output_padding(output_padding, sliding, caller)
+    return _jitted_convolve(_Convolution(caller, sliding, groups, extras), x, weight, bias)
 
 
-def _transposed_output_sizes(
-    input_sizes: Shape, window: Shape, options: ConvOptions, output_padding: Ints, caller: str
-) -> Shape:
-    """Return the spatial sizes that an ordinary convolution with these options would reduce to `input_sizes`."""
-    stride, padding, dilation, _ = options
-    spatial_dims = len(input_sizes)
-    strides = as_per_axis(stride, spatial_dims, caller, "stride")
-    widths = as_padding(padding, spatial_dims, caller)
-    dilations = as_per_axis(dilation, spatial_dims, caller, "dilation")
-    extras = as_per_axis(output_padding, spatial_dims, caller, "output_padding", minimum=0)
-    if any(extra >= (1 if widths == "same" else step) for extra, step in zip(extras, strides, strict=True)):
+def _as_output_padding(output_padding: Ints, sliding: WindowOptions, caller: str) -> Shape:
+    extras = as_per_axis(output_padding, len(sliding.stride), caller, "output_padding", minimum=0)
+    is_same = sliding.padding == "same"
+    if any(extra >= (1 if is_same else step) for extra, step in zip(extras, sliding.stride, strict=True)):
         raise ValueError(
             f'{caller}: output_padding must be less than the stride, and 0 with "same", not {output_padding}'
         )
+    return extras
+
+
+def _transposed_output_sizes(input_sizes: Shape, window: Shape, sliding: WindowOptions, extras: Shape) -> Shape:
+    """Return the spatial sizes that an ordinary convolution with these options would reduce to `input_sizes`."""
+    strides, widths, dilations = sliding
     if isinstance(widths, str):
         return tuple(size * step for size, step in zip(input_sizes, strides, strict=True))
     return tuple(

@@ -143,7 +143,7 @@ class LazyLayer(Layer):
         """Check and convert `x` as `_as_input` does, and on the first call build the layer for its last axis."""
         tensor = self._as_input(x, *axes[:-1], self.input_size or axes[-1])
         if self._uninitialized is not None:
-            self._create_variables(tensor.shape[-1], tensor.device)
+            self._create_variables(int(tensor.shape[-1]), tensor.device)  # `int` pins a symbolic size
         if job.world.size > 1:  # the program runs on several ranks
             self._record_call(tensor)
         if not isinstance(x, Tensor) and self._weight_names:  # NumPy data and lists go to the device of the weights

@@ -12,15 +12,16 @@ from wengert.arrays.windows import (
     Padding,
     WindowError,
     WindowLayout,
+    WindowOptions,
     as_padding,
     as_per_axis,
     extract_windows,
     input_axis_names,
     padding_mask,
-    window_layout,
 )
 from wengert.core.dtypes import DTypeLike
-from wengert.core.shapes import Ints
+from wengert.core.shapes import Ints, Shape
+from wengert.core.sizes.numbers import provably_equal
 from wengert.nn.layer import Layer
 from wengert.nn.module import LayerError
 from wengert.nn.positional_arguments import allow_at_most, on_positional_args
@@ -31,9 +32,10 @@ from wengert.transforms.jit.compiled import library_jit
 from wengert.utils.habit_hooks import explains_arguments
 
 
-def _reduce_windows(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
+def _reduce_windows(window: Shape, sliding: WindowOptions, is_max: bool, caller: str, x: Tensor) -> Tensor:
     """Return the maximum or the mean of each window of `x`."""
-    if all(axis.stride == axis.window and axis.padded_size == axis.size for axis in layout):
+    layout = sliding.layout(x.shape[1:-1], window, caller)
+    if all(axis.stride == axis.window and provably_equal(axis.padded_size, axis.size) for axis in layout):
         return _reduce_tiles(layout, is_max, x)
     window_axes = tuple(range(-1 - len(layout), -1))
     if not is_max:
@@ -59,8 +61,8 @@ def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
     return tiles.max(window_axes) if is_max else tiles.mean(window_axes)
 
 
-# Pooling runs compiled even in eager code. Its first two arguments are static.
-_jitted_reduce_windows = library_jit(_reduce_windows, "pool", (0, 1))
+# Pooling runs compiled even in eager code, with the same code for all batch sizes and spatial sizes of `x`.
+_jitted_reduce_windows = library_jit(_reduce_windows, "pool", (0, 1, 2, 3), dynamic={4: slice(-1)})
 
 
 @computes_half_in_float32
@@ -74,10 +76,11 @@ def _pool(
     if x.ndim != spatial_dims + 2:
         axis_names = ", ".join(input_axis_names(spatial_dims))
         raise ValueError(f"{caller}: the input must be ({axis_names}), not of shape {x.shape}")
-    layout = window_layout(x.shape[1:-1], window, window if stride is None else stride, padding, 1, caller)
-    if any(max(axis.before, axis.after) >= axis.window for axis in layout):
+    sliding = WindowOptions.parse(spatial_dims, window if stride is None else stride, padding, 1, caller)
+    widths = sliding.padding
+    if not isinstance(widths, str) and any(max(pair) >= size for pair, size in zip(widths, window, strict=True)):
         raise ValueError(f"{caller}: padding {padding} must be less than the window, {window}")
-    return _jitted_reduce_windows(layout, is_max, x)
+    return _jitted_reduce_windows(window, sliding, is_max, caller, x)
 
 
 @explains_arguments

@@ -137,8 +137,8 @@ def _run_sequence(
     x = moveaxis(x, -2, 0)
     is_within_length = None
     if lengths is not None:
-        message = f"lengths must lie from 0 to the {num_steps} steps of the input, but one is {{}}"
-        lengths = check_in_range(lengths, num_steps, ValueError, message, "lengths")
+        message = "lengths must lie from 0 to the {1} steps of the input, but one is {0}"
+        lengths = check_in_range(lengths, num_steps, ValueError, message, "lengths", details=[num_steps])
         times = arange(num_steps).reshape(num_steps, *[1] * lengths.ndim)
         is_within_length = (times < lengths)[..., None]
         x = where(is_within_length, x, 0)  # keeps any NaN in the padding out of the gradient of `input_weight`
@@ -156,8 +156,10 @@ def _run_sequence(
     return moveaxis(outputs, 0, -2), final_state
 
 
-# The loop runs compiled even in eager code. Its first two arguments are static.
-_jitted_run_sequence = library_jit(_run_sequence, "recurrence", (0, 1))
+# The loop runs compiled even in eager code, with the same code for all batch sizes and numbers of steps.
+_jitted_run_sequence = library_jit(
+    _run_sequence, "recurrence", (0, 1), dynamic={2: slice(-1), 3: slice(-1), 4: slice(None)}
+)
 
 
 def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:
