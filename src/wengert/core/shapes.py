@@ -6,6 +6,7 @@ public function, and `argument`, the name of its parameter.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from wengert.core.sizes.numbers import Size, is_symbolic, pin, provably_equal, resolve
+from wengert.core.sizes.numbers import Size, exact_quotient, example, is_symbolic, pin, provably_equal, resolve
 
 Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -129,6 +130,8 @@ def resolve_reshape(shape: object, old: Shape) -> Shape:
     count = math.prod(old)
     given_sizes = [size for size in sizes if size >= 0]
     known_product = math.prod(given_sizes)
+    if type(count) is Size and count.scope is not None and len(given_sizes) < len(sizes) and known_product:
+        _guard_matching_axes(old, sizes, known_product)
     resolved = tuple([count // known_product if size == -1 and known_product else size for size in sizes])
     if len(given_sizes) < len(sizes) - 1 or any(size < 0 for size in resolved) or math.prod(resolved) != count:
         raise ValueError(
@@ -138,6 +141,21 @@ def resolve_reshape(shape: object, old: Shape) -> Shape:
     return (
         resolved if type(count) is int and count and len(resolved) <= MAX_AXES else checked_shape(resolved, "reshape")
     )
+
+
+def _guard_matching_axes(old: Shape, new: Shape, known_product: int) -> None:
+    """Guard that the leading and trailing sizes of a reshape merge the same axes of `old` as they do in this call.
+
+    In `images.reshape(-1, 784)`, the last two axes then multiply to 784 and the -1 is the batch size. A guard only on
+    the divisibility of all elements would give the -1 a size that no other shape provably equals.
+    """
+    for step in (1, -1):
+        merged_sizes = list(itertools.accumulate(old[::step], operator.mul))
+        for given in itertools.accumulate(itertools.takewhile(lambda size: size >= 0, new[::step]), operator.mul):
+            if exact_quotient(math.prod(old), known_product) is not None:
+                return
+            if matches := [merged for merged in merged_sizes if example(merged) == example(given)]:
+                bool(matches[0] == given)  # The comparison adds the guard.
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

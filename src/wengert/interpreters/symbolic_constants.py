@@ -1,8 +1,8 @@
 """Arrays that depend on symbolic sizes but on no traced value, such as `zeros(n)`, `arange(n)` or `1 / n`.
 
-With static sizes, these would be NumPy arrays. They are valid in every trace and loop body, and Python can read them. A
-`SymbolicConstant` keeps both properties by only remembering the ops that compute it. Each program that uses the
-constant gets a copy of those ops, and if Python reads the constant, its sizes are pinned and NumPy evaluates it.
+With static sizes these would be NumPy arrays, which any trace or loop body can use, and which Python can read. A
+`SymbolicConstant` allows both too, because it stores the ops that compute it. Each program that uses the constant gets
+a copy of those ops. If Python reads the constant, its sizes are pinned to their present values, and NumPy evaluates it.
 """
 
 from __future__ import annotations
@@ -66,7 +66,10 @@ class SymbolicConstant(Tracer):
 
 
 class ConstantInterpreter(Interpreter):
-    """The level of symbolic constants. It ranks below all transforms, and above the accelerators."""
+    """The level of symbolic constants, which gets an op only if no operand is a tracer of a transform.
+
+    Arrays on a GPU are tracers too. Their level is lower still, so an op on such an array and a constant comes here.
+    """
 
     def __init__(self) -> None:
         super().__init__("jit")

@@ -84,7 +84,7 @@ def _binary_function(op: Elementwise, is_operator: bool) -> Callable[[object, ob
             # The op has a derivative rule for both arguments, so the level that builds the graph can record it
             # directly.
             elif op.differentiable_arity == 2 and not tracked.level.closed:
-                value = tracked.level.apply_elementwise(op, x, y, True)
+                value = tracked.level.apply_elementwise(op, x, y, only_if_small=True)
         if value is None:
             if scope_device is not None or device_of(x) is not device_of(y):
                 common_device(op.name, (a, b))  # This raises if the devices do not match.
@@ -443,7 +443,7 @@ def _unpickled(values: np.ndarray, is_leaf: bool, grad: Tensor | None) -> Tensor
 
 def _apply_promoted(op: Elementwise, args: Sequence[object]) -> Tensor:
     """Apply `op` to operands of any kind. A float that is computed from Python numbers alone stays a weak scalar."""
-    # The op's result has the dtype of its operands, and it accepts floats (kind "f") and perhaps integers ("i").
+    # This applies only to ops that keep their operands' dtype and accept floats (kind "f"; integers are "i").
     if op.result_dtype is None and "f" in op.input_kinds and all(map(operands.is_weak, args)):
         is_float = "i" not in op.input_kinds or is_inexact(operands.result_dtype(op.name, args))
         if is_float and op is not ew.nextafter:  # The result of `nextafter` depends on the precision.
@@ -466,7 +466,7 @@ def unary(op: Elementwise, a: object) -> Tensor:
     elif type(x) is not GradTracer:
         value = op.evaluate_if_small(x, None)
     elif op.differentiable_arity == 1 and not x.level.closed:
-        value = x.level.apply_elementwise(op, x, None, True)
+        value = x.level.apply_elementwise(op, x, None, only_if_small=True)
     result = _allocate(Tensor)
     result._value = bind(op, (x,)) if value is None else value
     result._tag, result._grad, result._views = frame.tag, None, None

@@ -259,6 +259,12 @@ def is_symbolic(sizes: Iterable[int]) -> bool:
     return Size in map(type, sizes)
 
 
+def example(size: int) -> int:
+    """Return the value of `size` in the call that is being traced. Use this only to choose which guard to add."""
+    size = resolve(size)
+    return int(size.require_scope().example(size.polynomial)) if isinstance(size, Size) else size
+
+
 def bounds(size: int) -> polynomials.Bounds:
     """Return a lower and an upper bound of `size`."""
     size = resolve(size)

@@ -267,16 +267,35 @@ def _interval(polynomial: Polynomial, factor_bounds: Callable[[Factor], Bounds])
 def bounds(polynomial: Polynomial) -> Bounds:
     """Return a lower and an upper bound of the polynomial. They need not be tight."""
     low, high = _interval(polynomial, _factor_bounds)
-    if len(polynomial) < 2 or len(polynomial[0][0]) < 2 or not (math.isinf(low) and math.isinf(high)):
+    if len(polynomial) < 2 or not (math.isinf(low) and math.isinf(high)):
         return low, high
-    # Counting each factor from its lower bound cancels terms: with n = 1 + t, `n * m - m` becomes `t * m`.
+    return _bounds_without_a_division(polynomial) or _bounds_from_lower_ends(polynomial) or (low, high)
+
+
+def _bounds_without_a_division(polynomial: Polynomial) -> Bounds | None:
+    """Bound a polynomial with a term `c * (a // d)`, by writing that term as `c * (a - remainder) / d`."""
+    for monomial, coefficient in polynomial:
+        if len(monomial) == 1 and (division := constant_division(monomial[0])) is not None:
+            dividend, divisor = division
+            other_terms = subtract(polynomial, ((monomial, coefficient),))
+            low, high = bounds(add(scale(other_terms, divisor), scale(dividend, coefficient)))
+            slack = -coefficient * (divisor - 1)  # What the greatest remainder adds.
+            low, high = low + min(slack, 0), high + max(slack, 0)
+            return low if math.isinf(low) else -(-low // divisor), high if math.isinf(high) else high // divisor
+    return None
+
+
+def _bounds_from_lower_ends(polynomial: Polynomial) -> Bounds | None:
+    """Count each factor from its lower bound, which cancels terms: with n = 1 + t, `n * m - m` becomes `t * m`."""
+    if len(polynomial[0][0]) < 2:
+        return None
     shifted: Polynomial = ()
     for monomial, coefficient in polynomial:
         term = of_constant(coefficient)
         for factor in monomial:
             start = _factor_bounds(factor)[0]
             if math.isinf(start):
-                return low, high
+                return None
             term = multiply(term, add(of_factor(factor), of_constant(int(start))))
         shifted = add(shifted, term)
     return _interval(shifted, lambda _: (0, math.inf))

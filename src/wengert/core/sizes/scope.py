@@ -200,7 +200,9 @@ class SizeScope:
                 terms, _ = polynomials.split_constant(dividend)
                 factors = [factor for inner, _ in terms for factor in inner]
                 if symbols := [symbol for symbol in replaceable if symbol in factors]:
-                    self._split_symbol(symbols[0], divisor)
+                    # A symbol that is a multiple of the divisor makes a whole product divisible.
+                    multiples = [symbol for symbol in symbols if self.examples[symbol] % divisor == 0]
+                    self._split_symbol((multiples or symbols)[0], divisor)
                     return True
         return False
 

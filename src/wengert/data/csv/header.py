@@ -17,7 +17,7 @@ from typing import NamedTuple
 from wengert.data.csv.numerals import number_readings
 
 _DELIMITERS = ",;\t|"
-# A file with a single column has no delimiter, so any candidate fits it. These two would be harmful there: a comma
+# A file with a single column has no delimiter, so any candidate fits it. Two must not be chosen: a comma
 # would split `2,5`, and a semicolon would make the number parser assume a decimal comma.
 _BAD_FOR_SINGLE_COLUMN = ",;"
 
@@ -103,7 +103,7 @@ class _TrialParse:
         self.typical_filled_width = widths[len(widths) // 2] if widths else 1
 
     def is_full(self, row: _TrialRow) -> bool:
-        """Return whether `row` is filled as far as most rows. A title is not, even if it is padded with delimiters."""
+        """Return whether `row` has a nonempty field as far to the right as a typical row does. A title does not."""
         return filled_width(row.fields) >= self.typical_filled_width
 
     def _as_header(self, row: _TrialRow) -> CsvHeader:

@@ -87,7 +87,7 @@ class HolderRecord:
 
 
 class Ownership(enum.Enum):
-    """Whether a layer or Variable belongs to the module, if it is found on a given path and on no other."""
+    """What a path of references says about the layers and Variables at its end. One OWNED path is enough to own one."""
 
     OWNED = enum.auto()
     EXTERNAL = enum.auto()
@@ -101,11 +101,12 @@ class SearchStep(NamedTuple):
     location: OwnedPath
     parent: HolderRecord
     key: HolderKey  # of `value` in `parent`
-    read_attributes: AttributeNames = None  # what `parent`, if it is a function, reads of `value`
+    read_attributes: AttributeNames = None  # the attributes of `value` that the parent's code reads; None means all
     function: object = None  # the outermost function on the path, if there is any
     unnamed_holder: HolderRecord | None = None  # a holder on the path whose parts have no names, such as a set
     ownership: Ownership = Ownership.OWNED
-    sibling_ids: frozenset[int] = frozenset()  # the members of each context on the path that the owner belongs to
+    # The ids of the modules that share a trainer, or another such object, with this module. They are not collected.
+    sibling_ids: frozenset[int] = frozenset()
 
 
 class ModuleCollector(ModuleInspector, Protocol):
@@ -154,9 +155,10 @@ class HolderGraph:
             stack = [SearchStep(self.roots.parts[index], location, self.roots, index)]
             while stack:
                 for step in reversed(list(self._visit(stack.pop(), collector))):
-                    can_add_parts = step.unnamed_holder is None and step.ownership is Ownership.OWNED
-                    (stack if can_add_parts else deferred).append(step)
-        # A deferred step cannot add a layer or a weight. It only refers to a collected one, or raises if there is none.
+                    can_collect = step.unnamed_holder is None and step.ownership is Ownership.OWNED
+                    (stack if can_collect else deferred).append(step)
+        # A deferred step can only link to a layer or weight that has been collected. A new one is skipped if it is
+        # external, and raises otherwise.
         while deferred:
             deferred += self._visit(deferred.pop(), collector)
 
@@ -311,6 +313,6 @@ def _step_into_context(context: ContextMembers, step: SearchStep) -> SearchStep:
     step = step._replace(sibling_ids=step.sibling_ids | context.ids)
     if step.function is not None:  # the function's code says which layers it uses
         return step
-    # An object that only this module refers to may be the module's own helper just as well as its trainer.
+    # If the object holds just this one module, nothing tells whether it is the module's helper or its trainer.
     may_be_helper = len(context.ids) == 1 and not issubclass(type(step.value), Collection)
     return step._replace(ownership=Ownership.AMBIGUOUS if may_be_helper else Ownership.EXTERNAL)
