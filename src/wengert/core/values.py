@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,7 +34,12 @@ class ArrayType(NamedTuple):
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        return f"{short_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return format_type(self.shape, self.dtype)
+
+
+def format_type(sizes: Iterable[object], dtype: DType) -> str:
+    """Return a text such as "f32[2,3]"."""
+    return f"{short_name(dtype)}[{','.join(map(str, sizes))}]"
 
 
 class Level:

@@ -302,7 +302,7 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
         tasks=call.tasks,
         operand_count=2,
         allocated_types=[ArrayType(shape, dtype), scratch_type],
-        integers=[*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments],
+        integers=call.late_arguments,
         keep_alive=call,
         final_function=call.sum_function,
     )

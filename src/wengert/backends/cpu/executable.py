@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -46,7 +46,7 @@ from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
 from wengert.core.sizes.numbers import Size, derive, estimate
 from wengert.core.sizes.polynomials import FactorValues
-from wengert.core.sizes.substitution import evaluate_sizes
+from wengert.core.sizes.substitution import evaluate_sizes, size_evaluator
 from wengert.core.values import ArrayType, Value
 
 # Work is measured in elements here.
@@ -60,6 +60,14 @@ _MIN_SORT_TASK_ELEMENTS = 2048
 class _LoadedKernel:
     library: Library  # Keeps the code at `address` loaded.
     address: int
+
+
+class _ProductCommands(NamedTuple):
+    """The commands at `indices` compute equal matrix products. If there is a `sum_function`, it follows each."""
+
+    product_for: Callable[[FactorValues], gemm.Product]
+    sum_function: int | None
+    indices: list[int]
 
 
 # Equal kernels are compiled once, and their code stays loaded as long as a program uses it.
@@ -148,11 +156,12 @@ class CPUProgram:
         allocated_types = [atom.type for atom in program.outputs]
         if workspace_bytes:
             allocated_types.append(ArrayType((workspace_bytes,), uint8))
-        self._allocated_types = list(dict.fromkeys(allocated_types))
-        self._allocated_type_numbers = list(map(self._allocated_types.index, allocated_types))
+        type_numbers = {type: n for n, type in enumerate(dict.fromkeys(allocated_types))}
+        self._distinct_types_for = size_evaluator(tuple(type_numbers))
+        self._allocated_type_numbers = [type_numbers[type] for type in allocated_types]
 
         # These commands are completed once the sizes are known. Each is listed by its index.
-        self._products: dict[gemm.Product, list[int]] = {}
+        self._products: dict[gemm.Product, _ProductCommands] = {}
         self._host_calls: dict[int, HostCall] = {}
         self._steps: list[Step | None] = []  # The step that each command belongs to.
 
@@ -179,18 +188,18 @@ class CPUProgram:
 
     def __call__(self, sizes: FactorValues) -> CPUExecutable:
         """Return the executable for these values of the program's symbols."""
-        factories = [array_factory(type) for type in evaluate_sizes(self._allocated_types, sizes)]
+        factories = list(map(array_factory, self._distinct_types_for(sizes)))
         if type(self._temporary_bytes) is Size:
             check_workspace(self.plan, self._offsets, self._temporary_bytes, sizes)
         words = self._table.encode(sizes)
         keep_alive: list[object] = []
         uses_threads = self._may_use_threads
-        for product, indices in self._products.items():
-            call = gemm.plan_call(evaluate_sizes(product, sizes), self._target, threads.active_count())
-            integers = [*[offsets.ctypes.data for offsets in call.offset_tables], *call.integer_arguments]
+        for product_for, sum_function, indices in self._products.values():
+            call = gemm.plan_call(product_for(sizes), self._target, threads.active_count())
+            integers = call.late_arguments
             for index in indices:
                 self._table.complete(words, index, call.function, call.tasks, integers)
-                if sum_function := gemm.sum_function_for(product, self._target):
+                if sum_function is not None:
                     self._table.complete(words, index + 1, sum_function, 1, integers)
             keep_alive.append(call)
             uses_threads |= call.tasks > 1
@@ -257,12 +266,15 @@ class CPUProgram:
     def _append_product(self, commands: list[Command], step: MatmulStep) -> None:
         """Append the command that multiplies and, if the product may be deep, the command that adds up its chunks."""
         product = gemm.Product.of(step)
-        gemm.load_kernels(product, self._target)
-        self._products.setdefault(product, []).append(len(commands))
+        if product not in self._products:
+            gemm.load_kernels(product, self._target)
+            sum_function = gemm.sum_function_for(product, self._target)
+            self._products[product] = _ProductCommands(size_evaluator(product), sum_function, [])
+        self._products[product].indices.append(len(commands))
         pointers = [*self._arguments([step.a, step.b, step.out]), self._gemm_scratch]
         command = Command(0, 1, pointers + [immediate(0)] * gemm.LATE_ARGUMENT_COUNT)
         self._append(commands, command, step)
-        if gemm.sum_function_for(product, self._target):
+        if self._products[product].sum_function is not None:
             self._append(commands, command, step)
 
     def _append_profiler_event(self, commands: list[Command], next_step: Step | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ _MIN_TASK_MULTIPLICATIONS = 1 << 18
 _TILES_PER_THREAD = 8  # With several tiles for each thread, a slow thread delays the other threads less.
 _MIN_CHUNK_DEPTH = 2048
 _MAX_CHUNKS = 16  # For the whole batch.
+_NO_OFFSET = np.zeros(1, int64)
 
 
 class GemmCall(NamedTuple):
@@ -39,15 +41,16 @@ class GemmCall(NamedTuple):
     Attributes:
         function: The kernel that multiplies, which runs `tasks` times.
         sum_function: If the product is cut into chunks, the kernel that then runs once, with the same arguments.
-        offset_tables: Three arrays of byte offsets: of A and B for each product in the batch, of the rows of A, and of
-            the runs of A.
+        offset_tables: Three tables of byte offsets, one after the other: of A and B for each product in the batch, of
+            the rows of A, and of the runs of A.
+        late_arguments: The addresses of the three tables, and then the `GemmArguments`.
     """
 
     function: int
     tasks: int
     sum_function: int | None
-    offset_tables: Sequence[np.ndarray]
-    integer_arguments: GemmArguments
+    offset_tables: np.ndarray
+    late_arguments: Sequence[int]
 
 
 class Product(NamedTuple):
@@ -100,7 +103,7 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     if not k or not result_bytes:
         zeros = GemmArguments._make([0] * len(GemmArguments._fields))
         arguments = zeros._replace(result_bytes=result_bytes, accumulates=accumulates)
-        return GemmCall(_load_clearing_kernel()["clear"], 1, None, [_offsets([])] * 3, arguments)
+        return GemmCall(_load_clearing_kernel()["clear"], 1, None, _NO_OFFSET, (0, 0, 0, *arguments))
     *outer_depth_axes, (inner_size, a_column_stride) = depth_axes
 
     # Cut the contraction into chunks, and those into slabs of nearly equal depth. Each consists of whole runs. A run is
@@ -119,16 +122,16 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     # A row stride of 0 tells the kernel to use the table of row offsets, so broadcast rows need that table too.
     has_single_nonzero_stride = len(row_axes) == 1 and row_axes[0][1] != 0
     if has_single_nonzero_stride:
-        a_row_stride, row_offsets = row_axes[0][1], run_offsets[:1]  # The kernel does not read this table.
+        a_row_stride, row_offsets = row_axes[0][1], _NO_OFFSET  # The kernel does not read this table.
     else:
         a_row_stride, row_offsets = 0, _offsets(row_axes)
     a_offsets, b_offsets = (_offsets(list(zip(batch_shape, x, strict=False))) for x in (a_strides, b_strides))
-    batch_offsets = np.stack([a_offsets, b_offsets], axis=1)
+    batch_offsets = np.array([a_offsets, b_offsets]).T.ravel()
 
     vector_width = target.vector_bytes // dtype.itemsize
     # A narrow result gets a narrow panel, whose width in vectors is rounded up to a power of two.
     panel_vectors = min(_max_panel_vectors(target), 1 << (math.ceil(n / vector_width) - 1).bit_length())
-    matrix_count = len(batch_offsets) * chunk_count
+    matrix_count = len(a_offsets) * chunk_count
     tiling = _choose_tiling(matrix_count, (m, n, chunk_depth), panel_vectors * vector_width, dtype, threads)
     integer_arguments = GemmArguments(
         m=m,
@@ -149,11 +152,12 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
         tiles_per_task=tiling.tiles_per_task,
         accumulates=accumulates,
     )
-    offset_tables = [offsets * dtype.itemsize for offsets in (batch_offsets, row_offsets, run_offsets)]
+    offset_tables = np.concatenate([batch_offsets, row_offsets, run_offsets]) * dtype.itemsize
+    addresses = itertools.accumulate([batch_offsets.nbytes, row_offsets.nbytes], initial=offset_tables.ctypes.data)
     tasks = math.ceil(tiling.tile_count / tiling.tiles_per_task)
     sum_function = sum_function_for(product, target) if chunk_count > 1 else None
     function = _load_kernel(dtype, panel_vectors, target)["gemm"]
-    return GemmCall(function, tasks, sum_function, offset_tables, integer_arguments)
+    return GemmCall(function, tasks, sum_function, offset_tables, (*addresses, *integer_arguments))
 
 
 def _count_chunks(product: Product) -> int:
@@ -174,9 +178,10 @@ def _balanced_part_size(total: int, max_size: int) -> int:
 
 def _offsets(axes: Sequence[tuple[int, int]]) -> np.ndarray:
     """Return the offset of every element of `axes`, in row-major order."""
-    offsets = np.zeros(1, int64)
+    offsets = _NO_OFFSET
     for size, stride in axes:
-        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+        if size != 1:
+            offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
     return offsets
 
 

@@ -205,6 +205,10 @@ def floor_divide(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
     """Return `dividend // divisor`, with as much as possible moved out of the division. The divisor is not 0."""
     number = as_constant(divisor)
     if number is None:
+        for factor in map(of_factor, divisor[0][0]):  # A common factor cancels.
+            reduced_dividend, reduced_divisor = divide_exactly(dividend, factor), divide_exactly(divisor, factor)
+            if reduced_dividend is not None and reduced_divisor is not None:
+                return floor_divide(reduced_dividend, reduced_divisor)
         quotient = divide_exactly(dividend, divisor)
         return formula(operator.floordiv, (dividend, divisor)) if quotient is None else quotient
     if number < 0:
@@ -335,7 +339,8 @@ def format_polynomial(polynomial: Polynomial) -> str:
         if abs(coefficient) != 1 or not factors:
             factors.insert(0, str(abs(coefficient)))
         terms.append(f"{'-' if coefficient < 0 else '+'} {'*'.join(factors)}")
-    return " ".join(terms).removeprefix("+ ") or "0"
+    text = " ".join(terms) or "+ 0"
+    return text[2:] if text[0] == "+" else f"-{text[2:]}"
 
 
 def _format_factor(factor: Factor) -> str:
@@ -343,5 +348,6 @@ def _format_factor(factor: Factor) -> str:
         return repr(factor)
     args = [format_polynomial(x) if isinstance(x, tuple) else repr(x) for x in factor.args]
     if factor.function is operator.floordiv:
-        return "(" + "//".join(f"({x})" if " " in x else x for x in args) + ")"
-    return f"{factor.function.__name__.lstrip('_')}({', '.join(args)})"
+        return "(" + "//".join(x if x.isalnum() else f"({x})" for x in args) + ")"
+    # The compiler's own formulas, such as the number of chunks of a reduction, have many long arguments.
+    return f"{factor.function.__name__.lstrip('_')}({', '.join(args) if len(args) <= 2 else '...'})"

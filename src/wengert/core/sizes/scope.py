@@ -48,8 +48,10 @@ class SizeGuard(NamedTuple):
         if self.kind in ("value", "type"):
             text = polynomials.format_polynomial(self.polynomial)
             return f"{text} == {self.expected}" if self.kind == "value" else f"{text} is a real number"
-        left = tuple(term for term in self.polynomial if term[1] > 0)
-        right = polynomials.subtract(left, self.polynomial)
+        common_factor = math.gcd(*[coefficient for _, coefficient in self.polynomial])
+        reduced = tuple((monomial, coefficient // common_factor) for monomial, coefficient in self.polynomial)
+        left = tuple(term for term in reduced if term[1] > 0)
+        right = polynomials.subtract(left, reduced)
         symbols = ("!=", "==") if self.kind == "is zero" else ("<", ">=")
         relation = symbols[bool(self.expected)]
         return f"{polynomials.format_polynomial(left)} {relation} {polynomials.format_polynomial(right)}"

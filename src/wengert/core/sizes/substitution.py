@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar, cast
 
 from wengert.core.sizes.numbers import Symbolic, from_symbol, substitute
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import FactorValues, Symbol, as_factor
 from wengert.core.sizes.ranges import SymbolicRange, positions
 
 T = TypeVar("T")
@@ -77,3 +78,26 @@ def evaluate_sizes(x: T, values: FactorValues) -> T:
         return cast("T", values.evaluate(number.polynomial)) if isinstance(number, Symbolic) else number
 
     return map_sizes(x, cast("SizeMap", evaluate))
+
+
+def size_evaluator(x: T) -> Callable[[FactorValues], T]:
+    """Prepare `evaluate_sizes` for nested tuples that are evaluated often. The result skips the parts without sizes."""
+    return cast("Callable[[FactorValues], T]", _size_evaluator(x) or (lambda _: x))
+
+
+def _size_evaluator(x: object) -> Callable[[FactorValues], object] | None:
+    if isinstance(x, Symbolic):
+        polynomial = x.polynomial
+        factor = as_factor(polynomial)
+        return (lambda values: values.evaluate(polynomial)) if factor is None else operator.itemgetter(factor)
+    if not isinstance(x, tuple):
+        return None
+    evaluators = [(n, evaluator) for n, evaluator in enumerate(map(_size_evaluator, x)) if evaluator is not None]
+
+    def evaluate(values: FactorValues) -> object:
+        items = list(x)
+        for position, evaluator in evaluators:
+            items[position] = evaluator(values)
+        return tuple.__new__(type(x), items)
+
+    return evaluate if evaluators else None

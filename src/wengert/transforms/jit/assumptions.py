@@ -15,8 +15,10 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 
+from wengert.core.sizes.numbers import Symbolic, resolve
+from wengert.core.sizes.substitution import map_sizes
 from wengert.core.values import Value
 from wengert.tensors.cell import FrameTag, tag_of
 from wengert.tensors.tensor import Tensor
@@ -67,6 +69,7 @@ class Assumptions:
         self._draw_detector = outside_reads.DrawDetector(self.bindings)
         self._call_log: outside_reads.CallLog | None = None
         self._length_hints = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
+        self._has_append_only_lists = False
         self._set_guards([], [])
 
     def add_root(self, name: str, function: object) -> None:
@@ -114,6 +117,7 @@ class Assumptions:
         if self.callbacks:
             bindings, array_guards, iterators = self._drop_callback_state(bindings, array_guards)
         append_only = {id(x) for x in self.bindings.lists if usage.is_append_only(self.bindings, x)}
+        self._has_append_only_lists = bool(append_only)
         file_bindings = [
             Binding(path, None, path, partial(outside_reads.file_version, path), version)
             for path, version in (self._call_log.files.items() if self._call_log else ())
@@ -122,6 +126,19 @@ class Assumptions:
         reason = self._find_uncacheable_reason(iterators)
         self.arrays.finish(is_cached=reason is None)
         return reason
+
+    def replace_stored_sizes(self, is_cached: bool) -> None:
+        """After a trace with symbols, replace each symbolic size that the function has stored by a real number.
+
+        A cached trace has at most appended to lists, and its callbacks still need the sizes that they close over.
+        """
+        if is_cached and not self._has_append_only_lists:
+            return
+        for binding in reversed(Bindings(self.roots).bound):  # The items of a container come before the container.
+            if isinstance(binding.value, Symbolic | tuple) and not (is_cached and isinstance(binding.owner, CellType)):
+                value = map_sizes(binding.value, resolve)
+                if value is not binding.value:
+                    binding._replace(value=value).restore()
 
     def _drop_callback_state(
         self, bindings: list[Binding], array_guards: list[ArrayGuard]

@@ -19,14 +19,14 @@ from wengert.core.dtypes import float32
 from wengert.core.shapes import Shape
 from wengert.core.sizes.polynomials import split_constant
 from wengert.core.sizes.scope import SizeGuard
-from wengert.core.values import Value, type_of
+from wengert.core.values import Value, format_type
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.staged_call import DynamicProgram
 from wengert.tensors.frames import Mode, thread_state
 from wengert.tensors.operands import default_float
 from wengert.transforms.jit.arguments import CallArguments
 from wengert.transforms.jit.entry import CacheEntry
-from wengert.utils.source_info import filter_traceback
+from wengert.utils.packages import is_library, module_of
 
 MAX_TRACES = 64  # `jit` warns about a function that is traced more often, and `explain` lists this many traces.
 _CAPTURED_TENSOR_CHANGED = "a captured tensor changed its shape, dtype or autograd state"
@@ -74,10 +74,10 @@ class TraceLog:
 def describe_signature(arguments: CallArguments, values: Sequence[Value], dynamic: DynamicProgram | None) -> str:
     """Describe the types of the traced arguments, the static values, and any settings that are not the default."""
     frame, defaults = thread_state.frame, Mode()._asdict() | {"default_float": float32}
-    types = map(type_of, values) if dynamic is None else [var.type for var in dynamic.program.inputs]
+    shapes = [x.shape for x in values] if dynamic is None else dynamic.pattern
     parts = [
-        f"{type} with history" if frame.recorder.node_of(x) else str(type)
-        for x, type in zip(values, types, strict=False)
+        format_type(shape, x.dtype) + (" with history" if frame.recorder.node_of(x) else "")
+        for x, shape in zip(values, shapes, strict=True)
     ]
     parts += [f"{name} = {reprlib.repr(x)}" for name, x in arguments.untraced().items()]
     settings = frame.mode._asdict() | {"default_float": default_float()}
@@ -87,17 +87,16 @@ def describe_signature(arguments: CallArguments, values: Sequence[Value], dynami
 
 def describe_error(error: Exception) -> str:
     """Name an error of a trace, and the innermost line of the user's code that it came through."""
-    filter_traceback(error)
-    lines = traceback.extract_tb(error.__traceback__)
-    where = f"{os.path.basename(lines[-1].filename)}:{lines[-1].lineno}" if lines else "it"
-    return f"{where} raises {type(error).__name__}: {error}"
+    lines = [
+        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(module_of(frame))
+    ]
+    return f"{lines[-1] if lines else 'it'} raises {type(error).__name__}: {error}"
 
 
 def _describe_size_guard(guard: SizeGuard) -> str:
-    location = guard.location
-    function = f" in {location.public_function}" if not location.public_function.startswith("_") else ""
-    line = f", from {location.file_and_line}{function if location.public_function else ''}" if location.file else ""
-    return guard.describe() + line
+    return f"{guard.describe()}, from {guard.location.file_and_line}" if guard.location.file else guard.describe()
 
 
 def describe_new_shapes(entry: CacheEntry, shapes: Sequence[Shape]) -> str:

@@ -200,6 +200,8 @@ def trace_function(
         call = Call(program, updates=updates, label=jit.label if jit else caller)
         dynamic = DynamicProgram(call, sizes.scope, sizes.pattern) if sizes and has_symbols else None
     stager.release()
+    if has_symbols:
+        assumptions.replace_stored_sizes(is_cached=uncacheable_reason is None)
 
     bound_call = call if dynamic is None else dynamic.bind([cell.shape for cell in cells.values()])
     assert bound_call is not None
