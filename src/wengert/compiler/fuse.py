@@ -180,15 +180,17 @@ def _group_into_kernels(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
 
 
 def _make_private_buffers_local(kernel: Kernel, user_counts: Counter[Buffer]) -> None:
-    """Keep only one row of each buffer that no other step uses, for as many buffers as fit in cache."""
+    """Keep only one row of each buffer that no other step uses: on the stack if the row fits, or else in the buffer."""
     rows = kernel.nests[0].shape[0]
     for buffer in [access.buffer for access in kernel.writes() if user_counts[access.buffer] == 1]:
         row_size = exact_quotient(buffer.size, rows)
-        if row_size is None or is_symbolic([row_size]):  # The row must fit in a stack buffer of a fixed size.
+        if row_size is None:
             continue
-        row_sizes = kernel.locals | {buffer: row_size}
-        if sum(size * local.dtype.itemsize for local, size in row_sizes.items()) <= _MAX_ROW_BYTES:
+        row_bytes = sum(size * local.dtype.itemsize for local, size in (kernel.locals | {buffer: row_size}).items())
+        if not is_symbolic([row_size]) and row_bytes <= _MAX_ROW_BYTES:
             kernel.locals[buffer] = row_size
+        else:
+            kernel.scratch.add(buffer)
 
 
 def _align_with_rows(nest: LoopNest, kernel: Kernel) -> LoopNest | None:

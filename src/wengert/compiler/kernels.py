@@ -275,10 +275,13 @@ class Kernel:
     Attributes:
         locals: The buffers that only this kernel uses, of which it keeps only the current row. Each maps to the
             number of elements in a row.
+        scratch: The other buffers that only this kernel uses, whose rows are too long for the stack or have a symbolic
+            length. A backend may use any of their rows for the current row.
     """
 
     nests: list[LoopNest]
     locals: dict[Buffer, int] = field(default_factory=dict)
+    scratch: set[Buffer] = field(default_factory=set)
 
     def reads(self) -> list[Access]:
         return [access for nest in self.nests for access in nest.reads() if access.buffer not in self.locals]

@@ -47,7 +47,8 @@ def cache_key(kernel: Kernel) -> Hashable:
 
     def access_key(access: Access) -> Hashable:
         local_key = (local_keys.get(access.buffer), size_keys.get(access.offset, access.offset))
-        return argument_numbers.get((access.buffer, access.offset), local_key), sizes_key(access.strides)
+        pointer_key = argument_numbers.get((access.buffer, access.offset), local_key)
+        return pointer_key, sizes_key(access.strides), access.buffer in kernel.scratch
 
     key: list[Hashable] = []
     for nest in kernel.nests:
@@ -186,23 +187,26 @@ def _emit_kernel(
 ) -> None:
     """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack.
 
+    Of a scratch buffer, a task uses its own first row again and again, so that this row stays in the cache.
     Without `bounds`, which limit the loops to one task's share, the whole kernel is emitted.
     """
     local_addresses = {
         buffer: f.alloca(f"[{size * buffer.dtype.itemsize} x i8]") for buffer, size in kernel.locals.items()
     }
 
+    first = kernel.nests[0]
+
     def base_address(access: Access) -> Register:
         if access.buffer in local_addresses:
-            return (
-                local_addresses[access.buffer] + sizes.get(access.offset, access.offset) * access.buffer.dtype.itemsize
-            )
+            return _element_address(local_addresses[access.buffer], access, sizes)
+        if access.buffer in kernel.scratch:
+            return nonlocal_address(access) + scratch_offsets[access.buffer]
         return nonlocal_address(access)
 
-    def drop_row_stride_if_local(access: Access) -> Access:
-        return access.with_strides((0, *access.strides[1:])) if access.buffer in local_addresses else access
+    def drop_row_stride_if_private(access: Access) -> Access:
+        is_private = access.buffer in kernel.locals or access.buffer in kernel.scratch
+        return access.with_strides((0, *access.strides[1:])) if is_private else access
 
-    first = kernel.nests[0]
     if len(kernel.nests) == 1:
         vector_width = schedule.vector_width(first, target)
         LoopNestEmitter(f, first, vector_width, base_address, bounds=bounds, streamed=streamed, sizes=sizes).emit()
@@ -210,11 +214,16 @@ def _emit_kernel(
     # The nest that computes most also prefetches, so that the other nests do not wait for memory.
     costliest_nest, row_prefetches = schedule.prefetches(kernel, streamed)
     first_row, end_row = bounds[0] if bounds and 0 in bounds else (0, sizes.get(first.shape[0], first.shape[0]))
+    scratch_offsets = {
+        buffer: f.value(first_row) * sizes.get(strides[0], strides[0]) * buffer.dtype.itemsize
+        for buffer, _, strides in kernel.writes()
+        if buffer in kernel.scratch
+    }
     with f.loop(first_row, end_row) as row:
         for nest in kernel.nests:
             vector_width = schedule.vector_width(nest, target) if len(nest.shape) > 1 else 1
             prefetches = row_prefetches if nest is costliest_nest else ()
-            row_nest = nest.reindexed(nest.shape, nest.reduced, drop_row_stride_if_local)
+            row_nest = nest.reindexed(nest.shape, nest.reduced, drop_row_stride_if_private)
             LoopNestEmitter(
                 f,
                 row_nest,

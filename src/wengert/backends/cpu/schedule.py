@@ -170,6 +170,7 @@ def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, li
         return costliest_nest, []
     distances = {access: access.strides[0] for access in kernel.reads()}
     distances |= {access: 0 for access in kernel.writes() if access not in streamed}
+    distances = {access: distance for access, distance in distances.items() if access.buffer not in kernel.scratch}
     dense_strides = (costliest_nest.shape[1], 1)
     dense_prefetches = [(access, distance) for access, distance in distances.items() if access.strides == dense_strides]
     return costliest_nest, dense_prefetches
