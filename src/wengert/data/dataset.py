@@ -321,7 +321,7 @@ class Dataset(Guarded, Restorable):
         Args:
             batch_size: The number of elements in a batch.
             padding_values: The value to pad with: one number, or a tree with the structure of an element.
-            pad_to_multiple: Padded sizes are rounded up to a multiple of this, so that `jit` sees few shapes. It is one
+            pad_to_multiple: Padded sizes are rounded up to a multiple of this, so that a GPU sees few shapes. It is one
                 number, or a tree with the structure of an element, and applies to the axes whose size varies within the
                 batch. If no size of an array varies, the array's first axis is rounded up only if you pass a tree, or
                 if the element has no other array. So a label of fixed size keeps its size.

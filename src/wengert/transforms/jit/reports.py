@@ -37,7 +37,7 @@ _READS_NUMBER = (
 )
 _INDEXES = (
     "slices by a changing number, or selects with a changing mask",
-    "use wg.dynamic_slice or wg.dynamic_update_slice for a slice of fixed size, and wg.where in place of a mask",
+    "leave out `dynamic=False`, or use wg.dynamic_slice for a slice of fixed size and wg.where in place of a mask",
 )
 # The cause and the remedy for a guard that keeps failing, by the method of the tensor that the user's line calls.
 _GUARD_CAUSES = {
@@ -134,7 +134,7 @@ def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...], 
     function = location.public_function
     cause, remedy = _GUARD_CAUSES.get(function) or (
         f"calls {function}, whose result has a size that depends on a changing value",
-        "keep that size fixed, for example by padding",
+        "leave out `dynamic=False`, or keep that size fixed",
     )
     return f"{location.file_and_line or 'its code'} {cause}; {remedy}"
 
