@@ -34,6 +34,8 @@ def as_int(number: object, caller: str, argument: str) -> int:
 
 def as_unbounded_int(number: object, caller: str, argument: str) -> int:
     """Return `number` as an int of any size. Bools, floats and arrays with axes are rejected."""
+    if type(number) is int:  # The check against a protocol below takes many microseconds.
+        return number
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{caller}: {argument} must be an integer, not {type(number).__name__} {number!r}")
     if shape := getattr(number, "shape", ()):
