@@ -5,17 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from wengert import tree
 from wengert.arrays.creation import zeros
 from wengert.arrays.elementwise import sqrt, where
 from wengert.arrays.shaping import stack
-from wengert.core.dtypes import accumulation_dtype, float32, float64, is_inexact, real_of
+from wengert.core.devices import CPU
+from wengert.core.dtypes import DType, accumulation_dtype, float32, float64, is_inexact, real_of
 from wengert.linalg.norms import vector_norm
+from wengert.ops.shaping import reshape
 from wengert.optim.parameters import find_parameters, named_leaves
-from wengert.tensors.operands import ArrayLike
+from wengert.tensors.frames import thread_state
+from wengert.tensors.operands import ArrayLike, to_value
+from wengert.tensors.placement import common_device
 from wengert.tensors.scalar_arguments import check_positive
-from wengert.tensors.tensor import Tensor, as_tensor
+from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.jit.compiled import library_jit
+from wengert.transforms.jit.direct import DirectJit
 
 T = TypeVar("T")
 
@@ -26,16 +33,41 @@ def _norm(g: Tensor) -> Tensor:
     return vector_norm(g) if g.dtype == wide_dtype else sqrt((abs(g.astype(wide_dtype)) ** 2).sum())
 
 
+def _scale_for(norms: Tensor, max_norm: ArrayLike) -> tuple[Tensor, Tensor]:
+    """Return the factor for the gradients that have these `norms`, and their global norm."""
+    norm = vector_norm(norms)
+    return where(norm <= max_norm, 1, max_norm / norm), norm
+
+
+def _scaled(g: Tensor, scale: Tensor) -> Tensor:
+    return (g * scale).astype(g.dtype)
+
+
+def _clip_together(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor], Tensor]:
+    zero = zeros((), dtype=float64)  # so that the stack is float64, and is never empty
+    scale, norm = _scale_for(stack([zero, *[_norm(g) for g in gradients if is_inexact(g.dtype)]]), max_norm)
+    return [_scaled(g, scale) for g in gradients], norm.astype(_norm_dtype(gradients))
+
+
+def _norm_dtype(gradients: Sequence[Tensor]) -> DType:
+    return float64 if any(real_of(g.dtype) == float64 for g in gradients) else float32
+
+
+_jitted_clip_together = library_jit(_clip_together, "clip")
+_flat_norm, _flat_scale_for, _flat_scaled = (DirectJit(f, "clip") for f in (_norm, _scale_for, _scaled))
+
+
 def _clip(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor], Tensor]:
     """Return the scaled gradients, and their global norm before the scaling."""
-    zero = zeros((), dtype=float64)  # so that the stack is float64, and is never empty
-    norm = vector_norm(stack([zero, *[_norm(g) for g in gradients if is_inexact(g.dtype)]]))
-    scale = where(norm <= max_norm, 1, max_norm / norm)
-    has_float64 = any(real_of(g.dtype) == float64 for g in gradients)
-    return [(g * scale).astype(g.dtype) for g in gradients], norm if has_float64 else norm.astype(float32)
-
-
-_compiled_clip = library_jit(_clip, "clip")  # like `jit`, but it never warns the user about retracing
+    if thread_state.frame.mode.inlining or common_device("clip", gradients) not in (None, CPU):
+        return _jitted_clip_together(gradients, max_norm)
+    # Eager code on the CPU takes the same steps for one flattened gradient at a time, so a new shape compiles nothing.
+    vectors = [reshape(to_value(g, "clip"), (g.size,)) for g in gradients]
+    norms = [wrap(*_flat_norm((), v)) for v in vectors if is_inexact(v.dtype)]
+    stacked = stack([wrap(np.zeros((), float64)), *norms])
+    scale, norm = _flat_scale_for((), to_value(stacked, "clip"), to_value(max_norm, "clip", float64))
+    scaled = [wrap(reshape(_flat_scaled((), v, scale)[0], g.shape)) for g, v in zip(gradients, vectors, strict=True)]
+    return scaled, wrap(norm).astype(_norm_dtype(gradients))
 
 
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
@@ -54,7 +86,7 @@ def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:
     caller = "clip_by_global_norm"
     leaves, structure = tree.flatten(gradients)
     tensors = [as_tensor(leaf, caller) for leaf in leaves]
-    scaled, norm = _compiled_clip(tensors, check_positive(max_norm, caller, "max_norm"))
+    scaled, norm = _clip(tensors, check_positive(max_norm, caller, "max_norm"))
     return tree.unflatten(structure, scaled), norm
 
 
@@ -76,7 +108,7 @@ def clip_grad_norm_(parameters: object, max_norm: float) -> Tensor:
     caller = "clip_grad_norm_"
     tensors = [parameter.tensor for parameter in find_parameters(named_leaves(parameters), caller)]
     pairs = [(x, g) for x in tensors if (g := x.grad) is not None]
-    scaled, norm = _compiled_clip([g.detach() for _, g in pairs], check_positive(max_norm, caller, "max_norm"))
+    scaled, norm = _clip([g.detach() for _, g in pairs], check_positive(max_norm, caller, "max_norm"))
     for (x, _), g in zip(pairs, scaled, strict=True):
         x.grad = g
     return norm

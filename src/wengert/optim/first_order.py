@@ -1,84 +1,30 @@
 """The base class of the optimizers that update each element from its own gradient, such as SGD and Adam.
 
-A subclass supplies an update rule for one real array. This file does the rest: averaging over ranks, clipping, half
-precision and complex parameters. A whole group is updated in one compiled call, which reuses the old buffers if it can.
+A subclass supplies an update rule for one real array. This file adds averaging over ranks, clipping and the slots, and
+`updates.py` applies the rule.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from wengert.arrays.elementwise import clip, where
-from wengert.arrays.shaping import stack
-from wengert.core.devices import CPU
-from wengert.core.dtypes import compute_dtype, float32, int64, is_half, real_of
+from wengert.arrays.elementwise import clip
+from wengert.core.dtypes import compute_dtype, int64, is_half, real_of
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.core.world import job
-from wengert.ops.pointwise import make_complex
 from wengert.optim.clipping import clip_by_global_norm
 from wengert.optim.groups import LearningRate, ParamGroup
-from wengert.optim.optimizer import Optimizer, ParameterUpdate, holds_numpy_value
+from wengert.optim.optimizer import Optimizer, ParameterUpdate
 from wengert.optim.options import Option
 from wengert.optim.replica_check import averaging_log
-from wengert.optim.slots import MASTER, Slots, SlotSpec
-from wengert.tensors.frames import thread_state
-from wengert.tensors.operands import to_value
+from wengert.optim.slots import MASTER, STEP, SlotSpec
+from wengert.optim.updates import GroupUpdate, RuleOperands, UpdateRule, apply_rule
 from wengert.tensors.scalar_arguments import check_positive
-from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.jit.compiled import library_jit
-
-# `rule(x, g, slots, lr=..., **options)` returns the new value of the parameter `x`, given its gradient `g`, and assigns
-# to the slots. `x` and `g` are real, and at least float32.
-UpdateRule = Callable[..., Tensor]
-_RuleOperands = tuple[Tensor, Tensor, Slots]  # a parameter, its gradient and its slots
+from wengert.tensors.tensor import Tensor
 
 _STEP_COUNT_TYPE = ArrayType((), int64)
-# A very small update is over sooner op by op than through a compiled call. Its cost is estimated as 1 for each
-# parameter, 3 for each slot, and 1 for each `_ELEMENTS_PER_COST` elements.
-_MAX_EAGER_COST = 6
-_ELEMENTS_PER_COST = 4096
-
-
-def _update_group(
-    rule: UpdateRule, options: Mapping[str, Tree], operands: Sequence[_RuleOperands], steps: Tensor | None
-) -> None:
-    """Apply `rule` to each parameter of one group in place, and increment `steps` if it is given."""
-    for x, gradient, slots in operands:
-        old, g = x.detach(), gradient.detach()
-        dtype = compute_dtype(x.dtype)
-        if g.dtype != dtype:
-            g = g.astype(dtype)
-        if MASTER in slots:
-            # Where the master copy does not round to the parameter, the user has assigned to the parameter, which wins.
-            old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
-        if dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
-            parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, **options)
-            new = wrap(make_complex(*[to_value(part, "step") for part in parts]))
-        else:
-            new = rule(old, g, slots, **options)
-        if MASTER in slots:
-            slots[MASTER].assign(new)
-        x.assign(new)
-    if steps is not None:  # this is `steps += 1` without the overhead of a tensor op
-        thread_state.frame.put(steps, thread_state.frame.read(steps) + 1, tracked=False)
-
-
-_compiled_update_group = library_jit(_update_group, "step", 0)  # argument 0, the rule, is static
-
-
-def _is_faster_eagerly(operands: Sequence[_RuleOperands]) -> bool:
-    """Return whether this is a very small update on the CPU, outside all transforms."""
-    frame = thread_state.frame
-    if frame.parent is not None or frame.mode.device not in (None, CPU):
-        return False
-    cost = 0
-    for x, gradient, slots in operands:
-        cost += 1 + 3 * len(slots) + x.size // _ELEMENTS_PER_COST
-        if cost > _MAX_EAGER_COST or not (holds_numpy_value(x) and holds_numpy_value(gradient)):
-            return False
-    return True
 
 
 class FirstOrderOptimizer(Optimizer):
@@ -114,28 +60,22 @@ class FirstOrderOptimizer(Optimizer):
         shape = (2, *x.shape) if dtype.kind == "c" else x.shape  # the real and imaginary parts are stacked
         slot_type = ArrayType(shape, real_of(compute_dtype(dtype)))
         return {
-            name: (_STEP_COUNT_TYPE if name == "step" else slot_type, value) for name, value in initial_values.items()
+            name: (_STEP_COUNT_TYPE if name == STEP else slot_type, value) for name, value in initial_values.items()
         }
 
     def _apply_updates(self, updates: list[ParameterUpdate]) -> None:
         if self._average_over_ranks is not None or self.clip_value is not None or self.clip_norm is not None:
             updates = self._average_and_clip(updates)
         # All slots and learning rates are computed first, so that an error in one of them changes no parameter.
-        operands_by_group_id: dict[int, list[_RuleOperands]] = {}
+        operands_by_group_id: dict[int, list[RuleOperands]] = {}
         for group, parameter, g in updates:
             slots = self._slots_of(group, parameter)
             operands_by_group_id.setdefault(id(group), []).append((parameter.tensor, g, slots))
-        learning_rates = [group.current_lr() for group in self.param_groups]
-        for group, lr in zip(self.param_groups, learning_rates, strict=True):
-            operands = operands_by_group_id.get(id(group), [])
-            options = group.rule_arguments()
-            steps = self._steps if group is self.param_groups[-1] else None  # the last group counts the step
-            if _is_faster_eagerly(operands):
-                options["lr"] = lr.item()
-                _update_group(self._rule, options, operands, steps)
-            else:
-                options["lr"] = lr
-                _compiled_update_group(self._rule, options, operands, steps)
+        groups = [
+            GroupUpdate(group.current_lr(), group.rule_arguments(), operands_by_group_id.get(id(group), []))
+            for group in self.param_groups
+        ]
+        apply_rule(self._rule, groups, self._steps)
         if job.world.size > 1:
             updated = {f"parameter {self._qualified_name(group, p)}": p.tensor for group, p, _ in updates}
             averaging_log.check_step(self._caller, updated)

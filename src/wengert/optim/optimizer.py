@@ -23,6 +23,7 @@ from wengert.optim.options import Option, OptionSchema
 from wengert.optim.pairing import GradientPair, pair_gradients
 from wengert.optim.parameters import NamedParameter, as_tree, find_parameters, named_leaves, parameter_id
 from wengert.optim.slots import MASTER, Slots, SlotSpec, SlotTable
+from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.functionalization import Commit, in_frame_of
 from wengert.tensors.operands import to_value
@@ -260,7 +261,7 @@ class Optimizer(Guarded, Restorable):
                     name: full(shape, initial_value, dtype=dtype, device=_slot_device(dtype, x))
                     for name, ((shape, dtype), initial_value) in specs.items()
                 }
-                slots = {name: slot.assign(slots.get(name, slot)) for name, slot in fresh.items()}
+                slots = {name: slot.assign(slots[name]) if name in slots else slot for name, slot in fresh.items()}
                 self._slots[x] = slots
         return slots
 
@@ -375,7 +376,7 @@ def _as_updates(
     return list(updates.values())
 
 
-def holds_numpy_value(x: Tensor) -> bool:
+def holds_numpy_value(x: Cell) -> bool:
     """Return whether `x` holds an untraced NumPy value. Unlike `x.device`, this is cheap enough for every step."""
     value = x._value
     return type(value.value if type(value) is GradTracer else value) in NUMPY_TYPES

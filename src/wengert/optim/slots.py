@@ -13,6 +13,7 @@ SlotSpec = tuple[ArrayType, float]  # the shape and dtype of a slot, and the val
 # The slot with the float32 master copy of a half-precision parameter. A saved state may lack it, because the copy can
 # be made again from the parameter.
 MASTER = "master"
+STEP = "step"  # The slot that counts the updates of its parameter. It is an integer scalar.
 
 
 class SlotTable(Guarded):

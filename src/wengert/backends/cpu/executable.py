@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
@@ -355,6 +355,24 @@ class CPUExecutable(Executable):
 
     def checked_call(self) -> CheckedCall:
         return self._run
+
+    def prepare_flat_update(
+        self, arrays: Sequence[Value], replaced: Iterable[int], donated: Collection[int]
+    ) -> tuple[list[Value], Callable[[], object]]:
+        """Prepare a call on the flattened `arrays`, of a program whose outputs replace the inputs at `replaced`.
+
+        Return the outputs, in the shapes of the arrays that they replace, and a native function that fills them. All
+        memory is allocated here, so that several such calls can take effect together or not at all.
+        """
+        outputs: list[Value] = []
+        for position in replaced:
+            x = arrays[position]
+            is_in_place = position in donated and len(outputs) in self.program.in_place and _can_overwrite(x)
+            outputs.append(x if is_in_place else array_factory(ArrayType(x.shape, x.dtype))())
+        workspace = [allocate() for allocate in self._factories[len(outputs) :]]
+        factories = [x.view for x in cast("list[np.ndarray]", outputs + workspace)]
+        inputs = [x.ravel() for x in cast("list[np.ndarray]", arrays)]
+        return outputs, partial(make_runner(self._command_table, factories, self._report_failure), inputs)
 
     def _runner_for(self, inputs: Sequence[Value], donated: Collection[int]) -> CheckedCall:
         """Return the native entry point, set up to write outputs into the `donated` inputs that they replace."""
