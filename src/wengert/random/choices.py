@@ -14,10 +14,12 @@ from wengert.arrays.shaping import expand_dims
 from wengert.arrays.sorting import argsort, searchsorted, top_k
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, compute_dtype, float64, float_info, int64, uint32
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape
-from wengert.ops.gathering import raise_if_any
+from wengert.core.sizes.numbers import derive
+from wengert.ops.gathering import check_bounds
+from wengert.random.compiled_draws import compiled_if_large
 from wengert.random.distributions import dtype_for, minus_uniform, sample_shape, unit_uniform
 from wengert.random.integers import randint
-from wengert.random.keys import as_key, bits, compiled_if_large, split_unchecked
+from wengert.random.keys import as_key, bits, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import place
 from wengert.tensors.promotion import as_inexact
@@ -54,12 +56,13 @@ def _check_indices_fit(count: int, dtype: DType, caller: str) -> None:
         raise ValueError(f"{caller}: the numbers below {count} do not fit {dtype}; pass a wider dtype")
 
 
-def _check_all(condition: Tensor, message: str) -> Tensor:
+def _check_all(condition: Tensor, message: str, *details: int) -> Tensor:
     """Raise `ValueError` unless `condition` is true everywhere, and return 0.
 
     The caller adds the 0 to its result, so that a compiled program runs the check before it uses that result.
+    `message` has the field `{1}` for the first of the `details`, which may be a symbolic size.
     """
-    return wrap(raise_if_any(to_value(~condition.all(), "random"), ValueError, message))
+    return wrap(check_bounds(to_value(~condition.all(), "random"), 0, 0, ValueError, message, *details))
 
 
 @explains_arguments
@@ -112,6 +115,10 @@ def _as_population(x: ArrayLike, axis: int, dtype: DTypeLike | None, caller: str
     return arange(count), 0
 
 
+def _count_rounds(count: int) -> int:
+    return math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))
+
+
 def _shuffled_indices(key: Tensor, count: int) -> Tensor:
     """Return a random permutation of `arange(count)`.
 
@@ -119,8 +126,7 @@ def _shuffled_indices(key: Tensor, count: int) -> Tensor:
     items are unlikely to tie in all of them.
     """
     order = arange(count)
-    rounds = math.ceil(3 * math.log(max(count, 1)) / math.log(2**32 - 1))
-    for _ in range(rounds):
+    for _ in range(derive(_count_rounds, count, low=0)):  # A symbolic `count` gets a guard on the number of rounds.
         key, subkey = split_unchecked(key, (2,))
         order = take(order, argsort(bits(subkey, (count,), uint32)))
     return order
@@ -175,7 +181,7 @@ def choice(
     items, axis = _as_population(a, axis, dtype, "choice")
     count = items.shape[axis]
     draws = math.prod(sizes)
-    if draws > count and not (replace and count):
+    if not (replace and count) and draws > count:
         remedy = "" if replace else ", or replace=True"
         raise ValueError(f"choice: {draws} draws need more than {count} items{remedy}")
     if p is not None and draws:
@@ -195,8 +201,8 @@ def _weighted_indices(key: Tensor, weights: Tensor, count: int, shape: Shape, re
     weights = weights.astype(compute_dtype(weights.dtype))
     min_positive = 1 if replace else math.prod(shape)
     is_valid = ((weights >= 0) & ew.isfinite(weights)).all() & ((weights > 0).sum() >= min_positive)
-    message = f"choice: p must be finite and not negative, and at least {min_positive} of its weights must be positive"
-    zero = _check_all(is_valid, message)
+    message = "choice: p must be finite and not negative, and at least {1} of its weights must be positive"
+    zero = _check_all(is_valid, message, min_positive)
     if not replace:  # the Gumbel top-k trick
         noisy = _gumbel(key, (count,), weights.dtype) + ew.log(weights)
         return top_k(noisy, math.prod(shape)).indices + zero

@@ -17,7 +17,8 @@ from wengert.core.shapes import Ints, Shape, as_shape, broadcast_shapes, broadca
 from wengert.ops.pointwise import make_complex
 from wengert.ops.special.error_function import erf, erfcx, erfinv
 from wengert.ops.threefry import bernoulli_margin, unit_float
-from wengert.random.keys import as_key, bits, cipher_inputs, compiled_if_frequent, compiled_if_large, split_unchecked
+from wengert.random.compiled_draws import compiled_if_frequent, compiled_if_large
+from wengert.random.keys import as_key, bits, cipher_inputs, split_unchecked
 from wengert.tensors.operands import ArrayLike, default_float, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
 from wengert.utils.habit_hooks import explains_arguments

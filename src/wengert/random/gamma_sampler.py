@@ -22,8 +22,9 @@ from wengert.ops.broadcasting import Sum
 from wengert.ops.pointwise import FLOATS, Elementwise, cast, where
 from wengert.ops.shaping import reshape
 from wengert.ops.special.gamma import polygamma
+from wengert.random.compiled_draws import compiled_if_large
 from wengert.random.distributions import dtype_for, sample_shape, standard_normal, unit_uniform
-from wengert.random.keys import as_key, compiled_if_large, split_unchecked
+from wengert.random.keys import as_key, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 

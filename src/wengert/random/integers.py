@@ -9,8 +9,9 @@ from wengert.arrays.indexing import as_index_array
 from wengert.core.dtypes import DType, DTypeLike, int64, uint32, uint64
 from wengert.core.shapes import Ints, Shape
 from wengert.ops.gathering import raise_if_any
+from wengert.random.compiled_draws import compiled_if_frequent, compiled_if_large
 from wengert.random.distributions import dtype_for, sample_shape
-from wengert.random.keys import as_key, bits, compiled_if_frequent, compiled_if_large, split_unchecked
+from wengert.random.keys import as_key, bits, split_unchecked
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.utils.habit_hooks import explains_arguments

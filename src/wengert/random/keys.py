@@ -6,32 +6,22 @@ draw is the encryption of that element's flat index under the key.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter
-from collections.abc import Callable
-from typing import TypeVar, cast
 
 from wengert.arrays.indexing import as_index_array
 from wengert.arrays.shaping import stack
-from wengert.core.devices import CPU, device_of
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
+from wengert.core.sizes.numbers import provably_at_most
 from wengert.core.values import Value
 from wengert.ops.ordering import Iota
 from wengert.ops.threefry import threefry
-from wengert.tensors.frames import thread_state
+from wengert.random.compiled_draws import compiled_if_frequent
 from wengert.tensors.key import KeyTensor
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placement import common_device, place
+from wengert.tensors.placement import place
 from wengert.tensors.scopes import no_device_scope
 from wengert.tensors.tensor import Tensor, wrap
-from wengert.transforms.jit.compiled import library_jit
-
-F = TypeVar("F", bound=Callable[..., Tensor])
-_MIN_COMPILED_SIZE = 1 << 16  # A draw of at least this many elements is worth compiling at once.
-_MAX_EAGER_DRAWS = 50  # A smaller draw is compiled after this many calls with the same shape.
-_MAX_COUNTED_SHAPES = 1000  # The call counts are reset when they cover more shapes than this.
 
 
 def as_key(key: ArrayLike, caller: str) -> Tensor:
@@ -55,31 +45,6 @@ def _threefry_operands(key: Tensor, high: Tensor | int, low: Tensor | int) -> li
     return [to_value(x, "random", uint32) for x in (key[..., 0], key[..., 1], high, low)]
 
 
-def compiled_if_frequent(f: F) -> F:
-    """Decorate `f(key, shape, *tensors_or_dtypes)` so that small CPU draws are jitted once their shape is frequent.
-
-    `f` must be free of rounding error, so that a key gives the same numbers before and after the switch.
-    """
-    compiled = library_jit(f, "draw", 1)
-    call_counts = Counter[Shape]()
-
-    @functools.wraps(f)
-    def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        frame = thread_state.frame
-        # Stay eager inside a transform, a device scope or a dataset's own random stream, as each would need a retrace.
-        is_plain_call = frame.parent is None and frame.device is None and frame.mode.stream is None
-        if not is_plain_call or device_of(key._value) is not CPU:
-            return f(key, shape, *rest)
-        if key.ndim > 1 or math.prod(shape) >= _MIN_COMPILED_SIZE:
-            return f(key, shape, *rest)
-        if len(call_counts) > _MAX_COUNTED_SHAPES:
-            call_counts.clear()
-        call_counts[shape] += 1
-        return (compiled if call_counts[shape] > _MAX_EAGER_DRAWS else f)(key, shape, *rest)
-
-    return cast("F", dispatch)
-
-
 def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
     """Return the operands of `threefry` for a draw of `shape`, with each element's flat index as its counter.
 
@@ -87,7 +52,8 @@ def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
     """
     key = wrap(place(to_value(key, "random")))
     counter = wrap(Iota(shape)(to_value(key, "random")))
-    high, low = _high_and_low_words(counter) if math.prod(shape) > 2**32 else (0, counter.astype(uint32))
+    fits_one_word = provably_at_most(math.prod(shape), 2**32)
+    high, low = (0, counter.astype(uint32)) if fits_one_word else _high_and_low_words(counter)
     return _threefry_operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
 
 
@@ -102,18 +68,6 @@ def bits(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 def split_unchecked(key: Tensor, shape: Shape) -> Tensor:
     """Return new keys as a tensor of shape `(*shape, 2)`. This is `split` without the validation of its arguments."""
     return stack(_high_and_low_words(bits(key, shape, uint64)), -1)
-
-
-def compiled_if_large(draw: F) -> F:
-    """Decorate `draw(key, shape, dtype, *tensors)` so that it is jitted for large shapes and on accelerators."""
-    compiled = library_jit(draw, "draw", (1, 2))
-
-    @functools.wraps(draw)
-    def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
-        is_on_accelerator = common_device("random", (key, *rest)) not in (None, CPU)
-        return (compiled if math.prod(shape) >= _MIN_COMPILED_SIZE or is_on_accelerator else draw)(key, shape, *rest)
-
-    return cast("F", dispatch)
 
 
 def _as_uint64(number: ArrayLike, caller: str, argument: str) -> Tensor:
