@@ -39,7 +39,7 @@ _STEP_SIZES = [10.0**-n for n in range(1, 10)]
 # A step near 1e-5 suits most functions in float64, so the steps are tried from there outward.
 _LIKELIEST_STEPS_FIRST = sorted(_STEP_SIZES, key=lambda step: abs(np.log10(step) + 5))
 _CONCLUSIVE_ERROR = 3e-3  # A finite difference is trusted if its estimated relative error is below this.
-_OUTPUT_ERROR_EPSILONS = 4  # the relative rounding error that an output of the function is assumed to have
+_OUTPUT_ERROR_EPSILONS = 4  # the assumed relative error of the function's outputs, in epsilons of their dtype
 _SAFETY_FACTOR = 3  # A derivative may differ from a finite difference by this many times the estimated error.
 
 

@@ -76,7 +76,7 @@ class FlagOption(Option):
 class OptionSchema:
     """All option declarations of one optimizer, with the optimizer's class name for error messages.
 
-    It never changes. Keeping it in an object that `jit` does not look into spares each jitted step the guards on it.
+    The declarations never change. `jit` does not guard this object's attributes, which saves checks in every step.
     """
 
     def __init__(self, caller: str, options: Mapping[str, Option]) -> None:

@@ -114,6 +114,7 @@ class GradientTape:
             if start < node.time < stop:
                 return True
         # A view always reflects the tensor that it views, so it counts as recorded no matter when it was taken.
+        # A result without axes does not, because indexing a single element gives a snapshot and not a view.
         return node.op is not None and node.op.makes_view and bool(node.shape)
 
     @contextmanager
@@ -280,7 +281,8 @@ class GradientTape:
         frame = self._frame
         history.check_history_reachable(frame, caller)
         if frame.tag is thread_state.frame.tag:
-            frame = thread_state.frame  # At the top level, another thread may have recorded the tape.
+            # The top-level frames of all threads share one tag. Use this thread's, even if another thread recorded.
+            frame = thread_state.frame
         elif any(tag_of(y) is thread_state.frame.tag for y in targets):
             raise RuntimeError(f"{caller}: the target was computed inside a transform, so open the tape there too")
         node_seeds = [(node, g) for y, g in zip(targets, seeds, strict=True) if (node := self._node_of(frame, y))]

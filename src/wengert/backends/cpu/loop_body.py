@@ -36,7 +36,7 @@ class LoopBodyEmitter:
             element, which is at least 1. The other lanes must not touch memory. The caller sets this attribute.
         stores: The stores of the nest, with the elementary functions expanded into polynomials.
         nodes: The nodes that every iteration evaluates, each after its operands.
-        vector_axis: The innermost loop, or None if all loops of the nest were open from the start.
+        vector_axis: The innermost loop, or None if the caller has already supplied a counter for every axis.
         uniform: The nodes that are equal in all lanes.
         invariant: The uniform nodes that no store of the nest can change, which can be hoisted out of the innermost
             loop.
@@ -120,7 +120,7 @@ class LoopBodyEmitter:
         if (access := access_of(node)) is not None:
             if node.opcode == "load":
                 return self._load(access, vector_width, args[0] if args else None)
-            # This is a `position` node, whose value is the position itself.
+            # A `position` node reads no memory. Its value is the element index that its access computes.
             first_position = f.splat(self._loop_offset(access) + self.operand(access.offset), vector_width)
             stride = self.operand(self._lane_stride(access))
             if isinstance(stride, int):

@@ -32,8 +32,8 @@ class LayerTensors(NamedTuple):
 class StatisticsUpdate(NamedTuple):
     """The running statistics that one call has updated.
 
-    They are averaged only if every rank has an update whose `weights` have the same values, which is how the ranks
-    recognize the same layer.
+    A layer has no id that all ranks share, so the ranks recognize the same layer by the values of `weights`. Statistics
+    that do not have such a match on every rank are not averaged.
     """
 
     statistics: Sequence[WeakProxyChain]
@@ -76,8 +76,9 @@ class LayerCallLog:
             # An input that requires grad comes from a trainable layer. Under `no_grad` no input requires grad, so
             # the test is then whether any layer with weights has run before in this forward pass.
             follows_layer = batch.requires_grad if thread_state.frame.mode.recording else bool(previous_weights)
-            # A trainable layer that follows no other layer needs no entry. If it is in the model that is averaged, it
-            # is found through its own weights. Otherwise it belongs to a separate model.
+            # Record a layer that may belong to the averaged model although its own weights are not averaged: a frozen
+            # layer, or a layer that another layer feeds. A trainable first layer is either averaged, and then found
+            # through its own weights, or the start of a different model.
             if follows_layer or not is_trainable:
                 update = StatisticsUpdate(layer.statistics, previous_weights + weight_references)
                 self._updates_since_averaging[originals[weight_count]] = update
@@ -113,7 +114,7 @@ class LayerCallLog:
     def take_statistics_updates(self, weight: Cell) -> list[StatisticsUpdate]:
         """Assign the updates since the last averaging to `weight`, and return all updates that are assigned to it.
 
-        The caller averages their statistics along with the gradient of `weight`, which stands for its whole model.
+        The caller averages their statistics along with the gradient of `weight`, which serves as its model's key.
         The updates of earlier steps are included, because compiled code repeats them without reporting a call.
         """
         updates = self._updates_by_weight.get(weight) or WeakIdentityMap()
