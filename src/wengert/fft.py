@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from wengert.arrays.arranging import pad, roll
 from wengert.arrays.creation import asarray
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, complex_of
+from wengert.core.dtypes import DTypeLike, complex_of, float64
 from wengert.core.shapes import Ints, as_axes, as_axis, as_ints, as_positive_int, checked_shape
+from wengert.ops import elementwise as ew
 from wengert.ops.fourier import FFT, IRFFT, RFFT, Fourier
+from wengert.ops.ordering import iota
+from wengert.ops.pointwise import cast
 from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
+from wengert.tensors.placement import place
 from wengert.tensors.promotion import as_inexact
 from wengert.tensors.scalar_arguments import check_real
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
@@ -74,7 +76,7 @@ def _axes_and_lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, to_r
         lengths = [x.shape[dim] if n == -1 else n for dim, n in zip(dims, requested, strict=True)]
     else:
         raise ValueError(f"{name}: s {sizes} must have one length for each of the axes {axes}")
-    if min(lengths, default=1) < 1:
+    if any(length < 1 for length in lengths):
         raise ValueError(
             f"{name}: a transform needs at least one point, but shape {x.shape} gives the lengths {lengths}"
         )
@@ -236,8 +238,15 @@ def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, devic
     spacing = check_real(d, name, "d")
     half = count // 2
     # `rfftfreq` counts from 0 to `half`. `fftfreq` counts up from 0, wraps around to `-half`, and ends at -1.
-    cycles = np.arange(half + 1) if name == "rfftfreq" else (np.arange(count) + half) % count - half
-    frequencies = cycles / count / as_tensor_or_number(spacing, name)
+    cycles = (
+        iota((half + 1,))
+        if name == "rfftfreq"
+        else ew.subtract(ew.remainder(ew.add(iota((count,)), half), count), half)
+    )
+    fractions = wrap(
+        place(ew.divide(cast(cycles, float64), count), spacing.device if isinstance(spacing, Tensor) else None)
+    )
+    frequencies = fractions / as_tensor_or_number(spacing, name)
     return asarray(frequencies, result_dtype(name, [spacing], inexact=True) if dtype is None else dtype, device=device)
 
 

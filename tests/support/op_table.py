@@ -232,7 +232,7 @@ ROWS = [
     Row("log_softmax", wg.nn.log_softmax, lambda x: np.log(softmax(x, -1)), CUBES_OR_EMPTY, FLOATS),
     Row(
         "cross_entropy",
-        lambda x: wg.nn.cross_entropy(x, np.arange(len(x)) % 3),
+        lambda x: wg.nn.cross_entropy(x, wg.arange(x.shape[0], device=x.device) % 3),
         cross_entropy,
         [[(4, 3)], [(9, 37)]],
         FLOATS,
@@ -724,6 +724,8 @@ NOT_OPS |= {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_
 NOT_OPS |= {"count", "threefry", "unit_float", "bernoulli_margin", "gamma_sample"}
 # Only `jit` creates guards. They are tested in transforms/jit/test_python_semantics.py.
 NOT_OPS |= {"guard"}
+# Only symbolic sizes need these ops. They are tested in ops/test_symbolic_op_table.py.
+NOT_OPS |= {"linearrecurrence", "sizevalue", "fill", "definesize", "from_bits"}
 # The op of the incomplete gamma and beta functions has the name of each function, and expands into these ops.
 NOT_OPS |= {"distributionfunction", "exp_remainder", "power_of_zero"}
 NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the compiler

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Literal, cast
+from itertools import cycle, islice
 
 import numpy as np
 
 from wengert.arrays.elementwise import where
 from wengert.arrays.indexing import as_index_array, take
 from wengert.arrays.shaping import broadcast_to, concat, slice_along
-from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to
+from wengert.core.shapes import Ints, as_axis, as_int, as_ints, as_shape, broadcasts_to, index_or_size
+from wengert.core.sizes.numbers import derive, provably_equal
 from wengert.core.sizes.substitution import symbols_of
-from wengert.ops.ordering import Iota
+from wengert.core.values import Value
+from wengert.ops import elementwise as ew
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.gathering import check_bounds
+from wengert.ops.indexing import repeated_positions, size_from_data
+from wengert.ops.ordering import Iota, iota
+from wengert.ops.shaping import reshape
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import place
-from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.arguments import as_choice
 from wengert.utils.habit_hooks import explains_arguments
@@ -29,7 +35,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tens
     Args:
         x: The tensor whose slices are repeated.
         repeats: One count for all slices, or a vector with a count for each slice. The counts decide the shape of the
-            result, so `jit` guards on their values and `vmap` cannot batch them.
+            result, so `vmap` cannot batch them.
         axis: The axis to repeat along. By default `x` is flattened first.
 
     >>> wg.repeat(wg.tensor([1, 2, 3]), [2, 0, 1])
@@ -40,15 +46,17 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tens
         x, axis = x.reshape(-1), 0
     axis = as_axis(axis, x.ndim, "repeat")
     length = x.shape[axis]
-    counts = static_values(
-        wrap(as_index_array(repeats, "repeat", "repeats")), "repeat", "pass a static count, or use wg.where"
-    )
-    if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise ValueError(f"repeat: repeats must be one count or {length} counts, none of them negative, not {counts}")
-    if counts.size != 1:
-        return take(x, np.repeat(np.arange(length), counts.astype(np.int64)), axis)
+    counts = as_index_array(repeats, "repeat", "repeats")
+    requirement = "repeat: repeats must be one count or {1} counts, none of them negative, not {0}"
+    is_single = counts.ndim < 2 and provably_equal(counts.size, 1)
+    if not (is_single or counts.shape in ((length,), (1,))):
+        raise ValueError(requirement.format(f"an array of shape {counts.shape}", length))
+    counts = check_bounds(counts, 0, None, ValueError, requirement, length)
+    remedy = "pass a static count, or use wg.where"
+    if not is_single:
+        return take(x, wrap(repeated_positions(broadcast(counts, (length,)), "repeat", remedy)), axis)
     # A single count needs no gather: broadcast along a new axis, and merge that axis into `axis`.
-    count = counts.item()
+    count = repeats if isinstance(repeats, int) else size_from_data(reshape(counts, ()), "repeat", remedy)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     repeated = broadcast_to(x.reshape(*before, length, 1, *after), (*before, length, count, *after))
     return repeated.reshape(*before, length * count, *after).clone()
@@ -97,9 +105,10 @@ def roll(x: ArrayLike, /, shift: Ints, axis: Axes = None) -> Tensor:
     axes = [as_axis(dim, x.ndim, "roll") for dim in as_ints(axis, "roll", "axis")]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"roll: shift {shift} must be one number, or one for each of the axes {axis}")
-    for distance, dim in np.broadcast(np.array(shifts, object), axes):
+    count = len(axes) if len(shifts) == 1 else len(shifts)
+    for distance, dim in zip(islice(cycle(shifts), count), cycle(axes)):
         start = -distance % max(x.shape[dim], 1)
-        x = concat([slice_along(x, dim, start, None), slice_along(x, dim, None, start)], int(dim))
+        x = concat([slice_along(x, dim, start, None), slice_along(x, dim, None, start)], dim)
     return x.clone()
 
 
@@ -114,7 +123,22 @@ def _as_pad_widths(pad_width: object) -> np.ndarray:
     widths = as_tensor(pad_width, "pad")
     if widths.dtype.kind not in "iu" and widths.size:
         raise TypeError(f"pad: pad_width must be integers, not {pad_width!r}")
-    return np.reshape([int(width) for width in widths.reshape(-1)], widths.shape)
+    sizes = np.empty(widths.size, object)
+    for position, element in enumerate(widths.reshape(-1)):
+        sizes[position] = index_or_size(element)
+    return sizes.reshape(widths.shape)
+
+
+def _source_positions(outside: Value, size: int, mode: str) -> Value:
+    """Return the positions on an axis of `size` whose elements `pad` copies to the positions `outside` that axis."""
+    if mode == "edge":
+        return ew.minimum(ew.maximum(outside, 0), size - 1)
+    if mode == "wrap":
+        return ew.remainder(outside, size)
+    # One period of a mirrored border runs up the axis and down again.
+    period = 2 * size if mode == "symmetric" else derive(max, 2 * size - 2, 1, low=1)
+    phase = ew.remainder(outside, period)
+    return ew.minimum(phase, ew.subtract(period - (mode == "symmetric"), phase))
 
 
 @explains_arguments
@@ -145,7 +169,7 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
         )
     fills = broadcast_to(fills, (x.ndim, 2))
     for axis, axis_widths in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
-        if not any(axis_widths):
+        if provably_equal(tuple(axis_widths), (0, 0)):
             continue
         if mode == "constant":
             before, after = (
@@ -153,15 +177,14 @@ def pad(x: ArrayLike, /, pad_width: ArrayLike, mode: str = "constant", *, consta
                 for side, width in enumerate(axis_widths)
             )
             x = concat([before, x, after], axis)
-        elif not x.shape[axis]:
+        elif size := x.shape[axis]:
+            front, back = (
+                take(x, wrap(_source_positions(ew.add(iota((width,)), start), size, mode)), axis)
+                for width, start in zip(axis_widths, (-axis_widths[0], size), strict=True)
+            )
+            x = concat([front, x, back], axis)
+        elif any(axis_widths):
             raise ValueError(f'pad: axis {axis} of shape {x.shape} is empty, so only mode "constant" can extend it')
-        else:
-            # The other modes only copy elements, so NumPy can pad the indices near the ends for us to gather.
-            size, reach = x.shape[axis], max(axis_widths) + 1
-            near_ends = np.r_[:reach, size - reach : size] if 2 * reach < size else np.arange(size)
-            indices = np.pad(near_ends, axis_widths, cast("Literal['edge']", mode))
-            front, _, back = np.split(indices, [axis_widths[0], axis_widths[0] + len(near_ends)])
-            x = concat([take(x, front, axis), x, take(x, back, axis)], axis)
     return x.clone()
 
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from wengert.core import dlpack
 from wengert.core.devices import CPU, DeviceLike, as_device, device_of
-from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, as_dtype, is_inexact
+from wengert.core.dtypes import DType, DTypeLike, accumulation_dtype, as_dtype, float64, is_inexact
 from wengert.core.shapes import Ints, as_int, as_shape, as_unbounded_int, broadcasts_to, checked_shape
-from wengert.core.sizes.numbers import Size, is_symbolic, pin
+from wengert.core.sizes.numbers import Size, Symbolic, SymbolicFloat, derive, exact_quotient, is_symbolic, resolve
 from wengert.core.sizes.ranges import count_steps
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
-from wengert.ops import elementwise as ew
+from wengert.ops import elementwise as ew, matrices
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, real, where
@@ -263,12 +263,25 @@ def _as_finite_number(x: object, caller: str, argument: str) -> float:
     if isinstance(x, Tensor):
         check_conversion(x, caller)
         return x._as_size() if x.dtype.kind in "iu" and not x.shape else only_element(x, caller)
-    if isinstance(x, Size):
-        return x
+    if isinstance(x, Size | SymbolicFloat):
+        return resolve(x)
     if not isinstance(x, int | float | np.integer | np.floating) or not math.isfinite(x):
         error = ValueError if isinstance(x, float) else TypeError
         raise error(f"{caller}: {argument} must be a finite number, not {x!r}")
     return x if isinstance(x, int | float) else x.item()
+
+
+def _symbolic_arange(start: float, stop: float, step: float) -> Value:
+    """Compute `numpy.arange` in 64 bits, for numbers that depend on sizes."""
+    # Whole numbers count as ints, so that `arange(0.0, n)` provably has `n` elements.
+    first, last, stride = (int(x) if type(x) is float and x.is_integer() else x for x in (start, stop, step))
+    if isinstance(first, int) and isinstance(last, int) and isinstance(stride, int):
+        count = exact_quotient(last - first, stride)
+        count = count_steps(first, last, stride) if count is None else max(count, 0)
+        return ew.add(ew.multiply(iota((count,)), stride), first)
+    count = max(math.ceil((stop - start) / step), 0)
+    rounded_step = (start + step) - start  # NumPy steps by the difference of the first two elements.
+    return ew.add(ew.multiply(cast(iota((count,)), float64), rounded_step), start)
 
 
 @explains_arguments
@@ -285,8 +298,8 @@ def arange(
     """Return the numbers from `start` up to but excluding `stop`, in steps of `step`. `arange(n)` counts from 0.
 
     The dtype is by default int64 if all three numbers are integers, and otherwise the default float dtype. The numbers
-    decide the shape of the result, so `jit` guards on their values, and the result is not differentiable with respect
-    to them. Use `linspace` if you need that derivative.
+    decide the shape of the result, so the result is not differentiable with respect to them, and `jit` guards on the
+    value of a traced float. Use `linspace` if you need that derivative.
 
     >>> wg.arange(3)
     Tensor([0, 1, 2], dtype=int64)
@@ -301,10 +314,8 @@ def arange(
     if step == 0:
         raise ValueError("arange: step must not be zero")
     target_dtype = _optional_dtype(dtype, "arange") or result_dtype("arange", (start, stop, step))
-    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and is_symbolic((start, stop)):
-        values = ew.add(ew.multiply(iota((count_steps(start, stop, pin(step)),)), step), start)
-        return _new_tensor("arange", cast(values, target_dtype), device, requires_grad)
-    start, stop, step = map(pin, (start, stop, step))
+    if any(isinstance(x, Symbolic) for x in (start, stop, step)):
+        return _new_tensor("arange", cast(_symbolic_arange(start, stop, step), target_dtype), device, requires_grad)
     count = (stop - start) / step
     if not math.isfinite(count):
         raise ValueError(f"arange: the number of elements from {start} to {stop} in steps of {step} is not finite")
@@ -346,15 +357,15 @@ def linspace(
         raise ValueError(f"linspace: num must not be negative, but is {count}")
     inferred_dtype = result_dtype("linspace", (start, stop), inexact=True)
     first, last = (to_value(end, "linspace", accumulation_dtype(inferred_dtype)) for end in (start, stop))
-    intervals = max(count - bool(endpoint), 1)
+    intervals = derive(max, count - bool(endpoint), 1, low=1)
     checked_shape((count,), "linspace")
-    indices = np.arange(count, dtype=first.dtype).reshape(count, *[1] * max(first.ndim, last.ndim))
+    indices = cast(iota((count, *[1] * max(first.ndim, last.ndim))), first.dtype)
     # Where `last - first` overflows, compute with half of each and double the result.
     scale = where(ew.isinf(real(ew.subtract(last, first))), np.array(2, first.dtype), 1)
     low, high = ew.divide(first, scale), ew.divide(last, scale)
     spacing = ew.divide(ew.subtract(high, low), intervals)
     points = ew.multiply(ew.add(ew.multiply(indices, spacing), low), scale)
-    points = where(indices == intervals, last, where(indices == 0, first, points))  # the end points are exact
+    points = where(ew.equal(indices, intervals), last, where(ew.equal(indices, 0), first, points))  # exact end points
     target_dtype = _optional_dtype(dtype, "linspace") or inferred_dtype
     if not is_inexact(target_dtype):
         points = ew.floor(points)
@@ -385,6 +396,6 @@ def eye(
     [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
-    offset = min(max(as_unbounded_int(k, "eye", "k"), -rows), columns)  # NumPy overflows on a huge offset.
-    matrix = np.eye(rows, columns, offset, _optional_dtype(dtype, "eye") or default_float())
+    offset = as_unbounded_int(k, "eye", "k")
+    matrix = matrices.eye(rows, columns, _optional_dtype(dtype, "eye") or default_float(), offset)
     return _new_tensor("eye", matrix, device, requires_grad)

@@ -12,11 +12,11 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
+from wengert.arrays.creation import arange
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, permute_dims
-from wengert.core.shapes import MAX_AXES, Shape
+from wengert.core.shapes import MAX_AXES, Shape, broadcasts_to
+from wengert.core.sizes.numbers import estimate, open_scopes, provably_equal
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor
@@ -52,9 +52,12 @@ def _ellipsis_labels(count: int) -> str:
     return "".join(chr(_FIRST_ELLIPSIS_CODE + n) for n in reversed(range(count)))
 
 
-@lru_cache(maxsize=256)
 def parse_subscripts(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     """Check `subscripts`, and return the labels of each operand, the labels of the result, and each label's size."""
+    return (_parse if open_scopes else _cached_parse)(subscripts, shapes)  # Hashing a symbolic size would pin it.
+
+
+def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     left, arrow, right = subscripts.partition("->")
     specs = left.split(",")
     if len(specs) != len(shapes) or not all(map(_SUBSCRIPT_PATTERN.fullmatch, [*specs, right])):
@@ -74,12 +77,13 @@ def parse_subscripts(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[s
         for label, size in zip(labels, shape, strict=True):
             # A size of 1 broadcasts between operands, but not between the axes of one operand.
             earlier_size = sizes.get(label, 1)
-            if size != shape[labels.index(label)] or (size != earlier_size and 1 not in (size, earlier_size)):
+            is_larger = not provably_equal(size, 1) and broadcasts_to((earlier_size,), (size,))
+            if size != shape[labels.index(label)] or not (is_larger or broadcasts_to((size,), (earlier_size,))):
                 raise ValueError(
                     f"einsum: in {subscripts!r}, shapes {' and '.join(map(str, shapes))} do not fit together; "
                     "axes with the same letter must have the same size"
                 )
-            sizes[label] = size if earlier_size == 1 else earlier_size
+            sizes[label] = size if is_larger else earlier_size
 
     ellipsis = _ellipsis_labels(sum(ord(label) >= _FIRST_ELLIPSIS_CODE for label in sizes))
     if arrow:
@@ -97,6 +101,9 @@ def parse_subscripts(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[s
     return inputs, output, sizes
 
 
+_cached_parse = lru_cache(maxsize=256)(_parse)
+
+
 @lru_cache(maxsize=256)
 def _contraction_path(terms: tuple[str, ...], output: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
     """Return the positions of the terms to contract at each step. A step removes them, and appends its result."""
@@ -112,10 +119,12 @@ def _as_term(x: Tensor, labels: str, sizes: dict[str, int]) -> _Term:
     for label in dict.fromkeys(labels):
         axes = [axis for axis, other in enumerate(labels) if other == label]
         if len(axes) > 1:
-            diagonal_index = (np.arange(x.shape[axes[0]]),) * len(axes)
+            diagonal_index = (arange(x.shape[axes[0]], device=x.device),) * len(axes)
             x = moveaxis(x, axes, range(len(axes)))[diagonal_index]
             labels = label + labels.replace(label, "")
-    full_size_labels = [label for label, size in zip(labels, x.shape, strict=True) if size == sizes[label]]
+    full_size_labels = [
+        label for label, size in zip(labels, x.shape, strict=True) if provably_equal(size, sizes[label])
+    ]
     return _Term(x, labels).sum_except(full_size_labels)
 
 
@@ -158,7 +167,8 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     tensors = promote_args("einsum", *operands)
     inputs, output, sizes = parse_subscripts(subscripts, tuple(x.shape for x in tensors))
     terms = [_as_term(x, labels, sizes) for x, labels in zip(tensors, inputs, strict=True)]
-    path = _contraction_path(tuple(term.labels for term in terms), output, tuple(term.x.shape for term in terms))
+    typical_shapes = tuple(tuple(map(estimate, term.x.shape)) for term in terms)
+    path = _contraction_path(tuple(term.labels for term in terms), output, typical_shapes)
     for positions in path:
         product, *pending = [terms.pop(position) for position in sorted(positions, reverse=True)]
         while pending:

@@ -8,21 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from wengert.core.dtypes import int64
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape, broadcast_shapes, broadcasts_to
+from wengert.core.sizes.numbers import provably_equal
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew, gathering
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.extrema import Max
 from wengert.ops.gathering import check_bounds, gather
-from wengert.ops.indexing import Selection
+from wengert.ops.indexing import Selection, size_from_data
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
-from wengert.ops.reductions import cast_to_accumulator
+from wengert.ops.reductions import cast_to_accumulator, extremum
 from wengert.tensors.operands import ArrayLike, promote_to_values, to_value
-from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.utils.habit_hooks import explains_arguments
 
@@ -32,13 +31,14 @@ def as_index_array(x: object, caller: str, argument: str) -> Value:
     value = to_value(x, caller)
     if value.dtype.kind not in "iu" and value.size:
         raise TypeError(f"{caller}: {argument} must be integers, not {value.dtype}; convert with astype")
-    return value if value.size else cast(value, int64)
+    return value if value.dtype.kind in "iu" and not provably_equal(value.size, 0) else cast(value, int64)
 
 
 def _check_in_range(indices: Value, shape: tuple[int, ...], axis: int, caller: str, lowest: int | None = None) -> Value:
     """Return `indices` as int64, or raise `IndexError` if one is out of range. `lowest=0` rejects negative indices."""
-    message = f"{caller}: index {{}} is out of range for axis {axis} of shape {shape}"
-    return check_bounds(indices, -shape[axis] if lowest is None else lowest, shape[axis] - 1, IndexError, message)
+    message = f"{caller}: index {{}} is out of range for axis {axis} of shape {{}}"
+    first = -shape[axis] if lowest is None else lowest
+    return check_bounds(indices, first, shape[axis] - 1, IndexError, message, shape)
 
 
 @explains_arguments
@@ -149,8 +149,8 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
         data: The numbers to sum. Bools and integers are summed in 64 bits.
         segment_ids: Integers whose shape matches the leading axes of `data`. They need not be sorted. An id that is
             negative or too large raises `IndexError`, whereas JAX drops its row.
-        num_segments: The number of rows of the result, by default the largest id plus 1. With the default, `jit`
-            guards on the largest id, and `vmap` cannot batch the ids.
+        num_segments: The number of rows of the result, by default the largest id plus 1. With the default, the size
+            of the result depends on the data, so `vmap` cannot batch the ids.
 
     Returns:
         A tensor of shape `(num_segments, *data.shape[segment_ids.ndim:])`. A segment without rows sums to 0.
@@ -164,7 +164,8 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
     if ids.shape != value.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} must match the first axes of {value.shape}")
     if num_segments is None:
-        num_segments = int(static_values(wrap(ids).max(), caller, "pass num_segments")) + 1 if ids.size else 0
+        largest = size_from_data(extremum(ids, Max, None, False), caller, "pass num_segments") if ids.size else -1
+        num_segments = largest + 1
     (row_count,) = as_shape(as_int(num_segments, caller, "num_segments"), caller)
     shape = (row_count, *value.shape[ids.ndim :])
     value = cast_to_accumulator(value, None)
@@ -181,7 +182,7 @@ def _window_selection(
         raise ValueError(
             f"{caller}: a tensor of shape {shape} needs a start and a size for each axis; the sizes are {sizes}"
         )
-    index: list[object] = []
+    index: list[slice | Value] = []
     for axis, (start, size, length) in enumerate(zip(starts, sizes, shape, strict=True)):
         first = as_index_array(start, caller, "start_indices")
         if first.shape or size > length:
@@ -189,10 +190,10 @@ def _window_selection(
                 f"{caller}: along axis {axis} of shape {shape}, the start must be one integer and the size at most "
                 f"{length}, but the start has shape {first.shape} and the size is {size}"
             )
-        message = f"{caller}: {size} elements from {{}} on are out of range for axis {axis} of shape {shape}"
-        first = check_bounds(first, -length, length, IndexError, message)
+        message = f"{caller}: {{1}} elements from {{0}} on are out of range for axis {axis} of shape {{2}}"
+        first = check_bounds(first, -length, length, IndexError, message, size, shape)
         first = where(first < 0, ew.add(first, length), first)
-        first = check_bounds(first, 0, length - size, IndexError, message)
+        first = check_bounds(first, 0, length - size, IndexError, message, size, shape)
         index.append(first if isinstance(first, Tracer) else slice(int(first), int(first) + size))
 
     # A traced start cannot be in a slice, so its axis gets an array of indices. So does every axis between two such
@@ -200,9 +201,9 @@ def _window_selection(
     traced_axes = [axis for axis, item in enumerate(index) if isinstance(item, Tracer)]
     if traced_axes:
         for axis in range(traced_axes[0], traced_axes[-1] + 1):
-            offsets = np.arange(sizes[axis], dtype=int64).reshape(-1, *[1] * (traced_axes[-1] - axis))
+            offsets = iota((sizes[axis], *[1] * (traced_axes[-1] - axis)))
             item = index[axis]
-            index[axis] = offsets + (item.start if isinstance(item, slice) else item)
+            index[axis] = ew.add(offsets, item.start if isinstance(item, slice) else item)
     return Selection(shape, index)
 
 

@@ -12,10 +12,15 @@ import numpy as np
 
 from wengert.arrays.indexing import as_index_array
 from wengert.core.dtypes import DType
+from wengert.core.shapes import Ints
 from wengert.core.values import Tracer
 from wengert.interpreters.recording import GradTracer, detached
 from wengert.ops import elementwise as ew
+from wengert.ops.extrema import Max, Min
 from wengert.ops.gathering import check_bounds, gather, raise_if_any
+from wengert.ops.ordering import iota
+from wengert.ops.reductions import extremum
+from wengert.ops.shaping import reshape
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.tensor import Tensor, unary, wrap
@@ -40,6 +45,24 @@ def sigmoid(x: ArrayLike, /) -> Tensor:
 def take_rows(table: Tensor, indices: Tensor) -> Tensor:
     """Return `table[indices]`, for indices that `check_in_range` has returned."""
     return wrap(gather(to_value(table, _CALLER), [to_value(indices, _CALLER)]))
+
+
+def one_hot_mask(indices: Tensor, count: int) -> Tensor:
+    """Return bools of shape `(*indices.shape, count)` that are true at each index."""
+    return wrap(ew.equal(reshape(to_value(indices, _CALLER), (*indices.shape, 1)), iota((count,))))
+
+
+def upper_bound(x: Tensor, axis: Ints) -> Tensor:
+    """Return the maximum of floats over `axis`, which stays with size 1. It has no derivative.
+
+    The bound of no elements is -inf, so a symbolic size needs no guard against 0.
+    """
+    return wrap(extremum(to_value(x.detach(), _CALLER), Max, axis, True, allows_empty=True))
+
+
+def lower_bound(x: Tensor, axis: Ints) -> Tensor:
+    """Like `upper_bound`, for the minimum. The bound of no elements is inf."""
+    return wrap(extremum(to_value(x.detach(), _CALLER), Min, axis, True, allows_empty=True))
 
 
 def with_derivative_of(value: Tensor, surrogate: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from wengert.arrays.arranging import pad
+from wengert.arrays.creation import arange
 from wengert.arrays.elementwise import clip, isnan, where
 from wengert.arrays.interpolation import lerp
 from wengert.arrays.precision import computes_half_in_float32
@@ -162,7 +163,8 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
     short, long = sorted(promote_args("convolve", v, a), key=lambda x: x.size)
     if short.ndim > 1 or long.ndim > 1 or not short.size:
         raise ValueError(f"convolve: pass two vectors that are not empty, not shapes {long.shape} and {short.shape}")
-    widths = {"full": (short.size - 1,) * 2, "same": (short.size // 2, (short.size - 1) // 2), "valid": (0, 0)}
+    overhang, half = short.size - 1, short.size // 2
+    widths = {"full": (overhang, overhang), "same": (half, overhang - half), "valid": (0, 0)}
     as_choice(mode, widths, "convolve", "mode")
     signal, kernel = pad(long.reshape(-1), widths[mode]), flip(short.reshape(-1))
     is_nan = kernel != kernel
@@ -171,9 +173,9 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
 
     # The padding times NaN would be NaN. So take the NaNs out, and give NaN only where one of them meets the data.
     result = _correlate(signal, where(is_nan, 0, kernel))
-    first = widths[mode][0] - np.arange(result.size)  # For each output, the kernel's position at the data's start.
+    first = widths[mode][0] - arange(result.size, device=result.device)  # where in the kernel the data starts
     nans_before = cumulative_sum(is_nan, include_initial=True)
-    start, stop = np.clip([first, first + long.size], 0, kernel.size)
+    start, stop = (clip(position, 0, kernel.size) for position in (first, first + long.size))
     return where(nans_before[stop] > nans_before[start], result * np.nan, result)
 
 

@@ -6,16 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wengert.arrays.elementwise import isnan, where
+from wengert.arrays.creation import full, ones, zeros_like
 from wengert.arrays.indexing import as_index_array, take, take_along_axis
 from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, float32, float64, int64, is_inexact
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
-from wengert.ops import ordering
+from wengert.core.sizes.numbers import estimate
+from wengert.core.values import Tracer, Value
+from wengert.interpreters.control.loop import run_loop
+from wengert.ops import elementwise as ew, ordering
 from wengert.ops.cumulative import cumsum
 from wengert.ops.gathering import gather
 from wengert.ops.indexing import true_positions
+from wengert.ops.linear import broadcast_scalar
+from wengert.ops.pointwise import scalar_value, where
 from wengert.tensors.operands import ArrayLike, is_weak, result_dtype, to_value
 from wengert.tensors.tensor import Axes, Tensor, as_tensor, wrap
 from wengert.utils.habit_hooks import explains_arguments
@@ -173,31 +178,37 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
         if order.shape != table.shape:
             raise ValueError(f"searchsorted: sorter must have the vector's shape, {table.shape}, not {order.shape}")
         table = take(table, wrap(order))
-    if highest_level([to_value(table, caller), to_value(queries, caller)]) is not None:
-        return _binary_search(table, queries, side)
+    values = to_value(table, caller), to_value(queries, caller)
+    if highest_level(values) is not None:
+        return wrap(_binary_search(*values, side))
     # Both operands are plain NumPy arrays, so NumPy can do the search.
     indices = np.searchsorted(table.numpy(), queries.numpy(), "left" if side == "left" else "right")
     return wrap(np.asarray(indices, int64))
 
 
-def _binary_search(table: Tensor, queries: Tensor, side: str) -> Tensor:
+def _binary_search(table: Value, queries: Value, side: str) -> Value:
     """Compute `searchsorted` with ops that can be traced.
 
     The search is branchless: every query takes the same number of steps, and no step reads outside `table`.
     """
-    table_value = to_value(table, "searchsorted")
-    indices = wrap(np.zeros(queries.shape, int64))
-    remaining = table.size
-    while remaining:
-        half = max(remaining // 2, 1)
-        probe = wrap(gather(table_value, [to_value(indices + (half - 1), "searchsorted")]))
+
+    def step(values: list[Value]) -> list[Value]:
+        _, remaining, indices, table, queries = values
+        half = ew.maximum(ew.floor_divide(remaining, 2), 1)
+        probe = gather(table, [indices + (half - 1)])
         if side == "left":
-            is_probe_before = (probe < queries) | (isnan(queries) & ~isnan(probe))
+            is_probe_before = (probe < queries) | (ew.isnan(queries) & ~ew.isnan(probe))
         else:
-            is_probe_before = (probe <= queries) | isnan(queries)
-        indices = where(is_probe_before, indices + half, indices)
-        remaining -= half
-    return indices
+            is_probe_before = (probe <= queries) | ew.isnan(queries)
+        return [remaining > half, remaining - half, where(is_probe_before, indices + half, indices)]
+
+    size = scalar_value(table.size, int64)
+    carry = [size > 0, size, broadcast_scalar(queries.shape, 0, int64)]
+    if isinstance(size, Tracer):  # The size is symbolic, and with it the number of steps.
+        return run_loop(step, [*carry, table, queries])[-1]
+    while carry[0]:
+        carry = step([*carry, table, queries])
+    return carry[-1]
 
 
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
@@ -209,7 +220,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     [True, False, True]
     """
     queries, candidates = (x.detach() for x in promote_for_comparison("isin", x1, x2))
-    if candidates.size <= _MAX_LINEAR_SEARCH or candidates.dtype.kind == "c":
+    if estimate(candidates.size) <= _MAX_LINEAR_SEARCH or candidates.dtype.kind == "c" or not candidates.size:
         is_found = (queries[..., None] == candidates.reshape(-1)).any(-1)
     else:
         table = sort(candidates.reshape(-1))
@@ -232,8 +243,8 @@ def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False)
 def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     """Return the indices of the nonzero elements of `x`, as a tuple with one int64 vector for each axis.
 
-    This is NumPy's layout, and PyTorch's with `as_tuple=True`. The size of the result depends on the data, so `jit`
-    guards on that size, and `vmap` cannot batch `x`.
+    This is NumPy's layout, and PyTorch's with `as_tuple=True`. The size of the result depends on the data, so `vmap`
+    cannot batch `x`.
 
     >>> wg.nonzero(wg.tensor([[0, 5], [7, 0]]))
     (Tensor([0, 1], dtype=int64), Tensor([1, 0], dtype=int64))
@@ -250,9 +261,13 @@ def describe_runs(order: Tensor, is_run_start: Tensor, caller: str) -> tuple[Ten
     `order` sorts the items stably, and `is_run_start` marks the sorted items that differ from the one before.
     """
     run_starts = wrap(true_positions(to_value(is_run_start, caller), caller)[0])
-    inverse = wrap(np.zeros(order.size, int64))
+    inverse = zeros_like(order)
     inverse[order] = wrap(cumsum(to_value(is_run_start, caller, int64))) - 1
-    return order[run_starts], inverse, concat([run_starts, [order.size]])[1:] - run_starts
+    return (
+        order[run_starts],
+        inverse,
+        concat([run_starts, full(1, order.size, int64, device=order.device)])[1:] - run_starts,
+    )
 
 
 def _unique(x: ArrayLike, caller: str) -> UniqueAll:
@@ -265,7 +280,7 @@ def _unique(x: ArrayLike, caller: str) -> UniqueAll:
     else:
         order = argsort(flat)
     ascending = flat[order]
-    is_run_start = concat([np.ones(min(x.size, 1), bool), ascending[1:] != ascending[:-1]])
+    is_run_start = concat([ones(min(x.size, 1), bool_, device=x.device), ascending[1:] != ascending[:-1]])
     first_indices, inverse, counts = describe_runs(order, is_run_start, caller)
     return UniqueAll(take(x, first_indices), first_indices, inverse.reshape(x.shape).clone(), counts)
 
@@ -308,8 +323,8 @@ def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
 def unique_values(x: ArrayLike, /) -> Tensor:
     """Return the distinct elements of `x` as a vector in ascending order. Each NaN counts as distinct.
 
-    The gradient of each value goes to its first occurrence in `x`. The size of the result depends on the data, so `jit`
-    guards on that size, and `vmap` cannot batch `x`.
+    The gradient of each value goes to its first occurrence in `x`. The size of the result depends on the data, so
+    `vmap` cannot batch `x`.
 
     >>> wg.unique_values(wg.tensor([[7, 5], [7, 1]]))
     Tensor([1, 5, 7], dtype=int64)

@@ -8,6 +8,7 @@ from wengert.arrays.creation import asarray
 from wengert.arrays.elementwise import clip, exp, expm1, floor, isfinite, isnan, log1p, where
 from wengert.arrays.indexing import take
 from wengert.arrays.interpolation import lerp
+from wengert.arrays.nn_primitives import upper_bound
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, permute_dims
 from wengert.arrays.sorting import sort
@@ -37,8 +38,7 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     x = as_inexact(x, "logsumexp")
     axes = as_axes(axis, x.ndim, "logsumexp")
     real_part = x.detach().real
-    # An empty tensor has no maximum, but its sum is zeros of the right shape.
-    shift = real_part.max(axes, keepdims=True) if x.size else real_part.sum(axes, keepdims=True)
+    shift = upper_bound(real_part, axes)
     shift = where(isfinite(shift), shift, 0)
     # The largest term is 1, and adding it would round the small terms away, so `expm1` and `log1p` keep it out of the
     # sum. Elements of -inf are masked, because a row of them would get the gradient 0 / 0.

@@ -59,7 +59,7 @@ from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.convolution import FoldedMatmul, Windows
 from wengert.ops.correlation import Correlate
-from wengert.ops.cumulative import Cumulative
+from wengert.ops.cumulative import Cumulative, LinearRecurrence
 from wengert.ops.effects import Effect
 from wengert.ops.extrema import ArgExtremum
 from wengert.ops.gathering import BoundsCheck, Gather, Scatter, ScatterAdd
@@ -227,6 +227,8 @@ class _Lowering:
                 return LazyArray(size_expr(op.size, 0), shape)
             case Cumulative():
                 return self.cumulative(args[0], op.combine)
+            case LinearRecurrence():
+                return self.cumulative(args[1], "add", factors=args[0])
             case ArgSort():
                 return self.argsort(args[0], result.type)
             case Correlate():
@@ -345,8 +347,11 @@ class _Lowering:
         self.steps.append(LoopNest(x.shape, [Store(dense_access(out, shape), term, combine)], reduced_loops))
         return LazyArray(dense_view(out, shape).expr.cast(x.expr.dtype), shape)
 
-    def cumulative(self, x: LazyArray, combine: str) -> LazyArray:
-        """Return the cumulative reduction of `x` along its last axis, computed in place on a copy."""
+    def cumulative(self, x: LazyArray, combine: str, factors: LazyArray | None = None) -> LazyArray:
+        """Return the cumulative reduction of `x` along its last axis, computed in place on a copy.
+
+        With `factors`, the running total is multiplied by an element's factor before it is combined with the element.
+        """
         dtype = x.expr.dtype
         *batch_shape, length = x.shape
         out = self.copy_to_buffer(LazyArray(x.expr.cast(accumulation_dtype(dtype)), x.shape), will_be_modified=True)
@@ -356,7 +361,10 @@ class _Lowering:
         iterations = length - 1  # The first element stays as it is.
         counter_stride = 0 if iterations == 1 else 1  # In an `Access`, a loop with a single iteration has stride 0.
         counter = position_expr((*[0] * len(batch_shape), counter_stride))
-        combined = scalar.call(combine, load(previous, counter), load(current, counter))
+        total = load(previous, counter)
+        if factors is not None:
+            total *= load(current._replace(buffer=self.copy_to_buffer(factors)), counter)
+        combined = scalar.call(combine, total, load(current, counter))
         self.write(current, LazyArray(combined, (*batch_shape, iterations)), counter)
         return LazyArray(dense_view(out, x.shape).expr.cast(dtype), x.shape)
 

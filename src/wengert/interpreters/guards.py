@@ -14,7 +14,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from wengert.core.dtypes import accumulation_dtype, float64, int64, is_inexact
 from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Var, apply_op
 from wengert.core.op import MultiOp, Op, stage_effects_in
 from wengert.core.shapes import Shape
-from wengert.core.sizes.numbers import from_symbol, pin, resolve
+from wengert.core.sizes.numbers import from_symbol, pin, provably_equal, resolve
 from wengert.core.sizes.scope import SizeScope
 from wengert.core.sizes.substitution import evaluate_sizes, map_sizes
 from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
@@ -111,7 +111,7 @@ class GuardingInterpreter(StagingInterpreter):
         self.known_sizes = known_sizes
         self.size_guards: list[int] = []
         self._sizes: dict[Atom, int] = {}  # The size that each integer variable has been converted to.
-        self._computed_size_count = 0
+        self._computed_sizes: list[Var] = []  # The variables that have a symbol of their own.
         self.path = path
         self.outcomes: list[int] = []
         self.locations: list[SourceLocation] = []
@@ -187,15 +187,34 @@ class GuardingInterpreter(StagingInterpreter):
         return function(*[self._size_of_atom(arg, depth) for arg in args])
 
     def _define_size(self, var: Var) -> int:
-        """Return a new symbol that has the value of `var`."""
+        """Return a symbol that has the value of `var`. A size that is computed twice gets one symbol, and one stage."""
         assert self.scope is not None
-        position = self._computed_size_count
+        for earlier in self._computed_sizes:
+            if self._are_computed_alike(var, earlier, _MAX_SIZE_EXPRESSION_DEPTH):
+                return self._sizes[earlier]
+        position = len(self._computed_sizes)
         example = self.known_sizes[position] if position < len(self.known_sizes) else int(self._evaluate(var))
-        self._computed_size_count += 1
+        self._computed_sizes.append(var)
         limits = np.iinfo(var.type.dtype)
         symbol = self.scope.new_symbol(example, int(limits.min), int(limits.max), stage=position + 1)
         self.add_equation(DefineSize(symbol), (var,), [var.type])
         return from_symbol(symbol)
+
+    def _are_computed_alike(self, a: Atom, b: Atom, max_ops: int) -> bool:
+        """Return whether the same ops, of which at most `max_ops` are compared, compute both from the same values."""
+        pending = [(a, b)]
+        while pending:
+            a, b = pending.pop()
+            if a is b:
+                continue
+            if not (max_ops and isinstance(a, Var) and isinstance(b, Var)):
+                return False
+            first, second = self._producers.get(a), self._producers.get(b)
+            if first is None or second is None or not _are_equal_pure_ops(first.op, second.op):
+                return False
+            pending += zip(first.args, second.args, strict=True)
+            max_ops -= 1
+        return True
 
     def constant_fold(self, x: StagingTracer) -> np.ndarray | None:
         """Return the values of `x` if they depend only on constants and `foldable` inputs, and otherwise None."""
@@ -264,6 +283,14 @@ class GuardingInterpreter(StagingInterpreter):
         """Drop the values of the current call, which a cached trace must not keep in memory."""
         self._values.clear()
         self.foldable.clear()
+
+
+def _are_equal_pure_ops(a: Op | MultiOp, b: Op | MultiOp) -> bool:
+    """Compare two ops with one result. Unlike `==`, this adds no guard on the sizes in their fields."""
+    if type(a) is not type(b) or not isinstance(a, Op) or a.has_effects:
+        return False
+    names = [field.name for field in fields(a)] if is_dataclass(a) else None
+    return a is b or (names is not None and all(provably_equal(getattr(a, n), getattr(b, n)) for n in names))
 
 
 def _as_integers(x: Value) -> Sequence[Value]:

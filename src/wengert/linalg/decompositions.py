@@ -131,7 +131,8 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult:
     ((5, 3), (3, 3))
     """
     as_choice(mode, ("reduced", "complete"), "qr", "mode")
-    return QRResult(*run_routine(QR(mode == "complete"), as_matrices(x, "qr")))
+    a = as_matrices(x, "qr")
+    return QRResult(*run_routine(QR(a.shape[-2] if mode == "complete" else min(a.shape[-2:])), a))
 
 
 @computes_half_in_float32
@@ -150,7 +151,8 @@ def svd(x: ArrayLike, /, full_matrices: bool = True) -> SVDResult:
     >>> u.shape, s.shape, vh.shape
     ((5, 3), (3,), (3, 3))
     """
-    return SVDResult(*run_routine(SVD(bool(full_matrices)), as_matrices(x, "svd")))
+    a = as_matrices(x, "svd")
+    return SVDResult(*run_routine(SVD(bool(full_matrices), min(a.shape[-2:])), a))
 
 
 @computes_half_in_float32
@@ -160,4 +162,5 @@ def svdvals(x: ArrayLike, /) -> Tensor:
     >>> wg.linalg.svdvals([[3.0, 0.0], [0.0, -4.0]])
     Tensor([4., 3.], dtype=float32)
     """
-    return run_routine(SingularValues(), as_matrices(x, "svdvals"))[0]
+    a = as_matrices(x, "svdvals")
+    return run_routine(SingularValues(min(a.shape[-2:])), a)[0]

@@ -28,7 +28,8 @@ from wengert.ops.matrices import (
     any_selected,
     as_column,
     diagonal,
-    diagonal_offsets,
+    diagonal_mask,
+    identity_like,
     magnitude,
     max_magnitude,
     slice_columns,
@@ -66,7 +67,7 @@ class Expm(Op):
         square = matmul(a, a)
         fourth = matmul(square, square)
         sixth = matmul(fourth, square)
-        powers = [np.eye(a.shape[-1], dtype=a.dtype), square, fourth, sixth]
+        powers = [identity_like(a), square, fourth, sixth]
 
         def even_polynomial(coefficients: Sequence[float]) -> Value:
             """Return the sum of `coefficients[k] * a ** (2 * k)`, with `a ** 6` factored out of the high terms."""
@@ -81,7 +82,7 @@ class Expm(Op):
         ones: Value = broadcast_scalar((*a.shape[:-1], 1), 1, a.dtype)
         carry = [reduce_any(halvings > 0, None, False), halvings, ones, remainder]
         *_, ones, remainder = run_loop(_squaring_step, carry)
-        return where(diagonal_offsets(a) == 0, ew.add(remainder, ones), remainder)
+        return where(diagonal_mask(a), ew.add(remainder, ones), remainder)
 
     def vjp_reads(self, index: int) -> tuple[int, ...]:
         return (0,)
@@ -111,7 +112,7 @@ def _squaring_step(carry: list[Value]) -> list[Value]:
     # Once a diagonal entry is far from 1, its 1 moves into the remainder.
     moved = where(magnitude(as_column(diagonal(remainder))) > 0.5, ones, 0)
     ones = ones - moved
-    remainder = where(diagonal_offsets(remainder) == 0, remainder + moved, remainder)
+    remainder = where(diagonal_mask(remainder), remainder + moved, remainder)
     # With D = diag(ones) and R = remainder, (D + R)^2 is D + (D R + R D) + R^2, since D^2 = D. The middle term is
     # `factors * R`, and the `where` avoids multiplying an overflowed entry by 0.
     factors = ones + swap_last(ones)

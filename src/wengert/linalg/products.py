@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import moveaxis, stack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes
 from wengert.ops.indexing import selection
+from wengert.ops.ordering import iota
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.promotion import promote_args
 from wengert.tensors.tensor import Tensor, as_tensor
@@ -20,7 +19,7 @@ def _diagonal(x: ArrayLike, offset: int, caller: str) -> Tensor:
     if a.ndim < 2:
         raise ValueError(f"{caller}: shape {a.shape} is not a matrix, or a batch of matrices")
     a = a[..., max(-k, 0) :, max(k, 0) :]
-    positions = np.arange(min(a.shape[-2:]))
+    positions = iota((min(a.shape[-2:]),))
     return a._view(selection(a.shape, [..., positions, positions]))
 
 

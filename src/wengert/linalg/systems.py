@@ -12,6 +12,7 @@ from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to
 from wengert.core.dtypes import bool_, float64, float_info, int64, real_of
 from wengert.core.shapes import as_int, broadcasts_to
+from wengert.core.sizes.numbers import derive_float, pin
 from wengert.linalg.decompositions import svdvals
 from wengert.linalg.operands import as_matrices, broadcast_system, run_routine
 from wengert.ops.decompositions import Solve, inverse
@@ -123,29 +124,30 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
     return SlogdetResult(*run_routine(SlogDet(), as_matrices(x, "slogdet", square=True)))
 
 
-def _default_rtol(a: Tensor) -> float:
+def _default_rtol(rows: int, columns: int, epsilon: float) -> float:
     """Return the size, relative to the largest singular value, up to which a singular value may be rounding error.
 
     There are two sources of error. The factorization's error grows with the longer side of the matrix, but the
     factorization runs in float64 for every dtype. The error from rounding the elements depends on their own dtype, but
     grows only with the shorter side.
     """
-    short, long = sorted(a.shape[-2:])
+    short, long = sorted((rows, columns))
     factorization_error = long * float(float_info(float64).eps)
-    element_error = min(long, 4 * math.sqrt(short)) * float(float_info(a.dtype).eps)
+    element_error = min(long, 4 * math.sqrt(short)) * epsilon
     return max(factorization_error, element_error)
 
 
 def _as_rtol(a: Tensor, rtol: ArrayLike | None, caller: str) -> Tensor:
     """Return the relative tolerance for each matrix in `a`, as a tensor with the batch shape of `a`."""
+    epsilon = float(float_info(a.dtype).eps)
     if rtol is None:
-        rtol = _default_rtol(a)
+        rtol = derive_float(_default_rtol, *a.shape[-2:], epsilon)
     tolerance = wrap(to_value(rtol, caller, real_of(a.dtype))).detach()
     batch_shape = a.shape[:-2]
     if not broadcasts_to(tolerance.shape, batch_shape):
         raise ValueError(f"{caller}: rtol of shape {tolerance.shape} does not broadcast to batch shape {batch_shape}")
     # As in NumPy's `lstsq`, a negative tolerance stands for the machine epsilon.
-    tolerance = where(tolerance < 0, float(float_info(a.dtype).eps), tolerance)
+    tolerance = where(tolerance < 0, epsilon, tolerance)
     return broadcast_to(tolerance, batch_shape)
 
 
@@ -226,7 +228,7 @@ def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     [[8, 5], [5, 3]]
     """
     a = as_tensor(x, "matrix_power")
-    exponent = as_int(n, "matrix_power", "n")
+    exponent = pin(as_int(n, "matrix_power", "n"))
     as_matrices(a, "matrix_power", square=True)  # only for its check, because integers must stay integers
     if exponent == 0:
         return broadcast_to(eye(a.shape[-1], dtype=a.dtype, device=a.device), a.shape)

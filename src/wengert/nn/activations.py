@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from wengert.arrays.elementwise import exp, expm1, greater, log, logaddexp, multiply, where
-from wengert.arrays.nn_primitives import relu, sigmoid
+from wengert.arrays.nn_primitives import relu, sigmoid, upper_bound
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.shapes import Ints, as_axes
 from wengert.special import erfc
@@ -88,7 +88,7 @@ def _subtract_max(x: ArrayLike, axis: Ints, caller: str) -> Tensor:
     """Return `x` minus its maximum. That keeps `exp` from overflowing, and changes neither softmax nor its gradient."""
     scores = as_inexact(x, caller)
     as_axes(axis, scores.ndim, caller)
-    return scores - scores.detach().max(axis, keepdims=True) if scores.size else scores
+    return scores - upper_bound(scores, axis)
 
 
 @computes_half_in_float32

@@ -11,15 +11,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import gt
 
 from wengert.arrays.creation import arange
 from wengert.arrays.elementwise import exp, isfinite, isnan, where
-from wengert.arrays.nn_primitives import is_tracing, may_be_differentiated, raise_if, with_derivative_of
+from wengert.arrays.nn_primitives import is_tracing, may_be_differentiated, raise_if, upper_bound, with_derivative_of
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.devices import Device
 from wengert.core.dtypes import DType, DTypeLike, bool_, is_inexact
 from wengert.core.shapes import Shape, as_positive_int, broadcast_shapes, broadcasts_to
+from wengert.core.sizes.numbers import derive, provably_at_most, provably_equal
 from wengert.nn import basic, initializers
 from wengert.nn.activations import softmax
 from wengert.nn.initializers import Initializer
@@ -43,7 +45,7 @@ def _allowed_pairs(mask: Tensor | None, causal: bool, device: Device, num_querie
     if mask is not None and is_inexact(mask.dtype):
         allowed = mask != -math.inf
     # A single query is at the last position, so it may see all keys.
-    if not causal or (num_queries == 1 and num_keys >= 1):
+    if not causal or (provably_equal(num_queries, 1) and provably_at_most(1, num_keys)):
         return allowed
     key_positions = arange(num_keys, device=device)
     query_positions = arange(num_keys - num_queries, num_keys, device=device)
@@ -84,7 +86,7 @@ def _masked_softmax(scores: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """Return the softmax over the allowed keys, and which of its rows are free of NaN. A row without keys is all 0."""
     scores = where(allowed, scores, -math.inf)
     has_keys = allowed.any(-1, keepdims=True) if allowed.ndim else allowed
-    weights = exp(scores - where(has_keys, scores.detach().max(-1, keepdims=True), 0))
+    weights = exp(scores - where(has_keys, upper_bound(scores, -1), 0))
     total = where(has_keys, weights.sum(-1, keepdims=True), 1)
     return weights / total, isfinite(total)
 
@@ -155,7 +157,7 @@ def scaled_dot_product_attention(
     q = q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     allowed = compute_allowed()
     scores = q @ k.mT
-    if not scores.size:
+    if provably_equal(scores.size, 0):
         return scores @ v
     if allowed is None:
         return basic.dropout(softmax(scores), dropout) @ v
@@ -320,11 +322,15 @@ class MultiHeadAttention(LazyLayer):
         if not broadcasts_to(mask.shape, per_head_shape if has_heads else shared_shape):
             raise LayerError(self, f"got a mask of shape {mask.shape}, but wants {shared_shape} or {per_head_shape}")
         num_keys = shared_shape[-1]
-        if mask.dtype == bool_ and mask.shape == (num_keys, num_keys) and num_keys > 2:
-            # With two keys or fewer, a mask may well equal PyTorch's causal mask by chance.
+        # With two keys or fewer, a mask may well equal PyTorch's causal mask by chance.
+        if (
+            mask.dtype == bool_
+            and provably_equal(mask.shape, (num_keys, num_keys))
+            and not provably_at_most(num_keys, 2)
+        ):
             positions = arange(num_keys, device=mask.device)
             raise_if(
-                (mask == (positions > positions[:, None])).all(),
+                (mask == (positions > positions[:, None])).all() & derive(gt, num_keys, 2),
                 f"{self._class_name}: this is PyTorch's causal mask, in which True forbids, but here True allows; "
                 "pass causal=True or ~mask. To attend only to later positions, pass mask[None]",
             )
@@ -366,7 +372,7 @@ class MultiHeadAttention(LazyLayer):
         ]
         rate = self.dropout if self.training else 0.0
         y = _multi_head_attention(self.heads, (q, k, v), projections, mask=mask, causal=causal, dropout=rate)
-        every_query_has_keys = mask is None and num_keys >= (num_queries if causal else 1)
+        every_query_has_keys = mask is None and provably_at_most(num_queries if causal else 1, num_keys)
         if every_query_has_keys:
             return y
         # A query without keys would otherwise give the output bias.

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from wengert import random
 from wengert.arrays.elementwise import where
-from wengert.arrays.nn_primitives import check_in_range, take_rows
+from wengert.arrays.nn_primitives import check_in_range, one_hot_mask, take_rows
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import DTypeLike, as_dtype, compute_dtype
 from wengert.core.shapes import as_positive_int, checked_shape
@@ -106,8 +104,8 @@ class Dense(LazyLayer):
 def _as_indices(indices: ArrayLike, count: int, caller: str) -> Tensor:
     """Return `indices` as a tensor, and raise an IndexError unless all lie from 0 to `count - 1`."""
     escaped_caller = caller.replace("{", "{{").replace("}", "}}")  # a layer's name may contain braces
-    message = f"{escaped_caller}: index {{}} is out of range; use 0 to {count - 1}"
-    return check_in_range(indices, count - 1, IndexError, message, caller)
+    message = f"{escaped_caller}: index {{}} is out of range; use 0 to {{}}"
+    return check_in_range(indices, count - 1, IndexError, message, caller, details=[count - 1])
 
 
 @explains_arguments
@@ -123,7 +121,8 @@ def one_hot(indices: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = N
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     count = as_positive_int(num_classes, "one_hot", "num_classes")
-    is_hot = _as_indices(indices, count, "one_hot")[..., None] == np.arange(*checked_shape((count,), "one_hot"))
+    checked_shape((count,), "one_hot")
+    is_hot = one_hot_mask(_as_indices(indices, count, "one_hot"), count)
     return is_hot.astype(default_float() if dtype is None else as_dtype(dtype, "one_hot"))
 
 
@@ -138,7 +137,9 @@ def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
     [[2.0, 3.0], [2.0, 3.0]]
     """
     table = as_tensor(weight, "embedding")
-    return take_rows(table, _as_indices(indices, len(table), "embedding"))
+    if not table.ndim:
+        raise TypeError("embedding: weight must be a table of shape (count, size), not a scalar")
+    return take_rows(table, _as_indices(indices, table.shape[0], "embedding"))
 
 
 class Embedding(LazyLayer):
@@ -262,7 +263,7 @@ class Flatten(Layer):
     def forward(self, x: ArrayLike) -> Tensor:
         """Reshape `(batch, ...)` to `(batch, features)`."""
         x = self._as_input(x, "...", "batch")  # this only requires at least one axis
-        return x.reshape(len(x), math.prod(x.shape[1:]))
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class Sequential(Module):

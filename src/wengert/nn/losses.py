@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-from operator import add
-
-import numpy as np
+from operator import add, ge
 
 from wengert.arrays.creation import ones
 from wengert.arrays.elementwise import isfinite, log, log1p, maximum, minimum, where
-from wengert.arrays.nn_primitives import check_in_range, has_history, raise_if
+from wengert.arrays.nn_primitives import check_in_range, has_history, one_hot_mask, raise_if
 from wengert.arrays.precision import computes_half_in_float32
-from wengert.core.dtypes import DType, float_info, int64, is_inexact
+from wengert.core.dtypes import DType, float_info, is_inexact
 from wengert.core.shapes import as_int, broadcasts_to
+from wengert.core.sizes.numbers import derive, provably_equal
 from wengert.nn.activations import log_softmax, softplus
 from wengert.tensors.operands import ArrayLike, result_dtype
 from wengert.tensors.promotion import as_inexact, as_tensor_like, promote_args
@@ -80,11 +79,14 @@ def _is_all_zeros_and_ones(x: Tensor) -> Tensor:
 
 def _check_not_swapped(predictions: Tensor, targets: Tensor, caller: str) -> None:
     """Raise if the predictions look like binary labels, and the targets look like the output of a model."""
-    if min(predictions.size, targets.size) < _MIN_SIZE_TO_DETECT_SWAP or has_history(predictions):
+    # The targets are a scalar, or have the shape of the predictions.
+    is_large = derive(ge, targets.size, _MIN_SIZE_TO_DETECT_SWAP)
+    if has_history(predictions) or provably_equal(is_large, False) or not targets.size:
         return
     y = targets.detach()
     # Smoothed labels have only two distinct values, so a third one in between suggests a model's output.
-    has_intermediate_values = ((y > maximum(y.min(), 0)) & (y < minimum(y.max(), 1))).any()
+    # If a symbolic size turns out to be small, the lower bound is 1, so that nothing lies in between.
+    has_intermediate_values = ((y > maximum(y.min(), 1 - is_large)) & (y < minimum(y.max(), 1))).any()
     # A model that starts at zero, or has collapsed, may well predict only 0 or only 1.
     has_both_labels = _is_all_zeros_and_ones(predictions) & (predictions.min() < predictions.max())
     _raise_if_any(
@@ -130,7 +132,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, *, reduction: str = "me
     if as_choice(reduction, _REDUCTIONS, "mse_loss", "reduction") != "mean":
         return _reduce(reduce(add, [part * part for part in parts]), reduction, "mse_loss")
     # Scaling by a power of two is exact, and keeps the squares from overflowing where their mean does not.
-    scale = 0.5 ** error.size.bit_length()
+    scale = 0.5 ** derive(int.bit_length, error.size, low=0)
     return reduce(add, [part * (part * scale) for part in parts]).sum() / (error.size * scale)
 
 
@@ -299,7 +301,7 @@ def cross_entropy(
 
     is_counted = None if ignore_index is None else targets != as_int(ignore_index, caller, "ignore_index")
     classes = _as_class_indices(targets if is_counted is None else where(is_counted, targets, 0), num_classes)
-    losses = where(classes[..., None] == np.arange(num_classes, dtype=int64), class_losses, 0).sum(-1)
+    losses = where(one_hot_mask(classes, num_classes), class_losses, 0).sum(-1)
     if not is_constant_zero(label_smoothing):
         losses = _weigh(1 - label_smoothing, losses) + _weigh(label_smoothing, class_losses.mean(-1))
     if is_counted is not None:
@@ -332,5 +334,5 @@ def _check_label_probabilities(labels: Tensor, logits: Tensor) -> None:
 
 def _as_class_indices(labels: Tensor, count: int) -> Tensor:
     """Return `labels` as int64, and raise an IndexError unless all lie from 0 to `count - 1`."""
-    message = f"cross_entropy: label {{}} is out of range for {count} classes; use 0 to {count - 1}, or ignore_index"
-    return check_in_range(labels, count - 1, IndexError, message, "cross_entropy")
+    message = "cross_entropy: label {} is out of range for {} classes; use 0 to {}, or ignore_index"
+    return check_in_range(labels, count - 1, IndexError, message, "cross_entropy", details=[count, count - 1])

@@ -119,7 +119,7 @@ def group_norm(
     x = _as_real_input(x, eps, "group_norm", needs_batch_axis=True)
     if x.shape[-1] % as_positive_int(groups, "group_norm", "groups"):
         raise ValueError(f"group_norm: the channels of shape {x.shape} cannot be split into {groups} groups")
-    grouped = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    grouped = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     y, _ = standardize(grouped, (1, 3), eps)
     return _scale_and_shift(y.reshape(x.shape), weight, bias, "group_norm")
 

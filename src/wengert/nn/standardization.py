@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wengert.arrays.elementwise import maximum, minimum, sqrt
-from wengert.arrays.nn_primitives import host_array, is_concrete_on_host
+from wengert.arrays.nn_primitives import host_array, is_concrete_on_host, lower_bound, upper_bound
 from wengert.core.dtypes import float_info
 from wengert.tensors.tensor import Tensor
 
@@ -35,9 +35,7 @@ def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, S
 
 
 def _standardize_robustly(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, ScaledMoments]:
-    values = x.detach()
-    low = values.min(axes, keepdims=True) if x.size else values
-    high = values.max(axes, keepdims=True) if x.size else values
+    low, high = lower_bound(x, axes), upper_bound(x, axes)
     # Subtract the point of the range that is nearest to 0. This turns a constant input into exact zeros.
     offset = minimum(maximum(low, 0), high)
     scale = _safe_scale(high - low, eps)
@@ -55,7 +53,7 @@ def divide_by_rms(x: Tensor, eps: float) -> Tensor:
         mean_square = (x * x).mean(-1, keepdims=True) + eps
         if _is_in_safe_range(mean_square):
             return x * (1 / sqrt(mean_square))
-    scale = _safe_scale(abs(x.detach()).max(-1, keepdims=True) if x.size else x, eps)
+    scale = _safe_scale(upper_bound(abs(x.detach()), -1), eps)
     scaled = x * scale
     mean_square = (scaled * scaled).mean(-1, keepdims=True)
     return scaled * (1 / sqrt(mean_square + eps * scale * scale))

@@ -6,10 +6,11 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import accumulation_dtype
-from wengert.core.op import Op
+from wengert.core.op import RESULT, Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import is_symbolic
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import Sum
+from wengert.ops.broadcasting import Sum, broadcast_batch_axis
 from wengert.ops.cotangents import to_dense
 from wengert.ops.linear import Linear, broadcast_scalar, full_mask
 from wengert.ops.pointwise import cast, conj, mask_cotangent, where
@@ -63,12 +64,11 @@ class CumProd(Cumulative):
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
         assert tangents[0] is not None
         x = _to_accumulation_dtype(args[0])
-        return cast(_linear_recurrence(x, _to_accumulation_dtype(tangents[0]) * self(_shift_right(x, 1))), result.dtype)
+        return cast(linear_recurrence(x, _to_accumulation_dtype(tangents[0]) * self(_shift_right(x, 1))), result.dtype)
 
     def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
         x = conj(_to_accumulation_dtype(saved[0]))
-        suffix_sums = _linear_recurrence(_shift_right(_flip_last(x), 1), _flip_last(_to_accumulation_dtype(g)))
-        return cast(_flip_last(suffix_sums) * self(_shift_right(x, 1)), g.dtype)
+        return cast(_solve_backward(x, _to_accumulation_dtype(g)) * self(_shift_right(x, 1)), g.dtype)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         # The mask marks the products that `where` or an index has selected. Only their factors get a cotangent.
@@ -145,8 +145,52 @@ def product_of_others(x: Value) -> Value:
     return cast(prefix_products * suffix_products, x.dtype)
 
 
-def _linear_recurrence(a: Value, b: Value) -> Value:
-    """Solve `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, by a parallel scan in log2(n) steps."""
+class LinearRecurrence(Op):
+    """Solves `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, with `y[0] = b[0]`. `a` and `b` have one type."""
+
+    __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return np.asarray(_parallel_recurrence(*args))
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[1]
+
+    def expand(self, *args: Value) -> Value | None:
+        """The number of steps of the parallel scan depends on the length, so a symbolic length is lowered to a loop."""
+        return None if is_symbolic(args[0].shape[-1:]) else _parallel_recurrence(*args)
+
+    def vjp_reads(self, index: int) -> tuple[int, ...]:
+        return (0,) if index else (0, RESULT)
+
+    def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
+        da, db = tangents
+        terms = [] if db is None else [db]
+        if da is not None:
+            terms.append(da * _shift_right(result, 0))
+        return self(args[0], sum(terms[1:], terms[0]))
+
+    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
+        b_cotangent = _solve_backward(conj(saved[0]), g)
+        return b_cotangent if index else b_cotangent * conj(_shift_right(saved[RESULT], 0))
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        return self(*broadcast_batch_axis(args, batched))
+
+
+def linear_recurrence(a: Value, b: Value) -> Value:
+    """Apply `LinearRecurrence`. Its expansion is preferred, because the sparsity detection knows only those ops."""
+    op = LinearRecurrence()
+    return op(a, b) if (expanded := op.expand(a, b)) is None else expanded
+
+
+def _solve_backward(a: Value, b: Value) -> Value:
+    """Solve `y[i] = a[i + 1] * y[i + 1] + b[i]`, which is the transpose of `LinearRecurrence`."""
+    return _flip_last(linear_recurrence(_shift_right(_flip_last(a), 1), _flip_last(b)))
+
+
+def _parallel_recurrence(a: Value, b: Value) -> Value:
+    """Compute `LinearRecurrence` by a parallel scan in log2(n) steps."""
     n = a.shape[-1]
     axis = a.ndim - 1
     offset = 1

@@ -25,9 +25,11 @@ from wengert.ops.matrices import (
     as_column,
     as_row,
     diagonal,
+    diagonal_mask,
     diagonal_offsets,
     epsilon,
     factorization_error,
+    identity_like,
     inverse_gaps,
     magnitude,
     matmul_chain,
@@ -37,6 +39,7 @@ from wengert.ops.matrices import (
     slice_columns,
     slice_rows,
 )
+from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, conj, imag, make_complex, mask_cotangent, real, where
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
@@ -104,7 +107,7 @@ class Solve(Factorization):
 
 
 def inverse(a: Value) -> Value:
-    return Solve()(a, broadcast(np.eye(a.shape[-1], dtype=a.dtype), a.shape))[0]
+    return Solve()(a, broadcast(identity_like(a), a.shape))[0]
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -126,8 +129,7 @@ class Cholesky(Factorization):
 
 def _lower_half(a: Value) -> Value:
     """Return the lower triangle of each matrix, with its diagonal halved."""
-    diagonal_offset = diagonal_offsets(a)
-    return where(diagonal_offset < 0, a, where(diagonal_offset == 0, 0.5 * a, 0))
+    return where(diagonal_offsets(a) < 0, a, where(diagonal_mask(a), 0.5 * a, 0))
 
 
 def _fix_phase_tangents(bases: list[Value], tangents: list[Value]) -> list[Value]:
@@ -203,7 +205,7 @@ class Eig(Factorization):
         dv = matmul_chain(v, inverse_gaps(w) * projected)
         column_sum = Sum((v.ndim - 2,), keepdims=True)
         # LAPACK gives each vector a length of 1 and a real largest entry. Correct `dv` so that both stay true.
-        is_largest = ew.equal(ArgMax(column_sum.axes, keepdims=True)(magnitude(v)), np.arange(v.shape[-1])[:, None])
+        is_largest = ew.equal(ArgMax(column_sum.axes, keepdims=True)(magnitude(v)), iota((v.shape[-1], 1)))
         phase_rate = imag(column_sum(where(is_largest, dv, 0)) / column_sum(where(is_largest, v, 0)))
         return [diagonal(projected), dv - v * make_complex(real(column_sum(conj(v) * dv)), phase_rate)]
 
@@ -241,18 +243,21 @@ def _complete_basis_tangent(basis: Value, tangent: Value) -> Value:
 class SVD(Factorization):
     """The singular value decomposition `u, s, vh` of a matrix `(..., m, n)`.
 
-    With `k = min(m, n)`, `s` is `(..., k)`. If `full` is set, `u` and `vh` are square; otherwise they are `(..., m, k)`
-    and `(..., k, n)`.
+    `s` is `(..., k)`. If `full` is set, `u` and `vh` are square; otherwise they are `(..., m, k)` and `(..., k, n)`.
+
+    Attributes:
+        k: `min(m, n)`. It is a field because the compiler cannot tell which of two symbolic sizes is smaller.
     """
 
     full: bool
+    k: int
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
         return lapack.svd(args[0], self.full)
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         (*stack, m, n), dtype = args[0]
-        k = min(m, n)
+        k = self.k
         u, vh = ((m, m), (n, n)) if self.full else ((m, k), (k, n))
         return [ArrayType((*stack, *u), dtype), ArrayType((*stack, k), real_of(dtype)), ArrayType((*stack, *vh), dtype)]
 
@@ -260,13 +265,13 @@ class SVD(Factorization):
         da = only_tangent(tangents)
         s = results[1]
         m, n = args[0].shape[-2:]
-        k = min(m, n)
+        k = self.k
         scale = max_magnitude(as_row(s))
         u, v = slice_columns(results[0], 0, k), adjoint(slice_rows(results[2], 0, k))
         projected = matmul_chain(adjoint(u), matmul_chain(da, v))
         inverse_sums = safe_reciprocal(as_row(s) + as_column(s), scale)
         if u.dtype.kind != "c":  # a real skew-symmetric matrix has a zero diagonal, even where `s` is 0
-            inverse_sums = where(diagonal_offsets(inverse_sums) == 0, 0, inverse_sums)
+            inverse_sums = where(diagonal_mask(inverse_sums), 0, inverse_sums)
         hermitian_part = 0.5 * (projected + adjoint(projected)) * cast(inverse_gaps(s), u.dtype)
         skew_part = 0.5 * (projected - adjoint(projected)) * cast(inverse_sums, u.dtype)
         du, dv = matmul_chain(u, hermitian_part + skew_part), matmul_chain(v, hermitian_part - skew_part)
@@ -285,16 +290,18 @@ class SVD(Factorization):
 
 @dataclass(slots=True, unsafe_hash=True)
 class SingularValues(Factorization):
-    """The singular values `(..., min(m, n))` of a matrix `(..., m, n)`, in descending order."""
+    """The singular values `(..., k)` of a matrix `(..., m, n)`, in descending order. `k` is as in `SVD`."""
+
+    k: int
 
     def compute(self, *args: np.ndarray) -> np.ndarray:
         return np.linalg.svdvals(args[0])
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
-        return SVD(full=False).infer(args)[1:2]
+        return SVD(full=False, k=self.k).infer(args)[1:2]
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
-        u, _, vh = SVD(full=False)(*args)
+        u, _, vh = SVD(full=False, k=self.k)(*args)
         return [real(Sum((u.ndim - 2,))(conj(u) * matmul_chain(only_tangent(tangents), adjoint(vh))))]
 
 
@@ -302,18 +309,18 @@ class SingularValues(Factorization):
 class QR(Factorization):
     """The QR decomposition of a matrix `(..., m, n)` into `q` of shape `(..., m, k)` and `r` of shape `(..., k, n)`.
 
-    `k` is `m` if `complete` is set, and otherwise `min(m, n)`.
+    Attributes:
+        k: `m` for the complete decomposition, and `min(m, n)` for the reduced one.
     """
 
-    complete: bool
+    k: int
 
     def compute(self, *args: np.ndarray) -> Sequence[np.ndarray]:
-        return np.linalg.qr(args[0], "complete" if self.complete else "reduced")
+        return np.linalg.qr(args[0], "complete" if self.k == args[0].shape[-2] else "reduced")
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         (*stack, m, n), dtype = args[0]
-        k = m if self.complete else min(m, n)
-        return [ArrayType((*stack, m, k), dtype), ArrayType((*stack, k, n), dtype)]
+        return [ArrayType((*stack, m, self.k), dtype), ArrayType((*stack, self.k, n), dtype)]
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
         (a,) = args
@@ -325,7 +332,7 @@ class QR(Factorization):
         column_sizes = Sum((r.ndim - 2,), keepdims=True)(magnitude(r))
         is_dependent = as_row(magnitude(diagonal(r))) <= factorization_error(r) * column_sizes
         has_derivative = ~cumsum(is_dependent)
-        invertible_r = where(has_derivative, r, np.eye(k, dtype=r.dtype))
+        invertible_r = where(has_derivative, r, identity_like(r))
         da_over_r = adjoint(Solve("lower")(adjoint(invertible_r), adjoint(slice_columns(da, 0, k)))[0])
         projected = matmul_chain(adjoint(q), da_over_r)
         lower = _lower_half(projected)

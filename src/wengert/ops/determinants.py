@@ -18,8 +18,9 @@ from wengert.ops.matrices import (
     as_column,
     as_row,
     diagonal,
-    diagonal_offsets,
+    diagonal_mask,
     epsilon,
+    identity_like,
     matmul_chain,
     matrix_sum,
     max_magnitude,
@@ -58,16 +59,16 @@ class Cofactors(Factorization):
         """Use the inverse for well-conditioned matrices, since it has derivatives of every order, and else the SVD."""
         (a,) = args
         da = only_tangent(tangents)
-        singular_values = as_row(SingularValues()(stop_gradient(a))[0])
+        singular_values = as_row(SingularValues(a.shape[-1])(stop_gradient(a))[0])
         is_well_conditioned = reduce_all(
             singular_values > epsilon(a) ** 0.25 * max_magnitude(singular_values), -1, True
         )
         determinant = as_row(as_column(Det()(stop_gradient(a))[0]))
         use_inverse = is_well_conditioned & not_equal(determinant, 0)  # the determinant may have underflowed
-        invertible = where(use_inverse, a, np.eye(a.shape[-1], dtype=a.dtype))
+        invertible = where(use_inverse, a, identity_like(a))
         relative_change = swap_last(matmul_chain(inverse(invertible), da))
         (cofactors,) = self(invertible)
-        trace = as_row(as_column(matrix_sum(where(diagonal_offsets(a) == 0, relative_change, 0))))
+        trace = as_row(as_column(matrix_sum(where(diagonal_mask(a), relative_change, 0))))
         by_inverse = cofactors * trace - matmul_chain(cofactors, relative_change)
         by_svd = _cofactors_tangent_by_svd(where(use_inverse, stop_gradient(a), a), da)
         return [where(use_inverse, by_inverse, by_svd)]
@@ -79,9 +80,9 @@ def _cofactors_tangent_by_svd(a: Value, da: Value) -> Value:
     In the basis of its singular vectors `a` is diagonal, and the tangent of a diagonal matrix's cofactors needs no
     division.
     """
-    u, s, vh = SVD(full=False)(a)
+    u, s, vh = SVD(full=False, k=a.shape[-1])(a)
     projected = matmul_chain(matmul_chain(adjoint(u), da), adjoint(vh))
-    is_diagonal = diagonal_offsets(projected) == 0
+    is_diagonal = diagonal_mask(projected)
     # At [i, j], the product of all singular values except numbers i and j.
     without_pair = cast(where(is_diagonal, 0, product_of_others(where(is_diagonal, 1, as_row(s)))), u.dtype)
     diagonal_tangent = Sum((u.ndim - 1,), keepdims=True)(without_pair * as_row(diagonal(projected)))

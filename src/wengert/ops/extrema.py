@@ -1,5 +1,6 @@
 """The reductions for maxima and minima, their indices, and the Euclidean norm."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -10,6 +11,7 @@ from wengert.core.dtypes import constant, float_info, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE
 from wengert.core.op import RESULT
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import provably_equal
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
@@ -20,13 +22,21 @@ from wengert.ops.shaping import reshape
 
 
 class Extremum(Reduction):
-    """The maximum or minimum over `axes`. Tied elements share the derivative equally."""
+    """The maximum or minimum over `axes`. Tied elements share the derivative equally.
+
+    Attributes:
+        identity: The result for no elements, which only floats may have. Subclasses set it.
+    """
 
     __slots__ = ()
     uses_mask = True
+    identity = math.nan
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         (x,) = args
+        if not x.size:
+            shape = self.infer(ArrayType(x.shape, x.dtype)).shape
+            return np.full(shape, self.identity if math.prod(shape) else 0, x.dtype)
         if x.size >= MIN_KERNEL_SIZE and (result := self.try_kernel(x)) is not None:
             return result
         return np.asarray(getattr(np, self.combine).reduce(x, self.axes, keepdims=self.keepdims))
@@ -57,11 +67,13 @@ class Extremum(Reduction):
 
 class Max(Extremum):
     __slots__ = ()
+    identity = -math.inf
     combine = "maximum"
 
 
 class Min(Extremum):
     __slots__ = ()
+    identity = math.inf
     combine = "minimum"
 
 
@@ -141,7 +153,7 @@ class EuclideanNorm(SmoothReduction):
     def expand(self, *args: Value) -> Value:
         (x,) = args
         sum_op = Sum(self.axes, self.keepdims)
-        if not self.count(x.shape):
+        if provably_equal(self.count(x.shape), 0):
             return sum_op(x)
         scale = safe_scale([x], self.axes)
         root = ew.sqrt(sum_op(ew.square(ew.multiply(x, scale))))

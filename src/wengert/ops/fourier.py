@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
-from wengert.core.dtypes import complex_of, real_of
+from wengert.core.dtypes import complex_of, constant, real_of
 from wengert.core.values import ArrayType, Value
 from wengert.ops.cotangents import resolve, to_dense
+from wengert.ops.elementwise import remainder
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.matrices import any_selected
-from wengert.ops.pointwise import cast, real
+from wengert.ops.ordering import iota
+from wengert.ops.pointwise import real, where
 from wengert.ops.routine import Routine
 from wengert.ops.slicing import concat
 
@@ -92,5 +94,5 @@ class IRFFT(Fourier):
     def transpose(self, g: Value, size: int) -> Value:
         (spectrum,) = RFFT()(g)
         # Each term except those at frequency 0 and n / 2 also stands for its mirror image, and so counts twice.
-        is_mirrored = 2 * np.arange(self.n // 2 + 1) % self.n > 0
-        return spectrum * cast(1 + is_mirrored, spectrum.dtype)
+        is_mirrored = remainder(2 * iota((self.n // 2 + 1,)), self.n) > 0
+        return spectrum * where(is_mirrored, constant(2, spectrum.dtype), 1)

@@ -23,6 +23,7 @@ from wengert.ops.slicing import concat
 
 _INT64_MAX = 2**63 - 1
 _MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
+_LARGE_TARGET = 1 << 20  # from this many elements on, a double-precision copy no longer fits the caches
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -224,8 +225,12 @@ def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
 
     Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
     """
-    is_long = not provably_at_most(math.prod(broadcast_shapes("index", *[i.shape for i in indices])), _MANY_UPDATES)
-    dtype = accumulation_dtype(x.dtype) if is_long else compute_dtype(x.dtype)
+    count = math.prod(broadcast_shapes("index", *[i.shape for i in indices]))
+    # Widening is right for any count, so a symbolic count is worth a guard only if `x` is costly to widen.
+    is_short = (
+        count <= _MANY_UPDATES if provably_at_most(_LARGE_TARGET, x.size) else provably_at_most(count, _MANY_UPDATES)
+    )
+    dtype = compute_dtype(x.dtype) if is_short else accumulation_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
 

@@ -16,7 +16,7 @@ from wengert.core.values import Tracer, Value, as_size, concretize
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
 from wengert.ops.elementwise import floor_divide, remainder
-from wengert.ops.gathering import Scatter, check_bounds, gather
+from wengert.ops.gathering import Scatter, ScatterAdd, check_bounds, gather
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, scalar_value, where
@@ -191,6 +191,27 @@ class MaskedAssignment:
         return where(self.mask, part, x)
 
 
+def size_from_data(x: Value, caller: str, remedy: str = "use wg.where instead") -> int:
+    """Return the integer scalar `x`, which decides the size of a result. Under `jit` it is guarded or symbolic."""
+    try:
+        return as_size(x)
+    except TypeError as error:
+        reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
+        raise TypeError(f"{caller}: the result's size depends on values, but {reason}; {remedy}") from None
+
+
+def repeated_positions(counts: Value, caller: str, remedy: str) -> Value:
+    """Return the vector that has `counts[i]` copies of each position `i`. The int64 `counts` must not be negative."""
+    if not isinstance(counts, Tracer):
+        return np.repeat(np.arange(counts.size, dtype=int64), counts)
+    total = max(size_from_data(Sum((0,))(counts), caller, remedy), 0)
+    # The position at an index is the number of runs that end at or before that index.
+    ends = ScatterAdd(1)(
+        broadcast_scalar((total + 1,), 0, int64), broadcast_scalar(counts.shape, 1, int64), cumsum(counts)
+    )
+    return cumsum(slice_axis(ends, 0, 0, total))
+
+
 def true_positions(mask: Value, caller: str) -> list[Value]:
     """Return the indices of the true elements of `mask` along each axis, like NumPy's `nonzero`.
 
@@ -200,11 +221,7 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
     running_count = cumsum(cast(flat, int64))
-    try:
-        count = max(as_size(Sum((0,))(cast(flat, int64))), 0)  # `max` tells a symbol its lower bound.
-    except TypeError as error:
-        reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
-        raise TypeError(f"{caller}: the result's size depends on values, but {reason}; use wg.where instead") from None
+    count = max(size_from_data(Sum((0,))(cast(flat, int64)), caller), 0)  # `max` tells a symbol its lower bound.
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
     flat_indices = Scatter(1)(
         broadcast_scalar((count + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, count)

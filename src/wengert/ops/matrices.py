@@ -6,8 +6,9 @@ from functools import reduce
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
-from wengert.core.dtypes import float_info, int64
+from wengert.core.dtypes import DType, bool_, float_info
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import is_symbolic
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Sum
@@ -15,7 +16,8 @@ from wengert.ops.contraction import Matmul
 from wengert.ops.cotangents import to_dense
 from wengert.ops.extrema import Max
 from wengert.ops.linear import full_mask
-from wengert.ops.pointwise import imag, mask_cotangent, real, where
+from wengert.ops.ordering import iota
+from wengert.ops.pointwise import cast, imag, mask_cotangent, real, where
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 
@@ -47,16 +49,33 @@ def any_selected(g: MaskedCotangent, *axes: int) -> Value:
     return Sum(tuple(g.value.ndim + axis for axis in axes), keepdims=True)(full_mask(g))
 
 
-def diagonal_offsets(a: Value) -> np.ndarray:
+def diagonal_offsets(a: Value) -> Value:
     """Return, for each position in the last two axes of `a`, its column index minus its row index."""
     rows, columns = a.shape[-2:]
-    offset: np.ndarray = np.arange(columns, dtype=int64) - np.arange(rows, dtype=int64)[:, None]
-    return offset
+    return iota((columns,)) - iota((rows, 1))
+
+
+def eye(rows: int, columns: int, dtype: DType, offset: int = 0) -> Value:
+    """Return a matrix with ones on the diagonal `offset`. NumPy's `eye` is faster, but cannot take symbolic sizes."""
+    if is_symbolic((rows, columns, offset)):
+        return cast(ew.equal(ew.add(iota((rows, 1)), offset), iota((columns,))), dtype)
+    return np.eye(rows, columns, min(max(offset, -rows), columns), dtype)  # NumPy overflows on a huge offset.
+
+
+def identity_like(a: Value) -> Value:
+    """Return one identity matrix with the dtype of `a`, and as many columns."""
+    return eye(a.shape[-1], a.shape[-1], a.dtype)
+
+
+def diagonal_mask(a: Value) -> Value:
+    """Return, for each position in the last two axes of `a`, whether it lies on the diagonal."""
+    rows, columns = a.shape[-2:]
+    return eye(rows, columns, bool_)
 
 
 def diagonal(a: Value) -> Value:
     """Return the diagonal of each square matrix: `(..., n, n)` gives `(..., n)`."""
-    return Sum((a.ndim - 1,))(where(diagonal_offsets(a) == 0, a, 0))
+    return Sum((a.ndim - 1,))(where(diagonal_mask(a), a, 0))
 
 
 def as_row(x: Value) -> Value:
@@ -119,4 +138,4 @@ def safe_reciprocal(x: Value, scale: Value) -> Value:
 def inverse_gaps(values: Value) -> Value:
     """Return the matrix with `1 / (values[j] - values[i])` at `[i, j]`: 0 on the diagonal, NaN for repeated values."""
     gaps = as_row(values) - as_column(values)
-    return where(diagonal_offsets(gaps) == 0, 0, safe_reciprocal(gaps, max_magnitude(as_row(values))))
+    return where(diagonal_mask(gaps), 0, safe_reciprocal(gaps, max_magnitude(as_row(values))))

@@ -37,7 +37,7 @@ from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import as_numpy_function
 from wengert.core.op import RESULT, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import Symbolic, derive, provably_equal, resolve
+from wengert.core.sizes.numbers import Symbolic, derive, open_scopes, provably_equal, resolve
 from wengert.core.values import ELEMENTWISE, NUMPY_TYPES, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.cast_expressions import cast_expression
@@ -188,7 +188,8 @@ class Elementwise(Op):
             g = rule(g) if position is None else rule(g, saved[position])
         else:
             g = self.times_adjoint(index, g, saved)
-        return g if g.ndim == len(shape) and g.shape == shape else unbroadcast(g, shape)
+        # In a trace with symbols, `==` would add a guard.
+        return g if not open_scopes and g.shape == shape else unbroadcast(g, shape)
 
     def vjp_masked(self, index: int, g: MaskedCotangent, saved: Sequence[Value], shape: Shape) -> Cotangent:
         value = self._fused_adjoint(index, saved, g.value, g.mask) if is_large_array(g.value) else None

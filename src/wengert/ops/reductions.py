@@ -28,10 +28,10 @@ def cast_to_accumulator(x: Value, dtype: DType | None) -> Value:
     return cast(x, dtype or (uint64 if x.dtype.kind == "u" else int64))
 
 
-def _check_has_extremum(op: Reduction, x: Value) -> None:
+def _check_has_extremum(op: Reduction, x: Value, allows_empty: bool = False) -> None:
     if x.dtype.kind == "c":
         raise TypeError(f"{op.name}: complex numbers have no order; take abs or real first")
-    if not op.count(x.shape):
+    if not allows_empty and not op.count(x.shape):
         raise ValueError(f"{op.name}: shape {x.shape} has no element along axes {op.axes}, so there is no {op.name}")
 
 
@@ -55,9 +55,9 @@ def reduce_prod(x: Value, axis: object, keepdims: bool, dtype: DType | None = No
 
 
 @in_float32
-def extremum(x: Value, op_class: type[Extremum], axis: object, keepdims: bool) -> Value:
+def extremum(x: Value, op_class: type[Extremum], axis: object, keepdims: bool, allows_empty: bool = False) -> Value:
     op = op_class(*_reduction_fields(x, axis, keepdims, op_class.__name__.lower()))
-    _check_has_extremum(op, x)
+    _check_has_extremum(op, x, allows_empty)
     return op(x)
 
 

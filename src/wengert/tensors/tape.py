@@ -12,8 +12,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
-import numpy as np
-
 from wengert.core import tree
 from wengert.core.dtypes import DType, is_inexact
 from wengert.core.tree import Tree
@@ -24,7 +22,8 @@ from wengert.interpreters.graph import Node, ancestors, clock
 from wengert.interpreters.recording import detached
 from wengert.interpreters.reverse import BackwardPass
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.shaping import moveaxis, reshape
+from wengert.ops.matrices import eye
+from wengert.ops.shaping import moveaxis, pad_batch, reshape
 from wengert.ops.slicing import concat, slice_axis
 from wengert.tensors import history
 from wengert.tensors.cell import ViewInfo, root_of, tag_of
@@ -244,8 +243,9 @@ class GradientTape:
             )
         # Each basis vector is applied to all examples at once. The same pass also carries a few extra
         # cotangents, whose gradients show whether the examples are independent.
-        basis = _standard_basis(target.shape[1:], target._value.dtype)[:, None]
-        row_count = len(basis)
+        basis = _standard_basis(target.shape[1:], target._value.dtype)
+        row_count = basis.shape[0]
+        basis = pad_batch(basis, target.ndim)
         independence = IndependenceCheck(target.shape, target.dtype)
         seeds = concat([broadcast(basis, (row_count, *target.shape)), independence.cotangents()], 0)
         (gradients,) = self._batched_vjp("batch_jacobian", target, seeds, [source])
@@ -315,9 +315,9 @@ def _captured_views_of(frame: Frame, sources: list[Tensor]) -> set[Node]:
     }
 
 
-def _standard_basis(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+def _standard_basis(shape: tuple[int, ...], dtype: DType) -> Value:
     size = math.prod(shape)
-    return np.eye(size, dtype=dtype).reshape(size, *shape)
+    return reshape(eye(size, size, dtype), (size, *shape))
 
 
 def _require_tensor(x: object, caller: str, argument: str) -> Tensor:

@@ -10,10 +10,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from wengert.core import tree
 from wengert.core.tree import Tree
+from wengert.ops.matrices import eye
 from wengert.ops.shaping import reshape
 from wengert.ops.slicing import slice_axis
 from wengert.tensors import history
@@ -38,7 +37,7 @@ def _standard_basis(leaves: FlatTree) -> tuple[object, list[IndexRange]]:
     total_size = ranges[-1][1]
     batches = []
     for x, (start, _) in zip(leaves.cells, ranges, strict=True):
-        one_hot = np.eye(total_size, x.size, -start, x._value.dtype).reshape(total_size, *x.shape)
+        one_hot = reshape(eye(total_size, x.size, x._value.dtype, -start), (total_size, *x.shape))
         batches.append(wrap(place_as_requested(one_hot, x.device, leaves.caller)))
     return leaves.with_cells(batches), ranges
 

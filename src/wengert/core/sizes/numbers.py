@@ -195,6 +195,12 @@ def _formula_argument(x: float) -> Polynomial | float:
     return x.polynomial if isinstance(x, Symbolic) else x if isinstance(x, float) else to_polynomial(x)
 
 
+def derive_float(function: Function, *args: float) -> float:
+    """Like `derive`, for a function that returns a float. It is kept forever, so it must not be a closure."""
+    _FLOAT_FUNCTIONS.add(function)
+    return _derive_float(function, *args)
+
+
 def _derive_float(function: Function, *args: float) -> float:
     if not any(isinstance(x, Symbolic) for x in args):
         return function(*args)

@@ -103,7 +103,7 @@ def _broadcast_for_write(data: ArrayLike, shape: Shape, dtype: DType) -> Value:
     if isinstance(value, np.ndarray) and value.base is not None:
         value = value.copy()  # A view of the target's own array would keep that array from being written in place.
     extra_axes = value.ndim - len(shape)
-    can_squeeze = extra_axes > 0 and set(value.shape[:extra_axes]) == {1}
+    can_squeeze = extra_axes > 0 and all(size == 1 for size in value.shape[:extra_axes])
     squeezed = shaping.reshape(value, value.shape[extra_axes:]) if can_squeeze else value
     if not broadcasts_to(squeezed.shape, shape):
         raise ValueError(f"setitem: a value of shape {value.shape} does not broadcast to shape {shape}")
