@@ -40,11 +40,12 @@ def _transform_axes(transform: Callable[..., Tensor], a: ArrayLike, s: Lengths, 
         raise ValueError(f"{caller}: s {s} must have one length for each of the axes {axes}")
     if transform is fourier.irfftn and lengths and lengths[-1] is None:
         lengths[-1] = 2 * (x.shape[dims[-1]] - 1)
-    plan = [(-1 if length is None else length, dim) for length, dim in zip(lengths, dims, strict=True)]
-    # If an axis is repeated with different lengths, the order matters. Except in `irfftn`, NumPy starts from the last.
+    passes = [(-1 if length is None else length, dim) for length, dim in zip(lengths, dims, strict=True)]
+    # If an axis is repeated with different lengths, the order matters. NumPy takes the axes in reverse, except in
+    # `irfftn`. The real axis of `rfftn` stays last in the list.
     if transform is not fourier.irfftn:
-        plan = plan[-2::-1] + plan[-1:] if transform is fourier.rfftn else plan[::-1]
-    return transform(x, [length for length, _ in plan], [dim for _, dim in plan], norm)
+        passes = passes[-2::-1] + passes[-1:] if transform is fourier.rfftn else passes[::-1]
+    return transform(x, [length for length, _ in passes], [dim for _, dim in passes], norm)
 
 
 @numpy_function
@@ -138,7 +139,7 @@ def _sample_count(n: object, caller: str) -> int:
 
 
 def _frequencies(cycles: Tensor, count: int, d: ArrayLike, caller: str) -> Tensor:
-    # `wg.fft.fftfreq` rounds differently, and programs compare frequencies with ==.
+    # This is NumPy's exact formula, because users compare frequencies with ==. `wg.fft.fftfreq` rounds differently.
     return as_array(cycles, caller) * (1.0 / (count * as_array(d, caller)))
 
 

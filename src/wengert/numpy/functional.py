@@ -30,8 +30,9 @@ def apply_along_axis(
     """Call `func1d(vector, *args, **kwargs)` on each vector along `axis`, and put the axes of its results there.
 
     As in NumPy, the first result decides the dtype, and `func1d` is called once for each vector, so it may branch and
-    have side effects. One call under `vmap` replaces that loop if `func1d` is a function of `wengert.numpy`, or, where
-    derivatives or a transform are involved, if it is a formula of such functions without branches or side effects.
+    have side effects. The loop becomes one call under `vmap` in two cases: if `func1d` is a function of
+    `wengert.numpy`; and, under a derivative or a transform, if it only combines such functions, without branches or
+    side effects.
     """
     caller = "apply_along_axis"
     x = as_array(arr, caller)
@@ -119,7 +120,8 @@ def piecewise(
             result[mask] = as_array(piece, caller, array.dtype)
             continue
         can_use_where = is_tracked(mask) and is_pure(piece, [*args, *kw.values()], elementwise=True)
-        # Floats never raise outside a function's domain, but integers can, as in `2 ** n`.
+        # `where` also evaluates the function on the unselected elements. That is harmless for floats, but integers can
+        # raise, as in `2 ** n`, so they use `where` only if the mask cannot be used as an index.
         if can_use_where and mask.shape == array.shape and (is_inexact(array.dtype) or not _can_select(mask)):
             result[...] = where(mask, as_array(piece(array.clone(), *args, **kw), caller, array.dtype), result)
         elif (selected := array[mask]).size:

@@ -1,7 +1,7 @@
 """The transformation behind `batch` and `padded_batch`.
 
 A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
-pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+pass over the data, and the options that later stages set. `elements(epoch, start)` iterates over that pass from
 position `start` on.
 """
 
@@ -36,7 +36,7 @@ class BatchStage(Stage):
         self.collates_indices = collates_indices
         self.columns = None  # This stage yields batches, not indices of rows in memory.
         self.length = self.output_length(input.length)
-        # The map gives each element's position in a shuffle upstream, which keeps a train/test split from leaking.
+        # Record which shuffled positions each batch covers, so that a later `take` and `skip` can stay disjoint.
         if input.position_map is not None:
             self.position_map = input.position_map.grouped(batch_size)
 

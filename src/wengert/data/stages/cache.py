@@ -1,7 +1,7 @@
 """The `cache` transformation.
 
 A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
-pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+pass over the data, and the options that later stages set. `elements(epoch, start)` iterates over that pass from
 position `start` on. A `FunctionStage` calls a user's function, and has a seed for that function's random draws. A
 *rank* is one process of a distributed job.
 """

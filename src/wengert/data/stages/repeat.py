@@ -1,7 +1,7 @@
 """The `repeat` transformation.
 
 A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
-pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+pass over the data, and the options that later stages set. `elements(epoch, start)` iterates over that pass from
 position `start` on.
 
 A `position_map` maps a stage's elements to their positions in a shuffle upstream, so that a train/test split made with

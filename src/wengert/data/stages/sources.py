@@ -1,7 +1,7 @@
 """The stages that a dataset starts with: arrays in memory, files, or a user's generator.
 
 A dataset is a chain of *stages*, each of which reads from the stage upstream of it. An `Epoch` holds the seeds of one
-pass over the data, and the requests of the stages downstream. `elements(epoch, start)` iterates over that pass from
+pass over the data, and the options that later stages set. `elements(epoch, start)` iterates over that pass from
 position `start` on. A *rank* is one process of a distributed job.
 """
 

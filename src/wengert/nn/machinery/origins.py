@@ -39,7 +39,7 @@ _specialized_by_id: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValue
 
 
 def of_parameter(x: Tensor, previous: LeafOrigin) -> LeafOrigin:
-    """Return the origin of a parameter: the parameter itself and then, inside a transform, its `previous` origin."""
+    """Return the origin of a parameter. A transform's proxy keeps its `previous` origin for when the transform ends."""
     reference = weakref.ref(x)
     if x._tag is TOP_LEVEL_TAG:  # `x` belongs to no transform, so it stays valid
         return (reference,)
@@ -75,7 +75,7 @@ def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
 
 
 def resolve(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
-    """Return the parameter, or None if it is unknown, and whether it may differ in later calls of the running trace."""
+    """Return the parameter, or None if it is unknown, and whether a later call of the jitted function may pass another."""
     # Each frame has an autograd recorder, which is closed when the frame's transform ends. The candidates from that
     # frame are then invalid.
     for candidate in origin:
