@@ -13,12 +13,13 @@ from wengert.arrays.elementwise import sqrt, where
 from wengert.arrays.shaping import stack
 from wengert.core.devices import CPU
 from wengert.core.dtypes import DType, accumulation_dtype, float32, float64, is_inexact, real_of
+from wengert.core.values import NUMPY_TYPES
 from wengert.linalg.norms import vector_norm
+from wengert.ops.pointwise import cast
 from wengert.ops.shaping import reshape
 from wengert.optim.parameters import find_parameters, named_leaves
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import ArrayLike, to_value
-from wengert.tensors.placement import common_device
 from wengert.tensors.scalar_arguments import check_positive
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
 from wengert.transforms.jit.compiled import library_jit
@@ -59,15 +60,17 @@ _flat_norm, _flat_scale_for, _flat_scaled = (DirectJit(f, "clip") for f in (_nor
 
 def _clip(gradients: Sequence[Tensor], max_norm: ArrayLike) -> tuple[list[Tensor], Tensor]:
     """Return the scaled gradients, and their global norm before the scaling."""
-    if thread_state.frame.mode.inlining or common_device("clip", gradients) not in (None, CPU):
+    frame = thread_state.frame
+    values = [*map(frame.read, gradients), to_value(max_norm, "clip", float64)]
+    if frame.mode.inlining or frame.device not in (None, CPU) or any(type(x) not in NUMPY_TYPES for x in values):
         return _jitted_clip_together(gradients, max_norm)
     # Eager code on the CPU takes the same steps for one flattened gradient at a time, so a new shape compiles nothing.
-    vectors = [reshape(to_value(g, "clip"), (g.size,)) for g in gradients]
-    norms = [wrap(*_flat_norm((), v)) for v in vectors if is_inexact(v.dtype)]
-    stacked = stack([wrap(np.zeros((), float64)), *norms])
-    scale, norm = _flat_scale_for((), to_value(stacked, "clip"), to_value(max_norm, "clip", float64))
-    scaled = [wrap(reshape(_flat_scaled((), v, scale)[0], g.shape)) for g, v in zip(gradients, vectors, strict=True)]
-    return scaled, wrap(norm).astype(_norm_dtype(gradients))
+    *arrays, bound = map(np.asarray, values)
+    vectors = [g.ravel() for g in arrays]
+    norms = np.array([0, *[_flat_norm((), v)[0] for v in vectors if is_inexact(v.dtype)]], float64)
+    scale, norm = _flat_scale_for((), norms, bound)
+    scaled = [wrap(reshape(_flat_scaled((), v, scale)[0], g.shape)) for g, v in zip(arrays, vectors, strict=True)]
+    return scaled, wrap(cast(norm, _norm_dtype(gradients)))
 
 
 def clip_by_global_norm(gradients: T, max_norm: float) -> tuple[T, Tensor]:

@@ -12,7 +12,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from wengert.core import debug_hooks
+from wengert.core.devices import CPU
 from wengert.core.dtypes import DType
+from wengert.core.op import highest_level
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.interpreters.control.call import Call
@@ -46,8 +48,10 @@ class DirectJit:
         self.call_for = lru_cache(_MAX_CALLS)(self._find_call)
 
     def __call__(self, static: tuple[Hashable, ...], *values: Value) -> list[Value]:
-        """Return the values of the results. The call is an op, so enclosing transforms differentiate and batch it."""
-        return self.call_for(static, tuple([(x.shape, x.dtype) for x in values]))(*values)
+        """Return the values of the results. Enclosing transforms and debug hooks see the call as an op."""
+        call = self.call_for(static, tuple([(x.shape, x.dtype) for x in values]))
+        is_plain = not debug_hooks.active_hooks and highest_level(values) is None
+        return call.launch(CPU, values) if is_plain else call(*values)
 
     def _find_call(self, static: tuple[Hashable, ...], types: ArgumentTypes) -> Call:
         shapes = [shape for shape, _ in types]
