@@ -1,12 +1,18 @@
 """Run random programs with an inaccessible guard page right before or right after every buffer.
 
-`guarded.py VECTOR_BYTES REGISTERS FIRST_SEED COUNT` prints how many buffers it guarded, unless it crashes.
+`guarded.py KIND VECTOR_BYTES REGISTERS FIRST_SEED COUNT` runs programs whose sizes are `static` or `dynamic`. Unless a
+result is wrong or a kernel crashes, it prints JSON: the number of guarded buffers and, for dynamic programs, how many
+calls reused their code, and a digest of the results that must not depend on WENGERT_THREADS.
 """
 
 import ctypes
+import faulthandler
+import hashlib
+import json
 import math
 import mmap
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -15,18 +21,22 @@ import numpy as np
 import wengert as wg
 from wengert.backends.cpu import eager, executable, toolchain
 from wengert.compiler import memory
+from wengert.core.sizes.substitution import evaluate_sizes
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.support.dynamic_programs import check_dynamic_program
 from tests.support.random_programs import random_program
 
 PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+# With "neither", temporaries share their memory as usual and updates happen in place, which guard pages rule out.
+SIDES = ("after", "before", "after", "neither")
 side = "after"
-holes = []  # the offsets of the guard pages in the workspace that was planned last
-count = 0
+holes = {}  # By the id of a plan, the offsets of the guard pages in its workspace.
+counts, digest = Counter(), hashlib.sha256()
 
 
 def round_up_to_pages(nbytes):
-    return -(-nbytes // PAGE) * PAGE
+    return (nbytes + PAGE - 1) // PAGE * PAGE
 
 
 def offset_in_pages(nbytes):
@@ -35,17 +45,17 @@ def offset_in_pages(nbytes):
 
 
 def allocate_guarded(shape, dtype, forbidden=None):
-    global count
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     block = np.frombuffer(mmap.mmap(-1, round_up_to_pages(nbytes) + 2 * PAGE), np.uint8)
+    block[:] = 0xFF  # A kernel that reads an element that was never written gets NaN.
     for offset in [-PAGE, round_up_to_pages(nbytes), *(forbidden or ())]:
         assert not protect(ctypes.c_void_p(block.ctypes.data + PAGE + offset), PAGE, 0)
-    count += 1 + len(forbidden or ())
+    counts["buffers"] += 1 + len(forbidden or ())
     return np.ndarray(shape, dtype, block, PAGE + (0 if forbidden is not None else offset_in_pages(nbytes)))
 
 
 def guarded_copy(x):
-    if not isinstance(x, np.ndarray | np.generic) or not x.flags.c_contiguous:
+    if not isinstance(x, np.ndarray | np.generic) or not x.flags.c_contiguous or side == "neither":
         return x
     copy = allocate_guarded(x.shape, x.dtype)
     copy[...] = x
@@ -54,41 +64,60 @@ def guarded_copy(x):
 
 def assign_guarded_offsets(plan, usual=memory.assign_offsets):
     """Replace the memory planner: give every temporary its own pages, followed by a guard page."""
-    offsets, end, forbidden = {}, 0, []
+    holes[id(plan)] = forbidden = []
+    if side == "neither":
+        return usual(plan)
+    offsets, end = {}, 0
     for buffer in usual(plan)[0]:
         offsets[buffer] = end + offset_in_pages(buffer.nbytes)
         forbidden.append(end + round_up_to_pages(buffer.nbytes))
         end = forbidden[-1] + PAGE
-    holes[:] = forbidden
     return offsets, end
 
 
-def array_factory(type):
-    return partial(allocate_guarded, *type, holes.copy() if type.dtype == np.uint8 else None)
+class GuardedExecutable(executable.CPUExecutable):
+    def __init__(self, program, command_table, factories, sizes, *others):
+        if len(factories) > len(program.plan.outputs):  # The last array is the workspace.
+            factories[-1] = partial(factories[-1], evaluate_sizes(holes[id(program.plan)], sizes))
+        super().__init__(program, command_table, factories, sizes, *others)
 
 
 def make_runner(*args, usual=executable.make_runner):
     return lambda inputs: usual(*args)(list(map(guarded_copy, inputs)))
 
 
-def main(vector_bytes, registers, first, programs):
+def check_static(seed):
+    f, args = random_program(seed)
+    is_single = seed // len(SIDES) % 2
+    args = [x.astype(wg.float32) for x in args] if is_single else args
+    both = lambda *xs: [f(*xs), wg.grad(lambda *xs: sum(wg.sin(y).sum() for y in f(*xs)), (0, 1, 2))(*xs)]
+    for found, expected in zip(*map(wg.tree.leaves, (wg.jit(both)(*args), both(*args))), strict=True):
+        scale = max(1, float(abs(expected).max())) if expected.size else 1
+        np.testing.assert_allclose(found, expected, atol=scale * (1e-2 if is_single else 1e-9))
+
+
+def check_dynamic(seed):
+    program_counts, program_digest = check_dynamic_program(seed)
+    counts.update(program_counts)
+    digest.update(program_digest)
+
+
+def main(kind, vector_bytes, registers, first, programs):
     global side
     target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
     toolchain.host_target, memory.assign_offsets = lambda: target, assign_guarded_offsets
-    executable.array_factory, executable.make_runner, eager.make_runner = array_factory, make_runner, make_runner
-    eager.array_factory = lambda type: partial(allocate_guarded, *type)
+    executable.CPUExecutable = GuardedExecutable
+    for module in (executable, eager):
+        module.array_factory, module.make_runner = lambda type: partial(allocate_guarded, *type), make_runner
     address = executable.CPUProgram._constant_argument
     executable.CPUProgram._constant_argument = lambda self, data: address(self, guarded_copy(data))
+    faulthandler.enable()
     for seed in range(first, first + programs):
-        side = ("after", "after", "before")[seed % 3]
-        f, args = random_program(seed)
-        args = [x.astype(wg.float32) for x in args] if seed % 2 else args
-        both = lambda *xs, f=f: [f(*xs), wg.grad(lambda *xs: sum(wg.sin(y).sum() for y in f(*xs)), (0, 1, 2))(*xs)]
-        for found, expected in zip(*map(wg.tree.leaves, (wg.jit(both)(*args), both(*args))), strict=True):
-            scale = max(1, float(abs(expected).max())) if expected.size else 1
-            np.testing.assert_allclose(found, expected, atol=scale * (1e-2 if seed % 2 else 1e-9))
-    print(count)
+        print("seed", seed, end="\r", file=sys.stderr, flush=True)  # After a crash, the last line names the program.
+        side = SIDES[seed % len(SIDES)]
+        {"static": check_static, "dynamic": check_dynamic}[kind](seed)
+    print(json.dumps({**counts, "digest": digest.hexdigest()}))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

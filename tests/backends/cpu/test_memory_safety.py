@@ -16,7 +16,11 @@ from tests.support.processes import linux_only, run_job, run_python
 )
 @pytest.mark.heavy
 def test_no_kernel_touches_the_pages_around_its_buffers(vector_bytes, registers):
-    assert run_job("guarded", vector_bytes, registers, 100 * (vector_bytes + registers), 12) > 100
+    first_seed = 100 * (vector_bytes + registers)
+    assert run_job("guarded", "static", vector_bytes, registers, first_seed, 12)["buffers"] > 100
+    counts = run_job("guarded", "dynamic", vector_bytes, registers, first_seed + vector_bytes, 4)
+    assert counts["buffers"] > 100
+    assert counts["reused"] > counts["calls"] / 2
 
 
 @pytest.mark.heavy
