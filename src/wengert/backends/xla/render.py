@@ -46,6 +46,7 @@ from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise, cast, where
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.size_values import SizeValue
 from wengert.ops.slicing import Assemble, Slice, Update
 
 _RULES: Mapping[type, Callable[..., Value]] = {
@@ -107,8 +108,8 @@ def find_host_op(program: Program, replicated: bool) -> Operation | None:
 
 def _is_composite(op: Operation) -> bool:
     """Return whether `op` has no rule, and has to be expanded into other ops."""
-    if isinstance(op, Op):
-        return not isinstance(op, Elementwise | BoundsCheck) and _find_rule(op, _RULES) is None
+    if isinstance(op, Op):  # A `SizeValue` needs no rule: it has no operands, so replaying it gives a constant.
+        return not isinstance(op, Elementwise | BoundsCheck | SizeValue) and _find_rule(op, _RULES) is None
     return isinstance(op, Custom)
 
 
