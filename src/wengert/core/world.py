@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from wengert.core.op import staging
+from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 
 SourceTargetPairs = tuple[tuple[int, int], ...]
@@ -38,11 +39,25 @@ class AverageRequest(NamedTuple):
     values: np.ndarray
 
 
+class SizedText(NamedTuple):
+    """Text around a shape or a size. A dynamic `jit` fills in the sizes of each call, which a string would hide."""
+
+    before: str
+    sizes: Shape | int
+    after: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.before}{self.sizes}{self.after}"
+
+
+CallDetail = str | SizedText
+
+
 class CollectiveSignature(NamedTuple):
     """The description of a collective call that the ranks compare in the consistency check, and show in its error."""
 
     operation: str  # such as "psum over 'i' at train.py:12"
-    details: tuple[str, ...] = ()  # the arguments, such as "on float32 of shape (3,)"
+    details: tuple[CallDetail, ...] = ()  # the arguments, such as "on float32 of shape (3,)"
     branches: tuple[str, ...] | None = None  # the branches that led here in compiled code; None in eager code
     payload: str = ""  # the dtype and shape that are really sent, which an enclosing `vmap` changes
     shard_orders: tuple[tuple[str, str], ...] = ()  # entries of `ShardOrders`
@@ -153,7 +168,3 @@ class Axis(NamedTuple):
     def size(self) -> int:
         """The number of shards on all ranks together."""
         return self.local_size * self.world.size
-
-    def local_indices(self) -> Value:
-        """Return the indices along the axis of this rank's shards."""
-        return self.world._rank_array * self.local_size + np.arange(self.local_size, dtype=np.int64)

@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 from wengert.core import tree
 from wengert.core.dtypes import DType, bool_, compute_dtype, is_inexact
 from wengert.core.values import Value
-from wengert.core.world import World, job
+from wengert.core.world import SizedText, World, job
 from wengert.distributed.labels import model_labels
 from wengert.distributed.running_statistics import request_average
 from wengert.distributed.weights import ModelReplica
@@ -144,7 +144,7 @@ def _check_and_average(
 def _all_reduce_mean(world: World, tensors: Mapping[str, Tensor], model_label: str | None) -> dict[str, Tensor]:
     """Return the mean of each tensor over the ranks, using one all-reduce for each bucket."""
     values = {name: thread_state.frame.read(x) for name, x in tensors.items()}
-    details = tuple(f"{name}: {x.dtype} of shape {x.shape}" for name, x in values.items())
+    details = tuple(SizedText(f"{name}: {x.dtype} of shape ", x.shape) for name, x in values.items())
     signature = describe_collective(world, _CALLER, details)._replace(model_label=model_label)
     if not values:  # the consistency check must still run, because other ranks may have gradients
         Exchange(world, signature)(broadcast_scalar((), 0, bool_))

@@ -114,9 +114,9 @@ def _check_equal_tensors(fingerprints: Sequence[Mapping[ReplicatedTensors, np.nd
 
 def _describe_call(signature: CollectiveSignature, other: CollectiveSignature) -> str:
     """Return the operation of `signature`, with up to three details in which it differs from `other`."""
-    differences = [detail[:_MAX_DETAIL_LENGTH] for detail in signature.details if detail not in other.details]
+    differences = [str(detail)[:_MAX_DETAIL_LENGTH] for detail in signature.details if detail not in other.details]
     if not differences and signature.operation == other.operation:
-        absent = [detail[:_MAX_DETAIL_LENGTH] for detail in other.details if detail not in signature.details]
+        absent = [str(detail)[:_MAX_DETAIL_LENGTH] for detail in other.details if detail not in signature.details]
         differences = [f"without {detail}" for detail in absent] or [signature.payload]
     return ", ".join([signature.operation, *differences[:3]])
 

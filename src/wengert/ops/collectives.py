@@ -19,7 +19,7 @@ from wengert.core.values import ArrayType, Value
 from wengert.core.world import Axis, CollectiveSignature, SourceTargetPairs
 from wengert.ops.broadcasting import Sum, broadcast
 from wengert.ops.exchange import RankAllGather, RankAllToAll, RankPermute, RankSum, backward_signature, reverse_pairs
-from wengert.ops.gathering import Scatter, gather, raise_if_any
+from wengert.ops.gathering import Scatter, check_bounds, gather
 from wengert.ops.linear import full_mask, zeros_like
 from wengert.ops.pointwise import cast, in_float32, where
 from wengert.ops.shaping import moveaxis, reshape
@@ -93,10 +93,10 @@ class Collective(Op):
         size = self.axis.size
         active_count = PSum(self.axis, self.signature)(cast(is_active, int64), args[1])
         message = (
-            f"{self.name}: {{}} of the {size} shards have taken the branch or loop that it is in, and the others have "
+            f"{self.name}: {{}} of the {{}} shards have taken the branch or loop that it is in, and the others have "
             "not; move it out, or decide by a value that all share, such as a psum"
         )
-        raise_if_any(where(active_count < size, active_count, 0), RuntimeError, message)
+        check_bounds(where(active_count < size, active_count, 0), 0, 0, RuntimeError, message, size)
         return self(*args)
 
 

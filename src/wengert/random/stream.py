@@ -27,6 +27,7 @@ from wengert.tensors.key import KeyTensor
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.restorable import prepare_assignment
 from wengert.tensors.tensor import Tensor
+from wengert.transforms.named_axes import local_indices
 from wengert.utils.locks import Lock
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Stream(KeyTensor):
         all_keys = keys.split(shared_key(), axis.size)
         if axis.world.size == 1:
             return all_keys
-        return _key_tensor(gather(to_value(all_keys, "pmap"), [axis.local_indices()]))
+        return _key_tensor(gather(to_value(all_keys, "pmap"), [local_indices(axis)]))
 
 
 class GlobalStream(Stream):

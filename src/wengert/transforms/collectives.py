@@ -18,10 +18,10 @@ from wengert.arrays.precision import computes_half_in_float32
 from wengert.core.dtypes import int64
 from wengert.core.shapes import as_axis, as_int
 from wengert.core.values import Value
-from wengert.core.world import Axis, CollectiveSignature, SourceTargetPairs
+from wengert.core.world import Axis, CallDetail, CollectiveSignature, SizedText, SourceTargetPairs
 from wengert.ops import extrema, reductions
 from wengert.ops.collectives import AllGather, AllToAll, Collective, PPermute, PSum
-from wengert.ops.elementwise import positive
+from wengert.ops.elementwise import multiply, positive
 from wengert.ops.gathering import gather
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import where
@@ -41,7 +41,7 @@ class CollectiveCall:
     call. `details` describe the call's arguments for that check, so they must be the same on all ranks.
     """
 
-    def __init__(self, caller: str, axis_name: Hashable, *details: str) -> None:
+    def __init__(self, caller: str, axis_name: Hashable, *details: CallDetail) -> None:
         self.caller, self.axis_name, self.details = caller, axis_name, details
         self.axes = find_axes(axis_name, caller)
         self.sizes = [axis.size for axis in self.axes]
@@ -52,7 +52,8 @@ class CollectiveCall:
 
         def on_leaf(leaf: object) -> Tensor:
             cell = as_tensor_or_number(leaf, self.caller)
-            call = CollectiveCall(self.caller, self.axis_name, f"on {cell.dtype} of shape {cell.shape}", *self.details)
+            operand = SizedText(f"on {cell.dtype} of shape ", cell.shape)
+            call = CollectiveCall(self.caller, self.axis_name, operand, *self.details)
             result = f(call, thread_state.frame.read(cell))
             # `positive` is the identity. It gives the result its own autograd node, even if `f` returns its input.
             return cell._new_like(positive(result), thread_state.frame.tag)
@@ -88,7 +89,7 @@ class CollectiveCall:
     def index(self) -> Value:
         index: Value = np.zeros((), int64)
         for axis in self.axes:
-            index = index * axis.size + index_along(axis)
+            index = multiply(index, axis.size) + index_along(axis)
         return index
 
 

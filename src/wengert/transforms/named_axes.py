@@ -14,7 +14,9 @@ import numpy as np
 
 from wengert.core.dtypes import int64
 from wengert.core.values import Value
-from wengert.core.world import Axis, CollectiveSignature, World
+from wengert.core.world import Axis, CallDetail, CollectiveSignature, World
+from wengert.ops.elementwise import add, multiply
+from wengert.ops.ordering import iota
 from wengert.tensors.cell import TOP_LEVEL_TAG
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
@@ -52,7 +54,12 @@ def index_along(axis: Axis) -> Value:
     return thread_state.frame.read(index_cell(axis.name))
 
 
-def describe_collective(world: World, description: str, details: tuple[str, ...] = ()) -> CollectiveSignature:
+def local_indices(axis: Axis) -> Value:
+    """Return the indices along `axis` of this rank's shards."""
+    return add(multiply(axis.world._rank_array, axis.local_size), iota((axis.local_size,)))
+
+
+def describe_collective(world: World, description: str, details: tuple[CallDetail, ...] = ()) -> CollectiveSignature:
     """Describe a collective call for comparison between ranks, with the user's line and the branches that led there."""
     if world.size == 1:
         return CollectiveSignature(description)

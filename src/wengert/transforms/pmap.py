@@ -102,7 +102,8 @@ def _with_replica_check(f: Callable[..., object], world: World) -> Callable[...,
         job.may_split_weights |= any(capture.proxy._value.shape for capture in frame.captures.values())
         result = f(*args, **kwargs)
         cells = [capture.original for capture in list(frame.captures.values())[mapped_count:]]
-        shared = [(f"a shared {x._value.dtype} tensor of shape {x._value.shape}", x) for x in cells]
+        # The fingerprints are compiled for each shape, and the ranks match them by these names.
+        shared = [(f"a shared {x._value.dtype} tensor of shape {tuple(map(int, x._value.shape))}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
         with running_in(frame.outside()):
             require_equal("pmap", shared, remedy)

@@ -19,7 +19,7 @@ import numpy as np
 from wengert.core import tree
 from wengert.core.shapes import as_axis, as_positive_int
 from wengert.core.values import Value
-from wengert.core.world import SINGLE_RANK, Axis, CollectiveSignature, World, job
+from wengert.core.world import SINGLE_RANK, Axis, CollectiveSignature, SizedText, World, job
 from wengert.interpreters.batching import BatchInterpreter
 from wengert.ops import slicing
 from wengert.ops.broadcasting import broadcast
@@ -33,7 +33,7 @@ from wengert.tensors.operands import is_array
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import FlatTree, run_in_frame, wraps
 from wengert.transforms.container_copies import ContainerCopies, array_writer
-from wengert.transforms.named_axes import index_cell
+from wengert.transforms.named_axes import index_cell, local_indices
 from wengert.utils.habit_hooks import explains_arguments
 from wengert.utils.source_info import api_boundary
 
@@ -54,7 +54,7 @@ class BatchFrame(Frame):
         if id(outer) not in self.proxies:
             with running_in(self.outside()):
                 is_index = axis.name is not None and cell is index_cell(axis.name)
-                per_example = wrap(axis.local_indices()) if is_index else outer._per_example_values(axis)
+                per_example = wrap(local_indices(axis)) if is_index else outer._per_example_values(axis)
             if per_example is not None:
                 # This proxy is not recorded as a capture, so writes to it are dropped when the map ends.
                 batch = self.batcher.wrap(self.outside().read(per_example))
@@ -214,7 +214,8 @@ def _open_axis(caller: str, axis: Axis) -> tuple[Axis, ...]:
     ):
         raise ValueError(f"{caller}: an enclosing pmap already spans the ranks; leave out devices in one of them")
     if axis.world is job.world:  # This empty exchange checks that all ranks have the same number of shards.
-        Exchange(axis.world, CollectiveSignature(caller, (f"with {axis.local_size} shards",))).apply(np.array(True))
+        shards = SizedText("with ", axis.local_size, " shards")
+        Exchange(axis.world, CollectiveSignature(caller, (shards,))).apply(np.array(True))
     return enclosing if axis.name is None and axis.world is SINGLE_RANK else (*enclosing, axis)
 
 
