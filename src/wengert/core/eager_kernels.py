@@ -28,6 +28,12 @@ class EagerKernels(Protocol):
     def reduce(self, combine: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
         """Reduce `x` over `axes` with the ufunc that is called `combine`, and return the result flattened."""
 
+    def gather(self, x: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return `x[*indices]`. The indices must be in range."""
+
+    def scatter_add(self, x: np.ndarray, updates: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return a copy of `x` with `updates` added at `indices`, which must be in range."""
+
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
         """Return the matrix product `a @ b`."""
 

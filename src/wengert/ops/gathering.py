@@ -8,6 +8,7 @@ import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
+from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
 from wengert.core.sizes.numbers import provably_at_most
@@ -22,6 +23,7 @@ from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
 
 _INT64_MAX = 2**63 - 1
+_MIN_SCATTER_KERNEL_SIZE = MIN_KERNEL_SIZE // 4  # `np.add.at` is slow, so a kernel pays off early
 _MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
 _LARGE_TARGET = 1 << 20  # from this many elements on, a double-precision copy no longer fits the caches
 
@@ -94,7 +96,11 @@ class Gather(Op):
     uses_mask = True
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        picked: np.ndarray = args[0][args[1:]]
+        x, indices = args[0], args[1:]
+        is_large = indices[-1].size * math.prod(x.shape[self.count :]) >= MIN_KERNEL_SIZE
+        if is_large and (result := eager_kernels().gather(x, indices)) is not None:
+            return result
+        picked: np.ndarray = x[indices]
         return picked
 
     def infer(self, *args: ArrayType) -> ArrayType:
@@ -182,6 +188,15 @@ class ScatterAdd(Scatter):
     """Like `Scatter`, but adds the updates to `x`. Updates with the same index all count."""
 
     __slots__ = ()
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        x, updates, *indices = args
+        if (
+            updates.size >= _MIN_SCATTER_KERNEL_SIZE
+            and (result := eager_kernels().scatter_add(x, updates, indices)) is not None
+        ):
+            return result
+        return super().evaluate(*args)
 
     def write(self, target: np.ndarray, updates: np.ndarray, indices: Sequence[np.ndarray]) -> None:
         np.add.at(target, tuple(indices), updates)

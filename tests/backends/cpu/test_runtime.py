@@ -18,7 +18,7 @@ from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from tests.support.random_programs import check_random_program
-from wengert.backends.cpu import dynamic_kernels, executable, instructions, processors, render, runtime, toolchain
+from wengert.backends.cpu import executable, instructions, processors, render, runtime, toolchain
 from wengert.backends.cpu.allocator import Allocator
 from wengert.backends.cpu.gemm_kernel import GemmEmitter
 
@@ -92,7 +92,6 @@ def test_the_code_assembles_for_other_processors(triple, cpu, vector_bytes):
     functions = [
         render.render_kernel(kernel, "kernel", target),
         GemmEmitter("gemm", wg.float32, 2, target).f,
-        dynamic_kernels.DynamicReductionEmitter("add", wg.float32, 4).f,
     ]
     code = toolchain.ObjectCompiler(target).object_code(functions + runtime.native_functions(target))
     elf_machine = int.from_bytes(code[18:20], "little")
@@ -293,7 +292,7 @@ def test_threads_that_all_need_a_new_kernel_get_the_same_one():
         from wengert.backends.cpu import eager, gemm, toolchain
         with ThreadPoolExecutor(4) as pool:
             target = toolchain.host_target()
-            load_reduction = lambda _: eager._load_reduction_kernel("add", wg.float32, target)
+            load_reduction = lambda _: eager._load_reduction_kernel("add", wg.float32, False, 16, target)
             for load in (load_reduction, lambda _: gemm.load_common_kernel(target)):
                 print(len(set(map(id, list(pool.map(load, range(4)))))))"""
     assert run_python(source).split() == ["1", "1"]

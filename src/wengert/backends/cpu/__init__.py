@@ -2,8 +2,8 @@
 
 - `executable` compiles a program for `jit`, and `eager` runs single ops on large arrays.
 - `rewrites` and `schedule` make the decisions that suit a CPU.
-- `render` turns a kernel into an LLVM function, with the help of `loops`, `loop_body` and `instructions`. `gemm`,
-  `sorting` and `dynamic_kernels` hold the kernels that take their sizes at run time. `builder` writes the LLVM text.
+- `render` turns a kernel into an LLVM function, with the help of `loops`, `loop_body` and `instructions`. `gemm` and
+  `sorting` hold the kernels that are not loop nests. `builder` writes the LLVM text.
 - `runtime` and `threads` run the compiled kernels, on memory from `allocator`.
 
 Every kernel is a native function `i64 (ptr arguments, i64 task, i64 thread)`. `arguments` points to an array of 64-bit

@@ -257,6 +257,15 @@ class Function:
     def unless(self, condition: Register) -> AbstractContextManager[None]:
         return self.when(condition.equals(0))
 
+    def branch(self, condition: Register, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        """Emit two blocks, of which `condition` chooses the one that runs."""
+        true_block, false_block, after = self._new_label(), self._new_label(), self._new_label()
+        self._lines += [f"br {condition}, label %{true_block}, label %{false_block}", f"{true_block}:"]
+        if_true()
+        self._jump(after, false_block)
+        if_false()
+        self._jump(after, after)
+
     def if_else(
         self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]
     ) -> Register:

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from typing import cast
 
 from wengert.backends.cpu import instructions
-from wengert.backends.cpu.builder import INT, Function, Operand, Register, StackSlot, vector
+from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, Function, Operand, Register, StackSlot, vector
 from wengert.backends.cpu.instructions import memory_type, operate, register_type
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.compiler.kernels import Access, LoopNest, access_of
@@ -21,6 +21,8 @@ from wengert.core.sizes.numbers import Size
 
 BaseAddress = Callable[[Access], Register]  # Returns the address of an access's element when all counters are 0.
 SizeOperands = Mapping[int, Register]  # The register that holds each symbolic size.
+# The stores that bypass the cache. A store that has a mask does so only at addresses in which those bits are all 0.
+StreamedWrites = Mapping[Access, Register | None]
 
 _BRANCHING_OPCODES = ("branch", "fast_path")  # `mathlib` describes these opcodes.
 _MIN_STREAMING_STORE_BYTES = 16  # The size of the narrowest vector that a streaming store can write.
@@ -34,6 +36,8 @@ class LoopBodyEmitter:
         streamed: The stores that bypass the cache.
         active_lanes: In the last iterations of a loop with a symbolic extent, the number of SIMD lanes that have an
             element, which is at least 1. The other lanes must not touch memory. The caller sets this attribute.
+        row_addresses: While the innermost loop is emitted, the addresses that accesses have when its counter is 0. The
+            caller sets this attribute.
         stores: The stores of the nest, with the elementary functions expanded into polynomials.
         nodes: The nodes that every iteration evaluates, each after its operands.
         vector_axis: The innermost loop, or None if the caller has already supplied a counter for every axis.
@@ -49,11 +53,12 @@ class LoopBodyEmitter:
         is_scalar: bool,
         base_address: BaseAddress,
         counters: dict[int, Register],
-        streamed: Sequence[Access],
+        streamed: StreamedWrites,
         sizes: SizeOperands,
     ) -> None:
         self.sizes = sizes
         self.active_lanes: Register | None = None
+        self.row_addresses: dict[Access, Register] = {}
         self.f = f
         self.base_address = base_address
         self.counters = counters
@@ -159,10 +164,15 @@ class LoopBodyEmitter:
 
     def address(self, access: Access, dynamic_offset: Register | None) -> Register:
         """Return the address of the first lane's element. It includes `dynamic_offset` only if that is uniform."""
-        offset = self._loop_offset(access)
+        if access in self.row_addresses and self.vector_axis is not None:
+            start, stride = self.row_addresses[access], self._lane_stride(access)
+            offset = self.counters[self.vector_axis] * self.operand(stride)
+        else:
+            offset = self._loop_offset(access)
+            start = self.base_address(access)
         if dynamic_offset is not None and dynamic_offset.vector_width == 1:
             offset = offset + self.f.extract_lane(dynamic_offset, 0)
-        return self.base_address(access) + offset * access.buffer.dtype.itemsize
+        return start + offset * access.buffer.dtype.itemsize
 
     def _lane_address(self, first_address: Register, access: Access, lane: int) -> Register:
         stride = self.f.value(self.operand(self._lane_stride(access)))
@@ -203,10 +213,13 @@ class LoopBodyEmitter:
         first_address = self.address(access, dynamic_offset)
         if dtype.kind == "b":
             value = value.convert("zext", vector("i8", value.vector_width))
-        can_stream = (value.vector_width * dtype.itemsize) % _MIN_STREAMING_STORE_BYTES == 0
+        vector_bytes, address_mask = value.vector_width * dtype.itemsize, self.streamed.get(access)
         if stride == 1 and active_lanes is not None:
             instructions.masked_store(f, first_address, value, active_lanes)
-        elif access in self.streamed and can_stream:
+        elif address_mask is not None and vector_bytes % CACHE_LINE_BYTES == 0:
+            streams = (first_address.convert("ptrtoint", INT) & address_mask).equals(0)
+            f.branch(streams, lambda: first_address.stream(value), lambda: first_address.store(value))
+        elif address_mask is None and access in self.streamed and vector_bytes % _MIN_STREAMING_STORE_BYTES == 0:
             first_address.stream(value)
         elif stride == 1:
             first_address.store(value)

@@ -2,7 +2,8 @@
 
 The *free* loops, which are not reduced, go outside. The reduced loops go inside them, with an accumulator for each
 reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector. If
-that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors.
+that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors, unless the last
+vector may overlap the previous vector.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from functools import partial
 from wengert.backends.cpu import instructions, schedule
 from wengert.backends.cpu.accumulators import MAX_FLOAT32_TERMS, Accumulator, accumulator_dtype, identity_vector
 from wengert.backends.cpu.builder import CACHE_LINE_BYTES, Function, Operand, Register
-from wengert.backends.cpu.loop_body import BaseAddress, LoopBodyEmitter, SizeOperands
-from wengert.compiler.kernels import Access, LoopNest, Store
+from wengert.backends.cpu.loop_body import BaseAddress, LoopBodyEmitter, SizeOperands, StreamedWrites
+from wengert.compiler.kernels import LoopNest, Store
 from wengert.core.ir.scalar import Expr
 from wengert.core.sizes.numbers import Size, is_symbolic
 
@@ -36,6 +37,7 @@ class LoopNestEmitter:
         streamed: The stores that bypass the cache.
         prefetches: The memory to prefetch in each iteration.
         sizes: The registers of the nest's symbolic sizes.
+        overlaps: Whether a row ends with a whole vector, which may repeat iterations of the previous vector.
     """
 
     def __init__(
@@ -47,9 +49,10 @@ class LoopNestEmitter:
         *,
         bounds: Bounds | None = None,
         counters: dict[int, Register] | None = None,
-        streamed: Sequence[Access] = (),
+        streamed: StreamedWrites | None = None,
         prefetches: Sequence[schedule.Prefetch] = (),
         sizes: SizeOperands | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.f = f
         self.nest = nest
@@ -57,7 +60,8 @@ class LoopNestEmitter:
         self.bounds = bounds or {}
         self.counters = counters = dict(counters or {})
         self.prefetches = prefetches
-        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed, sizes or {})
+        self.overlaps = overlaps
+        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed or {}, sizes or {})
         self.vector_axis = self.body.vector_axis
         axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.free_axes = [axis for axis in axes if axis not in nest.reduced]
@@ -103,13 +107,24 @@ class LoopNestEmitter:
             if is_vectorized and len(self.counters) == len(self.nest.shape) - 1:  # All other loops are open.
                 invariant_nodes = [node for node in self.body.nodes if node in self.body.invariant]
                 self.hoisted = self.body.evaluate(invariant_nodes, 1, {})
+                # LLVM does not reliably move multiplications by symbolic strides out of the loop.
+                self.body.row_addresses = {
+                    access: self.body.address(access, None)
+                    for access in (*self.nest.writes(), *self.nest.reads())
+                    if access.strides[axis] and is_symbolic(access.strides[:axis])
+                }
             if step == 1:
                 with f.loop(start, stop) as counter:
                     emit_iteration(counter, 1)
+            elif self.overlaps:
+                last_start = f.value(self.body.operand(size)) - step
+                with f.loop(start, stop, step) as counter:
+                    emit_iteration(f.minimum(counter, last_start), step)
             elif type(size) is Size:
                 self._emit_vector_loop_with_masked_remainder(f.value(start), f.value(stop), emit_iteration)
             else:
                 self._emit_vector_loop(start, stop, size, emit_iteration)
+        self.body.row_addresses = {}
 
     def _emit_vector_loop(self, start: Operand, stop: Operand, size: int, emit_iteration: _EmitIteration) -> None:
         f, step = self.f, self.vector_width

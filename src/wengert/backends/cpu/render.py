@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 from wengert.backends.cpu import schedule
-from wengert.backends.cpu.builder import POINTER, Function, Register, StackSlot, kernel_function, vector
+from wengert.backends.cpu.builder import (
+    CACHE_LINE_BYTES,
+    POINTER,
+    Function,
+    Register,
+    StackSlot,
+    kernel_function,
+    vector,
+)
 from wengert.backends.cpu.instructions import memory_type
-from wengert.backends.cpu.loop_body import BaseAddress, SizeOperands
+from wengert.backends.cpu.loop_body import BaseAddress, SizeOperands, StreamedWrites
 from wengert.backends.cpu.loops import Bounds, LoopNestEmitter
 from wengert.backends.cpu.toolchain import Target
-from wengert.compiler.kernels import Access, Buffer, Kernel, WhileLoop, access_of, buffers_of
+from wengert.compiler.kernels import Access, Buffer, Kernel, LoopNest, WhileLoop, access_of, buffers_of
 from wengert.core.ir.scalar import Expr
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, estimate
@@ -66,8 +75,23 @@ def cache_key(kernel: Kernel) -> Hashable:
     return tuple(key)
 
 
-def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = False) -> Function:
-    """Return the kernel's function. With `may_stream`, large results bypass the cache."""
+def render_kernel(
+    kernel: Kernel,
+    name: str,
+    target: Target,
+    may_stream: bool = False,
+    max_width: int = schedule.MAX_VECTOR_WIDTH,
+    overlaps: bool = False,
+) -> Function:
+    """Return the kernel's function.
+
+    Args:
+        may_stream: Whether large results bypass the cache.
+        max_width: A power of two that limits the vector width of a kernel with a single nest.
+        overlaps: Whether the last vector of a row overlaps the previous vector, which takes less code and time than a
+            remainder. Every row must have at least `max_width` elements, and the kernel must be a single nest that
+            neither reduces nor reads memory that it writes.
+    """
     f = kernel_function(name)
     arguments, task, _ = f.parameters
     addresses = {pointer: arguments.load_word(n, POINTER) for n, pointer in enumerate(pointer_arguments(kernel))}
@@ -80,12 +104,45 @@ def render_kernel(kernel: Kernel, name: str, target: Target, may_stream: bool = 
     integers = integer_arguments(kernel, split)
     sizes = {size: arguments.load_word(n) for n, size in enumerate(integers, len(addresses))}
     bounds = {} if split is None else _task_bounds(f, task, split, kernel.nests[0].shape, sizes)
-    streamed = schedule.streamed_writes(kernel, target) if may_stream else []
-    _emit_kernel(f, kernel, target, lambda access: addresses[access.buffer, access.offset], sizes, bounds, streamed)
-    if streamed:
-        f.fence()
+    streamed = {
+        access: _streaming_mask(f, kernel.nests[0], access, sizes) if sizes else None
+        for access in (schedule.streamed_writes(kernel, target) if may_stream else ())
+    }
+
+    def base_address(access: Access) -> Register:
+        return addresses[access.buffer, access.offset]
+
+    _emit_kernel(f, kernel, target, base_address, sizes, bounds, streamed, max_width, overlaps)
+    for mask in dict.fromkeys(streamed.values()):
+        with nullcontext() if mask is None else f.when(mask > 0):
+            f.fence()
     f.ret(0)
     return f
+
+
+def _streaming_mask(f: Function, nest: LoopNest, write: Access, sizes: SizeOperands) -> Register:
+    """Decide at run time what `schedule.streamed_writes` decides for static sizes.
+
+    Return the bits that must be 0 in the address of a streaming store. If `write` should not stream, that is all bits.
+    """
+
+    def value_of(size: int) -> Register:
+        return f.value(sizes.get(size, size))
+
+    def bytes_touched(access: Access) -> Register:
+        total = f.value(access.buffer.dtype.itemsize)
+        for extent, stride in zip(nest.shape, access.strides, strict=True):
+            total = total * f.select(value_of(stride).equals(0), 1, value_of(extent))
+        return total
+
+    written = bytes_touched(write)
+    reads = {access.buffer: access for access in nest.reads()}.values()
+    read = sum(map(bytes_touched, reads), f.value(0))
+    streams = written + f.minimum(read, written * 2) > schedule.LAST_LEVEL_CACHE_BYTES
+    # If rows shared cache lines, streaming and ordinary stores would meet in those lines, which is very slow.
+    for stride in write.strides[:-1]:
+        streams = streams & (value_of(stride) * write.buffer.dtype.itemsize % CACHE_LINE_BYTES).equals(0)
+    return f.select(streams, CACHE_LINE_BYTES - 1, -1)
 
 
 def _task_bounds(f: Function, task: Register, split: schedule.TaskSplit, shape: Shape, sizes: SizeOperands) -> Bounds:
@@ -183,7 +240,9 @@ def _emit_kernel(
     nonlocal_address: BaseAddress,
     sizes: SizeOperands,
     bounds: Bounds | None = None,
-    streamed: Sequence[Access] = (),
+    streamed: StreamedWrites | None = None,
+    max_width: int = schedule.MAX_VECTOR_WIDTH,
+    overlaps: bool = False,
 ) -> None:
     """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack.
 
@@ -208,11 +267,13 @@ def _emit_kernel(
         return access.with_strides((0, *access.strides[1:])) if is_private else access
 
     if len(kernel.nests) == 1:
-        vector_width = schedule.vector_width(first, target)
-        LoopNestEmitter(f, first, vector_width, base_address, bounds=bounds, streamed=streamed, sizes=sizes).emit()
+        vector_width = min(schedule.vector_width(first, target), max_width)
+        LoopNestEmitter(
+            f, first, vector_width, base_address, bounds=bounds, streamed=streamed, sizes=sizes, overlaps=overlaps
+        ).emit()
         return
     # The nest that computes most also prefetches, so that the other nests do not wait for memory.
-    costliest_nest, row_prefetches = schedule.prefetches(kernel, streamed)
+    costliest_nest, row_prefetches = schedule.prefetches(kernel, streamed or ())
     first_row, end_row = bounds[0] if bounds and 0 in bounds else (0, sizes.get(first.shape[0], first.shape[0]))
     scratch_offsets = {
         buffer: f.value(first_row) * sizes.get(strides[0], strides[0]) * buffer.dtype.itemsize

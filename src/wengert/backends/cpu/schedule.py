@@ -8,7 +8,7 @@ If extents are symbolic, the code is chosen by their estimates, and the split in
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -16,24 +16,26 @@ from wengert.backends.cpu import threads
 from wengert.backends.cpu.instructions import is_library_call
 from wengert.backends.cpu.mathlib import POLYNOMIALS
 from wengert.backends.cpu.toolchain import Target
-from wengert.compiler.kernels import NO_BUFFER, Access, Kernel, LoopNest, accesses_in, buffers_of, cost
+from wengert.compiler.kernels import NO_BUFFER, Access, Kernel, LoopNest, accesses_in, cost
 from wengert.compiler.memory import ALIGNMENT
 from wengert.core.ir.scalar import walk
 from wengert.core.sizes.numbers import Size, derive, estimate, is_symbolic
 
 MAX_TASKS = 64
+ENOUGH_TASKS = 8  # An axis that allows this many tasks is split, even if an inner axis would allow more.
+MAX_ROWS_AT_ONCE = 4
+MAX_VECTOR_WIDTH = 64
+MAX_SHORT_COLUMN_ROWS = 16  # Columns with up to this many rows are reduced one vector of columns at a time.
 LONG_REDUCTION = 1 << 16  # A reduction over an array of at least this many elements counts as long.
 COLUMN_BLOCK = 4096  # A long reduction of columns works on this many columns at a time.
+LAST_LEVEL_CACHE_BYTES = 24 << 20  # A kernel can expect to keep this much in the last-level cache.
 
 _MIN_TASK_WORK = 1 << 16  # This takes some microseconds, which pays for handing the task to another thread.
-_MAX_VECTOR_WIDTH = 64
 _CORE_CACHE_ELEMENTS = 1 << 19  # This many elements do not fit in the cache of one core.
-_LAST_LEVEL_CACHE_BYTES = 24 << 20  # A kernel can expect to keep this much in the last-level cache.
 _MIN_UNROLLED_ELEMENTS = 4096  # For fewer elements, unrolled code takes longer to compile than it ever saves.
 _MAX_MEMORY_BOUND_COST = 12  # Up to this cost, a kernel mostly waits for memory.
 _MAX_QUICKLY_COMPILED_COST = 40
 _MAX_UNROLLED_COST = 120  # Above this cost, a kernel has no registers to spare for unrolling.
-_MAX_SHORT_COLUMN_ROWS = 16  # Columns with up to this many rows are reduced one vector of columns at a time.
 _MIN_COLUMNS_PER_ROW = 8  # A row with fewer columns is too short to gain from being read in memory order.
 
 
@@ -74,7 +76,7 @@ def vector_width(nest: LoopNest, target: Target) -> int:
     float_sizes = [node.dtype.itemsize for node in nest.nodes if node.dtype.kind == "f"]
     register_width = target.vector_bytes // max(float_sizes or [node.dtype.itemsize for node in nest.nodes])
     padded_length = 1 << (estimate(nest.shape[-1]) - 1).bit_length()  # The length, rounded up to a power of two.
-    return min(register_width * _unroll_factor(nest), _MAX_VECTOR_WIDTH, padded_length)
+    return min(register_width * _unroll_factor(nest), MAX_VECTOR_WIDTH, padded_length)
 
 
 def _unroll_factor(nest: LoopNest) -> int:
@@ -103,7 +105,7 @@ def is_long_column_reduction(nest: LoopNest) -> bool:
     """Return whether a nest whose last loop is not reduced is large enough to be reduced row by row."""
     rows = estimate(nest.shape[max(nest.reduced)]) if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
-    if has_bools or rows <= _MAX_SHORT_COLUMN_ROWS:
+    if has_bools or rows <= MAX_SHORT_COLUMN_ROWS:
         return False
     return estimate(nest.shape[-1]) >= _MIN_COLUMNS_PER_ROW and not _is_smaller(nest, LONG_REDUCTION)
 
@@ -119,47 +121,53 @@ def is_memory_bound_row_reduction(nest: LoopNest) -> bool:
 
 def rows_at_once(nest: LoopNest) -> int:
     """Return the number of rows that a long reduction reads at a time. Only a cheap reduction gains from several."""
-    return 4 if cost(nest.nodes) <= _MAX_MEMORY_BOUND_COST else 1
+    return MAX_ROWS_AT_ONCE if cost(nest.nodes) <= _MAX_MEMORY_BOUND_COST else 1
 
 
 # Streaming stores and prefetching
 
 
-def outgrows_cache(bytes_written: int, bytes_read: int) -> bool:
+def _outgrows_cache(bytes_written: int, bytes_read: int) -> bool:
     """Return whether a result would be evicted from the cache before anything reads it.
 
     Such a result is better written with streaming stores, because an ordinary store first fetches the cache line that
     it overwrites. The inputs count for at most twice the result, so that a small result always stays in the cache.
     """
-    return bytes_written + min(bytes_read, 2 * bytes_written) > _LAST_LEVEL_CACHE_BYTES
+    return bytes_written + min(bytes_read, 2 * bytes_written) > LAST_LEVEL_CACHE_BYTES
 
 
 def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
-    """Return the writes that should use streaming stores. They must be contiguous, and every vector must be aligned."""
-    if is_symbolic(kernel_sizes(kernel)) or is_symbolic(buffer.size for buffer in buffers_of(kernel)):
-        return []
+    """Return the writes that should use streaming stores. They must be contiguous, and every vector must be aligned.
+
+    A kernel with symbolic sizes tests the size and the alignment of these writes when it runs.
+    """
     read_buffers = {access.buffer for access in kernel.reads()}
-    bytes_read = sum(buffer.nbytes for buffer in read_buffers)
+    contiguous_writes = [
+        (nest, access)
+        for nest in kernel.nests
+        if not _is_smaller(nest, _CORE_CACHE_ELEMENTS) and not nest.reduced and not nest.is_ordered
+        for access in nest.writes()
+        if access.strides[-1] == 1 and access.buffer not in read_buffers and access.buffer not in kernel.locals
+    ]
+    if kernel_sizes(kernel):
+        # A row-by-row kernel prefetches each result that it does not stream, so it could not choose at run time.
+        return [access for _, access in contiguous_writes] if len(kernel.nests) == 1 else []
+    bytes_read = sum(estimate(buffer.nbytes) for buffer in read_buffers)
     streamed = []
-    for nest in kernel.nests:
-        if nest.size < _CORE_CACHE_ELEMENTS or nest.reduced or nest.is_ordered:
+    for nest, access in contiguous_writes:
+        if type(access.offset) is Size:
             continue
-        for access in nest.writes():
-            if access.strides[-1] != 1 or access.buffer in read_buffers or access.buffer in kernel.locals:
-                continue
-            itemsize = access.buffer.dtype.itemsize
-            if type(access.offset) is Size:
-                continue
-            alignment = math.gcd(access.offset, vector_width(nest, target), *access.strides[:-1]) * itemsize
-            if alignment % ALIGNMENT == 0 and outgrows_cache(nest.size * itemsize, bytes_read):
-                streamed.append(access)
+        itemsize = access.buffer.dtype.itemsize
+        alignment = math.gcd(access.offset, vector_width(nest, target), *access.strides[:-1]) * itemsize
+        if alignment % ALIGNMENT == 0 and _outgrows_cache(nest.size * itemsize, bytes_read):
+            streamed.append(access)
     return streamed
 
 
 Prefetch = tuple[Access, int]  # Stands for the memory that lies this many elements after the access's current element.
 
 
-def prefetches(kernel: Kernel, streamed: Sequence[Access]) -> tuple[LoopNest, list[Prefetch]]:
+def prefetches(kernel: Kernel, streamed: Collection[Access]) -> tuple[LoopNest, list[Prefetch]]:
     """Return the nest of a row-by-row kernel that computes most, and the memory that this nest should prefetch.
 
     The nest prefetches the next row of each input and the current row of each output, so that the other nests do not
@@ -234,8 +242,8 @@ def _split_chooser(grains: tuple[tuple[int, int], ...], max_tasks: int) -> list[
     def choose(work: int, *extents: int) -> tuple[int, int, int]:
         wanted_tasks = min(count_tasks(work), max_tasks)
         grain_counts = [max(-(-extent // grain), 1) for extent, (_, grain) in zip(extents, grains, strict=True)]
-        # Split the outermost axis that allows 8 tasks, or else the axis that allows most.
-        choice = max(range(len(grains)), key=lambda n: min(grain_counts[n], 8))
+        # Split the outermost axis that allows enough tasks, or else the axis that allows most.
+        choice = max(range(len(grains)), key=lambda n: min(grain_counts[n], ENOUGH_TASKS))
         axis, grain = grains[choice]
         grains_per_task = -(-grain_counts[choice] // wanted_tasks)
         return axis, grains_per_task * grain, -(-grain_counts[choice] // grains_per_task)
