@@ -10,7 +10,7 @@ from tests.support.assertions import assert_same
 from tests.support.heavy import sample_cases
 from tests.support.jit import count_calls
 from tests.support.op_cases import is_differentiable, random_arguments
-from tests.support.op_table import ROWS
+from tests.support.op_table import ROWS, UNARY
 from wengert.core.sizes.polynomials import FactorValues
 
 # These rows return one tensor for each position along an axis, so Python needs the length of that axis.
@@ -21,6 +21,18 @@ COMPARE_SIZES = {"convolve valid", "matrix_rank", "irfft 12 forward", "hfft 12 f
 COMPARE_SIZES |= {"fftn", "ifftn", "rfftn", "irfftn"}
 # The convolutions, the pooling layers and the recurrent cells compile themselves, and have tests of their own.
 SYMBOLIC_ROWS = [row for row in ROWS if not re.match(r"conv(\dd|_transpose)|\w+_pool|\w+_cell", row.name)]
+
+
+def representative_rows():
+    """Return the first row of each function. The elementwise functions share their code, so one stands for all."""
+    rows = {}
+    for row in SYMBOLIC_ROWS:
+        function = row.name.split()[0]
+        is_activation = row.needs_torch and row.cases is UNARY
+        is_elementwise = row.pointwise or is_activation or function in wg.special.__all__
+        if function not in MUST_PIN:
+            rows.setdefault("elementwise" if is_elementwise else function, row)
+    return list(rows.values())
 
 
 def with_derivatives(row):
@@ -87,24 +99,15 @@ def test_one_trace_serves_larger_sizes(row):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("row", [row for row in SYMBOLIC_ROWS if row.name not in MUST_PIN], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", representative_rows(), ids=lambda row: row.name)
 def test_one_trace_serves_larger_batches(row):
     batches = [wg.stack([x, x]) for x in arguments(row, row.cases[0])]
     other_shapes = [[(7, *shape) for shape in shapes] for shapes in [row.cases[0], *larger_shapes(row)]]
     assert not failed_guards(row, wg.vmap(with_derivatives(row)), batches, other_shapes)
 
 
-def rows_to_compile():
-    """Return the first row of each function. The elementwise functions share their code, so one stands for all."""
-    rows = {}
-    for row in SYMBOLIC_ROWS:
-        is_elementwise = row.pointwise or hasattr(wg.special, row.name.split()[0])
-        rows.setdefault("elementwise" if is_elementwise else row.name.split()[0], row)
-    return list(rows.values())
-
-
 @pytest.mark.heavy
-@pytest.mark.parametrize("row", rows_to_compile(), ids=lambda row: row.name)
+@pytest.mark.parametrize("row", representative_rows(), ids=lambda row: row.name)
 def test_dynamic_code_matches_eager(row):
     f = with_derivatives(row)
     compiled = wg.jit(f, dynamic=True)

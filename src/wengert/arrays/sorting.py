@@ -12,7 +12,7 @@ from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, float32, float64, int64, is_inexact
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
-from wengert.core.sizes.numbers import estimate
+from wengert.core.sizes.numbers import estimate, provably_equal
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.loop import run_loop
 from wengert.ops import elementwise as ew, ordering
@@ -178,6 +178,8 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
         if order.shape != table.shape:
             raise ValueError(f"searchsorted: sorter must have the vector's shape, {table.shape}, not {order.shape}")
         table = take(table, wrap(order))
+    if provably_equal(table.size, 0):
+        return zeros_like(queries, int64)
     values = to_value(table, caller), to_value(queries, caller)
     if highest_level(values) is not None:
         return wrap(_binary_search(*values, side))
